@@ -1,0 +1,1 @@
+"""The HTTP server behind `firecell serve`. Its routes are public; nothing in this package is."""
