@@ -1,0 +1,54 @@
+"""One end of the relay: an ordered, bounded flow of frames that outlives the streams that carry it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from firecell_guest._wire.frames import Frame, Kind
+from firecell_guest._wire.ledger import Ledger
+from firecell_guest._wire.stream import FrameStream
+
+
+class Link:
+    def __init__(self, deliver: Callable[[Frame], None]) -> None:
+        self._deliver = deliver
+        self._ledger = Ledger()
+        self._stream: FrameStream | None = None
+        self._acknowledged = asyncio.Event()
+
+    @property
+    def received(self) -> int:
+        return self._ledger.received
+
+    def start_over(self) -> None:
+        """Begin a new epoch: number from 1 again, and replay nothing of the old one."""
+        self._ledger = Ledger()
+
+    def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
+        """Send now or, with no stream, on the next one. Senders of bulk wait for `room` first."""
+        data = self._ledger.record(kind, parts)
+        if self._stream is not None:
+            self._stream.write_encoded(data)
+
+    async def room(self) -> None:
+        while not self._ledger.has_room:
+            self._acknowledged.clear()
+            await self._acknowledged.wait()
+
+    async def carry(self, stream: FrameStream, peer_received: int) -> None:
+        """Run over `stream` until it breaks. The caller ends an earlier `carry` before it reads `received`."""
+        for data in self._ledger.resume(peer_received):
+            stream.write_encoded(data)
+        self._stream = stream
+        self._acknowledged.set()
+        try:
+            while True:
+                frame = await stream.read()
+                if frame.kind is Kind.ACK:
+                    self._ledger.acknowledge(frame.number)
+                    self._acknowledged.set()
+                    continue
+                if ack := self._ledger.accept(frame):
+                    stream.write_encoded(ack)
+                self._deliver(frame)
+        finally:
+            self._stream = None

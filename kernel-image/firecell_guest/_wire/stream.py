@@ -1,0 +1,49 @@
+"""Frames over one asyncio connection."""
+
+import asyncio
+import json
+
+from firecell_guest._wire.frames import MAX_FRAME_BYTES, Decoder, Frame, Kind, WireError, encode
+
+CHUNK_BYTES = 2**18
+# An honest peer reads before it acknowledges, so the relay's window keeps the backlog far below this.
+_MAX_BACKLOG_BYTES = 3 * MAX_FRAME_BYTES
+
+
+class FrameStream:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decoder = Decoder()
+
+    async def read(self, *expected: Kind) -> Frame:
+        """Return the next frame. Raises ConnectionError at the end of the stream."""
+        while (frame := self._decoder.next_frame()) is None:
+            data = await self._reader.read(CHUNK_BYTES)
+            if not data:
+                raise ConnectionResetError("the stream was closed")
+            self._decoder.feed(data)
+        if expected and frame.kind not in expected:
+            raise WireError(f"a {frame.kind.name} frame is out of place")
+        return frame
+
+    def write_encoded(self, data: bytes) -> None:
+        if self._writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
+            self.close()
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def write(self, kind: Kind, *parts: bytes) -> None:
+        self.write_encoded(encode(Frame(kind, parts)))
+        await self._writer.drain()
+
+    async def write_json(self, kind: Kind, value: object) -> None:
+        await self.write(kind, json.dumps(value).encode())
+
+    def close(self) -> None:
+        """Hang up at once, dropping what the peer has not taken."""
+        self._writer.transport.abort()
+
+    def finish(self) -> None:
+        """Hang up once the peer has taken all that was written."""
+        self._writer.close()
