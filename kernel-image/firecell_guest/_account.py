@@ -1,0 +1,5 @@
+"""The account that code runs as, on every backend."""
+
+NAME = "user"
+UID = 1000
+HOME = "/home/user"

@@ -1,0 +1,64 @@
+"""The agent's ZeroMQ sockets to one kernel. Signatures and routing frames stop here."""
+
+import asyncio
+import hmac
+from collections.abc import Iterator, Sequence
+
+import zmq
+
+from firecell_guest._kernel.app import PORTS
+
+_DELIMITER = b"<IDS|MSG>"
+_SIGNED_PARTS = 4  # header, parent header, metadata, content
+# Past this the kernel's sender waits, so a flood is not buffered in the agent.
+_QUEUED_MESSAGES = 8
+
+
+class Channels:
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str, key: bytes) -> None:
+        self._key = key
+        self._sockets: dict[bytes, zmq.Socket[bytes]] = {}
+        self._activity = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        for name, port in PORTS.items():
+            socket = context.socket(zmq.SUB if name == "iopub" else zmq.DEALER)
+            socket.linger = 0
+            socket.sndhwm = 0
+            if name == "iopub":
+                socket.rcvhwm = _QUEUED_MESSAGES
+                socket.subscribe(b"")
+            else:
+                # The kernel sends an input request to the identity that sent the cell.
+                socket.identity = b"agent"
+            socket.connect(f"ipc://{address}-{port}")
+            self._loop.add_reader(socket.fileno(), self._on_activity, socket)
+            self._sockets[name.encode()] = socket
+
+    def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
+        signature = hmac.digest(self._key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
+        self._sockets[channel].send_multipart([_DELIMITER, signature, *parts])
+        # Sending can swallow the edge that announces an incoming message.
+        self._activity.set()
+
+    def take(self) -> Iterator[list[bytes]]:
+        """Yield at most one waiting message from each channel, as [channel, header, ...]."""
+        for channel, socket in self._sockets.items():
+            if socket.get(zmq.EVENTS) in (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT):
+                frames = socket.recv_multipart()
+                start = frames.index(_DELIMITER) + 2 if _DELIMITER in frames else len(frames)
+                yield [channel, *frames[start:]]
+
+    async def activity(self) -> None:
+        """Wait until `take` may have more."""
+        await self._activity.wait()
+        self._activity.clear()
+
+    def close(self) -> None:
+        for socket in self._sockets.values():
+            self._loop.remove_reader(socket.fileno())
+            socket.close()
+
+    def _on_activity(self, socket: zmq.Socket[bytes]) -> None:
+        # Asking for the events rearms the descriptor, which would otherwise stay readable while the relay is full.
+        socket.get(zmq.EVENTS)
+        self._activity.set()

@@ -1,0 +1,107 @@
+"""The life of one kernel, as the agent sees it: it starts, its messages flow out, it ends."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+from collections.abc import Sequence
+
+import zmq
+
+from firecell_guest._agent.channels import Channels
+from firecell_guest._agent.spawn import KernelProcess
+from firecell_guest._wire import Frame, Kind, Link
+
+_MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
+# How long libzmq's thread gets to hand over what a dead kernel had already written.
+_LAST_WORDS_S = 0.02
+
+
+class Kernel:
+    def __init__(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]], link: Link) -> None:
+        self.pid = process.pid
+        self._link = link
+        self._channels: Channels | None = None
+        self._forwarded = 0
+        self._settled = asyncio.Event()
+        self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._life = asyncio.create_task(self._live(process, context))
+
+    @property
+    def ended(self) -> bool:
+        return self._life.done()
+
+    async def ready(self) -> None:
+        """Wait until no message from the kernel can be missed, or until it has ended."""
+        await self._settled.wait()
+
+    def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
+        if self._channels is not None:
+            self._channels.send(channel, parts)
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGINT)
+
+    async def kill(self) -> None:
+        _kill_all_others()
+        await asyncio.shield(self._life)
+
+    def reaped(self, exit_code: int) -> None:
+        if not self._exit_code.done():
+            self._exit_code.set_result(exit_code)
+
+    async def _live(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        await _wait_for_end_of(process.bound_descriptor)
+        self._channels = channels = Channels(context, process.address, process.key)
+        forwarding = asyncio.create_task(self._forward(channels))
+        exit_code = await self._exit_code
+        # What the kernel left behind could hold the memory or the processes that the next one needs.
+        _kill_all_others()
+        while True:
+            seen = self._forwarded
+            await self._link.room()
+            await asyncio.sleep(_LAST_WORDS_S)
+            if seen == self._forwarded:
+                break
+        forwarding.cancel()
+        self._channels = None
+        channels.close()
+        self._announce({"type": "kernel_ended", "exit_code": exit_code})
+        self._settled.set()
+
+    async def _forward(self, channels: Channels) -> None:
+        while True:
+            await self._link.room()
+            messages = list(channels.take())
+            for message in messages:
+                self._pass_on(message)
+            await (asyncio.sleep(0) if messages else channels.activity())
+
+    def _pass_on(self, message: list[bytes]) -> None:
+        self._forwarded += 1
+        # The first thing on iopub shows that the subscription has landed.
+        if message[0] == b"iopub":
+            self._settled.set()
+        if len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
+            self._link.send(Kind.MESSAGE, message)
+        else:
+            self._announce({"type": "message_dropped"})
+
+    def _announce(self, event: dict[str, object]) -> None:
+        self._link.send(Kind.EVENT, [json.dumps(event).encode()])
+
+
+def _kill_all_others() -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+
+
+async def _wait_for_end_of(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    await readable.wait()
+    loop.remove_reader(descriptor)
+    os.close(descriptor)

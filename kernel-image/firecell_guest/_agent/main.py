@@ -1,0 +1,47 @@
+"""The agent's door: it accepts the host's streams and gives each to the relay or to the file service."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+
+from firecell_guest._account import HOME
+from firecell_guest._agent.files import Files
+from firecell_guest._agent.relay import Relay
+from firecell_guest._agent.spawn import KernelProcess, spawn_kernel
+from firecell_guest._wire import VERSION, FrameStream, Kind, WireError
+
+
+def run_agent(door: socket.socket, max_processes: int) -> None:
+    """Serve the listening socket `door` until the sandbox is killed."""
+    if os.getpid() != 1:
+        raise RuntimeError("the agent signals every process that it can see, so it runs only as PID 1 of a sandbox")
+    # Inside its namespace, PID 1 gets only the signals that it has a handler for.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The kernel takes longest to start, so it goes first.
+    kernel = spawn_kernel(max_processes)
+    asyncio.new_event_loop().run_until_complete(_serve(door, kernel, max_processes))
+
+
+async def _serve(door: socket.socket, kernel: KernelProcess, max_processes: int) -> None:
+    files = Files(HOME)
+    relay = Relay(kernel, lambda: spawn_kernel(max_processes), files.changes)
+    services = {"relay": relay.serve, "write": files.write, "read": files.read, "delete": files.delete}
+
+    async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        stream = FrameStream(reader, writer)
+        try:
+            with contextlib.suppress(ConnectionError, WireError):
+                request = json.loads((await stream.read(Kind.OPEN)).parts[0])
+                if request["version"] == VERSION:
+                    await services[request["service"]](stream, request)
+                else:
+                    error = {"code": "EPROTO", "message": f"the agent speaks version {VERSION} of the protocol"}
+                    await stream.write_json(Kind.REPLY, {"error": error})
+        finally:
+            stream.finish()
+
+    server = await asyncio.start_server(serve_stream, sock=door, backlog=1024)
+    await server.serve_forever()

@@ -1,0 +1,80 @@
+"""The agent's end of the relay: it carries the kernel's messages and answers the host's calls."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import zmq
+
+from firecell_guest._agent.kernel import Kernel
+from firecell_guest._agent.spawn import KernelProcess
+from firecell_guest._wire import Frame, FrameStream, Kind, Link
+
+
+class Relay:
+    def __init__(
+        self,
+        first_kernel: KernelProcess,
+        spawn_kernel: Callable[[], KernelProcess],
+        list_changes: Callable[[], Awaitable[object]],
+    ) -> None:
+        self._spawn_kernel = spawn_kernel
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._link = Link(self._on_frame)
+        self._epoch: str | None = None
+        self._carrier: asyncio.Task[Any] | None = None
+        self._kernel = Kernel(first_kernel, self._context, self._link)
+        self._answering: set[asyncio.Task[None]] = set()
+        self._calls: dict[str, Callable[[], Awaitable[object]]] = {
+            "await_kernel": lambda: self._kernel.ready(),
+            "start_kernel": self._start_kernel,
+            "kill_kernel": lambda: self._kernel.kill(),
+            "list_changes": list_changes,
+        }
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        self._reap()
+
+    async def serve(self, stream: FrameStream, request: dict[str, Any]) -> None:
+        """Carry the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
+        previous, self._carrier = self._carrier, asyncio.current_task()
+        if previous is not None and previous.cancel():
+            await asyncio.wait([previous])
+        if self._epoch not in (None, request["epoch"]):
+            self._link.start_over()
+        self._epoch = request["epoch"]
+        await stream.write_json(Kind.REPLY, {"value": self._link.received})
+        await self._link.carry(stream, request["received"])
+
+    def _on_frame(self, frame: Frame) -> None:
+        if frame.kind is Kind.MESSAGE:
+            self._kernel.send(frame.parts[0], frame.parts[1:])
+        elif frame.kind is Kind.EVENT:
+            # Not a task: the signal must land before any message that follows it.
+            if json.loads(frame.parts[0])["type"] == "interrupt":
+                self._kernel.interrupt()
+        else:
+            task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+    async def _answer(self, call: dict[str, Any]) -> None:
+        try:
+            outcome = {"value": await self._calls[call["name"]]()}
+        except Exception as error:
+            outcome = {"error": {"code": type(error).__name__, "message": str(error)}}
+        self._link.send(Kind.REPLY, [json.dumps({"id": call["id"], **outcome}).encode()])
+
+    async def _start_kernel(self) -> None:
+        if self._kernel.ended:
+            self._kernel = Kernel(self._spawn_kernel(), self._context, self._link)
+        await self._kernel.ready()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._kernel.pid:
+                    self._kernel.reaped(os.waitstatus_to_exitcode(child[1]))

@@ -1,0 +1,63 @@
+"""Fork a kernel from the agent, which holds the warm interpreter."""
+
+import gc
+import os
+import resource
+import secrets
+import signal
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from firecell_guest import _linux
+from firecell_guest._kernel.app import run_kernel
+
+# RLIMIT_NPROC counts threads, those of the agent and of an idle kernel included.
+_OWN_THREADS = 9
+_NICENESS = 5
+
+
+@dataclass(frozen=True)
+class KernelProcess:
+    pid: int
+    address: str
+    key: bytes
+    bound_descriptor: int  # reaches its end once the kernel's sockets are bound, or the kernel is dead
+
+
+def spawn_kernel(max_processes: int) -> KernelProcess:
+    # An abstract socket needs no disk space, and a cell cannot delete it.
+    address = f"@firecell-{secrets.token_hex(8)}"
+    key = secrets.token_hex(32).encode()
+    bound_reader, bound_writer = os.pipe()
+    pid = os.fork()
+    if pid:
+        os.close(bound_writer)
+        return KernelProcess(pid, address, key, bound_reader)
+    try:
+        _leave_agent(bound_writer, max_processes)
+        run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _leave_agent(kept_descriptor: int, max_processes: int) -> None:
+    # Collecting one of the agent's sockets would close a descriptor number that the kernel has since reused.
+    gc.freeze()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _linux.keep_only_descriptors([kept_descriptor])
+    os.setsid()
+    _linux.prctl(_linux.PR_SET_DUMPABLE, 1)
+    # When CPU or memory runs out, the agent must be the last to go without.
+    os.nice(_NICENESS)
+    Path("/proc/self/oom_score_adj").write_text("1000")
+    _, ceiling = resource.getrlimit(resource.RLIMIT_NPROC)
+    limit = max_processes + _OWN_THREADS
+    if ceiling != resource.RLIM_INFINITY:
+        limit = min(limit, ceiling)
+    resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))

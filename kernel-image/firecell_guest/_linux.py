@@ -1,0 +1,103 @@
+"""The Linux calls that Python's standard library lacks."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterable
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_KEEPCAPS = 8
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+
+CAP_SYS_ADMIN = 21
+
+_MNT_DETACH = 2
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_MOUNT_ATTR_RDONLY_NOSUID = 0x3
+_SYS_MOUNT_SETATTR = 442  # the same on every architecture
+_CAPABILITY_VERSION_3 = 0x20080522
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *arguments: int | str | bytes | None, about: str = "") -> None:
+    converted = [
+        ctypes.c_long(value) if isinstance(value, int) else os.fsencode(value) if isinstance(value, str) else value
+        for value in arguments
+    ]
+    if getattr(_libc, name)(*converted) < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{about or name}: {os.strerror(code)}")
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def prctl(option: int, first: int, second: int = 0) -> None:
+    _call("prctl", option, first, second, 0, 0, about=f"prctl {option}")
+
+
+def mount(source: str | None, target: str, kind: str | None, flags: int = 0, options: str | None = None) -> None:
+    _call("mount", source, target, kind, flags, options, about=f"mount {target}")
+
+
+def bind(source: str, target: str) -> None:
+    mount(source, target, None, MS_BIND | MS_REC)
+
+
+def detach(target: str) -> None:
+    _call("umount2", target, _MNT_DETACH)
+
+
+def make_read_only(target: str) -> None:
+    """Make a mount and all mounts below it read-only."""
+    attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY_NOSUID, 0, 0, 0)
+    arguments = (_AT_FDCWD, target, _AT_RECURSIVE, attributes, len(attributes))
+    _call("syscall", _SYS_MOUNT_SETATTR, *arguments, about=f"mount_setattr {target}")
+
+
+def pivot_root(new_root: str) -> None:
+    """Make `new_root` the root, and drop the old one from this mount namespace."""
+    os.chdir(new_root)
+    _call("pivot_root", ".", ".")
+    detach(".")
+    os.chdir("/")
+
+
+def set_capabilities(mask: int) -> None:
+    """Keep only the capabilities in `mask`, which covers the first 32."""
+    _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0))
+
+
+def flush_c_streams() -> None:
+    _libc.fflush(None)
+
+
+def keep_only_descriptors(kept: Iterable[int]) -> None:
+    """Close every descriptor above the standard three, but for those listed."""
+    first = 3
+    for descriptor in sorted(kept):
+        os.closerange(first, descriptor)
+        first = descriptor + 1
+    os.closerange(first, 2**31 - 1)

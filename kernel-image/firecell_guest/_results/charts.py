@@ -1,0 +1,128 @@
+"""The lines, scatters and bars of a matplotlib figure. Whatever else is drawn is named as unread."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
+from matplotlib.container import BarContainer, ErrorbarContainer
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from firecell_guest._results.axis import AxisReader
+
+MAX_POINTS = 10_000
+
+_Points = npt.NDArray[np.float64]
+# Bars in a group stand beside their category's tick, not on it.
+_BAR_REACH = 0.499
+
+
+def read_figure(figure: Figure) -> dict[str, Any]:
+    plots = [axes for axes in figure.axes if axes.get_visible() and axes.get_label() != "<colorbar>"]
+    return {"title": figure.get_suptitle() or None, "axes": [_AxesReader(axes).read() for axes in plots]}
+
+
+class _AxesReader:
+    def __init__(self, axes: Axes) -> None:
+        self._axes = axes
+        self._x, self._y = AxisReader(axes.xaxis), AxisReader(axes.yaxis)
+        self._named: set[AxisReader] = set()
+        self._unread: set[str] = set()
+
+    def read(self) -> dict[str, Any]:
+        axes = self._axes
+        series = self._series()
+        titles = (axes.get_title("center"), axes.get_title("left"), axes.get_title("right"))
+        return {
+            "title": next(filter(None, titles), None),
+            "x": self._x.describe(self._x in self._named),
+            "y": self._y.describe(self._y in self._named),
+            "series": series,
+            "unread": sorted(self._unread),
+        }
+
+    def _series(self) -> list[dict[str, Any]]:
+        axes = self._axes
+        if axes.name != "rectilinear":
+            self._unread.add(f"{axes.name} axes")
+            return []
+        owners = {id(part): container for container in axes.containers for part in container.get_children()}
+        drawn = {id(artist) for artist in (*axes.lines, *axes.collections, *axes.patches, *axes.images)}
+        series = []
+        for artist in axes.get_children():
+            if id(artist) not in drawn or not artist.get_visible():
+                continue
+            owner = owners.get(id(artist))
+            if isinstance(owner, BarContainer):
+                if artist is owner.patches[0]:
+                    series.append(self._bars(owner))
+            elif isinstance(owner, ErrorbarContainer) and artist is owner.lines[0]:
+                series.append(self._line(owner.lines[0], owner.get_label()))
+            elif owner is not None:
+                self._unread.add(type(owner).__name__.removesuffix("Container").lower())
+            else:
+                series.append(self._loose(artist))
+        return [one for one in series if one]
+
+    def _loose(self, artist: Artist) -> dict[str, Any] | None:
+        in_data = self._axes.transData
+        if isinstance(artist, Line2D) and artist.get_transform() == in_data:
+            return self._line(artist, artist.get_label())
+        if isinstance(artist, PathCollection) and artist.get_offset_transform() == in_data:
+            # A point with a gap is masked whole, but its numbers are still there.
+            return self._points("scatter", artist.get_label(), np.ma.getdata(artist.get_offsets()))
+        self._unread.add(type(artist).__name__)
+        return None
+
+    def _line(self, line: Line2D, label: object) -> dict[str, Any] | None:
+        kind = "scatter" if line.get_linestyle() == "None" else "line"
+        return self._points(kind, label, np.asarray(line.get_xydata(), dtype=float))
+
+    def _bars(self, bars: BarContainer) -> dict[str, Any] | None:
+        horizontal = bars.orientation == "horizontal"
+        boxes = [(bar.get_y(), bar.get_height()) if horizontal else (bar.get_x(), bar.get_width()) for bar in bars]
+        # Rounding undoes the error that matplotlib made when it turned each centre into an edge.
+        centres = [float(f"{edge + width / 2:.15g}") for edge, width in boxes]
+        points = np.column_stack([centres, np.asarray(bars.datavalues, dtype=float)])
+        readers = (self._y, self._x) if horizontal else (self._x, self._y)
+        series = self._points("bar", bars.get_label(), points, readers, _BAR_REACH)
+        return series and {**series, "orientation": bars.orientation}
+
+    def _points(
+        self,
+        kind: str,
+        label: object,
+        points: _Points,
+        readers: tuple[AxisReader, AxisReader] | None = None,
+        reach: float = 0.0,
+    ) -> dict[str, Any] | None:
+        if not len(points):
+            return None
+        across, along = readers or (self._x, self._y)
+        kept = _thinned(points)
+        names = across.names(kept[:, 0], reach)
+        if names:
+            self._named.add(across)
+        return {
+            "type": kind,
+            # matplotlib gives a name that starts with an underscore to whatever the user left unnamed.
+            "label": None if label is None or str(label).startswith("_") else str(label) or None,
+            "x": names or across.values(kept[:, 0]),
+            "y": along.values(kept[:, 1]),
+            "total_points": len(points),
+        }
+
+
+def _thinned(points: _Points) -> _Points:
+    """At most MAX_POINTS of the points, in order: the ends, and the lowest and highest of each stretch."""
+    if len(points) <= MAX_POINTS:
+        return points
+    kept = {0, len(points) - 1}
+    for stretch in np.array_split(np.arange(len(points)), MAX_POINTS // 2 - 1):
+        heights = points[stretch, 1]
+        gaps = np.isnan(heights)
+        kept.update(stretch[[np.where(gaps, np.inf, heights).argmin(), np.where(gaps, -np.inf, heights).argmax()]])
+    return points[sorted(kept)]
