@@ -1,0 +1,65 @@
+"""All that the rest of firecell needs of a backend."""
+
+import socket
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from firecell._models.sandboxes import Limits
+
+_DEFAULT_MEMORY_MB = 2048
+_DEFAULT_DISK_MB = 1024
+_DEFAULT_PROCESSES = 256
+# Files count as memory, and a full disk must leave room for a kernel to start.
+_KERNEL_RESERVE_MB = 96
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The limits of a machine, with the defaults filled in."""
+
+    memory_mb: int
+    cpus: float | None
+    disk_mb: int
+    processes: int
+
+    @classmethod
+    def of(cls, limits: Limits) -> "Shape":
+        memory_mb = limits.memory_mb or max(_DEFAULT_MEMORY_MB, 2 * (limits.disk_mb or 0))
+        disk_mb = min(limits.disk_mb or min(_DEFAULT_DISK_MB, memory_mb // 2), memory_mb - _KERNEL_RESERVE_MB)
+        return cls(memory_mb, limits.cpus, disk_mb, limits.processes or _DEFAULT_PROCESSES)
+
+
+class Measurement(NamedTuple):
+    cpu_ms: float
+    peak_memory_bytes: int
+
+
+class Meter(Protocol):
+    """A machine's use of CPU and memory, as the host sees it."""
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Measurement:
+        """What was used since `begin`."""
+
+    def memory_kills(self) -> int:
+        """How many processes the memory limit has ended so far."""
+
+
+class Machine(Protocol):
+    meter: Meter
+
+    async def dial(self) -> socket.socket:
+        """Open a byte stream to the agent. Raises OSError once the machine is dead."""
+
+    async def kill(self) -> None:
+        """End every process, and release all that the machine held. It may be dead already."""
+
+
+class Backend(Protocol):
+    name: str
+    soft_limits: list[str]
+
+    async def start(self, shape: Shape, hostname: str) -> Machine: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,54 @@
+"""Keep a warm template, and fork it for each sandbox."""
+
+import asyncio
+from pathlib import Path
+
+from firecell._backends.base import Machine, Shape
+from firecell._backends.process.machine import ProcessMachine
+from firecell._backends.process.packets import SetupError
+from firecell._backends.process.template import Template, unavailable
+from firecell._errors import BackendUnavailable, SandboxFailed
+
+
+class ProcessBackend:
+    name = "process"
+
+    def __init__(self, data_dir: Path | None) -> None:
+        self.soft_limits: list[str] = []
+        self._data_dir = data_dir
+        # The last is current. A dead one stays, because its sandboxes run on.
+        self._templates: list[Template] = []
+        self._replacing = asyncio.Lock()
+
+    async def open(self) -> None:
+        try:
+            template = Template(self._data_dir)
+        except OSError as error:
+            raise BackendUnavailable(f"cannot start the template process: {error}") from None
+        try:
+            await template.warm()
+        except BaseException:
+            await template.close()
+            raise
+        self._templates.append(template)
+        self.soft_limits = [] if template.cgroups else ["memory_mb", "cpus"]
+
+    async def start(self, shape: Shape, hostname: str) -> Machine:
+        async with self._replacing:
+            if not self._templates[-1].alive:
+                await self.open()
+        machine = ProcessMachine(self._templates[-1], hostname)
+        try:
+            await machine.start(shape)
+        except BaseException as error:
+            await machine.kill()
+            if isinstance(error, SetupError):
+                raise unavailable(error) from None
+            if isinstance(error, OSError):
+                raise SandboxFailed(f"cannot start a sandbox: {error!r}") from None
+            raise
+        return machine
+
+    async def close(self) -> None:
+        while self._templates:
+            await self._templates.pop().close()

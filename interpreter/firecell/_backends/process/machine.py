@@ -1,0 +1,113 @@
+"""One sandbox of the process backend, from the request to the template until nothing is left of it."""
+
+import asyncio
+import contextlib
+import math
+import os
+import random
+import secrets
+import signal
+import socket
+from pathlib import Path
+
+from firecell._backends.base import Meter, Shape
+from firecell._backends.process.cgroups import Cgroup
+from firecell._backends.process.packets import readable, receive_outcome
+from firecell._backends.process.polling import PollingMeter
+from firecell._backends.process.template import Template
+from firecell._errors import BackendUnavailable
+
+_FORK_S = 60.0
+# No convention gives these to accounts or to containers. A uid apiece keeps Linux's per-user quotas apart.
+_SANDBOX_UIDS = range(0x7000_0000, 0x7FFE_0000)
+_NOBODY = 65534
+
+
+class ProcessMachine:
+    meter: Meter
+
+    def __init__(self, template: Template, name: str) -> None:
+        self._template = template
+        self._name = name
+        self._agent: int | None = None
+        self._release = contextlib.ExitStack()
+        self._cgroup: Cgroup | None = None
+
+    async def start(self, shape: Shape) -> None:
+        template = self._template
+        group = self._cgroup = template.cgroups and template.cgroups.child(self._name)
+        if group:
+            group.limit(shape)
+        request: dict[str, object] = {
+            "hostname": self._name,
+            "host_uid": _unprivileged_uid() if os.geteuid() == 0 else None,
+            "cores": _some_cores(shape.cpus) if shape.cpus and not group else None,
+            "disk_mb": shape.disk_mb,
+            "processes": shape.processes,
+            "binds": list(template.binds),
+        }
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs, self._listen() as door, contextlib.ExitStack() as opened:
+                entrances = [
+                    opened.enter_context(path.open("wb")).fileno() for path in (group.entrances() if group else [])
+                ]
+                template.request_fork(request, [theirs.fileno(), door.fileno(), *entrances])
+            async with asyncio.timeout(_FORK_S):
+                handles = await receive_outcome(ours)
+        self._agent, proc, storage = handles
+        self._release.callback(os.close, proc)
+        self._release.callback(os.close, storage)
+        if group:
+            self.meter = group
+        else:
+            self.meter = poller = PollingMeter(proc, storage, shape.memory_mb * 2**20)
+            self._release.callback(poller.close)
+
+    async def dial(self) -> socket.socket:
+        if self._agent is None:
+            raise ConnectionRefusedError("the machine was killed")
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            connection.connect(self._door_address)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    async def kill(self) -> None:
+        agent, self._agent = self._agent, None
+        # First, so that the dying agent and not this thread has the long job of freeing the storage.
+        self._release.close()
+        if agent is not None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(agent, signal.SIGKILL)
+            await readable(agent)
+            os.close(agent)
+        if self._cgroup:
+            self._cgroup.remove()
+
+    def _listen(self) -> socket.socket:
+        # By way of a descriptor, the address fits a socket's 107 bytes and tells the guest nothing of the host.
+        folder = os.open(self._template.run_dir, os.O_PATH)
+        self._release.callback(os.close, folder)
+        self._door_address = f"/proc/self/fd/{folder}/{self._name}"
+        door = socket.socket(socket.AF_UNIX)
+        door.bind(self._door_address)
+        self._release.callback((self._template.run_dir / self._name).unlink, missing_ok=True)
+        door.listen()
+        return door
+
+
+def _unprivileged_uid() -> int:
+    """The host uid and gid for a sandbox that root starts. In a container, few may be mapped."""
+    mapped = [list(map(int, line.split())) for line in Path("/proc/self/uid_map").read_text().splitlines()]
+    for uid in (secrets.choice(_SANDBOX_UIDS), _NOBODY):
+        if any(first <= uid < first + count for first, _, count in mapped):
+            return uid
+    raise BackendUnavailable("this user namespace has no uid but root for a sandbox; run firecell as an ordinary user")
+
+
+def _some_cores(cpus: float) -> list[int]:
+    cores = sorted(os.sched_getaffinity(0))
+    return random.SystemRandom().sample(cores, min(len(cores), math.ceil(cpus)))

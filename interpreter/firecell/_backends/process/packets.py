@@ -1,0 +1,42 @@
+"""Hear how a step of setting up went. These packets are sent before any user code runs."""
+
+import asyncio
+import json
+import os
+import socket
+
+_MAX_PACKET_BYTES = 2**16
+_MAX_DESCRIPTORS = 3
+
+
+class SetupError(Exception):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+async def readable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+async def receive_outcome(source: socket.socket) -> list[int]:
+    """Return the descriptors that come with a success."""
+    await readable(source.fileno())
+    try:
+        packet, descriptors, _, _ = socket.recv_fds(source, _MAX_PACKET_BYTES, _MAX_DESCRIPTORS)
+    except ConnectionError:
+        packet = b""
+    if not packet:
+        raise SetupError("its process ended without a word")
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    outcome = json.loads(packet)
+    if "error" in outcome:
+        raise SetupError(outcome["error"], outcome.get("errno"))
+    return descriptors

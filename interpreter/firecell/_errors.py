@@ -1,0 +1,74 @@
+"""What can go wrong with a request. A cell that fails is not among these: its Execution says so."""
+
+from typing import ClassVar
+
+
+class FirecellError(Exception):
+    """The base of every error. `code` and `status` are what the gateway's problem document carries."""
+
+    code: ClassVar[str] = "internal-error"
+    status: ClassVar[int] = 500
+
+
+class InvalidRequest(FirecellError, ValueError):
+    code = "invalid-request"
+    status = 400
+
+
+class Unauthorized(FirecellError):
+    code = "unauthorized"
+    status = 401
+
+
+class SandboxNotFound(FirecellError, LookupError):
+    """The sandbox never existed, was destroyed, expired or failed."""
+
+    code = "sandbox-not-found"
+    status = 404
+
+
+class FileNotFound(FirecellError, FileNotFoundError):
+    code = "file-not-found"
+    status = 404
+
+
+class RequestTooLarge(FirecellError):
+    code = "request-too-large"
+    status = 413
+
+
+class CapacityExceeded(FirecellError):
+    """Too many sandboxes, or too many cells waiting in one. Try again later."""
+
+    code = "capacity-exceeded"
+    status = 429
+
+
+class SandboxFailed(FirecellError):
+    """The sandbox did not start, stopped answering or broke the protocol."""
+
+    code = "sandbox-failed"
+    status = 502
+
+
+class BackendUnavailable(FirecellError):
+    """This machine cannot isolate code in the way that was asked for. The message gives the remedy."""
+
+    code = "backend-unavailable"
+    status = 503
+
+
+class DiskFull(FirecellError):
+    code = "disk-full"
+    status = 507
+
+
+class GatewayUnreachable(FirecellError, ConnectionError):
+    """The connection to the gateway could not be made, or broke."""
+
+    code = "gateway-unreachable"
+    status = 503
+
+
+def error_for_code(code: str) -> type[FirecellError]:
+    return next((kind for kind in FirecellError.__subclasses__() if kind.code == code), FirecellError)

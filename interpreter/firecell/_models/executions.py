@@ -1,0 +1,104 @@
+"""A cell: the request to run it, what it emits while it runs, and its outcome."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from firecell._models.charts import Chart
+from firecell._models.tables import Table
+
+DEFAULT_TIMEOUT_S = 300.0
+MAX_CODE_CHARS = 1_000_000
+
+Status = Literal["ok", "error", "timeout", "interrupted", "died"]
+StreamName = Literal["stdout", "stderr"]
+
+
+class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    code: Annotated[str, Meta(max_length=MAX_CODE_CHARS)]
+    timeout: Annotated[float, Meta(gt=0, le=86_400, description="Seconds from the cell's start.")] | None = None
+    language: Literal["python"] | None = None
+    atomic: Annotated[bool, Meta(description="Only false is supported.")] = False
+
+    def __post_init__(self) -> None:
+        if self.atomic:
+            raise ValueError("`atomic` cells are not supported")
+
+
+class Result(Struct, kw_only=True, omit_defaults=True):
+    """Something that a cell displayed. `kind` is table, chart, image, html, markdown, json or text."""
+
+    kind: str
+    text: str
+    mime: dict[str, Any]
+    table: Table | None = None
+    chart: Chart | None = None
+
+    @property
+    def png(self) -> bytes | None:
+        encoded = self.mime.get("image/png")
+        return None if encoded is None else base64.b64decode(encoded)
+
+
+class CellError(Struct, kw_only=True):
+    name: str
+    message: str
+    traceback: str = ""
+
+
+class FileChange(Struct, kw_only=True):
+    """`path` is relative to the sandbox's home. `mime` is a guess from the name."""
+
+    path: str
+    change: Literal["created", "modified", "deleted"]
+    size: Annotated[int, Meta(ge=0)]
+    mime: str = "application/octet-stream"
+
+
+class Usage(Struct, kw_only=True):
+    wall_ms: float
+    cpu_ms: float
+    peak_memory_bytes: int
+
+
+class Execution(Struct, kw_only=True):
+    """The outcome of a cell. `state_lost` says that the kernel was replaced during it, or since the last one."""
+
+    id: str
+    execution_count: int | None
+    status: Status
+    stdout: str
+    stderr: str
+    truncated: bool
+    state_lost: bool
+    error: CellError | None
+    results: list[Result]
+    files: list[FileChange]
+    usage: Usage
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class TextEvent(Struct, kw_only=True, tag="text"):
+    stream: StreamName
+    text: str
+
+
+class ResultEvent(Struct, kw_only=True, tag="result"):
+    result: Result
+
+
+class ClearEvent(Struct, tag="clear"):
+    """The cell withdrew all of its output so far."""
+
+
+class EndEvent(Struct, kw_only=True, tag="end"):
+    """Always the last event. It holds the whole outcome, so a reader may ignore the others."""
+
+    execution: Execution
+
+
+Event = TextEvent | ResultEvent | ClearEvent | EndEvent

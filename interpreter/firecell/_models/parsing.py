@@ -1,0 +1,37 @@
+"""Requests are validated here, whether they come over HTTP or from the embedded SDK."""
+
+import json
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+
+from firecell._errors import InvalidRequest, RequestTooLarge
+
+MAX_JSON_REQUEST_BYTES = 8 * 2**20
+
+Model = TypeVar("Model")
+
+
+def parse_request(body: bytes, model: type[Model]) -> Model:
+    try:
+        return msgspec.json.decode(body, type=model)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+
+
+def build_request(model: type[Model], **fields: object) -> Model:
+    """Make a request by way of JSON, so that an embedded sandbox refuses just what a gateway would."""
+    try:
+        body = json.dumps(fields, default=_to_builtins, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"the arguments cannot be sent as JSON: {error}") from None
+    if len(body) > MAX_JSON_REQUEST_BYTES:
+        raise RequestTooLarge(f"the request is over {MAX_JSON_REQUEST_BYTES:,} bytes")
+    return parse_request(body, model)
+
+
+def _to_builtins(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else msgspec.to_builtins(value)

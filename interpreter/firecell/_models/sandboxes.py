@@ -1,0 +1,58 @@
+"""A sandbox: the request for one, and its description."""
+
+import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+MAX_TTL_S = 30 * 86_400
+
+Ttl = Annotated[float, Meta(gt=0, le=MAX_TTL_S, description="Seconds from now until the sandbox is destroyed.")]
+
+_VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$", max_length=256)]
+_VariableValue = Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=32_000)]
+_MetadataText = Annotated[str, Meta(max_length=4096)]
+
+
+class Limits(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """In a request, null means the default. Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
+
+    memory_mb: Annotated[int, Meta(ge=128, le=2**20)] | None = None
+    cpus: Annotated[float, Meta(ge=0.1, le=1024)] | None = None
+    disk_mb: Annotated[int, Meta(ge=1, le=2**20)] | None = None
+    processes: Annotated[int, Meta(ge=4, le=32_768, description="Threads count too.")] | None = None
+
+
+class Network(Struct, kw_only=True, forbid_unknown_fields=True):
+    allow: Annotated[list[str], Meta(description="Must be empty: a sandbox has no network.")] = []
+
+    def __post_init__(self) -> None:
+        if self.allow:
+            raise ValueError("`allow` must be empty: network access is not supported")
+
+
+class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    image: Literal["default"] | None = None
+    env: Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256)] | None = None
+    ttl: Ttl | None = None
+    metadata: Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)] | None = None
+    limits: Limits | None = None
+    network: Network | None = None
+
+
+class SandboxUpdate(Struct, kw_only=True, forbid_unknown_fields=True):
+    ttl: Ttl
+
+
+class SandboxInfo(Struct, kw_only=True):
+    """`soft_limits` names the limits that this machine lets determined code exceed."""
+
+    id: str
+    state: str
+    backend: str
+    kernel_id: str
+    created_at: datetime.datetime
+    expires_at: datetime.datetime | None
+    limits: Limits
+    soft_limits: list[str]
+    metadata: dict[str, str] = field(default_factory=dict)

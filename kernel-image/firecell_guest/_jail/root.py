@@ -1,0 +1,65 @@
+"""Build the read-only root that the template and all its sandboxes share."""
+
+import os
+from pathlib import Path
+
+from firecell_guest import _linux
+from firecell_guest._account import HOME, NAME, UID
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_LINKS = {
+    "dev/fd": "/proc/self/fd",
+    "dev/stdin": "/proc/self/fd/0",
+    "dev/stdout": "/proc/self/fd/1",
+    "dev/stderr": "/proc/self/fd/2",
+    "dev/ptmx": "pts/ptmx",
+    "var/tmp": "/tmp",
+}
+_FILES = {
+    "etc/passwd": f"{NAME}:x:{UID}:{UID}::{HOME}:/bin/bash\nnobody:x:65534:65534::/nonexistent:/bin/false\n",
+    "etc/group": f"{NAME}:x:{UID}:\nnogroup:x:65534:\n",
+    "etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
+    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    "opt/firecell/bin/sudo": "#!/bin/sh\necho 'sudo: this firecell sandbox has no root' >&2\nexit 1\n",
+}
+# Where a sandbox mounts its storage before it hands out the parts.
+STAGING = "/run/storage"
+
+
+def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
+    """Replace this process's root. `binds` maps paths inside to host paths; folders in `hidden` appear empty."""
+    os.umask(0o022)
+    _linux.unshare(_linux.CLONE_NEWNS)
+    _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
+    _mount_tmpfs(scratch)
+    root = Path(scratch)
+    for folder in ("dev/pts", "dev/shm", "etc", "opt/firecell/bin", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
+        (root / folder).mkdir(parents=True)
+    for name, text in _FILES.items():
+        (root / name).write_text(text)
+    (root / "opt/firecell/bin/sudo").chmod(0o755)
+    for name, target in _LINKS.items():
+        (root / name).symlink_to(target)
+    for inside, outside in {**{f"/dev/{name}": f"/dev/{name}" for name in _DEVICES}, **binds}.items():
+        bind_into(outside, scratch + inside)
+    for folder in hidden:
+        _mount_tmpfs(scratch + folder)
+    _linux.make_read_only(scratch)
+    # The template's caches go here. Each sandbox mounts its own storage over it.
+    _mount_tmpfs(f"{scratch}/var/cache")
+    # Linux lets a sandbox mount its own /proc only where one is already in full view.
+    _linux.mount("proc", f"{scratch}/proc", "proc", _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC)
+    _linux.pivot_root(scratch)
+
+
+def bind_into(source: str, target: str) -> None:
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    elif not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        Path(target).touch()
+    _linux.bind(source, target)
+
+
+def _mount_tmpfs(target: str) -> None:
+    _linux.mount("tmpfs", target, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755,size=64m")

@@ -1,0 +1,42 @@
+"""The warm interpreter. It never sees user code or data: it only forks, once for each request from the host."""
+
+import json
+import os
+import signal
+import socket
+import sys
+
+from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, reporting_failure
+
+_MAX_DESCRIPTORS = 8
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    with reporting_failure(control):
+        # Imported here so that the host hears of a broken environment.
+        from firecell_guest._jail.confine import become_sandbox
+        from firecell_guest._jail.seccomp import compile_filter
+        from firecell_guest._kernel.warm import warm_up
+
+        seccomp_filter = compile_filter()
+        warm_up()
+    # Until now stderr went to a file on the host, which no sandbox may write to.
+    os.dup2(1, 2)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control.send(b"{}")
+    while True:
+        packet, descriptors, _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, _MAX_DESCRIPTORS)
+        if not packet:
+            return
+        try:
+            if os.fork() == 0:
+                become_sandbox(json.loads(packet), descriptors, seccomp_filter)
+        except OSError as error:
+            os.write(descriptors[0], json.dumps({"error": f"fork: {error}"}).encode())
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    main()

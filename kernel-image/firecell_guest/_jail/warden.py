@@ -1,0 +1,74 @@
+"""The program that the host starts. Its argument is the descriptor of a socket that brings the plan."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from firecell_guest import _linux
+from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, enter_user_namespace, reporting_failure
+from firecell_guest._jail.root import enter_root
+
+
+def main() -> None:
+    # A service manager signals every process at once. This one must stay to clean up after the owner.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    control = socket.socket(fileno=int(sys.argv[1]))
+    packet, (owner, stop), _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, 2)
+    plan = json.loads(packet)
+    with reporting_failure(control):
+        try:
+            _guard(control, plan, until=[owner, stop])
+        finally:
+            _clean_up(plan)
+
+
+def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> None:
+    if os.geteuid() == 0:
+        _linux.unshare(_linux.CLONE_NEWPID)
+    else:
+        enter_user_namespace(_linux.CLONE_NEWPID)
+    pid = os.fork()
+    if pid == 0:
+        _be_init(control, plan)
+    control.close()
+    select.select([*until, os.pidfd_open(pid)], [], [])
+    # The end of a namespace's PID 1 kills all that is in it, and the wait outlasts them all.
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def _clean_up(plan: dict[str, Any]) -> None:
+    shutil.rmtree(plan["run_dir"], ignore_errors=True)
+    for parent in map(Path, plan["cgroups"]):
+        for group in (*parent.glob("*/"), parent):
+            with contextlib.suppress(OSError):
+                group.rmdir()
+
+
+def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
+    with reporting_failure(control):
+        _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        _linux.keep_only_descriptors([control.fileno()])
+        enter_root(plan["run_dir"], plan["binds"], plan["hidden"])
+        if os.fork() == 0:
+            control.set_inheritable(True)
+            command = [sys.executable, "-P", "-s", "-m", "firecell_guest._jail.template", str(control.fileno())]
+            os.execve(sys.executable, command, plan["environment"])
+        control.close()
+        # Agents become children of this process, so sandboxes outlive a template that dies.
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
