@@ -1,0 +1,1 @@
+"""All that is above the door, written once for every backend."""

@@ -1,0 +1,76 @@
+"""Collections that keep their head and their tail once they are full, and count what fell out between."""
+
+import io
+from collections import deque
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+def cut_notice(count: int, unit: str) -> str:
+    return f"[firecell: {count:,} {unit} cut]"
+
+
+def cap_text(text: str, limit: int) -> str:
+    capped = CappedText(limit)
+    capped.add(text)
+    return capped.text()
+
+
+class CappedText:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._tail_limit = limit // 2
+        self._head = io.StringIO(newline="")
+        self._tail = io.StringIO(newline="")
+        self._total = 0
+
+    @property
+    def cut(self) -> int:
+        return max(0, self._total - self._limit)
+
+    def add(self, text: str) -> None:
+        room = max(0, self._limit - self._tail_limit - self._total)
+        self._total += len(text)
+        self._head.write(text[:room])
+        self._tail.write(text[max(room, len(text) - self._tail_limit) :])
+        # Trimming only at twice the limit keeps the cost in step with the text.
+        if self._tail.tell() > 2 * self._tail_limit:
+            kept = self._kept_tail()
+            self._tail = io.StringIO(newline="")
+            self._tail.write(kept)
+
+    def text(self) -> str:
+        middle = f"\n{cut_notice(self.cut, 'characters')}\n" if self.cut else ""
+        return self._head.getvalue() + middle + self._kept_tail()
+
+    def _kept_tail(self) -> str:
+        return self._tail.getvalue()[max(0, self._tail.tell() - self._tail_limit) :]
+
+
+class CappedList(Generic[Item]):
+    """Half of each limit goes to the head. The tail has the rest, and always holds the last item."""
+
+    def __init__(self, max_items: int, max_bytes: int) -> None:
+        self.cut = 0
+        self._max_items = max_items
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self.head: list[Item] = []
+        self._tail: deque[tuple[Item, int]] = deque()
+
+    @property
+    def tail(self) -> list[Item]:
+        return [item for item, _ in self._tail]
+
+    def add(self, item: Item, size: int) -> None:
+        self._bytes += size
+        if not self._tail and len(self.head) < self._max_items // 2 and self._bytes <= self._max_bytes // 2:
+            self.head.append(item)
+            return
+        self._tail.append((item, size))
+        while len(self._tail) > 1 and (
+            len(self.head) + len(self._tail) > self._max_items or self._bytes > self._max_bytes
+        ):
+            self._bytes -= self._tail.popleft()[1]
+            self.cut += 1

@@ -1,0 +1,190 @@
+"""One kernel, as the host sees it: run a cell to a true outcome, whatever the cell or the kernel does."""
+
+import asyncio
+import contextlib
+import signal
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+from firecell._backends.base import Machine, Shape
+from firecell._core.cell import Cell
+from firecell._core.messages import Message, shell_request
+from firecell._core.relay import Relay
+from firecell._errors import SandboxFailed
+from firecell._models.executions import CellError, Status
+
+INTERRUPT_GRACE_S = 2.0
+# `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
+_LATE_REPLY_S = 5.0
+_LATE_REPLY_AFTER_INTERRUPT_S = 0.5
+
+_STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
+
+
+class Outcome(NamedTuple):
+    status: Status
+    error: CellError | None
+
+
+class Kernel:
+    def __init__(self, machine: Machine, shape: Shape) -> None:
+        self.id = str(uuid.uuid4())
+        self.relay = Relay(machine, self)
+        self.failure: str | None = None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._machine = machine
+        self._shape = shape
+        self._environment: dict[str, str] = {}
+        self._cell: Cell | None = None
+        self._interrupted = False
+        self._restart_asked = False
+        self._death: CellError | None = None
+        self._state_lost = False
+        self._memory_kills = 0
+        self._changed = asyncio.Event()
+
+    async def wait_until_ready(self) -> None:
+        await self.relay.call("await_kernel", type(None))
+        if self._death:
+            raise SandboxFailed(f"the sandbox's kernel did not start: {self._death.message.removesuffix(_STATE_LOST)}")
+
+    def set_environment(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+        if environment:
+            self._request("firecell_environment", environment)
+
+    async def revive(self) -> None:
+        """Start a new kernel if the last one has ended."""
+        if self._death:
+            self._death = None
+            await self.relay.call("start_kernel", type(None))
+            self.set_environment(self._environment)
+
+    async def kill(self) -> None:
+        """End the kernel at the client's wish, and with it any cell that is running."""
+        self._restart_asked = True
+        try:
+            await self.relay.call("kill_kernel", type(None))
+        finally:
+            self._restart_asked = False
+
+    def take_state_lost(self) -> bool:
+        """Whether variables were lost since this was last asked."""
+        lost, self._state_lost = self._state_lost, False
+        return lost
+
+    def interrupt(self) -> None:
+        if self._cell:
+            self._interrupted = True
+            # The kernel ignores the signal until it has begun the cell; `on_message` sends it then.
+            if self._cell.started:
+                self._send_interrupt()
+
+    async def execute(self, cell: Cell, code: str, timeout_s: float) -> Outcome:
+        self._cell, self._interrupted = cell, False
+        try:
+            await self.revive()
+            self._memory_kills = self._machine.meter.memory_kills()
+            content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+            self._request("execute_request", content, cell.id)
+            if not await self._until(lambda: cell.idle, timeout_s):
+                return await self._stop_overdue(cell, timeout_s)
+            await self._wait_for_reply(cell)
+            outcome = self._outcome(cell)
+            if cell.asked_to_exit:
+                await self.kill()
+            return outcome
+        except SandboxFailed:
+            return self._outcome(cell)
+        finally:
+            self._cell = None
+
+    def on_message(self, message: Message) -> None:
+        cell = self._cell
+        if cell and message.parent_id == cell.id:
+            was_started = cell.started
+            cell.take(message)
+            if self._interrupted and cell.started and not was_started:
+                self._send_interrupt()
+            if cell.idle:
+                self._changed.set()
+        elif cell and message.type in ("stream", "display_data"):
+            # A task that an earlier cell left running. Like a thread's, its output goes to the running cell.
+            cell.take(message)
+
+    def on_message_lost(self) -> None:
+        if self._cell:
+            self._cell.output.note_loss()
+
+    def on_kernel_ended(self, exit_code: int) -> None:
+        if self._restart_asked:
+            name, cause = "KernelRestarted", "The kernel was restarted."
+        elif exit_code == -signal.SIGKILL and self._ran_out_of_memory():
+            name, cause = "OutOfMemory", f"The kernel ran out of memory: the limit is {self._shape.memory_mb} MiB."
+        elif -exit_code in list(signal.Signals):
+            name, cause = "KernelDied", f"The kernel was killed by {signal.Signals(-exit_code).name}."
+        else:
+            name, cause = "KernelDied", f"The kernel exited with code {exit_code}."
+        self._note_death(name, f"{cause} {_STATE_LOST}")
+
+    def on_relay_failed(self, reason: str) -> None:
+        if reason == "its agent is gone" and self._ran_out_of_memory():
+            reason = f"it ran out of memory, whose limit is {self._shape.memory_mb} MiB"
+        self.failure = reason
+        self._note_death("SandboxEnded", f"The sandbox ended: {reason}.")
+        self.on_failure()
+
+    def _note_death(self, name: str, message: str) -> None:
+        self._death = CellError(name=name, message=message)
+        self._state_lost = True
+        self._changed.set()
+
+    def _ran_out_of_memory(self) -> bool:
+        return self._machine.meter.memory_kills() > self._memory_kills
+
+    async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
+        self.interrupt()
+        overdue = f"The cell ran past its limit of {timeout_s:g} s"
+        if await self._until(lambda: cell.idle, INTERRUPT_GRACE_S) and not self._death:
+            await self._wait_for_reply(cell)
+            message = f"{overdue} and was interrupted. Variables are kept."
+        else:
+            await self.kill()
+            message = f"{overdue} and did not stop when interrupted, so the kernel was ended. {_STATE_LOST}"
+        where = cell.failure()
+        return Outcome(
+            "timeout", CellError(name="Timeout", message=message, traceback=where.traceback if where else "")
+        )
+
+    async def _wait_for_reply(self, cell: Cell) -> None:
+        await self._until(lambda: cell.replied, _LATE_REPLY_AFTER_INTERRUPT_S if self._interrupted else _LATE_REPLY_S)
+
+    def _outcome(self, cell: Cell) -> Outcome:
+        if self._death and not (cell.replied and cell.idle):
+            return Outcome("interrupted" if self._death.name == "KernelRestarted" else "died", self._death)
+        error = cell.failure()
+        if not cell.replied:
+            name = "KeyboardInterrupt" if self._interrupted else "NoReply"
+            error = CellError(name=name, message="The kernel finished the cell without a reply.")
+        if error is None:
+            return Outcome("ok", None)
+        return Outcome("interrupted" if self._interrupted else "error", error)
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        """Wait for the condition or the kernel's death. False if the time ran out first."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not (condition() or self._death):
+                    self._changed.clear()
+                    await self._changed.wait()
+                return True
+        return False
+
+    def _send_interrupt(self) -> None:
+        self.relay.interrupt()
+        # A cell that waits in `await` notices the signal only when something wakes its loop.
+        self._request("kernel_info_request", {})
+
+    def _request(self, kind: str, content: object, message_id: str | None = None) -> None:
+        self.relay.send_message(shell_request(self.id, kind, content, message_id))

@@ -1,0 +1,51 @@
+"""Jupyter messages as the relay carries them: channel, header, parent header, metadata, content, buffers."""
+
+import datetime
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from firecell._core.door import decode
+from firecell_guest._wire import WireError
+
+
+class Message(NamedTuple):
+    """The content stays bytes until someone wants it."""
+
+    type: str
+    parent_id: str
+    content: bytes
+    truncated: bool = False
+
+
+class _Header(Struct):
+    msg_id: str = ""
+    msg_type: str = ""
+
+
+class _Metadata(Struct):
+    firecell_truncated: bool = False
+
+
+def parse_message(parts: Sequence[bytes]) -> Message | None:
+    try:
+        _channel, header, parent, metadata, content, *_buffers = parts
+        truncated = decode(metadata, _Metadata).firecell_truncated
+        return Message(decode(header, _Header).msg_type, decode(parent, _Header).msg_id, content, truncated)
+    except (ValueError, WireError):
+        return None
+
+
+def shell_request(session: str, kind: str, content: object, message_id: str | None = None) -> list[bytes]:
+    header = {
+        "msg_id": message_id or uuid.uuid4().hex,
+        "msg_type": kind,
+        "session": session,
+        "username": "user",
+        "date": datetime.datetime.now(datetime.UTC),
+        "version": "5.4",
+    }
+    return [b"shell", msgspec.json.encode(header), b"{}", b"{}", msgspec.json.encode(content)]

@@ -1,0 +1,80 @@
+"""Fold a cell's output into bounded text and results, with no I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from firecell._core.capped import CappedList, CappedText, cut_notice
+from firecell._core.results import to_result
+from firecell._models.executions import ClearEvent, Event, Result, ResultEvent, StreamName, TextEvent
+
+MAX_STREAM_CHARS = 1_000_000
+MAX_RESULTS = 200
+MAX_RESULT_BYTES = 32 * 2**20
+
+
+@dataclass
+class _Display:
+    result: Result
+    display_id: str | None
+    size: int
+
+
+class Output:
+    def __init__(self, emit: Callable[[Event, int], None]) -> None:
+        """`emit` gets each event with its size."""
+        self._emit = emit
+        self._clear_is_due = False
+        self._reset()
+
+    @property
+    def truncated(self) -> bool:
+        return self._lost or bool(self._displays.cut) or any(text.cut for text in self._texts.values())
+
+    def text(self, stream: StreamName) -> str:
+        return self._texts[stream].text()
+
+    def results(self) -> list[Result]:
+        displays = self._displays
+        middle = [to_result({"text/plain": cut_notice(displays.cut, "results")})] if displays.cut else []
+        return [*(one.result for one in displays.head), *middle, *(one.result for one in displays.tail)]
+
+    def write(self, stream: StreamName, text: str) -> None:
+        self._clear_if_due()
+        self._texts[stream].add(text)
+        self._emit(TextEvent(stream=stream, text=text), len(text))
+
+    def display(self, bundle: dict[str, Any], display_id: str | None, size: int) -> None:
+        self._clear_if_due()
+        result = to_result(bundle)
+        self._displays.add(_Display(result, display_id, size), size)
+        self._emit(ResultEvent(result=result), size)
+
+    def update(self, bundle: dict[str, Any], display_id: str | None, size: int) -> None:
+        shown = [*self._displays.head, *self._displays.tail]
+        targets = [one for one in shown if display_id is not None and one.display_id == display_id]
+        if sum(size if display_id == one.display_id else one.size for one in shown) > MAX_RESULT_BYTES:
+            self.note_loss()
+        elif targets:
+            result = to_result(bundle)
+            for one in targets:
+                one.result, one.size = result, size
+
+    def clear(self, wait: bool) -> None:
+        self._clear_is_due = True
+        if not wait:
+            self._clear_if_due()
+
+    def note_loss(self) -> None:
+        self._lost = True
+
+    def _clear_if_due(self) -> None:
+        if self._clear_is_due:
+            self._clear_is_due = False
+            self._reset()
+            self._emit(ClearEvent(), 0)
+
+    def _reset(self) -> None:
+        self._texts = {"stdout": CappedText(MAX_STREAM_CHARS), "stderr": CappedText(MAX_STREAM_CHARS)}
+        self._displays: CappedList[_Display] = CappedList(MAX_RESULTS, MAX_RESULT_BYTES)
+        self._lost = False

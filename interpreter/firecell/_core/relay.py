@@ -1,0 +1,138 @@
+"""The host's end of the relay: kernel messages, the agent's news, and calls to the agent."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from firecell._backends.base import Machine
+from firecell._core.door import ANSWER_S, Reply, decode, only_part, open_stream
+from firecell._core.messages import Message, parse_message
+from firecell._errors import SandboxFailed
+from firecell_guest._wire import Frame, Kind, Link, WireError
+
+Model = TypeVar("Model")
+
+# A stream that breaks this often with no frame in between will not mend.
+_MAX_FRUITLESS_STREAMS = 5
+
+
+class _KernelEnded(Struct, tag="kernel_ended"):
+    exit_code: int
+
+
+class _MessageDropped(Struct, tag="message_dropped"):
+    pass
+
+
+class Listener(Protocol):
+    def on_message(self, message: Message) -> None: ...
+
+    def on_message_lost(self) -> None:
+        """A message was too large to carry, or made no sense."""
+
+    def on_kernel_ended(self, exit_code: int) -> None: ...
+
+    def on_relay_failed(self, reason: str) -> None: ...
+
+
+class Relay:
+    def __init__(self, machine: Machine, listener: Listener) -> None:
+        self._machine = machine
+        self._listener = listener
+        self._link = Link(self._on_frame)
+        self._call_ids = itertools.count(1)
+        self._calls: dict[int, asyncio.Future[Reply | None]] = {}
+        self._failure: str | None = None
+        self._carrier = asyncio.create_task(self._keep_connected())
+
+    def send_message(self, parts: Sequence[bytes]) -> None:
+        self._link.send(Kind.MESSAGE, parts)
+
+    def interrupt(self) -> None:
+        self._link.send(Kind.EVENT, [b'{"type": "interrupt"}'])
+
+    async def call(self, name: str, model: type[Model]) -> Model:
+        """Ask the agent for something. An agent that does not answer, or answers nonsense, fails the relay."""
+        if self._failure is None:
+            try:
+                return await self._exchange(name, model)
+            except TimeoutError:
+                self.fail(f"its agent did not answer within {ANSWER_S:g} s")
+            except WireError as error:
+                self.fail(f"its agent broke the protocol: {error}")
+        raise SandboxFailed(f"the sandbox ended: {self._failure}")
+
+    def fail(self, reason: str) -> None:
+        if self._failure is None:
+            self._failure = reason
+            self._carrier.cancel()
+            for answer in self._calls.values():
+                if not answer.done():
+                    answer.set_result(None)
+            self._listener.on_relay_failed(reason)
+
+    async def _exchange(self, name: str, model: type[Model]) -> Model:
+        call_id = next(self._call_ids)
+        self._calls[call_id] = answer = asyncio.get_running_loop().create_future()
+        self._link.send(Kind.CALL, [msgspec.json.encode({"id": call_id, "name": name})])
+        try:
+            async with asyncio.timeout(ANSWER_S):
+                reply = await answer
+        finally:
+            del self._calls[call_id]
+        if reply is not None and reply.error is None:
+            return decode(reply.value, model)
+        if reply is not None and reply.error is not None:
+            self.fail(f"its agent failed in {name}: {reply.error.message}")
+        raise SandboxFailed(f"the sandbox ended: {self._failure}")
+
+    async def _keep_connected(self) -> None:
+        epoch = secrets.token_hex(8)
+        fruitless = 0
+        try:
+            while fruitless < _MAX_FRUITLESS_STREAMS:
+                received = self._link.received
+                try:
+                    await self._carry_one_stream(epoch)
+                except (ConnectionResetError, BrokenPipeError):
+                    fruitless = fruitless + 1 if received == self._link.received else 0
+            self.fail("its agent keeps hanging up")
+        except WireError as error:
+            self.fail(f"its agent broke the protocol: {error}")
+        except TimeoutError:
+            self.fail(f"its agent did not answer within {ANSWER_S:g} s")
+        except OSError:
+            self.fail("its agent is gone")
+
+    async def _carry_one_stream(self, epoch: str) -> None:
+        stream, reply = await open_stream(self._machine, "relay", epoch=epoch, received=self._link.received)
+        try:
+            if reply.error:
+                raise WireError(reply.error.message)
+            await self._link.carry(stream, decode(reply.value, int))
+        finally:
+            stream.close()
+
+    def _on_frame(self, frame: Frame) -> None:
+        if frame.kind is Kind.MESSAGE:
+            if message := parse_message(frame.parts):
+                self._listener.on_message(message)
+            else:
+                self._listener.on_message_lost()
+        elif frame.kind is Kind.REPLY:
+            reply = decode(only_part(frame), Reply)
+            if (answer := self._calls.get(reply.id)) and not answer.done():
+                answer.set_result(reply)
+        elif frame.kind is Kind.EVENT:
+            event: _KernelEnded | _MessageDropped = decode(only_part(frame), _KernelEnded | _MessageDropped)  # type: ignore[arg-type]
+            if isinstance(event, _KernelEnded):
+                self._listener.on_kernel_ended(event.exit_code)
+            else:
+                self._listener.on_message_lost()
+        else:
+            raise WireError(f"a {frame.kind.name} frame is out of place")
