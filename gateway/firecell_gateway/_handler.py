@@ -1,0 +1,204 @@
+"""What every route shares: the token, bounded bodies and problem documents.
+
+Bodies are streamed, so a request is judged by its headers before any of its body is kept.
+"""
+
+import asyncio
+import hmac
+import http
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from tornado.http1connection import HTTP1Connection
+from tornado.iostream import StreamClosedError
+from tornado.web import RequestHandler, stream_request_body
+
+from firecell._core.manager import Manager
+from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, Unauthorized
+from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_request
+from firecell._models.problems import Problem
+from firecell_gateway._body import Body
+
+Model = TypeVar("Model")
+
+# Many clients read no reply until they have sent all, and would see only a reset if we hung up at once.
+_DISCARD_S = 10.0
+
+_log = logging.getLogger("firecell")
+
+
+@dataclass(frozen=True)
+class Route:
+    """One operation. The server and the OpenAPI document are both made from these."""
+
+    method: str
+    path: str
+    summary: str
+    action: Callable[["Call"], Awaitable[object]]
+    status: int = 200
+    request: Any = None
+    reply: Any = None
+    events: Any = None
+    public: bool = False
+
+
+@dataclass
+class Call:
+    """What an action is given. It returns its reply, or writes it to `response` piece by piece."""
+
+    manager: Manager
+    response: "Handler"
+    path: dict[str, str]
+    body: Body
+    size: int | None
+    request: Any = None
+
+
+@stream_request_body
+class Handler(RequestHandler):
+    def initialize(self, routes: dict[str, Route], manager: Manager, token: str) -> None:
+        self._routes = routes
+        self._manager = manager
+        self._token = token
+        self._body = Body()
+        self._work: asyncio.Task[None] | None = None
+        self._hang_up: asyncio.TimerHandle | None = None
+        self._begun = False
+
+    @property
+    def _connection(self) -> HTTP1Connection:
+        assert isinstance(self.request.connection, HTTP1Connection)
+        return self.request.connection
+
+    async def prepare(self) -> None:
+        self._connection.stream.set_nodelay(True)
+        # Each route has its own limit and its own message. Tornado's would be a bare 400.
+        self._connection.set_max_body_size(2**62)
+        self._work = asyncio.create_task(self._respond())
+        # One turn of the loop is enough for a refusal by headers, which then forestalls "100 Continue".
+        await asyncio.sleep(0)
+        if self._begun and "Expect" in self.request.headers:
+            await self._work
+            await self.finish()
+
+    async def data_received(self, chunk: bytes) -> None:
+        await self._body.put(chunk)
+
+    async def _complete(self, **_: str) -> None:
+        self._body.end()
+        if self._work:
+            await asyncio.wait([self._work])
+        if self._hang_up:
+            self._hang_up.cancel()
+
+    get = head = post = put = patch = delete = options = _complete
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        self._body.discard()
+        if self._work:
+            self._work.cancel()
+
+    def compute_etag(self) -> None:
+        return None
+
+    def write_error(self, status_code: int, **_: Any) -> None:
+        """Tornado's own refusals, such as of a path that is not UTF-8."""
+        phrase = http.HTTPStatus(status_code).phrase
+        self._write_problem(status_code, "invalid-request", f"the request's method or path is not valid: {phrase}")
+
+    async def begin(self, content_type: str, size: int | None = None) -> None:
+        """Start a reply that is sent in pieces."""
+        self.set_header("Content-Type", content_type)
+        if size is not None:
+            self.set_header("Content-Length", size)
+        await self.send(b"")
+
+    async def send(self, piece: bytes) -> None:
+        self._begun = True
+        self.write(piece)
+        await self.flush()
+
+    def set_default_headers(self) -> None:
+        self.set_header("Server", "firecell")
+        # A browser must never take a sandbox's bytes for a page of this origin.
+        self.set_header("X-Content-Type-Options", "nosniff")
+
+    async def _respond(self) -> None:
+        try:
+            route = self._routes.get(self.request.method or "")
+            if not (route and route.public):
+                self._authenticate()
+            if route:
+                await self._act(route)
+            elif self._routes:
+                self.set_header("Allow", ", ".join(self._routes))
+                self._refuse(405, "method-not-allowed", f"this route takes {', '.join(self._routes)}")
+            else:
+                self._refuse(404, "route-not-found", "there is no such route; /openapi.json lists them")
+        except StreamClosedError:
+            pass
+        except FirecellError as error:
+            if isinstance(error, Unauthorized):
+                self.set_header("WWW-Authenticate", "Bearer")
+            if isinstance(error, CapacityExceeded):
+                self.set_header("Retry-After", 1)
+            self._refuse(error.status, error.code, str(error))
+        except Exception:
+            _log.exception("%s %r failed", self.request.method, self.request.path)
+            self._refuse(500, FirecellError.code, "firecell failed; the gateway's log has the cause")
+        finally:
+            self._body.discard()
+
+    def _authenticate(self) -> None:
+        scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._token.encode()):
+            raise Unauthorized("send the gateway's token as `Authorization: Bearer TOKEN`")
+
+    async def _act(self, route: Route) -> None:
+        declared = self.request.headers.get("Content-Length", "")
+        size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
+        call = Call(self._manager, self, self.path_kwargs, self._body, size)
+        if route.request is not bytes:
+            body = await self._read_whole_body(size)
+            call.request = route.request and parse_request(body or b"{}", route.request)
+        reply = await route.action(call)
+        if not self._begun:
+            self.set_status(route.status)
+            if reply is not None:
+                self.set_header("Content-Type", "application/json")
+                self.write(msgspec.json.encode(reply))
+
+    async def _read_whole_body(self, declared_size: int | None) -> bytes:
+        too_large = RequestTooLarge(f"the body is over {MAX_JSON_REQUEST_BYTES:,} bytes; send data as a file")
+        if (declared_size or 0) > MAX_JSON_REQUEST_BYTES:
+            raise too_large
+        body = bytearray()
+        async for chunk in self._body:
+            body += chunk
+            if len(body) > MAX_JSON_REQUEST_BYTES:
+                raise too_large
+        return bytes(body)
+
+    def _refuse(self, status: int, code: str, detail: str) -> None:
+        if self._begun:
+            # Too late for a status. Hanging up at least keeps a part from passing for the whole.
+            self._connection.close()
+            return
+        self._begun = True
+        self._write_problem(status, code, detail)
+        if not self._body.ended:
+            self.flush()
+            self._hang_up = asyncio.get_running_loop().call_later(_DISCARD_S, self._connection.close)
+
+    def _write_problem(self, status: int, code: str, detail: str) -> None:
+        title = http.HTTPStatus(status).phrase
+        document = msgspec.json.encode(Problem(title=title, status=status, detail=detail, code=code))
+        self.set_status(status)
+        self.set_header("Content-Type", "application/problem+json")
+        self.set_header("Content-Length", len(document))
+        if self.request.method != "HEAD":
+            self.write(document)

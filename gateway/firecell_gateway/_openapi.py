@@ -1,0 +1,60 @@
+"""The OpenAPI document, made from the routes and the models that validate their requests."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from firecell._models.problems import Problem
+from firecell_gateway._handler import Route
+from firecell_gateway._v1 import NDJSON
+
+_PARAMETERS = {"id": "The sandbox's id.", "path": "Relative to /home/user. It may hold slashes."}
+
+
+def openapi_document(routes: list[Route]) -> dict[str, Any]:
+    named = (model for route in routes for model in (route.request, route.reply, route.events))
+    models = [Problem, *dict.fromkeys(model for model in named if model not in (None, bytes))]
+    references, components = msgspec.json.schema_components(models, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(models, references, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "firecell", "version": version("firecell")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
+    def content(model: Any) -> dict[str, Any]:
+        return {"application/octet-stream": {}} if model is bytes else {"application/json": {"schema": schemas[model]}}
+
+    success: dict[str, Any] = {"description": "Done."}
+    if route.reply:
+        success["content"] = content(route.reply)
+    if route.events:
+        success["content"][NDJSON] = {"schema": schemas[route.events]}
+    failure = {"description": "A problem.", "content": {"application/problem+json": {"schema": schemas[Problem]}}}
+    operation: dict[str, Any] = {
+        "operationId": route.action.__name__,
+        "summary": route.summary,
+        "security": [] if route.public else [{"token": []}],
+        "parameters": [
+            {
+                "name": name,
+                "in": "path",
+                "required": True,
+                "description": _PARAMETERS[name],
+                "schema": {"type": "string"},
+            }
+            for name in re.findall(r"{(\w+)}", route.path)
+        ],
+        "responses": {str(route.status): success, "default": failure},
+    }
+    if route.request:
+        operation["requestBody"] = {"content": content(route.request)}
+    return operation

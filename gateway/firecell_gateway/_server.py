@@ -1,0 +1,117 @@
+"""Start the gateway, and stop it leaving nothing behind."""
+
+import asyncio
+import logging
+import resource
+import secrets
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+from tornado.web import Application, RequestHandler
+
+from firecell._backends import open_backend
+from firecell._core.manager import Manager
+from firecell._errors import FirecellError
+from firecell_gateway import _v1
+from firecell_gateway._handler import Call, Handler, Route
+from firecell_gateway._openapi import openapi_document
+
+DEFAULT_TTL_S = 3600.0
+_IDLE_CONNECTION_S = 300.0
+_LAST_REPLIES_S = 0.1
+
+_log = logging.getLogger("firecell")
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    backend: str
+    data_dir: Path
+    pool_size: int
+    token: str | None
+
+
+class Health(msgspec.Struct):
+    """`pool` is the number of sandboxes that are ready and unclaimed."""
+
+    status: str
+    backend: str
+    pool: int
+
+
+async def health(call: Call) -> Health:
+    return Health("ok", call.manager.backend.name, len(call.manager.pool))
+
+
+async def openapi(call: Call) -> dict[str, Any]:
+    return openapi_document(_ROUTES)
+
+
+_ROUTES = [
+    *_v1.ROUTES,
+    Route("GET", "/healthz", "Say whether the gateway is up", health, reply=Health, public=True),
+    Route("GET", "/openapi.json", "This document", openapi, reply=dict),
+]
+
+
+def _application(manager: Manager, token: str) -> Application:
+    by_pattern: dict[str, dict[str, Route]] = {}
+    for route in _ROUTES:
+        pattern = route.path.replace(".", r"\.").format(id="(?P<id>[^/]+)", path="(?P<path>.*)")
+        by_pattern.setdefault(pattern, {})[route.method] = route
+    by_pattern[".*"] = {}
+    return Application(
+        [
+            (pattern, Handler, {"routes": routes, "manager": manager, "token": token})
+            for pattern, routes in by_pattern.items()
+        ],
+        log_function=_log_request,
+    )
+
+
+def _log_request(handler: RequestHandler) -> None:
+    level = logging.WARNING if handler.get_status() >= 500 else logging.DEBUG
+    _log.log(level, "%d %s %r", handler.get_status(), handler.request.method, handler.request.path)
+
+
+async def serve(settings: Settings) -> None:
+    """Serve until SIGINT, SIGTERM or SIGHUP."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        sockets = bind_sockets(settings.port, settings.host, backlog=1024)
+    except OSError as error:
+        raise FirecellError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from None
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    token = settings.token or secrets.token_hex(24)
+    manager = Manager(await open_backend(settings.backend, settings.data_dir), settings.pool_size, DEFAULT_TTL_S)
+    server = HTTPServer(_application(manager, token), idle_connection_timeout=_IDLE_CONNECTION_S)
+    try:
+        server.add_sockets(sockets)
+        _announce(settings, manager, sockets[0].getsockname()[1], token)
+        await stop.wait()
+    finally:
+        server.stop()
+        await manager.close()
+        # The cells that were running have just ended, and their clients are owed the reason.
+        await asyncio.sleep(_LAST_REPLIES_S)
+        await server.close_all_connections()
+
+
+def _announce(settings: Settings, manager: Manager, port: int, token: str) -> None:
+    reason = "the strongest that is ready" if settings.backend == "auto" else "as asked"
+    soft = f"; soft limits: {', '.join(manager.backend.soft_limits)}" if manager.backend.soft_limits else ""
+    print(f"backend: {manager.backend.name} ({reason}{soft})")
+    if settings.token is None:
+        print(f"token: {token} (generated; set FIRECELL_TOKEN to choose one)")
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    print(f"listening on http://{host}:{port}", flush=True)

@@ -1,0 +1,69 @@
+"""Run untrusted notebook cells in sandboxes, and get tables, charts and files back as data.
+
+The names in `__all__` are the public interface. Every module is private.
+"""
+
+from firecell._errors import (
+    BackendUnavailable,
+    CapacityExceeded,
+    DiskFull,
+    FileNotFound,
+    FirecellError,
+    GatewayUnreachable,
+    InvalidRequest,
+    RequestTooLarge,
+    SandboxFailed,
+    SandboxNotFound,
+    Unauthorized,
+)
+from firecell._models.charts import Axes, Axis, Chart, Series
+from firecell._models.executions import (
+    CellError,
+    ClearEvent,
+    EndEvent,
+    Event,
+    Execution,
+    FileChange,
+    Result,
+    ResultEvent,
+    TextEvent,
+    Usage,
+)
+from firecell._models.sandboxes import Limits, SandboxInfo
+from firecell._models.tables import Column, Table
+from firecell._sdk.asynchronous import AsyncSandbox
+from firecell._sdk.synchronous import Sandbox
+
+__all__ = [
+    "AsyncSandbox",
+    "Axes",
+    "Axis",
+    "BackendUnavailable",
+    "CapacityExceeded",
+    "CellError",
+    "Chart",
+    "ClearEvent",
+    "Column",
+    "DiskFull",
+    "EndEvent",
+    "Event",
+    "Execution",
+    "FileChange",
+    "FileNotFound",
+    "FirecellError",
+    "GatewayUnreachable",
+    "InvalidRequest",
+    "Limits",
+    "RequestTooLarge",
+    "Result",
+    "ResultEvent",
+    "Sandbox",
+    "SandboxFailed",
+    "SandboxInfo",
+    "SandboxNotFound",
+    "Series",
+    "Table",
+    "TextEvent",
+    "Unauthorized",
+    "Usage",
+]

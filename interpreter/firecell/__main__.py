@@ -1,0 +1,3 @@
+from firecell._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,49 @@
+"""`firecell doctor`: a backend is called ready only after it has run a cell."""
+
+import argparse
+import textwrap
+
+import msgspec
+
+from firecell import FirecellError, Sandbox
+from firecell._backends import BACKEND_NAMES, PLANNED_BACKENDS
+
+_SOFT_LIMITS = (
+    "Limits on memory and CPU are soft here: memory is polled, and `cpus` only picks cores.\n"
+    "Hard ones need the right to create cgroup v1 groups, which root has on a v1 host."
+)
+
+
+class _Finding(msgspec.Struct):
+    backend: str
+    ready: bool
+    detail: str
+    soft_limits: list[str] = []
+
+
+def main(arguments: argparse.Namespace) -> int:
+    findings = [_try(name) for name in BACKEND_NAMES]
+    findings += [_Finding(name, False, "This version of firecell does not include it.") for name in PLANNED_BACKENDS]
+    chosen = next((finding.backend for finding in findings if finding.ready), None)
+    if arguments.json:
+        print(msgspec.json.encode({"auto": chosen, "backends": findings}).decode())
+    else:
+        for finding in findings:
+            print(f"{finding.backend}: {'ready' if finding.ready else 'not ready'}")
+            print(textwrap.indent(finding.detail, "  "))
+        print(f"\nauto takes {chosen}, the strongest backend that is ready." if chosen else "\nNo backend is ready.")
+    return 0 if chosen else 1
+
+
+def _try(name: str) -> _Finding:
+    try:
+        with Sandbox(backend=name) as box:
+            run = box.run("pass", timeout=30)
+            soft_limits = box.info().soft_limits
+    except FirecellError as error:
+        return _Finding(name, False, str(error))
+    if run.error:
+        return _Finding(name, False, f"A trial cell failed: {run.error.message}")
+    return _Finding(
+        name, True, f"It ran a cell. {_SOFT_LIMITS if soft_limits else 'All limits are hard.'}", soft_limits
+    )

@@ -1,0 +1,88 @@
+"""Arguments and exit codes. Each command is imported only when it is chosen."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from firecell._errors import FirecellError, InvalidRequest
+
+_BAD_INPUT, _CANNOT_RUN, _INTERRUPTED = 2, 3, 130
+
+_RUN_EPILOG = """\
+examples:
+  firecell run notebooks/tour.ipynb
+  firecell run analysis.py --upload sales.csv --out report
+  firecell run -c '1 + 1' --json
+
+A folder NAME.data beside NAME.ipynb or NAME.py is uploaded too.
+With FIRECELL_URL and FIRECELL_TOKEN set, the sandbox runs on that gateway.
+Exit codes: 0 every cell ran, 1 a cell failed, 2 bad input, 3 firecell could not do its part."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="firecell", description="Run untrusted notebook cells in sandboxes.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run a notebook, a script or some code in a new sandbox",
+        epilog=_RUN_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    source = run.add_mutually_exclusive_group(required=True)
+    source.add_argument("file", nargs="?", type=Path, metavar="FILE", help="a .ipynb or .py file")
+    source.add_argument("-c", dest="code", help="code to run as one cell")
+    run.add_argument(
+        "--upload", type=Path, action="append", default=[], metavar="PATH", help="a file or folder to put in the home"
+    )
+    run.add_argument(
+        "--out", type=Path, default="firecell-out", metavar="DIR", help="for pictures and files (default: %(default)s)"
+    )
+    run.add_argument("--json", action="store_true", help="print each cell's Execution as one line of JSON")
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
+    run.add_argument("--backend", help="default: FIRECELL_BACKEND, or auto")
+
+    serve = commands.add_parser(
+        "serve",
+        help="serve sandboxes over HTTP",
+        epilog="The token is FIRECELL_TOKEN. If that is not set, one is generated and printed.",
+    )
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=_port, default=8888, help="0 picks a free one (default: %(default)s)")
+    serve.add_argument("--backend", default=os.environ.get("FIRECELL_BACKEND") or "auto", help="default: %(default)s")
+    serve.add_argument(
+        "--data-dir", type=Path, metavar="DIR", help="default: FIRECELL_DATA_DIR, or ~/.local/share/firecell"
+    )
+    serve.add_argument("--pool", type=_count, default=2, metavar="N", help="sandboxes kept ready (default: 2)")
+
+    doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError("ports end at 65535")
+    return int(text)
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    try:
+        status: int = importlib.import_module(f"firecell._cli.{arguments.command}").main(arguments)
+    except (FirecellError, OSError) as error:
+        from firecell._cli.terminal import printable
+
+        print(f"firecell: {printable(str(error))}", file=sys.stderr)
+        return _BAD_INPUT if isinstance(error, InvalidRequest) else _CANNOT_RUN
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

@@ -1,0 +1,76 @@
+"""What `firecell run` takes from the user's disk: cells, and files to upload."""
+
+import os
+import tokenize
+from pathlib import Path
+
+from firecell._errors import InvalidRequest
+
+MAX_SOURCE_BYTES = 256 * 2**20
+
+
+def read_cells(path: Path) -> list[str]:
+    try:
+        if path.stat().st_size > MAX_SOURCE_BYTES:
+            raise ValueError(f"it is over {MAX_SOURCE_BYTES // 2**20} MiB")
+        if path.suffix.lower() == ".ipynb":
+            return _notebook_cells(path.read_text(encoding="utf-8-sig"))
+        if path.suffix.lower() == ".py":
+            with tokenize.open(path) as script:
+                return [script.read()]
+        raise ValueError("give a .ipynb or .py file, and pass data with --upload")
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"cannot read {path}: save it as UTF-8 ({error})") from None
+    except (ValueError, SyntaxError) as error:
+        raise InvalidRequest(f"cannot run {path}: {error}") from None
+
+
+def _notebook_cells(text: str) -> list[str]:
+    import nbformat
+
+    try:
+        # Not `nbformat.reads`: its schema check would object to flaws, such as in cell ids, that harm no run.
+        notebook = nbformat.convert(nbformat.reader.reads(text), 4)
+        language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
+        cells = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+    except Exception as error:
+        # nbformat fails in many ways, depending on what is wrong with the file.
+        raise ValueError(f"it is not a valid notebook ({error.__cause__ or error})") from None
+    if not str(language).lower().startswith("python"):
+        raise ValueError(f"its language is {language}, and sandboxes run Python")
+    return cells
+
+
+def plan_uploads(offered: list[Path], source: Path | None) -> dict[str, Path]:
+    """Map paths in the sandbox to local files. Nothing inside a notebook can add to them."""
+    if source and (beside := source.with_suffix(".data")).is_dir() and not beside.is_symlink():
+        offered = [*offered, beside]
+    uploads: dict[str, Path] = {}
+    for path in offered:
+        if not path.exists():
+            raise InvalidRequest(f"cannot upload {path}: there is no such file or folder")
+        for name, file in _files_of(path).items():
+            if not uploads.setdefault(name, file).samefile(file):
+                raise InvalidRequest(f"{uploads[name]} and {file} would both be uploaded as {name}")
+    return uploads
+
+
+def _files_of(path: Path) -> dict[str, Path]:
+    name = Path(os.path.abspath(path)).name
+    if not path.is_dir():
+        return {name: path}
+    files = {}
+    for folder, folders, names in os.walk(path, onerror=_refuse):
+        for entry in (Path(folder, child) for child in (*folders, *names)):
+            # A folder from a stranger could link to anything of the user's.
+            if entry.is_symlink():
+                raise InvalidRequest(f"cannot upload {entry}: links inside a folder are not followed")
+            if entry.is_file():
+                files[f"{name}/{entry.relative_to(path).as_posix()}"] = entry
+    return files
+
+
+def _refuse(error: OSError) -> None:
+    raise InvalidRequest(f"cannot upload {error.filename}: {error.strerror}")

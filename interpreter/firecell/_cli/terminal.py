@@ -1,0 +1,137 @@
+"""Show a cell's output to a person. Text from a sandbox never reaches the terminal as a control sequence."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from firecell._core.results import without_colour
+from firecell._errors import SandboxFailed
+from firecell._models.charts import Axis, Chart, Coordinate, Series
+from firecell._models.executions import EndEvent, Event, Execution, Result, ResultEvent, TextEvent
+from firecell._models.tables import Table, Value
+
+_SHOWN_ROWS = 20
+_SHOWN_BARS = 8
+_CELL_WIDTH = 40
+_PIPED_WIDTH = 160
+_CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_NUMERIC_TYPES = ("integer", "float", "decimal")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub("\ufffd", without_colour(text))
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, soft_wrap=False)
+        self._line_is_open = False
+
+    def follow(self, heading: str | None, events: Iterable[Event]) -> Execution:
+        if heading:
+            self._print(f"\n── {heading}", "bold")
+        for event in events:
+            if isinstance(event, TextEvent):
+                print(printable(event.text), end="", file=getattr(sys, event.stream), flush=True)
+                if event.stream == "stdout":
+                    self._line_is_open = not event.text.endswith("\n")
+            elif isinstance(event, ResultEvent):
+                self._show(event.result)
+            elif isinstance(event, EndEvent):
+                self._finish(event.execution)
+                return event.execution
+        raise SandboxFailed("the cell's output stopped before its end")
+
+    def _show(self, result: Result) -> None:
+        if result.table:
+            self._show_table(result.table)
+        elif result.chart:
+            self._print("\n".join(_summarise(result.chart)))
+        else:
+            self._print(result.mime.get("text/markdown") or result.text)
+
+    def _show_table(self, table: Table) -> None:
+        rows = [[_cell(value) for value in row] for row in table.rows[:_SHOWN_ROWS]]
+        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
+        room = self._console.width
+        for place, column in enumerate(table.columns):
+            name = _cell(column.name)
+            room -= 3 + min(_CELL_WIDTH, max(text.cell_len for text in (name, *(row[place] for row in rows))))
+            # Leaving out whole columns, and saying so, beats squeezing all of them until none can be read.
+            if room < 0 and place:
+                break
+            numeric = column.type in _NUMERIC_TYPES
+            grid.add_column(name, justify="right" if numeric else "left", no_wrap=True, max_width=_CELL_WIDTH)
+        for row in rows:
+            grid.add_row(*row[: len(grid.columns)])
+        self._end_line()
+        self._console.print(grid)
+        shape = f"{table.total_rows:,} rows x {table.total_columns:,} columns"
+        whole = (len(rows), len(grid.columns)) == (table.total_rows, table.total_columns)
+        self._print(shape if whole else f"{shape}; the first {len(rows)} x {len(grid.columns)} are shown", "dim")
+
+    def _finish(self, execution: Execution) -> None:
+        self._end_line()
+        if error := execution.error:
+            summary = f"{error.name}: {error.message}"
+            note(error.traceback if summary in error.traceback else f"{error.traceback}\n{summary}".lstrip())
+        if execution.truncated:
+            note("some of this cell's output, or of its list of files, was past the limits and was cut")
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._end_line()
+        self._console.print(Text(printable(text), style), soft_wrap=True)
+
+    def _end_line(self) -> None:
+        if self._line_is_open:
+            self._line_is_open = False
+            print(flush=True)
+
+
+def _cell(value: Value) -> Text:
+    return Text(" ".join(printable(_brief(value)).splitlines()))
+
+
+def _brief(value: Value) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}" if abs(value) < 1e4 or abs(value) >= 1e15 else f"{value:.2f}".removesuffix(".00")
+    return "null" if value is None else str(value).removesuffix("T00:00:00")
+
+
+def _summarise(chart: Chart) -> Iterator[str]:
+    if chart.title:
+        yield f"Figure: {chart.title}"
+    for axes in chart.axes:
+        yield f"Chart: {axes.title or 'untitled'} (x: {_axis(axes.x)}; y: {_axis(axes.y)})"
+        for series in axes.series:
+            name = f"{series.type} {series.label}" if series.label else series.type
+            yield f"  {name}: {_extent(series)}"
+        if axes.unread:
+            yield f"  only in the picture: {', '.join(axes.unread)}"
+
+
+def _axis(axis: Axis) -> str:
+    return f"{axis.label}, {axis.scale}" if axis.label else axis.scale
+
+
+def _extent(series: Series) -> str:
+    if series.type == "bar" and series.total_points <= _SHOWN_BARS:
+        return ", ".join(f"{_brief(name)} = {_brief(value)}" for name, value in zip(series.x, series.y, strict=False))
+    return f"{series.total_points:,} points, x {_span(series.x)}, y {_span(series.y)}"
+
+
+def _span(values: list[Coordinate]) -> str:
+    present = [value for value in values if value is not None]
+    numbers = [value for value in present if isinstance(value, float)]
+    if numbers:
+        return f"{_brief(min(numbers))} to {_brief(max(numbers))}"
+    return f"{_brief(present[0])} to {_brief(present[-1])}" if present else "empty"

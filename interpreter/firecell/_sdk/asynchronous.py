@@ -1,0 +1,113 @@
+"""The asyncio interface. Each method does what the one of the same name on `Sandbox` does."""
+
+from collections.abc import AsyncIterator, Generator, Mapping
+from typing import Any, Self
+
+from firecell._models.executions import Event, Execution, ExecutionRequest
+from firecell._models.parsing import build_request
+from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._sdk import connection, operations
+from firecell._sdk.connection import Connection
+from firecell._sdk.loop import BackgroundLoop, background_loop
+from firecell._sdk.operations import FileData, LocalPath
+
+
+class AsyncSandbox:
+    """It starts with `async with AsyncSandbox() as box`, or with `box = await AsyncSandbox()`."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        backend: str | None = None,
+        env: Mapping[str, str] | None = None,
+        ttl: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        limits: Limits | Mapping[str, float] | None = None,
+    ) -> None:
+        request = build_request(SandboxRequest, env=env, ttl=ttl, metadata=metadata, limits=limits)
+        self._arguments = (url, token, backend, request)
+        self._loop = background_loop()
+        self._started: Connection | None = None
+        self._created_here = True
+
+    @classmethod
+    async def connect(cls, sandbox_id: str, url: str | None = None, token: str | None = None) -> Self:
+        box = cls()
+        box._started = await box._loop.wait_async(connection.attach(sandbox_id, url, token))
+        box._created_here = False
+        return box
+
+    @property
+    def id(self) -> str:
+        return self._connection.id
+
+    @property
+    def files(self) -> "AsyncFiles":
+        return AsyncFiles(self._loop, self._connection)
+
+    async def run(self, code: str, *, timeout: float | None = None) -> Execution:
+        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        return await self._loop.wait_async(self._connection.run(request))
+
+    async def stream(self, code: str, *, timeout: float | None = None) -> AsyncIterator[Event]:
+        events = self._connection.stream(build_request(ExecutionRequest, code=code, timeout=timeout))
+        while event := await self._loop.wait_async(operations.next_event(events)):
+            yield event
+
+    async def interrupt(self) -> None:
+        await self._loop.wait_async(self._connection.interrupt())
+
+    async def restart(self) -> None:
+        await self._loop.wait_async(self._connection.restart())
+
+    async def info(self) -> SandboxInfo:
+        return await self._loop.wait_async(self._connection.info())
+
+    async def set_ttl(self, ttl: float) -> None:
+        await self._loop.wait_async(self._connection.update(build_request(SandboxUpdate, ttl=ttl)))
+
+    async def close(self) -> None:
+        if self._started:
+            await self._loop.wait_async(operations.destroy(self._started))
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        self._started = self._started or await self._loop.wait_async(connection.create(*self._arguments))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._created_here:
+            await self.close()
+
+    @property
+    def _connection(self) -> Connection:
+        if self._started is None:
+            raise RuntimeError(
+                "this sandbox has not started: use `async with AsyncSandbox()` or `await AsyncSandbox()`"
+            )
+        return self._started
+
+
+class AsyncFiles:
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    async def write(self, path: str, data: FileData) -> None:
+        await self._loop.wait_async(operations.write(self._connection, path, data))
+
+    async def read(self, path: str) -> bytes:
+        return await self._loop.wait_async(operations.read(self._connection, path))
+
+    async def upload(self, source: LocalPath, path: str | None = None) -> None:
+        await self._loop.wait_async(operations.upload(self._connection, source, path))
+
+    async def download(self, path: str, destination: LocalPath) -> None:
+        await self._loop.wait_async(operations.download(self._connection, path, destination))
+
+    async def delete(self, path: str) -> None:
+        await self._loop.wait_async(self._connection.delete_file(path))
