@@ -1,6 +1,8 @@
 """Keep the kernel's messages within the size that the relay carries, and in valid UTF-8."""
 
 import json
+import os
+import uuid
 from typing import Any
 
 from jupyter_client.jsonutil import json_clean, json_default
@@ -14,6 +16,12 @@ _KEPT_CHARS = 2**16
 class BoundedSession(Session):
     def __init__(self, **options: Any) -> None:
         super().__init__(pack=_pack, **options)
+
+    def renew(self, key: bytes) -> None:
+        """Make this copy of the template's session a new one."""
+        self.key = key
+        self.session = str(uuid.uuid4())
+        self.pid = os.getpid()
 
     def send(self, stream: Any, msg_or_type: Any, *arguments: Any, **options: Any) -> dict[str, Any] | None:
         if not (isinstance(msg_or_type, dict) and msg_or_type["header"]["msg_type"] == "stream"):

@@ -1,30 +1,36 @@
-"""Pay, once in the template, for the imports and caches that a first table and a first chart need."""
+"""Pay, once in the template, for the imports and caches that a first table, chart and traceback need."""
 
 import gc
 import importlib
+import sys
 
 import matplotlib.pyplot as plt
 import pandas as pd
 
 from firecell_guest._kernel.app import prepare
+from firecell_guest._kernel.identity import renew_randomness
 
-# ipykernel, IPython and pyzmq import these on first use.
-_LATE_IMPORTS = ("ipykernel.debugger", "ipykernel.eventloops", "tornado.platform.asyncio", "zmq.asyncio")
+# ipykernel and IPython import these on first use.
+_LATE_IMPORTS = ("faulthandler", "ipykernel.eventloops", "IPython.core.logger", "tornado.platform.asyncio")
 
 
 def warm_up() -> None:
-    shell = prepare()
-    formatter = shell.display_formatter
-    assert formatter is not None
+    shell = prepare().shell
+    assert shell is not None
+    assert shell.display_formatter is not None
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
+    renew_randomness()
+    shell.transform_cell("import pandas as pd\npd.DataFrame()")
     frame = pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})
-    formatter.format(frame)
-    formatter.format(frame.describe())
-    axes = frame.plot(x="name", title="warm")
-    formatter.format(axes.figure)
+    for shown in (frame, frame.describe(), frame.plot(x="name", title="warm").figure):
+        shell.display_formatter.format(shown)
     plt.close("all")
     shell.events.trigger("post_execute")
+    try:
+        raise ValueError("warm")
+    except ValueError:
+        shell.InteractiveTB.structured_traceback(*sys.exc_info(), tb_offset=0)
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
     gc.freeze()

@@ -1,0 +1,48 @@
+"""ipykernel's kernel, made in the template and given its sockets and threads after the fork."""
+
+import os
+import sys
+import time
+import uuid
+from typing import Any, Self
+
+from ipykernel.ipkernel import IPythonKernel
+
+from firecell_guest import _linux
+
+
+class Kernel(IPythonKernel):
+    msg_types = [*IPythonKernel.msg_types, "firecell_environment"]  # noqa: RUF012
+
+    @classmethod
+    def instance(cls, **parts: Any) -> Self:  # type: ignore[override]
+        """The application asks for the instance with its sockets, which the one from the template still lacks."""
+        was_made = cls.initialized()
+        kernel = super().instance(**parts)
+        if was_made and parts:
+            kernel._attach(parts)
+        return kernel
+
+    def _attach(self, parts: dict[str, Any]) -> None:
+        for name, part in parts.items():
+            if name.endswith(("_stream", "_socket", "_thread")):
+                setattr(self, name, part)
+        self.ident = str(uuid.uuid4())
+        self._stdout, self._stderr = sys.stdout, sys.stderr
+        assert self.shell is not None
+        self.shell.displayhook.pub_socket = self.shell.display_pub.pub_socket = self.iopub_socket
+        self.debugger.debugpy_client.debugpy_stream = self.debugpy_stream
+        self.debugger.shell_socket = self.debug_shell_socket
+
+    async def firecell_environment(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""
+        os.environ.update(parent["content"])
+        time.tzset()
+
+    async def execute_request(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        await super().execute_request(stream, ident, parent)
+        # What sits in these buffers was written by this cell.
+        _linux.flush_c_streams()
+        for original in (sys.__stdout__, sys.__stderr__):
+            if original is not None and not original.closed:
+                original.flush()
