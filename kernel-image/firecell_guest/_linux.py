@@ -54,6 +54,10 @@ def unshare(flags: int) -> None:
     _call("unshare", flags)
 
 
+def setns(descriptor: int, kind: int) -> None:
+    _call("setns", descriptor, kind)
+
+
 def prctl(option: int, first: int, second: int = 0) -> None:
     _call("prctl", option, first, second, 0, 0, about=f"prctl {option}")
 

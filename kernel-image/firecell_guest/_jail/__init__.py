@@ -2,7 +2,7 @@
 
 warden      outside every sandbox; ends all below it when the owner ends, and removes what they left
 └ init      PID 1 of the template's namespace, in the read-only root
-  ├ template   the warm interpreter, which forks once for each sandbox
-  └ agent      PID 1 of one sandbox, confined
-    └ kernel
+  └ template   the warm interpreter, which forks once for each sandbox
+    └ agent      PID 1 of one sandbox, confined
+      └ kernel
 """

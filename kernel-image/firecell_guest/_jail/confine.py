@@ -1,4 +1,4 @@
-"""Turn a fork of the template into a sandbox, and hand it to the agent."""
+"""Turn a fork of the template, PID 1 of a new namespace, into a sandbox, and hand it to the agent."""
 
 import fcntl
 import os
@@ -10,22 +10,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from firecell_guest import _linux
-from firecell_guest._account import HOME
+from firecell_guest._account import HOME, UID
 from firecell_guest._agent.main import run_agent
 from firecell_guest._jail import seccomp
 from firecell_guest._jail.namespaces import enter_user_namespace, reporting_failure
 from firecell_guest._jail.root import STAGING, bind_into
 
 _NAMESPACES = (
-    _linux.CLONE_NEWNS
-    | _linux.CLONE_NEWPID
-    | _linux.CLONE_NEWNET
-    | _linux.CLONE_NEWIPC
-    | _linux.CLONE_NEWUTS
-    | _linux.CLONE_NEWCGROUP
+    _linux.CLONE_NEWNS | _linux.CLONE_NEWNET | _linux.CLONE_NEWIPC | _linux.CLONE_NEWUTS | _linux.CLONE_NEWCGROUP
 )
 _WRITABLE_FOLDERS = (HOME, "/tmp", "/dev/shm", "/var/cache")
 _HOST_FACTS_IN_PROC = ("/proc/cmdline", "/proc/keys")
+_INERT = _linux.MS_NOSUID | _linux.MS_NOEXEC
 _BYTES_PER_INODE = 8192
 _MAX_OPEN_FILES = 4096
 _SIOCSIFFLAGS = 0x8914
@@ -41,17 +37,17 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         _linux.keep_only_descriptors([host.fileno(), door.fileno()])
         if request["cores"]:
             os.sched_setaffinity(0, request["cores"])
-        if os.geteuid() == 0:
+        # Before the user namespace: only the owner of the PID namespace may mount its /proc.
+        _linux.unshare(_linux.CLONE_NEWNS)
+        _mount_proc()
+        if request["host_uid"] is not None:
             _leave_root(request["host_uid"])
-        enter_user_namespace(_NAMESPACES)
-        # Only a child enters the new PID namespace.
-        if os.fork():
-            os._exit(0)
+        enter_user_namespace(UID, _NAMESPACES)
         os.setsid()
         socket.sethostname(request["hostname"])
         _raise_loopback()
         _mount_storage(request["disk_mb"], request["binds"])
-        _mount_kernel_views()
+        _linux.mount("devpts", "/dev/pts", "devpts", _INERT, "newinstance,ptmxmode=666,mode=620,max=32")
         os.chdir(HOME)
         _give_up_privileges(seccomp_filter)
         # The host kills and measures the sandbox through these, and needs nothing more from inside it.
@@ -96,11 +92,9 @@ def _mount_storage(disk_mb: int, binds: list[str]) -> None:
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_RDONLY, "size=4k")
 
 
-def _mount_kernel_views() -> None:
-    inert = _linux.MS_NOSUID | _linux.MS_NOEXEC
-    _linux.mount("devpts", "/dev/pts", "devpts", inert, "newinstance,ptmxmode=666,mode=620,max=32")
+def _mount_proc() -> None:
     # With hidepid, the agent, which is not dumpable, is hidden from the cell.
-    _linux.mount("proc", "/proc", "proc", inert | _linux.MS_NODEV, "hidepid=invisible")
+    _linux.mount("proc", "/proc", "proc", _INERT | _linux.MS_NODEV, "hidepid=invisible")
     for path in filter(os.path.exists, _HOST_FACTS_IN_PROC):
         _linux.bind("/dev/null", path)
 

@@ -8,18 +8,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from firecell_guest import _linux
-from firecell_guest._account import UID
 
 MAX_PACKET_BYTES = 2**16
 
 
-def enter_user_namespace(other_flags: int) -> None:
-    """Become `user`, with every capability over the new namespaces and none over the old."""
+def enter_user_namespace(as_uid: int, other_flags: int) -> None:
+    """Become `as_uid`, with every capability over the new namespaces and none over the old."""
     uid, gid = os.geteuid(), os.getegid()
     _linux.unshare(_linux.CLONE_NEWUSER | other_flags)
     Path("/proc/self/setgroups").write_text("deny")
-    Path("/proc/self/uid_map").write_text(f"{UID} {uid} 1")
-    Path("/proc/self/gid_map").write_text(f"{UID} {gid} 1")
+    Path("/proc/self/uid_map").write_text(f"{as_uid} {uid} 1")
+    Path("/proc/self/gid_map").write_text(f"{as_uid} {gid} 1")
+
+
+def fork_as_pid_1() -> int:
+    """Fork into a new PID namespace. Leaving that to the child would take a second fork of the warm interpreter."""
+    own = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    pid = None
+    try:
+        _linux.unshare(_linux.CLONE_NEWPID)
+        pid = os.fork()
+        return pid
+    finally:
+        if pid != 0:
+            _linux.setns(own, _linux.CLONE_NEWPID)
+        os.close(own)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 
-from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, reporting_failure
+from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, fork_as_pid_1, reporting_failure
 
 _MAX_DESCRIPTORS = 8
 
@@ -30,7 +30,7 @@ def main() -> None:
         if not packet:
             return
         try:
-            if os.fork() == 0:
+            if fork_as_pid_1() == 0:
                 become_sandbox(json.loads(packet), descriptors, seccomp_filter)
         except OSError as error:
             os.write(descriptors[0], json.dumps({"error": f"fork: {error}"}).encode())

@@ -34,7 +34,8 @@ def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> No
     if os.geteuid() == 0:
         _linux.unshare(_linux.CLONE_NEWPID)
     else:
-        enter_user_namespace(_linux.CLONE_NEWPID)
+        # As uid 0 there, the template keeps the capabilities that it needs to make namespaces.
+        enter_user_namespace(0, _linux.CLONE_NEWPID)
     pid = os.fork()
     if pid == 0:
         _be_init(control, plan)
@@ -63,7 +64,7 @@ def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
             command = [sys.executable, "-P", "-s", "-m", "firecell_guest._jail.template", str(control.fileno())]
             os.execve(sys.executable, command, plan["environment"])
         control.close()
-        # Agents become children of this process, so sandboxes outlive a template that dies.
+        # If the template dies, its agents become children of this process and run on.
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
