@@ -97,6 +97,8 @@ def _mount_proc() -> None:
     _linux.mount("proc", "/proc", "proc", _INERT | _linux.MS_NODEV, "hidepid=invisible")
     for path in filter(os.path.exists, _HOST_FACTS_IN_PROC):
         _linux.bind("/dev/null", path)
+    _linux.bind("/proc/sys", "/proc/sys")
+    _linux.make_read_only("/proc/sys")
 
 
 def _give_up_privileges(seccomp_filter: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,8 @@ class _App(IPKernelApp):
 def prepare() -> Kernel:
     """Do the part of a kernel's start that needs no thread, socket or secret."""
     sys.argv = [""]
+    # Left to find its folder by writing a test file, tempfile would fail every cell once the disk is full.
+    tempfile.tempdir = "/tmp"
     config = Config()
     config.HistoryManager.enabled = False
     config.Kernel._execute_sleep = 0.0
@@ -40,6 +43,7 @@ def prepare() -> Kernel:
         kernel_class=Kernel,
         outstream_class=f"{DescriptorStream.__module__}.{DescriptorStream.__name__}",
         transport="ipc",
+        ignore_cwd=False,
         **{f"{name}_port": port for name, port in PORTS.items()},
     )
     BaseIPythonApplication.initialize(app, [])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import time
 import uuid
 from typing import Any, Self
@@ -38,6 +39,7 @@ class Kernel(IPythonKernel):
         """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""
         os.environ.update(parent["content"])
         time.tzset()
+        tempfile.tempdir = os.environ.get("TMPDIR", tempfile.tempdir)
 
     async def execute_request(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         await super().execute_request(stream, ident, parent)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._results.origins import watch_plotting
 
 # ipykernel and IPython import these on first use.
 _LATE_IMPORTS = ("faulthandler", "ipykernel.eventloops", "IPython.core.logger", "tornado.platform.asyncio")
@@ -21,6 +22,7 @@ def warm_up() -> None:
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
     renew_randomness()
+    watch_plotting()
     shell.transform_cell("import pandas as pd\npd.DataFrame()")
     frame = pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})
     for shown in (frame, frame.describe(), frame.plot(x="name", title="warm").figure):

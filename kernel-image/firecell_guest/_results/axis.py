@@ -10,7 +10,7 @@ from matplotlib import dates, ticker
 from matplotlib.axis import Axis
 from matplotlib.category import StrCategoryConverter
 
-from firecell_guest._results.values import Value, number_to_json
+from firecell_guest._results.values import Value, number_to_json, to_json
 
 
 class AxisReader:
@@ -22,12 +22,13 @@ class AxisReader:
         self._is_date = isinstance(converter, dates.DateConverter | dates._SwitchableDateConverter)
         self._names = _category_names(axis) if isinstance(converter, StrCategoryConverter) else {}
         self._tick_names = {} if self._period or self._is_date else _tick_names(axis)
+        self._gave_names = False
 
-    def describe(self, named_by_ticks: bool) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         if self._period or self._is_date:
             scale = "datetime"
         else:
-            scale = "category" if self._names or named_by_ticks else self._axis.get_scale()
+            scale = "category" if self._gave_names or self._names else self._axis.get_scale()
         return {"label": self._axis.get_label_text() or None, "scale": scale}
 
     def values(self, positions: Iterable[float]) -> list[Value]:
@@ -41,7 +42,17 @@ class AxisReader:
             if not math.isfinite(position) or abs(position - round(position)) > reach or round(position) not in known:
                 return None
             names.append(known[round(position)])
+        self._gave_names |= bool(names)
         return names or None
+
+    def index_values(self, index: "pd.Index[Any]") -> list[Value] | None:
+        """A pandas index in place of the periods or positions that stand for it, or None if it was drawn as it is."""
+        if isinstance(index, pd.DatetimeIndex) and self._period:
+            return [to_json(moment) for moment in index]
+        if self._period or self._is_date or index.inferred_type not in ("string", "categorical", "mixed"):
+            return None
+        self._gave_names = True
+        return [str(name) for name in index]
 
     def _value(self, position: float) -> Value:
         if not math.isfinite(position):
