@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import concurrent.futures
 import os
+import selectors
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
@@ -16,7 +17,9 @@ _EXIT_WAIT_S = 30.0
 class BackgroundLoop:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._loop = asyncio.new_event_loop()
+        # Not epoll: a fork shares that, and its clean-up at exit would unregister this process's sockets.
+        self._loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+        self._loop.set_exception_handler(self._report)
         self._shared: dict[object, asyncio.Task[Any]] = {}
         self._closers: list[Callable[[], Coroutine[Any, Any, None]]] = []
         threading.Thread(target=self._loop.run_forever, name="firecell", daemon=True).start()
@@ -52,6 +55,10 @@ class BackgroundLoop:
 
     def at_exit(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._closers.append(close)
+
+    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if self.is_ours:
+            loop.default_exception_handler(context)
 
     def _close(self) -> None:
         if self.is_ours:
