@@ -1,0 +1,64 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from firecell import Sandbox
+from firecell._backends import BACKEND_NAMES
+from support import TOKEN, Gateway
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+settings.load_profile("seeded")
+
+# A developer's own settings must not send the tests to a real gateway.
+for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND", "FIRECELL_DATA_DIR"):
+    os.environ.pop(name, None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
+
+
+def pytest_sessionfinish(session):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    if skipped and session.config.getoption("--no-skips"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", params=BACKEND_NAMES)
+def backend(request):
+    """Every test that reaches this fixture is part of the contract that each backend must keep."""
+    return request.param
+
+
+@pytest.fixture
+def new_box(backend):
+    return functools.partial(Sandbox, backend=backend)
+
+
+@pytest.fixture
+def box(new_box):
+    with new_box() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="session")
+def gateway(backend, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gateway")
+    with Gateway(folder, f"--backend={backend}", "--pool=1", env={"CANARY_SECRET": "canary-value"}) as running:
+        yield running
+
+
+@pytest.fixture(params=["embedded", "remote"])
+def where(request, backend):
+    """Arguments for a Sandbox, to show that both kinds behave alike."""
+    if request.param == "embedded":
+        return {"backend": backend}
+    return {"url": request.getfixturevalue("gateway").url, "token": TOKEN}
+
+
+@pytest.fixture
+def any_box(where):
+    with Sandbox(**where) as sandbox:
+        yield sandbox

@@ -1,0 +1,103 @@
+"""Real gateways and commands for tests, and ways to see what they leave on the host."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from firecell import Sandbox
+
+REPOSITORY = Path(__file__).parent.parent
+FIRECELL = [sys.executable, "-m", "firecell"]
+TOKEN = "test-token"
+
+
+def firecell(*arguments, cwd, env=None):
+    environment = {**os.environ, **(env or {})}
+    command = [*FIRECELL, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=100)
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def stdout_of(box, code):
+    run = box.run(code)
+    assert run.status == "ok", run.error
+    return run.stdout.strip()
+
+
+def only_result(box, code):
+    run = box.run(code)
+    assert (run.status, run.stderr) == ("ok", ""), run.error
+    (result,) = run.results
+    return result
+
+
+def file_exists(box, path):
+    with contextlib.suppress(FileNotFoundError):
+        box.files.read(path)
+        return True
+    return False
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def cgroups_of(processes):
+    """The folders of the firecell groups that these processes are in."""
+    folders = set()
+    for process in processes:
+        for line in Path(f"/proc/{process.pid}/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if "/firecell-" in path:
+                folders.add(Path(f"/sys/fs/cgroup/{controllers}{path}"))
+    return folders
+
+
+class Gateway:
+    def __init__(self, folder, *arguments, token=TOKEN, env=None):
+        self.data_dir = folder / "data"
+        self.log = folder / "gateway.log"
+        environment = {**os.environ, "FIRECELL_TOKEN": token, **(env or {})}
+        with self.log.open("wb") as log:
+            command = [*FIRECELL, "serve", "--port=0", f"--data-dir={self.data_dir}", *arguments]
+            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        wait_for(lambda: "listening on" in self.log.read_text() or self.process.poll() is not None, 90)
+        assert self.process.poll() is None, self.log.read_text()
+        self.url = self.log.read_text().split("listening on ")[1].split()[0]
+        self.port = int(self.url.rpartition(":")[2])
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=90, trust_env=False
+        )
+
+    def sandbox(self, **options):
+        return Sandbox(self.url, TOKEN, **options)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def resident_bytes(self):
+        return psutil.Process(self.process.pid).memory_info().rss
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.wait(60)
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()

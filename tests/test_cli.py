@@ -1,0 +1,149 @@
+import json
+import re
+
+import pytest
+
+from firecell import InvalidRequest
+from firecell._cli.sources import plan_uploads, read_cells
+from support import REPOSITORY, TOKEN, firecell
+
+
+def notebook(*sources, **top):
+    cells = [{"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources]
+    return json.dumps(
+        {"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": cells, **top}, indent=1, ensure_ascii=False
+    )
+
+
+@pytest.fixture
+def run(gateway, tmp_path):
+    """`firecell run` on the shared gateway, which spares each test a template's start."""
+    return lambda *arguments: firecell(
+        "run", *arguments, cwd=tmp_path, env={"FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": TOKEN}
+    )
+
+
+def test_the_tour_shows_its_results_and_saves_its_files(backend, tmp_path):
+    done = firecell("run", REPOSITORY / "notebooks/tour.ipynb", "--backend", backend, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"Gentoo +124 +217\.2 +5076", done.stdout)
+    assert "bar male: Adelie = 4043, Chinstrap = 3939, Gentoo = 5485" in done.stdout
+    assert "line Gentoo: 9 points, x 2009-11-09 to 2009-12-01" in done.stdout
+    assert [path.read_bytes()[:4] for path in (tmp_path / "firecell-out/pictures").iterdir()] == [b"\x89PNG"] * 3
+    assert "Gentoo,124,217.2,5076.0" in (tmp_path / "firecell-out/files/summary.csv").read_text()
+
+
+def test_json_prints_one_execution_and_nothing_else(run, tmp_path):
+    done = run("-c", "print('é'); 1 + 1", "--json")
+    execution = json.loads(done.stdout)
+    assert (done.returncode, execution["stdout"], execution["results"][0]["text"]) == (0, "é\n", "2")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_script_gets_its_uploads_and_gives_its_files(run, tmp_path):
+    (tmp_path / "inputs").mkdir()
+    (tmp_path / "inputs/a.txt").write_text("A")
+    (tmp_path / "b.txt").write_text("B")
+    (tmp_path / "job.py").write_text(
+        "open('inputs/c.txt', 'w').write(open('inputs/a.txt').read() + open('b.txt').read())"
+    )
+    assert run("job.py", "--upload", "inputs", "--upload", "b.txt", "--out", "out").returncode == 0
+    assert {path.name: path.read_text() for path in (tmp_path / "out").rglob("*.txt")} == {"c.txt": "AB"}
+
+
+def test_a_failing_cell_stops_the_run_but_its_files_are_saved(run, tmp_path):
+    (tmp_path / "n.ipynb").write_text(notebook("open('early', 'w').close()", "1 / 0", "print('too late')"))
+    done = run("n.ipynb")
+    assert (done.returncode, "too late" in done.stdout) == (1, False)
+    assert "ZeroDivisionError" in done.stderr
+    assert "1 more did not run" in done.stderr
+    assert (tmp_path / "firecell-out/files/early").exists()
+
+
+def test_a_sandbox_cannot_drive_the_terminal(run):
+    code = r"""
+import pandas as pd
+evil = '\x1b]0;title\x07\x9b2J[bold]x[/oops]'
+print(evil); display(pd.DataFrame({evil: [evil]})); open(evil.replace('/', ''), 'w').close(); raise ValueError(evil)
+"""
+    done = run("-c", code)
+    assert done.stdout.count("[bold]x[/oops]") == 3
+    assert not set(done.stdout + done.stderr) & set("\x1b\x07\x9b")
+
+
+def test_a_wide_table_says_what_is_left_out(run):
+    done = run("-c", "import pandas as pd; pd.DataFrame({f'column_{n}': range(50) for n in range(60)})")
+    assert re.search(r"50 rows x 60 columns; the first 20 x \d+ are shown", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.ipynb"], "No such file"),
+        (["-c", "1", "--upload", "absent.csv"], "absent.csv"),
+        (["-c", "1", "--timeout", "-1"], "timeout"),
+        ([], "required"),
+    ],
+)
+def test_bad_input_is_named_with_exit_code_2(run, arguments, words):
+    done = run(*arguments)
+    assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+FORMAT_3 = {
+    "nbformat": 3,
+    "nbformat_minor": 0,
+    "metadata": {},
+    "worksheets": [
+        {"cells": [{"cell_type": "code", "input": ["x = 'é'\n", "x"], "language": "python", "outputs": []}]}
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("n.ipynb", notebook(["x = 'é'\n", "x"], " ").encode("utf-8-sig")),
+        ("N.IPYNB", notebook("x = 'é'\nx").replace("\n", "\r\n").encode()),
+        ("n.ipynb", notebook("x = 'é'\nx", metadata={"kernelspec": {"name": "only-on-my-laptop"}}).encode()),
+        ("n.ipynb", json.dumps(FORMAT_3).encode()),
+        ("s.py", "x = 'é'\r\nx".encode("utf-8-sig")),
+    ],
+    ids=["bom", "crlf", "unknown-kernel", "format-3", "script"],
+)
+def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read_cells(tmp_path / name) == ["x = 'é'\nx"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("n.ipynb", b"", "not a valid notebook"),
+        ("n.ipynb", b"[1]", "not a valid notebook"),
+        ("n.ipynb", b"[" * 100_000, "not a valid notebook"),
+        ("n.ipynb", notebook("1").encode("utf-16"), "UTF-8"),
+        ("n.ipynb", notebook("1", metadata={"kernelspec": {"language": "R"}}).encode(), "language is R"),
+        ("data.csv", b"a,b", "--upload"),
+    ],
+    ids=["empty", "list", "deep", "utf-16", "language", "data"],
+)
+def test_a_file_that_cannot_run_says_why(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InvalidRequest, match=words):
+        read_cells(tmp_path / name)
+
+
+def test_a_strangers_data_folder_cannot_link_to_the_users_files(tmp_path):
+    (tmp_path / "secret").write_text("canary")
+    (tmp_path / "n.data").mkdir()
+    (tmp_path / "n.data/innocent.csv").symlink_to(tmp_path / "secret")
+    with pytest.raises(InvalidRequest, match="links"):
+        plan_uploads([], tmp_path / "n.ipynb")
+
+
+def test_doctor_reports_each_backend(tmp_path):
+    done = firecell("doctor", "--json", cwd=tmp_path)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["auto"]) == (0, "process")
+    assert {entry["backend"]: entry["ready"] for entry in report["backends"]} == {"process": True, "firecracker": False}

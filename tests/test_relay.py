@@ -1,0 +1,126 @@
+"""The host against a door that breaks, and against an agent that lies."""
+
+import asyncio
+import json
+import random
+import socket
+import types
+
+import pytest
+
+from firecell import SandboxFailed
+from firecell._backends import open_backend
+from firecell._backends.base import Shape
+from firecell._core import relay
+from firecell._core.files import Files, list_changes
+from firecell._core.kernel import Kernel
+from firecell._core.sandbox import LiveSandbox
+from firecell._models.executions import ExecutionRequest
+from firecell._models.sandboxes import Limits
+from firecell_guest._wire import Frame, Kind, encode
+
+
+def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
+    async def scenario():
+        opened = await open_backend(backend, None)
+        machine = await opened.start(shape := Shape.of(Limits()), "cut")
+        dial, streams = machine.dial, []
+
+        async def remembering_dial():
+            streams.append(await dial())
+            return streams[-1]
+
+        machine.dial = remembering_dial
+        sandbox = LiveSandbox("cut", opened, machine, shape)
+        try:
+            await sandbox._kernel.wait_until_ready()
+            code = "import time\nfor n in range(3000): print(n, 'x' * 200, flush=True); time.sleep(0.0003)"
+            running = asyncio.ensure_future(sandbox.run(ExecutionRequest(code=code)))
+            pauses = random.Random(1)
+            while not (await asyncio.wait([running], timeout=pauses.uniform(0.05, 0.15)))[0]:
+                if streams[-1].fileno() >= 0:
+                    streams[-1].shutdown(socket.SHUT_RDWR)
+            return running.result(), len(streams)
+        finally:
+            await sandbox.destroy()
+            await opened.close()
+
+    run, stream_count = asyncio.run(scenario())
+    assert stream_count > 5
+    assert (run.status, run.stdout) == ("ok", "".join(f"{n} {'x' * 200}\n" for n in range(3000)))
+
+
+class ScriptedMachine:
+    """Its agent answers each stream with the same bytes, then goes silent."""
+
+    def __init__(self, *script):
+        self.meter = types.SimpleNamespace(memory_kills=lambda: 0)
+        self._script = b"".join(encode(piece) if isinstance(piece, Frame) else piece for piece in script)
+        self.far_ends = []
+
+    async def dial(self):
+        ours, theirs = socket.socketpair()
+        theirs.sendall(self._script)
+        self.far_ends.append(theirs)
+        return ours
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for end in self.far_ends:
+            end.close()
+
+
+def reply(number=0, **fields):
+    return Frame(Kind.REPLY, [json.dumps(fields).encode()], number)
+
+
+def changes_reported(machine):
+    async def scenario():
+        kernel = Kernel(machine, Shape.of(Limits()))
+        try:
+            return await list_changes(kernel.relay)
+        finally:
+            kernel.relay.fail("the test is over")
+            await asyncio.sleep(0.01)
+
+    with machine:
+        return asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint"),
+    [
+        ([b"GET / HTTP/1.1\r\n\r\n"], "unknown frame kind"),
+        ([reply(value=99)], "cannot be acknowledged"),
+        ([reply(value=0), b"\x06" + bytes(10) + b"\xff" * 4], "past the limits"),
+        ([reply(value=0), reply(7, id=1)], "frame 1 was due"),
+        ([reply(value=0), Frame(Kind.EVENT, [b"[" * 50_000], 1)], "unreadable"),
+        ([reply(value=0), Frame(Kind.CALL, [b"{}"], 1)], "out of place"),
+        ([reply(value=0), reply(1, id=1, value="nonsense")], "unreadable"),
+        ([reply(value=0)], "did not answer"),
+    ],
+)
+def test_an_agent_that_breaks_the_protocol_fails_its_sandbox(monkeypatch, script, complaint):
+    monkeypatch.setattr(relay, "ANSWER_S", 1.0)
+    with pytest.raises(SandboxFailed, match=complaint):
+        changes_reported(ScriptedMachine(*script))
+
+
+def test_reported_paths_that_leave_the_home_are_dropped():
+    files = [{"path": path, "change": "created", "size": 1} for path in ("../up", "/root", "a/./b", "", "fine.csv")]
+    found = changes_reported(
+        ScriptedMachine(reply(value=0), reply(1, id=1, value={"files": files, "truncated": False}))
+    )
+    assert ([change.path for change in found.files], found.truncated) == (["fine.csv"], True)
+
+
+@pytest.mark.parametrize("ending", [Frame(Kind.END), Frame(Kind.DATA, [b"too much"])], ids=["short", "long"])
+def test_a_download_of_the_wrong_size_is_an_error(ending):
+    async def scenario(machine):
+        async with Files(machine, disk_mb=1).read("file") as (_, chunks):
+            return [chunk async for chunk in chunks]
+
+    with ScriptedMachine(reply(value=4), Frame(Kind.DATA, [b"ab"]), ending) as machine, pytest.raises(SandboxFailed):
+        asyncio.run(scenario(machine))
