@@ -58,7 +58,7 @@ def test_a_traceback_names_the_line_of_its_own_cell(box):
         "import subprocess, sys; _ = subprocess.run(['echo', 'héllo'], stdout=sys.stdout)",
         "import ctypes; _ = ctypes.CDLL(None).printf('héllo'.encode())",
         "import sys; print('héllo', file=sys.__stdout__)",
-        "from multiprocessing.context import ForkProcess as P; p = P(target=print, args=['héllo']); p.start(); p.join()",
+        "from multiprocessing.context import ForkProcess as P; (p := P(None, print, '', ['héllo'])).start(); p.join()",
         "!echo héllo",
         "%%bash\necho héllo",
     ],

@@ -12,6 +12,8 @@ _MAX_DESCRIPTORS = 8
 
 
 def main() -> None:
+    # `-m` put the root here. `-P` would prevent that, but IPython would then not add the working directory.
+    sys.path.remove("/")
     control = socket.socket(fileno=int(sys.argv[1]))
     with reporting_failure(control):
         # Imported here so that the host hears of a broken environment.

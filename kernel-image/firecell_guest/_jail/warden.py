@@ -61,7 +61,7 @@ def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
         enter_root(plan["run_dir"], plan["binds"], plan["hidden"])
         if os.fork() == 0:
             control.set_inheritable(True)
-            command = [sys.executable, "-P", "-s", "-m", "firecell_guest._jail.template", str(control.fileno())]
+            command = [sys.executable, "-s", "-m", "firecell_guest._jail.template", str(control.fileno())]
             os.execve(sys.executable, command, plan["environment"])
         control.close()
         # If the template dies, its agents become children of this process and run on.

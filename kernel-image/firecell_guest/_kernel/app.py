@@ -43,7 +43,6 @@ def prepare() -> Kernel:
         kernel_class=Kernel,
         outstream_class=f"{DescriptorStream.__module__}.{DescriptorStream.__name__}",
         transport="ipc",
-        ignore_cwd=False,
         **{f"{name}_port": port for name, port in PORTS.items()},
     )
     BaseIPythonApplication.initialize(app, [])

@@ -16,7 +16,7 @@ class Kernel(IPythonKernel):
     msg_types = [*IPythonKernel.msg_types, "firecell_environment"]  # noqa: RUF012
 
     @classmethod
-    def instance(cls, **parts: Any) -> Self:  # type: ignore[override]
+    def instance(cls, **parts: Any) -> Self:
         """The application asks for the instance with its sockets, which the one from the template still lacks."""
         was_made = cls.initialized()
         kernel = super().instance(**parts)
