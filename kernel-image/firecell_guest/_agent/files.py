@@ -78,7 +78,8 @@ def _regular_size(descriptor: int) -> int:
     status = os.fstat(descriptor)
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if not stat.S_ISREG(status.st_mode):
+    # Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself.
+    if not stat.S_ISREG(status.st_mode) or status.st_dev == os.stat("/proc").st_dev:
         raise OSError(errno.EINVAL, "Not a regular file")
     return status.st_size
 
