@@ -107,6 +107,8 @@ class Handler(RequestHandler):
 
     def write_error(self, status_code: int, **_: Any) -> None:
         """Tornado's own refusals, such as of a path that is not UTF-8."""
+        # Tornado hangs up after a reply that comes before the request's end, and does not say so.
+        self.set_header("Connection", "close")
         phrase = http.HTTPStatus(status_code).phrase
         self._write_problem(status_code, "invalid-request", f"the request's method or path is not valid: {phrase}")
 
@@ -190,6 +192,8 @@ class Handler(RequestHandler):
             return
         self._begun = True
         self._write_problem(status, code, detail)
+        if "Expect" in self.request.headers:
+            self.set_header("Connection", "close")
         if not self._body.ended:
             self.flush()
             self._hang_up = asyncio.get_running_loop().call_later(_DISCARD_S, self._connection.close)
