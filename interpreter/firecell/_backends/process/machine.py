@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import math
 import os
 import random
@@ -11,7 +12,7 @@ import socket
 from pathlib import Path
 
 from firecell._backends.base import Meter, Shape
-from firecell._backends.process.cgroups import Cgroup
+from firecell._backends.process.cgroups import Cgroup, CgroupMeter
 from firecell._backends.process.packets import readable, receive_outcome
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
@@ -55,13 +56,16 @@ class ProcessMachine:
                 template.request_fork(request, [theirs.fileno(), door.fileno(), *entrances])
             async with asyncio.timeout(_FORK_S):
                 handles = await receive_outcome(ours)
-        self._agent, proc, storage = handles
-        self._release.callback(os.close, proc)
-        self._release.callback(os.close, storage)
+        # Linux drops the descriptors that this process has no room for.
+        self._agent, views = next(iter(handles), None), handles[1:]
+        for view in views:
+            self._release.callback(os.close, view)
+        if len(views) < 2:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if group:
-            self.meter = group
+            self.meter = CgroupMeter(group, self._release)
         else:
-            self.meter = poller = PollingMeter(proc, storage, shape.memory_mb * 2**20)
+            self.meter = poller = PollingMeter(views[0], views[1], shape.memory_mb * 2**20)
             self._release.callback(poller.close)
 
     async def dial(self) -> socket.socket:

@@ -3,51 +3,42 @@
 import asyncio
 import contextlib
 import os
-import signal
-from collections.abc import Iterator
-from typing import NamedTuple
+import threading
+import time
 
 from firecell._backends.base import Measurement
+from firecell._backends.process.procfs import Process, ProcFs
 
 _BUSY_INTERVAL_S = 0.02
 _IDLE_INTERVAL_S = 0.25
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
-# Positions in /proc/PID/stat, counted from the field after the command's name.
-_CPU_FIELDS = slice(11, 15)
-_RESIDENT_FIELD = 21
-
-
-class _Process(NamedTuple):
-    pid: str
-    cpu_ticks: int
-    resident_bytes: int
+# After each look, rest this many times as long as it took. A sandbox with many processes is looked at less often.
+_REST_FACTOR = 10
+_LONGEST_AUDIT_S = 5.0
 
 
 class PollingMeter:
     def __init__(self, proc: int, storage: int, limit_bytes: int) -> None:
-        self._proc = proc
+        self._proc = ProcFs(proc)
         self._storage = storage
         self._limit_bytes = limit_bytes
         self._kills = 0
         self._peak_bytes = 0
-        self._ticks_at_begin = 0
+        self._cpu_at_begin_ms = 0.0
+        self._next_audit_at = 0.0
         self._timer = asyncio.get_running_loop().call_later(_IDLE_INTERVAL_S, self._poll, _IDLE_INTERVAL_S)
 
     def begin(self) -> None:
         self._peak_bytes = 0
         processes = self._poll(_BUSY_INTERVAL_S)
-        self._ticks_at_begin = sum(process.cpu_ticks for process in processes)
+        self._cpu_at_begin_ms = sum(process.cpu_ms for process in processes)
         for process in processes:
-            # Resets the peak that Linux keeps, which catches a spike between two polls.
-            with contextlib.suppress(OSError), self._open(f"{process.pid}/clear_refs", os.O_WRONLY) as file:
-                os.write(file, b"5")
+            self._proc.reset_peak(process)
 
     def end(self) -> Measurement:
         processes = self._poll(_IDLE_INTERVAL_S)
-        ticks = sum(process.cpu_ticks for process in processes) - self._ticks_at_begin
-        peaks = [self._kilobyte_field(process.pid, "status", b"VmHWM:") or 0 for process in processes]
-        return Measurement(max(ticks, 0) * _TICK_MS, max([self._peak_bytes, *peaks]))
+        cpu_ms = sum(process.cpu_ms for process in processes) - self._cpu_at_begin_ms
+        # The peak that Linux keeps catches a spike between two polls.
+        return Measurement(max(cpu_ms, 0), max([self._peak_bytes, *map(self._proc.peak_bytes, processes)]))
 
     def memory_kills(self) -> int:
         return self._kills
@@ -55,49 +46,35 @@ class PollingMeter:
     def close(self) -> None:
         self._timer.cancel()
 
-    def _poll(self, interval_s: float) -> list[_Process]:
-        self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(interval_s, self._poll, interval_s)
-        processes = list(self._processes())
+    def _poll(self, interval_s: float) -> list[Process]:
+        started = time.thread_time()
+        processes = self._proc.processes()
         disk = os.fstatvfs(self._storage)
         file_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
         self._peak_bytes = max([self._peak_bytes, *(process.resident_bytes + file_bytes for process in processes)])
+        room = self._limit_bytes - file_bytes
         # Resident sizes count shared pages many times over. The exact sum is slow, so it waits until it could matter.
-        if file_bytes + sum(process.resident_bytes for process in processes) > self._limit_bytes:
-            shares = {process.pid: self._share_bytes(process) for process in processes}
-            if shares and file_bytes + sum(shares.values()) > self._limit_bytes:
-                self._kill(max(shares, key=lambda pid: (pid != "1" or shares[pid] > self._limit_bytes, shares[pid])))
+        if sum(process.resident_bytes for process in processes) > room and time.monotonic() >= self._next_audit_at:
+            with contextlib.suppress(OSError, RuntimeError):
+                self._start_audit(processes, room)
+        self._timer.cancel()
+        rest_s = max(interval_s, _REST_FACTOR * (time.thread_time() - started))
+        self._timer = asyncio.get_running_loop().call_later(rest_s, self._poll, interval_s)
         return processes
 
-    def _processes(self) -> Iterator[_Process]:
-        for pid in filter(str.isdigit, os.listdir(self._proc)):
-            # The name, which the process chooses, can hold brackets and spaces.
-            if fields := self._read(f"{pid}/stat").rpartition(b")")[2].split():
-                yield _Process(pid, sum(map(int, fields[_CPU_FIELDS])), int(fields[_RESIDENT_FIELD]) * _PAGE_BYTES)
+    def _start_audit(self, processes: list[Process], room: int) -> None:
+        # The thread has its own descriptor, because the machine may close ours at any time.
+        thread = threading.Thread(target=self._audit, args=(self._proc.duplicate(), processes, room), daemon=True)
+        self._next_audit_at = time.monotonic() + _LONGEST_AUDIT_S
+        thread.start()
 
-    def _share_bytes(self, process: _Process) -> int:
-        share = self._kilobyte_field(process.pid, "smaps_rollup", b"Pss:")
-        return process.resident_bytes if share is None else share
-
-    def _kill(self, pid: str) -> None:
-        with contextlib.suppress(OSError), self._open(pid, os.O_RDONLY) as handle:
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
-            self._kills += 1
-
-    def _kilobyte_field(self, pid: str, name: str, label: bytes) -> int | None:
-        lines = self._read(f"{pid}/{name}").split(b"\n")
-        return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(label)), None)
-
-    def _read(self, path: str) -> bytes:
-        """Empty if the process has gone."""
-        with contextlib.suppress(OSError), self._open(path, os.O_RDONLY) as file:
-            return os.read(file, 8192)
-        return b""
-
-    @contextlib.contextmanager
-    def _open(self, path: str, flags: int) -> Iterator[int]:
-        descriptor = os.open(path, flags, dir_fd=self._proc)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+    def _audit(self, proc: ProcFs, processes: list[Process], room: int) -> None:
+        started = time.thread_time()
+        with contextlib.closing(proc):
+            shares = {process: proc.share_bytes(process) for process in processes}
+            if sum(shares.values()) > room:
+                # Counted first: the news of the death can reach the event loop before this thread runs again.
+                self._kills += 1
+                # The agent is spared, unless it is the hog.
+                proc.kill(max(shares, key=lambda one: (one.pid != "1" or shares[one] > self._limit_bytes, shares[one])))
+        self._next_audit_at = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
