@@ -6,10 +6,13 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 PARTIAL_PREFIX = ".firecell-partial-"
 MAX_REPORTED_CHANGES = 1000
+# However they are escaped, this many fit in a frame.
+_MAX_REPORTED_PATH_CHARS = 10**6
 
 _CACHE_FOLDERS = {"__pycache__", ".cache"}
 _ENTRIES_BETWEEN_YIELDS = 256
@@ -44,9 +47,11 @@ class ChangeTracker:
         ]
         await _outlast_tick(max((self._known[path].changed_ns for path, _, _ in found), default=0))
         found += [(path, "deleted", 0) for path in before.keys() - self._known.keys()]
+        first = sorted(found)[:MAX_REPORTED_CHANGES]
         listed = [
             {"path": os.fsencode(path).decode(errors="replace"), "change": change, "size": size}
-            for path, change, size in sorted(found)[:MAX_REPORTED_CHANGES]
+            for (path, change, size), chars in zip(first, accumulate(len(one[0]) for one in first), strict=True)
+            if chars <= _MAX_REPORTED_PATH_CHARS
         ]
         return {"files": listed, "truncated": len(found) > len(listed)}
 
@@ -68,18 +73,31 @@ class ChangeTracker:
         device = os.stat(self._home).st_dev
         stamps = {}
         folders = [""]
+        locked: set[str] = set()
         seen = 0
         while folders:
             folder = folders.pop()
+            if not os.access(os.path.join(self._home, folder), os.R_OK | os.X_OK):
+                locked.add(folder)
             for name, status in _entries(os.path.join(self._home, folder)):
+                # A Python environment that is installed under the home is mounted there from another device.
+                if status.st_dev != device:
+                    continue
                 if stat.S_ISREG(status.st_mode) and not name.startswith(PARTIAL_PREFIX):
                     stamps[folder + name] = _Stamp.of(status)
-                elif stat.S_ISDIR(status.st_mode) and status.st_dev == device and name not in _CACHE_FOLDERS:
+                elif stat.S_ISDIR(status.st_mode) and name not in _CACHE_FOLDERS:
                     folders.append(f"{folder}{name}/")
                 seen += 1
                 if seen % _ENTRIES_BETWEEN_YIELDS == 0:
                     await asyncio.sleep(0)
+        if locked:
+            # Files that cannot be seen have not been deleted.
+            stamps |= {path: stamp for path, stamp in self._known.items() if not locked.isdisjoint(_folders_of(path))}
         return stamps
+
+
+def _folders_of(path: str) -> Iterator[str]:
+    return accumulate((f"{name}/" for name in path.split("/")[:-1]), initial="")
 
 
 def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:

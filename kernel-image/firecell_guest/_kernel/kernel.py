@@ -1,5 +1,6 @@
 """ipykernel's kernel, made in the template and given its sockets and threads after the fork."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any, Self
 from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest import _linux
+from firecell_guest._kernel.streams import mend_streams
 
 
 class Kernel(IPythonKernel):
@@ -41,10 +43,13 @@ class Kernel(IPythonKernel):
         time.tzset()
         tempfile.tempdir = os.environ.get("TMPDIR", tempfile.tempdir)
 
-    async def execute_request(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
-        await super().execute_request(stream, ident, parent)
-        # What sits in these buffers was written by this cell.
-        _linux.flush_c_streams()
-        for original in (sys.__stdout__, sys.__stderr__):
-            if original is not None and not original.closed:
-                original.flush()
+    async def do_execute(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await super().do_execute(*arguments, **options)
+        finally:
+            mend_streams()
+            # What sits in these buffers was written by this cell.
+            _linux.flush_c_streams()
+            for original in filter(None, (sys.__stdout__, sys.__stderr__)):
+                with contextlib.suppress(OSError, ValueError):
+                    original.flush()

@@ -9,7 +9,6 @@ from jupyter_client.jsonutil import json_clean, json_default
 from jupyter_client.session import Session
 
 MAX_MESSAGE_BYTES = 16 * 2**20
-_STREAM_CHUNK_CHARS = 2**17
 _KEPT_CHARS = 2**16
 
 
@@ -22,15 +21,6 @@ class BoundedSession(Session):
         self.key = key
         self.session = str(uuid.uuid4())
         self.pid = os.getpid()
-
-    def send(self, stream: Any, msg_or_type: Any, *arguments: Any, **options: Any) -> dict[str, Any] | None:
-        if not (isinstance(msg_or_type, dict) and msg_or_type["header"]["msg_type"] == "stream"):
-            return super().send(stream, msg_or_type, *arguments, **options)
-        content = msg_or_type["content"]
-        for start in range(0, len(content["text"]), _STREAM_CHUNK_CHARS):
-            chunk = {**content, "text": content["text"][start : start + _STREAM_CHUNK_CHARS]}
-            super().send(stream, self.msg("stream", chunk, msg_or_type["parent_header"]), *arguments, **options)
-        return msg_or_type
 
     def serialize(self, msg: dict[str, Any], ident: list[bytes] | bytes | None = None) -> list[bytes]:
         parts = super().serialize(msg, ident)

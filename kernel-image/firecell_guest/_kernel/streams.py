@@ -3,23 +3,30 @@
 import codecs
 import contextlib
 import os
-from typing import Any
+import sys
+from typing import Any, ClassVar
 
 from ipykernel.iostream import IOPubThread, OutStream
 from jupyter_client.session import Session
 
 _PIPE_BYTES = 2**16
+# Past this a writer waits for its text to be sent. ipykernel would buffer a flood until memory ran out.
+_MAX_UNSENT_CHARS = 2**17
 
 
 class DescriptorStream(OutStream):
     """Empties its pipe on each flush. ipykernel's own reader is a thread whose text can trail the end of the cell."""
 
     flush_interval = 0.05
+    by_name: ClassVar[dict[str, "DescriptorStream"]] = {}
 
     def __init__(self, session: Session, pub_thread: IOPubThread, name: str, **options: Any) -> None:
         super().__init__(session, pub_thread, name, watchfd=False, **options)
+        self.by_name[name] = self
         self._descriptor = {"stdout": 1, "stderr": 2}[name]
+        self.buffer = open(self._descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unsent_chars = 0
         # The writing end is never closed: the reader must not meet the end of the pipe if a cell closes its copy.
         self._pipe, writer = os.pipe()
         os.dup2(writer, self._descriptor)
@@ -30,8 +37,36 @@ class DescriptorStream(OutStream):
     def fileno(self) -> int:
         return self._descriptor
 
+    def reconfigure(self, **_: object) -> None:
+        """Scripts call this to ask for UTF-8 or line buffering, and have as good as both."""
+
+    def close(self) -> None:
+        """Later cells need the stream."""
+
+    def write(self, string: str) -> int:
+        if not isinstance(string, str):
+            raise TypeError(f"write() argument must be str, not {type(string).__name__}")
+        for start in range(0, len(string), _MAX_UNSENT_CHARS):
+            piece = string[start : start + _MAX_UNSENT_CHARS]
+            super().write(piece)
+            self._unsent_chars += len(piece)
+            if self._unsent_chars >= _MAX_UNSENT_CHARS:
+                self.flush()
+        return len(string)
+
     def _flush(self) -> None:
+        self._unsent_chars = 0
         if self._is_master_process():
             with contextlib.suppress(BlockingIOError):
-                self.write(self._decoder.decode(os.read(self._pipe, _PIPE_BYTES)))
+                super().write(self._decoder.decode(os.read(self._pipe, _PIPE_BYTES)))
         super()._flush()
+
+
+def mend_streams() -> None:
+    """Put back a stream that a cell replaced with one that cannot be flushed. ipykernel would never end that cell."""
+    for name, own in DescriptorStream.by_name.items():
+        if getattr(sys, name) is not own:
+            try:
+                getattr(sys, name).flush()
+            except Exception:
+                setattr(sys, name, own)
