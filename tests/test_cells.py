@@ -29,6 +29,9 @@ def test_variables_last_between_cells(any_box):
         ("def f(:", "SyntaxError", "invalid syntax"),
         ("%no_such_magic", "UsageError", "no_such_magic"),
         ("raise SystemExit(4)", "SystemExit", "4"),
+        ("exit(1); print('carried on')", "SystemExit", "1"),
+        ("import matplotlib.pyplot as plt; plt.title('$ #1 $');", "ValueError", "#1"),
+        ("import sys; sys.stdout = object(); 1 / 0", "ZeroDivisionError", "zero"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt", ""),
         ("raise ValueError('\\ud800')", "ValueError", "?"),
         ("input('name? ')", "StdinNotImplementedError", "input"),
@@ -41,6 +44,21 @@ def test_an_error_is_named_and_the_next_cell_runs(box, code, name, message):
     assert (run.status, run.error.name) == ("error", name)
     assert message in run.error.message
     assert "\x1b" not in run.error.traceback
+    assert stdout_of(box, "print(1)") == "1"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import sys; sys.exit(0); print('carried on')",
+        "exit(); print('carried on')",
+        "import sys\nwith open('log', 'w') as file: sys.stdout = file",
+        "import sys; sys.stdout.close()",
+    ],
+)
+def test_habits_of_scripts_end_the_cell_and_spare_the_kernel(box, code):
+    run = box.run(code, timeout=20)
+    assert (run.status, run.stdout, run.stderr, run.state_lost) == ("ok", "", "", False)
     assert stdout_of(box, "print(1)") == "1"
 
 
@@ -59,6 +77,7 @@ def test_a_traceback_names_the_line_of_its_own_cell(box):
         "import ctypes; _ = ctypes.CDLL(None).printf('héllo'.encode())",
         "import sys; print('héllo', file=sys.__stdout__)",
         "from multiprocessing.context import ForkProcess as P; (p := P(None, print, '', ['héllo'])).start(); p.join()",
+        "import sys; sys.stdout.reconfigure(encoding='utf-8'); _ = sys.stdout.buffer.write('héllo'.encode())",
         "!echo héllo",
         "%%bash\necho héllo",
     ],
@@ -101,7 +120,7 @@ def test_updates_and_clears_leave_what_a_notebook_would_show(box):
     run = box.run(
         "from IPython.display import clear_output\n"
         "print('gone'); display(0); clear_output(wait=True); print('kept')\n"
-        "handle = display(1, display_id=True); display(2); handle.update(3); clear_output(wait=True)"
+        "handle = display(1, display_id=7); display(2); handle.update(3); clear_output(wait=True)"
     )
     assert (run.stdout, [result.text for result in run.results]) == ("kept\n", ["3", "2"])
 

@@ -1,11 +1,12 @@
 """Timeouts, interrupts, crashes and limits."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from firecell import DiskFull, Sandbox, SandboxNotFound
+from firecell import AsyncSandbox, DiskFull, Sandbox, SandboxNotFound
 from support import file_exists, stdout_of, wait_for
 
 STARTED = "open('started', 'w').close()\n"
@@ -105,9 +106,54 @@ def test_a_death_between_cells_is_reported_by_the_next(box):
     assert (run.status, run.state_lost, run.execution_count) == ("ok", True, 1)
 
 
-def test_exit_ends_the_kernel_but_not_the_next_cell(box):
-    assert box.run("exit()").state_lost
-    assert stdout_of(box, "import time; time.sleep(0.3); print(1)") == "1"
+def test_a_loss_that_its_client_never_heard_of_is_told_to_the_next(where):
+    async def scenario():
+        async with AsyncSandbox(**where) as box:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(box.run("import os, time; time.sleep(1); os._exit(1)"), 0.5)
+            await asyncio.sleep(1.5)
+            return [(await box.run("1")).state_lost for _ in range(2)]
+
+    assert asyncio.run(scenario()) == [True, False]
+
+
+def test_a_restart_does_not_wait_for_queued_cells_and_they_learn_of_it(backend):
+    async def scenario():
+        async with AsyncSandbox(backend=backend) as box:
+            await box.run("import time")
+            waits_for_go = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
+            cells = [asyncio.create_task(box.run(waits_for_go, timeout=20)) for _ in range(2)]
+            await asyncio.sleep(0.5)
+            await box.restart()
+            await box.files.write("go", "")
+            return [(run.status, run.state_lost) for run in await asyncio.gather(*cells)]
+
+    assert asyncio.run(scenario()) == [("interrupted", True), ("ok", True)]
+
+
+def test_the_end_of_a_sandbox_answers_its_queued_cells_too(where):
+    async def scenario():
+        async with AsyncSandbox(**where, ttl=1) as box:
+            return await asyncio.gather(*(box.run("while True: pass") for _ in range(4)))
+
+    assert [(run.status, run.error.name) for run in asyncio.run(scenario())] == [("died", "SandboxEnded")] * 4
+
+
+def test_a_kernel_that_the_timeouts_interrupt_kills_is_not_said_to_ignore_it(box):
+    run = box.run("import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)\nwhile True: pass", timeout=0.5)
+    assert (run.status, run.state_lost, "killed by SIGINT" in run.error.message) == ("timeout", True, True)
+
+
+def test_a_flood_of_text_is_cut_and_costs_no_memory(new_box):
+    with new_box(limits={"memory_mb": 200}) as box:
+        run = box.run("for _ in range(4000): print('x' * 100_000)")
+        assert (run.status, run.truncated, run.stdout[:3]) == ("ok", True, "xxx")
+
+
+def test_forks_that_share_their_memory_are_not_killed_for_it(new_box):
+    with new_box(limits={"memory_mb": 512}) as box:
+        code = "import multiprocessing as m, time; m.get_context('fork').Pool(16).map(time.sleep, [1] * 16)"
+        assert box.run(code, timeout=60).status == "ok"
 
 
 def test_running_out_of_memory_is_named(new_box):

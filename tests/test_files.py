@@ -67,7 +67,9 @@ def test_an_upload_that_breaks_off_keeps_the_old_file(any_box):
     )
 
 
-@pytest.mark.parametrize("path", ["../x", "a/../../x", "/etc/passwd", "", ".", "a\0b", "x" * 300])
+@pytest.mark.parametrize(
+    "path", ["../x", "a/../../x", "/etc/passwd", "", ".", "a\0b", "x" * 300, "folder/", "a/" * 1500 + "x"]
+)
 def test_a_bad_path_is_refused(any_box, path):
     with pytest.raises(InvalidRequest, match="path"):
         any_box.files.write(path, "x")
@@ -105,6 +107,18 @@ def test_a_cell_reports_the_files_that_it_changed(box):
     assert changes(box, code) == [("d/new.csv", "created", 3), ("edited", "modified", 3), ("removed", "deleted", 0)]
     assert changes(box, "open('untouched').read(); open('/tmp/scratch', 'w').close()") == []
     assert box.run("open('report.xlsx', 'w').close()").files[0].mime.endswith("spreadsheetml.sheet")
+
+
+def test_files_in_a_locked_folder_are_not_called_deleted(box):
+    box.files.write("folder/file", "abc")
+    assert changes(box, "import os; os.chmod('folder', 0)") == []
+    assert changes(box, "os.chmod('folder', 0o755)") == []
+
+
+def test_changes_with_very_long_paths_are_cut_and_declared(box):
+    box.run("import os; os.makedirs(deep := '/'.join(['\\x01' * 250] * 13))")
+    run = box.run("for n in range(1000): open(f'{deep}/{n}', 'w').close()")
+    assert (run.truncated, run.state_lost, 0 < len(run.files) < 1000) == (True, False, True)
 
 
 def test_a_long_list_of_changes_is_cut_and_declared(box):

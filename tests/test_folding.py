@@ -12,6 +12,7 @@ from firecell import InvalidRequest
 from firecell._core.capped import CappedList, CappedText
 from firecell._core.cell import Cell
 from firecell._core.messages import Message
+from firecell._core.output import Output
 from firecell._core.results import to_result
 from firecell._models.paths import relative_path
 
@@ -59,16 +60,31 @@ def test_any_messages_fold_to_strict_json(messages):
     assert len(json.loads(document, parse_constant=pytest.fail)) == 3
 
 
+def result_of(bundle):
+    return to_result({name: msgspec.Raw(json.dumps(value)) for name, value in bundle.items()})
+
+
+def test_updates_count_against_the_cap_on_results():
+    output, big = Output(lambda event, size: None), {"text/plain": msgspec.Raw(json.dumps("x" * 12_000_000))}
+    for name in "ab":
+        output.display({}, name)
+        output.update(big, name)
+    assert not output.truncated
+    for _ in range(2):
+        output.display(big, None)
+    assert output.truncated
+
+
 def test_malformed_parts_of_a_bundle_are_left_out_and_named():
     deep = json.loads("[" * 200 + "]" * 200)
-    result = to_result({"text/plain": "x", "image/png": "a", "text/html": 3, "application/json": deep})
+    result = result_of({"text/plain": "x", "image/png": "a", "text/html": 3, "a/deep": deep, "a/wide": [[]] * 200_000})
     assert (result.kind, result.mime, result.png) == ("text", {"text/plain": "x"}, None)
-    assert "application/json, image/png, text/html left out" in result.text
+    assert "a/deep, a/wide, image/png, text/html" in result.text
 
 
 def test_a_ragged_table_is_not_a_table():
     table = {"columns": [], "rows": [[1]], "total_rows": 1, "total_columns": 0, "index_columns": 0, "truncated": False}
-    assert to_result({"text/plain": "x", "application/vnd.firecell.table+json": table}).kind == "text"
+    assert result_of({"text/plain": "x", "application/vnd.firecell.table+json": table}).kind == "text"
 
 
 @given(st.lists(st.sampled_from(["a", "..", ".", "/", "/home/user/", "\0", "é"])).map("".join))

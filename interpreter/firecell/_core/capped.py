@@ -63,6 +63,13 @@ class CappedList(Generic[Item]):
     def tail(self) -> list[Item]:
         return [item for item, _ in self._tail]
 
+    def charge(self, size: int) -> bool:
+        """Count the growth of items that are already held, if there is room for it."""
+        if size and self._bytes + size > self._max_bytes:
+            return False
+        self._bytes += size
+        return True
+
     def add(self, item: Item, size: int) -> None:
         self._bytes += size
         if not self._tail and len(self.head) < self._max_items // 2 and self._bytes <= self._max_bytes // 2:

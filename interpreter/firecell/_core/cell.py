@@ -2,15 +2,15 @@
 
 import uuid
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from firecell._core.capped import cap_text
 from firecell._core.door import decode
 from firecell._core.messages import Message
 from firecell._core.output import Output
-from firecell._core.results import without_colour
+from firecell._core.results import Bundle, without_colour
 from firecell._models.executions import CellError, Event, StreamName
 from firecell_guest._wire import WireError
 
@@ -23,17 +23,17 @@ class _Stream(Struct):
 
 
 class _Transient(Struct):
-    display_id: str | None = None
+    display_id: str | int | None = None
 
 
 class _Display(Struct):
-    data: dict[str, Any]
+    data: Bundle
     transient: _Transient = field(default_factory=_Transient)
 
 
 class _Payload(Struct):
     source: str = ""
-    data: dict[str, Any] = {}
+    data: Bundle = {}
 
 
 class _Content(Struct):
@@ -46,7 +46,7 @@ class _Content(Struct):
     ename: str = "Error"
     evalue: str = ""
     traceback: list[str] = []
-    payload: list[_Payload] = []
+    payload: Annotated[list[_Payload], Meta(max_length=16)] = []
 
 
 class Cell:
@@ -57,7 +57,6 @@ class Cell:
         self.started = False
         self.replied = False
         self.idle = False
-        self.asked_to_exit = False
         self.error: CellError | None = None
         self._shown_error: CellError | None = None
 
@@ -78,7 +77,7 @@ class Cell:
             case "display_data" | "execute_result" | "update_display_data":
                 display = decode(message.content, _Display)
                 show = self.output.update if message.type == "update_display_data" else self.output.display
-                show(display.data, display.transient.display_id, len(message.content))
+                show(display.data, display.transient.display_id)
             case "clear_output":
                 self.output.clear(decode(message.content, _Content).wait)
             case "execute_input":
@@ -89,23 +88,24 @@ class Cell:
             case "error":
                 self._shown_error = self._to_error(decode(message.content, _Content))
             case "execute_reply":
-                self._take_reply(decode(message.content, _Content), len(message.content))
+                self._take_reply(decode(message.content, _Content))
 
-    def _take_reply(self, reply: _Content, size: int) -> None:
+    def _take_reply(self, reply: _Content) -> None:
         self.replied = True
         if reply.status != "ok":
             self.error = self._to_error(reply)
         for payload in reply.payload:
-            self.asked_to_exit |= payload.source == "ask_exit"
             # This is how the answer to `len?` comes.
             if payload.source == "page":
-                self.output.display(payload.data, None, size)
+                self.output.display(payload.data, None)
 
     def failure(self) -> CellError | None:
-        """The reply says whether the cell failed. When a repr raises, only the error on iopub says how."""
-        if self.error is None or (self.error.name != "NoneType" and self.error.traceback):
-            return self.error
-        return self._shown_error or self.error
+        """When a repr raises or a figure cannot be drawn, only iopub has the error; the reply may even say ok."""
+        error = self.error
+        if error is None or error.name == "NoneType" or not error.traceback:
+            error = self._shown_error or error
+        is_clean_exit = error and error.name == "SystemExit" and error.message in ("", "0", "None")
+        return None if is_clean_exit else error
 
     def _to_error(self, content: _Content) -> CellError:
         texts = [without_colour(text) for text in (content.ename, content.evalue, "\n".join(content.traceback))]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from firecell._backends.base import Machine, Shape
 from firecell._core.cell import Cell
 from firecell._core.messages import Message, shell_request
-from firecell._core.relay import Relay
+from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
 
@@ -31,6 +31,7 @@ class Kernel:
     def __init__(self, machine: Machine, shape: Shape) -> None:
         self.id = str(uuid.uuid4())
         self.relay = Relay(machine, self)
+        self.deaths = 0
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self._machine = machine
@@ -38,9 +39,8 @@ class Kernel:
         self._environment: dict[str, str] = {}
         self._cell: Cell | None = None
         self._interrupted = False
-        self._restart_asked = False
+        self._kills_asked = 0
         self._death: CellError | None = None
-        self._state_lost = False
         self._memory_kills = 0
         self._changed = asyncio.Event()
 
@@ -56,23 +56,20 @@ class Kernel:
 
     async def revive(self) -> None:
         """Start a new kernel if the last one has ended."""
+        if self.failure:
+            raise SandboxFailed(f"the sandbox ended: {self.failure}")
         if self._death:
             self._death = None
             await self.relay.call("start_kernel", type(None))
             self.set_environment(self._environment)
 
     async def kill(self) -> None:
-        """End the kernel at the client's wish, and with it any cell that is running."""
-        self._restart_asked = True
+        """End the kernel, and with it any cell that is running."""
+        self._kills_asked += 1
         try:
             await self.relay.call("kill_kernel", type(None))
         finally:
-            self._restart_asked = False
-
-    def take_state_lost(self) -> bool:
-        """Whether variables were lost since this was last asked."""
-        lost, self._state_lost = self._state_lost, False
-        return lost
+            self._kills_asked -= 1
 
     def interrupt(self) -> None:
         if self._cell:
@@ -91,10 +88,7 @@ class Kernel:
             if not await self._until(lambda: cell.idle, timeout_s):
                 return await self._stop_overdue(cell, timeout_s)
             await self._wait_for_reply(cell)
-            outcome = self._outcome(cell)
-            if cell.asked_to_exit:
-                await self.kill()
-            return outcome
+            return self._outcome(cell)
         except SandboxFailed:
             return self._outcome(cell)
         finally:
@@ -118,7 +112,7 @@ class Kernel:
             self._cell.output.note_loss()
 
     def on_kernel_ended(self, exit_code: int) -> None:
-        if self._restart_asked:
+        if self._kills_asked:
             name, cause = "KernelRestarted", "The kernel was restarted."
         elif exit_code == -signal.SIGKILL and self._ran_out_of_memory():
             name, cause = "OutOfMemory", f"The kernel ran out of memory: the limit is {self._shape.memory_mb} MiB."
@@ -129,7 +123,7 @@ class Kernel:
         self._note_death(name, f"{cause} {_STATE_LOST}")
 
     def on_relay_failed(self, reason: str) -> None:
-        if reason == "its agent is gone" and self._ran_out_of_memory():
+        if reason == AGENT_GONE and self._ran_out_of_memory():
             reason = f"it ran out of memory, whose limit is {self._shape.memory_mb} MiB"
         self.failure = reason
         self._note_death("SandboxEnded", f"The sandbox ended: {reason}.")
@@ -137,7 +131,7 @@ class Kernel:
 
     def _note_death(self, name: str, message: str) -> None:
         self._death = CellError(name=name, message=message)
-        self._state_lost = True
+        self.deaths += 1
         self._changed.set()
 
     def _ran_out_of_memory(self) -> bool:
@@ -146,9 +140,9 @@ class Kernel:
     async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
         self.interrupt()
         overdue = f"The cell ran past its limit of {timeout_s:g} s"
-        if await self._until(lambda: cell.idle, INTERRUPT_GRACE_S) and not self._death:
+        if await self._until(lambda: cell.idle, INTERRUPT_GRACE_S):
             await self._wait_for_reply(cell)
-            message = f"{overdue} and was interrupted. Variables are kept."
+            message = f"{overdue} and was interrupted. {self._death.message if self._death else 'Variables are kept.'}"
         else:
             await self.kill()
             message = f"{overdue} and did not stop when interrupted, so the kernel was ended. {_STATE_LOST}"

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from firecell._core.capped import CappedList, CappedText, cut_notice
-from firecell._core.results import to_result
+from firecell._core.results import Bundle, text_result, to_result, weight
 from firecell._models.executions import ClearEvent, Event, Result, ResultEvent, StreamName, TextEvent
 
 MAX_STREAM_CHARS = 1_000_000
@@ -16,7 +15,7 @@ MAX_RESULT_BYTES = 32 * 2**20
 @dataclass
 class _Display:
     result: Result
-    display_id: str | None
+    display_id: str | int | None
     size: int
 
 
@@ -36,7 +35,7 @@ class Output:
 
     def results(self) -> list[Result]:
         displays = self._displays
-        middle = [to_result({"text/plain": cut_notice(displays.cut, "results")})] if displays.cut else []
+        middle = [text_result(cut_notice(displays.cut, "results"))] if displays.cut else []
         return [*(one.result for one in displays.head), *middle, *(one.result for one in displays.tail)]
 
     def write(self, stream: StreamName, text: str) -> None:
@@ -44,21 +43,22 @@ class Output:
         self._texts[stream].add(text)
         self._emit(TextEvent(stream=stream, text=text), len(text))
 
-    def display(self, bundle: dict[str, Any], display_id: str | None, size: int) -> None:
+    def display(self, bundle: Bundle, display_id: str | int | None) -> None:
         self._clear_if_due()
-        result = to_result(bundle)
+        result, size = to_result(bundle), weight(bundle)
         self._displays.add(_Display(result, display_id, size), size)
         self._emit(ResultEvent(result=result), size)
 
-    def update(self, bundle: dict[str, Any], display_id: str | None, size: int) -> None:
+    def update(self, bundle: Bundle, display_id: str | int | None) -> None:
         shown = [*self._displays.head, *self._displays.tail]
         targets = [one for one in shown if display_id is not None and one.display_id == display_id]
-        if sum(size if display_id == one.display_id else one.size for one in shown) > MAX_RESULT_BYTES:
+        size = weight(bundle)
+        if not self._displays.charge(sum(max(0, size - one.size) for one in targets)):
             self.note_loss()
         elif targets:
             result = to_result(bundle)
             for one in targets:
-                one.result, one.size = result, size
+                one.result, one.size = result, max(size, one.size)
 
     def clear(self, wait: bool) -> None:
         self._clear_is_due = True

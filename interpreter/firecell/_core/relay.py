@@ -17,6 +17,7 @@ from firecell_guest._wire import Frame, Kind, Link, WireError
 
 Model = TypeVar("Model")
 
+AGENT_GONE = "its agent is gone"
 # A stream that breaks this often with no frame in between will not mend.
 _MAX_FRUITLESS_STREAMS = 5
 
@@ -106,8 +107,10 @@ class Relay:
             self.fail(f"its agent broke the protocol: {error}")
         except TimeoutError:
             self.fail(f"its agent did not answer within {ANSWER_S:g} s")
-        except OSError:
-            self.fail("its agent is gone")
+        except (ConnectionRefusedError, FileNotFoundError):
+            self.fail(AGENT_GONE)
+        except Exception as error:
+            self.fail(f"the host lost its relay: {error!r}")
 
     async def _carry_one_stream(self, epoch: str) -> None:
         stream, reply = await open_stream(self._machine, "relay", epoch=epoch, received=self._link.received)

@@ -1,21 +1,29 @@
 """Turn a MIME bundle from a kernel into a Result."""
 
 import binascii
+import contextlib
+import itertools
 import re
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
+from msgspec import Raw
 
+from firecell._core.door import decode
 from firecell._models.charts import Chart
 from firecell._models.executions import Result
 from firecell._models.tables import Table
+from firecell_guest._wire import WireError
 
-Model = TypeVar("Model")
+Bundle = dict[str, Raw]
 
 MAX_JSON_DEPTH = 100
+MAX_JSON_ITEMS = 500_000
+_MAX_TYPES = 64
+_BYTES_PER_ITEM = 16
 
 _TABLE_MIME = "application/vnd.firecell.table+json"
 _CHART_MIME = "application/vnd.firecell.chart+json"
+_MODELS: dict[str, type[Any]] = {_TABLE_MIME: Table, _CHART_MIME: Chart}
 _BASE64_MIMES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _KINDS = {
     **dict.fromkeys((*_BASE64_MIMES, "image/svg+xml"), "image"),
@@ -30,23 +38,43 @@ def without_colour(text: str) -> str:
     return _COLOUR_CODES.sub("", text)
 
 
-def to_result(bundle: dict[str, Any]) -> Result:
-    mime = {name: value for name, value in bundle.items() if _is_sound(name, value)}
-    table = _take(mime, _TABLE_MIME, Table)
-    chart = _take(mime, _CHART_MIME, Chart)
+def weight(bundle: Bundle) -> int:
+    """Roughly the bytes that the bundle takes once decoded."""
+    return sum(len(name) + len(value) + _BYTES_PER_ITEM * (1 + _items(value)) for name, value in bundle.items())
+
+
+def text_result(text: str) -> Result:
+    return Result(kind="text", text=text, mime={"text/plain": text})
+
+
+def to_result(bundle: Bundle) -> Result:
+    mime: dict[str, Any] = {}
+    room = MAX_JSON_ITEMS
+    for name, raw in itertools.islice(bundle.items(), _MAX_TYPES):
+        # Counted before decoding: a few megabytes of brackets would hold up every other sandbox for seconds.
+        if (items := _items(raw)) <= room:
+            room -= items
+            with contextlib.suppress(WireError):
+                value: Any = decode(raw, _MODELS.get(name, object))
+                if name in _MODELS or _is_sound(name, value):
+                    mime[name] = value
+    left_out = ", ".join(sorted(bundle.keys() - mime.keys()))[:200]
+    table, chart = mime.pop(_TABLE_MIME, None), mime.pop(_CHART_MIME, None)
     plain_kind = next((kind for name, kind in _KINDS.items() if name in mime), "text")
-    kind = "table" if table else "chart" if chart else plain_kind
     text = without_colour(mime.get("text/plain", ""))
-    if unsound := bundle.keys() - mime.keys() - {_TABLE_MIME, _CHART_MIME}:
-        text += f"\n[firecell: malformed {', '.join(sorted(unsound))[:200]} left out]"
-    return Result(kind=kind, text=text, mime=mime, table=table, chart=chart)
+    if left_out:
+        text += f"\n[firecell: left out as malformed or too complex: {left_out}]"
+    return Result(
+        kind="table" if table else "chart" if chart else plain_kind, text=text, mime=mime, table=table, chart=chart
+    )
 
 
-def _take(mime: dict[str, Any], name: str, model: type[Model]) -> Model | None:
-    try:
-        return msgspec.convert(mime.pop(name), model)
-    except (KeyError, msgspec.ValidationError):
-        return None
+def _items(raw: Raw) -> int:
+    """An upper bound on the work of decoding a value, in which a list or an object counts as four items."""
+    if bytes(memoryview(raw)[:1]) not in (b"[", b"{"):
+        return 0
+    text = bytes(raw)
+    return text.count(b",") + 4 * (text.count(b"[") + text.count(b"{"))
 
 
 def _is_sound(name: str, value: object) -> bool:

@@ -14,12 +14,13 @@ from firecell._core.feed import Feed
 from firecell._core.files import Changes, Files, list_changes
 from firecell._core.kernel import Kernel
 from firecell._errors import CapacityExceeded, SandboxFailed
-from firecell._models.executions import DEFAULT_TIMEOUT_S, Event, Execution, ExecutionRequest, Usage
+from firecell._models.executions import DEFAULT_TIMEOUT_S, EndEvent, Event, Execution, ExecutionRequest, Usage
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
 
 MAX_WAITING_CELLS = 256
 
 Value = TypeVar("Value")
+_Emit = Callable[[Event, int], None]
 
 
 class LiveSandbox:
@@ -32,6 +33,7 @@ class LiveSandbox:
         self._shape = shape
         self._kernel = Kernel(machine, shape)
         self._kernel.on_failure = self._end
+        self._deaths_told = 0
         self._turn = asyncio.Lock()
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
@@ -59,7 +61,7 @@ class LiveSandbox:
     def assign(self, request: SandboxRequest) -> None:
         self._created_at = datetime.datetime.now(datetime.UTC)
         self._metadata = request.metadata or {}
-        self._kernel.take_state_lost()
+        self._note_told(self._kernel.deaths)
         self._kernel.set_environment(request.env or {})
 
     def info(self) -> SandboxInfo:
@@ -82,11 +84,22 @@ class LiveSandbox:
         self._expiry = asyncio.get_running_loop().call_later(ttl_s, self._kernel.relay.fail, "its ttl expired")
 
     async def run(self, request: ExecutionRequest) -> Execution:
-        return await asyncio.shield(self._submit(request, lambda event, size: None))
+        deaths, execution = await asyncio.shield(self._submit(request, lambda event, size: None))
+        self._note_told(deaths)
+        return execution
 
     def stream(self, request: ExecutionRequest) -> AsyncIterator[Event]:
         feed = Feed()
-        return feed.events(self._submit(request, feed.emit))
+        job = self._submit(request, feed.emit)
+
+        async def events() -> AsyncIterator[Event]:
+            async for event in feed.events(until=job):
+                yield event
+            deaths, execution = job.result()
+            self._note_told(deaths)
+            yield EndEvent(execution=execution)
+
+        return events()
 
     def interrupt(self) -> None:
         self._kernel.interrupt()
@@ -99,20 +112,24 @@ class LiveSandbox:
         if self._ending:
             await asyncio.shield(self._ending)
 
-    def _submit(self, request: ExecutionRequest, emit: Callable[[Event, int], None]) -> asyncio.Task[Execution]:
-        return self._start_job(self._execute(request, emit))
+    def _note_told(self, deaths: int) -> None:
+        """Only an answer that a client is still waiting for counts as telling it that variables were lost."""
+        self._deaths_told = max(self._deaths_told, deaths)
+
+    def _submit(self, request: ExecutionRequest, emit: _Emit) -> asyncio.Task[tuple[int, Execution]]:
+        if len(self._jobs) > MAX_WAITING_CELLS:
+            raise CapacityExceeded(f"{MAX_WAITING_CELLS} cells are already waiting in this sandbox")
+        return self._start_job(self._execute(request, emit, self._deaths_told))
 
     def _start_job(self, work: Coroutine[Any, Any, Value]) -> asyncio.Task[Value]:
         """A job goes on, within its limits, when its client goes away."""
-        if len(self._jobs) > MAX_WAITING_CELLS:
-            work.close()
-            raise CapacityExceeded(f"{MAX_WAITING_CELLS} cells are already waiting in this sandbox")
         job = asyncio.create_task(work)
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
         return job
 
-    async def _execute(self, request: ExecutionRequest, emit: Callable[[Event, int], None]) -> Execution:
+    async def _execute(self, request: ExecutionRequest, emit: _Emit, deaths_told: int) -> tuple[int, Execution]:
+        """Also returns how many kernels had died by the cell's end."""
         async with self._turn:
             cell = Cell(emit)
             started = time.perf_counter()
@@ -120,19 +137,19 @@ class LiveSandbox:
             status, error = await self._kernel.execute(cell, request.code, request.timeout or DEFAULT_TIMEOUT_S)
             wall_ms = (time.perf_counter() - started) * 1000
             used = self._machine.meter.end()
-            state_lost = self._kernel.take_state_lost() or self.end_reason is not None
             try:
                 changes = await list_changes(self._kernel.relay)
             except SandboxFailed:
-                changes = Changes([], truncated=False)
-        return Execution(
+                changes = Changes([], truncated=status != "died")
+        deaths = self._kernel.deaths
+        return deaths, Execution(
             id=cell.id,
             execution_count=cell.execution_count,
             status=status,
             stdout=cell.output.text("stdout"),
             stderr=cell.output.text("stderr"),
             truncated=cell.output.truncated or changes.truncated,
-            state_lost=state_lost,
+            state_lost=deaths > deaths_told,
             error=error,
             results=cell.output.results(),
             files=changes.files,
@@ -143,9 +160,11 @@ class LiveSandbox:
 
     async def _restart(self) -> None:
         await self._kernel.kill()
-        async with self._turn:
-            await self._kernel.revive()
-            self._kernel.take_state_lost()
+        self._note_told(self._kernel.deaths)
+        # Otherwise a waiting cell starts the new kernel, and the restart need not wait for it.
+        if not self._turn.locked():
+            async with self._turn:
+                await self._kernel.revive()
 
     def _end(self) -> None:
         if self._expiry:
