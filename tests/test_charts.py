@@ -30,7 +30,7 @@ def axes_of(plotter, code):
     [
         ("plt.plot([1, 2], [3.5, 4], label='North')", "linear", [("line", "North", [1, 2], [3.5, 4])]),
         ("plt.plot([1, 2], [3, 4], 'o')", "linear", [("scatter", None, [1, 2], [3, 4])]),
-        ("plt.scatter([1, 2], [3, 4], c=[5, 6]); plt.colorbar()", "linear", [("scatter", None, [1, 2], [3, 4])]),
+        ("plt.scatter([1, 2], [3, 4])", "linear", [("scatter", None, [1, 2], [3, 4])]),
         ("plt.plot([1, np.nan, 3, np.inf])", "linear", [("line", None, [0, 1, 2, 3], GAPS)]),
         ("plt.plot(['x', 'y'], [1, 2])", "category", [("line", None, ["x", "y"], [1, 2])]),
         ("plt.bar(list('abc'), [2, 2, 2])", "category", [("bar", None, ["a", "b", "c"], [2, 2, 2])]),
@@ -57,6 +57,42 @@ def axes_of(plotter, code):
             "datetime",
             [("line", None, ["2024-01-01T00:00:00+09:00"], [1])],
         ),
+        (
+            "pd.Series([1, np.nan], pd.date_range(days[0], periods=2, freq='W')).plot.bar()",
+            "datetime",
+            [("bar", None, ["2024-01-07T00:00:00", "2024-01-14T00:00:00"], [1, None])],
+        ),
+        ("pd.Series([5, 6], [2020, 2021]).plot.bar()", "category", [("bar", None, ["2020", "2021"], [5, 6])]),
+        ("frame.plot.bar().set_xticks([0], ['a'])", "category", BY_COLUMN),
+        ("frame.plot(stacked=True)", "category", [("line", *rest) for _, *rest in BY_COLUMN]),
+        (
+            "for n in range(2): plt.bar(np.arange(2) + n * 0.6, [n, 5], 0.2)\nplt.xticks([0.1, 1.1], ['x', 'y'])",
+            "category",
+            [("bar", None, ["x", "y"], [0, 5]), ("bar", None, ["x", "y"], [1, 5])],
+        ),
+        ("plt.bar([1, 2], [5, 6], width=1, align='edge')", "linear", [("bar", None, [1, 2], [5, 6])]),
+        ("plt.bar([1, 2], [5, 6])[1].set_height(7)", "linear", [("bar", None, [1, 2], [5, 7])]),
+        ("plt.bar([1, 2], [5, 6])[0].set_visible(False)", "linear", [("bar", None, [2], [6])]),
+        (
+            "plt.bar(pd.to_datetime(['2024-01-01 09:30']), [1])",
+            "datetime",
+            [("bar", None, ["2024-01-01T09:30:00"], [1])],
+        ),
+        (
+            "plt.barh(['a'], [datetime.timedelta(5)], left=[datetime.datetime(2024, 1, 1)])",
+            "datetime",
+            [("bar", None, ["a"], ["P5DT0H0M0S"])],
+        ),
+        ("plt.plot(pd.to_timedelta(['1h']), [1])", "linear", [("line", None, ["P0DT1H0M0S"], [1])]),
+        ("plt.semilogx([1, 10], [1, 2]); plt.xticks([1, 10], ['1', 'ten'])", "log", [("line", None, [1, 10], [1, 2])]),
+        ("plt.plot([1, 2]); plt.xticks([0, 1], ['0', '1'])", "linear", [("line", None, [0, 1], [1, 2])]),
+        ("plt.scatter([1], [0]); plt.yticks([0], ['low'])", "linear", [("scatter", None, [1], ["low"])]),
+        (
+            "plt.scatter([1, 2], np.ma.masked_equal([3, -999], -999))",
+            "linear",
+            [("scatter", None, [1, None], [3, None])],
+        ),
+        ("plt.switch_backend('Agg'); plt.plot([1]); plt.show()", "linear", [("line", None, [0], [1])]),
         ("plt.plot([1, 2]); plt.legend(['named late'])", "linear", [("line", "named late", [0, 1], [1, 2])]),
     ],
 )
@@ -85,6 +121,20 @@ def test_a_chart_comes_with_its_picture_titles_and_subplots(plotter):
     assert (right.series[0].orientation, right.y.scale) == ("horizontal", "category")
 
 
+@pytest.mark.parametrize(
+    "options", ["secondary_y='p'", "subplots=True", "yerr=frame, capsize=2", "kind='bar', secondary_y='p'"]
+)
+def test_each_column_keeps_its_own_values_wherever_pandas_draws_it(plotter, options):
+    chart = only_result(plotter, f"frame.plot({options});").chart
+    found = {series.label[0]: (series.x, series.y) for axes in chart.axes for series in axes.series}
+    assert found == {"p": (["a", "b"], [1, 2]), "q": (["a", "b"], [3, 4])}
+
+
+def test_many_long_series_still_come_as_data(plotter):
+    series = axes_of(plotter, "plt.plot(np.arange(600_000).reshape(-1, 60))").series
+    assert [(one.total_points, one.y[-1]) for one in series] == [(10_000, 599_940 + n) for n in range(60)]
+
+
 def test_a_scatter_keeps_the_place_of_its_gaps(plotter):
     (series,) = axes_of(plotter, "plt.scatter([0, 1, 2, 3], [1, np.nan, 3, np.inf])").series
     assert (series.x, series.y) == ([0, 1, 2, 3], GAPS)
@@ -95,8 +145,10 @@ def test_a_scatter_keeps_the_place_of_its_gaps(plotter):
     [
         ("plt.bar(['a', 'b'], [4, 9], yerr=[1, 2], capsize=4)", ["bar"], ["errorbar"]),
         ("plt.errorbar([1, 2], [4, 9], yerr=1, capsize=4)", ["line"], ["errorbar"]),
-        ("plt.plot([1, 2]); plt.axhline(1.5)", ["line"], ["Line2D"]),
-        ("plt.imshow([[1, 2]])", [], ["AxesImage"]),
+        ("plt.plot([1, 2]); plt.axhline(1.5)", ["line"], ["guide line"]),
+        ("plt.imshow([[1, 2]])", [], ["heatmap"]),
+        ("plt.scatter([1, 2], [3, 4], c=[5, 6]); plt.colorbar()", ["scatter"], ["colour values"]),
+        ("plt.stackplot([1, 2], [3, 4]); plt.text(1, 1, 'note')", [], ["area", "text"]),
         ("plt.polar([0, 1], [1, 2])", [], ["polar axes"]),
         ("plt.boxplot([1, 2, 3, 50])", [], ["box"]),
         ("frame.plot.box()", [], ["box"]),

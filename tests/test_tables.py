@@ -39,6 +39,8 @@ def names(table):
         ("pd.to_timedelta(['1 days 2s', None])", "duration", ["P1DT0H0M2S", None]),
         ("[decimal.Decimal('1.10'), None]", "decimal", ["1.10", None]),
         ("pd.Categorical(['b', None])", "category", ["b", None]),
+        ("pd.to_timedelta(['-1.5s'])", "duration", ["-P0DT0H0M1.5S"]),
+        ("[datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 2)]", "object", ["2024-01-01", "2024-01-02T00:00:00"]),
         ("[1, 'a', [2]]", "object", [1, "a", "[2]"]),
     ],
 )
@@ -72,6 +74,7 @@ def test_to_pandas_restores_the_types(table_of):
         ("pd.DataFrame({'a': [5], 'b': [6]}).set_index('a')", ["a", "b"], [[5, 6]], 1),
         ("pd.Series([7], index=['x'])", ["index", "value"], [["x", 7]], 1),
         ("pd.DataFrame([[1, 2]], columns=['a', 'a'])", ["a", "a"], [[1, 2]], 0),
+        ("pd.DataFrame({'g': ['x']}).groupby('g').g.count()", ["g_index", "g"], [["x", 1]], 1),
         ("pd.DataFrame(columns=['a'])", ["a"], [], 0),
         ("pd.DataFrame()", [], [], 0),
     ],
@@ -80,6 +83,21 @@ def test_an_index_that_says_something_leads(table_of, code, columns, rows, index
     table = table_of(code)
     assert (names(table), table.rows, table.index_columns, table.truncated) == (columns, rows, index_columns, False)
     assert list(table.to_pandas().columns) == columns
+
+
+@pytest.mark.parametrize(
+    ("zone", "name"),
+    [
+        ("'Asia/Tokyo'", "Asia/Tokyo"),
+        ("'UTC'", "UTC"),
+        ("tz.tzoffset('x', 7200)", "+02:00"),
+        ("tz.tzlocal()", "UTC"),
+    ],
+)
+def test_a_timezone_means_the_same_on_any_machine(table_of, zone, name):
+    table = table_of(f"from dateutil import tz; pd.Series([pd.Timestamp(0, tz='UTC').tz_convert({zone})])")
+    assert table.columns[0].timezone == name
+    assert table.to_pandas()["value"][0] == pd.Timestamp(0, tz="UTC")
 
 
 def test_hierarchies_keep_both_levels(table_of):

@@ -1,5 +1,6 @@
 """Pay, once in the template, for the imports and caches that a first table, chart and traceback need."""
 
+import functools
 import gc
 import importlib
 import sys
@@ -23,6 +24,7 @@ def warm_up() -> None:
         importlib.import_module(name)
     renew_randomness()
     watch_plotting()
+    _keep_figures_inline()
     shell.transform_cell("import pandas as pd\npd.DataFrame()")
     frame = pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})
     for shown in (frame, frame.describe(), frame.plot(x="name", title="warm").figure):
@@ -36,3 +38,14 @@ def warm_up() -> None:
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
     gc.freeze()
+
+
+def _keep_figures_inline() -> None:
+    """Scripts choose Agg because they have no screen. The inline backend is Agg too, and also reports the charts."""
+    switch = plt.switch_backend
+
+    @functools.wraps(switch)
+    def switch_backend(newbackend: str) -> None:
+        switch("inline" if str(newbackend).lower() == "agg" else newbackend)
+
+    plt.switch_backend = switch_backend

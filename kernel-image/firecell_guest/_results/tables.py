@@ -1,5 +1,6 @@
 """A bounded, typed preview of a pandas DataFrame or Series."""
 
+import datetime
 from typing import Any
 
 import pandas as pd
@@ -35,7 +36,7 @@ def read_table(table: "pd.DataFrame | pd.Series[Any]") -> dict[str, Any]:
     else:
         preview = table.iloc[:MAX_ROWS, :MAX_COLUMNS]
         total_columns = table.shape[1]
-    index = [] if _only_counts_rows(table.index) else _index_columns(preview.index)
+    index = [] if _only_counts_rows(table.index) else _index_columns(preview.index, set(map(str, preview.columns)))
     columns = index + [(label, preview.iloc[:, position]) for position, label in enumerate(preview.columns)]
     cells = [[to_json(value) for value in values.array] for _, values in columns]
     clipped = [[_clip(value) for value in column] for column in cells]
@@ -55,11 +56,15 @@ def _only_counts_rows(index: "pd.Index[Any]") -> bool:
     return len(index) == 0 or (index.dtype.kind in "iu" and index[0] == 0 and index.equals(pd.RangeIndex(len(index))))
 
 
-def _index_columns(index: "pd.Index[Any]") -> "list[tuple[object, pd.Series[Any]]]":
+def _index_columns(index: "pd.Index[Any]", taken: set[str]) -> "list[tuple[object, pd.Series[Any]]]":
     columns: list[tuple[object, pd.Series[Any]]] = []
     for level, name in enumerate(index.names):
         fallback = "index" if index.nlevels == 1 else f"level_{level}"
-        columns.append((fallback if name is None else name, index.get_level_values(level).to_series()))
+        label = fallback if name is None else name
+        while str(label) in taken:
+            label = f"{label}_index"
+        taken.add(str(label))
+        columns.append((label, index.get_level_values(level).to_series()))
     return columns
 
 
@@ -67,15 +72,23 @@ def _describe(label: object, values: "pd.Series[Any]") -> dict[str, Any]:
     levels = [str(level)[:MAX_CELL_CHARS] for level in (label if isinstance(label, tuple) else [label])]
     # NaT and NaN mark gaps in a column of objects; they say nothing of its type.
     present = values.dropna() if values.dtype == object else values
-    column: dict[str, Any] = {
-        "name": ".".join(filter(None, levels)),
-        "type": _TYPES.get(infer_dtype(present), "object"),
-    }
+    kind = _TYPES.get(infer_dtype(present), "object")
+    if kind == "date" and any(isinstance(value, datetime.datetime) for value in present):
+        kind = "object"
+    column: dict[str, Any] = {"name": ".".join(filter(None, levels)), "type": kind}
     if len(levels) > 1:
         column["levels"] = levels
-    if isinstance(values.dtype, pd.DatetimeTZDtype):
-        column["timezone"] = str(values.dtype.tz)
+    if isinstance(values.dtype, pd.DatetimeTZDtype) and (zone := _zone_name(values.dtype.tz)):
+        column["timezone"] = zone
     return column
+
+
+def _zone_name(zone: datetime.tzinfo) -> str | None:
+    """An IANA name or a fixed offset, which mean the same on any machine."""
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
+        return str(name)
+    offset = zone.utcoffset(None)
+    return None if offset is None else str(datetime.timezone(offset)).removeprefix("UTC") or "UTC"
 
 
 def _clip(value: Value) -> Value:

@@ -28,6 +28,9 @@ def to_json(value: object) -> Value:
         return number_to_json(float(str(value)))
     if isinstance(value, decimal.Decimal) and value.is_nan():
         return None
+    if isinstance(value, pd.Timedelta) and value < pd.Timedelta(0):
+        # pandas would put the sign on the days alone, which ISO 8601 does not allow.
+        return f"-{(-value).isoformat()}"
     if isinstance(value, datetime.date | datetime.time | pd.Timedelta):
         return value.isoformat()
     return str(value)
