@@ -1,11 +1,12 @@
 import json
 import re
+import subprocess
 
 import pytest
 
 from firecell import InvalidRequest
 from firecell._cli.sources import plan_uploads, read_cells
-from support import REPOSITORY, TOKEN, firecell
+from support import FIRECELL, REPOSITORY, TOKEN, firecell
 
 
 def notebook(*sources, **top):
@@ -60,6 +61,30 @@ def test_a_failing_cell_stops_the_run_but_its_files_are_saved(run, tmp_path):
     assert (tmp_path / "firecell-out/files/early").exists()
 
 
+def test_a_stopped_run_saves_its_files_and_destroys_its_sandbox(gateway, tmp_path):
+    (tmp_path / "n.ipynb").write_text(
+        notebook("open('early', 'w').close()", "print('go', flush=True)\nwhile True: pass")
+    )
+    before = gateway.http.get("/v1/sandboxes").json()
+    environment = {"FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": TOKEN}
+    with subprocess.Popen(
+        [*FIRECELL, "run", "n.ipynb"], cwd=tmp_path, env=environment, stdout=subprocess.PIPE
+    ) as command:
+        assert b"go\n" in iter(command.stdout.readline, b"")
+        command.terminate()
+        assert command.wait() == 130
+    assert (tmp_path / "firecell-out/files/early").exists()
+    assert gateway.http.get("/v1/sandboxes").json() == before
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [("import sys; sys.exit(0)", 0), ("exit(1)", 1), ("for n in range(1001): open(str(n), 'w').close()", 3)],
+)
+def test_the_exit_code_tells_the_truth(run, code, status):
+    assert run("-c", code).returncode == status
+
+
 def test_a_sandbox_cannot_drive_the_terminal(run):
     code = r"""
 import pandas as pd
@@ -82,6 +107,7 @@ def test_a_wide_table_says_what_is_left_out(run):
         (["absent.ipynb"], "No such file"),
         (["-c", "1", "--upload", "absent.csv"], "absent.csv"),
         (["-c", "1", "--timeout", "-1"], "timeout"),
+        (["-c", "1", "--backend", "none"], "no backend named"),
         ([], "required"),
     ],
 )
@@ -124,9 +150,10 @@ def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
         ("n.ipynb", b"[" * 100_000, "not a valid notebook"),
         ("n.ipynb", notebook("1").encode("utf-16"), "UTF-8"),
         ("n.ipynb", notebook("1", metadata={"kernelspec": {"language": "R"}}).encode(), "language is R"),
+        ("n.ipynb", notebook("1").replace('"code"', '"cod"').encode(), "unknown type"),
         ("data.csv", b"a,b", "--upload"),
     ],
-    ids=["empty", "list", "deep", "utf-16", "language", "data"],
+    ids=["empty", "list", "deep", "utf-16", "language", "cell-type", "data"],
 )
 def test_a_file_that_cannot_run_says_why(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)

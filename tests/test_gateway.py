@@ -111,6 +111,7 @@ def test_wrong_routes_methods_and_paths_are_problems_too(gateway, path):
     assert_problem(gateway.http.post("/v1/sandboxes/unknown/executions", json={"code": "1"}), 404, "unknown")
     assert_problem(gateway.http.get(f"{path}/files/%2E%2E%2Fx"), 400, "..")
     assert_problem(gateway.http.get(f"{path}/files/%FF"), 400, "path")
+    assert_problem(gateway.http.put(f"{path}/files/x", files={"file": b"x"}), 400, "multipart")
     assert gateway.http.head(f"{path}/files/x").status_code == 405
 
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import msgspec
 import psutil
 import pytest
 
@@ -84,10 +85,25 @@ def test_bad_arguments_are_named(where, options, field):
         Sandbox(**where, **options)
 
 
-def test_a_backend_asked_for_by_name_is_never_swapped():
-    for name in ("firecracker", "none"):
-        with pytest.raises(firecell.BackendUnavailable, match=name):
-            Sandbox(backend=name)
+def test_a_backend_asked_for_by_name_is_never_swapped(where):
+    with pytest.raises(firecell.BackendUnavailable, match="firecracker"):
+        Sandbox(**{**where, "backend": "firecracker"})
+
+
+def test_a_token_without_a_url_does_not_run_the_code_here():
+    with pytest.raises(firecell.InvalidRequest, match="url"):
+        Sandbox(token=TOKEN)
+
+
+def test_code_must_be_text(box):
+    with pytest.raises(firecell.InvalidRequest, match="bytes"):
+        box.run(b"print(1)")
+
+
+def test_replies_of_a_later_gateway_can_be_read():
+    series = msgspec.json.decode(b'{"type": "pie", "label": null, "fractions": [1]}', type=firecell.Series)
+    limits = msgspec.json.decode(b'{"memory_mb": 128, "open_files": 5}', type=Limits)
+    assert (series.type, limits.memory_mb) == ("pie", 128)
 
 
 def test_connect_attaches_without_taking_ownership(gateway, monkeypatch):

@@ -3,6 +3,7 @@
 import msgspec
 
 from firecell._core.sandbox import LiveSandbox
+from firecell._errors import InvalidRequest
 from firecell._models.executions import Event, Execution, ExecutionRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell_gateway._handler import Call, Route
@@ -56,6 +57,8 @@ async def restart_kernel(call: Call) -> None:
 
 
 async def write_file(call: Call) -> None:
+    if call.response.request.headers.get("Content-Type", "").startswith("multipart/form-data"):
+        raise InvalidRequest("send the file's own bytes as the body, not a multipart form")
     await _sandbox(call).files.write(call.path["path"], call.body, call.size)
 
 

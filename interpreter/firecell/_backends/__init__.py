@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from firecell._backends.base import Backend
-from firecell._errors import BackendUnavailable
+from firecell._errors import BackendUnavailable, InvalidRequest
 
 # Strongest first.
 BACKEND_NAMES = ("process",)
@@ -19,7 +19,7 @@ async def open_backend(name: str, data_dir: Path | None) -> Backend:
     if name in PLANNED_BACKENDS:
         raise BackendUnavailable(f"this version of firecell does not include the {name} backend")
     if name not in ("auto", *BACKEND_NAMES):
-        raise BackendUnavailable(f"there is no backend named {name!r}; choose from auto, {', '.join(BACKEND_NAMES)}")
+        raise InvalidRequest(f"there is no backend named {name!r}; choose from auto, {', '.join(BACKEND_NAMES)}")
     if sys.platform != "linux":
         raise BackendUnavailable("sandboxes need Linux; from here, use a gateway: Sandbox(url=..., token=...)")
     from firecell._backends.process.backend import ProcessBackend

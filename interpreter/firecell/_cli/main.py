@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -21,8 +22,17 @@ With FIRECELL_URL and FIRECELL_TOKEN set, the sandbox runs on that gateway.
 Exit codes: 0 every cell ran, 1 a cell failed, 2 bad input, 3 firecell could not do its part."""
 
 
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"firecell {version('firecell')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="firecell", description="Run untrusted notebook cells in sandboxes.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True)
 
     run = commands.add_parser(
@@ -76,6 +86,8 @@ def _port(text: str) -> int:
 
 def main() -> int:
     arguments = _parser().parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         status: int = importlib.import_module(f"firecell._cli.{arguments.command}").main(arguments)
     except (FirecellError, OSError) as error:

@@ -35,9 +35,12 @@ def _notebook_cells(text: str) -> list[str]:
         notebook = nbformat.convert(nbformat.reader.reads(text), 4)
         language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
         cells = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+        unknown = {cell.cell_type for cell in notebook.cells} - {"code", "markdown", "raw"}
     except Exception as error:
         # nbformat fails in many ways, depending on what is wrong with the file.
-        raise ValueError(f"it is not a valid notebook ({error.__cause__ or error})") from None
+        raise ValueError(f"it is not a valid notebook ({error.__cause__ or error!r})") from None
+    if unknown:
+        raise ValueError(f"it has cells of an unknown type: {unknown.pop()!r}")
     if not str(language).lower().startswith("python"):
         raise ValueError(f"its language is {language}, and sandboxes run Python")
     return cells

@@ -1,5 +1,8 @@
 """Show a cell's output to a person. Text from a sandbox never reaches the terminal as a control sequence."""
 
+import errno
+import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,6 +23,8 @@ _SHOWN_BARS = 8
 _CELL_WIDTH = 40
 _PIPED_WIDTH = 160
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d)T00:00:00$")
+_DATE = re.compile(r"\d{4}-\d\d")
 _NUMERIC_TYPES = ("integer", "float", "decimal")
 
 
@@ -31,10 +36,17 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which here means that a cell failed."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, soft_wrap=False)
+        self._console = _Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, soft_wrap=False)
         self._line_is_open = False
+        self._shown: set[int] = set()
 
     def follow(self, heading: str | None, events: Iterable[Event]) -> Execution:
         if heading:
@@ -52,10 +64,13 @@ class Terminal:
         raise SandboxFailed("the cell's output stopped before its end")
 
     def _show(self, result: Result) -> None:
+        self._shown.add(hash(result.text))
         if result.table:
             self._show_table(result.table)
         elif result.chart:
             self._print("\n".join(_summarise(result.chart)))
+        elif result.kind == "json":
+            self._print(json.dumps(result.mime["application/json"], ensure_ascii=False))
         else:
             self._print(result.mime.get("text/markdown") or result.text)
 
@@ -80,6 +95,10 @@ class Terminal:
         self._print(shape if whole else f"{shape}; the first {len(rows)} x {len(grid.columns)} are shown", "dim")
 
     def _finish(self, execution: Execution) -> None:
+        # Updates to a display come only with the end.
+        for result in execution.results:
+            if hash(result.text) not in self._shown:
+                self._show(result)
         self._end_line()
         if error := execution.error:
             summary = f"{error.name}: {error.message}"
@@ -104,7 +123,7 @@ def _cell(value: Value) -> Text:
 def _brief(value: Value) -> str:
     if isinstance(value, float):
         return f"{value:.6g}" if abs(value) < 1e4 or abs(value) >= 1e15 else f"{value:.2f}".removesuffix(".00")
-    return "null" if value is None else str(value).removesuffix("T00:00:00")
+    return "null" if value is None else _MIDNIGHT.sub(r"\1", str(value))
 
 
 def _summarise(chart: Chart) -> Iterator[str]:
@@ -130,8 +149,10 @@ def _extent(series: Series) -> str:
 
 
 def _span(values: list[Coordinate]) -> str:
-    present = [value for value in values if value is not None]
-    numbers = [value for value in present if isinstance(value, float)]
+    numbers = [float(value) for value in values if isinstance(value, float) or value in ("Infinity", "-Infinity")]
+    names = [value for value in values if isinstance(value, str)]
     if numbers:
         return f"{_brief(min(numbers))} to {_brief(max(numbers))}"
-    return f"{_brief(present[0])} to {_brief(present[-1])}" if present else "empty"
+    if all(map(_DATE.match, names)):
+        names.sort()
+    return f"{_brief(names[0])} to {_brief(names[-1])}" if names else "empty"

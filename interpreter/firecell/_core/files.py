@@ -14,11 +14,10 @@ from firecell._backends.base import Machine
 from firecell._core.door import ANSWER_S, Reply, decode, only_part, open_stream, read_reply
 from firecell._core.relay import Relay
 from firecell._errors import DiskFull, FileNotFound, InvalidRequest, RequestTooLarge, SandboxFailed
-from firecell._models.executions import FileChange
+from firecell._models.executions import MAX_FILE_CHANGES, FileChange
 from firecell._models.paths import relative_path
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
 
-_MAX_CHANGES = 1000
 _MORE_TYPES = {
     ".md": "text/markdown",
     ".parquet": "application/vnd.apache.parquet",
@@ -27,7 +26,7 @@ _MORE_TYPES = {
 
 
 class Changes(Struct):
-    files: Annotated[list[FileChange], Meta(max_length=_MAX_CHANGES)]
+    files: Annotated[list[FileChange], Meta(max_length=MAX_FILE_CHANGES)]
     truncated: bool
 
 

@@ -19,9 +19,10 @@ class Series(Struct, kw_only=True, omit_defaults=True):
 
     type: str
     label: str | None
-    x: list[Coordinate]
-    y: list[Coordinate]
-    total_points: int
+    # Optional, so that this client can read the kinds of series that a later gateway may add.
+    x: list[Coordinate] = []
+    y: list[Coordinate] = []
+    total_points: int = 0
     orientation: Literal["vertical", "horizontal"] | None = None
 
 

@@ -11,6 +11,7 @@ from firecell._models.tables import Table
 
 DEFAULT_TIMEOUT_S = 300.0
 MAX_CODE_CHARS = 1_000_000
+MAX_FILE_CHANGES = 1000
 
 Status = Literal["ok", "error", "timeout", "interrupted", "died"]
 StreamName = Literal["stdout", "stderr"]

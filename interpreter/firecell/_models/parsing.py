@@ -34,4 +34,8 @@ def build_request(model: type[Model], **fields: object) -> Model:
 
 
 def _to_builtins(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else msgspec.to_builtins(value)
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"one of them is of type {type(value).__name__}")

@@ -1,5 +1,7 @@
 """Paths of files in a sandbox."""
 
+from pathlib import PurePath
+
 from firecell._errors import InvalidRequest
 
 _HOME_PREFIX = "/home/user/"
@@ -7,8 +9,9 @@ _MAX_PATH_BYTES = 4000
 _MAX_DEPTH = 100
 
 
-def relative_path(path: str) -> str:
+def relative_path(path: str | PurePath) -> str:
     """Return `path` relative to the sandbox's home, refusing one that names anything outside it."""
+    path = path.as_posix() if isinstance(path, PurePath) else path
     names = [name for name in path.removeprefix(_HOME_PREFIX).split("/") if name not in ("", ".")]
     try:
         size = len(path.encode())

@@ -14,13 +14,17 @@ _VariableValue = Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=32_000)]
 _MetadataText = Annotated[str, Meta(max_length=4096)]
 
 
-class Limits(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """In a request, null means the default. Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
+class Limits(Struct, kw_only=True, frozen=True):
+    """Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
 
     memory_mb: Annotated[int, Meta(ge=128, le=2**20)] | None = None
     cpus: Annotated[float, Meta(ge=0.1, le=1024)] | None = None
     disk_mb: Annotated[int, Meta(ge=1, le=2**20)] | None = None
     processes: Annotated[int, Meta(ge=4, le=32_768, description="Threads count too.")] | None = None
+
+
+class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """Null means the default. An unknown limit is refused, where in a reply it would be passed over."""
 
 
 class Network(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -36,7 +40,7 @@ class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     env: Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256)] | None = None
     ttl: Ttl | None = None
     metadata: Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)] | None = None
-    limits: Limits | None = None
+    limits: RequestedLimits | None = None
     network: Network | None = None
 
 

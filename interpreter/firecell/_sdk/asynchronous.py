@@ -79,9 +79,9 @@ class AsyncSandbox:
         self._started = self._started or await self._loop.wait_async(connection.create(*self._arguments))
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._created_here:
-            await self.close()
+            await self._loop.wait_async(operations.leave(self._connection, error))
 
     @property
     def _connection(self) -> Connection:

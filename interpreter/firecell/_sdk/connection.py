@@ -4,7 +4,6 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable
 from typing import Protocol
 
-from firecell._errors import InvalidRequest
 from firecell._models.executions import Event, Execution, ExecutionRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 
@@ -34,16 +33,15 @@ class Connection(Protocol):
 
 
 async def create(url: str | None, token: str | None, backend: str | None, request: SandboxRequest) -> Connection:
-    # Naming a backend asks for an embedded sandbox, whatever the environment says.
-    if url and backend:
-        raise InvalidRequest("`backend` is for embedded sandboxes; a gateway has its own")
-    if url or (os.environ.get("FIRECELL_URL") and not backend):
-        from firecell._sdk.remote import Gateway
+    wanted = backend or os.environ.get("FIRECELL_BACKEND") or "auto"
+    # Passing a backend and no gateway asks for an embedded sandbox, whatever the environment says.
+    if not (url or token or (os.environ.get("FIRECELL_URL") and not backend)):
+        from firecell._sdk import embedded
 
-        return await (await Gateway.at(url, token)).create(request)
-    from firecell._sdk import embedded
+        return await embedded.create(wanted, request)
+    from firecell._sdk.remote import Gateway
 
-    return await embedded.create(backend or os.environ.get("FIRECELL_BACKEND") or "auto", request)
+    return await (await Gateway.at(url, token)).create(request, wanted)
 
 
 async def attach(sandbox_id: str, url: str | None, token: str | None) -> Connection:

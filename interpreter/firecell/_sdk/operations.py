@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import BinaryIO
 
-from firecell._errors import InvalidRequest, SandboxNotFound
+from firecell._errors import FirecellError, InvalidRequest, SandboxNotFound
 from firecell._models.executions import Event
 from firecell._sdk.connection import Connection
 
@@ -54,6 +54,12 @@ async def download(connection: Connection, path: str, destination: LocalPath) ->
 async def destroy(connection: Connection) -> None:
     with contextlib.suppress(SandboxNotFound):
         await connection.destroy()
+
+
+async def leave(connection: Connection, error: BaseException | None) -> None:
+    """End a `with` block. A failure to destroy the sandbox must not hide the error that ended the block."""
+    with contextlib.suppress(*([FirecellError] if error else [])):
+        await destroy(connection)
 
 
 async def next_event(events: AsyncGenerator[Event]) -> Event | None:

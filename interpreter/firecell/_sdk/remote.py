@@ -3,13 +3,20 @@
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 from urllib.parse import quote
 
 import httpx
 import msgspec
 
-from firecell._errors import FirecellError, GatewayUnreachable, InvalidRequest, Unauthorized, error_for_code
+from firecell._errors import (
+    BackendUnavailable,
+    FirecellError,
+    GatewayUnreachable,
+    InvalidRequest,
+    Unauthorized,
+    error_for_code,
+)
 from firecell._models.executions import EndEvent, Event, Execution, ExecutionRequest
 from firecell._models.paths import relative_path
 from firecell._models.problems import Problem
@@ -19,12 +26,16 @@ from firecell._sdk.loop import background_loop
 Model = TypeVar("Model")
 
 _CONNECT_S = 10.0
+_SILENCE_S = 120.0
+_EVENT_TYPES = {kind.__struct_config__.tag for kind in get_args(Event)}
+
+
+class _Tagged(msgspec.Struct):
+    type: str
 
 
 async def _open_client() -> httpx.AsyncClient:
     client = httpx.AsyncClient(
-        # A cell may be silent for as long as its own timeout allows.
-        timeout=httpx.Timeout(None, connect=_CONNECT_S),
         limits=httpx.Limits(max_connections=None),
         # A proxy from the environment would see the token, and could not reach these hosts anyway.
         mounts={f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")},
@@ -49,8 +60,13 @@ class Gateway:
             raise Unauthorized("a gateway needs its token, in printable ASCII: pass `token` or set FIRECELL_TOKEN")
         return cls(await background_loop().shared("http", _open_client), url, token)
 
-    async def create(self, request: SandboxRequest) -> "RemoteConnection":
-        return RemoteConnection(self, (await self.call("POST", "", SandboxInfo, request)).id)
+    async def create(self, request: SandboxRequest, backend: str) -> "RemoteConnection":
+        info = await self.call("POST", "", SandboxInfo, request)
+        connection = RemoteConnection(self, info.id)
+        if backend not in ("auto", info.backend):
+            await connection.destroy()
+            raise BackendUnavailable(f"the {backend} backend was asked for, and the gateway's is {info.backend}")
+        return connection
 
     async def call(self, method: str, path: str, model: type[Model], body: object = None) -> Model:
         async with self.exchange(method, path, None if body is None else msgspec.json.encode(body)) as response:
@@ -67,8 +83,11 @@ class Gateway:
     ) -> AsyncIterator[httpx.Response]:
         headers = {"Authorization": self._authorization, "Content-Type": "application/json", **(headers or {})}
         url = f"{self._url}/v1/sandboxes{path}"
+        # A cell may wait its turn, and then be silent for as long as its own timeout allows.
+        is_cell = method == "POST" and path.endswith("/executions")
+        timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if is_cell else _SILENCE_S)
         try:
-            async with self._client.stream(method, url, content=content, headers=headers) as response:
+            async with self._client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
                 if not response.is_success:
                     raise _to_error(response, await response.aread())
                 yield response
@@ -96,8 +115,10 @@ class RemoteConnection:
         event = None
         async with self._gateway.exchange("POST", f"{self._path}/executions", body, headers) as response:
             async for line in _lines(response.aiter_bytes()):
-                event = _decode(line, Event)
-                yield event
+                # A later gateway may have more kinds of event.
+                if _decode(line, _Tagged).type in _EVENT_TYPES:
+                    event = _decode(line, Event)
+                    yield event
         if not isinstance(event, EndEvent):
             raise GatewayUnreachable("the gateway's stream stopped before the cell's end")
 
@@ -150,4 +171,6 @@ def _to_error(response: httpx.Response, body: bytes) -> FirecellError:
         problem = msgspec.json.decode(body, type=Problem)
     except msgspec.DecodeError:
         return FirecellError(f"{response.url.host} answered {response.status_code}: {body[:200]!r}")
+    if problem.code == Unauthorized.code:
+        return Unauthorized("the gateway did not accept the token")
     return error_for_code(problem.code)(problem.detail)

@@ -81,9 +81,9 @@ class Sandbox:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._created_here:
-            self.close()
+            self._loop.wait(operations.leave(self._connection, error))
 
 
 class Files:
