@@ -107,7 +107,7 @@ class _AxesReader:
         return self._one("scatter" if line.get_linestyle() == "None" else "line", named_as, x, y, len(along))
 
     def _scatter(self, dots: PathCollection) -> _Series:
-        offsets = np.ma.asarray(dots.get_offsets())
+        offsets: Any = np.ma.asarray(dots.get_offsets())
         points = np.array(offsets.data, dtype=float)
         # A point with a gap is masked whole, and keeps its other number. One that the user masked shows neither.
         points[np.ma.getmaskarray(offsets).any(axis=1) & np.isfinite(points).all(axis=1)] = np.nan
