@@ -32,6 +32,7 @@ def in_background():
         "while True: pass",
         "while True: print('x' * 100)",
         "import time; time.sleep(100)",
+        "import contextlib, time\nwith contextlib.suppress(KeyboardInterrupt): time.sleep(100)\ntime.sleep(100)",
         "import asyncio; await asyncio.sleep(100)",
         "import subprocess; subprocess.run(['sleep', '100'])",
         "import os; os.system('sleep 100')",

@@ -14,7 +14,7 @@ from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
 
-INTERRUPT_GRACE_S = 2.0
+_INTERRUPT_GRACE_S = 1.0
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
 _LATE_REPLY_S = 5.0
 _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
@@ -138,9 +138,9 @@ class Kernel:
         return self._machine.meter.memory_kills() > self._memory_kills
 
     async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
-        self.interrupt()
         overdue = f"The cell ran past its limit of {timeout_s:g} s"
-        if await self._until(lambda: cell.idle, INTERRUPT_GRACE_S):
+        # Twice: a signal that lands just before a blocking call, such as a sleep, waits unseen until the call ends.
+        if await self._interrupt_and_wait(cell) or await self._interrupt_and_wait(cell):
             await self._wait_for_reply(cell)
             message = f"{overdue} and was interrupted. {self._death.message if self._death else 'Variables are kept.'}"
         else:
@@ -150,6 +150,10 @@ class Kernel:
         return Outcome(
             "timeout", CellError(name="Timeout", message=message, traceback=where.traceback if where else "")
         )
+
+    async def _interrupt_and_wait(self, cell: Cell) -> bool:
+        self.interrupt()
+        return await self._until(lambda: cell.idle, _INTERRUPT_GRACE_S)
 
     async def _wait_for_reply(self, cell: Cell) -> None:
         await self._until(lambda: cell.replied, _LATE_REPLY_AFTER_INTERRUPT_S if self._interrupted else _LATE_REPLY_S)
