@@ -12,12 +12,14 @@ from firecell import SandboxFailed
 from firecell._backends import open_backend
 from firecell._backends.base import Shape
 from firecell._core import relay
+from firecell._core.door import open_stream
 from firecell._core.files import Files, list_changes
 from firecell._core.kernel import Kernel
+from firecell._core.messages import shell_request
 from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import ExecutionRequest
 from firecell._models.sandboxes import Limits
-from firecell_guest._wire import Frame, Kind, encode
+from firecell_guest._wire import Frame, Kind, Link, encode
 
 
 def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
@@ -48,6 +50,48 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
     run, stream_count = asyncio.run(scenario())
     assert stream_count > 5
     assert (run.status, run.stdout) == ("ok", "".join(f"{n} {'x' * 200}\n" for n in range(3000)))
+
+
+def test_the_agent_carries_all_four_channels_and_starts_over_in_a_new_epoch(backend):
+    async def converse(machine, epoch):
+        inbox = asyncio.Queue()
+        link = Link(inbox.put_nowait)
+        stream, opened = await open_stream(machine, "relay", epoch=epoch, received=0)
+        assert json.loads(bytes(opened.value)) == 0
+        carrying = asyncio.create_task(link.carry(stream, 0))
+
+        def send(channel, kind, content):
+            link.send(Kind.MESSAGE, [channel, *shell_request("test", kind, content)[1:]])
+
+        async def content_of(channel, kind):
+            while True:
+                frame = await inbox.get()
+                if frame.parts[0] == channel and json.loads(frame.parts[1])["msg_type"] == kind:
+                    return json.loads(frame.parts[4])
+
+        link.send(Kind.CALL, [b'{"id": 1, "name": "await_kernel"}'])
+        while (await inbox.get()).kind is not Kind.REPLY:
+            pass
+        send(b"shell", "execute_request", {"code": "input('name? ')", "allow_stdin": True})
+        prompt = (await content_of(b"stdin", "input_request"))["prompt"]
+        send(b"control", "kernel_info_request", {})
+        implementation = (await content_of(b"control", "kernel_info_reply"))["implementation"]
+        send(b"stdin", "input_reply", {"value": epoch})
+        answer = (await content_of(b"iopub", "execute_result"))["data"]["text/plain"]
+        carrying.cancel()
+        stream.close()
+        return prompt, implementation, answer
+
+    async def scenario():
+        opened = await open_backend(backend, None)
+        machine = await opened.start(Shape.of(Limits()), "channels")
+        try:
+            return [await converse(machine, epoch) for epoch in ("first", "second")]
+        finally:
+            await machine.kill()
+            await opened.close()
+
+    assert asyncio.run(scenario()) == [("name? ", "ipython", "'first'"), ("name? ", "ipython", "'second'")]
 
 
 class ScriptedMachine:
