@@ -1,6 +1,7 @@
-"""Imports point one way, and the public names stay put."""
+"""Rules for the source as a whole."""
 
 import ast
+import re
 
 import pytest
 
@@ -25,6 +26,14 @@ def test_imports_point_one_way(folder, allowed):
         if not any(f"{node.module}.".startswith(f"{name}.") for name in allowed)
     }
     assert strays == ({("serve.py", "firecell_gateway._server")} if folder == "interpreter" else set())
+
+
+def test_no_call_is_used_that_portable_pythons_lack():
+    lacking = re.compile(r"\b(os|signal)\.(pidfd_\w+|memfd_create|eventfd\w*|closerange|unshare|setns)\(")
+    sources = [
+        file for folder in ("gateway", "interpreter", "kernel-image") for file in (REPOSITORY / folder).rglob("*.py")
+    ]
+    assert [file.name for file in sources if lacking.search(file.read_text())] == []
 
 
 def test_released_names_are_still_exported():

@@ -1,4 +1,4 @@
-"""The Linux calls that Python's standard library lacks."""
+"""The Linux calls that Python's standard library lacks, in all builds or in portable ones such as conda's."""
 
 import ctypes
 import os
@@ -34,20 +34,23 @@ _MNT_DETACH = 2
 _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
 _MOUNT_ATTR_RDONLY_NOSUID = 0x3
-_SYS_MOUNT_SETATTR = 442  # the same on every architecture
+# The same on every architecture.
+_SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 434, 436, 442
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, *arguments: int | str | bytes | None, about: str = "") -> None:
+def _call(name: str, *arguments: int | str | bytes | None, about: str = "") -> int:
     converted = [
         ctypes.c_long(value) if isinstance(value, int) else os.fsencode(value) if isinstance(value, str) else value
         for value in arguments
     ]
-    if getattr(_libc, name)(*converted) < 0:
+    result: int = getattr(_libc, name)(*converted)
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"{about or name}: {os.strerror(code)}")
+    return result
 
 
 def unshare(flags: int) -> None:
@@ -94,6 +97,14 @@ def set_capabilities(mask: int) -> None:
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0))
 
 
+def pidfd_open(pid: int) -> int:
+    return _call("syscall", _SYS_PIDFD_OPEN, pid, 0, about="pidfd_open")
+
+
+def memfd_create(name: str) -> int:
+    return _call("memfd_create", name, 0)
+
+
 def flush_c_streams() -> None:
     _libc.fflush(None)
 
@@ -101,7 +112,7 @@ def flush_c_streams() -> None:
 def keep_only_descriptors(kept: Iterable[int]) -> None:
     """Close every descriptor above the standard three, but for those listed."""
     first = 3
-    for descriptor in sorted(kept):
-        os.closerange(first, descriptor)
+    for descriptor in (*sorted(kept), 2**31):
+        if first < descriptor:
+            _call("syscall", _SYS_CLOSE_RANGE, first, descriptor - 1, 0, about="close_range")
         first = descriptor + 1
-    os.closerange(first, 2**31 - 1)

@@ -51,7 +51,7 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         os.chdir(HOME)
         _give_up_privileges(seccomp_filter)
         # The host kills and measures the sandbox through these, and needs nothing more from inside it.
-        handles = [os.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(HOME, os.O_RDONLY)]
+        handles = [_linux.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(HOME, os.O_RDONLY)]
         socket.send_fds(host, [b"{}"], handles)
         host.close()
         _linux.keep_only_descriptors([door.fileno()])

@@ -96,7 +96,7 @@ def compile_filter() -> bytes:
         if number != _UNKNOWN_NAME:
             packed = b"".join(struct.pack("IIQQ", *condition) for condition in conditions)
             _check(library.seccomp_rule_add_array(context, action, number, len(conditions), packed))
-    with open(os.memfd_create("seccomp"), "rb") as program:
+    with open(_linux.memfd_create("seccomp"), "rb") as program:
         _check(library.seccomp_export_bpf(context, program.fileno()))
         library.seccomp_release(context)
         program.seek(0)

@@ -40,7 +40,7 @@ def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> No
     if pid == 0:
         _be_init(control, plan)
     control.close()
-    select.select([*until, os.pidfd_open(pid)], [], [])
+    select.select([*until, _linux.pidfd_open(pid)], [], [])
     # The end of a namespace's PID 1 kills all that is in it, and the wait outlasts them all.
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)

@@ -7,13 +7,13 @@ import math
 import os
 import random
 import secrets
-import signal
 import socket
 from pathlib import Path
 
 from firecell._backends.base import Meter, Shape
 from firecell._backends.process.cgroups import Cgroup, CgroupMeter
 from firecell._backends.process.packets import readable, receive_outcome
+from firecell._backends.process.pidfds import kill_process
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
 from firecell._errors import BackendUnavailable
@@ -85,7 +85,7 @@ class ProcessMachine:
         self._release.close()
         if agent is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(agent, signal.SIGKILL)
+                kill_process(agent)
             await readable(agent)
             os.close(agent)
         if self._cgroup:

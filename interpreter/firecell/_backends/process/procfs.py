@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from firecell._backends.process.pidfds import kill_process
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
@@ -54,7 +55,7 @@ class ProcFs:
 
     def kill(self, process: Process) -> None:
         with contextlib.suppress(OSError), self._open(process.pid, os.O_RDONLY) as handle:
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            kill_process(handle)
 
     def _kilobyte_field(self, path: str, label: bytes) -> int:
         return next(

@@ -1,6 +1,7 @@
 """The host's handle on one template process, by way of its warden."""
 
 import asyncio
+import contextlib
 import errno
 import json
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from firecell._backends.process import cgroups, view
 from firecell._backends.process.packets import SetupError, readable, receive_outcome
+from firecell._backends.process.pidfds import open_process
 from firecell._errors import BackendUnavailable
 
 _WARM_UP_S = 300.0
@@ -31,13 +33,14 @@ class Template:
     """`run_dir` and `cgroups` hold what belongs to this template's sandboxes. The warden removes both."""
 
     def __init__(self, data_dir: Path | None) -> None:
+        view.check_readable()
         name = f"firecell-{secrets.token_hex(6)}"
         # Agents are reached through this folder, so it must be closed to other users.
         self.run_dir = (data_dir / "run" if data_dir else Path(tempfile.gettempdir())).resolve() / name
         self.run_dir.mkdir(mode=0o700, parents=True)
         self.cgroups = cgroups.make_parent(name)
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._stop = os.eventfd(0)
+        stop, self._stop = os.pipe()
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self.binds = view.binds()
         plan = {
@@ -47,9 +50,10 @@ class Template:
             "hidden": view.places_showing(data_dir, self.binds) if data_dir else [],
             "environment": view.environment(),
         }
-        owner = os.pidfd_open(os.getpid())
-        socket.send_fds(self._control, [json.dumps(plan).encode()], [owner, self._stop])
+        owner = open_process(os.getpid())
+        socket.send_fds(self._control, [json.dumps(plan).encode()], [owner, stop])
         os.close(owner)
+        os.close(stop)
         with theirs:
             self._warden = subprocess.Popen(
                 [sys.executable, "-P", "-S", "-m", "firecell_guest._jail.warden", str(theirs.fileno())],
@@ -61,7 +65,7 @@ class Template:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._warden_handle = os.pidfd_open(self._warden.pid)
+        self._warden_handle = open_process(self._warden.pid)
 
     @property
     def alive(self) -> bool:
@@ -83,7 +87,9 @@ class Template:
 
     async def close(self) -> None:
         """End the template and every sandbox that came from it."""
-        os.eventfd_write(self._stop, 1)
+        # A byte and not a hang-up, because a fork of this process may hold the pipe too.
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._stop, b".")
         await readable(self._warden_handle)
         self._warden.wait()
         self._control.close()

@@ -1,10 +1,12 @@
 """What a sandbox sees of the host: programs, libraries and the Python environment, and nothing else."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
 import firecell_guest
+from firecell._errors import BackendUnavailable
 
 GUEST_PACKAGE = Path(firecell_guest.__file__).parent
 
@@ -29,6 +31,15 @@ def binds() -> dict[str, str]:
         if not any(path.is_relative_to(parent) for parent in chosen):
             chosen.append(path)
     return {**{str(path): str(path) for path in chosen}, "/opt/firecell/firecell_guest": str(GUEST_PACKAGE)}
+
+
+def check_readable() -> None:
+    """Root's sandboxes run under another uid. Without this, they would start, and then fail to import anything new."""
+    if os.geteuid() == 0:
+        for folder in filter(os.path.isdir, _package_folders()):
+            if os.stat(folder).st_mode & 0o005 != 0o005:
+                remedy = f"chmod -R a+rX {shlex.quote(sys.prefix if folder.startswith(sys.prefix) else folder)}"
+                raise BackendUnavailable(f"a sandbox does not run as root, and so cannot read {folder}; try: {remedy}")
 
 
 def places_showing(folder: Path, bound: dict[str, str]) -> list[str]:

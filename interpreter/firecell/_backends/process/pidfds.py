@@ -1,0 +1,28 @@
+"""Handles on processes. Portable builds of Python, conda's among them, lack `os.pidfd_open` and its kin."""
+
+import ctypes
+import os
+import signal
+
+# The same on every architecture.
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def open_process(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends."""
+    return _syscall(_SYS_PIDFD_OPEN, pid, 0)
+
+
+def kill_process(handle: int) -> None:
+    """`handle` may also be an open /proc/PID folder."""
+    _syscall(_SYS_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
+
+
+def _syscall(*arguments: int) -> int:
+    result: int = _libc.syscall(*map(ctypes.c_long, arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
