@@ -87,7 +87,6 @@ def test_sandboxes_outlive_the_template_and_new_ones_still_start(tmp_path):
         with gateway.sandbox() as old:
             old.run("x = 1")
             template.kill()
-            wait_for(lambda: not is_running(template))
             with gateway.sandbox() as new:
                 assert [stdout_of(old, "print(x)"), stdout_of(new, "print(2)")] == ["1", "2"]
 

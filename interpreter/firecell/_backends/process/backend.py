@@ -34,10 +34,23 @@ class ProcessBackend:
         self.soft_limits = [] if template.cgroups else ["memory_mb", "cpus"]
 
     async def start(self, shape: Shape, hostname: str) -> Machine:
+        template = await self._live_template()
+        try:
+            return await self._fork(template, shape, hostname)
+        except (BackendUnavailable, SandboxFailed):
+            if template.alive:
+                raise
+        # It died with the request in hand.
+        return await self._fork(await self._live_template(), shape, hostname)
+
+    async def _live_template(self) -> Template:
         async with self._replacing:
             if not self._templates[-1].alive:
                 await self.open()
-        machine = ProcessMachine(self._templates[-1], hostname)
+            return self._templates[-1]
+
+    async def _fork(self, template: Template, shape: Shape, hostname: str) -> Machine:
+        machine = ProcessMachine(template, hostname)
         try:
             await machine.start(shape)
         except BaseException as error:
