@@ -103,6 +103,14 @@ def test_a_dead_agent_ends_its_sandbox_with_the_cause(tmp_path):
         assert gateway.http.get("/v1/sandboxes").json() == []
 
 
+def test_a_warden_that_cannot_start_leaves_nothing(tmp_path):
+    program = "import firecell, sys; sys.executable = '/nonexistent/python'; firecell.Sandbox(backend='process')"
+    before = set(Path("/sys/fs/cgroup").glob("*/firecell-*"))
+    done = subprocess.run([sys.executable, "-c", program], env={"TMPDIR": str(tmp_path)}, capture_output=True)
+    assert b"cannot start the template process" in done.stderr
+    assert (list(tmp_path.iterdir()), set(Path("/sys/fs/cgroup").glob("*/firecell-*")) - before) == ([], set())
+
+
 FORBID_BY_SYSCTL = """
 from firecell_guest._jail.namespaces import enter_user_namespace
 enter_user_namespace(1000, 0)

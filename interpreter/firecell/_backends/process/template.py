@@ -38,7 +38,16 @@ class Template:
         # Agents are reached through this folder, so it must be closed to other users.
         self.run_dir = (data_dir / "run" if data_dir else Path(tempfile.gettempdir())).resolve() / name
         self.run_dir.mkdir(mode=0o700, parents=True)
-        self.cgroups = cgroups.make_parent(name)
+        with contextlib.ExitStack() as until_guarded:
+            until_guarded.callback(self.run_dir.rmdir)
+            self.cgroups = cgroups.make_parent(name)
+            if self.cgroups:
+                until_guarded.callback(self.cgroups.remove)
+            self._start_warden(data_dir)
+            until_guarded.pop_all()
+        self._warden_handle = open_process(self._warden.pid)
+
+    def _start_warden(self, data_dir: Path | None) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         stop, self._stop = os.pipe()
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
@@ -65,7 +74,6 @@ class Template:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._warden_handle = open_process(self._warden.pid)
 
     @property
     def alive(self) -> bool:
