@@ -61,11 +61,13 @@ class Relay:
         """Ask the agent for something. An agent that does not answer, or answers nonsense, fails the relay."""
         if self._failure is None:
             try:
-                return await self._exchange(name, model)
-            except TimeoutError:
-                self.fail(f"its agent did not answer within {ANSWER_S:g} s")
-            except WireError as error:
-                self.fail(f"its agent broke the protocol: {error}")
+                reply = await self._exchange(name)
+                if reply and reply.error:
+                    self.fail(f"its agent failed in {name}: {reply.error.message}")
+                elif reply:
+                    return decode(reply.value, model)
+            except (TimeoutError, WireError) as error:
+                self.fail(_reason(error))
         raise SandboxFailed(f"the sandbox ended: {self._failure}")
 
     def fail(self, reason: str) -> None:
@@ -77,20 +79,17 @@ class Relay:
                     answer.set_result(None)
             self._listener.on_relay_failed(reason)
 
-    async def _exchange(self, name: str, model: type[Model]) -> Model:
+    async def _exchange(self, name: str) -> Reply | None:
+        """None if the relay fails first."""
         call_id = next(self._call_ids)
-        self._calls[call_id] = answer = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
+        self._calls[call_id] = answer
         self._link.send(Kind.CALL, [msgspec.json.encode({"id": call_id, "name": name})])
         try:
             async with asyncio.timeout(ANSWER_S):
-                reply = await answer
+                return await answer
         finally:
             del self._calls[call_id]
-        if reply is not None and reply.error is None:
-            return decode(reply.value, model)
-        if reply is not None and reply.error is not None:
-            self.fail(f"its agent failed in {name}: {reply.error.message}")
-        raise SandboxFailed(f"the sandbox ended: {self._failure}")
 
     async def _keep_connected(self) -> None:
         epoch = secrets.token_hex(8)
@@ -103,14 +102,8 @@ class Relay:
                 except (ConnectionResetError, BrokenPipeError):
                     fruitless = fruitless + 1 if received == self._link.received else 0
             self.fail("its agent keeps hanging up")
-        except WireError as error:
-            self.fail(f"its agent broke the protocol: {error}")
-        except TimeoutError:
-            self.fail(f"its agent did not answer within {ANSWER_S:g} s")
-        except (ConnectionRefusedError, FileNotFoundError):
-            self.fail(AGENT_GONE)
         except Exception as error:
-            self.fail(f"the host lost its relay: {error!r}")
+            self.fail(_reason(error))
 
     async def _carry_one_stream(self, epoch: str) -> None:
         stream, reply = await open_stream(self._machine, "relay", epoch=epoch, received=self._link.received)
@@ -139,3 +132,14 @@ class Relay:
                 self._listener.on_message_lost()
         else:
             raise WireError(f"a {frame.kind.name} frame is out of place")
+
+
+def _reason(error: Exception) -> str:
+    match error:
+        case WireError():
+            return f"its agent broke the protocol: {error}"
+        case TimeoutError():
+            return f"its agent did not answer within {ANSWER_S:g} s"
+        case ConnectionRefusedError() | FileNotFoundError():
+            return AGENT_GONE
+    return f"the host lost its relay: {error!r}"
