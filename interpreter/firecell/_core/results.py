@@ -12,7 +12,7 @@ from firecell._core.door import decode
 from firecell._models.charts import Chart
 from firecell._models.executions import Result
 from firecell._models.tables import Table
-from firecell_guest._wire import WireError
+from firecell_guest._wire import CHART_MIME, TABLE_MIME, WireError
 
 Bundle = dict[str, Raw]
 
@@ -21,9 +21,7 @@ MAX_JSON_ITEMS = 500_000
 _MAX_TYPES = 64
 _BYTES_PER_ITEM = 16
 
-_TABLE_MIME = "application/vnd.firecell.table+json"
-_CHART_MIME = "application/vnd.firecell.chart+json"
-_MODELS: dict[str, type[Any]] = {_TABLE_MIME: Table, _CHART_MIME: Chart}
+_MODELS: dict[str, type[Any]] = {TABLE_MIME: Table, CHART_MIME: Chart}
 _BASE64_MIMES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _KINDS = {
     **dict.fromkeys((*_BASE64_MIMES, "image/svg+xml"), "image"),
@@ -59,7 +57,7 @@ def to_result(bundle: Bundle) -> Result:
                 if name in _MODELS or _is_sound(name, value):
                     mime[name] = value
     left_out = ", ".join(sorted(bundle.keys() - mime.keys()))[:200]
-    table, chart = mime.pop(_TABLE_MIME, None), mime.pop(_CHART_MIME, None)
+    table, chart = mime.pop(TABLE_MIME, None), mime.pop(CHART_MIME, None)
     plain_kind = next((kind for name, kind in _KINDS.items() if name in mime), "text")
     text = without_colour(mime.get("text/plain", ""))
     if left_out:

@@ -9,9 +9,7 @@ from matplotlib.figure import Figure
 
 from firecell_guest._results.charts import read_figure
 from firecell_guest._results.tables import read_table
-
-TABLE_MIME = "application/vnd.firecell.table+json"
-CHART_MIME = "application/vnd.firecell.chart+json"
+from firecell_guest._wire import CHART_MIME, TABLE_MIME
 
 
 class ResultFormatter(DisplayFormatter):

@@ -6,11 +6,16 @@ from firecell_guest._wire.link import Link
 from firecell_guest._wire.stream import CHUNK_BYTES, FrameStream
 
 VERSION = 1
+# The entries that the kernel adds to a MIME bundle, and the host takes out.
+TABLE_MIME = "application/vnd.firecell.table+json"
+CHART_MIME = "application/vnd.firecell.chart+json"
 
 __all__ = [
+    "CHART_MIME",
     "CHUNK_BYTES",
     "MAX_FRAME_BYTES",
     "MAX_PARTS",
+    "TABLE_MIME",
     "VERSION",
     "Decoder",
     "Frame",
