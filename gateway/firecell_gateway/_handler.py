@@ -9,7 +9,7 @@ import http
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from tornado.http1connection import HTTP1Connection
@@ -21,8 +21,6 @@ from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, U
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_request
 from firecell._models.problems import Problem
 from firecell_gateway._body import Body
-
-Model = TypeVar("Model")
 
 # Many clients read no reply until they have sent all, and would see only a reset if we hung up at once.
 _DISCARD_S = 10.0

@@ -91,9 +91,9 @@ def main() -> int:
     try:
         status: int = importlib.import_module(f"firecell._cli.{arguments.command}").main(arguments)
     except (FirecellError, OSError) as error:
-        from firecell._cli.terminal import printable
+        from firecell._cli.terminal import note
 
-        print(f"firecell: {printable(str(error))}", file=sys.stderr)
+        note(f"firecell: {error}")
         return _BAD_INPUT if isinstance(error, InvalidRequest) else _CANNOT_RUN
     except KeyboardInterrupt:
         return _INTERRUPTED

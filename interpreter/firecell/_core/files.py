@@ -73,7 +73,8 @@ class Files:
                             await stream.write(Kind.DATA, chunk[start : start + CHUNK_BYTES])
                 async with _agent_step():
                     await stream.write(Kind.END)
-                    self._check(await verdict, path)
+                    reply = await verdict
+                self._check(reply, path)
             finally:
                 verdict.cancel()
                 await asyncio.gather(verdict, return_exceptions=True)
@@ -133,7 +134,5 @@ async def _agent_step() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(ANSWER_S):
             yield
-    except FileNotFound:
-        raise
     except (OSError, WireError) as error:
         raise SandboxFailed(f"the sandbox broke off a file transfer: {error!r}") from None
