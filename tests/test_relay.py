@@ -11,8 +11,8 @@ import pytest
 from firecell import SandboxFailed
 from firecell._backends import open_backend
 from firecell._backends.base import Shape
+from firecell._backends.door import open_stream
 from firecell._core import relay
-from firecell._core.door import open_stream
 from firecell._core.files import Files, list_changes
 from firecell._core.kernel import Kernel
 from firecell._core.messages import shell_request

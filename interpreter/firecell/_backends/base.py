@@ -31,7 +31,7 @@ class Shape:
 
 class Measurement(NamedTuple):
     cpu_ms: float
-    peak_memory_bytes: int
+    peak_memory_bytes: int | None  # None where only the agent can tell
 
 
 class Meter(Protocol):

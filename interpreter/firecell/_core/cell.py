@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from firecell._backends.door import decode
 from firecell._core.capped import cap_text
-from firecell._core.door import decode
 from firecell._core.messages import Message
 from firecell._core.output import Output
 from firecell._core.results import Bundle, without_colour

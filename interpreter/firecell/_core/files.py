@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from firecell._backends.base import Machine
-from firecell._core.door import ANSWER_S, Reply, decode, only_part, open_stream, read_reply
+from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream, read_reply
 from firecell._core.relay import Relay
 from firecell._errors import DiskFull, FileNotFound, InvalidRequest, RequestTooLarge, SandboxFailed
 from firecell._models.executions import MAX_FILE_CHANGES, FileChange

@@ -5,21 +5,26 @@ import contextlib
 import signal
 import uuid
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 from firecell._backends.base import Machine, Shape
+from firecell._backends.door import SLOWDOWN
 from firecell._core.cell import Cell
 from firecell._core.messages import Message, shell_request
 from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
 
-_INTERRUPT_GRACE_S = 1.0
+_INTERRUPT_GRACE_S = 1.0 * SLOWDOWN
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
-_LATE_REPLY_S = 5.0
-_LATE_REPLY_AFTER_INTERRUPT_S = 0.5
+_LATE_REPLY_S = 5.0 * SLOWDOWN
+_LATE_REPLY_AFTER_INTERRUPT_S = 0.5 * SLOWDOWN
 
 _STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
+
+_Bytes = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class Outcome(NamedTuple):
@@ -94,6 +99,14 @@ class Kernel:
         finally:
             self._cell = None
 
+    async def measure(self) -> tuple[float, int]:
+        """CPU milliseconds and peak bytes since the meter began."""
+        cpu_ms, peak = self._machine.meter.end()
+        if peak is None:
+            with contextlib.suppress(SandboxFailed):
+                peak = await self.relay.call("take_peak_memory", _Bytes)
+        return cpu_ms, peak or 0
+
     def on_message(self, message: Message) -> None:
         cell = self._cell
         if cell and message.parent_id == cell.id:
@@ -111,10 +124,10 @@ class Kernel:
         if self._cell:
             self._cell.output.note_loss()
 
-    def on_kernel_ended(self, exit_code: int) -> None:
+    def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None:
         if self._kills_asked:
             name, cause = "KernelRestarted", "The kernel was restarted."
-        elif exit_code == -signal.SIGKILL and self._ran_out_of_memory():
+        elif exit_code == -signal.SIGKILL and (out_of_memory or self._ran_out_of_memory()):
             name, cause = "OutOfMemory", f"The kernel ran out of memory: the limit is {self._shape.memory_mb} MiB."
         elif -exit_code in list(signal.Signals):
             name, cause = "KernelDied", f"The kernel was killed by {signal.Signals(-exit_code).name}."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from firecell._core.door import decode
+from firecell._backends.door import decode
 from firecell_guest._wire import WireError
 
 

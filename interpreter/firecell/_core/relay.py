@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from firecell._backends.base import Machine
-from firecell._core.door import ANSWER_S, Reply, decode, only_part, open_stream
+from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream
 from firecell._core.messages import Message, parse_message
 from firecell._errors import SandboxFailed
 from firecell_guest._wire import Frame, Kind, Link, WireError
@@ -24,6 +24,7 @@ _MAX_FRUITLESS_STREAMS = 5
 
 class _KernelEnded(Struct, tag="kernel_ended"):
     exit_code: int
+    out_of_memory: bool
 
 
 class _MessageDropped(Struct, tag="message_dropped"):
@@ -36,7 +37,7 @@ class Listener(Protocol):
     def on_message_lost(self) -> None:
         """A message was too large to carry, or made no sense."""
 
-    def on_kernel_ended(self, exit_code: int) -> None: ...
+    def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None: ...
 
     def on_relay_failed(self, reason: str) -> None: ...
 
@@ -127,7 +128,7 @@ class Relay:
         elif frame.kind is Kind.EVENT:
             event: _KernelEnded | _MessageDropped = decode(only_part(frame), _KernelEnded | _MessageDropped)  # type: ignore[arg-type]
             if isinstance(event, _KernelEnded):
-                self._listener.on_kernel_ended(event.exit_code)
+                self._listener.on_kernel_ended(event.exit_code, event.out_of_memory)
             else:
                 self._listener.on_message_lost()
         else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from firecell._core.door import decode
+from firecell._backends.door import decode
 from firecell._models.charts import Chart
 from firecell._models.executions import Result
 from firecell._models.tables import Table

@@ -136,7 +136,7 @@ class LiveSandbox:
             self._machine.meter.begin()
             status, error = await self._kernel.execute(cell, request.code, request.timeout or DEFAULT_TIMEOUT_S)
             wall_ms = (time.perf_counter() - started) * 1000
-            used = self._machine.meter.end()
+            cpu_ms, peak_memory_bytes = await self._kernel.measure()
             try:
                 changes = await list_changes(self._kernel.relay)
             except SandboxFailed:
@@ -153,9 +153,7 @@ class LiveSandbox:
             error=error,
             results=cell.output.results(),
             files=changes.files,
-            usage=Usage(
-                wall_ms=round(wall_ms, 1), cpu_ms=round(used.cpu_ms, 1), peak_memory_bytes=used.peak_memory_bytes
-            ),
+            usage=Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes),
         )
 
     async def _restart(self) -> None:

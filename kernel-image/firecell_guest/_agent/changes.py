@@ -77,7 +77,7 @@ class ChangeTracker:
         seen = 0
         while folders:
             folder = folders.pop()
-            if not os.access(os.path.join(self._home, folder), os.R_OK | os.X_OK):
+            if not os.access(os.path.join(self._home, folder), os.R_OK | os.X_OK, effective_ids=True):
                 locked.add(folder)
             for name, status in _entries(os.path.join(self._home, folder)):
                 # A Python environment that is installed under the home is mounted there from another device.

@@ -16,7 +16,7 @@ _QUEUED_MESSAGES = 8
 
 class Channels:
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str, key: bytes) -> None:
-        self._key = key
+        self.key = key
         self._sockets: dict[bytes, zmq.Socket[bytes]] = {}
         self._activity = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -35,7 +35,7 @@ class Channels:
             self._sockets[name.encode()] = socket
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
-        signature = hmac.digest(self._key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
+        signature = hmac.digest(self.key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
         self._sockets[channel].send_multipart([_DELIMITER, signature, *parts])
         # Sending can swallow the edge that announces an incoming message.
         self._activity.set()

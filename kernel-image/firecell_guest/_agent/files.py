@@ -17,9 +17,8 @@ class Files:
     def __init__(self, home: str) -> None:
         self._home = home
         self._tracker = ChangeTracker(home)
-
-    async def changes(self) -> object:
-        return await self._tracker.changes()
+        self.services = {"write": self.write, "read": self.read, "delete": self.delete}
+        self.calls = {"list_changes": self._tracker.changes}
 
     async def write(self, stream: FrameStream, request: dict[str, Any]) -> None:
         """Receive a file, which takes its name only once it is complete."""

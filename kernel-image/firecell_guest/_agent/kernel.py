@@ -5,12 +5,14 @@ import contextlib
 import json
 import os
 import signal
+import uuid
 from collections.abc import Sequence
 
 import zmq
 
 from firecell_guest._agent.channels import Channels
-from firecell_guest._agent.spawn import KernelProcess
+from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.spawn import KernelProcess, new_key
 from firecell_guest._wire import Frame, Kind, Link
 
 _MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
@@ -19,9 +21,17 @@ _LAST_WORDS_S = 0.02
 
 
 class Kernel:
-    def __init__(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]], link: Link) -> None:
+    def __init__(
+        self,
+        process: KernelProcess,
+        context: zmq.Context[zmq.Socket[bytes]],
+        link: Link,
+        machine: VirtualMachine | None,
+    ) -> None:
         self.pid = process.pid
         self._link = link
+        self._machine = machine
+        self._renewed: asyncio.Future[None] | None = None
         self._channels: Channels | None = None
         self._forwarded = 0
         self._settled = asyncio.Event()
@@ -39,6 +49,19 @@ class Kernel:
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         if self._channels is not None:
             self._channels.send(channel, parts)
+
+    async def renew(self) -> bool:
+        """Give the running kernel a new key, session and seeds. False if it has ended."""
+        await self.ready()
+        if self._channels is None:
+            return False
+        key = new_key()
+        header = {"msg_id": uuid.uuid4().hex, "msg_type": "firecell_identity", "session": "agent", "version": "5.4"}
+        self._renewed = renewed = asyncio.get_running_loop().create_future()
+        self.send(b"shell", [json.dumps(part).encode() for part in (header, {}, {}, {"key": key.decode()})])
+        self._channels.key = key
+        await asyncio.wait([renewed, self._life], return_when=asyncio.FIRST_COMPLETED)
+        return renewed.done()
 
     def interrupt(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -68,7 +91,8 @@ class Kernel:
         forwarding.cancel()
         self._channels = None
         channels.close()
-        self._announce({"type": "kernel_ended", "exit_code": exit_code})
+        out_of_memory = self._machine is not None and self._machine.killed_for_memory(self.pid)
+        self._announce({"type": "kernel_ended", "exit_code": exit_code, "out_of_memory": out_of_memory})
         self._settled.set()
 
     async def _forward(self, channels: Channels) -> None:
@@ -84,7 +108,10 @@ class Kernel:
         # The first thing on iopub shows that the subscription has landed.
         if message[0] == b"iopub":
             self._settled.set()
-        if len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
+        if self._renewed and message[0] == b"shell" and b"firecell_identity_reply" in message[1]:
+            self._renewed.set_result(None)
+            self._renewed = None
+        elif len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
             self._link.send(Kind.MESSAGE, message)
         else:
             self._announce({"type": "message_dropped"})

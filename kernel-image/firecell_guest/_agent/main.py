@@ -9,12 +9,13 @@ import socket
 
 from firecell_guest._account import HOME
 from firecell_guest._agent.files import Files
+from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.relay import Relay
 from firecell_guest._agent.spawn import KernelProcess, spawn_kernel
 from firecell_guest._wire import VERSION, FrameStream, Kind, WireError
 
 
-def run_agent(door: socket.socket, max_processes: int) -> None:
+def run_agent(door: socket.socket, max_processes: int, machine: VirtualMachine | None = None) -> None:
     """Serve the listening socket `door` until the sandbox is killed."""
     if os.getpid() != 1:
         raise RuntimeError("the agent signals every process that it can see, so it runs only as PID 1 of a sandbox")
@@ -22,13 +23,15 @@ def run_agent(door: socket.socket, max_processes: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The kernel takes longest to start, so it goes first.
     kernel = spawn_kernel(max_processes)
-    asyncio.new_event_loop().run_until_complete(_serve(door, kernel, max_processes))
+    asyncio.new_event_loop().run_until_complete(_serve(door, kernel, max_processes, machine))
 
 
-async def _serve(door: socket.socket, kernel: KernelProcess, max_processes: int) -> None:
+async def _serve(
+    door: socket.socket, kernel: KernelProcess, max_processes: int, machine: VirtualMachine | None
+) -> None:
     files = Files(HOME)
-    relay = Relay(kernel, lambda: spawn_kernel(max_processes), files.changes)
-    services = {"relay": relay.serve, "write": files.write, "read": files.read, "delete": files.delete}
+    relay = Relay(kernel, lambda: spawn_kernel(max_processes), files.calls, machine)
+    services = {"relay": relay.serve, "wake": relay.wake, **files.services}
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         stream = FrameStream(reader, writer)

@@ -5,12 +5,13 @@ import contextlib
 import json
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import zmq
 
 from firecell_guest._agent.kernel import Kernel
+from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.spawn import KernelProcess
 from firecell_guest._wire import Frame, FrameStream, Kind, Link
 
@@ -20,20 +21,23 @@ class Relay:
         self,
         first_kernel: KernelProcess,
         spawn_kernel: Callable[[], KernelProcess],
-        list_changes: Callable[[], Awaitable[object]],
+        more_calls: Mapping[str, Callable[[], Awaitable[object]]],
+        machine: VirtualMachine | None,
     ) -> None:
         self._spawn_kernel = spawn_kernel
+        self._machine = machine
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._link = Link(self._on_frame)
         self._epoch: str | None = None
         self._carrier: asyncio.Task[Any] | None = None
-        self._kernel = Kernel(first_kernel, self._context, self._link)
+        self._kernel = Kernel(first_kernel, self._context, self._link, self._machine)
         self._answering: set[asyncio.Task[None]] = set()
         self._calls: dict[str, Callable[[], Awaitable[object]]] = {
             "await_kernel": lambda: self._kernel.ready(),
             "start_kernel": self._start_kernel,
             "kill_kernel": lambda: self._kernel.kill(),
-            "list_changes": list_changes,
+            "take_peak_memory": self._take_peak_memory,
+            **more_calls,
         }
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
@@ -48,6 +52,16 @@ class Relay:
         self._epoch = request["epoch"]
         await stream.write_json(Kind.REPLY, {"value": self._link.received})
         await self._link.carry(stream, request["received"])
+
+    async def wake(self, stream: FrameStream, request: dict[str, Any]) -> None:
+        """Make a restored machine and its running kernel differ from every other copy of their snapshot."""
+        assert self._machine
+        self._machine.renew(request)
+        await stream.write_json(Kind.REPLY, {"value": await self._kernel.renew()})
+
+    async def _take_peak_memory(self) -> int:
+        assert self._machine
+        return self._machine.take_peak_memory()
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
@@ -70,7 +84,7 @@ class Relay:
 
     async def _start_kernel(self) -> None:
         if self._kernel.ended:
-            self._kernel = Kernel(self._spawn_kernel(), self._context, self._link)
+            self._kernel = Kernel(self._spawn_kernel(), self._context, self._link, self._machine)
         await self._kernel.ready()
 
     def _reap(self) -> None:

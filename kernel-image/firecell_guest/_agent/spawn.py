@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from firecell_guest import _linux
+from firecell_guest._account import UID
 from firecell_guest._kernel.app import run_kernel
 
 # RLIMIT_NPROC counts threads, those of the agent and of an idle kernel included.
@@ -25,10 +26,14 @@ class KernelProcess:
     bound_descriptor: int  # reaches its end once the kernel's sockets are bound, or the kernel is dead
 
 
+def new_key() -> bytes:
+    return secrets.token_hex(32).encode()
+
+
 def spawn_kernel(max_processes: int) -> KernelProcess:
     # An abstract socket needs no disk space, and a cell cannot delete it.
     address = f"@firecell-{secrets.token_hex(8)}"
-    key = secrets.token_hex(32).encode()
+    key = new_key()
     bound_reader, bound_writer = os.pipe()
     pid = os.fork()
     if pid:
@@ -52,6 +57,8 @@ def _leave_agent(kept_descriptor: int, max_processes: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _linux.keep_only_descriptors([kept_descriptor])
     os.setsid()
+    # In a virtual machine the agent can return to root, and the kernel must not.
+    os.setresuid(UID, UID, UID)
     _linux.prctl(_linux.PR_SET_DUMPABLE, 1)
     # When CPU or memory runs out, the agent must be the last to go without.
     os.nice(_NICENESS)

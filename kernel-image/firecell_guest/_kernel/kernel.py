@@ -11,11 +11,13 @@ from typing import Any, Self
 from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest import _linux
+from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.streams import mend_streams
 
 
 class Kernel(IPythonKernel):
-    msg_types = [*IPythonKernel.msg_types, "firecell_environment"]  # noqa: RUF012
+    msg_types = [*IPythonKernel.msg_types, "firecell_environment", "firecell_identity"]  # noqa: RUF012
 
     @classmethod
     def instance(cls, **parts: Any) -> Self:
@@ -42,6 +44,14 @@ class Kernel(IPythonKernel):
         os.environ.update(parent["content"])
         time.tzset()
         tempfile.tempdir = os.environ.get("TMPDIR", tempfile.tempdir)
+
+    async def firecell_identity(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        """Stop being a copy. The agent sends this after a restore, once the machine's entropy is new."""
+        assert isinstance(self.session, BoundedSession)
+        renew_randomness()
+        self.ident = str(uuid.uuid4())
+        self.session.renew(parent["content"]["key"].encode())
+        self.session.send(stream, "firecell_identity_reply", {}, parent, ident)
 
     async def do_execute(self, *arguments: Any, **options: Any) -> Any:
         try:

@@ -1,6 +1,7 @@
 """Open a stream to an agent and read its replies. Whatever an agent says is checked, and has a deadline."""
 
 import asyncio
+import os
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -9,7 +10,9 @@ from msgspec import Meta, Raw, Struct
 from firecell._backends.base import Machine
 from firecell_guest._wire import VERSION, Frame, FrameStream, Kind, WireError
 
-ANSWER_S = 30.0
+# Stretches every wait for a guest. The tests set it in an emulated host, where all is many times slower.
+SLOWDOWN = float(os.environ.get("_FIRECELL_SLOWDOWN", "1"))
+ANSWER_S = 30.0 * SLOWDOWN
 
 Model = TypeVar("Model")
 

@@ -1,0 +1,13 @@
+"""What an agent does for a virtual machine, because the host can neither set nor see its inside."""
+
+from typing import Any, Protocol
+
+
+class VirtualMachine(Protocol):
+    def renew(self, request: dict[str, Any]) -> None:
+        """Take the clock, the entropy and the hostname that the host sent."""
+
+    def killed_for_memory(self, pid: int) -> bool: ...
+
+    def take_peak_memory(self) -> int:
+        """The most bytes in use since the last call."""
