@@ -5,14 +5,13 @@ import pytest
 from hypothesis import settings
 
 from firecell import Sandbox
-from firecell._backends import BACKEND_NAMES
-from support import TOKEN, Gateway
+from support import TOKEN, WHY_NO_MICROVM, Gateway
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
 
 # A developer's own settings must not send the tests to a real gateway.
-for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND", "FIRECELL_DATA_DIR"):
+for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND"):
     os.environ.pop(name, None)
 
 
@@ -26,7 +25,15 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
-@pytest.fixture(scope="session", params=BACKEND_NAMES)
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        return not item.get_closest_marker("process_only") or item.callspec.params["backend"] == "process"
+
+    items[:] = filter(applies, items)
+
+
+# Where microVMs cannot run, test_microvm.py is skipped with the reason.
+@pytest.fixture(scope="session", params=["process"] if WHY_NO_MICROVM else ["process", "firecracker"])
 def backend(request):
     """Every test that reaches this fixture is part of the contract that each backend must keep."""
     return request.param

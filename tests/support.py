@@ -11,10 +11,16 @@ import httpx
 import psutil
 
 from firecell import Sandbox
+from firecell._backends import why_no_firecracker
+from firecell._data_dir import data_dir
 
 REPOSITORY = Path(__file__).parent.parent
 FIRECELL = [sys.executable, "-m", "firecell"]
 TOKEN = "test-token"
+# An image takes minutes to build, so the tests use the one that `firecell image build` left in the usual place.
+os.environ.pop("FIRECELL_DATA_DIR", None)
+IMAGE_DATA_DIR = data_dir(None)
+WHY_NO_MICROVM = why_no_firecracker()
 
 
 def firecell(*arguments, cwd, env=None):
@@ -70,7 +76,7 @@ def cgroups_of(processes):
 
 class Gateway:
     def __init__(self, folder, *arguments, token=TOKEN, env=None):
-        self.data_dir = folder / "data"
+        self.data_dir = IMAGE_DATA_DIR if "--backend=firecracker" in arguments else folder / "data"
         self.log = folder / "gateway.log"
         environment = {**os.environ, "FIRECELL_TOKEN": token, **(env or {})}
         with self.log.open("wb") as log:

@@ -170,7 +170,7 @@ def test_a_strangers_data_folder_cannot_link_to_the_users_files(tmp_path):
 
 
 def test_doctor_reports_each_backend(tmp_path):
-    done = firecell("doctor", "--json", cwd=tmp_path)
+    done = firecell("doctor", "--json", cwd=tmp_path, env={"FIRECELL_DATA_DIR": str(tmp_path)})
     report = json.loads(done.stdout)
     assert (done.returncode, report["auto"]) == (0, "process")
     assert {entry["backend"]: entry["ready"] for entry in report["backends"]} == {"process": True, "firecracker": False}

@@ -17,6 +17,7 @@ def test_code_runs_as_user_at_home(box):
     assert stdout_of(box, code) == f"1000 user /home/user {box.id}"
 
 
+@pytest.mark.process_only
 def test_the_hosts_files_are_not_there(gateway, tmp_path):
     canary = tmp_path / "canary"
     canary.write_text("secret")
@@ -32,6 +33,7 @@ def test_of_the_hosts_home_only_the_way_to_python_is_seen(box):
         assert any(path.is_relative_to(Path.home() / name) for path in needed)
 
 
+@pytest.mark.process_only
 def test_only_the_sandboxs_own_folders_are_writable(box):
     code = """
 mounts = {line.split()[4]: line.split()[5] for line in open('/proc/self/mountinfo')}
@@ -83,6 +85,7 @@ def test_the_hosts_network_is_out_of_reach(box):
         assert box.run(f"socket.socket(socket.AF_UNIX).connect({name!r})").error.name == "ConnectionRefusedError"
 
 
+@pytest.mark.process_only
 def test_there_are_no_privileges_and_no_way_to_gain_them(box):
     status = dict(line.split(":\t") for line in stdout_of(box, "print(open('/proc/self/status').read())").split("\n"))
     assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapBnd", "CapAmb")} == {0}
@@ -95,6 +98,7 @@ def test_there_are_no_privileges_and_no_way_to_gain_them(box):
     assert "not implemented" in box.run("import socket; socket.socket(socket.AF_NETLINK, 3, 15)").error.message
 
 
+@pytest.mark.process_only
 def test_a_sandbox_is_never_root_on_the_host(backend, tmp_path):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0") as gateway:
         before = set(gateway.descendants())

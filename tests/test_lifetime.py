@@ -29,6 +29,7 @@ def assert_nothing_left(processes, cgroups, folder):
     assert str(folder) not in Path("/proc/self/mountinfo").read_text()
 
 
+@pytest.mark.process_only
 @pytest.mark.parametrize("ending", ["pass", "1 / 0", "os._exit(0)", "os.kill(os.getpid(), 9)", "os.killpg(0, 9)"])
 def test_any_end_of_an_embedding_program_leaves_nothing(backend, tmp_path, ending):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -45,6 +46,7 @@ def test_any_end_of_an_embedding_program_leaves_nothing(backend, tmp_path, endin
     assert_nothing_left(processes, cgroups, tmp_path)
 
 
+@pytest.mark.process_only
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_gateway_leaves_nothing(backend, tmp_path, stop):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=2") as gateway, ThreadPoolExecutor() as threads:

@@ -85,7 +85,9 @@ def test_bad_arguments_are_named(where, options, field):
         Sandbox(**where, **options)
 
 
-def test_a_backend_asked_for_by_name_is_never_swapped(where):
+@pytest.mark.process_only
+def test_a_backend_asked_for_by_name_is_never_swapped(where, monkeypatch):
+    monkeypatch.setattr("firecell._backends.why_no_firecracker", lambda _: "there is no image")
     with pytest.raises(firecell.BackendUnavailable, match="firecracker"):
         Sandbox(**{**where, "backend": "firecracker"})
 

@@ -1,7 +1,7 @@
 """Open a stream to an agent and read its replies. Whatever an agent says is checked, and has a deadline."""
 
 import asyncio
-import os
+import socket
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -10,9 +10,7 @@ from msgspec import Meta, Raw, Struct
 from firecell._backends.base import Machine
 from firecell_guest._wire import VERSION, Frame, FrameStream, Kind, WireError
 
-# Stretches every wait for a guest. The tests set it in an emulated host, where all is many times slower.
-SLOWDOWN = float(os.environ.get("_FIRECELL_SLOWDOWN", "1"))
-ANSWER_S = 30.0 * SLOWDOWN
+ANSWER_S = 30.0
 
 Model = TypeVar("Model")
 
@@ -39,6 +37,16 @@ def only_part(frame: Frame) -> bytes:
     if len(frame.parts) != 1:
         raise WireError(f"a {frame.kind.name} frame has {len(frame.parts)} parts")
     return frame.parts[0]
+
+
+def connect(address: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
 
 
 async def open_stream(machine: Machine, service: str, **arguments: object) -> tuple[FrameStream, Reply]:

@@ -6,11 +6,15 @@ import textwrap
 import msgspec
 
 from firecell import FirecellError, Sandbox
-from firecell._backends import BACKEND_NAMES, PLANNED_BACKENDS
+from firecell._backends import BACKEND_NAMES, why_no_firecracker
 
 _SOFT_LIMITS = (
     "Limits on memory and CPU are soft here: memory is polled, and `cpus` only picks cores.\n"
     "Hard ones need the right to create cgroup v1 groups, which root has on a v1 host."
+)
+_NO_FALLBACK = (
+    "auto runs nothing: microVMs are set up here, so it does not fall back to a weaker boundary.\n"
+    "Mend the firecracker backend, remove its image with `firecell image rm`, or ask for `process` by name."
 )
 
 
@@ -23,16 +27,26 @@ class _Finding(msgspec.Struct):
 
 def main(arguments: argparse.Namespace) -> int:
     findings = [_try(name) for name in BACKEND_NAMES]
-    findings += [_Finding(name, False, "This version of firecell does not include it.") for name in PLANNED_BACKENDS]
-    chosen = next((finding.backend for finding in findings if finding.ready), None)
+    ready = [finding.backend for finding in findings if finding.ready]
+    chosen = ready[0] if ready and (ready[0] == "firecracker" or _may_pass_over_firecracker()) else None
     if arguments.json:
         print(msgspec.json.encode({"auto": chosen, "backends": findings}).decode())
     else:
         for finding in findings:
             print(f"{finding.backend}: {'ready' if finding.ready else 'not ready'}")
             print(textwrap.indent(finding.detail, "  "))
-        print(f"\nauto takes {chosen}, the strongest backend that is ready." if chosen else "\nNo backend is ready.")
+        if chosen:
+            print(f"\nauto takes {chosen}, the strongest backend that is ready.")
+        else:
+            print(f"\n{_NO_FALLBACK if ready else 'No backend is ready.'}")
     return 0 if chosen else 1
+
+
+def _may_pass_over_firecracker() -> bool:
+    try:
+        return why_no_firecracker() is not None
+    except FirecellError:
+        return False
 
 
 def _try(name: str) -> _Finding:

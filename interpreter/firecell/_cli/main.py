@@ -62,14 +62,30 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=_port, default=8888, help="0 picks a free one (default: %(default)s)")
     serve.add_argument("--backend", default=os.environ.get("FIRECELL_BACKEND") or "auto", help="default: %(default)s")
-    serve.add_argument(
-        "--data-dir", type=Path, metavar="DIR", help="default: FIRECELL_DATA_DIR, or ~/.local/share/firecell"
-    )
+    _add_data_dir(serve)
     serve.add_argument("--pool", type=_count, default=2, metavar="N", help="sandboxes kept ready (default: 2)")
 
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+    image = commands.add_parser("image", help="build, list or remove the image that microVMs run")
+    actions = image.add_subparsers(dest="action", required=True)
+    build = actions.add_parser("build", help="get Firecracker, and make the guest kernel, root and warm snapshot")
+    build.add_argument("--force", action="store_true", help="build again, with Debian's and PyPI's latest fixes")
+    build.add_argument("--install-tools", action="store_true", help="install missing build tools with apt-get")
+    build.add_argument("--no-snapshot", action="store_true", help="stop before the snapshot, so that no KVM is needed")
+    listing = actions.add_parser("list", help="show the images and the disk that they take")
+    remove = actions.add_parser("rm", help="remove an image and its snapshots")
+    remove.add_argument("name", nargs="?", metavar="NAME", help="default: default")
+    for action in (build, listing, remove):
+        _add_data_dir(action)
     return parser
+
+
+def _add_data_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data-dir", type=Path, metavar="DIR", help="default: FIRECELL_DATA_DIR, or ~/.local/share/firecell"
+    )
 
 
 def _count(text: str) -> int:

@@ -10,17 +10,16 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from firecell._backends.base import Machine, Shape
-from firecell._backends.door import SLOWDOWN
 from firecell._core.cell import Cell
 from firecell._core.messages import Message, shell_request
 from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
 
-_INTERRUPT_GRACE_S = 1.0 * SLOWDOWN
+_INTERRUPT_GRACE_S = 1.0
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
-_LATE_REPLY_S = 5.0 * SLOWDOWN
-_LATE_REPLY_AFTER_INTERRUPT_S = 0.5 * SLOWDOWN
+_LATE_REPLY_S = 5.0
+_LATE_REPLY_AFTER_INTERRUPT_S = 0.5
 
 _STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
 

@@ -31,7 +31,7 @@ async def _serve(
 ) -> None:
     files = Files(HOME)
     relay = Relay(kernel, lambda: spawn_kernel(max_processes), files.calls, machine)
-    services = {"relay": relay.serve, "wake": relay.wake, **files.services}
+    services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, **files.services}
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         stream = FrameStream(reader, writer)
@@ -43,8 +43,14 @@ async def _serve(
                 else:
                     error = {"code": "EPROTO", "message": f"the agent speaks version {VERSION} of the protocol"}
                     await stream.write_json(Kind.REPLY, {"error": error})
+                # The host hangs up first. Two seconds after a guest does, Firecracker drops what is still unread.
+                await stream.read()
         finally:
             stream.finish()
 
     server = await asyncio.start_server(serve_stream, sock=door, backlog=1024)
     await server.serve_forever()
+
+
+async def _answer_ping(stream: FrameStream, request: object) -> None:
+    await stream.write_json(Kind.REPLY, {})

@@ -13,8 +13,8 @@ from firecell_guest import _linux
 from firecell_guest._account import UID
 from firecell_guest._kernel.app import run_kernel
 
-# RLIMIT_NPROC counts threads, those of the agent and of an idle kernel included.
-_OWN_THREADS = 9
+# A limit on processes counts threads, those of the agent and of an idle kernel included.
+OWN_THREADS = 9
 _NICENESS = 5
 
 
@@ -64,7 +64,7 @@ def _leave_agent(kept_descriptor: int, max_processes: int) -> None:
     os.nice(_NICENESS)
     Path("/proc/self/oom_score_adj").write_text("1000")
     _, ceiling = resource.getrlimit(resource.RLIMIT_NPROC)
-    limit = max_processes + _OWN_THREADS
+    limit = max_processes + OWN_THREADS
     if ceiling != resource.RLIM_INFINITY:
         limit = min(limit, ceiling)
     resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))

@@ -5,13 +5,11 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import HOME, NAME, UID
+from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _LINKS = {
-    "dev/fd": "/proc/self/fd",
-    "dev/stdin": "/proc/self/fd/0",
-    "dev/stdout": "/proc/self/fd/1",
-    "dev/stderr": "/proc/self/fd/2",
+    **{f"dev/{name}": target for name, target in DEVICE_LINKS.items()},
     "dev/ptmx": "pts/ptmx",
     "var/tmp": "/tmp",
 }
@@ -20,10 +18,7 @@ _FILES = {
     "etc/group": f"{NAME}:x:{UID}:\nnogroup:x:65534:\n",
     "etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
     "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-    "opt/firecell/bin/sudo": "#!/bin/sh\necho 'sudo: this firecell sandbox has no root' >&2\nexit 1\n",
 }
-# Where a sandbox mounts its storage before it hands out the parts.
-STAGING = "/run/storage"
 
 
 def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
@@ -33,11 +28,11 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
     _mount_tmpfs(scratch)
     root = Path(scratch)
-    for folder in ("dev/pts", "dev/shm", "etc", "opt/firecell/bin", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
+    for folder in ("dev/pts", "dev/shm", "etc", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
         (root / folder).mkdir(parents=True)
     for name, text in _FILES.items():
         (root / name).write_text(text)
-    (root / "opt/firecell/bin/sudo").chmod(0o755)
+    explain_sudo(root / "opt/firecell/bin")
     for name, target in _LINKS.items():
         (root / name).symlink_to(target)
     for inside, outside in {**{f"/dev/{name}": f"/dev/{name}" for name in _DEVICES}, **binds}.items():
@@ -50,15 +45,6 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     # Linux lets a sandbox mount its own /proc only where one is already in full view.
     _linux.mount("proc", f"{scratch}/proc", "proc", _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC)
     _linux.pivot_root(scratch)
-
-
-def bind_into(source: str, target: str) -> None:
-    if os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
-    elif not os.path.exists(target):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        Path(target).touch()
-    _linux.bind(source, target)
 
 
 def _mount_tmpfs(target: str) -> None:

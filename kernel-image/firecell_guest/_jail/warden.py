@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +17,8 @@ from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, enter_user_namespa
 from firecell_guest._jail.root import enter_root
 
 
-def main() -> None:
+def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> None:
+    """`guard` runs the sandboxes until one of the descriptors in its list is readable, and then ends them."""
     # A service manager signals every process at once. This one must stay to clean up after the owner.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
@@ -25,7 +27,7 @@ def main() -> None:
     plan = json.loads(packet)
     with reporting_failure(control):
         try:
-            _guard(control, plan, until=[owner, stop])
+            guard(control, plan, [owner, stop])
         finally:
             _clean_up(plan)
 
@@ -72,4 +74,4 @@ def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main()
+    main(_guard)

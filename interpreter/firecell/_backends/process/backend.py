@@ -4,8 +4,8 @@ import asyncio
 from pathlib import Path
 
 from firecell._backends.base import Machine, Shape
+from firecell._backends.packets import SetupError
 from firecell._backends.process.machine import ProcessMachine
-from firecell._backends.process.packets import SetupError
 from firecell._backends.process.template import Template, unavailable
 from firecell._errors import BackendUnavailable, SandboxFailed
 
@@ -28,7 +28,7 @@ class ProcessBackend:
         try:
             await template.warm()
         except BaseException:
-            await template.close()
+            await template.warden.close()
             raise
         self._templates.append(template)
         self.soft_limits = [] if template.cgroups else ["memory_mb", "cpus"]
@@ -38,14 +38,14 @@ class ProcessBackend:
         try:
             return await self._fork(template, shape, hostname)
         except (BackendUnavailable, SandboxFailed):
-            if template.alive:
+            if template.warden.alive:
                 raise
         # It died with the request in hand.
         return await self._fork(await self._live_template(), shape, hostname)
 
     async def _live_template(self) -> Template:
         async with self._replacing:
-            if not self._templates[-1].alive:
+            if not self._templates[-1].warden.alive:
                 await self.open()
             return self._templates[-1]
 
@@ -64,4 +64,4 @@ class ProcessBackend:
 
     async def close(self) -> None:
         while self._templates:
-            await self._templates.pop().close()
+            await self._templates.pop().warden.close()

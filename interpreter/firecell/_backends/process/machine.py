@@ -6,22 +6,18 @@ import errno
 import math
 import os
 import random
-import secrets
 import socket
-from pathlib import Path
 
 from firecell._backends.base import Meter, Shape
+from firecell._backends.door import connect
+from firecell._backends.guest import unprivileged_uid
+from firecell._backends.packets import readable, receive_outcome
+from firecell._backends.pidfds import kill_process
 from firecell._backends.process.cgroups import Cgroup, CgroupMeter
-from firecell._backends.process.packets import readable, receive_outcome
-from firecell._backends.process.pidfds import kill_process
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
-from firecell._errors import BackendUnavailable
 
 _FORK_S = 60.0
-# No convention gives these to accounts or to containers. A uid apiece keeps Linux's per-user quotas apart.
-_SANDBOX_UIDS = range(0x7000_0000, 0x7FFE_0000)
-_NOBODY = 65534
 
 
 class ProcessMachine:
@@ -41,7 +37,7 @@ class ProcessMachine:
             group.limit(shape)
         request: dict[str, object] = {
             "hostname": self._name,
-            "host_uid": _unprivileged_uid() if os.geteuid() == 0 else None,
+            "host_uid": unprivileged_uid() if os.geteuid() == 0 else None,
             "cores": _some_cores(shape.cpus) if shape.cpus and not group else None,
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
@@ -53,7 +49,7 @@ class ProcessMachine:
                 entrances = [
                     opened.enter_context(path.open("wb")).fileno() for path in (group.entrances() if group else [])
                 ]
-                template.request_fork(request, [theirs.fileno(), door.fileno(), *entrances])
+                template.warden.request(request, [theirs.fileno(), door.fileno(), *entrances])
             async with asyncio.timeout(_FORK_S):
                 handles = await receive_outcome(ours)
         # Linux drops the descriptors that this process has no room for.
@@ -71,13 +67,7 @@ class ProcessMachine:
     async def dial(self) -> socket.socket:
         if self._agent is None:
             raise ConnectionRefusedError("the machine was killed")
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        try:
-            connection.connect(self._door_address)
-        except OSError:
-            connection.close()
-            raise
-        return connection
+        return connect(self._door_address)
 
     async def kill(self) -> None:
         agent, self._agent = self._agent, None
@@ -101,15 +91,6 @@ class ProcessMachine:
         self._release.callback((self._template.run_dir / self._name).unlink, missing_ok=True)
         door.listen()
         return door
-
-
-def _unprivileged_uid() -> int:
-    """The host uid and gid for a sandbox that root starts. In a container, few may be mapped."""
-    mapped = [list(map(int, line.split())) for line in Path("/proc/self/uid_map").read_text().splitlines()]
-    for uid in (secrets.choice(_SANDBOX_UIDS), _NOBODY):
-        if any(first <= uid < first + count for first, _, count in mapped):
-            return uid
-    raise BackendUnavailable("this user namespace has no uid but root for a sandbox; run firecell as an ordinary user")
 
 
 def _some_cores(cpus: float) -> list[int]:

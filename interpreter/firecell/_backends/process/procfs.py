@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from firecell._backends.process.pidfds import kill_process
+from firecell._backends.pidfds import kill_process
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
@@ -18,6 +18,16 @@ class Process(NamedTuple):
     pid: str
     cpu_ms: float
     resident_bytes: int
+
+
+def cpu_ms(status: bytes) -> float:
+    """The time in a /proc/PID/stat, with that of the children that were waited for."""
+    return sum(map(int, _fields(status)[_CPU_FIELDS])) * _TICK_MS
+
+
+def _fields(status: bytes) -> list[bytes]:
+    # The name, which the process chooses, can hold brackets and spaces.
+    return status.rpartition(b")")[2].split()
 
 
 class ProcFs:
@@ -34,10 +44,8 @@ class ProcFs:
         found = []
         with contextlib.suppress(OSError):
             for pid in filter(str.isdigit, os.listdir(self._descriptor)):
-                # The name, which the process chooses, can hold brackets and spaces.
-                if fields := self._read(f"{pid}/stat").rpartition(b")")[2].split():
-                    cpu_ms = sum(map(int, fields[_CPU_FIELDS])) * _TICK_MS
-                    found.append(Process(pid, cpu_ms, int(fields[_RESIDENT_FIELD]) * _PAGE_BYTES))
+                if status := self._read(f"{pid}/stat"):
+                    found.append(Process(pid, cpu_ms(status), int(_fields(status)[_RESIDENT_FIELD]) * _PAGE_BYTES))
         return found
 
     def share_bytes(self, process: Process) -> int:

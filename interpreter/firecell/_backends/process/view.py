@@ -5,16 +5,12 @@ import shlex
 import sys
 from pathlib import Path
 
-import firecell_guest
+from firecell._backends import guest
 from firecell._errors import BackendUnavailable
-
-GUEST_PACKAGE = Path(firecell_guest.__file__).parent
 
 _CODE_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include")
 _SYSTEM_SETTINGS = ("alternatives", "fonts", "ld.so.cache", "mime.types", "os-release", "protocols", "services")
 _CERTIFICATES = ("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs")
-# Past this, thread pools sized by the host's cores would use up a sandbox's process limit.
-_MAX_MATH_THREADS = 8
 
 
 def binds() -> dict[str, str]:
@@ -30,7 +26,7 @@ def binds() -> dict[str, str]:
     for path in sorted(map(Path, filter(os.path.exists, set(wanted)))):
         if not any(path.is_relative_to(parent) for parent in chosen):
             chosen.append(path)
-    return {**{str(path): str(path) for path in chosen}, "/opt/firecell/firecell_guest": str(GUEST_PACKAGE)}
+    return {**{str(path): str(path) for path in chosen}, "/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)}
 
 
 def check_readable() -> None:
@@ -50,24 +46,8 @@ def places_showing(folder: Path, bound: dict[str, str]) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    """The variables of every sandbox. None is taken from the host's."""
     outside_prefix = [folder for folder in _package_folders() if not Path(folder).is_relative_to(sys.prefix)]
-    threads = str(min(len(os.sched_getaffinity(0)), _MAX_MATH_THREADS))
-    return {
-        "HOME": "/home/user",
-        "USER": "user",
-        "LOGNAME": "user",
-        "SHELL": "/bin/bash",
-        "LANG": "C.UTF-8",
-        "PATH": f"/opt/firecell/bin:{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
-        "PYTHONPATH": ":".join(["/opt/firecell", *outside_prefix]),
-        "XDG_CACHE_HOME": "/var/cache",
-        "IPYTHONDIR": "/var/cache/ipython",
-        "MPLCONFIGDIR": "/var/cache/matplotlib",
-        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-        "OMP_NUM_THREADS": threads,
-        "OPENBLAS_NUM_THREADS": threads,
-    }
+    return guest.environment(os.path.dirname(sys.executable), len(os.sched_getaffinity(0)), outside_prefix)
 
 
 def _python_prefixes() -> set[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import select
 import socket
 
 _MAX_PACKET_BYTES = 2**16
@@ -13,6 +14,12 @@ class SetupError(Exception):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+def has_news(descriptor: int) -> bool:
+    watch = select.poll()
+    watch.register(descriptor, select.POLLIN)
+    return bool(watch.poll(0))
 
 
 async def readable(descriptor: int) -> None:

@@ -1,0 +1,135 @@
+"""Restore a warm snapshot for each sandbox, and make the snapshot first if there is none."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import secrets
+import subprocess
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Self
+
+from firecell._backends.base import Machine, Shape
+from firecell._backends.firecracker import host, release, snapshots
+from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
+from firecell._backends.firecracker.jailer import Jailer
+from firecell._backends.firecracker.vm import FirecrackerError, MicroVM
+from firecell._backends.packets import SetupError
+from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+from firecell._images import store
+from firecell_guest._wire import WireError
+
+_log = logging.getLogger("firecell")
+
+
+class _Broken(SandboxFailed):
+    """A machine was refused or ended as it started, which a damaged snapshot would explain."""
+
+
+class FirecrackerBackend:
+    name = "firecracker"
+
+    def __init__(self, data_dir: Path) -> None:
+        self.soft_limits: list[str] = []
+        self._data_dir = data_dir
+        self._images = store.Images(data_dir)
+        self._snapshots = snapshots.Snapshots(data_dir)
+        self._code_drive = functools.lru_cache(snapshots.MAX_SNAPSHOTS)(Hardware.code_drive)
+        # One at a time: each takes its whole memory, and as much disk.
+        self._making = asyncio.Lock()
+        self._replacing = asyncio.Lock()
+
+    async def open(self) -> Self:
+        if reason := host.why_no_jails(self._data_dir):
+            raise BackendUnavailable(reason)
+        programs = release.find(self._data_dir)
+        if programs is None:
+            raise BackendUnavailable("Firecracker has not been downloaded; run `firecell image build`")
+        programs.check_version()
+        self._firecracker_digest = programs.digest()
+        jailer = Jailer(programs, self._data_dir)
+        try:
+            await jailer.warden.ready()
+        except BaseException as error:
+            await jailer.warden.close()
+            if isinstance(error, SetupError):
+                raise BackendUnavailable(f"cannot prepare to run microVMs: {error}") from None
+            raise
+        self._jailer = jailer
+        return self
+
+    async def start(self, shape: Shape, hostname: str) -> Machine:
+        hardware = Hardware.of(shape)
+        if hardware.ram_mb > host.memory_mb():
+            raise InvalidRequest(
+                f"`limits.memory_mb` is {shape.memory_mb}, for which a microVM needs {hardware.ram_mb} MiB, "
+                f"and this host has {host.memory_mb()}"
+            )
+        await self._replace_dead_warden()
+        image = self._images.find()
+        if image is None:
+            raise BackendUnavailable("the image has been removed; run `firecell image build`")
+        key = snapshots.key(self._firecracker_digest, image, hardware, self._code_drive(hardware))
+        if files := self._snapshots.find(key):
+            try:
+                return await self._restore(files, shape, hostname)
+            except _Broken as error:
+                _log.warning("making a snapshot again: %s", error)
+                self._snapshots.remove(key)
+        return await self._restore(await self._make_snapshot(key, image, shape), shape, hostname)
+
+    async def close(self) -> None:
+        await self._jailer.warden.close()
+
+    async def _replace_dead_warden(self) -> None:
+        async with self._replacing:
+            if not (dead := self._jailer.warden).alive:
+                await self.open()
+                await dead.close()
+
+    async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> Machine:
+        async with self._machine(hostname, "cannot start a microVM") as machine:
+            await machine.restore(files, shape.cpus)
+            await machine.wake(shape)
+        return machine
+
+    async def _make_snapshot(self, key: str, image: store.Image, shape: Shape) -> dict[str, Path]:
+        hardware = Hardware.of(shape)
+        async with self._making:
+            while not (made := self._snapshots.find(key)):
+                _log.info("making a snapshot with %d vCPUs and %d MiB", *hardware)
+                async with self._machine(f"template-{secrets.token_hex(4)}", "cannot make a snapshot") as machine:
+                    code = machine.jail.root.parent / CODE_DRIVE
+                    code.parent.mkdir(parents=True)
+                    code.write_bytes(self._code_drive(hardware))
+                    code.chmod(0o444)
+                    files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
+                    await machine.boot(files, hardware)
+                    await machine.wake(shape)
+                    await machine.save()
+                    await asyncio.to_thread(self._keep_snapshot, key, machine.jail.root)
+                await machine.kill()
+        return made
+
+    def _keep_snapshot(self, key: str, jail_root: Path) -> None:
+        # Most of the memory was never used. A file system that has no holes keeps the zeros.
+        subprocess.run(["fallocate", "--dig-holes", jail_root / snapshots.MEMORY], capture_output=True, check=False)
+        self._snapshots.add(key, jail_root)
+
+    @contextlib.asynccontextmanager
+    async def _machine(self, name: str, failing: str) -> AsyncIterator[MicroVM]:
+        """A new machine, which is killed if the block fails."""
+        machine = MicroVM(self._jailer, name)
+        try:
+            yield machine
+        except BaseException as error:
+            try:
+                said = await machine.jail.last_words(is_ending=isinstance(error, FirecrackerError))
+            finally:
+                await machine.kill()
+            if isinstance(error, FirecrackerError | OSError | SetupError | WireError | SandboxFailed):
+                is_broken = isinstance(error, FirecrackerError | FileNotFoundError)
+                kind = _Broken if is_broken else SandboxFailed
+                raise kind(f"{failing}: {str(error) or 'it did not answer in time'}\n{said}".strip()) from None
+            raise

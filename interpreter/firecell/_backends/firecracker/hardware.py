@@ -1,0 +1,69 @@
+"""What is fixed when a microVM boots, and so in every copy of its snapshot."""
+
+import io
+import json
+import math
+import os
+import tarfile
+from typing import NamedTuple
+
+from firecell._backends import guest
+from firecell._backends.base import Shape
+from firecell._images import store
+
+CODE_DRIVE = "code.tar"
+VSOCK_SOCKET = "door.sock"
+DOOR_PORT = 1024
+
+_DEFAULT_VCPUS, _MAX_VCPUS = 2, 32
+# For the guest's kernel, with 64 bytes for each page, and for the warm interpreter. Neither counts against the limit.
+_OWN_MEMORY_MB, _OWN_MEMORY_SHARE = 256, 32
+_BOOT_ARGUMENTS = (
+    "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce "
+    # A huge page would copy 2 MiB of the shared snapshot for the first byte that is written.
+    "transparent_hugepage=never "
+    # After a restore, the guest's clock can leap by the snapshot's age.
+    "nosoftlockup rcupdate.rcu_cpu_stall_suppress=1"
+)
+
+
+class Hardware(NamedTuple):
+    vcpus: int
+    ram_mb: int
+
+    @classmethod
+    def of(cls, shape: Shape) -> "Hardware":
+        vcpus = min(math.ceil(shape.cpus or _DEFAULT_VCPUS), _MAX_VCPUS, len(os.sched_getaffinity(0)))
+        return cls(vcpus, shape.memory_mb + shape.memory_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB)
+
+    def requests(self) -> list[tuple[str, dict[str, object]]]:
+        """The calls that boot it. Paths are relative to the jail, so that a snapshot loads in any other."""
+        boot = {"kernel_image_path": store.KERNEL, "initrd_path": store.INITRAMFS, "boot_args": _BOOT_ARGUMENTS}
+        drives = {"root": store.ROOT, "code": CODE_DRIVE}
+        return [
+            ("/machine-config", {"vcpu_count": self.vcpus, "mem_size_mib": self.ram_mb}),
+            ("/boot-source", {**boot}),
+            *(
+                (
+                    f"/drives/{name}",
+                    {"drive_id": name, "path_on_host": path, "is_root_device": False, "is_read_only": True},
+                )
+                for name, path in drives.items()
+            ),
+            ("/vsock", {"guest_cid": 3, "uds_path": VSOCK_SOCKET}),
+            ("/actions", {"action_type": "InstanceStart"}),
+        ]
+
+    def code_drive(self) -> bytes:
+        """The guest's code and its plan, as a tar archive that is the same for the same files."""
+        package = guest.GUEST_PACKAGE
+        plan = {"port": DOOR_PORT, "environment": guest.environment(f"{store.PYTHON_PREFIX}/bin", self.vcpus)}
+        files = {str(file.relative_to(package.parent)): file.read_bytes() for file in sorted(package.rglob("*.py"))}
+        files |= {"init": (package / "_vm/init.sh").read_bytes(), "plan.json": json.dumps(plan).encode()}
+        with io.BytesIO() as drive:
+            with tarfile.open(fileobj=drive, mode="w") as archive:
+                for name, content in files.items():
+                    entry = tarfile.TarInfo(name)
+                    entry.size, entry.mode = len(content), 0o755
+                    archive.addfile(entry, io.BytesIO(content))
+            return drive.getvalue()

@@ -1,0 +1,46 @@
+"""What a microVM needs of this machine. /dev/kvm is only looked at here, never opened."""
+
+import os
+import platform
+from pathlib import Path
+
+_CPU_FACTS = ("vendor_id", "cpu family", "model", "model name", "stepping", "microcode", "flags")
+
+
+def cpu() -> dict[str, str]:
+    """What a snapshot depends on, of the first core."""
+    facts = {}
+    with open("/proc/cpuinfo") as lines:
+        while line := lines.readline().strip():
+            name, _, value = map(str.strip, line.partition(":"))
+            if name in _CPU_FACTS:
+                facts[name] = value
+    return facts
+
+
+def memory_mb() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
+
+
+def why_not_x86() -> str | None:
+    return None if platform.machine() == "x86_64" else f"its image is for x86-64, and this is {platform.machine()}"
+
+
+def why_no_kvm() -> str | None:
+    if reason := why_not_x86():
+        return reason
+    # A software KVM, such as PVM, has the device without the flag, and cannot boot a stock kernel.
+    if {"vmx", "svm"}.isdisjoint(cpu().get("flags", "").split()):
+        return (
+            "this CPU offers no hardware virtualisation (no vmx or svm flag); turn it on in the firmware, "
+            "or use a bare-metal host or a VM with nested virtualisation"
+        )
+    if not Path("/dev/kvm").is_char_device():
+        return "there is no /dev/kvm; load it with `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`"
+    return None
+
+
+def why_no_jails(folder: Path) -> str | None:
+    if os.statvfs(folder).f_flag & (os.ST_NODEV | os.ST_NOEXEC):
+        return f"the jailer cannot work in {folder}, which is mounted nodev or noexec; set FIRECELL_DATA_DIR elsewhere"
+    return None

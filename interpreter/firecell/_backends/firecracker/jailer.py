@@ -1,0 +1,116 @@
+"""Start Firecracker processes, each in a jail of its own, by way of a warden."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from firecell._backends.firecracker.release import Release
+from firecell._backends.guest import unprivileged_uid
+from firecell._backends.packets import has_news, readable, receive_outcome
+from firecell._backends.pidfds import kill_process
+from firecell._backends.warden import Warden, make_run_dir
+
+API_SOCKET = "api.sock"
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_PERIOD_US = 100_000
+_COMPLAINT_BYTES = 4000
+_LAST_WORDS_S = 1.0
+# Firecracker's ring buffers are files in memory, of a few pages each, and count against this too.
+_MAX_FILE_BYTES = 2**20
+
+
+class Jailer:
+    def __init__(self, release: Release, data_dir: Path) -> None:
+        self.release = release
+        self.run_dir = make_run_dir(data_dir / "run")
+        self.cgroup_version = 2 if (_CGROUPS / "cgroup.controllers").exists() else 1
+        self.cgroup = (_CGROUPS if self.cgroup_version == 2 else _CGROUPS / "cpu") / self.run_dir.name
+        try:
+            self.warden = Warden("vm_warden", self.run_dir, [self.cgroup])
+        except BaseException:
+            self.run_dir.rmdir()
+            raise
+
+
+class Jail:
+    """One Firecracker process and its folder. Once a guest has run, nothing in the folder is to be trusted."""
+
+    def __init__(self, jailer: Jailer, name: str) -> None:
+        self.root = jailer.run_dir / jailer.release.firecracker.name / name / "root"
+        self._jailer = jailer
+        self._name = name
+        self._handles: list[int] = []
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+
+    async def start(self, files: Mapping[str, Path], cpus: float | None, trusted: bool) -> None:
+        """Only a `trusted` machine, which runs no user's code, may write files and keep what its console shows."""
+        self.root.mkdir(parents=True)
+        for name, source in files.items():
+            # Links share the page cache, and outlast the removal of an image or a snapshot.
+            (self.root / name).hardlink_to(source)
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs, open(os.devnull, "wb") as nowhere:  # noqa: ASYNC230
+                streams = [(self._output if trusted else nowhere).fileno(), self._output.fileno()]
+                self._jailer.warden.request(self._command(cpus, trusted), [theirs.fileno(), *streams])
+            self._handles = await receive_outcome(ours)
+        # Linux drops the descriptors that this process has no room for.
+        if len(self._handles) < 2:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._handles) and not has_news(self._handles[0])
+
+    def status(self) -> bytes:
+        """The process's /proc/PID/stat, or nothing once it has ended."""
+        with contextlib.suppress(ProcessLookupError, IndexError):
+            return os.pread(self._handles[1], 4096, 0)
+        return b""
+
+    async def last_words(self, is_ending: bool) -> str:
+        """Firecracker hangs up before it says why."""
+        if is_ending and self._handles:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(readable(self._handles[0]), _LAST_WORDS_S)
+        start = max(0, os.fstat(self._output.fileno()).st_size - _COMPLAINT_BYTES)
+        return os.pread(self._output.fileno(), _COMPLAINT_BYTES, start).decode(errors="replace").strip()
+
+    async def stop(self) -> None:
+        """End the process, and leave its files."""
+        handles, self._handles = self._handles, []
+        try:
+            if handles:
+                with contextlib.suppress(ProcessLookupError):
+                    kill_process(handles[0])
+                await readable(handles[0])
+        finally:
+            for handle in handles:
+                os.close(handle)
+
+    async def remove(self) -> None:
+        self._output.close()
+        await self.stop()
+        shutil.rmtree(self.root.parent, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (self._jailer.cgroup / self._name).rmdir()
+
+    def _command(self, cpus: float | None, trusted: bool) -> list[str]:
+        jailer, uid = self._jailer, str(unprivileged_uid())
+        command = [str(jailer.release.jailer), "--id", self._name, "--exec-file", str(jailer.release.firecracker)]
+        command += ["--uid", uid, "--gid", uid, "--chroot-base-dir", str(jailer.run_dir)]
+        if not trusted:
+            command += ["--resource-limit", f"fsize={_MAX_FILE_BYTES}"]
+        if cpus:
+            quota_us = round(cpus * _PERIOD_US)
+            quota = f"cpu.max={quota_us} {_PERIOD_US}" if jailer.cgroup_version == 2 else f"cpu.cfs_quota_us={quota_us}"
+            command += ["--cgroup-version", str(jailer.cgroup_version), "--parent-cgroup", jailer.cgroup.name]
+            command += ["--cgroup", quota]
+        return [*command, "--", "--api-sock", API_SOCKET, "--level", "Warn"]

@@ -1,0 +1,165 @@
+"""One microVM: boot or restore it, speak to its guest, save it, kill it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import re
+import secrets
+import socket
+import stat
+import time
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+import httpx
+
+from firecell._backends.base import Meter, Shape
+from firecell._backends.door import ANSWER_S, connect, decode, open_stream
+from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Hardware
+from firecell._backends.firecracker.jailer import API_SOCKET, Jail, Jailer
+from firecell._backends.firecracker.meter import VmMeter
+from firecell._backends.firecracker.snapshots import MEMORY, STATE
+from firecell._errors import SandboxFailed
+from firecell_guest._wire import WireError
+
+_BOOT_S = 120.0
+_SAVE_S = 600.0
+_HANDSHAKE_S = 1.0
+_LOOK_AGAIN_S = 0.001
+_FIRST_KNOCK_S, _LAST_KNOCK_S = 0.004, 0.25
+
+
+class FirecrackerError(Exception):
+    """Firecracker refused a request, or ended."""
+
+
+class MicroVM:
+    def __init__(self, jailer: Jailer, name: str) -> None:
+        self.jail = Jail(jailer, name)
+        self.meter: Meter = VmMeter(self.jail)
+        self._name = name
+        self._sockets: dict[str, int] = {}
+
+    async def boot(self, files: Mapping[str, Path], hardware: Hardware) -> None:
+        await self._start(files, cpus=None, trusted=True)
+        async with self._api(ANSWER_S) as api:
+            for path, body in hardware.requests():
+                await api.put(path, json=body)
+        self._hold_socket(VSOCK_SOCKET)
+
+    async def restore(self, files: Mapping[str, Path], cpus: float | None, trusted: bool = False) -> None:
+        await self._start(files, cpus, trusted)
+        memory = {"backend_type": "File", "backend_path": MEMORY}
+        async with self._api(ANSWER_S) as api:
+            await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, "resume_vm": True})
+        self._hold_socket(VSOCK_SOCKET)
+
+    async def save(self) -> None:
+        """Stop the guest for good, and leave its snapshot in the jail."""
+        async with self._api(_SAVE_S) as api:
+            await api.patch("/vm", json={"state": "Paused"})
+            await api.put("/snapshot/create", json={"snapshot_path": STATE, "mem_file_path": MEMORY})
+        await self.jail.stop()
+
+    async def wake(self, shape: Shape) -> None:
+        """Wait for the agent and its kernel, and give them the time, an identity and their limits."""
+        async with asyncio.timeout(_BOOT_S):
+            await self._knock_until_answered()
+        identity = {"hostname": self._name, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
+        stream, reply = await open_stream(self, "wake", **identity, **dataclasses.asdict(shape))
+        stream.close()
+        if not decode(reply.value, bool):
+            raise SandboxFailed("the microVM's kernel did not start")
+
+    async def dial(self) -> socket.socket:
+        while True:
+            if not self.jail.alive:
+                raise ConnectionRefusedError("the microVM has ended")
+            # After a restore, Firecracker can pick the port of a connection in the snapshot, and never answer.
+            with contextlib.suppress(TimeoutError):
+                return await self._connect_to_door()
+
+    async def kill(self) -> None:
+        while self._sockets:
+            os.close(self._sockets.popitem()[1])
+        await self.jail.remove()
+
+    async def _start(self, files: Mapping[str, Path], cpus: float | None, trusted: bool) -> None:
+        await self.jail.start(files, cpus, trusted)
+        async with asyncio.timeout(ANSWER_S):
+            while self.jail.alive:
+                with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                    connect(self._hold_socket(API_SOCKET)).close()
+                    return
+                await asyncio.sleep(_LOOK_AGAIN_S)
+        raise FirecrackerError("the jailer or Firecracker ended at once")
+
+    def _hold_socket(self, name: str) -> str:
+        """An address that fits in 107 bytes, and that a broken-into Firecracker cannot point elsewhere with a link."""
+        if name not in self._sockets:
+            self._sockets[name] = os.open(self.jail.root / name, os.O_PATH | os.O_NOFOLLOW)
+        if not stat.S_ISSOCK(os.fstat(self._sockets[name]).st_mode):
+            raise ConnectionAbortedError(f"{name} is not a socket")
+        return f"/proc/self/fd/{self._sockets[name]}"
+
+    @contextlib.asynccontextmanager
+    async def _api(self, timeout_s: float) -> AsyncIterator[httpx.AsyncClient]:
+        transport = httpx.AsyncHTTPTransport(uds=self._hold_socket(API_SOCKET), verify=False)
+        client = httpx.AsyncClient(
+            transport=transport, base_url="http://firecracker", timeout=timeout_s, event_hooks={"response": [_check]}
+        )
+        try:
+            async with client:
+                yield client
+        except httpx.TimeoutException:
+            raise TimeoutError("Firecracker did not answer") from None
+        except httpx.TransportError as error:
+            raise FirecrackerError(f"Firecracker broke off a request: {error!r}") from None
+
+    async def _connect_to_door(self) -> socket.socket:
+        connection = connect(self._hold_socket(VSOCK_SOCKET))
+        try:
+            connection.send(b"CONNECT %d\n" % DOOR_PORT, socket.MSG_NOSIGNAL)
+            async with asyncio.timeout(_HANDSHAKE_S):
+                # It comes in one piece, and the agent says nothing until it is spoken to.
+                answer = await asyncio.get_running_loop().sock_recv(connection, 32)
+            if not re.fullmatch(rb"OK \d+\n", answer):
+                raise ConnectionResetError("the guest is not listening")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def _knock_until_answered(self) -> None:
+        """A booting guest refuses connections. A restored one can accept one first, and only then act on the
+        snapshot's order to drop them all, which it does without a word. So no knock waits for the one before it.
+        """
+        answered = asyncio.Event()
+
+        async def knock() -> None:
+            with contextlib.suppress(OSError, WireError):
+                stream, _ = await open_stream(self, "ping")
+                stream.close()
+                answered.set()
+
+        knocks = []
+        pause_s = _FIRST_KNOCK_S
+        try:
+            while not answered.is_set():
+                if not self.jail.alive:
+                    raise FirecrackerError("the guest ended as it started")
+                knocks.append(asyncio.create_task(knock()))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(answered.wait(), pause_s)
+                pause_s = min(2 * pause_s, _LAST_KNOCK_S)
+        finally:
+            for unanswered in knocks:
+                unanswered.cancel()
+            await asyncio.gather(*knocks, return_exceptions=True)
+
+
+async def _check(response: httpx.Response) -> None:
+    if response.is_error:
+        await response.aread()
+        raise FirecrackerError(f"Firecracker refused {response.url.path}: {response.text}")

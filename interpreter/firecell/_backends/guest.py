@@ -1,0 +1,45 @@
+"""What every backend gives a sandbox: the guest's code, its variables, and a uid on the host."""
+
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+import firecell_guest
+from firecell._errors import BackendUnavailable
+
+GUEST_PACKAGE = Path(firecell_guest.__file__).parent
+
+# Past this, thread pools sized by the cores would use up a sandbox's process limit.
+_MAX_MATH_THREADS = 8
+# No convention gives these to accounts or to containers. A uid apiece keeps Linux's per-user quotas apart.
+_SANDBOX_UIDS = range(0x7000_0000, 0x7FFE_0000)
+_NOBODY = 65534
+
+
+def environment(python_folder: str, cores: int, more_packages: Iterable[str] = ()) -> dict[str, str]:
+    """The variables of every sandbox. None is taken from the host's."""
+    threads = str(min(cores, _MAX_MATH_THREADS))
+    return {
+        "HOME": "/home/user",
+        "USER": "user",
+        "LOGNAME": "user",
+        "SHELL": "/bin/bash",
+        "LANG": "C.UTF-8",
+        "PATH": f"/opt/firecell/bin:{python_folder}:/usr/local/bin:/usr/bin:/bin",
+        "PYTHONPATH": ":".join(["/opt/firecell", *more_packages]),
+        "XDG_CACHE_HOME": "/var/cache",
+        "IPYTHONDIR": "/var/cache/ipython",
+        "MPLCONFIGDIR": "/var/cache/matplotlib",
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        "OMP_NUM_THREADS": threads,
+        "OPENBLAS_NUM_THREADS": threads,
+    }
+
+
+def unprivileged_uid() -> int:
+    """The host uid and gid for a sandbox that root starts. In a container, few may be mapped."""
+    mapped = [list(map(int, line.split())) for line in Path("/proc/self/uid_map").read_text().splitlines()]
+    for uid in (secrets.choice(_SANDBOX_UIDS), _NOBODY):
+        if any(first <= uid < first + count for first, _, count in mapped):
+            return uid
+    raise BackendUnavailable("this user namespace has no uid but root for a sandbox; run firecell as an ordinary user")

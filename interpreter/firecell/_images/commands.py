@@ -1,0 +1,43 @@
+"""Run the commands of a build, showing their output as it comes."""
+
+import collections
+import os
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from firecell._errors import FirecellError
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+# Mounts are private, so removing a build's folder cannot reach the host's /dev. Nothing outlives firecell.
+_ENCLOSED = ("setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
+_NETWORK_SETTINGS = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
+_LINES_IN_ERROR = 20
+
+
+def run_enclosed(command: Sequence[str | Path], on_line: Callable[[str], None]) -> None:
+    environment = {name: value for name, value in os.environ.items() if name.upper() in _NETWORK_SETTINGS}
+    last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_IN_ERROR)
+    with subprocess.Popen(
+        [*_ENCLOSED, *command],
+        env={"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **environment},
+        umask=0o022,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    ) as process:
+        assert process.stdout
+        try:
+            for line in process.stdout:
+                last_lines.append(line)
+                on_line(line.strip())
+        except BaseException:
+            process.kill()
+            process.communicate()
+            raise
+    if process.returncode:
+        shown = shlex.join(map(str, command))
+        raise FirecellError(f"this step of the build failed: {shown}\n{''.join(last_lines).rstrip()}")

@@ -1,0 +1,78 @@
+"""What a sandbox has on every backend: bounded storage, terminals, a loopback and limits on each process."""
+
+import fcntl
+import os
+import resource
+import socket
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+from firecell_guest import _linux
+from firecell_guest._account import HOME, UID
+
+# Where a sandbox mounts its storage before it hands out the parts.
+STAGING = "/run/storage"
+DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+}
+
+_WRITABLE_FOLDERS = (HOME, "/tmp", "/dev/shm", "/var/cache")
+_BYTES_PER_INODE = 8192
+_MAX_OPEN_FILES = 4096
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+
+
+def explain_sudo(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    (folder / "sudo").write_text("#!/bin/sh\necho 'sudo: this firecell sandbox has no root' >&2\nexit 1\n")
+    (folder / "sudo").chmod(0o755)
+
+
+def raise_loopback() -> None:
+    with socket.socket() as probe:
+        fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def mount_terminals() -> None:
+    options = "newinstance,ptmxmode=666,mode=620,max=32"
+    _linux.mount("devpts", "/dev/pts", "devpts", _linux.MS_NOSUID | _linux.MS_NOEXEC, options)
+
+
+def mount_storage(disk_mb: int, binds: Iterable[str] = ()) -> None:
+    """One tmpfs serves every writable folder, so one limit covers them all."""
+    _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{storage_size(disk_mb)}")
+    for folder in _WRITABLE_FOLDERS:
+        os.makedirs(STAGING + folder)
+        os.chown(STAGING + folder, UID, UID)
+        os.chmod(STAGING + folder, 0o755 if folder == HOME else 0o1777)
+        # The Python environment may be installed under the very folder that is about to be covered.
+        for path in binds:
+            if path.startswith(f"{folder}/"):
+                bind_into(path, STAGING + path)
+        _linux.bind(STAGING + folder, folder)
+    # Covering it is quicker than unmounting it, which waits for an RCU grace period.
+    _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_RDONLY, "size=4k")
+
+
+def storage_size(disk_mb: int) -> str:
+    return f"size={disk_mb}m,nr_inodes={1024 + disk_mb * 2**20 // _BYTES_PER_INODE}"
+
+
+def bind_into(source: str, target: str) -> None:
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    elif not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        Path(target).touch()
+    _linux.bind(source, target)
+
+
+def limit_each_process() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    open_files = min(_MAX_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))

@@ -1,0 +1,1 @@
+"""The start of a microVM, from its first Python to the agent."""

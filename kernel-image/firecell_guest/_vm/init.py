@@ -1,0 +1,71 @@
+"""PID 1 of a microVM. All of this runs once, before the snapshot."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+from firecell_guest import _fittings, _linux
+from firecell_guest._account import HOME, UID
+
+_INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
+# The host sets the real limits after each restore, so that one snapshot serves them all.
+_DISK_MB_UNTIL_WOKEN, _PROCESSES_UNTIL_WOKEN = 1, 32_768
+
+
+def main() -> None:
+    if os.getpid() != 1:
+        raise SystemExit("this mounts over the system's folders, so it runs only as PID 1 of a microVM")
+    plan = json.loads(Path("plan.json").read_text())
+    os.environ.clear()
+    os.environ.update(plan["environment"])
+    _mount_system()
+    # Imported late: libraries read the environment, /proc and /sys as they load.
+    from firecell_guest._agent.main import run_agent
+    from firecell_guest._kernel.warm import warm_up
+    from firecell_guest._vm.machine import MicroVM
+
+    # As in the process backend's template, `-m` put the working directory first.
+    del sys.path[0]
+    warm_up()
+    door = socket.socket(socket.AF_VSOCK)
+    door.bind((socket.VMADDR_CID_ANY, plan["port"]))
+    # No other kernel module is ever loaded, so no vsock loopback can offer the door to a cell.
+    Path("/proc/sys/kernel/modules_disabled").write_text("1")
+    _fittings.explain_sudo(Path("bin"))
+    _fittings.raise_loopback()
+    _fittings.mount_terminals()
+    _fittings.mount_storage(_DISK_MB_UNTIL_WOKEN)
+    _fittings.limit_each_process()
+    machine = MicroVM()
+    os.chdir(HOME)
+    _become_user()
+    run_agent(door, _PROCESSES_UNTIL_WOKEN, machine)
+
+
+def _mount_system() -> None:
+    _linux.mount("proc", "/proc", "proc", _INERT, "hidepid=invisible")
+    _linux.mount("sysfs", "/sys", "sysfs", _INERT)
+    _linux.mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)
+    # The warm-up's caches go here. The sandbox's storage is mounted over it.
+    _linux.mount("tmpfs", "/var/cache", "tmpfs", _INERT, "mode=755")
+    for name in ("pts", "shm"):
+        os.mkdir(f"/dev/{name}")
+    for name, target in _fittings.DEVICE_LINKS.items():
+        os.symlink(target, f"/dev/{name}")
+
+
+def _become_user() -> None:
+    """Files are opened with the user's rights. The real uid stays root, which no cell can signal or trace."""
+    with open(os.devnull, "r+b") as nothing:
+        for console in range(3):
+            os.dup2(nothing.fileno(), console)
+    _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
+    os.setgroups([])
+    os.setresgid(UID, UID, UID)
+    os.seteuid(UID)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The parts of a microVM that only its root can set or read."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from firecell_guest import _fittings, _linux
+from firecell_guest._account import HOME, UID
+from firecell_guest._agent.spawn import OWN_THREADS
+
+_GROUP = Path("/sys/fs/cgroup/sandbox")
+_BOOT_ID = Path("/opt/firecell/boot_id")
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+_MS_REMOUNT = 0x20
+_LOG_RECORD_BYTES = 8192
+
+
+class MicroVM:
+    def __init__(self) -> None:
+        # The warm heap stays charged outside the group, so a cell that fills its memory cannot evict the agent.
+        (_GROUP.parent / "cgroup.subtree_control").write_text("+memory +pids")
+        _GROUP.mkdir()
+        (_GROUP / "cgroup.procs").write_text("0")
+        self._peak = os.open(_GROUP / "memory.peak", os.O_RDWR)
+        self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        _BOOT_ID.touch()
+        _linux.bind(str(_BOOT_ID), "/proc/sys/kernel/random/boot_id")
+
+    def renew(self, request: dict[str, Any]) -> None:
+        with _as_root():
+            time.clock_settime_ns(time.CLOCK_REALTIME, request["time_ns"])
+            _reseed(bytes.fromhex(request["entropy"]))
+            socket.sethostname(request["hostname"])
+            _BOOT_ID.write_text(f"{uuid.uuid4()}\n")
+            (_GROUP / "memory.max").write_text(f"{request['memory_mb']}M")
+            (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
+            flags = _MS_REMOUNT | _linux.MS_NOSUID | _linux.MS_NODEV
+            _linux.mount(None, HOME, None, flags, _fittings.storage_size(request["disk_mb"]))
+
+    def killed_for_memory(self, pid: int) -> bool:
+        return any(b"ut of memory: Killed process %d " % pid in record for record in self._new_log_records())
+
+    def take_peak_memory(self) -> int:
+        peak = int(os.pread(self._peak, 32, 0))
+        os.pwrite(self._peak, b"reset", 0)
+        return peak
+
+    def _new_log_records(self) -> Iterator[bytes]:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                # This says that older records were overwritten. The next read gives the oldest that is left.
+                with contextlib.suppress(BrokenPipeError):
+                    yield os.read(self._kernel_log, _LOG_RECORD_BYTES)
+
+
+def _reseed(entropy: bytes) -> None:
+    """Linux reseeds by itself after a restore, but only some time after the guest has begun to run."""
+    with open("/dev/urandom", "wb") as pool:
+        fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+        fcntl.ioctl(pool, _RNDRESEEDCRNG)
+
+
+@contextlib.contextmanager
+def _as_root() -> Iterator[None]:
+    os.seteuid(0)
+    try:
+        yield
+    finally:
+        os.seteuid(UID)

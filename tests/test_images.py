@@ -1,0 +1,185 @@
+"""Images, snapshots' keys and Firecracker's release, as far as they go without KVM."""
+
+import datetime
+import hashlib
+import http.server
+import io
+import json
+import os
+import tarfile
+import threading
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+
+import firecell
+from firecell import BackendUnavailable
+from firecell._backends.firecracker import host, release, snapshots
+from firecell._backends.firecracker.hardware import Hardware
+from firecell._cli.main import main
+from firecell._images import recipe, store
+from support import REPOSITORY
+from support import firecell as run_firecell
+
+# As the first release of format 1 wrote it.
+MANIFEST = {"format": 1, "recipe_digest": "0" * 64, "guest_kernel": "6.12.1", "built_at": "2026-12-25T10:00:00Z"}
+
+
+@pytest.fixture
+def data_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRECELL_DATA_DIR", str(tmp_path))
+    monkeypatch.delenv("FIRECELL_FIRECRACKER_DIR", raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def image_folder(data_dir):
+    folder = data_dir / "images/default"
+    folder.mkdir(parents=True)
+    for name in ("vmlinux", "initramfs", "root.ext4"):
+        (folder / name).write_text(name)
+    (folder / "image.json").write_text(json.dumps(MANIFEST))
+    return folder
+
+
+@pytest.fixture
+def as_on_a_kvm_host(monkeypatch):
+    """Only as far as choosing a backend: these tests leave it without a Firecracker to start."""
+    monkeypatch.setattr(host, "why_no_kvm", lambda: None)
+    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
+
+
+def program_of(version):
+    return f"#!/bin/sh\necho 'Firecracker v{version}'\n".encode()
+
+
+def test_an_image_of_format_1_opens_and_can_be_listed_and_removed(data_dir, image_folder):
+    manifest = store.Images(data_dir).find().manifest
+    assert manifest.built_at == datetime.datetime(2026, 12, 25, 10, tzinfo=datetime.UTC)
+    (data_dir / "snapshots/key").mkdir(parents=True)
+    listed = run_firecell("image", "list", cwd=data_dir).stdout
+    assert "default: built 2026-12-25, Linux 6.12.1" in listed
+    assert ("outdated" in listed, "snapshots: 1" in listed) == (True, True)
+    assert run_firecell("image", "rm", "../images", cwd=data_dir).returncode == 2
+    assert run_firecell("image", "rm", cwd=data_dir).returncode == 0
+    assert sorted(path.name for path in data_dir.rglob("*")) == ["images", "snapshots"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("image.json", '{"format": 2}', "needs a later firecell"),
+        ("image.json", '{"format": 1', "damaged.*image build --force"),
+        ("vmlinux", None, "damaged.*vmlinux"),
+    ],
+)
+def test_an_image_that_cannot_be_used_is_named_with_the_remedy(data_dir, image_folder, file, content, message):
+    (image_folder / file).unlink()
+    if content:
+        (image_folder / file).write_text(content)
+    with pytest.raises(BackendUnavailable, match=message):
+        store.Images(data_dir).find()
+
+
+def test_a_snapshots_key_changes_with_all_that_it_depends_on(data_dir, image_folder, monkeypatch):
+    def key(firecracker="a", vcpus=2, ram_mb=512, code=b"code"):
+        return snapshots.key(firecracker, store.Images(data_dir).find(), Hardware(vcpus, ram_mb), code)
+
+    assert key() == key()
+    keys = [key(), key(firecracker="b"), key(vcpus=1), key(ram_mb=256), key(code=b"new code")]
+    for name in store.FILES:
+        (image_folder / name).write_text("another")
+        keys.append(key())
+    cpu = host.cpu()
+    monkeypatch.setattr(host, "cpu", lambda: {**cpu, "microcode": "new"})
+    keys.append(key())
+    uname = os.uname()
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result((*uname[:2], "new release", *uname[3:])))
+    keys.append(key())
+    assert len(set(keys)) == len(keys)
+
+
+def test_the_code_drive_is_the_same_each_time_and_holds_the_agent():
+    drive = Hardware(2, 512).code_drive()
+    assert drive == Hardware(2, 512).code_drive()
+    with tarfile.open(fileobj=io.BytesIO(drive)) as archive:
+        assert {"init", "plan.json", "firecell_guest/_agent/main.py"} < set(archive.getnames())
+
+
+def test_the_recipes_versions_are_ones_that_firecell_allows():
+    declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    allowed = {one.name: one.specifier for one in map(Requirement, declared)}
+    chosen = dict(line.replace("*", "99").split("==") for line in recipe.load().pip)
+    assert {"ipykernel", "ipython", "matplotlib", "pandas"} <= chosen.keys() & allowed.keys()
+    assert [name for name in chosen.keys() & allowed.keys() if chosen[name] not in allowed[name]] == []
+
+
+@pytest.fixture
+def served_release(monkeypatch):
+    """The bytes of an archive laid out as the official one, served on loopback in its place."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name in ("firecracker", "jailer"):
+            entry = tarfile.TarInfo(f"release-v{release.VERSION}-x86_64/{name}-v{release.VERSION}-x86_64")
+            entry.size = len(program_of(release.VERSION))
+            archive.addfile(entry, io.BytesIO(program_of(release.VERSION)))
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response({"/release": 302, "/file": 200}.get(self.path, 404))
+            self.send_header("Location", "/file")
+            self.end_headers()
+            self.wfile.write(packed.getvalue())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setattr(release, "URL", f"http://127.0.0.1:{server.server_port}/release")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield packed.getvalue()
+        server.shutdown()
+
+
+def test_a_release_is_installed_only_if_its_checksum_is_right(data_dir, served_release, monkeypatch):
+    with pytest.raises(BackendUnavailable, match="SHA-256"):
+        release.download(data_dir)
+    assert list(data_dir.iterdir()) == []
+    monkeypatch.setattr(release, "SHA256", hashlib.sha256(served_release).hexdigest())
+    release.download(data_dir)
+    assert release.find(data_dir).check_version() == release.VERSION
+
+
+def test_a_failed_download_names_the_other_way(data_dir, served_release, monkeypatch):
+    monkeypatch.setattr(release, "URL", release.URL + "-gone")
+    with pytest.raises(BackendUnavailable, match=r"(?s)404.*FIRECELL_FIRECRACKER_DIR"):
+        release.download(data_dir)
+
+
+@pytest.mark.parametrize(
+    ("versions", "message"),
+    [(("1.11.0", "1.11.0"), "not supported"), (("1.16.0", "1.16.0"), "not supported"), (("1.15.1", "1.12.1"), "same")],
+)
+def test_an_unfit_release_is_refused(data_dir, monkeypatch, versions, message):
+    monkeypatch.setenv("FIRECELL_FIRECRACKER_DIR", str(data_dir))
+    with pytest.raises(BackendUnavailable, match="does not hold both"):
+        release.find(data_dir)
+    for name, version in zip(("firecracker", "jailer"), versions, strict=True):
+        (data_dir / name).write_bytes(program_of(version))
+        (data_dir / name).chmod(0o755)
+    with pytest.raises(BackendUnavailable, match=message):
+        release.find(data_dir).check_version()
+
+
+def test_a_device_without_the_cpu_flag_is_no_kvm(monkeypatch):
+    monkeypatch.setattr(host, "why_not_x86", lambda: None)
+    monkeypatch.setattr(host, "cpu", lambda: {"flags": "fpu hypervisor svm_lock"})
+    assert "no vmx or svm flag" in host.why_no_kvm()
+
+
+def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, as_on_a_kvm_host, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
+    with pytest.raises(BackendUnavailable, match=r"has not been downloaded|cannot work in"):
+        firecell.Sandbox()
+    assert main() == 1
+    said = capsys.readouterr().out
+    assert ("process: ready" in said, "auto runs nothing" in said) == (True, True)

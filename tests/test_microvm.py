@@ -1,0 +1,251 @@
+"""The real jailer and Firecracker, on KVM. Without one, tests/emulated_host/run.py runs this file."""
+
+import hashlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from firecell import DiskFull, Limits, Sandbox
+from firecell._backends.base import Shape
+from firecell._backends.firecracker import release, snapshots
+from firecell._backends.firecracker.hardware import Hardware
+from firecell._images.store import Images
+from support import (
+    IMAGE_DATA_DIR,
+    REPOSITORY,
+    WHY_NO_MICROVM,
+    Gateway,
+    file_exists,
+    firecell,
+    is_running,
+    only_result,
+    stdout_of,
+    wait_for,
+)
+
+pytestmark = pytest.mark.skipif(bool(WHY_NO_MICROVM), reason=f"microVMs cannot run here: {WHY_NO_MICROVM}")
+
+
+def microvm(**limits):
+    return Sandbox(backend="firecracker", limits=limits)
+
+
+def vmm_of(box, owner=None):
+    processes = psutil.Process(owner).children(recursive=True)
+    (vmm,) = (process for process in processes if is_running(process) and box.id in process.cmdline())
+    return vmm
+
+
+def run_folders():
+    return set((IMAGE_DATA_DIR / "run").glob("*"))
+
+
+@pytest.fixture(scope="module")
+def clones():
+    with microvm() as first, microvm() as second:
+        yield first, second
+
+
+@pytest.fixture
+def clone(clones):
+    return clones[0]
+
+
+def test_both_clones_map_one_snapshot_and_cannot_write_to_it(clones):
+    mappings = set()
+    for box in clones:
+        lines = Path(f"/proc/{vmm_of(box).pid}/maps").read_text().splitlines()
+        mappings |= {(fields[1], int(fields[4])) for fields in map(str.split, lines) if fields[-1].endswith("/memory")}
+    ((access, inode),) = mappings
+    (memory,) = (file for file in IMAGE_DATA_DIR.glob("snapshots/*/memory") if file.stat().st_ino == inode)
+    assert (access, memory.stat().st_uid, memory.stat().st_mode & 0o222) == ("rw-p", 0, 0)
+
+
+def test_each_clone_starts_new_and_warm(clones):
+    for box in clones:
+        run = box.run(
+            "import os, sys; print('pandas' in sys.modules, os.listdir(), get_ipython().run_line_magic('who_ls', ''))"
+        )
+        assert (run.execution_count, run.stdout) == (1, "True [] ['os', 'sys']\n")
+        assert (box.info().backend, box.info().soft_limits) == ("firecracker", [])
+
+
+def test_each_clone_returns_its_own_table_and_chart(clones):
+    for value, box in enumerate(clones):
+        code = f"import pandas as pd; sales = pd.DataFrame({{'region': ['North'], 'eur': [{value}.5]}}); sales"
+        assert only_result(box, code).table.rows == [["North", value + 0.5]]
+    for value, box in enumerate(clones):
+        result = only_result(box, "sales.plot.bar(x='region', y='eur');")
+        (bars,) = result.chart.axes[0].series
+        assert (bars.type, bars.x, bars.y) == ("bar", ["North"], [value + 0.5])
+        assert result.mime["image/png"].startswith("iVBORw0KGgo")
+
+
+def test_clones_share_no_files_or_variables(clones):
+    paths = ["mine", "/tmp/mine", "/dev/shm/mine", "/var/cache/mine"]
+    run = clones[0].run(f"mine = 1\nfor path in {paths}: open(path, 'w').close()")
+    assert [(change.path, change.change) for change in run.files] == [("mine", "created")]
+    code = f"import os; print('mine' in globals(), [os.path.exists(path) for path in {paths}])"
+    assert [stdout_of(box, code) for box in clones] == [f"{seen} {[seen] * 4}" for seen in (True, False)]
+
+
+def test_clones_differ_in_randomness_keys_and_identity(clones):
+    expressions = [
+        "random.random()",
+        "np.random.rand()",
+        "np.random.default_rng().random()",
+        "list(pd.DataFrame(index=range(999)).sample(9).index)",
+        "uuid.uuid4()",
+        "os.urandom(16)",
+        "ssl.RAND_bytes(16)",
+        "tempfile.mktemp()",
+        "get_ipython().kernel.session.key",
+        "get_ipython().kernel.session.session",
+        "open('/proc/sys/kernel/random/boot_id').read()",
+        "os.uname().nodename",
+    ]
+    code = "import json, os, random, ssl, tempfile, uuid, numpy as np, pandas as pd\n"
+    code += f"print(json.dumps({{text: str(eval(text)) for text in {expressions}}}))"
+    first, second = (json.loads(stdout_of(box, code)) for box in clones)
+    assert [text for text in expressions if first[text] == second[text]] == []
+    assert first["os.uname().nodename"] == clones[0].id
+
+
+def test_the_clock_is_the_hosts_and_not_the_snapshots():
+    made_at = max(file.stat().st_mtime for file in IMAGE_DATA_DIR.glob("snapshots/*/state"))
+    time.sleep(max(0, made_at + 3 - time.time()))
+    with microvm() as box:
+        before = time.time()
+        inside = float(stdout_of(box, "import time; print(time.time())"))
+        assert before - 1 < inside < time.time() + 1
+
+
+def test_each_vmm_is_jailed_under_a_uid_of_its_own(clones):
+    uids = set()
+    for box in clones:
+        vmm = vmm_of(box)
+        uids |= {*vmm.uids(), *vmm.gids()}
+        status = dict(line.split(":\t") for line in Path(f"/proc/{vmm.pid}/status").read_text().splitlines())
+        assert (int(status["CapEff"], 16), status["Seccomp"], vmm.environ()) == (0, "2", {})
+        assert not Path(f"/proc/{vmm.pid}/root/etc").exists()
+        for namespace in ("mnt", "net", "pid"):
+            assert os.readlink(f"/proc/{vmm.pid}/ns/{namespace}") != os.readlink(f"/proc/self/ns/{namespace}")
+    assert (len(uids), 0 in uids) == (2, False)
+
+
+def test_a_cell_has_no_root_no_network_and_no_hold_on_the_agent(clone):
+    code = "import os, psutil, socket; print(os.getresuid(), psutil.pids() == [os.getpid()], socket.if_nameindex())"
+    assert stdout_of(clone, code) == "(1000, 1000, 1000) True [(1, 'lo')]"
+    attempts = [
+        "os.setuid(0)",
+        "os.kill(1, 9)",
+        "open('/dev/vda', 'rb')",
+        "open('/sys/fs/cgroup/sandbox/memory.max', 'w')",
+        "open('/opt/firecell/plan.json', 'a')",
+    ]
+    assert [clone.run(code).error.name for code in attempts] == ["PermissionError"] * len(attempts)
+    assert "Read-only" in clone.run("open('/usr/new', 'w')").error.message
+    clone.run("os.symlink('/etc/shadow', 'shadow')")
+    with pytest.raises(Exception, match=r"(?i)permission denied|outside"):
+        clone.files.read("shadow")
+
+
+def test_files_cross_vsock_whole(clone):
+    content = random.Random(0).randbytes(3_000_000)
+    clone.files.write("données/big.bin", content)
+    code = "import hashlib; print(hashlib.sha256(open('données/big.bin', 'rb').read()).hexdigest())"
+    assert stdout_of(clone, code) == hashlib.sha256(content).hexdigest()
+    assert clone.files.read("données/big.bin") == content
+
+
+def test_a_timeout_keeps_the_variables_and_a_crash_keeps_the_files(clone):
+    clone.run("x = 1; open('kept', 'w').write('file')")
+    run = clone.run("while True: pass", timeout=0.3)
+    assert (run.status, run.state_lost, stdout_of(clone, "print(x)")) == ("timeout", False, "1")
+    assert run.usage.cpu_ms > 0
+    run = clone.run("import os; os.kill(os.getpid(), 9)")
+    assert (run.status, run.error.name) == ("died", "KernelDied")
+    assert stdout_of(clone, "print(open('kept').read(), 'x' in globals())") == "file False"
+
+
+def test_limits_on_disk_processes_and_cpu_hold():
+    code = """
+import os, subprocess
+children = []
+try:
+    while len(children) < 50:
+        children.append(subprocess.Popen(['sleep', '100']))
+except BlockingIOError:
+    print(len(children))
+"""
+    with microvm(disk_mb=1, processes=10, cpus=0.9) as box:
+        assert 5 <= int(stdout_of(box, code)) <= 10
+        assert "No space left" in box.run("open('/tmp/big', 'wb').write(bytes(2_000_000))").error.message
+        with pytest.raises(DiskFull):
+            box.files.write("more", bytes(100_000))
+        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{box.id}")
+        assert str(vmm_of(box).pid) in (group / "cgroup.procs").read_text().split()
+        (quota,) = (file for file in (group / "cpu.max", group / "cpu.cfs_quota_us") if file.exists())
+        assert quota.read_text().split()[0] == "90000"
+    assert not group.exists()
+
+
+def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
+    hardware = Hardware.of(Shape.of(Limits(memory_mb=128)))
+    image = Images(IMAGE_DATA_DIR).find()
+    key = snapshots.key(release.find(IMAGE_DATA_DIR).digest(), image, hardware, hardware.code_drive())
+    store = snapshots.Snapshots(IMAGE_DATA_DIR)
+    store.remove(key)
+    (IMAGE_DATA_DIR / "snapshots" / key).mkdir()
+    for file in store.find(key).values():
+        file.write_text("damaged")
+    with microvm(memory_mb=128) as box:
+        assert store.find(key)["memory"].stat().st_size == hardware.ram_mb * 2**20
+        assert box.run("some = b'x' * 30_000_000").usage.peak_memory_bytes > 30_000_000
+        run = box.run("hoard = [b'x' * 10_000_000 for _ in range(20)]")
+        assert (run.status, run.error.name) == ("died", "OutOfMemory")
+        assert stdout_of(box, "print(1)") == "1"
+
+
+def test_a_dead_vmm_ends_its_cell_and_a_stopped_gateway_leaves_nothing(tmp_path):
+    before = run_folders()
+    with Gateway(tmp_path, "--backend=firecracker", "--pool=1") as gateway, ThreadPoolExecutor() as threads:
+        box = gateway.sandbox()
+        running = threads.submit(box.run, "import time; open('started', 'w').close(); time.sleep(100)")
+        wait_for(lambda: file_exists(box, "started"))
+        vmm_of(box, gateway.process.pid).kill()
+        assert (running.result().status, running.result().error.name) == ("died", "SandboxEnded")
+        wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
+        processes = gateway.descendants()
+        assert "firecracker" in [process.name() for process in processes]
+    assert (any(map(is_running, processes)), run_folders()) == (False, before)
+
+
+def test_a_killed_owner_leaves_nothing():
+    before = run_folders()
+    program = "import firecell; print((box := firecell.Sandbox(limits={'cpus': 1})).id, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as owner:
+        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{owner.stdout.readline().strip()}")
+        processes = psutil.Process(owner.pid).children(recursive=True)
+        assert "firecracker" in [process.name() for process in processes]
+        owner.send_signal(signal.SIGKILL)
+    wait_for(lambda: not any(map(is_running, processes)))
+    assert (run_folders(), group.parent.exists()) == (before, False)
+
+
+def test_auto_runs_the_tour_in_a_microvm(tmp_path):
+    done = firecell("run", REPOSITORY / "notebooks/tour.ipynb", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "firecracker" in done.stderr
+    assert "bar male: Adelie = 4043" in done.stdout
+    assert (tmp_path / "firecell-out/files/summary.csv").stat().st_size > 0
