@@ -1,12 +1,15 @@
 """The HTTP interface, as a client without the SDK sees it."""
 
+import io
 import json
 import re
 import socket
+import tarfile
 import time
 import urllib.error
 import urllib.request
 import uuid
+from urllib.parse import quote
 
 import httpx
 import jsonschema
@@ -110,7 +113,7 @@ def test_wrong_routes_methods_and_paths_are_problems_too(gateway, path):
     assert_problem(gateway.http.request("TRACE", "/v1/sandboxes"), 405, "method")
     assert_problem(gateway.http.post("/v1/sandboxes/unknown/executions", json={"code": "1"}), 404, "unknown")
     assert_problem(gateway.http.get(f"{path}/files/%2E%2E%2Fx"), 400, "..")
-    assert_problem(gateway.http.get(f"{path}/files/%FF"), 400, "path")
+    assert_problem(gateway.http.get(f"{path}/files/%FF"), 404, "path")
     assert_problem(gateway.http.put(f"{path}/files/x", files={"file": b"x"}), 400, "multipart")
     assert gateway.http.head(f"{path}/files/x").status_code == 405
 
@@ -136,6 +139,65 @@ def test_a_download_cannot_pass_for_a_page(gateway, path):
     gateway.http.put(f"{path}/files/page.html", content=b"<script>alert(1)</script>")
     headers = gateway.http.get(f"{path}/files/page.html").headers
     assert (headers["Content-Type"], headers["X-Content-Type-Options"]) == ("application/octet-stream", "nosniff")
+
+
+def test_a_name_that_is_not_utf8_is_reached_by_its_bytes_and_by_its_spelling(gateway, path):
+    assert gateway.http.put(f"{path}/files/caf%E9", content=b"x").status_code == 204
+    (entry,) = gateway.http.get(f"{path}/folders/").json()["entries"]
+    assert entry["path"] == "caf\ufffd%E9"
+    assert gateway.http.get(f"{path}/files/{quote(entry['path'])}").content == b"x"
+    assert_problem(gateway.http.get(f"{path}/folders/?recursive=maybe"), 400, "recursive")
+    assert_problem(gateway.http.get(f"{path}/folders/?recursve=true"), 400, "recursve")
+
+
+def archive_of(members, mode="w"):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode=mode) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            if isinstance(content, bytes):
+                member.size = len(content)
+            else:
+                member.type, member.linkname = (tarfile.SYMTYPE, content) if content else (tarfile.DIRTYPE, "")
+            archive.addfile(member, io.BytesIO(content) if member.size else None)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_folder_goes_in_and_comes_out_as_an_archive(gateway, path, mode):
+    members = {"a": None, "a/caf\udce9": bytes(range(256)) * 3000, "a/" + "long" * 60: b"", "empty": None}
+    assert gateway.http.put(f"{path}/archives/in", content=archive_of(members, mode)).status_code == 204
+    code = "import os; os.symlink('/etc/passwd', 'in/link')"
+    assert gateway.http.post(f"{path}/executions", json={"code": code}).json()["files"] == []
+    response = gateway.http.get(f"{path}/archives/in")
+    with tarfile.open(fileobj=io.BytesIO(response.content)) as archive:
+        assert {one.name: archive.extractfile(one).read() if one.isreg() else None for one in archive} == members
+    assert response.headers["Entries-Left-Out"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("archive", "cause"),
+    [
+        (archive_of({"fine": b"x", "../up": b"x"}), "outside"),
+        (archive_of({"fine": b"x", "/tmp/absolute": b"x"}), "outside"),
+        (archive_of({"fine": b"x", "link": "/tmp"}), "regular"),
+        (archive_of({"fine": b"x", "lost": b"x"})[:1024], "cut short"),
+        (archive_of({"fine": b"x", "half": bytes(9000)})[:5000], "end of data"),
+        (archive_of({"fine": b"x"}, "w:gz")[:-4], "ended"),
+        (b"PK\x03\x04" * 500, "not a tar"),
+        (b"", "not a tar"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_archive_changes_nothing(gateway, path, archive, cause):
+    assert_problem(gateway.http.put(f"{path}/archives/", content=archive), 400, cause)
+    assert gateway.http.get(f"{path}/folders/").json() == {"entries": [], "next": None}
+
+
+def test_an_archive_that_would_not_fit_changes_nothing(gateway):
+    with gateway.sandbox(limits={"disk_mb": 4}) as box:
+        archive = archive_of({"fine": b"x", "large": bytes(5_000_000)}, "w:gz")
+        assert_problem(gateway.http.put(f"/v1/sandboxes/{box.id}/archives/", content=archive), 507, "4 MiB")
+        assert box.files.list() == []
 
 
 def test_a_slow_reader_gets_every_line(gateway, path):

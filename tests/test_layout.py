@@ -42,8 +42,5 @@ def test_released_names_are_still_exported():
         Event Execution FileChange FileNotFound FirecellError GatewayUnreachable InvalidRequest Limits RequestTooLarge
         Result ResultEvent Sandbox SandboxFailed SandboxInfo SandboxNotFound Series Table TextEvent Unauthorized Usage
     """
-    assert (
-        sorted(name for name in vars(firecell) if not name.startswith("_"))
-        == sorted(firecell.__all__)
-        == released.split()
-    )
+    assert sorted(name for name in vars(firecell) if not name.startswith("_")) == sorted(firecell.__all__)
+    assert set(released.split()) <= set(firecell.__all__)

@@ -8,16 +8,18 @@ import types
 
 import pytest
 
-from firecell import SandboxFailed
+from firecell import FirecellError, RequestTooLarge, SandboxFailed
 from firecell._backends import open_backend
 from firecell._backends.base import Shape
 from firecell._backends.door import open_stream
 from firecell._core import relay
 from firecell._core.files import Files, list_changes
+from firecell._core.history import Histories
 from firecell._core.kernel import Kernel
 from firecell._core.messages import shell_request
 from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import ExecutionRequest
+from firecell._models.files import all_entries
 from firecell._models.sandboxes import Limits
 from firecell_guest._wire import Frame, Kind, Link, encode
 
@@ -33,7 +35,7 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
             return streams[-1]
 
         machine.dial = remembering_dial
-        sandbox = LiveSandbox("cut", opened, machine, shape)
+        sandbox = LiveSandbox("cut", opened, machine, shape, Histories(None))
         try:
             await sandbox._kernel.wait_until_ready()
             code = "import time\nfor n in range(3000): print(n, 'x' * 200, flush=True); time.sleep(0.0003)"
@@ -160,7 +162,30 @@ def test_reported_paths_that_leave_the_home_are_dropped():
     assert ([change.path for change in found.files], found.truncated) == (["fine.csv"], True)
 
 
-@pytest.mark.parametrize("ending", [Frame(Kind.END), Frame(Kind.DATA, [b"too much"])], ids=["short", "long"])
+def entry(path):
+    return {"path": path, "type": "file", "size": 1, "modified_s": 0}
+
+
+@pytest.mark.parametrize("path", ["../up", "a/../../up", "/root", "a//b", "", "a\0"])
+@pytest.mark.parametrize("folder", ["", "inner"])
+def test_a_listing_with_a_path_that_leaves_its_folder_is_refused(folder, path):
+    with (
+        ScriptedMachine(reply(value={"entries": [entry(path)], "more": False})) as machine,
+        pytest.raises(FirecellError, match="unsafe"),
+    ):
+        asyncio.run(all_entries(Files(machine, disk_mb=1).list, folder, recursive=True))
+
+
+def test_a_listing_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr("firecell._models.files.MAX_ENTRIES", 500)
+    with (
+        ScriptedMachine(reply(value={"entries": [entry("a")] * 100, "more": True})) as machine,
+        pytest.raises(RequestTooLarge),
+    ):
+        asyncio.run(all_entries(Files(machine, disk_mb=1).list, "", recursive=True))
+
+
+@pytest.mark.parametrize("ending", [reply(), Frame(Kind.DATA, [b"too much"])], ids=["short", "long"])
 def test_a_download_of_the_wrong_size_is_an_error(ending):
     async def scenario(machine):
         async with Files(machine, disk_mb=1).read("file") as (_, chunks):

@@ -11,6 +11,7 @@ import pytest
 
 import firecell
 from firecell import AsyncSandbox, EndEvent, Limits, ResultEvent, Sandbox, TextEvent
+from firecell._sdk import asynchronous, synchronous
 from support import TOKEN, stdout_of, wait_for
 
 WAITS_FOR_GO = """
@@ -66,6 +67,8 @@ def test_both_sandboxes_have_the_same_methods_and_arguments():
         }
 
     assert surface(Sandbox) == surface(AsyncSandbox)
+    for part in ("Files", "Executions"):
+        assert surface(getattr(synchronous, part)) == surface(getattr(asynchronous, f"Async{part}"))
 
 
 def test_the_blocking_sandbox_works_inside_a_running_loop(where):

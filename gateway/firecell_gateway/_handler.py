@@ -7,8 +7,8 @@ import asyncio
 import hmac
 import http
 import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -17,10 +17,16 @@ from tornado.iostream import StreamClosedError
 from tornado.web import RequestHandler, stream_request_body
 
 from firecell._core.manager import Manager
+from firecell._core.sandbox import LiveSandbox
 from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, Unauthorized
-from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_request
+from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_query, parse_request
+from firecell._models.paths import spell
 from firecell._models.problems import Problem
 from firecell_gateway._body import Body
+
+NDJSON = "application/x-ndjson"
+SANDBOXES = "/v1/sandboxes"
+SANDBOX = f"{SANDBOXES}/{{id}}"
 
 # Many clients read no reply until they have sent all, and would see only a reset if we hung up at once.
 _DISCARD_S = 10.0
@@ -41,6 +47,13 @@ class Route:
     reply: Any = None
     events: Any = None
     public: bool = False
+    query: Any = None
+    # Where `request` or `reply` is `bytes`, their types.
+    media: tuple[str, ...] = ("application/octet-stream",)
+    # The reply with 202, while the work goes on.
+    accepted: Any = None
+    # The request headers that matter, each with its meaning.
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -53,6 +66,14 @@ class Call:
     body: Body
     size: int | None
     request: Any = None
+    query: Any = None
+
+    @property
+    def sandbox(self) -> LiveSandbox:
+        return self.manager.get(self.path["id"])
+
+    def header(self, name: str) -> str:
+        return self.response.request.headers.get(name, "")
 
 
 @stream_request_body
@@ -103,8 +124,15 @@ class Handler(RequestHandler):
     def compute_etag(self) -> None:
         return None
 
+    def decode_argument(self, value: bytes, name: str | None = None) -> str:
+        """A file's name may be any bytes. One that is UTF-8 may already be spelled, as in a listing."""
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return spell(value)
+
     def write_error(self, status_code: int, **_: Any) -> None:
-        """Tornado's own refusals, such as of a path that is not UTF-8."""
+        """Tornado's own refusals, such as of a method that it does not know."""
         # Tornado hangs up after a reply that comes before the request's end, and does not say so.
         self.set_header("Connection", "close")
         phrase = http.HTTPStatus(status_code).phrase
@@ -121,6 +149,13 @@ class Handler(RequestHandler):
         self._begun = True
         self.write(piece)
         await self.flush()
+
+    async def send_all(self, content_type: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
+        """Reply with a sandbox's bytes, which a browser is to save and not show."""
+        self.set_header("Content-Disposition", "attachment")
+        await self.begin(content_type, size)
+        async for chunk in chunks:
+            await self.send(chunk)
 
     def set_default_headers(self) -> None:
         self.set_header("Server", "firecell")
@@ -162,15 +197,19 @@ class Handler(RequestHandler):
         declared = self.request.headers.get("Content-Length", "")
         size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
         call = Call(self._manager, self, self.path_kwargs, self._body, size)
+        if route.query:
+            arguments = self.request.query_arguments
+            call.query = parse_query(
+                {name: self.decode_argument(arguments[name][-1]) for name in arguments}, route.query
+            )
         if route.request is not bytes:
             body = await self._read_whole_body(size)
             call.request = route.request and parse_request(body or b"{}", route.request)
+        self.set_status(route.status)
         reply = await route.action(call)
-        if not self._begun:
-            self.set_status(route.status)
-            if reply is not None:
-                self.set_header("Content-Type", "application/json")
-                self.write(msgspec.json.encode(reply))
+        if reply is not None:
+            self.set_header("Content-Type", "application/json")
+            self.write(msgspec.json.encode(reply))
 
     async def _read_whole_body(self, declared_size: int | None) -> bytes:
         too_large = RequestTooLarge(f"the body is over {MAX_JSON_REQUEST_BYTES:,} bytes; send data as a file")

@@ -7,14 +7,17 @@ from typing import Any
 import msgspec
 
 from firecell._models.problems import Problem
-from firecell_gateway._handler import Route
-from firecell_gateway._v1 import NDJSON
+from firecell_gateway._handler import NDJSON, Route
 
-_PARAMETERS = {"id": "The sandbox's id.", "path": "Relative to /home/user. It may hold slashes."}
+_PARAMETERS = {
+    "id": "The sandbox's id.",
+    "path": "Relative to /home/user. It may hold slashes.",
+    "execution": "The execution's id.",
+}
 
 
 def openapi_document(routes: list[Route]) -> dict[str, Any]:
-    named = (model for route in routes for model in (route.request, route.reply, route.events))
+    named = (model for route in routes for model in (route.request, route.reply, route.events, route.accepted))
     models = [Problem, *dict.fromkeys(model for model in named if model not in (None, bytes))]
     references, components = msgspec.json.schema_components(models, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(models, references, strict=True))
@@ -31,30 +34,38 @@ def openapi_document(routes: list[Route]) -> dict[str, Any]:
 
 def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     def content(model: Any) -> dict[str, Any]:
-        return {"application/octet-stream": {}} if model is bytes else {"application/json": {"schema": schemas[model]}}
+        return (
+            {name: {} for name in route.media} if model is bytes else {"application/json": {"schema": schemas[model]}}
+        )
 
     success: dict[str, Any] = {"description": "Done."}
     if route.reply:
         success["content"] = content(route.reply)
     if route.events:
-        success["content"][NDJSON] = {"schema": schemas[route.events]}
+        success.setdefault("content", {})[NDJSON] = {"schema": schemas[route.events]}
     failure = {"description": "A problem.", "content": {"application/problem+json": {"schema": schemas[Problem]}}}
     operation: dict[str, Any] = {
         "operationId": route.action.__name__,
         "summary": route.summary,
         "security": [] if route.public else [{"token": []}],
-        "parameters": [
-            {
-                "name": name,
-                "in": "path",
-                "required": True,
-                "description": _PARAMETERS[name],
-                "schema": {"type": "string"},
-            }
-            for name in re.findall(r"{(\w+)}", route.path)
-        ],
+        "parameters": _parameters(route),
         "responses": {str(route.status): success, "default": failure},
     }
     if route.request:
         operation["requestBody"] = {"content": content(route.request)}
+    if route.accepted:
+        operation["responses"]["202"] = {"description": "Not waited for.", "content": content(route.accepted)}
     return operation
+
+
+def _parameters(route: Route) -> list[dict[str, Any]]:
+    text = {"type": "string"}
+    parameters: list[dict[str, Any]] = [
+        {"name": name, "in": "path", "required": True, "description": _PARAMETERS[name], "schema": text}
+        for name in re.findall(r"{(\w+)}", route.path)
+    ]
+    if route.query:
+        fields = msgspec.json.schema(route.query)["$defs"][route.query.__name__]["properties"]
+        parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+    headers = route.headers.items()
+    return parameters + [{"name": name, "in": "header", "description": what, "schema": text} for name, what in headers]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import resource
 import secrets
 import signal
@@ -64,7 +65,7 @@ _ROUTES = [
 def _application(manager: Manager, token: str) -> Application:
     by_pattern: dict[str, dict[str, Route]] = {}
     for route in _ROUTES:
-        pattern = route.path.replace(".", r"\.").format(id="(?P<id>[^/]+)", path="(?P<path>.*)")
+        pattern = re.sub(r"{(\w+)}", _parameter_pattern, route.path.replace(".", r"\."))
         by_pattern.setdefault(pattern, {})[route.method] = route
     by_pattern[".*"] = {}
     return Application(
@@ -74,6 +75,10 @@ def _application(manager: Manager, token: str) -> Application:
         ],
         log_function=_log_request,
     )
+
+
+def _parameter_pattern(parameter: re.Match[str]) -> str:
+    return "(?P<path>.*)" if parameter[1] == "path" else f"(?P<{parameter[1]}>[^/]+)"
 
 
 def _log_request(handler: RequestHandler) -> None:
@@ -93,7 +98,8 @@ async def serve(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token = settings.token or secrets.token_hex(24)
-    manager = Manager(await open_backend(settings.backend, settings.data_dir), settings.pool_size, DEFAULT_TTL_S)
+    backend = await open_backend(settings.backend, settings.data_dir)
+    manager = Manager(backend, settings.pool_size, DEFAULT_TTL_S, settings.data_dir)
     server = HTTPServer(_application(manager, token), idle_connection_timeout=_IDLE_CONNECTION_S)
     try:
         server.add_sockets(sockets)

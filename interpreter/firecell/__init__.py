@@ -7,9 +7,12 @@ from firecell._errors import (
     BackendUnavailable,
     CapacityExceeded,
     DiskFull,
+    ExecutionNotFound,
+    FileExists,
     FileNotFound,
     FirecellError,
     GatewayUnreachable,
+    IdempotencyKeyReused,
     InvalidRequest,
     RequestTooLarge,
     SandboxFailed,
@@ -23,12 +26,14 @@ from firecell._models.executions import (
     EndEvent,
     Event,
     Execution,
+    ExecutionInfo,
     FileChange,
     Result,
     ResultEvent,
     TextEvent,
     Usage,
 )
+from firecell._models.files import FileInfo
 from firecell._models.sandboxes import Limits, SandboxInfo
 from firecell._models.tables import Column, Table
 from firecell._sdk.asynchronous import AsyncSandbox
@@ -48,10 +53,15 @@ __all__ = [
     "EndEvent",
     "Event",
     "Execution",
+    "ExecutionInfo",
+    "ExecutionNotFound",
     "FileChange",
+    "FileExists",
+    "FileInfo",
     "FileNotFound",
     "FirecellError",
     "GatewayUnreachable",
+    "IdempotencyKeyReused",
     "InvalidRequest",
     "Limits",
     "RequestTooLarge",

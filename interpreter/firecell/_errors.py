@@ -32,6 +32,25 @@ class FileNotFound(FirecellError, FileNotFoundError):
     status = 404
 
 
+class ExecutionNotFound(FirecellError, LookupError):
+    """The sandbox never ran it, or no longer keeps its record. The message says which."""
+
+    code = "execution-not-found"
+    status = 404
+
+
+class FileExists(FirecellError, FileExistsError):
+    code = "file-exists"
+    status = 409
+
+
+class IdempotencyKeyReused(FirecellError, ValueError):
+    """The key was already used in this sandbox for a different request. Nothing was run."""
+
+    code = "idempotency-key-reused"
+    status = 422
+
+
 class RequestTooLarge(FirecellError):
     code = "request-too-large"
     status = 413

@@ -105,6 +105,18 @@ def memfd_create(name: str) -> int:
     return _call("memfd_create", name, 0)
 
 
+def inotify_init() -> int:
+    return _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+def inotify_add_watch(descriptor: int, path: str, mask: int) -> int:
+    return _call("inotify_add_watch", descriptor, path, mask)
+
+
+def inotify_rm_watch(descriptor: int, watch: int) -> None:
+    _call("inotify_rm_watch", descriptor, watch)
+
+
 def flush_c_streams() -> None:
     _libc.fflush(None)
 

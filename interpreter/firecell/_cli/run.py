@@ -5,7 +5,7 @@ import signal
 
 from firecell import Sandbox
 from firecell._cli.saving import Saver
-from firecell._cli.sources import plan_uploads, read_cells
+from firecell._cli.sources import MayRaise, plan_uploads, read_cells
 from firecell._cli.terminal import Terminal, note
 from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
@@ -48,7 +48,7 @@ def _run_cells(box: Sandbox, cells: list[str], saver: Saver, arguments: argparse
             heading = f"cell {number} of {len(cells)}" if len(cells) > 1 else None
             execution = Terminal().follow(heading, box.stream(code, timeout=arguments.timeout))
         saver.take(number, execution)
-        if execution.status != "ok":
+        if execution.status != "ok" and not (execution.status == "error" and isinstance(code, MayRaise)):
             if number < len(cells):
                 note(f"stopped at cell {number}; {len(cells) - number} more did not run")
             return False

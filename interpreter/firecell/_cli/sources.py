@@ -1,12 +1,17 @@
 """What `firecell run` takes from the user's disk: cells, and files to upload."""
 
-import os
 import tokenize
 from pathlib import Path
+from typing import Any
 
 from firecell._errors import InvalidRequest
+from firecell._sdk.local import contents_of, own_name
 
 MAX_SOURCE_BYTES = 256 * 2**20
+
+
+class MayRaise(str):
+    """The code of a cell with Jupyter's tag `raises-exception`: an error in it does not stop the run."""
 
 
 def read_cells(path: Path) -> list[str]:
@@ -34,7 +39,7 @@ def _notebook_cells(text: str) -> list[str]:
         # Not `nbformat.reads`: its schema check would object to flaws, such as in cell ids, that harm no run.
         notebook = nbformat.convert(nbformat.reader.reads(text), 4)
         language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
-        cells = [cell.source for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+        cells = [_code_of(cell) for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
         unknown = {cell.cell_type for cell in notebook.cells} - {"code", "markdown", "raw"}
     except Exception as error:
         # nbformat fails in many ways, depending on what is wrong with the file.
@@ -44,6 +49,11 @@ def _notebook_cells(text: str) -> list[str]:
     if not str(language).lower().startswith("python"):
         raise ValueError(f"its language is {language}, and sandboxes run Python")
     return cells
+
+
+def _code_of(cell: Any) -> str:
+    tags = (cell.get("metadata") or {}).get("tags") or ()
+    return MayRaise(cell.source) if "raises-exception" in tags else str(cell.source)
 
 
 def plan_uploads(offered: list[Path], source: Path | None) -> dict[str, Path]:
@@ -61,19 +71,6 @@ def plan_uploads(offered: list[Path], source: Path | None) -> dict[str, Path]:
 
 
 def _files_of(path: Path) -> dict[str, Path]:
-    name = Path(os.path.abspath(path)).name
     if not path.is_dir():
-        return {name: path}
-    files = {}
-    for folder, folders, names in os.walk(path, onerror=_refuse):
-        for entry in (Path(folder, child) for child in (*folders, *names)):
-            # A folder from a stranger could link to anything of the user's.
-            if entry.is_symlink():
-                raise InvalidRequest(f"cannot upload {entry}: links inside a folder are not followed")
-            if entry.is_file():
-                files[f"{name}/{entry.relative_to(path).as_posix()}"] = entry
-    return files
-
-
-def _refuse(error: OSError) -> None:
-    raise InvalidRequest(f"cannot upload {error.filename}: {error.strerror}")
+        return {own_name(path): path}
+    return {f"{own_name(path)}/{name}": file for name, file in contents_of(path).files.items()}

@@ -3,9 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any
 
-from firecell._models.executions import Event, TextEvent
+from firecell._models.executions import EndEvent, Event, Execution, TextEvent
 
 MAX_BACKLOG_BYTES = 20 * 2**20
 _EVENT_OVERHEAD_BYTES = 256
@@ -29,9 +28,9 @@ class Feed:
         self._backlog_bytes += size + _EVENT_OVERHEAD_BYTES
         self._changed.set()
 
-    async def events(self, until: asyncio.Future[Any]) -> AsyncIterator[Event]:
-        until.add_done_callback(lambda _: self._changed.set())
-        while self._backlog or not until.done():
+    async def events(self, job: asyncio.Future[Execution]) -> AsyncIterator[Event]:
+        job.add_done_callback(lambda _: self._changed.set())
+        while self._backlog or not job.done():
             if self._backlog:
                 event, size = self._backlog.popleft()
                 self._backlog_bytes -= size
@@ -39,3 +38,4 @@ class Feed:
             else:
                 self._changed.clear()
                 await self._changed.wait()
+        yield EndEvent(execution=job.result())

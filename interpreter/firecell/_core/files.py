@@ -1,28 +1,52 @@
-"""Move files through the door, and hear which ones a cell changed."""
+"""Move files through the door, list them, and hear which ones a cell changed."""
 
 import asyncio
 import contextlib
+import datetime
 import functools
 import mimetypes
 import posixpath
 from collections.abc import AsyncIterable, AsyncIterator
-from typing import Annotated
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from firecell._backends.base import Machine
 from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream, read_reply
 from firecell._core.relay import Relay
-from firecell._errors import DiskFull, FileNotFound, InvalidRequest, RequestTooLarge, SandboxFailed
+from firecell._errors import DiskFull, FileExists, FileNotFound, InvalidRequest, RequestTooLarge, SandboxFailed
 from firecell._models.executions import MAX_FILE_CHANGES, FileChange
-from firecell._models.paths import relative_path
+from firecell._models.files import MAX_ENTRIES_IN_A_PAGE, FileInfo, Listing, ListQuery, MoveRequest
+from firecell._models.paths import (
+    below,
+    is_plain,
+    join,
+    name_bytes,
+    relative_entry,
+    relative_folder,
+    relative_path,
+    spell,
+)
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
 
+Model = TypeVar("Model")
+
 _MORE_TYPES = {
+    ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    ".gz": "application/gzip",
+    ".ipynb": "application/x-ipynb+json",
+    ".jsonl": "application/x-ndjson",
     ".md": "text/markdown",
     ".parquet": "application/vnd.apache.parquet",
+    ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
+    ".webp": "image/webp",
     ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    ".yaml": "application/yaml",
+    ".yml": "application/yaml",
 }
+_MAX_PATH_BYTES_IN_A_REPLY = 10**6
+_END_OF_9999_S = 253_402_300_799
+_EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
 class Changes(Struct):
@@ -30,19 +54,41 @@ class Changes(Struct):
     truncated: bool
 
 
+class _Entry(Struct):
+    path: str
+    type: Literal["file", "folder", "link", "other"]
+    size: Annotated[int, Meta(ge=0)]
+    modified_s: float
+
+
+class _Page(Struct):
+    entries: Annotated[list[_Entry], Meta(max_length=MAX_ENTRIES_IN_A_PAGE)]
+    more: bool
+
+
 async def list_changes(relay: Relay) -> Changes:
     reported = await relay.call("list_changes", Changes)
-    # A client may use these paths on its own disk, so only those that stay inside a folder get through.
-    files = [change for change in reported.files if _is_plain(change.path)]
-    for change in files:
-        change.mime = _known_types().get(posixpath.splitext(change.path)[1].lower(), "application/octet-stream")
+    files = []
+    room = _MAX_PATH_BYTES_IN_A_REPLY
+    for change in reported.files:
+        room -= len(change.path)
+        # A client may use these paths on its own disk, so only those that stay inside a folder get through.
+        if room >= 0 and is_plain(path := _from_wire(change.path)):
+            files.append(FileChange(path=path, change=change.change, size=change.size, mime=_guess_type(path)))
     return Changes(files, reported.truncated or len(files) < len(reported.files))
 
 
-def _is_plain(path: str) -> bool:
-    with contextlib.suppress(InvalidRequest):
-        return relative_path(path) == path
-    return False
+def _to_wire(path: str) -> str:
+    """The agent's JSON has a Latin-1 character for each byte of a name."""
+    return name_bytes(path).decode("latin-1")
+
+
+def _from_wire(path: str) -> str:
+    return spell(path.encode("latin-1", errors="replace"))
+
+
+def _guess_type(path: str) -> str:
+    return _known_types().get(posixpath.splitext(path)[1].lower(), "application/octet-stream")
 
 
 @functools.cache
@@ -53,13 +99,54 @@ def _known_types() -> dict[str, str]:
 
 class Files:
     def __init__(self, machine: Machine, disk_mb: int) -> None:
+        self.disk_mb = disk_mb
         self._machine = machine
-        self._disk_mb = disk_mb
 
     async def write(self, path: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Store a file, which replaces any old one only when complete. `size` lets a hopeless one be refused early."""
+        await self._send("write", relative_path(path), chunks, size)
+
+    async def unpack(self, folder: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
+        """Add the files of a tar archive to a folder."""
+        await self._send("unpack", relative_folder(folder), chunks, size)
+
+    @contextlib.asynccontextmanager
+    async def read(self, path: str) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
+        """Give a file's size, and exactly that many bytes or an error."""
+        async with self._transfer("read", path := relative_path(path)) as (stream, reply):
+            async with _agent_step():
+                size = decode(reply.value, int)
+            # A sparse file can claim any size, and the client would have to hold it.
+            if not 0 <= size <= self.disk_mb * 2**20:
+                raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self.disk_mb} MiB of disk")
+            yield size, _receive(stream, path, size)
+
+    async def list(self, folder: str, query: ListQuery) -> Listing:
+        folder = relative_folder(folder)
+        after = query.after and below(folder, relative_path(query.after))
+        page = await self._ask("list", folder, _Page, recursive=query.recursive, after=_to_wire(after))
+        if sum(len(entry.path) for entry in page.entries) > _MAX_PATH_BYTES_IN_A_REPLY:
+            raise SandboxFailed("the sandbox sent a listing that is past the limits")
+        entries = [_describe(folder, entry) for entry in page.entries]
+        return Listing(entries=entries, next=entries[-1].path if page.more and entries else None)
+
+    async def make_folder(self, folder: str) -> None:
+        await self._ask("make_folder", relative_folder(folder), type(None))
+
+    async def move(self, request: MoveRequest) -> None:
+        source, destination = relative_entry(request.source), relative_entry(request.destination)
+        if destination.startswith(f"{source}/"):
+            raise InvalidRequest(f"path {source!r} cannot be moved into itself")
+        if not await self._ask("move", source, bool, destination=_to_wire(destination), overwrite=request.overwrite):
+            raise FileExists(f"path {destination!r} exists; set `overwrite` to replace it")
+
+    async def delete(self, path: str, recursive: bool = False) -> None:
+        path = relative_entry(path) if recursive else relative_path(path)
+        await self._ask("delete", path, type(None), recursive=recursive)
+
+    async def _send(self, service: str, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
         self._check_size(path, size or 0)
-        async with self._transfer("write", path) as (stream, _):
+        async with self._transfer(service, path) as (stream, _):
             # The agent speaks before the end only to refuse.
             verdict = asyncio.create_task(read_reply(stream))
             try:
@@ -74,53 +161,58 @@ class Files:
                 async with _agent_step():
                     await stream.write(Kind.END)
                     reply = await verdict
-                self._check(reply, path)
+                self._check(reply, service, path)
             finally:
                 verdict.cancel()
                 await asyncio.gather(verdict, return_exceptions=True)
 
-    @contextlib.asynccontextmanager
-    async def read(self, path: str) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
-        """Give a file's size, and exactly that many bytes or an error."""
-        async with self._transfer("read", path) as (stream, reply):
-            async with _agent_step():
-                size = decode(reply.value, int)
-            # A sparse file can claim any size, and the client would have to hold it.
-            if not 0 <= size <= self._disk_mb * 2**20:
-                raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self._disk_mb} MiB of disk")
-            yield size, _receive(stream, path, size)
-
-    async def delete(self, path: str) -> None:
-        async with self._transfer("delete", path):
-            pass
+    async def _ask(self, service: str, path: str, model: type[Model], **arguments: object) -> Model:
+        async with self._transfer(service, path, **arguments) as (_, reply), _agent_step():
+            return decode(reply.value, model)
 
     @contextlib.asynccontextmanager
-    async def _transfer(self, service: str, path: str) -> AsyncIterator[tuple[FrameStream, Reply]]:
+    async def _transfer(self, service: str, path: str, **arguments: object) -> AsyncIterator[tuple[FrameStream, Reply]]:
         async with _agent_step():
-            stream, reply = await open_stream(self._machine, service, path=relative_path(path))
+            stream, reply = await open_stream(self._machine, service, path=_to_wire(path), **arguments)
         try:
-            self._check(reply, path)
+            self._check(reply, service, path)
             yield stream, reply
         finally:
             stream.close()
 
     def _check_size(self, path: str, size: int) -> None:
-        if size > self._disk_mb * 2**20:
-            raise RequestTooLarge(f"{path} is larger than the sandbox's disk, whose limit is {self._disk_mb} MiB")
+        if size > self.disk_mb * 2**20:
+            limit = f"whose limit is {self.disk_mb} MiB"
+            raise RequestTooLarge(f"{path or 'the archive'} is larger than the sandbox's disk, {limit}")
 
-    def _check(self, reply: Reply, path: str) -> None:
+    def _check(self, reply: Reply, service: str, path: str) -> None:
         if reply.error is None:
             return
         if reply.error.code == "ENOSPC":
-            raise DiskFull(f"no room for {path}: the sandbox's disk, whose limit is {self._disk_mb} MiB, is full")
+            limit = f"whose limit is {self.disk_mb} MiB"
+            raise DiskFull(f"no room for {path or 'the archive'}: the sandbox's disk, {limit}, is full")
         kind = FileNotFound if reply.error.code == "ENOENT" else InvalidRequest
-        raise kind(f"path {path!r}: {reply.error.message}")
+        remedy = "; set `recursive` to delete it" if (service, reply.error.code) == ("delete", "EISDIR") else ""
+        raise kind(f"path {path!r}: {reply.error.message}{remedy}")
+
+
+def _describe(folder: str, entry: _Entry) -> FileInfo:
+    if not is_plain(path := join(folder, _from_wire(entry.path))):
+        raise InvalidRequest(f"the folder {folder!r} holds a path that is too long, too deep or unsafe: {path[:200]!r}")
+    return FileInfo(
+        path=path,
+        type=entry.type,
+        size=entry.size,
+        mime=_guess_type(path) if entry.type == "file" else None,
+        # A cell can set any time.
+        modified_at=_EPOCH + datetime.timedelta(seconds=min(max(entry.modified_s, 0), _END_OF_9999_S)),
+    )
 
 
 async def _receive(stream: FrameStream, path: str, size: int) -> AsyncIterator[bytes]:
     while size:
         async with _agent_step():
-            frame = await stream.read(Kind.DATA, Kind.END, Kind.REPLY)
+            frame = await stream.read(Kind.DATA, Kind.REPLY)
             if frame.kind is not Kind.DATA:
                 raise SandboxFailed(f"{path} shrank or became unreadable while it was being read")
             if not 0 < len(chunk := only_part(frame)) <= size:

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from collections import OrderedDict
+from pathlib import Path
 
 from firecell._backends.base import Backend, Shape
+from firecell._core.history import Histories
 from firecell._core.pool import Pool
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import CapacityExceeded, SandboxFailed, SandboxNotFound
@@ -20,8 +22,12 @@ _log = logging.getLogger("firecell")
 
 
 class Manager:
-    def __init__(self, backend: Backend, pool_size: int = 0, default_ttl_s: float | None = None) -> None:
+    def __init__(
+        self, backend: Backend, pool_size: int = 0, default_ttl_s: float | None = None, data_dir: Path | None = None
+    ) -> None:
+        """Records of executions go in nameless files under `data_dir`, or else the system's temporary folder."""
         self.backend = backend
+        self._histories = Histories(data_dir)
         self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
         self._default_ttl_s = default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
@@ -75,7 +81,7 @@ class Manager:
 
     async def _start(self, shape: Shape) -> LiveSandbox:
         async with self._start_slots:
-            return await LiveSandbox.start(self.backend, shape)
+            return await LiveSandbox.start(self.backend, shape, self._histories)
 
     def _discard_unclaimed(self, starting: asyncio.Task[LiveSandbox]) -> None:
         if not starting.cancelled() and starting.exception() is None:

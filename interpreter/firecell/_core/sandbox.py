@@ -5,26 +5,38 @@ import dataclasses
 import datetime
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from firecell._backends.base import Backend, Machine, Shape
 from firecell._core.cell import Cell
 from firecell._core.feed import Feed
 from firecell._core.files import Changes, Files, list_changes
+from firecell._core.history import Histories, History
 from firecell._core.kernel import Kernel
+from firecell._core.notebook import notebook_chunks
+from firecell._core.record import Progress, Record
 from firecell._errors import CapacityExceeded, SandboxFailed
-from firecell._models.executions import DEFAULT_TIMEOUT_S, EndEvent, Event, Execution, ExecutionRequest, Usage
+from firecell._models.executions import (
+    DEFAULT_TIMEOUT_S,
+    EndEvent,
+    Event,
+    Execution,
+    ExecutionInfo,
+    ExecutionRequest,
+    StreamName,
+    Usage,
+)
+from firecell._models.parsing import checked_idempotency_key
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
 
 MAX_WAITING_CELLS = 256
 
 Value = TypeVar("Value")
-_Emit = Callable[[Event, int], None]
 
 
 class LiveSandbox:
-    def __init__(self, sandbox_id: str, backend: Backend, machine: Machine, shape: Shape) -> None:
+    def __init__(self, sandbox_id: str, backend: Backend, machine: Machine, shape: Shape, histories: Histories) -> None:
         self.id = sandbox_id
         self.files = Files(machine, shape.disk_mb)
         self.on_end: Callable[[LiveSandbox], None] = lambda _: None
@@ -33,6 +45,7 @@ class LiveSandbox:
         self._shape = shape
         self._kernel = Kernel(machine, shape)
         self._kernel.on_failure = self._end
+        self._history = History(histories)
         self._deaths_told = 0
         self._turn = asyncio.Lock()
         self._jobs: set[asyncio.Task[Any]] = set()
@@ -43,10 +56,10 @@ class LiveSandbox:
         self._metadata: dict[str, str] = {}
 
     @classmethod
-    async def start(cls, backend: Backend, shape: Shape) -> "LiveSandbox":
+    async def start(cls, backend: Backend, shape: Shape, histories: Histories) -> "LiveSandbox":
         """Start a sandbox that belongs to nobody yet, and wait until its kernel is ready."""
         sandbox_id = f"sb{secrets.token_hex(10)}"
-        sandbox = cls(sandbox_id, backend, await backend.start(shape, hostname=sandbox_id), shape)
+        sandbox = cls(sandbox_id, backend, await backend.start(shape, hostname=sandbox_id), shape, histories)
         try:
             await sandbox._kernel.wait_until_ready()
         except BaseException:
@@ -83,23 +96,42 @@ class LiveSandbox:
         self._expires_at = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=ttl_s)
         self._expiry = asyncio.get_running_loop().call_later(ttl_s, self._kernel.relay.fail, "its ttl expired")
 
-    async def run(self, request: ExecutionRequest) -> Execution:
-        deaths, execution = await asyncio.shield(self._submit(request, lambda event, size: None))
-        self._note_told(deaths)
-        return execution
+    def submit(self, request: ExecutionRequest, key: str | None = None) -> ExecutionInfo:
+        """Queue a cell, unless one was sent with this idempotency key before. So do `run` and `stream`."""
+        return (self._earlier_try(request, key) or self._queue(request, key)).info()
 
-    def stream(self, request: ExecutionRequest) -> AsyncIterator[Event]:
-        feed = Feed()
-        job = self._submit(request, feed.emit)
+    async def run(self, request: ExecutionRequest, key: str | None = None) -> Execution:
+        return await self._deliver(self._earlier_try(request, key) or self._queue(request, key))
 
-        async def events() -> AsyncIterator[Event]:
-            async for event in feed.events(until=job):
-                yield event
-            deaths, execution = job.result()
-            self._note_told(deaths)
-            yield EndEvent(execution=execution)
+    def stream(self, request: ExecutionRequest, key: str | None = None) -> tuple[str, AsyncIterator[Event]]:
+        """The execution's id, and its events."""
+        if record := self._earlier_try(request, key):
+            return record.id, self.follow(record.id)
+        # The first reader has a feed of its own, so that neither a record's cap nor a full disk costs it anything.
+        record = self._queue(request, key, feed := Feed())
+        assert record.progress
+        return record.id, self._deliver_events(record, feed.events(record.progress.job))
 
-        return events()
+    def executions(self) -> list[ExecutionInfo]:
+        return [record.info() for record in self._history.all()]
+
+    def unfinished(self, execution_id: str) -> ExecutionInfo | None:
+        record = self._history.get(execution_id)
+        return record.info() if record.progress else None
+
+    async def outcome(self, execution_id: str) -> Execution:
+        return await self._deliver(self._history.get(execution_id))
+
+    def follow(self, execution_id: str, skip: int = 0) -> AsyncIterator[Event]:
+        record = self._history.get(execution_id)
+        return self._deliver_events(record, record.events(skip))
+
+    def output(self, execution_id: str, stream: StreamName) -> AsyncGenerator[bytes]:
+        return self._history.get(execution_id).text(stream)
+
+    def notebook(self) -> AsyncGenerator[bytes]:
+        ended = [record for record in self._history.all() if not record.progress]
+        return notebook_chunks(ended, self._history.forgotten)
 
     def interrupt(self) -> None:
         self._kernel.interrupt()
@@ -116,10 +148,37 @@ class LiveSandbox:
         """Only an answer that a client is still waiting for counts as telling it that variables were lost."""
         self._deaths_told = max(self._deaths_told, deaths)
 
-    def _submit(self, request: ExecutionRequest, emit: _Emit) -> asyncio.Task[tuple[int, Execution]]:
+    async def _deliver(self, record: Record) -> Execution:
+        execution = await record.outcome()
+        self._note_told(record.deaths_after)
+        return execution
+
+    async def _deliver_events(self, record: Record, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        async for event in events:
+            if isinstance(event, EndEvent):
+                self._note_told(record.deaths_after)
+            yield event
+
+    def _earlier_try(self, request: ExecutionRequest, key: str | None) -> Record | None:
+        return self._history.earlier_try(request, checked_idempotency_key(key))
+
+    def _queue(self, request: ExecutionRequest, key: str | None, feed: Feed | None = None) -> Record:
+        """It never yields to the loop, so of two requests with one key the second finds the first."""
         if len(self._jobs) > MAX_WAITING_CELLS:
             raise CapacityExceeded(f"{MAX_WAITING_CELLS} cells are already waiting in this sandbox")
-        return self._start_job(self._execute(request, emit, self._deaths_told))
+
+        def emit(event: Event, size: int) -> None:
+            record.add(event, self._history.output)
+            if feed:
+                feed.emit(event, size)
+
+        cell = Cell(emit)
+        record = self._history.add(cell.id, request, key)
+        job = self._start_job(self._execute_in_turn(cell, record, request, self._deaths_told))
+        record.progress = Progress(job)
+        job.add_done_callback(record.release)
+        job.add_done_callback(self._history.note_ended)
+        return record
 
     def _start_job(self, work: Coroutine[Any, Any, Value]) -> asyncio.Task[Value]:
         """A job goes on, within its limits, when its client goes away."""
@@ -128,28 +187,37 @@ class LiveSandbox:
         job.add_done_callback(self._jobs.discard)
         return job
 
-    async def _execute(self, request: ExecutionRequest, emit: _Emit, deaths_told: int) -> tuple[int, Execution]:
-        """Also returns how many kernels had died by the cell's end."""
+    async def _execute_in_turn(
+        self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
+    ) -> Execution:
         async with self._turn:
-            cell = Cell(emit)
-            started = time.perf_counter()
-            self._machine.meter.begin()
-            status, error = await self._kernel.execute(cell, request.code, request.timeout or DEFAULT_TIMEOUT_S)
-            wall_ms = (time.perf_counter() - started) * 1000
-            cpu_ms, peak_memory_bytes = await self._kernel.measure()
-            try:
-                changes = await list_changes(self._kernel.relay)
-            except SandboxFailed:
-                changes = Changes([], truncated=status != "died")
-        deaths = self._kernel.deaths
-        return deaths, Execution(
+            record.deaths_before = self._kernel.deaths
+            record.begin(self._history.output)
+            execution = await self._execute(cell, request, deaths_told)
+            record.deaths_after = self._kernel.deaths
+            # A clean `exit()` is no error here, and is one in Jupyter.
+            record.raised = bool(execution.error or cell.error)
+            record.end(execution, self._history.output)
+        return execution
+
+    async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
+        started = time.perf_counter()
+        self._machine.meter.begin()
+        status, error = await self._kernel.execute(cell, request.code, request.timeout or DEFAULT_TIMEOUT_S)
+        wall_ms = (time.perf_counter() - started) * 1000
+        cpu_ms, peak_memory_bytes = await self._kernel.measure()
+        try:
+            changes = await list_changes(self._kernel.relay)
+        except SandboxFailed:
+            changes = Changes([], truncated=status != "died")
+        return Execution(
             id=cell.id,
             execution_count=cell.execution_count,
             status=status,
             stdout=cell.output.text("stdout"),
             stderr=cell.output.text("stderr"),
             truncated=cell.output.truncated or changes.truncated,
-            state_lost=deaths > deaths_told,
+            state_lost=self._kernel.deaths > deaths_told,
             error=error,
             results=cell.output.results(),
             files=changes.files,
@@ -173,4 +241,5 @@ class LiveSandbox:
     async def _release(self) -> None:
         # Running and waiting cells now end at once, and each still reads the meter.
         await asyncio.gather(*self._jobs, return_exceptions=True)
+        self._history.close()
         await self._machine.kill()

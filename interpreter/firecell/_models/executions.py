@@ -1,6 +1,7 @@
 """A cell: the request to run it, what it emits while it runs, and its outcome."""
 
 import base64
+import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -81,6 +82,29 @@ class Execution(Struct, kw_only=True):
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+class ExecutionInfo(Struct, kw_only=True):
+    """A cell that was sent. `status` is waiting, running or its Execution's, and `preview` is its code's start."""
+
+    id: str
+    status: str
+    execution_count: int | None
+    created_at: datetime.datetime
+    idempotency_key: str | None
+    preview: str
+
+
+class FetchQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    wait: Annotated[bool, Meta(description="Answer only once the cell has ended.")] = False
+
+
+class FollowQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    skip: Annotated[int, Meta(ge=0, description="How many events the reader already has.")] = 0
+
+
+class OutputQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    stream: StreamName = "stdout"
 
 
 class TextEvent(Struct, kw_only=True, tag="text"):

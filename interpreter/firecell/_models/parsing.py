@@ -1,6 +1,7 @@
 """Requests are validated here, whether they come over HTTP or from the embedded SDK."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -11,6 +12,8 @@ from firecell._errors import InvalidRequest, RequestTooLarge
 MAX_JSON_REQUEST_BYTES = 8 * 2**20
 
 Model = TypeVar("Model")
+
+_IDEMPOTENCY_KEY = re.compile(r"(?! )[ -~]{1,255}(?<! )")
 
 
 def parse_request(body: bytes, model: type[Model]) -> Model:
@@ -31,6 +34,20 @@ def build_request(model: type[Model], **fields: object) -> Model:
     if len(body) > MAX_JSON_REQUEST_BYTES:
         raise RequestTooLarge(f"the request is over {MAX_JSON_REQUEST_BYTES:,} bytes")
     return parse_request(body, model)
+
+
+def parse_query(fields: Mapping[str, str], model: type[Model]) -> Model:
+    try:
+        return msgspec.convert(fields, model, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"in the query: {error}") from None
+
+
+def checked_idempotency_key(key: str | None) -> str | None:
+    """Only what an HTTP header carries unchanged."""
+    if key is not None and not (isinstance(key, str) and _IDEMPOTENCY_KEY.fullmatch(key)):
+        raise InvalidRequest("an Idempotency-Key is 1 to 255 printable ASCII characters, with no space at either end")
+    return key
 
 
 def _to_builtins(value: object) -> object:

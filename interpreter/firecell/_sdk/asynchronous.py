@@ -1,15 +1,27 @@
 """The asyncio interface. Each method does what the one of the same name on `Sandbox` does."""
 
+import builtins
 from collections.abc import AsyncIterator, Generator, Mapping
 from typing import Any, Self
 
-from firecell._models.executions import Event, Execution, ExecutionRequest
+from firecell._models.executions import (
+    Event,
+    Execution,
+    ExecutionInfo,
+    ExecutionRequest,
+    FollowQuery,
+    OutputQuery,
+    StreamName,
+)
+from firecell._models.files import FileInfo
 from firecell._models.parsing import build_request
+from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._sdk import connection, operations
+from firecell._sdk import connection, operations, transfers
 from firecell._sdk.connection import Connection
+from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
-from firecell._sdk.operations import FileData, LocalPath
+from firecell._sdk.transfers import FileData
 
 
 class AsyncSandbox:
@@ -47,14 +59,29 @@ class AsyncSandbox:
     def files(self) -> "AsyncFiles":
         return AsyncFiles(self._loop, self._connection)
 
-    async def run(self, code: str, *, timeout: float | None = None) -> Execution:
-        request = build_request(ExecutionRequest, code=code, timeout=timeout)
-        return await self._loop.wait_async(self._connection.run(request))
+    @property
+    def executions(self) -> "AsyncExecutions":
+        return AsyncExecutions(self._loop, self._connection)
 
-    async def stream(self, code: str, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        events = self._connection.stream(build_request(ExecutionRequest, code=code, timeout=timeout))
+    async def run(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Execution:
+        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        return await self._loop.wait_async(self._connection.run(request, idempotency_key))
+
+    async def stream(
+        self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None
+    ) -> AsyncIterator[Event]:
+        events = self._connection.stream(build_request(ExecutionRequest, code=code, timeout=timeout), idempotency_key)
         while event := await self._loop.wait_async(operations.next_event(events)):
             yield event
+
+    async def submit(
+        self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None
+    ) -> ExecutionInfo:
+        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        return await self._loop.wait_async(self._connection.submit(request, idempotency_key))
+
+    async def notebook(self) -> str:
+        return (await self._loop.wait_async(operations.joined(self._connection.notebook()))).decode()
 
     async def interrupt(self) -> None:
         await self._loop.wait_async(self._connection.interrupt())
@@ -92,22 +119,49 @@ class AsyncSandbox:
         return self._started
 
 
+class AsyncExecutions:
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    async def list(self) -> list[ExecutionInfo]:
+        return await self._loop.wait_async(self._connection.executions())
+
+    async def get(self, execution_id: str) -> Execution:
+        return await self._loop.wait_async(self._connection.outcome(execution_id))
+
+    async def follow(self, execution_id: str, *, skip: int = 0) -> AsyncIterator[Event]:
+        events = self._connection.follow(execution_id, build_request(FollowQuery, skip=skip))
+        while event := await self._loop.wait_async(operations.next_event(events)):
+            yield event
+
+    async def output(self, execution_id: str, stream: StreamName = "stdout") -> str:
+        chunks = self._connection.output(execution_id, build_request(OutputQuery, stream=stream))
+        return (await self._loop.wait_async(operations.joined(chunks))).decode()
+
+
 class AsyncFiles:
     def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
         self._loop = loop
         self._connection = connection
 
-    async def write(self, path: str, data: FileData) -> None:
-        await self._loop.wait_async(operations.write(self._connection, path, data))
+    async def write(self, path: SandboxPath, data: FileData) -> None:
+        await self._loop.wait_async(transfers.write(self._connection, path, data))
 
-    async def read(self, path: str) -> bytes:
-        return await self._loop.wait_async(operations.read(self._connection, path))
+    async def read(self, path: SandboxPath) -> bytes:
+        return await self._loop.wait_async(transfers.read(self._connection, path))
 
-    async def upload(self, source: LocalPath, path: str | None = None) -> None:
-        await self._loop.wait_async(operations.upload(self._connection, source, path))
+    async def upload(self, source: LocalPath, path: SandboxPath | None = None) -> None:
+        await self._loop.wait_async(transfers.upload(self._connection, source, path))
 
-    async def download(self, path: str, destination: LocalPath) -> None:
-        await self._loop.wait_async(operations.download(self._connection, path, destination))
+    async def download(self, path: SandboxPath, destination: LocalPath) -> builtins.list[FileInfo]:
+        return await self._loop.wait_async(transfers.download(self._connection, path, destination))
 
-    async def delete(self, path: str) -> None:
-        await self._loop.wait_async(self._connection.delete_file(path))
+    async def list(self, path: SandboxPath = "", *, recursive: bool = False) -> builtins.list[FileInfo]:
+        return await self._loop.wait_async(transfers.list_folder(self._connection, path, recursive))
+
+    async def move(self, source: SandboxPath, destination: SandboxPath, *, overwrite: bool = False) -> None:
+        await self._loop.wait_async(transfers.move(self._connection, source, destination, overwrite))
+
+    async def delete(self, path: SandboxPath, *, recursive: bool = False) -> None:
+        await self._loop.wait_async(transfers.delete(self._connection, path, recursive))

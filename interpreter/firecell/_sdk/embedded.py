@@ -8,17 +8,18 @@ from pathlib import Path
 from firecell._backends import open_backend
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
-from firecell._models.executions import Event, Execution, ExecutionRequest
+from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
+from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._sdk.loop import BackgroundLoop, background_loop
 
 
 async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnection":
     loop = background_loop()
-    data_dir = os.environ.get("FIRECELL_DATA_DIR")
+    data_dir = Path(name) if (name := os.environ.get("FIRECELL_DATA_DIR")) else None
 
     async def open_manager() -> Manager:
-        manager = Manager(await open_backend(backend_name, Path(data_dir) if data_dir else None))
+        manager = Manager(await open_backend(backend_name, data_dir), data_dir=data_dir)
         loop.at_exit(manager.close)
         return manager
 
@@ -51,12 +52,34 @@ class EmbeddedConnection:
         self._sandbox.set_ttl(update.ttl)
         return self._sandbox.info()
 
-    async def run(self, request: ExecutionRequest) -> Execution:
-        return await self._sandbox.run(request)
+    async def submit(self, request: ExecutionRequest, key: str | None) -> ExecutionInfo:
+        return self._sandbox.submit(request, key)
 
-    async def stream(self, request: ExecutionRequest) -> AsyncGenerator[Event]:
-        async for event in self._sandbox.stream(request):
+    async def run(self, request: ExecutionRequest, key: str | None) -> Execution:
+        return await self._sandbox.run(request, key)
+
+    async def stream(self, request: ExecutionRequest, key: str | None) -> AsyncGenerator[Event]:
+        _, events = self._sandbox.stream(request, key)
+        async for event in events:
             yield event
+
+    async def executions(self) -> list[ExecutionInfo]:
+        return self._sandbox.executions()
+
+    async def outcome(self, execution_id: str) -> Execution:
+        return await self._sandbox.outcome(execution_id)
+
+    async def follow(self, execution_id: str, query: FollowQuery) -> AsyncGenerator[Event]:
+        async for event in self._sandbox.follow(execution_id, query.skip):
+            yield event
+
+    async def output(self, execution_id: str, query: OutputQuery) -> AsyncGenerator[bytes]:
+        async for chunk in self._sandbox.output(execution_id, query.stream):
+            yield chunk
+
+    async def notebook(self) -> AsyncGenerator[bytes]:
+        async for chunk in self._sandbox.notebook():
+            yield chunk
 
     async def interrupt(self) -> None:
         self._sandbox.interrupt()
@@ -75,5 +98,14 @@ class EmbeddedConnection:
             async for chunk in chunks:
                 yield chunk
 
-    async def delete_file(self, path: str) -> None:
-        await self._sandbox.files.delete(path)
+    async def delete_file(self, path: str, query: DeleteQuery) -> None:
+        await self._sandbox.files.delete(path, query.recursive)
+
+    async def list_folder(self, folder: str, query: ListQuery) -> Listing:
+        return await self._sandbox.files.list(folder, query)
+
+    async def make_folder(self, folder: str) -> None:
+        await self._sandbox.files.make_folder(folder)
+
+    async def move(self, request: MoveRequest) -> None:
+        await self._sandbox.files.move(request)

@@ -4,21 +4,33 @@ import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from typing import Any, TypeVar, get_args
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
 from firecell._errors import (
     BackendUnavailable,
+    ExecutionNotFound,
     FirecellError,
     GatewayUnreachable,
     InvalidRequest,
     Unauthorized,
     error_for_code,
 )
-from firecell._models.executions import EndEvent, Event, Execution, ExecutionRequest
-from firecell._models.paths import relative_path
+from firecell._models.executions import (
+    EndEvent,
+    Event,
+    Execution,
+    ExecutionInfo,
+    ExecutionRequest,
+    FetchQuery,
+    FollowQuery,
+    OutputQuery,
+)
+from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.parsing import checked_idempotency_key
+from firecell._models.paths import relative_entry, relative_folder, relative_path
 from firecell._models.problems import Problem
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._sdk.loop import background_loop
@@ -68,10 +80,38 @@ class Gateway:
             raise BackendUnavailable(f"the {backend} backend was asked for, and the gateway's is {info.backend}")
         return connection
 
-    async def call(self, method: str, path: str, model: type[Model], body: object = None) -> Model:
-        async with self.exchange(method, path, None if body is None else msgspec.json.encode(body)) as response:
+    async def call(
+        self,
+        method: str,
+        path: str,
+        model: type[Model],
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        patient: bool = False,
+    ) -> Model:
+        content = None if body is None else msgspec.json.encode(body)
+        async with self.exchange(method, path, content, headers, patient) as response:
             reply: Model = _decode(await response.aread() or b"null", model)
         return reply
+
+    async def download(self, path: str, patient: bool = False) -> AsyncGenerator[bytes]:
+        async with self.exchange("GET", path, patient=patient) as response:
+            async for chunk in response.aiter_bytes():
+                yield chunk
+
+    async def events(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> AsyncGenerator[Event]:
+        event = None
+        headers = {"Accept": "application/x-ndjson", **headers}
+        async with self.exchange(method, path, body, headers, patient=True) as response:
+            async for line in _lines(response.aiter_bytes()):
+                # A later gateway may have more kinds of event.
+                if _decode(line, _Tagged).type in _EVENT_TYPES:
+                    event = _decode(line, Event)
+                    yield event
+        if not isinstance(event, EndEvent):
+            raise GatewayUnreachable("the gateway's stream stopped before the cell's end")
 
     @contextlib.asynccontextmanager
     async def exchange(
@@ -80,12 +120,12 @@ class Gateway:
         path: str,
         content: bytes | AsyncIterable[bytes] | None = None,
         headers: dict[str, str] | None = None,
+        patient: bool = False,
     ) -> AsyncIterator[httpx.Response]:
+        """Be `patient` for a cell, which may wait its turn and then be silent for as long as its timeout allows."""
         headers = {"Authorization": self._authorization, "Content-Type": "application/json", **(headers or {})}
         url = f"{self._url}/v1/sandboxes{path}"
-        # A cell may wait its turn, and then be silent for as long as its own timeout allows.
-        is_cell = method == "POST" and path.endswith("/executions")
-        timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if is_cell else _SILENCE_S)
+        timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if patient else _SILENCE_S)
         try:
             async with self._client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
                 if not response.is_success:
@@ -99,7 +139,7 @@ class RemoteConnection:
     def __init__(self, gateway: Gateway, sandbox_id: str) -> None:
         self.id = sandbox_id
         self._gateway = gateway
-        self._path = "/" + quote(sandbox_id, safe="").replace(".", "%2E")
+        self._path = f"/{_segment(sandbox_id)}"
 
     async def info(self) -> SandboxInfo:
         return await self._gateway.call("GET", self._path, SandboxInfo)
@@ -107,20 +147,32 @@ class RemoteConnection:
     async def update(self, update: SandboxUpdate) -> SandboxInfo:
         return await self._gateway.call("PATCH", self._path, SandboxInfo, update)
 
-    async def run(self, request: ExecutionRequest) -> Execution:
-        return await self._gateway.call("POST", f"{self._path}/executions", Execution, request)
+    async def submit(self, request: ExecutionRequest, key: str | None) -> ExecutionInfo:
+        headers = {"Prefer": "respond-async", **_key_header(key)}
+        return await self._gateway.call("POST", f"{self._path}/executions", ExecutionInfo, request, headers)
 
-    async def stream(self, request: ExecutionRequest) -> AsyncGenerator[Event]:
-        body, headers = msgspec.json.encode(request), {"Accept": "application/x-ndjson"}
-        event = None
-        async with self._gateway.exchange("POST", f"{self._path}/executions", body, headers) as response:
-            async for line in _lines(response.aiter_bytes()):
-                # A later gateway may have more kinds of event.
-                if _decode(line, _Tagged).type in _EVENT_TYPES:
-                    event = _decode(line, Event)
-                    yield event
-        if not isinstance(event, EndEvent):
-            raise GatewayUnreachable("the gateway's stream stopped before the cell's end")
+    async def run(self, request: ExecutionRequest, key: str | None) -> Execution:
+        path = f"{self._path}/executions"
+        return await self._gateway.call("POST", path, Execution, request, _key_header(key), patient=True)
+
+    def stream(self, request: ExecutionRequest, key: str | None) -> AsyncGenerator[Event]:
+        return self._gateway.events("POST", f"{self._path}/executions", msgspec.json.encode(request), _key_header(key))
+
+    async def executions(self) -> list[ExecutionInfo]:
+        return await self._gateway.call("GET", f"{self._path}/executions", list[ExecutionInfo])
+
+    async def outcome(self, execution_id: str) -> Execution:
+        path = self._execution_path(execution_id) + _query(FetchQuery(wait=True))
+        return await self._gateway.call("GET", path, Execution, patient=True)
+
+    def follow(self, execution_id: str, query: FollowQuery) -> AsyncGenerator[Event]:
+        return self._gateway.events("GET", f"{self._execution_path(execution_id)}/events{_query(query)}", None, {})
+
+    def output(self, execution_id: str, query: OutputQuery) -> AsyncGenerator[bytes]:
+        return self._gateway.download(f"{self._execution_path(execution_id)}/output{_query(query)}")
+
+    def notebook(self) -> AsyncGenerator[bytes]:
+        return self._gateway.download(f"{self._path}/notebook")
 
     async def interrupt(self) -> None:
         await self._gateway.call("POST", f"{self._path}/interrupt", type(None))
@@ -136,16 +188,44 @@ class RemoteConnection:
         async with self._gateway.exchange("PUT", self._file_path(path), chunks, headers) as response:
             await response.aread()
 
-    async def read_file(self, path: str) -> AsyncGenerator[bytes]:
-        async with self._gateway.exchange("GET", self._file_path(path)) as response:
-            async for chunk in response.aiter_bytes():
-                yield chunk
+    def read_file(self, path: str) -> AsyncGenerator[bytes]:
+        return self._gateway.download(self._file_path(path))
 
-    async def delete_file(self, path: str) -> None:
-        await self._gateway.call("DELETE", self._file_path(path), type(None))
+    async def delete_file(self, path: str, query: DeleteQuery) -> None:
+        path = self._file_path(relative_entry(path) if query.recursive else path)
+        await self._gateway.call("DELETE", path + _query(query), type(None))
+
+    async def list_folder(self, folder: str, query: ListQuery) -> Listing:
+        return await self._gateway.call("GET", self._folder_path(folder) + _query(query), Listing)
+
+    async def make_folder(self, folder: str) -> None:
+        await self._gateway.call("PUT", self._folder_path(folder), type(None))
+
+    async def move(self, request: MoveRequest) -> None:
+        await self._gateway.call("POST", f"{self._path}/move", type(None), request)
+
+    def _execution_path(self, execution_id: str) -> str:
+        if not execution_id:
+            raise ExecutionNotFound("this sandbox has no execution ''")
+        return f"{self._path}/executions/{_segment(execution_id)}"
 
     def _file_path(self, path: str) -> str:
         return f"{self._path}/files/{quote(relative_path(path))}"
+
+    def _folder_path(self, folder: str) -> str:
+        return f"{self._path}/folders/{quote(relative_folder(folder))}"
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")
+
+
+def _query(fields: msgspec.Struct) -> str:
+    return "?" + urlencode({name: value for name, value in msgspec.structs.asdict(fields).items() if value is not None})
+
+
+def _key_header(key: str | None) -> dict[str, str]:
+    return {"Idempotency-Key": checked} if (checked := checked_idempotency_key(key)) else {}
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -1,15 +1,27 @@
 """The blocking interface."""
 
-from collections.abc import Iterator, Mapping
+import builtins
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Self
 
-from firecell._models.executions import Event, Execution, ExecutionRequest
+from firecell._models.executions import (
+    Event,
+    Execution,
+    ExecutionInfo,
+    ExecutionRequest,
+    FollowQuery,
+    OutputQuery,
+    StreamName,
+)
+from firecell._models.files import FileInfo
 from firecell._models.parsing import build_request
+from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._sdk import connection, operations
+from firecell._sdk import connection, operations, transfers
 from firecell._sdk.connection import Connection
+from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
-from firecell._sdk.operations import FileData, LocalPath
+from firecell._sdk.transfers import FileData
 
 
 class Sandbox:
@@ -48,16 +60,31 @@ class Sandbox:
     def files(self) -> "Files":
         return Files(self._loop, self._connection)
 
-    def run(self, code: str, *, timeout: float | None = None) -> Execution:
-        """Run a cell. A cell that fails raises nothing here: look at `status` and `error`."""
-        return self._loop.wait(self._connection.run(build_request(ExecutionRequest, code=code, timeout=timeout)))
+    @property
+    def executions(self) -> "Executions":
+        return Executions(self._loop, self._connection)
 
-    def stream(self, code: str, *, timeout: float | None = None) -> Iterator[Event]:
+    def run(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Execution:
+        """Run a cell. A cell that fails raises nothing here: look at `status` and `error`.
+
+        A call that repeats an earlier one's `idempotency_key` runs nothing, and gets that one's outcome.
+        """
+        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        return self._loop.wait(self._connection.run(request, idempotency_key))
+
+    def stream(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Iterator[Event]:
         """Run a cell once iteration begins, yielding its output as it comes. The last event is an EndEvent."""
-        events = self._connection.stream(build_request(ExecutionRequest, code=code, timeout=timeout))
-        # If the caller stops early, the background loop closes the generator when it is collected.
-        while event := self._loop.wait(operations.next_event(events)):
-            yield event
+        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        yield from _iterate(self._loop, self._connection.stream(request, idempotency_key))
+
+    def submit(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> ExecutionInfo:
+        """Queue a cell and return at once. Its `id` serves to follow or fetch it through `executions`."""
+        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        return self._loop.wait(self._connection.submit(request, idempotency_key))
+
+    def notebook(self) -> str:
+        """The cells that have run, with their output, as the text of an .ipynb file."""
+        return self._loop.wait(operations.joined(self._connection.notebook())).decode()
 
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt in the running cell, if there is one."""
@@ -86,6 +113,31 @@ class Sandbox:
             self._loop.wait(operations.leave(self._connection, error))
 
 
+class Executions:
+    """The cells that a sandbox was sent, by any client."""
+
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    def list(self) -> list[ExecutionInfo]:
+        """Oldest first, including those that are running or waiting."""
+        return self._loop.wait(self._connection.executions())
+
+    def get(self, execution_id: str) -> Execution:
+        """A cell's outcome, once it has ended."""
+        return self._loop.wait(self._connection.outcome(execution_id))
+
+    def follow(self, execution_id: str, *, skip: int = 0) -> Iterator[Event]:
+        """Yield a cell's events after the first `skip`, waiting for those that are still to come."""
+        yield from _iterate(self._loop, self._connection.follow(execution_id, build_request(FollowQuery, skip=skip)))
+
+    def output(self, execution_id: str, stream: StreamName = "stdout") -> str:
+        """The text that a cell has written so far, without the cut that its Execution may have."""
+        chunks = self._connection.output(execution_id, build_request(OutputQuery, stream=stream))
+        return self._loop.wait(operations.joined(chunks)).decode()
+
+
 class Files:
     """A sandbox's files. Paths are relative to /home/user."""
 
@@ -93,20 +145,38 @@ class Files:
         self._loop = loop
         self._connection = connection
 
-    def write(self, path: str, data: FileData) -> None:
+    def write(self, path: SandboxPath, data: FileData) -> None:
         """Store bytes, text (as UTF-8) or the rest of a binary file, making folders as needed."""
-        self._loop.wait(operations.write(self._connection, path, data))
+        self._loop.wait(transfers.write(self._connection, path, data))
 
-    def read(self, path: str) -> bytes:
-        return self._loop.wait(operations.read(self._connection, path))
+    def read(self, path: SandboxPath) -> bytes:
+        return self._loop.wait(transfers.read(self._connection, path))
 
-    def upload(self, source: LocalPath, path: str | None = None) -> None:
-        """Copy a local file in, by default under its own name."""
-        self._loop.wait(operations.upload(self._connection, source, path))
+    def upload(self, source: LocalPath, path: SandboxPath | None = None) -> None:
+        """Copy a local file or folder in, by default under its own name."""
+        self._loop.wait(transfers.upload(self._connection, source, path))
 
-    def download(self, path: str, destination: LocalPath) -> None:
-        """Copy a file out. `destination` is replaced only when the copy is complete."""
-        self._loop.wait(operations.download(self._connection, path, destination))
+    def download(self, path: SandboxPath, destination: LocalPath) -> builtins.list[FileInfo]:
+        """Copy a file or a folder out, each file taking its name only when complete.
 
-    def delete(self, path: str) -> None:
-        self._loop.wait(self._connection.delete_file(path))
+        Returns what was left out of a folder: links, and all else that is neither file nor folder.
+        """
+        return self._loop.wait(transfers.download(self._connection, path, destination))
+
+    def list(self, path: SandboxPath = "", *, recursive: bool = False) -> builtins.list[FileInfo]:
+        """What a folder holds, in order of name."""
+        return self._loop.wait(transfers.list_folder(self._connection, path, recursive))
+
+    def move(self, source: SandboxPath, destination: SandboxPath, *, overwrite: bool = False) -> None:
+        """Give a file or a folder a new path, making folders as needed."""
+        self._loop.wait(transfers.move(self._connection, source, destination, overwrite))
+
+    def delete(self, path: SandboxPath, *, recursive: bool = False) -> None:
+        """Remove a file, or with `recursive` also a folder and all that it holds."""
+        self._loop.wait(transfers.delete(self._connection, path, recursive))
+
+
+def _iterate(loop: BackgroundLoop, events: AsyncGenerator[Event]) -> Iterator[Event]:
+    # If the caller stops early, the background loop closes the generator when it is collected.
+    while event := loop.wait(operations.next_event(events)):
+        yield event

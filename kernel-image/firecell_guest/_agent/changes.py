@@ -1,111 +1,166 @@
-"""Which files under the home folder were created, modified or deleted since the last look."""
+"""Which files under the home folder were created, modified or deleted since the last look.
+
+A change is always a difference between two `lstat`s. inotify only says where to look, and wherever it cannot say,
+the folder is scanned. A small home is scanned whole, which is as quick and spends none of the user's inotify quota.
+"""
 
 import asyncio
 import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
 
-PARTIAL_PREFIX = ".firecell-partial-"
+from firecell_guest._agent.inventory import Inventory, Stamp, folder_of
+from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
+from firecell_guest._agent.pacing import work_through
+from firecell_guest._agent.watcher import Watcher, mapped_inodes
+
 MAX_REPORTED_CHANGES = 1000
-# However they are escaped, this many fit in a frame.
-_MAX_REPORTED_PATH_CHARS = 10**6
+MAX_UNWATCHED_ENTRIES = 256
 
+# Tracked, because installers link files out of them, but not reported.
 _CACHE_FOLDERS = {"__pycache__", ".cache"}
-_ENTRIES_BETWEEN_YIELDS = 256
 _CLOCK_REALTIME_COARSE = 5
 _LONGEST_TICK_NS = 10_000_000
 
-
-class _Stamp(NamedTuple):
-    size: int
-    inode: int
-    modified_ns: int
-    changed_ns: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "_Stamp":
-        return cls(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+_Steps = Iterator[None]
 
 
 class ChangeTracker:
     def __init__(self, home: str) -> None:
         self._home = home
-        self._known: dict[str, _Stamp] = {}
+        self._device = os.stat(home).st_dev
+        self._inventory = Inventory()
+        self._watcher: Watcher | None = None
+        # No hint can be expected for these, so each look scans them.
+        self._unwatched = {""}
+        self._scanned: set[str] = set()
         self._looking = asyncio.Lock()
 
     async def changes(self) -> dict[str, object]:
         async with self._looking:
-            before, self._known = self._known, await self._scan()
-        found = [
-            (path, "modified" if path in before else "created", stamp.size)
-            for path, stamp in self._known.items()
-            if before.get(path) != stamp
-        ]
-        await _outlast_tick(max((self._known[path].changed_ns for path, _, _ in found), default=0))
-        found += [(path, "deleted", 0) for path in before.keys() - self._known.keys()]
-        first = sorted(found)[:MAX_REPORTED_CHANGES]
+            await self._look(self._everywhere())
+            found = self._inventory.take_changes()
+        found = sorted(one for one in found if _CACHE_FOLDERS.isdisjoint(one.path.split("/")[:-1]))
+        first = [one._replace(path=to_wire(one.path)) for one in found[:MAX_REPORTED_CHANGES]]
         listed = [
-            {"path": os.fsencode(path).decode(errors="replace"), "change": change, "size": size}
-            for (path, change, size), chars in zip(first, accumulate(len(one[0]) for one in first), strict=True)
-            if chars <= _MAX_REPORTED_PATH_CHARS
+            {"path": one.path, "change": one.kind, "size": one.size}
+            for one, total in zip(first, accumulate(len(one.path) for one in first), strict=True)
+            if total <= MAX_PATH_BYTES_IN_A_REPLY
         ]
         return {"files": listed, "truncated": len(found) > len(listed)}
 
-    async def note_own_change(self, path: str) -> None:
-        """Keep an upload or a deletion by the client from being credited to the next cell."""
-        folder, name = os.path.split(path)
-        relative = os.path.relpath(os.path.join(os.path.realpath(folder), name), self._home)  # noqa: ASYNC240
-        try:
-            stamp = _Stamp.of(os.lstat(path))
-        except FileNotFoundError:
-            stamp = None
+    async def note_own_changes(self, paths: Iterable[str]) -> None:
+        """Keep what the client did at or under these absolute paths from being credited to a cell."""
+        own = {path for path in map(self._within_home, paths) if not f"{path}/".startswith("../")}
         async with self._looking:
-            self._known.pop(relative, None)
-            if stamp and _CACHE_FOLDERS.union([".."]).isdisjoint(relative.split("/")[:-1]):
-                self._known[relative] = stamp
-                await _outlast_tick(stamp.changed_ns)
+            await self._look(self._near(own))
+            self._inventory.overlook(own)
 
-    async def _scan(self) -> dict[str, _Stamp]:
-        device = os.stat(self._home).st_dev
-        stamps = {}
-        folders = [""]
-        locked: set[str] = set()
-        seen = 0
+    def _within_home(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.relpath(os.path.join(os.path.realpath(folder), name), self._home)
+
+    async def _look(self, steps: _Steps) -> None:
+        self._scanned, self._inventory.newest_change_ns = set(), 0
+        await work_through(steps)
+        if self._watcher is None and len(self._inventory) > MAX_UNWATCHED_ENTRIES:
+            # If the user's instances have run out, the next look tries again.
+            with contextlib.suppress(OSError):
+                self._watcher = Watcher(self._home)
+            if self._watcher:
+                self._scanned = set()
+                await work_through(self._scan(""))
+        await _outlast_tick(self._inventory.newest_change_ns)
+
+    def _everywhere(self) -> _Steps:
+        yield from self._follow_hints(set())
+        for folder in sorted(self._unwatched):
+            yield from self._scan(folder)
+        yield from self._examine_names_of(mapped_inodes(self._device) if self._watcher else set())
+        yield from self._examine_names_of(self._inventory.take_changed_inodes())
+
+    def _near(self, paths: set[str]) -> _Steps:
+        yield from self._follow_hints({self._first_unknown(path) for path in paths})
+        yield from self._examine_names_of(self._inventory.take_changed_inodes())
+
+    def _first_unknown(self, path: str) -> str:
+        while folder_of(path) not in self._inventory.folders:
+            path = folder_of(path)[:-1]
+        return path
+
+    def _follow_hints(self, more: set[str]) -> _Steps:
+        touched = self._watcher.take_touched() if self._watcher else set()
+        if touched is None:
+            yield from self._scan("")
+        else:
+            # Sorted, so that a folder that has become a link is forgotten before any path through it is tried.
+            yield from self._examine_all(sorted(touched | more))
+
+    def _examine_names_of(self, inodes: set[int]) -> _Steps:
+        """inotify tells only of the name that a file was written through."""
+        yield from self._examine_all([path for inode in inodes for path in self._inventory.names_of(inode)])
+
+    def _examine_all(self, paths: list[str]) -> _Steps:
+        for path in paths:
+            folder = folder_of(path)
+            if folder in self._inventory.folders and folder not in self._scanned and self._examine(path):
+                yield from self._scan(f"{path}/")
+            yield
+
+    def _scan(self, top: str) -> _Steps:
+        folders = [top]
         while folders:
             folder = folders.pop()
-            if not os.access(os.path.join(self._home, folder), os.R_OK | os.X_OK, effective_ids=True):
-                locked.add(folder)
-            for name, status in _entries(os.path.join(self._home, folder)):
-                # A Python environment that is installed under the home is mounted there from another device.
-                if status.st_dev != device:
-                    continue
-                if stat.S_ISREG(status.st_mode) and not name.startswith(PARTIAL_PREFIX):
-                    stamps[folder + name] = _Stamp.of(status)
-                elif stat.S_ISDIR(status.st_mode) and name not in _CACHE_FOLDERS:
-                    folders.append(f"{folder}{name}/")
-                seen += 1
-                if seen % _ENTRIES_BETWEEN_YIELDS == 0:
-                    await asyncio.sleep(0)
-        if locked:
-            # Files that cannot be seen have not been deleted.
-            stamps |= {path: stamp for path, stamp in self._known.items() if not locked.isdisjoint(_folders_of(path))}
-        return stamps
+            if folder in self._scanned or folder not in self._inventory.folders:
+                continue
+            self._scanned.add(folder)
+            # The watch comes first, so that nothing falls between it and the listing.
+            if self._watcher and self._watcher.watch(folder):
+                self._unwatched.discard(folder)
+            else:
+                self._unwatched.add(folder)
+            try:
+                paths = {folder + name for name in os.listdir(f"{self._home}/{folder}")}
+            except OSError:
+                # Files that cannot be seen have not been deleted.
+                self._unwatched.add(folder)
+                continue
+            for path in paths | self._inventory.folders[folder]:
+                if self._examine(path):
+                    folders.append(f"{path}/")
+                yield
 
+    def _examine(self, path: str) -> bool:
+        """Bring one entry up to date, and say whether it is a folder."""
+        try:
+            status = os.lstat(f"{self._home}/{path}")
+        except PermissionError:
+            self._unwatched.add(folder_of(path))
+            return False
+        except OSError:
+            self._remove(path)
+            return False
+        # A Python environment that is installed under the home is mounted there from another device.
+        kind = stat.S_IFMT(status.st_mode) if status.st_dev == self._device else None
+        if kind == stat.S_IFDIR:
+            self._inventory.add_folder(path)
+        elif kind == stat.S_IFREG and not is_partial(path.rpartition("/")[2]):
+            if f"{path}/" in self._inventory.folders:
+                self._remove(path)
+            self._inventory.add_file(path, Stamp.of(status))
+        else:
+            self._remove(path)
+        return kind == stat.S_IFDIR
 
-def _folders_of(path: str) -> Iterator[str]:
-    return accumulate((f"{name}/" for name in path.split("/")[:-1]), initial="")
-
-
-def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    # A running process can remove or lock anything in the middle of the scan.
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(OSError):
-                yield entry.name, entry.stat(follow_symlinks=False)
+    def _remove(self, path: str) -> None:
+        for folder in self._inventory.remove(path):
+            self._unwatched.discard(folder)
+            self._scanned.discard(folder)
+            if self._watcher:
+                self._watcher.unwatch(folder)
 
 
 async def _outlast_tick(changed_ns: int) -> None:

@@ -1,97 +1,142 @@
-"""The agent's file service. Each transfer has a stream of its own, so a slow one holds up nothing else."""
+"""The agent's file service. Each operation has a stream of its own, so a slow one holds up nothing else."""
 
 import asyncio
 import contextlib
 import errno
+import functools
 import os
-import secrets
 import stat
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, BinaryIO
 
-from firecell_guest._agent.changes import PARTIAL_PREFIX, ChangeTracker
+from firecell_guest._agent.changes import ChangeTracker
+from firecell_guest._agent.folders import list_page, refuse_own_files, remove_tree
+from firecell_guest._agent.names import from_wire, is_partial
+from firecell_guest._agent.replacing import replacing
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
+
+_Request = dict[str, Any]
+# It is given the stream, the absolute path and the request, and returns the value of its last reply.
+_Operation = Callable[[FrameStream, str, _Request], Awaitable[object]]
 
 
 class Files:
     def __init__(self, home: str) -> None:
         self._home = home
         self._tracker = ChangeTracker(home)
-        self.services = {"write": self.write, "read": self.read, "delete": self.delete}
+        operations: dict[str, _Operation] = {
+            "write": self._write,
+            "read": self._read,
+            "delete": self._delete,
+            "list": self._list,
+            "move": self._move,
+            "make_folder": self._make_folder,
+            "unpack": self._unpack,
+        }
+        self.services: dict[str, Callable[..., Coroutine[Any, Any, None]]] = {
+            name: functools.partial(self._serve, operation) for name, operation in operations.items()
+        }
         self.calls = {"list_changes": self._tracker.changes}
 
-    async def write(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        """Receive a file, which takes its name only once it is complete."""
-        path = os.path.join(self._home, request["path"])
-        partial = os.path.join(os.path.dirname(path), PARTIAL_PREFIX + secrets.token_hex(8))
-        async with _reporting_errors(stream):
-            try:
-                with open(_create_beside(path, partial), "wb") as file:  # noqa: ASYNC230
-                    await stream.write_json(Kind.REPLY, {})
-                    while (frame := await stream.read(Kind.DATA, Kind.END)).kind is Kind.DATA:
-                        file.write(frame.parts[0])
-                os.replace(partial, path)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(partial)
-                raise
-            await self._tracker.note_own_change(path)
-            await stream.write_json(Kind.REPLY, {})
+    async def _serve(self, operation: _Operation, stream: FrameStream, request: _Request) -> None:
+        path = self._absolute(request["path"])
+        try:
+            value = await operation(stream, path, request)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            code = errno.errorcode.get(error.errno or errno.EIO, "EIO")
+            await stream.write_json(Kind.REPLY, {"error": {"code": code, "message": _describe(error, path)}})
+            # Hanging up on a sender would make it lose the reply, so it is the one to hang up.
+            while True:
+                await stream.read()
+        await stream.write_json(Kind.REPLY, {"value": value})
 
-    async def read(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        async with _reporting_errors(stream):
-            # Opening a FIFO would otherwise wait for a writer.
-            descriptor = os.open(os.path.join(self._home, request["path"]), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-            try:
-                remaining = _regular_size(descriptor)
-                await stream.write_json(Kind.REPLY, {"value": remaining})
-                while chunk := os.read(descriptor, min(remaining, CHUNK_BYTES)):
-                    remaining -= len(chunk)
-                    await stream.write(Kind.DATA, chunk)
-                    await asyncio.sleep(0)
-                await stream.write(Kind.END)
-            finally:
-                os.close(descriptor)
+    def _absolute(self, path: str) -> str:
+        return f"{self._home}/{from_wire(path)}".removesuffix("/")
 
-    async def delete(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        path = os.path.join(self._home, request["path"])
-        async with _reporting_errors(stream):
+    @contextlib.asynccontextmanager
+    async def _changing(self, *paths: str) -> AsyncIterator[list[str]]:
+        """What is done at the listed paths, even by work that then fails, is the client's doing."""
+        changed = list(paths)
+        try:
+            yield changed
+        finally:
+            await self._tracker.note_own_changes(changed)
+
+    async def _write(self, stream: FrameStream, path: str, _: _Request) -> None:
+        with replacing(path) as file:
+            await _receive(stream, file)
+        await self._tracker.note_own_changes([path])
+
+    async def _unpack(self, stream: FrameStream, path: str, _: _Request) -> None:
+        # Few sandboxes need tarfile, and every fork would carry it.
+        from firecell_guest._agent.archives import unpack
+
+        with open(os.open(self._home, os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as archive:  # noqa: ASYNC230
+            await _receive(stream, archive)
+            archive.seek(0)
+            async with self._changing() as written:
+                await unpack(archive, path, written)
+
+    async def _read(self, stream: FrameStream, path: str, _: _Request) -> None:
+        # Opening a FIFO would otherwise wait for a writer.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            remaining = _regular_size(descriptor)
+            await stream.write_json(Kind.REPLY, {"value": remaining})
+            while chunk := os.read(descriptor, min(remaining, CHUNK_BYTES)):
+                remaining -= len(chunk)
+                await stream.write(Kind.DATA, chunk)
+                await asyncio.sleep(0)
+        finally:
+            os.close(descriptor)
+
+    async def _list(self, stream: FrameStream, path: str, request: _Request) -> object:
+        return await list_page(path, request["recursive"], from_wire(request["after"]))
+
+    async def _make_folder(self, stream: FrameStream, path: str, _: _Request) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    async def _delete(self, stream: FrameStream, path: str, request: _Request) -> None:
+        if request["recursive"] and stat.S_ISDIR(os.lstat(path).st_mode):
+            async with self._changing(path):
+                await remove_tree(path)
+        else:
             os.unlink(path)
-            await self._tracker.note_own_change(path)
-            await stream.write_json(Kind.REPLY, {})
+            await self._tracker.note_own_changes([path])
+
+    async def _move(self, stream: FrameStream, source: str, request: _Request) -> object:
+        """Returns False if the destination is in the way."""
+        destination = self._absolute(request["destination"])
+        os.lstat(source)
+        if not request["overwrite"] and os.path.lexists(destination):  # noqa: ASYNC240
+            return False
+        os.makedirs(os.path.dirname(destination), exist_ok=True)
+        os.rename(source, destination)
+        await self._tracker.note_own_changes([source, destination])
+        return True
 
 
-def _create_beside(path: str, partial: str) -> int:
-    """Open `partial` to become `path`, failing now if `path` cannot be replaced."""
-    try:
-        mode = os.stat(path).st_mode
-    except FileNotFoundError:
-        mode = 0o644
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-    if stat.S_ISDIR(mode):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    return os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IMODE(mode))
+async def _receive(stream: FrameStream, file: BinaryIO) -> None:
+    await stream.write_json(Kind.REPLY, {})
+    while (frame := await stream.read(Kind.DATA, Kind.END)).kind is Kind.DATA:
+        file.write(frame.parts[0])
 
 
 def _regular_size(descriptor: int) -> int:
-    status = os.fstat(descriptor)
+    refuse_own_files(status := os.fstat(descriptor))
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    # Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself.
-    if not stat.S_ISREG(status.st_mode) or status.st_dev == os.stat("/proc").st_dev:
+    if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file")
     return status.st_size
 
 
-@contextlib.asynccontextmanager
-async def _reporting_errors(stream: FrameStream) -> AsyncIterator[None]:
-    try:
-        yield
-    except ConnectionError:
-        raise
-    except OSError as error:
-        code = errno.errorcode.get(error.errno or errno.EIO, "EIO")
-        await stream.write_json(Kind.REPLY, {"error": {"code": code, "message": error.strerror or str(error)}})
-        # Hanging up on a sender would make it lose the reply, so it is the one to hang up.
-        while True:
-            await stream.read()
+def _describe(error: OSError, path: str) -> str:
+    """Name the entry at fault, where that is not the one that was asked about."""
+    message = error.strerror or str(error)
+    culprit = error.filename2 or error.filename
+    if isinstance(culprit, str) and culprit != path and not is_partial(os.path.basename(culprit)):
+        message += f": {culprit[-400:]!r}"
+    return message

@@ -1,0 +1,5 @@
+"""The /v1 routes: a thin translation to the library."""
+
+from firecell_gateway._v1 import executions, files, sandboxes
+
+ROUTES = [*sandboxes.ROUTES, *executions.ROUTES, *files.ROUTES]

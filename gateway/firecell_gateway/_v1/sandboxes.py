@@ -1,0 +1,46 @@
+"""Sandboxes and their kernels."""
+
+from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell_gateway._handler import SANDBOX, SANDBOXES, Call, Route
+
+
+async def create_sandbox(call: Call) -> SandboxInfo:
+    sandbox = await call.manager.create(call.request)
+    call.response.set_header("Location", SANDBOX.format(id=sandbox.id))
+    return sandbox.info()
+
+
+async def list_sandboxes(call: Call) -> list[SandboxInfo]:
+    return [sandbox.info() for sandbox in call.manager.all()]
+
+
+async def get_sandbox(call: Call) -> SandboxInfo:
+    return call.sandbox.info()
+
+
+async def update_sandbox(call: Call) -> SandboxInfo:
+    call.sandbox.set_ttl(call.request.ttl)
+    return call.sandbox.info()
+
+
+async def destroy_sandbox(call: Call) -> None:
+    await call.sandbox.destroy()
+
+
+async def interrupt_cell(call: Call) -> None:
+    call.sandbox.interrupt()
+
+
+async def restart_kernel(call: Call) -> None:
+    await call.sandbox.restart()
+
+
+ROUTES = [
+    Route("POST", SANDBOXES, "Create a sandbox", create_sandbox, 201, SandboxRequest, SandboxInfo),
+    Route("GET", SANDBOXES, "List the running sandboxes", list_sandboxes, reply=list[SandboxInfo]),
+    Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
+    Route("PATCH", SANDBOX, "Set when a sandbox expires", update_sandbox, 200, SandboxUpdate, SandboxInfo),
+    Route("DELETE", SANDBOX, "Destroy a sandbox", destroy_sandbox, 204),
+    Route("POST", f"{SANDBOX}/interrupt", "Interrupt the running cell", interrupt_cell, 204),
+    Route("POST", f"{SANDBOX}/restart", "Replace the kernel, keeping the files", restart_kernel, 204),
+]

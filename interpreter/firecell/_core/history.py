@@ -1,0 +1,99 @@
+"""The records of a sandbox's executions, oldest first, within its own bounds and those of its gateway."""
+
+import datetime
+import hashlib
+from collections import OrderedDict
+from pathlib import Path
+
+import msgspec
+
+from firecell._core.record import Record
+from firecell._core.spool import Disk, Spool
+from firecell._errors import ExecutionNotFound, IdempotencyKeyReused
+from firecell._models.executions import ExecutionRequest
+
+MAX_RECORDS = 10_000
+MAX_RECORDS_IN_ALL = 100_000
+MAX_OUTPUT_BYTES = 256 * 2**20
+MAX_CODE_BYTES = 32 * 2**20
+
+
+class Histories:
+    """What the histories of one gateway or one embedding program share."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.disk = Disk(folder)
+        self.members: set[History] = set()
+        self.records = 0
+
+    def make_room(self) -> None:
+        if self.records >= MAX_RECORDS_IN_ALL:
+            max(self.members, key=lambda history: history.ended).forget_oldest()
+
+
+class History:
+    def __init__(self, shared: Histories) -> None:
+        self.output = Spool(shared.disk, MAX_OUTPUT_BYTES)
+        self.ended = 0
+        self.forgotten = 0
+        # Apart from the output, so that a flood does not cost the notebook its first cells.
+        self._code = Spool(shared.disk, MAX_CODE_BYTES)
+        self._shared = shared
+        self._records: OrderedDict[str, Record] = OrderedDict()
+        self._by_key: dict[str, Record] = {}
+
+    def all(self) -> list[Record]:
+        return list(self._records.values())
+
+    def get(self, execution_id: str) -> Record:
+        if record := self._records.get(execution_id):
+            return record
+        unless = f", or it is one of the {self.forgotten:,} that are no longer kept" if self.forgotten else ""
+        raise ExecutionNotFound(f"this sandbox has no execution {execution_id[:100]!r}{unless}")
+
+    def earlier_try(self, request: ExecutionRequest, key: str | None) -> Record | None:
+        record = self._by_key.get(key) if key else None
+        if record and record.fingerprint != _fingerprint(request):
+            raise IdempotencyKeyReused(f"the Idempotency-Key {key!r} was used for another request, {record.id}")
+        return record
+
+    def add(self, execution_id: str, request: ExecutionRequest, key: str | None) -> Record:
+        self._shared.members.add(self)
+        if len(self._records) >= MAX_RECORDS:
+            self.forget_oldest()
+        self._shared.make_room()
+        self._code.begin_run()
+        code = self._code.append(request.code.encode())
+        self._code.end_run()
+        now = datetime.datetime.now(datetime.UTC)
+        record = Record(execution_id, key, _fingerprint(request) if key else b"", now, code)
+        self._records[record.id] = record
+        self._shared.records += 1
+        if key:
+            self._by_key[key] = record
+        return record
+
+    def note_ended(self, _: object) -> None:
+        self.ended += 1
+
+    def forget_oldest(self) -> None:
+        """Cells end in order, so the oldest has ended if any has."""
+        if self.ended:
+            _, record = self._records.popitem(last=False)
+            self._by_key.pop(record.key or "", None)
+            self.ended -= 1
+            self.forgotten += 1
+            self._shared.records -= 1
+
+    def close(self) -> None:
+        self._shared.members.discard(self)
+        self._shared.records -= len(self._records)
+        self._records.clear()
+        self._by_key.clear()
+        self.output.close()
+        self._code.close()
+
+
+def _fingerprint(request: ExecutionRequest) -> bytes:
+    """Of the parsed request, so that the order of fields and the spacing of a retry do not matter."""
+    return hashlib.sha256(msgspec.json.encode(request)).digest()

@@ -1,0 +1,98 @@
+"""The client's own disk. Names that come from a sandbox never lead outside the folder that was given for them."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import re
+import secrets
+from collections.abc import AsyncGenerator
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO, NamedTuple
+
+from firecell._errors import InvalidRequest
+from firecell._models.paths import is_plain, name_bytes, spell
+
+LocalPath = str | os.PathLike[str]
+
+# Separators, drives and streams, names that are changed on the way, and devices.
+_SPECIAL_ON_WINDOWS = re.compile(
+    r'[\\:*?"<>|\x00-\x1f]|[. ]$|^(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[\d¹²³]) *(\.|$)', re.IGNORECASE
+)
+
+
+class Contents(NamedTuple):
+    """Paths are spelled for a sandbox, relative to the folder."""
+
+    files: dict[str, Path]
+    empty_folders: list[str]
+
+
+def own_name(path: LocalPath) -> str:
+    return spell(os.fsencode(Path(os.path.abspath(path)).name))
+
+
+def contents_of(top: Path) -> Contents:
+    def spelled(path: Path) -> str:
+        return spell(os.fsencode(path.relative_to(top).as_posix()))
+
+    contents = Contents({}, [])
+    for folder, folders, names in os.walk(top, onerror=_refuse):
+        if not (folders or names):
+            contents.empty_folders.append(spelled(Path(folder)))
+        for entry in (Path(folder, child) for child in (*folders, *names)):
+            # A folder from a stranger could link to anything of the user's.
+            if entry.is_symlink():
+                raise InvalidRequest(f"cannot upload {entry}: links inside a folder are not followed")
+            if entry.is_file():
+                contents.files[spelled(entry)] = entry
+    return contents
+
+
+def _refuse(error: OSError) -> None:
+    raise InvalidRequest(f"cannot upload {error.filename}: {error.strerror}")
+
+
+def place_for(top: Path, path: str, is_folder: bool = False) -> Path:
+    """Where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link."""
+    names = os.fsdecode(name_bytes(path)).split("/")
+    on_windows = isinstance(top, PureWindowsPath)
+    if not is_plain(path) or (on_windows and any(map(_SPECIAL_ON_WINDOWS.search, names))):
+        raise InvalidRequest(f"cannot download {path!r}: this system cannot safely hold that name")
+    place = top.resolve()
+    for name in names if is_folder else names[:-1]:
+        place /= name
+        # The second test is for Windows's junctions.
+        if place.is_symlink() or (on_windows and place.resolve() != place):
+            raise InvalidRequest(f"cannot download {path!r}: {place} is a link, and links are not followed")
+        place.mkdir(exist_ok=True)
+    return place if is_folder else place / names[-1]
+
+
+async def save(chunks: AsyncGenerator[bytes], destination: LocalPath) -> None:
+    """Replace `destination` only when all has come. If it is a link, the link is what is replaced."""
+    destination = Path(destination)
+    partial = destination.parent / f".firecell-partial-{secrets.token_hex(8)}"
+    async with contextlib.aclosing(chunks):
+        # Asked for first, so that a refusal is what the caller hears of.
+        chunk = await anext(chunks, None)
+        try:
+            with _create(partial, destination) as file:
+                while chunk is not None:
+                    await asyncio.to_thread(file.write, chunk)
+                    chunk = await anext(chunks, None)
+            partial.replace(destination)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def _create(partial: Path, destination: Path) -> BinaryIO:
+    """An error names the caller's path, not ours. A file that was private stays so."""
+    if destination.is_dir() and not destination.is_symlink():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(destination))
+    try:
+        mode = destination.stat().st_mode & 0o777 if destination.is_file() else 0o666
+        return open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(destination)) from None

@@ -1,0 +1,150 @@
+"""The SDK's work on files and folders. It runs on the background loop."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from firecell._errors import InvalidRequest
+from firecell._models.files import DeleteQuery, FileInfo, ListQuery, MoveRequest, all_entries, check_fits_disk
+from firecell._models.parsing import build_request
+from firecell._models.paths import SandboxPath, below, join, relative_entry, relative_folder, relative_path
+from firecell._sdk import local
+from firecell._sdk.connection import Connection
+from firecell._sdk.local import LocalPath
+from firecell._sdk.operations import joined
+
+FileData = bytes | bytearray | memoryview | str | BinaryIO
+Item = TypeVar("Item")
+
+_CHUNK_BYTES = 2**20
+_FILES_AT_ONCE = 4
+
+
+async def write(connection: Connection, path: SandboxPath, data: FileData) -> None:
+    if isinstance(data, str):
+        data = data.encode()
+    if isinstance(data, bytes | bytearray | memoryview):
+        await connection.write_file(relative_path(path), _slices(content := bytes(data)), len(content))
+    elif isinstance(data, io.TextIOBase) or not hasattr(data, "read"):
+        raise InvalidRequest(f"`data` must be bytes, text or a file opened in binary mode, not {type(data).__name__}")
+    else:
+        await connection.write_file(relative_path(path), _chunks(data), None)
+
+
+async def read(connection: Connection, path: SandboxPath) -> bytes:
+    return await joined(connection.read_file(relative_path(path)))
+
+
+async def list_folder(connection: Connection, path: SandboxPath, recursive: bool) -> list[FileInfo]:
+    return await all_entries(connection.list_folder, relative_folder(path), bool(recursive))
+
+
+async def move(connection: Connection, source: SandboxPath, destination: SandboxPath, overwrite: bool) -> None:
+    paths = {"source": relative_entry(source), "destination": relative_entry(destination)}
+    await connection.move(build_request(MoveRequest, **paths, overwrite=overwrite))
+
+
+async def delete(connection: Connection, path: SandboxPath, recursive: bool) -> None:
+    query = build_request(DeleteQuery, recursive=recursive)
+    await connection.delete_file(relative_entry(path) if recursive else relative_path(path), query)
+
+
+async def upload(connection: Connection, source: LocalPath, path: SandboxPath | None) -> None:
+    if await asyncio.to_thread(Path(source).is_dir):
+        await _upload_folder(
+            connection, Path(source), relative_folder(local.own_name(source) if path is None else path)
+        )
+    else:
+        await _upload_file(connection, Path(source), path or local.own_name(source))
+
+
+async def download(connection: Connection, path: SandboxPath, destination: LocalPath) -> list[FileInfo]:
+    try:
+        await local.save(connection.read_file(relative_path(path)), destination)
+    except InvalidRequest as refusal:
+        # Trying it as a file first saves the usual case a request.
+        if not await _is_folder(connection, path):
+            raise refusal from None
+    else:
+        return []
+    return await _download_folder(connection, relative_folder(path), Path(destination))
+
+
+async def _upload_file(connection: Connection, source: Path, path: SandboxPath) -> None:
+    with await asyncio.to_thread(source.open, "rb") as file:
+        await write(connection, path, file)
+
+
+async def _upload_folder(connection: Connection, source: Path, folder: str) -> None:
+    contents = await asyncio.to_thread(local.contents_of, source)
+    # All that can be refused here is, before anything is sent.
+    files = {relative_path(join(folder, name)): file for name, file in contents.files.items()}
+    empty_folders = [relative_folder(join(folder, name)) for name in contents.empty_folders]
+    size = await asyncio.to_thread(sum, (file.stat().st_size for file in files.values()))
+    check_fits_disk(str(source), size, await _disk_mb(connection))
+    await _for_each(empty_folders, connection.make_folder)
+    await _for_each(files, lambda path: _upload_file(connection, files[path], path))
+
+
+async def _is_folder(connection: Connection, path: SandboxPath) -> bool:
+    with contextlib.suppress(InvalidRequest):
+        await connection.list_folder(relative_folder(path), ListQuery())
+        return True
+    return False
+
+
+async def _download_folder(connection: Connection, folder: str, destination: Path) -> list[FileInfo]:
+    entries = await all_entries(connection.list_folder, folder, recursive=True)
+    disk_mb = await _disk_mb(connection)
+    check_fits_disk(folder, sum(entry.size for entry in entries), disk_mb)
+    received = 0
+
+    async def counted(path: str) -> AsyncGenerator[bytes]:
+        """The files may have grown since they were listed."""
+        nonlocal received
+        async with contextlib.aclosing(connection.read_file(path)) as chunks:
+            async for chunk in chunks:
+                check_fits_disk(folder, received := received + len(chunk), disk_mb)
+                yield chunk
+
+    async def fetch(entry: FileInfo) -> None:
+        place = await asyncio.to_thread(local.place_for, destination, below(folder, entry.path), entry.type == "folder")
+        if entry.type == "file":
+            await local.save(counted(entry.path), place)
+
+    await asyncio.to_thread(destination.mkdir, parents=True, exist_ok=True)
+    await _for_each((entry for entry in entries if entry.type in ("file", "folder")), fetch)
+    return [entry for entry in entries if entry.type not in ("file", "folder")]
+
+
+async def _disk_mb(connection: Connection) -> int:
+    return (await connection.info()).limits.disk_mb or 0
+
+
+async def _for_each(items: Iterable[Item], act: Callable[[Item], Awaitable[None]]) -> None:
+    """A few at a time. The first error stops the rest, and is raised as itself."""
+    waiting = iter(items)
+
+    async def work() -> None:
+        for item in waiting:
+            await act(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_FILES_AT_ONCE):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _slices(content: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(content), _CHUNK_BYTES):
+        yield content[start : start + _CHUNK_BYTES]
+
+
+async def _chunks(file: BinaryIO) -> AsyncIterator[bytes]:
+    while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+        yield chunk

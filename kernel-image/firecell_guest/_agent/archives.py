@@ -1,0 +1,61 @@
+"""Unpack a tar archive. It is done in the sandbox, so that a bad one costs only the sandbox's own memory and time."""
+
+import asyncio
+import errno
+import os
+import tarfile
+from pathlib import PurePath
+from typing import BinaryIO
+
+from firecell_guest._agent.pacing import paced, work_through
+from firecell_guest._agent.replacing import replacing
+from firecell_guest._wire import CHUNK_BYTES
+
+_MAX_MEMBERS = 100_000
+
+
+async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
+    """Nothing is written unless the whole archive is sound and fits. `written` grows by each file's path."""
+    archive, members = await _read_members(source)
+    disk = os.fstatvfs(source.fileno())
+    if sum(member.size for member in members) > disk.f_bavail * disk.f_frsize:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    os.makedirs(top, exist_ok=True)
+    async for member in paced(members):
+        path = str(PurePath(top, member.name))
+        if member.isdir():
+            os.makedirs(path, exist_ok=True)
+        elif content := archive.extractfile(member):
+            with replacing(path, 0o755 if member.mode & 0o100 else 0o644) as file:
+                while chunk := content.read(CHUNK_BYTES):
+                    file.write(chunk)
+                    await asyncio.sleep(0)
+            written.append(path)
+
+
+async def _read_members(source: BinaryIO) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
+    try:
+        archive = tarfile.open(fileobj=source)  # noqa: SIM115
+        members: list[tarfile.TarInfo] = []
+        async for member in paced(archive):
+            _check(member, len(members))
+            members.append(member)
+        # tarfile takes a damaged or missing header for the end, and only a read to the end checks gzip's sum.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise ValueError("it is damaged or cut short")
+        await work_through(iter(lambda: archive.fileobj.read(tarfile.RECORDSIZE), b""))
+    except Exception as error:
+        # Each decompressor has errors of its own.
+        cause = "it is not a tar archive, plain or compressed" if "\n" in str(error) else str(error)[:1000]
+        raise OSError(errno.EINVAL, f"cannot unpack the archive: {cause}") from None
+    return archive, members
+
+
+def _check(member: tarfile.TarInfo, count_before: int) -> None:
+    if count_before == _MAX_MEMBERS:
+        raise ValueError(f"it has more than {_MAX_MEMBERS:,} members")
+    if member.name.startswith("/") or ".." in member.name.split("/") or "\0" in member.name:
+        raise ValueError(f"{member.name!r} would land outside the folder")
+    if not (member.isreg() or member.isdir()):
+        raise ValueError(f"{member.name!r} is not a regular file or a folder")

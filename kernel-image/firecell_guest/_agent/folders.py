@@ -1,0 +1,69 @@
+"""List and remove whole folders. No link inside one is followed."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+
+from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
+from firecell_guest._agent.pacing import paced, work_through
+
+MAX_ENTRIES_IN_A_PAGE = 10_000
+
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+
+
+def refuse_own_files(status: os.stat_result) -> None:
+    """Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself."""
+    if status.st_dev == os.stat("/proc").st_dev:
+        raise OSError(errno.EINVAL, "Not a regular file or folder")
+
+
+async def list_page(top: str, recursive: bool, after: str) -> dict[str, object]:
+    """The entries that follow the path `after`, which like theirs is relative to `top`."""
+    entries: list[dict[str, object]] = []
+    room = MAX_PATH_BYTES_IN_A_REPLY
+    async for path, status in paced(_walk(top, recursive, after.split("/"))):
+        if is_partial(os.path.basename(path)):
+            continue
+        room -= len(path := to_wire(path))
+        if room < 0 or len(entries) == MAX_ENTRIES_IN_A_PAGE:
+            return {"entries": entries, "more": True}
+        kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
+        size = status.st_size if kind == "file" else 0
+        entries.append({"path": path, "type": kind, "size": size, "modified_s": status.st_mtime})
+    return {"entries": entries, "more": False}
+
+
+async def remove_tree(top: str) -> None:
+    folders = [top]
+    async for path, status in paced(_walk(top, recursive=True)):
+        if stat.S_ISDIR(status.st_mode):
+            folders.append(f"{top}/{path}")
+        else:
+            os.unlink(f"{top}/{path}")
+    await work_through(map(os.rmdir, reversed(folders)))
+
+
+def _walk(top: str, recursive: bool, after: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """In order of name, each folder before what it holds. It keeps its own stack, as a tree can be very deep."""
+    refuse_own_files(own := os.stat(top))
+    after = tuple(after)
+    waiting = _children(top, (), after)
+    while waiting:
+        names = waiting.pop()
+        try:
+            status = os.lstat(f"{top}/{'/'.join(names)}")
+            if names > after:
+                yield "/".join(names), status
+            if recursive and stat.S_ISDIR(status.st_mode) and status.st_dev == own.st_dev:
+                waiting += _children(top, names, after)
+        except (FileNotFoundError, NotADirectoryError):
+            # A running process has just removed it.
+            continue
+
+
+def _children(top: str, folder: tuple[str, ...], after: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Last first, without those that lie wholly before `after`."""
+    children = ((*folder, name) for name in sorted(os.listdir("/".join((top, *folder))), reverse=True))
+    return [names for names in children if names >= after[: len(names)]]

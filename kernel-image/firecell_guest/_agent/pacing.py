@@ -1,0 +1,21 @@
+"""The agent has one thread, and long work on files must not keep it from the relay."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+Step = TypeVar("Step")
+
+_STEPS_BETWEEN_PAUSES = 256
+
+
+async def paced(steps: Iterable[Step]) -> AsyncIterator[Step]:
+    for count, step in enumerate(steps, 1):
+        yield step
+        if count % _STEPS_BETWEEN_PAUSES == 0:
+            await asyncio.sleep(0)
+
+
+async def work_through(steps: Iterable[object]) -> None:
+    async for _ in paced(steps):
+        pass
