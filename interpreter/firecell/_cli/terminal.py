@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
@@ -14,17 +14,15 @@ from rich.text import Text
 
 from firecell._core.results import without_colour
 from firecell._errors import SandboxFailed
-from firecell._models.charts import Axis, Chart, Coordinate, Series
 from firecell._models.executions import EndEvent, Event, Execution, Result, ResultEvent, TextEvent
 from firecell._models.tables import Table, Value
+from firecell._text.brief import brief
+from firecell._text.charts import summarise_chart
 
 _SHOWN_ROWS = 20
-_SHOWN_BARS = 8
 _CELL_WIDTH = 40
 _PIPED_WIDTH = 160
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d)T00:00:00$")
-_DATE = re.compile(r"\d{4}-\d\d")
 _NUMERIC_TYPES = ("integer", "float", "decimal")
 
 
@@ -68,7 +66,7 @@ class Terminal:
         if result.table:
             self._show_table(result.table)
         elif result.chart:
-            self._print("\n".join(_summarise(result.chart)))
+            self._print("\n".join(summarise_chart(result.chart)))
         elif result.kind == "json":
             self._print(json.dumps(result.mime["application/json"], ensure_ascii=False))
         else:
@@ -117,42 +115,4 @@ class Terminal:
 
 
 def _cell(value: Value) -> Text:
-    return Text(" ".join(printable(_brief(value)).splitlines()))
-
-
-def _brief(value: Value) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}" if abs(value) < 1e4 or abs(value) >= 1e15 else f"{value:.2f}".removesuffix(".00")
-    return "null" if value is None else _MIDNIGHT.sub(r"\1", str(value))
-
-
-def _summarise(chart: Chart) -> Iterator[str]:
-    if chart.title:
-        yield f"Figure: {chart.title}"
-    for axes in chart.axes:
-        yield f"Chart: {axes.title or 'untitled'} (x: {_axis(axes.x)}; y: {_axis(axes.y)})"
-        for series in axes.series:
-            name = f"{series.type} {series.label}" if series.label else series.type
-            yield f"  {name}: {_extent(series)}"
-        if axes.unread:
-            yield f"  only in the picture: {', '.join(axes.unread)}"
-
-
-def _axis(axis: Axis) -> str:
-    return f"{axis.label}, {axis.scale}" if axis.label else axis.scale
-
-
-def _extent(series: Series) -> str:
-    if series.type == "bar" and series.total_points <= _SHOWN_BARS:
-        return ", ".join(f"{_brief(name)} = {_brief(value)}" for name, value in zip(series.x, series.y, strict=False))
-    return f"{series.total_points:,} points, x {_span(series.x)}, y {_span(series.y)}"
-
-
-def _span(values: list[Coordinate]) -> str:
-    numbers = [float(value) for value in values if isinstance(value, float) or value in ("Infinity", "-Infinity")]
-    names = [value for value in values if isinstance(value, str)]
-    if numbers:
-        return f"{_brief(min(numbers))} to {_brief(max(numbers))}"
-    if all(map(_DATE.match, names)):
-        names.sort()
-    return f"{_brief(names[0])} to {_brief(names[-1])}" if names else "empty"
+    return Text(" ".join(printable(brief(value)).splitlines()))
