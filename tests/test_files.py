@@ -3,6 +3,7 @@ import io
 import os
 import random
 import time
+from pathlib import PureWindowsPath
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from firecell import DiskFull, FileExists, FileNotFound, InvalidRequest, RequestTooLarge, Sandbox
 from firecell._models.paths import name_bytes, spell
+from firecell._sdk.local import place_for
 from support import stdout_of
 
 
@@ -269,6 +271,12 @@ def test_a_folder_download_makes_no_link_and_writes_through_none(any_box, tmp_pa
     with pytest.raises(InvalidRequest, match="is a link"):
         any_box.files.download(".", target)
     assert tree(outside) == {"file": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["..\\up", "C:up", "a/file:stream", "NUL", "a/com1.txt", ".. ", "a./b"])
+def test_a_name_that_windows_would_take_for_something_else_is_refused_there(name):
+    with pytest.raises(InvalidRequest, match="safely"):
+        place_for(PureWindowsPath("C:/target"), name)
 
 
 def test_a_download_keeps_a_private_file_private_and_names_a_bad_destination(box, tmp_path):

@@ -143,7 +143,7 @@ def test_a_download_cannot_pass_for_a_page(gateway, path):
 
 def test_a_name_that_is_not_utf8_is_reached_by_its_bytes_and_by_its_spelling(gateway, path):
     assert gateway.http.put(f"{path}/files/caf%E9", content=b"x").status_code == 204
-    (entry,) = gateway.http.get(f"{path}/folders/").json()["entries"]
+    (entry,) = gateway.http.get(f"{path}/folders").json()["entries"]
     assert entry["path"] == "caf\ufffd%E9"
     assert gateway.http.get(f"{path}/files/{quote(entry['path'])}").content == b"x"
     assert_problem(gateway.http.get(f"{path}/folders/?recursive=maybe"), 400, "recursive")

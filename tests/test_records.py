@@ -251,6 +251,7 @@ def test_the_notebook_is_valid_and_runs_again(gateway, tmp_path):
         "partly = 5; print('é'); 1 / 0",
         "import time; time.sleep(1000)  # ```",
         "display({'application/x-odd': {'a': 1}, 'application/json': [1], 'text/plain': 'odd'}, raw=True)",
+        "exit(); partly = 0",
         "print(partly, len(frame), open('kept').read(), 'stale' in globals())",
     ]
     with gateway.sandbox() as box:
@@ -258,7 +259,7 @@ def test_the_notebook_is_valid_and_runs_again(gateway, tmp_path):
         box.submit("time.sleep(1000)")
         notebook = nbformat.reads(text := box.notebook(), nbformat.NO_CONVERT)
     nbformat.validate(json.loads(text))
-    assert [cell.cell_type[0] for cell in notebook.cells] == list("cmcccmcc")
+    assert [cell.cell_type[0] for cell in notebook.cells] == list("cmcccmcccc")
     assert ["image/png" in output.data for output in notebook.cells[3].outputs] == [False, True]
     assert [output.get("text") or output.ename for output in notebook.cells[4].outputs] == ["é\n", "ZeroDivisionError"]
     (tmp_path / "again.ipynb").write_text(text)

@@ -65,7 +65,7 @@ _ROUTES = [
 def _application(manager: Manager, token: str) -> Application:
     by_pattern: dict[str, dict[str, Route]] = {}
     for route in _ROUTES:
-        pattern = re.sub(r"{(\w+)}", _parameter_pattern, route.path.replace(".", r"\."))
+        pattern = re.sub(r"/{(\w+)}", _parameter_pattern, route.path.replace(".", r"\."))
         by_pattern.setdefault(pattern, {})[route.method] = route
     by_pattern[".*"] = {}
     return Application(
@@ -78,7 +78,8 @@ def _application(manager: Manager, token: str) -> Application:
 
 
 def _parameter_pattern(parameter: re.Match[str]) -> str:
-    return "(?P<path>.*)" if parameter[1] == "path" else f"(?P<{parameter[1]}>[^/]+)"
+    """An empty path, which names the home, needs no slash before it."""
+    return "(?:/|$)(?P<path>.*)" if parameter[1] == "path" else f"/(?P<{parameter[1]}>[^/]+)"
 
 
 def _log_request(handler: RequestHandler) -> None:

@@ -17,6 +17,7 @@ _METADATA = {
     "language_info": {"name": "python"},
 }
 _RESET = "# The kernel was replaced here: its variables were lost, and the files were kept.\n%reset -f"
+_SAFE_EXIT = "# In Jupyter these would end the kernel, and not just the cell.\nfrom sys import exit, exit as quit"
 _UNFINISHED = {"timeout": "ran past its time limit", "interrupted": "was interrupted", "died": "ended its kernel"}
 # The only types whose value the format lets be more than text.
 _JSON_TYPE = re.compile(r"application/(.*\+)?json")
@@ -43,6 +44,8 @@ def _cells(records: list[Record], missing: int) -> Iterator[_Json]:
         if deaths not in (None, record.deaths_before):
             yield _code_cell(f"{record.id}-reset", _RESET, None, [], [])
         deaths, missing = record.deaths_before, 0
+        if record.exited:
+            yield _code_cell(f"{record.id}-exit", _SAFE_EXIT, None, [], [])
         yield _cell(record, code.decode())
     if missing:
         yield _gap("gap", missing)

@@ -41,6 +41,7 @@ class Record:
     status: str = "waiting"
     execution_count: int | None = None
     raised: bool = False
+    exited: bool = False
     # How many of the sandbox's kernels had died when the cell began, and when it ended.
     deaths_before: int = 0
     deaths_after: int = 0

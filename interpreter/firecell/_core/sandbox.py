@@ -196,7 +196,8 @@ class LiveSandbox:
             execution = await self._execute(cell, request, deaths_told)
             record.deaths_after = self._kernel.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
-            record.raised = bool(execution.error or cell.error)
+            record.exited = bool(cell.error and cell.error.name == "SystemExit")
+            record.raised = record.exited or execution.error is not None
             record.end(execution, self._history.output)
         return execution
 

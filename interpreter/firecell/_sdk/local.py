@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import secrets
+import sys
 from collections.abc import AsyncGenerator
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, NamedTuple
@@ -55,7 +56,7 @@ def _refuse(error: OSError) -> None:
 
 def place_for(top: Path, path: str, is_folder: bool = False) -> Path:
     """Where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link."""
-    names = os.fsdecode(name_bytes(path)).split("/")
+    names = name_bytes(path).decode(sys.getfilesystemencoding(), "surrogateescape").split("/")
     on_windows = isinstance(top, PureWindowsPath)
     if not is_plain(path) or (on_windows and any(map(_SPECIAL_ON_WINDOWS.search, names))):
         raise InvalidRequest(f"cannot download {path!r}: this system cannot safely hold that name")

@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from firecell_guest._agent.inventory import Inventory, Stamp, folder_of
 from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
-from firecell_guest._agent.pacing import work_through
+from firecell_guest._agent.pacing import paced, work_through
 from firecell_guest._agent.watcher import Watcher, mapped_inodes
 
 MAX_REPORTED_CHANGES = 1000
@@ -65,14 +65,17 @@ class ChangeTracker:
 
     async def _look(self, steps: _Steps) -> None:
         self._scanned, self._inventory.newest_change_ns = set(), 0
-        await work_through(steps)
-        if self._watcher is None and len(self._inventory) > MAX_UNWATCHED_ENTRIES:
-            # If the user's instances have run out, the next look tries again.
-            with contextlib.suppress(OSError):
-                self._watcher = Watcher(self._home)
-            if self._watcher:
-                self._scanned = set()
-                await work_through(self._scan(""))
+        may_start = self._watcher is None
+        async for _ in paced(steps):
+            if may_start and len(self._inventory) > MAX_UNWATCHED_ENTRIES:
+                may_start = False
+                # If the user's instances have run out, the next look tries again.
+                with contextlib.suppress(OSError):
+                    self._watcher = Watcher(self._home)
+                if self._watcher:
+                    self._scanned = set()
+                    await work_through(self._scan(""))
+                    break
         await _outlast_tick(self._inventory.newest_change_ns)
 
     def _everywhere(self) -> _Steps:
