@@ -16,10 +16,8 @@ _MAX_MEMBERS = 100_000
 
 async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
     """Nothing is written unless the whole archive is sound and fits. `written` grows by each file's path."""
-    archive, members = await _read_members(source)
     disk = os.fstatvfs(source.fileno())
-    if sum(member.size for member in members) > disk.f_bavail * disk.f_frsize:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    archive, members = await _read_members(source, disk.f_bavail * disk.f_frsize)
     os.makedirs(top, exist_ok=True)
     async for member in paced(members):
         path = str(PurePath(top, member.name))
@@ -33,12 +31,15 @@ async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
             written.append(path)
 
 
-async def _read_members(source: BinaryIO) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
+async def _read_members(source: BinaryIO, room: int) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
     try:
         archive = tarfile.open(fileobj=source)  # noqa: SIM115
         members: list[tarfile.TarInfo] = []
         async for member in paced(archive):
             _check(member, len(members))
+            # Before the next header is sought, which would decompress all that this member claims.
+            if (room := room - member.size) < 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             members.append(member)
         # tarfile takes a damaged or missing header for the end, and only a read to the end checks gzip's sum.
         archive.fileobj.seek(archive.offset)
@@ -46,6 +47,8 @@ async def _read_members(source: BinaryIO) -> tuple[tarfile.TarFile, list[tarfile
             raise ValueError("it is damaged or cut short")
         await work_through(iter(lambda: archive.fileobj.read(tarfile.RECORDSIZE), b""))
     except Exception as error:
+        if room < 0:
+            raise
         # Each decompressor has errors of its own.
         cause = "it is not a tar archive, plain or compressed" if "\n" in str(error) else str(error)[:1000]
         raise OSError(errno.EINVAL, f"cannot unpack the archive: {cause}") from None
