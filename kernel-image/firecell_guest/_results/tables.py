@@ -1,12 +1,16 @@
 """A bounded, typed preview of a pandas DataFrame or Series."""
 
+import contextlib
 import datetime
+import warnings
 from typing import Any
 
 import pandas as pd
+from IPython.core.formatters import DisplayFormatter
 from pandas.api.types import infer_dtype
 
 from firecell_guest._results.values import Value, to_json
+from firecell_guest._wire import TABLE_MIME
 
 MAX_ROWS = 100
 MAX_COLUMNS = 100
@@ -27,6 +31,15 @@ _TYPES = {
     "timedelta": "duration",
     "timedelta64": "duration",
 }
+
+
+class TableFormatter(DisplayFormatter):
+    def format(self, obj: object, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        bundle, metadata = super().format(obj, include, exclude)  # type: ignore[no-untyped-call]
+        if bundle and isinstance(obj, pd.DataFrame | pd.Series):
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                bundle[TABLE_MIME] = read_table(obj)
+        return bundle, metadata
 
 
 def read_table(table: "pd.DataFrame | pd.Series[Any]") -> dict[str, Any]:
