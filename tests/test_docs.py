@@ -21,7 +21,9 @@ def environment(gateway):
     return {"PATH": path, "FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": TOKEN}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md", "docs/files.md", "docs/executions.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/sdk.md", "docs/files.md", "docs/executions.md", "docs/tables.md", "docs/agents.md"]
+)
 def test_the_python_examples_run(environment, tmp_path, page):
     commands = [[sys.executable, "-c", code] for code in examples(page, "python")]
     assert {subprocess.run(command, env=environment, cwd=tmp_path).returncode for command in commands} == {0}

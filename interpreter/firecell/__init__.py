@@ -17,6 +17,7 @@ from firecell._errors import (
     RequestTooLarge,
     SandboxFailed,
     SandboxNotFound,
+    TableNotFound,
     Unauthorized,
 )
 from firecell._models.charts import Axes, Axis, Chart, Series
@@ -36,6 +37,7 @@ from firecell._models.executions import (
 from firecell._models.files import FileInfo
 from firecell._models.sandboxes import Limits, SandboxInfo
 from firecell._models.tables import Column, Table
+from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.synchronous import Sandbox
 
@@ -73,7 +75,9 @@ __all__ = [
     "SandboxNotFound",
     "Series",
     "Table",
+    "TableNotFound",
     "TextEvent",
     "Unauthorized",
     "Usage",
+    "Variable",
 ]

@@ -39,6 +39,13 @@ class ExecutionNotFound(FirecellError, LookupError):
     status = 404
 
 
+class TableNotFound(FirecellError, LookupError):
+    """The handle is unknown, its table made way for newer ones, or its kernel has ended."""
+
+    code = "table-not-found"
+    status = 404
+
+
 class FileExists(FirecellError, FileExistsError):
     code = "file-exists"
     status = 409

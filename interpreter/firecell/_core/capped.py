@@ -40,6 +40,15 @@ class CappedText:
             self._tail = io.StringIO(newline="")
             self._tail.write(kept)
 
+    def extended(self, text: str) -> "CappedText":
+        """A copy with `text` added."""
+        longer = CappedText(self._limit)
+        longer._head.write(self._head.getvalue())
+        longer._tail.write(self._kept_tail())
+        longer._total = self._total
+        longer.add(text)
+        return longer
+
     def text(self) -> str:
         middle = f"\n{cut_notice(self.cut, 'characters')}\n" if self.cut else ""
         return self._head.getvalue() + middle + self._kept_tail()

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from firecell._backends.door import decode
 from firecell._core.capped import cap_text
 from firecell._core.messages import Message
 from firecell._core.output import Output
 from firecell._core.results import Bundle, without_colour
-from firecell._models.executions import CellError, Event, StreamName
+from firecell._models.executions import MAX_CODE_CHARS, CellError, Event, StreamName
 from firecell_guest._wire import WireError
 
 _MAX_ERROR_CHARS = 100_000
@@ -47,6 +48,7 @@ class _Content(Struct):
     evalue: str = ""
     traceback: list[str] = []
     payload: Annotated[list[_Payload], Meta(max_length=16)] = []
+    firecell_line: int | None = None
 
 
 class Cell:
@@ -59,6 +61,7 @@ class Cell:
         self.idle = False
         self.error: CellError | None = None
         self._shown_error: CellError | None = None
+        self._error_line: int | None = None
 
     def take(self, message: Message) -> None:
         """Take in a message whose parent is this cell."""
@@ -92,6 +95,8 @@ class Cell:
 
     def _take_reply(self, reply: _Content) -> None:
         self.replied = True
+        if 0 < (reply.firecell_line or 0) <= MAX_CODE_CHARS:
+            self._error_line = reply.firecell_line
         if reply.status != "ok":
             self.error = self._to_error(reply)
         for payload in reply.payload:
@@ -105,7 +110,7 @@ class Cell:
         if error is None or error.name == "NoneType" or not error.traceback:
             error = self._shown_error or error
         is_clean_exit = error and error.name == "SystemExit" and error.message in ("", "0", "None")
-        return None if is_clean_exit else error
+        return None if is_clean_exit or error is None else replace(error, line=self._error_line)
 
     def _to_error(self, content: _Content) -> CellError:
         texts = [without_colour(text) for text in (content.ename, content.evalue, "\n".join(content.traceback))]

@@ -10,16 +10,21 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from firecell._backends.base import Machine, Shape
+from firecell._backends.door import ANSWER_S
 from firecell._core.cell import Cell
 from firecell._core.messages import Message, shell_request
 from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
+from firecell_guest._wire import INQUIRY
 
 _INTERRUPT_GRACE_S = 1.0
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
 _LATE_REPLY_S = 5.0
 _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
+
+# Of the sandbox's memory, for the tables that are kept for paging and download.
+_TABLE_SHARE = 0.25
 
 _STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
 
@@ -42,6 +47,8 @@ class Kernel:
         self._shape = shape
         self._environment: dict[str, str] = {}
         self._cell: Cell | None = None
+        self._inquiry_id: str | None = None
+        self._answer: Message | None = None
         self._interrupted = False
         self._kills_asked = 0
         self._death: CellError | None = None
@@ -88,6 +95,7 @@ class Kernel:
             await self.revive()
             self._memory_kills = self._machine.meter.memory_kills()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+            content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
             self._request("execute_request", content, cell.id)
             if not await self._until(lambda: cell.idle, timeout_s):
                 return await self._stop_overdue(cell, timeout_s)
@@ -97,6 +105,26 @@ class Kernel:
             return self._outcome(cell)
         finally:
             self._cell = None
+
+    async def inquire(self, question: dict[str, object]) -> Message:
+        """Ask about the kernel's state, while no cell runs."""
+        await self.revive()
+        self._memory_kills = self._machine.meter.memory_kills()
+        self._inquiry_id = uuid.uuid4().hex
+        try:
+            self._request(INQUIRY, question, self._inquiry_id)
+            if not await self._until(lambda: self._answer is not None, ANSWER_S):
+                # Twice, as for a cell. The wait keeps the signal from landing in the next one.
+                for _ in range(2):
+                    self._send_interrupt()
+                    if await self._until(lambda: self._answer is not None, _INTERRUPT_GRACE_S):
+                        break
+                raise SandboxFailed(f"the kernel did not answer within {ANSWER_S:g} s, and was interrupted")
+            if self._answer is None:
+                raise SandboxFailed(f"the kernel ended before it answered. {self._death and self._death.message}")
+            return self._answer
+        finally:
+            self._inquiry_id = self._answer = None
 
     async def measure(self) -> tuple[float, int]:
         """CPU milliseconds and peak bytes since the meter began."""
@@ -115,7 +143,10 @@ class Kernel:
                 self._send_interrupt()
             if cell.idle:
                 self._changed.set()
-        elif cell and message.type in ("stream", "display_data"):
+        elif message.parent_id == self._inquiry_id and message.type == f"{INQUIRY}_reply":
+            self._answer = message
+            self._changed.set()
+        elif cell and message.type in ("stream", "display_data", "update_display_data"):
             # A task that an earlier cell left running. Like a thread's, its output goes to the running cell.
             cell.take(message)
 
@@ -158,9 +189,9 @@ class Kernel:
         else:
             await self.kill()
             message = f"{overdue} and did not stop when interrupted, so the kernel was ended. {_STATE_LOST}"
-        where = cell.failure()
+        where = cell.failure() or CellError(name="", message="")
         return Outcome(
-            "timeout", CellError(name="Timeout", message=message, traceback=where.traceback if where else "")
+            "timeout", CellError(name="Timeout", message=message, traceback=where.traceback, line=where.line)
         )
 
     async def _interrupt_and_wait(self, cell: Cell) -> bool:

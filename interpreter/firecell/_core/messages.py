@@ -19,6 +19,7 @@ class Message(NamedTuple):
     parent_id: str
     content: bytes
     truncated: bool = False
+    buffers: Sequence[bytes] = ()
 
 
 class _Header(Struct):
@@ -32,9 +33,9 @@ class _Metadata(Struct):
 
 def parse_message(parts: Sequence[bytes]) -> Message | None:
     try:
-        _channel, header, parent, metadata, content, *_buffers = parts
+        _channel, header, parent, metadata, content, *buffers = parts
         truncated = decode(metadata, _Metadata).firecell_truncated
-        return Message(decode(header, _Header).msg_type, decode(parent, _Header).msg_id, content, truncated)
+        return Message(decode(header, _Header).msg_type, decode(parent, _Header).msg_id, content, truncated, buffers)
     except (ValueError, WireError):
         return None
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from firecell._core.capped import CappedList, CappedText, cut_notice
+from firecell._core.capped import CappedList, cut_notice
 from firecell._core.results import Bundle, text_result, to_result, weight
+from firecell._core.screen import Screen
 from firecell._models.executions import ClearEvent, Event, Result, ResultEvent, StreamName, TextEvent
 
 MAX_STREAM_CHARS = 1_000_000
 MAX_RESULTS = 200
 MAX_RESULT_BYTES = 32 * 2**20
+_MAX_REMEMBERED_IDS = 10_000
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Output:
         """`emit` gets each event with its size."""
         self._emit = emit
         self._clear_is_due = False
+        # Hashes, as an id can be any length.
+        self._own_ids: set[int] = set()
         self._reset()
 
     @property
@@ -45,6 +49,8 @@ class Output:
 
     def display(self, bundle: Bundle, display_id: str | int | None) -> None:
         self._clear_if_due()
+        if display_id is not None and len(self._own_ids) < _MAX_REMEMBERED_IDS:
+            self._own_ids.add(hash(display_id))
         result, size = to_result(bundle), weight(bundle)
         self._displays.add(_Display(result, display_id, size), size)
         self._emit(ResultEvent(result=result), size)
@@ -53,7 +59,10 @@ class Output:
         shown = [*self._displays.head, *self._displays.tail]
         targets = [one for one in shown if display_id is not None and one.display_id == display_id]
         size = weight(bundle)
-        if not self._displays.charge(sum(max(0, size - one.size) for one in targets)):
+        if not targets and display_id is not None and hash(display_id) not in self._own_ids:
+            # The display is an earlier cell's, whose answer has gone. Its new content is this cell's news.
+            self.display(bundle, display_id)
+        elif not self._displays.charge(sum(max(0, size - one.size) for one in targets)):
             self.note_loss()
         elif targets:
             result = to_result(bundle)
@@ -75,6 +84,6 @@ class Output:
             self._emit(ClearEvent(), 0)
 
     def _reset(self) -> None:
-        self._texts = {"stdout": CappedText(MAX_STREAM_CHARS), "stderr": CappedText(MAX_STREAM_CHARS)}
+        self._texts = {"stdout": Screen(MAX_STREAM_CHARS), "stderr": Screen(MAX_STREAM_CHARS)}
         self._displays: CappedList[_Display] = CappedList(MAX_RESULTS, MAX_RESULT_BYTES)
         self._lost = False

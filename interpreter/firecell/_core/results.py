@@ -30,6 +30,7 @@ _KINDS = {
     "application/json": "json",
 }
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_PLACEHOLDER = re.compile(r"<IPython\.core\.display\.\w+ object>")
 
 
 def without_colour(text: str) -> str:
@@ -38,7 +39,7 @@ def without_colour(text: str) -> str:
 
 def weight(bundle: Bundle) -> int:
     """Roughly the bytes that the bundle takes once decoded."""
-    return sum(len(name) + len(value) + _BYTES_PER_ITEM * (1 + _items(value)) for name, value in bundle.items())
+    return sum(len(name) + len(value) + _BYTES_PER_ITEM * (1 + count_items(value)) for name, value in bundle.items())
 
 
 def text_result(text: str) -> Result:
@@ -50,7 +51,7 @@ def to_result(bundle: Bundle) -> Result:
     room = MAX_JSON_ITEMS
     for name, raw in itertools.islice(bundle.items(), _MAX_TYPES):
         # Counted before decoding: a few megabytes of brackets would hold up every other sandbox for seconds.
-        if (items := _items(raw)) <= room:
+        if (items := count_items(raw)) <= room:
             room -= items
             with contextlib.suppress(WireError):
                 value: Any = decode(raw, _MODELS.get(name, object))
@@ -60,6 +61,8 @@ def to_result(bundle: Bundle) -> Result:
     table, chart = mime.pop(TABLE_MIME, None), mime.pop(CHART_MIME, None)
     plain_kind = next((kind for name, kind in _KINDS.items() if name in mime), "text")
     text = without_colour(mime.get("text/plain", ""))
+    if _PLACEHOLDER.fullmatch(text):
+        text = mime.get("text/markdown") or mime.get("text/latex") or text
     if left_out:
         text += f"\n[firecell: left out as malformed or too complex: {left_out}]"
     return Result(
@@ -67,7 +70,7 @@ def to_result(bundle: Bundle) -> Result:
     )
 
 
-def _items(raw: Raw) -> int:
+def count_items(raw: Raw) -> int:
     """An upper bound on the work of decoding a value, in which a list or an object counts as four items."""
     if bytes(memoryview(raw)[:1]) not in (b"[", b"{"):
         return 0

@@ -13,7 +13,9 @@ from firecell._core.cell import Cell
 from firecell._core.feed import Feed
 from firecell._core.files import Changes, Files, list_changes
 from firecell._core.history import Histories, History
+from firecell._core.inquiries import Inquiries
 from firecell._core.kernel import Kernel
+from firecell._core.messages import Message
 from firecell._core.notebook import notebook_chunks
 from firecell._core.record import Progress, Record
 from firecell._errors import CapacityExceeded, SandboxFailed
@@ -39,6 +41,7 @@ class LiveSandbox:
     def __init__(self, sandbox_id: str, backend: Backend, machine: Machine, shape: Shape, histories: Histories) -> None:
         self.id = sandbox_id
         self.files = Files(machine, shape.disk_mb)
+        self.inquiries = Inquiries(self._start_inquiry, shape.memory_mb)
         self.on_end: Callable[[LiveSandbox], None] = lambda _: None
         self._backend = backend
         self._machine = machine
@@ -164,8 +167,7 @@ class LiveSandbox:
 
     def _queue(self, request: ExecutionRequest, key: str | None, feed: Feed | None = None) -> Record:
         """It never yields to the loop, so of two requests with one key the second finds the first."""
-        if len(self._jobs) > MAX_WAITING_CELLS:
-            raise CapacityExceeded(f"{MAX_WAITING_CELLS} cells are already waiting in this sandbox")
+        self._check_room()
 
         def emit(event: Event, size: int) -> None:
             record.add(event, self._history.output)
@@ -179,6 +181,23 @@ class LiveSandbox:
         job.add_done_callback(record.release)
         job.add_done_callback(self._history.note_ended)
         return record
+
+    def _check_room(self) -> None:
+        if len(self._jobs) > MAX_WAITING_CELLS:
+            raise CapacityExceeded(f"{MAX_WAITING_CELLS} cells are already waiting in this sandbox")
+
+    def _start_inquiry(self, question: dict[str, object], may_refuse: bool) -> asyncio.Task[Message | SandboxFailed]:
+        if may_refuse:
+            self._check_room()
+        return self._start_job(self._inquire_in_turn(question))
+
+    async def _inquire_in_turn(self, question: dict[str, object]) -> Message | SandboxFailed:
+        """A failure is returned, since nobody may be left to catch it."""
+        async with self._turn:
+            try:
+                return await self._kernel.inquire(question)
+            except SandboxFailed as failure:
+                return failure
 
     def _start_job(self, work: Coroutine[Any, Any, Value]) -> asyncio.Task[Value]:
         """A job goes on, within its limits, when its client goes away."""

@@ -45,9 +45,12 @@ class Result(Struct, kw_only=True, omit_defaults=True):
 
 
 class CellError(Struct, kw_only=True):
+    """`line` is the innermost line of the cell that was running, counted from 1."""
+
     name: str
     message: str
     traceback: str = ""
+    line: int | None = None
 
 
 class FileChange(Struct, kw_only=True):
@@ -82,6 +85,12 @@ class Execution(Struct, kw_only=True):
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    def to_text(self, max_chars: int = 8000) -> str:
+        """The whole outcome for a language model, in at most `max_chars` characters. Every cut is declared."""
+        from firecell._text.executions import render
+
+        return render(self, max_chars)
 
 
 class ExecutionInfo(Struct, kw_only=True):

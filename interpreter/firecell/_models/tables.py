@@ -1,80 +1,84 @@
-"""Tables as data."""
+"""Tables as data, and the requests for more of one."""
 
-import datetime
-import decimal
+import re
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from firecell._errors import TableNotFound
 
 if TYPE_CHECKING:
     import pandas as pd
 
+DEFAULT_PAGE_ROWS = 1000
+
 Value = None | bool | int | float | str
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+FileFormat = Literal["parquet", "csv"]
+
+_HANDLE = r"^[0-9a-z]{1,64}$"
 
 
 class Column(Struct, kw_only=True, omit_defaults=True):
-    """`type` is string, integer, float, boolean, datetime, date, time, duration, decimal, category or object."""
+    """`type` is string, integer, float, boolean, datetime, date, time, duration, decimal, category, binary, list,
+    struct or object. `dtype` is pandas' name for it, where that is not the usual one.
+    """
 
     name: str
     type: str
     timezone: str | None = None
     levels: list[str] | None = None
+    dtype: str | None = None
+    categories: list[Value] | None = None
+    ordered: bool = False
 
 
 class Table(Struct, kw_only=True):
-    """The first rows and columns of a table. The first `index_columns` columns were its index."""
+    """A table's first rows and columns, or with `offset` a page of it. The first `index_columns` were its index.
+
+    `cut_values` counts the values that were too long, and end in an ellipsis. `handle` serves to fetch the rest.
+    """
 
     columns: list[Column]
     rows: list[list[Value]]
-    total_rows: int
-    total_columns: int
-    index_columns: int
+    total_rows: Count
+    total_columns: Count
+    index_columns: Count
     truncated: bool
+    cut_values: Count = 0
+    total_is_lower_bound: Annotated[bool, Meta(description="A query was too slow to count all its rows.")] = False
+    handle: Annotated[str, Meta(pattern=_HANDLE)] | None = None
+    offset: Count | None = None
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.columns) for row in self.rows):
             raise ValueError("a row's length differs from the number of columns")
 
     def to_pandas(self) -> "pd.DataFrame":
-        """The rows that are here, with their types. Warns if they are not the whole table."""
-        import pandas as pd
+        """The rows that are here, with their types. Warns of a preview that is not the whole, and of cut values."""
+        from firecell._models.restoring import restore_frame
 
-        if self.truncated:
+        if self.truncated and self.offset is None:
             shown = f"{len(self.rows):,} x {len(self.columns):,}"
-            warnings.warn(
-                f"this is a {shown} preview of a {self.total_rows:,} x {self.total_columns:,} table", stacklevel=2
-            )
-        frame = pd.DataFrame(
-            {place: _restore(column, [row[place] for row in self.rows]) for place, column in enumerate(self.columns)},
-            index=pd.RangeIndex(len(self.rows)),
-        )
-        return frame.set_axis([column.name for column in self.columns], axis="columns")
+            whole = f"{self.total_rows:,} x {self.total_columns:,}"
+            warnings.warn(f"this is a {shown} preview of a {whole} table; `box.tables` has it whole", stacklevel=2)
+        elif self.cut_values:
+            warnings.warn(f"{self.cut_values:,} values in this page are cut; a download has them whole", stacklevel=2)
+        return restore_frame(self)
 
 
-_PARSERS: dict[str, Any] = {
-    "date": datetime.date.fromisoformat,
-    "decimal": decimal.Decimal,
-    "float": float,
-    "integer": int,
-    "time": datetime.time.fromisoformat,
-}
+class PageQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    offset: Annotated[int, Meta(ge=0, le=2**53, description="The first row, counted from 0.")] = 0
+    limit: Annotated[int, Meta(ge=1, le=10_000, description="The most rows to give.")] = DEFAULT_PAGE_ROWS
+    column_offset: Annotated[int, Meta(ge=0, le=2**53, description="The first column, counted from 0.")] = 0
 
 
-def _restore(column: Column, values: list[Any]) -> "pd.Series[Any]":
-    import pandas as pd
+class DownloadQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    format: FileFormat = "parquet"
 
-    if parse := _PARSERS.get(column.type):
-        values = [None if value is None else parse(value) for value in values]
-    match column.type:
-        case "datetime" if column.timezone:
-            return pd.Series(pd.to_datetime(values, format="ISO8601", utc=True).tz_convert(column.timezone))
-        case "datetime":
-            return pd.Series([pd.Timestamp(value) for value in values])
-        case "duration":
-            return pd.Series(pd.to_timedelta(values))
-        case "integer" | "boolean" if None in values:
-            return pd.Series(pd.array(values))
-        case "float" | "category" | "object":
-            return pd.Series(values, dtype=column.type)
-    return pd.Series(values)
+
+def checked_handle(handle: str) -> str:
+    if not re.fullmatch(_HANDLE, handle):
+        raise TableNotFound(f"{handle[:100]!r} is not a table's handle")
+    return handle

@@ -17,7 +17,9 @@ from firecell._models.files import FileInfo
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._sdk import connection, operations, transfers
+from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
+from firecell._models.variables import Variable, listed
+from firecell._sdk import connection, operations, tables, transfers
 from firecell._sdk.connection import Connection
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -63,6 +65,10 @@ class AsyncSandbox:
     def executions(self) -> "AsyncExecutions":
         return AsyncExecutions(self._loop, self._connection)
 
+    @property
+    def tables(self) -> "AsyncTables":
+        return AsyncTables(self._loop, self._connection)
+
     async def run(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Execution:
         request = build_request(ExecutionRequest, code=code, timeout=timeout)
         return await self._loop.wait_async(self._connection.run(request, idempotency_key))
@@ -82,6 +88,9 @@ class AsyncSandbox:
 
     async def notebook(self) -> str:
         return (await self._loop.wait_async(operations.joined(self._connection.notebook()))).decode()
+
+    async def variables(self) -> list[Variable]:
+        return listed(await self._loop.wait_async(self._connection.variables()))
 
     async def interrupt(self) -> None:
         await self._loop.wait_async(self._connection.interrupt())
@@ -138,6 +147,23 @@ class AsyncExecutions:
     async def output(self, execution_id: str, stream: StreamName = "stdout") -> str:
         chunks = self._connection.output(execution_id, build_request(OutputQuery, stream=stream))
         return (await self._loop.wait_async(operations.joined(chunks))).decode()
+
+
+class AsyncTables:
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    async def page(
+        self, table: Table | str, *, offset: int = 0, limit: int = DEFAULT_PAGE_ROWS, column_offset: int = 0
+    ) -> Table:
+        return await self._loop.wait_async(tables.page(self._connection, table, offset, limit, column_offset))
+
+    async def read(self, table: Table | str, format: FileFormat = "parquet") -> bytes:
+        return await self._loop.wait_async(tables.read(self._connection, table, format))
+
+    async def download(self, table: Table | str, destination: LocalPath, format: FileFormat | None = None) -> None:
+        await self._loop.wait_async(tables.download(self._connection, table, destination, format))
 
 
 class AsyncFiles:

@@ -7,6 +7,8 @@ from typing import Protocol
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.tables import DownloadQuery, PageQuery, Table
+from firecell._models.variables import Variables
 
 
 class Connection(Protocol):
@@ -31,6 +33,12 @@ class Connection(Protocol):
     def output(self, execution_id: str, query: OutputQuery) -> AsyncGenerator[bytes]: ...
 
     def notebook(self) -> AsyncGenerator[bytes]: ...
+
+    async def variables(self) -> Variables: ...
+
+    async def table_page(self, handle: str, query: PageQuery) -> Table: ...
+
+    def table_file(self, handle: str, query: DownloadQuery) -> AsyncGenerator[bytes]: ...
 
     async def interrupt(self) -> None: ...
 

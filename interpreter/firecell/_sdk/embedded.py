@@ -11,6 +11,8 @@ from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.tables import DownloadQuery, PageQuery, Table
+from firecell._models.variables import Variables
 from firecell._sdk.loop import BackgroundLoop, background_loop
 
 
@@ -80,6 +82,17 @@ class EmbeddedConnection:
     async def notebook(self) -> AsyncGenerator[bytes]:
         async for chunk in self._sandbox.notebook():
             yield chunk
+
+    async def variables(self) -> Variables:
+        return await self._sandbox.inquiries.variables()
+
+    async def table_page(self, handle: str, query: PageQuery) -> Table:
+        return await self._sandbox.inquiries.page(handle, query)
+
+    async def table_file(self, handle: str, query: DownloadQuery) -> AsyncGenerator[bytes]:
+        async with self._sandbox.inquiries.download(handle, query) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def interrupt(self) -> None:
         self._sandbox.interrupt()

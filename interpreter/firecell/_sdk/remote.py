@@ -33,6 +33,8 @@ from firecell._models.parsing import checked_idempotency_key
 from firecell._models.paths import relative_entry, relative_folder, relative_path
 from firecell._models.problems import Problem
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.tables import DownloadQuery, PageQuery, Table
+from firecell._models.variables import Variables
 from firecell._sdk.loop import background_loop
 
 Model = TypeVar("Model")
@@ -173,6 +175,16 @@ class RemoteConnection:
 
     def notebook(self) -> AsyncGenerator[bytes]:
         return self._gateway.download(f"{self._path}/notebook")
+
+    async def variables(self) -> Variables:
+        return await self._gateway.call("GET", f"{self._path}/variables", Variables, patient=True)
+
+    async def table_page(self, handle: str, query: PageQuery) -> Table:
+        path = f"{self._path}/tables/{_segment(handle)}{_query(query)}"
+        return await self._gateway.call("GET", path, Table, patient=True)
+
+    def table_file(self, handle: str, query: DownloadQuery) -> AsyncGenerator[bytes]:
+        return self._gateway.download(f"{self._path}/tables/{_segment(handle)}/file{_query(query)}", patient=True)
 
     async def interrupt(self) -> None:
         await self._gateway.call("POST", f"{self._path}/interrupt", type(None))

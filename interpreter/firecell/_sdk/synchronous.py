@@ -17,7 +17,9 @@ from firecell._models.files import FileInfo
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._sdk import connection, operations, transfers
+from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
+from firecell._models.variables import Variable, listed
+from firecell._sdk import connection, operations, tables, transfers
 from firecell._sdk.connection import Connection
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -64,6 +66,10 @@ class Sandbox:
     def executions(self) -> "Executions":
         return Executions(self._loop, self._connection)
 
+    @property
+    def tables(self) -> "Tables":
+        return Tables(self._loop, self._connection)
+
     def run(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Execution:
         """Run a cell. A cell that fails raises nothing here: look at `status` and `error`.
 
@@ -85,6 +91,10 @@ class Sandbox:
     def notebook(self) -> str:
         """The cells that have run, with their output, as the text of an .ipynb file."""
         return self._loop.wait(operations.joined(self._connection.notebook())).decode()
+
+    def variables(self) -> list[Variable]:
+        """What the cells have defined, by name, once those sent before have ended. It runs no lazy work."""
+        return listed(self._loop.wait(self._connection.variables()))
 
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt in the running cell, if there is one."""
@@ -136,6 +146,28 @@ class Executions:
         """The text that a cell has written so far, without the cut that its Execution may have."""
         chunks = self._connection.output(execution_id, build_request(OutputQuery, stream=stream))
         return self._loop.wait(operations.joined(chunks)).decode()
+
+
+class Tables:
+    """All of a table that a cell displayed. `table` is the result's Table, or its handle."""
+
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    def page(
+        self, table: Table | str, *, offset: int = 0, limit: int = DEFAULT_PAGE_ROWS, column_offset: int = 0
+    ) -> Table:
+        """Up to `limit` rows from `offset` on: fewer if they are large, and none past the end."""
+        return self._loop.wait(tables.page(self._connection, table, offset, limit, column_offset))
+
+    def read(self, table: Table | str, format: FileFormat = "parquet") -> bytes:
+        """The whole table as the bytes of a file."""
+        return self._loop.wait(tables.read(self._connection, table, format))
+
+    def download(self, table: Table | str, destination: LocalPath, format: FileFormat | None = None) -> None:
+        """Save the whole table, by default in the format that the name ends in."""
+        self._loop.wait(tables.download(self._connection, table, destination, format))
 
 
 class Files:

@@ -16,6 +16,7 @@ from firecell_guest._kernel.kernel import Kernel
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import DescriptorStream
+from firecell_guest._results.tables.handles import HANDLES
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4}
 _QUEUED_MESSAGES = 64
@@ -54,6 +55,7 @@ def prepare() -> Kernel:
 def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     """Finish what `prepare` began, and serve until the kernel is told to exit."""
     renew_randomness()
+    HANDLES.clear()
     asyncio.set_event_loop(asyncio.new_event_loop())
     app = _App.instance()
     app.ip = address

@@ -12,12 +12,17 @@ from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest import _linux
 from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._kernel.inquiries import Inquiries
 from firecell_guest._kernel.session import BoundedSession
+from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import mend_streams
+from firecell_guest._results.tables.handles import HANDLES
+from firecell_guest._wire import INQUIRY
 
 
 class Kernel(IPythonKernel):
-    msg_types = [*IPythonKernel.msg_types, "firecell_environment", "firecell_identity"]  # noqa: RUF012
+    msg_types = [*IPythonKernel.msg_types, "firecell_environment", "firecell_identity", INQUIRY]  # noqa: RUF012
+    _inquiries = Inquiries()
 
     @classmethod
     def instance(cls, **parts: Any) -> Self:
@@ -53,9 +58,22 @@ class Kernel(IPythonKernel):
         self.session.renew(parent["content"]["key"].encode())
         self.session.send(stream, "firecell_identity_reply", {}, parent, ident)
 
-    async def do_execute(self, *arguments: Any, **options: Any) -> Any:
+    async def firecell_inquiry(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        assert self.session
+        content, buffers = self._inquiries.answer(parent["content"], self.shell)
+        self.session.send(stream, f"{INQUIRY}_reply", content, parent, ident, buffers=list(buffers))
+
+    async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        # It rides with the cell, because a message of its own would slow a sandbox's start.
+        HANDLES.budget_bytes = parent["content"].get("firecell_table_bytes", HANDLES.budget_bytes)
+        await super().execute_request(stream, ident, parent)
+
+    async def do_execute(self, code: str, *arguments: Any, **options: Any) -> Any:
+        assert isinstance(self.shell, Shell)
+        self.shell.cell_code, self.shell.error_line = code, None
         try:
-            return await super().do_execute(*arguments, **options)
+            reply = await super().do_execute(code, *arguments, **options)
+            return reply | {"firecell_line": self.shell.error_line}
         finally:
             mend_streams()
             # What sits in these buffers was written by this cell.

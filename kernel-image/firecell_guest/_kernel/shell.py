@@ -2,15 +2,23 @@
 
 import contextlib
 import os
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from ipykernel.compiler import get_file_name
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.autocall import ZMQExitAutocall
 
 from firecell_guest._kernel.streams import mend_streams
+from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
 from firecell_guest._results.formatter import ResultFormatter
+
+_BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
+_FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
 
 
 class _Exit(ZMQExitAutocall):
@@ -21,6 +29,9 @@ class _Exit(ZMQExitAutocall):
 
 
 class Shell(ZMQInteractiveShell):
+    cell_code = ""
+    error_line: int | None = None
+
     def init_user_ns(self) -> None:
         self.exiter = _Exit(self)
         warnings.filterwarnings("ignore", "To exit: use")
@@ -36,9 +47,46 @@ class Shell(ZMQInteractiveShell):
         for name in ("CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR"):
             del os.environ[name]
 
+    def transform_cell(self, raw_cell: str) -> str:
+        """IPython drops blank lines at the start, which would shift the number of every line."""
+        cell: str = super().transform_cell(raw_cell)
+        blank = _BLANK_LINES.match(raw_cell)
+        return "\n" * blank.group().count("\n") + cell if blank and cell.strip() else cell
+
+    def showtraceback(
+        self,
+        exc_tuple: Any = None,
+        filename: str | None = None,
+        tb_offset: int | None = None,
+        exception_only: bool = False,
+        running_compiled_code: bool = False,
+    ) -> None:
+        error = exc_tuple[1] if exc_tuple else sys.exception()
+        if not isinstance(error, BaseException):
+            super().showtraceback(exc_tuple, filename, tb_offset, exception_only, running_compiled_code)
+            return
+        with without_our_frames(error):
+            self._note_line(error)
+            if has_group(error) and not exception_only:
+                # IPython would print it to stderr, and leave the error without a traceback.
+                text = _FILE_IN_A_TRACEBACK.sub(self._name_cell, "".join(traceback.format_exception(error)))
+                self._showtraceback(type(error), error, [text])
+            else:
+                shown: Any = (type(error), error, error.__traceback__)
+                super().showtraceback(shown, filename, 0, exception_only, running_compiled_code)
+
     def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
         mend_streams()
+        if isinstance(evalue, SyntaxError):
+            self._note_line(evalue)
         super()._showtraceback(etype, evalue, stb)
+
+    def _note_line(self, error: BaseException) -> None:
+        self.error_line = line_in_cell(error, get_file_name(self.cell_code))
+
+    def _name_cell(self, file: re.Match[str]) -> str:
+        label = self.compile.format_code_name(file[1])
+        return " ".join(label) if label else file[0]
 
     @contextlib.contextmanager
     def _tee(self, channel: str) -> Iterator[None]:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from ipykernel.iostream import IOPubThread, OutStream
 from jupyter_client.session import Session
 
+from firecell_guest._results.quiet import MUTED
+
 _PIPE_BYTES = 2**16
 # Past this a writer waits for its text to be sent. ipykernel would buffer a flood until memory ran out.
 _MAX_UNSENT_CHARS = 2**17
@@ -46,6 +48,8 @@ class DescriptorStream(OutStream):
     def write(self, string: str) -> int:
         if not isinstance(string, str):
             raise TypeError(f"write() argument must be str, not {type(string).__name__}")
+        if MUTED.get():
+            return len(string)
         for start in range(0, len(string), _MAX_UNSENT_CHARS):
             piece = string[start : start + _MAX_UNSENT_CHARS]
             super().write(piece)

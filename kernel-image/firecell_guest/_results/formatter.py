@@ -1,31 +1,23 @@
 """The hook into IPython's display system."""
 
-import warnings
+import contextlib
 from typing import Any
 
-import pandas as pd
-from IPython.core.formatters import DisplayFormatter
 from matplotlib.figure import Figure
 
 from firecell_guest._results.charts import read_figure
-from firecell_guest._results.tables import read_table
-from firecell_guest._wire import CHART_MIME, TABLE_MIME
+from firecell_guest._results.quiet import quietly
+from firecell_guest._results.tables import TableFormatter
+from firecell_guest._wire import CHART_MIME
 
 
-class ResultFormatter(DisplayFormatter):
+class ResultFormatter(TableFormatter):
     """A subclass and not a per-type formatter, because `%matplotlib` clears those for figures."""
 
     def format(self, obj: object, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         bundle, metadata = super().format(obj, include, exclude)
-        if bundle and isinstance(obj, pd.DataFrame | pd.Series | Figure):
-            bundle.update(_read(obj))
+        if bundle and isinstance(obj, Figure):
+            # The cell did nothing wrong: its result stays a picture.
+            with contextlib.suppress(Exception), quietly():
+                bundle[CHART_MIME] = read_figure(obj)
         return bundle, metadata
-
-
-def _read(obj: "pd.DataFrame | pd.Series[Any] | Figure") -> dict[str, Any]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return {CHART_MIME: read_figure(obj)} if isinstance(obj, Figure) else {TABLE_MIME: read_table(obj)}
-    except Exception:
-        # The cell did nothing wrong: its result stays a picture or HTML.
-        return {}

@@ -9,10 +9,13 @@ VERSION = 1
 # The entries that the kernel adds to a MIME bundle, and the host takes out.
 TABLE_MIME = "application/vnd.firecell.table+json"
 CHART_MIME = "application/vnd.firecell.chart+json"
+# The shell message by which the host asks a kernel about its variables and tables.
+INQUIRY = "firecell_inquiry"
 
 __all__ = [
     "CHART_MIME",
     "CHUNK_BYTES",
+    "INQUIRY",
     "MAX_FRAME_BYTES",
     "MAX_PARTS",
     "TABLE_MIME",

@@ -1,0 +1,67 @@
+"""Tracebacks as the user should see them: without the kernel's frames, and with the line of the cell."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+
+_OUR_PACKAGES = ("firecell_guest", "ipykernel", "IPython", "matplotlib_inline")
+# The names under which %%time runs the rest of its cell.
+_TIMED = ("<timed exec>", "<timed eval>")
+
+
+@contextlib.contextmanager
+def without_our_frames(error: BaseException) -> Iterator[None]:
+    """The errors get their frames back afterwards, as the user's code may hold them."""
+    originals = [(one, one.__traceback__) for one in _linked(error)]
+    try:
+        for one, frames in originals:
+            one.__traceback__ = _filtered(frames)
+        yield
+    finally:
+        for one, frames in originals:
+            one.__traceback__ = frames
+
+
+def has_group(error: BaseException) -> bool:
+    return any(isinstance(one, BaseExceptionGroup) for one in _linked(error))
+
+
+def line_in_cell(error: BaseException, cell_file: str) -> int | None:
+    """The innermost line of the cell that was running, counted from 1."""
+    if isinstance(error, SyntaxError) and error.filename == cell_file:
+        return error.lineno
+    line, came_from_cell = None, False
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        name = frame.f_code.co_filename
+        if name == cell_file:
+            line, came_from_cell = number, "run_cell_magic" in frame.f_code.co_names
+        elif name in _TIMED and line and came_from_cell:
+            line, came_from_cell = line + number, False
+    return line
+
+
+def _linked(error: BaseException) -> list[BaseException]:
+    found: dict[int, BaseException] = {}
+    waiting: list[BaseException | None] = [error]
+    while waiting:
+        if (one := waiting.pop()) is not None and id(one) not in found:
+            found[id(one)] = one
+            waiting += [
+                one.__cause__,
+                one.__context__,
+                *(one.exceptions if isinstance(one, BaseExceptionGroup) else ()),
+            ]
+    return list(found.values())
+
+
+def _filtered(frames: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while frames:
+        if str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0] not in _OUR_PACKAGES:
+            kept.append(frames)
+        frames = frames.tb_next
+    result = None
+    for entry in reversed(kept):
+        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return result

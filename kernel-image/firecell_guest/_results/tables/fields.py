@@ -1,0 +1,49 @@
+"""A stretch of one column, and what a table from any library must offer."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Objects = npt.NDArray[np.object_]
+
+
+class Field(NamedTuple):
+    """`values` are Python objects only where Arrow has no type that holds them exactly."""
+
+    levels: list[str]
+    values: "pa.ChunkedArray | Objects"
+    type: str
+    # pandas' name for the type, where the values alone do not tell it.
+    dtype: str | None = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(filter(None, self.levels))
+
+
+class Source(Protocol):
+    """A table as it was when displayed. The columns of its index come first."""
+
+    total_rows: int
+    total_columns: int
+    index_columns: int
+
+    def read(self, rows: slice, columns: slice) -> list[Field]:
+        """Both slices have a start and a stop. The cost depends on them, and not on the table's size."""
+
+    def held_bytes(self) -> int:
+        """Roughly the memory that this keeps from being freed."""
+
+
+class Refused(Exception):
+    """A request that cannot be met. `code` is that of the problem that the client gets."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def as_objects(values: list[Any]) -> Objects:
+    return np.fromiter(values, dtype=object, count=len(values))

@@ -1,0 +1,171 @@
+"""pandas' DataFrame, Series and Styler."""
+
+import contextlib
+import datetime
+import sys
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from firecell_guest._results.tables.cells import cells_of
+from firecell_guest._results.tables.fields import Field, Objects
+from firecell_guest._results.tables.from_arrow import MAX_COPIED_VALUES, MAX_SHARED_BYTES, arrow_field
+from firecell_guest._results.tables.types import type_of_objects
+
+_SAMPLED_OBJECTS = 1000
+_WEIGHED_OBJECTS = 32
+_MAX_CHECKED_INDEX = 100_000
+_MAX_CONVERTED_CATEGORIES = 1000
+_MASKED_ARRAYS = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
+
+
+class PandasSource:
+    def __init__(self, frame: pd.DataFrame, hide_index: bool = False) -> None:
+        self._frame = frame
+        self.index_columns = 0 if hide_index or _only_counts_rows(frame.index) else frame.index.nlevels
+        self.total_rows = len(frame)
+        self.total_columns = self.index_columns + frame.shape[1]
+
+    def detach(self) -> "PandasSource":
+        """Stop following the user's frame. pandas copies a shared column only when one side writes to it."""
+        frame = self._frame = self._frame.copy(deep=False)
+        if frame.size <= MAX_COPIED_VALUES and self.held_bytes() > MAX_SHARED_BYTES:
+            # `copy` would leave Arrow's buffers shared, and so does a `take` that keeps the order.
+            places = np.arange(len(frame))
+            self._frame = frame.take(np.concatenate([places, places[:1]])).iloc[: len(frame)]
+        return self
+
+    def read(self, rows: slice, columns: slice) -> list[Field]:
+        frame, shift = self._frame, self.index_columns
+        fields = []
+        if columns.start < shift:
+            index, spread = frame.index[rows], frame.index[self._sampled_rows()]
+            for level, name in list(enumerate(_index_names(frame)))[columns]:
+                fields.append(_field(name, index.get_level_values(level), spread.get_level_values(level)))
+        places = range(frame.shape[1])[max(0, columns.start - shift) : max(0, columns.stop - shift)]
+        for place in places:
+            # A Series that nothing keeps; `frame[label]` would be cached on the frame by pandas 2.
+            whole = frame._ixs(place, axis=1)  # type: ignore[operator]
+            sample = whole.array[self._sampled_rows()] if whole.dtype == object else None
+            fields.append(_field(whole.name, whole.array[rows], sample))
+        return fields
+
+    def held_bytes(self) -> int:
+        # `memory_usage` builds a Series for each column, and misses what a slice keeps alive.
+        blocks = self._frame._mgr.blocks
+        index = self._frame.index
+        arrays = [] if isinstance(index, pd.RangeIndex | pd.MultiIndex) else [index.array]
+        return sum(map(_held_by, [*arrays, *(block.values for block in blocks)])) + (0 if arrays else index.nbytes)
+
+    def _sampled_rows(self) -> slice:
+        return slice(None, None, 1 + self.total_rows // (_SAMPLED_OBJECTS + 1))
+
+
+def frame_of(series: "pd.Series[Any]") -> pd.DataFrame:
+    return series.to_frame("value" if series.name is None else series.name)
+
+
+def visible_part(styler: Any) -> PandasSource:
+    frame = styler.data
+    if len(styler.hidden_columns):
+        frame = frame.iloc[:, np.delete(np.arange(frame.shape[1]), styler.hidden_columns)]
+    if len(styler.hidden_rows):
+        frame = frame.iloc[np.delete(np.arange(len(frame)), styler.hidden_rows)]
+    if any(styler.hide_index_) and not all(styler.hide_index_):
+        frame = frame.droplevel([level for level, hidden in enumerate(styler.hide_index_) if hidden])
+    return PandasSource(frame, hide_index=all(styler.hide_index_))
+
+
+def _only_counts_rows(index: "pd.Index[Any]") -> bool:
+    if index.name is not None or index.nlevels > 1:
+        return False
+    if isinstance(index, pd.RangeIndex):
+        return range(index.start, index.stop, index.step) == range(len(index))
+    # A longer one is shown unchecked, which is never false.
+    is_checked = index.dtype.kind in "iu" and len(index) <= _MAX_CHECKED_INDEX
+    return len(index) == 0 or (is_checked and index.equals(pd.RangeIndex(len(index))))
+
+
+def _index_names(frame: pd.DataFrame) -> list[object]:
+    taken = set(map(str, frame.columns))
+    names: list[object] = []
+    for level, name in enumerate(frame.index.names):
+        if name is None:
+            name = "index" if frame.index.nlevels == 1 else f"level_{level}"
+        while str(name) in taken:
+            name = f"{name}_index"
+        taken.add(str(name))
+        names.append(name)
+    return names
+
+
+def _field(label: object, values: Any, sample: Any) -> Field:
+    """`sample` is spread over the whole column, so that a type is not judged by these rows alone."""
+    levels = [str(level) for level in (label if isinstance(label, tuple) else [label])]
+    array = values.array if isinstance(values, pd.Index) else values
+    if (converted := _to_arrow(array)) is not None:
+        is_nullable = isinstance(array, _MASKED_ARRAYS) or getattr(array.dtype, "name", "") == "string"
+        return arrow_field(levels, converted, array.dtype.name if is_nullable else None)
+    objects = _to_objects(array)
+    judged = objects if sample is None else np.concatenate([objects, _to_objects(sample)])
+    return Field(levels, objects, type_of_objects(judged))
+
+
+def _to_objects(values: Any) -> Objects:
+    return np.asarray(values, dtype=object)
+
+
+def _to_arrow(array: Any) -> "pa.Array | pa.ChunkedArray | None":
+    """None where Arrow would have to guess at a type, or has none."""
+    dtype = array.dtype
+    if isinstance(array, pd.Categorical):
+        return _to_dictionary(array)
+    with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
+        if isinstance(dtype, pd.DatetimeTZDtype):
+            instants = pa.array(array.tz_convert(None).to_numpy(), from_pandas=True)
+            return instants.view(pa.timestamp(dtype.unit, _zone_name(dtype.tz)))
+        if isinstance(array, pd.arrays.ArrowExtensionArray | pd.arrays.StringArray) or type(array) in _MASKED_ARRAYS:
+            return array.__arrow_array__(pa.string() if isinstance(array, pd.arrays.StringArray) else None)
+        if dtype.kind in "biufmM":
+            return pa.array(np.asarray(array), from_pandas=True)
+    return None
+
+
+def _to_dictionary(array: "pd.Categorical[Any]") -> pa.DictionaryArray:
+    """An object's text stands for it where Arrow has no type, as for the intervals that `pd.cut` makes."""
+    codes, categories = array.codes.astype(np.int32), array.categories.array
+    missing = codes < 0
+    if (names := _to_arrow(categories)) is None:
+        if len(categories) > _MAX_CONVERTED_CATEGORIES:
+            used, places = np.unique(np.maximum(codes, 0), return_inverse=True)
+            codes, categories = places.astype(np.int32), categories.take(used)
+        texts = cells_of(_to_objects(categories), sys.maxsize)
+        names = pa.array([str(text).encode(errors="replace") for text in texts], pa.string())
+    if isinstance(names, pa.ChunkedArray):
+        names = names.chunk(0) if names.num_chunks == 1 else names.combine_chunks()
+    return pa.DictionaryArray.from_arrays(pa.array(codes, mask=missing), names, ordered=bool(array.ordered))
+
+
+def _zone_name(zone: datetime.tzinfo) -> str:
+    """An IANA name or a fixed offset, which mean the same on any machine."""
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
+        return str(name)
+    if (offset := zone.utcoffset(None)) is None or offset.seconds % 60:
+        raise ValueError("the zone has no name")
+    return str(datetime.timezone(offset)).removeprefix("UTC") or "UTC"
+
+
+def _held_by(array: Any) -> int:
+    if isinstance(array, pd.arrays.ArrowExtensionArray):
+        return int(array.__arrow_array__().get_total_buffer_size())
+    values = getattr(array, "_ndarray", getattr(array, "_data", array))
+    if not isinstance(values, np.ndarray):
+        return int(array.nbytes)
+    whole = values.base if isinstance(values.base, np.ndarray) else values
+    size = max(whole.nbytes, array.nbytes)
+    if values.dtype == object and values.size:
+        weighed = values.flat[:: 1 + values.size // _WEIGHED_OBJECTS]
+        size += whole.size * sum(map(sys.getsizeof, weighed)) // len(weighed)
+    return int(size)

@@ -1,0 +1,71 @@
+"""The tables that were displayed, kept for paging and download within a budget of memory."""
+
+import secrets
+import threading
+import weakref
+from collections import OrderedDict
+from typing import NamedTuple
+
+from firecell_guest._results.tables.fields import Refused, Source
+from firecell_guest._results.tables.from_duckdb import Query
+
+MAX_TABLES = 256
+# Until the host names one that suits the sandbox's memory.
+_DEFAULT_BUDGET_BYTES = 32 * 2**20
+
+
+class _Kept(NamedTuple):
+    source: Source
+    size: int
+    # Set for a table over the whole budget. It shares its memory with this object, and goes when that does.
+    owner: weakref.ref[object] | None
+
+
+class Handles:
+    def __init__(self) -> None:
+        self.budget_bytes = _DEFAULT_BUDGET_BYTES
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        # Threads display too, and an owner can be collected at any moment.
+        self._lock = threading.RLock()
+
+    def keep(self, source: Source, owner: object) -> str:
+        handle = f"tb{secrets.token_hex(10)}"
+        size = source.held_bytes()
+        watched = weakref.ref(owner, lambda _: self._drop(handle)) if size > self.budget_bytes else None
+        self._put(handle, _Kept(source, size, watched))
+        return handle
+
+    def get(self, handle: str) -> Source:
+        with self._lock:
+            if (kept := self._kept.get(handle)) is None:
+                raise Refused("table-not-found", "the table is not kept")
+            self._kept.move_to_end(handle)
+        if isinstance(kept.source, Query) and (whole := kept.source.run_whole(self.budget_bytes)):
+            self._put(handle, _Kept(whole, min(whole.held_bytes(), self.budget_bytes), None))
+            return whole
+        return kept.source
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def _put(self, handle: str, new: _Kept) -> None:
+        with self._lock:
+            others = [(name, kept) for name, kept in list(self._kept.items()) if name != handle]
+            self._kept[handle] = new
+            room = self.budget_bytes - (0 if new.owner else new.size)
+            has_large = new.owner is not None
+            for place, (name, kept) in enumerate(reversed(others), 1):
+                if kept.owner:
+                    fits, has_large = not has_large, True
+                else:
+                    fits = kept.size <= room
+                    room -= kept.size if fits else 0
+                if not fits or place >= MAX_TABLES:
+                    self._drop(name)
+
+    def _drop(self, handle: str) -> None:
+        with self._lock:
+            self._kept.pop(handle, None)
+
+
+HANDLES = Handles()
