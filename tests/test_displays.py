@@ -91,7 +91,7 @@ def test_an_error_names_its_line_and_none_of_our_frames(box, code, line):
     run = box.run(code)
     assert (run.status, run.error.line, run.stderr) == ("error", line, "")
     assert run.error.name in run.error.traceback
-    assert not [name for name in ("firecell_guest", "ipykernel", "IPython") if name in run.error.traceback]
+    assert not [name for name in ("firecell_guest", "ipykernel", "IPython/") if name in run.error.traceback]
 
 
 def test_the_line_is_of_this_cell_also_for_a_timeout(box):

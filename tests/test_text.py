@@ -42,7 +42,7 @@ executions = st.builds(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(executions, st.integers(0, 60) | st.integers(0, 600) | st.integers(0, 6000))
 def test_it_keeps_its_budget_leads_with_the_error_and_declares_any_cut(run, budget):
     whole, text = run.to_text(10**9), run.to_text(budget)

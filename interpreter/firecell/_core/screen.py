@@ -12,7 +12,7 @@ _MAX_STEPS = 20_000
 _MAX_FOLDED_CHARS = 2**19
 
 _CONTROL = re.compile(
-    r"(?P<rewrites>(?:\r++(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AK])"
+    r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AK])"
 )
 _UNFINISHED = re.compile(r"(?:\r|\x1b(?:\[\d{0,3})?)\Z")
 

@@ -8,6 +8,8 @@ from types import TracebackType
 _OUR_PACKAGES = ("firecell_guest", "ipykernel", "IPython", "matplotlib_inline")
 # The names under which %%time runs the rest of its cell.
 _TIMED = ("<timed exec>", "<timed eval>")
+# IPython finds bad indentation while it looks for magics, before the cell has a name.
+_TOKENIZED = "<tokenize>"
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def has_group(error: BaseException) -> bool:
 
 def line_in_cell(error: BaseException, cell_file: str) -> int | None:
     """The innermost line of the cell that was running, counted from 1."""
-    if isinstance(error, SyntaxError) and error.filename == cell_file:
+    if isinstance(error, SyntaxError) and error.filename in (cell_file, _TOKENIZED):
         return error.lineno
     line, came_from_cell = None, False
     for frame, number in traceback.walk_tb(error.__traceback__):

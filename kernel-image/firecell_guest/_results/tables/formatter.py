@@ -8,7 +8,7 @@ from IPython.core.formatters import DisplayFormatter
 
 from firecell_guest._results.quiet import quietly
 from firecell_guest._results.tables.fields import Source
-from firecell_guest._results.tables.from_duckdb import run_query
+from firecell_guest._results.tables.from_duckdb import pass_on_interrupt, run_query
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._results.tables.libraries import is_relation, is_styler, snapshot_of
 from firecell_guest._results.tables.pages import preview
@@ -52,9 +52,8 @@ def _read(value: object) -> _Json | None:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:
-        # DuckDB turns an interrupt into an error of its own. A panic in polars is no Exception.
-        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
-            raise KeyboardInterrupt from None
+        # A panic in polars is no Exception.
+        pass_on_interrupt(error)
         return None
 
 

@@ -78,6 +78,12 @@ def run_query(relation: Any) -> ArrowSource | Query:
     return Query(relation, first, wide_integers, time.monotonic() - started)
 
 
+def pass_on_interrupt(error: BaseException) -> None:
+    """DuckDB turns an interrupt into an ordinary error, which must not be taken for a failure to read."""
+    if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
+        raise KeyboardInterrupt from None
+
+
 def declared_columns(relation: Any) -> list[dict[str, str]]:
     """From the query's plan, without running it."""
     return [
@@ -104,7 +110,8 @@ def _count(relation: Any, known: int, took_s: float) -> tuple[int, bool]:
         started = time.monotonic()
         try:
             ((known,),) = relation.limit(min(limit, 2**53)).aggregate("count(*)").fetchall()
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             break
         if known < limit:
             return known, True
