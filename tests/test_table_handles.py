@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import csv
 import io
+import os
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -89,6 +92,18 @@ def test_text_in_a_csv_cannot_run_as_a_formula(box):
     assert [list(column) for column in zip(*rows, strict=True)] == [safe, safe, ["-1.5"] * 9, ["-2", *safe[1:]]]
 
 
+def test_dates_and_many_categories_are_downloaded_exactly(box):
+    code = """pd.DataFrame({
+        'zoned': pd.date_range('2024-03-30', periods=1500, freq='1500ms', tz='Europe/Paris'),
+        'naive': pd.date_range('1900-01-01', periods=1500), 'kind': pd.Categorical([f'k{n}' for n in range(1500)]),
+    })"""
+    expected, table = eval(code), only_result(box, IMPORTS + code).table
+    assert (table.columns[2].categories, table.rows[99][2]) == (None, "k99")
+    from_csv = pd.read_csv(io.BytesIO(box.tables.read(table, "csv")), parse_dates=["zoned", "naive"])
+    for frame in (from_csv, pd.read_parquet(io.BytesIO(box.tables.read(table)))):
+        assert frame.to_dict("list") == expected.to_dict("list")
+
+
 def test_repeated_names_are_told_apart_in_parquet(box):
     table = only_result(box, IMPORTS + "pd.DataFrame([[1, 2, 3]], columns=['a', 'a', 'a_2'])").table
     assert pd.read_parquet(io.BytesIO(box.tables.read(table))).to_dict("list") == {"a": [1], "a_3": [2], "a_2": [3]}
@@ -154,3 +169,14 @@ def test_a_kernel_that_answers_badly_fails_only_that_request(backend, answer, wo
         with pytest.raises(SandboxFailed, match=words):
             box.tables.page("tb0")
         assert stdout_of(box, "print(1)") == "1"
+
+
+def test_reading_tables_starts_no_thread_in_the_template(tmp_path):
+    code = "import os, firecell_guest._kernel.warm as warm; warm.warm_up(); print(len(os.listdir('/proc/self/task')))"
+    environment = {
+        **os.environ,
+        "IPYTHONDIR": str(tmp_path),
+        "OPENBLAS_NUM_THREADS": "1",
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+    }
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == "1"

@@ -1,1 +1,6 @@
 """The kernel: ipykernel, split so that all but its sockets and threads is ready before a fork."""
+
+import os
+
+# Otherwise loading pyarrow, as pandas does, starts a thread, and the template must have none when it forks.
+os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")

@@ -13,7 +13,7 @@ from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._results.tables.pages import page
 
 _MAX_DOWNLOADS = 4
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 4 * 2**20
 # A cell may be waiting for its turn.
 _CHUNK_S = 1.0
 _MAX_MESSAGE_CHARS = 1000

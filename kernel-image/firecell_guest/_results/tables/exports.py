@@ -1,5 +1,7 @@
 """A whole table as a Parquet or CSV file, made piece by piece so that it is never all in memory."""
 
+import contextlib
+import functools
 import io
 import json
 import sys
@@ -15,6 +17,7 @@ import pyarrow.parquet as pq
 
 from firecell_guest._results.tables.cells import cells_of
 from firecell_guest._results.tables.fields import Field, Objects, Source
+from firecell_guest._results.tables.from_arrow import arrow_field
 
 _BATCH_BYTES = 8 * 2**20
 _MAX_BATCH_ROWS = 2**17
@@ -49,7 +52,8 @@ def parquet_pieces(source: Source) -> Iterator[bytes]:
     members = [(name, kind or _TEXT) for name, kind in zip(names, kinds, strict=True)]
     schema = pa.schema(members, _pandas_metadata(names, heads))
     sink = _Sink()
-    with pq.ParquetWriter(sink, schema) as writer:
+    repeating = [name for name, head in zip(names, heads, strict=True) if head.type in ("string", "category")]
+    with pq.ParquetWriter(sink, schema, use_dictionary=repeating) as writer:
         for fields in _batches(source, slice(0, source.total_columns)):
             columns = [_stored(field, kind) for field, kind in zip(fields, kinds, strict=True)]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
@@ -59,9 +63,9 @@ def parquet_pieces(source: Source) -> Iterator[bytes]:
 
 def csv_pieces(source: Source) -> Iterator[bytes]:
     everything = slice(0, source.total_columns)
-    names = [_defused(pa.array([_valid(head.name)])) for head in source.read(slice(0, 0), everything)]
+    names = _defused(pa.array([_valid(head.name) for head in source.read(slice(0, 0), everything)], _TEXT))
     # Without the mark, Excel reads UTF-8 as the local code page.
-    yield _BYTE_ORDER_MARK + _csv_lines(names)
+    yield _BYTE_ORDER_MARK + _csv_lines([names[place : place + 1] for place in range(len(names))])
     for fields in _batches(source, everything):
         yield _csv_lines([_for_csv(field) for field in fields])
 
@@ -73,6 +77,7 @@ def _batches(source: Source, columns: slice) -> Iterator[list[Field]]:
         yield source.read(slice(start, start + count), columns)
 
 
+@functools.lru_cache(maxsize=256)
 def _storable(kind: "pa.DataType | None") -> "pa.DataType | None":
     """None stands for text: for values of mixed types, and for types that Parquet lacks."""
     try:
@@ -112,6 +117,9 @@ def _stored(field: Field, kind: "pa.DataType | None") -> "pa.Array | pa.ChunkedA
         return _as_text(field.values)
     if isinstance(field.values, np.ndarray):
         return pa.array(np.where(pd.isna(field.values), None, field.values), kind)  # type: ignore[call-overload]
+    if field.type == "category" and any(len(chunk.dictionary) > _MAX_BATCH_ROWS for chunk in field.values.chunks):
+        # Each row group would repeat them all.
+        return field.values.cast(kind.value_type).dictionary_encode().cast(kind)
     return field.values
 
 
@@ -158,9 +166,9 @@ def _for_csv(field: Field) -> "pa.Array | pa.ChunkedArray":
         is_number = np.array([pd.api.types.is_number(value) for value in values], dtype=bool)
         return texts if field.type == "duration" else pc.if_else(is_number, texts, _defused(texts))
     if field.type == "category":
-        decoded = values.cast(values.type.value_type)
-        is_number = pa.types.is_integer(decoded.type) or pa.types.is_floating(decoded.type)
-        return decoded if is_number else _defused(_as_text(decoded))
+        return _for_csv(arrow_field(field.levels, values.cast(values.type.value_type)))
+    if field.type in ("date", "datetime"):
+        return _moments_as_text(values)
     if field.type == "string":
         return _defused(values.cast(_TEXT))
     if field.type == "float" and not pa.types.is_float16(values.type):
@@ -168,6 +176,15 @@ def _for_csv(field: Field) -> "pa.Array | pa.ChunkedArray":
     if field.type in ("integer", "boolean"):
         return values
     return _defused(_as_text(values)) if field.type in ("object", "binary") else _as_text(values)
+
+
+def _moments_as_text(values: pa.ChunkedArray) -> "pa.Array | pa.ChunkedArray":
+    """Arrow is far quicker. It cannot write every year, nor the seconds that zones' offsets had until 1972."""
+    with contextlib.suppress(pa.ArrowException, OverflowError, ValueError):
+        first = pc.min_max(values).as_py()["min"]
+        if first is None or first.year > 1972 or not getattr(values.type, "tz", None):
+            return values.cast(_TEXT)
+    return _as_text(values)
 
 
 def _defused(texts: "pa.Array | pa.ChunkedArray") -> "pa.Array | pa.ChunkedArray":

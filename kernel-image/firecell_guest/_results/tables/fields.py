@@ -17,6 +17,7 @@ class Field(NamedTuple):
     type: str
     # pandas' name for the type, where the values alone do not tell it.
     dtype: str | None = None
+    has_all_categories: bool = True
 
     @property
     def name(self) -> str:

@@ -105,6 +105,9 @@ def _field(label: object, values: Any, sample: Any) -> Field:
     """`sample` is spread over the whole column, so that a type is not judged by these rows alone."""
     levels = [str(level) for level in (label if isinstance(label, tuple) else [label])]
     array = values.array if isinstance(values, pd.Index) else values
+    if isinstance(array, pd.Categorical):
+        has_all = len(array.categories) <= _MAX_CONVERTED_CATEGORIES
+        return arrow_field(levels, _to_dictionary(array))._replace(has_all_categories=has_all)
     if (converted := _to_arrow(array)) is not None:
         is_nullable = isinstance(array, _MASKED_ARRAYS) or getattr(array.dtype, "name", "") == "string"
         return arrow_field(levels, converted, array.dtype.name if is_nullable else None)
@@ -120,8 +123,6 @@ def _to_objects(values: Any) -> Objects:
 def _to_arrow(array: Any) -> "pa.Array | pa.ChunkedArray | None":
     """None where Arrow would have to guess at a type, or has none."""
     dtype = array.dtype
-    if isinstance(array, pd.Categorical):
-        return _to_dictionary(array)
     with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
         if isinstance(dtype, pd.DatetimeTZDtype):
             instants = pa.array(array.tz_convert(None).to_numpy(), from_pandas=True)
@@ -137,10 +138,10 @@ def _to_dictionary(array: "pd.Categorical[Any]") -> pa.DictionaryArray:
     """An object's text stands for it where Arrow has no type, as for the intervals that `pd.cut` makes."""
     codes, categories = array.codes.astype(np.int32), array.categories.array
     missing = codes < 0
+    if len(categories) > _MAX_CONVERTED_CATEGORIES:
+        used, places = np.unique(np.maximum(codes, 0), return_inverse=True)
+        codes, categories = places.astype(np.int32), categories.take(used)
     if (names := _to_arrow(categories)) is None:
-        if len(categories) > _MAX_CONVERTED_CATEGORIES:
-            used, places = np.unique(np.maximum(codes, 0), return_inverse=True)
-            codes, categories = places.astype(np.int32), categories.take(used)
         texts = cells_of(_to_objects(categories), sys.maxsize)
         names = pa.array([str(text).encode(errors="replace") for text in texts], pa.string())
     if isinstance(names, pa.ChunkedArray):

@@ -66,7 +66,7 @@ def describe(field: Field) -> dict[str, Any]:
         column["dtype"] = dtype
     if pa.types.is_timestamp(kind) and kind.tz:
         column["timezone"] = kind.tz
-    if pa.types.is_dictionary(kind) and (categories := _categories(field.values)):
+    if pa.types.is_dictionary(kind) and field.has_all_categories and (categories := _categories(field.values)):
         column |= {"categories": categories, "ordered": bool(kind.ordered)}
     return column
 
