@@ -13,7 +13,7 @@ DATA = REPOSITORY / "notebooks/tour.data"
 
 def test_the_results_notebook_runs(backend, tmp_path):
     notebook = REPOSITORY / "notebooks/results.ipynb"
-    done = firecell("run", notebook, "--upload", DATA, "--json", f"--backend={backend}", cwd=tmp_path)
+    done = firecell("run", notebook, "--json", f"--backend={backend}", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     nests, seasons, clutches, progress, chart = map(json.loads, done.stdout.splitlines())
     table = nests["results"][0]["table"]

@@ -11,7 +11,7 @@ import sys
 import pandas as pd
 import pytest
 
-from firecell import AsyncSandbox, InvalidRequest, Sandbox, SandboxFailed, TableNotFound
+from firecell import AsyncSandbox, InvalidRequest, RequestTooLarge, Sandbox, SandboxFailed, TableNotFound
 from support import only_result, stdout_of, wait_for
 
 IMPORTS = "import numpy as np, pandas as pd, pyarrow as pa\n"
@@ -78,6 +78,12 @@ def test_wide_tables_and_long_values_are_paged_within_bounds(box):
 
     heavy = only_result(box, "pd.DataFrame([['字' * 1000] * 100] * 100)").table
     assert (len(heavy.rows), heavy.total_rows, heavy.truncated) == (20, 100, True)
+
+
+def test_punctuation_in_values_does_not_make_a_table_too_complex(box):
+    value = '[{\\",' * 200
+    table = only_result(box, IMPORTS + f"pd.DataFrame([[{value!r}] * 10] * 100)").table
+    assert table.rows == box.tables.page(table).rows == [[value] * 10] * 100
 
 
 def test_text_in_a_csv_cannot_run_as_a_formula(box):
@@ -169,6 +175,21 @@ def test_a_kernel_that_answers_badly_fails_only_that_request(backend, answer, wo
         with pytest.raises(SandboxFailed, match=words):
             box.tables.page("tb0")
         assert stdout_of(box, "print(1)") == "1"
+
+
+def test_a_kernel_that_does_not_answer_is_interrupted_and_keeps_its_variables(box, monkeypatch):
+    stdout_of(box, "import time; get_ipython().kernel._inquiries._answer = lambda *_: time.sleep(600)")
+    monkeypatch.setattr("firecell._core.kernel.ANSWER_S", 0.5)
+    with pytest.raises(SandboxFailed, match="did not answer"):
+        box.variables()
+    assert stdout_of(box, "print(time.__name__)") == "time"
+
+
+def test_an_endless_download_is_stopped(new_box):
+    with new_box(limits={"memory_mb": 128}) as box:
+        stdout_of(box, "get_ipython().kernel._inquiries._answer = lambda *_: (False, [bytes(2**23)])")
+        with pytest.raises(RequestTooLarge, match="over 512 MiB"):
+            box.tables.read("tb0")
 
 
 def test_reading_tables_starts_no_thread_in_the_template(tmp_path):

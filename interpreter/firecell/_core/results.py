@@ -75,6 +75,14 @@ def count_items(raw: Raw) -> int:
     if bytes(memoryview(raw)[:1]) not in (b"[", b"{"):
         return 0
     text = bytes(raw)
+    if (items := _punctuation(text)) <= MAX_JSON_ITEMS // 2:
+        return items
+    # A closer look, since what is inside strings is no work.
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return items if text.count(b'"') > 2 * MAX_JSON_ITEMS else _punctuation(b"".join(text.split(b'"')[::2]))
+
+
+def _punctuation(text: bytes) -> int:
     return text.count(b",") + 4 * (text.count(b"[") + text.count(b"{"))
 
 
