@@ -185,10 +185,12 @@ def test_a_kernel_that_does_not_answer_is_interrupted_and_keeps_its_variables(bo
     assert stdout_of(box, "print(time.__name__)") == "time"
 
 
-def test_an_endless_download_is_stopped(new_box):
-    with new_box(limits={"memory_mb": 128}) as box:
-        stdout_of(box, "get_ipython().kernel._inquiries._answer = lambda *_: (False, [bytes(2**23)])")
-        with pytest.raises(RequestTooLarge, match="over 512 MiB"):
+@pytest.mark.parametrize("size", [0, 2**20])
+def test_an_endless_download_is_stopped(new_box, monkeypatch, size):
+    monkeypatch.setattr("firecell._core.inquiries._FILE_BYTES_PER_BYTE_OF_MEMORY", 2**-10)
+    with new_box() as box:
+        stdout_of(box, f"get_ipython().kernel._inquiries._answer = lambda *_: (False, [bytes({size})])")
+        with pytest.raises(RequestTooLarge, match="file is over 2"):
             box.tables.read("tb0")
 
 
