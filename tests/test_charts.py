@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from firecell import Sandbox
-from support import only_result
+from support import only_result, stdout_of
 
 IMPORTS = """
 import datetime, matplotlib.pyplot as plt, numpy as np, pandas as pd
@@ -92,6 +93,10 @@ def axes_of(plotter, code):
             "linear",
             [("scatter", None, [1, None], [3, None])],
         ),
+        ("plt.plot([0, 0.5]); plt.yticks([0, 0.5], ['0%', '50%'])", "linear", [("line", None, [0, 1], [0, 0.5])]),
+        ("plt.scatter(pd.to_timedelta(['1h']), [1])", "linear", [("scatter", None, ["P0DT1H0M0S"], [1])]),
+        ("plt.bar(['a', 'b'], ['10', '2'])", "category", [("bar", None, ["a", "b"], ["10", "2"])]),
+        ("frame['p'].plot().lines[0].set_ydata([7, 8])", "category", [("line", "p", ["a", "b"], [7, 8])]),
         ("plt.switch_backend('Agg'); plt.plot([1]); plt.show()", "linear", [("line", None, [0], [1])]),
         ("plt.plot([1, 2]); plt.legend(['named late'])", "linear", [("line", "named late", [0, 1], [1, 2])]),
     ],
@@ -143,17 +148,17 @@ def test_a_scatter_keeps_the_place_of_its_gaps(plotter):
 @pytest.mark.parametrize(
     ("code", "types", "unread"),
     [
-        ("plt.bar(['a', 'b'], [4, 9], yerr=[1, 2], capsize=4)", ["bar"], ["errorbar"]),
-        ("plt.errorbar([1, 2], [4, 9], yerr=1, capsize=4)", ["line"], ["errorbar"]),
         ("plt.plot([1, 2]); plt.axhline(1.5)", ["line"], ["guide line"]),
-        ("plt.imshow([[1, 2]])", [], ["heatmap"]),
-        ("plt.scatter([1, 2], [3, 4], c=[5, 6]); plt.colorbar()", ["scatter"], ["colour values"]),
-        ("plt.stackplot([1, 2], [3, 4]); plt.text(1, 1, 'note')", [], ["area", "text"]),
+        ("plt.stackplot([1, 2], [3, 4]); plt.text(1, 1, 'note')", ["area"], ["text"]),
         ("plt.polar([0, 1], [1, 2])", [], ["polar axes"]),
-        ("plt.boxplot([1, 2, 3, 50])", [], ["box"]),
-        ("frame.plot.box()", [], ["box"]),
-        ("plt.hist([1, 2, 2])", [], ["histogram"]),
-        ("frame.plot.area()", [], ["area"]),
+        ("plt.imshow(np.zeros((2, 2, 3)))", [], ["image"]),
+        ("plt.violinplot([1, 2, 4])", [], ["violin"]),
+        ("plt.boxplot([1, 2, 3], showmeans=True)", ["box"], ["means"]),
+        ("plt.errorbar([1], [2], yerr=1, uplims=True)", ["line"], ["errorbar"]),
+        ("plt.scatter([1, 2], [3, 4], c=['r', 'b'])", ["scatter"], ["point colours"]),
+        ("plt.bar(range(4), 1); plt.xticks([0, 2], ['Jan', 'Mar'])", ["bar"], ["tick labels"]),
+        ("plt.plot([1]); plt.legend(handles=[plt.Line2D([], [], label='stand-in')])", ["line"], ["legend"]),
+        ("plt.hist(list('abc'), bins=2)", [], ["histogram"]),
     ],
 )
 def test_what_is_not_read_is_named_and_is_no_series(plotter, code, types, unread):
@@ -170,3 +175,125 @@ def test_a_long_series_is_thinned_but_keeps_its_extremes(plotter):
 def test_an_old_plot_does_not_come_back(plotter):
     plotter.run("plt.plot([1, 2])")
     assert plotter.run("print(1)").results == []
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("plt.bar(list('abc'), [2, 2, 2])", [{"orientation": "vertical", "x": ["a", "b", "c"], "y": [2, 2, 2]}]),
+        ("plt.bar(['a'], [2])", [{"orientation": "vertical", "x": ["a"], "y": [2]}]),
+        ("plt.bar(['a', 'b'], [4, 9], yerr=[1, 2], capsize=4)", [{"y": [4, 9], "y_error": [1, 2]}]),
+        ("plt.barh(['a'], [4], xerr=[[1], [2]])", [{"y_error": [(1, 2)], "x_error": []}]),
+        ("plt.scatter([1], [2]); plt.errorbar([1], [2], xerr=3, fmt='none')", [{"type": "scatter", "x_error": [3]}]),
+        ("frame.plot.bar()", [{"orientation": "vertical", "stacked": False}] * 2),
+        ("frame.plot.barh(stacked=True)", [{"orientation": "horizontal", "stacked": True, "base": []}] * 2),
+        ("plt.bar(['in', 'out'], [5, -2], bottom=[0, 5])", [{"y": [5, -2], "base": [0, 5], "stacked": False}]),
+        ("plt.bar(['a', 'b'], [1, 100], log=True)", [{"y": [1, 100], "base": []}]),
+        ("plt.fill_between([0, 1, 2], [1, -1, 2], where=[True, False, True])", [{"y": [1, None, 2], "y2": []}]),
+        ("plt.hist(list('aab'))", [{"type": "bar", "x": ["a", "b"], "y": [2, 1]}]),
+        ("plt.pcolormesh([1, 2, 5], [0, 1], np.eye(2, 3))", [{"x": [1, 2, 5], "values": [[1, 0, 0], [0, 1, 0]]}]),
+        ("plt.scatter([1, 2], [3, 4], c=[5, 6]); plt.colorbar(label='z')", [{"colors": [5, 6], "color_label": "z"}]),
+    ],
+)
+def test_a_series_says_how_it_is_drawn(plotter, code, expected):
+    axes = axes_of(plotter, code)
+    found = [{name: getattr(series, name) for name in expected[0]} for series in axes.series]
+    assert (found, axes.unread) == (expected, [])
+
+
+def test_a_histogram_has_the_bins_of_numpy(plotter):
+    (series,) = axes_of(plotter, "plt.hist(np.random.default_rng(1).normal(size=10_000), bins=30)").series
+    counts, edges = np.histogram(np.random.default_rng(1).normal(size=10_000), bins=30)
+    assert (series.edges, series.counts) == (edges.tolist(), counts.tolist())
+
+
+def test_text_in_other_scripts_is_exact(plotter):
+    names = ["销售额", "المبيعات", "बिक्री"]
+    (axes,) = plotter.run(f"plt.bar({names}, [1, 2, 3]); plt.title({' '.join(names)!r});").results[0].chart.axes
+    assert (axes.title, axes.series[0].x) == (" ".join(names), names)
+
+
+def test_a_fallback_font_supplies_missing_glyphs_under_any_style(box):
+    code = "import matplotlib.pyplot as plt; plt.rcParams['font.family'] = 'cmr10'; plt.title({!r});"
+    assert "missing from font" in box.run(code.format("Ж")).stderr
+    box.run("from firecell_guest._results.fonts import add_fallback_fonts; add_fallback_fonts(['DejaVu Serif'])")
+    assert "missing from font" not in box.run(code.format("Я")).stderr
+
+
+def test_a_twin_names_the_plot_that_it_lies_over(plotter):
+    code = "_, (one, two) = plt.subplots(2); two.bar(['a'], [1]); two.set_xlabel('kind'); two.twinx().plot([0], [5]);"
+    *_, twin = axes = only_result(plotter, code).chart.axes
+    assert [one.twin_of for one in axes] == [None, None, 1]
+    assert (twin.x.label, twin.series[0].x) == ("kind", ["a"])
+
+
+def test_a_copied_figure_is_unread_because_its_boxes_look_like_lines(plotter):
+    code = "import copy; plt.boxplot([1, 2]); twin = copy.deepcopy(plt.gcf()); plt.close('all'); twin"
+    chart = only_result(plotter, code).chart
+    assert (chart.axes, chart.unread) == ([], ["copied figure"])
+
+
+def test_reading_leaves_the_figure_and_the_namespace_alone(box):
+    box.run(
+        "import gc, pickle, weakref, matplotlib.pyplot as plt\n"
+        "figure = plt.Figure(); axes = figure.subplots()\n"
+        "axes.bar(['a'], [1], yerr=1, label='b'); axes.boxplot([1, 2]); axes.pie([1]); axes.legend()\n"
+        "from firecell_guest._results.charts import read_figure\n"
+        "def state(): return len(pickle.dumps(figure)), figure.stale, sorted(globals())"
+    )
+    assert stdout_of(box, "print(state() == (read_figure(figure) and state()))") == "True"
+    assert stdout_of(box, "alive = weakref.ref(figure); del figure, axes; gc.collect(); print(alive())") == "None"
+
+
+def test_a_failure_to_read_one_thing_costs_only_that_thing(plotter):
+    axes = axes_of(plotter, "plt.plot([1]); plt.scatter([1], [2]).get_sizes = None; plt.gca().draw = lambda _: None")
+    assert ([series.type for series in axes.series], axes.unread) == (["line"], ["shape"])
+
+
+def test_no_optional_library_is_imported_for_a_chart(box):
+    box.run("import sys, matplotlib.pyplot as plt; plt.plot([1])")
+    assert stdout_of(box, "print({'altair', 'plotly', 'seaborn'} & set(sys.modules))") == "set()"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("plt.plot([1]); plt.savefig('a.png'); plt.savefig('a.pdf'); plt.close()", [([1], ["a.png", "a.pdf"])]),
+        ("plt.plot([1]); plt.savefig('shown'); plt.show()", [([1], ["shown.png"])]),
+        ("f = plt.Figure(); f.subplots().plot([1]); f.savefig('/tmp/b.svg')", [([1], ["/tmp/b.svg"])]),
+        (
+            "for n in (1, 2): plt.plot([n]); plt.savefig(f'{n}.svg'); plt.clf()\nplt.close()",
+            [([1], ["1.svg"]), ([2], ["2.svg"])],
+        ),
+        ("for n in (1, 2): plt.plot([n]); plt.savefig('same.png'); plt.close()", [([2], ["same.png"])]),
+        ("(one,) = plt.plot([1]); plt.savefig('old.png'); one.set_ydata([2])", [([2], []), ([1], ["old.png"])]),
+        ("import os; plt.plot([1]); plt.savefig('gone.png'); plt.close(); os.remove('gone.png')", []),
+        ("import io; plt.plot([1]); plt.savefig(io.BytesIO()); plt.close()", []),
+    ],
+)
+def test_a_saved_figure_is_reported_once_with_the_files_that_show_it(plotter, code, expected):
+    run = plotter.run(code)
+    assert [(result.chart.axes[0].series[0].y, result.chart.files) for result in run.results] == expected
+    assert all(result.png.startswith(b"\x89PNG") for result in run.results)
+    at_home = {path for _, paths in expected for path in paths if not path.startswith("/")}
+    assert ({change.path for change in run.files}, run.stderr) == (at_home, "")
+
+
+def test_a_plotly_figure_keeps_its_spec_and_its_dates(plotter):
+    run = plotter.run(
+        "import plotly.express as px\n"
+        "dated = pd.DataFrame({'day': [datetime.date(2024, 1, 1), datetime.date(2024, 1, 2)], 'n': [1, 2]})\n"
+        "px.line(dated, x='day', y='n', title='Daily').show(); dated"
+    )
+    figure, table = run.results
+    (axes,) = figure.chart.axes
+    assert (axes.title, axes.x.scale, axes.series[0].x, axes.series[0].y) == ("Daily", "datetime", ISO_DAYS[:2], [1, 2])
+    assert figure.mime["application/vnd.plotly.v1+json"]["data"][0]["x"] == ["2024-01-01", "2024-01-02"]
+    assert (table.table.rows, run.stderr) == ([["2024-01-01", 1], ["2024-01-02", 2]], "")
+
+
+def test_an_altair_chart_keeps_its_spec_and_its_page(plotter):
+    result = only_result(plotter, "import altair as alt; alt.Chart(frame).mark_point().encode(x='p', y='q')")
+    (spec,) = [value for name, value in result.mime.items() if "vegalite" in name]
+    assert (spec["mark"]["type"], "vegaEmbed" in result.mime["text/html"]) == ("point", True)
+    assert result.chart.axes[0].series[0].y == [3, 4]

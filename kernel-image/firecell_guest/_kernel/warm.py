@@ -10,7 +10,8 @@ import pandas as pd
 
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.identity import renew_randomness
-from firecell_guest._results.origins import watch_plotting
+from firecell_guest._results.charts import report_saved_figures, watch_plotting
+from firecell_guest._results.fonts import add_fallback_fonts
 
 # ipykernel and IPython import these on first use.
 _LATE_IMPORTS = ("faulthandler", "ipykernel.eventloops", "IPython.core.logger", "tornado.platform.asyncio")
@@ -24,6 +25,8 @@ def warm_up() -> None:
         importlib.import_module(name)
     renew_randomness()
     watch_plotting()
+    shell.events.register("post_run_cell", report_saved_figures)
+    add_fallback_fonts()
     _keep_figures_inline()
     shell.transform_cell("import pandas as pd\npd.DataFrame()")
     frame = pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})

@@ -1,0 +1,135 @@
+"""A chart in strict JSON, small enough for the host to accept."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from firecell_guest._results.charts import thinning
+from firecell_guest._results.charts.model import Chart, Column, Series
+from firecell_guest._results.values import to_json
+
+MAX_POINTS_IN_SERIES = 10_000
+MAX_NUMBERS_IN_CHART = 400_000
+MAX_SERIES_IN_CHART = 1_000
+
+# What things cost in numbers, as the host counts a message's items and bytes.
+_PAIR_COST = 6
+_BOX_COST = 12
+_CHARS_IN_NUMBER = 20
+_HEIGHTS = ("y", "counts", "fractions", "median")
+
+
+def encode_chart(chart: Chart, max_numbers: int = MAX_NUMBERS_IN_CHART) -> dict[str, Any]:
+    room = MAX_SERIES_IN_CHART
+    for plot in chart.plots:
+        filled = [series for series in plot.series if series.size]
+        if len(filled) > room:
+            plot.unread.add(f"{len(filled) - room:,} more series")
+        plot.series = filled[:room]
+        room -= len(plot.series)
+    limit = _point_limit([series for plot in chart.plots for series in plot.series], max_numbers)
+    axes = [
+        {
+            "title": plot.title,
+            "x": vars(plot.x),
+            "y": vars(plot.y),
+            "series": [_encode_series(series, limit) for series in plot.series],
+            "unread": sorted(plot.unread),
+            "twin_of": plot.twin_of,
+        }
+        for plot in chart.plots
+    ]
+    return {"title": chart.title, "axes": axes, "unread": sorted(chart.unread)}
+
+
+def _point_limit(everything: list[Series], max_numbers: int) -> int:
+    """The most points that any series may have. Short series leave their share to long ones."""
+    loads = [(series.size, _point_cost(series)) for series in everything]
+    loads += [(sum(map(len, series.columns["outliers"])), 1) for series in everything if series.type == "box"]
+    limits = range(1, MAX_POINTS_IN_SERIES + 1)
+    return bisect.bisect(limits, max_numbers, key=lambda limit: sum(min(size, limit) * cost for size, cost in loads))
+
+
+def _point_cost(series: Series) -> int:
+    if series.type == "heatmap":
+        return 1 + -(-_PAIR_COST // len(series.columns["x"]))
+    columns = series.columns.values()
+    texts = [column[0] for column in columns if isinstance(column[0], str)]
+    cost = sum(_PAIR_COST if column.ndim == 2 else 1 for column in columns) + _BOX_COST * (series.type == "box")
+    return cost + sum(len(text) // _CHARS_IN_NUMBER + text.count(",") for text in texts)
+
+
+def _encode_series(series: Series, limit: int) -> dict[str, Any]:
+    columns = series.columns if series.size <= limit else _thinned(series, limit)
+    if series.type == "box":
+        fields = {"boxes": _encode_boxes(columns, limit)}
+    else:
+        fields = {name: (_errors if name.endswith("_error") else _values)(one) for name, one in columns.items()}
+    traits = {name: trait for name, trait in series.traits.items() if trait}
+    return {"type": series.type, "label": series.label, "total_points": series.size, **traits, **fields}
+
+
+def _thinned(series: Series, limit: int) -> dict[str, Column]:
+    columns = series.columns
+    if series.type == "heatmap":
+        values = np.asarray(columns["values"])
+        down, across = thinning.grid(values, limit)
+        return {"x": columns["x"][across], "y": columns["y"][down], "values": values[np.ix_(down, across)]}
+    heights = next(columns[name] for name in _HEIGHTS if name in columns)
+    if series.type == "histogram":
+        # Merged bins would have heights that are not in the picture, so a run of dropped bins is one gap.
+        kept = thinning.outline(heights, [heights], limit // 2)
+        edges = np.union1d(kept, kept + 1)
+        counts = np.where(np.isin(edges[:-1], kept), heights[edges[:-1]], np.nan)
+        return {"edges": columns["edges"][edges], "counts": counts}
+    if series.type == "scatter":
+        return series.only(thinning.sample(columns.values(), series.size, limit), None).columns
+    return series.only(thinning.outline(heights, columns.values(), limit), None).columns
+
+
+def _encode_boxes(columns: dict[str, Column], limit: int) -> list[dict[str, Any]]:
+    fields = {name: _values(column) for name, column in columns.items() if name != "outliers"}
+    fields["label"] = [None if label == "" else label for label in fields["label"]]
+    outliers = [np.sort(some) for some in columns["outliers"]]
+    share = limit // len(outliers) if sum(map(len, outliers)) > limit else limit
+    fields["outliers"] = [
+        _values(some if len(some) <= share else some[thinning.sample([some], len(some), share)]) for some in outliers
+    ]
+    return [dict(zip(fields, box, strict=True)) for box in zip(*fields.values(), strict=True)]
+
+
+def _errors(pairs: Column) -> list[Any]:
+    below, above = np.asarray(pairs).T
+    # Equal distances may have been worked out from the two ends of a bar, each with its own rounding.
+    if below.dtype.kind == "f" and np.allclose(below, above, rtol=1e-10, atol=0, equal_nan=True):
+        return _values(below)
+    sides = _values(below), _values(above)
+    return sides[0] if sides[0] == sides[1] else [list(pair) for pair in zip(*sides, strict=True)]
+
+
+def _values(column: Column) -> list[Any]:
+    if column.ndim == 2:
+        return [_values(row) for row in column]
+    if isinstance(column, pd.PeriodIndex):
+        # Which day of a week or a month was meant is unknown, so none is claimed.
+        is_long = ((column[:1].end_time - column[:1].start_time) > pd.Timedelta(days=1)).any()
+        return _values(column.astype(str) if is_long else column.start_time)
+    if isinstance(column.dtype, np.dtype):
+        array = np.asarray(column)
+        if array.dtype.kind in "iu":
+            return list(array.tolist())
+        if array.dtype.kind == "f":
+            numbers: list[Any] = array.tolist()
+            for place in np.flatnonzero(~np.isfinite(array)):
+                numbers[place] = to_json(numbers[place])
+            return numbers
+        if array.dtype.kind == "M" and (array == array.astype("M8[s]")).all():
+            return list(np.datetime_as_string(array, unit="s").tolist())
+    return [value if type(value) is str else _value(value) for value in column]
+
+
+def _value(value: object) -> object:
+    encoded = to_json(value)
+    return str(encoded) if isinstance(encoded, bool) else encoded

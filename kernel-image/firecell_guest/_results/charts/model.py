@@ -1,0 +1,105 @@
+"""A chart as every reader gives it: whole, in the user's terms, and not yet JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any, Union
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+Floats = npt.NDArray[np.float64]
+# Numbers, names, times or durations. Only an index can hold a time zone or periods.
+Column = Union[npt.NDArray[Any], "pd.Index[Any]"]
+
+BOX_NUMBERS = ("whisker_low", "q1", "median", "q3", "whisker_high")
+
+
+class Unreadable(Exception):
+    """Its one argument names the thing that is in the picture and cannot be read."""
+
+
+@dataclass(eq=False)
+class Series:
+    """`columns` have an entry for each point, bin, slice or box. `traits` hold for the series as a whole.
+
+    A histogram has one more of `edges`. A heatmap's `values` are a row for each of `y`. An error is a row of two.
+    """
+
+    type: str
+    label: str | None
+    columns: dict[str, Column]
+    traits: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        if self.type == "heatmap":
+            return self.columns["values"].size
+        return min(map(len, self.columns.values()))
+
+    def only(self, places: npt.NDArray[Any], label: str | None) -> "Series":
+        return Series(self.type, label, {name: one[places] for name, one in self.columns.items()}, dict(self.traits))
+
+
+@dataclass
+class Axis:
+    label: str | None = None
+    scale: str = "linear"
+
+
+@dataclass
+class Plot:
+    title: str | None = None
+    x: Axis = field(default_factory=Axis)
+    y: Axis = field(default_factory=Axis)
+    series: list[Series] = field(default_factory=list)
+    unread: set[str] = field(default_factory=set)
+    twin_of: int | None = None
+
+
+@dataclass
+class Chart:
+    title: str | None
+    plots: list[Plot]
+    unread: set[str] = field(default_factory=set)
+
+
+def floats(values: Any) -> Floats:
+    """A copy, with NaN for whatever is masked or missing."""
+    if isinstance(values, pd.Series | pd.Index):
+        return values.to_numpy(dtype=float, na_value=np.nan, copy=True)
+    if np.ma.isMaskedArray(values):
+        return np.ma.filled(values.astype(float), np.nan)
+    return np.array(values, dtype=float)
+
+
+def objects(values: Any) -> npt.NDArray[Any]:
+    """One dimension, even if the values are sequences."""
+    return np.fromiter(values, dtype=object)
+
+
+def names(values: Any) -> npt.NDArray[Any]:
+    return objects(None if value is None else str(value) for value in values)
+
+
+def tidy(values: Floats, magnitude: Any = None) -> Floats:
+    """Round away the error of arithmetic on numbers of this `magnitude`, so that 0.3 - 0.1 is 0.2."""
+    largest = np.abs(values if magnitude is None else magnitude)
+    digits = 14 - np.ceil(np.log10(np.where(np.isfinite(largest) & (largest > 0), largest, 1)))
+    # Powers of ten are exact only in this range.
+    scale = 10.0 ** np.clip(digits, 0, 22)
+    return np.where((digits >= 0) & (digits <= 22), np.round(values * scale) / scale, values)
+
+
+def difference(high: Floats, low: Floats) -> Floats:
+    return np.where(low == 0, high, tidy(high - low, np.maximum(np.abs(high), np.abs(low))))
+
+
+def direction(horizontal: bool) -> dict[str, Any]:
+    return {"orientation": "horizontal" if horizontal else "vertical"}
+
+
+def box_columns(labels: Column, numbers: Any, outliers: list[Floats]) -> dict[str, Column]:
+    """`numbers` has a row of five for each box."""
+    five = dict(zip(BOX_NUMBERS, floats(numbers).reshape(-1, 5).T, strict=True))
+    counts = np.array([len(some) for some in outliers])
+    return {"label": labels, **five, "outliers": objects(outliers), "total_outliers": counts}

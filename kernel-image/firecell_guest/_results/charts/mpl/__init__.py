@@ -1,0 +1,1 @@
+"""Figures drawn by matplotlib, also on behalf of pandas and seaborn."""

@@ -1,0 +1,137 @@
+"""Turn positions on a matplotlib axis back into the user's terms: numbers, dates or category names."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import dates, ticker
+from matplotlib.axis import Axis as DrawnAxis
+from matplotlib.category import StrCategoryConverter
+
+from firecell_guest._results.charts.model import Axis, Column, Floats, names, objects, tidy
+
+_MICROSECONDS_PER_DAY = 86_400e6
+_NUMBER = re.compile(r"[$€£¥]?([-+]?\d*\.?\d+(?:e[-+]?\d+)?) ?([%kKMB]?)")
+_UNITS = {"": (1,), "%": (1, 0.01), "K": (1e3,), "M": (1e6,), "B": (1e9,)}
+
+
+class AxisReader:
+    def __init__(self, axis: DrawnAxis) -> None:
+        self._axis = axis
+        # A twin or a shared axis may have been given plain positions, and shows its sibling's dates or names.
+        self._siblings = siblings = [axis, *axis._get_shared_axis()]  # type: ignore[attr-defined]
+        source = next((one for one in siblings if one.get_converter()), axis)
+        converter, self._units = source.get_converter(), source.get_units()
+        # pandas draws a regular time series at the ordinals of its periods.
+        is_period = type(converter).__name__ == "PeriodConverter"
+        self._period = next(filter(None, (getattr(one, "freq", None) for one in siblings)), None) if is_period else None
+        has_date_ticks = isinstance(axis.get_major_formatter(), dates.DateFormatter | dates.ConciseDateFormatter)
+        date_converters = dates.DateConverter | dates._SwitchableDateConverter
+        self.is_date = not self._period and (isinstance(converter, date_converters) or has_date_ticks)
+        self.categories = _categories(self._units) if isinstance(converter, StrCategoryConverter) else {}
+        self._names = {} if self._period or self.is_date else self._shown_names()
+        self._scale = "datetime" if self._period or self.is_date else "category" if self.categories else None
+        self.has_unused_names = False
+
+    def describe(self) -> Axis:
+        """Call it last: whether tick labels count as categories depends on the series that were read."""
+        shared = {one.get_label_text() for one in self._siblings} - {""}
+        label = self._axis.get_label_text() or (shared.pop() if len(shared) == 1 else None)
+        return Axis(label, self._scale or self._axis.get_scale())
+
+    def points(self, positions: Floats) -> Column:
+        named = self._named(positions)
+        if named is None and self._names and len(positions):
+            self.has_unused_names = True
+            if self.categories:
+                return objects(self._names.get(position, position) for position in positions.tolist())
+        return self.measures(positions) if named is None else named
+
+    def measures(self, positions: Floats) -> Column:
+        """For what is never a category, such as the edge of a bin."""
+        if self._period:
+            ordinals = np.where(np.isfinite(positions), positions.round(), pd.NaT.value).astype(np.int64)
+            return pd.PeriodIndex.from_ordinals(ordinals, freq=self._period)
+        if not self.is_date:
+            return positions
+        moments = np.datetime64(dates.get_epoch(), "us") + durations(positions, positions)
+        return pd.DatetimeIndex(moments, tz="UTC").tz_convert(self._units) if self._units else moments
+
+    def places(self, positions: Floats) -> Column:
+        """For bars and boxes, which in a group stand beside their category's tick."""
+        ticks = np.array(sorted(self._names))
+        if len(ticks) and len(positions):
+            spacing = min(np.diff(ticks), default=1)
+            is_in_step = len(ticks) == len(positions) and np.ptp(positions - ticks) < 1e-9
+            homes = ticks if is_in_step else nearest(ticks, positions)
+            # Two that share the nearest tick may be on a number line that is labelled only here and there.
+            are_apart = self.categories or len(set(homes)) == len(set(positions))
+            if are_apart and np.abs(positions - homes).max() < (spacing if is_in_step else min(spacing, 1) / 2):
+                positions = homes
+        return self.points(positions if self.is_date else tidy(positions))
+
+    def index_values(self, index: Column, drawn: Column, always_named: bool) -> Column:
+        """A pandas index in place of `drawn`, where that holds only the periods or positions that stand for it."""
+        index = pd.Index(index)
+        if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
+            self._scale, self.has_unused_names = "datetime", False
+            return index
+        if isinstance(index, pd.TimedeltaIndex):
+            return index
+        if index.inferred_type in ("date", "datetime"):
+            return self.index_values(pd.to_datetime(index), drawn, always_named)
+        is_named = drawn.dtype == object and all(isinstance(value, str) for value in drawn)
+        is_numbered = index.dtype.kind in "iuf" and not isinstance(index, pd.CategoricalIndex)
+        if is_named or (is_numbered and not always_named):
+            return drawn
+        self._scale, self.has_unused_names = "category", False
+        return names(f"({', '.join(map(str, key))})" if isinstance(key, tuple) else key for key in index)
+
+    def _named(self, positions: Floats) -> Column | None:
+        if not self._names:
+            return None
+        drawn = positions[~np.isnan(positions)]
+        if not len(drawn) or not np.isin(drawn, list(self._names)).all():
+            return None
+        self._scale = "category"
+        return objects(map(self._names.get, positions.tolist()))
+
+    def _shown_names(self) -> dict[float, str]:
+        ticks = _tick_names(self._axis)
+        return ticks if self.categories.keys() <= ticks.keys() else self.categories
+
+
+def durations(days: Floats, magnitude: Floats) -> Any:
+    """A count of days is exact to about a microsecond, so what is that close to a millisecond is one."""
+    exact = days * _MICROSECONDS_PER_DAY
+    rounded = np.round(exact, -3)
+    slack = 2 * np.spacing(np.abs(magnitude)) * _MICROSECONDS_PER_DAY
+    return np.where(np.abs(exact - rounded) <= slack, rounded, exact.round()).astype("m8[us]")
+
+
+def nearest(slots: Floats, positions: Floats) -> Floats:
+    slots = np.sort(slots)
+    return slots[np.searchsorted((slots[1:] + slots[:-1]) / 2, positions)]
+
+
+def _categories(units: Any) -> dict[float, str]:
+    return {position: str(name) for name, position in units._mapping.items()}
+
+
+def _tick_names(axis: DrawnAxis) -> dict[float, str]:
+    """Names given with `set_ticklabels`. Labels that only spell out their own positions are no names."""
+    locator, formatter = axis.get_major_locator(), axis.get_major_formatter()
+    lookup = getattr(getattr(formatter, "func", None), "func", None)
+    is_listed = isinstance(formatter, ticker.FixedFormatter) or getattr(lookup, "__name__", "") == "_format_with_dict"
+    if not (isinstance(locator, ticker.FixedLocator) and is_listed and axis.get_scale() == "linear"):
+        return {}
+    labels = {float(place): str(formatter(place, order)) for order, place in enumerate(locator())}
+    named = {place: label for place, label in labels.items() if label}
+    return {} if all(_spells(label, place) for place, label in named.items()) else named
+
+
+def _spells(label: str, place: float) -> bool:
+    match = _NUMBER.fullmatch(label.replace(",", "").replace("\N{MINUS SIGN}", "-"))
+    return bool(match and any(math.isclose(float(match[1]) * unit, place) for unit in _UNITS[match[2].upper()]))

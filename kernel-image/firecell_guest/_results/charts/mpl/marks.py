@@ -1,0 +1,231 @@
+"""Each kind of series, read from the artists that draw it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import FillBetweenPolyCollection, PathCollection
+from matplotlib.image import AxesImage
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle, StepPatch
+
+from firecell_guest._results.charts.model import (
+    BOX_NUMBERS,
+    Column,
+    Floats,
+    Series,
+    Unreadable,
+    box_columns,
+    direction,
+    floats,
+    names,
+    tidy,
+)
+from firecell_guest._results.charts.mpl import notes
+from firecell_guest._results.charts.mpl.axis import AxisReader, durations, nearest
+from firecell_guest._results.charts.mpl.notes import Terms
+
+_STEPS = {"steps": "pre", "steps-pre": "pre", "steps-mid": "mid", "steps-post": "post"}
+
+
+@dataclass
+class Mark:
+    """A series with where it is drawn: the points that error bars would sit on, and the bases of its bars."""
+
+    series: Series
+    terms: Terms
+    points: Floats | None = None
+    bases: Floats | None = None
+    shown: Any = None
+
+
+class MarkReader:
+    def __init__(self, axes: Axes) -> None:
+        self.x, self.y = AxisReader(axes.xaxis), AxisReader(axes.yaxis)
+        self.unread: set[str] = set()
+
+    def line(self, line: Line2D, terms: Terms) -> Mark:
+        points, given = floats(line.get_xydata()), (line.get_xdata(), line.get_ydata())
+        columns = self._coordinates(points, terms)
+        for name, values in zip("xy", given, strict=True):
+            if (spans := notes.durations_in(values)) is not None:
+                columns[name] = spans
+        if terms.line_data:
+            kept_x, kept_y = (then is now for then, now in zip(terms.line_data, given, strict=True))
+            self._restore(columns, Terms(x=terms.x if kept_x else None, y=terms.y if kept_y else None), self.x)
+        if line.get_linestyle() == "None" or not line.get_linewidth():
+            return Mark(Series("scatter", None, columns), terms, points)
+        traits = {"step": _STEPS.get(line.get_drawstyle()), "stacked": terms.stacked}
+        return Mark(Series("line", None, columns, traits), terms, points)
+
+    def scatter(self, dots: PathCollection, terms: Terms) -> Mark:
+        offsets: Any = np.ma.asarray(dots.get_offsets())
+        points = np.array(offsets.data, dtype=float)
+        # A point with a gap is masked whole, and keeps its other number. One that the user masked shows neither.
+        points[np.ma.getmaskarray(offsets).any(axis=1) & np.isfinite(points).all(axis=1)] = np.nan
+        series = Series("scatter", None, self._coordinates(points, terms))
+        self._restore(series.columns, terms, self.x)
+        values, sizes = dots.get_array(), dots.get_sizes()
+        if terms.colors is not None:
+            series.columns["colors"], series.traits["color_label"] = terms.colors, terms.color_label
+        elif values is not None and terms.groups is None:
+            series.columns["colors"], series.traits["color_label"] = floats(values).ravel(), _color_label(dots)
+        elif terms.groups is None and np.ptp(np.reshape(dots.get_facecolor(), (-1, 4))[: len(points)], 0).any():
+            self.unread.add("point colours")
+        if terms.sizes is not None or len(sizes) == len(points) > 1:
+            series.columns["sizes"] = floats(sizes) if terms.sizes is None else terms.sizes
+        if any(len(column) != len(points) for column in series.columns.values()):
+            raise Unreadable("scatter")
+        return Mark(series, terms, points)
+
+    def lone_errors(self, errors: notes.Errors, terms: Terms) -> Mark:
+        return Mark(Series("scatter", None, self._coordinates(errors.points, terms) | errors.distances), terms)
+
+    def bars(self, bars: list[Rectangle], horizontal: bool, origin: notes.Bars, terms: Terms) -> Mark:
+        across, along = self._across_and_along(horizontal)
+        edges, widths, bases, lengths = _measure(bars, horizontal)
+        centres = edges + widths / 2
+        if terms.slots:
+            x = across.points(nearest(terms.slots[1], centres))
+        else:
+            x = across.places(edges if origin.placed_by_edge else centres)
+        if terms.x is not None:
+            x = across.index_values(terms.x, x, always_named=True)
+        y: Column
+        if along.is_date:
+            # Without a date as its base, a bar only reaches a date.
+            y = durations(lengths, bases + lengths) if bases.any() else along.measures(lengths)
+        elif along.categories:
+            y = along.points(bases + lengths)
+        elif origin.lengths.dtype.kind == "m":
+            y = origin.lengths
+        elif terms.y is not None and terms.y.dtype.kind == "m":
+            y = terms.y
+        else:
+            y = _unless_redrawn(floats(origin.lengths), lengths, bases)
+            if terms.y is not None:
+                y = np.where(np.isnan(terms.y) & (lengths == 0), np.nan, y)
+        series = Series("bar", None, {"x": x, "y": y}, {**direction(horizontal), "stacked": terms.stacked})
+        tips = np.column_stack([centres, bases + lengths])
+        return Mark(series, terms, tips[:, ::-1] if horizontal else tips, bases)
+
+    def histogram(self, pieces: list[Any], origin: notes.Histogram, terms: Terms) -> Mark:
+        across, _ = self._across_and_along(origin.horizontal)
+        counts, traits = origin.counts, {**direction(origin.horizontal), "stacked": origin.stacked}
+        if isinstance(pieces[0], Rectangle):
+            if len(pieces) != len(counts):
+                raise Unreadable("histogram")
+            _, _, bases, lengths = _measure(pieces, origin.horizontal)
+            counts = _unless_redrawn(counts, lengths, bases)
+        if not across.categories:
+            columns = {"edges": across.measures(origin.edges), "counts": counts}
+            return Mark(Series("histogram", None, columns, traits), terms)
+        # Bins over names count each name, if no two names share one.
+        places = floats([place for place in across.categories if origin.edges[0] <= place <= origin.edges[-1]])
+        bins = np.searchsorted(origin.edges[1:-1], places, side="right")
+        if len(set(bins)) < len(bins):
+            raise Unreadable("histogram")
+        return Mark(Series("bar", None, {"x": across.points(places), "y": counts[bins]}, traits), terms)
+
+    def stairs(self, patch: StepPatch, terms: Terms) -> Mark:
+        counts, edges, baseline = patch.get_data()
+        if baseline is not None and np.any(baseline):
+            self.unread.add("baseline")
+        horizontal = patch.orientation == "horizontal"
+        return self.histogram([patch], notes.Histogram(floats(edges), floats(counts), horizontal, False), terms)
+
+    def pie(self, slices: list[notes.Slice], labels: list[str | None]) -> Mark:
+        fractions, values = floats([(one.fraction, one.value) for one in slices]).T
+        return Mark(Series("pie", None, {"labels": names(labels), "fractions": fractions, "values": values}), Terms())
+
+    def boxes(self, origin: notes.Boxes, terms: Terms) -> Mark:
+        across, along = self._across_and_along(origin.horizontal)
+        labels = across.points(nearest(terms.slots[1], origin.places)) if terms.slots else across.places(origin.places)
+        columns = box_columns(labels, origin.numbers, origin.outliers)
+        columns.update({name: along.measures(floats(columns[name])) for name in BOX_NUMBERS})
+        for place, outliers in enumerate(origin.outliers):
+            np.asarray(columns["outliers"])[place] = along.measures(outliers if origin.shows_outliers else outliers[:0])
+        return Mark(Series("box", None, columns, direction(origin.horizontal)), terms)
+
+    def area(self, fill: FillBetweenPolyCollection, origin: notes.Fill, terms: Terms) -> Mark | None:
+        drawn = ~np.isnan(origin.first)
+        if not drawn.any():
+            return None
+        horizontal = fill.t_direction == "y"  # type: ignore[attr-defined]
+        across, along = self._across_and_along(horizontal)
+        edges = [edge for edge in (origin.first, origin.second) if edge[drawn].any()] or [origin.first]
+        heights = dict(zip(("y", "y2"), map(along.measures, edges), strict=False)) if terms.y is None else {}
+        columns = {"x": across.points(origin.places), **heights}
+        self._restore(columns, terms, across)
+        traits = {**direction(horizontal), "step": origin.step, "stacked": terms.stacked}
+        return Mark(Series("area", None, columns, traits), terms)
+
+    def heatmap(self, cells: Any, origin: notes.Origin | None, terms: Terms) -> Mark:
+        if np.ndim(cells.get_array()) != 2:
+            raise Unreadable("image")
+        values = floats(cells.get_array())
+        x, y = _image_centres(cells) if isinstance(cells, AxesImage) else _mesh_centres(cells)
+        if isinstance(origin, notes.Centres):
+            x, y = origin.x, origin.y
+        columns: dict[str, Column] = {"values": values}
+        for name, axis, centres, index in (("x", self.x, x, terms.x), ("y", self.y, y, terms.y)):
+            drawn = axis.points(centres)
+            columns[name] = drawn if index is None else axis.index_values(index, drawn, always_named=True)
+        if values.shape != (len(columns["y"]), len(columns["x"])):
+            raise Unreadable("heatmap")
+        return Mark(Series("heatmap", None, columns, {"color_label": _color_label(cells)}), terms)
+
+    def _across_and_along(self, horizontal: bool) -> tuple[AxisReader, AxisReader]:
+        return (self.y, self.x) if horizontal else (self.x, self.y)
+
+    def _coordinates(self, points: Floats, terms: Terms) -> dict[str, Column]:
+        positions = dict(zip("xy", points.T, strict=True))
+        if terms.slots:
+            name, slots = terms.slots
+            positions[name] = nearest(slots, positions[name])
+        return {"x": self.x.points(positions["x"]), "y": self.y.points(positions["y"])}
+
+    def _restore(self, columns: dict[str, Column], terms: Terms, across: AxisReader) -> None:
+        if terms.x is not None and len(terms.x) == len(columns["x"]):
+            columns["x"] = across.index_values(terms.x, columns["x"], always_named=False)
+        if terms.y is not None and len(terms.y) == len(columns["x"]):
+            columns["y"] = terms.y
+
+
+def _measure(bars: list[Rectangle], horizontal: bool) -> Floats:
+    """The bars' edges, widths, bases and lengths."""
+    boxes = floats([(bar.get_x(), bar.get_width(), bar.get_y(), bar.get_height()) for bar in bars])
+    return (np.roll(boxes, 2, axis=1) if horizontal else boxes).T
+
+
+def _unless_redrawn(given: Floats, drawn: Floats, bases: Floats) -> Floats:
+    """The numbers that were given are exact. The drawn lengths count only if the bars were changed since."""
+    slack = 1e-12 * (np.abs(given) + np.nanmax(np.abs(bases), initial=0))
+    return np.where(np.abs(drawn - given) <= slack, given, drawn)
+
+
+def _color_label(coloured: Any) -> str | None:
+    bar = coloured.colorbar
+    return bar and (bar.ax.get_ylabel() or bar.ax.get_xlabel() or bar.ax.get_title())  # type: ignore[no-any-return]
+
+
+def _image_centres(image: Any) -> tuple[Floats, Floats]:
+    if type(image) is not AxesImage:
+        raise Unreadable("heatmap")
+    height, width = np.shape(image.get_array())  # type: ignore[arg-type]
+    left, right, bottom, top = image.get_extent()
+    first, last = (top, bottom) if image.origin == "upper" else (bottom, top)
+    return _between(np.linspace(left, right, width + 1)), _between(np.linspace(first, last, height + 1))
+
+
+def _mesh_centres(mesh: Any) -> tuple[Floats, Floats]:
+    corners = floats(mesh.get_coordinates())
+    x, y = corners[0, :, 0], corners[:, 0, 1]
+    if not ((corners[..., 0] == x).all() and (y == corners[..., 1].T).all()):
+        raise Unreadable("curved mesh")
+    return _between(x), _between(y)
+
+
+def _between(edges: Floats) -> Floats:
+    return tidy((edges[1:] + edges[:-1]) / 2, np.abs(edges[1:]) + np.abs(edges[:-1]))

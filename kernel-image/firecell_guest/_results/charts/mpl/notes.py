@@ -1,0 +1,215 @@
+"""What a finished figure no longer tells: which call drew an artist, and from what data.
+
+A box plot is plain lines, and a histogram plain bars. So calls are watched as they happen. The notes are kept here, the
+figure is left as it is, and no note refers to an artist, so none keeps a figure alive.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, MappingView
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, ref
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+
+from firecell_guest._results.charts.model import Column, Floats
+from firecell_guest._results.charts.watching import parameter_names, quietly, wrap
+
+
+@dataclass(eq=False)
+class Unread:
+    name: str
+
+
+@dataclass(eq=False)
+class Decoration:
+    """Drawn for the eye, from data that a series already holds."""
+
+
+@dataclass(eq=False)
+class Bars:
+    lengths: Any
+    placed_by_edge: bool
+
+
+@dataclass(eq=False)
+class Histogram:
+    edges: Floats
+    counts: Floats
+    horizontal: bool
+    stacked: bool
+
+
+@dataclass(eq=False)
+class Slice:
+    """`pie` is one object for all the slices of a pie."""
+
+    pie: object
+    value: float
+    fraction: float
+
+
+@dataclass(eq=False)
+class Boxes:
+    places: Floats
+    numbers: Floats
+    outliers: list[Floats]
+    horizontal: bool
+    shows_outliers: bool
+
+
+@dataclass(eq=False)
+class Errors:
+    """`distances` has, by field name, a row of two for each of `points`."""
+
+    points: Floats
+    distances: dict[str, Column]
+
+
+@dataclass(eq=False)
+class Fill:
+    places: Floats
+    first: Floats
+    second: Floats
+    step: str | None
+
+
+@dataclass(eq=False)
+class Centres:
+    x: Floats
+    y: Floats
+
+
+Origin = Unread | Decoration | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
+
+
+@dataclass
+class Terms:
+    """What a library knew of an artist's data before it turned that into positions, sums and colours."""
+
+    label: str | None = None
+    x: Column | None = None
+    y: Column | None = None
+    stacked: bool = False
+    # A line's own arrays when `x` and `y` were noted. The cell may have replaced them since.
+    line_data: tuple[object, object] | None = None
+    # The true positions, along the axis so named, of things that were moved aside so as not to overlap.
+    slots: tuple[str, Floats] | None = None
+    # The name of each point's series.
+    groups: Column | None = None
+    shown: Column | None = None
+    colors: Column | None = None
+    color_label: str | None = None
+    sizes: Column | None = None
+    # Artists with the same `call` and label are one series.
+    call: Hashable = None
+
+
+ORIGINS: WeakKeyDictionary[Artist, Origin] = WeakKeyDictionary()
+TERMS: WeakKeyDictionary[Artist, Terms] = WeakKeyDictionary()
+# For each entry of a legend, the artist that it names and that artist's own label.
+ENTRIES: WeakKeyDictionary[Legend, list[tuple[ref[Artist] | None, str]]] = WeakKeyDictionary()
+# Figures made by pickle or deepcopy, whose artists have no notes.
+COPIES: WeakSet[Figure] = WeakSet()
+
+
+def terms_of(artist: Artist) -> Terms:
+    return TERMS.setdefault(artist, Terms())
+
+
+def durations_in(values: Any) -> Column | None:
+    """matplotlib draws a duration as a bare count of whatever unit it is stored in."""
+    return np.array(values).ravel() if getattr(getattr(values, "dtype", None), "kind", "") == "m" else None
+
+
+def mark(artists: Iterable[Artist], origin: Origin) -> None:
+    ORIGINS.update(dict.fromkeys(artists, origin))
+
+
+@dataclass
+class Call:
+    arguments: tuple[Any, ...]
+    given: dict[str, Any]
+    result: Any
+    drawn: list[Any]
+
+    @property
+    def owner(self) -> Any:
+        return self.arguments[0]
+
+    def value(self, name: str, default: Any = None) -> Any:
+        return self.resolve(self.given.get(name, default))
+
+    def resolve(self, value: Any) -> Any:
+        """As matplotlib takes an argument: a string may name a column of `data`."""
+        if isinstance(value, str) and self.given.get("data") is not None:
+            with contextlib.suppress(LookupError, ValueError):
+                return self.given["data"][value]
+        return list(value) if isinstance(value, MappingView) else value  # type: ignore[call-overload]
+
+    def of_type(self, kind: Any) -> list[Any]:
+        return [artist for artist in self.drawn if isinstance(artist, kind)]
+
+
+class _Recordings(threading.local):
+    def __init__(self) -> None:
+        self.open: dict[int, list[Artist]] = {}
+
+
+_recordings = _Recordings()
+
+
+def watch_new_artists() -> None:
+    def record(adopt: Callable[..., None], axes: Axes, artist: Artist) -> None:
+        adopt(axes, artist)
+        for drawn in _recordings.open.values():
+            drawn.append(artist)
+
+    wrap(Axes, "_set_artist_props", record)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Artist]]:
+    """Gives the artists that are added to any axes meanwhile."""
+    drawn: list[Artist] = []
+    recordings = _recordings.open
+    recordings[id(drawn)] = drawn
+    try:
+        yield drawn
+    finally:
+        del recordings[id(drawn)]
+
+
+@contextlib.contextmanager
+def noting(drawn: list[Artist], name: str) -> Iterator[None]:
+    """If the notes cannot be taken, the artists are unread under `name`, and not taken for what they look like."""
+    with quietly():
+        try:
+            yield
+        except Exception:
+            mark(drawn, Unread(name))
+
+
+def watch(owner: type, method_name: str, name: str, take_notes: Callable[[Call], None] | None = None) -> None:
+    """With no `take_notes`, all that the method draws is unread under `name`."""
+
+    def watched(method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        result, finished = None, False
+        with recording() as drawn:
+            try:
+                result, finished = method(*arguments, **options), True
+            finally:
+                if not (finished and take_notes):
+                    mark(drawn, Unread(name))
+        if take_notes:
+            with noting(drawn, name):
+                given = dict(zip(parameter_names(method), arguments, strict=False)) | options
+                take_notes(Call(arguments, given, result, drawn))
+        return result
+
+    wrap(owner, method_name, watched)

@@ -1,0 +1,157 @@
+"""Notes on the matplotlib calls that draw one thing as many artists, or do arithmetic on the user's numbers."""
+
+from typing import Any
+from weakref import ref
+
+import numpy as np
+import pandas as pd
+from matplotlib import cbook, rcParams
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.collections import FillBetweenPolyCollection
+from matplotlib.container import Container
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.patches import Wedge
+
+from firecell_guest._results.charts.model import Column, difference, floats
+from firecell_guest._results.charts.mpl import notes
+from firecell_guest._results.charts.mpl.notes import ORIGINS, Call, mark, terms_of, watch
+
+_LIMIT_ARROWS = ("lolims", "uplims", "xlolims", "xuplims")
+
+
+def install() -> None:
+    notes.watch_new_artists()
+    watch(Axes, "bar", "bar", _note_bars)
+    watch(Axes, "bxp", "box", _note_boxes)
+    watch(Axes, "errorbar", "errorbar", _note_errors)
+    watch(Axes, "grouped_bar", "bar", _note_grouped_bars)
+    watch(Axes, "hist", "histogram", _note_histogram)
+    watch(Axes, "pcolor", "heatmap", _note_mesh)
+    watch(Axes, "pcolormesh", "heatmap", _note_mesh)
+    watch(Axes, "pie", "pie", _note_pie)
+    watch(Axes, "scatter", "scatter", _note_scatter)
+    watch(Axes, "stackplot", "area", _note_stack)
+    watch(Axes, "stem", "stem", _note_stems)
+    for method in ("violin", "hexbin", "eventplot", "quiver", "streamplot", "triplot"):
+        watch(Axes, method, method)
+    watch(FillBetweenPolyCollection, "_make_verts", "area", _note_fill)
+    watch(Legend, "_init_legend_box", "legend", _note_legend)
+    watch(Figure, "__setstate__", "copy", lambda call: notes.COPIES.add(call.owner))
+
+
+def _note_bars(call: Call) -> None:
+    lengths = call.value("width" if call.result.orientation == "horizontal" else "height")
+    given = pd.Index(np.broadcast_to(lengths, len(call.result)), copy=True)
+    mark(call.result, notes.Bars(given, placed_by_edge=call.value("align") == "edge"))
+
+
+def _note_grouped_bars(call: Call) -> None:
+    containers, positions = call.result.bar_containers, call.value("positions")
+    slots = floats(range(len(containers[0])) if positions is None else positions)
+    for bars in containers:
+        terms_of(bars[0]).slots = ("y" if bars.orientation == "horizontal" else "x", slots)
+
+
+def _note_boxes(call: Call) -> None:
+    statistics, vert = call.value("bxpstats"), call.value("vert")
+    is_vertical = rcParams.get("boxplot.vertical", True) if vert is None else vert
+    horizontal = is_vertical is False or call.value("orientation") == "horizontal"
+    boxes = notes.Boxes(
+        places=floats([whisker.get_xydata()[0, int(horizontal)] for whisker in call.result["whiskers"][::2]]),
+        numbers=floats([[box[name] for name in ("whislo", "q1", "med", "q3", "whishi")] for box in statistics]),
+        outliers=[floats(box.get("fliers", [])) for box in statistics],
+        horizontal=horizontal,
+        shows_outliers=bool(call.result["fliers"]),
+    )
+    mark(call.drawn, boxes)
+    mark(call.result["means"], notes.Unread("means"))
+
+
+def _note_errors(call: Call) -> None:
+    axes, line = call.owner, call.result.lines[0]
+    pieces = [artist for artist in call.drawn if artist is not line]
+    if any(np.any(call.value(name)) for name in _LIMIT_ARROWS):
+        mark(pieces, notes.Unread("errorbar"))
+        return
+    x, y = axes.convert_xunits(call.value("x")), axes.convert_yunits(call.value("y"))
+    points = np.column_stack([floats(x).ravel(), floats(y).ravel()])
+    shown = axes._errorevery_to_mask(points, call.value("errorevery", 1))
+    distances: dict[str, Column] = {}
+    for name in "xy":
+        if (given := call.value(f"{name}err")) is not None:
+            pairs = np.broadcast_to(floats(given) if np.ma.isMaskedArray(given) else given, (2, len(points))).T
+            is_duration = pd.Index(pairs[:, 0]).dtype.kind == "m"
+            pairs = pairs.astype("m8[us]") if is_duration else floats(pairs)
+            pairs[~shown] = None
+            distances[f"{name}_error"] = pairs
+    mark(pieces, notes.Errors(points, distances))
+
+
+def _note_histogram(call: Call) -> None:
+    tops, edges, patches = call.result
+    if np.ndim(tops) == 1:
+        tops, patches = [tops], [patches]
+    is_stack = len(tops) > 1 and bool(call.value("stacked") or call.value("histtype") == "barstacked")
+    horizontal, below = call.value("orientation") == "horizontal", np.zeros(len(edges) - 1)
+    for top, pieces in zip(tops, patches, strict=True):
+        mark(pieces, notes.Histogram(floats(edges), difference(floats(top), below), horizontal, is_stack))
+        below = floats(top) if is_stack else below
+
+
+def _note_mesh(call: Call) -> None:
+    """Given the centres of cells, matplotlib keeps only the edges between them."""
+    if len(call.arguments) == 4:
+        height, width = call.result.get_array().shape[:2]
+        x, y = (call.resolve(argument) for argument in call.arguments[1:3])
+        x, y = floats(call.owner.convert_xunits(x)), floats(call.owner.convert_yunits(y))
+        x, y = x[0] if x.ndim == 2 else x, y[:, 0] if y.ndim == 2 else y
+        if (len(x), len(y)) == (width, height):
+            ORIGINS[call.result] = notes.Centres(x.copy(), y.copy())
+
+
+def _note_pie(call: Call) -> None:
+    values, pie = floats(call.value("x")), object()
+    total = values.sum() if call.value("normalize", True) else 1
+    mark(call.drawn, notes.Decoration())
+    for wedge, value in zip(call.of_type(Wedge), values, strict=True):
+        ORIGINS[wedge] = notes.Slice(pie, value, value / total)
+
+
+def _note_scatter(call: Call) -> None:
+    terms = terms_of(call.result)
+    terms.x, terms.y = notes.durations_in(call.value("x")), notes.durations_in(call.value("y"))
+
+
+def _note_stack(call: Call) -> None:
+    layers = np.vstack([call.resolve(layer) for layer in call.arguments[2:]])
+    for fill, layer in zip(call.result, layers, strict=True):
+        terms = terms_of(fill)
+        terms.y, terms.stacked = floats(layer), len(layers) > 1
+
+
+def _note_stems(call: Call) -> None:
+    mark([call.result.stemlines, call.result.baseline], notes.Decoration())
+
+
+def _note_fill(call: Call) -> None:
+    places, first, second = np.broadcast_arrays(*(np.atleast_1d(floats(call.value(one))) for one in ("t", "f1", "f2")))
+    hidden = ~np.isfinite(places + first + second)
+    if (where := call.value("where")) is not None:
+        hidden |= ~np.asarray(where, dtype=bool)
+    edges = np.where(hidden, np.nan, first), np.where(hidden, np.nan, second)
+    ORIGINS[call.owner] = notes.Fill(places, *edges, step=call.owner._step)
+    notes.TERMS[call.owner] = notes.Terms(x=notes.durations_in(call.value("t")))
+
+
+def _note_legend(call: Call) -> None:
+    legend = call.owner
+    known = legend.get_legend_handler_map()
+    handles = [handle for handle in call.value("handles") if legend.get_legend_handler(known, handle)]
+    notes.ENTRIES[legend] = [_entry(handle) for handle in handles]
+
+
+def _entry(handle: Any) -> tuple[ref[Artist] | None, str]:
+    artist = next(filter(None, cbook.flatten([handle])), None)
+    return artist and ref(artist), str(handle.get_label()) if isinstance(handle, Artist | Container) else ""

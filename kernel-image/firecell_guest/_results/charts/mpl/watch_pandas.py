@@ -1,0 +1,74 @@
+"""Notes on pandas' plots, which draw positions for an index, zero for a gap, and sums for a stack."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.collections import FillBetweenPolyCollection, PathCollection
+from matplotlib.colors import is_color_like
+from matplotlib.lines import Line2D
+from matplotlib.patches import Wedge
+from pandas.plotting._matplotlib import core, hist  # type: ignore[import-not-found]
+
+from firecell_guest._results.charts.model import floats, names
+from firecell_guest._results.charts.mpl import notes
+from firecell_guest._results.charts.mpl.notes import ORIGINS, Call, mark, terms_of, watch
+
+
+def install() -> None:
+    watch(core.LinePlot, "_make_plot", "line", _note_lines)
+    watch(core.BarPlot, "_make_plot", "bar", _note_bars)
+    watch(core.PiePlot, "_make_plot", "pie", _note_pie)
+    watch(core.ScatterPlot, "_make_plot", "scatter", _note_scatter)
+    watch(hist.HistPlot, "_make_plot", "histogram", _note_histograms)
+
+
+def _note_lines(call: Call) -> None:
+    if isinstance(call.owner, core.AreaPlot):
+        mark(call.of_type(Line2D), notes.Decoration())
+        _note_columns(call.owner, call.of_type(FillBetweenPolyCollection))
+    else:
+        _note_columns(call.owner, [line for line in call.of_type(Line2D) if line not in ORIGINS])
+
+
+def _note_bars(call: Call) -> None:
+    bars = [artist for artist in call.drawn if isinstance(ORIGINS.get(artist), notes.Bars)]
+    _note_columns(call.owner, bars[:: len(call.owner.data)])
+
+
+def _note_columns(plot: Any, artists: list[Any]) -> None:
+    frame = plot.data
+    count = frame.shape[1]
+    # When frequencies differ, pandas first draws the earlier frames again.
+    for artist, (_, column) in zip(artists[-count:], frame.items(), strict=True):
+        terms = terms_of(artist)
+        terms.x = frame.index if plot.use_index else None
+        terms.y = floats(column) if column.dtype.kind in "iuf" else notes.durations_in(column)
+        terms.stacked = bool(plot.stacked) and count > 1 and plot.subplots is False
+        if isinstance(artist, Line2D):
+            terms.line_data = artist.get_xdata(), artist.get_ydata()
+
+
+def _note_pie(call: Call) -> None:
+    """pandas leaves an empty slice without its name."""
+    index = call.owner.data.index
+    if "labels" not in call.owner.kwds:
+        for place, wedge in enumerate(call.of_type(Wedge)):
+            terms_of(wedge).label = wedge.get_label() or str(index[place % len(index)])
+
+
+def _note_scatter(call: Call) -> None:
+    plot, (dots,) = call.owner, call.of_type(PathCollection)
+    terms = terms_of(dots)
+    if plot.data[plot.x].dtype.kind == "M":
+        terms.x = pd.Index(plot.data[plot.x])
+    if pd.api.types.is_hashable(plot.c) and plot.c in plot.data.columns:
+        column = plot.data[plot.c]
+        is_named = column.dtype.kind == "O" and not all(map(is_color_like, column.unique()))
+        if is_named or isinstance(column.dtype, pd.CategoricalDtype):
+            terms.groups = names(column)
+
+
+def _note_histograms(call: Call) -> None:
+    histograms = {origin for origin in map(ORIGINS.get, call.drawn) if isinstance(origin, notes.Histogram)}
+    for histogram in histograms:
+        histogram.stacked = bool(call.owner.stacked) and len(histograms) > 1 and call.owner.subplots is False

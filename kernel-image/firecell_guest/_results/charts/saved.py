@@ -1,0 +1,132 @@
+"""Link figures to the files that a cell saved them to, and report those that it never displayed."""
+
+import base64
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from IPython.core.pylabtools import print_figure
+from IPython.display import publish_display_data
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+
+from firecell_guest._results.charts.mpl.figure import figure_to_json
+from firecell_guest._results.charts.watching import quietly, wrap
+from firecell_guest._wire import CHART_MIME
+
+MAX_SAVED_FIGURES = 50
+_MAX_PICTURE_BYTES = 2**19
+_PNG_SIGNATURE = b"\x89PNG"
+
+
+@dataclass
+class _Save:
+    """A figure is read as it is saved, because the cell may go on to clear it and draw another."""
+
+    figure_id: int
+    text: str
+    chart: dict[str, Any]
+    paths: list[Path]
+    png: bytes | None = None
+    # Held while a picture is still needed. Drawing it is put off, since most figures are displayed anyway.
+    undrawn: Figure | None = None
+
+    def draw(self) -> None:
+        figure, self.undrawn = self.undrawn, None
+        with quietly():
+            if figure and figure_to_json(figure) == self.chart:
+                self.png = print_figure(figure)  # type: ignore[no-untyped-call]
+
+    def file_names(self) -> list[str]:
+        home = Path.home()
+        return [str(path.relative_to(home) if path.is_relative_to(home) else path) for path in self.paths]
+
+
+_saves: list[_Save] = []
+_left_out: set[Path] = set()
+
+
+def watch_saving() -> None:
+    wrap(Figure, "savefig", _savefig)
+    wrap(Figure, "clear", _clear)
+
+
+def read_figure(figure: Figure) -> dict[str, Any]:
+    """The chart of a figure that is being displayed, with the files that show the same."""
+    chart = figure_to_json(figure)
+    if save := _find(figure, chart):
+        _saves.remove(save)
+        return {**chart, "files": save.file_names()}
+    return chart
+
+
+def report_saved_figures(_: object = None) -> None:
+    """Call it when a cell has ended and its open figures have been displayed."""
+    saves, left_out = _saves.copy(), len(_left_out)
+    _saves.clear()
+    _left_out.clear()
+    for save in saves:
+        with quietly():
+            save.paths = [path for path in save.paths if path.exists()]
+            if save.paths:
+                save.draw()
+                picture = {"image/png": base64.b64encode(save.png).decode()} if save.png else {}
+                chart = {**save.chart, "files": save.file_names()}
+                _publish({"text/plain": save.text, **picture, CHART_MIME: chart})
+    if left_out:
+        with quietly():
+            _publish({"text/plain": f"[firecell: {left_out:,} more saved figures are only in their files]"})
+
+
+def _publish(bundle: dict[str, Any]) -> None:
+    publish_display_data(bundle)  # type: ignore[no-untyped-call]
+
+
+def _savefig(savefig: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:
+    result = savefig(figure, *arguments, **options)
+    with quietly():
+        target = arguments[0] if arguments else options["fname"]
+        if figure.axes and (path := _path(figure, target, options.get("format"))):
+            _note(figure, path, replaces=not isinstance(target, PdfPages))
+    return result
+
+
+def _clear(clear: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:
+    if _saves and _saves[-1].undrawn is figure:
+        _saves[-1].draw()
+    return clear(figure, *arguments, **options)
+
+
+def _path(figure: Figure, target: Any, file_format: str | None) -> Path | None:
+    if isinstance(target, str | os.PathLike):
+        name = os.fspath(target)
+        if file_format is None and not os.path.splitext(name)[1][1:]:
+            name = f"{name.rstrip('.')}.{figure.canvas.get_default_filetype()}"
+    else:
+        name = getattr(target, "_filename" if isinstance(target, PdfPages) else "name", None)
+    return Path(name).resolve() if isinstance(name, str | os.PathLike) and os.path.isfile(name) else None
+
+
+def _note(figure: Figure, path: Path, replaces: bool) -> None:
+    if replaces:
+        for earlier in _saves:
+            earlier.paths = [other for other in earlier.paths if other != path]
+        _saves[:] = [earlier for earlier in _saves if earlier.paths]
+    if len(_saves) >= MAX_SAVED_FIGURES:
+        _left_out.add(path)
+        return
+    chart = figure_to_json(figure)
+    if save := _find(figure, chart):
+        save.paths = list(dict.fromkeys([*save.paths, path]))
+    else:
+        if _saves:
+            _saves[-1].draw()
+        _saves.append(save := _Save(id(figure), repr(figure), chart, [path], undrawn=figure))
+    if path.stat().st_size <= _MAX_PICTURE_BYTES and (content := path.read_bytes()).startswith(_PNG_SIGNATURE):
+        save.png, save.undrawn = content, None
+
+
+def _find(figure: Figure, chart: dict[str, Any]) -> _Save | None:
+    return next((save for save in _saves if save.figure_id == id(figure) and save.chart == chart), None)

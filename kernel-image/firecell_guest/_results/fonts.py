@@ -1,0 +1,27 @@
+"""Draw text in any script that an installed font has, whichever font the figure asks for."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from matplotlib.font_manager import FontManager, FontProperties, fontManager
+
+from firecell_guest._results.charts.watching import wrap
+
+_FAMILIES = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari", "Noto Sans Thai")
+
+
+def add_fallback_fonts(families: Sequence[str] = _FAMILIES) -> None:
+    """Not through `font.family`, which styles and seaborn's themes reset."""
+    installed = set(fontManager.get_font_names())
+    paths = [fontManager.findfont(FontProperties(family=[family])) for family in families if family in installed]
+    if paths:
+        wrap(FontManager, "_find_fonts_by_props", functools.partial(_find_fonts, paths))
+
+
+def _find_fonts(
+    fallbacks: Sequence[str], find: Callable[..., list[str]], /, *arguments: Any, **options: Any
+) -> list[str]:
+    found = find(*arguments, **options)
+    # PDF and PostScript output may ask for their own kind of font instead.
+    return found if options.get("fontext") == "afm" else list(dict.fromkeys([*found, *fallbacks]))
