@@ -174,3 +174,19 @@ def test_doctor_reports_each_backend(tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["auto"]) == (0, "process")
     assert {entry["backend"]: entry["ready"] for entry in report["backends"]} == {"process": True, "firecracker": False}
+
+
+def test_charts_are_summarised_and_saved_in_the_form_that_they_have(run, tmp_path):
+    done = run(
+        "-c",
+        "import altair as alt, matplotlib.pyplot as plt, pandas as pd, plotly.express as px\n"
+        "px.pie(names=['a', 'b'], values=[1, 3]).show()\n"
+        "alt.Chart(pd.DataFrame({'k': ['a'], 'n': [2]})).mark_bar().encode(x='k', y='n').show()\n"
+        "plt.hist([1, 1, 3], bins=2); plt.savefig('spread.pdf'); plt.close()",
+    )
+    for line in ("pie: a = 25.0%, b = 75.0%", "bar: a = 2", "2 bins from 1 to 3, heights 2, 1", "Saved as: spread.pdf"):
+        assert line in done.stdout
+    pictures = tmp_path / "firecell-out/pictures"
+    names = sorted(path.name for path in pictures.iterdir())
+    assert names == ["cell-1-1.plotly.json", "cell-1-2.html", "cell-1-2.vl.json", "cell-1-3.png"]
+    assert json.loads((pictures / names[0]).read_text())["data"][0]["labels"] == ["a", "b"]

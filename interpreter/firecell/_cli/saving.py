@@ -1,6 +1,8 @@
 """Put a run's pictures and produced files on the user's disk."""
 
 import base64
+import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from firecell import Execution, FirecellError, Result, Sandbox
@@ -8,6 +10,7 @@ from firecell._cli.terminal import note
 from firecell._models.executions import MAX_FILE_CHANGES
 
 _SUFFIXES = {"image/png": ".png", "image/jpeg": ".jpg", "image/gif": ".gif", "image/svg+xml": ".svg"}
+_SPEC_SUFFIXES = {"application/vnd.plotly.": ".plotly.json", "application/vnd.vegalite.": ".vl.json"}
 
 
 class Saver:
@@ -56,10 +59,20 @@ class Saver:
 
 
 def _save_picture(result: Result, stem: Path) -> None:
-    suffixes = {"text/html": ".html"} if result.kind == "html" else _SUFFIXES
-    if mime := next((name for name in suffixes if name in result.mime), None):
-        content = result.mime[mime]
-        path = stem.with_suffix(suffixes[mime])
+    for suffix, content in _pictures(result):
+        path = stem.with_suffix(suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if path.suffix in (".svg", ".html") else base64.b64decode(content))
+        path.write_bytes(content)
         note(f"saved {path}")
+
+
+def _pictures(result: Result) -> Iterator[tuple[str, bytes]]:
+    """A chart that only a browser can draw comes as its specification, and as a page if it has one."""
+    if mime := next((name for name in _SUFFIXES if name in result.mime), None):
+        content = result.mime[mime]
+        yield _SUFFIXES[mime], content.encode() if mime == "image/svg+xml" else base64.b64decode(content)
+    elif result.kind in ("html", "chart") and "text/html" in result.mime:
+        yield ".html", result.mime["text/html"].encode()
+    for prefix, suffix in _SPEC_SUFFIXES.items():
+        if mime := next((name for name in result.mime if name.startswith(prefix)), None):
+            yield suffix, json.dumps(result.mime[mime]).encode()

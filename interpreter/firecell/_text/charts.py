@@ -26,8 +26,8 @@ def summarise_chart(chart: Chart) -> list[str]:
 
 def _axes_lines(axes: Axes) -> Iterator[str]:
     heading = f"Chart: {_short(axes.title or 'untitled')}" if axes.twin_of is None else "On a second axis"
-    is_pie = {series.type for series in axes.series} == {"pie"}
-    yield heading if is_pie else f"{heading} (x: {_axis(axes.x)}; y: {_axis(axes.y)})"
+    has_axes = any(series.type != "pie" for series in axes.series) or axes.x.label or axes.y.label
+    yield f"{heading} (x: {_axis(axes.x)}; y: {_axis(axes.y)})" if has_axes else heading
     for series in axes.series:
         yield f"  {_name(series)}: {_numbers(series)}"
     if axes.unread:
@@ -56,7 +56,7 @@ def _numbers(series: Series) -> str:
         case "heatmap":
             return _heatmap(series)
     is_short = 0 < len(series.x) == series.total_points <= _LISTED_POINTS
-    if is_short and not (series.y2 or series.sizes or series.colors or series.base or series.x_error):
+    if is_short and not (series.y2 or series.sizes or series.colors or series.x_error):
         return _listed(series)
     return _ranges(series)
 
@@ -64,6 +64,8 @@ def _numbers(series: Series) -> str:
 def _listed(series: Series) -> str:
     errors = series.y_error or [None] * len(series.x)
     points = [(_short(x), _short(y) + _error(error)) for x, y, error in zip(series.x, series.y, errors, strict=False)]
+    if series.base:
+        points = [(x, f"{y} from {_short(base)}") for (x, y), base in zip(points, series.base, strict=False)]
     return ", ".join(f"{x} = {y}" if series.type == "bar" else f"({x}, {y})" for x, y in points)
 
 
