@@ -1,0 +1,90 @@
+"""The CPU time that reading charts adds to the plots of the accuracy benchmark.
+
+    uv run python benchmarks/charts/overhead.py
+
+Two processes take turns to run each plot, draw it and encode its message. One also watches the plotting calls, reads
+the chart and decodes it as the host does. Each plot counts with its least time. A sandbox's own cost is in neither.
+"""
+
+import argparse
+import json
+import multiprocessing
+import platform
+import sys
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import msgspec
+from accuracy import PEER_LIBRARIES, SETUP
+from cases import LIBRARIES
+from IPython.core.pylabtools import print_figure
+
+from firecell import Chart
+from firecell_guest._results.charts import read_figure, watch_plotting
+from firecell_guest._wire import CHART_MIME
+
+MOST_OVERHEAD = 0.10
+LARGE = {
+    "line, 10,000 points": "plt.plot(draws.cumsum())",
+    "line, 1,000,000 points": "plt.plot(np.tile(draws, 100).cumsum())",
+    "scatter, 10,000 points": "plt.scatter(draws, draws[::-1])",
+    "heatmap, 500 x 500": "plt.imshow(np.outer(draws[:500], draws[:500]))",
+}
+
+namespace = {}
+
+
+def start(reads):
+    warnings.simplefilter("ignore")
+    if reads:
+        watch_plotting()
+    exec(
+        f"{SETUP}\nplt.switch_backend('agg')\nimport plotly.io\nplotly.io.renderers.default = 'plotly_mimetype'",
+        namespace,
+    )
+
+
+def cpu_ms(code, is_matplotlib, reads):
+    started = time.process_time()
+    if is_matplotlib:
+        exec(code, namespace)
+        figure = namespace["plt"].gcf()
+        bundle = {
+            "image/png": print_figure(figure, base64=True),
+            **({CHART_MIME: read_figure(figure)} if reads else {}),
+        }
+        namespace["plt"].close("all")
+    else:
+        shown = eval(code, namespace)._repr_mimebundle_()
+        bundle = shown[0] if isinstance(shown, tuple) else shown
+    for name, value in bundle.items():
+        msgspec.json.decode(json.dumps(value), type=Chart if name == CHART_MIME else object)
+    return (time.process_time() - started) * 1000
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--trials", type=int, default=5)
+    trials = parser.parse_args().trials
+    context = multiprocessing.get_context("spawn")
+    workers = {reads: ProcessPoolExecutor(1, context, start, (reads,)) for reads in (False, True)}
+    groups = {**LIBRARIES, **{name: [code] for name, code in LARGE.items()}}
+    print(f"{platform.machine()}, Python {platform.python_version()}; mean CPU ms for a plot, without and with reading")
+    worst = 0
+    for name, codes in groups.items():
+        totals = dict.fromkeys(workers, 0)
+        for code in codes:
+            times = {reads: [] for reads in workers}
+            for _ in range(trials):
+                for reads, worker in workers.items():
+                    times[reads].append(worker.submit(cpu_ms, code, name in (*PEER_LIBRARIES, *LARGE), reads).result())
+            totals = {reads: totals[reads] + min(times[reads]) / len(codes) for reads in workers}
+        overhead = totals[True] / totals[False] - 1
+        worst = max(worst, overhead if name in LIBRARIES else 0)
+        print(f"{name:24} {totals[False]:7.1f} {totals[True]:7.1f} {overhead:+7.1%}", flush=True)
+    sys.exit(worst > MOST_OVERHEAD)
+
+
+if __name__ == "__main__":
+    main()
