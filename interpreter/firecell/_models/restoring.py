@@ -90,7 +90,7 @@ def _datetimes(values: list[Any], unit: str | None, zone: str | None) -> "pd.Ser
     series = pd.Series(np.array([_instant(value) for value in values], dtype=f"datetime64[{unit}]"))
     # With this prefix, pandas would open a file of the sandbox's choice.
     if zone and not zone.startswith("dateutil/"):
-        return series.dt.tz_localize("UTC").dt.tz_convert(zone)
+        return pd.Series(series.dt.tz_localize("UTC").dt.tz_convert(zone))
     return series.dt.tz_localize("UTC") if zone else series
 
 
