@@ -70,7 +70,9 @@ class Call:
 
     @property
     def sandbox(self) -> LiveSandbox:
-        return self.manager.get(self.path["id"])
+        sandbox = self.manager.get(self.path["id"])
+        sandbox.note_activity()
+        return sandbox
 
     def header(self, name: str) -> str:
         return self.response.request.headers.get(name, "")
@@ -235,11 +237,14 @@ class Handler(RequestHandler):
             self.flush()
             self._hang_up = asyncio.get_running_loop().call_later(_DISCARD_S, self._connection.close)
 
+    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
+        problem = Problem(title=http.HTTPStatus(status).phrase, status=status, detail=detail, code=code)
+        return "application/problem+json", msgspec.json.encode(problem)
+
     def _write_problem(self, status: int, code: str, detail: str) -> None:
-        title = http.HTTPStatus(status).phrase
-        document = msgspec.json.encode(Problem(title=title, status=status, detail=detail, code=code))
+        content_type, document = self._problem(status, code, detail)
         self.set_status(status)
-        self.set_header("Content-Type", "application/problem+json")
+        self.set_header("Content-Type", content_type)
         self.set_header("Content-Length", len(document))
         if self.request.method != "HEAD":
             self.write(document)

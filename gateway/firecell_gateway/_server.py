@@ -20,6 +20,10 @@ from firecell._core.manager import Manager
 from firecell._errors import FirecellError
 from firecell_gateway import _v1
 from firecell_gateway._handler import Call, Handler, Route
+from firecell_gateway._jupyter.access import JupyterHandler
+from firecell_gateway._jupyter.channels import Channels
+from firecell_gateway._jupyter.kernels import Kernels
+from firecell_gateway._jupyter.routes import KERNEL, Api
 from firecell_gateway._openapi import openapi_document
 
 DEFAULT_TTL_S = 3600.0
@@ -37,6 +41,7 @@ class Settings:
     data_dir: Path
     pool_size: int
     token: str | None
+    cull_idle_s: float
 
 
 class Health(msgspec.Struct):
@@ -62,19 +67,29 @@ _ROUTES = [
 ]
 
 
-def _application(manager: Manager, token: str) -> Application:
-    by_pattern: dict[str, dict[str, Route]] = {}
-    for route in _ROUTES:
-        pattern = re.sub(r"/{(\w+)}", _parameter_pattern, route.path.replace(".", r"\."))
-        by_pattern.setdefault(pattern, {})[route.method] = route
-    by_pattern[".*"] = {}
+def _application(manager: Manager, kernels: Kernels, token: str) -> Application:
+    def rules(handler: type[Handler], routes: list[Route], the_rest: str) -> list[Any]:
+        by_pattern: dict[str, dict[str, Route]] = {}
+        for route in routes:
+            by_pattern.setdefault(_pattern(route.path), {})[route.method] = route
+        by_pattern[the_rest] = {}
+        return [
+            (pattern, handler, {"routes": by_method, "manager": manager, "token": token})
+            for pattern, by_method in by_pattern.items()
+        ]
+
     return Application(
         [
-            (pattern, Handler, {"routes": routes, "manager": manager, "token": token})
-            for pattern, routes in by_pattern.items()
+            (_pattern(f"{KERNEL}/channels"), Channels, {"kernels": kernels, "token": token}),
+            *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
+            *rules(Handler, _ROUTES, ".*"),
         ],
         log_function=_log_request,
     )
+
+
+def _pattern(path: str) -> str:
+    return re.sub(r"/{(\w+)}", _parameter_pattern, path.replace(".", r"\."))
 
 
 def _parameter_pattern(parameter: re.Match[str]) -> str:
@@ -101,13 +116,16 @@ async def serve(settings: Settings) -> None:
     token = settings.token or secrets.token_hex(24)
     backend = await open_backend(settings.backend, settings.data_dir)
     manager = Manager(backend, settings.pool_size, DEFAULT_TTL_S, settings.data_dir)
-    server = HTTPServer(_application(manager, token), idle_connection_timeout=_IDLE_CONNECTION_S)
+    kernels = Kernels(manager, settings.cull_idle_s)
+    sweeper = asyncio.create_task(kernels.sweep_for_ever())
+    server = HTTPServer(_application(manager, kernels, token), idle_connection_timeout=_IDLE_CONNECTION_S)
     try:
         server.add_sockets(sockets)
         _announce(settings, manager, sockets[0].getsockname()[1], token)
         await stop.wait()
     finally:
         server.stop()
+        sweeper.cancel()
         await manager.close()
         # The cells that were running have just ended, and their clients are owed the reason.
         await asyncio.sleep(_LAST_REPLIES_S)

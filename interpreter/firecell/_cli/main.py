@@ -64,6 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--backend", default=os.environ.get("FIRECELL_BACKEND") or "auto", help="default: %(default)s")
     _add_data_dir(serve)
     serve.add_argument("--pool", type=_count, default=2, metavar="N", help="sandboxes kept ready (default: 2)")
+    serve.add_argument(
+        "--cull-idle",
+        type=_count,
+        default=3600,
+        metavar="SECONDS",
+        help="end Jupyter's kernels that are idle, with no client, for this long (default: 3600; 0: never)",
+    )
 
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")

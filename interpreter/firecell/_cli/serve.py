@@ -19,6 +19,8 @@ def main(arguments: argparse.Namespace) -> int:
     # It would log each call to Firecracker.
     logging.getLogger("httpx").setLevel(logging.WARNING)
     folder = data_dir(arguments.data_dir)
-    settings = Settings(arguments.host, arguments.port, arguments.backend, folder, arguments.pool, token or None)
+    settings = Settings(
+        arguments.host, arguments.port, arguments.backend, folder, arguments.pool, token or None, arguments.cull_idle
+    )
     asyncio.run(serve(settings))
     return 0

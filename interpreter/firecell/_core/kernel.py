@@ -5,7 +5,7 @@ import contextlib
 import signal
 import uuid
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Protocol
 
 from msgspec import Meta
 
@@ -36,6 +36,16 @@ class Outcome(NamedTuple):
     error: CellError | None
 
 
+class Audience(Protocol):
+    """The Jupyter clients of a kernel."""
+
+    def on_message(self, message: Message) -> None: ...
+
+    def on_message_lost(self) -> None: ...
+
+    def on_death(self, death: CellError) -> None: ...
+
+
 class Kernel:
     def __init__(self, machine: Machine, shape: Shape) -> None:
         self.id = str(uuid.uuid4())
@@ -43,6 +53,7 @@ class Kernel:
         self.deaths = 0
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
+        self.audience: Audience | None = None
         self._machine = machine
         self._shape = shape
         self._environment: dict[str, str] = {}
@@ -51,9 +62,14 @@ class Kernel:
         self._answer: Message | None = None
         self._interrupted = False
         self._kills_asked = 0
+        self._is_starting = False
         self._death: CellError | None = None
         self._memory_kills = 0
         self._changed = asyncio.Event()
+
+    @property
+    def is_up(self) -> bool:
+        return not (self._death or self._kills_asked or self._is_starting)
 
     async def wait_until_ready(self) -> None:
         await self.relay.call("await_kernel", type(None))
@@ -70,8 +86,11 @@ class Kernel:
         if self.failure:
             raise SandboxFailed(f"the sandbox ended: {self.failure}")
         if self._death:
-            self._death = None
-            await self.relay.call("start_kernel", type(None))
+            self._death, self._is_starting = None, True
+            try:
+                await self.relay.call("start_kernel", type(None))
+            finally:
+                self._is_starting = False
             self.set_environment(self._environment)
 
     async def kill(self) -> None:
@@ -81,19 +100,34 @@ class Kernel:
             await self.relay.call("kill_kernel", type(None))
         finally:
             self._kills_asked -= 1
+            self._changed.set()
+
+    async def wait_for_kills(self) -> None:
+        while self._kills_asked:
+            self._changed.clear()
+            await self._changed.wait()
+
+    def count_memory_kills(self) -> None:
+        """Call it before work, so that an earlier kill is not taken for the cause of a death."""
+        self._memory_kills = self._machine.meter.memory_kills()
 
     def interrupt(self) -> None:
         if self._cell:
             self._interrupted = True
             # The kernel ignores the signal until it has begun the cell; `on_message` sends it then.
             if self._cell.started:
-                self._send_interrupt()
+                self.send_interrupt()
+
+    def send_interrupt(self) -> None:
+        self.relay.interrupt()
+        # A cell that waits in `await` notices the signal only when something wakes its loop.
+        self._request("kernel_info_request", {})
 
     async def execute(self, cell: Cell, code: str, timeout_s: float) -> Outcome:
         self._cell, self._interrupted = cell, False
         try:
             await self.revive()
-            self._memory_kills = self._machine.meter.memory_kills()
+            self.count_memory_kills()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
             self._request("execute_request", content, cell.id)
@@ -109,14 +143,14 @@ class Kernel:
     async def inquire(self, question: dict[str, object]) -> Message:
         """Ask about the kernel's state, while no cell runs."""
         await self.revive()
-        self._memory_kills = self._machine.meter.memory_kills()
+        self.count_memory_kills()
         self._inquiry_id = uuid.uuid4().hex
         try:
             self._request(INQUIRY, question, self._inquiry_id)
             if not await self._until(lambda: self._answer is not None, ANSWER_S):
                 # Twice, as for a cell. The wait keeps the signal from landing in the next one.
                 for _ in range(2):
-                    self._send_interrupt()
+                    self.send_interrupt()
                     if await self._until(lambda: self._answer is not None, _INTERRUPT_GRACE_S):
                         break
                 raise SandboxFailed(f"the kernel did not answer within {ANSWER_S:g} s, and was interrupted")
@@ -135,12 +169,16 @@ class Kernel:
         return cpu_ms, peak or 0
 
     def on_message(self, message: Message) -> None:
+        if self.audience:
+            self.audience.on_message(message)
+        if message.ticket:
+            return
         cell = self._cell
         if cell and message.parent_id == cell.id:
             was_started = cell.started
             cell.take(message)
             if self._interrupted and cell.started and not was_started:
-                self._send_interrupt()
+                self.send_interrupt()
             if cell.idle:
                 self._changed.set()
         elif message.parent_id == self._inquiry_id and message.type == f"{INQUIRY}_reply":
@@ -153,6 +191,8 @@ class Kernel:
     def on_message_lost(self) -> None:
         if self._cell:
             self._cell.output.note_loss()
+        if self.audience:
+            self.audience.on_message_lost()
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None:
         if self._kills_asked:
@@ -176,6 +216,8 @@ class Kernel:
         self._death = CellError(name=name, message=message)
         self.deaths += 1
         self._changed.set()
+        if self.audience:
+            self.audience.on_death(self._death)
 
     def _ran_out_of_memory(self) -> bool:
         return self._machine.meter.memory_kills() > self._memory_kills
@@ -221,11 +263,6 @@ class Kernel:
                     await self._changed.wait()
                 return True
         return False
-
-    def _send_interrupt(self) -> None:
-        self.relay.interrupt()
-        # A cell that waits in `await` notices the signal only when something wakes its loop.
-        self._request("kernel_info_request", {})
 
     def _request(self, kind: str, content: object, message_id: str | None = None) -> None:
         self.relay.send_message(shell_request(self.id, kind, content, message_id))

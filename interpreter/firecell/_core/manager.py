@@ -37,12 +37,12 @@ class Manager:
         self._releasing: set[asyncio.Task[None]] = set()
         self._closed = False
 
-    async def create(self, request: SandboxRequest) -> LiveSandbox:
+    async def create(self, request: SandboxRequest, has_default_ttl: bool = True) -> LiveSandbox:
         if self._closed:
             raise SandboxFailed("firecell is shutting down")
         if len(self._live) + len(self._starting) >= MAX_SANDBOXES:
             raise CapacityExceeded(f"{MAX_SANDBOXES} sandboxes are already running")
-        starting = asyncio.create_task(self._create(request))
+        starting = asyncio.create_task(self._create(request, self._default_ttl_s if has_default_ttl else None))
         self._starting.add(starting)
         starting.add_done_callback(self._starting.discard)
         try:
@@ -68,13 +68,13 @@ class Manager:
         await asyncio.gather(*(sandbox.destroy("firecell was shut down") for sandbox in self.all()), *self._releasing)
         await self.backend.close()
 
-    async def _create(self, request: SandboxRequest) -> LiveSandbox:
+    async def _create(self, request: SandboxRequest, default_ttl_s: float | None) -> LiveSandbox:
         shape = Shape.of(request.limits or Limits())
         sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
         sandbox.on_end = self._forget
         self._live[sandbox.id] = sandbox
         sandbox.assign(request)
-        if ttl_s := request.ttl or self._default_ttl_s:
+        if ttl_s := request.ttl or default_ttl_s:
             sandbox.set_ttl(ttl_s)
         _log.info("sandbox %s started", sandbox.id)
         return sandbox

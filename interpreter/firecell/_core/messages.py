@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from firecell._backends.door import decode
-from firecell_guest._wire import WireError
+from firecell_guest._wire import TICKET, WireError
 
 
 class Message(NamedTuple):
@@ -20,11 +20,15 @@ class Message(NamedTuple):
     content: bytes
     truncated: bool = False
     buffers: Sequence[bytes] = ()
+    # Empty unless a Jupyter client caused it.
+    ticket: str = ""
+    parts: Sequence[bytes] = ()
 
 
 class _Header(Struct):
     msg_id: str = ""
     msg_type: str = ""
+    ticket: str = field(default="", name=TICKET)
 
 
 class _Metadata(Struct):
@@ -35,7 +39,8 @@ def parse_message(parts: Sequence[bytes]) -> Message | None:
     try:
         _channel, header, parent, metadata, content, *buffers = parts
         truncated = decode(metadata, _Metadata).firecell_truncated
-        return Message(decode(header, _Header).msg_type, decode(parent, _Header).msg_id, content, truncated, buffers)
+        cause = decode(parent, _Header)
+        return Message(decode(header, _Header).msg_type, cause.msg_id, content, truncated, buffers, cause.ticket, parts)
     except (ValueError, WireError):
         return None
 

@@ -55,6 +55,23 @@ class Relay:
     def send_message(self, parts: Sequence[bytes]) -> None:
         self._link.send(Kind.MESSAGE, parts)
 
+    @property
+    def has_room(self) -> bool:
+        return self._link.has_room
+
+    async def room(self) -> None:
+        """Wait until the agent has taken in most of what it was sent. One that will not fails the relay."""
+        if not self.has_room and self._failure is None:
+            taken = asyncio.create_task(self._link.room())
+            try:
+                done, _ = await asyncio.wait([taken, self._carrier], timeout=ANSWER_S, return_when="FIRST_COMPLETED")
+            finally:
+                taken.cancel()
+            if not done:
+                self.fail(_reason(TimeoutError()))
+        if self._failure is not None:
+            raise SandboxFailed(f"the sandbox ended: {self._failure}")
+
     def interrupt(self) -> None:
         self._link.send(Kind.EVENT, [b'{"type": "interrupt"}'])
 

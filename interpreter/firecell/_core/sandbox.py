@@ -1,6 +1,7 @@
 """A live sandbox. All that a client sends into one, by any protocol, passes through this class."""
 
 import asyncio
+import contextlib
 import dataclasses
 import datetime
 import secrets
@@ -9,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from firecell._backends.base import Backend, Machine, Shape
+from firecell._core.attachment import Attachment
 from firecell._core.cell import Cell
 from firecell._core.feed import Feed
 from firecell._core.files import Changes, Files, list_changes
@@ -18,6 +20,7 @@ from firecell._core.kernel import Kernel
 from firecell._core.messages import Message
 from firecell._core.notebook import notebook_chunks
 from firecell._core.record import Progress, Record
+from firecell._core.switchboard import Switchboard
 from firecell._errors import CapacityExceeded, SandboxFailed
 from firecell._models.executions import (
     DEFAULT_TIMEOUT_S,
@@ -51,6 +54,8 @@ class LiveSandbox:
         self._history = History(histories)
         self._deaths_told = 0
         self._turn = asyncio.Lock()
+        self._switchboard = Switchboard(self._kernel, self._turn, self.interrupt, self.restart_for_client)
+        self._kernel.audience = self._switchboard
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -74,9 +79,25 @@ class LiveSandbox:
     def end_reason(self) -> str | None:
         return self._kernel.failure
 
+    @property
+    def kernel_id(self) -> str:
+        return self._kernel.id
+
+    @property
+    def is_busy(self) -> bool:
+        return self._turn.locked()
+
+    @property
+    def last_activity(self) -> datetime.datetime:
+        return self._switchboard.last_activity
+
+    def note_activity(self) -> None:
+        self._switchboard.note_activity()
+
     def assign(self, request: SandboxRequest) -> None:
         self._created_at = datetime.datetime.now(datetime.UTC)
         self._metadata = request.metadata or {}
+        self.note_activity()
         self._note_told(self._kernel.deaths)
         self._kernel.set_environment(request.env or {})
 
@@ -136,11 +157,21 @@ class LiveSandbox:
         ended = [record for record in self._history.all() if not record.progress]
         return notebook_chunks(ended, self._history.forgotten)
 
+    def attach(self, for_browser: bool = False) -> Attachment:
+        """A line for whole Jupyter messages. For a browser, a flood of output is cut."""
+        return self._switchboard.attach(for_browser)
+
     def interrupt(self) -> None:
+        """Whatever is running, be it a cell of this API or a Jupyter client's."""
         self._kernel.interrupt()
+        self._switchboard.visits.interrupt()
 
     async def restart(self) -> None:
-        await asyncio.shield(self._start_job(self._restart()))
+        await asyncio.shield(self._start_job(self._restart(for_client=False)))
+
+    async def restart_for_client(self) -> None:
+        """A Jupyter client's restart, which is news to this API's next cell and to no Jupyter client."""
+        await asyncio.shield(self._start_job(self._restart(for_client=True)))
 
     async def destroy(self, reason: str = "it was destroyed") -> None:
         self._kernel.relay.fail(reason)
@@ -204,12 +235,14 @@ class LiveSandbox:
         job = asyncio.create_task(work)
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
+        job.add_done_callback(lambda _: self.note_activity())
         return job
 
     async def _execute_in_turn(
         self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
     ) -> Execution:
         async with self._turn:
+            await self._overlook_clients_work()
             record.deaths_before = self._kernel.deaths
             record.begin(self._history.output)
             execution = await self._execute(cell, request, deaths_told)
@@ -219,6 +252,15 @@ class LiveSandbox:
             record.raised = record.exited or execution.error is not None
             record.end(execution, self._history.output)
         return execution
+
+    async def _overlook_clients_work(self) -> None:
+        """The files and the memory that Jupyter clients have used are not the next cell's doing."""
+        if self._switchboard.visits.has_run_code:
+            self._switchboard.visits.has_run_code = False
+            self._machine.meter.begin()
+            await self._kernel.measure()
+            with contextlib.suppress(SandboxFailed):
+                await list_changes(self._kernel.relay)
 
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
         started = time.perf_counter()
@@ -244,9 +286,14 @@ class LiveSandbox:
             usage=Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes),
         )
 
-    async def _restart(self) -> None:
-        await self._kernel.kill()
-        self._note_told(self._kernel.deaths)
+    async def _restart(self, for_client: bool) -> None:
+        self._switchboard.restarts_asked += for_client
+        try:
+            await self._kernel.kill()
+        finally:
+            self._switchboard.restarts_asked -= for_client
+        if not for_client:
+            self._note_told(self._kernel.deaths)
         # Otherwise a waiting cell starts the new kernel, and the restart need not wait for it.
         if not self._turn.locked():
             async with self._turn:
@@ -260,6 +307,6 @@ class LiveSandbox:
 
     async def _release(self) -> None:
         # Running and waiting cells now end at once, and each still reads the meter.
-        await asyncio.gather(*self._jobs, return_exceptions=True)
+        await asyncio.gather(*self._jobs, *filter(None, [self._switchboard.visits.task]), return_exceptions=True)
         self._history.close()
         await self._machine.kill()

@@ -11,6 +11,8 @@ TABLE_MIME = "application/vnd.firecell.table+json"
 CHART_MIME = "application/vnd.firecell.chart+json"
 # The shell message by which the host asks a kernel about its variables and tables.
 INQUIRY = "firecell_inquiry"
+# The header field that marks a Jupyter client's message, and says whose it is.
+TICKET = "firecell_ticket"
 
 __all__ = [
     "CHART_MIME",
@@ -19,6 +21,7 @@ __all__ = [
     "MAX_FRAME_BYTES",
     "MAX_PARTS",
     "TABLE_MIME",
+    "TICKET",
     "VERSION",
     "Decoder",
     "Frame",

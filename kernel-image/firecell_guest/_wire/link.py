@@ -19,6 +19,10 @@ class Link:
     def received(self) -> int:
         return self._ledger.received
 
+    @property
+    def has_room(self) -> bool:
+        return self._ledger.has_room
+
     def start_over(self) -> None:
         """Begin a new epoch: number from 1 again, and replay nothing of the old one."""
         self._ledger = Ledger()

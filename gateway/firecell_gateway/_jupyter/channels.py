@@ -1,0 +1,177 @@
+"""The WebSocket that carries a kernel's channels.
+
+Jupyter's protocol has no acknowledgement, but every WebSocket client answers a ping. So each message goes with a
+numbered ping, whose pong takes it out of the replay.
+"""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from tornado.iostream import StreamClosedError
+from tornado.websocket import WebSocketClosedError, WebSocketHandler, WebSocketProtocol, WebSocketProtocol13
+
+from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope
+from firecell._errors import FirecellError, InvalidRequest
+from firecell_gateway._jupyter import framing
+from firecell_gateway._jupyter.access import check_access, error_document
+from firecell_gateway._jupyter.kernels import Kernels
+from firecell_gateway._jupyter.sessions import Session
+from firecell_gateway._jupyter.stock_client import StockClient
+
+_MAX_SESSION_ID_CHARS = 256
+_KEEP_ALIVE_S = 30.0
+_SMALL_BYTES = 2**14
+# Meanwhile the next pieces of a stream gather, and go as one.
+_BETWEEN_TEXTS_S = 0.002
+_TEXT, _BINARY = 1, 2
+_NORMAL, _BAD_DATA, _TRY_LATER = 1000, 1007, 1013
+
+
+class _Protocol(WebSocketProtocol13):
+    has_seen_binary = False
+
+    def _handle_message(self, opcode: int, data: bytes) -> Any:
+        """The stock client passes a browser's binary frame on marked as text, on which Tornado would hang up."""
+        self.has_seen_binary |= opcode == _BINARY
+        return super()._handle_message(_BINARY if opcode == _TEXT and data[:1] == b"\0" else opcode, data)
+
+
+class Channels(WebSocketHandler):
+    def initialize(self, kernels: Kernels, token: str) -> None:
+        self._kernels = kernels
+        self._token = token
+        self._session: Session | None = None
+        self._writer: asyncio.Task[None] | None = None
+        self._confirmed = asyncio.Event()
+        self._stock_client = StockClient()
+        self._is_v1 = False
+
+    @property
+    def max_message_size(self) -> int:
+        """Somewhat more than a kernel is given, so that a near miss gets an error reply and keeps its connection."""
+        return 2 * MAX_MESSAGE_BYTES
+
+    @property
+    def ping_interval(self) -> float:
+        return _KEEP_ALIVE_S
+
+    @property
+    def ping_timeout(self) -> float:
+        """None is set: a slow client is not a dead one, and TCP finds the dead."""
+        return 0
+
+    def set_default_headers(self) -> None:
+        self.set_header("Server", "firecell")
+
+    def prepare(self) -> None:
+        try:
+            # A browser's WebSocket cannot send a header.
+            check_access(self.request, self._token, self.request.query_arguments.get("token", [b""])[-1])
+            self._kernel = self._kernels.get(self.path_kwargs["kernel"])
+            self._session_id = self.request.query_arguments.get("session_id", [b""])[-1].decode("latin-1")
+            if len(self._session_id) > _MAX_SESSION_ID_CHARS:
+                raise InvalidRequest(f"`session_id` is over {_MAX_SESSION_ID_CHARS} characters")
+            if self.request.headers.get("Upgrade", "").lower() != "websocket":
+                raise InvalidRequest("this route is a WebSocket")
+        except FirecellError as error:
+            self.set_status(error.status)
+            self.set_header("Content-Type", "application/json")
+            self.finish(error_document(error.status, str(error)))
+
+    def check_origin(self, origin: str) -> bool:
+        """`prepare` has done it."""
+        return True
+
+    def select_subprotocol(self, subprotocols: list[str]) -> str | None:
+        self._is_v1 = framing.V1 in subprotocols
+        return framing.V1 if self._is_v1 else None
+
+    def get_websocket_protocol(self) -> WebSocketProtocol | None:
+        usual = super().get_websocket_protocol()
+        if not isinstance(usual, WebSocketProtocol13):
+            return usual
+        self._protocol = _Protocol(self, mask_outgoing=False, params=usual.params)
+        return self._protocol
+
+    def open(self, *_: str, **__: str) -> None:
+        self.set_nodelay(True)
+        try:
+            self._session = self._kernel.sessions.join(self._session_id, self, for_browser=not self._is_v1)
+        except FirecellError as error:
+            self._close(_TRY_LATER, str(error))
+        else:
+            self._writer = asyncio.create_task(self._write_all(self._session))
+
+    async def on_message(self, message: str | bytes) -> None:
+        if self._session is None:
+            return
+        try:
+            await self._session.attachment.send(self._decode(message))
+        except InvalidRequest as error:
+            self._close(_BAD_DATA, str(error))
+        except FirecellError:
+            # The attachment has ended. The writer closes, once it has sent the reason.
+            pass
+
+    def on_pong(self, data: bytes) -> None:
+        if self._session and data.isdigit():
+            self._session.replay.confirm(int(data))
+            self._confirmed.set()
+
+    def on_close(self) -> None:
+        if self._writer:
+            self._writer.cancel()
+        if self._session:
+            self._kernel.sessions.leave(self._session, self)
+        self._session = None
+
+    def give_way(self) -> None:
+        self.on_close()
+        self._close(_NORMAL, "this session has connected again")
+
+    def _close(self, code: int, reason: str) -> None:
+        self.close(code, reason.encode()[:123].decode(errors="ignore"))
+
+    def _decode(self, message: str | bytes) -> Envelope:
+        if isinstance(message, str):
+            return framing.decode_text(message)
+        return framing.decode_v1(message) if self._is_v1 else framing.decode_binary(message)
+
+    async def _write_all(self, session: Session) -> None:
+        with contextlib.suppress(WebSocketClosedError, StreamClosedError):
+            while True:
+                if numbered := session.replay.next_to_send():
+                    await self._write(*numbered)
+                elif not session.replay.has_room:
+                    self._confirmed.clear()
+                    await self._confirmed.wait()
+                elif envelope := await session.attachment.receive():
+                    session.replay.add(envelope)
+                else:
+                    self._close(_NORMAL, session.attachment.end_reason or "")
+                    return
+
+    async def _write(self, number: int, envelope: Envelope) -> None:
+        # A client may take a message and hang up without reading on, so the ping goes first. A large message could
+        # break off halfway, so its ping follows it.
+        is_small = envelope.size <= _SMALL_BYTES
+        frames, is_binary = self._encode(envelope)
+        if is_small:
+            self.ping(str(number))
+        written = asyncio.gather(*(self.write_message(frame, is_binary) for frame in frames), return_exceptions=True)
+        if not is_small:
+            self.ping(str(number))
+        await written
+        if envelope.type == "stream" and not self._is_v1:
+            await asyncio.sleep(_BETWEEN_TEXTS_S)
+
+    def _encode(self, envelope: Envelope) -> tuple[list[bytes], bool]:
+        if self._is_v1:
+            return [framing.encode_v1(envelope)], True
+        # Without the subprotocol, only a browser or a client that sends binary frames is known not to be the stock one.
+        if not (self._protocol.has_seen_binary or self.request.headers.get("User-Agent", "").startswith("Mozilla/")):
+            return self._stock_client.frames(envelope), False
+        if envelope.buffers:
+            return [framing.encode_binary(envelope)], True
+        return [framing.encode_text(envelope)], False

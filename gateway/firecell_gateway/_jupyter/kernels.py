@@ -1,0 +1,63 @@
+"""Every sandbox as a kernel. Those that Jupyter started are Jupyter's to end, and the others are only visited."""
+
+import asyncio
+import datetime
+from dataclasses import dataclass
+
+from firecell._core.manager import Manager
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import SandboxNotFound
+from firecell._models.sandboxes import SandboxRequest
+from firecell_gateway._jupyter.sessions import Sessions
+
+_LONGEST_SWEEP_S = 10.0
+
+
+@dataclass
+class Kernel:
+    sandbox: LiveSandbox
+    sessions: Sessions
+    is_jupyters: bool = False
+
+
+class Kernels:
+    def __init__(self, manager: Manager, cull_idle_s: float) -> None:
+        """With 0, no kernel is culled."""
+        self._manager = manager
+        self._cull_idle_s = cull_idle_s
+        self._known: dict[str, Kernel] = {}
+
+    def all(self) -> list[Kernel]:
+        return [self.of(sandbox) for sandbox in self._manager.all()]
+
+    def of(self, sandbox: LiveSandbox) -> Kernel:
+        if sandbox.kernel_id not in self._known:
+            self._known[sandbox.kernel_id] = Kernel(sandbox, Sessions(sandbox))
+        return self._known[sandbox.kernel_id]
+
+    def get(self, kernel_id: str) -> Kernel:
+        for sandbox in self._manager.all():
+            if sandbox.kernel_id == kernel_id:
+                return self.of(sandbox)
+        raise SandboxNotFound(f"there is no kernel {kernel_id[:100]!r}; it may have been shut down, or culled")
+
+    async def start(self, request: SandboxRequest) -> Kernel:
+        kernel = self.of(await self._manager.create(request, has_default_ttl=False))
+        kernel.is_jupyters = True
+        return kernel
+
+    async def sweep_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._cull_idle_s / 4 or _LONGEST_SWEEP_S, _LONGEST_SWEEP_S))
+            for kernel in list(self._known.values()):
+                if kernel.sandbox.end_reason:
+                    kernel.sessions.drop_those_away()
+                    del self._known[kernel.sandbox.kernel_id]
+                elif self._is_abandoned(kernel):
+                    await kernel.sandbox.destroy(f"its kernel was idle, with no client, for {self._cull_idle_s:g} s")
+
+    def _is_abandoned(self, kernel: Kernel) -> bool:
+        if not kernel.is_jupyters or kernel.sessions.connections or kernel.sandbox.is_busy:
+            return False
+        idle = datetime.datetime.now(datetime.UTC) - kernel.sandbox.last_activity
+        return 0 < self._cull_idle_s <= idle.total_seconds()

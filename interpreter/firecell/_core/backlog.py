@@ -1,0 +1,91 @@
+"""The messages that wait for one client, who may be slow or away and must hold up nothing. There is no I/O here.
+
+Output gives way first, with a notice, so that the messages which end a cell still fit.
+"""
+
+from collections import deque
+
+import msgspec
+from msgspec import Struct
+
+from firecell._core.envelopes import DISPLAYS, Envelope, notice
+
+MAX_OUTPUT_BYTES = 32 * 2**20
+MAX_BYTES = MAX_OUTPUT_BYTES + 18 * 2**20
+
+_OVERHEAD_BYTES = 512
+_MAX_MERGED_BYTES = 2**16
+_OUTPUT = {"stream", "comm_msg", *DISPLAYS}
+_FELL_BEHIND = "output is cut here, because this client fell behind or was away"
+
+
+class _Stream(Struct):
+    name: str
+    text: str
+
+
+class Backlog:
+    def __init__(self, max_output_bytes: int = MAX_OUTPUT_BYTES, max_bytes: int = MAX_BYTES) -> None:
+        self.size = 0
+        self._max_output_bytes = max_output_bytes
+        self._max_bytes = max_bytes
+        self._waiting: deque[Envelope] = deque()
+        # The parent under which the present cut was last declared.
+        self._cut_under: bytes | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, envelope: Envelope) -> bool:
+        """False if not even cutting output makes room."""
+        if envelope.type in _OUTPUT:
+            # A cut lasts until half is free, or a slow reader would get a notice between every two lines.
+            room = self._max_output_bytes // (1 if self._cut_under is None else 2)
+            if not self._waiting or self.size + _weight(envelope) <= room:
+                self._cut_under = None
+            elif self._cut_under == envelope.parent_header:
+                return True
+            else:
+                self._cut_under = envelope.parent_header
+                envelope = notice(envelope, _FELL_BEHIND)
+        if self.size + _weight(envelope) > self._max_bytes:
+            return False
+        self._waiting.append(envelope)
+        self.size += _weight(envelope)
+        return True
+
+    def take(self) -> Envelope:
+        envelope = self._waiting.popleft()
+        self.size -= _weight(envelope)
+        return envelope
+
+    def take_merged(self) -> Envelope:
+        """Like `take`, but the pieces of a stream that wait in a row come as one."""
+        first = self.take()
+        if not (self._waiting and (stream := _short_stream(first))):
+            return first
+        texts, room = [stream.text], _MAX_MERGED_BYTES
+        while room > 0 and self._waiting and self._waiting[0].parent_header == first.parent_header:
+            following = _short_stream(self._waiting[0])
+            if not following or following.name != stream.name:
+                break
+            texts.append(following.text)
+            room -= len(self.take().content)
+        return first._replace(content=msgspec.json.encode(_Stream(stream.name, "".join(texts))))
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self.size = 0
+
+
+def _weight(envelope: Envelope) -> int:
+    return envelope.size + _OVERHEAD_BYTES + 64 * len(envelope.buffers)
+
+
+def _short_stream(envelope: Envelope) -> _Stream | None:
+    if envelope.type != "stream" or len(envelope.content) > _MAX_MERGED_BYTES:
+        return None
+    try:
+        return msgspec.json.decode(envelope.content, type=_Stream)
+    except msgspec.DecodeError:
+        return None

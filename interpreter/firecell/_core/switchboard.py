@@ -1,0 +1,239 @@
+"""Connect Jupyter clients to one kernel: replies and prompts go to whoever asked, and iopub goes to all."""
+
+import asyncio
+import datetime
+import itertools
+import uuid
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from firecell._backends.door import decode
+from firecell._core.attachment import Attachment
+from firecell._core.envelopes import (
+    MAX_MESSAGE_BYTES,
+    Envelope,
+    Header,
+    Request,
+    made_up,
+    notice_content,
+    read_from_kernel,
+    read_request,
+    with_parent_id,
+)
+from firecell._core.kernel import Kernel
+from firecell._core.messages import Message
+from firecell._core.visits import FENCE, MAX_WAITING, MAX_WAITING_BYTES, Errand, Visits
+from firecell._errors import CapacityExceeded, SandboxFailed
+from firecell._models.executions import CellError
+from firecell_guest._wire import WireError
+
+MAX_ATTACHMENTS = 64
+
+_END_OF_INPUT = "\x04"
+_LOST = f"a message from the kernel is left out, because it is malformed or over {MAX_MESSAGE_BYTES // 2**20} MiB"
+
+
+class _Content(Struct):
+    execution_state: str = ""
+    status: str = ""
+    restart: bool = False
+
+
+class Switchboard:
+    def __init__(
+        self, kernel: Kernel, turn: asyncio.Lock, interrupt: Callable[[], None], restart: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.visits = Visits(kernel, turn, self._on_unanswered)
+        self.last_activity = datetime.datetime.now(datetime.UTC)
+        # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.
+        self.restarts_asked = 0
+        self._kernel = kernel
+        self._interrupt = interrupt
+        self._restart = restart
+        self._attachments: dict[str, Attachment] = {}
+        self._numbers = itertools.count()
+        self._session = str(uuid.uuid4())
+        self._prompted: str | None = None
+
+    def attach(self, for_browser: bool) -> Attachment:
+        if self._kernel.failure:
+            raise SandboxFailed(f"the sandbox ended: {self._kernel.failure}")
+        if len(self._attachments) >= MAX_ATTACHMENTS:
+            raise CapacityExceeded(f"{MAX_ATTACHMENTS} clients are already attached to this kernel")
+        attachment = Attachment(self._submit, self._detach, for_browser)
+        self._attachments[attachment.key] = attachment
+        return attachment
+
+    def note_activity(self) -> None:
+        self.last_activity = datetime.datetime.now(datetime.UTC)
+
+    def on_message(self, message: Message) -> None:
+        if not (self._attachments or message.ticket):
+            return
+        try:
+            if read := read_from_kernel(message.parts, self._session):
+                self._route(*read, message.ticket)
+        except WireError:
+            self.on_message_lost()
+
+    def on_message_lost(self) -> None:
+        if errand := next(iter(self.visits.errands.values()), None):
+            self._publish(errand.request, "stream", notice_content(_LOST))
+
+    def on_death(self, death: CellError) -> None:
+        self._prompted = None
+        for errand in self.visits.abandon():
+            self._fail(errand, death.name, death.message)
+        # They were written for variables and widgets that are gone.
+        for request in self.visits.withdraw(
+            lambda one: one.type != "kernel_info_request" or bool(self._kernel.failure)
+        ):
+            self._answer(request, {"status": "aborted"})
+        if self._kernel.failure or not self.restarts_asked:
+            status = {"execution_state": "dead" if self._kernel.failure else "restarting"}
+            for attachment in list(self._attachments.values()):
+                attachment.deliver(made_up(self._session, "iopub", "status", b"{}", status))
+                if self._kernel.failure:
+                    attachment.end(f"the sandbox ended: {self._kernel.failure}")
+        self._session = str(uuid.uuid4())
+
+    async def _submit(self, attachment: Attachment, envelope: Envelope) -> None:
+        request = read_request(envelope, f"{attachment.key}.{next(self._numbers)}")
+        if request.type != "kernel_info_request":
+            self.note_activity()
+        if request.refusal:
+            self._refuse(request, request.refusal)
+        elif request.type == "interrupt_request":
+            self._interrupt()
+            self._answer(request, {"status": "ok"})
+        elif request.type == "shutdown_request":
+            await self._shut_down(request)
+        elif request.type == "input_reply":
+            if self._prompted == attachment.key:
+                self._prompted = None
+                await self._pass_on(request)
+        elif envelope.channel == "control" and self._kernel.is_up:
+            await self._pass_on(request)
+        elif self.visits.has_room_for(request):
+            self.visits.add(request)
+        else:
+            self._refuse(request, f"{MAX_WAITING} messages or {MAX_WAITING_BYTES // 2**20} MiB are already waiting")
+
+    async def _pass_on(self, request: Request) -> None:
+        await self._kernel.relay.room()
+        self._kernel.relay.send_message(request.envelope.parts)
+
+    async def _shut_down(self, request: Request) -> None:
+        """The kernel ends. The sandbox and its files are for their owner to destroy."""
+        try:
+            content = {"status": "ok", "restart": decode(request.envelope.content, _Content).restart}
+        except WireError as error:
+            self._refuse(request, str(error))
+            return
+        await self._restart()
+        self._publish(request, "shutdown_reply", content)
+        self._answer(request, content)
+
+    def _detach(self, attachment: Attachment) -> None:
+        del self._attachments[attachment.key]
+        if self._prompted == attachment.key:
+            self._end_input()
+
+    def _end_input(self) -> None:
+        """Nobody is left to answer the prompt, and the kernel would wait for ever."""
+        self._prompted = None
+        if self._kernel.relay.has_room:
+            reply = made_up(self._session, "stdin", "input_reply", b"{}", {"value": _END_OF_INPUT})
+            self._kernel.relay.send_message(reply.parts)
+
+    def _route(self, envelope: Envelope, parent: Header, ticket: str) -> None:
+        is_watched = envelope.type in ("status", "execute_reply")
+        content = decode(envelope.content, _Content) if is_watched else _Content()
+        state = content.execution_state if envelope.type == "status" else ""
+        errand = self.visits.errands.get(ticket)
+        self.visits.note(ticket, envelope.type, state, parent.msg_type)
+        owner = _owner(ticket)
+        if envelope.channel == "iopub":
+            # The host's own questions are no client's business, and only the host says that a kernel is dead.
+            is_hosts = owner == FENCE or (not ticket and parent.msg_type != "execute_request")
+            if envelope.type != "status" or (state in ("busy", "idle") and not is_hosts):
+                self._broadcast(envelope, parent.msg_id, owner)
+        elif attachment := self._attachments.get(owner):
+            if envelope.type == "input_request":
+                self._prompted = owner
+            attachment.deliver(envelope)
+        elif envelope.type == "input_request":
+            self._end_input()
+        if errand and errand.request.type == "execute_request":
+            self.note_activity()
+            if content.status == "error":
+                self._abort_cells_behind(errand.request)
+
+    def _broadcast(self, envelope: Envelope, parent_id: str, owner: str) -> None:
+        # Two clients may pick the same id, and neither must take the other's output or `idle` for its own.
+        namesakes = self.visits.tickets_named(parent_id)
+        for key, attachment in list(self._attachments.items()):
+            is_confusing = key != owner and any(_owner(ticket) == key for ticket in namesakes)
+            attachment.deliver(with_parent_id(envelope, f"other-{parent_id}") if is_confusing else envelope)
+
+    def _abort_cells_behind(self, failed: Request) -> None:
+        def is_behind(request: Request) -> bool:
+            is_a_cell = request.type == "execute_request" and request.header.subshell_id == failed.header.subshell_id
+            return is_a_cell and _owner(request.ticket) == _owner(failed.ticket)
+
+        if failed.stops_on_error:
+            for request in self.visits.withdraw(is_behind):
+                self._answer(request, {"status": "aborted"})
+
+    def _on_unanswered(self, errand: Errand) -> None:
+        self._fail(errand, "NoReply", "The kernel did not answer this request.")
+        self._abort_cells_behind(errand.request)
+
+    def _fail(self, errand: Errand, name: str, message: str) -> None:
+        request, error = errand.request, _error(name, message)
+        if _owner(request.ticket) == FENCE:
+            return
+        if request.type == "execute_request" and not errand.is_idle:
+            self._publish(request, "error", error)
+        if not errand.has_replied:
+            self._reply(request, {"status": "error", **error})
+        if not errand.is_idle:
+            self._publish(request, "status", {"execution_state": "idle"})
+
+    def _refuse(self, request: Request, reason: str) -> None:
+        self._answer(request, {"status": "error", **_error("Refused", f"firecell refused this message: {reason}")})
+
+    def _answer(self, request: Request, content: dict[str, object]) -> None:
+        """Do all that a kernel would for a request that it is never given."""
+        if attachment := self._attachments.get(_owner(request.ticket)):
+
+            def say(kind: str, said: object) -> None:
+                attachment.deliver(made_up(self._session, "iopub", kind, request.parent, said))
+
+            say("status", {"execution_state": "busy"})
+            if content["status"] == "error":
+                say("error", {name: value for name, value in content.items() if name != "status"})
+            self._reply(request, content)
+            say("status", {"execution_state": "idle"})
+
+    def _reply(self, request: Request, content: dict[str, object]) -> None:
+        attachment = self._attachments.get(_owner(request.ticket))
+        if attachment and request.type.endswith("_request"):
+            channel = "control" if request.envelope.channel == "control" else "shell"
+            kind = f"{request.type.removesuffix('_request')}_reply"
+            if kind == "execute_reply":
+                content = {"execution_count": None, **content}
+            attachment.deliver(made_up(self._session, channel, kind, request.parent, content))
+
+    def _publish(self, request: Request, kind: str, content: object) -> None:
+        envelope = made_up(self._session, "iopub", kind, request.parent, content)
+        self._broadcast(envelope, request.header.msg_id, _owner(request.ticket))
+
+
+def _owner(ticket: str) -> str:
+    return ticket.partition(".")[0]
+
+
+def _error(name: str, message: str) -> dict[str, object]:
+    return {"ename": name, "evalue": message, "traceback": [f"{name}: {message}"]}

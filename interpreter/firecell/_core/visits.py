@@ -1,0 +1,217 @@
+"""Clients' requests wait on the host, and take turns with the API's cells.
+
+A visit is one turn, in which the kernel works only for clients. So an API cell's time limit, interrupt, usage and
+file changes are its own. A visit begins with one request, and takes in what must run beside it: widget messages, which
+a cell may be awaiting, and requests to subshells.
+"""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from firecell._backends.door import ANSWER_S
+from firecell._core.envelopes import COMMS, Envelope, Request, read_request
+from firecell._core.kernel import Kernel
+from firecell._errors import SandboxFailed
+
+# It owns the tickets of the requests that the host sends to see a visit out.
+FENCE = "fence"
+MAX_WAITING = 4096
+MAX_WAITING_BYTES = 64 * 2**20
+
+# `idle` and the reply travel on different sockets, and an interrupt that lands in ipykernel's own code loses the reply.
+_LATE_REPLY_S = 2.0
+
+
+@dataclass(eq=False)
+class Errand:
+    """A request that the kernel has been given."""
+
+    request: Request
+    is_busy: bool = False
+    has_started: bool = False
+    is_idle: bool = False
+    has_replied: bool = False
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_idle and (self.has_replied or self.request.type != "execute_request")
+
+
+class Visits:
+    def __init__(self, kernel: Kernel, turn: asyncio.Lock, on_unanswered: Callable[[Errand], None]) -> None:
+        self.has_run_code = False
+        self.waiting: list[Request] = []
+        self.errands: dict[str, Errand] = {}
+        self.task: asyncio.Task[None] | None = None
+        self._kernel = kernel
+        self._turn = turn
+        self._on_unanswered = on_unanswered
+        self._waiting_bytes = 0
+        self._waiting_by_id: dict[str, set[str]] = {}
+        # What has gone to the kernel in this visit, and may be queued there.
+        self._sent = self._sent_bytes = 0
+        self._needs_fence = False
+        self._busy_comms: set[str] = set()
+        self._interrupt_is_due = False
+        self._changed = asyncio.Event()
+
+    def has_room_for(self, request: Request) -> bool:
+        return len(self.waiting) < MAX_WAITING and self._waiting_bytes + request.envelope.size <= MAX_WAITING_BYTES
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+        self._waiting_bytes += request.envelope.size
+        self._waiting_by_id.setdefault(request.header.msg_id, set()).add(request.ticket)
+        self._changed.set()
+        if self.task is None or self.task.done():
+            self.task = asyncio.create_task(self._visit_while_needed())
+
+    def withdraw(self, is_wanted: Callable[[Request], bool]) -> list[Request]:
+        """Take waiting requests out of the queue."""
+        taken = [request for request in self.waiting if is_wanted(request)]
+        tickets = {request.ticket for request in taken}
+        self.waiting = [request for request in self.waiting if request.ticket not in tickets]
+        for request in taken:
+            self._uncount(request)
+        return taken
+
+    def tickets_named(self, message_id: str) -> list[str]:
+        """Of the unfinished requests whose clients gave them this id."""
+        running = [ticket for ticket, one in self.errands.items() if one.request.header.msg_id == message_id]
+        return [*running, *self._waiting_by_id.get(message_id, ())]
+
+    def abandon(self) -> list[Errand]:
+        """The kernel will say no more about what it was given."""
+        errands = list(self.errands.values())
+        self.errands.clear()
+        self._busy_comms.clear()
+        self._needs_fence = False
+        self._changed.set()
+        return errands
+
+    def interrupt(self) -> None:
+        # The kernel ignores the signal until it has begun.
+        if self._busy_comms or any(one.has_started and not one.is_idle for one in self.errands.values()):
+            self._kernel.send_interrupt()
+        else:
+            self._interrupt_is_due = bool(self.errands)
+
+    def note(self, ticket: str, kind: str, state: str, parent_type: str) -> None:
+        """Follow a message from the kernel. `state` is a status message's."""
+        if parent_type in COMMS and state == "busy" and self.errands and len(self._busy_comms) < MAX_WAITING:
+            self._busy_comms.add(ticket)
+        elif state == "idle":
+            self._busy_comms.discard(ticket)
+        if (errand := self.errands.get(ticket)) is None:
+            return
+        request = errand.request
+        announces_input = request.type == "execute_request" and not request.is_silent
+        if kind == "execute_input" or (state == "busy" and not announces_input):
+            errand.has_started = True
+            if self._interrupt_is_due and request.type == "execute_request":
+                self._interrupt_is_due = False
+                self._kernel.send_interrupt()
+        errand.is_busy |= state == "busy"
+        errand.is_idle |= state == "idle"
+        errand.has_replied |= kind.endswith("_reply")
+        if errand.is_done:
+            del self.errands[ticket]
+        if state or errand.is_done:
+            self._changed.set()
+
+    def _uncount(self, request: Request) -> None:
+        self._waiting_bytes -= request.envelope.size
+        namesakes = self._waiting_by_id[request.header.msg_id]
+        namesakes.remove(request.ticket)
+        if not namesakes:
+            del self._waiting_by_id[request.header.msg_id]
+
+    async def _visit_while_needed(self) -> None:
+        with contextlib.suppress(SandboxFailed):
+            while self.waiting:
+                async with self._turn:
+                    await self._kernel.revive()
+                    await self._kernel.relay.room()
+                    if self.waiting and self._kernel.is_up:
+                        await self._visit()
+                await self._kernel.wait_for_kills()
+
+    async def _visit(self) -> None:
+        self._sent = self._sent_bytes = 0
+        self._interrupt_is_due = False
+        self._kernel.count_memory_kills()
+        self._uncount(self.waiting[0])
+        self._give(self.waiting.pop(0))
+        while self.errands:
+            self._give_companions()
+            await self._wait_for_news()
+        if self._needs_fence:
+            # A widget message may or may not get a status. Once a request behind it is answered, it has been handled.
+            self._give(_fence())
+            while self.errands:
+                await self._wait_for_news()
+        self.abandon()
+
+    def _give_companions(self) -> None:
+        errands = self.errands.values()
+        if not self._kernel.is_up or not any(one.request.type == "execute_request" for one in errands):
+            return
+        shell_is_free = all(
+            one.request.header.subshell_id or one.request.envelope.channel != "shell" for one in errands
+        )
+        chosen = set()
+        is_overtaking = comms_are_held = False
+        for request in self.waiting:
+            if request.type in COMMS:
+                # The cell that is waiting before a `comm_open` may be the one that registers its target.
+                comms_are_held |= is_overtaking and request.type == "comm_open"
+                may_go = not comms_are_held
+            elif request.header.subshell_id or request.envelope.channel != "shell":
+                may_go = True
+            else:
+                may_go, shell_is_free = shell_is_free, False
+            if not may_go:
+                is_overtaking = True
+            elif self._sent < MAX_WAITING and self._sent_bytes < MAX_WAITING_BYTES:
+                chosen.add(request.ticket)
+                self._give(request)
+        if chosen:
+            self.withdraw(lambda request: request.ticket in chosen)
+
+    def _give(self, request: Request) -> None:
+        if request.type in COMMS:
+            self._needs_fence = True
+        else:
+            self.errands[request.ticket] = Errand(request)
+        self.has_run_code |= request.type in COMMS or request.type == "execute_request"
+        self._sent += 1
+        self._sent_bytes += request.envelope.size
+        self._kernel.relay.send_message(request.envelope.parts)
+
+    async def _wait_for_news(self) -> None:
+        errands = list(self.errands.values())
+        if overdue := [one for one in errands if one.is_idle]:
+            patience_s: float | None = _LATE_REPLY_S
+        elif self._busy_comms or any(one.is_busy for one in errands):
+            patience_s = None
+        else:
+            # ipykernel drops in silence what it cannot parse.
+            overdue, patience_s = errands, ANSWER_S
+        self._changed.clear()
+        try:
+            async with asyncio.timeout(patience_s):
+                await self._changed.wait()
+        except TimeoutError:
+            for errand in overdue:
+                if self.errands.pop(errand.request.ticket, None):
+                    self._on_unanswered(errand)
+
+
+def _fence() -> Request:
+    header = msgspec.json.encode({"msg_id": uuid.uuid4().hex, "msg_type": "kernel_info_request"})
+    return read_request(Envelope("shell", header, b"{}", b"{}", b"{}"), f"{FENCE}.{uuid.uuid4().hex}")
