@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from firecell import DiskFull, Limits, Sandbox
+from firecell import DiskFull, FirecellError, Limits, Sandbox
 from firecell._backends.base import Shape
 from firecell._backends.firecracker import release, snapshots
 from firecell._backends.firecracker.hardware import Hardware
@@ -154,9 +154,9 @@ def test_a_cell_has_no_root_no_network_and_no_hold_on_the_agent(clone):
     ]
     assert [clone.run(code).error.name for code in attempts] == ["PermissionError"] * len(attempts)
     assert "Read-only" in clone.run("open('/usr/new', 'w')").error.message
-    clone.run("os.symlink('/etc/shadow', 'shadow')")
-    with pytest.raises(Exception, match=r"(?i)permission denied|outside"):
-        clone.files.read("shadow")
+    clone.run("os.symlink('/dev/vda', 'drive')")
+    with pytest.raises(FirecellError, match="Permission denied"):
+        clone.files.read("drive")
 
 
 def test_files_cross_vsock_whole(clone):
@@ -165,6 +165,16 @@ def test_files_cross_vsock_whole(clone):
     code = "import hashlib; print(hashlib.sha256(open('données/big.bin', 'rb').read()).hexdigest())"
     assert stdout_of(clone, code) == hashlib.sha256(content).hexdigest()
     assert clone.files.read("données/big.bin") == content
+
+
+def test_a_large_result_crosses_vsock_whole(clone):
+    code = "import random; display({'text/html': random.Random(0).randbytes(1_000_000).hex()}, raw=True)"
+    assert only_result(clone, code).mime["text/html"] == random.Random(0).randbytes(1_000_000).hex()
+
+
+def test_the_image_has_glyphs_for_other_scripts(clone):
+    run = clone.run("import matplotlib.pyplot as plt; plt.title('销售 مبيعات बिक्री');")
+    assert (run.results[0].chart.axes[0].title, "missing from font" in run.stderr) == ("销售 مبيعات बिक्री", False)
 
 
 def test_a_timeout_keeps_the_variables_and_a_crash_keeps_the_files(clone):
@@ -246,6 +256,7 @@ def test_a_killed_owner_leaves_nothing():
 def test_auto_runs_the_tour_in_a_microvm(tmp_path):
     done = firecell("run", REPOSITORY / "notebooks/tour.ipynb", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "firecracker" in done.stderr
     assert "bar male: Adelie = 4043" in done.stdout
     assert (tmp_path / "firecell-out/files/summary.csv").stat().st_size > 0
+    done = firecell("run", "-c", "import os; print(os.uname().release, os.path.exists('/opt/firecell'))", cwd=tmp_path)
+    assert done.stdout.split() == [Images(IMAGE_DATA_DIR).find().manifest.guest_kernel, "True"]

@@ -2,12 +2,12 @@
 
 import json
 import os
-import socket
 import sys
 from pathlib import Path
 
 from firecell_guest import _fittings, _linux
 from firecell_guest._account import HOME, UID
+from firecell_guest._vm.door import bind_door
 
 _INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
 # The host sets the real limits after each restore, so that one snapshot serves them all.
@@ -29,8 +29,7 @@ def main() -> None:
     # As in the process backend's template, `-m` put the working directory first.
     del sys.path[0]
     warm_up()
-    door = socket.socket(socket.AF_VSOCK)
-    door.bind((socket.VMADDR_CID_ANY, plan["port"]))
+    door = bind_door(plan["port"])
     # No other kernel module is ever loaded, so no vsock loopback can offer the door to a cell.
     Path("/proc/sys/kernel/modules_disabled").write_text("1")
     _fittings.explain_sudo(Path("bin"))
