@@ -9,14 +9,17 @@ import os
 import tarfile
 import threading
 import tomllib
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
 import firecell
-from firecell import BackendUnavailable
-from firecell._backends.firecracker import host, release, snapshots
+from firecell import BackendUnavailable, InvalidRequest, Limits
+from firecell._backends.base import Shape
+from firecell._backends.firecracker import host, leftovers, release, snapshots
 from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.warden import make_run_dir
 from firecell._cli.main import main
 from firecell._images import recipe, store
 from support import REPOSITORY
@@ -41,13 +44,6 @@ def image_folder(data_dir):
         (folder / name).write_text(name)
     (folder / "image.json").write_text(json.dumps(MANIFEST))
     return folder
-
-
-@pytest.fixture
-def as_on_a_kvm_host(monkeypatch):
-    """Only as far as choosing a backend: these tests leave it without a Firecracker to start."""
-    monkeypatch.setattr(host, "why_no_kvm", lambda: None)
-    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
 
 
 def program_of(version):
@@ -176,9 +172,37 @@ def test_a_device_without_the_cpu_flag_is_no_kvm(monkeypatch):
     assert "no vmx or svm flag" in host.why_no_kvm()
 
 
-def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, as_on_a_kvm_host, monkeypatch, capsys):
+def test_memory_limits_share_few_snapshots_and_must_fit_the_host(monkeypatch):
+    monkeypatch.setattr(host, "memory_mb", lambda: 4000)
+    ram_mb = {limit: Hardware.of(Shape.of(Limits(memory_mb=limit))).ram_mb for limit in range(128, 3600)}
+    assert sorted(set(ram_mb.values())) == [388, 520, 784, 1312, 2368, 4000]
+    assert all(ram >= limit + 256 for limit, ram in ram_mb.items())
+    with pytest.raises(InvalidRequest, match="this host has 4000"):
+        Hardware.of(Shape.of(Limits(memory_mb=3900)))
+
+
+def test_only_jails_that_nobody_holds_are_swept(data_dir):
+    held, left, other = (make_run_dir(data_dir / "run") for _ in range(3))
+    leftovers.claim(left).close()
+    with leftovers.claim(held):
+        leftovers.sweep(data_dir)
+    assert set((data_dir / "run").iterdir()) == {held, other}
+
+
+def test_a_data_directory_that_others_can_change_is_refused(data_dir):
+    assert host.why_not_private(Path("/usr/lib")) is None
+    (inner := data_dir / "inner").mkdir()
+    data_dir.chmod(0o777)
+    assert "users other than root can change" in host.why_not_private(inner)
+
+
+@pytest.mark.parametrize(("no_kvm", "message"), [(None, "not been downloaded|cannot work in"), ("KVM is gone", "gone")])
+def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, no_kvm, message, monkeypatch, capsys):
+    # Only as far as choosing a backend: there is no Firecracker to start.
+    monkeypatch.setattr(host, "why_no_kvm", lambda: no_kvm)
+    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
     monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
-    with pytest.raises(BackendUnavailable, match=r"has not been downloaded|cannot work in"):
+    with pytest.raises(BackendUnavailable, match=message):
         firecell.Sandbox()
     assert main() == 1
     said = capsys.readouterr().out

@@ -8,15 +8,16 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from firecell import DiskFull, FirecellError, Limits, Sandbox
+from firecell import DiskFull, FirecellError, Limits, Sandbox, SandboxFailed
 from firecell._backends.base import Shape
-from firecell._backends.firecracker import release, snapshots
+from firecell._backends.firecracker import jailer, release, snapshots, vm
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._images.store import Images
 from support import (
@@ -120,13 +121,26 @@ def test_clones_differ_in_randomness_keys_and_identity(clones):
     assert first["os.uname().nodename"] == clones[0].id
 
 
-def test_the_clock_is_the_hosts_and_not_the_snapshots():
-    made_at = max(file.stat().st_mtime for file in IMAGE_DATA_DIR.glob("snapshots/*/state"))
-    time.sleep(max(0, made_at + 3 - time.time()))
+def test_the_clock_is_the_hosts_and_not_the_snapshots(monkeypatch):
+    # Some releases of KVM move a restored clock on by themselves, so the host pretends that a day has passed.
+    day_s = 86_400
+    tomorrow = types.SimpleNamespace(time_ns=lambda: time.time_ns() + day_s * 10**9, monotonic=time.monotonic)
+    monkeypatch.setattr(vm, "time", tomorrow)
     with microvm() as box:
         before = time.time()
-        inside = float(stdout_of(box, "import time; print(time.time())"))
+        inside = float(stdout_of(box, "import time; print(time.time())")) - day_s
         assert before - 1 < inside < time.time() + 1
+
+
+def test_a_jailer_that_fails_costs_no_snapshot(clones, monkeypatch):
+    def snapshot_files():
+        return {file.stat().st_ino for file in IMAGE_DATA_DIR.glob("snapshots/*/memory")}
+
+    before = snapshot_files()
+    monkeypatch.setattr(jailer, "unprivileged_uid", lambda: "nobody")
+    with pytest.raises(SandboxFailed, match=r"(?s)did not start.*nobody"):
+        microvm()
+    assert snapshot_files() == before
 
 
 def test_each_vmm_is_jailed_under_a_uid_of_its_own(clones):
@@ -148,11 +162,13 @@ def test_a_cell_has_no_root_no_network_and_no_hold_on_the_agent(clone):
     attempts = [
         "os.setuid(0)",
         "os.kill(1, 9)",
+        "os.unshare(os.CLONE_NEWUSER)",
         "open('/dev/vda', 'rb')",
         "open('/sys/fs/cgroup/sandbox/memory.max', 'w')",
         "open('/opt/firecell/plan.json', 'a')",
     ]
     assert [clone.run(code).error.name for code in attempts] == ["PermissionError"] * len(attempts)
+    assert "Seccomp:\t2" in stdout_of(clone, "print(open('/proc/self/status').read())")
     assert "Read-only" in clone.run("open('/usr/new', 'w')").error.message
     clone.run("os.symlink('/dev/vda', 'drive')")
     with pytest.raises(FirecellError, match="Permission denied"):
@@ -210,7 +226,7 @@ except BlockingIOError:
 
 
 def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
-    hardware = Hardware.of(Shape.of(Limits(memory_mb=128)))
+    hardware = Hardware.of(Shape.of(Limits(memory_mb=130)))
     image = Images(IMAGE_DATA_DIR).find()
     key = snapshots.key(release.find(IMAGE_DATA_DIR).digest(), image, hardware, hardware.code_drive())
     store = snapshots.Snapshots(IMAGE_DATA_DIR)
@@ -218,7 +234,7 @@ def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
     (IMAGE_DATA_DIR / "snapshots" / key).mkdir()
     for file in store.find(key).values():
         file.write_text("damaged")
-    with microvm(memory_mb=128) as box:
+    with microvm(memory_mb=130) as box:
         assert store.find(key)["memory"].stat().st_size == hardware.ram_mb * 2**20
         assert box.run("some = b'x' * 30_000_000").usage.peak_memory_bytes > 30_000_000
         run = box.run("hoard = [b'x' * 10_000_000 for _ in range(20)]")
@@ -258,5 +274,5 @@ def test_auto_runs_the_tour_in_a_microvm(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "bar male: Adelie = 4043" in done.stdout
     assert (tmp_path / "firecell-out/files/summary.csv").stat().st_size > 0
-    done = firecell("run", "-c", "import os; print(os.uname().release, os.path.exists('/opt/firecell'))", cwd=tmp_path)
-    assert done.stdout.split() == [Images(IMAGE_DATA_DIR).find().manifest.guest_kernel, "True"]
+    done = firecell("run", "-c", "import os; print(os.path.exists('/dev/vda'))", cwd=tmp_path)
+    assert done.stdout.strip() == "True"

@@ -12,6 +12,11 @@ from firecell._errors import BackendUnavailable, InvalidRequest
 # Strongest first.
 BACKEND_NAMES = ("firecracker", "process")
 
+NO_FALLBACK = (
+    "auto runs nothing: microVMs are set up here, so it does not fall back to a weaker boundary.\n"
+    "Mend the firecracker backend, remove its image with `firecell image rm`, or ask for `process` by name."
+)
+
 _log = logging.getLogger("firecell")
 
 
@@ -27,18 +32,26 @@ async def open_backend(name: str, data_dir: Path | None) -> Backend:
     if name != "process":
         reason = why_no_firecracker(data_dir)
         if reason is None:
-            # From here on a failure is an error: whoever set up microVMs must not get a weaker boundary.
             from firecell._backends.firecracker.backend import FirecrackerBackend
 
             return await FirecrackerBackend(_data_dir.data_dir(data_dir)).open()
         if name == "firecracker":
             raise BackendUnavailable(f"the firecracker backend is not ready: {reason}")
+        if wants_microvms(data_dir):
+            raise BackendUnavailable(f"the firecracker backend is not ready: {reason}\n{NO_FALLBACK}")
         _log.info("auto passes over the firecracker backend: %s", reason)
     from firecell._backends.process.backend import ProcessBackend
 
     backend = ProcessBackend(data_dir)
     await backend.open()
     return backend
+
+
+def wants_microvms(data_dir: Path | None = None) -> bool:
+    """Whoever built an image must not get a weaker boundary, even on a day when KVM is missing."""
+    from firecell._images.store import Images
+
+    return os.geteuid() == 0 and bool(Images(_data_dir.data_dir(data_dir)).names())
 
 
 def why_no_firecracker(data_dir: Path | None = None) -> str | None:

@@ -60,6 +60,9 @@ class Backend(Protocol):
     name: str
     soft_limits: list[str]
 
+    async def prepare(self, shape: Shape) -> None:
+        """Do any slow work that the first machine of this shape needs, while others start."""
+
     async def start(self, shape: Shape, hostname: str) -> Machine: ...
 
     async def close(self) -> None: ...

@@ -6,15 +6,11 @@ import textwrap
 import msgspec
 
 from firecell import FirecellError, Sandbox
-from firecell._backends import BACKEND_NAMES, why_no_firecracker
+from firecell._backends import BACKEND_NAMES, NO_FALLBACK, wants_microvms
 
 _SOFT_LIMITS = (
     "Limits on memory and CPU are soft here: memory is polled, and `cpus` only picks cores.\n"
     "Hard ones need the right to create cgroup v1 groups, which root has on a v1 host."
-)
-_NO_FALLBACK = (
-    "auto runs nothing: microVMs are set up here, so it does not fall back to a weaker boundary.\n"
-    "Mend the firecracker backend, remove its image with `firecell image rm`, or ask for `process` by name."
 )
 
 
@@ -28,7 +24,7 @@ class _Finding(msgspec.Struct):
 def main(arguments: argparse.Namespace) -> int:
     findings = [_try(name) for name in BACKEND_NAMES]
     ready = [finding.backend for finding in findings if finding.ready]
-    chosen = ready[0] if ready and (ready[0] == "firecracker" or _may_pass_over_firecracker()) else None
+    chosen = ready[0] if ready and (ready[0] == "firecracker" or not wants_microvms()) else None
     if arguments.json:
         print(msgspec.json.encode({"auto": chosen, "backends": findings}).decode())
     else:
@@ -38,15 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
         if chosen:
             print(f"\nauto takes {chosen}, the strongest backend that is ready.")
         else:
-            print(f"\n{_NO_FALLBACK if ready else 'No backend is ready.'}")
+            print(f"\n{NO_FALLBACK if ready else 'No backend is ready.'}")
     return 0 if chosen else 1
-
-
-def _may_pass_over_firecracker() -> bool:
-    try:
-        return why_no_firecracker() is not None
-    except FirecellError:
-        return False
 
 
 def _try(name: str) -> _Finding:

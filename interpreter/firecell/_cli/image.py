@@ -12,8 +12,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from firecell._backends.firecracker import host, release
+from firecell._backends.base import Shape
+from firecell._backends.firecracker import host, leftovers, release
 from firecell._backends.firecracker.backend import FirecrackerBackend
+from firecell._backends.firecracker.hardware import Hardware
 from firecell._backends.firecracker.snapshots import Snapshots
 from firecell._cli.terminal import printable
 from firecell._core.manager import Manager
@@ -22,7 +24,7 @@ from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
 from firecell._images import build, recipe
 from firecell._images.store import Images
 from firecell._models.executions import ExecutionRequest
-from firecell._models.sandboxes import SandboxRequest
+from firecell._models.sandboxes import Limits, SandboxRequest
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -40,6 +42,8 @@ def _build(arguments: argparse.Namespace, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if reason := host.why_no_jails(folder):
         raise BackendUnavailable(reason)
+    if not arguments.no_snapshot:
+        _check_before_the_wait(folder)
     if release.find(folder) is None:
         with _step(f"Firecracker {release.VERSION}"):
             release.download(folder)
@@ -53,6 +57,15 @@ def _build(arguments: argparse.Namespace, folder: Path) -> None:
     else:
         asyncio.run(_try_microvm(folder))
         print(f"The image is in {images.folder}. With it, root's firecell runs each sandbox in a microVM.")
+
+
+def _check_before_the_wait(folder: Path) -> None:
+    if reason := host.why_not_private(folder):
+        raise BackendUnavailable(reason)
+    try:
+        Hardware.of(Shape.of(Limits()))
+    except InvalidRequest as error:
+        raise BackendUnavailable(f"there is too little memory for the default limits: {error}") from None
 
 
 def _provide_tools(may_install: bool) -> None:
@@ -105,6 +118,7 @@ def _remove(arguments: argparse.Namespace, folder: Path) -> None:
         raise InvalidRequest(f"there is no image named {name!r} in {folder}")
     images.remove(name)
     Snapshots(folder).clear()
+    leftovers.sweep(folder)
     print(f"Removed {name} and its snapshots.")
 
 

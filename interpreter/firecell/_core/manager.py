@@ -80,6 +80,7 @@ class Manager:
         return sandbox
 
     async def _start(self, shape: Shape) -> LiveSandbox:
+        await self.backend.prepare(shape)
         async with self._start_slots:
             return await LiveSandbox.start(self.backend, shape, self._histories)
 

@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from firecell._errors import BackendUnavailable
+from firecell._errors import BackendUnavailable, FirecellError
 from firecell._images import recipe, store
 from firecell._images.commands import SYSTEM_PATH, run_enclosed
 
@@ -45,7 +45,7 @@ def build(images: store.Images, progress: Progress) -> None:
         root, made = workshop / "root", workshop / "image"
         made.mkdir()
         with progress(f"Debian {plan.suite}") as on_line:
-            run_enclosed(_bootstrap_command(plan, root), on_line)
+            _bootstrap(plan, root, on_line)
         shutil.copytree(recipe.FOLDER, root / "build")
         with progress("Guest kernel") as on_line:
             run_enclosed(["chroot", root, "bash", "/build/boot-files.sh", plan.kernel], on_line)
@@ -77,6 +77,18 @@ def _workshop(images: store.Images) -> Iterator[Path]:
             yield workshop
         finally:
             shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _bootstrap(plan: recipe.Recipe, root: Path, on_line: Callable[[str], None]) -> None:
+    try:
+        run_enclosed(_bootstrap_command(plan, root), on_line)
+    except FirecellError as error:
+        if "is not signed" not in str(error):
+            raise
+        raise BackendUnavailable(
+            f"{error}\n{_KEYRING} may be too old for Debian {plan.suite}, as Ubuntu 22.04's is. "
+            f"Install the package from https://packages.debian.org/{plan.suite}/debian-archive-keyring."
+        ) from None
 
 
 def _bootstrap_command(plan: recipe.Recipe, root: Path) -> list[str | Path]:

@@ -7,6 +7,9 @@ class VirtualMachine(Protocol):
     def renew(self, request: dict[str, Any]) -> None:
         """Take the clock, the entropy and the hostname that the host sent."""
 
+    def confine_kernel(self) -> None:
+        """Called in each new kernel. The agent itself still needs the system calls that this takes away."""
+
     def killed_for_memory(self, pid: int) -> bool: ...
 
     def take_peak_memory(self) -> int:

@@ -22,7 +22,7 @@ def run_agent(door: socket.socket, max_processes: int, machine: VirtualMachine |
     # Inside its namespace, PID 1 gets only the signals that it has a handler for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The kernel takes longest to start, so it goes first.
-    kernel = spawn_kernel(max_processes)
+    kernel = spawn_kernel(max_processes, machine)
     asyncio.new_event_loop().run_until_complete(_serve(door, kernel, max_processes, machine))
 
 
@@ -30,7 +30,7 @@ async def _serve(
     door: socket.socket, kernel: KernelProcess, max_processes: int, machine: VirtualMachine | None
 ) -> None:
     files = Files(HOME)
-    relay = Relay(kernel, lambda: spawn_kernel(max_processes), files.calls, machine)
+    relay = Relay(kernel, lambda: spawn_kernel(max_processes, machine), files.calls, machine)
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, **files.services}
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

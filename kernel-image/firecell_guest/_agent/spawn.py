@@ -11,6 +11,7 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import UID
+from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._kernel.app import run_kernel
 
 # A limit on processes counts threads, those of the agent and of an idle kernel included.
@@ -30,7 +31,7 @@ def new_key() -> bytes:
     return secrets.token_hex(32).encode()
 
 
-def spawn_kernel(max_processes: int) -> KernelProcess:
+def spawn_kernel(max_processes: int, machine: VirtualMachine | None) -> KernelProcess:
     # An abstract socket needs no disk space, and a cell cannot delete it.
     address = f"@firecell-{secrets.token_hex(8)}"
     key = new_key()
@@ -41,6 +42,8 @@ def spawn_kernel(max_processes: int) -> KernelProcess:
         return KernelProcess(pid, address, key, bound_reader)
     try:
         _leave_agent(bound_writer, max_processes)
+        if machine:
+            machine.confine_kernel()
         run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
         os._exit(0)
     except BaseException:

@@ -22,7 +22,9 @@ def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> N
     # A service manager signals every process at once. This one must stay to clean up after the owner.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    control = socket.socket(fileno=int(sys.argv[1]))
+    # It keeps the owner's number, which can be too high for `select`.
+    with socket.socket(fileno=int(sys.argv[1])) as inherited:
+        control = inherited.dup()
     packet, (owner, stop), _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, 2)
     plan = json.loads(packet)
     with reporting_failure(control):

@@ -14,6 +14,7 @@ from typing import Any
 from firecell_guest import _fittings, _linux
 from firecell_guest._account import HOME, UID
 from firecell_guest._agent.spawn import OWN_THREADS
+from firecell_guest._jail import seccomp
 
 _GROUP = Path("/sys/fs/cgroup/sandbox")
 _BOOT_ID = Path("/opt/firecell/boot_id")
@@ -30,6 +31,7 @@ class MicroVM:
         (_GROUP / "cgroup.procs").write_text("0")
         self._peak = os.open(_GROUP / "memory.peak", os.O_RDWR)
         self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        self._filter = seccomp.compile_filter()
         _BOOT_ID.touch()
         _linux.bind(str(_BOOT_ID), "/proc/sys/kernel/random/boot_id")
 
@@ -43,6 +45,9 @@ class MicroVM:
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
             flags = _MS_REMOUNT | _linux.MS_NOSUID | _linux.MS_NODEV
             _linux.mount(None, HOME, None, flags, _fittings.storage_size(request["disk_mb"]))
+
+    def confine_kernel(self) -> None:
+        seccomp.install(self._filter)
 
     def killed_for_memory(self, pid: int) -> bool:
         return any(b"ut of memory: Killed process %d " % pid in record for record in self._new_log_records())

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import secrets
+import shutil
 import subprocess
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -14,9 +15,9 @@ from firecell._backends.base import Machine, Shape
 from firecell._backends.firecracker import host, release, snapshots
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
-from firecell._backends.firecracker.vm import FirecrackerError, MicroVM
+from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
 from firecell._backends.packets import SetupError
-from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+from firecell._errors import BackendUnavailable, SandboxFailed
 from firecell._images import store
 from firecell_guest._wire import WireError
 
@@ -24,7 +25,7 @@ _log = logging.getLogger("firecell")
 
 
 class _Broken(SandboxFailed):
-    """A machine was refused or ended as it started, which a damaged snapshot would explain."""
+    """A machine was refused, ended or stayed silent as it started, which a damaged snapshot would explain."""
 
 
 class FirecrackerBackend:
@@ -41,7 +42,7 @@ class FirecrackerBackend:
         self._replacing = asyncio.Lock()
 
     async def open(self) -> Self:
-        if reason := host.why_no_jails(self._data_dir):
+        if reason := host.why_no_jails(self._data_dir) or host.why_not_private(self._data_dir):
             raise BackendUnavailable(reason)
         programs = release.find(self._data_dir)
         if programs is None:
@@ -52,39 +53,42 @@ class FirecrackerBackend:
         try:
             await jailer.warden.ready()
         except BaseException as error:
-            await jailer.warden.close()
+            await jailer.close()
             if isinstance(error, SetupError):
                 raise BackendUnavailable(f"cannot prepare to run microVMs: {error}") from None
             raise
         self._jailer = jailer
         return self
 
+    async def prepare(self, shape: Shape) -> None:
+        await self._snapshot(shape)
+
     async def start(self, shape: Shape, hostname: str) -> Machine:
+        key, files = await self._snapshot(shape)
+        try:
+            return await self._restore(files, shape, hostname)
+        except _Broken as error:
+            _log.warning("making a snapshot again: %s", error)
+            self._snapshots.remove(key)
+        _, files = await self._snapshot(shape)
+        return await self._restore(files, shape, hostname)
+
+    async def close(self) -> None:
+        await self._jailer.close()
+
+    async def _snapshot(self, shape: Shape) -> tuple[str, dict[str, Path]]:
+        """Its key and its files."""
         hardware = Hardware.of(shape)
-        if hardware.ram_mb > host.memory_mb():
-            raise InvalidRequest(
-                f"`limits.memory_mb` is {shape.memory_mb}, for which a microVM needs {hardware.ram_mb} MiB, "
-                f"and this host has {host.memory_mb()}"
-            )
         await self._replace_dead_warden()
         image = self._images.find()
         if image is None:
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
         key = snapshots.key(self._firecracker_digest, image, hardware, self._code_drive(hardware))
-        if files := self._snapshots.find(key):
-            try:
-                return await self._restore(files, shape, hostname)
-            except _Broken as error:
-                _log.warning("making a snapshot again: %s", error)
-                self._snapshots.remove(key)
-        return await self._restore(await self._make_snapshot(key, image, shape), shape, hostname)
-
-    async def close(self) -> None:
-        await self._jailer.warden.close()
+        return key, self._snapshots.find(key) or await self._make_snapshot(key, image, shape)
 
     async def _replace_dead_warden(self) -> None:
         async with self._replacing:
-            if not (dead := self._jailer.warden).alive:
+            if not (dead := self._jailer).warden.alive:
                 await self.open()
                 await dead.close()
 
@@ -98,6 +102,10 @@ class FirecrackerBackend:
         hardware = Hardware.of(shape)
         async with self._making:
             while not (made := self._snapshots.find(key)):
+                if (free_mb := shutil.disk_usage(self._data_dir).free // 2**20) < hardware.ram_mb:
+                    raise BackendUnavailable(
+                        f"a snapshot needs {hardware.ram_mb} MiB of disk, and {self._data_dir} has {free_mb} free"
+                    )
                 _log.info("making a snapshot with %d vCPUs and %d MiB", *hardware)
                 async with self._machine(f"template-{secrets.token_hex(4)}", "cannot make a snapshot") as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
@@ -129,7 +137,7 @@ class FirecrackerBackend:
             finally:
                 await machine.kill()
             if isinstance(error, FirecrackerError | OSError | SetupError | WireError | SandboxFailed):
-                is_broken = isinstance(error, FirecrackerError | FileNotFoundError)
-                kind = _Broken if is_broken else SandboxFailed
+                is_broken = isinstance(error, FirecrackerError | FileNotFoundError | TimeoutError)
+                kind = _Broken if is_broken and not isinstance(error, JailError) else SandboxFailed
                 raise kind(f"{failing}: {str(error) or 'it did not answer in time'}\n{said}".strip()) from None
             raise

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from firecell._backends import guest
 from firecell._backends.base import Shape
+from firecell._backends.firecracker import host
+from firecell._errors import InvalidRequest
 from firecell._images import store
 
 CODE_DRIVE = "code.tar"
@@ -27,6 +29,10 @@ _BOOT_ARGUMENTS = (
 )
 
 
+def _ram_mb(limit_mb: int) -> int:
+    return limit_mb + limit_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB
+
+
 class Hardware(NamedTuple):
     vcpus: int
     ram_mb: int
@@ -34,7 +40,14 @@ class Hardware(NamedTuple):
     @classmethod
     def of(cls, shape: Shape) -> "Hardware":
         vcpus = min(math.ceil(shape.cpus or _DEFAULT_VCPUS), _MAX_VCPUS, len(os.sched_getaffinity(0)))
-        return cls(vcpus, shape.memory_mb + shape.memory_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB)
+        needed_mb = _ram_mb(shape.memory_mb)
+        if needed_mb > host.memory_mb():
+            raise InvalidRequest(
+                f"a sandbox whose `limits.memory_mb` is {shape.memory_mb} needs a microVM of {needed_mb} MiB, "
+                f"and this host has {host.memory_mb()}"
+            )
+        # Each size costs a snapshot, so limits share the next power of two. The guest holds the exact one.
+        return cls(vcpus, min(_ram_mb(1 << (shape.memory_mb - 1).bit_length()), host.memory_mb()))
 
     def requests(self) -> list[tuple[str, dict[str, object]]]:
         """The calls that boot it. Paths are relative to the jail, so that a snapshot loads in any other."""

@@ -2,8 +2,10 @@
 
 import os
 import platform
+import stat
 from pathlib import Path
 
+_ELSEWHERE = "set FIRECELL_DATA_DIR elsewhere"
 _CPU_FACTS = ("vendor_id", "cpu family", "model", "model name", "stepping", "microcode", "flags")
 
 
@@ -42,5 +44,16 @@ def why_no_kvm() -> str | None:
 
 def why_no_jails(folder: Path) -> str | None:
     if os.statvfs(folder).f_flag & (os.ST_NODEV | os.ST_NOEXEC):
-        return f"the jailer cannot work in {folder}, which is mounted nodev or noexec; set FIRECELL_DATA_DIR elsewhere"
+        return f"the jailer cannot work in {folder}, which is mounted nodev or noexec; {_ELSEWHERE}"
+    return None
+
+
+def why_not_private(folder: Path) -> str | None:
+    """Root runs the jailer from the data directory, and the jailer trusts every path on the way to a jail."""
+    for step in (folder.resolve(), *folder.resolve().parents):
+        status = step.stat()
+        writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
+        is_shared_safely = status.st_mode & stat.S_ISVTX and step != folder.resolve()
+        if status.st_uid or (status.st_mode & writers and not is_shared_safely):
+            return f"the jailer cannot work in {folder}, as users other than root can change {step}; {_ELSEWHERE}"
     return None

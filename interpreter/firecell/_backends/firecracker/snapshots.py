@@ -56,7 +56,12 @@ class Snapshots:
 
     def all(self) -> list[Path]:
         """The most recently used first."""
-        return sorted(self._folder.glob("[!.]*"), key=os.path.getmtime, reverse=True)
+        used_at = {}
+        for folder in self._folder.glob("[!.]*"):
+            # Another firecell may remove it.
+            with contextlib.suppress(FileNotFoundError):
+                used_at[folder] = folder.stat().st_mtime
+        return sorted(used_at, key=used_at.__getitem__, reverse=True)
 
     def remove(self, key: str) -> None:
         # By way of a rename, so that a snapshot is never found with some of its files gone.

@@ -34,6 +34,10 @@ class FirecrackerError(Exception):
     """Firecracker refused a request, or ended."""
 
 
+class JailError(FirecrackerError):
+    """Firecracker did not get as far as its first request."""
+
+
 class MicroVM:
     def __init__(self, jailer: Jailer, name: str) -> None:
         self.jail = Jail(jailer, name)
@@ -87,13 +91,13 @@ class MicroVM:
 
     async def _start(self, files: Mapping[str, Path], cpus: float | None, trusted: bool) -> None:
         await self.jail.start(files, cpus, trusted)
-        async with asyncio.timeout(ANSWER_S):
-            while self.jail.alive:
-                with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-                    connect(self._hold_socket(API_SOCKET)).close()
-                    return
-                await asyncio.sleep(_LOOK_AGAIN_S)
-        raise FirecrackerError("the jailer or Firecracker ended at once")
+        deadline = time.monotonic() + ANSWER_S
+        while self.jail.alive and time.monotonic() < deadline:
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                connect(self._hold_socket(API_SOCKET)).close()
+                return
+            await asyncio.sleep(_LOOK_AGAIN_S)
+        raise JailError("the jailer or Firecracker did not start")
 
     def _hold_socket(self, name: str) -> str:
         """An address that fits in 107 bytes, and that a broken-into Firecracker cannot point elsewhere with a link."""

@@ -33,6 +33,9 @@ class ProcessBackend:
         self._templates.append(template)
         self.soft_limits = [] if template.cgroups else ["memory_mb", "cpus"]
 
+    async def prepare(self, shape: Shape) -> None:
+        """One template serves every shape."""
+
     async def start(self, shape: Shape, hostname: str) -> Machine:
         template = await self._live_template()
         try:
