@@ -8,8 +8,8 @@ from types import TracebackType
 _OUR_PACKAGES = ("firecell_guest", "ipykernel", "IPython", "matplotlib_inline")
 # The names under which %%time runs the rest of its cell.
 _TIMED = ("<timed exec>", "<timed eval>")
-# IPython finds bad indentation while it looks for magics, before the cell has a name.
-_TOKENIZED = "<tokenize>"
+# IPython finds bad indentation while it looks for magics, before the cell has a name. From Python 3.12 it is the second.
+_TOKENIZED = ("<tokenize>", "<string>")
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def has_group(error: BaseException) -> bool:
 
 def line_in_cell(error: BaseException, cell_file: str) -> int | None:
     """The innermost line of the cell that was running, counted from 1."""
-    if isinstance(error, SyntaxError) and error.filename in (cell_file, _TOKENIZED):
+    if isinstance(error, SyntaxError) and error.filename == cell_file:
         return error.lineno
     line, came_from_cell = None, False
     for frame, number in traceback.walk_tb(error.__traceback__):
@@ -40,6 +40,8 @@ def line_in_cell(error: BaseException, cell_file: str) -> int | None:
             line, came_from_cell = number, "run_cell_magic" in frame.f_code.co_names
         elif name in _TIMED and line and came_from_cell:
             line, came_from_cell = line + number, False
+    if line is None and isinstance(error, SyntaxError) and error.filename in _TOKENIZED:
+        return error.lineno
     return line
 
 
