@@ -124,6 +124,9 @@ def test_generated_tables_come_back_as_they_went_in(box, library, case, offset, 
         ("pd.Series([np.nan, pd.NA, None, np.inf], dtype=object)", "float", [None, None, None, "Infinity"]),
         ("pd.Series(['a\\ud800'], dtype=object)", "string", ["a?"]),
         ("pd.Series([[1], [2, 3]])", "object", ["[1]", "[2, 3]"]),
+        ("pd.Series([(1,), {'a': [set(), {2}]}, ()])", "object", ["(1,)", "{'a': [set(), {2}]}", "()"]),
+        ("pd.Series([np.array([['a']]), np.float32([0.1]), np.ones(0)])", "object", ["[['a']]", "[0.1]", "[]"]),
+        ("pd.Series(['a', 'b']).groupby([0, 0]).unique()", "object", ["['a', 'b']"]),
         ("pd.DataFrame({'v': [1.25], 'w': 2}).style.format('{:.0f}').hide(['w'], axis=1)", "float", [1.25]),
         ("pd.DataFrame({'v': [1, 2]}, ['a', 'b']).style.hide(['a']).hide()", "integer", [2]),
     ],
@@ -198,6 +201,15 @@ def test_an_interrupted_query_is_not_run_again(box):
 def test_a_huge_nested_value_is_clipped(box):
     table = only_result(box, "pl.DataFrame({'n': np.arange(5_000_000)}).select(pl.col('n').implode())").table
     assert (table.rows, table.cut_values) == ([[json.dumps(list(range(999)))[:999] + "…"]], 1)
+
+
+@pytest.mark.parametrize("wrapped", ["vector", "[vector]"])
+def test_an_array_in_a_cell_is_exact_or_declared_cut(box, wrapped):
+    table = only_result(box, f"vector = np.arange(1536) / 7; pd.Series([{wrapped}])").table
+    text = json.dumps(eval(wrapped, {"vector": [n / 7 for n in range(1536)]}))
+    assert (table.rows, table.cut_values) == ([[text[:999] + "…"]], 1)
+    assert box.tables.page(table).rows == [[text]]
+    assert box.tables.read(table, "csv").decode().splitlines()[1] == f'"{text}"'
 
 
 def test_a_column_of_objects_is_judged_beyond_the_rows_shown(box):

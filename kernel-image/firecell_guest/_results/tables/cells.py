@@ -2,9 +2,9 @@
 
 import base64
 import datetime
-import itertools
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from firecell_guest._results.values import Value, number_to_json, to_json
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 # DuckDB's infinite dates and times are the ends of their integers.
 _ENDLESS = {"date32[day]": 2**31 - 1}
+_BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}"), dict: ("{", "}")}
 
 
 def cells_of(values: "pa.ChunkedArray | Objects", enough_chars: int) -> list[Value]:
@@ -114,10 +115,31 @@ def _from_object(value: object, enough_chars: int) -> Value:
             return f"P{value.months}M{value.days}DT{value.nanoseconds / 10**9:.9f}".rstrip("0").rstrip(".") + "S"
         if isinstance(value, datetime.timedelta) and not isinstance(value, pd.Timedelta):
             return _duration(value // datetime.timedelta(microseconds=1) * 1000)
-        if type(value) is list or type(value) is tuple:
-            return str(value[:enough_chars])
-        if type(value) is dict:
-            return str(dict(itertools.islice(value.items(), enough_chars)))
+        if type(value) in _BRACKETS or _is_array(value):
+            return _enough_of(_literal_pieces(value), enough_chars)
         return to_json(value)
     except Exception:
         return f"<unprintable {type(value).__name__}>"
+
+
+def _is_array(value: object) -> bool:
+    return value.ndim > 0 if type(value) is np.ndarray else isinstance(value, pd.api.extensions.ExtensionArray)
+
+
+def _literal_pieces(value: Any) -> Iterator[str]:
+    """As Python writes it, but an array as a list: its own text rounds numbers and leaves out the middle."""
+    kind = type(value)
+    if _is_array(value) or (kind in _BRACKETS and value):
+        opening, closing = _BRACKETS.get(kind, _BRACKETS[list])
+        yield opening
+        for place, item in enumerate(value):
+            yield ", " if place else ""
+            yield from _literal_pieces(item)
+            if kind is dict:
+                yield ": "
+                yield from _literal_pieces(value[item])
+        yield f",{closing}" if kind is tuple and len(value) == 1 else closing
+    elif isinstance(value, np.str_ | np.datetime64 | np.timedelta64):
+        yield repr(str(value))
+    else:
+        yield str(value) if isinstance(value, np.number | np.bool_) else repr(value)
