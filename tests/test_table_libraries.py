@@ -225,6 +225,20 @@ def test_objects_of_one_kind_keep_their_type_in_parquet(box):
     assert math.fsum(stored["n"].to_pylist()) == 140_000.5
 
 
+@pytest.mark.parametrize(
+    ("values", "is_text"),
+    [
+        ("[[datetime.date(2020, 1, 1)], [datetime.datetime(2020, 1, 1, 5)]]", True),
+        ("[{'a': [1.5]}, {'a': [True]}]", True),
+        ("[['a'], [b'b']]", True),
+        ("[{'a': [1.5, None], 'b': 'x'}, {'a': [], 'b': None}]", False),
+    ],
+)
+def test_parquet_coerces_nothing_inside_lists_and_dicts(box, values, is_text):
+    stored = pq.read_table(io.BytesIO(box.tables.read(only_result(box, f"pd.Series({values})").table)))
+    assert stored["value"].to_pylist() == [str(one) if is_text else one for one in eval(values)]
+
+
 def test_reading_a_table_prints_nothing_and_cannot_fail_the_cell(box):
     stdout_of(
         box,

@@ -1,5 +1,6 @@
 """A whole table as a Parquet or CSV file, made piece by piece so that it is never all in memory."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -16,8 +17,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from firecell_guest._results.tables.cells import cells_of
-from firecell_guest._results.tables.fields import Field, Objects, Source
+from firecell_guest._results.tables.fields import Field, Objects, Source, as_objects
 from firecell_guest._results.tables.from_arrow import arrow_field
+from firecell_guest._results.tables.types import type_of_objects
 
 _BATCH_BYTES = 8 * 2**20
 _MAX_BATCH_ROWS = 2**17
@@ -93,19 +95,35 @@ def _widened(kind: "pa.DataType | None", field: Field) -> "pa.DataType | None":
     present = objects[~pd.isna(objects)]
     if kind is None or not len(present):
         return kind
-    # Arrow would quietly coerce some mixtures, such as of dates and times, or of zones.
-    if field.type == "object" and not all(isinstance(value, list | dict | np.ndarray) for value in present):
-        return None
-    if field.type in ("datetime", "time") and any(getattr(value, "tzinfo", None) for value in present):
-        return None
-    if field.type in ("datetime", "duration") and any(map(_has_nanoseconds, present)):
-        return None
     try:
+        if not _is_of_one_type(present):
+            return None
         schemas = [pa.schema([("values", one)]) for one in (kind, pa.array(present).type)]
         widened = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+    except (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError):
         return None
     return widened
+
+
+def _is_of_one_type(objects: Objects) -> bool:
+    """At every depth. Arrow would quietly coerce some mixtures, such as of dates and times, or of zones."""
+    present = objects[~pd.isna(objects)]
+    if not len(present):
+        return True
+    if all(isinstance(value, list | np.ndarray) for value in present):
+        # One item tells the type of a typed array.
+        lists = (one[:1] if isinstance(one, np.ndarray) and one.dtype != object else one for one in present)
+        return _is_of_one_type(as_objects([item for one in lists for item in one]))
+    if all(isinstance(value, dict) for value in present):
+        members = collections.defaultdict(list)
+        for value in present:
+            for key, item in value.items():
+                members[key].append(item)
+        return all(_is_of_one_type(as_objects(items)) for items in members.values())
+    name = type_of_objects(present)
+    if name in ("datetime", "time", "duration"):
+        return not any(getattr(value, "tzinfo", None) or _has_nanoseconds(value) for value in present)
+    return name != "object"
 
 
 def _has_nanoseconds(value: object) -> bool:
