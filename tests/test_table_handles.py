@@ -203,3 +203,20 @@ def test_reading_tables_starts_no_thread_in_the_template(tmp_path):
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
     }
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == "1"
+
+
+@pytest.mark.parametrize("column", ["list(big[:5, None])", "[{'weights': [big]}]", "[Model(big)]"])
+def test_what_objects_in_a_column_keep_alive_counts_toward_the_budget(new_box, column):
+    with new_box(limits={"memory_mb": 512}) as box:
+        run = box.run(
+            "import numpy as np, pandas as pd\n"
+            "class Model:\n"
+            "    def __init__(self, weights): self.weights = weights\n"
+            "for _ in range(25):\n"
+            "    big = np.ones(4_000_000)\n"
+            f"    display(pd.DataFrame({{'a': {column}}}))"
+        )
+        assert run.status == "ok", run.error
+        assert box.tables.page(run.results[-1].table).rows
+        with pytest.raises(TableNotFound):
+            box.tables.page(run.results[0].table)

@@ -13,9 +13,9 @@ from firecell_guest._results.tables.cells import cells_of
 from firecell_guest._results.tables.fields import Field, Objects
 from firecell_guest._results.tables.from_arrow import MAX_COPIED_VALUES, MAX_SHARED_BYTES, arrow_field
 from firecell_guest._results.tables.types import type_of_objects
+from firecell_guest._results.tables.weights import weigh
 
 _SAMPLED_OBJECTS = 1000
-_WEIGHED_OBJECTS = 32
 _MAX_CHECKED_INDEX = 100_000
 _MAX_CONVERTED_CATEGORIES = 1000
 _MASKED_ARRAYS = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
@@ -167,6 +167,5 @@ def _held_by(array: Any) -> int:
     whole = values.base if isinstance(values.base, np.ndarray) else values
     size = max(whole.nbytes, array.nbytes)
     if values.dtype == object and values.size:
-        weighed = values.flat[:: 1 + values.size // _WEIGHED_OBJECTS]
-        size += whole.size * sum(map(sys.getsizeof, weighed)) // len(weighed)
+        size += weigh(values, whole.size)
     return int(size)

@@ -1,0 +1,57 @@
+"""Roughly the memory that Python objects keep alive, judged from a bounded sample."""
+
+import itertools
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from firecell_guest._results.tables.fields import Objects
+
+_WEIGHED_OBJECTS = 32
+_WEIGHED_ITEMS = 4
+_WEIGHED_MEMBERS = 32
+_MAX_DEPTH = 6
+_MAX_OPENED = 2000
+# These live on without any table.
+_CODE = (type, types.ModuleType, types.FunctionType)
+
+
+def weigh(objects: Objects, count: int) -> int:
+    """Of `count` objects like these."""
+    scale = _Scale()
+    sample = list(objects.flat[:: 1 + objects.size // _WEIGHED_OBJECTS])
+    return scale.weigh_all(sample, count, _MAX_DEPTH) + sum(scale.viewed.values())
+
+
+class _Scale:
+    def __init__(self) -> None:
+        # The arrays behind views, by id. Many rows can share one, so each counts once.
+        self.viewed: dict[int, int] = {}
+        self._opened: set[int] = set()
+
+    def weigh_all(self, sample: list[Any], count: int, depth: int) -> int:
+        return count * sum(self._weigh(value, depth) for value in sample) // max(1, len(sample))
+
+    def _weigh(self, value: Any, depth: int) -> int:
+        kind = type(value)
+        if issubclass(kind, _CODE) or id(value) in self._opened:
+            return 0
+        if issubclass(kind, np.ndarray):
+            if isinstance(value.base, np.ndarray):
+                self.viewed[id(value.base)] = value.base.nbytes
+            return max(sys.getsizeof(value), int(value.nbytes))
+        size = sys.getsizeof(value)
+        if not depth or len(self._opened) >= _MAX_OPENED:
+            return size
+        if issubclass(kind, list | tuple | set | frozenset):
+            items, most = value, _WEIGHED_ITEMS
+        elif issubclass(kind, dict):
+            items, most = value.values(), _WEIGHED_MEMBERS
+        elif kind.__dictoffset__ and kind.__sizeof__ is object.__sizeof__:
+            items, most = vars(value).values(), _WEIGHED_MEMBERS
+        else:
+            return size
+        self._opened.add(id(value))
+        return size + self.weigh_all(list(itertools.islice(items, most)), len(items), depth - 1)
