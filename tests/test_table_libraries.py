@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firecell import RequestTooLarge, Sandbox
+from firecell import RequestTooLarge, Sandbox, TableNotFound
 from support import only_result, stdout_of
 
 SHOWN = {
@@ -116,6 +116,7 @@ def test_generated_tables_come_back_as_they_went_in(box, library, case, offset, 
         ("duckdb.sql(\"select map {'a': 1}\")", "list", ['[{"key": "a", "value": 1}]']),
         ("duckdb.sql('select union_value(n := 2)')", "object", [2]),
         ("duckdb.sql('select 0::decimal(12, 9)')", "decimal", ["0.000000000"]),
+        (f"duckdb.sql('select {2**128 - 1}::uhugeint')", "integer", [str(2**128 - 1)]),
         ("duckdb.sql('select 1 where false')", "integer", []),
         ("pd.Series(pd.period_range('2024-01', periods=1, freq='M'))", "object", ["2024-01"]),
         ("pd.Series(pd.cut([1], [0, 2, 4]))", "category", ["(0, 2]"]),
@@ -186,6 +187,30 @@ def test_a_short_query_runs_once_and_a_bad_one_fails_its_cell(box):
     assert table.rows == box.tables.page(table).rows == [[1]]
     assert only_result(box, "duckdb.sql(\"select nextval('runs')\")").table.rows == [[2]]
     assert "no good" in box.run("duckdb.sql(\"select error('no good')\")").error.message
+
+
+def test_displaying_a_query_leaves_an_open_transaction_usable(box):
+    run = box.run(
+        "with duckdb.connect() as connection:\n"
+        "    connection.begin()\n"
+        "    connection.sql(\"create table t as select if(range < 3000000, '1', 'x') as s from range(3000001)\")\n"
+        "    display(connection.sql('from t where s::int = 1'))\n"
+        "    connection.commit()\n"
+        "    print(connection.sql('select count(*) from t').fetchall())"
+    )
+    assert (run.status, run.stdout, run.results[0].table.total_is_lower_bound) == ("ok", "[(3000001,)]\n", True)
+
+
+def test_a_query_that_shrinks_while_it_is_counted_has_no_exact_count(box):
+    code = "duckdb.sql('create sequence once'); duckdb.sql(\"from range(20000) where nextval('once') < 12000\")"
+    table = only_result(box, code).table
+    assert (table.total_rows, table.total_is_lower_bound) == (10_001, True)
+
+
+def test_a_query_that_cannot_run_again_is_not_found(box):
+    table = only_result(box, "with duckdb.connect() as connection: display(connection.sql('from range(20000)'))").table
+    with pytest.raises(TableNotFound, match="closed"):
+        box.tables.page(table)
 
 
 def test_an_interrupted_query_is_not_run_again(box):

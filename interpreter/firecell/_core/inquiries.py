@@ -91,6 +91,8 @@ def _read(answer: Message | SandboxFailed, model: type[Model], handle: object) -
         raise SandboxFailed(f"the kernel's answer cannot be used: {error}") from None
     if reply.error.code == TableNotFound.code:
         raise TableNotFound(f"table {handle} is not kept: {_NOT_KEPT}")
+    if reply.error.code == "query-failed":
+        raise TableNotFound(f"table {handle} is a query that now fails: {reply.error.message}")
     if kind := _REFUSALS.get(reply.error.code):
         raise kind(reply.error.message)
     raise SandboxFailed(f"the kernel could not answer: {reply.error.message}")

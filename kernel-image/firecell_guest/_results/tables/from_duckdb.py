@@ -1,11 +1,13 @@
 """DuckDB's relations. One is a query and not its result, so it has to be run, and may have no end."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from firecell_guest._results.tables.fields import Field
+from firecell_guest._results.tables.fields import Field, Refused
 from firecell_guest._results.tables.from_arrow import ArrowSource
 
 # As many as DuckDB's own display reads.
@@ -14,12 +16,14 @@ _COUNTING_S = 2.0
 _BATCH_ROWS = 2**14
 
 # These come as Arrow in DuckDB's private encoding, or without their zone.
-_READ_AS_TEXT = ("bignum", "bit", "time with time zone", "varint")
+_TEXT_KINDS = ("bignum", "bit", "time with time zone", "varint")
+# The upper half of this one would come as negative.
+_READ_AS_TEXT = (*_TEXT_KINDS, "uhugeint")
 _WIDE_INTEGERS = ("hugeint", "uhugeint")
 _TYPES = {
     "integer": ("tinyint", "smallint", "integer", "bigint", "hugeint"),
     "float": ("float", "double"),
-    "string": ("varchar", "uuid", *_READ_AS_TEXT),
+    "string": ("varchar", "uuid", *_TEXT_KINDS),
     "datetime": ("timestamp", "timestamp_s", "timestamp_ms", "timestamp_ns", "timestamp with time zone"),
     "time": ("time", "time_ns"),
     "duration": ("interval",),
@@ -45,7 +49,8 @@ class Query:
 
     def read(self, rows: slice, columns: slice) -> list[Field]:
         count = rows.stop - rows.start
-        window = self._relation.limit(count, offset=rows.start).to_arrow_table()
+        with _running_again():
+            window = self._relation.limit(count, offset=rows.start).to_arrow_table()
         return ArrowSource(window, self._wide_integers).read(slice(0, count), columns)
 
     def held_bytes(self) -> int:
@@ -55,7 +60,7 @@ class Query:
         """None if the result is larger. Pages of one run fit together, where two runs may differ in order."""
         if self._row_bytes * self.total_rows <= max_bytes:
             batches = []
-            with self._relation.to_arrow_reader(_BATCH_ROWS) as reader:
+            with _running_again(), self._relation.to_arrow_reader(_BATCH_ROWS) as reader:
                 for batch in reader:
                     batches.append(batch)
                     if (max_bytes := max_bytes - batch.nbytes) < 0:
@@ -84,6 +89,16 @@ def pass_on_interrupt(error: BaseException) -> None:
         raise KeyboardInterrupt from None
 
 
+@contextlib.contextmanager
+def _running_again() -> Iterator[None]:
+    """The query's connection or its tables may be gone by now, which is no fault of the sandbox."""
+    try:
+        yield
+    except Exception as error:
+        pass_on_interrupt(error)
+        raise Refused("query-failed", str(error)) from None
+
+
 def declared_columns(relation: Any) -> list[dict[str, str]]:
     """From the query's plan, without running it."""
     return [
@@ -106,14 +121,23 @@ def _count(relation: Any, known: int, took_s: float) -> tuple[int, bool]:
     So each try is limited to the rows that the pace of the one before allows in the time that is left.
     """
     deadline = time.monotonic() + _COUNTING_S
-    while (limit := int(known * (deadline - time.monotonic()) / max(took_s, 1e-4))) > 2 * known:
-        started = time.monotonic()
-        try:
-            ((known,),) = relation.limit(min(limit, 2**53)).aggregate("count(*)").fetchall()
-        except Exception as error:
-            pass_on_interrupt(error)
-            break
-        if known < limit:
-            return known, True
-        took_s = time.monotonic() - started
+    try:
+        # So would an error in a row that the user never asked for.
+        if _is_in_transaction(relation):
+            return known, False
+        while (limit := int(known * (deadline - time.monotonic()) / max(took_s, 1e-4))) > 2 * known:
+            started = time.monotonic()
+            ((found,),) = relation.limit(min(limit, 2**53)).aggregate("count(*)").fetchall()
+            if found < limit:
+                # Fewer than were seen: the query gives other rows each time, and this is not the count of those shown.
+                return max(found, known), found >= known
+            known, took_s = found, time.monotonic() - started
+    except Exception as error:
+        pass_on_interrupt(error)
     return known, False
+
+
+def _is_in_transaction(relation: Any) -> bool:
+    """Outside one, each statement has an id of its own. No row of the relation is read."""
+    first, second = (relation.limit(0).aggregate("count(*), txid_current()").fetchall() for _ in range(2))
+    return bool(first == second)
