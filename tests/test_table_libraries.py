@@ -223,6 +223,11 @@ def test_an_interrupted_query_is_not_run_again(box):
     assert (run.error.name, run.results) == ("KeyboardInterrupt", [])
 
 
+def test_a_styler_with_added_rows_stays_html(box):
+    result = only_result(box, "part = pd.DataFrame({'a': [111, 222]}); part.style.concat(part.agg(['sum']).style)")
+    assert (result.kind, "333" in result.mime["text/html"]) == ("html", True)
+
+
 def test_a_huge_nested_value_is_clipped(box):
     table = only_result(box, "pl.DataFrame({'n': np.arange(5_000_000)}).select(pl.col('n').implode())").table
     assert (table.rows, table.cut_values) == ([[json.dumps(list(range(999)))[:999] + "…"]], 1)

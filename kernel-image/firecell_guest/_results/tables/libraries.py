@@ -39,7 +39,8 @@ def source_of(value: Any) -> Source | None:
     if issubclass(kind, pa.RecordBatch):
         return ArrowSource(pa.Table.from_batches([value]))
     if is_styler(value):
-        return visible_part(value)
+        # The rows that `concat` adds, such as totals, are in no frame of the Styler's own.
+        return None if value.concatenated else visible_part(value)
     if is_a(value, "polars", "DataFrame"):
         return PolarsSource(value)
     if is_a(value, "polars", "Series"):
