@@ -31,6 +31,8 @@ def shown(pieces, limit=1000):
         ("a,b\r\n1,2\r\n", "a,b\r\n1,2\r\n"),
         ("step 1\b2\b3", "step 3"),
         ("long line\r\x1b[Kok", "ok"),
+        ("step 1\x1b[2K\x1b[1Gstep 2\x1b[2K\x1b[Gdone", "done"),
+        ("a 0\nb 0\x1b[1Fa 1\nb 1", "a 1\nb 1"),
         ("outer 0\n\rinner 0\x1b[A\n\rinner 1\x1b[A\router 1\n", "outer 1\ninner 1"),
         ("\x1b[31mred\x1b[0m\x1b[", "\x1b[31mred\x1b[0m\x1b["),
     ],

@@ -12,7 +12,7 @@ _MAX_STEPS = 20_000
 _MAX_FOLDED_CHARS = 2**19
 
 _CONTROL = re.compile(
-    r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AK])"
+    r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AFGK])"
 )
 _UNFINISHED = re.compile(r"(?:\r|\x1b(?:\[\d{0,3})?)\Z")
 
@@ -59,8 +59,11 @@ class Screen:
             self._settle()
         elif control["back"]:
             self._column = max(0, self._column - len(control["back"]))
-        elif control["order"] == "A":
+        elif control["order"] in ("A", "F"):
             self._row = max(0, self._row - int(control["count"] or 1))
+            self._column = 0 if control["order"] == "F" else self._column
+        elif control["order"] == "G":
+            self._column = max(0, int(control["count"] or 1) - 1)
         elif control["count"] == "1":
             self._lines[self._row] = " " * self._column + line[self._column :]
         else:
