@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import tarfile
 from pathlib import PurePath
@@ -16,8 +17,7 @@ _MAX_MEMBERS = 100_000
 
 async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
     """Nothing is written unless the whole archive is sound and fits. `written` grows by each file's path."""
-    disk = os.fstatvfs(source.fileno())
-    archive, members = await _read_members(source, disk.f_bavail * disk.f_frsize)
+    archive, members = await _read_members(source, os.fstatvfs(source.fileno()))
     os.makedirs(top, exist_ok=True)
     async for member in paced(members):
         path = str(PurePath(top, member.name))
@@ -31,14 +31,16 @@ async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
             written.append(path)
 
 
-async def _read_members(source: BinaryIO, room: int) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
+async def _read_members(source: BinaryIO, disk: os.statvfs_result) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
+    blocks, inodes = disk.f_bavail, disk.f_favail if disk.f_files else _MAX_MEMBERS
     try:
         archive = tarfile.open(fileobj=source)  # noqa: SIM115
         members: list[tarfile.TarInfo] = []
         async for member in paced(archive):
             _check(member, len(members))
             # Before the next header is sought, which would decompress all that this member claims.
-            if (room := room - member.size) < 0:
+            blocks, inodes = blocks - math.ceil(member.size / disk.f_frsize), inodes - 1
+            if min(blocks, inodes) < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             members.append(member)
         # tarfile takes a damaged or missing header for the end, and only a read to the end checks gzip's sum.
@@ -47,7 +49,7 @@ async def _read_members(source: BinaryIO, room: int) -> tuple[tarfile.TarFile, l
             raise ValueError("it is damaged or cut short")
         await work_through(iter(lambda: archive.fileobj.read(tarfile.RECORDSIZE), b""))
     except Exception as error:
-        if room < 0:
+        if min(blocks, inodes) < 0:
             raise
         # Each decompressor has errors of its own.
         cause = "it is not a tar archive, plain or compressed" if "\n" in str(error) else str(error)[:1000]
