@@ -287,3 +287,9 @@ def test_a_download_keeps_a_private_file_private_and_names_a_bad_destination(box
     for destination in (tmp_path, tmp_path / "absent/file"):
         with pytest.raises(OSError, match=f"{destination}'"):
             box.files.download("file", destination)
+
+
+def test_a_replaced_file_keeps_its_mode(box):
+    stdout_of(box, "!touch shared && chmod 775 shared")
+    box.files.write("shared", "new")
+    assert stdout_of(box, "!stat -c %a shared") == "775"

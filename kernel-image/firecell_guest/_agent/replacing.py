@@ -23,6 +23,8 @@ def replacing(path: str, new_mode: int = 0o644) -> Iterator[BinaryIO]:
     partial = os.path.join(os.path.dirname(path), partial_name())
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IMODE(mode)), "wb") as file:
+            # The umask would take bits away.
+            os.fchmod(file.fileno(), mode & 0o777)
             yield file
         os.replace(partial, path)
     except BaseException:
