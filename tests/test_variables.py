@@ -33,6 +33,11 @@ def test_variables_have_their_types_shapes_and_columns(any_box):
     assert (any_box.run("_.shape").results[0].text, len(any_box.executions.list())) == ("(1, 2)", 2)
 
 
+def test_sparse_and_categorical_arrays_have_shapes(box):
+    stdout_of(box, "import pandas as pd, scipy.sparse as sp\ngrid, kinds = sp.eye(2, 3), pd.Categorical(['a'])")
+    assert [(one.shape, one.dtype) for one in box.variables()] == [([2, 3], "float64"), ([1], "category")]
+
+
 def test_listing_runs_no_query_and_none_of_the_users_code(box):
     stdout_of(
         box,

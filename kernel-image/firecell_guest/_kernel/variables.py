@@ -7,7 +7,6 @@ import types
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from firecell_guest._results.tables.from_duckdb import declared_columns
@@ -19,6 +18,12 @@ _MAX_COLUMNS = 200
 _MAX_COLUMNS_IN_ALL = 10_000
 _MAX_NAME_CHARS = 200
 _SIZED = (str, bytes, bytearray, list, tuple, dict, set, frozenset, range, collections.deque, array.array)
+_ARRAYS = (
+    ("pandas", "Index"),
+    ("pandas", "Categorical"),
+    ("scipy.sparse", "sparray"),
+    ("scipy.sparse", "spmatrix"),
+)
 
 
 def list_variables(namespace: dict[Any, object], hidden: dict[str, object]) -> dict[str, Any]:
@@ -55,9 +60,10 @@ def _details(value: Any, max_columns: int) -> dict[str, Any]:
     if issubclass(kind, np.ndarray):
         plain = np.asarray(value)
         return {"shape": plain.shape, "dtype": str(plain.dtype)[:_MAX_NAME_CHARS]}
-    if issubclass(kind, pd.Index | pa.Array | pa.ChunkedArray):
-        dtype = value.dtype if issubclass(kind, pd.Index) else value.type
-        return {"shape": [len(value)], "dtype": str(dtype)[:_MAX_NAME_CHARS]}
+    if issubclass(kind, pa.Array | pa.ChunkedArray):
+        return {"shape": [len(value)], "dtype": str(value.type)[:_MAX_NAME_CHARS]}
+    if any(is_a(value, module, name) for module, name in _ARRAYS):
+        return {"shape": value.shape, "dtype": str(value.dtype)[:_MAX_NAME_CHARS]}
     if is_relation(value):
         columns = declared_columns(value)
         return {"shape": [None, len(columns)], "columns": [_brief(column) for column in columns[:max_columns]]}
