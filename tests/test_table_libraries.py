@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firecell import RequestTooLarge, Sandbox, TableNotFound
+from firecell import Column, RequestTooLarge, Sandbox, Table, TableNotFound
 from support import only_result, stdout_of
 
 SHOWN = {
@@ -202,8 +202,12 @@ def test_displaying_a_query_leaves_an_open_transaction_usable(box):
 
 
 def test_a_query_that_shrinks_while_it_is_counted_has_no_exact_count(box):
-    code = "duckdb.sql('create sequence once'); duckdb.sql(\"from range(20000) where nextval('once') < 12000\")"
-    table = only_result(box, code).table
+    table = only_result(
+        box,
+        "calls = iter(range(10**9))\n"
+        "duckdb.create_function('is_early', lambda n: next(calls) < 11_000, ['BIGINT'], 'BOOLEAN', side_effects=True)\n"
+        "duckdb.sql('from range(12000) where is_early(range)')",
+    ).table
     assert (table.total_rows, table.total_is_lower_bound) == (10_001, True)
 
 
@@ -280,3 +284,10 @@ def test_reading_a_table_prints_nothing_and_cannot_fail_the_cell(box):
     run = box.run("display(loud); print(sorted(name for name in set(globals()) - before if name[0] != '_'))")
     assert (run.status, run.stdout, run.stderr) == ("ok", "['before']\n", "")
     assert run.results[0].table.rows[50] == ["<unprintable Loud>"]
+
+
+@pytest.mark.parametrize("zone", ["Europe", "../up", "x" * 300], ids=["folder", "outside", "long"])
+def test_a_zone_that_a_sandbox_made_up_leaves_the_values_as_text(zone):
+    columns, rows = [Column(name="at", type="datetime", timezone=zone)], [["2024-01-01T00:00:00+00:00"]]
+    table = Table(columns=columns, rows=rows, total_rows=1, total_columns=1, index_columns=0, truncated=False)
+    assert table.to_pandas()["at"].tolist() == rows[0]

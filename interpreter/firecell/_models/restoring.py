@@ -29,7 +29,7 @@ _UNIT = re.compile(r"\w+64\[(s|ms|us|ns)\]")
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _OFFSET = re.compile(r"(.+T[\d:.]+)([+-])(\d\d):(\d\d)(?::(\d\d))?")
 _DURATION = re.compile(r"(-?)P(\d+)DT(\d+)H(\d+)M(\d+)(?:\.(\d{1,9}))?S")
-_UNREADABLE = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
+_UNREADABLE = (ArithmeticError, LookupError, OSError, RecursionError, TypeError, ValueError)
 
 
 def restore_frame(table: Table) -> pd.DataFrame:

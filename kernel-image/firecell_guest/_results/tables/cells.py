@@ -16,6 +16,7 @@ from firecell_guest._results.values import Value, number_to_json, to_json
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 # DuckDB's infinite dates and times are the ends of their integers.
 _ENDLESS = {"date32[day]": 2**31 - 1}
+_NUMBERS_AT_ONCE = 64
 _BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}"), dict: ("{", "}")}
 
 
@@ -129,7 +130,14 @@ def _is_array(value: object) -> bool:
 def _literal_pieces(value: Any) -> Iterator[str]:
     """As Python writes it, but an array as a list: its own text rounds numbers and leaves out the middle."""
     kind = type(value)
-    if _is_array(value) or (kind in _BRACKETS and value):
+    if kind is str or kind is int or kind is float:
+        yield repr(value)
+    elif kind is np.ndarray and value.ndim == 1 and (value.dtype == float or value.dtype.kind in "biu"):
+        yield "["
+        for start in range(0, len(value), _NUMBERS_AT_ONCE):
+            yield (", " if start else "") + str(value[start : start + _NUMBERS_AT_ONCE].tolist())[1:-1]
+        yield "]"
+    elif _is_array(value) or (kind in _BRACKETS and value):
         opening, closing = _BRACKETS.get(kind, _BRACKETS[list])
         yield opening
         for place, item in enumerate(value):
