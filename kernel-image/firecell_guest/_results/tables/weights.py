@@ -14,6 +14,8 @@ _WEIGHED_ITEMS = 4
 _WEIGHED_MEMBERS = 32
 _MAX_DEPTH = 6
 _MAX_OPENED = 2000
+# An object that claims more has counted its own members.
+_BARE_INSTANCE_BYTES = 128
 # These live on without any table.
 _CODE = (type, types.ModuleType, types.FunctionType)
 
@@ -39,6 +41,7 @@ class _Scale:
         if issubclass(kind, _CODE) or id(value) in self._opened:
             return 0
         if issubclass(kind, np.ndarray):
+            self._opened.add(id(value))
             if isinstance(value.base, np.ndarray):
                 self.viewed[id(value.base)] = value.base.nbytes
             return max(sys.getsizeof(value), int(value.nbytes))
@@ -49,8 +52,9 @@ class _Scale:
             items, most = value, _WEIGHED_ITEMS
         elif issubclass(kind, dict):
             items, most = value.values(), _WEIGHED_MEMBERS
-        elif kind.__dictoffset__ and kind.__sizeof__ is object.__sizeof__:
-            items, most = vars(value).values(), _WEIGHED_MEMBERS
+        elif kind.__dictoffset__ and size <= _BARE_INSTANCE_BYTES:
+            # Not `vars`, which a lazy proxy would work to answer.
+            items, most = object.__getattribute__(value, "__dict__").values(), _WEIGHED_MEMBERS
         else:
             return size
         self._opened.add(id(value))
