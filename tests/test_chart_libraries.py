@@ -85,6 +85,68 @@ def test_bins_are_those_that_the_browser_draws(figure, edges, counts):
     assert (series.edges, series.counts) == (edges, counts)
 
 
+def bars(rows=ROWS):
+    return alt.Chart(rows).mark_bar().encode(x="kind", y="sum(n)")
+
+
+@pytest.mark.parametrize(
+    ("predicate", "x", "y"),
+    [
+        (alt.datum.n > 1, ["a", "b"], [2, 13]),
+        ((alt.datum.side == "u") & (alt.datum.m <= 2), ["a"], [1]),
+        (alt.FieldOneOfPredicate("n", [2, 9]), ["a", "b"], [2, 9]),
+    ],
+)
+def test_altair_filters_choose_the_rows(predicate, x, y):
+    assert points(bars().transform_filter(predicate)) == [("bar", None, x, y)]
+
+
+def test_altair_folds_columns_into_series_once_also_in_facets():
+    folded = alt.Chart(ROWS).transform_fold(["n", "m"]).mark_line().encode(x="kind", y="sum(value):Q", color="key:N")
+    assert points(folded) == [("line", "m", ["a", "b"], [2, 6]), ("line", "n", ["a", "b"], [3, 13])]
+    for faceted in (folded.facet("side"), folded.encode(column="side")):
+        assert [[one.y for one in axes.series] for axes in chart_of(faceted).axes] == [
+            [[0.5, 2.5], [1, 4]],
+            [[1.5, 3.5], [2, 9]],
+        ]
+
+
+def test_a_normalised_stack_has_the_shares_that_it_shows():
+    for figure, whole in (
+        (px.bar(ROWS, x="kind", y="n", color="side").update_layout(barnorm="fraction"), 1),
+        (px.histogram(ROWS, x="kind", y="n", color="side", barnorm="percent"), 100),
+        (bars().encode(alt.Y("sum(n)").stack("normalize"), color="side"), 1),
+    ):
+        shares = [share / whole for series in series_of(figure) for share in series.y]
+        assert shares == pytest.approx([1 / 3, 4 / 13, 2 / 3, 9 / 13])
+    binned = px.histogram(ROWS, x="n", color="side", barnorm="percent")
+    assert [series.counts for series in series_of(binned)] == [
+        pytest.approx([200 / 3, 0]),
+        pytest.approx([100 / 3, 100]),
+    ]
+
+
+def test_bars_of_one_series_that_share_a_place_are_stacked():
+    for figure in (px.bar(ROWS, x="kind", y="n"), bars().encode(y="n")):
+        assert [(one.x, one.y, one.stacked) for one in series_of(figure)] == [(list("aabb"), [1, 2, 4, 9], True)]
+
+
+def test_a_plotly_image_has_no_name_that_the_user_did_not_give():
+    assert series_of(px.imshow([[1, 2]]))[0].label is None
+
+
+def test_lines_across_plotly_and_altair_plots_are_guides():
+    for figure in (
+        px.bar(ROWS, x="kind", y="n").add_hline(4),
+        bars() + alt.Chart(ROWS).mark_rule().encode(y="mean(n)"),
+        bars() + alt.Chart().mark_rule().encode(y=alt.datum(4)),
+    ):
+        (axes,) = (chart := chart_of(figure)).axes
+        assert [(guide.axis, guide.value) for guide in axes.guides] == [("y", 4)]
+        assert (len(axes.series), axes.unread, chart.unread) == (1, [], [])
+    assert chart_of(px.bar(ROWS, x="kind", y="n").add_vline(0.5)).unread == ["shape"]
+
+
 def test_facets_are_plots_with_their_titles():
     for figure, title in (
         (px.scatter(ROWS, x="m", y="n", facet_col="side", facet_row="kind"), "side=v, kind=b"),
@@ -107,9 +169,13 @@ def test_second_axes_are_twins():
     [
         (lambda: sns.violinplot(ROWS, x="kind", y="n", ax=new_axes()), "violin"),
         (lambda: px.sunburst(ROWS, path=["kind"]), "sunburst"),
-        (lambda: px.histogram(ROWS, x="kind", color="side", barnorm="percent"), "normalised stack"),
+        (lambda: px.area(ROWS, x="kind", y="n", color="side", groupnorm="percent"), "normalised stack"),
         (lambda: go.Figure(go.Scatter(x=[0, 1, 1], y=[0, 0, 1], fill="toself")), "shape"),
-        (lambda: alt.Chart(ROWS).transform_filter("datum.n > 1").mark_bar().encode(x="n"), "transformed data"),
+        (lambda: alt.Chart(ROWS).transform_sample(2).mark_bar().encode(x="n"), "transformed data"),
+        (lambda: bars().transform_filter("datum.n > 2 || datum.n < 2"), "transformed data"),
+        (lambda: bars().transform_filter("datum.n == '2'"), "transformed data"),
+        (lambda: bars(ROWS.assign(m=[1, None, 2, 3])).transform_filter("datum.m < 2"), "transformed data"),
+        (lambda: bars().encode(alt.X("kind").scale(domain=["a"])), "marks outside the scale"),
         (lambda: alt.Chart("rows.csv").mark_bar().encode(x="n:Q"), "external data"),
         (lambda: alt.Chart(ROWS).mark_bar().encode(x="kind", y="ci0(n)"), "aggregate"),
     ],

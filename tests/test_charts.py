@@ -5,7 +5,8 @@ from firecell import Sandbox
 from support import only_result, stdout_of
 
 IMPORTS = """
-import datetime, matplotlib.pyplot as plt, numpy as np, pandas as pd
+import datetime, warnings, matplotlib.pyplot as plt, numpy as np, pandas as pd
+warnings.filterwarnings('ignore', 'set_ticklabels')
 frame = pd.DataFrame({'p': [1, 2], 'q': [3, 4]}, index=['a', 'b'])
 days = ['2024-01-01', '2024-01-02', '2024-01-04']
 """
@@ -98,6 +99,24 @@ def axes_of(plotter, code):
         ("plt.bar(['a', 'b'], ['10', '2'])", "category", [("bar", None, ["a", "b"], ["10", "2"])]),
         ("frame['p'].plot().lines[0].set_ydata([7, 8])", "category", [("line", "p", ["a", "b"], [7, 8])]),
         ("plt.switch_backend('Agg'); plt.plot([1]); plt.show()", "linear", [("line", None, [0], [1])]),
+        ("plt.bar(['0'], [5]); plt.gca().set_xticklabels(['No'])", "category", [("bar", None, ["No"], [5])]),
+        ("plt.bar_label(plt.bar(['a'], [5]))", "category", [("bar", None, ["a"], [5])]),
+        (
+            "plt.plot([5, 6]); plt.xticks([0, 1]); plt.gca().xaxis.set_major_formatter(lambda x, _: 'ab'[int(x)])",
+            "category",
+            [("line", None, ["a", "b"], [5, 6])],
+        ),
+        (
+            "plt.plot([5, 6]); plt.xticks([0, 1]); plt.gca().xaxis.set_major_formatter(lambda x, _: f'{x} kg')",
+            "linear",
+            [("line", None, [0, 1], [5, 6])],
+        ),
+        ("frame['p'].where(frame['p'] > 1).plot.area()", "category", [("area", "p", ["a", "b"], [None, 2])]),
+        (
+            "plt.scatter(pd.to_timedelta(['1h']), [1]).set_offsets([[2, 3]])",
+            "linear",
+            [("scatter", None, [2], [3])],
+        ),
         ("plt.plot([1, 2]); plt.legend(['named late'])", "linear", [("line", "named late", [0, 1], [1, 2])]),
     ],
 )
@@ -148,7 +167,11 @@ def test_a_scatter_keeps_the_place_of_its_gaps(plotter):
 @pytest.mark.parametrize(
     ("code", "types", "unread"),
     [
-        ("plt.plot([1, 2]); plt.axhline(1.5)", ["line"], ["guide line"]),
+        ("plt.plot([1, 2]); plt.axline((0, 1), slope=2)", ["line"], ["guide line"]),
+        ("plt.bar(['a', 'b'], 1); plt.axvline(0.5)", ["bar"], ["guide line"]),
+        ("plt.bar_label(plt.bar(['a'], [1]), ['best'])", ["bar"], ["text"]),
+        ("plt.hist([1, 2]); plt.xticks([1, 2], ['low', 'high'])", ["histogram"], ["tick labels"]),
+        ("plt.bar(range(3), 1); plt.gca().set_xticklabels(list('abc'))", ["bar"], ["tick labels"]),
         ("plt.stackplot([1, 2], [3, 4]); plt.text(1, 1, 'note')", ["area"], ["text"]),
         ("plt.polar([0, 1], [1, 2])", [], ["polar axes"]),
         ("plt.imshow(np.zeros((2, 2, 3)))", [], ["image"]),
@@ -164,6 +187,49 @@ def test_a_scatter_keeps_the_place_of_its_gaps(plotter):
 def test_what_is_not_read_is_named_and_is_no_series(plotter, code, types, unread):
     axes = axes_of(plotter, code)
     assert ([series.type for series in axes.series], axes.unread) == (types, unread)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("plt.plot([1, 2]); plt.axhline(1.5, label='mean'); plt.legend()", ("y", 1.5, "mean")),
+        ("plt.axvline(1); frame.plot.bar(ax=plt.gca())", ("x", "b", None)),
+        ("plt.plot(pd.to_datetime(days), [1, 2, 3]); plt.axvline(pd.Timestamp(days[1]))", ("x", ISO_DAYS[1], None)),
+        ("plt.semilogy([1, 100]); plt.axhline(50).set_ydata([20, 20])", ("y", 20, None)),
+    ],
+)
+def test_a_line_across_the_plot_is_a_guide_and_no_series(plotter, code, expected):
+    axes = axes_of(plotter, code)
+    assert ([(guide.axis, guide.value, guide.label) for guide in axes.guides], axes.unread) == ([expected], [])
+    assert "guide" not in {series.type for series in axes.series}
+
+
+def test_a_guide_is_in_the_text_for_a_model(plotter):
+    assert "guide lines: y = 1.5 (mean)" in plotter.run("plt.plot([1, 2]); plt.axhline(1.5, label='mean')").to_text()
+
+
+def test_what_is_added_to_a_monthly_pandas_plot_keeps_its_days(plotter):
+    axes = axes_of(
+        plotter,
+        "ends = pd.date_range(days[0], periods=2, freq='ME'); pd.Series([1, 2], ends).plot(); plt.axvline(ends[1])\n"
+        "plt.plot(ends, [3, 4]); plt.scatter(ends, [5, 6]); plt.fill_between(ends, [7, 8])",
+    )
+    ends = ["2024-01-31T00:00:00", "2024-02-29T00:00:00"]
+    assert ([series.x for series in axes.series], axes.guides[0].value) == ([ends] * 4, ends[1])
+
+
+def test_a_warning_of_matplotlib_names_the_line_of_the_cell(plotter):
+    code = "plt.scatter([1], [1], color='red', cmap='jet')"
+    stderr = plotter.run(code).stderr
+    assert (code in stderr, "firecell" in stderr) == (True, False)
+
+
+def test_reading_a_saved_figure_prints_nothing(plotter):
+    run = plotter.run(
+        "dots = plt.scatter([1], [2]); sizes = dots.get_sizes; dots.get_sizes = lambda: print('read') or sizes()\n"
+        "plt.gca().draw = lambda _: None; plt.savefig('quiet.png'); plt.close()"
+    )
+    assert (run.stdout, run.results[0].chart.axes[0].series[0].y) == ("", [2])
 
 
 def test_a_long_series_is_thinned_but_keeps_its_extremes(plotter):
@@ -190,6 +256,7 @@ def test_an_old_plot_does_not_come_back(plotter):
         ("plt.bar(['in', 'out'], [5, -2], bottom=[0, 5])", [{"y": [5, -2], "base": [0, 5], "stacked": False}]),
         ("plt.bar(['a', 'b'], [1, 100], log=True)", [{"y": [1, 100], "base": []}]),
         ("plt.fill_between([0, 1, 2], [1, -1, 2], where=[True, False, True])", [{"y": [1, None, 2], "y2": []}]),
+        ("plt.matshow([[1, 2]]).axes.set_xticklabels(['', 'a', 'b'])", [{"x": ["a", "b"], "values": [[1, 2]]}]),
         ("plt.hist(list('aab'))", [{"type": "bar", "x": ["a", "b"], "y": [2, 1]}]),
         ("plt.pcolormesh([1, 2, 5], [0, 1], np.eye(2, 3))", [{"x": [1, 2, 5], "values": [[1, 0, 0], [0, 1, 0]]}]),
         ("plt.scatter([1, 2], [3, 4], c=[5, 6]); plt.colorbar(label='z')", [{"colors": [5, 6], "color_label": "z"}]),
@@ -264,6 +331,10 @@ def test_no_optional_library_is_imported_for_a_chart(box):
         (
             "for n in (1, 2): plt.plot([n]); plt.savefig(f'{n}.svg'); plt.clf()\nplt.close()",
             [([1], ["1.svg"]), ([2], ["2.svg"])],
+        ),
+        (
+            "for n in (3, 4): plt.plot([n]); plt.savefig(f'{n}.svg'); plt.cla()\nplt.close()",
+            [([3], ["3.svg"]), ([4], ["4.svg"])],
         ),
         ("for n in (1, 2): plt.plot([n]); plt.savefig('same.png'); plt.close()", [([2], ["same.png"])]),
         ("(one,) = plt.plot([1]); plt.savefig('old.png'); one.set_ydata([2])", [([2], []), ([1], ["old.png"])]),

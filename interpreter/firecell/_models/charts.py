@@ -77,6 +77,14 @@ class Series(Struct, kw_only=True, omit_defaults=True):
         return True
 
 
+class Guide(Struct, kw_only=True):
+    """A line across a plot, such as a mean or a threshold. A level one is at a `value` of the y axis."""
+
+    axis: Literal["x", "y"]
+    value: Coordinate
+    label: str | None
+
+
 class Axes(Struct, kw_only=True):
     """One plot. `unread` names the kinds of thing that are in the picture but not in `series`.
 
@@ -89,6 +97,7 @@ class Axes(Struct, kw_only=True):
     series: list[Series]
     unread: list[str] = field(default_factory=list)
     twin_of: int | None = None
+    guides: list[Guide] = field(default_factory=list)
 
 
 class Chart(Struct, kw_only=True):

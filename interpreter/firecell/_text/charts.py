@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from firecell._models.charts import Axes, Axis, Box, Chart, Coordinate, Error, Series
+from firecell._models.charts import Axes, Axis, Box, Chart, Coordinate, Error, Guide, Series
 from firecell._text.brief import brief
 
 _LISTED_POINTS = 8
@@ -30,8 +30,15 @@ def _axes_lines(axes: Axes) -> Iterator[str]:
     yield f"{heading} (x: {_axis(axes.x)}; y: {_axis(axes.y)})" if has_axes else heading
     for series in axes.series:
         yield f"  {_name(series)}: {_numbers(series)}"
+    if axes.guides:
+        yield f"  guide lines: {_names([_guide(guide) for guide in axes.guides])}"
     if axes.unread:
         yield f"  only in the picture: {_names(axes.unread)}"
+
+
+def _guide(guide: Guide) -> str:
+    place = f"{guide.axis} = {_short(guide.value)}"
+    return f"{place} ({guide.label})" if guide.label else place
 
 
 def _axis(axis: Axis) -> str:

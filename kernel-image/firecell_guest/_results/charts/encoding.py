@@ -24,7 +24,7 @@ _HEIGHTS = ("y", "counts", "fractions", "median")
 def encode_chart(chart: Chart, max_numbers: int = MAX_NUMBERS_IN_CHART) -> dict[str, Any]:
     room = MAX_SERIES_IN_CHART
     for plot in chart.plots:
-        filled = [series for series in plot.series if series.size]
+        filled = sorted((series for series in plot.series if series.size), key=lambda series: series.type == "guide")
         if len(filled) > room:
             plot.unread.add(f"{len(filled) - room:,} more series")
         plot.series = filled[:room]
@@ -35,7 +35,8 @@ def encode_chart(chart: Chart, max_numbers: int = MAX_NUMBERS_IN_CHART) -> dict[
             "title": plot.title,
             "x": vars(plot.x),
             "y": vars(plot.y),
-            "series": [_encode_series(series, limit) for series in plot.series],
+            "series": [_encode_series(series, limit) for series in plot.series if series.type != "guide"],
+            "guides": [_encode_guide(series) for series in plot.series if series.type == "guide"],
             "unread": sorted(plot.unread),
             "twin_of": plot.twin_of,
         }
@@ -69,6 +70,10 @@ def _encode_series(series: Series, limit: int) -> dict[str, Any]:
         fields = {name: (_errors if name.endswith("_error") else _values)(one) for name, one in columns.items()}
     traits = {name: trait for name, trait in series.traits.items() if trait}
     return {"type": series.type, "label": series.label, "total_points": series.size, **traits, **fields}
+
+
+def _encode_guide(guide: Series) -> dict[str, Any]:
+    return {**guide.traits, "value": _values(guide.columns["value"])[0], "label": guide.label}
 
 
 def _thinned(series: Series, limit: int) -> dict[str, Column]:

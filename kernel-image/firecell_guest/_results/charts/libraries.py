@@ -2,7 +2,7 @@
 
 import functools
 
-from firecell_guest._results.charts.mpl import watch_matplotlib, watch_pandas, watch_seaborn
+from firecell_guest._results.charts.mpl import blame, watch_matplotlib, watch_pandas, watch_seaborn
 from firecell_guest._results.charts.saved import watch_saving
 from firecell_guest._results.charts.specs.bundles import watch_altair, watch_plotly
 from firecell_guest._results.charts.watching import ImportWatcher
@@ -10,6 +10,7 @@ from firecell_guest._results.charts.watching import ImportWatcher
 
 @functools.cache
 def watch_plotting() -> None:
+    blame.install()
     watch_matplotlib.install()
     watch_pandas.install()
     watch_saving()

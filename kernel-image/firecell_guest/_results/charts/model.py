@@ -98,6 +98,11 @@ def direction(horizontal: bool) -> dict[str, Any]:
     return {"orientation": "horizontal" if horizontal else "vertical"}
 
 
+def guide(axis: str, value: Column, label: str | None = None) -> Series:
+    """A guide line is named and counted as series are, and set apart from them only in the JSON."""
+    return Series("guide", label, {"value": value}, {"axis": axis})
+
+
 def box_columns(labels: Column, numbers: Any, outliers: list[Floats]) -> dict[str, Column]:
     """`numbers` has a row of five for each box."""
     five = dict(zip(BOX_NUMBERS, floats(numbers).reshape(-1, 5).T, strict=True))

@@ -9,6 +9,7 @@ from typing import Any
 
 from IPython.core.pylabtools import print_figure
 from IPython.display import publish_display_data
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
@@ -51,6 +52,7 @@ _left_out: set[Path] = set()
 def watch_saving() -> None:
     wrap(Figure, "savefig", _savefig)
     wrap(Figure, "clear", _clear)
+    wrap(Axes, "clear", _clear)
 
 
 def read_figure(figure: Figure) -> dict[str, Any]:
@@ -93,10 +95,10 @@ def _savefig(savefig: Callable[..., Any], figure: Figure, /, *arguments: Any, **
     return result
 
 
-def _clear(clear: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:
-    if _saves and _saves[-1].undrawn is figure:
+def _clear(clear: Callable[..., Any], cleared: Figure | Axes, /, *arguments: Any, **options: Any) -> Any:
+    if _saves and (figure := _saves[-1].undrawn) and (cleared is figure or cleared in figure.axes):
         _saves[-1].draw()
-    return clear(figure, *arguments, **options)
+    return clear(cleared, *arguments, **options)
 
 
 def _path(figure: Figure, target: Any, file_format: str | None) -> Path | None:

@@ -1,6 +1,7 @@
 """Choose which points of a long series to keep. Each kept point is a real one, and the extremes are among them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -27,7 +28,7 @@ def outline(heights: Column, columns: Iterable[Column], limit: int) -> Places:
     length = -(-count // stretches)
     rows = np.pad(numbers, (0, -count % length), mode="edge").reshape(-1, length)
     gaps, starts = np.isnan(rows), np.arange(len(rows)) * length
-    lowest, highest = np.where(gaps, np.inf, rows).argmin(axis=1), np.where(gaps, -np.inf, rows).argmax(axis=1)
+    lowest, highest = _lowest_and_highest(rows, gaps)
     first_gaps = (starts + gaps.argmax(axis=1))[gaps.any(axis=1)]
     return np.unique(np.concatenate([extremes, starts + lowest, starts + highest, first_gaps]))
 
@@ -49,13 +50,19 @@ def _spread(count: int, limit: int) -> Places:
 
 
 def _extremes(columns: Iterable[Column]) -> Places:
-    places = set()
+    places: set[int] = set()
     for numbers in map(_as_numbers, columns):
         if numbers is not None:
             # An infinity is not drawn, and must not take the place of the highest point that is.
-            finite = np.isfinite(numbers)
-            places |= {np.where(finite, numbers, np.inf).argmin(), np.where(finite, numbers, -np.inf).argmax()}
+            places.update(_lowest_and_highest(numbers, ~np.isfinite(numbers)))
     return np.array(sorted(places), dtype=np.intp)
+
+
+def _lowest_and_highest(numbers: Floats, skipped: npt.NDArray[np.bool]) -> tuple[Any, Any]:
+    """Their places along the last axis. Copies of a long series cost more than the search, so most need none."""
+    if not skipped.any():
+        return numbers.argmin(axis=-1), numbers.argmax(axis=-1)
+    return np.where(skipped, np.inf, numbers).argmin(axis=-1), np.where(skipped, -np.inf, numbers).argmax(axis=-1)
 
 
 def _as_numbers(column: Column) -> Floats | None:

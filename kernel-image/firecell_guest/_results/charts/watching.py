@@ -5,7 +5,6 @@ import functools
 import importlib.abc
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from firecell_guest._results import quiet
+
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The cell did nothing wrong, so no warning or failure of ours may reach it."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    """The cell did nothing wrong, so no text, warning or failure of ours may reach it."""
+    with contextlib.suppress(Exception), quiet.quietly(), np.errstate(all="ignore"):
         yield
 
 
-def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
+def wrap(owner: type | ModuleType, name: str, around: Callable[..., Any]) -> None:
     """Have `around(method, *arguments, **options)` called in place of a method, if this version has it."""
     if (method := getattr(owner, name, None)) is None:
         return

@@ -10,10 +10,11 @@ from matplotlib import dates, ticker
 from matplotlib.axis import Axis as DrawnAxis
 from matplotlib.category import StrCategoryConverter
 
-from firecell_guest._results.charts.model import Axis, Column, Floats, names, objects, tidy
+from firecell_guest._results.charts.model import Axis, Column, Floats, Unreadable, floats, names, objects, tidy
 
 _MICROSECONDS_PER_DAY = 86_400e6
 _NUMBER = re.compile(r"[$€£¥]?([-+]?\d*\.?\d+(?:e[-+]?\d+)?) ?([%kKMB]?)")
+_DIGIT = re.compile(r"\d")
 _UNITS = {"": (1,), "%": (1, 0.01), "K": (1e3,), "M": (1e6,), "B": (1e9,)}
 
 
@@ -33,7 +34,16 @@ class AxisReader:
         self.categories = _categories(self._units) if isinstance(converter, StrCategoryConverter) else {}
         self._names = {} if self._period or self.is_date else self._shown_names()
         self._scale = "datetime" if self._period or self.is_date else "category" if self.categories else None
-        self.has_unused_names = False
+        self._misses_names = False
+
+    @property
+    def is_period(self) -> bool:
+        return bool(self._period)
+
+    @property
+    def has_unused_names(self) -> bool:
+        """Whether the picture names places that a series gives only as numbers."""
+        return self._misses_names or (bool(self._names) and self._scale is None)
 
     def describe(self) -> Axis:
         """Call it last: whether tick labels count as categories depends on the series that were read."""
@@ -44,7 +54,7 @@ class AxisReader:
     def points(self, positions: Floats) -> Column:
         named = self._named(positions)
         if named is None and self._names and len(positions):
-            self.has_unused_names = True
+            self._misses_names = True
             if self.categories:
                 return objects(self._names.get(position, position) for position in positions.tolist())
         return self.measures(positions) if named is None else named
@@ -72,11 +82,19 @@ class AxisReader:
                 positions = homes
         return self.points(positions if self.is_date else tidy(positions))
 
+    def level(self, position: float) -> Column:
+        """Where a guide line crosses. Between two categories, that has no name."""
+        if self._scale != "category":
+            return self.measures(floats([position]))
+        if position not in self._names:
+            raise Unreadable("guide line")
+        return objects([self._names[position]])
+
     def index_values(self, index: Column, drawn: Column, always_named: bool) -> Column:
         """A pandas index in place of `drawn`, where that holds only the periods or positions that stand for it."""
         index = pd.Index(index)
         if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
-            self._scale, self.has_unused_names = "datetime", False
+            self._scale, self._misses_names = "datetime", False
             return index
         if isinstance(index, pd.TimedeltaIndex):
             return index
@@ -86,7 +104,7 @@ class AxisReader:
         is_numbered = index.dtype.kind in "iuf" and not isinstance(index, pd.CategoricalIndex)
         if is_named or (is_numbered and not always_named):
             return drawn
-        self._scale, self.has_unused_names = "category", False
+        self._scale, self._misses_names = "category", False
         return names(f"({', '.join(map(str, key))})" if isinstance(key, tuple) else key for key in index)
 
     def _named(self, positions: Floats) -> Column | None:
@@ -121,13 +139,21 @@ def _categories(units: Any) -> dict[float, str]:
 
 
 def _tick_names(axis: DrawnAxis) -> dict[float, str]:
-    """Names given with `set_ticklabels`. Labels that only spell out their own positions are no names."""
-    locator, formatter = axis.get_major_locator(), axis.get_major_formatter()
+    """Names that the user gave to ticks. Labels that only spell out their own positions are no names."""
+    formatter = axis.get_major_formatter()
     lookup = getattr(getattr(formatter, "func", None), "func", None)
     is_listed = isinstance(formatter, ticker.FixedFormatter) or getattr(lookup, "__name__", "") == "_format_with_dict"
-    if not (isinstance(locator, ticker.FixedLocator) and is_listed and axis.get_scale() == "linear"):
+    if axis.get_scale() != "linear" or not (is_listed or isinstance(formatter, ticker.FuncFormatter)):
         return {}
-    labels = {float(place): str(formatter(place, order)) for order, place in enumerate(locator())}
+    places = floats(axis.get_majorticklocs()).tolist()
+    if is_listed:
+        labels = {place: str(formatter(place, order)) for order, place in enumerate(places)}
+    else:
+        # The user's own function may have effects, so it is not called: these are the labels that it last drew.
+        drawn = zip(places, vars(axis).get("majorTicks", []), strict=False)
+        labels = {place: tick.label1.get_text() for place, tick in drawn if tick.get_loc() == place}
+        if all(_DIGIT.search(label) for label in labels.values() if label):
+            return {}
     named = {place: label for place, label in labels.items() if label}
     return {} if all(_spells(label, place) for place, label in named.items()) else named
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import FillBetweenPolyCollection, PathCollection
 from matplotlib.image import AxesImage
@@ -19,6 +20,7 @@ from firecell_guest._results.charts.model import (
     box_columns,
     direction,
     floats,
+    guide,
     names,
     tidy,
 )
@@ -46,18 +48,26 @@ class MarkReader:
         self.unread: set[str] = set()
 
     def line(self, line: Line2D, terms: Terms) -> Mark:
-        points, given = floats(line.get_xydata()), (line.get_xdata(), line.get_ydata())
+        points, given = np.asarray(line.get_xydata(), dtype=float), (line.get_xdata(), line.get_ydata())
         columns = self._coordinates(points, terms)
         for name, values in zip("xy", given, strict=True):
             if (spans := notes.durations_in(values)) is not None:
                 columns[name] = spans
-        if terms.line_data:
-            kept_x, kept_y = (then is now for then, now in zip(terms.line_data, given, strict=True))
-            self._restore(columns, Terms(x=terms.x if kept_x else None, y=terms.y if kept_y else None), self.x)
+        if self.x.is_period:
+            self._restore(columns, Terms(x=notes.dates_in(given[0])), self.x)
+        self._restore(columns, terms.still_true_of(given), self.x)
         if line.get_linestyle() == "None" or not line.get_linewidth():
             return Mark(Series("scatter", None, columns), terms, points)
         traits = {"step": _STEPS.get(line.get_drawstyle()), "stacked": terms.stacked}
         return Mark(Series("line", None, columns, traits), terms, points)
+
+    def guide(self, line: Line2D, origin: notes.Guide) -> Mark:
+        axis, given = (self.x, line.get_xdata()) if origin.axis == "x" else (self.y, line.get_ydata())
+        start, end = floats(line.get_xydata())[:, "xy".index(origin.axis)]
+        if start != end or pd.Index(list(np.ravel(given))).dtype.kind == "m":
+            raise Unreadable("guide line")
+        dates = notes.dates_in(given) if axis.is_period else None
+        return Mark(guide(origin.axis, axis.level(start) if dates is None else dates[:1]), Terms())
 
     def scatter(self, dots: PathCollection, terms: Terms) -> Mark:
         offsets: Any = np.ma.asarray(dots.get_offsets())
@@ -65,7 +75,7 @@ class MarkReader:
         # A point with a gap is masked whole, and keeps its other number. One that the user masked shows neither.
         points[np.ma.getmaskarray(offsets).any(axis=1) & np.isfinite(points).all(axis=1)] = np.nan
         series = Series("scatter", None, self._coordinates(points, terms))
-        self._restore(series.columns, terms, self.x)
+        self._restore(series.columns, terms.still_true_of((dots.get_offsets(),) * 2), self.x)
         values, sizes = dots.get_array(), dots.get_sizes()
         if terms.colors is not None:
             series.columns["colors"], series.traits["color_label"] = terms.colors, terms.color_label

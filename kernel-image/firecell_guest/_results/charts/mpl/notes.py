@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
+import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -29,6 +30,13 @@ class Unread:
 @dataclass(eq=False)
 class Decoration:
     """Drawn for the eye, from data that a series already holds."""
+
+
+@dataclass(eq=False)
+class Guide:
+    """A line across the whole plot, at one value of the axis so named."""
+
+    axis: str
 
 
 @dataclass(eq=False)
@@ -85,7 +93,7 @@ class Centres:
     y: Floats
 
 
-Origin = Unread | Decoration | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
+Origin = Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
 
 
 @dataclass
@@ -96,8 +104,8 @@ class Terms:
     x: Column | None = None
     y: Column | None = None
     stacked: bool = False
-    # A line's own arrays when `x` and `y` were noted. The cell may have replaced them since.
-    line_data: tuple[object, object] | None = None
+    # The artist's own arrays when `x` and `y` were noted. The cell may have replaced them since.
+    arrays: tuple[object, object] | None = None
     # The true positions, along the axis so named, of things that were moved aside so as not to overlap.
     slots: tuple[str, Floats] | None = None
     # The name of each point's series.
@@ -108,6 +116,10 @@ class Terms:
     sizes: Column | None = None
     # Artists with the same `call` and label are one series.
     call: Hashable = None
+
+    def still_true_of(self, arrays: tuple[object, object]) -> "Terms":
+        kept_x, kept_y = (then is now for then, now in zip(self.arrays or arrays, arrays, strict=True))
+        return Terms(x=self.x if kept_x else None, y=self.y if kept_y else None)
 
 
 ORIGINS: WeakKeyDictionary[Artist, Origin] = WeakKeyDictionary()
@@ -125,6 +137,12 @@ def terms_of(artist: Artist) -> Terms:
 def durations_in(values: Any) -> Column | None:
     """matplotlib draws a duration as a bare count of whatever unit it is stored in."""
     return np.array(values).ravel() if getattr(getattr(values, "dtype", None), "kind", "") == "m" else None
+
+
+def dates_in(values: Any) -> Column | None:
+    """On the axis of a pandas time series, a date is drawn at the week or month that it falls in."""
+    index = pd.Index(values if np.ndim(values) else [values])
+    return pd.to_datetime(index) if index.inferred_type in ("date", "datetime", "datetime64") else None
 
 
 def mark(artists: Iterable[Artist], origin: Origin) -> None:

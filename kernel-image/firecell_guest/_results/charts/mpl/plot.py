@@ -75,19 +75,21 @@ class PlotReader:
             if mark.shown is not None:
                 mark.series = mark.series.only(mark.shown, mark.series.label)
         series = combining.regroup(marks, self._names.of_group)
-        if reader.x.has_unused_names or reader.y.has_unused_names:
+        if series and (reader.x.has_unused_names or reader.y.has_unused_names):
             self._unread.add("tick labels")
         return Plot(title_of(self._axes), reader.x.describe(), reader.y.describe(), series, self._unread)
 
     def _wholes(self) -> list[list[Any]]:
-        """The visible artists, gathered by what they draw together, with error bars after what they may belong to."""
+        """The visible artists, gathered by what they draw together, with error bars and guide lines after the data."""
         wholes: dict[int, list[Artist]] = defaultdict(list)
         drawn: list[Artist] = self._axes._children  # type: ignore[attr-defined]
         for artist in filter(is_shown, drawn):
             origin = ORIGINS.get(artist)
             whole = origin.pie if isinstance(origin, notes.Slice) else origin
             wholes[id(whole or self._containers.get(artist) or artist)].append(artist)
-        return sorted(wholes.values(), key=lambda pieces: isinstance(ORIGINS.get(pieces[0]), notes.Errors))
+        return sorted(
+            wholes.values(), key=lambda pieces: isinstance(ORIGINS.get(pieces[0]), notes.Errors | notes.Guide)
+        )
 
     def _read_whole(self, pieces: list[Any], earlier: list[Mark]) -> Mark | None:
         origin = ORIGINS.get(pieces[0])
@@ -109,6 +111,8 @@ class PlotReader:
     def _read_mark(self, pieces: list[Any], origin: notes.Origin | None) -> Mark | None:
         reader, first = self._reader, pieces[0]
         terms = TERMS.get(first, Terms())
+        if isinstance(origin, notes.Guide):
+            return reader.guide(first, origin)
         if not self._is_in_data(first):
             raise Unreadable(unread_name(first))
         if isinstance(origin, notes.Errors):

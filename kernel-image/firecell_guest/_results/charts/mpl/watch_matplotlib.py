@@ -23,9 +23,13 @@ _LIMIT_ARROWS = ("lolims", "uplims", "xlolims", "xuplims")
 
 def install() -> None:
     notes.watch_new_artists()
+    watch(Axes, "axhline", "guide line", lambda call: mark(call.drawn, notes.Guide("y")))
+    watch(Axes, "axvline", "guide line", lambda call: mark(call.drawn, notes.Guide("x")))
     watch(Axes, "bar", "bar", _note_bars)
+    watch(Axes, "bar_label", "text", _note_bar_labels)
     watch(Axes, "bxp", "box", _note_boxes)
     watch(Axes, "errorbar", "errorbar", _note_errors)
+    watch(Axes, "fill_between", "area", _note_fill_dates)
     watch(Axes, "grouped_bar", "bar", _note_grouped_bars)
     watch(Axes, "hist", "histogram", _note_histogram)
     watch(Axes, "pcolor", "heatmap", _note_mesh)
@@ -45,6 +49,11 @@ def _note_bars(call: Call) -> None:
     lengths = call.value("width" if call.result.orientation == "horizontal" else "height")
     given = pd.Index(np.broadcast_to(lengths, len(call.result)), copy=True)
     mark(call.result, notes.Bars(given, placed_by_edge=call.value("align") == "edge"))
+
+
+def _note_bar_labels(call: Call) -> None:
+    if call.value("labels") is None and not callable(call.value("fmt")):
+        mark(call.drawn, notes.Decoration())
 
 
 def _note_grouped_bars(call: Call) -> None:
@@ -122,6 +131,14 @@ def _note_pie(call: Call) -> None:
 def _note_scatter(call: Call) -> None:
     terms = terms_of(call.result)
     terms.x, terms.y = notes.durations_in(call.value("x")), notes.durations_in(call.value("y"))
+    terms.arrays = (call.result.get_offsets(),) * 2
+    if hasattr(call.owner.xaxis, "freq"):
+        terms.x = notes.dates_in(call.value("x"))
+
+
+def _note_fill_dates(call: Call) -> None:
+    if hasattr(call.owner.xaxis, "freq"):
+        terms_of(call.result).x = notes.dates_in(call.value("x"))
 
 
 def _note_stack(call: Call) -> None:

@@ -1,6 +1,7 @@
 """Notes on pandas' plots, which draw positions for an index, zero for a gap, and sums for a stack."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 from matplotlib.collections import FillBetweenPolyCollection, PathCollection
@@ -13,8 +14,12 @@ from firecell_guest._results.charts.model import floats, names
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.notes import ORIGINS, Call, mark, terms_of, watch
 
+# The data of an area plot as it was given, before pandas filled its gaps.
+_UNFILLED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
 
 def install() -> None:
+    watch(core.AreaPlot, "__init__", "area", lambda call: _UNFILLED.update({call.owner: call.given["data"]}))
     watch(core.LinePlot, "_make_plot", "line", _note_lines)
     watch(core.BarPlot, "_make_plot", "bar", _note_bars)
     watch(core.PiePlot, "_make_plot", "pie", _note_pie)
@@ -25,18 +30,23 @@ def install() -> None:
 def _note_lines(call: Call) -> None:
     if isinstance(call.owner, core.AreaPlot):
         mark(call.of_type(Line2D), notes.Decoration())
-        _note_columns(call.owner, call.of_type(FillBetweenPolyCollection))
+        _note_columns(call.owner, _with_gaps(call.owner), call.of_type(FillBetweenPolyCollection))
     else:
-        _note_columns(call.owner, [line for line in call.of_type(Line2D) if line not in ORIGINS])
+        _note_columns(call.owner, call.owner.data, [line for line in call.of_type(Line2D) if line not in ORIGINS])
 
 
 def _note_bars(call: Call) -> None:
     bars = [artist for artist in call.drawn if isinstance(ORIGINS.get(artist), notes.Bars)]
-    _note_columns(call.owner, bars[:: len(call.owner.data)])
+    _note_columns(call.owner, call.owner.data, bars[:: len(call.owner.data)])
 
 
-def _note_columns(plot: Any, artists: list[Any]) -> None:
-    frame = plot.data
+def _with_gaps(plot: Any) -> Any:
+    given = pd.DataFrame(_UNFILLED.pop(plot)).select_dtypes("number")
+    is_aligned = given.shape == plot.data.shape and given.index.equals(plot.data.index)
+    return plot.data.mask(given.isna().to_numpy()) if is_aligned else plot.data
+
+
+def _note_columns(plot: Any, frame: Any, artists: list[Any]) -> None:
     count = frame.shape[1]
     # When frequencies differ, pandas first draws the earlier frames again.
     for artist, (_, column) in zip(artists[-count:], frame.items(), strict=True):
@@ -45,7 +55,7 @@ def _note_columns(plot: Any, artists: list[Any]) -> None:
         terms.y = floats(column) if column.dtype.kind in "iuf" else notes.durations_in(column)
         terms.stacked = bool(plot.stacked) and count > 1 and plot.subplots is False
         if isinstance(artist, Line2D):
-            terms.line_data = artist.get_xdata(), artist.get_ydata()
+            terms.arrays = artist.get_xdata(), artist.get_ydata()
 
 
 def _note_pie(call: Call) -> None:

@@ -1,16 +1,18 @@
 """A Plotly specification as a chart: which traces share axes, and what the axes and plots are called."""
 
+import contextlib
 import math
 from collections import defaultdict
 from typing import Any
 
-from firecell_guest._results.charts.model import Axis, Chart, Plot, Unreadable
+from firecell_guest._results.charts.model import Axis, Chart, Plot, Series, Unreadable, guide
 from firecell_guest._results.charts.specs.plotly_traces import Trace, TraceReader, is_horizontal, read_pie
-from firecell_guest._results.charts.specs.plotly_values import array, plain, scale_of
+from firecell_guest._results.charts.specs.plotly_values import array, on_scale, plain, scale_of
+from firecell_guest._results.charts.specs.statistics import to_shares
 
 _SCALES = {"date": "datetime", "multicategory": "category", "category": "category", "linear": "linear", "log": "log"}
 _ON_AXES = {"scatter", "scattergl", "bar", "histogram", "box", "heatmap", "violin", "contour", "image", "candlestick"}
-_LAYOUT_EXTRAS = {"shapes": "shape", "images": "image", "updatemenus": "controls", "sliders": "controls"}
+_LAYOUT_EXTRAS = {"images": "image", "updatemenus": "controls", "sliders": "controls"}
 
 
 def read_plotly(figure: dict[str, Any]) -> Chart:
@@ -22,6 +24,7 @@ class _FigureReader:
         self._layout = figure.get("layout", {})
         self._traces = [{"type": "scatter", **one} for one in figure["data"] if one.get("visible", True) is True]
         self._notes = [note for note in self._layout.get("annotations", []) if note.get("visible", True)]
+        self._shapes = [shape for shape in self._layout.get("shapes", []) if shape.get("visible", True) is True]
         self._headings: list[dict[str, Any]] = []
         self._unread = {name for key, name in _LAYOUT_EXTRAS.items() if self._layout.get(key)}
         if figure.get("frames"):
@@ -47,6 +50,8 @@ class _FigureReader:
             plots[0].title, title = title, None
         if any(note not in self._headings for note in self._notes):
             self._unread.add("text")
+        if self._shapes:
+            self._unread.add("shape")
         return Chart(title, plots, self._unread)
 
     def _alone(self, trace: Trace) -> Plot:
@@ -70,9 +75,40 @@ class _FigureReader:
                 plot.unread.add(str(unreadable))
             except Exception:
                 plot.unread.add(trace["type"])
+        if self._layout.get("barnorm"):
+            self._normalise(plot, traces)
+        plot.series += self._take_guides(dict(zip("xy", ids, strict=True)), {"x": x.scale, "y": y.scale})
         if any("ticktext" in self._axis(one) for one in ids):
             plot.unread.add("tick labels")
         return plot
+
+    def _normalise(self, plot: Plot, traces: list[Trace]) -> None:
+        drawn = [trace for trace in traces if trace["type"] in ("bar", "histogram")]
+        bars = [series for series in plot.series if series.type in ("bar", "histogram")]
+        is_one_stack = self._layout.get("barmode") in ("stack", "relative") and len(bars) == len(drawn)
+        try:
+            if not is_one_stack or len({trace.get("offsetgroup") for trace in drawn}) > 1:
+                raise Unreadable("normalised stack")
+            to_shares(bars, 100 if self._layout["barnorm"] == "percent" else 1)
+        except Unreadable as unreadable:
+            plot.series = [series for series in plot.series if series not in bars]
+            plot.unread.add(str(unreadable))
+
+    def _take_guides(self, ids: dict[str, str], scales: dict[str, str]) -> list[Series]:
+        guides = []
+        for shape in self._shapes.copy():
+            for name, other in ("xy", "yx"):
+                value, scale = shape.get(f"{name}0"), scales[name]
+                is_across = shape.get(f"{other}ref") in ("paper", f"{ids[other]} domain")
+                is_level = shape.get(f"{name}ref", name) == ids[name] and value == shape.get(f"{name}1")
+                # Off a linear axis, a number may be a position and not a value.
+                is_value = isinstance(value, str) or (value is not None and scale in ("linear", "datetime"))
+                if shape.get("type") == "line" and is_across and is_level and is_value:
+                    label = plain(shape.get("label")) or plain(shape.get("name"))
+                    with contextlib.suppress(ValueError):
+                        guides.append(guide(name, on_scale(array([value]), scale), label))
+                        self._shapes.remove(shape)
+        return guides
 
     def _axis(self, axis_id: str) -> dict[str, Any]:
         return dict(self._layout.get(f"{axis_id[0]}axis{axis_id[1:]}", {}))

@@ -67,7 +67,8 @@ class TraceReader:
         if trace["type"] not in readers:
             raise Unreadable(trace["type"])
         series = readers[trace["type"]](trace)
-        series.label = plain(trace.get("name"))
+        # Plotly Express numbers the frames of an image, and shows that nowhere.
+        series.label = None if (trace["type"], trace.get("name")) == ("heatmap", "0") else plain(trace.get("name"))
         if "text" in trace:
             self.unread.add("text")
         return series
@@ -136,6 +137,9 @@ class TraceReader:
             raise Unreadable("bar")
         columns = self._coordinates(trace)
         count = len(columns["x"])
+        # Bars of one trace that share a place stand on each other, even in a group.
+        if self._layout.get("barmode") != "overlay" and pd.Index(columns["y" if horizontal else "x"]).has_duplicates:
+            traits["stacked"] = True
         if "base" in trace:
             bases = array(trace["base"]) if is_array(trace["base"]) else objects([trace["base"]] * count)
             columns["base"], traits["stacked"] = on_scale(bases, scale)[:count], False
@@ -147,8 +151,6 @@ class TraceReader:
         return _turned("bar", columns, horizontal, traits)
 
     def _stacking(self, trace: Trace) -> dict[str, Any]:
-        if self._layout.get("barnorm"):
-            raise Unreadable("normalised stack")
         bars = [other for other in self._traces if other["type"] in ("bar", "histogram")]
         beside = [other for other in bars if other.get("offsetgroup") == trace.get("offsetgroup")]
         return {"stacked": self._layout.get("barmode") in ("stack", "relative") and len(beside) > 1}

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from firecell_guest._results.charts.model import Column, Floats, Series, Unreadable, box_columns, direction, tidy
+from firecell_guest._results.charts.model import (
+    Column,
+    Floats,
+    Series,
+    Unreadable,
+    box_columns,
+    direction,
+    floats,
+    tidy,
+)
 
 _MAX_BINS = 1_000_000
 
@@ -47,6 +56,23 @@ def totals(places: Any, weights: Any, how: str, count: int) -> Floats:
     """One number for each of `count` bins, from the values that `places` puts in them."""
     found = pd.Series(np.asarray(weights)).groupby(np.asarray(places)).agg(how)
     return found.reindex(range(count), fill_value=0 if how in ("size", "sum") else np.nan).to_numpy(dtype=float)
+
+
+def to_shares(layers: list[Series], whole: float) -> None:
+    """Scale the layers of a stack so that at each place they add up to `whole`."""
+    if not layers:
+        return
+    is_binned = layers[0].type == "histogram"
+    across, along = ("edges", "counts") if is_binned else ("x", "y")
+    if any(layer.columns.keys() - {"colors"} != {across, along} for layer in layers):
+        raise Unreadable("normalised stack")
+    heights = [pd.Series(floats(layer.columns[along]), layer.columns[across][: layer.size]) for layer in layers]
+    stack = pd.concat(heights)
+    if (stack < 0).any():
+        raise Unreadable("normalised stack")
+    sums = stack.groupby(level=0, sort=False).sum().replace(0, 1)
+    for layer, own in zip(layers, heights, strict=True):
+        layer.columns[along] = floats(own) / floats(sums.reindex(own.index)) * whole
 
 
 def plotly_bins(values: Floats, wanted: int | None, given: dict[str, float]) -> Bins:

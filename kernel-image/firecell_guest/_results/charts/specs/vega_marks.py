@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from firecell_guest._results.charts.model import Column, Series, Unreadable, direction, floats, objects
+from firecell_guest._results.charts.model import Column, Series, Unreadable, direction, floats, guide, objects
 from firecell_guest._results.charts.specs import statistics
 from firecell_guest._results.charts.specs import vega_fields as fields
 from firecell_guest._results.charts.specs.vega_fields import Spec, is_discrete, is_measure
@@ -28,9 +28,27 @@ _GROUPINGS = ("color", "fill", "stroke", "shape", "strokeDash", "opacity", "deta
 
 def read_marks(unit: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> list[Series]:
     name = fields.mark_of(unit)["type"]
+    if name == "rule":
+        return _guides(unit, frame, whole)
     if name not in _TYPES:
-        raise Unreadable("guide line" if name == "rule" else name)
+        raise Unreadable(name)
     return _MarkReader(unit, frame, whole).read()
+
+
+def _guides(unit: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> list[Series]:
+    channels = fields.channels_of(unit)
+    placed = unit["encoding"].keys() & {"x", "y", "x2", "y2"}
+    name = "".join(placed)
+    if name not in ("x", "y") or channels.keys() - {name, "tooltip"} or unit["encoding"][name].get("bin"):
+        raise Unreadable("guide line")
+    if name in channels:
+        values = fields.in_user_terms(fields.evaluate(channels, frame, whole)[name].dropna(), channels[name])
+    elif isinstance(datum := unit["encoding"][name].get("datum"), int | float):
+        values = floats([datum])
+    else:
+        raise Unreadable("guide line")
+    distinct = pd.Index(values).unique()
+    return [guide(name, distinct[place : place + 1]) for place in range(len(distinct))]
 
 
 class _MarkReader:
@@ -46,6 +64,10 @@ class _MarkReader:
         if self._mark["type"] == "errorband" and f"{self._along}2" not in self._channels:
             raise Unreadable("errorband")
         self._table = fields.evaluate(self._channels, frame, whole)
+        for name in self._channels.keys() & {"x", "y"}:
+            domain = (self._channels[name].get("scale") or {}).get("domain")
+            if is_discrete(self._channels[name]) and isinstance(domain, list) and set(self._table[name]) - set(domain):
+                raise Unreadable("marks outside the scale")
 
     def read(self) -> list[Series]:
         if self._type == "pie":
@@ -58,8 +80,15 @@ class _MarkReader:
             series = self._boxes(rows) if self._type == "box" else self._points(rows)
             series.label = label
             if self._type in ("bar", "area"):
-                series.traits.update(direction(self._horizontal), stacked=self._stacks() and len(groups) > 1)
+                # Bars of one group that share a place also stand on each other.
+                repeats = series.type == "bar" and pd.Index(series.columns["x"]).has_duplicates
+                is_stacked = self._stacks() and (len(groups) > 1 or repeats)
+                series.traits.update(direction(self._horizontal), stacked=is_stacked)
             everything.append(series)
+        if self._channels.get(self._along, {}).get("stack") == "normalize":
+            if self._type not in ("bar", "area") or not self._stacks():
+                raise Unreadable("normalised stack")
+            statistics.to_shares(everything, 1)
         return everything
 
     def _is_horizontal(self) -> bool:
@@ -74,8 +103,6 @@ class _MarkReader:
 
     def _stacks(self) -> bool:
         stack = self._channels[self._along].get("stack", True)
-        if stack == "normalize":
-            raise Unreadable("normalised stack")
         return bool(stack) and not self._channels.keys() & {f"{self._across}Offset", f"{self._along}2"}
 
     def _groups(self) -> Iterator[tuple[str | None, pd.DataFrame]]:

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from firecell_guest._results.charts.model import Chart, Plot, Unreadable
-from firecell_guest._results.charts.specs.vega_fields import Spec, axis_of, column_of, mark_of, text_of
+from firecell_guest._results.charts.specs.vega_fields import Spec, axis_of, channels_of, column_of, mark_of, text_of
 from firecell_guest._results.charts.specs.vega_marks import read_marks
+from firecell_guest._results.charts.specs.vega_transforms import transformed
 
 _CONCATENATIONS = ("hconcat", "vconcat", "concat")
 _FACETS = ("row", "column", "facet")
@@ -62,9 +63,12 @@ class _ViewReader:
             plot.twin_of = first if len(self.plots) > first else None
             for unit in units:
                 try:
-                    whole = self._frame(unit)
-                    is_faceted = rows is not None and unit["data"] is view["data"]
-                    plot.series += read_marks(unit, rows if is_faceted and rows is not None else whole, whole)
+                    # A rule at a constant needs no data.
+                    whole = self._frame(unit) if channels_of(unit) else pd.DataFrame()
+                    own = whole
+                    if rows is not None and unit["data"] is view["data"]:
+                        own = transformed(rows, unit.get("transform", [])[len(view.get("transform", [])) :])
+                    plot.series += read_marks(unit, own, whole)
                 except Unreadable as unreadable:
                     plot.unread.add(str(unreadable))
                 except Exception:
@@ -72,15 +76,13 @@ class _ViewReader:
             self.plots.append(plot)
 
     def _frame(self, view: Spec) -> pd.DataFrame:
-        if view.get("transform"):
-            raise Unreadable("transformed data")
         data = view.get("data") or {}
         rows = data.get("values", self._datasets.get(data.get("name", "")))
         if not isinstance(rows, list):
             raise Unreadable("external data")
         if id(rows) not in self._frames:
             self._frames[id(rows)] = pd.DataFrame(rows)
-        return self._frames[id(rows)]
+        return transformed(self._frames[id(rows)], view.get("transform", []))
 
 
 def _inheriting(child: Spec, parent: Spec) -> Spec:
