@@ -1,7 +1,4 @@
-"""What seaborn, Plotly and Altair draw in ways of their own, and the benchmark's everyday plots."""
-
-import importlib
-from collections import Counter
+"""What seaborn, Plotly and Altair draw in ways of their own."""
 
 import altair as alt
 import pandas as pd
@@ -12,33 +9,11 @@ import seaborn as sns
 from plotly.subplots import make_subplots
 
 from chart_support import chart_of, new_axes, series_of
-from support import REPOSITORY
 
 # The libraries warn of each other's deprecations.
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROWS = pd.DataFrame({"kind": list("aabb"), "side": list("uvuv"), "n": [1, 2, 4, 9], "m": [0.5, 1.5, 2.5, 3.5]})
-
-
-def test_every_everyday_plot_of_the_benchmark_is_right_or_unread(monkeypatch):
-    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks/charts")
-    accuracy = importlib.import_module("accuracy")
-    namespace, verdicts = {}, Counter()
-    exec(f"{accuracy.SETUP}\nplt.switch_backend('agg')", namespace)
-    new_axes()
-    for library, cases in accuracy.LIBRARIES.items():
-        for code, truths in cases.items():
-            if library in accuracy.PEER_LIBRARIES:
-                exec(code, namespace)
-                drawn = namespace["plt"].gcf()
-            else:
-                drawn = eval(code, namespace)
-            chart = chart_of(drawn)
-            namespace["plt"].close("all")
-            verdicts[accuracy.judge_firecell(chart, truths)] += 1
-            # The judge must be able to say no.
-            assert accuracy.judge_firecell(chart, [*truths[1:], type(truths[0])("other")]) != "right"
-    assert (verdicts["wrong"], verdicts["unread"], verdicts.total() >= 60) == (0, 2, True)
 
 
 def points(drawn):

@@ -274,17 +274,20 @@ def test_a_histogram_has_the_bins_of_numpy(plotter):
     assert (series.edges, series.counts) == (edges.tolist(), counts.tolist())
 
 
-def test_text_in_other_scripts_is_exact(plotter):
+def test_text_in_other_scripts_is_exact_and_is_drawn_if_the_image_has_noto_fonts(plotter):
     names = ["销售额", "المبيعات", "बिक्री"]
-    (axes,) = plotter.run(f"plt.bar({names}, [1, 2, 3]); plt.title({' '.join(names)!r});").results[0].chart.axes
+    run = plotter.run(f"plt.bar({names}, [1, 2, 3]); plt.title({' '.join(names)!r});")
+    (axes,) = run.results[0].chart.axes
     assert (axes.title, axes.series[0].x) == (" ".join(names), names)
+    fonts = stdout_of(plotter, "from matplotlib import font_manager; print(font_manager.get_font_names())")
+    assert (run.stderr == "") == ("Noto Sans CJK" in fonts and "Noto Sans Devanagari" in fonts)
 
 
 def test_a_fallback_font_supplies_missing_glyphs_under_any_style(box):
     code = "import matplotlib.pyplot as plt; plt.rcParams['font.family'] = 'cmr10'; plt.title({!r});"
-    assert "missing from font" in box.run(code.format("Ж")).stderr
+    assert "missing from font" in box.run(code.format("\N{GEORGIAN LETTER AN}")).stderr
     box.run("from firecell_guest._results.fonts import add_fallback_fonts; add_fallback_fonts(['DejaVu Serif'])")
-    assert "missing from font" not in box.run(code.format("Я")).stderr
+    assert "missing from font" not in box.run(code.format("\N{GEORGIAN LETTER BAN}")).stderr
 
 
 def test_a_twin_names_the_plot_that_it_lies_over(plotter):

@@ -78,6 +78,7 @@ def pay_by_team(rows=people):
 
 
 teams, shifts = dict(list(people.groupby("team"))), dict(list(people.groupby("shift")))
+older = people[people.age > 40]
 team_pay = people.groupby("team").pay
 height_bins = np.histogram_bin_edges(people.height, 10)
 by_team = [scatter(team.age, team.pay, name) for name, team in teams.items()]
@@ -168,7 +169,9 @@ PANDAS = {
     "people.groupby('age').pay.mean().plot()": [line(sorted(set(people.age)), people.groupby("age").pay.mean())],
     "by_region.plot.bar()": each_channel(stacked=False),
     "by_region.plot.barh(stacked=True)": each_channel(stacked=True, **sideways),
-    "people.team.value_counts().sort_index().plot(kind='bar')": [bar(list(teams), [40, 40, 40])],
+    "people[people.age > 40].team.value_counts().sort_index().plot(kind='bar')": [
+        bar(list(teams), older.groupby("team").size())
+    ],
     "pay = people.groupby('team').pay; pay.mean().plot.bar(yerr=pay.std())": [
         bar(list(teams), team_pay.mean(), y_error=team_pay.std())
     ],
@@ -201,7 +204,9 @@ SEABORN = {
     "sns.barplot(people, x='team', y='pay', errorbar='sd')": [
         bar(list(teams), team_pay.mean(), y_error=team_pay.std())
     ],
-    "sns.countplot(people, x='team', hue='shift')": [bar(list(teams), [20, 20, 20], name) for name in shifts],
+    "sns.countplot(people[people.age > 40], x='team', hue='shift', order=['blue', 'green', 'red'])": [
+        bar(list(teams), rows.groupby("team").size(), name) for name, rows in older.groupby("shift")
+    ],
     "sns.pointplot(people, x='team', y='pay', errorbar='se')": [
         line(list(teams), team_pay.mean(), y_error=team_pay.sem())
     ],

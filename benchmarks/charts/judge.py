@@ -13,6 +13,8 @@ import pandas as pd
 
 # How a series is drawn, as against what it holds.
 STYLE = {"orientation", "stacked", "step"}
+# Numbers that a series has only if they were plotted.
+EXTRAS = ("base", "y2", "x_error", "y_error", "sizes", "colors")
 BOX_FIELDS = ("label", "whisker_low", "q1", "median", "q3", "whisker_high", "outliers")
 PEER_BOX_FIELDS = ("label", "min", "first_quartile", "median", "third_quartile", "max", "outliers")
 
@@ -63,6 +65,8 @@ def _verdict(claims, truths, tolerance):
 def _fits(claim, truth, tolerance):
     is_named_so = truth.label is None or claim.label in (None, truth.label)
     if truth.kind not in claim.kinds or claim.plot not in (None, truth.plot) or not is_named_so:
+        return False
+    if any(claim.fields.get(name) and name not in truth.fields for name in EXTRAS):
         return False
     shared = truth.fields.keys() & claim.fields.keys()
     return all(_same(claim.fields[name], truth.fields[name], tolerance) for name in shared)

@@ -4,6 +4,7 @@
 
 Two processes take turns to run each plot, draw it and encode its message. One also watches the plotting calls, reads
 the chart and decodes it as the host does. Each plot counts with its least time. A sandbox's own cost is in neither.
+The exit status is 1 if reading adds over 10% to the plots of any one library.
 """
 
 import argparse
@@ -82,7 +83,8 @@ def main():
             totals = {reads: totals[reads] + min(times[reads]) / len(codes) for reads in workers}
         overhead = totals[True] / totals[False] - 1
         worst = max(worst, overhead if name in LIBRARIES else 0)
-        print(f"{name:24} {totals[False]:7.1f} {totals[True]:7.1f} {overhead:+7.1%}", flush=True)
+        is_missed = overhead > MOST_OVERHEAD
+        print(f"{name:24} {totals[False]:7.1f} {totals[True]:7.1f} {overhead:+7.1%}{'  over' * is_missed}", flush=True)
     sys.exit(worst > MOST_OVERHEAD)
 
 

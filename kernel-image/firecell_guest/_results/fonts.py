@@ -1,4 +1,4 @@
-"""Draw text in any script that an installed font has, whichever font the figure asks for."""
+"""Draw text in widely used scripts, if Noto fonts are installed, whichever font the figure asks for."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ from matplotlib.font_manager import FontManager, FontProperties, fontManager
 
 from firecell_guest._results.charts.watching import wrap
 
-_FAMILIES = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari", "Noto Sans Thai")
+_SCRIPTS = ("CJK SC", "CJK JP", "Arabic", "Devanagari", "Thai", "Bengali", "Tamil", "Telugu")
+_FAMILIES = tuple(f"Noto Sans {script}" for script in _SCRIPTS)
 
 
 def add_fallback_fonts(families: Sequence[str] = _FAMILIES) -> None:
