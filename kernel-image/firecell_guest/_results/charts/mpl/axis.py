@@ -13,9 +13,10 @@ from matplotlib.category import StrCategoryConverter
 from firecell_guest._results.charts.model import Axis, Column, Floats, Unreadable, floats, names, objects, tidy
 
 _MICROSECONDS_PER_DAY = 86_400e6
-_NUMBER = re.compile(r"[$€£¥]?([-+]?\d*\.?\d+(?:e[-+]?\d+)?) ?([%kKMB]?)")
+_NUMBER = re.compile(r"[$€£¥]?([-+]?\d*\.?\d+(?:e[-+]?\d+)?) ?(?!st$|nd$|rd$|th$)(\D*)")
+_SLACK = 1e-6
 _DIGIT = re.compile(r"\d")
-_UNITS = {"": (1,), "%": (1, 0.01), "K": (1e3,), "M": (1e6,), "B": (1e9,)}
+_UNITS = {"%": 0.01, "K": 1e3, "M": 1e6, "B": 1e9}
 
 
 class AxisReader:
@@ -139,7 +140,7 @@ def _categories(units: Any) -> dict[float, str]:
 
 
 def _tick_names(axis: DrawnAxis) -> dict[float, str]:
-    """Names that the user gave to ticks. Labels that only spell out their own positions are no names."""
+    """Names that the user gave to ticks. Labels that only spell out their positions, in any unit, are no names."""
     formatter = axis.get_major_formatter()
     lookup = getattr(getattr(formatter, "func", None), "func", None)
     is_listed = isinstance(formatter, ticker.FixedFormatter) or getattr(lookup, "__name__", "") == "_format_with_dict"
@@ -152,12 +153,18 @@ def _tick_names(axis: DrawnAxis) -> dict[float, str]:
         # The user's own function may have effects, so it is not called: these are the labels that it last drew.
         drawn = zip(places, vars(axis).get("majorTicks", []), strict=False)
         labels = {place: tick.label1.get_text() for place, tick in drawn if tick.get_loc() == place}
-        if all(_DIGIT.search(label) for label in labels.values() if label):
+        if any(map(_DIGIT.search, labels.values())):
             return {}
     named = {place: label for place, label in labels.items() if label}
-    return {} if all(_spells(label, place) for place, label in named.items()) else named
+    misses = [_miss(label, place) for place, label in named.items()]
+    # Some labels may be rounded. If all are, they more likely count cells, as 1 and 2 do at 0.5 and 1.5.
+    return {} if max(misses, default=0) < 0.5 + _SLACK and min(misses, default=0) < _SLACK else named
 
 
-def _spells(label: str, place: float) -> bool:
+def _miss(label: str, place: float) -> float:
+    """How far the number in a label is from its position, in units of its last digit."""
     match = _NUMBER.fullmatch(label.replace(",", "").replace("\N{MINUS SIGN}", "-"))
-    return bool(match and any(math.isclose(float(match[1]) * unit, place) for unit in _UNITS[match[2].upper()]))
+    if not match:
+        return math.inf
+    last_digit = 10.0 ** -len(match[1].partition(".")[2].partition("e")[0])
+    return min(abs(place / unit - float(match[1])) for unit in (1, _UNITS.get(match[2].upper(), 1))) / last_digit
