@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from firecell import Sandbox
+from firecell import Sandbox, Series
+from firecell._text.charts import _numbers
 from support import only_result, stdout_of
 
 IMPORTS = """
@@ -375,3 +376,13 @@ def test_an_altair_chart_keeps_its_spec_and_its_page(plotter):
     (spec,) = [value for name, value in result.mime.items() if "vegalite" in name]
     assert (spec["mark"]["type"], "vegaEmbed" in result.mime["text/html"]) == ("point", True)
     assert result.chart.axes[0].series[0].y == [3, 4]
+
+
+def test_a_chart_outlasts_a_spec_that_is_too_large_to_carry(box):
+    code = "import plotly.graph_objects as go; go.Figure(go.Bar(x=['a'], y=[3]), {'meta': 'x' * 17 * 2**20})"
+    run = box.run(code)
+    assert (run.truncated, run.results[-1].chart.axes[0].series[0].y) == (True, [3])
+
+
+def test_a_pie_without_labels_has_a_summary():
+    assert "unnamed = 100.0%" in _numbers(Series(type="pie", label=None, fractions=[1.0]))

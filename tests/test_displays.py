@@ -76,6 +76,7 @@ def test_markup_has_its_source_as_its_text(box):
         ("\n\n  \n1 / 0\n", 4),
         ("\nx = 1\ndef (", 3),
         ("if 1:\n    a = 1\n  b = 2", 3),
+        ("!true a \\\n b\nx = 1\n1 / 0", 4),
         ("def fail():\n    1 / 0\nfail()", 2),
         ("x = 1\nexec('def (')", 2),
         ("import json\njson.loads('{')", 2),

@@ -22,7 +22,7 @@ def environment(gateway):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/sdk.md", "docs/files.md", "docs/executions.md", "docs/tables.md", "docs/agents.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("sdk", "files", "executions", "tables", "charts", "agents"))]
 )
 def test_the_python_examples_run(environment, tmp_path, page):
     commands = [[sys.executable, "-c", code] for code in examples(page, "python")]

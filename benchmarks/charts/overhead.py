@@ -4,11 +4,10 @@
 
 Two processes take turns to run each plot, draw it and encode its message. One also watches the plotting calls, reads
 the chart and decodes it as the host does. Each plot counts with its least time. A sandbox's own cost is in neither.
-The exit status is 1 if reading adds over 10% to the plots of any one library.
+The exit status is 1 if reading adds over 10% to the plots of any one library, or to a large plot.
 """
 
 import argparse
-import json
 import multiprocessing
 import platform
 import sys
@@ -22,6 +21,8 @@ from cases import LIBRARIES
 from IPython.core.pylabtools import print_figure
 
 from firecell import Chart
+from firecell._core.results import Bundle
+from firecell_guest._kernel.session import pack
 from firecell_guest._results.charts import read_figure, watch_plotting
 from firecell_guest._wire import CHART_MIME
 
@@ -59,8 +60,8 @@ def cpu_ms(code, is_matplotlib, reads):
     else:
         shown = eval(code, namespace)._repr_mimebundle_()
         bundle = shown[0] if isinstance(shown, tuple) else shown
-    for name, value in bundle.items():
-        msgspec.json.decode(json.dumps(value), type=Chart if name == CHART_MIME else object)
+    for name, value in msgspec.json.decode(pack({"data": bundle}), type=dict[str, Bundle])["data"].items():
+        msgspec.json.decode(value, type=Chart if name == CHART_MIME else object)
     return (time.process_time() - started) * 1000
 
 
@@ -82,7 +83,7 @@ def main():
                     times[reads].append(worker.submit(cpu_ms, code, name in (*PEER_LIBRARIES, *LARGE), reads).result())
             totals = {reads: totals[reads] + min(times[reads]) / len(codes) for reads in workers}
         overhead = totals[True] / totals[False] - 1
-        worst = max(worst, overhead if name in LIBRARIES else 0)
+        worst = max(worst, overhead)
         is_missed = overhead > MOST_OVERHEAD
         print(f"{name:24} {totals[False]:7.1f} {totals[True]:7.1f} {overhead:+7.1%}{'  over' * is_missed}", flush=True)
     sys.exit(worst > MOST_OVERHEAD)

@@ -20,7 +20,7 @@ from firecell._errors import (
     TableNotFound,
     Unauthorized,
 )
-from firecell._models.charts import Axes, Axis, Chart, Series
+from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series
 from firecell._models.executions import (
     CellError,
     ClearEvent,
@@ -46,6 +46,7 @@ __all__ = [
     "Axes",
     "Axis",
     "BackendUnavailable",
+    "Box",
     "CapacityExceeded",
     "CellError",
     "Chart",
@@ -63,6 +64,7 @@ __all__ = [
     "FileNotFound",
     "FirecellError",
     "GatewayUnreachable",
+    "Guide",
     "IdempotencyKeyReused",
     "InvalidRequest",
     "Limits",

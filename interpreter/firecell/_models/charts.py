@@ -70,7 +70,7 @@ class Series(Struct, kw_only=True, omit_defaults=True):
             case "histogram":
                 return len(self.edges) == len(self.counts) + 1
             case "pie":
-                return len(self.labels) == len(self.fractions) and len(self.values) in (0, len(self.labels))
+                return all(len(extra) in (0, len(self.fractions)) for extra in (self.labels, self.values))
             case "heatmap":
                 are_rows = all(isinstance(row, list) and len(row) == len(self.x) for row in self.values)
                 return are_rows and len(self.values) == len(self.y)

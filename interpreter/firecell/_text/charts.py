@@ -112,10 +112,9 @@ def _histogram(series: Series) -> str:
 
 
 def _pie(series: Series) -> str:
+    labels = series.labels or [None] * len(series.fractions)
     largest = sorted(_ranked(series.fractions)[-_LISTED_POINTS:])
-    slices = [
-        f"{_short(series.labels[place] or 'unnamed')} = {float(series.fractions[place] or 0):.1%}" for place in largest
-    ]
+    slices = [f"{_short(labels[place] or 'unnamed')} = {float(series.fractions[place] or 0):.1%}" for place in largest]
     return ", ".join(slices + _rest(series.total_points - len(slices)))
 
 

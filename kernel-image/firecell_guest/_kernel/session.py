@@ -1,12 +1,16 @@
 """Keep the kernel's messages within the size that the relay carries, and in valid UTF-8."""
 
+import contextlib
 import json
 import os
 import uuid
 from typing import Any
 
+import msgspec
 from jupyter_client.jsonutil import json_clean, json_default
 from jupyter_client.session import Session
+
+from firecell_guest._wire import CHART_MIME
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 _KEPT_CHARS = 2**16
@@ -14,7 +18,7 @@ _KEPT_CHARS = 2**16
 
 class BoundedSession(Session):
     def __init__(self, **options: Any) -> None:
-        super().__init__(pack=_pack, **options)
+        super().__init__(pack=pack, **options)
 
     def renew(self, key: bytes) -> None:
         """Make this copy of the template's session a new one."""
@@ -30,7 +34,11 @@ class BoundedSession(Session):
         return super().serialize({**msg, "content": _shrunk(msg["content"]), "metadata": metadata}, ident)
 
 
-def _pack(value: object) -> bytes:
+def pack(value: dict[str, Any]) -> bytes:
+    if isinstance(bundle := value.get("data"), dict) and CHART_MIME in bundle:
+        # Many times quicker at numbers. Only here, since it writes NaN as null and Jupyter does not.
+        with contextlib.suppress(TypeError, ValueError):
+            return msgspec.json.encode(value, enc_hook=json_default)
     try:
         text = json.dumps(value, default=json_default, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError):
@@ -44,7 +52,9 @@ def _shrunk(content: dict[str, Any]) -> dict[str, Any]:
     if isinstance(content.get("data"), dict):
         note = f"[firecell: this output is over {MAX_MESSAGE_BYTES // 2**20} MiB, so only its text is kept]"
         text = _ends(str(content["data"].get("text/plain", "")))
-        return {**content, "data": {"text/plain": f"{note}\n{text}"}, "metadata": {}}
+        chart = {CHART_MIME: content["data"][CHART_MIME]} if CHART_MIME in content["data"] else {}
+        kept = chart if len(pack(chart)) < MAX_MESSAGE_BYTES // 2 else {}
+        return {**content, "data": {"text/plain": f"{note}\n{text}", **kept}, "metadata": {}}
     return content
 
 

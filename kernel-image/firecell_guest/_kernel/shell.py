@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from ipykernel.compiler import get_file_name
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.autocall import ZMQExitAutocall
+from IPython.core.inputtransformer2 import TransformerManager
+from traitlets import default
 
 from firecell_guest._kernel.streams import mend_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
@@ -28,9 +30,23 @@ class _Exit(ZMQExitAutocall):
         raise SystemExit(code)
 
 
+class _KeepingLineNumbers(TransformerManager):
+    def do_one_token_transform(self, lines: list[str]) -> tuple[bool, list[str]]:
+        """A magic that is continued with backslashes becomes one line, which would shift those after it."""
+        changed, new = super().do_one_token_transform(lines)
+        if (lost := len(lines) - len(new)) > 0:
+            after = 1 + next(place for place, line in enumerate(new) if line != lines[place])
+            new[after:after] = ["\n"] * lost
+        return changed, new
+
+
 class Shell(ZMQInteractiveShell):
     cell_code = ""
     error_line: int | None = None
+
+    @default("input_transformer_manager")
+    def _keep_line_numbers(self) -> TransformerManager:
+        return _KeepingLineNumbers()
 
     def init_user_ns(self) -> None:
         self.exiter = _Exit(self)

@@ -8,7 +8,7 @@ from types import TracebackType
 _OUR_PACKAGES = ("firecell_guest", "ipykernel", "IPython", "matplotlib_inline")
 # The names under which %%time runs the rest of its cell.
 _TIMED = ("<timed exec>", "<timed eval>")
-# IPython finds bad indentation while it looks for magics, before the cell has a name. From Python 3.12 it is the second.
+# IPython finds bad indentation while it looks for magics, before the cell has a name. Python 3.12 changed the name.
 _TOKENIZED = ("<tokenize>", "<string>")
 
 
