@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firecell import RequestTooLarge, Sandbox
+from firecell import Column, RequestTooLarge, Sandbox, Table, TableNotFound
 from support import only_result, stdout_of
 
 SHOWN = {
@@ -116,6 +116,7 @@ def test_generated_tables_come_back_as_they_went_in(box, library, case, offset, 
         ("duckdb.sql(\"select map {'a': 1}\")", "list", ['[{"key": "a", "value": 1}]']),
         ("duckdb.sql('select union_value(n := 2)')", "object", [2]),
         ("duckdb.sql('select 0::decimal(12, 9)')", "decimal", ["0.000000000"]),
+        (f"duckdb.sql('select {2**128 - 1}::uhugeint')", "integer", [str(2**128 - 1)]),
         ("duckdb.sql('select 1 where false')", "integer", []),
         ("pd.Series(pd.period_range('2024-01', periods=1, freq='M'))", "object", ["2024-01"]),
         ("pd.Series(pd.cut([1], [0, 2, 4]))", "category", ["(0, 2]"]),
@@ -124,6 +125,9 @@ def test_generated_tables_come_back_as_they_went_in(box, library, case, offset, 
         ("pd.Series([np.nan, pd.NA, None, np.inf], dtype=object)", "float", [None, None, None, "Infinity"]),
         ("pd.Series(['a\\ud800'], dtype=object)", "string", ["a?"]),
         ("pd.Series([[1], [2, 3]])", "object", ["[1]", "[2, 3]"]),
+        ("pd.Series([(1,), {'a': [set(), {2}]}, ()])", "object", ["(1,)", "{'a': [set(), {2}]}", "()"]),
+        ("pd.Series([np.array([['a']]), np.float32([0.1]), np.ones(0)])", "object", ["[['a']]", "[0.1]", "[]"]),
+        ("pd.Series(['a', 'b']).groupby([0, 0]).unique()", "object", ["['a', 'b']"]),
         ("pd.DataFrame({'v': [1.25], 'w': 2}).style.format('{:.0f}').hide(['w'], axis=1)", "float", [1.25]),
         ("pd.DataFrame({'v': [1, 2]}, ['a', 'b']).style.hide(['a']).hide()", "integer", [2]),
     ],
@@ -185,6 +189,34 @@ def test_a_short_query_runs_once_and_a_bad_one_fails_its_cell(box):
     assert "no good" in box.run("duckdb.sql(\"select error('no good')\")").error.message
 
 
+def test_displaying_a_query_leaves_an_open_transaction_usable(box):
+    run = box.run(
+        "with duckdb.connect() as connection:\n"
+        "    connection.begin()\n"
+        "    connection.sql(\"create table t as select if(range < 3000000, '1', 'x') as s from range(3000001)\")\n"
+        "    display(connection.sql('from t where s::int = 1'))\n"
+        "    connection.commit()\n"
+        "    print(connection.sql('select count(*) from t').fetchall())"
+    )
+    assert (run.status, run.stdout, run.results[0].table.total_is_lower_bound) == ("ok", "[(3000001,)]\n", True)
+
+
+def test_a_query_that_shrinks_while_it_is_counted_has_no_exact_count(box):
+    table = only_result(
+        box,
+        "calls = iter(range(10**9))\n"
+        "duckdb.create_function('is_early', lambda n: next(calls) < 11_000, ['BIGINT'], 'BOOLEAN', side_effects=True)\n"
+        "duckdb.sql('from range(12000) where is_early(range)')",
+    ).table
+    assert (table.total_rows, table.total_is_lower_bound) == (10_001, True)
+
+
+def test_a_query_that_cannot_run_again_is_not_found(box):
+    table = only_result(box, "with duckdb.connect() as connection: display(connection.sql('from range(20000)'))").table
+    with pytest.raises(TableNotFound, match="closed"):
+        box.tables.page(table)
+
+
 def test_an_interrupted_query_is_not_run_again(box):
     """DuckDB does not always notice a real signal, so its report of one is raised here."""
     run = box.run(
@@ -195,9 +227,23 @@ def test_an_interrupted_query_is_not_run_again(box):
     assert (run.error.name, run.results) == ("KeyboardInterrupt", [])
 
 
+def test_a_styler_with_added_rows_stays_html(box):
+    result = only_result(box, "part = pd.DataFrame({'a': [111, 222]}); part.style.concat(part.agg(['sum']).style)")
+    assert (result.kind, "333" in result.mime["text/html"]) == ("html", True)
+
+
 def test_a_huge_nested_value_is_clipped(box):
     table = only_result(box, "pl.DataFrame({'n': np.arange(5_000_000)}).select(pl.col('n').implode())").table
     assert (table.rows, table.cut_values) == ([[json.dumps(list(range(999)))[:999] + "…"]], 1)
+
+
+@pytest.mark.parametrize("wrapped", ["vector", "[vector]"])
+def test_an_array_in_a_cell_is_exact_or_declared_cut(box, wrapped):
+    table = only_result(box, f"vector = np.arange(1536) / 7; pd.Series([{wrapped}])").table
+    text = json.dumps(eval(wrapped, {"vector": [n / 7 for n in range(1536)]}))
+    assert (table.rows, table.cut_values) == ([[text[:999] + "…"]], 1)
+    assert box.tables.page(table).rows == [[text]]
+    assert box.tables.read(table, "csv").decode().splitlines()[1] == f'"{text}"'
 
 
 def test_a_column_of_objects_is_judged_beyond_the_rows_shown(box):
@@ -213,6 +259,20 @@ def test_objects_of_one_kind_keep_their_type_in_parquet(box):
     assert math.fsum(stored["n"].to_pylist()) == 140_000.5
 
 
+@pytest.mark.parametrize(
+    ("values", "is_text"),
+    [
+        ("[[datetime.date(2020, 1, 1)], [datetime.datetime(2020, 1, 1, 5)]]", True),
+        ("[{'a': [1.5]}, {'a': [True]}]", True),
+        ("[['a'], [b'b']]", True),
+        ("[{'a': [1.5, None], 'b': 'x'}, {'a': [], 'b': None}]", False),
+    ],
+)
+def test_parquet_coerces_nothing_inside_lists_and_dicts(box, values, is_text):
+    stored = pq.read_table(io.BytesIO(box.tables.read(only_result(box, f"pd.Series({values})").table)))
+    assert stored["value"].to_pylist() == [str(one) if is_text else one for one in eval(values)]
+
+
 def test_reading_a_table_prints_nothing_and_cannot_fail_the_cell(box):
     stdout_of(
         box,
@@ -224,3 +284,10 @@ def test_reading_a_table_prints_nothing_and_cannot_fail_the_cell(box):
     run = box.run("display(loud); print(sorted(name for name in set(globals()) - before if name[0] != '_'))")
     assert (run.status, run.stdout, run.stderr) == ("ok", "['before']\n", "")
     assert run.results[0].table.rows[50] == ["<unprintable Loud>"]
+
+
+@pytest.mark.parametrize("zone", ["Europe", "../up", "x" * 300], ids=["folder", "outside", "long"])
+def test_a_zone_that_a_sandbox_made_up_leaves_the_values_as_text(zone):
+    columns, rows = [Column(name="at", type="datetime", timezone=zone)], [["2024-01-01T00:00:00+00:00"]]
+    table = Table(columns=columns, rows=rows, total_rows=1, total_columns=1, index_columns=0, truncated=False)
+    assert table.to_pandas()["at"].tolist() == rows[0]

@@ -70,11 +70,19 @@ class Series(Struct, kw_only=True, omit_defaults=True):
             case "histogram":
                 return len(self.edges) == len(self.counts) + 1
             case "pie":
-                return len(self.labels) == len(self.fractions) and len(self.values) in (0, len(self.labels))
+                return all(len(extra) in (0, len(self.fractions)) for extra in (self.labels, self.values))
             case "heatmap":
                 are_rows = all(isinstance(row, list) and len(row) == len(self.x) for row in self.values)
                 return are_rows and len(self.values) == len(self.y)
         return True
+
+
+class Guide(Struct, kw_only=True):
+    """A line across a plot, such as a mean or a threshold. A level one is at a `value` of the y axis."""
+
+    axis: Literal["x", "y"]
+    value: Coordinate
+    label: str | None
 
 
 class Axes(Struct, kw_only=True):
@@ -89,6 +97,7 @@ class Axes(Struct, kw_only=True):
     series: list[Series]
     unread: list[str] = field(default_factory=list)
     twin_of: int | None = None
+    guides: list[Guide] = field(default_factory=list)
 
 
 class Chart(Struct, kw_only=True):
