@@ -100,6 +100,9 @@ class FirecrackerBackend:
 
     async def _make_snapshot(self, key: str, image: store.Image, shape: Shape) -> dict[str, Path]:
         hardware = Hardware.of(shape)
+        failing = "cannot make a snapshot"
+        if not image.is_current:
+            failing = f"the image is older than this firecell, so run `firecell image build`; {failing}"
         async with self._making:
             while not (made := self._snapshots.find(key)):
                 if (free_mb := shutil.disk_usage(self._data_dir).free // 2**20) < hardware.ram_mb:
@@ -107,7 +110,7 @@ class FirecrackerBackend:
                         f"a snapshot needs {hardware.ram_mb} MiB of disk, and {self._data_dir} has {free_mb} free"
                     )
                 _log.info("making a snapshot with %d vCPUs and %d MiB", *hardware)
-                async with self._machine(f"template-{secrets.token_hex(4)}", "cannot make a snapshot") as machine:
+                async with self._machine(f"template-{secrets.token_hex(4)}", failing) as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
                     code.parent.mkdir(parents=True)
                     code.write_bytes(self._code_drive(hardware))
