@@ -2,7 +2,8 @@
 
 import socket
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from firecell._models.sandboxes import Limits
 
@@ -66,3 +67,22 @@ class Backend(Protocol):
     async def start(self, shape: Shape, hostname: str) -> Machine: ...
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class ExactBackend(Backend, Protocol):
+    """One whose snapshots hold a whole machine: memory, files, processes and threads."""
+
+    async def save(self, machine: Machine, folder: Path) -> None:
+        """Write regular files into the empty `folder`, which is under the data directory. Syncing is the caller's job.
+
+        The machine runs on afterwards, also if this raises. The caller has hung up its streams, and dials again.
+        Raises DiskFull or SandboxFailed.
+        """
+
+    async def restore(self, folder: Path, shape: Shape, hostname: str, is_copy: bool) -> Machine:
+        """Start a machine from what `save` wrote. It does not change `folder`, which may be removed afterwards.
+
+        The machine has the host's time and new entropy, and waits for a relay in a new epoch. A copy also gets a new
+        identity. Raises SandboxFailed with the reason, also if the snapshot does not suit this host.
+        """
