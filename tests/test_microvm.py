@@ -42,7 +42,7 @@ def microvm(**limits):
 
 def vmm_of(box, owner=None):
     processes = psutil.Process(owner).children(recursive=True)
-    (vmm,) = (process for process in processes if is_running(process) and box.id in process.cmdline())
+    (vmm,) = (process for process in processes if is_running(process) and box.id in " ".join(process.cmdline()))
     return vmm
 
 
@@ -218,7 +218,7 @@ except BlockingIOError:
         assert "No space left" in box.run("open('/tmp/big', 'wb').write(bytes(2_000_000))").error.message
         with pytest.raises(DiskFull):
             box.files.write("more", bytes(100_000))
-        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{box.id}")
+        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{box.id}-*")
         assert str(vmm_of(box).pid) in (group / "cgroup.procs").read_text().split()
         (quota,) = (file for file in (group / "cpu.max", group / "cpu.cfs_quota_us") if file.exists())
         assert quota.read_text().split()[0] == "90000"
@@ -261,7 +261,7 @@ def test_a_killed_owner_leaves_nothing():
     program = "import firecell; print((box := firecell.Sandbox(limits={'cpus': 1})).id, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as owner:
-        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{owner.stdout.readline().strip()}")
+        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{owner.stdout.readline().strip()}-*")
         processes = psutil.Process(owner.pid).children(recursive=True)
         assert "firecracker" in [process.name() for process in processes]
         owner.send_signal(signal.SIGKILL)

@@ -111,6 +111,9 @@ class Kernel:
         if self._renewed and message[0] == b"shell" and b"firecell_identity_reply" in message[1]:
             self._renewed.set_result(None)
             self._renewed = None
+        elif self._renewed:
+            # Output of the sandbox that this one is a copy of.
+            return
         elif len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
             self._link.send(Kind.MESSAGE, message)
         else:

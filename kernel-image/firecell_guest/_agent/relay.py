@@ -54,10 +54,13 @@ class Relay:
         await self._link.carry(stream, request["received"])
 
     async def wake(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        """Make a restored machine and its running kernel differ from every other copy of their snapshot."""
+        """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
         assert self._machine
         self._machine.renew(request)
-        await stream.write_json(Kind.REPLY, {"value": await self._kernel.renew()})
+        # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
+        self._link.start_over()
+        has_kernel = await self._kernel.renew() if request["is_copy"] else not self._kernel.ended
+        await stream.write_json(Kind.REPLY, {"value": has_kernel})
 
     async def _take_peak_memory(self) -> int:
         assert self._machine

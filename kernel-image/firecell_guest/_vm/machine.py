@@ -39,8 +39,9 @@ class MicroVM:
         with _as_root():
             time.clock_settime_ns(time.CLOCK_REALTIME, request["time_ns"])
             _reseed(bytes.fromhex(request["entropy"]))
-            socket.sethostname(request["hostname"])
-            _BOOT_ID.write_text(f"{uuid.uuid4()}\n")
+            if request["is_copy"]:
+                socket.sethostname(request["hostname"])
+                _BOOT_ID.write_text(f"{uuid.uuid4()}\n")
             (_GROUP / "memory.max").write_text(f"{request['memory_mb']}M")
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
             flags = _MS_REMOUNT | _linux.MS_NOSUID | _linux.MS_NODEV

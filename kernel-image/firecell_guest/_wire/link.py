@@ -26,6 +26,7 @@ class Link:
     def start_over(self) -> None:
         """Begin a new epoch: number from 1 again, and replay nothing of the old one."""
         self._ledger = Ledger()
+        self._acknowledged.set()
 
     def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
         """Send now or, with no stream, on the next one. Senders of bulk wait for `room` first."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import logging
+import os
 import secrets
 import shutil
 import subprocess
@@ -12,12 +14,12 @@ from pathlib import Path
 from typing import Self
 
 from firecell._backends.base import Machine, Shape
-from firecell._backends.firecracker import host, release, snapshots
+from firecell._backends.firecracker import host, release, saving, snapshots
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
 from firecell._backends.packets import SetupError
-from firecell._errors import BackendUnavailable, SandboxFailed
+from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import store
 from firecell_guest._wire import WireError
 
@@ -47,7 +49,7 @@ class FirecrackerBackend:
         programs = release.find(self._data_dir)
         if programs is None:
             raise BackendUnavailable("Firecracker has not been downloaded; run `firecell image build`")
-        programs.check_version()
+        self._release = programs.check_version()
         self._firecracker_digest = programs.digest()
         jailer = Jailer(programs, self._data_dir)
         try:
@@ -73,6 +75,23 @@ class FirecrackerBackend:
         _, files = await self._snapshot(shape)
         return await self._restore(files, shape, hostname)
 
+    async def save(self, machine: Machine, folder: Path) -> None:
+        assert isinstance(machine, MicroVM)
+        try:
+            await saving.save(machine, folder, self._release)
+        except (FirecrackerError, OSError) as error:
+            if os.strerror(errno.ENOSPC) in str(error):
+                raise DiskFull("the host's disk has no room for the snapshot") from None
+            raise SandboxFailed(f"cannot take a snapshot: {str(error) or 'the microVM did not answer'}") from None
+
+    async def restore(self, folder: Path, shape: Shape, hostname: str, is_copy: bool) -> Machine:
+        files = saving.files_to_restore(folder)
+        await self._replace_dead_warden()
+        async with self._machine(hostname, "cannot restore the snapshot") as machine:
+            await machine.restore(files, shape.cpus)
+            await machine.wake(shape, is_copy)
+        return machine
+
     async def close(self) -> None:
         await self._jailer.close()
 
@@ -95,7 +114,7 @@ class FirecrackerBackend:
     async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> Machine:
         async with self._machine(hostname, "cannot start a microVM") as machine:
             await machine.restore(files, shape.cpus)
-            await machine.wake(shape)
+            await _wake_new(machine, shape)
         return machine
 
     async def _make_snapshot(self, key: str, image: store.Image, shape: Shape) -> dict[str, Path]:
@@ -117,7 +136,7 @@ class FirecrackerBackend:
                     code.chmod(0o444)
                     files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
                     await machine.boot(files, hardware)
-                    await machine.wake(shape)
+                    await _wake_new(machine, shape)
                     await machine.save()
                     await asyncio.to_thread(self._keep_snapshot, key, machine.jail.root)
                 await machine.kill()
@@ -144,3 +163,8 @@ class FirecrackerBackend:
                 kind = _Broken if is_broken and not isinstance(error, JailError) else SandboxFailed
                 raise kind(f"{failing}: {str(error) or 'it did not answer in time'}\n{said}".strip()) from None
             raise
+
+
+async def _wake_new(machine: MicroVM, shape: Shape) -> None:
+    if not await machine.wake(shape):
+        raise SandboxFailed("the microVM's kernel did not start")

@@ -23,8 +23,6 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _PERIOD_US = 100_000
 _COMPLAINT_BYTES = 4000
 _LAST_WORDS_S = 1.0
-# Firecracker's ring buffers are files in memory, of a few pages each, and count against this too.
-_MAX_FILE_BYTES = 2**20
 
 
 class Jailer:
@@ -56,22 +54,27 @@ class Jail:
 
     def __init__(self, jailer: Jailer, name: str) -> None:
         self.root = jailer.run_dir / jailer.release.firecracker.name / name / "root"
+        # Out of Firecracker's reach: the files that it started from, and the memory of its latest snapshot.
+        self.origin = self.root.with_name("origin")
         self._jailer = jailer
         self._name = name
         self._handles: list[int] = []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
-    async def start(self, files: Mapping[str, Path], cpus: float | None, trusted: bool) -> None:
-        """Only a `trusted` machine, which runs no user's code, may write files and keep what its console shows."""
+    async def start(self, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None) -> None:
+        """`ram_bytes` bounds each file that it writes. Without it, it runs no user's code and its console is kept."""
+        trusted = ram_bytes is None
         self.root.mkdir(parents=True)
+        self.origin.mkdir()
         for name, source in files.items():
             # Links share the page cache, and outlast the removal of an image or a snapshot.
             (self.root / name).hardlink_to(source)
+            (self.origin / name).hardlink_to(source)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs, open(os.devnull, "wb") as nowhere:  # noqa: ASYNC230
                 streams = [(self._output if trusted else nowhere).fileno(), self._output.fileno()]
-                self._jailer.warden.request(self._command(cpus, trusted), [theirs.fileno(), *streams])
+                self._jailer.warden.request(self._command(cpus, ram_bytes), [theirs.fileno(), *streams])
             self._handles = await receive_outcome(ours)
         # Linux drops the descriptors that this process has no room for.
         if len(self._handles) < 2:
@@ -114,12 +117,12 @@ class Jail:
         with contextlib.suppress(OSError):
             (self._jailer.cgroup / self._name).rmdir()
 
-    def _command(self, cpus: float | None, trusted: bool) -> list[str]:
+    def _command(self, cpus: float | None, ram_bytes: int | None) -> list[str]:
         jailer, uid = self._jailer, str(unprivileged_uid())
         command = [str(jailer.release.jailer), "--id", self._name, "--exec-file", str(jailer.release.firecracker)]
         command += ["--uid", uid, "--gid", uid, "--chroot-base-dir", str(jailer.run_dir)]
-        if not trusted:
-            command += ["--resource-limit", f"fsize={_MAX_FILE_BYTES}"]
+        if ram_bytes is not None:
+            command += ["--resource-limit", f"fsize={ram_bytes}"]
         if cpus:
             quota_us = round(cpus * _PERIOD_US)
             quota = f"cpu.max={quota_us} {_PERIOD_US}" if jailer.cgroup_version == 2 else f"cpu.cfs_quota_us={quota_us}"

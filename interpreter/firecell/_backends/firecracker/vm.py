@@ -20,7 +20,6 @@ from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Har
 from firecell._backends.firecracker.jailer import API_SOCKET, Jail, Jailer
 from firecell._backends.firecracker.meter import VmMeter
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
-from firecell._errors import SandboxFailed
 from firecell_guest._wire import WireError
 
 _BOOT_S = 120.0
@@ -40,23 +39,26 @@ class JailError(FirecrackerError):
 
 class MicroVM:
     def __init__(self, jailer: Jailer, name: str) -> None:
-        self.jail = Jail(jailer, name)
+        # A rollback starts a sandbox's next machine while its last is still there.
+        self.jail = Jail(jailer, f"{name}-{secrets.token_hex(4)}")
         self.meter: Meter = VmMeter(self.jail)
         self._name = name
         self._sockets: dict[str, int] = {}
 
     async def boot(self, files: Mapping[str, Path], hardware: Hardware) -> None:
-        await self._start(files, cpus=None, trusted=True)
+        await self._start(files, cpus=None, ram_bytes=None)
         async with self._api(ANSWER_S) as api:
             for path, body in hardware.requests():
                 await api.put(path, json=body)
         self._hold_socket(VSOCK_SOCKET)
 
-    async def restore(self, files: Mapping[str, Path], cpus: float | None, trusted: bool = False) -> None:
-        await self._start(files, cpus, trusted)
+    async def restore(self, files: Mapping[str, Path], cpus: float | None) -> None:
+        await self._start(files, cpus, os.stat(files[MEMORY]).st_size)
         memory = {"backend_type": "File", "backend_path": MEMORY}
+        # Later releases prefer the name `track_dirty_pages`, which 1.12 refuses.
+        options = {"resume_vm": True, "enable_diff_snapshots": True}
         async with self._api(ANSWER_S) as api:
-            await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, "resume_vm": True})
+            await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, **options})
         self._hold_socket(VSOCK_SOCKET)
 
     async def save(self) -> None:
@@ -66,15 +68,30 @@ class MicroVM:
             await api.put("/snapshot/create", json={"snapshot_path": STATE, "mem_file_path": MEMORY})
         await self.jail.stop()
 
-    async def wake(self, shape: Shape) -> None:
-        """Wait for the agent and its kernel, and give them the time, an identity and their limits."""
+    async def save_and_go_on(self, state: str, memory: str, is_diff: bool) -> None:
+        """Write a snapshot to these files of the jail."""
+        request = {"snapshot_type": "Diff" if is_diff else "Full", "snapshot_path": state, "mem_file_path": memory}
+        async with self._api(_SAVE_S) as api:
+            try:
+                await api.patch("/vm", json={"state": "Paused"})
+                await api.put("/snapshot/create", json=request)
+            finally:
+                await self.go_on()
+
+    async def go_on(self) -> None:
+        async with self._api(_SAVE_S) as api:
+            await api.patch("/vm", json={"state": "Resumed"})
+        async with asyncio.timeout(ANSWER_S):
+            await self._knock_until_answered()
+
+    async def wake(self, shape: Shape, is_copy: bool = True) -> bool:
+        """Give the guest the time, entropy and its limits, and a copy an identity. False if it has no kernel."""
         async with asyncio.timeout(_BOOT_S):
             await self._knock_until_answered()
         identity = {"hostname": self._name, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
-        stream, reply = await open_stream(self, "wake", **identity, **dataclasses.asdict(shape))
+        stream, reply = await open_stream(self, "wake", is_copy=is_copy, **identity, **dataclasses.asdict(shape))
         stream.close()
-        if not decode(reply.value, bool):
-            raise SandboxFailed("the microVM's kernel did not start")
+        return decode(reply.value, bool)
 
     async def dial(self) -> socket.socket:
         while True:
@@ -89,8 +106,8 @@ class MicroVM:
             os.close(self._sockets.popitem()[1])
         await self.jail.remove()
 
-    async def _start(self, files: Mapping[str, Path], cpus: float | None, trusted: bool) -> None:
-        await self.jail.start(files, cpus, trusted)
+    async def _start(self, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None) -> None:
+        await self.jail.start(files, cpus, ram_bytes)
         deadline = time.monotonic() + ANSWER_S
         while self.jail.alive and time.monotonic() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):

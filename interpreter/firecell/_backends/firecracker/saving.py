@@ -1,0 +1,116 @@
+"""Snapshots of a user's microVM: `memory`, `state`, `machine.json`, and links to its drives in `shared/`."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import secrets
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from firecell._backends.firecracker import host
+from firecell._backends.firecracker.hardware import CODE_DRIVE
+from firecell._backends.firecracker.snapshots import MEMORY, STATE
+from firecell._backends.firecracker.vm import MicroVM
+from firecell._errors import SandboxFailed
+from firecell._images import store
+
+_FORMAT = 1
+_DESCRIPTION = "machine.json"
+_SHARED = "shared"
+_DRIVES = (store.ROOT, CODE_DRIVE)
+_CPU_KIND = ("vendor_id", "cpu family", "model")
+# Before this release, the differences of a machine with more memory come out corrupt.
+_MENDED_RELEASE, _MOST_BYTES_UNTIL_MENDED = (1, 14, 2), 3 * 2**30
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Description(_Versioned):
+    firecracker: str
+    cpu: dict[str, str]
+
+
+async def save(machine: MicroVM, folder: Path, release: str) -> None:
+    origin = machine.jail.origin
+    with _file_in_jail(machine) as memory, _file_in_jail(machine) as state:
+        is_diff = (origin / MEMORY).exists() and _diffs_are_sound(release, (origin / MEMORY).stat().st_size)
+        if is_diff:
+            # Firecracker writes the changed pages over this copy, while only that part holds the guest up.
+            await _run("cp", "--reflink=auto", "--sparse=always", origin / MEMORY, memory.address)
+        # Firecracker now forgets which pages changed. If this snapshot is lost, the next must be a whole one.
+        (origin / MEMORY).unlink(missing_ok=True)
+        await machine.save_and_go_on(state.name, memory.name, is_diff)
+        if not is_diff:
+            await _run("fallocate", "--dig-holes", memory.address, may_fail=True)
+        state.keep_as(folder / STATE)
+        memory.keep_as(folder / MEMORY)
+    (origin / MEMORY).hardlink_to(folder / MEMORY)
+    (folder / _SHARED).mkdir()
+    for name in _DRIVES:
+        (folder / _SHARED / name).hardlink_to(origin / name)
+    (folder / _DESCRIPTION).write_bytes(msgspec.json.encode(_Description(_FORMAT, release, host.cpu())))
+
+
+def files_to_restore(folder: Path) -> dict[str, Path]:
+    """Firecracker checks its own format, but would let a guest run on a CPU that lacks what it is using."""
+    try:
+        text = (folder / _DESCRIPTION).read_bytes()
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
+            raise SandboxFailed(f"the snapshot has format {version}, and needs a later firecell")
+        then, now = msgspec.json.decode(text, type=_Description).cpu, host.cpu()
+    except (OSError, msgspec.DecodeError) as error:
+        raise SandboxFailed(f"the snapshot is damaged: {error}") from None
+    if any(then.get(fact) != now.get(fact) for fact in _CPU_KIND):
+        raise SandboxFailed(f"the snapshot was taken on another kind of CPU: {then.get('model name')}")
+    if lost := set(then.get("flags", "").split()) - set(now.get("flags", "").split()):
+        raise SandboxFailed(f"the snapshot needs CPU features that this host lacks: {', '.join(sorted(lost))}")
+    return {STATE: folder / STATE, MEMORY: folder / MEMORY} | {name: folder / _SHARED / name for name in _DRIVES}
+
+
+def _diffs_are_sound(release: str, ram_bytes: int) -> bool:
+    return ram_bytes <= _MOST_BYTES_UNTIL_MENDED or tuple(map(int, release.split("."))) >= _MENDED_RELEASE
+
+
+class _JailedFile:
+    """Held by descriptor, since a broken-into Firecracker could put a link in its place."""
+
+    def __init__(self, name: str, descriptor: int) -> None:
+        self.name = name
+        self.address = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self._descriptor = descriptor
+
+    def keep_as(self, path: Path) -> None:
+        os.fchown(self._descriptor, 0, 0)
+        os.fchmod(self._descriptor, 0o444)
+        # With a folder's descriptor, Python calls linkat, which follows /proc's link to the file.
+        os.link(self.address, path, src_dir_fd=self._descriptor)
+
+
+@contextlib.contextmanager
+def _file_in_jail(machine: MicroVM) -> Iterator[_JailedFile]:
+    path = machine.jail.root / f"saved-{secrets.token_hex(8)}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.fchown(descriptor, machine.jail.root.stat().st_uid, -1)
+        yield _JailedFile(path.name, descriptor)
+    finally:
+        os.close(descriptor)
+        path.unlink(missing_ok=True)
+
+
+async def _run(*command: str | Path, may_fail: bool = False) -> None:
+    process = await asyncio.create_subprocess_exec(*command, stderr=subprocess.PIPE, env={"PATH": os.defpath})
+    try:
+        _, said = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode and not may_fail:
+        raise OSError(errno.EIO, said.decode(errors="replace").strip())
