@@ -16,8 +16,9 @@ from packaging.requirements import Requirement
 
 import firecell
 from firecell import BackendUnavailable, InvalidRequest, Limits
+from firecell._backends import leftovers
 from firecell._backends.base import Shape
-from firecell._backends.firecracker import host, leftovers, release, snapshots
+from firecell._backends.firecracker import host, release, snapshots
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._backends.warden import make_run_dir
 from firecell._cli.main import main

@@ -13,7 +13,7 @@ from support import REPOSITORY
     ("folder", "allowed"),
     [
         ("kernel-image", {"firecell_guest"}),
-        ("interpreter", {"firecell", "firecell_guest._wire"}),
+        ("interpreter", {"firecell", "firecell_guest._wire", "firecell_guest._custody"}),
         ("gateway", {"firecell", "firecell_gateway"}),
     ],
 )

@@ -35,7 +35,7 @@ _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
 _MOUNT_ATTR_RDONLY_NOSUID = 0x3
 # The same on every architecture.
-_SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 434, 436, 442
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 424, 434, 436, 442
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -99,6 +99,10 @@ def set_capabilities(mask: int) -> None:
 
 def pidfd_open(pid: int) -> int:
     return _call("syscall", _SYS_PIDFD_OPEN, pid, 0, about="pidfd_open")
+
+
+def pidfd_send_signal(handle: int, number: int) -> None:
+    _call("syscall", _SYS_PIDFD_SEND_SIGNAL, handle, number, 0, 0, about="pidfd_send_signal")
 
 
 def memfd_create(name: str) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from firecell._backends.custody import Handover
 from firecell._models.sandboxes import Limits
 
 _DEFAULT_MEMORY_MB = 2048
@@ -67,6 +68,20 @@ class Backend(Protocol):
     async def start(self, shape: Shape, hostname: str) -> Machine: ...
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class LastingBackend(Backend, Protocol):
+    """One whose machines can outlive their owner, and be taken over by the next."""
+
+    def handover(self, machine: Machine) -> Handover:
+        """Of a machine that has not been killed. The handles remain the machine's."""
+
+    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
+        """The machine now owns the handles, and its `kill` removes its place and its cgroups.
+
+        It runs, also if its last owner ended while saving it. Raises OSError or SandboxFailed, having killed it.
+        """
 
 
 @runtime_checkable

@@ -1,10 +1,11 @@
-"""The host's handle on a warden: the process that ends a backend's sandboxes when this one ends, however it does."""
+"""The host's handle on a warden: it ends a backend's machines when this process ends, unless they are kept."""
 
 import asyncio
 import contextlib
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,9 +13,12 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from firecell._backends import leftovers
+from firecell._backends.custody import Line
 from firecell._backends.guest import GUEST_PACKAGE
 from firecell._backends.packets import has_news, readable, receive_outcome
 from firecell._backends.pidfds import open_process
+from firecell_guest._custody import send
 
 _READY_S = 300.0
 
@@ -29,24 +33,31 @@ def make_run_dir(parent: Path) -> Path:
 class Warden:
     def __init__(self, program: str, run_dir: Path, cgroups: Iterable[Path], **plan: object) -> None:
         """Once `program` has started, it answers for removing `run_dir` and `cgroups`."""
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        stop, self._stop = os.pipe()
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        owner = open_process(os.getpid())
-        self.request({"run_dir": str(run_dir), "cgroups": list(map(str, cgroups)), **plan}, [owner, stop])
-        os.close(owner)
-        os.close(stop)
-        with theirs:
+        cgroups = list(cgroups)
+        with contextlib.ExitStack() as passed_on, contextlib.ExitStack() as unless_started:
+            self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            line, their_line = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            for ours, theirs in ((self._control, their_control), (line, their_line)):
+                unless_started.enter_context(ours)
+                passed_on.enter_context(theirs)
+            self._stderr = unless_started.enter_context(tempfile.TemporaryFile())
+            unless_started.callback(shutil.rmtree, run_dir, ignore_errors=True)
+            claim = passed_on.enter_context(leftovers.claim(run_dir, cgroups))
+            passed_on.callback(os.close, owner := open_process(os.getpid()))
+            descriptors = [owner, their_control.fileno(), self._control.fileno(), claim.fileno()]
+            send(line, {"run_dir": str(run_dir), "cgroups": list(map(str, cgroups)), **plan}, descriptors)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-S", "-m", f"firecell_guest._jail.{program}", str(theirs.fileno())],
+                [sys.executable, "-P", "-S", "-m", f"firecell_guest._jail.{program}", str(their_line.fileno())],
                 env={"PYTHONPATH": str(GUEST_PACKAGE.parent), "LANG": "C.UTF-8"},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[their_line.fileno()],
                 start_new_session=True,
             )
+            unless_started.pop_all()
+        self.line = Line(run_dir, line)
         self._handle = open_process(self._process.pid)
 
     @property
@@ -66,13 +77,10 @@ class Warden:
         socket.send_fds(self._control, [json.dumps(request).encode()], descriptors, socket.MSG_NOSIGNAL)
 
     async def close(self) -> None:
-        """End the warden and every sandbox under it."""
-        # A byte and not a hang-up, because a fork of this process may hold the pipe too.
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._stop, b".")
-        await readable(self._handle)
-        self._process.wait()
+        """End every machine that is not kept. With none left, the warden ends too, and its folder goes."""
+        if not await self.line.leave():
+            await readable(self._handle)
+            self._process.wait()
         self._control.close()
         self._stderr.close()
-        os.close(self._stop)
         os.close(self._handle)

@@ -12,8 +12,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from firecell._backends import leftovers
 from firecell._backends.base import Shape
-from firecell._backends.firecracker import host, leftovers, release
+from firecell._backends.firecracker import host, release
 from firecell._backends.firecracker.backend import FirecrackerBackend
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._backends.firecracker.snapshots import Snapshots

@@ -1,4 +1,4 @@
-"""The firecracker backend's warden. It starts each jailer, so that no microVM can outlive it or its owner."""
+"""The firecracker backend's warden. It starts each jailer, so that no microVM can outlive it."""
 
 import contextlib
 import json

@@ -1,7 +1,6 @@
 """The program that the host starts. Its argument is the descriptor of a socket that brings the plan."""
 
 import contextlib
-import json
 import os
 import select
 import shutil
@@ -12,9 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from firecell_guest import _linux
-from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, enter_user_namespace, reporting_failure
+from firecell_guest import _custody, _linux
+from firecell_guest._jail.custodian import Custodian
+from firecell_guest._jail.namespaces import enter_user_namespace, reporting_failure
 from firecell_guest._jail.root import enter_root
+from firecell_guest._jail.strays import remove_empty_cgroups
 
 
 def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> None:
@@ -22,16 +23,29 @@ def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> N
     # A service manager signals every process at once. This one must stay to clean up after the owner.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    # It keeps the owner's number, which can be too high for `select`.
-    with socket.socket(fileno=int(sys.argv[1])) as inherited:
-        control = inherited.dup()
-    packet, (owner, stop), _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, 2)
-    plan = json.loads(packet)
+    line = socket.socket(fileno=int(sys.argv[1]))
+    # With the owner's end held here, a guard does not see a hang-up when an owner leaves its machines running.
+    plan, (owner, control_end, owners_end, _claim) = _custody.receive(line)
+    control = socket.socket(fileno=control_end)
+    stop, stopper = os.pipe()
     with reporting_failure(control):
-        try:
-            guard(control, plan, [owner, stop])
-        finally:
-            _clean_up(plan)
+        pid = os.fork()
+        if pid == 0:
+            line.close()
+            for descriptor in (owner, owners_end, stopper):
+                os.close(descriptor)
+            try:
+                guard(control, plan, [stop])
+            finally:
+                _clean_up(plan)
+            os._exit(0)
+    control.close()
+    custodian = Custodian(line, owner, pid, plan)
+    custodian.watch()
+    os.close(stopper)
+    os.waitpid(pid, 0)
+    # The guard may have been killed.
+    _clean_up(plan)
 
 
 def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> None:
@@ -53,9 +67,7 @@ def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> No
 def _clean_up(plan: dict[str, Any]) -> None:
     shutil.rmtree(plan["run_dir"], ignore_errors=True)
     for parent in map(Path, plan["cgroups"]):
-        for group in (*parent.glob("*/"), parent):
-            with contextlib.suppress(OSError):
-                group.rmdir()
+        remove_empty_cgroups([*parent.glob("*/"), parent])
 
 
 def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What host and guest say to each other through the door. It is the only guest code that the host imports."""
+"""What host and guest say to each other through the door."""
 
 from firecell_guest._wire.frames import MAX_FRAME_BYTES, MAX_PARTS, Decoder, Frame, Kind, WireError, encode
 from firecell_guest._wire.ledger import Ledger

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from firecell._backends.firecracker import leftovers
+from firecell._backends import leftovers
 from firecell._backends.firecracker.release import Release
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.packets import has_news, readable, receive_outcome
@@ -28,25 +28,17 @@ _LAST_WORDS_S = 1.0
 class Jailer:
     def __init__(self, release: Release, data_dir: Path) -> None:
         self.release = release
+        self._data_dir = data_dir
         leftovers.sweep(data_dir)
         self.run_dir = make_run_dir(data_dir / "run")
-        self._claim = leftovers.claim(self.run_dir)
         self.cgroup_version = 2 if (_CGROUPS / "cgroup.controllers").exists() else 1
         self.cgroup = (_CGROUPS if self.cgroup_version == 2 else _CGROUPS / "cpu") / self.run_dir.name
-        try:
-            self.warden = Warden("vm_warden", self.run_dir, [self.cgroup])
-        except BaseException:
-            self._release()
-            raise
+        self.warden = Warden("vm_warden", self.run_dir, [self.cgroup])
 
     async def close(self) -> None:
         await self.warden.close()
-        self._release()
-
-    def _release(self) -> None:
-        """A warden that was killed has not cleaned up."""
-        shutil.rmtree(self.run_dir, ignore_errors=True)
-        self._claim.close()
+        # A warden that was killed has not cleaned up.
+        leftovers.sweep(self._data_dir)
 
 
 class Jail:

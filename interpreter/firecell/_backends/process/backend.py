@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 from firecell._backends.base import Machine, Shape
+from firecell._backends.custody import Handover
 from firecell._backends.packets import SetupError
 from firecell._backends.process.machine import ProcessMachine
 from firecell._backends.process.template import Template, unavailable
@@ -46,6 +47,19 @@ class ProcessBackend:
         # It died with the request in hand.
         return await self._fork(await self._live_template(), shape, hostname)
 
+    def handover(self, machine: Machine) -> Handover:
+        assert isinstance(machine, ProcessMachine)
+        return machine.handover()
+
+    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
+        machine = ProcessMachine(handover.line, handover.place)
+        try:
+            machine.reattach(handover, shape)
+        except OSError:
+            await machine.kill()
+            raise
+        return machine
+
     async def _live_template(self) -> Template:
         async with self._replacing:
             if not self._templates[-1].warden.alive:
@@ -53,9 +67,9 @@ class ProcessBackend:
             return self._templates[-1]
 
     async def _fork(self, template: Template, shape: Shape, hostname: str) -> Machine:
-        machine = ProcessMachine(template, hostname)
+        machine = ProcessMachine.under(template, hostname)
         try:
-            await machine.start(shape)
+            await machine.start(template, shape, hostname)
         except BaseException as error:
             await machine.kill()
             if isinstance(error, SetupError):

@@ -16,18 +16,21 @@ class Cgroup:
     """One group in each hierarchy."""
 
     def __init__(self, paths: dict[str, Path]) -> None:
-        self._paths = paths
+        self.paths = paths
         # Two controllers can share a hierarchy.
         self.folders = set(paths.values())
+
+    def make(self) -> "Cgroup":
         try:
             for folder in self.folders:
                 folder.mkdir()
         except OSError:
             self.remove()
             raise
+        return self
 
     def child(self, name: str) -> "Cgroup":
-        return Cgroup({controller: path / name for controller, path in self._paths.items()})
+        return Cgroup({controller: path / name for controller, path in self.paths.items()}).make()
 
     def limit(self, shape: Shape) -> None:
         self.file("memory.limit_in_bytes").write_text(f"{shape.memory_mb}M")
@@ -51,7 +54,7 @@ class Cgroup:
                 folder.rmdir()
 
     def file(self, name: str) -> Path:
-        return self._paths[name.partition(".")[0]] / name
+        return self.paths[name.partition(".")[0]] / name
 
 
 class CgroupMeter:
@@ -89,6 +92,6 @@ def make_parent(name: str) -> Cgroup | None:
     if len(paths) < len(_CONTROLLERS):
         return None
     try:
-        return Cgroup(paths)
+        return Cgroup(paths).make()
     except OSError:
         return None

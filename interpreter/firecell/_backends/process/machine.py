@@ -6,9 +6,13 @@ import errno
 import math
 import os
 import random
+import secrets
 import socket
+from pathlib import Path
+from typing import Self
 
 from firecell._backends.base import Meter, Shape
+from firecell._backends.custody import Handover, Line
 from firecell._backends.door import connect
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.packets import readable, receive_outcome
@@ -23,20 +27,25 @@ _FORK_S = 60.0
 class ProcessMachine:
     meter: Meter
 
-    def __init__(self, template: Template, name: str) -> None:
-        self._template = template
-        self._name = name
+    def __init__(self, line: Line, place: str) -> None:
+        self._line = line
+        self._place = place
         self._agent: int | None = None
+        self._views: list[int] = []
         self._release = contextlib.ExitStack()
         self._cgroup: Cgroup | None = None
 
-    async def start(self, shape: Shape) -> None:
-        template = self._template
-        group = self._cgroup = template.cgroups and template.cgroups.child(self._name)
+    @classmethod
+    def under(cls, template: Template, hostname: str) -> Self:
+        # During a rollback, two machines have one hostname.
+        return cls(template.warden.line, f"doors/{hostname}-{secrets.token_hex(4)}")
+
+    async def start(self, template: Template, shape: Shape, hostname: str) -> None:
+        group = self._cgroup = template.cgroups and template.cgroups.child(Path(self._place).name)
         if group:
             group.limit(shape)
         request: dict[str, object] = {
-            "hostname": self._name,
+            "hostname": hostname,
             "host_uid": unprivileged_uid() if os.geteuid() == 0 else None,
             "cores": _some_cores(shape.cpus) if shape.cpus and not group else None,
             "disk_mb": shape.disk_mb,
@@ -52,17 +61,18 @@ class ProcessMachine:
                 template.warden.request(request, [theirs.fileno(), door.fileno(), *entrances])
             async with asyncio.timeout(_FORK_S):
                 handles = await receive_outcome(ours)
-        # Linux drops the descriptors that this process has no room for.
-        self._agent, views = next(iter(handles), None), handles[1:]
-        for view in views:
-            self._release.callback(os.close, view)
-        if len(views) < 2:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        if group:
-            self.meter = CgroupMeter(group, self._release)
-        else:
-            self.meter = poller = PollingMeter(views[0], views[1], shape.memory_mb * 2**20)
-            self._release.callback(poller.close)
+        self._hold(handles, shape)
+
+    def reattach(self, handover: Handover, shape: Shape) -> None:
+        if paths := handover.notes["cgroup"]:
+            self._cgroup = Cgroup({controller: Path(path) for controller, path in paths.items()})
+        self._hold(handover.handles, shape)
+        self._find_door()
+
+    def handover(self) -> Handover:
+        assert self._agent is not None
+        paths = self._cgroup and {controller: str(path) for controller, path in self._cgroup.paths.items()}
+        return Handover(self._line, self._place, [self._agent, *self._views], {"cgroup": paths})
 
     async def dial(self) -> socket.socket:
         if self._agent is None:
@@ -81,14 +91,32 @@ class ProcessMachine:
         if self._cgroup:
             self._cgroup.remove()
 
-    def _listen(self) -> socket.socket:
+    def _hold(self, handles: list[int], shape: Shape) -> None:
+        # Linux drops the descriptors that this process has no room for.
+        self._agent, self._views = next(iter(handles), None), handles[1:]
+        for view in self._views:
+            self._release.callback(os.close, view)
+        if len(self._views) < 2:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if self._cgroup:
+            self.meter = CgroupMeter(self._cgroup, self._release)
+        else:
+            self.meter = poller = PollingMeter(self._views[0], self._views[1], shape.memory_mb * 2**20)
+            self._release.callback(poller.close)
+
+    def _find_door(self) -> None:
+        path = self._line.run_dir / self._place
+        path.parent.mkdir(exist_ok=True)
         # By way of a descriptor, the address fits a socket's 107 bytes and tells the guest nothing of the host.
-        folder = os.open(self._template.run_dir, os.O_PATH)
+        folder = os.open(path.parent, os.O_PATH)
         self._release.callback(os.close, folder)
-        self._door_address = f"/proc/self/fd/{folder}/{self._name}"
+        self._release.callback(path.unlink, missing_ok=True)
+        self._door_address = f"/proc/self/fd/{folder}/{path.name}"
+
+    def _listen(self) -> socket.socket:
+        self._find_door()
         door = socket.socket(socket.AF_UNIX)
         door.bind(self._door_address)
-        self._release.callback((self._template.run_dir / self._name).unlink, missing_ok=True)
         door.listen()
         return door
 

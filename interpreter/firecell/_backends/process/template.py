@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class Template:
         self.binds = view.binds()
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
-            until_guarded.callback(self.run_dir.rmdir)
+            until_guarded.callback(shutil.rmtree, self.run_dir, ignore_errors=True)
             self.cgroups = cgroups.make_parent(self.run_dir.name)
             if self.cgroups:
                 until_guarded.callback(self.cgroups.remove)

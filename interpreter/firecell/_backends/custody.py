@@ -1,0 +1,119 @@
+"""The owner's line to a custodian: the process above a warden, by which machines can outlive their owner."""
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from firecell._backends.packets import readable
+from firecell._backends.pidfds import kill_process, open_process
+from firecell._errors import BackendUnavailable
+from firecell_guest._custody import SOCKET, VERSION, receive, send
+
+_ANSWER_S = 60.0
+
+
+class Line:
+    def __init__(self, run_dir: Path, connection: socket.socket) -> None:
+        self.run_dir = run_dir
+        self._connection = connection
+
+    def keep(self, handover: "Handover", deadline: float | None) -> None:
+        packet = {"do": "keep", "place": handover.place, "notes": handover.notes, "deadline": deadline}
+        # Without its custodian the machine is dead, which its relay will tell.
+        with contextlib.suppress(ConnectionError):
+            send(self._connection, packet, handover.handles)
+
+    async def leave(self) -> bool:
+        """All that is not kept ends. True if the custodian stays for something that is; otherwise it has cleaned up."""
+        with self._connection:
+            with contextlib.suppress(ConnectionError):
+                send(self._connection, {"do": "leave"})
+            await readable(self._connection.fileno())
+            return bool(receive(self._connection)[0])
+
+
+@dataclass(frozen=True)
+class Handover:
+    """All that another owner needs to take over a running machine.
+
+    `place` is the machine's socket or folder, relative to the run folder, in a subfolder that holds nothing but such
+    places. The first of `handles` is a pidfd: the machine lives while that process does, and is ended by killing it.
+    Any other process that the machine needs, and that is not below that one, must have a pidfd among them too.
+    `notes` are JSON, and may be read by a later firecell.
+    """
+
+    line: Line
+    place: str
+    handles: list[int]
+    notes: dict[str, Any]
+
+    @property
+    def path(self) -> Path:
+        return self.line.run_dir / self.place
+
+    @property
+    def key(self) -> str:
+        """It tells this machine from every other of the data directory."""
+        return f"{self.line.run_dir.name}/{self.place}"
+
+    def keep(self, deadline: float | None) -> None:
+        """Let the machine outlive this process, until a time in seconds since 1970."""
+        self.line.keep(self, deadline)
+
+    async def discard(self) -> None:
+        """For a machine that was handed back and that no backend has taken."""
+        with contextlib.suppress(ProcessLookupError):
+            kill_process(self.handles[0])
+        await readable(self.handles[0])
+        for handle in self.handles:
+            os.close(handle)
+
+
+def take_over(data_dir: Path) -> tuple[list[Line], list[Handover]]:
+    """Become the owner of all that earlier gateways left running. The caller must be this directory's only gateway."""
+    lines, handovers = [], []
+    for path in sorted(data_dir.resolve().glob(f"run/*/{SOCKET}")):
+        # A custodian ends with its last machine, which can be at any moment.
+        with contextlib.suppress(ConnectionError, FileNotFoundError):
+            line, machines = _call_on(path.parent)
+            lines.append(line)
+            handovers += machines
+    return lines, handovers
+
+
+def _call_on(run_dir: Path) -> tuple[Line, list[Handover]]:
+    with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_owned:
+        connection = unless_owned.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        connection.settimeout(_ANSWER_S)
+        always.callback(os.close, folder := os.open(run_dir, os.O_PATH))
+        always.callback(os.close, owner := open_process(os.getpid()))
+        connection.connect(f"/proc/self/fd/{folder}/{SOCKET}")
+
+        def hear() -> tuple[dict[str, Any], list[int]]:
+            try:
+                packet, handles = receive(connection)
+            except TimeoutError:
+                raise BackendUnavailable(f"the custodian of the sandboxes in {run_dir} does not answer") from None
+            for handle in handles:
+                unless_owned.callback(os.close, handle)
+            if not packet:
+                raise ConnectionResetError("the custodian has ended")
+            if packet.get("is_cut"):
+                raise BackendUnavailable(f"too few open files are allowed for the sandboxes that run in {run_dir}")
+            return packet, handles
+
+        greeting, _ = hear()
+        if greeting["version"] > VERSION:
+            raise BackendUnavailable(
+                f"the sandboxes in {run_dir} were left running by a later firecell: their custodian speaks version "
+                f"{greeting['version']}, and this one knows up to {VERSION}. Start that firecell again."
+            )
+        line = Line(run_dir, connection)
+        packets = [hear() for _ in range(greeting["machines"])]
+        send(connection, {"do": "own"}, [owner])
+        connection.settimeout(None)
+        unless_owned.pop_all()
+        return line, [Handover(line, packet["place"], handles, packet["notes"]) for packet, handles in packets]

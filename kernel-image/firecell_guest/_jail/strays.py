@@ -1,0 +1,76 @@
+"""End and remove what is below a warden and belongs to no kept machine: the template, the pool, half-done starts."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from firecell_guest import _linux
+
+_DYING_MS = 5000
+
+
+def kill(handle: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        _linux.pidfd_send_signal(handle, signal.SIGKILL)
+
+
+def end_processes(guard_pid: int, kept_handles: Iterable[int]) -> None:
+    """Spare each process that a kept handle refers to, with all that is below it."""
+    spared = {_field(f"/proc/self/fdinfo/{handle}", "Pid") for handle in kept_handles}
+    children = defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        children[_field(f"/proc/{pid}/status", "PPid")].append(pid)
+    guard = str(guard_pid)
+    parents, handles = [guard], []
+    for parent in parents:
+        for pid in set(children[parent]) - spared:
+            parents.append(pid)
+            # The end of the first process of the guard's namespace would be the end of every machine.
+            if parent != guard or _field(f"/proc/{pid}/status", "NSpid") != "1":
+                handles += _handle_on_child(pid, parent)
+    for handle in handles:
+        kill(handle)
+    for handle in handles:
+        watch = select.poll()
+        watch.register(handle, select.POLLIN)
+        watch.poll(_DYING_MS)
+        os.close(handle)
+
+
+def remove_places(folders: Iterable[Path], kept: set[Path]) -> None:
+    for place in {place for folder in folders for place in folder.glob("*")} - kept:
+        with contextlib.suppress(OSError):
+            if place.is_dir() and not place.is_symlink():
+                shutil.rmtree(place)
+            else:
+                place.unlink()
+
+
+def remove_empty_cgroups(groups: Iterable[Path]) -> None:
+    for group in list(groups):
+        with contextlib.suppress(OSError):
+            group.rmdir()
+
+
+def _handle_on_child(pid: str, parent: str) -> list[int]:
+    """Empty if the number has passed to a stranger since it was read."""
+    with contextlib.suppress(OSError):
+        handle = _linux.pidfd_open(int(pid))
+        if _field(f"/proc/{pid}/status", "PPid") == parent:
+            return [handle]
+        os.close(handle)
+    return []
+
+
+def _field(path: str, name: str) -> str:
+    """The last word of a line in a /proc file. Linux escapes newlines in a process's name, so none can forge one."""
+    with contextlib.suppress(OSError):
+        for line in Path(path).read_bytes().split(b"\n"):
+            if line.startswith(f"{name}:".encode()):
+                return line.split()[-1].decode()
+    return ""
