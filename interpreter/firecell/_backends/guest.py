@@ -1,6 +1,9 @@
 """What every backend gives a sandbox: the guest's code, its variables, and a uid on the host."""
 
+import io
+import json
 import secrets
+import tarfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -34,6 +37,20 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
         "OMP_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": threads,
     }
+
+
+def code_archive(plan: object, **more_files: bytes) -> bytes:
+    """The guest's code and its plan, as a tar archive that is the same for the same files."""
+    sources = sorted(GUEST_PACKAGE.rglob("*.py"))
+    files = {str(file.relative_to(GUEST_PACKAGE.parent)): file.read_bytes() for file in sources}
+    files |= {**more_files, "plan.json": json.dumps(plan).encode()}
+    with io.BytesIO() as packed:
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            for name, content in files.items():
+                entry = tarfile.TarInfo(name)
+                entry.size, entry.mode = len(content), 0o755
+                archive.addfile(entry, io.BytesIO(content))
+        return packed.getvalue()
 
 
 def unprivileged_uid() -> int:

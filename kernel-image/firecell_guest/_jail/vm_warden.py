@@ -1,11 +1,13 @@
 """The firecracker backend's warden. It starts each jailer, so that no microVM can outlive it."""
 
 import contextlib
+import functools
 import json
 import os
 import select
 import signal
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from firecell_guest import _linux
@@ -13,7 +15,8 @@ from firecell_guest._jail import warden
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES
 
 
-def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> None:
+def guard(start: Callable[..., None], control: socket.socket, plan: dict[str, Any], until: list[int]) -> None:
+    """`start` is given each request and its descriptors."""
     # The end of a PID namespace's first process kills all the others. The network namespace stays empty.
     _linux.unshare(_linux.CLONE_NEWPID | _linux.CLONE_NEWNET)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -29,7 +32,7 @@ def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> No
             packet, descriptors, _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, 3)
             if not packet:
                 break
-            _start_jailer(json.loads(packet), *descriptors)
+            start(json.loads(packet), *descriptors)
     finally:
         os.kill(first, signal.SIGKILL)
         # With SIGCHLD ignored, this lasts until every child has ended.
@@ -60,4 +63,4 @@ def _start_jailer(command: list[str], answer: int, console: int, errors: int) ->
 
 
 if __name__ == "__main__":
-    warden.main(_guard)
+    warden.main(functools.partial(guard, _start_jailer))

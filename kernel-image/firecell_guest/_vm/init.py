@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from firecell_guest import _fittings, _linux
-from firecell_guest._account import HOME, UID
+from firecell_guest import _fittings, _linux, _root
+from firecell_guest._account import HOME
 from firecell_guest._vm.door import bind_door
 
 _INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
@@ -39,7 +39,7 @@ def main() -> None:
     _fittings.limit_each_process()
     machine = MicroVM()
     os.chdir(HOME)
-    _become_user()
+    _root.become_user()
     run_agent(door, _PROCESSES_UNTIL_WOKEN, machine)
 
 
@@ -53,17 +53,6 @@ def _mount_system() -> None:
         os.mkdir(f"/dev/{name}")
     for name, target in _fittings.DEVICE_LINKS.items():
         os.symlink(target, f"/dev/{name}")
-
-
-def _become_user() -> None:
-    """Files are opened with the user's rights. The real uid stays root, which no cell can signal or trace."""
-    with open(os.devnull, "r+b") as nothing:
-        for console in range(3):
-            os.dup2(nothing.fileno(), console)
-    _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
-    os.setgroups([])
-    os.setresgid(UID, UID, UID)
-    os.seteuid(UID)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,18 @@
 import contextlib
 import fcntl
 import os
-import socket
 import struct
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from firecell_guest import _fittings, _linux
-from firecell_guest._account import HOME, UID
+from firecell_guest import _fittings, _linux, _root
+from firecell_guest._account import HOME
 from firecell_guest._agent.spawn import OWN_THREADS
 from firecell_guest._jail import seccomp
 
 _GROUP = Path("/sys/fs/cgroup/sandbox")
-_BOOT_ID = Path("/opt/firecell/boot_id")
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _MS_REMOUNT = 0x20
 _LOG_RECORD_BYTES = 8192
@@ -32,16 +29,14 @@ class MicroVM:
         self._peak = os.open(_GROUP / "memory.peak", os.O_RDWR)
         self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         self._filter = seccomp.compile_filter()
-        _BOOT_ID.touch()
-        _linux.bind(str(_BOOT_ID), "/proc/sys/kernel/random/boot_id")
+        _root.cover_boot_id()
 
     def renew(self, request: dict[str, Any]) -> None:
-        with _as_root():
+        with _root.as_root():
             time.clock_settime_ns(time.CLOCK_REALTIME, request["time_ns"])
             _reseed(bytes.fromhex(request["entropy"]))
             if request["is_copy"]:
-                socket.sethostname(request["hostname"])
-                _BOOT_ID.write_text(f"{uuid.uuid4()}\n")
+                _root.rename_machine(request["hostname"])
             (_GROUP / "memory.max").write_text(f"{request['memory_mb']}M")
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
             flags = _MS_REMOUNT | _linux.MS_NOSUID | _linux.MS_NODEV
@@ -71,12 +66,3 @@ def _reseed(entropy: bytes) -> None:
     with open("/dev/urandom", "wb") as pool:
         fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
         fcntl.ioctl(pool, _RNDRESEEDCRNG)
-
-
-@contextlib.contextmanager
-def _as_root() -> Iterator[None]:
-    os.seteuid(0)
-    try:
-        yield
-    finally:
-        os.seteuid(UID)

@@ -19,6 +19,7 @@ from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
 from firecell._backends.packets import SetupError
+from firecell._backends.snapshot_cache import MAX_SNAPSHOTS
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import store
 from firecell_guest._wire import WireError
@@ -38,7 +39,7 @@ class FirecrackerBackend:
         self._data_dir = data_dir
         self._images = store.Images(data_dir)
         self._snapshots = snapshots.Snapshots(data_dir)
-        self._code_drive = functools.lru_cache(snapshots.MAX_SNAPSHOTS)(Hardware.code_drive)
+        self._code_drive = functools.lru_cache(MAX_SNAPSHOTS)(Hardware.code_drive)
         # One at a time: each takes its whole memory, and as much disk.
         self._making = asyncio.Lock()
         self._replacing = asyncio.Lock()

@@ -1,10 +1,7 @@
 """What is fixed when a microVM boots, and so in every copy of its snapshot."""
 
-import io
-import json
 import math
 import os
-import tarfile
 from typing import NamedTuple
 
 from firecell._backends import guest
@@ -68,15 +65,5 @@ class Hardware(NamedTuple):
         ]
 
     def code_drive(self) -> bytes:
-        """The guest's code and its plan, as a tar archive that is the same for the same files."""
-        package = guest.GUEST_PACKAGE
         plan = {"port": DOOR_PORT, "environment": guest.environment(f"{store.PYTHON_PREFIX}/bin", self.vcpus)}
-        files = {str(file.relative_to(package.parent)): file.read_bytes() for file in sorted(package.rglob("*.py"))}
-        files |= {"init": (package / "_vm/init.sh").read_bytes(), "plan.json": json.dumps(plan).encode()}
-        with io.BytesIO() as drive:
-            with tarfile.open(fileobj=drive, mode="w") as archive:
-                for name, content in files.items():
-                    entry = tarfile.TarInfo(name)
-                    entry.size, entry.mode = len(content), 0o755
-                    archive.addfile(entry, io.BytesIO(content))
-            return drive.getvalue()
+        return guest.code_archive(plan, init=(guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes())

@@ -1,0 +1,61 @@
+"""The cache of warm snapshots: `snapshots/KEY/`, where the key covers all that a snapshot depends on."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from firecell._images import store
+
+MAX_SNAPSHOTS = 8
+
+
+class SnapshotCache:
+    def __init__(self, data_dir: Path, files: Sequence[str] = ()) -> None:
+        self._files = files
+        self._folder = data_dir / "snapshots"
+
+    def find(self, key: str) -> dict[str, Path] | None:
+        """The snapshot's files by name. Finding it counts as using it."""
+        folder = self._folder / key
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(folder)
+            return {name: folder / name for name in self._files}
+        return None
+
+    def add(self, key: str, jail_root: Path) -> None:
+        """Take a snapshot from the jail of the ended machine that saved it."""
+        staging = jail_root.parent / "snapshot"
+        staging.mkdir()
+        for name in self._files:
+            (jail_root / name).rename(staging / name)
+        store.seal(staging)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        try:
+            staging.rename(self._folder / key)
+        except OSError:
+            # Another firecell may have been quicker.
+            if not self.find(key):
+                raise
+        for folder in self.all()[MAX_SNAPSHOTS:]:
+            self.remove(folder.name)
+
+    def all(self) -> list[Path]:
+        """The most recently used first."""
+        used_at = {}
+        for folder in self._folder.glob("[!.]*"):
+            # Another firecell may remove it.
+            with contextlib.suppress(FileNotFoundError):
+                used_at[folder] = folder.stat().st_mtime
+        return sorted(used_at, key=used_at.__getitem__, reverse=True)
+
+    def remove(self, key: str) -> None:
+        # By way of a rename, so that a snapshot is never found with some of its files gone.
+        with contextlib.suppress(FileNotFoundError), tempfile.TemporaryDirectory(prefix=".", dir=self._folder) as old:
+            shutil.move(self._folder / key, old)
+
+    def clear(self) -> None:
+        for folder in self.all():
+            self.remove(folder.name)
