@@ -6,7 +6,6 @@ import errno
 import functools
 import logging
 import os
-import secrets
 import shutil
 import subprocess
 from collections.abc import AsyncIterator
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from firecell._backends.base import Machine, Shape
+from firecell._backends.custody import Handover
 from firecell._backends.firecracker import host, release, saving, snapshots
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
@@ -23,6 +23,8 @@ from firecell._backends.snapshot_cache import MAX_SNAPSHOTS
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import store
 from firecell_guest._wire import WireError
+
+_TEMPLATE = "template"
 
 _log = logging.getLogger("firecell")
 
@@ -89,8 +91,21 @@ class FirecrackerBackend:
         files = saving.files_to_restore(folder)
         await self._replace_dead_warden()
         async with self._machine(hostname, "cannot restore the snapshot") as machine:
-            await machine.restore(files, shape.cpus)
-            await machine.wake(shape, is_copy)
+            await machine.restore(self._jailer, files, shape.cpus)
+            await machine.wake(shape, hostname, is_copy)
+        return machine
+
+    def handover(self, machine: Machine) -> Handover:
+        assert isinstance(machine, MicroVM)
+        return machine.handover()
+
+    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
+        machine = MicroVM.taken_over(handover)
+        try:
+            await saving.recover(machine)
+        except (FirecrackerError, OSError) as error:
+            await machine.kill()
+            raise SandboxFailed(f"its microVM did not answer: {error!r}") from None
         return machine
 
     async def close(self) -> None:
@@ -114,8 +129,8 @@ class FirecrackerBackend:
 
     async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> Machine:
         async with self._machine(hostname, "cannot start a microVM") as machine:
-            await machine.restore(files, shape.cpus)
-            await _wake_new(machine, shape)
+            await machine.restore(self._jailer, files, shape.cpus)
+            await _wake_new(machine, shape, hostname)
         return machine
 
     async def _make_snapshot(self, key: str, image: store.Image, shape: Shape) -> dict[str, Path]:
@@ -130,14 +145,14 @@ class FirecrackerBackend:
                         f"a snapshot needs {hardware.ram_mb} MiB of disk, and {self._data_dir} has {free_mb} free"
                     )
                 _log.info("making a snapshot with %d vCPUs and %d MiB", *hardware)
-                async with self._machine(f"template-{secrets.token_hex(4)}", failing) as machine:
+                async with self._machine(_TEMPLATE, failing) as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
                     code.parent.mkdir(parents=True)
                     code.write_bytes(self._code_drive(hardware))
                     code.chmod(0o444)
                     files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
-                    await machine.boot(files, hardware)
-                    await _wake_new(machine, shape)
+                    await machine.boot(self._jailer, files, hardware)
+                    await _wake_new(machine, shape, _TEMPLATE)
                     await machine.save()
                     await asyncio.to_thread(self._keep_snapshot, key, machine.jail.root)
                 await machine.kill()
@@ -151,7 +166,7 @@ class FirecrackerBackend:
     @contextlib.asynccontextmanager
     async def _machine(self, name: str, failing: str) -> AsyncIterator[MicroVM]:
         """A new machine, which is killed if the block fails."""
-        machine = MicroVM(self._jailer, name)
+        machine = MicroVM(self._jailer.new_jail(name))
         try:
             yield machine
         except BaseException as error:
@@ -166,6 +181,6 @@ class FirecrackerBackend:
             raise
 
 
-async def _wake_new(machine: MicroVM, shape: Shape) -> None:
-    if not await machine.wake(shape):
+async def _wake_new(machine: MicroVM, shape: Shape, hostname: str) -> None:
+    if not await machine.wake(shape, hostname):
         raise SandboxFailed("the microVM's kernel did not start")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from firecell._backends import leftovers
+from firecell._backends.custody import Line
 from firecell._backends.firecracker.release import Release
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.packets import has_news, readable, receive_outcome
@@ -35,6 +37,11 @@ class Jailer:
         self.cgroup = (_CGROUPS if self.cgroup_version == 2 else _CGROUPS / "cpu") / self.run_dir.name
         self.warden = Warden("vm_warden", self.run_dir, [self.cgroup])
 
+    def new_jail(self, hostname: str) -> "Jail":
+        # A rollback starts a sandbox's next machine while its last is still there.
+        name = f"{hostname}-{secrets.token_hex(4)}"
+        return Jail(self.warden.line, f"{self.release.firecracker.name}/{name}", self.cgroup / name)
+
     async def close(self) -> None:
         await self.warden.close()
         # A warden that was killed has not cleaned up.
@@ -44,16 +51,16 @@ class Jailer:
 class Jail:
     """One Firecracker process and its folder. Once a guest has run, nothing in the folder is to be trusted."""
 
-    def __init__(self, jailer: Jailer, name: str) -> None:
-        self.root = jailer.run_dir / jailer.release.firecracker.name / name / "root"
+    def __init__(self, line: Line, place: str, cgroup: Path) -> None:
+        self.line, self.place, self.cgroup = line, place, cgroup
+        self.root = line.run_dir / place / "root"
         # Out of Firecracker's reach: the files that it started from, and the memory of its latest snapshot.
         self.origin = self.root.with_name("origin")
-        self._jailer = jailer
-        self._name = name
-        self._handles: list[int] = []
+        # A pidfd, and its /proc/PID/stat.
+        self.handles: list[int] = []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
-    async def start(self, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None) -> None:
+    async def start(self, jailer: Jailer, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None) -> None:
         """`ram_bytes` bounds each file that it writes. Without it, it runs no user's code and its console is kept."""
         trusted = ram_bytes is None
         self.root.mkdir(parents=True)
@@ -66,33 +73,33 @@ class Jail:
         with ours:
             with theirs, open(os.devnull, "wb") as nowhere:  # noqa: ASYNC230
                 streams = [(self._output if trusted else nowhere).fileno(), self._output.fileno()]
-                self._jailer.warden.request(self._command(cpus, ram_bytes), [theirs.fileno(), *streams])
-            self._handles = await receive_outcome(ours)
+                jailer.warden.request(self._command(jailer, cpus, ram_bytes), [theirs.fileno(), *streams])
+            self.handles = await receive_outcome(ours)
         # Linux drops the descriptors that this process has no room for.
-        if len(self._handles) < 2:
+        if len(self.handles) < 2:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     @property
     def alive(self) -> bool:
-        return bool(self._handles) and not has_news(self._handles[0])
+        return bool(self.handles) and not has_news(self.handles[0])
 
     def status(self) -> bytes:
         """The process's /proc/PID/stat, or nothing once it has ended."""
         with contextlib.suppress(ProcessLookupError, IndexError):
-            return os.pread(self._handles[1], 4096, 0)
+            return os.pread(self.handles[1], 4096, 0)
         return b""
 
     async def last_words(self, is_ending: bool) -> str:
         """Firecracker hangs up before it says why."""
-        if is_ending and self._handles:
+        if is_ending and self.handles:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(readable(self._handles[0]), _LAST_WORDS_S)
+                await asyncio.wait_for(readable(self.handles[0]), _LAST_WORDS_S)
         start = max(0, os.fstat(self._output.fileno()).st_size - _COMPLAINT_BYTES)
         return os.pread(self._output.fileno(), _COMPLAINT_BYTES, start).decode(errors="replace").strip()
 
     async def stop(self) -> None:
         """End the process, and leave its files."""
-        handles, self._handles = self._handles, []
+        handles, self.handles = self.handles, []
         try:
             if handles:
                 with contextlib.suppress(ProcessLookupError):
@@ -107,11 +114,11 @@ class Jail:
         await self.stop()
         shutil.rmtree(self.root.parent, ignore_errors=True)
         with contextlib.suppress(OSError):
-            (self._jailer.cgroup / self._name).rmdir()
+            self.cgroup.rmdir()
 
-    def _command(self, cpus: float | None, ram_bytes: int | None) -> list[str]:
-        jailer, uid = self._jailer, str(unprivileged_uid())
-        command = [str(jailer.release.jailer), "--id", self._name, "--exec-file", str(jailer.release.firecracker)]
+    def _command(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> list[str]:
+        name, uid = self.root.parent.name, str(unprivileged_uid())
+        command = [str(jailer.release.jailer), "--id", name, "--exec-file", str(jailer.release.firecracker)]
         command += ["--uid", uid, "--gid", uid, "--chroot-base-dir", str(jailer.run_dir)]
         if ram_bytes is not None:
             command += ["--resource-limit", f"fsize={ram_bytes}"]

@@ -20,6 +20,7 @@ from firecell._images import store
 
 _FORMAT = 1
 _DESCRIPTION = "machine.json"
+_BEING_SAVED = "saved-"
 _SHARED = "shared"
 _DRIVES = (store.ROOT, CODE_DRIVE)
 _CPU_KIND = ("vendor_id", "cpu family", "model")
@@ -55,6 +56,13 @@ async def save(machine: MicroVM, folder: Path, release: str) -> None:
     for name in _DRIVES:
         (folder / _SHARED / name).hardlink_to(origin / name)
     (folder / _DESCRIPTION).write_bytes(msgspec.json.encode(_Description(_FORMAT, release, host.cpu())))
+
+
+async def recover(machine: MicroVM) -> None:
+    """Its last owner may have ended in the middle of `save`."""
+    await machine.go_on()
+    for file in machine.jail.root.glob(f"{_BEING_SAVED}*"):
+        file.unlink()
 
 
 def files_to_restore(folder: Path) -> dict[str, Path]:
@@ -94,7 +102,7 @@ class _JailedFile:
 
 @contextlib.contextmanager
 def _file_in_jail(machine: MicroVM) -> Iterator[_JailedFile]:
-    path = machine.jail.root / f"saved-{secrets.token_hex(8)}"
+    path = machine.jail.root / f"{_BEING_SAVED}{secrets.token_hex(8)}"
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.fchown(descriptor, machine.jail.root.stat().st_uid, -1)

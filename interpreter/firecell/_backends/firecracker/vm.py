@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 
 from firecell._backends.base import Meter, Shape
+from firecell._backends.custody import Handover
 from firecell._backends.door import ANSWER_S, connect, decode, open_stream
 from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, Jail, Jailer
@@ -38,22 +39,30 @@ class JailError(FirecrackerError):
 
 
 class MicroVM:
-    def __init__(self, jailer: Jailer, name: str) -> None:
-        # A rollback starts a sandbox's next machine while its last is still there.
-        self.jail = Jail(jailer, f"{name}-{secrets.token_hex(4)}")
+    def __init__(self, jail: Jail) -> None:
+        self.jail = jail
         self.meter: Meter = VmMeter(self.jail)
-        self._name = name
         self._sockets: dict[str, int] = {}
 
-    async def boot(self, files: Mapping[str, Path], hardware: Hardware) -> None:
-        await self._start(files, cpus=None, ram_bytes=None)
+    @classmethod
+    def taken_over(cls, handover: Handover) -> "MicroVM":
+        machine = cls(Jail(handover.line, handover.place, Path(handover.notes["cgroup"])))
+        *machine.jail.handles, machine._sockets[API_SOCKET], machine._sockets[VSOCK_SOCKET] = handover.handles
+        return machine
+
+    def handover(self) -> Handover:
+        handles = [*self.jail.handles, self._sockets[API_SOCKET], self._sockets[VSOCK_SOCKET]]
+        return Handover(self.jail.line, self.jail.place, handles, {"cgroup": str(self.jail.cgroup)})
+
+    async def boot(self, jailer: Jailer, files: Mapping[str, Path], hardware: Hardware) -> None:
+        await self._start(jailer, files, cpus=None, ram_bytes=None)
         async with self._api(ANSWER_S) as api:
             for path, body in hardware.requests():
                 await api.put(path, json=body)
         self._hold_socket(VSOCK_SOCKET)
 
-    async def restore(self, files: Mapping[str, Path], cpus: float | None) -> None:
-        await self._start(files, cpus, os.stat(files[MEMORY]).st_size)
+    async def restore(self, jailer: Jailer, files: Mapping[str, Path], cpus: float | None) -> None:
+        await self._start(jailer, files, cpus, os.stat(files[MEMORY]).st_size)
         memory = {"backend_type": "File", "backend_path": MEMORY}
         # Later releases prefer the name `track_dirty_pages`, which 1.12 refuses.
         options = {"resume_vm": True, "enable_diff_snapshots": True}
@@ -84,11 +93,11 @@ class MicroVM:
         async with asyncio.timeout(ANSWER_S):
             await self._knock_until_answered()
 
-    async def wake(self, shape: Shape, is_copy: bool = True) -> bool:
+    async def wake(self, shape: Shape, hostname: str, is_copy: bool = True) -> bool:
         """Give the guest the time, entropy and its limits, and a copy an identity. False if it has no kernel."""
         async with asyncio.timeout(_BOOT_S):
             await self._knock_until_answered()
-        identity = {"hostname": self._name, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
+        identity = {"hostname": hostname, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
         stream, reply = await open_stream(self, "wake", is_copy=is_copy, **identity, **dataclasses.asdict(shape))
         stream.close()
         return decode(reply.value, bool)
@@ -106,8 +115,10 @@ class MicroVM:
             os.close(self._sockets.popitem()[1])
         await self.jail.remove()
 
-    async def _start(self, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None) -> None:
-        await self.jail.start(files, cpus, ram_bytes)
+    async def _start(
+        self, jailer: Jailer, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None
+    ) -> None:
+        await self.jail.start(jailer, files, cpus, ram_bytes)
         deadline = time.monotonic() + ANSWER_S
         while self.jail.alive and time.monotonic() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
