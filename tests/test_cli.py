@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from firecell import InvalidRequest
-from firecell._cli.sources import plan_uploads, read_cells
+from firecell._cli.sources import read_cells
+from firecell._sources.uploads import plan_uploads
 from support import FIRECELL, REPOSITORY, TOKEN, firecell
 
 

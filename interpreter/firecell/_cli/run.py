@@ -1,16 +1,17 @@
 """`firecell run`: cells in, readable results and saved files out."""
 
 import argparse
-import signal
 
 from firecell import Sandbox
 from firecell._cli.saving import Saver
-from firecell._cli.sources import MayRaise, plan_uploads, read_cells
+from firecell._cli.signals import stop_as_on_ctrl_c
+from firecell._cli.sources import MayRaise, read_cells
 from firecell._cli.terminal import Terminal, note
 from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import MAX_TTL_S
+from firecell._sources.uploads import plan_uploads
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -20,10 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
         build_request(ExecutionRequest, code=code, timeout=arguments.timeout)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
-    # `timeout` and CI systems stop a command with these, and a sandbox on a gateway would live on.
-    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    stop_as_on_ctrl_c()
     with Sandbox(backend=arguments.backend, ttl=_longest_run_s(len(cells), arguments.timeout)) as box:
         for name, file in uploads.items():
             box.files.upload(file, name)
