@@ -1,0 +1,159 @@
+"""`firecell eval`: its options, its progress and its summary."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections import Counter
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from firecell._cli.signals import stop_as_on_ctrl_c
+from firecell._cli.terminal import note, printable
+from firecell._errors import InvalidRequest
+from firecell._eval.batch import Batch, blank_verdict
+from firecell._eval.finding import find_tasks, is_task_list
+from firecell._eval.fingerprints import Fingerprints
+from firecell._eval.inputs import paths_of
+from firecell._eval.private_gateway import Address, private_gateway
+from firecell._eval.reports.junit import write_junit
+from firecell._eval.reports.page import write_page
+from firecell._eval.sandboxes import KEPT_S, Sandboxes
+from firecell._eval.store import REPORT, Store
+from firecell._eval.tasks import Settings, Task
+from firecell._eval.verdict import Verdict
+
+_COLOURS = {"passed": "green", "failed": "red", "error": "yellow"}
+_SHOWN_CHARS = 300
+
+
+def main(arguments: argparse.Namespace) -> int:
+    tasks = find_tasks(arguments.paths, _settings(arguments), arguments.out)
+    task_lists = list(filter(is_task_list, arguments.paths))
+    store = Store(arguments.out)
+    inputs = {*task_lists, *(path for task in tasks for path in paths_of(task))}
+    store.check_spares(inputs, (task.name for task in tasks))
+    url = None if arguments.backend else os.environ.get("FIRECELL_URL")
+    backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
+    stop_as_on_ctrl_c()
+    with private_gateway(arguments.backend) if arguments.keep_failed and not url else contextlib.nullcontext() as own:
+        batch = Batch(
+            store,
+            Sandboxes(arguments.backend, *(own or ())),
+            Fingerprints(f"{backend} {url or ''}"),
+            task_lists=task_lists,
+            fresh=arguments.fresh,
+            keep_failed=arguments.keep_failed,
+        )
+        with store:
+            store.begin_results()
+            try:
+                _run_with_progress(batch, tasks, arguments.jobs or _cores())
+            finally:
+                _write_reports(store, batch, tasks)
+                _summarise(store, batch, len(tasks))
+        if any(verdict.kept for verdict in batch.verdicts.values()):
+            _offer_kept(own)
+    return 0 if all(verdict.status == "passed" for verdict in batch.verdicts.values()) else 1
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    fields = {name: value for name, value in vars(arguments).items() if name in Settings.__struct_fields__}
+    fields["parameters"] = dict(map(_parameter, arguments.parameter))
+    fields["limits"] = {"memory_mb": arguments.memory_mb}
+    try:
+        json.dumps(fields["parameters"], ensure_ascii=False).encode()
+        return msgspec.convert(fields, Settings)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidRequest(f"an option is not valid: {error}") from None
+
+
+def _parameter(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InvalidRequest(f"--parameter takes NAME=VALUE, not {text!r}")
+    try:
+        return name, msgspec.json.decode(value)
+    except (ValueError, RecursionError):
+        return name, {"True": True, "False": False, "None": None}.get(value, value)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _run_with_progress(batch: Batch, tasks: list[Task], jobs: int) -> None:
+    console = Console(stderr=True, soft_wrap=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    counts: Counter[str] = Counter()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=len(tasks))
+
+        def show(verdict: Verdict) -> None:
+            counts[verdict.status] += 1
+            console.print(_line(verdict, verdict.id in batch.reused))
+            progress.update(bar, advance=1, description=_counted(counts))
+
+        batch.run(tasks, jobs, show)
+
+
+def _line(verdict: Verdict, is_reused: bool) -> Text:
+    cost = "from an earlier run" if is_reused else f"{verdict.wall_ms / 1000:.1f} s"
+    line = Text.assemble((f"{verdict.status:7}", _COLOURS[verdict.status]), _one_line(verdict.id), (f"  {cost}", "dim"))
+    details = [verdict.explanation(), *verdict.warnings[:3]]
+    if verdict.not_compared:
+        more = f" (and {len(verdict.not_compared) - 1} more)" if len(verdict.not_compared) > 1 else ""
+        details.append(f"not compared in {verdict.not_compared[0]}{more}")
+    if verdict.kept:
+        details.append(f"kept as sandbox {verdict.kept.sandbox_id}, kernel_id {verdict.kept.kernel_id}")
+    return line.append("".join(f"\n       {_one_line(detail)}" for detail in details if detail))
+
+
+def _one_line(text: str) -> str:
+    """So that no notebook can print a line that looks like another's verdict."""
+    return " ".join(printable(text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}…").splitlines())
+
+
+def _counted(counts: Counter[str]) -> str:
+    return ", ".join(f"{counts[status]:,} {status}" for status in _COLOURS if counts[status])
+
+
+def _write_reports(store: Store, batch: Batch, tasks: list[Task]) -> None:
+    store.write_results(batch.verdicts[task.name] for task in tasks if task.name in batch.verdicts)
+    stopped = "the run was stopped before this notebook had finished"
+    verdicts = [
+        batch.verdicts.get(task.name) or msgspec.structs.replace(blank_verdict(task), status="error", message=stopped)
+        for task in tasks
+    ]
+    write_junit(store, verdicts)
+    write_page(store, verdicts)
+
+
+def _summarise(store: Store, batch: Batch, total: int) -> None:
+    verdicts = batch.verdicts.values()
+    parts = [_counted(Counter(verdict.status for verdict in verdicts))]
+    if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
+        parts.append(f"{partly:,} not wholly compared")
+    if batch.reused:
+        parts.append(f"{len(batch.reused):,} from an earlier run (--fresh runs them again)")
+    if unfinished := total - len(verdicts):
+        parts.append(f"{unfinished:,} not finished (the same command resumes)")
+    print(printable(f"{'; '.join(filter(None, parts))}\nreport: {store.folder / REPORT}"), flush=True)
+
+
+def _offer_kept(own: Address | None) -> None:
+    if own is None:
+        note(f"The kept sandboxes stay on the gateway for {KEPT_S // 60} minutes.")
+        return
+    note(
+        f"The kept sandboxes last as long as this command, and at most {KEPT_S // 60} minutes. Attach with\n"
+        f"  FIRECELL_URL={own.url} FIRECELL_TOKEN={own.token}\n"
+        "Press Enter to end them."
+    )
+    with contextlib.suppress(KeyboardInterrupt, OSError):
+        if sys.stdin:
+            sys.stdin.buffer.readline()

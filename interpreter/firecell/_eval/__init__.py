@@ -1,0 +1,1 @@
+"""`firecell eval`: run notebooks as evaluations, through the SDK."""

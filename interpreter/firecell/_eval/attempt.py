@@ -1,0 +1,218 @@
+"""Run one task's cells and judge them."""
+
+import contextlib
+import time
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from firecell import Execution, FirecellError, InvalidRequest, Sandbox
+from firecell._eval.compare.cells import compare_cell
+from firecell._eval.grading import Receipt, can_fail
+from firecell._eval.inputs import Inputs
+from firecell._eval.outputs import count_of, follow
+from firecell._eval.plan import Plan, Step, parameters_code
+from firecell._eval.sandboxes import Sandboxes
+from firecell._eval.store import json_bytes
+from firecell._eval.tasks import DEFAULT_TOLERANCE, Task
+from firecell._eval.verdict import FORMAT, Cause, Score, Verdict
+from firecell._models.sandboxes import MAX_TTL_S
+from firecell._sdk.produced import TOO_MANY_FILES, ProducedFiles
+
+MAX_OUTPUT_BYTES = 128 * 2**20
+_MAX_MESSAGE_CHARS = 1000
+_MAX_REMARKS = 50
+_TRANSFER_S = 3600
+
+
+class _Halt(Exception):
+    """No later cell can run."""
+
+
+class Attempt:
+    def __init__(self, task: Task, inputs: Inputs, plan: Plan, verdict: Verdict, folder: Path) -> None:
+        """It fills in `verdict` and the plan's document, and saves produced files in `folder`."""
+        self._task = task
+        self._inputs = inputs
+        self._plan = plan
+        self._verdict = verdict
+        self._folder = folder
+        self._step: Step | None = None
+        self._left_s = task.notebook_timeout or float("inf")
+        self._room_bytes = MAX_OUTPUT_BYTES
+
+    def run(self, sandboxes: Sandboxes, keep_failed: bool) -> None:
+        started = time.perf_counter()
+        ttl_s = min(_TRANSFER_S + min(self._left_s, len(self._plan.steps) * self._task.cell_timeout_s), MAX_TTL_S)
+        box = None
+        with contextlib.ExitStack() as held:
+
+            def start() -> Sandbox:
+                return held.enter_context(sandboxes.open(self._verdict.id, self._task.limits, ttl_s))
+
+            try:
+                box = start()
+                # The first sandbox waits for the template, which is no time of this notebook's.
+                started = time.perf_counter()
+                _upload(box, self._inputs.uploads)
+                self._run_steps(box, self._plan.waiting(grading=False), self._folder / "files")
+                if graders := self._plan.waiting(grading=True):
+                    self._grade(start() if self._task.grade_apart else box, graders)
+            except _Halt:
+                pass
+            except (FirecellError, OSError) as error:
+                is_input = isinstance(error, InvalidRequest) or not isinstance(error, FirecellError)
+                self._fail("input" if is_input else "sandbox", str(error))
+            self._verdict.wall_ms = round((time.perf_counter() - started) * 1000, 1)
+            if keep_failed and box and self._verdict.status == "failed":
+                try:
+                    self._verdict.kept = sandboxes.keep(box)
+                except FirecellError as error:
+                    self._warn(f"the sandbox could not be kept: {error}")
+        self._sum_up()
+
+    def _grade(self, box: Sandbox, steps: list[Step]) -> None:
+        if self._task.grade_apart:
+            self._furnish(box)
+        elif not can_fail(box, self._task.cell_timeout_s):
+            self._fail("grading", "the kernel cannot be graded: it was replaced, or a false assertion no longer fails")
+            raise _Halt
+        try:
+            _upload(box, self._inputs.grading_uploads)
+        except InvalidRequest as error:
+            self._fail("grading", f"the notebook left something in the way of the grading's files: {error}")
+            raise _Halt from None
+        self._run_steps(box, steps, self._folder / "grading-files")
+
+    def _furnish(self, box: Sandbox) -> None:
+        """Produced files get a folder of their own, where none can pass for a module or for the grading's data."""
+        _upload(box, self._inputs.uploads)
+        if (produced := self._folder / "files").is_dir():
+            box.files.upload(produced, "produced")
+        box.files.write("executed.ipynb", json_bytes(self._plan.document))
+        if self._task.parameters and (error := box.run(parameters_code(self._task.parameters)).error):
+            raise InvalidRequest(f"the parameters could not be set for grading: {error.message}")
+
+    def _run_steps(self, box: Sandbox, steps: list[Step], folder: Path) -> None:
+        files = ProducedFiles(box, box.info().limits.disk_mb or 0, folder)
+        try:
+            for self._step in steps:
+                self._run_step(box, self._step, files)
+            self._step = None
+        finally:
+            for path, outcome in files.save():
+                if isinstance(outcome, Exception):
+                    self._warn(f"could not save {path}: {outcome}")
+
+    def _run_step(self, box: Sandbox, step: Step, files: ProducedFiles) -> None:
+        if self._left_s <= 0:
+            self._fail("timeout", self._overdue())
+            raise _Halt
+        receipt = Receipt() if step.verdict.grading else None
+        code = receipt.added_to(step.cell["source"]) if receipt else step.cell["source"]
+        is_last_chance = self._left_s <= self._task.cell_timeout_s
+        execution, outputs = follow(box.stream(code, timeout=min(self._left_s, self._task.cell_timeout_s)))
+        reached_end = receipt is None or receipt.take_from(outputs)
+        self._account(step, execution)
+        if not files.take(execution):
+            self._warn(f"cell {step.number}: {TOO_MANY_FILES}")
+        self._room_bytes -= len(msgspec.json.encode(outputs))
+        if self._room_bytes < 0:
+            self._fail("output_limit", f"the notebook's outputs add up to over {MAX_OUTPUT_BYTES // 2**20} MiB")
+            raise _Halt
+        step.cell["outputs"] = outputs
+        if ending := self._ending(step, execution, is_last_chance):
+            self._fail(*ending)
+            raise _Halt
+        step.verdict.status = "allowed_error" if execution.error else "passed"
+        if receipt and (execution.error or not reached_end):
+            # The next ones still run, for the score.
+            self._fail("grading", _described(execution) or "the cell did not run to its end")
+        elif step.stored is not None:
+            self._compare(step, step.stored, execution)
+
+    def _ending(self, step: Step, execution: Execution, is_last_chance: bool) -> tuple[Cause, str] | None:
+        error = execution.error
+        if execution.status == "timeout":
+            limit = f"the cell ran past its limit of {self._task.cell_timeout_s:g} s"
+            return "timeout", self._overdue() if is_last_chance else limit
+        # The name alone would be the guest's word.
+        if execution.status == "interrupted" or (execution.status == "died" and error and error.name == "SandboxEnded"):
+            return "sandbox", _described(execution)
+        if execution.status == "died":
+            return "crash", _described(execution).partition(" Its variables are lost")[0]
+        if execution.state_lost:
+            return "crash", "the kernel ended or was restarted before this cell, and its variables were lost"
+        if execution.exited and (step.verdict.grading or not step.may_raise):
+            return "exit", "the cell called exit()"
+        if execution.status != "ok" and not (step.verdict.grading or step.may_raise or self._task.allow_errors):
+            return "exception", _described(execution)
+        return None
+
+    def _compare(self, step: Step, stored: dict[str, object], execution: Execution) -> None:
+        tolerance = DEFAULT_TOLERANCE if self._task.tolerance is None else self._task.tolerance
+        findings = compare_cell(stored, step.cell["outputs"], tolerance)
+        if execution.truncated:
+            findings.note("what was cut from the output, or from the list of files")
+        step.verdict.differences, step.verdict.not_compared = findings.differences, findings.not_compared
+        step.verdict.stored_pictures = findings.stored_pictures
+        for what in findings.not_compared:
+            _remark(self._verdict.not_compared, f"cell {step.number}: {what}")
+        if findings.differences:
+            self._fail("difference", findings.differences[0].summary)
+
+    def _account(self, step: Step, execution: Execution) -> None:
+        usage, verdict = execution.usage, self._verdict
+        self._left_s -= usage.wall_ms / 1000
+        step.cell["execution_count"], step.verdict.wall_ms = count_of(execution), usage.wall_ms
+        verdict.cpu_ms = round(verdict.cpu_ms + usage.cpu_ms, 1)
+        verdict.peak_memory_bytes = max(verdict.peak_memory_bytes, usage.peak_memory_bytes)
+
+    def _overdue(self) -> str:
+        return f"the notebook ran past its limit of {self._task.notebook_timeout:g} s"
+
+    def _fail(self, cause: Cause, message: str) -> None:
+        """The first failure is the notebook's."""
+        step, verdict, message = self._step, self._verdict, _shortened(message)
+        if step:
+            step.verdict.message = message
+            if step.verdict.wall_ms is not None:
+                step.verdict.status = "failed"
+        if verdict.status == "passed":
+            verdict.status = "error" if cause in ("input", "sandbox") else "failed"
+            verdict.cause, verdict.message = cause, message
+            if step:
+                verdict.failed_cell, verdict.failed_cell_id = step.number, step.cell["id"]
+
+    def _warn(self, text: str) -> None:
+        _remark(self._verdict.warnings, text)
+
+    def _sum_up(self) -> None:
+        steps = self._plan.steps
+        self._verdict.cells = dict(Counter(step.verdict.status for step in steps))
+        if graders := [one.status for step in steps if (one := step.verdict).grading and one.status != "skipped"]:
+            self._verdict.grading = Score(passed=graders.count("passed"), total=len(graders))
+        for step in steps:
+            step.cell["metadata"]["firecell"] = msgspec.to_builtins(step.verdict)
+        self._plan.document["metadata"]["firecell"] = {"format": FORMAT, "status": self._verdict.status}
+
+
+def _upload(box: Sandbox, uploads: dict[str, Path]) -> None:
+    for name, file in uploads.items():
+        box.files.upload(file, name)
+
+
+def _described(execution: Execution) -> str:
+    return f"{error.name}: {error.message}".removesuffix(": ") if (error := execution.error) else ""
+
+
+def _shortened(text: str) -> str:
+    """It also becomes text that any JSON reader takes: a name from the disk or a stored output may not be."""
+    text = text if len(text) <= _MAX_MESSAGE_CHARS else f"{text[:_MAX_MESSAGE_CHARS]}…"
+    return text.encode(errors="replace").decode()
+
+
+def _remark(remarks: list[str], text: str) -> None:
+    if len(remarks) <= _MAX_REMARKS:
+        remarks.append(_shortened(text) if len(remarks) < _MAX_REMARKS else "and more")

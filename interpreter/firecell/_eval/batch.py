@@ -1,0 +1,98 @@
+"""Run many tasks at once, and pass over those that an earlier run finished."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from firecell._errors import InvalidRequest
+from firecell._eval.attempt import Attempt
+from firecell._eval.fingerprints import Fingerprints
+from firecell._eval.inputs import Inputs
+from firecell._eval.plan import Plan
+from firecell._eval.sandboxes import CannotStart, Sandboxes, Stopped
+from firecell._eval.store import Store, json_bytes, replacing, safe_stem
+from firecell._eval.tasks import Task
+from firecell._eval.verdict import Verdict
+from firecell._models.paths import spell
+
+
+class Batch:
+    def __init__(
+        self,
+        store: Store,
+        sandboxes: Sandboxes,
+        fingerprints: Fingerprints,
+        *,
+        task_lists: list[Path],
+        fresh: bool,
+        keep_failed: bool,
+    ) -> None:
+        self.verdicts: dict[str, Verdict] = {}
+        self.reused: set[str] = set()
+        self._store = store
+        self._sandboxes = sandboxes
+        self._fingerprints = fingerprints
+        self._task_lists = task_lists
+        self._fresh = fresh
+        self._keep_failed = keep_failed
+
+    def run(self, tasks: list[Task], jobs: int, on_verdict: Callable[[Verdict], None]) -> None:
+        """However it ends, no sandbox is left but those that were kept, and `verdicts` has all that finished."""
+        with ThreadPoolExecutor(jobs) as workers:
+            try:
+                for future in as_completed([workers.submit(self._settle, task) for task in tasks]):
+                    self._store.add_result(verdict := future.result())
+                    on_verdict(verdict)
+            except CannotStart as failure:
+                raise failure.__cause__ or failure from None
+            finally:
+                workers.shutdown(wait=False, cancel_futures=True)
+                self._sandboxes.stop()
+
+    def _settle(self, task: Task) -> Verdict:
+        verdict = blank_verdict(task)
+        try:
+            inputs = Inputs.of(task, self._store.folder)
+            # Before anything is read for use: a file that changes after this is then noticed by the next run.
+            verdict.fingerprint = self._fingerprints.of(task, inputs)
+            if earlier := self._earlier(task, verdict.fingerprint):
+                self.reused.add(earlier.id)
+                self.verdicts[task.name] = earlier
+                return earlier
+            plan = Plan.of(task, inputs)
+            secrets = [*(self._task_lists if task.grading_code else []), *[inputs.notebook][: plan.grading_is_inline]]
+            inputs.check_hidden(secrets)
+        except (InvalidRequest, OSError) as error:
+            self._store.clear(task.name)
+            verdict.status, verdict.cause = "error", "input"
+            verdict.message = str(error).encode(errors="replace").decode()
+        else:
+            self._attempt(task, inputs, plan, verdict)
+        self._store.finish(task.name, verdict)
+        self.verdicts[task.name] = verdict
+        return verdict
+
+    def _earlier(self, task: Task, fingerprint: str) -> Verdict | None:
+        if self._fresh or not (verdict := self._store.finished(task.name, fingerprint)):
+            return None
+        if not self._keep_failed:
+            verdict.kept = None
+        elif verdict.status == "failed" and not (verdict.kept and self._sandboxes.is_running(verdict.kept)):
+            return None
+        return verdict
+
+    def _attempt(self, task: Task, inputs: Inputs, plan: Plan, verdict: Verdict) -> None:
+        folder = self._store.clear(task.name)
+        Attempt(task, inputs, plan, verdict, folder).run(self._sandboxes, self._keep_failed)
+        if self._sandboxes.stopped and not verdict.kept:
+            raise Stopped
+        executed = folder / f"{safe_stem(task.notebook)}.ipynb"
+        with replacing(executed) as file:
+            file.write(json_bytes(plan.document, indent=1))
+        verdict.executed = executed.relative_to(self._store.folder).as_posix()
+
+
+def blank_verdict(task: Task) -> Verdict:
+    name, notebook = (spell(os.fsencode(text)) for text in (task.name, task.notebook))
+    return Verdict(id=name, notebook=notebook, status="passed", parameters=task.parameters)

@@ -1,0 +1,93 @@
+"""The executed notebook: valid in format 4.5, whatever the one that it came from got wrong."""
+
+import itertools
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from firecell._sources.notebooks import Json, tags_of
+
+_CELL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+# The only types whose value the format lets be more than text.
+_JSON_TYPE = re.compile(r"application/(.*\+)?json")
+
+
+class _LanguageInfo(Struct):
+    name: str
+    codemirror_mode: str | Json = ""
+    file_extension: str = ""
+    mimetype: str = ""
+    pygments_lexer: str = ""
+
+
+_NOTEBOOK_METADATA: Json = {"language_info": _LanguageInfo, "title": str, "authors": list}
+_CELL_METADATA: Json = {
+    "collapsed": bool,
+    "execution": dict[str, str],
+    "format": str,
+    "jupyter": dict,
+    "name": Annotated[str, Meta(pattern=r"^.+$")],
+    "scrolled": bool | Literal["auto"],
+}
+_KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+
+def blank_document(metadata: Json, cells: list[Json]) -> Json:
+    """The same cells in the same order, with no outputs."""
+    kernelspec = {name: value for name, value in metadata.get("kernelspec", {}).items() if value is not None}
+    kernelspec |= {name: str(kernelspec.get(name, default)) for name, default in _KERNELSPEC.items()}
+    return {
+        "cells": [_blank_cell(cell, cell_id) for cell, cell_id in zip(cells, _unique_ids(cells), strict=True)],
+        "metadata": {
+            **{name: value for name, value in _sound(metadata, _NOTEBOOK_METADATA).items() if name != "orig_nbformat"},
+            "kernelspec": kernelspec,
+        },
+        "nbformat": 4,
+        "nbformat_minor": 5,
+    }
+
+
+def sound_bundle(bundle: Json) -> Json:
+    return {name: value for name, value in bundle.items() if isinstance(value, str) or _JSON_TYPE.fullmatch(name)}
+
+
+def _unique_ids(cells: list[Json]) -> list[str]:
+    given = [one if isinstance(one := cell.get("id"), str) and _CELL_ID.fullmatch(one) else None for cell in cells]
+    unused = set(given) - {None}
+    reserved = frozenset(unused)
+    fresh = (name for number in itertools.count(1) if (name := f"firecell-{number}") not in reserved)
+    ids = []
+    for one in given:
+        ids.append(one if one and one in unused else next(fresh))
+        unused.discard(one)
+    return ids
+
+
+def _blank_cell(cell: Json, cell_id: str) -> Json:
+    metadata = _sound(cell["metadata"], _CELL_METADATA)
+    # The verdict of an earlier run.
+    metadata.pop("firecell", None)
+    if "tags" in metadata:
+        metadata["tags"] = list(dict.fromkeys(tag for tag in tags_of(cell) if tag and "," not in tag))
+    source = cell.get("source")
+    blank = {"cell_type": cell["cell_type"], "id": cell_id, "metadata": metadata}
+    blank["source"] = source if isinstance(source, str) else ""
+    if cell["cell_type"] == "code":
+        return blank | {"execution_count": None, "outputs": []}
+    if attachments := cell.get("attachments"):
+        blank["attachments"] = {name: sound_bundle(bundle) for name, bundle in attachments.items()}
+    return blank
+
+
+def _sound(metadata: Json, types: Json) -> Json:
+    return {name: value for name, value in metadata.items() if name not in types or _fits(value, types[name])}
+
+
+def _fits(value: object, model: Any) -> bool:
+    try:
+        msgspec.convert(value, model)
+    except (msgspec.ValidationError, UnicodeError):
+        return False
+    return True

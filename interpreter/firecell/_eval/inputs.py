@@ -1,0 +1,57 @@
+"""The files of a task, and the check that its uploads give none of its grading away."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from firecell._errors import InvalidRequest
+from firecell._eval.tasks import Task, listed
+from firecell._sources.uploads import plan_uploads
+
+
+@dataclass(frozen=True)
+class Inputs:
+    notebook: Path
+    grader: Path | None
+    uploads: dict[str, Path]
+    grading_uploads: dict[str, Path]
+
+    @classmethod
+    def of(cls, task: Task, out: Path) -> "Inputs":
+        notebook, grader = Path(task.notebook), Path(task.grading) if task.grading else None
+        for folder in _offered(task):
+            if out.resolve().is_relative_to(folder.resolve()):
+                raise InvalidRequest(f"cannot upload {folder}: it holds the output folder, {out}")
+        uploads = plan_uploads(list(map(Path, listed(task.upload))), notebook)
+        grading_uploads = plan_uploads(list(map(Path, listed(task.grading_upload))), grader)
+        inputs = cls(notebook, grader, uploads, grading_uploads)
+        for path in (notebook, *([grader] if grader else []), *uploads.values(), *grading_uploads.values()):
+            # A pipe or a device could block its reader for good.
+            if not path.is_file():
+                problem = "it is not a regular file" if path.exists() else "there is no such file"
+                raise InvalidRequest(f"cannot read {path}: {problem}")
+        return inputs
+
+    def check_hidden(self, secrets: Iterable[Path]) -> None:
+        uploaded = set(map(_identity, self.uploads.values()))
+        for path in (*secrets, *([self.grader] if self.grader else []), *self.grading_uploads.values()):
+            if _identity(path) in uploaded:
+                raise InvalidRequest(f"{path} is for grading, and is also among the uploads that the notebook can read")
+
+
+def paths_of(task: Task) -> Iterator[Path]:
+    """All that the task names, whether or not it exists."""
+    yield from map(Path, filter(None, (task.notebook, task.grading)))
+    yield from _offered(task)
+
+
+def _offered(task: Task) -> Iterator[Path]:
+    yield from map(Path, (*listed(task.upload), *listed(task.grading_upload)))
+    for source in filter(None, (task.notebook, task.grading)):
+        yield Path(f"{os.path.splitext(source)[0]}.data")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    facts = path.stat()
+    return facts.st_dev, facts.st_ino

@@ -1,0 +1,89 @@
+"""From a cell's events to a notebook's outputs, in the order in which they came."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from firecell._core.output import MAX_STREAM_CHARS
+from firecell._core.screen import Screen
+from firecell._errors import SandboxFailed
+from firecell._eval.document import sound_bundle
+from firecell._models.executions import ClearEvent, EndEvent, Event, Execution, Result, ResultEvent, TextEvent
+from firecell._sources.notebooks import Json
+from firecell_guest._wire import CHART_MIME, TABLE_MIME
+
+_MAX_PIECES = 2000
+
+
+class _Text(NamedTuple):
+    stream: str
+    screen: Screen
+
+
+def follow(events: Iterable[Event]) -> tuple[Execution, list[Json]]:
+    """Events give only the order. The content is the Execution's, which is capped and has each display's last state."""
+    # None is the place of a result.
+    pieces: list[_Text | None] = []
+    room = 4 * MAX_STREAM_CHARS
+    for event in events:
+        if isinstance(event, EndEvent):
+            return event.execution, _outputs(event.execution, pieces)
+        if isinstance(event, ClearEvent):
+            pieces, room = [], 4 * MAX_STREAM_CHARS
+        elif len(pieces) >= _MAX_PIECES:
+            continue
+        elif isinstance(event, ResultEvent):
+            pieces.append(None)
+        elif isinstance(event, TextEvent) and room > 0:
+            room -= len(event.text)
+            if not (last := pieces[-1] if pieces else None) or last.stream != event.stream:
+                pieces.append(last := _Text(event.stream, Screen(MAX_STREAM_CHARS)))
+            last.screen.add(event.text)
+    raise SandboxFailed("the cell's output stopped before its end")
+
+
+def _outputs(execution: Execution, pieces: list[_Text | None]) -> list[Json]:
+    # Text that was cut, or rewritten across other output, goes whole to the place where its stream began.
+    whole = {
+        stream: text
+        for stream, text in (("stdout", execution.stdout), ("stderr", execution.stderr))
+        if text != "".join(piece.screen.text() for piece in pieces if piece and piece.stream == stream)
+    }
+    results = iter(execution.results)
+    outputs = []
+    for piece in pieces:
+        if piece is None:
+            outputs += [_display(result, execution) for result in [next(results, None)] if result]
+        elif piece.stream in whole:
+            outputs.append(_stream(piece.stream, whole[piece.stream]))
+            whole[piece.stream] = ""
+        else:
+            outputs.append(_stream(piece.stream, piece.screen.text()))
+    outputs += [_stream(stream, text) for stream, text in whole.items()]
+    outputs += [_display(result, execution) for result in results]
+    if error := execution.error:
+        traceback = (error.traceback or f"{error.name}: {error.message}").split("\n")
+        outputs.append({"output_type": "error", "ename": error.name, "evalue": error.message, "traceback": traceback})
+    return [output for output in outputs if output.get("text") != ""]
+
+
+def count_of(execution: Execution) -> int | None:
+    """The count is the guest's word, and the format allows no negative one."""
+    return execution.execution_count if (execution.execution_count or 0) > 0 else None
+
+
+def _stream(name: str, text: str) -> Json:
+    return {"output_type": "stream", "name": name, "text": text}
+
+
+def _display(result: Result, execution: Execution) -> Json:
+    data = sound_bundle(result.mime)
+    if result.table:
+        data[TABLE_MIME] = msgspec.to_builtins(msgspec.structs.replace(result.table, handle=None))
+    if result.chart:
+        data[CHART_MIME] = msgspec.json.decode(msgspec.json.encode(result.chart))
+    output = {"output_type": "display_data", "data": data, "metadata": result.metadata}
+    if result.is_value:
+        return output | {"output_type": "execute_result", "execution_count": count_of(execution)}
+    return output

@@ -1,0 +1,134 @@
+"""An executed notebook's cells, for the report. HTML outputs are redrawn from their text and never passed through."""
+
+import base64
+import re
+from xml.etree.ElementTree import Element
+
+from firecell._eval.compare.displays import PICTURE_TYPES
+from firecell._eval.compare.markup import Grid, read_html
+from firecell._eval.reports.tree import add, two_ends
+from firecell._eval.verdict import CellVerdict, Difference, ExecutedCell
+from firecell._sources.notebooks import Json
+from firecell_guest._wire import CHART_MIME
+
+_MAX_TEXT_CHARS = 10_000
+_MAX_ROWS = 30
+_MAX_COLUMNS = 30
+_MAX_VALUE_CHARS = 200
+_ELEMENT_BYTES = 40
+_HEADING = re.compile(r"\s*#{1,6} +(.*)\n?")
+_LABELS = {"failed": "failed", "allowed_error": "error allowed", "skipped": "skipped", "not_run": "did not run"}
+_LINE_CLASSES = {"-": "stored", "+": "new"}
+
+
+class CellPainter:
+    def __init__(self, section: Element, room_bytes: int) -> None:
+        self._section = section
+        self._room_bytes = room_bytes
+
+    def paint(self, cells: list[ExecutedCell]) -> None:
+        """Cells that failed have first call on the room."""
+        places = sorted(range(len(cells)), key=lambda place: not _has_failed(cells[place]))
+        painted = {}
+        for place in places:
+            if self._room_bytes > 0 and cells[place].source.strip():
+                painted[place] = self._cell(place + 1, cells[place])
+        self._section.extend(painted[place] for place in sorted(painted))
+        if self._room_bytes <= 0:
+            add(self._section, "p", "The rest is only in the executed notebook.", class_="remark")
+
+    def _cell(self, number: int, cell: ExecutedCell) -> Element:
+        judged = cell.verdict
+        box = Element("div", {"class": f"cell {judged.status if judged else 'prose'}"})
+        self._add(box, "div", str(number), "number")
+        content = self._add(box, "div", "", "content")
+        if judged is None:
+            heading = _HEADING.match(cell.source) if cell.cell_type == "markdown" else None
+            if heading:
+                self._add(content, "h3", heading[1])
+            self._add(content, "p", cell.source[heading.end() if heading else 0 :].strip())
+            return box
+        if label := " · ".join(filter(None, ["grading" if judged.grading else "", _LABELS.get(judged.status)])):
+            self._add(content, "div", label, "label")
+        self._add(content, "pre", cell.source.rstrip(), "source")
+        self._findings(content, judged)
+        for output in cell.outputs:
+            if self._room_bytes > 0:
+                self._output(content, output)
+        for bundle in judged.stored_pictures:
+            self._picture(content, bundle, "The stored picture")
+        return box
+
+    def _findings(self, parent: Element, judged: CellVerdict) -> None:
+        if judged.message and not judged.differences:
+            self._add(parent, "p", judged.message, "problem")
+        for difference in judged.differences:
+            self._difference(parent, difference)
+        for what in judged.not_compared:
+            self._add(parent, "p", f"Not compared: {what}.", "remark")
+
+    def _difference(self, parent: Element, difference: Difference) -> None:
+        self._add(parent, "p", difference.summary, "problem")
+        if difference.lines:
+            lines = self._add(parent, "div", "", "diff")
+            for line in difference.lines:
+                self._add(lines, "pre", line[1:] if line[:1] in "-+ " else "…", _LINE_CLASSES.get(line[:1], "same"))
+
+    def _output(self, parent: Element, output: Json) -> None:
+        if output["output_type"] == "stream":
+            self._add(parent, "pre", output["text"].rstrip(), "stderr" if output["name"] == "stderr" else "output")
+        elif output["output_type"] == "error":
+            self._add(parent, "pre", "\n".join(output["traceback"]).lstrip("-\n"), "stderr")
+        elif not self._picture(parent, output["data"]):
+            self._display(parent, output["data"])
+
+    def _display(self, parent: Element, data: Json) -> None:
+        page = read_html(data["text/html"]) if "text/html" in data else None
+        if page and (page.grids or page.words):
+            for grid in page.grids:
+                if self._room_bytes > 0:
+                    self._table(parent, grid)
+            self._add(parent, "p", page.words, "words")
+        elif "application/json" in data:
+            self._add(parent, "pre", str(data["application/json"]), "output")
+        else:
+            text = next((data[mime] for mime in ("text/markdown", "text/latex", "text/plain") if mime in data), "")
+            self._add(parent, "pre", text, "output")
+            if page or CHART_MIME in data:
+                self._add(parent, "p", "Open the executed notebook to see this output.", "words")
+
+    def _table(self, parent: Element, grid: Grid) -> None:
+        table = self._add(self._add(parent, "div", "", "table"), "table")
+        for tag, rows in (("th", grid.head), ("td", grid.body)):
+            for values in rows[:_MAX_ROWS]:
+                row = self._add(table, "tr")
+                for value in values[:_MAX_COLUMNS]:
+                    self._add(row, tag, value if len(value) <= _MAX_VALUE_CHARS else f"{value[:_MAX_VALUE_CHARS]}…")
+        if len(grid.body) > _MAX_ROWS or any(len(values) > _MAX_COLUMNS for values in grid.body):
+            self._add(parent, "p", f"At most {_MAX_ROWS} rows and {_MAX_COLUMNS} columns are shown.", "words")
+
+    def _picture(self, parent: Element, bundle: Json, caption: str = "") -> bool:
+        """An SVG too goes in an <img>, where a browser runs none of its script and loads nothing for it."""
+        if not (mime := next((mime for mime in PICTURE_TYPES if mime in bundle), None)):
+            return False
+        if len(bundle[mime]) > self._room_bytes:
+            self._add(parent, "p", "This picture is too large for the report.", "words")
+            return True
+        if mime == "image/svg+xml":
+            encoded = base64.b64encode(bundle[mime].encode(errors="replace")).decode()
+        else:
+            encoded = re.sub("[^A-Za-z0-9+/=]", "", bundle[mime])
+        self._room_bytes -= len(encoded)
+        figure = self._add(parent, "figure")
+        add(figure, "img", src=f"data:{mime};base64,{encoded}", alt=caption or "A picture from the cell")
+        self._add(figure, "figcaption", caption)
+        return True
+
+    def _add(self, parent: Element, tag: str, text: str = "", css_class: str = "") -> Element:
+        text = two_ends(text, _MAX_TEXT_CHARS)
+        self._room_bytes -= len(text) + _ELEMENT_BYTES
+        return add(parent, tag, text, **({"class_": css_class} if css_class else {}))
+
+
+def _has_failed(cell: ExecutedCell) -> bool:
+    return cell.verdict is not None and cell.verdict.status == "failed"

@@ -1,0 +1,47 @@
+"""JUnit XML, with a test case for each task."""
+
+from collections import Counter
+from xml.etree.ElementTree import ElementTree, indent
+
+from firecell._eval.reports.tree import add, element, two_ends
+from firecell._eval.store import JUNIT, Store, replacing
+from firecell._eval.verdict import Verdict
+
+_MAX_DETAIL_CHARS = 20_000
+
+
+def write_junit(store: Store, verdicts: list[Verdict]) -> None:
+    counts = Counter(verdict.status for verdict in verdicts)
+    totals = {
+        "name": "firecell eval",
+        "tests": str(len(verdicts)),
+        "failures": str(counts["failed"]),
+        "errors": str(counts["error"]),
+        "time": _seconds(sum(verdict.wall_ms for verdict in verdicts)),
+    }
+    root = element("testsuites", **totals)
+    suite = add(root, "testsuite", skipped="0", **totals)
+    for verdict in verdicts:
+        case = add(suite, "testcase", name=verdict.id, classname=verdict.notebook, time=_seconds(verdict.wall_ms))
+        if verdict.status != "passed":
+            tag = "failure" if verdict.status == "failed" else "error"
+            add(case, tag, _details(store, verdict), message=verdict.explanation(), type=verdict.cause or "stopped")
+        if remarks := [*(f"not compared in {what}" for what in verdict.not_compared), *verdict.warnings]:
+            add(case, "system-out", "\n".join(remarks))
+    indent(root)
+    with replacing(store.folder / JUNIT) as file:
+        ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)
+
+
+def _details(store: Store, verdict: Verdict) -> str:
+    lines = []
+    for number, cell in enumerate(store.executed_cells(verdict), 1):
+        if (judged := cell.verdict) and judged.status == "failed":
+            lines.append(f"cell {number}: {judged.message}")
+            lines += [line for difference in judged.differences for line in difference.lines]
+            lines += [line for output in cell.outputs for line in output.get("traceback", ())]
+    return two_ends("\n".join(lines) or verdict.explanation(), _MAX_DETAIL_CHARS)
+
+
+def _seconds(milliseconds: float) -> str:
+    return f"{milliseconds / 1000:.3f}"

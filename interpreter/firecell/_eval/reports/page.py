@@ -1,0 +1,82 @@
+"""The HTML report. It holds no markup from a notebook, and its policy would let none run script or load anything."""
+
+import base64
+import hashlib
+from collections import Counter
+from importlib.resources import files
+from xml.etree.ElementTree import Element, tostring
+
+from firecell._eval.reports.cells import CellPainter
+from firecell._eval.reports.tree import add, element
+from firecell._eval.store import REPORT, Store, replacing
+from firecell._eval.verdict import Verdict
+
+MAX_SHOWN_BYTES = 64 * 2**20
+# Of that, so that one notebook cannot crowd out the rest.
+_MAX_BYTES_OF_ONE = 8 * 2**20
+_OPEN_AT_FIRST = 10
+_ORDER = ("failed", "error", "passed")
+
+
+def write_page(store: Store, verdicts: list[Verdict]) -> None:
+    room = MAX_SHOWN_BYTES
+    with replacing(store.folder / REPORT) as file:
+        file.write(b'<!DOCTYPE html>\n<html lang="en">%b<body>%b<main>\n' % (_html(_head()), _html(_top(verdicts))))
+        for place, verdict in enumerate(sorted(verdicts, key=lambda verdict: _ORDER.index(verdict.status))):
+            section = _section(verdict, is_open=verdict.status != "passed" and place < _OPEN_AT_FIRST)
+            if room > 0:
+                CellPainter(section, _MAX_BYTES_OF_ONE).paint(store.executed_cells(verdict))
+            elif verdict.executed:
+                add(section, "p", "The report is full. The cells are in the executed notebook.", class_="remark")
+            room -= file.write(_html(section) + b"\n")
+        file.write(b"</main></body></html>\n")
+
+
+def _html(tree: Element) -> bytes:
+    return tostring(tree, "unicode", method="html").encode()
+
+
+def _head() -> Element:
+    style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    head = element("head")
+    add(head, "meta", charset="utf-8")
+    add(head, "meta", http_equiv="Content-Security-Policy", content=policy)
+    add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
+    add(head, "title", "firecell eval")
+    add(head, "style", style)
+    return head
+
+
+def _top(verdicts: list[Verdict]) -> Element:
+    counts = Counter(verdict.status for verdict in verdicts)
+    top = element("header")
+    add(top, "p", "firecell eval", class_="product")
+    add(top, "h1", f"{counts['passed']:,} of {len(verdicts):,} passed")
+    chips = add(top, "p", class_="chips")
+    for status in filter(counts.get, _ORDER):
+        add(chips, "span", f"{counts[status]:,} {status}", class_=f"badge {status}")
+    if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
+        add(chips, "span", f"{partly:,} not wholly compared", class_="badge")
+    return top
+
+
+def _section(verdict: Verdict, is_open: bool) -> Element:
+    section = element("details", class_="notebook", **({"open": ""} if is_open else {}))
+    summary = add(section, "summary")
+    add(summary, "span", verdict.status, class_=f"badge {verdict.status}")
+    add(summary, "bdi", verdict.id, class_="name")
+    facts = ["not wholly compared"] if verdict.not_compared else []
+    if verdict.grading:
+        facts.append(f"grading {verdict.grading.passed} of {verdict.grading.total}")
+    if verdict.executed:
+        facts += [f"{verdict.wall_ms / 1000:,.1f} s", f"{verdict.peak_memory_bytes / 2**20:,.0f} MiB"]
+    add(summary, "span", " · ".join(facts), class_="facts")
+    if verdict.message:
+        add(summary, "span", verdict.explanation(), class_="why")
+    if verdict.executed:
+        add(section, "p", f"{verdict.notebook} → {verdict.executed}", class_="paths")
+    for warning in verdict.warnings:
+        add(section, "p", warning, class_="remark")
+    return section

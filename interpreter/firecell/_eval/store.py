@@ -1,0 +1,145 @@
+"""The output folder. A task is finished once its own result.json is there; all else is made from those."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import msgspec
+
+from firecell._errors import InvalidRequest
+from firecell._eval.verdict import FORMAT, ExecutedCell, Verdict
+
+MARKER = ".firecell-eval"
+RUNS = "runs"
+RESULTS, JUNIT, REPORT = "results.jsonl", "junit.xml", "report.html"
+
+_VERDICT = "result.json"
+_MARKER_TEXT = f"firecell eval, format {FORMAT}\n".encode()
+_MAX_STEM_CHARS = 50
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InvalidRequest(f"--out {self.folder} is not a folder")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as held:
+            self._claim(held.enter_context((self.folder / MARKER).open("a+b")))
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def check_spares(self, inputs: Iterable[Path], task_names: Iterable[str]) -> None:
+        """Refuse a run that would replace one of its own inputs."""
+        written = [self.folder / name for name in (RESULTS, JUNIT, REPORT, MARKER)]
+        places = {Path(os.path.realpath(path)) for path in (*written, *map(self.place_of, task_names))}
+        for path in inputs:
+            real = Path(os.path.realpath(path))
+            if not places.isdisjoint((real, *real.parents)):
+                raise InvalidRequest(f"{path} is an input, and this run would write over it; choose another --out")
+
+    def place_of(self, task_name: str) -> Path:
+        """The digest keeps names apart that differ only in case, or in what a file's name cannot hold."""
+        digest = hashlib.sha256(task_name.encode(errors="surrogatepass")).hexdigest()[:16]
+        return self.folder / RUNS / f"{safe_stem(task_name)}-{digest}"
+
+    def finished(self, task_name: str, fingerprint: str) -> Verdict | None:
+        """An `error` is no finished work: nothing was judged."""
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            verdict = msgspec.json.decode((self.place_of(task_name) / _VERDICT).read_bytes(), type=Verdict)
+            is_current = (verdict.format, verdict.fingerprint) == (FORMAT, fingerprint)
+            if is_current and verdict.status != "error" and (self.folder / (verdict.executed or "")).is_file():
+                return verdict
+        return None
+
+    def clear(self, task_name: str) -> Path:
+        place = self.place_of(task_name)
+        # First, so that a stop half way leaves no verdict without its files.
+        (place / _VERDICT).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(place)
+        place.mkdir(parents=True)
+        return place
+
+    def finish(self, task_name: str, verdict: Verdict) -> None:
+        with replacing(self.place_of(task_name) / _VERDICT) as file:
+            file.write(_line(verdict))
+
+    def begin_results(self) -> None:
+        """An earlier run's reports must not pass for this one's."""
+        for name in (JUNIT, REPORT):
+            (self.folder / name).unlink(missing_ok=True)
+        self.write_results([])
+
+    def add_result(self, verdict: Verdict) -> None:
+        with (self.folder / RESULTS).open("ab") as file:
+            file.write(_line(verdict))
+
+    def write_results(self, verdicts: Iterable[Verdict]) -> None:
+        with replacing(self.folder / RESULTS) as file:
+            file.writelines(map(_line, verdicts))
+
+    def executed_cells(self, verdict: Verdict) -> list[ExecutedCell]:
+        """None are read from a file that was damaged, or saved again by another program."""
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            cells = json.loads((self.folder / (verdict.executed or "")).read_bytes())["cells"]
+            return msgspec.convert(cells, list[ExecutedCell])
+        return []
+
+    def _claim(self, marker: BinaryIO) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidRequest(f"another firecell eval is writing to {self.folder}") from None
+        marker.seek(0)
+        if not (text := marker.read(100)):
+            marker.write(_MARKER_TEXT)
+            marker.flush()
+        elif text != _MARKER_TEXT:
+            raise InvalidRequest(f"{self.folder} is not in this firecell's format {FORMAT}; choose another --out")
+
+
+def safe_stem(name: str) -> str:
+    stem = re.sub(r"\.(ipynb|py)\b", "", re.split(r"[/\\]", name)[-1], flags=re.IGNORECASE)
+    return re.sub(r"[^\w-]+", "_", stem)[:_MAX_STEM_CHARS].strip("_-") or "notebook"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """After a crash or a power cut, the file is whole or is not there."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def json_bytes(value: object, indent: int | None = None) -> bytes:
+    """Half a surrogate pair, which JSON can hold and UTF-8 cannot, comes out as JSON's own escape."""
+    return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace") + b"\n"
+
+
+def _line(verdict: Verdict) -> bytes:
+    # In ASCII, so that a reader that splits at U+2028 and the like still gets whole lines.
+    return json.dumps(msgspec.to_builtins(verdict)).encode() + b"\n"

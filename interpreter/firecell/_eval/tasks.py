@@ -1,0 +1,109 @@
+"""A task is one notebook with its settings. A task list has one on each line, as JSON."""
+
+import keyword
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+
+from firecell._errors import InvalidRequest
+from firecell._models.executions import DEFAULT_TIMEOUT_S
+from firecell._models.sandboxes import RequestedLimits
+
+MAX_LIST_BYTES = 256 * 2**20
+DEFAULT_TOLERANCE = 1e-6
+
+_Path = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+_Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+
+
+class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """Null leaves a setting to the command line, or else to its default."""
+
+    parameters: dict[str, Any] = {}
+    upload: list[_Path] | _Path = []
+    grading: _Path | None = None
+    grading_code: list[str] | str = []
+    grading_upload: list[_Path] | _Path = []
+    grade_apart: bool | None = None
+    timeout: _Seconds | None = None
+    notebook_timeout: _Seconds | None = None
+    limits: RequestedLimits | None = None
+    allow_errors: bool | None = None
+    compare: bool | None = None
+    tolerance: Annotated[float, Meta(ge=0, lt=1)] | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.parameters:
+            if not name.isidentifier() or keyword.iskeyword(name):
+                raise ValueError(f"the parameter {name[:100]!r} is not a name that Python allows for a variable")
+
+
+class Task(Settings, kw_only=True, frozen=True):
+    notebook: _Path
+    id: Annotated[str, Meta(min_length=1, max_length=1000)] | int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.notebook if self.id is None else str(self.id)
+
+    @property
+    def cell_timeout_s(self) -> float:
+        return self.timeout or DEFAULT_TIMEOUT_S
+
+
+def listed(value: list[str] | str) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def with_defaults(task: Task, defaults: Settings) -> Task:
+    """The task's own settings win. Parameters, limits and uploads are merged."""
+    unset = {name: value for name, value in asdict(defaults).items() if getattr(task, name) is None}
+    limits = {**_given(defaults.limits), **_given(task.limits)}
+    return replace(
+        replace(task, **unset),
+        parameters=defaults.parameters | task.parameters,
+        upload=listed(defaults.upload) + listed(task.upload),
+        grading_upload=listed(defaults.grading_upload) + listed(task.grading_upload),
+        limits=RequestedLimits(**limits) if limits else None,
+    )
+
+
+def read_task_list(path: Path) -> list[Task]:
+    try:
+        if path.stat().st_size > MAX_LIST_BYTES:
+            raise InvalidRequest(f"cannot read {path}: it is over {MAX_LIST_BYTES // 2**20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"cannot read {path}: save it as UTF-8 ({error})") from None
+    tasks = []
+    # Not `splitlines`: a JSON string may hold U+2028 and the like.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                tasks.append(_relative_to(path.parent, msgspec.json.decode(line, type=Task)))
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise InvalidRequest(f"{path}, line {number}, is not a task: {error}") from None
+    return tasks
+
+
+def _given(limits: RequestedLimits | None) -> dict[str, Any]:
+    return {name: value for name, value in asdict(limits).items() if value is not None} if limits else {}
+
+
+def _relative_to(folder: Path, task: Task) -> Task:
+    def found(path: str) -> str:
+        return os.fspath(folder / path)
+
+    return replace(
+        task,
+        notebook=found(task.notebook),
+        grading=task.grading and found(task.grading),
+        upload=list(map(found, listed(task.upload))),
+        grading_upload=list(map(found, listed(task.grading_upload))),
+    )

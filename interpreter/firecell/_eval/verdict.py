@@ -1,0 +1,84 @@
+"""What became of a task, and of each of its cells. Both are stored, so a change to either needs a new FORMAT."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+Status = Literal["passed", "failed", "error"]
+CellStatus = Literal["passed", "failed", "allowed_error", "skipped", "not_run"]
+Cause = Literal["exception", "timeout", "crash", "exit", "output_limit", "difference", "grading", "input", "sandbox"]
+
+
+class Kept(Struct, kw_only=True):
+    sandbox_id: str
+    kernel_id: str
+
+
+class Score(Struct, kw_only=True):
+    passed: int
+    total: int
+
+
+class Verdict(Struct, kw_only=True):
+    """A line of results.jsonl. `executed` is relative to the output folder."""
+
+    format: int = FORMAT
+    id: str
+    notebook: str
+    status: Status
+    cause: Cause | None = None
+    message: str | None = None
+    failed_cell: int | None = None
+    failed_cell_id: str | None = None
+    wall_ms: float = 0
+    cpu_ms: float = 0
+    peak_memory_bytes: int = 0
+    cells: dict[CellStatus, int] = {}
+    grading: Score | None = None
+    not_compared: list[str] = []
+    warnings: list[str] = []
+    parameters: dict[str, Any] = {}
+    executed: str | None = None
+    kept: Kept | None = None
+    fingerprint: str | None = None
+
+    def explanation(self) -> str:
+        return f"cell {self.failed_cell}: {self.message}" if self.failed_cell else self.message or ""
+
+
+class Difference(Struct, kw_only=True, omit_defaults=True):
+    """Each of `lines` starts with `-` if it is the stored output's, `+` if it is the new one's, or else a space."""
+
+    summary: str
+    lines: list[str] = []
+
+
+class CellVerdict(Struct, kw_only=True, omit_defaults=True):
+    """A code cell's `firecell` metadata. `stored_pictures` are MIME bundles that the new pictures may not match."""
+
+    status: CellStatus
+    grading: bool = False
+    wall_ms: float | None = None
+    message: str | None = None
+    differences: list[Difference] = []
+    not_compared: list[str] = []
+    stored_pictures: list[dict[str, str]] = []
+
+
+class _CellMetadata(Struct):
+    firecell: CellVerdict | None = None
+
+
+class ExecutedCell(Struct):
+    """A cell of an executed notebook, as the reports read it back."""
+
+    cell_type: str
+    source: str
+    metadata: _CellMetadata
+    outputs: list[dict[str, Any]] = []
+
+    @property
+    def verdict(self) -> CellVerdict | None:
+        return self.metadata.firecell
