@@ -21,6 +21,16 @@ A folder NAME.data beside NAME.ipynb or NAME.py is uploaded too.
 With FIRECELL_URL and FIRECELL_TOKEN set, the sandbox runs on that gateway.
 Exit codes: 0 every cell ran, 1 a cell failed, 2 bad input, 3 firecell could not do its part."""
 
+_EVAL_EPILOG = """\
+examples:
+  firecell eval notebooks/ --compare
+  firecell eval answers/ --grading checks.py --upload sales.csv
+  firecell eval tasks.jsonl --jobs 8 --out results
+
+The same command again resumes: it runs only what has not finished, or has changed.
+With FIRECELL_URL and FIRECELL_TOKEN set, the sandboxes run on that gateway.
+Exit codes: 0 all passed, 1 some did not, 2 bad input, 3 firecell could not do its part."""
+
 
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
@@ -53,6 +63,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--json", action="store_true", help="print each cell's Execution as one line of JSON")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
     run.add_argument("--backend", help="default: FIRECELL_BACKEND, or auto")
+
+    _add_eval(
+        commands.add_parser(
+            "eval",
+            help="run many notebooks, each in a new sandbox, and judge them",
+            epilog=_EVAL_EPILOG,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+    )
 
     serve = commands.add_parser(
         "serve",
@@ -87,6 +106,34 @@ def _parser() -> argparse.ArgumentParser:
     for action in (build, listing, remove):
         _add_data_dir(action)
     return parser
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="a .ipynb or .py file, a folder, or a .jsonl task list")
+    add("-j", "--jobs", type=_jobs, metavar="N", help="notebooks to run at once (default: one for each core)")
+    add("--out", type=Path, default="firecell-eval", metavar="DIR", help="for all results (default: %(default)s)")
+    add("--fresh", action="store_true", help="also run what an earlier run into DIR finished")
+    add("--keep-failed", action="store_true", help="leave the sandbox of a failed notebook to attach to")
+    add("--backend", help="default: FIRECELL_BACKEND, or auto")
+    add = parser.add_argument_group("settings, which a task in a list may also have").add_argument
+    add("--allow-errors", action="store_true", help="let any cell raise, except a grading cell")
+    add("--compare", action="store_true", help="check outputs against those stored in the notebook")
+    add("--tolerance", type=float, metavar="X", help="the relative difference allowed in a number (default: 1e-6)")
+    add("-p", "--parameter", action="append", default=[], metavar="NAME=VALUE", help="VALUE is JSON, or else text")
+    add("--upload", action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
+    add("--grading", metavar="FILE", help="a .ipynb or .py file to run once the notebook has ended")
+    add("--grading-upload", action="append", default=[], metavar="PATH", help="a file or folder for the grading only")
+    add("--grade-apart", action="store_true", help="grade in a new sandbox, from the notebook's files and outputs")
+    add("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
+    add("--notebook-timeout", type=float, metavar="SECONDS", help="the limit for all the cells of a notebook")
+    add("--memory-mb", type=_count, metavar="N", help="the memory of each sandbox (default: 2048)")
+
+
+def _jobs(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 256):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 256")
+    return int(text)
 
 
 def _add_data_dir(parser: argparse.ArgumentParser) -> None:

@@ -107,7 +107,9 @@ def _compare_plain(old: Json, new: Json, tolerance: float, findings: Findings) -
 
 
 def _differ_in_kind(kind: str, old: Json, new: Json, findings: Findings) -> None:
-    lines = [sign + line for sign, one in (("-", old), ("+", new)) for line in one.get("text/plain", "").split("\n")[:5]]
+    lines = [
+        sign + line for sign, one in (("-", old), ("+", new)) for line in one.get("text/plain", "").split("\n")[:5]
+    ]
     findings.differ(f"{kind} is stored, and the new output is not one", lines)
 
 
@@ -116,7 +118,9 @@ def _has_picture(bundle: Json) -> bool:
 
 
 def _same_picture(old: Json, new: Json) -> bool:
-    return any("".join(old[mime].split()) == "".join(new.get(mime, "").split()) for mime in PICTURE_TYPES if mime in old)
+    return any(
+        "".join(old[mime].split()) == "".join(new.get(mime, "").split()) for mime in PICTURE_TYPES if mime in old
+    )
 
 
 def _typed(bundle: Json, mime: str, model: type[Model]) -> Model | None:
