@@ -22,12 +22,14 @@ def same_scalar(old: object, new: object, tolerance: float) -> bool:
     return old == new
 
 
-def same_text(old: str, new: str, tolerance: float) -> bool:
+def same_text(old: str, new: str, tolerance: float, by_value: bool = False) -> bool:
+    """Unless `by_value`, how a number is written counts too: 3.10 is not 3.1."""
     if old == new:
         return True
     old_parts, new_parts = _NUMBER.split(old), _NUMBER.split(new)
     return old_parts[::2] == new_parts[::2] and all(
-        _same_number(one, other, tolerance) for one, other in zip(old_parts[1::2], new_parts[1::2], strict=True)
+        _same_number(one, other, tolerance, by_value)
+        for one, other in zip(old_parts[1::2], new_parts[1::2], strict=True)
     )
 
 
@@ -41,11 +43,13 @@ def _close(old: float, new: float, tolerance: float) -> bool:
         return False
 
 
-def _same_number(old: str, new: str, tolerance: float) -> bool:
+def _same_number(old: str, new: str, tolerance: float, by_value: bool) -> bool:
     if old == new or (_INTEGER.fullmatch(old) and _INTEGER.fullmatch(new)):
         return old == new
     if not (math.isfinite(float(old)) and math.isfinite(float(new))):
         return False
+    if float(old) == float(new):
+        return by_value or old.lstrip("-") == new.lstrip("-")
     return _close(float(old), float(new), tolerance) or (tolerance > 0 and _rounded_apart(old, new))
 
 

@@ -27,15 +27,12 @@ _NOT_SHOWN = "the rows or columns that the stored table or the new one leaves ou
 
 def compare_tables(old: Table, new: Table, tolerance: float, findings: Findings) -> None:
     names = [[column.name for column in table.columns] for table in (old, new)]
-    mismatches: list[_Mismatch] = [
-        (place, one, other)
-        for place, one, other in (
-            ("its column names", *names),
-            ("its number of columns", old.total_columns, new.total_columns),
-            ("its number of rows", old.total_rows, new.total_rows),
-        )
-        if one != other
+    outline: list[_Mismatch] = [
+        ("its column names", names[0], names[1]),
+        ("its number of columns", old.total_columns, new.total_columns),
+        ("its number of rows", old.total_rows, new.total_rows),
     ]
+    mismatches = [(place, one, other) for place, one, other in outline if one != other]
     if names[0] == names[1]:
         mismatches += [
             (f"row {number}, column {name!r}", one, other)
@@ -76,8 +73,8 @@ def compare_drawn(old: str, new: str, tolerance: float, findings: Findings) -> N
     rows = _paired(old_rows, new_rows, is_cut, lambda row: all(word in _GAPS for word in row), findings)
     mismatches: list[_Mismatch] = [] if rows is not None else [("its number of lines", len(old_rows), len(new_rows))]
     for place, one, other in rows or ():
-        words = _paired(one, other, is_cut, _GAPS.__contains__, findings)
-        if words is None or not all(_same_cell(*pair[1:], tolerance, findings) for pair in words):
+        cells = _paired(one, other, is_cut, _GAPS.__contains__, findings)
+        if cells is None or not all(_same_cell(*pair[1:], tolerance, findings) for pair in cells):
             mismatches.append((f"line {place}", " ".join(one), " ".join(other)))
     findings.differ_in_values("the table", mismatches)
 
@@ -169,7 +166,8 @@ def _take_shape(text: str) -> tuple[list[int], str]:
 def _same_cell(old: str, new: str, tolerance: float, findings: Findings) -> bool:
     if old.endswith(_GAPS) and old not in _GAPS:
         findings.note("the ends of long values, which the stored table cuts")
-    return same_text(old, new, tolerance) or (old in _MISSING and new in _MISSING) or _masks_alike(old, new, findings)
+    is_same = same_text(old, new, tolerance, by_value=True) or (old in _MISSING and new in _MISSING)
+    return is_same or _masks_alike(old, new, findings)
 
 
 def _same_value(old: Value, new: Value, tolerance: float, findings: Findings) -> bool:

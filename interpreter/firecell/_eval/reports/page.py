@@ -9,13 +9,13 @@ from xml.etree.ElementTree import Element, tostring
 from firecell._eval.reports.cells import CellPainter
 from firecell._eval.reports.tree import add, element
 from firecell._eval.store import REPORT, Store, replacing
-from firecell._eval.verdict import Verdict
+from firecell._eval.verdict import Status, Verdict
 
 MAX_SHOWN_BYTES = 64 * 2**20
 # Of that, so that one notebook cannot crowd out the rest.
 _MAX_BYTES_OF_ONE = 8 * 2**20
 _OPEN_AT_FIRST = 10
-_ORDER = ("failed", "error", "passed")
+_ORDER: tuple[Status, ...] = ("failed", "error", "passed")
 
 
 def write_page(store: Store, verdicts: list[Verdict]) -> None:
@@ -55,8 +55,9 @@ def _top(verdicts: list[Verdict]) -> Element:
     add(top, "p", "firecell eval", class_="product")
     add(top, "h1", f"{counts['passed']:,} of {len(verdicts):,} passed")
     chips = add(top, "p", class_="chips")
-    for status in filter(counts.get, _ORDER):
-        add(chips, "span", f"{counts[status]:,} {status}", class_=f"badge {status}")
+    for status in _ORDER:
+        if counts[status]:
+            add(chips, "span", f"{counts[status]:,} {status}", class_=f"badge {status}")
     if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
         add(chips, "span", f"{partly:,} not wholly compared", class_="badge")
     return top
