@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
 from firecell._backends.door import decode
@@ -29,6 +29,7 @@ class _Transient(Struct):
 
 class _Display(Struct):
     data: Bundle
+    metadata: Raw = Raw(b"{}")
     transient: _Transient = field(default_factory=_Transient)
 
 
@@ -79,8 +80,11 @@ class Cell:
                 self.output.write(stream.name, stream.text)
             case "display_data" | "execute_result" | "update_display_data":
                 display = decode(message.content, _Display)
-                show = self.output.update if message.type == "update_display_data" else self.output.display
-                show(display.data, display.transient.display_id)
+                if message.type == "update_display_data":
+                    self.output.update(display.data, display.transient.display_id, display.metadata)
+                else:
+                    is_value = message.type == "execute_result"
+                    self.output.display(display.data, display.transient.display_id, display.metadata, is_value)
             case "clear_output":
                 self.output.clear(decode(message.content, _Content).wait)
             case "execute_input":

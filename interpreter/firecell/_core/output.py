@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec import Raw
+
 from firecell._core.capped import CappedList, cut_notice
 from firecell._core.results import Bundle, text_result, to_result, weight
 from firecell._core.screen import Screen
@@ -47,25 +49,27 @@ class Output:
         self._texts[stream].add(text)
         self._emit(TextEvent(stream=stream, text=text), len(text))
 
-    def display(self, bundle: Bundle, display_id: str | int | None) -> None:
+    def display(
+        self, bundle: Bundle, display_id: str | int | None, metadata: Raw | None = None, is_value: bool = False
+    ) -> None:
         self._clear_if_due()
         if display_id is not None and len(self._own_ids) < _MAX_REMEMBERED_IDS:
             self._own_ids.add(hash(display_id))
-        result, size = to_result(bundle), weight(bundle)
+        result, size = to_result(bundle, metadata, is_value), weight(bundle)
         self._displays.add(_Display(result, display_id, size), size)
         self._emit(ResultEvent(result=result), size)
 
-    def update(self, bundle: Bundle, display_id: str | int | None) -> None:
+    def update(self, bundle: Bundle, display_id: str | int | None, metadata: Raw | None = None) -> None:
         shown = [*self._displays.head, *self._displays.tail]
         targets = [one for one in shown if display_id is not None and one.display_id == display_id]
         size = weight(bundle)
         if not targets and display_id is not None and hash(display_id) not in self._own_ids:
             # The display is an earlier cell's, whose answer has gone. Its new content is this cell's news.
-            self.display(bundle, display_id)
+            self.display(bundle, display_id, metadata)
         elif not self._displays.charge(sum(max(0, size - one.size) for one in targets)):
             self.note_loss()
         elif targets:
-            result = to_result(bundle)
+            result = to_result(bundle, metadata)
             for one in targets:
                 one.result, one.size = result, max(size, one.size)
 

@@ -19,6 +19,7 @@ Bundle = dict[str, Raw]
 MAX_JSON_DEPTH = 100
 MAX_JSON_ITEMS = 500_000
 _MAX_TYPES = 64
+_MAX_METADATA_BYTES = 4096
 _BYTES_PER_ITEM = 16
 
 _MODELS: dict[str, type[Any]] = {TABLE_MIME: Table, CHART_MIME: Chart}
@@ -46,7 +47,7 @@ def text_result(text: str) -> Result:
     return Result(kind="text", text=text, mime={"text/plain": text})
 
 
-def to_result(bundle: Bundle) -> Result:
+def to_result(bundle: Bundle, metadata: Raw | None = None, is_value: bool = False) -> Result:
     mime: dict[str, Any] = {}
     room = MAX_JSON_ITEMS
     for name, raw in itertools.islice(bundle.items(), _MAX_TYPES):
@@ -65,9 +66,17 @@ def to_result(bundle: Bundle) -> Result:
         text = mime.get("text/markdown") or mime.get("text/latex") or text
     if left_out:
         text += f"\n[firecell: left out as malformed or too complex: {left_out}]"
+    kind = "table" if table else "chart" if chart else plain_kind
     return Result(
-        kind="table" if table else "chart" if chart else plain_kind, text=text, mime=mime, table=table, chart=chart
+        kind=kind, text=text, mime=mime, table=table, chart=chart, is_value=is_value, metadata=_metadata(metadata)
     )
+
+
+def _metadata(raw: Raw | None) -> dict[str, Any]:
+    with contextlib.suppress(WireError):
+        if raw and len(raw) <= _MAX_METADATA_BYTES and _is_shallow(value := decode(raw, dict[str, Any])):
+            return value
+    return {}
 
 
 def count_items(raw: Raw) -> int:

@@ -248,7 +248,7 @@ class LiveSandbox:
             execution = await self._execute(cell, request, deaths_told)
             record.deaths_after = self._kernel.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
-            record.exited = bool(cell.error and cell.error.name == "SystemExit")
+            record.exited = execution.exited
             record.raised = record.exited or execution.error is not None
             record.end(execution, self._history.output)
         return execution
@@ -284,6 +284,7 @@ class LiveSandbox:
             results=cell.output.results(),
             files=changes.files,
             usage=Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes),
+            exited=bool(cell.error and cell.error.name == "SystemExit"),
         )
 
     async def _restart(self, for_client: bool) -> None:

@@ -30,13 +30,18 @@ class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Result(Struct, kw_only=True, omit_defaults=True):
-    """Something that a cell displayed. `kind` is table, chart, image, html, markdown, json or text."""
+    """Something that a cell displayed. `kind` is table, chart, image, html, markdown, json or text.
+
+    `is_value` marks the value of the cell's last expression. `metadata` is Jupyter's, such as a picture's width.
+    """
 
     kind: str
     text: str
     mime: dict[str, Any]
     table: Table | None = None
     chart: Chart | None = None
+    is_value: bool = False
+    metadata: dict[str, Any] = {}
 
     @property
     def png(self) -> bytes | None:
@@ -82,6 +87,7 @@ class Execution(Struct, kw_only=True):
     results: list[Result]
     files: list[FileChange]
     usage: Usage
+    exited: Annotated[bool, Meta(description="It was ended by `exit()` or `sys.exit()`.")] = False
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
