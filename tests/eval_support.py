@@ -1,0 +1,63 @@
+"""Notebooks for `firecell eval`, and what it makes of them."""
+
+import json
+from xml.etree import ElementTree
+
+import nbformat
+
+from support import TOKEN, firecell
+
+
+def cell(source, *tags, **fields):
+    metadata = {"tags": list(tags)} if tags else {}
+    return {"cell_type": "code", "source": source, "metadata": metadata, "outputs": [], **fields}
+
+
+def save(path, *cells, **top):
+    cells = [cell(one) if isinstance(one, str) else one for one in cells]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": cells, **top}, indent=1))
+    return path
+
+
+def save_tasks(folder, tasks):
+    """Each task is its cells and its settings, by its id."""
+    lines = []
+    for name, (cells, settings) in tasks.items():
+        save(folder / f"{name}.ipynb", *cells)
+        lines.append(json.dumps({"id": name, "notebook": f"{name}.ipynb", **settings}))
+    (folder / "tasks.jsonl").write_text("\n".join(lines))
+    return "tasks.jsonl"
+
+
+def on(gateway):
+    return {"FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": TOKEN}
+
+
+class Evaluation:
+    def __init__(self, folder, *arguments, env, out="out"):
+        self.done = firecell("eval", *arguments, "--out", out, cwd=folder, env=env)
+        self.out = folder / out
+        assert self.done.returncode in (0, 1), self.done.stderr
+        assert "Traceback" not in self.done.stderr
+        self.results = results_in(self.out)
+
+    def outcome(self, name):
+        result = self.results[name]
+        return result["status"], result["cause"], result["failed_cell"]
+
+    def executed(self, name):
+        """Checked against the schema as it is on disk: nbformat's reader would mend its cell ids first."""
+        text = (self.out / self.results[name]["executed"]).read_text()
+        assert list(nbformat.validator.iter_validate(json.loads(text))) == []
+        return nbformat.reads(text, 4)
+
+    def folder_of(self, name):
+        return (self.out / self.results[name]["executed"]).parent
+
+    def junit(self):
+        return ElementTree.parse(self.out / "junit.xml").getroot()
+
+
+def results_in(out):
+    return {result["id"]: result for result in map(json.loads, (out / "results.jsonl").read_text().splitlines())}
