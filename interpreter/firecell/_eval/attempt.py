@@ -8,13 +8,14 @@ from pathlib import Path
 import msgspec
 
 from firecell import Execution, FirecellError, InvalidRequest, Sandbox
+from firecell._core.results import weight
 from firecell._eval.compare.cells import compare_cell
+from firecell._eval.document import notebook_bytes
 from firecell._eval.grading import Receipt, can_fail
 from firecell._eval.inputs import Inputs
 from firecell._eval.outputs import count_of, follow
 from firecell._eval.plan import Plan, Step, parameters_code
 from firecell._eval.sandboxes import Sandboxes
-from firecell._eval.store import json_bytes
 from firecell._eval.tasks import DEFAULT_TOLERANCE, Task
 from firecell._eval.verdict import FORMAT, Cause, Score, Verdict
 from firecell._models.sandboxes import MAX_TTL_S
@@ -90,7 +91,7 @@ class Attempt:
         _upload(box, self._inputs.uploads)
         if (produced := self._folder / "files").is_dir():
             box.files.upload(produced, "produced")
-        box.files.write("executed.ipynb", json_bytes(self._plan.document))
+        box.files.write("executed.ipynb", notebook_bytes(self._plan.document))
         if self._task.parameters and (error := box.run(parameters_code(self._task.parameters)).error):
             raise InvalidRequest(f"the parameters could not be set for grading: {error.message}")
 
@@ -117,7 +118,7 @@ class Attempt:
         self._account(step, execution)
         if not files.take(execution):
             self._warn(f"cell {step.number}: {TOO_MANY_FILES}")
-        self._room_bytes -= len(msgspec.json.encode(outputs))
+        self._room_bytes -= weight({"outputs": msgspec.Raw(msgspec.json.encode(outputs))})
         if self._room_bytes < 0:
             self._fail("output_limit", f"the notebook's outputs add up to over {MAX_OUTPUT_BYTES // 2**20} MiB")
             raise _Halt
@@ -137,7 +138,6 @@ class Attempt:
         if execution.status == "timeout":
             limit = f"the cell ran past its limit of {self._task.cell_timeout_s:g} s"
             return "timeout", self._overdue() if is_last_chance else limit
-        # The name alone would be the guest's word.
         if execution.status == "interrupted" or (execution.status == "died" and error and error.name == "SandboxEnded"):
             return "sandbox", _described(execution)
         if execution.status == "died":

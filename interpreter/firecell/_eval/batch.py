@@ -7,11 +7,12 @@ from pathlib import Path
 
 from firecell._errors import InvalidRequest
 from firecell._eval.attempt import Attempt
+from firecell._eval.document import notebook_bytes
 from firecell._eval.fingerprints import Fingerprints
 from firecell._eval.inputs import Inputs
 from firecell._eval.plan import Plan
 from firecell._eval.sandboxes import CannotStart, Sandboxes, Stopped
-from firecell._eval.store import Store, json_bytes, replacing, safe_stem
+from firecell._eval.store import Store, replacing, safe_stem
 from firecell._eval.tasks import Task
 from firecell._eval.verdict import Verdict
 from firecell._models.paths import spell
@@ -61,8 +62,8 @@ class Batch:
                 self.verdicts[task.name] = earlier
                 return earlier
             plan = Plan.of(task, inputs)
-            secrets = [*(self._task_lists if task.grading_code else []), *[inputs.notebook][: plan.grading_is_inline]]
-            inputs.check_hidden(secrets)
+            holding_grading = self._task_lists if task.grading_code else []
+            inputs.check_hidden([inputs.notebook] if plan.grading_is_inline else holding_grading)
         except (InvalidRequest, OSError) as error:
             self._store.clear(task.name)
             verdict.status, verdict.cause = "error", "input"
@@ -89,7 +90,7 @@ class Batch:
             raise Stopped
         executed = folder / f"{safe_stem(task.notebook)}.ipynb"
         with replacing(executed) as file:
-            file.write(json_bytes(plan.document, indent=1))
+            file.write(notebook_bytes(plan.document))
         verdict.executed = executed.relative_to(self._store.folder).as_posix()
 
 

@@ -1,6 +1,7 @@
 """The executed notebook: valid in format 4.5, whatever the one that it came from got wrong."""
 
 import itertools
+import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -47,6 +48,14 @@ def blank_document(metadata: Json, cells: list[Json]) -> Json:
         "nbformat": 4,
         "nbformat_minor": 5,
     }
+
+
+def notebook_bytes(document: Json) -> bytes:
+    """A line for each cell. Indentation would multiply the size of a deeply nested output."""
+    cells = ",\n".join(json.dumps(cell, ensure_ascii=False) for cell in document["cells"])
+    rest = json.dumps({name: part for name, part in document.items() if name != "cells"}, ensure_ascii=False)
+    # Half a surrogate pair, which JSON can hold and UTF-8 cannot, comes out as JSON's own escape.
+    return f'{{"cells": [\n{cells}\n], {rest[1:]}\n'.encode(errors="backslashreplace")
 
 
 def sound_bundle(bundle: Json) -> Json:

@@ -15,6 +15,7 @@ import msgspec
 
 from firecell._errors import InvalidRequest
 from firecell._eval.verdict import FORMAT, ExecutedCell, Verdict
+from firecell._sources.notebooks import read_notebook
 
 MARKER = ".firecell-eval"
 RUNS = "runs"
@@ -93,10 +94,9 @@ class Store:
             file.writelines(map(_line, verdicts))
 
     def executed_cells(self, verdict: Verdict) -> list[ExecutedCell]:
-        """None are read from a file that was damaged, or saved again by another program."""
-        with contextlib.suppress(OSError, ValueError, LookupError):
-            cells = json.loads((self.folder / (verdict.executed or "")).read_bytes())["cells"]
-            return msgspec.convert(cells, list[ExecutedCell])
+        with contextlib.suppress(ValueError):
+            if verdict.executed:
+                return msgspec.convert(read_notebook(self.folder / verdict.executed)["cells"], list[ExecutedCell])
         return []
 
     def _claim(self, marker: BinaryIO) -> None:
@@ -133,11 +133,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def json_bytes(value: object, indent: int | None = None) -> bytes:
-    """Half a surrogate pair, which JSON can hold and UTF-8 cannot, comes out as JSON's own escape."""
-    return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace") + b"\n"
 
 
 def _line(verdict: Verdict) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from firecell._eval.compare.findings import Findings
-from firecell._models.charts import Chart
+from firecell._models.charts import Chart, Series
 from firecell._sources.notebooks import Json
 
 _ARRAY_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "f4": "f", "f8": "d"}
@@ -23,7 +23,7 @@ _GENERATED_NAME = re.compile(r"\b(data(?=-[0-9a-f]{32})|view|param)[-_][0-9a-f_]
 def chart_data(chart: Chart, findings: Findings) -> Json:
     if unread := sorted({*chart.unread, *(kind for axes in chart.axes for kind in axes.unread)}):
         findings.note(f"parts of a chart that are not stored as data: {', '.join(unread)[:200]}")
-    if any(0 < len(one.x) < one.total_points and not one.values for axes in chart.axes for one in axes.series):
+    if any(_is_thinned(series) for axes in chart.axes for series in axes.series):
         findings.note("the points of a large chart that its stored data leaves out")
     data: Json = msgspec.json.decode(msgspec.json.encode(chart))
     del data["files"]
@@ -44,6 +44,11 @@ def specification(bundle: Json) -> Json | None:
         with contextlib.suppress(ValueError):
             return _vega_lite(json.JSONDecoder().raw_decode(html, call.end())[0])
     return None
+
+
+def _is_thinned(series: Series) -> bool:
+    kept = len(series.x) * len(series.y) if series.type == "heatmap" else len(series.x)
+    return 0 < kept < series.total_points or any(len(box.outliers) < box.total_outliers for box in series.boxes)
 
 
 def _vega_lite(spec: Json) -> Json:

@@ -27,7 +27,10 @@ _AXES = re.compile(r"<Figure size .{1,40} with (\d{1,9}) Axes>")
 def compare_displays(old: Json, new: Json, tolerance: float, findings: Findings) -> None:
     count = len(findings.differences)
     _compare(old, new, tolerance, findings)
-    if len(findings.differences) > count or (CHART_MIME not in old and not _same_picture(old, new)):
+    is_unsure = _has_picture(old) and CHART_MIME not in old and not _same_picture(old, new)
+    if is_unsure:
+        findings.note("a picture, which is stored without its data and is not the same byte for byte")
+    if is_unsure or len(findings.differences) > count:
         findings.stored_pictures += [{mime: old[mime]} for mime in PICTURE_TYPES if mime in old][:1]
 
 
@@ -84,8 +87,9 @@ def _compare_html(old: Json, new: Json, tolerance: float, findings: Findings) ->
         findings.differ("the HTML is too large or too malformed to read, and the stored HTML is not")
     else:
         compare_pages(old_page, new_page, tolerance, findings)
-        if (old_page.is_opaque or new_page.is_opaque) and old["text/html"] != new["text/html"]:
-            findings.note("the scripts and pictures inside HTML")
+        is_only_tables = old_page.grids and not (old_page.is_opaque or new_page.is_opaque)
+        if old["text/html"] != new["text/html"] and not is_only_tables:
+            findings.note("what HTML holds besides its text, such as links, scripts and pictures")
 
 
 def _compare_pictures(old: Json, new: Json, findings: Findings) -> None:
@@ -94,8 +98,6 @@ def _compare_pictures(old: Json, new: Json, findings: Findings) -> None:
         _differ_in_kind("a picture", old, new, findings)
     elif len(set(counts)) > 1:
         findings.differ_in_values("the figure", [("its number of axes", counts[0], counts[1])])
-    elif not _same_picture(old, new):
-        findings.note("a picture, which is stored without its data and is not the same byte for byte")
 
 
 def _compare_plain(old: Json, new: Json, tolerance: float, findings: Findings) -> None:

@@ -140,7 +140,8 @@ def _paired(
         findings.note(_NOT_SHOWN)
     if len(old) == len(new) and gaps[0] == gaps[1]:
         gap = gaps[0][0] if gaps[0] else len(old)
-        return [(_place(place, len(old), gap), *pair) for place, pair in enumerate(zip(old, new, strict=True))]
+        shown = sorted(set(range(len(old))) - set(gaps[0]))
+        return [(_place(place, len(old), gap), old[place], new[place]) for place in shown]
     if not any(gaps) or any(len(found) > 1 for found in gaps):
         return None
     sides = list(zip((old, new), gaps, strict=True))

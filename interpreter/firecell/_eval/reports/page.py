@@ -24,10 +24,11 @@ def write_page(store: Store, verdicts: list[Verdict]) -> None:
         file.write(b'<!DOCTYPE html>\n<html lang="en">%b<body>%b<main>\n' % (_html(_head()), _html(_top(verdicts))))
         for place, verdict in enumerate(sorted(verdicts, key=lambda verdict: _ORDER.index(verdict.status))):
             section = _section(verdict, is_open=verdict.status != "passed" and place < _OPEN_AT_FIRST)
-            if room > 0:
-                CellPainter(section, _MAX_BYTES_OF_ONE).paint(store.executed_cells(verdict))
+            if room > 0 and (cells := store.executed_cells(verdict)):
+                CellPainter(section, _MAX_BYTES_OF_ONE).paint(cells)
             elif verdict.executed:
-                add(section, "p", "The report is full. The cells are in the executed notebook.", class_="remark")
+                why = "They could not be read back." if room > 0 else "The report is full."
+                add(section, "p", f"The cells are only in the executed notebook. {why}", class_="remark")
             room -= file.write(_html(section) + b"\n")
         file.write(b"</main></body></html>\n")
 
