@@ -55,6 +55,7 @@ TASKS = {
         ],
         {},
     ),
+    "deep": ([cell("1", metadata={"x": json.loads("[" * 300 + "]" * 300)})], {}),
     "broken": ([], {}),
     "absent": ([], {}),
 }
@@ -87,6 +88,7 @@ def test_each_notebook_gets_its_own_verdict_and_cause(batch):
         "greedy": ("failed", "crash"),
         "idle": ("error", "input"),
         "no-data": ("error", "input"),
+        "deep": ("error", "input"),
         "broken": ("error", "input"),
         "absent": ("error", "input"),
     }
@@ -98,6 +100,7 @@ def test_each_notebook_gets_its_own_verdict_and_cause(batch):
         "greedy": "out of memory",
         "idle": "no cell to run",
         "no-data": "absent.csv",
+        "deep": "over 300 levels",
         "broken": "not a valid notebook",
     }.items():
         assert words in batch.results[name]["message"]
@@ -146,7 +149,7 @@ def test_data_goes_in_and_only_produced_files_come_out(batch):
 
 def test_junit_has_a_case_for_each_notebook(batch):
     suite = batch.junit().find("testsuite")
-    assert [suite.get(name) for name in ("tests", "failures", "errors")] == [str(len(TASKS)), "8", "4"]
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == [str(len(TASKS)), "8", "5"]
     assert "1 / 0" in suite.find("testcase[@name='raises']/failure").text
 
 
@@ -221,6 +224,18 @@ def test_bad_arguments_are_named_and_change_nothing(tmp_path, arguments, words):
     done = firecell("eval", *arguments, cwd=tmp_path)
     assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (2, True, False)
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_an_id_that_the_locale_cannot_hold_still_runs(gateway, tmp_path):
+    save(tmp_path / "n.ipynb", "print('é')")
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"notebook": "n.ipynb", "id": "Zoë"}))
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert Evaluation(tmp_path, "tasks.jsonl", env=on(gateway) | ascii_only).outcome("Zoë")[0] == "passed"
+
+
+def test_a_flood_of_output_fails_its_notebook(gateway, tmp_path):
+    save(tmp_path / "n.ipynb", *["for _ in range(3): display({'application/json': [[]] * 90_000}, raw=True)"] * 9)
+    assert Evaluation(tmp_path, ".", env=on(gateway)).outcome("n.ipynb")[:2] == ("failed", "output_limit")
 
 
 def test_a_refused_token_stops_the_run_and_nothing_looks_passed(gateway, tmp_path):

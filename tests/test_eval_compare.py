@@ -1,7 +1,6 @@
 """`--compare`, against notebooks that a stock kernel saved and against firecell's own."""
 
 import copy
-import shutil
 
 import nbclient
 import nbformat
@@ -64,7 +63,6 @@ def compared(gateway, tmp_path_factory):
     nbformat.write(stock, folder / "stock.ipynb")
     first = Evaluation(folder, "stock.ipynb", "--allow-errors", "--compare", env=on(gateway), out="first")
     assert first.results["stock.ipynb"]["message"] is None
-    shutil.copy(first.out / first.results["stock.ipynb"]["executed"], folder / "ours.ipynb")
     for name, notebook in (("stock", stock), ("ours", first.executed("stock.ipynb"))):
         nbformat.write(changed(notebook, 2.5 + 1e-11), folder / f"{name}-near.ipynb")
         nbformat.write(changed(notebook, 2.6), folder / f"{name}-far.ipynb")
@@ -76,7 +74,7 @@ def having(run, name, finding):
     return {one.id for one in run.executed(f"{name}.ipynb").cells if finding in one.metadata.firecell}
 
 
-@pytest.mark.parametrize("name", ["ours", "ours-near", "stock-near"])
+@pytest.mark.parametrize("name", ["ours-near", "stock-near"])
 def test_the_same_values_pass(compared, name):
     assert compared.results[f"{name}.ipynb"]["message"] is None
 

@@ -70,6 +70,7 @@ TASKS = CHEATS | {
     "leaks-itself": (["1", cell("2", "grading")], {"upload": "leaks-itself.ipynb"}),
     "leaks-results": (["1"], {"upload": "."}),
     "empty-grader": (["1"], {"grading_code": [" "]}),
+    "empty-list": (["1"], {"grading_code": []}),
 }
 
 

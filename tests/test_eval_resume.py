@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -84,6 +85,18 @@ def test_only_what_changed_or_was_damaged_runs_again(gateway, tmp_path):
 
     seen = [stamps(Evaluation(tmp_path, "same.ipynb", *more, env=on(gateway))) for more in ([], ["--fresh"], ["-pn=1"])]
     assert len({stamp["same.ipynb"] for stamp in seen}) == 3
+
+
+def test_a_sandbox_that_is_lost_is_an_error_of_its_notebook_alone(gateway, tmp_path):
+    save(tmp_path / "a.ipynb", "import time; time.sleep(600)")
+    save(tmp_path / "b.ipynb", "1")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(Evaluation, tmp_path, ".", "--jobs=1", env=on(gateway))
+        gateway.http.delete(f"/v1/sandboxes/{wait_for(lambda: evaluating(gateway))[0]['id']}")
+    assert [running.result().outcome(name)[:2] for name in ("a.ipynb", "b.ipynb")] == [
+        ("error", "sandbox"),
+        ("passed", None),
+    ]
 
 
 def test_a_failed_sandbox_stays_on_the_gateway(gateway, tmp_path):

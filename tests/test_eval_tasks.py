@@ -58,9 +58,10 @@ def test_any_line_is_a_task_or_is_refused_by_its_number(file, line):
         ('{"notebook": "a", "limits": {"memory_mb": 1}}', "memory_mb"),
         ('{"notebook": "a", "id": 1}\n{"notebook": "b", "id": "1"}', "2 tasks have the id '1'"),
         ('{"notebook": "a", "parameters": {"x": ' + "[" * 100_000, "line 1"),
+        ('{"notebook": "a", "parameters": {"x": ' + "[" * 100 + "]" * 100 + "}}", "over 100 levels"),
         ("\n", "no notebook or task"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_list_says_why(file, text, words):
     file.write_text(text)
@@ -69,7 +70,8 @@ def test_a_bad_list_says_why(file, text, words):
 
 
 def test_a_tasks_settings_win_over_the_options_or_join_them(file):
-    file.write_text('{"notebook": "a", "parameters": {"n": 2}, "upload": "b", "compare": false, "limits": {"cpus": 1}}')
+    own = {"parameters": {"n": 2}, "upload": "b", "compare": False, "limits": {"cpus": 1}}
+    file.write_text(json.dumps({"notebook": "a", "timeout": None, "grading_upload": None, **own}))
     limits = RequestedLimits(memory_mb=512)
     options = Settings(parameters={"n": 1, "m": 1}, upload=["c"], compare=True, timeout=5, limits=limits)
     (task,) = find_tasks([file], options, file.parent / "out")

@@ -1,6 +1,5 @@
 """Run many tasks at once, and pass over those that an earlier run finished."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -95,5 +94,5 @@ class Batch:
 
 
 def blank_verdict(task: Task) -> Verdict:
-    name, notebook = (spell(os.fsencode(text)) for text in (task.name, task.notebook))
-    return Verdict(id=name, notebook=notebook, status="passed", parameters=task.parameters)
+    name, notebook = (spell(text.encode(errors="surrogateescape")) for text in (task.name, task.notebook))
+    return Verdict(id=name, notebook=notebook, status="passed", parameters=task.parameters or {})

@@ -8,11 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from firecell._sources.notebooks import Json, tags_of
+from firecell._sources.notebooks import Json, is_json_type, tags_of
 
 _CELL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-# The only types whose value the format lets be more than text.
-_JSON_TYPE = re.compile(r"application/(.*\+)?json")
 
 
 class _LanguageInfo(Struct):
@@ -32,6 +30,8 @@ _CELL_METADATA: Json = {
     "name": Annotated[str, Meta(pattern=r"^.+$")],
     "scrolled": bool | Literal["auto"],
 }
+# These are about the input file, or an earlier run of it.
+_TRANSIENT = ("firecell", "orig_nbformat", "orig_nbformat_minor", "signature", "trusted")
 _KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -41,10 +41,7 @@ def blank_document(metadata: Json, cells: list[Json]) -> Json:
     kernelspec |= {name: str(kernelspec.get(name, default)) for name, default in _KERNELSPEC.items()}
     return {
         "cells": [_blank_cell(cell, cell_id) for cell, cell_id in zip(cells, _unique_ids(cells), strict=True)],
-        "metadata": {
-            **{name: value for name, value in _sound(metadata, _NOTEBOOK_METADATA).items() if name != "orig_nbformat"},
-            "kernelspec": kernelspec,
-        },
+        "metadata": _sound(metadata, _NOTEBOOK_METADATA) | {"kernelspec": kernelspec},
         "nbformat": 4,
         "nbformat_minor": 5,
     }
@@ -59,7 +56,7 @@ def notebook_bytes(document: Json) -> bytes:
 
 
 def sound_bundle(bundle: Json) -> Json:
-    return {name: value for name, value in bundle.items() if isinstance(value, str) or _JSON_TYPE.fullmatch(name)}
+    return {name: value for name, value in bundle.items() if isinstance(value, str) or is_json_type(name)}
 
 
 def _unique_ids(cells: list[Json]) -> list[str]:
@@ -76,8 +73,6 @@ def _unique_ids(cells: list[Json]) -> list[str]:
 
 def _blank_cell(cell: Json, cell_id: str) -> Json:
     metadata = _sound(cell["metadata"], _CELL_METADATA)
-    # The verdict of an earlier run.
-    metadata.pop("firecell", None)
     if "tags" in metadata:
         metadata["tags"] = list(dict.fromkeys(tag for tag in tags_of(cell) if tag and "," not in tag))
     source = cell.get("source")
@@ -91,7 +86,8 @@ def _blank_cell(cell: Json, cell_id: str) -> Json:
 
 
 def _sound(metadata: Json, types: Json) -> Json:
-    return {name: value for name, value in metadata.items() if name not in types or _fits(value, types[name])}
+    lasting = {name: value for name, value in metadata.items() if name not in _TRANSIENT}
+    return {name: value for name, value in lasting.items() if name not in types or _fits(value, types[name])}
 
 
 def _fits(value: object, model: Any) -> bool:

@@ -40,7 +40,7 @@ class Plan:
         own = list(notebook["cells"])
         graders = read_notebook(inputs.grader)["cells"] if inputs.grader else []
         graders = [*graders, *map(code_cell, listed(task.grading_code))]
-        is_graded_from_outside = bool(inputs.grader or graders)
+        is_graded_from_outside = bool(inputs.grader) or task.grading_code is not None
         if is_graded_from_outside and not any(map(_runs, graders)):
             raise InvalidRequest("the task's grading has no cell to run")
         if not any(map(_runs, own)):

@@ -117,6 +117,7 @@ class Store:
 
 def safe_stem(name: str) -> str:
     stem = re.sub(r"\.(ipynb|py)\b", "", re.split(r"[/\\]", name)[-1], flags=re.IGNORECASE)
+    stem = os.fsdecode(stem.encode(sys.getfilesystemencoding(), "replace"))
     return re.sub(r"[^\w-]+", "_", stem)[:_MAX_STEM_CHARS].strip("_-") or "notebook"
 
 

@@ -12,9 +12,11 @@ from msgspec.structs import asdict, replace
 from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S
 from firecell._models.sandboxes import RequestedLimits
+from firecell._sources.nesting import check_nesting
 
 MAX_LIST_BYTES = 256 * 2**20
 DEFAULT_TOLERANCE = 1e-6
+_MAX_PARAMETER_LEVELS = 100
 
 _Path = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -23,11 +25,11 @@ _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """Null leaves a setting to the command line, or else to its default."""
 
-    parameters: dict[str, Any] = {}
-    upload: list[_Path] | _Path = []
+    parameters: dict[str, Any] | None = None
+    upload: list[_Path] | _Path | None = None
     grading: _Path | None = None
-    grading_code: list[str] | str = []
-    grading_upload: list[_Path] | _Path = []
+    grading_code: list[str] | str | None = None
+    grading_upload: list[_Path] | _Path | None = None
     grade_apart: bool | None = None
     timeout: _Seconds | None = None
     notebook_timeout: _Seconds | None = None
@@ -37,7 +39,8 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     tolerance: Annotated[float, Meta(ge=0, lt=1)] | None = None
 
     def __post_init__(self) -> None:
-        for name in self.parameters:
+        check_nesting(self.parameters, _MAX_PARAMETER_LEVELS)
+        for name in self.parameters or ():
             if not name.isidentifier() or keyword.iskeyword(name):
                 raise ValueError(f"the parameter {name[:100]!r} is not a name that Python allows for a variable")
 
@@ -55,8 +58,8 @@ class Task(Settings, kw_only=True, frozen=True):
         return self.timeout or DEFAULT_TIMEOUT_S
 
 
-def listed(value: list[str] | str) -> list[str]:
-    return [value] if isinstance(value, str) else value
+def listed(value: list[str] | str | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
 
 
 def with_defaults(task: Task, defaults: Settings) -> Task:
@@ -65,7 +68,7 @@ def with_defaults(task: Task, defaults: Settings) -> Task:
     limits = {**_given(defaults.limits), **_given(task.limits)}
     return replace(
         replace(task, **unset),
-        parameters=defaults.parameters | task.parameters,
+        parameters=(defaults.parameters or {}) | (task.parameters or {}),
         upload=listed(defaults.upload) + listed(task.upload),
         grading_upload=listed(defaults.grading_upload) + listed(task.grading_upload),
         limits=RequestedLimits(**limits) if limits else None,
@@ -87,7 +90,7 @@ def read_task_list(path: Path) -> list[Task]:
         if line.strip():
             try:
                 tasks.append(_relative_to(path.parent, msgspec.json.decode(line, type=Task)))
-            except (msgspec.DecodeError, RecursionError) as error:
+            except (msgspec.DecodeError, RecursionError, UnicodeEncodeError) as error:
                 raise InvalidRequest(f"{path}, line {number}, is not a task: {error}") from None
     return tasks
 
@@ -98,7 +101,8 @@ def _given(limits: RequestedLimits | None) -> dict[str, Any]:
 
 def _relative_to(folder: Path, task: Task) -> Task:
     def found(path: str) -> str:
-        return os.fspath(folder / path)
+        # By way of bytes, to refuse here a name that this system's locale cannot hold.
+        return os.fsdecode(os.fsencode(folder / path))
 
     return replace(
         task,

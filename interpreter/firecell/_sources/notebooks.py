@@ -1,14 +1,17 @@
 """Read a notebook as people save it, or a script as a notebook of one cell."""
 
+import json
 import tokenize
 from pathlib import Path
 from typing import Any
 
 from firecell._errors import InvalidRequest
+from firecell._sources.nesting import check_nesting
 
 Json = dict[str, Any]
 
 MAX_SOURCE_BYTES = 256 * 2**20
+_MAX_LEVELS = 300
 
 
 def read_notebook(path: Path) -> Json:
@@ -43,22 +46,58 @@ def tags_of(cell: Json) -> list[str]:
     return [tag for tag in (tags if isinstance(tags, list) else [tags]) if isinstance(tag, str)]
 
 
-def _parse(text: str) -> Json:
-    import nbformat
+def is_json_type(mime: str) -> bool:
+    """The only types whose value the format lets be more than text."""
+    return mime == "application/json" or (mime.startswith("application/") and mime.endswith("+json"))
 
+
+def _parse(text: str) -> Json:
     try:
-        # Not `nbformat.reads`: its schema check would object to flaws, such as in cell ids, that harm no run.
-        notebook: Any = nbformat.convert(nbformat.reader.reads(text), 4)
-        language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
-        unknown = {cell.cell_type for cell in notebook.cells} - {"code", "markdown", "raw"}
-        is_text = [isinstance(cell.source, str) for cell in notebook.cells if cell.cell_type == "code"]
+        notebook: Json = json.loads(text)
+        check_nesting(notebook, _MAX_LEVELS)
+        if notebook.get("nbformat") != 4:
+            notebook = _upgraded(text)
+        language = notebook.setdefault("metadata", {}).get("kernelspec", {}).get("language") or "python"
+        notebook["cells"] = list(map(_joined_cell, notebook["cells"]))
+        unknown = {cell["cell_type"] for cell in notebook["cells"]} - {"code", "markdown", "raw"}
     except Exception as error:
-        # nbformat fails in many ways, depending on what is wrong with the file.
+        # Any part can be missing or of another type, and nbformat too fails in many ways.
         raise ValueError(f"it is not a valid notebook ({error.__cause__ or error!r})") from None
-    if not (all(is_text) and isinstance(notebook.cells, list)):
-        raise ValueError("it is not a valid notebook (its cells are not a list, or the source of one is not text)")
     if unknown:
         raise ValueError(f"it has cells of an unknown type: {unknown.pop()!r}")
     if not str(language).lower().startswith("python"):
         raise ValueError(f"its language is {language}, and sandboxes run Python")
-    return dict(notebook)
+    return notebook
+
+
+def _upgraded(text: str) -> Json:
+    # Only for old formats: where JupyterLab is installed, this import takes about a second.
+    import nbformat
+
+    # Not `nbformat.reads`: its schema check would object to flaws that harm no run.
+    return dict(nbformat.convert(nbformat.reader.reads(text), 4))
+
+
+def _joined_cell(cell: Json) -> Json:
+    """On disk, any text may be a list of its lines."""
+    cell["metadata"] = dict(cell.get("metadata") or {})
+    if cell["cell_type"] == "code":
+        cell["source"] = cell["source"] if isinstance(cell["source"], str) else "".join(cell["source"])
+        for output in cell.get("outputs") or ():
+            _join_lines(output, ["text"])
+            _join_bundle(output.get("data", {}))
+    else:
+        _join_lines(cell, ["source"])
+        for bundle in (cell.get("attachments") or {}).values():
+            _join_bundle(bundle)
+    return cell
+
+
+def _join_bundle(bundle: Json) -> None:
+    _join_lines(bundle, [mime for mime, _ in bundle.items() if not is_json_type(mime)])
+
+
+def _join_lines(holder: Json, keys: list[str]) -> None:
+    for key in keys:
+        if isinstance(lines := holder.get(key), list) and all(isinstance(line, str) for line in lines):
+            holder[key] = "".join(lines)
