@@ -11,9 +11,9 @@ from typing import Any
 from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClosedError, WebSocketHandler, WebSocketProtocol, WebSocketProtocol13
 
+from firecell._core import framing
 from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope
 from firecell._errors import FirecellError, InvalidRequest
-from firecell_gateway._jupyter import framing
 from firecell_gateway._jupyter.access import check_access, error_document
 from firecell_gateway._jupyter.kernels import Kernels
 from firecell_gateway._jupyter.sessions import Session

@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from firecell._core.envelopes import COMMS, DISPLAYS, Envelope, notice
-from firecell_gateway._jupyter.framing import encode_text
+from firecell._core.framing import encode_text
 
 MAX_FRAME_BYTES = 10 * 2**20
 
