@@ -105,7 +105,43 @@ def _parser() -> argparse.ArgumentParser:
     remove.add_argument("name", nargs="?", metavar="NAME", help="default: default")
     for action in (build, listing, remove):
         _add_data_dir(action)
+    _add_kernel(commands.add_parser("kernel", help="install or remove a sandboxed kernel for Jupyter and VS Code"))
     return parser
+
+
+def _add_kernel(kernel: argparse.ArgumentParser) -> None:
+    actions = kernel.add_subparsers(dest="action", required=True)
+    install = actions.add_parser(
+        "install",
+        help="install a kernelspec, or replace the one of the same name",
+        epilog="A gateway's token is taken from FIRECELL_TOKEN, or asked for.",
+    )
+    add = install.add_argument
+    add("--name", default="firecell", help="the kernelspec's name (default: %(default)s)")
+    add("--display-name", metavar="TEXT", help="what Jupyter shows")
+    add("--url", help="a gateway to run the sandboxes on (default: FIRECELL_URL, or this machine)")
+    add("--backend", help="default: FIRECELL_BACKEND, or auto")
+    add("--memory-mb", type=_count, metavar="N", help="the memory of each sandbox (default: 2048)")
+    add(
+        "--offer",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="files or folders beside a notebook that its cells may %%upload, besides firecell-in",
+    )
+    add(
+        "--provisioner",
+        action=argparse.BooleanOptionalAction,
+        help="whether to name firecell's provisioner (default: if Jupyter is installed beside firecell)",
+    )
+    remove = actions.add_parser("rm", help="remove a kernelspec and its token")
+    remove.add_argument("name", nargs="?", default="firecell", metavar="NAME", help="default: %(default)s")
+    for action in (install, remove):
+        action.add_argument("--prefix", type=Path, metavar="DIR", help="use DIR/share/jupyter, not the user's folder")
+    launch = actions.add_parser("launch", help="what an installed kernelspec runs")
+    launch.add_argument("kernelspec", help="its folder")
+    launch.add_argument("connection_file")
+    launch.add_argument("ignored", nargs=argparse.REMAINDER, help="what a client adds for ipykernel")
 
 
 def _add_eval(parser: argparse.ArgumentParser) -> None:

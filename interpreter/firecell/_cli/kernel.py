@@ -1,0 +1,84 @@
+"""`firecell kernel`: install or remove a kernelspec, and be the program that it starts."""
+
+import argparse
+import asyncio
+import getpass
+import importlib.util
+import os
+import sys
+from urllib.parse import urlsplit
+
+from firecell._errors import BackendUnavailable, InvalidRequest, Unauthorized
+
+# jupyter_client is no sign of a client, because firecell itself needs it.
+_CLIENTS = ("jupyter_server", "jupyter_console", "nbclient", "qtconsole")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if os.name != "posix":
+        raise BackendUnavailable("these kernels need Unix sockets; from here, use `jupyter lab --gateway-url`")
+    {"install": _install, "rm": _remove, "launch": _launch}[arguments.action](arguments)
+    return 0
+
+
+def _install(arguments: argparse.Namespace) -> None:
+    from firecell._provisioner import specs
+    from firecell._provisioner.offers import DEFAULT_OFFER, names_in
+    from firecell._provisioner.sandboxes import try_out
+    from firecell._provisioner.settings import Settings
+    from firecell._sdk.loop import background_loop
+
+    folder = specs.spec_folder(arguments.name, arguments.prefix)
+    offers = list(dict.fromkeys([DEFAULT_OFFER, *("/".join(names_in(offer)) or "." for offer in arguments.offer)]))
+    url = arguments.url or (None if arguments.backend else os.environ.get("FIRECELL_URL")) or None
+    place = _host_of(url) if url else None
+    token = _token() if url else None
+    backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
+    settings = Settings(url=url, backend=backend, memory_mb=arguments.memory_mb, offers=offers)
+    backend_used = background_loop().wait(try_out(settings, token))
+
+    display_name = arguments.display_name or f"Python 3 (firecell{f' at {place}' if place else ''})"
+    with_provisioner = arguments.provisioner
+    if with_provisioner is None:
+        with_provisioner = any(map(importlib.util.find_spec, _CLIENTS))
+    specs.install(folder, display_name, settings, token, with_provisioner)
+    print(f"Installed the kernel {folder.name} in {folder}")
+    print(f"It runs {f'at {place}' if place else 'on this machine'}, on the {backend_used} backend.")
+    print(f"A cell may %upload these from its notebook's folder: {', '.join(offers)}")
+    if with_provisioner:
+        print("A Jupyter that is installed without firecell will not list it; for that, add --no-provisioner.")
+
+
+def _host_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise InvalidRequest(f"the gateway's url cannot be read: {error}") from None
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise InvalidRequest("the gateway's url is stored for all to read, so it may have no password or query")
+    return parts.netloc
+
+
+def _token() -> str:
+    token = os.environ.get("FIRECELL_TOKEN", "").strip()
+    if not token and sys.stdin.isatty():
+        token = getpass.getpass("The gateway's token: ").strip()
+    if not token:
+        raise Unauthorized("a gateway needs its token: set FIRECELL_TOKEN")
+    return token
+
+
+def _remove(arguments: argparse.Namespace) -> None:
+    from firecell._provisioner import specs
+
+    specs.remove(folder := specs.spec_folder(arguments.name, arguments.prefix))
+    print(f"Removed {folder}")
+
+
+def _launch(arguments: argparse.Namespace) -> None:
+    from firecell._provisioner.launcher import launch
+
+    def note(text: str) -> None:
+        print(f"firecell: {text}", file=sys.stderr, flush=True)
+
+    asyncio.run(launch(arguments.kernelspec, arguments.connection_file, note))

@@ -1,0 +1,231 @@
+"""Join one sandbox's kernel to ZeroMQ clients, across restarts."""
+
+import asyncio
+import contextlib
+import traceback
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from firecell._backends.door import decode
+from firecell._core.envelopes import Envelope, Header, Request, read_request
+from firecell._errors import FirecellError, InvalidRequest, SandboxFailed
+from firecell._provisioner.answers import error_content, own_request, published, reply
+from firecell._provisioner.cells import Cells
+from firecell._provisioner.endpoints import Addresses, Endpoints
+from firecell._provisioner.folder import NotebookFolder
+from firecell._provisioner.orders import Ended, Note, Report
+from firecell._provisioner.publisher import Publisher
+from firecell._provisioner.recent import Recent
+from firecell._provisioner.sandboxes import KernelSandbox
+from firecell._sdk import operations
+from firecell_guest._wire import WireError
+
+_MAX_ROUTES = 16_384
+_REMEMBERED_CLIENTS = 1024
+_DRAIN_S = 0.5
+_RESTART_S = 60.0
+_DESTROY_S = 8.0
+# Another, `edit_magic`, has a console open a file of this machine that the kernel names.
+_SAFE_PAYLOADS = ("page", "set_next_input", "ask_exit")
+
+
+class _Fields(Struct):
+    restart: bool = False
+    execution_state: str = ""
+    source: str = ""
+
+
+class Bridge:
+    _endpoints: Endpoints
+    _publisher: Publisher
+
+    def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, offers: list[str]) -> None:
+        self._connection, self._link = sandbox
+        self._cells = Cells(NotebookFolder(notebook_folder, offers, self._connection), self._send, self._deliver)
+        self._session = uuid.uuid4().hex
+        self._report: Callable[[Report], None] = lambda _: None
+        # The way back to whoever sent a request, by its session and id.
+        self._routes: OrderedDict[tuple[str, str], list[bytes]] = OrderedDict()
+        self._clients = Recent(_REMEMBERED_CLIENTS)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listeners: list[asyncio.Task[None]] = []
+        self._restarted: asyncio.Event | None = None
+        self._has_ended = False
+
+    @property
+    def awaits_launch(self) -> bool:
+        """Whether a client has begun a restart."""
+        return self._restarted is not None and not self._has_ended
+
+    async def listen(self, addresses: Addresses, report: Callable[[Report], None]) -> None:
+        self._report = report
+        if self._listeners and self._endpoints.addresses == addresses:
+            self._endpoints.link_files()
+            return
+        is_first = not self._listeners
+        self._stop_listening()
+        self._endpoints = Endpoints(addresses)
+        self._publisher = Publisher(self._endpoints)
+        loops = (self._endpoints.echo_heartbeats(), self._publisher.watch_subscriptions(), self._publisher.send_all())
+        self._listeners = [*map(self._start, (*loops, *map(self._read_clients, ("shell", "control", "stdin"))))]
+        if is_first:
+            self._start(self._read_kernel())
+            self._start(self._cells.run_all())
+
+    def interrupt(self) -> None:
+        self._cells.interrupt()
+        self._start(self._send(own_request(self._session, "control", "interrupt_request", {})))
+
+    async def finish_restart(self) -> bool:
+        """Replace the kernel, unless a client's request is doing so. False if the sandbox is of no more use."""
+        if self._has_ended or not self._listeners:
+            return False
+        if self._restarted is None:
+            self._start(self._restart(own_request(self._session, "control", "shutdown_request", {"restart": True})))
+        self._restarted = self._restarted or asyncio.Event()
+        self._report = lambda _: None
+        try:
+            await asyncio.wait_for(self._restarted.wait(), _RESTART_S)
+        except TimeoutError:
+            return False
+        self._restarted = None
+        return not self._has_ended
+
+    async def close(self) -> None:
+        self._has_ended = True
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        self._stop_listening()
+        self._link.close()
+        try:
+            await asyncio.wait_for(operations.destroy(self._connection), _DESTROY_S)
+        except (FirecellError, TimeoutError) as error:
+            self._report(Note(f"sandbox {self._connection.id} is left to expire: {error or 'no answer'}"))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        """A kernel that has lost one of its loops would only hang."""
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            traceback.print_exception(error)
+            self._end(Ended(FirecellError.code, f"the kernel's bridge failed: {error!r}"))
+
+    def _stop_listening(self) -> None:
+        if self._listeners:
+            for listener in self._listeners:
+                listener.cancel()
+            self._endpoints.close()
+        self._listeners = []
+
+    def _end(self, ended: Ended) -> None:
+        async def end() -> None:
+            await self._publisher.drain(_DRAIN_S)
+            await self.close()
+            self._report(ended)
+            if self._restarted:
+                self._restarted.set()
+
+        if not self._has_ended:
+            self._has_ended = True
+            self._start(end())
+
+    async def _read_clients(self, channel: str) -> None:
+        while True:
+            route, envelope = await self._endpoints.receive(channel)
+            with contextlib.suppress(InvalidRequest, WireError):
+                await self._take_request(route, envelope)
+            await asyncio.sleep(0)
+
+    async def _take_request(self, route: list[bytes], envelope: Envelope) -> None:
+        request = read_request(envelope, ticket="")
+        if request.type.endswith("_request"):
+            self._routes[request.header.session, request.header.msg_id] = route
+            if len(self._routes) > _MAX_ROUTES:
+                self._routes.popitem(last=False)
+        if request.type == "execute_request" and self._clients.add(tuple(route)):
+            await self._publisher.wait_for_newcomer()
+        if request.refusal:
+            error = error_content("Refused", f"firecell refused this message: {request.refusal}")
+            await self._answer(request, "error", error, {"status": "error", **error})
+        elif request.type == "execute_request":
+            await self._cells.submit(envelope, request)
+        elif request.type != "shutdown_request":
+            if request.type == "interrupt_request":
+                self._cells.interrupt()
+            await self._send(envelope)
+        elif decode(envelope.content, _Fields).restart:
+            await self._restart(envelope)
+        else:
+            content: dict[str, object] = {"status": "ok", "restart": False}
+            await self._answer(request, "shutdown_reply", content, content)
+            self._end(Ended())
+
+    async def _restart(self, request: Envelope) -> None:
+        self._restarted = self._restarted or asyncio.Event()
+        self._cells.abort_all()
+        await self._send(request)
+
+    async def _answer(self, request: Request, kind: str, announced: object, content: dict[str, object]) -> None:
+        self._publisher.publish(published(request.parent, "status", {"execution_state": "busy"}))
+        self._publisher.publish(published(request.parent, kind, announced))
+        await self._deliver(reply(request.envelope.channel, request.type, request.parent, content))
+        self._publisher.publish(published(request.parent, "status", {"execution_state": "idle"}))
+
+    async def _send(self, envelope: Envelope) -> None:
+        # The reader reports the end.
+        with contextlib.suppress(SandboxFailed):
+            await self._link.send(envelope)
+
+    async def _read_kernel(self) -> None:
+        while envelope := await self._link.receive():
+            with contextlib.suppress(WireError):
+                await self._take_answer(envelope)
+            await asyncio.sleep(0)
+        self._end(Ended(SandboxFailed.code, self._link.end_reason or "the sandbox ended"))
+
+    async def _take_answer(self, envelope: Envelope) -> None:
+        # JupyterLab would let go of the kernel for good, when its manager is about to start another.
+        if envelope.type == "status" and decode(envelope.content, _Fields).execution_state == "dead":
+            return
+        if envelope.type == "execute_reply":
+            envelope = envelope._replace(content=_with_safe_payloads(envelope.content))
+        if not self._cells.withholds(envelope):
+            await self._deliver(envelope)
+        if envelope.type == "shutdown_reply" and self._restarted and not self._restarted.is_set():
+            self._restarted.set()
+            self._report(Ended())
+
+    async def _deliver(self, envelope: Envelope) -> None:
+        if envelope.channel == "iopub":
+            self._publisher.publish(envelope)
+            return
+        parent = decode(envelope.parent_header, Header)
+        key = (parent.session, parent.msg_id)
+        if envelope.channel != "stdin":
+            # One reply to a request, however many a guest sends.
+            if route := self._routes.pop(key, None):
+                await self._endpoints.try_to_send(route, envelope)
+        elif not (key in self._routes and await self._endpoints.prompt(self._routes[key], envelope)):
+            # Nobody can answer, and the kernel would wait for ever.
+            await self._send(own_request(self._session, "stdin", "input_reply", {"value": "\x04"}))
+
+
+def _with_safe_payloads(content: bytes) -> bytes:
+    fields: dict[str, Any] = decode(content, dict[str, Raw])
+    if "payload" in fields:
+        payloads, fields["payload"] = fields["payload"], []
+        with contextlib.suppress(WireError):
+            listed = decode(payloads, list[Raw])
+            fields["payload"] = [one for one in listed if decode(one, _Fields).source in _SAFE_PAYLOADS]
+    return msgspec.json.encode(fields)

@@ -1,0 +1,61 @@
+"""Copy files between a notebook's folder and its sandbox."""
+
+import asyncio
+import os
+import shlex
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from firecell._errors import InvalidRequest
+from firecell._models.files import check_fits_disk
+from firecell._models.paths import join, relative_folder, spell
+from firecell._provisioner.commands import Command
+from firecell._provisioner.offers import offered_files, open_file
+from firecell._sdk import local, transfers
+from firecell._sdk.connection import Connection
+
+# A download lands nowhere else, so it can replace nothing that the user wrote.
+DOWNLOADS = "firecell-out"
+
+
+class NotebookFolder:
+    def __init__(self, path: Path, offers: list[str], connection: Connection) -> None:
+        self._path = path
+        self._offers = offers
+        self._connection = connection
+
+    async def obey(self, command: Command) -> AsyncIterator[str]:
+        """A line for the user about each path."""
+        try:
+            paths = shlex.split(command.arguments)
+        except ValueError as error:
+            raise InvalidRequest(f"cannot read the paths of %{command.name}: {error}") from None
+        if not paths:
+            raise InvalidRequest(f"%{command.name} needs one or more paths")
+        for path in paths:
+            yield await (self._upload(path) if command.name == "upload" else self._download(path))
+
+    async def _upload(self, pattern: str) -> str:
+        files = await asyncio.to_thread(offered_files, self._path, self._offers, pattern)
+        if not files:
+            # The same words whether or not it exists.
+            raise InvalidRequest(
+                f"{pattern!r} names no file that is offered. Of the notebook's folder, this kernel offers "
+                f"{shlex.join(self._offers)}, without links or hidden files. "
+                "To offer more, run `firecell kernel install` with --offer."
+            )
+        size = sum(files.values())
+        check_fits_disk(pattern, size, (await self._connection.info()).limits.disk_mb or 0)
+        for names in sorted(files):
+            with await asyncio.to_thread(open_file, self._path, names) as file:
+                await transfers.write(self._connection, spell(os.fsencode("/".join(names))), file)
+        return f"Uploaded {pattern}: {len(files):,} {'file' if len(files) == 1 else 'files'}, {size:,} bytes"
+
+    async def _download(self, named: str) -> str:
+        path = relative_folder(named)
+        landing = join(DOWNLOADS, path).rstrip("/")
+        place = await asyncio.to_thread(local.place_for, self._path, landing)
+        if await asyncio.to_thread(place.is_symlink):
+            raise InvalidRequest(f"cannot download {named!r}: {landing} is a link, and links are not followed")
+        left_out = await transfers.download(self._connection, path, place)
+        return f"Downloaded {named} to {landing}" + (f", without {len(left_out):,} links and the like" * bool(left_out))

@@ -1,0 +1,147 @@
+"""The process that holds one client's sandboxes, so that they share a warm template and outlive a kernel's restart.
+
+Its stdin is a listening socket, and its argument is the client's pid.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from firecell._errors import FirecellError, InvalidRequest
+from firecell._provisioner.bridge import Bridge
+from firecell._provisioner.endpoints import read_connection_file
+from firecell._provisioner.orders import PROTOCOL, Ended, Order, Ready, Report, Start, encode
+from firecell._provisioner.sandboxes import open_sandbox
+from firecell._provisioner.settings import read_settings, read_token
+from firecell._sdk.loop import background_loop
+
+# How long a sandbox waits for the second half of a restart.
+_RESTART_S = 30.0
+_IDLE_S = 60.0
+_POLL_S = 0.2
+
+
+class Keeper:
+    def __init__(self, client_pid: int) -> None:
+        self.must_stop = False
+        self._client_pid = client_pid
+        self._calls: set[asyncio.Task[None]] = set()
+        # By connection file, which is all that the two launches of a restart have in common.
+        self._restarting: dict[bytes, asyncio.Future[asyncio.Future[Bridge]]] = {}
+
+    async def serve(self, listener: socket.socket) -> None:
+        address = Path(listener.getsockname())
+        server = await asyncio.start_unix_server(self._accept, sock=listener)
+        last_needed = time.monotonic()
+        while not self.must_stop and _exists(self._client_pid) and time.monotonic() - last_needed < _IDLE_S:
+            await asyncio.sleep(_POLL_S)
+            last_needed = time.monotonic() if self._calls else last_needed
+        with contextlib.suppress(OSError):
+            if not address.with_suffix(".log").stat().st_size:
+                address.with_suffix(".log").unlink()
+        address.unlink(missing_ok=True)
+        server.close()
+        self.must_stop = True
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        call = asyncio.create_task(self._answer(reader, writer))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def report(said: Report) -> None:
+            if not writer.is_closing():
+                writer.write(encode(said))
+
+        bridge: Bridge | None = None
+        connection_file = b""
+        try:
+            while line := await _next_line(reader):
+                order = msgspec.json.decode(line, type=Order)
+                if not isinstance(order, Start):
+                    if bridge:
+                        bridge.interrupt()
+                    continue
+                connection_file = order.connection_file
+                try:
+                    bridge = bridge or await self._take_over(connection_file)
+                    if bridge and not await bridge.finish_restart():
+                        await bridge.close()
+                        bridge = None
+                    addresses = read_connection_file(_path(connection_file))
+                    bridge = bridge or await _new_bridge(order)
+                    await bridge.listen(addresses, report)
+                    report(Ready())
+                except FirecellError as error:
+                    report(Ended(error.code, str(error)))
+            if bridge and bridge.awaits_launch:
+                writer.close()
+                if successor := await self._wait_for_successor(connection_file):
+                    successor.set_result(bridge)
+                    bridge = None
+        finally:
+            if bridge:
+                await _despite_cancellation(asyncio.create_task(bridge.close()))
+            writer.close()
+
+    async def _wait_for_successor(self, connection_file: bytes) -> asyncio.Future[Bridge] | None:
+        claim = self._restarting[connection_file] = asyncio.get_running_loop().create_future()
+        await asyncio.wait([claim], timeout=_RESTART_S)
+        self._restarting.pop(connection_file, None)
+        return claim.result() if claim.done() else None
+
+    async def _take_over(self, connection_file: bytes) -> Bridge | None:
+        if (claim := self._restarting.pop(connection_file, None)) is None:
+            return None
+        claim.set_result(handed_over := asyncio.get_running_loop().create_future())
+        bridge: Bridge = await handed_over
+        return bridge
+
+
+async def _new_bridge(order: Start) -> Bridge:
+    if order.protocol != PROTOCOL:
+        raise InvalidRequest("Jupyter has another version of firecell; install the kernel with --no-provisioner")
+    settings = read_settings(spec_folder := _path(order.spec_folder))
+    sandbox = await open_sandbox(settings, read_token(spec_folder) if settings.url else None)
+    return Bridge(sandbox, _path(order.notebook_folder), settings.offers)
+
+
+async def _next_line(reader: asyncio.StreamReader) -> bytes:
+    with contextlib.suppress(ConnectionError):
+        return await reader.readline()
+    return b""
+
+
+async def _despite_cancellation(task: asyncio.Task[None]) -> None:
+    try:
+        await asyncio.shield(task)
+    finally:
+        await task
+
+
+def _path(name: bytes) -> Path:
+    return Path(os.fsdecode(name))
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+if __name__ == "__main__":
+    keeper = Keeper(int(sys.argv[1]))
+    signal.signal(signal.SIGTERM, lambda *_: setattr(keeper, "must_stop", True))
+    background_loop().wait(keeper.serve(socket.socket(fileno=sys.stdin.fileno())))

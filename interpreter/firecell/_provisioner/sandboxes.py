@@ -1,0 +1,79 @@
+"""Open the sandbox that a kernelspec asks for, embedded or on a gateway."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from firecell._core.envelopes import Envelope
+from firecell._models.parsing import build_request
+from firecell._models.sandboxes import SandboxRequest
+from firecell._provisioner.settings import Settings
+from firecell._sdk import operations
+from firecell._sdk.connection import Connection
+from firecell._sdk.loop import background_loop
+
+
+class Link(Protocol):
+    """Whole messages to and from the kernel, as an `Attachment` carries them."""
+
+    end_reason: str | None
+
+    async def send(self, envelope: Envelope) -> None: ...
+
+    async def receive(self) -> Envelope | None: ...
+
+    def close(self) -> None: ...
+
+
+class KernelSandbox(NamedTuple):
+    connection: Connection
+    link: Link
+
+
+async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
+    def request(ttl_s: float | None) -> SandboxRequest:
+        limits = {"memory_mb": settings.memory_mb}
+        return build_request(SandboxRequest, ttl=ttl_s, limits=limits, metadata={"origin": "kernelspec"})
+
+    if settings.url:
+        return await _open_remote(settings.url, token or "", settings.backend, request)
+    return await _open_embedded(settings.backend, request(None))
+
+
+async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox:
+    from firecell._backends import open_backend
+    from firecell._core.manager import Manager
+    from firecell._sdk.embedded import EmbeddedConnection
+
+    async def open_manager() -> Manager:
+        data_dir = Path(name) if (name := os.environ.get("FIRECELL_DATA_DIR")) else None
+        opened = Manager(await open_backend(backend, data_dir), data_dir=data_dir)
+        background_loop().at_exit(opened.close)
+        return opened
+
+    manager = await background_loop().shared(("kernels", backend), open_manager)
+    sandbox = await manager.create(request)
+    return KernelSandbox(EmbeddedConnection(manager, sandbox.id), sandbox.attach())
+
+
+async def _open_remote(url: str, token: str, backend: str, request: Callable[[float], SandboxRequest]) -> KernelSandbox:
+    from firecell._provisioner.gateway_link import LEASE_S, GatewayLink
+    from firecell._sdk.remote import Gateway
+
+    connection = await (await Gateway.at(url, token)).create(request(LEASE_S), backend)
+    try:
+        return KernelSandbox(connection, await GatewayLink.open(connection, url, token))
+    except BaseException as error:
+        await operations.leave(connection, error)
+        raise
+
+
+async def try_out(settings: Settings, token: str | None) -> str:
+    """Start and destroy a sandbox, so that a wrong setting shows now and not in a notebook. Return its backend."""
+    connection, link = await open_sandbox(settings, token)
+    try:
+        return (await connection.info()).backend
+    finally:
+        link.close()
+        await operations.destroy(connection)
