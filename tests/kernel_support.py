@@ -7,13 +7,14 @@ import threading
 
 import psutil
 from jupyter_client.manager import KernelManager
+from jupyter_client.session import Session
 
 from firecell._provisioner import specs
 from firecell._provisioner.offers import DEFAULT_OFFER
 from firecell._provisioner.settings import Settings
 from support import TOKEN
 
-WAIT_S = 60
+WAIT_S = 15
 
 
 def scratch_variables(folder):
@@ -39,7 +40,8 @@ def sandbox_ids(gateway):
 
 class Client:
     def __init__(self, manager):
-        self.channels = manager.client()
+        # With the manager's session, a second client would take the first one's place.
+        self.channels = manager.client(session=Session(key=manager.session.key))
         self.channels.start_channels(hb=False)
         self.seen = []
 

@@ -152,6 +152,20 @@ def test_a_prompt_is_asked_interrupted_and_asked_again(kernel):
     assert client.finish(cell)["stdout"] == "Zoë\n"
 
 
+def test_a_managers_request_is_not_confused_with_a_cell_of_the_same_id(kernel):
+    manager, _ = kernel
+    twin = manager.client()
+    twin.start_channels(hb=False)
+    try:
+        cell = twin.execute("input()")
+        twin.get_stdin_msg(timeout=WAIT_S)
+        manager.interrupt_kernel()
+        reply = twin.get_shell_msg(timeout=WAIT_S)
+        assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (cell, "KeyboardInterrupt")
+    finally:
+        twin.stop_channels()
+
+
 def test_binary_widget_data_is_intact_both_ways(client):
     every_byte = bytes(range(256)) * 4096
     made = client.run("import ipywidgets as w; image = w.Image(value=bytes(range(256)) * 4096); up = w.FileUpload()")

@@ -19,6 +19,7 @@ from firecell._provisioner.answers import error_content, own_request, published,
 from firecell._provisioner.cells import Cells
 from firecell._provisioner.endpoints import Addresses, Endpoints
 from firecell._provisioner.folder import NotebookFolder
+from firecell._provisioner.keys import RequestKey
 from firecell._provisioner.orders import Ended, Note, Report
 from firecell._provisioner.publisher import Publisher
 from firecell._provisioner.recent import Recent
@@ -50,8 +51,8 @@ class Bridge:
         self._cells = Cells(NotebookFolder(notebook_folder, offers, self._connection), self._send, self._deliver)
         self._session = uuid.uuid4().hex
         self._report: Callable[[Report], None] = lambda _: None
-        # The way back to whoever sent a request, by its session and id.
-        self._routes: OrderedDict[tuple[str, str], list[bytes]] = OrderedDict()
+        # The way back to whoever sent a request.
+        self._routes: OrderedDict[RequestKey, list[bytes]] = OrderedDict()
         self._clients = Recent(_REMEMBERED_CLIENTS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._listeners: list[asyncio.Task[None]] = []
@@ -150,7 +151,7 @@ class Bridge:
     async def _take_request(self, route: list[bytes], envelope: Envelope) -> None:
         request = read_request(envelope, ticket="")
         if request.type.endswith("_request"):
-            self._routes[request.header.session, request.header.msg_id] = route
+            self._routes[RequestKey.of(request.header)] = route
             if len(self._routes) > _MAX_ROUTES:
                 self._routes.popitem(last=False)
         if request.type == "execute_request" and self._clients.add(tuple(route)):
@@ -210,8 +211,7 @@ class Bridge:
         if envelope.channel == "iopub":
             self._publisher.publish(envelope)
             return
-        parent = decode(envelope.parent_header, Header)
-        key = (parent.session, parent.msg_id)
+        key = RequestKey.of(decode(envelope.parent_header, Header))
         if envelope.channel != "stdin":
             # One reply to a request, however many a guest sends.
             if route := self._routes.pop(key, None):

@@ -18,6 +18,7 @@ from firecell._errors import FirecellError
 from firecell._provisioner.answers import error_content, published, reply
 from firecell._provisioner.commands import Command, SplitCell, split_cell
 from firecell._provisioner.folder import NotebookFolder
+from firecell._provisioner.keys import RequestKey
 
 # For an `idle` that was lost with a connection.
 _LATE_IDLE_S = 5.0
@@ -45,8 +46,8 @@ class _Cell:
     is_idle: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.request.header.session, self.request.header.msg_id
+    def key(self) -> RequestKey:
+        return RequestKey.of(self.request.header)
 
 
 class Cells:
@@ -58,7 +59,7 @@ class Cells:
         self._held_bytes = 0
         self._aborted: list[_Cell] = []
         # Whether each stops the cells behind it by failing.
-        self._in_kernel: dict[tuple[str, str], bool] = {}
+        self._in_kernel: dict[RequestKey, bool] = {}
         self._current: _Cell | None = None
         self._transfer: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
@@ -83,8 +84,7 @@ class Cells:
         """Follow a message from the kernel. True if it must not be passed on yet."""
         if envelope.type not in ("execute_reply", "status"):
             return False
-        parent = decode(envelope.parent_header, Header)
-        key = (parent.session, parent.msg_id)
+        key = RequestKey.of(decode(envelope.parent_header, Header))
         cell = self._current if self._current and self._current.key == key else None
         if envelope.type == "status":
             state = decode(envelope.content, _Content).execution_state
@@ -98,7 +98,7 @@ class Cells:
         else:
             self._changed.set()
             if self._in_kernel.pop(key, False) and decode(envelope.content, _Content).status != "ok":
-                self._abort(lambda held: held.key[0] == parent.session)
+                self._abort(lambda held: held.key.session == key.session)
         return cell is not None
 
     def interrupt(self) -> None:
@@ -153,7 +153,7 @@ class Cells:
             await self._say(cell, "error", error)
             cell.reply = self._reply(cell, {"status": "error", "execution_count": outcome.execution_count, **error})
         if (error or outcome.status != "ok") and cell.request.stops_on_error:
-            self._abort(lambda held: held.key[0] == cell.key[0])
+            self._abort(lambda held: held.key.session == cell.key.session)
         assert cell.reply
         await self._finish(cell, cell.reply)
         self._current = None

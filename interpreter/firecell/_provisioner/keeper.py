@@ -43,12 +43,8 @@ class Keeper:
         while not self.must_stop and _exists(self._client_pid) and time.monotonic() - last_needed < _IDLE_S:
             await asyncio.sleep(_POLL_S)
             last_needed = time.monotonic() if self._calls else last_needed
-        with contextlib.suppress(OSError):
-            if not address.with_suffix(".log").stat().st_size:
-                address.with_suffix(".log").unlink()
-        address.unlink(missing_ok=True)
+        _withdraw(address)
         server.close()
-        self.must_stop = True
         for call in self._calls:
             call.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
@@ -114,6 +110,13 @@ async def _new_bridge(order: Start) -> Bridge:
     settings = read_settings(spec_folder := _path(order.spec_folder))
     sandbox = await open_sandbox(settings, read_token(spec_folder) if settings.url else None)
     return Bridge(sandbox, _path(order.notebook_folder), settings.offers)
+
+
+def _withdraw(address: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not address.with_suffix(".log").stat().st_size:
+            address.with_suffix(".log").unlink()
+    address.unlink(missing_ok=True)
 
 
 async def _next_line(reader: asyncio.StreamReader) -> bytes:

@@ -48,8 +48,7 @@ class Line:
 
     async def start(self, spec_folder: str, connection_file: str, notebook_folder: str) -> None:
         """Also after a restart. It raises what kept the sandbox from starting."""
-        paths = (os.fsencode(os.path.realpath(path)) for path in (spec_folder, connection_file, notebook_folder))
-        order = Start(PROTOCOL, *paths)
+        order = Start(PROTOCOL, *map(_absolute, (spec_folder, connection_file, notebook_folder)))
         # A keeper that has been idle may leave just as it is called.
         for _ in range(2):
             self.poll()
@@ -155,6 +154,10 @@ class Line:
                 start_new_session=True,
             )
         threading.Thread(target=keeper.wait, name="firecell-keeper", daemon=True).start()
+
+
+def _absolute(path: str) -> bytes:
+    return os.fsencode(os.path.realpath(path))
 
 
 def _keeper_name(python: str, env: Mapping[str, str], client_pid: int) -> str:

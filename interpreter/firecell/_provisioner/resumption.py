@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from firecell._backends.door import decode
 from firecell._core.envelopes import Envelope, Header
 from firecell._provisioner.answers import error_content, own_request, published, reply
+from firecell._provisioner.keys import RequestKey
 from firecell._provisioner.recent import Recent
 
 _MAX_KEPT_BYTES = 64 * 2**20
@@ -32,7 +33,7 @@ class Resumption:
     def __init__(self) -> None:
         self._waiting: deque[Envelope] = deque()
         self._held: list[Envelope] = []
-        self._unanswered: dict[tuple[str, str], _Sent] = {}
+        self._unanswered: dict[RequestKey, _Sent] = {}
         self._kept_bytes = 0
         self._seen = Recent(_REMEMBERED_IDS)
         self._session = uuid.uuid4().hex
@@ -51,7 +52,7 @@ class Resumption:
         while self._waiting:
             envelope = self._waiting.popleft()
             header = decode(envelope.header, Header)
-            key = (header.session, header.msg_id)
+            key = RequestKey.of(header)
             if header.session == self._session or not header.msg_type.endswith("_request") or key in self._unanswered:
                 self._kept_bytes -= envelope.size
             elif self._probe and envelope.channel == "shell" and not header.subshell_id:
@@ -81,7 +82,7 @@ class Resumption:
         is_reply = envelope.channel in ("shell", "control")
         if parent.session == self._session:
             return self._settle() if is_reply and self._probe and parent.msg_id == self._probe.id else []
-        if sent := self._unanswered.get(key := (parent.session, parent.msg_id)):
+        if sent := self._unanswered.get(key := RequestKey.of(parent)):
             sent.has_arrived = True
             if is_reply:
                 self._kept_bytes -= self._unanswered.pop(key).envelope.size
