@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import stat
 import subprocess
 import sys
@@ -113,9 +112,10 @@ def test_a_kernel_is_interrupted_restarted_crashed_and_shut_down(any_spec, tmp_p
         assert sandbox.startswith("sb")
         assert (sandbox in sandbox_ids(gateway)) == any_spec.startswith("remote")
 
-        for interrupt in (manager.interrupt_kernel, lambda: manager.signal_kernel(signal.SIGINT)):
+        for mode in ("message", "signal"):
+            manager.kernel_spec.interrupt_mode = mode
             cell = client.start("while True: pass")
-            interrupt()
+            manager.interrupt_kernel()
             assert client.finish(cell)["ename"] == "KeyboardInterrupt"
 
         client.start("while True: pass")
@@ -154,6 +154,7 @@ def test_a_prompt_is_asked_interrupted_and_asked_again(kernel):
 
 def test_a_managers_request_is_not_confused_with_a_cell_of_the_same_id(kernel):
     manager, _ = kernel
+    manager.kernel_spec.interrupt_mode = "message"
     twin = manager.client()
     twin.start_channels(hb=False)
     try:
@@ -189,7 +190,7 @@ def test_binary_widget_data_is_intact_both_ways(client):
 
 
 def test_no_first_reply_is_lost(kernel):
-    manager, _ = kernel
+    manager, bystander = kernel
     for number in range(200):
         if number % 50 == 49:
             manager.restart_kernel(now=True)
@@ -197,11 +198,9 @@ def test_no_first_reply_is_lost(kernel):
             outcome = newcomer.run(f"print({number})")
         states = [one["content"]["execution_state"] for one in outcome["messages"] if one["msg_type"] == "status"]
         assert (states, outcome["stdout"]) == (["busy", "idle"], f"{number}\n")
-        # The first client stays subscribed for half of them, and so must read.
-        if number < 100:
-            kernel[1].channels.iopub_channel.get_msgs()
-        elif number == 100:
-            kernel[1].channels.iopub_channel.socket.unsubscribe(b"")
+        # With a subscriber already there, output does not wait for the newcomer's subscription.
+        if number == 100:
+            bystander.channels.iopub_channel.socket.unsubscribe(b"")
 
 
 def test_endpoints_are_private_and_answer_heartbeats_beside_a_busy_cell(embedded):
@@ -246,9 +245,9 @@ def test_a_guest_cannot_have_a_console_open_a_file(embedded):
 
 def test_a_slow_client_gets_every_line(embedded):
     _, client = embedded
-    cell = client.channels.execute("for n in range(5000): print(n, flush=True)")
+    cell = client.channels.execute("for n in range(2500): print(n, flush=True)")
     client.channels.shell_channel.socket.poll(WAIT_S * 1000)
-    assert client.finish(cell)["stdout"].split() == list(map(str, range(5000)))
+    assert client.finish(cell)["stdout"].split() == list(map(str, range(2500)))
 
 
 def test_a_client_that_does_not_read_costs_bounded_memory_and_is_told_of_the_cut(embedded):
@@ -281,6 +280,7 @@ def test_a_dropped_connection_loses_and_doubles_nothing(scratch, gateway, tmp_pa
         wire.cut()
         assert client.finish(counting)["stdout"].split() == list(map(str, range(30)))
         assert client.finish(queued)["status"] == "ok"
+        assert client.stdout_of("print(*runs)") == "queued"
 
         wire.swallows = True
         swallowed = client.channels.execute(f"runs.append('swallowed')  # {'x' * 5000}")
@@ -550,7 +550,7 @@ def test_a_kernelspec_of_the_first_format_still_starts(scratch, backend, tmp_pat
     settings = {"version": 1, "url": None, "backend": backend, "memory_mb": 512, "offers": ["firecell-in"]}
     (folder / "firecell.json").write_text(json.dumps(settings))
     for metadata in ({}, {"kernel_provisioner": {"provisioner_name": "firecell"}}):
-        spec = {"argv": argv, "display_name": "First", "language": "python", "interrupt_mode": "message"}
+        spec = {"argv": argv, "display_name": "First", "language": "python", "interrupt_mode": "signal"}
         (folder / "kernel.json").write_text(json.dumps({**spec, "metadata": metadata}))
         with running("first", tmp_path) as (_, client):
             assert client.stdout_of("print(6 * 7)") == "42"

@@ -107,7 +107,7 @@ class Bridge:
         try:
             await asyncio.wait_for(operations.destroy(self._connection), _DESTROY_S)
         except (FirecellError, TimeoutError) as error:
-            self._report(Note(f"sandbox {self._connection.id} is left to expire: {error or 'no answer'}"))
+            self._report(Note(f"sandbox {self._connection.id} is left to expire: {str(error) or 'no answer'}"))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

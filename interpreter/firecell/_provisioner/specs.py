@@ -37,7 +37,8 @@ def install(folder: Path, display_name: str, settings: Settings, token: str | No
         "argv": [sys.executable, "-P", "-m", "firecell", "kernel", "launch", str(folder), "{connection_file}"],
         "display_name": display_name,
         "language": "python",
-        "interrupt_mode": "message",
+        # As a message, the interrupt that begins a restart could be late, and reach the next kernel.
+        "interrupt_mode": "signal",
         # Jupyter takes each value for a template.
         "env": {"FIRECELL_DATA_DIR": os.path.abspath(data_dir).replace("$", "$$")} if data_dir else {},
         "metadata": metadata,
