@@ -14,7 +14,7 @@ from firecell._provisioner.offers import DEFAULT_OFFER
 from firecell._provisioner.settings import Settings
 from support import TOKEN
 
-WAIT_S = 15
+WAIT_S = 60
 
 
 def scratch_variables(folder):
