@@ -97,6 +97,10 @@ class Client:
             if message["header"]["msg_type"] == kind and is_child and content.items() <= message["content"].items():
                 return message
 
+    def until_text(self, text):
+        while text not in text_of(self.seen):
+            self.receive()
+
     def finish(self, message_id, reply="execute_reply"):
         """All that a request caused."""
         self.until("status", message_id, execution_state="idle")

@@ -240,7 +240,7 @@ def test_an_interrupt_on_control_stops_the_cell(client, code, error):
 @pytest.mark.parametrize("how", ["http", "control"])
 def test_a_restart_ends_the_cell_keeps_the_files_and_is_not_called_a_crash(gateway, kernel, client, how):
     cell = client.start(f"x = 1; open('kept', 'w').close(); print('written', flush=True); {SLEEP}")
-    wait_for(lambda: "written" in text_of(client.seen) or not client.receive())
+    client.until_text("written")
     if how == "http":
         assert gateway.http.post(f"/api/kernels/{kernel}/restart", json={}).json()["id"] == kernel
     else:
@@ -277,7 +277,7 @@ def test_output_is_replayed_once_and_in_order(attach, v1, how):
     first, watcher = attach(v1=v1), attach()
     code = "import time\nfor n in range(1, 31):\n print(n, flush=True); time.sleep(0.01)\n if n == 10: input()"
     cell = watcher.submit(code)
-    wait_for(lambda: text_of(first.seen).endswith("10\n") or not first.receive())
+    first.until_text("10\n")
     if how == "close":
         first.socket.close()
     elif how == "break":
@@ -287,7 +287,7 @@ def test_output_is_replayed_once_and_in_order(attach, v1, how):
         # The old connection is still open, and has stopped answering.
         first.socket.protocol.send_frame = lambda _: None
     watcher.send("input_reply", {"value": ""}, "stdin")
-    wait_for(lambda: "20\n" in text_of(watcher.seen) or not watcher.receive())
+    watcher.until_text("20\n")
     second = attach(v1=v1, session=first.session)
     second.finish(cell, reply=None)
     assert text_of(first.seen + second.seen).split() == [str(number) for number in range(1, 31)]
@@ -367,7 +367,7 @@ def test_a_cell_can_await_a_widgets_message_while_other_cells_wait(client):
 def test_a_subshell_runs_beside_a_cell(client):
     subshell = client.ask("create_subshell", channel="control")["subshell_id"]
     blocked = client.start("import threading; released = threading.Event(); print('made', flush=True); released.wait()")
-    wait_for(lambda: "made" in text_of(client.seen) or not client.receive())
+    client.until_text("made")
     assert reply_of(client.finish(client.submit("released.set()", subshell_id=subshell)))["status"] == "ok"
     assert reply_of(client.finish(blocked))["status"] == "ok"
 

@@ -38,6 +38,8 @@ def prepare() -> Kernel:
     tempfile.tempdir = "/tmp"
     config = Config()
     config.HistoryManager.enabled = False
+    # Jedi's cache is cold in every sandbox, so it would take seconds, and JupyterLab waits for one.
+    config.IPCompleter.use_jedi = False
     config.Kernel._execute_sleep = 0.0
     app = _App.instance(
         config=config,

@@ -15,9 +15,9 @@ from IPython.core.autocall import ZMQExitAutocall
 from IPython.core.inputtransformer2 import TransformerManager
 from traitlets import default
 
+from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client, tie_threads_to_their_cells
 from firecell_guest._kernel.streams import mend_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
-from firecell_guest._results.formatter import ResultFormatter
 
 _BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
 _FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
@@ -54,8 +54,17 @@ class Shell(ZMQInteractiveShell):
         super().init_user_ns()
 
     def init_display_formatter(self) -> None:
-        self.display_formatter = ResultFormatter(parent=self)
+        self.display_formatter = Formatter(parent=self)
         self.configurables.append(self.display_formatter)  # type: ignore[arg-type]
+
+    def init_display_pub(self) -> None:
+        self.display_pub_class = Publisher
+        super().init_display_pub()
+
+    def set_parent(self, parent: dict[str, Any]) -> None:
+        if is_from_client(parent):
+            tie_threads_to_their_cells(self)
+        super().set_parent(parent)
 
     def init_environment(self) -> None:
         super().init_environment()

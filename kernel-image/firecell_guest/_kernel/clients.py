@@ -1,0 +1,58 @@
+"""What differs when a Jupyter client, and not firecell's API, has sent the cell."""
+
+import functools
+import threading
+from typing import Any
+
+from ipykernel.zmqshell import ZMQDisplayPublisher
+from IPython.core.formatters import DisplayFormatter
+
+from firecell_guest._results.formatter import ResultFormatter
+from firecell_guest._wire import CHART_MIME, TICKET
+
+# Their threads go on to work for later cells, whoever sends those.
+_POOLS = ("concurrent.futures.", "multiprocessing.")
+
+
+def is_from_client(message: dict[str, Any]) -> bool:
+    return TICKET in message.get("header", ())
+
+
+class Formatter(ResultFormatter):
+    def format(self, obj: object, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A client is not sent tables and charts as data, and its tables must not push out those kept for the API."""
+        shell: Any = self.parent
+        if is_from_client(shell.get_parent()):
+            return DisplayFormatter.format(self, obj, include, exclude)  # type: ignore[no-any-return]
+        return super().format(obj, include, exclude)
+
+
+class Publisher(ZMQDisplayPublisher):
+    def publish(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:  # type: ignore[override]
+        """In a notebook, a figure that was only saved is not shown."""
+        chart = data.get(CHART_MIME) if isinstance(data, dict) else None
+        if not (TICKET in self.parent_header and isinstance(chart, dict) and chart.get("files")):
+            super().publish(data, metadata, **options)
+
+
+@functools.cache
+def tie_threads_to_their_cells(shell: Any) -> None:
+    """A thread's output goes to whichever cell is running. That of a client's thread must not go to the API's."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_tied(thread: threading.Thread) -> None:
+        cell = shell._parent_header.get({})
+        module = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
+        if is_from_client(cell) and not module.startswith(_POOLS):
+            run = thread.run
+
+            def run_tied() -> None:
+                vars(thread).pop("run", None)
+                shell.set_thread_parent(cell)
+                run()
+
+            vars(thread)["run"] = run_tied
+        start(thread)
+
+    threading.Thread.start = start_tied  # type: ignore[method-assign, assignment]
