@@ -37,13 +37,13 @@ def channels_url(gateway, kernel_id):
 
 
 class Client:
-    def __init__(self, gateway, kernel_id, v1=False, session=None, **options):
+    def __init__(self, gateway, kernel_id, v1=False, session=None, token=TOKEN, **options):
         self.session = session or uuid.uuid4().hex
         self.seen = []
         self.binary_frames = 0
         self._connecting = connect(
             f"{channels_url(gateway, kernel_id)}?session_id={self.session}",
-            additional_headers={"Authorization": f"token {TOKEN}"},
+            additional_headers={"Authorization": f"token {token}"},
             subprotocols=[V1] if v1 else None,
             proxy=None,
             close_timeout=1,

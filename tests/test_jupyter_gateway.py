@@ -250,6 +250,12 @@ def test_a_restart_ends_the_cell_keeps_the_files_and_is_not_called_a_crash(gatew
     assert {"execution_state": "restarting"} not in contents(client.seen, "status")
 
 
+def test_running_out_of_memory_is_named_as_the_cause(gateway):
+    with gateway.sandbox(limits={"memory_mb": 256}) as small, Client(gateway, small.info().kernel_id) as client:
+        assert reply_of(client.run("hog = []\nwhile True: hog.append(b'x' * 2**24)"))["ename"] == "OutOfMemory"
+        assert reply_of(client.run("1"))["status"] == "ok"
+
+
 def test_a_crash_is_explained_and_announced_and_the_next_cell_runs(client):
     crash, behind = client.submit("import os; input(); os._exit(7)"), client.submit("print('ran')")
     client.until("input_request")
@@ -387,6 +393,37 @@ forge('execute_reply', {'status': 'error'})
     assert text_of(messages, "stderr").count("left out") == 5
     assert [one["execution_state"] for one in contents(messages, "status")] == ["busy", "idle"]
     assert len(contents(messages, "execute_reply")) == 1
+
+
+def test_messages_past_the_queues_bound_are_refused_and_the_rest_run(client):
+    client.submit("input()")
+    client.until("input_request")
+    large = [client.send("is_complete_request", {"code": "", "padding": "x" * 15 * 2**20}) for _ in range(5)]
+    assert "already waiting" in client.until("is_complete_reply", large[-1])["content"]["evalue"]
+    client.send("input_reply", {"value": ""}, "stdin")
+    assert {client.until("is_complete_reply", one)["content"]["status"] for one in large[:-1]} == {"complete"}
+
+
+def test_a_frozen_kernel_is_given_a_bounded_number_of_control_requests(gateway, kernel, client):
+    freeze = "import threading; frozen = threading.Event(); get_ipython().kernel.control_thread.io_loop.add_callback("
+    client.run(f"{freeze}lambda: (frozen.set(), threading.Event().wait())); frozen.wait()")
+    asked = [client.send("kernel_info_request", channel="control") for _ in range(65)]
+    assert client.until("kernel_info_reply", asked[-1])["content"]["ename"] == "Refused"
+    gateway.http.post(f"/api/kernels/{kernel}/restart")
+    assert client.until("kernel_info_reply", asked[0])["content"]["ename"] == "KernelRestarted"
+
+
+def test_a_cell_whose_reply_is_lost_still_ends(client):
+    code = "session = get_ipython().kernel.session; send = session.send\n"
+    code += "session.send = lambda to, kind, *a, **k: send(to, 'lost' if kind == 'execute_reply' else kind, *a, **k)"
+    assert reply_of(client.run(code))["ename"] == "NoReply"
+
+
+def test_a_strangers_body_is_not_waited_for(gateway, kernel):
+    with socket.create_connection(("127.0.0.1", gateway.port), timeout=30) as connection:
+        head = f"GET /api/kernels/{kernel}/channels HTTP/1.1\r\nHost: localhost\r\nContent-Length: 90000000\r\n\r\n"
+        connection.sendall(head.encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 401")
 
 
 def test_only_an_idle_kernel_of_jupyters_with_no_client_is_culled(backend, tmp_path):

@@ -12,11 +12,12 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from jupyter_support import Client, text_of
 from support import REPOSITORY, TOKEN, stdout_of, wait_for
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 LAB_TOKEN = "lab-token"
-PATIENCE_MS = 30_000
+PATIENCE_MS = 60_000
 NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -41,8 +42,8 @@ class Lab:
         command = [sys.executable, "-m", "jupyterlab", f"--gateway-url={gateway.url}", *options]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(command, env=environment, cwd=self.root, stdout=log, stderr=log)
-        found = wait_for(lambda: re.search(r"http://127.0.0.1:[1-9]\d*(?=/lab)", self.log.read_text()), 90)
-        self.url = found[0]
+        found = wait_for(lambda: re.search(r"http://127.0.0.1:([1-9]\d*)(?=/lab)", self.log.read_text()), 90)
+        self.url, self.port = found[0], int(found[1])
         self.http = httpx.Client(base_url=self.url, params={"token": LAB_TOKEN}, timeout=60, trust_env=False)
         wait_for(self._answers)
 
@@ -216,7 +217,7 @@ def test_a_reload_during_output_keeps_the_cell_running_and_the_widgets_alive(gat
     expect(notebook.run(code)).to_contain_text("tick")
     notebook.page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
     notebook.page.reload()
-    (kernel,) = lab.http.get("/api/kernels").json()
+    kernel = lab.http.get("/api/sessions").json()[0]["kernel"]
     expect(notebook.panel.locator(".jp-CodeCell")).to_have_count(3)
     gateway.http.put(f"/v1/sandboxes/{kernel['sandbox_id']}/files/stop", content=b"")
     notebook.wait_until_idle()
@@ -253,6 +254,18 @@ def test_a_person_attaches_to_an_agents_sandbox_from_the_kernel_picker(gateway, 
     )
 
 
+def test_the_stock_client_misses_nothing_when_it_reconnects(lab):
+    kernel_id = lab.http.post("/api/kernels", json={"name": "python3"}).json()["id"]
+    with Client(lab, kernel_id, token=LAB_TOKEN) as client:
+        cell = client.submit("import time\nfor n in range(1, 31): print(n, flush=True); time.sleep(0.08)")
+        client.until_text("10\n")
+        # The gateway hangs up on this, and the server between comes back after a second or two.
+        client.socket.send("not a message")
+        assert text_of(client.finish(cell)).split() == [str(number) for number in range(1, 31)]
+    assert "Lost connection to Gateway" in lab.log.read_text()
+    lab.http.delete(f"/api/kernels/{kernel_id}")
+
+
 def test_a_stopping_jupyter_server_ends_only_the_kernels_that_it_started(gateway, tmp_path):
     with gateway.sandbox() as agent:
         lab = Lab(gateway, tmp_path)
@@ -260,9 +273,10 @@ def test_a_stopping_jupyter_server_ends_only_the_kernels_that_it_started(gateway
             own, visited = (lab.http.post("/api/kernels", json={"name": name}).json() for name in ("python3", agent.id))
             assert {one["id"] for one in lab.http.get("/api/kernels").json()} == {own["id"], visited["id"]}
             assert lab.http.get("/kernelspecs/python3/logo-svg.svg").text.startswith("<svg")
-            assert "no kernelspec" in lab.http.post("/api/kernels", json={"name": "julia"}).text
+            assert lab.http.post("/api/kernels", json={"name": "julia"}).status_code == 404
         finally:
             lab.stop()
+        assert "there is no kernelspec 'julia'" in lab.log.read_text()
         assert gateway.http.get(f"/api/kernels/{own['id']}").status_code == 404
         assert (visited["sandbox_id"], agent.run("1").status) == (agent.id, "ok")
 

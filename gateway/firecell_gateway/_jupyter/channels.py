@@ -9,6 +9,7 @@ import contextlib
 from typing import Any
 
 from tornado.iostream import StreamClosedError
+from tornado.web import stream_request_body
 from tornado.websocket import WebSocketClosedError, WebSocketHandler, WebSocketProtocol, WebSocketProtocol13
 
 from firecell._core import framing
@@ -37,6 +38,8 @@ class _Protocol(WebSocketProtocol13):
         return super()._handle_message(_BINARY if opcode == _TEXT and data[:1] == b"\0" else opcode, data)
 
 
+# So that a request is judged before any of its body is kept.
+@stream_request_body
 class Channels(WebSocketHandler):
     def initialize(self, kernels: Kernels, token: str) -> None:
         self._kernels = kernels
@@ -72,12 +75,16 @@ class Channels(WebSocketHandler):
             self._session_id = self.request.query_arguments.get("session_id", [b""])[-1].decode("latin-1")
             if len(self._session_id) > _MAX_SESSION_ID_CHARS:
                 raise InvalidRequest(f"`session_id` is over {_MAX_SESSION_ID_CHARS} characters")
-            if self.request.headers.get("Upgrade", "").lower() != "websocket":
+            if self.request.method != "GET" or self.request.headers.get("Upgrade", "").lower() != "websocket":
                 raise InvalidRequest("this route is a WebSocket")
         except FirecellError as error:
             self.set_status(error.status)
+            self.set_header("Connection", "close")
             self.set_header("Content-Type", "application/json")
             self.finish(error_document(error.status, str(error)))
+
+    def data_received(self, chunk: bytes) -> None:
+        """A handshake's body means nothing."""
 
     def check_origin(self, origin: str) -> bool:
         """`prepare` has done it."""

@@ -62,14 +62,14 @@ class Kernel:
         self._answer: Message | None = None
         self._interrupted = False
         self._kills_asked = 0
-        self._is_starting = False
+        self.is_starting = False
         self._death: CellError | None = None
         self._memory_kills = 0
         self._changed = asyncio.Event()
 
     @property
     def is_up(self) -> bool:
-        return not (self._death or self._kills_asked or self._is_starting)
+        return not (self._death or self._kills_asked or self.is_starting)
 
     async def wait_until_ready(self) -> None:
         await self.relay.call("await_kernel", type(None))
@@ -86,11 +86,11 @@ class Kernel:
         if self.failure:
             raise SandboxFailed(f"the sandbox ended: {self.failure}")
         if self._death:
-            self._death, self._is_starting = None, True
+            self._death, self.is_starting = None, True
             try:
                 await self.relay.call("start_kernel", type(None))
             finally:
-                self._is_starting = False
+                self.is_starting = False
             self.set_environment(self._environment)
 
     async def kill(self) -> None:

@@ -29,6 +29,7 @@ from firecell._models.executions import CellError
 from firecell_guest._wire import WireError
 
 MAX_ATTACHMENTS = 64
+MAX_ON_CONTROL = 64
 
 _END_OF_INPUT = "\x04"
 _LOST = f"a message from the kernel is left out, because it is malformed or over {MAX_MESSAGE_BYTES // 2**20} MiB"
@@ -55,6 +56,7 @@ class Switchboard:
         self._numbers = itertools.count()
         self._session = str(uuid.uuid4())
         self._prompted: str | None = None
+        self._on_control: dict[str, Request] = {}
 
     def attach(self, for_browser: bool) -> Attachment:
         if self._kernel.failure:
@@ -85,10 +87,12 @@ class Switchboard:
         self._prompted = None
         for errand in self.visits.abandon():
             self._fail(errand, death.name, death.message)
-        # They were written for variables and widgets that are gone.
-        for request in self.visits.withdraw(
-            lambda one: one.type != "kernel_info_request" or bool(self._kernel.failure)
-        ):
+        for request in self._on_control.values():
+            self._reply(request, {"status": "error", **_error(death.name, death.message)})
+        self._on_control.clear()
+        # The rest were written for variables and widgets that are gone. And none must start a hopeless kernel for ever.
+        is_hopeless = bool(self._kernel.failure) or self._kernel.is_starting
+        for request in self.visits.withdraw(lambda one: is_hopeless or one.type != "kernel_info_request"):
             self._answer(request, {"status": "aborted"})
         if self._kernel.failure or not self.restarts_asked:
             status = {"execution_state": "dead" if self._kernel.failure else "restarting"}
@@ -114,11 +118,20 @@ class Switchboard:
                 self._prompted = None
                 await self._pass_on(request)
         elif envelope.channel == "control" and self._kernel.is_up:
-            await self._pass_on(request)
+            await self._pass_on_control(request)
         elif self.visits.has_room_for(request):
             self.visits.add(request)
         else:
             self._refuse(request, f"{MAX_WAITING} messages or {MAX_WAITING_BYTES // 2**20} MiB are already waiting")
+
+    async def _pass_on_control(self, request: Request) -> None:
+        """The kernel answers these on a thread of their own, so they need no turn."""
+        unanswered_bytes = sum(one.envelope.size for one in self._on_control.values())
+        if len(self._on_control) >= MAX_ON_CONTROL or unanswered_bytes > MAX_MESSAGE_BYTES:
+            self._refuse(request, "too many requests on control are still unanswered")
+        else:
+            self._on_control[request.ticket] = request
+            await self._pass_on(request)
 
     async def _pass_on(self, request: Request) -> None:
         await self._kernel.relay.room()
@@ -151,6 +164,8 @@ class Switchboard:
         is_watched = envelope.type in ("status", "execute_reply")
         content = decode(envelope.content, _Content) if is_watched else _Content()
         state = content.execution_state if envelope.type == "status" else ""
+        if state == "idle" or envelope.channel == "control":
+            self._on_control.pop(ticket, None)
         errand = self.visits.errands.get(ticket)
         self.visits.note(ticket, envelope.type, state, parent.msg_type)
         owner = _owner(ticket)
