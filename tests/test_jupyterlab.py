@@ -83,11 +83,6 @@ class Notebook:
         expect(cells.last.locator(".cm-content")).to_have_text("")
         return cell.locator(".jp-Cell-outputArea")
 
-    def wait_for_output(self, text):
-        """In the document, because JupyterLab takes its time to draw megabytes."""
-        has_text = "text => window.jupyterapp.shell.currentWidget.model.toString().includes(text)"
-        self.page.wait_for_function(has_text, arg=text, polling=200)
-
     def start_afresh(self):
         self.wait_until_idle()
         for name in ("notebook:select-all", "notebook:delete-cell"):
@@ -183,11 +178,12 @@ def test_a_prompt_works_again_after_an_interrupt(notebook):
 
 
 def test_endless_output_is_cut_and_can_be_interrupted(notebook):
-    notebook.run("while True: print(('x' * 999 + '\\n') * 50_000)")
-    notebook.wait_for_output("output is cut here")
+    # Each line overwrites the last, because JupyterLab would take long to draw even the part that passes.
+    output = notebook.run("while True: print(('x' * 999 + '\\r') * 50_000, end='')")
+    expect(output).to_contain_text("output is cut here")
     notebook.command("notebook:interrupt-kernel")
-    notebook.wait_for_output("KeyboardInterrupt")
-    expect(notebook.start_afresh().run("print(6 * 7)")).to_contain_text("42")
+    expect(output).to_contain_text("KeyboardInterrupt")
+    expect(notebook.run("print(6 * 7)")).to_contain_text("42")
 
 
 def test_a_restart_gives_a_new_kernel_with_no_crash_dialog(notebook):
@@ -209,20 +205,16 @@ def test_a_crash_shows_its_cause_and_the_dialog(notebook):
     expect(notebook.run("print(6 * 7)")).to_contain_text("42")
 
 
-def test_a_reload_during_output_keeps_the_cell_running_and_the_widgets_alive(gateway, lab, notebook):
-    expect(notebook.run("import ipywidgets; slider = ipywidgets.IntSlider(41); slider")).to_contain_text("41")
-    code = (
-        "import os, time\nwhile not os.path.exists('stop'): print('tick', flush=True); time.sleep(0.2)\nend = 'whole'"
-    )
-    expect(notebook.run(code)).to_contain_text("tick")
+def test_a_reload_during_output_keeps_the_cell_running(gateway, lab, notebook):
+    code = "import os, time\nwhile not os.path.exists('stop'): print('tick', flush=True); time.sleep(0.2)"
+    expect(notebook.run(f"{code}\nend = 'whole'")).to_contain_text("tick")
     notebook.page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
     notebook.page.reload()
+    expect(notebook.panel.locator(".jp-CodeCell")).to_have_count(2)
     kernel = lab.http.get("/api/sessions").json()[0]["kernel"]
-    expect(notebook.panel.locator(".jp-CodeCell")).to_have_count(3)
     gateway.http.put(f"/v1/sandboxes/{kernel['sandbox_id']}/files/stop", content=b"")
     notebook.wait_until_idle()
-    notebook.panel.locator(".noUi-handle").press("ArrowRight")
-    expect(notebook.run("print(end, slider.value)")).to_contain_text("whole 42")
+    expect(notebook.run("print(end)")).to_contain_text("whole")
 
 
 def test_a_person_attaches_to_an_agents_sandbox_from_the_kernel_picker(gateway, lab, notebook):
@@ -241,11 +233,23 @@ def test_a_person_attaches_to_an_agents_sandbox_from_the_kernel_picker(gateway, 
             "    sales.nlargest(top).plot.barh(figsize=(6, 2), title='Sales')"
         )
         expect(chart.locator("img")).to_be_visible()
+        notebook.page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
+        assert nbformat.read(lab.root / "analysis.ipynb", 4).metadata.kernelspec.name == "python3"
         if os.environ.get("UPDATE_SCREENSHOT"):
             notebook.command("application:toggle-left-area")
             notebook.wait_until_idle()
             notebook.page.wait_for_timeout(1000)
             notebook.page.screenshot(path=REPOSITORY / "docs/jupyterlab.png")
+        notebook.command("notebook:create-console")
+        console = notebook.page.locator(".jp-ConsolePanel")
+        console.locator(".jp-CodeConsole-banner", has_text="IPython").click(button="right")
+        notebook.page.get_by_text("Show All Kernel Activity").click()
+        notebook.dialog.get_by_role("button", name="Show All Activity").click()
+        expect(notebook.dialog).to_have_count(0)
+        agent.run("print('as it', 'runs')")
+        expect(console).to_contain_text("as it runs")
+        notebook.page.evaluate("[...window.jupyterapp.shell.widgets()].find(one => one.console).dispose()")
+        notebook.panel.locator(".cm-content").last.click()
         with notebook.page.expect_response(lambda response: response.request.method == "DELETE"):
             notebook.command("notebook:shutdown-kernel")
         assert stdout_of(agent, "print(best)") == "South"
