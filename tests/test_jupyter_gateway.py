@@ -240,7 +240,7 @@ def test_an_interrupt_on_control_stops_the_cell(client, code, error):
 @pytest.mark.parametrize("how", ["http", "control"])
 def test_a_restart_ends_the_cell_keeps_the_files_and_is_not_called_a_crash(gateway, kernel, client, how):
     cell = client.start(f"x = 1; open('kept', 'w').close(); print('written', flush=True); {SLEEP}")
-    wait_for(lambda: "written" in text_of(client.seen) or not client.receive())
+    client.until_text("written")
     if how == "http":
         assert gateway.http.post(f"/api/kernels/{kernel}/restart", json={}).json()["id"] == kernel
     else:
@@ -248,6 +248,12 @@ def test_a_restart_ends_the_cell_keeps_the_files_and_is_not_called_a_crash(gatew
     assert reply_of(client.finish(cell))["ename"] == "KernelRestarted"
     assert text_of(client.run("import os; print('x' in dir(), os.listdir().count('kept'))")) == "False 1\n"
     assert {"execution_state": "restarting"} not in contents(client.seen, "status")
+
+
+def test_running_out_of_memory_is_named_as_the_cause(gateway):
+    with gateway.sandbox(limits={"memory_mb": 256}) as small, Client(gateway, small.info().kernel_id) as client:
+        assert reply_of(client.run("hog = []\nwhile True: hog.append(b'x' * 2**24)"))["ename"] == "OutOfMemory"
+        assert reply_of(client.run("1"))["status"] == "ok"
 
 
 def test_a_crash_is_explained_and_announced_and_the_next_cell_runs(client):
@@ -277,7 +283,7 @@ def test_output_is_replayed_once_and_in_order(attach, v1, how):
     first, watcher = attach(v1=v1), attach()
     code = "import time\nfor n in range(1, 31):\n print(n, flush=True); time.sleep(0.01)\n if n == 10: input()"
     cell = watcher.submit(code)
-    wait_for(lambda: text_of(first.seen).endswith("10\n") or not first.receive())
+    first.until_text("10\n")
     if how == "close":
         first.socket.close()
     elif how == "break":
@@ -287,7 +293,7 @@ def test_output_is_replayed_once_and_in_order(attach, v1, how):
         # The old connection is still open, and has stopped answering.
         first.socket.protocol.send_frame = lambda _: None
     watcher.send("input_reply", {"value": ""}, "stdin")
-    wait_for(lambda: "20\n" in text_of(watcher.seen) or not watcher.receive())
+    watcher.until_text("20\n")
     second = attach(v1=v1, session=first.session)
     second.finish(cell, reply=None)
     assert text_of(first.seen + second.seen).split() == [str(number) for number in range(1, 31)]
@@ -367,7 +373,7 @@ def test_a_cell_can_await_a_widgets_message_while_other_cells_wait(client):
 def test_a_subshell_runs_beside_a_cell(client):
     subshell = client.ask("create_subshell", channel="control")["subshell_id"]
     blocked = client.start("import threading; released = threading.Event(); print('made', flush=True); released.wait()")
-    wait_for(lambda: "made" in text_of(client.seen) or not client.receive())
+    client.until_text("made")
     assert reply_of(client.finish(client.submit("released.set()", subshell_id=subshell)))["status"] == "ok"
     assert reply_of(client.finish(blocked))["status"] == "ok"
 
@@ -387,6 +393,37 @@ forge('execute_reply', {'status': 'error'})
     assert text_of(messages, "stderr").count("left out") == 5
     assert [one["execution_state"] for one in contents(messages, "status")] == ["busy", "idle"]
     assert len(contents(messages, "execute_reply")) == 1
+
+
+def test_messages_past_the_queues_bound_are_refused_and_the_rest_run(client):
+    client.submit("input()")
+    client.until("input_request")
+    large = [client.send("is_complete_request", {"code": "", "padding": "x" * 15 * 2**20}) for _ in range(5)]
+    assert "already waiting" in client.until("is_complete_reply", large[-1])["content"]["evalue"]
+    client.send("input_reply", {"value": ""}, "stdin")
+    assert {client.until("is_complete_reply", one)["content"]["status"] for one in large[:-1]} == {"complete"}
+
+
+def test_a_frozen_kernel_is_given_a_bounded_number_of_control_requests(gateway, kernel, client):
+    freeze = "import threading; frozen = threading.Event(); get_ipython().kernel.control_thread.io_loop.add_callback("
+    client.run(f"{freeze}lambda: (frozen.set(), threading.Event().wait())); frozen.wait()")
+    asked = [client.send("kernel_info_request", channel="control") for _ in range(65)]
+    assert client.until("kernel_info_reply", asked[-1])["content"]["ename"] == "Refused"
+    gateway.http.post(f"/api/kernels/{kernel}/restart")
+    assert client.until("kernel_info_reply", asked[0])["content"]["ename"] == "KernelRestarted"
+
+
+def test_a_cell_whose_reply_is_lost_still_ends(client):
+    code = "session = get_ipython().kernel.session; send = session.send\n"
+    code += "session.send = lambda to, kind, *a, **k: send(to, 'lost' if kind == 'execute_reply' else kind, *a, **k)"
+    assert reply_of(client.run(code))["ename"] == "NoReply"
+
+
+def test_a_strangers_body_is_not_waited_for(gateway, kernel):
+    with socket.create_connection(("127.0.0.1", gateway.port), timeout=30) as connection:
+        head = f"GET /api/kernels/{kernel}/channels HTTP/1.1\r\nHost: localhost\r\nContent-Length: 90000000\r\n\r\n"
+        connection.sendall(head.encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 401")
 
 
 def test_only_an_idle_kernel_of_jupyters_with_no_client_is_culled(backend, tmp_path):
