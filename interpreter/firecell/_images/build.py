@@ -40,7 +40,7 @@ def install_packages(packages: list[str]) -> None:
 
 
 def build(images: store.Images, progress: Progress) -> None:
-    plan = recipe.load()
+    plan, digest = recipe.load(), recipe.digest()
     with _workshop(images) as workshop:
         root, made = workshop / "root", workshop / "image"
         made.mkdir()
@@ -58,7 +58,7 @@ def build(images: store.Images, progress: Progress) -> None:
             _finish_root(root)
             _pack(root, made / store.ROOT, on_line)
             now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
-            images.add(recipe.DEFAULT_NAME, made, store.Manifest(store.FORMAT, recipe.digest(), guest_kernel, now))
+            images.add(recipe.DEFAULT_NAME, made, store.Manifest(store.FORMAT, digest, guest_kernel, now))
 
 
 @contextlib.contextmanager
