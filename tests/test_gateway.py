@@ -92,7 +92,7 @@ def test_every_route_but_healthz_needs_the_token(gateway, authorization):
         ("/executions", {"code": "x" * 1_000_001}, "code"),
         ("/executions", {"code": "1", "timeout": 0}, "timeout"),
         ("/executions", {"code": "1", "timeuot": 5}, "timeuot"),
-        ("/executions", {"code": "1", "atomic": True}, "atomic"),
+        ("/executions", {"code": "1", "atomic": "yes"}, "atomic"),
         ("/executions", {"code": "1", "language": "r"}, "language"),
     ],
 )

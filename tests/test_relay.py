@@ -1,6 +1,8 @@
 """The host against a door that breaks, and against an agent that lies."""
 
 import asyncio
+import contextlib
+import datetime
 import json
 import random
 import socket
@@ -14,10 +16,10 @@ from firecell._backends.base import Shape
 from firecell._backends.door import open_stream
 from firecell._core import relay
 from firecell._core.files import Files, list_changes
-from firecell._core.history import Histories
+from firecell._core.journal import SandboxFacts
 from firecell._core.kernel import Kernel
+from firecell._core.manager import Manager
 from firecell._core.messages import shell_request
-from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import ExecutionRequest
 from firecell._models.files import all_entries
 from firecell._models.sandboxes import Limits
@@ -35,7 +37,9 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
             return streams[-1]
 
         machine.dial = remembering_dial
-        sandbox = LiveSandbox("cut", opened, machine, shape, Histories(None))
+        manager = Manager(opened)
+        facts = SandboxFacts(id="cut", kernel_id="cut", shape=shape, created_at=datetime.datetime.now(datetime.UTC))
+        sandbox = await manager.adopt(facts, machine)
         try:
             await sandbox._kernel.wait_until_ready()
             code = "import time\nfor n in range(3000): print(n, 'x' * 200, flush=True); time.sleep(0.0003)"
@@ -46,8 +50,7 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
                     streams[-1].shutdown(socket.SHUT_RDWR)
             return running.result(), len(streams)
         finally:
-            await sandbox.destroy()
-            await opened.close()
+            await manager.close()
 
     run, stream_count = asyncio.run(scenario())
     assert stream_count > 5
@@ -162,6 +165,10 @@ def test_reported_paths_that_leave_the_home_are_dropped():
     assert ([change.path for change in found.files], found.truncated) == (["fine.csv"], True)
 
 
+def files_of(machine):
+    return Files(lambda _: contextlib.nullcontext(machine), disk_mb=1)
+
+
 def entry(path):
     return {"path": path, "type": "file", "size": 1, "modified_s": 0}
 
@@ -173,7 +180,7 @@ def test_a_listing_with_a_path_that_leaves_its_folder_is_refused(folder, path):
         ScriptedMachine(reply(value={"entries": [entry(path)], "more": False})) as machine,
         pytest.raises(FirecellError, match="unsafe"),
     ):
-        asyncio.run(all_entries(Files(machine, disk_mb=1).list, folder, recursive=True))
+        asyncio.run(all_entries(files_of(machine).list, folder, recursive=True))
 
 
 def test_a_listing_without_end_is_refused(monkeypatch):
@@ -182,13 +189,13 @@ def test_a_listing_without_end_is_refused(monkeypatch):
         ScriptedMachine(reply(value={"entries": [entry("a")] * 100, "more": True})) as machine,
         pytest.raises(RequestTooLarge),
     ):
-        asyncio.run(all_entries(Files(machine, disk_mb=1).list, "", recursive=True))
+        asyncio.run(all_entries(files_of(machine).list, "", recursive=True))
 
 
 @pytest.mark.parametrize("ending", [reply(), Frame(Kind.DATA, [b"too much"])], ids=["short", "long"])
 def test_a_download_of_the_wrong_size_is_an_error(ending):
     async def scenario(machine):
-        async with Files(machine, disk_mb=1).read("file") as (_, chunks):
+        async with files_of(machine).read("file") as (_, chunks):
             return [chunk async for chunk in chunks]
 
     with ScriptedMachine(reply(value=4), Frame(Kind.DATA, [b"ab"]), ending) as machine, pytest.raises(SandboxFailed):

@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every module is private.
 from firecell._errors import (
     BackendUnavailable,
     CapacityExceeded,
+    CheckpointNotFound,
     DiskFull,
     ExecutionNotFound,
     FileExists,
@@ -17,8 +18,10 @@ from firecell._errors import (
     RequestTooLarge,
     SandboxFailed,
     SandboxNotFound,
+    SnapshotUnusable,
     TableNotFound,
     Unauthorized,
+    VariablesNotCarried,
 )
 from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series
 from firecell._models.executions import (
@@ -35,13 +38,15 @@ from firecell._models.executions import (
     Usage,
 )
 from firecell._models.files import FileInfo
-from firecell._models.sandboxes import Limits, SandboxInfo
+from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
+from firecell._models.state import Checkpoint
 from firecell._models.tables import Column, Table
 from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.synchronous import Sandbox
 
 __all__ = [
+    "Abilities",
     "AsyncSandbox",
     "Axes",
     "Axis",
@@ -50,6 +55,8 @@ __all__ = [
     "CapacityExceeded",
     "CellError",
     "Chart",
+    "Checkpoint",
+    "CheckpointNotFound",
     "ClearEvent",
     "Column",
     "DiskFull",
@@ -76,10 +83,12 @@ __all__ = [
     "SandboxInfo",
     "SandboxNotFound",
     "Series",
+    "SnapshotUnusable",
     "Table",
     "TableNotFound",
     "TextEvent",
     "Unauthorized",
     "Usage",
     "Variable",
+    "VariablesNotCarried",
 ]

@@ -46,6 +46,25 @@ class TableNotFound(FirecellError, LookupError):
     status = 404
 
 
+class CheckpointNotFound(FirecellError, LookupError):
+    code = "checkpoint-not-found"
+    status = 404
+
+
+class VariablesNotCarried(FirecellError):
+    """The backend's snapshots cannot hold the variables that the message names. Nothing was changed."""
+
+    code = "variables-not-carried"
+    status = 409
+
+
+class SnapshotUnusable(FirecellError):
+    """A checkpoint or a paused sandbox is damaged, or does not suit this host. Its files can still be exported."""
+
+    code = "snapshot-unusable"
+    status = 409
+
+
 class FileExists(FirecellError, FileExistsError):
     code = "file-exists"
     status = 409

@@ -3,3 +3,4 @@
 NAME = "user"
 UID = 1000
 HOME = "/home/user"
+WRITABLE_FOLDERS = (HOME, "/tmp", "/dev/shm", "/var/cache")

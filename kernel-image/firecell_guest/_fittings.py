@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from firecell_guest import _linux
-from firecell_guest._account import HOME, UID
+from firecell_guest._account import HOME, UID, WRITABLE_FOLDERS
 
 # Where a sandbox mounts its storage before it hands out the parts.
 STAGING = "/run/storage"
@@ -20,7 +20,6 @@ DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
 }
 
-_WRITABLE_FOLDERS = (HOME, "/tmp", "/dev/shm", "/var/cache")
 _BYTES_PER_INODE = 8192
 _MAX_OPEN_FILES = 4096
 _SIOCSIFFLAGS = 0x8914
@@ -46,7 +45,7 @@ def mount_terminals() -> None:
 def mount_storage(disk_mb: int, binds: Iterable[str] = ()) -> None:
     """One tmpfs serves every writable folder, so one limit covers them all."""
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{storage_size(disk_mb)}")
-    for folder in _WRITABLE_FOLDERS:
+    for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
         os.chown(STAGING + folder, UID, UID)
         os.chmod(STAGING + folder, 0o755 if folder == HOME else 0o1777)

@@ -57,7 +57,7 @@ class Kernels:
                     await kernel.sandbox.destroy(f"its kernel was idle, with no client, for {self._cull_idle_s:g} s")
 
     def _is_abandoned(self, kernel: Kernel) -> bool:
-        if not kernel.is_jupyters or kernel.sessions.connections or kernel.sandbox.is_busy:
+        if not kernel.is_jupyters or kernel.sessions.connections or kernel.sandbox.is_busy or kernel.sandbox.is_paused:
             return False
         idle = datetime.datetime.now(datetime.UTC) - kernel.sandbox.last_activity
         return 0 < self._cull_idle_s <= idle.total_seconds()

@@ -37,7 +37,7 @@ async def restart_kernel(call: Call) -> None:
 
 ROUTES = [
     Route("POST", SANDBOXES, "Create a sandbox", create_sandbox, 201, SandboxRequest, SandboxInfo),
-    Route("GET", SANDBOXES, "List the running sandboxes", list_sandboxes, reply=list[SandboxInfo]),
+    Route("GET", SANDBOXES, "List the sandboxes, running and paused", list_sandboxes, reply=list[SandboxInfo]),
     Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
     Route("PATCH", SANDBOX, "Set when a sandbox expires", update_sandbox, 200, SandboxUpdate, SandboxInfo),
     Route("DELETE", SANDBOX, "Destroy a sandbox", destroy_sandbox, 204),

@@ -6,7 +6,7 @@ import datetime
 import functools
 import mimetypes
 import posixpath
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -30,6 +30,8 @@ from firecell._models.paths import (
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
 
 Model = TypeVar("Model")
+# Holds the machine for one transfer. It is told whether that changes files.
+Access = Callable[[bool], contextlib.AbstractAsyncContextManager[Machine]]
 
 _MORE_TYPES = {
     ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
@@ -98,9 +100,9 @@ def _known_types() -> dict[str, str]:
 
 
 class Files:
-    def __init__(self, machine: Machine, disk_mb: int) -> None:
+    def __init__(self, access: Access, disk_mb: int) -> None:
         self.disk_mb = disk_mb
-        self._machine = machine
+        self._access = access
 
     async def write(self, path: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Store a file, which replaces any old one only when complete. `size` lets a hopeless one be refused early."""
@@ -172,13 +174,14 @@ class Files:
 
     @contextlib.asynccontextmanager
     async def _transfer(self, service: str, path: str, **arguments: object) -> AsyncIterator[tuple[FrameStream, Reply]]:
-        async with _agent_step():
-            stream, reply = await open_stream(self._machine, service, path=_to_wire(path), **arguments)
-        try:
-            self._check(reply, service, path)
-            yield stream, reply
-        finally:
-            stream.close()
+        async with self._access(service not in ("read", "list")) as machine:
+            async with _agent_step():
+                stream, reply = await open_stream(machine, service, path=_to_wire(path), **arguments)
+            try:
+                self._check(reply, service, path)
+                yield stream, reply
+            finally:
+                stream.close()
 
     def _check_size(self, path: str, size: int) -> None:
         if size > self.disk_mb * 2**20:

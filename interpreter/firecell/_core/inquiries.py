@@ -21,13 +21,13 @@ from firecell_guest._wire import WireError
 
 Model = TypeVar("Model")
 # It takes a question, and whether that may be refused for want of room in the queue.
-Ask = Callable[[dict[str, object], bool], asyncio.Task[Message | SandboxFailed]]
+Ask = Callable[[dict[str, object], bool], asyncio.Task[Message | FirecellError]]
 
 # Text takes more room than the numbers that it spells.
 _FILE_BYTES_PER_BYTE_OF_MEMORY = 4
 # Even an empty chunk counts, so that no download is endless.
 _LEAST_CHARGE_BYTES = 2**16
-_NOT_KEPT = "it made way for newer tables, its kernel has ended, or it is another sandbox's; display it again"
+_NOT_KEPT = "it made way for newer tables, its kernel was replaced, or it is another sandbox's; display it again"
 _REFUSALS: dict[str, type[FirecellError]] = {kind.code: kind for kind in (CapacityExceeded, RequestTooLarge)}
 
 
@@ -78,8 +78,8 @@ class Inquiries:
         return _read(await asyncio.shield(self._ask(question, True)), model, question.get("handle"))
 
 
-def _read(answer: Message | SandboxFailed, model: type[Model], handle: object) -> tuple[Model, Sequence[bytes]]:
-    if isinstance(answer, SandboxFailed):
+def _read(answer: Message | FirecellError, model: type[Model], handle: object) -> tuple[Model, Sequence[bytes]]:
+    if isinstance(answer, FirecellError):
         raise answer
     try:
         reply = decode(answer.content, Reply)

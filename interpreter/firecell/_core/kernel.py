@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import signal
+import socket
 import uuid
-from collections.abc import Callable
-from typing import Annotated, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Meta
 
@@ -22,13 +23,17 @@ _INTERRUPT_GRACE_S = 1.0
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
 _LATE_REPLY_S = 5.0
 _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
+# A dying kernel's streams break before its agent can say why.
+_LATE_DEATH_S = 0.25
 
 # Of the sandbox's memory, for the tables that are kept for paging and download.
 _TABLE_SHARE = 0.25
 
-_STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
+STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
+VARIABLES_KEPT = "Variables are kept."
 
 _Bytes = Annotated[int, Meta(ge=0, le=2**53)]
+Value = TypeVar("Value")
 
 
 class Outcome(NamedTuple):
@@ -47,8 +52,12 @@ class Audience(Protocol):
 
 
 class Kernel:
-    def __init__(self, machine: Machine, shape: Shape) -> None:
+    def __init__(self, machine: Machine | None, shape: Shape) -> None:
+        """It has no machine while its sandbox is paused, and `wake` then gets it one."""
         self.id = str(uuid.uuid4())
+        self.wake: Callable[[], Awaitable[None]] | None = None
+        self.environment: dict[str, str] = {}
+        self.interrupts_asked = 0
         self.relay = Relay(machine, self)
         self.deaths = 0
         self.failure: str | None = None
@@ -56,7 +65,6 @@ class Kernel:
         self.audience: Audience | None = None
         self._machine = machine
         self._shape = shape
-        self._environment: dict[str, str] = {}
         self._cell: Cell | None = None
         self._inquiry_id: str | None = None
         self._answer: Message | None = None
@@ -69,29 +77,79 @@ class Kernel:
 
     @property
     def is_up(self) -> bool:
-        return not (self._death or self._kills_asked or self.is_starting)
+        return self._machine is not None and not (self._death or self._kills_asked or self.is_starting)
+
+    @property
+    def machine(self) -> Machine:
+        if self._machine is None:
+            raise SandboxFailed(f"the sandbox ended: {self.failure}" if self.failure else "the sandbox is paused")
+        return self._machine
+
+    async def dial(self) -> socket.socket:
+        try:
+            return await self.machine.dial()
+        except OSError as error:
+            raise SandboxFailed(f"the sandbox cannot be reached: {error!r}") from None
+
+    def fail(self, reason: str) -> None:
+        """End the sandbox."""
+        self.relay.fail(reason)
+
+    def check_not_ended(self) -> None:
+        if self.failure:
+            raise SandboxFailed(f"the sandbox ended: {self.failure}")
+
+    async def move_to(self, other: "Kernel | None") -> None:
+        """Go on in another's machine, which has an epoch of its own, or in none. The old machine is killed."""
+        relay, machine = self.relay, self._machine
+        self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
+        self.relay.listener = self
+        self._death = other._death if other else None
+        await relay.hang_up()
+        if machine:
+            await machine.kill()
+
+    async def discard(self) -> None:
+        self.fail("it is no longer needed")
+        if self._machine:
+            await asyncio.shield(self._machine.kill())
+
+    async def unless_ended(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """The work is cancelled if the sandbox ends."""
+        return await self._race(work, lambda: self.failure is not None)
+
+    async def while_alive(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """The work is cancelled if the kernel ends."""
+        self.count_memory_kills()
+        try:
+            return await self._race(work, lambda: self._death is not None)
+        except SandboxFailed:
+            if await self._until(lambda: False, _LATE_DEATH_S) and self._death:
+                raise SandboxFailed(f"a snapshot was not completed. {self._death.message}") from None
+            raise
 
     async def wait_until_ready(self) -> None:
         await self.relay.call("await_kernel", type(None))
         if self._death:
-            raise SandboxFailed(f"the sandbox's kernel did not start: {self._death.message.removesuffix(_STATE_LOST)}")
+            raise SandboxFailed(f"the sandbox's kernel did not start: {self._death.message.removesuffix(STATE_LOST)}")
 
     def set_environment(self, environment: dict[str, str]) -> None:
-        self._environment = environment
+        self.environment = self.environment | environment
         if environment:
-            self._request("firecell_environment", environment)
+            self.request("firecell_environment", environment)
 
     async def revive(self) -> None:
         """Start a new kernel if the last one has ended."""
-        if self.failure:
-            raise SandboxFailed(f"the sandbox ended: {self.failure}")
+        self.check_not_ended()
+        if self._machine is None and self.wake:
+            await self.wake()
         if self._death:
             self._death, self.is_starting = None, True
             try:
                 await self.relay.call("start_kernel", type(None))
             finally:
                 self.is_starting = False
-            self.set_environment(self._environment)
+            self.set_environment(self.environment)
 
     async def kill(self) -> None:
         """End the kernel, and with it any cell that is running."""
@@ -109,7 +167,7 @@ class Kernel:
 
     def count_memory_kills(self) -> None:
         """Call it before work, so that an earlier kill is not taken for the cause of a death."""
-        self._memory_kills = self._machine.meter.memory_kills()
+        self._memory_kills = self.machine.meter.memory_kills()
 
     def interrupt(self) -> None:
         if self._cell:
@@ -121,7 +179,7 @@ class Kernel:
     def send_interrupt(self) -> None:
         self.relay.interrupt()
         # A cell that waits in `await` notices the signal only when something wakes its loop.
-        self._request("kernel_info_request", {})
+        self.request("kernel_info_request", {})
 
     async def execute(self, cell: Cell, code: str, timeout_s: float) -> Outcome:
         self._cell, self._interrupted = cell, False
@@ -130,7 +188,7 @@ class Kernel:
             self.count_memory_kills()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
-            self._request("execute_request", content, cell.id)
+            self.request("execute_request", content, cell.id)
             if not await self._until(lambda: cell.idle, timeout_s):
                 return await self._stop_overdue(cell, timeout_s)
             await self._wait_for_reply(cell)
@@ -146,7 +204,7 @@ class Kernel:
         self.count_memory_kills()
         self._inquiry_id = uuid.uuid4().hex
         try:
-            self._request(INQUIRY, question, self._inquiry_id)
+            self.request(INQUIRY, question, self._inquiry_id)
             if not await self._until(lambda: self._answer is not None, ANSWER_S):
                 # Twice, as for a cell. The wait keeps the signal from landing in the next one.
                 for _ in range(2):
@@ -162,7 +220,7 @@ class Kernel:
 
     async def measure(self) -> tuple[float, int]:
         """CPU milliseconds and peak bytes since the meter began."""
-        cpu_ms, peak = self._machine.meter.end()
+        cpu_ms, peak = self.machine.meter.end()
         if peak is None:
             with contextlib.suppress(SandboxFailed):
                 peak = await self.relay.call("take_peak_memory", _Bytes)
@@ -203,7 +261,7 @@ class Kernel:
             name, cause = "KernelDied", f"The kernel was killed by {signal.Signals(-exit_code).name}."
         else:
             name, cause = "KernelDied", f"The kernel exited with code {exit_code}."
-        self._note_death(name, f"{cause} {_STATE_LOST}")
+        self._note_death(name, f"{cause} {STATE_LOST}")
 
     def on_relay_failed(self, reason: str) -> None:
         if reason == AGENT_GONE and self._ran_out_of_memory():
@@ -220,17 +278,17 @@ class Kernel:
             self.audience.on_death(self._death)
 
     def _ran_out_of_memory(self) -> bool:
-        return self._machine.meter.memory_kills() > self._memory_kills
+        return self.machine.meter.memory_kills() > self._memory_kills
 
     async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
         overdue = f"The cell ran past its limit of {timeout_s:g} s"
         # Twice: a signal that lands just before a blocking call, such as a sleep, waits unseen until the call ends.
         if await self._interrupt_and_wait(cell) or await self._interrupt_and_wait(cell):
             await self._wait_for_reply(cell)
-            message = f"{overdue} and was interrupted. {self._death.message if self._death else 'Variables are kept.'}"
+            message = f"{overdue} and was interrupted. {self._death.message if self._death else VARIABLES_KEPT}"
         else:
             await self.kill()
-            message = f"{overdue} and did not stop when interrupted, so the kernel was ended. {_STATE_LOST}"
+            message = f"{overdue} and did not stop when interrupted, so the kernel was ended. {STATE_LOST}"
         where = cell.failure() or CellError(name="", message="")
         return Outcome(
             "timeout", CellError(name="Timeout", message=message, traceback=where.traceback, line=where.line)
@@ -254,6 +312,20 @@ class Kernel:
             return Outcome("ok", None)
         return Outcome("interrupted" if self._interrupted else "error", error)
 
+    async def _race(self, work: Coroutine[Any, Any, Value], is_over: Callable[[], bool]) -> Value:
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while not (task.done() or is_over()):
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+        if task.cancelled():
+            raise SandboxFailed(f"the sandbox ended: {self.failure}")
+        return task.result()
+
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
         """Wait for the condition or the kernel's death. False if the time ran out first."""
         with contextlib.suppress(TimeoutError):
@@ -264,5 +336,5 @@ class Kernel:
                 return True
         return False
 
-    def _request(self, kind: str, content: object, message_id: str | None = None) -> None:
+    def request(self, kind: str, content: object, message_id: str | None = None) -> None:
         self.relay.send_message(shell_request(self.id, kind, content, message_id))

@@ -1,21 +1,29 @@
 """The sandboxes of one gateway or one embedding program."""
 
 import asyncio
+import datetime
 import logging
+import secrets
 from collections import OrderedDict
+from collections.abc import Coroutine
 from pathlib import Path
+from typing import Any
 
-from firecell._backends.base import Backend, Shape
+from firecell._backends.base import Backend, Machine, Shape
+from firecell._core.checkpoints import Checkpoints
 from firecell._core.history import Histories
+from firecell._core.journal import Journal, SandboxFacts
+from firecell._core.kernel import Kernel
 from firecell._core.pool import Pool
-from firecell._core.sandbox import LiveSandbox
+from firecell._core.sandbox import LiveSandbox, Services
+from firecell._core.snapshot import Snapshot
+from firecell._core.snapshots import Snapshots
 from firecell._errors import CapacityExceeded, SandboxFailed, SandboxNotFound
-from firecell._models.sandboxes import Limits, SandboxRequest
+from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
+from firecell._models.state import ForkRequest
 
 MAX_SANDBOXES = 1000
 _REMEMBERED_ENDS = 10_000
-# More at once would only make each slower, and could fill the template's socket.
-_CONCURRENT_STARTS = 8
 _DEFAULT_SHAPE = Shape.of(Limits())
 
 _log = logging.getLogger("firecell")
@@ -23,33 +31,49 @@ _log = logging.getLogger("firecell")
 
 class Manager:
     def __init__(
-        self, backend: Backend, pool_size: int = 0, default_ttl_s: float | None = None, data_dir: Path | None = None
+        self,
+        backend: Backend,
+        pool_size: int = 0,
+        default_ttl_s: float | None = None,
+        data_dir: Path | None = None,
+        journal: Journal | None = None,
+        kept_in: Path | None = None,
     ) -> None:
-        """Records of executions go in nameless files under `data_dir`, or else the system's temporary folder."""
+        """Records of executions go in nameless files under `data_dir`, or else the system's temporary folder.
+
+        Checkpoints and paused sandboxes go in `kept_in`, or else in a folder that goes when this process does.
+        """
+        journal = journal or Journal()
         self.backend = backend
-        self._histories = Histories(data_dir)
+        self.snapshots = Snapshots(backend, data_dir, kept_in, journal)
+        self.checkpoints = Checkpoints(self.snapshots, journal)
+        self._services = Services(Histories(data_dir), self.snapshots, self.checkpoints, journal)
         self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
         self._default_ttl_s = default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
         self._end_reasons: OrderedDict[str, str | None] = OrderedDict()
-        self._starting: set[asyncio.Task[LiveSandbox]] = set()
-        self._start_slots = asyncio.Semaphore(_CONCURRENT_STARTS)
+        # With how many sandboxes each will make.
+        self._starting: dict[asyncio.Task[list[LiveSandbox]], int] = {}
         self._releasing: set[asyncio.Task[None]] = set()
         self._closed = False
 
+    def backend_info(self) -> BackendInfo:
+        abilities = self.snapshots.abilities()
+        return BackendInfo(name=self.backend.name, soft_limits=self.backend.soft_limits, abilities=abilities)
+
     async def create(self, request: SandboxRequest, has_default_ttl: bool = True) -> LiveSandbox:
-        if self._closed:
-            raise SandboxFailed("firecell is shutting down")
-        if len(self._live) + len(self._starting) >= MAX_SANDBOXES:
-            raise CapacityExceeded(f"{MAX_SANDBOXES} sandboxes are already running")
-        starting = asyncio.create_task(self._create(request, self._default_ttl_s if has_default_ttl else None))
-        self._starting.add(starting)
-        starting.add_done_callback(self._starting.discard)
-        try:
-            return await asyncio.shield(starting)
-        except asyncio.CancelledError:
-            starting.add_done_callback(self._discard_unclaimed)
-            raise
+        self._check_room(1)
+        (sandbox,) = await self._make(self._create(request, self._default_ttl_s if has_default_ttl else None), 1)
+        return sandbox
+
+    async def fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
+        """All of the children, or none."""
+        self._check_room(request.count)
+        return await self._make(self._fork(parent, request), request.count)
+
+    async def adopt(self, facts: SandboxFacts, machine: Machine | None) -> LiveSandbox:
+        """Take in a sandbox that an earlier process left: running in `machine`, or paused."""
+        return self._register(LiveSandbox(facts, Kernel(machine, facts.shape), self._services))
 
     def get(self, sandbox_id: str) -> LiveSandbox:
         if sandbox := self._live.get(sandbox_id):
@@ -64,29 +88,98 @@ class Manager:
     async def close(self) -> None:
         self._closed = True
         await self.pool.close()
+        # The sandboxes first, since a fork may be waiting for its parent's cell.
+        await asyncio.gather(*(sandbox.destroy("firecell was shut down") for sandbox in self.all()))
         await asyncio.gather(*self._starting, return_exceptions=True)
-        await asyncio.gather(*(sandbox.destroy("firecell was shut down") for sandbox in self.all()), *self._releasing)
+        await asyncio.gather(*self._releasing)
         await self.backend.close()
+        self.snapshots.close()
 
-    async def _create(self, request: SandboxRequest, default_ttl_s: float | None) -> LiveSandbox:
-        shape = Shape.of(request.limits or Limits())
-        sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
+    def _check_room(self, count: int) -> None:
+        if self._closed:
+            raise SandboxFailed("firecell is shutting down")
+        if len(self._live) + sum(self._starting.values()) + count > MAX_SANDBOXES:
+            raise CapacityExceeded(f"{MAX_SANDBOXES} sandboxes are already running or paused, or would be")
+
+    async def _make(self, work: Coroutine[Any, Any, list[LiveSandbox]], count: int) -> list[LiveSandbox]:
+        starting = asyncio.create_task(work)
+        self._starting[starting] = count
+        starting.add_done_callback(self._starting.pop)
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(self._discard_unclaimed)
+            raise
+
+    async def _create(self, request: SandboxRequest, default_ttl_s: float | None) -> list[LiveSandbox]:
+        if request.checkpoint:
+            saved, snapshot = self.checkpoints.use(request.checkpoint)
+            sandbox = await self._copy(snapshot, saved.shape, saved.env, saved.info.lost_variables)
+        else:
+            shape = Shape.of(request.limits or Limits())
+            sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
+        return await self._hand_over([sandbox], request, default_ttl_s)
+
+    async def _fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
+        snapshot = await parent.snapshot_for_copies(request.accept_loss)
+        facts = parent.facts()
+        try:
+            copies = (self._copy(snapshot, facts.shape, facts.env, snapshot.lost) for _ in range(request.count))
+            outcomes = await asyncio.gather(*copies, return_exceptions=True)
+        finally:
+            self._in_background(snapshot.discard())
+        children = [one for one in outcomes if isinstance(one, LiveSandbox)]
+        if failure := next((one for one in outcomes if isinstance(one, BaseException)), None):
+            await asyncio.gather(*(child.destroy() for child in children))
+            raise failure
+        metadata = facts.metadata if request.metadata is None else request.metadata
+        inherited = SandboxRequest(ttl=request.ttl, metadata=metadata, pause_after=facts.pause_after_s)
+        return await self._hand_over(children, inherited, facts.ttl_s or self._default_ttl_s)
+
+    async def _hand_over(
+        self, sandboxes: list[LiveSandbox], request: SandboxRequest, default_ttl_s: float | None
+    ) -> list[LiveSandbox]:
+        try:
+            if self._closed:
+                raise SandboxFailed("firecell is shutting down")
+            for sandbox in sandboxes:
+                sandbox.assign(request, default_ttl_s)
+        except BaseException:
+            await asyncio.gather(*(sandbox.destroy("it did not start") for sandbox in sandboxes))
+            raise
+        for sandbox in sandboxes:
+            self._register(sandbox)
+            _log.info("sandbox %s started", sandbox.id)
+        return sandboxes
+
+    def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
         sandbox.on_end = self._forget
         self._live[sandbox.id] = sandbox
-        sandbox.assign(request)
-        if ttl_s := request.ttl or default_ttl_s:
-            sandbox.set_ttl(ttl_s)
-        _log.info("sandbox %s started", sandbox.id)
         return sandbox
 
     async def _start(self, shape: Shape) -> LiveSandbox:
-        await self.backend.prepare(shape)
-        async with self._start_slots:
-            return await LiveSandbox.start(self.backend, shape, self._histories)
+        """A sandbox that belongs to nobody yet."""
+        kernel = await self.snapshots.start_blank(shape, sandbox_id := _new_id())
+        return await self._around(kernel, sandbox_id, shape, {}, [])
 
-    def _discard_unclaimed(self, starting: asyncio.Task[LiveSandbox]) -> None:
+    async def _copy(self, snapshot: Snapshot, shape: Shape, env: dict[str, str], lost: list[str]) -> LiveSandbox:
+        kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id := _new_id(), is_copy=True)
+        return await self._around(kernel, sandbox_id, shape, env, lost)
+
+    async def _around(
+        self, kernel: Kernel, sandbox_id: str, shape: Shape, env: dict[str, str], lost: list[str]
+    ) -> LiveSandbox:
+        if kernel.failure:
+            await kernel.discard()
+            kernel.check_not_ended()
+        now = datetime.datetime.now(datetime.UTC)
+        facts = SandboxFacts(id=sandbox_id, kernel_id=kernel.id, shape=shape, created_at=now, env=env, lost=lost)
+        return LiveSandbox(facts, kernel, self._services)
+
+    def _discard_unclaimed(self, starting: asyncio.Task[list[LiveSandbox]]) -> None:
         if not starting.cancelled() and starting.exception() is None:
-            self._release(starting.result())
+            for sandbox in starting.result():
+                self._in_background(sandbox.destroy())
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         del self._live[sandbox.id]
@@ -94,9 +187,13 @@ class Manager:
         if len(self._end_reasons) > _REMEMBERED_ENDS:
             self._end_reasons.popitem(last=False)
         _log.info("sandbox %s ended: %r", sandbox.id, sandbox.end_reason)
-        self._release(sandbox)
+        self._in_background(sandbox.destroy())
 
-    def _release(self, sandbox: LiveSandbox) -> None:
-        releasing = asyncio.create_task(sandbox.destroy())
+    def _in_background(self, release: Coroutine[Any, Any, None]) -> None:
+        releasing = asyncio.create_task(release)
         self._releasing.add(releasing)
         releasing.add_done_callback(self._releasing.discard)
+
+
+def _new_id() -> str:
+    return f"sb{secrets.token_hex(10)}"

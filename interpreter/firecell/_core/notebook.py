@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from firecell._core.journal import Undone
 from firecell._core.record import Record
 from firecell._models.executions import Execution
 
@@ -23,24 +24,30 @@ _UNFINISHED = {"timeout": "ran past its time limit", "interrupted": "was interru
 _JSON_TYPE = re.compile(r"application/(.*\+)?json")
 
 
-async def notebook_chunks(records: list[Record], forgotten: int) -> AsyncGenerator[bytes]:
+async def notebook_chunks(records: list[Record], forgotten: int, undone: Undone) -> AsyncGenerator[bytes]:
     yield b'{"nbformat":4,"nbformat_minor":5,"metadata":%b,"cells":[' % msgspec.json.encode(_METADATA)
     separator = b"\n"
-    for cell in _cells(records, forgotten):
+    for cell in _cells(records, forgotten, undone):
         yield separator + msgspec.json.encode(cell)
         separator = b",\n"
         await asyncio.sleep(0)
     yield b"\n]}\n"
 
 
-def _cells(records: list[Record], missing: int) -> Iterator[_Json]:
+def _cells(records: list[Record], missing: int, undone: Undone) -> Iterator[_Json]:
     deaths = None
-    for record in records:
+    undone_places = {place for start, end in undone for place in range(max(start, missing), end)}
+    for place, record in enumerate(records, missing):
         if (code := record.code and record.code.read()) is None:
             missing += 1
             continue
         if missing:
             yield _gap(f"{record.id}-gap", missing)
+        if place in undone_places:
+            # Any death since the state that came back was undone too.
+            deaths, missing = None, 0
+            yield _unrun_cell(record, code.decode(), "was rolled back or never ran")
+            continue
         if deaths not in (None, record.deaths_before):
             yield _code_cell(f"{record.id}-reset", _RESET, None, [], [])
         deaths, missing = record.deaths_before, 0
@@ -54,11 +61,15 @@ def _cells(records: list[Record], missing: int) -> Iterator[_Json]:
 def _cell(record: Record, code: str) -> _Json:
     if fate := _UNFINISHED.get(record.status):
         # Run again, it could hang or take the kernel with it.
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-        return _note(record.id, f"This cell {fate}, so it is not run again.\n\n{fence}python\n{code}\n{fence}")
+        return _unrun_cell(record, code, fate)
     execution = record.stored_outcome()
     outputs = list(_outputs(execution)) if execution else [_stream("stderr", "[firecell: output not kept]\n")]
     return _code_cell(record.id, code, record.execution_count, outputs, ["raises-exception"] if record.raised else [])
+
+
+def _unrun_cell(record: Record, code: str, fate: str) -> _Json:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return _note(record.id, f"This cell {fate}, so it is not run again.\n\n{fence}python\n{code}\n{fence}")
 
 
 def _outputs(execution: Execution) -> Iterator[_Json]:

@@ -43,14 +43,25 @@ class Listener(Protocol):
 
 
 class Relay:
-    def __init__(self, machine: Machine, listener: Listener) -> None:
+    def __init__(self, machine: Machine | None, listener: Listener) -> None:
+        """Without a machine it carries nothing, and can only fail."""
+        self.listener = listener
         self._machine = machine
-        self._listener = listener
+        self._epoch = secrets.token_hex(8)
         self._link = Link(self._on_frame)
         self._call_ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Reply | None]] = {}
         self._failure: str | None = None
         self._carrier = asyncio.create_task(self._keep_connected())
+
+    async def hang_up(self) -> None:
+        """What is sent from now on waits for `connect`."""
+        self._carrier.cancel()
+        await asyncio.wait([self._carrier])
+
+    def connect(self) -> None:
+        if self._failure is None:
+            self._carrier = asyncio.create_task(self._keep_connected())
 
     def send_message(self, parts: Sequence[bytes]) -> None:
         self._link.send(Kind.MESSAGE, parts)
@@ -95,7 +106,7 @@ class Relay:
             for answer in self._calls.values():
                 if not answer.done():
                     answer.set_result(None)
-            self._listener.on_relay_failed(reason)
+            self.listener.on_relay_failed(reason)
 
     async def _exchange(self, name: str) -> Reply | None:
         """None if the relay fails first."""
@@ -110,21 +121,22 @@ class Relay:
             del self._calls[call_id]
 
     async def _keep_connected(self) -> None:
-        epoch = secrets.token_hex(8)
+        if self._machine is None:
+            return
         fruitless = 0
         try:
             while fruitless < _MAX_FRUITLESS_STREAMS:
                 received = self._link.received
                 try:
-                    await self._carry_one_stream(epoch)
+                    await self._carry_one_stream(self._machine)
                 except (ConnectionResetError, BrokenPipeError):
                     fruitless = fruitless + 1 if received == self._link.received else 0
             self.fail("its agent keeps hanging up")
         except Exception as error:
             self.fail(_reason(error))
 
-    async def _carry_one_stream(self, epoch: str) -> None:
-        stream, reply = await open_stream(self._machine, "relay", epoch=epoch, received=self._link.received)
+    async def _carry_one_stream(self, machine: Machine) -> None:
+        stream, reply = await open_stream(machine, "relay", epoch=self._epoch, received=self._link.received)
         try:
             if reply.error:
                 raise WireError(reply.error.message)
@@ -135,9 +147,9 @@ class Relay:
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
             if message := parse_message(frame.parts):
-                self._listener.on_message(message)
+                self.listener.on_message(message)
             else:
-                self._listener.on_message_lost()
+                self.listener.on_message_lost()
         elif frame.kind is Kind.REPLY:
             reply = decode(only_part(frame), Reply)
             if (answer := self._calls.get(reply.id)) and not answer.done():
@@ -145,9 +157,9 @@ class Relay:
         elif frame.kind is Kind.EVENT:
             event: _KernelEnded | _MessageDropped = decode(only_part(frame), _KernelEnded | _MessageDropped)  # type: ignore[arg-type]
             if isinstance(event, _KernelEnded):
-                self._listener.on_kernel_ended(event.exit_code, event.out_of_memory)
+                self.listener.on_kernel_ended(event.exit_code, event.out_of_memory)
             else:
-                self._listener.on_message_lost()
+                self.listener.on_message_lost()
         else:
             raise WireError(f"a {frame.kind.name} frame is out of place")
 

@@ -4,26 +4,35 @@ import asyncio
 import contextlib
 import dataclasses
 import datetime
-import secrets
+import functools
+import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from firecell._backends.base import Backend, Machine, Shape
+from firecell._core.atomic import not_run, run_atomically
 from firecell._core.attachment import Attachment
 from firecell._core.cell import Cell
+from firecell._core.checkpoints import Checkpoints
+from firecell._core.continuity import Continuity
 from firecell._core.feed import Feed
 from firecell._core.files import Changes, Files, list_changes
 from firecell._core.history import Histories, History
 from firecell._core.inquiries import Inquiries
+from firecell._core.journal import Journal, SandboxFacts, Undone
 from firecell._core.kernel import Kernel
+from firecell._core.lifetime import Lifetime
 from firecell._core.messages import Message
 from firecell._core.notebook import notebook_chunks
 from firecell._core.record import Progress, Record
+from firecell._core.snapshot import Snapshot
+from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.switchboard import Switchboard
-from firecell._errors import CapacityExceeded, SandboxFailed
+from firecell._core.turns import Turn
+from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed
 from firecell._models.executions import (
     DEFAULT_TIMEOUT_S,
+    CellError,
     EndEvent,
     Event,
     Execution,
@@ -34,46 +43,42 @@ from firecell._models.executions import (
 )
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
+from firecell._models.state import Checkpoint, CheckpointRequest
 
 MAX_WAITING_CELLS = 256
 
 Value = TypeVar("Value")
 
 
+class Services(NamedTuple):
+    """What the sandboxes of one gateway or one embedding program share."""
+
+    histories: Histories
+    snapshots: Snapshots
+    checkpoints: Checkpoints
+    journal: Journal
+
+
 class LiveSandbox:
-    def __init__(self, sandbox_id: str, backend: Backend, machine: Machine, shape: Shape, histories: Histories) -> None:
-        self.id = sandbox_id
-        self.files = Files(machine, shape.disk_mb)
-        self.inquiries = Inquiries(self._start_inquiry, shape.memory_mb)
+    def __init__(self, facts: SandboxFacts, kernel: Kernel, services: Services) -> None:
+        """It starts nothing. The kernel has no machine if the facts name a snapshot."""
+        self.id = facts.id
         self.on_end: Callable[[LiveSandbox], None] = lambda _: None
-        self._backend = backend
-        self._machine = machine
-        self._shape = shape
-        self._kernel = Kernel(machine, shape)
-        self._kernel.on_failure = self._end
-        self._history = History(histories)
-        self._deaths_told = 0
-        self._turn = asyncio.Lock()
-        self._switchboard = Switchboard(self._kernel, self._turn, self.interrupt, self.restart_for_client)
-        self._kernel.audience = self._switchboard
+        self._services = services
+        self._kernel = kernel
+        kernel.id, kernel.deaths, kernel.environment = facts.kernel_id, facts.deaths, facts.env
+        kernel.on_failure, kernel.wake = self._end, self._wake_for_client
+        self._history = History(services.histories)
+        self._turn = Turn()
+        self._switchboard = kernel.audience = Switchboard(kernel, self._turn, self.interrupt, self.restart_for_client)
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
-        self._expiry: asyncio.TimerHandle | None = None
-        self._expires_at: datetime.datetime | None = None
-        self._created_at = datetime.datetime.now(datetime.UTC)
-        self._metadata: dict[str, str] = {}
-
-    @classmethod
-    async def start(cls, backend: Backend, shape: Shape, histories: Histories) -> "LiveSandbox":
-        """Start a sandbox that belongs to nobody yet, and wait until its kernel is ready."""
-        sandbox_id = f"sb{secrets.token_hex(10)}"
-        sandbox = cls(sandbox_id, backend, await backend.start(shape, hostname=sandbox_id), shape, histories)
-        try:
-            await sandbox._kernel.wait_until_ready()
-        except BaseException:
-            await sandbox.destroy("it did not start")
-            raise
-        return sandbox
+        self._deaths_undone = 0
+        self._lifetime = Lifetime(facts, kernel, services.journal)
+        self._continuity = Continuity(kernel, self._lifetime, services.snapshots, self._turn, self._start_job)
+        self._continuity.watch_idleness()
+        self.files = Files(self._continuity.awake, facts.shape.disk_mb)
+        self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb)
 
     @property
     def end_reason(self) -> str | None:
@@ -88,37 +93,53 @@ class LiveSandbox:
         return self._turn.locked()
 
     @property
+    def is_paused(self) -> bool:
+        return self._continuity.is_paused
+
+    @property
     def last_activity(self) -> datetime.datetime:
         return self._switchboard.last_activity
 
     def note_activity(self) -> None:
         self._switchboard.note_activity()
 
-    def assign(self, request: SandboxRequest) -> None:
-        self._created_at = datetime.datetime.now(datetime.UTC)
-        self._metadata = request.metadata or {}
-        self.note_activity()
-        self._note_told(self._kernel.deaths)
+    def assign(self, request: SandboxRequest, default_ttl_s: float | None = None) -> None:
+        """Give it to an owner. From now on the journal knows of it."""
+        self._lifetime.note_told(self._kernel.deaths)
+        self._lifetime.change(
+            self._kernel.machine,
+            created_at=datetime.datetime.now(datetime.UTC),
+            env=self._kernel.environment | (request.env or {}),
+            metadata=request.metadata or {},
+            ttl_s=request.ttl or default_ttl_s,
+            pause_after_s=request.pause_after,
+        )
         self._kernel.set_environment(request.env or {})
+        self._continuity.watch_idleness()
+        self.note_activity()
+
+    def facts(self) -> SandboxFacts:
+        return self._lifetime.facts
 
     def info(self) -> SandboxInfo:
+        facts, snapshots = self.facts(), self._services.snapshots
         return SandboxInfo(
             id=self.id,
-            state="running",
-            backend=self._backend.name,
-            kernel_id=self._kernel.id,
-            created_at=self._created_at,
-            expires_at=self._expires_at,
-            limits=Limits(**dataclasses.asdict(self._shape)),
-            soft_limits=self._backend.soft_limits,
-            metadata=self._metadata,
+            state="paused" if self.is_paused else "running",
+            backend=snapshots.backend.name,
+            kernel_id=facts.kernel_id,
+            created_at=facts.created_at,
+            expires_at=facts.expires_at,
+            limits=Limits(**dataclasses.asdict(facts.shape)),
+            soft_limits=snapshots.backend.soft_limits,
+            metadata=facts.metadata,
+            pause_after=facts.pause_after_s,
+            abilities=snapshots.abilities(),
+            lost_variables=facts.lost,
         )
 
     def set_ttl(self, ttl_s: float) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-        self._expires_at = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=ttl_s)
-        self._expiry = asyncio.get_running_loop().call_later(ttl_s, self._kernel.relay.fail, "its ttl expired")
+        self._change_facts(ttl_s=ttl_s)
 
     def submit(self, request: ExecutionRequest, key: str | None = None) -> ExecutionInfo:
         """Queue a cell, unless one was sent with this idempotency key before. So do `run` and `stream`."""
@@ -155,7 +176,7 @@ class LiveSandbox:
 
     def notebook(self) -> AsyncGenerator[bytes]:
         ended = [record for record in self._history.all() if not record.progress]
-        return notebook_chunks(ended, self._history.forgotten)
+        return notebook_chunks(ended, self._history.forgotten, self.facts().undone)
 
     def attach(self, for_browser: bool = False) -> Attachment:
         """A line for whole Jupyter messages. For a browser, a flood of output is cut."""
@@ -163,6 +184,7 @@ class LiveSandbox:
 
     def interrupt(self) -> None:
         """Whatever is running, be it a cell of this API or a Jupyter client's."""
+        self._kernel.interrupts_asked += 1
         self._kernel.interrupt()
         self._switchboard.visits.interrupt()
 
@@ -173,24 +195,91 @@ class LiveSandbox:
         """A Jupyter client's restart, which is news to this API's next cell and to no Jupyter client."""
         await asyncio.shield(self._start_job(self._restart(for_client=True)))
 
+    async def checkpoint(self, request: CheckpointRequest) -> Checkpoint:
+        """Like the three below, it takes its turn among the cells, and goes on if its client goes away."""
+        return await self._in_turn(lambda: self._checkpoint(request))
+
+    async def roll_back(self, id_or_name: str) -> None:
+        await self._in_turn(lambda: self._roll_back(id_or_name))
+
+    async def pause(self, accept_loss: bool = False) -> SandboxInfo:
+        return await self._in_turn(lambda: self._pause(accept_loss))
+
+    async def snapshot_for_copies(self, accept_loss: bool) -> Snapshot:
+        """The caller must wait for it, and discard it."""
+        return await self._in_turn(lambda: self._continuity.take(Purpose.COPYING, accept_loss))
+
+    async def resume(self) -> SandboxInfo:
+        async with self._continuity.awake():
+            self._kernel.check_not_ended()
+            return self.info()
+
+    def export(self) -> AsyncGenerator[bytes]:
+        """The home of a paused sandbox as a tar archive, without waking it."""
+        return self._continuity.export()
+
     async def destroy(self, reason: str = "it was destroyed") -> None:
-        self._kernel.relay.fail(reason)
+        self._kernel.fail(reason)
         if self._ending:
             await asyncio.shield(self._ending)
 
-    def _note_told(self, deaths: int) -> None:
-        """Only an answer that a client is still waiting for counts as telling it that variables were lost."""
-        self._deaths_told = max(self._deaths_told, deaths)
+    async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
+        async def when_due() -> Value:
+            async with self._turn:
+                self._kernel.check_not_ended()
+                return await work()
+
+        self._check_room()
+        return await asyncio.shield(self._start_job(when_due()))
+
+    async def _checkpoint(self, request: CheckpointRequest) -> Checkpoint:
+        self._services.checkpoints.check_room()
+        snapshot = await self._continuity.take(Purpose.KEEPING, request.accept_loss)
+        try:
+            return self._services.checkpoints.add(snapshot, request.name, self.facts(), self._cells_ended())
+        except BaseException:
+            await snapshot.discard()
+            raise
+
+    async def _pause(self, accept_loss: bool) -> SandboxInfo:
+        await self._continuity.pause(accept_loss)
+        return self.info()
+
+    async def _roll_back(self, id_or_name: str) -> None:
+        checkpoints = self._services.checkpoints
+        saved, snapshot = checkpoints.use(checkpoints.find(self.id, id_or_name).id)
+        undone = [*saved.undone, (saved.cells_ended, self._cells_ended())]
+        await self._continuity.roll_back(snapshot, may_refuse=True, undone=undone, lost=saved.info.lost_variables)
+        self._deaths_undone = self._kernel.deaths
+        self._lifetime.note_told(self._kernel.deaths)
+
+    async def _wake_for_client(self) -> None:
+        try:
+            await self._continuity.wake()
+        except FirecellError as error:
+            self._switchboard.refuse_waiting(f"the sandbox cannot be woken: {error}")
+            raise SandboxFailed(str(error)) from None
+
+    def _change_facts(self, **changes: Any) -> None:
+        self._lifetime.change(None if self.is_paused else self._kernel.machine, **changes)
+
+    def _cells_ended(self) -> int:
+        records = self._history.all()
+        return self._history.forgotten + sum(record.status not in ("waiting", "running") for record in records)
+
+    def _undone_with_this_cell(self) -> Undone:
+        place = self._cells_ended()
+        return [*(span for span in self.facts().undone if span[1] > self._history.forgotten), (place, place + 1)]
 
     async def _deliver(self, record: Record) -> Execution:
         execution = await record.outcome()
-        self._note_told(record.deaths_after)
+        self._lifetime.note_told(record.deaths_after)
         return execution
 
     async def _deliver_events(self, record: Record, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         async for event in events:
             if isinstance(event, EndEvent):
-                self._note_told(record.deaths_after)
+                self._lifetime.note_told(record.deaths_after)
             yield event
 
     def _earlier_try(self, request: ExecutionRequest, key: str | None) -> Record | None:
@@ -207,7 +296,7 @@ class LiveSandbox:
 
         cell = Cell(emit)
         record = self._history.add(cell.id, request, key)
-        job = self._start_job(self._execute_in_turn(cell, record, request, self._deaths_told))
+        job = self._start_job(self._execute_in_turn(cell, record, request, self._lifetime.deaths_told))
         record.progress = Progress(job)
         job.add_done_callback(record.release)
         job.add_done_callback(self._history.note_ended)
@@ -217,17 +306,18 @@ class LiveSandbox:
         if len(self._jobs) > MAX_WAITING_CELLS:
             raise CapacityExceeded(f"{MAX_WAITING_CELLS} cells are already waiting in this sandbox")
 
-    def _start_inquiry(self, question: dict[str, object], may_refuse: bool) -> asyncio.Task[Message | SandboxFailed]:
+    def _start_inquiry(self, question: dict[str, object], may_refuse: bool) -> asyncio.Task[Message | FirecellError]:
         if may_refuse:
             self._check_room()
         return self._start_job(self._inquire_in_turn(question))
 
-    async def _inquire_in_turn(self, question: dict[str, object]) -> Message | SandboxFailed:
+    async def _inquire_in_turn(self, question: dict[str, object]) -> Message | FirecellError:
         """A failure is returned, since nobody may be left to catch it."""
         async with self._turn:
             try:
+                await self._continuity.wake()
                 return await self._kernel.inquire(question)
-            except SandboxFailed as failure:
+            except FirecellError as failure:
                 return failure
 
     def _start_job(self, work: Coroutine[Any, Any, Value]) -> asyncio.Task[Value]:
@@ -236,16 +326,16 @@ class LiveSandbox:
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
         job.add_done_callback(lambda _: self.note_activity())
+        job.add_done_callback(_log_unforeseen)
         return job
 
     async def _execute_in_turn(
         self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
     ) -> Execution:
         async with self._turn:
-            await self._overlook_clients_work()
             record.deaths_before = self._kernel.deaths
             record.begin(self._history.output)
-            execution = await self._execute(cell, request, deaths_told)
+            execution = await self._attempt(cell, request, max(deaths_told, self._deaths_undone))
             record.deaths_after = self._kernel.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited
@@ -253,18 +343,37 @@ class LiveSandbox:
             record.end(execution, self._history.output)
         return execution
 
+    async def _attempt(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
+        """A cell that has been queued always gets an Execution, even if it cannot be run."""
+        kernel, execute = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
+        try:
+            await self._continuity.wake()
+            await self._overlook_clients_work()
+            if not request.atomic:
+                return await execute()
+            undone = self._undone_with_this_cell()
+            return await run_atomically(
+                kernel, self._continuity, cell.id, execute, request.accept_loss, undone, deaths_told
+            )
+        except FirecellError as error:
+            with contextlib.suppress(FirecellError):
+                self._change_facts(undone=self._undone_with_this_cell())
+            name = "SandboxEnded" if kernel.failure else type(error).__name__
+            cause = CellError(name=name, message=f"The cell was not run: {error}")
+            return not_run(cell.id, "died" if kernel.failure else "error", cause, kernel.deaths > deaths_told)
+
     async def _overlook_clients_work(self) -> None:
         """The files and the memory that Jupyter clients have used are not the next cell's doing."""
         if self._switchboard.visits.has_run_code:
             self._switchboard.visits.has_run_code = False
-            self._machine.meter.begin()
+            self._kernel.machine.meter.begin()
             await self._kernel.measure()
             with contextlib.suppress(SandboxFailed):
                 await list_changes(self._kernel.relay)
 
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
         started = time.perf_counter()
-        self._machine.meter.begin()
+        self._kernel.machine.meter.begin()
         status, error = await self._kernel.execute(cell, request.code, request.timeout or DEFAULT_TIMEOUT_S)
         wall_ms = (time.perf_counter() - started) * 1000
         cpu_ms, peak_memory_bytes = await self._kernel.measure()
@@ -290,24 +399,33 @@ class LiveSandbox:
     async def _restart(self, for_client: bool) -> None:
         self._switchboard.restarts_asked += for_client
         try:
-            await self._kernel.kill()
+            async with self._continuity.awake():
+                await self._kernel.kill()
         finally:
             self._switchboard.restarts_asked -= for_client
         if not for_client:
-            self._note_told(self._kernel.deaths)
+            self._lifetime.note_told(self._kernel.deaths)
         # Otherwise a waiting cell starts the new kernel, and the restart need not wait for it.
         if not self._turn.locked():
             async with self._turn:
                 await self._kernel.revive()
 
     def _end(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
+        self._lifetime.end()
         self._ending = asyncio.create_task(self._release())
         self.on_end(self)
 
     async def _release(self) -> None:
         # Running and waiting cells now end at once, and each still reads the meter.
-        await asyncio.gather(*self._jobs, *filter(None, [self._switchboard.visits.task]), return_exceptions=True)
+        while busy := [task for task in (*self._jobs, self._switchboard.visits.task) if task and not task.done()]:
+            await asyncio.wait(busy)
+        # The jobs' callbacks still use the history.
+        await asyncio.sleep(0)
         self._history.close()
-        await self._machine.kill()
+        await self._continuity.release()
+
+
+def _log_unforeseen(job: asyncio.Task[Any]) -> None:
+    """A refusal is no news if its client has gone."""
+    if not job.cancelled() and (error := job.exception()) and not isinstance(error, FirecellError):
+        logging.getLogger("firecell").error("a sandbox's job failed", exc_info=error)

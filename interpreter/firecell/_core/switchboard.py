@@ -102,6 +102,10 @@ class Switchboard:
                     attachment.end(f"the sandbox ended: {self._kernel.failure}")
         self._session = str(uuid.uuid4())
 
+    def refuse_waiting(self, reason: str) -> None:
+        for request in self.visits.withdraw(lambda _: True):
+            self._refuse(request, reason)
+
     async def _submit(self, attachment: Attachment, envelope: Envelope) -> None:
         request = read_request(envelope, f"{attachment.key}.{next(self._numbers)}")
         if request.type != "kernel_info_request":

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from firecell._models.charts import Chart
+from firecell._models.sandboxes import AcceptLoss
 from firecell._models.tables import Table
 
 DEFAULT_TIMEOUT_S = 300.0
@@ -18,15 +19,16 @@ Status = Literal["ok", "error", "timeout", "interrupted", "died"]
 StreamName = Literal["stdout", "stderr"]
 
 
-class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     code: Annotated[str, Meta(max_length=MAX_CODE_CHARS)]
     timeout: Annotated[float, Meta(gt=0, le=86_400, description="Seconds from the cell's start.")] | None = None
     language: Literal["python"] | None = None
-    atomic: Annotated[bool, Meta(description="Only false is supported.")] = False
+    atomic: Annotated[bool, Meta(description="Undo all that the cell did in the sandbox, unless it succeeds.")] = False
+    accept_loss: AcceptLoss = False
 
     def __post_init__(self) -> None:
-        if self.atomic:
-            raise ValueError("`atomic` cells are not supported")
+        if self.accept_loss and not self.atomic:
+            raise ValueError("`accept_loss` is only for `atomic` cells")
 
 
 class Result(Struct, kw_only=True, omit_defaults=True):
@@ -88,6 +90,7 @@ class Execution(Struct, kw_only=True):
     files: list[FileChange]
     usage: Usage
     exited: Annotated[bool, Meta(description="It was ended by `exit()` or `sys.exit()`.")] = False
+    rolled_back: Annotated[bool, Meta(description="The cell was atomic, failed, and was undone.")] = False
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

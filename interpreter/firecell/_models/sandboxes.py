@@ -13,6 +13,11 @@ _VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$", max_length=256)]
 _VariableValue = Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=32_000)]
 _MetadataText = Annotated[str, Meta(max_length=4096)]
 
+Metadata = Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)]
+CheckpointName = Annotated[str, Meta(min_length=1, max_length=200)]
+AcceptLoss = Annotated[bool, Meta(description="Go on without the variables that the backend cannot carry.")]
+_IdleTime = Annotated[float, Meta(ge=0.1, le=MAX_TTL_S, description="Seconds of idleness after which it pauses.")]
+
 
 class Limits(Struct, kw_only=True, frozen=True):
     """Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
@@ -35,21 +40,43 @@ class Network(Struct, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("`allow` must be empty: network access is not supported")
 
 
-class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     image: Literal["default"] | None = None
     env: Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256)] | None = None
     ttl: Ttl | None = None
-    metadata: Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)] | None = None
+    metadata: Metadata | None = None
     limits: RequestedLimits | None = None
     network: Network | None = None
+    pause_after: _IdleTime | None = None
+    checkpoint: Annotated[CheckpointName, Meta(description="The id of a checkpoint to start from.")] | None = None
+
+    def __post_init__(self) -> None:
+        if self.checkpoint and self.limits:
+            raise ValueError("a sandbox that starts from a `checkpoint` has its `limits`, and takes no others")
 
 
 class SandboxUpdate(Struct, kw_only=True, forbid_unknown_fields=True):
     ttl: Ttl
 
 
+class Abilities(Struct, kw_only=True):
+    """`snapshots` is exact or carried. `keeps` names what survives a rollback, a fork or a pause."""
+
+    snapshots: str
+    keeps: list[str]
+
+
+class BackendInfo(Struct, kw_only=True):
+    name: str
+    soft_limits: list[str]
+    abilities: Abilities
+
+
 class SandboxInfo(Struct, kw_only=True):
-    """`soft_limits` names the limits that this machine lets determined code exceed."""
+    """`state` is running or paused. `soft_limits` names the limits that this machine lets determined code exceed.
+
+    `lost_variables` names those that its latest snapshot, the one it paused in or started from, had to leave out.
+    """
 
     id: str
     state: str
@@ -60,3 +87,6 @@ class SandboxInfo(Struct, kw_only=True):
     limits: Limits
     soft_limits: list[str]
     metadata: dict[str, str] = field(default_factory=dict)
+    pause_after: float | None = None
+    abilities: Abilities | None = None
+    lost_variables: list[str] = field(default_factory=list)

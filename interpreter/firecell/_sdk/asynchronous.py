@@ -17,9 +17,10 @@ from firecell._models.files import FileInfo
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.variables import Variable, listed
-from firecell._sdk import connection, operations, tables, transfers
+from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.connection import Connection
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -39,8 +40,18 @@ class AsyncSandbox:
         ttl: float | None = None,
         metadata: Mapping[str, str] | None = None,
         limits: Limits | Mapping[str, float] | None = None,
+        pause_after: float | None = None,
+        checkpoint: Checkpoint | str | None = None,
     ) -> None:
-        request = build_request(SandboxRequest, env=env, ttl=ttl, metadata=metadata, limits=limits)
+        request = build_request(
+            SandboxRequest,
+            env=env,
+            ttl=ttl,
+            metadata=metadata,
+            limits=limits,
+            pause_after=pause_after,
+            checkpoint=checkpoints.reference(checkpoint),
+        )
         self._arguments = (url, token, backend, request)
         self._loop = background_loop()
         self._started: Connection | None = None
@@ -48,9 +59,13 @@ class AsyncSandbox:
 
     @classmethod
     async def connect(cls, sandbox_id: str, url: str | None = None, token: str | None = None) -> Self:
+        started = await background_loop().wait_async(connection.attach(sandbox_id, url, token))
+        return cls._around(started, created_here=False)
+
+    @classmethod
+    def _around(cls, started: Connection, created_here: bool) -> Self:
         box = cls()
-        box._started = await box._loop.wait_async(connection.attach(sandbox_id, url, token))
-        box._created_here = False
+        box._started, box._created_here = started, created_here
         return box
 
     @property
@@ -66,24 +81,49 @@ class AsyncSandbox:
         return AsyncExecutions(self._loop, self._connection)
 
     @property
+    def checkpoints(self) -> "AsyncCheckpoints":
+        return AsyncCheckpoints(self._loop, self._connection)
+
+    @property
     def tables(self) -> "AsyncTables":
         return AsyncTables(self._loop, self._connection)
 
-    async def run(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Execution:
-        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+    async def run(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+        atomic: bool = False,
+        accept_loss: bool = False,
+    ) -> Execution:
+        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
         return await self._loop.wait_async(self._connection.run(request, idempotency_key))
 
     async def stream(
-        self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+        atomic: bool = False,
+        accept_loss: bool = False,
     ) -> AsyncIterator[Event]:
-        events = self._connection.stream(build_request(ExecutionRequest, code=code, timeout=timeout), idempotency_key)
+        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        events = self._connection.stream(request, idempotency_key)
         while event := await self._loop.wait_async(operations.next_event(events)):
             yield event
 
     async def submit(
-        self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+        atomic: bool = False,
+        accept_loss: bool = False,
     ) -> ExecutionInfo:
-        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
         return await self._loop.wait_async(self._connection.submit(request, idempotency_key))
 
     async def notebook(self) -> str:
@@ -97,6 +137,34 @@ class AsyncSandbox:
 
     async def restart(self) -> None:
         await self._loop.wait_async(self._connection.restart())
+
+    async def checkpoint(self, name: str | None = None, *, accept_loss: bool = False) -> Checkpoint:
+        request = build_request(CheckpointRequest, name=name, accept_loss=accept_loss)
+        return await self._loop.wait_async(self._connection.checkpoint(request))
+
+    async def rollback(self, checkpoint: Checkpoint | str) -> None:
+        await self._loop.wait_async(checkpoints.roll_back(self._connection, checkpoint))
+
+    async def fork(
+        self,
+        count: int = 1,
+        *,
+        ttl: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        accept_loss: bool = False,
+    ) -> list[Self]:
+        request = build_request(ForkRequest, count=count, ttl=ttl, metadata=metadata, accept_loss=accept_loss)
+        children = await self._loop.wait_async(self._connection.fork(request))
+        return [self._around(child, created_here=True) for child in children]
+
+    async def pause(self, *, accept_loss: bool = False) -> SandboxInfo:
+        return await self._loop.wait_async(self._connection.pause(build_request(PauseRequest, accept_loss=accept_loss)))
+
+    async def resume(self) -> SandboxInfo:
+        return await self._loop.wait_async(self._connection.resume())
+
+    async def export(self, destination: LocalPath) -> None:
+        await self._loop.wait_async(local.save(self._connection.export(), destination))
 
     async def info(self) -> SandboxInfo:
         return await self._loop.wait_async(self._connection.info())
@@ -147,6 +215,21 @@ class AsyncExecutions:
     async def output(self, execution_id: str, stream: StreamName = "stdout") -> str:
         chunks = self._connection.output(execution_id, build_request(OutputQuery, stream=stream))
         return (await self._loop.wait_async(operations.joined(chunks))).decode()
+
+
+class AsyncCheckpoints:
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    async def list(self, *, of_all: bool = False) -> list[Checkpoint]:
+        return await self._loop.wait_async(self._connection.checkpoints(of_all))
+
+    async def delete(self, checkpoint: Checkpoint | str) -> None:
+        await self._loop.wait_async(checkpoints.delete(self._connection, checkpoint))
+
+    async def export(self, checkpoint: Checkpoint | str, destination: LocalPath) -> None:
+        await self._loop.wait_async(checkpoints.export(self._connection, checkpoint, destination))
 
 
 class AsyncTables:

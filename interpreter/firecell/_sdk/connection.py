@@ -1,12 +1,13 @@
 """What the SDK needs of a sandbox, embedded or remote, and the choice between the two."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from typing import Protocol
 
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
 
@@ -45,6 +46,25 @@ class Connection(Protocol):
     async def restart(self) -> None: ...
 
     async def destroy(self) -> None: ...
+
+    async def checkpoint(self, request: CheckpointRequest) -> Checkpoint: ...
+
+    async def checkpoints(self, of_all: bool) -> list[Checkpoint]:
+        """Like the two below, it works after the sandbox has ended."""
+
+    async def delete_checkpoint(self, checkpoint_id: str) -> None: ...
+
+    def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]: ...
+
+    async def roll_back(self, request: RollbackRequest) -> None: ...
+
+    async def fork(self, request: ForkRequest) -> Sequence["Connection"]: ...
+
+    async def pause(self, request: PauseRequest) -> SandboxInfo: ...
+
+    async def resume(self) -> SandboxInfo: ...
+
+    def export(self) -> AsyncGenerator[bytes]: ...
 
     async def write_file(self, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None: ...
 

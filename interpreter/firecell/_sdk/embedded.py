@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable
 from pathlib import Path
 
@@ -11,9 +12,12 @@ from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
 from firecell._sdk.loop import BackgroundLoop, background_loop
+
+_managers: defaultdict[BackgroundLoop, list[Manager]] = defaultdict(list)
 
 
 async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnection":
@@ -23,13 +27,20 @@ async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnect
     async def open_manager() -> Manager:
         manager = Manager(await open_backend(backend_name, data_dir), data_dir=data_dir)
         loop.at_exit(manager.close)
+        _managers[loop].append(manager)
         return manager
 
-    manager = await loop.shared((backend_name, data_dir), open_manager)
-    sandbox = await manager.create(request)
+    # A checkpoint of `Sandbox(backend="process")` serves `Sandbox()` too, and the other way round.
+    holders = (one for one in _managers[loop] if request.checkpoint and request.checkpoint in one.checkpoints)
+    manager = next((one for one in holders if backend_name in ("auto", one.backend.name)), None)
+    manager = manager or await loop.shared((backend_name, data_dir), open_manager)
+    return _connect(manager, await manager.create(request))
+
+
+def _connect(manager: Manager, sandbox: LiveSandbox) -> "EmbeddedConnection":
     connection = EmbeddedConnection(manager, sandbox.id)
     # Once its last handle is gone, nothing could ever reach or destroy it.
-    weakref.finalize(connection, _abandon, loop, sandbox).atexit = False
+    weakref.finalize(connection, _abandon, background_loop(), sandbox).atexit = False
     return connection
 
 
@@ -102,6 +113,35 @@ class EmbeddedConnection:
 
     async def destroy(self) -> None:
         await self._sandbox.destroy()
+
+    async def checkpoint(self, request: CheckpointRequest) -> Checkpoint:
+        return await self._sandbox.checkpoint(request)
+
+    async def checkpoints(self, of_all: bool) -> list[Checkpoint]:
+        return self._manager.checkpoints.of(None if of_all else self.id)
+
+    async def delete_checkpoint(self, checkpoint_id: str) -> None:
+        await self._manager.checkpoints.delete(checkpoint_id)
+
+    async def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
+        async for chunk in self._manager.checkpoints.export(checkpoint_id):
+            yield chunk
+
+    async def roll_back(self, request: RollbackRequest) -> None:
+        await self._sandbox.roll_back(request.checkpoint)
+
+    async def fork(self, request: ForkRequest) -> list["EmbeddedConnection"]:
+        return [_connect(self._manager, child) for child in await self._manager.fork(self._sandbox, request)]
+
+    async def pause(self, request: PauseRequest) -> SandboxInfo:
+        return await self._sandbox.pause(request.accept_loss)
+
+    async def resume(self) -> SandboxInfo:
+        return await self._sandbox.resume()
+
+    async def export(self) -> AsyncGenerator[bytes]:
+        async for chunk in self._sandbox.export():
+            yield chunk
 
     async def write_file(self, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
         await self._sandbox.files.write(path, chunks, size)

@@ -33,6 +33,14 @@ from firecell._models.parsing import checked_idempotency_key
 from firecell._models.paths import relative_entry, relative_folder, relative_path
 from firecell._models.problems import Problem
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.state import (
+    Checkpoint,
+    CheckpointQuery,
+    CheckpointRequest,
+    ForkRequest,
+    PauseRequest,
+    RollbackRequest,
+)
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
 from firecell._sdk.loop import background_loop
@@ -75,7 +83,7 @@ class Gateway:
         return cls(await background_loop().shared("http", _open_client), url, token)
 
     async def create(self, request: SandboxRequest, backend: str) -> "RemoteConnection":
-        info = await self.call("POST", "", SandboxInfo, request)
+        info = await self.call("POST", "/sandboxes", SandboxInfo, request, patient=request.checkpoint is not None)
         connection = RemoteConnection(self, info.id)
         if backend not in ("auto", info.backend):
             await connection.destroy()
@@ -126,7 +134,7 @@ class Gateway:
     ) -> AsyncIterator[httpx.Response]:
         """Be `patient` for a cell, which may wait its turn and then be silent for as long as its timeout allows."""
         headers = {"Authorization": self._authorization, "Content-Type": "application/json", **(headers or {})}
-        url = f"{self._url}/v1/sandboxes{path}"
+        url = f"{self._url}/v1{path}"
         timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if patient else _SILENCE_S)
         try:
             async with self._client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
@@ -141,7 +149,7 @@ class RemoteConnection:
     def __init__(self, gateway: Gateway, sandbox_id: str) -> None:
         self.id = sandbox_id
         self._gateway = gateway
-        self._path = f"/{_segment(sandbox_id)}"
+        self._path = f"/sandboxes/{_segment(sandbox_id)}"
 
     async def info(self) -> SandboxInfo:
         return await self._gateway.call("GET", self._path, SandboxInfo)
@@ -194,6 +202,35 @@ class RemoteConnection:
 
     async def destroy(self) -> None:
         await self._gateway.call("DELETE", self._path, type(None))
+
+    async def checkpoint(self, request: CheckpointRequest) -> Checkpoint:
+        return await self._gateway.call("POST", f"{self._path}/checkpoints", Checkpoint, request, patient=True)
+
+    async def checkpoints(self, of_all: bool) -> list[Checkpoint]:
+        query = _query(CheckpointQuery(sandbox=None if of_all else self.id))
+        return await self._gateway.call("GET", f"/checkpoints{query}", list[Checkpoint])
+
+    async def delete_checkpoint(self, checkpoint_id: str) -> None:
+        await self._gateway.call("DELETE", f"/checkpoints/{_segment(checkpoint_id)}", type(None))
+
+    def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
+        return self._gateway.download(f"/checkpoints/{_segment(checkpoint_id)}/export")
+
+    async def roll_back(self, request: RollbackRequest) -> None:
+        await self._gateway.call("POST", f"{self._path}/rollback", SandboxInfo, request, patient=True)
+
+    async def fork(self, request: ForkRequest) -> list["RemoteConnection"]:
+        children = await self._gateway.call("POST", f"{self._path}/fork", list[SandboxInfo], request, patient=True)
+        return [RemoteConnection(self._gateway, child.id) for child in children]
+
+    async def pause(self, request: PauseRequest) -> SandboxInfo:
+        return await self._gateway.call("POST", f"{self._path}/pause", SandboxInfo, request, patient=True)
+
+    async def resume(self) -> SandboxInfo:
+        return await self._gateway.call("POST", f"{self._path}/resume", SandboxInfo, patient=True)
+
+    def export(self) -> AsyncGenerator[bytes]:
+        return self._gateway.download(f"{self._path}/export")
 
     async def write_file(self, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
         headers = {"Content-Type": "application/octet-stream"} | ({} if size is None else {"Content-Length": str(size)})

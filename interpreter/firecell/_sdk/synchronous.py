@@ -17,9 +17,10 @@ from firecell._models.files import FileInfo
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.variables import Variable, listed
-from firecell._sdk import connection, operations, tables, transfers
+from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.connection import Connection
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -39,8 +40,18 @@ class Sandbox:
         ttl: float | None = None,
         metadata: Mapping[str, str] | None = None,
         limits: Limits | Mapping[str, float] | None = None,
+        pause_after: float | None = None,
+        checkpoint: Checkpoint | str | None = None,
     ) -> None:
-        request = build_request(SandboxRequest, env=env, ttl=ttl, metadata=metadata, limits=limits)
+        request = build_request(
+            SandboxRequest,
+            env=env,
+            ttl=ttl,
+            metadata=metadata,
+            limits=limits,
+            pause_after=pause_after,
+            checkpoint=checkpoints.reference(checkpoint),
+        )
         self._loop = background_loop()
         self._connection = self._loop.wait(connection.create(url, token, backend, request))
         self._created_here = True
@@ -48,10 +59,12 @@ class Sandbox:
     @classmethod
     def connect(cls, sandbox_id: str, url: str | None = None, token: str | None = None) -> Self:
         """Attach to a sandbox that is running on a gateway. Leaving a `with` block does not destroy it."""
+        return cls._around(background_loop().wait(connection.attach(sandbox_id, url, token)), created_here=False)
+
+    @classmethod
+    def _around(cls, started: Connection, created_here: bool) -> Self:
         box = cls.__new__(cls)
-        box._loop = background_loop()
-        box._connection = box._loop.wait(connection.attach(sandbox_id, url, token))
-        box._created_here = False
+        box._loop, box._connection, box._created_here = background_loop(), started, created_here
         return box
 
     @property
@@ -67,25 +80,54 @@ class Sandbox:
         return Executions(self._loop, self._connection)
 
     @property
+    def checkpoints(self) -> "Checkpoints":
+        return Checkpoints(self._loop, self._connection)
+
+    @property
     def tables(self) -> "Tables":
         return Tables(self._loop, self._connection)
 
-    def run(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Execution:
+    def run(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+        atomic: bool = False,
+        accept_loss: bool = False,
+    ) -> Execution:
         """Run a cell. A cell that fails raises nothing here: look at `status` and `error`.
 
         A call that repeats an earlier one's `idempotency_key` runs nothing, and gets that one's outcome.
+        An `atomic` cell that fails leaves variables and files as they were.
         """
-        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
         return self._loop.wait(self._connection.run(request, idempotency_key))
 
-    def stream(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> Iterator[Event]:
+    def stream(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+        atomic: bool = False,
+        accept_loss: bool = False,
+    ) -> Iterator[Event]:
         """Run a cell once iteration begins, yielding its output as it comes. The last event is an EndEvent."""
-        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
         yield from _iterate(self._loop, self._connection.stream(request, idempotency_key))
 
-    def submit(self, code: str, *, timeout: float | None = None, idempotency_key: str | None = None) -> ExecutionInfo:
+    def submit(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+        atomic: bool = False,
+        accept_loss: bool = False,
+    ) -> ExecutionInfo:
         """Queue a cell and return at once. Its `id` serves to follow or fetch it through `executions`."""
-        request = build_request(ExecutionRequest, code=code, timeout=timeout)
+        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
         return self._loop.wait(self._connection.submit(request, idempotency_key))
 
     def notebook(self) -> str:
@@ -103,6 +145,39 @@ class Sandbox:
     def restart(self) -> None:
         """Replace the kernel. Variables and processes are lost; files are kept."""
         self._loop.wait(self._connection.restart())
+
+    def checkpoint(self, name: str | None = None, *, accept_loss: bool = False) -> Checkpoint:
+        """Save variables and files as they are once the cells sent before have ended."""
+        request = build_request(CheckpointRequest, name=name, accept_loss=accept_loss)
+        return self._loop.wait(self._connection.checkpoint(request))
+
+    def rollback(self, checkpoint: Checkpoint | str) -> None:
+        """Return to one of this sandbox's checkpoints, given as itself, by id or by name."""
+        self._loop.wait(checkpoints.roll_back(self._connection, checkpoint))
+
+    def fork(
+        self,
+        count: int = 1,
+        *,
+        ttl: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        accept_loss: bool = False,
+    ) -> list[Self]:
+        """New sandboxes with this one's variables and files. Each is the caller's to close."""
+        request = build_request(ForkRequest, count=count, ttl=ttl, metadata=metadata, accept_loss=accept_loss)
+        children = self._loop.wait(self._connection.fork(request))
+        return [self._around(child, created_here=True) for child in children]
+
+    def pause(self, *, accept_loss: bool = False) -> SandboxInfo:
+        """Move the sandbox to disk. The next call that needs it wakes it."""
+        return self._loop.wait(self._connection.pause(build_request(PauseRequest, accept_loss=accept_loss)))
+
+    def resume(self) -> SandboxInfo:
+        return self._loop.wait(self._connection.resume())
+
+    def export(self, destination: LocalPath) -> None:
+        """Save the home of a paused sandbox as a tar archive, even if it cannot be woken."""
+        self._loop.wait(local.save(self._connection.export(), destination))
 
     def info(self) -> SandboxInfo:
         return self._loop.wait(self._connection.info())
@@ -146,6 +221,25 @@ class Executions:
         """The text that a cell has written so far, without the cut that its Execution may have."""
         chunks = self._connection.output(execution_id, build_request(OutputQuery, stream=stream))
         return self._loop.wait(operations.joined(chunks)).decode()
+
+
+class Checkpoints:
+    """They outlive the sandbox, and so does this object. Each is given as itself, by id or by name."""
+
+    def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
+        self._loop = loop
+        self._connection = connection
+
+    def list(self, *, of_all: bool = False) -> list[Checkpoint]:
+        """Oldest first: this sandbox's, or with `of_all` those of every sandbox, ended ones too."""
+        return self._loop.wait(self._connection.checkpoints(of_all))
+
+    def delete(self, checkpoint: Checkpoint | str) -> None:
+        self._loop.wait(checkpoints.delete(self._connection, checkpoint))
+
+    def export(self, checkpoint: Checkpoint | str, destination: LocalPath) -> None:
+        """Save its home as a tar archive, even if the rest of it is damaged."""
+        self._loop.wait(checkpoints.export(self._connection, checkpoint, destination))
 
 
 class Tables:

@@ -94,8 +94,11 @@ def _verdict(execution: Execution) -> _Part | None:
         summary = f"{error.name}: {error.message}" if error.message else error.name
         lines.append(f"{'Error' if execution.status == 'error' else execution.status.capitalize()}{where}: {summary}")
         traceback = _BANNER.sub("", error.traceback).strip("\n").removesuffix(summary).rstrip()
+    if execution.rolled_back:
+        lines.append("The cell was rolled back: nothing that it did to variables or files is kept.")
     if execution.state_lost:
-        lines.append("The kernel was replaced: earlier variables are gone.")
+        cause = "Some" if execution.rolled_back else "The kernel was replaced:"
+        lines.append(f"{cause} earlier variables are gone.")
     if execution.truncated:
         lines.append(notice("some output was past the sandbox's limits, and is cut"))
     if not lines:

@@ -9,6 +9,7 @@ import stat
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, BinaryIO
 
+from firecell_guest._agent import carrying
 from firecell_guest._agent.changes import ChangeTracker
 from firecell_guest._agent.folders import list_page, refuse_own_files, remove_tree
 from firecell_guest._agent.names import from_wire, is_partial
@@ -36,6 +37,7 @@ class Files:
         self.services: dict[str, Callable[..., Coroutine[Any, Any, None]]] = {
             name: functools.partial(self._serve, operation) for name, operation in operations.items()
         }
+        self.services |= {"save": carrying.save, "load": carrying.load}
         self.calls = {"list_changes": self._tracker.changes}
 
     async def _serve(self, operation: _Operation, stream: FrameStream, request: _Request) -> None:

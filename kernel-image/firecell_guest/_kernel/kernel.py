@@ -11,6 +11,7 @@ from typing import Any, Self
 from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest import _linux
+from firecell_guest._carry import state
 from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._kernel.inquiries import Inquiries
 from firecell_guest._kernel.session import BoundedSession
@@ -18,10 +19,13 @@ from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import mend_streams
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._wire import INQUIRY
+from firecell_guest._wire.parcels import LOAD_REQUEST, SAVE_REQUEST
+
+_OWN_REQUESTS = ("firecell_environment", "firecell_identity", INQUIRY, SAVE_REQUEST, LOAD_REQUEST)
 
 
 class Kernel(IPythonKernel):
-    msg_types = [*IPythonKernel.msg_types, "firecell_environment", "firecell_identity", INQUIRY]  # noqa: RUF012
+    msg_types = [*IPythonKernel.msg_types, *_OWN_REQUESTS]  # noqa: RUF012
     _inquiries = Inquiries()
 
     @classmethod
@@ -62,6 +66,12 @@ class Kernel(IPythonKernel):
         assert self.session
         content, buffers = self._inquiries.answer(parent["content"], self.shell)
         self.session.send(stream, f"{INQUIRY}_reply", content, parent, ident, buffers=list(buffers))
+
+    async def firecell_save(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        state.save(self.shell, parent["content"])
+
+    async def firecell_load(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        state.load(self.shell, parent["content"])
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         # It rides with the cell, because a message of its own would slow a sandbox's start.

@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from firecell_guest._kernel.app import prepare
-from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._kernel.identity import renew_randomness, watch_seeding
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
 
@@ -23,6 +23,7 @@ def warm_up() -> None:
     assert shell.display_formatter is not None
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
+    watch_seeding()
     renew_randomness()
     watch_plotting()
     shell.events.register("post_run_cell", report_saved_figures)

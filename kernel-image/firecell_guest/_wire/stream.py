@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 
 from firecell_guest._wire.frames import MAX_FRAME_BYTES, Decoder, Frame, Kind, WireError, encode
 
@@ -39,6 +40,12 @@ class FrameStream:
 
     async def write_json(self, kind: Kind, value: object) -> None:
         await self.write(kind, json.dumps(value).encode())
+
+    def detach(self) -> socket.socket:
+        """Give up the connection, for use without frames. The peer must be waiting for an answer."""
+        connection: socket.socket = self._writer.get_extra_info("socket").dup()
+        self.close()
+        return connection
 
     def close(self) -> None:
         """Hang up at once, dropping what the peer has not taken."""

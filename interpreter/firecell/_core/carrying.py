@@ -1,0 +1,153 @@
+"""Fetch a guest's files and variables into a folder, and give them to another guest. They are never read here."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator, Collection, Iterable
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from msgspec import Meta, Struct
+
+from firecell._backends.base import Shape
+from firecell._backends.door import decode
+from firecell._core.kernel import Kernel
+from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
+from firecell_guest._wire import VERSION, Frame, Kind, WireError, encode
+from firecell_guest._wire.parcels import HEADER, LOAD_REQUEST, SAVE_REQUEST, Part
+
+HOME_ARCHIVE = "home.tar"
+SILENCE_S = 60.0
+
+# In the order in which a kernel loads them.
+_FILE_NAMES = {Part.HOME: HOME_ARCHIVE, Part.REST: "rest.tar", Part.VARIABLES: "variables.bin"}
+_LONGEST_S = 900.0
+_BUFFER_BYTES = 2**20
+_SEND_BYTES = 2**24
+_MAX_REPORT_BYTES = 2**22
+# An archive has headers, and a pickle can spell out what memory shares.
+_BYTES_PER_BYTE_OF_LIMIT = 3
+_SPARE_BYTES = 2**24
+
+_Text = Annotated[str, Meta(max_length=400)]
+
+
+class Report(Struct):
+    """`refused` has the reason for each variable that cannot be carried."""
+
+    refused: Annotated[dict[_Text, _Text], Meta(max_length=1001)] = {}
+    error: _Text | None = None
+    is_plain: bool = False
+    python: Annotated[str, Meta(max_length=40)] = ""
+
+
+async def save(kernel: Kernel, shape: Shape, folder: Path, skip: Collection[str]) -> Report:
+    """The folder is of no use if the report refuses any variable."""
+    async with _stream(kernel, "save", SAVE_REQUEST, skip=list(skip)) as stream:
+        report = await stream.store(folder, [Part.VARIABLES], shape.memory_mb)
+        if not report.refused:
+            await stream.store(folder, [Part.HOME, Part.REST], shape.disk_mb)
+        return report
+
+
+async def save_home(kernel: Kernel, shape: Shape, folder: Path) -> None:
+    async with _stream(kernel, "save", None) as stream:
+        await stream.store(folder, [Part.HOME], shape.disk_mb)
+
+
+async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool) -> Report:
+    with contextlib.ExitStack() as opened:
+        files = [opened.enter_context((folder / name).open("rb")) for name in _FILE_NAMES.values()]
+        home_bytes, rest_bytes, _ = (os.fstat(file.fileno()).st_size for file in files)
+        sizes = {"home_bytes": home_bytes, "rest_bytes": rest_bytes}
+        async with _stream(kernel, "load", LOAD_REQUEST, is_copy=is_copy, **sizes) as stream:
+            # Functions are stored as bytecode, which would crash another version.
+            if (own := (await stream.report()).python) != python:
+                raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
+            await stream.send(files)
+            return await stream.report()
+
+
+@contextlib.asynccontextmanager
+async def _stream(kernel: Kernel, service: str, request: str | None, **content: object) -> AsyncIterator["_Stream"]:
+    address = request and f"firecell-{secrets.token_hex(8)}"
+    opening = json.dumps({"version": VERSION, "service": service, "address": address}).encode()
+    try:
+        async with asyncio.timeout(_LONGEST_S):
+            with await kernel.dial() as connection:
+                connection.setblocking(False)
+                await asyncio.get_running_loop().sock_sendall(connection, encode(Frame(Kind.OPEN, [opening])))
+                stream = _Stream(connection)
+                if request:
+                    await stream.expect(Part.READY, 0)
+                    kernel.request(request, {"address": address, **content})
+                yield stream
+    except TimeoutError:
+        kernel.send_interrupt()
+        raise SandboxFailed(f"the sandbox took too long to {service} its state, and was interrupted") from None
+    except (ConnectionError, WireError) as error:
+        raise SandboxFailed(f"the sandbox did not {service} its state: {error}") from None
+
+
+class _Stream:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+
+    async def store(self, folder: Path, parts: list[Part], limit_mb: int) -> Report:
+        """Write the parcels of these parts to their files, up to the next report."""
+        room = _BYTES_PER_BYTE_OF_LIMIT * limit_mb * 2**20 + _SPARE_BYTES
+        buffer = memoryview(bytearray(_BUFFER_BYTES))
+        with contextlib.ExitStack() as opened:
+            files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb")) for part in parts}
+            while True:
+                part, size = HEADER.unpack(await self._read(HEADER.size))
+                if part not in files:
+                    return await self._read_report(part, size)
+                if (room := room - max(size, 4096)) < 0:
+                    raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
+                while size:
+                    count = await self._read_into(buffer[:size])
+                    size -= files[part].write(buffer[:count])
+
+    async def send(self, files: Iterable[BinaryIO]) -> None:
+        # A guest that hangs up early has said why.
+        with contextlib.suppress(ConnectionError):
+            for file in files:
+                size = os.fstat(file.fileno()).st_size
+                for start in range(0, size, _SEND_BYTES):
+                    async with asyncio.timeout(SILENCE_S):
+                        await self._loop.sock_sendfile(self._connection, file, start, min(_SEND_BYTES, size - start))
+
+    async def expect(self, part: Part, size: int) -> None:
+        if HEADER.unpack(await self._read(HEADER.size)) != (part, size):
+            raise WireError("a parcel is out of place")
+
+    async def report(self) -> Report:
+        return await self._read_report(*HEADER.unpack(await self._read(HEADER.size)))
+
+    async def _read_report(self, part: int, size: int) -> Report:
+        if part != Part.REPORT or size > _MAX_REPORT_BYTES:
+            raise WireError("a parcel is out of place")
+        report = decode(await self._read(size), Report)
+        if report.error is not None:
+            raise WireError(report.error)
+        return report
+
+    async def _read(self, size: int) -> bytes:
+        room = whole = memoryview(bytearray(size))
+        while room:
+            room = room[await self._read_into(room) :]
+        return bytes(whole)
+
+    async def _read_into(self, room: memoryview) -> int:
+        # A read that need not wait does not yield, and other sandboxes have requests too.
+        await asyncio.sleep(0)
+        async with asyncio.timeout(SILENCE_S):
+            count = await self._loop.sock_recv_into(self._connection, room)
+        if not count:
+            raise ConnectionResetError("it hung up")
+        return count

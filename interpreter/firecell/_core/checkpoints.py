@@ -1,0 +1,86 @@
+"""The checkpoints of one gateway or one embedding program. They outlive their sandboxes, until they are deleted."""
+
+import contextlib
+import datetime
+from collections.abc import AsyncGenerator
+
+from firecell._core.journal import CheckpointFacts, Journal, SandboxFacts
+from firecell._core.snapshot import Snapshot
+from firecell._core.snapshots import Snapshots
+from firecell._errors import CapacityExceeded, CheckpointNotFound, DiskFull
+from firecell._models.state import Checkpoint
+
+MAX_CHECKPOINTS = 10_000
+
+
+class Checkpoints:
+    def __init__(self, snapshots: Snapshots, journal: Journal) -> None:
+        self._snapshots = snapshots
+        self._journal = journal
+        self._known: dict[str, tuple[CheckpointFacts, Snapshot]] = {}
+
+    def __contains__(self, checkpoint_id: str) -> bool:
+        return checkpoint_id in self._known
+
+    def all(self) -> list[CheckpointFacts]:
+        """Oldest first."""
+        return sorted((facts for facts, _ in self._known.values()), key=lambda facts: facts.info.created_at)
+
+    def of(self, sandbox_id: str | None) -> list[Checkpoint]:
+        return [facts.info for facts in self.all() if sandbox_id in (None, facts.info.sandbox_id)]
+
+    def get(self, checkpoint_id: str) -> CheckpointFacts:
+        return self._entry(checkpoint_id)[0]
+
+    def find(self, sandbox_id: str, id_or_name: str) -> Checkpoint:
+        newest_first = self.of(sandbox_id)[::-1]
+        for checkpoint in sorted(newest_first, key=lambda one: one.id != id_or_name):
+            if id_or_name in (checkpoint.id, checkpoint.name):
+                return checkpoint
+        raise CheckpointNotFound(f"sandbox {sandbox_id} has no checkpoint {id_or_name!r}")
+
+    def use(self, checkpoint_id: str) -> tuple[CheckpointFacts, Snapshot]:
+        facts, snapshot = self._entry(checkpoint_id)
+        facts.used_at = datetime.datetime.now(datetime.UTC)
+        with contextlib.suppress(DiskFull):
+            self._journal.checkpoint_changed(facts)
+        return facts, snapshot
+
+    def export(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
+        return self._entry(checkpoint_id)[1].home_archive()
+
+    def check_room(self) -> None:
+        if len(self._known) >= MAX_CHECKPOINTS:
+            raise CapacityExceeded(f"{MAX_CHECKPOINTS:,} checkpoints are already kept; delete some")
+
+    def add(self, snapshot: Snapshot, name: str | None, sandbox: SandboxFacts, cells_ended: int) -> Checkpoint:
+        now = datetime.datetime.now(datetime.UTC)
+        info = Checkpoint(
+            id=snapshot.id,
+            name=name,
+            sandbox_id=sandbox.id,
+            created_at=now,
+            size_bytes=snapshot.size_bytes(),
+            lost_variables=snapshot.lost,
+        )
+        facts = CheckpointFacts(
+            info=info, shape=sandbox.shape, env=sandbox.env, cells_ended=cells_ended, undone=sandbox.undone, used_at=now
+        )
+        self._journal.checkpoint_changed(facts)
+        self._known[info.id] = facts, snapshot
+        return info
+
+    def adopt(self, facts: CheckpointFacts) -> None:
+        """Take in one that an earlier process kept."""
+        self._known[facts.info.id] = facts, self._snapshots.named(facts.info.id)
+
+    async def delete(self, checkpoint_id: str) -> None:
+        _, snapshot = self._entry(checkpoint_id)
+        self._journal.checkpoint_deleted(checkpoint_id)
+        del self._known[checkpoint_id]
+        await snapshot.discard()
+
+    def _entry(self, checkpoint_id: str) -> tuple[CheckpointFacts, Snapshot]:
+        if entry := self._known.get(checkpoint_id):
+            return entry
+        raise CheckpointNotFound(f"there is no checkpoint {checkpoint_id[:200]!r}")

@@ -1,0 +1,143 @@
+"""One sandbox across machines: it is saved, paused, woken and rolled back, and stays the same to its clients."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from firecell._backends.base import Machine
+from firecell._core.kernel import Kernel
+from firecell._core.lifetime import Lifetime
+from firecell._core.snapshot import Snapshot
+from firecell._core.snapshots import Purpose, Snapshots
+from firecell._core.turns import Gate, Turn
+from firecell._errors import FirecellError, InvalidRequest
+
+StartJob = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+_log = logging.getLogger("firecell")
+
+
+class Continuity:
+    """The caller of `take`, `pause` and `roll_back` holds the turn."""
+
+    def __init__(
+        self, kernel: Kernel, lifetime: Lifetime, snapshots: Snapshots, turn: Turn, start_job: StartJob
+    ) -> None:
+        self.gate = Gate()
+        self._kernel = kernel
+        self._lifetime = lifetime
+        self._snapshots = snapshots
+        self._turn = turn
+        self._start_job = start_job
+        self._paused = snapshots.named(name) if (name := lifetime.facts.snapshot_id) else None
+        self._waking: asyncio.Task[None] | None = None
+        self._idle_watch: asyncio.Task[None] | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused is not None
+
+    @contextlib.asynccontextmanager
+    async def awake(self, changes_files: bool = False) -> AsyncIterator[Machine]:
+        """For work that takes no turn. The machine stays the sandbox's until the block ends."""
+        async with self.gate.passing(changes_files):
+            await self.wake()
+            yield self._kernel.machine
+
+    async def wake(self) -> None:
+        """It needs no turn, so that a transfer does not wait for the cell that woke the sandbox."""
+        if self._paused:
+            self._kernel.check_not_ended()
+            if self._waking is None or self._waking.done():
+                self._waking = self._start_job(self._replace_machine(self._paused))
+            await asyncio.shield(self._waking)
+
+    async def take(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
+        # An exact snapshot breaks every stream.
+        async with self.gate.closed(to_readers=self._snapshots.are_exact):
+            await self.wake()
+            return await self._snapshots.take(self._kernel, self._lifetime.facts.shape, purpose, accept_loss)
+
+    async def pause(self, accept_loss: bool) -> None:
+        async with self.gate.closed(to_readers=True):
+            await self._let_waking_end()
+            if self._paused:
+                return
+            snapshot = await self.take(Purpose.KEEPING, accept_loss)
+            try:
+                self._lifetime.change(None, snapshot_id=snapshot.id, lost=snapshot.lost)
+            except BaseException:
+                await snapshot.discard()
+                raise
+            self._paused = snapshot
+            await self._kernel.move_to(None)
+
+    async def roll_back(self, snapshot: Snapshot, may_refuse: bool, **changes: Any) -> None:
+        async with snapshot.in_use(), self.gate.closed(to_readers=True, may_refuse=may_refuse):
+            await self._let_waking_end()
+            await self._replace_machine(snapshot, **changes)
+
+    def discard_soon(self, snapshot: Snapshot) -> None:
+        """No answer need wait for it."""
+        self._start_job(snapshot.discard())
+
+    def export(self) -> AsyncGenerator[bytes]:
+        if self._paused is None:
+            raise InvalidRequest("the sandbox is not paused; fetch its files as from any that runs")
+        return self._paused.home_archive()
+
+    def watch_idleness(self) -> None:
+        if (after_s := self._lifetime.facts.pause_after_s) and self._idle_watch is None:
+            self.gate.left_at = time.monotonic()
+            self._idle_watch = asyncio.create_task(self._pause_whenever_idle(after_s))
+
+    async def release(self) -> None:
+        """Once the sandbox has ended, and its jobs too."""
+        if self._idle_watch:
+            self._idle_watch.cancel()
+        await self._kernel.discard()
+        if self._paused:
+            await self._paused.discard()
+
+    async def _let_waking_end(self) -> None:
+        if self._waking:
+            await asyncio.wait([self._waking])
+
+    async def _replace_machine(self, snapshot: Snapshot, **changes: Any) -> None:
+        """The old state is given up only once the new machine runs."""
+        facts = self._lifetime.facts
+        starting = self._snapshots.start_from(snapshot, facts.shape, facts.id, is_copy=False)
+        new = await self._kernel.unless_ended(starting)
+        try:
+            new.check_not_ended()
+            self._lifetime.change(new.machine, snapshot_id=None, **changes)
+        except BaseException:
+            await new.discard()
+            raise
+        paused, self._paused = self._paused, None
+        await self._kernel.move_to(new)
+        if paused:
+            self.discard_soon(paused)
+
+    async def _pause_whenever_idle(self, after_s: float) -> None:
+        tried_at = 0.0
+        while not self._kernel.failure:
+            used_at = max(self._turn.released_at, self.gate.left_at)
+            if (left_s := used_at + after_s - time.monotonic()) > 0:
+                await asyncio.sleep(left_s)
+            elif self._paused or self._turn.locked() or self.gate.is_in_use or used_at <= tried_at:
+                await asyncio.sleep(after_s)
+            else:
+                await asyncio.wait([self._start_job(self._try_to_pause())])
+                # After a failure, another try is pointless until something has run.
+                tried_at = self._turn.released_at
+
+    async def _try_to_pause(self) -> None:
+        async with self._turn:
+            try:
+                await self.pause(accept_loss=False)
+            except FirecellError as error:
+                _log.warning("sandbox %s is idle, and stays running: %r", self._lifetime.facts.id, str(error))

@@ -1,0 +1,57 @@
+"""The lasting facts of sandboxes and checkpoints, and the points at which a store must learn of them."""
+
+import datetime
+
+from msgspec import Struct
+
+from firecell._backends.base import Machine, Shape
+from firecell._models.state import Checkpoint
+
+# The cells that a rollback took back, as ranges of their places in the history.
+Undone = list[tuple[int, int]]
+
+
+class SandboxFacts(Struct, kw_only=True):
+    id: str
+    kernel_id: str
+    shape: Shape
+    created_at: datetime.datetime
+    env: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    ttl_s: float | None = None
+    expires_at: datetime.datetime | None = None
+    pause_after_s: float | None = None
+    # How many of its kernels have died, and of how many deaths a client has heard.
+    deaths: int = 0
+    deaths_told: int = 0
+    undone: Undone = []
+    lost: list[str] = []
+    # Set while it is paused.
+    snapshot_id: str | None = None
+
+
+class CheckpointFacts(Struct, kw_only=True):
+    """Its snapshot has the same id as `info`."""
+
+    info: Checkpoint
+    shape: Shape
+    env: dict[str, str]
+    cells_ended: int
+    undone: Undone
+    used_at: datetime.datetime
+
+
+class Journal:
+    """This one keeps nothing. Each change is told before the old state is given up, and an error calls it off."""
+
+    def sandbox_changed(self, facts: SandboxFacts, machine: Machine | None) -> None: ...
+
+    def sandbox_ended(self, sandbox_id: str, reason: str) -> None:
+        """It must not raise."""
+
+    def checkpoint_changed(self, facts: CheckpointFacts) -> None: ...
+
+    def checkpoint_deleted(self, checkpoint_id: str) -> None: ...
+
+    async def make_room(self, size_bytes: int) -> None:
+        """A snapshot of this size has been written, and is about to be kept. Raises DiskFull."""

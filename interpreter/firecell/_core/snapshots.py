@@ -1,0 +1,209 @@
+"""The two operations under checkpoints, atomic cells, forks and pauses: take a snapshot, and start from one."""
+
+import asyncio
+import contextlib
+import errno
+import secrets
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Collection, Iterator
+from enum import Enum
+from pathlib import Path
+
+from firecell import _data_dir
+from firecell._backends.base import Backend, ExactBackend, Machine, Shape
+from firecell._core import carrying, manifest, scratch
+from firecell._core.files import list_changes
+from firecell._core.journal import Journal
+from firecell._core.kernel import Kernel
+from firecell._core.manifest import MACHINE_FOLDER, Manifest
+from firecell._core.scratch import Scratch
+from firecell._core.snapshot import Snapshot
+from firecell._errors import DiskFull, SandboxFailed, SnapshotUnusable, VariablesNotCarried
+from firecell._models.sandboxes import Abilities
+
+# Each trial finds one variable that does not load.
+_MAX_ATTEMPTS = 20
+_NAMED_VARIABLES = 20
+# More at once would only make each slower, and could fill the template's socket.
+_CONCURRENT_STARTS = 8
+
+
+class Purpose(Enum):
+    KEEPING = "for a user, so sealed and tried"
+    UNDOING = "for an atomic cell, so tried"
+    COPYING = "for a fork, whose children are the trial"
+
+
+class Snapshots:
+    def __init__(self, backend: Backend, data_dir: Path | None, kept_in: Path | None, journal: Journal) -> None:
+        """Without `kept_in`, no snapshot outlives this process."""
+        self.backend = backend
+        self._exact = backend if isinstance(backend, ExactBackend) else None
+        # An exact backend links a snapshot's files, which must be on the file system of its own.
+        self._data_dir = _data_dir.data_dir(data_dir) if self._exact else data_dir
+        self._kept_in = kept_in
+        self._journal = journal
+        self._scratch: Scratch | None = None
+        self._start_slots = asyncio.Semaphore(_CONCURRENT_STARTS)
+
+    @property
+    def are_exact(self) -> bool:
+        return self._exact is not None
+
+    def abilities(self) -> Abilities:
+        more = ["unpicklable_variables", "processes", "threads", "table_handles"] if self._exact else []
+        return Abilities(snapshots="exact" if self._exact else "carried", keeps=["files", "variables", *more])
+
+    def named(self, snapshot_id: str) -> Snapshot:
+        assert self._kept_in
+        return Snapshot(self._kept_in / snapshot_id)
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """Remove all other snapshots that an earlier process kept, or had half written."""
+        for folder in self._kept_in.glob("*") if self._kept_in else ():
+            if folder.name not in keep:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.close()
+            self._scratch = None
+
+    async def take(self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool) -> Snapshot:
+        """Of a sandbox in which no cell and no transfer runs. It runs on, whatever happens."""
+        await kernel.revive()
+        name = f"cp{secrets.token_hex(10)}"
+        with _explaining_disk_errors():
+            folder = self._root(purpose) / f"{name}.partial"
+            folder.mkdir(mode=0o700, parents=True)
+            try:
+                if self._exact:
+                    snapshot = await self._save_exactly(self._exact, kernel, shape, folder, purpose)
+                else:
+                    snapshot = await self._carry(kernel, shape, folder, purpose, accept_loss)
+                if purpose is Purpose.KEEPING:
+                    await asyncio.to_thread(manifest.seal, folder, sealed := await snapshot.checked_manifest())
+                    await self._journal.make_room(snapshot.size_bytes())
+                    snapshot.folder = folder = folder.rename(folder.with_name(name))
+                    await asyncio.to_thread(manifest.sync, folder.parent)
+                    snapshot.note_sealed(sealed)
+                kernel.check_not_ended()
+            except BaseException:
+                await scratch.remove(folder)
+                raise
+        return snapshot
+
+    async def start_blank(self, shape: Shape, hostname: str) -> Kernel:
+        await self.backend.prepare(shape)
+        async with self._start_slots, _starting(await self.backend.start(shape, hostname), shape) as kernel:
+            await kernel.wait_until_ready()
+        return kernel
+
+    async def start_from(self, snapshot: Snapshot, shape: Shape, hostname: str, is_copy: bool) -> Kernel:
+        async with snapshot.in_use():
+            kernel, refused = await self._start_from(snapshot, shape, hostname, is_copy)
+        if refused:
+            await kernel.discard()
+            raise _not_carried(refused)
+        return kernel
+
+    async def _start_from(
+        self, snapshot: Snapshot, shape: Shape, hostname: str, is_copy: bool
+    ) -> tuple[Kernel, dict[str, str]]:
+        """With the variable that did not load, if any."""
+        facts = await snapshot.checked_manifest()
+        if facts.kind == "exact":
+            return await self._restore_exactly(snapshot, facts, shape, hostname, is_copy), {}
+        kernel = await self.start_blank(shape, hostname)
+        try:
+            with _explaining_disk_errors():
+                report = await kernel.while_alive(carrying.load(kernel, snapshot.folder, facts.python, is_copy))
+            # The files that it starts with are no cell's doing.
+            await list_changes(kernel.relay)
+        except BaseException:
+            await kernel.discard()
+            raise
+        return kernel, report.refused
+
+    async def _restore_exactly(
+        self, snapshot: Snapshot, facts: Manifest, shape: Shape, hostname: str, is_copy: bool
+    ) -> Kernel:
+        if self._exact is None or facts.backend != self.backend.name:
+            raise SnapshotUnusable(f"the snapshot is the {facts.backend} backend's, and this is {self.backend.name}")
+        async with self._start_slots:
+            try:
+                machine = await self._exact.restore(snapshot.folder / MACHINE_FOLDER, shape, hostname, is_copy)
+            except SandboxFailed as error:
+                raise SnapshotUnusable(str(error)) from None
+            async with _starting(machine, shape) as kernel:
+                # The kernel may have ended just before the snapshot, and the new epoch has dropped that news.
+                await kernel.relay.call("start_kernel", type(None))
+                await list_changes(kernel.relay)
+        return kernel
+
+    async def _save_exactly(
+        self, backend: ExactBackend, kernel: Kernel, shape: Shape, folder: Path, purpose: Purpose
+    ) -> Snapshot:
+        if purpose is Purpose.KEEPING:
+            await kernel.unless_ended(carrying.save_home(kernel, shape, folder))
+        (folder / MACHINE_FOLDER).mkdir()
+        # Once this is answered, the agent has all that was sent to it.
+        await kernel.relay.call("await_kernel", type(None))
+        await kernel.relay.hang_up()
+        try:
+            await backend.save(kernel.machine, folder / MACHINE_FOLDER)
+        finally:
+            kernel.relay.connect()
+        return Snapshot(folder, Manifest(kind="exact", backend=backend.name))
+
+    async def _carry(self, kernel: Kernel, shape: Shape, folder: Path, purpose: Purpose, accept_loss: bool) -> Snapshot:
+        lost: list[str] = []
+        for _ in range(_MAX_ATTEMPTS):
+            report = await kernel.while_alive(carrying.save(kernel, shape, folder, lost))
+            snapshot = Snapshot(folder, Manifest(kind="carried", backend=self.backend.name, python=report.python), lost)
+            refused = report.refused
+            # Some objects pickle and then do not load, which must come out while the sandbox still has them.
+            if not (refused or report.is_plain) and (accept_loss or purpose is not Purpose.COPYING):
+                trial, refused = await kernel.unless_ended(self._start_from(snapshot, shape, "trial", is_copy=True))
+                await trial.discard()
+            if not refused:
+                return snapshot
+            if not accept_loss:
+                break
+            lost = sorted({*lost, *refused})
+        raise _not_carried(refused)
+
+    def _root(self, purpose: Purpose) -> Path:
+        if self._kept_in and purpose is Purpose.KEEPING:
+            return self._kept_in
+        if self._scratch is None:
+            self._scratch = Scratch(self._data_dir / "run" if self._data_dir else Path(tempfile.gettempdir()))
+        return self._scratch.path
+
+
+@contextlib.asynccontextmanager
+async def _starting(machine: Machine, shape: Shape) -> AsyncIterator[Kernel]:
+    kernel = Kernel(machine, shape)
+    try:
+        yield kernel
+    except BaseException:
+        await kernel.discard()
+        raise
+
+
+@contextlib.contextmanager
+def _explaining_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DiskFull("the host's disk has no room for the snapshot; the sandbox is as it was") from None
+        raise SandboxFailed(f"the host cannot use a snapshot's folder: {error.strerror or error}") from None
+
+
+def _not_carried(refused: dict[str, str]) -> VariablesNotCarried:
+    named = [f"`{name}` ({reason})" for name, reason in list(refused.items())[:_NAMED_VARIABLES]]
+    more = f" and {len(refused) - len(named):,} more" if len(refused) > len(named) else ""
+    remedy = "Nothing was changed. Delete what is named, or set `accept_loss` to go on without it."
+    return VariablesNotCarried(f"this backend cannot carry {', '.join(named)}{more}. {remedy}")

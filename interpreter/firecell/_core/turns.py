@@ -1,0 +1,67 @@
+"""Who may use a sandbox's machine, and when. Cells take turns; transfers run beside them, through a gate."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from firecell._errors import CapacityExceeded
+
+DRAIN_S = 30.0
+
+
+class Turn(asyncio.Lock):
+    released_at = 0.0
+
+    def release(self) -> None:
+        self.released_at = time.monotonic()
+        super().release()
+
+
+class Gate:
+    """Only the holder of the turn closes it. Transfers are counted by whether they change files."""
+
+    def __init__(self) -> None:
+        self.left_at = time.monotonic()
+        self._inside: Counter[bool] = Counter()
+        self._barred: set[bool] = set()
+        self._changed = asyncio.Event()
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._inside.total() > 0
+
+    @contextlib.asynccontextmanager
+    async def passing(self, changes_files: bool) -> AsyncIterator[None]:
+        while changes_files in self._barred:
+            await self._changed.wait()
+        self._inside[changes_files] += 1
+        try:
+            yield
+        finally:
+            self._inside[changes_files] -= 1
+            self.left_at = time.monotonic()
+            self._announce()
+
+    @contextlib.asynccontextmanager
+    async def closed(self, to_readers: bool, may_refuse: bool = True) -> AsyncIterator[None]:
+        """New transfers wait, and those under way get some time to end."""
+        before = self._barred
+        self._barred = {True, not to_readers} | before
+        try:
+            try:
+                async with asyncio.timeout(DRAIN_S):
+                    while any(self._inside[kind] for kind in self._barred):
+                        await self._changed.wait()
+            except TimeoutError:
+                if may_refuse:
+                    raise CapacityExceeded(f"a file transfer did not end within {DRAIN_S:g} s; try again") from None
+            yield
+        finally:
+            self._barred = before
+            self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()

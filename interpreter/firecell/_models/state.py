@@ -1,0 +1,47 @@
+"""Checkpoints, forks and pauses: the requests for them, and their descriptions."""
+
+import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from firecell._models.sandboxes import AcceptLoss, CheckpointName, Metadata, Ttl
+
+MAX_CHILDREN = 64
+
+
+class Checkpoint(Struct, kw_only=True):
+    """`size_bytes` is its room on disk. `lost_variables` names what could not be carried, and was left out."""
+
+    id: str
+    name: str | None
+    sandbox_id: str
+    created_at: datetime.datetime
+    size_bytes: int
+    lost_variables: list[str]
+
+
+class CheckpointRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    name: CheckpointName | None = None
+    accept_loss: AcceptLoss = False
+
+
+class RollbackRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    checkpoint: Annotated[CheckpointName, Meta(description="An id, or a name, which means the newest of that name.")]
+
+
+class ForkRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`ttl` and `metadata` are the parent's unless given."""
+
+    count: Annotated[int, Meta(ge=1, le=MAX_CHILDREN)] = 1
+    ttl: Ttl | None = None
+    metadata: Metadata | None = None
+    accept_loss: AcceptLoss = False
+
+
+class PauseRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    accept_loss: AcceptLoss = False
+
+
+class CheckpointQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    sandbox: Annotated[str, Meta(description="Only those of this sandbox, which may have ended.")] | None = None

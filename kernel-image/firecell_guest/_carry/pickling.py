@@ -1,0 +1,155 @@
+"""cloudpickle, corrected where an object would come back wrong: it is mended, or else refused."""
+
+import functools
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from firecell_guest._account import WRITABLE_FOLDERS
+from firecell_guest._carry import arrays, rebuild
+from firecell_guest._carry.records import Writer
+
+# What these packages pickle is known to load again.
+_PLAIN_PACKAGES = {
+    *("builtins", "collections", "copyreg", "datetime", "dateutil", "decimal", "fractions", "pathlib", "re", "uuid"),
+    *("cloudpickle", "firecell_guest", "numpy", "pandas", "pyarrow", "random", "zoneinfo"),
+}
+# Each process has one of these, and a copy would no longer be the one that is used.
+_SINGLETONS = {
+    "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
+    "matplotlib": ("rcParams",),
+    "numpy.random": ("mtrand._rand",),
+    "os": ("environ",),
+    "pandas": ("options",),
+    "random": ("_inst",),
+    "sys": ("stdin", "stdout", "stderr"),
+}
+# By the package and the name of a class or a base. These pickle, and what they stand for is left behind.
+_REFUSED = {
+    ("builtins", "memoryview"): "a view of another object's memory",
+    ("comm", "BaseComm"): "a line to a Jupyter client",
+    ("ipywidgets", "Widget"): "a widget",
+    ("multiprocessing", "BaseProxy"): "a proxy for another process's object",
+    ("multiprocessing", "BaseProcess"): "a process",
+    ("multiprocessing", "_ConnectionBase"): "a connection",
+    ("numpy", "memmap"): "an array that is mapped to a file",
+}
+_MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("pandas", "ArrowExtensionArray"): arrays.reduce_arrow_column,
+    ("pandas", "Block"): arrays.reduce_block,
+    ("pandas", "SingleBlockManager"): arrays.reduce_series_manager,
+}
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
+_CachedFunction = type(functools.cache(len))
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`is_plain` stays true while there is no reason to doubt that the pickles will load."""
+
+    def __init__(self, writer: Writer, shell: Any, variables: Iterable[object]) -> None:
+        super().__init__(writer, protocol=5)
+        self.is_plain = True
+        self._namespace = shell.user_global_ns
+        self._by_type: dict[type, Callable[[Any], Any] | None] = {
+            np.ndarray: arrays.Arrays(writer, variables).reduce,
+            types.FunctionType: self._reduce_function,
+            types.CellType: _reduce_cell,
+            types.ModuleType: self._reduce_module,
+            functools.cached_property: _reduce_cached_property,
+            _CachedFunction: self._reduce_cached_function,
+        }
+        self._singletons: dict[int, Any] = {id(shell): (rebuild.shell, ())} | {
+            id(rebuild.attribute(module, path)): (rebuild.attribute, (module, path))
+            for module, paths in _SINGLETONS.items()
+            for path in paths
+        }
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._singletons:
+            return self._singletons[id(value)]
+        if (kind := type(value)) not in self._by_type:
+            self._by_type[kind] = self._reducer_for(kind)
+        reducer = self._by_type[kind]
+        return reducer(value) if reducer else NotImplemented
+
+    def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
+        if issubclass(kind, type):
+            return self._reduce_definition
+        if issubclass(kind, _FILES):
+            return _reduce_file
+        self.is_plain &= _package(kind) in _PLAIN_PACKAGES
+        for base in kind.__mro__:
+            if what := _REFUSED.get(key := (_package(base), base.__name__)):
+                raise pickle.PicklingError(f"it is or holds {what}")
+            if key in _MENDED:
+                return _MENDED[key]
+        if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
+            return _reduce_exception
+        return None
+
+    def _reduce_definition(self, definition: Any) -> Any:
+        reduced = super().reducer_override(definition)
+        self.is_plain &= reduced is NotImplemented and _is_installed(sys.modules.get(definition.__module__))
+        return reduced
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        self.is_plain &= _is_installed(module)
+        return NotImplemented
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        """cloudpickle would give it a copy of the globals that it uses, and cells of its own."""
+        if function.__globals__ is not self._namespace:
+            return self._reduce_definition(function)
+        state = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
+        return rebuild.function, (function.__code__, function.__closure__), state, None, None, rebuild.set_attributes
+
+    def _reduce_cached_function(self, cached: Any) -> Any:
+        if cached.__module__ == "__main__":
+            return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters())
+        self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
+        return NotImplemented
+
+
+def _reduce_cell(cell: types.CellType) -> Any:
+    try:
+        return rebuild.cell, (), {"cell_contents": cell.cell_contents}, None, None, rebuild.set_attributes
+    except ValueError:
+        return rebuild.cell, ()
+
+
+def _reduce_cached_property(cached: Any) -> Any:
+    """Before Python 3.12 it holds a lock."""
+    return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """pickle would call `__init__` with `args`, which are seldom what a class of one's own takes."""
+    if not isinstance(type(error).__init__, types.FunctionType):
+        return NotImplemented
+    return rebuild.exception, (type(error), error.args), vars(error)
+
+
+def _reduce_file(file: Any) -> Any:
+    """Every `with open(...) as file` leaves a closed one."""
+    if not file.closed:
+        raise pickle.PicklingError("it is or holds an open file")
+    return rebuild.closed_file, (getattr(file, "name", ""), getattr(file, "mode", "r"))
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_installed(module: types.ModuleType | None) -> bool:
+    """A module that was made in memory, or whose file the user can change, may not import again."""
+    origin = getattr(getattr(module, "__spec__", None), "origin", None)
+    if not isinstance(origin, str):
+        return False
+    return origin.startswith((sys.prefix, sys.base_prefix)) or not origin.startswith(WRITABLE_FOLDERS)

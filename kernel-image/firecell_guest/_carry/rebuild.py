@@ -1,0 +1,73 @@
+"""What stored pickles call. Snapshots outlive releases, so no name or signature here may change."""
+
+import functools
+import importlib
+import io
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The bytes of large arrays, which arrive beside the pickle.
+BULK: dict[int, NDArray[np.uint8]] = {}
+
+
+def attribute(module: str, path: str) -> object:
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def shell() -> object:
+    return sys.modules["IPython"].get_ipython()
+
+
+def function(code: types.CodeType, closure: tuple[types.CellType, ...] | None) -> types.FunctionType:
+    return types.FunctionType(code, vars(sys.modules["__main__"]), closure=closure)
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def set_attributes(target: object, attributes: dict[str, object]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def cached_function(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(wrapped)
+
+
+def exception(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
+
+def closed_file(name: object, mode: str) -> object:
+    with open(os.devnull, mode.replace("x", "w")) as file:
+        binary: Any = file.buffer if isinstance(file, io.TextIOWrapper) else file
+        binary.raw.name = name
+    return file
+
+
+def array(number: int, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any, is_writable: bool) -> NDArray[Any]:
+    return view(BULK.pop(number), dtype, shape, 0, None, is_writable, order)
+
+
+def view(
+    base: NDArray[Any],
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    offset: int,
+    strides: tuple[int, ...] | None,
+    is_writable: bool,
+    order: Any = None,
+) -> NDArray[Any]:
+    made: NDArray[Any] = np.ndarray(shape, dtype, base, offset, strides, order)
+    if not is_writable:
+        made.flags.writeable = False
+    return made

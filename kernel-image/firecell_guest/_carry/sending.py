@@ -1,0 +1,59 @@
+"""Send parcels to the host, over a socket that blocks."""
+
+import json
+import socket
+from typing import BinaryIO
+
+from firecell_guest._wire.parcels import HEADER, Part
+
+# The host gives up sooner. This only frees a guest whose host hangs.
+PATIENCE_S = 120.0
+_BATCH_BYTES = 2**17
+_PIECE_BYTES = 2**24
+
+
+class Sender:
+    def __init__(self, host: socket.socket, part: Part) -> None:
+        self._host = host
+        self._part = part
+        self._batch = bytearray()
+
+    def write(self, data: bytes | memoryview) -> None:
+        if len(data) < _BATCH_BYTES:
+            self._batch += data
+            if len(self._batch) >= _BATCH_BYTES:
+                self.flush()
+            return
+        self._begin(len(data))
+        for start in range(0, len(data), _PIECE_BYTES):
+            self._host.sendall(memoryview(data)[start : start + _PIECE_BYTES])
+
+    def write_from(self, file: BinaryIO, start: int, size: int) -> None:
+        """Exactly `size` bytes, even of a file that has shrunk."""
+        if size < _BATCH_BYTES:
+            file.seek(start)
+            self.write(file.read(size).ljust(size, b"\0"))
+            return
+        self._begin(size)
+        for missing in range(size - self._host.sendfile(file, start, size), 0, -_BATCH_BYTES):
+            self._host.sendall(bytes(min(missing, _BATCH_BYTES)))
+
+    def flush(self) -> None:
+        self._begin(0)
+
+    def _begin(self, more_bytes: int) -> None:
+        self._host.sendall(HEADER.pack(self._part, len(self._batch) + more_bytes) + self._batch)
+        self._batch.clear()
+
+
+def report(host: socket.socket, **fields: object) -> None:
+    text = json.dumps(fields).encode()
+    host.sendall(HEADER.pack(Part.REPORT, len(text)) + text)
+
+
+def brief(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error}")
+
+
+def printable(text: str) -> str:
+    return text[:300].encode(errors="replace").decode()

@@ -1,0 +1,166 @@
+"""The kernel's share of a snapshot. It talks to the host directly, on a stream that the agent hands it."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from firecell_guest._account import HOME
+from firecell_guest._carry import rebuild, surroundings
+from firecell_guest._carry.pickling import Pickler
+from firecell_guest._carry.records import Reader, Writer
+from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, printable, report
+from firecell_guest._carry.unpacking import unpack
+from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._results.quiet import quietly
+from firecell_guest._wire.parcels import Part
+
+_MAX_REFUSALS = 1000
+_LONG_SWITCH_S = 0.2
+
+
+def save(shell: Any, request: dict[str, Any]) -> None:
+    with _unless_abandoned(), _streams(request["address"]) as (agent, host):
+        # Before any fork, which reseeds `random`.
+        around = surroundings.capture(shell)
+        with _threads_still() as is_saver:
+            if is_saver:
+                try:
+                    if _send_state(host, shell, around, request["skip"]):
+                        agent.sendall(b".")
+                finally:
+                    agent.shutdown(socket.SHUT_WR)
+        # Tasks on this loop must not run before the agent has the files.
+        agent.recv(1)
+
+
+def load(shell: Any, request: dict[str, Any]) -> None:
+    with _unless_abandoned(), _streams(request["address"]) as (_, host), host.makefile("rb") as stream:
+        report(host, python=sys.implementation.cache_tag)
+        name = None
+        try:
+            unpack(stream, request["home_bytes"], HOME)
+            unpack(stream, request["rest_bytes"], "/")
+            unpickler = pickle.Unpickler(Reader(stream))
+            around, names = unpickler.load()
+            surroundings.restore_before_variables(shell, around)
+            for name in names:
+                shell.user_ns[name] = unpickler.load()
+            name = None
+            surroundings.restore_after_variables(around)
+            if request["is_copy"]:
+                renew_randomness()
+        except BaseException as error:
+            if name is None:
+                report(host, error=brief(error))
+            else:
+                report(host, refused={printable(name): f"it does not load again: {brief(error)}"})
+        else:
+            report(host)
+        finally:
+            rebuild.BULK.clear()
+
+
+def _unless_abandoned() -> contextlib.suppress:
+    """If a stream breaks, the host has given up, and there is nobody to tell."""
+    return contextlib.suppress(OSError, IndexError, KeyboardInterrupt)
+
+
+@contextlib.contextmanager
+def _streams(address: str) -> Iterator[tuple[socket.socket, socket.socket]]:
+    with socket.socket(socket.AF_UNIX) as agent, quietly():
+        agent.settimeout(None)
+        agent.connect(f"\0{address}")
+        _, descriptors, _, _ = socket.recv_fds(agent, 1, 1, socket.MSG_CMSG_CLOEXEC)
+        with socket.socket(fileno=descriptors[0]) as host:
+            host.settimeout(PATIENCE_S)
+            agent.recv(1)
+            yield agent, host
+
+
+@contextlib.contextmanager
+def _threads_still() -> Iterator[bool]:
+    """Where the user has threads, a fork does the saving, and the kernel stands stopped until the agent is done."""
+    if not _has_users_threads() or (child := _fork_and_stop()) is None:
+        yield True
+    elif child == 0:
+        try:
+            yield True
+        finally:
+            os._exit(0)
+    else:
+        with contextlib.suppress(OSError):
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+        yield False
+
+
+def _has_users_threads() -> bool:
+    # Polars pickles on threads of its own, for which a fork would wait for ever.
+    return "polars" not in sys.modules and any(
+        thread is not threading.current_thread() and not _is_kernels(thread) for thread in threading.enumerate()
+    )
+
+
+def _is_kernels(thread: threading.Thread) -> bool:
+    return getattr(thread, "is_pydev_daemon_thread", False) or type(thread).__module__.startswith("ipykernel")
+
+
+def _fork_and_stop() -> int | None:
+    interval = sys.getswitchinterval()
+    # No thread may run between the fork and the stop. The sleep lets those that wait learn of the new interval.
+    sys.setswitchinterval(_LONG_SWITCH_S)
+    try:
+        time.sleep(min(2 * interval, _LONG_SWITCH_S))
+        if child := os.fork():
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return child
+    except OSError:
+        return None
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: list[str]) -> bool:
+    hidden = shell.user_ns_hidden
+    variables = {
+        name: value
+        for name, value in list(shell.user_ns.items())
+        if type(name) is str and printable(name) not in skip and not (name in hidden and hidden[name] is value)
+    }
+    sender = Sender(host, Part.VARIABLES)
+    pickler = Pickler(Writer(sender.write), shell, variables.values())
+    pickler.dump((around, list(variables)))
+    for place, (name, value) in enumerate(variables.items()):
+        try:
+            pickler.dump(value)
+        except (Exception, SystemExit) as error:
+            del pickler
+            rest = list(variables.items())[place + 1 :]
+            report(host, refused={printable(name): _reason(error), **_refusals(shell, rest)})
+            return False
+    sender.flush()
+    report(host, is_plain=pickler.is_plain, python=sys.implementation.cache_tag)
+    return True
+
+
+def _refusals(shell: Any, variables: list[tuple[str, object]]) -> dict[str, str]:
+    """So that one error names them all."""
+    refused: dict[str, str] = {}
+    for name, value in variables:
+        try:
+            Pickler(Writer(lambda _: None), shell, ()).dump(value)
+        except (Exception, SystemExit) as error:
+            if len(refused) < _MAX_REFUSALS:
+                refused[printable(name)] = _reason(error)
+    return refused
+
+
+def _reason(error: BaseException) -> str:
+    return printable(str(error)) if isinstance(error, pickle.PicklingError | TypeError) else brief(error)

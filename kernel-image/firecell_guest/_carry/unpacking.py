@@ -1,0 +1,73 @@
+"""Put back the files of an archive that `packing` wrote. It is the sandbox's own, so no name in it is checked."""
+
+import io
+import os
+import tarfile
+from decimal import Decimal
+from typing import Any
+
+_PIECE_BYTES = 2**18
+
+
+class Section:
+    """The next bytes of a stream, as a file that can only go forward."""
+
+    def __init__(self, stream: io.BufferedReader, size: int) -> None:
+        self._stream = stream
+        self._size = size
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        while self._position < position:
+            self.read(min(position - self._position, _PIECE_BYTES))
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size) if self._position + size <= self._size else b""
+        if len(data) < size:
+            raise EOFError("the archive is cut short")
+        self._position += size
+        return data
+
+
+def unpack(stream: io.BufferedReader, size: int, root: str) -> None:
+    section: Any = Section(stream, size)
+    folders = []
+    with tarfile.TarFile(fileobj=section, encoding="utf-8") as archive:
+        for member in archive:
+            path = os.path.normpath(os.path.join(root, member.name))
+            if member.isdir():
+                os.makedirs(path, exist_ok=True)
+                folders.append((path, member))
+                continue
+            if member.issym():
+                os.symlink(member.linkname, path)
+            elif member.islnk():
+                os.link(os.path.join(root, member.linkname), path)
+            elif member.isfifo():
+                os.mkfifo(path)
+            else:
+                _write(section, path, member)
+            _stamp(path, member)
+    # Last, and from the inside out, since a folder may be locked and each new entry changes its time.
+    for path, member in reversed(folders):
+        _stamp(path, member)
+    section.seek(size)
+
+
+def _write(section: Section, path: str, member: Any) -> None:
+    with open(path, "wb") as file:
+        for start, size in member.sparse or [(0, member.size)]:
+            file.seek(start)
+            for left in range(size, 0, -_PIECE_BYTES):
+                file.write(section.read(min(left, _PIECE_BYTES)))
+        file.truncate(member.size)
+
+
+def _stamp(path: str, member: tarfile.TarInfo) -> None:
+    if not member.issym():
+        os.chmod(path, member.mode)
+    modified_ns = int(Decimal(member.pax_headers["mtime"]).scaleb(9))
+    os.utime(path, ns=(modified_ns, modified_ns), follow_symlinks=False)

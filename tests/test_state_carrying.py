@@ -1,0 +1,195 @@
+"""What comes through a snapshot intact, and how a backend without exact snapshots refuses the rest."""
+
+import pytest
+
+from firecell import SandboxFailed, VariablesNotCarried
+from support import stdout_of, wait_for
+
+# Each is some code, and what must be true after it in another sandbox.
+CASES = [
+    ("a = [1]; b = {'k': a}; a.append(a)", "b['k'] is a and a[1] is a"),
+    ("rate = 1\ndef price(): return rate", "[exec('rate = 2', globals()), price()][1] == 2"),
+    ("def bump():\n    global bumped\n    bumped = 1", "[bump(), bumped][1] == 1"),
+    (
+        "def pair():\n    n = 0\n    def up():\n        nonlocal n; n += 1\n    return up, lambda: n\nup, now = pair()",
+        "[up(), now()][1] == 1",
+    ),
+    (
+        "import dataclasses, enum, functools\n"
+        "class Base:\n    def m(self): return rate\n"
+        "@dataclasses.dataclass\nclass Point(Base):\n    x: int\n    tags: list = dataclasses.field(default_factory=list)\n"
+        "    def m(self): return super().m()\n    @functools.cached_property\n    def twice(self): return 2 * self.x\n"
+        "Side = enum.Enum('Side', 'L R'); point, side = Point(1), Side.L",
+        "point == Point(1) and Point(1).tags == [] and point.m() == rate and point.twice == 2 and side is Side.L",
+    ),
+    ("@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)", "fib(30) == 832040"),
+    (
+        "class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a); self.b = b\nodd = Odd(1, 2)",
+        "(odd.args, odd.b) == ((1,), 2)",
+    ),
+    ("with open('closed.txt', 'w') as file: file.write('x')", "file.closed and file.name == 'closed.txt'"),
+    ("import io, os, sys; out, text = sys.stdout, io.StringIO('x'); env = os.environ", "out is sys.stdout"),
+    ("os.environ['SET'] = 'é'; del os.environ['SHELL']", "env is os.environ and 'SHELL' not in env and env['SET']"),
+    ("import xml.dom.minidom", "xml.dom.minidom.parseString('<a/>')"),
+    (
+        "os.makedirs('lib'); open('lib/own.py', 'w').write('class Own: pass'); sys.path.append('/home/user/lib')\n"
+        "import own; owned = own.Own(); os.chdir('lib')",
+        "isinstance(owned, own.Own) and os.getcwd() == '/home/user/lib'",
+    ),
+    (
+        "import numpy as np; whole = np.arange(100_000.0).reshape(-1, 10); part = whole[5:, ::-2]",
+        "[part.fill(-1), whole[5, 9], whole[5, 8]][1:] == [-1, 58]",
+    ),
+    (
+        "columns = np.asfortranarray(whole); strided = np.arange(10**6)[::3]; days = np.arange(10**5).astype('M8[D]')",
+        "columns[7, 3] == 73 and strided[-1] == 999_999 and str(days[1]) == '1970-01-02'",
+    ),
+    (
+        "import pandas as pd\nframe = pd.DataFrame({'n': range(20_000), 's': 'text', 'k': pd.array([1] * 20_000)})\n"
+        "series = frame['k']; twin = pd.Series(series); other = frame[['s']].assign(k=series); light = frame.copy(False)",
+        '[exec(\'twin[0] = 5; other.loc[1, "k"] = 6; light.loc[0] = [7, "new", 7]\')] and frame.loc[0].tolist() =='
+        " [0, 'text', 1] and series.sum() == frame['k'].sum() == 20_000 and light.loc[0, 's'] == 'new'",
+    ),
+    ("import matplotlib.pyplot as plt; figure, axes = plt.subplots(); axes.bar(['a'], [2])", "axes.figure is figure"),
+    (
+        "plt.rcParams['lines.linewidth'] = 7; pd.set_option('display.max_rows', 7); np.set_printoptions(precision=2)",
+        "plt.rcParams['lines.linewidth'] == pd.options.display.max_rows == 7 and str(np.array([1 / 3])) == '[0.33]'",
+    ),
+    ("import inspect\ndef shown(): return 'source'", "\"return 'source'\" in inspect.getsource(shown)"),
+]
+
+FILES = r"""
+import os
+os.makedirs('deep/' + 'd' * 200 + '/empty')
+for name in ('plain', 'é\n😀 ', os.fsdecode(b'\xff\xfe'), 'deep/' + 'f' * 255, '/tmp/t', '/dev/shm/s', '/var/cache/c'):
+    with open(name, 'wb') as file: file.write(os.urandom(300_000 if name == 'plain' else 7))
+with open('holes', 'wb') as file: file.seek(2**33); file.write(b'middle'); file.truncate(2**34)
+with open('hollow', 'wb') as file: file.truncate(2**20)
+os.link('plain', 'deep/twin'); os.symlink('/etc/passwd', 'outside'); os.symlink('nowhere', 'broken'); os.mkfifo('pipe')
+os.utime('plain', ns=(0, 1_234_567_891_234_567_891)); os.utime('/tmp/t', ns=(0, -1_500_000_000))
+os.mkdir('locked'); open('locked/secret', 'w').write('secret'); os.chmod('locked/secret', 0); os.chmod('locked', 0)
+os.chmod('plain', 0o751); os.chmod('deep', 0o500)
+"""
+INVENTORY = r"""
+import hashlib, os, stat
+for top in ('/home/user', '/tmp/t', '/dev/shm', '/var/cache/c'):
+    inside = [os.path.join(folder, name) for folder, folders, names in os.walk(top) for name in folders + names]
+    for path in sorted([top, *inside]):
+        status = os.lstat(path)
+        content = os.readlink(path) if os.path.islink(path) else ''
+        if stat.S_ISREG(status.st_mode):
+            with open(path, 'rb') as file:
+                file.seek(2**33 if status.st_size > 2**33 else 0)
+                content = hashlib.sha256(file.read(10**6)).hexdigest(), status.st_size, status.st_nlink
+        print(ascii(path), status.st_mode, status.st_mtime_ns, content)
+"""
+
+UNCARRIED = """
+import multiprocessing, numpy as np, sqlite3, threading
+fine = 1
+lock, nested = threading.Lock(), {'deep': [open('log', 'w')]}
+reading, database, lazy = open('/etc/passwd'), sqlite3.connect(':memory:'), (n for n in range(3))
+mapped, pipe = np.memmap('mapped', mode='w+', shape=8), multiprocessing.Pipe()
+def uses_lock(): return lock
+"""
+NAMES = ["database", "lazy", "lock", "mapped", "nested", "pipe", "reading"]
+
+
+@pytest.fixture
+def carried_box(new_box):
+    with new_box() as box:
+        assert box.info().abilities.snapshots == "carried"
+        yield box
+
+
+def test_variables_come_back_as_they_were(box):
+    for code, _ in CASES:
+        stdout_of(box, code)
+    with box.fork()[0] as child:
+        child.pause()
+        assert [check for _, check in CASES if child.run(f"assert {check}").status != "ok"] == []
+        assert child.run("figure").results[0].chart.axes[0].series[0].y == [2]
+
+
+def test_files_come_back_as_they_were(box):
+    stdout_of(box, FILES)
+    before = stdout_of(box, INVENTORY)
+    with box.fork()[0] as child:
+        assert stdout_of(child, INVENTORY) == stdout_of(box, INVENTORY) == before
+        unlock = "os.chmod('locked', 0o700); os.chmod('locked/secret', 0o600); print(open('locked/secret').read())"
+        assert stdout_of(child, unlock) == "secret"
+
+
+@pytest.mark.process_only
+def test_what_cannot_be_carried_is_named_and_nothing_changes(carried_box):
+    box = carried_box
+    stdout_of(box, UNCARRIED)
+    for operation in (box.checkpoint, box.fork, box.pause):
+        with pytest.raises(VariablesNotCarried) as refusal:
+            operation()
+        assert sorted(str(refusal.value).split("`")[1:-2:2]) == NAMES
+    run = box.run("fine = 2", atomic=True)
+    assert (run.status, run.error.name, run.rolled_back) == ("error", "VariablesNotCarried", False)
+    assert "`nested` (it is or holds an open file)" in run.error.message
+    assert stdout_of(box, "print(fine, next(lazy), reading.read(4))") == "1 0 user"
+    assert (box.info().state, box.checkpoints.list()) == ("running", [])
+    with box.fork(accept_loss=True)[0] as child:
+        assert child.info().lost_variables == NAMES
+        assert [variable.name for variable in child.variables()] == ["fine", "uses_lock"]
+    assert not box.run("1", atomic=True, accept_loss=True).state_lost
+    run = box.run("1 / 0", atomic=True, accept_loss=True)
+    assert (run.rolled_back, run.state_lost, box.info().lost_variables) == (True, True, NAMES)
+
+
+@pytest.mark.process_only
+@pytest.mark.parametrize(
+    "code",
+    [
+        "class Trap:\n    def __reduce__(self): return int, ('x',)\ntrap = Trap()",
+        "import os; open('gone.py', 'w').close(); import gone as trap; os.remove('gone.py')",
+    ],
+)
+def test_what_pickles_and_does_not_load_is_found_while_the_sandbox_still_has_it(carried_box, code):
+    box = carried_box
+    stdout_of(box, f"{code}\nafter = 1")
+    for operation in (box.pause, box.fork):
+        with pytest.raises(VariablesNotCarried, match=r"`trap` \(it does not load again"):
+            operation()
+    assert "`trap`" in box.run("after = 2", atomic=True).error.message
+    assert box.pause(accept_loss=True).lost_variables == ["trap"]
+    assert stdout_of(box, "print(after)") == "1"
+
+
+@pytest.mark.process_only
+def test_saving_needs_neither_twice_the_memory_nor_room_on_the_disk(new_box):
+    with new_box(limits={"memory_mb": 320, "disk_mb": 8}) as box:
+        stdout_of(box, "import numpy as np, pandas as pd, pyarrow as pa")
+        stdout_of(box, "times = pd.DataFrame({'t': np.arange(2**23).view('M8[ns]')}, copy=False)")
+        stdout_of(box, "every_other = np.ones(2**23)[::2]")
+        stdout_of(box, "text = pd.Series(pa.repeat(pa.scalar('x' * 1000, pa.large_string()), 80_000), dtype='str')")
+        assert box.run("open('full', 'wb', 0).write(bytes(2**24)); open('more', 'wb', 0).write(b'x')").error
+        box.pause()
+        run = box.run("import os; print(len(times), every_other.sum(), len(text[79_999]), os.path.getsize('full'))")
+        assert (run.stdout, run.state_lost) == (f"{2**23} {2.0**22} 1000 {2**23}\n", False)
+
+
+@pytest.mark.process_only
+def test_a_kernel_that_dies_in_saving_fails_the_operation_and_spares_the_sandbox(carried_box):
+    box = carried_box
+    stdout_of(
+        box, "import os\nclass Fatal:\n    def __reduce__(self): os._exit(3)\nx = Fatal(); open('f', 'w').close()"
+    )
+    with pytest.raises(SandboxFailed, match="exited with code 3"):
+        box.pause()
+    assert (box.info().state, box.run("1").state_lost, box.files.read("f")) == ("running", True, b"")
+
+
+@pytest.mark.process_only
+def test_a_process_that_the_user_stopped_stays_stopped(carried_box):
+    box = carried_box
+    stdout_of(box, "import os, psutil; pids = [os.spawnlp(os.P_NOWAIT, 'sleep', 'sleep', '99') for _ in 'ab']")
+    look = "print(*(psutil.Process(pid).status() for pid in pids))"
+    stdout_of(box, "os.kill(pids[0], 19)")
+    wait_for(lambda: stdout_of(box, look) == "stopped sleeping")
+    assert box.run("1", atomic=True).status == "ok"
+    wait_for(lambda: stdout_of(box, look) == "stopped sleeping")
