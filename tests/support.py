@@ -57,6 +57,11 @@ def file_exists(box, path):
     return False
 
 
+def wait_for_change(box, path):
+    seen = box.files.read(path)
+    wait_for(lambda: box.files.read(path) != seen)
+
+
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

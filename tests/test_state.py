@@ -21,7 +21,7 @@ from firecell import (
     TableNotFound,
 )
 from jupyter_support import Client, text_of
-from support import file_exists, stdout_of, wait_for
+from support import file_exists, stdout_of, wait_for, wait_for_change
 
 DRAW = "import random, uuid, numpy as np; print(random.random(), np.random.rand(), uuid.uuid4())"
 
@@ -270,12 +270,12 @@ while not (os.path.exists('z') and os.path.exists('z2')): time.sleep(0.01)
     look = "print(counted, *(open(name).read() for name in ('a2', 'z2', 'a', 'z')))"
     with box.fork()[0] as child:
         if "threads" in box.info().abilities.keeps:
-            wait_for(lambda seen={child.files.read("z")}: child.files.read("z") not in seen)
+            wait_for_change(child, "z")
         else:
             counted, a2, z2, a, z = map(int, stdout_of(child, look).split())
             assert (a - z in (0, 1), a2 - z2 in (0, 1), z2 - counted in (0, 1)) == (True, True, True)
     for name in ("z", "z2"):
-        wait_for(lambda name=name, seen=box.files.read(name): box.files.read(name) != seen)
+        wait_for_change(box, name)
 
 
 def test_operations_at_once_and_a_transfer_under_way_all_come_through(box):

@@ -17,7 +17,8 @@ CASES = [
     (
         "import dataclasses, enum, functools\n"
         "class Base:\n    def m(self): return rate\n"
-        "@dataclasses.dataclass\nclass Point(Base):\n    x: int\n    tags: list = dataclasses.field(default_factory=list)\n"
+        "@dataclasses.dataclass\nclass Point(Base):\n    x: int\n"
+        "    tags: list = dataclasses.field(default_factory=list)\n"
         "    def m(self): return super().m()\n    @functools.cached_property\n    def twice(self): return 2 * self.x\n"
         "Side = enum.Enum('Side', 'L R'); point, side = Point(1), Side.L",
         "point == Point(1) and Point(1).tags == [] and point.m() == rate and point.twice == 2 and side is Side.L",
@@ -46,7 +47,8 @@ CASES = [
     ),
     (
         "import pandas as pd\nframe = pd.DataFrame({'n': range(20_000), 's': 'text', 'k': pd.array([1] * 20_000)})\n"
-        "series = frame['k']; twin = pd.Series(series); other = frame[['s']].assign(k=series); light = frame.copy(False)",
+        "series = frame['k']; twin = pd.Series(series); other = frame[['s']].assign(k=series)\n"
+        "light = frame.copy(False)",
         '[exec(\'twin[0] = 5; other.loc[1, "k"] = 6; light.loc[0] = [7, "new", 7]\')] and frame.loc[0].tolist() =='
         " [0, 'text', 1] and series.sum() == frame['k'].sum() == 20_000 and light.loc[0, 's'] == 'new'",
     ),

@@ -10,9 +10,9 @@ import tarfile
 import psutil
 import pytest
 
-from firecell import DiskFull, FirecellError, RequestTooLarge, SandboxFailed, SnapshotUnusable
+from firecell import DiskFull, RequestTooLarge, SandboxFailed, SnapshotUnusable
 from jupyter_support import Client, reply_of
-from support import Gateway, is_running, stdout_of, wait_for
+from support import Gateway, is_running, stdout_of, wait_for, wait_for_change
 
 
 def folder_of(gateway, snapshot_id):
@@ -107,7 +107,7 @@ def test_a_full_disk_fails_the_snapshot_and_leaves_the_sandbox_running(gateway):
         finally:
             process.rlimit(resource.RLIMIT_FSIZE, limits)
         assert (stdout_of(box, "print(x)"), snapshots_in(gateway.data_dir)) == ("1", before)
-        wait_for(lambda seen=box.files.read("ticks"): box.files.read("ticks") != seen)
+        wait_for_change(box, "ticks")
 
 
 @pytest.mark.process_only
@@ -123,9 +123,8 @@ def test_a_guest_that_sends_too_much_or_nonsense_costs_only_the_operation(new_bo
         stdout_of(box, "from firecell_guest._carry import state; from firecell_guest._wire.parcels import HEADER")
         for sent, error in cases:
             stdout_of(box, f"state._send_state = lambda host, *_: host.sendall({sent})")
-            with pytest.raises(error) as refusal:
+            with pytest.raises(error):
                 box.checkpoint()
-            assert isinstance(refusal.value, FirecellError)
         assert (box.checkpoints.list(), box.run("1").state_lost) == ([], False)
 
 

@@ -31,6 +31,8 @@ _MAX_REPORT_BYTES = 2**22
 # An archive has headers, and a pickle can spell out what memory shares.
 _BYTES_PER_BYTE_OF_LIMIT = 3
 _SPARE_BYTES = 2**24
+# Even an empty parcel counts, so that no stream is endless.
+_LEAST_CHARGE_BYTES = 2**15
 
 _Text = Annotated[str, Meta(max_length=400)]
 
@@ -107,7 +109,7 @@ class _Stream:
                 part, size = HEADER.unpack(await self._read(HEADER.size))
                 if part not in files:
                     return await self._read_report(part, size)
-                if (room := room - max(size, 4096)) < 0:
+                if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
                     raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
                 while size:
                     count = await self._read_into(buffer[:size])

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -61,6 +62,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             np.ndarray: arrays.Arrays(writer, variables).reduce,
             types.FunctionType: self._reduce_function,
             types.CellType: _reduce_cell,
+            types.CodeType: _reduce_code,
             types.ModuleType: self._reduce_module,
             functools.cached_property: _reduce_cached_property,
             _CachedFunction: self._reduce_cached_function,
@@ -115,6 +117,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters())
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+def _reduce_code(code: types.CodeType) -> Any:
+    """cloudpickle would drop the name of its cell, and with it the source in tracebacks."""
+    return marshal.loads, (marshal.dumps(code),)
 
 
 def _reduce_cell(cell: types.CellType) -> Any:
