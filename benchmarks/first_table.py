@@ -82,12 +82,18 @@ class Server:
 class Firecell(Server):
     name, scheme, ready_path = "firecell", "Bearer", "/healthz"
 
+    def __init__(self, backend="process", *options):
+        super().__init__()
+        self.options = [f"--backend={backend}", *options]
+
     def command(self):
-        return [sys.executable, "-m", "firecell", "serve", f"--port={self.port}", "--backend=process", "--pool=0"]
+        return [sys.executable, "-m", "firecell", "serve", f"--port={self.port}", "--pool=0", *self.options]
 
     async def first_table(self):
-        path = f"/v1/sandboxes/{(await self.fetch('POST', '/v1/sandboxes', {}))['id']}"
-        execution = await self.fetch("POST", f"{path}/executions", {"code": CELL})
+        return await self.table_of(f"/v1/sandboxes/{(await self.fetch('POST', '/v1/sandboxes', {}))['id']}", CELL)
+
+    async def table_of(self, path, code):
+        execution = await self.fetch("POST", f"{path}/executions", {"code": code})
         return path, execution["results"][0]["mime"]["text/html"]
 
 
@@ -97,12 +103,12 @@ class KernelGateway(Server):
     def command(self):
         return [sys.executable, "-m", "kernel_gateway", "--ip=127.0.0.1", f"--port={self.port}"]
 
-    async def first_table(self):
+    async def first_table(self, code=CELL):
         path = f"/api/kernels/{(await self.fetch('POST', '/api/kernels', {}))['id']}"
         url = f"ws://127.0.0.1:{self.port}{path}/channels"
         channels = await websocket_connect(HTTPRequest(url, headers=self.headers))
         header = {"msg_id": uuid.uuid4().hex, "msg_type": "execute_request", "session": "bench", "version": "5.3"}
-        request = {"header": header, "parent_header": {}, "metadata": {}, "content": {"code": CELL, "silent": False}}
+        request = {"header": header, "parent_header": {}, "metadata": {}, "content": {"code": code, "silent": False}}
         await channels.write_message(json.dumps({"channel": "shell", **request}))
         while (message := json.loads(await channels.read_message()))["msg_type"] != "execute_result":
             pass

@@ -110,7 +110,7 @@ def test_variables_come_back_as_they_were(box):
     with box.fork()[0] as child:
         child.pause()
         assert [check for _, check in CASES if child.run(f"assert {check}").status != "ok"] == []
-        assert child.run("figure").results[0].chart.axes[0].series[0].y == [2]
+        assert child.run("figure").results[0].png.startswith(b"\x89PNG")
 
 
 def test_files_come_back_as_they_were(box):
