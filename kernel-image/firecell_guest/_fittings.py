@@ -42,9 +42,10 @@ def mount_terminals() -> None:
     _linux.mount("devpts", "/dev/pts", "devpts", _linux.MS_NOSUID | _linux.MS_NOEXEC, options)
 
 
-def mount_storage(disk_mb: int, binds: Iterable[str] = ()) -> None:
+def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool = True) -> None:
     """One tmpfs serves every writable folder, so one limit covers them all."""
-    _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{storage_size(disk_mb)}")
+    size = storage_size(disk_mb) if limits_inodes else f"size={disk_mb}m"
+    _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{size}")
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
         os.chown(STAGING + folder, UID, UID)

@@ -30,6 +30,7 @@ PR_SET_NO_NEW_PRIVS = 38
 
 CAP_SYS_ADMIN = 21
 
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _MNT_DETACH = 2
 _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
@@ -95,6 +96,13 @@ def pivot_root(new_root: str) -> None:
 def set_capabilities(mask: int) -> None:
     """Keep only the capabilities in `mask`, which covers the first 32."""
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0))
+
+
+def keep_across_exec(capability: int) -> None:
+    """Keep only this capability, of the first 32, also in the next program."""
+    mask = 1 << capability
+    _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, mask, 0, 0, 0))
+    prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability)
 
 
 def pidfd_open(pid: int) -> int:

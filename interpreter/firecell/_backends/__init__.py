@@ -10,12 +10,7 @@ from firecell._backends.base import Backend
 from firecell._errors import BackendUnavailable, InvalidRequest
 
 # Strongest first.
-BACKEND_NAMES = ("firecracker", "process")
-
-NO_FALLBACK = (
-    "auto runs nothing: microVMs are set up here, so it does not fall back to a weaker boundary.\n"
-    "Mend the firecracker backend, remove its image with `firecell image rm`, or ask for `process` by name."
-)
+BACKEND_NAMES = ("firecracker", "gvisor", "process")
 
 _log = logging.getLogger("firecell")
 
@@ -29,17 +24,29 @@ async def open_backend(name: str, data_dir: Path | None) -> Backend:
         raise InvalidRequest(f"there is no backend named {name!r}; choose from auto, {', '.join(BACKEND_NAMES)}")
     if sys.platform != "linux":
         raise BackendUnavailable("sandboxes need Linux; from here, use a gateway: Sandbox(url=..., token=...)")
-    if name != "process":
-        reason = why_no_firecracker(data_dir)
-        if reason is None:
-            from firecell._backends.firecracker.backend import FirecrackerBackend
+    chosen = (backend_set_up(data_dir) or "process") if name == "auto" else name
+    if (name, chosen) == ("auto", "process"):
+        _log.info("auto passes over the firecracker backend: %s", why_no_firecracker(data_dir))
+        _log.info("auto passes over the gvisor backend: %s", why_no_gvisor(data_dir))
+    try:
+        return await _open(chosen, data_dir)
+    except BackendUnavailable as error:
+        if chosen in (name, "process"):
+            raise
+        raise BackendUnavailable(f"{error}\n{no_fallback(chosen)}") from None
 
-            return await FirecrackerBackend(_data_dir.data_dir(data_dir)).open()
-        if name == "firecracker":
-            raise BackendUnavailable(f"the firecracker backend is not ready: {reason}")
-        if wants_microvms(data_dir):
-            raise BackendUnavailable(f"the firecracker backend is not ready: {reason}\n{NO_FALLBACK}")
-        _log.info("auto passes over the firecracker backend: %s", reason)
+
+async def _open(name: str, data_dir: Path | None) -> Backend:
+    if name == "firecracker":
+        from firecell._backends.firecracker.backend import FirecrackerBackend
+
+        _require_ready(name, why_no_firecracker(data_dir))
+        return await FirecrackerBackend(_data_dir.data_dir(data_dir)).open()
+    if name == "gvisor":
+        from firecell._backends.gvisor.backend import GvisorBackend
+
+        _require_ready(name, why_no_gvisor(data_dir))
+        return await GvisorBackend(_data_dir.data_dir(data_dir)).open()
     from firecell._backends.process.backend import ProcessBackend
 
     backend = ProcessBackend(data_dir)
@@ -47,11 +54,36 @@ async def open_backend(name: str, data_dir: Path | None) -> Backend:
     return backend
 
 
-def wants_microvms(data_dir: Path | None = None) -> bool:
-    """Whoever built an image must not get a weaker boundary, even on a day when KVM is missing."""
-    from firecell._images.store import Images
+def _require_ready(name: str, reason_against: str | None) -> None:
+    if reason_against:
+        raise BackendUnavailable(f"the {name} backend is not ready: {reason_against}")
 
-    return os.geteuid() == 0 and bool(Images(_data_dir.data_dir(data_dir)).names())
+
+def backend_set_up(data_dir: Path | None = None) -> str | None:
+    """Whoever built an image must not get a weaker boundary, even on a day when KVM is missing."""
+    from firecell._images import choice
+
+    return choice.read(_data_dir.data_dir(data_dir)) if os.geteuid() == 0 else None
+
+
+def no_fallback(name: str) -> str:
+    return (
+        f"auto runs nothing: the {name} backend is set up here, so it does not fall back to a weaker boundary.\n"
+        "Mend that backend, remove its image with `firecell image rm`, or ask for another by name."
+    )
+
+
+def why_no_gvisor(data_dir: Path | None = None) -> str | None:
+    from firecell._backends.firecracker import host
+    from firecell._images import gvisor
+
+    if reason := host.why_not_x86():
+        return reason
+    if os.geteuid() != 0:
+        return "setting up its jails needs root; run firecell as root, after `firecell image build`"
+    if gvisor.find(folder := _data_dir.data_dir(data_dir)) is None:
+        return f"it is not set up in {folder}; run `firecell image build --backend gvisor`"
+    return None
 
 
 def why_no_firecracker(data_dir: Path | None = None) -> str | None:

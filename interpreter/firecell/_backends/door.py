@@ -51,11 +51,17 @@ def connect(address: str) -> socket.socket:
 
 async def open_stream(machine: Machine, service: str, **arguments: object) -> tuple[FrameStream, Reply]:
     async with asyncio.timeout(ANSWER_S):
-        stream = FrameStream(*await asyncio.open_connection(sock=await machine.dial()))
+        connection = await machine.dial()
+    async with asyncio.timeout(ANSWER_S):
+        return await ask(connection, service, **arguments)
+
+
+async def ask(connection: socket.socket, service: str, **arguments: object) -> tuple[FrameStream, Reply]:
+    """Open a stream on a new connection. The deadline is the caller's."""
+    stream = FrameStream(*await asyncio.open_connection(sock=connection))
     try:
         await stream.write_json(Kind.OPEN, {"version": VERSION, "service": service, **arguments})
-        async with asyncio.timeout(ANSWER_S):
-            return stream, await read_reply(stream)
+        return stream, await read_reply(stream)
     except BaseException:
         stream.close()
         raise

@@ -6,12 +6,16 @@ import textwrap
 import msgspec
 
 from firecell import FirecellError, Sandbox
-from firecell._backends import BACKEND_NAMES, NO_FALLBACK, wants_microvms
+from firecell._backends import BACKEND_NAMES, backend_set_up, no_fallback
 
 _SOFT_LIMITS = (
     "Limits on memory and CPU are soft here: memory is polled, and `cpus` only picks cores.\n"
-    "Hard ones need the right to create cgroup v1 groups, which root has on a v1 host."
+    "Hard ones need the right to create {}."
 )
+_CGROUPS_NEEDED = {
+    "gvisor": "cgroups with the memory and cpu controllers",
+    "process": "cgroup v1 groups, which root has on a v1 host",
+}
 
 
 class _Finding(msgspec.Struct):
@@ -24,7 +28,8 @@ class _Finding(msgspec.Struct):
 def main(arguments: argparse.Namespace) -> int:
     findings = [_try(name) for name in BACKEND_NAMES]
     ready = [finding.backend for finding in findings if finding.ready]
-    chosen = ready[0] if ready and (ready[0] == "firecracker" or not wants_microvms()) else None
+    wanted = backend_set_up() or "process"
+    chosen = wanted if wanted in ready else None
     if arguments.json:
         print(msgspec.json.encode({"auto": chosen, "backends": findings}).decode())
     else:
@@ -32,9 +37,9 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"{finding.backend}: {'ready' if finding.ready else 'not ready'}")
             print(textwrap.indent(finding.detail, "  "))
         if chosen:
-            print(f"\nauto takes {chosen}, the strongest backend that is ready.")
+            print(f"\nauto takes {chosen}, the strongest backend that is set up.")
         else:
-            print(f"\n{NO_FALLBACK if ready else 'No backend is ready.'}")
+            print(f"\n{no_fallback(wanted) if ready else 'No backend is ready.'}")
     return 0 if chosen else 1
 
 
@@ -47,6 +52,5 @@ def _try(name: str) -> _Finding:
         return _Finding(name, False, str(error))
     if run.error:
         return _Finding(name, False, f"A trial cell failed: {run.error.message}")
-    return _Finding(
-        name, True, f"It ran a cell. {_SOFT_LIMITS if soft_limits else 'All limits are hard.'}", soft_limits
-    )
+    limits = _SOFT_LIMITS.format(_CGROUPS_NEEDED[name]) if soft_limits else "All limits are hard."
+    return _Finding(name, True, f"It ran a cell. {limits}", soft_limits)

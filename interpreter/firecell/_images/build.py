@@ -7,7 +7,7 @@ import os
 import shutil
 import ssl
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from firecell._errors import BackendUnavailable, FirecellError
@@ -26,8 +26,9 @@ _ACCOUNT = {"etc/passwd": "user:x:1000:1000::/home/user:/bin/bash", "etc/group":
 _BLOCK_BYTES = 4096
 
 
-def missing_packages() -> list[str]:
-    missing = [package for tool, package in _PACKAGE_OF_TOOL.items() if not shutil.which(tool, path=SYSTEM_PATH)]
+def missing_packages(more_tools: Mapping[str, str]) -> list[str]:
+    tools = {**_PACKAGE_OF_TOOL, **more_tools}
+    missing = sorted({package for tool, package in tools.items() if not shutil.which(tool, path=SYSTEM_PATH)})
     return missing if os.path.exists(_KEYRING) else [*missing, "debian-archive-keyring"]
 
 
@@ -41,11 +42,12 @@ def install_packages(packages: list[str]) -> None:
 
 def build(images: store.Images, progress: Progress) -> None:
     plan, digest = recipe.load(), recipe.digest()
-    with _workshop(images) as workshop:
+    with workshop_in(images) as workshop:
         root, made = workshop / "root", workshop / "image"
         made.mkdir()
         with progress(f"Debian {plan.suite}") as on_line:
-            _bootstrap(plan, root, on_line)
+            options = ["--variant=apt", f"--include={','.join([*_ALWAYS_INSTALLED, *plan.apt])}"]
+            bootstrap(plan, root, [*options, *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT)], on_line)
         shutil.copytree(recipe.FOLDER, root / "build")
         with progress("Guest kernel") as on_line:
             run_enclosed(["chroot", root, "bash", "/build/boot-files.sh", plan.kernel], on_line)
@@ -62,7 +64,7 @@ def build(images: store.Images, progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def _workshop(images: store.Images) -> Iterator[Path]:
+def workshop_in(images: store.Images) -> Iterator[Path]:
     images.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (images.folder / ".lock").open("w") as lock:
         try:
@@ -79,9 +81,10 @@ def _workshop(images: store.Images) -> Iterator[Path]:
             shutil.rmtree(workshop, ignore_errors=True)
 
 
-def _bootstrap(plan: recipe.Recipe, root: Path, on_line: Callable[[str], None]) -> None:
+def bootstrap(plan: recipe.Recipe, root: Path, options: list[str], on_line: Callable[[str], None]) -> None:
+    """Fill `root` with packages that the signed indexes of the recipe's suite vouch for."""
     try:
-        run_enclosed(_bootstrap_command(plan, root), on_line)
+        run_enclosed(_bootstrap_command(plan, root, options), on_line)
     except FirecellError as error:
         if "is not signed" not in str(error):
             raise
@@ -91,16 +94,14 @@ def _bootstrap(plan: recipe.Recipe, root: Path, on_line: Callable[[str], None]) 
         ) from None
 
 
-def _bootstrap_command(plan: recipe.Recipe, root: Path) -> list[str | Path]:
+def _bootstrap_command(plan: recipe.Recipe, root: Path, options: list[str]) -> list[str | Path]:
     mirror = os.environ.get("FIRECELL_DEBIAN_MIRROR", "http://deb.debian.org").rstrip("/")
     return [
         "mmdebstrap",
         "--verbose",
         "--mode=root",
         "--format=directory",
-        "--variant=apt",
-        f"--include={','.join([*_ALWAYS_INSTALLED, *plan.apt])}",
-        *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT),
+        *options,
         plan.suite,
         root,
         f"deb [signed-by={_KEYRING}] {mirror}/debian {plan.suite} main",

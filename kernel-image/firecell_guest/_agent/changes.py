@@ -6,6 +6,7 @@ the folder is scanned. A small home is scanned whole, which is as quick and spen
 
 import asyncio
 import contextlib
+import functools
 import os
 import stat
 import time
@@ -31,13 +32,17 @@ _Steps = Iterator[None]
 class ChangeTracker:
     def __init__(self, home: str) -> None:
         self._home = home
-        self._device = os.stat(home).st_dev
         self._inventory = Inventory()
         self._watcher: Watcher | None = None
         # No hint can be expected for these, so each look scans them.
         self._unwatched = {""}
         self._scanned: set[str] = set()
         self._looking = asyncio.Lock()
+
+    @functools.cached_property
+    def _device(self) -> int:
+        """Not known at first: on gVisor, the storage is mounted after the agent has started."""
+        return os.stat(self._home).st_dev
 
     async def changes(self) -> dict[str, object]:
         async with self._looking:

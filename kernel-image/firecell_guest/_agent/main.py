@@ -31,10 +31,19 @@ async def _serve(
 ) -> None:
     files = Files(HOME)
     relay = Relay(kernel, lambda: spawn_kernel(max_processes, machine), files.calls, machine)
-    services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, **files.services}
+    streams: set[FrameStream] = set()
+
+    async def hang_up(stream: FrameStream, request: object) -> None:
+        """Close every stream, this one last, for a backend that cannot save a machine that has one."""
+        for other in streams - {stream}:
+            other.close()
+        await stream.write_json(Kind.REPLY, {})
+        stream.finish()
+
+    services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = FrameStream(reader, writer)
+        streams.add(stream := FrameStream(reader, writer))
         try:
             with contextlib.suppress(ConnectionError, WireError):
                 request = json.loads((await stream.read(Kind.OPEN)).parts[0])
@@ -47,6 +56,7 @@ async def _serve(
                 await stream.read()
         finally:
             stream.finish()
+            streams.remove(stream)
 
     server = await asyncio.start_server(serve_stream, sock=door, backlog=1024)
     await server.serve_forever()

@@ -10,7 +10,7 @@ from firecell_guest import _fittings, _linux
 from firecell_guest._account import HOME, UID
 from firecell_guest._agent.main import run_agent
 from firecell_guest._jail import seccomp
-from firecell_guest._jail.namespaces import enter_user_namespace, reporting_failure
+from firecell_guest._jail.namespaces import enter_user_namespace, leave_root, reporting_failure
 
 _NAMESPACES = (
     _linux.CLONE_NEWNS | _linux.CLONE_NEWNET | _linux.CLONE_NEWIPC | _linux.CLONE_NEWUTS | _linux.CLONE_NEWCGROUP
@@ -32,7 +32,7 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         _linux.unshare(_linux.CLONE_NEWNS)
         _mount_proc()
         if request["host_uid"] is not None:
-            _leave_root(request["host_uid"])
+            leave_root(request["host_uid"])
         enter_user_namespace(UID, _NAMESPACES)
         os.setsid()
         socket.sethostname(request["hostname"])
@@ -48,18 +48,6 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         _linux.keep_only_descriptors([door.fileno()])
         run_agent(door, request["processes"])
     os._exit(0)
-
-
-def _leave_root(uid: int) -> None:
-    # Hosts that forbid user namespaces to ordinary users still allow them with CAP_SYS_ADMIN, which the
-    # new namespace then takes away.
-    _linux.prctl(_linux.PR_SET_KEEPCAPS, 1)
-    os.setgroups([])
-    os.setresgid(uid, uid, uid)
-    os.setresuid(uid, uid, uid)
-    _linux.set_capabilities(1 << _linux.CAP_SYS_ADMIN)
-    # The change of uid made /proc/self belong to root, and the maps must be written there.
-    _linux.prctl(_linux.PR_SET_DUMPABLE, 1)
 
 
 def _mount_proc() -> None:

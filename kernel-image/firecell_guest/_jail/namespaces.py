@@ -21,6 +21,18 @@ def enter_user_namespace(as_uid: int, other_flags: int) -> None:
     Path("/proc/self/gid_map").write_text(f"{as_uid} {gid} 1")
 
 
+def leave_root(uid: int) -> None:
+    # Hosts that forbid user namespaces to ordinary users still allow them with CAP_SYS_ADMIN, which the
+    # new namespace then takes away.
+    _linux.prctl(_linux.PR_SET_KEEPCAPS, 1)
+    os.setgroups([])
+    os.setresgid(uid, uid, uid)
+    os.setresuid(uid, uid, uid)
+    _linux.set_capabilities(1 << _linux.CAP_SYS_ADMIN)
+    # The change of uid made /proc/self belong to root, and the maps must be written there.
+    _linux.prctl(_linux.PR_SET_DUMPABLE, 1)
+
+
 def fork_as_pid_1() -> int:
     """Fork into a new PID namespace. Leaving that to the child would take a second fork of the warm interpreter."""
     own = os.open("/proc/self/ns/pid", os.O_RDONLY)

@@ -58,6 +58,9 @@ class Kernel(IPythonKernel):
         """Stop being a copy. The agent sends this after a restore, once the machine's entropy is new."""
         assert isinstance(self.session, BoundedSession)
         renew_randomness()
+        # On gVisor, a new sandbox's storage has just been mounted over the folder that the kernel is in.
+        with contextlib.suppress(OSError):
+            os.chdir(os.getcwd())
         self.ident = str(uuid.uuid4())
         self.session.renew(parent["content"]["key"].encode())
         self.session.send(stream, "firecell_identity_reply", {}, parent, ident)

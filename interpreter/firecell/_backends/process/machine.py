@@ -47,7 +47,7 @@ class ProcessMachine:
         request: dict[str, object] = {
             "hostname": hostname,
             "host_uid": unprivileged_uid() if os.geteuid() == 0 else None,
-            "cores": _some_cores(shape.cpus) if shape.cpus and not group else None,
+            "cores": some_cores(shape.cpus) if shape.cpus and not group else None,
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
             "binds": list(template.binds),
@@ -121,6 +121,6 @@ class ProcessMachine:
         return door
 
 
-def _some_cores(cpus: float) -> list[int]:
+def some_cores(cpus: float) -> list[int]:
     cores = sorted(os.sched_getaffinity(0))
     return random.SystemRandom().sample(cores, min(len(cores), math.ceil(cpus)))

@@ -1,0 +1,191 @@
+"""Restore a warm checkpoint for each sandbox, and make the checkpoint first if there is none."""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Self
+
+from firecell._backends import guest, leftovers
+from firecell._backends.base import Machine, Shape
+from firecell._backends.custody import Handover
+from firecell._backends.firecracker import host
+from firecell._backends.gvisor import cgroups, runsc, saving
+from firecell._backends.gvisor.jail import Jail, RunscError
+from firecell._backends.gvisor.machine import GvisorMachine
+from firecell._backends.packets import SetupError
+from firecell._backends.snapshot_cache import SnapshotCache
+from firecell._backends.warden import Warden, make_run_dir
+from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
+from firecell._images import gvisor, store
+from firecell_guest._wire import WireError
+
+_CACHE_FORMAT = 1
+
+_log = logging.getLogger("firecell")
+
+
+class _Broken(SandboxFailed):
+    """A sandbox ended or stayed silent as it started, which a damaged checkpoint would explain."""
+
+
+class GvisorBackend:
+    name = "gvisor"
+
+    def __init__(self, data_dir: Path) -> None:
+        self.soft_limits: list[str] = []
+        self._data_dir = data_dir
+        self._cache = SnapshotCache(data_dir, runsc.CHECKPOINT_FILES)
+        cores = len(os.sched_getaffinity(0))
+        self._code = guest.code_archive({"environment": guest.environment(f"{store.PYTHON_PREFIX}/bin", cores)})
+        facts = [_CACHE_FORMAT, runsc.SPEC, runsc.BOOT, cores, host.cpu(), os.uname().release, os.uname().version]
+        self._fixed_facts = hashlib.sha256(json.dumps(facts).encode() + self._code).hexdigest()
+        self._making = asyncio.Lock()
+        self._replacing = asyncio.Lock()
+
+    async def open(self) -> Self:
+        if reason := host.why_no_jails(self._data_dir) or host.why_not_private(self._data_dir):
+            raise BackendUnavailable(reason)
+        leftovers.sweep(self._data_dir)
+        run_dir = make_run_dir(self._data_dir / "run")
+        group = cgroups.make_parent(run_dir.name)
+        try:
+            warden = Warden("gvisor_warden", run_dir, group.folders if group else [])
+        except OSError as error:
+            if group:
+                group.remove()
+            raise BackendUnavailable(f"cannot prepare to run gVisor: {error}") from None
+        try:
+            await warden.ready()
+        except BaseException as error:
+            await warden.close()
+            if isinstance(error, SetupError):
+                raise BackendUnavailable(f"cannot prepare to run gVisor: {error}") from None
+            raise
+        self._warden, self._group = warden, group
+        self.soft_limits = [] if group else ["memory_mb", "cpus"]
+        return self
+
+    async def prepare(self, shape: Shape) -> None:
+        """One checkpoint serves every shape."""
+        await self._warm_files()
+
+    async def start(self, shape: Shape, hostname: str) -> Machine:
+        key, files = await self._warm_files()
+        try:
+            return await self._start_warm(files, shape, hostname)
+        except _Broken as error:
+            _log.warning("making the warm checkpoint again: %s", error)
+            self._cache.remove(key)
+        _, files = await self._warm_files()
+        return await self._start_warm(files, shape, hostname)
+
+    async def save(self, machine: Machine, folder: Path) -> None:
+        assert isinstance(machine, GvisorMachine)
+        try:
+            await saving.save(machine, folder)
+        except (RunscError, OSError, WireError) as error:
+            if os.strerror(errno.ENOSPC).lower() in str(error).lower():
+                raise DiskFull("the host's disk has no room for the snapshot") from None
+            raise SandboxFailed(f"cannot take a snapshot: {str(error) or 'the sandbox did not answer'}") from None
+
+    async def restore(self, folder: Path, shape: Shape, hostname: str, is_copy: bool) -> Machine:
+        files = saving.files_to_restore(folder)
+        async with self._machine(hostname, "cannot restore the snapshot") as machine:
+            await self._load(machine, files, shape)
+            await machine.wake(hostname, shape, is_copy)
+            machine.jail.forget_checkpoint()
+        return machine
+
+    def handover(self, machine: Machine) -> Handover:
+        assert isinstance(machine, GvisorMachine)
+        return machine.jail.handover()
+
+    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
+        machine = GvisorMachine(Jail.taken_over(handover))
+        try:
+            machine.connect()
+        except OSError:
+            await machine.kill()
+            raise
+        return machine
+
+    async def close(self) -> None:
+        await self._warden.close()
+        # A warden that was killed has not cleaned up.
+        leftovers.sweep(self._data_dir)
+
+    def cache_key(self, kit: gvisor.Kit) -> str:
+        return hashlib.sha256(json.dumps([self._fixed_facts, kit.stamp()]).encode()).hexdigest()[:32]
+
+    async def _warm_files(self) -> tuple[str, dict[str, Path]]:
+        """The warm checkpoint's key, and all that its restore needs."""
+        kit = gvisor.find(self._data_dir)
+        if kit is None:
+            raise BackendUnavailable("the image has been removed; run `firecell image build`")
+        key, programs = self.cache_key(kit), {runsc.PROGRAM: kit.runsc, runsc.ROOT: kit.root}
+        async with self._making:
+            while not (found := self._cache.find(key)):
+                await self._make_checkpoint(key, programs)
+        return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
+
+    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path]) -> None:
+        _log.info("making the warm checkpoint")
+        name, failing = f"template-{secrets.token_hex(4)}", "cannot make the warm checkpoint"
+        if (image := store.Images(self._data_dir).find()) and not image.is_current:
+            failing = f"the image is older than this firecell, so run `firecell image build`; {failing}"
+        async with self._machine(name, failing) as machine:
+            machine.jail.furnish(programs)
+            machine.jail.write(runsc.CODE, self._code)
+            await machine.jail.start(self._warden, runsc.BOOT, None, None)
+            machine.connect()
+            await _wake_new(machine, name, None)
+            (saved := machine.jail.folder / "saved").mkdir()
+            await machine.save(saved)
+            await asyncio.to_thread(self._cache.add, key, saved)
+        await machine.kill()
+
+    async def _start_warm(self, files: Mapping[str, Path], shape: Shape, hostname: str) -> Machine:
+        async with self._machine(hostname, "cannot start a gVisor sandbox") as machine:
+            await self._load(machine, files, shape)
+            await _wake_new(machine, hostname, shape)
+            machine.jail.forget_checkpoint()
+        return machine
+
+    async def _load(self, machine: GvisorMachine, files: Mapping[str, Path], shape: Shape) -> None:
+        machine.jail.furnish(files)
+        await machine.jail.start(self._warden, runsc.RESTORE, shape, self._group)
+        machine.connect()
+
+    @contextlib.asynccontextmanager
+    async def _machine(self, name: str, failing: str) -> AsyncIterator[GvisorMachine]:
+        """A new machine, which is killed if the block fails."""
+        async with self._replacing:
+            if not (dead := self._warden).alive:
+                await self.open()
+                await dead.close()
+        machine = GvisorMachine(Jail.under(self._warden, name))
+        try:
+            yield machine
+        except BaseException as error:
+            try:
+                said = await machine.jail.last_words(is_ending=isinstance(error, RunscError))
+            finally:
+                await machine.kill()
+            if isinstance(error, SetupError):
+                raise BackendUnavailable(f"{failing}: runsc's namespaces could not be made: {error}") from None
+            if isinstance(error, RunscError | OSError | WireError | SandboxFailed):
+                kind = _Broken if isinstance(error, RunscError | FileNotFoundError | TimeoutError) else SandboxFailed
+                raise kind(f"{failing}: {str(error) or 'it did not answer in time'}\n{said}".strip()) from None
+            raise
+
+
+async def _wake_new(machine: GvisorMachine, hostname: str, shape: Shape | None) -> None:
+    if not await machine.wake(hostname, shape, is_copy=True):
+        raise SandboxFailed("its kernel did not start")

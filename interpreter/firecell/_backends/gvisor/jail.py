@@ -1,0 +1,205 @@
+"""One runsc and its folder. Once a guest has run, what runsc's uid can write there is not to be trusted."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from firecell._backends.base import Shape
+from firecell._backends.custody import Handover, Line
+from firecell._backends.guest import unprivileged_uid
+from firecell._backends.gvisor import runsc
+from firecell._backends.gvisor.cgroups import Group, group_at
+from firecell._backends.packets import has_news, readable, receive_outcome
+from firecell._backends.pidfds import kill_process
+from firecell._backends.process.machine import some_cores
+from firecell._backends.warden import Warden
+from firecell._images.commands import SYSTEM_PATH
+
+DOOR = "door.sock"
+
+_OUTPUT = "output"
+_SAVED = "saved-"
+_COMPLAINT_BYTES = 2000
+_LAST_WORDS_S = 1.0
+_NAMESPACES = {"user": "user", "mount": "mnt", "pid": "pid", "net": "net"}
+# The uid that the warden gives runsc inside its user namespace.
+_INNER_UID = 1000
+
+
+class RunscError(Exception):
+    """runsc refused a request, or ended."""
+
+
+class Jail:
+    def __init__(self, line: Line, place: str) -> None:
+        self.folder = line.run_dir / place
+        self.root = self.folder / "root"
+        self.group: Group | None = None
+        self._line = line
+        self._place = place
+        self._handles: list[int] = []
+
+    @classmethod
+    def under(cls, warden: Warden, hostname: str) -> Self:
+        # During a rollback, two machines have one hostname.
+        return cls(warden.line, f"gvisor/{hostname}-{secrets.token_hex(4)}")
+
+    @classmethod
+    def taken_over(cls, handover: Handover) -> Self:
+        jail = cls(handover.line, handover.place)
+        jail._handles = list(handover.handles)
+        if paths := handover.notes["cgroup"]:
+            jail.group = group_at({controller: Path(path) for controller, path in paths.items()})
+        for unfinished in jail.root.glob(f"{_SAVED}*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        return jail
+
+    def handover(self) -> Handover:
+        paths = self.group and {controller: str(path) for controller, path in self.group.paths.items()}
+        return Handover(self._line, self._place, list(self._handles), {"cgroup": paths})
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._handles) and not has_news(self._handles[0])
+
+    @property
+    def proc(self) -> int:
+        """The /proc of runsc's namespace."""
+        # Linux drops the descriptors that this process has no room for.
+        if len(self._handles) < 2:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return self._handles[1]
+
+    def furnish(self, files: Mapping[str, Path]) -> None:
+        """Links share the page cache, and outlast the removal of an image or a snapshot."""
+        self.folder.mkdir(mode=0o700, parents=True)
+        for name in ("", "dev", "proc", "tmp", runsc.CHECKPOINT_FOLDER, runsc.STATE_FOLDER):
+            (self.root / name).mkdir()
+            (self.root / name).chmod(0o755)
+        self.write("dev/null", b"")
+        self.write(runsc.SPEC_FILE, runsc.SPEC.encode())
+        for name, source in files.items():
+            (self.root / name).hardlink_to(source)
+        os.chown(self.root / runsc.STATE_FOLDER, uid := unprivileged_uid(), uid)
+
+    def write(self, name: str, content: bytes) -> None:
+        (self.root / name).write_bytes(content)
+        (self.root / name).chmod(0o444)
+
+    async def start(self, warden: Warden, command: list[str], shape: Shape | None, parent: Group | None) -> None:
+        """Only the template, which runs no user's code, has no `shape`."""
+        if parent and shape:
+            self.group = group_at(parent.child(self.folder.name).paths)
+            self.group.bound(shape)
+        request = {
+            "command": command,
+            "folder": str(self.folder),
+            "root": self.root.name,
+            "door": DOOR,
+            "uid": self._uid(),
+            "cgroups": list(map(str, self.group.entrances() if self.group else [])),
+            "cores": some_cores(shape.cpus) if shape and shape.cpus and not self.group else None,
+            "passed_file": f"/{runsc.CODE}" if (self.root / runsc.CODE).exists() else None,
+        }
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs, (self.folder / _OUTPUT).open("ab") as output:
+                warden.request(request, [theirs.fileno(), output.fileno()])
+            self._handles = await receive_outcome(ours)
+
+    async def checkpoint(self, folder: Path) -> None:
+        """Move a new checkpoint's files into `folder`. The sandbox runs on."""
+        saved = self.root / f"{_SAVED}{secrets.token_hex(8)}"
+        saved.mkdir()
+        try:
+            os.chown(saved, uid := self._uid(), uid)
+            await self._run_inside(runsc.checkpoint(saved.name))
+            for name in runsc.CHECKPOINT_FILES:
+                # It is looked at only once it is out of runsc's reach.
+                file = (saved / name).rename(folder / name)
+                if not stat.S_ISREG(file.lstat().st_mode):
+                    raise RunscError(f"{name} is not a file")
+                os.chown(file, 0, 0)
+                file.chmod(0o444)
+        finally:
+            shutil.rmtree(saved, ignore_errors=True)
+
+    def forget_checkpoint(self) -> None:
+        """It has been read, and must not keep a deleted snapshot on the disk."""
+        shutil.rmtree(self.root / runsc.CHECKPOINT_FOLDER)
+
+    async def last_words(self, is_ending: bool) -> str:
+        """gVisor hangs up before runsc says why."""
+        if is_ending and self._handles:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(readable(self._handles[0]), _LAST_WORDS_S)
+        with contextlib.suppress(OSError), (self.folder / _OUTPUT).open("rb") as output:
+            return _shown(output.read(_COMPLAINT_BYTES))
+        return ""
+
+    async def remove(self) -> None:
+        handles, self._handles = self._handles, []
+        try:
+            if handles:
+                # It is PID 1 of a namespace, so it ends after all that is in there.
+                with contextlib.suppress(ProcessLookupError):
+                    kill_process(handles[0])
+                await readable(handles[0])
+        finally:
+            for handle in handles:
+                os.close(handle)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self.group:
+            self.group.remove()
+
+    def _uid(self) -> int:
+        return (self.root / runsc.STATE_FOLDER).lstat().st_uid
+
+    async def _run_inside(self, command: list[str]) -> None:
+        """A second runsc finds the first by its pid and its socket, so it joins its namespaces, with no more rights."""
+        with contextlib.ExitStack() as opened:
+            entrances = {}
+            for option, name in _NAMESPACES.items():
+                entrances[option] = os.open(f"1/ns/{name}", os.O_RDONLY, dir_fd=self.proc)
+                opened.callback(os.close, entrances[option])
+            process = await asyncio.create_subprocess_exec(
+                "nsenter",
+                *(f"--{option}=/proc/self/fd/{descriptor}" for option, descriptor in entrances.items()),
+                f"--setuid={_INNER_UID}",
+                f"--setgid={_INNER_UID}",
+                *command,
+                env={"PATH": SYSTEM_PATH},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=list(entrances.values()),
+                start_new_session=True,
+            )
+        assert process.stderr
+        try:
+            said = b""
+            while more := await process.stderr.read(_COMPLAINT_BYTES):
+                said = (said + more)[:_COMPLAINT_BYTES]
+            if await process.wait():
+                raise RunscError(_shown(said) or "the sandbox ended")
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.communicate()
+
+
+def _shown(said: bytes) -> str:
+    """Without the stack of a Go program's panic."""
+    return said.partition(b"\ngoroutine ")[0].decode(errors="replace").strip()

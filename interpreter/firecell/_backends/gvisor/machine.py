@@ -1,0 +1,95 @@
+"""One gVisor sandbox: speak to its agent, save it, kill it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import socket
+from pathlib import Path
+
+from firecell._backends.base import Meter, Shape
+from firecell._backends.door import ANSWER_S, ask, decode, open_stream
+from firecell._backends.gvisor.jail import DOOR, Jail, RunscError
+from firecell._backends.gvisor.meter import GvisorMeter
+
+_LOAD_S = 600.0
+_SAVE_S = 600.0
+_QUEUE_FULL_S = 0.005
+
+
+class GvisorMachine:
+    meter: Meter
+
+    def __init__(self, jail: Jail) -> None:
+        self.jail = jail
+        self._release = contextlib.ExitStack()
+        self._door_address = ""
+        # Streams wait during a save: gVisor cannot save a guest that holds one.
+        self._may_dial = asyncio.Event()
+        self._may_dial.set()
+        self._saving = asyncio.Lock()
+
+    def connect(self) -> None:
+        """Call it once runsc has been started."""
+        self.meter = GvisorMeter(self.jail.proc, self.jail.group, self._release)
+        # By way of a descriptor, the address fits a socket's 107 bytes.
+        door = os.open(self.jail.folder / DOOR, os.O_PATH)
+        self._release.callback(os.close, door)
+        self._door_address = f"/proc/self/fd/{door}"
+
+    async def wake(self, hostname: str, shape: Shape | None, is_copy: bool) -> bool:
+        """Wait for the agent, and give it its limits and a copy an identity. False if it has no kernel."""
+        try:
+            # A stream waits in the door's queue while the guest boots or loads.
+            async with asyncio.timeout(_LOAD_S):
+                stream, _ = await ask(await self.dial(), "ping")
+            stream.close()
+            limits = dataclasses.asdict(shape) if shape else {}
+            stream, reply = await open_stream(self, "wake", hostname=hostname, is_copy=is_copy, **limits)
+        except ConnectionError:
+            raise RunscError("the sandbox ended as it started") from None
+        stream.close()
+        return decode(reply.value, bool)
+
+    async def save(self, folder: Path) -> None:
+        async with self._saving:
+            self._may_dial.clear()
+            try:
+                await self._hang_up()
+                async with asyncio.timeout(_SAVE_S):
+                    await self.jail.checkpoint(folder)
+            finally:
+                self._may_dial.set()
+
+    async def dial(self) -> socket.socket:
+        while not self._may_dial.is_set():
+            await self._may_dial.wait()
+        return await self._send_stream()
+
+    async def kill(self) -> None:
+        self._door_address = ""
+        self._release.close()
+        await self.jail.remove()
+
+    async def _hang_up(self) -> None:
+        """Have the agent close every stream. The one that asks is the last."""
+        async with asyncio.timeout(ANSWER_S):
+            stream, _ = await ask(await self._send_stream(), "hang_up")
+            with contextlib.closing(stream), contextlib.suppress(ConnectionError):
+                await stream.read()
+
+    async def _send_stream(self) -> socket.socket:
+        ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender:
+                if not self._door_address:
+                    raise ConnectionRefusedError("the machine was killed")
+                sender.connect(self._door_address)
+                while True:
+                    with contextlib.suppress(BlockingIOError):
+                        socket.send_fds(sender, [b"."], [theirs.fileno()])
+                        return ours
+                    await asyncio.sleep(_QUEUE_FULL_S)
+        except BaseException:
+            ours.close()
+            raise

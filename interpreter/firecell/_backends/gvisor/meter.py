@@ -1,0 +1,74 @@
+"""A gVisor sandbox's use of CPU and memory, as the host sees it."""
+
+import asyncio
+import contextlib
+import os
+
+from firecell._backends.base import Measurement
+from firecell._backends.gvisor.cgroups import Group
+from firecell._backends.process.procfs import ProcFs
+
+_INTERVAL_S = 0.01
+_MEMORY_FILE = "/memfd:runsc-memory"
+
+
+class GvisorMeter:
+    def __init__(self, proc: int, group: Group | None, release: contextlib.ExitStack) -> None:
+        """`proc` is the /proc of runsc's namespace. Counters stay open, so reading them cannot fail."""
+        self._proc = proc
+        self._group = group
+        self._counters = {
+            name: release.enter_context(group.file(name).open("rb")).fileno()
+            for name, _ in ((group.cpu_counter, group.kill_counter) if group else ())
+            if group
+        }
+        self._memory_files: list[str] = []
+        self._cpu_at_begin_ms = 0.0
+        self._peak_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        release.callback(self._stop_polling)
+
+    def begin(self) -> None:
+        self._cpu_at_begin_ms, self._peak_bytes = self._cpu_ms(), 0
+        self._memory_files = self._memory_files or self._find_memory_files()
+        self._poll()
+
+    def end(self) -> Measurement:
+        self._poll()
+        self._stop_polling()
+        return Measurement(max(0, self._cpu_ms() - self._cpu_at_begin_ms), self._peak_bytes or None)
+
+    def memory_kills(self) -> int:
+        return self._count(*self._group.kill_counter) if self._group else 0
+
+    def _cpu_ms(self) -> float:
+        if self._group:
+            return self._count(*self._group.cpu_counter) * self._group.ns_per_count / 1e6
+        return sum(process.cpu_ms for process in ProcFs(self._proc).processes())
+
+    def _count(self, name: str, label: bytes) -> int:
+        words = [b"", *os.pread(self._counters[name], 4096, 0).split()]
+        return int(words[words.index(label) + 1])
+
+    def _poll(self) -> None:
+        self._stop_polling()
+        self._timer = asyncio.get_running_loop().call_later(_INTERVAL_S, self._poll)
+        with contextlib.suppress(OSError):
+            blocks = sum(os.stat(path, dir_fd=self._proc).st_blocks for path in self._memory_files)
+            self._peak_bytes = max(self._peak_bytes, 512 * blocks)
+
+    def _stop_polling(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _find_memory_files(self) -> list[str]:
+        """All of a guest's memory is in a file of gVisor's kernel. A cgroup's peak would count the page cache too."""
+        found = {}
+        with contextlib.suppress(OSError):
+            # gVisor's kernel is the first process that runsc starts.
+            pid = min((int(name) for name in os.listdir(self._proc) if name.isdecimal() and name != "1"), default=1)
+            for number in os.listdir(f"/proc/self/fd/{self._proc}/{pid}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(path := f"{pid}/fd/{number}", dir_fd=self._proc).startswith(_MEMORY_FILE):
+                        found[os.stat(path, dir_fd=self._proc).st_ino] = path
+        return list(found.values())

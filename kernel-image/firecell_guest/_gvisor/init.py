@@ -1,0 +1,46 @@
+"""PID 1 of a gVisor sandbox. All of this runs once, before the checkpoint."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from firecell_guest import _fittings, _linux, _root
+from firecell_guest._account import HOME
+from firecell_guest._gvisor.door import Door
+
+# The host sets the real limit after each restore, so that one checkpoint serves them all.
+_PROCESSES_UNTIL_WOKEN = 32_768
+
+
+def main() -> None:
+    if os.getpid() != 1:
+        raise SystemExit("this mounts over the system's folders, so it runs only as PID 1 of a sandbox")
+    plan = json.loads(Path("plan.json").read_text())
+    os.environ.clear()
+    os.environ.update(plan["environment"])
+    # The warm-up's caches go here. The sandbox's storage is mounted over it.
+    _linux.mount("tmpfs", "/var/cache", "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
+    # Imported late: libraries read the environment as they load.
+    from firecell_guest._agent.main import run_agent
+    from firecell_guest._gvisor.machine import Sandbox
+    from firecell_guest._kernel.warm import warm_up
+
+    # As in the process backend's template, `-m` put the working directory first.
+    del sys.path[0]
+    warm_up()
+    door = Door(fileno=os.dup(0))
+    # gVisor's drivers for these are open to every user, and no cell needs them.
+    Path("/dev/fuse").unlink(missing_ok=True)
+    shutil.rmtree("/dev/net", ignore_errors=True)
+    _fittings.explain_sudo(Path("bin"))
+    _fittings.limit_each_process()
+    machine = Sandbox()
+    os.chdir(HOME)
+    _root.become_user()
+    run_agent(door, _PROCESSES_UNTIL_WOKEN, machine)
+
+
+if __name__ == "__main__":
+    main()
