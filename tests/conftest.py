@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from firecell import Sandbox
-from support import TOKEN, WHY_NO_MICROVM, Gateway
+from support import BACKENDS, IMAGE_DATA_DIR, TOKEN, Gateway
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -32,11 +32,23 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
 
 
-# Where microVMs cannot run, test_microvm.py is skipped with the reason.
-@pytest.fixture(scope="session", params=["process"] if WHY_NO_MICROVM else ["process", "firecracker"])
+# Where a backend cannot run, its own file of tests is skipped with the reason.
+@pytest.fixture(scope="session", params=BACKENDS)
 def backend(request):
     """Every test that reaches this fixture is part of the contract that each backend must keep."""
-    return request.param
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param != "process":
+            patch.setenv("FIRECELL_DATA_DIR", str(IMAGE_DATA_DIR))
+            # Gateways then find the warm snapshot made.
+            Sandbox(backend=request.param).close()
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _image_only_for_the_contract(request, monkeypatch):
+    """The `backend` fixture lasts through the tests that do not use it."""
+    if "backend" not in request.fixturenames:
+        monkeypatch.delenv("FIRECELL_DATA_DIR", raising=False)
 
 
 @pytest.fixture

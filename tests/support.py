@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,16 +12,49 @@ import httpx
 import psutil
 
 from firecell import Sandbox
-from firecell._backends import why_no_firecracker
+from firecell._backends import backend_set_up, why_no_firecracker, why_no_gvisor
 from firecell._data_dir import data_dir
 
 REPOSITORY = Path(__file__).parent.parent
 FIRECELL = [sys.executable, "-m", "firecell"]
 TOKEN = "test-token"
-# An image takes minutes to build, so the tests use the one that `firecell image build` left in the usual place.
+# An image takes minutes to build, so the tests use one that `firecell image build` left, by default in the usual place.
 os.environ.pop("FIRECELL_DATA_DIR", None)
-IMAGE_DATA_DIR = data_dir(None)
-WHY_NO_MICROVM = why_no_firecracker()
+IMAGE_DATA_DIR = data_dir(os.environ.get("FIRECELL_TEST_DATA_DIR"))
+WHY_NO_MICROVM = why_no_firecracker(IMAGE_DATA_DIR) or (
+    None if backend_set_up(IMAGE_DATA_DIR) == "firecracker" else "the image is set up for gVisor alone"
+)
+WHY_NO_GVISOR = why_no_gvisor(IMAGE_DATA_DIR)
+_WHY_NOT = {"process": None, "gvisor": WHY_NO_GVISOR, "firecracker": WHY_NO_MICROVM}
+# A backend that is asked for by name and is not set up fails its tests.
+BACKENDS = os.environ.get("FIRECELL_TEST_BACKENDS", "").replace(",", " ").split() or [
+    name for name, reason in _WHY_NOT.items() if reason is None
+]
+
+
+def link_image(folder):
+    """Set up a new data directory as IMAGE_DATA_DIR is, since two gateways cannot share one."""
+
+    def link_or_copy(source, target):
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("images", "firecracker", "gvisor", "snapshots", "auto.json"):
+        source, target = IMAGE_DATA_DIR / name, folder / name
+        if source.is_dir() and not target.exists():
+            shutil.copytree(source, target, copy_function=link_or_copy, ignore=shutil.ignore_patterns(".*"))
+        elif source.is_file():
+            shutil.copy(source, target)
+    return folder
+
+
+def other_pids(backend):
+    """Code for the pids that a cell sees besides its own. gVisor's /proc cannot hide the agent."""
+    hidden = "os.getpid(), 1" if backend == "gvisor" else "os.getpid(),"
+    return f"[pid for pid in psutil.pids() if pid not in ({hidden})]"
 
 
 def firecell(*arguments, cwd, env=None):
@@ -82,6 +116,8 @@ def cgroups_of(processes):
 class Gateway:
     def __init__(self, folder, *arguments, token=TOKEN, env=None):
         self.data_dir = IMAGE_DATA_DIR if "--backend=firecracker" in arguments else folder / "data"
+        if "--backend=gvisor" in arguments:
+            link_image(self.data_dir)
         self.log = folder / "gateway.log"
         environment = {**os.environ, "FIRECELL_TOKEN": token, **(env or {})}
         with self.log.open("wb") as log:

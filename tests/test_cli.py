@@ -174,7 +174,11 @@ def test_doctor_reports_each_backend(tmp_path):
     done = firecell("doctor", "--json", cwd=tmp_path, env={"FIRECELL_DATA_DIR": str(tmp_path)})
     report = json.loads(done.stdout)
     assert (done.returncode, report["auto"]) == (0, "process")
-    assert {entry["backend"]: entry["ready"] for entry in report["backends"]} == {"process": True, "firecracker": False}
+    assert {entry["backend"]: entry["ready"] for entry in report["backends"]} == {
+        "process": True,
+        "gvisor": False,
+        "firecracker": False,
+    }
 
 
 def test_charts_are_summarised_and_saved_in_the_form_that_they_have(run, tmp_path):

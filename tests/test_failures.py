@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from firecell import AsyncSandbox, DiskFull, Sandbox, SandboxNotFound
-from support import file_exists, stdout_of, wait_for
+from support import file_exists, other_pids, stdout_of, wait_for
 
 STARTED = "open('started', 'w').close()\n"
 DEAF = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
@@ -73,13 +73,13 @@ def test_an_interrupt_stops_the_cell_and_keeps_the_variables(any_box, in_backgro
     assert stdout_of(any_box, "print(x)") == "1"
 
 
-def test_a_restart_ends_the_cell_its_variables_and_its_processes(any_box, in_background):
+def test_a_restart_ends_the_cell_its_variables_and_its_processes(any_box, backend, in_background):
     any_box.run("import subprocess; x = subprocess.Popen(['sleep', '100'], start_new_session=True)")
     running = in_background(any_box, DEAF + "while True: pass")
     any_box.restart()
     assert (running.result().status, running.result().state_lost) == ("interrupted", True)
-    code = "import os, psutil; print('x' in globals(), psutil.pids() == [os.getpid()], os.listdir())"
-    assert stdout_of(any_box, code) == "False True ['started']"
+    code = f"import os, psutil; print('x' in globals(), {other_pids(backend)}, os.listdir())"
+    assert stdout_of(any_box, code) == "False [] ['started']"
 
 
 @pytest.mark.parametrize(

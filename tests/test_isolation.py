@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import REPOSITORY, Gateway, stdout_of
+from support import REPOSITORY, Gateway, other_pids, stdout_of
 
 
 def test_code_runs_as_user_at_home(box):
@@ -53,17 +53,17 @@ def test_the_gateways_environment_does_not_reach_the_sandbox(gateway):
             box.restart()
 
 
-def test_no_other_process_is_seen_and_the_agent_cannot_be_touched(box):
-    assert stdout_of(box, "import os, psutil, resource, signal; print(psutil.pids() == [os.getpid()])") == "True"
+def test_no_other_process_is_seen_and_the_agent_cannot_be_touched(box, backend):
+    assert stdout_of(box, f"import os, psutil, resource, signal; print({other_pids(backend)})") == "[]"
     box.run("for number in signal.valid_signals(): os.kill(1, number)")
     assert box.run("resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0))").status == "error"
     box.files.write("still", "served")
     assert stdout_of(box, "print(open('still').read())") == "served"
 
 
-def test_orphans_are_reaped(box):
-    code = "import os, psutil, time; os.system('(sleep 0.1 &); (true &)'); time.sleep(1); print(len(psutil.pids()))"
-    assert stdout_of(box, code) == "1"
+def test_orphans_are_reaped(box, backend):
+    code = "import os, psutil, time; os.system('(sleep 0.1 &); (true &)'); time.sleep(1)"
+    assert stdout_of(box, f"{code}; print({other_pids(backend)})") == "[]"
 
 
 def test_the_kernel_holds_no_descriptor_of_the_host_or_the_agent(box):

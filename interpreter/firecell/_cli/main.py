@@ -96,9 +96,7 @@ def _parser() -> argparse.ArgumentParser:
 
     image = commands.add_parser("image", help="build, list or remove the image that microVMs and gVisor run")
     actions = image.add_subparsers(dest="action", required=True)
-    build = actions.add_parser(
-        "build", help="set up Firecracker or, without KVM, gVisor, with an image and a snapshot"
-    )
+    build = actions.add_parser("build", help="set up Firecracker or, without KVM, gVisor, with an image and a snapshot")
     build.add_argument("--backend", choices=["firecracker", "gvisor"], help="default: the strongest that can run here")
     build.add_argument("--force", action="store_true", help="build again, with Debian's and PyPI's latest fixes")
     build.add_argument("--install-tools", action="store_true", help="install missing build tools with apt-get")

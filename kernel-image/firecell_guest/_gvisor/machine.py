@@ -15,7 +15,7 @@ _OWN_THREADS = 5
 
 class Sandbox:
     def __init__(self) -> None:
-        self._filter = seccomp.compile_filter()
+        self._filter = seccomp.compile_filter(can_kill_process=False)
         self._memory = MemoryGuard()
         self._max_threads: int | None = None
         _root.cover_boot_id()

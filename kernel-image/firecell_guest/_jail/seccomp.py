@@ -85,12 +85,13 @@ def _rules() -> list[tuple[int, str, list[_Condition]]]:
     ]
 
 
-def compile_filter() -> bytes:
-    """Have libseccomp turn the rules into a BPF program for this architecture."""
+def compile_filter(can_kill_process: bool = True) -> bytes:
+    """Have libseccomp turn the rules into a BPF program for this architecture. gVisor can kill only the thread."""
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_ERRNO | errno.ENOSYS))
-    _check(library.seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCHITECTURE, ctypes.c_uint32(_KILL_PROCESS)))
+    if can_kill_process:
+        _check(library.seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCHITECTURE, ctypes.c_uint32(_KILL_PROCESS)))
     for action, name, conditions in _rules():
         number = library.seccomp_syscall_resolve_name(name.encode())
         if number != _UNKNOWN_NAME:
