@@ -18,7 +18,7 @@ import firecell
 from firecell import BackendUnavailable, InvalidRequest, Limits
 from firecell._backends import leftovers
 from firecell._backends.base import Shape
-from firecell._backends.firecracker import host, release, snapshots
+from firecell._backends.firecracker import host, release, saving, snapshots
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._backends.warden import make_run_dir
 from firecell._cli.main import main
@@ -95,6 +95,27 @@ def test_a_snapshots_key_changes_with_all_that_it_depends_on(data_dir, image_fol
     monkeypatch.setattr(os, "uname", lambda: os.uname_result((*uname[:2], "new release", *uname[3:])))
     keys.append(key())
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "needs a later firecell"),
+        ({"cpu": None}, "damaged"),
+        ({"cpu": {"vendor_id": "Other", "model name": "Other 9"}}, "another kind of CPU: Other 9"),
+        ({"cpu": {"vendor_id": "Ours", "flags": "fpu avx512f"}}, "lacks: avx512f"),
+    ],
+)
+def test_a_saved_microvm_opens_only_on_a_cpu_that_suits_it(tmp_path, monkeypatch, change, message):
+    monkeypatch.setattr(host, "cpu", lambda: {"vendor_id": "Ours", "microcode": "2", "flags": "fpu sse"})
+    # As the first release of format 1 wrote it.
+    saved = {"format": 1, "firecracker": "1.12.1", "cpu": {"vendor_id": "Ours", "microcode": "1", "flags": "fpu"}}
+    (tmp_path / "machine.json").write_text(json.dumps(saved))
+    files = sorted(str(file.relative_to(tmp_path)) for file in saving.files_to_restore(tmp_path).values())
+    assert files == ["memory", "shared/code.tar", "shared/root.ext4", "state"]
+    (tmp_path / "machine.json").write_text(json.dumps(saved | change))
+    with pytest.raises(firecell.SandboxFailed, match=message):
+        saving.files_to_restore(tmp_path)
 
 
 def test_the_code_drive_is_the_same_each_time_and_holds_the_agent():

@@ -1,5 +1,6 @@
 """The real jailer and Firecracker, on KVM. Without one, tests/emulated_host/run.py runs this file."""
 
+import errno
 import hashlib
 import json
 import os
@@ -17,7 +18,7 @@ import pytest
 
 from firecell import DiskFull, FirecellError, Limits, Sandbox, SandboxFailed
 from firecell._backends.base import Shape
-from firecell._backends.firecracker import jailer, release, snapshots, vm
+from firecell._backends.firecracker import jailer, release, saving, snapshots, vm
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._images.store import Images
 from support import (
@@ -240,6 +241,61 @@ def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
         run = box.run("hoard = [b'x' * 10_000_000 for _ in range(20)]")
         assert (run.status, run.error.name) == ("died", "OutOfMemory")
         assert stdout_of(box, "print(1)") == "1"
+
+
+def test_fork_rollback_and_two_pauses_carry_the_whole_machine():
+    start = """
+import hashlib, os, random, subprocess, threading
+noise, lock, child = os.urandom(5_000_000), threading.Lock(), subprocess.Popen(['sleep', '1000'])
+open('file', 'wb').write(noise[:99])
+"""
+    look = "print(hashlib.sha256(noise + open('file', 'rb').read()).hexdigest(), child.poll(), lock.locked())"
+    draw = "print(random.random(), os.urandom(8).hex(), os.uname().nodename, get_ipython().kernel.session.key)"
+    with microvm(memory_mb=130) as box:
+        stdout_of(box, start)
+        first, checkpoint = stdout_of(box, look), box.checkpoint()
+        with box.fork()[0] as copy:
+            assert stdout_of(copy, look) == first
+            assert set(stdout_of(copy, draw).split()).isdisjoint(stdout_of(box, draw).split())
+        for _ in range(2):
+            stdout_of(box, "noise = os.urandom(5_000_000); open('file', 'ab').write(b'.')")
+            later, vmm = stdout_of(box, look), vmm_of(box)
+            box.pause()
+            assert not is_running(vmm)
+            assert stdout_of(box, look) == later != first
+        assert box.run("lock.acquire(); child.kill(); os.kill(os.getpid(), 9)", atomic=True).rolled_back
+        assert stdout_of(box, look) == later
+        box.rollback(checkpoint)
+        before = time.time()
+        assert before - 1 < float(stdout_of(box, "import time; print(time.time())")) < time.time() + 1
+        assert stdout_of(box, look) == first
+
+
+def test_a_snapshot_that_is_lost_or_taken_while_printing_spoils_no_later_one(monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    chatter = """
+import threading, time
+stop = threading.Event()
+def chat():
+    while not stop.wait(0.05): print('chatter', flush=True)
+(thread := threading.Thread(target=chat)).start()
+"""
+    with microvm(memory_mb=130) as box:
+        stdout_of(box, f"{chatter}numbers = list(range(100_000))")
+        # By then Firecracker has written the changed pages, and forgotten which they were.
+        with monkeypatch.context() as patch:
+            patch.setattr(saving._JailedFile, "keep_as", fail)
+            with pytest.raises(DiskFull):
+                box.checkpoint()
+        for _ in range(2):
+            box.pause()
+            box.resume()
+        assert stdout_of(box, "print(thread.is_alive()); stop.set(); thread.join()").count("True") == 1
+        assert stdout_of(box, "for n in range(200): print(numbers[-n])").split()[1:] == [
+            str(100_000 - n) for n in range(1, 200)
+        ]
 
 
 def test_a_dead_vmm_ends_its_cell_and_a_stopped_gateway_leaves_nothing(tmp_path):
