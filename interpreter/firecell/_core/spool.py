@@ -1,7 +1,8 @@
-"""Bounded room on the host's disk. Its files have no names, so they vanish with this process however that ends."""
+"""Bounded room on the host's disk. Unless they are to last, its files have no names and vanish with this process."""
 
 import contextlib
 import os
+import secrets
 import shutil
 import tempfile
 import weakref
@@ -12,15 +13,21 @@ from typing import NamedTuple
 MAX_DISK_BYTES = 4 * 2**30
 _SEGMENTS_IN_A_SPOOL = 8
 
+# An extent as it is stored: a file's name, a start and an end.
+Place = tuple[str, int, int]
+
 
 class Segment:
     """An append-only file. It closes when its spool and its last reader have let go."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.size = 0
-        file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._descriptor = file.fileno()
-        weakref.finalize(self, file.close)
+    def __init__(self, descriptor: int, path: Path | None) -> None:
+        self.path = path
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        self.size = os.fstat(descriptor).st_size
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
 
     def append(self, data: bytes) -> bool:
         with contextlib.suppress(OSError):
@@ -45,15 +52,32 @@ class Extent(NamedTuple):
             return segment.read(self.start, self.end if most is None else min(self.end, self.start + most))
         return None
 
+    def place(self) -> Place | None:
+        segment = self.segment()
+        return (segment.path.name, self.start, self.end) if segment and segment.path else None
+
 
 class Disk:
     """The room that many spools share. When it runs out, the largest spool loses its oldest segment."""
 
-    def __init__(self, folder: Path | None, limit: int = MAX_DISK_BYTES) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None, limit: int = MAX_DISK_BYTES, lasts: bool = False) -> None:
+        self._folder = folder
+        self._lasts = lasts
         self.used = 0
         self.spools: set[Spool] = set()
-        self._limit = min(limit, shutil.disk_usage(folder or tempfile.gettempdir()).free // 2)
+        held = sum(path.stat().st_size for path in folder.iterdir()) if folder and lasts else 0
+        self._limit = min(limit, held + shutil.disk_usage(folder or tempfile.gettempdir()).free // 2)
+
+    def new_segment(self) -> Segment:
+        if self._folder and self._lasts:
+            path = self._folder / secrets.token_hex(12)
+            return Segment(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), path)
+        with tempfile.TemporaryFile(dir=self._folder, buffering=0) as file:
+            return Segment(os.dup(file.fileno()), None)
+
+    def old_segment(self, name: str) -> Segment:
+        assert self._folder
+        return Segment(os.open(self._folder / name, os.O_RDWR), self._folder / name)
 
     def make_room(self, size: int) -> bool:
         while self.used + size > self._limit:
@@ -77,11 +101,32 @@ class Spool:
     def can_shrink(self) -> bool:
         return bool(self._segments) and self._segments[0] is not self._current
 
+    @property
+    def segments(self) -> list[Segment]:
+        return list(self._segments)
+
+    def find(self, place: Place | None) -> Extent | None:
+        """Take up what an earlier process wrote, oldest first. None if it was dropped, or cut by a power cut."""
+        if place is None:
+            return None
+        name, start, end = place
+        segment = next((one for one in self._segments if one.path and one.path.name == name), None)
+        if segment is None:
+            try:
+                segment = self._disk.old_segment(name)
+            except FileNotFoundError:
+                return None
+            self._segments.append(segment)
+            self._disk.spools.add(self)
+            self.size += segment.size
+            self._disk.used += segment.size
+        return Extent(weakref.ref(segment), start, end) if end <= segment.size else None
+
     def begin_run(self) -> Segment | None:
         """None if the host can open no more files."""
         if not self._segments or self._segments[-1].size >= self._limit // _SEGMENTS_IN_A_SPOOL:
             try:
-                self._segments.append(Segment(self._disk.folder))
+                self._segments.append(self._disk.new_segment())
             except OSError:
                 return None
             self._disk.spools.add(self)
@@ -103,9 +148,12 @@ class Spool:
         self._current = None
 
     def drop_oldest(self) -> None:
-        size = self._segments.popleft().size
-        self.size -= size
-        self._disk.used -= size
+        segment = self._segments.popleft()
+        self.size -= segment.size
+        self._disk.used -= segment.size
+        if segment.path:
+            with contextlib.suppress(OSError):
+                segment.path.unlink()
 
     def close(self) -> None:
         self.end_run()

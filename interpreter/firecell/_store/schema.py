@@ -1,0 +1,35 @@
+"""The store's tables. A released step never changes: a new version is one more step."""
+
+import sqlite3
+
+# `facts` are JSON. A field that is added to them has a default, and needs no step.
+STEPS = [
+    """
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY,
+        facts TEXT NOT NULL,
+        backend TEXT NOT NULL,
+        machine TEXT,
+        boot_id TEXT NOT NULL
+    );
+    CREATE TABLE ended_sandboxes (id TEXT PRIMARY KEY, reason TEXT NOT NULL);
+    CREATE TABLE checkpoints (id TEXT PRIMARY KEY, facts TEXT NOT NULL);
+    CREATE TABLE executions (
+        sandbox_id TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        facts TEXT NOT NULL,
+        PRIMARY KEY (sandbox_id, number)
+    );
+    """,
+]
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    return version
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Each step and its version number are one transaction."""
+    for done in range(version_of(connection), len(STEPS)):
+        connection.executescript(f"BEGIN IMMEDIATE; {STEPS[done]} PRAGMA user_version = {done + 1}; COMMIT;")
