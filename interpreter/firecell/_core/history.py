@@ -3,12 +3,14 @@
 import datetime
 import hashlib
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, Protocol
 
 import msgspec
 
-from firecell._core.record import Record
-from firecell._core.spool import Disk, Spool
+from firecell._core.record import Record, RecordFacts
+from firecell._core.spool import Disk, Segment, Spool
 from firecell._errors import ExecutionNotFound, IdempotencyKeyReused
 from firecell._models.executions import ExecutionRequest
 
@@ -18,11 +20,25 @@ MAX_OUTPUT_BYTES = 256 * 2**20
 MAX_CODE_BYTES = 32 * 2**20
 
 
+class Archive(Protocol):
+    """Where records are kept for the next gateway."""
+
+    output_folder: Path
+
+    def record_changed(self, sandbox_id: str, record: Record) -> None: ...
+
+    def record_forgotten(self, sandbox_id: str, record: Record) -> None: ...
+
+    async def written(self) -> None:
+        """Wait until the changes so far would survive this process. A full disk is no error."""
+
+
 class Histories:
     """What the histories of one gateway or one embedding program share."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.disk = Disk(folder)
+    def __init__(self, folder: Path | None, archive: Archive | None = None) -> None:
+        self.disk = Disk(archive.output_folder, lasts=True) if archive else Disk(folder)
+        self.archive = archive
         self.members: set[History] = set()
         self.records = 0
 
@@ -32,13 +48,14 @@ class Histories:
 
 
 class History:
-    def __init__(self, shared: Histories) -> None:
+    def __init__(self, shared: Histories, sandbox_id: str) -> None:
         self.output = Spool(shared.disk, MAX_OUTPUT_BYTES)
         self.ended = 0
         self.forgotten = 0
         # Apart from the output, so that a flood does not cost the notebook its first cells.
         self._code = Spool(shared.disk, MAX_CODE_BYTES)
         self._shared = shared
+        self._sandbox_id = sandbox_id
         self._records: OrderedDict[str, Record] = OrderedDict()
         self._by_key: dict[str, Record] = {}
 
@@ -66,12 +83,27 @@ class History:
         code = self._code.append(request.code.encode())
         self._code.end_run()
         now = datetime.datetime.now(datetime.UTC)
-        record = Record(execution_id, key, _fingerprint(request) if key else b"", now, code)
-        self._records[record.id] = record
-        self._shared.records += 1
-        if key:
-            self._by_key[key] = record
+        number, fingerprint = self.forgotten + len(self._records), _fingerprint(request) if key else b""
+        record = Record(execution_id, number, key, fingerprint, now, code, _options(request), self._note_change)
+        self._list(record)
+        self._note_change(record)
         return record
+
+    def take_up(self, stored: Iterable[tuple[int, RecordFacts]]) -> None:
+        """Fill a new history with an earlier gateway's records, oldest first."""
+        for number, facts in stored:
+            self._shared.members.add(self)
+            self._list(record := Record.of(number, facts, self._code, self.output, self._note_change))
+            self.ended += record.has_ended
+            self.forgotten = number + 1 - len(self._records)
+
+    def segments(self) -> list[Segment]:
+        return [*self._code.segments, *self.output.segments]
+
+    async def written(self) -> None:
+        """A cell is sent only after this, so that no crash can make it run twice."""
+        if self._shared.archive:
+            await self._shared.archive.written()
 
     def note_ended(self, _: object) -> None:
         self.ended += 1
@@ -84,6 +116,8 @@ class History:
             self.ended -= 1
             self.forgotten += 1
             self._shared.records -= 1
+            if self._shared.archive:
+                self._shared.archive.record_forgotten(self._sandbox_id, record)
 
     def close(self) -> None:
         self._shared.members.discard(self)
@@ -93,7 +127,23 @@ class History:
         self.output.close()
         self._code.close()
 
+    def _list(self, record: Record) -> None:
+        self._records[record.id] = record
+        self._shared.records += 1
+        if record.key:
+            self._by_key[record.key] = record
+
+    def _note_change(self, record: Record) -> None:
+        if self._shared.archive:
+            self._shared.archive.record_changed(self._sandbox_id, record)
+
+
+def _options(request: ExecutionRequest) -> dict[str, Any]:
+    """Without defaults, so that the fields that a later firecell adds change nothing."""
+    defaults = msgspec.to_builtins(ExecutionRequest(code=request.code))
+    return {name: value for name, value in msgspec.to_builtins(request).items() if value != defaults[name]}
+
 
 def _fingerprint(request: ExecutionRequest) -> bytes:
     """Of the parsed request, so that the order of fields and the spacing of a retry do not matter."""
-    return hashlib.sha256(msgspec.json.encode(request)).digest()
+    return hashlib.sha256(msgspec.json.encode([request.code, _options(request)], order="sorted")).digest()

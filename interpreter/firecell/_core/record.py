@@ -3,22 +3,55 @@
 import asyncio
 import datetime
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
-from firecell._core.spool import Extent, Segment, Spool
+from firecell._core.spool import Extent, Place, Segment, Spool
 from firecell._errors import ExecutionNotFound
-from firecell._models.executions import ClearEvent, EndEvent, Event, Execution, ExecutionInfo, StreamName, TextEvent
+from firecell._models.executions import (
+    ClearEvent,
+    EndEvent,
+    Event,
+    Execution,
+    ExecutionInfo,
+    ExecutionRequest,
+    StreamName,
+    TextEvent,
+)
 
 MAX_EVENT_BYTES = 64 * 2**20
 _PREVIEW_CHARS = 200
 _READ_BYTES = 2**18
 _CUT_NOTICE = "\n[firecell: the record of this cell's output is cut here, for lack of room]\n"
 
+_PLAIN_FACTS = ("options", "status", "execution_count", "raised", "exited", "deaths_before", "deaths_after")
+
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_text = msgspec.json.Decoder(TextEvent).decode
+
+
+class RecordFacts(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A record as it is stored. `options` are the request's fields but its code, until the cell has ended."""
+
+    id: str
+    key: str | None = None
+    fingerprint: bytes = b""
+    created_at: datetime.datetime
+    options: dict[str, Any] | None = None
+    status: str
+    execution_count: int | None = None
+    raised: bool = False
+    exited: bool = False
+    deaths_before: int = 0
+    deaths_after: int = 0
+    code: Place | None = None
+    events: Place | None = None
+    cleared_at: int = 0
+    is_cut: bool = False
+    outcome: Place | None = None
 
 
 @dataclass
@@ -33,10 +66,13 @@ class Progress:
 @dataclass(slots=True, eq=False)
 class Record:
     id: str
+    number: int
     key: str | None
     fingerprint: bytes
     created_at: datetime.datetime
     code: Extent | None
+    options: dict[str, Any] | None
+    on_change: Callable[["Record"], None]
     progress: Progress | None = None
     status: str = "waiting"
     execution_count: int | None = None
@@ -50,12 +86,51 @@ class Record:
     _is_cut: bool = False
     _outcome: Extent | None = None
 
+    @classmethod
+    def of(
+        cls, number: int, facts: RecordFacts, code: Spool, output: Spool, on_change: Callable[["Record"], None]
+    ) -> "Record":
+        record = cls(
+            facts.id, number, facts.key, facts.fingerprint, facts.created_at, code.find(facts.code), None, on_change
+        )
+        for name in _PLAIN_FACTS:
+            setattr(record, name, getattr(facts, name))
+        record._events, record._cleared_at, record._is_cut = output.find(facts.events), facts.cleared_at, facts.is_cut
+        record._outcome = output.find(facts.outcome)
+        return record
+
+    def facts(self) -> RecordFacts:
+        return RecordFacts(
+            id=self.id,
+            key=self.key,
+            fingerprint=self.fingerprint,
+            created_at=self.created_at,
+            code=self.code and self.code.place(),
+            events=self._events and self._events.place(),
+            cleared_at=self._cleared_at,
+            is_cut=self._is_cut,
+            outcome=self._outcome and self._outcome.place(),
+            **{name: getattr(self, name) for name in _PLAIN_FACTS},
+        )
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("waiting", "running")
+
+    def request(self) -> ExecutionRequest | None:
+        """Of a cell that has not ended. None if its code is not kept."""
+        code = self.code and self.code.read()
+        if code is None or self.options is None:
+            return None
+        return msgspec.convert({**self.options, "code": code.decode(errors="replace")}, ExecutionRequest)
+
     def begin(self, spool: Spool) -> None:
         assert self.progress
         self.status = "running"
         if segment := spool.begin_run():
             self.progress.segment = segment
             self._events = Extent(weakref.ref(segment), segment.size, segment.size)
+        self.on_change(self)
 
     def add(self, event: Event, spool: Spool) -> None:
         if self._is_cut or not (self.progress and self._events):
@@ -73,6 +148,8 @@ class Record:
         self.status, self.execution_count = execution.status, execution.execution_count
         self._outcome = spool.append(msgspec.json.encode(execution))
         spool.end_run()
+        self.options = None
+        self.on_change(self)
 
     def release(self, _: object) -> None:
         """Once its job is done, the record must hold none of the cell's output in memory."""

@@ -68,7 +68,7 @@ class LiveSandbox:
         self._kernel = kernel
         kernel.id, kernel.deaths, kernel.environment = facts.kernel_id, facts.deaths, facts.env
         kernel.on_failure, kernel.wake = self._end, self._wake_for_client
-        self._history = History(services.histories)
+        self._history = History(services.histories, facts.id)
         self._turn = Turn()
         self._switchboard = kernel.audience = Switchboard(kernel, self._turn, self.interrupt, self.restart_for_client)
         self._jobs: set[asyncio.Task[Any]] = set()

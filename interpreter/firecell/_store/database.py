@@ -108,8 +108,10 @@ class Database:
                     for statement, values in statements:
                         connection.execute(statement, values)
             if must_sync:
-                connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-        except sqlite3.Error as error:
+                # It holds this commit and the earlier ones, which SQLite syncs only when it moves them on.
+                with open(f"{self._path}-wal", "rb") as log:
+                    os.fsync(log.fileno())
+        except (sqlite3.Error, OSError) as error:
             return str(error)
         return None
 

@@ -11,6 +11,8 @@ TABLE_MIME = "application/vnd.firecell.table+json"
 CHART_MIME = "application/vnd.firecell.chart+json"
 # The shell message by which the host asks a kernel about its variables and tables.
 INQUIRY = "firecell_inquiry"
+# The message after which an agent repeats what it has kept of the last cell.
+RECALL = "firecell_recall"
 # The header field that marks a Jupyter client's message, and says whose it is.
 TICKET = "firecell_ticket"
 
@@ -20,6 +22,7 @@ __all__ = [
     "INQUIRY",
     "MAX_FRAME_BYTES",
     "MAX_PARTS",
+    "RECALL",
     "TABLE_MIME",
     "TICKET",
     "VERSION",
