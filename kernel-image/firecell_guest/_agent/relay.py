@@ -13,7 +13,8 @@ import zmq
 from firecell_guest._agent.kernel import Kernel
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.spawn import KernelProcess
-from firecell_guest._wire import Frame, FrameStream, Kind, Link
+from firecell_guest._agent.witness import WitnessedLink
+from firecell_guest._wire import Frame, FrameStream, Kind
 
 
 class Relay:
@@ -27,7 +28,7 @@ class Relay:
         self._spawn_kernel = spawn_kernel
         self._machine = machine
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._link = Link(self._on_frame)
+        self._link = WitnessedLink(self._on_frame, lambda: self._kernel.interrupt(), lambda: self._kernel.kill())
         self._epoch: str | None = None
         self._carrier: asyncio.Task[Any] | None = None
         self._kernel = Kernel(first_kernel, self._context, self._link, self._machine)
@@ -37,6 +38,8 @@ class Relay:
             "start_kernel": self._start_kernel,
             "kill_kernel": lambda: self._kernel.kill(),
             "take_peak_memory": self._take_peak_memory,
+            "recall": self._link.recall,
+            "repeat_cell": self._link.repeat_cell,
             **more_calls,
         }
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -71,7 +74,8 @@ class Relay:
             self._kernel.send(frame.parts[0], frame.parts[1:])
         elif frame.kind is Kind.EVENT:
             # Not a task: the signal must land before any message that follows it.
-            if json.loads(frame.parts[0])["type"] == "interrupt":
+            self._link.note_order(order := json.loads(frame.parts[0]))
+            if order["type"] == "interrupt":
                 self._kernel.interrupt()
         else:
             task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
@@ -87,6 +91,7 @@ class Relay:
 
     async def _start_kernel(self) -> None:
         if self._kernel.ended:
+            self._link.note_new_kernel()
             self._kernel = Kernel(self._spawn_kernel(), self._context, self._link, self._machine)
         await self._kernel.ready()
 

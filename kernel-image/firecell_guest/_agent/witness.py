@@ -17,6 +17,7 @@ _KEPT_BYTES = 2 * 2**20
 _INTERRUPT_GRACE_S = 1.0
 _INTERRUPTS = 2
 _GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
+_MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode(), b"{}", b"{}", b"{}"])
 
 
 class _Cell:
@@ -25,7 +26,7 @@ class _Cell:
         self.timeout_s = timeout_s
         self.began_at = time.monotonic()
         self.ended_at: float | None = None
-        self.is_idle = self.has_replied = self.was_interrupted = self.is_overdue = self.was_killed = False
+        self.is_idle = self.has_replied = self.was_interrupted = self.is_overdue = False
         self._head: list[Frame] = []
         self._tail: deque[Frame] = deque()
         self._heard_bytes = self._tail_bytes = 0
@@ -55,6 +56,8 @@ class WitnessedLink(Link):
         self._kill = kill
         self._cell: _Cell | None = None
         self._death: Frame | None = None
+        self._unheard_death: Frame | None = None
+        self._clients_cells = 0
         self._timer: asyncio.TimerHandle | None = None
         self._stopping: asyncio.Task[None] | None = None
 
@@ -67,38 +70,53 @@ class WitnessedLink(Link):
             cell.was_interrupted = True
 
     def note_new_kernel(self) -> None:
-        self._death = None
+        self._death = self._unheard_death = None
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._unheard_death = self._death
 
     def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
         super().send(kind, parts)
-        if kind is Kind.EVENT and b"kernel_ended" in parts[0]:
-            self._death = Frame(kind, parts)
+        if kind is Kind.MESSAGE:
+            self._hear(Frame(kind, parts))
+        elif kind is Kind.EVENT and b"kernel_ended" in parts[0]:
+            self._death, self._clients_cells = Frame(kind, parts), 0
             self._end_cell()
-        elif (cell := self._running()) and kind is Kind.EVENT:
+        elif kind is Kind.EVENT and (cell := self._running()):
             cell.hear(Frame(kind, parts))
-        elif cell and kind is Kind.MESSAGE and TICKET.encode() not in parts[2]:
-            cell.hear(Frame(kind, parts))
-            if cell.id.encode() in parts[2]:
-                cell.has_replied |= b'"execute_reply"' in parts[1]
-                cell.is_idle |= b'"status"' in parts[1] and b'"idle"' in parts[4]
+
+    async def recall(self) -> dict[str, object]:
+        """Tell a new host what it has missed, beginning with the kernel's end."""
+        if self._unheard_death:
+            super().send(Kind.EVENT, self._unheard_death.parts)
+        facts: dict[str, object] = {"is_busy_for_client": self._clients_cells > 0}
+        if cell := self._cell:
+            facts["cell_id"] = cell.id
+            facts["elapsed_s"] = (cell.ended_at or time.monotonic()) - cell.began_at
+            facts["was_interrupted"] = cell.was_interrupted
+            facts["is_overdue"] = cell.is_overdue
+        return facts
+
+    async def repeat_cell(self) -> None:
+        """The mark tells the host where the cell's messages start over."""
+        for frame in (_MARK, *(self._cell.frames() if self._cell else [])):
+            super().send(frame.kind, frame.parts)
+
+    def _hear(self, frame: Frame) -> None:
+        """Searching is enough, and faster than parsing: a kernel that lies spoils only its own answer."""
+        channel, header, parent, _, content = frame.parts[:5]
+        is_status = b'"status"' in header
+        if TICKET.encode() in parent:
+            if is_status and b'"execute_request"' in parent:
+                self._clients_cells += (b'"busy"' in content) - (b'"idle"' in content)
+        elif (cell := self._running()) and not (cell.is_idle and channel == b"iopub"):
+            cell.hear(frame)
+            if cell.id.encode() in parent:
+                cell.has_replied |= b'"execute_reply"' in header
+                cell.is_idle |= is_status and b'"idle"' in content
             if cell.is_idle and cell.has_replied:
                 self._end_cell()
-
-    async def recall(self) -> dict[str, object] | None:
-        """Say again, after a mark, all that is kept of the last cell, and that the kernel has ended if it has."""
-        cell = self._cell
-        mark = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode(), b"{}", b"{}", b"{}"])
-        for frame in (mark, *(cell.frames() if cell else []), *filter(None, [self._death])):
-            super().send(frame.kind, frame.parts)
-        if cell is None:
-            return None
-        return {
-            "id": cell.id,
-            "elapsed_s": (cell.ended_at or time.monotonic()) - cell.began_at,
-            "was_interrupted": cell.was_interrupted,
-            "is_overdue": cell.is_overdue,
-            "was_killed": cell.was_killed,
-        }
 
     def _running(self) -> _Cell | None:
         return self._cell if self._cell and self._cell.ended_at is None else None
@@ -125,6 +143,5 @@ class WitnessedLink(Link):
                 self._interrupt()
             # Without room, the news that it has stopped may be stuck behind its output.
             elif self.has_room:
-                cell.was_killed = True
                 await self._kill()
             await asyncio.sleep(_INTERRUPT_GRACE_S)
