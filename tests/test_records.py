@@ -203,7 +203,7 @@ def test_a_host_whose_disk_is_full_still_answers(box, monkeypatch):
     def no_room(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("firecell._core.spool.os", types.SimpleNamespace(pwrite=no_room))
+    monkeypatch.setattr("firecell._core.spool.os", types.SimpleNamespace(**{**vars(os), "pwrite": no_room}))
     run = box.run("print(1)")
     monkeypatch.undo()
     assert (run.stdout, "cut here" in box.executions.output(run.id)) == ("1\n", True)
@@ -229,18 +229,18 @@ def test_spools_keep_their_bounds_and_never_give_wrong_bytes(tmp_path, seed):
     assert (disk.used, nameless_files(os.getpid(), tmp_path)) == (0, [])
 
 
-def test_records_cost_no_memory_and_have_no_name_on_disk(tmp_path, backend):
+def test_records_cost_no_memory_and_go_with_their_sandbox(tmp_path, backend):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0") as gateway:
+        output = gateway.data_dir / "kept/output"
         with contextlib.ExitStack() as stack:
             boxes = [stack.enter_context(gateway.sandbox()) for _ in range(4)]
             boxes[0].run("print('x' * 3_000_000)")
-            names, before = set(gateway.data_dir.rglob("*")), gateway.resident_bytes()
+            before = gateway.resident_bytes()
             runs = [(box, box.run("print('x' * 3_000_000)").id) for box in boxes for _ in range(6)]
             assert {len(box.executions.output(run_id)) for box, run_id in runs} == {3_000_001}
             assert gateway.resident_bytes() - before < 15_000_000
-            assert set(gateway.data_dir.rglob("*")) == names
-            assert nameless_files(gateway.process.pid, gateway.data_dir)
-        wait_for(lambda: not nameless_files(gateway.process.pid, gateway.data_dir))
+            assert sum(path.stat().st_size for path in output.iterdir()) > 25 * 3_000_000
+        wait_for(lambda: not any(output.iterdir()) and not nameless_files(gateway.process.pid, gateway.data_dir))
 
 
 def test_the_notebook_is_valid_and_runs_again(gateway, tmp_path):
