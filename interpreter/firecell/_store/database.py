@@ -23,7 +23,7 @@ class Database:
     """Changes are committed in batches. A batch that fails is kept, and tried again with the next."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._connection = _connect(path)
         self._thread = ThreadPoolExecutor(1, "firecell-store")
         self._waiting: dict[Hashable, list[Statement]] = {}
@@ -40,7 +40,7 @@ class Database:
         try:
             return self._thread.submit(lambda: self._connection.execute(query, values).fetchall()).result()
         except sqlite3.Error as error:
-            raise unreadable(self._path, error) from None
+            raise unreadable(self.path, error) from None
 
     def change(self, subject: Hashable, *statements: Statement) -> None:
         """They replace any that are still waiting about the same subject, so a full disk piles nothing up."""
@@ -56,7 +56,7 @@ class Database:
         self._must_sync = True
         self._wake()
         if failure := await self._outcome():
-            raise DiskFull(f"cannot write to {self._path}: {failure}")
+            raise DiskFull(f"cannot write to {self.path}: {failure}")
 
     async def close(self) -> None:
         """Later changes are dropped, and whoever waits for one waits for ever: the next gateway has taken over."""
@@ -94,7 +94,7 @@ class Database:
 
     def _try_again(self, failure: str) -> None:
         if failure != self._failure:
-            _log.warning("cannot write to %s, so a crash would lose what happens from now on: %s", self._path, failure)
+            _log.warning("cannot write to %s, so a crash would lose what happens from now on: %s", self.path, failure)
         if self._retry:
             self._retry.cancel()
         self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._wake)
@@ -109,7 +109,7 @@ class Database:
                         connection.execute(statement, values)
             if must_sync:
                 # It holds this commit and the earlier ones, which SQLite syncs only when it moves them on.
-                with open(f"{self._path}-wal", "rb") as log:
+                with open(f"{self.path}-wal", "rb") as log:
                     os.fsync(log.fileno())
         except (sqlite3.Error, OSError) as error:
             return str(error)

@@ -1,0 +1,89 @@
+"""The folder `kept` of a data directory: open it for one gateway, and read what the last one left."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from firecell._core.journal import CheckpointFacts, SandboxFacts
+from firecell._core.record import RecordFacts
+from firecell._errors import FirecellError
+from firecell._store.database import Database, unreadable
+from firecell._store.lock import sole_gateway
+
+REMEMBERED_ENDS = 10_000
+
+
+class StoredSandbox(NamedTuple):
+    facts: SandboxFacts
+    backend: str
+    machine: str | None
+    boot_id: str
+    records: list[tuple[int, RecordFacts]]
+
+
+class Contents(NamedTuple):
+    sandboxes: list[StoredSandbox]
+    checkpoints: list[CheckpointFacts]
+    end_reasons: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Store:
+    data_dir: Path
+    snapshots: Path
+    output: Path
+    database: Database
+
+    def contents(self) -> Contents:
+        """All of it is read before anything is cleaned up, so that damage costs no snapshot and no machine."""
+        rows, decode = self.database.rows, msgspec.json.decode
+        records = defaultdict(list)
+        try:
+            for sandbox_id, number, facts in rows("SELECT * FROM executions ORDER BY sandbox_id, number"):
+                records[sandbox_id].append((number, decode(facts, type=RecordFacts)))
+            sandboxes = [
+                StoredSandbox(decode(facts, type=SandboxFacts), backend, machine, boot, records[sandbox_id])
+                for sandbox_id, facts, backend, machine, boot in rows("SELECT * FROM sandboxes ORDER BY rowid")
+            ]
+            checkpoints = [decode(facts, type=CheckpointFacts) for (facts,) in rows("SELECT facts FROM checkpoints")]
+        except msgspec.DecodeError as error:
+            raise unreadable(self.database.path, f"a row is damaged: {error}") from None
+        return Contents(sandboxes, checkpoints, dict(rows("SELECT id, reason FROM ended_sandboxes ORDER BY rowid")))
+
+
+@contextlib.asynccontextmanager
+async def open_store(data_dir: Path, url: str) -> AsyncIterator[Store]:
+    """`url` is for the message that a second gateway gets."""
+    folder = data_dir / "kept"
+    snapshots, output, path = folder / "snapshots", folder / "output", folder / "store.sqlite3"
+    _make_private(folder)
+    with sole_gateway(folder / "gateway.lock", url):
+        snapshots.mkdir(mode=0o700, exist_ok=True)
+        output.mkdir(mode=0o700, exist_ok=True)
+        # With an empty store, every snapshot would be taken for an orphan.
+        if any(snapshots.iterdir()) and not (path.exists() and path.stat().st_size):
+            raise unreadable(path, f"it is missing or empty, and {snapshots} is not. Restore it, or move {folder} away")
+        database = Database(path)
+        try:
+            yield Store(data_dir, snapshots, output, database)
+        finally:
+            await database.close()
+
+
+def boot_id() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if (owner := folder.stat().st_uid) != os.geteuid():
+        raise FirecellError(f"{folder} belongs to uid {owner}. Run as that user, or choose another --data-dir.")
+    folder.chmod(0o700)
