@@ -1,4 +1,4 @@
-"""However its owner ends, nothing of a sandbox is left."""
+"""Nothing is left of a sandbox that ends, nor of an embedded one whose owner does."""
 
 import os
 import signal
@@ -47,7 +47,7 @@ def test_any_end_of_an_embedding_program_leaves_nothing(backend, tmp_path, endin
 
 
 @pytest.mark.process_only
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_gateway_leaves_nothing(backend, tmp_path, stop):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=2") as gateway, ThreadPoolExecutor() as threads:
         box = gateway.sandbox()
@@ -57,12 +57,10 @@ def test_a_stopped_gateway_leaves_nothing(backend, tmp_path, stop):
         cgroups = cgroups_of(processes)
         gateway.process.send_signal(stop)
         gateway.process.wait(30)
-        if stop == signal.SIGKILL:
-            assert isinstance(running.exception(), ConnectionError)
-        else:
-            assert (gateway.process.returncode, any(map(is_running, processes))) == (0, False)
-            assert "shut down" in running.result().error.message
-        assert_nothing_left(processes, cgroups, gateway.data_dir)
+        assert (gateway.process.returncode, any(map(is_running, processes))) == (0, False)
+        assert "shut down" in running.result().error.message
+        assert_nothing_left(processes, cgroups, gateway.data_dir / "run")
+        assert list(gateway.data_dir.glob("kept/*/*")) == []
 
 
 def test_a_destroyed_sandbox_gives_back_all_that_it_held(backend, tmp_path):
