@@ -53,7 +53,7 @@ TYPES = ["stream", "display_data", "update_display_data", "clear_output", "statu
 
 @given(st.lists(st.tuples(st.sampled_from(TYPES), values.map(lambda v: json.dumps(v).encode()) | st.binary())))
 def test_any_messages_fold_to_strict_json(messages):
-    cell = Cell(lambda event, size: None)
+    cell = Cell(lambda event, size: None, "id")
     for kind, content in messages:
         cell.take(Message(kind, cell.id, content))
     document = msgspec.json.encode([cell.output.results(), cell.output.text("stdout"), cell.failure()])

@@ -209,6 +209,9 @@ class Handler(RequestHandler):
             call.request = route.request and parse_request(body or b"{}", route.request)
         self.set_status(route.status)
         reply = await route.action(call)
+        if route.method != "GET":
+            # What a client has been told must outlast this process.
+            await self._manager.journal.written()
         if reply is not None:
             self.set_header("Content-Type", "application/json")
             self.write(msgspec.json.encode(reply))

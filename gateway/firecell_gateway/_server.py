@@ -1,7 +1,8 @@
-"""Start the gateway, and stop it leaving nothing behind."""
+"""Start the gateway, take up what the last one left, and stop it."""
 
 import asyncio
 import logging
+import os
 import re
 import resource
 import secrets
@@ -18,6 +19,9 @@ from tornado.web import Application, RequestHandler
 from firecell._backends import open_backend
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError
+from firecell._store.keeper import Keeper
+from firecell._store.recovery import OnStop, Tenure
+from firecell._store.store import open_store
 from firecell_gateway import _v1
 from firecell_gateway._handler import Call, Handler, Route
 from firecell_gateway._jupyter.access import JupyterHandler
@@ -42,6 +46,8 @@ class Settings:
     pool_size: int
     token: str | None
     cull_idle_s: float
+    on_stop: OnStop
+    snapshot_quota_mb: int | None
 
 
 class Health(msgspec.Struct):
@@ -114,29 +120,46 @@ async def serve(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token = settings.token or secrets.token_hex(24)
-    backend = await open_backend(settings.backend, settings.data_dir)
-    manager = Manager(backend, settings.pool_size, DEFAULT_TTL_S, settings.data_dir)
-    kernels = Kernels(manager, settings.cull_idle_s)
-    sweeper = asyncio.create_task(kernels.sweep_for_ever())
-    server = HTTPServer(_application(manager, kernels, token), idle_connection_timeout=_IDLE_CONNECTION_S)
-    try:
-        server.add_sockets(sockets)
-        _announce(settings, manager, sockets[0].getsockname()[1], token)
-        await stop.wait()
-    finally:
-        server.stop()
-        sweeper.cancel()
-        await manager.close()
-        # The cells that were running have just ended, and their clients are owed the reason.
-        await asyncio.sleep(_LAST_REPLIES_S)
-        await server.close_all_connections()
+    url = _url(settings.host, sockets[0].getsockname()[1])
+    async with open_store(settings.data_dir, url) as store:
+        contents = store.contents()
+        backend = await open_backend(settings.backend, settings.data_dir)
+        keeper = Keeper(store, backend, settings.snapshot_quota_mb)
+        manager = Manager(backend, settings.pool_size, DEFAULT_TTL_S, store.data_dir, keeper, store.snapshots, keeper)
+        tenure = Tenure(store, keeper, manager)
+        try:
+            await tenure.begin(contents)
+        except BaseException:
+            await manager.stop_starting()
+            await backend.close()
+            raise
+        kernels = Kernels(manager, settings.cull_idle_s)
+        sweeper = asyncio.create_task(kernels.sweep_for_ever())
+        server = HTTPServer(_application(manager, kernels, token), idle_connection_timeout=_IDLE_CONNECTION_S)
+        try:
+            server.add_sockets(sockets)
+            _announce(settings, manager, url, token)
+            await stop.wait()
+        finally:
+            server.stop()
+            sweeper.cancel()
+            leaves_some = await tenure.end(settings.on_stop)
+            # The cells that were running have just ended, and their clients are owed the reason.
+            await asyncio.sleep(_LAST_REPLIES_S)
+            await server.close_all_connections()
+    if leaves_some:
+        # An orderly exit would cancel their work, which would release what the next gateway is to find.
+        os._exit(0)
 
 
-def _announce(settings: Settings, manager: Manager, port: int, token: str) -> None:
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _announce(settings: Settings, manager: Manager, url: str, token: str) -> None:
     reason = "the strongest that is ready" if settings.backend == "auto" else "as asked"
     soft = f"; soft limits: {', '.join(manager.backend.soft_limits)}" if manager.backend.soft_limits else ""
     print(f"backend: {manager.backend.name} ({reason}{soft})")
     if settings.token is None:
         print(f"token: {token} (generated; set FIRECELL_TOKEN to choose one)")
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    print(f"listening on http://{host}:{port}", flush=True)
+    print(f"listening on {url}", flush=True)

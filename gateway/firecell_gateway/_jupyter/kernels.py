@@ -17,7 +17,10 @@ _LONGEST_SWEEP_S = 10.0
 class Kernel:
     sandbox: LiveSandbox
     sessions: Sessions
-    is_jupyters: bool = False
+
+    @property
+    def is_jupyters(self) -> bool:
+        return self.sandbox.facts().is_jupyters
 
 
 class Kernels:
@@ -26,6 +29,8 @@ class Kernels:
         self._manager = manager
         self._cull_idle_s = cull_idle_s
         self._known: dict[str, Kernel] = {}
+        # An earlier gateway's kernels are culled too.
+        self.all()
 
     def all(self) -> list[Kernel]:
         return [self.of(sandbox) for sandbox in self._manager.all()]
@@ -43,7 +48,7 @@ class Kernels:
 
     async def start(self, request: SandboxRequest) -> Kernel:
         kernel = self.of(await self._manager.create(request, has_default_ttl=False))
-        kernel.is_jupyters = True
+        kernel.sandbox.give_to_jupyter()
         return kernel
 
     async def sweep_for_ever(self) -> None:

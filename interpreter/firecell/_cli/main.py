@@ -90,6 +90,15 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="end Jupyter's kernels that are idle, with no client, for this long (default: 3600; 0: never)",
     )
+    serve.add_argument(
+        "--on-stop",
+        choices=["destroy", "pause", "leave"],
+        default="destroy",
+        help="what a graceful stop does with running sandboxes (default: %(default)s)",
+    )
+    serve.add_argument(
+        "--snapshot-quota", type=_count, metavar="MIB", help="disk for checkpoints and paused sandboxes (default: any)"
+    )
 
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")

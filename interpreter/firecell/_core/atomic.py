@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from firecell._core.continuity import Continuity
 from firecell._core.journal import Undone
 from firecell._core.kernel import STATE_LOST, VARIABLES_KEPT, Kernel
+from firecell._core.record import Record
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose
 from firecell._errors import FirecellError
@@ -16,22 +17,27 @@ from firecell._models.executions import CellError, Execution, Result, Status, Us
 async def run_atomically(
     kernel: Kernel,
     continuity: Continuity,
-    cell_id: str,
+    record: Record,
+    earlier: Snapshot | None,
     execute: Callable[[], Awaitable[Execution]],
     accept_loss: bool,
     undone: Undone,
     deaths_told: int,
 ) -> Execution:
-    """`undone` is what the sandbox's facts will say after a rollback. Raises only if the cell has not run."""
+    """`undone` is what the sandbox's facts will say after a rollback. Raises only if the cell has not run.
+
+    `earlier` is the snapshot that another gateway took, if that began the cell.
+    """
     interrupts = kernel.interrupts_asked
     # An upload that was answered meanwhile would be undone with the cell.
     async with continuity.gate.closed(to_readers=False):
-        snapshot = await continuity.take(Purpose.UNDOING, accept_loss)
+        snapshot = earlier or await continuity.take(Purpose.UNDOING, accept_loss)
         try:
-            if kernel.interrupts_asked != interrupts:
+            if kernel.interrupts_asked != interrupts and not earlier:
                 error = CellError(name="KeyboardInterrupt", message="The cell was interrupted before it began.")
-                return not_run(cell_id, "interrupted", error, kernel.deaths > deaths_told)
-            deaths = kernel.deaths
+                return not_run(record.id, "interrupted", error, kernel.deaths > deaths_told)
+            deaths = record.deaths_before if earlier else kernel.deaths
+            record.note_undo(snapshot.as_undo())
             execution = await execute()
             if execution.status == "ok" or kernel.failure:
                 return execution

@@ -1,6 +1,5 @@
 """What a kernel has said about one cell, with no I/O."""
 
-import uuid
 from collections.abc import Callable
 from typing import Annotated, Literal
 
@@ -53,10 +52,12 @@ class _Content(Struct):
 
 
 class Cell:
-    def __init__(self, emit: Callable[[Event, int], None]) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(self, emit: Callable[[Event, int], None], cell_id: str) -> None:
+        self.id = cell_id
         self.output = Output(emit)
         self.execution_count: int | None = None
+        # How long it ran under an earlier gateway, or under none.
+        self.missed_s = 0.0
         self.started = False
         self.replied = False
         self.idle = False

@@ -53,7 +53,7 @@ class Checkpoints:
         if len(self._known) >= MAX_CHECKPOINTS:
             raise CapacityExceeded(f"{MAX_CHECKPOINTS:,} checkpoints are already kept; delete some")
 
-    def add(self, snapshot: Snapshot, name: str | None, sandbox: SandboxFacts, cells_ended: int) -> Checkpoint:
+    async def add(self, snapshot: Snapshot, name: str | None, sandbox: SandboxFacts, cells_ended: int) -> Checkpoint:
         now = datetime.datetime.now(datetime.UTC)
         info = Checkpoint(
             id=snapshot.id,
@@ -67,6 +67,11 @@ class Checkpoints:
             info=info, shape=sandbox.shape, env=sandbox.env, cells_ended=cells_ended, undone=sandbox.undone, used_at=now
         )
         self._journal.checkpoint_changed(facts)
+        try:
+            await self._journal.synced()
+        except DiskFull:
+            self._journal.checkpoint_deleted(info.id)
+            raise
         self._known[info.id] = facts, snapshot
         return info
 
@@ -78,6 +83,9 @@ class Checkpoints:
         _, snapshot = self._entry(checkpoint_id)
         self._journal.checkpoint_deleted(checkpoint_id)
         del self._known[checkpoint_id]
+        # On a full disk it goes all the same, since that makes room.
+        with contextlib.suppress(DiskFull):
+            await self._journal.synced()
         await snapshot.discard()
 
     def _entry(self, checkpoint_id: str) -> tuple[CheckpointFacts, Snapshot]:

@@ -68,7 +68,7 @@ class Continuity:
                 return
             snapshot = await self.take(Purpose.KEEPING, accept_loss)
             try:
-                self._lifetime.change(None, snapshot_id=snapshot.id, lost=snapshot.lost)
+                await self._lifetime.move(None, snapshot_id=snapshot.id, lost=snapshot.lost)
             except BaseException:
                 await snapshot.discard()
                 raise
@@ -82,7 +82,12 @@ class Continuity:
 
     def discard_soon(self, snapshot: Snapshot) -> None:
         """No answer need wait for it."""
-        self._start_job(snapshot.discard())
+
+        async def discard() -> None:
+            await self._lifetime.written()
+            await snapshot.discard()
+
+        self._start_job(discard())
 
     def export(self) -> AsyncGenerator[bytes]:
         if self._paused is None:
@@ -100,6 +105,7 @@ class Continuity:
             self._idle_watch.cancel()
         await self._kernel.discard()
         if self._paused:
+            await self._lifetime.sync_end()
             await self._paused.discard()
 
     async def _let_waking_end(self) -> None:
@@ -113,7 +119,7 @@ class Continuity:
         new = await self._kernel.unless_ended(starting)
         try:
             new.check_not_ended()
-            self._lifetime.change(new.machine, snapshot_id=None, **changes)
+            await self._lifetime.move(new.machine, snapshot_id=None, **changes)
         except BaseException:
             await new.discard()
             raise

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import msgspec
 
 from firecell._core.record import Record, RecordFacts
-from firecell._core.spool import Disk, Segment, Spool
+from firecell._core.spool import Disk, Spool
 from firecell._errors import ExecutionNotFound, IdempotencyKeyReused
 from firecell._models.executions import ExecutionRequest
 
@@ -28,9 +28,6 @@ class Archive(Protocol):
     def record_changed(self, sandbox_id: str, record: Record) -> None: ...
 
     def record_forgotten(self, sandbox_id: str, record: Record) -> None: ...
-
-    async def written(self) -> None:
-        """Wait until the changes so far would survive this process. A full disk is no error."""
 
 
 class Histories:
@@ -96,14 +93,6 @@ class History:
             self._list(record := Record.of(number, facts, self._code, self.output, self._note_change))
             self.ended += record.has_ended
             self.forgotten = number + 1 - len(self._records)
-
-    def segments(self) -> list[Segment]:
-        return [*self._code.segments, *self.output.segments]
-
-    async def written(self) -> None:
-        """A cell is sent only after this, so that no crash can make it run twice."""
-        if self._shared.archive:
-            await self._shared.archive.written()
 
     def note_ended(self, _: object) -> None:
         self.ended += 1

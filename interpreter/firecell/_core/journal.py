@@ -24,6 +24,9 @@ class SandboxFacts(Struct, kw_only=True):
     # How many of its kernels have died, and of how many deaths a client has heard.
     deaths: int = 0
     deaths_told: int = 0
+    is_kernel_dead: bool = False
+    # Made through the Jupyter API, which therefore ends and culls it.
+    is_jupyters: bool = False
     undone: Undone = []
     lost: list[str] = []
     # Set while it is paused.
@@ -52,6 +55,12 @@ class Journal:
     def checkpoint_changed(self, facts: CheckpointFacts) -> None: ...
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None: ...
+
+    async def written(self) -> None:
+        """Wait until what was told so far would survive this process. A full disk is no error."""
+
+    async def synced(self) -> None:
+        """Wait until what was told so far would survive a power cut. Raises DiskFull."""
 
     async def make_room(self, size_bytes: int) -> None:
         """A snapshot of this size has been written, and is about to be kept. Raises DiskFull."""

@@ -62,6 +62,7 @@ class Kernel:
         self.deaths = 0
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
+        self.on_death_or_revival: Callable[[], None] = lambda: None
         self.audience: Audience | None = None
         self._machine = machine
         self._shape = shape
@@ -78,6 +79,10 @@ class Kernel:
     @property
     def is_up(self) -> bool:
         return self._machine is not None and not (self._death or self._kills_asked or self.is_starting)
+
+    @property
+    def is_dead(self) -> bool:
+        return self._death is not None
 
     @property
     def machine(self) -> Machine:
@@ -105,6 +110,8 @@ class Kernel:
         self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
         self.relay.listener = self
         self._death = other._death if other else None
+        if other and other.failure:
+            self.on_relay_failed(other.failure)
         await relay.hang_up()
         if machine:
             await machine.kill()
@@ -145,6 +152,7 @@ class Kernel:
             await self.wake()
         if self._death:
             self._death, self.is_starting = None, True
+            self.on_death_or_revival()
             try:
                 await self.relay.call("start_kernel", type(None))
             finally:
@@ -181,22 +189,20 @@ class Kernel:
         # A cell that waits in `await` notices the signal only when something wakes its loop.
         self.request("kernel_info_request", {})
 
-    async def execute(self, cell: Cell, code: str, timeout_s: float) -> Outcome:
-        self._cell, self._interrupted = cell, False
-        try:
+    async def execute(self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]]) -> Outcome:
+        """The cell is sent once `noted` has returned."""
+
+        async def send_and_wait() -> Outcome:
+            await noted()
             await self.revive()
             self.count_memory_kills()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
+            self.relay.announce_cell(cell.id, timeout_s)
             self.request("execute_request", content, cell.id)
-            if not await self._until(lambda: cell.idle, timeout_s):
-                return await self._stop_overdue(cell, timeout_s)
-            await self._wait_for_reply(cell)
-            return self._outcome(cell)
-        except SandboxFailed:
-            return self._outcome(cell)
-        finally:
-            self._cell = None
+            return await self._await_outcome(cell, timeout_s, timeout_s)
+
+        return await self._see_through(cell, send_and_wait())
 
     async def inquire(self, question: dict[str, object]) -> Message:
         """Ask about the kernel's state, while no cell runs."""
@@ -273,12 +279,28 @@ class Kernel:
     def _note_death(self, name: str, message: str) -> None:
         self._death = CellError(name=name, message=message)
         self.deaths += 1
+        self.on_death_or_revival()
         self._changed.set()
         if self.audience:
             self.audience.on_death(self._death)
 
     def _ran_out_of_memory(self) -> bool:
         return self.machine.meter.memory_kills() > self._memory_kills
+
+    async def _see_through(self, cell: Cell, work: Awaitable[Outcome]) -> Outcome:
+        self._cell, self._interrupted = cell, False
+        try:
+            return await work
+        except SandboxFailed:
+            return self._outcome(cell)
+        finally:
+            self._cell = None
+
+    async def _await_outcome(self, cell: Cell, timeout_s: float, left_s: float) -> Outcome:
+        if not await self._until(lambda: cell.idle, left_s):
+            return await self._stop_overdue(cell, timeout_s)
+        await self._wait_for_reply(cell)
+        return self._outcome(cell)
 
     async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
         overdue = f"The cell ran past its limit of {timeout_s:g} s"
@@ -326,7 +348,7 @@ class Kernel:
             raise SandboxFailed(f"the sandbox ended: {self.failure}")
         return task.result()
 
-    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+    async def _until(self, condition: Callable[[], bool], timeout_s: float | None) -> bool:
         """Wait for the condition or the kernel's death. False if the time ran out first."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

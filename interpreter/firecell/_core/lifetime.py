@@ -1,6 +1,7 @@
 """A sandbox's lasting facts, each change of which goes through the journal, and the expiry that follows from them."""
 
 import asyncio
+import contextlib
 import datetime
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from firecell._backends.base import Machine
 from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
+from firecell._errors import DiskFull, SandboxFailed
 
 
 class Lifetime:
@@ -18,15 +20,52 @@ class Lifetime:
         self._kernel = kernel
         self._journal = journal
         self._expiry: asyncio.TimerHandle | None = None
+        # What the journal was last told. It knows nothing of a sandbox that has no owner yet.
+        self._told: tuple[SandboxFacts, Machine | None] | None = None
+        kernel.on_death_or_revival = self.refresh
         self._set_timer()
 
     @property
     def facts(self) -> SandboxFacts:
-        return replace(self._facts, deaths=self._kernel.deaths, deaths_told=self.deaths_told)
+        kernel = self._kernel
+        return replace(self._facts, deaths=kernel.deaths, deaths_told=self.deaths_told, is_kernel_dead=kernel.is_dead)
 
     def note_told(self, deaths: int) -> None:
         """Only an answer that a client is still waiting for counts as telling it that variables were lost."""
         self.deaths_told = max(self.deaths_told, deaths)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Tell the journal, if the facts that are counted elsewhere have changed."""
+        if self._told and self._told[0] != self.facts:
+            with contextlib.suppress(SandboxFailed):
+                self.amend()
+
+    def amend(self, **changes: Any) -> None:
+        """A change that leaves the machine as it is."""
+        assert self._told
+        self.change(self._told[1], **changes)
+
+    async def move(self, machine: Machine | None, **changes: Any) -> None:
+        """A change of machine. Once it has returned, the old machine or snapshot may be given up."""
+        assert self._told
+        before, old_machine = self._told
+        self.change(machine, **changes)
+        try:
+            await (self._journal.synced() if before.snapshot_id or machine is None else self._journal.written())
+        except DiskFull:
+            self._facts = before
+            self.change(old_machine)
+            raise
+        self._kernel.check_not_ended()
+
+    async def written(self) -> None:
+        await self._journal.written()
+
+    async def sync_end(self) -> None:
+        """Before a paused sandbox's snapshot goes. It goes on a full disk too, since that makes room."""
+        with contextlib.suppress(DiskFull):
+            await self._journal.synced()
 
     def change(self, machine: Machine | None, **changes: Any) -> None:
         """Nothing changes if it raises. A pause stops the ttl, and it starts afresh with the resume."""
@@ -37,13 +76,14 @@ class Lifetime:
         elif "ttl_s" in changes or self._facts.snapshot_id:
             facts.expires_at = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=facts.ttl_s)
         self._journal.sandbox_changed(facts, machine)
-        self._facts = facts
+        self._facts, self._told = facts, (facts, machine)
         self._set_timer()
 
     def end(self) -> None:
         if self._expiry:
             self._expiry.cancel()
-        self._journal.sandbox_ended(self._facts.id, self._kernel.failure or "")
+        if self._told:
+            self._journal.sandbox_ended(self._facts.id, self._kernel.failure or "")
 
     def _set_timer(self) -> None:
         if self._expiry:

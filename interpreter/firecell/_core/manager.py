@@ -1,20 +1,23 @@
 """The sandboxes of one gateway or one embedding program."""
 
 import asyncio
+import contextlib
 import datetime
 import logging
 import secrets
 from collections import OrderedDict
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
 from firecell._backends.base import Backend, Machine, Shape
+from firecell._core.adopted import AdoptedKernel
 from firecell._core.checkpoints import Checkpoints
-from firecell._core.history import Histories
+from firecell._core.history import Archive, Histories
 from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
 from firecell._core.pool import Pool
+from firecell._core.record import RecordFacts
 from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Snapshots
@@ -23,7 +26,7 @@ from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
 from firecell._models.state import ForkRequest
 
 MAX_SANDBOXES = 1000
-_REMEMBERED_ENDS = 10_000
+REMEMBERED_ENDS = 10_000
 _DEFAULT_SHAPE = Shape.of(Limits())
 
 _log = logging.getLogger("firecell")
@@ -38,16 +41,17 @@ class Manager:
         data_dir: Path | None = None,
         journal: Journal | None = None,
         kept_in: Path | None = None,
+        archive: Archive | None = None,
     ) -> None:
-        """Records of executions go in nameless files under `data_dir`, or else the system's temporary folder.
+        """Records of executions go in `archive`, or in nameless files under `data_dir` or the temporary folder.
 
         Checkpoints and paused sandboxes go in `kept_in`, or else in a folder that goes when this process does.
         """
-        journal = journal or Journal()
+        self.journal = journal = journal or Journal()
         self.backend = backend
         self.snapshots = Snapshots(backend, data_dir, kept_in, journal)
         self.checkpoints = Checkpoints(self.snapshots, journal)
-        self._services = Services(Histories(data_dir), self.snapshots, self.checkpoints, journal)
+        self._services = Services(Histories(data_dir, archive), self.snapshots, self.checkpoints, journal)
         self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
         self._default_ttl_s = default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
@@ -71,9 +75,19 @@ class Manager:
         self._check_room(request.count)
         return await self._make(self._fork(parent, request), request.count)
 
-    async def adopt(self, facts: SandboxFacts, machine: Machine | None) -> LiveSandbox:
+    async def adopt(
+        self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]]
+    ) -> None:
         """Take in a sandbox that an earlier process left: running in `machine`, or paused."""
-        return self._register(LiveSandbox(facts, Kernel(machine, facts.shape), self._services))
+        sandbox = self._register(LiveSandbox(facts, AdoptedKernel(machine, facts.shape), self._services))
+        # It has then ended, with the reason.
+        with contextlib.suppress(SandboxFailed):
+            await sandbox.take_up(records, facts.is_kernel_dead)
+
+    def remember_end(self, sandbox_id: str, reason: str | None) -> None:
+        self._end_reasons[sandbox_id] = reason
+        if len(self._end_reasons) > REMEMBERED_ENDS:
+            self._end_reasons.popitem(last=False)
 
     def get(self, sandbox_id: str) -> LiveSandbox:
         if sandbox := self._live.get(sandbox_id):
@@ -85,11 +99,15 @@ class Manager:
     def all(self) -> list[LiveSandbox]:
         return list(self._live.values())
 
-    async def close(self) -> None:
+    async def stop_starting(self) -> None:
         self._closed = True
         await self.pool.close()
+
+    async def close(self, spare_paused: bool = False) -> None:
+        await self.stop_starting()
+        doomed = [sandbox for sandbox in self.all() if not (spare_paused and sandbox.is_paused)]
         # The sandboxes first, since a fork may be waiting for its parent's cell.
-        await asyncio.gather(*(sandbox.destroy("firecell was shut down") for sandbox in self.all()))
+        await asyncio.gather(*(sandbox.destroy("firecell was shut down") for sandbox in doomed))
         await asyncio.gather(*self._starting, return_exceptions=True)
         await asyncio.gather(*self._releasing)
         await self.backend.close()
@@ -183,9 +201,7 @@ class Manager:
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         del self._live[sandbox.id]
-        self._end_reasons[sandbox.id] = sandbox.end_reason
-        if len(self._end_reasons) > _REMEMBERED_ENDS:
-            self._end_reasons.popitem(last=False)
+        self.remember_end(sandbox.id, sandbox.end_reason)
         _log.info("sandbox %s ended: %r", sandbox.id, sandbox.end_reason)
         self._in_background(sandbox.destroy())
 

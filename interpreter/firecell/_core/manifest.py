@@ -15,7 +15,7 @@ from firecell._errors import SnapshotUnusable
 FORMAT = 1
 MACHINE_FOLDER = "machine"
 
-_NAME = "manifest.json"
+MANIFEST = "manifest.json"
 # It holds a backend's links to large files that never change and are not this snapshot's alone.
 _SHARED = Path(MACHINE_FOLDER, "shared")
 _BLOCK_BYTES = 2**16
@@ -45,14 +45,14 @@ def seal(folder: Path, manifest: Manifest) -> None:
     """Add the checksums, and put all of the folder on the disk."""
     files = own_files(folder)
     manifest.files = {str(file.relative_to(folder)): FileFacts(file.stat().st_size, _checksum(file)) for file in files}
-    (folder / _NAME).write_bytes(msgspec.json.encode(manifest))
-    for path in (*files, folder / _NAME, *filter(Path.is_dir, folder.rglob("*")), folder):
+    (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+    for path in (*files, folder / MANIFEST, *filter(Path.is_dir, folder.rglob("*")), folder):
         sync(path)
 
 
 def read_checked(folder: Path) -> Manifest:
     try:
-        text = (folder / _NAME).read_bytes()
+        text = (folder / MANIFEST).read_bytes()
         if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
             raise SnapshotUnusable(f"the snapshot has format {found}, and this firecell reads format {FORMAT}")
         manifest = msgspec.json.decode(text, type=Manifest)

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from firecell._core.snapshot import Undo
 from firecell._core.spool import Extent, Place, Segment, Spool
 from firecell._errors import ExecutionNotFound
 from firecell._models.executions import (
@@ -27,7 +28,7 @@ _PREVIEW_CHARS = 200
 _READ_BYTES = 2**18
 _CUT_NOTICE = "\n[firecell: the record of this cell's output is cut here, for lack of room]\n"
 
-_PLAIN_FACTS = ("options", "status", "execution_count", "raised", "exited", "deaths_before", "deaths_after")
+_PLAIN_FACTS = ("options", "undo", "status", "execution_count", "raised", "exited", "deaths_before", "deaths_after")
 
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_text = msgspec.json.Decoder(TextEvent).decode
@@ -41,6 +42,7 @@ class RecordFacts(msgspec.Struct, kw_only=True, omit_defaults=True):
     fingerprint: bytes = b""
     created_at: datetime.datetime
     options: dict[str, Any] | None = None
+    undo: Undo | None = None
     status: str
     execution_count: int | None = None
     raised: bool = False
@@ -52,6 +54,9 @@ class RecordFacts(msgspec.Struct, kw_only=True, omit_defaults=True):
     cleared_at: int = 0
     is_cut: bool = False
     outcome: Place | None = None
+
+    def file_names(self) -> set[str]:
+        return {place[0] for place in (self.code, self.events, self.outcome) if place}
 
 
 @dataclass
@@ -74,6 +79,7 @@ class Record:
     options: dict[str, Any] | None
     on_change: Callable[["Record"], None]
     progress: Progress | None = None
+    undo: Undo | None = None
     status: str = "waiting"
     execution_count: int | None = None
     raised: bool = False
@@ -132,6 +138,10 @@ class Record:
             self._events = Extent(weakref.ref(segment), segment.size, segment.size)
         self.on_change(self)
 
+    def note_undo(self, undo: Undo) -> None:
+        self.undo = undo
+        self.on_change(self)
+
     def add(self, event: Event, spool: Spool) -> None:
         if self._is_cut or not (self.progress and self._events):
             return
@@ -148,7 +158,7 @@ class Record:
         self.status, self.execution_count = execution.status, execution.execution_count
         self._outcome = spool.append(msgspec.json.encode(execution))
         spool.end_run()
-        self.options = None
+        self.options = self.undo = None
         self.on_change(self)
 
     def release(self, _: object) -> None:

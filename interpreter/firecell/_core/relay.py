@@ -86,6 +86,10 @@ class Relay:
     def interrupt(self) -> None:
         self._link.send(Kind.EVENT, [b'{"type": "interrupt"}'])
 
+    def announce_cell(self, cell_id: str, timeout_s: float) -> None:
+        """The next message is this cell, which the agent is to remember and to time in case this process ends."""
+        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": "cell", "id": cell_id, "timeout_s": timeout_s})])
+
     async def call(self, name: str, model: type[Model]) -> Model:
         """Ask the agent for something. An agent that does not answer, or answers nonsense, fails the relay."""
         if self._failure is None:

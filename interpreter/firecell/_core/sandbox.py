@@ -7,9 +7,11 @@ import datetime
 import functools
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from firecell._core.adopted import AdoptedKernel
 from firecell._core.atomic import not_run, run_atomically
 from firecell._core.attachment import Attachment
 from firecell._core.cell import Cell
@@ -24,7 +26,7 @@ from firecell._core.kernel import Kernel
 from firecell._core.lifetime import Lifetime
 from firecell._core.messages import Message
 from firecell._core.notebook import notebook_chunks
-from firecell._core.record import Progress, Record
+from firecell._core.record import Progress, Record, RecordFacts
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.switchboard import Switchboard
@@ -118,6 +120,24 @@ class LiveSandbox:
         self._continuity.watch_idleness()
         self.note_activity()
 
+    async def take_up(self, stored: Iterable[tuple[int, RecordFacts]], was_dead: bool) -> None:
+        """Carry on from an earlier gateway, with its records and the cells that it had not finished."""
+        kernel = self._kernel
+        assert isinstance(kernel, AdoptedKernel)
+        self._history.take_up(stored)
+        self._lifetime.change(None if self.is_paused else kernel.machine)
+        unfinished = [record for record in self._history.all() if not record.has_ended]
+        await kernel.catch_up(unfinished, {record.id for record in self._history.all() if record.has_ended}, was_dead)
+        self._lifetime.refresh()
+        if kernel.is_busy_for_client:
+            self._switchboard.visits.has_run_code = True
+            self._start_job(self._when_due(kernel.wait_for_client))
+        for record in unfinished:
+            self._start_cell(record, record.request() or ExecutionRequest(code=""), None)
+
+    def give_to_jupyter(self) -> None:
+        self._lifetime.amend(is_jupyters=True)
+
     def facts(self) -> SandboxFacts:
         return self._lifetime.facts
 
@@ -139,7 +159,7 @@ class LiveSandbox:
         )
 
     def set_ttl(self, ttl_s: float) -> None:
-        self._change_facts(ttl_s=ttl_s)
+        self._lifetime.amend(ttl_s=ttl_s)
 
     def submit(self, request: ExecutionRequest, key: str | None = None) -> ExecutionInfo:
         """Queue a cell, unless one was sent with this idempotency key before. So do `run` and `stream`."""
@@ -224,19 +244,19 @@ class LiveSandbox:
             await asyncio.shield(self._ending)
 
     async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
-        async def when_due() -> Value:
-            async with self._turn:
-                self._kernel.check_not_ended()
-                return await work()
-
         self._check_room()
-        return await asyncio.shield(self._start_job(when_due()))
+        return await asyncio.shield(self._start_job(self._when_due(work)))
+
+    async def _when_due(self, work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
+        async with self._turn:
+            self._kernel.check_not_ended()
+            return await work()
 
     async def _checkpoint(self, request: CheckpointRequest) -> Checkpoint:
         self._services.checkpoints.check_room()
         snapshot = await self._continuity.take(Purpose.KEEPING, request.accept_loss)
         try:
-            return self._services.checkpoints.add(snapshot, request.name, self.facts(), self._cells_ended())
+            return await self._services.checkpoints.add(snapshot, request.name, self.facts(), self._cells_ended())
         except BaseException:
             await snapshot.discard()
             raise
@@ -259,9 +279,6 @@ class LiveSandbox:
         except FirecellError as error:
             self._switchboard.refuse_waiting(f"the sandbox cannot be woken: {error}")
             raise SandboxFailed(str(error)) from None
-
-    def _change_facts(self, **changes: Any) -> None:
-        self._lifetime.change(None if self.is_paused else self._kernel.machine, **changes)
 
     def _cells_ended(self) -> int:
         records = self._history.all()
@@ -288,19 +305,20 @@ class LiveSandbox:
     def _queue(self, request: ExecutionRequest, key: str | None, feed: Feed | None = None) -> Record:
         """It never yields to the loop, so of two requests with one key the second finds the first."""
         self._check_room()
+        self._start_cell(record := self._history.add(uuid.uuid4().hex, request, key), request, feed)
+        return record
 
+    def _start_cell(self, record: Record, request: ExecutionRequest, feed: Feed | None) -> None:
         def emit(event: Event, size: int) -> None:
             record.add(event, self._history.output)
             if feed:
                 feed.emit(event, size)
 
-        cell = Cell(emit)
-        record = self._history.add(cell.id, request, key)
+        cell = Cell(emit, record.id)
         job = self._start_job(self._execute_in_turn(cell, record, request, self._lifetime.deaths_told))
         record.progress = Progress(job)
         job.add_done_callback(record.release)
         job.add_done_callback(self._history.note_ended)
-        return record
 
     def _check_room(self) -> None:
         if len(self._jobs) > MAX_WAITING_CELLS:
@@ -333,31 +351,34 @@ class LiveSandbox:
         self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
     ) -> Execution:
         async with self._turn:
-            record.deaths_before = self._kernel.deaths
+            if record.status == "waiting":
+                record.deaths_before = self._kernel.deaths
             record.begin(self._history.output)
-            execution = await self._attempt(cell, request, max(deaths_told, self._deaths_undone))
+            execution = await self._attempt(cell, record, request, max(deaths_told, self._deaths_undone))
             record.deaths_after = self._kernel.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited
             record.raised = record.exited or execution.error is not None
             record.end(execution, self._history.output)
+            self._lifetime.refresh()
         return execution
 
-    async def _attempt(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
+    async def _attempt(self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int) -> Execution:
         """A cell that has been queued always gets an Execution, even if it cannot be run."""
         kernel, execute = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
         try:
             await self._continuity.wake()
             await self._overlook_clients_work()
-            if not request.atomic:
+            if not (request.atomic or record.undo):
                 return await execute()
             undone = self._undone_with_this_cell()
+            earlier = self._services.snapshots.of_undo(record.undo) if record.undo else None
             return await run_atomically(
-                kernel, self._continuity, cell.id, execute, request.accept_loss, undone, deaths_told
+                kernel, self._continuity, record, earlier, execute, request.accept_loss, undone, deaths_told
             )
         except FirecellError as error:
             with contextlib.suppress(FirecellError):
-                self._change_facts(undone=self._undone_with_this_cell())
+                self._lifetime.amend(undone=self._undone_with_this_cell())
             name = "SandboxEnded" if kernel.failure else type(error).__name__
             cause = CellError(name=name, message=f"The cell was not run: {error}")
             return not_run(cell.id, "died" if kernel.failure else "error", cause, kernel.deaths > deaths_told)
@@ -374,8 +395,10 @@ class LiveSandbox:
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
         started = time.perf_counter()
         self._kernel.machine.meter.begin()
-        status, error = await self._kernel.execute(cell, request.code, request.timeout or DEFAULT_TIMEOUT_S)
-        wall_ms = (time.perf_counter() - started) * 1000
+        timeout_s = request.timeout or DEFAULT_TIMEOUT_S
+        # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
+        status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
+        wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
         cpu_ms, peak_memory_bytes = await self._kernel.measure()
         try:
             changes = await list_changes(self._kernel.relay)

@@ -6,12 +6,22 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import BinaryIO
 
+from msgspec import Struct
+
 from firecell._core import manifest, scratch
 from firecell._core.carrying import HOME_ARCHIVE
 from firecell._core.manifest import Manifest
 from firecell._errors import SnapshotUnusable
 
 _CHUNK_BYTES = 2**20
+
+
+class Undo(Struct):
+    """What another gateway needs of a running atomic cell's snapshot, to roll the cell back."""
+
+    snapshot_id: str
+    manifest: Manifest
+    lost: list[str]
 
 
 class Snapshot:
@@ -27,6 +37,10 @@ class Snapshot:
     @property
     def id(self) -> str:
         return self.folder.name
+
+    def as_undo(self) -> "Undo":
+        assert self._unsealed
+        return Undo(self.id, self._unsealed, self.lost)
 
     def size_bytes(self) -> int:
         return sum(file.stat().st_blocks * 512 for file in manifest.own_files(self.folder))

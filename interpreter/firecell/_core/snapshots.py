@@ -18,7 +18,7 @@ from firecell._core.journal import Journal
 from firecell._core.kernel import Kernel
 from firecell._core.manifest import MACHINE_FOLDER, Manifest
 from firecell._core.scratch import Scratch
-from firecell._core.snapshot import Snapshot
+from firecell._core.snapshot import Snapshot, Undo
 from firecell._errors import DiskFull, SandboxFailed, SnapshotUnusable, VariablesNotCarried
 from firecell._models.sandboxes import Abilities
 
@@ -58,6 +58,9 @@ class Snapshots:
     def named(self, snapshot_id: str) -> Snapshot:
         assert self._kept_in
         return Snapshot(self._kept_in / snapshot_id)
+
+    def of_undo(self, undo: Undo) -> Snapshot:
+        return Snapshot(self.named(undo.snapshot_id).folder, undo.manifest, undo.lost)
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove all other snapshots that an earlier process kept, or had half written."""
@@ -175,7 +178,7 @@ class Snapshots:
         raise _not_carried(refused)
 
     def _root(self, purpose: Purpose) -> Path:
-        if self._kept_in and purpose is Purpose.KEEPING:
+        if self._kept_in and purpose is not Purpose.COPYING:
             return self._kept_in
         if self._scratch is None:
             self._scratch = Scratch(self._data_dir / "run" if self._data_dir else Path(tempfile.gettempdir()))

@@ -26,9 +26,6 @@ class Segment:
         weakref.finalize(self, os.close, descriptor)
         self.size = os.fstat(descriptor).st_size
 
-    def sync(self) -> None:
-        os.fsync(self._descriptor)
-
     def append(self, data: bytes) -> bool:
         with contextlib.suppress(OSError):
             if os.pwrite(self._descriptor, data, self.size) == len(data):
@@ -100,10 +97,6 @@ class Spool:
     @property
     def can_shrink(self) -> bool:
         return bool(self._segments) and self._segments[0] is not self._current
-
-    @property
-    def segments(self) -> list[Segment]:
-        return list(self._segments)
 
     def find(self, place: Place | None) -> Extent | None:
         """Take up what an earlier process wrote, oldest first. None if it was dropped, or cut by a power cut."""

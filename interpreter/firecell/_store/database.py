@@ -1,14 +1,16 @@
 """SQLite behind one thread, so that the event loop never waits for the disk."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import sqlite3
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from firecell._core.manifest import sync
 from firecell._errors import DiskFull, FirecellError
 from firecell._store import schema
 
@@ -28,6 +30,7 @@ class Database:
         self._thread = ThreadPoolExecutor(1, "firecell-store")
         self._waiting: dict[Hashable, list[Statement]] = {}
         self._must_sync = False
+        self._companions: set[Path] = set()
         self._next: asyncio.Future[str | None] | None = None
         self._latest: asyncio.Future[str | None] | None = None
         self._writer: asyncio.Task[None] | None = None
@@ -46,6 +49,10 @@ class Database:
         """They replace any that are still waiting about the same subject, so a full disk piles nothing up."""
         self._waiting[subject] = list(statements)
         self._wake()
+
+    def sync_with_next(self, paths: Iterable[Path]) -> None:
+        """Files that the rows of the next batch refer to."""
+        self._companions.update(paths)
 
     async def written(self) -> None:
         """Wait until every change so far would survive this process, or has failed for now."""
@@ -82,9 +89,9 @@ class Database:
     async def _write_while_needed(self) -> None:
         loop = asyncio.get_running_loop()
         while outcome := self._next:
-            batch, must_sync = self._waiting, self._must_sync
-            self._next, self._waiting, self._must_sync = None, {}, False
-            failure = await loop.run_in_executor(self._thread, self._commit, batch, must_sync)
+            batch, must_sync, companions = self._waiting, self._must_sync, self._companions
+            self._next, self._waiting, self._must_sync, self._companions = None, {}, False, set()
+            failure = await loop.run_in_executor(self._thread, self._commit, batch, must_sync, companions)
             if failure:
                 self._waiting = batch | self._waiting
                 self._try_again(failure)
@@ -99,9 +106,12 @@ class Database:
             self._retry.cancel()
         self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._wake)
 
-    def _commit(self, batch: dict[Hashable, list[Statement]], must_sync: bool) -> str | None:
+    def _commit(self, batch: dict[Hashable, list[Statement]], must_sync: bool, companions: set[Path]) -> str | None:
         connection = self._connection
         try:
+            for path in companions:
+                with contextlib.suppress(FileNotFoundError):
+                    sync(path)
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 for statements in batch.values():
@@ -109,8 +119,7 @@ class Database:
                         connection.execute(statement, values)
             if must_sync:
                 # It holds this commit and the earlier ones, which SQLite syncs only when it moves them on.
-                with open(f"{self.path}-wal", "rb") as log:
-                    os.fsync(log.fileno())
+                sync(Path(f"{self.path}-wal"))
         except (sqlite3.Error, OSError) as error:
             return str(error)
         return None

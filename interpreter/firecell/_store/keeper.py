@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from firecell._backends.base import Backend, LastingBackend, Machine
 from firecell._core.journal import CheckpointFacts, Journal, SandboxFacts
+from firecell._core.manager import REMEMBERED_ENDS
+from firecell._core.manifest import MANIFEST
 from firecell._core.record import Record
-from firecell._errors import DiskFull
-from firecell._store.store import REMEMBERED_ENDS, Store, boot_id
+from firecell._core.snapshot import Snapshot
+from firecell._errors import DiskFull, SandboxFailed
+from firecell._store.store import Store, boot_id
 
 _PUT_SANDBOX = """
     INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5)
@@ -31,8 +34,20 @@ class Keeper(Journal):
         self._lasting = backend if isinstance(backend, LastingBackend) else None
         self._quota_mb = quota_mb
         self._boot_id = boot_id()
+        self._unsynced_output: dict[str, set[str]] = {}
+        self._staying_paused: set[str] = set()
+
+    def keep_paused(self, sandbox_ids: Iterable[str]) -> None:
+        """A request that woke one while the gateway stops would cost it its snapshot."""
+        self._staying_paused.update(sandbox_ids)
 
     def sandbox_changed(self, facts: SandboxFacts, machine: Machine | None) -> None:
+        if machine and facts.id in self._staying_paused:
+            raise SandboxFailed("firecell is shutting down, and the sandbox stays paused")
+        names = self._unsynced_output.setdefault(facts.id, set())
+        if facts.snapshot_id and names:
+            self._database.sync_with_next([self.output_folder, *(self.output_folder / name for name in names)])
+            names.clear()
         key = None
         if machine and self._lasting:
             handover = self._lasting.handover(machine)
@@ -42,6 +57,7 @@ class Keeper(Journal):
         self._database.change(facts.id, (_PUT_SANDBOX, row))
 
     def sandbox_ended(self, sandbox_id: str, reason: str) -> None:
+        self._unsynced_output.pop(sandbox_id, None)
         self._database.change(
             sandbox_id,
             ("DELETE FROM sandboxes WHERE id = ?", [sandbox_id]),
@@ -57,7 +73,10 @@ class Keeper(Journal):
         self._database.change(checkpoint_id, ("DELETE FROM checkpoints WHERE id = ?", [checkpoint_id]))
 
     def record_changed(self, sandbox_id: str, record: Record) -> None:
-        row = (sandbox_id, record.number, _json(record.facts()))
+        facts = record.facts()
+        if (names := self._unsynced_output.get(sandbox_id)) is not None:
+            names.update(facts.file_names())
+        row = (sandbox_id, record.number, _json(facts))
         self._database.change(record.id, (_PUT_EXECUTION, row))
 
     def record_forgotten(self, sandbox_id: str, record: Record) -> None:
@@ -71,7 +90,7 @@ class Keeper(Journal):
         await self._database.synced()
 
     async def make_room(self, size_bytes: int) -> None:
-        """Only its owner may delete a checkpoint or a paused sandbox, so past the quota it is the newcomer that goes."""
+        """Only its owner may delete a checkpoint or a paused sandbox, so the quota refuses the newcomer."""
         if self._quota_mb is None:
             return
         used_bytes = await asyncio.to_thread(_bytes_under, self._snapshots)
@@ -88,11 +107,10 @@ def _json(facts: msgspec.Struct) -> str:
 
 
 def _bytes_under(top: Path) -> int:
-    """Other snapshots come and go meanwhile. What is in a folder `shared` is links to the image."""
+    """Those of atomic cells have no manifest, and do not count. Others come and go meanwhile."""
     total = 0
-    for folder, folders, names in os.walk(top):
-        folders[:] = [name for name in folders if name != "shared"]
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.lstat(os.path.join(folder, name)).st_blocks * 512
+    for folder in top.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if (folder / MANIFEST).exists():
+                total += Snapshot(folder).size_bytes()
     return total

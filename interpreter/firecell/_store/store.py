@@ -16,8 +16,6 @@ from firecell._errors import FirecellError
 from firecell._store.database import Database, unreadable
 from firecell._store.lock import sole_gateway
 
-REMEMBERED_ENDS = 10_000
-
 
 class StoredSandbox(NamedTuple):
     facts: SandboxFacts

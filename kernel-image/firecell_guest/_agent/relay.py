@@ -71,6 +71,7 @@ class Relay:
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
+            self._link.note_message()
             self._kernel.send(frame.parts[0], frame.parts[1:])
         elif frame.kind is Kind.EVENT:
             # Not a task: the signal must land before any message that follows it.

@@ -55,6 +55,7 @@ class WitnessedLink(Link):
         self._interrupt = interrupt
         self._kill = kill
         self._cell: _Cell | None = None
+        self._announced: _Cell | None = None
         self._death: Frame | None = None
         self._unheard_death: Frame | None = None
         self._clients_cells = 0
@@ -63,18 +64,23 @@ class WitnessedLink(Link):
 
     def note_order(self, order: dict[str, Any]) -> None:
         if order["type"] == "cell":
-            self._end_cell()
-            self._cell = _Cell(order["id"], order["timeout_s"])
-            self._timer = asyncio.get_running_loop().call_later(order["timeout_s"], self._on_overdue, self._cell)
+            self._announced = _Cell(order["id"], order["timeout_s"])
         elif order["type"] == "interrupt" and (cell := self._running()):
             cell.was_interrupted = True
+
+    def note_message(self) -> None:
+        """A cell that was announced begins only now, since its host may have ended in between."""
+        if cell := self._announced:
+            self._end_cell()
+            self._cell, self._announced = cell, None
+            self._timer = asyncio.get_running_loop().call_later(cell.timeout_s, self._on_overdue, cell)
 
     def note_new_kernel(self) -> None:
         self._death = self._unheard_death = None
 
     def start_over(self) -> None:
         super().start_over()
-        self._unheard_death = self._death
+        self._unheard_death, self._announced = self._death, None
 
     def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
         super().send(kind, parts)

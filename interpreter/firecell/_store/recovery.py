@@ -1,0 +1,128 @@
+"""A gateway's start and stop: take up what the last one left, clear away its orphans, and leave things for the next."""
+
+import asyncio
+import datetime
+import logging
+from typing import Literal
+
+from firecell._backends import leftovers
+from firecell._backends.base import Backend, LastingBackend, Machine
+from firecell._backends.custody import Handover, Line, take_over
+from firecell._core.manager import Manager
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
+from firecell._store.keeper import Keeper
+from firecell._store.store import Contents, Store, StoredSandbox, boot_id
+
+OnStop = Literal["destroy", "pause", "leave"]
+
+# Each holds the host's disk and a kernel's CPU.
+_CONCURRENT_PAUSES = 4
+
+_log = logging.getLogger("firecell")
+
+
+class Tenure:
+    """One gateway's time in a data directory."""
+
+    def __init__(self, store: Store, keeper: Keeper, manager: Manager) -> None:
+        self._store = store
+        self._keeper = keeper
+        self._manager = manager
+        self._lines: list[Line] = []
+
+    async def begin(self, contents: Contents) -> None:
+        """Until it has checked that it can take up everything, it changes nothing."""
+        manager = self._manager
+        self._lines, handed = await asyncio.to_thread(take_over, self._store.data_dir)
+        handovers = {handover.key: handover for handover in handed}
+        running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
+        _check_backend(manager.backend, running)
+        claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
+        await asyncio.gather(*(orphan.discard() for orphan in handovers.values()))
+        for sandbox_id, reason in contents.end_reasons.items():
+            manager.remember_end(sandbox_id, reason)
+        for checkpoint in contents.checkpoints:
+            manager.checkpoints.adopt(checkpoint)
+        machines = await asyncio.gather(*(self._machine(one, claimed.get(one.facts.id)) for one in contents.sandboxes))
+        survivors = [
+            (one, machine)
+            for one, machine in zip(contents.sandboxes, machines, strict=True)
+            if machine or one.facts.snapshot_id
+        ]
+        self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
+        await asyncio.gather(*(manager.adopt(one.facts, machine, one.records) for one, machine in survivors))
+        if survivors or contents.checkpoints:
+            _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
+
+    async def end(self, on_stop: OnStop) -> bool:
+        """True if sandboxes are left running. The process must then end at once, as if killed, and not release them."""
+        manager = self._manager
+        await manager.stop_starting()
+        self._keeper.keep_paused(one.id for one in manager.all() if one.is_paused)
+        if on_stop == "pause":
+            slots = asyncio.Semaphore(_CONCURRENT_PAUSES)
+            await asyncio.gather(*(self._pause(one, slots) for one in manager.all() if not one.is_paused))
+        if on_stop != "destroy" and (left := sum(not one.is_paused for one in manager.all())):
+            _log.info("left %d sandboxes running", left)
+            return True
+        await manager.close(spare_paused=True)
+        await asyncio.gather(*(line.leave() for line in self._lines))
+        return False
+
+    async def _machine(self, stored: StoredSandbox, handover: Handover | None) -> Machine | None:
+        """A running sandbox that has none is written off."""
+        if stored.facts.snapshot_id:
+            return None
+        reason = _why_gone(stored)
+        if handover and isinstance(backend := self._manager.backend, LastingBackend):
+            try:
+                return await backend.reattach(handover, stored.facts.shape)
+            except (OSError, SandboxFailed) as error:
+                reason = f"a new gateway could not take it over: {error}"
+        _log.info("sandbox %s ended: %r", stored.facts.id, reason)
+        self._keeper.sandbox_ended(stored.facts.id, reason)
+        self._manager.remember_end(stored.facts.id, reason)
+        return None
+
+    def _sweep(self, kept: Contents) -> None:
+        records = [facts for one in kept.sandboxes for _, facts in one.records]
+        self._manager.snapshots.sweep(
+            {checkpoint.info.id for checkpoint in kept.checkpoints}
+            | {one.facts.snapshot_id for one in kept.sandboxes if one.facts.snapshot_id}
+            | {facts.undo.snapshot_id for facts in records if facts.undo}
+        )
+        in_use = {name for facts in records for name in facts.file_names()}
+        for path in self._store.output.iterdir():
+            if path.name not in in_use:
+                path.unlink()
+        leftovers.sweep(self._store.data_dir)
+
+    async def _pause(self, sandbox: LiveSandbox, slots: asyncio.Semaphore) -> None:
+        async with slots:
+            try:
+                if sandbox.is_busy:
+                    raise SandboxFailed("it is busy")
+                await sandbox.pause()
+            except FirecellError as error:
+                _log.warning("sandbox %s is not paused, and is left running: %r", sandbox.id, str(error))
+            else:
+                self._keeper.keep_paused([sandbox.id])
+
+
+def _check_backend(backend: Backend, running: list[StoredSandbox]) -> None:
+    if others := sorted({one.backend for one in running} - {backend.name}):
+        raise BackendUnavailable(
+            f"sandboxes of the {others[0]} backend are still running in this data directory, and {backend.name} "
+            f"cannot take them over. Start with --backend {others[0]}; a stop without --on-stop then ends them."
+        )
+
+
+def _why_gone(stored: StoredSandbox) -> str:
+    if stored.boot_id != boot_id():
+        return "its host was restarted"
+    if stored.facts.expires_at and stored.facts.expires_at <= datetime.datetime.now(datetime.UTC):
+        return "its ttl expired"
+    if stored.machine is None:
+        return f"its gateway ended, and the {stored.backend} backend cannot outlive one"
+    return "its processes were killed, or ran out of memory, while no gateway was running"
