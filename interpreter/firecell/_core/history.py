@@ -130,7 +130,7 @@ class History:
 def _options(request: ExecutionRequest) -> dict[str, Any]:
     """Without defaults, so that the fields that a later firecell adds change nothing."""
     defaults = msgspec.to_builtins(ExecutionRequest(code=request.code))
-    return {name: value for name, value in msgspec.to_builtins(request).items() if value != defaults[name]}
+    return {name: value for name, value in msgspec.to_builtins(request).items() if value != defaults.get(name)}
 
 
 def _fingerprint(request: ExecutionRequest) -> bytes:
