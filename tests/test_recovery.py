@@ -12,7 +12,7 @@ from support import firecell, wait_for
 
 UNTIL_TOLD = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
 # The test finds a process by this name, to see what a sandbox does while it has no gateway.
-SHOWS = "import subprocess; shown = subprocess.Popen(['sleep', '{}'])\n"
+SHOWS = "import subprocess; shown = subprocess.Popen(['sleep', '{}'], start_new_session=True)\n"
 
 
 @pytest.fixture
