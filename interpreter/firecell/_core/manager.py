@@ -76,13 +76,14 @@ class Manager:
         return await self._make(self._fork(parent, request), request.count)
 
     async def adopt(
-        self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]]
-    ) -> None:
+        self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]] = ()
+    ) -> LiveSandbox:
         """Take in a sandbox that an earlier process left: running in `machine`, or paused."""
         sandbox = self._register(LiveSandbox(facts, AdoptedKernel(machine, facts.shape), self._services))
         # It has then ended, with the reason.
         with contextlib.suppress(SandboxFailed):
             await sandbox.take_up(records, facts.is_kernel_dead)
+        return sandbox
 
     def remember_end(self, sandbox_id: str, reason: str | None) -> None:
         self._end_reasons[sandbox_id] = reason
