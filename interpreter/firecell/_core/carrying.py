@@ -17,7 +17,7 @@ from firecell._backends.door import decode
 from firecell._core.kernel import Kernel
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell_guest._wire import VERSION, Frame, Kind, WireError, encode
-from firecell_guest._wire.parcels import HEADER, LOAD_REQUEST, SAVE_REQUEST, Part
+from firecell_guest._wire.parcels import HEADER, LOAD_REQUEST, SAVE_REQUEST, Part, widen
 
 HOME_ARCHIVE = "home.tar"
 SILENCE_S = 60.0
@@ -81,6 +81,7 @@ async def _stream(kernel: Kernel, service: str, request: str | None, **content: 
         async with asyncio.timeout(_LONGEST_S):
             with await kernel.dial() as connection:
                 connection.setblocking(False)
+                widen(connection)
                 await asyncio.get_running_loop().sock_sendall(connection, encode(Frame(Kind.OPEN, [opening])))
                 stream = _Stream(connection)
                 if request:

@@ -14,7 +14,7 @@ from firecell_guest._account import HOME, WRITABLE_FOLDERS
 from firecell_guest._carry.packing import Packer
 from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, report
 from firecell_guest._wire import FrameStream
-from firecell_guest._wire.parcels import HEADER, Part
+from firecell_guest._wire.parcels import HEADER, Part, widen
 
 _STOPPING_S = 2.0
 
@@ -23,6 +23,7 @@ async def save(stream: FrameStream, request: dict[str, Any]) -> None:
     """Without an `address` for the kernel to call, only the home is sent, and nothing is stopped."""
     with stream.detach() as host, contextlib.suppress(OSError):
         host.settimeout(PATIENCE_S)
+        widen(host)
         if request["address"] is None:
             _send_files(host, is_whole=False)
             return

@@ -16,6 +16,7 @@ class Section:
         self._stream = stream
         self._size = size
         self._position = 0
+        self._buffer = memoryview(bytearray(_PIECE_BYTES))
 
     def tell(self) -> int:
         return self._position
@@ -30,6 +31,13 @@ class Section:
             raise EOFError("the archive is cut short")
         self._position += size
         return data
+
+    def copy_to(self, file: io.BufferedWriter, size: int) -> None:
+        self._position += size
+        while size:
+            if not (count := self._stream.readinto1(self._buffer[:size])):
+                raise EOFError("the archive is cut short")
+            size -= file.write(self._buffer[:count])
 
 
 def unpack(stream: io.BufferedReader, size: int, root: str) -> None:
@@ -61,8 +69,7 @@ def _write(section: Section, path: str, member: Any) -> None:
     with open(path, "wb") as file:
         for start, size in member.sparse or [(0, member.size)]:
             file.seek(start)
-            for left in range(size, 0, -_PIECE_BYTES):
-                file.write(section.read(min(left, _PIECE_BYTES)))
+            section.copy_to(file, size)
         file.truncate(member.size)
 
 

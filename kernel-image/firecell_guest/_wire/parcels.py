@@ -3,13 +3,21 @@
 After the OPEN frame of a `save` or `load` stream, all that the guest sends is parcels: a part, a size, and the bytes.
 """
 
+import contextlib
 import enum
+import socket
 import struct
 
 HEADER = struct.Struct(">BQ")
 # The shell messages that have the kernel do its share.
 SAVE_REQUEST = "firecell_save"
 LOAD_REQUEST = "firecell_load"
+
+
+def widen(connection: socket.socket) -> None:
+    """With the usual buffer, sender and receiver take turns and do not run side by side."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
 
 
 class Part(enum.IntEnum):
