@@ -22,7 +22,11 @@ def environment(gateway):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("sdk", "files", "executions", "tables", "charts", "agents"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("sdk", "files", "executions", "tables", "charts", "agents", "state")),
+    ],
 )
 def test_the_python_examples_run(environment, tmp_path, page):
     commands = [[sys.executable, "-c", code] for code in examples(page, "python")]

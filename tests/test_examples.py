@@ -1,10 +1,13 @@
 """The example notebook and the agent's loop, run as a user would."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import nbformat
 
 from support import REPOSITORY, TOKEN, firecell
 
@@ -25,6 +28,19 @@ def test_the_results_notebook_runs(backend, tmp_path):
         "A Gentoo weighs **5076 g** on average.",
     )
     assert len(chart["results"][0]["chart"]["axes"][0]["series"]) == 3
+
+
+def test_the_branches_notebook_runs(gateway, tmp_path):
+    environment = {"FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": TOKEN, "HOME": str(tmp_path)}
+    environment["PATH"] = os.path.dirname(sys.executable)
+    command = ["jupyter", "execute", REPOSITORY / "examples/branches.ipynb", f"--output={tmp_path / 'run.ipynb'}"]
+    subprocess.run(command, env=environment, check=True)
+    outputs = [one for cell in nbformat.read(tmp_path / "run.ipynb", 4).cells for one in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "All -0.24\nAdelie 0.39\n" in printed
+    assert "AttributeError rolled back: True\n95% of resampled means lie between 41" in printed
+    assert printed.endswith("island (168, 5)\nbill (342, 5)\nchance (344, 4)\ntrunk (344, 5)\n")
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 1
 
 
 class ScriptedModel(BaseHTTPRequestHandler):
