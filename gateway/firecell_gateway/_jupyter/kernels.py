@@ -47,9 +47,7 @@ class Kernels:
         raise SandboxNotFound(f"there is no kernel {kernel_id[:100]!r}; it may have been shut down, or culled")
 
     async def start(self, request: SandboxRequest) -> Kernel:
-        kernel = self.of(await self._manager.create(request, has_default_ttl=False))
-        kernel.sandbox.give_to_jupyter()
-        return kernel
+        return self.of(await self._manager.create(request, is_jupyters=True))
 
     async def sweep_for_ever(self) -> None:
         while True:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from firecell._backends import leftovers
 from firecell._backends.packets import readable
 from firecell._backends.pidfds import kill_process, open_process
 from firecell._errors import BackendUnavailable
@@ -70,6 +71,7 @@ class Handover:
         await readable(self.handles[0])
         for handle in self.handles:
             os.close(handle)
+        leftovers.remove_machine(self.line.run_dir, self.path)
 
 
 def take_over(data_dir: Path) -> tuple[list[Line], list[Handover]]:

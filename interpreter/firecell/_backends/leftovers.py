@@ -26,13 +26,25 @@ def sweep(data_dir: Path) -> None:
     for path in data_dir.glob(f"run/*/{_CLAIM}"):
         with contextlib.suppress(BlockingIOError, FileNotFoundError, PermissionError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for parent in (Path(os.fsdecode(line)) for line in file.read().splitlines()):
-                if parent.is_relative_to(_CGROUPS) and parent.name == path.parent.name:
-                    _remove_cgroups(parent)
+            for parent in _cgroups_of(path.parent):
+                _remove_cgroups([*parent.glob("*/"), parent])
             shutil.rmtree(path.parent, ignore_errors=True)
 
 
-def _remove_cgroups(parent: Path) -> None:
-    for group in (*parent.glob("*/"), parent):
+def remove_machine(run_dir: Path, place: Path) -> None:
+    """The socket or folder of one that has ended, and the cgroups of the same name."""
+    shutil.rmtree(place, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        _remove_cgroups([parent / place.name for parent in _cgroups_of(run_dir)])
+        place.unlink()
+
+
+def _cgroups_of(run_dir: Path) -> list[Path]:
+    listed = (Path(os.fsdecode(line)) for line in (run_dir / _CLAIM).read_bytes().splitlines())
+    return [parent for parent in listed if parent.is_relative_to(_CGROUPS) and parent.name == run_dir.name]
+
+
+def _remove_cgroups(groups: list[Path]) -> None:
+    for group in groups:
         with contextlib.suppress(OSError):
             group.rmdir()

@@ -65,9 +65,9 @@ class Manager:
         abilities = self.snapshots.abilities()
         return BackendInfo(name=self.backend.name, soft_limits=self.backend.soft_limits, abilities=abilities)
 
-    async def create(self, request: SandboxRequest, has_default_ttl: bool = True) -> LiveSandbox:
+    async def create(self, request: SandboxRequest, is_jupyters: bool = False) -> LiveSandbox:
         self._check_room(1)
-        (sandbox,) = await self._make(self._create(request, self._default_ttl_s if has_default_ttl else None), 1)
+        (sandbox,) = await self._make(self._create(request, is_jupyters), 1)
         return sandbox
 
     async def fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
@@ -130,14 +130,14 @@ class Manager:
             starting.add_done_callback(self._discard_unclaimed)
             raise
 
-    async def _create(self, request: SandboxRequest, default_ttl_s: float | None) -> list[LiveSandbox]:
+    async def _create(self, request: SandboxRequest, is_jupyters: bool) -> list[LiveSandbox]:
         if request.checkpoint:
             saved, snapshot = self.checkpoints.use(request.checkpoint)
             sandbox = await self._copy(snapshot, saved.shape, saved.env, saved.info.lost_variables)
         else:
             shape = Shape.of(request.limits or Limits())
             sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
-        return await self._hand_over([sandbox], request, default_ttl_s)
+        return await self._hand_over([sandbox], request, None if is_jupyters else self._default_ttl_s, is_jupyters)
 
     async def _fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
         snapshot = await parent.snapshot_for_copies(request.accept_loss)
@@ -156,13 +156,17 @@ class Manager:
         return await self._hand_over(children, inherited, facts.ttl_s or self._default_ttl_s)
 
     async def _hand_over(
-        self, sandboxes: list[LiveSandbox], request: SandboxRequest, default_ttl_s: float | None
+        self,
+        sandboxes: list[LiveSandbox],
+        request: SandboxRequest,
+        default_ttl_s: float | None,
+        is_jupyters: bool = False,
     ) -> list[LiveSandbox]:
         try:
             if self._closed:
                 raise SandboxFailed("firecell is shutting down")
             for sandbox in sandboxes:
-                sandbox.assign(request, default_ttl_s)
+                sandbox.assign(request, default_ttl_s, is_jupyters)
         except BaseException:
             await asyncio.gather(*(sandbox.destroy("it did not start") for sandbox in sandboxes))
             raise

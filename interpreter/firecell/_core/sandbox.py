@@ -105,7 +105,7 @@ class LiveSandbox:
     def note_activity(self) -> None:
         self._switchboard.note_activity()
 
-    def assign(self, request: SandboxRequest, default_ttl_s: float | None = None) -> None:
+    def assign(self, request: SandboxRequest, default_ttl_s: float | None, is_jupyters: bool) -> None:
         """Give it to an owner. From now on the journal knows of it."""
         self._lifetime.note_told(self._kernel.deaths)
         self._lifetime.change(
@@ -115,6 +115,7 @@ class LiveSandbox:
             metadata=request.metadata or {},
             ttl_s=request.ttl or default_ttl_s,
             pause_after_s=request.pause_after,
+            is_jupyters=is_jupyters,
         )
         self._kernel.set_environment(request.env or {})
         self._continuity.watch_idleness()
@@ -134,9 +135,6 @@ class LiveSandbox:
             self._start_job(self._when_due(kernel.wait_for_client))
         for record in unfinished:
             self._start_cell(record, record.request() or ExecutionRequest(code=""), None)
-
-    def give_to_jupyter(self) -> None:
-        self._lifetime.amend(is_jupyters=True)
 
     def facts(self) -> SandboxFacts:
         return self._lifetime.facts

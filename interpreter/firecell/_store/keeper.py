@@ -15,10 +15,11 @@ from firecell._core.record import Record
 from firecell._core.snapshot import Snapshot
 from firecell._errors import DiskFull, SandboxFailed
 from firecell._store.store import Store, boot_id
+from firecell_guest._wire import VERSION
 
 _PUT_SANDBOX = """
-    INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5)
-    ON CONFLICT (id) DO UPDATE SET facts = ?2, backend = ?3, machine = ?4, boot_id = ?5
+    INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+    ON CONFLICT (id) DO UPDATE SET facts = ?2, backend = ?3, machine = ?4, boot_id = ?5, agent_version = ?6
 """
 # The cells of a sandbox end after it does.
 _PUT_EXECUTION = "INSERT OR REPLACE INTO executions SELECT id, ?2, ?3 FROM sandboxes WHERE id = ?1"
@@ -53,7 +54,7 @@ class Keeper(Journal):
             handover = self._lasting.handover(machine)
             handover.keep(facts.expires_at.timestamp() if facts.expires_at else None)
             key = handover.key
-        row = (facts.id, _json(facts), self._backend_name, key, self._boot_id)
+        row = (facts.id, _json(facts), self._backend_name, key, self._boot_id, VERSION)
         self._database.change(facts.id, (_PUT_SANDBOX, row))
 
     def sandbox_ended(self, sandbox_id: str, reason: str) -> None:

@@ -13,6 +13,7 @@ from firecell._core.sandbox import LiveSandbox
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
 from firecell._store.keeper import Keeper
 from firecell._store.store import Contents, Store, StoredSandbox, boot_id
+from firecell_guest._wire import VERSION
 
 OnStop = Literal["destroy", "pause", "leave"]
 
@@ -37,7 +38,7 @@ class Tenure:
         self._lines, handed = await asyncio.to_thread(take_over, self._store.data_dir)
         handovers = {handover.key: handover for handover in handed}
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
-        _check_backend(manager.backend, running)
+        _check_can_take_over(manager.backend, running)
         claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
         await asyncio.gather(*(orphan.discard() for orphan in handovers.values()))
         for sandbox_id, reason in contents.end_reasons.items():
@@ -110,7 +111,12 @@ class Tenure:
                 self._keeper.keep_paused([sandbox.id])
 
 
-def _check_backend(backend: Backend, running: list[StoredSandbox]) -> None:
+def _check_can_take_over(backend: Backend, running: list[StoredSandbox]) -> None:
+    if versions := sorted({one.agent_version for one in running} - {VERSION}):
+        raise BackendUnavailable(
+            f"sandboxes that another firecell left running speak version {versions[0]} of the protocol, and this one "
+            f"speaks {VERSION}. Start that firecell again, and stop it with --on-stop pause or destroy."
+        )
     if others := sorted({one.backend for one in running} - {backend.name}):
         raise BackendUnavailable(
             f"sandboxes of the {others[0]} backend are still running in this data directory, and {backend.name} "

@@ -10,7 +10,8 @@ STEPS = [
         facts TEXT NOT NULL,
         backend TEXT NOT NULL,
         machine TEXT,
-        boot_id TEXT NOT NULL
+        boot_id TEXT NOT NULL,
+        agent_version INTEGER NOT NULL
     );
     CREATE TABLE ended_sandboxes (id TEXT PRIMARY KEY, reason TEXT NOT NULL);
     CREATE TABLE checkpoints (id TEXT PRIMARY KEY, facts TEXT NOT NULL);

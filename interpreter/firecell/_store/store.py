@@ -16,12 +16,15 @@ from firecell._errors import FirecellError
 from firecell._store.database import Database, unreadable
 from firecell._store.lock import sole_gateway
 
+_SANDBOXES = "SELECT id, facts, backend, machine, boot_id, agent_version FROM sandboxes ORDER BY rowid"
+
 
 class StoredSandbox(NamedTuple):
     facts: SandboxFacts
     backend: str
     machine: str | None
     boot_id: str
+    agent_version: int
     records: list[tuple[int, RecordFacts]]
 
 
@@ -43,11 +46,13 @@ class Store:
         rows, decode = self.database.rows, msgspec.json.decode
         records = defaultdict(list)
         try:
-            for sandbox_id, number, facts in rows("SELECT * FROM executions ORDER BY sandbox_id, number"):
+            for sandbox_id, number, facts in rows(
+                "SELECT sandbox_id, number, facts FROM executions ORDER BY sandbox_id, number"
+            ):
                 records[sandbox_id].append((number, decode(facts, type=RecordFacts)))
             sandboxes = [
-                StoredSandbox(decode(facts, type=SandboxFacts), backend, machine, boot, records[sandbox_id])
-                for sandbox_id, facts, backend, machine, boot in rows("SELECT * FROM sandboxes ORDER BY rowid")
+                StoredSandbox(decode(facts, type=SandboxFacts), backend, machine, boot, agent, records[sandbox_id])
+                for sandbox_id, facts, backend, machine, boot, agent in rows(_SANDBOXES)
             ]
             checkpoints = [decode(facts, type=CheckpointFacts) for (facts,) in rows("SELECT facts FROM checkpoints")]
         except msgspec.DecodeError as error:

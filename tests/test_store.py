@@ -1,0 +1,161 @@
+"""The store's file: its versions, damage to it, and a disk that is full."""
+
+import asyncio
+import contextlib
+import io
+import resource
+import shutil
+import socket
+import sqlite3
+import tarfile
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from firecell import BackendUnavailable, FirecellError
+from firecell._backends.custody import take_over
+from firecell._store import schema
+from firecell._store.store import open_store
+from firecell_guest import _custody
+from restart_support import Site
+from support import firecell, wait_for
+
+# Made by the first release that had a store, and never to be made again. Of its snapshots, only the homes are here.
+VERSION_1 = Path(__file__).parent / "stored/kept-1"
+ENDED = "SELECT id FROM ended_sandboxes"
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path, "process") as site:
+        yield site
+
+
+def sql(kept, statement):
+    with contextlib.closing(sqlite3.connect(kept / "store.sqlite3")) as connection, connection:
+        return connection.execute(statement).fetchall()
+
+
+def contents_of(data_dir):
+    async def read():
+        async with open_store(data_dir, "http://test") as store:
+            return store.contents()
+
+    return asyncio.run(read())
+
+
+def test_a_store_of_version_1_opens(site):
+    shutil.copytree(VERSION_1, site.kept)
+    site.start()
+    (paused,) = site.ask("GET", "sandboxes")
+    assert (paused["state"], paused["metadata"], paused["limits"]["memory_mb"]) == ("paused", {"team": "é"}, 512)
+    (checkpoint,) = site.ask("GET", "checkpoints")
+    assert (checkpoint["name"], checkpoint["sandbox_id"]) == ("first", paused["id"])
+    first, second = site.ask("GET", f"sandboxes/{paused['id']}/executions")
+    retry = site.run(paused["id"], "x = 6 * 7; print(x)", key="once", timeout=9)
+    assert (retry["id"], retry["stdout"]) == (first["id"], "42\n")
+    assert site.outcome(paused["id"], second["id"])["error"]["name"] == "ZeroDivisionError"
+    with tarfile.open(fileobj=io.BytesIO(site.http.get(f"/v1/checkpoints/{checkpoint['id']}/export").content)) as home:
+        assert home.extractfile("note.txt").read() == b"kept"
+    reasons = {site.ask("GET", f"sandboxes/{one}", 404)["detail"] for (one,) in sql(site.kept, ENDED)}
+    assert {reason.partition("ended: ")[2] for reason in reasons} == {"it was destroyed", "its host was restarted"}
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda kept: sql(kept, "PRAGMA user_version = 99"), "a later firecell wrote it, in version 99"),
+        (lambda kept: sql(kept, "UPDATE checkpoints SET facts = '{'"), "a row is damaged"),
+        (lambda kept: sql(kept, "DROP TABLE checkpoints"), "no such table"),
+        (lambda kept: (kept / "store.sqlite3").write_text("x" * 5000), "not a database"),
+        (lambda kept: (kept / "store.sqlite3").write_text(""), "missing or empty"),
+        (lambda kept: (kept / "store.sqlite3").unlink(), "missing or empty"),
+    ],
+)
+def test_a_store_that_cannot_be_read_is_refused_and_left_as_it_is(tmp_path, damage, reason):
+    def files():
+        return {path: path.read_bytes() for path in kept.rglob("*") if path.is_file() and path.name != "gateway.lock"}
+
+    damage(kept := shutil.copytree(VERSION_1, tmp_path / "kept"))
+    before = files()
+    with pytest.raises(FirecellError, match=reason):
+        contents_of(tmp_path)
+    assert files() == before
+
+
+def test_a_migration_happens_in_full_or_not_at_all(tmp_path, monkeypatch):
+    kept = shutil.copytree(VERSION_1, tmp_path / "kept")
+    before, steps = contents_of(tmp_path), schema.STEPS
+    monkeypatch.setattr(schema, "STEPS", [*steps, "DELETE FROM checkpoints; SELECT * FROM absent;"])
+    with pytest.raises(FirecellError, match="absent"):
+        contents_of(tmp_path)
+    monkeypatch.setattr(schema, "STEPS", [*steps, "ALTER TABLE sandboxes ADD COLUMN owner TEXT;"])
+    assert (contents_of(tmp_path), sql(kept, "PRAGMA user_version")) == (before, [(len(steps) + 1,)])
+
+
+def test_on_a_full_disk_cells_run_and_the_store_catches_up(site):
+    site.start()
+    box, paused = site.create(), site.create()
+    site.ask("POST", f"sandboxes/{paused}/pause")
+    process = psutil.Process(site.gateway.process.pid)
+    limits = process.rlimit(resource.RLIMIT_FSIZE)
+    # To the gateway, it is as if the store's log, its largest file, could not grow.
+    process.rlimit(resource.RLIMIT_FSIZE, ((site.kept / "store.sqlite3-wal").stat().st_size, limits[1]))
+    run = site.run(box, "x = 1; print(x)")
+    for route in (f"{box}/pause", f"{box}/checkpoints", f"{paused}/resume"):
+        assert "store.sqlite3" in site.ask("POST", f"sandboxes/{route}", 507)["detail"]
+    assert "a crash would lose" in site.gateway.log.read_text()
+    process.rlimit(resource.RLIMIT_FSIZE, limits)
+    wait_for(lambda: sql(site.kept, "SELECT * FROM executions"))
+    site.restart()
+    assert (site.states(), site.ask("GET", "checkpoints")) == ({box: "running", paused: "paused"}, [])
+    assert (site.outcome(box, run["id"]), site.value(box, "x"), site.value(paused, "2")) == (run, "1", "2")
+
+
+def test_a_store_that_fell_behind_runs_no_cell_twice_and_keeps_no_orphan(site):
+    site.start()
+    box, orphan = site.create(), site.create()
+    site.run(box, "runs = []")
+    site.run(box, "runs.append(1)")
+    site.run(box, "runs.append(2)")
+    site.stop()
+    sql(site.kept, f"DELETE FROM sandboxes WHERE id = '{orphan}'")
+    sql(site.kept, "DELETE FROM executions WHERE number = 2")
+    waiting = "json_set(facts, '$.status', 'waiting', '$.options', json('{}'))"
+    sql(site.kept, f"UPDATE executions SET facts = {waiting} WHERE number = 1")
+
+    for column, other, reason in (("backend", "'other'", "--backend other"), ("agent_version", 99, "version 99")):
+        ((value,),) = sql(site.kept, f"SELECT quote({column}) FROM sandboxes")
+        sql(site.kept, f"UPDATE sandboxes SET {column} = {other}")
+        arguments = ("--port=0", "--backend=process", f"--data-dir={site.kept.parent}")
+        refusal = firecell("serve", *arguments, cwd=site.folder)
+        assert (refusal.returncode, reason in refusal.stderr, "Traceback" in refusal.stderr) == (3, True, False)
+        sql(site.kept, f"UPDATE sandboxes SET {column} = {value}")
+
+    site.start()
+    _, doubtful = site.ask("GET", f"sandboxes/{box}/executions")
+    assert site.outcome(box, doubtful["id"])["error"]["name"] == "GatewayRestarted"
+    assert site.value(box, "runs") == "[1, 2]"
+    assert [path.name.partition("-")[0] for path in site.folder.glob("data/run/*/doors/*")] == [box]
+
+
+def test_a_later_custodian_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "run/later").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "run/later")
+    heard = []
+
+    def greet():
+        with listener.accept()[0] as caller:
+            _custody.send(caller, {"version": _custody.VERSION + 1})
+            heard.append(_custody.receive(caller))
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(_custody.SOCKET)
+        listener.listen()
+        (custodian := threading.Thread(target=greet)).start()
+        with pytest.raises(BackendUnavailable, match="left running by a later firecell"):
+            take_over(tmp_path)
+        custodian.join()
+    assert heard == [({}, [])]
