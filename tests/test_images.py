@@ -22,7 +22,7 @@ from firecell._backends.firecracker import host, release, saving, snapshots
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._backends.warden import make_run_dir
 from firecell._cli.main import main
-from firecell._images import recipe, store
+from firecell._images import choice, gvisor, recipe, store
 from support import REPOSITORY
 from support import firecell as run_firecell
 
@@ -229,3 +229,41 @@ def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, no_kvm, 
     assert main() == 1
     said = capsys.readouterr().out
     assert ("process: ready" in said, "auto runs nothing" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("written", "backend"),
+    [
+        (None, "firecracker"),
+        ('{"format": 1, "backend": "gvisor"}', "gvisor"),
+        ('{"format": 1, "backend": "process"}', "firecracker"),
+        ('{"format": 2, "backend": "gvisor"}', "firecracker"),
+        ("{", "firecracker"),
+    ],
+)
+def test_only_a_readable_choice_makes_an_image_gvisors(data_dir, image_folder, written, backend):
+    if written:
+        (data_dir / "auto.json").write_text(written)
+    assert choice.read(data_dir) == backend
+    assert run_firecell("image", "rm", cwd=data_dir).returncode == 0
+    assert (choice.read(data_dir), (data_dir / "auto.json").exists()) == (None, False)
+
+
+def test_a_host_that_lost_its_kvm_is_not_moved_to_gvisor_unasked(data_dir, image_folder, monkeypatch, capsys):
+    monkeypatch.setattr(host, "why_no_kvm", lambda: "KVM is gone")
+    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
+    monkeypatch.setattr("sys.argv", ["firecell", "image", "build"])
+    assert (main(), "KVM is gone" in capsys.readouterr().err, choice.read(data_dir)) == (3, True, "firecracker")
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [("runsc version 0.0~20221219.0", "20240729 or later"), ("something else", "no release"), (None, "cannot run")],
+)
+def test_an_unfit_runsc_is_refused(data_dir, monkeypatch, said, message):
+    monkeypatch.setenv("FIRECELL_RUNSC", str(runsc := data_dir / "runsc"))
+    if said:
+        runsc.write_text(f"#!/bin/sh\necho '{said}'\n")
+        runsc.chmod(0o755)
+    with pytest.raises(BackendUnavailable, match=message):
+        gvisor.chosen_runsc()
