@@ -132,19 +132,27 @@ def test_on_the_host_each_sandbox_has_a_uid_a_root_and_namespaces_of_its_own(clo
 
 def test_a_cell_has_no_root_and_no_hold_on_the_agent(clones):
     box = clones[0]
-    assert stdout_of(box, "import os, resource; print(os.getresuid(), os.getresgid())") == " ".join(
-        ["(1000, 1000, 1000)"] * 2
-    )
+    assert stdout_of(box, "import os, resource; print(os.getresuid(), os.getresgid())") == f"{(1000,) * 3} {(1000,) * 3}"
     attempts = [
         "os.setuid(0)",
         "os.kill(1, 9)",
         "os.unshare(os.CLONE_NEWUSER)",
         "open('/proc/1/mem', 'rb')",
-        "os.listdir('/proc/1/fd')",
         "open('/opt/firecell/plan.json', 'a')",
         "open('/dev/new', 'w')",
     ]
     assert [getattr(box.run(code).error, "name", code) for code in attempts] == ["PermissionError"] * len(attempts)
+    # gVisor lists the agent's descriptors, the door and the host's streams among them.
+    code = """
+import contextlib
+opened = set()
+for path in (f'/proc/1/fd/{number}' for number in os.listdir('/proc/1/fd')):
+    with contextlib.suppress(OSError):
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        opened.add(os.readlink(path))
+print(opened - {'/dev/null'})
+"""
+    assert stdout_of(box, code) == "set()"
     assert box.run("open('/usr/new', 'w')").status == "error"
     assert stdout_of(box, "print([os.path.exists(path) for path in ('/dev/fuse', '/dev/net')])") == "[False, False]"
 
