@@ -151,9 +151,11 @@ def test_a_flood_of_text_is_cut_and_costs_no_memory(new_box):
         assert (run.status, run.truncated, run.stdout[:3]) == ("ok", True, "xxx")
 
 
-def test_forks_that_share_their_memory_are_not_killed_for_it(new_box):
+def test_forks_that_share_their_memory_are_not_killed_for_it(new_box, backend):
+    # gVisor copies 2 MiB for the first byte that a fork writes, so its forks share less.
+    count = 4 if backend == "gvisor" else 16
     with new_box(limits={"memory_mb": 512}) as box:
-        code = "import multiprocessing as m, time; m.get_context('fork').Pool(16).map(time.sleep, [1] * 16)"
+        code = f"import multiprocessing as m, time; m.get_context('fork').Pool({count}).map(time.sleep, [1] * {count})"
         assert box.run(code, timeout=60).status == "ok"
 
 

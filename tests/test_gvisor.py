@@ -13,13 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from firecell import Limits, Sandbox, SandboxFailed
+from firecell import DiskFull, Limits, Sandbox, SandboxFailed
 from firecell._backends import guest
 from firecell._backends.base import Shape
 from firecell._backends.door import open_stream
 from firecell._backends.firecracker import host
 from firecell._backends.gvisor import cgroups
 from firecell._backends.gvisor.backend import GvisorBackend
+from firecell._backends.gvisor.jail import Jail
 from firecell._images import gvisor
 from support import (
     IMAGE_DATA_DIR,
@@ -48,6 +49,12 @@ near, far = socket.create_connection(server.getsockname()), server.accept()[0]
 near.sendall(b'unread')
 squares = (n * n for n in range(2, 9))
 while not os.path.exists('by-thread'): time.sleep(0.01)
+"""
+MOUNT_IN_JAIL = """
+import os, sys
+from firecell_guest import _linux
+_linux.setns(os.open(sys.argv[1], os.O_RDONLY), _linux.CLONE_NEWNS)
+_linux.mount('tmpfs', sys.argv[2], 'tmpfs', 0, 'size=20m')
 """
 
 
@@ -232,23 +239,27 @@ def test_a_save_closes_open_streams_and_a_damaged_snapshot_is_refused_with_the_r
     with_backend(own_data_dir, scenario)
 
 
-@pytest.mark.parametrize("room_bytes", [100_000, 50_000_000])
-def test_a_save_that_cannot_be_written_leaves_the_sandbox_running(own_data_dir, room_bytes):
+def test_a_full_disk_fails_the_save_and_leaves_the_sandbox_running(own_data_dir, monkeypatch):
+    run_inside = Jail._run_inside
+
+    async def on_a_small_disk(jail, command):
+        (saved,) = jail.root.glob("saved-*")
+        namespace = f"/proc/{os.getpid()}/fd/{jail.proc}/1/ns/mnt"
+        subprocess.run([sys.executable, "-c", MOUNT_IN_JAIL, namespace, f"/{saved.name}"], check=True)
+        await run_inside(jail, command)
+
     async def scenario(opened):
         machine = await opened.start(SHAPE, "full")
         (folder := own_data_dir / "saved").mkdir()
-        # A limit on file sizes refuses gVisor's writes part of the way through, as a full disk does.
-        sentry = processes_of("full", own_data_dir)[1]
-        unlimited = sentry.rlimit(psutil.RLIMIT_FSIZE)
-        sentry.rlimit(psutil.RLIMIT_FSIZE, (room_bytes, unlimited[1]))
-        with pytest.raises(SandboxFailed, match="file too large"):
-            await opened.save(machine, folder)
-        sentry.rlimit(psutil.RLIMIT_FSIZE, unlimited)
+        with monkeypatch.context() as patch:
+            patch.setattr(Jail, "_run_inside", on_a_small_disk)
+            with pytest.raises(DiskFull):
+                await opened.save(machine, folder)
         assert (await ping(machine), list(machine.jail.root.glob("saved-*"))) == (True, [])
         await opened.save(machine, folder)
         await machine.kill()
-        restored = await opened.restore(folder, SHAPE, "full", is_copy=False)
-        assert await ping(restored)
+        restored = await opened.restore(folder, SHAPE, "full", is_copy=True)
+        assert await restored.wake("again", SHAPE, is_copy=True)
         await restored.kill()
 
     with_backend(own_data_dir, scenario)
