@@ -21,8 +21,14 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from firecell import BackendUnavailable, GatewayUnreachable, InvalidRequest, Unauthorized
+from firecell._provisioner import gateway_link
+from firecell._provisioner.answers import own_request, published, reply
 from firecell._provisioner.commands import Command, split_cell
 from firecell._provisioner.line import private_folder
+from firecell._provisioner.resumption import Resumption
+from firecell._provisioner.sandboxes import open_sandbox
+from firecell._provisioner.settings import Settings
+from firecell._sdk.loop import background_loop
 from kernel_support import WAIT_S, Client, Wire, install, keepers_of, running, sandbox_ids, scratch_variables
 from support import FIRECELL, TOKEN, WHY_NO_MICROVM, firecell, is_running, wait_for
 
@@ -161,8 +167,8 @@ def test_a_managers_request_is_not_confused_with_a_cell_of_the_same_id(kernel):
         cell = twin.execute("input()")
         twin.get_stdin_msg(timeout=WAIT_S)
         manager.interrupt_kernel()
-        reply = twin.get_shell_msg(timeout=WAIT_S)
-        assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (cell, "KeyboardInterrupt")
+        answer = twin.get_shell_msg(timeout=WAIT_S)
+        assert (answer["parent_header"]["msg_id"], answer["content"]["ename"]) == (cell, "KeyboardInterrupt")
     finally:
         twin.stop_channels()
 
@@ -216,7 +222,7 @@ def test_endpoints_are_private_and_answer_heartbeats_beside_a_busy_cell(embedded
 
 
 def test_only_fresh_signed_messages_are_obeyed(embedded):
-    manager, client = embedded
+    _, client = embedded
     client.run("count = 0")
     socket, session = client.channels.shell_channel.socket, client.channels.session
     content = {"code": "count += 1", "silent": False}
@@ -228,13 +234,21 @@ def test_only_fresh_signed_messages_are_obeyed(embedded):
 
 
 def test_curve_keys_keep_strangers_from_reading_a_tcp_port(specs, tmp_path):
-    with running("remote-argv", tmp_path, transport_encryption="required") as (manager, client):
-        with zmq.Context() as context, context.socket(zmq.SUB) as stranger:
-            stranger.linger = 0
-            stranger.subscribe(b"")
-            stranger.connect(f"tcp://{manager.ip}:{manager.iopub_port}")
-            assert client.stdout_of("import time; time.sleep(0.5); print('secret')") == "secret"
-            assert not stranger.poll(0)
+    with (
+        running("remote-argv", tmp_path, transport_encryption="required") as (manager, client),
+        client.channels.context.socket(zmq.SUB) as stranger,
+    ):
+        stranger.subscribe(b"")
+        stranger.connect(f"tcp://{manager.ip}:{manager.iopub_port}")
+        assert client.stdout_of("import time; time.sleep(0.5); print('secret')") == "secret"
+        assert not stranger.poll(0)
+
+
+def test_a_relative_ipc_address_is_in_the_kernels_folder(specs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with running("remote-argv", tmp_path, transport="ipc", ip="kernel") as (_, client):
+        assert client.stdout_of("print(6 * 7)") == "42"
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_guest_cannot_have_a_console_open_a_file(embedded):
@@ -265,6 +279,63 @@ def test_a_client_that_does_not_read_costs_bounded_memory_and_is_told_of_the_cut
     assert keeper.memory_info().rss - before < 120 * 2**20
     outcome = client.finish(cell)
     assert any("output is cut here" in one["content"].get("text", "") for one in outcome["messages"])
+
+
+def test_a_stalled_subscriber_does_not_hold_up_another_for_good(embedded):
+    manager, client = embedded
+    client.until("iopub_welcome")
+    with client.channels.context.socket(zmq.SUB) as stalled:
+        stalled.rcvhwm = 1
+        stalled.subscribe(b"")
+        stalled.connect(f"ipc://{manager.ip}-{manager.iopub_port}")
+        assert stalled.poll(WAIT_S * 1000)
+        outcome = client.run("for _ in range(60): display({'text/plain': 'x' * 2**16}, raw=True)")
+    assert [one["msg_type"] for one in outcome["messages"]].count("display_data") == 60
+
+
+def test_a_reply_that_the_gateway_did_not_keep_becomes_an_error():
+    resumption = Resumption()
+    resumption.add(cell := own_request("client", "shell", "execute_request", {"code": "1"}))
+    assert resumption.next_to_send() == cell
+    busy = published(cell.header, "status", {"execution_state": "busy"})
+    assert (resumption.take_in(busy), resumption.take_in(busy)) == ([busy], [])
+    resumption.resume()
+    probe = resumption.next_to_send()
+    answers = resumption.take_in(reply("shell", probe.type, probe.header, {"status": "ok"}))
+    assert [(one.type, one.parent_header) for one in answers] == [
+        (kind, cell.header) for kind in ("error", "execute_reply", "status")
+    ]
+    assert (json.loads(answers[1].content)["ename"], resumption.next_to_send()) == ("ReplyLost", None)
+
+
+def test_a_sandbox_on_a_gateway_is_held_by_a_lease_that_is_renewed(gateway, monkeypatch):
+    monkeypatch.setattr(gateway_link, "_RENEWAL_S", 0.05)
+    loop = background_loop()
+    connection, link = loop.wait(open_sandbox(Settings(url=gateway.url), TOKEN))
+
+    async def close():
+        link.close()
+        await link.receive()
+        await connection.destroy()
+
+    first = loop.wait(connection.info()).expires_at
+    wait_for(lambda: loop.wait(connection.info()).expires_at > first)
+    loop.wait(close())
+
+
+def test_an_interrupt_stops_a_transfer(scratch, gateway, tmp_path):
+    (tmp_path / "firecell-in").write_text("data")
+    with (
+        contextlib.closing(Wire(gateway.port)) as wire,
+        running(install("wire", url=wire.url), tmp_path) as (manager, client),
+    ):
+        wire.swallows = True
+        cell = client.channels.execute("%upload firecell-in")
+        wait_for(lambda: b"HTTP" in wire.swallowed)
+        manager.interrupt_kernel()
+        assert client.finish(cell)["ename"] == "KeyboardInterrupt"
+        wire.cut()
+        assert client.stdout_of("import os; print(os.listdir())") == "[]"
 
 
 def test_a_dropped_connection_loses_and_doubles_nothing(scratch, gateway, tmp_path):
@@ -317,8 +388,11 @@ def test_a_killed_client_leaves_nothing_behind(specs, gateway, tmp_path):
     command = [sys.executable, "-c", program, *names]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
         assert process.stdout.readline() == b"ready\n"
-        descendants = psutil.Process(process.pid).children(recursive=True)
-        assert len(keepers_of(process.pid)) == 1
+        (keeper,) = keepers_of(process.pid)
+        launchers = psutil.Process(process.pid).children(recursive=True)
+        # Ending one kernel's process tree must not take the others' sandboxes with it.
+        assert keeper not in launchers
+        descendants = [*launchers, keeper, *keeper.children(recursive=True)]
         assert len(sandbox_ids(gateway) - before) == 2
         assert not any(TOKEN in " ".join(one.cmdline()) for one in descendants if is_running(one))
         process.kill()
@@ -547,7 +621,7 @@ def test_an_unsafe_connection_file_is_refused(specs, scratch, tmp_path, change, 
 def test_a_kernelspec_of_the_first_format_still_starts(scratch, backend, tmp_path):
     (folder := scratch / "jupyter/kernels/first").mkdir(parents=True, exist_ok=True)
     argv = [FIRECELL[0], "-P", "-m", "firecell", "kernel", "launch", str(folder), "{connection_file}"]
-    settings = {"version": 1, "url": None, "backend": backend, "memory_mb": 512, "offers": ["firecell-in"]}
+    settings = {"version": 1, "url": None, "backend": backend, "memory_mb": None, "offers": ["firecell-in"]}
     (folder / "firecell.json").write_text(json.dumps(settings))
     for metadata in ({}, {"kernel_provisioner": {"provisioner_name": "firecell"}}):
         spec = {"argv": argv, "display_name": "First", "language": "python", "interrupt_mode": "signal"}

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import hmac
 import ipaddress
-import os
 import secrets
 from pathlib import Path
 from typing import Literal
@@ -46,7 +45,7 @@ class Addresses(Struct, frozen=True):
         return self.signature_scheme.removeprefix("hmac-")
 
 
-def read_connection_file(path: Path) -> Addresses:
+def read_connection_file(path: Path, kernels_folder: Path) -> Addresses:
     try:
         addresses = msgspec.json.decode(path.read_bytes(), type=Addresses)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -57,6 +56,8 @@ def read_connection_file(path: Path) -> Addresses:
         raise InvalidRequest(f"the signature scheme {addresses.signature_scheme!r} is not supported")
     if addresses.transport == "tcp" and not (addresses.curve_secretkey or _is_loopback(addresses.ip)):
         raise InvalidRequest(f"without CurveZMQ keys a kernel listens only on loopback, and not on {addresses.ip}")
+    if addresses.transport == "ipc":
+        return msgspec.structs.replace(addresses, ip=str(kernels_folder / addresses.ip))
     return addresses
 
 
@@ -156,5 +157,5 @@ class Endpoints:
             socket.bind(f"tcp://{addresses.ip}:{port}")
         else:
             target = private_folder() / secrets.token_hex(8)
-            self._links[Path(os.path.abspath(f"{addresses.ip}-{port}"))] = target
+            self._links[Path(f"{addresses.ip}-{port}")] = target
             socket.bind(f"ipc://{target}")

@@ -17,7 +17,7 @@ import msgspec
 from firecell._errors import FirecellError, InvalidRequest
 from firecell._provisioner.bridge import Bridge
 from firecell._provisioner.endpoints import read_connection_file
-from firecell._provisioner.orders import PROTOCOL, Ended, Order, Ready, Report, Start, encode
+from firecell._provisioner.orders import PROTOCOL, Failed, Order, Ready, Report, Start, encode
 from firecell._provisioner.sandboxes import open_sandbox
 from firecell._provisioner.settings import read_settings, read_token
 from firecell._sdk.loop import background_loop
@@ -74,12 +74,12 @@ class Keeper:
                     if bridge and not await bridge.finish_restart():
                         await bridge.close()
                         bridge = None
-                    addresses = read_connection_file(_path(connection_file))
+                    addresses = read_connection_file(_path(connection_file), _path(order.notebook_folder))
                     bridge = bridge or await _new_bridge(order)
                     await bridge.listen(addresses, report)
                     report(Ready())
                 except FirecellError as error:
-                    report(Ended(error.code, str(error)))
+                    report(Failed(error.code, str(error)))
             if bridge and bridge.awaits_launch:
                 writer.close()
                 if successor := await self._wait_for_successor(connection_file):
@@ -145,6 +145,9 @@ def _exists(pid: int) -> bool:
 
 
 if __name__ == "__main__":
+    # Some clients end a kernel with all its descendants, and this process holds their other kernels too.
+    if os.fork():
+        os._exit(0)
     keeper = Keeper(int(sys.argv[1]))
     signal.signal(signal.SIGTERM, lambda *_: setattr(keeper, "must_stop", True))
     background_loop().wait(keeper.serve(socket.socket(fileno=sys.stdin.fileno())))

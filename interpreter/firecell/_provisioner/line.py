@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from firecell._errors import BackendUnavailable, SandboxFailed, error_for_code
-from firecell._provisioner.orders import PROTOCOL, Ended, Interrupt, Note, Ready, Report, Start, encode
+from firecell._provisioner.orders import PROTOCOL, Ended, Failed, Interrupt, Note, Ready, Report, Start, encode
 
 _POLL_S = 0.005
 _CLOSING_S = 10.0
@@ -37,7 +37,9 @@ def private_folder() -> Path:
 class Line:
     def __init__(self, python: str, env: Mapping[str, str], client_pid: int, note: Callable[[str], None]) -> None:
         self._python = python
-        self._env = env
+        self._env = dict(env)
+        if data_dir := env.get("FIRECELL_DATA_DIR"):
+            self._env["FIRECELL_DATA_DIR"] = os.path.abspath(data_dir)
         self._client_pid = client_pid
         self._note = note
         self._address = private_folder() / _keeper_name(python, env, client_pid)
@@ -111,7 +113,10 @@ class Line:
             self._note(report.text)
         elif isinstance(report, Ready):
             self._is_ready, self._ended = True, None
-        else:
+        elif isinstance(report, Failed):
+            self._ended = Ended(report.problem, report.reason)
+        elif self._is_ready:
+            # Before that, it is late news of the kernel that is being replaced.
             self._ended = report
 
     def _why_gone(self) -> str:

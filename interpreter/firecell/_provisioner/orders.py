@@ -8,7 +8,7 @@ PROTOCOL = 1
 
 
 class Start(Struct, tag=True):
-    """Serve a kernel at these endpoints, in the sandbox of a restart if there is one. `Ready` or `Ended` answers."""
+    """Serve a kernel at these endpoints, in the sandbox of a restart if there is one. `Ready` or `Failed` answers."""
 
     protocol: int
     spec_folder: bytes
@@ -24,6 +24,11 @@ class Ready(Struct, tag=True):
     pass
 
 
+class Failed(Struct, tag=True):
+    problem: str
+    reason: str
+
+
 class Ended(Struct, tag=True):
     """Here a local kernel's process would have exited. `problem` is an error's code, unless a client asked for it."""
 
@@ -36,7 +41,7 @@ class Note(Struct, tag=True):
 
 
 Order = Start | Interrupt
-Report = Ready | Ended | Note
+Report = Ready | Failed | Ended | Note
 
 
 def encode(said: Order | Report) -> bytes:
