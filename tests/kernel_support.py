@@ -104,7 +104,7 @@ class Wire:
     """A TCP relay to a gateway, which can swallow what it is given and can be cut."""
 
     def __init__(self, port):
-        self.swallows = False
+        self.refuses = self.swallows = False
         self.swallowed = b""
         self._port = port
         self._sockets = []
@@ -127,7 +127,11 @@ class Wire:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                pair = [self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))]
+                caller = self._listener.accept()[0]
+                if self.refuses:
+                    caller.close()
+                    continue
+                pair = [caller, socket.create_connection(("127.0.0.1", self._port))]
                 self._sockets += pair
                 for ends in (pair, pair[::-1]):
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()

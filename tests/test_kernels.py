@@ -361,6 +361,13 @@ def test_a_dropped_connection_loses_and_doubles_nothing(scratch, gateway, tmp_pa
         assert client.finish(swallowed)["status"] == "ok"
         assert client.finish(later)["stdout"] == "queued swallowed later\n"
 
+        wire.refuses = True
+        wire.cut()
+        waiting = client.channels.execute("print(len(runs))")
+        assert "still trying" in client.until("stream", waiting, name="stderr")["content"]["text"]
+        wire.refuses = False
+        assert client.finish(waiting)["stdout"] == "3\n"
+
 
 @pytest.mark.parametrize("name", ["remote-provisioner", "remote-argv"])
 def test_a_kernel_whose_sandbox_is_destroyed_dies_and_restarts_in_a_new_one(specs, name, gateway, tmp_path):
@@ -463,6 +470,12 @@ def test_a_cell_can_upload_only_what_was_offered(specs, tmp_path):
             assert client.run(f"%upload {path}")["ename"] == "TransferError", path
         assert client.stdout_of("%upload .") == "Uploaded .: 1 file, 4 bytes"
         assert client.stdout_of("!grep -r . data; ls") == "data/public/open:open\r\ndata"
+
+
+def test_a_command_in_the_middle_of_a_cell_is_explained(embedded):
+    outcome = embedded[1].run("x = 1\n%upload sales.csv\nx")
+    assert outcome["status"] == "error"
+    assert any("at the start or end of a cell" in one["content"].get("text", "") for one in outcome["messages"])
 
 
 def test_a_guest_cannot_ask_for_a_transfer(embedded, tmp_path):

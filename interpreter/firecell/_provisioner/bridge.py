@@ -13,10 +13,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from firecell._backends.door import decode
-from firecell._core.envelopes import Envelope, Header, Request, read_request
+from firecell._core.envelopes import Envelope, Header, Request, notice, read_request
 from firecell._errors import FirecellError, InvalidRequest, SandboxFailed
 from firecell._provisioner.answers import error_content, own_request, published, reply
 from firecell._provisioner.cells import Cells
+from firecell._provisioner.commands import UNKNOWN_MAGIC, WHERE_COMMANDS_GO
 from firecell._provisioner.endpoints import Addresses, Endpoints
 from firecell._provisioner.folder import NotebookFolder
 from firecell._provisioner.keys import RequestKey
@@ -203,6 +204,8 @@ class Bridge:
             envelope = envelope._replace(content=_with_safe_payloads(envelope.content))
         if not self._cells.withholds(envelope):
             await self._deliver(envelope)
+        if envelope.type in ("stream", "error") and UNKNOWN_MAGIC.search(envelope.content):
+            self._publisher.publish(notice(envelope, WHERE_COMMANDS_GO))
         if envelope.type == "shutdown_reply" and self._restarted and not self._restarted.is_set():
             self._restarted.set()
             self._report(Ended())

@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _COMMAND = re.compile(r"%(upload|download)(?:\s+(.*))?")
+# What IPython says of a command that reached it, and what the user should hear next.
+UNKNOWN_MAGIC = re.compile(rb"Line magic function `%(upload|download)` not found")
+WHERE_COMMANDS_GO = "%upload and %download work only on lines of their own, unindented, at the start or end of a cell"
 
 
 class Command(NamedTuple):

@@ -13,9 +13,10 @@ from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 
 from firecell._core import framing
-from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope
+from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope, notice_content
 from firecell._errors import FirecellError, GatewayUnreachable, SandboxFailed, SandboxNotFound, Unauthorized
 from firecell._models.sandboxes import SandboxUpdate
+from firecell._provisioner.answers import published
 from firecell._provisioner.resumption import Resumption
 from firecell._sdk.connection import Connection
 
@@ -26,6 +27,7 @@ _RENEWAL_S = 60.0
 _PING_S = 30.0
 _CONNECT_S = 10.0
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 5.0
+_UNMENTIONED_S = 1.0
 _FAILURES = (OSError, HTTPClientError, StreamClosedError, WebSocketError)
 
 
@@ -37,6 +39,8 @@ class GatewayLink:
         self._token = token
         self._resumption = Resumption()
         self._socket: WebSocketClientConnection | None = None
+        self._dropped_at = 0.0
+        self._told_under: bytes | None = None
         self._received: deque[Envelope] = deque()
         self._has_outgoing = asyncio.Event()
         self._has_written = asyncio.Event()
@@ -65,10 +69,12 @@ class GatewayLink:
         self._has_outgoing.set()
 
     async def receive(self) -> Envelope | None:
-        while not self._received and self._socket:
-            frame = await self._socket.read_message()
-            if frame is None:
-                await self._reconnect()
+        while not (self._received or self.end_reason):
+            if (socket := self._socket) is None:
+                await self._try_to_reconnect()
+            elif (frame := await socket.read_message()) is None:
+                socket.close()
+                self._socket, self._dropped_at = None, time.monotonic()
             elif isinstance(frame, bytes):
                 self._received.extend(self._resumption.take_in(framing.decode_v1(frame)))
             self._has_outgoing.set()
@@ -102,25 +108,25 @@ class GatewayLink:
             socket.protocol.set_nodelay(True)
         return socket
 
-    async def _reconnect(self) -> None:
-        if self._socket:
-            self._socket.close()
-        self._socket = None
-        deadline, wait_s = time.monotonic() + LEASE_S, _FIRST_RETRY_S
-        while not self.end_reason:
-            await asyncio.sleep(wait_s)
-            wait_s = min(2 * wait_s, _LAST_RETRY_S)
-            try:
-                # It says why, if the sandbox has ended.
-                await self._connection.info()
-                self._socket = await self._connect()
-                self._resumption.resume()
-                return
-            except (SandboxNotFound, Unauthorized) as error:
-                self.end_reason = str(error)
-            except (FirecellError, *_FAILURES) as error:
-                if time.monotonic() > deadline:
-                    self.end_reason = f"the gateway stayed out of reach: {error}"
+    async def _try_to_reconnect(self) -> None:
+        away_s = time.monotonic() - self._dropped_at
+        await asyncio.sleep(min(max(away_s, _FIRST_RETRY_S), _LAST_RETRY_S))
+        try:
+            # It says why, if the sandbox has ended.
+            await self._connection.info()
+            self._socket = await self._connect()
+            self._resumption.resume()
+        except (SandboxNotFound, Unauthorized) as error:
+            self.end_reason = str(error)
+        except (FirecellError, *_FAILURES) as error:
+            cell = self._resumption.oldest_cell()
+            if away_s > LEASE_S:
+                self.end_reason = f"the gateway stayed out of reach: {error}"
+            elif away_s > _UNMENTIONED_S and cell and cell != self._told_under:
+                self._told_under = cell
+                self._received.append(
+                    published(cell, "stream", notice_content(f"still trying to reach the kernel: {error}"))
+                )
 
     async def _write_all(self) -> None:
         while True:

@@ -63,6 +63,11 @@ class Resumption:
             return envelope
         return None
 
+    def oldest_cell(self) -> bytes | None:
+        """The header of the cell that the user is waiting for."""
+        kept = [*(sent.envelope for sent in self._unanswered.values()), *self._held, *self._waiting]
+        return next((one.header for one in kept if decode(one.header, Header).msg_type == "execute_request"), None)
+
     def resume(self) -> None:
         """There is a new connection."""
         # An interrupt or a restart cannot wait for the probe, and does little harm twice.
