@@ -78,38 +78,36 @@ def embedded(specs, tmp_path):
         yield pair
 
 
-@pytest.mark.usefixtures("specs")
-class TestConformance:
-    def test_jupyter_kernel_test_passes(self):
-        class Kernel(jupyter_kernel_test.KernelTests):
-            kernel_name = "embedded-provisioner"
-            language_name = "python"
-            file_extension = ".py"
-            code_hello_world = "print('hello, world')"
-            code_stderr = "import sys; print('oops', file=sys.stderr)"
-            completion_samples = ({"text": "zi", "matches": {"zip"}},)
-            complete_code_samples = ("1",)
-            incomplete_code_samples = ("def f():",)
-            invalid_code_samples = ("import = 7q",)
-            code_page_something = "zip?"
-            code_generate_error = "1 / 0"
-            code_execute_result = ({"code": "1 + 2", "result": "3"},)
-            code_display_data = ({"code": "import IPython.display as d; display(d.HTML('<b>'))", "mime": "text/html"},)
-            code_inspect_sample = "zip"
-            code_clear_output = "import IPython.display as d; d.clear_output()"
+def test_jupyter_kernel_test_passes(specs):
+    class Kernel(jupyter_kernel_test.KernelTests):
+        kernel_name = "embedded-provisioner"
+        language_name = "python"
+        file_extension = ".py"
+        code_hello_world = "print('hello, world')"
+        code_stderr = "import sys; print('oops', file=sys.stderr)"
+        completion_samples = ({"text": "zi", "matches": {"zip"}},)
+        complete_code_samples = ("1",)
+        incomplete_code_samples = ("def f():",)
+        invalid_code_samples = ("import = 7q",)
+        code_page_something = "zip?"
+        code_generate_error = "1 / 0"
+        code_execute_result = ({"code": "1 + 2", "result": "3"},)
+        code_display_data = ({"code": "import IPython.display as d; display(d.HTML('<b>'))", "mime": "text/html"},)
+        code_inspect_sample = "zip"
+        code_clear_output = "import IPython.display as d; d.clear_output()"
 
-        class Welcome(jupyter_kernel_test.IopubWelcomeTests):
-            kernel_name = "embedded-provisioner"
-            support_iopub_welcome = True
+    class Welcome(jupyter_kernel_test.IopubWelcomeTests):
+        kernel_name = "embedded-provisioner"
+        support_iopub_welcome = True
 
-        for case in (Kernel, Welcome):
-            case.setUpClass()
-            try:
-                # A sandbox keeps no history database.
-                for name in [name for name in dir(case) if name.startswith("test_") and name != "test_history"]:
-                    getattr(case(name), name)()
-            finally:
-                case.tearDownClass()
+    for case in (Kernel, Welcome):
+        case.setUpClass()
+        try:
+            # A sandbox keeps no history database.
+            for name in [name for name in dir(case) if name.startswith("test_") and name != "test_history"]:
+                getattr(case(name), name)()
+        finally:
+            case.tearDownClass()
 
 
 def test_a_kernel_is_interrupted_restarted_crashed_and_shut_down(any_spec, tmp_path, gateway):
@@ -293,17 +291,23 @@ def test_a_stalled_subscriber_does_not_hold_up_another_for_good(embedded):
     assert [one["msg_type"] for one in outcome["messages"]].count("display_data") == 60
 
 
-def test_a_reply_that_the_gateway_did_not_keep_becomes_an_error():
+@pytest.mark.parametrize("sign", ["a reply is missing", "a long time has passed"])
+def test_no_cell_is_sent_again_once_the_gateway_may_have_forgotten_the_session(sign, monkeypatch):
     resumption = Resumption()
-    resumption.add(cell := own_request("client", "shell", "execute_request", {"code": "1"}))
-    assert resumption.next_to_send() == cell
-    busy = published(cell.header, "status", {"execution_state": "busy"})
-    assert (resumption.take_in(busy), resumption.take_in(busy)) == ([busy], [])
+    cells = [own_request("client", "shell", "execute_request", {"code": code}) for code in "12"]
+    for cell in cells:
+        resumption.add(cell)
+        assert resumption.next_to_send() == cell
+    if sign == "a reply is missing":
+        busy = published(cells[0].header, "status", {"execution_state": "busy"})
+        assert (resumption.take_in(busy), resumption.take_in(busy)) == ([busy], [])
+    else:
+        monkeypatch.setattr("firecell._provisioner.resumption._SESSION_S", -1)
     resumption.resume()
     probe = resumption.next_to_send()
     answers = resumption.take_in(reply("shell", probe.type, probe.header, {"status": "ok"}))
     assert [(one.type, one.parent_header) for one in answers] == [
-        (kind, cell.header) for kind in ("error", "execute_reply", "status")
+        (kind, cell.header) for cell in cells for kind in ("error", "execute_reply", "status")
     ]
     assert (json.loads(answers[1].content)["ename"], resumption.next_to_send()) == ("ReplyLost", None)
 

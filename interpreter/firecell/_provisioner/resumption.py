@@ -2,9 +2,10 @@
 
 A gateway repeats what it is not sure that we got, but does not say what it got from us. So after a drop a probe goes
 to the back of the kernel's queue, and shell requests wait. Once it is answered, a request that has left no trace never
-arrived, and one that has begun and not ended has lost its reply.
+arrived, and one that has begun and not ended has lost its reply. That holds only while the gateway keeps our session.
 """
 
+import time
 import uuid
 from collections import deque
 from dataclasses import dataclass
@@ -19,13 +20,17 @@ _MAX_KEPT_BYTES = 64 * 2**20
 _MAX_KEPT = 8192
 # More than a gateway keeps for replay.
 _REMEMBERED_IDS = 4096
-_LOST = error_content("ReplyLost", "The gateway was out of reach for so long that this request's reply was not kept.")
+# Less than a gateway keeps the session of a client that is away.
+_SESSION_S = 540.0
+_LOST = error_content("ReplyLost", "The gateway was out of reach for too long. This request may or may not have run.")
 
 
 @dataclass
 class _Sent:
     envelope: Envelope
     header: Header
+    # By the wall clock, which also runs while the machine sleeps.
+    at: float
     has_arrived: bool = False
 
 
@@ -59,7 +64,7 @@ class Resumption:
                 self._held.append(envelope)
                 continue
             else:
-                self._unanswered[key] = _Sent(envelope, header)
+                self._unanswered[key] = _Sent(envelope, header, time.time())
             return envelope
         return None
 
@@ -95,12 +100,14 @@ class Resumption:
 
     def _settle(self) -> list[Envelope]:
         again, answers = [], []
+        session_is_lost = False
         for key, sent in list(self._unanswered.items()):
             # The probe says nothing about what runs beside the main shell.
             if sent.envelope.channel != "shell" or sent.header.subshell_id:
                 continue
             del self._unanswered[key]
-            if sent.has_arrived:
+            session_is_lost |= sent.has_arrived or time.time() - sent.at > _SESSION_S
+            if session_is_lost:
                 self._kept_bytes -= sent.envelope.size
                 parent = sent.envelope.header
                 answers += [
