@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jupyter_server.services.kernels.connection import base as jupyters
 
+from firecell._core import framing
 from firecell._core.backlog import Backlog
 from firecell._core.envelopes import Envelope, made_up, read_from_kernel
 from firecell._core.throttle import BURST_S, TEXT_BYTES_PER_S, Throttle
 from firecell._errors import InvalidRequest
-from firecell_gateway._jupyter import framing
 from firecell_gateway._jupyter.replay import Replay
 from firecell_guest._wire import WireError
 from jupyter_support import PARTS, pack
