@@ -129,10 +129,12 @@ def test_a_persons_thread_pool_works_for_the_agent(agent, person):
     assert stdout_of(agent, "pool.submit(print, 'agent').result()") == "agent"
 
 
-def test_a_client_cannot_answer_for_the_agents_cell_by_taking_its_id(person, queue):
-    running = queue("import time; time.sleep(0.5); print('agent')")
+def test_a_client_cannot_answer_for_the_agents_cell_by_taking_its_id(agent, person, queue):
+    running = queue("import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nprint('agent')")
     cell = person.submit("print('person')", msg_id=person.until("execute_input")["parent_header"]["msg_id"])
+    person.ask("kernel_info", channel="control")
     person.seen.clear()
+    agent.files.write("go", b"")
     assert (running.result().stdout, text_of(person.finish(cell))) == ("agent\n", "person\n")
 
 
@@ -166,3 +168,19 @@ def test_a_persons_notebook_gets_only_what_a_stock_kernel_shows(agent, person):
     shown = [sorted(one["data"]) for one in contents(messages, "display_data")]
     assert shown == [["text/html", "text/plain"], ["image/png", "text/plain"]]
     assert agent.run("pass").results == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        ("inspect_request", {"code": "odd", "cursor_pos": 3}),
+        ("execute_request", {"code": "get_ipython().events.register('post_run_cell', cancel)"}),
+    ],
+    ids=["inspection", "hook"],
+)
+def test_a_request_that_breaks_ipykernels_handler_still_gives_up_its_turn(agent, person, kind, content):
+    person.run(
+        "import asyncio\ndef cancel(*_): raise asyncio.CancelledError\nclass Odd: __repr__ = cancel\nodd = Odd()"
+    )
+    person.finish(person.send(kind, content), reply=None)
+    assert "odd" in str(agent.variables())

@@ -44,6 +44,15 @@ class Kernel(IPythonKernel):
         self.debugger.debugpy_client.debugpy_stream = self.debugpy_stream
         self.debugger.shell_socket = self.debug_shell_socket
 
+    async def dispatch_shell(self, msg: Any, /, subshell_id: str | None = None, *, concurrent: bool = False) -> None:
+        """ipykernel sends no `idle` if a handler raises the likes of CancelledError, and the host would wait for it."""
+        try:
+            await super().dispatch_shell(msg, subshell_id, concurrent=concurrent)
+        except BaseException as error:
+            if not (concurrent or isinstance(error, SystemExit)):
+                self._publish_status("idle", "shell")
+            raise
+
     async def firecell_environment(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""
         os.environ.update(parent["content"])
