@@ -128,6 +128,25 @@ def test_a_backlog_refuses_what_cutting_cannot_make_room_for():
     assert backlog.size <= 10_000
 
 
+def test_no_kind_of_output_costs_an_absent_client_the_end_of_its_cell():
+    backlog, cells = Backlog(max_output_bytes=4000, max_bytes=10_000), [b'{"msg_id":"a"}', b'{"msg_id":"b"}']
+    for kind in ["stream", "clear_output", "comm_open", "comm_msg", "comm_close", "display_data"] * 50:
+        for cell in cells:
+            assert backlog.add(made_up("session", "iopub", kind, cell, {}))
+    assert backlog.add(status(1))
+    *_, first, second, last = iter(lambda: backlog.take() if backlog else None, None)
+    assert (sorted([first.parent_header, second.parent_header]), last.type) == (cells, "status")
+    assert b"output is cut here" in first.content
+
+
+def test_each_cell_in_a_flood_gets_a_notice_that_nothing_clears():
+    throttle, cells = Throttle(), [b'{"msg_id":"a"}', b'{"msg_id":"b"}']
+    clear = made_up("session", "iopub", "clear_output", cells[0], {"wait": False})
+    flood = [clear, stream("x" * TEXT_BYTES_PER_S, cells[0]), stream("quiet", cells[1])] * 10
+    admitted = [one for sent in flood if (one := throttle.admit(sent, 0))]
+    assert [one.parent_header for one in admitted[-2:] if b"output is cut here" in one.content] == cells
+
+
 def test_a_flood_gets_one_notice_and_output_resumes_when_it_slows():
     throttle, piece = Throttle(), stream("x" * (TEXT_BYTES_PER_S // 10))
     admitted = [one for tick in range(1000) if (one := throttle.admit(piece, tick / 100))]

@@ -8,14 +8,15 @@ from collections import deque
 import msgspec
 from msgspec import Struct
 
-from firecell._core.envelopes import DISPLAYS, Envelope, notice
+from firecell._core.cut import Cut
+from firecell._core.envelopes import COMMS, DISPLAYS, Envelope
 
 MAX_OUTPUT_BYTES = 32 * 2**20
 MAX_BYTES = MAX_OUTPUT_BYTES + 18 * 2**20
 
 _OVERHEAD_BYTES = 512
 _MAX_MERGED_BYTES = 2**16
-_OUTPUT = {"stream", "comm_msg", *DISPLAYS}
+_OUTPUT = {"stream", "clear_output", *COMMS, *DISPLAYS}
 _FELL_BEHIND = "output is cut here, because this client fell behind or was away"
 
 
@@ -30,8 +31,7 @@ class Backlog:
         self._max_output_bytes = max_output_bytes
         self._max_bytes = max_bytes
         self._waiting: deque[Envelope] = deque()
-        # The parent under which the present cut was last declared.
-        self._cut_under: bytes | None = None
+        self._cut = Cut(_FELL_BEHIND)
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -40,14 +40,13 @@ class Backlog:
         """False if not even cutting output makes room."""
         if envelope.type in _OUTPUT:
             # A cut lasts until half is free, or a slow reader would get a notice between every two lines.
-            room = self._max_output_bytes // (1 if self._cut_under is None else 2)
+            room = self._max_output_bytes // (2 if self._cut.is_on else 1)
             if not self._waiting or self.size + _weight(envelope) <= room:
-                self._cut_under = None
-            elif self._cut_under == envelope.parent_header:
-                return True
+                self._cut.end()
+            elif notice := self._cut.swallow(envelope):
+                envelope = notice
             else:
-                self._cut_under = envelope.parent_header
-                envelope = notice(envelope, _FELL_BEHIND)
+                return True
         if self.size + _weight(envelope) > self._max_bytes:
             return False
         self._waiting.append(envelope)

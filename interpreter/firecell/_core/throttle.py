@@ -1,6 +1,7 @@
 """Keep a flood of output from freezing a browser. Jupyter's server does this only for its own kernels."""
 
-from firecell._core.envelopes import DISPLAYS, Envelope, notice
+from firecell._core.cut import Cut
+from firecell._core.envelopes import DISPLAYS, Envelope
 
 TEXT_BYTES_PER_S = 10**6
 DISPLAYS_PER_S = 1000
@@ -18,27 +19,28 @@ class Throttle:
     def __init__(self) -> None:
         self._saved_s = BURST_S
         self._counted_at = 0.0
-        self._is_cutting = False
+        self._cut = Cut(_TOO_FAST)
 
     def admit(self, envelope: Envelope, now: float) -> Envelope | None:
         """The message, a notice in its place, or nothing."""
         self._saved_s = min(BURST_S, self._saved_s + now - self._counted_at)
         self._counted_at = now
         if envelope.type == "execute_input":
-            self._saved_s, self._is_cutting = BURST_S, False
+            self._saved_s = BURST_S
+            self._cut.end()
         if envelope.type == "stream":
             cost_s = len(envelope.content) / TEXT_BYTES_PER_S
         elif envelope.type in DISPLAYS and envelope.type != "execute_result":
             cost_s = 1 / DISPLAYS_PER_S
+        elif envelope.type == "clear_output":
+            # In a flood it would erase the notice.
+            cost_s = 0.0
         else:
             return envelope
-        if self._is_cutting:
-            # Until the flood itself slows down. Otherwise an endless one would still fill the page.
-            self._saved_s = max(0.0, self._saved_s - cost_s)
-            self._is_cutting = self._saved_s < 1.0
-            return None if self._is_cutting else envelope
-        if cost_s > self._saved_s:
-            self._saved_s, self._is_cutting = 0.0, True
-            return notice(envelope, _TOO_FAST)
         self._saved_s -= cost_s
+        # A cut lasts until the flood itself slows down. Otherwise an endless one would still fill the page.
+        if self._saved_s < (1.0 if self._cut.is_on else 0.0):
+            self._saved_s = max(0.0, self._saved_s)
+            return self._cut.swallow(envelope)
+        self._cut.end()
         return envelope
