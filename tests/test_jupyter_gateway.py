@@ -299,6 +299,14 @@ def test_output_is_replayed_once_and_in_order(attach, v1, how):
     assert text_of(first.seen + second.seen).split() == [str(number) for number in range(1, 31)]
 
 
+def test_a_replaced_connection_gets_its_session_back_by_speaking(attach):
+    first = attach()
+    first.run("pass")
+    second = attach(session=first.session)
+    for client, word in [(second, "second"), (first, "first"), (second, "again")]:
+        assert text_of(client.run(f"print({word!r})")) == f"{word}\n"
+
+
 def test_a_client_that_does_not_read_stalls_nobody_and_is_told_of_the_cut(gateway, attach):
     stalled, reader = attach(v1=True, max_queue=1), attach(v1=True)
     before = gateway.resident_bytes()

@@ -205,16 +205,18 @@ def test_a_crash_shows_its_cause_and_the_dialog(notebook):
     expect(notebook.run("print(6 * 7)")).to_contain_text("42")
 
 
-def test_a_reload_during_output_keeps_the_cell_running(gateway, lab, notebook):
+def test_a_reload_during_output_keeps_the_cell_running_and_widgets_return(gateway, lab, notebook):
+    expect(notebook.run("import ipywidgets; ipywidgets.IntSlider()").locator(".noUi-handle")).to_be_visible()
     code = "import os, time\nwhile not os.path.exists('stop'): print('tick', flush=True); time.sleep(0.2)"
     expect(notebook.run(f"{code}\nend = 'whole'")).to_contain_text("tick")
     notebook.page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
     notebook.page.reload()
-    expect(notebook.panel.locator(".jp-CodeCell")).to_have_count(2)
+    expect(notebook.panel.locator(".jp-CodeCell")).to_have_count(3)
     kernel = lab.http.get("/api/sessions").json()[0]["kernel"]
     gateway.http.put(f"/v1/sandboxes/{kernel['sandbox_id']}/files/stop", content=b"")
     notebook.wait_until_idle()
     expect(notebook.run("print(end)")).to_contain_text("whole")
+    expect(notebook.panel.locator(".noUi-handle")).to_be_visible()
 
 
 def test_a_person_attaches_to_an_agents_sandbox_from_the_kernel_picker(gateway, lab, notebook):
@@ -267,6 +269,17 @@ def test_the_stock_client_misses_nothing_when_it_reconnects(lab):
         client.socket.send("not a message")
         assert text_of(client.finish(cell)).split() == [str(number) for number in range(1, 31)]
     assert "Lost connection to Gateway" in lab.log.read_text()
+    lab.http.delete(f"/api/kernels/{kernel_id}")
+
+
+def test_a_browser_that_returns_is_not_ousted_by_its_own_dead_connection(lab):
+    kernel_id = lab.http.post("/api/kernels", json={"name": "python3"}).json()["id"]
+    with Client(lab, kernel_id, token=LAB_TOKEN) as dead:
+        cell = dead.submit("import time\ninput()\nfor n in range(40): print(n, flush=True); time.sleep(0.1)")
+        dead.until("input_request")
+        with Client(lab, kernel_id, token=LAB_TOKEN, session=dead.session) as returned:
+            returned.send("input_reply", {"value": ""}, "stdin")
+            assert text_of(returned.finish(cell)).split() == [str(number) for number in range(40)]
     lab.http.delete(f"/api/kernels/{kernel_id}")
 
 

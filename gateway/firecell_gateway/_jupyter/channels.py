@@ -103,14 +103,11 @@ class Channels(WebSocketHandler):
 
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
-        try:
-            self._session = self._kernel.sessions.join(self._session_id, self, for_browser=not self._is_v1)
-        except FirecellError as error:
-            self._close(_TRY_LATER, str(error))
-        else:
-            self._writer = asyncio.create_task(self._write_all(self._session))
+        self._join()
 
     async def on_message(self, message: str | bytes) -> None:
+        if self._session is None:
+            self._join()
         if self._session is None:
             return
         try:
@@ -134,8 +131,16 @@ class Channels(WebSocketHandler):
         self._session = None
 
     def give_way(self) -> None:
+        """It stays open, and silent until it speaks. If closed, the stock client would return and oust the new one."""
         self.on_close()
-        self._close(_NORMAL, "this session has connected again")
+
+    def _join(self) -> None:
+        try:
+            self._session = self._kernel.sessions.join(self._session_id, self, for_browser=not self._is_v1)
+        except FirecellError as error:
+            self._close(_TRY_LATER, str(error))
+        else:
+            self._writer = asyncio.create_task(self._write_all(self._session))
 
     def _close(self, code: int, reason: str) -> None:
         self.close(code, reason.encode()[:123].decode(errors="ignore"))
