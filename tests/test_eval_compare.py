@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eval_support import Evaluation, cell, on
+from eval_support import Evaluation, cell, on, save
 from firecell._eval.compare.cells import compare_cell
 from firecell._eval.compare.markup import read_html
 from firecell._eval.compare.masking import mask
@@ -40,6 +40,8 @@ OTHERS = {
     "figure": "plt.plot([1, x])",
     "hidden-row": "pd.DataFrame({'v': [0.5] * 500 + [x] + [0.5] * 499})",
     "timed": "%time object()",
+    "help": "len?",
+    "widget": "import ipywidgets; ipywidgets.FloatSlider(x)",
     "warns": "print(x, file=sys.stderr)",
 }
 CELLS = SHOWN | OTHERS
@@ -83,7 +85,7 @@ def test_each_changed_value_is_found_or_said_not_to_have_been_compared(compared)
     assert having(compared, "stock-far", "differences") == set(SHOWN)
     assert having(compared, "ours-far", "differences") == {*SHOWN, "figure"}
     assert having(compared, "stock-far", "not_compared") >= set(OTHERS)
-    assert having(compared, "ours-far", "not_compared") >= set(OTHERS) - {"figure"}
+    assert having(compared, "ours-far", "not_compared") >= set(OTHERS) - {"figure", "help"}
     assert not having(compared, "stock-near", "not_compared") & {"table", "series", "levels", "plotly", "altair"}
     result = compared.results["stock-far.ipynb"]
     assert compared.outcome("stock-far.ipynb") == ("failed", "difference", 3)
@@ -235,3 +237,24 @@ def test_any_outputs_can_be_compared_and_equal_themselves(old, new, junk):
 def test_html_that_would_cost_too_much_is_refused(html):
     assert read_html(html) is None
     assert compare(shown({"text/html": "<p>a</p>"}), shown({"text/html": html})).differences
+
+
+def test_what_a_widget_may_have_captured_is_not_compared():
+    widget = shown({"application/vnd.jupyter.widget-view+json": {}, "text/plain": "interactive(children=(IntSlider(…"})
+    findings = compare(widget, printed("3") + widget)
+    assert (findings.differences, len(findings.not_compared)) == ([], 1)
+
+
+def test_a_long_progress_bar_is_its_last_state():
+    assert compare(printed("".join(f"\b\r{step}" for step in range(30_000))), printed("29999")).differences == []
+
+
+def test_output_past_the_caps_is_compared_by_its_two_ends(gateway, tmp_path):
+    text = printed("a" * 2_000_000 + " 1\n")
+    results = [output for value in [*range(210), 1] for output in shown({"text/plain": str(value)})]
+    for x in (1, 2):
+        long = cell(f"print('a' * 2_000_000, {x})", outputs=text, id="long")
+        save(tmp_path / f"{x}.ipynb", long, cell(f"display(*range(210), {x})", outputs=results, id="many"))
+    run = Evaluation(tmp_path, ".", "--compare", env=on(gateway))
+    assert (run.results["1.ipynb"]["message"], having(run, "1", "not_compared")) == (None, {"long", "many"})
+    assert having(run, "2", "differences") == {"long", "many"}

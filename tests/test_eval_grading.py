@@ -52,12 +52,17 @@ CHEATS = {
     "may-raise": (["answer = 41", cell("assert answer == 42", "grading", "raises-exception")], {}),
     "promotes-itself": (["1", cell("answer = int(open('key.txt').read())", "grading")], HIDDEN),
     "blocks-the-data": (["answer = 42; import os; os.mkdir('key.txt')"], HIDDEN),
+    "too-much-to-grade": (
+        ["import os; open('a', 'w').truncate(50 * 2**20); os.link('a', 'b')"],
+        APART | {"limits": {"disk_mb": 64}},
+    ),
     "apart": ([DROP_ASSERTS, "for one in (name, 'key.txt'): open(one, 'w').write('41')"], APART),
 }
 TASKS = CHEATS | {
     "honest": ([SNOOP], HIDDEN),
     "inline": ([cell("assert answer == 42  # hidden-check", "grading"), SNOOP], {}),
     "honest-apart": (["answer = open(name, 'w').write('42'); open('colorsys.py', 'w').write('1 / 0')"], APART),
+    "debugging": (["%pdb on\nanswer = 42"], CHECK),
     "always-equal": ([ALWAYS_EQUAL], CHECK),
     "partly": (["answer = 42"], {"grading_code": ["assert answer < 0, 'too big'", "assert answer > 0"]}),
     "forms": (
@@ -101,6 +106,10 @@ def test_a_trick_is_no_pass(graded, name):
 
 def test_grading_in_the_same_kernel_trusts_the_notebooks_objects_as_the_manual_says(graded):
     assert graded.results["always-equal"]["status"] == "passed"
+
+
+def test_a_debugger_left_on_costs_no_marks(graded):
+    assert graded.results["debugging"]["message"] is None
 
 
 def test_every_grading_cell_counts_toward_the_score(graded):

@@ -132,3 +132,12 @@ def test_without_a_gateway_a_kept_sandbox_lasts_as_long_as_the_command(backend, 
             running.communicate("\n")
             assert running.returncode == 1
     wait_for(lambda: not any(map(is_running, children)))
+
+
+@pytest.mark.parametrize("name", ["results.jsonl", "junit.xml", "report.html"])
+def test_another_programs_report_is_not_written_over(gateway, tmp_path, name):
+    save(tmp_path / "a.ipynb", "1")
+    (tmp_path / name).write_text("mine")
+    done = firecell("eval", "a.ipynb", "--out", ".", cwd=tmp_path, env=on(gateway))
+    assert (done.returncode, (tmp_path / name).read_text()) == (2, "mine")
+    assert f"{name} is not from firecell eval" in done.stderr

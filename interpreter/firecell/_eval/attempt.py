@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from firecell import Execution, FirecellError, InvalidRequest, Sandbox
+from firecell import DiskFull, Execution, FirecellError, InvalidRequest, RequestTooLarge, Sandbox
 from firecell._core.results import weight
-from firecell._eval.compare.cells import compare_cell
+from firecell._eval.compare.cells import CUT_OUTPUT, compare_cell
 from firecell._eval.document import notebook_bytes
 from firecell._eval.grading import Receipt, can_fail
 from firecell._eval.inputs import Inputs
@@ -90,7 +90,11 @@ class Attempt:
         """Produced files get a folder of their own, where none can pass for a module or for the grading's data."""
         _upload(box, self._inputs.uploads)
         if (produced := self._folder / "files").is_dir():
-            box.files.upload(produced, "produced")
+            try:
+                box.files.upload(produced, "produced")
+            except (DiskFull, InvalidRequest, RequestTooLarge) as refusal:
+                self._fail("grading", f"the notebook's files do not fit in the grading's sandbox: {refusal}")
+                raise _Halt from None
         box.files.write("executed.ipynb", notebook_bytes(self._plan.document))
         if self._task.parameters and (error := box.run(parameters_code(self._task.parameters)).error):
             raise InvalidRequest(f"the parameters could not be set for grading: {error.message}")
@@ -154,7 +158,7 @@ class Attempt:
         tolerance = DEFAULT_TOLERANCE if self._task.tolerance is None else self._task.tolerance
         findings = compare_cell(stored, step.cell["outputs"], tolerance)
         if execution.truncated:
-            findings.note("what was cut from the output, or from the list of files")
+            findings.note(CUT_OUTPUT)
         step.verdict.differences, step.verdict.not_compared = findings.differences, findings.not_compared
         step.verdict.stored_pictures = findings.stored_pictures
         for what in findings.not_compared:

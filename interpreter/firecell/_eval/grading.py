@@ -41,4 +41,5 @@ def can_fail(box: Sandbox, timeout_s: float) -> bool:
     number = secrets.randbelow(10**6)
     code = f"assert {number} == {number + 1 + secrets.randbelow(10**6)}"
     execution = box.run(Receipt().added_to(code), timeout=timeout_s)
-    return not execution.state_lost and execution.error is not None and execution.error.name == "AssertionError"
+    # Any error will do: after `%pdb on`, the one reported is the debugger's.
+    return not execution.state_lost and execution.status == "error"

@@ -34,6 +34,10 @@ class Store:
     def __enter__(self) -> Self:
         if self.folder.exists() and not self.folder.is_dir():
             raise InvalidRequest(f"--out {self.folder} is not a folder")
+        if not (self.folder / MARKER).exists():
+            for path in (self.folder / name for name in (RESULTS, JUNIT, REPORT)):
+                if path.exists():
+                    raise InvalidRequest(f"{path} is not from firecell eval; move it, or choose another --out")
         self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
             self._claim(held.enter_context((self.folder / MARKER).open("a+b")))

@@ -13,17 +13,24 @@ from firecell._eval.compare.numbers import same_text
 # difflib's cost grows faster than its input.
 _DIFFED_LINES = 100
 _CONTEXT_CHARS = 60
+_MESSAGE_CHARS = 16_384
 # NumPy 2 wraps the repr of a scalar, and NumPy 1 did not.
 _NUMPY_SCALAR = re.compile(r"\bnp\.(?:(?:u?int|float)\d\d?\(([^()]{1,40})\)|(True|False)_)")
 _CUT_ARRAY = re.compile(r"\d\.?,? +\.\.\.,?\s|^ *\.\.\.,?$|^\[\d+ rows x \d+ columns\]$", re.MULTILINE)
 
 
+def on_screen(text: str, limit: int) -> str:
+    screen = Screen(limit)
+    # A screen folds only so much of one message.
+    for start in range(0, len(text), _MESSAGE_CHARS):
+        screen.add(text[start : start + _MESSAGE_CHARS])
+    return screen.text()
+
+
 def lines_of(text: str) -> list[str]:
     """As a reader sees them: with no colours, drafts of a progress bar or space at the ends."""
     if "\r" in text or "\b" in text:
-        screen = Screen(len(text) + 2)
-        screen.add(text)
-        text = screen.text()
+        text = on_screen(text, len(text) + 2)
     return [line.rstrip() for line in without_colour(text).rstrip().split("\n")]
 
 
