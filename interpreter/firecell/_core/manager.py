@@ -19,7 +19,6 @@ from firecell._core.kernel import Kernel
 from firecell._core.pool import Pool
 from firecell._core.record import RecordFacts
 from firecell._core.sandbox import LiveSandbox, Services
-from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Snapshots
 from firecell._errors import CapacityExceeded, SandboxFailed, SandboxNotFound
 from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
@@ -133,18 +132,24 @@ class Manager:
     async def _create(self, request: SandboxRequest, is_jupyters: bool) -> list[LiveSandbox]:
         if request.checkpoint:
             saved, snapshot = self.checkpoints.use(request.checkpoint)
-            sandbox = await self._copy(snapshot, saved.shape, saved.env, saved.info.lost_variables)
+            kernel = await self.snapshots.start_from(snapshot, saved.shape, sandbox_id := _new_id(), is_copy=True)
+            sandbox = await self._around(kernel, sandbox_id, saved.shape, saved.env, saved.info.lost_variables)
         else:
             shape = Shape.of(request.limits or Limits())
             sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
         return await self._hand_over([sandbox], request, None if is_jupyters else self._default_ttl_s, is_jupyters)
 
     async def _fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
-        snapshot = await parent.snapshot_for_copies(request.accept_loss)
-        facts = parent.facts()
+        facts, (first, *others) = parent.facts(), [_new_id() for _ in range(request.count)]
+        taking = parent.snapshot_for_copies(request.accept_loss)
+        snapshot, blank = await self.snapshots.with_head_start(taking, facts.shape, first)
+
+        async def copy(sandbox_id: str, blank: Kernel | None = None) -> LiveSandbox:
+            kernel = await self.snapshots.start_from(snapshot, facts.shape, sandbox_id, is_copy=True, blank=blank)
+            return await self._around(kernel, sandbox_id, facts.shape, facts.env, snapshot.lost)
+
         try:
-            copies = (self._copy(snapshot, facts.shape, facts.env, snapshot.lost) for _ in range(request.count))
-            outcomes = await asyncio.gather(*copies, return_exceptions=True)
+            outcomes = await asyncio.gather(copy(first, blank), *map(copy, others), return_exceptions=True)
         finally:
             self._in_background(snapshot.discard())
         children = [one for one in outcomes if isinstance(one, LiveSandbox)]
@@ -184,10 +189,6 @@ class Manager:
         """A sandbox that belongs to nobody yet."""
         kernel = await self.snapshots.start_blank(shape, sandbox_id := _new_id())
         return await self._around(kernel, sandbox_id, shape, {}, [])
-
-    async def _copy(self, snapshot: Snapshot, shape: Shape, env: dict[str, str], lost: list[str]) -> LiveSandbox:
-        kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id := _new_id(), is_copy=True)
-        return await self._around(kernel, sandbox_id, shape, env, lost)
 
     async def _around(
         self, kernel: Kernel, sandbox_id: str, shape: Shape, env: dict[str, str], lost: list[str]

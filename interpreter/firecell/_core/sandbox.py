@@ -1,47 +1,41 @@
 """A live sandbox. All that a client sends into one, by any protocol, passes through this class."""
 
 import asyncio
-import contextlib
 import dataclasses
 import datetime
-import functools
 import logging
-import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from firecell._core.adopted import AdoptedKernel
-from firecell._core.atomic import not_run, run_atomically
 from firecell._core.attachment import Attachment
 from firecell._core.cell import Cell
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.continuity import Continuity
 from firecell._core.feed import Feed
-from firecell._core.files import Changes, Files, list_changes
+from firecell._core.files import Files
 from firecell._core.history import Histories, History
 from firecell._core.inquiries import Inquiries
-from firecell._core.journal import Journal, SandboxFacts, Undone
+from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
 from firecell._core.lifetime import Lifetime
 from firecell._core.messages import Message
 from firecell._core.notebook import notebook_chunks
 from firecell._core.record import Progress, Record, RecordFacts
+from firecell._core.running import Runner
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
 from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed
 from firecell._models.executions import (
-    DEFAULT_TIMEOUT_S,
-    CellError,
     EndEvent,
     Event,
     Execution,
     ExecutionInfo,
     ExecutionRequest,
     StreamName,
-    Usage,
 )
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
@@ -75,10 +69,18 @@ class LiveSandbox:
         self._switchboard = kernel.audience = Switchboard(kernel, self._turn, self.interrupt, self.restart_for_client)
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
-        self._deaths_undone = 0
         self._lifetime = Lifetime(facts, kernel, services.journal)
         self._continuity = Continuity(kernel, self._lifetime, services.snapshots, self._turn, self._start_job)
         self._continuity.watch_idleness()
+        self._runner = Runner(
+            kernel,
+            self._turn,
+            self._switchboard.visits,
+            self._history,
+            self._lifetime,
+            self._continuity,
+            services.snapshots,
+        )
         self.files = Files(self._continuity.awake, facts.shape.disk_mb)
         self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb)
 
@@ -254,7 +256,9 @@ class LiveSandbox:
         self._services.checkpoints.check_room()
         snapshot = await self._continuity.take(Purpose.KEEPING, request.accept_loss)
         try:
-            return await self._services.checkpoints.add(snapshot, request.name, self.facts(), self._cells_ended())
+            return await self._services.checkpoints.add(
+                snapshot, request.name, self.facts(), self._runner.cells_ended()
+            )
         except BaseException:
             await snapshot.discard()
             raise
@@ -265,11 +269,7 @@ class LiveSandbox:
 
     async def _roll_back(self, id_or_name: str) -> None:
         checkpoints = self._services.checkpoints
-        saved, snapshot = checkpoints.use(checkpoints.find(self.id, id_or_name).id)
-        undone = [*saved.undone, (saved.cells_ended, self._cells_ended())]
-        await self._continuity.roll_back(snapshot, may_refuse=True, undone=undone, lost=saved.info.lost_variables)
-        self._deaths_undone = self._kernel.deaths
-        self._lifetime.note_told(self._kernel.deaths)
+        await self._runner.roll_back(*checkpoints.use(checkpoints.find(self.id, id_or_name).id))
 
     async def _wake_for_client(self) -> None:
         try:
@@ -277,14 +277,6 @@ class LiveSandbox:
         except FirecellError as error:
             self._switchboard.refuse_waiting(f"the sandbox cannot be woken: {error}")
             raise SandboxFailed(str(error)) from None
-
-    def _cells_ended(self) -> int:
-        records = self._history.all()
-        return self._history.forgotten + sum(record.status not in ("waiting", "running") for record in records)
-
-    def _undone_with_this_cell(self) -> Undone:
-        place = self._cells_ended()
-        return [*(span for span in self.facts().undone if span[1] > self._history.forgotten), (place, place + 1)]
 
     async def _deliver(self, record: Record) -> Execution:
         execution = await record.outcome()
@@ -313,7 +305,7 @@ class LiveSandbox:
                 feed.emit(event, size)
 
         cell = Cell(emit, record.id)
-        job = self._start_job(self._execute_in_turn(cell, record, request, self._lifetime.deaths_told))
+        job = self._start_job(self._runner.execute_in_turn(cell, record, request, self._lifetime.deaths_told))
         record.progress = Progress(job)
         job.add_done_callback(record.release)
         job.add_done_callback(self._history.note_ended)
@@ -344,78 +336,6 @@ class LiveSandbox:
         job.add_done_callback(lambda _: self.note_activity())
         job.add_done_callback(_log_unforeseen)
         return job
-
-    async def _execute_in_turn(
-        self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
-    ) -> Execution:
-        async with self._turn:
-            if record.status == "waiting":
-                record.deaths_before = self._kernel.deaths
-            record.begin(self._history.output)
-            execution = await self._attempt(cell, record, request, max(deaths_told, self._deaths_undone))
-            record.deaths_after = self._kernel.deaths
-            # A clean `exit()` is no error here, and is one in Jupyter.
-            record.exited = execution.exited
-            record.raised = record.exited or execution.error is not None
-            record.end(execution, self._history.output)
-            self._lifetime.refresh()
-        return execution
-
-    async def _attempt(self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int) -> Execution:
-        """A cell that has been queued always gets an Execution, even if it cannot be run."""
-        kernel, execute = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
-        try:
-            await self._continuity.wake()
-            await self._overlook_clients_work()
-            if not (request.atomic or record.undo):
-                return await execute()
-            undone = self._undone_with_this_cell()
-            earlier = self._services.snapshots.of_undo(record.undo) if record.undo else None
-            return await run_atomically(
-                kernel, self._continuity, record, earlier, execute, request.accept_loss, undone, deaths_told
-            )
-        except FirecellError as error:
-            with contextlib.suppress(FirecellError):
-                self._lifetime.amend(undone=self._undone_with_this_cell())
-            name = "SandboxEnded" if kernel.failure else type(error).__name__
-            cause = CellError(name=name, message=f"The cell was not run: {error}")
-            return not_run(cell.id, "died" if kernel.failure else "error", cause, kernel.deaths > deaths_told)
-
-    async def _overlook_clients_work(self) -> None:
-        """The files and the memory that Jupyter clients have used are not the next cell's doing."""
-        if self._switchboard.visits.has_run_code:
-            self._switchboard.visits.has_run_code = False
-            self._kernel.machine.meter.begin()
-            await self._kernel.measure()
-            with contextlib.suppress(SandboxFailed):
-                await list_changes(self._kernel.relay)
-
-    async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
-        started = time.perf_counter()
-        self._kernel.machine.meter.begin()
-        timeout_s = request.timeout or DEFAULT_TIMEOUT_S
-        # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
-        status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
-        wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
-        cpu_ms, peak_memory_bytes = await self._kernel.measure()
-        try:
-            changes = await list_changes(self._kernel.relay)
-        except SandboxFailed:
-            changes = Changes([], truncated=status != "died")
-        return Execution(
-            id=cell.id,
-            execution_count=cell.execution_count,
-            status=status,
-            stdout=cell.output.text("stdout"),
-            stderr=cell.output.text("stderr"),
-            truncated=cell.output.truncated or changes.truncated,
-            state_lost=self._kernel.deaths > deaths_told,
-            error=error,
-            results=cell.output.results(),
-            files=changes.files,
-            usage=Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes),
-            exited=bool(cell.error and cell.error.name == "SystemExit"),
-        )
 
     async def _restart(self, for_client: bool) -> None:
         self._switchboard.restarts_asked += for_client

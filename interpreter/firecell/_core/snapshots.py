@@ -6,7 +6,7 @@ import errno
 import secrets
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterator
 from enum import Enum
 from pathlib import Path
 
@@ -103,22 +103,38 @@ class Snapshots:
             await kernel.wait_until_ready()
         return kernel
 
-    async def start_from(self, snapshot: Snapshot, shape: Shape, hostname: str, is_copy: bool) -> Kernel:
+    async def with_head_start(
+        self, taking: Awaitable[Snapshot], shape: Shape, hostname: str
+    ) -> tuple[Snapshot, Kernel | None]:
+        """The blank sandbox that a carried snapshot needs can start while that is being taken."""
+        if self._exact:
+            return await taking, None
+        snapshot, started = await asyncio.gather(taking, self.start_blank(shape, hostname), return_exceptions=True)
+        blank = started if isinstance(started, Kernel) else None
+        if isinstance(snapshot, BaseException):
+            if blank:
+                await blank.discard()
+            raise snapshot
+        return snapshot, blank
+
+    async def start_from(
+        self, snapshot: Snapshot, shape: Shape, hostname: str, is_copy: bool, blank: Kernel | None = None
+    ) -> Kernel:
         async with snapshot.in_use():
-            kernel, refused = await self._start_from(snapshot, shape, hostname, is_copy)
+            kernel, refused = await self._start_from(snapshot, shape, hostname, is_copy, blank)
         if refused:
             await kernel.discard()
             raise _not_carried(refused)
         return kernel
 
     async def _start_from(
-        self, snapshot: Snapshot, shape: Shape, hostname: str, is_copy: bool
+        self, snapshot: Snapshot, shape: Shape, hostname: str, is_copy: bool, blank: Kernel | None = None
     ) -> tuple[Kernel, dict[str, str]]:
         """With the variable that did not load, if any."""
         facts = await snapshot.checked_manifest()
         if facts.kind == "exact":
             return await self._restore_exactly(snapshot, facts, shape, hostname, is_copy), {}
-        kernel = await self.start_blank(shape, hostname)
+        kernel = blank or await self.start_blank(shape, hostname)
         try:
             with _explaining_disk_errors():
                 report = await kernel.while_alive(carrying.load(kernel, snapshot.folder, facts.python, is_copy))

@@ -1,0 +1,124 @@
+"""Run one of the API's cells, from its turn to its Execution, and keep count of those that were undone."""
+
+import contextlib
+import functools
+import time
+from dataclasses import dataclass
+
+from firecell._core.atomic import not_run, run_atomically
+from firecell._core.cell import Cell
+from firecell._core.continuity import Continuity
+from firecell._core.files import Changes, list_changes
+from firecell._core.history import History
+from firecell._core.journal import CheckpointFacts, Undone
+from firecell._core.kernel import Kernel
+from firecell._core.lifetime import Lifetime
+from firecell._core.record import Record
+from firecell._core.snapshot import Snapshot
+from firecell._core.snapshots import Snapshots
+from firecell._core.turns import Turn
+from firecell._core.visits import Visits
+from firecell._errors import FirecellError, SandboxFailed
+from firecell._models.executions import DEFAULT_TIMEOUT_S, CellError, Execution, ExecutionRequest, Usage
+
+
+@dataclass
+class Runner:
+    _kernel: Kernel
+    _turn: Turn
+    _visits: Visits
+    _history: History
+    _lifetime: Lifetime
+    _continuity: Continuity
+    _snapshots: Snapshots
+    _deaths_undone: int = 0
+
+    async def execute_in_turn(
+        self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
+    ) -> Execution:
+        async with self._turn:
+            if record.status == "waiting":
+                record.deaths_before = self._kernel.deaths
+            record.begin(self._history.output)
+            execution = await self._attempt(cell, record, request, max(deaths_told, self._deaths_undone))
+            record.deaths_after = self._kernel.deaths
+            # A clean `exit()` is no error here, and is one in Jupyter.
+            record.exited = execution.exited
+            record.raised = record.exited or execution.error is not None
+            record.end(execution, self._history.output)
+            self._lifetime.refresh()
+        return execution
+
+    async def roll_back(self, saved: CheckpointFacts, snapshot: Snapshot) -> None:
+        """The caller holds the turn. Cells since the checkpoint no longer count, and nor do deaths."""
+        undone = [*saved.undone, (saved.cells_ended, self.cells_ended())]
+        await self._continuity.roll_back(snapshot, may_refuse=True, undone=undone, lost=saved.info.lost_variables)
+        self._deaths_undone = self._kernel.deaths
+        self._lifetime.note_told(self._kernel.deaths)
+
+    def cells_ended(self) -> int:
+        records = self._history.all()
+        return self._history.forgotten + sum(record.status not in ("waiting", "running") for record in records)
+
+    def _undone_with_this_cell(self) -> Undone:
+        place = self.cells_ended()
+        return [
+            *(span for span in self._lifetime.facts.undone if span[1] > self._history.forgotten),
+            (place, place + 1),
+        ]
+
+    async def _attempt(self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int) -> Execution:
+        """A cell that has been queued always gets an Execution, even if it cannot be run."""
+        kernel, execute = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
+        try:
+            await self._continuity.wake()
+            await self._overlook_clients_work()
+            if not (request.atomic or record.undo):
+                return await execute()
+            undone = self._undone_with_this_cell()
+            earlier = self._snapshots.of_undo(record.undo) if record.undo else None
+            return await run_atomically(
+                kernel, self._continuity, record, earlier, execute, request.accept_loss, undone, deaths_told
+            )
+        except FirecellError as error:
+            with contextlib.suppress(FirecellError):
+                self._lifetime.amend(undone=self._undone_with_this_cell())
+            name = "SandboxEnded" if kernel.failure else type(error).__name__
+            cause = CellError(name=name, message=f"The cell was not run: {error}")
+            return not_run(cell.id, "died" if kernel.failure else "error", cause, kernel.deaths > deaths_told)
+
+    async def _overlook_clients_work(self) -> None:
+        """The files and the memory that Jupyter clients have used are not the next cell's doing."""
+        if self._visits.has_run_code:
+            self._visits.has_run_code = False
+            self._kernel.machine.meter.begin()
+            await self._kernel.measure()
+            with contextlib.suppress(SandboxFailed):
+                await list_changes(self._kernel.relay)
+
+    async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
+        started = time.perf_counter()
+        self._kernel.machine.meter.begin()
+        timeout_s = request.timeout or DEFAULT_TIMEOUT_S
+        # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
+        status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
+        wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
+        cpu_ms, peak_memory_bytes = await self._kernel.measure()
+        try:
+            changes = await list_changes(self._kernel.relay)
+        except SandboxFailed:
+            changes = Changes([], truncated=status != "died")
+        return Execution(
+            id=cell.id,
+            execution_count=cell.execution_count,
+            status=status,
+            stdout=cell.output.text("stdout"),
+            stderr=cell.output.text("stderr"),
+            truncated=cell.output.truncated or changes.truncated,
+            state_lost=self._kernel.deaths > deaths_told,
+            error=error,
+            results=cell.output.results(),
+            files=changes.files,
+            usage=Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes),
+            exited=bool(cell.error and cell.error.name == "SystemExit"),
+        )
