@@ -85,6 +85,13 @@ def test_an_atomic_cell_that_fails_in_any_way_leaves_nothing(box):
     assert "rolled back" in run.to_text()
 
 
+def test_an_atomic_cell_that_runs_out_of_memory_is_rolled_back(new_box):
+    with new_box(limits={"memory_mb": 256}) as box:
+        set_state(box, "kept")
+        run = box.run("x = bytearray(b'x') * 2**30", atomic=True)
+        assert (run.error.name, run.rolled_back, state_of(box)) == ("OutOfMemory", True, ("kept", "kept"))
+
+
 def test_an_atomic_cell_that_succeeds_stays_and_those_behind_a_failure_see_the_old_state(any_box):
     run = any_box.run("x = 1; open('made', 'w').close()", atomic=True)
     assert (run.status, run.rolled_back, [change.path for change in run.files]) == ("ok", False, ["made"])

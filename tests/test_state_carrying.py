@@ -29,6 +29,7 @@ CASES = [
         "(odd.args, odd.b) == ((1,), 2)",
     ),
     ("with open('closed.txt', 'w') as file: file.write('x')", "file.closed and file.name == 'closed.txt'"),
+    ("import tempfile\nwith tempfile.NamedTemporaryFile() as temporary: temporary.write(b'x')", "temporary.closed"),
     ("import io, os, sys; out, text = sys.stdout, io.StringIO('x'); env = os.environ", "out is sys.stdout"),
     ("os.environ['SET'] = 'é'; del os.environ['SHELL']", "env is os.environ and 'SHELL' not in env and env['SET']"),
     ("import xml.dom.minidom", "xml.dom.minidom.parseString('<a/>')"),

@@ -1,6 +1,5 @@
 """Pickle arrays and frames without copying them, so that what shared its memory still does, and nothing else."""
 
-import copyreg
 import mmap
 import pickle
 from collections import Counter
@@ -59,7 +58,12 @@ def reduce_arrow_column(column: Any) -> Any:
     chunks = vars(column).get("_pa_array")
     if chunks is None or not chunks.num_chunks or chunks.get_total_buffer_size() > 1.25 * chunks.nbytes:
         return NotImplemented
-    return copyreg.__newobj__, (type(column),), dict(vars(column)), None, None, rebuild.set_attributes  # type: ignore[attr-defined]
+    return reduce_to_attributes(column)
+
+
+def reduce_to_attributes(value: object) -> Any:
+    """Past whatever its class does about pickling."""
+    return object.__new__, (type(value),), dict(vars(value)), None, None, rebuild.set_attributes
 
 
 def _owner(array: NDArray[Any]) -> NDArray[Any]:

@@ -45,6 +45,7 @@ _MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("pandas", "ArrowExtensionArray"): arrays.reduce_arrow_column,
     ("pandas", "Block"): arrays.reduce_block,
     ("pandas", "SingleBlockManager"): arrays.reduce_series_manager,
+    ("tempfile", "_TemporaryFileWrapper"): arrays.reduce_to_attributes,
 }
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
