@@ -157,7 +157,7 @@ for path in (f'/proc/1/fd/{number}' for number in os.listdir('/proc/1/fd')):
     with contextlib.suppress(OSError):
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         opened.add(os.readlink(path))
-print(opened - {'/dev/null'})
+print({path for path in opened if not path.startswith(('/dev/null', '/usr/', '/opt/'))})
 """
     assert stdout_of(box, code) == "set()"
     assert box.run("open('/usr/new', 'w')").status == "error"

@@ -27,7 +27,7 @@ def test_the_hosts_files_are_not_there(gateway, tmp_path):
 
 
 def test_of_the_hosts_home_only_the_way_to_python_is_seen(box):
-    code = f"import json, os; print(json.dumps(os.listdir(h) if os.path.isdir(h := '{Path.home()}') else []))"
+    code = f"import json, os; print(json.dumps(os.listdir(h) if os.access(h := '{Path.home()}', os.R_OK) else []))"
     needed = [Path(path).resolve() for path in (sys.prefix, sys.base_prefix)] + [Path(sys.prefix)]
     for name in json.loads(stdout_of(box, code)):
         assert any(path.is_relative_to(Path.home() / name) for path in needed)
