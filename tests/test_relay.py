@@ -5,10 +5,13 @@ import contextlib
 import datetime
 import json
 import random
+import select
 import socket
 import types
+import uuid
 
 import pytest
+import zmq
 
 from firecell import FirecellError, RequestTooLarge, SandboxFailed
 from firecell._backends import open_backend
@@ -23,6 +26,8 @@ from firecell._core.messages import shell_request
 from firecell._models.executions import ExecutionRequest
 from firecell._models.files import all_entries
 from firecell._models.sandboxes import Limits
+from firecell_guest._agent.channels import Channels
+from firecell_guest._kernel.app import PORTS
 from firecell_guest._wire import Frame, Kind, Link, encode
 
 
@@ -200,3 +205,20 @@ def test_a_download_of_the_wrong_size_is_an_error(ending):
 
     with ScriptedMachine(reply(value=4), Frame(Kind.DATA, [b"ab"]), ending) as machine, pytest.raises(SandboxFailed):
         asyncio.run(scenario(machine))
+
+
+def test_a_kernel_that_missed_the_agents_subscription_is_woken_and_sees_it_once():
+    async def scenario():
+        address = f"@firecell-test-{uuid.uuid4().hex}"
+        with zmq.Context() as context, context.socket(zmq.XPUB) as iopub:
+            iopub.bind(f"ipc://{address}-{PORTS['iopub']}")
+            with contextlib.closing(Channels(context, address, b"key")) as channels:
+                # As a send does, this takes the subscription in and leaves the descriptor silent.
+                assert iopub.poll(30_000)
+                iopub.get(zmq.EVENTS)
+                assert select.select([iopub.fileno()], [], [], 0)[0] == []
+                channels.subscribe_again()
+                assert select.select([iopub.fileno()], [], [], 30)[0]
+                assert (iopub.recv(), iopub.poll(100)) == (b"\x01", 0)
+
+    asyncio.run(scenario())

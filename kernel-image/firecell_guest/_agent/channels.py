@@ -40,6 +40,11 @@ class Channels:
         # Sending can swallow the edge that announces an incoming message.
         self._activity.set()
 
+    def subscribe_again(self) -> None:
+        """Wake a kernel that has not greeted us: its own sending can swallow the edge that announces a subscriber."""
+        self._sockets[b"iopub"].subscribe(b"")
+        self._activity.set()
+
     def take(self) -> Iterator[list[bytes]]:
         """Yield at most one waiting message from each channel, as [channel, header, ...]."""
         for channel, socket in self._sockets.items():

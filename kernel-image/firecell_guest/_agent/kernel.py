@@ -18,6 +18,7 @@ from firecell_guest._wire import Frame, Kind, Link
 _MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
 # How long libzmq's thread gets to hand over what a dead kernel had already written.
 _LAST_WORDS_S = 0.02
+_GREETING_S = 0.25
 
 
 class Kernel:
@@ -79,6 +80,8 @@ class Kernel:
         await _wait_for_end_of(process.bound_descriptor)
         self._channels = channels = Channels(context, process.address, process.key)
         forwarding = asyncio.create_task(self._forward(channels))
+        while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_GREETING_S))[0]):
+            channels.subscribe_again()
         exit_code = await self._exit_code
         # What the kernel left behind could hold the memory or the processes that the next one needs.
         _kill_all_others()
