@@ -59,6 +59,8 @@ class Keeper(Journal):
 
     def sandbox_ended(self, sandbox_id: str, reason: str) -> None:
         self._unsynced_output.pop(sandbox_id, None)
+        # It can quote a path, and SQLite takes no lone surrogate.
+        reason = reason.encode(errors="replace").decode()
         self._database.change(
             sandbox_id,
             ("DELETE FROM sandboxes WHERE id = ?", [sandbox_id]),
