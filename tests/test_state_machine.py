@@ -209,5 +209,4 @@ def test_any_order_of_operations_and_kills_agrees_with_the_model(backend, tmp_pa
     with Site(tmp_path, backend) as site:
         site.start()
         run_state_machine_as_test(seed(SEED)(lambda: Sandboxes(site, taken)), settings=few)
-    print(taken)
     assert set(taken) == {"run", "write", "checkpoint", "rollback", "fork", "pause", "resume", "kill"}, taken
