@@ -115,8 +115,8 @@ def cgroups_of(processes):
 
 class Gateway:
     def __init__(self, folder, *arguments, token=TOKEN, env=None):
-        self.data_dir = IMAGE_DATA_DIR if "--backend=firecracker" in arguments else folder / "data"
-        if "--backend=gvisor" in arguments:
+        self.data_dir = folder / "data"
+        if {"--backend=firecracker", "--backend=gvisor"} & {*arguments}:
             link_image(self.data_dir)
         self.log = folder / "gateway.log"
         environment = {**os.environ, "FIRECELL_TOKEN": token, **(env or {})}

@@ -139,7 +139,9 @@ def test_on_the_host_each_sandbox_has_a_uid_a_root_and_namespaces_of_its_own(clo
 
 def test_a_cell_has_no_root_and_no_hold_on_the_agent(clones):
     box = clones[0]
-    assert stdout_of(box, "import os, resource; print(os.getresuid(), os.getresgid())") == f"{(1000,) * 3} {(1000,) * 3}"
+    assert (
+        stdout_of(box, "import os, resource; print(os.getresuid(), os.getresgid())") == f"{(1000,) * 3} {(1000,) * 3}"
+    )
     attempts = [
         "os.setuid(0)",
         "os.kill(1, 9)",

@@ -24,6 +24,7 @@ from firecell._images.store import Images
 from support import (
     IMAGE_DATA_DIR,
     REPOSITORY,
+    TOKEN,
     WHY_NO_MICROVM,
     Gateway,
     file_exists,
@@ -299,7 +300,6 @@ def chat():
 
 
 def test_a_dead_vmm_ends_its_cell_and_a_stopped_gateway_leaves_nothing(tmp_path):
-    before = run_folders()
     with Gateway(tmp_path, "--backend=firecracker", "--pool=1") as gateway, ThreadPoolExecutor() as threads:
         box = gateway.sandbox()
         running = threads.submit(box.run, "import time; open('started', 'w').close(); time.sleep(100)")
@@ -309,7 +309,22 @@ def test_a_dead_vmm_ends_its_cell_and_a_stopped_gateway_leaves_nothing(tmp_path)
         wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
         processes = gateway.descendants()
         assert "firecracker" in [process.name() for process in processes]
-    assert (any(map(is_running, processes)), run_folders()) == (False, before)
+    assert (any(map(is_running, processes)), list(gateway.data_dir.glob("run/*"))) == (False, [])
+
+
+def test_a_microvm_outlives_a_killed_gateway_and_can_still_be_paused(tmp_path):
+    with Gateway(tmp_path, "--backend=firecracker", "--pool=0") as first:
+        box = first.sandbox(limits={"memory_mb": 130, "cpus": 1})
+        stdout_of(box, "numbers = (n for n in range(9)); next(numbers)")
+        vmm = vmm_of(box, first.process.pid)
+        first.process.kill()
+    with Gateway(tmp_path, "--backend=firecracker", "--pool=0") as second:
+        with Sandbox.connect(box.id, second.url, TOKEN) as found:
+            assert (stdout_of(found, "print(next(numbers))"), is_running(vmm)) == ("1", True)
+            found.pause()
+            assert (stdout_of(found, "print(next(numbers))"), is_running(vmm)) == ("2", False)
+        second.http.delete(f"/v1/sandboxes/{box.id}").raise_for_status()
+    wait_for(lambda: not list(second.data_dir.glob("run/*")))
 
 
 def test_a_killed_owner_leaves_nothing():

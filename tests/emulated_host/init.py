@@ -30,6 +30,8 @@ os.environ.update(
     LANG="C.UTF-8",
     TERM="dumb",
     HOME="/srv/home",
+    # On the image's mount, so that the tests can link to it.
+    TMPDIR="/srv/tmp",
     FIRECELL_FIRECRACKER_DIR="/srv/firecracker",
     PYTHONPATH=":".join(SOURCES),
 )
