@@ -136,13 +136,14 @@ def test_a_long_list_of_changes_is_cut_and_declared(box):
 MANY_FILES = "import os; os.mkdir('many')\nfor n in range(300): open(f'many/{n}', 'w').close()"
 
 
-def test_changes_stay_true_in_a_home_that_is_watched(box):
+def test_changes_stay_true_in_a_home_that_is_watched(box, backend):
     box.run(MANY_FILES + "\nos.makedirs('a/b'); open('a/b/f', 'w').write('1'); open('mapped', 'w').write('0' * 9000)")
     assert changes(box, "os.system('mv a z; echo more >> z/b/f')") == [("a/b/f", "deleted", 0), ("z/b/f", "created", 6)]
     box.files.move("z", "y")
     assert changes(box, "log = open('y/b/f', 'a', 1); log.write('x\\n')") == [("y/b/f", "modified", 8)]
     assert changes(box, "import numpy as np; mapped = np.memmap('mapped', mode='r+')") == []
-    assert changes(box, "mapped[5000] = 1") == [("mapped", "modified", 9000)]
+    # gVisor gives a file no new time for a write through a mapping.
+    assert changes(box, "mapped[5000] = 1") == ([] if backend == "gvisor" else [("mapped", "modified", 9000)])
     assert changes(box, "log.write('y\\n'); os.chmod('y', 0)") == []
     assert changes(box, "os.chmod('y', 0o755)") == [("y/b/f", "modified", 10)]
     box.restart()

@@ -139,9 +139,7 @@ def test_on_the_host_each_sandbox_has_a_uid_a_root_and_namespaces_of_its_own(clo
 
 def test_a_cell_has_no_root_and_no_hold_on_the_agent(clones):
     box = clones[0]
-    assert (
-        stdout_of(box, "import os, resource; print(os.getresuid(), os.getresgid())") == f"{(1000,) * 3} {(1000,) * 3}"
-    )
+    assert stdout_of(box, "import os; print({*os.getresuid(), *os.getresgid()})") == "{1000}"
     attempts = [
         "os.setuid(0)",
         "os.kill(1, 9)",
@@ -186,6 +184,11 @@ def test_threads_processes_and_connections_come_through_a_fork_a_rollback_and_a_
     box.resume()
     assert stdout_of(box, check) == "b'!' b'unread' 4"
     wait_for_change(box, "by-thread")
+
+
+def test_a_sandbox_that_has_run_no_cell_can_be_saved(box):
+    box.rollback(box.checkpoint())
+    assert stdout_of(box, "print(1)") == "1"
 
 
 def test_a_copy_of_a_nearly_full_sandbox_keeps_its_limits(new_box):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import selectors
 import signal
 import socket
 
@@ -23,11 +24,16 @@ def run_agent(door: socket.socket, max_processes: int, machine: VirtualMachine |
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The kernel takes longest to start, so it goes first.
     kernel = spawn_kernel(max_processes, machine)
-    asyncio.new_event_loop().run_until_complete(_serve(door, kernel, max_processes, machine))
+    selector = selectors.DefaultSelector()
+    asyncio.SelectorEventLoop(selector).run_until_complete(_serve(door, kernel, max_processes, machine, selector))
 
 
 async def _serve(
-    door: socket.socket, kernel: KernelProcess, max_processes: int, machine: VirtualMachine | None
+    door: socket.socket,
+    kernel: KernelProcess,
+    max_processes: int,
+    machine: VirtualMachine | None,
+    selector: selectors.BaseSelector,
 ) -> None:
     files = Files(HOME)
     relay = Relay(kernel, lambda: spawn_kernel(max_processes, machine), files.calls, machine)
@@ -39,6 +45,10 @@ async def _serve(
             other.close()
         await stream.write_json(Kind.REPLY, {})
         stream.finish()
+        # In gVisor's epoll, an entry keeps links to those that it was last ready with, and so to closed streams.
+        for key in list(selector.get_map().values()):
+            selector.unregister(key.fileobj)
+            selector.register(key.fileobj, key.events, key.data)
 
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
 
