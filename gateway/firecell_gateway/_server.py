@@ -42,6 +42,7 @@ class Settings:
     pool_size: int
     token: str | None
     cull_idle_s: float
+    trusts_output: bool = False
 
 
 class Health(msgspec.Struct):
@@ -116,7 +117,7 @@ async def serve(settings: Settings) -> None:
     token = settings.token or secrets.token_hex(24)
     backend = await open_backend(settings.backend, settings.data_dir)
     manager = Manager(backend, settings.pool_size, DEFAULT_TTL_S, settings.data_dir)
-    kernels = Kernels(manager, settings.cull_idle_s)
+    kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
     sweeper = asyncio.create_task(kernels.sweep_for_ever())
     server = HTTPServer(_application(manager, kernels, token), idle_connection_timeout=_IDLE_CONNECTION_S)
     try:

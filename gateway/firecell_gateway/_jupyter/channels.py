@@ -159,7 +159,7 @@ class Channels(WebSocketHandler):
                     self._confirmed.clear()
                     await self._confirmed.wait()
                 elif envelope := await session.attachment.receive():
-                    session.replay.add(envelope)
+                    session.replay.add(envelope if self._kernels.trusts_output else session.guard.inert(envelope))
                 else:
                     self._close(_NORMAL, session.attachment.end_reason or "")
                     return

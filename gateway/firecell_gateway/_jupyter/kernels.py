@@ -21,8 +21,9 @@ class Kernel:
 
 
 class Kernels:
-    def __init__(self, manager: Manager, cull_idle_s: float) -> None:
+    def __init__(self, manager: Manager, cull_idle_s: float, trusts_output: bool = False) -> None:
         """With 0, no kernel is culled."""
+        self.trusts_output = trusts_output
         self._manager = manager
         self._cull_idle_s = cull_idle_s
         self._known: dict[str, Kernel] = {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from firecell._core.attachment import Attachment
+from firecell._core.inert.guard import OutputGuard
 from firecell._core.sandbox import LiveSandbox
 from firecell_gateway._jupyter.replay import Replay
 
@@ -23,6 +24,7 @@ class Session:
     name: str
     attachment: Attachment
     replay: Replay = field(default_factory=Replay)
+    guard: OutputGuard = field(default_factory=OutputGuard)
     connection: Connection | None = None
     expiry: asyncio.TimerHandle | None = None
 

@@ -34,7 +34,9 @@ def _install(arguments: argparse.Namespace) -> None:
     place = _host_of(url) if url else None
     token = _token() if url else None
     backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
-    settings = Settings(url=url, backend=backend, memory_mb=arguments.memory_mb, offers=offers)
+    settings = Settings(
+        url=url, backend=backend, memory_mb=arguments.memory_mb, offers=offers, trust_output=arguments.trust_output
+    )
     backend_used = background_loop().wait(try_out(settings, token))
 
     display_name = arguments.display_name or f"Python 3 (firecell{f' at {place}' if place else ''})"
@@ -45,6 +47,8 @@ def _install(arguments: argparse.Namespace) -> None:
     print(f"Installed the kernel {folder.name} in {folder}")
     print(f"It runs {f'at {place}' if place else 'on this machine'}, on the {backend_used} backend.")
     print(f"A cell may %upload these from its notebook's folder: {', '.join(offers)}")
+    if settings.trust_output:
+        print("Its output may run script in JupyterLab, and so reach any file that Jupyter can.")
     if with_provisioner:
         print("A Jupyter that is installed without firecell will not list it; for that, add --no-provisioner.")
 

@@ -90,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="end Jupyter's kernels that are idle, with no client, for this long (default: 3600; 0: never)",
     )
+    serve.add_argument("--trust-output", action="store_true", help="let output run script in Jupyter's page")
 
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -134,6 +135,7 @@ def _add_kernel(kernel: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="whether to name firecell's provisioner (default: if Jupyter is installed beside firecell)",
     )
+    add("--trust-output", action="store_true", help="let output run script in Jupyter's page")
     remove = actions.add_parser("rm", help="remove a kernelspec and its token")
     remove.add_argument("name", nargs="?", default="firecell", metavar="NAME", help="default: %(default)s")
     for action in (install, remove):

@@ -20,7 +20,14 @@ def main(arguments: argparse.Namespace) -> int:
     logging.getLogger("httpx").setLevel(logging.WARNING)
     folder = data_dir(arguments.data_dir)
     settings = Settings(
-        arguments.host, arguments.port, arguments.backend, folder, arguments.pool, token or None, arguments.cull_idle
+        arguments.host,
+        arguments.port,
+        arguments.backend,
+        folder,
+        arguments.pool,
+        token or None,
+        arguments.cull_idle,
+        arguments.trust_output,
     )
     asyncio.run(serve(settings))
     return 0

@@ -14,6 +14,7 @@ from msgspec import Raw, Struct
 
 from firecell._backends.door import decode
 from firecell._core.envelopes import Envelope, Header, Request, notice, read_request
+from firecell._core.inert.guard import OutputGuard
 from firecell._errors import FirecellError, InvalidRequest, SandboxFailed
 from firecell._provisioner.answers import error_content, own_request, published, reply
 from firecell._provisioner.cells import Cells
@@ -25,6 +26,7 @@ from firecell._provisioner.orders import Ended, Note, Report
 from firecell._provisioner.publisher import Publisher
 from firecell._provisioner.recent import Recent
 from firecell._provisioner.sandboxes import KernelSandbox
+from firecell._provisioner.settings import Settings
 from firecell._sdk import operations
 from firecell_guest._wire import WireError
 
@@ -47,9 +49,12 @@ class Bridge:
     _endpoints: Endpoints
     _publisher: Publisher
 
-    def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, offers: list[str]) -> None:
+    def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, settings: Settings) -> None:
         self._connection, self._link = sandbox
-        self._cells = Cells(NotebookFolder(notebook_folder, offers, self._connection), self._send, self._deliver)
+        folder = NotebookFolder(notebook_folder, settings.offers, self._connection)
+        self._cells = Cells(folder, self._send, self._deliver)
+        # Also behind a gateway, whose owner may trust what this user does not.
+        self._guard = None if settings.trust_output else OutputGuard()
         self._session = uuid.uuid4().hex
         self._report: Callable[[Report], None] = lambda _: None
         # The way back to whoever sent a request.
@@ -202,6 +207,8 @@ class Bridge:
             return
         if envelope.type == "execute_reply":
             envelope = envelope._replace(content=_with_safe_payloads(envelope.content))
+        if self._guard:
+            envelope = self._guard.inert(envelope)
         if not self._cells.withholds(envelope):
             await self._deliver(envelope)
         if envelope.type in ("stream", "error") and UNKNOWN_MAGIC.search(envelope.content):

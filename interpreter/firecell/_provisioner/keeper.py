@@ -109,7 +109,7 @@ async def _new_bridge(order: Start) -> Bridge:
         raise InvalidRequest("Jupyter has another version of firecell; install the kernel with --no-provisioner")
     settings = read_settings(spec_folder := _path(order.spec_folder))
     sandbox = await open_sandbox(settings, read_token(spec_folder) if settings.url else None)
-    return Bridge(sandbox, _path(order.notebook_folder), settings.offers)
+    return Bridge(sandbox, _path(order.notebook_folder), settings)
 
 
 def _withdraw(address: Path) -> None:

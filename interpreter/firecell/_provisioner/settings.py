@@ -23,6 +23,7 @@ class Settings(Struct, kw_only=True):
     backend: str = "auto"
     memory_mb: int | None = None
     offers: list[str] = []
+    trust_output: bool = False
 
 
 def read_settings(spec_folder: Path) -> Settings:

@@ -1,0 +1,49 @@
+"""Which entries of a MIME bundle pass, and in what form."""
+
+from msgspec import Raw
+
+from firecell._backends.door import decode
+from firecell._core.inert.markup import Markup, is_plain_markdown, without_tex_links
+from firecell_guest._wire import WireError
+
+# JupyterLab shows these as text, as a tree or in an <img>, where not even an SVG runs script.
+_AS_THEY_ARE = {
+    "text/plain",
+    "application/json",
+    "application/vnd.jupyter.widget-view+json",
+    *(f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "bmp", "svg+xml")),
+}
+_HTML, _MARKDOWN, _LATEX = "text/html", "text/markdown", "text/latex"
+_PLOTLY = "application/vnd.plotly.v1+json"
+
+
+def left_out(what: str) -> str:
+    return f"[firecell: {what} is left out, because it could run script with your rights; see --trust-output]"
+
+
+def inert_bundle(bundle: Raw, markup: Markup) -> dict[str, object]:
+    entries = decode(bundle, dict[str, Raw])
+    kept: dict[str, object] = {name: entries[name] for name in entries if name in _AS_THEY_ARE}
+    if _LATEX in entries:
+        kept[_LATEX] = without_tex_links(_text(entries[_LATEX]))
+    if _HTML in entries:
+        kept[_HTML] = markup.of_html(_text(entries[_HTML]))
+    if _MARKDOWN in entries:
+        if is_plain_markdown(source := _text(entries[_MARKDOWN])):
+            kept[_MARKDOWN] = source
+        elif _HTML not in kept:
+            # The client's own parser might find a tag where ours finds none.
+            kept[_HTML] = markup.of_markdown(source)
+    if kept.keys() <= {"text/plain"} and (refused := next((name for name in entries if name not in kept), None)):
+        hint = '\nfig.show("notebook") draws it in a frame.' if _PLOTLY in entries else ""
+        words = f"{_text(entries['text/plain'])}\n" if kept else ""
+        kept["text/plain"] = f"{words}{left_out(f'{refused[:80]!r} output')}{hint}"
+    return kept
+
+
+def _text(value: Raw) -> str:
+    """A notebook's file may hold a text as a list of lines."""
+    try:
+        return decode(value, str)
+    except WireError:
+        return "".join(decode(value, list[str]))
