@@ -34,7 +34,7 @@ _TEX_LINK = re.compile(r"\\(?=href|mmlToken)")
 _WORD_JOINER = "\u2060"
 _TOKEN = re.compile(
     r"<!--[^<>]*-->"
-    r"|<style(?: [\w =\"'/]*+)?>(?P<sheet>[^<]*+)</style>"
+    r"|<style(?: scoped| type=\"text/css\")*+>(?P<sheet>[^<]*+)</style>"
     r"|<(?P<end>/?)(?P<name>[a-z][a-z0-9]*+)"
     r"(?P<attributes>(?:\s++[\w:-]++(?:\s*+=\s*+(?:\"[^\"<]*+\"|'[^'<]*+'|[^\s\"'<>]++))?+){0,32}+)\s*+/?>",
     re.IGNORECASE | re.ASCII,
