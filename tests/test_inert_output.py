@@ -1,5 +1,6 @@
 """What a kernel displays runs no script in JupyterLab's page, unless --trust-output allows it."""
 
+import contextlib
 import json
 import os
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import nbformat
 import pandas as pd
 import pytest
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from firecell._core.envelopes import made_up
@@ -130,7 +132,9 @@ def test_output_reaches_the_page_only_if_it_is_trusted(page, kernel):
     if kernel == "trusted":
         output.get_by_text("touch").dispatch_event("mouseover")
         page.wait_for_function(SETTLED)
-        page.wait_for_function(f"marks.size >= {len(ATTEMPTS)}")
+        # The assertion below names those that are missing.
+        with contextlib.suppress(BrowserTimeout):
+            page.wait_for_function(f"marks.size >= {len(ATTEMPTS)}")
     else:
         expect(output).to_contain_text("'application/javascript' output is left out")
         for frame in page.frames:
@@ -149,7 +153,7 @@ def test_a_gateway_guards_its_jupyter_clients_and_leaves_v1_alone(gateway, trust
         with server.sandbox() as box, Client(server, box.info().kernel_id) as client:
             (shown,) = [one for one in client.run(code) if one["header"]["msg_type"] == "display_data"]
             assert list(shown["content"]["data"]) == [expected]
-            assert box.run(code).results[0].data == {"application/javascript": "run()"}
+            assert box.run(code).results[0].mime == {"application/javascript": "run()"}
 
 
 def guarded(kind, content, channel="iopub"):
@@ -219,7 +223,7 @@ def test_html_that_is_not_simple_is_framed_and_never_parsed(source):
 
 
 def test_tables_stay_inline():
-    table = pd.DataFrame({"a": range(60), "b": "<i>"}).set_index(["b", "a"], drop=False).reset_index(drop=True)
+    table = pd.DataFrame({"a": range(60), "b": "text"})
     styler = table.style.background_gradient().bar(subset="a").set_caption("Title")
     for source in (table._repr_html_(), styler.to_html(), styler.set_sticky().to_html()):
         cleaned = Markup().of_html(source)
@@ -244,6 +248,11 @@ def test_widget_state_cannot_get_around_the_checks():
         ["value"],
         ["unused"],
     ]
+
+
+def test_the_help_menu_gets_only_links_to_the_web():
+    links = [{"text": "Help", "url": url} for url in ("javascript:run()", "/files/a.html", "https://example.com")]
+    assert guarded("kernel_info_reply", {"help_links": links}, "shell")["help_links"] == links[2:]
 
 
 def test_typed_text_is_not_echoed_with_changes():

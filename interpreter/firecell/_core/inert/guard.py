@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from firecell._backends.door import decode
 from firecell._core.envelopes import DISPLAYS, MAX_MESSAGE_BYTES, Envelope, notice
@@ -13,8 +13,13 @@ from firecell._core.inert.widgets import Widgets
 from firecell_guest._wire import WireError
 
 _COMMS = ("comm_open", "comm_msg")
-_GUARDED = frozenset({*DISPLAYS, *_COMMS, "execute_reply", "inspect_reply"})
+_GUARDED = frozenset({*DISPLAYS, *_COMMS, "execute_reply", "inspect_reply", "kernel_info_reply"})
 _MAX_BUNDLES = 64
+
+
+class _HelpLink(Struct):
+    text: str
+    url: str
 
 
 class OutputGuard:
@@ -37,6 +42,8 @@ class OutputGuard:
     def _content(self, envelope: Envelope, markup: Markup) -> dict[str, Any]:
         if envelope.type == "execute_reply":
             return _reply(envelope.content, markup)
+        if envelope.type == "kernel_info_reply":
+            return _kernel_info(envelope.content)
         if envelope.type not in _COMMS:
             return _with_inert_data(envelope.content, markup)
         fields: dict[str, Any] = decode(envelope.content, dict[str, Raw])
@@ -65,6 +72,15 @@ def _reply(content: bytes, markup: Markup) -> dict[str, Any]:
         if len(values) > _MAX_BUNDLES**2:
             raise WireError("it has too many expressions")
         fields["user_expressions"] = {name: _with_inert_data(one, markup) for name, one in values.items()}
+    return fields
+
+
+def _kernel_info(content: bytes) -> dict[str, Any]:
+    """JupyterLab's Help menu opens the links that a kernel lists."""
+    fields: dict[str, Any] = decode(content, dict[str, Raw])
+    if "help_links" in fields:
+        links = decode(fields["help_links"], list[_HelpLink])
+        fields["help_links"] = [link for link in links if link.url.startswith("https://")]
     return fields
 
 
