@@ -512,6 +512,15 @@ def test_a_download_lands_only_in_its_own_folder(embedded, tmp_path):
     assert list(elsewhere.iterdir()) == []
 
 
+def test_a_download_makes_no_hidden_name(client, tmp_path):
+    client.run("!mkdir -p .git out/.git && touch .git/config out/.git/config out/.envrc out/a")
+    for path in (".git", "out/.git/config", "out/.envrc"):
+        assert "hidden names" in client.run(f"%download {path}")["evalue"]
+    assert "without 3 hidden names" in client.stdout_of("%download out")
+    client.stdout_of("%download .")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "firecell-out", "out"]
+
+
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
@@ -570,12 +579,15 @@ def test_jupyter_run_runs_a_script_through_argv(specs, tmp_path):
 
 def test_install_keeps_the_token_private_and_rm_removes_it(gateway, tmp_path):
     env = {**scratch_variables(tmp_path), "FIRECELL_TOKEN": TOKEN}
-    done = firecell("kernel", "install", "--url", gateway.url, "--offer", "./data/", cwd=tmp_path, env=env)
+    done = firecell(
+        "kernel", "install", "--url", gateway.url, "--offer", "./data/", "--trust-output", cwd=tmp_path, env=env
+    )
     assert done.returncode == 0, done.stderr
     (holder,) = [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN in path.read_text()]
     assert (stat.S_IMODE(holder.stat().st_mode), holder.is_relative_to(tmp_path / "config")) == (0o600, True)
     folder = tmp_path / "jupyter/kernels/firecell"
-    assert json.loads((folder / "firecell.json").read_text())["offers"] == ["firecell-in", "data"]
+    settings = json.loads((folder / "firecell.json").read_text())
+    assert (settings["offers"], settings["trust_output"]) == (["firecell-in", "data"], True)
     spec = KernelSpecManager(kernel_dirs=[str(folder.parent)]).get_kernel_spec("firecell")
     assert spec.metadata["kernel_provisioner"]["provisioner_name"] == "firecell"
     assert firecell("kernel", "rm", cwd=tmp_path, env=env).returncode == 0

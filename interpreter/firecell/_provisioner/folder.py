@@ -8,7 +8,7 @@ from pathlib import Path
 
 from firecell._errors import InvalidRequest
 from firecell._models.files import check_fits_disk
-from firecell._models.paths import join, relative_folder, spell
+from firecell._models.paths import join, name_bytes, relative_folder, spell
 from firecell._provisioner.commands import Command
 from firecell._provisioner.offers import offered_files, open_file
 from firecell._sdk import local, transfers
@@ -53,9 +53,17 @@ class NotebookFolder:
 
     async def _download(self, named: str) -> str:
         path = relative_folder(named)
+        if not _is_visible(path):
+            raise InvalidRequest(f"cannot download {named!r}: hidden names are not downloaded, so rename it first")
         landing = join(DOWNLOADS, path).rstrip("/")
         place = await asyncio.to_thread(local.place_for, self._path, landing)
         if await asyncio.to_thread(place.is_symlink):
             raise InvalidRequest(f"cannot download {named!r}: {landing} is a link, and links are not followed")
-        left_out = await transfers.download(self._connection, path, place)
-        return f"Downloaded {named} to {landing}" + (f", without {len(left_out):,} links and the like" * bool(left_out))
+        left_out = await transfers.download(self._connection, path, place, _is_visible)
+        without = f", without {len(left_out):,} hidden names, links and the like" if left_out else ""
+        return f"Downloaded {named} to {landing}{without}"
+
+
+def _is_visible(path: str) -> bool:
+    """An editor that finds `.git` runs the programs that its settings name."""
+    return not any(name.startswith(b".") for name in name_bytes(path).split(b"/"))

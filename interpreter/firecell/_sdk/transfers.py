@@ -61,7 +61,9 @@ async def upload(connection: Connection, source: LocalPath, path: SandboxPath | 
         await _upload_file(connection, Path(source), path or local.own_name(source))
 
 
-async def download(connection: Connection, path: SandboxPath, destination: LocalPath) -> list[FileInfo]:
+async def download(
+    connection: Connection, path: SandboxPath, destination: LocalPath, is_wanted: Callable[[str], bool] = lambda _: True
+) -> list[FileInfo]:
     try:
         await local.save(connection.read_file(relative_path(path)), destination)
     except InvalidRequest as refusal:
@@ -70,7 +72,7 @@ async def download(connection: Connection, path: SandboxPath, destination: Local
             raise refusal from None
     else:
         return []
-    return await _download_folder(connection, relative_folder(path), Path(destination))
+    return await _download_folder(connection, relative_folder(path), Path(destination), is_wanted)
 
 
 async def _upload_file(connection: Connection, source: Path, path: SandboxPath) -> None:
@@ -96,7 +98,9 @@ async def _is_folder(connection: Connection, path: SandboxPath) -> bool:
     return False
 
 
-async def _download_folder(connection: Connection, folder: str, destination: Path) -> list[FileInfo]:
+async def _download_folder(
+    connection: Connection, folder: str, destination: Path, is_wanted: Callable[[str], bool]
+) -> list[FileInfo]:
     entries = await all_entries(connection.list_folder, folder, recursive=True)
     disk_mb = await _disk_mb(connection)
     check_fits_disk(folder, sum(entry.size for entry in entries), disk_mb)
@@ -110,14 +114,17 @@ async def _download_folder(connection: Connection, folder: str, destination: Pat
                 check_fits_disk(folder, received := received + len(chunk), disk_mb)
                 yield chunk
 
+    def is_fetched(entry: FileInfo) -> bool:
+        return entry.type in ("file", "folder") and is_wanted(entry.path)
+
     async def fetch(entry: FileInfo) -> None:
         place = await asyncio.to_thread(local.place_for, destination, below(folder, entry.path), entry.type == "folder")
         if entry.type == "file":
             await local.save(counted(entry.path), place)
 
     await asyncio.to_thread(destination.mkdir, parents=True, exist_ok=True)
-    await _for_each((entry for entry in entries if entry.type in ("file", "folder")), fetch)
-    return [entry for entry in entries if entry.type not in ("file", "folder")]
+    await _for_each(filter(is_fetched, entries), fetch)
+    return [entry for entry in entries if not is_fetched(entry)]
 
 
 async def _disk_mb(connection: Connection) -> int:
