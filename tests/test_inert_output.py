@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from types import SimpleNamespace
 
 import nbformat
@@ -114,15 +113,13 @@ def test_ordinary_output_looks_as_it_should(page):
     drawn = output.frame_locator("iframe").locator("#drawn")
     expect(drawn).to_contain_text("drawn from null")
     assert LAB_TOKEN not in drawn.text_content()
-    if path := os.environ.get("SCREENSHOT"):
-        page.screenshot(path=path)
 
 
 @pytest.mark.parametrize("kernel", ["guarded", "trusted"])
 def test_output_reaches_the_page_only_if_it_is_trusted(page, kernel):
-    page.evaluate(
-        "path => window.jupyterapp.commands.execute('docmanager:open', {path}).then(() => {})", f"{kernel}.ipynb"
-    )
+    path = f"{kernel}.ipynb"
+    page.evaluate("path => { window.jupyterapp.commands.execute('docmanager:open', {path}) }", path)
+    page.wait_for_function("path => window.jupyterapp.shell.currentWidget?.context?.path === path", arg=path)
     page.evaluate("window.marks = new Set()")
     notebook = Notebook(page).start_afresh()
     attempts = "".join(f"name = {name!r}; {code}\n" for name, code in ATTEMPTS.items())
@@ -241,7 +238,7 @@ def test_a_widget_of_another_module_becomes_a_notice():
 
 def test_widget_state_cannot_get_around_the_checks():
     assert state_of(target=["IPY_MODEL_a", "outputs"], source=["IPY_MODEL_a", "_view_module"], format="svg+xml") == {}
-    assert state_of(**{"__proto__": {"outputs": []}}, _dom_classes=["<img>"]) == {"_dom_classes": ["<\u2060img>"]}
+    assert state_of(__proto__={"outputs": []}, _dom_classes=["<img>"]) == {"_dom_classes": ["<\u2060img>"]}
     data = {"state": {}, "buffer_paths": [["outputs", 0, "data"], ["value"], ["__proto__", "x"]]}
     assert guarded("comm_open", {"comm_id": "c", "data": data})["data"]["buffer_paths"] == [
         ["unused"],
