@@ -48,6 +48,7 @@ class Settings:
     cull_idle_s: float
     on_stop: OnStop
     snapshot_quota_mb: int | None
+    trusts_output: bool = False
 
 
 class Health(msgspec.Struct):
@@ -133,7 +134,7 @@ async def serve(settings: Settings) -> None:
             await manager.stop_starting()
             await backend.close()
             raise
-        kernels = Kernels(manager, settings.cull_idle_s)
+        kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
         sweeper = asyncio.create_task(kernels.sweep_for_ever())
         server = HTTPServer(_application(manager, kernels, token), idle_connection_timeout=_IDLE_CONNECTION_S)
         try:

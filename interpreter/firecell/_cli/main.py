@@ -99,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--snapshot-quota", type=_count, metavar="MIB", help="disk for checkpoints and paused sandboxes (default: any)"
     )
+    serve.add_argument("--trust-output", action="store_true", help="let output run script in Jupyter's page")
 
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -144,6 +145,7 @@ def _add_kernel(kernel: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="whether to name firecell's provisioner (default: if Jupyter is installed beside firecell)",
     )
+    add("--trust-output", action="store_true", help="let output run script in Jupyter's page")
     remove = actions.add_parser("rm", help="remove a kernelspec and its token")
     remove.add_argument("name", nargs="?", default="firecell", metavar="NAME", help="default: %(default)s")
     for action in (install, remove):

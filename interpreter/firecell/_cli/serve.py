@@ -29,6 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.cull_idle,
         arguments.on_stop,
         arguments.snapshot_quota,
+        arguments.trust_output,
     )
     asyncio.run(serve(settings))
     return 0
