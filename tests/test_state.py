@@ -238,8 +238,16 @@ def test_the_notebook_runs_only_the_cells_that_count(box):
 
 
 def test_a_death_before_a_pause_is_still_told(box):
-    box.run("import os, threading; threading.Timer(0.1, os._exit, [1]).start(); open('x', 'w').close()")
-    time.sleep(0.5)
+    code = """
+import os, threading, time
+def die_when_told():
+    while not os.path.exists('x'): time.sleep(0.01)
+    os._exit(1)
+threading.Thread(target=die_when_told).start()
+"""
+    stdout_of(box, code)
+    box.files.write("x", "")
+    time.sleep(2)
     box.pause()
     assert box.run("1").state_lost
     assert box.files.read("x") == b""
