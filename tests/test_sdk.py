@@ -135,7 +135,7 @@ def test_a_forgotten_embedded_sandbox_is_destroyed(new_box):
     new_box().close()
     before = set(psutil.Process().children(recursive=True))
     box = new_box()
-    (agent, _) = sorted(set(psutil.Process().children(recursive=True)) - before, key=lambda process: process.pid)
+    (agent, *_) = sorted(set(psutil.Process().children(recursive=True)) - before, key=lambda process: process.pid)
     del box
     gc.collect()
     wait_for(lambda: not agent.is_running())
