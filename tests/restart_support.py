@@ -24,7 +24,6 @@ class Site:
         self.http = self.gateway.http
 
     def stop(self, how=signal.SIGKILL):
-        self._processes.update(self.gateway.descendants())
         self.running()
         gateway, self.gateway = self.gateway, None
         with gateway:
@@ -36,7 +35,10 @@ class Site:
         self.start(*arguments)
 
     def running(self):
-        """The processes that gateways have left behind, and those that these have started."""
+        """The processes that gateways have started or left behind, and those that these have started."""
+        if self.gateway:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._processes.update(self.gateway.descendants())
         for process in list(filter(is_running, self._processes)):
             with contextlib.suppress(psutil.NoSuchProcess, OSError):
                 self._processes.update(process.children(recursive=True))

@@ -2,7 +2,10 @@
 
 import contextlib
 import signal
+import subprocess
+import sys
 
+import httpx
 import psutil
 import pytest
 
@@ -13,6 +16,15 @@ from support import firecell, wait_for
 UNTIL_TOLD = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
 # The test finds a process by this name, to see what a sandbox does while it has no gateway.
 SHOWS = "import subprocess; shown = subprocess.Popen(['sleep', '{}'], start_new_session=True)\n"
+SLOW_TO_SAVE = """
+import subprocess
+class Slow:
+    def __reduce__(self):
+        if not vars(self):
+            self.waited = subprocess.run(["sleep", "1008"]).returncode
+        return int, ()
+slow, x = Slow(), 1
+"""
 
 
 @pytest.fixture
@@ -207,6 +219,50 @@ def test_a_stop_leaves_pauses_or_destroys_as_it_is_told(site):
     assert (site.states(), site.ask("GET", "checkpoints")) == ({plain: "paused"}, [checkpoint])
     assert "shut down" in site.ask("GET", f"sandboxes/{busy}", 404)["detail"]
     assert (len(site.ask("GET", f"sandboxes/{plain}/executions")), site.value(plain, "x")) == (1, "1")
+
+
+@pytest.mark.process_only
+def test_a_snapshot_under_way_is_dropped_by_a_kill_and_awaited_by_a_stop(site):
+    def begin_checkpoint():
+        with contextlib.suppress(httpx.ReadTimeout):
+            site.http.post(f"/v1/sandboxes/{box}/checkpoints", timeout=httpx.Timeout(30, read=0.1))
+        return wait_for(lambda: shown(site, 1008))
+
+    site.start()
+    box = site.create()
+    site.run(box, SLOW_TO_SAVE)
+    saving = begin_checkpoint()
+    site.stop()
+    saving.kill()
+    site.start("--on-stop=pause")
+    assert (site.ask("GET", "checkpoints"), list(site.kept.glob("snapshots/*"))) == ([], [])
+    site.run(box, "slow = Slow(); x += 1")
+
+    saving = begin_checkpoint()
+    site.gateway.process.terminate()
+    wait_for(lambda: "LISTEN" not in {one.status for one in psutil.Process(site.gateway.process.pid).net_connections()})
+    saving.kill()
+    site.gateway.process.wait(60)
+    site.stop(signal.SIGTERM)
+    site.start()
+    assert (site.states(), len(site.ask("GET", "checkpoints")), site.value(box, "x")) == ({box: "paused"}, 1, "2")
+
+
+@pytest.mark.process_only
+def test_a_gateway_that_cannot_print_keeps_what_it_took_over(site):
+    site.start()
+    box = site.create()
+    site.run(box, "x = 1")
+    arguments = ["serve", "--port=0", "--pool=0", "--backend=process", f"--data-dir={site.gateway.data_dir}"]
+    site.stop()
+    command = [sys.executable, "-m", "firecell", *arguments]
+    with open("/dev/full", "w") as full, subprocess.Popen(command, stdout=full, stderr=subprocess.PIPE) as gateway:
+        try:
+            assert any(b"cannot write to standard output" in line for line in gateway.stderr)
+        finally:
+            gateway.kill()
+    site.start()
+    assert site.value(box, "x") == "1"
 
 
 @pytest.mark.process_only

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import io
+import os
 import resource
 import shutil
+import signal
 import socket
 import sqlite3
 import tarfile
@@ -97,8 +99,13 @@ def test_a_migration_happens_in_full_or_not_at_all(tmp_path, monkeypatch):
 
 def test_on_a_full_disk_cells_run_and_the_store_catches_up(site):
     site.start()
+    # While it has a reader, SQLite's log can only grow.
+    reader = sqlite3.connect(site.kept / "store.sqlite3", isolation_level=None)
     box, paused = site.create(), site.create()
+    reader.executescript("BEGIN; SELECT * FROM sandboxes")
     site.ask("POST", f"sandboxes/{paused}/pause")
+    while (site.kept / "store.sqlite3-wal").stat().st_size < 500_000:
+        site.ask("PATCH", f"sandboxes/{box}", ttl=600)
     process = psutil.Process(site.gateway.process.pid)
     limits = process.rlimit(resource.RLIMIT_FSIZE)
     # To the gateway, it is as if the store's log, its largest file, could not grow.
@@ -108,6 +115,7 @@ def test_on_a_full_disk_cells_run_and_the_store_catches_up(site):
         assert "store.sqlite3" in site.ask("POST", f"sandboxes/{route}", 507)["detail"]
     assert "a crash would lose" in site.gateway.log.read_text()
     process.rlimit(resource.RLIMIT_FSIZE, limits)
+    reader.close()
     wait_for(lambda: sql(site.kept, "SELECT * FROM executions"))
     site.restart()
     assert (site.states(), site.ask("GET", "checkpoints")) == ({box: "running", paused: "paused"}, [])
@@ -139,6 +147,37 @@ def test_a_store_that_fell_behind_runs_no_cell_twice_and_keeps_no_orphan(site):
     assert site.outcome(box, doubtful["id"])["error"]["name"] == "GatewayRestarted"
     assert site.value(box, "runs") == "[1, 2]"
     assert [path.name.partition("-")[0] for path in site.folder.glob("data/run/*/doors/*")] == [box]
+
+
+def test_a_store_that_lost_its_log_or_its_past_costs_no_snapshot(site):
+    store = site.kept / "store.sqlite3"
+    site.start()
+    box = site.create()
+    site.run(box, "x = 1")
+    first = site.ask("POST", f"sandboxes/{box}/checkpoints")
+    older = store.read_bytes()
+    second = site.ask("POST", f"sandboxes/{box}/checkpoints")
+    site.ask("POST", f"sandboxes/{box}/pause")
+    site.stop()
+    newer = store.read_bytes()
+
+    def start_with(content):
+        for path in site.kept.glob("store.sqlite3-*"):
+            path.unlink()
+        store.write_bytes(content)
+        site.start()
+        return site.ask("GET", "checkpoints"), site.states(), len(list(site.kept.glob("unclaimed/*")))
+
+    assert start_with(older) == ([first], {}, 2)
+    assert second["id"] in site.gateway.log.read_text()
+    site.stop()
+    assert start_with(newer) == ([first, second], {box: "paused"}, 0)
+    assert site.value(box, "x") == "1"
+    site.stop(signal.SIGTERM)
+    assert start_with(older) == ([first], {}, 1)
+    os.utime(site.kept / "unclaimed" / second["id"], (0, 0))
+    site.restart()
+    assert list(site.kept.glob("unclaimed/*")) == []
 
 
 def test_a_later_custodian_is_left_alone(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import re
 import resource
 import secrets
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -160,7 +161,13 @@ def _url(host: str, port: int) -> str:
 def _announce(settings: Settings, manager: Manager, url: str, token: str) -> None:
     reason = "the strongest that is ready" if settings.backend == "auto" else "as asked"
     soft = f"; soft limits: {', '.join(manager.backend.soft_limits)}" if manager.backend.soft_limits else ""
-    print(f"backend: {manager.backend.name} ({reason}{soft})")
-    if settings.token is None:
-        print(f"token: {token} (generated; set FIRECELL_TOKEN to choose one)")
-    print(f"listening on {url}", flush=True)
+    try:
+        print(f"backend: {manager.backend.name} ({reason}{soft})")
+        if settings.token is None:
+            print(f"token: {token} (generated; set FIRECELL_TOKEN to choose one)")
+        print(f"listening on {url}", flush=True)
+    except OSError as error:
+        # To stop would be to destroy the sandboxes that were just taken over, perhaps for a log on a full disk.
+        _log.warning("listening on %s, but cannot write to standard output: %s", url, error.strerror)
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

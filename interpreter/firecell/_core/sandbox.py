@@ -69,6 +69,7 @@ class LiveSandbox:
         self._switchboard = kernel.audience = Switchboard(kernel, self._turn, self.interrupt, self.restart_for_client)
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
+        self._earlier_visit: asyncio.Task[None] | None = None
         self._lifetime = Lifetime(facts, kernel, services.journal)
         self._continuity = Continuity(kernel, self._lifetime, services.snapshots, self._turn, self._start_job)
         self._continuity.watch_idleness()
@@ -95,6 +96,12 @@ class LiveSandbox:
     @property
     def is_busy(self) -> bool:
         return self._turn.locked()
+
+    @property
+    def is_running_code(self) -> bool:
+        """A cell or a Jupyter client's request has its turn, or is waiting for it."""
+        has_client = any(task and not task.done() for task in (self._switchboard.visits.task, self._earlier_visit))
+        return has_client or any(not record.has_ended for record in self._history.all())
 
     @property
     def is_paused(self) -> bool:
@@ -134,7 +141,7 @@ class LiveSandbox:
         self._lifetime.refresh()
         if kernel.is_busy_for_client:
             self._switchboard.visits.has_run_code = True
-            self._start_job(self._when_due(kernel.wait_for_client))
+            self._earlier_visit = self._start_job(self._when_due(kernel.wait_for_client))
         for record in unfinished:
             self._start_cell(record, record.request() or ExecutionRequest(code=""), None)
 

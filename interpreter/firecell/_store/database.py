@@ -120,6 +120,7 @@ class Database:
             if must_sync:
                 # It holds this commit and the earlier ones, which SQLite syncs only when it moves them on.
                 sync(Path(f"{self.path}-wal"))
+                _empty_log_into_file(connection)
         except (sqlite3.Error, OSError) as error:
             return str(error)
         return None
@@ -127,6 +128,12 @@ class Database:
 
 def unreadable(path: Path, cause: object) -> FirecellError:
     return FirecellError(f"cannot open the store {path}: {cause}. Nothing was changed.")
+
+
+def _empty_log_into_file(connection: sqlite3.Connection) -> None:
+    """So that the main file knows every snapshot, should a copy or a clean-up lose the log. It can wait for room."""
+    with contextlib.suppress(sqlite3.Error):
+        connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -140,6 +147,7 @@ def _connect(path: Path) -> sqlite3.Connection:
         for setting in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
             connection.execute(f"PRAGMA {setting}").fetchall()
         schema.migrate(connection)
+        _empty_log_into_file(connection)
     except sqlite3.Error as error:
         connection.close()
         raise unreadable(path, error) from None

@@ -11,6 +11,7 @@ from firecell._backends.custody import Handover, Line, take_over
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
+from firecell._store import unclaimed
 from firecell._store.keeper import Keeper
 from firecell._store.store import Contents, Store, StoredSandbox, boot_id
 from firecell_guest._wire import VERSION
@@ -40,6 +41,8 @@ class Tenure:
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
         _check_can_take_over(manager.backend, running)
         claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
+        for key in handovers:
+            _log.info("ending the machine %s, which belongs to no sandbox in the store", key)
         await asyncio.gather(*(orphan.discard() for orphan in handovers.values()))
         for sandbox_id, reason in contents.end_reasons.items():
             manager.remember_end(sandbox_id, reason)
@@ -60,7 +63,10 @@ class Tenure:
         """True if sandboxes are left running. The process must then end at once, as if killed, and not release them."""
         manager = self._manager
         await manager.stop_starting()
-        self._keeper.keep_paused(one.id for one in manager.all() if one.is_paused)
+        paused = [one for one in manager.all() if one.is_paused]
+        self._keeper.keep_paused(one.id for one in paused if one.facts().snapshot_id)
+        # The store already has the others as running, so they must be stopped as such.
+        await asyncio.gather(*(one.resume() for one in paused if not one.facts().snapshot_id), return_exceptions=True)
         if on_stop == "pause":
             slots = asyncio.Semaphore(_CONCURRENT_PAUSES)
             await asyncio.gather(*(self._pause(one, slots) for one in manager.all() if not one.is_paused))
@@ -88,11 +94,13 @@ class Tenure:
 
     def _sweep(self, kept: Contents) -> None:
         records = [facts for one in kept.sandboxes for _, facts in one.records]
-        self._manager.snapshots.sweep(
+        known = (
             {checkpoint.info.id for checkpoint in kept.checkpoints}
             | {one.facts.snapshot_id for one in kept.sandboxes if one.facts.snapshot_id}
             | {facts.undo.snapshot_id for facts in records if facts.undo}
         )
+        unclaimed.set_aside(self._store.snapshots, known)
+        self._manager.snapshots.sweep(known)
         in_use = {name for facts in records for name in facts.file_names()}
         for path in self._store.output.iterdir():
             if path.name not in in_use:
@@ -102,8 +110,9 @@ class Tenure:
     async def _pause(self, sandbox: LiveSandbox, slots: asyncio.Semaphore) -> None:
         async with slots:
             try:
-                if sandbox.is_busy:
-                    raise SandboxFailed("it is busy")
+                # Other work, such as a checkpoint or an idle pause, has an end and is waited for.
+                if sandbox.is_running_code:
+                    raise SandboxFailed("it is running a cell")
                 await sandbox.pause()
             except FirecellError as error:
                 _log.warning("sandbox %s is not paused, and is left running: %r", sandbox.id, str(error))
