@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import sqlite3
+import sys
 import tarfile
 import threading
 from pathlib import Path
@@ -26,6 +27,21 @@ from support import firecell, wait_for
 
 # Made by the first release that had a store, and never to be made again. Of its snapshots, only the homes are here.
 VERSION_1 = Path(__file__).parent / "stored/kept-1"
+# Likewise, a whole snapshot. Its kernel's paths, and with them its checksum, were changed to ones that exist nowhere.
+CARRIED_1 = Path(__file__).parent / "stored/carried-1"
+CARRIED_1_HOLDS = {
+    "rows.append(3), total(), alias['rows'] is rows": "None 6 True",
+    "step(), double(2), double.cache_info().misses": "2 4 1",
+    "isinstance(refusal, Refusal), refusal, refusal.code": "True code 7 7",
+    "tail, np.shares_memory(tail, grid), grid.sum()": "[8190 8191] True 33550336",
+    "frame.to_dict('list')": "{'n': [1, 2], 'word': ['a', 'é']}",
+    "file.closed, file.name, environ is os.environ, shell is get_ipython()": "True note.txt True True",
+    "os.getcwd(), os.environ['STAGE'], '/tmp/extra' in sys.path": "/home/user/work two True",
+    "open('link').read(), os.path.samefile('twin', 'note.txt')": "kept True",
+    "open('/tmp/holes', 'rb').read() == bytes(2**20) + b'end'": "True",
+    "pd.get_option('display.max_rows'), random.random() == random.Random(1).random()": "7 True",
+    "__import__('wave').__name__, __import__('httpx').__name__": "wave httpx",
+}
 ENDED = "SELECT id FROM ended_sandboxes"
 
 
@@ -63,6 +79,19 @@ def test_a_store_of_version_1_opens(site):
         assert home.extractfile("note.txt").read() == b"kept"
     reasons = {site.ask("GET", f"sandboxes/{one}", 404)["detail"] for (one,) in sql(site.kept, ENDED)}
     assert {reason.partition("ended: ")[2] for reason in reasons} == {"it was destroyed", "its host was restarted"}
+
+
+def test_a_carried_snapshot_of_format_1_resumes(site):
+    shutil.copytree(VERSION_1, site.kept)
+    ((box, snapshot_id),) = sql(
+        site.kept, "SELECT id, json_extract(facts, '$.snapshot_id') FROM sandboxes WHERE machine IS NULL"
+    )
+    shutil.copytree(CARRIED_1, site.kept / "snapshots" / snapshot_id, dirs_exist_ok=True)
+    site.start()
+    if sys.version_info[:2] == (3, 11):
+        assert {expression: site.value(box, expression) for expression in CARRIED_1_HOLDS} == CARRIED_1_HOLDS
+    else:
+        assert "made by cpython-311" in site.http.post(f"/v1/sandboxes/{box}/resume").json()["detail"]
 
 
 @pytest.mark.parametrize(
