@@ -2,7 +2,7 @@
 
 import pytest
 
-from firecell import SandboxFailed, VariablesNotCarried
+from firecell import SandboxFailed, SnapshotUnusable, VariablesNotCarried
 from support import stdout_of, wait_for
 
 # Each is some code, and what must be true after it in another sandbox.
@@ -22,6 +22,14 @@ CASES = [
         "    def m(self): return super().m()\n    @functools.cached_property\n    def twice(self): return 2 * self.x\n"
         "Side = enum.Enum('Side', 'L R'); point, side = Point(1), Side.L",
         "point == Point(1) and Point(1).tags == [] and point.m() == rate and point.twice == 2 and side is Side.L",
+    ),
+    (
+        "class Plugin:\n    known, size = [], 0\n    def __init_subclass__(kind, key): kind.known.append(key)\n"
+        "class Csv(Plugin, key='csv'):\n    z, size, a = 1, 0, 2\n    class Row: __slots__ = ('x', '__y')\n"
+        "row = Csv.Row(); row.x = 1",
+        "[type('Tsv', (Plugin,), {}, key='tsv'), Plugin.known][1] == ['csv', 'tsv'] and row.x == 1"
+        " and [*vars(Csv)].index('z') < [*vars(Csv)].index('size') < [*vars(Csv)].index('a')"
+        " and not hasattr(row, '__dict__') and type(row).__qualname__ == 'Csv.Row'",
     ),
     ("@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)", "fib(30) == 832040"),
     (
@@ -45,6 +53,11 @@ CASES = [
     (
         "columns = np.asfortranarray(whole); strided = np.arange(10**6)[::3]; days = np.arange(10**5).astype('M8[D]')",
         "columns[7, 3] == 73 and strided[-1] == 999_999 and str(days[1]) == '1970-01-02'",
+    ),
+    (
+        "swapped = np.arange(8, dtype='>i4')[::2]; fixed = np.arange(8)[::2]; fixed.flags.writeable = False",
+        "swapped.dtype.str == '>i4' and swapped.tolist() == fixed.tolist() == [0, 2, 4, 6]"
+        " and not fixed.flags.writeable",
     ),
     (
         "import pandas as pd\nframe = pd.DataFrame({'n': range(20_000), 's': 'text', 'k': pd.array([1] * 20_000)})\n"
@@ -161,6 +174,19 @@ def test_what_pickles_and_does_not_load_is_found_while_the_sandbox_still_has_it(
     assert "`trap`" in box.run("after = 2", atomic=True).error.message
     assert box.pause(accept_loss=True).lost_variables == ["trap"]
     assert stdout_of(box, "print(after)") == "1"
+
+
+@pytest.mark.process_only
+def test_a_variable_that_no_longer_loads_refuses_the_snapshot_and_not_its_files(carried_box, tmp_path):
+    box = carried_box
+    only_in_trial = "1 / (__import__('socket').gethostname() == 'trial')"
+    stdout_of(box, f"class Trap:\n    def __reduce__(self): return eval, ({only_in_trial!r},)\ntrap = Trap()")
+    box.files.write("note.txt", "kept")
+    box.pause()
+    with pytest.raises(SnapshotUnusable, match=r"`trap`.*ZeroDivisionError.*can still be exported"):
+        box.resume()
+    box.export(tmp_path / "home.tar")
+    assert (box.info().state, b"kept" in (tmp_path / "home.tar").read_bytes()) == ("paused", True)
 
 
 @pytest.mark.process_only

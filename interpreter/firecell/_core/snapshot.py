@@ -38,6 +38,10 @@ class Snapshot:
     def id(self) -> str:
         return self.folder.name
 
+    @property
+    def is_sealed(self) -> bool:
+        return self._unsealed is None
+
     def as_undo(self) -> "Undo":
         assert self._unsealed
         return Undo(self.id, self._unsealed, self.lost)

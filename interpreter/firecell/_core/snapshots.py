@@ -124,6 +124,11 @@ class Snapshots:
             kernel, refused = await self._start_from(snapshot, shape, hostname, is_copy, blank)
         if refused:
             await kernel.discard()
+            if snapshot.is_sealed:
+                # It loaded when it was taken, and nobody can delete the variable now.
+                name, reason = next(iter(refused.items()))
+                remedy = "Have the sandbox's packages changed since? Its files can still be exported."
+                raise SnapshotUnusable(f"the snapshot's variable `{name}` is refused: {reason}. {remedy}")
             raise _not_carried(refused)
         return kernel
 

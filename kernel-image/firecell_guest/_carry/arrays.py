@@ -32,7 +32,8 @@ class Arrays:
         if id(array) in self._views and owner is not array and owner.flags.forc and array.size:
             offset = array.ctypes.data - owner.ctypes.data
             return rebuild.view, (owner, array.dtype, array.shape, offset, array.strides, array.flags.writeable)
-        if array.nbytes < _LARGE_BYTES:
+        # NumPy's own pickle can change the order of bytes, and make an array writable.
+        if not array.nbytes or (array.nbytes < _LARGE_BYTES and array.dtype.isnative and array.flags.writeable):
             return NotImplemented
         is_by_column = array.flags.f_contiguous
         number = self._writer.write_array(array.T if is_by_column else array)

@@ -84,7 +84,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
         if issubclass(kind, type):
-            return self._reduce_definition
+            return self._reduce_class
         if issubclass(kind, _FILES):
             return _reduce_file
         self.is_plain &= _package(kind) in _PLAIN_PACKAGES
@@ -101,6 +101,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(definition)
         self.is_plain &= reduced is NotImplemented and _is_installed(sys.modules.get(definition.__module__))
         return reduced
+
+    def _reduce_class(self, kind: type) -> Any:
+        """cloudpickle would sort its attributes, drop those that equal a base's, and make it without its slots."""
+        reduced = self._reduce_definition(kind)
+        if reduced is NotImplemented or reduced[0].__name__ != "_make_skeleton_class":
+            return reduced
+        make, (metaclass, name, bases, namespace, *tracking), (attributes, more), *rest = reduced
+        own = vars(kind)
+        namespace = {
+            **namespace,
+            "__qualname__": kind.__qualname__,
+            **{key: own[key] for key in {"__slots__"} & {*own}},
+        }
+        in_order = {
+            key: value
+            for key, value in own.items()
+            if key in attributes or not (key.startswith("_") or isinstance(value, types.MemberDescriptorType))
+        }
+        arguments = (make, metaclass, name, bases, namespace, *tracking)
+        return rebuild.empty_class, arguments, (in_order | attributes, more), *rest
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
         self.is_plain &= _is_installed(module)

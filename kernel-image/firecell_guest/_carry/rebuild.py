@@ -28,6 +28,23 @@ def function(code: types.CodeType, closure: tuple[types.CellType, ...] | None) -
     return types.FunctionType(code, vars(sys.modules["__main__"]), closure=closure)
 
 
+def empty_class(make: Callable[..., type], metaclass: type, name: str, bases: tuple[type, ...], *rest: object) -> type:
+    """The hooks of bases from cells have run once, and what they did is in the snapshot. A registry would grow."""
+
+    def passing_on(base: Any) -> object:
+        return classmethod(lambda kind: super(base, kind).__init_subclass__())
+
+    from_cells = [base for one in bases for base in getattr(one, "__mro__", ()) if base.__module__ == "__main__"]
+    hooks = {base: vars(base)["__init_subclass__"] for base in from_cells if "__init_subclass__" in vars(base)}
+    try:
+        for base in hooks:
+            type.__setattr__(base, "__init_subclass__", passing_on(base))
+        return make(metaclass, name, bases, *rest)
+    finally:
+        for base, hook in hooks.items():
+            type.__setattr__(base, "__init_subclass__", hook)
+
+
 def cell() -> types.CellType:
     return types.CellType()
 
