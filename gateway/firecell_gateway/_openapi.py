@@ -13,6 +13,7 @@ _PARAMETERS = {
     "id": "The sandbox's id.",
     "path": "Relative to /home/user. It may hold slashes.",
     "execution": "The execution's id.",
+    "checkpoint": "The checkpoint's id.",
     "handle": "The `handle` of a table that a cell displayed.",
 }
 
