@@ -61,3 +61,11 @@ class Evaluation:
 
 def results_in(out):
     return {result["id"]: result for result in map(json.loads, (out / "results.jsonl").read_text().splitlines())}
+
+
+def printed(run, name, place):
+    return run.executed(name).cells[place].outputs[0].text.strip()
+
+
+def held_by(gateway):
+    return {one["id"] for kind in ("sandboxes", "checkpoints") for one in gateway.http.get(f"/v1/{kind}").json()}

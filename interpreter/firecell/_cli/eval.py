@@ -16,13 +16,16 @@ from firecell._cli.signals import stop_as_on_ctrl_c
 from firecell._cli.terminal import note, printable
 from firecell._errors import InvalidRequest
 from firecell._eval.batch import Batch, blank_verdict
+from firecell._eval.checkpoints import Checkpoints
 from firecell._eval.finding import find_tasks, is_task_list
 from firecell._eval.fingerprints import Fingerprints
 from firecell._eval.inputs import paths_of
 from firecell._eval.private_gateway import Address, private_gateway
 from firecell._eval.reports.junit import write_junit
 from firecell._eval.reports.page import write_page
+from firecell._eval.resuming import ResumePoints
 from firecell._eval.sandboxes import KEPT_S, Sandboxes
+from firecell._eval.state_folder import StateFolder
 from firecell._eval.store import REPORT, Store
 from firecell._eval.tasks import Settings, Task
 from firecell._eval.verdict import Verdict
@@ -40,22 +43,30 @@ def main(arguments: argparse.Namespace) -> int:
     url = None if arguments.backend else os.environ.get("FIRECELL_URL")
     backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
     stop_as_on_ctrl_c()
-    with private_gateway(arguments.backend) if arguments.keep_failed and not url else contextlib.nullcontext() as own:
+    state = StateFolder(store.folder, url)
+    with store, contextlib.ExitStack() as held:
+        held.callback(state.tidy)
+        needs_own = not url and (arguments.keep_failed or arguments.resume_failed)
+        own = held.enter_context(private_gateway(arguments.backend, state.gateway)) if needs_own else None
+        sandboxes = Sandboxes(arguments.backend, *(own or ()))
         batch = Batch(
+            tasks,
             store,
-            Sandboxes(arguments.backend, *(own or ())),
+            sandboxes,
             Fingerprints(f"{backend} {url or ''}"),
+            Checkpoints(sandboxes, state.ledger if url or own else None),
+            ResumePoints(state.resume_points),
             task_lists=task_lists,
             fresh=arguments.fresh,
             keep_failed=arguments.keep_failed,
+            resume_failed=arguments.resume_failed,
         )
-        with store:
-            store.begin_results()
-            try:
-                _run_with_progress(batch, tasks, arguments.jobs or _cores())
-            finally:
-                _write_reports(store, batch, tasks)
-                _summarise(store, batch, len(tasks))
+        store.begin_results()
+        try:
+            _run_with_progress(batch, len(tasks), arguments.jobs or _cores())
+        finally:
+            _write_reports(store, batch, tasks)
+            _summarise(store, batch, len(tasks))
         if any(verdict.kept for verdict in batch.verdicts.values()):
             _offer_kept(own)
     return 0 if all(verdict.status == "passed" for verdict in batch.verdicts.values()) else 1
@@ -86,25 +97,25 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _run_with_progress(batch: Batch, tasks: list[Task], jobs: int) -> None:
+def _run_with_progress(batch: Batch, total: int, jobs: int) -> None:
     console = Console(stderr=True, soft_wrap=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     counts: Counter[str] = Counter()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("", total=len(tasks))
+        bar = progress.add_task("", total=total)
 
         def show(verdict: Verdict) -> None:
             counts[verdict.status] += 1
             console.print(_line(verdict, verdict.id in batch.reused))
             progress.update(bar, advance=1, description=_counted(counts))
 
-        batch.run(tasks, jobs, show)
+        batch.run(jobs, show)
 
 
 def _line(verdict: Verdict, is_reused: bool) -> Text:
     cost = "from an earlier run" if is_reused else f"{verdict.wall_ms / 1000:.1f} s"
     line = Text.assemble((f"{verdict.status:7}", _COLOURS[verdict.status]), _one_line(verdict.id), (f"  {cost}", "dim"))
-    details = [verdict.explanation(), *verdict.warnings[:3]]
+    details = [verdict.resumption(), verdict.explanation(), *verdict.warnings[:3]]
     if verdict.not_compared:
         more = f" (and {len(verdict.not_compared) - 1} more)" if len(verdict.not_compared) > 1 else ""
         details.append(f"not compared in {verdict.not_compared[0]}{more}")
@@ -138,6 +149,8 @@ def _summarise(store: Store, batch: Batch, total: int) -> None:
     parts = [_counted(Counter(verdict.status for verdict in verdicts))]
     if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
         parts.append(f"{partly:,} not wholly compared")
+    if resumed := sum(bool(verdict.resumed_after) for verdict in verdicts):
+        parts.append(f"{resumed:,} resumed part-way")
     if batch.reused:
         parts.append(f"{len(batch.reused):,} from an earlier run (--fresh runs them again)")
     if unfinished := total - len(verdicts):

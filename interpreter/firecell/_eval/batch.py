@@ -1,16 +1,20 @@
 """Run many tasks at once, and pass over those that an earlier run finished."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from firecell._errors import InvalidRequest
 from firecell._eval.attempt import Attempt
+from firecell._eval.checkpoints import Checkpoints
 from firecell._eval.document import notebook_bytes
 from firecell._eval.fingerprints import Fingerprints
 from firecell._eval.inputs import Inputs
 from firecell._eval.plan import Plan
+from firecell._eval.resuming import ResumePoints, Trail
 from firecell._eval.sandboxes import CannotStart, Sandboxes, Stopped
+from firecell._eval.setups import Setups
 from firecell._eval.store import Store, replacing, safe_stem
 from firecell._eval.tasks import Task
 from firecell._eval.verdict import Verdict
@@ -20,28 +24,43 @@ from firecell._models.paths import spell
 class Batch:
     def __init__(
         self,
+        tasks: list[Task],
         store: Store,
         sandboxes: Sandboxes,
         fingerprints: Fingerprints,
+        checkpoints: Checkpoints,
+        points: ResumePoints,
         *,
         task_lists: list[Path],
         fresh: bool,
         keep_failed: bool,
+        resume_failed: bool,
     ) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self.reused: set[str] = set()
+        self._tasks = tasks
         self._store = store
         self._sandboxes = sandboxes
         self._fingerprints = fingerprints
+        self._checkpoints = checkpoints
+        self._points = points
+        self._setups = Setups(tasks, sandboxes, checkpoints)
         self._task_lists = task_lists
         self._fresh = fresh
         self._keep_failed = keep_failed
+        self._resume_failed = resume_failed
 
-    def run(self, tasks: list[Task], jobs: int, on_verdict: Callable[[Verdict], None]) -> None:
-        """However it ends, no sandbox is left but those that were kept, and `verdicts` has all that finished."""
+    def run(self, jobs: int, on_verdict: Callable[[Verdict], None]) -> None:
+        """However it ends, it leaves only what it was asked to keep, and `verdicts` has all that finished."""
+        try:
+            self._settle_all(jobs, on_verdict)
+        finally:
+            self._checkpoints.sweep(wanted=self._points.checkpoint_names())
+
+    def _settle_all(self, jobs: int, on_verdict: Callable[[Verdict], None]) -> None:
         with ThreadPoolExecutor(jobs) as workers:
             try:
-                for future in as_completed([workers.submit(self._settle, task) for task in tasks]):
+                for future in as_completed([workers.submit(self._settle, task) for task in self._tasks]):
                     self._store.add_result(verdict := future.result())
                     on_verdict(verdict)
             except CannotStart as failure:
@@ -51,6 +70,12 @@ class Batch:
                 self._sandboxes.stop()
 
     def _settle(self, task: Task) -> Verdict:
+        try:
+            return self._judge(task)
+        finally:
+            self._setups.release(task)
+
+    def _judge(self, task: Task) -> Verdict:
         verdict = blank_verdict(task)
         try:
             inputs = Inputs.of(task, self._store.folder)
@@ -60,7 +85,7 @@ class Batch:
                 self.reused.add(earlier.id)
                 self.verdicts[task.name] = earlier
                 return earlier
-            plan = Plan.of(task, inputs)
+            plan = Plan.of(task, inputs, self._setups.cells_of(inputs))
             holding_grading = self._task_lists if task.grading_code else []
             inputs.check_hidden([inputs.notebook] if plan.grading_is_inline else holding_grading)
         except (InvalidRequest, OSError) as error:
@@ -76,6 +101,8 @@ class Batch:
     def _earlier(self, task: Task, fingerprint: str) -> Verdict | None:
         if self._fresh or not (verdict := self._store.finished(task.name, fingerprint)):
             return None
+        if self._resume_failed and verdict.status == "failed" and not self._points.get(self._name_of(task)):
+            return None
         if not self._keep_failed:
             verdict.kept = None
         elif verdict.status == "failed" and not (verdict.kept and self._sandboxes.is_running(verdict.kept)):
@@ -84,15 +111,32 @@ class Batch:
 
     def _attempt(self, task: Task, inputs: Inputs, plan: Plan, verdict: Verdict) -> None:
         folder = self._store.clear(task.name)
-        Attempt(task, inputs, plan, verdict, folder).run(self._sandboxes, self._keep_failed)
+        setup = functools.partial(self._setups.prepare, task, inputs) if inputs.setup else None
+        trail = self._trail(task, inputs, plan) if self._resume_failed else None
+        Attempt(task, inputs, plan, verdict, self._sandboxes, setup, trail).run(folder, self._keep_failed)
         if self._sandboxes.stopped and not verdict.kept:
             raise Stopped
+        # An error judges nothing, so what an earlier run kept is still wanted.
+        if verdict.status != "error":
+            self._points.put(self._name_of(task), trail.point() if trail and verdict.status == "failed" else None)
+        if trail and verdict.status != "failed":
+            trail.drop()
         executed = folder / f"{safe_stem(task.notebook)}.ipynb"
         with replacing(executed) as file:
             file.write(notebook_bytes(plan.document))
         verdict.executed = executed.relative_to(self._store.folder).as_posix()
 
+    def _trail(self, task: Task, inputs: Inputs, plan: Plan) -> Trail:
+        earlier = None if self._fresh else self._points.get(self._name_of(task))
+        digest_of = functools.partial(self._fingerprints.of_state, task, inputs)
+        return Trail(self._checkpoints, plan.before_grading, digest_of, earlier)
+
+    def _name_of(self, task: Task) -> str:
+        return self._store.place_of(task.name).name
+
 
 def blank_verdict(task: Task) -> Verdict:
-    name, notebook = (spell(text.encode(errors="surrogateescape")) for text in (task.name, task.notebook))
-    return Verdict(id=name, notebook=notebook, status="passed", parameters=task.parameters or {})
+    name, notebook, setup = (
+        spell(text.encode(errors="surrogateescape")) for text in (task.name, task.notebook, task.setup or "")
+    )
+    return Verdict(id=name, notebook=notebook, status="passed", parameters=task.parameters or {}, setup=setup or None)

@@ -21,7 +21,7 @@ def is_task_list(path: Path) -> bool:
 def find_tasks(paths: list[Path], defaults: Settings, out: Path) -> list[Task]:
     tasks: list[Task] = []
     seen: set[str] = set()
-    grader = defaults.grading and os.path.realpath(defaults.grading)
+    shared = {os.path.realpath(path) for path in (defaults.setup, defaults.grading) if path}
     for path in paths:
         if not path.exists():
             raise InvalidRequest(f"cannot run {path}: there is no such file or folder")
@@ -29,7 +29,7 @@ def find_tasks(paths: list[Path], defaults: Settings, out: Path) -> list[Task]:
         for file in _notebooks_in(path, out) if is_folder else [path]:
             # The link's own name counts, because a folder NAME.data may be beside it.
             place = os.path.join(os.path.realpath(file.parent), file.name)
-            if place not in seen and not (is_folder and os.path.realpath(file) == grader):
+            if place not in seen and not (is_folder and os.path.realpath(file) in shared):
                 seen.add(place)
                 tasks += read_task_list(file) if is_task_list(file) else [Task(notebook=str(file))]
     if not tasks:

@@ -7,8 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from firecell._eval.inputs import Inputs
+from firecell._eval.plan import Step
 from firecell._eval.tasks import Task
 
 
@@ -20,13 +22,19 @@ class Fingerprints:
         self._digest = functools.cache(_digest)
 
     def of(self, task: Task, inputs: Inputs) -> str:
-        uploads = [
-            sorted((name, self._digest(file)) for name, file in files.items())
-            for files in (inputs.uploads, inputs.grading_uploads)
-        ]
-        sources = [self._digest(path) for path in (inputs.notebook, inputs.grader) if path]
-        facts = [self._context, msgspec.to_builtins(task), sources, uploads]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        uploads = [self._listing(inputs.uploads), self._listing(inputs.grading_uploads)]
+        return self._of_facts(task, list(map(self._digest, inputs.sources)), uploads)
+
+    def of_state(self, task: Task, inputs: Inputs, steps: list[Step]) -> str:
+        """Of what a sandbox holds once `steps` have run, and of their verdicts. The grading has no part in either."""
+        ungraded = replace(task, grading=None, grading_code=None, grading_upload=None, grade_apart=None)
+        return self._of_facts(ungraded, self._listing(inputs.uploads), [step.facts() for step in steps])
+
+    def _listing(self, uploads: dict[str, Path]) -> list[tuple[str, str]]:
+        return sorted((name, self._digest(file)) for name, file in uploads.items())
+
+    def _of_facts(self, task: Task, *facts: object) -> str:
+        return hashlib.sha256(json.dumps([self._context, msgspec.to_builtins(task), *facts]).encode()).hexdigest()
 
 
 def _digest(path: Path) -> str:

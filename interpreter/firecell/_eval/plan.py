@@ -1,15 +1,29 @@
 """Which cells a task runs, and in what order."""
 
 from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from firecell._errors import InvalidRequest
 from firecell._eval.document import blank_document
 from firecell._eval.inputs import Inputs
 from firecell._eval.tasks import Task, listed
-from firecell._eval.verdict import CellVerdict
+from firecell._eval.verdict import CellStatus, CellVerdict
 from firecell._sources.notebooks import Json, code_cell, has_code, read_notebook, tags_of
 
 _INJECTED = "injected-parameters"
+_INJECTED_SETUP = "injected-setup"
+
+
+class DoneCell(Struct, kw_only=True):
+    """What came of a step, for a task that starts from the state after it."""
+
+    execution_count: int | None
+    outputs: list[Json]
+    verdict: CellVerdict
+    listed_all_files: bool
 
 
 @dataclass
@@ -20,10 +34,28 @@ class Step:
     cell: Json
     stored: Json | None
     verdict: CellVerdict
+    listed_all_files: bool = True
 
     @property
     def may_raise(self) -> bool:
         return "raises-exception" in tags_of(self.cell)
+
+    def facts(self) -> list[object]:
+        """All that decides how it runs and is judged."""
+        stored = self.stored and [self.stored.get("outputs"), self.stored.get("execution_count") is None]
+        return [self.cell["source"], sorted(tags_of(self.cell)), self.verdict.setup, stored]
+
+    def done(self) -> DoneCell:
+        return DoneCell(
+            execution_count=self.cell["execution_count"],
+            outputs=self.cell["outputs"],
+            verdict=self.verdict,
+            listed_all_files=self.listed_all_files,
+        )
+
+    def take_over(self, done: DoneCell) -> None:
+        self.cell["execution_count"], self.cell["outputs"] = done.execution_count, done.outputs
+        self.verdict, self.listed_all_files = replace(done.verdict), done.listed_all_files
 
 
 @dataclass
@@ -35,9 +67,10 @@ class Plan:
     grading_is_inline: bool
 
     @classmethod
-    def of(cls, task: Task, inputs: Inputs) -> "Plan":
+    def of(cls, task: Task, inputs: Inputs, setup: list[Json]) -> "Plan":
         notebook = read_notebook(inputs.notebook)
-        own = list(notebook["cells"])
+        # An executed notebook has the set-up that it ran with.
+        own = [cell for cell in notebook["cells"] if not (setup and _INJECTED_SETUP in tags_of(cell))]
         graders = read_notebook(inputs.grader)["cells"] if inputs.grader else []
         graders = [*graders, *map(code_cell, listed(task.grading_code))]
         is_graded_from_outside = bool(inputs.grader) or task.grading_code is not None
@@ -46,29 +79,63 @@ class Plan:
         if not any(map(_runs, own)):
             raise InvalidRequest(f"{inputs.notebook} has no cell to run")
         injected = _inject(own, task.parameters) if task.parameters else None
-        document = blank_document(notebook["metadata"], own + graders)
+        cells = setup + own + graders
+        document = blank_document(notebook["metadata"], cells)
 
         steps = []
-        for number, (source, cell) in enumerate(zip(own + graders, document["cells"], strict=True), 1):
+        for number, (source, cell) in enumerate(zip(cells, document["cells"], strict=True), 1):
             if has_code(source):
                 # A notebook that is graded from outside must not promote its own cells, and so see the grading's data.
-                grading = number > len(own) if is_graded_from_outside else "grading" in tags_of(source)
+                grading = number > len(setup + own) if is_graded_from_outside else "grading" in tags_of(source)
                 if grading and "grading" not in tags_of(cell):
                     cell["metadata"]["tags"] = [*tags_of(cell), "grading"]
-                is_compared = task.compare and not grading and source is not injected
-                verdict = CellVerdict(status="not_run" if _runs(source) else "skipped", grading=grading)
+                is_setup = number <= len(setup)
+                is_compared = task.compare and not (grading or is_setup) and source is not injected
+                verdict = CellVerdict(status=_first_status(source), grading=grading, setup=is_setup)
                 steps.append(Step(number, cell, source if is_compared else None, verdict))
         plan = cls(document, steps, not is_graded_from_outside and any(step.verdict.grading for step in steps))
         if not plan.waiting(grading=True) and (task.grade_apart or inputs.grading_uploads):
             raise InvalidRequest("the task has settings for grading, and no grading cell to run")
         return plan
 
+    @classmethod
+    def of_setup(cls, setup: list[Json]) -> "Plan":
+        """Its steps are the first of each plan that has this set-up."""
+        document = blank_document({}, setup)
+        steps = [
+            Step(number, cell, None, CellVerdict(status=_first_status(source), setup=True))
+            for number, (source, cell) in enumerate(zip(setup, document["cells"], strict=True), 1)
+            if has_code(source)
+        ]
+        return cls(document, steps, grading_is_inline=False)
+
+    @property
+    def before_grading(self) -> list[Step]:
+        return [step for step in self.steps if not step.verdict.grading]
+
     def waiting(self, grading: bool) -> list[Step]:
         return [step for step in self.steps if step.verdict.grading == grading and step.verdict.status == "not_run"]
 
 
+def read_setup(path: Path) -> list[Json]:
+    cells = read_notebook(path)["cells"]
+    if not any(map(_runs, cells)):
+        raise InvalidRequest(f"the set-up {path} has no cell to run")
+    if any("grading" in tags_of(cell) for cell in cells):
+        raise InvalidRequest(f"the set-up {path} has a cell tagged grading, which the notebook could read")
+    # Without ids, so that the notebook's cells keep theirs.
+    return [
+        cell | {"id": None, "metadata": cell["metadata"] | {"tags": [*tags_of(cell), _INJECTED_SETUP]}}
+        for cell in cells
+    ]
+
+
 def parameters_code(parameters: Json) -> str:
     return "".join(["# Parameters\n", *(f"{name} = {value!r}\n" for name, value in parameters.items())])
+
+
+def _first_status(cell: Json) -> CellStatus:
+    return "not_run" if _runs(cell) else "skipped"
 
 
 def _runs(cell: Json) -> bool:

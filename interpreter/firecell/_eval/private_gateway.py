@@ -1,4 +1,4 @@
-"""A gateway of the run's own. An embedded sandbox has no address, so nobody could attach to one that was kept."""
+"""A gateway of the run's own. An embedded sandbox has no address to attach to, and its checkpoints do not last."""
 
 import contextlib
 import ctypes
@@ -9,12 +9,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+from firecell._data_dir import data_dir
 from firecell._errors import BackendUnavailable
 
 _PR_SET_PDEATHSIG = 1
 _LISTENING = "listening on "
+# What `firecell image build` puts in a data directory, with the choice of backend for `auto`.
+_INSTALLED = ("auto.json", "firecracker", "gvisor", "images", "snapshots")
 
 
 class Address(NamedTuple):
@@ -23,16 +27,17 @@ class Address(NamedTuple):
 
 
 @contextlib.contextmanager
-def private_gateway(backend: str | None) -> Iterator[Address]:
+def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
     """It ends with this process, however that ends. Call it before any thread has started."""
     if sys.platform != "linux":
         raise BackendUnavailable("sandboxes run only on Linux; set FIRECELL_URL to use a gateway")
+    _make_data_dir(folder)
     token = secrets.token_urlsafe(24)
     prctl = ctypes.CDLL(None).prctl
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "firecell", "serve", "--port=0", "--pool=0"],
+            [sys.executable, "-P", "-m", "firecell", "serve", "--port=0", "--pool=0", f"--data-dir={folder}"],
             env={**os.environ, "FIRECELL_TOKEN": token, **({"FIRECELL_BACKEND": backend} if backend else {})},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -51,3 +56,13 @@ def private_gateway(backend: str | None) -> Iterator[Address]:
             yield Address(line.removeprefix(_LISTENING).strip(), token)
         finally:
             gateway.terminate()
+
+
+def _make_data_dir(folder: Path) -> None:
+    """The machine's own may be in use, or hold another gateway's sandboxes, so only its images are shared."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name in _INSTALLED:
+        if (folder / name).is_symlink():
+            (folder / name).unlink()
+        if (installed := data_dir() / name).exists() and not (folder / name).exists():
+            (folder / name).symlink_to(installed)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from firecell import FirecellError, Limits, Sandbox
-from firecell._errors import SandboxFailed
+from firecell._errors import CheckpointNotFound, SandboxFailed, SnapshotUnusable, VariablesNotCarried
 from firecell._eval.verdict import Kept
 
 KEPT_S = 3600
@@ -24,27 +24,43 @@ class Sandboxes:
         self.stopped = False
         self._where = (url, token, backend)
         self._live: set[Sandbox] = set()
+        self._latest: Sandbox | None = None
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def open(self, task_name: str, limits: Limits | None, ttl_s: float) -> Iterator[Sandbox]:
+    def open(
+        self, task_name: str, limits: Limits | None, ttl_s: float, checkpoint: str | None = None
+    ) -> Iterator[Sandbox]:
+        """A copy of a checkpoint has its limits."""
         url, token, backend = self._where
         if self.stopped:
             raise Stopped
+        limits, metadata = None if checkpoint else limits, {"eval": task_name[-1000:]}
         try:
-            box = Sandbox(url, token, backend=backend, limits=limits, ttl=ttl_s, metadata={"eval": task_name[-1000:]})
-        except SandboxFailed:
+            box = Sandbox(
+                url, token, backend=backend, limits=limits, ttl=ttl_s, metadata=metadata, checkpoint=checkpoint
+            )
+        except (SandboxFailed, CheckpointNotFound, SnapshotUnusable, VariablesNotCarried):
             raise
         except FirecellError as error:
             raise CannotStart from error
         try:
             with self._lock:
                 self._live.add(box)
+                self._latest = box
                 if self.stopped:
                     raise Stopped
             yield box
         finally:
             self._close(box)
+
+    def any(self) -> Sandbox:
+        """One that may have ended. The SDK reaches checkpoints only by way of a sandbox."""
+        if not self._latest:
+            url, token, backend = self._where
+            with Sandbox(url, token, backend=backend) as self._latest:
+                pass
+        return self._latest
 
     def keep(self, box: Sandbox) -> Kept:
         """Leave it running when its block ends."""

@@ -25,6 +25,7 @@ _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """Null leaves a setting to the command line, or else to its default."""
 
+    setup: _Path | None = None
     parameters: dict[str, Any] | None = None
     upload: list[_Path] | _Path | None = None
     grading: _Path | None = None
@@ -107,6 +108,7 @@ def _relative_to(folder: Path, task: Task) -> Task:
     return replace(
         task,
         notebook=found(task.notebook),
+        setup=task.setup and found(task.setup),
         grading=task.grading and found(task.grading),
         upload=list(map(found, listed(task.upload))),
         grading_upload=list(map(found, listed(task.grading_upload))),

@@ -8,7 +8,9 @@ FORMAT = 1
 
 Status = Literal["passed", "failed", "error"]
 CellStatus = Literal["passed", "failed", "allowed_error", "skipped", "not_run"]
-Cause = Literal["exception", "timeout", "crash", "exit", "output_limit", "difference", "grading", "input", "sandbox"]
+Cause = Literal[
+    "exception", "timeout", "crash", "exit", "output_limit", "difference", "grading", "input", "setup", "sandbox"
+]
 
 
 class Kept(Struct, kw_only=True):
@@ -40,12 +42,17 @@ class Verdict(Struct, kw_only=True):
     not_compared: list[str] = []
     warnings: list[str] = []
     parameters: dict[str, Any] = {}
+    setup: str | None = None
+    resumed_after: int | None = None
     executed: str | None = None
     kept: Kept | None = None
     fingerprint: str | None = None
 
     def explanation(self) -> str:
         return f"cell {self.failed_cell}: {self.message}" if self.failed_cell else self.message or ""
+
+    def resumption(self) -> str:
+        return f"resumed after cell {self.resumed_after}, from an earlier run's state" if self.resumed_after else ""
 
 
 class Difference(Struct, kw_only=True, omit_defaults=True):
@@ -60,6 +67,8 @@ class CellVerdict(Struct, kw_only=True, omit_defaults=True):
 
     status: CellStatus
     grading: bool = False
+    setup: bool = False
+    from_earlier_run: bool = False
     wall_ms: float | None = None
     message: str | None = None
     differences: list[Difference] = []

@@ -14,7 +14,7 @@ class ProducedFiles:
     def __init__(self, box: Sandbox, disk_mb: int, folder: Path) -> None:
         self._box = box
         self._folder = folder
-        self._paths: set[str] = set()
+        self.paths: set[str] = set()
         # Sparse files and hard links can add up to far more than the sandbox's disk.
         self._room_bytes = disk_mb * 2**20
         self._saved: set[int] = set()
@@ -23,14 +23,14 @@ class ProducedFiles:
         """Note a cell's files. Return whether it listed them all."""
         for change in execution.files:
             if change.change == "deleted":
-                self._paths.discard(change.path)
+                self.paths.discard(change.path)
             else:
-                self._paths.add(change.path)
+                self.paths.add(change.path)
         return not (execution.truncated and len(execution.files) == MAX_FILE_CHANGES)
 
     def save(self) -> Iterator[tuple[str, Path | Exception]]:
         """Each file's path in the sandbox, with where it now is or why it could not be saved."""
-        for path in sorted(self._paths):
+        for path in sorted(self.paths):
             try:
                 yield path, self._save(path)
             except (FirecellError, OSError) as error:

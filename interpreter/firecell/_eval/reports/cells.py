@@ -48,7 +48,8 @@ class CellPainter:
                 self._add(content, "h3", heading[1])
             self._add(content, "p", cell.source[heading.end() if heading else 0 :].strip())
             return box
-        if label := " · ".join(filter(None, ["grading" if judged.grading else "", _LABELS.get(judged.status)])):
+        marks = {"set-up": judged.setup, "grading": judged.grading, "from an earlier run": judged.from_earlier_run}
+        if label := " · ".join(filter(None, [*filter(marks.get, marks), _LABELS.get(judged.status)])):
             self._add(content, "div", label, "label")
         self._add(content, "pre", cell.source.rstrip(), "source")
         self._findings(content, judged)

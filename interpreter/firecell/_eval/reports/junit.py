@@ -26,7 +26,8 @@ def write_junit(store: Store, verdicts: list[Verdict]) -> None:
         if verdict.status != "passed":
             tag = "failure" if verdict.status == "failed" else "error"
             add(case, tag, _details(store, verdict), message=verdict.explanation(), type=verdict.cause or "stopped")
-        if remarks := [*(f"not compared in {what}" for what in verdict.not_compared), *verdict.warnings]:
+        not_compared = (f"not compared in {what}" for what in verdict.not_compared)
+        if remarks := list(filter(None, [verdict.resumption(), *not_compared, *verdict.warnings])):
             add(case, "system-out", "\n".join(remarks))
     indent(root)
     with replacing(store.folder / JUNIT) as file:

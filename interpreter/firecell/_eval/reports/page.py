@@ -70,6 +70,8 @@ def _section(verdict: Verdict, is_open: bool) -> Element:
     add(summary, "span", verdict.status, class_=f"badge {verdict.status}")
     add(summary, "bdi", verdict.id, class_="name")
     facts = ["not wholly compared"] if verdict.not_compared else []
+    if verdict.resumed_after:
+        facts.append(f"resumed after cell {verdict.resumed_after}")
     if verdict.grading:
         facts.append(f"grading {verdict.grading.passed} of {verdict.grading.total}")
     if verdict.executed:
@@ -79,6 +81,8 @@ def _section(verdict: Verdict, is_open: bool) -> Element:
         add(summary, "span", verdict.explanation(), class_="why")
     if verdict.executed:
         add(section, "p", f"{verdict.notebook} → {verdict.executed}", class_="paths")
+    if verdict.setup:
+        add(section, "p", f"Set-up: {verdict.setup}", class_="paths")
     for warning in verdict.warnings:
         add(section, "p", warning, class_="remark")
     return section

@@ -1,0 +1,56 @@
+"""Set-ups: each runs once, when a task first needs it, and its tasks start from copies."""
+
+import functools
+import threading
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from firecell._eval.attempt import Attempt, Prepared
+from firecell._eval.checkpoints import Checkpoints
+from firecell._eval.inputs import Inputs
+from firecell._eval.plan import Plan, read_setup
+from firecell._eval.sandboxes import Sandboxes
+from firecell._eval.tasks import Task, listed
+from firecell._eval.verdict import Verdict
+from firecell._sources.notebooks import Json
+
+
+class Setups:
+    def __init__(self, tasks: list[Task], sandboxes: Sandboxes, checkpoints: Checkpoints) -> None:
+        self._sandboxes = sandboxes
+        self._checkpoints = checkpoints
+        self._users = Counter(_key(task) for task in tasks if task.setup)
+        self._locks = {key: threading.Lock() for key in self._users}
+        self._prepared: dict[bytes, Prepared] = {}
+        self._read = functools.cache(read_setup)
+        self._reading = threading.Lock()
+
+    def cells_of(self, inputs: Inputs) -> list[Json]:
+        """Read once, so that every task shows the cells that ran, even if the file is edited meanwhile."""
+        with self._reading:
+            return self._read(inputs.setup) if inputs.setup else []
+
+    def prepare(self, task: Task, inputs: Inputs) -> Prepared:
+        with self._locks[key := _key(task)]:
+            if key not in self._prepared:
+                own = Task(notebook=str(inputs.setup), timeout=task.timeout, limits=task.limits)
+                verdict = Verdict(id=own.notebook.encode(errors="replace").decode(), notebook="", status="passed")
+                attempt = Attempt(own, inputs, Plan.of_setup(self.cells_of(inputs)), verdict, self._sandboxes)
+                self._prepared[key] = attempt.prepare(self._checkpoints)
+            return self._prepared[key]
+
+    def release(self, task: Task) -> None:
+        """Call it once for each task. A set-up's disk is freed after its last."""
+        if task.setup:
+            with self._locks[key := _key(task)]:
+                self._users[key] -= 1
+                if not self._users[key] and (prepared := self._prepared.pop(key, None)) and prepared.checkpoint:
+                    self._checkpoints.delete(prepared.checkpoint)
+
+
+def _key(task: Task) -> bytes:
+    """All that a set-up can depend on."""
+    paths = [[str(Path(path).absolute()) for path in listed(given)] for given in (task.setup, task.upload)]
+    return msgspec.json.encode([ascii(paths), task.limits, task.cell_timeout_s])
