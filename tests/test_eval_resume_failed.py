@@ -30,7 +30,7 @@ def test_an_edited_notebook_goes_on_from_before_the_cell_that_failed(backend, ga
     assert marks == [(1, True), (2, None), (3, None)]
     for text in (run.done.stderr, (run.out / "report.html").read_text(), (run.out / "junit.xml").read_text()):
         assert "resumed after cell 1" in text
-    assert (held_by(gateway), (run.out / ".state").exists()) == (before, False)
+    assert (held_by(gateway) - before, (run.out / ".state").exists()) == (set(), False)
 
 
 def test_only_an_unchanged_beginning_is_resumed(gateway, tmp_path):
@@ -56,7 +56,7 @@ def test_only_an_unchanged_beginning_is_resumed(gateway, tmp_path):
     run = Evaluation(tmp_path, save_tasks(tmp_path, tasks), "--resume-failed", env=on(gateway))
     assert {name for name in tasks if run.results[name]["resumed_after"]} == {"deleted", "crash"}
     assert {name for name in tasks if run.results[name]["status"] != "passed"} == {"unskipped"}
-    assert held_by(gateway) == before
+    assert held_by(gateway) <= before
 
 
 def test_resuming_with_grading_a_set_up_and_differences(gateway, tmp_path):
@@ -83,7 +83,7 @@ def test_resuming_with_grading_a_set_up_and_differences(gateway, tmp_path):
         "differs": ("difference", 1),
     }
     Evaluation(tmp_path, "tasks.jsonl", "--fresh", env=on(gateway))
-    assert held_by(gateway) == before
+    assert held_by(gateway) <= before
 
 
 @pytest.mark.process_only

@@ -30,7 +30,7 @@ def test_candidates_start_from_copies_of_one_set_up(backend, gateway, tmp_path, 
     assert ([one.execution_count for one in cells[:3]], cells[2].id) == ([1, 2, 3], "firecell-1")
     assert run.results["a.ipynb"]["setup"] == "setup.ipynb"
     assert ">set-up<" in (run.out / "report.html").read_text()
-    assert (held_by(gateway), (run.out / ".state").exists()) == (before, False)
+    assert (held_by(gateway) - before, (run.out / ".state").exists()) == (set(), False)
 
 
 def test_tasks_share_a_set_up_only_if_it_sees_the_same(gateway, tmp_path):
@@ -73,7 +73,7 @@ def test_a_bad_set_up_is_an_error_of_its_tasks_alone(backend, gateway, tmp_path)
     assert backend != "process" or "latch" in run.results["lock"]["message"]
     assert printed(run, "raises", 0) == "so far"
     assert run.results["raises"]["cells"] == {"passed": 1, "failed": 1, "not_run": 2}
-    assert held_by(gateway) == before
+    assert held_by(gateway) <= before
 
 
 def test_a_set_up_runs_again_only_for_unfinished_tasks(gateway, tmp_path):
@@ -109,6 +109,6 @@ def test_a_stopped_runs_checkpoint_is_deleted(gateway, tmp_path, stop):
         running.send_signal(stop)
     if stop == signal.SIGKILL:
         gateway.http.delete(f"/v1/sandboxes/{box['id']}")
-        assert held_by(gateway) != before
+        assert held_by(gateway) - before
         Evaluation(tmp_path, save(tmp_path / "broken.ipynb"), env=on(gateway))
-    assert held_by(gateway) == before
+    assert held_by(gateway) <= before

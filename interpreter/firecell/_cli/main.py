@@ -161,9 +161,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, default="firecell-eval", metavar="DIR", help="for all results (default: %(default)s)")
     add("--fresh", action="store_true", help="also run what an earlier run into DIR finished")
     add("--keep-failed", action="store_true", help="leave the sandbox of a failed notebook to attach to")
-    add(
-        "--resume-failed", action="store_true", help="keep the state before a failing cell, and go on from it next time"
-    )
+    add("--resume-failed", action="store_true", help="keep the state before a failing cell, to go on from next time")
     add("--backend", help="default: FIRECELL_BACKEND, or auto")
     add = parser.add_argument_group("settings, which a task in a list may also have").add_argument
     add("--setup", metavar="FILE", help="a .ipynb or .py file to run once; each notebook starts from a copy")

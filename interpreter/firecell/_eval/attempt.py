@@ -80,8 +80,8 @@ class Attempt:
                 if not resumed:
                     _upload(box, self._inputs.later_uploads)
                 self._run_own_cells(box, folder / "files", is_resumed=bool(resumed))
-                if graders := self._plan.waiting(grading=True):
-                    self._grade(box, graders, folder)
+                if self._plan.waiting(grading=True):
+                    self._grade(box, folder)
             self._verdict.wall_ms = round((time.perf_counter() - started) * 1000, 1) if started else 0
             if self._trail and self._trail.problem and self._verdict.status == "failed":
                 self._warn(self._trail.problem)
@@ -98,11 +98,24 @@ class Attempt:
         with self._held, self._judging():
             box = self._open(None)
             _upload(box, self._inputs.setup_uploads)
-            for self._step in self._plan.waiting(grading=False):
-                self._run_step(box, self._step, None)
-            self._step = None
-            saved = checkpoints.take(box)
+            for step in self._in_turn(grading=False):
+                self._run_step(box, step, None)
+            saved = self._save_setup(box, checkpoints)
         return Prepared(saved, [step.done() for step in self._plan.steps], self._verdict)
+
+    def _save_setup(self, box: Sandbox, checkpoints: Checkpoints) -> Saved:
+        saved = checkpoints.take(box)
+        if box.run("pass").state_lost:
+            self._fail("crash", "the kernel ended after the last cell, and its variables were lost")
+            raise _Halt
+        return saved
+
+    def _in_turn(self, grading: bool) -> Iterator[Step]:
+        """A failure is laid to the step that is under way."""
+        for step in self._plan.waiting(grading):
+            self._step = step
+            yield step
+        self._step = None
 
     @contextlib.contextmanager
     def _judging(self) -> Iterator[None]:
@@ -165,10 +178,9 @@ class Attempt:
         with self._saving(box, folder) as files:
             if is_resumed and self._trail and self._trail.earlier:
                 files.paths.update(self._trail.earlier.files)
-            for self._step in self._plan.waiting(grading=False):
+            for step in self._in_turn(grading=False):
                 self._mark(box, files)
-                self._run_step(box, self._step, files)
-            self._step = None
+                self._run_step(box, step, files)
             if self._plan.waiting(grading=True):
                 self._mark(box, files)
 
@@ -182,7 +194,7 @@ class Attempt:
         if self._trail:
             self._trail.drop()
 
-    def _grade(self, box: Sandbox, steps: list[Step], folder: Path) -> None:
+    def _grade(self, box: Sandbox, folder: Path) -> None:
         if self._task.grade_apart:
             box = self._start()
             self._furnish(box, folder / "files")
@@ -196,9 +208,8 @@ class Attempt:
             self._fail("grading", f"the notebook left something in the way of the grading's files: {error}")
             raise _Halt from None
         with self._saving(box, folder / "grading-files") as files:
-            for self._step in steps:
-                self._run_step(box, self._step, files)
-            self._step = None
+            for step in self._in_turn(grading=True):
+                self._run_step(box, step, files)
 
     def _furnish(self, box: Sandbox, produced: Path) -> None:
         """Produced files get a folder of their own, where none can pass for a module or for the grading's data."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from firecell import CheckpointNotFound, FirecellError, Sandbox
+from firecell import CheckpointNotFound, FirecellError, Sandbox, VariablesNotCarried
 from firecell._eval.sandboxes import Sandboxes
 
 
@@ -26,7 +26,11 @@ class Checkpoints:
         if self._ledger:
             self._ledger.mkdir(parents=True, exist_ok=True)
             (self._ledger / name).touch()
-        return Saved(id=box.checkpoint(name).id, name=name)
+        try:
+            return Saved(id=box.checkpoint(name).id, name=name)
+        except VariablesNotCarried as error:
+            # Its last sentence offers an argument of the SDK.
+            raise VariablesNotCarried(f"{str(error).rpartition('. ')[0] or error}. Remove them with `del`.") from None
 
     def delete(self, saved: Saved) -> None:
         """One that cannot be deleted now is left for a sweep."""

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from firecell._backends import backend_set_up
 from firecell._data_dir import data_dir
-from firecell._errors import BackendUnavailable
+from firecell._errors import BackendUnavailable, InvalidRequest
 
 _PR_SET_PDEATHSIG = 1
 _LISTENING = "listening on "
@@ -31,7 +32,7 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
     """It ends with this process, however that ends. Call it before any thread has started."""
     if sys.platform != "linux":
         raise BackendUnavailable("sandboxes run only on Linux; set FIRECELL_URL to use a gateway")
-    _make_data_dir(folder)
+    _make_data_dir(folder, backend or os.environ.get("FIRECELL_BACKEND") or "auto")
     token = secrets.token_urlsafe(24)
     prctl = ctypes.CDLL(None).prctl
     with (
@@ -58,9 +59,15 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
             gateway.terminate()
 
 
-def _make_data_dir(folder: Path) -> None:
+def _make_data_dir(folder: Path, backend: str) -> None:
     """The machine's own may be in use, or hold another gateway's sandboxes, so only its images are shared."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    links_images = backend_set_up() is not None if backend == "auto" else backend != "process"
+    if links_images and data_dir().exists() and data_dir().stat().st_dev != folder.stat().st_dev:
+        raise InvalidRequest(
+            f"to keep a failure's state, --out must be on the same file system as the images in {data_dir()}; "
+            "choose another --out, or set FIRECELL_URL to use a gateway"
+        )
     for name in _INSTALLED:
         if (folder / name).is_symlink():
             (folder / name).unlink()
