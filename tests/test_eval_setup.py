@@ -1,6 +1,7 @@
 """A set-up that runs once, and the tasks that start from copies of it."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -70,7 +71,7 @@ def test_a_bad_set_up_is_an_error_of_its_tasks_alone(backend, gateway, tmp_path)
         "none": ("passed", None, None),
     }
     assert "cell 2: the set-up failed: ZeroDivisionError" in run.done.stderr
-    assert backend != "process" or "latch" in run.results["lock"]["message"]
+    assert backend != "process" or re.search("`latch`.*Use `del`", run.results["lock"]["message"])
     assert printed(run, "raises", 0) == "so far"
     assert run.results["raises"]["cells"] == {"passed": 1, "failed": 1, "not_run": 2}
     assert held_by(gateway) <= before

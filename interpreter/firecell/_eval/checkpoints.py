@@ -29,8 +29,10 @@ class Checkpoints:
         try:
             return Saved(id=box.checkpoint(name).id, name=name)
         except VariablesNotCarried as error:
-            # Its last sentence offers an argument of the SDK.
-            raise VariablesNotCarried(f"{str(error).rpartition('. ')[0] or error}. Remove them with `del`.") from None
+            # Its remedy is an argument of the SDK.
+            raise VariablesNotCarried(
+                f"{str(error).partition(' Nothing was changed.')[0]} Use `del` on what is named."
+            ) from None
 
     def delete(self, saved: Saved) -> None:
         """One that cannot be deleted now is left for a sweep."""
