@@ -35,7 +35,7 @@ def inert_bundle(bundle: Raw, markup: Markup) -> dict[str, object]:
             # The client's own parser might find a tag where ours finds none.
             kept[_HTML] = markup.of_markdown(source)
     if kept.keys() <= {"text/plain"} and (refused := next((name for name in entries if name not in kept), None)):
-        hint = '\nfig.show("notebook") draws it in a frame.' if _PLOTLY in entries else ""
+        hint = "\nIPython.display.HTML(fig.to_html()) draws it in a frame." if _PLOTLY in entries else ""
         words = f"{_text(entries['text/plain'])}\n" if kept else ""
         kept["text/plain"] = f"{words}{left_out(f'{refused[:80]!r} output')}{hint}"
     return kept
