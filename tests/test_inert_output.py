@@ -118,6 +118,10 @@ def test_ordinary_output_looks_as_it_should(page):
 @pytest.mark.parametrize("kernel", ["guarded", "trusted"])
 def test_output_reaches_the_page_only_if_it_is_trusted(page, kernel):
     path = f"{kernel}.ipynb"
+    # A notebook behind another still counts as visible.
+    page.evaluate(
+        "path => { const one = jupyterapp.shell.currentWidget; one.context.path === path || one.dispose() }", path
+    )
     page.evaluate("path => { window.jupyterapp.commands.execute('docmanager:open', {path}) }", path)
     page.wait_for_function("path => window.jupyterapp.shell.currentWidget?.context?.path === path", arg=path)
     page.evaluate("window.marks = new Set()")
