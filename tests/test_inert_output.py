@@ -35,7 +35,7 @@ ATTEMPTS = {
     "javascript": "display(Javascript(mark(name)))",
     "script": "display(HTML(f'<script>{mark(name)}</script>'))",
     "handler": "display(HTML(img(name)))",
-    "lines": "raw({'text/html': [img(name)[:5], img(name)[5:]]})",
+    "lines": "raw({'text/html': ['calm', img(name)]})",
     "update": "display(HTML('calm'), display_id=True).update(HTML(img(name)))",
     "frame": "raw({'text/html': f'<iframe srcdoc=\"{img(name)}\"></iframe>'})",
     "link": "display(HTML(f'<a href=\"javascript:{mark(name)}\" onmouseover={mark(name)}>touch</a>'))",
@@ -213,6 +213,7 @@ def test_inline_html_loses_what_reaches_beyond_it(source, cleaned):
         pytest.param("<div>" * 50_000, id="deep"),
         pytest.param("".join(f"<b id={number}>" for number in range(20_000)), id="formatting"),
         pytest.param(f"<p><b title={'x' * 10**5}>{'<p>x</p>' * 20_000}</b></p>", id="repeated"),
+        pytest.param(f"<table>{'<i></i>' * 50_000}", id="stray"),
         pytest.param("<br>" * MAX_CLEANED_CHARS, id="long"),
     ],
 )

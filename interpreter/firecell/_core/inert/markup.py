@@ -15,13 +15,21 @@ _MAX_TABLE_CELLS = 20_000
 _VOID = {"br", "col", "hr", "img"}
 # A parser opens these again, attributes and all, wherever a block has closed them early.
 _FORMATTING = {"a", "b", "big", "code", "em", "font", "i", "s", "small", "strike", "strong", "tt", "u"}
+_TABLE_PARTS = {
+    "table": {"caption", "colgroup", "col", "thead", "tbody", "tfoot", "tr"},
+    "colgroup": {"col"},
+    "tr": {"td", "th"},
+    **{section: {"tr"} for section in ("thead", "tbody", "tfoot")},
+}
+_IN_TABLES = set().union(*_TABLE_PARTS.values())
 _TAGS = {
     *_VOID,
     *_FORMATTING,
     *("abbr", "blockquote", "center", "cite", "dd", "del", "details", "div", "dl", "dt", "figcaption", "figure", "h1"),
     *("h2", "h3", "h4", "h5", "h6", "ins", "kbd", "li", "mark", "meter", "ol", "p", "pre", "progress", "q", "samp"),
     *("section", "span", "style", "sub", "summary", "sup", "ul", "var"),
-    *("caption", "colgroup", "table", "tbody", "td", "tfoot", "th", "thead", "tr"),
+    *_TABLE_PARTS,
+    *_IN_TABLES,
 }
 _ATTRIBUTES = {
     *("align", "alt", "bgcolor", "border", "class", "color", "colspan", "dir", "halign", "height", "id", "max", "min"),
@@ -121,12 +129,14 @@ def _is_simple(source: str) -> bool:
     while opener := _OPENER.search(source, position):
         if not (token := _TOKEN.match(source, opener.start())):
             return False
+        innermost, weight = opened[-1]
+        if _is_astray(source[position : opener.start()], token, innermost):
+            return False
         position, name, sheet = token.end(), (token["name"] or "").lower(), token["sheet"]
         if sheet and (_REACHES_OUT.search(sheet) or not _TABLE_RULES.fullmatch(sheet)):
             return False
         if name and (name not in _TAGS or name == "style" or _HANDLER.search(token["attributes"])):
             return False
-        innermost, weight = opened[-1]
         if token["end"]:
             if name == innermost:
                 opened.pop()
@@ -135,6 +145,16 @@ def _is_simple(source: str) -> bool:
         if (work_left := work_left - weight) < 0:
             return False
     return True
+
+
+def _is_astray(text: str, token: re.Match[str], innermost: str) -> bool:
+    """A parser moves what does not belong in a table to before it, and searches for that place each time."""
+    name = (token["name"] or "").lower()
+    if innermost in _TABLE_PARTS and text.strip(" \t\r\n"):
+        return True
+    if token["end"]:
+        return name != innermost and (name in _IN_TABLES or innermost in _TABLE_PARTS)
+    return name not in _TABLE_PARTS[innermost] if innermost in _TABLE_PARTS else name in _IN_TABLES
 
 
 def _attribute(_: str, name: str, value: str) -> str | None:
