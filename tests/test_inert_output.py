@@ -35,11 +35,11 @@ ATTEMPTS = {
     "javascript": "display(Javascript(mark(name)))",
     "script": "display(HTML(f'<script>{mark(name)}</script>'))",
     "handler": "display(HTML(img(name)))",
-    "lines": "raw({'text/html': [img(name)[:3], img(name)[3:]]})",
+    "lines": "raw({'text/html': ['calm', img(name)]})",
     "update": "display(HTML('calm'), display_id=True).update(HTML(img(name)))",
     "frame": "raw({'text/html': f'<iframe srcdoc=\"{img(name)}\"></iframe>'})",
     "link": "display(HTML(f'<a href=\"javascript:{mark(name)}\" onmouseover={mark(name)}>touch</a>'))",
-    "markdown": "display(Markdown(f'*a* {img(name)}'))",
+    "markdown": "display(Markdown(f'<div>{img(name)}</div>'))",
     "formula": "display(Markdown(f'![touch](http://127.0.0.1:1/$\"onerror={mark(name)}//$)'))",
     "duplicate": """twice('{"text/plain": "calm"}', '{"text/\\\\u0068tml": "%s"}' % img(name))""",
     "page": "get_ipython().payload_manager.write_payload(dict(source='page', data={'text/html': img(name)}))",
@@ -118,6 +118,10 @@ def test_ordinary_output_looks_as_it_should(page):
 @pytest.mark.parametrize("kernel", ["guarded", "trusted"])
 def test_output_reaches_the_page_only_if_it_is_trusted(page, kernel):
     path = f"{kernel}.ipynb"
+    # A notebook behind another still counts as visible.
+    page.evaluate(
+        "path => { const one = jupyterapp.shell.currentWidget; one.context.path === path || one.dispose() }", path
+    )
     page.evaluate("path => { window.jupyterapp.commands.execute('docmanager:open', {path}) }", path)
     page.wait_for_function("path => window.jupyterapp.shell.currentWidget?.context?.path === path", arg=path)
     page.evaluate("window.marks = new Set()")
@@ -209,6 +213,7 @@ def test_inline_html_loses_what_reaches_beyond_it(source, cleaned):
         pytest.param("<div>" * 50_000, id="deep"),
         pytest.param("".join(f"<b id={number}>" for number in range(20_000)), id="formatting"),
         pytest.param(f"<p><b title={'x' * 10**5}>{'<p>x</p>' * 20_000}</b></p>", id="repeated"),
+        pytest.param(f"<table>{'<i></i>' * 50_000}", id="stray"),
         pytest.param("<br>" * MAX_CLEANED_CHARS, id="long"),
     ],
 )
