@@ -11,7 +11,7 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 # A developer's own settings must not send the tests to a real gateway.
-for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND"):
+for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND", "FIRECELL_CONFIG"):
     os.environ.pop(name, None)
 
 

@@ -18,6 +18,7 @@ from tornado.netutil import bind_sockets
 from tornado.web import Application, RequestHandler
 
 from firecell._backends import open_backend
+from firecell._config import Config
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError
 from firecell._store.keeper import Keeper
@@ -49,7 +50,8 @@ class Settings:
     cull_idle_s: float
     on_stop: OnStop
     snapshot_quota_mb: int | None
-    trusts_output: bool = False
+    trusts_output: bool
+    config: Config
 
 
 class Health(msgspec.Struct):
@@ -127,7 +129,9 @@ async def serve(settings: Settings) -> None:
         contents = store.contents()
         backend = await open_backend(settings.backend, settings.data_dir)
         keeper = Keeper(store, backend, settings.snapshot_quota_mb)
-        manager = Manager(backend, settings.pool_size, DEFAULT_TTL_S, store.data_dir, keeper, store.snapshots, keeper)
+        manager = Manager(
+            backend, settings.pool_size, DEFAULT_TTL_S, store.data_dir, keeper, store.snapshots, keeper, settings.config
+        )
         tenure = Tenure(store, keeper, manager)
         try:
             await tenure.begin(contents)

@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=_port, default=8888, help="0 picks a free one (default: %(default)s)")
     serve.add_argument("--backend", default=os.environ.get("FIRECELL_BACKEND") or "auto", help="default: %(default)s")
     _add_data_dir(serve)
+    serve.add_argument("--config", type=Path, metavar="FILE.toml", help="default: FIRECELL_CONFIG")
     serve.add_argument("--pool", type=_count, default=2, metavar="N", help="sandboxes kept ready (default: 2)")
     serve.add_argument(
         "--cull-idle",

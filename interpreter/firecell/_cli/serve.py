@@ -5,6 +5,7 @@ import asyncio
 import logging
 import os
 
+from firecell._config import config_path, load_config
 from firecell._data_dir import data_dir
 from firecell._errors import InvalidRequest
 
@@ -30,6 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.on_stop,
         arguments.snapshot_quota,
         arguments.trust_output,
+        load_config(config_path(arguments.config)),
     )
     asyncio.run(serve(settings))
     return 0

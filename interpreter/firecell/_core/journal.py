@@ -5,6 +5,7 @@ import datetime
 from msgspec import Struct
 
 from firecell._backends.base import Machine, Shape
+from firecell._core.callers import DEFAULT_TENANT
 from firecell._models.state import Checkpoint
 
 # The cells that a rollback took back, as ranges of their places in the history.
@@ -31,6 +32,7 @@ class SandboxFacts(Struct, kw_only=True):
     lost: list[str] = []
     # Set while it is paused.
     snapshot_id: str | None = None
+    tenant: str = DEFAULT_TENANT
 
 
 class CheckpointFacts(Struct, kw_only=True):

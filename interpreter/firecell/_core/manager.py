@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from firecell._backends.base import Backend, Machine, Shape
+from firecell._config import Config
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.history import Archive, Histories
@@ -41,16 +42,18 @@ class Manager:
         journal: Journal | None = None,
         kept_in: Path | None = None,
         archive: Archive | None = None,
+        config: Config | None = None,
     ) -> None:
         """Records of executions go in `archive`, or in nameless files under `data_dir` or the temporary folder.
 
         Checkpoints and paused sandboxes go in `kept_in`, or else in a folder that goes when this process does.
         """
         self.journal = journal = journal or Journal()
+        self.config = config = config or Config()
         self.backend = backend
         self.snapshots = Snapshots(backend, data_dir, kept_in, journal)
         self.checkpoints = Checkpoints(self.snapshots, journal)
-        self._services = Services(Histories(data_dir, archive), self.snapshots, self.checkpoints, journal)
+        self._services = Services(Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config)
         self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
         self._default_ttl_s = default_ttl_s
         self._live: dict[str, LiveSandbox] = {}

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from firecell._config import Config
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.attachment import Attachment
 from firecell._core.cell import Cell
@@ -53,6 +54,7 @@ class Services(NamedTuple):
     snapshots: Snapshots
     checkpoints: Checkpoints
     journal: Journal
+    config: Config
 
 
 class LiveSandbox:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from firecell._models.charts import Chart
+from firecell._models.network import Contact
 from firecell._models.sandboxes import AcceptLoss
 from firecell._models.tables import Table
 
@@ -91,6 +92,7 @@ class Execution(Struct, kw_only=True):
     usage: Usage
     exited: Annotated[bool, Meta(description="It was ended by `exit()` or `sys.exit()`.")] = False
     rolled_back: Annotated[bool, Meta(description="The cell was atomic, failed, and was undone.")] = False
+    network: list[Contact] = []
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from pathlib import Path
 
 from firecell._backends import open_backend
+from firecell._config import config_path, load_config
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
@@ -23,9 +24,11 @@ _managers: defaultdict[BackgroundLoop, list[Manager]] = defaultdict(list)
 async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnection":
     loop = background_loop()
     data_dir = Path(name) if (name := os.environ.get("FIRECELL_DATA_DIR")) else None
+    config_file = config_path()
 
     async def open_manager() -> Manager:
-        manager = Manager(await open_backend(backend_name, data_dir), data_dir=data_dir)
+        config = load_config(config_file)
+        manager = Manager(await open_backend(backend_name, data_dir), data_dir=data_dir, config=config)
         loop.at_exit(manager.close)
         _managers[loop].append(manager)
         return manager
@@ -33,7 +36,7 @@ async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnect
     # A checkpoint of `Sandbox(backend="process")` serves `Sandbox()` too, and the other way round.
     holders = (one for one in _managers[loop] if request.checkpoint and request.checkpoint in one.checkpoints)
     manager = next((one for one in holders if backend_name in ("auto", one.backend.name)), None)
-    manager = manager or await loop.shared((backend_name, data_dir), open_manager)
+    manager = manager or await loop.shared((backend_name, data_dir, config_file), open_manager)
     return _connect(manager, await manager.create(request))
 
 

@@ -1,0 +1,48 @@
+"""The operator's TOML file. Each of its tables has a module here."""
+
+import os
+import tomllib
+from pathlib import Path
+
+import msgspec
+
+from firecell._config.section import Section
+from firecell._errors import InvalidRequest
+
+_MAX_BYTES = 2**20
+
+
+class Config(Section, kw_only=True, frozen=True):
+    pass
+
+
+def config_path(given: Path | None = None) -> Path | None:
+    named = given or os.environ.get("FIRECELL_CONFIG")
+    return Path(named).absolute() if named else None
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+
+    def beside_the_file(kind: type, value: object) -> Path:
+        if not (kind is Path and isinstance(value, str) and value):
+            raise TypeError("Expected a path")
+        return path.parent / os.path.expanduser(value)
+
+    try:
+        return msgspec.convert(tomllib.loads(_text_of(path)), Config, dec_hook=beside_the_file)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidRequest(f"{path} is not TOML in UTF-8: {error}") from None
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"{path}: {str(error).replace('`$.', '`')}") from None
+
+
+def _text_of(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise InvalidRequest(f"{path} is over {_MAX_BYTES:,} bytes")
+    return content.decode("utf-8-sig")

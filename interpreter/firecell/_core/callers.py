@@ -1,0 +1,30 @@
+"""Who is asking, for the checks and the records that are made far from the route."""
+
+from contextvars import ContextVar
+
+from msgspec import Struct
+
+DEFAULT_TENANT = "default"
+
+
+class Caller(Struct, kw_only=True, frozen=True):
+    """`key` names the credential, and is no secret. `sandbox_id` is set if that is good for one sandbox alone."""
+
+    tenant: str
+    key: str
+    is_operator: bool = False
+    sandbox_id: str | None = None
+
+
+class Origin(Struct, kw_only=True, frozen=True):
+    """`protocol` is v1, jupyter or embedded."""
+
+    caller: Caller
+    protocol: str
+    request_id: str
+
+
+OPERATOR = Caller(tenant=DEFAULT_TENANT, key="operator", is_operator=True)
+
+# For records only: a task keeps the value that it was started with. Rights are always checked on an explicit Caller.
+current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
