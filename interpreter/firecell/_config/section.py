@@ -4,4 +4,4 @@ from msgspec import Struct
 
 
 class Section(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """A `Path` in one is resolved against the file's folder. A `ValueError` in `__post_init__` is reported with its key."""
+    """A `Path` is resolved against the file's folder. A `ValueError` in `__post_init__` is reported with its key."""

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Contact(Struct, kw_only=True):
-    """As the host's proxy saw it. `outcome` is allowed, refused or failed, and `upstream` names one of the operator's."""
+    """As the host saw it. `outcome` is allowed, refused or failed, and `upstream` names one of the operator's."""
 
     host: str
     port: int
