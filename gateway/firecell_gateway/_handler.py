@@ -182,7 +182,7 @@ class Handler(RequestHandler):
             if isinstance(error, Unauthorized):
                 self.set_header("WWW-Authenticate", "Bearer")
             if isinstance(error, CapacityExceeded):
-                self.set_header("Retry-After", 1)
+                self.set_header("Retry-After", error.retry_after)
             self._refuse(error.status, error.code, str(error))
         except Exception:
             _log.exception("%s %r failed", self.request.method, self.request.path)

@@ -83,10 +83,14 @@ class RequestTooLarge(FirecellError):
 
 
 class CapacityExceeded(FirecellError):
-    """Too many sandboxes, or too many cells waiting in one. Try again later."""
+    """No room for another sandbox, or too many cells waiting in one. Try again after `retry_after` seconds."""
 
     code = "capacity-exceeded"
     status = 429
+
+    def __init__(self, *args: object, retry_after: int = 1) -> None:
+        super().__init__(*args)
+        self.retry_after = retry_after
 
 
 class SandboxFailed(FirecellError):
@@ -116,4 +120,5 @@ class GatewayUnreachable(FirecellError, ConnectionError):
 
 
 def error_for_code(code: str) -> type[FirecellError]:
-    return next((kind for kind in FirecellError.__subclasses__() if kind.code == code), FirecellError)
+    kinds = (*FirecellError.__subclasses__(), *CapacityExceeded.__subclasses__())
+    return next((kind for kind in kinds if kind.code == code), FirecellError)

@@ -11,6 +11,7 @@ import msgspec
 
 from firecell._errors import (
     BackendUnavailable,
+    CapacityExceeded,
     ExecutionNotFound,
     FirecellError,
     GatewayUnreachable,
@@ -302,4 +303,7 @@ def _to_error(response: httpx.Response, body: bytes) -> FirecellError:
         return FirecellError(f"{response.url.host} answered {response.status_code}: {body[:200]!r}")
     if problem.code == Unauthorized.code:
         return Unauthorized("the gateway did not accept the token")
-    return error_for_code(problem.code)(problem.detail)
+    error = error_for_code(problem.code)(problem.detail)
+    if isinstance(error, CapacityExceeded) and (seconds := response.headers.get("Retry-After", "")).isdecimal():
+        error.retry_after = int(seconds)
+    return error
