@@ -6,14 +6,25 @@ from pathlib import Path
 
 import msgspec
 
+from firecell._config.network import NetworkSettings
 from firecell._config.section import Section
+from firecell._config.upstreams import Upstream
 from firecell._errors import InvalidRequest
 
 _MAX_BYTES = 2**20
 
 
 class Config(Section, kw_only=True, frozen=True):
-    pass
+    network: NetworkSettings = NetworkSettings()
+    upstreams: tuple[Upstream, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len({upstream.name for upstream in self.upstreams}) < len(self.upstreams):
+            raise ValueError("two of the `upstreams` have one `name`")
+
+    def secret_values(self) -> list[str]:
+        """The credentials, for masking."""
+        return [value for upstream in self.upstreams for value in upstream.secret_values()]
 
 
 def config_path(given: Path | None = None) -> Path | None:

@@ -1,10 +1,43 @@
-"""What a sandbox reached, or tried to."""
+"""What a sandbox may reach, and what it reached or tried to."""
 
-from msgspec import Struct
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from firecell._network.rules import parse_rule, parse_target
+
+# It becomes part of a variable's name.
+Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}$(?!\n)")]
+
+_RULES = "HOST, *.DOMAIN or *, each with :PORT or :* if not for ports 80 and 443."
+
+
+class Network(Struct, kw_only=True, frozen=True):
+    """A sandbox's policy. `forwards` maps names to HOST:PORT. `upstreams` names some of the operator's."""
+
+    allow: list[str] = []
+    forwards: dict[str, str] = {}
+    upstreams: list[str] = []
+
+
+class RequestedNetwork(Network, kw_only=True, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """All that it may reach. `forwards` maps names to HOST:PORT. `upstreams` names some of the operator's."""
+
+    allow: Annotated[list[str], Meta(max_length=256, description=_RULES)] = []
+    forwards: Annotated[dict[Name, str], Meta(max_length=16)] = {}
+    upstreams: Annotated[list[Name], Meta(max_length=64)] = []
+
+    def __post_init__(self) -> None:
+        check_each("allow", self.allow, parse_rule)
+        check_each("forwards", self.forwards.values(), parse_target)
+
+    def policy(self) -> Network:
+        return Network(allow=self.allow, forwards=self.forwards, upstreams=self.upstreams)
 
 
 class Contact(Struct, kw_only=True):
-    """As the host saw it. `outcome` is allowed, refused or failed, and `upstream` names one of the operator's."""
+    """As the host's proxy saw it. `outcome` is allowed, refused or failed. `upstream` names one of the operator's."""
 
     host: str
     port: int
@@ -14,3 +47,11 @@ class Contact(Struct, kw_only=True):
     bytes_received: int = 0
     reason: str | None = None
     upstream: str | None = None
+
+
+def check_each(key: str, texts: Iterable[str], parse: Callable[[str], object]) -> None:
+    for text in texts:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise ValueError(f"{text[:100]!r} in `{key}` is not valid: {error}") from None

@@ -1,0 +1,99 @@
+"""`[[upstreams]]`: the services that sandboxes may call with a credential that they never see."""
+
+import base64
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta
+
+from firecell._config.section import Section
+from firecell._models.network import Name, check_each
+from firecell._network.paths import parse_path, parse_pattern, spell_path
+from firecell._network.rules import Target, parse_target
+
+# A shorter one would be masked wherever its letters happen to meet.
+_MIN_CREDENTIAL_CHARS = 8
+_MAX_CREDENTIAL_CHARS = 8192
+_PORTS = {"http": 80, "https": 443}
+_HOSTS_OWN_HEADERS = {"host", "connection", "content-length", "transfer-encoding", "accept-encoding", "upgrade"}
+
+_HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]+\Z")]
+# TRACE would echo the credential.
+_Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+
+class Upstream(Section, kw_only=True, frozen=True, dict=True):
+    name: Name
+    url: str
+    methods: Annotated[tuple[_Method, ...], Meta(min_length=1)]
+    paths: Annotated[tuple[str, ...], Meta(min_length=1)]
+    credential_env: str | None = None
+    credential_file: Path | None = None
+    header: _HeaderName = "Authorization"
+    prefix: Annotated[str, Meta(pattern=r"^([!-~][ -~]*)?\Z")] | None = None
+    username: Annotated[str, Meta(pattern=r"^[^:]*\Z")] | None = None
+    pass_headers: tuple[_HeaderName, ...] = ()
+    ca_file: Path | None = None
+    tenants: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        check_each("paths", self.paths, parse_pattern)
+        for key, names in (("header", [self.header]), ("pass_headers", self.pass_headers)):
+            if taken := _HOSTS_OWN_HEADERS.intersection(map(str.lower, names)):
+                raise ValueError(f"`{key}` cannot have {min(taken)}, which firecell writes")
+        if self.username is not None and self.prefix is not None:
+            raise ValueError("`username` makes it Basic authentication, which takes no `prefix`")
+        if self.ca_file and not self.ca_file.is_file():
+            raise ValueError(f"`ca_file` {self.ca_file} is not a file")
+        # Read now, so that a mistake stops the start and not a sandbox's call.
+        _ = self.place, self.credential
+
+    @functools.cached_property
+    def place(self) -> tuple[str, Target, str]:
+        """The scheme, the server, and the path that all others are under."""
+        try:
+            url = urlsplit(self.url)
+            if url.scheme not in _PORTS or url.query or url.fragment or "@" in url.netloc:
+                raise ValueError("it is http:// or https://, with no user, query or fragment")
+            base = spell_path(parse_path(url.path or "/")).removesuffix("/")
+            return url.scheme, parse_target(url.netloc, _PORTS[url.scheme]), base
+        except ValueError as error:
+            raise ValueError(f"`url` is not valid: {error}") from None
+
+    @functools.cached_property
+    def credential(self) -> str:
+        if self.credential_file and not self.credential_env:
+            source = f"`credential_file` {self.credential_file}"
+            try:
+                with self.credential_file.open(encoding="latin-1") as file:
+                    value = file.read(2 * _MAX_CREDENTIAL_CHARS).strip()
+            except OSError as error:
+                raise ValueError(f"{source} cannot be read: {error.strerror}") from None
+        elif self.credential_env and not self.credential_file:
+            source = "the variable that `credential_env` names"
+            if not (value := os.environ.get(self.credential_env, "").strip()):
+                raise ValueError(f"{source} is not set")
+        else:
+            raise ValueError("give one of `credential_env` and `credential_file`")
+        if not re.fullmatch(f"[ -~]{{{_MIN_CREDENTIAL_CHARS},{_MAX_CREDENTIAL_CHARS}}}", value):
+            size = f"{_MIN_CREDENTIAL_CHARS} to {_MAX_CREDENTIAL_CHARS:,}"
+            raise ValueError(f"{source} must hold one line of {size} printable ASCII characters")
+        return value
+
+    @property
+    def header_value(self) -> str:
+        if self.username is not None:
+            return f"Basic {self._basic_token}"
+        usual = "Bearer " if self.header.lower() == "authorization" else ""
+        return (usual if self.prefix is None else self.prefix) + self.credential
+
+    def secret_values(self) -> list[str]:
+        return [self.credential] if self.username is None else [self.credential, self._basic_token]
+
+    @property
+    def _basic_token(self) -> str:
+        return base64.b64encode(f"{self.username}:{self.credential}".encode()).decode()

@@ -1,0 +1,127 @@
+"""Hosts, ports and the rules that name them. Each host has one spelling here, so rules compare as text."""
+
+import ipaddress
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+WEB_PORTS = frozenset({80, 443})
+
+_MAX_NAME_CHARS = 253
+_MAX_TEXT_CHARS = 300
+_HOST_AND_PORT = re.compile(r"(\[[^\[\]]*\]|[^:\[\]]*)(?::([^:]*))?")
+_LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
+# A resolver takes a name that ends so for an address: 2130706433, 0x7f.1 and 0177.0.0.1 are all 127.0.0.1.
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_PORT = re.compile(r"[1-9][0-9]{0,4}")
+
+
+class Target(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.url_host}:{self.port}"
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+
+class Rule(NamedTuple):
+    """`pattern` is a host, `*.` and a domain, or `*`. `ports` is None for all."""
+
+    pattern: str
+    ports: frozenset[int] | None
+
+    @property
+    def only_target(self) -> Target | None:
+        """If it names one very host and port."""
+        if self.ports and len(self.ports) == 1 and not self.pattern.startswith("*"):
+            return Target(self.pattern, min(self.ports))
+        return None
+
+
+def rule_for(target: Target) -> Rule:
+    return Rule(target.host, frozenset({target.port}))
+
+
+def is_covered(rule: Rule, rules: Iterable[Rule]) -> bool:
+    """Whether `rules` match every host and port that `rule` does."""
+    ports = [one.ports for one in rules if _includes(one.pattern, rule.pattern)]
+    return None in ports or (rule.ports is not None and rule.ports <= {port for some in ports for port in some or ()})
+
+
+def parse_rule(text: str) -> Rule:
+    """Like the two below, it raises ValueError with the cause."""
+    host, port = _split(text)
+    ports = WEB_PORTS if port is None else None if port == "*" else frozenset({_parse_port(port)})
+    if host == "*":
+        return Rule(host, ports)
+    if not host.startswith("*."):
+        return Rule(parse_host(host), ports)
+    if address_of(domain := parse_host(host[2:])):
+        raise ValueError("a wildcard stands before a domain, not an address")
+    return Rule(f"*.{domain}", ports)
+
+
+def parse_target(text: str, default_port: int | None = None) -> Target:
+    host, port = _split(text)
+    if port is not None:
+        return Target(parse_host(host), _parse_port(port))
+    if default_port is None:
+        raise ValueError("it needs a port, as in HOST:PORT")
+    return Target(parse_host(host), default_port)
+
+
+def parse_host(text: str) -> str:
+    if text.startswith("["):
+        if "%" in text:
+            raise ValueError("an IPv6 address takes no zone")
+        return str(unmapped(ipaddress.IPv6Address(text[1:-1])))
+    name = (text.lower() if text.isascii() else _to_ascii(text)).removesuffix(".")
+    labels = name.split(".")
+    if len(name) > _MAX_NAME_CHARS or not all(map(_LABEL.fullmatch, labels)):
+        raise ValueError("a host is a name such as example.com, or an address")
+    if _NUMBER.fullmatch(labels[-1]) and not address_of(name):
+        raise ValueError("an IPv4 address is four decimal numbers, with no leading zeros")
+    return name
+
+
+def address_of(host: str) -> Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def unmapped(address: Address) -> Address:
+    return (address.ipv4_mapped if isinstance(address, ipaddress.IPv6Address) else None) or address
+
+
+def _includes(wide: str, narrow: str) -> bool:
+    return wide in ("*", narrow) or (wide.startswith("*.") and narrow.endswith(wide[1:]))
+
+
+def _split(text: str) -> tuple[str, str | None]:
+    if len(text) > _MAX_TEXT_CHARS or "/" in text or not (parts := _HOST_AND_PORT.fullmatch(text)):
+        raise ValueError("write HOST or HOST:PORT, with no scheme or path, and an IPv6 address in brackets")
+    return parts[1], parts[2]
+
+
+def _parse_port(text: str) -> int:
+    if not _PORT.fullmatch(text) or int(text) > 65_535:
+        raise ValueError("a port is a number from 1 to 65535")
+    return int(text)
+
+
+def _to_ascii(name: str) -> str:
+    # Python's own codec is IDNA 2003, which takes straße.de for strasse.de. Clients use this library.
+    import idna
+
+    try:
+        return idna.encode(name, uts46=True).decode()
+    except UnicodeError:
+        raise ValueError("it is not a valid international name") from None
