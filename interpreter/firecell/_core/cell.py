@@ -41,7 +41,7 @@ class _Content(Struct):
     """The fields that matter of every other kind of message."""
 
     execution_state: str = ""
-    execution_count: int | None = None
+    execution_count: Annotated[int, Meta(ge=0, le=2**53)] | None = None
     wait: bool = False
     status: Literal["ok", "error", "aborted"] = "ok"
     ename: str = "Error"

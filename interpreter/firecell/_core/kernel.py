@@ -259,6 +259,9 @@ class Kernel:
             self.audience.on_message_lost()
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None:
+        if self._death:
+            self.fail("its agent broke the protocol: a kernel ended twice")
+            return
         if self._kills_asked:
             name, cause = "KernelRestarted", "The kernel was restarted."
         elif exit_code == -signal.SIGKILL and (out_of_memory or self._ran_out_of_memory()):

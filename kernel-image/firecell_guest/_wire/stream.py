@@ -9,6 +9,8 @@ from firecell_guest._wire.frames import MAX_FRAME_BYTES, Decoder, Frame, Kind, W
 CHUNK_BYTES = 2**18
 # An honest peer reads before it acknowledges, so the relay's window keeps the backlog far below this.
 _MAX_BACKLOG_BYTES = 3 * MAX_FRAME_BYTES
+# One chunk can hold thousands of tiny frames, and other streams share the loop.
+_FRAMES_IN_A_TURN = 32
 
 
 class FrameStream:
@@ -16,9 +18,13 @@ class FrameStream:
         self._reader = reader
         self._writer = writer
         self._decoder = Decoder()
+        self._reads = 0
 
     async def read(self, *expected: Kind) -> Frame:
         """Return the next frame. Raises ConnectionError at the end of the stream."""
+        self._reads += 1
+        if self._reads % _FRAMES_IN_A_TURN == 0:
+            await asyncio.sleep(0)
         while (frame := self._decoder.next_frame()) is None:
             data = await self._reader.read(CHUNK_BYTES)
             if not data:
