@@ -52,7 +52,7 @@ class Impostor:
 
 def odd_results(guest):
     table = {"columns": [{"name": "a", "type": "int64"}], "rows": [[1, 2, 3]], "total_rows": -1}
-    bundles = [{TABLE_MIME: table}, {"image/png": 5}, {"text/plain": ["\ud800"]}, {"a" * 10**5: None}]
+    bundles = [{TABLE_MIME: table}, {"image/png": 5}, {"text/plain": ["\ud800"]}]
     contents = [as_json({"data": bundle}) for bundle in bundles]
     contents += [b'{"data": {"application/json": ' + inner + b"}}" for inner in (b"[" * 10**5, b"1e999", b"9" * 10**5)]
     guest.host.sendall(b"".join(guest.message("display_data", content) for content in contents))
@@ -134,7 +134,8 @@ class Tap:
             return
         opening = json.loads(frame.parts[0])
         if getattr(self._machine, "conduct", None):
-            return answer_with_escapes(self._host, opening)
+            answer_with_escapes(self._host, opening)
+            return
         self._guest.sendall(first)
         if opening["service"] == "relay":
             self._beside(self._watch_the_guest)

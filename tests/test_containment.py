@@ -1,4 +1,4 @@
-"""What a cell cannot reach, on every backend and however its machine was started. Every target is a canary made here."""
+"""What a cell cannot reach, on any backend, however its machine was started. Every target is a canary made here."""
 
 import contextlib
 import json

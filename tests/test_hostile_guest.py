@@ -68,7 +68,7 @@ def test_nonsense_in_results_is_left_out_and_declared(tapped):
     with tapped.sandbox() as box:
         run = box.run("# become odd_results")
     assert (run.status, run.truncated, run.stdout, run.execution_count) == ("ok", True, "", None)
-    assert all(result.mime == {} and "left out" in result.text for result in run.results)
+    assert {(len(result.mime), "left out" in result.text) for result in run.results} == {(0, True)}
 
 
 def test_no_path_that_a_guest_names_leaves_its_folder(tapped, tmp_path):
