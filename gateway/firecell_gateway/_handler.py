@@ -4,25 +4,28 @@ Bodies are streamed, so a request is judged by its headers before any of its bod
 """
 
 import asyncio
-import hmac
 import http
-import logging
 from collections.abc import AsyncIterable, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
-from tornado.web import RequestHandler, stream_request_body
+from tornado.web import stream_request_body
 
+from firecell._core.callers import Caller, Origin, current_origin
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
+from firecell._core.view import View
 from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, Unauthorized
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_query, parse_request
 from firecell._models.paths import spell
 from firecell._models.problems import Problem
+from firecell._store.keyring import Keyring
+from firecell_gateway._access import KEY_ENDED, Access, Audience, check_audience
 from firecell_gateway._body import Body
+from firecell_gateway._reporting import Reported
 
 NDJSON = "application/x-ndjson"
 SANDBOXES = "/v1/sandboxes"
@@ -30,8 +33,6 @@ SANDBOX = f"{SANDBOXES}/{{id}}"
 
 # Many clients read no reply until they have sent all, and would see only a reset if we hung up at once.
 _DISCARD_S = 10.0
-
-_log = logging.getLogger("firecell")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Route:
     request: Any = None
     reply: Any = None
     events: Any = None
-    public: bool = False
+    # A route is the operator's alone until `open_to` says otherwise.
+    audience: Audience = Audience.OPERATOR
     query: Any = None
     # Where `request` or `reply` is `bytes`, their types.
     media: tuple[str, ...] = ("application/octet-stream",)
@@ -56,11 +58,16 @@ class Route:
     headers: dict[str, str] = field(default_factory=dict)
 
 
+def open_to(audience: Audience, *routes: Route) -> list[Route]:
+    return [replace(route, audience=audience) for route in routes]
+
+
 @dataclass
 class Call:
     """What an action is given. It returns its reply, or writes it to `response` piece by piece."""
 
-    manager: Manager
+    _manager: Manager
+    keyring: Keyring
     response: "Handler"
     path: dict[str, str]
     body: Body
@@ -69,8 +76,24 @@ class Call:
     query: Any = None
 
     @property
+    def caller(self) -> Caller:
+        if self.response.caller is None:
+            raise Unauthorized("this needs a token")
+        return self.response.caller
+
+    @property
+    def manager(self) -> Manager:
+        """It holds every tenant's things, so all but the operator go through `view`."""
+        check_audience(self.caller, Audience.OPERATOR)
+        return self._manager
+
+    @property
+    def view(self) -> View:
+        return View(self._manager, self.caller)
+
+    @property
     def sandbox(self) -> LiveSandbox:
-        sandbox = self.manager.get(self.path["id"])
+        sandbox = self.view.sandbox(self.path["id"])
         sandbox.note_activity()
         return sandbox
 
@@ -79,11 +102,15 @@ class Call:
 
 
 @stream_request_body
-class Handler(RequestHandler):
-    def initialize(self, routes: dict[str, Route], manager: Manager, token: str) -> None:
+class Handler(Reported):
+    _protocol = "v1"
+
+    def initialize(self, routes: dict[str, Route], manager: Manager, access: Access) -> None:
+        self.route_path = next((route.path for route in routes.values()), self.route_path)
         self._routes = routes
         self._manager = manager
-        self._token = token
+        self._access = access
+        self._has_key_ended = False
         self._body = Body()
         self._work: asyncio.Task[None] | None = None
         self._hang_up: asyncio.TimerHandle | None = None
@@ -160,15 +187,20 @@ class Handler(RequestHandler):
             await self.send(chunk)
 
     def set_default_headers(self) -> None:
-        self.set_header("Server", "firecell")
+        super().set_default_headers()
         # A browser must never take a sandbox's bytes for a page of this origin.
         self.set_header("X-Content-Type-Options", "nosniff")
 
     async def _respond(self) -> None:
+        stop_watching = None
         try:
             route = self._routes.get(self.request.method or "")
-            if not (route and route.public):
-                self._authenticate()
+            if not (route and route.audience is Audience.ANYONE):
+                self.caller = caller = self._authenticate()
+                current_origin.set(Origin(caller=caller, protocol=self._protocol, request_id=self.request_id))
+                self._access.count_request(caller)
+                check_audience(caller, route.audience if route else Audience.SANDBOX_TOKEN)
+                stop_watching = self._access.keyring.watch(caller, self._cut_short)
             if route:
                 await self._act(route)
             elif self._routes:
@@ -178,27 +210,38 @@ class Handler(RequestHandler):
                 self._refuse(404, "route-not-found", "there is no such route; /openapi.json lists them")
         except StreamClosedError:
             pass
+        except asyncio.CancelledError:
+            if not self._has_key_ended:
+                raise
+            self._refuse(Unauthorized.status, Unauthorized.code, KEY_ENDED)
         except FirecellError as error:
-            if isinstance(error, Unauthorized):
-                self.set_header("WWW-Authenticate", "Bearer")
             if isinstance(error, CapacityExceeded):
                 self.set_header("Retry-After", error.retry_after)
             self._refuse(error.status, error.code, str(error))
-        except Exception:
-            _log.exception("%s %r failed", self.request.method, self.request.path)
+        except Exception as error:
+            self.log_exception(type(error), error, error.__traceback__)
             self._refuse(500, FirecellError.code, "firecell failed; the gateway's log has the cause")
         finally:
             self._body.discard()
+            if stop_watching:
+                stop_watching()
 
-    def _authenticate(self) -> None:
+    def _cut_short(self) -> None:
+        assert self._work
+        self._has_key_ended = True
+        self._work.cancel()
+
+    def _authenticate(self) -> Caller:
         scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._token.encode()):
-            raise Unauthorized("send the gateway's token as `Authorization: Bearer TOKEN`")
+        return self._access.caller_with(
+            token.strip().encode() if scheme.lower() == "bearer" else b"",
+            "send the gateway's token, or a key or sandbox token that has not ended, as `Authorization: Bearer TOKEN`",
+        )
 
     async def _act(self, route: Route) -> None:
         declared = self.request.headers.get("Content-Length", "")
         size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
-        call = Call(self._manager, self, self.path_kwargs, self._body, size)
+        call = Call(self._manager, self._access.keyring, self, self.path_kwargs, self._body, size)
         if route.query:
             arguments = self.request.query_arguments
             call.query = parse_query(
@@ -228,6 +271,7 @@ class Handler(RequestHandler):
         return bytes(body)
 
     def _refuse(self, status: int, code: str, detail: str) -> None:
+        self.problem_code = code
         if self._begun:
             # Too late for a status. Hanging up at least keeps a part from passing for the whole.
             self._connection.close()
@@ -247,6 +291,8 @@ class Handler(RequestHandler):
     def _write_problem(self, status: int, code: str, detail: str) -> None:
         content_type, document = self._problem(status, code, detail)
         self.set_status(status)
+        if status == Unauthorized.status:
+            self.set_header("WWW-Authenticate", "Bearer")
         self.set_header("Content-Type", content_type)
         self.set_header("Content-Length", len(document))
         if self.request.method != "HEAD":

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from firecell._models.problems import Problem
+from firecell_gateway._access import Audience
 from firecell_gateway._handler import NDJSON, Route
 
 _PARAMETERS = {
@@ -15,6 +16,14 @@ _PARAMETERS = {
     "execution": "The execution's id.",
     "checkpoint": "The checkpoint's id.",
     "handle": "The `handle` of a table that a cell displayed.",
+    "key": "The `id` of a key or a token, which is no secret.",
+}
+
+_WHO = {
+    Audience.ANYONE: "It needs no token.",
+    Audience.SANDBOX_TOKEN: "For the operator, a tenant's key or a sandbox's token.",
+    Audience.TENANT: "For the operator or a tenant's key.",
+    Audience.OPERATOR: "For the operator only.",
 }
 
 
@@ -49,7 +58,8 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     operation: dict[str, Any] = {
         "operationId": route.action.__name__,
         "summary": route.summary,
-        "security": [] if route.public else [{"token": []}],
+        "description": _WHO[route.audience],
+        "security": [] if route.audience is Audience.ANYONE else [{"token": []}],
         "parameters": _parameters(route),
         "responses": {str(route.status): success, "default": failure},
     }

@@ -15,21 +15,23 @@ from typing import Any
 import msgspec
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
-from tornado.web import Application, RequestHandler
+from tornado.web import Application
 
 from firecell._backends import open_backend
 from firecell._config import Config
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError
 from firecell._store.keeper import Keeper
+from firecell._store.keyring import Keyring
 from firecell._store.recovery import OnStop, Tenure
 from firecell._store.store import open_store
 from firecell_gateway import _v1
+from firecell_gateway._access import Access, Audience
 from firecell_gateway._handler import Call, Handler, Route
 from firecell_gateway._jupyter.access import JupyterHandler
-from firecell_gateway._jupyter.channels import Channels
+from firecell_gateway._jupyter.channels import CHANNELS, Channels
 from firecell_gateway._jupyter.kernels import Kernels
-from firecell_gateway._jupyter.routes import KERNEL, Api
+from firecell_gateway._jupyter.routes import Api
 from firecell_gateway._openapi import openapi_document
 
 DEFAULT_TTL_S = 3600.0
@@ -62,39 +64,40 @@ class Health(msgspec.Struct):
     pool: int
 
 
-async def health(call: Call) -> Health:
-    return Health("ok", call.manager.backend.name, len(call.manager.pool))
+def _own_routes(manager: Manager) -> list[Route]:
+    async def health(call: Call) -> Health:
+        return Health("ok", manager.backend.name, len(manager.pool))
+
+    async def openapi(call: Call) -> dict[str, Any]:
+        return openapi_document(routes)
+
+    routes = [
+        *_v1.ROUTES,
+        Route("GET", "/healthz", "Say whether the gateway is up", health, reply=Health, audience=Audience.ANYONE),
+        Route("GET", "/openapi.json", "This document", openapi, reply=dict, audience=Audience.SANDBOX_TOKEN),
+    ]
+    return routes
 
 
-async def openapi(call: Call) -> dict[str, Any]:
-    return openapi_document(_ROUTES)
-
-
-_ROUTES = [
-    *_v1.ROUTES,
-    Route("GET", "/healthz", "Say whether the gateway is up", health, reply=Health, public=True),
-    Route("GET", "/openapi.json", "This document", openapi, reply=dict),
-]
-
-
-def _application(manager: Manager, kernels: Kernels, token: str) -> Application:
+def _application(manager: Manager, kernels: Kernels, access: Access) -> Application:
     def rules(handler: type[Handler], routes: list[Route], the_rest: str) -> list[Any]:
         by_pattern: dict[str, dict[str, Route]] = {}
         for route in routes:
             by_pattern.setdefault(_pattern(route.path), {})[route.method] = route
         by_pattern[the_rest] = {}
         return [
-            (pattern, handler, {"routes": by_method, "manager": manager, "token": token})
+            (pattern, handler, {"routes": by_method, "manager": manager, "access": access})
             for pattern, by_method in by_pattern.items()
         ]
 
     return Application(
         [
-            (_pattern(f"{KERNEL}/channels"), Channels, {"kernels": kernels, "token": token}),
+            (_pattern(CHANNELS), Channels, {"kernels": kernels, "manager": manager, "access": access}),
             *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
-            *rules(Handler, _ROUTES, ".*"),
+            *rules(Handler, _own_routes(manager), ".*"),
         ],
-        log_function=_log_request,
+        # Each handler reports its own request.
+        log_function=lambda _: None,
     )
 
 
@@ -105,11 +108,6 @@ def _pattern(path: str) -> str:
 def _parameter_pattern(parameter: re.Match[str]) -> str:
     """An empty path, which names the home, needs no slash before it."""
     return "(?:/|$)(?P<path>.*)" if parameter[1] == "path" else f"/(?P<{parameter[1]}>[^/]+)"
-
-
-def _log_request(handler: RequestHandler) -> None:
-    level = logging.WARNING if handler.get_status() >= 500 else logging.DEBUG
-    _log.log(level, "%d %s %r", handler.get_status(), handler.request.method, handler.request.path)
 
 
 async def serve(settings: Settings) -> None:
@@ -134,6 +132,7 @@ async def serve(settings: Settings) -> None:
         )
         tenure = Tenure(store, keeper, manager)
         try:
+            access = Access(Keyring(store.database, token, manager.is_live), settings.config.quotas)
             await tenure.begin(contents)
         except BaseException:
             await manager.stop_starting()
@@ -141,7 +140,7 @@ async def serve(settings: Settings) -> None:
             raise
         kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
         sweeper = asyncio.create_task(kernels.sweep_for_ever())
-        server = HTTPServer(_application(manager, kernels, token), idle_connection_timeout=_IDLE_CONNECTION_S)
+        server = HTTPServer(_application(manager, kernels, access), idle_connection_timeout=_IDLE_CONNECTION_S)
         try:
             server.add_sockets(sockets)
             _announce(settings, manager, url, token)

@@ -20,6 +20,20 @@ class Unauthorized(FirecellError):
     status = 401
 
 
+class Forbidden(FirecellError):
+    """The key or token is good, but this takes the operator's token or the key of the sandbox's owner."""
+
+    code = "forbidden"
+    status = 403
+
+
+class KeyNotFound(FirecellError, LookupError):
+    """The key or token never existed, was revoked or has expired."""
+
+    code = "key-not-found"
+    status = 404
+
+
 class SandboxNotFound(FirecellError, LookupError):
     """The sandbox never existed, was destroyed, expired or failed."""
 
@@ -91,6 +105,12 @@ class CapacityExceeded(FirecellError):
     def __init__(self, *args: object, retry_after: int = 1) -> None:
         super().__init__(*args)
         self.retry_after = retry_after
+
+
+class QuotaExceeded(CapacityExceeded):
+    """The tenant holds too much, or asks too often. The message names the quota."""
+
+    code = "quota-exceeded"
 
 
 class SandboxFailed(FirecellError):

@@ -1,13 +1,14 @@
 """Who may use the Jupyter routes, and how they are told otherwise."""
 
-import hmac
 import http
 from urllib.parse import urlsplit
 
 import msgspec
 from tornado.httputil import HTTPServerRequest
 
-from firecell._errors import FirecellError, Unauthorized
+from firecell._core.callers import Caller
+from firecell._errors import FirecellError
+from firecell_gateway._access import Access
 from firecell_gateway._handler import Handler
 
 
@@ -16,16 +17,16 @@ class ForeignOrigin(FirecellError):
     status = 403
 
 
-def check_access(request: HTTPServerRequest, token: str, from_query: bytes = b"") -> None:
+def caller_of(request: HTTPServerRequest, access: Access, from_query: bytes = b"") -> Caller:
     origin = request.headers.get("Origin")
     if origin is not None and _host_of(origin) != request.headers.get("Host", "").lower():
         raise ForeignOrigin("a page from another origin may not use this gateway")
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     from_header = given.strip().encode() if scheme.lower() in ("token", "bearer") else b""
-    if not hmac.compare_digest(from_header or from_query, token.encode()):
-        raise Unauthorized(
-            "send the gateway's token as `Authorization: token TOKEN`; for Jupyter, set JUPYTER_GATEWAY_AUTH_TOKEN"
-        )
+    return access.caller_with(
+        from_header or from_query,
+        "send the gateway's token as `Authorization: token TOKEN`; for Jupyter, set JUPYTER_GATEWAY_AUTH_TOKEN",
+    )
 
 
 def error_document(status: int, message: str) -> bytes:
@@ -40,8 +41,10 @@ def _host_of(origin: str) -> str | None:
 
 
 class JupyterHandler(Handler):
-    def _authenticate(self) -> None:
-        check_access(self.request, self._token)
+    _protocol = "jupyter"
+
+    def _authenticate(self) -> Caller:
+        return caller_of(self.request, self._access)
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
         return "application/json", error_document(status, detail)

@@ -6,6 +6,8 @@ numbered ping, whose pong takes it out of the replay.
 
 import asyncio
 import contextlib
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from tornado.iostream import StreamClosedError
@@ -13,12 +15,20 @@ from tornado.web import stream_request_body
 from tornado.websocket import WebSocketClosedError, WebSocketHandler, WebSocketProtocol, WebSocketProtocol13
 
 from firecell._core import framing
+from firecell._core.callers import Origin, current_origin
 from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope
-from firecell._errors import FirecellError, InvalidRequest
-from firecell_gateway._jupyter.access import check_access, error_document
+from firecell._core.manager import Manager
+from firecell._core.view import View
+from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
+from firecell_gateway._access import KEY_ENDED, Access
+from firecell_gateway._jupyter.access import caller_of, error_document
 from firecell_gateway._jupyter.kernels import Kernels
+from firecell_gateway._jupyter.routes import KERNEL
 from firecell_gateway._jupyter.sessions import Session
 from firecell_gateway._jupyter.stock_client import StockClient
+from firecell_gateway._reporting import Reported
+
+CHANNELS = f"{KERNEL}/channels"
 
 _MAX_SESSION_ID_CHARS = 256
 _KEEP_ALIVE_S = 30.0
@@ -26,7 +36,7 @@ _SMALL_BYTES = 2**14
 # Meanwhile the next pieces of a stream gather, and go as one.
 _BETWEEN_TEXTS_S = 0.002
 _TEXT, _BINARY = 1, 2
-_NORMAL, _BAD_DATA, _TRY_LATER = 1000, 1007, 1013
+_NORMAL, _BAD_DATA, _POLICY, _TRY_LATER = 1000, 1007, 1008, 1013
 
 
 class _Protocol(WebSocketProtocol13):
@@ -40,10 +50,16 @@ class _Protocol(WebSocketProtocol13):
 
 # So that a request is judged before any of its body is kept.
 @stream_request_body
-class Channels(WebSocketHandler):
-    def initialize(self, kernels: Kernels, token: str) -> None:
+class Channels(Reported, WebSocketHandler):
+    route_path = CHANNELS
+
+    def initialize(self, kernels: Kernels, manager: Manager, access: Access) -> None:
         self._kernels = kernels
-        self._token = token
+        self._manager = manager
+        self._access = access
+        self._has_key_ended = False
+        self._stop_watching: Callable[[], None] = lambda: None
+        self._message_numbers = itertools.count(1)
         self._session: Session | None = None
         self._writer: asyncio.Task[None] | None = None
         self._confirmed = asyncio.Event()
@@ -64,21 +80,22 @@ class Channels(WebSocketHandler):
         """None is set: a slow client is not a dead one, and TCP finds the dead."""
         return 0
 
-    def set_default_headers(self) -> None:
-        self.set_header("Server", "firecell")
-
     def prepare(self) -> None:
         try:
             # A browser's WebSocket cannot send a header.
-            check_access(self.request, self._token, self.request.query_arguments.get("token", [b""])[-1])
-            self._kernel = self._kernels.get(self.path_kwargs["kernel"])
+            self.caller = caller_of(self.request, self._access, self.request.query_arguments.get("token", [b""])[-1])
+            self._access.count_request(self.caller)
+            self._kernel = self._kernels.get(View(self._manager, self.caller), self.path_kwargs["kernel"])
             self._session_id = self.request.query_arguments.get("session_id", [b""])[-1].decode("latin-1")
             if len(self._session_id) > _MAX_SESSION_ID_CHARS:
                 raise InvalidRequest(f"`session_id` is over {_MAX_SESSION_ID_CHARS} characters")
             if self.request.method != "GET" or self.request.headers.get("Upgrade", "").lower() != "websocket":
                 raise InvalidRequest("this route is a WebSocket")
         except FirecellError as error:
+            self.problem_code = error.code
             self.set_status(error.status)
+            if isinstance(error, CapacityExceeded):
+                self.set_header("Retry-After", error.retry_after)
             self.set_header("Connection", "close")
             self.set_header("Content-Type", "application/json")
             self.finish(error_document(error.status, str(error)))
@@ -102,10 +119,16 @@ class Channels(WebSocketHandler):
         return self._protocol
 
     def open(self, *_: str, **__: str) -> None:
+        assert self.caller
         self.set_nodelay(True)
+        current_origin.set(Origin(caller=self.caller, protocol="jupyter", request_id=self.request_id))
+        self._stop_watching = self._access.keyring.watch(self.caller, self._shut_out)
         self._join()
 
     async def on_message(self, message: str | bytes) -> None:
+        assert self.caller
+        request_id = f"{self.request_id}.{next(self._message_numbers)}"
+        current_origin.set(Origin(caller=self.caller, protocol="jupyter", request_id=request_id))
         if self._session is None:
             self._join()
         if self._session is None:
@@ -124,19 +147,33 @@ class Channels(WebSocketHandler):
             self._confirmed.set()
 
     def on_close(self) -> None:
+        self._stop_watching()
+        self.give_way()
+
+    def give_way(self) -> None:
+        """It stays open, and silent until it speaks. If closed, the stock client would return and oust the new one."""
         if self._writer:
             self._writer.cancel()
         if self._session:
             self._kernel.sessions.leave(self._session, self)
         self._session = None
 
-    def give_way(self) -> None:
-        """It stays open, and silent until it speaks. If closed, the stock client would return and oust the new one."""
-        self.on_close()
+    def _shut_out(self) -> None:
+        """A client that ignores the close can still send for a few seconds, so it must not be let in again."""
+        self._has_key_ended = True
+        if self._session:
+            self._kernel.sessions.drop(self._session)
+        self.give_way()
+        self._close(_POLICY, KEY_ENDED)
 
     def _join(self) -> None:
+        assert self.caller
+        if self._has_key_ended:
+            return
+        # Under another key, the same `session_id` must not take over a client's session.
+        name = self._session_id and f"{self.caller.key} {self._session_id}"
         try:
-            self._session = self._kernel.sessions.join(self._session_id, self, for_browser=not self._is_v1)
+            self._session = self._kernel.sessions.join(name, self, for_browser=not self._is_v1)
         except FirecellError as error:
             self._close(_TRY_LATER, str(error))
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
+from firecell._core.view import View
 from firecell._errors import SandboxNotFound
 from firecell._models.sandboxes import SandboxRequest
 from firecell_gateway._jupyter.sessions import Sessions
@@ -27,28 +28,28 @@ class Kernels:
     def __init__(self, manager: Manager, cull_idle_s: float, trusts_output: bool = False) -> None:
         """With 0, no kernel is culled."""
         self.trusts_output = trusts_output
-        self._manager = manager
         self._cull_idle_s = cull_idle_s
         self._known: dict[str, Kernel] = {}
         # An earlier gateway's kernels are culled too.
-        self.all()
+        for sandbox in manager.all():
+            self.of(sandbox)
 
-    def all(self) -> list[Kernel]:
-        return [self.of(sandbox) for sandbox in self._manager.all()]
+    def all(self, view: View) -> list[Kernel]:
+        return [self.of(sandbox) for sandbox in view.sandboxes()]
 
     def of(self, sandbox: LiveSandbox) -> Kernel:
         if sandbox.kernel_id not in self._known:
             self._known[sandbox.kernel_id] = Kernel(sandbox, Sessions(sandbox))
         return self._known[sandbox.kernel_id]
 
-    def get(self, kernel_id: str) -> Kernel:
-        for sandbox in self._manager.all():
+    def get(self, view: View, kernel_id: str) -> Kernel:
+        for sandbox in view.sandboxes():
             if sandbox.kernel_id == kernel_id:
                 return self.of(sandbox)
         raise SandboxNotFound(f"there is no kernel {kernel_id[:100]!r}; it may have been shut down, or culled")
 
-    async def start(self, request: SandboxRequest) -> Kernel:
-        return self.of(await self._manager.create(request, is_jupyters=True))
+    async def start(self, view: View, request: SandboxRequest) -> Kernel:
+        return self.of(await view.create(request, is_jupyters=True))
 
     async def sweep_for_ever(self) -> None:
         while True:

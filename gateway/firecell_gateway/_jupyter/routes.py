@@ -7,7 +7,8 @@ from msgspec import Struct
 from firecell._errors import FileNotFound, SandboxNotFound
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
-from firecell_gateway._handler import Call, Route
+from firecell_gateway._access import Audience
+from firecell_gateway._handler import Call, Route, open_to
 from firecell_gateway._jupyter import specs
 from firecell_gateway._jupyter.kernels import Kernel, Kernels
 
@@ -37,7 +38,8 @@ class Api:
         self._kernels = kernels
 
     def routes(self) -> list[Route]:
-        return [
+        return open_to(
+            Audience.SANDBOX_TOKEN,
             Route("GET", "/api/kernelspecs", "List the kernelspecs", self.list_specs),
             Route("GET", "/api/kernelspecs/{name}", "Describe a kernelspec", self.get_spec),
             Route("GET", "/kernelspecs/{name}/{file}", "Fetch a kernelspec's logo", self.get_logo),
@@ -47,15 +49,15 @@ class Api:
             Route("DELETE", KERNEL, "Shut a kernel down", self.shut_down, 204),
             Route("POST", f"{KERNEL}/interrupt", "Interrupt a kernel", self.interrupt, 204),
             Route("POST", f"{KERNEL}/restart", "Restart a kernel", self.restart),
-        ]
+        )
 
     async def list_specs(self, call: Call) -> dict[str, Any]:
-        others = [kernel.sandbox for kernel in self._kernels.all() if not kernel.is_jupyters]
+        others = [kernel.sandbox for kernel in self._kernels.all(call.view) if not kernel.is_jupyters]
         listed = [specs.default_spec(), *map(specs.attaching_spec, others[-specs.MAX_LISTED_SANDBOXES :])]
         return {"default": specs.DEFAULT, "kernelspecs": {spec["name"]: spec for spec in listed}}
 
     async def get_spec(self, call: Call) -> dict[str, Any]:
-        kernel = self._named_by(call.path["name"])
+        kernel = self._named_by(call, call.path["name"])
         return specs.attaching_spec(kernel.sandbox) if kernel else specs.default_spec()
 
     async def get_logo(self, call: Call) -> None:
@@ -65,38 +67,40 @@ class Api:
         call.response.write(specs.LOGO)
 
     async def list_kernels(self, call: Call) -> list[_KernelModel]:
-        return [_model(kernel) for kernel in self._kernels.all()]
+        return [_model(kernel) for kernel in self._kernels.all(call.view)]
 
     async def start_kernel(self, call: Call) -> _KernelModel:
-        kernel = self._named_by(call.request.name or specs.DEFAULT)
+        kernel = self._named_by(call, call.request.name or specs.DEFAULT)
         if kernel is None:
             env = {name: value for name, value in (call.request.env or {}).items() if name not in _LEFT_OUT}
-            kernel = await self._kernels.start(build_request(SandboxRequest, env=env, metadata={"origin": "jupyter"}))
+            kernel = await self._kernels.start(
+                call.view, build_request(SandboxRequest, env=env, metadata={"origin": "jupyter"})
+            )
         call.response.set_header("Location", KERNEL.format(kernel=kernel.sandbox.kernel_id))
         return _model(kernel)
 
     async def get_kernel(self, call: Call) -> _KernelModel:
-        return _model(self._kernels.get(call.path["kernel"]))
+        return _model(self._kernels.get(call.view, call.path["kernel"]))
 
     async def shut_down(self, call: Call) -> None:
         """A Jupyter server that stops asks this for every kernel it knows, also one that it only attached to."""
-        kernel = self._kernels.get(call.path["kernel"])
-        if kernel.is_jupyters:
+        kernel = self._kernels.get(call.view, call.path["kernel"])
+        if kernel.is_jupyters and not call.caller.sandbox_id:
             await kernel.sandbox.destroy("its kernel was shut down")
 
     async def interrupt(self, call: Call) -> None:
-        self._kernels.get(call.path["kernel"]).sandbox.interrupt()
+        self._kernels.get(call.view, call.path["kernel"]).sandbox.interrupt()
 
     async def restart(self, call: Call) -> _KernelModel:
-        kernel = self._kernels.get(call.path["kernel"])
+        kernel = self._kernels.get(call.view, call.path["kernel"])
         await kernel.sandbox.restart_for_client()
         return _model(kernel)
 
-    def _named_by(self, spec_name: str) -> Kernel | None:
+    def _named_by(self, call: Call, spec_name: str) -> Kernel | None:
         """The kernel that a kernelspec attaches to. None for the one that starts a sandbox."""
         if spec_name == specs.DEFAULT:
             return None
-        for kernel in self._kernels.all():
+        for kernel in self._kernels.all(call.view):
             if kernel.sandbox.id == spec_name and not kernel.is_jupyters:
                 return kernel
         raise SandboxNotFound(

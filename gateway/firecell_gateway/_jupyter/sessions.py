@@ -71,6 +71,10 @@ class Sessions:
         for oldest in [one for one in self._all if one.connection is None][:-MAX_AWAY]:
             self._drop(oldest)
 
+    def drop(self, session: Session) -> None:
+        if session in self._all:
+            self._drop(session)
+
     def drop_those_away(self) -> None:
         for session in [one for one in self._all if one.connection is None]:
             self._drop(session)

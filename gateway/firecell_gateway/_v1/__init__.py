@@ -1,5 +1,5 @@
 """The /v1 routes: a thin translation to the library."""
 
-from firecell_gateway._v1 import executions, files, inquiries, sandboxes, state
+from firecell_gateway._v1 import executions, files, inquiries, keys, sandboxes, state
 
-ROUTES = [*sandboxes.ROUTES, *executions.ROUTES, *files.ROUTES, *inquiries.ROUTES, *state.ROUTES]
+ROUTES = [*sandboxes.ROUTES, *executions.ROUTES, *files.ROUTES, *inquiries.ROUTES, *state.ROUTES, *keys.ROUTES]

@@ -13,7 +13,8 @@ from firecell._models.executions import (
     FollowQuery,
     OutputQuery,
 )
-from firecell_gateway._handler import NDJSON, SANDBOX, Call, Route
+from firecell_gateway._access import Audience
+from firecell_gateway._handler import NDJSON, SANDBOX, Call, Route, open_to
 
 _ALL = f"{SANDBOX}/executions"
 _ONE = f"{_ALL}/{{execution}}"
@@ -72,7 +73,8 @@ _RUN_HEADERS = {
     "Prefer": "With `respond-async`, the reply is 202 at once.",
 }
 
-ROUTES = [
+ROUTES = open_to(
+    Audience.SANDBOX_TOKEN,
     Route(
         "POST",
         _ALL,
@@ -90,4 +92,4 @@ ROUTES = [
     Route("GET", f"{_ONE}/events", "Follow a cell from its start", follow_execution, events=Event, query=FollowQuery),
     Route("GET", f"{_ONE}/output", "Fetch a cell's text", get_output, reply=bytes, media=(_TEXT,), query=OutputQuery),
     Route("GET", f"{SANDBOX}/notebook", "Fetch the history", get_notebook, reply=bytes, media=(_NOTEBOOK,)),
-]
+)

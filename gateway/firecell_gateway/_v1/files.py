@@ -5,8 +5,9 @@ import contextlib
 from firecell._core.packing import Archive
 from firecell._errors import InvalidRequest
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell_gateway._access import Audience
 from firecell_gateway._body import Body
-from firecell_gateway._handler import SANDBOX, Call, Route
+from firecell_gateway._handler import SANDBOX, Call, Route, open_to
 
 _FILE = f"{SANDBOX}/files/{{path}}"
 _FOLDER = f"{SANDBOX}/folders/{{path}}"
@@ -56,7 +57,8 @@ def _plain_body(call: Call) -> Body:
     return call.body
 
 
-ROUTES = [
+ROUTES = open_to(
+    Audience.SANDBOX_TOKEN,
     Route("PUT", _FILE, "Store a file", write_file, 204, request=bytes),
     Route("GET", _FILE, "Fetch a file", read_file, reply=bytes),
     Route("DELETE", _FILE, "Delete a file or a folder", delete_file, 204, query=DeleteQuery),
@@ -65,4 +67,4 @@ ROUTES = [
     Route("PUT", _FOLDER, "Make a folder", make_folder, 204),
     Route("GET", _ARCHIVE, "Fetch a folder as a tar archive", pack_folder, reply=bytes, media=(_TAR,)),
     Route("PUT", _ARCHIVE, "Unpack a tar archive into a folder", unpack_archive, 204, request=bytes, media=(_TAR,)),
-]
+)

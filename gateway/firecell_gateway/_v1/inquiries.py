@@ -2,7 +2,8 @@
 
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
-from firecell_gateway._handler import SANDBOX, Call, Route
+from firecell_gateway._access import Audience
+from firecell_gateway._handler import SANDBOX, Call, Route, open_to
 
 _TABLE = f"{SANDBOX}/tables/{{handle}}"
 _MEDIA = {"parquet": "application/vnd.apache.parquet", "csv": "text/csv; charset=utf-8"}
@@ -21,7 +22,8 @@ async def download_table(call: Call) -> None:
         await call.response.send_all(_MEDIA[call.query.format], chunks)
 
 
-ROUTES = [
+ROUTES = open_to(
+    Audience.SANDBOX_TOKEN,
     Route("GET", f"{SANDBOX}/variables", "List the variables", list_variables, reply=Variables),
     Route("GET", _TABLE, "Fetch a page of a table", page_table, reply=Table, query=PageQuery),
     Route(
@@ -33,4 +35,4 @@ ROUTES = [
         media=(*_MEDIA.values(),),
         query=DownloadQuery,
     ),
-]
+)

@@ -1,17 +1,18 @@
 """Sandboxes and their kernels."""
 
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell_gateway._handler import SANDBOX, SANDBOXES, Call, Route
+from firecell_gateway._access import Audience
+from firecell_gateway._handler import SANDBOX, SANDBOXES, Call, Route, open_to
 
 
 async def create_sandbox(call: Call) -> SandboxInfo:
-    sandbox = await call.manager.create(call.request)
+    sandbox = await call.view.create(call.request)
     call.response.set_header("Location", SANDBOX.format(id=sandbox.id))
     return sandbox.info()
 
 
 async def list_sandboxes(call: Call) -> list[SandboxInfo]:
-    return [sandbox.info() for sandbox in call.manager.all()]
+    return [sandbox.info() for sandbox in call.view.sandboxes()]
 
 
 async def get_sandbox(call: Call) -> SandboxInfo:
@@ -36,11 +37,17 @@ async def restart_kernel(call: Call) -> None:
 
 
 ROUTES = [
-    Route("POST", SANDBOXES, "Create a sandbox", create_sandbox, 201, SandboxRequest, SandboxInfo),
-    Route("GET", SANDBOXES, "List the sandboxes, running and paused", list_sandboxes, reply=list[SandboxInfo]),
-    Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
-    Route("PATCH", SANDBOX, "Set when a sandbox expires", update_sandbox, 200, SandboxUpdate, SandboxInfo),
-    Route("DELETE", SANDBOX, "Destroy a sandbox", destroy_sandbox, 204),
-    Route("POST", f"{SANDBOX}/interrupt", "Interrupt the running cell", interrupt_cell, 204),
-    Route("POST", f"{SANDBOX}/restart", "Replace the kernel, keeping the files", restart_kernel, 204),
+    *open_to(
+        Audience.SANDBOX_TOKEN,
+        Route("GET", SANDBOXES, "List the sandboxes, running and paused", list_sandboxes, reply=list[SandboxInfo]),
+        Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
+        Route("POST", f"{SANDBOX}/interrupt", "Interrupt the running cell", interrupt_cell, 204),
+        Route("POST", f"{SANDBOX}/restart", "Replace the kernel, keeping the files", restart_kernel, 204),
+    ),
+    *open_to(
+        Audience.TENANT,
+        Route("POST", SANDBOXES, "Create a sandbox", create_sandbox, 201, SandboxRequest, SandboxInfo),
+        Route("PATCH", SANDBOX, "Set when a sandbox expires", update_sandbox, 200, SandboxUpdate, SandboxInfo),
+        Route("DELETE", SANDBOX, "Destroy a sandbox", destroy_sandbox, 204),
+    ),
 ]

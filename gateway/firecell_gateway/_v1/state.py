@@ -9,7 +9,8 @@ from firecell._models.state import (
     PauseRequest,
     RollbackRequest,
 )
-from firecell_gateway._handler import SANDBOX, Call, Route
+from firecell_gateway._access import Audience
+from firecell_gateway._handler import SANDBOX, Call, Route, open_to
 
 _ALL = "/v1/checkpoints"
 _ONE = f"{_ALL}/{{checkpoint}}"
@@ -18,7 +19,7 @@ _TAR = "application/x-tar"
 
 
 async def describe_backend(call: Call) -> BackendInfo:
-    return call.manager.backend_info()
+    return call.view.backend_info()
 
 
 async def take_checkpoint(call: Call) -> Checkpoint:
@@ -28,23 +29,23 @@ async def take_checkpoint(call: Call) -> Checkpoint:
 
 
 async def list_own_checkpoints(call: Call) -> list[Checkpoint]:
-    return call.manager.checkpoints.of(call.sandbox.id)
+    return call.view.checkpoints(call.sandbox.id)
 
 
 async def list_checkpoints(call: Call) -> list[Checkpoint]:
-    return call.manager.checkpoints.of(call.query.sandbox)
+    return call.view.checkpoints(call.query.sandbox)
 
 
 async def get_checkpoint(call: Call) -> Checkpoint:
-    return call.manager.checkpoints.get(call.path["checkpoint"]).info
+    return call.view.checkpoint(call.path["checkpoint"])
 
 
 async def delete_checkpoint(call: Call) -> None:
-    await call.manager.checkpoints.delete(call.path["checkpoint"])
+    await call.view.delete_checkpoint(call.path["checkpoint"])
 
 
 async def export_checkpoint(call: Call) -> None:
-    await call.response.send_all(_TAR, call.manager.checkpoints.export(call.path["checkpoint"]))
+    await call.response.send_all(_TAR, call.view.export_checkpoint(call.path["checkpoint"]))
 
 
 async def roll_back(call: Call) -> SandboxInfo:
@@ -53,7 +54,7 @@ async def roll_back(call: Call) -> SandboxInfo:
 
 
 async def fork(call: Call) -> list[SandboxInfo]:
-    return [child.info() for child in await call.manager.fork(call.sandbox, call.request)]
+    return [child.info() for child in await call.view.fork(call.sandbox.id, call.request)]
 
 
 async def pause(call: Call) -> SandboxInfo:
@@ -69,16 +70,22 @@ async def export_paused(call: Call) -> None:
 
 
 ROUTES = [
-    Route("GET", "/v1/backend", "Describe the backend and its abilities", describe_backend, reply=BackendInfo),
-    Route("POST", _OWN, "Take a checkpoint", take_checkpoint, 201, CheckpointRequest, Checkpoint),
-    Route("GET", _OWN, "List a sandbox's checkpoints", list_own_checkpoints, reply=list[Checkpoint]),
-    Route("GET", _ALL, "List checkpoints", list_checkpoints, reply=list[Checkpoint], query=CheckpointQuery),
-    Route("GET", _ONE, "Describe a checkpoint", get_checkpoint, reply=Checkpoint),
-    Route("DELETE", _ONE, "Delete a checkpoint", delete_checkpoint, 204),
-    Route("GET", f"{_ONE}/export", "Fetch a checkpoint's home", export_checkpoint, reply=bytes, media=(_TAR,)),
-    Route("POST", f"{SANDBOX}/rollback", "Return to a checkpoint", roll_back, 200, RollbackRequest, SandboxInfo),
-    Route("POST", f"{SANDBOX}/fork", "Make copies of a sandbox", fork, 201, ForkRequest, list[SandboxInfo]),
-    Route("POST", f"{SANDBOX}/pause", "Move a sandbox to disk", pause, 200, PauseRequest, SandboxInfo),
-    Route("POST", f"{SANDBOX}/resume", "Wake a paused sandbox", resume, reply=SandboxInfo),
-    Route("GET", f"{SANDBOX}/export", "Fetch a paused sandbox's home", export_paused, reply=bytes, media=(_TAR,)),
+    *open_to(
+        Audience.SANDBOX_TOKEN,
+        Route("GET", "/v1/backend", "Describe the backend and its abilities", describe_backend, reply=BackendInfo),
+        Route("POST", f"{SANDBOX}/resume", "Wake a paused sandbox", resume, reply=SandboxInfo),
+    ),
+    *open_to(
+        Audience.TENANT,
+        Route("POST", _OWN, "Take a checkpoint", take_checkpoint, 201, CheckpointRequest, Checkpoint),
+        Route("GET", _OWN, "List a sandbox's checkpoints", list_own_checkpoints, reply=list[Checkpoint]),
+        Route("GET", _ALL, "List checkpoints", list_checkpoints, reply=list[Checkpoint], query=CheckpointQuery),
+        Route("GET", _ONE, "Describe a checkpoint", get_checkpoint, reply=Checkpoint),
+        Route("DELETE", _ONE, "Delete a checkpoint", delete_checkpoint, 204),
+        Route("GET", f"{_ONE}/export", "Fetch a checkpoint's home", export_checkpoint, reply=bytes, media=(_TAR,)),
+        Route("POST", f"{SANDBOX}/rollback", "Return to a checkpoint", roll_back, 200, RollbackRequest, SandboxInfo),
+        Route("POST", f"{SANDBOX}/fork", "Make copies of a sandbox", fork, 201, ForkRequest, list[SandboxInfo]),
+        Route("POST", f"{SANDBOX}/pause", "Move a sandbox to disk", pause, 200, PauseRequest, SandboxInfo),
+        Route("GET", f"{SANDBOX}/export", "Fetch a paused sandbox's home", export_paused, reply=bytes, media=(_TAR,)),
+    ),
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from firecell._config.network import NetworkSettings
+from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
 from firecell._config.upstreams import Upstream
 from firecell._errors import InvalidRequest
@@ -17,6 +18,7 @@ _MAX_BYTES = 2**20
 class Config(Section, kw_only=True, frozen=True):
     network: NetworkSettings = NetworkSettings()
     upstreams: tuple[Upstream, ...] = ()
+    quotas: QuotasSection = QuotasSection()
 
     def __post_init__(self) -> None:
         if len({upstream.name for upstream in self.upstreams}) < len(self.upstreams):

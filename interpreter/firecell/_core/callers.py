@@ -15,6 +15,10 @@ class Caller(Struct, kw_only=True, frozen=True):
     is_operator: bool = False
     sandbox_id: str | None = None
 
+    def reaches(self, tenant: str, sandbox_id: str) -> bool:
+        """Whether it may know of that sandbox of that tenant, and of its checkpoints and records."""
+        return self.is_operator or (tenant == self.tenant and self.sandbox_id in (None, sandbox_id))
+
 
 class Origin(Struct, kw_only=True, frozen=True):
     """`protocol` is v1, jupyter or embedded."""

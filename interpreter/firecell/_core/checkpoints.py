@@ -62,6 +62,7 @@ class Checkpoints:
             created_at=now,
             size_bytes=snapshot.size_bytes(),
             lost_variables=snapshot.lost,
+            tenant=sandbox.tenant,
         )
         facts = CheckpointFacts(
             info=info, shape=sandbox.shape, env=sandbox.env, cells_ended=cells_ended, undone=sandbox.undone, used_at=now
@@ -77,7 +78,10 @@ class Checkpoints:
 
     def adopt(self, facts: CheckpointFacts) -> None:
         """Take in one that an earlier process kept."""
-        self._known[facts.info.id] = facts, self._snapshots.named(facts.info.id)
+        self._known[facts.info.id] = (
+            facts,
+            self._snapshots.kept(facts.info.id, facts.info.tenant, facts.info.size_bytes),
+        )
 
     async def delete(self, checkpoint_id: str) -> None:
         _, snapshot = self._entry(checkpoint_id)
@@ -91,4 +95,8 @@ class Checkpoints:
     def _entry(self, checkpoint_id: str) -> tuple[CheckpointFacts, Snapshot]:
         if entry := self._known.get(checkpoint_id):
             return entry
-        raise CheckpointNotFound(f"there is no checkpoint {checkpoint_id[:200]!r}")
+        raise no_such_checkpoint(checkpoint_id)
+
+
+def no_such_checkpoint(checkpoint_id: str) -> CheckpointNotFound:
+    return CheckpointNotFound(f"there is no checkpoint {checkpoint_id[:200]!r}")

@@ -32,7 +32,7 @@ class Continuity:
         self._snapshots = snapshots
         self._turn = turn
         self._start_job = start_job
-        self._paused = snapshots.named(name) if (name := lifetime.facts.snapshot_id) else None
+        self._paused = snapshots.kept(name, lifetime.facts.tenant) if (name := lifetime.facts.snapshot_id) else None
         self._waking: asyncio.Task[None] | None = None
         self._idle_watch: asyncio.Task[None] | None = None
 
@@ -59,7 +59,8 @@ class Continuity:
         # An exact snapshot breaks every stream.
         async with self.gate.closed(to_readers=self._snapshots.are_exact):
             await self.wake()
-            return await self._snapshots.take(self._kernel, self._lifetime.facts.shape, purpose, accept_loss)
+            facts = self._lifetime.facts
+            return await self._snapshots.take(self._kernel, facts.shape, purpose, accept_loss, facts.tenant)
 
     async def pause(self, accept_loss: bool) -> None:
         async with self.gate.closed(to_readers=True):

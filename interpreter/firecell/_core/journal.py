@@ -51,7 +51,7 @@ class Journal:
 
     def sandbox_changed(self, facts: SandboxFacts, machine: Machine | None) -> None: ...
 
-    def sandbox_ended(self, sandbox_id: str, reason: str) -> None:
+    def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
         """It must not raise."""
 
     def checkpoint_changed(self, facts: CheckpointFacts) -> None: ...

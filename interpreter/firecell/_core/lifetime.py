@@ -83,7 +83,7 @@ class Lifetime:
         if self._expiry:
             self._expiry.cancel()
         if self._told:
-            self._journal.sandbox_ended(self._facts.id, self._kernel.failure or "")
+            self._journal.sandbox_ended(self._facts.id, self._kernel.failure or "", self._facts.tenant)
 
     def _set_timer(self) -> None:
         if self._expiry:

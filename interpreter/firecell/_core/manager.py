@@ -13,11 +13,13 @@ from typing import Any
 from firecell._backends.base import Backend, Machine, Shape
 from firecell._config import Config
 from firecell._core.adopted import AdoptedKernel
+from firecell._core.callers import DEFAULT_TENANT
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.history import Archive, Histories
 from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
 from firecell._core.pool import Pool
+from firecell._core.quotas import Quotas
 from firecell._core.record import RecordFacts
 from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshots import Snapshots
@@ -51,13 +53,15 @@ class Manager:
         self.journal = journal = journal or Journal()
         self.config = config = config or Config()
         self.backend = backend
-        self.snapshots = Snapshots(backend, data_dir, kept_in, journal)
+        self.quotas = Quotas(config.quotas)
+        self.snapshots = Snapshots(backend, data_dir, kept_in, journal, self.quotas)
         self.checkpoints = Checkpoints(self.snapshots, journal)
         self._services = Services(Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config)
         self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
         self._default_ttl_s = default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
-        self._end_reasons: OrderedDict[str, str | None] = OrderedDict()
+        # The reason for each, and whose it was.
+        self._ends: OrderedDict[str, tuple[str | None, str]] = OrderedDict()
         # With how many sandboxes each will make.
         self._starting: dict[asyncio.Task[list[LiveSandbox]], int] = {}
         self._releasing: set[asyncio.Task[None]] = set()
@@ -67,15 +71,17 @@ class Manager:
         abilities = self.snapshots.abilities()
         return BackendInfo(name=self.backend.name, soft_limits=self.backend.soft_limits, abilities=abilities)
 
-    async def create(self, request: SandboxRequest, is_jupyters: bool = False) -> LiveSandbox:
+    async def create(
+        self, request: SandboxRequest, is_jupyters: bool = False, tenant: str = DEFAULT_TENANT
+    ) -> LiveSandbox:
         self._check_room(1)
-        (sandbox,) = await self._make(self._create(request, is_jupyters), 1)
+        (sandbox,) = await self._make(self._create(request, is_jupyters, tenant), 1)
         return sandbox
 
     async def fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
         """All of the children, or none."""
         self._check_room(request.count)
-        return await self._make(self._fork(parent, request), request.count)
+        return await self._make(self._fork_within_quota(parent, request), request.count)
 
     async def adopt(
         self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]] = ()
@@ -87,17 +93,26 @@ class Manager:
             await sandbox.take_up(records, facts.is_kernel_dead)
         return sandbox
 
-    def remember_end(self, sandbox_id: str, reason: str | None) -> None:
-        self._end_reasons[sandbox_id] = reason
-        if len(self._end_reasons) > REMEMBERED_ENDS:
-            self._end_reasons.popitem(last=False)
+    def remember_end(self, sandbox_id: str, reason: str | None, tenant: str) -> None:
+        self._ends[sandbox_id] = reason, tenant
+        if len(self._ends) > REMEMBERED_ENDS:
+            self._ends.popitem(last=False)
+
+    def is_live(self, sandbox_id: str) -> bool:
+        return sandbox_id in self._live
+
+    def tenant_of(self, sandbox_id: str) -> str | None:
+        """Also of one that has lately ended."""
+        if sandbox := self._live.get(sandbox_id):
+            return sandbox.facts().tenant
+        return self._ends[sandbox_id][1] if sandbox_id in self._ends else None
 
     def get(self, sandbox_id: str) -> LiveSandbox:
         if sandbox := self._live.get(sandbox_id):
             return sandbox
-        if reason := self._end_reasons.get(sandbox_id):
+        if sandbox_id in self._ends and (reason := self._ends[sandbox_id][0]):
             raise SandboxNotFound(f"sandbox {sandbox_id} has ended: {reason}")
-        raise SandboxNotFound(f"there is no sandbox {sandbox_id!r}")
+        raise no_such_sandbox(sandbox_id)
 
     def all(self) -> list[LiveSandbox]:
         return list(self._live.values())
@@ -132,15 +147,23 @@ class Manager:
             starting.add_done_callback(self._discard_unclaimed)
             raise
 
-    async def _create(self, request: SandboxRequest, is_jupyters: bool) -> list[LiveSandbox]:
+    async def _create(self, request: SandboxRequest, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
         if request.checkpoint:
             saved, snapshot = self.checkpoints.use(request.checkpoint)
-            kernel = await self.snapshots.start_from(snapshot, saved.shape, sandbox_id := _new_id(), is_copy=True)
-            sandbox = await self._around(kernel, sandbox_id, saved.shape, saved.env, saved.info.lost_variables)
+            with self.quotas.starting(tenant, 1, saved.shape.memory_mb):
+                kernel = await self.snapshots.start_from(snapshot, saved.shape, sandbox_id := _new_id(), is_copy=True)
+                sandbox = await self._around(kernel, sandbox_id, saved.shape, saved.env, saved.info.lost_variables)
         else:
             shape = Shape.of(request.limits or Limits())
-            sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
-        return await self._hand_over([sandbox], request, None if is_jupyters else self._default_ttl_s, is_jupyters)
+            with self.quotas.starting(tenant, 1, shape.memory_mb):
+                sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
+        return await self._hand_over(
+            [sandbox], request, None if is_jupyters else self._default_ttl_s, tenant, is_jupyters
+        )
+
+    async def _fork_within_quota(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
+        with self.quotas.starting(parent.facts().tenant, request.count, parent.facts().shape.memory_mb):
+            return await self._fork(parent, request)
 
     async def _fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
         facts, (first, *others) = parent.facts(), [_new_id() for _ in range(request.count)]
@@ -161,20 +184,21 @@ class Manager:
             raise failure
         metadata = facts.metadata if request.metadata is None else request.metadata
         inherited = SandboxRequest(ttl=request.ttl, metadata=metadata, pause_after=facts.pause_after_s)
-        return await self._hand_over(children, inherited, facts.ttl_s or self._default_ttl_s)
+        return await self._hand_over(children, inherited, facts.ttl_s or self._default_ttl_s, facts.tenant)
 
     async def _hand_over(
         self,
         sandboxes: list[LiveSandbox],
         request: SandboxRequest,
         default_ttl_s: float | None,
+        tenant: str,
         is_jupyters: bool = False,
     ) -> list[LiveSandbox]:
         try:
             if self._closed:
                 raise SandboxFailed("firecell is shutting down")
             for sandbox in sandboxes:
-                sandbox.assign(request, default_ttl_s, is_jupyters)
+                sandbox.assign(request, default_ttl_s, is_jupyters, tenant)
         except BaseException:
             await asyncio.gather(*(sandbox.destroy("it did not start") for sandbox in sandboxes))
             raise
@@ -186,6 +210,7 @@ class Manager:
     def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
         sandbox.on_end = self._forget
         self._live[sandbox.id] = sandbox
+        self.quotas.hold_sandbox(sandbox.facts())
         return sandbox
 
     async def _start(self, shape: Shape) -> LiveSandbox:
@@ -210,7 +235,8 @@ class Manager:
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         del self._live[sandbox.id]
-        self.remember_end(sandbox.id, sandbox.end_reason)
+        self.quotas.release_sandbox(sandbox.facts())
+        self.remember_end(sandbox.id, sandbox.end_reason, sandbox.facts().tenant)
         _log.info("sandbox %s ended: %r", sandbox.id, sandbox.end_reason)
         self._in_background(sandbox.destroy())
 
@@ -218,6 +244,10 @@ class Manager:
         releasing = asyncio.create_task(release)
         self._releasing.add(releasing)
         releasing.add_done_callback(self._releasing.discard)
+
+
+def no_such_sandbox(sandbox_id: str) -> SandboxNotFound:
+    return SandboxNotFound(f"there is no sandbox {sandbox_id[:200]!r}")
 
 
 def _new_id() -> str:

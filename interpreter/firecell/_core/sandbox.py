@@ -116,7 +116,7 @@ class LiveSandbox:
     def note_activity(self) -> None:
         self._switchboard.note_activity()
 
-    def assign(self, request: SandboxRequest, default_ttl_s: float | None, is_jupyters: bool) -> None:
+    def assign(self, request: SandboxRequest, default_ttl_s: float | None, is_jupyters: bool, tenant: str) -> None:
         """Give it to an owner. From now on the journal knows of it."""
         self._lifetime.note_told(self._kernel.deaths)
         self._lifetime.change(
@@ -127,6 +127,7 @@ class LiveSandbox:
             ttl_s=request.ttl or default_ttl_s,
             pause_after_s=request.pause_after,
             is_jupyters=is_jupyters,
+            tenant=tenant,
         )
         self._kernel.set_environment(request.env or {})
         self._continuity.watch_idleness()
@@ -165,6 +166,7 @@ class LiveSandbox:
             pause_after=facts.pause_after_s,
             abilities=snapshots.abilities(),
             lost_variables=facts.lost,
+            tenant=facts.tenant,
         )
 
     def set_ttl(self, ttl_s: float) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,6 +29,7 @@ class Snapshot:
         """One that lives only for an atomic cell or a fork has its manifest here, and no checksums."""
         self.folder = folder
         self.lost = lost or []
+        self.on_discard: Callable[[], None] = lambda: None
         self._unsealed = unsealed
         self._checked: tuple[object, Manifest] | None = None
         self._users = 0
@@ -80,6 +81,7 @@ class Snapshot:
 
     async def discard(self) -> None:
         self._is_discarded = True
+        self.on_discard()
         if not self._users:
             await scratch.remove(self.folder)
 

@@ -17,6 +17,7 @@ from firecell._core.files import list_changes
 from firecell._core.journal import Journal
 from firecell._core.kernel import Kernel
 from firecell._core.manifest import MACHINE_FOLDER, Manifest
+from firecell._core.quotas import Quotas
 from firecell._core.scratch import Scratch
 from firecell._core.snapshot import Snapshot, Undo
 from firecell._errors import DiskFull, SandboxFailed, SnapshotUnusable, VariablesNotCarried
@@ -36,7 +37,9 @@ class Purpose(Enum):
 
 
 class Snapshots:
-    def __init__(self, backend: Backend, data_dir: Path | None, kept_in: Path | None, journal: Journal) -> None:
+    def __init__(
+        self, backend: Backend, data_dir: Path | None, kept_in: Path | None, journal: Journal, quotas: Quotas
+    ) -> None:
         """Without `kept_in`, no snapshot outlives this process."""
         self.backend = backend
         self._exact = backend if isinstance(backend, ExactBackend) else None
@@ -44,6 +47,7 @@ class Snapshots:
         self._data_dir = _data_dir.data_dir(data_dir) if self._exact else data_dir
         self._kept_in = kept_in
         self._journal = journal
+        self._quotas = quotas
         self._scratch: Scratch | None = None
         self._start_slots = asyncio.Semaphore(_CONCURRENT_STARTS)
 
@@ -59,6 +63,12 @@ class Snapshots:
         assert self._kept_in
         return Snapshot(self._kept_in / snapshot_id)
 
+    def kept(self, snapshot_id: str, tenant: str, size_bytes: int | None = None) -> Snapshot:
+        """One that an earlier process kept for a tenant."""
+        snapshot = self.named(snapshot_id)
+        snapshot.on_discard = self._quotas.hold_snapshot(tenant, size_bytes or snapshot.size_bytes())
+        return snapshot
+
     def of_undo(self, undo: Undo) -> Snapshot:
         return Snapshot(self.named(undo.snapshot_id).folder, undo.manifest, undo.lost)
 
@@ -73,8 +83,10 @@ class Snapshots:
             self._scratch.close()
             self._scratch = None
 
-    async def take(self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool) -> Snapshot:
+    async def take(self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool, tenant: str) -> Snapshot:
         """Of a sandbox in which no cell and no transfer runs. It runs on, whatever happens."""
+        if purpose is Purpose.KEEPING:
+            self._quotas.check_snapshot(tenant, size_bytes=1)
         await kernel.revive()
         name = f"cp{secrets.token_hex(10)}"
         with _explaining_disk_errors():
@@ -92,6 +104,9 @@ class Snapshots:
                     await asyncio.to_thread(manifest.sync, folder.parent)
                     snapshot.note_sealed(sealed)
                 kernel.check_not_ended()
+                if purpose is Purpose.KEEPING:
+                    self._quotas.check_snapshot(tenant, size_bytes := snapshot.size_bytes())
+                    snapshot.on_discard = self._quotas.hold_snapshot(tenant, size_bytes)
             except BaseException:
                 await scratch.remove(folder)
                 raise

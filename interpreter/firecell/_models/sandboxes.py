@@ -90,3 +90,4 @@ class SandboxInfo(Struct, kw_only=True):
     pause_after: float | None = None
     abilities: Abilities | None = None
     lost_variables: list[str] = field(default_factory=list)
+    tenant: str = "default"

@@ -19,6 +19,7 @@ class Checkpoint(Struct, kw_only=True):
     created_at: datetime.datetime
     size_bytes: int
     lost_variables: list[str]
+    tenant: str = "default"
 
 
 class CheckpointRequest(Struct, kw_only=True, forbid_unknown_fields=True):

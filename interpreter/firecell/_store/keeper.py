@@ -57,14 +57,14 @@ class Keeper(Journal):
         row = (facts.id, _json(facts), self._backend_name, key, self._boot_id, VERSION)
         self._database.change(facts.id, (_PUT_SANDBOX, row))
 
-    def sandbox_ended(self, sandbox_id: str, reason: str) -> None:
+    def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
         self._unsynced_output.pop(sandbox_id, None)
         # It can quote a path, and SQLite takes no lone surrogate.
         reason = reason.encode(errors="replace").decode()
         self._database.change(
             sandbox_id,
             ("DELETE FROM sandboxes WHERE id = ?", [sandbox_id]),
-            ("INSERT OR REPLACE INTO ended_sandboxes VALUES (?, ?)", [sandbox_id, reason]),
+            ("INSERT OR REPLACE INTO ended_sandboxes VALUES (?, ?, ?)", [sandbox_id, reason, tenant]),
             (_FORGET_OLD_ENDS, [REMEMBERED_ENDS]),
         )
 

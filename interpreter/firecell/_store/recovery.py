@@ -44,8 +44,8 @@ class Tenure:
         for key in handovers:
             _log.info("ending the machine %s, which belongs to no sandbox in the store", key)
         await asyncio.gather(*(orphan.discard() for orphan in handovers.values()))
-        for sandbox_id, reason in contents.end_reasons.items():
-            manager.remember_end(sandbox_id, reason)
+        for end in contents.ends:
+            manager.remember_end(*end)
         for checkpoint in contents.checkpoints:
             manager.checkpoints.adopt(checkpoint)
         machines = await asyncio.gather(*(self._machine(one, claimed.get(one.facts.id)) for one in contents.sandboxes))
@@ -88,8 +88,8 @@ class Tenure:
             except (OSError, SandboxFailed) as error:
                 reason = f"a new gateway could not take it over: {error}"
         _log.info("sandbox %s ended: %r", stored.facts.id, reason)
-        self._keeper.sandbox_ended(stored.facts.id, reason)
-        self._manager.remember_end(stored.facts.id, reason)
+        self._keeper.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
+        self._manager.remember_end(stored.facts.id, reason, stored.facts.tenant)
         return None
 
     def _sweep(self, kept: Contents) -> None:

@@ -22,6 +22,10 @@ STEPS = [
         PRIMARY KEY (sandbox_id, number)
     );
     """,
+    """
+    ALTER TABLE ended_sandboxes ADD COLUMN tenant TEXT NOT NULL DEFAULT 'default';
+    CREATE TABLE keys (id TEXT PRIMARY KEY, digest BLOB NOT NULL, facts TEXT NOT NULL);
+    """,
 ]
 
 

@@ -31,7 +31,8 @@ class StoredSandbox(NamedTuple):
 class Contents(NamedTuple):
     sandboxes: list[StoredSandbox]
     checkpoints: list[CheckpointFacts]
-    end_reasons: dict[str, str]
+    # The id, reason and tenant of each.
+    ends: list[tuple[str, str, str]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Store:
             checkpoints = [decode(facts, type=CheckpointFacts) for (facts,) in rows("SELECT facts FROM checkpoints")]
         except msgspec.DecodeError as error:
             raise unreadable(self.database.path, f"a row is damaged: {error}") from None
-        return Contents(sandboxes, checkpoints, dict(rows("SELECT id, reason FROM ended_sandboxes ORDER BY rowid")))
+        return Contents(sandboxes, checkpoints, rows("SELECT id, reason, tenant FROM ended_sandboxes ORDER BY rowid"))
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,32 @@
+"""`[quotas]`: what each tenant may hold, and how often it may ask."""
+
+from typing import Annotated
+
+from msgspec import Meta, field
+from msgspec.structs import asdict
+
+from firecell._config.section import Section
+from firecell._core.callers import DEFAULT_TENANT
+from firecell._models.keys import TenantName
+
+_Amount = Annotated[int, Meta(ge=0, le=2**40)]
+
+
+class Quota(Section, kw_only=True, frozen=True):
+    sandboxes: _Amount | None = None
+    memory_mb: _Amount | None = None
+    snapshots: _Amount | None = None
+    snapshots_mb: _Amount | None = None
+    requests_per_second: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
+    request_burst: Annotated[int, Meta(ge=1, le=10**7)] | None = None
+
+
+class QuotasSection(Quota, kw_only=True, frozen=True):
+    tenants: dict[TenantName, Quota] = field(default_factory=dict)
+
+    def of(self, tenant: str) -> Quota:
+        """The operator's own tenant has only what is set for it by name."""
+        own = self.tenants.get(tenant, Quota())
+        if tenant == DEFAULT_TENANT:
+            return own
+        return Quota(**{name: getattr(self, name) if value is None else value for name, value in asdict(own).items()})

@@ -1,0 +1,61 @@
+"""A manager as one caller may see it. What the caller may not reach gets the same error as what never existed."""
+
+from collections.abc import AsyncGenerator
+
+from firecell._core.callers import Caller
+from firecell._core.checkpoints import no_such_checkpoint
+from firecell._core.manager import Manager, no_such_sandbox
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import Forbidden
+from firecell._models.sandboxes import BackendInfo, SandboxRequest
+from firecell._models.state import Checkpoint, ForkRequest
+
+
+class View:
+    def __init__(self, manager: Manager, caller: Caller) -> None:
+        self.caller = caller
+        self._manager = manager
+
+    def backend_info(self) -> BackendInfo:
+        return self._manager.backend_info()
+
+    def sandbox(self, sandbox_id: str) -> LiveSandbox:
+        tenant = self._manager.tenant_of(sandbox_id)
+        if tenant is None or not self.caller.reaches(tenant, sandbox_id):
+            raise no_such_sandbox(sandbox_id)
+        return self._manager.get(sandbox_id)
+
+    def sandboxes(self) -> list[LiveSandbox]:
+        return [one for one in self._manager.all() if self.caller.reaches(one.facts().tenant, one.id)]
+
+    async def create(self, request: SandboxRequest, is_jupyters: bool = False) -> LiveSandbox:
+        self._check_may_create()
+        if request.checkpoint:
+            self.checkpoint(request.checkpoint)
+        return await self._manager.create(request, is_jupyters, tenant=self.caller.tenant)
+
+    async def fork(self, sandbox_id: str, request: ForkRequest) -> list[LiveSandbox]:
+        self._check_may_create()
+        return await self._manager.fork(self.sandbox(sandbox_id), request)
+
+    def checkpoints(self, sandbox_id: str | None) -> list[Checkpoint]:
+        return list(filter(self._reaches, self._manager.checkpoints.of(sandbox_id)))
+
+    def checkpoint(self, checkpoint_id: str) -> Checkpoint:
+        if not self._reaches(checkpoint := self._manager.checkpoints.get(checkpoint_id).info):
+            raise no_such_checkpoint(checkpoint_id)
+        return checkpoint
+
+    async def delete_checkpoint(self, checkpoint_id: str) -> None:
+        await self._manager.checkpoints.delete(self.checkpoint(checkpoint_id).id)
+
+    def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
+        return self._manager.checkpoints.export(self.checkpoint(checkpoint_id).id)
+
+    def _reaches(self, checkpoint: Checkpoint) -> bool:
+        return self.caller.reaches(checkpoint.tenant, checkpoint.sandbox_id)
+
+    def _check_may_create(self) -> None:
+        if self.caller.sandbox_id:
+            own = self.caller.sandbox_id
+            raise Forbidden(f"this token is for sandbox {own} alone and starts no other; attach to that one")

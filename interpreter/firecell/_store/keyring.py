@@ -1,0 +1,165 @@
+"""Tenants' keys and sandbox tokens. Only their hashes are kept, here and in the store."""
+
+import asyncio
+import datetime
+import hashlib
+import hmac
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from firecell._core.callers import DEFAULT_TENANT, OPERATOR, Caller
+from firecell._errors import CapacityExceeded, DiskFull, InvalidRequest, KeyNotFound
+from firecell._models.keys import Key, KeyRequest, NewKey, TokenRequest
+from firecell._store.database import Database, unreadable
+
+MAX_KEYS = 10_000
+MAX_TOKENS_OF_A_SANDBOX = 100
+
+_log = logging.getLogger("firecell")
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: Key
+    digest: bytes
+    expiry: asyncio.TimerHandle | None = None
+    watchers: set[Callable[[], None]] = field(default_factory=set)
+
+    @property
+    def has_expired(self) -> bool:
+        return self.key.expires_at is not None and self.key.expires_at <= _now()
+
+
+class Keyring:
+    def __init__(self, database: Database, operators_token: str, is_live: Callable[[str], bool]) -> None:
+        """`is_live` says whether a sandbox is running or paused."""
+        self._database = database
+        self._operators_token = operators_token.encode()
+        self._is_live = is_live
+        self._entries: dict[str, _Entry] = {}
+        # The tenants' keys are under None.
+        self._by_sandbox: dict[str | None, dict[str, _Entry]] = {}
+        try:
+            for digest, facts in database.rows("SELECT digest, facts FROM keys ORDER BY rowid"):
+                self._list(_Entry(msgspec.json.decode(facts, type=Key), digest))
+        except msgspec.DecodeError as error:
+            raise unreadable(database.path, f"a key's row is damaged: {error}") from None
+
+    def caller_with(self, token: bytes) -> Caller | None:
+        if hmac.compare_digest(token, self._operators_token):
+            return OPERATOR
+        entry = self._entries.get(token.partition(b"_")[0].decode("latin-1"))
+        if entry is None or not hmac.compare_digest(self._digest(entry.key, token), entry.digest):
+            return None
+        key = entry.key
+        if entry.has_expired or (key.sandbox_id and not self._is_live(key.sandbox_id)):
+            return None
+        return Caller(tenant=key.tenant, key=key.id, sandbox_id=key.sandbox_id)
+
+    def watch(self, caller: Caller, on_end: Callable[[], None]) -> Callable[[], None]:
+        """Call `on_end` when the caller's key is revoked or expires, or now if it has. Returns how to stop."""
+        if entry := self._entries.get(caller.key):
+            entry.watchers.add(on_end)
+            return lambda: entry.watchers.discard(on_end)
+        if not caller.is_operator:
+            on_end()
+        return lambda: None
+
+    def keys(self, sandbox_id: str | None) -> list[Key]:
+        """A sandbox's tokens, or with None the tenants' keys. Oldest first."""
+        return [entry.key for entry in self._by_sandbox.get(sandbox_id, {}).values()]
+
+    async def make_key(self, request: KeyRequest) -> NewKey:
+        if request.tenant == DEFAULT_TENANT:
+            raise InvalidRequest(f"the tenant `{DEFAULT_TENANT}` holds the operator's sandboxes; choose another name")
+        if len(self._by_sandbox.get(None, ())) >= MAX_KEYS:
+            raise CapacityExceeded(f"there are already {MAX_KEYS:,} keys; revoke some")
+        return await self._make(request, request.tenant, None, OPERATOR)
+
+    async def make_token(self, request: TokenRequest, tenant: str, sandbox_id: str, maker: Caller) -> NewKey:
+        self._forget_tokens_of_ended_sandboxes()
+        if len(self._by_sandbox.get(sandbox_id, ())) >= MAX_TOKENS_OF_A_SANDBOX:
+            raise CapacityExceeded(f"this sandbox already has {MAX_TOKENS_OF_A_SANDBOX} tokens; revoke some")
+        return await self._make(request, tenant, sandbox_id, maker)
+
+    async def revoke(self, key_id: str, sandbox_id: str | None) -> None:
+        if (entry := self._by_sandbox.get(sandbox_id, {}).get(key_id)) is None:
+            raise KeyNotFound(f"there is no {'token' if sandbox_id else 'key'} with that id")
+        self._end(entry, "was revoked")
+        try:
+            await self._database.synced()
+        except DiskFull as error:
+            raise DiskFull(f"it is revoked, but a restart before there is room would bring it back: {error}") from None
+
+    async def _make(self, request: TokenRequest, tenant: str, sandbox_id: str | None, maker: Caller) -> NewKey:
+        now = _now()
+        key = Key(
+            id=f"{'fct' if sandbox_id else 'fck'}{secrets.token_hex(8)}",
+            tenant=tenant,
+            name=request.name,
+            sandbox_id=sandbox_id,
+            made_by=maker.key,
+            created_at=now,
+            expires_at=now + datetime.timedelta(seconds=request.ttl) if request.ttl else None,
+        )
+        token = f"{key.id}_{secrets.token_hex(32)}"
+        # Listed before the first wait, so that a revocation of its maker finds it.
+        self._list(entry := _Entry(key, self._digest(key, token.encode())))
+        row = (key.id, entry.digest, msgspec.json.encode(key).decode())
+        self._database.change(key.id, ("INSERT OR REPLACE INTO keys VALUES (?, ?, ?)", row))
+        try:
+            await (self._database.written() if sandbox_id else self._database.synced())
+        except BaseException:
+            self._end(entry, "was never handed out")
+            raise
+        _log.info("key %s was made for tenant %s", key.id, tenant)
+        return NewKey(**msgspec.structs.asdict(key), token=token)
+
+    def _digest(self, key: Key, token: bytes) -> bytes:
+        """256 random bits need no slow hash. The operator's sandbox tokens end when its own token is changed."""
+        is_operators_token = key.sandbox_id and key.made_by == OPERATOR.key
+        return hashlib.sha256(token + b" " + self._operators_token if is_operators_token else token).digest()
+
+    def _list(self, entry: _Entry) -> None:
+        key = entry.key
+        self._entries[key.id] = self._by_sandbox.setdefault(key.sandbox_id, {})[key.id] = entry
+        if key.expires_at:
+            left_s = (key.expires_at - _now()).total_seconds()
+            entry.expiry = asyncio.get_running_loop().call_later(left_s, self._end, entry, "has expired")
+
+    def _end(self, entry: _Entry, how: str) -> None:
+        key = entry.key
+        if key.id not in self._entries:
+            return
+        self._forget(entry)
+        _log.info("key %s of tenant %s %s", key.id, key.tenant, how)
+        if key.sandbox_id is None:
+            for token in [one for one in self._entries.values() if one.key.made_by == key.id]:
+                self._end(token, "ended with the key that made it")
+        for on_end in list(entry.watchers):
+            on_end()
+
+    def _forget(self, entry: _Entry) -> None:
+        key = entry.key
+        siblings = self._by_sandbox[key.sandbox_id]
+        del self._entries[key.id], siblings[key.id]
+        if not siblings:
+            del self._by_sandbox[key.sandbox_id]
+        if entry.expiry:
+            entry.expiry.cancel()
+        self._database.change(key.id, ("DELETE FROM keys WHERE id = ?", [key.id]))
+
+    def _forget_tokens_of_ended_sandboxes(self) -> None:
+        """One that is still in use may be owed the answer that says how its sandbox ended."""
+        for sandbox_id, tokens in list(self._by_sandbox.items()):
+            if sandbox_id and not self._is_live(sandbox_id):
+                for entry in [one for one in tokens.values() if not one.watchers]:
+                    self._forget(entry)
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
