@@ -1,0 +1,80 @@
+"""A microVM's spare drives. Each edition of a data source is packed once, as EROFS, and all machines share that file."""
+
+import asyncio
+import errno
+import os
+import secrets
+import subprocess
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from firecell._backends.base import Edition
+from firecell._core.manifest import sync
+from firecell._errors import BackendUnavailable, DataUnavailable, DiskFull
+from firecell._images.commands import SYSTEM_PATH
+from firecell._models.data import MAX_SOURCES
+
+SPARE_DRIVES = [f"data{number}" for number in range(MAX_SOURCES)]
+
+_PACKED = "drive.erofs"
+
+
+class DataDrives:
+    def __init__(self, data_dir: Path) -> None:
+        self._data_dir = data_dir
+        self._packing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def prepare(self, editions: Sequence[Edition]) -> None:
+        for edition in editions:
+            async with self._packing[edition.name]:
+                if not self._drive_of(edition).exists():
+                    await _pack(edition.name, edition.files(self._data_dir), self._drive_of(edition))
+
+    def files(self, editions: Sequence[Edition], filler: Path) -> dict[str, Path]:
+        """By their names in a jail. Firecracker opens every drive, so those left over get `filler`."""
+        return with_filler([self._drive_of(edition) for edition in editions], filler) if editions else {}
+
+    def _drive_of(self, edition: Edition) -> Path:
+        return self._data_dir / edition.place / _PACKED
+
+
+def with_filler(drives: Sequence[Path], filler: Path) -> dict[str, Path]:
+    return dict.fromkeys(SPARE_DRIVES, filler) | dict(zip(SPARE_DRIVES, drives, strict=False))
+
+
+async def _pack(name: str, files: Path, drive: Path) -> None:
+    partial = drive.with_name(f"{secrets.token_hex(8)}.partial")
+    try:
+        await _run_mkfs(name, files, partial)
+        partial.chmod(0o444)
+        await asyncio.to_thread(sync, partial)
+        # Not a rename: if another firecell was quicker, machines may already be reading its file.
+        os.link(partial, drive)
+        await asyncio.to_thread(sync, drive.parent)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise DataUnavailable(f"the data source {name!r} cannot be made a drive: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+async def _run_mkfs(name: str, files: Path, drive: Path) -> None:
+    command = ["mkfs.erofs", "--quiet", "-x", "-1", str(drive), str(files)]
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env={"PATH": SYSTEM_PATH}
+        )
+    except FileNotFoundError:
+        raise BackendUnavailable("data sources in a microVM need mkfs.erofs; install erofs-utils") from None
+    try:
+        said = (await process.communicate())[1].decode(errors="replace")
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode and os.strerror(errno.ENOSPC) in said:
+        raise DiskFull(f"the host's disk has no room for a drive of the data source {name!r}")
+    if process.returncode:
+        raise OSError(errno.EIO, f"mkfs.erofs failed: {said.replace(str(files.parent), '').strip()[-500:]}")

@@ -1,0 +1,188 @@
+"""Which editions a sandbox gets, whether it may still have them, and when they can go."""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import json
+import logging
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from firecell import _data_dir
+from firecell._backends.base import Edition
+from firecell._config.data import DataSource
+from firecell._data import shelf
+from firecell._data.copying import Copier
+from firecell._data.folder import FolderOrigin
+from firecell._data.origin import Origin, OriginError
+from firecell._errors import DataUnavailable, DiskFull, InvalidRequest, SnapshotUnusable
+
+# A gateway's editions are apart: they are needed by what it has stored, also while it is not there to hold them.
+_OF_GATEWAY, _OF_PROGRAMS = "editions", "editions-embedded"
+_S3_REFRESH_S = 60.0
+# Embedding programs share their editions, and each may have other sources.
+_OTHERS_KEPT_S = 7 * 86_400.0
+
+_log = logging.getLogger("firecell")
+
+
+class DataSources:
+    def __init__(
+        self,
+        sources: Iterable[DataSource],
+        data_dir: Path | None,
+        is_gateways: bool,
+        in_use: Callable[[], Iterable[Edition]],
+    ) -> None:
+        """`in_use` gives the editions of all sandboxes and checkpoints."""
+        self._sources = {source.name: source for source in sources}
+        self._chosen_dir = data_dir
+        self._is_gateways = is_gateways
+        self._in_use = in_use
+        # By name, with the time at which the origin was looked at.
+        self._latest: dict[str, tuple[Edition, float]] = {}
+        self._updating: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._holds: dict[str, int] = {}
+        self._borrowed: list[list[Edition]] = []
+        self._stop = threading.Event()
+        self._sweeper: asyncio.Task[None] | None = None
+        self._needs_sweep = False
+
+    @contextlib.contextmanager
+    def keeping(self, editions: Iterable[Edition] = ()) -> Iterator[list[Edition]]:
+        """What is in the list stays until the block ends, for a sandbox that is not yet among those in use."""
+        self._borrowed.append(kept := list(editions))
+        try:
+            yield kept
+        finally:
+            self._borrowed.remove(kept)
+
+    async def grant(self, names: Sequence[str], tenant: str) -> tuple[Edition, ...]:
+        """Current editions. The caller puts them in `keeping` before it next yields to the loop."""
+        offered = sorted(name for name, source in self._sources.items() if source.serves(tenant))
+        # One message for both, so that a tenant learns nothing of another's sources.
+        if refused := [name for name in names if name not in offered]:
+            choice = f"choose from {', '.join(offered)}" if offered else "the operator's file offers none"
+            raise InvalidRequest(f"there is no data source {refused[0]!r}; {choice}")
+        asked_at = time.monotonic()
+        with self.keeping() as granted:
+            for name in sorted(set(names)):
+                granted.append(await self._current(self._sources[name], asked_at))
+            return tuple(granted)
+
+    def why_withdrawn(self, editions: Iterable[Edition], tenant: str) -> str | None:
+        """A name that now stands for another folder or prefix no longer grants the old one."""
+        for edition in editions:
+            source = self._sources.get(edition.name)
+            if not (source and source.serves(tenant) and Path(edition.place).parent == self._shelf_of(source)):
+                return f"the operator has withdrawn its data source {edition.name!r}"
+        return None
+
+    def check_restorable(self, editions: Sequence[Edition], tenant: str) -> None:
+        """The snapshot is refused whole, since its memory may hold the data too."""
+        reason = self.why_withdrawn(editions, tenant)
+        if gone := [one.name for one in editions if not one.files(self._data_dir).is_dir()]:
+            reason = reason or f"the host's copy of its data source {gone[0]!r} has been removed"
+        if reason:
+            raise SnapshotUnusable(f"the snapshot is refused: {reason}. Its files can still be exported.")
+
+    def sweep_soon(self) -> None:
+        """A gateway must have taken up what it has stored."""
+        self._needs_sweep = True
+        if not self._stop.is_set() and (self._sweeper is None or self._sweeper.done()):
+            self._sweeper = asyncio.create_task(self._sweep_while_needed())
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    async def close(self) -> None:
+        if self._sweeper:
+            await self._sweeper
+        self._release_all_but(set())
+
+    @property
+    def _data_dir(self) -> Path:
+        return _data_dir.data_dir(self._chosen_dir)
+
+    @property
+    def _shelves(self) -> Path:
+        return Path(_OF_GATEWAY if self._is_gateways else _OF_PROGRAMS)
+
+    def _shelf_of(self, source: DataSource) -> Path:
+        s3 = source.s3
+        origin = [s3.endpoint, s3.bucket, s3.prefix.removesuffix("/")] if s3 else os.path.abspath(source.path or "")
+        return self._shelves / hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:24]
+
+    async def _current(self, source: DataSource, asked_at: float) -> Edition:
+        refresh_s = (_S3_REFRESH_S if source.s3 else 0.0) if source.refresh_s is None else source.refresh_s
+        async with self._updating[source.name]:
+            latest, looked_at = self._latest.get(source.name, (None, 0.0))
+            # Those that waited together share one look.
+            if latest and looked_at + refresh_s >= asked_at and latest.files(self._data_dir).is_dir():
+                return latest
+            looked_at = time.monotonic()
+            with _explaining(source.name):
+                folder, hold = await asyncio.to_thread(self._update, source)
+            edition = Edition(source.name, str(folder.relative_to(self._data_dir)))
+            if self._holds.setdefault(edition.place, hold) != hold:
+                os.close(hold)
+            self._latest[source.name] = edition, looked_at
+        if edition != latest:
+            self.sweep_soon()
+        return edition
+
+    def _update(self, source: DataSource) -> tuple[Path, int]:
+        with contextlib.closing(self._open_origin(source)) as origin:
+            copier = Copier(source, origin, self._stop)
+            return shelf.Shelf(self._data_dir / self._shelf_of(source)).update(source.name, copier, self._stop)
+
+    def _open_origin(self, source: DataSource) -> Origin:
+        if source.s3 is None:
+            assert source.path
+            return FolderOrigin(source.path, private=[self._data_dir])
+        try:
+            from firecell._data.s3 import S3Origin
+        except ModuleNotFoundError as error:
+            raise OriginError(f"{error.name} is not installed; install firecell with its extra `s3`") from None
+        return S3Origin(source.s3)
+
+    async def _sweep_while_needed(self) -> None:
+        while self._needs_sweep and not self._stop.is_set():
+            self._needs_sweep = False
+            latest = [edition for edition, _ in self._latest.values()]
+            needed = {one.place for group in (self._in_use(), latest, *self._borrowed) for one in group}
+            self._release_all_but(needed)
+            # A program that is ending can start no thread.
+            with contextlib.suppress(RuntimeError):
+                await asyncio.to_thread(self._sweep, {self._data_dir / place for place in needed})
+
+    def _sweep(self, needed: set[Path]) -> None:
+        offered = {self._data_dir / self._shelf_of(source) for source in self._sources.values()}
+        others_s = 0.0 if self._is_gateways else _OTHERS_KEPT_S
+        for folder in (self._data_dir / self._shelves).glob("*"):
+            try:
+                shelf.Shelf(folder).sweep(needed, math.inf if folder in offered else others_s)
+            except OSError as error:
+                _log.warning("cannot remove old editions of data: %s", error)
+
+    def _release_all_but(self, needed: set[str]) -> None:
+        for place in self._holds.keys() - needed:
+            os.close(self._holds.pop(place))
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OriginError as error:
+        raise DataUnavailable(f"the data source {name!r} is unavailable: {error}") from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DiskFull(f"the host's disk has no room for a copy of the data source {name!r}") from None
+        raise DataUnavailable(f"the data source {name!r} cannot be copied: {error.strerror}") from None

@@ -1,0 +1,29 @@
+"""Data sources in a microVM. The snapshot has spare drives, which the host fills after the restore."""
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from firecell_guest import _data, _linux
+
+# After the image and the guest's code.
+_DEVICES = [f"vd{letter}" for letter in "cdefghijklmnopqrstuvwxyz"]
+_SECTOR_BYTES = 512
+_LOOK_AGAIN_S = 0.001
+
+
+def prepare() -> None:
+    subprocess.run(["/usr/sbin/modprobe", "erofs"], check=True)
+    _data.make_mount_point()
+
+
+def mount(sources: Sequence[tuple[str, int]]) -> None:
+    """Given each one's name and its drive's size. The deadline is the host's."""
+    for device, (name, size_bytes) in zip(_DEVICES, sources, strict=False):
+        # Linux learns of the new size by an interrupt.
+        while int(Path(f"/sys/block/{device}/size").read_text()) != size_bytes // _SECTOR_BYTES:
+            time.sleep(_LOOK_AGAIN_S)
+        os.mkdir(target := f"{_data.DATA}/{name}")
+        _linux.mount(f"/dev/{device}", target, "erofs", _linux.MS_RDONLY | _linux.MS_NOSUID | _linux.MS_NODEV)
