@@ -127,6 +127,13 @@ class BackendUnavailable(FirecellError):
     status = 503
 
 
+class DataUnavailable(FirecellError):
+    """A data source cannot be read, or is larger than its operator allows. The message gives the cause."""
+
+    code = "data-unavailable"
+    status = 503
+
+
 class DiskFull(FirecellError):
     code = "disk-full"
     status = 507

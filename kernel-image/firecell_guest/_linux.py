@@ -18,6 +18,7 @@ MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
 MS_BIND = 0x1000
+MS_MOVE = 0x2000
 MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 
@@ -37,6 +38,8 @@ _AT_RECURSIVE = 0x8000
 _MOUNT_ATTR_RDONLY_NOSUID = 0x3
 # The same on every architecture.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 424, 434, 436, 442
+_SYS_OPEN_TREE, _SYS_MOVE_MOUNT = 428, 429
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = 0x1, 0x4
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -76,6 +79,17 @@ def bind(source: str, target: str) -> None:
 
 def detach(target: str) -> None:
     _call("umount2", target, _MNT_DETACH)
+
+
+def clone_tree(source: str) -> int:
+    """A copy of a mount and all below it, in no namespace, so that any can attach it."""
+    flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC
+    return _call("syscall", _SYS_OPEN_TREE, _AT_FDCWD, source, flags, about=f"open_tree {source}")
+
+
+def attach_tree(tree: int, target: str) -> None:
+    arguments = (tree, "", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+    _call("syscall", _SYS_MOVE_MOUNT, *arguments, about=f"move_mount {target}")
 
 
 def make_read_only(target: str) -> None:

@@ -1,9 +1,9 @@
 """All that the rest of firecell needs of a backend."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from firecell._backends.custody import Handover
 from firecell._models.sandboxes import Limits
@@ -16,13 +16,33 @@ _KERNEL_RESERVE_MB = 96
 
 
 @dataclass(frozen=True)
+class Edition:
+    """A data source as it was at one time. `place` is a folder that never changes, relative to the data directory."""
+
+    FILES: ClassVar[str] = "files"
+
+    name: str
+    place: str
+
+    def files(self, data_dir: Path) -> Path:
+        return data_dir / self.place / self.FILES
+
+
+@dataclass(frozen=True)
 class Shape:
-    """The limits of a machine, with the defaults filled in."""
+    """The limits of a machine, with the defaults filled in, and the data that it has mounted."""
 
     memory_mb: int
     cpus: float | None
     disk_mb: int
     processes: int
+    data: tuple[Edition, ...] = ()
+
+    def limits(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "data"}
+
+    def data_folders(self, data_dir: Path) -> dict[str, str]:
+        return {edition.name: str(edition.files(data_dir)) for edition in self.data}
 
     @classmethod
     def of(cls, limits: Limits) -> "Shape":

@@ -1,6 +1,6 @@
 """The editions of one origin on the disk, which several processes may share. All of this blocks.
 
-The shelf's folder is locked by whoever changes it. An edition's folder has a shared lock from each process that uses it.
+Whoever changes the shelf locks its folder. Each process that uses an edition has a shared lock on that one's folder.
 """
 
 import contextlib

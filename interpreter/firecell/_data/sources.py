@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from firecell import _data_dir
 from firecell._backends.base import Edition
@@ -49,32 +50,32 @@ class DataSources:
         self._latest: dict[str, tuple[Edition, float]] = {}
         self._updating: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._holds: dict[str, int] = {}
-        self._borrowed: list[list[Edition]] = []
+        self._borrowed: dict[asyncio.Task[Any], list[Edition]] = {}
         self._stop = threading.Event()
         self._sweeper: asyncio.Task[None] | None = None
         self._needs_sweep = False
 
-    @contextlib.contextmanager
-    def keeping(self, editions: Iterable[Edition] = ()) -> Iterator[list[Edition]]:
-        """What is in the list stays until the block ends, for a sandbox that is not yet among those in use."""
-        self._borrowed.append(kept := list(editions))
-        try:
-            yield kept
-        finally:
-            self._borrowed.remove(kept)
+    def keep_for_task(self, editions: Iterable[Edition]) -> None:
+        """For the task that starts a sandbox, which is not yet among those in use."""
+        task = asyncio.current_task()
+        assert task
+        for edition in editions:
+            if task not in self._borrowed:
+                task.add_done_callback(self._borrowed.pop)
+            self._borrowed.setdefault(task, []).append(edition)
 
     async def grant(self, names: Sequence[str], tenant: str) -> tuple[Edition, ...]:
-        """Current editions. The caller puts them in `keeping` before it next yields to the loop."""
+        """Current editions, which are kept for the calling task."""
         offered = sorted(name for name, source in self._sources.items() if source.serves(tenant))
         # One message for both, so that a tenant learns nothing of another's sources.
         if refused := [name for name in names if name not in offered]:
             choice = f"choose from {', '.join(offered)}" if offered else "the operator's file offers none"
             raise InvalidRequest(f"there is no data source {refused[0]!r}; {choice}")
-        asked_at = time.monotonic()
-        with self.keeping() as granted:
-            for name in sorted(set(names)):
-                granted.append(await self._current(self._sources[name], asked_at))
-            return tuple(granted)
+        asked_at, granted = time.monotonic(), []
+        for name in sorted(set(names)):
+            granted.append(await self._current(self._sources[name], asked_at))
+            self.keep_for_task(granted[-1:])
+        return tuple(granted)
 
     def why_withdrawn(self, editions: Iterable[Edition], tenant: str) -> str | None:
         """A name that now stands for another folder or prefix no longer grants the old one."""
@@ -156,7 +157,7 @@ class DataSources:
         while self._needs_sweep and not self._stop.is_set():
             self._needs_sweep = False
             latest = [edition for edition, _ in self._latest.values()]
-            needed = {one.place for group in (self._in_use(), latest, *self._borrowed) for one in group}
+            needed = {one.place for group in (self._in_use(), latest, *self._borrowed.values()) for one in group}
             self._release_all_but(needed)
             # A program that is ending can start no thread.
             with contextlib.suppress(RuntimeError):

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from firecell_guest import _fittings, _linux, _root
+from firecell_guest import _data, _fittings, _linux, _root
 from firecell_guest._account import HOME
 from firecell_guest._gvisor.door import Door
 
@@ -20,6 +20,10 @@ def main() -> None:
     plan = json.loads(Path("plan.json").read_text())
     os.environ.clear()
     os.environ.update(plan["environment"])
+    if os.path.ismount(_data.ARRIVAL):
+        _data.make_mount_point()
+        _linux.bind(_data.ARRIVAL, _data.DATA)
+        _linux.detach(_data.ARRIVAL)
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
     _linux.mount("tmpfs", "/var/cache", "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
     # Imported late: libraries read the environment as they load.

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import Any, NoReturn
 
-from firecell_guest import _fittings, _linux
+from firecell_guest import _data, _fittings, _linux
 from firecell_guest._account import HOME, UID
 from firecell_guest._agent.main import run_agent
 from firecell_guest._jail import seccomp
@@ -23,14 +23,17 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
     host, door = (socket.socket(fileno=descriptor) for descriptor in descriptors[:2])
     with reporting_failure(host):
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        data_trees = [descriptors.pop()] if request["has_data"] else []
         for cgroup in descriptors[2:]:
             os.write(cgroup, b"0")
-        _linux.keep_only_descriptors([host.fileno(), door.fileno()])
+        _linux.keep_only_descriptors([host.fileno(), door.fileno(), *data_trees])
         if request["cores"]:
             os.sched_setaffinity(0, request["cores"])
         # Before the user namespace: only the owner of the PID namespace may mount its /proc.
         _linux.unshare(_linux.CLONE_NEWNS)
         _mount_proc()
+        for tree in data_trees:
+            _data.attach(tree, request["binds"])
         if request["host_uid"] is not None:
             leave_root(request["host_uid"])
         enter_user_namespace(UID, _NAMESPACES)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import HOME, NAME, UID
+from firecell_guest._data import DATA
 from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -28,7 +29,7 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
     _mount_tmpfs(scratch)
     root = Path(scratch)
-    for folder in ("dev/pts", "dev/shm", "etc", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
+    for folder in (DATA[1:], "dev/pts", "dev/shm", "etc", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
         (root / folder).mkdir(parents=True)
     for name, text in _FILES.items():
         (root / name).write_text(text)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from firecell_guest import _fittings, _linux, _root
 from firecell_guest._account import HOME
+from firecell_guest._vm import data_drives
 from firecell_guest._vm.door import bind_door
 
 _INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
@@ -21,6 +22,8 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(plan["environment"])
     _mount_system()
+    if plan["has_spare_drives"]:
+        data_drives.prepare()
     # Imported late: libraries read the environment, /proc and /sys as they load.
     from firecell_guest._agent.main import run_agent
     from firecell_guest._kernel.warm import warm_up

@@ -13,6 +13,7 @@ from firecell_guest import _fittings, _linux, _root
 from firecell_guest._account import HOME
 from firecell_guest._agent.spawn import OWN_THREADS
 from firecell_guest._jail import seccomp
+from firecell_guest._vm import data_drives
 
 _GROUP = Path("/sys/fs/cgroup/sandbox")
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
@@ -29,6 +30,7 @@ class MicroVM:
         self._peak = os.open(_GROUP / "memory.peak", os.O_RDWR)
         self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         self._filter = seccomp.compile_filter()
+        self._has_data = False
         _root.cover_boot_id()
 
     def renew(self, request: dict[str, Any]) -> None:
@@ -41,6 +43,10 @@ class MicroVM:
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
             flags = _MS_REMOUNT | _linux.MS_NOSUID | _linux.MS_NODEV
             _linux.mount(None, HOME, None, flags, _fittings.storage_size(request["disk_mb"]))
+            # The copy of a user's machine has them mounted already.
+            if request["data"] and not self._has_data:
+                data_drives.mount(request["data"])
+                self._has_data = True
 
     def confine_kernel(self) -> None:
         seccomp.install(self._filter)

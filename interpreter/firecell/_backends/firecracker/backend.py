@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import errno
 import functools
 import logging
@@ -15,6 +16,7 @@ from typing import Self
 from firecell._backends.base import Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.firecracker import host, release, saving, snapshots
+from firecell._backends.firecracker.data_drives import DataDrives, with_filler
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
@@ -41,6 +43,7 @@ class FirecrackerBackend:
         self._data_dir = data_dir
         self._images = store.Images(data_dir)
         self._snapshots = snapshots.Snapshots(data_dir)
+        self._data_drives = DataDrives(data_dir)
         self._code_drive = functools.lru_cache(MAX_SNAPSHOTS)(Hardware.code_drive)
         # One at a time: each takes its whole memory, and as much disk.
         self._making = asyncio.Lock()
@@ -67,6 +70,7 @@ class FirecrackerBackend:
 
     async def prepare(self, shape: Shape) -> None:
         await self._snapshot(shape)
+        await self._data_drives.prepare(shape.data)
 
     async def start(self, shape: Shape, hostname: str) -> Machine:
         key, files = await self._snapshot(shape)
@@ -89,6 +93,7 @@ class FirecrackerBackend:
 
     async def restore(self, folder: Path, shape: Shape, hostname: str, is_copy: bool) -> Machine:
         files = saving.files_to_restore(folder)
+        files |= self._data_drives.files(shape.data, files[CODE_DRIVE])
         await self._replace_dead_warden()
         async with self._machine(hostname, "cannot restore the snapshot") as machine:
             await machine.restore(self._jailer, files, shape.cpus)
@@ -128,8 +133,10 @@ class FirecrackerBackend:
                 await dead.close()
 
     async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> Machine:
+        files = files | self._data_drives.files(shape.data, files[CODE_DRIVE])
         async with self._machine(hostname, "cannot start a microVM") as machine:
             await machine.restore(self._jailer, files, shape.cpus)
+            await machine.announce_drives(shape.data)
             await _wake_new(machine, shape, hostname)
         return machine
 
@@ -144,15 +151,17 @@ class FirecrackerBackend:
                     raise BackendUnavailable(
                         f"a snapshot needs {hardware.ram_mb} MiB of disk, and {self._data_dir} has {free_mb} free"
                     )
-                _log.info("making a snapshot with %d vCPUs and %d MiB", *hardware)
+                _log.info("making a snapshot with %d vCPUs and %d MiB", hardware.vcpus, hardware.ram_mb)
                 async with self._machine(_TEMPLATE, failing) as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
                     code.parent.mkdir(parents=True)
                     code.write_bytes(self._code_drive(hardware))
                     code.chmod(0o444)
                     files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
+                    # It serves every set of sources and every tenant, so it never sees any data.
+                    files |= with_filler([], code) if hardware.has_spare_drives else {}
                     await machine.boot(self._jailer, files, hardware)
-                    await _wake_new(machine, shape, _TEMPLATE)
+                    await _wake_new(machine, dataclasses.replace(shape, data=()), _TEMPLATE)
                     await machine.save()
                     await asyncio.to_thread(self._keep_snapshot, key, machine.jail.root)
                 await machine.kill()

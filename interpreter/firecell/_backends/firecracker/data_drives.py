@@ -1,4 +1,4 @@
-"""A microVM's spare drives. Each edition of a data source is packed once, as EROFS, and all machines share that file."""
+"""A microVM's spare drives. Each edition of a data source is packed once, as EROFS, for all machines to share."""
 
 import asyncio
 import errno

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from firecell._backends import guest
 from firecell._backends.base import Shape
 from firecell._backends.firecracker import host
+from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._errors import InvalidRequest
 from firecell._images import store
 
@@ -33,6 +34,7 @@ def _ram_mb(limit_mb: int) -> int:
 class Hardware(NamedTuple):
     vcpus: int
     ram_mb: int
+    has_spare_drives: bool = False
 
     @classmethod
     def of(cls, shape: Shape) -> "Hardware":
@@ -44,12 +46,13 @@ class Hardware(NamedTuple):
                 f"and this host has {host.memory_mb()}"
             )
         # Each size costs a snapshot, so limits share the next power of two. The guest holds the exact one.
-        return cls(vcpus, min(_ram_mb(1 << (shape.memory_mb - 1).bit_length()), host.memory_mb()))
+        return cls(vcpus, min(_ram_mb(1 << (shape.memory_mb - 1).bit_length()), host.memory_mb()), bool(shape.data))
 
     def requests(self) -> list[tuple[str, dict[str, object]]]:
         """The calls that boot it. Paths are relative to the jail, so that a snapshot loads in any other."""
         boot = {"kernel_image_path": store.KERNEL, "initrd_path": store.INITRAMFS, "boot_args": _BOOT_ARGUMENTS}
         drives = {"root": store.ROOT, "code": CODE_DRIVE}
+        drives |= {name: name for name in SPARE_DRIVES if self.has_spare_drives}
         return [
             ("/machine-config", {"vcpu_count": self.vcpus, "mem_size_mib": self.ram_mb}),
             ("/boot-source", {**boot}),
@@ -66,4 +69,5 @@ class Hardware(NamedTuple):
 
     def code_drive(self) -> bytes:
         plan = {"port": DOOR_PORT, "environment": guest.environment(f"{store.PYTHON_PREFIX}/bin", self.vcpus)}
+        plan["has_spare_drives"] = self.has_spare_drives
         return guest.code_archive(plan, init=(guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes())

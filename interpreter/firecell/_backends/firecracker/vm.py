@@ -2,21 +2,21 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import re
 import secrets
 import socket
 import stat
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 import httpx
 
-from firecell._backends.base import Meter, Shape
+from firecell._backends.base import Edition, Meter, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.door import ANSWER_S, connect, decode, open_stream
+from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, Jail, Jailer
 from firecell._backends.firecracker.meter import VmMeter
@@ -70,6 +70,12 @@ class MicroVM:
             await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, **options})
         self._hold_socket(VSOCK_SOCKET)
 
+    async def announce_drives(self, editions: Sequence[Edition]) -> None:
+        """The guest knows its spare drives by the size that they had in the warm snapshot, until it is told."""
+        for drive in SPARE_DRIVES[: len(editions)]:
+            async with self._api(ANSWER_S) as api:
+                await api.patch(f"/drives/{drive}", json={"drive_id": drive, "path_on_host": drive})
+
     async def save(self) -> None:
         """Stop the guest for good, and leave its snapshot in the jail."""
         async with self._api(_SAVE_S) as api:
@@ -98,7 +104,9 @@ class MicroVM:
         async with asyncio.timeout(_BOOT_S):
             await self._knock_until_answered()
         identity = {"hostname": hostname, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
-        stream, reply = await open_stream(self, "wake", is_copy=is_copy, **identity, **dataclasses.asdict(shape))
+        drives = zip(shape.data, SPARE_DRIVES, strict=False)
+        data = [(edition.name, (self.jail.origin / drive).stat().st_size) for edition, drive in drives]
+        stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **shape.limits())
         stream.close()
         return decode(reply.value, bool)
 

@@ -73,17 +73,17 @@ class GvisorBackend:
         return self
 
     async def prepare(self, shape: Shape) -> None:
-        """One checkpoint serves every shape."""
-        await self._warm_files()
+        """One checkpoint serves every shape without data sources, and another every shape with some."""
+        await self._warm_files(bool(shape.data))
 
     async def start(self, shape: Shape, hostname: str) -> Machine:
-        key, files = await self._warm_files()
+        key, files = await self._warm_files(bool(shape.data))
         try:
             return await self._start_warm(files, shape, hostname)
         except _Broken as error:
             _log.warning("making the warm checkpoint again: %s", error)
             self._cache.remove(key)
-        _, files = await self._warm_files()
+        _, files = await self._warm_files(bool(shape.data))
         return await self._start_warm(files, shape, hostname)
 
     async def save(self, machine: Machine, folder: Path) -> None:
@@ -121,27 +121,29 @@ class GvisorBackend:
         # A warden that was killed has not cleaned up.
         leftovers.sweep(self._data_dir)
 
-    def cache_key(self, kit: gvisor.Kit) -> str:
-        return hashlib.sha256(json.dumps([self._fixed_facts, kit.stamp()]).encode()).hexdigest()[:32]
+    def cache_key(self, kit: gvisor.Kit, has_data: bool = False) -> str:
+        facts = [self._fixed_facts, kit.stamp(), has_data and runsc.spec_with_data()]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
-    async def _warm_files(self) -> tuple[str, dict[str, Path]]:
+    async def _warm_files(self, has_data: bool) -> tuple[str, dict[str, Path]]:
         """The warm checkpoint's key, and all that its restore needs."""
         kit = gvisor.find(self._data_dir)
         if kit is None:
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
-        key, programs = self.cache_key(kit), {runsc.PROGRAM: kit.runsc, runsc.ROOT: kit.root}
-        async with self._making:
-            while not (found := self._cache.find(key)):
-                await self._make_checkpoint(key, programs)
+        key, programs = self.cache_key(kit, has_data), {runsc.PROGRAM: kit.runsc, runsc.ROOT: kit.root}
+        while not (found := self._cache.find(key)):
+            async with self._making:
+                if not self._cache.find(key):
+                    await self._make_checkpoint(key, programs, has_data)
         return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
 
-    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path]) -> None:
+    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path], has_data: bool) -> None:
         _log.info("making the warm checkpoint")
         name, failing = f"template-{secrets.token_hex(4)}", "cannot make the warm checkpoint"
         if (image := store.Images(self._data_dir).find()) and not image.is_current:
             failing = f"the image is older than this firecell, so run `firecell image build`; {failing}"
         async with self._machine(name, failing) as machine:
-            machine.jail.furnish(programs)
+            machine.jail.furnish(programs, {} if has_data else None)
             machine.jail.write(runsc.CODE, self._code)
             await machine.jail.start(self._warden, runsc.BOOT, None, None)
             machine.connect()
@@ -159,7 +161,7 @@ class GvisorBackend:
         return machine
 
     async def _load(self, machine: GvisorMachine, files: Mapping[str, Path], shape: Shape) -> None:
-        machine.jail.furnish(files)
+        machine.jail.furnish(files, shape.data_folders(self._data_dir) or None)
         await machine.jail.start(self._warden, runsc.RESTORE, shape, self._group)
         machine.connect()
 

@@ -32,7 +32,7 @@ _SAVED = "saved-"
 _COMPLAINT_BYTES = 2000
 _LAST_WORDS_S = 1.0
 _NAMESPACES = {"user": "user", "mount": "mnt", "pid": "pid", "net": "net"}
-# The uid that the warden gives runsc inside its user namespace.
+# The uid that the warden gives runsc inside its user namespace, unless it has a file server.
 _INNER_UID = 1000
 
 
@@ -48,6 +48,7 @@ class Jail:
         self._line = line
         self._place = place
         self._handles: list[int] = []
+        self._data: Mapping[str, str] | None = None
 
     @classmethod
     def under(cls, warden: Warden, hostname: str) -> Self:
@@ -80,14 +81,20 @@ class Jail:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return self._handles[1]
 
-    def furnish(self, files: Mapping[str, Path]) -> None:
-        """Links share the page cache, and outlast the removal of an image or a snapshot."""
+    def furnish(self, files: Mapping[str, Path], data: Mapping[str, str] | None = None) -> None:
+        """Links share the page cache, and outlast the removal of an image or a snapshot.
+
+        `data` has the folder of each data source. Without it, the sandbox has no file server.
+        """
+        self._data = data
         self.folder.mkdir(mode=0o700, parents=True)
         for name in ("", "dev", "proc", "tmp", runsc.CHECKPOINT_FOLDER, runsc.STATE_FOLDER):
             (self.root / name).mkdir()
             (self.root / name).chmod(0o755)
         self.write("dev/null", b"")
-        self.write(runsc.SPEC_FILE, runsc.SPEC.encode())
+        self.write(runsc.SPEC_FILE, (runsc.SPEC if data is None else runsc.spec_with_data()).encode())
+        if data is not None:
+            (self.root / runsc.DATA_FOLDER).mkdir()
         for name, source in files.items():
             (self.root / name).hardlink_to(source)
         os.chown(self.root / runsc.STATE_FOLDER, uid := unprivileged_uid(), uid)
@@ -107,6 +114,7 @@ class Jail:
             "root": self.root.name,
             "door": DOOR,
             "uid": self._uid(),
+            "data": None if self._data is None else {"folders": self._data, "second_uid": unprivileged_uid()},
             "cgroups": list(map(str, self.group.entrances() if self.group else [])),
             "cores": some_cores(shape.cpus) if shape and shape.cpus and not self.group else None,
             "passed_file": f"/{runsc.CODE}" if (self.root / runsc.CODE).exists() else None,
@@ -167,6 +175,7 @@ class Jail:
 
     async def _run_inside(self, command: list[str]) -> None:
         """A second runsc finds the first by its pid and its socket, so it joins its namespaces, with no more rights."""
+        uid = 0 if (self.root / runsc.DATA_FOLDER).exists() else _INNER_UID
         with contextlib.ExitStack() as opened:
             entrances = {}
             for option, name in _NAMESPACES.items():
@@ -175,8 +184,8 @@ class Jail:
             process = await asyncio.create_subprocess_exec(
                 "nsenter",
                 *(f"--{option}=/proc/self/fd/{descriptor}" for option, descriptor in entrances.items()),
-                f"--setuid={_INNER_UID}",
-                f"--setgid={_INNER_UID}",
+                f"--setuid={uid}",
+                f"--setgid={uid}",
                 *command,
                 env={"PATH": SYSTEM_PATH},
                 cwd="/",

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import socket
 from pathlib import Path
@@ -44,7 +43,7 @@ class GvisorMachine:
             async with asyncio.timeout(_LOAD_S):
                 stream, _ = await ask(await self.dial(), "ping")
             stream.close()
-            limits = dataclasses.asdict(shape) if shape else {}
+            limits = shape.limits() if shape else {}
             stream, reply = await open_stream(self, "wake", hostname=hostname, is_copy=is_copy, **limits)
         except ConnectionError:
             raise RunscError("the sandbox ended as it started") from None

@@ -10,6 +10,7 @@ CHECKPOINT_FOLDER = "checkpoint"
 CHECKPOINT_FILES = ("checkpoint.img", "pages.img", "pages_meta.img")
 STATE_FOLDER = "state"
 SPEC_FILE = "config.json"
+DATA_FOLDER = "data"
 
 _CONTAINER = "sandbox"
 _RUNSC = [
@@ -20,6 +21,8 @@ _RUNSC = [
     # With an EROFS root and no bind mount there is no file server, and the sandbox may open nothing on the host.
     "--directfs=false",
     "--overlay2=none",
+    # Only data sources are mounted. They never change, so gVisor may remember what it has seen of them.
+    "--file-access-mounts=exclusive",
     "--ignore-cgroups",
 ]
 _CAPABILITIES = ["CAP_CHOWN", "CAP_FOWNER", "CAP_SETGID", "CAP_SETUID", "CAP_SYS_ADMIN", "CAP_SYS_RESOURCE"]
@@ -48,6 +51,16 @@ SPEC = json.dumps(
 # It takes the guest's code on descriptor 3.
 BOOT = [*_RUNSC, "run", "--bundle=/", "--pass-fd=3:3", _CONTAINER]
 RESTORE = [*_RUNSC, "restore", "--bundle=/", f"--image-path=/{CHECKPOINT_FOLDER}", _CONTAINER]
+
+
+def spec_with_data() -> str:
+    """A checkpoint fixes its mounts, so these sandboxes have a warm one apart. The guest moves the mount to /data."""
+    spec = json.loads(SPEC)
+    mount = {"destination": "/mnt", "type": "bind", "source": f"/{DATA_FOLDER}", "options": ["rbind", "ro"]}
+    spec["mounts"].append(mount)
+    for capabilities in spec["process"]["capabilities"].values():
+        capabilities.append("CAP_SYS_CHROOT")
+    return json.dumps(spec)
 
 
 def checkpoint(folder: str) -> list[str]:

@@ -18,8 +18,10 @@ from firecell._backends.guest import unprivileged_uid
 from firecell._backends.packets import readable, receive_outcome
 from firecell._backends.pidfds import kill_process
 from firecell._backends.process.cgroups import Cgroup, CgroupMeter
+from firecell._backends.process.data_tree import make_tree
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
+from firecell._data_dir import data_dir
 
 _FORK_S = 60.0
 
@@ -51,6 +53,7 @@ class ProcessMachine:
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
             "binds": list(template.binds),
+            "has_data": bool(shape.data),
         }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
@@ -58,7 +61,12 @@ class ProcessMachine:
                 entrances = [
                     opened.enter_context(path.open("wb")).fileno() for path in (group.entrances() if group else [])
                 ]
-                template.warden.request(request, [theirs.fileno(), door.fileno(), *entrances])
+                descriptors = [theirs.fileno(), door.fileno(), *entrances]
+                if shape.data:
+                    folders = shape.data_folders(data_dir(template.data_dir))
+                    descriptors.append(await make_tree(folders, template.run_dir))
+                    opened.callback(os.close, descriptors[-1])
+                template.warden.request(request, descriptors)
             async with asyncio.timeout(_FORK_S):
                 handles = await receive_outcome(ours)
         self._hold(handles, shape)

@@ -25,6 +25,7 @@ class Template:
 
     def __init__(self, data_dir: Path | None) -> None:
         view.check_readable()
+        self.data_dir = data_dir
         self.binds = view.binds()
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
