@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--out", type=Path, default="firecell-out", metavar="DIR", help="for pictures and files (default: %(default)s)"
     )
+    _add_data(run)
     run.add_argument("--json", action="store_true", help="print each cell's Execution as one line of JSON")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
     run.add_argument("--backend", help="default: FIRECELL_BACKEND, or auto")
@@ -185,6 +186,12 @@ def _jobs(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= 256):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 256")
     return int(text)
+
+
+def _add_data(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--data", action="append", metavar="NAME", help="a data source of the operator's, read-only at /data/NAME"
+    )
 
 
 def _add_data_dir(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
     stop_as_on_ctrl_c()
-    with Sandbox(backend=arguments.backend, ttl=_longest_run_s(len(cells), arguments.timeout)) as box:
+    with Sandbox(
+        backend=arguments.backend, data=arguments.data, ttl=_longest_run_s(len(cells), arguments.timeout)
+    ) as box:
         for name, file in uploads.items():
             box.files.upload(file, name)
         if uploads and not arguments.json:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from firecell._config.data import DataSource
 from firecell._config.network import NetworkSettings
 from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
@@ -18,15 +19,19 @@ _MAX_BYTES = 2**20
 class Config(Section, kw_only=True, frozen=True):
     network: NetworkSettings = NetworkSettings()
     upstreams: tuple[Upstream, ...] = ()
+    data: tuple[DataSource, ...] = ()
     quotas: QuotasSection = QuotasSection()
 
     def __post_init__(self) -> None:
         if len({upstream.name for upstream in self.upstreams}) < len(self.upstreams):
             raise ValueError("two of the `upstreams` have one `name`")
+        if len({source.name for source in self.data}) < len(self.data):
+            raise ValueError("two of the `data` sources have one `name`")
 
     def secret_values(self) -> list[str]:
         """The credentials, for masking."""
-        return [value for upstream in self.upstreams for value in upstream.secret_values()]
+        of_data = [value for source in self.data if source.s3 for value in source.s3.secret_values()]
+        return [value for upstream in self.upstreams for value in upstream.secret_values()] + of_data
 
 
 def config_path(given: Path | None = None) -> Path | None:

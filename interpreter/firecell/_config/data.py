@@ -1,8 +1,6 @@
 """`[[data]]`: the folders and S3 prefixes that sandboxes may ask for."""
 
 import os
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -53,9 +51,3 @@ class DataSource(Section, kw_only=True, frozen=True):
 
     def serves(self, tenant: str) -> bool:
         return self.tenants is None or tenant in self.tenants
-
-
-def check_distinct(sources: Iterable[DataSource]) -> None:
-    for name, count in Counter(source.name for source in sources).items():
-        if count > 1:
-            raise ValueError(f"{count} of the `data` tables have the `name` {name!r}")

@@ -13,6 +13,7 @@ from firecell._core.lifetime import Lifetime
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.turns import Gate, Turn
+from firecell._data.sources import DataSources
 from firecell._errors import FirecellError, InvalidRequest
 
 StartJob = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
@@ -24,12 +25,19 @@ class Continuity:
     """The caller of `take`, `pause` and `roll_back` holds the turn."""
 
     def __init__(
-        self, kernel: Kernel, lifetime: Lifetime, snapshots: Snapshots, turn: Turn, start_job: StartJob
+        self,
+        kernel: Kernel,
+        lifetime: Lifetime,
+        snapshots: Snapshots,
+        data: DataSources,
+        turn: Turn,
+        start_job: StartJob,
     ) -> None:
         self.gate = Gate()
         self._kernel = kernel
         self._lifetime = lifetime
         self._snapshots = snapshots
+        self._data = data
         self._turn = turn
         self._start_job = start_job
         self._paused = snapshots.kept(name, lifetime.facts.tenant) if (name := lifetime.facts.snapshot_id) else None
@@ -116,6 +124,7 @@ class Continuity:
     async def _replace_machine(self, snapshot: Snapshot, **changes: Any) -> None:
         """The old state is given up only once the new machine runs."""
         facts = self._lifetime.facts
+        self._data.check_restorable(facts.shape.data, facts.tenant)
         starting = self._snapshots.start_from(snapshot, facts.shape, facts.id, is_copy=False)
         new = await self._kernel.unless_ended(starting)
         try:

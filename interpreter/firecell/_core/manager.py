@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import datetime
 import logging
 import secrets
@@ -10,7 +11,7 @@ from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
-from firecell._backends.base import Backend, Machine, Shape
+from firecell._backends.base import Backend, Edition, Machine, Shape
 from firecell._config import Config
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.callers import DEFAULT_TENANT
@@ -23,7 +24,8 @@ from firecell._core.quotas import Quotas
 from firecell._core.record import RecordFacts
 from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshots import Snapshots
-from firecell._errors import CapacityExceeded, SandboxFailed, SandboxNotFound
+from firecell._data.sources import DataSources
+from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed, SandboxNotFound
 from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
 from firecell._models.state import ForkRequest
 
@@ -56,7 +58,10 @@ class Manager:
         self.quotas = Quotas(config.quotas)
         self.snapshots = Snapshots(backend, data_dir, kept_in, journal, self.quotas)
         self.checkpoints = Checkpoints(self.snapshots, journal)
-        self._services = Services(Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config)
+        self.data = DataSources(config.data, data_dir, kept_in is not None, self._editions_in_use)
+        self._services = Services(
+            Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config, self.data
+        )
         self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
         self._default_ttl_s = default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
@@ -91,6 +96,8 @@ class Manager:
         # It has then ended, with the reason.
         with contextlib.suppress(SandboxFailed):
             await sandbox.take_up(records, facts.is_kernel_dead)
+        if machine and (reason := self.data.why_withdrawn(facts.shape.data, facts.tenant)):
+            await _put_away(sandbox, reason)
         return sandbox
 
     def remember_end(self, sandbox_id: str, reason: str | None, tenant: str) -> None:
@@ -119,6 +126,7 @@ class Manager:
 
     async def stop_starting(self) -> None:
         self._closed = True
+        self.data.stop()
         await self.pool.close()
 
     async def close(self, spare_paused: bool = False) -> None:
@@ -129,6 +137,7 @@ class Manager:
         await asyncio.gather(*self._starting, return_exceptions=True)
         await asyncio.gather(*self._releasing)
         await self.backend.close()
+        await self.data.close()
         self.snapshots.close()
 
     def _check_room(self, count: int) -> None:
@@ -150,12 +159,16 @@ class Manager:
     async def _create(self, request: SandboxRequest, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
         if request.checkpoint:
             saved, snapshot = self.checkpoints.use(request.checkpoint)
+            self.data.check_restorable(saved.shape.data, tenant)
+            self.data.keep_for_task(saved.shape.data)
             with self.quotas.starting(tenant, 1, saved.shape.memory_mb):
                 kernel = await self.snapshots.start_from(snapshot, saved.shape, sandbox_id := _new_id(), is_copy=True)
                 sandbox = await self._around(kernel, sandbox_id, saved.shape, saved.env, saved.info.lost_variables)
         else:
             shape = Shape.of(request.limits or Limits())
             with self.quotas.starting(tenant, 1, shape.memory_mb):
+                if request.data:
+                    shape = dataclasses.replace(shape, data=await self.data.grant(request.data, tenant))
                 sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
         return await self._hand_over(
             [sandbox], request, None if is_jupyters else self._default_ttl_s, tenant, is_jupyters
@@ -167,6 +180,7 @@ class Manager:
 
     async def _fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
         facts, (first, *others) = parent.facts(), [_new_id() for _ in range(request.count)]
+        self.data.keep_for_task(facts.shape.data)
         taking = parent.snapshot_for_copies(request.accept_loss)
         snapshot, blank = await self.snapshots.with_head_start(taking, facts.shape, first)
 
@@ -239,11 +253,27 @@ class Manager:
         self.remember_end(sandbox.id, sandbox.end_reason, sandbox.facts().tenant)
         _log.info("sandbox %s ended: %r", sandbox.id, sandbox.end_reason)
         self._in_background(sandbox.destroy())
+        if sandbox.facts().shape.data:
+            self.data.sweep_soon()
+
+    def _editions_in_use(self) -> list[Edition]:
+        holders = [*(sandbox.facts().shape for sandbox in self.all()), *(one.shape for one in self.checkpoints.all())]
+        return [edition for shape in holders for edition in shape.data]
 
     def _in_background(self, release: Coroutine[Any, Any, None]) -> None:
         releasing = asyncio.create_task(release)
         self._releasing.add(releasing)
         releasing.add_done_callback(self._releasing.discard)
+
+
+async def _put_away(sandbox: LiveSandbox, reason: str) -> None:
+    """It may not run on. Paused, it loses nothing if the operator has only made a mistake."""
+    if not sandbox.is_running_code:
+        with contextlib.suppress(FirecellError):
+            await sandbox.pause()
+            _log.warning("sandbox %s is paused: %s", sandbox.id, reason)
+            return
+    await sandbox.destroy(reason)
 
 
 def no_such_sandbox(sandbox_id: str) -> SandboxNotFound:

@@ -1,7 +1,6 @@
 """A live sandbox. All that a client sends into one, by any protocol, passes through this class."""
 
 import asyncio
-import dataclasses
 import datetime
 import logging
 import uuid
@@ -29,6 +28,7 @@ from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
+from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed
 from firecell._models.executions import (
     EndEvent,
@@ -55,6 +55,7 @@ class Services(NamedTuple):
     checkpoints: Checkpoints
     journal: Journal
     config: Config
+    data: DataSources
 
 
 class LiveSandbox:
@@ -73,7 +74,9 @@ class LiveSandbox:
         self._ending: asyncio.Task[None] | None = None
         self._earlier_visit: asyncio.Task[None] | None = None
         self._lifetime = Lifetime(facts, kernel, services.journal)
-        self._continuity = Continuity(kernel, self._lifetime, services.snapshots, self._turn, self._start_job)
+        self._continuity = Continuity(
+            kernel, self._lifetime, services.snapshots, services.data, self._turn, self._start_job
+        )
         self._continuity.watch_idleness()
         self._runner = Runner(
             kernel,
@@ -160,13 +163,14 @@ class LiveSandbox:
             kernel_id=facts.kernel_id,
             created_at=facts.created_at,
             expires_at=facts.expires_at,
-            limits=Limits(**dataclasses.asdict(facts.shape)),
+            limits=Limits(**facts.shape.limits()),
             soft_limits=snapshots.backend.soft_limits,
             metadata=facts.metadata,
             pause_after=facts.pause_after_s,
             abilities=snapshots.abilities(),
             lost_variables=facts.lost,
             tenant=facts.tenant,
+            data=[edition.name for edition in facts.shape.data],
         )
 
     def set_ttl(self, ttl_s: float) -> None:

@@ -54,6 +54,7 @@ class DataSources:
         self._stop = threading.Event()
         self._sweeper: asyncio.Task[None] | None = None
         self._needs_sweep = False
+        self._may_sweep = not is_gateways
 
     def keep_for_task(self, editions: Iterable[Edition]) -> None:
         """For the task that starts a sandbox, which is not yet among those in use."""
@@ -93,10 +94,14 @@ class DataSources:
         if reason:
             raise SnapshotUnusable(f"the snapshot is refused: {reason}. Its files can still be exported.")
 
+    def begin_sweeping(self) -> None:
+        """A gateway knows what is in use only once it has taken up all that it has stored."""
+        self._may_sweep = True
+        self.sweep_soon()
+
     def sweep_soon(self) -> None:
-        """A gateway must have taken up what it has stored."""
         self._needs_sweep = True
-        if not self._stop.is_set() and (self._sweeper is None or self._sweeper.done()):
+        if self._may_sweep and not self._stop.is_set() and (self._sweeper is None or self._sweeper.done()):
             self._sweeper = asyncio.create_task(self._sweep_while_needed())
 
     def stop(self) -> None:

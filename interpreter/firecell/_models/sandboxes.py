@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from firecell._models.data import SourceNames
+
 MAX_TTL_S = 30 * 86_400
 
 Ttl = Annotated[float, Meta(gt=0, le=MAX_TTL_S, description="Seconds from now until the sandbox is destroyed.")]
@@ -47,12 +49,15 @@ class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     metadata: Metadata | None = None
     limits: RequestedLimits | None = None
     network: Network | None = None
+    data: SourceNames | None = None
     pause_after: _IdleTime | None = None
     checkpoint: Annotated[CheckpointName, Meta(description="The id of a checkpoint to start from.")] | None = None
 
     def __post_init__(self) -> None:
         if self.checkpoint and self.limits:
             raise ValueError("a sandbox that starts from a `checkpoint` has its `limits`, and takes no others")
+        if self.checkpoint and self.data is not None:
+            raise ValueError("a sandbox that starts from a `checkpoint` has its `data`, and takes no other")
 
 
 class SandboxUpdate(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -91,3 +96,4 @@ class SandboxInfo(Struct, kw_only=True):
     abilities: Abilities | None = None
     lost_variables: list[str] = field(default_factory=list)
     tenant: str = "default"
+    data: list[str] = field(default_factory=list)

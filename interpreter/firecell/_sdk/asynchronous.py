@@ -1,7 +1,7 @@
 """The asyncio interface. Each method does what the one of the same name on `Sandbox` does."""
 
 import builtins
-from collections.abc import AsyncIterator, Generator, Mapping
+from collections.abc import AsyncIterator, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from firecell._models.executions import (
@@ -40,6 +40,7 @@ class AsyncSandbox:
         ttl: float | None = None,
         metadata: Mapping[str, str] | None = None,
         limits: Limits | Mapping[str, float] | None = None,
+        data: Sequence[str] | None = None,
         pause_after: float | None = None,
         checkpoint: Checkpoint | str | None = None,
     ) -> None:
@@ -49,6 +50,7 @@ class AsyncSandbox:
             ttl=ttl,
             metadata=metadata,
             limits=limits,
+            data=data,
             pause_after=pause_after,
             checkpoint=checkpoints.reference(checkpoint),
         )

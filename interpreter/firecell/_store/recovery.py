@@ -56,6 +56,7 @@ class Tenure:
         ]
         self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
         await asyncio.gather(*(manager.adopt(one.facts, machine, one.records) for one, machine in survivors))
+        manager.data.begin_sweeping()
         if survivors or contents.checkpoints:
             _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
 
