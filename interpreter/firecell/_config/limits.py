@@ -1,0 +1,102 @@
+"""`[limits]`: what a sandbox gets unless it asks, and the most that it may ask for."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from msgspec import Meta, field
+from msgspec.structs import asdict
+
+from firecell._backends.base import Shape
+from firecell._config.section import Section
+from firecell._errors import BackendUnavailable, InvalidRequest
+from firecell._models.executions import DEFAULT_TIMEOUT_S, Timeout
+from firecell._models.sandboxes import Limits, RequestedLimits, Ttl
+
+_TEN_YEARS_S = 3650 * 86_400
+_LIMIT_NAMES = (*Limits.__struct_fields__, "timeout", "ttl", "lifetime")
+
+
+class Defaults(RequestedLimits, kw_only=True, frozen=True):
+    timeout: Timeout | None = None
+    ttl: Ttl | None = None
+
+
+class Ceilings(Defaults, kw_only=True, frozen=True):
+    """`lifetime` is all the seconds that a sandbox may run, however often its ttl is renewed."""
+
+    lifetime: Annotated[float, Meta(gt=0, le=_TEN_YEARS_S)] | None = None
+
+
+class LimitsConfig(Section, kw_only=True, frozen=True):
+    require_hard: bool = False
+    default: Defaults = field(default_factory=Defaults)
+    max: Ceilings = field(default_factory=Ceilings)
+
+    def __post_init__(self) -> None:
+        if excess := self._excess(_given(self.default)):
+            name, value, key, ceiling = excess
+            raise ValueError(f"`limits.default.{name}` is {value:.10g}, which is above `{key}`, {ceiling:.10g}")
+
+    def ceilings(self) -> dict[str, int | float]:
+        return _given(self.max)
+
+    def check(self, **asked: float | None) -> None:
+        self._refuse_excess(asked, "the request's")
+
+    def shape_for(self, asked: Limits) -> Shape:
+        """What was asked for is given or refused. Defaults give way to the ceilings."""
+        self.check(**asdict(asked))
+        chosen = {name: getattr(asked, name) or getattr(self.default, name) for name in Limits.__struct_fields__}
+        if chosen["memory_mb"] and asked.disk_mb and not asked.memory_mb:
+            chosen["memory_mb"] = max(chosen["memory_mb"], 2 * asked.disk_mb)
+        # First, because the default size of the disk follows from it.
+        chosen["memory_mb"] = _least(Shape.of(Limits(**chosen)).memory_mb, self.max.memory_mb)
+        return self._lowered(Shape.of(Limits(**chosen)))
+
+    def shape_again(self, saved: Shape) -> Shape:
+        """For a state that was made under other ceilings. It may not fit in less, so only what had no limit gets one."""
+        self._refuse_excess(dataclasses.asdict(saved), "the saved state's")
+        return self._lowered(saved)
+
+    def timeout_for(self, asked_s: float | None) -> float:
+        return min(asked_s or self.default.timeout or DEFAULT_TIMEOUT_S, self.max.timeout or float("inf"))
+
+    def ttl_for(self, wanted_s: float | None) -> float | None:
+        return _least(wanted_s, self.max.ttl)
+
+    def require_of(self, backend_name: str, soft_limits: list[str]) -> None:
+        if self.require_hard and soft_limits:
+            raise BackendUnavailable(
+                f"`limits.require_hard` is set, and the {backend_name} backend cannot make these limits hard here: "
+                f"{', '.join(soft_limits)}. `firecell doctor` says what that takes."
+            )
+
+    def _lowered(self, shape: Shape) -> Shape:
+        held: dict[str, Any] = {
+            name: _least(value, getattr(self.max, name)) for name, value in dataclasses.asdict(shape).items()
+        }
+        return Shape(**held)
+
+    def _refuse_excess(self, asked: dict[str, Any], whose: str) -> None:
+        if excess := self._excess(asked):
+            name, value, key, ceiling = excess
+            raise InvalidRequest(f"{whose} `{name}` is {value:.10g}, and the operator's `{key}` is {ceiling:.10g}")
+
+    def _excess(self, asked: dict[str, Any]) -> tuple[str, float, str, float] | None:
+        for name, value in asked.items():
+            for bound in ("ttl", "lifetime") if name == "ttl" else (name,):
+                if value and (ceiling := getattr(self.max, bound)) and value > ceiling:
+                    return name, value, f"limits.max.{bound}", ceiling
+        return None
+
+
+def hard_limits(soft_limits: list[str]) -> list[str]:
+    return [name for name in _LIMIT_NAMES if name not in soft_limits]
+
+
+def _given(limits: Limits) -> dict[str, Any]:
+    return {name: value for name, value in asdict(limits).items() if value is not None}
+
+
+def _least(*values: float | None) -> float | None:
+    return min((value for value in values if value is not None), default=None)

@@ -1,0 +1,102 @@
+"""Room for sandboxes. A start that finds none waits briefly, and is then refused."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from firecell._config.capacity import CapacityConfig
+from firecell._core.journal import SandboxFacts
+from firecell._errors import CapacityExceeded, InvalidRequest
+
+MAX_WAITING = 256
+# Nothing tells us when the host's memory is freed.
+_LOOK_AGAIN_S = 0.25
+
+
+class Load(NamedTuple):
+    """The fields are named for the keys of `[capacity]` that bound them."""
+
+    sandboxes: int = 0
+    running: int = 0
+    memory_mb: int = 0
+
+    @classmethod
+    def of_new(cls, count: int, memory_mb: int) -> "Load":
+        return cls(count, count, count * memory_mb)
+
+
+_UNITS = Load._fields, ("sandboxes, running or paused", "running sandboxes", "MiB of sandboxes' memory")
+
+
+class Capacity:
+    def __init__(self, config: CapacityConfig) -> None:
+        self._config = config
+        self._total = Load()
+        # By the id of a sandbox, or by the reservation of some that are starting.
+        self._loads: dict[object, Load] = {}
+        self._waiting = 0
+        self._freed = asyncio.Event()
+
+    def note(self, facts: SandboxFacts) -> None:
+        """It is counted whether or not it fits: an earlier gateway may have allowed more."""
+        self._set(facts.id, Load(sandboxes=1) if facts.snapshot_id else Load.of_new(1, facts.shape.memory_mb))
+
+    def forget(self, holder: object) -> None:
+        self._set(holder, Load())
+
+    async def reserve(self, load: Load) -> contextlib.ExitStack:
+        """Closing the result gives the room back. Do that as the sandboxes are noted, with no `await` between."""
+        for key, unit, wanted in zip(*_UNITS, load, strict=True):
+            if (most := getattr(self._config, key)) and wanted > most:
+                raise InvalidRequest(f"this takes {wanted:,} {unit}, and the operator's `capacity.{key}` is {most:,}")
+        deadline = time.monotonic() + self._config.wait
+        while shortage := (crowding := self._crowding(load)) or self.host_shortage():
+            left_s = deadline - time.monotonic()
+            if left_s <= 0 or self._waiting >= MAX_WAITING:
+                retry_after = max(1, math.ceil(self._config.wait))
+                raise CapacityExceeded(f"there is no room: {shortage}; try again later", retry_after=retry_after)
+            with self._counted_as_waiting(), contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left_s if crowding else min(left_s, _LOOK_AGAIN_S)):
+                    await self._freed.wait()
+        reservation = contextlib.ExitStack()
+        self._set(reservation, load)
+        reservation.callback(self.forget, reservation)
+        return reservation
+
+    def host_shortage(self) -> str | None:
+        if (least_mb := self._config.min_free_mb) and available_mb() < least_mb:
+            return f"the host has less memory available than `capacity.min_free_mb`, {least_mb:,}"
+        return None
+
+    def _crowding(self, load: Load) -> str | None:
+        for key, unit, used, wanted in zip(*_UNITS, self._total, load, strict=True):
+            if wanted and (most := getattr(self._config, key)) and used + wanted > most:
+                return f"the operator's `capacity.{key}` allows {most:,} {unit}, and this would pass that"
+        return None
+
+    def _set(self, holder: object, load: Load) -> None:
+        before = self._loads.pop(holder, Load())
+        if any(load):
+            self._loads[holder] = load
+        self._total = Load(*(total - old + new for total, old, new in zip(self._total, before, load, strict=True)))
+        if load < before:
+            self._freed.set()
+            self._freed.clear()
+
+    @contextlib.contextmanager
+    def _counted_as_waiting(self) -> Iterator[None]:
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
+
+def available_mb() -> float:
+    """What Linux could give without swapping. A host that does not say has no shortage."""
+    with contextlib.suppress(OSError), open("/proc/meminfo", "rb") as lines:
+        return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(b"MemAvailable:")), math.inf)
+    return math.inf

@@ -1,0 +1,58 @@
+"""A sandbox's `output_mb`: what a cell writes past it reaches nobody, by any protocol."""
+
+import msgspec
+from msgspec import Struct
+
+from firecell._backends.door import decode
+from firecell._core.envelopes import DISPLAYS, notice_content
+from firecell._core.messages import Message
+from firecell_guest._wire import WireError
+
+_RATIONED = DISPLAYS | {"stream", "comm_open", "comm_msg"}
+
+
+class _Stream(Struct):
+    name: str
+    text: str
+
+
+class Ration:
+    def __init__(self, limit_mb: int | None) -> None:
+        self._limit_mb = limit_mb
+        self.renew()
+
+    def renew(self) -> None:
+        self.is_spent = False
+        self._left_bytes = (self._limit_mb or 0) * 2**20
+
+    def admit(self, message: Message) -> list[Message]:
+        """The message, or as much of it as fits and a notice, or nothing."""
+        if self._limit_mb is None or message.type not in _RATIONED:
+            return [message]
+        if self.is_spent:
+            return []
+        size = len(message.content) + sum(map(len, message.buffers)) + _metadata_bytes(message)
+        if size <= self._left_bytes:
+            self._left_bytes -= size
+            return [message]
+        self.is_spent = True
+        notice = notice_content(f"output is cut here, at the limit `output_mb` of {self._limit_mb:,} MiB")
+        return [_as_stream(message, content) for content in (*self._start_of(message, size), notice)]
+
+    def _start_of(self, message: Message, size: int) -> list[_Stream]:
+        try:
+            stream = decode(message.content, _Stream)
+        except WireError:
+            return []
+        kept = _Stream(stream.name, stream.text[: len(stream.text) * self._left_bytes // size])
+        return [kept] if message.type == "stream" and kept.text else []
+
+
+def _metadata_bytes(message: Message) -> int:
+    return len(message.parts[3])
+
+
+def _as_stream(in_place_of: Message, content: object) -> Message:
+    encoded = msgspec.json.encode(content)
+    parts = [b"iopub", b'{"msg_type": "stream"}', in_place_of.parts[2], b"{}", encoded]
+    return in_place_of._replace(type="stream", content=encoded, truncated=True, buffers=(), parts=parts)

@@ -1,0 +1,108 @@
+"""The limits that Linux holds for each kernel, and a watch on which of a sandbox's limits a cell comes up against.
+
+Linux counts neither refused forks nor refused writes, so those limits are sampled.
+"""
+
+import asyncio
+import contextlib
+import os
+import resource
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from firecell_guest import _root
+from firecell_guest._account import HOME
+from firecell_guest._agent.machine import VirtualMachine
+
+# A limit on processes counts threads, those of the agent and of an idle kernel included.
+OWN_THREADS = 9
+
+_INTERVAL_S = 0.05
+# After each look, rest this many times as long as it took.
+_REST_FACTOR = 50
+# In /proc/PID/stat, counted from the field after the command's name.
+_THREADS_FIELD = 17
+# A write can fail with a few pages left.
+_FULL_BYTES = 2**16
+
+
+@dataclass
+class Limits:
+    """A virtual machine has these defaults until it is woken, so that one snapshot serves all limits."""
+
+    processes: int = 32_768
+    open_files: int = 65_536
+
+    def impose(self) -> None:
+        """On this process, a new kernel."""
+        limits = {resource.RLIMIT_NPROC: self.processes + OWN_THREADS, resource.RLIMIT_NOFILE: self.open_files}
+        for kind, limit in limits.items():
+            _, ceiling = resource.getrlimit(kind)
+            held = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
+            resource.setrlimit(kind, (held, held))
+
+    def take(self, request: dict[str, Any], kernel_pid: int | None) -> None:
+        """As a virtual machine is woken, with its kernel already running."""
+        self.processes = request.get("processes", self.processes)
+        self.open_files = request.get("open_files", self.open_files)
+        if kernel_pid and "open_files" in request:
+            with _root.as_root(), contextlib.suppress(ProcessLookupError):
+                if resource.prlimit(kernel_pid, resource.RLIMIT_NOFILE)[1] != self.open_files:
+                    resource.prlimit(kernel_pid, resource.RLIMIT_NOFILE, (self.open_files, self.open_files))
+
+
+class Gauges:
+    def __init__(self, limits: Limits, machine: VirtualMachine | None) -> None:
+        self._limits = limits
+        self._machine = machine
+        self._kernel_pid = 0
+        self._memory_kills = 0
+        self._hit: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self, kernel_pid: int) -> None:
+        self._kernel_pid, self._hit = kernel_pid, set()
+        self._memory_kills = self._machine.memory_kills() if self._machine else 0
+        self._look_again(_INTERVAL_S)
+
+    def end(self) -> list[str]:
+        """Those that were met since `begin`. Nothing, if no cell has begun."""
+        if self._timer is None:
+            return []
+        self._timer.cancel()
+        self._timer = None
+        return sorted(self._hit.union(self._at_their_limit()))
+
+    def _look(self) -> None:
+        started = time.thread_time()
+        self._hit.update(self._at_their_limit())
+        self._look_again(max(_INTERVAL_S, _REST_FACTOR * (time.thread_time() - started)))
+
+    def _look_again(self, rest_s: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(rest_s, self._look)
+
+    def _at_their_limit(self) -> Iterator[str]:
+        if self._machine and self._machine.memory_kills() > self._memory_kills:
+            yield "memory_mb"
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(HOME)
+            if disk.f_bfree * disk.f_frsize < _FULL_BYTES or (disk.f_files and not disk.f_ffree):
+                yield "disk_mb"
+        with contextlib.suppress(OSError):
+            if sum(map(_threads, filter(str.isdecimal, os.listdir("/proc")))) >= self._limits.processes + OWN_THREADS:
+                yield "processes"
+        with contextlib.suppress(OSError):
+            # Numbers are given lowest first, so the last is in use only once all have been.
+            os.lstat(f"/proc/{self._kernel_pid}/fd/{self._limits.open_files - 1}")
+            yield "open_files"
+
+
+def _threads(pid: str) -> int:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
+        # The name, which the process chooses, can hold brackets and spaces.
+        return int(status.read(1024).rpartition(b")")[2].split()[_THREADS_FIELD])
+    return 0
