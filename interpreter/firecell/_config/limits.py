@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from firecell._backends.base import Shape
 from firecell._config.section import Section
-from firecell._errors import BackendUnavailable, InvalidRequest
+from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S, Timeout
 from firecell._models.sandboxes import Limits, RequestedLimits, Ttl
 
@@ -54,8 +54,8 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
         return self._lowered(Shape.of(Limits(**chosen)))
 
     def shape_again(self, saved: Shape) -> Shape:
-        """For a state that was made under other ceilings. It may not fit in less, so only what had no limit gets one."""
-        self._refuse_excess(dataclasses.asdict(saved), "the saved state's")
+        """A state from under other ceilings may not fit in less, so only what had no limit is given one."""
+        self._refuse_excess(saved.limits(), "the saved state's")
         return self._lowered(saved)
 
     def timeout_for(self, asked_s: float | None) -> float:
@@ -64,18 +64,9 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
     def ttl_for(self, wanted_s: float | None) -> float | None:
         return _least(wanted_s, self.max.ttl)
 
-    def require_of(self, backend_name: str, soft_limits: list[str]) -> None:
-        if self.require_hard and soft_limits:
-            raise BackendUnavailable(
-                f"`limits.require_hard` is set, and the {backend_name} backend cannot make these limits hard here: "
-                f"{', '.join(soft_limits)}. `firecell doctor` says what that takes."
-            )
-
     def _lowered(self, shape: Shape) -> Shape:
-        held: dict[str, Any] = {
-            name: _least(value, getattr(self.max, name)) for name, value in dataclasses.asdict(shape).items()
-        }
-        return Shape(**held)
+        held: dict[str, Any] = {name: _least(value, getattr(self.max, name)) for name, value in shape.limits().items()}
+        return dataclasses.replace(shape, **held)
 
     def _refuse_excess(self, asked: dict[str, Any], whose: str) -> None:
         if excess := self._excess(asked):

@@ -1,14 +1,15 @@
 """A sandbox's `output_mb`: what a cell writes past it reaches nobody, by any protocol."""
 
-import msgspec
 from msgspec import Struct
 
 from firecell._backends.door import decode
-from firecell._core.envelopes import DISPLAYS, notice_content
+from firecell._core.envelopes import DISPLAYS, Envelope, made_up, notice_content
 from firecell._core.messages import Message
 from firecell_guest._wire import WireError
 
 _RATIONED = DISPLAYS | {"stream", "comm_open", "comm_msg"}
+# Metadata, content and buffers.
+_FIRST_PAID_PART = 3
 
 
 class _Stream(Struct):
@@ -31,7 +32,7 @@ class Ration:
             return [message]
         if self.is_spent:
             return []
-        size = len(message.content) + sum(map(len, message.buffers)) + _metadata_bytes(message)
+        size = sum(map(len, message.parts[_FIRST_PAID_PART:]))
         if size <= self._left_bytes:
             self._left_bytes -= size
             return [message]
@@ -48,11 +49,6 @@ class Ration:
         return [kept] if message.type == "stream" and kept.text else []
 
 
-def _metadata_bytes(message: Message) -> int:
-    return len(message.parts[3])
-
-
 def _as_stream(in_place_of: Message, content: object) -> Message:
-    encoded = msgspec.json.encode(content)
-    parts = [b"iopub", b'{"msg_type": "stream"}', in_place_of.parts[2], b"{}", encoded]
-    return in_place_of._replace(type="stream", content=encoded, truncated=True, buffers=(), parts=parts)
+    stream = made_up("", "iopub", "stream", Envelope.of_parts(in_place_of.parts).parent_header, content)
+    return in_place_of._replace(type="stream", content=stream.content, truncated=True, buffers=(), parts=stream.parts)
