@@ -125,7 +125,7 @@ async def serve(settings: Settings) -> None:
     url = _url(settings.host, sockets[0].getsockname()[1])
     async with open_store(settings.data_dir, url) as store:
         contents = store.contents()
-        backend = await open_backend(settings.backend, settings.data_dir)
+        backend = await open_backend(settings.backend, settings.data_dir, settings.config.limits.require_hard)
         keeper = Keeper(store, backend, settings.snapshot_quota_mb)
         manager = Manager(
             backend, settings.pool_size, DEFAULT_TTL_S, store.data_dir, keeper, store.snapshots, keeper, settings.config

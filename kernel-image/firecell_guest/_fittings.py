@@ -1,5 +1,6 @@
 """What a sandbox has on every backend: bounded storage, terminals, a loopback and limits on each process."""
 
+import contextlib
 import fcntl
 import os
 import resource
@@ -21,7 +22,8 @@ DEVICE_LINKS = {
 }
 
 _BYTES_PER_INODE = 8192
-_MAX_OPEN_FILES = 4096
+# The agent's own limit, and the most that it can give a kernel.
+_OPEN_FILES, _MAX_OPEN_FILES = 4096, 65_536
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
@@ -74,5 +76,8 @@ def bind_into(source: str, target: str) -> None:
 
 def limit_each_process() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    open_files = min(_MAX_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+    # Only the root of a virtual machine may raise it.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _MAX_OPEN_FILES))
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, most), most))

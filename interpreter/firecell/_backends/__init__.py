@@ -12,10 +12,14 @@ from firecell._errors import BackendUnavailable, InvalidRequest
 # Strongest first.
 BACKEND_NAMES = ("firecracker", "gvisor", "process")
 
+HARD_LIMITS_REMEDY = """\
+Hard ones need the right to create cgroups with the memory and cpu controllers. Root has it, outside most containers.
+With cgroup v2, so does a unit with `Delegate=yes`: systemd-run --user --scope -p Delegate=yes firecell serve"""
+
 _log = logging.getLogger("firecell")
 
 
-async def open_backend(name: str, data_dir: Path | None) -> Backend:
+async def open_backend(name: str, data_dir: Path | None, require_hard: bool = False) -> Backend:
     """Start the named backend, or with `auto` the strongest that is set up. A name is never swapped for another.
 
     Without `data_dir`, the process backend keeps its sockets under the system's temporary folder.
@@ -29,11 +33,18 @@ async def open_backend(name: str, data_dir: Path | None) -> Backend:
         _log.info("auto passes over the firecracker backend: %s", why_no_firecracker(data_dir))
         _log.info("auto passes over the gvisor backend: %s", why_no_gvisor(data_dir))
     try:
-        return await _open(chosen, data_dir)
+        backend = await _open(chosen, data_dir)
     except BackendUnavailable as error:
         if chosen in (name, "process"):
             raise
         raise BackendUnavailable(f"{error}\n{no_fallback(chosen)}") from None
+    if require_hard and backend.soft_limits:
+        await backend.close()
+        raise BackendUnavailable(
+            f"`limits.require_hard` is set, and these limits of the {chosen} backend are soft here: "
+            f"{', '.join(backend.soft_limits)}.\n{HARD_LIMITS_REMEDY}"
+        )
+    return backend
 
 
 async def _open(name: str, data_dir: Path | None) -> Backend:

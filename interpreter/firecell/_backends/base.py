@@ -11,6 +11,7 @@ from firecell._models.sandboxes import Limits
 _DEFAULT_MEMORY_MB = 2048
 _DEFAULT_DISK_MB = 1024
 _DEFAULT_PROCESSES = 256
+DEFAULT_OPEN_FILES = 4096
 # Files count as memory, and a full disk must leave room for a kernel to start.
 _KERNEL_RESERVE_MB = 96
 
@@ -36,6 +37,8 @@ class Shape:
     cpus: float | None
     disk_mb: int
     processes: int
+    open_files: int = DEFAULT_OPEN_FILES
+    output_mb: int | None = None
     data: tuple[Edition, ...] = ()
 
     def limits(self) -> dict[str, Any]:
@@ -48,7 +51,8 @@ class Shape:
     def of(cls, limits: Limits) -> "Shape":
         memory_mb = limits.memory_mb or max(_DEFAULT_MEMORY_MB, 2 * (limits.disk_mb or 0))
         disk_mb = min(limits.disk_mb or min(_DEFAULT_DISK_MB, memory_mb // 2), memory_mb - _KERNEL_RESERVE_MB)
-        return cls(memory_mb, limits.cpus, disk_mb, limits.processes or _DEFAULT_PROCESSES)
+        processes, open_files = limits.processes or _DEFAULT_PROCESSES, limits.open_files or DEFAULT_OPEN_FILES
+        return cls(memory_mb, limits.cpus, disk_mb, processes, open_files, limits.output_mb)
 
 
 class Measurement(NamedTuple):

@@ -6,16 +6,9 @@ import textwrap
 import msgspec
 
 from firecell import FirecellError, Sandbox
-from firecell._backends import BACKEND_NAMES, backend_set_up, no_fallback
+from firecell._backends import BACKEND_NAMES, HARD_LIMITS_REMEDY, backend_set_up, no_fallback
 
-_SOFT_LIMITS = (
-    "Limits on memory and CPU are soft here: memory is polled, and `cpus` only picks cores.\n"
-    "Hard ones need the right to create {}."
-)
-_CGROUPS_NEEDED = {
-    "gvisor": "cgroups with the memory and cpu controllers",
-    "process": "cgroup v1 groups, which root has on a v1 host",
-}
+_WHEN_SOFT = {"memory_mb": "memory is polled", "cpus": "`cpus` only picks cores"}
 
 
 class _Finding(msgspec.Struct):
@@ -23,6 +16,7 @@ class _Finding(msgspec.Struct):
     ready: bool
     detail: str
     soft_limits: list[str] = []
+    hard_limits: list[str] = []
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -46,11 +40,14 @@ def main(arguments: argparse.Namespace) -> int:
 def _try(name: str) -> _Finding:
     try:
         with Sandbox(backend=name) as box:
-            run = box.run("pass", timeout=30)
-            soft_limits = box.info().soft_limits
+            info = box.info()
+            run = box.run("pass", timeout=min(30, info.ceilings.get("timeout", 30)))
     except FirecellError as error:
         return _Finding(name, False, str(error))
     if run.error:
         return _Finding(name, False, f"A trial cell failed: {run.error.message}")
-    limits = _SOFT_LIMITS.format(_CGROUPS_NEEDED[name]) if soft_limits else "All limits are hard."
-    return _Finding(name, True, f"It ran a cell. {limits}", soft_limits)
+    limits = f"All limits are hard: {', '.join(info.hard_limits)}."
+    if info.soft_limits:
+        soft = ", ".join(f"{limit} ({_WHEN_SOFT[limit]})" for limit in info.soft_limits)
+        limits = f"Hard limits: {', '.join(info.hard_limits)}.\nSoft limits: {soft}.\n{HARD_LIMITS_REMEDY}"
+    return _Finding(name, True, f"It ran a cell. {limits}", info.soft_limits, info.hard_limits)

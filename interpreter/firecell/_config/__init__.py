@@ -6,7 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from firecell._config.capacity import CapacityConfig
 from firecell._config.data import DataSource
+from firecell._config.limits import LimitsConfig
 from firecell._config.network import NetworkSettings
 from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
@@ -17,6 +19,8 @@ _MAX_BYTES = 2**20
 
 
 class Config(Section, kw_only=True, frozen=True):
+    limits: LimitsConfig = LimitsConfig()
+    capacity: CapacityConfig = CapacityConfig()
     network: NetworkSettings = NetworkSettings()
     upstreams: tuple[Upstream, ...] = ()
     data: tuple[DataSource, ...] = ()

@@ -59,12 +59,13 @@ class AdoptedKernel(Kernel):
         # The rollback of an atomic cell brings a machine that has never heard of it.
         self._unknowable.update(one.id for one in unfinished if one.id != last and (one.undo or not one.request()))
 
-    async def wait_for_client(self) -> None:
-        """The cell of a Jupyter client has no time limit, and nobody is left to answer its `input`."""
+    async def wait_for_client(self, timeout_s: float | None) -> None:
+        """The time of a Jupyter client's cell starts again, and nobody is left to answer its `input`."""
         self._fence_id = uuid.uuid4().hex
         self.relay.send_message([b"stdin", *shell_request(self.id, "input_reply", {"value": _END_OF_INPUT})[1:]])
         self.request("kernel_info_request", {}, self._fence_id)
-        await self._until(lambda: self._fence_id is None, None)
+        if not await self._until(lambda: self._fence_id is None, timeout_s):
+            await self.stop_unless(lambda: self._fence_id is None)
         self._fence_id = None
 
     def interrupt(self) -> None:

@@ -125,8 +125,11 @@ class Continuity:
         """The old state is given up only once the new machine runs."""
         facts = self._lifetime.facts
         self._data.check_restorable(facts.shape.data, facts.tenant)
-        starting = self._snapshots.start_from(snapshot, facts.shape, facts.id, is_copy=False)
-        new = await self._kernel.unless_ended(starting)
+        shape, room = await self._lifetime.admit_machine()
+        with room:
+            starting = self._snapshots.start_from(snapshot, shape, facts.id, is_copy=False)
+            new = await self._kernel.unless_ended(starting)
+        changes |= {"shape": shape, "soft_limits": self._snapshots.backend.soft_limits}
         try:
             new.check_not_ended()
             await self._lifetime.move(new.machine, snapshot_id=None, **changes)

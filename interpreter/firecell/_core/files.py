@@ -54,6 +54,8 @@ _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 class Changes(Struct):
     files: Annotated[list[FileChange], Meta(max_length=MAX_FILE_CHANGES)]
     truncated: bool
+    # It comes with the files to spare each cell a round trip.
+    limits_hit: set[Literal["memory_mb", "disk_mb", "processes", "open_files"]] = set()
 
 
 class _Entry(Struct):
@@ -77,7 +79,7 @@ async def list_changes(relay: Relay) -> Changes:
         # A client may use these paths on its own disk, so only those that stay inside a folder get through.
         if room >= 0 and is_plain(path := _from_wire(change.path)):
             files.append(FileChange(path=path, change=change.change, size=change.size, mime=_guess_type(path)))
-    return Changes(files, reported.truncated or len(files) < len(reported.files))
+    return Changes(files, reported.truncated or len(files) < len(reported.files), limits_hit=reported.limits_hit)
 
 
 def _to_wire(path: str) -> str:

@@ -33,6 +33,16 @@ class SandboxFacts(Struct, kw_only=True):
     # Set while it is paused.
     snapshot_id: str | None = None
     tenant: str = DEFAULT_TENANT
+    # How long it, and those that it was forked from, had run when it started, paused or last woke.
+    ran_s: float = 0
+    woke_at: datetime.datetime | None = None
+    # Its machine's, which a gateway that takes it over cannot harden.
+    soft_limits: list[str] | None = None
+
+    def ran_by_now_s(self) -> float:
+        if self.snapshot_id:
+            return self.ran_s
+        return self.ran_s + (datetime.datetime.now(datetime.UTC) - (self.woke_at or self.created_at)).total_seconds()
 
 
 class CheckpointFacts(Struct, kw_only=True):

@@ -14,6 +14,7 @@ from firecell._backends.base import Machine, Shape
 from firecell._backends.door import ANSWER_S
 from firecell._core.cell import Cell
 from firecell._core.messages import Message, shell_request
+from firecell._core.ration import Ration
 from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
@@ -66,6 +67,7 @@ class Kernel:
         self.audience: Audience | None = None
         self._machine = machine
         self._shape = shape
+        self.ration = Ration(shape.output_mb)
         self._cell: Cell | None = None
         self._inquiry_id: str | None = None
         self._answer: Message | None = None
@@ -110,6 +112,8 @@ class Kernel:
         self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
         self.relay.listener = self
         self._death = other._death if other else None
+        if other:
+            self._shape, self.ration = other._shape, other.ration
         if other and other.failure:
             self.on_relay_failed(other.failure)
         await relay.hang_up()
@@ -177,6 +181,10 @@ class Kernel:
         """Call it before work, so that an earlier kill is not taken for the cause of a death."""
         self._memory_kills = self.machine.meter.memory_kills()
 
+    def has_hit_memory_limit(self) -> bool:
+        """Since `count_memory_kills`. The process that was killed need not be the kernel."""
+        return (self._death is not None and self._death.name == "OutOfMemory") or self._ran_out_of_memory()
+
     def interrupt(self) -> None:
         if self._cell:
             self._interrupted = True
@@ -189,6 +197,14 @@ class Kernel:
         # A cell that waits in `await` notices the signal only when something wakes its loop.
         self.request("kernel_info_request", {})
 
+    async def stop_unless(self, has_stopped: Callable[[], bool]) -> None:
+        """For a Jupyter client's overdue cell: two interrupts, and then the kernel's end."""
+        for _ in range(2):
+            self.send_interrupt()
+            if await self._until(has_stopped, _INTERRUPT_GRACE_S) or has_stopped():
+                return
+        await self.kill()
+
     async def execute(self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]]) -> Outcome:
         """The cell is sent once `noted` has returned."""
 
@@ -196,6 +212,7 @@ class Kernel:
             await noted()
             await self.revive()
             self.count_memory_kills()
+            self.ration.renew()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
             self.relay.announce_cell(cell.id, timeout_s)
@@ -233,6 +250,10 @@ class Kernel:
         return cpu_ms, peak or 0
 
     def on_message(self, message: Message) -> None:
+        for admitted in self.ration.admit(message):
+            self._deliver(admitted)
+
+    def _deliver(self, message: Message) -> None:
         if self.audience:
             self.audience.on_message(message)
         if message.ticket:

@@ -13,8 +13,10 @@ from typing import Any
 
 from firecell._backends.base import Backend, Edition, Machine, Shape
 from firecell._config import Config
+from firecell._config.limits import hard_limits
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.callers import DEFAULT_TENANT
+from firecell._core.capacity import Capacity, Load
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.history import Archive, Histories
 from firecell._core.journal import Journal, SandboxFacts
@@ -29,9 +31,7 @@ from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed, San
 from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
 from firecell._models.state import ForkRequest
 
-MAX_SANDBOXES = 1000
 REMEMBERED_ENDS = 10_000
-_DEFAULT_SHAPE = Shape.of(Limits())
 
 _log = logging.getLogger("firecell")
 
@@ -59,34 +59,48 @@ class Manager:
         self.snapshots = Snapshots(backend, data_dir, kept_in, journal, self.quotas)
         self.checkpoints = Checkpoints(self.snapshots, journal)
         self.data = DataSources(config.data, data_dir, kept_in is not None, self._editions_in_use)
+        self.capacity = Capacity(config.capacity)
+        self._default_shape = config.limits.shape_for(Limits())
         self._services = Services(
-            Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config, self.data
+            Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config, self.capacity, self.data
         )
-        self.pool = Pool(pool_size, lambda: self._start(_DEFAULT_SHAPE))
-        self._default_ttl_s = default_ttl_s
+        self.pool = Pool(pool_size, self._start_spare)
+        self._default_ttl_s = config.limits.default.ttl or default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
         # The reason for each, and whose it was.
         self._ends: OrderedDict[str, tuple[str | None, str]] = OrderedDict()
-        # With how many sandboxes each will make.
-        self._starting: dict[asyncio.Task[list[LiveSandbox]], int] = {}
+        self._starting: set[asyncio.Task[list[LiveSandbox]]] = set()
         self._releasing: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def backend_info(self) -> BackendInfo:
-        abilities = self.snapshots.abilities()
-        return BackendInfo(name=self.backend.name, soft_limits=self.backend.soft_limits, abilities=abilities)
+        return BackendInfo(
+            name=self.backend.name,
+            soft_limits=self.backend.soft_limits,
+            abilities=self.snapshots.abilities(),
+            hard_limits=hard_limits(self.backend.soft_limits),
+            ceilings=self.config.limits.ceilings(),
+        )
 
     async def create(
         self, request: SandboxRequest, is_jupyters: bool = False, tenant: str = DEFAULT_TENANT
     ) -> LiveSandbox:
-        self._check_room(1)
-        (sandbox,) = await self._make(self._create(request, is_jupyters, tenant), 1)
+        limits = self.config.limits
+        limits.check(ttl=request.ttl)
+        if request.checkpoint:
+            shape = limits.shape_again(self.checkpoints.get(request.checkpoint).shape)
+        else:
+            shape = limits.shape_for(request.limits) if request.limits else self._default_shape
+        room = await self._reserve(1, shape)
+        (sandbox,) = await self._make(self._create(request, shape, is_jupyters, tenant), room)
         return sandbox
 
     async def fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
         """All of the children, or none."""
-        self._check_room(request.count)
-        return await self._make(self._fork_within_quota(parent, request), request.count)
+        self.config.limits.check(ttl=request.ttl)
+        shape = self.config.limits.shape_again(parent.facts().shape)
+        room = await self._reserve(request.count, shape)
+        return await self._make(self._fork_within_quota(parent, request, shape), room)
 
     async def adopt(
         self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]] = ()
@@ -140,53 +154,61 @@ class Manager:
         await self.data.close()
         self.snapshots.close()
 
-    def _check_room(self, count: int) -> None:
+    async def _reserve(self, count: int, shape: Shape) -> contextlib.ExitStack:
+        room = await self.capacity.reserve(Load.of_new(count, shape.memory_mb))
         if self._closed:
+            room.close()
             raise SandboxFailed("firecell is shutting down")
-        if len(self._live) + sum(self._starting.values()) + count > MAX_SANDBOXES:
-            raise CapacityExceeded(f"{MAX_SANDBOXES} sandboxes are already running or paused, or would be")
+        return room
 
-    async def _make(self, work: Coroutine[Any, Any, list[LiveSandbox]], count: int) -> list[LiveSandbox]:
-        starting = asyncio.create_task(work)
-        self._starting[starting] = count
-        starting.add_done_callback(self._starting.pop)
+    async def _make(
+        self, work: Coroutine[Any, Any, list[LiveSandbox]], room: contextlib.ExitStack
+    ) -> list[LiveSandbox]:
+        async def start_in_room() -> list[LiveSandbox]:
+            with room:
+                return await work
+
+        starting = asyncio.create_task(start_in_room())
+        self._starting.add(starting)
+        starting.add_done_callback(self._starting.discard)
         try:
             return await asyncio.shield(starting)
         except asyncio.CancelledError:
             starting.add_done_callback(self._discard_unclaimed)
             raise
 
-    async def _create(self, request: SandboxRequest, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
+    async def _create(self, request: SandboxRequest, shape: Shape, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
         if request.checkpoint:
             saved, snapshot = self.checkpoints.use(request.checkpoint)
             self.data.check_restorable(saved.shape.data, tenant)
             self.data.keep_for_task(saved.shape.data)
             with self.quotas.starting(tenant, 1, saved.shape.memory_mb):
-                kernel = await self.snapshots.start_from(snapshot, saved.shape, sandbox_id := _new_id(), is_copy=True)
-                sandbox = await self._around(kernel, sandbox_id, saved.shape, saved.env, saved.info.lost_variables)
+                kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id := _new_id(), is_copy=True)
+                sandbox = await self._around(kernel, sandbox_id, shape, saved.env, saved.info.lost_variables)
         else:
-            shape = Shape.of(request.limits or Limits())
             with self.quotas.starting(tenant, 1, shape.memory_mb):
                 if request.data:
                     shape = dataclasses.replace(shape, data=await self.data.grant(request.data, tenant))
-                sandbox = (self.pool.take() if shape == _DEFAULT_SHAPE else None) or await self._start(shape)
+                sandbox = (self.pool.take() if shape == self._default_shape else None) or await self._start(shape)
         return await self._hand_over(
             [sandbox], request, None if is_jupyters else self._default_ttl_s, tenant, is_jupyters
         )
 
-    async def _fork_within_quota(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
+    async def _fork_within_quota(self, parent: LiveSandbox, request: ForkRequest, shape: Shape) -> list[LiveSandbox]:
         with self.quotas.starting(parent.facts().tenant, request.count, parent.facts().shape.memory_mb):
-            return await self._fork(parent, request)
+            return await self._fork(parent, request, shape)
 
-    async def _fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
+    async def _fork(self, parent: LiveSandbox, request: ForkRequest, shape: Shape) -> list[LiveSandbox]:
         facts, (first, *others) = parent.facts(), [_new_id() for _ in range(request.count)]
         self.data.keep_for_task(facts.shape.data)
         taking = parent.snapshot_for_copies(request.accept_loss)
-        snapshot, blank = await self.snapshots.with_head_start(taking, facts.shape, first)
+        snapshot, blank = await self.snapshots.with_head_start(taking, shape, first)
 
         async def copy(sandbox_id: str, blank: Kernel | None = None) -> LiveSandbox:
-            kernel = await self.snapshots.start_from(snapshot, facts.shape, sandbox_id, is_copy=True, blank=blank)
-            return await self._around(kernel, sandbox_id, facts.shape, facts.env, snapshot.lost)
+            kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id, is_copy=True, blank=blank)
+            return await self._around(
+                kernel, sandbox_id, shape, facts.env, snapshot.lost, parent.facts().ran_by_now_s()
+            )
 
         try:
             outcomes = await asyncio.gather(copy(first, blank), *map(copy, others), return_exceptions=True)
@@ -227,19 +249,26 @@ class Manager:
         self.quotas.hold_sandbox(sandbox.facts())
         return sandbox
 
+    async def _start_spare(self) -> LiveSandbox:
+        if shortage := self.capacity.host_shortage():
+            raise CapacityExceeded(shortage)
+        return await self._start(self._default_shape)
+
     async def _start(self, shape: Shape) -> LiveSandbox:
         """A sandbox that belongs to nobody yet."""
         kernel = await self.snapshots.start_blank(shape, sandbox_id := _new_id())
         return await self._around(kernel, sandbox_id, shape, {}, [])
 
     async def _around(
-        self, kernel: Kernel, sandbox_id: str, shape: Shape, env: dict[str, str], lost: list[str]
+        self, kernel: Kernel, sandbox_id: str, shape: Shape, env: dict[str, str], lost: list[str], ran_s: float = 0
     ) -> LiveSandbox:
         if kernel.failure:
             await kernel.discard()
             kernel.check_not_ended()
         now = datetime.datetime.now(datetime.UTC)
-        facts = SandboxFacts(id=sandbox_id, kernel_id=kernel.id, shape=shape, created_at=now, env=env, lost=lost)
+        facts = SandboxFacts(
+            id=sandbox_id, kernel_id=kernel.id, shape=shape, created_at=now, env=env, lost=lost, ran_s=ran_s
+        )
         return LiveSandbox(facts, kernel, self._services)
 
     def _discard_unclaimed(self, starting: asyncio.Task[list[LiveSandbox]]) -> None:

@@ -17,6 +17,7 @@ _log = logging.getLogger("firecell")
 
 class Pool:
     def __init__(self, size: int, start: Callable[[], Awaitable[LiveSandbox]]) -> None:
+        """They run no user's code, and so take up no capacity until they are claimed."""
         self._size = size
         self._start = start
         self._ready: deque[LiveSandbox] = deque()

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from firecell._core.atomic import not_run, run_atomically
+from firecell._core.causes import limits_in
 from firecell._core.cell import Cell
 from firecell._core.continuity import Continuity
 from firecell._core.files import Changes, list_changes
@@ -19,7 +21,7 @@ from firecell._core.snapshots import Snapshots
 from firecell._core.turns import Turn
 from firecell._core.visits import Visits
 from firecell._errors import FirecellError, SandboxFailed
-from firecell._models.executions import DEFAULT_TIMEOUT_S, CellError, Execution, ExecutionRequest, Usage
+from firecell._models.executions import CellError, Execution, ExecutionRequest, Status, Usage
 
 
 @dataclass
@@ -96,10 +98,21 @@ class Runner:
             with contextlib.suppress(SandboxFailed):
                 await list_changes(self._kernel.relay)
 
+    def _limits_hit(
+        self, status: Status, error: CellError | None, usage: Usage, timeout_s: float, reported: Iterable[str]
+    ) -> dict[str, int | float]:
+        kernel, shape = self._kernel, self._lifetime.facts.shape
+        seen = {"memory_mb": kernel.has_hit_memory_limit(), "output_mb": kernel.ration.is_spent}
+        names = {*reported, *limits_in(shape, error, usage), *filter(seen.get, seen)}
+        hit = {name: getattr(shape, name) for name in sorted(names)}
+        if status == "timeout":
+            hit["timeout"] = timeout_s
+        return hit | self._lifetime.expired_by if status == "died" else hit
+
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
         started = time.perf_counter()
         self._kernel.machine.meter.begin()
-        timeout_s = request.timeout or DEFAULT_TIMEOUT_S
+        timeout_s = self._lifetime.limits.timeout_for(request.timeout)
         # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
         status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
         wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
@@ -108,6 +121,7 @@ class Runner:
             changes = await list_changes(self._kernel.relay)
         except SandboxFailed:
             changes = Changes([], truncated=status != "died")
+        usage = Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes)
         return Execution(
             id=cell.id,
             execution_count=cell.execution_count,
@@ -119,6 +133,7 @@ class Runner:
             error=error,
             results=cell.output.results(),
             files=changes.files,
-            usage=Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes),
+            usage=usage,
+            limits_hit=self._limits_hit(status, error, usage, timeout_s, changes.limits_hit),
             exited=bool(cell.error and cell.error.name == "SystemExit"),
         )

@@ -8,8 +8,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from typing import Any, NamedTuple, TypeVar
 
 from firecell._config import Config
+from firecell._config.limits import hard_limits
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.attachment import Attachment
+from firecell._core.capacity import Capacity
 from firecell._core.cell import Cell
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.continuity import Continuity
@@ -55,6 +57,7 @@ class Services(NamedTuple):
     checkpoints: Checkpoints
     journal: Journal
     config: Config
+    capacity: Capacity
     data: DataSources
 
 
@@ -73,7 +76,8 @@ class LiveSandbox:
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
         self._earlier_visit: asyncio.Task[None] | None = None
-        self._lifetime = Lifetime(facts, kernel, services.journal)
+        self._switchboard.visits.timeout_s = services.config.limits.max.timeout
+        self._lifetime = Lifetime(facts, kernel, services.journal, services.config.limits, services.capacity)
         self._continuity = Continuity(
             kernel, self._lifetime, services.snapshots, services.data, self._turn, self._start_job
         )
@@ -130,6 +134,7 @@ class LiveSandbox:
             ttl_s=request.ttl or default_ttl_s,
             pause_after_s=request.pause_after,
             is_jupyters=is_jupyters,
+            soft_limits=self._services.snapshots.backend.soft_limits,
             tenant=tenant,
         )
         self._kernel.set_environment(request.env or {})
@@ -147,7 +152,8 @@ class LiveSandbox:
         self._lifetime.refresh()
         if kernel.is_busy_for_client:
             self._switchboard.visits.has_run_code = True
-            self._earlier_visit = self._start_job(self._when_due(kernel.wait_for_client))
+            timeout_s = self._switchboard.visits.timeout_s
+            self._earlier_visit = self._start_job(self._when_due(lambda: kernel.wait_for_client(timeout_s)))
         for record in unfinished:
             self._start_cell(record, record.request() or ExecutionRequest(code=""), None)
 
@@ -156,6 +162,7 @@ class LiveSandbox:
 
     def info(self) -> SandboxInfo:
         facts, snapshots = self.facts(), self._services.snapshots
+        soft_limits = snapshots.backend.soft_limits if facts.soft_limits is None else facts.soft_limits
         return SandboxInfo(
             id=self.id,
             state="paused" if self.is_paused else "running",
@@ -164,7 +171,9 @@ class LiveSandbox:
             created_at=facts.created_at,
             expires_at=facts.expires_at,
             limits=Limits(**facts.shape.limits()),
-            soft_limits=snapshots.backend.soft_limits,
+            soft_limits=soft_limits,
+            hard_limits=hard_limits(soft_limits),
+            ceilings=self._services.config.limits.ceilings(),
             metadata=facts.metadata,
             pause_after=facts.pause_after_s,
             abilities=snapshots.abilities(),
@@ -174,6 +183,7 @@ class LiveSandbox:
         )
 
     def set_ttl(self, ttl_s: float) -> None:
+        self._services.config.limits.check(ttl=ttl_s)
         self._lifetime.amend(ttl_s=ttl_s)
 
     def submit(self, request: ExecutionRequest, key: str | None = None) -> ExecutionInfo:
@@ -309,6 +319,7 @@ class LiveSandbox:
 
     def _queue(self, request: ExecutionRequest, key: str | None, feed: Feed | None = None) -> Record:
         """It never yields to the loop, so of two requests with one key the second finds the first."""
+        self._services.config.limits.check(timeout=request.timeout)
         self._check_room()
         self._start_cell(record := self._history.add(uuid.uuid4().hex, request, key), request, feed)
         return record

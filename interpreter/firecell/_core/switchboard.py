@@ -45,7 +45,7 @@ class Switchboard:
     def __init__(
         self, kernel: Kernel, turn: asyncio.Lock, interrupt: Callable[[], None], restart: Callable[[], Awaitable[None]]
     ) -> None:
-        self.visits = Visits(kernel, turn, self._on_unanswered)
+        self.visits = Visits(kernel, turn, self._on_unanswered, self._on_overdue)
         self.last_activity = datetime.datetime.now(datetime.UTC)
         # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.
         self.restarts_asked = 0
@@ -208,6 +208,10 @@ class Switchboard:
     def _on_unanswered(self, errand: Errand) -> None:
         self._fail(errand, "NoReply", "The kernel did not answer this request.")
         self._abort_cells_behind(errand.request)
+
+    def _on_overdue(self, errand: Errand) -> None:
+        notice = f"the cell is stopped at the operator's `limits.max.timeout` of {self.visits.timeout_s:g} s"
+        self._publish(errand.request, "stream", notice_content(notice))
 
     def _fail(self, errand: Errand, name: str, message: str) -> None:
         request, error = errand.request, _error(name, message)

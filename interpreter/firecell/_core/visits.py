@@ -7,9 +7,10 @@ a cell may be awaiting, and requests to subshells.
 
 import asyncio
 import contextlib
+import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -36,6 +37,7 @@ class Errand:
     has_started: bool = False
     is_idle: bool = False
     has_replied: bool = False
+    given_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_done(self) -> bool:
@@ -43,7 +45,15 @@ class Errand:
 
 
 class Visits:
-    def __init__(self, kernel: Kernel, turn: asyncio.Lock, on_unanswered: Callable[[Errand], None]) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        turn: asyncio.Lock,
+        on_unanswered: Callable[[Errand], None],
+        on_overdue: Callable[[Errand], None],
+    ) -> None:
+        # The operator's ceiling. A person's cell has no default limit.
+        self.timeout_s: float | None = None
         self.has_run_code = False
         self.waiting: list[Request] = []
         self.errands: dict[str, Errand] = {}
@@ -51,6 +61,7 @@ class Visits:
         self._kernel = kernel
         self._turn = turn
         self._on_unanswered = on_unanswered
+        self._on_overdue = on_overdue
         self._waiting_bytes = 0
         self._waiting_by_id: dict[str, set[str]] = {}
         # What has gone to the kernel in this visit, and may be queued there.
@@ -188,7 +199,9 @@ class Visits:
             self._needs_fence = True
         else:
             self.errands[request.ticket] = Errand(request)
-        self.has_run_code |= request.type in COMMS or request.type == "execute_request"
+        if request.type in COMMS or request.type == "execute_request":
+            self.has_run_code = True
+            self._kernel.ration.renew()
         self._sent += 1
         self._sent_bytes += request.envelope.size
         self._kernel.relay.send_message(request.envelope.parts)
@@ -202,6 +215,14 @@ class Visits:
         else:
             # ipykernel drops in silence what it cannot parse.
             overdue, patience_s = errands, ANSWER_S
+        oldest = errands[0] if errands else None
+        if self.timeout_s and oldest and not oldest.is_idle:
+            left_s = oldest.given_at + self.timeout_s - time.monotonic()
+            if left_s <= 0:
+                await self._stop(oldest)
+                return
+            if patience_s is None or left_s < patience_s:
+                overdue, patience_s = [], left_s
         self._changed.clear()
         try:
             async with asyncio.timeout(patience_s):
@@ -210,6 +231,10 @@ class Visits:
             for errand in overdue:
                 if self.errands.pop(errand.request.ticket, None):
                     self._on_unanswered(errand)
+
+    async def _stop(self, errand: Errand) -> None:
+        self._on_overdue(errand)
+        await self._kernel.stop_unless(lambda: errand.is_idle or errand.request.ticket not in self.errands)
 
 
 def _fence() -> Request:

@@ -34,7 +34,11 @@ class Fingerprints:
         return sorted((name, self._digest(file)) for name, file in uploads.items())
 
     def _of_facts(self, task: Task, *facts: object) -> str:
-        return hashlib.sha256(json.dumps([self._context, msgspec.to_builtins(task), *facts]).encode()).hexdigest()
+        settings = msgspec.to_builtins(task)
+        if task.limits:
+            # Stored fingerprints have these four even where they are null.
+            settings["limits"] = dict.fromkeys(("memory_mb", "cpus", "disk_mb", "processes")) | settings["limits"]
+        return hashlib.sha256(json.dumps([self._context, settings, *facts]).encode()).hexdigest()
 
 
 def _digest(path: Path) -> str:

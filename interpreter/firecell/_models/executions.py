@@ -18,11 +18,12 @@ MAX_FILE_CHANGES = 1000
 
 Status = Literal["ok", "error", "timeout", "interrupted", "died"]
 StreamName = Literal["stdout", "stderr"]
+Timeout = Annotated[float, Meta(gt=0, le=86_400, description="Seconds from the cell's start.")]
 
 
 class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     code: Annotated[str, Meta(max_length=MAX_CODE_CHARS)]
-    timeout: Annotated[float, Meta(gt=0, le=86_400, description="Seconds from the cell's start.")] | None = None
+    timeout: Timeout | None = None
     language: Literal["python"] | None = None
     atomic: Annotated[bool, Meta(description="Undo all that the cell did in the sandbox, unless it succeeds.")] = False
     accept_loss: AcceptLoss = False
@@ -93,6 +94,7 @@ class Execution(Struct, kw_only=True):
     exited: Annotated[bool, Meta(description="It was ended by `exit()` or `sys.exit()`.")] = False
     rolled_back: Annotated[bool, Meta(description="The cell was atomic, failed, and was undone.")] = False
     network: list[Contact] = []
+    limits_hit: Annotated[dict[str, int | float], Meta(description="The limits that it met, with their values.")] = {}
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -17,6 +17,7 @@ _MetadataText = Annotated[str, Meta(max_length=4096)]
 
 Metadata = Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)]
 CheckpointName = Annotated[str, Meta(min_length=1, max_length=200)]
+_Ceilings = Annotated[dict[str, int | float], Meta(description="The most that the operator allows, by limit.")]
 AcceptLoss = Annotated[bool, Meta(description="Go on without the variables that the backend cannot carry.")]
 _IdleTime = Annotated[float, Meta(ge=0.1, le=MAX_TTL_S, description="Seconds of idleness after which it pauses.")]
 
@@ -28,9 +29,11 @@ class Limits(Struct, kw_only=True, frozen=True):
     cpus: Annotated[float, Meta(ge=0.1, le=1024)] | None = None
     disk_mb: Annotated[int, Meta(ge=1, le=2**20)] | None = None
     processes: Annotated[int, Meta(ge=4, le=32_768, description="Threads count too.")] | None = None
+    open_files: Annotated[int, Meta(ge=128, le=65_536, description="For each process.")] | None = None
+    output_mb: Annotated[int, Meta(ge=1, le=2**20, description="For each cell. The rest is dropped.")] | None = None
 
 
-class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=True):
+class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Null means the default. An unknown limit is refused, where in a reply it would be passed over."""
 
 
@@ -75,6 +78,8 @@ class BackendInfo(Struct, kw_only=True):
     name: str
     soft_limits: list[str]
     abilities: Abilities
+    hard_limits: list[str] = field(default_factory=list)
+    ceilings: _Ceilings = field(default_factory=dict)
 
 
 class SandboxInfo(Struct, kw_only=True):
@@ -95,5 +100,12 @@ class SandboxInfo(Struct, kw_only=True):
     pause_after: float | None = None
     abilities: Abilities | None = None
     lost_variables: list[str] = field(default_factory=list)
+    hard_limits: list[str] = field(default_factory=list)
+    ceilings: _Ceilings = field(default_factory=dict)
     tenant: str = "default"
     data: list[str] = field(default_factory=list)
+
+
+def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:
+    """For a client that wants ample time, and would not be refused for it."""
+    return min(wanted_s, *(sandbox.ceilings.get(name, MAX_TTL_S) for name in ("ttl", "lifetime")))

@@ -9,6 +9,7 @@ from firecell._errors import InvalidRequest
 from firecell._models.executions import Execution, Result
 from firecell._text.charts import summarise_chart
 from firecell._text.fitting import fit_lines, fit_text, notice
+from firecell._text.limits import limit_lines
 from firecell._text.markup import words_of
 from firecell._text.tables import table_text
 
@@ -94,6 +95,7 @@ def _verdict(execution: Execution) -> _Part | None:
         summary = f"{error.name}: {error.message}" if error.message else error.name
         lines.append(f"{'Error' if execution.status == 'error' else execution.status.capitalize()}{where}: {summary}")
         traceback = _BANNER.sub("", error.traceback).strip("\n").removesuffix(summary).rstrip()
+    lines += limit_lines(execution.limits_hit)
     if execution.rolled_back:
         lines.append("The cell was rolled back: nothing that it did to variables or files is kept.")
     if execution.state_lost:

@@ -12,5 +12,8 @@ class VirtualMachine(Protocol):
 
     def killed_for_memory(self, pid: int) -> bool: ...
 
+    def memory_kills(self) -> int:
+        """How many processes the memory limit has ended so far."""
+
     def take_peak_memory(self) -> int:
         """The most bytes in use since the last call."""

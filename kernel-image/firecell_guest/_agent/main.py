@@ -10,33 +10,34 @@ import socket
 
 from firecell_guest._account import HOME
 from firecell_guest._agent.files import Files
+from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.relay import Relay
 from firecell_guest._agent.spawn import KernelProcess, spawn_kernel
 from firecell_guest._wire import VERSION, FrameStream, Kind, WireError
 
 
-def run_agent(door: socket.socket, max_processes: int, machine: VirtualMachine | None = None) -> None:
+def run_agent(door: socket.socket, limits: Limits, machine: VirtualMachine | None = None) -> None:
     """Serve the listening socket `door` until the sandbox is killed."""
     if os.getpid() != 1:
         raise RuntimeError("the agent signals every process that it can see, so it runs only as PID 1 of a sandbox")
     # Inside its namespace, PID 1 gets only the signals that it has a handler for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The kernel takes longest to start, so it goes first.
-    kernel = spawn_kernel(max_processes, machine)
+    kernel = spawn_kernel(limits, machine)
     selector = selectors.DefaultSelector()
-    asyncio.SelectorEventLoop(selector).run_until_complete(_serve(door, kernel, max_processes, machine, selector))
+    asyncio.SelectorEventLoop(selector).run_until_complete(_serve(door, kernel, limits, machine, selector))
 
 
 async def _serve(
     door: socket.socket,
     kernel: KernelProcess,
-    max_processes: int,
+    limits: Limits,
     machine: VirtualMachine | None,
     selector: selectors.BaseSelector,
 ) -> None:
     files = Files(HOME)
-    relay = Relay(kernel, lambda: spawn_kernel(max_processes, machine), files.calls, machine)
+    relay = Relay(kernel, lambda: spawn_kernel(limits, machine), files.calls, machine, limits)
     streams: set[FrameStream] = set()
 
     async def hang_up(stream: FrameStream, request: object) -> None:

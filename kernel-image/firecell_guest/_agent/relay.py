@@ -11,6 +11,7 @@ from typing import Any
 import zmq
 
 from firecell_guest._agent.kernel import Kernel
+from firecell_guest._agent.limits import Gauges, Limits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.spawn import KernelProcess
 from firecell_guest._agent.witness import WitnessedLink
@@ -24,7 +25,10 @@ class Relay:
         spawn_kernel: Callable[[], KernelProcess],
         more_calls: Mapping[str, Callable[[], Awaitable[object]]],
         machine: VirtualMachine | None,
+        limits: Limits,
     ) -> None:
+        self._limits = limits
+        self._gauges = Gauges(limits, machine)
         self._spawn_kernel = spawn_kernel
         self._machine = machine
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -41,6 +45,7 @@ class Relay:
             "recall": self._link.recall,
             "repeat_cell": self._link.repeat_cell,
             **more_calls,
+            "list_changes": lambda: self._with_limits_hit(more_calls["list_changes"]),
         }
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
@@ -60,10 +65,14 @@ class Relay:
         """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
         assert self._machine
         self._machine.renew(request)
+        self._limits.take(request, None if self._kernel.ended else self._kernel.pid)
         # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
         self._link.start_over()
         has_kernel = await self._kernel.renew() if request["is_copy"] else not self._kernel.ended
         await stream.write_json(Kind.REPLY, {"value": has_kernel})
+
+    async def _with_limits_hit(self, list_changes: Callable[[], Awaitable[Any]]) -> object:
+        return {"limits_hit": self._gauges.end(), **await list_changes()}
 
     async def _take_peak_memory(self) -> int:
         assert self._machine
@@ -78,6 +87,8 @@ class Relay:
             self._link.note_order(order := json.loads(frame.parts[0]))
             if order["type"] == "interrupt":
                 self._kernel.interrupt()
+            elif order["type"] == "cell":
+                self._gauges.begin(self._kernel.pid)
         else:
             task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
             self._answering.add(task)

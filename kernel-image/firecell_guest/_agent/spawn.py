@@ -2,7 +2,6 @@
 
 import gc
 import os
-import resource
 import secrets
 import signal
 import traceback
@@ -11,11 +10,10 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import UID
+from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._kernel.app import run_kernel
 
-# A limit on processes counts threads, those of the agent and of an idle kernel included.
-OWN_THREADS = 9
 _NICENESS = 5
 
 
@@ -31,7 +29,7 @@ def new_key() -> bytes:
     return secrets.token_hex(32).encode()
 
 
-def spawn_kernel(max_processes: int, machine: VirtualMachine | None) -> KernelProcess:
+def spawn_kernel(limits: Limits, machine: VirtualMachine | None) -> KernelProcess:
     # An abstract socket needs no disk space, and a cell cannot delete it.
     address = f"@firecell-{secrets.token_hex(8)}"
     key = new_key()
@@ -41,7 +39,7 @@ def spawn_kernel(max_processes: int, machine: VirtualMachine | None) -> KernelPr
         os.close(bound_writer)
         return KernelProcess(pid, address, key, bound_reader)
     try:
-        _leave_agent(bound_writer, max_processes)
+        _leave_agent(bound_writer, limits)
         if machine:
             machine.confine_kernel()
         run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
@@ -52,7 +50,7 @@ def spawn_kernel(max_processes: int, machine: VirtualMachine | None) -> KernelPr
         os._exit(1)
 
 
-def _leave_agent(kept_descriptor: int, max_processes: int) -> None:
+def _leave_agent(kept_descriptor: int, limits: Limits) -> None:
     # Collecting one of the agent's sockets would close a descriptor number that the kernel has since reused.
     gc.freeze()
     signal.set_wakeup_fd(-1)
@@ -66,8 +64,4 @@ def _leave_agent(kept_descriptor: int, max_processes: int) -> None:
     # When CPU or memory runs out, the agent must be the last to go without.
     os.nice(_NICENESS)
     Path("/proc/self/oom_score_adj").write_text("1000")
-    _, ceiling = resource.getrlimit(resource.RLIMIT_NPROC)
-    limit = max_processes + OWN_THREADS
-    if ceiling != resource.RLIM_INFINITY:
-        limit = min(limit, ceiling)
-    resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
+    limits.impose()

@@ -10,9 +10,6 @@ from firecell_guest import _data, _fittings, _linux, _root
 from firecell_guest._account import HOME
 from firecell_guest._gvisor.door import Door
 
-# The host sets the real limit after each restore, so that one checkpoint serves them all.
-_PROCESSES_UNTIL_WOKEN = 32_768
-
 
 def main() -> None:
     if os.getpid() != 1:
@@ -27,6 +24,7 @@ def main() -> None:
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
     _linux.mount("tmpfs", "/var/cache", "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
     # Imported late: libraries read the environment as they load.
+    from firecell_guest._agent.limits import Limits
     from firecell_guest._agent.main import run_agent
     from firecell_guest._gvisor.machine import Sandbox
     from firecell_guest._kernel.warm import warm_up
@@ -43,7 +41,7 @@ def main() -> None:
     machine = Sandbox()
     os.chdir(HOME)
     _root.become_user()
-    run_agent(door, _PROCESSES_UNTIL_WOKEN, machine)
+    run_agent(door, Limits(), machine)
 
 
 if __name__ == "__main__":

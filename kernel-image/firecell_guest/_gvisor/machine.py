@@ -35,6 +35,9 @@ class Sandbox:
     def killed_for_memory(self, pid: int) -> bool:
         return self._memory.has_killed(pid)
 
+    def memory_kills(self) -> int:
+        return self._memory.kills
+
     def take_peak_memory(self) -> int:
         return self._memory.take_peak()
 

@@ -19,6 +19,7 @@ _REMEMBERED_KILLS = 256
 
 class MemoryGuard:
     def __init__(self) -> None:
+        self.kills = 0
         self._ceiling_bytes = 0
         self._peak_bytes = 0
         self._killed: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_KILLS)
@@ -53,6 +54,7 @@ class MemoryGuard:
 
     def _kill_largest(self) -> None:
         if pid := max(other_processes(), key=_resident_pages, default=None):
+            self.kills += 1
             self._killed.append(pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

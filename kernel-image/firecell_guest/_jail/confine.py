@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from firecell_guest import _data, _fittings, _linux
 from firecell_guest._account import HOME, UID
+from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.main import run_agent
 from firecell_guest._jail import seccomp
 from firecell_guest._jail.namespaces import enter_user_namespace, leave_root, reporting_failure
@@ -49,7 +50,7 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         socket.send_fds(host, [b"{}"], handles)
         host.close()
         _linux.keep_only_descriptors([door.fileno()])
-        run_agent(door, request["processes"])
+        run_agent(door, Limits(request["processes"], request["open_files"]))
     os._exit(0)
 
 

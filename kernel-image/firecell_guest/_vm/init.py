@@ -12,7 +12,7 @@ from firecell_guest._vm.door import bind_door
 
 _INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
 # The host sets the real limits after each restore, so that one snapshot serves them all.
-_DISK_MB_UNTIL_WOKEN, _PROCESSES_UNTIL_WOKEN = 1, 32_768
+_DISK_MB_UNTIL_WOKEN = 1
 
 
 def main() -> None:
@@ -25,6 +25,7 @@ def main() -> None:
     if plan["has_spare_drives"]:
         data_drives.prepare()
     # Imported late: libraries read the environment, /proc and /sys as they load.
+    from firecell_guest._agent.limits import Limits
     from firecell_guest._agent.main import run_agent
     from firecell_guest._kernel.warm import warm_up
     from firecell_guest._vm.machine import MicroVM
@@ -43,7 +44,7 @@ def main() -> None:
     machine = MicroVM()
     os.chdir(HOME)
     _root.become_user()
-    run_agent(door, _PROCESSES_UNTIL_WOKEN, machine)
+    run_agent(door, Limits(), machine)
 
 
 def _mount_system() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from firecell_guest import _fittings, _linux, _root
 from firecell_guest._account import HOME
-from firecell_guest._agent.spawn import OWN_THREADS
+from firecell_guest._agent.limits import OWN_THREADS
 from firecell_guest._jail import seccomp
 from firecell_guest._vm import data_drives
 
@@ -28,6 +28,7 @@ class MicroVM:
         _GROUP.mkdir()
         (_GROUP / "cgroup.procs").write_text("0")
         self._peak = os.open(_GROUP / "memory.peak", os.O_RDWR)
+        self._events = os.open(_GROUP / "memory.events", os.O_RDONLY)
         self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         self._filter = seccomp.compile_filter()
         self._has_data = False
@@ -53,6 +54,10 @@ class MicroVM:
 
     def killed_for_memory(self, pid: int) -> bool:
         return any(b"ut of memory: Killed process %d " % pid in record for record in self._new_log_records())
+
+    def memory_kills(self) -> int:
+        words = os.pread(self._events, 4096, 0).split()
+        return int(words[words.index(b"oom_kill") + 1])
 
     def take_peak_memory(self) -> int:
         peak = int(os.pread(self._peak, 32, 0))

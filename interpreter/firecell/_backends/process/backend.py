@@ -1,14 +1,15 @@
 """Keep a warm template, and fork it for each sandbox."""
 
 import asyncio
+import resource
 from pathlib import Path
 
-from firecell._backends.base import Machine, Shape
+from firecell._backends.base import DEFAULT_OPEN_FILES, Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.packets import SetupError
 from firecell._backends.process.machine import ProcessMachine
 from firecell._backends.process.template import Template, unavailable
-from firecell._errors import BackendUnavailable, SandboxFailed
+from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
 
 
 class ProcessBackend:
@@ -36,6 +37,9 @@ class ProcessBackend:
 
     async def prepare(self, shape: Shape) -> None:
         """One template serves every shape."""
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if shape.open_files > max(most, DEFAULT_OPEN_FILES):
+            raise InvalidRequest(f"`open_files` is {shape.open_files}, and this host allows firecell only {most}")
 
     async def start(self, shape: Shape, hostname: str) -> Machine:
         template = await self._live_template()

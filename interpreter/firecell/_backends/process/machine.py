@@ -52,6 +52,7 @@ class ProcessMachine:
             "cores": some_cores(shape.cpus) if shape.cpus and not group else None,
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
+            "open_files": shape.open_files,
             "binds": list(template.binds),
             "has_data": bool(shape.data),
         }
