@@ -18,6 +18,8 @@ _ATTEMPTS = 3
 # A file's times advance in ticks. A second write within the tick of the first would not show in them.
 _TICK_S = 0.02
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# The second is also what comes of a link in place of a folder.
+_GONE = (FileNotFoundError, NotADirectoryError)
 
 
 class FolderOrigin:
@@ -29,8 +31,10 @@ class FolderOrigin:
             raise OriginError("its folder is inside firecell's data directory")
         barred = (place for place in (*private, *_mount_points()) if place.is_relative_to(root))
         self._barred = {str(place.relative_to(root)) for place in barred}
-        with _naming("its folder"):
+        try:
             self._root = os.open(root, _AS_FOLDER)
+        except OSError as error:
+            raise OriginError(f"cannot read its folder: {error.strerror}") from None
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         return self._walk(self._root, ".", "")
@@ -39,9 +43,9 @@ class FolderOrigin:
         for _ in range(_ATTEMPTS):
             with contextlib.ExitStack() as opened:
                 try:
-                    with _naming(repr(path)):
+                    with _naming(path):
                         descriptor = self._open(path, opened)
-                except FileNotFoundError:
+                except _GONE:
                     return None
                 before = os.fstat(descriptor)
                 if not stat.S_ISREG(before.st_mode):
@@ -59,12 +63,12 @@ class FolderOrigin:
         os.close(self._root)
 
     def _walk(self, parent: int, name: str, prefix: str) -> Iterator[tuple[str, Entry]]:
-        with contextlib.ExitStack() as opened, _naming(repr(prefix) if prefix else "its folder"):
+        with contextlib.ExitStack() as opened, _naming(prefix or "."):
             opened.callback(os.close, folder := os.open(name, _AS_FOLDER, dir_fd=parent))
             for child in opened.enter_context(os.scandir(folder)):
                 path = prefix + child.name
                 # It may have been removed since it was listed.
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(*_GONE):
                     entry = Entry("other") if path in self._barred else _entry_of(folder, child.name)
                     yield path, entry
                     if entry == FOLDER and is_usable(path):
@@ -117,11 +121,10 @@ def _mount_points() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _naming(what: str) -> Iterator[None]:
-    """What has gone from a folder is no error, but the folder's own absence is."""
+def _naming(path: str) -> Iterator[None]:
     try:
         yield
+    except _GONE:
+        raise
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and what != "its folder":
-            raise
-        raise OriginError(f"cannot read {what}: {error.strerror}") from None
+        raise OriginError(f"cannot read {path!r}: {error.strerror}") from None
