@@ -47,6 +47,11 @@ def library(data_dir, *sources, in_use=(), is_gateways=False):
             runner.run(data.close())
 
 
+def copy_of(data_dir, one):
+    with library(data_dir, one) as files:
+        return contents(files())
+
+
 def contents(folder):
     def describe(path):
         return f"-> {path.readlink()}" if path.is_symlink() else "folder" if path.is_dir() else path.read_text()
@@ -89,10 +94,11 @@ def seaweed(folder):
             return client.create_bucket(Bucket="lake")
         return None
 
-    with (folder / "log").open("wb") as log, contextlib.closing(client):
-        with subprocess.Popen(command, cwd=folder, env={"TMPDIR": folder}, stdout=log, stderr=log) as server:
-            try:
-                wait_for(has_made_bucket, 90)
-                yield client
-            finally:
-                server.kill()
+    with (folder / "log").open("wb") as log:
+        server = subprocess.Popen(command, cwd=folder, env={"TMPDIR": folder}, stdout=log, stderr=log)
+    with server, contextlib.closing(client):
+        try:
+            wait_for(has_made_bucket, 90)
+            yield client
+        finally:
+            server.kill()

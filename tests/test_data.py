@@ -75,7 +75,8 @@ def test_a_sandbox_reads_what_it_asked_for(served):
     code = """import mmap, os, pandas as pd
 file = open('/data/sales/2025/private.bin', 'rb')
 mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-print(os.listdir('/data'), *sorted(os.listdir('/data/sales')), pd.read_csv('/data/sales/latest').amount.sum(), mapped[-1])
+total = pd.read_csv('/data/sales/latest').amount.sum()
+print(os.listdir('/data'), *sorted(os.listdir('/data/sales')), total, mapped[-1])
 del file, mapped"""
     assert stdout_of(served.box, code) == "['sales'] 2025 latest q1.csv up way-out 7 255"
 

@@ -134,7 +134,7 @@ def test_a_link_that_is_swapped_in_during_the_copy_is_not_followed(folder, home,
     [
         (lambda file: file.write_text("again"), DataUnavailable, "'a' is being written to"),
         (lambda file: os.truncate(file, 2**21), DataUnavailable, "larger than its `max_mb`, 1$"),
-        (lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"."), DiskFull, "no room"),
+        (lambda _: Path("/dev/full").write_text("."), DiskFull, "no room"),
     ],
 )
 def test_a_copy_that_fails_leaves_nothing(folder, home, monkeypatch, mishap, error, message):
@@ -175,7 +175,7 @@ def test_any_listing_is_made_inside_its_folder(listed):
         (outside := Path(name, "outside")).mkdir()
         (target := Path(name, "edition/files")).parent.mkdir()
         assert Copier(source(path=outside), Anything(), threading.Event()).copy(tree, target, {}, target) == tree
-        made = {os.path.relpath(os.path.join(at, one), target) for at, *both in os.walk(name) for one in sum(both, [])}
+        made = {os.path.relpath(f"{at}/{one}", target) for at, some, more in os.walk(name) for one in some + more}
     assert made == {*tree, ".", "..", "../../outside"}
 
 
