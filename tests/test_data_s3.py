@@ -3,12 +3,13 @@
 import contextlib
 import http.server
 import os
+import socket
 import threading
 import urllib.parse
 
 import pytest
 
-from data_support import ACCESS_KEY, SECRET_KEY, WEED, contents, free_ports, library, seaweed, source
+from data_support import ACCESS_KEY, SECRET_KEY, WEED, contents, copy_of, library, seaweed, source
 from firecell import DataUnavailable
 from firecell._config import Config
 from support import firecell
@@ -95,7 +96,8 @@ def test_a_sandbox_gets_the_objects_and_not_the_credentials(s3, tmp_path):
 def test_the_mirror_follows_etags_and_stays_within_the_prefix(s3, tmp_path):
     put(s3, {"sales/a": b"one", "sales/x y+é/b%20": b"two", "sales/c": b"", "sales-private/d": b"canary"})
     with library(tmp_path, prefix_of(s3.meta.endpoint_url, "sales")) as files:
-        assert contents(first := files()) == {"a": "one", "x y+é": "folder", "x y+é/b%20": "two", "c": ""}
+        first = files()
+        assert contents(first) == {"a": "one", "x y+é": "folder", "x y+é/b%20": "two", "c": ""}
         assert files() == first
         unchanged = (first / "x y+é/b%20").stat().st_ino
         put(s3, {"sales/a": b"uno"})
@@ -110,13 +112,11 @@ def test_no_credentials_are_used_but_those_named(s3, scripted, tmp_path, monkeyp
     scripted.asked.clear()
     monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
     monkeypatch.setenv("AWS_PROFILE", "absent")
-    with library(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}, "open")) as files:
-        assert contents(files()) == {"a": "public"}
+    assert copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}, "open")) == {"a": "public"}
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
-    with library(tmp_path, prefix_of(s3.meta.endpoint_url, "", {})) as files:
-        with pytest.raises(DataUnavailable, match="AccessDenied"):
-            files()
+    with pytest.raises(DataUnavailable, match="AccessDenied"):
+        copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}))
     assert scripted.asked == []
 
 
@@ -131,15 +131,15 @@ def test_no_credentials_are_used_but_those_named(s3, scripted, tmp_path, monkeyp
 )
 def test_a_refusal_names_its_cause(s3, tmp_path, settings, message):
     put(s3, {"large/file": bytes(2**20 + 1)})
-    with library(tmp_path, prefix_of(s3.meta.endpoint_url, "large/", **settings)) as files:
-        with pytest.raises(DataUnavailable, match=message):
-            files()
+    with pytest.raises(DataUnavailable, match=message):
+        copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "large/", **settings))
 
 
 def test_a_server_that_is_down_is_not_named_to_the_tenant(tmp_path):
-    with library(tmp_path, prefix_of(f"http://127.0.0.1:{free_ports(1)[0]}", "")) as files:
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
         with pytest.raises(DataUnavailable, match=r"unavailable: S3 did not list it: EndpointConnectionError$"):
-            files()
+            copy_of(tmp_path, prefix_of(f"http://127.0.0.1:{deaf.getsockname()[1]}", ""))
 
 
 def test_hostile_keys_are_left_out(scripted, tmp_path):
@@ -158,9 +158,6 @@ def test_hostile_keys_are_left_out(scripted, tmp_path):
 )
 def test_an_object_that_is_not_as_announced_is_refused(scripted, tmp_path, body, message):
     scripted.objects = {"a": body}
-    with (
-        library(tmp_path, prefix_of(scripted.url, "", max_mb=1)) as files,
-        pytest.raises(DataUnavailable, match=message),
-    ):
-        files()
+    with pytest.raises(DataUnavailable, match=message):
+        copy_of(tmp_path, prefix_of(scripted.url, "", max_mb=1))
     assert list(tmp_path.glob("*/*/*")) == []

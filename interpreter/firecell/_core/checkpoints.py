@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from firecell._core.journal import CheckpointFacts, Journal, SandboxFacts
 from firecell._core.snapshot import Snapshot
@@ -15,6 +15,7 @@ MAX_CHECKPOINTS = 10_000
 
 class Checkpoints:
     def __init__(self, snapshots: Snapshots, journal: Journal) -> None:
+        self.on_delete: Callable[[], None] = lambda: None
         self._snapshots = snapshots
         self._journal = journal
         self._known: dict[str, tuple[CheckpointFacts, Snapshot]] = {}
@@ -91,6 +92,7 @@ class Checkpoints:
         with contextlib.suppress(DiskFull):
             await self._journal.synced()
         await snapshot.discard()
+        self.on_delete()
 
     def _entry(self, checkpoint_id: str) -> tuple[CheckpointFacts, Snapshot]:
         if entry := self._known.get(checkpoint_id):

@@ -54,7 +54,7 @@ class DataSources:
         self._stop = threading.Event()
         self._sweeper: asyncio.Task[None] | None = None
         self._needs_sweep = False
-        self._may_sweep = not is_gateways
+        self._may_sweep = not is_gateways and bool(self._sources)
 
     def keep_for_task(self, editions: Iterable[Edition]) -> None:
         """For the task that starts a sandbox, which is not yet among those in use."""
@@ -96,7 +96,7 @@ class DataSources:
 
     def begin_sweeping(self) -> None:
         """A gateway knows what is in use only once it has taken up all that it has stored."""
-        self._may_sweep = True
+        self._may_sweep = bool(self._sources) or (self._data_dir / self._shelves).exists()
         self.sweep_soon()
 
     def sweep_soon(self) -> None:
