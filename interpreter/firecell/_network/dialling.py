@@ -1,0 +1,48 @@
+"""Look names up, and connect to addresses."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+import ssl
+from concurrent.futures import Executor
+
+from firecell._network.ends import End, ServerEnd
+from firecell._network.rules import Address, Target, address_of, unmapped
+
+# A look-up cannot be cancelled, so slow names must not let one sandbox take every thread.
+_LOOKUPS_AT_ONCE = 4
+
+
+class Dialler:
+    """One for each sandbox. The deadlines are the caller's."""
+
+    def __init__(self, threads: Executor) -> None:
+        self._threads = threads
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    async def resolve(self, target: Target) -> list[Address]:
+        if address := address_of(target.host):
+            return [address]
+        await self._lookups.acquire()
+        lookup = asyncio.get_running_loop().run_in_executor(self._threads, _look_up, target)
+        lookup.add_done_callback(lambda _: self._lookups.release())
+        return await asyncio.shield(lookup)
+
+    def is_the_hosts(self, address: Address) -> bool:
+        """The route to one of the host's own addresses starts at that address. Nothing is sent."""
+        family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((str(address), 9))
+            return ipaddress.ip_address(probe.getsockname()[0]) == address
+
+    async def connect(self, address: Address, target: Target, tls: ssl.SSLContext | None) -> End:
+        name = target.host if tls else None
+        return ServerEnd(*await asyncio.open_connection(str(address), target.port, ssl=tls, server_hostname=name))
+
+
+def _look_up(target: Target) -> list[Address]:
+    with contextlib.suppress(OSError):
+        answers = socket.getaddrinfo(target.host.encode(), target.port, type=socket.SOCK_STREAM)
+        return list(dict.fromkeys(unmapped(ipaddress.ip_address(answer[4][0])) for answer in answers))
+    return []

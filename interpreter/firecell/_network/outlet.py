@@ -1,0 +1,181 @@
+"""A sandbox's way out. Its agent says that a connection waits, and the host fetches that through the door."""
+
+import asyncio
+import logging
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from firecell._backends.door import decode, open_stream
+from firecell._config import Config
+from firecell._core.journal import SandboxFacts
+from firecell._core.kernel import Kernel
+from firecell._errors import SandboxFailed
+from firecell._models.network import Contact, Name, Network
+from firecell._network.contacts import Contacts, Totals
+from firecell._network.dialling import Dialler
+from firecell._network.ends import GuestEnd
+from firecell._network.policy import Permits, Policy
+from firecell._network.refusals import Refused
+from firecell_guest._wire import WireError
+from firecell_guest._wire.outlet import LOOPBACK, PROXY_URL
+
+if TYPE_CHECKING:
+    from firecell._network.passage import Passage
+
+_LOOKUP_THREADS = 64
+# Below the ports that Linux and gVisor hand out by themselves.
+_FORWARD_PORTS = range(10_000, 16_000)
+_TURN_AWAY_S = 1.0
+
+_log = logging.getLogger("firecell")
+
+
+class _Waiting(Struct):
+    forward: Name | None = None
+
+
+class Outside:
+    """What the outlets of one gateway or one embedding program share."""
+
+    def __init__(self, config: Config) -> None:
+        self.settings = config.network
+        self.permits = Permits(config)
+        self.totals = Totals()
+        # Each is told of the contacts that no execution has claimed.
+        self.listeners: list[Callable[[SandboxFacts, list[Contact]], None]] = []
+        # Not asyncio's, which files and snapshots wait for.
+        self.lookup_threads = ThreadPoolExecutor(_LOOKUP_THREADS, "firecell-lookup")
+
+
+class Outlet:
+    def __init__(self, kernel: Kernel, facts: Callable[[], SandboxFacts], outside: Outside) -> None:
+        self.contacts = Contacts(outside.totals, self._report)
+        self.policy = Policy(Network(), outside.permits, facts().tenant)
+        self._kernel = kernel
+        self._facts = facts
+        self._outside = outside
+        self._dialler = Dialler(outside.lookup_threads)
+        self._passages: dict[asyncio.Task[None], Passage] = {}
+        self._fetching: asyncio.Task[None] | None = None
+        self._has_waiting = False
+        self._paid_until = 0.0
+
+    def follow_facts(self) -> None:
+        """Put the policy in the sandbox's facts into force, for open connections too."""
+        facts, earlier = self._facts(), self.policy.network
+        self.policy = Policy(facts.network, self._outside.permits, facts.tenant)
+        for task, passage in self._passages.items():
+            if not passage.is_still_allowed():
+                task.cancel()
+        if earlier.forwards and not facts.network.forwards:
+            self._kernel.relay.open_forwards({})
+        self.on_new_machine()
+
+    def on_new_machine(self) -> None:
+        """Tell the guest its addresses. Those left from an older policy do no harm, since the host decides."""
+        network = self.policy.network
+        variables = {f"FIRECELL_UPSTREAM_{name.upper()}": f"{PROXY_URL}/{name}" for name in network.upstreams}
+        if ports := forward_ports(network):
+            self._kernel.relay.open_forwards(ports)
+        for name, port in ports.items():
+            variables[f"FIRECELL_FORWARD_{name.upper()}"] = f"{LOOPBACK}:{port}"
+        self._kernel.set_environment(variables)
+
+    def on_connection_waiting(self) -> None:
+        self._has_waiting = True
+        if self._fetching is None and not self._kernel.failure:
+            self._fetching = asyncio.create_task(self._fetch_all())
+
+    def cut_all(self) -> None:
+        fetching, self._fetching = self._fetching, None
+        for task in filter(None, [fetching, *self._passages]):
+            task.cancel()
+
+    async def close(self) -> None:
+        tasks = list(filter(None, [self._fetching, *self._passages]))
+        self.cut_all()
+        if tasks:
+            await asyncio.wait(tasks)
+        self.contacts.flush()
+
+    async def _fetch_all(self) -> None:
+        """One at a time, so that whatever the agent says, it has the host do no more than the rate allows."""
+        while self._has_waiting:
+            await self._wait_for_rate()
+            self._has_waiting = False
+            # The agent says so again for as long as a connection waits.
+            try:
+                await self._fetch()
+            except (OSError, WireError, SandboxFailed):
+                continue
+        self._fetching = None
+
+    async def _wait_for_rate(self) -> None:
+        """A second's worth may come at once."""
+        now = time.monotonic()
+        self._paid_until = max(self._paid_until, now - 1) + 1 / self._outside.settings.connections_per_second
+        await asyncio.sleep(self._paid_until - now)
+
+    async def _fetch(self) -> None:
+        # Late, so that a sandbox that makes no connection does not wait for h11.
+        from firecell._network.passage import Passage
+
+        stream, reply = await open_stream(self._kernel.machine, "connection")
+        guest, task = GuestEnd(stream), None
+        try:
+            if reply.error:
+                return
+            forward = decode(reply.value, _Waiting).forward
+            passage = Passage(guest, lambda: self.policy, self.contacts, self._dialler)
+            if refusal := self._lack_of_room():
+                async with asyncio.timeout(_TURN_AWAY_S):
+                    await passage.serve(forward, refusal)
+                    await guest.wait_for_delivery()
+                return
+            task = asyncio.create_task(self._serve(passage, guest, forward))
+        finally:
+            if task is None:
+                guest.close()
+        self._passages[task] = passage
+        self._outside.totals.open_connections += 1
+        task.add_done_callback(lambda done: self._forget(done, guest))
+
+    def _lack_of_room(self) -> Refused | None:
+        settings = self._outside.settings
+        if len(self._passages) >= settings.connections_per_sandbox:
+            return Refused(f"this sandbox has its {settings.connections_per_sandbox} connections open; close some", 429)
+        if self._outside.totals.open_connections >= settings.connections:
+            return Refused("the host has as many connections open as it may; try again later", 503)
+        return None
+
+    async def _serve(self, passage: "Passage", guest: GuestEnd, forward: str | None) -> None:
+        await passage.serve(forward)
+        await guest.wait_for_delivery()
+
+    def _forget(self, task: asyncio.Task[None], guest: GuestEnd) -> None:
+        guest.close()
+        del self._passages[task]
+        self._outside.totals.open_connections -= 1
+        if not task.cancelled() and (error := task.exception()):
+            # Its message could quote a request or a credential.
+            _log.error("a connection of sandbox %s failed with %s", self._facts().id, type(error).__name__)
+
+    def _report(self, contacts: list[Contact]) -> None:
+        for listener in self._outside.listeners:
+            listener(self._facts(), contacts)
+
+
+def forward_ports(network: Network) -> dict[str, int]:
+    """A port follows from its name, so it is the same after a resume or in a fork."""
+    ports: dict[str, int] = {}
+    for name in sorted(network.forwards):
+        port = _FORWARD_PORTS[zlib.crc32(name.encode()) % len(_FORWARD_PORTS)]
+        while port in ports.values():
+            port -= 1
+        ports[name] = port
+    return ports

@@ -1,0 +1,131 @@
+"""What a sandbox's policy and the operator's settings allow together. Nothing here does I/O."""
+
+import ipaddress
+
+from firecell._config import Config
+from firecell._config.upstreams import Upstream
+from firecell._errors import NetworkNotPermitted
+from firecell._models.network import Network
+from firecell._network.addresses import Scope, scope_of
+from firecell._network.refusals import Refused
+from firecell._network.rules import WEB_PORTS, Address, Rule, Target, address_of, is_covered, parse_rule, parse_target, rule_for
+
+
+class Permits:
+    """The operator's part."""
+
+    def __init__(self, config: Config) -> None:
+        self._rules = [parse_rule(text) for text in config.network.permit]
+        self._ranges = [ipaddress.ip_network(text) for text in config.network.private_ranges]
+        self._upstreams = {upstream.name: upstream for upstream in config.upstreams}
+        self.private = {parse_target(text) for text in config.network.allow_private}
+
+    def scope_of(self, address: Address) -> Scope:
+        return scope_of(address, self._ranges)
+
+    def is_private(self, host: str) -> bool:
+        """As far as can be told without a look-up."""
+        address = address_of(host)
+        return self.scope_of(address) is not Scope.PUBLIC if address else f".{host}".endswith(".localhost")
+
+    def permits(self, rule: Rule) -> bool:
+        return rule.only_target in self.private or (not self.is_private(rule.pattern) and is_covered(rule, self._rules))
+
+    def upstream(self, name: str, tenant: str) -> Upstream | None:
+        upstream = self._upstreams.get(name)
+        return upstream if upstream and (upstream.tenants is None or tenant in upstream.tenants) else None
+
+    def check(self, network: Network, tenant: str) -> None:
+        for text in _rule_texts(network):
+            if self.permits(rule := parse_rule(text)):
+                continue
+            if not self.is_private(rule.pattern):
+                raise NetworkNotPermitted(f"{text!r} is not within the operator's `network.permit`")
+            needed = rule.only_target or f"{Target(rule.pattern, 0).url_host}:PORT"
+            raise NetworkNotPermitted(f"{text!r} is a private address: {_private_remedy(needed)}")
+        for name in network.upstreams:
+            if not self.upstream(name, tenant):
+                known = ", ".join(one for one in self._upstreams if self.upstream(one, tenant)) or "none"
+                raise NetworkNotPermitted(f"the operator offers no upstream {name!r}; on offer: {known}")
+
+
+class Policy:
+    """Each check asks the operator's part again, since a restarted gateway may permit less than the last."""
+
+    def __init__(self, network: Network, permits: Permits, tenant: str) -> None:
+        self.network = network
+        self._permits = permits
+        self._tenant = tenant
+        self._rules = [parse_rule(text) for text in _rule_texts(network)]
+        self._named = {rule.only_target for rule in self._rules}
+
+    def check_target(self, target: Target) -> None:
+        """It comes before any look-up, since a name alone can carry data out."""
+        if self._permits.is_private(target.host):
+            # Such a name can still pass by its address.
+            is_name = not address_of(target.host)
+            if not (self._opens_private(target) or (is_name and is_covered(rule_for(target), self._rules))):
+                raise Refused(f"{target} is a private address: {_private_remedy(target)}")
+        elif not self._permits.permits(rule_for(target)):
+            raise Refused(f"{target} is not allowed, and is not within the operator's network.permit")
+        elif not is_covered(rule_for(target), self._rules):
+            rule = target.url_host if target.port in WEB_PORTS else target
+            raise Refused(f'{target} is not allowed: ask for "{rule}" in network.allow')
+
+    def check_address(self, target: Target, address: Address, is_the_hosts: bool = False) -> None:
+        """`address` is one of `target`'s. The host's own are private even if the internet can reach them."""
+        scope = self._permits.scope_of(address)
+        if (scope is Scope.PUBLIC and not is_the_hosts) or self._opens_private(Target(str(address), target.port)):
+            return
+        if scope is Scope.LINK_LOCAL:
+            raise Refused(f"{target} leads to a link-local address, which no name opens")
+        if not self._opens_private(target):
+            raise Refused(f"{target} leads to a private address: {_private_remedy(target)}")
+
+    def forward(self, name: str) -> Target:
+        if name not in self.network.forwards:
+            raise Refused(f'there is no forward "{name}" in network.forwards')
+        return parse_target(self.network.forwards[name])
+
+    def upstream(self, name: str) -> Upstream:
+        if name not in self.network.upstreams:
+            raise Refused(f'this upstream is not allowed: ask for "{name}" in network.upstreams')
+        if not (upstream := self._permits.upstream(name, self._tenant)):
+            raise Refused(f'the operator no longer offers the upstream "{name}"')
+        return upstream
+
+    def check_includes(self, other: Network, whose: str) -> None:
+        beyond = [text for text in _rule_texts(other) if not self._includes(text)]
+        beyond += [name for name in other.upstreams if name not in self.network.upstreams]
+        if beyond:
+            raise NetworkNotPermitted(f"{beyond[0]!r} is beyond the network policy of {whose}")
+
+    def shared_with(self, other: Network) -> Network:
+        """What both allow, less any rules that only partly overlap."""
+        theirs = Policy(other, self._permits, self._tenant)
+        kept = [text for text in other.allow if self._includes(text)]
+        kept_rules = [parse_rule(text) for text in kept]
+        narrower = [text for text in self.network.allow if not is_covered(parse_rule(text), kept_rules)]
+        return Network(
+            allow=kept + [text for text in narrower if theirs._includes(text)],
+            forwards={name: text for name, text in other.forwards.items() if self._includes(text)},
+            upstreams=[name for name in other.upstreams if name in self.network.upstreams],
+        )
+
+    def _includes(self, text: str) -> bool:
+        """A wildcard matches a private address, but naming that address opens more than the wildcard does."""
+        rule = parse_rule(text)
+        if rule.only_target in self._permits.private:
+            return rule.only_target in self._named
+        return is_covered(rule, self._rules)
+
+    def _opens_private(self, target: Target) -> bool:
+        return target in self._named and target in self._permits.private
+
+
+def _rule_texts(network: Network) -> list[str]:
+    return [*network.allow, *network.forwards.values()]
+
+
+def _private_remedy(target: object) -> str:
+    return f'it needs "{target}" in network.allow, and the operator\'s --allow-private {target}'

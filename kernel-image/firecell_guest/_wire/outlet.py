@@ -1,0 +1,10 @@
+"""A connection out of a sandbox.
+
+The agent sends a `connection_waiting` event, and the host opens a `connection` stream. Each side then sends DATA frames
+and an END, and the agent answers the host's END with a REPLY. A stream that closes without an END was cut.
+"""
+
+LOOPBACK = "127.0.0.1"
+PROXY_PORT = 3128
+PROXY_URL = f"http://{LOOPBACK}:{PROXY_PORT}"
+PIECE_BYTES = 2**16
