@@ -86,7 +86,7 @@ def test_every_route_but_healthz_needs_the_token(gateway, authorization):
         ("", {"env": {"A=B": "x"}}, "env"),
         ("", {"env": {"A": "x\0"}}, "env"),
         ("", {"image": "other"}, "image"),
-        ("", {"network": {"allow": ["example.invalid"]}}, "network"),
+        ("", {"network": {"allow": ["http://example.invalid/"]}}, "network"),
         ("/executions", {}, "code"),
         ("/executions", {"code": 1}, "code"),
         ("/executions", {"code": "x" * 1_000_001}, "code"),

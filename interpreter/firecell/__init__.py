@@ -18,6 +18,7 @@ from firecell._errors import (
     IdempotencyKeyReused,
     InvalidRequest,
     KeyNotFound,
+    NetworkNotPermitted,
     QuotaExceeded,
     RequestTooLarge,
     SandboxFailed,
@@ -42,6 +43,7 @@ from firecell._models.executions import (
     Usage,
 )
 from firecell._models.files import FileInfo
+from firecell._models.network import Contact, Network
 from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
 from firecell._models.state import Checkpoint
 from firecell._models.tables import Column, Table
@@ -63,6 +65,7 @@ __all__ = [
     "CheckpointNotFound",
     "ClearEvent",
     "Column",
+    "Contact",
     "DataUnavailable",
     "DiskFull",
     "EndEvent",
@@ -82,6 +85,8 @@ __all__ = [
     "InvalidRequest",
     "KeyNotFound",
     "Limits",
+    "Network",
+    "NetworkNotPermitted",
     "QuotaExceeded",
     "RequestTooLarge",
     "Result",

@@ -27,6 +27,13 @@ class Forbidden(FirecellError):
     status = 403
 
 
+class NetworkNotPermitted(FirecellError):
+    """The policy opens more than the operator permits, or than the caller or a checkpoint has. Nothing was changed."""
+
+    code = "network-not-permitted"
+    status = 403
+
+
 class KeyNotFound(FirecellError, LookupError):
     """The key or token never existed, was revoked or has expired."""
 

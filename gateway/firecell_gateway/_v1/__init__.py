@@ -1,5 +1,13 @@
 """The /v1 routes: a thin translation to the library."""
 
-from firecell_gateway._v1 import executions, files, inquiries, keys, sandboxes, state
+from firecell_gateway._v1 import executions, files, inquiries, keys, network, sandboxes, state
 
-ROUTES = [*sandboxes.ROUTES, *executions.ROUTES, *files.ROUTES, *inquiries.ROUTES, *state.ROUTES, *keys.ROUTES]
+ROUTES = [
+    *sandboxes.ROUTES,
+    *executions.ROUTES,
+    *files.ROUTES,
+    *inquiries.ROUTES,
+    *state.ROUTES,
+    *keys.ROUTES,
+    *network.ROUTES,
+]

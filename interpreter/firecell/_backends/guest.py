@@ -9,6 +9,7 @@ from pathlib import Path
 
 import firecell_guest
 from firecell._errors import BackendUnavailable
+from firecell_guest._wire.outlet import PROXY_URL
 
 GUEST_PACKAGE = Path(firecell_guest.__file__).parent
 
@@ -36,6 +37,8 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         "OMP_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": threads,
+        # curl reads only the lower case of the first, and some programs only the upper.
+        **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), PROXY_URL),
     }
 
 

@@ -61,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=Path, default="firecell-out", metavar="DIR", help="for pictures and files (default: %(default)s)"
     )
     _add_data(run)
+    run.add_argument("--allow", action="append", default=[], metavar="HOST[:PORT]", help="a host that it may reach")
+    run.add_argument("--upstream", action="append", default=[], metavar="NAME", help="an upstream that it may call")
     run.add_argument("--json", action="store_true", help="print each cell's Execution as one line of JSON")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
     run.add_argument("--backend", help="default: FIRECELL_BACKEND, or auto")
@@ -100,6 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument(
         "--snapshot-quota", type=_count, metavar="MIB", help="disk for checkpoints and paused sandboxes (default: any)"
+    )
+    serve.add_argument(
+        "--allow-private",
+        action="append",
+        default=[],
+        metavar="HOST:PORT",
+        help="a loopback or private address that a sandbox's policy may name",
     )
     serve.add_argument("--trust-output", action="store_true", help="let output run script in Jupyter's page")
 

@@ -21,9 +21,13 @@ def main(arguments: argparse.Namespace) -> int:
         build_request(ExecutionRequest, code=code, timeout=arguments.timeout)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
+    network = {"allow": arguments.allow, "upstreams": arguments.upstream}
     stop_as_on_ctrl_c()
     with Sandbox(
-        backend=arguments.backend, data=arguments.data, ttl=_longest_run_s(len(cells), arguments.timeout)
+        backend=arguments.backend,
+        data=arguments.data,
+        network=network,
+        ttl=_longest_run_s(len(cells), arguments.timeout),
     ) as box:
         for name, file in uploads.items():
             box.files.upload(file, name)

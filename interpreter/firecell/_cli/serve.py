@@ -5,9 +5,13 @@ import asyncio
 import logging
 import os
 
-from firecell._config import config_path, load_config
+from msgspec.structs import replace
+
+from firecell._config import Config, config_path, load_config
 from firecell._data_dir import data_dir
 from firecell._errors import InvalidRequest
+from firecell._models.network import check_each
+from firecell._network.rules import parse_target
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -31,7 +35,15 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.on_stop,
         arguments.snapshot_quota,
         arguments.trust_output,
-        load_config(config_path(arguments.config)),
+        _with_private(load_config(config_path(arguments.config)), arguments.allow_private),
     )
     asyncio.run(serve(settings))
     return 0
+
+
+def _with_private(config: Config, targets: list[str]) -> Config:
+    try:
+        check_each("--allow-private", targets, parse_target)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
+    return replace(config, network=replace(config.network, allow_private=(*config.network.allow_private, *targets)))

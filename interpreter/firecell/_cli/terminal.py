@@ -18,6 +18,7 @@ from firecell._models.executions import EndEvent, Event, Execution, Result, Resu
 from firecell._models.tables import Table, Value
 from firecell._text.brief import brief
 from firecell._text.charts import summarise_chart
+from firecell._text.contacts import unreached
 from firecell._text.limits import limit_lines
 
 _SHOWN_ROWS = 20
@@ -103,6 +104,8 @@ class Terminal:
             summary = f"{error.name}: {error.message}"
             note(error.traceback if summary in error.traceback else f"{error.traceback}\n{summary}".lstrip())
         for line in limit_lines(execution.limits_hit):
+            note(line)
+        for line in unreached(execution):
             note(line)
         if execution.truncated:
             note("some of this cell's output, or of its list of files, was past the limits and was cut")

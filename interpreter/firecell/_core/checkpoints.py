@@ -8,6 +8,7 @@ from firecell._core.journal import CheckpointFacts, Journal, SandboxFacts
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Snapshots
 from firecell._errors import CapacityExceeded, CheckpointNotFound, DiskFull
+from firecell._models.network import Network
 from firecell._models.state import Checkpoint
 
 MAX_CHECKPOINTS = 10_000
@@ -66,7 +67,13 @@ class Checkpoints:
             tenant=sandbox.tenant,
         )
         facts = CheckpointFacts(
-            info=info, shape=sandbox.shape, env=sandbox.env, cells_ended=cells_ended, undone=sandbox.undone, used_at=now
+            info=info,
+            shape=sandbox.shape,
+            env=sandbox.env,
+            cells_ended=cells_ended,
+            undone=sandbox.undone,
+            used_at=now,
+            network=sandbox.network,
         )
         self._journal.checkpoint_changed(facts)
         try:
@@ -76,6 +83,18 @@ class Checkpoints:
             raise
         self._known[info.id] = facts, snapshot
         return info
+
+    def narrow_network(self, sandbox_id: str, narrowed: Callable[[Network], Network]) -> None:
+        """What a sandbox may no longer reach, a copy of its past may not either."""
+        before = after = Network()
+        for facts, _ in self._known.values():
+            if facts.info.sandbox_id == sandbox_id:
+                # Most in a row have one policy.
+                if facts.network != before:
+                    before, after = facts.network, narrowed(facts.network)
+                if facts.network != after:
+                    facts.network = after
+                    self._journal.checkpoint_changed(facts)
 
     def adopt(self, facts: CheckpointFacts) -> None:
         """Take in one that an earlier process kept."""

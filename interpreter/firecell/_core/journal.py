@@ -2,10 +2,11 @@
 
 import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from firecell._backends.base import Machine, Shape
 from firecell._core.callers import DEFAULT_TENANT
+from firecell._models.network import Network
 from firecell._models.state import Checkpoint
 
 # The cells that a rollback took back, as ranges of their places in the history.
@@ -33,6 +34,7 @@ class SandboxFacts(Struct, kw_only=True):
     # Set while it is paused.
     snapshot_id: str | None = None
     tenant: str = DEFAULT_TENANT
+    network: Network = field(default_factory=Network)
     # How long it, and those that it was forked from, had run when it started, paused or last woke.
     ran_s: float = 0
     woke_at: datetime.datetime | None = None
@@ -54,6 +56,8 @@ class CheckpointFacts(Struct, kw_only=True):
     cells_ended: int
     undone: Undone
     used_at: datetime.datetime
+    # What its sandbox has been allowed ever since it was taken.
+    network: Network = field(default_factory=Network)
 
 
 class Journal:

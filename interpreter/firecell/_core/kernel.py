@@ -52,6 +52,16 @@ class Audience(Protocol):
     def on_death(self, death: CellError) -> None: ...
 
 
+class WayOut(Protocol):
+    """The host's end of a sandbox's connections."""
+
+    def on_connection_waiting(self) -> None: ...
+
+    def on_new_machine(self) -> None: ...
+
+    def cut_all(self) -> None: ...
+
+
 class Kernel:
     def __init__(self, machine: Machine | None, shape: Shape) -> None:
         """It has no machine while its sandbox is paused, and `wake` then gets it one."""
@@ -65,6 +75,7 @@ class Kernel:
         self.on_failure: Callable[[], None] = lambda: None
         self.on_death_or_revival: Callable[[], None] = lambda: None
         self.audience: Audience | None = None
+        self.way_out: WayOut | None = None
         self._machine = machine
         self._shape = shape
         self.ration = Ration(shape.output_mb)
@@ -112,6 +123,9 @@ class Kernel:
         self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
         self.relay.listener = self
         self._death = other._death if other else None
+        if self.way_out:
+            self.way_out.cut_all()
+            self.way_out.on_new_machine()
         if other:
             self._shape, self.ration = other._shape, other.ration
         if other and other.failure:
@@ -278,6 +292,10 @@ class Kernel:
             self._cell.output.note_loss()
         if self.audience:
             self.audience.on_message_lost()
+
+    def on_connection_waiting(self) -> None:
+        if self.way_out:
+            self.way_out.on_connection_waiting()
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None:
         if self._death:

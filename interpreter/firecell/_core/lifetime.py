@@ -62,7 +62,8 @@ class Lifetime:
         try:
             await (self._journal.synced() if before.snapshot_id or machine is None else self._journal.written())
         except DiskFull:
-            self._facts = before
+            # The policy may have been narrowed meanwhile.
+            self._facts = replace(before, network=self._facts.network)
             self.change(old_machine)
             raise
         self._kernel.check_not_ended()

@@ -11,6 +11,8 @@ from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from firecell._backends.base import Backend, Edition, Machine, Shape
 from firecell._config import Config
 from firecell._config.limits import hard_limits
@@ -28,8 +30,11 @@ from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshots import Snapshots
 from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed, SandboxNotFound
+from firecell._models.network import Network, RequestedNetwork
 from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
 from firecell._models.state import ForkRequest
+from firecell._network.outlet import Outside
+from firecell._network.policy import Policy
 
 REMEMBERED_ENDS = 10_000
 
@@ -62,8 +67,16 @@ class Manager:
         self.checkpoints.on_delete = self.data.sweep_soon
         self.capacity = Capacity(config.capacity)
         self._default_shape = config.limits.shape_for(Limits())
+        self.outside = Outside(config)
         self._services = Services(
-            Histories(data_dir, archive), self.snapshots, self.checkpoints, journal, config, self.capacity, self.data
+            Histories(data_dir, archive),
+            self.snapshots,
+            self.checkpoints,
+            journal,
+            config,
+            self.outside,
+            self.capacity,
+            self.data,
         )
         self.pool = Pool(pool_size, self._start_spare)
         self._default_ttl_s = config.limits.default.ttl or default_ttl_s
@@ -179,13 +192,22 @@ class Manager:
             raise
 
     async def _create(self, request: SandboxRequest, shape: Shape, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
+        if request.network:
+            self.outside.permits.check(request.network, tenant)
         if request.checkpoint:
             saved, snapshot = self.checkpoints.use(request.checkpoint)
+            saved_policy = Policy(saved.network, self.outside.permits, tenant)
+            saved_policy.check_includes(request.network or Network(), "the checkpoint")
             self.data.check_restorable(saved.shape.data, tenant)
             self.data.keep_for_task(saved.shape.data)
             with self.quotas.starting(tenant, 1, saved.shape.memory_mb):
                 kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id := _new_id(), is_copy=True)
                 sandbox = await self._around(kernel, sandbox_id, shape, saved.env, saved.info.lost_variables)
+            # Its parent's policy may have been narrowed meanwhile.
+            network = request.network or saved.network
+            if saved.network != saved_policy.network:
+                network = Policy(saved.network, self.outside.permits, tenant).shared_with(network)
+            request = replace(request, network=RequestedNetwork.of(network))
         else:
             with self.quotas.starting(tenant, 1, shape.memory_mb):
                 if request.data:
@@ -221,6 +243,8 @@ class Manager:
             raise failure
         metadata = facts.metadata if request.metadata is None else request.metadata
         inherited = SandboxRequest(ttl=request.ttl, metadata=metadata, pause_after=facts.pause_after_s)
+        # As it is now, and not as it was when the fork began to wait.
+        inherited.network = RequestedNetwork.of(parent.facts().network)
         return await self._hand_over(children, inherited, facts.ttl_s or self._default_ttl_s, facts.tenant)
 
     async def _hand_over(

@@ -31,6 +31,13 @@ class _MessageDropped(Struct, tag="message_dropped"):
     pass
 
 
+class _ConnectionWaiting(Struct, tag="connection_waiting"):
+    pass
+
+
+_Event = _KernelEnded | _MessageDropped | _ConnectionWaiting
+
+
 class Listener(Protocol):
     def on_message(self, message: Message) -> None: ...
 
@@ -38,6 +45,8 @@ class Listener(Protocol):
         """A message was too large to carry, or made no sense."""
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None: ...
+
+    def on_connection_waiting(self) -> None: ...
 
     def on_relay_failed(self, reason: str) -> None: ...
 
@@ -85,6 +94,9 @@ class Relay:
 
     def interrupt(self) -> None:
         self._link.send(Kind.EVENT, [b'{"type": "interrupt"}'])
+
+    def open_forwards(self, ports: dict[str, int]) -> None:
+        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": "forwards", "ports": ports})])
 
     def announce_cell(self, cell_id: str, timeout_s: float) -> None:
         """The next message is this cell, which the agent is to remember and to time in case this process ends."""
@@ -159,9 +171,11 @@ class Relay:
             if (answer := self._calls.get(reply.id)) and not answer.done():
                 answer.set_result(reply)
         elif frame.kind is Kind.EVENT:
-            event: _KernelEnded | _MessageDropped = decode(only_part(frame), _KernelEnded | _MessageDropped)  # type: ignore[arg-type]
+            event: _Event = decode(only_part(frame), _Event)  # type: ignore[arg-type]
             if isinstance(event, _KernelEnded):
                 self.listener.on_kernel_ended(event.exit_code, event.out_of_memory)
+            elif isinstance(event, _ConnectionWaiting):
+                self.listener.on_connection_waiting()
             else:
                 self.listener.on_message_lost()
         else:

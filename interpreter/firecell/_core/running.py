@@ -22,6 +22,7 @@ from firecell._core.turns import Turn
 from firecell._core.visits import Visits
 from firecell._errors import FirecellError, SandboxFailed
 from firecell._models.executions import CellError, Execution, ExecutionRequest, Status, Usage
+from firecell._network.contacts import Contacts
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Runner:
     _kernel: Kernel
     _turn: Turn
     _visits: Visits
+    _contacts: Contacts
     _history: History
     _lifetime: Lifetime
     _continuity: Continuity
@@ -42,7 +44,9 @@ class Runner:
             if record.status == "waiting":
                 record.deaths_before = self._kernel.deaths
             record.begin(self._history.output)
+            self._contacts.begin()
             execution = await self._attempt(cell, record, request, max(deaths_told, self._deaths_undone))
+            execution.network = self._contacts.end()
             record.deaths_after = self._kernel.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited

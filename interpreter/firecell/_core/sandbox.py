@@ -31,7 +31,7 @@ from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
 from firecell._data.sources import DataSources
-from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed
+from firecell._errors import CapacityExceeded, DiskFull, FirecellError, SandboxFailed
 from firecell._models.executions import (
     EndEvent,
     Event,
@@ -40,9 +40,11 @@ from firecell._models.executions import (
     ExecutionRequest,
     StreamName,
 )
+from firecell._models.network import Network
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
 from firecell._models.state import Checkpoint, CheckpointRequest
+from firecell._network.outlet import Outlet, Outside
 
 MAX_WAITING_CELLS = 256
 
@@ -57,6 +59,7 @@ class Services(NamedTuple):
     checkpoints: Checkpoints
     journal: Journal
     config: Config
+    outside: Outside
     capacity: Capacity
     data: DataSources
 
@@ -82,10 +85,13 @@ class LiveSandbox:
             kernel, self._lifetime, services.snapshots, services.data, self._turn, self._start_job
         )
         self._continuity.watch_idleness()
+        self._outlet = kernel.way_out = Outlet(kernel, self.facts, services.outside)
+        self.contacts = self._outlet.contacts
         self._runner = Runner(
             kernel,
             self._turn,
             self._switchboard.visits,
+            self.contacts,
             self._history,
             self._lifetime,
             self._continuity,
@@ -136,8 +142,10 @@ class LiveSandbox:
             is_jupyters=is_jupyters,
             soft_limits=self._services.snapshots.backend.soft_limits,
             tenant=tenant,
+            network=request.network.policy() if request.network else Network(),
         )
         self._kernel.set_environment(request.env or {})
+        self._outlet.follow_facts()
         self._continuity.watch_idleness()
         self.note_activity()
 
@@ -146,6 +154,7 @@ class LiveSandbox:
         kernel = self._kernel
         assert isinstance(kernel, AdoptedKernel)
         self._history.take_up(stored)
+        self._outlet.follow_facts()
         self._lifetime.change(None if self.is_paused else kernel.machine)
         unfinished = [record for record in self._history.all() if not record.has_ended]
         await kernel.catch_up(unfinished, {record.id for record in self._history.all() if record.has_ended}, was_dead)
@@ -179,12 +188,28 @@ class LiveSandbox:
             abilities=snapshots.abilities(),
             lost_variables=facts.lost,
             tenant=facts.tenant,
+            network=facts.network,
             data=[edition.name for edition in facts.shape.data],
         )
 
     def set_ttl(self, ttl_s: float) -> None:
         self._services.config.limits.check(ttl=ttl_s)
         self._lifetime.amend(ttl_s=ttl_s)
+
+    async def set_network(self, network: Network, may_widen: bool) -> SandboxInfo:
+        """It takes no turn: it holds at once, for a running cell and its open connections too."""
+        if not may_widen:
+            self._outlet.policy.check_includes(network, "the sandbox, which this token can only narrow")
+        self._services.outside.permits.check(network, self.facts().tenant)
+        self._lifetime.amend(network=network)
+        self._outlet.follow_facts()
+        self._services.checkpoints.narrow_network(self.id, self._outlet.policy.shared_with)
+        # Not even a power cut may bring the old policy back.
+        try:
+            await self._services.journal.synced()
+        except DiskFull:
+            raise DiskFull("the policy is in force, but the host's disk has no room to store it") from None
+        return self.info()
 
     def submit(self, request: ExecutionRequest, key: str | None = None) -> ExecutionInfo:
         """Queue a cell, unless one was sent with this idempotency key before. So do `run` and `stream`."""
@@ -281,12 +306,15 @@ class LiveSandbox:
         self._services.checkpoints.check_room()
         snapshot = await self._continuity.take(Purpose.KEEPING, request.accept_loss)
         try:
-            return await self._services.checkpoints.add(
+            checkpoint = await self._services.checkpoints.add(
                 snapshot, request.name, self.facts(), self._runner.cells_ended()
             )
         except BaseException:
             await snapshot.discard()
             raise
+        # The policy may have changed while it was being stored.
+        self._services.checkpoints.narrow_network(self.id, self._outlet.policy.shared_with)
+        return checkpoint
 
     async def _pause(self, accept_loss: bool) -> SandboxInfo:
         await self._continuity.pause(accept_loss)
@@ -379,6 +407,7 @@ class LiveSandbox:
 
     def _end(self) -> None:
         self._lifetime.end()
+        self._outlet.cut_all()
         self._ending = asyncio.create_task(self._release())
         self.on_end(self)
 
@@ -388,6 +417,7 @@ class LiveSandbox:
             await asyncio.wait(busy)
         # The jobs' callbacks still use the history.
         await asyncio.sleep(0)
+        await self._outlet.close()
         self._history.close()
         await self._continuity.release()
 

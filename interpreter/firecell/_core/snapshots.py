@@ -190,6 +190,8 @@ class Snapshots:
         # Once this is answered, the agent has all that was sent to it.
         await kernel.relay.call("await_kernel", type(None))
         await kernel.relay.hang_up()
+        if kernel.way_out:
+            kernel.way_out.cut_all()
         try:
             await backend.save(kernel.machine, folder / MACHINE_FOLDER)
         finally:

@@ -10,6 +10,7 @@ from firecell._network.rules import parse_rule, parse_target
 # It becomes part of a variable's name.
 Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}$(?!\n)")]
 
+MAX_RULES = 256
 _RULES = "HOST, *.DOMAIN or *, each with :PORT or :* if not for ports 80 and 443."
 
 
@@ -24,13 +25,17 @@ class Network(Struct, kw_only=True, frozen=True):
 class RequestedNetwork(Network, kw_only=True, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """All that it may reach. `forwards` maps names to HOST:PORT. `upstreams` names some of the operator's."""
 
-    allow: Annotated[list[str], Meta(max_length=256, description=_RULES)] = []
+    allow: Annotated[list[str], Meta(max_length=MAX_RULES, description=_RULES)] = []
     forwards: Annotated[dict[Name, str], Meta(max_length=16)] = {}
     upstreams: Annotated[list[Name], Meta(max_length=64)] = []
 
     def __post_init__(self) -> None:
         check_each("allow", self.allow, parse_rule)
         check_each("forwards", self.forwards.values(), parse_target)
+
+    @classmethod
+    def of(cls, policy: Network) -> "RequestedNetwork":
+        return cls(allow=policy.allow, forwards=policy.forwards, upstreams=policy.upstreams)
 
     def policy(self) -> Network:
         return Network(allow=self.allow, forwards=self.forwards, upstreams=self.upstreams)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from firecell._models.data import SourceNames
+from firecell._models.network import Network, RequestedNetwork
 
 MAX_TTL_S = 30 * 86_400
 
@@ -37,21 +38,13 @@ class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=T
     """Null means the default. An unknown limit is refused, where in a reply it would be passed over."""
 
 
-class Network(Struct, kw_only=True, forbid_unknown_fields=True):
-    allow: Annotated[list[str], Meta(description="Must be empty: a sandbox has no network.")] = []
-
-    def __post_init__(self) -> None:
-        if self.allow:
-            raise ValueError("`allow` must be empty: network access is not supported")
-
-
 class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     image: Literal["default"] | None = None
     env: Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256)] | None = None
     ttl: Ttl | None = None
     metadata: Metadata | None = None
     limits: RequestedLimits | None = None
-    network: Network | None = None
+    network: RequestedNetwork | None = None
     data: SourceNames | None = None
     pause_after: _IdleTime | None = None
     checkpoint: Annotated[CheckpointName, Meta(description="The id of a checkpoint to start from.")] | None = None
@@ -103,6 +96,7 @@ class SandboxInfo(Struct, kw_only=True):
     hard_limits: list[str] = field(default_factory=list)
     ceilings: _Ceilings = field(default_factory=dict)
     tenant: str = "default"
+    network: Network = field(default_factory=Network)
     data: list[str] = field(default_factory=list)
 
 

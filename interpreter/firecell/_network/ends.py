@@ -58,8 +58,6 @@ class GuestEnd:
         self._stream.close()
 
     async def _read_frame(self) -> bytes:
-        # Buffered frames come without a wait, and a flood of tiny ones must not hold up the loop.
-        await asyncio.sleep(0)
         frame = await self._stream.read(Kind.DATA, Kind.END, Kind.REPLY)
         self._has_ended |= frame.kind is Kind.END
         self._has_all |= frame.kind is Kind.REPLY

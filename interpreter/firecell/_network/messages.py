@@ -18,6 +18,7 @@ _NOT_PASSED_ON = frozenset(
     b"connection content-length expect host keep-alive proxy-authenticate proxy-authorization proxy-connection te "
     b"trailer transfer-encoding upgrade".split()
 )
+_FRAMING = (b"content-length", b"transfer-encoding")
 _CLOSE = (b"Connection", b"close")
 
 
@@ -127,7 +128,7 @@ def values_of(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[byt
 
 
 def _framing(message: h11.Request | h11.Response) -> Headers:
-    return [(name.title(), value) for name, value in message.headers if name in (b"content-length", b"transfer-encoding")]
+    return [(name.title(), value) for name, value in message.headers if name in _FRAMING]
 
 
 async def _next_event(parser: h11.Connection, end: End) -> object:

@@ -5,10 +5,20 @@ import ipaddress
 from firecell._config import Config
 from firecell._config.upstreams import Upstream
 from firecell._errors import NetworkNotPermitted
-from firecell._models.network import Network
+from firecell._models.network import MAX_RULES, Network
 from firecell._network.addresses import Scope, scope_of
 from firecell._network.refusals import Refused
-from firecell._network.rules import WEB_PORTS, Address, Rule, Target, address_of, is_covered, parse_rule, parse_target, rule_for
+from firecell._network.rules import (
+    WEB_PORTS,
+    Address,
+    Rule,
+    Target,
+    address_of,
+    is_covered,
+    parse_rule,
+    parse_target,
+    rule_for,
+)
 
 
 class Permits:
@@ -107,7 +117,7 @@ class Policy:
         kept_rules = [parse_rule(text) for text in kept]
         narrower = [text for text in self.network.allow if not is_covered(parse_rule(text), kept_rules)]
         return Network(
-            allow=kept + [text for text in narrower if theirs._includes(text)],
+            allow=[*kept, *filter(theirs._includes, narrower)][:MAX_RULES],
             forwards={name: text for name, text in other.forwards.items() if self._includes(text)},
             upstreams=[name for name in other.upstreams if name in self.network.upstreams],
         )

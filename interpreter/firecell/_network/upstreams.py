@@ -18,8 +18,19 @@ from firecell_guest._wire.outlet import PROXY_URL
 
 # Others can override the method or the path, or, as Range does, fetch an echoed credential in pieces.
 _PASSED_HEADERS = frozenset(
-    "accept accept-language content-encoding content-type git-protocol idempotency-key if-match if-modified-since "
-    "if-none-match if-unmodified-since user-agent".split()
+    [
+        "accept",
+        "accept-language",
+        "content-encoding",
+        "content-type",
+        "git-protocol",
+        "idempotency-key",
+        "if-match",
+        "if-modified-since",
+        "if-none-match",
+        "if-unmodified-since",
+        "user-agent",
+    ]
 )
 # A session's cookie is a credential too.
 _KEPT_BACK = (b"set-cookie", b"set-cookie2", b"authentication-info")

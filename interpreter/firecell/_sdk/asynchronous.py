@@ -14,6 +14,7 @@ from firecell._models.executions import (
     StreamName,
 )
 from firecell._models.files import FileInfo
+from firecell._models.network import Network, RequestedNetwork
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
@@ -41,6 +42,7 @@ class AsyncSandbox:
         metadata: Mapping[str, str] | None = None,
         limits: Limits | Mapping[str, float] | None = None,
         data: Sequence[str] | None = None,
+        network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
         checkpoint: Checkpoint | str | None = None,
     ) -> None:
@@ -51,6 +53,7 @@ class AsyncSandbox:
             metadata=metadata,
             limits=limits,
             data=data,
+            network=network,
             pause_after=pause_after,
             checkpoint=checkpoints.reference(checkpoint),
         )
@@ -170,6 +173,12 @@ class AsyncSandbox:
 
     async def info(self) -> SandboxInfo:
         return await self._loop.wait_async(self._connection.info())
+
+    async def set_network(
+        self, allow: Sequence[str] = (), *, forwards: Mapping[str, str] | None = None, upstreams: Sequence[str] = ()
+    ) -> None:
+        request = build_request(RequestedNetwork, allow=allow, forwards=forwards or {}, upstreams=upstreams)
+        await self._loop.wait_async(self._connection.set_network(request))
 
     async def set_ttl(self, ttl: float) -> None:
         await self._loop.wait_async(self._connection.update(build_request(SandboxUpdate, ttl=ttl)))

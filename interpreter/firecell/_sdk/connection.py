@@ -6,6 +6,7 @@ from typing import Protocol
 
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.network import RequestedNetwork
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
@@ -18,6 +19,8 @@ class Connection(Protocol):
     async def info(self) -> SandboxInfo: ...
 
     async def update(self, update: SandboxUpdate) -> SandboxInfo: ...
+
+    async def set_network(self, request: RequestedNetwork) -> SandboxInfo: ...
 
     async def submit(self, request: ExecutionRequest, key: str | None) -> ExecutionInfo: ...
 

@@ -12,6 +12,7 @@ from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.network import RequestedNetwork
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
@@ -69,6 +70,9 @@ class EmbeddedConnection:
     async def update(self, update: SandboxUpdate) -> SandboxInfo:
         self._sandbox.set_ttl(update.ttl)
         return self._sandbox.info()
+
+    async def set_network(self, request: RequestedNetwork) -> SandboxInfo:
+        return await self._sandbox.set_network(request.policy(), may_widen=True)
 
     async def submit(self, request: ExecutionRequest, key: str | None) -> ExecutionInfo:
         return self._sandbox.submit(request, key)

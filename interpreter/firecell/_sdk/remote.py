@@ -30,6 +30,7 @@ from firecell._models.executions import (
     OutputQuery,
 )
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.network import RequestedNetwork
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.paths import relative_entry, relative_folder, relative_path
 from firecell._models.problems import Problem
@@ -157,6 +158,9 @@ class RemoteConnection:
 
     async def update(self, update: SandboxUpdate) -> SandboxInfo:
         return await self._gateway.call("PATCH", self._path, SandboxInfo, update)
+
+    async def set_network(self, request: RequestedNetwork) -> SandboxInfo:
+        return await self._gateway.call("PUT", f"{self._path}/network", SandboxInfo, request)
 
     async def submit(self, request: ExecutionRequest, key: str | None) -> ExecutionInfo:
         headers = {"Prefer": "respond-async", **_key_header(key)}

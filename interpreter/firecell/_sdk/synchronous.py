@@ -14,6 +14,7 @@ from firecell._models.executions import (
     StreamName,
 )
 from firecell._models.files import FileInfo
+from firecell._models.network import Network, RequestedNetwork
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
@@ -41,6 +42,7 @@ class Sandbox:
         metadata: Mapping[str, str] | None = None,
         limits: Limits | Mapping[str, float] | None = None,
         data: Sequence[str] | None = None,
+        network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
         checkpoint: Checkpoint | str | None = None,
     ) -> None:
@@ -51,6 +53,7 @@ class Sandbox:
             metadata=metadata,
             limits=limits,
             data=data,
+            network=network,
             pause_after=pause_after,
             checkpoint=checkpoints.reference(checkpoint),
         )
@@ -183,6 +186,13 @@ class Sandbox:
 
     def info(self) -> SandboxInfo:
         return self._loop.wait(self._connection.info())
+
+    def set_network(
+        self, allow: Sequence[str] = (), *, forwards: Mapping[str, str] | None = None, upstreams: Sequence[str] = ()
+    ) -> None:
+        """Replace the whole policy, at once. Open connections that it does not allow are cut."""
+        request = build_request(RequestedNetwork, allow=allow, forwards=forwards or {}, upstreams=upstreams)
+        self._loop.wait(self._connection.set_network(request))
 
     def set_ttl(self, ttl: float) -> None:
         """Have the sandbox destroyed `ttl` seconds from now."""

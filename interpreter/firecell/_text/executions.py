@@ -8,6 +8,7 @@ from typing import NamedTuple
 from firecell._errors import InvalidRequest
 from firecell._models.executions import Execution, Result
 from firecell._text.charts import summarise_chart
+from firecell._text.contacts import unreached
 from firecell._text.fitting import fit_lines, fit_text, notice
 from firecell._text.limits import limit_lines
 from firecell._text.markup import words_of
@@ -101,6 +102,7 @@ def _verdict(execution: Execution) -> _Part | None:
     if execution.state_lost:
         cause = "Some" if execution.rolled_back else "The kernel was replaced:"
         lines.append(f"{cause} earlier variables are gone.")
+    lines += unreached(execution)
     if execution.truncated:
         lines.append(notice("some output was past the sandbox's limits, and is cut"))
     if not lines:

@@ -52,6 +52,7 @@ async def _serve(
             selector.register(key.fileobj, key.events, key.data)
 
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
+    services["connection"] = relay.outlet.serve
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         streams.add(stream := FrameStream(reader, writer))

@@ -1,4 +1,4 @@
-"""Accept connections on the sandbox's loopback, and keep each until the host fetches it. The host does all checking."""
+"""Accept connections on the sandbox's loopback, and keep each until the host fetches it. The host checks them."""
 
 import asyncio
 import contextlib

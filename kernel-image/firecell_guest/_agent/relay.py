@@ -13,6 +13,7 @@ import zmq
 from firecell_guest._agent.kernel import Kernel
 from firecell_guest._agent.limits import Gauges, Limits
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.outlet import Outlet
 from firecell_guest._agent.spawn import KernelProcess
 from firecell_guest._agent.witness import WitnessedLink
 from firecell_guest._wire import Frame, FrameStream, Kind
@@ -33,6 +34,7 @@ class Relay:
         self._machine = machine
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._link = WitnessedLink(self._on_frame, lambda: self._kernel.interrupt(), lambda: self._kernel.kill())
+        self.outlet = Outlet(self._link.announce_connection)
         self._epoch: str | None = None
         self._carrier: asyncio.Task[Any] | None = None
         self._kernel = Kernel(first_kernel, self._context, self._link, self._machine)
@@ -65,6 +67,7 @@ class Relay:
         """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
         assert self._machine
         self._machine.renew(request)
+        self.outlet.cut_all()
         self._limits.take(request, None if self._kernel.ended else self._kernel.pid)
         # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
         self._link.start_over()
@@ -87,6 +90,8 @@ class Relay:
             self._link.note_order(order := json.loads(frame.parts[0]))
             if order["type"] == "interrupt":
                 self._kernel.interrupt()
+            elif order["type"] == "forwards":
+                self.outlet.open_forwards(order["ports"])
             elif order["type"] == "cell":
                 self._gauges.begin(self._kernel.pid)
         else:

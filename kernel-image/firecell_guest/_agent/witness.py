@@ -78,6 +78,11 @@ class WitnessedLink(Link):
     def note_new_kernel(self) -> None:
         self._death = self._unheard_death = None
 
+    def announce_connection(self, is_repeat: bool) -> None:
+        """It is no part of a cell's output. Repeats must not pile up while there is no host."""
+        if not is_repeat or (self._stream is not None and self.has_room):
+            super().send(Kind.EVENT, [b'{"type": "connection_waiting"}'])
+
     def start_over(self) -> None:
         super().start_over()
         self._unheard_death, self._announced = self._death, None

@@ -58,6 +58,7 @@ class Decoder:
     """Bytes go in, cut anywhere; whole frames come out."""
 
     def __init__(self) -> None:
+        self.max_frame_bytes = MAX_FRAME_BYTES
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
@@ -74,7 +75,7 @@ class Decoder:
             kind = Kind(code)
         except ValueError:
             raise WireError(f"unknown frame kind {code}") from None
-        if end > MAX_FRAME_BYTES or count > MAX_PARTS:
+        if end > self.max_frame_bytes or count > MAX_PARTS:
             raise WireError(f"a frame of {end} bytes in {count} parts is past the limits")
         if offset > end:
             raise WireError("a frame is too short for its parts")

@@ -34,6 +34,10 @@ class FrameStream:
             raise WireError(f"a {frame.kind.name} frame is out of place")
         return frame
 
+    def limit_frames(self, max_bytes: int) -> None:
+        """Refuse larger ones from now on."""
+        self._decoder.max_frame_bytes = max_bytes
+
     def write_encoded(self, data: bytes) -> None:
         if self._writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
             self.close()
