@@ -1,0 +1,105 @@
+"""A gateway's log, as lines of text or of JSON.
+
+Callers add facts with `extra={"fields": {...}}`. What could quote a user goes in the field `detail`, which is written
+only at the debug level. So are exceptions' messages, and what other libraries put into theirs.
+"""
+
+import datetime
+import json
+import logging
+import re
+import ssl
+import traceback
+from collections.abc import Callable
+
+from firecell._config.log import LogSection
+from firecell._core.callers import current_origin
+
+_PLAIN = re.compile(r"[\w./:{}+-]+", re.ASCII)
+_KEYS_SECRET = re.compile(r"(?<=fc[kt][0-9a-f]{16}_)[0-9a-f]+")
+_HIDDEN = "..."
+_MAX_CAUSES = 8
+
+
+def start_logging(config: LogSection, mask: Callable[[str], str]) -> None:
+    level = logging.getLevelNamesMapping()[config.level.upper()]
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(config, mask))
+    # Other libraries' debug lines hold whole headers.
+    logging.basicConfig(level=max(level, logging.INFO), handlers=[handler])
+    logging.getLogger("firecell").setLevel(level)
+    # It would log each call to Firecracker.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    logging.captureWarnings(True)
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, config: LogSection, mask: Callable[[str], str]) -> None:
+        super().__init__()
+        self._is_json = config.format == "json"
+        self._quotes_users = config.level == "debug"
+        self._mask = mask
+
+    def format(self, record: logging.LogRecord) -> str:
+        facts = {name: self._masked(value) for name, value in self._facts(record).items() if value is not None}
+        if self._is_json:
+            time = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
+            return json.dumps({"time": time, "level": record.levelname.lower(), **facts})
+        message, trace = str(facts.pop("message")), str(facts.pop("traceback", ""))
+        fields = (f"{name}={_as_word(value)}" for name, value in facts.items())
+        line = " ".join([self.formatTime(record), record.levelname, _on_one_line(message), *fields])
+        # Indented, so that no line of an exception's message can pass for a record.
+        return "\n  ".join([line, *map(_on_one_line, trace.splitlines())])
+
+    def _facts(self, record: logging.LogRecord) -> dict[str, object]:
+        is_ours = record.name.partition(".")[0] == "firecell"
+        facts: dict[str, object] = {"message": record.getMessage() if is_ours or self._quotes_users else _gist(record)}
+        if not is_ours:
+            facts["logger"] = record.name
+        if origin := current_origin.get():
+            facts.update(request_id=origin.request_id, tenant=origin.caller.tenant, key=origin.caller.key)
+        facts.update(getattr(record, "fields", {}))
+        if not self._quotes_users:
+            facts.pop("detail", None)
+        if record.exc_info and (error := record.exc_info[1]):
+            facts["traceback"] = "".join(traceback.format_exception(error)) if self._quotes_users else _frames(error)
+        return facts
+
+    def _masked(self, value: object) -> object:
+        return value if isinstance(value, int | float) else _KEYS_SECRET.sub(_HIDDEN, self._mask(str(value)))
+
+
+def _gist(record: logging.LogRecord) -> str:
+    """Tornado quotes a malformed request in an argument, and asyncio a callback's arguments in brackets."""
+    message = str(record.msg)
+    if record.args and isinstance(record.args, tuple):
+        message %= tuple(map(_harmless, record.args))
+    return re.split(r"[(\n]", message, maxsplit=1)[0]
+
+
+def _harmless(argument: object) -> object:
+    if isinstance(argument, ssl.SSLError):
+        return getattr(argument, "reason", None) or "SSLError"
+    if isinstance(argument, BaseException):
+        return type(argument).__name__
+    return argument if isinstance(argument, int | float) else _HIDDEN
+
+
+def _frames(error: BaseException) -> str:
+    """Where it and its causes were raised, without their messages."""
+    chain = [error]
+    while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(cause)
+    return "".join(
+        f"Traceback (most recent call last):\n{''.join(traceback.format_tb(one.__traceback__))}{type(one).__name__}\n"
+        for one in reversed(chain)
+    )
+
+
+def _as_word(value: object) -> str:
+    text = str(value)
+    return text if _PLAIN.fullmatch(text) else json.dumps(text)
+
+
+def _on_one_line(text: str) -> str:
+    return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
