@@ -4,7 +4,6 @@ import functools
 import logging
 import re
 import secrets
-from collections.abc import Callable
 from types import TracebackType
 from typing import NamedTuple
 
@@ -31,10 +30,11 @@ class Report(NamedTuple):
 
 
 class Reported(RequestHandler):
+    """The application's setting `on_report` is given each Report."""
+
     caller: Caller | None = None
     route_path = "unknown"
     problem_code: str | None = None
-    on_report: Callable[[Report], None] | None = None
     path_kwargs: dict[str, str] = {}  # noqa: RUF012
     _is_reported = False
 
@@ -71,9 +71,8 @@ class Reported(RequestHandler):
         level = logging.WARNING if status >= 500 else logging.DEBUG if is_routine else logging.INFO
         outcome = {"method": method, "status": status, "problem": self.problem_code, "ms": round(seconds * 1000, 1)}
         _log.log(level, "request", extra={"fields": {**self._fields(), **outcome}})
-        if self.on_report:
-            tenant = self.caller.tenant if self.caller else None
-            self.on_report(Report(method, self.route_path, status, seconds, tenant, self.problem_code))
+        tenant = self.caller.tenant if self.caller else None
+        self.settings["on_report"](Report(method, self.route_path, status, seconds, tenant, self.problem_code))
 
     def _fields(self) -> dict[str, object]:
         named = self.path_kwargs.get("id", "")

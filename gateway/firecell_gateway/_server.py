@@ -32,7 +32,9 @@ from firecell_gateway._jupyter.access import JupyterHandler
 from firecell_gateway._jupyter.channels import CHANNELS, Channels
 from firecell_gateway._jupyter.kernels import Kernels
 from firecell_gateway._jupyter.routes import Api
+from firecell_gateway._metrics import CONTENT_TYPE, Metrics
 from firecell_gateway._openapi import openapi_document
+from firecell_gateway._tls import server_context
 
 DEFAULT_TTL_S = 3600.0
 _IDLE_CONNECTION_S = 300.0
@@ -64,9 +66,13 @@ class Health(msgspec.Struct):
     pool: int
 
 
-def _own_routes(manager: Manager) -> list[Route]:
+def _own_routes(manager: Manager, metrics: Metrics) -> list[Route]:
     async def health(call: Call) -> Health:
         return Health("ok", manager.backend.name, len(manager.pool))
+
+    async def get_metrics(call: Call) -> None:
+        call.response.set_header("Content-Type", CONTENT_TYPE)
+        call.response.write(metrics.render())
 
     async def openapi(call: Call) -> dict[str, Any]:
         return openapi_document(routes)
@@ -74,6 +80,7 @@ def _own_routes(manager: Manager) -> list[Route]:
     routes = [
         *_v1.ROUTES,
         Route("GET", "/healthz", "Say whether the gateway is up", health, reply=Health, audience=Audience.ANYONE),
+        Route("GET", "/metrics", "Fetch Prometheus metrics", get_metrics, reply=bytes, media=(CONTENT_TYPE,)),
         Route("GET", "/openapi.json", "This document", openapi, reply=dict, audience=Audience.SANDBOX_TOKEN),
     ]
     return routes
@@ -90,14 +97,16 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
             for pattern, by_method in by_pattern.items()
         ]
 
+    metrics = Metrics(manager, kernels)
     return Application(
         [
             (_pattern(CHANNELS), Channels, {"kernels": kernels, "manager": manager, "access": access}),
             *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
-            *rules(Handler, _own_routes(manager), ".*"),
+            *rules(Handler, _own_routes(manager, metrics), ".*"),
         ],
         # Each handler reports its own request.
         log_function=lambda _: None,
+        on_report=metrics.note_request,
     )
 
 
@@ -112,6 +121,7 @@ def _parameter_pattern(parameter: re.Match[str]) -> str:
 
 async def serve(settings: Settings) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP."""
+    tls = server_context(settings.config.tls) if settings.config.tls else None
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
@@ -122,7 +132,7 @@ async def serve(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token = settings.token or secrets.token_hex(24)
-    url = _url(settings.host, sockets[0].getsockname()[1])
+    url = _url("https" if tls else "http", settings.host, sockets[0].getsockname()[1])
     async with open_store(settings.data_dir, url) as store:
         contents = store.contents()
         backend = await open_backend(settings.backend, settings.data_dir, settings.config.limits.require_hard)
@@ -140,7 +150,9 @@ async def serve(settings: Settings) -> None:
             raise
         kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
         sweeper = asyncio.create_task(kernels.sweep_for_ever())
-        server = HTTPServer(_application(manager, kernels, access), idle_connection_timeout=_IDLE_CONNECTION_S)
+        server = HTTPServer(
+            _application(manager, kernels, access), ssl_options=tls, idle_connection_timeout=_IDLE_CONNECTION_S
+        )
         try:
             server.add_sockets(sockets)
             _announce(settings, manager, url, token)
@@ -157,8 +169,8 @@ async def serve(settings: Settings) -> None:
         os._exit(0)
 
 
-def _url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def _url(scheme: str, host: str, port: int) -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _announce(settings: Settings, manager: Manager, url: str, token: str) -> None:

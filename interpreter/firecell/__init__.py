@@ -43,16 +43,19 @@ from firecell._models.executions import (
     Usage,
 )
 from firecell._models.files import FileInfo
+from firecell._models.keys import Key, NewKey
 from firecell._models.network import Contact, Network
 from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
 from firecell._models.state import Checkpoint
 from firecell._models.tables import Column, Table
 from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
+from firecell._sdk.keys import AsyncKeys, Keys
 from firecell._sdk.synchronous import Sandbox
 
 __all__ = [
     "Abilities",
+    "AsyncKeys",
     "AsyncSandbox",
     "Axes",
     "Axis",
@@ -83,10 +86,13 @@ __all__ = [
     "Guide",
     "IdempotencyKeyReused",
     "InvalidRequest",
+    "Key",
     "KeyNotFound",
+    "Keys",
     "Limits",
     "Network",
     "NetworkNotPermitted",
+    "NewKey",
     "QuotaExceeded",
     "RequestTooLarge",
     "Result",

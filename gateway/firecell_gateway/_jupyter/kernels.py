@@ -34,6 +34,10 @@ class Kernels:
         for sandbox in manager.all():
             self.of(sandbox)
 
+    @property
+    def connections(self) -> int:
+        return sum(kernel.sessions.connections for kernel in self._known.values())
+
     def all(self, view: View) -> list[Kernel]:
         return [self.of(sandbox) for sandbox in view.sandboxes()]
 

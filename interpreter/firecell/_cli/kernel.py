@@ -27,6 +27,7 @@ def _install(arguments: argparse.Namespace) -> None:
     from firecell._provisioner.sandboxes import try_out
     from firecell._provisioner.settings import Settings
     from firecell._sdk.loop import background_loop
+    from firecell._sdk.trust import chosen_ca_file
 
     folder = specs.spec_folder(arguments.name, arguments.prefix)
     offers = list(dict.fromkeys([DEFAULT_OFFER, *("/".join(names_in(offer)) or "." for offer in arguments.offer)]))
@@ -35,7 +36,12 @@ def _install(arguments: argparse.Namespace) -> None:
     token = _token() if url else None
     backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
     settings = Settings(
-        url=url, backend=backend, memory_mb=arguments.memory_mb, offers=offers, trust_output=arguments.trust_output
+        url=url,
+        ca_file=chosen_ca_file(arguments.ca_file) if url else None,
+        backend=backend,
+        memory_mb=arguments.memory_mb,
+        offers=offers,
+        trust_output=arguments.trust_output,
     )
     backend_used = background_loop().wait(try_out(settings, token))
 

@@ -111,6 +111,15 @@ def _parser() -> argparse.ArgumentParser:
         help="a loopback or private address that a sandbox's policy may name",
     )
     serve.add_argument("--trust-output", action="store_true", help="let output run script in Jupyter's page")
+    tls = serve.add_mutually_exclusive_group()
+    tls.add_argument("--tls-certificate", type=Path, metavar="FILE", help="serve HTTPS with this chain, in PEM")
+    tls.add_argument("--no-tls", action="store_true", help="serve plain HTTP, whatever the configuration says")
+    serve.add_argument("--tls-key", type=Path, metavar="FILE", help="default: the key is in the certificate's file")
+    serve.add_argument("--log-format", choices=["text", "json"], help="default: text")
+    serve.add_argument(
+        "--log-level", choices=["debug", "info", "warning", "error"], help="default: info; debug can quote users' data"
+    )
+    _add_key(commands.add_parser("key", help="make, list or revoke tenants' keys on a running gateway"))
 
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -131,6 +140,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_key(key: argparse.ArgumentParser) -> None:
+    actions = key.add_subparsers(dest="action", required=True)
+    create = actions.add_parser("create", help="make a key, and print its token")
+    create.add_argument("tenant", metavar="TENANT", help="a name in lower case; a new one makes a new tenant")
+    create.add_argument("--name", metavar="TEXT", help="a note of what the key is for")
+    create.add_argument("--ttl", type=float, metavar="SECONDS", help="when it expires (default: never)")
+    listing = actions.add_parser("list", help="show the keys, without their tokens")
+    listing.add_argument("tenant", nargs="?", metavar="TENANT", help="default: all")
+    revoke = actions.add_parser("revoke", help="end a key, its open requests and the sandbox tokens that it made")
+    revoke.add_argument("id", metavar="ID", help="the key's id")
+    for action in (create, listing, revoke):
+        action.epilog = "FIRECELL_TOKEN must be the operator's token."
+        action.add_argument("--url", help="the gateway (default: FIRECELL_URL)")
+        _add_ca_file(action)
+        action.add_argument("--json", action="store_true", help="print the outcome as JSON")
+
+
+def _add_ca_file(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--ca-file", type=Path, metavar="FILE", help="the authority of a gateway's TLS (default: FIRECELL_CA_FILE)"
+    )
+
+
 def _add_kernel(kernel: argparse.ArgumentParser) -> None:
     actions = kernel.add_subparsers(dest="action", required=True)
     install = actions.add_parser(
@@ -142,6 +174,7 @@ def _add_kernel(kernel: argparse.ArgumentParser) -> None:
     add("--name", default="firecell", help="the kernelspec's name (default: %(default)s)")
     add("--display-name", metavar="TEXT", help="what Jupyter shows")
     add("--url", help="a gateway to run the sandboxes on (default: FIRECELL_URL, or this machine)")
+    _add_ca_file(install)
     add("--backend", help="default: FIRECELL_BACKEND, or auto")
     add("--memory-mb", type=_count, metavar="N", help="the memory of each sandbox (default: 2048)")
     add(

@@ -2,12 +2,13 @@
 
 import argparse
 import asyncio
-import logging
 import os
 
 from msgspec.structs import replace
 
+from firecell._cli.logs import start_logging
 from firecell._config import Config, config_path, load_config
+from firecell._config.tls import TlsSection
 from firecell._data_dir import data_dir
 from firecell._errors import InvalidRequest
 from firecell._models.network import check_each
@@ -20,9 +21,8 @@ def main(arguments: argparse.Namespace) -> int:
     token = os.environ.get("FIRECELL_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequest("FIRECELL_TOKEN must be printable ASCII, because it travels in a header")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    # It would log each call to Firecracker.
-    logging.getLogger("httpx").setLevel(logging.WARNING)
+    config = _with_flags(load_config(config_path(arguments.config)), arguments)
+    start_logging(config.log, lambda text: text)
     folder = data_dir(arguments.data_dir)
     settings = Settings(
         arguments.host,
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.on_stop,
         arguments.snapshot_quota,
         arguments.trust_output,
-        _with_private(load_config(config_path(arguments.config)), arguments.allow_private),
+        _with_private(config, arguments.allow_private),
     )
     asyncio.run(serve(settings))
     return 0
@@ -47,3 +47,13 @@ def _with_private(config: Config, targets: list[str]) -> Config:
     except ValueError as error:
         raise InvalidRequest(str(error)) from None
     return replace(config, network=replace(config.network, allow_private=(*config.network.allow_private, *targets)))
+
+
+def _with_flags(config: Config, arguments: argparse.Namespace) -> Config:
+    if arguments.tls_key and not arguments.tls_certificate:
+        raise InvalidRequest("--tls-key needs --tls-certificate")
+    tls = None if arguments.no_tls else config.tls
+    if arguments.tls_certificate:
+        tls = TlsSection(certificate=arguments.tls_certificate, key=arguments.tls_key)
+    log_format, level = arguments.log_format or config.log.format, arguments.log_level or config.log.level
+    return replace(config, tls=tls, log=replace(config.log, format=log_format, level=level))

@@ -9,9 +9,11 @@ import msgspec
 from firecell._config.capacity import CapacityConfig
 from firecell._config.data import DataSource
 from firecell._config.limits import LimitsConfig
+from firecell._config.log import LogSection
 from firecell._config.network import NetworkSettings
 from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
+from firecell._config.tls import TlsSection
 from firecell._config.upstreams import Upstream
 from firecell._errors import InvalidRequest
 
@@ -25,6 +27,8 @@ class Config(Section, kw_only=True, frozen=True):
     upstreams: tuple[Upstream, ...] = ()
     data: tuple[DataSource, ...] = ()
     quotas: QuotasSection = QuotasSection()
+    tls: TlsSection | None = None
+    log: LogSection = LogSection()
 
     def __post_init__(self) -> None:
         if len({upstream.name for upstream in self.upstreams}) < len(self.upstreams):

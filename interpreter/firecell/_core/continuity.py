@@ -159,4 +159,6 @@ class Continuity:
             try:
                 await self.pause(accept_loss=False)
             except FirecellError as error:
-                _log.warning("sandbox %s is idle, and stays running: %r", self._lifetime.facts.id, str(error))
+                sandbox_id = self._lifetime.facts.id
+                fields = {"sandbox": sandbox_id, "problem": error.code, "detail": str(error)}
+                _log.warning("sandbox %s is idle, and stays running", sandbox_id, extra={"fields": fields})

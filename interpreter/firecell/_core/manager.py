@@ -265,7 +265,7 @@ class Manager:
             raise
         for sandbox in sandboxes:
             self._register(sandbox)
-            _log.info("sandbox %s started", sandbox.id)
+            _log.info("sandbox %s started", sandbox.id, extra={"fields": {"sandbox": sandbox.id, "tenant": tenant}})
         return sandboxes
 
     def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
@@ -305,7 +305,7 @@ class Manager:
         del self._live[sandbox.id]
         self.quotas.release_sandbox(sandbox.facts())
         self.remember_end(sandbox.id, sandbox.end_reason, sandbox.facts().tenant)
-        _log.info("sandbox %s ended: %r", sandbox.id, sandbox.end_reason)
+        log_end(sandbox.facts(), sandbox.end_reason or "")
         self._in_background(sandbox.destroy())
         if sandbox.facts().shape.data:
             self.data.sweep_soon()
@@ -328,6 +328,13 @@ async def _put_away(sandbox: LiveSandbox, reason: str) -> None:
             _log.warning("sandbox %s is paused: %s", sandbox.id, reason)
             return
     await sandbox.destroy(reason)
+
+
+def log_end(facts: SandboxFacts, reason: str) -> None:
+    """What follows a colon may be the guest's own words."""
+    cause, _, detail = reason.partition(": ")
+    fields = {"sandbox": facts.id, "tenant": facts.tenant, "detail": detail or None}
+    _log.info("sandbox %s ended: %s", facts.id, cause, extra={"fields": fields})
 
 
 def no_such_sandbox(sandbox_id: str) -> SandboxNotFound:

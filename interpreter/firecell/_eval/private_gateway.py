@@ -38,7 +38,17 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "firecell", "serve", "--port=0", "--pool=0", f"--data-dir={folder}"],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "firecell",
+                "serve",
+                "--port=0",
+                "--pool=0",
+                "--no-tls",
+                f"--data-dir={folder}",
+            ],
             env={**os.environ, "FIRECELL_TOKEN": token, **({"FIRECELL_BACKEND": backend} if backend else {})},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

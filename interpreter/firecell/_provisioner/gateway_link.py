@@ -7,7 +7,6 @@ import uuid
 from collections import deque
 from typing import Self
 
-import httpx
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
@@ -19,6 +18,7 @@ from firecell._models.sandboxes import SandboxUpdate
 from firecell._provisioner.answers import published
 from firecell._provisioner.resumption import Resumption
 from firecell._sdk.connection import Connection
+from firecell._sdk.trust import chosen_ca_file, client_context
 
 # The keeper destroys its sandboxes itself. The lease is for when its whole machine is gone.
 LEASE_S = 3600.0
@@ -32,11 +32,12 @@ _FAILURES = (OSError, HTTPClientError, StreamClosedError, WebSocketError)
 
 
 class GatewayLink:
-    def __init__(self, connection: Connection, url: str, token: str) -> None:
+    def __init__(self, connection: Connection, url: str, token: str, ca_file: str | None) -> None:
         self.end_reason: str | None = None
         self._connection = connection
         self._url = url
         self._token = token
+        self._ca_file = chosen_ca_file(ca_file)
         self._resumption = Resumption()
         self._socket: WebSocketClientConnection | None = None
         self._dropped_at = 0.0
@@ -47,11 +48,11 @@ class GatewayLink:
         self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
-    async def open(cls, connection: Connection, gateway_url: str, token: str) -> Self:
+    async def open(cls, connection: Connection, gateway_url: str, token: str, ca_file: str | None) -> Self:
         kernel_url = (
             f"ws{gateway_url.removeprefix('http').rstrip('/')}/api/kernels/{(await connection.info()).kernel_id}"
         )
-        link = cls(connection, f"{kernel_url}/channels?session_id={uuid.uuid4().hex}", token)
+        link = cls(connection, f"{kernel_url}/channels?session_id={uuid.uuid4().hex}", token, ca_file)
         try:
             link._socket = await link._connect()
         except _FAILURES as error:
@@ -96,7 +97,7 @@ class GatewayLink:
             connect_timeout=_CONNECT_S,
             request_timeout=2 * _CONNECT_S,
             # The same authorities as for the gateway's other routes.
-            ssl_options=httpx.create_ssl_context() if self._url.startswith("wss") else None,
+            ssl_options=client_context(self._ca_file) if self._url.startswith("wss") else None,
         )
         socket = await websocket_connect(
             request, ping_interval=_PING_S, max_message_size=2 * MAX_MESSAGE_BYTES, subprotocols=[framing.V1]

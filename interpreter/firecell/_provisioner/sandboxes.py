@@ -37,7 +37,7 @@ async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
         return build_request(SandboxRequest, ttl=ttl_s, limits=limits, metadata={"origin": "kernelspec"})
 
     if settings.url:
-        return await _open_remote(settings.url, token or "", settings.backend, request)
+        return await _open_remote(settings.url, token or "", settings, request)
     return await _open_embedded(settings.backend, request(None))
 
 
@@ -57,13 +57,15 @@ async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox
     return KernelSandbox(EmbeddedConnection(manager, sandbox.id), sandbox.attach())
 
 
-async def _open_remote(url: str, token: str, backend: str, request: Callable[[float], SandboxRequest]) -> KernelSandbox:
+async def _open_remote(
+    url: str, token: str, settings: Settings, request: Callable[[float], SandboxRequest]
+) -> KernelSandbox:
     from firecell._provisioner.gateway_link import LEASE_S, GatewayLink
     from firecell._sdk.remote import Gateway
 
-    connection = await (await Gateway.at(url, token)).create(request(LEASE_S), backend)
+    connection = await (await Gateway.at(url, token, settings.ca_file)).create(request(LEASE_S), settings.backend)
     try:
-        return KernelSandbox(connection, await GatewayLink.open(connection, url, token))
+        return KernelSandbox(connection, await GatewayLink.open(connection, url, token, settings.ca_file))
     except BaseException as error:
         await operations.leave(connection, error)
         raise

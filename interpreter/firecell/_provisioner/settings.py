@@ -20,6 +20,7 @@ class _Versioned(Struct):
 class Settings(Struct, kw_only=True):
     version: int = VERSION
     url: str | None = None
+    ca_file: str | None = None
     backend: str = "auto"
     memory_mb: int | None = None
     offers: list[str] = []

@@ -23,6 +23,7 @@ from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.connection import Connection
+from firecell._sdk.keys import AsyncTokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.transfers import FileData
@@ -45,6 +46,7 @@ class AsyncSandbox:
         network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
         checkpoint: Checkpoint | str | None = None,
+        ca_file: LocalPath | None = None,
     ) -> None:
         request = build_request(
             SandboxRequest,
@@ -57,14 +59,16 @@ class AsyncSandbox:
             pause_after=pause_after,
             checkpoint=checkpoints.reference(checkpoint),
         )
-        self._arguments = (url, token, backend, request)
+        self._arguments = (url, token, backend, request, ca_file)
         self._loop = background_loop()
         self._started: Connection | None = None
         self._created_here = True
 
     @classmethod
-    async def connect(cls, sandbox_id: str, url: str | None = None, token: str | None = None) -> Self:
-        started = await background_loop().wait_async(connection.attach(sandbox_id, url, token))
+    async def connect(
+        cls, sandbox_id: str, url: str | None = None, token: str | None = None, *, ca_file: LocalPath | None = None
+    ) -> Self:
+        started = await background_loop().wait_async(connection.attach(sandbox_id, url, token, ca_file))
         return cls._around(started, created_here=False)
 
     @classmethod
@@ -92,6 +96,10 @@ class AsyncSandbox:
     @property
     def tables(self) -> "AsyncTables":
         return AsyncTables(self._loop, self._connection)
+
+    @property
+    def tokens(self) -> AsyncTokens:
+        return AsyncTokens(self._connection)
 
     async def run(
         self,

@@ -11,6 +11,7 @@ from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdat
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
+from firecell._sdk.local import LocalPath
 
 
 class Connection(Protocol):
@@ -82,7 +83,9 @@ class Connection(Protocol):
     async def move(self, request: MoveRequest) -> None: ...
 
 
-async def create(url: str | None, token: str | None, backend: str | None, request: SandboxRequest) -> Connection:
+async def create(
+    url: str | None, token: str | None, backend: str | None, request: SandboxRequest, ca_file: LocalPath | None
+) -> Connection:
     wanted = backend or os.environ.get("FIRECELL_BACKEND") or "auto"
     # Passing a backend and no gateway asks for an embedded sandbox, whatever the environment says.
     if not (url or token or (os.environ.get("FIRECELL_URL") and not backend)):
@@ -91,12 +94,12 @@ async def create(url: str | None, token: str | None, backend: str | None, reques
         return await embedded.create(wanted, request)
     from firecell._sdk.remote import Gateway
 
-    return await (await Gateway.at(url, token)).create(request, wanted)
+    return await (await Gateway.at(url, token, ca_file)).create(request, wanted)
 
 
-async def attach(sandbox_id: str, url: str | None, token: str | None) -> Connection:
+async def attach(sandbox_id: str, url: str | None, token: str | None, ca_file: LocalPath | None) -> Connection:
     from firecell._sdk.remote import Gateway, RemoteConnection
 
-    connection = RemoteConnection(await Gateway.at(url, token), sandbox_id)
+    connection = RemoteConnection(await Gateway.at(url, token, ca_file), sandbox_id)
     await connection.info()
     return connection

@@ -1,6 +1,7 @@
 """A sandbox on a gateway, over HTTP."""
 
 import contextlib
+import functools
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from typing import Any, TypeVar, get_args
@@ -45,7 +46,9 @@ from firecell._models.state import (
 )
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
+from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
+from firecell._sdk.trust import chosen_ca_file, client_context
 
 Model = TypeVar("Model")
 
@@ -58,8 +61,9 @@ class _Tagged(msgspec.Struct):
     type: str
 
 
-async def _open_client() -> httpx.AsyncClient:
+async def _open_client(ca_file: str | None) -> httpx.AsyncClient:
     client = httpx.AsyncClient(
+        verify=client_context(ca_file),
         limits=httpx.Limits(max_connections=None),
         # A proxy from the environment would see the token, and could not reach these hosts anyway.
         mounts={f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")},
@@ -75,14 +79,16 @@ class Gateway:
         self._authorization = f"Bearer {token}"
 
     @classmethod
-    async def at(cls, url: str | None, token: str | None) -> "Gateway":
+    async def at(cls, url: str | None, token: str | None, ca_file: LocalPath | None = None) -> "Gateway":
         url = url or os.environ.get("FIRECELL_URL", "")
         token = (token or os.environ.get("FIRECELL_TOKEN", "")).strip()
         if not url.startswith(("http://", "https://")):
             raise InvalidRequest(f"a gateway's url (or FIRECELL_URL) starts with http:// or https://, not {url!r}")
         if not (token and token.isascii() and token.isprintable()):
             raise Unauthorized("a gateway needs its token, in printable ASCII: pass `token` or set FIRECELL_TOKEN")
-        return cls(await background_loop().shared("http", _open_client), url, token)
+        trusted = chosen_ca_file(ca_file) if url.startswith("https") else None
+        client = await background_loop().shared(("http", trusted), functools.partial(_open_client, trusted))
+        return cls(client, url, token)
 
     async def create(self, request: SandboxRequest, backend: str) -> "RemoteConnection":
         info = await self.call("POST", "/sandboxes", SandboxInfo, request, patient=request.checkpoint is not None)
@@ -144,7 +150,9 @@ class Gateway:
                     raise _to_error(response, await response.aread())
                 yield response
         except (httpx.TransportError, httpx.InvalidURL) as error:
-            raise GatewayUnreachable(f"no answer from the gateway at {self._url}: {error!r}") from None
+            is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+            advice = "; for a private authority, pass `ca_file` or set FIRECELL_CA_FILE" if is_untrusted else ""
+            raise GatewayUnreachable(f"no answer from the gateway at {self._url}: {error!r}{advice}") from None
 
 
 class RemoteConnection:
@@ -152,6 +160,10 @@ class RemoteConnection:
         self.id = sandbox_id
         self._gateway = gateway
         self._path = f"/sandboxes/{_segment(sandbox_id)}"
+
+    def route(self, suffix: str) -> tuple[Gateway, str]:
+        """For what only a sandbox on a gateway has."""
+        return self._gateway, self._path + suffix
 
     async def info(self) -> SandboxInfo:
         return await self._gateway.call("GET", self._path, SandboxInfo)

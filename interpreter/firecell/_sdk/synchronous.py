@@ -23,6 +23,7 @@ from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.connection import Connection
+from firecell._sdk.keys import Tokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.transfers import FileData
@@ -45,6 +46,7 @@ class Sandbox:
         network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
         checkpoint: Checkpoint | str | None = None,
+        ca_file: LocalPath | None = None,
     ) -> None:
         request = build_request(
             SandboxRequest,
@@ -58,13 +60,17 @@ class Sandbox:
             checkpoint=checkpoints.reference(checkpoint),
         )
         self._loop = background_loop()
-        self._connection = self._loop.wait(connection.create(url, token, backend, request))
+        self._connection = self._loop.wait(connection.create(url, token, backend, request, ca_file))
         self._created_here = True
 
     @classmethod
-    def connect(cls, sandbox_id: str, url: str | None = None, token: str | None = None) -> Self:
+    def connect(
+        cls, sandbox_id: str, url: str | None = None, token: str | None = None, *, ca_file: LocalPath | None = None
+    ) -> Self:
         """Attach to a sandbox that is running on a gateway. Leaving a `with` block does not destroy it."""
-        return cls._around(background_loop().wait(connection.attach(sandbox_id, url, token)), created_here=False)
+        return cls._around(
+            background_loop().wait(connection.attach(sandbox_id, url, token, ca_file)), created_here=False
+        )
 
     @classmethod
     def _around(cls, started: Connection, created_here: bool) -> Self:
@@ -91,6 +97,10 @@ class Sandbox:
     @property
     def tables(self) -> "Tables":
         return Tables(self._loop, self._connection)
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self._connection)
 
     def run(
         self,

@@ -8,7 +8,7 @@ from typing import Literal
 from firecell._backends import leftovers
 from firecell._backends.base import Backend, LastingBackend, Machine
 from firecell._backends.custody import Handover, Line, take_over
-from firecell._core.manager import Manager
+from firecell._core.manager import Manager, log_end
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
 from firecell._store import unclaimed
@@ -88,7 +88,7 @@ class Tenure:
                 return await backend.reattach(handover, stored.facts.shape)
             except (OSError, SandboxFailed) as error:
                 reason = f"a new gateway could not take it over: {error}"
-        _log.info("sandbox %s ended: %r", stored.facts.id, reason)
+        log_end(stored.facts, reason)
         self._keeper.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
         self._manager.remember_end(stored.facts.id, reason, stored.facts.tenant)
         return None
@@ -116,7 +116,8 @@ class Tenure:
                     raise SandboxFailed("it is running a cell")
                 await sandbox.pause()
             except FirecellError as error:
-                _log.warning("sandbox %s is not paused, and is left running: %r", sandbox.id, str(error))
+                fields = {"sandbox": sandbox.id, "problem": error.code, "detail": str(error)}
+                _log.warning("sandbox %s is not paused, and is left running", sandbox.id, extra={"fields": fields})
             else:
                 self._keeper.keep_paused([sandbox.id])
 

@@ -1,0 +1,84 @@
+"""Prometheus metrics. Every label's values are the operator's or firecell's own, so a client cannot multiply them."""
+
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+from msgspec.structs import asdict
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from firecell._core.callers import DEFAULT_TENANT
+from firecell._core.manager import Manager
+from firecell_gateway._jupyter.kernels import Kernels
+from firecell_gateway._reporting import Report
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_HELD = ("sandboxes", "memory_mb", "snapshots", "snapshots_mb")
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 600)
+
+
+class Metrics:
+    def __init__(self, manager: Manager, kernels: Kernels) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self._registry.register(_Holdings(manager, kernels))
+        ProcessCollector(registry=self._registry)
+        self._requests = self._counter("http_requests", "Requests that have ended.", "method", "route", "status")
+        self._request_seconds = self._histogram("http_request", "From a request to its reply's end.", "method", "route")
+        self._tenants_requests = self._counter("tenant_requests", "Requests with a good token.", "tenant", "outcome")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def note_request(self, report: Report) -> None:
+        self._requests.labels(report.method, report.route, report.status).inc()
+        self._request_seconds.labels(report.method, report.route).observe(report.seconds)
+        if report.tenant:
+            self._tenants_requests.labels(report.tenant, report.problem or "ok").inc()
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"firecell_{name}_total", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(f"firecell_{name}_seconds", meaning, labels, registry=self._registry, buckets=_SECONDS)
+
+
+class _Holdings(Collector):
+    """They are read at each scrape, so that they are right after a restart too."""
+
+    def __init__(self, manager: Manager, kernels: Kernels) -> None:
+        self._manager = manager
+        self._kernels = kernels
+
+    def collect(self) -> Iterator[Metric]:
+        manager = self._manager
+        quotas = manager.config.quotas
+        tenants = sorted({DEFAULT_TENANT, *quotas.tenants, *manager.quotas.held})
+        states = {(tenant, state): 0 for tenant in tenants for state in ("idle", "busy", "paused")}
+        for one in manager.all():
+            states[one.facts().tenant, "paused" if one.is_paused else "busy" if one.is_busy else "idle"] += 1
+        held = {(tenant, name): manager.quotas.held[tenant][name] for tenant in tenants for name in _HELD}
+        allowed = {
+            (tenant, name): most
+            for tenant in tenants
+            for name, most in asdict(quotas.of(tenant)).items()
+            if most is not None
+        }
+        yield _gauge("sandboxes", "Sandboxes that have an owner.", ["tenant", "state"], states)
+        yield _gauge("quota_used", "What a tenant holds, in the quota's unit.", ["tenant", "quota"], held)
+        yield _gauge("quota_limit", "A tenant's quota, where it has one.", ["tenant", "quota"], allowed)
+        yield _gauge("pool_ready", "Sandboxes that are ready and unclaimed.", [], {(): len(manager.pool)})
+        yield _gauge("jupyter_connections", "Open WebSockets to kernels.", [], {(): self._kernels.connections})
+        about = {(version("firecell"), manager.backend.name): 1}
+        yield _gauge("info", "Always 1.", ["version", "backend"], about)
+
+
+def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    gauge = GaugeMetricFamily(f"firecell_{name}", meaning, labels=labels)
+    for label_values, value in values.items():
+        gauge.add_metric(label_values, value)
+    return gauge
