@@ -19,8 +19,8 @@ class Site:
         self._processes = set()
         self._cgroups = set()
 
-    def start(self, *arguments):
-        self.gateway = Gateway(self.folder, f"--backend={self.backend}", "--pool=0", *arguments)
+    def start(self, *arguments, **options):
+        self.gateway = Gateway(self.folder, f"--backend={self.backend}", "--pool=0", *arguments, **options)
         self.http = self.gateway.http
 
     def stop(self, how=signal.SIGKILL):
