@@ -114,7 +114,7 @@ def cgroups_of(processes):
 
 
 class Gateway:
-    def __init__(self, folder, *arguments, token=TOKEN, env=None):
+    def __init__(self, folder, *arguments, token=TOKEN, env=None, verify=True):
         self.data_dir = folder / "data"
         if {"--backend=firecracker", "--backend=gvisor"} & {*arguments}:
             link_image(self.data_dir)
@@ -128,7 +128,7 @@ class Gateway:
         self.url = self.log.read_text().split("listening on ")[1].split()[0]
         self.port = int(self.url.rpartition(":")[2])
         self.http = httpx.Client(
-            base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=90, trust_env=False
+            base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=90, trust_env=False, verify=verify
         )
 
     def sandbox(self, **options):

@@ -149,7 +149,8 @@ def test_a_bucket_keeps_to_its_rate_and_to_its_word(rate, size, gaps):
     for gap in gaps:
         if wait_s := bucket.take(now := now + gap):
             assert len(admitted) >= size
-            assert bucket.take(now := now + wait_s + 1e-6) == 0
+            now += wait_s + 1e-6
+            assert bucket.take(now) == 0
         admitted.append(now)
     for first, start in enumerate(admitted):
         assert len(admitted) - first <= math.floor(size + (now - start) * rate + 1e-6)

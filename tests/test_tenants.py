@@ -59,7 +59,7 @@ def test_no_route_shows_a_sandbox_token_its_tenants_other_things(gateway, acme):
 
 def test_the_walk_fails_for_a_key_that_does_reach_them(gateway, acme):
     listing = [route for route in registered_routes() if route.action.__name__ == "list_sandboxes"]
-    with mock.patch("tenant_support.registered_routes", lambda: listing), pytest.raises(AssertionError):
+    with mock.patch("tenant_support.registered_routes", return_value=listing), pytest.raises(AssertionError):
         assert_hidden(gateway, new_key(gateway, "acme")["token"], acme.names)
 
 
