@@ -1,0 +1,194 @@
+"""One submission on its way through the hooks and into the audit trail, whatever its protocol or kind."""
+
+import asyncio
+import datetime
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from firecell._config.hooks import Hook
+from firecell._models.audit import AuditEntry, Decision, Question, Submission
+from firecell._models.executions import CellError, Execution
+from firecell._oversight import tracing
+from firecell._oversight.approvals import refusal
+from firecell._oversight.services import Oversight
+
+BEFORE, AFTER = "before", "after"
+# A client sends these as its user types. Nobody would wait for their approval, and they would bury the trail.
+_FLEETING = ("completion", "inspection")
+_MAX_ERROR_NAME_CHARS = 200
+
+
+class Case:
+    """`admit` comes first, then `review` if it ran, and `close` in any event."""
+
+    def __init__(
+        self,
+        oversight: Oversight,
+        submission: Submission,
+        entry: AuditEntry,
+        metadata: dict[str, str],
+        one_at_a_time: asyncio.Lock,
+    ) -> None:
+        self.on_hold: Callable[[], None] = lambda: None
+        self.on_close: Callable[[Case], None] = lambda _: None
+        self.is_held = False
+        self.was_called_off = False
+        self._oversight = oversight
+        self._submission = submission
+        self._entry = entry
+        self._metadata = metadata
+        self._one_at_a_time = one_at_a_time
+        self._stage = BEFORE
+        self._judging: asyncio.Task[Decision | None] | None = None
+        self._why_called_off = ""
+        self._why_nobody_waits: str | None = None
+        self._denial: Decision | None = None
+
+    @property
+    def is_reviewed(self) -> bool:
+        """None of its output may then leave before `review` has returned."""
+        return bool(self._hooks(AFTER))
+
+    def span_attributes(self) -> dict[str, str]:
+        entry = self._entry
+        return {
+            "firecell.sandbox.id": entry.sandbox_id,
+            "firecell.execution.id": self._submission.id,
+            "firecell.execution.kind": self._submission.kind,
+            "firecell.tenant": entry.tenant,
+        }
+
+    def note_waiting(self) -> None:
+        self._write(status="waiting")
+
+    def take_up(self, stored: AuditEntry) -> None:
+        """Carry on with an earlier gateway's entry."""
+        self._entry = replace(self._entry, at=stored.at, caller=stored.caller, decisions=stored.decisions)
+
+    async def admit(self) -> CellError | None:
+        """Why it must not run. Otherwise it is in the trail by now."""
+        if await self._judge(BEFORE):
+            return self._error("Denied", "It was not run, because")
+        self._write(status="running")
+        trail = self._oversight.trail
+        if not await trail.written() and trail.config.required:
+            self._denial = self._decide(refusal(BEFORE, "the audit trail cannot be written"))
+            return self._error("Denied", "It was not run, because")
+        return None
+
+    async def review(self, execution: Execution, messages: Sequence[object] = ()) -> CellError | None:
+        """Note what it did, and say why its output must be withheld."""
+        self._stage = AFTER
+        details = self._entry.details
+        if execution.processes_omitted:
+            details = {**details, "processes_omitted": execution.processes_omitted}
+        self._entry = replace(
+            self._entry,
+            details=details,
+            error=execution.error and execution.error.name[:_MAX_ERROR_NAME_CHARS],
+            **{name: getattr(execution, name) for name in ("files", "processes", "network", "usage")},
+        )
+        if await self._judge(AFTER, execution, messages):
+            return self._error("OutputWithheld", "It ran, but its output is withheld, because")
+        return None
+
+    def close(self, status: str, error: CellError | None = None, **details: object) -> None:
+        if self._denial and (self._denial.stage == AFTER or not self.was_called_off):
+            status = "denied" if self._denial.stage == BEFORE else "withheld"
+        elif error:
+            self._entry = replace(self._entry, error=error.name[:_MAX_ERROR_NAME_CHARS])
+        details = self._entry.details | {name: value for name, value in details.items() if value}
+        self._write(status=status, ended_at=datetime.datetime.now(datetime.UTC), details=details)
+        self.on_close(self)
+
+    def call_off(self, reason: str, for_good: bool = False) -> None:
+        """Stop waiting for a decision. The hooks still hear of code that has run, within their time."""
+        if for_good:
+            self._why_nobody_waits = reason
+        if self._judging and (self._stage == BEFORE or self.is_held) and self._judging.cancel():
+            self.was_called_off, self._why_called_off = True, reason
+
+    def _hooks(self, stage: str) -> list[tuple[str, Hook]]:
+        hooks = self._oversight.hooks.before if stage == BEFORE else self._oversight.hooks.after
+        named = ((f"hooks.{stage}[{place}]", hook) for place, hook in enumerate(hooks))
+        return [(name, hook) for name, hook in named if hook.kinds is None or self._submission.kind in hook.kinds]
+
+    async def _judge(self, stage: str, execution: Execution | None = None, messages: Sequence[object] = ()) -> bool:
+        """True if it is denied."""
+        if not self._hooks(stage):
+            return False
+        entry = self._entry
+        question = Question(
+            stage=stage,
+            sandbox_id=entry.sandbox_id,
+            tenant=entry.tenant,
+            metadata=self._metadata,
+            caller=entry.caller,
+            submission=self._submission,
+            execution=execution,
+            messages=list(messages),
+        )
+        self._judging = judging = asyncio.create_task(self._ask(question))
+        if self._why_nobody_waits:
+            self.call_off(self._why_nobody_waits)
+        try:
+            await asyncio.wait([judging])
+        finally:
+            judging.cancel()
+            self._judging = None
+        self._denial = self._decide(refusal(stage, self._why_called_off)) if judging.cancelled() else judging.result()
+        return self._denial is not None
+
+    async def _ask(self, question: Question) -> Decision | None:
+        """Any hook's deny is final, so a person is asked only once all have answered."""
+        stage, hold, encoded = question.stage, None, msgspec.json.encode(question)
+        for name, hook in self._hooks(stage):
+            with tracing.span("firecell.hook", {"firecell.hook": name}) as span:
+                # So that one sandbox cannot take all of the hooks' slots.
+                async with self._one_at_a_time:
+                    answer = await self._oversight.hook_caller.ask(hook, name, encoded)
+                span.set({"firecell.decision": answer.decision})
+            decision = self._decide(Decision(stage=stage, decision=answer.decision, by=name, reason=answer.reason))
+            if answer.decision == "deny":
+                return decision
+            if answer.decision == "hold":
+                hold = hold or decision
+        if hold is None:
+            return None
+        decision = self._decide(await self._wait_for_a_person(question, hold.reason))
+        return decision if decision.decision == "deny" else None
+
+    async def _wait_for_a_person(self, question: Question, reason: str | None) -> Decision:
+        if self._submission.kind in _FLEETING:
+            return refusal(question.stage, f"a request for {self._submission.kind} cannot wait for approval")
+        if self._why_nobody_waits:
+            return refusal(question.stage, self._why_nobody_waits)
+        self.is_held = True
+        try:
+            self._write(status="held")
+            self.on_hold()
+            with tracing.span("firecell.approval", {"firecell.stage": question.stage}) as span:
+                decision = await self._oversight.approvals.wait(question, reason)
+                span.set({"firecell.decision": decision.decision})
+            return decision
+        finally:
+            self.is_held = False
+
+    def _decide(self, decision: Decision) -> Decision:
+        self._entry = replace(self._entry, decisions=[*self._entry.decisions, decision])
+        return decision
+
+    def _error(self, name: str, beginning: str) -> CellError:
+        assert self._denial
+        reason = self._oversight.masker.text(self._denial.reason or "")
+        if self._denial.by == "firecell":
+            return CellError(name=name, message=f"{beginning} {reason}.")
+        return CellError(name=name, message=f"{beginning} the operator denies it{f': {reason}' if reason else '.'}")
+
+    def _write(self, **changes: Any) -> None:
+        self._entry = entry = replace(self._entry, **changes)
+        if self._submission.kind not in _FLEETING or self._denial or entry.files or entry.processes or entry.network:
+            self._oversight.trail.put(self._submission.id, entry)

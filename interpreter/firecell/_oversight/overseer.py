@@ -1,0 +1,67 @@
+"""The oversight of one sandbox. Whatever evaluates a client's text opens a case here first."""
+
+import asyncio
+import datetime
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from firecell._core.callers import current_origin
+from firecell._core.journal import SandboxFacts
+from firecell._models.audit import Actor, AuditEntry, Submission
+from firecell._oversight.case import Case
+from firecell._oversight.services import Oversight
+
+
+class Overseer:
+    def __init__(self, oversight: Oversight, facts: Callable[[], SandboxFacts]) -> None:
+        self.oversight = oversight
+        self._facts = facts
+        self._cases: set[Case] = set()
+        self._one_at_a_time = asyncio.Lock()
+        self._has_ended = False
+
+    def note(self, event: str, **details: object) -> None:
+        """Something that the current caller did."""
+        self.note_entry(event, caller=_actor(), details=msgspec.to_builtins(details))
+
+    def note_entry(self, event: str, **fields: Any) -> None:
+        self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields))
+
+    def open(self, submission: Submission, keeps_code: bool = True) -> Case:
+        entry = self._entry(
+            "execution",
+            caller=_actor(),
+            details=submission.details,
+            execution_id=submission.id,
+            kind=submission.kind,
+            code=submission.code if keeps_code else None,
+        )
+        case = Case(self.oversight, submission, entry, self._facts().metadata, self._one_at_a_time)
+        self._cases.add(case)
+        case.on_close = self._cases.discard
+        if self._has_ended:
+            case.call_off("the sandbox ended", for_good=True)
+        return case
+
+    def interrupt(self) -> None:
+        for case in self._cases:
+            case.call_off("it was interrupted while it waited for a decision")
+
+    def end(self) -> None:
+        self._has_ended = True
+        for case in self._cases:
+            case.call_off("the sandbox ended", for_good=True)
+
+    def _entry(self, event: str, **fields: Any) -> AuditEntry:
+        facts, now = self._facts(), datetime.datetime.now(datetime.UTC)
+        return AuditEntry(at=now, sandbox_id=facts.id, tenant=facts.tenant, event=event, **fields)
+
+
+def _actor() -> Actor | None:
+    if (origin := current_origin.get()) is None:
+        return None
+    caller = origin.caller
+    return Actor(tenant=caller.tenant, key=caller.key, protocol=origin.protocol, request_id=origin.request_id)
