@@ -1,0 +1,127 @@
+"""What hooks are shown of a Jupyter client's request and of its output. There is no I/O here."""
+
+import contextlib
+import uuid
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from firecell._backends.door import decode
+from firecell._core.cell import Cell
+from firecell._core.envelopes import DISPLAYS, Envelope, Request
+from firecell._core.messages import Message
+from firecell._core.output import MAX_RESULTS
+from firecell._core.results import Bundle, to_result
+from firecell._models.audit import Submission
+from firecell._models.executions import CellError, Result
+from firecell_guest._wire import WireError
+
+MAX_DETAINED_BYTES = 32 * 2**20
+_OVERHEAD_BYTES = 256
+_MAX_ENDING_MESSAGES = 8
+
+
+class _Cell(Struct):
+    code: str
+    silent: bool = False
+    user_expressions: dict[str, str] | None = None
+
+
+class _Lookup(Struct, omit_defaults=True):
+    code: str
+    cursor_pos: int | None = None
+    detail_level: int | None = None
+    omit_sections: list[str] | None = None
+
+
+class _Input(Struct):
+    value: str
+
+
+class _Said(Struct):
+    """The fields that matter of whatever a kernel says."""
+
+    name: str = ""
+    text: str = ""
+    data: Bundle = {}
+    user_expressions: dict[str, "_Said"] = {}
+    payload: list["_Said"] = []
+
+
+def submission_of(request: Request) -> tuple[Request, Submission | None]:
+    """The request is written anew from what was read, so the kernel cannot read another. Raises WireError."""
+    content, submission_id = request.envelope.content, uuid.uuid4().hex
+    details: dict[str, Any] = {"subshell_id": request.header.subshell_id}
+    read: Struct
+    if request.type == "execute_request":
+        cell = decode(content, _Cell)
+        read, kind, code = cell, "cell", cell.code
+        details |= {"silent": cell.silent, "user_expressions": cell.user_expressions}
+        # A hook that reads only the code must not miss them.
+        code = "\n".join([code, *(cell.user_expressions or {}).values()])
+    elif request.type in ("complete_request", "inspect_request"):
+        read = lookup = decode(content, _Lookup)
+        kind, code = "completion" if request.type == "complete_request" else "inspection", lookup.code
+    elif request.type == "input_reply":
+        read = reply = decode(content, _Input)
+        kind, code = "input", reply.value
+    else:
+        return request, None
+    fields = msgspec.to_builtins(read)
+    if kind == "cell":
+        fields = decode(content, dict[str, Raw]) | fields | {"user_expressions": fields["user_expressions"] or {}}
+    rewritten = request._replace(envelope=request.envelope._replace(content=msgspec.json.encode(fields)))
+    details = {name: value for name, value in details.items() if value}
+    return rewritten, Submission(id=submission_id, kind=kind, code=code, details=details)
+
+
+class Transcript:
+    """How a request went, and those of its messages that wait for the hooks."""
+
+    def __init__(self) -> None:
+        self.detained: list[Envelope] = []
+        self.is_cut = False
+        self._size = 0
+        self._ending_messages = 0
+        self._outcome = Cell(lambda *_: None, "")
+
+    @property
+    def execution_count(self) -> int | None:
+        return self._outcome.execution_count
+
+    def error(self) -> CellError | None:
+        return self._outcome.failure()
+
+    def follow(self, envelope: Envelope) -> None:
+        if envelope.type in ("execute_input", "execute_reply", "error"):
+            self._outcome.take(Message(envelope.type, "", envelope.content))
+
+    def detain(self, envelope: Envelope) -> None:
+        """Past the limit, there is room only for the messages that end a request."""
+        self._size += envelope.size + _OVERHEAD_BYTES
+        if self._size > MAX_DETAINED_BYTES:
+            is_ending = envelope.type == "status" or envelope.type.endswith("_reply")
+            self._ending_messages += is_ending
+            if not is_ending or self._ending_messages > _MAX_ENDING_MESSAGES:
+                self.is_cut = True
+                return
+        self.detained.append(envelope._replace(metadata=b"{}", buffers=()))
+
+    def messages(self) -> list[object]:
+        return [{"type": one.type, "content": Raw(one.content)} for one in self.detained]
+
+    def output(self) -> tuple[str, str, list[Result]]:
+        """Standard output, standard error and results. What was cleared or written over is still there."""
+        texts: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        results: list[Result] = []
+        for envelope in self.detained:
+            with contextlib.suppress(WireError):
+                said = decode(envelope.content, _Said)
+                if envelope.type == "stream":
+                    texts.get(said.name, texts["stdout"]).append(said.text)
+                elif envelope.type in DISPLAYS or envelope.type.endswith("_reply"):
+                    bundles = [one.data for one in (said, *said.payload, *said.user_expressions.values()) if one.data]
+                    is_value = envelope.type == "execute_result"
+                    results += [to_result(one, None, is_value) for one in bundles[: MAX_RESULTS - len(results)]]
+        return "".join(texts["stdout"]), "".join(texts["stderr"]), results

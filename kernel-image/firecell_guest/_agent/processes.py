@@ -1,0 +1,116 @@
+"""Which processes were started since the last look. The kernel reports its own, and /proc shows those that last."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from firecell_guest._kernel.starts import ADDRESS, MAX_COMMAND_CHARS, shortened
+
+MAX_LISTED = 200
+_FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.1
+_MAX_REPORT_BYTES = 2**15
+_REPORTS_AT_ONCE = 64
+
+
+class ProcessTracker:
+    def __init__(self, kernel_pid: Callable[[], int], is_busy: Callable[[], bool]) -> None:
+        self._kernel_pid = kernel_pid
+        self._is_busy = is_busy
+        # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
+        self._commands: dict[int, list[str]] = {}
+        self._omitted = 0
+        self._known: set[int] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._reports.bind(ADDRESS)
+        asyncio.get_running_loop().add_reader(self._reports, self._hear)
+
+    def watch(self, pause_s: float = _FIRST_LOOK_S) -> None:
+        """Look from time to time, for as long as the kernel is busy."""
+        loop = asyncio.get_running_loop()
+        if self._timer is None or self._timer.when() > loop.time() + pause_s:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = loop.call_later(pause_s, self._look_again, pause_s)
+
+    def take(self) -> dict[str, object]:
+        self._hear()
+        self._look()
+        listed = [
+            {"pid": pid if pid > 0 else None, "command": command, "is_running": pid > 0 and bool(_command_line(pid))}
+            for pid, command in self._commands.items()
+        ]
+        omitted, self._commands, self._omitted = self._omitted, {}, 0
+        return {"processes": listed, "processes_omitted": omitted}
+
+    def _look_again(self, pause_s: float) -> None:
+        self._timer = None
+        has_news = self._look()
+        if self._is_busy():
+            self.watch(_FIRST_LOOK_S if has_news else min(2 * pause_s, _SLOWEST_LOOK_S))
+
+    def _hear(self) -> None:
+        """Any code in the sandbox can send these."""
+        for _ in range(_REPORTS_AT_ONCE):
+            try:
+                pid, words = json.loads(self._reports.recv(_MAX_REPORT_BYTES))
+                command = shortened(word.encode(errors="replace").decode() for word in words)
+            except OSError:
+                return
+            except (ValueError, TypeError, AttributeError, RecursionError):
+                continue
+            if type(pid) is not int or not 0 < pid < 2**31:
+                self._add(-1 - len(self._commands), command)
+            elif pid in self._commands:
+                self._commands[pid] = command or self._commands[pid]
+            elif pid not in self._known:
+                self._add(pid, command)
+            self.watch()
+
+    def _look(self) -> bool:
+        kernel = self._kernel_pid()
+        try:
+            present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), kernel}
+        except OSError:
+            return False
+        new = sorted(present - self._known - self._commands.keys())
+        self._known = present
+        # Until it runs a program, a fork has the command line of the kernel.
+        forks = [pid for pid, command in self._commands.items() if not command and pid in present]
+        own = _command_line(kernel) if new or forks else []
+        for pid in forks:
+            if (command := _command_line(pid)) != own:
+                self._commands[pid] = command
+        for pid in new:
+            command = _command_line(pid) or _name(pid)
+            if shell := next((key for key, one in self._commands.items() if key < 0 and one == command), None):
+                self._commands = {pid if key == shell else key: one for key, one in self._commands.items()}
+            else:
+                self._add(pid, [] if command == own else command)
+        return bool(new)
+
+    def _add(self, pid: int, command: list[str]) -> None:
+        if len(self._commands) < MAX_LISTED:
+            self._commands[pid] = command
+        else:
+            self._omitted += 1
+            if pid > 0 and len(self._known) < 2**16:
+                self._known.add(pid)
+
+
+def _command_line(pid: int) -> list[str]:
+    """Empty once the process has ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        if line := file.read(4 * MAX_COMMAND_CHARS + 4):
+            return shortened(line.removesuffix(b"\0").decode(errors="replace").split("\0"))
+    return []
+
+
+def _name(pid: int) -> list[str]:
+    with contextlib.suppress(OSError):
+        return [Path(f"/proc/{pid}/comm").read_bytes().decode(errors="replace").strip()]
+    return ["?"]
