@@ -28,11 +28,11 @@ class _Cell(Struct):
     user_expressions: dict[str, str] | None = None
 
 
-class _Lookup(Struct, omit_defaults=True):
+class _Lookup(Struct):
     code: str
     cursor_pos: int | None = None
-    detail_level: int | None = None
-    omit_sections: list[str] | None = None
+    detail_level: int = 0
+    omit_sections: list[str] = []
 
 
 class _Input(Struct):

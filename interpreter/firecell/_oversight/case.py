@@ -190,5 +190,5 @@ class Case:
 
     def _write(self, **changes: Any) -> None:
         self._entry = entry = replace(self._entry, **changes)
-        if self._submission.kind not in _FLEETING or self._denial or entry.files or entry.processes or entry.network:
+        if self._submission.kind not in _FLEETING or self._denial:
             self._oversight.trail.put(self._submission.id, entry)

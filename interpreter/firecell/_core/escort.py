@@ -1,0 +1,201 @@
+"""See Jupyter clients' requests past the hooks and into the audit trail, and their output on its way back."""
+
+import asyncio
+import contextlib
+import contextvars
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from firecell._backends.door import decode
+from firecell._core.effects import Effects, Observer
+from firecell._core.envelopes import COMMS, DISPLAYS, Envelope, Request, notice
+from firecell._core.jupyter_masking import MessageMasker
+from firecell._core.jupyter_review import MAX_DETAINED_BYTES, Transcript, submission_of
+from firecell._core.visits import Errand
+from firecell._models.executions import CellError, Execution, Status, Usage
+from firecell._oversight import tracing
+from firecell._oversight.case import Case
+from firecell._oversight.overseer import Overseer
+from firecell_guest._wire import WireError
+
+_OUTPUT = {"stream", "error", "clear_output", "debug_event", *DISPLAYS, *COMMS}
+_HELD = "waiting for the operator's approval"
+_CUT = f"output is cut here, because at most {MAX_DETAINED_BYTES // 2**20} MiB can wait for the operator's hooks"
+_PROMPT = "[firecell: the prompt is withheld] "
+
+
+class Clients(Protocol):
+    def deliver(self, envelope: Envelope, parent_id: str, ticket: str) -> None: ...
+
+    def notify(self, request: Request, text: str) -> None: ...
+
+    def deny(self, request: Request, error: CellError, has_begun: bool) -> None: ...
+
+
+class _Content(Struct):
+    execution_state: str = ""
+    output: object = False
+    password: object = False
+
+
+class _Passage(NamedTuple):
+    transcript: Transcript
+    is_reviewed: bool
+
+
+class Escort:
+    def __init__(self, overseer: Overseer, observer: Observer, clients: Clients) -> None:
+        oversight = overseer.oversight
+        self._overseer = overseer
+        self._observer = observer
+        self._clients = clients
+        self._hooks = oversight.hooks
+        self._reviews_cells = any(hook.kinds is None or "cell" in hook.kinds for hook in oversight.hooks.after)
+        self._masker = MessageMasker(oversight.masker) if oversight.masks_outputs and oversight.masker else None
+        self._passages: dict[str, _Passage] = {}
+
+    def receive(self, request: Request) -> Request:
+        """Mark it as refused, or as something to evaluate, if it is either."""
+        if request.refusal:
+            return request
+        try:
+            if refusal := self._refusal(request):
+                return request._replace(refusal=refusal)
+            request, submission = submission_of(request)
+        except WireError as error:
+            return request._replace(refusal=str(error))
+        return request._replace(submission=submission, context=contextvars.copy_context())
+
+    def is_detaining(self, ticket: str) -> bool:
+        return ticket in self._passages and self._passages[ticket].is_reviewed
+
+    def passing(self, envelope: Envelope, ticket: str) -> list[Envelope]:
+        """What clients get now of a message from the kernel."""
+        passage = self._passages.get(ticket)
+        if passage:
+            passage.transcript.follow(envelope)
+        masked = self._masker.masked(envelope) if self._masker else [envelope]
+        return [shown for one in masked if (shown := self._unless_detained(one, passage))]
+
+    async def see_through(self, errand: Errand, send: Callable[[], None], drop: Callable[[], None]) -> None:
+        request = errand.request
+        assert request.submission
+        case = self._overseer.open(request.submission)
+        case.on_hold = lambda: self._clients.notify(request, _HELD)
+        errand.ended.add_done_callback(lambda _: errand.is_sent or case.call_off("its kernel ended"))
+        with tracing.span("firecell.execution", case.span_attributes()) as span:
+            denial = await case.admit()
+            if errand.ended.done():
+                status = case.close("interrupted", errand.failure)
+            elif denial:
+                drop()
+                self._clients.deny(request, denial, has_begun=False)
+                status = case.close("interrupted", denial)
+            else:
+                status = await self._run(errand, case, send)
+            span.set({"firecell.status": status})
+
+    async def admit_input(self, request: Request, prompt: Envelope, answered: asyncio.Future[None]) -> bool:
+        """`answered` is done once the prompt no longer waits for this reply."""
+        assert request.submission
+        is_password = False
+        with contextlib.suppress(WireError):
+            is_password = bool(decode(prompt.content, _Content).password)
+        case = self._overseer.open(request.submission, keeps_code=not is_password)
+        answered.add_done_callback(lambda _: case.call_off("its prompt is no longer waiting"))
+        denial = await case.admit()
+        case.close("interrupted" if denial or answered.done() else "ok")
+        if denial and not answered.done():
+            self._clients.deliver(notice(prompt, f"this input is refused. {denial.message}"), "", request.ticket)
+        return denial is None
+
+    def _refusal(self, request: Request) -> str | None:
+        for channel, types in (("comms", COMMS), ("debugger", {"debug_request"})):
+            if request.type in types and self._hooks.refuses(channel):
+                return f'hooks cannot inspect it, and the operator\'s `hooks.allow_uninspected` lacks "{channel}"'
+        asks_history = request.type == "history_request" and self._reviews_cells
+        if asks_history and decode(request.envelope.content, _Content).output:
+            return "the history's `output` could hold what the operator's hooks have withheld"
+        return None
+
+    def _unless_detained(self, envelope: Envelope, passage: _Passage | None) -> Envelope | None:
+        if not self._hooks.after or envelope.type == "execute_input":
+            return envelope
+        channel = "comms" if envelope.type in COMMS else "debugger" if envelope.type == "debug_event" else None
+        if channel and not self._hooks.refuses(channel):
+            return envelope
+        if not (passage and passage.is_reviewed):
+            # A thread's output, or that of the API's cells, would reach a client without a hook having seen it.
+            return None if self._reviews_cells and envelope.type in _OUTPUT else envelope
+        if envelope.type == "input_request":
+            content = {"prompt": _PROMPT, "password": bool(decode(envelope.content, _Content).password)}
+            return envelope._replace(content=msgspec.json.encode(content))
+        if envelope.type == "status" and decode(envelope.content, _Content).execution_state == "busy":
+            return envelope
+        passage.transcript.detain(envelope)
+        return None
+
+    async def _run(self, errand: Errand, case: Case, send: Callable[[], None]) -> str:
+        request, transcript = errand.request, Transcript()
+        is_cell, started = request.type == "execute_request", time.perf_counter()
+        self._passages[request.ticket] = _Passage(transcript, case.is_reviewed)
+        try:
+            if is_cell:
+                self._observer.begin()
+            send()
+            await errand.ended
+        finally:
+            del self._passages[request.ticket]
+        wall_ms = (time.perf_counter() - started) * 1000
+        with self._overseer.oversight.trail.expecting(case.sandbox_id):
+            effects = await self._observer.end() if is_cell else Effects()
+        execution = _execution(errand, transcript, effects, wall_ms)
+        denial = await case.review(execution, transcript.messages())
+        # The client of a request that failed has had its answer from the host.
+        if case.is_reviewed and not errand.failure:
+            if denial:
+                self._clients.deny(request, denial, has_begun=True)
+            else:
+                self._release(request, transcript)
+        return case.close(execution.status)
+
+    def _release(self, request: Request, transcript: Transcript) -> None:
+        is_cut = transcript.is_cut
+        for envelope in transcript.detained:
+            if is_cut and envelope.type == "status":
+                is_cut = False
+                self._clients.notify(request, _CUT)
+            self._clients.deliver(envelope, request.header.msg_id, request.ticket)
+
+
+def _execution(errand: Errand, transcript: Transcript, effects: Effects, wall_ms: float) -> Execution:
+    assert errand.request.submission
+    error = errand.failure or transcript.error()
+    status: Status = "error" if error else "ok"
+    if error and error.name in ("KeyboardInterrupt", "KernelRestarted"):
+        status = "interrupted"
+    elif errand.failure and errand.failure.name != "NoReply":
+        status = "died"
+    stdout, stderr, results = transcript.output()
+    return Execution(
+        id=errand.request.submission.id,
+        execution_count=transcript.execution_count,
+        status=status,
+        stdout=stdout,
+        stderr=stderr,
+        truncated=transcript.is_cut or effects.truncated,
+        state_lost=status == "died",
+        error=error,
+        results=results,
+        files=effects.files,
+        usage=Usage(
+            wall_ms=round(wall_ms, 1), cpu_ms=round(effects.cpu_ms, 1), peak_memory_bytes=effects.peak_memory_bytes
+        ),
+        network=effects.network,
+        processes=effects.processes,
+        processes_omitted=effects.processes_omitted,
+    )
