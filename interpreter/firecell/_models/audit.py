@@ -28,7 +28,7 @@ class Decision(Struct, kw_only=True):
 
 
 class AuditEntry(Struct, kw_only=True):
-    """Something that happened in a sandbox. The fields from `execution_id` on are set where `event` is execution."""
+    """Something that happened in a sandbox. Most fields are set only where `event` is execution."""
 
     number: int = 0
     at: datetime.datetime

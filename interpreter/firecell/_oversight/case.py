@@ -34,6 +34,7 @@ class Case:
     ) -> None:
         self.on_hold: Callable[[], None] = lambda: None
         self.on_close: Callable[[Case], None] = lambda _: None
+        self.sandbox_id = entry.sandbox_id
         self.is_held = False
         self.was_called_off = False
         self._oversight = oversight
@@ -64,9 +65,10 @@ class Case:
     def note_waiting(self) -> None:
         self._write(status="waiting")
 
-    def take_up(self, stored: AuditEntry) -> None:
+    async def take_up(self) -> None:
         """Carry on with an earlier gateway's entry."""
-        self._entry = replace(self._entry, at=stored.at, caller=stored.caller, decisions=stored.decisions)
+        if stored := await self._oversight.trail.get(self._submission.id):
+            self._entry = replace(self._entry, at=stored.at, caller=stored.caller, decisions=stored.decisions)
 
     async def admit(self) -> CellError | None:
         """Why it must not run. Otherwise it is in the trail by now."""
@@ -95,7 +97,8 @@ class Case:
             return self._error("OutputWithheld", "It ran, but its output is withheld, because")
         return None
 
-    def close(self, status: str, error: CellError | None = None, **details: object) -> None:
+    def close(self, status: str, error: CellError | None = None, **details: object) -> str:
+        """Returns the status that the trail has."""
         if self._denial and (self._denial.stage == AFTER or not self.was_called_off):
             status = "denied" if self._denial.stage == BEFORE else "withheld"
         elif error:
@@ -103,6 +106,7 @@ class Case:
         details = self._entry.details | {name: value for name, value in details.items() if value}
         self._write(status=status, ended_at=datetime.datetime.now(datetime.UTC), details=details)
         self.on_close(self)
+        return status
 
     def call_off(self, reason: str, for_good: bool = False) -> None:
         """Stop waiting for a decision. The hooks still hear of code that has run, within their time."""

@@ -43,10 +43,12 @@ class Masker:
     def __init__(self, values: Iterable[str] = (), patterns: Iterable[str] = ()) -> None:
         self._values = sorted({spelling for value in values if value for spelling in _spellings(value)})
         self._patterns = [compile_pattern(pattern) for pattern in patterns]
-        self.reach = max([MAX_MATCH_CHARS if self._patterns else 0, *map(len, self._values)])
+        # The most characters and lines that a secret spans.
+        self._reach = max([MAX_MATCH_CHARS, *map(len, self._values)])
+        self._lines = 1 + max((value.count("\n") for value in self._values), default=0)
 
     def __bool__(self) -> bool:
-        return bool(self.reach)
+        return bool(self._values or self._patterns)
 
     def text(self, text: str) -> str:
         return _replaced(text, self.spans(text), 0, len(text))
@@ -66,15 +68,15 @@ class Masker:
         return merged
 
     def undecided_from(self, text: str) -> int:
-        """Where a secret could begin that later text would complete."""
-        first = max(text.rfind("\n") + 1, len(text) - MAX_MATCH_CHARS) if self._patterns else len(text)
-        for value in self._values:
-            place = max(0, len(text) - len(value) + 1)
-            while (place := text.find(value[0], place, first)) >= 0:
-                if value.startswith(text[place:]):
-                    first = place
-                place += 1
-        return first
+        """Where a secret could begin that later text would complete.
+
+        It must not depend on what the text shares with a secret, or a cell could learn one letter by letter.
+        """
+        earliest, place = max(0, len(text) - self._reach), len(text)
+        for _ in range(self._lines):
+            if (place := text.rfind("\n", earliest, place)) < 0:
+                return earliest
+        return place + 1
 
     def _within(self, value: object) -> object:
         if isinstance(value, str):
@@ -105,7 +107,7 @@ class Masker:
 
 
 class Splitter:
-    """Masks a stream. It holds back only what could still turn out to be part of a secret."""
+    """Masks a stream. It holds back the line that is not finished, and more if a secret has several."""
 
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
@@ -130,10 +132,7 @@ class Splitter:
         if self._ends_masked and spans and spans[0][0] <= start:
             given = given.removeprefix(MASK)
         self._ends_masked = bool(spans) and spans[-1][1] >= end
-        earliest = max(0, end - self._masker.reach)
-        # From the start of a line, if one is near, so that the patterns find what they found before.
-        kept_from = self._text.rfind("\n", max(0, earliest - MAX_MATCH_CHARS), earliest) + 1
-        kept_from = kept_from or max(0, earliest - MAX_MATCH_CHARS)
+        kept_from = self._masker.undecided_from(self._text[:end])
         self._text, self._given = self._text[kept_from:], end - kept_from
         return given
 

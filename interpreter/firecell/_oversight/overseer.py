@@ -1,9 +1,10 @@
 """The oversight of one sandbox. Whatever evaluates a client's text opens a case here first."""
 
 import asyncio
+import contextlib
 import datetime
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -26,6 +27,18 @@ class Overseer:
     def note(self, event: str, **details: object) -> None:
         """Something that the current caller did."""
         self.note_entry(event, caller=_actor(), details=msgspec.to_builtins(details))
+
+    @contextlib.contextmanager
+    def noting(self, event: str, **details: object) -> Iterator[dict[str, object]]:
+        """For work that may fail halfway. The block may add to the details."""
+        status, error = "ok", None
+        try:
+            yield details
+        except BaseException as failure:
+            status, error = ("error", type(failure).__name__) if isinstance(failure, Exception) else ("interrupted", None)
+            raise
+        finally:
+            self.note_entry(event, caller=_actor(), details=msgspec.to_builtins(details), status=status, error=error)
 
     def note_entry(self, event: str, **fields: Any) -> None:
         self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields))
