@@ -72,8 +72,14 @@ class Case:
 
     async def admit(self) -> CellError | None:
         """Why it must not run. Otherwise it is in the trail by now."""
-        if await self._judge(BEFORE):
-            return self._error("Denied", "It was not run, because")
+        return await self.ask_hooks() or await self.enter()
+
+    async def ask_hooks(self) -> CellError | None:
+        """The first half of `admit`."""
+        return self._error("Denied", "It was not run, because") if await self._judge(BEFORE) else None
+
+    async def enter(self) -> CellError | None:
+        """The second half of `admit`."""
         self._write(status="running")
         trail = self._oversight.trail
         if not await trail.written() and trail.config.required:

@@ -9,11 +9,15 @@ from typing import Any
 
 import msgspec
 
-from firecell._core.callers import current_origin
+from firecell._core.callers import OPERATOR, Origin, current_origin
 from firecell._core.journal import SandboxFacts
 from firecell._models.audit import Actor, AuditEntry, Submission
+from firecell._models.sandboxes import SandboxInfo, SandboxRequest
 from firecell._oversight.case import Case
 from firecell._oversight.services import Oversight
+
+_DESCRIPTION = ("backend", "limits", "network", "data", "metadata", "expires_at")
+_EMBEDDER = Origin(caller=OPERATOR, protocol="embedded", request_id="")
 
 
 class Overseer:
@@ -23,10 +27,11 @@ class Overseer:
         self._cases: set[Case] = set()
         self._one_at_a_time = asyncio.Lock()
         self._has_ended = False
+        self._destroyer: Actor | None = None
 
     def note(self, event: str, **details: object) -> None:
         """Something that the current caller did."""
-        self.note_entry(event, caller=_actor(), details=msgspec.to_builtins(details))
+        self.note_entry(event, caller=self._actor(), details=msgspec.to_builtins(details))
 
     @contextlib.contextmanager
     def noting(self, event: str, **details: object) -> Iterator[dict[str, object]]:
@@ -38,15 +43,21 @@ class Overseer:
             status, error = ("error", type(failure).__name__) if isinstance(failure, Exception) else ("interrupted", None)
             raise
         finally:
-            self.note_entry(event, caller=_actor(), details=msgspec.to_builtins(details), status=status, error=error)
+            self.note_entry(event, caller=self._actor(), details=msgspec.to_builtins(details), status=status, error=error)
 
     def note_entry(self, event: str, **fields: Any) -> None:
         self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields))
 
+    def note_created(self, info: SandboxInfo, request: SandboxRequest, parent_id: str | None) -> None:
+        """The values of its variables may be secret, and are left out."""
+        described = {name: value for name, value in msgspec.structs.asdict(info).items() if name in _DESCRIPTION}
+        asked = {"env": sorted(self._facts().env), "checkpoint": request.checkpoint, "forked_from": parent_id}
+        self.note("created", **{name: value for name, value in (described | asked).items() if value})
+
     def open(self, submission: Submission, keeps_code: bool = True) -> Case:
         entry = self._entry(
             "execution",
-            caller=_actor(),
+            caller=self._actor(),
             details=submission.details,
             execution_id=submission.id,
             kind=submission.kind,
@@ -63,7 +74,12 @@ class Overseer:
         for case in self._cases:
             case.call_off("it was interrupted while it waited for a decision")
 
-    def end(self) -> None:
+    def note_destroyer(self) -> None:
+        """A timer's context still names whoever set it, so an end has a caller only if this came first."""
+        self._destroyer = self._actor()
+
+    def end(self, reason: str | None) -> None:
+        self.note_entry("ended", caller=self._destroyer, details={"reason": reason})
         self._has_ended = True
         for case in self._cases:
             case.call_off("the sandbox ended", for_good=True)
@@ -72,9 +88,8 @@ class Overseer:
         facts, now = self._facts(), datetime.datetime.now(datetime.UTC)
         return AuditEntry(at=now, sandbox_id=facts.id, tenant=facts.tenant, event=event, **fields)
 
-
-def _actor() -> Actor | None:
-    if (origin := current_origin.get()) is None:
+    def _actor(self) -> Actor | None:
+        if origin := current_origin.get() or (_EMBEDDER if self.oversight.is_embedded else None):
+            caller = origin.caller
+            return Actor(tenant=caller.tenant, key=caller.key, protocol=origin.protocol, request_id=origin.request_id)
         return None
-    caller = origin.caller
-    return Actor(tenant=caller.tenant, key=caller.key, protocol=origin.protocol, request_id=origin.request_id)

@@ -11,7 +11,8 @@ from firecell._oversight.trail import Trail
 
 class Oversight:
     def __init__(self, config: Config, folder: Path | None) -> None:
-        """`folder` is for the audit trail."""
+        """`folder` is for the audit trail, and only a gateway has one."""
+        self.is_embedded = folder is None
         self.hooks = config.hooks
         self.masks_outputs = config.masking.outputs
         self.masker = masker_for(config)
