@@ -8,6 +8,7 @@ from firecell._core.kernel import Kernel
 from firecell._errors import SandboxFailed
 from firecell._models.executions import FileChange, Process
 from firecell._models.network import Contact
+from firecell._network.contacts import Contacts
 
 
 @dataclass
@@ -26,18 +27,21 @@ class Effects:
 class Observer:
     """The caller holds the turn."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, contacts: Contacts) -> None:
         self._kernel = kernel
+        self._contacts = contacts
 
     def begin(self) -> None:
         self._kernel.machine.meter.begin()
+        self._contacts.begin()
 
     async def end(self) -> Effects:
-        """Resources count from `begin`, and all else from the last `end`."""
+        """Resources and contacts count from `begin`, and all else from the last `end`."""
         effects = Effects(truncated=True)
         effects.cpu_ms, effects.peak_memory_bytes = await self._kernel.measure()
         with contextlib.suppress(SandboxFailed):
             changes = await list_changes(self._kernel.relay)
             effects.files, effects.truncated = changes.files, changes.truncated
             effects.processes, effects.processes_omitted = changes.processes, changes.processes_omitted
+        effects.network = self._contacts.end()
         return effects
