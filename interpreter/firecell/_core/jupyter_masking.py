@@ -36,7 +36,9 @@ class MessageMasker:
                 return self._mask_stream(envelope)
             if count_items(Raw(envelope.content)) <= MAX_JSON_ITEMS:
                 content = decode(envelope.content, dict[str, object])
-                masked = {name: item if name == "status" else self._masker.within(item) for name, item in content.items()}
+                masked = {
+                    name: item if name == "status" else self._masker.within(item) for name, item in content.items()
+                }
                 return [envelope if masked == content else envelope._replace(content=msgspec.json.encode(masked))]
         except (WireError, RecursionError):
             pass

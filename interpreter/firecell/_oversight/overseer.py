@@ -40,10 +40,14 @@ class Overseer:
         try:
             yield details
         except BaseException as failure:
-            status, error = ("error", type(failure).__name__) if isinstance(failure, Exception) else ("interrupted", None)
+            status, error = (
+                ("error", type(failure).__name__) if isinstance(failure, Exception) else ("interrupted", None)
+            )
             raise
         finally:
-            self.note_entry(event, caller=self._actor(), details=msgspec.to_builtins(details), status=status, error=error)
+            self.note_entry(
+                event, caller=self._actor(), details=msgspec.to_builtins(details), status=status, error=error
+            )
 
     def note_entry(self, event: str, **fields: Any) -> None:
         self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields))
