@@ -17,6 +17,8 @@ from firecell import FirecellError, RequestTooLarge, SandboxFailed
 from firecell._backends import open_backend
 from firecell._backends.base import Shape
 from firecell._backends.door import open_stream
+from firecell._config import Config
+from firecell._config.audit import AuditConfig
 from firecell._core import relay
 from firecell._core.files import Files, list_changes
 from firecell._core.journal import SandboxFacts
@@ -26,6 +28,8 @@ from firecell._core.messages import shell_request
 from firecell._models.executions import ExecutionRequest
 from firecell._models.files import all_entries
 from firecell._models.sandboxes import Limits
+from firecell._oversight.overseer import Overseer
+from firecell._oversight.services import Oversight
 from firecell_guest._agent.channels import Channels
 from firecell_guest._kernel.app import PORTS
 from firecell_guest._wire import Frame, Kind, Link, encode
@@ -171,7 +175,9 @@ def test_reported_paths_that_leave_the_home_are_dropped():
 
 
 def files_of(machine):
-    return Files(lambda _: contextlib.nullcontext(machine), disk_mb=1)
+    facts = SandboxFacts(id="sb", kernel_id="", shape=Shape.of(Limits()), created_at=datetime.datetime.now())
+    overseer = Overseer(Oversight(Config(audit=AuditConfig(enabled=False)), None), lambda: facts)
+    return Files(lambda _: contextlib.nullcontext(machine), 1, overseer)
 
 
 def entry(path):

@@ -72,6 +72,13 @@ class CheckpointNotFound(FirecellError, LookupError):
     status = 404
 
 
+class ApprovalNotFound(FirecellError, LookupError):
+    """It was decided, timed out or withdrawn, or never existed."""
+
+    code = "approval-not-found"
+    status = 404
+
+
 class VariablesNotCarried(FirecellError):
     """The backend's snapshots cannot hold the variables that the message names. Nothing was changed."""
 

@@ -6,14 +6,18 @@ from pathlib import Path
 
 import msgspec
 
+from firecell._config.audit import AuditConfig
 from firecell._config.capacity import CapacityConfig
 from firecell._config.data import DataSource
+from firecell._config.hooks import HooksConfig
 from firecell._config.limits import LimitsConfig
 from firecell._config.log import LogSection
+from firecell._config.masking import MaskingConfig
 from firecell._config.network import NetworkSettings
 from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
 from firecell._config.tls import TlsSection
+from firecell._config.tracing import TracingConfig
 from firecell._config.upstreams import Upstream
 from firecell._errors import InvalidRequest
 
@@ -27,6 +31,10 @@ class Config(Section, kw_only=True, frozen=True):
     upstreams: tuple[Upstream, ...] = ()
     data: tuple[DataSource, ...] = ()
     quotas: QuotasSection = QuotasSection()
+    audit: AuditConfig = AuditConfig()
+    hooks: HooksConfig = HooksConfig()
+    masking: MaskingConfig = MaskingConfig()
+    tracing: TracingConfig = TracingConfig()
     tls: TlsSection | None = None
     log: LogSection = LogSection()
 

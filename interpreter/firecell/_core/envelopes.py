@@ -4,6 +4,7 @@ A client's `msg_id` is left alone, because output widgets name it inside their o
 ticket to the header. The kernel repeats that in the parent of all that follows, and it alone says whose a message is.
 """
 
+import contextvars
 import datetime
 import re
 import uuid
@@ -15,6 +16,7 @@ from msgspec import Meta, Raw, Struct
 
 from firecell._backends.door import decode
 from firecell._errors import InvalidRequest
+from firecell._models.audit import Submission
 from firecell_guest._wire import CHART_MIME, MAX_PARTS, TABLE_MIME, TICKET, WireError
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -110,6 +112,9 @@ class Request(NamedTuple):
     refusal: str | None = None
     stops_on_error: bool = False
     is_silent: bool = False
+    # What it asks to have evaluated, if anything, and the context in which its client sent it.
+    submission: Submission | None = None
+    context: contextvars.Context | None = None
 
     @property
     def type(self) -> str:

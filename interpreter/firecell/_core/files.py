@@ -10,12 +10,13 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from firecell._backends.base import Machine
 from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream, read_reply
 from firecell._core.relay import Relay
 from firecell._errors import DiskFull, FileExists, FileNotFound, InvalidRequest, RequestTooLarge, SandboxFailed
-from firecell._models.executions import MAX_FILE_CHANGES, FileChange
+from firecell._models.executions import MAX_FILE_CHANGES, MAX_PROCESSES, FileChange, Process
 from firecell._models.files import MAX_ENTRIES_IN_A_PAGE, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.paths import (
     below,
@@ -27,6 +28,7 @@ from firecell._models.paths import (
     relative_path,
     spell,
 )
+from firecell._oversight.overseer import Overseer
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
 
 Model = TypeVar("Model")
@@ -47,6 +49,7 @@ _MORE_TYPES = {
     ".yml": "application/yaml",
 }
 _MAX_PATH_BYTES_IN_A_REPLY = 10**6
+_MAX_COMMAND_CHARS = 2001
 _END_OF_9999_S = 253_402_300_799
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
@@ -54,6 +57,8 @@ _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 class Changes(Struct):
     files: Annotated[list[FileChange], Meta(max_length=MAX_FILE_CHANGES)]
     truncated: bool
+    processes: Annotated[list[Process], Meta(max_length=MAX_PROCESSES)] = []
+    processes_omitted: Annotated[int, Meta(ge=0, le=2**53)] = 0
     # It comes with the files to spare each cell a round trip.
     limits_hit: set[Literal["memory_mb", "disk_mb", "processes", "open_files"]] = set()
 
@@ -79,7 +84,9 @@ async def list_changes(relay: Relay) -> Changes:
         # A client may use these paths on its own disk, so only those that stay inside a folder get through.
         if room >= 0 and is_plain(path := _from_wire(change.path)):
             files.append(FileChange(path=path, change=change.change, size=change.size, mime=_guess_type(path)))
-    return Changes(files, reported.truncated or len(files) < len(reported.files), limits_hit=reported.limits_hit)
+    processes = [one for one in reported.processes if sum(map(len, one.command)) <= _MAX_COMMAND_CHARS]
+    is_cut = reported.truncated or len(files) < len(reported.files)
+    return replace(reported, files=files, truncated=is_cut, processes=processes)
 
 
 def _to_wire(path: str) -> str:
@@ -102,17 +109,20 @@ def _known_types() -> dict[str, str]:
 
 
 class Files:
-    def __init__(self, access: Access, disk_mb: int) -> None:
+    def __init__(self, access: Access, disk_mb: int, overseer: Overseer) -> None:
         self.disk_mb = disk_mb
         self._access = access
+        self._overseer = overseer
 
     async def write(self, path: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Store a file, which replaces any old one only when complete. `size` lets a hopeless one be refused early."""
-        await self._send("write", relative_path(path), chunks, size)
+        with self._overseer.noting("upload", path=(path := relative_path(path))) as noted:
+            await self._send("write", path, _counted(chunks, noted), size)
 
     async def unpack(self, folder: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Add the files of a tar archive to a folder."""
-        await self._send("unpack", relative_folder(folder), chunks, size)
+        with self._overseer.noting("upload", path=(folder := relative_folder(folder)), is_archive=True) as noted:
+            await self._send("unpack", folder, _counted(chunks, noted), size)
 
     @contextlib.asynccontextmanager
     async def read(self, path: str) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
@@ -123,6 +133,7 @@ class Files:
             # A sparse file can claim any size, and the client would have to hold it.
             if not 0 <= size <= self.disk_mb * 2**20:
                 raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self.disk_mb} MiB of disk")
+            self._overseer.note("download", path=path, bytes=size)
             yield size, _receive(stream, path, size)
 
     async def list(self, folder: str, query: ListQuery) -> Listing:
@@ -135,7 +146,8 @@ class Files:
         return Listing(entries=entries, next=entries[-1].path if page.more and entries else None)
 
     async def make_folder(self, folder: str) -> None:
-        await self._ask("make_folder", relative_folder(folder), type(None))
+        await self._ask("make_folder", folder := relative_folder(folder), type(None))
+        self._overseer.note("make_folder", path=folder)
 
     async def move(self, request: MoveRequest) -> None:
         source, destination = relative_entry(request.source), relative_entry(request.destination)
@@ -143,10 +155,12 @@ class Files:
             raise InvalidRequest(f"path {source!r} cannot be moved into itself")
         if not await self._ask("move", source, bool, destination=_to_wire(destination), overwrite=request.overwrite):
             raise FileExists(f"path {destination!r} exists; set `overwrite` to replace it")
+        self._overseer.note("move", path=source, destination=destination)
 
     async def delete(self, path: str, recursive: bool = False) -> None:
         path = relative_entry(path) if recursive else relative_path(path)
-        await self._ask("delete", path, type(None), recursive=recursive)
+        with self._overseer.noting("delete", path=path):
+            await self._ask("delete", path, type(None), recursive=recursive)
 
     async def _send(self, service: str, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
         self._check_size(path, size or 0)
@@ -199,6 +213,13 @@ class Files:
         kind = FileNotFound if reply.error.code == "ENOENT" else InvalidRequest
         remedy = "; set `recursive` to delete it" if (service, reply.error.code) == ("delete", "EISDIR") else ""
         raise kind(f"path {path!r}: {reply.error.message}{remedy}")
+
+
+async def _counted(chunks: AsyncIterable[bytes], noted: dict[str, object]) -> AsyncIterator[bytes]:
+    noted["bytes"] = size = 0
+    async for chunk in chunks:
+        noted["bytes"] = size = size + len(chunk)
+        yield chunk
 
 
 def _describe(folder: str, entry: _Entry) -> FileInfo:

@@ -17,6 +17,7 @@ from firecell._core.results import MAX_JSON_ITEMS, count_items
 from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, SandboxFailed, TableNotFound
 from firecell._models.tables import DownloadQuery, PageQuery, Table, checked_handle
 from firecell._models.variables import Variables
+from firecell._oversight.overseer import Overseer
 from firecell_guest._wire import WireError
 
 Model = TypeVar("Model")
@@ -32,8 +33,9 @@ _REFUSALS: dict[str, type[FirecellError]] = {kind.code: kind for kind in (Capaci
 
 
 class Inquiries:
-    def __init__(self, ask: Ask, memory_mb: int) -> None:
+    def __init__(self, ask: Ask, memory_mb: int, overseer: Overseer) -> None:
         self._ask = ask
+        self._overseer = overseer
         self._max_file_mb = _FILE_BYTES_PER_BYTE_OF_MEMORY * memory_mb
 
     async def variables(self) -> Variables:
@@ -69,6 +71,7 @@ class Inquiries:
         first = self._ask({"about": "start_download", "format": query.format, **names}, True)
         try:
             is_done, buffers = _read(await asyncio.shield(first), bool, handle)
+            self._overseer.note("download", table=handle, format=query.format)
             yield chunks(buffers)
         finally:
             if not is_done:

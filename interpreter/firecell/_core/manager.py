@@ -30,11 +30,15 @@ from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshots import Snapshots
 from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed, SandboxNotFound
-from firecell._models.network import Network, RequestedNetwork
+from firecell._models.network import Contact, Network, RequestedNetwork
 from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
 from firecell._models.state import ForkRequest
 from firecell._network.outlet import Outside
 from firecell._network.policy import Policy
+from firecell._oversight import tracing
+from firecell._oversight.overseer import Overseer
+from firecell._oversight.services import Oversight
+from firecell._oversight.trail import AUDIT_FOLDER
 
 REMEMBERED_ENDS = 10_000
 
@@ -68,6 +72,8 @@ class Manager:
         self.capacity = Capacity(config.capacity)
         self._default_shape = config.limits.shape_for(Limits())
         self.outside = Outside(config)
+        self.oversight = Oversight(config, data_dir / AUDIT_FOLDER if data_dir and kept_in else None)
+        self.outside.listeners.append(self._note_contacts)
         self._services = Services(
             Histories(data_dir, archive),
             self.snapshots,
@@ -77,6 +83,7 @@ class Manager:
             self.outside,
             self.capacity,
             self.data,
+            self.oversight,
         )
         self.pool = Pool(pool_size, self._start_spare)
         self._default_ttl_s = config.limits.default.ttl or default_ttl_s
@@ -133,6 +140,11 @@ class Manager:
         if len(self._ends) > REMEMBERED_ENDS:
             self._ends.popitem(last=False)
 
+    def write_off(self, facts: SandboxFacts, reason: str) -> None:
+        """A sandbox that an earlier process left, and that cannot be taken in."""
+        self.remember_end(facts.id, reason, facts.tenant)
+        Overseer(self.oversight, lambda: facts).end(reason)
+
     def is_live(self, sandbox_id: str) -> bool:
         return sandbox_id in self._live
 
@@ -167,6 +179,7 @@ class Manager:
         await self.backend.close()
         await self.data.close()
         self.snapshots.close()
+        await self.oversight.close()
 
     async def _reserve(self, count: int, shape: Shape) -> contextlib.ExitStack:
         room = await self.capacity.reserve(Load.of_new(count, shape.memory_mb))
@@ -186,7 +199,8 @@ class Manager:
         self._starting.add(starting)
         starting.add_done_callback(self._starting.discard)
         try:
-            return await asyncio.shield(starting)
+            with tracing.span("firecell.create", {"firecell.backend": self.backend.name}):
+                return await asyncio.shield(starting)
         except asyncio.CancelledError:
             starting.add_done_callback(self._discard_unclaimed)
             raise
@@ -245,7 +259,9 @@ class Manager:
         inherited = SandboxRequest(ttl=request.ttl, metadata=metadata, pause_after=facts.pause_after_s)
         # As it is now, and not as it was when the fork began to wait.
         inherited.network = RequestedNetwork.of(parent.facts().network)
-        return await self._hand_over(children, inherited, facts.ttl_s or self._default_ttl_s, facts.tenant)
+        return await self._hand_over(
+            children, inherited, facts.ttl_s or self._default_ttl_s, facts.tenant, parent_id=parent.id
+        )
 
     async def _hand_over(
         self,
@@ -254,6 +270,7 @@ class Manager:
         default_ttl_s: float | None,
         tenant: str,
         is_jupyters: bool = False,
+        parent_id: str | None = None,
     ) -> list[LiveSandbox]:
         try:
             if self._closed:
@@ -265,8 +282,12 @@ class Manager:
             raise
         for sandbox in sandboxes:
             self._register(sandbox)
+            sandbox.overseer.note_created(sandbox.info(), request, parent_id)
             _log.info("sandbox %s started", sandbox.id, extra={"fields": {"sandbox": sandbox.id, "tenant": tenant}})
         return sandboxes
+
+    def _note_contacts(self, facts: SandboxFacts, contacts: list[Contact]) -> None:
+        Overseer(self.oversight, lambda: facts).note_entry("background", network=contacts)
 
     def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
         sandbox.on_end = self._forget
@@ -303,6 +324,7 @@ class Manager:
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         del self._live[sandbox.id]
+        sandbox.overseer.end(sandbox.end_reason)
         self.quotas.release_sandbox(sandbox.facts())
         self.remember_end(sandbox.id, sandbox.end_reason, sandbox.facts().tenant)
         log_end(sandbox.facts(), sandbox.end_reason or "")

@@ -8,7 +8,8 @@ from msgspec import Raw
 from firecell._core.capped import CappedList, cut_notice
 from firecell._core.results import Bundle, text_result, to_result, weight
 from firecell._core.screen import Screen
-from firecell._models.executions import ClearEvent, Event, Result, ResultEvent, StreamName, TextEvent
+from firecell._models.executions import ClearEvent, Event, Execution, Result, ResultEvent, StreamName, TextEvent
+from firecell._oversight.masking import Masker, Splitter
 
 MAX_STREAM_CHARS = 1_000_000
 MAX_RESULTS = 200
@@ -26,7 +27,10 @@ class _Display:
 class Output:
     def __init__(self, emit: Callable[[Event, int], None]) -> None:
         """`emit` gets each event with its size."""
-        self._emit = emit
+        self._send = emit
+        self.masker: Masker | None = None
+        self._splitters: dict[StreamName, Splitter] = {}
+        self._is_detained = False
         self._clear_is_due = False
         # Hashes, as an id can be any length.
         self._own_ids: set[int] = set()
@@ -46,8 +50,31 @@ class Output:
 
     def write(self, stream: StreamName, text: str) -> None:
         self._clear_if_due()
-        self._texts[stream].add(text)
-        self._emit(TextEvent(stream=stream, text=text), len(text))
+        if not self.masker:
+            self._add_text(stream, text)
+        elif masked := self._splitters.setdefault(stream, Splitter(self.masker)).feed(text):
+            self._add_text(stream, masked)
+
+    def flush(self) -> None:
+        """Take in the text that masking has held back."""
+        for stream, splitter in self._splitters.items():
+            if text := splitter.flush():
+                self._add_text(stream, text)
+
+    def detain(self) -> None:
+        """Emit nothing before `release`."""
+        self._is_detained = True
+
+    def release(self, reviewed: Execution) -> None:
+        """Emit only what was reviewed, and so nothing that the cell cleared or wrote over."""
+        texts: dict[StreamName, str] = {"stdout": reviewed.stdout, "stderr": reviewed.stderr}
+        for stream, text in texts.items():
+            if text:
+                self._send(TextEvent(stream=stream, text=text), len(text))
+        displays = [*self._displays.head, *self._displays.tail]
+        sizes = {id(one.result): one.size for one in displays}
+        for result in reviewed.results:
+            self._send(ResultEvent(result=result), sizes.get(id(result), 0))
 
     def display(
         self, bundle: Bundle, display_id: str | int | None, metadata: Raw | None = None, is_value: bool = False
@@ -55,7 +82,7 @@ class Output:
         self._clear_if_due()
         if display_id is not None and len(self._own_ids) < _MAX_REMEMBERED_IDS:
             self._own_ids.add(hash(display_id))
-        result, size = to_result(bundle, metadata, is_value), weight(bundle)
+        result, size = self._masked(to_result(bundle, metadata, is_value)), weight(bundle)
         self._displays.add(_Display(result, display_id, size), size)
         self._emit(ResultEvent(result=result), size)
 
@@ -69,7 +96,7 @@ class Output:
         elif not self._displays.charge(sum(max(0, size - one.size) for one in targets)):
             self.note_loss()
         elif targets:
-            result = to_result(bundle, metadata)
+            result = self._masked(to_result(bundle, metadata))
             for one in targets:
                 one.result, one.size = result, max(size, one.size)
 
@@ -81,8 +108,20 @@ class Output:
     def note_loss(self) -> None:
         self._lost = True
 
+    def _emit(self, event: Event, size: int) -> None:
+        if not self._is_detained:
+            self._send(event, size)
+
+    def _add_text(self, stream: StreamName, text: str) -> None:
+        self._texts[stream].add(text)
+        self._emit(TextEvent(stream=stream, text=text), len(text))
+
+    def _masked(self, result: Result) -> Result:
+        return self.masker.within(result) if self.masker else result
+
     def _clear_if_due(self) -> None:
         if self._clear_is_due:
+            self.flush()
             self._clear_is_due = False
             self._reset()
             self._emit(ClearEvent(), 0)

@@ -167,7 +167,7 @@ class Record:
             self.progress.changed.set()
         self.progress = None
 
-    def info(self) -> ExecutionInfo:
+    def info(self, is_held: bool = False) -> ExecutionInfo:
         start = (self.code and self.code.read(4 * _PREVIEW_CHARS)) or b""
         return ExecutionInfo(
             id=self.id,
@@ -176,6 +176,7 @@ class Record:
             created_at=self.created_at,
             idempotency_key=self.key,
             preview=start.decode(errors="ignore")[:_PREVIEW_CHARS],
+            is_held=is_held,
         )
 
     def stored_outcome(self) -> Execution | None:

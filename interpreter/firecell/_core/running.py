@@ -10,12 +10,14 @@ from firecell._core.atomic import not_run, run_atomically
 from firecell._core.causes import limits_in
 from firecell._core.cell import Cell
 from firecell._core.continuity import Continuity
+from firecell._core.effects import Observer
 from firecell._core.files import Changes, list_changes
 from firecell._core.history import History
 from firecell._core.journal import CheckpointFacts, Undone
 from firecell._core.kernel import Kernel
 from firecell._core.lifetime import Lifetime
 from firecell._core.record import Record
+from firecell._core.review import refused, reviewed
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Snapshots
 from firecell._core.turns import Turn
@@ -23,6 +25,9 @@ from firecell._core.visits import Visits
 from firecell._errors import FirecellError, SandboxFailed
 from firecell._models.executions import CellError, Execution, ExecutionRequest, Status, Usage
 from firecell._network.contacts import Contacts
+from firecell._oversight import tracing
+from firecell._oversight.case import Case
+from firecell._oversight.overseer import Overseer
 
 
 @dataclass
@@ -35,18 +40,18 @@ class Runner:
     _lifetime: Lifetime
     _continuity: Continuity
     _snapshots: Snapshots
+    _overseer: Overseer
+    _observer: Observer
     _deaths_undone: int = 0
 
     async def execute_in_turn(
-        self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int
+        self, cell: Cell, case: Case, record: Record, request: ExecutionRequest, deaths_told: int
     ) -> Execution:
         async with self._turn:
-            if record.status == "waiting":
-                record.deaths_before = self._kernel.deaths
-            record.begin(self._history.output)
-            self._contacts.begin()
-            execution = await self._attempt(cell, record, request, max(deaths_told, self._deaths_undone))
-            execution.network = self._contacts.end()
+            with tracing.span("firecell.execution", case.span_attributes()) as span:
+                execution = await self._oversee(cell, case, record, request, max(deaths_told, self._deaths_undone))
+                status = case.close(execution.status, execution.error, rolled_back=execution.rolled_back)
+                span.set({"firecell.status": status})
             record.deaths_after = self._kernel.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited
@@ -73,9 +78,27 @@ class Runner:
             (place, place + 1),
         ]
 
-    async def _attempt(self, cell: Cell, record: Record, request: ExecutionRequest, deaths_told: int) -> Execution:
+    async def _oversee(
+        self, cell: Cell, case: Case, record: Record, request: ExecutionRequest, deaths_told: int
+    ) -> Execution:
+        # One that an earlier gateway began has been admitted.
+        is_new = record.status == "waiting"
+        denial = await case.ask_hooks() if is_new else None
+        if is_new:
+            record.deaths_before = self._kernel.deaths
+        record.begin(self._history.output)
+        if is_new and (denial := denial or await case.enter()):
+            with contextlib.suppress(FirecellError):
+                self._lifetime.amend(undone=self._undone_with_this_cell())
+            return refused(cell.id, case, denial, self._kernel, deaths_told)
+        return await self._attempt(cell, case, record, request, deaths_told)
+
+    async def _attempt(
+        self, cell: Cell, case: Case, record: Record, request: ExecutionRequest, deaths_told: int
+    ) -> Execution:
         """A cell that has been queued always gets an Execution, even if it cannot be run."""
-        kernel, execute = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
+        kernel, run = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
+        execute = functools.partial(reviewed, case, cell.output, run)
         try:
             await self._continuity.wake()
             await self._overlook_clients_work()
@@ -97,10 +120,12 @@ class Runner:
         """The files and the memory that Jupyter clients have used are not the next cell's doing."""
         if self._visits.has_run_code:
             self._visits.has_run_code = False
-            self._kernel.machine.meter.begin()
-            await self._kernel.measure()
-            with contextlib.suppress(SandboxFailed):
-                await list_changes(self._kernel.relay)
+            self._observer.begin()
+            effects = await self._observer.end()
+            if effects.files or effects.processes or effects.network:
+                self._overseer.note_entry(
+                    "background", files=effects.files, processes=effects.processes, network=effects.network
+                )
 
     def _limits_hit(
         self, status: Status, error: CellError | None, usage: Usage, timeout_s: float, reported: Iterable[str]
@@ -116,9 +141,11 @@ class Runner:
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
         started = time.perf_counter()
         self._kernel.machine.meter.begin()
+        self._contacts.begin()
         timeout_s = self._lifetime.limits.timeout_for(request.timeout)
         # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
         status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
+        cell.output.flush()
         wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
         cpu_ms, peak_memory_bytes = await self._kernel.measure()
         try:
@@ -137,6 +164,9 @@ class Runner:
             error=error,
             results=cell.output.results(),
             files=changes.files,
+            network=self._contacts.end(),
+            processes=changes.processes,
+            processes_omitted=changes.processes_omitted,
             usage=usage,
             limits_hit=self._limits_hit(status, error, usage, timeout_s, changes.limits_hit),
             exited=bool(cell.error and cell.error.name == "SystemExit"),

@@ -15,6 +15,7 @@ from firecell._core.capacity import Capacity
 from firecell._core.cell import Cell
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.continuity import Continuity
+from firecell._core.effects import Observer
 from firecell._core.feed import Feed
 from firecell._core.files import Files
 from firecell._core.history import Histories, History
@@ -32,6 +33,7 @@ from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
 from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, DiskFull, FirecellError, SandboxFailed
+from firecell._models.audit import Submission
 from firecell._models.executions import (
     EndEvent,
     Event,
@@ -45,6 +47,9 @@ from firecell._models.parsing import checked_idempotency_key
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
 from firecell._models.state import Checkpoint, CheckpointRequest
 from firecell._network.outlet import Outlet, Outside
+from firecell._oversight.case import Case
+from firecell._oversight.overseer import Overseer
+from firecell._oversight.services import Oversight
 
 MAX_WAITING_CELLS = 256
 
@@ -62,6 +67,7 @@ class Services(NamedTuple):
     outside: Outside
     capacity: Capacity
     data: DataSources
+    oversight: Oversight
 
 
 class LiveSandbox:
@@ -75,30 +81,34 @@ class LiveSandbox:
         kernel.on_failure, kernel.wake = self._end, self._wake_for_client
         self._history = History(services.histories, facts.id)
         self._turn = Turn()
-        self._switchboard = kernel.audience = Switchboard(kernel, self._turn, self.interrupt, self.restart_for_client)
         self._jobs: set[asyncio.Task[Any]] = set()
         self._ending: asyncio.Task[None] | None = None
         self._earlier_visit: asyncio.Task[None] | None = None
-        self._switchboard.visits.timeout_s = services.config.limits.max.timeout
         self._lifetime = Lifetime(facts, kernel, services.journal, services.config.limits, services.capacity)
         self._continuity = Continuity(
             kernel, self._lifetime, services.snapshots, services.data, self._turn, self._start_job
         )
         self._continuity.watch_idleness()
         self._outlet = kernel.way_out = Outlet(kernel, self.facts, services.outside)
-        self.contacts = self._outlet.contacts
+        self.overseer, observer = Overseer(services.oversight, self.facts), Observer(kernel, self._outlet.contacts)
+        self._switchboard = kernel.audience = Switchboard(
+            kernel, self._turn, self.interrupt, self.restart_for_client, self.overseer, observer
+        )
+        self._switchboard.visits.timeout_s = services.config.limits.max.timeout
         self._runner = Runner(
             kernel,
             self._turn,
             self._switchboard.visits,
-            self.contacts,
+            self._outlet.contacts,
             self._history,
             self._lifetime,
             self._continuity,
             services.snapshots,
+            self.overseer,
+            observer,
         )
-        self.files = Files(self._continuity.awake, facts.shape.disk_mb)
-        self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb)
+        self.files = Files(self._continuity.awake, facts.shape.disk_mb, self.overseer)
+        self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb, self.overseer)
 
     @property
     def end_reason(self) -> str | None:
@@ -157,14 +167,19 @@ class LiveSandbox:
         self._outlet.follow_facts()
         self._lifetime.change(None if self.is_paused else kernel.machine)
         unfinished = [record for record in self._history.all() if not record.has_ended]
+        resumed = []
+        for record in unfinished:
+            case = self._open_case(record, request := record.request() or ExecutionRequest(code=""))
+            await case.take_up()
+            resumed.append((record, request, case))
         await kernel.catch_up(unfinished, {record.id for record in self._history.all() if record.has_ended}, was_dead)
         self._lifetime.refresh()
         if kernel.is_busy_for_client:
             self._switchboard.visits.has_run_code = True
             timeout_s = self._switchboard.visits.timeout_s
             self._earlier_visit = self._start_job(self._when_due(lambda: kernel.wait_for_client(timeout_s)))
-        for record in unfinished:
-            self._start_cell(record, record.request() or ExecutionRequest(code=""), None)
+        for record, request, case in resumed:
+            self._start_cell(record, request, case, None)
 
     def facts(self) -> SandboxFacts:
         return self._lifetime.facts
@@ -195,6 +210,7 @@ class LiveSandbox:
     def set_ttl(self, ttl_s: float) -> None:
         self._services.config.limits.check(ttl=ttl_s)
         self._lifetime.amend(ttl_s=ttl_s)
+        self.overseer.note("policy", ttl=ttl_s)
 
     async def set_network(self, network: Network, may_widen: bool) -> SandboxInfo:
         """It takes no turn: it holds at once, for a running cell and its open connections too."""
@@ -202,6 +218,7 @@ class LiveSandbox:
             self._outlet.policy.check_includes(network, "the sandbox, which this token can only narrow")
         self._services.outside.permits.check(network, self.facts().tenant)
         self._lifetime.amend(network=network)
+        self.overseer.note("policy", network=network)
         self._outlet.follow_facts()
         self._services.checkpoints.narrow_network(self.id, self._outlet.policy.shared_with)
         # Not even a power cut may bring the old policy back.
@@ -228,11 +245,12 @@ class LiveSandbox:
         return record.id, self._deliver_events(record, feed.events(record.progress.job))
 
     def executions(self) -> list[ExecutionInfo]:
-        return [record.info() for record in self._history.all()]
+        held = self.overseer.held()
+        return [record.info(record.id in held) for record in self._history.all()]
 
     def unfinished(self, execution_id: str) -> ExecutionInfo | None:
         record = self._history.get(execution_id)
-        return record.info() if record.progress else None
+        return record.info(record.id in self.overseer.held()) if record.progress else None
 
     async def outcome(self, execution_id: str) -> Execution:
         return await self._deliver(self._history.get(execution_id))
@@ -254,6 +272,7 @@ class LiveSandbox:
 
     def interrupt(self) -> None:
         """Whatever is running, be it a cell of this API or a Jupyter client's."""
+        self.overseer.interrupt()
         self._kernel.interrupts_asked += 1
         self._kernel.interrupt()
         self._switchboard.visits.interrupt()
@@ -286,9 +305,12 @@ class LiveSandbox:
 
     def export(self) -> AsyncGenerator[bytes]:
         """The home of a paused sandbox as a tar archive, without waking it."""
-        return self._continuity.export()
+        archive = self._continuity.export()
+        self.overseer.note("download", path="", is_archive=True)
+        return archive
 
     async def destroy(self, reason: str = "it was destroyed") -> None:
+        self.overseer.note_destroyer()
         self._kernel.fail(reason)
         if self._ending:
             await asyncio.shield(self._ending)
@@ -314,15 +336,19 @@ class LiveSandbox:
             raise
         # The policy may have changed while it was being stored.
         self._services.checkpoints.narrow_network(self.id, self._outlet.policy.shared_with)
+        self.overseer.note("checkpoint", checkpoint=checkpoint.id)
         return checkpoint
 
     async def _pause(self, accept_loss: bool) -> SandboxInfo:
         await self._continuity.pause(accept_loss)
+        self.overseer.note("pause")
         return self.info()
 
     async def _roll_back(self, id_or_name: str) -> None:
         checkpoints = self._services.checkpoints
-        await self._runner.roll_back(*checkpoints.use(checkpoints.find(self.id, id_or_name).id))
+        checkpoint_id = checkpoints.find(self.id, id_or_name).id
+        await self._runner.roll_back(*checkpoints.use(checkpoint_id))
+        self.overseer.note("rollback", checkpoint=checkpoint_id)
 
     async def _wake_for_client(self) -> None:
         try:
@@ -349,17 +375,26 @@ class LiveSandbox:
         """It never yields to the loop, so of two requests with one key the second finds the first."""
         self._services.config.limits.check(timeout=request.timeout)
         self._check_room()
-        self._start_cell(record := self._history.add(uuid.uuid4().hex, request, key), request, feed)
+        case = self._open_case(record := self._history.add(uuid.uuid4().hex, request, key), request)
+        if self._jobs or self.is_busy:
+            case.note_waiting()
+        self._start_cell(record, request, case, feed)
         return record
 
-    def _start_cell(self, record: Record, request: ExecutionRequest, feed: Feed | None) -> None:
+    def _open_case(self, record: Record, request: ExecutionRequest) -> Case:
+        details = {name: value for name in ("timeout", "atomic") if (value := getattr(request, name))}
+        return self.overseer.open(Submission(id=record.id, kind="cell", code=request.code, details=details))
+
+    def _start_cell(self, record: Record, request: ExecutionRequest, case: Case, feed: Feed | None) -> None:
         def emit(event: Event, size: int) -> None:
             record.add(event, self._history.output)
             if feed:
                 feed.emit(event, size)
 
         cell = Cell(emit, record.id)
-        job = self._start_job(self._runner.execute_in_turn(cell, record, request, self._lifetime.deaths_told))
+        if request.mask or self._services.oversight.masks_outputs:
+            cell.output.masker = self._services.oversight.masker
+        job = self._start_job(self._runner.execute_in_turn(cell, case, record, request, self._lifetime.deaths_told))
         record.progress = Progress(job)
         job.add_done_callback(record.release)
         job.add_done_callback(self._history.note_ended)
@@ -392,6 +427,7 @@ class LiveSandbox:
         return job
 
     async def _restart(self, for_client: bool) -> None:
+        self.overseer.note("restart")
         self._switchboard.restarts_asked += for_client
         try:
             async with self._continuity.awake():

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from firecell._backends.door import decode
 from firecell._core.attachment import Attachment
+from firecell._core.effects import Observer
 from firecell._core.envelopes import (
     MAX_MESSAGE_BYTES,
     Envelope,
@@ -21,17 +22,19 @@ from firecell._core.envelopes import (
     read_request,
     with_parent_id,
 )
+from firecell._core.escort import Escort
 from firecell._core.kernel import Kernel
 from firecell._core.messages import Message
+from firecell._core.prompts import Prompts
 from firecell._core.visits import FENCE, MAX_WAITING, MAX_WAITING_BYTES, Errand, Visits
 from firecell._errors import CapacityExceeded, SandboxFailed
 from firecell._models.executions import CellError
+from firecell._oversight.overseer import Overseer
 from firecell_guest._wire import WireError
 
 MAX_ATTACHMENTS = 64
 MAX_ON_CONTROL = 64
 
-_END_OF_INPUT = "\x04"
 _LOST = f"a message from the kernel is left out, because it is malformed or over {MAX_MESSAGE_BYTES // 2**20} MiB"
 
 
@@ -43,9 +46,17 @@ class _Content(Struct):
 
 class Switchboard:
     def __init__(
-        self, kernel: Kernel, turn: asyncio.Lock, interrupt: Callable[[], None], restart: Callable[[], Awaitable[None]]
+        self,
+        kernel: Kernel,
+        turn: asyncio.Lock,
+        interrupt: Callable[[], None],
+        restart: Callable[[], Awaitable[None]],
+        overseer: Overseer,
+        observer: Observer,
     ) -> None:
-        self.visits = Visits(kernel, turn, self._on_unanswered, self._on_overdue)
+        self._escort = Escort(overseer, observer, self)
+        self._prompts = Prompts(kernel, self._escort)
+        self.visits = Visits(kernel, turn, self._on_unanswered, self._on_overdue, self._escort.see_through)
         self.last_activity = datetime.datetime.now(datetime.UTC)
         # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.
         self.restarts_asked = 0
@@ -55,7 +66,6 @@ class Switchboard:
         self._attachments: dict[str, Attachment] = {}
         self._numbers = itertools.count()
         self._session = str(uuid.uuid4())
-        self._prompted: str | None = None
         self._on_control: dict[str, Request] = {}
 
     def attach(self, for_browser: bool) -> Attachment:
@@ -84,7 +94,7 @@ class Switchboard:
             self._publish(errand.request, "stream", notice_content(_LOST))
 
     def on_death(self, death: CellError) -> None:
-        self._prompted = None
+        self._prompts.withdraw()
         for errand in self.visits.abandon():
             self._fail(errand, death.name, death.message)
         for request in self._on_control.values():
@@ -102,12 +112,33 @@ class Switchboard:
                     attachment.end(f"the sandbox ended: {self._kernel.failure}")
         self._session = str(uuid.uuid4())
 
+    def deliver(self, envelope: Envelope, parent_id: str, ticket: str) -> None:
+        owner = _owner(ticket)
+        if envelope.type == "input_request":
+            self._prompts.open(owner, ticket, envelope)
+        if envelope.channel == "iopub":
+            self._broadcast(envelope, parent_id, owner)
+        elif attachment := self._attachments.get(owner):
+            attachment.deliver(envelope)
+        else:
+            self._prompts.give_up(owner)
+
+    def notify(self, request: Request, text: str) -> None:
+        if request.type == "execute_request" and not request.is_silent:
+            self._publish(request, "stream", notice_content(text))
+
+    def deny(self, request: Request, error: CellError, has_begun: bool) -> None:
+        if not has_begun:
+            self._publish(request, "status", {"execution_state": "busy"})
+        self._fail(Errand(request), error.name, error.message)
+        self._abort_cells_behind(request)
+
     def refuse_waiting(self, reason: str) -> None:
         for request in self.visits.withdraw(lambda _: True):
             self._refuse(request, reason)
 
     async def _submit(self, attachment: Attachment, envelope: Envelope) -> None:
-        request = read_request(envelope, f"{attachment.key}.{next(self._numbers)}")
+        request = self._escort.receive(read_request(envelope, f"{attachment.key}.{next(self._numbers)}"))
         if request.type != "kernel_info_request":
             self.note_activity()
         if request.refusal:
@@ -118,9 +149,7 @@ class Switchboard:
         elif request.type == "shutdown_request":
             await self._shut_down(request)
         elif request.type == "input_reply":
-            if self._prompted == attachment.key:
-                self._prompted = None
-                await self._pass_on(request)
+            self._prompts.answer(attachment.key, request)
         elif envelope.channel == "control" and self._kernel.is_up:
             await self._pass_on_control(request)
         elif self.visits.has_room_for(request):
@@ -154,15 +183,7 @@ class Switchboard:
 
     def _detach(self, attachment: Attachment) -> None:
         del self._attachments[attachment.key]
-        if self._prompted == attachment.key:
-            self._end_input()
-
-    def _end_input(self) -> None:
-        """Nobody is left to answer the prompt, and the kernel would wait for ever."""
-        self._prompted = None
-        if self._kernel.relay.has_room:
-            reply = made_up(self._session, "stdin", "input_reply", b"{}", {"value": _END_OF_INPUT})
-            self._kernel.relay.send_message(reply.parts)
+        self._prompts.give_up(attachment.key)
 
     def _route(self, envelope: Envelope, parent: Header, ticket: str) -> None:
         is_watched = envelope.type in ("status", "execute_reply")
@@ -172,18 +193,13 @@ class Switchboard:
             self._on_control.pop(ticket, None)
         errand = self.visits.errands.get(ticket)
         self.visits.note(ticket, envelope.type, state, parent.msg_type)
-        owner = _owner(ticket)
-        if envelope.channel == "iopub":
-            # The host's own questions are no client's business, and only the host says that a kernel is dead.
-            is_hosts = owner == FENCE or (not ticket and parent.msg_type != "execute_request")
-            if envelope.type != "status" or (state in ("busy", "idle") and not is_hosts):
-                self._broadcast(envelope, parent.msg_id, owner)
-        elif attachment := self._attachments.get(owner):
-            if envelope.type == "input_request":
-                self._prompted = owner
-            attachment.deliver(envelope)
-        elif envelope.type == "input_request":
-            self._end_input()
+        if state == "idle":
+            self._prompts.withdraw(ticket)
+        # The host's own questions are no client's business, and only the host says that a kernel is dead.
+        is_hosts = _owner(ticket) == FENCE or (not ticket and parent.msg_type != "execute_request")
+        if envelope.type != "status" or (state in ("busy", "idle") and not is_hosts):
+            for passing in self._escort.passing(envelope, ticket):
+                self.deliver(passing, parent.msg_id, ticket)
         if errand and errand.request.type == "execute_request":
             self.note_activity()
             if content.status == "error":
@@ -215,8 +231,11 @@ class Switchboard:
 
     def _fail(self, errand: Errand, name: str, message: str) -> None:
         request, error = errand.request, _error(name, message)
+        errand.failure = CellError(name=name, message=message)
         if _owner(request.ticket) == FENCE:
             return
+        if self._escort.is_detaining(request.ticket):
+            errand.is_idle = errand.has_replied = False
         if request.type == "execute_request" and not errand.is_idle:
             self._publish(request, "error", error)
         if not errand.has_replied:

@@ -7,10 +7,12 @@ a cell may be awaiting, and requests to subshells.
 
 import asyncio
 import contextlib
+import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -18,6 +20,7 @@ from firecell._backends.door import ANSWER_S
 from firecell._core.envelopes import COMMS, Envelope, Request, read_request
 from firecell._core.kernel import Kernel
 from firecell._errors import SandboxFailed
+from firecell._models.executions import CellError
 
 # It owns the tickets of the requests that the host sends to see a visit out.
 FENCE = "fence"
@@ -30,18 +33,25 @@ _LATE_REPLY_S = 2.0
 
 @dataclass(eq=False)
 class Errand:
-    """A request that the kernel has been given."""
+    """A request whose turn has come. `failure` is set if the host answers it in the kernel's place."""
 
     request: Request
     is_busy: bool = False
     has_started: bool = False
     is_idle: bool = False
     has_replied: bool = False
+    is_sent: bool = False
+    failure: CellError | None = None
+    ended: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
     given_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_done(self) -> bool:
         return self.is_idle and (self.has_replied or self.request.type != "execute_request")
+
+
+# It is given an errand with a submission, and calls one of two functions: to send it, or to drop it.
+SeeThrough = Callable[[Errand, Callable[[], None], Callable[[], None]], Coroutine[Any, Any, None]]
 
 
 class Visits:
@@ -51,6 +61,7 @@ class Visits:
         turn: asyncio.Lock,
         on_unanswered: Callable[[Errand], None],
         on_overdue: Callable[[Errand], None],
+        see_through: SeeThrough,
     ) -> None:
         # The operator's ceiling. A person's cell has no default limit.
         self.timeout_s: float | None = None
@@ -61,6 +72,8 @@ class Visits:
         self._kernel = kernel
         self._turn = turn
         self._on_unanswered = on_unanswered
+        self._see_through = see_through
+        self._escorts: dict[asyncio.Task[None], Errand] = {}
         self._on_overdue = on_overdue
         self._waiting_bytes = 0
         self._waiting_by_id: dict[str, set[str]] = {}
@@ -99,7 +112,8 @@ class Visits:
     def abandon(self) -> list[Errand]:
         """The kernel will say no more about what it was given."""
         errands = list(self.errands.values())
-        self.errands.clear()
+        for errand in errands:
+            self._end(errand)
         self._busy_comms.clear()
         self._needs_fence = False
         self._changed.set()
@@ -118,7 +132,7 @@ class Visits:
             self._busy_comms.add(ticket)
         elif state == "idle":
             self._busy_comms.discard(ticket)
-        if (errand := self.errands.get(ticket)) is None:
+        if (errand := self.errands.get(ticket)) is None or not errand.is_sent:
             return
         request = errand.request
         announces_input = request.type == "execute_request" and not request.is_silent
@@ -131,9 +145,16 @@ class Visits:
         errand.is_idle |= state == "idle"
         errand.has_replied |= kind.endswith("_reply")
         if errand.is_done:
-            del self.errands[ticket]
+            self._end(errand)
         if state or errand.is_done:
             self._changed.set()
+
+    def _end(self, errand: Errand) -> bool:
+        """False if it had already ended."""
+        if self.errands.pop(errand.request.ticket, None) is None:
+            return False
+        errand.ended.set_result(None)
+        return True
 
     def _uncount(self, request: Request) -> None:
         self._waiting_bytes -= request.envelope.size
@@ -158,7 +179,7 @@ class Visits:
         self._kernel.count_memory_kills()
         self._uncount(self.waiting[0])
         self._give(self.waiting.pop(0))
-        while self.errands:
+        while self.errands or self._escorts:
             self._give_companions()
             await self._wait_for_news()
         if self._needs_fence:
@@ -176,9 +197,15 @@ class Visits:
             one.request.header.subshell_id or one.request.envelope.channel != "shell" for one in errands
         )
         chosen = set()
+        # Nothing overtakes a request that is with the hooks, or whose effects are still being noted.
+        blocked = {
+            one.request.header.subshell_id for one in self._escorts.values() if not one.is_sent or one.ended.done()
+        }
         is_overtaking = comms_are_held = False
         for request in self.waiting:
-            if request.type in COMMS:
+            if request.header.subshell_id in blocked and request.envelope.channel == "shell":
+                may_go = False
+            elif request.type in COMMS:
                 # The cell that is waiting before a `comm_open` may be the one that registers its target.
                 comms_are_held |= is_overtaking and request.type == "comm_open"
                 may_go = not comms_are_held
@@ -191,26 +218,51 @@ class Visits:
             elif self._sent < MAX_WAITING and self._sent_bytes < MAX_WAITING_BYTES:
                 chosen.add(request.ticket)
                 self._give(request)
+                if request.submission:
+                    blocked.add(request.header.subshell_id)
         if chosen:
             self.withdraw(lambda request: request.ticket in chosen)
 
     def _give(self, request: Request) -> None:
+        errand = Errand(request)
         if request.type in COMMS:
             self._needs_fence = True
         else:
-            self.errands[request.ticket] = Errand(request)
+            self.errands[request.ticket] = errand
+        self._sent += 1
+        self._sent_bytes += request.envelope.size
+        if request.submission:
+            work = self._see_through(errand, lambda: self._send(errand), lambda: self._drop(errand))
+            self._escorts[escort := asyncio.create_task(work, context=request.context)] = errand
+            escort.add_done_callback(self._on_escorted)
+        else:
+            self._send(errand)
+
+    def _drop(self, errand: Errand) -> None:
+        self._end(errand)
+        self._interrupt_is_due = False
+
+    def _on_escorted(self, escort: asyncio.Task[None]) -> None:
+        errand = self._escorts.pop(escort)
+        self._changed.set()
+        if not escort.cancelled() and (error := escort.exception()):
+            logging.getLogger("firecell").error("a Jupyter client's request failed", exc_info=error)
+            self._end(errand)
+            self._on_unanswered(errand)
+
+    def _send(self, errand: Errand) -> None:
+        request, errand.is_sent, errand.given_at = errand.request, True, time.monotonic()
+        self._changed.set()
         if request.type in COMMS or request.type == "execute_request":
             self.has_run_code = True
             self._kernel.ration.renew()
-        self._sent += 1
-        self._sent_bytes += request.envelope.size
         self._kernel.relay.send_message(request.envelope.parts)
 
     async def _wait_for_news(self) -> None:
-        errands = list(self.errands.values())
+        errands = [one for one in self.errands.values() if one.is_sent]
         if overdue := [one for one in errands if one.is_idle]:
             patience_s: float | None = _LATE_REPLY_S
-        elif self._busy_comms or any(one.is_busy for one in errands):
+        elif not errands or self._busy_comms or any(one.is_busy for one in errands):
             patience_s = None
         else:
             # ipykernel drops in silence what it cannot parse.
@@ -229,7 +281,7 @@ class Visits:
                 await self._changed.wait()
         except TimeoutError:
             for errand in overdue:
-                if self.errands.pop(errand.request.ticket, None):
+                if self._end(errand):
                     self._on_unanswered(errand)
 
     async def _stop(self, errand: Errand) -> None:

@@ -108,6 +108,8 @@ class Judge:
         if execution.status == "timeout":
             limit = f"the cell ran past its limit of {self._task.cell_timeout_s:g} s"
             return "timeout", self._overdue() if is_last_chance else limit
+        if execution.denied:
+            return "sandbox", _described(execution)
         if execution.status == "interrupted" or (execution.status == "died" and error and error.name == "SandboxEnded"):
             return "sandbox", _described(execution)
         if execution.status == "died":

@@ -15,6 +15,7 @@ from firecell._models.tables import Table
 DEFAULT_TIMEOUT_S = 300.0
 MAX_CODE_CHARS = 1_000_000
 MAX_FILE_CHANGES = 1000
+MAX_PROCESSES = 200
 
 Status = Literal["ok", "error", "timeout", "interrupted", "died"]
 StreamName = Literal["stdout", "stderr"]
@@ -27,6 +28,7 @@ class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_de
     language: Literal["python"] | None = None
     atomic: Annotated[bool, Meta(description="Undo all that the cell did in the sandbox, unless it succeeds.")] = False
     accept_loss: AcceptLoss = False
+    mask: Annotated[bool, Meta(description="Mask the operator's secrets and patterns in the output.")] = False
 
     def __post_init__(self) -> None:
         if self.accept_loss and not self.atomic:
@@ -71,6 +73,14 @@ class FileChange(Struct, kw_only=True):
     mime: str = "application/octet-stream"
 
 
+class Process(Struct, kw_only=True):
+    """As the sandbox reported it. `command` is empty for a fork that ran no other program, and may be cut short."""
+
+    pid: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    command: Annotated[list[Annotated[str, Meta(max_length=2001)]], Meta(max_length=64)]
+    is_running: Annotated[bool, Meta(description="It was still running when the cell ended.")] = False
+
+
 class Usage(Struct, kw_only=True):
     wall_ms: float
     cpu_ms: float
@@ -94,6 +104,9 @@ class Execution(Struct, kw_only=True):
     exited: Annotated[bool, Meta(description="It was ended by `exit()` or `sys.exit()`.")] = False
     rolled_back: Annotated[bool, Meta(description="The cell was atomic, failed, and was undone.")] = False
     network: list[Contact] = []
+    processes: list[Process] = []
+    processes_omitted: Annotated[int, Meta(description="How many more were seen than are listed.")] = 0
+    denied: Annotated[str | None, Meta(description="`before`: it was not run. `after`: its output is withheld.")] = None
     limits_hit: Annotated[dict[str, int | float], Meta(description="The limits that it met, with their values.")] = {}
 
     def to_json(self) -> str:
@@ -115,6 +128,7 @@ class ExecutionInfo(Struct, kw_only=True):
     created_at: datetime.datetime
     idempotency_key: str | None
     preview: str
+    is_held: Annotated[bool, Meta(description="It, or its output, waits for the operator's approval.")] = False
 
 
 class FetchQuery(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -34,6 +34,7 @@ class Case:
     ) -> None:
         self.on_hold: Callable[[], None] = lambda: None
         self.on_close: Callable[[Case], None] = lambda _: None
+        self.id = submission.id
         self.sandbox_id = entry.sandbox_id
         self.is_held = False
         self.was_called_off = False

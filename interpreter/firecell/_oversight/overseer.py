@@ -74,6 +74,10 @@ class Overseer:
             case.call_off("the sandbox ended", for_good=True)
         return case
 
+    def held(self) -> set[str]:
+        """The ids of the submissions that wait for a person."""
+        return {case.id for case in self._cases if case.is_held}
+
     def interrupt(self) -> None:
         for case in self._cases:
             case.call_off("it was interrupted while it waited for a decision")

@@ -18,6 +18,7 @@ from firecell._oversight.audit_store import AuditStore, Row
 from firecell._oversight.masking import Masker
 from firecell._oversight.worker import Worker
 
+AUDIT_FOLDER = "audit"
 FILE_NAME = "audit.sqlite3"
 MAX_IN_MEMORY_MB = 32
 

@@ -43,12 +43,14 @@ async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
 
 async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox:
     from firecell._backends import open_backend
+    from firecell._config import config_path, load_config
     from firecell._core.manager import Manager
     from firecell._sdk.embedded import EmbeddedConnection
 
     async def open_manager() -> Manager:
         data_dir = Path(name) if (name := os.environ.get("FIRECELL_DATA_DIR")) else None
-        opened = Manager(await open_backend(backend, data_dir), data_dir=data_dir)
+        config = load_config(config_path())
+        opened = Manager(await open_backend(backend, data_dir), data_dir=data_dir, config=config)
         background_loop().at_exit(opened.close)
         return opened
 

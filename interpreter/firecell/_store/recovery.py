@@ -36,6 +36,7 @@ class Tenure:
     async def begin(self, contents: Contents) -> None:
         """Until it has checked that it can take up everything, it changes nothing."""
         manager = self._manager
+        await manager.oversight.trail.open()
         self._lines, handed = await asyncio.to_thread(take_over, self._store.data_dir)
         handovers = {handover.key: handover for handover in handed}
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
@@ -73,6 +74,7 @@ class Tenure:
             await asyncio.gather(*(self._pause(one, slots) for one in manager.all() if not one.is_paused))
         if on_stop != "destroy" and (left := sum(not one.is_paused for one in manager.all())):
             _log.info("left %d sandboxes running", left)
+            await manager.oversight.trail.written()
             return True
         await manager.close(spare_paused=True)
         await asyncio.gather(*(line.leave() for line in self._lines))
@@ -90,7 +92,7 @@ class Tenure:
                 reason = f"a new gateway could not take it over: {error}"
         log_end(stored.facts, reason)
         self._keeper.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
-        self._manager.remember_end(stored.facts.id, reason, stored.facts.tenant)
+        self._manager.write_off(stored.facts, reason)
         return None
 
     def _sweep(self, kept: Contents) -> None:

@@ -14,6 +14,7 @@ from firecell_guest._agent.kernel import Kernel
 from firecell_guest._agent.limits import Gauges, Limits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.outlet import Outlet
+from firecell_guest._agent.processes import ProcessTracker
 from firecell_guest._agent.spawn import KernelProcess
 from firecell_guest._agent.witness import WitnessedLink
 from firecell_guest._wire import Frame, FrameStream, Kind
@@ -38,6 +39,7 @@ class Relay:
         self._epoch: str | None = None
         self._carrier: asyncio.Task[Any] | None = None
         self._kernel = Kernel(first_kernel, self._context, self._link, self._machine)
+        self._processes = ProcessTracker(lambda: self._kernel.pid, lambda: self._link.is_running_code)
         self._answering: set[asyncio.Task[None]] = set()
         self._calls: dict[str, Callable[[], Awaitable[object]]] = {
             "await_kernel": lambda: self._kernel.ready(),
@@ -47,7 +49,7 @@ class Relay:
             "recall": self._link.recall,
             "repeat_cell": self._link.repeat_cell,
             **more_calls,
-            "list_changes": lambda: self._with_limits_hit(more_calls["list_changes"]),
+            "list_changes": lambda: self._with_limits_hit(lambda: self._list_changes(more_calls["list_changes"])),
         }
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
@@ -77,6 +79,10 @@ class Relay:
     async def _with_limits_hit(self, list_changes: Callable[[], Awaitable[Any]]) -> object:
         return {"limits_hit": self._gauges.end(), **await list_changes()}
 
+    async def _list_changes(self, list_files: Callable[[], Awaitable[Any]]) -> object:
+        """The processes come with the files, to spare each cell a round trip."""
+        return self._processes.take() | await list_files()
+
     async def _take_peak_memory(self) -> int:
         assert self._machine
         return self._machine.take_peak_memory()
@@ -84,6 +90,7 @@ class Relay:
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
             self._link.note_message()
+            self._processes.watch()
             self._kernel.send(frame.parts[0], frame.parts[1:])
         elif frame.kind is Kind.EVENT:
             # Not a task: the signal must land before any message that follows it.

@@ -62,6 +62,10 @@ class WitnessedLink(Link):
         self._timer: asyncio.TimerHandle | None = None
         self._stopping: asyncio.Task[None] | None = None
 
+    @property
+    def is_running_code(self) -> bool:
+        return self._running() is not None or self._clients_cells > 0
+
     def note_order(self, order: dict[str, Any]) -> None:
         if order["type"] == "cell":
             self._announced = _Cell(order["id"], order["timeout_s"])

@@ -22,6 +22,8 @@ from firecell_guest._results.quiet import quietly
 from firecell_guest._wire.parcels import Part
 
 _MAX_REFUSALS = 1000
+# Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
+_unreported_fork = os.fork
 _LONG_SWITCH_S = 0.2
 
 
@@ -118,7 +120,7 @@ def _fork_and_stop() -> int | None:
     sys.setswitchinterval(_LONG_SWITCH_S)
     try:
         time.sleep(min(2 * interval, _LONG_SWITCH_S))
-        if child := os.fork():
+        if child := _unreported_fork():
             os.kill(os.getpid(), signal.SIGSTOP)
         return child
     except OSError:

@@ -15,6 +15,7 @@ from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._kernel.kernel import Kernel
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
+from firecell_guest._kernel.starts import report_starts
 from firecell_guest._kernel.streams import DescriptorStream
 from firecell_guest._results.tables.handles import HANDLES
 
@@ -68,4 +69,5 @@ def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     app.init_kernel()
     app.init_path()
     app.init_shell()
+    report_starts()
     app.start()

@@ -1,0 +1,40 @@
+"""What the operator's hooks and masking make of the outcome of one of the API's cells."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from firecell._core.atomic import not_run
+from firecell._core.kernel import Kernel
+from firecell._core.output import Output
+from firecell._models.executions import CellError, Execution
+from firecell._oversight.case import AFTER, BEFORE, Case
+
+# Results are masked as they come. So is text, but a carriage return can put a secret together afterwards.
+_MASKED_AT_THE_END = ("stdout", "stderr", "error", "files", "processes", "network")
+
+
+async def reviewed(case: Case, output: Output, run: Callable[[], Awaitable[Execution]]) -> Execution:
+    """A cell whose output is withheld has failed, so an atomic one is then undone."""
+    if case.is_reviewed:
+        output.detain()
+    execution = await run()
+    if masker := output.masker:
+        execution = replace(execution, **{name: masker.within(getattr(execution, name)) for name in _MASKED_AT_THE_END})
+    if denial := await case.review(execution):
+        status = "error" if execution.status == "ok" else execution.status
+        blank = not_run(execution.id, status, denial, execution.state_lost)
+        return replace(blank, execution_count=execution.execution_count, usage=execution.usage, denied=AFTER)
+    if case.is_reviewed:
+        output.release(execution)
+    return execution
+
+
+def refused(cell_id: str, case: Case, denial: CellError, kernel: Kernel, deaths_told: int) -> Execution:
+    state_lost = kernel.deaths > deaths_told
+    if not case.was_called_off:
+        return replace(not_run(cell_id, "error", denial, state_lost), denied=BEFORE)
+    if kernel.failure:
+        error = CellError(name="SandboxEnded", message=f"The cell was not run: the sandbox ended: {kernel.failure}")
+        return not_run(cell_id, "died", error, state_lost)
+    return not_run(cell_id, "interrupted", replace(denial, name="KeyboardInterrupt"), state_lost)
