@@ -24,6 +24,7 @@ class ProcessTracker:
         self._commands: dict[int, list[str]] = {}
         self._omitted = 0
         self._known: set[int] = set()
+        self._newest: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._reports.bind(ADDRESS)
@@ -79,11 +80,12 @@ class ProcessTracker:
             return False
         new = sorted(present - self._known - self._commands.keys())
         self._known = present
-        # Until it runs a program, a fork has the command line of the kernel.
-        forks = [pid for pid, command in self._commands.items() if not command and pid in present]
+        # Until it runs a program, a fork has the command line of its parent.
+        forks = [pid for pid, one in self._commands.items() if pid in present and (not one or pid in self._newest)]
+        self._newest = set(new)
         own = _command_line(kernel) if new or forks else []
         for pid in forks:
-            if (command := _command_line(pid)) != own:
+            if (command := _command_line(pid)) and command != own:
                 self._commands[pid] = command
         for pid in new:
             command = _command_line(pid) or _name(pid)
