@@ -172,3 +172,15 @@ def test_run_takes_data_without_a_gateway(served, backend, tmp_path):
     env = {"FIRECELL_CONFIG": str(served.folder / "firecell.toml"), "FIRECELL_DATA_DIR": str(tmp_path / "data")}
     done = firecell("run", f"--backend={backend}", "--data=sales", "-c", f"print({Q1})", cwd=tmp_path, env=env)
     assert (done.returncode, done.stdout.strip()) == (0, "4"), done.stderr
+
+
+def test_evaluations_and_kernelspecs_ask_for_data_too(served, tmp_path):
+    env = {"FIRECELL_URL": served.gateway.url, "FIRECELL_TOKEN": TOKEN, "XDG_CONFIG_HOME": str(tmp_path)}
+    (tmp_path / "setup.py").write_text("import os")
+    (tmp_path / "task.py").write_text("assert os.listdir('/data') == [expected]")
+    own = '{"notebook": "task.py", "data": ["staff"], "parameters": {"expected": "staff"}}'
+    (tmp_path / "tasks.jsonl").write_text('{"notebook": "task.py"}\n' + own)
+    done = firecell("eval", "tasks.jsonl", "--setup=setup.py", "--data=sales", "-pexpected=sales", cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    done = firecell("kernel", "install", f"--prefix={tmp_path}", "--data=nothing", cwd=tmp_path, env=env)
+    assert (done.returncode, "no data source 'nothing'" in done.stderr) == (2, True)
