@@ -180,7 +180,9 @@ def test_evaluations_and_kernelspecs_ask_for_data_too(served, tmp_path):
     (tmp_path / "task.py").write_text("assert os.listdir('/data') == [expected]")
     own = '{"notebook": "task.py", "data": ["staff"], "parameters": {"expected": "staff"}}'
     (tmp_path / "tasks.jsonl").write_text('{"notebook": "task.py"}\n' + own)
-    done = firecell("eval", "tasks.jsonl", "--setup=setup.py", "--data=sales", "-pexpected=sales", cwd=tmp_path, env=env)
+    done = firecell(
+        "eval", "tasks.jsonl", "--setup=setup.py", "--data=sales", "-pexpected=sales", cwd=tmp_path, env=env
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     done = firecell("kernel", "install", f"--prefix={tmp_path}", "--data=nothing", cwd=tmp_path, env=env)
     assert (done.returncode, "no data source 'nothing'" in done.stderr) == (2, True)

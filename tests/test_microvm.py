@@ -327,6 +327,24 @@ def test_a_microvm_outlives_a_killed_gateway_and_can_still_be_paused(tmp_path):
     wait_for(lambda: not list(second.data_dir.glob("run/*")))
 
 
+def test_data_sources_are_shared_read_only_drives_that_outlast_a_pause(tmp_path, monkeypatch):
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "early").write_text(name)
+        (tmp_path / name / "late").write_text(name * 10**6)
+    (tmp_path / "f.toml").write_text('data = [{name = "one", path = "one"}, {name = "two", path = "two"}]')
+    monkeypatch.setenv("FIRECELL_CONFIG", str(tmp_path / "f.toml"))
+    read = "import glob; print(*(open(path).read()[-3:] for path in sorted(glob.glob('/data/*/{}'))))"
+    options = {"backend": "firecracker", "limits": {"memory_mb": 130, "cpus": 1}}
+    with Sandbox(data=["one", "two"], **options) as both, Sandbox(data=["two"], **options) as single:
+        assert [stdout_of(box, read.format("early")) for box in (both, single)] == ["one two", "two"]
+        assert f"[Errno {errno.EROFS}]" in both.run("open('/data/one/early', 'a')").error.message
+        assert os.path.samefile(f"/proc/{vmm_of(both).pid}/root/data1", f"/proc/{vmm_of(single).pid}/root/data0")
+        (tmp_path / "one/late").write_text("changed")
+        both.pause()
+        assert stdout_of(both, read.format("late")) == "one two"
+
+
 def test_a_killed_owner_leaves_nothing():
     before = run_folders()
     program = "import firecell; print((box := firecell.Sandbox(limits={'cpus': 1})).id, flush=True); input()"

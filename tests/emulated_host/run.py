@@ -10,6 +10,7 @@ import hashlib
 import io
 import os
 import pwd
+import re
 import shlex
 import shutil
 import subprocess
@@ -74,6 +75,17 @@ def host_packages(cache):
     return folder
 
 
+def lend_program(name, folder):
+    """One of this machine's that the image lacks, with the libraries and the loader that it was built for."""
+    program = shutil.which(name) or sys.exit(f"{name} is not installed")
+    (folder / "lib").mkdir(parents=True)
+    for file in (program, *re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))):
+        shutil.copy(file, folder / "lib")
+    lib = "/srv/programs/lib"
+    (folder / name).write_text(f'#!/bin/sh\nexec {lib}/ld-linux-x86-64.so.2 --library-path {lib} {lib}/{name} "$@"\n')
+    (folder / name).chmod(0o755)
+
+
 def make_work_disk(disk, cache, programs, image):
     with tempfile.TemporaryDirectory(dir=cache) as staging:
         root = Path(staging)
@@ -81,6 +93,7 @@ def make_work_disk(disk, cache, programs, image):
             (root / folder).mkdir()
         for name in PROGRAM_SHA256:
             shutil.copy(programs / name, root / "firecracker")
+        lend_program("mkfs.erofs", root / "programs")
         listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         call("cp", "--parents", "-t", root / "project", *filter(os.path.exists, listed.decode().split("\0")))
         shutil.copytree(host_packages(cache), root / "site-packages", copy_function=os.link)

@@ -177,6 +177,7 @@ def _add_kernel(kernel: argparse.ArgumentParser) -> None:
     _add_ca_file(install)
     add("--backend", help="default: FIRECELL_BACKEND, or auto")
     add("--memory-mb", type=_count, metavar="N", help="the memory of each sandbox (default: 2048)")
+    _add_data(install)
     add(
         "--offer",
         action="append",
@@ -209,13 +210,15 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     add("--keep-failed", action="store_true", help="leave the sandbox of a failed notebook to attach to")
     add("--resume-failed", action="store_true", help="keep the state before a failing cell, to go on from next time")
     add("--backend", help="default: FIRECELL_BACKEND, or auto")
-    add = parser.add_argument_group("settings, which a task in a list may also have").add_argument
+    settings = parser.add_argument_group("settings, which a task in a list may also have")
+    add = settings.add_argument
     add("--setup", metavar="FILE", help="a .ipynb or .py file to run once; each notebook starts from a copy")
     add("--allow-errors", action="store_true", help="let any cell raise, except a grading cell")
     add("--compare", action="store_true", help="check outputs against those stored in the notebook")
     add("--tolerance", type=float, metavar="X", help="the relative difference allowed in a number (default: 1e-6)")
     add("-p", "--parameter", action="append", default=[], metavar="NAME=VALUE", help="VALUE is JSON, or else text")
     add("--upload", action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
+    _add_data(settings)
     add("--grading", metavar="FILE", help="a .ipynb or .py file to run once the notebook has ended")
     add("--grading-upload", action="append", default=[], metavar="PATH", help="a file or folder for the grading only")
     add("--grade-apart", action="store_true", help="grade in a new sandbox, from the notebook's files and outputs")
@@ -230,7 +233,7 @@ def _jobs(text: str) -> int:
     return int(text)
 
 
-def _add_data(command: argparse.ArgumentParser) -> None:
+def _add_data(command: argparse._ActionsContainer) -> None:
     command.add_argument(
         "--data", action="append", metavar="NAME", help="a data source of the operator's, read-only at /data/NAME"
     )

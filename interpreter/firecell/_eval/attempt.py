@@ -100,7 +100,7 @@ class Attempt:
     def _open(self, saved: Saved | None) -> Sandbox:
         ttl_s = min(_TRANSFER_S + min(self._judge.left_s, len(self._plan.steps) * self._task.cell_timeout_s), MAX_TTL_S)
         return self._held.enter_context(
-            self._sandboxes.open(self._verdict.id, self._task.limits, ttl_s, saved.id if saved else None)
+            self._sandboxes.open(self._verdict.id, self._task, ttl_s, saved.id if saved else None)
         )
 
     def _start(self, with_cells: bool = False) -> Sandbox:

@@ -35,6 +35,9 @@ class Fingerprints:
 
     def _of_facts(self, task: Task, *facts: object) -> str:
         settings = msgspec.to_builtins(task)
+        if not task.data:
+            # Stored fingerprints lack it.
+            del settings["data"]
         if task.limits:
             # Stored fingerprints have these four even where they are null.
             settings["limits"] = dict.fromkeys(("memory_mb", "cpus", "disk_mb", "processes")) | settings["limits"]

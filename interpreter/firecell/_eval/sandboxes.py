@@ -4,8 +4,9 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from firecell import FirecellError, Limits, Sandbox
+from firecell import FirecellError, Sandbox
 from firecell._errors import CheckpointNotFound, SandboxFailed, SnapshotUnusable, VariablesNotCarried
+from firecell._eval.tasks import Settings
 from firecell._eval.verdict import Kept
 
 KEPT_S = 3600
@@ -29,16 +30,24 @@ class Sandboxes:
 
     @contextlib.contextmanager
     def open(
-        self, task_name: str, limits: Limits | None, ttl_s: float, checkpoint: str | None = None
+        self, task_name: str, settings: Settings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
-        """A copy of a checkpoint has its limits."""
+        """A copy of a checkpoint has its limits and its data."""
         url, token, backend = self._where
         if self.stopped:
             raise Stopped
-        limits, metadata = None if checkpoint else limits, {"eval": task_name[-1000:]}
+        limits, data = (None, None) if checkpoint else (settings.limits, settings.data)
+        metadata = {"eval": task_name[-1000:]}
         try:
             box = Sandbox(
-                url, token, backend=backend, limits=limits, ttl=ttl_s, metadata=metadata, checkpoint=checkpoint
+                url,
+                token,
+                backend=backend,
+                limits=limits,
+                data=data,
+                ttl=ttl_s,
+                metadata=metadata,
+                checkpoint=checkpoint,
             )
         except (SandboxFailed, CheckpointNotFound, SnapshotUnusable, VariablesNotCarried):
             raise

@@ -34,7 +34,9 @@ class KernelSandbox(NamedTuple):
 async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
     def request(ttl_s: float | None) -> SandboxRequest:
         limits = {"memory_mb": settings.memory_mb}
-        return build_request(SandboxRequest, ttl=ttl_s, limits=limits, metadata={"origin": "kernelspec"})
+        return build_request(
+            SandboxRequest, ttl=ttl_s, limits=limits, data=settings.data, metadata={"origin": "kernelspec"}
+        )
 
     if settings.url:
         return await _open_remote(settings.url, token or "", settings, request)
