@@ -3,8 +3,12 @@
 import json
 import os
 import socket
+import subprocess
 import sys
+import sysconfig
+import tempfile
 import time
+import venv
 from pathlib import Path
 
 import pytest
@@ -31,6 +35,20 @@ def test_of_the_hosts_home_only_the_way_to_python_is_seen(box):
     needed = [Path(path).resolve() for path in (sys.prefix, sys.base_prefix)] + [Path(sys.prefix)]
     for name in json.loads(stdout_of(box, code)):
         assert any(path.is_relative_to(Path.home() / name) for path in needed)
+
+
+@pytest.mark.parametrize("parent", ["/tmp", "/var/tmp"])
+def test_python_may_be_installed_in_a_folder_that_a_sandbox_has_its_own_of(parent):
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        Path(folder).chmod(0o755)
+        venv.create(folder, symlinks=True)
+        (packages,) = Path(folder).glob("lib/*/site-packages")
+        (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+        (packages / "only_here.py").write_text("print('found')")
+        command = [f"{folder}/bin/python", "-m", "firecell", "run", "--backend=process", "-c", "import only_here"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert (done.stdout, done.returncode) == ("found\n", 0), done.stderr
+    assert not Path("/tmp", Path(folder).name).exists()
 
 
 @pytest.mark.process_only

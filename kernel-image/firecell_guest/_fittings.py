@@ -46,6 +46,7 @@ def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool =
     """One tmpfs serves every writable folder, so one limit covers them all."""
     size = storage_size(disk_mb) if limits_inodes else f"size={disk_mb}m"
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{size}")
+    binds = [path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds]
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
         os.chown(STAGING + folder, UID, UID)

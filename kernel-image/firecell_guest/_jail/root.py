@@ -11,7 +11,8 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _LINKS = {
     **{f"dev/{name}": target for name, target in DEVICE_LINKS.items()},
     "dev/ptmx": "pts/ptmx",
-    "var/tmp": "/tmp",
+    # Relative, so that what is bound below it lands in this root and not in the host's.
+    "var/tmp": "../tmp",
 }
 _FILES = {
     "etc/passwd": f"{NAME}:x:{UID}:{UID}::{HOME}:/bin/bash\nnobody:x:65534:65534::/nonexistent:/bin/false\n",
