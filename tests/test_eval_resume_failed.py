@@ -101,3 +101,15 @@ def test_a_state_that_is_missing_gives_way_to_an_earlier_one(gateway, tmp_path):
     result = attempt(CHECK)
     assert (result["status"], result["resumed_after"]) == ("passed", None)
     assert "ran from the start" in result["warnings"][0]
+
+
+@pytest.mark.process_only
+def test_a_checkpoint_that_kills_the_kernel_is_not_the_notebooks_failure(gateway, tmp_path):
+    fatal = "import os\nclass Fatal:\n    def __reduce__(self): os._exit(1)\nfatal = Fatal()"
+    save(tmp_path / "a.ipynb", LOAD, fatal, CHECK)
+    before = held_by(gateway)
+    run = Evaluation(tmp_path, ".", "--resume-failed", env=on(gateway))
+    assert run.outcome("a.ipynb") == ("error", "sandbox", 3)
+    assert "--resume-failed" in run.results["a.ipynb"]["message"]
+    assert held_by(gateway) <= before
+    assert Evaluation(tmp_path, ".", env=on(gateway)).outcome("a.ipynb") == ("passed", None, None)

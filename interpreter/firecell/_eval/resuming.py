@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from firecell import FirecellError, Sandbox
+from firecell import FirecellError, Sandbox, SandboxFailed, VariablesNotCarried
 from firecell._eval.checkpoints import Checkpoints, Saved
 from firecell._eval.plan import DoneCell, Step
 from firecell._eval.store import replacing
@@ -77,7 +77,7 @@ class Trail:
             self._newest = point.checkpoint, len(point.cells), point.files
 
     def mark(self, box: Sandbox, files: set[str]) -> None:
-        """Call it between cells. If it fails, the checkpoint before still serves."""
+        """Call it between cells. If it fails, the checkpoint before still serves. Raises if it cost the kernel."""
         waiting = (place for place, step in enumerate(self._steps) if step.verdict.status == "not_run")
         count = next(waiting, len(self._steps))
         if all(step.verdict.status == "skipped" for step in self._steps[:count]):
@@ -88,6 +88,11 @@ class Trail:
             saved = self._checkpoints.take(box)
         except FirecellError as error:
             self.problem = f"the state after cell {self._steps[count - 1].number} could not be kept: {error}"
+            # An empty cell takes no execution count.
+            if not isinstance(error, VariablesNotCarried) and box.run("").state_lost:
+                raise SandboxFailed(
+                    f"the kernel was lost to --resume-failed, so run without it: {self.problem}"
+                ) from None
         else:
             self.drop()
             self._newest = saved, count, sorted(files)
