@@ -71,6 +71,10 @@ CASES = [
         "plt.rcParams['lines.linewidth'] = 7; pd.set_option('display.max_rows', 7); np.set_printoptions(precision=2)",
         "plt.rcParams['lines.linewidth'] == pd.options.display.max_rows == 7 and str(np.array([1 / 3])) == '[0.33]'",
     ),
+    (
+        "limits = np.finfo('f4'); defaults = plt.rcParamsDefault",
+        "limits.bits == 32 and defaults is plt.rcParamsDefault",
+    ),
     ("import inspect\ndef shown(): return 'source'", "\"return 'source'\" in inspect.getsource(shown)"),
 ]
 
@@ -125,6 +129,17 @@ def test_variables_come_back_as_they_were(box):
         child.pause()
         assert [check for _, check in CASES if child.run(f"assert {check}").status != "ok"] == []
         assert child.run("figure").results[0].png.startswith(b"\x89PNG")
+
+
+def test_what_a_magic_defines_comes_back_and_stays_unlisted(box):
+    stdout_of(box, "%pylab inline\nown = 1")
+    box.pause()
+    assert stdout_of(box, "print(plot is plt.plot, sqrt(4), rcParams is plt.rcParams)").split() == [
+        "True",
+        "2.0",
+        "True",
+    ]
+    assert [variable.name for variable in box.variables()] == ["own"]
 
 
 def test_files_come_back_as_they_were(box):

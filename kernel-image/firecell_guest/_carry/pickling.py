@@ -16,15 +16,16 @@ from firecell_guest._account import WRITABLE_FOLDERS
 from firecell_guest._carry import arrays, rebuild
 from firecell_guest._carry.records import Writer
 
-# What these packages pickle is known to load again.
+# What these packages pickle is known to load again, unless a class of theirs was never meant for it.
 _PLAIN_PACKAGES = {
     *("builtins", "collections", "copyreg", "datetime", "dateutil", "decimal", "fractions", "pathlib", "re", "uuid"),
     *("cloudpickle", "firecell_guest", "numpy", "pandas", "pyarrow", "random", "zoneinfo"),
 }
+_PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
 # Each process has one of these, and a copy would no longer be the one that is used.
 _SINGLETONS = {
     "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
-    "matplotlib": ("rcParams",),
+    "matplotlib": ("rcParams", "rcParamsDefault", "rcParamsOrig"),
     "numpy.random": ("mtrand._rand",),
     "os": ("environ",),
     "pandas": ("options",),
@@ -42,6 +43,7 @@ _REFUSED = {
     ("numpy", "memmap"): "an array that is mapped to a file",
 }
 _MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
     ("pandas", "ArrowExtensionArray"): arrays.reduce_arrow_column,
     ("pandas", "Block"): arrays.reduce_block,
     ("pandas", "SingleBlockManager"): arrays.reduce_series_manager,
@@ -87,7 +89,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class
         if issubclass(kind, _FILES):
             return _reduce_file
-        self.is_plain &= _package(kind) in _PLAIN_PACKAGES
+        self.is_plain &= _package(kind) in _PLAIN_PACKAGES and not _may_not_load(kind)
         for base in kind.__mro__:
             if what := _REFUSED.get(key := (_package(base), base.__name__)):
                 raise pickle.PicklingError(f"it is or holds {what}")
@@ -169,6 +171,14 @@ def _reduce_file(file: Any) -> Any:
     if not file.closed:
         raise pickle.PicklingError("it is or holds an open file")
     return rebuild.closed_file, (getattr(file, "name", ""), getattr(file, "mode", "r"))
+
+
+def _may_not_load(kind: type) -> bool:
+    """Left to itself, pickle calls `__new__` with no arguments, and looks for attributes on an object that has none."""
+    if _package(kind) == "builtins":
+        return False
+    defined = {name for base in kind.__mro__ if _package(base) != "builtins" for name in vars(base)}
+    return not defined & _PICKLING_HOOKS and bool(defined & {"__new__", "__getattr__", "__getattribute__"})
 
 
 def _package(kind: type) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
@@ -23,6 +24,8 @@ from firecell_guest._wire.parcels import Part
 
 _MAX_REFUSALS = 1000
 _LONG_SWITCH_S = 0.2
+# IPython hides these, but also what a magic such as `%pylab` defines, which cells go on to use.
+_SHELLS_OWN = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ipython|open|quit")
 
 
 def save(shell: Any, request: dict[str, Any]) -> None:
@@ -53,7 +56,7 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             for name in names:
                 shell.user_ns[name] = unpickler.load()
             name = None
-            surroundings.restore_after_variables(around)
+            surroundings.restore_after_variables(shell, around)
             if request["is_copy"]:
                 renew_randomness()
         except BaseException as error:
@@ -128,11 +131,13 @@ def _fork_and_stop() -> int | None:
 
 
 def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: list[str]) -> bool:
-    hidden = shell.user_ns_hidden
+    left_behind = {name: value for name, value in shell.user_ns_hidden.items() if _SHELLS_OWN.fullmatch(name)}
     variables = {
         name: value
         for name, value in list(shell.user_ns.items())
-        if type(name) is str and printable(name) not in skip and not (name in hidden and hidden[name] is value)
+        if type(name) is str
+        and printable(name) not in skip
+        and not (name in left_behind and left_behind[name] is value)
     }
     sender = Sender(host, Part.VARIABLES)
     pickler = Pickler(Writer(sender.write), shell, variables.values())

@@ -49,6 +49,7 @@ def capture(shell: Any) -> dict[str, Any]:
         "cell_names": cell_names,
         "sources": {name: linecache.cache[name] for name in cell_names if name in linecache.cache},
         "settings": {name: _pickled(read) for name, (read, _) in _SETTINGS.items()},
+        "hidden": [name for name, value in shell.user_ns_hidden.items() if shell.user_ns.get(name) is value],
         "seeded": sorted(SEEDED),
     }
 
@@ -79,11 +80,14 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
     linecache.cache.update(saved["sources"])
 
 
-def restore_after_variables(saved: dict[str, Any]) -> None:
+def restore_after_variables(shell: Any, saved: dict[str, Any]) -> None:
     """Last, because an import or an object's loading may draw numbers or change a setting."""
     for name, (_, write) in _SETTINGS.items():
         with contextlib.suppress(Exception):
             write(pickle.loads(saved["settings"][name]))
+    shell.user_ns_hidden.update(
+        {name: shell.user_ns[name] for name in saved.get("hidden", ()) if name in shell.user_ns}
+    )
     SEEDED.clear()
     SEEDED.update(saved["seeded"])
 
