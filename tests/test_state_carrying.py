@@ -31,6 +31,28 @@ CASES = [
         " and [*vars(Csv)].index('z') < [*vars(Csv)].index('size') < [*vars(Csv)].index('a')"
         " and not hasattr(row, '__dict__') and type(row).__qualname__ == 'Csv.Row'",
     ),
+    (
+        "import typing\n"
+        "class Pair(typing.NamedTuple):\n    x: int\n    y: int = 2\n    def total(self): return sum(self)\n"
+        "class Entry(typing.TypedDict, total=False):\n    key: str\n"
+        "two = Pair(1)",
+        "two == Pair(1) and two._replace(x=3).total() == 5 and not hasattr(two, '__dict__')"
+        " and Entry(key='k') == {'key': 'k'} and 'key' in Entry.__optional_keys__",
+    ),
+    (
+        "class Planet(enum.Enum):\n    EARTH = TERRA = (6, 1)\n    def __init__(self, mass, moons): self.mass = mass\n"
+        "class Unit(str, enum.Enum):\n    M = ('m', 'metre')\n    def __new__(kind, sign, label):\n"
+        "        one = str.__new__(kind, sign); one._value_, one.label = sign, label; return one\n"
+        "class Mode(enum.Flag):\n    NONE = 0; R = 1; W = 2; X = 4; RW = 3\n"
+        "planet, modes = Planet.EARTH, [Mode.RW, Mode.R | Mode.X, ~Mode.R]",
+        "planet.mass == 6 and Planet['TERRA'] is planet and Unit('m').label == 'metre' and Unit.M == 'm'"
+        " and modes == [Mode['RW'], Mode(5), Mode(6)] and modes[0].name == 'RW' and len(Mode) == 3",
+    ),
+    (
+        "class Tally: _count = 0\nclass Own(Tally): _count = 0",
+        "[setattr(Tally, '_count', 1), Own._count][1] == 0",
+    ),
+    ("@functools.cache\ndef noted(): pass\nnoted.calls = 1", "noted.calls == 1 and noted.cache_parameters()"),
     ("@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)", "fib(30) == 832040"),
     (
         "class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a); self.b = b\nodd = Odd(1, 2)",
@@ -140,6 +162,12 @@ def test_what_a_magic_defines_comes_back_and_stays_unlisted(box):
         "True",
     ]
     assert [variable.name for variable in box.variables()] == ["own"]
+
+
+def test_a_future_import_still_holds(box):
+    stdout_of(box, "from __future__ import annotations")
+    box.pause()
+    assert stdout_of(box, "def f(x: Later): pass\nprint(f.__annotations__['x'])") == "Later"
 
 
 def test_files_come_back_as_they_were(box):

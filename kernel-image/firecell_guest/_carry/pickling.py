@@ -1,5 +1,7 @@
 """cloudpickle, corrected where an object would come back wrong: it is mended, or else refused."""
 
+import copyreg
+import enum
 import functools
 import io
 import marshal
@@ -7,7 +9,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -107,6 +109,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, kind: type) -> Any:
         """cloudpickle would sort its attributes, drop those that equal a base's, and make it without its slots."""
         reduced = self._reduce_definition(kind)
+        if reduced is not NotImplemented and issubclass(kind, enum.Enum):
+            return _with_whole_members(kind, reduced)
         if reduced is NotImplemented or reduced[0].__name__ != "_make_skeleton_class":
             return reduced
         make, (metaclass, name, bases, namespace, *tracking), (attributes, more), *rest = reduced
@@ -119,8 +123,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         in_order = {
             key: value
             for key, value in own.items()
-            if key in attributes or not (key.startswith("_") or isinstance(value, types.MemberDescriptorType))
+            if key in attributes or not (key.startswith("__") or isinstance(value, types.MemberDescriptorType))
         }
+        # As a base it would make the class anew, from fields that only its state has.
+        bases = tuple(tuple if base is NamedTuple else base for base in bases)
         arguments = (make, metaclass, name, bases, namespace, *tracking)
         return rebuild.empty_class, arguments, (in_order | attributes, more), *rest
 
@@ -137,9 +143,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_cached_function(self, cached: Any) -> Any:
         if cached.__module__ == "__main__":
-            return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters())
+            state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+            return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters()), state
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+def _with_whole_members(kind: type[enum.Enum], reduced: Any) -> Any:
+    """cloudpickle makes members from their values alone, and forgets aliases and named combinations of flags."""
+    make, (bases, name, qualname, _, *rest), (attributes, more), _, _, set_state = reduced
+    members = kind.__members__
+    if any(isinstance(one, int | float | str | bytes) and one != one._value_ for one in members.values()):
+        raise pickle.PicklingError("it is or holds an enum whose members do not equal their values")
+    values = {key: one._value_ for key, one in members.items()}
+    attributes = {key: value for key, value in attributes.items() if key not in members}
+    of_members = {
+        key: {field: value for field, value in vars(one).items() if not (field[0] == field[-1] == "_")}
+        for key, one in members.items()
+    }
+    state = (set_state, (attributes, more), of_members)
+    return make, (bases, name, qualname, values, *rest), state, None, None, rebuild.fill_enum
 
 
 def _reduce_code(code: types.CodeType) -> Any:
@@ -175,7 +198,7 @@ def _reduce_file(file: Any) -> Any:
 
 def _may_not_load(kind: type) -> bool:
     """Left to itself, pickle calls `__new__` with no arguments, and looks for attributes on an object that has none."""
-    if _package(kind) == "builtins":
+    if kind in copyreg.dispatch_table:
         return False
     defined = {name for base in kind.__mro__ if _package(base) != "builtins" for name in vars(base)}
     return not defined & _PICKLING_HOOKS and bool(defined & {"__new__", "__getattr__", "__getattribute__"})

@@ -45,6 +45,13 @@ def empty_class(make: Callable[..., type], metaclass: type, name: str, bases: tu
             type.__setattr__(base, "__init_subclass__", hook)
 
 
+def fill_enum(kind: Any, state: tuple[Callable[..., object], object, dict[str, dict[str, object]]]) -> None:
+    set_state, of_class, of_members = state
+    set_state(kind, of_class)
+    for name, attributes in of_members.items():
+        vars(kind[name]).update(attributes)
+
+
 def cell() -> types.CellType:
     return types.CellType()
 

@@ -46,6 +46,7 @@ def capture(shell: Any) -> dict[str, Any]:
         "recursion_limit": sys.getrecursionlimit(),
         "execution_count": shell.execution_count,
         "inputs": (list(shell.history_manager.input_hist_parsed), list(shell.history_manager.input_hist_raw)),
+        "compiler_flags": shell.compile.flags,
         "cell_names": cell_names,
         "sources": {name: linecache.cache[name] for name in cell_names if name in linecache.cache},
         "settings": {name: _pickled(read) for name, (read, _) in _SETTINGS.items()},
@@ -76,6 +77,7 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
                 importlib.import_module(name)
     shell.execution_count = saved["execution_count"]
     shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:] = saved["inputs"]
+    shell.compile.flags |= saved.get("compiler_flags", 0)
     shell.compile._filename_map.update(saved["cell_names"])
     linecache.cache.update(saved["sources"])
 
