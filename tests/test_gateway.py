@@ -234,7 +234,7 @@ def test_the_timeout_holds_with_the_client_gone(gateway, path, accept):
 def test_the_pool_serves_each_sandbox_once_and_refills(gateway):
     for n in range(3):
         wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
-        waiting = {path.name for path in gateway.data_dir.rglob("sb*")}
+        waiting = {path.name.partition("-")[0] for path in gateway.data_dir.rglob("sb*")}
         with gateway.sandbox(env={"N": str(n)}) as box:
             assert box.id in waiting
             run = box.run("import os; print(os.environ['N'], os.listdir()); open('used', 'w').close()")

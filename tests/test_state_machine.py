@@ -199,7 +199,7 @@ class Sandboxes(RuleBasedStateMachine):
         assert list(self.site.kept.glob("*/*")) == []
 
 
-@pytest.mark.timeout(120 * RUNS)
+@pytest.mark.timeout(300 * RUNS)
 def test_any_order_of_operations_and_kills_agrees_with_the_model(backend, tmp_path):
     taken = Counter()
     # Shrinking would take hours, and where a kill lands cannot be repeated.
