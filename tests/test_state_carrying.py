@@ -31,6 +31,28 @@ CASES = [
         " and [*vars(Csv)].index('z') < [*vars(Csv)].index('size') < [*vars(Csv)].index('a')"
         " and not hasattr(row, '__dict__') and type(row).__qualname__ == 'Csv.Row'",
     ),
+    (
+        "import typing\n"
+        "class Pair(typing.NamedTuple):\n    x: int\n    y: int = 2\n    def total(self): return sum(self)\n"
+        "class Entry(typing.TypedDict, total=False):\n    key: str\n"
+        "two = Pair(1)",
+        "two == Pair(1) and two._replace(x=3).total() == 5 and not hasattr(two, '__dict__')"
+        " and Entry(key='k') == {'key': 'k'} and 'key' in Entry.__optional_keys__",
+    ),
+    (
+        "class Planet(enum.Enum):\n    EARTH = TERRA = (6, 1)\n    def __init__(self, mass, moons): self.mass = mass\n"
+        "class Unit(str, enum.Enum):\n    M = ('m', 'metre')\n    def __new__(kind, sign, label):\n"
+        "        one = str.__new__(kind, sign); one._value_, one.label = sign, label; return one\n"
+        "class Mode(enum.Flag):\n    NONE = 0; R = 1; W = 2; X = 4; RW = 3\n"
+        "planet, modes = Planet.EARTH, [Mode.RW, Mode.R | Mode.X, ~Mode.R]",
+        "planet.mass == 6 and Planet['TERRA'] is planet and Unit('m').label == 'metre' and Unit.M == 'm'"
+        " and modes == [Mode['RW'], Mode(5), Mode(6)] and modes[0].name == 'RW' and len(Mode) == 3",
+    ),
+    (
+        "class Tally: _count = 0\nclass Own(Tally): _count = 0",
+        "[setattr(Tally, '_count', 1), Own._count][1] == 0",
+    ),
+    ("@functools.cache\ndef noted(): pass\nnoted.calls = 1", "noted.calls == 1 and noted.cache_parameters()"),
     ("@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)", "fib(30) == 832040"),
     (
         "class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a); self.b = b\nodd = Odd(1, 2)",
@@ -70,6 +92,10 @@ CASES = [
     (
         "plt.rcParams['lines.linewidth'] = 7; pd.set_option('display.max_rows', 7); np.set_printoptions(precision=2)",
         "plt.rcParams['lines.linewidth'] == pd.options.display.max_rows == 7 and str(np.array([1 / 3])) == '[0.33]'",
+    ),
+    (
+        "limits = np.finfo('f4'); defaults = plt.rcParamsDefault",
+        "limits.bits == 32 and defaults is plt.rcParamsDefault",
     ),
     ("import inspect\ndef shown(): return 'source'", "\"return 'source'\" in inspect.getsource(shown)"),
 ]
@@ -125,6 +151,23 @@ def test_variables_come_back_as_they_were(box):
         child.pause()
         assert [check for _, check in CASES if child.run(f"assert {check}").status != "ok"] == []
         assert child.run("figure").results[0].png.startswith(b"\x89PNG")
+
+
+def test_what_a_magic_defines_comes_back_and_stays_unlisted(box):
+    stdout_of(box, "%pylab inline\nown = 1")
+    box.pause()
+    assert stdout_of(box, "print(plot is plt.plot, sqrt(4), rcParams is plt.rcParams)").split() == [
+        "True",
+        "2.0",
+        "True",
+    ]
+    assert [variable.name for variable in box.variables()] == ["own"]
+
+
+def test_a_future_import_still_holds(box):
+    stdout_of(box, "from __future__ import annotations")
+    box.pause()
+    assert stdout_of(box, "def f(x: Later): pass\nprint(f.__annotations__['x'])") == "Later"
 
 
 def test_files_come_back_as_they_were(box):

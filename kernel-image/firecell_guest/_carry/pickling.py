@@ -1,5 +1,7 @@
 """cloudpickle, corrected where an object would come back wrong: it is mended, or else refused."""
 
+import copyreg
+import enum
 import functools
 import io
 import marshal
@@ -7,7 +9,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -16,15 +18,16 @@ from firecell_guest._account import WRITABLE_FOLDERS
 from firecell_guest._carry import arrays, rebuild
 from firecell_guest._carry.records import Writer
 
-# What these packages pickle is known to load again.
+# What these packages pickle is known to load again, unless a class of theirs was never meant for it.
 _PLAIN_PACKAGES = {
     *("builtins", "collections", "copyreg", "datetime", "dateutil", "decimal", "fractions", "pathlib", "re", "uuid"),
     *("cloudpickle", "firecell_guest", "numpy", "pandas", "pyarrow", "random", "zoneinfo"),
 }
+_PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
 # Each process has one of these, and a copy would no longer be the one that is used.
 _SINGLETONS = {
     "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
-    "matplotlib": ("rcParams",),
+    "matplotlib": ("rcParams", "rcParamsDefault", "rcParamsOrig"),
     "numpy.random": ("mtrand._rand",),
     "os": ("environ",),
     "pandas": ("options",),
@@ -42,6 +45,7 @@ _REFUSED = {
     ("numpy", "memmap"): "an array that is mapped to a file",
 }
 _MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
     ("pandas", "ArrowExtensionArray"): arrays.reduce_arrow_column,
     ("pandas", "Block"): arrays.reduce_block,
     ("pandas", "SingleBlockManager"): arrays.reduce_series_manager,
@@ -87,7 +91,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class
         if issubclass(kind, _FILES):
             return _reduce_file
-        self.is_plain &= _package(kind) in _PLAIN_PACKAGES
+        self.is_plain &= _package(kind) in _PLAIN_PACKAGES and not _may_not_load(kind)
         for base in kind.__mro__:
             if what := _REFUSED.get(key := (_package(base), base.__name__)):
                 raise pickle.PicklingError(f"it is or holds {what}")
@@ -105,6 +109,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, kind: type) -> Any:
         """cloudpickle would sort its attributes, drop those that equal a base's, and make it without its slots."""
         reduced = self._reduce_definition(kind)
+        if reduced is not NotImplemented and issubclass(kind, enum.Enum):
+            return _with_whole_members(kind, reduced)
         if reduced is NotImplemented or reduced[0].__name__ != "_make_skeleton_class":
             return reduced
         make, (metaclass, name, bases, namespace, *tracking), (attributes, more), *rest = reduced
@@ -117,8 +123,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         in_order = {
             key: value
             for key, value in own.items()
-            if key in attributes or not (key.startswith("_") or isinstance(value, types.MemberDescriptorType))
+            if key in attributes or not (key.startswith("__") or isinstance(value, types.MemberDescriptorType))
         }
+        # As a base it would make the class anew, from fields that only its state has.
+        bases = tuple(tuple if base is NamedTuple else base for base in bases)
         arguments = (make, metaclass, name, bases, namespace, *tracking)
         return rebuild.empty_class, arguments, (in_order | attributes, more), *rest
 
@@ -135,9 +143,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_cached_function(self, cached: Any) -> Any:
         if cached.__module__ == "__main__":
-            return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters())
+            state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+            return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters()), state
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+def _with_whole_members(kind: type[enum.Enum], reduced: Any) -> Any:
+    """cloudpickle makes members from their values alone, and forgets aliases and named combinations of flags."""
+    make, (bases, name, qualname, _, *rest), (attributes, more), _, _, set_state = reduced
+    members = kind.__members__
+    if any(isinstance(one, int | float | str | bytes) and one != one._value_ for one in members.values()):
+        raise pickle.PicklingError("it is or holds an enum whose members do not equal their values")
+    values = {key: one._value_ for key, one in members.items()}
+    attributes = {key: value for key, value in attributes.items() if key not in members}
+    of_members = {
+        key: {field: value for field, value in vars(one).items() if not (field[0] == field[-1] == "_")}
+        for key, one in members.items()
+    }
+    state = (set_state, (attributes, more), of_members)
+    return make, (bases, name, qualname, values, *rest), state, None, None, rebuild.fill_enum
 
 
 def _reduce_code(code: types.CodeType) -> Any:
@@ -169,6 +194,14 @@ def _reduce_file(file: Any) -> Any:
     if not file.closed:
         raise pickle.PicklingError("it is or holds an open file")
     return rebuild.closed_file, (getattr(file, "name", ""), getattr(file, "mode", "r"))
+
+
+def _may_not_load(kind: type) -> bool:
+    """Left to itself, pickle calls `__new__` with no arguments, and looks for attributes on an object that has none."""
+    if kind in copyreg.dispatch_table:
+        return False
+    defined = {name for base in kind.__mro__ if _package(base) != "builtins" for name in vars(base)}
+    return not defined & _PICKLING_HOOKS and bool(defined & {"__new__", "__getattr__", "__getattribute__"})
 
 
 def _package(kind: type) -> str:
