@@ -1,9 +1,12 @@
 """S3 prefixes, against SeaweedFS and against a server that lies."""
 
+import asyncio
 import contextlib
 import http.server
 import os
+import signal
 import socket
+import subprocess
 import threading
 import urllib.parse
 
@@ -12,7 +15,8 @@ import pytest
 from data_support import ACCESS_KEY, SECRET_KEY, WEED, contents, copy_of, library, seaweed, source
 from firecell import DataUnavailable
 from firecell._config import Config
-from support import firecell
+from firecell._data.sources import DataSources
+from support import FIRECELL, firecell
 
 KEYS = {"access_key_env": "LAKE_KEY", "secret_key_env": "LAKE_SECRET"}
 SEARCH = """
@@ -140,6 +144,34 @@ def test_a_server_that_is_down_is_not_named_to_the_tenant(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(DataUnavailable, match=r"unavailable: S3 did not list it: EndpointConnectionError$"):
             copy_of(tmp_path, prefix_of(f"http://127.0.0.1:{deaf.getsockname()[1]}", ""))
+
+
+def test_creates_that_wait_together_share_one_copy_or_one_failure(scripted, tmp_path):
+    async def ask_at_once(body):
+        scripted.objects, scripted.asked = {"a": body}, []
+        data = DataSources([prefix_of(scripted.url, "")], tmp_path, False, list)
+        outcomes = await asyncio.gather(*(data.grant(["set"], "default") for _ in range(9)), return_exceptions=True)
+        await data.close()
+        return set(outcomes), scripted.asked.count("/lake/a")
+
+    for body, kind in ((b"cut short", DataUnavailable), (b".", tuple)):
+        (outcome,), downloads = asyncio.run(ask_at_once(body))
+        assert (type(outcome), downloads) == (kind, 1)
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_server(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        place = f'bucket = "lake", endpoint = "http://127.0.0.1:{silent.getsockname()[1]}"'
+        (tmp_path / "firecell.toml").write_text(f'[[data]]\nname = "set"\ns3 = {{{place}}}')
+        env = {**os.environ, "FIRECELL_CONFIG": "firecell.toml", "FIRECELL_DATA_DIR": str(tmp_path / "data")}
+        command = [*FIRECELL, "run", "--backend=process", "--data=set", "-c", "pass"]
+        with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as run, silent.accept()[0]:
+            run.send_signal(signal.SIGINT)
+            assert (run.communicate()[1], run.returncode) == (b"", 130)
+        # A client that had waited would have tried again.
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent.accept()
 
 
 def test_hostile_keys_are_left_out(scripted, tmp_path):

@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def data_dir(chosen: Path | None = None) -> Path:
-    user_data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share"
+    user_data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     return Path(chosen or os.environ.get("FIRECELL_DATA_DIR") or Path(user_data, "firecell")).absolute()

@@ -3,12 +3,13 @@
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 
 from firecell._config.data import DataSource
 from firecell._core.manifest import sync
 from firecell._data.origin import Entry, Origin, OriginError, as_tree
+from firecell._data.threads import in_thread
 
 Tree = dict[str, Entry]
 
@@ -49,10 +50,9 @@ class Copier:
                 changed.append(path)
         copied: dict[str, Entry | None] = {}
         waiting = iter(changed)
-        with ThreadPoolExecutor(_CONCURRENT_FILES) as threads:
-            workers = [threads.submit(self._work, waiting, tree, target) for _ in changed[:_CONCURRENT_FILES]]
-            for worker in workers:
-                copied |= worker.result()
+        workers = [in_thread(lambda: self._work(waiting, tree, target)) for _ in changed[:_CONCURRENT_FILES]]
+        for worker in futures.wait(workers).done:
+            copied |= worker.result()
         for folder in folders:
             sync(folder)
         return {path: entry for path, entry in {**tree, **copied}.items() if entry}

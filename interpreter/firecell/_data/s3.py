@@ -12,6 +12,7 @@ from botocore.config import Config
 from botocore.credentials import CredentialResolver
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
+from urllib3.exceptions import HTTPError
 
 from firecell._config.data import S3Prefix
 from firecell._data.origin import FOLDER, Entry, OriginError
@@ -43,7 +44,7 @@ class S3Origin:
                 key: str = item["Key"]
                 if key.startswith(self._prefix) and (path := key.removeprefix(self._prefix)):
                     # Consoles mark a folder with an empty object whose key ends in a slash.
-                    yield (path, FOLDER) if path.endswith("/") else (path, Entry("file", item["Size"], item["ETag"]))
+                    yield (path, FOLDER) if path.endswith("/") else (path, _file_entry(item["Size"], item["ETag"]))
 
     def copy(self, path: str, target: BinaryIO, check_size: Callable[[int], None]) -> Entry | None:
         with _explaining(f"give {path!r}"):
@@ -59,10 +60,15 @@ class S3Origin:
             os.fchmod(target.fileno(), 0o444)
             if modified := reply.get("LastModified"):
                 os.utime(target.fileno(), (modified.timestamp(), modified.timestamp()))
-            return Entry("file", target.tell(), reply["ETag"])
+            return _file_entry(target.tell(), reply["ETag"])
 
     def close(self) -> None:
         self._client.close()
+
+
+def _file_entry(size: int, etag: str) -> Entry:
+    """Some servers quote an ETag in a header and not in a listing."""
+    return Entry("file", size, etag.strip('"'))
 
 
 def _client_for(place: S3Prefix) -> Any:
@@ -100,6 +106,6 @@ def _explaining(doing: str) -> Iterator[None]:
     except ClientError as error:
         raise OriginError(f"S3 would not {doing}: {error.response.get('Error', {}).get('Code')!r:.100}") from None
     # The last two come of a server that is not S3, and of an endpoint that is no URL.
-    except (BotoCoreError, ResponseParserError, KeyError, ValueError) as error:
+    except (BotoCoreError, HTTPError, ResponseParserError, KeyError, ValueError) as error:
         _log.warning("S3 did not %s: %.500r", doing, str(error))
         raise OriginError(f"S3 did not {doing}: {type(error).__name__}") from None

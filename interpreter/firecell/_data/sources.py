@@ -22,7 +22,8 @@ from firecell._data import shelf
 from firecell._data.copying import Copier
 from firecell._data.folder import FolderOrigin
 from firecell._data.origin import Origin, OriginError
-from firecell._errors import DataUnavailable, DiskFull, InvalidRequest, SnapshotUnusable
+from firecell._data.threads import in_thread
+from firecell._errors import DataUnavailable, DiskFull, FirecellError, InvalidRequest, SnapshotUnusable
 
 # A gateway's editions are apart: they are needed by what it has stored, also while it is not there to hold them.
 _OF_GATEWAY, _OF_PROGRAMS = "editions", "editions-embedded"
@@ -43,15 +44,18 @@ class DataSources:
     ) -> None:
         """`in_use` gives the editions of all sandboxes and checkpoints."""
         self._sources = {source.name: source for source in sources}
-        self._chosen_dir = data_dir
+        self._data_dir = _data_dir.data_dir(data_dir)
+        self._shelves = Path(_OF_GATEWAY if is_gateways else _OF_PROGRAMS)
         self._is_gateways = is_gateways
         self._in_use = in_use
         # By name, with the time at which the origin was looked at.
         self._latest: dict[str, tuple[Edition, float]] = {}
+        self._failures: dict[str, tuple[FirecellError, float]] = {}
         self._updating: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._holds: dict[str, int] = {}
         self._borrowed: dict[asyncio.Task[Any], list[Edition]] = {}
         self._stop = threading.Event()
+        self._copying: set[asyncio.Future[tuple[Path, int]]] = set()
         self._sweeper: asyncio.Task[None] | None = None
         self._needs_sweep = False
         self._may_sweep = not is_gateways and bool(self._sources)
@@ -105,20 +109,15 @@ class DataSources:
             self._sweeper = asyncio.create_task(self._sweep_while_needed())
 
     def stop(self) -> None:
+        """Nobody waits for a copy that is under way. If it leaves anything, a later sweep removes that."""
         self._stop.set()
+        for copying in self._copying:
+            copying.cancel()
 
     async def close(self) -> None:
         if self._sweeper:
             await self._sweeper
         self._release_all_but(set())
-
-    @property
-    def _data_dir(self) -> Path:
-        return _data_dir.data_dir(self._chosen_dir)
-
-    @property
-    def _shelves(self) -> Path:
-        return Path(_OF_GATEWAY if self._is_gateways else _OF_PROGRAMS)
 
     def _shelf_of(self, source: DataSource) -> Path:
         s3 = source.s3
@@ -129,12 +128,19 @@ class DataSources:
         refresh_s = (_S3_REFRESH_S if source.s3 else 0.0) if source.refresh_s is None else source.refresh_s
         async with self._updating[source.name]:
             latest, looked_at = self._latest.get(source.name, (None, 0.0))
-            # Those that waited together share one look.
+            # Those that waited together share one look, or its failure.
             if latest and looked_at + refresh_s >= asked_at and latest.files(self._data_dir).is_dir():
                 return latest
+            failure, failed_at = self._failures.get(source.name, (None, 0.0))
+            if failure and failed_at > asked_at:
+                raise failure
             looked_at = time.monotonic()
-            with _explaining(source.name):
-                folder, hold = await asyncio.to_thread(self._update, source)
+            try:
+                with _explaining(source.name):
+                    folder, hold = await self._update_unless_stopped(source)
+            except FirecellError as error:
+                self._failures[source.name] = error, time.monotonic()
+                raise
             edition = Edition(source.name, str(folder.relative_to(self._data_dir)))
             if self._holds.setdefault(edition.place, hold) != hold:
                 os.close(hold)
@@ -142,6 +148,15 @@ class DataSources:
         if edition != latest:
             self.sweep_soon()
         return edition
+
+    async def _update_unless_stopped(self, source: DataSource) -> tuple[Path, int]:
+        if not self._stop.is_set():
+            self._copying.add(copying := asyncio.wrap_future(in_thread(lambda: self._update(source))))
+            copying.add_done_callback(self._copying.discard)
+            await asyncio.wait([copying])
+            if not copying.cancelled():
+                return copying.result()
+        raise OriginError("firecell is shutting down")
 
     def _update(self, source: DataSource) -> tuple[Path, int]:
         with contextlib.closing(self._open_origin(source)) as origin:

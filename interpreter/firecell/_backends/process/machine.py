@@ -21,7 +21,6 @@ from firecell._backends.process.cgroups import Cgroup, CgroupMeter
 from firecell._backends.process.data_tree import make_tree
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
-from firecell._data_dir import data_dir
 
 _FORK_S = 60.0
 
@@ -64,7 +63,7 @@ class ProcessMachine:
                 ]
                 descriptors = [theirs.fileno(), door.fileno(), *entrances]
                 if shape.data:
-                    folders = shape.data_folders(data_dir(template.data_dir))
+                    folders = shape.data_folders(template.data_dir)
                     descriptors.append(await make_tree(folders, template.run_dir))
                     opened.callback(os.close, descriptors[-1])
                 template.warden.request(request, descriptors)

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from firecell import _data_dir
 from firecell._backends.packets import SetupError
 from firecell._backends.process import cgroups, view
 from firecell._backends.warden import Warden, make_run_dir
@@ -25,7 +26,7 @@ class Template:
 
     def __init__(self, data_dir: Path | None) -> None:
         view.check_readable()
-        self.data_dir = data_dir
+        self.data_dir = _data_dir.data_dir(data_dir)
         self.binds = view.binds()
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
