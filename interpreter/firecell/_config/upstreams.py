@@ -4,6 +4,7 @@ import base64
 import functools
 import os
 import re
+import ssl
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -47,8 +48,8 @@ class Upstream(Section, kw_only=True, frozen=True, dict=True):
                 raise ValueError(f"`{key}` cannot have {min(taken)}, which firecell writes")
         if self.username is not None and self.prefix is not None:
             raise ValueError("`username` makes it Basic authentication, which takes no `prefix`")
-        if self.ca_file and not self.ca_file.is_file():
-            raise ValueError(f"`ca_file` {self.ca_file} is not a file")
+        if self.ca_file:
+            _check_certificates(self.ca_file)
         # Read now, so that a mistake stops the start and not a sandbox's call.
         _ = self.place, self.credential
 
@@ -97,3 +98,10 @@ class Upstream(Section, kw_only=True, frozen=True, dict=True):
     @property
     def _basic_token(self) -> str:
         return base64.b64encode(f"{self.username}:{self.credential}".encode()).decode()
+
+
+def _check_certificates(file: Path) -> None:
+    try:
+        ssl.create_default_context(cafile=file)
+    except OSError as error:
+        raise ValueError(f"`ca_file` {file} cannot be read as certificates: {error.strerror}") from None
