@@ -148,7 +148,7 @@ def test_a_policy_that_is_refused_changes_nothing(served, box, world):
     box.set_network([world.web.place])
     with pytest.raises(NetworkNotPermitted, match=f"--allow-private {world.canary.place}"):
         box.set_network([world.canary.place])
-    with pytest.raises(NetworkNotPermitted, match="on offer: api, untrusted$"):
+    with pytest.raises(NetworkNotPermitted, match=r"on offer: api, untrusted$"):
         served.sandbox(network={"upstreams": ["theirs"]})
     with pytest.raises(InvalidRequest, match="no scheme"):
         box.set_network([f"http://{world.web.place}"])
