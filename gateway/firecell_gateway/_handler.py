@@ -22,6 +22,7 @@ from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, U
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_query, parse_request
 from firecell._models.paths import spell
 from firecell._models.problems import Problem
+from firecell._oversight import tracing
 from firecell._store.keyring import Keyring
 from firecell_gateway._access import KEY_ENDED, Access, Audience, check_audience
 from firecell_gateway._body import Body
@@ -125,7 +126,7 @@ class Handler(Reported):
         self._connection.stream.set_nodelay(True)
         # Each route has its own limit and its own message. Tornado's would be a bare 400.
         self._connection.set_max_body_size(2**62)
-        self._work = asyncio.create_task(self._respond())
+        self._work = asyncio.create_task(self._respond_in_span())
         # One turn of the loop is enough for a refusal by headers, which then forestalls "100 Continue".
         await asyncio.sleep(0)
         if self._begun and "Expect" in self.request.headers:
@@ -190,6 +191,17 @@ class Handler(Reported):
         super().set_default_headers()
         # A browser must never take a sandbox's bytes for a page of this origin.
         self.set_header("X-Content-Type-Options", "nosniff")
+
+    async def _respond_in_span(self) -> None:
+        method = str(self.request.method)
+        attributes = {"http.request.method": method, "http.route": self.route_path}
+        with tracing.span(
+            f"{method} {self.route_path}", attributes, self.request.headers.get("traceparent", "")
+        ) as span:
+            await self._respond()
+            span.set({"http.response.status_code": self.get_status(), "firecell.request.id": self.request_id})
+            if self.get_status() >= 500:
+                span.fail(self.problem_code or str(self.get_status()))
 
     async def _respond(self) -> None:
         stop_watching = None

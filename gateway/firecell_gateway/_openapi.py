@@ -14,6 +14,7 @@ _PARAMETERS = {
     "id": "The sandbox's id.",
     "path": "Relative to /home/user. It may hold slashes.",
     "execution": "The execution's id.",
+    "approval": "The approval's id.",
     "checkpoint": "The checkpoint's id.",
     "handle": "The `handle` of a table that a cell displayed.",
     "key": "The `id` of a key or a token, which is no secret.",

@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Every module is private.
 """
 
 from firecell._errors import (
+    ApprovalNotFound,
     BackendUnavailable,
     CapacityExceeded,
     CheckpointNotFound,
@@ -28,6 +29,7 @@ from firecell._errors import (
     Unauthorized,
     VariablesNotCarried,
 )
+from firecell._models.audit import Actor, Approval, ApprovalInfo, AuditEntry, Decision
 from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series
 from firecell._models.executions import (
     CellError,
@@ -37,6 +39,7 @@ from firecell._models.executions import (
     Execution,
     ExecutionInfo,
     FileChange,
+    Process,
     Result,
     ResultEvent,
     TextEvent,
@@ -51,12 +54,22 @@ from firecell._models.tables import Column, Table
 from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.keys import AsyncKeys, Keys
+from firecell._sdk.oversight import Approvals, AsyncApprovals, AsyncAudit, Audit
 from firecell._sdk.synchronous import Sandbox
 
 __all__ = [
     "Abilities",
+    "Actor",
+    "Approval",
+    "ApprovalInfo",
+    "ApprovalNotFound",
+    "Approvals",
+    "AsyncApprovals",
+    "AsyncAudit",
     "AsyncKeys",
     "AsyncSandbox",
+    "Audit",
+    "AuditEntry",
     "Axes",
     "Axis",
     "BackendUnavailable",
@@ -70,6 +83,7 @@ __all__ = [
     "Column",
     "Contact",
     "DataUnavailable",
+    "Decision",
     "DiskFull",
     "EndEvent",
     "Event",
@@ -93,6 +107,7 @@ __all__ = [
     "Network",
     "NetworkNotPermitted",
     "NewKey",
+    "Process",
     "QuotaExceeded",
     "RequestTooLarge",
     "Result",

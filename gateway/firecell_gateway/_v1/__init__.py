@@ -1,6 +1,6 @@
 """The /v1 routes: a thin translation to the library."""
 
-from firecell_gateway._v1 import executions, files, inquiries, keys, network, sandboxes, state
+from firecell_gateway._v1 import executions, files, inquiries, keys, network, oversight, sandboxes, state
 
 ROUTES = [
     *sandboxes.ROUTES,
@@ -10,4 +10,5 @@ ROUTES = [
     *state.ROUTES,
     *keys.ROUTES,
     *network.ROUTES,
+    *oversight.ROUTES,
 ]

@@ -24,7 +24,9 @@ async def revoke_key(call: Call) -> None:
 async def make_token(call: Call) -> NewKey:
     call.response.set_header("Cache-Control", "no-store")
     sandbox = call.sandbox
-    return await call.keyring.make_token(call.request, sandbox.facts().tenant, sandbox.id, call.caller)
+    token = await call.keyring.make_token(call.request, sandbox.facts().tenant, sandbox.id, call.caller)
+    sandbox.overseer.note("policy", token_made=token.id)
+    return token
 
 
 async def list_tokens(call: Call) -> list[Key]:
@@ -32,7 +34,8 @@ async def list_tokens(call: Call) -> list[Key]:
 
 
 async def revoke_token(call: Call) -> None:
-    await call.keyring.revoke(call.path["key"], call.sandbox.id)
+    await call.keyring.revoke(call.path["key"], (sandbox := call.sandbox).id)
+    sandbox.overseer.note("policy", token_revoked=call.path["key"])
 
 
 ROUTES = [

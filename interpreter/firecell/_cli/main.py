@@ -121,6 +121,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_key(commands.add_parser("key", help="make, list or revoke tenants' keys on a running gateway"))
 
+    _add_audit(commands.add_parser("audit", help="show what was sent to sandboxes, by whom, and what it did"))
+    _add_approval(commands.add_parser("approval", help="see, allow or deny what hooks hold on a running gateway"))
+
     doctor = commands.add_parser("doctor", help="say which backends are ready, and how to enable the others")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
 
@@ -155,6 +158,37 @@ def _add_key(key: argparse.ArgumentParser) -> None:
         action.add_argument("--url", help="the gateway (default: FIRECELL_URL)")
         _add_ca_file(action)
         action.add_argument("--json", action="store_true", help="print the outcome as JSON")
+
+
+def _add_audit(audit: argparse.ArgumentParser) -> None:
+    audit.epilog = "With a gateway's address it asks that, with FIRECELL_TOKEN. Otherwise it reads this machine's disk."
+    audit.add_argument(
+        "sandbox", nargs="?", metavar="SANDBOX", help="the id of one, which may have ended (default: all)"
+    )
+    audit.add_argument("--after", type=_count, default=0, metavar="N", help="only the entries after number N")
+    audit.add_argument("--json", action="store_true", help="print each entry as one line of JSON")
+    audit.add_argument("--url", help="the gateway (default: FIRECELL_URL)")
+    _add_ca_file(audit)
+    _add_data_dir(audit)
+    audit.add_argument("--config", type=Path, metavar="FILE.toml", help="for its audit.path (default: FIRECELL_CONFIG)")
+
+
+def _add_approval(approval: argparse.ArgumentParser) -> None:
+    actions = approval.add_subparsers(dest="action", required=True)
+    listing = actions.add_parser("list", help="show what is waiting")
+    show = actions.add_parser("show", help="show the whole code, and any output")
+    allow = actions.add_parser("allow", help="let it run, or release its output")
+    deny = actions.add_parser("deny", help="refuse it, or withhold its output")
+    for action in (show, allow, deny):
+        action.add_argument("id", metavar="ID", help="the approval's id")
+    for action in (allow, deny):
+        action.add_argument("--reason", metavar="TEXT", help="for the audit trail and, with a deny, the submitter")
+    for action in (listing, show):
+        action.add_argument("--json", action="store_true", help="print each as one line of JSON")
+    for action in (listing, show, allow, deny):
+        action.epilog = "FIRECELL_TOKEN must be the operator's token."
+        action.add_argument("--url", help="the gateway (default: FIRECELL_URL)")
+        _add_ca_file(action)
 
 
 def _add_ca_file(command: argparse.ArgumentParser) -> None:

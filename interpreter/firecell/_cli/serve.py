@@ -13,6 +13,8 @@ from firecell._data_dir import data_dir
 from firecell._errors import InvalidRequest
 from firecell._models.network import check_each
 from firecell._network.rules import parse_target
+from firecell._oversight import tracing
+from firecell._oversight.services import masker_for
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -22,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not (token.isascii() and token.isprintable()):
         raise InvalidRequest("FIRECELL_TOKEN must be printable ASCII, because it travels in a header")
     config = _with_flags(load_config(config_path(arguments.config)), arguments)
-    start_logging(config.log, lambda text: text)
+    start_logging(config.log, masker_for(config).text)
     folder = data_dir(arguments.data_dir)
     settings = Settings(
         arguments.host,
@@ -37,7 +39,8 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.trust_output,
         _with_private(config, arguments.allow_private),
     )
-    asyncio.run(serve(settings))
+    with tracing.exporting(config.tracing):
+        asyncio.run(serve(settings))
     return 0
 
 

@@ -7,6 +7,7 @@ from firecell._core.checkpoints import no_such_checkpoint
 from firecell._core.manager import Manager, no_such_sandbox
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import Forbidden
+from firecell._models.audit import AuditPage, AuditQuery
 from firecell._models.sandboxes import BackendInfo, SandboxRequest
 from firecell._models.state import Checkpoint, ForkRequest
 
@@ -51,6 +52,20 @@ class View:
 
     def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
         return self._manager.checkpoints.export(self.checkpoint(checkpoint_id).id)
+
+    async def audit(self, sandbox_id: str | None, query: AuditQuery) -> AuditPage:
+        """Of one sandbox, which may have ended, or of all that the caller reaches."""
+        if self.caller.sandbox_id:
+            raise Forbidden("a sandbox's token may not read the audit trail")
+        trail, tenant = self._manager.oversight.trail, None if self.caller.is_operator else self.caller.tenant
+        page = await trail.page(sandbox_id, tenant, query)
+        if sandbox_id is None or page.entries:
+            return page
+        owner = self._manager.tenant_of(sandbox_id)
+        is_known = owner is not None and self.caller.reaches(owner, sandbox_id)
+        if is_known or (query.after and (await trail.page(sandbox_id, tenant, AuditQuery(limit=1))).entries):
+            return page
+        raise no_such_sandbox(sandbox_id)
 
     def _reaches(self, checkpoint: Checkpoint) -> bool:
         return self.caller.reaches(checkpoint.tenant, checkpoint.sandbox_id)

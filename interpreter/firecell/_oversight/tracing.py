@@ -5,11 +5,13 @@ Attributes are ids, counts and firecell's own words. An exception's message can 
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from firecell._config.tracing import TracingConfig
 from firecell._errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from firecell._config.tracing import TracingConfig
 
 _Attribute = str | int | bool
 _FLUSH_S = 5
@@ -63,10 +65,11 @@ def headers() -> dict[str, str]:
     return carried
 
 
-def start_exporting(config: TracingConfig) -> Callable[[], object]:
-    """Returns what sends the last spans."""
+@contextlib.contextmanager
+def exporting(config: "TracingConfig") -> Iterator[None]:
     if config.endpoint is None:
-        return lambda: None
+        yield
+        return
     try:
         from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -78,7 +81,10 @@ def start_exporting(config: TracingConfig) -> Callable[[], object]:
     provider = TracerProvider(resource=Resource.create({"service.name": config.service_name}), shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(config.endpoint, timeout=_FLUSH_S)))
     trace.set_tracer_provider(provider)
-    return provider.shutdown
+    try:
+        yield
+    finally:
+        provider.shutdown()
 
 
 def _is_in_use() -> bool:

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import AsyncIterator, Generator, Mapping, Sequence
 from typing import Any, Self
 
+from firecell._models.audit import AuditEntry
 from firecell._models.executions import (
     Event,
     Execution,
@@ -26,6 +27,7 @@ from firecell._sdk.connection import Connection
 from firecell._sdk.keys import AsyncTokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
+from firecell._sdk.oversight import AsyncApprovals, AsyncAudit
 from firecell._sdk.transfers import FileData
 
 
@@ -94,6 +96,10 @@ class AsyncSandbox:
         return AsyncCheckpoints(self._loop, self._connection)
 
     @property
+    def approvals(self) -> AsyncApprovals:
+        return AsyncApprovals._of(self._connection.desk(), self.id)
+
+    @property
     def tables(self) -> "AsyncTables":
         return AsyncTables(self._loop, self._connection)
 
@@ -109,8 +115,11 @@ class AsyncSandbox:
         idempotency_key: str | None = None,
         atomic: bool = False,
         accept_loss: bool = False,
+        mask: bool = False,
     ) -> Execution:
-        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        request = build_request(
+            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
+        )
         return await self._loop.wait_async(self._connection.run(request, idempotency_key))
 
     async def stream(
@@ -121,8 +130,11 @@ class AsyncSandbox:
         idempotency_key: str | None = None,
         atomic: bool = False,
         accept_loss: bool = False,
+        mask: bool = False,
     ) -> AsyncIterator[Event]:
-        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        request = build_request(
+            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
+        )
         events = self._connection.stream(request, idempotency_key)
         while event := await self._loop.wait_async(operations.next_event(events)):
             yield event
@@ -135,12 +147,18 @@ class AsyncSandbox:
         idempotency_key: str | None = None,
         atomic: bool = False,
         accept_loss: bool = False,
+        mask: bool = False,
     ) -> ExecutionInfo:
-        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        request = build_request(
+            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
+        )
         return await self._loop.wait_async(self._connection.submit(request, idempotency_key))
 
     async def notebook(self) -> str:
         return (await self._loop.wait_async(operations.joined(self._connection.notebook()))).decode()
+
+    async def audit(self) -> list[AuditEntry]:
+        return [entry async for entry in AsyncAudit._of(self._connection.desk(), self.id).entries(self.id)]
 
     async def variables(self) -> list[Variable]:
         return listed(await self._loop.wait_async(self._connection.variables()))

@@ -12,10 +12,14 @@ from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, P
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
 from firecell._sdk.local import LocalPath
+from firecell._sdk.oversight import Desk
 
 
 class Connection(Protocol):
     id: str
+
+    def desk(self) -> Desk:
+        """It works after the sandbox has ended."""
 
     async def info(self) -> SandboxInfo: ...
 

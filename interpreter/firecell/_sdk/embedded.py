@@ -17,6 +17,7 @@ from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdat
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
+from firecell._sdk.embedded_desk import EmbeddedDesk
 from firecell._sdk.loop import BackgroundLoop, background_loop
 
 _managers: defaultdict[BackgroundLoop, list[Manager]] = defaultdict(list)
@@ -63,6 +64,9 @@ class EmbeddedConnection:
     @property
     def _sandbox(self) -> LiveSandbox:
         return self._manager.get(self.id)
+
+    def desk(self) -> EmbeddedDesk:
+        return EmbeddedDesk(self._manager)
 
     async def info(self) -> SandboxInfo:
         return self._sandbox.info()

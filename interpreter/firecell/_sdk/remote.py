@@ -46,8 +46,10 @@ from firecell._models.state import (
 )
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
+from firecell._oversight import tracing
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
+from firecell._sdk.oversight import Desk
 from firecell._sdk.trust import chosen_ca_file, client_context
 
 Model = TypeVar("Model")
@@ -142,6 +144,7 @@ class Gateway:
     ) -> AsyncIterator[httpx.Response]:
         """Be `patient` for a cell, which may wait its turn and then be silent for as long as its timeout allows."""
         headers = {"Authorization": self._authorization, "Content-Type": "application/json", **(headers or {})}
+        headers |= tracing.headers()
         url = f"{self._url}/v1{path}"
         timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if patient else _SILENCE_S)
         try:
@@ -164,6 +167,11 @@ class RemoteConnection:
     def route(self, suffix: str) -> tuple[Gateway, str]:
         """For what only a sandbox on a gateway has."""
         return self._gateway, self._path + suffix
+
+    def desk(self) -> Desk:
+        from firecell._sdk.remote_desk import RemoteDesk
+
+        return RemoteDesk(self._gateway)
 
     async def info(self) -> SandboxInfo:
         return await self._gateway.call("GET", self._path, SandboxInfo)

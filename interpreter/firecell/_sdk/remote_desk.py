@@ -16,7 +16,9 @@ class RemoteDesk:
         return await self._gateway.call("GET", f"{owner}/audit{_query(query)}", AuditPage)
 
     async def approvals(self, sandbox_id: str | None) -> list[ApprovalInfo]:
-        return await self._gateway.call("GET", f"/approvals{_query(ApprovalQuery(sandbox=sandbox_id))}", list[ApprovalInfo])
+        return await self._gateway.call(
+            "GET", f"/approvals{_query(ApprovalQuery(sandbox=sandbox_id))}", list[ApprovalInfo]
+        )
 
     async def approval(self, approval_id: str) -> Approval:
         return await self._gateway.call("GET", _path_of(approval_id), Approval)

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Self
 
+from firecell._models.audit import AuditEntry
 from firecell._models.executions import (
     Event,
     Execution,
@@ -26,6 +27,7 @@ from firecell._sdk.connection import Connection
 from firecell._sdk.keys import Tokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
+from firecell._sdk.oversight import Approvals, Audit
 from firecell._sdk.transfers import FileData
 
 
@@ -95,6 +97,10 @@ class Sandbox:
         return Checkpoints(self._loop, self._connection)
 
     @property
+    def approvals(self) -> Approvals:
+        return Approvals._of(self._connection.desk(), self.id)
+
+    @property
     def tables(self) -> "Tables":
         return Tables(self._loop, self._connection)
 
@@ -110,13 +116,17 @@ class Sandbox:
         idempotency_key: str | None = None,
         atomic: bool = False,
         accept_loss: bool = False,
+        mask: bool = False,
     ) -> Execution:
         """Run a cell. A cell that fails raises nothing here: look at `status` and `error`.
 
         A call that repeats an earlier one's `idempotency_key` runs nothing, and gets that one's outcome.
         An `atomic` cell that fails leaves variables and files as they were.
+        With `mask`, the operator's secrets and patterns are masked in the output.
         """
-        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        request = build_request(
+            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
+        )
         return self._loop.wait(self._connection.run(request, idempotency_key))
 
     def stream(
@@ -127,9 +137,12 @@ class Sandbox:
         idempotency_key: str | None = None,
         atomic: bool = False,
         accept_loss: bool = False,
+        mask: bool = False,
     ) -> Iterator[Event]:
         """Run a cell once iteration begins, yielding its output as it comes. The last event is an EndEvent."""
-        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        request = build_request(
+            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
+        )
         yield from _iterate(self._loop, self._connection.stream(request, idempotency_key))
 
     def submit(
@@ -140,14 +153,21 @@ class Sandbox:
         idempotency_key: str | None = None,
         atomic: bool = False,
         accept_loss: bool = False,
+        mask: bool = False,
     ) -> ExecutionInfo:
         """Queue a cell and return at once. Its `id` serves to follow or fetch it through `executions`."""
-        request = build_request(ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss)
+        request = build_request(
+            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
+        )
         return self._loop.wait(self._connection.submit(request, idempotency_key))
 
     def notebook(self) -> str:
         """The cells that have run, with their output, as the text of an .ipynb file."""
         return self._loop.wait(operations.joined(self._connection.notebook())).decode()
+
+    def audit(self) -> list[AuditEntry]:
+        """What the audit trail has of this sandbox, oldest first. It works after the sandbox has ended."""
+        return list(Audit._of(self._connection.desk(), self.id).entries(self.id))
 
     def variables(self) -> list[Variable]:
         """What the cells have defined, by name, once those sent before have ended. It runs no lazy work."""
