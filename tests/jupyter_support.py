@@ -33,7 +33,7 @@ def reply_of(messages):
 
 
 def channels_url(gateway, kernel_id):
-    return f"ws://127.0.0.1:{gateway.port}/api/kernels/{kernel_id}/channels"
+    return f"ws{gateway.url.removeprefix('http')}/api/kernels/{kernel_id}/channels"
 
 
 class Client:

@@ -10,8 +10,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from firecell._core.callers import DEFAULT_TENANT
+from firecell._core.callers import DEFAULT_TENANT, OPERATOR
 from firecell._core.manager import Manager
+from firecell._models.audit import AuditEntry
 from firecell_gateway._jupyter.kernels import Kernels
 from firecell_gateway._reporting import Report
 
@@ -30,6 +31,13 @@ class Metrics:
         self._requests = self._counter("http_requests", "Requests that have ended.", "method", "route", "status")
         self._request_seconds = self._histogram("http_request", "From a request to its reply's end.", "method", "route")
         self._tenants_requests = self._counter("tenant_requests", "Requests with a good token.", "tenant", "outcome")
+        self._events = self._counter("sandbox_events", "Starts, ends, pauses and the like.", "tenant", "event")
+        self._executions = self._counter("executions", "Executions that have ended.", "tenant", "kind", "status")
+        self._execution_seconds = self._histogram("execution", "How long code ran, without its wait.", "kind")
+        self._cpu = self._counter("execution_cpu_seconds", "The CPU time of executions.", "tenant")
+        self._connections = self._counter("network_connections", "Through the host's proxy.", "tenant", "outcome")
+        self._bytes = self._counter("network_bytes", "Through the host's proxy.", "tenant", "direction")
+        manager.oversight.trail.on_put = self._note_entry
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -39,6 +47,22 @@ class Metrics:
         self._request_seconds.labels(report.method, report.route).observe(report.seconds)
         if report.tenant:
             self._tenants_requests.labels(report.tenant, report.problem or "ok").inc()
+
+    def _note_entry(self, entry: AuditEntry) -> None:
+        if entry.event != "execution":
+            self._events.labels(entry.tenant, entry.event).inc()
+        elif entry.ended_at:
+            self._executions.labels(entry.tenant, entry.kind, entry.status).inc()
+        else:
+            # It will be put again, in full.
+            return
+        if entry.usage:
+            self._execution_seconds.labels(entry.kind).observe(entry.usage.wall_ms / 1000)
+            self._cpu.labels(entry.tenant).inc(max(0.0, entry.usage.cpu_ms) / 1000)
+        for contact in entry.network:
+            self._connections.labels(entry.tenant, contact.outcome).inc(contact.connections)
+            self._bytes.labels(entry.tenant, "sent").inc(contact.bytes_sent)
+            self._bytes.labels(entry.tenant, "received").inc(contact.bytes_received)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"firecell_{name}_total", meaning, labels, registry=self._registry)
@@ -73,6 +97,8 @@ class _Holdings(Collector):
         yield _gauge("quota_limit", "A tenant's quota, where it has one.", ["tenant", "quota"], allowed)
         yield _gauge("pool_ready", "Sandboxes that are ready and unclaimed.", [], {(): len(manager.pool)})
         yield _gauge("jupyter_connections", "Open WebSockets to kernels.", [], {(): self._kernels.connections})
+        waiting = len(manager.oversight.approvals.all(OPERATOR, None))
+        yield _gauge("approvals_waiting", "Code or output that a hook holds for a person.", [], {(): waiting})
         about = {(version("firecell"), manager.backend.name): 1}
         yield _gauge("info", "Always 1.", ["version", "backend"], about)
 

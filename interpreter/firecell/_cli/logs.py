@@ -57,7 +57,7 @@ class Formatter(logging.Formatter):
         if not is_ours:
             facts["logger"] = record.name
         if origin := current_origin.get():
-            facts.update(request_id=origin.request_id, tenant=origin.caller.tenant, key=origin.caller.key)
+            facts["request_id"] = origin.request_id
         facts.update(getattr(record, "fields", {}))
         if not self._quotes_users:
             facts.pop("detail", None)

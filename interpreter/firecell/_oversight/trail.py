@@ -37,6 +37,8 @@ class Trail:
     def __init__(self, config: AuditConfig, masker: Masker, folder: Path | None) -> None:
         """Without a folder or a path of the operator's, it is in memory."""
         self.config = config
+        # It hears of each, even if the trail is off.
+        self.on_put: Callable[[AuditEntry], None] = lambda _: None
         self._masker = masker
         self._path = config.path or (folder and folder / FILE_NAME)
         self._max_bytes = (config.max_size_mb if self._path else min(config.max_size_mb, MAX_IN_MEMORY_MB)) * 2**20
@@ -61,6 +63,7 @@ class Trail:
 
     def put(self, key: str, entry: AuditEntry) -> None:
         """It replaces an entry with the same key, in its place."""
+        self.on_put(entry)
         if self.config.enabled and not self._is_closed:
             self._waiting[key] = entry
             self._wake()
