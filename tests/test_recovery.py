@@ -281,6 +281,25 @@ def test_the_quota_refuses_a_snapshot_and_deletes_none(site):
 
 
 @pytest.mark.process_only
+def test_the_quota_collects_only_unused_checkpoints_and_the_longest_unused_first(site):
+    (config := site.folder / "firecell.toml").write_text("[snapshots]\nunused_after = 0")
+    site.start("--snapshot-quota=13", f"--config={config}")
+    ended, live = site.create(), site.create()
+    for box in (ended, live):
+        site.run(box, "import os; x = os.urandom(3_000_000)")
+    makers = [(live, None), (ended, "named"), (ended, None), (ended, None)]
+    *kept, stale = [site.ask("POST", f"sandboxes/{box}/checkpoints", name=name) for box, name in makers]
+    site.ask("DELETE", f"sandboxes/{ended}")
+    site.create(checkpoint=kept[-1]["id"])
+    kept.append(site.ask("POST", f"sandboxes/{live}/checkpoints"))
+    assert site.ask("GET", "checkpoints") == kept
+    site.ask("POST", "sandboxes", 404, checkpoint=stale["id"])
+    site.run(live, "x *= 2")
+    site.ask("POST", f"sandboxes/{live}/checkpoints", 507)
+    assert site.ask("GET", "checkpoints") == kept
+
+
+@pytest.mark.process_only
 def test_a_data_directory_has_one_gateway_and_is_private(site):
     site.start()
     box = site.create(env={"SECRET": "hidden"})

@@ -265,3 +265,27 @@ def test_a_process_that_the_user_stopped_stays_stopped(carried_box):
     wait_for(lambda: stdout_of(box, look) == "stopped sleeping")
     assert box.run("1", atomic=True).status == "ok"
     wait_for(lambda: stdout_of(box, look) == "stopped sleeping")
+
+
+def test_a_module_that_writes_or_deletes_files_as_it_loads_costs_none(box):
+    module = (
+        "import glob, os; log = open('log', 'w'); open('/tmp/own', 'w').close(); [*map(os.remove, glob.glob('*.t'))]"
+    )
+    box.files.write("eager.py", module)
+    paths = ["log", "/tmp/own", "later.t"]
+    stdout_of(box, f"import eager, pathlib\nfor path in {paths}: pathlib.Path(path).write_text(path)")
+    box.pause()
+    run = box.run(f"print([pathlib.Path(path).read_text() for path in {paths}])")
+    assert (run.stdout, run.files) == (f"{paths}\n", [])
+
+
+def test_a_death_that_no_cell_has_reported_is_not_hidden_by_a_checkpoint_or_a_fork(gateway):
+    with gateway.sandbox() as box:
+        box.run("import os; x = 1; os.system('(until test -e now; do sleep 0.05; done; kill -9 $PPID) &')")
+        box.files.write("now", "")
+        wait_for(lambda: not box.variables())
+        for operation in (box.checkpoint, box.fork):
+            with pytest.raises(VariablesNotCarried, match="since the last cell"):
+                operation()
+        assert box.run("1").state_lost
+        box.checkpoints.delete(box.checkpoint())

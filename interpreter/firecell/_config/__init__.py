@@ -16,6 +16,7 @@ from firecell._config.masking import MaskingConfig
 from firecell._config.network import NetworkSettings
 from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
+from firecell._config.snapshots import SnapshotsSection
 from firecell._config.tls import TlsSection
 from firecell._config.tracing import TracingConfig
 from firecell._config.upstreams import Upstream
@@ -31,6 +32,7 @@ class Config(Section, kw_only=True, frozen=True):
     upstreams: tuple[Upstream, ...] = ()
     data: tuple[DataSource, ...] = ()
     quotas: QuotasSection = QuotasSection()
+    snapshots: SnapshotsSection = SnapshotsSection()
     audit: AuditConfig = AuditConfig()
     hooks: HooksConfig = HooksConfig()
     masking: MaskingConfig = MaskingConfig()

@@ -43,6 +43,7 @@ class Report(Struct):
     refused: Annotated[dict[_Text, _Text], Meta(max_length=1001)] = {}
     error: _Text | None = None
     is_plain: bool = False
+    wants_files_again: bool = False
     python: Annotated[str, Meta(max_length=40)] = ""
 
 
@@ -70,6 +71,9 @@ async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool) -> Repo
             if (own := (await stream.report()).python) != python:
                 raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
             await stream.send(files)
+            if not (report := await stream.report()).wants_files_again:
+                return report
+            await stream.send(files[:2])
             return await stream.report()
 
 

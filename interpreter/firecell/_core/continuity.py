@@ -14,7 +14,7 @@ from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.turns import Gate, Turn
 from firecell._data.sources import DataSources
-from firecell._errors import FirecellError, InvalidRequest
+from firecell._errors import FirecellError, InvalidRequest, VariablesNotCarried
 
 StartJob = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
@@ -69,6 +69,15 @@ class Continuity:
             await self.wake()
             facts = self._lifetime.facts
             return await self._snapshots.take(self._kernel, facts.shape, purpose, accept_loss, facts.tenant)
+
+    async def take_for_later(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
+        """A checkpoint or a copy would not know of a death that no cell has reported yet."""
+        if self._kernel.deaths > self._lifetime.deaths_told and not accept_loss:
+            raise VariablesNotCarried(
+                "the kernel has ended or restarted since the last cell, so the variables from before are lost. "
+                "To go on without them, run a cell first or set `accept_loss`."
+            )
+        return await self.take(purpose, accept_loss)
 
     async def pause(self, accept_loss: bool) -> None:
         async with self.gate.closed(to_readers=True):

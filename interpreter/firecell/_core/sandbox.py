@@ -296,7 +296,7 @@ class LiveSandbox:
 
     async def snapshot_for_copies(self, accept_loss: bool) -> Snapshot:
         """The caller must wait for it, and discard it."""
-        return await self._in_turn(lambda: self._continuity.take(Purpose.COPYING, accept_loss))
+        return await self._in_turn(lambda: self._continuity.take_for_later(Purpose.COPYING, accept_loss))
 
     async def resume(self) -> SandboxInfo:
         async with self._continuity.awake():
@@ -326,7 +326,7 @@ class LiveSandbox:
 
     async def _checkpoint(self, request: CheckpointRequest) -> Checkpoint:
         self._services.checkpoints.check_room()
-        snapshot = await self._continuity.take(Purpose.KEEPING, request.accept_loss)
+        snapshot = await self._continuity.take_for_later(Purpose.KEEPING, request.accept_loss)
         try:
             checkpoint = await self._services.checkpoints.add(
                 snapshot, request.name, self.facts(), self._runner.cells_ended()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -34,6 +34,8 @@ class Keeper(Journal):
         self._backend_name = backend.name
         self._lasting = backend if isinstance(backend, LastingBackend) else None
         self._quota_mb = quota_mb
+        # Frees that many bytes, or says that it cannot.
+        self.collect: Callable[[int], Awaitable[bool]] | None = None
         self._boot_id = boot_id()
         self._unsynced_output: dict[str, set[str]] = {}
         self._staying_paused: set[str] = set()
@@ -93,11 +95,11 @@ class Keeper(Journal):
         await self._database.synced()
 
     async def make_room(self, size_bytes: int) -> None:
-        """Only its owner may delete a checkpoint or a paused sandbox, so the quota refuses the newcomer."""
         if self._quota_mb is None:
             return
         used_bytes = await asyncio.to_thread(_bytes_under, self._snapshots)
-        if used_bytes > self._quota_mb * 2**20:
+        excess_bytes = used_bytes - self._quota_mb * 2**20
+        if excess_bytes > 0 and not (self.collect and await self.collect(excess_bytes)):
             raise DiskFull(
                 f"this snapshot of {size_bytes / 2**20:,.1f} MiB would bring the gateway's to "
                 f"{used_bytes / 2**20:,.1f} MiB, and their quota is {self._quota_mb:,} MiB. The sandbox is as it was. "

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import functools
 import logging
 from typing import Literal
 
@@ -12,6 +13,7 @@ from firecell._core.manager import Manager, log_end
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
 from firecell._store import unclaimed
+from firecell._store.collection import collect_unused
 from firecell._store.keeper import Keeper
 from firecell._store.store import Contents, Store, StoredSandbox, boot_id
 from firecell_guest._wire import VERSION
@@ -32,6 +34,7 @@ class Tenure:
         self._keeper = keeper
         self._manager = manager
         self._lines: list[Line] = []
+        keeper.collect = functools.partial(collect_unused, manager)
 
     async def begin(self, contents: Contents) -> None:
         """Until it has checked that it can take up everything, it changes nothing."""

@@ -91,7 +91,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class
         if issubclass(kind, _FILES):
             return _reduce_file
-        self.is_plain &= _package(kind) in _PLAIN_PACKAGES and not _may_not_load(kind)
+        # Cython's functions, by which pandas rebuilds its objects, are pickled by name.
+        is_known = _package(kind) in _PLAIN_PACKAGES or kind.__name__ == "cython_function_or_method"
+        self.is_plain &= is_known and not _may_not_load(kind)
         for base in kind.__mro__:
             if what := _REFUSED.get(key := (_package(base), base.__name__)):
                 raise pickle.PicklingError(f"it is or holds {what}")

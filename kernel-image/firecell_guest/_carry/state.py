@@ -17,7 +17,7 @@ from firecell_guest._carry import rebuild, surroundings
 from firecell_guest._carry.pickling import Pickler
 from firecell_guest._carry.records import Reader, Writer
 from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, printable, report
-from firecell_guest._carry.unpacking import unpack
+from firecell_guest._carry.unpacking import Unpacked
 from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._results.quiet import quietly
 from firecell_guest._wire.parcels import Part
@@ -50,8 +50,7 @@ def load(shell: Any, request: dict[str, Any]) -> None:
         report(host, python=sys.implementation.cache_tag)
         name = None
         try:
-            unpack(stream, request["home_bytes"], HOME)
-            unpack(stream, request["rest_bytes"], "/")
+            archives = [Unpacked(stream, request["home_bytes"], HOME), Unpacked(stream, request["rest_bytes"], "/")]
             unpickler = pickle.Unpickler(Reader(stream))
             around, names = unpickler.load()
             surroundings.restore_before_variables(shell, around)
@@ -59,6 +58,11 @@ def load(shell: Any, request: dict[str, Any]) -> None:
                 shell.user_ns[name] = unpickler.load()
             name = None
             surroundings.restore_after_variables(shell, around)
+            # Imports and variables run code as they load, which may have started a log or a cache afresh.
+            if any(archive.spoilt_files() for archive in archives):
+                report(host, wants_files_again=True)
+                for archive in archives:
+                    archive.mend(stream)
             if request["is_copy"]:
                 renew_randomness()
         except BaseException as error:

@@ -40,9 +40,39 @@ class Section:
             size -= file.write(self._buffer[:count])
 
 
-def unpack(stream: io.BufferedReader, size: int, root: str) -> None:
+class Unpacked:
+    def __init__(self, stream: io.BufferedReader, size: int, root: str) -> None:
+        self._size, self._root = size, root
+        self._marks = {path: _mark(path) for path in _unpack(stream, size, root)}
+
+    def spoilt_files(self) -> set[str]:
+        return {path for path, mark in self._marks.items() if _mark(path) != mark}
+
+    def mend(self, stream: io.BufferedReader) -> None:
+        """From the same archive again. Files are written in place, since a module may hold one open."""
+        spoilt = self.spoilt_files()
+        section: Any = Section(stream, self._size)
+        with tarfile.TarFile(fileobj=section, encoding="utf-8") as archive:
+            for member in archive:
+                if (path := os.path.normpath(os.path.join(self._root, member.name))) in spoilt:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    _write(section, path, member)
+                    _stamp(path, member)
+        section.seek(self._size)
+
+
+def _mark(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
+    """Returns the regular files."""
     section: Any = Section(stream, size)
-    folders = []
+    folders, files = [], []
     with tarfile.TarFile(fileobj=section, encoding="utf-8") as archive:
         for member in archive:
             path = os.path.normpath(os.path.join(root, member.name))
@@ -58,11 +88,13 @@ def unpack(stream: io.BufferedReader, size: int, root: str) -> None:
                 os.mkfifo(path)
             else:
                 _write(section, path, member)
+                files.append(path)
             _stamp(path, member)
     # Last, and from the inside out, since a folder may be locked and each new entry changes its time.
     for path, member in reversed(folders):
         _stamp(path, member)
     section.seek(size)
+    return files
 
 
 def _write(section: Section, path: str, member: Any) -> None:
