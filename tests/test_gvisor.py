@@ -213,7 +213,7 @@ def test_memory_that_the_agent_cannot_stop_in_time_ends_the_sandbox_and_is_named
 
 
 def test_without_cgroups_the_limits_are_declared_soft_and_memory_is_still_held(own_data_dir, monkeypatch):
-    monkeypatch.setattr(cgroups, "make_parent", lambda name: None)
+    monkeypatch.setattr("firecell._backends.cgroups.make_parent", lambda name: None)
     with Sandbox(backend="gvisor", limits={"memory_mb": 128, "cpus": 1}) as box:
         assert box.info().soft_limits == ["memory_mb", "cpus"]
         assert len(processes_of(box.id, own_data_dir)[1].cpu_affinity()) == 1

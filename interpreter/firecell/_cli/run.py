@@ -10,7 +10,7 @@ from firecell._cli.terminal import Terminal, note
 from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
 from firecell._models.parsing import build_request
-from firecell._models.sandboxes import MAX_TTL_S
+from firecell._models.sandboxes import longest_ttl
 from firecell._sources.uploads import plan_uploads
 
 
@@ -27,8 +27,8 @@ def main(arguments: argparse.Namespace) -> int:
         backend=arguments.backend,
         data=arguments.data,
         network=network,
-        ttl=_longest_run_s(len(cells), arguments.timeout),
     ) as box:
+        box.set_ttl(longest_ttl(box.info(), _longest_run_s(len(cells), arguments.timeout)))
         for name, file in uploads.items():
             box.files.upload(file, name)
         if uploads and not arguments.json:
@@ -61,4 +61,4 @@ def _run_cells(box: Sandbox, cells: list[str], saver: Saver, arguments: argparse
 
 def _longest_run_s(cells: int, timeout_s: float | None) -> float:
     """A ttl that the run cannot reach, so that a gateway's default one does not cut it short."""
-    return min(3600 + cells * (timeout_s or DEFAULT_TIMEOUT_S), MAX_TTL_S)
+    return 3600 + cells * (timeout_s or DEFAULT_TIMEOUT_S)

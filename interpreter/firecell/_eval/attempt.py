@@ -17,7 +17,6 @@ from firecell._eval.resuming import Trail
 from firecell._eval.sandboxes import Sandboxes
 from firecell._eval.tasks import Task
 from firecell._eval.verdict import Verdict
-from firecell._models.sandboxes import MAX_TTL_S
 from firecell._sdk.produced import ProducedFiles
 
 _TRANSFER_S = 3600
@@ -98,10 +97,13 @@ class Attempt:
         return saved
 
     def _open(self, saved: Saved | None) -> Sandbox:
-        ttl_s = min(_TRANSFER_S + min(self._judge.left_s, len(self._plan.steps) * self._task.cell_timeout_s), MAX_TTL_S)
-        return self._held.enter_context(
+        ttl_s = _TRANSFER_S + min(self._judge.left_s, len(self._plan.steps) * self._task.cell_timeout_s)
+        box = self._held.enter_context(
             self._sandboxes.open(self._verdict.id, self._task, ttl_s, saved.id if saved else None)
         )
+        if self._task.timeout is None and (most_s := box.info().ceilings.get("timeout")):
+            self._judge.cell_timeout_s = min(self._judge.cell_timeout_s, most_s)
+        return box
 
     def _start(self, with_cells: bool = False) -> Sandbox:
         """A new sandbox, or a copy of the set-up. `with_cells` puts the set-up's outputs in the document."""
@@ -153,7 +155,7 @@ class Attempt:
         if self._task.grade_apart:
             box = self._start()
             self._furnish(box, folder / "files")
-        elif not can_fail(box, self._task.cell_timeout_s):
+        elif not can_fail(box, self._judge.cell_timeout_s):
             self._distrust_trail()
             self._judge.fail(
                 "grading", "the kernel cannot be graded: it was replaced, or a false assertion no longer fails"

@@ -29,6 +29,7 @@ class Halt(Exception):
 class Judge:
     def __init__(self, task: Task, plan: Plan, verdict: Verdict) -> None:
         """It fills in `verdict` and the plan's document."""
+        self.cell_timeout_s = task.cell_timeout_s
         self.left_s = task.notebook_timeout or float("inf")
         self.lost_kernel_between_cells = False
         self._task = task
@@ -79,8 +80,8 @@ class Judge:
             raise Halt
         receipt = Receipt() if step.verdict.grading else None
         code = receipt.added_to(step.cell["source"]) if receipt else step.cell["source"]
-        is_last_chance = self.left_s <= self._task.cell_timeout_s
-        execution, outputs = follow(box.stream(code, timeout=min(self.left_s, self._task.cell_timeout_s)))
+        is_last_chance = self.left_s <= self.cell_timeout_s
+        execution, outputs = follow(box.stream(code, timeout=min(self.left_s, self.cell_timeout_s)))
         reached_end = receipt is None or receipt.take_from(outputs)
         self._account(step, execution)
         if files and not files.take(execution):
@@ -106,7 +107,7 @@ class Judge:
     def _ending(self, step: Step, execution: Execution, is_last_chance: bool) -> tuple[Cause, str] | None:
         error = execution.error
         if execution.status == "timeout":
-            limit = f"the cell ran past its limit of {self._task.cell_timeout_s:g} s"
+            limit = f"the cell ran past its limit of {self.cell_timeout_s:g} s"
             return "timeout", self._overdue() if is_last_chance else limit
         if execution.denied:
             return "sandbox", _described(execution)

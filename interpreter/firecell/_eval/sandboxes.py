@@ -2,14 +2,19 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 
 from firecell import FirecellError, Sandbox
-from firecell._errors import CheckpointNotFound, SandboxFailed, SnapshotUnusable, VariablesNotCarried
+from firecell._errors import CapacityExceeded, CheckpointNotFound, SandboxFailed, SnapshotUnusable, VariablesNotCarried
 from firecell._eval.tasks import Settings
 from firecell._eval.verdict import Kept
+from firecell._models.sandboxes import longest_ttl
 
 KEPT_S = 3600
+# For room on a gateway that is full, perhaps with this run's other tasks.
+_PATIENCE_S = 900
+_LOOK_FOR_STOP_S = 0.1
 
 
 class Stopped(Exception):
@@ -33,22 +38,8 @@ class Sandboxes:
         self, task_name: str, settings: Settings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
         """A copy of a checkpoint has its limits and its data."""
-        url, token, backend = self._where
-        if self.stopped:
-            raise Stopped
-        limits, data = (None, None) if checkpoint else (settings.limits, settings.data)
-        metadata = {"eval": task_name[-1000:]}
         try:
-            box = Sandbox(
-                url,
-                token,
-                backend=backend,
-                limits=limits,
-                data=data,
-                ttl=ttl_s,
-                metadata=metadata,
-                checkpoint=checkpoint,
-            )
+            box = self._start_when_there_is_room(task_name, settings, checkpoint)
         except (SandboxFailed, CheckpointNotFound, SnapshotUnusable, VariablesNotCarried):
             raise
         except FirecellError as error:
@@ -59,6 +50,7 @@ class Sandboxes:
                 self._latest = box
                 if self.stopped:
                     raise Stopped
+            box.set_ttl(longest_ttl(box.info(), ttl_s))
             yield box
         finally:
             self._close(box)
@@ -73,7 +65,7 @@ class Sandboxes:
 
     def keep(self, box: Sandbox) -> Kept:
         """Leave it running when its block ends."""
-        box.set_ttl(KEPT_S)
+        box.set_ttl(longest_ttl(box.info(), KEPT_S))
         kept = Kept(sandbox_id=box.id, kernel_id=box.info().kernel_id)
         with self._lock:
             self._live.discard(box)
@@ -92,6 +84,24 @@ class Sandboxes:
             live = list(self._live)
         for box in live:
             self._close(box)
+
+    def _start_when_there_is_room(self, task_name: str, settings: Settings, checkpoint: str | None) -> Sandbox:
+        url, token, backend = self._where
+        limits, data = (None, None) if checkpoint else (settings.limits, settings.data)
+        metadata = {"eval": task_name[-1000:]}
+        deadline, next_try = time.monotonic() + _PATIENCE_S, 0.0
+        while not self.stopped:
+            if time.monotonic() < next_try:
+                time.sleep(_LOOK_FOR_STOP_S)
+                continue
+            try:
+                return Sandbox(
+                    url, token, backend=backend, limits=limits, data=data, metadata=metadata, checkpoint=checkpoint
+                )
+            except CapacityExceeded as error:
+                if (next_try := time.monotonic() + error.retry_after) > deadline:
+                    raise
+        raise Stopped
 
     def _close(self, box: Sandbox) -> None:
         with self._lock:

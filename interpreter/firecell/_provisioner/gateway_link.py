@@ -14,7 +14,7 @@ from tornado.websocket import WebSocketClientConnection, WebSocketError, websock
 from firecell._core import framing
 from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope, notice_content
 from firecell._errors import FirecellError, GatewayUnreachable, SandboxFailed, SandboxNotFound, Unauthorized
-from firecell._models.sandboxes import SandboxUpdate
+from firecell._models.sandboxes import SandboxUpdate, longest_ttl
 from firecell._provisioner.answers import published
 from firecell._provisioner.resumption import Resumption
 from firecell._sdk.connection import Connection
@@ -140,7 +140,9 @@ class GatewayLink:
             self._has_written.set()
 
     async def _renew_lease(self) -> None:
+        lease_s = LEASE_S
         while True:
-            await asyncio.sleep(_RENEWAL_S)
             with contextlib.suppress(FirecellError):
-                await self._connection.update(SandboxUpdate(ttl=LEASE_S))
+                lease_s = longest_ttl(await self._connection.info(), LEASE_S)
+                await self._connection.update(SandboxUpdate(ttl=lease_s))
+            await asyncio.sleep(min(_RENEWAL_S, lease_s / 4))

@@ -1,7 +1,6 @@
 """Open the sandbox that a kernelspec asks for, embedded or on a gateway."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -32,15 +31,11 @@ class KernelSandbox(NamedTuple):
 
 
 async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
-    def request(ttl_s: float | None) -> SandboxRequest:
-        limits = {"memory_mb": settings.memory_mb}
-        return build_request(
-            SandboxRequest, ttl=ttl_s, limits=limits, data=settings.data, metadata={"origin": "kernelspec"}
-        )
-
+    limits = {"memory_mb": settings.memory_mb}
+    request = build_request(SandboxRequest, limits=limits, data=settings.data, metadata={"origin": "kernelspec"})
     if settings.url:
         return await _open_remote(settings.url, token or "", settings, request)
-    return await _open_embedded(settings.backend, request(None))
+    return await _open_embedded(settings.backend, request)
 
 
 async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox:
@@ -52,22 +47,21 @@ async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox
     async def open_manager() -> Manager:
         data_dir = Path(name) if (name := os.environ.get("FIRECELL_DATA_DIR")) else None
         config = load_config(config_path())
-        opened = Manager(await open_backend(backend, data_dir), data_dir=data_dir, config=config)
+        started = await open_backend(backend, data_dir, config.limits.require_hard)
+        opened = Manager(started, data_dir=data_dir, config=config)
         background_loop().at_exit(opened.close)
         return opened
 
     manager = await background_loop().shared(("kernels", backend), open_manager)
-    sandbox = await manager.create(request)
+    sandbox = await manager.create(request, is_jupyters=True)
     return KernelSandbox(EmbeddedConnection(manager, sandbox.id), sandbox.attach())
 
 
-async def _open_remote(
-    url: str, token: str, settings: Settings, request: Callable[[float], SandboxRequest]
-) -> KernelSandbox:
-    from firecell._provisioner.gateway_link import LEASE_S, GatewayLink
+async def _open_remote(url: str, token: str, settings: Settings, request: SandboxRequest) -> KernelSandbox:
+    from firecell._provisioner.gateway_link import GatewayLink
     from firecell._sdk.remote import Gateway
 
-    connection = await (await Gateway.at(url, token, settings.ca_file)).create(request(LEASE_S), settings.backend)
+    connection = await (await Gateway.at(url, token, settings.ca_file)).create(request, settings.backend)
     try:
         return KernelSandbox(connection, await GatewayLink.open(connection, url, token, settings.ca_file))
     except BaseException as error:

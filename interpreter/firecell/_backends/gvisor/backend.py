@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from firecell._backends import guest, leftovers
+from firecell._backends import cgroups, guest, leftovers
 from firecell._backends.base import Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.firecracker import host
-from firecell._backends.gvisor import cgroups, runsc, saving
+from firecell._backends.gvisor import runsc, saving
 from firecell._backends.gvisor.jail import Jail, RunscError
 from firecell._backends.gvisor.machine import GvisorMachine
 from firecell._backends.packets import SetupError
@@ -40,6 +40,7 @@ class GvisorBackend:
 
     def __init__(self, data_dir: Path) -> None:
         self.soft_limits: list[str] = []
+        self._has_opened = False
         self._data_dir = data_dir
         self._cache = SnapshotCache(data_dir, runsc.CHECKPOINT_FILES)
         cores = len(os.sched_getaffinity(0))
@@ -63,13 +64,14 @@ class GvisorBackend:
             raise BackendUnavailable(f"cannot prepare to run gVisor: {error}") from None
         try:
             await warden.ready()
+            soft_limits = cgroups.soft_limits(group, self.soft_limits if self._has_opened else None)
         except BaseException as error:
             await warden.close()
             if isinstance(error, SetupError):
                 raise BackendUnavailable(f"cannot prepare to run gVisor: {error}") from None
             raise
         self._warden, self._group = warden, group
-        self.soft_limits = [] if group else ["memory_mb", "cpus"]
+        self.soft_limits, self._has_opened = soft_limits, True
         return self
 
     async def prepare(self, shape: Shape) -> None:

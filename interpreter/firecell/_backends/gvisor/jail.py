@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Self
 
 from firecell._backends.base import Shape
+from firecell._backends.cgroups import Cgroup, group_at
 from firecell._backends.custody import Handover, Line
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.gvisor import runsc
-from firecell._backends.gvisor.cgroups import Group, group_at
+from firecell._backends.gvisor.cgroups import bound
 from firecell._backends.packets import has_news, readable, receive_outcome
 from firecell._backends.pidfds import kill_process
 from firecell._backends.process.machine import some_cores
@@ -44,7 +45,7 @@ class Jail:
     def __init__(self, line: Line, place: str) -> None:
         self.folder = line.run_dir / place
         self.root = self.folder / "root"
-        self.group: Group | None = None
+        self.group: Cgroup | None = None
         self._line = line
         self._place = place
         self._handles: list[int] = []
@@ -60,7 +61,7 @@ class Jail:
         jail = cls(handover.line, handover.place)
         jail._handles = list(handover.handles)
         if paths := handover.notes["cgroup"]:
-            jail.group = group_at({controller: Path(path) for controller, path in paths.items()})
+            jail.group = group_at(paths)
         for unfinished in jail.root.glob(f"{_SAVED}*"):
             shutil.rmtree(unfinished, ignore_errors=True)
         return jail
@@ -103,11 +104,12 @@ class Jail:
         (self.root / name).write_bytes(content)
         (self.root / name).chmod(0o444)
 
-    async def start(self, warden: Warden, command: list[str], shape: Shape | None, parent: Group | None) -> None:
+    async def start(self, warden: Warden, command: list[str], shape: Shape | None, parent: Cgroup | None) -> None:
         """Only the template, which runs no user's code, has no `shape`."""
         if parent and shape:
-            self.group = group_at(parent.child(self.folder.name).paths)
-            self.group.bound(shape)
+            self.group = parent.child(self.folder.name)
+            bound(self.group, shape)
+        has_quota = self.group and self.group.limits_cpu
         request = {
             "command": command,
             "folder": str(self.folder),
@@ -116,7 +118,7 @@ class Jail:
             "uid": self._uid(),
             "data": None if self._data is None else {"folders": self._data, "second_uid": unprivileged_uid()},
             "cgroups": list(map(str, self.group.entrances() if self.group else [])),
-            "cores": some_cores(shape.cpus) if shape and shape.cpus and not self.group else None,
+            "cores": some_cores(shape.cpus) if shape and shape.cpus and not has_quota else None,
             "passed_file": f"/{runsc.CODE}" if (self.root / runsc.CODE).exists() else None,
         }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

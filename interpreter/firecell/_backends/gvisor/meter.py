@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from firecell._backends.base import Measurement
-from firecell._backends.gvisor.cgroups import Group
+from firecell._backends.cgroups import Cgroup
 from firecell._backends.process.procfs import ProcFs
 
 _INTERVAL_S = 0.01
@@ -13,15 +13,12 @@ _MEMORY_FILE = "/memfd:runsc-memory"
 
 
 class GvisorMeter:
-    def __init__(self, proc: int, group: Group | None, release: contextlib.ExitStack) -> None:
-        """`proc` is the /proc of runsc's namespace. Counters stay open, so reading them cannot fail."""
+    def __init__(self, proc: int, group: Cgroup | None, release: contextlib.ExitStack) -> None:
+        """`proc` is the /proc of runsc's namespace."""
         self._proc = proc
-        self._group = group
-        self._counters = {
-            name: release.enter_context(group.file(name).open("rb")).fileno()
-            for name, _ in ((group.cpu_counter, group.kill_counter) if group else ())
-            if group
-        }
+        self._kills = group and group.counter(release, *group.kill_counter)
+        self._cpu = group and group.counter(release, *group.cpu_counter)
+        self._ms_per_count = group.ns_per_count / 1e6 if group else 0
         self._memory_files: list[str] = []
         self._cpu_at_begin_ms = 0.0
         self._peak_bytes = 0
@@ -39,16 +36,12 @@ class GvisorMeter:
         return Measurement(max(0, self._cpu_ms() - self._cpu_at_begin_ms), self._peak_bytes or None)
 
     def memory_kills(self) -> int:
-        return self._count(*self._group.kill_counter) if self._group else 0
+        return self._kills() if self._kills else 0
 
     def _cpu_ms(self) -> float:
-        if self._group:
-            return self._count(*self._group.cpu_counter) * self._group.ns_per_count / 1e6
+        if self._cpu:
+            return self._cpu() * self._ms_per_count
         return sum(process.cpu_ms for process in ProcFs(self._proc).processes())
-
-    def _count(self, name: str, label: bytes) -> int:
-        words = [b"", *os.pread(self._counters[name], 4096, 0).split()]
-        return int(words[words.index(label) + 1])
 
     def _poll(self) -> None:
         self._stop_polling()

@@ -4,6 +4,7 @@ import asyncio
 import resource
 from pathlib import Path
 
+from firecell._backends import cgroups
 from firecell._backends.base import DEFAULT_OPEN_FILES, Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.packets import SetupError
@@ -29,11 +30,12 @@ class ProcessBackend:
             raise BackendUnavailable(f"cannot start the template process: {error}") from None
         try:
             await template.warm()
+            soft_limits = cgroups.soft_limits(template.cgroups, self.soft_limits if self._templates else None)
         except BaseException:
             await template.warden.close()
             raise
         self._templates.append(template)
-        self.soft_limits = [] if template.cgroups else ["memory_mb", "cpus"]
+        self.soft_limits = soft_limits
 
     async def prepare(self, shape: Shape) -> None:
         """One template serves every shape."""

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Self
 
 from firecell._backends.base import Meter, Shape
+from firecell._backends.cgroups import Cgroup, group_at
 from firecell._backends.custody import Handover, Line
 from firecell._backends.door import connect
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.packets import readable, receive_outcome
 from firecell._backends.pidfds import kill_process
-from firecell._backends.process.cgroups import Cgroup, CgroupMeter
 from firecell._backends.process.data_tree import make_tree
+from firecell._backends.process.meter import CgroupMeter
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
 
@@ -48,7 +49,7 @@ class ProcessMachine:
         request: dict[str, object] = {
             "hostname": hostname,
             "host_uid": unprivileged_uid() if os.geteuid() == 0 else None,
-            "cores": some_cores(shape.cpus) if shape.cpus and not group else None,
+            "cores": some_cores(shape.cpus) if shape.cpus and not (group and group.limits_cpu) else None,
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
             "open_files": shape.open_files,
@@ -73,7 +74,7 @@ class ProcessMachine:
 
     def reattach(self, handover: Handover, shape: Shape) -> None:
         if paths := handover.notes["cgroup"]:
-            self._cgroup = Cgroup({controller: Path(path) for controller, path in paths.items()})
+            self._cgroup = group_at(paths)
         self._hold(handover.handles, shape)
         self._find_door()
 

@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 from firecell import _data_dir
+from firecell._backends import cgroups
 from firecell._backends.packets import SetupError
-from firecell._backends.process import cgroups, view
+from firecell._backends.process import view
 from firecell._backends.warden import Warden, make_run_dir
 from firecell._errors import BackendUnavailable
 

@@ -1,0 +1,144 @@
+"""Hard limits on memory and CPU, in either version of cgroups."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Self
+
+from firecell._backends import delegation
+from firecell._backends.base import Shape
+from firecell._errors import BackendUnavailable
+
+_MOUNT = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_CONTROLLERS = ("memory", "cpu", "cpuacct")
+_UNIFIED = "unified"
+_PERIOD_US = 100_000
+_TCP_SHARE = 8
+
+
+class Cgroup:
+    """Version 1: one group in each hierarchy."""
+
+    # Each counter is a file, and the word before the number in it.
+    cpu_counter, ns_per_count = ("cpuacct.usage", b""), 1
+    kill_counter = ("memory.oom_control", b"oom_kill")
+    usage_file, peak_file = "memory.usage_in_bytes", "memory.max_usage_in_bytes"
+    _quota_file = "cpu.cfs_quota_us"
+
+    def __init__(self, paths: dict[str, Path]) -> None:
+        self.paths = paths
+        # Two controllers can share a hierarchy.
+        self.folders = set(paths.values())
+
+    @property
+    def limits_cpu(self) -> bool:
+        return self.file(self._quota_file).exists()
+
+    def make(self) -> Self:
+        try:
+            for folder in self.folders:
+                folder.mkdir()
+        except OSError:
+            self.remove()
+            raise
+        return self
+
+    def child(self, name: str) -> Self:
+        return type(self)({controller: path / name for controller, path in self.paths.items()}).make()
+
+    def limit(self, shape: Shape) -> None:
+        self.file("memory.limit_in_bytes").write_text(f"{shape.memory_mb}M")
+        self._set_if_there("memory.memsw.limit_in_bytes", f"{shape.memory_mb}M")
+        # Version 1 counts TCP buffers apart, and only if they have a limit.
+        self._set_if_there("memory.kmem.tcp.limit_in_bytes", f"{shape.memory_mb // _TCP_SHARE}M")
+        if shape.cpus and self.limits_cpu:
+            self.file("cpu.cfs_period_us").write_text(str(_PERIOD_US))
+            self.file(self._quota_file).write_text(str(round(shape.cpus * _PERIOD_US)))
+
+    def die_together(self) -> None:
+        """Have a lack of memory kill every process, where the version can."""
+        self._set_if_there("memory.oom.group", "1")
+
+    def entrances(self) -> list[Path]:
+        """Files to which a process writes "0" to join. With one thread, `tasks` spares it a wait for a global lock."""
+        return [folder / "tasks" for folder in self.folders]
+
+    def counter(self, release: contextlib.ExitStack, name: str, label: bytes = b"") -> Callable[[], int]:
+        """Its file stays open, so that reading it cannot fail when the host is short of descriptors."""
+        descriptor = release.enter_context(self.file(name).open("rb", buffering=0)).fileno()
+
+        def read() -> int:
+            words = [b"", *os.pread(descriptor, 4096, 0).split()]
+            return int(words[words.index(label) + 1])
+
+        return read
+
+    def remove(self) -> None:
+        for folder in self.folders:
+            # The warden removes a group that is still busy.
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def file(self, name: str) -> Path:
+        return self.paths[name.partition(".")[0]] / name
+
+    def _set_if_there(self, name: str, value: str) -> None:
+        if (file := self.file(name)).exists():
+            file.write_text(value)
+
+
+class _UnifiedCgroup(Cgroup):
+    cpu_counter, ns_per_count = ("cpu.stat", b"usage_usec"), 1000
+    kill_counter = ("memory.events", b"oom_kill")
+    usage_file, peak_file = "memory.current", "memory.peak"
+    _quota_file = "cpu.max"
+
+    def limit(self, shape: Shape) -> None:
+        self.file("memory.max").write_text(f"{shape.memory_mb}M")
+        self._set_if_there("memory.swap.max", "0")
+        if shape.cpus:
+            self._set_if_there(self._quota_file, f"{round(shape.cpus * _PERIOD_US)} {_PERIOD_US}")
+
+    def entrances(self) -> list[Path]:
+        return [self.file("cgroup.procs")]
+
+    def file(self, name: str) -> Path:
+        return self.paths[_UNIFIED] / name
+
+
+def group_at(paths: Mapping[str, str]) -> Cgroup:
+    kind = _UnifiedCgroup if _UNIFIED in paths else Cgroup
+    return kind({controller: Path(path) for controller, path in paths.items()})
+
+
+def soft_limits(parent: Cgroup | None, before: list[str] | None = None) -> list[str]:
+    """`before` are those of a backend that is starting over, which must not become weaker unnoticed."""
+    soft = ["memory_mb", "cpus"] if parent is None else [] if parent.limits_cpu else ["cpus"]
+    if before is not None and (lost := [name for name in soft if name not in before]):
+        raise BackendUnavailable(f"firecell can no longer create the cgroups that held {', '.join(lost)}")
+    return soft
+
+
+def make_parent(name: str) -> Cgroup | None:
+    """Create a group for sandboxes' groups, where any limit on this process covers them too. None if we may not."""
+    with contextlib.suppress(OSError, KeyError):
+        own = {}
+        for line in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+        if (_MOUNT / "cgroup.controllers").exists():
+            return _make_unified(delegation.prepare_place(_MOUNT, _MOUNT / own[""]) / name)
+        return Cgroup({one: (_MOUNT / one).resolve() / own[one] / name for one in _CONTROLLERS}).make()
+    return None
+
+
+def _make_unified(folder: Path) -> Cgroup:
+    parent = _UnifiedCgroup({_UNIFIED: folder}).make()
+    try:
+        delegation.enable_controllers(folder)
+    except OSError:
+        parent.remove()
+        raise
+    return parent
