@@ -215,9 +215,11 @@ try:
 except BlockingIOError:
     print(len(children))
 """
-    with microvm(disk_mb=1, processes=10, cpus=0.9) as box:
+    with microvm(disk_mb=1, processes=10, cpus=0.9, open_files=200) as box:
         assert 5 <= int(stdout_of(box, code)) <= 10
         assert "No space left" in box.run("open('/tmp/big', 'wb').write(bytes(2_000_000))").error.message
+        run = box.run("import resource; print(*resource.getrlimit(resource.RLIMIT_NOFILE))")
+        assert (run.stdout, run.limits_hit["disk_mb"], run.limits_hit["processes"]) == ("200 200\n", 1, 10)
         with pytest.raises(DiskFull):
             box.files.write("more", bytes(100_000))
         (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{box.id}-*")

@@ -1,0 +1,72 @@
+"""The bookkeeping of capacity, without sandboxes."""
+
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from firecell import CapacityExceeded
+from firecell._config.capacity import CapacityConfig
+from firecell._core import capacity
+from firecell._core.capacity import MAX_WAITING, Capacity, Load
+
+ONE = Load.of_new(1, 128)
+
+
+def test_those_who_wait_get_room_in_order_as_it_comes_and_one_who_leaves_takes_none():
+    async def scenario():
+        room = Capacity(CapacityConfig(running=1, wait=60))
+        held = await room.reserve(ONE)
+        leaver, first, second = (asyncio.create_task(room.reserve(ONE)) for _ in range(3))
+        await asyncio.sleep(0)
+        leaver.cancel()
+        held.close()
+        held = await first
+        assert not second.done()
+        held.close()
+        await second
+
+    asyncio.run(scenario())
+
+
+def test_past_the_most_who_may_wait_the_next_is_refused_without_waiting():
+    async def scenario():
+        room = Capacity(CapacityConfig(running=1, wait=59.5))
+        await room.reserve(ONE)
+        waiting = [asyncio.create_task(room.reserve(ONE)) for _ in range(MAX_WAITING)]
+        await asyncio.sleep(0)
+        with pytest.raises(CapacityExceeded) as refusal:
+            await room.reserve(ONE)
+        assert (refusal.value.retry_after, any(one.done() for one in waiting)) == (60, False)
+
+    asyncio.run(scenario())
+
+
+def test_a_host_that_is_short_of_memory_starts_nothing_until_it_recovers(monkeypatch):
+    assert 0 < capacity.available_mb() < 2**30
+    with pytest.raises(CapacityExceeded, match=r"`capacity.min_free_mb`"):
+        asyncio.run(Capacity(CapacityConfig(min_free_mb=2**30, wait=0)).reserve(ONE))
+    readings = [1000, 255]
+    monkeypatch.setattr(capacity, "available_mb", readings.pop)
+    asyncio.run(Capacity(CapacityConfig(wait=60)).reserve(ONE))
+    assert readings == []
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.sampled_from([128, 250])) | st.integers(0, 5), max_size=30))
+def test_a_start_is_admitted_exactly_when_it_fits(steps):
+    async def scenario():
+        room, held = Capacity(CapacityConfig(running=6, memory_mb=1000, min_free_mb=0, wait=0)), []
+        for step in steps:
+            if isinstance(step, int):
+                if held:
+                    held.pop(step % len(held))[1].close()
+                continue
+            loads = [Load.of_new(*step), *(load for load, _ in held)]
+            if sum(load.running for load in loads) <= 6 and sum(load.memory_mb for load in loads) <= 1000:
+                held.append((loads[0], await room.reserve(loads[0])))
+            else:
+                with pytest.raises(CapacityExceeded):
+                    await room.reserve(loads[0])
+
+    asyncio.run(scenario())
