@@ -20,7 +20,9 @@ FILES = {
     "": {"cgroup.procs": "", "cgroup.subtree_control": "", "cpu.stat": "usage_usec 0\nuser_usec 7\n"},
     "memory": {
         **dict.fromkeys(("memory.max", "memory.high", "memory.swap.max"), "max\n"),
-        "memory.oom.group": "0", "memory.current": "0\n", "memory.events": "oom 5\noom_kill 0\noom_group_kill 9\n",
+        "memory.oom.group": "0",
+        "memory.current": "0\n",
+        "memory.events": "oom 5\noom_kill 0\noom_group_kill 9\n",
     },
     "cpu": {"cpu.max": "max 100000\n"},
 }

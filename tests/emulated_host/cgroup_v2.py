@@ -22,7 +22,8 @@ with Sandbox(backend="process", limits={"memory_mb": 128, "cpus": 0.5}) as box:
     paths = {open(f"/proc/{one.pid}/cgroup").read().split("::")[1].strip() for one in psutil.Process().children(True)}
     (group,) = (path for path in paths if box.id in path)
     # No process owns a memfd's pages, so only a cgroup stops this.
-    hog = box.run("import ctypes, os; f = ctypes.CDLL(None).memfd_create(b'm', 0)\\nfor _ in range(300): os.write(f, bytes(2**20))")
+    box.run("import ctypes, os; f = ctypes.CDLL(None).memfd_create(b'm', 0)")
+    hog = box.run("for _ in range(300): os.write(f, bytes(2**20))")
     spike = box.run("some = b'x' * 50_000_000; del some").usage.peak_memory_bytes
     calm = box.run("1").usage.peak_memory_bytes
     spinner = box.run(greedy.SPINNER, timeout=2).usage

@@ -67,18 +67,21 @@ def load_config(path: Path | None) -> Config:
         return path.parent / os.path.expanduser(value)
 
     try:
-        return msgspec.convert(tomllib.loads(_text_of(path)), Config, dec_hook=beside_the_file)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidRequest(f"{path} is not TOML in UTF-8: {error}") from None
+        return msgspec.convert(_tables_of(path), Config, dec_hook=beside_the_file)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"{path}: {str(error).replace('`$.', '`')}") from None
 
 
-def _text_of(path: Path) -> str:
-    with path.open("rb") as file:
-        content = file.read(_MAX_BYTES + 1)
+def _tables_of(path: Path) -> dict[str, object]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     if len(content) > _MAX_BYTES:
         raise InvalidRequest(f"{path} is over {_MAX_BYTES:,} bytes")
-    return content.decode("utf-8-sig")
+    try:
+        # With the newline, a mistake on the last line is given its number too.
+        return tomllib.loads(content.decode("utf-8-sig") + "\n")
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{path} is not TOML in UTF-8: {error}") from None
