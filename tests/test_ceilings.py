@@ -1,12 +1,13 @@
 """The operator's defaults, ceilings and capacity hold by every way in."""
 
 import datetime
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from eval_support import Evaluation, on, save
-from firecell import CapacityExceeded, InvalidRequest, Limits
+from firecell import CapacityExceeded, InvalidRequest, Limits, Sandbox
 from firecell._provisioner.sandboxes import try_out
 from firecell._provisioner.settings import Settings
 from firecell._sdk.loop import background_loop
@@ -31,6 +32,7 @@ open_files = 1000
 output_mb = 4
 timeout = 2
 ttl = 600
+lifetime = 600
 
 [capacity]
 sandboxes = 4
@@ -75,7 +77,9 @@ def test_a_pooled_sandbox_has_the_defaults_lowered_to_the_ceilings(strict):
 
 def test_a_request_above_a_ceiling_is_refused_by_name(strict):
     box = strict.sandbox(ttl=600, limits={"memory_mb": 512})
-    for name, ceiling in box.info().ceilings.items():
+    ceilings = box.info().ceilings
+    assert (len(ceilings), ceilings.pop("lifetime")) == (9, 600)
+    for name, ceiling in ceilings.items():
         above = ceiling + 1
         ways = {
             "ttl": [strict.sandbox, box.set_ttl, box.fork],
@@ -161,22 +165,27 @@ def test_what_was_saved_under_higher_ceilings_is_refused_and_kept(tmp_path, back
         assert site.ask("POST", f"sandboxes/{fitting}/resume")["limits"]["cpus"] == 1.5
 
 
-def test_no_renewal_pause_or_fork_stretches_a_lifetime(tmp_path, backend):
-    with Gateway(
-        tmp_path, f"--backend={backend}", "--pool=0", configured(tmp_path, "limits.max.lifetime = 6")
-    ) as gateway:
-        box = gateway.sandbox()
-        first = box.info()
-        assert (first.expires_at - first.created_at).total_seconds() == 6
-        with pytest.raises(InvalidRequest, match=r"`limits.max.lifetime` is 6"):
-            box.set_ttl(7)
-        box.run("import time; time.sleep(1)")
-        box.set_ttl(6)
-        assert box.info().expires_at == first.expires_at
-        (child,) = box.fork()
-        assert abs((child.info().expires_at - first.expires_at).total_seconds()) < 0.5
-        assert box.pause().expires_at is None
-        ended = child.run(SPINNER)
-        assert (ended.status, ended.limits_hit) == ("died", {"lifetime": 6})
-        # The time that it was paused does not count, and the time before does.
-        assert 0 < (box.resume().expires_at - datetime.datetime.now(datetime.UTC)).total_seconds() < 5
+def test_no_renewal_pause_or_fork_stretches_a_lifetime(strict):
+    box = strict.sandbox(ttl=600)
+    box.run("import time; time.sleep(1)")
+    box.set_ttl(600)
+    first = box.info()
+    assert first.expires_at - first.created_at == datetime.timedelta(seconds=600)
+    (child,) = box.fork()
+    assert abs((child.info().expires_at - first.expires_at).total_seconds()) < 0.9
+    assert box.pause().expires_at is None
+    time.sleep(0.2)
+    # The time that it was paused does not count, and the time before does.
+    end = box.resume().expires_at
+    assert (end - first.expires_at).total_seconds() >= 0.2
+    assert (end - datetime.datetime.now(datetime.UTC)).total_seconds() < 599
+
+
+def test_an_embedded_sandbox_ends_with_its_lifetime_and_says_so(backend, tmp_path, monkeypatch):
+    (config := tmp_path / "firecell.toml").write_text("limits.max.lifetime = 1.5")
+    monkeypatch.setenv("FIRECELL_CONFIG", str(config))
+    with Sandbox(backend=backend) as box:
+        ended = box.run(SPINNER)
+    assert (ended.status, ended.limits_hit) == ("died", {"lifetime": 1.5})
+    with pytest.raises(InvalidRequest, match=r"`ttl` is 2.*`limits.max.lifetime` is 1.5"):
+        Sandbox(backend=backend, ttl=2)

@@ -142,6 +142,7 @@ class Runner:
         started = time.perf_counter()
         self._kernel.machine.meter.begin()
         self._contacts.begin()
+        self._kernel.count_memory_kills()
         timeout_s = self._lifetime.limits.timeout_for(request.timeout)
         # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
         status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
