@@ -94,8 +94,10 @@ def seaweed(folder):
             return client.create_bucket(Bucket="lake")
         return None
 
+    # By default a bucket gets seven volumes, and its second object waits for them.
+    env = {"TMPDIR": folder, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(command, cwd=folder, env={"TMPDIR": folder}, stdout=log, stderr=log)
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     with server, contextlib.closing(client):
         try:
             wait_for(has_made_bucket, 90)
