@@ -8,7 +8,7 @@ from unittest import mock
 from firecell._config import Config
 from firecell._config.upstreams import Upstream
 from firecell._models.network import Network
-from firecell._network.contacts import Contacts, Totals
+from firecell._network.contacts import Contacts
 from firecell._network.passage import Passage
 from firecell._network.policy import Permits, Policy
 
@@ -67,7 +67,7 @@ class Talk:
         self._guest_may_end.set()
         guest = Script(request, piece_bytes, None, self._guest_may_end)
         self._server = Script(reply, piece_bytes, guest.has_said_all, None)
-        contacts = Contacts(Totals(), print)
+        contacts = Contacts(print)
         contacts.begin()
         await Passage(guest, lambda: policy, contacts, self).serve(None)
         self.to_guest, self.to_server, self.contacts = bytes(guest.heard), bytes(self._server.heard), contacts.end()

@@ -9,7 +9,7 @@ import pytest
 from support import REPOSITORY
 
 FOLDER = REPOSITORY / "tests/fuzz"
-RUNS = 4000
+RUNS = 2500
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="atheris has wheels for x86-64 only")

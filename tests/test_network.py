@@ -2,11 +2,9 @@
 
 import asyncio
 import hashlib
-import importlib.util
 import json
 import random
 import shutil
-import signal
 import socket
 import ssl
 import subprocess
@@ -72,6 +70,7 @@ def world(tmp_path_factory):
             [network]
             allow_private = {[web.place, secure.place, db.place, nowhere]}
             connections_per_sandbox = {MOST_CONNECTIONS}
+            connections = {MOST_CONNECTIONS + 1}
             [[upstreams]]
             name = "api"
             ca_file = "ca.pem"
@@ -198,7 +197,6 @@ def test_curl_and_git_need_no_set_up(box, world):
     assert "in network.allow" in box.run(f"!curl -sS https://{world.canary.place}").to_text()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("pip"), reason="pip is not installed")
 def test_pip_needs_no_set_up(box, world):
     (project := world.folder / "simple/tiny").mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(project / "tiny-1-py3-none-any.whl", "w") as wheel:
@@ -255,10 +253,13 @@ answer(kept, b"CONNECT {world.web.place} HTTP/1.0\\r\\n\\r\\n")
     assert value(box, "answer(kept, b'HEAD /page HTTP/1.0\\r\\n\\r\\n').split()[1], kept.close()") == "200 None"
 
 
-def test_connections_past_the_limit_are_refused_until_some_close(box, world):
+def test_connections_past_the_limit_are_refused_until_some_close(served, box, world):
     box.set_network([world.web.place], forwards={"db": world.db.place})
     stdout_of(box, f"held = [dial('DB') for _ in range({MOST_CONNECTIONS})]; assert set(map(answer, held)) == {{'hi'}}")
     assert f"has its {MOST_CONNECTIONS} connections open" in page(box, world.web.place)
+    with served.sandbox(network=box.info().network) as neighbour:
+        assert stdout_of(neighbour, f"{HELPERS}\ndb = dial('DB'); print(answer(db))") == "hi"
+        assert "the host has as many" in page(neighbour, world.web.place)
     stdout_of(box, "for one in held: one.close()")
     wait_for(lambda: page(box, world.web.place) == "hello")
     assert value(box, f"{{get('http://{world.web.place}/page') for _ in range(30)}}") == "{b'hello'}"
@@ -321,11 +322,10 @@ def test_a_policy_outlasts_its_gateway_within_what_the_next_permits(backend, wor
         box = site.create()
         site.run(box, HELPERS)
         site.ask("PUT", f"sandboxes/{box}/network", allow=[world.web.place], forwards={"db": world.db.place})
-        is_lasting = backend != "gvisor"
-        if not is_lasting:
+        if backend == "gvisor":
+            # Only paused do its sandboxes outlast a gateway.
             site.ask("POST", f"sandboxes/{box}/pause")
-        site.stop(signal.SIGKILL if is_lasting else signal.SIGTERM)
-        site.start(both[1])
+        site.restart(both[1])
         assert site.value(box, "answer(dial('DB'))") == "hi"
         assert "--allow-private" in site.value(box, f"get('http://{world.web.place}/page')")
         site.ask("DELETE", f"sandboxes/{box}")

@@ -2,10 +2,14 @@
 
 import asyncio
 import gzip
+import socket
 
 import pytest
 
-from firecell._network.contacts import MAX_LISTED, OTHER_HOSTS, Contacts, Key, Totals
+from firecell._network.contacts import MAX_LISTED, OTHER_HOSTS, Contacts, Key
+from firecell._network.ends import GuestEnd
+from firecell._network.outlet import Pace
+from firecell_guest._wire import Frame, FrameStream, Kind, WireError, encode
 from proxy_support import CREDENTIAL, PUBLIC, converse
 
 
@@ -137,7 +141,7 @@ def test_a_redirect_is_left_to_the_client(location, shown):
 
 def test_a_flood_of_refusals_is_summed_and_hides_nothing_that_was_reached():
     async def count():
-        contacts = Contacts(totals, reported.extend)
+        contacts = Contacts(reported.extend)
         contacts.count(Key("before.test", 80, "allowed"), 1)
         contacts.begin()
         for number in range(1000):
@@ -145,8 +149,29 @@ def test_a_flood_of_refusals_is_summed_and_hides_nothing_that_was_reached():
         contacts.count(Key("a.test", 80, "allowed"), 1, sent=7)
         return contacts.end()
 
-    totals, reported = Totals(), []
+    reported = []
     *listed, others, reached = asyncio.run(count())
     assert (len(listed), others.host, others.connections) == (MAX_LISTED, OTHER_HOSTS, 1000 - MAX_LISTED)
     assert (reached.host, reached.bytes_sent) == ("a.test", 7)
-    assert ([one.host for one in reported], totals.connections) == (["before.test"], {"allowed": 2, "refused": 1000})
+    assert [one.host for one in reported] == ["before.test"]
+
+
+def test_connections_come_in_a_burst_and_then_at_the_rate():
+    pace = Pace(4)
+    assert [pace.delay_s(100) for _ in range(6)] == [0, 0, 0, 0, 0.25, 0.5]
+    assert [pace.delay_s(1000) for _ in range(5)] == [0, 0, 0, 0, 0.25]
+
+
+def test_an_agents_large_frame_is_refused_by_its_header():
+    async def read():
+        ours, theirs = socket.socketpair()
+        guest = GuestEnd(FrameStream(*await asyncio.open_connection(sock=ours)))
+        with theirs:
+            theirs.sendall(encode(Frame(Kind.DATA, [bytes(2**16 + 1)]))[:100])
+        try:
+            await guest.read()
+        finally:
+            guest.close()
+
+    with pytest.raises(WireError, match="past the limits"):
+        asyncio.run(read())

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firecell._models.network import Contact
@@ -22,20 +21,9 @@ class Key(NamedTuple):
     upstream: str | None = None
 
 
-@dataclass
-class Totals:
-    """Of all sandboxes, since this process began. `connections` is by outcome."""
-
-    connections: Counter[str] = field(default_factory=Counter)
-    bytes_sent: int = 0
-    bytes_received: int = 0
-    open_connections: int = 0
-
-
 class Contacts:
-    def __init__(self, totals: Totals, report: Callable[[list[Contact]], None]) -> None:
+    def __init__(self, report: Callable[[list[Contact]], None]) -> None:
         """`report` gets those that are made outside `begin` and `end`, every few seconds."""
-        self._totals = totals
         self._report = report
         self._counted: dict[Key, Contact] = {}
         self._listed: Counter[str] = Counter()
@@ -64,9 +52,6 @@ class Contacts:
         contact.connections += connections
         contact.bytes_sent += sent
         contact.bytes_received += received
-        self._totals.connections[key.outcome] += connections
-        self._totals.bytes_sent += sent
-        self._totals.bytes_received += received
         if not (self._is_claimed or self._timer):
             self._timer = asyncio.get_running_loop().call_later(_REPORT_S, self.flush)
 

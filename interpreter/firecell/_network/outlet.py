@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 import zlib
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from firecell._core.journal import SandboxFacts
 from firecell._core.kernel import Kernel
 from firecell._errors import SandboxFailed
 from firecell._models.network import Contact, Name, Network
-from firecell._network.contacts import Contacts, Totals
+from firecell._network.contacts import Contacts
 from firecell._network.dialling import Dialler
 from firecell._network.ends import GuestEnd
 from firecell._network.policy import Permits, Policy
@@ -39,13 +40,25 @@ class _Waiting(Struct):
     forward: Name | None = None
 
 
+class Pace:
+    """A second's worth may come at once."""
+
+    def __init__(self, per_second: float) -> None:
+        self._gap_s = 1 / per_second
+        self._paid_until = -math.inf
+
+    def delay_s(self, now: float) -> float:
+        self._paid_until = max(self._paid_until, now - 1) + self._gap_s
+        return max(0, self._paid_until - now)
+
+
 class Outside:
     """What the outlets of one gateway or one embedding program share."""
 
     def __init__(self, config: Config) -> None:
         self.settings = config.network
         self.permits = Permits(config)
-        self.totals = Totals()
+        self.open_connections = 0
         # Each is told of the contacts that no execution has claimed.
         self.listeners: list[Callable[[SandboxFacts, list[Contact]], None]] = []
         # Not asyncio's, which files and snapshots wait for.
@@ -54,7 +67,7 @@ class Outside:
 
 class Outlet:
     def __init__(self, kernel: Kernel, facts: Callable[[], SandboxFacts], outside: Outside) -> None:
-        self.contacts = Contacts(outside.totals, self._report)
+        self.contacts = Contacts(self._report)
         self.policy = Policy(Network(), outside.permits, facts().tenant)
         self._kernel = kernel
         self._facts = facts
@@ -63,7 +76,7 @@ class Outlet:
         self._passages: dict[asyncio.Task[None], Passage] = {}
         self._fetching: asyncio.Task[None] | None = None
         self._has_waiting = False
-        self._paid_until = 0.0
+        self._pace = Pace(outside.settings.connections_per_second)
 
     def follow_facts(self) -> None:
         """Put the policy in the sandbox's facts into force, for open connections too."""
@@ -106,7 +119,7 @@ class Outlet:
     async def _fetch_all(self) -> None:
         """One at a time, so that whatever the agent says, it has the host do no more than the rate allows."""
         while self._has_waiting:
-            await self._wait_for_rate()
+            await asyncio.sleep(self._pace.delay_s(time.monotonic()))
             self._has_waiting = False
             # The agent says so again for as long as a connection waits.
             try:
@@ -114,12 +127,6 @@ class Outlet:
             except (OSError, WireError, SandboxFailed):
                 continue
         self._fetching = None
-
-    async def _wait_for_rate(self) -> None:
-        """A second's worth may come at once."""
-        now = time.monotonic()
-        self._paid_until = max(self._paid_until, now - 1) + 1 / self._outside.settings.connections_per_second
-        await asyncio.sleep(self._paid_until - now)
 
     async def _fetch(self) -> None:
         # Late, so that a sandbox that makes no connection does not wait for h11.
@@ -142,14 +149,14 @@ class Outlet:
             if task is None:
                 guest.close()
         self._passages[task] = passage
-        self._outside.totals.open_connections += 1
+        self._outside.open_connections += 1
         task.add_done_callback(lambda done: self._forget(done, guest))
 
     def _lack_of_room(self) -> Refused | None:
         settings = self._outside.settings
         if len(self._passages) >= settings.connections_per_sandbox:
             return Refused(f"this sandbox has its {settings.connections_per_sandbox} connections open; close some", 429)
-        if self._outside.totals.open_connections >= settings.connections:
+        if self._outside.open_connections >= settings.connections:
             return Refused("the host has as many connections open as it may; try again later", 503)
         return None
 
@@ -160,7 +167,7 @@ class Outlet:
     def _forget(self, task: asyncio.Task[None], guest: GuestEnd) -> None:
         guest.close()
         del self._passages[task]
-        self._outside.totals.open_connections -= 1
+        self._outside.open_connections -= 1
         if not task.cancelled() and (error := task.exception()):
             # Its message could quote a request or a credential.
             _log.error("a connection of sandbox %s failed with %s", self._facts().id, type(error).__name__)

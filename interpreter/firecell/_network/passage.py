@@ -55,6 +55,7 @@ class Passage:
             except* (OSError, WireError):
                 pass
             finally:
+                self._checks.clear()
                 if self._server:
                     self._server.close()
             if isinstance(stop, Stopped):
@@ -158,7 +159,6 @@ class Passage:
 
     async def _explain(self, stop: Stopped) -> None:
         """Where it is too late for words, or the protocol has none, the client sees a reset."""
-        self._checks.clear()
         self._count(stop)
         if self._speaks_http and not self._exchange.has_replied:
             await self._guest.write(stop.as_http(self._wants_body))

@@ -72,9 +72,7 @@ class Policy:
     def check_target(self, target: Target) -> None:
         """It comes before any look-up, since a name alone can carry data out."""
         if self._permits.is_private(target.host):
-            # Such a name can still pass by its address.
-            is_name = not address_of(target.host)
-            if not (self._opens_private(target) or (is_name and is_covered(rule_for(target), self._rules))):
+            if not self._opens_private(target):
                 raise Refused(f"{target} is a private address: {_private_remedy(target)}")
         elif not self._permits.permits(rule_for(target)):
             raise Refused(f"{target} is not allowed, and is not within the operator's network.permit")
