@@ -319,13 +319,12 @@ def test_a_policy_outlasts_its_gateway_within_what_the_next_permits(backend, wor
     both = [f"--allow-private={world.web.place}", f"--allow-private={world.db.place}"]
     with Site(tmp_path, backend) as site:
         site.start(*both)
-        box = site.create()
+        box = site.create(network={"allow": [world.web.place, "*:*"]})
         site.run(box, HELPERS)
+        saved = site.ask("POST", f"sandboxes/{box}/checkpoints")["id"]
         site.ask("PUT", f"sandboxes/{box}/network", allow=[world.web.place], forwards={"db": world.db.place})
-        if backend == "gvisor":
-            # Only paused do its sandboxes outlast a gateway.
-            site.ask("POST", f"sandboxes/{box}/pause")
         site.restart(both[1])
+        assert site.ask("POST", "sandboxes", checkpoint=saved)["network"]["allow"] == [world.web.place]
         assert site.value(box, "answer(dial('DB'))") == "hi"
         assert "--allow-private" in site.value(box, f"get('http://{world.web.place}/page')")
         site.ask("DELETE", f"sandboxes/{box}")
