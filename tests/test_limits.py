@@ -60,7 +60,7 @@ def test_a_greedy_cell_is_told_its_limit_while_a_neighbour_answers(small, beside
     assert f"Limit reached: {limit} = {greedy.SMALL[limit]} " in run.to_text()
     assert small.executions.get(run.id).limits_hit == run.limits_hit
     small.restart()
-    after = small.run("import os; os.system('rm -f /tmp/big')")
+    after = small.run("import os; os.system('sleep 0.1; rm -f /tmp/big')")
     assert (after.results[0].text, after.limits_hit) == ("0", {})
 
 

@@ -60,6 +60,8 @@ class Gauges:
         self._kernel_pid = 0
         self._memory_kills = 0
         self._hit: set[str] = set()
+        # Those that the last cell left at their limit, until they are seen below it. A cell that tidies up meets none.
+        self._inherited: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self, kernel_pid: int) -> None:
@@ -73,11 +75,15 @@ class Gauges:
             return []
         self._timer.cancel()
         self._timer = None
-        return sorted(self._hit.union(self._at_their_limit()))
+        now = set(self._at_their_limit())
+        self._inherited = now - {"memory_mb"}
+        return sorted(self._hit | now)
 
     def _look(self) -> None:
         started = time.thread_time()
-        self._hit.update(self._at_their_limit())
+        now = set(self._at_their_limit())
+        self._inherited &= now
+        self._hit |= now - self._inherited
         self._look_again(max(_INTERVAL_S, _REST_FACTOR * (time.thread_time() - started)))
 
     def _look_again(self, rest_s: float) -> None:
