@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firecell import InvalidRequest, QuotaExceeded, Sandbox, SandboxNotFound, Unauthorized
+from firecell import InvalidRequest, QuotaExceeded, RateLimited, Sandbox, SandboxNotFound, Unauthorized
 from firecell._config import load_config
 from firecell_gateway._access import Bucket
 from restart_support import Site
@@ -26,6 +26,10 @@ snapshots_mb = 2
 [quotas.tenants.hasty]
 requests_per_second = 0.01
 request_burst = 3
+
+[quotas.tenants.paced]
+requests_per_second = 1.5
+request_burst = 1
 """
 SMALL = {"memory_mb": 512}
 
@@ -93,7 +97,18 @@ def test_a_tenants_keys_share_one_rate_and_its_sandbox_tokens_another(site):
             assert refused.status_code == 429
             assert 1 < int(refused.headers["Retry-After"]) <= 100
         assert handshake(site.gateway, first, box["kernel_id"])[0] == 429
+    with pytest.raises(RateLimited, match="`requests_per_second`"):
+        Sandbox.connect(box["id"], site.gateway.url, first)
     assert site.http.delete(path).status_code == 204
+
+
+def test_the_sdk_waits_out_a_short_refusal_and_sends_its_body_again(site):
+    box = Sandbox(site.gateway.url, new_key(site.gateway, "paced")["token"], limits=SMALL)
+    box.files.write("first.txt", "first")
+    box.files.write("second.txt", "second " * 50_000)
+    assert "method=PUT status=429 problem=rate-limited" in site.gateway.log.read_text()
+    assert site.http.get(f"/v1/sandboxes/{box.id}/files/second.txt").text == "second " * 50_000
+    site.ask("DELETE", f"sandboxes/{box.id}")
 
 
 def test_a_new_gateway_keeps_keys_owners_and_what_each_holds(site):

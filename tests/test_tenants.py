@@ -180,6 +180,11 @@ def test_a_token_expires_with_its_open_websocket(gateway, acme):
     wait_for(lambda: token.id not in [one.id for one in acme.other.tokens.list()])
 
 
+def test_a_token_lasts_no_longer_than_the_key_that_made_it(gateway, acme):
+    key = Keys(gateway.url, TOKEN).create("acme", ttl=600)
+    assert Sandbox.connect(acme.other.id, gateway.url, key.token).tokens.create(ttl=6000).expires_at == key.expires_at
+
+
 def test_only_the_whole_token_is_accepted_and_only_its_hash_is_kept(gateway):
     key = new_key(gateway, "hashed")
     token, secret = key["token"], key["token"].partition("_")[2]

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from firecell._config.quotas import QuotasSection
 from firecell._core.callers import Caller
-from firecell._errors import Forbidden, QuotaExceeded, Unauthorized
+from firecell._errors import Forbidden, RateLimited, Unauthorized
 from firecell._store.keyring import Keyring
 
 KEY_ENDED = "the key or token was revoked, or has expired"
@@ -66,7 +66,7 @@ class Access:
         if (group := (caller.tenant, caller.sandbox_id is None)) not in self._buckets:
             self._buckets[group] = self._new_bucket(caller.tenant)
         if (bucket := self._buckets[group]) and (wait_s := bucket.take(time.monotonic())):
-            raise QuotaExceeded(
+            raise RateLimited(
                 f"tenant {caller.tenant} has a quota of {bucket.per_second:g} for `requests_per_second`. "
                 "Nothing was done.",
                 retry_after=math.ceil(wait_s),

@@ -122,9 +122,15 @@ class CapacityExceeded(FirecellError):
 
 
 class QuotaExceeded(CapacityExceeded):
-    """The tenant holds too much, or asks too often. The message names the quota."""
+    """The tenant would hold too much. The message names the quota."""
 
     code = "quota-exceeded"
+
+
+class RateLimited(CapacityExceeded):
+    """The tenant asks too often. Nothing was done, so the same request can be sent again."""
+
+    code = "rate-limited"
 
 
 class SandboxFailed(FirecellError):

@@ -17,6 +17,7 @@ from firecell._errors import (
     FirecellError,
     GatewayUnreachable,
     InvalidRequest,
+    RateLimited,
     Unauthorized,
     error_for_code,
 )
@@ -50,6 +51,7 @@ from firecell._oversight import tracing
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
 from firecell._sdk.oversight import Desk
+from firecell._sdk.pacing import Pacer
 from firecell._sdk.trust import chosen_ca_file, client_context
 
 Model = TypeVar("Model")
@@ -147,11 +149,17 @@ class Gateway:
         headers |= tracing.headers()
         url = f"{self._url}/v1{path}"
         timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if patient else _SILENCE_S)
+        pacer = Pacer(content)
         try:
-            async with self._client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
-                if not response.is_success:
-                    raise _to_error(response, await response.aread())
-                yield response
+            while True:
+                sending = self._client.stream(method, url, content=pacer.content, headers=headers, timeout=timeout)
+                async with sending as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    refusal = _to_error(response, await response.aread())
+                if not (isinstance(refusal, RateLimited) and await pacer.waited(refusal.retry_after)):
+                    raise refusal
         except (httpx.TransportError, httpx.InvalidURL) as error:
             is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
             advice = "; for a private authority, pass `ca_file` or set FIRECELL_CA_FILE" if is_untrusted else ""

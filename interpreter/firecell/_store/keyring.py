@@ -97,6 +97,9 @@ class Keyring:
 
     async def _make(self, request: TokenRequest, tenant: str, sandbox_id: str | None, maker: Caller) -> NewKey:
         now = _now()
+        ends = [now + datetime.timedelta(seconds=request.ttl)] if request.ttl else []
+        if not maker.is_operator and (makers_end := self._entries[maker.key].key.expires_at):
+            ends.append(makers_end)
         key = Key(
             id=f"{'fct' if sandbox_id else 'fck'}{secrets.token_hex(8)}",
             tenant=tenant,
@@ -104,7 +107,7 @@ class Keyring:
             sandbox_id=sandbox_id,
             made_by=maker.key,
             created_at=now,
-            expires_at=now + datetime.timedelta(seconds=request.ttl) if request.ttl else None,
+            expires_at=min(ends, default=None),
         )
         token = f"{key.id}_{secrets.token_hex(32)}"
         # Listed before the first wait, so that a revocation of its maker finds it.
