@@ -86,7 +86,9 @@ def test_a_sandbox_token_is_refused_all_but_the_listed_routes_of_its_own_sandbox
             if route.action.__name__ not in listed:
                 assert ask(http, route, acme.names).status_code == 403, (route.method, route.path)
         assert http.post("/api/kernels").status_code == 403
-        assert http.put(f"{acme.path}/network", json={"allow": ["host.invalid"]}).json()["code"] == "forbidden"
+        wider = {"allow": ["host.invalid"]}
+        assert [one.put(f"{acme.path}/network", json=wider).status_code for one in (http, acme.http)] == [403, 200]
+        assert made(http.put(f"{acme.path}/network", json={}))["network"]["allow"] == []
         assert [one["id"] for one in made(http.get("/v1/sandboxes"))] == [acme.names["id"]]
     acme.http.delete(f"{acme.path}/tokens/{token['id']}")
     assert_untouched(acme)
