@@ -69,7 +69,7 @@ def test_the_trail_tells_a_sandboxs_story_after_it_is_gone(where):
         box.set_ttl(500)
         box.files.delete("in.txt")
     created, upload, cell, download, policy, delete, ended = entries = box.audit()
-    assert [entry.event for entry in entries] == ["created", "upload", "execution", "download", "policy", "delete", "ended"]
+    assert " ".join(entry.event for entry in entries) == "created upload execution download policy delete ended"
     assert (created.details["env"], created.details["metadata"]) == (["PASSWORD"], {"job": "7"})
     assert (upload.details, download.details) == ({"path": "in.txt", "bytes": 5}, {"path": "out.txt", "bytes": 5})
     assert (cell.execution_id, cell.code, cell.status, cell.error) == (run.id, code, "error", "ZeroDivisionError")

@@ -81,8 +81,9 @@ def test_the_trail_is_always_masked_and_output_on_request(new_box, tmp_path, mon
 
 @pytest.mark.process_only
 def test_an_operator_can_mask_all_output_and_the_log_is_masked(backend, tmp_path):
-    upstream = "[[upstreams]]\nname = 'api'\nurl = 'https://api.invalid'\n"
-    config = write_config(tmp_path, f"{SETTINGS}outputs = true\n{upstream}UPSTREAM_REST")
+    (tmp_path / "key").write_text("the-credential")
+    upstream = "name = 'api'\nurl = 'https://api.invalid'\nmethods = ['GET']\npaths = ['/']\ncredential_file = 'key'"
+    config = write_config(tmp_path, f"{SETTINGS}outputs = true\n[[upstreams]]\n{upstream}")
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0", f"--config={config}") as gateway:
         gateway.http.get("/v1/sandboxes", headers={"X-Request-Id": SECRET})
         with gateway.sandbox() as box, Client(gateway, box.info().kernel_id) as client:
