@@ -78,7 +78,7 @@ class Escort:
         passage = self._passages.get(ticket)
         if passage:
             passage.transcript.follow(envelope)
-        masked = self._masker.masked(envelope) if self._masker else [envelope]
+        masked = self._masker.masked(envelope, ticket) if self._masker else [envelope]
         return [shown for one in masked if (shown := self._unless_detained(one, passage))]
 
     async def see_through(self, errand: Errand, send: Callable[[], None], drop: Callable[[], None]) -> None:

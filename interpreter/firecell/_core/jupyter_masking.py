@@ -5,12 +5,14 @@ from msgspec import Raw, Struct
 
 from firecell._backends.door import decode
 from firecell._core.envelopes import Envelope, Header, made_up, notice
-from firecell._core.results import MAX_JSON_ITEMS, count_items
+from firecell._core.results import MAX_JSON_ITEMS, count_items, without_colour
 from firecell._oversight.masking import Masker, Splitter
 from firecell_guest._wire import WireError
 
 _MAX_OPEN_STREAMS = 64
 _PROTOCOL_ONLY = ("status", "clear_output", "kernel_info_reply")
+_PROTOCOL_FIELDS = ("status", "comm_id")
+_LAST_IN_A_CELL = ("execute_result", "error", "status")
 _LEFT_OUT = "a message from the kernel is left out, because it is too complex to mask"
 
 
@@ -22,42 +24,48 @@ class _Stream(Struct):
 class MessageMasker:
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
-        # By parent header and name.
-        self._streams: dict[tuple[bytes, str], Splitter] = {}
+        # By the ticket of their cell, and their name.
+        self._streams: dict[tuple[str, str], Splitter] = {}
 
-    def masked(self, envelope: Envelope) -> list[Envelope]:
-        """The end of a stream's text may be held back until its cell's next status."""
-        if envelope.type == "status":
-            return [*self._flush(envelope), envelope]
+    def masked(self, envelope: Envelope, ticket: str) -> list[Envelope]:
+        """A stream's last line is held back until it, or its cell, has ended."""
+        ends = self._flush(envelope, ticket) if envelope.type in _LAST_IN_A_CELL else []
+        try:
+            return [*ends, *self._mask(envelope, ticket)]
+        except (WireError, RecursionError):
+            if envelope.channel == "iopub":
+                return [*ends, notice(envelope, _LEFT_OUT)]
+            error = {"status": "error", "ename": "OutputWithheld", "evalue": _LEFT_OUT, "traceback": []}
+            return [envelope._replace(content=msgspec.json.encode(error))]
+
+    def _mask(self, envelope: Envelope, ticket: str) -> list[Envelope]:
         if envelope.type in _PROTOCOL_ONLY:
             return [envelope]
-        try:
-            if envelope.type == "stream":
-                return self._mask_stream(envelope)
-            if count_items(Raw(envelope.content)) <= MAX_JSON_ITEMS:
-                content = decode(envelope.content, dict[str, object])
-                masked = {
-                    name: item if name == "status" else self._masker.within(item) for name, item in content.items()
-                }
-                return [envelope if masked == content else envelope._replace(content=msgspec.json.encode(masked))]
-        except (WireError, RecursionError):
-            pass
-        if envelope.channel == "iopub":
-            return [notice(envelope, _LEFT_OUT)]
-        error = {"status": "error", "ename": "OutputWithheld", "evalue": _LEFT_OUT, "traceback": []}
-        return [envelope._replace(content=msgspec.json.encode(error))]
+        if envelope.type == "stream":
+            return self._mask_stream(envelope, ticket)
+        if count_items(Raw(envelope.content)) > MAX_JSON_ITEMS:
+            raise WireError("it is too complex")
+        content = decode(envelope.content, dict[str, object])
+        masked = {name: self._mask_field(name, value) for name, value in content.items()}
+        return [envelope if masked == content else envelope._replace(content=msgspec.json.encode(masked))]
 
-    def _mask_stream(self, envelope: Envelope) -> list[Envelope]:
+    def _mask_field(self, name: str, value: object) -> object:
+        if name == "traceback" and isinstance(value, list):
+            # Its colours can fall inside a secret.
+            plain = [without_colour(str(line)) for line in value]
+            return value if (masked := self._masker.within(plain)) == plain else masked
+        return value if name in _PROTOCOL_FIELDS else self._masker.within(value)
+
+    def _mask_stream(self, envelope: Envelope, ticket: str) -> list[Envelope]:
         stream = decode(envelope.content, _Stream)
-        key = (bytes(envelope.parent_header), stream.name)
+        key = (ticket, stream.name)
         self._streams[key] = splitter = self._streams.pop(key, None) or Splitter(self._masker)
         if len(self._streams) > _MAX_OPEN_STREAMS:
             del self._streams[next(iter(self._streams))]
         text = splitter.feed(stream.text)
         return [envelope._replace(content=msgspec.json.encode(_Stream(stream.name, text)))] if text else []
 
-    def _flush(self, status: Envelope) -> list[Envelope]:
-        parent = bytes(status.parent_header)
-        ends = [(key[1], self._streams.pop(key).flush()) for key in list(self._streams) if key[0] == parent]
-        session = decode(status.header, Header).session if ends else ""
-        return [made_up(session, "iopub", "stream", parent, _Stream(name, text)) for name, text in ends if text]
+    def _flush(self, last: Envelope, ticket: str) -> list[Envelope]:
+        ends = [(key[1], self._streams.pop(key).flush()) for key in list(self._streams) if key[0] == ticket]
+        session = decode(last.header, Header).session if ends else ""
+        return [made_up(session, "iopub", "stream", last.parent_header, _Stream(*end)) for end in ends if end[1]]

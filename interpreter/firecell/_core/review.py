@@ -37,4 +37,4 @@ def refused(cell_id: str, case: Case, denial: CellError, kernel: Kernel, deaths_
     if kernel.failure:
         error = CellError(name="SandboxEnded", message=f"The cell was not run: the sandbox ended: {kernel.failure}")
         return not_run(cell_id, "died", error, state_lost)
-    return not_run(cell_id, "interrupted", replace(denial, name="KeyboardInterrupt"), state_lost)
+    return not_run(cell_id, "interrupted", denial, state_lost)

@@ -10,6 +10,7 @@ from firecell._errors import Forbidden
 from firecell._models.audit import AuditPage, AuditQuery
 from firecell._models.sandboxes import BackendInfo, SandboxRequest
 from firecell._models.state import Checkpoint, ForkRequest
+from firecell._oversight.overseer import note_apart
 
 
 class View:
@@ -51,7 +52,9 @@ class View:
         await self._manager.checkpoints.delete(self.checkpoint(checkpoint_id).id)
 
     def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
-        return self._manager.checkpoints.export(self.checkpoint(checkpoint_id).id)
+        saved = self.checkpoint(checkpoint_id)
+        note_apart(self._manager.oversight, saved.sandbox_id, saved.tenant, "download", checkpoint=saved.id)
+        return self._manager.checkpoints.export(saved.id)
 
     async def audit(self, sandbox_id: str | None, query: AuditQuery) -> AuditPage:
         """Of one sandbox, which may have ended, or of all that the caller reaches."""

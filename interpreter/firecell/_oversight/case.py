@@ -12,7 +12,7 @@ from firecell._config.hooks import Hook
 from firecell._models.audit import AuditEntry, Decision, Question, Submission
 from firecell._models.executions import CellError, Execution
 from firecell._oversight import tracing
-from firecell._oversight.approvals import refusal
+from firecell._oversight.approvals import FIRECELL, refusal
 from firecell._oversight.services import Oversight
 
 BEFORE, AFTER = "before", "after"
@@ -43,7 +43,7 @@ class Case:
         self._entry = entry
         self._metadata = metadata
         self._one_at_a_time = one_at_a_time
-        self._stage = BEFORE
+        self._is_entering = False
         self._judging: asyncio.Task[Decision | None] | None = None
         self._why_called_off = ""
         self._why_nobody_waits: str | None = None
@@ -77,20 +77,22 @@ class Case:
 
     async def ask_hooks(self) -> CellError | None:
         """The first half of `admit`."""
-        return self._error("Denied", "It was not run, because") if await self._judge(BEFORE) else None
+        self._is_entering = True
+        return self._error() if await self._judge(BEFORE) else None
 
     async def enter(self) -> CellError | None:
         """The second half of `admit`."""
         self._write(status="running")
         trail = self._oversight.trail
-        if not await trail.written() and trail.config.required:
-            self._denial = self._decide(refusal(BEFORE, "the audit trail cannot be written"))
-            return self._error("Denied", "It was not run, because")
+        is_written = await trail.written()
+        self._is_entering = False
+        if self.was_called_off or (trail.config.required and not is_written):
+            self._denial = self._decide(refusal(BEFORE, self._why_called_off or "the audit trail cannot be written"))
+            return self._error()
         return None
 
     async def review(self, execution: Execution, messages: Sequence[object] = ()) -> CellError | None:
         """Note what it did, and say why its output must be withheld."""
-        self._stage = AFTER
         details = self._entry.details
         if execution.processes_omitted:
             details = {**details, "processes_omitted": execution.processes_omitted}
@@ -100,9 +102,7 @@ class Case:
             error=execution.error and execution.error.name[:_MAX_ERROR_NAME_CHARS],
             **{name: getattr(execution, name) for name in ("files", "processes", "network", "usage")},
         )
-        if await self._judge(AFTER, execution, messages):
-            return self._error("OutputWithheld", "It ran, but its output is withheld, because")
-        return None
+        return self._error() if await self._judge(AFTER, execution, messages) else None
 
     def close(self, status: str, error: CellError | None = None, **details: object) -> str:
         """Returns the status that the trail has."""
@@ -119,8 +119,10 @@ class Case:
         """Stop waiting for a decision. The hooks still hear of code that has run, within their time."""
         if for_good:
             self._why_nobody_waits = reason
-        if self._judging and (self._stage == BEFORE or self.is_held) and self._judging.cancel():
+        if self._is_entering or self.is_held:
             self.was_called_off, self._why_called_off = True, reason
+            if self._judging:
+                self._judging.cancel()
 
     def _hooks(self, stage: str) -> list[tuple[str, Hook]]:
         hooks = self._oversight.hooks.before if stage == BEFORE else self._oversight.hooks.after
@@ -192,10 +194,14 @@ class Case:
         self._entry = replace(self._entry, decisions=[*self._entry.decisions, decision])
         return decision
 
-    def _error(self, name: str, beginning: str) -> CellError:
+    def _error(self) -> CellError:
         assert self._denial
+        if self._denial.stage == AFTER:
+            name, beginning = "OutputWithheld", "It ran, but its output is withheld, because"
+        else:
+            name, beginning = "KeyboardInterrupt" if self.was_called_off else "Denied", "It was not run, because"
         reason = self._oversight.masker.text(self._denial.reason or "")
-        if self._denial.by == "firecell":
+        if self._denial.by == FIRECELL:
             return CellError(name=name, message=f"{beginning} {reason}.")
         return CellError(name=name, message=f"{beginning} the operator denies it{f': {reason}' if reason else '.'}")
 

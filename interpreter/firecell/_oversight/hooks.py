@@ -51,6 +51,9 @@ class HookCaller:
             failure = 'did not answer with JSON that has a "decision" of allow, deny or hold, and at most a "reason"'
         except _NoAnswer as error:
             failure = str(error)
+        except Exception:
+            _log.exception("the hook %s could not be asked", name)
+            failure = "could not be asked"
         _log.warning("the hook %s %s", name, failure)
         return Answer("deny", f"the hook {failure}")
 

@@ -20,6 +20,13 @@ _DESCRIPTION = ("backend", "limits", "network", "data", "metadata", "expires_at"
 _EMBEDDER = Origin(caller=OPERATOR, protocol="embedded", request_id="")
 
 
+def note_apart(oversight: Oversight, sandbox_id: str, tenant: str, event: str, **details: object) -> None:
+    """Something that the current caller did with what a sandbox has left."""
+    now, caller = datetime.datetime.now(datetime.UTC), _actor(oversight)
+    entry = AuditEntry(at=now, sandbox_id=sandbox_id, tenant=tenant, event=event, caller=caller, details=details)
+    oversight.trail.put(uuid.uuid4().hex, entry)
+
+
 class Overseer:
     def __init__(self, oversight: Oversight, facts: Callable[[], SandboxFacts]) -> None:
         self.oversight = oversight
@@ -31,7 +38,7 @@ class Overseer:
 
     def note(self, event: str, **details: object) -> None:
         """Something that the current caller did."""
-        self.note_entry(event, caller=self._actor(), details=msgspec.to_builtins(details))
+        self.note_entry(event, caller=_actor(self.oversight), details=msgspec.to_builtins(details))
 
     @contextlib.contextmanager
     def noting(self, event: str, **details: object) -> Iterator[dict[str, object]]:
@@ -46,7 +53,7 @@ class Overseer:
             raise
         finally:
             self.note_entry(
-                event, caller=self._actor(), details=msgspec.to_builtins(details), status=status, error=error
+                event, caller=_actor(self.oversight), details=msgspec.to_builtins(details), status=status, error=error
             )
 
     def note_entry(self, event: str, **fields: Any) -> None:
@@ -61,7 +68,7 @@ class Overseer:
     def open(self, submission: Submission, keeps_code: bool = True) -> Case:
         entry = self._entry(
             "execution",
-            caller=self._actor(),
+            caller=_actor(self.oversight),
             details=submission.details,
             execution_id=submission.id,
             kind=submission.kind,
@@ -80,11 +87,11 @@ class Overseer:
 
     def interrupt(self) -> None:
         for case in self._cases:
-            case.call_off("it was interrupted while it waited for a decision")
+            case.call_off("it was interrupted while it waited")
 
     def note_destroyer(self) -> None:
         """A timer's context still names whoever set it, so an end has a caller only if this came first."""
-        self._destroyer = self._actor()
+        self._destroyer = _actor(self.oversight)
 
     def end(self, reason: str | None) -> None:
         self.note_entry("ended", caller=self._destroyer, details={"reason": reason})
@@ -96,8 +103,9 @@ class Overseer:
         facts, now = self._facts(), datetime.datetime.now(datetime.UTC)
         return AuditEntry(at=now, sandbox_id=facts.id, tenant=facts.tenant, event=event, **fields)
 
-    def _actor(self) -> Actor | None:
-        if origin := current_origin.get() or (_EMBEDDER if self.oversight.is_embedded else None):
-            caller = origin.caller
-            return Actor(tenant=caller.tenant, key=caller.key, protocol=origin.protocol, request_id=origin.request_id)
-        return None
+
+def _actor(oversight: Oversight) -> Actor | None:
+    if origin := current_origin.get() or (_EMBEDDER if oversight.is_embedded else None):
+        caller = origin.caller
+        return Actor(tenant=caller.tenant, key=caller.key, protocol=origin.protocol, request_id=origin.request_id)
+    return None

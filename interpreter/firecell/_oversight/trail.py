@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -56,9 +57,13 @@ class Trail:
         self._failure: str | None = None
 
     async def open(self) -> None:
-        """So that a file which cannot be used shows at the start. Otherwise the first entry opens it."""
+        """So that a fault shows at the start. A full disk must not keep a gateway from taking up its sandboxes."""
         if self.config.enabled and self._path:
-            await self._use(lambda _: None)
+            try:
+                await self._use(lambda _: None)
+            except FirecellError as error:
+                if self.config.required or isinstance(error.__cause__, sqlite3.NotSupportedError):
+                    raise
             self._wake()
 
     def put(self, key: str, entry: AuditEntry) -> None:
@@ -122,7 +127,7 @@ class Trail:
         try:
             return await self._run(lambda: job(self._opened()))
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-            raise FirecellError(f"cannot use the audit trail {self._path}: {error}") from None
+            raise FirecellError(f"cannot use the audit trail {self._path}: {error}") from error
 
     async def _run(self, job: Callable[[], Value]) -> Value:
         self._worker = self._worker or Worker("firecell-audit")
@@ -192,6 +197,4 @@ def _encode(entry: AuditEntry) -> bytes:
         return msgspec.json.encode(entry)
     except UnicodeEncodeError:
         # A reason can quote a path with a lone surrogate.
-        import json
-
         return json.dumps(msgspec.to_builtins(entry), ensure_ascii=False).encode(errors="replace")

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from firecell._backends import open_backend
 from firecell._config import config_path, load_config
+from firecell._core.callers import OPERATOR
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
+from firecell._core.view import View
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
@@ -137,7 +139,7 @@ class EmbeddedConnection:
         await self._manager.checkpoints.delete(checkpoint_id)
 
     async def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
-        async for chunk in self._manager.checkpoints.export(checkpoint_id):
+        async for chunk in View(self._manager, OPERATOR).export_checkpoint(checkpoint_id):
             yield chunk
 
     async def roll_back(self, request: RollbackRequest) -> None:

@@ -14,6 +14,7 @@ MAX_LISTED = 200
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.1
 _MAX_REPORT_BYTES = 2**15
 _REPORTS_AT_ONCE = 64
+_PF_KTHREAD = 0x200000
 
 
 class ProcessTracker:
@@ -88,7 +89,8 @@ class ProcessTracker:
             if (command := _command_line(pid)) and command != own:
                 self._commands[pid] = command
         for pid in new:
-            command = _command_line(pid) or _name(pid)
+            if not (command := _command_line(pid) or _name(pid)):
+                continue
             if shell := next((key for key, one in self._commands.items() if key < 0 and one == command), None):
                 self._commands = {pid if key == shell else key: one for key, one in self._commands.items()}
             else:
@@ -113,6 +115,9 @@ def _command_line(pid: int) -> list[str]:
 
 
 def _name(pid: int) -> list[str]:
+    """For a process without a command line. Empty for one of Linux's own threads, and for one that is gone."""
     with contextlib.suppress(OSError):
-        return [Path(f"/proc/{pid}/comm").read_bytes().decode(errors="replace").strip()]
-    return ["?"]
+        name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b"(")[2].rpartition(b")")
+        if (fields := rest.split())[6:] and not int(fields[6]) & _PF_KTHREAD:
+            return [name.decode(errors="replace")]
+    return []

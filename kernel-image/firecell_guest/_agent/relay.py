@@ -40,6 +40,7 @@ class Relay:
         self._carrier: asyncio.Task[Any] | None = None
         self._kernel = Kernel(first_kernel, self._context, self._link, self._machine)
         self._processes = ProcessTracker(lambda: self._kernel.pid, lambda: self._link.is_running_code)
+        self._link.on_clients_cell = self._processes.watch
         self._answering: set[asyncio.Task[None]] = set()
         self._calls: dict[str, Callable[[], Awaitable[object]]] = {
             "await_kernel": lambda: self._kernel.ready(),
@@ -90,7 +91,6 @@ class Relay:
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
             self._link.note_message()
-            self._processes.watch()
             self._kernel.send(frame.parts[0], frame.parts[1:])
         elif frame.kind is Kind.EVENT:
             # Not a task: the signal must land before any message that follows it.
@@ -100,6 +100,7 @@ class Relay:
             elif order["type"] == "forwards":
                 self.outlet.open_forwards(order["ports"])
             elif order["type"] == "cell":
+                self._processes.watch()
                 self._gauges.begin(self._kernel.pid)
         else:
             task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))

@@ -59,6 +59,7 @@ class WitnessedLink(Link):
         self._death: Frame | None = None
         self._unheard_death: Frame | None = None
         self._clients_cells = 0
+        self.on_clients_cell: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
         self._stopping: asyncio.Task[None] | None = None
 
@@ -125,6 +126,7 @@ class WitnessedLink(Link):
         if TICKET.encode() in parent:
             if is_status and b'"execute_request"' in parent:
                 self._clients_cells += (b'"busy"' in content) - (b'"idle"' in content)
+                self.on_clients_cell()
         elif (cell := self._running()) and not (cell.is_idle and channel == b"iopub"):
             cell.hear(frame)
             if cell.id.encode() in parent:
