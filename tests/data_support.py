@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
+from pathlib import Path
 
 import botocore.session
 import msgspec
@@ -94,13 +95,13 @@ def seaweed(folder):
             return client.create_bucket(Bucket="lake")
         return None
 
-    # By default a bucket gets seven volumes, and its second object waits for them.
-    env = {"TMPDIR": folder, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+        server = subprocess.Popen(command, cwd=folder, env={"TMPDIR": folder}, stdout=log, stderr=log)
     with server, contextlib.closing(client):
         try:
             wait_for(has_made_bucket, 90)
             yield client
         finally:
             server.kill()
+            for name, port in ports.items():
+                Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)

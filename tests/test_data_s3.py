@@ -97,48 +97,6 @@ def test_a_sandbox_gets_the_objects_and_not_the_credentials(s3, tmp_path):
     assert SECRET_KEY in Config(data=(prefix_of(s3.meta.endpoint_url, ""),)).secret_values()
 
 
-def test_the_mirror_follows_etags_and_stays_within_the_prefix(s3, tmp_path):
-    put(s3, {"sales/a": b"one", "sales/x y+é/b%20": b"two", "sales/c": b"", "sales-private/d": b"canary"})
-    with library(tmp_path, prefix_of(s3.meta.endpoint_url, "sales")) as files:
-        first = files()
-        assert contents(first) == {"a": "one", "x y+é": "folder", "x y+é/b%20": "two", "c": ""}
-        assert files() == first
-        unchanged = (first / "x y+é/b%20").stat().st_ino
-        put(s3, {"sales/a": b"uno"})
-        s3.delete_object(Bucket="lake", Key="sales/c")
-        assert contents(second := files()) == {"a": "uno", "x y+é": "folder", "x y+é/b%20": "two"}
-        assert (second / "x y+é/b%20").stat().st_ino == unchanged
-
-
-def test_no_credentials_are_used_but_those_named(s3, scripted, tmp_path, monkeypatch):
-    s3.create_bucket(Bucket="open")
-    put(s3, {"a": b"public"}, "open")
-    scripted.asked.clear()
-    monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
-    monkeypatch.setenv("AWS_PROFILE", "absent")
-    assert copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}, "open")) == {"a": "public"}
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
-    with pytest.raises(DataUnavailable, match="AccessDenied"):
-        copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}))
-    assert scripted.asked == []
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"keys": {**KEYS, "secret_key_env": "LAKE_KEY"}}, "would not list it: 'SignatureDoesNotMatch'"),
-        ({"keys": {**KEYS, "secret_key_env": "NOT_SET"}}, "the variable NOT_SET is not set"),
-        ({"bucket": "absent"}, "NoSuchBucket"),
-        ({"max_mb": 1}, "larger than its `max_mb`"),
-    ],
-)
-def test_a_refusal_names_its_cause(s3, tmp_path, settings, message):
-    put(s3, {"large/file": bytes(2**20 + 1)})
-    with pytest.raises(DataUnavailable, match=message):
-        copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "large/", **settings))
-
-
 def test_a_server_that_is_down_is_not_named_to_the_tenant(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -193,3 +151,46 @@ def test_an_object_that_is_not_as_announced_is_refused(scripted, tmp_path, body,
     with pytest.raises(DataUnavailable, match=message):
         copy_of(tmp_path, prefix_of(scripted.url, "", max_mb=1))
     assert list(tmp_path.glob("*/*/*")) == []
+
+
+# These come last, because a new SeaweedFS takes no second object for 15 seconds.
+def test_the_mirror_follows_etags_and_stays_within_the_prefix(s3, tmp_path):
+    put(s3, {"sales/a": b"one", "sales/x y+é/b%20": b"two", "sales/c": b"", "sales-private/d": b"canary"})
+    with library(tmp_path, prefix_of(s3.meta.endpoint_url, "sales")) as files:
+        first = files()
+        assert contents(first) == {"a": "one", "x y+é": "folder", "x y+é/b%20": "two", "c": ""}
+        assert files() == first
+        unchanged = (first / "x y+é/b%20").stat().st_ino
+        put(s3, {"sales/a": b"uno"})
+        s3.delete_object(Bucket="lake", Key="sales/c")
+        assert contents(second := files()) == {"a": "uno", "x y+é": "folder", "x y+é/b%20": "two"}
+        assert (second / "x y+é/b%20").stat().st_ino == unchanged
+
+
+def test_no_credentials_are_used_but_those_named(s3, scripted, tmp_path, monkeypatch):
+    s3.create_bucket(Bucket="open")
+    put(s3, {"a": b"public"}, "open")
+    scripted.asked.clear()
+    monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    assert copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}, "open")) == {"a": "public"}
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+    with pytest.raises(DataUnavailable, match="AccessDenied"):
+        copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "", {}))
+    assert scripted.asked == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"keys": {**KEYS, "secret_key_env": "LAKE_KEY"}}, "would not list it: 'SignatureDoesNotMatch'"),
+        ({"keys": {**KEYS, "secret_key_env": "NOT_SET"}}, "the variable NOT_SET is not set"),
+        ({"bucket": "absent"}, "NoSuchBucket"),
+        ({"max_mb": 1}, "larger than its `max_mb`"),
+    ],
+)
+def test_a_refusal_names_its_cause(s3, tmp_path, settings, message):
+    put(s3, {"large/file": bytes(2**20 + 1)})
+    with pytest.raises(DataUnavailable, match=message):
+        copy_of(tmp_path, prefix_of(s3.meta.endpoint_url, "large/", **settings))
