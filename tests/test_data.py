@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from firecell import DataUnavailable, InvalidRequest, Sandbox, SnapshotUnusable
+from firecell import DataUnavailable, InvalidRequest, Keys, Sandbox, SnapshotUnusable
 from restart_support import Site
 from support import TOKEN, Gateway, firecell, link_image, stdout_of, wait_for
 
@@ -92,6 +92,16 @@ def test_others_get_only_their_own_and_no_second_copy(served):
         assert stdout_of(without, code) == "[] []"
         assert stdout_of(with_both, code) == "['/data/sales/q1.csv', '/data/staff/names.txt'] []"
         assert len(list(served.gateway.data_dir.rglob("private.bin"))) == 1
+
+
+def test_a_source_for_one_tenant_is_refused_to_another(served):
+    url = served.gateway.url
+    acme, rival = (Keys(url, TOKEN).create(tenant).token for tenant in ("acme", "rival"))
+    with Sandbox(url, acme, data=["of-acme"]) as box:
+        box.restart()
+        assert stdout_of(box, "print(open('/data/of-acme/names.txt').read())") == "Ada"
+    with pytest.raises(InvalidRequest, match="no data source 'of-acme'"):
+        Sandbox(url, rival, data=["of-acme"])
 
 
 @pytest.mark.parametrize(
