@@ -112,7 +112,7 @@ class Manager:
             shape = limits.shape_again(self.checkpoints.get(request.checkpoint).shape)
         else:
             shape = limits.shape_for(request.limits) if request.limits else self._default_shape
-        room = await self._reserve(1, shape)
+        room = await self._reserve(1, shape, tenant)
         (sandbox,) = await self._make(self._create(request, shape, is_jupyters, tenant), room)
         return sandbox
 
@@ -120,8 +120,8 @@ class Manager:
         """All of the children, or none."""
         self.config.limits.check(ttl=request.ttl)
         shape = self.config.limits.shape_again(parent.facts().shape)
-        room = await self._reserve(request.count, shape)
-        return await self._make(self._fork_within_quota(parent, request, shape), room)
+        room = await self._reserve(request.count, shape, parent.facts().tenant)
+        return await self._make(self._fork(parent, request, shape), room)
 
     async def adopt(
         self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]] = ()
@@ -181,12 +181,14 @@ class Manager:
         self.snapshots.close()
         await self.oversight.close()
 
-    async def _reserve(self, count: int, shape: Shape) -> contextlib.ExitStack:
-        room = await self.capacity.reserve(Load.of_new(count, shape.memory_mb))
-        if self._closed:
-            room.close()
-            raise SandboxFailed("firecell is shutting down")
-        return room
+    async def _reserve(self, count: int, shape: Shape, tenant: str) -> contextlib.ExitStack:
+        """The quota first, so that a tenant who is over it takes no place among those who wait."""
+        with contextlib.ExitStack() as room:
+            room.enter_context(self.quotas.starting(tenant, count, shape.memory_mb))
+            room.enter_context(await self.capacity.reserve(Load.of_new(count, shape.memory_mb)))
+            if self._closed:
+                raise SandboxFailed("firecell is shutting down")
+            return room.pop_all()
 
     async def _make(
         self, work: Coroutine[Any, Any, list[LiveSandbox]], room: contextlib.ExitStack
@@ -214,26 +216,20 @@ class Manager:
             saved_policy.check_includes(request.network or Network(), "the checkpoint")
             self.data.check_restorable(saved.shape.data, tenant)
             self.data.keep_for_task(saved.shape.data)
-            with self.quotas.starting(tenant, 1, saved.shape.memory_mb):
-                kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id := _new_id(), is_copy=True)
-                sandbox = await self._around(kernel, sandbox_id, shape, saved.env, saved.info.lost_variables)
+            kernel = await self.snapshots.start_from(snapshot, shape, sandbox_id := _new_id(), is_copy=True)
+            sandbox = await self._around(kernel, sandbox_id, shape, saved.env, saved.info.lost_variables)
             # Its parent's policy may have been narrowed meanwhile.
             network = request.network or saved.network
             if saved.network != saved_policy.network:
                 network = Policy(saved.network, self.outside.permits, tenant).shared_with(network)
             request = replace(request, network=RequestedNetwork.of(network))
         else:
-            with self.quotas.starting(tenant, 1, shape.memory_mb):
-                if request.data:
-                    shape = dataclasses.replace(shape, data=await self.data.grant(request.data, tenant))
-                sandbox = (self.pool.take() if shape == self._default_shape else None) or await self._start(shape)
+            if request.data:
+                shape = dataclasses.replace(shape, data=await self.data.grant(request.data, tenant))
+            sandbox = (self.pool.take() if shape == self._default_shape else None) or await self._start(shape)
         return await self._hand_over(
             [sandbox], request, None if is_jupyters else self._default_ttl_s, tenant, is_jupyters
         )
-
-    async def _fork_within_quota(self, parent: LiveSandbox, request: ForkRequest, shape: Shape) -> list[LiveSandbox]:
-        with self.quotas.starting(parent.facts().tenant, request.count, parent.facts().shape.memory_mb):
-            return await self._fork(parent, request, shape)
 
     async def _fork(self, parent: LiveSandbox, request: ForkRequest, shape: Shape) -> list[LiveSandbox]:
         facts, (first, *others) = parent.facts(), [_new_id() for _ in range(request.count)]
