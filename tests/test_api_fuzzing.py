@@ -115,3 +115,11 @@ def test_no_request_gets_an_answer_that_the_document_does_not_allow(target, meth
             target.send(case)
 
         send()
+
+
+@pytest.mark.parametrize("method", ["OPTIONS", "TRACE"])
+def test_another_method_is_told_which_are_allowed(target, method):
+    for path in {path for _, path in OPERATIONS}:
+        refusal = target.gateway.http.request(method, path)
+        allowed = {one for one, its_path in OPERATIONS if its_path == path}
+        assert (refusal.status_code, set(refusal.headers["Allow"].split(", "))) == (405, allowed)

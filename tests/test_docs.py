@@ -26,6 +26,7 @@ def environment(gateway):
     [
         "README.md",
         "docs/limits.md",
+        "docs/tenants.md",
         *(f"docs/{name}.md" for name in ("sdk", "files", "executions", "tables", "charts", "agents", "state")),
     ],
 )

@@ -165,6 +165,8 @@ class Handler(Reported):
         """Tornado's own refusals, such as of a method that it does not know."""
         # Tornado hangs up after a reply that comes before the request's end, and does not say so.
         self.set_header("Connection", "close")
+        if status_code == http.HTTPStatus.METHOD_NOT_ALLOWED:
+            self.set_header("Allow", ", ".join(self._routes))
         phrase = http.HTTPStatus(status_code).phrase
         self._write_problem(status_code, "invalid-request", f"the request's method or path is not valid: {phrase}")
 
