@@ -31,7 +31,7 @@ def load(tmp_path):
         ("[limits]\nmemory_mb = 512", "`memory_mb`.*`limits`"),
         ("[limits.max]\nmemory = 512", "`memory`.*`limits.max`"),
         ("[limits.default]\nlifetime = 60", "`lifetime`.*`limits.default`"),
-        ("[limits.max]\nmemory_mb = '2G'", "`limits.max.memory_mb`"),
+        ("[limits.max]\nmemory_mb = '2G'", "`int`.*`limits.max.memory_mb`"),
         ("[limits.max]\nmemory_mb = 64", ">= 128.*`limits.max.memory_mb`"),
         ("[limits.max]\nprocesses = true", "`limits.max.processes`"),
         ("[limits.max]\ncpus = nan", "`limits.max.cpus`"),

@@ -69,7 +69,8 @@ def load_config(path: Path | None) -> Config:
     try:
         return msgspec.convert(_tables_of(path), Config, dec_hook=beside_the_file)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"{path}: {str(error).replace('`$.', '`')}") from None
+        # TOML has no null.
+        raise InvalidRequest(f"{path}: {str(error).replace('`$.', '`').replace(' | null`', '`')}") from None
 
 
 def _tables_of(path: Path) -> dict[str, object]:
