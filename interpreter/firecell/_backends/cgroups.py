@@ -124,7 +124,7 @@ def soft_limits(parent: Cgroup | None, before: list[str] | None = None) -> list[
 def make_parent(name: str) -> Cgroup | None:
     """Create a group for sandboxes' groups, where any limit on this process covers them too. None if we may not."""
     with contextlib.suppress(OSError, KeyError):
-        own = {}
+        own: dict[str, str] = {}
         for line in _MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own |= dict.fromkeys(controllers.split(","), path.lstrip("/"))

@@ -8,7 +8,7 @@ import msgspec
 from firecell import FirecellError, Sandbox
 from firecell._backends import BACKEND_NAMES, HARD_LIMITS_REMEDY, backend_set_up, no_fallback
 
-_WHEN_SOFT = {"memory_mb": "memory is polled", "cpus": "`cpus` only picks cores"}
+_WHEN_SOFT = {"memory_mb": "polled", "cpus": "only picks cores"}
 
 
 class _Finding(msgspec.Struct):

@@ -267,8 +267,7 @@ class Visits:
         else:
             # ipykernel drops in silence what it cannot parse.
             overdue, patience_s = errands, ANSWER_S
-        oldest = errands[0] if errands else None
-        if self.timeout_s and oldest and not oldest.is_idle:
+        if self.timeout_s and (oldest := next((one for one in errands if not one.is_idle), None)):
             left_s = oldest.given_at + self.timeout_s - time.monotonic()
             if left_s <= 0:
                 await self._stop(oldest)
