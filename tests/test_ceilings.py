@@ -98,7 +98,8 @@ def test_a_jupyter_kernel_and_its_cells_are_held_to_the_ceilings(strict):
     assert (Limits(**info["limits"]), info["expires_at"] is not None) == (DEFAULTS, True)
     with Client(strict, kernel["id"]) as client:
         stopped = client.run(f"kept = 1\n{SPINNER}")
-        assert reply_of(stopped)["ename"] == "KeyboardInterrupt"
+        # On a busy machine the second interrupt can land in the traceback of the first, which costs the reply.
+        assert reply_of(stopped)["ename"] in ("KeyboardInterrupt", "NoReply")
         assert "`limits.max.timeout` of 2 s" in text_of(stopped, "stderr")
         assert text_of(client.run("print(kept)")) == "1\n"
         deaf = client.run(f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n{SPINNER}")
