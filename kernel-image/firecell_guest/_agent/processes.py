@@ -40,7 +40,6 @@ class ProcessTracker:
             self._timer = loop.call_later(pause_s, self._look_again, pause_s)
 
     def take(self) -> dict[str, object]:
-        self._hear()
         self._look()
         listed = [
             {"pid": pid if pid > 0 else None, "command": command, "is_running": pid > 0 and bool(_command_line(pid))}
@@ -74,6 +73,7 @@ class ProcessTracker:
             self.watch()
 
     def _look(self) -> bool:
+        self._hear()
         kernel = self._kernel_pid()
         try:
             present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), kernel}
@@ -91,11 +91,16 @@ class ProcessTracker:
         for pid in new:
             if not (command := _command_line(pid) or _name(pid)):
                 continue
-            if shell := next((key for key, one in self._commands.items() if key < 0 and one == command), None):
+            if shell := self._shell_running(command):
                 self._commands = {pid if key == shell else key: one for key, one in self._commands.items()}
             else:
                 self._add(pid, [] if command == own else command)
         return bool(new)
+
+    def _shell_running(self, command: list[str]) -> int | None:
+        """Some C libraries put `--` before the script."""
+        words = [word for word in command if word != "--"]
+        return next((key for key, one in self._commands.items() if key < 0 and one == words), None)
 
     def _add(self, pid: int, command: list[str]) -> None:
         if len(self._commands) < MAX_LISTED:
