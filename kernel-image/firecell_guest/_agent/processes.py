@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -23,6 +24,7 @@ class ProcessTracker:
         self._is_busy = is_busy
         # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
         self._commands: dict[int, list[str]] = {}
+        self._shells = itertools.count(1)
         self._omitted = 0
         self._known: set[int] = set()
         self._newest: set[int] = set()
@@ -65,7 +67,7 @@ class ProcessTracker:
             except (ValueError, TypeError, AttributeError, RecursionError):
                 continue
             if type(pid) is not int or not 0 < pid < 2**31:
-                self._add(-1 - len(self._commands), command)
+                self._add(-next(self._shells), command)
             elif pid in self._commands:
                 self._commands[pid] = command or self._commands[pid]
             elif pid not in self._known:
@@ -87,20 +89,22 @@ class ProcessTracker:
         own = _command_line(kernel) if new or forks else []
         for pid in forks:
             if (command := _command_line(pid)) and command != own:
-                self._commands[pid] = command
+                self._see(pid, command)
         for pid in new:
-            if not (command := _command_line(pid) or _name(pid)):
-                continue
-            if shell := self._shell_running(command):
-                self._commands = {pid if key == shell else key: one for key, one in self._commands.items()}
-            else:
-                self._add(pid, [] if command == own else command)
+            if command := _command_line(pid) or _name(pid):
+                self._see(pid, [] if command == own else command)
         return bool(new)
 
-    def _shell_running(self, command: list[str]) -> int | None:
-        """Some C libraries put `--` before the script."""
+    def _see(self, pid: int, command: list[str]) -> None:
+        """It may be a shell that was reported without a pid. Some C libraries put `--` before the script."""
         words = [word for word in command if word != "--"]
-        return next((key for key, one in self._commands.items() if key < 0 and one == words), None)
+        is_news = self._commands.get(pid) != command
+        if is_news and (shell := next((key for key, one in self._commands.items() if key < 0 and one == words), 0)):
+            self._commands = {pid if key == shell else key: one for key, one in self._commands.items()}
+        if pid in self._commands:
+            self._commands[pid] = command
+        else:
+            self._add(pid, command)
 
     def _add(self, pid: int, command: list[str]) -> None:
         if len(self._commands) < MAX_LISTED:
