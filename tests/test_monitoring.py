@@ -12,6 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from firecell import GatewayUnreachable, InvalidRequest, Keys, QuotaExceeded, Sandbox
 from firecell._cli.logs import Formatter
+from firecell._cli.main import _parser
+from firecell._cli.serve import _with_flags
+from firecell._config import load_config
 from firecell._config.log import LogSection
 from firecell._config.tls import TlsSection
 from firecell._provisioner.sandboxes import try_out
@@ -112,6 +115,17 @@ def test_the_command_line_and_a_kernelspec_trust_a_private_authority(served, pem
 def test_a_wrong_certificate_is_explained(pems, certificate, key, words):
     with pytest.raises(InvalidRequest, match=words):
         server_context(TlsSection(certificate=pems / certificate, key=key and pems / key))
+
+
+def test_flags_override_the_file(served, pems):
+    def with_flags(*flags):
+        return _with_flags(load_config(pems / "firecell.toml"), _parser().parse_args(["serve", *flags]))
+
+    assert with_flags("--no-tls").tls is None
+    assert with_flags(f"--tls-certificate={pems / 'both.pem'}").tls == TlsSection(certificate=pems / "both.pem")
+    assert with_flags("--log-level=debug").log == LogSection(format="json", level="debug")
+    with pytest.raises(InvalidRequest, match="needs --tls-certificate"):
+        with_flags("--tls-key=key.pem")
 
 
 def test_a_request_id_joins_the_reply_and_the_log(served):

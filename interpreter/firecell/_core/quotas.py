@@ -16,7 +16,7 @@ Release = Callable[[], None]
 
 
 class Quotas:
-    """A paused sandbox keeps its memory, so that it can always be woken."""
+    """A paused sandbox keeps its memory, so that no quota keeps it from waking."""
 
     def __init__(self, config: QuotasSection) -> None:
         self._config = config
@@ -26,7 +26,7 @@ class Quotas:
     @contextlib.contextmanager
     def starting(self, tenant: str, count: int, memory_mb: int) -> Iterator[None]:
         """Sandboxes count from before their start, so that requests at the same time cannot overshoot."""
-        wanted = {"sandboxes": count, "memory_mb": count * memory_mb}
+        wanted = _sandboxes_of(count, memory_mb)
         self._check(tenant, wanted, "Destroy some of its sandboxes, or ask for less.")
         release = self._hold(tenant, wanted)
         try:
@@ -35,10 +35,10 @@ class Quotas:
             release()
 
     def hold_sandbox(self, facts: SandboxFacts) -> None:
-        self.held[facts.tenant].update(sandboxes=1, memory_mb=facts.shape.memory_mb)
+        self.held[facts.tenant].update(_sandboxes_of(1, facts.shape.memory_mb))
 
     def release_sandbox(self, facts: SandboxFacts) -> None:
-        self.held[facts.tenant].subtract(sandboxes=1, memory_mb=facts.shape.memory_mb)
+        self.held[facts.tenant].subtract(_sandboxes_of(1, facts.shape.memory_mb))
 
     def check_snapshot(self, tenant: str, size_bytes: int) -> None:
         remedy = "The sandbox is as it was. Delete checkpoints or paused sandboxes."
@@ -64,6 +64,10 @@ class Quotas:
 
         self.held[tenant].update(amounts)
         return release
+
+
+def _sandboxes_of(count: int, memory_mb: int) -> dict[str, int]:
+    return {"sandboxes": count, "memory_mb": count * memory_mb}
 
 
 def _snapshot_of(size_bytes: int) -> dict[str, int]:
