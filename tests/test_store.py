@@ -59,7 +59,9 @@ def sql(kept, statement):
 def contents_of(data_dir):
     async def read():
         async with open_store(data_dir, "http://test") as store:
-            return store.contents()
+            contents = store.contents()
+            store.database.keep_migration()
+            return contents
 
     return asyncio.run(read())
 
@@ -114,6 +116,12 @@ def test_a_store_that_cannot_be_read_is_refused_and_left_as_it_is(tmp_path, dama
     with pytest.raises(FirecellError, match=reason):
         contents_of(tmp_path)
     assert files() == before
+
+
+def test_a_start_that_is_refused_leaves_an_older_store_to_its_own_firecell(tmp_path):
+    kept = shutil.copytree(VERSION_1, tmp_path / "kept")
+    refused = firecell("serve", "--port=0", f"--data-dir={tmp_path}", "--backend=gvisor", cwd=tmp_path)
+    assert (refused.returncode, sql(kept, "PRAGMA user_version")) == (3, [(1,)])
 
 
 def test_a_migration_happens_in_full_or_not_at_all(tmp_path, monkeypatch):

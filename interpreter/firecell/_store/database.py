@@ -37,6 +37,7 @@ class Database:
         self._retry: asyncio.TimerHandle | None = None
         self._failure: str | None = None
         self._is_closed = False
+        self._is_migrating = self._connection.in_transaction
 
     def rows(self, query: str, *values: object) -> list[Any]:
         """For the start, since it waits for the thread."""
@@ -44,6 +45,16 @@ class Database:
             return self._thread.submit(lambda: self._connection.execute(query, values).fetchall()).result()
         except sqlite3.Error as error:
             raise unreadable(self.path, error) from None
+
+    def keep_migration(self) -> None:
+        """Until now an older store has only seemed migrated, so that a refused start leaves it to its own firecell."""
+        if self._is_migrating:
+            try:
+                self._thread.submit(_commit_migration, self._connection).result()
+            except sqlite3.Error as error:
+                raise unreadable(self.path, error) from None
+            self._is_migrating = False
+            self._wake()
 
     def change(self, subject: Hashable, *statements: Statement) -> None:
         """They replace any that are still waiting about the same subject, so a full disk piles nothing up."""
@@ -82,7 +93,7 @@ class Database:
         return await asyncio.shield(self._latest) if self._latest else None
 
     def _wake(self) -> None:
-        if not self._is_closed:
+        if not (self._is_closed or self._is_migrating):
             self._latest = self._next = self._next or asyncio.get_running_loop().create_future()
             self._writer = self._writer or asyncio.create_task(self._write_while_needed())
 
@@ -136,6 +147,11 @@ def _empty_log_into_file(connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
+def _commit_migration(connection: sqlite3.Connection) -> None:
+    connection.commit()
+    _empty_log_into_file(connection)
+
+
 def _connect(path: Path) -> sqlite3.Connection:
     # A sandbox's `env` may hold secrets. SQLite gives its other files the mode of this one.
     os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
@@ -146,8 +162,10 @@ def _connect(path: Path) -> sqlite3.Connection:
             raise sqlite3.NotSupportedError(f"a later firecell wrote it, in version {version}, and {known}")
         for setting in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
             connection.execute(f"PRAGMA {setting}").fetchall()
-        schema.migrate(connection)
         _empty_log_into_file(connection)
+        schema.begin_migration(connection)
+        if version == 0:
+            _commit_migration(connection)
     except sqlite3.Error as error:
         connection.close()
         raise unreadable(path, error) from None

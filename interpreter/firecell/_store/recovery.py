@@ -44,6 +44,7 @@ class Tenure:
         handovers = {handover.key: handover for handover in handed}
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
         _check_can_take_over(manager.backend, running)
+        self._store.database.keep_migration()
         claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
         for key in handovers:
             _log.info("ending the machine %s, which belongs to no sandbox in the store", key)

@@ -34,7 +34,7 @@ def version_of(connection: sqlite3.Connection) -> int:
     return version
 
 
-def migrate(connection: sqlite3.Connection) -> None:
-    """Each step and its version number are one transaction."""
-    for done in range(version_of(connection), len(STEPS)):
-        connection.executescript(f"BEGIN IMMEDIATE; {STEPS[done]} PRAGMA user_version = {done + 1}; COMMIT;")
+def begin_migration(connection: sqlite3.Connection) -> None:
+    """Any steps that the store lacks are one transaction, which is left open."""
+    if steps := STEPS[version_of(connection) :]:
+        connection.executescript(f"BEGIN IMMEDIATE; {' '.join(steps)} PRAGMA user_version = {len(STEPS)};")
