@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -37,9 +38,9 @@ PROGRAM_SHA256 = {
     "firecracker": "b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930",
     "jailer": "86622337f91df329cca72bb21cd1324fb8b6fa47931601d65ee4b2c72ef2cae5",
 }
-# The host boots the microVMs' own image, and so has its Python and packages. These are the rest.
+# The host boots the microVMs' own image, and so has its Python and packages.
 IMAGE_PYTHON = "3.13"
-HOST_PACKAGES = ["httpx", "hypothesis", "msgspec", "nbformat", "pytest", "pytest-timeout", "rich"]
+TEST_PACKAGES = ["hypothesis", "pytest", "pytest-timeout"]
 
 
 def call(*command, **options):
@@ -68,10 +69,16 @@ def firecracker_folder(cache):
 
 
 def host_packages(cache):
+    def names(requirements):
+        return {re.match(r"[\w-]+", one)[0] for one in requirements}
+
+    needed = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    recipe = tomllib.loads((REPOSITORY / "kernel-image/firecell_guest/recipes/default.toml").read_text())
+    lacking = names(needed) - names(recipe["pip"])
     folder = cache / "site-packages"
     locked = subprocess.check_output(["uv", "export", "--quiet", "--frozen", "--no-hashes", "--no-emit-project"])
     target = ["--target", folder, "--python-version", IMAGE_PYTHON, "--only-binary=:all:", "--no-compile-bytecode"]
-    call("uv", "pip", "install", "--quiet", *target, "--constraint=-", *HOST_PACKAGES, input=locked)
+    call("uv", "pip", "install", "--quiet", *target, "--constraint=-", *lacking, *TEST_PACKAGES, input=locked)
     return folder
 
 
