@@ -174,7 +174,6 @@ def test_a_server_that_is_down_is_a_failure_and_no_refusal(box, world):
     assert outcomes(run) == [(world.nowhere, "failed")]
 
 
-@pytest.mark.process_only
 @pytest.mark.parametrize("client", ["requests", "httpx"])
 def test_python_clients_need_no_set_up_and_show_a_refusal(box, world, client):
     box.set_network([world.web.place, world.secure.place])
@@ -185,7 +184,6 @@ def test_python_clients_need_no_set_up_and_show_a_refusal(box, world, client):
     assert "in network.allow" in box.run(f"{client}.get('https://{world.canary.place}')").error.message
 
 
-@pytest.mark.process_only
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("git")), reason="curl and git are not both installed")
 def test_curl_and_git_need_no_set_up(box, world):
     git = "git -c user.name=a -c user.email=a@a.test -C repo"

@@ -40,7 +40,7 @@ PROGRAM_SHA256 = {
 }
 # The host boots the microVMs' own image, and so has its Python and packages.
 IMAGE_PYTHON = "3.13"
-TEST_PACKAGES = ["hypothesis", "pytest", "pytest-timeout"]
+TEST_PACKAGES = ["hypothesis", "pytest", "pytest-timeout", "trustme"]
 
 
 def call(*command, **options):
