@@ -93,6 +93,9 @@ class ProcessTracker:
         for pid in new:
             if command := _command_line(pid) or _name(pid):
                 self._see(pid, [] if command == own else command)
+            elif not os.path.exists(f"/proc/{pid}"):
+                # The kernel's report of it may still come.
+                self._known.discard(pid)
         return bool(new)
 
     def _see(self, pid: int, command: list[str]) -> None:
