@@ -25,6 +25,7 @@ def environment(gateway):
     "page",
     [
         "README.md",
+        "docs/audit.md",
         "docs/limits.md",
         "docs/tenants.md",
         *(f"docs/{name}.md" for name in ("sdk", "files", "executions", "tables", "charts", "agents", "state")),

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from firecell._backends.door import decode
+from firecell._config.hooks import Channel
 from firecell._core.effects import Effects, Observer
 from firecell._core.envelopes import COMMS, DISPLAYS, Envelope, Request, notice
 from firecell._core.jupyter_masking import MessageMasker
@@ -23,6 +24,8 @@ from firecell._oversight.overseer import Overseer
 from firecell_guest._wire import WireError
 
 _OUTPUT = {"stream", "error", "clear_output", "debug_event", *DISPLAYS, *COMMS}
+_UNINSPECTED: dict[str, Channel] = {"debug_request": "debugger", "debug_event": "debugger"}
+_UNINSPECTED |= dict.fromkeys(COMMS, "comms")
 _HELD = "waiting for the operator's approval"
 _CUT = f"output is cut here, because at most {MAX_DETAINED_BYTES // 2**20} MiB can wait for the operator's hooks"
 _PROMPT = "[firecell: the prompt is withheld] "
@@ -86,7 +89,7 @@ class Escort:
         assert request.submission
         case = self._overseer.open(request.submission)
         case.on_hold = lambda: self._clients.notify(request, _HELD)
-        errand.ended.add_done_callback(lambda _: errand.is_sent or case.call_off("its kernel ended"))
+        errand.ended.add_done_callback(lambda _: case.call_off("its kernel ended"))
         with tracing.span("firecell.execution", case.span_attributes()) as span:
             denial = await case.admit()
             if errand.ended.done():
@@ -114,9 +117,8 @@ class Escort:
         return denial is None
 
     def _refusal(self, request: Request) -> str | None:
-        for channel, types in (("comms", COMMS), ("debugger", {"debug_request"})):
-            if request.type in types and self._hooks.refuses(channel):
-                return f'hooks cannot inspect it, and the operator\'s `hooks.allow_uninspected` lacks "{channel}"'
+        if (channel := _UNINSPECTED.get(request.type)) and self._hooks.refuses(channel):
+            return f'hooks cannot inspect it, and the operator\'s `hooks.allow_uninspected` lacks "{channel}"'
         asks_history = request.type == "history_request" and self._reviews_cells
         if asks_history and decode(request.envelope.content, _Content).output:
             return "the history's `output` could hold what the operator's hooks have withheld"
@@ -125,8 +127,7 @@ class Escort:
     def _unless_detained(self, envelope: Envelope, passage: _Passage | None) -> Envelope | None:
         if not self._hooks.after or envelope.type == "execute_input":
             return envelope
-        channel = "comms" if envelope.type in COMMS else "debugger" if envelope.type == "debug_event" else None
-        if channel and not self._hooks.refuses(channel):
+        if (channel := _UNINSPECTED.get(envelope.type)) and not self._hooks.refuses(channel):
             return envelope
         if not (passage and passage.is_reviewed):
             # A thread's output, or that of the API's cells, would reach a client without a hook having seen it.

@@ -22,8 +22,8 @@ _PATIENCE_S = 0.1
 def report_starts() -> None:
     _wrap(subprocess, "_fork_exec", after=lambda pid, words, *_, **__: _report(pid, words))
     _wrap(os, "system", before=lambda command: _report(None, ["sh", "-c", command]))
-    _wrap(os, "fork", after=lambda pid: pid and _report(pid, []))
-    _wrap(os, "forkpty", after=lambda pair: pair[0] and _report(pair[0], []))
+    _wrap(os, "fork", after=lambda pid: _report(pid, []) if pid else None)
+    _wrap(os, "forkpty", after=lambda pair: _report(pair[0], []) if pair[0] else None)
     for name in ("posix_spawn", "posix_spawnp"):
         _wrap(os, name, after=lambda pid, path, words, *_, **__: _report(pid, words))
     for name in ("execv", "execve"):
@@ -31,7 +31,8 @@ def report_starts() -> None:
 
 
 def shortened(words: Iterable[str]) -> list[str]:
-    kept, room = [], MAX_COMMAND_CHARS
+    kept: list[str] = []
+    room = MAX_COMMAND_CHARS
     for word in words:
         if len(word) > room or len(kept) == MAX_WORDS - 1:
             return [*kept, f"{word[:room]}…"]
