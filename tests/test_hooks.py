@@ -22,6 +22,8 @@ from firecell import (
 )
 from firecell._config import load_config
 from firecell._config.hooks import Hook
+from firecell._core.envelopes import made_up
+from firecell._core.jupyter_review import Room, Transcript
 from firecell._oversight.hooks import HookCaller
 from jupyter_support import Client, contents, reply_of, text_of
 from oversight_support import ObedientHook, executions, serving, write_config
@@ -40,7 +42,7 @@ def hooked(backend, tmp_path_factory):
         arguments = (f"--backend={backend}", "--pool=0", f"--config={write_config(folder, tables)}")
         with Gateway(folder, *arguments) as gateway:
             key = Keys(gateway.url, TOKEN).create("acme")
-            with Sandbox(gateway.url, key.token, metadata={"job": "7"}) as box:
+            with Sandbox(gateway.url, key.token, metadata={"job": "7"}, env={"REGION": "north"}) as box:
                 approvals = Approvals(gateway.url, TOKEN)
                 yield SimpleNamespace(gateway=gateway, hook=hook, key=key, box=box, approvals=approvals)
 
@@ -62,6 +64,7 @@ def test_hooks_are_told_of_the_cell_its_caller_and_its_outcome(hooked):
     assert before["submission"] == {"id": run.id, "kind": "cell", "code": "print(6 * 7)", "details": {"timeout": 20}}
     assert (before["sandbox_id"], before["tenant"], before["metadata"]) == (hooked.box.id, "acme", {"job": "7"})
     assert (before["caller"]["key"], before["execution"]) == (hooked.key.id, None)
+    assert before["env"] == ["REGION"]
     assert after["execution"] == json.loads(run.to_json())
     assert (run.stdout, hooked.hook.headers["Authorization"]) == ("42\n", "Bearer the-hooks-token")
 
@@ -212,6 +215,48 @@ def test_completion_and_inspection_pass_the_hooks_and_wait_for_nobody(hooked, ju
     assert [entry.status for entry in executions(hooked.box) if entry.kind == kind] == ["denied", "denied", "withheld"]
 
 
+@pytest.mark.parametrize("name", ["inspect", "execute"])
+def test_a_reply_that_comes_after_idle_does_not_get_past_the_hook(hooked, name):
+    keep_back = f"""
+session, late = get_ipython().kernel.session, []
+def send(stream, kind, *rest, send=session.send, **named):
+    if kind == '{name}_reply' and 'tardy' in str(rest):
+        late.append(lambda: send(stream, kind, *rest, **named))
+        return {{'content': rest[0]}}
+    return send(stream, kind, *rest, **named)
+session.send, tardy = send, 'classi' + 'fied'
+"""
+    content = {"code": "tardy # after:deny", "cursor_pos": 5, "user_expressions": {"x": "tardy"}}
+    with hooked.gateway.sandbox() as box, Client(hooked.gateway, box.info().kernel_id) as client:
+        box.run(keep_back)
+        client.until("status", client.send(f"{name}_request", content), execution_state="idle")
+        assert box.run("late.pop()(); None").status == "ok"
+        client.ask("kernel_info")
+        assert "classified" not in json.dumps(client.seen)
+
+
+def test_the_requests_of_a_sandbox_share_the_room_for_what_waits():
+    def said(kind, size):
+        return made_up("", "iopub", kind, b"{}", {"text": "x" * size})
+
+    room = Room(2**20)
+    first, second = Transcript(room), Transcript(room)
+    for transcript in (first, second):
+        for kind, size in [("stream", 600_000), ("execute_reply", 300_000), ("status", 0)]:
+            transcript.detain(said(kind, size))
+    assert (first.is_cut, second.is_cut) == (False, True)
+    assert [one.type for one in second.detained] == ["execute_reply", "status"]
+    assert sum(one.size for one in [*first.detained, *second.detained]) < 2**20
+    first.close()
+    second.close()
+    assert room == Room(2**20)
+
+
+def test_an_empty_array_stands_for_no_expressions(jupyter):
+    cell = jupyter.send("execute_request", {"code": "1", "silent": False, "user_expressions": []})
+    assert reply_of(jupyter.finish(cell))["status"] == "ok"
+
+
 def test_channels_that_hooks_cannot_inspect_are_refused(hooked, jupyter):
     jupyter.run("import comm; comm.get_comm_manager().register_target('t', lambda *_: open('by-comm', 'w').close())")
     refusal = jupyter.finish(jupyter.send("comm_open", {"comm_id": "c", "target_name": "t", "data": {}}), None)
@@ -262,6 +307,21 @@ def test_a_held_cell_is_asked_about_again_by_the_next_gateway(backend, tmp_path)
             client.run("import comm; comm.get_comm_manager().register_target('t', lambda *_: open('w', 'w').close())")
             client.send("comm_open", {"comm_id": "c", "target_name": "t", "data": {}})
             wait_for(lambda: file_exists(box, "w"))
+
+
+def test_the_next_gateway_knows_what_a_cell_did_whose_output_was_held(backend, tmp_path):
+    with serving(hook := ObedientHook()) as url, Site(tmp_path, backend) as site:
+        tables = f"[[hooks.after]]\nurl = '{url}'"
+        site.start(config := f"--config={write_config(tmp_path, tables)}")
+        box = site.gateway.sandbox()
+        cell = box.submit("!touch made # after:hold")
+        (before,) = wait_for(lambda: [entry for entry in executions(box) if entry.status == "held"])
+        site.restart(config)
+        box = Sandbox.connect(box.id, site.gateway.url, TOKEN)
+        box.approvals.allow(*wait_for(box.approvals.list))
+        assert hook.last("after")["execution"]["files"][0]["path"] == "made"
+        for after in (box.executions.get(cell.id), *executions(box)):
+            assert (after.status, after.files, after.processes) == ("ok", before.files, before.processes)
 
 
 def ask(hook, question=b"{}"):

@@ -15,7 +15,7 @@ from firecell._config.hooks import Channel
 from firecell._core.effects import Effects, Observer
 from firecell._core.envelopes import COMMS, DISPLAYS, Envelope, Request, notice
 from firecell._core.jupyter_masking import MessageMasker
-from firecell._core.jupyter_review import MAX_DETAINED_BYTES, Transcript, submission_of
+from firecell._core.jupyter_review import CUT, Room, Transcript, submission_of
 from firecell._core.visits import Errand
 from firecell._models.executions import CellError, Execution, Status, Usage
 from firecell._oversight import tracing
@@ -26,8 +26,8 @@ from firecell_guest._wire import WireError
 _OUTPUT = {"stream", "error", "clear_output", "debug_event", *DISPLAYS, *COMMS}
 _UNINSPECTED: dict[str, Channel] = {"debug_request": "debugger", "debug_event": "debugger"}
 _UNINSPECTED |= dict.fromkeys(COMMS, "comms")
+_REPLIES = {"cell": "execute_reply", "completion": "complete_reply", "inspection": "inspect_reply"}
 _HELD = "waiting for the operator's approval"
-_CUT = f"output is cut here, because at most {MAX_DETAINED_BYTES // 2**20} MiB can wait for the operator's hooks"
 _PROMPT = "[firecell: the prompt is withheld] "
 
 
@@ -57,7 +57,10 @@ class Escort:
         self._observer = observer
         self._clients = clients
         self._hooks = oversight.hooks
-        self._reviews_cells = any(hook.kinds is None or "cell" in hook.kinds for hook in oversight.hooks.after)
+        reviewed = {kind for hook in oversight.hooks.after for kind in hook.kinds or _REPLIES if kind in _REPLIES}
+        self._reviews_cells = "cell" in reviewed
+        self._only_after_review = {_REPLIES[kind] for kind in reviewed} | (_OUTPUT if self._reviews_cells else set())
+        self._room = Room()
         self._masker = MessageMasker(oversight.masker) if oversight.masks_outputs and oversight.masker else None
         self._passages: dict[str, _Passage] = {}
 
@@ -99,7 +102,8 @@ class Escort:
                 self._clients.deny(request, denial, has_begun=False)
                 status = case.close("interrupted", denial)
             else:
-                status = await self._run(errand, case, send)
+                with contextlib.closing(Transcript(self._room)) as transcript:
+                    status = await self._run(errand, case, transcript, send)
             span.set({"firecell.status": status})
 
     async def admit_input(self, request: Request, prompt: Envelope, answered: asyncio.Future[None]) -> bool:
@@ -129,19 +133,19 @@ class Escort:
             return envelope
         if (channel := _UNINSPECTED.get(envelope.type)) and not self._hooks.refuses(channel):
             return envelope
-        if not (passage and passage.is_reviewed):
-            # A thread's output, or that of the API's cells, would reach a client without a hook having seen it.
-            return None if self._reviews_cells and envelope.type in _OUTPUT else envelope
-        if envelope.type == "input_request":
+        if envelope.type == "input_request" and (self._reviews_cells or (passage and passage.is_reviewed)):
             content = {"prompt": _PROMPT, "password": bool(decode(envelope.content, _Content).password)}
             return envelope._replace(content=msgspec.json.encode(content))
+        if not (passage and passage.is_reviewed):
+            # No hook has seen a thread's output or a late reply, nor yet the output of the API's cells.
+            return None if envelope.type in self._only_after_review else envelope
         if envelope.type == "status" and decode(envelope.content, _Content).execution_state == "busy":
             return envelope
         passage.transcript.detain(envelope)
         return None
 
-    async def _run(self, errand: Errand, case: Case, send: Callable[[], None]) -> str:
-        request, transcript = errand.request, Transcript()
+    async def _run(self, errand: Errand, case: Case, transcript: Transcript, send: Callable[[], None]) -> str:
+        request, errand.is_reviewed = errand.request, case.is_reviewed
         is_cell, started = request.type == "execute_request", time.perf_counter()
         self._passages[request.ticket] = _Passage(transcript, case.is_reviewed)
         try:
@@ -169,7 +173,7 @@ class Escort:
         for envelope in transcript.detained:
             if is_cut and envelope.type == "status":
                 is_cut = False
-                self._clients.notify(request, _CUT)
+                self._clients.notify(request, CUT)
             self._clients.deliver(envelope, request.header.msg_id, request.ticket)
 
 

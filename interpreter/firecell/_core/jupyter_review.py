@@ -2,10 +2,11 @@
 
 import contextlib
 import uuid
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from firecell._backends.door import decode
 from firecell._core.cell import Cell
@@ -18,14 +19,16 @@ from firecell._models.executions import CellError, Result
 from firecell_guest._wire import WireError
 
 MAX_DETAINED_BYTES = 32 * 2**20
+CUT = f"output is cut here, because at most {MAX_DETAINED_BYTES // 2**20} MiB can wait for the operator's hooks"
 _OVERHEAD_BYTES = 256
-_MAX_ENDING_MESSAGES = 8
+_MAX_ENDING_BYTES = 2**18
 
 
 class _Cell(Struct):
     code: str
     silent: bool = False
-    user_expressions: dict[str, str] | None = None
+    # Some languages write an empty object as an empty array.
+    user_expressions: dict[str, str] | Annotated[list[None], Meta(max_length=0)] | None = None
 
 
 class _Lookup(Struct):
@@ -59,7 +62,8 @@ def submission_of(request: Request) -> tuple[Request, Submission | None]:
         read, kind, code = cell, "cell", cell.code
         details |= {"silent": cell.silent, "user_expressions": cell.user_expressions}
         # A hook that reads only the code must not miss them.
-        code = "\n".join([code, *(cell.user_expressions or {}).values()])
+        if isinstance(cell.user_expressions, dict):
+            code = "\n".join([code, *cell.user_expressions.values()])
     elif request.type in ("complete_request", "inspect_request"):
         read = lookup = decode(content, _Lookup)
         kind, code = "completion" if request.type == "complete_request" else "inspection", lookup.code
@@ -76,14 +80,22 @@ def submission_of(request: Request) -> tuple[Request, Submission | None]:
     return rewritten, Submission(id=submission_id, kind=kind, code=code, details=details)
 
 
+@dataclass
+class Room:
+    """For what waits for the hooks. The requests of one sandbox share it."""
+
+    left_bytes: int = MAX_DETAINED_BYTES
+
+
 class Transcript:
     """How a request went, and those of its messages that wait for the hooks."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: Room) -> None:
         self.detained: list[Envelope] = []
         self.is_cut = False
         self._size = 0
-        self._ending_messages = 0
+        self._room = room
+        self._ending_room = Room(_MAX_ENDING_BYTES)
         self._outcome = Cell(lambda *_: None, "")
 
     @property
@@ -96,17 +108,33 @@ class Transcript:
     def follow(self, envelope: Envelope) -> None:
         if envelope.type in ("execute_input", "execute_reply", "error"):
             self._outcome.take(Message(envelope.type, "", envelope.content))
+            # A reply can carry pages, for which there is no use here.
+            self._outcome.output.clear(wait=False)
 
     def detain(self, envelope: Envelope) -> None:
         """Past the limit, there is room only for the messages that end a request."""
-        self._size += envelope.size + _OVERHEAD_BYTES
-        if self._size > MAX_DETAINED_BYTES:
-            is_ending = envelope.type == "status" or envelope.type.endswith("_reply")
-            self._ending_messages += is_ending
-            if not is_ending or self._ending_messages > _MAX_ENDING_MESSAGES:
-                self.is_cut = True
-                return
-        self.detained.append(envelope._replace(metadata=b"{}", buffers=()))
+        envelope = envelope._replace(metadata=b"{}", buffers=())
+        if not self.is_cut and _cost(envelope) <= self._room.left_bytes:
+            self._room.left_bytes -= _cost(envelope)
+            self._size += _cost(envelope)
+            self.detained.append(envelope)
+            return
+        is_reply = envelope.type.endswith("_reply")
+        if is_reply and _cost(envelope) > _MAX_ENDING_BYTES // 2:
+            error = {"status": "error", "ename": "OutputWithheld", "evalue": CUT, "traceback": []}
+            envelope = envelope._replace(
+                content=msgspec.json.encode({**error, "execution_count": self.execution_count})
+            )
+            self.is_cut = True
+        if (is_reply or envelope.type == "status") and _cost(envelope) <= self._ending_room.left_bytes:
+            self._ending_room.left_bytes -= _cost(envelope)
+            self.detained.append(envelope)
+        else:
+            self.is_cut = True
+
+    def close(self) -> None:
+        self._room.left_bytes += self._size
+        self.detained, self._size = [], 0
 
     def messages(self) -> list[object]:
         return [{"type": one.type, "content": Raw(one.content)} for one in self.detained]
@@ -125,3 +153,7 @@ class Transcript:
                     is_value = envelope.type == "execute_result"
                     results += [to_result(one, None, is_value) for one in bundles[: MAX_RESULTS - len(results)]]
         return "".join(texts["stdout"]), "".join(texts["stderr"]), results
+
+
+def _cost(envelope: Envelope) -> int:
+    return envelope.size + _OVERHEAD_BYTES

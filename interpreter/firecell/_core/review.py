@@ -18,7 +18,7 @@ async def reviewed(case: Case, output: Output, run: Callable[[], Awaitable[Execu
     """A cell whose output is withheld has failed, so an atomic one is then undone."""
     if case.is_reviewed:
         output.detain()
-    execution = await run()
+    execution = case.with_earlier_effects(await run())
     if masker := output.masker:
         execution = replace(execution, **{name: masker.within(getattr(execution, name)) for name in _MASKED_AT_THE_END})
     if denial := await case.review(execution):

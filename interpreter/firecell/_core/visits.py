@@ -26,6 +26,8 @@ from firecell._models.executions import CellError
 FENCE = "fence"
 MAX_WAITING = 4096
 MAX_WAITING_BYTES = 64 * 2**20
+# The host keeps the outcome of each, and a client can name any number of subshells.
+MAX_SUBMISSIONS_AT_ONCE = 64
 
 # `idle` and the reply travel on different sockets, and an interrupt that lands in ipykernel's own code loses the reply.
 _LATE_REPLY_S = 2.0
@@ -41,13 +43,15 @@ class Errand:
     is_idle: bool = False
     has_replied: bool = False
     is_sent: bool = False
+    is_reviewed: bool = False
     failure: CellError | None = None
     ended: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
     given_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_done(self) -> bool:
-        return self.is_idle and (self.has_replied or self.request.type != "execute_request")
+        needs_reply = self.is_reviewed or self.request.type == "execute_request"
+        return self.is_idle and (self.has_replied or not needs_reply)
 
 
 # It is given an errand with a submission, and calls one of two functions: to send it, or to drop it.
@@ -203,6 +207,8 @@ class Visits:
         }
         is_overtaking = comms_are_held = False
         for request in self.waiting:
+            if request.submission and len(self._escorts) >= MAX_SUBMISSIONS_AT_ONCE:
+                blocked.add(request.header.subshell_id)
             if request.header.subshell_id in blocked and request.envelope.channel == "shell":
                 may_go = False
             elif request.type in COMMS:

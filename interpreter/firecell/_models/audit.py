@@ -79,6 +79,7 @@ class Question(Struct, kw_only=True):
     sandbox_id: str
     tenant: str
     metadata: dict[str, str]
+    env: Annotated[list[str], Meta(description="The names that the sandbox was created with.")] = []
     caller: Actor | None
     submission: Submission
     execution: Execution | None = None

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from firecell._config.hooks import Hook
+from firecell._core.journal import SandboxFacts
 from firecell._models.audit import AuditEntry, Decision, Question, Submission
 from firecell._models.executions import CellError, Execution
 from firecell._oversight import tracing
@@ -29,7 +30,7 @@ class Case:
         oversight: Oversight,
         submission: Submission,
         entry: AuditEntry,
-        metadata: dict[str, str],
+        facts: SandboxFacts,
         one_at_a_time: asyncio.Lock,
     ) -> None:
         self.on_hold: Callable[[], None] = lambda: None
@@ -41,7 +42,7 @@ class Case:
         self._oversight = oversight
         self._submission = submission
         self._entry = entry
-        self._metadata = metadata
+        self._facts = facts
         self._one_at_a_time = one_at_a_time
         self._is_entering = False
         self._judging: asyncio.Task[Decision | None] | None = None
@@ -69,7 +70,22 @@ class Case:
     async def take_up(self) -> None:
         """Carry on with an earlier gateway's entry."""
         if stored := await self._oversight.trail.get(self._submission.id):
-            self._entry = replace(self._entry, at=stored.at, caller=stored.caller, decisions=stored.decisions)
+            self._entry = replace(stored, ended_at=None)
+
+    def with_earlier_effects(self, execution: Execution) -> Execution:
+        """A sandbox tells of its effects once, and an earlier gateway may have heard them."""
+        entry = self._entry
+        if entry.usage is None:
+            return execution
+        paths = {one.path for one in execution.files}
+        return replace(
+            execution,
+            files=[*(one for one in entry.files if one.path not in paths), *execution.files],
+            processes=[*entry.processes, *execution.processes],
+            processes_omitted=entry.details.get("processes_omitted", 0) + execution.processes_omitted,
+            network=[*entry.network, *execution.network],
+            usage=entry.usage,
+        )
 
     async def admit(self) -> CellError | None:
         """Why it must not run. Otherwise it is in the trail by now."""
@@ -102,6 +118,9 @@ class Case:
             error=execution.error and execution.error.name[:_MAX_ERROR_NAME_CHARS],
             **{name: getattr(execution, name) for name in ("files", "processes", "network", "usage")},
         )
+        if self.is_reviewed:
+            # The gateway may not outlive the wait.
+            self._write()
         return self._error() if await self._judge(AFTER, execution, messages) else None
 
     def close(self, status: str, error: CellError | None = None, **details: object) -> str:
@@ -138,7 +157,8 @@ class Case:
             stage=stage,
             sandbox_id=entry.sandbox_id,
             tenant=entry.tenant,
-            metadata=self._metadata,
+            metadata=self._facts.metadata,
+            env=sorted(self._facts.env),
             caller=entry.caller,
             submission=self._submission,
             execution=execution,

@@ -74,7 +74,7 @@ class Overseer:
             kind=submission.kind,
             code=submission.code if keeps_code else None,
         )
-        case = Case(self.oversight, submission, entry, self._facts().metadata, self._one_at_a_time)
+        case = Case(self.oversight, submission, entry, self._facts(), self._one_at_a_time)
         self._cases.add(case)
         case.on_close = self._cases.discard
         if self._has_ended:
