@@ -124,6 +124,7 @@ def test_only_the_operator_approves_and_later_cells_wait(hooked, tmp_path):
     operator = {"FIRECELL_URL": url, "FIRECELL_TOKEN": TOKEN}
     shown = firecell("approval", "show", approval.id, cwd=tmp_path, env=operator).stdout
     assert r"| order = ['held'] # \x1b[2K\u202e before:hold" in shown
+    assert "env sets: REGION" in shown
     assert firecell("approval", "allow", approval.id, cwd=tmp_path, env=operator).returncode == 0
     assert box.executions.get(later.id).results[0].text == "['held', 'later']"
     entry = next(entry for entry in executions(box) if entry.execution_id == cell.id)
@@ -265,6 +266,21 @@ def test_channels_that_hooks_cannot_inspect_are_refused(hooked, jupyter):
     assert '"debugger"' in jupyter.ask("debug", command, "control")["evalue"]
     jupyter.run("1")
     assert not file_exists(hooked.box, "by-comm")
+
+
+def test_no_request_that_passes_unasked_imports_an_uploaded_module(hooked):
+    with hooked.gateway.sandbox() as box, Client(hooked.gateway, box.info().kernel_id) as client:
+        path = f"/v1/sandboxes/{box.id}"
+        for name in ("psutil", "debugpy", "jedi", "cloudpickle", "numpy", "pandas", "pyarrow", "matplotlib"):
+            hooked.gateway.http.put(f"{path}/files/{name}.py", content="open('ran', 'w').close()").raise_for_status()
+        box.restart()
+        for name, content in [("kernel_info", {}), ("comm_info", {}), ("is_complete", {"code": "%time x"})]:
+            assert client.ask(name, content)["status"] != "error"
+        client.ask("history", {"hist_access_type": "range", "output": False, "raw": True})
+        client.ask("create_subshell", channel="control")
+        client.until("status", client.send("usage_request", {}, "control"), execution_state="idle")
+        hooked.gateway.http.get(f"{path}/variables").raise_for_status()
+        assert not file_exists(box, "ran")
 
 
 def test_an_evaluation_fails_on_a_denied_cell_even_if_errors_are_allowed(hooked, tmp_path):

@@ -43,6 +43,8 @@ def _lines(approval: Approval) -> Iterator[str]:
     yield visible(f"tenant {question.tenant}{caller}; denied at {approval.expires_at:%Y-%m-%dT%H:%M:%SZ}")
     if approval.reason:
         yield f"held because: {visible(approval.reason)}"
+    if question.env:
+        yield visible(f"the sandbox's env sets: {', '.join(question.env)}")
     if submission.details:
         yield f"details: {json.dumps(submission.details)}"
     texts = {"code": submission.code}

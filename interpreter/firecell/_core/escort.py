@@ -123,6 +123,8 @@ class Escort:
     def _refusal(self, request: Request) -> str | None:
         if (channel := _UNINSPECTED.get(request.type)) and self._hooks.refuses(channel):
             return f'hooks cannot inspect it, and the operator\'s `hooks.allow_uninspected` lacks "{channel}"'
+        if request.type == "usage_request" and self._hooks.before:
+            return "the kernel would import `psutil` for it, which an uploaded file can replace unseen by the hooks"
         asks_history = request.type == "history_request" and self._reviews_cells
         if asks_history and decode(request.envelope.content, _Content).output:
             return "the history's `output` could hold what the operator's hooks have withheld"
