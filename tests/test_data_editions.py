@@ -169,7 +169,7 @@ def test_any_listing_is_made_inside_its_folder(listed):
         def copy(self, path, target, check_size):
             return Entry("file", target.write(b"."))
 
-    tree, left_out = as_tree(listed)
+    tree, left_out = as_tree(listed, lambda count: None)
     assert all(path in tree or path in left_out for path, entry in listed.items() if entry != FOLDER)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         (outside := Path(name, "outside")).mkdir()

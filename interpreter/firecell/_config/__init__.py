@@ -51,6 +51,10 @@ class Config(Section, kw_only=True, frozen=True):
         of_data = [value for source in self.data if source.s3 for value in source.s3.secret_values()]
         return [value for upstream in self.upstreams for value in upstream.secret_values()] + of_data
 
+    def secret_files(self) -> list[Path]:
+        files = [upstream.credential_file for upstream in self.upstreams]
+        return list(filter(None, [*files, self.tls and (self.tls.key or self.tls.certificate)]))
+
 
 def config_path(given: Path | None = None) -> Path | None:
     named = given or os.environ.get("FIRECELL_CONFIG")

@@ -67,7 +67,9 @@ class Manager:
         self.quotas = Quotas(config.quotas)
         self.snapshots = Snapshots(backend, data_dir, kept_in, journal, self.quotas)
         self.checkpoints = Checkpoints(self.snapshots, journal)
-        self.data = DataSources(config.data, data_dir, kept_in is not None, self._editions_in_use)
+        self.data = DataSources(
+            config.data, data_dir, kept_in is not None, self._editions_in_use, config.secret_files()
+        )
         self.checkpoints.on_delete = self.data.sweep_soon
         self.capacity = Capacity(config.capacity)
         self._default_shape = config.limits.shape_for(Limits())

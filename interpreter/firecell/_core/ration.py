@@ -7,7 +7,7 @@ from firecell._core.envelopes import DISPLAYS, Envelope, made_up, notice_content
 from firecell._core.messages import Message
 from firecell_guest._wire import WireError
 
-_RATIONED = DISPLAYS | {"stream", "comm_open", "comm_msg"}
+_RATIONED = DISPLAYS | {"stream", "error", "comm_open", "comm_msg", "comm_close"}
 # Metadata, content and buffers.
 _FIRST_PAID_PART = 3
 
@@ -24,15 +24,19 @@ class Ration:
 
     def renew(self) -> None:
         self.is_spent = False
-        self._left_bytes = (self._limit_mb or 0) * 2**20
+        self._left_bytes = self._left_for_errors = (self._limit_mb or 0) * 2**20
 
     def admit(self, message: Message) -> list[Message]:
         """The message, or as much of it as fits and a notice, or nothing."""
         if self._limit_mb is None or message.type not in _RATIONED:
             return [message]
+        size = sum(map(len, message.parts[_FIRST_PAID_PART:]))
+        # Errors have as much again, so that a cell that was cut still shows how it failed.
+        if message.type == "error" and self._left_for_errors > 0:
+            self._left_for_errors -= size
+            return [message]
         if self.is_spent:
             return []
-        size = sum(map(len, message.parts[_FIRST_PAID_PART:]))
         if size <= self._left_bytes:
             self._left_bytes -= size
             return [message]

@@ -32,7 +32,7 @@ class Copier:
             self._check_count(count)
             self._add_bytes(entry.size)
             listed[path] = entry
-        tree, left_out = as_tree(listed)
+        tree, left_out = as_tree(listed, self._check_count)
         self._check_count(len(tree))
         return tree, left_out
 

@@ -24,7 +24,7 @@ _GONE = (FileNotFoundError, NotADirectoryError)
 
 class FolderOrigin:
     def __init__(self, path: Path, private: Iterable[Path]) -> None:
-        """Nothing of the `private` folders is listed."""
+        """Nothing of the `private` folders and files is listed."""
         root = Path(os.path.realpath(path))
         private = [Path(os.path.realpath(folder)) for folder in private]
         if any(map(root.is_relative_to, private)):

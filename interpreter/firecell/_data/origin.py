@@ -44,10 +44,11 @@ def is_usable(path: str) -> bool:
     return all(name not in (b"", b".", b"..") and len(name) <= _MAX_NAME_BYTES for name in names)
 
 
-def as_tree(listed: dict[str, Entry]) -> tuple[dict[str, Entry], list[str]]:
+def as_tree(listed: dict[str, Entry], check_count: Callable[[int], None]) -> tuple[dict[str, Entry], list[str]]:
     """The entries that can be made, parents first, and the paths that cannot. Of a file and a folder, the folder wins.
 
     So every parent is a real folder, and nothing is ever written through a link.
+    One key can imply dozens of folders, so `check_count` is told their number as it grows, and may raise.
     """
     named = [(path.removesuffix("/") if entry == FOLDER else path, entry) for path, entry in listed.items()]
     usable = [(path, entry) for path, entry in named if entry.kind != "other" and is_usable(path)]
@@ -57,5 +58,6 @@ def as_tree(listed: dict[str, Entry]) -> tuple[dict[str, Entry], list[str]]:
         while folder and folder not in folders:
             folders[folder] = FOLDER
             folder = folder.rpartition("/")[0]
+        check_count(len(folders))
     tree = dict(sorted((dict(usable) | folders).items()))
     return tree, [path for path, entry in named if tree.get(path) != entry]

@@ -41,10 +41,12 @@ class DataSources:
         data_dir: Path | None,
         is_gateways: bool,
         in_use: Callable[[], Iterable[Edition]],
+        secret_files: Iterable[Path] = (),
     ) -> None:
-        """`in_use` gives the editions of all sandboxes and checkpoints."""
+        """`in_use` gives the editions of all sandboxes and checkpoints. No new edition has the `secret_files`."""
         self._sources = {source.name: source for source in sources}
         self._data_dir = _data_dir.data_dir(data_dir)
+        self._private = [self._data_dir, *secret_files]
         self._shelves = Path(_OF_GATEWAY if is_gateways else _OF_PROGRAMS)
         self._is_gateways = is_gateways
         self._in_use = in_use
@@ -166,7 +168,7 @@ class DataSources:
     def _open_origin(self, source: DataSource) -> Origin:
         if source.s3 is None:
             assert source.path
-            return FolderOrigin(source.path, private=[self._data_dir])
+            return FolderOrigin(source.path, self._private)
         try:
             from firecell._data.s3 import S3Origin
         except ModuleNotFoundError as error:

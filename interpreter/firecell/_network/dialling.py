@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import ipaddress
 import socket
 import ssl
@@ -34,11 +35,25 @@ class Dialler:
         family = socket.AF_INET if address.version == 4 else socket.AF_INET6
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((str(address), 9))
-            return ipaddress.ip_address(probe.getsockname()[0]) == address
+            starts_there = ipaddress.ip_address(probe.getsockname()[0]) == address
+        return starts_there or (address.version == 4 and _can_send_from(address))
 
     async def connect(self, address: Address, target: Target, tls: ssl.SSLContext | None) -> End:
         name = target.host if tls else None
         return ServerEnd(*await asyncio.open_connection(str(address), target.port, ssl=tls, server_hostname=name))
+
+
+def _can_send_from(address: Address) -> bool:
+    """The route to a secondary IPv4 address starts at the primary. `ip_nonlocal_bind` lets any address be bound."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((str(address), 0))
+            probe.connect((str(address), 9))
+        except OSError as error:
+            if error.errno in (errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EINVAL):
+                return False
+            raise
+    return True
 
 
 def _look_up(target: Target) -> list[Address]:

@@ -76,6 +76,7 @@ class Outlet:
         self._passages: dict[asyncio.Task[None], Passage] = {}
         self._fetching: asyncio.Task[None] | None = None
         self._has_waiting = False
+        self._variables: set[str] = set()
         self._pace = Pace(outside.settings.connections_per_second)
 
     def follow_facts(self) -> None:
@@ -85,18 +86,23 @@ class Outlet:
         for task, passage in self._passages.items():
             if not passage.is_still_allowed():
                 task.cancel()
-        if earlier.forwards and not facts.network.forwards:
+        if earlier.forwards and not (facts.network.forwards or facts.snapshot_id):
             self._kernel.relay.open_forwards({})
         self.on_new_machine()
 
     def on_new_machine(self) -> None:
         """Tell the guest its addresses. Those left from an older policy do no harm, since the host decides."""
+        # Nothing would take what is sent to a paused one.
+        if self._facts().snapshot_id:
+            return
         network = self.policy.network
         variables = {f"FIRECELL_UPSTREAM_{name.upper()}": f"{PROXY_URL}/{name}" for name in network.upstreams}
         if ports := forward_ports(network):
             self._kernel.relay.open_forwards(ports)
         for name, port in ports.items():
             variables[f"FIRECELL_FORWARD_{name.upper()}"] = f"{LOOPBACK}:{port}"
+        kept = {name: value for name, value in self._kernel.environment.items() if name not in self._variables}
+        self._kernel.environment, self._variables = kept, set(variables)
         self._kernel.set_environment(variables)
 
     def on_connection_waiting(self) -> None:

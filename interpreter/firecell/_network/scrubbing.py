@@ -1,21 +1,32 @@
 """Keep a credential out of a reply that repeats it. Stars of the same length take its place."""
 
 import base64
+import functools
 import html
 import json
 import re
 from collections.abc import Iterable
 from urllib.parse import quote, quote_plus
 
+# What the JSON of Go, of Gson and of .NET writes as \u and a number.
+_NUMBERED_IN_JSON = (("<>&", "\\u{:04x}"), ("<>&='", "\\u{:04x}"), ("<>&'+`\"", "\\u{:04X}"))
+
 
 def spellings(secrets: Iterable[str]) -> frozenset[bytes]:
     """As servers commonly echo them: plain, or escaped for JSON, a URL or HTML, or within base64."""
+    return _spellings(tuple(secrets))
+
+
+@functools.cache
+def _spellings(secrets: tuple[str, ...]) -> frozenset[bytes]:
     found: set[str] = set()
     for secret in secrets:
         in_json = json.dumps(secret)[1:-1]
         found |= {secret, in_json, in_json.replace("/", "\\/"), html.escape(secret)}
+        for letters, escape in _NUMBERED_IN_JSON:
+            found.add("".join(escape.format(ord(one)) if one in letters else json.dumps(one)[1:-1] for one in secret))
         for in_url in (quote(secret), quote(secret, safe=""), quote_plus(secret)):
-            found |= {in_url, re.sub("%..", lambda escape: escape[0].lower(), in_url)}
+            found |= {in_url, re.sub("%..", lambda code: code[0].lower(), in_url)}
         for offset in range(3):
             # Only the letters that no neighbouring byte has a part in.
             first, last = -(-offset * 4 // 3), (offset + len(secret)) * 4 // 3
