@@ -94,6 +94,9 @@ class Case:
     async def ask_hooks(self) -> CellError | None:
         """The first half of `admit`."""
         self._is_entering = True
+        if self._hooks(BEFORE) and self._entry.status is None:
+            # It takes its place in the trail ahead of what is sent while the hooks think.
+            self.note_waiting()
         return self._error() if await self._judge(BEFORE) else None
 
     async def enter(self) -> CellError | None:
