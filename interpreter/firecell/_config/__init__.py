@@ -53,7 +53,7 @@ class Config(Section, kw_only=True, frozen=True):
 
     def secret_files(self) -> list[Path]:
         files = [upstream.credential_file for upstream in self.upstreams]
-        return list(filter(None, [*files, self.tls and (self.tls.key or self.tls.certificate)]))
+        return list(filter(None, [*files, (self.tls.key or self.tls.certificate) if self.tls else None]))
 
 
 def config_path(given: Path | None = None) -> Path | None:
