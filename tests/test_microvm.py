@@ -229,6 +229,7 @@ except BlockingIOError:
     assert not group.exists()
 
 
+@pytest.mark.lengthy
 def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
     hardware = Hardware.of(Shape.of(Limits(memory_mb=130)))
     image = Images(IMAGE_DATA_DIR).find()
@@ -274,6 +275,7 @@ open('file', 'wb').write(noise[:99])
         assert stdout_of(box, look) == first
 
 
+@pytest.mark.lengthy
 def test_a_snapshot_that_is_lost_or_taken_while_printing_spoils_no_later_one(monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -329,6 +331,7 @@ def test_a_microvm_outlives_a_killed_gateway_and_can_still_be_paused(tmp_path):
     wait_for(lambda: not list(second.data_dir.glob("run/*")))
 
 
+@pytest.mark.lengthy
 def test_data_sources_are_shared_read_only_drives_that_outlast_a_pause(tmp_path, monkeypatch):
     for name in ("one", "two"):
         (tmp_path / name).mkdir()

@@ -107,7 +107,7 @@ def test_code_must_be_text(box):
 
 def test_replies_of_a_later_gateway_can_be_read():
     series = msgspec.json.decode(b'{"type": "pie", "label": null, "fractions": [1]}', type=firecell.Series)
-    limits = msgspec.json.decode(b'{"memory_mb": 128, "open_files": 5}', type=Limits)
+    limits = msgspec.json.decode(b'{"memory_mb": 128, "gpus": 5}', type=Limits)
     assert (series.type, limits.memory_mb) == ("pie", 128)
 
 

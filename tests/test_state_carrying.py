@@ -283,7 +283,7 @@ def test_a_death_that_no_cell_has_reported_is_not_hidden_by_a_checkpoint_or_a_fo
     with gateway.sandbox() as box:
         box.run("import os; x = 1; os.system('(until test -e now; do sleep 0.05; done; kill -9 $PPID) &')")
         box.files.write("now", "")
-        wait_for(lambda: not box.variables())
+        wait_for(lambda: '"x"' not in gateway.http.get(f"/v1/sandboxes/{box.id}/variables").text)
         for operation in (box.checkpoint, box.fork):
             with pytest.raises(VariablesNotCarried, match="since the last cell"):
                 operation()

@@ -23,7 +23,13 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
-TESTS = "python -m firecell image build && python -m pytest -v --no-skips --durations=10 tests/test_microvm.py"
+TESTS = (
+    "python -m firecell image build && FIRECELL_TEST_BACKENDS=firecracker python -m pytest -v --no-skips --durations=10"
+    " tests/test_microvm.py tests/test_containment.py"
+    " tests/test_network.py::test_it_is_off_by_default_and_a_refusal_names_the_rule"
+    " tests/test_network.py::test_large_bodies_pass_whole_and_their_bytes_are_counted"
+    " tests/test_network.py::test_the_host_adds_the_credential_and_the_sandbox_never_has_it"
+)
 VERDICT = "The emulated host's command exited with "
 # Told that its cycle counter runs at 20 GHz, Linux takes 5 to 10 seconds for one, and so do its guests. Every deadline
 # in firecell, Firecracker and the tests stretches alike. It also spares a calibration that fails on a busy machine.
@@ -146,10 +152,12 @@ def emulate(folder, minutes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", nargs="?", default=TESTS, help="for bash, in a copy of the project")
+    parser.add_argument("command", nargs="?", help="for bash, in a copy of the project")
+    parser.add_argument("--brief", action="store_true", help="leave the lengthy tests out")
     parser.add_argument("--cache", type=Path, default=REPOSITORY / ".emulated-host", help="for downloads and the image")
-    parser.add_argument("--minutes", type=int, default=25, help="the emulated host's time limit")
+    parser.add_argument("--minutes", type=int, default=40, help="the emulated host's time limit")
     arguments = parser.parse_args()
+    tests = f"{TESTS} -m 'not lengthy'" if arguments.brief else f"{TESTS} tests/emulated_host/cgroup_v2.py"
     cache = arguments.cache.resolve()
     os.chdir(REPOSITORY)
     programs = firecracker_folder(cache)
@@ -159,7 +167,7 @@ def main():
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         folder = Path(scratch)
         call("cp", image / "vmlinux", image / "initramfs", image / "root.ext4", folder)
-        make_code_drive(folder / "code.tar", arguments.command)
+        make_code_drive(folder / "code.tar", arguments.command or tests)
         make_work_disk(folder / "work.ext4", cache, programs, image)
         exit_code = emulate(folder, arguments.minutes)
     sys.exit("The emulated host ended without a verdict." if exit_code is None else exit_code)

@@ -68,7 +68,7 @@ class AuditStore:
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         address = f"{path.absolute().as_uri()}?mode={'rw' if may_write else 'ro'}" if path else ":memory:"
-        self._connection = connection = sqlite3.connect(address, _LOCKED_S, isolation_level=None, uri=True)
+        self._connection = connection = sqlite3.connect(address, timeout=_LOCKED_S, isolation_level=None, uri=True)
         try:
             if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
                 known = f"this one knows up to {VERSION}"
