@@ -142,7 +142,13 @@ class GatewayLink:
     async def _renew_lease(self) -> None:
         lease_s = LEASE_S
         while True:
-            with contextlib.suppress(FirecellError):
-                lease_s = longest_ttl(await self._connection.info(), LEASE_S)
-                await self._connection.update(SandboxUpdate(ttl=lease_s))
+            # httpx leaves the socket open if a request is cancelled in its TLS handshake.
+            lease_s = await asyncio.shield(self._renew_once(lease_s))
             await asyncio.sleep(min(_RENEWAL_S, lease_s / 4))
+
+    async def _renew_once(self, lease_s: float) -> float:
+        with contextlib.suppress(FirecellError):
+            lease_s = longest_ttl(await self._connection.info(), LEASE_S)
+            if not self.end_reason:
+                await self._connection.update(SandboxUpdate(ttl=lease_s))
+        return lease_s
