@@ -83,6 +83,12 @@ class Notebook:
         expect(cells.last.locator(".cm-content")).to_have_text("")
         return cell.locator(".jp-Cell-outputArea")
 
+    def interrupt(self, output):
+        self.command("notebook:interrupt-kernel")
+        expect(output).to_contain_text("KeyboardInterrupt")
+        # The traceback comes before the reply, and a cell that is sent in between is aborted, as in any kernel.
+        expect(self.panel.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
+
     def start_afresh(self):
         self.wait_until_idle()
         for name in ("notebook:select-all", "notebook:delete-cell"):
@@ -169,8 +175,7 @@ def test_binary_widgets_upload_and_the_connection_survives_what_it_cannot_take(n
 def test_a_prompt_works_again_after_an_interrupt(notebook):
     first = notebook.run("input('first?')")
     expect(first.locator(".jp-Stdin-input")).to_be_visible()
-    notebook.command("notebook:interrupt-kernel")
-    expect(first).to_contain_text("KeyboardInterrupt")
+    notebook.interrupt(first)
     second = notebook.run("print(input('second?').upper())")
     second.locator(".jp-Stdin-input").fill("yes")
     second.locator(".jp-Stdin-input").press("Enter")
@@ -181,8 +186,7 @@ def test_endless_output_is_cut_and_can_be_interrupted(notebook):
     # Each line overwrites the last, because JupyterLab would take long to draw even the part that passes.
     output = notebook.run("while True: print(('x' * 999 + '\\r') * 50_000, end='')")
     expect(output).to_contain_text("output is cut here")
-    notebook.command("notebook:interrupt-kernel")
-    expect(output).to_contain_text("KeyboardInterrupt")
+    notebook.interrupt(output)
     expect(notebook.run("print(6 * 7)")).to_contain_text("42")
 
 
