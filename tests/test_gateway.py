@@ -193,7 +193,10 @@ def test_a_bad_archive_changes_nothing(gateway, path, archive, cause):
     assert gateway.http.get(f"{path}/folders/").json() == {"entries": [], "next": None}
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, 5_000_000), (1100, 1), (5000, 0)])
+# gVisor does not bound the number of files.
+@pytest.mark.parametrize(
+    ("count", "size"), [(1, 5_000_000), (1100, 1), pytest.param(5000, 0, marks=pytest.mark.process_only)]
+)
 def test_an_archive_that_would_not_fit_changes_nothing(gateway, count, size):
     with gateway.sandbox(limits={"disk_mb": 4}) as box:
         archive = archive_of({"fine": b"x"} | {f"more{n}": bytes(size) for n in range(count)}, "w:gz")

@@ -6,6 +6,7 @@ import errno
 import functools
 import os
 import stat
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, BinaryIO
 
@@ -75,7 +76,7 @@ class Files:
         # Few sandboxes need tarfile, and every fork would carry it.
         from firecell_guest._agent.archives import unpack
 
-        with open(os.open(self._home, os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as archive:  # noqa: ASYNC230
+        with tempfile.TemporaryFile(dir=self._home) as archive:
             await _receive(stream, archive)
             archive.seek(0)
             async with self._changing() as written:
