@@ -12,6 +12,7 @@ import ssl
 import traceback
 from collections.abc import Callable
 
+from firecell._cli.quoting import visible
 from firecell._config.log import LogSection
 from firecell._core.callers import current_origin
 
@@ -47,9 +48,9 @@ class Formatter(logging.Formatter):
             return json.dumps({"time": time, "level": record.levelname.lower(), **facts})
         message, trace = str(facts.pop("message")), str(facts.pop("traceback", ""))
         fields = (f"{name}={_as_word(value)}" for name, value in facts.items())
-        line = " ".join([self.formatTime(record), record.levelname, _on_one_line(message), *fields])
+        line = " ".join([self.formatTime(record), record.levelname, visible(message), *fields])
         # Indented, so that no line of an exception's message can pass for a record.
-        return "\n  ".join([line, *map(_on_one_line, trace.splitlines())])
+        return "\n  ".join([line, *map(visible, trace.splitlines())])
 
     def _facts(self, record: logging.LogRecord) -> dict[str, object]:
         is_ours = record.name.partition(".")[0] == "firecell"
@@ -99,7 +100,3 @@ def _frames(error: BaseException) -> str:
 def _as_word(value: object) -> str:
     text = str(value)
     return text if _PLAIN.fullmatch(text) else json.dumps(text)
-
-
-def _on_one_line(text: str) -> str:
-    return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

@@ -140,8 +140,7 @@ class Runner:
 
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
         started = time.perf_counter()
-        self._kernel.machine.meter.begin()
-        self._contacts.begin()
+        self._observer.begin()
         self._kernel.count_memory_kills()
         timeout_s = self._lifetime.limits.timeout_for(request.timeout)
         # Its record is in the store before it is sent, so that no crash can make a retry run it twice.

@@ -50,7 +50,7 @@ class Relay:
             "recall": self._link.recall,
             "repeat_cell": self._link.repeat_cell,
             **more_calls,
-            "list_changes": lambda: self._with_limits_hit(lambda: self._list_changes(more_calls["list_changes"])),
+            "list_changes": lambda: self._list_changes(more_calls["list_changes"]),
         }
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
@@ -77,12 +77,9 @@ class Relay:
         has_kernel = await self._kernel.renew() if request["is_copy"] else not self._kernel.ended
         await stream.write_json(Kind.REPLY, {"value": has_kernel})
 
-    async def _with_limits_hit(self, list_changes: Callable[[], Awaitable[Any]]) -> object:
-        return {"limits_hit": self._gauges.end(), **await list_changes()}
-
     async def _list_changes(self, list_files: Callable[[], Awaitable[Any]]) -> object:
-        """The processes come with the files, to spare each cell a round trip."""
-        return self._processes.take() | await list_files()
+        """The limits that were met and the processes come with the files, to spare each cell a round trip."""
+        return {"limits_hit": self._gauges.end(), **self._processes.take(), **await list_files()}
 
     async def _take_peak_memory(self) -> int:
         assert self._machine
