@@ -49,6 +49,10 @@ def test_a_cell_says_which_processes_it_started(box):
     assert [process.pid for process in run.processes if process.is_running] == [int(run.stdout)]
     assert box.run("1").processes == []
 
+    # As on a busy host, the agent first sees a shell when it has ended. `popen` leaves one unreaped.
+    run = box.run("import ctypes, time; os.system('true'); ctypes.CDLL(None).popen(b'true', b'r'); time.sleep(0.1)")
+    assert ["sh"] not in commands(run)
+
     # Python has no part in starting these two.
     run = box.run("import ctypes; ctypes.CDLL(None).system(b'sleep 0.51; sleep 61 &'); import time; time.sleep(0.3)")
     assert [command for command in commands(run) if command[0] == "sleep"] == [["sleep", "0.51"], ["sleep", "61"]]

@@ -91,8 +91,12 @@ class ProcessTracker:
             if (command := _command_line(pid)) and command != own:
                 self._see(pid, command)
         for pid in new:
-            if command := _command_line(pid) or _name(pid):
+            if command := _command_line(pid):
                 self._see(pid, [] if command == own else command)
+            elif name := _name(pid):
+                # A shell that has ended has only its name left, and `os.system` has listed its own without a pid.
+                if name != ["sh"] or all(key > 0 for key in self._commands):
+                    self._see(pid, name)
             elif not os.path.exists(f"/proc/{pid}"):
                 # The kernel's report of it may still come.
                 self._known.discard(pid)
