@@ -24,10 +24,10 @@ def main(arguments: argparse.Namespace) -> int:
         print(json_line(approval) if arguments.json else "\n".join(_lines(approval)))
     elif arguments.action == "allow":
         approvals.allow(arguments.id, arguments.reason)
-        print(f"Allowed {arguments.id}")
+        print(json_line({"allowed": arguments.id}) if arguments.json else f"Allowed {arguments.id}")
     else:
         approvals.deny(arguments.id, arguments.reason)
-        print(f"Denied {arguments.id}")
+        print(json_line({"denied": arguments.id}) if arguments.json else f"Denied {arguments.id}")
     return 0
 
 

@@ -6,12 +6,14 @@ import json
 import os
 import sys
 from collections import Counter
+from typing import TextIO
 
 import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from firecell._cli.quoting import json_line
 from firecell._cli.signals import stop_as_on_ctrl_c
 from firecell._cli.terminal import note, printable
 from firecell._errors import InvalidRequest
@@ -66,7 +68,11 @@ def main(arguments: argparse.Namespace) -> int:
             _run_with_progress(batch, len(tasks), arguments.jobs or _cores())
         finally:
             _write_reports(store, batch, tasks)
-            _summarise(store, batch, len(tasks))
+            if arguments.json:
+                for task in tasks:
+                    if verdict := batch.verdicts.get(task.name):
+                        print(json_line(verdict))
+            _summarise(store, batch, len(tasks), sys.stderr if arguments.json else sys.stdout)
         if any(verdict.kept for verdict in batch.verdicts.values()):
             _offer_kept(own)
     return 0 if all(verdict.status == "passed" for verdict in batch.verdicts.values()) else 1
@@ -144,7 +150,7 @@ def _write_reports(store: Store, batch: Batch, tasks: list[Task]) -> None:
     write_page(store, verdicts)
 
 
-def _summarise(store: Store, batch: Batch, total: int) -> None:
+def _summarise(store: Store, batch: Batch, total: int, output: TextIO) -> None:
     verdicts = batch.verdicts.values()
     parts = [_counted(Counter(verdict.status for verdict in verdicts))]
     if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
@@ -155,7 +161,7 @@ def _summarise(store: Store, batch: Batch, total: int) -> None:
         parts.append(f"{len(batch.reused):,} from an earlier run (--fresh runs them again)")
     if unfinished := total - len(verdicts):
         parts.append(f"{unfinished:,} not finished (the same command resumes)")
-    print(printable(f"{'; '.join(filter(None, parts))}\nreport: {store.folder / REPORT}"), flush=True)
+    print(printable(f"{'; '.join(filter(None, parts))}\nreport: {store.folder / REPORT}"), file=output, flush=True)
 
 
 def _offer_kept(own: Address | None) -> None:

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import getpass
 import importlib.util
+import json
 import os
 import sys
 from urllib.parse import urlsplit
@@ -51,6 +52,9 @@ def _install(arguments: argparse.Namespace) -> None:
     if with_provisioner is None:
         with_provisioner = any(map(importlib.util.find_spec, _CLIENTS))
     specs.install(folder, display_name, settings, token, with_provisioner)
+    if arguments.json:
+        print(json.dumps({"installed": str(folder), "url": url, "backend": backend_used, "offers": offers}))
+        return
     print(f"Installed the kernel {folder.name} in {folder}")
     print(f"It runs {f'at {place}' if place else 'on this machine'}, on the {backend_used} backend.")
     print(f"A cell may %upload these from its notebook's folder: {', '.join(offers)}")
@@ -83,7 +87,7 @@ def _remove(arguments: argparse.Namespace) -> None:
     from firecell._provisioner import specs
 
     specs.remove(folder := specs.spec_folder(arguments.name, arguments.prefix))
-    print(f"Removed {folder}")
+    print(json.dumps({"removed": str(folder)}) if arguments.json else f"Removed {folder}")
 
 
 def _launch(arguments: argparse.Namespace) -> None:

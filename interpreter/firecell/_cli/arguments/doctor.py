@@ -1,0 +1,12 @@
+import argparse
+
+from firecell._cli.arguments import explain
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    explain(
+        parser,
+        "firecell doctor",
+        json="the findings as JSON",
+        exits={0: "the backend that auto takes is ready", 1: "auto has no backend to take"},
+    )
