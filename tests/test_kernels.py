@@ -106,6 +106,8 @@ def test_jupyter_kernel_test_passes(specs):
             # A sandbox keeps no history database.
             for name in [name for name in dir(case) if name.startswith("test_") and name != "test_history"]:
                 getattr(case(name), name)()
+            # jupyter_client's heartbeat thread spins for good if it is stopped before it has begun.
+            wait_for(lambda: case.kc.hb_channel._running)  # noqa: B023
         finally:
             case.tearDownClass()
 

@@ -332,7 +332,9 @@ def test_the_async_sdk_sets_a_policy_embedded_and_remote(backend, served, world,
     async def fetch(**where):
         async with AsyncSandbox(**where, network=Network(upstreams=["api"])) as box:
             await box.set_network([world.web.place])
-            return (await box.run(f"{HELPERS}\nprint(get('http://{world.web.place}/page'))")).stdout
+            run = await box.run(f"{HELPERS}\nprint(get('http://{world.web.place}/page'))")
+        assert run.status == "ok", run
+        return run.stdout
 
     monkeypatch.setenv("FIRECELL_CONFIG", str(world.config))
     assert asyncio.run(fetch(backend=backend)) == asyncio.run(fetch(url=served.url, token=TOKEN)) == "b'hello'\n"

@@ -155,6 +155,22 @@ print(box.run('1').status)
     assert (done.stdout, done.stderr) == ("ok\nok\n", "")
 
 
+def test_a_fork_waits_for_the_audit_trail_to_leave_sqlite():
+    program = """
+import asyncio, os, threading, time
+from firecell._oversight.worker import Worker
+began, ended = threading.Event(), threading.Event()
+writing = Worker('audit').run(lambda: (began.set(), time.sleep(0.2), ended.set()))
+threading.Thread(target=asyncio.run, args=[writing]).start()
+began.wait()
+if os.fork() == 0:
+    print(ended.is_set(), asyncio.run(Worker('audit').run(lambda: 'works')), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-W", "ignore", "-c", program], text=True) == "True works\n"
+
+
 def test_the_remote_client_loads_nothing_heavy_or_linux_specific(gateway):
     program = f"""
 import sys, firecell

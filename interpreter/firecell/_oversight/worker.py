@@ -2,12 +2,17 @@
 
 import asyncio
 import concurrent.futures
+import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
+
+# A fork waits for the running job. Otherwise its copy of one of SQLite's mutexes could stay locked for good.
+_working = threading.Lock()
+os.register_at_fork(before=_working.acquire, after_in_parent=_working.release, after_in_child=_working.release)
 
 
 class Worker:
@@ -29,7 +34,12 @@ class Worker:
             job, outcome = order
             if outcome.set_running_or_notify_cancel():
                 try:
-                    outcome.set_result(job())
+                    outcome.set_result(_without_forks(job))
                 except Exception as error:
                     outcome.set_exception(error)
             del order, job, outcome
+
+
+def _without_forks(job: Callable[[], Value]) -> Value:
+    with _working:
+        return job()
