@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import asdict
 
+from docs_support import examples
 from firecell import InvalidRequest, Limits
 from firecell._backends.base import Shape
 from firecell._config import Config, config_path, load_config
 from firecell._config.limits import Ceilings, Defaults, LimitsConfig
-from support import REPOSITORY, firecell
-from test_docs import examples
+from support import firecell
 
 GOOD = "[limits.default]\nmemory_mb = 512\n\n[capacity]\nwait = 1\n"
 
@@ -79,7 +79,7 @@ def test_a_gateway_does_not_start_without_the_file_that_it_was_given(tmp_path):
 
 
 def test_the_manuals_example_loads(load):
-    (text,) = examples(REPOSITORY / "docs/limits.md", "toml")
+    (text,) = examples("docs/limits.md", "toml")
     assert load(text).limits.shape_for(Limits()).memory_mb == 1024
 
 

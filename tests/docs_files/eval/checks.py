@@ -1,0 +1,1 @@
+assert total == 3.5  # noqa: F821
