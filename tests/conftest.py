@@ -1,3 +1,4 @@
+import compileall
 import functools
 import os
 
@@ -5,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from firecell import Sandbox
-from support import BACKENDS, IMAGE_DATA_DIR, TOKEN, Gateway
+from support import BACKENDS, IMAGE_DATA_DIR, REPOSITORY, TOKEN, Gateway
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -17,6 +18,12 @@ for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND", "FIRECELL_CON
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
+
+
+def pytest_sessionstart():
+    """A sandbox cannot write bytecode, so each template would compile the guest's code again."""
+    for folder in ("gateway", "interpreter", "kernel-image"):
+        compileall.compile_dir(REPOSITORY / folder, quiet=2)
 
 
 def pytest_sessionfinish(session):

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 
+from firecell_guest import _loading
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, fork_as_pid_1, reporting_failure
 
 _MAX_DESCRIPTORS = 8
@@ -16,6 +17,7 @@ def main() -> None:
     sys.path.remove("/")
     control = socket.socket(fileno=int(sys.argv[1]))
     with reporting_failure(control):
+        _loading.begin()
         # Imported here so that the host hears of a broken environment.
         from firecell_guest._jail.confine import become_sandbox
         from firecell_guest._jail.seccomp import compile_filter

@@ -18,6 +18,8 @@ _LATE_IMPORTS = ("faulthandler", "ipykernel.eventloops", "IPython.core.logger", 
 
 
 def warm_up() -> None:
+    # So that the last collection passes over the libraries.
+    gc.freeze()
     shell = prepare().shell
     assert shell is not None
     assert shell.display_formatter is not None
@@ -42,6 +44,7 @@ def warm_up() -> None:
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 def _keep_figures_inline() -> None:
