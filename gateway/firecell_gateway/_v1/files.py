@@ -4,7 +4,7 @@ import contextlib
 
 from firecell._core.packing import Archive
 from firecell._errors import InvalidRequest
-from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest, metadata_in
 from firecell_gateway._access import Audience
 from firecell_gateway._body import Body
 from firecell_gateway._handler import SANDBOX, Call, Route, open_to
@@ -16,7 +16,8 @@ _TAR = "application/x-tar"
 
 
 async def write_file(call: Call) -> None:
-    await call.sandbox.files.write(call.path["path"], _plain_body(call), call.size)
+    metadata = metadata_in(call.response.request.headers.get_all())
+    await call.sandbox.files.write(call.path["path"], _plain_body(call), call.size, metadata)
 
 
 async def read_file(call: Call) -> None:
@@ -34,6 +35,10 @@ async def move_file(call: Call) -> None:
 
 async def list_folder(call: Call) -> Listing:
     return await call.sandbox.files.list(call.path["path"], call.query)
+
+
+async def stat_file(call: Call) -> FileInfo:
+    return await call.sandbox.files.stat(call.path["path"])
 
 
 async def make_folder(call: Call) -> None:
@@ -59,10 +64,13 @@ def _plain_body(call: Call) -> Body:
 
 ROUTES = open_to(
     Audience.SANDBOX_TOKEN,
-    Route("PUT", _FILE, "Store a file", write_file, 204, request=bytes),
+    Route(
+        "PUT", _FILE, "Store a file, with any X-Metadata-NAME headers as its metadata", write_file, 204, request=bytes
+    ),
     Route("GET", _FILE, "Fetch a file", read_file, reply=bytes),
     Route("DELETE", _FILE, "Delete a file or a folder", delete_file, 204, query=DeleteQuery),
     Route("POST", f"{SANDBOX}/move", "Move a file or a folder", move_file, 204, MoveRequest),
+    Route("GET", f"{SANDBOX}/entries/{{path}}", "Describe a file or a folder", stat_file, reply=FileInfo),
     Route("GET", _FOLDER, "List a folder", list_folder, reply=Listing, query=ListQuery),
     Route("PUT", _FOLDER, "Make a folder", make_folder, 204),
     Route("GET", _ARCHIVE, "Fetch a folder as a tar archive", pack_folder, reply=bytes, media=(_TAR,)),

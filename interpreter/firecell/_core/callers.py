@@ -21,7 +21,7 @@ class Caller(Struct, kw_only=True, frozen=True):
 
 
 class Origin(Struct, kw_only=True, frozen=True):
-    """`protocol` is v1, jupyter or embedded."""
+    """`protocol` is v1, jupyter, e2b or embedded."""
 
     caller: Caller
     protocol: str

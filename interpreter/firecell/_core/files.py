@@ -6,7 +6,7 @@ import datetime
 import functools
 import mimetypes
 import posixpath
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -15,9 +15,25 @@ from msgspec.structs import replace
 from firecell._backends.base import Machine
 from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream, read_reply
 from firecell._core.relay import Relay
-from firecell._errors import DiskFull, FileExists, FileNotFound, InvalidRequest, RequestTooLarge, SandboxFailed
+from firecell._errors import (
+    DiskFull,
+    FileExists,
+    FileNotFound,
+    Forbidden,
+    InvalidRequest,
+    RequestTooLarge,
+    SandboxFailed,
+)
 from firecell._models.executions import MAX_FILE_CHANGES, MAX_PROCESSES, FileChange, Process
-from firecell._models.files import MAX_ENTRIES_IN_A_PAGE, FileInfo, Listing, ListQuery, MoveRequest
+from firecell._models.files import (
+    MAX_ENTRIES_IN_A_PAGE,
+    FileDetails,
+    FileInfo,
+    Listing,
+    ListQuery,
+    MoveRequest,
+    checked_metadata,
+)
 from firecell._models.paths import (
     below,
     is_plain,
@@ -50,6 +66,10 @@ _MORE_TYPES = {
 }
 _MAX_PATH_BYTES_IN_A_REPLY = 10**6
 _MAX_COMMAND_CHARS = 2001
+_READING = ("read", "list", "list_more", "stat")
+# An agent hangs up on a service that it lacks.
+_LATER_SERVICES = ("list_more", "stat", "write_with_metadata")
+_TOO_OLD = ". One that an older firecell started knows no depth, details or metadata"
 _END_OF_9999_S = 253_402_300_799
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
@@ -68,6 +88,7 @@ class _Entry(Struct):
     type: Literal["file", "folder", "link", "other"]
     size: Annotated[int, Meta(ge=0)]
     modified_s: float
+    details: FileDetails | None = None
 
 
 class _Page(Struct):
@@ -109,19 +130,35 @@ def _known_types() -> dict[str, str]:
 
 
 class Files:
-    def __init__(self, access: Access, disk_mb: int, overseer: Overseer) -> None:
+    def __init__(self, access: Access, disk_mb: int, overseer: Overseer, is_from_root: bool = False) -> None:
         self.disk_mb = disk_mb
+        self._is_from_root = is_from_root
         self._access = access
         self._overseer = overseer
 
-    async def write(self, path: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
+    def from_root(self) -> "Files":
+        """The same with paths that are relative to `/`, and with the same rights, which are the user's."""
+        hooks = self._overseer.oversight.hooks
+        if hooks.before or hooks.after:
+            raise Forbidden("under the operator's hooks, only code can reach files outside /home/user")
+        return Files(self._access, self.disk_mb, self._overseer, is_from_root=True)
+
+    async def write(
+        self,
+        path: str,
+        chunks: AsyncIterable[bytes],
+        size: int | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         """Store a file, which replaces any old one only when complete. `size` lets a hopeless one be refused early."""
-        with self._overseer.noting("upload", path=(path := relative_path(path))) as noted:
-            await self._send("write", path, _counted(chunks, noted), size)
+        service = "write_with_metadata" if (metadata := checked_metadata(metadata)) else "write"
+        with self._overseer.noting("upload", path=self._shown(path := relative_path(path))) as noted:
+            await self._send(service, path, _counted(chunks, noted), size, metadata=metadata)
 
     async def unpack(self, folder: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Add the files of a tar archive to a folder."""
-        with self._overseer.noting("upload", path=(folder := relative_folder(folder)), is_archive=True) as noted:
+        folder = relative_folder(folder)
+        with self._overseer.noting("upload", path=self._shown(folder), is_archive=True) as noted:
             await self._send("unpack", folder, _counted(chunks, noted), size)
 
     @contextlib.asynccontextmanager
@@ -133,38 +170,53 @@ class Files:
             # A sparse file can claim any size, and the client would have to hold it.
             if not 0 <= size <= self.disk_mb * 2**20:
                 raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self.disk_mb} MiB of disk")
-            self._overseer.note("download", path=path, bytes=size)
+            self._overseer.note("download", path=self._shown(path), bytes=size)
             yield size, _receive(stream, path, size)
 
     async def list(self, folder: str, query: ListQuery) -> Listing:
         folder = relative_folder(folder)
         after = query.after and below(folder, relative_path(query.after))
-        page = await self._ask("list", folder, _Page, recursive=query.recursive, after=_to_wire(after))
+        service = "list_more" if query.depth or query.details else "list"
+        options = {"recursive": query.recursive, "depth": query.depth, "details": query.details}
+        page = await self._ask(service, folder, _Page, after=_to_wire(after), **options)
         if sum(len(entry.path) for entry in page.entries) > _MAX_PATH_BYTES_IN_A_REPLY:
             raise SandboxFailed("the sandbox sent a listing that is past the limits")
         entries = [_describe(folder, entry) for entry in page.entries]
         return Listing(entries=entries, next=entries[-1].path if page.more and entries else None)
 
+    async def stat(self, path: str) -> FileInfo:
+        """Of a link itself, and not of what it leads to."""
+        return _info(path := relative_folder(path), await self._ask("stat", path, _Entry))
+
     async def make_folder(self, folder: str) -> None:
         await self._ask("make_folder", folder := relative_folder(folder), type(None))
-        self._overseer.note("make_folder", path=folder)
+        self._overseer.note("make_folder", path=self._shown(folder))
 
     async def move(self, request: MoveRequest) -> None:
         source, destination = relative_entry(request.source), relative_entry(request.destination)
         if destination.startswith(f"{source}/"):
             raise InvalidRequest(f"path {source!r} cannot be moved into itself")
-        if not await self._ask("move", source, bool, destination=_to_wire(destination), overwrite=request.overwrite):
-            raise FileExists(f"path {destination!r} exists; set `overwrite` to replace it")
-        self._overseer.note("move", path=source, destination=destination)
+        if not await self._ask("move", source, bool, destination=self._wire(destination), overwrite=request.overwrite):
+            raise FileExists(f"path {self._shown(destination)!r} exists; set `overwrite` to replace it")
+        self._overseer.note("move", path=self._shown(source), destination=self._shown(destination))
 
     async def delete(self, path: str, recursive: bool = False) -> None:
         path = relative_entry(path) if recursive else relative_path(path)
-        with self._overseer.noting("delete", path=path):
+        with self._overseer.noting("delete", path=self._shown(path)):
             await self._ask("delete", path, type(None), recursive=recursive)
 
-    async def _send(self, service: str, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
+    def _shown(self, path: str) -> str:
+        return f"/{path}" if self._is_from_root else path
+
+    def _wire(self, path: str) -> str:
+        """Agents of every version take paths from the home."""
+        return _to_wire(f"../../{path}" if self._is_from_root else path)
+
+    async def _send(
+        self, service: str, path: str, chunks: AsyncIterable[bytes], size: int | None, **arguments: object
+    ) -> None:
         self._check_size(path, size or 0)
-        async with self._transfer(service, path) as (stream, _):
+        async with self._transfer(service, path, **arguments) as (stream, _):
             # The agent speaks before the end only to refuse.
             verdict = asyncio.create_task(read_reply(stream))
             try:
@@ -190,9 +242,9 @@ class Files:
 
     @contextlib.asynccontextmanager
     async def _transfer(self, service: str, path: str, **arguments: object) -> AsyncIterator[tuple[FrameStream, Reply]]:
-        async with self._access(service not in ("read", "list")) as machine:
-            async with _agent_step():
-                stream, reply = await open_stream(machine, service, path=_to_wire(path), **arguments)
+        async with self._access(service not in _READING) as machine:
+            async with _agent_step(_TOO_OLD if service in _LATER_SERVICES else ""):
+                stream, reply = await open_stream(machine, service, path=self._wire(path), **arguments)
             try:
                 self._check(reply, service, path)
                 yield stream, reply
@@ -212,7 +264,7 @@ class Files:
             raise DiskFull(f"no room for {path or 'the archive'}: the sandbox's disk, {limit}, is full")
         kind = FileNotFound if reply.error.code == "ENOENT" else InvalidRequest
         remedy = "; set `recursive` to delete it" if (service, reply.error.code) == ("delete", "EISDIR") else ""
-        raise kind(f"path {path!r}: {reply.error.message}{remedy}")
+        raise kind(f"path {self._shown(path)!r}: {reply.error.message}{remedy}")
 
 
 async def _counted(chunks: AsyncIterable[bytes], noted: dict[str, object]) -> AsyncIterator[bytes]:
@@ -225,6 +277,12 @@ async def _counted(chunks: AsyncIterable[bytes], noted: dict[str, object]) -> As
 def _describe(folder: str, entry: _Entry) -> FileInfo:
     if not is_plain(path := join(folder, _from_wire(entry.path))):
         raise InvalidRequest(f"the folder {folder!r} holds a path that is too long, too deep or unsafe: {path[:200]!r}")
+    return _info(path, entry)
+
+
+def _info(path: str, entry: _Entry) -> FileInfo:
+    if (details := entry.details) and details.link_target:
+        details.link_target = _from_wire(details.link_target)
     return FileInfo(
         path=path,
         type=entry.type,
@@ -232,6 +290,7 @@ def _describe(folder: str, entry: _Entry) -> FileInfo:
         mime=_guess_type(path) if entry.type == "file" else None,
         # A cell can set any time.
         modified_at=_EPOCH + datetime.timedelta(seconds=min(max(entry.modified_s, 0), _END_OF_9999_S)),
+        details=details,
     )
 
 
@@ -248,9 +307,9 @@ async def _receive(stream: FrameStream, path: str, size: int) -> AsyncIterator[b
 
 
 @contextlib.asynccontextmanager
-async def _agent_step() -> AsyncIterator[None]:
+async def _agent_step(hint: str = "") -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(ANSWER_S):
             yield
     except (OSError, WireError) as error:
-        raise SandboxFailed(f"the sandbox broke off a file transfer: {error!r}") from None
+        raise SandboxFailed(f"the sandbox broke off a file transfer: {error!r}{hint}") from None

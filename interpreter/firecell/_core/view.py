@@ -21,6 +21,10 @@ class View:
     def backend_info(self) -> BackendInfo:
         return self._manager.backend_info()
 
+    def permitted_rules(self, pattern: str) -> list[str]:
+        """The widest rules that a policy may have for a host, for `*.DOMAIN` or for `*`."""
+        return self._manager.outside.permits.most_of(pattern)
+
     def sandbox(self, sandbox_id: str) -> LiveSandbox:
         tenant = self._manager.tenant_of(sandbox_id)
         if tenant is None or not self.caller.reaches(tenant, sandbox_id):
@@ -42,6 +46,12 @@ class View:
 
     def checkpoints(self, sandbox_id: str | None) -> list[Checkpoint]:
         return list(filter(self._reaches, self._manager.checkpoints.of(sandbox_id)))
+
+    def checkpoints_called(self, id_or_name: str) -> list[Checkpoint]:
+        """Oldest first. A name is looked for in the caller's own tenant, also for the operator."""
+        reached = self.checkpoints(None)
+        named = [one for one in reached if (one.name, one.tenant) == (id_or_name, self.caller.tenant)]
+        return [one for one in reached if one.id == id_or_name] or named
 
     def checkpoint(self, checkpoint_id: str) -> Checkpoint:
         if not self._reaches(checkpoint := self._manager.checkpoints.get(checkpoint_id).info):

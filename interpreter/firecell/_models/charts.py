@@ -85,6 +85,13 @@ class Guide(Struct, kw_only=True):
     label: str | None
 
 
+class Tick(Struct, kw_only=True):
+    """A mark on an axis. Among categories, its `value` is a position."""
+
+    value: Coordinate
+    label: str
+
+
 class Axes(Struct, kw_only=True):
     """One plot. `unread` names the kinds of thing that are in the picture but not in `series`.
 
@@ -98,6 +105,8 @@ class Axes(Struct, kw_only=True):
     unread: list[str] = field(default_factory=list)
     twin_of: int | None = None
     guides: list[Guide] = field(default_factory=list)
+    x_ticks: list[Tick] = field(default_factory=list)
+    y_ticks: list[Tick] = field(default_factory=list)
 
 
 class Chart(Struct, kw_only=True):

@@ -1,19 +1,39 @@
 """What a sandbox's folders hold, and the requests about them."""
 
 import datetime
-from collections.abc import Awaitable, Callable
-from typing import Annotated
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from firecell._errors import RequestTooLarge
+from firecell._errors import InvalidRequest, RequestTooLarge
 
 MAX_ENTRIES_IN_A_PAGE = 10_000
 MAX_ENTRIES = 200_000
 _MAX_PATH_CHARS = 20_000_000
+_MAX_METADATA_CHARS = 4096
+_METADATA_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]{1,246}")
+_METADATA_VALUE = re.compile(r"(?! )[ -~]*(?<! )")
+METADATA_HEADER = "x-metadata-"
 
 
-class FileInfo(Struct, kw_only=True):
+class FileDetails(Struct, kw_only=True):
+    """`mode` has the permission bits. `entry_size` is the size that `ls -l` shows, of a folder or a link too.
+
+    `link_target` is the absolute path that a link names, and `link_type` the type of what it leads to, if anything.
+    """
+
+    mode: Annotated[int, Meta(ge=0, le=0o7777)]
+    owner: str
+    group: str
+    entry_size: Annotated[int, Meta(ge=0)]
+    link_target: str | None = None
+    link_type: str | None = None
+    metadata: dict[str, str] = {}
+
+
+class FileInfo(Struct, kw_only=True, omit_defaults=True):
     """`path` is relative to the sandbox's home. `type` is file, folder, link or other. `mime` is a file's, by name."""
 
     path: str
@@ -21,6 +41,7 @@ class FileInfo(Struct, kw_only=True):
     size: int
     mime: str | None
     modified_at: datetime.datetime
+    details: FileDetails | None = None
 
 
 class Listing(Struct, kw_only=True):
@@ -33,6 +54,10 @@ class Listing(Struct, kw_only=True):
 class ListQuery(Struct, kw_only=True, forbid_unknown_fields=True):
     recursive: Annotated[bool, Meta(description="Also list what is in the folders inside.")] = False
     after: Annotated[str, Meta(description="The `next` of the page before.")] = ""
+    depth: (
+        Annotated[int, Meta(ge=1, le=2**31, description="How many levels to list, whatever `recursive` is.")] | None
+    ) = None
+    details: Annotated[bool, Meta(description="Give each entry's `details`.")] | None = None
 
 
 class DeleteQuery(Struct, kw_only=True):
@@ -46,21 +71,38 @@ class MoveRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 async def all_entries(
-    list_page: Callable[[str, ListQuery], Awaitable[Listing]], folder: str, recursive: bool
+    list_page: Callable[[str, ListQuery], Awaitable[Listing]], folder: str, recursive: bool, **options: Any
 ) -> list[FileInfo]:
     """Join the pages of a listing, which a sandbox could make endless."""
     entries: list[FileInfo] = []
     chars = 0
     after: str | None = ""
     while after is not None:
-        page = await list_page(folder, ListQuery(recursive=recursive, after=after))
+        page = await list_page(folder, ListQuery(recursive=recursive, after=after, **options))
         entries += page.entries
-        chars += sum(len(entry.path) for entry in page.entries)
+        chars += sum(len(entry.path) + len(str(entry.details or "")) for entry in page.entries)
         if len(entries) > MAX_ENTRIES or chars > _MAX_PATH_CHARS:
             limits = f"{MAX_ENTRIES:,} entries or {_MAX_PATH_CHARS:,} characters of paths"
             raise RequestTooLarge(f"the folder {folder!r} has over {limits}; take its folders one by one")
         after = page.next
     return entries
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    """Only what HTTP headers carry unchanged."""
+    for name, value in (metadata := dict(metadata or {})).items():
+        if not (isinstance(name, str) and _METADATA_NAME.fullmatch(name)):
+            raise InvalidRequest(f"{name!r} is no name for metadata: use lower-case letters, digits, `-`, `_` and `.`")
+        if not (isinstance(value, str) and _METADATA_VALUE.fullmatch(value)):
+            raise InvalidRequest(f"the metadata `{name}` must be printable ASCII, with no space at either end")
+    if sum(len(name) + len(value) + 8 for name, value in metadata.items()) > _MAX_METADATA_CHARS:
+        raise InvalidRequest(f"a file's metadata is at most {_MAX_METADATA_CHARS:,} characters, and each entry costs 8")
+    return metadata
+
+
+def metadata_in(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    lowered = ((name.lower(), value) for name, value in headers)
+    return {name.removeprefix(METADATA_HEADER): value for name, value in lowered if name.startswith(METADATA_HEADER)}
 
 
 def check_fits_disk(folder: str, size: int, disk_mb: int) -> None:

@@ -7,6 +7,7 @@ from firecell._config.upstreams import Upstream
 from firecell._errors import NetworkNotPermitted
 from firecell._models.network import MAX_RULES, Network
 from firecell._network.addresses import Scope, scope_of
+from firecell._network.granting import rules_within
 from firecell._network.refusals import Refused
 from firecell._network.rules import (
     WEB_PORTS,
@@ -40,6 +41,9 @@ class Permits:
 
     def permits(self, rule: Rule) -> bool:
         return rule.only_target in self.private or (not self.is_private(rule.pattern) and is_covered(rule, self._rules))
+
+    def most_of(self, pattern: str) -> list[str]:
+        return [text for text in rules_within(pattern, self._rules, self.private) if self.permits(parse_rule(text))]
 
     def upstream(self, name: str, tenant: str) -> Upstream | None:
         upstream = self._upstreams.get(name)

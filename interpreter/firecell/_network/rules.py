@@ -43,6 +43,16 @@ class Rule(NamedTuple):
             return Target(self.pattern, min(self.ports))
         return None
 
+    def includes(self, pattern: str) -> bool:
+        """Whether it matches all the hosts that `pattern` does, on some port."""
+        return _includes(self.pattern, pattern)
+
+    def texts(self) -> list[str]:
+        host = Target(self.pattern, 0).url_host
+        if self.ports == WEB_PORTS:
+            return [host]
+        return [f"{host}:{port}" for port in (sorted(self.ports) if self.ports else ["*"])]
+
 
 def rule_for(target: Target) -> Rule:
     return Rule(target.host, frozenset({target.port}))

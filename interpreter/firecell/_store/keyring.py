@@ -1,4 +1,7 @@
-"""Tenants' keys and sandbox tokens. Only their hashes are kept, here and in the store."""
+"""Tenants' keys and sandbox tokens. Only their hashes are kept, here and in the store.
+
+The exception is a standing token, which can be told again: in place of a hash, it has the seed that it is made from.
+"""
 
 import asyncio
 import datetime
@@ -18,6 +21,7 @@ from firecell._store.database import Database, unreadable
 
 MAX_KEYS = 10_000
 MAX_TOKENS_OF_A_SANDBOX = 100
+_STANDING = "fcs"
 
 _log = logging.getLogger("firecell")
 
@@ -26,6 +30,7 @@ _log = logging.getLogger("firecell")
 class _Entry:
     key: Key
     digest: bytes
+    standing_token: str | None = None
     expiry: asyncio.TimerHandle | None = None
     watchers: set[Callable[[], None]] = field(default_factory=set)
 
@@ -53,7 +58,7 @@ class Keyring:
         if hmac.compare_digest(token, self._operators_token):
             return OPERATOR
         entry = self._entries.get(token.partition(b"_")[0].decode("latin-1"))
-        if entry is None or not hmac.compare_digest(self._digest(entry.key, token), entry.digest):
+        if entry is None or not self._is_token_of(entry, token):
             return None
         key = entry.key
         if entry.has_expired or (key.sandbox_id and not self._is_live(key.sandbox_id)):
@@ -81,10 +86,21 @@ class Keyring:
         return await self._make(request, request.tenant, None, OPERATOR)
 
     async def make_token(self, request: TokenRequest, tenant: str, sandbox_id: str, maker: Caller) -> NewKey:
-        self._forget_tokens_of_ended_sandboxes()
-        if len(self._by_sandbox.get(sandbox_id, ())) >= MAX_TOKENS_OF_A_SANDBOX:
-            raise CapacityExceeded(f"this sandbox already has {MAX_TOKENS_OF_A_SANDBOX} tokens; revoke some")
+        self._check_room_for_token(sandbox_id)
         return await self._make(request, tenant, sandbox_id, maker)
+
+    async def standing_token(self, name: str, tenant: str, sandbox_id: str, maker: Caller) -> str:
+        """A sandbox token that is the same each time that this maker asks, until it ends as any other would."""
+        for entry in self._by_sandbox.get(sandbox_id, {}).values():
+            if entry.standing_token and (entry.key.made_by, entry.key.name) == (maker.key, name):
+                return entry.standing_token
+        self._check_room_for_token(sandbox_id)
+        return (await self._make(TokenRequest(name=name), tenant, sandbox_id, maker, is_standing=True)).token
+
+    def standing_tokens(self, sandbox_id: str | None = None) -> list[str]:
+        """Of one sandbox or of all, to check a proof against. Some may have ended."""
+        entries = self._entries if sandbox_id is None else self._by_sandbox.get(sandbox_id, {})
+        return [entry.standing_token for entry in entries.values() if entry.standing_token]
 
     async def revoke(self, key_id: str, sandbox_id: str | None) -> None:
         if (entry := self._by_sandbox.get(sandbox_id, {}).get(key_id)) is None:
@@ -95,13 +111,20 @@ class Keyring:
         except DiskFull as error:
             raise DiskFull(f"it is revoked, but a restart before there is room would bring it back: {error}") from None
 
-    async def _make(self, request: TokenRequest, tenant: str, sandbox_id: str | None, maker: Caller) -> NewKey:
+    def _check_room_for_token(self, sandbox_id: str) -> None:
+        self._forget_tokens_of_ended_sandboxes()
+        if len(self._by_sandbox.get(sandbox_id, ())) >= MAX_TOKENS_OF_A_SANDBOX:
+            raise CapacityExceeded(f"this sandbox already has {MAX_TOKENS_OF_A_SANDBOX} tokens; revoke some")
+
+    async def _make(
+        self, request: TokenRequest, tenant: str, sandbox_id: str | None, maker: Caller, is_standing: bool = False
+    ) -> NewKey:
         now = _now()
         ends = [now + datetime.timedelta(seconds=request.ttl)] if request.ttl else []
         if not maker.is_operator and (makers_end := self._entries[maker.key].key.expires_at):
             ends.append(makers_end)
         key = Key(
-            id=f"{'fct' if sandbox_id else 'fck'}{secrets.token_hex(8)}",
+            id=f"{_STANDING if is_standing else 'fct' if sandbox_id else 'fck'}{secrets.token_hex(8)}",
             tenant=tenant,
             name=request.name,
             sandbox_id=sandbox_id,
@@ -112,6 +135,7 @@ class Keyring:
         token = f"{key.id}_{secrets.token_hex(32)}"
         # Listed before the first wait, so that a revocation of its maker finds it.
         self._list(entry := _Entry(key, self._digest(key, token.encode())))
+        token = entry.standing_token or token
         row = (key.id, entry.digest, msgspec.json.encode(key).decode())
         self._database.change(key.id, ("INSERT OR REPLACE INTO keys VALUES (?, ?, ?)", row))
         try:
@@ -122,6 +146,11 @@ class Keyring:
         _log.info("key %s was made for tenant %s", key.id, tenant)
         return NewKey(**msgspec.structs.asdict(key), token=token)
 
+    def _is_token_of(self, entry: _Entry, token: bytes) -> bool:
+        if entry.standing_token:
+            return hmac.compare_digest(entry.standing_token.encode(), token)
+        return hmac.compare_digest(self._digest(entry.key, token), entry.digest)
+
     def _digest(self, key: Key, token: bytes) -> bytes:
         """256 random bits need no slow hash. The operator's sandbox tokens end when its own token is changed."""
         is_operators_token = key.sandbox_id and key.made_by == OPERATOR.key
@@ -129,6 +158,8 @@ class Keyring:
 
     def _list(self, entry: _Entry) -> None:
         key = entry.key
+        if key.id.startswith(_STANDING):
+            entry.standing_token = f"{key.id}_{self._digest(key, entry.digest).hex()}"
         self._entries[key.id] = self._by_sandbox.setdefault(key.sandbox_id, {})[key.id] = entry
         if key.expires_at:
             left_s = (key.expires_at - _now()).total_seconds()

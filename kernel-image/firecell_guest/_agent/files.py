@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import errno
 import functools
+import math
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -12,7 +14,8 @@ from typing import Any, BinaryIO
 
 from firecell_guest._agent import carrying
 from firecell_guest._agent.changes import ChangeTracker
-from firecell_guest._agent.folders import list_page, refuse_own_files, remove_tree
+from firecell_guest._agent.details import write_metadata
+from firecell_guest._agent.folders import describe, list_page, refuse_own_files, remove_tree
 from firecell_guest._agent.names import from_wire, is_partial
 from firecell_guest._agent.replacing import replacing
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
@@ -31,6 +34,10 @@ class Files:
             "read": self._read,
             "delete": self._delete,
             "list": self._list,
+            "stat": self._stat,
+            # An older agent would pass over their arguments, so these have names of their own.
+            "list_more": self._list,
+            "write_with_metadata": self._write,
             "move": self._move,
             "make_folder": self._make_folder,
             "unpack": self._unpack,
@@ -67,8 +74,9 @@ class Files:
         finally:
             await self._tracker.note_own_changes(changed)
 
-    async def _write(self, stream: FrameStream, path: str, _: _Request) -> None:
+    async def _write(self, stream: FrameStream, path: str, request: _Request) -> None:
         with replacing(path) as file:
+            write_metadata(file.fileno(), request.get("metadata", {}))
             await _receive(stream, file)
         await self._tracker.note_own_changes([path])
 
@@ -96,7 +104,11 @@ class Files:
             os.close(descriptor)
 
     async def _list(self, stream: FrameStream, path: str, request: _Request) -> object:
-        return await list_page(path, request["recursive"], from_wire(request["after"]))
+        depth = request.get("depth") or (math.inf if request["recursive"] else 1)
+        return await list_page(path, depth, from_wire(request["after"]), request.get("details", False))
+
+    async def _stat(self, stream: FrameStream, path: str, _: _Request) -> object:
+        return describe(path, "", os.lstat(path), is_detailed=True)
 
     async def _make_folder(self, stream: FrameStream, path: str, _: _Request) -> None:
         os.makedirs(path, exist_ok=True)
@@ -116,9 +128,30 @@ class Files:
         if not request["overwrite"] and os.path.lexists(destination):  # noqa: ASYNC240
             return False
         os.makedirs(os.path.dirname(destination), exist_ok=True)
-        os.rename(source, destination)
+        _rename(source, destination)
         await self._tracker.note_own_changes([source, destination])
         return True
+
+
+def _rename(source: str, destination: str) -> None:
+    try:
+        os.rename(source, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV or not os.access(os.path.dirname(source), os.W_OK, effective_ids=True):
+            raise
+        # The home and /tmp are two mounts. Left there, a folder would be moved into.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.rmdir(destination)
+        shutil.move(source, destination, _copy_plain_file)
+
+
+def _copy_plain_file(source: str, destination: str) -> None:
+    descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    with open(descriptor, "rb") as original:
+        _regular_size(descriptor)
+        with replacing(destination) as copy:
+            shutil.copyfileobj(original, copy)
+    shutil.copystat(source, destination)
 
 
 async def _receive(stream: FrameStream, file: BinaryIO) -> None:

@@ -1,16 +1,16 @@
 """List and remove whole folders. No link inside one is followed."""
 
 import errno
+import math
 import os
 import stat
 from collections.abc import Iterator, Sequence
 
+from firecell_guest._agent.details import details_of, type_of
 from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
 from firecell_guest._agent.pacing import paced, work_through
 
 MAX_ENTRIES_IN_A_PAGE = 10_000
-
-_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 
 def refuse_own_files(status: os.stat_result) -> None:
@@ -19,25 +19,31 @@ def refuse_own_files(status: os.stat_result) -> None:
         raise OSError(errno.EINVAL, "Not a regular file or folder")
 
 
-async def list_page(top: str, recursive: bool, after: str) -> dict[str, object]:
+def describe(top: str, path: str, status: os.stat_result, is_detailed: bool) -> dict[str, object]:
+    kind = type_of(status)
+    size = status.st_size if kind == "file" else 0
+    entry = {"path": to_wire(path), "type": kind, "size": size, "modified_s": status.st_mtime}
+    return entry | {"details": details_of(f"{top}/{path}" if path else top, status)} if is_detailed else entry
+
+
+async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> dict[str, object]:
     """The entries that follow the path `after`, which like theirs is relative to `top`."""
     entries: list[dict[str, object]] = []
     room = MAX_PATH_BYTES_IN_A_REPLY
-    async for path, status in paced(_walk(top, recursive, after.split("/"))):
+    async for path, status in paced(_walk(top, depth, after.split("/"))):
         if is_partial(os.path.basename(path)):
             continue
-        room -= len(path := to_wire(path))
+        entry = describe(top, path, status, is_detailed)
+        room -= len(to_wire(path)) + len(str(entry.get("details", "")))
         if room < 0 or len(entries) == MAX_ENTRIES_IN_A_PAGE:
             return {"entries": entries, "more": True}
-        kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
-        size = status.st_size if kind == "file" else 0
-        entries.append({"path": path, "type": kind, "size": size, "modified_s": status.st_mtime})
+        entries.append(entry)
     return {"entries": entries, "more": False}
 
 
 async def remove_tree(top: str) -> None:
     folders = [top]
-    async for path, status in paced(_walk(top, recursive=True)):
+    async for path, status in paced(_walk(top, math.inf)):
         if stat.S_ISDIR(status.st_mode):
             folders.append(f"{top}/{path}")
         else:
@@ -45,7 +51,7 @@ async def remove_tree(top: str) -> None:
     await work_through(map(os.rmdir, reversed(folders)))
 
 
-def _walk(top: str, recursive: bool, after: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
     """In order of name, each folder before what it holds. It keeps its own stack, as a tree can be very deep."""
     refuse_own_files(own := os.stat(top))
     after = tuple(after)
@@ -56,7 +62,7 @@ def _walk(top: str, recursive: bool, after: Sequence[str] = ()) -> Iterator[tupl
             status = os.lstat(f"{top}/{'/'.join(names)}")
             if names > after:
                 yield "/".join(names), status
-            if recursive and stat.S_ISDIR(status.st_mode) and status.st_dev == own.st_dev:
+            if len(names) < depth and stat.S_ISDIR(status.st_mode) and status.st_dev == own.st_dev:
                 waiting += _children(top, names, after)
         except (FileNotFoundError, NotADirectoryError):
             # A running process has just removed it.

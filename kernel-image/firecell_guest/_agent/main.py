@@ -9,6 +9,7 @@ import signal
 import socket
 
 from firecell_guest._account import HOME
+from firecell_guest._agent import usage
 from firecell_guest._agent.files import Files
 from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.machine import VirtualMachine
@@ -53,6 +54,7 @@ async def _serve(
 
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
     services["connection"] = relay.outlet.serve
+    services["usage"] = usage.serve
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         streams.add(stream := FrameStream(reader, writer))

@@ -66,6 +66,7 @@ class Packer:
             member.type, member.linkname = tarfile.LNKTYPE, self._first_names[status.st_ino]
         elif member.isreg():
             self._unlock(path, member.mode, 0o400)
+            member.pax_headers = {**member.pax_headers, **_attributes(path)}
             self._pack_file(path, member, status)
             return []
         self._write_header(member)
@@ -97,6 +98,14 @@ class Packer:
         if mode & needed != needed and not self._is_lenient:
             os.chmod(path, mode | needed)
             self._unlocked.callback(os.chmod, path, mode)
+
+
+def _attributes(path: str) -> dict[str, str]:
+    """The user's extended attributes, as GNU tar writes them."""
+    with contextlib.suppress(OSError):
+        names = [name for name in os.listxattr(path) if name.startswith("user.") and "=" not in name]
+        return {f"SCHILY.xattr.{name}": os.getxattr(path, name).decode(errors="surrogateescape") for name in names}
+    return {}
 
 
 def _stretches_of_data(descriptor: int, size: int) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Put back the files of an archive that `packing` wrote. It is the sandbox's own, so no name in it is checked."""
 
+import contextlib
 import io
 import os
 import tarfile
@@ -103,6 +104,11 @@ def _write(section: Section, path: str, member: Any) -> None:
             file.seek(start)
             section.copy_to(file, size)
         file.truncate(member.size)
+        for name, value in member.pax_headers.items():
+            if name.startswith("SCHILY.xattr."):
+                # A host whose tmpfs has no attributes still gets the file.
+                with contextlib.suppress(OSError):
+                    os.setxattr(path, name.removeprefix("SCHILY.xattr."), value.encode(errors="surrogateescape"))
 
 
 def _stamp(path: str, member: tarfile.TarInfo) -> None:

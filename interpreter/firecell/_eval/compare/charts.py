@@ -27,6 +27,8 @@ def chart_data(chart: Chart, findings: Findings) -> Json:
         findings.note("the points of a large chart that its stored data leaves out")
     data: Json = msgspec.json.decode(msgspec.json.encode(chart))
     del data["files"]
+    for axes in data["axes"]:
+        del axes["x_ticks"], axes["y_ticks"]
     return data
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from firecell_guest._results.charts import thinning
-from firecell_guest._results.charts.model import Chart, Column, Series
+from firecell_guest._results.charts.model import Chart, Column, Plot, Series
 from firecell_guest._results.values import to_json
 
 MAX_POINTS_IN_SERIES = 10_000
 MAX_NUMBERS_IN_CHART = 400_000
 MAX_SERIES_IN_CHART = 1_000
+MAX_PLOTS_WITH_TICKS = 36
 
 # What things cost in numbers, as the host counts a message's items and bytes.
 _PAIR_COST = 6
@@ -39,10 +40,19 @@ def encode_chart(chart: Chart, max_numbers: int = MAX_NUMBERS_IN_CHART) -> dict[
             "guides": [_encode_guide(series) for series in plot.series if series.type == "guide"],
             "unread": sorted(plot.unread),
             "twin_of": plot.twin_of,
+            **(_encode_ticks(plot) if len(chart.plots) <= MAX_PLOTS_WITH_TICKS else {}),
         }
         for plot in chart.plots
     ]
     return {"title": chart.title, "axes": axes, "unread": sorted(chart.unread)}
+
+
+def _encode_ticks(plot: Plot) -> dict[str, Any]:
+    return {
+        f"{axis}_ticks": [{"value": value, "label": label} for value, label in zip(_values(at), labels, strict=True)]
+        for axis, (at, labels) in plot.ticks.items()
+        if labels
+    }
 
 
 def _point_limit(everything: list[Series], max_numbers: int) -> int:

@@ -54,6 +54,8 @@ class Plot:
     series: list[Series] = field(default_factory=list)
     unread: set[str] = field(default_factory=set)
     twin_of: int | None = None
+    # By axis, `x` or `y`: the places of its ticks, and their labels.
+    ticks: dict[str, tuple[Column, list[str]]] = field(default_factory=dict)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from firecell_guest._results.charts.model import Axis, Column, Floats, Unreadabl
 _MICROSECONDS_PER_DAY = 86_400e6
 _NUMBER = re.compile(r"[$€£¥]?([-+]?\d*\.?\d+(?:e[-+]?\d+)?) ?(?!st$|nd$|rd$|th$)(\D*)")
 _SLACK = 1e-6
+_MAX_TICKS, _MAX_TICK_CHARS = 100, 100
 _DIGIT = re.compile(r"\d")
 _UNITS = {"%": 0.01, "K": 1e3, "M": 1e6, "B": 1e9}
 
@@ -51,6 +52,18 @@ class AxisReader:
         shared = {one.get_label_text() for one in self._siblings} - {""}
         label = self._axis.get_label_text() or (shared.pop() if len(shared) == 1 else None)
         return Axis(label, self._scale or self._axis.get_scale())
+
+    def ticks(self) -> tuple[Column, list[str]]:
+        """The major ones in view, as they were last drawn. The user's formatter is not called again."""
+        low, high = sorted(self._axis.get_view_interval())
+        drawn: dict[float, str] = {}
+        # The list keeps the spare ticks of earlier drawings, after those of the last.
+        for tick in vars(self._axis).get("majorTicks", [])[: len(self._axis.get_majorticklocs())]:
+            if (label := tick.label1.get_text()) and low <= tick.get_loc() <= high:
+                drawn.setdefault(tick.get_loc(), label[:_MAX_TICK_CHARS])
+        places = sorted(drawn)[:_MAX_TICKS]
+        positions = floats(places)
+        return self.measures(positions if self.is_date else tidy(positions)), [drawn[place] for place in places]
 
     def points(self, positions: Floats) -> Column:
         named = self._named(positions)

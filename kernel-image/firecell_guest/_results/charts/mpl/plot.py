@@ -77,7 +77,8 @@ class PlotReader:
         series = combining.regroup(marks, self._names.of_group)
         if series and (reader.x.has_unused_names or reader.y.has_unused_names):
             self._unread.add("tick labels")
-        return Plot(title_of(self._axes), reader.x.describe(), reader.y.describe(), series, self._unread)
+        ticks = {"x": reader.x.ticks(), "y": reader.y.ticks()}
+        return Plot(title_of(self._axes), reader.x.describe(), reader.y.describe(), series, self._unread, ticks=ticks)
 
     def _wholes(self) -> list[list[Any]]:
         """The visible artists, gathered by what they draw together, with error bars and guide lines after the data."""
