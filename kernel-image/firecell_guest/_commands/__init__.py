@@ -1,0 +1,1 @@
+"""The agent's commands, terminals and watches on folders."""

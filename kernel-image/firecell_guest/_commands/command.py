@@ -1,0 +1,163 @@
+"""The life of one command: a fork of the agent that is confined as a kernel is, and then runs a program."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import signal
+import struct
+import termios
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from firecell_guest._account import HOME
+from firecell_guest._commands.output import Output
+from firecell_guest._commands.stdin import Stdin
+from firecell_guest._wire.commands import STDERR, STDOUT
+
+# Called in the fork, with the one descriptor that it must keep.
+Confine = Callable[[int], None]
+
+_IUTF8 = 0x4000
+_KILL_ROUNDS = 16
+
+
+class Command:
+    def __init__(self, request: dict[str, Any], confine: Confine) -> None:
+        self.described: dict[str, Any] = request["described"]
+        self.is_running = True
+        self._started_at = time.monotonic()
+        self._has_timed_out = False
+        size = self.described["terminal"]
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._failure, failure = _pipe(ours, theirs)
+            if size:
+                master, slave = _terminal(ours, size)
+                stdin, pipes, standard = os.dup(master), {master: STDOUT}, [slave] * 3
+                ours.callback(os.close, stdin)
+            else:
+                (in_end, stdin), (stdout, out_end) = _pipe(theirs, ours), _pipe(ours, theirs)
+                stderr, error_end = _pipe(ours, theirs)
+                pipes, standard = {stdout: STDOUT, stderr: STDERR}, [in_end, out_end, error_end]
+            self.pid = os.fork()
+            if not self.pid:
+                _become(request, standard, failure, confine)
+            ours.pop_all()
+        for descriptor in (stdin, *pipes):
+            os.set_blocking(descriptor, False)
+        # While the agent holds the slave, a program that closes it for a moment does not end the output.
+        self._slave = slave if size else None
+        self.stdin = Stdin(stdin, bool(size))
+        self.output = Output(pipes, request["first_credit_s"], bool(size))
+        timeout_s = self.described["timeout"]
+        self._deadline = timeout_s and asyncio.get_running_loop().call_later(timeout_s, self._time_out)
+
+    async def started(self) -> None:
+        """Raises OSError if the program could not be run."""
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._failure, is_readable.set)
+        try:
+            await is_readable.wait()
+            if cause := os.read(self._failure, 4096):
+                raise OSError(errno.ENOEXEC, cause.decode(errors="replace"))
+        finally:
+            loop.remove_reader(self._failure)
+            os.close(self._failure)
+
+    def describe(self) -> dict[str, Any]:
+        return {**self.described, "pid": self.pid, "is_running": self.is_running}
+
+    def send_signal(self, number: int) -> None:
+        """To its process group. SIGKILL goes to its whole session, as a shell gives each job a group."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+        killed: set[int] = set()
+        for _ in range(_KILL_ROUNDS if number == signal.SIGKILL else 0):
+            if not (others := _members_of(self.pid) - killed):
+                break
+            killed |= others
+            for pid in others:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(os.getpgid(pid), number)
+
+    def resize(self, size: dict[str, int]) -> None:
+        if self._slave is None:
+            raise OSError(errno.ENOTTY, "it has no terminal")
+        _set_size(self._slave, size)
+        self.described["terminal"] = size
+
+    def reaped(self, exit_code: int, usage: resource.struct_rusage) -> None:
+        self.is_running = False
+        if self._deadline:
+            self._deadline.cancel()
+        self.stdin.close()
+        if self._slave is not None:
+            os.close(self._slave)
+        self.output.finish(
+            {
+                "exit_code": exit_code,
+                "has_timed_out": self._has_timed_out and exit_code == -signal.SIGKILL,
+                "wall_ms": 1000 * (time.monotonic() - self._started_at),
+                "cpu_ms": 1000 * (usage.ru_utime + usage.ru_stime),
+            }
+        )
+
+    def _time_out(self) -> None:
+        self._has_timed_out = True
+        self.send_signal(signal.SIGKILL)
+
+
+def _pipe(owner_of_reader: contextlib.ExitStack, owner_of_writer: contextlib.ExitStack) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    owner_of_reader.callback(os.close, reader)
+    owner_of_writer.callback(os.close, writer)
+    return reader, writer
+
+
+def _terminal(owner: contextlib.ExitStack, size: dict[str, int]) -> tuple[int, int]:
+    master, slave = os.openpty()
+    owner.callback(os.close, master)
+    owner.callback(os.close, slave)
+    _set_size(slave, size)
+    modes = termios.tcgetattr(slave)
+    modes[0] |= _IUTF8
+    termios.tcsetattr(slave, termios.TCSANOW, modes)
+    return master, slave
+
+
+def _set_size(terminal: int, size: dict[str, int]) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", size["rows"], size["columns"], 0, 0))
+
+
+def _members_of(session: int) -> set[int]:
+    members = set()
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == session:
+                members.add(pid)
+    return members
+
+
+def _become(request: dict[str, Any], standard: Sequence[int], failure: int, confine: Confine) -> NoReturn:
+    argv, folder = request["argv"], os.path.join(HOME, request["cwd"])
+    step = "it cannot be confined"
+    try:
+        for number, descriptor in enumerate(standard):
+            os.dup2(descriptor, number)
+        confine(failure)
+        # A program inherits what is ignored.
+        for ignored in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
+            signal.signal(ignored, signal.SIG_DFL)
+        if request["described"]["terminal"]:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        step = f"its `cwd` {folder[-400:]!r} cannot be entered"
+        os.chdir(folder)
+        step = f"the program {argv[0][-400:]!r} cannot be run"
+        os.execvpe(argv[0], argv, {**os.environ, **request["env"]})
+    except BaseException as error:
+        os.write(failure, f"{step}: {getattr(error, 'strerror', None) or error}".encode(errors="replace"))
+    finally:
+        os._exit(127)

@@ -1,0 +1,120 @@
+"""The agent's services for commands. It keeps them and their output, so they outlast a stream and a gateway."""
+
+import base64
+import errno
+import functools
+import resource
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from firecell_guest._commands.command import Command, Confine
+from firecell_guest._commands.watch import serve_watch
+from firecell_guest._wire import FrameStream, Kind
+from firecell_guest._wire.commands import MAX_LISTED
+
+_Request = dict[str, Any]
+
+_MAX_RUNNING = 64
+_MAX_ENDED = 64
+_MAX_ENDED_OUTPUT_BYTES = 16 * 2**20
+
+
+class Commands:
+    def __init__(self, confine: Confine, max_processes: Callable[[], int]) -> None:
+        self._confine = confine
+        self._max_processes = max_processes
+        # Oldest first.
+        self._commands: dict[str, Command] = {}
+        self._running: dict[int, Command] = {}
+        self._ended: list[Command] = []
+        operations = {
+            "start_command": self._start,
+            "list_commands": self._list,
+            "follow_command": self._follow,
+            "feed_command": self._feed,
+            "signal_command": self._signal,
+            "resize_command": self._resize,
+            "watch": serve_watch,
+        }
+        self.services: dict[str, Callable[..., Coroutine[Any, Any, None]]] = {
+            name: functools.partial(_serve, operation) for name, operation in operations.items()
+        }
+
+    def sessions(self) -> set[int]:
+        """Each running command leads one."""
+        return set(self._running)
+
+    def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
+        if command := self._running.pop(pid, None):
+            command.reaped(exit_code, usage)
+            self._ended.append(command)
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """The oldest go first, unless a reader is expected."""
+        unread = [one for one in self._ended[:-_MAX_ENDED] if not one.output.log.places]
+        for command in unread:
+            self._ended.remove(command)
+            self._commands.pop(command.described["id"], None)
+        room = _MAX_ENDED_OUTPUT_BYTES
+        for command in reversed(self._ended):
+            if (room := room - command.output.log.cost) < 0:
+                command.output.log.forget()
+
+    async def _start(self, stream: FrameStream, request: _Request) -> None:
+        # The agent's forks need not count against the limit on processes.
+        if len(self._running) >= (most := min(_MAX_RUNNING, self._max_processes())):
+            raise OSError(errno.EAGAIN, f"{most} commands are already running in this sandbox")
+        try:
+            command = Command(request, self._confine)
+        except OSError as error:
+            raise OSError(errno.EAGAIN, f"the sandbox has no room for another command: {error.strerror}") from None
+        self._running[command.pid] = command
+        command.stdin.write(request["input"].encode(), then_close=not request["keeps_stdin"])
+        await command.started()
+        self._commands[command.described["id"]] = command
+        await stream.write_json(Kind.REPLY, {"value": command.describe()})
+
+    async def _list(self, stream: FrameStream, request: _Request) -> None:
+        """A frame for each, since together they may not fit in one."""
+        left_out = self._ended[: -(MAX_LISTED - _MAX_RUNNING)]
+        listed = [one.describe() for one in self._commands.values() if one not in left_out]
+        await stream.write_json(Kind.REPLY, {"value": len(listed)})
+        for described in listed:
+            await stream.write_json(Kind.REPLY, {"value": described})
+
+    async def _follow(self, stream: FrameStream, request: _Request) -> None:
+        command = self._named(request)
+        await command.output.serve(stream, request["offset"], command.describe())
+
+    async def _feed(self, stream: FrameStream, request: _Request) -> None:
+        data = base64.b64decode(request["data"])
+        command = self._named(request, must_run=bool(data))
+        await stream.write_json(Kind.REPLY, {"value": await command.stdin.offer(data, request["close"])})
+
+    async def _signal(self, stream: FrameStream, request: _Request) -> None:
+        if is_running := (command := self._named(request)).is_running:
+            command.send_signal(signal.Signals[request["signal"]])
+        await stream.write_json(Kind.REPLY, {"value": is_running})
+
+    async def _resize(self, stream: FrameStream, request: _Request) -> None:
+        self._named(request, must_run=True).resize(request["size"])
+        await stream.write_json(Kind.REPLY, {})
+
+    def _named(self, request: _Request, must_run: bool = False) -> Command:
+        if (command := self._commands.get(request["id"])) is None:
+            raise OSError(errno.ESRCH, "no such command")
+        if must_run and not command.is_running:
+            raise OSError(errno.EPIPE, "it has ended")
+        return command
+
+
+async def _serve(
+    operation: Callable[[FrameStream, _Request], Awaitable[None]], stream: FrameStream, request: _Request
+) -> None:
+    try:
+        await operation(stream, request)
+    except OSError as error:
+        code = errno.errorcode.get(error.errno or errno.EIO, "EIO")
+        await stream.write_json(Kind.REPLY, {"error": {"code": code, "message": error.strerror or str(error)}})
