@@ -15,6 +15,7 @@ MAX_INPUT_CHARS = 1_000_000
 SignalName = Literal[
     "SIGHUP", "SIGINT", "SIGQUIT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGCONT", "SIGSTOP", "SIGTSTP"
 ]
+WatchKind = Literal["create", "write", "remove", "rename", "chmod", "overflow"]
 
 _Text = Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=MAX_COMMAND_BYTES)]
 _Words = Annotated[list[_Text], Meta(min_length=1, max_length=4096)]
@@ -141,6 +142,6 @@ class WatchEvent(Struct, kw_only=True):
     `overflow` says that some events were lost, and has no path.
     """
 
-    type: Literal["create", "write", "remove", "rename", "chmod", "overflow"]
+    type: WatchKind
     path: str = ""
     is_folder: bool = False

@@ -41,11 +41,11 @@ class Output:
         else:
             self._complete()
 
-    async def serve(self, stream: FrameStream, offset: int, described: object) -> None:
+    async def serve(self, stream: FrameStream, offset: int) -> None:
         place, may_return = self.log.join(offset), True
         sending: asyncio.Task[int] | None = None
         try:
-            await stream.write_json(Kind.REPLY, {"value": described})
+            await stream.write_json(Kind.REPLY, {})
             while (frame := await stream.read(Kind.ACK, Kind.END)).kind is Kind.ACK:
                 self.log.advance(place, frame.number, await sending if sending else 0)
                 self._adjust()

@@ -31,6 +31,7 @@ class Commands:
         operations = {
             "start_command": self._start,
             "list_commands": self._list,
+            "get_command": self._get,
             "follow_command": self._follow,
             "feed_command": self._feed,
             "signal_command": self._signal,
@@ -71,7 +72,7 @@ class Commands:
         except OSError as error:
             raise OSError(errno.EAGAIN, f"the sandbox has no room for another command: {error.strerror}") from None
         self._running[command.pid] = command
-        command.stdin.write(request["input"].encode(), then_close=not request["keeps_stdin"])
+        command.stdin.write(base64.b64decode(request["input"]), then_close=not request["keeps_stdin"])
         await command.started()
         self._commands[command.described["id"]] = command
         await stream.write_json(Kind.REPLY, {"value": command.describe()})
@@ -84,9 +85,11 @@ class Commands:
         for described in listed:
             await stream.write_json(Kind.REPLY, {"value": described})
 
+    async def _get(self, stream: FrameStream, request: _Request) -> None:
+        await stream.write_json(Kind.REPLY, {"value": self._named(request).describe()})
+
     async def _follow(self, stream: FrameStream, request: _Request) -> None:
-        command = self._named(request)
-        await command.output.serve(stream, request["offset"], command.describe())
+        await self._named(request).output.serve(stream, request["offset"])
 
     async def _feed(self, stream: FrameStream, request: _Request) -> None:
         data = base64.b64decode(request["data"])
