@@ -59,7 +59,8 @@ class Metrics:
         if entry.usage:
             self._execution_seconds.labels(entry.kind).observe(entry.usage.wall_ms / 1000)
             self._cpu.labels(entry.tenant).inc(max(0.0, entry.usage.cpu_ms) / 1000)
-        for contact in entry.network:
+        # A command's contacts are also in the entry of a cell or of the background.
+        for contact in () if entry.kind in ("command", "terminal") else entry.network:
             self._connections.labels(entry.tenant, contact.outcome).inc(contact.connections)
             self._bytes.labels(entry.tenant, "sent").inc(contact.bytes_sent)
             self._bytes.labels(entry.tenant, "received").inc(contact.bytes_received)

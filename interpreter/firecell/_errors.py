@@ -60,6 +60,20 @@ class ExecutionNotFound(FirecellError, LookupError):
     status = 404
 
 
+class CommandNotFound(FirecellError, LookupError):
+    """The sandbox never ran it, no longer keeps its record, or was restored from a snapshot without it."""
+
+    code = "command-not-found"
+    status = 404
+
+
+class CommandDenied(FirecellError):
+    """The operator's hooks refuse the command, its terminal or its input. Nothing was run or written."""
+
+    code = "command-denied"
+    status = 403
+
+
 class TableNotFound(FirecellError, LookupError):
     """The handle is unknown, its table made way for newer ones, or its kernel has ended."""
 

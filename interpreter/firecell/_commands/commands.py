@@ -176,6 +176,9 @@ class Commands:
         stored = None if self._known(info) else await self._oversight.trail.get(info.id)
         if known := self._known(info):
             return known
+        if self._oversight.hooks.refuses("terminals"):
+            # Only the sandbox says that it is one.
+            info = replace(info, terminal=None)
         overseer, submission = self._setting.overseer, _submission(info.id, info)
         is_open = stored and stored.sandbox_id == self._setting.facts().id and stored.kind == submission.kind
         if not (is_open := is_open and stored and not stored.ended_at):

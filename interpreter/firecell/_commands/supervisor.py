@@ -191,7 +191,7 @@ class Supervisor:
             began = time.monotonic()
             await asyncio.sleep(left_s)
             async with line.continuity.gate.passing(changes_files=True):
-                left_s = timeout_s + ANSWER_S if line.continuity.gate.closed_at > began else 0
+                left_s = timeout_s + ANSWER_S if line.continuity.gate.reopened_at > began else 0
         line.kernel.fail("its agent did not end a command at its timeout")
 
     async def _take_changes(self) -> Changes:

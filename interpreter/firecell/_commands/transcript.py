@@ -92,4 +92,6 @@ class Transcript:
     def _emit(self, stream: StreamName, data: bytes, is_last: bool = False) -> Iterator[OutputEvent]:
         if (text := self._decoders[stream].decode(data, is_last)) or data:
             self._texts[stream].add(text)
-            yield OutputEvent(stream=stream, text=text, offset=self._offset, raw=None if text.encode() == data else data)
+            yield OutputEvent(
+                stream=stream, text=text, offset=self._offset, raw=None if text.encode() == data else data
+            )

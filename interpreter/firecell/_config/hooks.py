@@ -9,8 +9,11 @@ from msgspec import Meta
 
 from firecell._config.section import Section
 
-Kind = Literal["cell", "input", "completion", "inspection"]
-Channel = Literal["comms", "debugger"]
+Kind = Literal["cell", "command", "terminal", "input", "completion", "inspection"]
+Channel = Literal["comms", "debugger", "stdin", "terminals"]
+
+# A command can do all that a cell can, so a hook that was set up for cells is not passed by one.
+_COVERED_BY = {"command": ("command", "cell"), "terminal": ("terminal", "command", "cell")}
 
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 _Argument = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
@@ -37,6 +40,12 @@ class Hook(Section, kw_only=True, frozen=True):
             raise ValueError("`token` must be printable ASCII without spaces, because it travels in a header")
         if self.url is not None and not (self.url.startswith(("http://", "https://")) and urlsplit(self.url).hostname):
             raise ValueError("`url` starts with http:// or https:// and a host")
+
+    def covers(self, kind: str, is_after: bool) -> bool:
+        """A terminal's output cannot wait for a hook."""
+        if is_after and kind == "terminal":
+            return False
+        return self.kinds is None or any(one in self.kinds for one in _COVERED_BY.get(kind, (kind,)))
 
 
 class HooksConfig(Section, kw_only=True, frozen=True):

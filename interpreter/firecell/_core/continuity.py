@@ -41,6 +41,7 @@ class Continuity:
         self._turn = turn
         self._start_job = start_job
         self._paused = snapshots.kept(name, lifetime.facts.tenant) if (name := lifetime.facts.snapshot_id) else None
+        self._woken = asyncio.Event()
         self._waking: asyncio.Task[None] | None = None
         self._idle_watch: asyncio.Task[None] | None = None
 
@@ -62,6 +63,12 @@ class Continuity:
             if self._waking is None or self._waking.done():
                 self._waking = self._start_job(self._replace_machine(self._paused))
             await asyncio.shield(self._waking)
+
+    async def until_awake(self) -> None:
+        """Wait for something else to wake it."""
+        while self._paused:
+            self._woken.clear()
+            await self._woken.wait()
 
     async def take(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
         # An exact snapshot breaks every stream.
@@ -146,6 +153,7 @@ class Continuity:
             await new.discard()
             raise
         paused, self._paused = self._paused, None
+        self._woken.set()
         await self._kernel.move_to(new)
         if paused:
             self.discard_soon(paused)

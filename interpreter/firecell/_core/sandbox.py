@@ -7,6 +7,9 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from firecell._commands.commands import Commands
+from firecell._commands.line import Line
+from firecell._commands.supervisor import Setting
 from firecell._config import Config
 from firecell._config.limits import hard_limits
 from firecell._core.adopted import AdoptedKernel
@@ -109,6 +112,11 @@ class LiveSandbox:
         )
         self.files = Files(self._continuity.awake, facts.shape.disk_mb, self.overseer)
         self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb, self.overseer)
+        line = Line(kernel, self._continuity, services.snapshots.are_exact)
+        self.commands = Commands(
+            Setting(line, self.overseer, self._outlet.contacts, self._turn, lambda: self.is_running_code, self.facts),
+            services.config.limits,
+        )
 
     @property
     def end_reason(self) -> str | None:
@@ -178,6 +186,7 @@ class LiveSandbox:
             self._switchboard.visits.has_run_code = True
             timeout_s = self._switchboard.visits.timeout_s
             self._earlier_visit = self._start_job(self._when_due(lambda: kernel.wait_for_client(timeout_s)))
+        self.commands.take_up()
         for record, request, case in resumed:
             self._start_cell(record, request, case, None)
 
@@ -448,6 +457,7 @@ class LiveSandbox:
         self.on_end(self)
 
     async def _release(self) -> None:
+        await self.commands.close()
         # Running and waiting cells now end at once, and each still reads the meter.
         while busy := [task for task in (*self._jobs, self._switchboard.visits.task) if task and not task.done()]:
             await asyncio.wait(busy)

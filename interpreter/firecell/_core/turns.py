@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from firecell._errors import CapacityExceeded
 
@@ -24,13 +24,27 @@ class Gate:
 
     def __init__(self) -> None:
         self.left_at = time.monotonic()
+        self.reopened_at = 0.0
+        # They hang up streams that stay open too long to be waited for.
+        self.on_closed: set[Callable[[], None]] = set()
+        self._users = 0
         self._inside: Counter[bool] = Counter()
         self._barred: set[bool] = set()
         self._changed = asyncio.Event()
 
     @property
     def is_in_use(self) -> bool:
-        return self._inside.total() > 0
+        return self._inside.total() + self._users > 0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The sandbox is not idle, though nothing need wait for this."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self.left_at = time.monotonic()
 
     @contextlib.asynccontextmanager
     async def passing(self, changes_files: bool) -> AsyncIterator[None]:
@@ -57,9 +71,11 @@ class Gate:
             except TimeoutError:
                 if may_refuse:
                     raise CapacityExceeded(f"a file transfer did not end within {DRAIN_S:g} s; try again") from None
+            for hang_up in list(self.on_closed) if to_readers else ():
+                hang_up()
             yield
         finally:
-            self._barred = before
+            self._barred, self.reopened_at = before, time.monotonic()
             self._announce()
 
     def _announce(self) -> None:

@@ -63,7 +63,7 @@ class AuditQuery(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Submission(Struct, kw_only=True):
-    """Something that a client wants evaluated. `kind` is cell, input, completion or inspection."""
+    """Something that a client wants evaluated. `kind` is cell, command, terminal, input, completion or inspection."""
 
     id: str
     kind: str

@@ -25,6 +25,8 @@ class Contacts:
     def __init__(self, report: Callable[[list[Contact]], None]) -> None:
         """`report` gets those that are made outside `begin` and `end`, every few seconds."""
         self._report = report
+        # These count too, each for a command that is running.
+        self.copies: set[Contacts] = set()
         self._counted: dict[Key, Contact] = {}
         self._listed: Counter[str] = Counter()
         self._is_claimed = False
@@ -44,6 +46,8 @@ class Contacts:
             self._report(contacts)
 
     def count(self, key: Key, connections: int = 0, sent: int = 0, received: int = 0) -> None:
+        for copy in self.copies:
+            copy.count(key, connections, sent, received)
         if key not in self._counted and self._listed[key.outcome] >= MAX_LISTED:
             key = Key(OTHER_HOSTS, 0, key.outcome)
         if (contact := self._counted.get(key)) is None:

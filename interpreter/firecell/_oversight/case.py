@@ -70,7 +70,10 @@ class Case:
     async def take_up(self) -> None:
         """Carry on with an earlier gateway's entry."""
         if stored := await self._oversight.trail.get(self._submission.id):
-            self._entry = replace(stored, ended_at=None)
+            self.carry_on(stored)
+
+    def carry_on(self, stored: AuditEntry) -> None:
+        self._entry = replace(stored, ended_at=None)
 
     def with_earlier_effects(self, execution: Execution) -> Execution:
         """A sandbox tells of its effects once, and an earlier gateway may have heard them."""
@@ -149,7 +152,7 @@ class Case:
     def _hooks(self, stage: str) -> list[tuple[str, Hook]]:
         hooks = self._oversight.hooks.before if stage == BEFORE else self._oversight.hooks.after
         named = ((f"hooks.{stage}[{place}]", hook) for place, hook in enumerate(hooks))
-        return [(name, hook) for name, hook in named if hook.kinds is None or self._submission.kind in hook.kinds]
+        return [(name, hook) for name, hook in named if hook.covers(self._submission.kind, stage == AFTER)]
 
     async def _judge(self, stage: str, execution: Execution | None = None, messages: Sequence[object] = ()) -> bool:
         """True if it is denied."""

@@ -53,6 +53,7 @@ async def _serve(
             selector.register(key.fileobj, key.events, key.data)
 
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
+    services |= relay.commands.services
     services["connection"] = relay.outlet.serve
     services["usage"] = usage.serve
 

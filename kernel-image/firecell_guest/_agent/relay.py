@@ -15,8 +15,9 @@ from firecell_guest._agent.limits import Gauges, Limits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.outlet import Outlet
 from firecell_guest._agent.processes import ProcessTracker
-from firecell_guest._agent.spawn import KernelProcess
+from firecell_guest._agent.spawn import KernelProcess, confine
 from firecell_guest._agent.witness import WitnessedLink
+from firecell_guest._commands.service import Commands
 from firecell_guest._wire import Frame, FrameStream, Kind
 
 
@@ -52,6 +53,7 @@ class Relay:
             **more_calls,
             "list_changes": lambda: self._list_changes(more_calls["list_changes"]),
         }
+        self.commands = Commands(lambda kept: confine(kept, limits, machine), lambda: limits.processes)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 
@@ -119,6 +121,7 @@ class Relay:
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                self.commands.reaped(child[0], os.waitstatus_to_exitcode(child[1]), child[2])
                 if child[0] == self._kernel.pid:
                     self._kernel.reaped(os.waitstatus_to_exitcode(child[1]))

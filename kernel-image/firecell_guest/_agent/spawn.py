@@ -39,15 +39,20 @@ def spawn_kernel(limits: Limits, machine: VirtualMachine | None) -> KernelProces
         os.close(bound_writer)
         return KernelProcess(pid, address, key, bound_reader)
     try:
-        _leave_agent(bound_writer, limits)
-        if machine:
-            machine.confine_kernel()
+        confine(bound_writer, limits, machine)
         run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
         os._exit(0)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def confine(kept_descriptor: int, limits: Limits, machine: VirtualMachine | None) -> None:
+    """Make this fork of the agent fit for the user's code, be that a kernel or a command."""
+    _leave_agent(kept_descriptor, limits)
+    if machine:
+        machine.confine_kernel()
 
 
 def _leave_agent(kept_descriptor: int, limits: Limits) -> None:
