@@ -22,7 +22,7 @@ from tenant_support import SECRET, ask, assert_hidden, client, furnished, handsh
 OPEN_TO_A_SANDBOX_TOKEN = """
     health openapi describe_backend list_sandboxes get_sandbox interrupt_cell restart_kernel resume
     run_cell list_executions get_execution follow_execution get_output get_notebook
-    stat_file write_file read_file delete_file move_file list_folder make_folder pack_folder unpack_archive
+    get_usage stat_file write_file read_file delete_file move_file list_folder make_folder pack_folder unpack_archive
     list_variables page_table download_table set_network
     list_specs get_spec get_logo list_kernels start_kernel get_kernel shut_down interrupt restart
 """

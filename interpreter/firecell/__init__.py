@@ -25,13 +25,14 @@ from firecell._errors import (
     RequestTooLarge,
     SandboxFailed,
     SandboxNotFound,
+    SandboxPaused,
     SnapshotUnusable,
     TableNotFound,
     Unauthorized,
     VariablesNotCarried,
 )
 from firecell._models.audit import Actor, Approval, ApprovalInfo, AuditEntry, Decision
-from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series
+from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series, Tick
 from firecell._models.executions import (
     CellError,
     ClearEvent,
@@ -46,12 +47,13 @@ from firecell._models.executions import (
     TextEvent,
     Usage,
 )
-from firecell._models.files import FileInfo
+from firecell._models.files import FileDetails, FileInfo
 from firecell._models.keys import Key, NewKey
 from firecell._models.network import Contact, Network
 from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
 from firecell._models.state import Checkpoint
 from firecell._models.tables import Column, Table
+from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.keys import AsyncKeys, Keys
@@ -92,6 +94,7 @@ __all__ = [
     "ExecutionInfo",
     "ExecutionNotFound",
     "FileChange",
+    "FileDetails",
     "FileExists",
     "FileInfo",
     "FileNotFound",
@@ -118,13 +121,16 @@ __all__ = [
     "SandboxFailed",
     "SandboxInfo",
     "SandboxNotFound",
+    "SandboxPaused",
     "Series",
     "SnapshotUnusable",
     "Table",
     "TableNotFound",
     "TextEvent",
+    "Tick",
     "Unauthorized",
     "Usage",
+    "UsageSample",
     "Variable",
     "VariablesNotCarried",
 ]

@@ -107,6 +107,13 @@ class SnapshotUnusable(FirecellError):
     status = 409
 
 
+class SandboxPaused(FirecellError):
+    """The sandbox is paused, and was made with `auto_resume` off. Resume it first."""
+
+    code = "sandbox-paused"
+    status = 409
+
+
 class FileExists(FirecellError, FileExistsError):
     code = "file-exists"
     status = 409

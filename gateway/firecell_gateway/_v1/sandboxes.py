@@ -1,6 +1,7 @@
 """Sandboxes and their kernels."""
 
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.usage import UsageSample
 from firecell_gateway._access import Audience
 from firecell_gateway._handler import SANDBOX, SANDBOXES, Call, Route, open_to
 
@@ -17,6 +18,10 @@ async def list_sandboxes(call: Call) -> list[SandboxInfo]:
 
 async def get_sandbox(call: Call) -> SandboxInfo:
     return call.sandbox.info()
+
+
+async def get_usage(call: Call) -> list[UsageSample]:
+    return await call.view.sandbox(call.path["id"]).usage.samples()
 
 
 async def update_sandbox(call: Call) -> SandboxInfo:
@@ -41,6 +46,7 @@ ROUTES = [
         Audience.SANDBOX_TOKEN,
         Route("GET", SANDBOXES, "List the sandboxes, running and paused", list_sandboxes, reply=list[SandboxInfo]),
         Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
+        Route("GET", f"{SANDBOX}/usage", "Sample its CPU, memory and disk", get_usage, reply=list[UsageSample]),
         Route("POST", f"{SANDBOX}/interrupt", "Interrupt the running cell", interrupt_cell, 204),
         Route("POST", f"{SANDBOX}/restart", "Replace the kernel, keeping the files", restart_kernel, 204),
     ),

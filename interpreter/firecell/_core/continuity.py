@@ -14,7 +14,7 @@ from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.turns import Gate, Turn
 from firecell._data.sources import DataSources
-from firecell._errors import FirecellError, InvalidRequest, VariablesNotCarried
+from firecell._errors import FirecellError, InvalidRequest, SandboxPaused, VariablesNotCarried
 
 StartJob = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
@@ -56,11 +56,17 @@ class Continuity:
             await self.wake()
             yield self._kernel.machine
 
-    async def wake(self) -> None:
+    async def resume(self) -> None:
+        async with self.gate.passing(changes_files=False):
+            await self.wake(is_asked_to=True)
+
+    async def wake(self, is_asked_to: bool = False) -> None:
         """It needs no turn, so that a transfer does not wait for the cell that woke the sandbox."""
         if self._paused:
             self._kernel.check_not_ended()
             if self._waking is None or self._waking.done():
+                if not (is_asked_to or self._lifetime.facts.auto_resume):
+                    raise SandboxPaused("the sandbox is paused, and with `auto_resume` off only a resume wakes it")
                 self._waking = self._start_job(self._replace_machine(self._paused))
             await asyncio.shield(self._waking)
 

@@ -1,6 +1,7 @@
 """The lasting facts of sandboxes and checkpoints, and the points at which a store must learn of them."""
 
 import datetime
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -23,6 +24,8 @@ class SandboxFacts(Struct, kw_only=True):
     ttl_s: float | None = None
     expires_at: datetime.datetime | None = None
     pause_after_s: float | None = None
+    on_expiry: Literal["destroy", "pause"] = "destroy"
+    auto_resume: bool = True
     # How many of its kernels have died, and of how many deaths a client has heard.
     deaths: int = 0
     deaths_told: int = 0

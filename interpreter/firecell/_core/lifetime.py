@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ class Lifetime:
         # The limit that has ended the sandbox, if one has, with its value.
         self.expired_by: dict[str, float] = {}
         self.deaths_told = facts.deaths_told
+        self.pause_instead: Callable[[], None] = lambda: None
         self._facts = facts
         self._kernel = kernel
         self._journal = journal
@@ -133,6 +135,8 @@ class Lifetime:
         if (most_s := self.limits.max.lifetime) and self._facts.expires_at == self._end_of_life(self._facts):
             self.expired_by = {"lifetime": most_s}
             self._kernel.fail(f"it ran for all of the operator's `limits.max.lifetime`, {most_s:g} s")
+        elif self._facts.on_expiry == "pause":
+            self.pause_instead()
         else:
             self.expired_by = {"ttl": self._facts.ttl_s or 0}
             self._kernel.fail("its ttl expired")

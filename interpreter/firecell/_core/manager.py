@@ -255,6 +255,7 @@ class Manager:
             raise failure
         metadata = facts.metadata if request.metadata is None else request.metadata
         inherited = SandboxRequest(ttl=request.ttl, metadata=metadata, pause_after=facts.pause_after_s)
+        inherited.on_expiry, inherited.auto_resume = facts.on_expiry, facts.auto_resume
         # As it is now, and not as it was when the fork began to wait.
         inherited.network = RequestedNetwork.of(parent.facts().network)
         return await self._hand_over(

@@ -19,6 +19,7 @@ from firecell._core.cell import Cell
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.continuity import Continuity
 from firecell._core.effects import Observer
+from firecell._core.expiry import pause_at_expiry
 from firecell._core.feed import Feed
 from firecell._core.files import Files
 from firecell._core.history import Histories, History
@@ -34,6 +35,7 @@ from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
 from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
+from firecell._core.usage import UsageLog
 from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, DiskFull, FirecellError, SandboxFailed
 from firecell._models.audit import Submission
@@ -88,6 +90,9 @@ class LiveSandbox:
         self._ending: asyncio.Task[None] | None = None
         self._earlier_visit: asyncio.Task[None] | None = None
         self._lifetime = Lifetime(facts, kernel, services.journal, services.config.limits, services.capacity)
+        self._expiring: asyncio.Task[None] | None = None
+        self._lifetime.pause_instead = self._begin_pause_at_expiry
+        self.usage = UsageLog(kernel, self._lifetime)
         self._continuity = Continuity(
             kernel, self._lifetime, services.snapshots, services.data, self._turn, self._start_job
         )
@@ -157,6 +162,8 @@ class LiveSandbox:
             metadata=request.metadata or {},
             ttl_s=request.ttl or default_ttl_s,
             pause_after_s=request.pause_after,
+            on_expiry=request.on_expiry,
+            auto_resume=request.auto_resume,
             is_jupyters=is_jupyters,
             soft_limits=self._services.snapshots.backend.soft_limits,
             tenant=tenant,
@@ -209,6 +216,8 @@ class LiveSandbox:
             ceilings=self._services.config.limits.ceilings(),
             metadata=facts.metadata,
             pause_after=facts.pause_after_s,
+            on_expiry=facts.on_expiry,
+            auto_resume=facts.auto_resume,
             abilities=snapshots.abilities(),
             lost_variables=facts.lost,
             tenant=facts.tenant,
@@ -286,6 +295,13 @@ class LiveSandbox:
         self._kernel.interrupt()
         self._switchboard.visits.interrupt()
 
+    async def stop_code(self, by_force: bool) -> None:
+        """Interrupt what is running, or end its kernel."""
+        if self.is_running_code:
+            self.interrupt()
+            if by_force:
+                await self.restart()
+
     async def restart(self) -> None:
         await asyncio.shield(self._start_job(self._restart(for_client=False)))
 
@@ -308,9 +324,9 @@ class LiveSandbox:
         return await self._in_turn(lambda: self._continuity.take_for_later(Purpose.COPYING, accept_loss))
 
     async def resume(self) -> SandboxInfo:
-        async with self._continuity.awake():
-            self._kernel.check_not_ended()
-            return self.info()
+        await self._continuity.resume()
+        self._kernel.check_not_ended()
+        return self.info()
 
     def export(self) -> AsyncGenerator[bytes]:
         """The home of a paused sandbox as a tar archive, without waking it."""
@@ -352,6 +368,17 @@ class LiveSandbox:
         await self._continuity.pause(accept_loss)
         self.overseer.note("pause")
         return self.info()
+
+    def _begin_pause_at_expiry(self) -> None:
+        async def pause(on_turn: Callable[[], object]) -> None:
+            async def work() -> None:
+                on_turn()
+                await self._pause(accept_loss=True)
+
+            await self._when_due(work)
+
+        if self._expiring is None or self._expiring.done():
+            self._expiring = self._start_job(pause_at_expiry(self, pause, self._kernel.fail))
 
     async def _roll_back(self, id_or_name: str) -> None:
         checkpoints = self._services.checkpoints

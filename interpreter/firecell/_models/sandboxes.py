@@ -47,6 +47,8 @@ class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     network: RequestedNetwork | None = None
     data: SourceNames | None = None
     pause_after: _IdleTime | None = None
+    on_expiry: Annotated[Literal["destroy", "pause"], Meta(description="What the end of its `ttl` does.")] = "destroy"
+    auto_resume: Annotated[bool, Meta(description="When paused, it wakes for any use and not only a resume.")] = True
     checkpoint: Annotated[CheckpointName, Meta(description="The id of a checkpoint to start from.")] | None = None
 
     def __post_init__(self) -> None:
@@ -91,6 +93,8 @@ class SandboxInfo(Struct, kw_only=True):
     soft_limits: list[str]
     metadata: dict[str, str] = field(default_factory=dict)
     pause_after: float | None = None
+    on_expiry: str = "destroy"
+    auto_resume: bool = True
     abilities: Abilities | None = None
     lost_variables: list[str] = field(default_factory=list)
     hard_limits: list[str] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncIterator, Generator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from firecell._models.audit import AuditEntry
 from firecell._models.executions import (
@@ -21,6 +21,7 @@ from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
+from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.connection import Connection
@@ -47,6 +48,8 @@ class AsyncSandbox:
         data: Sequence[str] | None = None,
         network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
+        on_expiry: Literal["destroy", "pause"] = "destroy",
+        auto_resume: bool = True,
         checkpoint: Checkpoint | str | None = None,
         ca_file: LocalPath | None = None,
     ) -> None:
@@ -59,6 +62,8 @@ class AsyncSandbox:
             data=data,
             network=network,
             pause_after=pause_after,
+            on_expiry=on_expiry,
+            auto_resume=auto_resume,
             checkpoint=checkpoints.reference(checkpoint),
         )
         self._arguments = (url, token, backend, request, ca_file)
@@ -159,6 +164,9 @@ class AsyncSandbox:
 
     async def audit(self) -> list[AuditEntry]:
         return [entry async for entry in AsyncAudit._of(self._connection.desk(), self.id).entries(self.id)]
+
+    async def usage(self) -> list[UsageSample]:
+        return await self._loop.wait_async(self._connection.usage())
 
     async def variables(self) -> list[Variable]:
         return listed(await self._loop.wait_async(self._connection.variables()))
@@ -291,8 +299,8 @@ class AsyncFiles:
         self._loop = loop
         self._connection = connection
 
-    async def write(self, path: SandboxPath, data: FileData) -> None:
-        await self._loop.wait_async(transfers.write(self._connection, path, data))
+    async def write(self, path: SandboxPath, data: FileData, *, metadata: Mapping[str, str] | None = None) -> None:
+        await self._loop.wait_async(transfers.write(self._connection, path, data, metadata))
 
     async def read(self, path: SandboxPath) -> bytes:
         return await self._loop.wait_async(transfers.read(self._connection, path))
@@ -303,8 +311,16 @@ class AsyncFiles:
     async def download(self, path: SandboxPath, destination: LocalPath) -> builtins.list[FileInfo]:
         return await self._loop.wait_async(transfers.download(self._connection, path, destination))
 
-    async def list(self, path: SandboxPath = "", *, recursive: bool = False) -> builtins.list[FileInfo]:
-        return await self._loop.wait_async(transfers.list_folder(self._connection, path, recursive))
+    async def stat(self, path: SandboxPath) -> FileInfo:
+        return await self._loop.wait_async(transfers.stat(self._connection, path))
+
+    async def make_folder(self, path: SandboxPath) -> None:
+        await self._loop.wait_async(transfers.make_folder(self._connection, path))
+
+    async def list(
+        self, path: SandboxPath = "", *, recursive: bool = False, depth: int | None = None, details: bool = False
+    ) -> builtins.list[FileInfo]:
+        return await self._loop.wait_async(transfers.list_folder(self._connection, path, recursive, depth, details))
 
     async def move(self, source: SandboxPath, destination: SandboxPath, *, overwrite: bool = False) -> None:
         await self._loop.wait_async(transfers.move(self._connection, source, destination, overwrite))

@@ -1,15 +1,16 @@
 """What the SDK needs of a sandbox, embedded or remote, and the choice between the two."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
 from typing import Protocol
 
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
-from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
+from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.local import LocalPath
 from firecell._sdk.oversight import Desk
@@ -74,13 +75,19 @@ class Connection(Protocol):
 
     def export(self) -> AsyncGenerator[bytes]: ...
 
-    async def write_file(self, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None: ...
+    async def write_file(
+        self, path: str, chunks: AsyncIterable[bytes], size: int | None, metadata: Mapping[str, str] | None = None
+    ) -> None: ...
 
     def read_file(self, path: str) -> AsyncGenerator[bytes]: ...
 
     async def delete_file(self, path: str, query: DeleteQuery) -> None: ...
 
     async def list_folder(self, folder: str, query: ListQuery) -> Listing: ...
+
+    async def stat(self, path: str) -> FileInfo: ...
+
+    async def usage(self) -> list[UsageSample]: ...
 
     async def make_folder(self, folder: str) -> None: ...
 

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
 from pathlib import Path
 
 from firecell._backends import open_backend
@@ -13,11 +13,12 @@ from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
 from firecell._core.view import View
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
-from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
+from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.embedded_desk import EmbeddedDesk
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -158,8 +159,10 @@ class EmbeddedConnection:
         async for chunk in self._sandbox.export():
             yield chunk
 
-    async def write_file(self, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
-        await self._sandbox.files.write(path, chunks, size)
+    async def write_file(
+        self, path: str, chunks: AsyncIterable[bytes], size: int | None, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        await self._sandbox.files.write(path, chunks, size, metadata)
 
     async def read_file(self, path: str) -> AsyncGenerator[bytes]:
         async with self._sandbox.files.read(path) as (_, chunks):
@@ -171,6 +174,12 @@ class EmbeddedConnection:
 
     async def list_folder(self, folder: str, query: ListQuery) -> Listing:
         return await self._sandbox.files.list(folder, query)
+
+    async def stat(self, path: str) -> FileInfo:
+        return await self._sandbox.files.stat(path)
+
+    async def usage(self) -> list[UsageSample]:
+        return await self._sandbox.usage.samples()
 
     async def make_folder(self, folder: str) -> None:
         await self._sandbox.files.make_folder(folder)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 from typing import Any, TypeVar, get_args
 from urllib.parse import quote, urlencode
 
@@ -31,7 +31,7 @@ from firecell._models.executions import (
     FollowQuery,
     OutputQuery,
 )
-from firecell._models.files import DeleteQuery, Listing, ListQuery, MoveRequest
+from firecell._models.files import METADATA_HEADER, DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.paths import relative_entry, relative_folder, relative_path
@@ -46,6 +46,7 @@ from firecell._models.state import (
     RollbackRequest,
 )
 from firecell._models.tables import DownloadQuery, PageQuery, Table
+from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._oversight import tracing
 from firecell._sdk.local import LocalPath
@@ -265,8 +266,11 @@ class RemoteConnection:
     def export(self) -> AsyncGenerator[bytes]:
         return self._gateway.download(f"{self._path}/export")
 
-    async def write_file(self, path: str, chunks: AsyncIterable[bytes], size: int | None) -> None:
+    async def write_file(
+        self, path: str, chunks: AsyncIterable[bytes], size: int | None, metadata: Mapping[str, str] | None = None
+    ) -> None:
         headers = {"Content-Type": "application/octet-stream"} | ({} if size is None else {"Content-Length": str(size)})
+        headers |= {METADATA_HEADER + name: value for name, value in (metadata or {}).items()}
         async with self._gateway.exchange("PUT", self._file_path(path), chunks, headers) as response:
             await response.aread()
 
@@ -279,6 +283,12 @@ class RemoteConnection:
 
     async def list_folder(self, folder: str, query: ListQuery) -> Listing:
         return await self._gateway.call("GET", self._folder_path(folder) + _query(query), Listing)
+
+    async def stat(self, path: str) -> FileInfo:
+        return await self._gateway.call("GET", f"{self._path}/entries/{quote(path)}", FileInfo)
+
+    async def usage(self) -> list[UsageSample]:
+        return await self._gateway.call("GET", f"{self._path}/usage", list[UsageSample])
 
     async def make_folder(self, folder: str) -> None:
         await self._gateway.call("PUT", self._folder_path(folder), type(None))

@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from typing import Self
+from typing import Literal, Self
 
 from firecell._models.audit import AuditEntry
 from firecell._models.executions import (
@@ -21,6 +21,7 @@ from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
+from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.connection import Connection
@@ -47,6 +48,8 @@ class Sandbox:
         data: Sequence[str] | None = None,
         network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
+        on_expiry: Literal["destroy", "pause"] = "destroy",
+        auto_resume: bool = True,
         checkpoint: Checkpoint | str | None = None,
         ca_file: LocalPath | None = None,
     ) -> None:
@@ -59,6 +62,8 @@ class Sandbox:
             data=data,
             network=network,
             pause_after=pause_after,
+            on_expiry=on_expiry,
+            auto_resume=auto_resume,
             checkpoint=checkpoints.reference(checkpoint),
         )
         self._loop = background_loop()
@@ -168,6 +173,10 @@ class Sandbox:
     def audit(self) -> list[AuditEntry]:
         """What the audit trail has of this sandbox, oldest first. It works after the sandbox has ended."""
         return list(Audit._of(self._connection.desk(), self.id).entries(self.id))
+
+    def usage(self) -> list[UsageSample]:
+        """Its use of CPU, memory and disk at each time that this was asked, oldest first."""
+        return self._loop.wait(self._connection.usage())
 
     def variables(self) -> list[Variable]:
         """What the cells have defined, by name, once those sent before have ended. It runs no lazy work."""
@@ -313,9 +322,9 @@ class Files:
         self._loop = loop
         self._connection = connection
 
-    def write(self, path: SandboxPath, data: FileData) -> None:
+    def write(self, path: SandboxPath, data: FileData, *, metadata: Mapping[str, str] | None = None) -> None:
         """Store bytes, text (as UTF-8) or the rest of a binary file, making folders as needed."""
-        self._loop.wait(transfers.write(self._connection, path, data))
+        self._loop.wait(transfers.write(self._connection, path, data, metadata))
 
     def read(self, path: SandboxPath) -> bytes:
         return self._loop.wait(transfers.read(self._connection, path))
@@ -331,9 +340,18 @@ class Files:
         """
         return self._loop.wait(transfers.download(self._connection, path, destination))
 
-    def list(self, path: SandboxPath = "", *, recursive: bool = False) -> builtins.list[FileInfo]:
+    def stat(self, path: SandboxPath) -> FileInfo:
+        """Describe a file, a folder or a link, with its `details`."""
+        return self._loop.wait(transfers.stat(self._connection, path))
+
+    def make_folder(self, path: SandboxPath) -> None:
+        self._loop.wait(transfers.make_folder(self._connection, path))
+
+    def list(
+        self, path: SandboxPath = "", *, recursive: bool = False, depth: int | None = None, details: bool = False
+    ) -> builtins.list[FileInfo]:
         """What a folder holds, in order of name."""
-        return self._loop.wait(transfers.list_folder(self._connection, path, recursive))
+        return self._loop.wait(transfers.list_folder(self._connection, path, recursive, depth, details))
 
     def move(self, source: SandboxPath, destination: SandboxPath, *, overwrite: bool = False) -> None:
         """Give a file or a folder a new path, making folders as needed."""

@@ -3,12 +3,20 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from firecell._errors import InvalidRequest
-from firecell._models.files import DeleteQuery, FileInfo, ListQuery, MoveRequest, all_entries, check_fits_disk
+from firecell._models.files import (
+    DeleteQuery,
+    FileInfo,
+    ListQuery,
+    MoveRequest,
+    all_entries,
+    check_fits_disk,
+    checked_metadata,
+)
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath, below, join, relative_entry, relative_folder, relative_path
 from firecell._sdk import local
@@ -23,23 +31,39 @@ _CHUNK_BYTES = 2**20
 _FILES_AT_ONCE = 4
 
 
-async def write(connection: Connection, path: SandboxPath, data: FileData) -> None:
+async def write(
+    connection: Connection, path: SandboxPath, data: FileData, metadata: Mapping[str, str] | None = None
+) -> None:
+    metadata = checked_metadata(metadata)
     if isinstance(data, str):
         data = data.encode()
     if isinstance(data, bytes | bytearray | memoryview):
-        await connection.write_file(relative_path(path), _slices(content := bytes(data)), len(content))
+        await connection.write_file(relative_path(path), _slices(content := bytes(data)), len(content), metadata)
     elif isinstance(data, io.TextIOBase) or not hasattr(data, "read"):
         raise InvalidRequest(f"`data` must be bytes, text or a file opened in binary mode, not {type(data).__name__}")
     else:
-        await connection.write_file(relative_path(path), _chunks(data), None)
+        await connection.write_file(relative_path(path), _chunks(data), None, metadata)
 
 
 async def read(connection: Connection, path: SandboxPath) -> bytes:
     return await joined(connection.read_file(relative_path(path)))
 
 
-async def list_folder(connection: Connection, path: SandboxPath, recursive: bool) -> list[FileInfo]:
-    return await all_entries(connection.list_folder, relative_folder(path), bool(recursive))
+async def list_folder(
+    connection: Connection, path: SandboxPath, recursive: bool, depth: int | None = None, details: bool = False
+) -> list[FileInfo]:
+    # What is not asked for is left out of the query, which an older gateway would refuse.
+    query = build_request(ListQuery, depth=depth, details=bool(details) or None)
+    folder = relative_folder(path)
+    return await all_entries(connection.list_folder, folder, bool(recursive), depth=query.depth, details=query.details)
+
+
+async def stat(connection: Connection, path: SandboxPath) -> FileInfo:
+    return await connection.stat(relative_folder(path))
+
+
+async def make_folder(connection: Connection, path: SandboxPath) -> None:
+    await connection.make_folder(relative_folder(path))
 
 
 async def move(connection: Connection, source: SandboxPath, destination: SandboxPath, overwrite: bool) -> None:
