@@ -216,11 +216,13 @@ def test_spools_keep_their_bounds_and_never_give_wrong_bytes(tmp_path, seed):
     luck, disk = random.Random(seed), Disk(tmp_path, limit=6000)
     spools, written = [Spool(disk, 4000) for _ in range(4)], []
     for _ in range(200):
-        (spool := luck.choice(spools)).begin_run()
-        run = [(spool.append(data := luck.randbytes(luck.randint(1, 300))), data) for _ in range(luck.randint(0, 3))]
+        segment = (spool := luck.choice(spools)).begin_run()
+        pieces = [luck.randbytes(luck.randint(1, 300)) for _ in range(luck.randint(0, 3))]
+        run = [(spool.append(data, segment), data) for data in pieces]
         assert all(extent.read() == data for extent, data in run)
         written += run
-        (spool.close if luck.random() < 0.02 else spool.end_run)()
+        spool.close() if luck.random() < 0.02 else spool.end_run(segment)
+        del segment
         kept = [len(data) for extent, data in written if extent.read() == data]
         assert len(kept) == sum(extent.read() is not None for extent, _ in written)
         assert (sum(kept) == disk.used <= 6000, spool.size <= 4000) == (True, True)

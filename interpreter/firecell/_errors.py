@@ -74,6 +74,20 @@ class CommandDenied(FirecellError):
     status = 403
 
 
+class ContextNotFound(FirecellError, LookupError):
+    """The sandbox never had it, or it was removed or rolled back."""
+
+    code = "context-not-found"
+    status = 404
+
+
+class LanguageUnavailable(FirecellError):
+    """The sandbox's image has no kernel for the language."""
+
+    code = "language-unavailable"
+    status = 409
+
+
 class TableNotFound(FirecellError, LookupError):
     """The handle is unknown, its table made way for newer ones, or its kernel has ended."""
 

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -73,11 +73,13 @@ class AdoptedKernel(Kernel):
         if self._fence_id:
             self.send_interrupt()
 
-    async def execute(self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]]) -> Outcome:
+    async def execute(
+        self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]], **more: Any
+    ) -> Outcome:
         if cell.id in self._unknowable:
             return Outcome("interrupted", _UNKNOWN)
         if cell.id != self._missed.cell_id:
-            return await super().execute(cell, code, timeout_s, noted)
+            return await super().execute(cell, code, timeout_s, noted, **more)
         cell.missed_s = self._missed.elapsed_s
         return await self._see_through(cell, self._follow(cell, timeout_s))
 

@@ -13,6 +13,8 @@ from firecell._core.snapshots import Purpose
 from firecell._errors import FirecellError
 from firecell._models.executions import CellError, Execution, Result, Status, Usage
 
+INTERRUPTED_EARLY = CellError(name="KeyboardInterrupt", message="The cell was interrupted before it began.")
+
 
 async def run_atomically(
     kernel: Kernel,
@@ -34,8 +36,7 @@ async def run_atomically(
         snapshot = earlier or await continuity.take(Purpose.UNDOING, accept_loss)
         try:
             if kernel.interrupts_asked != interrupts and not earlier:
-                error = CellError(name="KeyboardInterrupt", message="The cell was interrupted before it began.")
-                return not_run(record.id, "interrupted", error, kernel.deaths > deaths_told)
+                return not_run(record.id, "interrupted", INTERRUPTED_EARLY, kernel.deaths > deaths_told)
             deaths = record.deaths_before if earlier else kernel.deaths
             record.note_undo(snapshot.as_undo())
             execution = await execute()

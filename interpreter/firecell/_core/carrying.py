@@ -47,11 +47,11 @@ class Report(Struct):
     python: Annotated[str, Meta(max_length=40)] = ""
 
 
-async def save(kernel: Kernel, shape: Shape, folder: Path, skip: Collection[str]) -> Report:
+async def save(kernel: Kernel, shape: Shape, folder: Path, skip: Collection[str], has_files: bool = True) -> Report:
     """The folder is of no use if the report refuses any variable."""
-    async with _stream(kernel, "save", SAVE_REQUEST, skip=list(skip)) as stream:
+    async with _stream(kernel, "save", SAVE_REQUEST, has_files, skip=list(skip)) as stream:
         report = await stream.store(folder, [Part.VARIABLES], shape.memory_mb)
-        if not report.refused:
+        if has_files and not report.refused:
             await stream.store(folder, [Part.HOME, Part.REST], shape.disk_mb)
         return report
 
@@ -61,12 +61,13 @@ async def save_home(kernel: Kernel, shape: Shape, folder: Path) -> None:
         await stream.store(folder, [Part.HOME], shape.disk_mb)
 
 
-async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool) -> Report:
+async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True) -> Report:
     with contextlib.ExitStack() as opened:
-        files = [opened.enter_context((folder / name).open("rb")) for name in _FILE_NAMES.values()]
-        home_bytes, rest_bytes, _ = (os.fstat(file.fileno()).st_size for file in files)
+        names = _FILE_NAMES.values() if has_files else [_FILE_NAMES[Part.VARIABLES]]
+        files = [opened.enter_context((folder / name).open("rb")) for name in names]
+        home_bytes, rest_bytes = [os.fstat(file.fileno()).st_size for file in files[:-1]] or (0, 0)
         sizes = {"home_bytes": home_bytes, "rest_bytes": rest_bytes}
-        async with _stream(kernel, "load", LOAD_REQUEST, is_copy=is_copy, **sizes) as stream:
+        async with _stream(kernel, "load", LOAD_REQUEST, has_files, is_copy=is_copy, **sizes) as stream:
             # Functions are stored as bytecode, which would crash another version.
             if (own := (await stream.report()).python) != python:
                 raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
@@ -78,9 +79,11 @@ async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool) -> Repo
 
 
 @contextlib.asynccontextmanager
-async def _stream(kernel: Kernel, service: str, request: str | None, **content: object) -> AsyncIterator["_Stream"]:
+async def _stream(
+    kernel: Kernel, service: str, request: str | None, has_files: bool = True, **content: object
+) -> AsyncIterator["_Stream"]:
     address = request and f"firecell-{secrets.token_hex(8)}"
-    opening = json.dumps({"version": VERSION, "service": service, "address": address}).encode()
+    opening = json.dumps({"version": VERSION, "service": service, "address": address, "has_files": has_files}).encode()
     try:
         async with asyncio.timeout(_LONGEST_S):
             with await kernel.dial() as connection:

@@ -43,7 +43,7 @@ class _Content(Struct):
     execution_state: str = ""
     execution_count: Annotated[int, Meta(ge=0, le=2**53)] | None = None
     wait: bool = False
-    status: Literal["ok", "error", "aborted"] = "ok"
+    status: Literal["ok", "error", "aborted", "abort"] = "ok"
     ename: str = "Error"
     evalue: str = ""
     traceback: list[str] = []

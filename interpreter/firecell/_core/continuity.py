@@ -8,11 +8,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from firecell._backends.base import Machine
+from firecell._core.context_kernel import move_contexts
 from firecell._core.kernel import Kernel
 from firecell._core.lifetime import Lifetime
 from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Purpose, Snapshots
-from firecell._core.turns import Gate, Turn
+from firecell._core.turns import Floor, Gate, Turn
 from firecell._data.sources import DataSources
 from firecell._errors import FirecellError, InvalidRequest, SandboxPaused, VariablesNotCarried
 
@@ -22,7 +23,7 @@ _log = logging.getLogger("firecell")
 
 
 class Continuity:
-    """The caller of `take`, `pause` and `roll_back` holds the turn."""
+    """The caller of `take`, `pause` and `roll_back` holds the turn, and has the floor alone."""
 
     def __init__(
         self,
@@ -33,7 +34,7 @@ class Continuity:
         turn: Turn,
         start_job: StartJob,
     ) -> None:
-        self.gate = Gate()
+        self.gate, self.floor = Gate(), Floor()
         self._kernel = kernel
         self._lifetime = lifetime
         self._snapshots = snapshots
@@ -104,6 +105,7 @@ class Continuity:
                 await snapshot.discard()
                 raise
             self._paused = snapshot
+            move_contexts(self._kernel, None)
             await self._kernel.move_to(None)
 
     async def roll_back(self, snapshot: Snapshot, may_refuse: bool, **changes: Any) -> None:
@@ -160,7 +162,9 @@ class Continuity:
             raise
         paused, self._paused = self._paused, None
         self._woken.set()
+        move_contexts(self._kernel, new)
         await self._kernel.move_to(new)
+        self._lifetime.refresh()
         if paused:
             self.discard_soon(paused)
 
@@ -178,7 +182,7 @@ class Continuity:
                 tried_at = self._turn.released_at
 
     async def _try_to_pause(self) -> None:
-        async with self._turn:
+        async with self._turn, self.floor.alone():
             try:
                 await self.pause(accept_loss=False)
             except FirecellError as error:

@@ -76,12 +76,13 @@ class History:
         if len(self._records) >= MAX_RECORDS:
             self.forget_oldest()
         self._shared.make_room()
-        self._code.begin_run()
-        code = self._code.append(request.code.encode())
-        self._code.end_run()
+        segment = self._code.begin_run()
+        code = self._code.append(request.code.encode(), segment)
+        self._code.end_run(segment)
         now = datetime.datetime.now(datetime.UTC)
         number, fingerprint = self.forgotten + len(self._records), _fingerprint(request) if key else b""
         record = Record(execution_id, number, key, fingerprint, now, code, _options(request), self._note_change)
+        record.context = request.context_id
         self._list(record)
         self._note_change(record)
         return record
@@ -98,9 +99,10 @@ class History:
         self.ended += 1
 
     def forget_oldest(self) -> None:
-        """Cells end in order, so the oldest has ended if any has."""
+        """Of those that have ended."""
         if self.ended:
-            _, record = self._records.popitem(last=False)
+            record = next(one for one in self._records.values() if one.has_ended or not one.progress)
+            del self._records[record.id]
             self._by_key.pop(record.key or "", None)
             self.ended -= 1
             self.forgotten += 1

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from firecell._backends.base import Machine, Shape
 from firecell._core.callers import DEFAULT_TENANT
+from firecell._core.manifest import ContextFacts
 from firecell._models.network import Network
 from firecell._models.state import Checkpoint
 
@@ -43,6 +44,7 @@ class SandboxFacts(Struct, kw_only=True):
     woke_at: datetime.datetime | None = None
     # Its machine's, which a gateway that takes it over cannot harden.
     soft_limits: list[str] | None = None
+    contexts: list[ContextFacts] = []
 
     def ran_by_now_s(self) -> float:
         if self.snapshot_id:

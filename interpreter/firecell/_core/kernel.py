@@ -6,7 +6,7 @@ import signal
 import socket
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Meta
 
@@ -19,6 +19,9 @@ from firecell._core.relay import AGENT_GONE, Relay
 from firecell._errors import SandboxFailed
 from firecell._models.executions import CellError, Status
 from firecell_guest._wire import INQUIRY
+
+if TYPE_CHECKING:
+    from firecell._core.context_kernel import ContextKernel
 
 _INTERRUPT_GRACE_S = 1.0
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
@@ -69,6 +72,8 @@ class Kernel:
         self.wake: Callable[[], Awaitable[None]] | None = None
         self.environment: dict[str, str] = {}
         self.interrupts_asked = 0
+        # The further kernels of its machine, by their contexts' ids.
+        self.contexts: dict[str, ContextKernel] = {}
         self.relay = Relay(machine, self)
         self.deaths = 0
         self.failure: str | None = None
@@ -102,6 +107,13 @@ class Kernel:
         if self._machine is None:
             raise SandboxFailed(f"the sandbox ended: {self.failure}" if self.failure else "the sandbox is paused")
         return self._machine
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    def listed_contexts(self) -> list["ContextKernel"]:
+        return [one for one in self.contexts.values() if one.is_listed]
 
     async def dial(self) -> socket.socket:
         try:
@@ -177,11 +189,11 @@ class Kernel:
                 self.is_starting = False
             self.set_environment(self.environment)
 
-    async def kill(self) -> None:
+    async def kill(self, call: str = "kill_kernel") -> None:
         """End the kernel, and with it any cell that is running."""
         self._kills_asked += 1
         try:
-            await self.relay.call("kill_kernel", type(None))
+            await self.relay.call(call, type(None))
         finally:
             self._kills_asked -= 1
             self._changed.set()
@@ -219,15 +231,17 @@ class Kernel:
                 return
         await self.kill()
 
-    async def execute(self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]]) -> Outcome:
-        """The cell is sent once `noted` has returned."""
+    async def execute(
+        self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]], **more: Any
+    ) -> Outcome:
+        """The cell is sent once `noted` has returned, with `more` in its request."""
 
         async def send_and_wait() -> Outcome:
             await noted()
             await self.revive()
             self.count_memory_kills()
             self.ration.renew()
-            content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+            content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False, **more}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
             self.relay.announce_cell(cell.id, timeout_s)
             self.request("execute_request", content, cell.id)
@@ -316,6 +330,8 @@ class Kernel:
             reason = f"it ran out of memory, whose limit is {self._shape.memory_mb} MiB"
         self.failure = reason
         self._note_death("SandboxEnded", f"The sandbox ended: {reason}.")
+        for other in self.contexts.values():
+            other.fail(reason)
         self.on_failure()
 
     def _note_death(self, name: str, message: str) -> None:

@@ -38,7 +38,14 @@ class Lifetime:
     @property
     def facts(self) -> SandboxFacts:
         kernel = self._kernel
-        return replace(self._facts, deaths=kernel.deaths, deaths_told=self.deaths_told, is_kernel_dead=kernel.is_dead)
+        contexts = [one.facts() for one in kernel.listed_contexts()]
+        return replace(
+            self._facts,
+            deaths=kernel.deaths,
+            deaths_told=self.deaths_told,
+            is_kernel_dead=kernel.is_dead,
+            contexts=contexts,
+        )
 
     def note_told(self, deaths: int) -> None:
         """Only an answer that a client is still waiting for counts as telling it that variables were lost."""

@@ -33,12 +33,25 @@ class FileFacts(Struct):
     checksum: str
 
 
+class ContextFacts(Struct, kw_only=True):
+    """Of a further context. `has_state` says that its kernel has run a cell."""
+
+    id: str
+    language: str
+    cwd: str
+    is_up: bool = False
+    has_state: bool = False
+    deaths: int = 0
+    deaths_told: int = 0
+
+
 class Manifest(Struct, kw_only=True):
     format: int = FORMAT
     kind: Literal["exact", "carried"]
     backend: str
     python: str = ""
     files: dict[str, FileFacts] = {}
+    contexts: list[ContextFacts] = []
 
 
 def seal(folder: Path, manifest: Manifest) -> None:

@@ -9,6 +9,7 @@ import msgspec
 
 from firecell._core.journal import Undone
 from firecell._core.record import Record
+from firecell._models.contexts import FIRST_CONTEXT, LANGUAGES
 from firecell._models.executions import Execution
 
 _Json = dict[str, Any]
@@ -36,14 +37,19 @@ async def notebook_chunks(records: list[Record], forgotten: int, undone: Undone)
 
 def _cells(records: list[Record], missing: int, undone: Undone) -> Iterator[_Json]:
     deaths = None
-    undone_places = {place for start, end in undone for place in range(max(start, missing), end)}
-    for place, record in enumerate(records, missing):
+    oldest = records[0].number if records else missing
+    undone_places = {place for start, end in undone for place in range(max(start, oldest), end)}
+    for record in records:
         if (code := record.code and record.code.read()) is None:
             missing += 1
             continue
         if missing:
             yield _gap(f"{record.id}-gap", missing)
-        if place in undone_places:
+        if record.context != FIRST_CONTEXT:
+            missing = 0
+            yield _unrun_cell(record, code.decode(), f"was sent to the context `{record.context}`")
+            continue
+        if record.number in undone_places:
             # Any death since the state that came back was undone too.
             deaths, missing = None, 0
             yield _unrun_cell(record, code.decode(), "was rolled back or never ran")
@@ -69,7 +75,8 @@ def _cell(record: Record, code: str) -> _Json:
 
 def _unrun_cell(record: Record, code: str, fate: str) -> _Json:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return _note(record.id, f"This cell {fate}, so it is not run again.\n\n{fence}python\n{code}\n{fence}")
+    language = record.context if record.context in LANGUAGES else ""
+    return _note(record.id, f"This cell {fate}, so it is not run again.\n\n{fence}{language}\n{code}\n{fence}")
 
 
 def _outputs(execution: Execution) -> Iterator[_Json]:

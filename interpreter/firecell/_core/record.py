@@ -12,6 +12,7 @@ import msgspec
 from firecell._core.snapshot import Undo
 from firecell._core.spool import Extent, Place, Segment, Spool
 from firecell._errors import ExecutionNotFound
+from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.executions import (
     ClearEvent,
     EndEvent,
@@ -28,7 +29,17 @@ _PREVIEW_CHARS = 200
 _READ_BYTES = 2**18
 _CUT_NOTICE = "\n[firecell: the record of this cell's output is cut here, for lack of room]\n"
 
-_PLAIN_FACTS = ("options", "undo", "status", "execution_count", "raised", "exited", "deaths_before", "deaths_after")
+_PLAIN_FACTS = (
+    "options",
+    "undo",
+    "status",
+    "execution_count",
+    "raised",
+    "exited",
+    "deaths_before",
+    "deaths_after",
+    "context",
+)
 
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_text = msgspec.json.Decoder(TextEvent).decode
@@ -54,6 +65,7 @@ class RecordFacts(msgspec.Struct, kw_only=True, omit_defaults=True):
     cleared_at: int = 0
     is_cut: bool = False
     outcome: Place | None = None
+    context: str = FIRST_CONTEXT
 
     def file_names(self) -> set[str]:
         return {place[0] for place in (self.code, self.events, self.outcome) if place}
@@ -87,6 +99,7 @@ class Record:
     # How many of the sandbox's kernels had died when the cell began, and when it ended.
     deaths_before: int = 0
     deaths_after: int = 0
+    context: str = FIRST_CONTEXT
     _events: Extent | None = None
     _cleared_at: int = 0
     _is_cut: bool = False
@@ -146,7 +159,8 @@ class Record:
         if self._is_cut or not (self.progress and self._events):
             return
         line = msgspec.json.encode(event) + b"\n"
-        if self._events.end - self._events.start + len(line) <= MAX_EVENT_BYTES and (stored := spool.append(line)):
+        fits = self._events.end - self._events.start + len(line) <= MAX_EVENT_BYTES
+        if fits and (stored := spool.append(line, self.progress.segment)):
             self._events = self._events._replace(end=stored.end)
             if isinstance(event, ClearEvent):
                 self._cleared_at = stored.end
@@ -156,8 +170,9 @@ class Record:
 
     def end(self, execution: Execution, spool: Spool) -> None:
         self.status, self.execution_count = execution.status, execution.execution_count
-        self._outcome = spool.append(msgspec.json.encode(execution))
-        spool.end_run()
+        segment = self.progress and self.progress.segment
+        self._outcome = spool.append(msgspec.json.encode(execution), segment)
+        spool.end_run(segment)
         self.options = self.undo = None
         self.on_change(self)
 
@@ -177,6 +192,7 @@ class Record:
             idempotency_key=self.key,
             preview=start.decode(errors="ignore")[:_PREVIEW_CHARS],
             is_held=is_held,
+            context=self.context,
         )
 
     def stored_outcome(self) -> Execution | None:

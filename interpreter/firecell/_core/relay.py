@@ -52,10 +52,11 @@ class Listener(Protocol):
 
 
 class Relay:
-    def __init__(self, machine: Machine | None, listener: Listener) -> None:
+    def __init__(self, machine: Machine | None, listener: Listener, service: str = "relay", **arguments: str) -> None:
         """Without a machine it carries nothing, and can only fail."""
         self.listener = listener
         self._machine = machine
+        self._service, self._arguments = service, arguments
         self._epoch = secrets.token_hex(8)
         self._link = Link(self._on_frame)
         self._call_ids = itertools.count(1)
@@ -67,6 +68,10 @@ class Relay:
         """What is sent from now on waits for `connect`."""
         self._carrier.cancel()
         await asyncio.wait([self._carrier])
+
+    def drop(self) -> None:
+        """For good, and with no news for the listener."""
+        self._stop("its machine was replaced")
 
     def connect(self) -> None:
         if self._failure is None:
@@ -95,6 +100,9 @@ class Relay:
     def interrupt(self) -> None:
         self._link.send(Kind.EVENT, [b'{"type": "interrupt"}'])
 
+    def order(self, kind: str, **content: object) -> None:
+        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": kind, **content})])
+
     def open_forwards(self, ports: dict[str, int]) -> None:
         self._link.send(Kind.EVENT, [msgspec.json.encode({"type": "forwards", "ports": ports})])
 
@@ -117,12 +125,15 @@ class Relay:
 
     def fail(self, reason: str) -> None:
         if self._failure is None:
-            self._failure = reason
-            self._carrier.cancel()
-            for answer in self._calls.values():
-                if not answer.done():
-                    answer.set_result(None)
+            self._stop(reason)
             self.listener.on_relay_failed(reason)
+
+    def _stop(self, reason: str) -> None:
+        self._failure = reason
+        self._carrier.cancel()
+        for answer in self._calls.values():
+            if not answer.done():
+                answer.set_result(None)
 
     async def _exchange(self, name: str) -> Reply | None:
         """None if the relay fails first."""
@@ -152,7 +163,8 @@ class Relay:
             self.fail(_reason(error))
 
     async def _carry_one_stream(self, machine: Machine) -> None:
-        stream, reply = await open_stream(machine, "relay", epoch=self._epoch, received=self._link.received)
+        place = {"epoch": self._epoch, "received": self._link.received}
+        stream, reply = await open_stream(machine, self._service, **place, **self._arguments)
         try:
             if reply.error:
                 raise WireError(reply.error.message)

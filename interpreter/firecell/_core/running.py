@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import KW_ONLY, dataclass
 
-from firecell._core.atomic import not_run, run_atomically
+from firecell._core.atomic import INTERRUPTED_EARLY, not_run, run_atomically
 from firecell._core.causes import limits_in
 from firecell._core.cell import Cell
+from firecell._core.context_kernel import ContextKernel, check_can_start
+from firecell._core.contexts import Contexts
 from firecell._core.continuity import Continuity
 from firecell._core.effects import Observer
-from firecell._core.files import Changes, list_changes
 from firecell._core.history import History
 from firecell._core.journal import CheckpointFacts, Undone
 from firecell._core.kernel import Kernel
@@ -22,9 +23,9 @@ from firecell._core.snapshot import Snapshot
 from firecell._core.snapshots import Snapshots
 from firecell._core.turns import Turn
 from firecell._core.visits import Visits
-from firecell._errors import FirecellError, SandboxFailed
+from firecell._errors import FirecellError
+from firecell._models.contexts import FIRST_CONTEXT, HOME
 from firecell._models.executions import CellError, Execution, ExecutionRequest, Status, Usage
-from firecell._network.contacts import Contacts
 from firecell._oversight import tracing
 from firecell._oversight.case import Case
 from firecell._oversight.overseer import Overseer
@@ -35,7 +36,6 @@ class Runner:
     _kernel: Kernel
     _turn: Turn
     _visits: Visits
-    _contacts: Contacts
     _history: History
     _lifetime: Lifetime
     _continuity: Continuity
@@ -68,14 +68,22 @@ class Runner:
         self._lifetime.note_told(self._kernel.deaths)
 
     def cells_ended(self) -> int:
+        """The place in the history of the first kernel's next cell."""
         records = self._history.all()
-        return self._history.forgotten + sum(record.status not in ("waiting", "running") for record in records)
+        unfinished = (one.number for one in records if not one.has_ended and one.context == FIRST_CONTEXT)
+        return next(unfinished, self._history.forgotten + len(records))
 
-    def _undone_with_this_cell(self) -> Undone:
-        place = self.cells_ended()
+    def beside(self, kernel: ContextKernel, contexts: Contexts) -> "FurtherRunner":
+        shared = (self._visits, self._history, self._lifetime, self._continuity, self._snapshots, self._overseer)
+        observer = self._observer.beside(kernel)
+        return FurtherRunner(
+            kernel, contexts.turn_of(kernel), *shared, observer, _contexts=contexts, _first_turn=self._turn
+        )
+
+    def _undone_with(self, record: Record) -> Undone:
         return [
             *(span for span in self._lifetime.facts.undone if span[1] > self._history.forgotten),
-            (place, place + 1),
+            (record.number, record.number + 1),
         ]
 
     async def _oversee(
@@ -89,7 +97,7 @@ class Runner:
         record.begin(self._history.output)
         if is_new and (denial := denial or await case.enter()):
             with contextlib.suppress(FirecellError):
-                self._lifetime.amend(undone=self._undone_with_this_cell())
+                self._lifetime.amend(undone=self._undone_with(record))
             return refused(cell.id, case, denial, self._kernel, deaths_told)
         return await self._attempt(cell, case, record, request, deaths_told)
 
@@ -100,21 +108,34 @@ class Runner:
         kernel, run = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
         execute = functools.partial(reviewed, case, cell.output, run)
         try:
-            await self._continuity.wake()
-            await self._overlook_clients_work()
-            if not (request.atomic or record.undo):
-                return await execute()
-            undone = self._undone_with_this_cell()
-            earlier = self._snapshots.of_undo(record.undo) if record.undo else None
-            return await run_atomically(
-                kernel, self._continuity, record, earlier, execute, request.accept_loss, undone, deaths_told
-            )
+            interrupts, is_atomic = kernel.interrupts_asked, bool(request.atomic or record.undo)
+            async with self._footing(request, is_atomic):
+                if kernel.interrupts_asked != interrupts and not record.undo:
+                    return not_run(cell.id, "interrupted", INTERRUPTED_EARLY, kernel.deaths > deaths_told)
+                if not is_atomic:
+                    return await execute()
+                undone = self._undone_with(record)
+                earlier = self._snapshots.of_undo(record.undo) if record.undo else None
+                return await run_atomically(
+                    kernel, self._continuity, record, earlier, execute, request.accept_loss, undone, deaths_told
+                )
         except FirecellError as error:
             with contextlib.suppress(FirecellError):
-                self._lifetime.amend(undone=self._undone_with_this_cell())
+                self._lifetime.amend(undone=self._undone_with(record))
             name = "SandboxEnded" if kernel.failure else type(error).__name__
             cause = CellError(name=name, message=f"The cell was not run: {error}")
             return not_run(cell.id, "died" if kernel.failure else "error", cause, kernel.deaths > deaths_told)
+
+    @contextlib.asynccontextmanager
+    async def _footing(self, request: ExecutionRequest, is_atomic: bool) -> AsyncIterator[None]:
+        """What a cell needs besides its turn. An atomic one may undo the whole sandbox, so it runs alone."""
+        async with self._continuity.floor.alone() if is_atomic else contextlib.nullcontext():
+            await self._continuity.wake()
+            await self._overlook_clients_work()
+            if request.env:
+                # An earlier firecell's kernel would pass over the variables in silence.
+                await check_can_start(self._kernel.machine, "python", HOME)
+            yield
 
     async def _overlook_clients_work(self) -> None:
         """The files and the memory that Jupyter clients have used are not the next cell's doing."""
@@ -139,35 +160,57 @@ class Runner:
         return hit | self._lifetime.expired_by if status == "died" else hit
 
     async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
+        await self._observer.pass_over_others()
         started = time.perf_counter()
         self._observer.begin()
         self._kernel.count_memory_kills()
         timeout_s = self._lifetime.limits.timeout_for(request.timeout)
+        more = {"firecell_env": request.env} if request.env else {}
         # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
-        status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written)
+        status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written, **more)
         cell.output.flush()
         wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
-        cpu_ms, peak_memory_bytes = await self._kernel.measure()
-        try:
-            changes = await list_changes(self._kernel.relay)
-        except SandboxFailed:
-            changes = Changes([], truncated=status != "died")
-        usage = Usage(wall_ms=round(wall_ms, 1), cpu_ms=round(cpu_ms, 1), peak_memory_bytes=peak_memory_bytes)
+        effects = await self._observer.end()
+        usage = Usage(
+            wall_ms=round(wall_ms, 1), cpu_ms=round(effects.cpu_ms, 1), peak_memory_bytes=effects.peak_memory_bytes
+        )
+        has_ended_sandbox = status == "died" and self._kernel.failure is not None
         return Execution(
             id=cell.id,
             execution_count=cell.execution_count,
             status=status,
             stdout=cell.output.text("stdout"),
             stderr=cell.output.text("stderr"),
-            truncated=cell.output.truncated or changes.truncated,
+            truncated=cell.output.truncated or (effects.truncated and not has_ended_sandbox),
             state_lost=self._kernel.deaths > deaths_told,
             error=error,
             results=cell.output.results(),
-            files=changes.files,
-            network=self._contacts.end(),
-            processes=changes.processes,
-            processes_omitted=changes.processes_omitted,
+            files=effects.files,
+            network=effects.network,
+            processes=effects.processes,
+            processes_omitted=effects.processes_omitted,
             usage=usage,
-            limits_hit=self._limits_hit(status, error, usage, timeout_s, changes.limits_hit),
+            limits_hit=self._limits_hit(status, error, usage, timeout_s, effects.limits_hit),
             exited=bool(cell.error and cell.error.name == "SystemExit"),
         )
+
+
+@dataclass
+class FurtherRunner(Runner):
+    """For a further context, whose cells run beside those of the others."""
+
+    _kernel: ContextKernel
+    _: KW_ONLY
+    _contexts: Contexts
+    _first_turn: Turn
+
+    @contextlib.asynccontextmanager
+    async def _footing(self, request: ExecutionRequest, is_atomic: bool) -> AsyncIterator[None]:
+        continuity = self._continuity
+        async with contextlib.AsyncExitStack() as held:
+            for part in (self._first_turn, continuity.floor.alone()) if is_atomic else (continuity.floor.shared(),):
+                await held.enter_async_context(part)
+            # Passing the gate keeps the sandbox from counting as idle. An atomic cell closes it instead.
+            await (continuity.wake() if is_atomic else held.enter_async_context(continuity.awake()))
+            await self._contexts.make_ready(self._kernel)
+            yield

@@ -17,6 +17,8 @@ from firecell._core.attachment import Attachment
 from firecell._core.capacity import Capacity
 from firecell._core.cell import Cell
 from firecell._core.checkpoints import Checkpoints
+from firecell._core.context_kernel import ContextKernel
+from firecell._core.contexts import Contexts
 from firecell._core.continuity import Continuity
 from firecell._core.effects import Observer
 from firecell._core.expiry import pause_at_expiry
@@ -39,6 +41,7 @@ from firecell._core.usage import UsageLog
 from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, DiskFull, FirecellError, SandboxFailed
 from firecell._models.audit import Submission
+from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.executions import (
     EndEvent,
     Event,
@@ -84,6 +87,10 @@ class LiveSandbox:
         self._kernel = kernel
         kernel.id, kernel.deaths, kernel.environment = facts.kernel_id, facts.deaths, facts.env
         kernel.on_failure, kernel.wake = self._end, self._wake_for_client
+        for further in facts.contexts:
+            ContextKernel(kernel, further).enlist(is_connected=not facts.snapshot_id)
+        for other in kernel.contexts.values():
+            other.environment = facts.env
         self._history = History(services.histories, facts.id)
         self._turn = Turn()
         self._jobs: set[asyncio.Task[Any]] = set()
@@ -100,20 +107,28 @@ class LiveSandbox:
         self._outlet = kernel.way_out = Outlet(kernel, self.facts, services.outside)
         self.overseer, observer = Overseer(services.oversight, self.facts), Observer(kernel, self._outlet.contacts)
         self._switchboard = kernel.audience = Switchboard(
-            kernel, self._turn, self.interrupt, self.restart_for_client, self.overseer, observer
+            kernel, self._turn, self._interrupt_first, self.restart_for_client, self.overseer, observer
         )
         self._switchboard.visits.timeout_s = services.config.limits.max.timeout
         self._runner = Runner(
             kernel,
             self._turn,
             self._switchboard.visits,
-            self._outlet.contacts,
             self._history,
             self._lifetime,
             self._continuity,
             services.snapshots,
             self.overseer,
             observer,
+        )
+        self.contexts = Contexts(
+            kernel,
+            self._lifetime,
+            self._continuity,
+            self.overseer,
+            self._start_job,
+            self._interrupt_first,
+            self.restart,
         )
         self.files = Files(self._continuity.awake, facts.shape.disk_mb, self.overseer)
         self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb, self.overseer)
@@ -133,13 +148,16 @@ class LiveSandbox:
 
     @property
     def is_busy(self) -> bool:
-        return self._turn.locked()
+        return self._turn.locked() or self.contexts.is_busy
 
     @property
     def is_running_code(self) -> bool:
         """A cell or a Jupyter client's request has its turn, or is waiting for it."""
+        return self._has_unfinished_code()
+
+    def _has_unfinished_code(self, context_id: str | None = None) -> bool:
         has_client = any(task and not task.done() for task in (self._switchboard.visits.task, self._earlier_visit))
-        return has_client or any(not record.has_ended for record in self._history.all())
+        return has_client or any(not one.has_ended and context_id in (None, one.context) for one in self._history.all())
 
     @property
     def is_paused(self) -> bool:
@@ -187,12 +205,14 @@ class LiveSandbox:
             case = self._open_case(record, request := record.request() or ExecutionRequest(code=""))
             await case.take_up()
             resumed.append((record, request, case))
-        await kernel.catch_up(unfinished, {record.id for record in self._history.all() if record.has_ended}, was_dead)
+        ended = {record.id for record in self._history.all() if record.has_ended}
+        await kernel.catch_up([record for record in unfinished if record.context == FIRST_CONTEXT], ended, was_dead)
+        await self.contexts.take_up(unfinished, ended)
         self._lifetime.refresh()
         if kernel.is_busy_for_client:
             self._switchboard.visits.has_run_code = True
             timeout_s = self._switchboard.visits.timeout_s
-            self._earlier_visit = self._start_job(self._when_due(lambda: kernel.wait_for_client(timeout_s)))
+            self._earlier_visit = self._start_job(self._wait_for_client(kernel, timeout_s))
         self.commands.take_up()
         for record, request, case in resumed:
             self._start_cell(record, request, case, None)
@@ -289,7 +309,11 @@ class LiveSandbox:
         return self._switchboard.attach(for_browser)
 
     def interrupt(self) -> None:
-        """Whatever is running, be it a cell of this API or a Jupyter client's."""
+        """Whatever is running in any context, be it a cell of this API or a Jupyter client's."""
+        for context_id in (FIRST_CONTEXT, *self._kernel.contexts):
+            self.contexts.interrupt(context_id)
+
+    def _interrupt_first(self) -> None:
         self.overseer.interrupt()
         self._kernel.interrupts_asked += 1
         self._kernel.interrupt()
@@ -300,7 +324,9 @@ class LiveSandbox:
         if self.is_running_code:
             self.interrupt()
             if by_force:
-                await self.restart()
+                await self.contexts.end_running_cells()
+                if self._has_unfinished_code(FIRST_CONTEXT):
+                    await self.restart()
 
     async def restart(self) -> None:
         await asyncio.shield(self._start_job(self._restart(for_client=False)))
@@ -345,9 +371,14 @@ class LiveSandbox:
         return await asyncio.shield(self._start_job(self._when_due(work)))
 
     async def _when_due(self, work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
-        async with self._turn:
+        async with self._turn, self._continuity.floor.alone():
             self._kernel.check_not_ended()
             return await work()
+
+    async def _wait_for_client(self, kernel: AdoptedKernel, timeout_s: float | None) -> None:
+        async with self._turn:
+            kernel.check_not_ended()
+            await kernel.wait_for_client(timeout_s)
 
     async def _checkpoint(self, request: CheckpointRequest) -> Checkpoint:
         self._services.checkpoints.check_room()
@@ -395,13 +426,13 @@ class LiveSandbox:
 
     async def _deliver(self, record: Record) -> Execution:
         execution = await record.outcome()
-        self._lifetime.note_told(record.deaths_after)
+        self.contexts.note_told(record.context, record.deaths_after)
         return execution
 
     async def _deliver_events(self, record: Record, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         async for event in events:
             if isinstance(event, EndEvent):
-                self._lifetime.note_told(record.deaths_after)
+                self.contexts.note_told(record.context, record.deaths_after)
             yield event
 
     def _earlier_try(self, request: ExecutionRequest, key: str | None) -> Record | None:
@@ -411,6 +442,7 @@ class LiveSandbox:
         """It never yields to the loop, so of two requests with one key the second finds the first."""
         self._services.config.limits.check(timeout=request.timeout)
         self._check_room()
+        self.contexts.check_known(request.context_id)
         case = self._open_case(record := self._history.add(uuid.uuid4().hex, request, key), request)
         if self._jobs or self.is_busy:
             case.note_waiting()
@@ -419,6 +451,7 @@ class LiveSandbox:
 
     def _open_case(self, record: Record, request: ExecutionRequest) -> Case:
         details = {name: value for name in ("timeout", "atomic") if (value := getattr(request, name))}
+        details |= self.contexts.details_of(request)
         return self.overseer.open(Submission(id=record.id, kind="cell", code=request.code, details=details))
 
     def _start_cell(self, record: Record, request: ExecutionRequest, case: Case, feed: Feed | None) -> None:
@@ -430,7 +463,10 @@ class LiveSandbox:
         cell = Cell(emit, record.id)
         if request.mask or self._services.oversight.masks_outputs:
             cell.output.masker = self._services.oversight.masker
-        job = self._start_job(self._runner.execute_in_turn(cell, case, record, request, self._lifetime.deaths_told))
+        runner, deaths_told = self._runner, self._lifetime.deaths_told
+        if further := self.contexts.further_kernel(record.context):
+            runner, deaths_told = runner.beside(further, self.contexts), further.deaths_told
+        job = self._start_job(runner.execute_in_turn(cell, case, record, request, deaths_told))
         record.progress = Progress(job)
         job.add_done_callback(record.release)
         job.add_done_callback(self._history.note_ended)
@@ -446,12 +482,16 @@ class LiveSandbox:
 
     async def _inquire_in_turn(self, question: dict[str, object]) -> Message | FirecellError:
         """A failure is returned, since nobody may be left to catch it."""
-        async with self._turn:
-            try:
+        try:
+            if further := self.contexts.holder_of(str(question.get("handle"))):
+                async with self.contexts.in_turn(further):
+                    await self.contexts.make_ready(further)
+                    return await further.inquire(question)
+            async with self._turn:
                 await self._continuity.wake()
                 return await self._kernel.inquire(question)
-            except FirecellError as failure:
-                return failure
+        except FirecellError as failure:
+            return failure
 
     def _start_job(self, work: Coroutine[Any, Any, Value]) -> asyncio.Task[Value]:
         """A job goes on, within its limits, when its client goes away."""

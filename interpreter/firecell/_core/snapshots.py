@@ -12,7 +12,7 @@ from pathlib import Path
 
 from firecell import _data_dir
 from firecell._backends.base import Backend, ExactBackend, Machine, Shape
-from firecell._core import carrying, manifest, scratch
+from firecell._core import carrying, context_snapshots, manifest, scratch
 from firecell._core.files import list_changes
 from firecell._core.journal import Journal
 from firecell._core.kernel import Kernel
@@ -158,12 +158,13 @@ class Snapshots:
         try:
             with _explaining_disk_errors():
                 report = await kernel.while_alive(carrying.load(kernel, snapshot.folder, facts.python, is_copy))
+                refused = report.refused or await context_snapshots.load(kernel, snapshot.folder, facts, is_copy)
             # The files that it starts with are no cell's doing.
             await list_changes(kernel.relay)
         except BaseException:
             await kernel.discard()
             raise
-        return kernel, report.refused
+        return kernel, refused
 
     async def _restore_exactly(
         self, snapshot: Snapshot, facts: Manifest, shape: Shape, hostname: str, is_copy: bool
@@ -178,6 +179,7 @@ class Snapshots:
             async with _starting(machine, shape) as kernel:
                 # The kernel may have ended just before the snapshot, and the new epoch has dropped that news.
                 await kernel.relay.call("start_kernel", type(None))
+                await context_snapshots.reconnect(kernel, facts)
                 await list_changes(kernel.relay)
         return kernel
 
@@ -187,25 +189,33 @@ class Snapshots:
         if purpose is Purpose.KEEPING:
             await kernel.unless_ended(carrying.save_home(kernel, shape, folder))
         (folder / MACHINE_FOLDER).mkdir()
-        # Once this is answered, the agent has all that was sent to it.
-        await kernel.relay.call("await_kernel", type(None))
-        await kernel.relay.hang_up()
+        relays = [one.relay for one in (kernel, *kernel.listed_contexts())]
+        for relay in relays:
+            # Once this is answered, the agent has all that was sent to it.
+            await relay.call("await_kernel", type(None))
+        contexts = [one.facts() for one in kernel.listed_contexts()]
+        for relay in relays:
+            await relay.hang_up()
         if kernel.way_out:
             kernel.way_out.cut_all()
         try:
             await backend.save(kernel.machine, folder / MACHINE_FOLDER)
         finally:
-            kernel.relay.connect()
-        return Snapshot(folder, Manifest(kind="exact", backend=backend.name))
+            for relay in relays:
+                relay.connect()
+        return Snapshot(folder, Manifest(kind="exact", backend=backend.name, contexts=contexts))
 
     async def _carry(self, kernel: Kernel, shape: Shape, folder: Path, purpose: Purpose, accept_loss: bool) -> Snapshot:
         lost: list[str] = []
         for _ in range(_MAX_ATTEMPTS):
+            contexts, further = await context_snapshots.save(kernel, folder, lost)
             report = await kernel.while_alive(carrying.save(kernel, shape, folder, lost))
-            snapshot = Snapshot(folder, Manifest(kind="carried", backend=self.backend.name, python=report.python), lost)
-            refused = report.refused
+            facts = Manifest(kind="carried", backend=self.backend.name, python=report.python, contexts=contexts)
+            snapshot, refused = Snapshot(folder, facts, lost), report.refused | further.refused
             # Some objects pickle and then do not load, which must come out while the sandbox still has them.
-            if not (refused or report.is_plain) and (accept_loss or purpose is not Purpose.COPYING):
+            if not (refused or (report.is_plain and further.is_plain)) and (
+                accept_loss or purpose is not Purpose.COPYING
+            ):
                 trial, refused = await kernel.unless_ended(self._start_from(snapshot, shape, "trial", is_copy=True))
                 await trial.discard()
             if not refused:

@@ -92,11 +92,12 @@ class Spool:
         self._disk = disk
         self._limit = limit
         self._segments: deque[Segment] = deque()
-        self._current: Segment | None = None
+        # Those that a run is being written to. Cells of several contexts run at once.
+        self._open: set[Segment] = set()
 
     @property
     def can_shrink(self) -> bool:
-        return bool(self._segments) and self._segments[0] is not self._current
+        return len(self._segments) > len(self._open)
 
     def find(self, place: Place | None) -> Extent | None:
         """Take up what an earlier process wrote, oldest first. None if it was dropped, or cut by a power cut."""
@@ -117,31 +118,31 @@ class Spool:
 
     def begin_run(self) -> Segment | None:
         """None if the host can open no more files."""
-        if not self._segments or self._segments[-1].size >= self._limit // _SEGMENTS_IN_A_SPOOL:
+        segment = next((one for one in reversed(self._segments) if self._has_room(one)), None)
+        if segment is None:
             try:
-                self._segments.append(self._disk.new_segment())
+                self._segments.append(segment := self._disk.new_segment())
             except OSError:
                 return None
             self._disk.spools.add(self)
-        self._current = self._segments[-1]
-        return self._current
+        self._open.add(segment)
+        return segment
 
-    def append(self, data: bytes) -> Extent | None:
+    def append(self, data: bytes, segment: Segment | None) -> Extent | None:
         """None if there is no room."""
         while self.size + len(data) > self._limit and self.can_shrink:
             self.drop_oldest()
-        segment = self._current
-        if not (segment and self._disk.make_room(len(data)) and segment.append(data)):
+        if not (segment in self._open and segment and self._disk.make_room(len(data)) and segment.append(data)):
             return None
         self.size += len(data)
         self._disk.used += len(data)
         return Extent(weakref.ref(segment), segment.size - len(data), segment.size)
 
-    def end_run(self) -> None:
-        self._current = None
+    def end_run(self, segment: Segment | None) -> None:
+        self._open -= {segment}
 
     def drop_oldest(self) -> None:
-        segment = self._segments.popleft()
+        self._segments.remove(segment := next(one for one in self._segments if one not in self._open))
         self.size -= segment.size
         self._disk.used -= segment.size
         if segment.path:
@@ -149,7 +150,10 @@ class Spool:
                 segment.path.unlink()
 
     def close(self) -> None:
-        self.end_run()
+        self._open.clear()
         while self._segments:
             self.drop_oldest()
         self._disk.spools.discard(self)
+
+    def _has_room(self, segment: Segment) -> bool:
+        return segment not in self._open and segment.size < self._limit // _SEGMENTS_IN_A_SPOOL

@@ -19,6 +19,35 @@ class Turn(asyncio.Lock):
         super().release()
 
 
+class Floor:
+    """Further contexts share it, and work on the whole sandbox has it alone. All are served in the order of asking."""
+
+    def __init__(self) -> None:
+        self._door = asyncio.Lock()
+        self._sharers = 0
+        self._is_empty = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def shared(self) -> AsyncIterator[None]:
+        async with self._door:
+            self._sharers += 1
+            self._is_empty.clear()
+        try:
+            yield
+        finally:
+            self._sharers -= 1
+            if not self._sharers:
+                self._is_empty.set()
+
+    @contextlib.asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """For the holder of the first kernel's turn."""
+        async with self._door:
+            if self._sharers:
+                await self._is_empty.wait()
+            yield
+
+
 class Gate:
     """Only the holder of the turn closes it. Transfers are counted by whether they change files."""
 

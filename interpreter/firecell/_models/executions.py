@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from firecell._models.charts import Chart
+from firecell._models.contexts import FIRST_CONTEXT, ContextId, Language, full_name
 from firecell._models.network import Contact
-from firecell._models.sandboxes import AcceptLoss
+from firecell._models.sandboxes import AcceptLoss, Environment
 from firecell._models.tables import Table
 
 DEFAULT_TIMEOUT_S = 300.0
@@ -25,14 +26,22 @@ Timeout = Annotated[float, Meta(gt=0, le=86_400, description="Seconds from the c
 class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     code: Annotated[str, Meta(max_length=MAX_CODE_CHARS)]
     timeout: Timeout | None = None
-    language: Literal["python"] | None = None
+    language: Annotated[Language, Meta(description="Run it in this language's default context.")] | None = None
     atomic: Annotated[bool, Meta(description="Undo all that the cell did in the sandbox, unless it succeeds.")] = False
     accept_loss: AcceptLoss = False
     mask: Annotated[bool, Meta(description="Mask the operator's secrets and patterns in the output.")] = False
+    context: Annotated[ContextId, Meta(description="Run it in the context with this id.")] | None = None
+    env: Annotated[Environment, Meta(description="Variables for this cell alone.")] | None = None
 
     def __post_init__(self) -> None:
         if self.accept_loss and not self.atomic:
             raise ValueError("`accept_loss` is only for `atomic` cells")
+        if self.language and self.context:
+            raise ValueError("a `context` has its `language`, so give only one of the two")
+
+    @property
+    def context_id(self) -> str:
+        return self.context or full_name(self.language)
 
 
 class Result(Struct, kw_only=True, omit_defaults=True):
@@ -129,6 +138,7 @@ class ExecutionInfo(Struct, kw_only=True):
     idempotency_key: str | None
     preview: str
     is_held: Annotated[bool, Meta(description="It, or its output, waits for the operator's approval.")] = False
+    context: str = FIRST_CONTEXT
 
 
 class FetchQuery(Struct, kw_only=True, forbid_unknown_fields=True):

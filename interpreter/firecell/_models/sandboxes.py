@@ -16,6 +16,7 @@ _VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$", max_length=256)]
 _VariableValue = Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=32_000)]
 _MetadataText = Annotated[str, Meta(max_length=4096)]
 
+Environment = Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256)]
 Metadata = Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)]
 CheckpointName = Annotated[str, Meta(min_length=1, max_length=200)]
 _Ceilings = Annotated[dict[str, int | float], Meta(description="The most that the operator allows, by limit.")]
@@ -40,7 +41,7 @@ class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=T
 
 class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     image: Literal["default"] | None = None
-    env: Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256)] | None = None
+    env: Environment | None = None
     ttl: Ttl | None = None
     metadata: Metadata | None = None
     limits: RequestedLimits | None = None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from firecell._config.hooks import Hook
 from firecell._core.journal import SandboxFacts
 from firecell._models.audit import AuditEntry, Decision, Question, Submission
+from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.executions import CellError, Execution
 from firecell._oversight import tracing
 from firecell._oversight.approvals import FIRECELL, refusal
@@ -37,6 +38,7 @@ class Case:
         self.on_close: Callable[[Case], None] = lambda _: None
         self.id = submission.id
         self.sandbox_id = entry.sandbox_id
+        self.context_id = submission.details.get("context", FIRST_CONTEXT)
         self.is_held = False
         self.was_called_off = False
         self._oversight = oversight

@@ -12,6 +12,7 @@ import msgspec
 from firecell._core.callers import OPERATOR, Origin, current_origin
 from firecell._core.journal import SandboxFacts
 from firecell._models.audit import Actor, AuditEntry, Submission
+from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest
 from firecell._oversight.case import Case
 from firecell._oversight.services import Oversight
@@ -85,9 +86,10 @@ class Overseer:
         """The ids of the submissions that wait for a person."""
         return {case.id for case in self._cases if case.is_held}
 
-    def interrupt(self) -> None:
+    def interrupt(self, context_id: str = FIRST_CONTEXT) -> None:
         for case in self._cases:
-            case.call_off("it was interrupted while it waited")
+            if case.context_id == context_id:
+                case.call_off("it was interrupted while it waited")
 
     def note_destroyer(self) -> None:
         """A timer's context still names whoever set it, so an end has a caller only if this came first."""

@@ -20,7 +20,10 @@ _STOPPING_S = 2.0
 
 
 async def save(stream: FrameStream, request: dict[str, Any]) -> None:
-    """Without an `address` for the kernel to call, only the home is sent, and nothing is stopped."""
+    """Without an `address` for the kernel to call, only the home is sent, and nothing is stopped.
+
+    A further context sends its variables alone, and the files go with the first kernel's.
+    """
     with stream.detach() as host, contextlib.suppress(OSError):
         host.settimeout(PATIENCE_S)
         widen(host)
@@ -32,7 +35,7 @@ async def save(stream: FrameStream, request: dict[str, Any]) -> None:
             already_stopped = {pid for pid, state in _states().items() if state == "T"}
             kernel.sendall(b".")
             try:
-                if await _has_news(kernel, unless=host) and kernel.recv(1):
+                if await _has_news(kernel, unless=host) and kernel.recv(1) and request.get("has_files", True):
                     _stop_all()
                     _send_files(host, is_whole=True)
             finally:

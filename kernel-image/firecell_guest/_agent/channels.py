@@ -2,11 +2,9 @@
 
 import asyncio
 import hmac
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import zmq
-
-from firecell_guest._kernel.app import PORTS
 
 _DELIMITER = b"<IDS|MSG>"
 _SIGNED_PARTS = 4  # header, parent header, metadata, content
@@ -15,12 +13,12 @@ _QUEUED_MESSAGES = 8
 
 
 class Channels:
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str, key: bytes) -> None:
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], endpoints: Mapping[str, str], key: bytes) -> None:
         self.key = key
         self._sockets: dict[bytes, zmq.Socket[bytes]] = {}
         self._activity = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        for name, port in PORTS.items():
+        for name, endpoint in endpoints.items():
             socket = context.socket(zmq.SUB if name == "iopub" else zmq.DEALER)
             socket.linger = 0
             socket.sndhwm = 0
@@ -30,7 +28,7 @@ class Channels:
             else:
                 # The kernel sends an input request to the identity that sent the cell.
                 socket.identity = b"agent"
-            socket.connect(f"ipc://{address}-{port}")
+            socket.connect(endpoint)
             self._loop.add_reader(socket.fileno(), self._on_activity, socket)
             self._sockets[name.encode()] = socket
 

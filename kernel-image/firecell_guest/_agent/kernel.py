@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import zmq
 
@@ -28,10 +28,12 @@ class Kernel:
         context: zmq.Context[zmq.Socket[bytes]],
         link: Link,
         machine: VirtualMachine | None,
+        end_processes: Callable[[int], None],
     ) -> None:
         self.pid = process.pid
         self._link = link
         self._machine = machine
+        self._end_processes = end_processes
         self._renewed: asyncio.Future[None] | None = None
         self._channels: Channels | None = None
         self._forwarded = 0
@@ -69,7 +71,7 @@ class Kernel:
             os.killpg(self.pid, signal.SIGINT)
 
     async def kill(self) -> None:
-        _kill_all_others()
+        self._end_processes(self.pid)
         await asyncio.shield(self._life)
 
     def reaped(self, exit_code: int) -> None:
@@ -78,13 +80,13 @@ class Kernel:
 
     async def _live(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         await _wait_for_end_of(process.bound_descriptor)
-        self._channels = channels = Channels(context, process.address, process.key)
+        self._channels = channels = Channels(context, process.endpoints, process.key)
         forwarding = asyncio.create_task(self._forward(channels))
         while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_GREETING_S))[0]):
-            channels.subscribe_again()
+            self._greet(channels)
         exit_code = await self._exit_code
         # What the kernel left behind could hold the memory or the processes that the next one needs.
-        _kill_all_others()
+        self._end_processes(self.pid)
         while True:
             seen = self._forwarded
             await self._link.room()
@@ -97,6 +99,9 @@ class Kernel:
         out_of_memory = self._machine is not None and self._machine.killed_for_memory(self.pid)
         self._announce({"type": "kernel_ended", "exit_code": exit_code, "out_of_memory": out_of_memory})
         self._settled.set()
+
+    def _greet(self, channels: Channels) -> None:
+        channels.subscribe_again()
 
     async def _forward(self, channels: Channels) -> None:
         while True:
@@ -124,11 +129,6 @@ class Kernel:
 
     def _announce(self, event: dict[str, object]) -> None:
         self._link.send(Kind.EVENT, [json.dumps(event).encode()])
-
-
-def _kill_all_others() -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(-1, signal.SIGKILL)
 
 
 async def _wait_for_end_of(descriptor: int) -> None:

@@ -38,7 +38,7 @@ async def _serve(
     selector: selectors.BaseSelector,
 ) -> None:
     files = Files(HOME)
-    relay = Relay(kernel, lambda: spawn_kernel(limits, machine), files.calls, machine, limits)
+    relay = Relay(kernel, files.calls, machine, limits)
     streams: set[FrameStream] = set()
 
     async def hang_up(stream: FrameStream, request: object) -> None:
@@ -55,6 +55,7 @@ async def _serve(
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
     services |= relay.commands.services
     services["connection"] = relay.outlet.serve
+    services |= {"context": relay.serve_context, "check_context": relay.check_context}
     services["usage"] = usage.serve
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -19,8 +19,8 @@ _PF_KTHREAD = 0x200000
 
 
 class ProcessTracker:
-    def __init__(self, kernel_pid: Callable[[], int], is_busy: Callable[[], bool]) -> None:
-        self._kernel_pid = kernel_pid
+    def __init__(self, kernel_pids: Callable[[], list[int]], is_busy: Callable[[], bool]) -> None:
+        self._kernel_pids = kernel_pids
         self._is_busy = is_busy
         # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
         self._commands: dict[int, list[str]] = {}
@@ -76,9 +76,9 @@ class ProcessTracker:
 
     def _look(self) -> bool:
         self._hear()
-        kernel = self._kernel_pid()
+        kernels = self._kernel_pids()
         try:
-            present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), kernel}
+            present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), *kernels}
         except OSError:
             return False
         new = sorted(present - self._known - self._commands.keys())
@@ -86,7 +86,7 @@ class ProcessTracker:
         # Until it runs a program, a fork has the command line of its parent.
         forks = [pid for pid, one in self._commands.items() if pid in present and (not one or pid in self._newest)]
         self._newest = set(new)
-        own = _command_line(kernel) if new or forks else []
+        own = _command_line(kernels[0]) if new or forks else []
         for pid in forks:
             if (command := _command_line(pid)) and command != own:
                 self._see(pid, command)

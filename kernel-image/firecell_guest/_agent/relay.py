@@ -1,127 +1,134 @@
-"""The agent's end of the relay: it carries the kernel's messages and answers the host's calls."""
+"""A sandbox's kernels: the first, and one for each further context. Each has a line of its own to the host."""
 
 import asyncio
 import contextlib
-import json
+import functools
 import os
 import signal
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import zmq
 
+from firecell_guest._agent import leavings
 from firecell_guest._agent.kernel import Kernel
 from firecell_guest._agent.limits import Gauges, Limits
+from firecell_guest._agent.line import Call, Line
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.outlet import Outlet
 from firecell_guest._agent.processes import ProcessTracker
-from firecell_guest._agent.spawn import KernelProcess, confine
-from firecell_guest._agent.witness import WitnessedLink
+from firecell_guest._agent.spawn import KernelProcess, confine, spawn_kernel
 from firecell_guest._commands.service import Commands
-from firecell_guest._wire import Frame, FrameStream, Kind
+from firecell_guest._wire import FrameStream, Kind
 
 
 class Relay:
     def __init__(
         self,
         first_kernel: KernelProcess,
-        spawn_kernel: Callable[[], KernelProcess],
-        more_calls: Mapping[str, Callable[[], Awaitable[object]]],
+        more_calls: Mapping[str, Call],
         machine: VirtualMachine | None,
         limits: Limits,
     ) -> None:
         self._limits = limits
-        self._gauges = Gauges(limits, machine)
-        self._spawn_kernel = spawn_kernel
         self._machine = machine
+        self._more_calls = {"take_peak_memory": self._take_peak_memory, **more_calls}
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._link = WitnessedLink(self._on_frame, lambda: self._kernel.interrupt(), lambda: self._kernel.kill())
-        self.outlet = Outlet(self._link.announce_connection)
-        self._epoch: str | None = None
-        self._carrier: asyncio.Task[Any] | None = None
-        self._kernel = Kernel(first_kernel, self._context, self._link, self._machine)
-        self._processes = ProcessTracker(lambda: self._kernel.pid, lambda: self._link.is_running_code)
-        self._link.on_clients_cell = self._processes.watch
-        self._answering: set[asyncio.Task[None]] = set()
-        self._calls: dict[str, Callable[[], Awaitable[object]]] = {
-            "await_kernel": lambda: self._kernel.ready(),
-            "start_kernel": self._start_kernel,
-            "kill_kernel": lambda: self._kernel.kill(),
-            "take_peak_memory": self._take_peak_memory,
-            "recall": self._link.recall,
-            "repeat_cell": self._link.repeat_cell,
-            **more_calls,
-            "list_changes": lambda: self._list_changes(more_calls["list_changes"]),
-        }
-        self.commands = Commands(lambda kept: confine(kept, limits, machine), lambda: limits.processes)
+        self._processes = ProcessTracker(self._kernel_pids, self._is_running_code)
+        self._further: dict[str, Line] = {}
+        self._first = first = self._new_line(lambda line: self._python_kernel(spawn_kernel(limits, machine), line))
+        first.kernel = self._python_kernel(first_kernel, first)
+        self.serve = first.serve
+        self.outlet = Outlet(first.link.announce_connection)
+        first.orders["forwards"] = lambda order: self.outlet.open_forwards(order["ports"])
+        self.commands = Commands(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 
-    async def serve(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        """Carry the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
-        previous, self._carrier = self._carrier, asyncio.current_task()
-        if previous is not None and previous.cancel():
-            await asyncio.wait([previous])
-        if self._epoch not in (None, request["epoch"]):
-            self._link.start_over()
-        self._epoch = request["epoch"]
-        await stream.write_json(Kind.REPLY, {"value": self._link.received})
-        await self._link.carry(stream, request["received"])
+    async def serve_context(self, stream: FrameStream, request: dict[str, Any]) -> None:
+        """A further context's relay. Its kernel starts when the host calls for one."""
+        name = request["id"]
+        if (line := self._further.get(name)) is None:
+            plan = {"language": request["language"], "cwd": request["cwd"], "environment": {}}
+            line = self._further[name] = self._new_line(functools.partial(self._further_kernel, plan))
+            line.orders["environment"] = lambda order: plan.update(environment=order["variables"])
+            line.calls["remove"] = functools.partial(self._remove, name)
+        await line.serve(stream, request)
+
+    async def check_context(self, stream: FrameStream, request: dict[str, Any]) -> None:
+        """Say whether such a context can start, and make its folder."""
+        reply: dict[str, object] = {}
+        if request["language"] != "python":
+            from firecell_guest._languages.specs import find_spec
+
+            if find_spec(request["language"]) is None:
+                reply["error"] = {"code": "language", "message": ""}
+        if not reply:
+            try:
+                os.makedirs(request["cwd"], exist_ok=True)
+                os.stat(os.path.join(request["cwd"], "."))
+            except OSError as error:
+                reply["error"] = {"code": "cwd", "message": error.strerror}
+        await stream.write_json(Kind.REPLY, reply)
 
     async def wake(self, stream: FrameStream, request: dict[str, Any]) -> None:
         """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
         assert self._machine
         self._machine.renew(request)
         self.outlet.cut_all()
-        self._limits.take(request, None if self._kernel.ended else self._kernel.pid)
-        # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
-        self._link.start_over()
-        has_kernel = await self._kernel.renew() if request["is_copy"] else not self._kernel.ended
-        await stream.write_json(Kind.REPLY, {"value": has_kernel})
+        kernel = self._first.living_kernel
+        self._limits.take(request, kernel.pid if kernel else None)
+        has_kernels = [await line.wake(request["is_copy"]) for line in self._lines()]
+        await stream.write_json(Kind.REPLY, {"value": has_kernels[0]})
 
-    async def _list_changes(self, list_files: Callable[[], Awaitable[Any]]) -> object:
-        """The limits that were met and the processes come with the files, to spare each cell a round trip."""
-        return {"limits_hit": self._gauges.end(), **self._processes.take(), **await list_files()}
+    def _lines(self) -> list[Line]:
+        return [self._first, *self._further.values()]
+
+    def _kernel_pids(self) -> list[int]:
+        return [line.kernel.pid for line in self._lines() if line.kernel]
+
+    def _is_running_code(self) -> bool:
+        return any(line.link.is_running_code for line in self._lines())
+
+    def _new_line(self, start_kernel: Callable[[Line], Kernel]) -> Line:
+        gauges = Gauges(self._limits, self._machine)
+        line = Line(start_kernel, gauges, self._processes, self._more_calls["list_changes"])
+        line.calls = self._more_calls | line.calls
+        return line
+
+    def _python_kernel(self, process: KernelProcess, line: Line) -> Kernel:
+        return Kernel(process, self._context, line.link, self._machine, functools.partial(self._end_processes, line))
+
+    def _further_kernel(self, plan: dict[str, Any], line: Line) -> Kernel:
+        if plan["language"] == "python":
+            return self._python_kernel(spawn_kernel(self._limits, self._machine, plan["cwd"]), line)
+        from firecell_guest._languages.kernel import ForeignKernel
+        from firecell_guest._languages.launch import launch
+
+        launched = launch(plan["language"], plan["cwd"], plan["environment"], self._limits, self._machine)
+        end_processes = functools.partial(self._end_processes, line)
+        return ForeignKernel(launched, self._context, line.link, self._machine, end_processes)
+
+    def _end_processes(self, line: Line, kernel_pid: int) -> None:
+        """With the first kernel goes all that is no other kernel's."""
+        if line is self._first:
+            leavings.kill_all_but([kernel.pid for one in self._further.values() if (kernel := one.living_kernel)])
+        else:
+            leavings.kill_family(kernel_pid)
+
+    async def _remove(self, name: str) -> None:
+        if line := self._further.get(name):
+            await line.kill_kernel()
+            self._further.pop(name, None)
 
     async def _take_peak_memory(self) -> int:
         assert self._machine
         return self._machine.take_peak_memory()
 
-    def _on_frame(self, frame: Frame) -> None:
-        if frame.kind is Kind.MESSAGE:
-            self._link.note_message()
-            self._kernel.send(frame.parts[0], frame.parts[1:])
-        elif frame.kind is Kind.EVENT:
-            # Not a task: the signal must land before any message that follows it.
-            self._link.note_order(order := json.loads(frame.parts[0]))
-            if order["type"] == "interrupt":
-                self._kernel.interrupt()
-            elif order["type"] == "forwards":
-                self.outlet.open_forwards(order["ports"])
-            elif order["type"] == "cell":
-                self._processes.watch()
-                self._gauges.begin(self._kernel.pid)
-        else:
-            task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
-
-    async def _answer(self, call: dict[str, Any]) -> None:
-        try:
-            outcome = {"value": await self._calls[call["name"]]()}
-        except Exception as error:
-            outcome = {"error": {"code": type(error).__name__, "message": str(error)}}
-        self._link.send(Kind.REPLY, [json.dumps({"id": call["id"], **outcome}).encode()])
-
-    async def _start_kernel(self) -> None:
-        if self._kernel.ended:
-            self._link.note_new_kernel()
-            self._kernel = Kernel(self._spawn_kernel(), self._context, self._link, self._machine)
-        await self._kernel.ready()
-
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 self.commands.reaped(child[0], os.waitstatus_to_exitcode(child[1]), child[2])
-                if child[0] == self._kernel.pid:
-                    self._kernel.reaped(os.waitstatus_to_exitcode(child[1]))
+                for line in self._lines():
+                    if line.kernel and child[0] == line.kernel.pid:
+                        line.kernel.reaped(os.waitstatus_to_exitcode(child[1]))

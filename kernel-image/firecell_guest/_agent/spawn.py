@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from firecell_guest import _linux
 from firecell_guest._account import UID
 from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.machine import VirtualMachine
-from firecell_guest._kernel.app import run_kernel
+from firecell_guest._kernel.app import PORTS, run_kernel
 
 _NICENESS = 5
 
@@ -20,7 +21,7 @@ _NICENESS = 5
 @dataclass(frozen=True)
 class KernelProcess:
     pid: int
-    address: str
+    endpoints: dict[str, str]
     key: bytes
     bound_descriptor: int  # reaches its end once the kernel's sockets are bound, or the kernel is dead
 
@@ -29,18 +30,37 @@ def new_key() -> bytes:
     return secrets.token_hex(32).encode()
 
 
-def spawn_kernel(limits: Limits, machine: VirtualMachine | None) -> KernelProcess:
+def new_address() -> str:
     # An abstract socket needs no disk space, and a cell cannot delete it.
-    address = f"@firecell-{secrets.token_hex(8)}"
-    key = new_key()
+    return f"@firecell-{secrets.token_hex(8)}"
+
+
+def ipc_endpoints(address: str) -> dict[str, str]:
+    return {name: f"ipc://{address}-{port}" for name, port in PORTS.items()}
+
+
+def spawn_kernel(limits: Limits, machine: VirtualMachine | None, cwd: str | None = None) -> KernelProcess:
+    address, key = new_address(), new_key()
     bound_reader, bound_writer = os.pipe()
-    pid = os.fork()
-    if pid:
-        os.close(bound_writer)
-        return KernelProcess(pid, address, key, bound_reader)
+    pid = fork_kernel(
+        lambda: run_kernel(address, key, on_bound=lambda: os.close(bound_writer)), [bound_writer], limits, machine, cwd
+    )
+    os.close(bound_writer)
+    return KernelProcess(pid, ipc_endpoints(address), key, bound_reader)
+
+
+def fork_kernel(
+    run: Callable[[], None], kept: list[int], limits: Limits, machine: VirtualMachine | None, cwd: str | None
+) -> int:
+    """`run` is called in a confined child, which has only the `kept` descriptors."""
+    if pid := os.fork():
+        return pid
     try:
-        confine(bound_writer, limits, machine)
-        run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
+        confine(kept, limits, machine)
+        if cwd:
+            os.makedirs(cwd, exist_ok=True)
+            os.chdir(cwd)
+        run()
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -48,20 +68,20 @@ def spawn_kernel(limits: Limits, machine: VirtualMachine | None) -> KernelProces
         os._exit(1)
 
 
-def confine(kept_descriptor: int, limits: Limits, machine: VirtualMachine | None) -> None:
+def confine(kept: list[int], limits: Limits, machine: VirtualMachine | None) -> None:
     """Make this fork of the agent fit for the user's code, be that a kernel or a command."""
-    _leave_agent(kept_descriptor, limits)
+    _leave_agent(kept, limits)
     if machine:
         machine.confine_kernel()
 
 
-def _leave_agent(kept_descriptor: int, limits: Limits) -> None:
+def _leave_agent(kept: list[int], limits: Limits) -> None:
     # Collecting one of the agent's sockets would close a descriptor number that the kernel has since reused.
     gc.freeze()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _linux.keep_only_descriptors([kept_descriptor])
+    _linux.keep_only_descriptors(kept)
     os.setsid()
     # In a virtual machine the agent can return to root, and the kernel must not.
     os.setresuid(UID, UID, UID)

@@ -50,7 +50,8 @@ def load(shell: Any, request: dict[str, Any]) -> None:
         report(host, python=sys.implementation.cache_tag)
         name = None
         try:
-            archives = [Unpacked(stream, request["home_bytes"], HOME), Unpacked(stream, request["rest_bytes"], "/")]
+            sizes = {HOME: request["home_bytes"], "/": request["rest_bytes"]}
+            archives = [Unpacked(stream, size, root) for root, size in sizes.items() if size]
             unpickler = pickle.Unpickler(Reader(stream))
             around, names = unpickler.load()
             surroundings.restore_before_variables(shell, around)

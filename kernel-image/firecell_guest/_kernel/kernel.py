@@ -3,8 +3,6 @@
 import contextlib
 import os
 import sys
-import tempfile
-import time
 import uuid
 from typing import Any, Self
 
@@ -12,6 +10,7 @@ from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest import _linux
 from firecell_guest._carry import state
+from firecell_guest._kernel.environment import set_variables, variables_for_now
 from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._kernel.inquiries import Inquiries
 from firecell_guest._kernel.session import BoundedSession
@@ -59,9 +58,7 @@ class Kernel(IPythonKernel):
 
     async def firecell_environment(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""
-        os.environ.update(parent["content"])
-        time.tzset()
-        tempfile.tempdir = os.environ.get("TMPDIR", tempfile.tempdir)
+        set_variables(parent["content"])
 
     async def firecell_identity(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Stop being a copy. The agent sends this after a restore, once the machine's entropy is new."""
@@ -88,7 +85,9 @@ class Kernel(IPythonKernel):
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         # It rides with the cell, because a message of its own would slow a sandbox's start.
         HANDLES.budget_bytes = parent["content"].get("firecell_table_bytes", HANDLES.budget_bytes)
-        await super().execute_request(stream, ident, parent)
+        HANDLES.suffix = parent["content"].get("firecell_context", "")
+        with variables_for_now(parent["content"].get("firecell_env")):
+            await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, code: str, *arguments: Any, **options: Any) -> Any:
         assert isinstance(self.shell, Shell)

@@ -24,12 +24,14 @@ class _Kept(NamedTuple):
 class Handles:
     def __init__(self) -> None:
         self.budget_bytes = _DEFAULT_BUDGET_BYTES
+        # A further context's id, by which the host finds the kernel that has a table.
+        self.suffix = ""
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         # Threads display too, and an owner can be collected at any moment.
         self._lock = threading.RLock()
 
     def keep(self, source: Source, owner: object) -> str:
-        handle = f"tb{secrets.token_hex(10)}"
+        handle = f"tb{secrets.token_hex(10)}{self.suffix}"
         size = source.held_bytes()
         watched = weakref.ref(owner, lambda _: self._drop(handle)) if size > self.budget_bytes else None
         self._put(handle, _Kept(source, size, watched))

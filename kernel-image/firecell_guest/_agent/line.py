@@ -1,0 +1,116 @@
+"""The agent's end of one kernel's relay: it carries the kernel's messages and answers the host's calls."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from firecell_guest._agent.kernel import Kernel
+from firecell_guest._agent.limits import Gauges
+from firecell_guest._agent.processes import ProcessTracker
+from firecell_guest._agent.witness import WitnessedLink
+from firecell_guest._wire import Frame, FrameStream, Kind
+
+Call = Callable[[], Awaitable[object]]
+
+
+class Line:
+    def __init__(
+        self,
+        start_kernel: Callable[["Line"], Kernel],
+        gauges: Gauges,
+        processes: ProcessTracker,
+        list_files: Callable[[], Awaitable[Any]],
+    ) -> None:
+        self.kernel: Kernel | None = None
+        self.link = WitnessedLink(self._on_frame, self._interrupt, self.kill_kernel)
+        self.link.on_clients_cell = processes.watch
+        self.orders: dict[str, Callable[[dict[str, Any]], None]] = {
+            "interrupt": lambda _: self._interrupt(),
+            "cell": lambda _: self._begin_cell(),
+        }
+        self.calls: dict[str, Call] = {
+            "await_kernel": self._await_kernel,
+            "start_kernel": self._revive_kernel,
+            "kill_kernel": self.kill_kernel,
+            "recall": self.link.recall,
+            "repeat_cell": self.link.repeat_cell,
+            "list_changes": self._list_changes,
+        }
+        self._start_kernel = start_kernel
+        self._gauges = gauges
+        self._processes = processes
+        self._list_files = list_files
+        self._epoch: str | None = None
+        self._carrier: asyncio.Task[Any] | None = None
+        self._answering: set[asyncio.Task[None]] = set()
+
+    @property
+    def living_kernel(self) -> Kernel | None:
+        return self.kernel if self.kernel and not self.kernel.ended else None
+
+    async def serve(self, stream: FrameStream, request: dict[str, Any]) -> None:
+        """Carry the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
+        previous, self._carrier = self._carrier, asyncio.current_task()
+        if previous is not None and previous.cancel():
+            await asyncio.wait([previous])
+        if self._epoch not in (None, request["epoch"]):
+            self.link.start_over()
+        self._epoch = request["epoch"]
+        await stream.write_json(Kind.REPLY, {"value": self.link.received})
+        await self.link.carry(stream, request["received"])
+
+    async def wake(self, is_copy: bool) -> bool:
+        """In a restored machine. False if it has no kernel."""
+        # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
+        self.link.start_over()
+        kernel = self.living_kernel
+        return kernel is not None and (not is_copy or await kernel.renew())
+
+    async def kill_kernel(self) -> None:
+        if self.kernel:
+            await self.kernel.kill()
+
+    async def _await_kernel(self) -> None:
+        if self.kernel:
+            await self.kernel.ready()
+
+    async def _revive_kernel(self) -> None:
+        if self.living_kernel is None:
+            self.link.note_new_kernel()
+            self.kernel = self._start_kernel(self)
+        await self._await_kernel()
+
+    async def _list_changes(self) -> object:
+        """The limits that were met and the processes come with the files, to spare each cell a round trip."""
+        return {"limits_hit": self._gauges.end(), **self._processes.take(), **await self._list_files()}
+
+    def _interrupt(self) -> None:
+        if self.kernel:
+            self.kernel.interrupt()
+
+    def _begin_cell(self) -> None:
+        self._processes.watch()
+        self._gauges.begin(self.kernel.pid if self.kernel else 0)
+
+    def _on_frame(self, frame: Frame) -> None:
+        if frame.kind is Kind.MESSAGE:
+            self.link.note_message()
+            if self.kernel:
+                self.kernel.send(frame.parts[0], frame.parts[1:])
+        elif frame.kind is Kind.EVENT:
+            # Not a task: the signal must land before any message that follows it.
+            self.link.note_order(order := json.loads(frame.parts[0]))
+            if obey := self.orders.get(order["type"]):
+                obey(order)
+        else:
+            task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+    async def _answer(self, call: dict[str, Any]) -> None:
+        try:
+            outcome = {"value": await self.calls[call["name"]]()}
+        except Exception as error:
+            outcome = {"error": {"code": type(error).__name__, "message": str(error)}}
+        self.link.send(Kind.REPLY, [json.dumps({"id": call["id"], **outcome}).encode()])
