@@ -1,0 +1,116 @@
+"""Requests for a sandbox's ports, which come by a route of /v1, by a link's path, or by a host name of the port's."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from tornado.iostream import IOStream, StreamClosedError
+from tornado.web import Application
+
+from firecell._core.callers import Caller
+from firecell._core.manager import Manager
+from firecell._network.ends import End
+from firecell._ports.entrance import LINK_PATH, PREVIEW_HOST, Admission, Head
+from firecell._ports.fields import Fields
+from firecell._ports.passing import pass_on, phrase_of
+from firecell_gateway._access import Access, Audience
+from firecell_gateway._handler import Call, Handler, Route
+
+_PIECE_BYTES = 2**16
+
+
+def add_previews(application: Application, manager: Manager, access: Access) -> None:
+    """They come before the application's own routes, so a port's host name serves nothing else."""
+
+    def rule(pattern: str, name: str, handler: type[Handler]) -> Any:
+        routes = {
+            method: Route(method, name, "", _serve, request=bytes, audience=Audience.SANDBOX_TOKEN)
+            for method in handler.SUPPORTED_METHODS
+        }
+        return pattern, handler, {"routes": routes, "manager": manager, "access": access}
+
+    application.add_handlers(PREVIEW_HOST, [rule(".*", "{port}-{id}", _ByHost)])
+    application.add_handlers(".*", [rule(f"{LINK_PATH}/.*", f"{LINK_PATH}/{{link}}/{{path}}", _ByLinkInPath)])
+
+
+def head_of(handler: Handler) -> Head:
+    request = handler.request
+    return Head(str(request.method), str(request.uri), list(request.headers.get_all()), request.protocol == "https")
+
+
+async def visit(call: Call, head: Head, admission: Admission) -> None:
+    sandbox = call.view.sandbox(admission.sandbox_id)
+    sandbox.note_activity()
+    await pass_on(sandbox, head, admission, _Client(call))
+
+
+class _ByHost(Handler):
+    _protocol = "port"
+    head_as_sent: Head
+    admission: Admission
+
+    def _authenticate(self) -> Caller:
+        self.head_as_sent = head_of(self)
+        self.admission = self._admit(self.head_as_sent)
+        self.path_kwargs = {"id": self.admission.sandbox_id}
+        return self.admission.caller
+
+    def _admit(self, head: Head) -> Admission:
+        return self._access.entrance.by_host(head)
+
+
+class _ByLinkInPath(_ByHost):
+    def _admit(self, head: Head) -> Admission:
+        return self._access.entrance.by_link_in_path(head)
+
+
+async def _serve(call: Call) -> None:
+    assert isinstance(call.response, _ByHost)
+    await visit(call, call.response.head_as_sent, call.response.admission)
+
+
+class _Client:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._response = call.response
+
+    def body(self) -> AsyncIterator[bytes]:
+        return self._call.body
+
+    async def begin(self, status: int, fields: Fields) -> None:
+        self._set_head(status, fields)
+        await self.send(b"")
+
+    async def send(self, data: bytes) -> None:
+        await self._response.send(data)
+
+    async def switch(self, fields: Fields) -> End:
+        self._set_head(101, fields)
+        return _Detached(self._response.switch_protocols())
+
+    def _set_head(self, status: int, fields: Fields) -> None:
+        self._response.set_status(status, phrase_of(status))
+        for name in ("Content-Type", "X-Content-Type-Options", *(name for name, _ in fields)):
+            self._response.clear_header(name)
+        for name, value in fields:
+            self._response.add_header(name, value)
+
+
+class _Detached:
+    def __init__(self, stream: IOStream) -> None:
+        self._stream = stream
+
+    async def read(self) -> bytes:
+        with contextlib.suppress(StreamClosedError):
+            return await self._stream.read_bytes(_PIECE_BYTES, partial=True)
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        await self._stream.write(data)
+
+    async def write_eof(self) -> None:
+        """TLS has no half-close, and a WebSocket needs none."""
+        self.close()
+
+    def close(self) -> None:
+        self._stream.close()

@@ -1,0 +1,1 @@
+"""The way in: HTTP and WebSockets from a client or a browser to a server in a sandbox."""

@@ -1,0 +1,77 @@
+"""Connections to the ports of one sandbox. Every way in passes through here."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from firecell._backends.door import open_stream
+from firecell._config import Config
+from firecell._core.continuity import Continuity
+from firecell._errors import CapacityExceeded, Forbidden, PortUnreachable, SandboxFailed
+from firecell._network.ends import CountedEnd, End, GuestEnd
+from firecell._oversight.overseer import Overseer
+from firecell._ports.visits import Visits
+from firecell_guest._wire import WireError
+from firecell_guest._wire.outlet import PROXY_PORT
+
+
+class Ports:
+    def __init__(self, continuity: Continuity, overseer: Overseer, config: Config) -> None:
+        self._continuity = continuity
+        self._config = config
+        self._visits = Visits(overseer)
+        self._in_use = 0
+        self._ends: set[GuestEnd] = set()
+
+    def check_open(self, port: int) -> None:
+        if not self._config.ports.enabled:
+            raise Forbidden("the operator has turned off `ports.enabled`")
+        if self._config.hooks.refuses("ports"):
+            raise Forbidden(
+                'hooks cannot inspect what a port is sent, and the operator\'s `hooks.allow_uninspected` lacks "ports"'
+            )
+        if port == PROXY_PORT:
+            raise _leads_out(port)
+
+    @contextlib.asynccontextmanager
+    async def connection(self, port: int, request_line: str) -> AsyncIterator[End]:
+        """It wakes a paused sandbox and puts off an idle pause, but no snapshot waits for it."""
+        self.check_open(port)
+        if self._in_use >= (most := self._config.ports.connections_per_sandbox):
+            raise CapacityExceeded(f"this sandbox's ports have their {most} connections open; close some")
+        self._in_use += 1
+        try:
+            with self._visits.noting(port, request_line) as count, self._continuity.gate.attending():
+                end = await self._dial(port)
+                try:
+                    yield CountedEnd(end, count)
+                finally:
+                    self._ends.discard(end)
+                    end.close()
+        finally:
+            self._in_use -= 1
+
+    def cut_all(self) -> None:
+        for end in self._ends:
+            end.close()
+
+    async def _dial(self, port: int) -> GuestEnd:
+        async with self._continuity.awake() as machine:
+            try:
+                stream, reply = await open_stream(machine, "port", port=port)
+            except ConnectionResetError:
+                raise SandboxFailed(
+                    "the sandbox hung up: it has ended, or was started by a firecell that could not reach ports"
+                ) from None
+            except (OSError, WireError) as error:
+                raise SandboxFailed(f"the sandbox cannot be reached: {error!r}") from None
+            if reply.error:
+                stream.close()
+                if reply.error.code == "EPERM":
+                    raise _leads_out(port)
+                raise PortUnreachable(f"nothing in the sandbox accepts a connection on port {port} of its loopback")
+            self._ends.add(end := GuestEnd(stream))
+            return end
+
+
+def _leads_out(port: int) -> Forbidden:
+    return Forbidden(f"port {port} is the sandbox's proxy or one of its forwards, and leads out of it")
