@@ -56,12 +56,12 @@ class _ByHost(Handler):
         return self.admission.caller
 
     def _admit(self, head: Head) -> Admission:
-        return self._access.entrance.by_host(head)
+        return self.entrance.by_host(head)
 
 
 class _ByLinkInPath(_ByHost):
     def _admit(self, head: Head) -> Admission:
-        return self._access.entrance.by_link_in_path(head)
+        return self.entrance.by_link_in_path(head)
 
 
 async def _serve(call: Call) -> None:

@@ -20,7 +20,6 @@ class Ports:
         self._config = config
         self._visits = Visits(overseer)
         self._in_use = 0
-        self._ends: set[GuestEnd] = set()
 
     def check_open(self, port: int) -> None:
         if not self._config.ports.enabled:
@@ -39,20 +38,18 @@ class Ports:
         if self._in_use >= (most := self._config.ports.connections_per_sandbox):
             raise CapacityExceeded(f"this sandbox's ports have their {most} connections open; close some")
         self._in_use += 1
+        gate = self._continuity.gate
         try:
-            with self._visits.noting(port, request_line) as count, self._continuity.gate.attending():
+            with self._visits.noting(port, request_line) as count, gate.in_use():
                 end = await self._dial(port)
+                gate.on_closed.add(end.close)
                 try:
                     yield CountedEnd(end, count)
                 finally:
-                    self._ends.discard(end)
+                    gate.on_closed.discard(end.close)
                     end.close()
         finally:
             self._in_use -= 1
-
-    def cut_all(self) -> None:
-        for end in self._ends:
-            end.close()
 
     async def _dial(self, port: int) -> GuestEnd:
         async with self._continuity.awake() as machine:
@@ -69,8 +66,7 @@ class Ports:
                 if reply.error.code == "EPERM":
                     raise _leads_out(port)
                 raise PortUnreachable(f"nothing in the sandbox accepts a connection on port {port} of its loopback")
-            self._ends.add(end := GuestEnd(stream))
-            return end
+            return GuestEnd(stream)
 
 
 def _leads_out(port: int) -> Forbidden:

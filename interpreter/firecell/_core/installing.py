@@ -1,0 +1,55 @@
+"""Install packages by way of a cell, so that hooks, the trail, limits and an exported notebook all have it."""
+
+import re
+import shlex
+
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import Forbidden, InstallFailed
+from firecell._models.executions import Execution, ExecutionRequest
+from firecell._models.packages import Installation, InstallRequest
+from firecell._models.parsing import build_request
+from firecell_guest._wire.packages import WARNING_START
+
+_DEFAULT_TIMEOUT_S = 600.0
+_LAST_WORDS_CHARS = 2000
+_MAX_REFUSALS = 3
+_SUCCESS = re.compile(r"^Successfully installed (.*)", re.MULTILINE)
+
+
+def cell_for(request: InstallRequest) -> str:
+    options = ["--no-color", "--no-input", "--progress-bar=off"]
+    options += ["--upgrade"] * request.upgrade + [f"--index-url={request.index_url}"] * bool(request.index_url)
+    return (
+        f"%pip install {shlex.join([*options, '--', *request.requirements])}\n"
+        "if _exit_code:\n"
+        "    raise RuntimeError(f'pip ended with status {_exit_code}')"
+    )
+
+
+async def install(sandbox: LiveSandbox, request: InstallRequest) -> Installation:
+    timeout = request.timeout or min(_DEFAULT_TIMEOUT_S, sandbox.longest_timeout_s or _DEFAULT_TIMEOUT_S)
+    run = await sandbox.run(build_request(ExecutionRequest, code=cell_for(request), timeout=timeout))
+    output = run.stdout.replace("\r\n", "\n")
+    if run.denied and run.error:
+        raise Forbidden(run.error.message)
+    if run.status != "ok":
+        raise InstallFailed(_why(run, output))
+    packages = (word.rpartition("-") for line in _SUCCESS.findall(output)[-1:] for word in line.split())
+    return Installation(
+        execution_id=run.id,
+        installed={name: version for name, _, version in packages},
+        warnings=[line.removeprefix(WARNING_START) for line in run.stderr.splitlines() if line.startswith(WARNING_START)],
+        output=output,
+    )
+
+
+def _why(run: Execution, output: str) -> str:
+    stopped = [contact for contact in run.network if contact.reason][:_MAX_REFUSALS]
+    causes = [
+        f"The network policy refused it: {one.reason}." if one.outcome == "refused" else f"{one.reason}."
+        for one in stopped
+    ]
+    causes += [f"It met the limit `{name}`, which is {most:g}." for name, most in run.limits_hit.items()]
+    if run.error and run.error.name != "RuntimeError":
+        causes.append(run.error.message)
+    return "\n".join(["pip did not finish the install.", *causes, output[-_LAST_WORDS_CHARS:].strip()]).strip()
