@@ -24,6 +24,8 @@ MISSING = {
 _BODIES = {
     "run_cell": {"code": "trespassed = True"},
     "update_sandbox": {"ttl": 1},
+    "make_link": {"port": 8000},
+    "install_packages": {"requirements": ["./secret.txt"]},
     "move_file": {"source": "secret.txt", "destination": "moved.txt"},
     "roll_back": {"checkpoint": "saved"},
 }

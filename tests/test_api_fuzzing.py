@@ -33,7 +33,9 @@ CHECKS = [
     checks.response_schema_conformance,
     checks.negative_data_rejection,
 ]
-OPERATIONS = [(route.method, route.path) for route in registered_routes() if "kernel" not in route.path]
+# A port's reply is the app's own, and a generated requirement could name any host.
+LEFT_OUT = ("kernel", "/ports/", "/packages")
+OPERATIONS = [(one.method, one.path) for one in registered_routes() if not any(part in one.path for part in LEFT_OUT)]
 
 
 @st.composite

@@ -24,6 +24,8 @@ OPEN_TO_A_SANDBOX_TOKEN = """
     run_cell list_executions get_execution follow_execution get_output get_notebook
     get_usage stat_file write_file read_file delete_file move_file list_folder make_folder pack_folder unpack_archive
     list_variables page_table download_table set_network
+    make_link list_links revoke_link install_packages
+    get_port head_port post_port put_port patch_port delete_port options_port
     list_specs get_spec get_logo list_kernels start_kernel get_kernel shut_down interrupt restart
 """
 

@@ -5,9 +5,11 @@ import time
 from dataclasses import dataclass
 from enum import IntEnum
 
-from firecell._config.quotas import QuotasSection
+from firecell._config import Config
 from firecell._core.callers import Caller
 from firecell._errors import Forbidden, RateLimited, Unauthorized
+from firecell._models.ports import LINK_PREFIX
+from firecell._ports.entrance import Entrance
 from firecell._store.keyring import Keyring
 
 KEY_ENDED = "the key or token was revoked, or has expired"
@@ -49,10 +51,11 @@ class Bucket:
 
 
 class Access:
-    def __init__(self, keyring: Keyring, quotas: QuotasSection) -> None:
+    def __init__(self, keyring: Keyring, config: Config) -> None:
         self.keyring = keyring
-        self._quotas = quotas
-        self._buckets: dict[tuple[str, bool], Bucket | None] = {}
+        self.entrance = Entrance(keyring, config.ports)
+        self._quotas = config.quotas
+        self._buckets: dict[tuple[str, bool, bool], Bucket | None] = {}
 
     def caller_with(self, token: bytes, advice: str) -> Caller:
         if caller := self.keyring.caller_with(token):
@@ -60,10 +63,11 @@ class Access:
         raise Unauthorized(advice)
 
     def count_request(self, caller: Caller) -> None:
-        """Sandbox tokens are counted apart, so that a sub-agent cannot keep its owner from revoking one."""
+        """Sandbox tokens and links are counted apart, so that no holder can keep its owner from revoking one."""
         if caller.is_operator:
             return
-        if (group := (caller.tenant, caller.sandbox_id is None)) not in self._buckets:
+        group = (caller.tenant, caller.sandbox_id is None, caller.key.startswith(LINK_PREFIX))
+        if group not in self._buckets:
             self._buckets[group] = self._new_bucket(caller.tenant)
         if (bucket := self._buckets[group]) and (wait_s := bucket.take(time.monotonic())):
             raise RateLimited(

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 from tornado.http1connection import HTTP1Connection
-from tornado.iostream import StreamClosedError
+from tornado.iostream import IOStream, StreamClosedError
 from tornado.web import stream_request_body
 
 from firecell._core.callers import Caller, Origin, current_origin
@@ -23,6 +23,7 @@ from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_query, parse_
 from firecell._models.paths import spell
 from firecell._models.problems import Problem
 from firecell._oversight import tracing
+from firecell._ports.entrance import Entrance
 from firecell._store.keyring import Keyring
 from firecell_gateway._access import KEY_ENDED, Access, Audience, check_audience
 from firecell_gateway._body import Body
@@ -118,6 +119,10 @@ class Handler(Reported):
         self._begun = False
 
     @property
+    def entrance(self) -> Entrance:
+        return self._access.entrance
+
+    @property
     def _connection(self) -> HTTP1Connection:
         assert isinstance(self.request.connection, HTTP1Connection)
         return self.request.connection
@@ -188,6 +193,12 @@ class Handler(Reported):
         await self.begin(content_type, size)
         async for chunk in chunks:
             await self.send(chunk)
+
+    def switch_protocols(self) -> IOStream:
+        """Send the head that has been set, and give up the connection."""
+        self._begun = True
+        self.finish()
+        return self.detach()
 
     def set_default_headers(self) -> None:
         super().set_default_headers()

@@ -50,7 +50,8 @@ class Metrics:
 
     def _note_entry(self, entry: AuditEntry) -> None:
         if entry.event != "execution":
-            self._events.labels(entry.tenant, entry.event).inc()
+            # One with an end has been put before.
+            self._events.labels(entry.tenant, entry.event).inc(0 if entry.ended_at else 1)
         elif entry.ended_at:
             self._executions.labels(entry.tenant, entry.kind, entry.status).inc()
         else:

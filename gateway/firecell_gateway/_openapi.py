@@ -15,6 +15,7 @@ _PARAMETERS = {
     "path": "Relative to /home/user. It may hold slashes.",
     "execution": "The execution's id.",
     "approval": "The approval's id.",
+    "port": "A port of the sandbox's loopback.",
     "checkpoint": "The checkpoint's id.",
     "handle": "The `handle` of a table that a cell displayed.",
     "key": "The `id` of a key or a token, which is no secret.",

@@ -34,6 +34,7 @@ from firecell_gateway._jupyter.kernels import Kernels
 from firecell_gateway._jupyter.routes import Api
 from firecell_gateway._metrics import CONTENT_TYPE, Metrics
 from firecell_gateway._openapi import openapi_document
+from firecell_gateway._previews import add_previews
 from firecell_gateway._tls import server_context
 
 DEFAULT_TTL_S = 3600.0
@@ -98,7 +99,7 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
         ]
 
     metrics = Metrics(manager, kernels)
-    return Application(
+    application = Application(
         [
             (_pattern(CHANNELS), Channels, {"kernels": kernels, "manager": manager, "access": access}),
             *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
@@ -108,6 +109,8 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
         log_function=lambda _: None,
         on_report=metrics.note_request,
     )
+    add_previews(application, manager, access)
+    return application
 
 
 def _pattern(path: str) -> str:
@@ -142,7 +145,7 @@ async def serve(settings: Settings) -> None:
         )
         tenure = Tenure(store, keeper, manager)
         try:
-            access = Access(Keyring(store.database, token, manager.is_live), settings.config.quotas)
+            access = Access(Keyring(store.database, token, manager.is_live), settings.config)
             await tenure.begin(contents)
         except BaseException:
             await manager.stop_starting()

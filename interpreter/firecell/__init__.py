@@ -17,9 +17,11 @@ from firecell._errors import (
     Forbidden,
     GatewayUnreachable,
     IdempotencyKeyReused,
+    InstallFailed,
     InvalidRequest,
     KeyNotFound,
     NetworkNotPermitted,
+    PortUnreachable,
     QuotaExceeded,
     RateLimited,
     RequestTooLarge,
@@ -50,6 +52,8 @@ from firecell._models.executions import (
 from firecell._models.files import FileDetails, FileInfo
 from firecell._models.keys import Key, NewKey
 from firecell._models.network import Contact, Network
+from firecell._models.packages import Installation
+from firecell._models.ports import Link, NewLink
 from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
 from firecell._models.state import Checkpoint
 from firecell._models.tables import Column, Table
@@ -103,14 +107,19 @@ __all__ = [
     "GatewayUnreachable",
     "Guide",
     "IdempotencyKeyReused",
+    "InstallFailed",
+    "Installation",
     "InvalidRequest",
     "Key",
     "KeyNotFound",
     "Keys",
     "Limits",
+    "Link",
     "Network",
     "NetworkNotPermitted",
     "NewKey",
+    "NewLink",
+    "PortUnreachable",
     "Process",
     "QuotaExceeded",
     "RateLimited",

@@ -175,6 +175,20 @@ class SandboxFailed(FirecellError):
     status = 502
 
 
+class PortUnreachable(FirecellError):
+    """No server in the sandbox has that port, or its reply is late or is not HTTP."""
+
+    code = "port-unreachable"
+    status = 502
+
+
+class InstallFailed(FirecellError):
+    """pip failed. The message has what the network policy refused, and the end of pip's output."""
+
+    code = "install-failed"
+    status = 422
+
+
 class BackendUnavailable(FirecellError):
     """This machine cannot isolate code in the way that was asked for. The message gives the remedy."""
 

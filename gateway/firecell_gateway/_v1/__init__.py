@@ -1,6 +1,17 @@
 """The /v1 routes: a thin translation to the library."""
 
-from firecell_gateway._v1 import executions, files, inquiries, keys, network, oversight, sandboxes, state
+from firecell_gateway._v1 import (
+    executions,
+    files,
+    inquiries,
+    keys,
+    network,
+    oversight,
+    packages,
+    ports,
+    sandboxes,
+    state,
+)
 
 ROUTES = [
     *sandboxes.ROUTES,
@@ -10,5 +21,7 @@ ROUTES = [
     *state.ROUTES,
     *keys.ROUTES,
     *network.ROUTES,
+    *ports.ROUTES,
+    *packages.ROUTES,
     *oversight.ROUTES,
 ]

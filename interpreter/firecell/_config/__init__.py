@@ -14,6 +14,7 @@ from firecell._config.limits import LimitsConfig
 from firecell._config.log import LogSection
 from firecell._config.masking import MaskingConfig
 from firecell._config.network import NetworkSettings
+from firecell._config.ports import PortsSection
 from firecell._config.quotas import QuotasSection
 from firecell._config.section import Section
 from firecell._config.snapshots import SnapshotsSection
@@ -29,6 +30,7 @@ class Config(Section, kw_only=True, frozen=True):
     limits: LimitsConfig = LimitsConfig()
     capacity: CapacityConfig = CapacityConfig()
     network: NetworkSettings = NetworkSettings()
+    ports: PortsSection = PortsSection()
     upstreams: tuple[Upstream, ...] = ()
     data: tuple[DataSource, ...] = ()
     quotas: QuotasSection = QuotasSection()

@@ -38,7 +38,9 @@ async def install(sandbox: LiveSandbox, request: InstallRequest) -> Installation
     return Installation(
         execution_id=run.id,
         installed={name: version for name, _, version in packages},
-        warnings=[line.removeprefix(WARNING_START) for line in run.stderr.splitlines() if line.startswith(WARNING_START)],
+        warnings=[
+            line.removeprefix(WARNING_START) for line in run.stderr.splitlines() if line.startswith(WARNING_START)
+        ],
         output=output,
     )
 

@@ -58,6 +58,7 @@ from firecell._network.outlet import Outlet, Outside
 from firecell._oversight.case import Case
 from firecell._oversight.overseer import Overseer
 from firecell._oversight.services import Oversight
+from firecell._ports.ports import Ports
 
 MAX_WAITING_CELLS = 256
 
@@ -131,6 +132,7 @@ class LiveSandbox:
             self.restart,
         )
         self.files = Files(self._continuity.awake, facts.shape.disk_mb, self.overseer)
+        self.ports = Ports(self._continuity, self.overseer, services.config)
         self.inquiries = Inquiries(self._start_inquiry, facts.shape.memory_mb, self.overseer)
         line = Line(kernel, self._continuity, services.snapshots.are_exact)
         self.commands = Commands(
@@ -162,6 +164,10 @@ class LiveSandbox:
     @property
     def is_paused(self) -> bool:
         return self._continuity.is_paused
+
+    @property
+    def longest_timeout_s(self) -> float | None:
+        return self._services.config.limits.max.timeout
 
     @property
     def last_activity(self) -> datetime.datetime:

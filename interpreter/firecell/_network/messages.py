@@ -88,7 +88,7 @@ class Exchange:
                     await server.write(data)
                 if onward.our_state is not h11.SEND_BODY:
                     break
-                event = await _next_event(self._parser, self._guest)
+                event = await next_event(self._parser, self._guest)
                 # Trailers are headers that nobody has checked.
                 data = onward.send(event if isinstance(event, h11.Data) else h11.EndOfMessage()) or b""
         except h11.RemoteProtocolError:
@@ -131,7 +131,7 @@ def _framing(message: h11.Request | h11.Response) -> Headers:
     return [(name.title(), value) for name, value in message.headers if name in _FRAMING]
 
 
-async def _next_event(parser: h11.Connection, end: End) -> object:
+async def next_event(parser: h11.Connection, end: End) -> object:
     # One read can hold thousands of tiny chunks.
     await asyncio.sleep(0)
     while (event := parser.next_event()) is h11.NEED_DATA:
@@ -141,7 +141,7 @@ async def _next_event(parser: h11.Connection, end: End) -> object:
 
 async def _from_server(parser: h11.Connection, server: End) -> object:
     try:
-        return await _next_event(parser, server)
+        return await next_event(parser, server)
     except (OSError, h11.RemoteProtocolError):
         # h11's own message quotes the reply, which may hold a credential.
         raise Failed("the server's reply is cut short or is not HTTP") from None

@@ -57,6 +57,18 @@ class Overseer:
                 event, caller=_actor(self.oversight), details=msgspec.to_builtins(details), status=status, error=error
             )
 
+    def running_note(self, event: str) -> Callable[..., None]:
+        """Returns what writes the details of one entry, as often as they change. From the second time it has an end."""
+        key, entry, is_new = uuid.uuid4().hex, self._entry(event, caller=_actor(self.oversight)), True
+
+        def write(**details: object) -> None:
+            nonlocal is_new
+            ended_at, is_new = None if is_new else datetime.datetime.now(datetime.UTC), False
+            changed = msgspec.structs.replace(entry, details=msgspec.to_builtins(details), ended_at=ended_at)
+            self.oversight.trail.put(key, changed)
+
+        return write
+
     def note_entry(self, event: str, **fields: Any) -> None:
         self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields))
 

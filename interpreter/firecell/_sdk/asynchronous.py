@@ -16,6 +16,7 @@ from firecell._models.executions import (
 )
 from firecell._models.files import FileInfo
 from firecell._models.network import Network, RequestedNetwork
+from firecell._models.packages import Installation
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
@@ -29,6 +30,7 @@ from firecell._sdk.keys import AsyncTokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.oversight import AsyncApprovals, AsyncAudit
+from firecell._sdk.ports import AsyncPorts
 from firecell._sdk.transfers import FileData
 
 
@@ -109,6 +111,10 @@ class AsyncSandbox:
         return AsyncTables(self._loop, self._connection)
 
     @property
+    def ports(self) -> AsyncPorts:
+        return AsyncPorts(self._connection.links())
+
+    @property
     def tokens(self) -> AsyncTokens:
         return AsyncTokens(self._connection)
 
@@ -158,6 +164,16 @@ class AsyncSandbox:
             ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
         )
         return await self._loop.wait_async(self._connection.submit(request, idempotency_key))
+
+    async def install(
+        self,
+        *requirements: str | Sequence[str],
+        upgrade: bool = False,
+        index_url: str | None = None,
+        timeout: float | None = None,
+    ) -> Installation:
+        request = operations.install_request(requirements, upgrade=upgrade, index_url=index_url, timeout=timeout)
+        return await self._loop.wait_async(self._connection.install(request))
 
     async def notebook(self) -> str:
         return (await self._loop.wait_async(operations.joined(self._connection.notebook()))).decode()

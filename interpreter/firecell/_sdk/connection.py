@@ -7,6 +7,7 @@ from typing import Protocol
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
+from firecell._models.packages import Installation, InstallRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
@@ -14,6 +15,7 @@ from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.local import LocalPath
 from firecell._sdk.oversight import Desk
+from firecell._sdk.ports import Links
 
 
 class Connection(Protocol):
@@ -21,6 +23,10 @@ class Connection(Protocol):
 
     def desk(self) -> Desk:
         """It works after the sandbox has ended."""
+
+    def links(self) -> Links: ...
+
+    async def install(self, request: InstallRequest) -> Installation: ...
 
     async def info(self) -> SandboxInfo: ...
 

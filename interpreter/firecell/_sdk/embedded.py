@@ -9,12 +9,14 @@ from pathlib import Path
 from firecell._backends import open_backend
 from firecell._config import config_path, load_config
 from firecell._core.callers import OPERATOR
+from firecell._core.installing import install
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
 from firecell._core.view import View
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
+from firecell._models.packages import Installation, InstallRequest
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.tables import DownloadQuery, PageQuery, Table
@@ -22,6 +24,7 @@ from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.embedded_desk import EmbeddedDesk
 from firecell._sdk.loop import BackgroundLoop, background_loop
+from firecell._sdk.ports import EmbeddedLinks
 
 _managers: defaultdict[BackgroundLoop, list[Manager]] = defaultdict(list)
 
@@ -70,6 +73,12 @@ class EmbeddedConnection:
 
     def desk(self) -> EmbeddedDesk:
         return EmbeddedDesk(self._manager)
+
+    def links(self) -> EmbeddedLinks:
+        return EmbeddedLinks(self._manager, self.id)
+
+    async def install(self, request: InstallRequest) -> Installation:
+        return await install(self._sandbox, request)
 
     async def info(self) -> SandboxInfo:
         return self._sandbox.info()

@@ -1,11 +1,19 @@
 """The SDK's work that is more than one call on a Connection. It runs on the background loop."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 
 from firecell._errors import FirecellError, SandboxNotFound
 from firecell._models.executions import Event
+from firecell._models.packages import InstallRequest
+from firecell._models.parsing import build_request
 from firecell._sdk.connection import Connection
+
+
+def install_request(requirements: Iterable[object], **options: object) -> InstallRequest:
+    """Each may be a list of them."""
+    listed = [text for one in requirements for text in (one if isinstance(one, list | tuple) else [one])]
+    return build_request(InstallRequest, requirements=listed, **options)
 
 
 async def joined(chunks: AsyncGenerator[bytes]) -> bytes:

@@ -7,7 +7,6 @@ from firecell._core.callers import OPERATOR
 from firecell._errors import KeyNotFound
 from firecell._models.parsing import build_request
 from firecell._models.ports import DEFAULT_LINK_TTL_S, Link, LinkRequest, NewLink
-from firecell._sdk.connection import Connection
 from firecell._sdk.loop import background_loop
 
 if TYPE_CHECKING:
@@ -76,8 +75,8 @@ class EmbeddedLinks(Links):
 class Ports:
     """Links to a server in the sandbox, for a person's browser or for a program."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._links = connection.links()
+    def __init__(self, links: Links) -> None:
+        self._links = links
 
     def link(
         self, port: int, *, ttl: float = DEFAULT_LINK_TTL_S, name: str | None = None, embed_in: str | None = None
@@ -99,8 +98,8 @@ class Ports:
 
 
 class AsyncPorts:
-    def __init__(self, connection: Connection) -> None:
-        self._links = connection.links()
+    def __init__(self, links: Links) -> None:
+        self._links = links
 
     async def link(
         self, port: int, *, ttl: float = DEFAULT_LINK_TTL_S, name: str | None = None, embed_in: str | None = None

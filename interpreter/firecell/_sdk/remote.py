@@ -33,6 +33,7 @@ from firecell._models.executions import (
 )
 from firecell._models.files import METADATA_HEADER, DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
+from firecell._models.packages import Installation, InstallRequest
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.paths import relative_entry, relative_folder, relative_path
 from firecell._models.problems import Problem
@@ -53,6 +54,7 @@ from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
 from firecell._sdk.oversight import Desk
 from firecell._sdk.pacing import Pacer
+from firecell._sdk.ports import RemoteLinks
 from firecell._sdk.trust import chosen_ca_file, client_context
 
 Model = TypeVar("Model")
@@ -181,6 +183,12 @@ class RemoteConnection:
         from firecell._sdk.remote_desk import RemoteDesk
 
         return RemoteDesk(self._gateway)
+
+    def links(self) -> RemoteLinks:
+        return RemoteLinks(*self.route("/links"))
+
+    async def install(self, request: InstallRequest) -> Installation:
+        return await self._gateway.call("POST", f"{self._path}/packages", Installation, request, patient=True)
 
     async def info(self) -> SandboxInfo:
         return await self._gateway.call("GET", self._path, SandboxInfo)

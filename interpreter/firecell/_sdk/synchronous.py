@@ -16,6 +16,7 @@ from firecell._models.executions import (
 )
 from firecell._models.files import FileInfo
 from firecell._models.network import Network, RequestedNetwork
+from firecell._models.packages import Installation
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
@@ -29,6 +30,7 @@ from firecell._sdk.keys import Tokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.oversight import Approvals, Audit
+from firecell._sdk.ports import Ports
 from firecell._sdk.transfers import FileData
 
 
@@ -110,6 +112,10 @@ class Sandbox:
         return Tables(self._loop, self._connection)
 
     @property
+    def ports(self) -> Ports:
+        return Ports(self._connection.links())
+
+    @property
     def tokens(self) -> Tokens:
         return Tokens(self._connection)
 
@@ -165,6 +171,17 @@ class Sandbox:
             ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
         )
         return self._loop.wait(self._connection.submit(request, idempotency_key))
+
+    def install(
+        self,
+        *requirements: str | Sequence[str],
+        upgrade: bool = False,
+        index_url: str | None = None,
+        timeout: float | None = None,
+    ) -> Installation:
+        """Install packages with pip, for this sandbox alone. It takes a cell's turn, and raises InstallFailed."""
+        request = operations.install_request(requirements, upgrade=upgrade, index_url=index_url, timeout=timeout)
+        return self._loop.wait(self._connection.install(request))
 
     def notebook(self) -> str:
         """The cells that have run, with their output, as the text of an .ipynb file."""

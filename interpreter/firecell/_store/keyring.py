@@ -11,19 +11,37 @@ import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
 import msgspec
 
 from firecell._core.callers import DEFAULT_TENANT, OPERATOR, Caller
 from firecell._errors import CapacityExceeded, DiskFull, InvalidRequest, KeyNotFound
 from firecell._models.keys import Key, KeyRequest, NewKey, TokenRequest
-from firecell._store.database import Database, unreadable
+from firecell._models.ports import LINK_PREFIX, Link, LinkRequest
+from firecell._store.database import Statement, unreadable
 
 MAX_KEYS = 10_000
 MAX_TOKENS_OF_A_SANDBOX = 100
+MAX_LINKS_OF_A_SANDBOX = 100
 _STANDING = "fcs"
 
 _log = logging.getLogger("firecell")
+
+
+class Rows(Protocol):
+    """What it needs of a Database."""
+
+    path: Path
+
+    def rows(self, query: str) -> list[Any]: ...
+
+    def change(self, subject: str, *statements: Statement) -> None: ...
+
+    async def written(self) -> None: ...
+
+    async def synced(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -40,7 +58,7 @@ class _Entry:
 
 
 class Keyring:
-    def __init__(self, database: Database, operators_token: str, is_live: Callable[[str], bool]) -> None:
+    def __init__(self, database: Rows, operators_token: str, is_live: Callable[[str], bool]) -> None:
         """`is_live` says whether a sandbox is running or paused."""
         self._database = database
         self._operators_token = operators_token.encode()
@@ -49,21 +67,30 @@ class Keyring:
         # The tenants' keys are under None.
         self._by_sandbox: dict[str | None, dict[str, _Entry]] = {}
         try:
-            for digest, facts in database.rows("SELECT digest, facts FROM keys ORDER BY rowid"):
-                self._list(_Entry(msgspec.json.decode(facts, type=Key), digest))
+            for key_id, digest, facts in database.rows("SELECT id, digest, facts FROM keys ORDER BY rowid"):
+                kind = Link if key_id.startswith(LINK_PREFIX) else Key
+                self._list(_Entry(msgspec.json.decode(facts, type=kind), digest))
         except msgspec.DecodeError as error:
             raise unreadable(database.path, f"a key's row is damaged: {error}") from None
 
     def caller_with(self, token: bytes) -> Caller | None:
         if hmac.compare_digest(token, self._operators_token):
             return OPERATOR
+        if (key := self._key_with(token)) is None or isinstance(key, Link):
+            return None
+        return Caller(tenant=key.tenant, key=key.id, sandbox_id=key.sandbox_id)
+
+    def link_with(self, token: bytes) -> Link | None:
+        return key if isinstance(key := self._key_with(token), Link) else None
+
+    def _key_with(self, token: bytes) -> Key | None:
         entry = self._entries.get(token.partition(b"_")[0].decode("latin-1"))
         if entry is None or not self._is_token_of(entry, token):
             return None
         key = entry.key
         if entry.has_expired or (key.sandbox_id and not self._is_live(key.sandbox_id)):
             return None
-        return Caller(tenant=key.tenant, key=key.id, sandbox_id=key.sandbox_id)
+        return key
 
     def watch(self, caller: Caller, on_end: Callable[[], None]) -> Callable[[], None]:
         """Call `on_end` when the caller's key is revoked or expires, or now if it has. Returns how to stop."""
@@ -76,7 +103,10 @@ class Keyring:
 
     def keys(self, sandbox_id: str | None) -> list[Key]:
         """A sandbox's tokens, or with None the tenants' keys. Oldest first."""
-        return [entry.key for entry in self._by_sandbox.get(sandbox_id, {}).values()]
+        return [entry.key for entry in self._by_sandbox.get(sandbox_id, {}).values() if not isinstance(entry.key, Link)]
+
+    def links(self, sandbox_id: str) -> list[Link]:
+        return [entry.key for entry in self._by_sandbox.get(sandbox_id, {}).values() if isinstance(entry.key, Link)]
 
     async def make_key(self, request: KeyRequest) -> NewKey:
         if request.tenant == DEFAULT_TENANT:
@@ -88,6 +118,14 @@ class Keyring:
     async def make_token(self, request: TokenRequest, tenant: str, sandbox_id: str, maker: Caller) -> NewKey:
         self._check_room_for_token(sandbox_id)
         return await self._make(request, tenant, sandbox_id, maker)
+
+    async def make_link(self, request: LinkRequest, tenant: str, sandbox_id: str, maker: Caller) -> tuple[Link, str]:
+        """The link and its secret, which is no token for the API."""
+        self._forget_tokens_of_ended_sandboxes()
+        if len(self.links(sandbox_id)) >= MAX_LINKS_OF_A_SANDBOX:
+            raise CapacityExceeded(f"this sandbox already has {MAX_LINKS_OF_A_SANDBOX} links; revoke some")
+        made = await self._make(request, tenant, sandbox_id, maker)
+        return _as_link(made, request), made.token
 
     async def standing_token(self, name: str, tenant: str, sandbox_id: str, maker: Caller) -> str:
         """A sandbox token that is the same each time that this maker asks, until it ends as any other would."""
@@ -113,11 +151,16 @@ class Keyring:
 
     def _check_room_for_token(self, sandbox_id: str) -> None:
         self._forget_tokens_of_ended_sandboxes()
-        if len(self._by_sandbox.get(sandbox_id, ())) >= MAX_TOKENS_OF_A_SANDBOX:
+        if len(self.keys(sandbox_id)) >= MAX_TOKENS_OF_A_SANDBOX:
             raise CapacityExceeded(f"this sandbox already has {MAX_TOKENS_OF_A_SANDBOX} tokens; revoke some")
 
     async def _make(
-        self, request: TokenRequest, tenant: str, sandbox_id: str | None, maker: Caller, is_standing: bool = False
+        self,
+        request: TokenRequest | LinkRequest,
+        tenant: str,
+        sandbox_id: str | None,
+        maker: Caller,
+        is_standing: bool = False,
     ) -> NewKey:
         now = _now()
         ends = [now + datetime.timedelta(seconds=request.ttl)] if request.ttl else []
@@ -132,6 +175,8 @@ class Keyring:
             created_at=now,
             expires_at=min(ends, default=None),
         )
+        if isinstance(request, LinkRequest):
+            key = _as_link(msgspec.structs.replace(key, id=f"{LINK_PREFIX}{secrets.token_hex(8)}"), request)
         token = f"{key.id}_{secrets.token_hex(32)}"
         # Listed before the first wait, so that a revocation of its maker finds it.
         self._list(entry := _Entry(key, self._digest(key, token.encode())))
@@ -144,7 +189,7 @@ class Keyring:
             self._end(entry, "was never handed out")
             raise
         _log.info("key %s was made for tenant %s", key.id, tenant)
-        return NewKey(**msgspec.structs.asdict(key), token=token)
+        return NewKey(**_fields_of(key), token=token)
 
     def _is_token_of(self, entry: _Entry, token: bytes) -> bool:
         if entry.standing_token:
@@ -153,7 +198,8 @@ class Keyring:
 
     def _digest(self, key: Key, token: bytes) -> bytes:
         """256 random bits need no slow hash. The operator's sandbox tokens end when its own token is changed."""
-        is_operators_token = key.sandbox_id and key.made_by == OPERATOR.key
+        # A link may have been made by one of those.
+        is_operators_token = key.sandbox_id and (key.made_by == OPERATOR.key or isinstance(key, Link))
         return hashlib.sha256(token + b" " + self._operators_token if is_operators_token else token).digest()
 
     def _list(self, entry: _Entry) -> None:
@@ -171,9 +217,9 @@ class Keyring:
             return
         self._forget(entry)
         _log.info("key %s of tenant %s %s", key.id, key.tenant, how)
-        if key.sandbox_id is None:
-            for token in [one for one in self._entries.values() if one.key.made_by == key.id]:
-                self._end(token, "ended with the key that made it")
+        others = self._entries if key.sandbox_id is None else self._by_sandbox.get(key.sandbox_id, {})
+        for token in [one for one in others.values() if one.key.made_by == key.id]:
+            self._end(token, "ended with the key that made it")
         for on_end in list(entry.watchers):
             on_end()
 
@@ -193,6 +239,14 @@ class Keyring:
             if sandbox_id and not self._is_live(sandbox_id):
                 for entry in [one for one in tokens.values() if not one.watchers]:
                     self._forget(entry)
+
+
+def _fields_of(key: Key) -> dict[str, Any]:
+    return {name: getattr(key, name) for name in Key.__struct_fields__}
+
+
+def _as_link(key: Key, request: LinkRequest) -> Link:
+    return Link(**_fields_of(key), port=request.port, embed_in=request.embed_in)
 
 
 def _now() -> datetime.datetime:

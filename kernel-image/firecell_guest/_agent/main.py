@@ -13,6 +13,7 @@ from firecell_guest._agent import usage
 from firecell_guest._agent.files import Files
 from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.ports import Ports
 from firecell_guest._agent.relay import Relay
 from firecell_guest._agent.spawn import KernelProcess, spawn_kernel
 from firecell_guest._wire import VERSION, FrameStream, Kind, WireError
@@ -55,6 +56,7 @@ async def _serve(
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
     services |= relay.commands.services
     services["connection"] = relay.outlet.serve
+    services["port"] = Ports(relay.outlet.listens_on).serve
     services |= {"context": relay.serve_context, "check_context": relay.check_context}
     services["usage"] = usage.serve
 

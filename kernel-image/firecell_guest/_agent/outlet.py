@@ -51,6 +51,9 @@ class Outlet:
             with contextlib.suppress(OSError):
                 self._forwards[name, port] = self._listen(port, name)
 
+    def listens_on(self, port: int) -> bool:
+        return port == PROXY_PORT or any(port == its_port for _, its_port in self._forwards)
+
     def cut_all(self) -> None:
         """In a restored machine, their far ends are gone."""
         for task in self._outward:
