@@ -8,21 +8,19 @@ is measured in the same parent.
 """
 
 import argparse
-import asyncio
 import contextlib
 import os
 import platform
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from first_table import SETTLE_S, TOKEN, Firecell, KernelGateway
+from rows.bench import SETTLE_S, Bench, is_set_up, timed
+from rows.servers import TOKEN, Client, expect
 
-from firecell import AsyncSandbox, BackendUnavailable, Sandbox
+from firecell import Sandbox
 from firecell._backends import BACKEND_NAMES
 from firecell._data_dir import data_dir
 
@@ -52,63 +50,48 @@ def write_sales(path, size_mb):
     return int(frame["units"].sum())
 
 
-def is_set_up(backend):
-    with contextlib.suppress(BackendUnavailable), Sandbox(backend=backend):
-        return True
-    return False
+def trial(firecell, peer, parent, answer):
+    def fork_and_ask():
+        with Client(firecell) as client:
+            (child,) = client.fetch("POST", f"/v1/sandboxes/{parent.id}/fork", {})
+            path = f"/v1/sandboxes/{child['id']}"
+            return path, firecell.run(client, path, RESULT)["results"][0]["mime"]
 
-
-async def timed(samples, work):
-    started = time.perf_counter()
-    outcome = await work
-    samples.append((time.perf_counter() - started) * 1000)
-    return outcome
-
-
-async def trial(firecell, peer, parent, answer, times):
-    async def fork_and_ask():
-        (child,) = await firecell.fetch("POST", f"/v1/sandboxes/{parent.id}/fork", {})
-        return await firecell.table_of(f"/v1/sandboxes/{child['id']}", RESULT)
-
+    times = {}
     for server, kind, work in (
         (firecell, "fork", fork_and_ask),
-        (peer, "Kernel Gateway", lambda: peer.first_table(f"{LOAD}\n{RESULT}")),
+        (peer, "Kernel Gateway", lambda: peer.first_result(f"{LOAD}\n{RESULT}")),
     ):
-        path, html = await timed(times[kind], work())
-        if f"<td>{answer}</td>" not in html:
-            sys.exit(f"{server.name} gave a wrong table: {html}")
-        await server.fetch("DELETE", path)
-        await asyncio.sleep(SETTLE_S)
-    await timed(times["plain cell"], parent.run("x = 1"))
-    kept = await timed(times["atomic cell"], parent.run("x = 1", atomic=True))
-    undone = await timed(times["rolled back"], parent.run("x = 1 / 0", atomic=True))
-    if (kept.status, undone.rolled_back) != ("ok", True):
-        sys.exit(f"an atomic cell went wrong: {kept.error or undone.error}")
-    await asyncio.sleep(SETTLE_S)
+        times[kind], (path, bundle) = timed(work)
+        expect(f"<td>{answer}</td>" in bundle["text/html"], bundle)
+        server.fetch("DELETE", path)
+        time.sleep(SETTLE_S)
+    times["plain cell"], _ = timed(parent.run, "x = 1")
+    times["atomic cell"], kept = timed(lambda: parent.run("x = 1", atomic=True))
+    times["rolled back"], undone = timed(lambda: parent.run("x = 1 / 0", atomic=True))
+    expect((kept.status, undone.rolled_back) == ("ok", True), kept.error or undone.error)
+    time.sleep(SETTLE_S)
+    return times
 
 
-async def measure(backend, sizes_mb, trials):
-    # The images are in the usual data directory.
-    options = [] if backend == "process" else [f"--data-dir={data_dir()}"]
-    firecell, peer = Firecell(backend, *options), KernelGateway()
-    with tempfile.TemporaryDirectory() as folder:
-        async with firecell.running(folder), peer.running(folder):
-            for size_mb in sizes_mb:
-                answer = write_sales(csv := Path(folder, "sales.csv"), size_mb)
-                async with AsyncSandbox(f"http://127.0.0.1:{firecell.port}", TOKEN) as parent:
-                    await parent.files.upload(csv)
-                    await parent.run(LOAD)
-                    times = {kind: [] for kind in KINDS}
-                    for _ in range(1 + trials):
-                        await trial(firecell, peer, parent, answer, times)
+def measure(backend, sizes_mb, trials):
+    with contextlib.ExitStack() as stack:
+        bench = Bench(stack, [backend], data_dir())
+        firecell = bench.gateway(backend)
+        for size_mb in sizes_mb:
+            answer = write_sales(csv := bench.folder / "sales.csv", size_mb)
+            with Sandbox(f"http://127.0.0.1:{firecell.port}", TOKEN) as parent:
+                parent.files.upload(csv)
+                parent.run(LOAD)
                 # The first trial only fills caches.
-                yield size_mb, csv.stat().st_size, {kind: statistics.median(ms[1:]) for kind, ms in times.items()}
+                _, *times = [trial(firecell, bench.kernel_gateway, parent, answer) for _ in range(1 + trials)]
+            yield size_mb, csv.stat().st_size, {kind: statistics.median(one[kind] for one in times) for kind in KINDS}
 
 
-async def report(backends, sizes_mb, trials):
+def report(backends, sizes_mb, trials):
     ratios = []
     for backend in backends:
-        async for size_mb, csv_bytes, medians in measure(backend, sizes_mb, trials):
+        for size_mb, csv_bytes, medians in measure(backend, sizes_mb, trials):
             ratios.append(medians["Kernel Gateway"] / medians["fork"])
             print(f"\n{backend}, a frame of {size_mb} MB from a CSV of {csv_bytes / 10**6:.0f} MB")
             for kind, median in medians.items():
@@ -126,7 +109,7 @@ def main():
     backends = options.backend or list(filter(is_set_up, BACKEND_NAMES))
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
     print(f"{options.trials} trials, {machine}")
-    return asyncio.run(report(backends, options.size_mb or [10, 100], options.trials))
+    return report(backends, options.size_mb or [10, 100], options.trials)
 
 
 if __name__ == "__main__":
