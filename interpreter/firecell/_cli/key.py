@@ -1,11 +1,11 @@
 """`firecell key`: make, list and revoke tenants' keys on a running gateway."""
 
 import argparse
-import datetime
 
 import msgspec
 
 from firecell import Key, Keys
+from firecell._cli.columns import minute, print_columns
 from firecell._cli.terminal import note, printable
 
 
@@ -29,10 +29,7 @@ def _list(keys: Keys, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(msgspec.json.encode(listed).decode())
         return
-    rows = [("ID", "TENANT", "CREATED", "EXPIRES", "NAME"), *map(_row, listed)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_columns([("ID", "TENANT", "CREATED", "EXPIRES", "NAME"), *map(_row, listed)])
 
 
 def _revoke(keys: Keys, arguments: argparse.Namespace) -> None:
@@ -43,8 +40,4 @@ def _revoke(keys: Keys, arguments: argparse.Namespace) -> None:
 
 def _row(key: Key) -> tuple[str, str, str, str, str]:
     name = " ".join(printable(key.name or "").split())
-    return key.id, key.tenant, _minute(key.created_at), _minute(key.expires_at), name
-
-
-def _minute(time: datetime.datetime | None) -> str:
-    return time.strftime("%Y-%m-%dT%H:%MZ") if time else "never"
+    return key.id, key.tenant, minute(key.created_at), minute(key.expires_at), name

@@ -14,6 +14,8 @@ _COMMANDS = {
     "run": "run a notebook, a script or some code in a new sandbox",
     "eval": "run many notebooks, each in a new sandbox, and judge them",
     "serve": "serve sandboxes over HTTP",
+    "ls": "list the sandboxes on a running gateway",
+    "rm": "destroy sandboxes on a running gateway",
     "key": "make, list or revoke tenants' keys on a running gateway",
     "audit": "show what was sent to sandboxes, by whom, and what it did",
     "approval": "see, allow or deny what hooks hold on a running gateway",

@@ -1,8 +1,10 @@
 """`firecell run`: cells in, readable results and saved files out."""
 
 import argparse
+import contextlib
 
 from firecell import Sandbox
+from firecell._cli import deadline
 from firecell._cli.saving import Saver
 from firecell._cli.signals import stop_as_on_ctrl_c
 from firecell._cli.sources import MayRaise, read_cells
@@ -23,11 +25,13 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
     network = {"allow": arguments.allow, "upstreams": arguments.upstream}
     stop_as_on_ctrl_c()
-    with Sandbox(
+    box = Sandbox(
         backend=arguments.backend,
         data=arguments.data,
         network=network,
-    ) as box:
+    )
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(box)
         box.set_ttl(longest_ttl(box.info(), _longest_run_s(len(cells), arguments.timeout)))
         for name, file in uploads.items():
             box.files.upload(file, name)
@@ -36,21 +40,27 @@ def main(arguments: argparse.Namespace) -> int:
         saver = Saver(box, arguments.out)
         try:
             all_ran = _run_cells(box, cells, saver, arguments)
-        finally:
-            all_saved = saver.save_files()
+        except deadline.GatewaySilent:
+            cleanup.pop_all()
+            raise
+        except BaseException:
+            saver.save_files()
+            raise
+        all_saved = saver.save_files()
     return 1 if not all_ran else 0 if all_saved else 3
 
 
 def _run_cells(box: Sandbox, cells: list[str], saver: Saver, arguments: argparse.Namespace) -> bool:
     for number, code in enumerate(cells, 1):
+        request = build_request(ExecutionRequest, code=code, timeout=arguments.timeout)
         if arguments.json:
-            execution = box.run(code, timeout=arguments.timeout)
+            execution = deadline.run(box._connection, request)
             # Not sys.stdout: unbuffered, it passes over a short write.
             with open(1, "wb", closefd=False) as output:
                 output.write(execution.to_json().encode() + b"\n")
         else:
             heading = f"cell {number} of {len(cells)}" if len(cells) > 1 else None
-            execution = Terminal().follow(heading, box.stream(code, timeout=arguments.timeout))
+            execution = Terminal().follow(heading, deadline.stream(box._connection, request))
         saver.take(number, execution)
         if execution.status != "ok" and not (execution.status == "error" and isinstance(code, MayRaise)):
             if number < len(cells):

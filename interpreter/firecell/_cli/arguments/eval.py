@@ -1,13 +1,13 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_backend, add_data, count, explain
+from firecell._cli.arguments import add_backend, add_data, between, count, explain
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="a .ipynb or .py file, a folder, or a .jsonl task list")
-    add("-j", "--jobs", type=_jobs, metavar="N", help="notebooks to run at once (default: one for each core)")
+    add("-j", "--jobs", type=between(1, 256), metavar="N", help="notebooks to run at once (default: one for each core)")
     add("--out", type=Path, default="firecell-eval", metavar="DIR", help="for all results (default: %(default)s)")
     add("--fresh", action="store_true", help="also run what an earlier run into DIR finished")
     add("--keep-failed", action="store_true", help="leave the sandbox of a failed notebook to attach to")
@@ -38,9 +38,3 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "With FIRECELL_URL and FIRECELL_TOKEN set, the sandboxes run on that gateway.",
         exits={0: "all passed", 1: "some did not"},
     )
-
-
-def _jobs(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 256):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 256")
-    return int(text)
