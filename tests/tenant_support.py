@@ -5,11 +5,13 @@ from unittest import mock
 
 import httpx
 from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from firecell_gateway._access import Audience
 from firecell_gateway._handler import Handler
 from firecell_gateway._jupyter.channels import Channels
 from firecell_gateway._server import _application
+from firecell_gateway._v1.command_socket import CommandSocket
 from jupyter_support import Client
 
 SECRET = "what-only-its-owner-may-see"
@@ -18,11 +20,14 @@ MISSING = {
     "kernel": "00000000-0000-4000-8000-000000000000",
     "checkpoint": "cp" + "0" * 20,
     "execution": "0" * 32,
+    "command": "cm" + "0" * 20,
     "key": "fct" + "0" * 16,
 }
 # The least that each route takes, so that what refuses a stranger is never the check of the body.
 _BODIES = {
     "run_cell": {"code": "trespassed = True"},
+    "run_command": {"command": "rm secret.txt"},
+    "signal_command": {"signal": "SIGKILL"},
     "update_sandbox": {"ttl": 1},
     "make_link": {"port": 8000},
     "install_packages": {"requirements": ["./secret.txt"]},
@@ -55,6 +60,7 @@ def furnished(http):
         "kernel": box["kernel_id"],
         "checkpoint": made(http.post(f"{path}/checkpoints", json={"name": "saved"}))["id"],
         "execution": cell["id"],
+        "command": made(http.post(f"{path}/commands", json={"command": f"echo {SECRET}"}))["id"],
         "key": made(http.post(f"{path}/tokens", json={"name": SECRET}))["id"],
     }
 
@@ -62,7 +68,7 @@ def furnished(http):
 def registered_routes():
     routes = []
     for rule in _application(mock.Mock(), mock.Mock(), mock.Mock()).wildcard_router.rules:
-        if rule.target is not Channels:
+        if rule.target not in (Channels, CommandSocket):
             assert issubclass(rule.target, Handler), f"the walk does not know how to try {rule.target}"
             routes += rule.target_kwargs["routes"].values()
     return routes
@@ -81,6 +87,19 @@ def handshake(gateway, token, kernel):
             return 101, ""
     except InvalidStatus as refusal:
         return refusal.response.status_code, refusal.response.body.decode()
+
+
+def command_socket(gateway, token, names, query=""):
+    address = f"ws://127.0.0.1:{gateway.port}/v1/sandboxes/{names['id']}/commands/{names['command']}/socket"
+    return connect(f"{address}?token={token}{query}", proxy=None)
+
+
+def _refusal_of_socket(gateway, token, names):
+    try:
+        command_socket(gateway, token, names).close()
+    except InvalidStatus as refusal:
+        return refusal.response.status_code, refusal.response.body.decode()
+    return 101, ""
 
 
 def assert_hidden(gateway, token, names):
@@ -108,5 +127,7 @@ def assert_hidden(gateway, token, names):
                 assert blurred(real.text) == missing.text, seen
             assert real.status_code == missing.status_code, seen
             assert route.audience is not Audience.OPERATOR or real.status_code == 403, seen
+    status, text = _refusal_of_socket(gateway, token, names)
+    assert (status, blurred(text)) == (404, _refusal_of_socket(gateway, token, MISSING)[1])
     status, text = handshake(gateway, token, names["kernel"])
     assert (status, blurred(text)) == (404, handshake(gateway, token, MISSING["kernel"])[1])

@@ -64,6 +64,9 @@ class Target:
 
     def send(self, case):
         case.path_parameters.update({name: self.names[name] for name in case.path_parameters.keys() & self.names})
+        if case.path.endswith("/watch"):
+            # The reply for a folder that exists has no end.
+            case.query = {**(case.query or {}), "path": f"absent/{(case.query or {}).get('path', '')}"}
         response = case.call(self.gateway.url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=60)
         case.validate_response(response, checks=CHECKS)
         if response.status_code == 201 and case.path in ("/v1/sandboxes", "/v1/sandboxes/{id}/fork"):

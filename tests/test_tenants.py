@@ -26,6 +26,8 @@ OPEN_TO_A_SANDBOX_TOKEN = """
     list_variables page_table download_table set_network
     make_link list_links revoke_link install_packages
     get_port head_port post_port put_port patch_port delete_port options_port
+    run_command list_commands get_command await_command follow_command write_stdin signal_command resize_terminal
+    watch_folder
     list_specs get_spec get_logo list_kernels start_kernel get_kernel shut_down interrupt restart
 """
 

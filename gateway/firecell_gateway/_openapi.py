@@ -14,6 +14,7 @@ _PARAMETERS = {
     "id": "The sandbox's id.",
     "path": "Relative to /home/user. It may hold slashes.",
     "execution": "The execution's id.",
+    "command": "The command's id.",
     "approval": "The approval's id.",
     "port": "A port of the sandbox's loopback.",
     "checkpoint": "The checkpoint's id.",

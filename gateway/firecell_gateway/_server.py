@@ -36,6 +36,7 @@ from firecell_gateway._metrics import CONTENT_TYPE, Metrics
 from firecell_gateway._openapi import openapi_document
 from firecell_gateway._previews import add_previews
 from firecell_gateway._tls import server_context
+from firecell_gateway._v1.command_socket import SOCKET, CommandSocket
 
 DEFAULT_TTL_S = 3600.0
 _IDLE_CONNECTION_S = 300.0
@@ -102,6 +103,7 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
     application = Application(
         [
             (_pattern(CHANNELS), Channels, {"kernels": kernels, "manager": manager, "access": access}),
+            (_pattern(SOCKET), CommandSocket, {"manager": manager, "access": access}),
             *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
             *rules(Handler, _own_routes(manager, metrics), ".*"),
         ],

@@ -8,6 +8,8 @@ from firecell._errors import (
     BackendUnavailable,
     CapacityExceeded,
     CheckpointNotFound,
+    CommandDenied,
+    CommandNotFound,
     DataUnavailable,
     DiskFull,
     ExecutionNotFound,
@@ -35,6 +37,17 @@ from firecell._errors import (
 )
 from firecell._models.audit import Actor, Approval, ApprovalInfo, AuditEntry, Decision
 from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series, Tick
+from firecell._models.commands import (
+    CommandEvent,
+    CommandInfo,
+    CommandResult,
+    DroppedEvent,
+    ExitEvent,
+    OutputEvent,
+    StartEvent,
+    TerminalSize,
+    WatchEvent,
+)
 from firecell._models.executions import (
     CellError,
     ClearEvent,
@@ -60,6 +73,7 @@ from firecell._models.tables import Column, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
+from firecell._sdk.commands import AsyncCommand, Command
 from firecell._sdk.keys import AsyncKeys, Keys
 from firecell._sdk.oversight import Approvals, AsyncApprovals, AsyncAudit, Audit
 from firecell._sdk.synchronous import Sandbox
@@ -73,6 +87,7 @@ __all__ = [
     "Approvals",
     "AsyncApprovals",
     "AsyncAudit",
+    "AsyncCommand",
     "AsyncKeys",
     "AsyncSandbox",
     "Audit",
@@ -88,15 +103,23 @@ __all__ = [
     "CheckpointNotFound",
     "ClearEvent",
     "Column",
+    "Command",
+    "CommandDenied",
+    "CommandEvent",
+    "CommandInfo",
+    "CommandNotFound",
+    "CommandResult",
     "Contact",
     "DataUnavailable",
     "Decision",
     "DiskFull",
+    "DroppedEvent",
     "EndEvent",
     "Event",
     "Execution",
     "ExecutionInfo",
     "ExecutionNotFound",
+    "ExitEvent",
     "FileChange",
     "FileDetails",
     "FileExists",
@@ -119,6 +142,7 @@ __all__ = [
     "NetworkNotPermitted",
     "NewKey",
     "NewLink",
+    "OutputEvent",
     "PortUnreachable",
     "Process",
     "QuotaExceeded",
@@ -133,8 +157,10 @@ __all__ = [
     "SandboxPaused",
     "Series",
     "SnapshotUnusable",
+    "StartEvent",
     "Table",
     "TableNotFound",
+    "TerminalSize",
     "TextEvent",
     "Tick",
     "Unauthorized",
@@ -142,4 +168,5 @@ __all__ = [
     "UsageSample",
     "Variable",
     "VariablesNotCarried",
+    "WatchEvent",
 ]

@@ -1,6 +1,7 @@
 """The /v1 routes: a thin translation to the library."""
 
 from firecell_gateway._v1 import (
+    commands,
     executions,
     files,
     inquiries,
@@ -16,6 +17,7 @@ from firecell_gateway._v1 import (
 ROUTES = [
     *sandboxes.ROUTES,
     *executions.ROUTES,
+    *commands.ROUTES,
     *files.ROUTES,
     *inquiries.ROUTES,
     *state.ROUTES,

@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": "serve sandboxes over HTTP",
     "ls": "list the sandboxes on a running gateway",
     "rm": "destroy sandboxes on a running gateway",
+    "shell": "open a terminal, or run a command, in a sandbox on a running gateway",
     "key": "make, list or revoke tenants' keys on a running gateway",
     "audit": "show what was sent to sandboxes, by whom, and what it did",
     "approval": "see, allow or deny what hooks hold on a running gateway",

@@ -24,10 +24,10 @@ from firecell._config.limits import LimitsConfig
 from firecell._errors import CapacityExceeded, CommandDenied, FirecellError
 from firecell._models.audit import Submission
 from firecell._models.commands import (
-    CommandEvent,
     CommandInfo,
     CommandRequest,
     CommandResult,
+    DroppedEvent,
     ExitEvent,
     OutputEvent,
     SignalName,
@@ -38,7 +38,7 @@ from firecell._models.commands import (
 from firecell._models.executions import CellError, StreamName
 from firecell_guest._wire.commands import MAX_LISTED, PAST_ALL_OUTPUT
 
-Events = AsyncGenerator[CommandEvent]
+Events = AsyncGenerator[OutputEvent | DroppedEvent | ExitEvent]
 
 _MAX_UNFINISHED = 128
 # Of those that have ended. Each may hold the output that the hooks allowed.

@@ -90,6 +90,12 @@ class CommandResult(Struct, kw_only=True):
     network: list[Contact] = []
 
 
+class StartEvent(Struct, kw_only=True, tag="start"):
+    """Always the first event."""
+
+    command: CommandInfo
+
+
 class OutputEvent(Struct, kw_only=True, tag="output", omit_defaults=True):
     """`raw` has the exact bytes where `text` is not just their UTF-8, as when a character spans two events."""
 
@@ -116,7 +122,7 @@ class ExitEvent(Struct, kw_only=True, tag="exit"):
     result: CommandResult
 
 
-CommandEvent = OutputEvent | DroppedEvent | ExitEvent
+CommandEvent = StartEvent | OutputEvent | DroppedEvent | ExitEvent
 
 
 class AfterQuery(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -129,6 +135,10 @@ class StdinQuery(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class SignalRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     signal: SignalName
+
+
+class Signalled(Struct, kw_only=True):
+    was_running: bool
 
 
 class WatchQuery(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -36,7 +36,7 @@ def name_bytes(path: str) -> bytes:
 
 def relative_path(path: SandboxPath) -> str:
     """Spell `path` relative to the sandbox's home, refusing one that names anything outside it, or a folder."""
-    path = _as_text(path)
+    path = as_text(path)
     if not (relative := relative_folder(path)) or path.endswith("/"):
         raise InvalidRequest(f"path {path!r} does not name a file")
     return relative
@@ -45,13 +45,13 @@ def relative_path(path: SandboxPath) -> str:
 def relative_entry(path: SandboxPath) -> str:
     """The same for a file or a folder, but not the home itself."""
     if not (relative := relative_folder(path)):
-        raise InvalidRequest(f"path {_as_text(path)!r} is the home folder itself; name something in it")
+        raise InvalidRequest(f"path {as_text(path)!r} is the home folder itself; name something in it")
     return relative
 
 
 def relative_folder(path: SandboxPath) -> str:
     """The same for a folder. The home is the empty string."""
-    path = _as_text(path)
+    path = as_text(path)
     inside = "" if path == _HOME else path.removeprefix(f"{_HOME}/")
     if len(inside) > 4 * _MAX_PATH_BYTES or len(raw := name_bytes(inside)) > _MAX_PATH_BYTES:
         raise InvalidRequest(f"path is longer than {_MAX_PATH_BYTES} bytes")
@@ -84,7 +84,7 @@ def below(folder: str, path: str) -> str:
     return path.removeprefix(join(folder, ""))
 
 
-def _as_text(path: SandboxPath) -> str:
+def as_text(path: SandboxPath) -> str:
     if isinstance(path, bytes):
         return spell(path)
     if isinstance(path, PurePath):

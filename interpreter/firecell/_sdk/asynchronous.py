@@ -25,6 +25,7 @@ from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
+from firecell._sdk.commands import AsyncCommands
 from firecell._sdk.connection import Connection
 from firecell._sdk.keys import AsyncTokens
 from firecell._sdk.local import LocalPath
@@ -32,6 +33,7 @@ from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.oversight import AsyncApprovals, AsyncAudit
 from firecell._sdk.ports import AsyncPorts
 from firecell._sdk.transfers import FileData
+from firecell._sdk.watches import AsyncWatch
 
 
 class AsyncSandbox:
@@ -113,6 +115,10 @@ class AsyncSandbox:
     @property
     def ports(self) -> AsyncPorts:
         return AsyncPorts(self._connection.links())
+
+    @property
+    def commands(self) -> AsyncCommands:
+        return AsyncCommands(self._loop, self._connection.commands())
 
     @property
     def tokens(self) -> AsyncTokens:
@@ -337,6 +343,9 @@ class AsyncFiles:
         self, path: SandboxPath = "", *, recursive: bool = False, depth: int | None = None, details: bool = False
     ) -> builtins.list[FileInfo]:
         return await self._loop.wait_async(transfers.list_folder(self._connection, path, recursive, depth, details))
+
+    def watch(self, path: SandboxPath = "", *, recursive: bool = False) -> AsyncWatch:
+        return AsyncWatch(self._loop, self._connection.commands(), path, recursive)
 
     async def move(self, source: SandboxPath, destination: SandboxPath, *, overwrite: bool = False) -> None:
         await self._loop.wait_async(transfers.move(self._connection, source, destination, overwrite))

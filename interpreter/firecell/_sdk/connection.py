@@ -13,6 +13,7 @@ from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, P
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
+from firecell._sdk.command_drivers import CommandDriver
 from firecell._sdk.local import LocalPath
 from firecell._sdk.oversight import Desk
 from firecell._sdk.ports import Links
@@ -20,6 +21,8 @@ from firecell._sdk.ports import Links
 
 class Connection(Protocol):
     id: str
+
+    def commands(self) -> CommandDriver: ...
 
     def desk(self) -> Desk:
         """It works after the sandbox has ended."""

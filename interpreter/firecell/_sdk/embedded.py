@@ -22,6 +22,7 @@ from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, P
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
+from firecell._sdk.command_drivers import EmbeddedCommands
 from firecell._sdk.embedded_desk import EmbeddedDesk
 from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.ports import EmbeddedLinks
@@ -70,6 +71,9 @@ class EmbeddedConnection:
     @property
     def _sandbox(self) -> LiveSandbox:
         return self._manager.get(self.id)
+
+    def commands(self) -> EmbeddedCommands:
+        return EmbeddedCommands(lambda: self._sandbox.commands)
 
     def desk(self) -> EmbeddedDesk:
         return EmbeddedDesk(self._manager)

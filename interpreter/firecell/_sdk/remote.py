@@ -50,6 +50,7 @@ from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._oversight import tracing
+from firecell._sdk.command_drivers import CommandDriver
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
 from firecell._sdk.oversight import Desk
@@ -178,6 +179,11 @@ class RemoteConnection:
     def route(self, suffix: str) -> tuple[Gateway, str]:
         """For what only a sandbox on a gateway has."""
         return self._gateway, self._path + suffix
+
+    def commands(self) -> CommandDriver:
+        from firecell._sdk.remote_commands import RemoteCommands
+
+        return RemoteCommands(self._gateway, self._path)
 
     def desk(self) -> Desk:
         from firecell._sdk.remote_desk import RemoteDesk

@@ -25,6 +25,7 @@ from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
+from firecell._sdk.commands import Commands
 from firecell._sdk.connection import Connection
 from firecell._sdk.keys import Tokens
 from firecell._sdk.local import LocalPath
@@ -32,6 +33,7 @@ from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.oversight import Approvals, Audit
 from firecell._sdk.ports import Ports
 from firecell._sdk.transfers import FileData
+from firecell._sdk.watches import Watch
 
 
 class Sandbox:
@@ -114,6 +116,10 @@ class Sandbox:
     @property
     def ports(self) -> Ports:
         return Ports(self._connection.links())
+
+    @property
+    def commands(self) -> Commands:
+        return Commands(self._loop, self._connection.commands())
 
     @property
     def tokens(self) -> Tokens:
@@ -369,6 +375,10 @@ class Files:
     ) -> builtins.list[FileInfo]:
         """What a folder holds, in order of name."""
         return self._loop.wait(transfers.list_folder(self._connection, path, recursive, depth, details))
+
+    def watch(self, path: SandboxPath = "", *, recursive: bool = False) -> Watch:
+        """For a `with` block, in which it gives the changes in a folder. The path may also be absolute."""
+        return Watch(self._loop, self._connection.commands(), path, recursive)
 
     def move(self, source: SandboxPath, destination: SandboxPath, *, overwrite: bool = False) -> None:
         """Give a file or a folder a new path, making folders as needed."""

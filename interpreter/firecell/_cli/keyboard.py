@@ -1,0 +1,133 @@
+"""Pass this process's input, signals and window size on to a command in a sandbox."""
+
+import contextlib
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from firecell import Command, FirecellError, InvalidRequest
+from firecell._cli.terminal import note
+
+_READ_BYTES = 2**16
+_USUAL_SIZE = (24, 80)
+
+
+class Detached(BaseException):
+    """Raised in the main thread."""
+
+
+class Escape:
+    """As in ssh, `~.` at the start of a line detaches, and `~~` there is one tilde."""
+
+    def __init__(self) -> None:
+        self.has_detached = False
+        self._is_at_start = True
+        self._has_tilde = False
+
+    def filter(self, typed: bytes) -> bytes:
+        passed = bytearray()
+        for key in typed:
+            had_tilde, self._has_tilde = self._has_tilde, self._is_at_start and key == ord("~")
+            self._is_at_start = key in b"\r\n"
+            if had_tilde and key == ord("."):
+                self.has_detached = True
+                break
+            if not self._has_tilde:
+                passed += bytes([key]) if not had_tilde or key == ord("~") else b"~%c" % key
+        return bytes(passed)
+
+
+def terminal_size() -> tuple[int, int]:
+    for descriptor in range(3):
+        with contextlib.suppress(OSError):
+            if all(size := os.get_terminal_size(descriptor)):
+                return size.lines, size.columns
+    return _USUAL_SIZE
+
+
+@contextlib.contextmanager
+def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours: bool) -> Iterator[None]:
+    """A command that `is_ours` gets our signals, and is hung up on if we fail. Another's is left as it is."""
+    # A handler must not wait for the gateway, and this queue is the one that is safe to use in it.
+    errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+    is_raw = has_terminal and passes_input and os.isatty(0)
+    with contextlib.ExitStack() as stack:
+
+        def handle(number: signal.Signals, action: Callable[[], object]) -> None:
+            stack.callback(signal.signal, number, signal.signal(number, lambda *_: action()))
+
+        def pass_on(number: signal.Signals) -> None:
+            errands.put(lambda: command.send_signal(number))
+            handle(number, lambda: errands.put(command.kill))
+
+        if is_ours:
+            handle(signal.SIGINT, lambda: pass_on(signal.SIGINT))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                handle(number, _interrupt)
+        if has_terminal and os.isatty(0):
+            handle(signal.SIGWINCH, lambda: errands.put(lambda: command.resize(*terminal_size())))
+            signal.raise_signal(signal.SIGWINCH)
+        if is_raw:
+            handle(signal.SIGUSR1, _detach)
+            stack.enter_context(_raw_mode())
+        threading.Thread(target=_run, args=[errands], daemon=True).start()
+        if passes_input:
+            threading.Thread(target=_pass_input, args=[command, is_raw], daemon=True).start()
+        try:
+            yield
+        except (KeyboardInterrupt, OSError) as error:
+            # If only the gateway is gone, the command is still wanted.
+            if is_ours and not isinstance(error, FirecellError):
+                with contextlib.suppress(FirecellError):
+                    command.send_signal("SIGHUP")
+            raise
+
+
+@contextlib.contextmanager
+def _raw_mode() -> Iterator[None]:
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+    # Keys that were typed ahead are kept.
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def _interrupt() -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def _detach() -> NoReturn:
+    raise Detached
+
+
+def _run(errands: queue.SimpleQueue[Callable[[], object]]) -> None:
+    while errand := errands.get():
+        with contextlib.suppress(FirecellError):
+            errand()
+
+
+def _pass_input(command: Command, is_raw: bool) -> None:
+    escape = Escape()
+    try:
+        while data := os.read(0, _READ_BYTES):
+            if data := escape.filter(data) if is_raw else data:
+                command.write(data)
+            if escape.has_detached:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                return
+        command.close_stdin()
+    except InvalidRequest:
+        # It has ended, or has closed its stdin.
+        pass
+    except (FirecellError, OSError) as error:
+        note(f"\r\nfirecell: input is no longer passed on: {error}\r")
