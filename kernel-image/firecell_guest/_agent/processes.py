@@ -19,7 +19,11 @@ _PF_KTHREAD = 0x200000
 
 
 class ProcessTracker:
-    def __init__(self, kernel_pids: Callable[[], list[int]], is_busy: Callable[[], bool]) -> None:
+    def __init__(
+        self, kernel_pids: Callable[[], list[int]], is_busy: Callable[[], bool], sessions_apart: Callable[[], set[int]]
+    ) -> None:
+        """The processes in `sessions_apart` are those of commands that still run, and no cell's."""
+        self._sessions_apart = sessions_apart
         self._kernel_pids = kernel_pids
         self._is_busy = is_busy
         # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
@@ -81,6 +85,8 @@ class ProcessTracker:
             present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), *kernels}
         except OSError:
             return False
+        if sessions := self._sessions_apart():
+            present = {pid for pid in present if _session(pid) not in sessions}
         new = sorted(present - self._known - self._commands.keys())
         self._known = present
         # Until it runs a program, a fork has the command line of its parent.
@@ -120,6 +126,12 @@ class ProcessTracker:
             self._omitted += 1
             if pid > 0 and len(self._known) < 2**16:
                 self._known.add(pid)
+
+
+def _session(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(pid)
+    return None
 
 
 def _command_line(pid: int) -> list[str]:

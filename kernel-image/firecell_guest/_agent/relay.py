@@ -34,14 +34,14 @@ class Relay:
         self._machine = machine
         self._more_calls = {"take_peak_memory": self._take_peak_memory, **more_calls}
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._processes = ProcessTracker(self._kernel_pids, self._is_running_code)
+        self.commands = Commands(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
+        self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
         self._further: dict[str, Line] = {}
         self._first = first = self._new_line(lambda line: self._python_kernel(spawn_kernel(limits, machine), line))
         first.kernel = self._python_kernel(first_kernel, first)
         self.serve = first.serve
         self.outlet = Outlet(first.link.announce_connection)
         first.orders["forwards"] = lambda order: self.outlet.open_forwards(order["ports"])
-        self.commands = Commands(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 
@@ -110,9 +110,10 @@ class Relay:
         return ForeignKernel(launched, self._context, line.link, self._machine, end_processes)
 
     def _end_processes(self, line: Line, kernel_pid: int) -> None:
-        """With the first kernel goes all that is no other kernel's."""
+        """With the first kernel goes all that is no other kernel's, and no running command's."""
         if line is self._first:
-            leavings.kill_all_but([kernel.pid for one in self._further.values() if (kernel := one.living_kernel)])
+            others = {kernel.pid for one in self._further.values() if (kernel := one.living_kernel)}
+            leavings.kill_all_but(others | self.commands.sessions())
         else:
             leavings.kill_family(kernel_pid)
 
