@@ -1,1 +1,1 @@
-"""What microVMs and gVisor run: an image, built from a recipe and kept in the data directory."""
+"""Images: built in layers from recipes, packed for each backend, and kept in the data directory."""

@@ -1,144 +1,89 @@
-"""Make an image from its recipe, with Debian's own tools."""
+"""Make a build of an image: its layers, from the cache where possible, and the forms that backends need of them."""
 
-import contextlib
 import datetime
-import fcntl
-import os
-import shutil
-import ssl
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from firecell._errors import BackendUnavailable, FirecellError
-from firecell._images import recipe, store
-from firecell._images.commands import SYSTEM_PATH, run_enclosed
+from msgspec.structs import replace
 
-# Gives a context for a titled step, in which to report lines of output.
-Progress = Callable[[str], contextlib.AbstractContextManager[Callable[[str], None]]]
+from firecell._images import layers, steps, store, variables
+from firecell._images.steps import Bench, Plan, Step
+from firecell._images.workshop import OnLine, Workshop
 
-_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
-_PACKAGE_OF_TOOL = {"mmdebstrap": "mmdebstrap", "mkfs.ext4": "e2fsprogs", "unshare": "util-linux"}
-_ALWAYS_INSTALLED = ("kmod", "python3", "python3-venv")
-_LEFT_OUT = ("/usr/share/man/*", "/usr/share/info/*", "/usr/share/locale/*")
-_MOUNT_POINTS = ("home/user", "opt/firecell", "run/storage")
-_ACCOUNT = {"etc/passwd": "user:x:1000:1000::/home/user:/bin/bash", "etc/group": "user:x:1000:"}
+# The tools that pack each backend's form, and their packages.
+PACKERS = {"firecracker": {"mkfs.ext4": "e2fsprogs"}, "gvisor": {"mkfs.erofs": "erofs-utils"}, "process": {}}
+
 _BLOCK_BYTES = 4096
 
 
-def missing_packages(more_tools: Mapping[str, str]) -> list[str]:
-    tools = {**_PACKAGE_OF_TOOL, **more_tools}
-    missing = sorted({package for tool, package in tools.items() if not shutil.which(tool, path=SYSTEM_PATH)})
-    return missing if os.path.exists(_KEYRING) else [*missing, "debian-archive-keyring"]
+def build(workshop: Workshop, plan: Plan, recipe: Path | None, backends: Collection[str], force: bool) -> store.Image:
+    """It has no name yet. `force` repeats the steps of the recipe itself, and not of those that it extends."""
+    stack, base_env = _stack(workshop, plan.steps, plan.inherited if force else len(plan.steps))
+    env = variables.merge(base_env, plan.env)
+    now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
+    build_id = layers.key_of(stack, plan.digest, str(recipe))
+    manifest = store.Manifest(
+        store.FORMAT, plan.digest, "", now, build_id, stack, env, plan.warm_ups, recipe and str(recipe)
+    )
+    made = workshop.new_folder()
+    # Builds that differ only in their variables or warm-up share their forms.
+    for twin in workshop.images.builds():
+        for backend in twin.backends() if twin.manifest.layers == stack else ():
+            for name in store.FORMS[backend]:
+                if not (made / name).exists():
+                    (made / name).hardlink_to(twin.folder / name)
+            if backend == "firecracker":
+                manifest = replace(manifest, guest_kernel=twin.manifest.guest_kernel, boot=twin.manifest.boot)
+    if "firecracker" in backends and not (made / store.ROOT).exists():
+        boot = _stack(workshop, steps.boot_steps())[0][-1]
+        release = (workshop.layers.files(boot) / "boot/release").read_text().strip()
+        manifest = replace(manifest, guest_kernel=release, boot=boot)
+        with workshop.progress("Root for Firecracker") as on_line:
+            _pack_for_firecracker(workshop, stack, boot, made, on_line)
+    if "gvisor" in backends and not (made / store.GVISOR_ROOT).exists():
+        with workshop.progress("Root for gVisor") as on_line:
+            _pack_for_gvisor(workshop, stack, made, on_line)
+    return workshop.images.add_build(made, manifest)
 
 
-def install_packages(packages: list[str]) -> None:
-    if not shutil.which("apt-get"):
-        raise BackendUnavailable(f"there is no apt-get here; install these in another way: {', '.join(packages)}")
-    for command in (["update"], ["install", "--yes", "--no-install-recommends", *packages]):
-        if subprocess.run(["apt-get", "--quiet", *command], stdin=subprocess.DEVNULL, check=False).returncode:
-            raise BackendUnavailable(f"apt-get could not install {', '.join(packages)}")
+def _stack(workshop: Workshop, wanted: Sequence[Step], reusable: int | None = None) -> tuple[list[str], dict[str, str]]:
+    """With the variables of the base."""
+    stack: list[str] = []
+    env: dict[str, str] = {}
+    workshop.layers.folder.mkdir(mode=0o700, exist_ok=True)
+    for number, step in enumerate(wanted):
+        key = layers.key_of(stack, step.facts)
+        layer = workshop.layers.newest(key) if reusable is None or number < reusable else None
+        if layer:
+            workshop.say(f"{step.title}: cached")
+        else:
+            with workshop.progress(step.title) as on_line:
+                made = workshop.new_folder()
+                step.make(Bench(workshop, stack, made / layers.FILES, env, on_line))
+                # A power cut must not leave a layer that looks whole.
+                subprocess.run(["sync", "--file-system", made], check=True)
+                layer = workshop.layers.add(key, made, env)
+        stack.append(layer)
+        env = workshop.layers.facts(layer).env
+    return stack, env
 
 
-def build(images: store.Images, progress: Progress) -> None:
-    plan, digest = recipe.load(), recipe.digest()
-    with workshop_in(images) as workshop:
-        root, made = workshop / "root", workshop / "image"
-        made.mkdir()
-        with progress(f"Debian {plan.suite}") as on_line:
-            options = ["--variant=apt", f"--include={','.join([*_ALWAYS_INSTALLED, *plan.apt])}"]
-            bootstrap(plan, root, [*options, *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT)], on_line)
-        shutil.copytree(recipe.FOLDER, root / "build")
-        with progress("Guest kernel") as on_line:
-            run_enclosed(["chroot", root, "bash", "/build/boot-files.sh", plan.kernel], on_line)
-        with progress("Python packages") as on_line:
-            _install_python_packages(plan, root, on_line)
-        guest_kernel = (root / "build/release").read_text().strip()
-        with progress("Read-only root") as on_line:
-            for name in (store.KERNEL, store.INITRAMFS):
-                (root / "build" / name).rename(made / name)
-            _finish_root(root)
-            _pack(root, made / store.ROOT, on_line)
-            now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
-            images.add(recipe.DEFAULT_NAME, made, store.Manifest(store.FORMAT, digest, guest_kernel, now))
-
-
-@contextlib.contextmanager
-def workshop_in(images: store.Images) -> Iterator[Path]:
-    images.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (images.folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BackendUnavailable(f"another build is running in {images.folder}") from None
-        workshop = images.folder / ".build"
-        # A build that was killed leaves its folder.
-        shutil.rmtree(workshop, ignore_errors=True)
-        workshop.mkdir()
-        try:
-            yield workshop
-        finally:
-            shutil.rmtree(workshop, ignore_errors=True)
-
-
-def bootstrap(plan: recipe.Recipe, root: Path, options: list[str], on_line: Callable[[str], None]) -> None:
-    """Fill `root` with packages that the signed indexes of the recipe's suite vouch for."""
-    try:
-        run_enclosed(_bootstrap_command(plan, root, options), on_line)
-    except FirecellError as error:
-        if "is not signed" not in str(error):
-            raise
-        raise BackendUnavailable(
-            f"{error}\n{_KEYRING} may be too old for Debian {plan.suite}, as Ubuntu 22.04's is. "
-            f"Install the package from https://packages.debian.org/{plan.suite}/debian-archive-keyring."
-        ) from None
-
-
-def _bootstrap_command(plan: recipe.Recipe, root: Path, options: list[str]) -> list[str | Path]:
-    mirror = os.environ.get("FIRECELL_DEBIAN_MIRROR", "http://deb.debian.org").rstrip("/")
-    return [
-        "mmdebstrap",
-        "--verbose",
-        "--mode=root",
-        "--format=directory",
-        *options,
-        plan.suite,
-        root,
-        f"deb [signed-by={_KEYRING}] {mirror}/debian {plan.suite} main",
-        f"deb [signed-by={_KEYRING}] {mirror}/debian-security {plan.suite}-security main",
-    ]
-
-
-def _install_python_packages(plan: recipe.Recipe, root: Path, on_line: Callable[[str], None]) -> None:
-    run_enclosed(["chroot", root, "python3", "-m", "venv", store.PYTHON_PREFIX], on_line)
-    # Only wheels, so that no package's code runs as root on the host.
-    options = ["--only-binary=:all:", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
-    # A company's proxy may need the host's certificates. They stay out of the image.
-    if certificates := ssl.get_default_verify_paths().cafile:
-        shutil.copyfile(certificates, root / "build/certificates.pem")
-        options.append("--cert=/build/certificates.pem")
-    run_enclosed(["chroot", root, f"{store.PYTHON_PREFIX}/bin/pip", "install", *options, "--", *plan.pip], on_line)
-
-
-def _finish_root(root: Path) -> None:
-    """Remove what the build left, which includes the host's name, resolver and mirror."""
-    for folder in ("build", "var/lib/apt/lists", "var/cache/apt", "var/log", "var/tmp"):
-        shutil.rmtree(root / folder)
-    for file in ("etc/hostname", "etc/resolv.conf", "etc/apt/sources.list"):
-        (root / file).unlink(missing_ok=True)
-    (root / "var/tmp").symlink_to("/tmp")
-    (root / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
-    (root / "etc/hosts").chmod(0o644)
-    for folder in _MOUNT_POINTS:
-        (root / folder).mkdir()
-    for file, line in _ACCOUNT.items():
-        with (root / file).open("a") as accounts:
-            accounts.write(f"{line}\n")
-
-
-def _pack(root: Path, target: Path, on_line: Callable[[str], None]) -> None:
-    sizes = [path.lstat().st_size for path in root.rglob("*")]
+def _pack_for_firecracker(workshop: Workshop, stack: list[str], boot: str, made: Path, on_line: OnLine) -> None:
+    for name in (store.KERNEL, store.INITRAMFS):
+        (made / name).hardlink_to(workshop.layers.files(boot) / "boot" / name)
+    facts = [workshop.layers.facts(layer) for layer in (*stack, boot)]
+    entries = sum(one.entries for one in facts)
     # What is left over takes no room: the file is sparse.
-    blocks = sum(size // _BLOCK_BYTES + 2 for size in sizes) * 11 // 10
-    options = ["-q", "-O", "^has_journal", "-m", "0", "-b", str(_BLOCK_BYTES), "-N", str(len(sizes) + 1024)]
-    run_enclosed(["mkfs.ext4", *options, "-d", root, target, str(blocks)], on_line)
+    blocks = (sum(one.size_bytes for one in facts) // _BLOCK_BYTES + 2 * entries) * 11 // 10
+    options = ["-q", "-O", "^has_journal", "-m", "0", "-b", str(_BLOCK_BYTES), "-N", str(entries + 1024)]
+    root = workshop.new_folder()
+    command: list[str | Path] = ["mkfs.ext4", *options, "-d", root, made / store.ROOT, str(blocks)]
+    workshop.run_beside([*stack, boot], root, command, on_line)
+
+
+def _pack_for_gvisor(workshop: Workshop, stack: list[str], made: Path, on_line: OnLine) -> None:
+    # gVisor maps files straight from the image, which it cannot if they are compressed or inline.
+    options = ["--quiet", "-E", "noinline_data", "-x", "-1"]
+    root = workshop.new_folder()
+    workshop.run_beside(stack, root, ["mkfs.erofs", *options, made / store.GVISOR_ROOT, root], on_line)

@@ -14,15 +14,18 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Mounts are private, so removing a build's folder cannot reach the host's /dev. Nothing outlives firecell.
 _ENCLOSED = ("setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
 _NETWORK_SETTINGS = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
-_LINES_IN_ERROR = 20
+_LINES_IN_ERROR, _LONGEST_LINE = 20, 2000
 
 
-def run_enclosed(command: Sequence[str | Path], on_line: Callable[[str], None]) -> None:
-    environment = {name: value for name, value in os.environ.items() if name.upper() in _NETWORK_SETTINGS}
+def network_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.upper() in _NETWORK_SETTINGS}
+
+
+def run_enclosed(command: Sequence[str | Path], on_line: Callable[[str], None], shown: str | None = None) -> None:
     last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_IN_ERROR)
     with subprocess.Popen(
         [*_ENCLOSED, *command],
-        env={"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **environment},
+        env={"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **network_settings()},
         umask=0o022,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -31,7 +34,7 @@ def run_enclosed(command: Sequence[str | Path], on_line: Callable[[str], None]) 
     ) as process:
         assert process.stdout
         try:
-            for line in process.stdout:
+            while line := process.stdout.readline(_LONGEST_LINE):
                 last_lines.append(line)
                 on_line(line.strip())
         except BaseException:
@@ -39,5 +42,5 @@ def run_enclosed(command: Sequence[str | Path], on_line: Callable[[str], None]) 
             process.communicate()
             raise
     if process.returncode:
-        shown = shlex.join(map(str, command))
+        shown = shown.strip() if shown else shlex.join(map(str, command))
         raise FirecellError(f"this step of the build failed: {shown}\n{''.join(last_lines).rstrip()}")

@@ -1,8 +1,8 @@
-"""Images on disk: `images/NAME/` holds three files and `image.json`."""
+"""Images on disk. `images/.builds/ID/` holds `image.json` and the packed forms, and `images/NAME/` links to those."""
 
 import datetime
 import os
-import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +11,14 @@ import msgspec
 
 from firecell._errors import BackendUnavailable
 from firecell._images import recipe
+from firecell._images.layers import Layers
 
-FORMAT = 1
+FORMAT = 2
 KERNEL, INITRAMFS, ROOT = "vmlinux", "initramfs", "root.ext4"
 FILES = (KERNEL, INITRAMFS, ROOT)
+GVISOR_ROOT = "root.erofs"
+# The process backend runs on the layers themselves.
+FORMS = {"firecracker": FILES, "gvisor": (GVISOR_ROOT,), "process": ()}
 PYTHON_PREFIX = "/opt/python"
 _MANIFEST = "image.json"
 
@@ -24,9 +28,19 @@ class _Versioned(msgspec.Struct):
 
 
 class Manifest(_Versioned):
+    """Format 1 ends with `built_at`. It has no layers, and always has Firecracker's form."""
+
     recipe_digest: str
     guest_kernel: str
     built_at: datetime.datetime
+    build: str = ""
+    layers: list[str] = []
+    env: dict[str, str] = {}
+    warm_ups: list[tuple[str, str]] = []
+    # The path of a user's own.
+    recipe: str | None = None
+    # The layer with the guest's kernel.
+    boot: str | None = None
 
 
 class Image(NamedTuple):
@@ -35,48 +49,96 @@ class Image(NamedTuple):
 
     @property
     def is_current(self) -> bool:
+        """Of the default image."""
         return self.manifest.recipe_digest == recipe.digest()
 
+    def backends(self) -> list[str]:
+        has_form = {
+            "firecracker": bool(self.manifest.guest_kernel),
+            "gvisor": (self.folder / GVISOR_ROOT).exists(),
+            "process": bool(self.manifest.layers),
+        }
+        return [backend for backend, has in has_form.items() if has]
+
     def stamp(self) -> list[tuple[int, int, int]]:
-        """Changes when any of the files is replaced or written to."""
+        """Changes when any of Firecracker's files is replaced or written to."""
         return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in (os.stat(self.folder / name) for name in FILES)]
 
 
 class Images:
     def __init__(self, data_dir: Path) -> None:
         self.folder = data_dir / "images"
+        self.builds_folder = self.folder / ".builds"
+        self.layers = Layers(self.folder)
 
     def find(self, name: str = recipe.DEFAULT_NAME) -> Image | None:
-        folder = self.folder / name
-        if not folder.exists():
-            return None
-        try:
-            text = (folder / _MANIFEST).read_bytes()
-            if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-                raise BackendUnavailable(f"the image in {folder} has format {version}, and needs a later firecell")
-            image = Image(folder, msgspec.json.decode(text, type=Manifest))
-            image.stamp()
-        except (OSError, msgspec.DecodeError) as error:
-            remedy = "firecell image build --force"
-            raise BackendUnavailable(f"the image in {folder} is damaged ({error}); replace it with: {remedy}") from None
-        return image
+        return _open(self.folder / name, "" if name == recipe.DEFAULT_NAME else f" {name}")
+
+    def find_build(self, build: str) -> Image | None:
+        return _open(self.builds_folder / build, " RECIPE")
 
     def names(self) -> list[str]:
         return sorted(folder.name for folder in self.folder.glob("[!.]*"))
 
-    def add(self, name: str, built: Path, manifest: Manifest) -> None:
-        """Put the folder `built` in place of any image of that name. Running microVMs hold links to the old files."""
-        (built / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
-        seal(built)
-        self.remove(name, replacement=built)
+    def builds(self) -> list[Image]:
+        """Those that are whole."""
+        found = []
+        for folder in sorted(self.builds_folder.glob("*")):
+            try:
+                found.append(self.find_build(folder.name))
+            except BackendUnavailable:
+                continue
+        return [image for image in found if image]
+
+    def add_build(self, made: Path, manifest: Manifest) -> Image:
+        """Take the files in `made`. An earlier build with that id keeps its folder, which sandboxes may have locked."""
+        (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        seal(made)
+        self.builds_folder.mkdir(mode=0o700, exist_ok=True)
+        (folder := self.builds_folder / manifest.build).mkdir(exist_ok=True)
+        for file in sorted(made.iterdir(), key=lambda file: file.name == _MANIFEST):
+            file.rename(folder / file.name)
+        return Image(folder, manifest)
+
+    def name(self, name: str, build: Image) -> None:
+        """Put it in place of any image of that name. Running machines hold links to the old files."""
+        links = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
+        for file in build.folder.iterdir():
+            (links / file.name).hardlink_to(file)
+        self.remove(name, replacement=links)
 
     def remove(self, name: str, replacement: Path | None = None) -> None:
+        self.discard(self.folder / name, replacement)
+
+    def discard(self, folder: Path, replacement: Path | None = None) -> None:
+        """By way of a rename, so that it is never found with some of its files gone."""
         bin_folder = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
-        if (self.folder / name).exists():
-            (self.folder / name).rename(bin_folder / name)
+        if folder.exists():
+            folder.rename(bin_folder / folder.name)
         if replacement:
-            replacement.rename(self.folder / name)
-        shutil.rmtree(bin_folder)
+            replacement.rename(folder)
+        remove_tree(bin_folder)
+
+
+def _open(folder: Path, how_named: str) -> Image | None:
+    if not folder.exists():
+        return None
+    try:
+        text = (folder / _MANIFEST).read_bytes()
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+            raise BackendUnavailable(f"the image in {folder} has format {version}, and needs a later firecell")
+        image = Image(folder, msgspec.json.decode(text, type=Manifest))
+        if "firecracker" in image.backends():
+            image.stamp()
+    except (OSError, msgspec.DecodeError) as error:
+        remedy = f"firecell image build{how_named} --force"
+        raise BackendUnavailable(f"the image in {folder} is damaged ({error}); replace it with: {remedy}") from None
+    return image
+
+
+def remove_tree(folder: Path) -> None:
+    """A base may nest folders deeper than Python can recurse."""
+    subprocess.run(["rm", "--recursive", "--force", "--one-file-system", "--", folder], check=False)
 
 
 def seal(folder: Path) -> None:

@@ -8,7 +8,7 @@ from firecell_guest._account import HOME, NAME, UID
 from firecell_guest._data import DATA
 from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo
 
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _LINKS = {
     **{f"dev/{name}": target for name, target in DEVICE_LINKS.items()},
     "dev/ptmx": "pts/ptmx",
@@ -37,7 +37,7 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     explain_sudo(root / "opt/firecell/bin")
     for name, target in _LINKS.items():
         (root / name).symlink_to(target)
-    for inside, outside in {**{f"/dev/{name}": f"/dev/{name}" for name in _DEVICES}, **binds}.items():
+    for inside, outside in {**{f"/dev/{name}": f"/dev/{name}" for name in DEVICES}, **binds}.items():
         bind_into(outside, scratch + inside)
     for folder in hidden:
         _mount_tmpfs(scratch + folder)
@@ -47,6 +47,14 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     # Linux lets a sandbox mount its own /proc only where one is already in full view.
     _linux.mount("proc", f"{scratch}/proc", "proc", _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC)
     _linux.pivot_root(scratch)
+
+
+def mount_layers(folder: str, layers: list[str], target: str, options: str = "") -> None:
+    """The topmost first. Their paths are relative to `folder`, whose own could be too long, or hold a colon."""
+    os.chdir(folder)
+    flags = _linux.MS_NOSUID | _linux.MS_NODEV
+    _linux.mount("overlay", target, "overlay", flags, f"lowerdir={':'.join(layers)}{options}")
+    os.chdir("/")
 
 
 def _mount_tmpfs(target: str) -> None:

@@ -1,8 +1,8 @@
 #!/bin/bash
-[ -f /build/initramfs-init.sh ] || exit 1
-# Runs inside the new root, and leaves vmlinux and initramfs in /build. $1 names Debian's kernel metapackage.
+[ -f /.firecell/initramfs-init.sh ] || exit 1
+# Runs inside Debian's root, and leaves vmlinux and initramfs in /boot. $1 names Debian's kernel metapackage.
 set -euo pipefail
-cd /build
+cd /tmp
 
 # The packages are unpacked and not installed, which would bring a boot loader's worth of tools.
 apt-get update
@@ -20,16 +20,16 @@ image=unpacked/boot/vmlinuz-$release
 header() { od -An -tu"$2" -j "$1" -N "$2" "$image"; }
 start=$(( ($(header 497 1) + 1) * 512 + $(header 584 4) ))
 dd if="$image" iflag=skip_bytes,count_bytes skip="$start" count=$(( $(header 588 4) - 4 )) bs=1M status=none \
-    | unpacked/usr/bin/zstd -d > vmlinux
+    | unpacked/usr/bin/zstd -d > /boot/vmlinux
 
 mkdir -p early/{dev,modules,root}
 install unpacked/usr/bin/busybox early/busybox
-install initramfs-init.sh early/init
+install /.firecell/initramfs-init.sh early/init
 order=10
 for module in $(modprobe -S "$release" --show-depends -a virtio_mmio virtio_blk vmw_vsock_virtio_transport \
     | awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
     order=$((order + 1))
     early/busybox xzcat "$module" > "early/modules/$order-$(basename "$module" .xz)"
 done
-(cd early && find . | ./busybox cpio -o -H newc) > initramfs
-echo "$release" > release
+(cd early && find . | ./busybox cpio -o -H newc) > /boot/initramfs
+echo "$release" > /boot/release

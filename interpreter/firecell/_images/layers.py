@@ -1,0 +1,65 @@
+"""The cache of a build's steps. `images/.layers/KEY-TIME/files` holds what one step changed, as overlayfs has it."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+FILES = "files"
+
+_FORMAT = 1
+_FACTS = "layer.json"
+
+
+class LayerFacts(msgspec.Struct):
+    format: int
+    size_bytes: int
+    entries: int
+    # The variables of an OCI base.
+    env: dict[str, str] = {}
+
+
+def key_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps([_FORMAT, *facts]).encode()).hexdigest()[:24]
+
+
+def stacked(layers: Sequence[str]) -> list[str]:
+    """Their folders as overlayfs takes them, the topmost first."""
+    return [f"{layer}/{FILES}" for layer in reversed(layers)]
+
+
+class Layers:
+    def __init__(self, images_folder: Path) -> None:
+        self.folder = images_folder / ".layers"
+
+    def newest(self, key: str) -> str | None:
+        """A forced build repeats a step, and older builds keep what it gave then."""
+        return max((folder.name for folder in self.folder.glob(f"{key}-*")), default=None)
+
+    def is_superseded(self, layer: str) -> bool:
+        return (self.newest(layer.partition("-")[0]) or layer) > layer
+
+    def all(self) -> list[str]:
+        return [folder.name for folder in self.folder.glob("*")]
+
+    def files(self, layer: str) -> Path:
+        return self.folder / layer / FILES
+
+    def facts(self, layer: str) -> LayerFacts:
+        return msgspec.json.decode((self.folder / layer / _FACTS).read_bytes(), type=LayerFacts)
+
+    def add(self, key: str, made: Path, env: dict[str, str]) -> str:
+        """`made` holds the folder `files`. The caller has put it on the disk."""
+        sizes = [
+            os.lstat(os.path.join(parent, name)).st_size
+            for parent, folders, files in os.walk(made / FILES)
+            for name in (*folders, *files)
+        ]
+        with (made / _FACTS).open("wb", buffering=0) as file:
+            file.write(msgspec.json.encode(LayerFacts(_FORMAT, sum(sizes), len(sizes), env)))
+            os.fsync(file.fileno())
+        return made.rename(self.folder / f"{key}-{time.time_ns():016x}").name

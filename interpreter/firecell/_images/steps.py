@@ -1,0 +1,218 @@
+"""A recipe as steps. Each makes one layer, and is repeated only if it or a step before it has changed."""
+
+import functools
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from firecell._errors import InvalidRequest
+from firecell._images import debian, oci, recipe, store, variables
+from firecell._images.commands import SYSTEM_PATH
+from firecell._images.workshop import LENT, OnLine, Workshop
+
+# Of the default's packages, those without which no kernel starts.
+_KERNELS_PACKAGES = {"cloudpickle", "ipykernel", "ipython", "ipywidgets", "matplotlib", "msgspec", "pandas", "pyarrow"}
+_MOUNT_POINTS = ("dev", "home/user", "media", "mnt", "opt/firecell", "proc", "run/storage", "sys", "tmp", "var/cache")
+_PIP = f"{store.PYTHON_PREFIX}/bin/python -m pip install --no-cache-dir --disable-pip-version-check --progress-bar=off"
+_ACCOUNT = """
+touch /etc/passwd /etc/group
+sed -i '/^user:/d; /^[^:]*:[^:]*:1000:/d' /etc/passwd /etc/group
+echo 'user:x:1000:1000::/home/user:/bin/bash' >> /etc/passwd
+echo 'user:x:1000:' >> /etc/group
+"""
+_ADAPT_BASE = f"""
+if command -v apt-get > /dev/null; then
+    python3 -c 'import ensurepip' 2> /dev/null || python='python3 python3-venv'
+    apt-get update
+    {debian.APT_INSTALL} kmod libseccomp2 $python
+fi
+python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {{ echo 'the base needs Python 3.11 or later'; exit 1; }}
+python3 -m venv --system-site-packages {store.PYTHON_PREFIX}
+"""
+
+
+class Bench(NamedTuple):
+    """What a step works with. It makes the folder `files`, and may add to `env`, the variables of the base."""
+
+    workshop: Workshop
+    stack: Sequence[str]
+    files: Path
+    env: dict[str, str]
+    on_line: OnLine
+
+    def run(self, script: str, env: Mapping[str, str] | None = None, scaffold: Path | None = None) -> None:
+        merged = variables.merge({"PATH": SYSTEM_PATH}, self.env, env or {})
+        self.workshop.run_inside(self.stack, self.files, script, self.on_line, merged, scaffold)
+
+
+class Step(NamedTuple):
+    title: str
+    # All that its outcome depends on, besides the layers below.
+    facts: object
+    make: Callable[[Bench], None]
+
+
+class Plan(NamedTuple):
+    steps: list[Step]
+    # How many of the steps come from the recipes that it extends.
+    inherited: int
+    env: dict[str, str]
+    warm_ups: list[tuple[str, str]]
+    digest: str
+
+
+def plan_for(sources: Sequence[recipe.Source]) -> Plan:
+    """With no sources, of the default image. It reads and checks all that the recipes name, and builds nothing."""
+    archive = sources[0].beside(sources[0].recipe.base) if sources and sources[0].recipe.base else None
+    steps = [*_on_archive(archive)] if archive else [*_on_debian()]
+    inherited, env = 0, dict[str, str]()
+    for source in sources:
+        inherited = 0 if source.recipe.base else len(steps)
+        env = variables.merge(env, source.recipe.env)
+        steps += _own_steps(source, env, is_debian=archive is None)
+    warm_ups = [(source.name, source.recipe.warm_up) for source in sources if source.recipe.warm_up]
+    facts = repr([[step.facts for step in steps], env, warm_ups]).encode()
+    return Plan(steps, inherited, env, warm_ups, hashlib.sha256(facts).hexdigest() if sources else recipe.digest())
+
+
+def boot_steps() -> list[Step]:
+    """The last gives a layer with a microVM's kernel in /boot, and its modules. It can go on top of any image."""
+    foundation = recipe.load()
+    scripts = {name: (recipe.FOLDER / name).read_text() for name in ("boot-files.sh", "initramfs-init.sh")}
+
+    def make(bench: Bench) -> None:
+        scaffold = _with_sources(bench)
+        (scaffold / LENT[1:]).mkdir()
+        for name, text in scripts.items():
+            (scaffold / LENT[1:] / name).write_text(text)
+        bench.run(f"bash {LENT}/boot-files.sh {foundation.kernel}", scaffold=scaffold)
+
+    return [*_debian_root(foundation), Step("Guest kernel", [foundation.kernel, scripts], make)]
+
+
+def _debian_root(foundation: recipe.Foundation) -> Iterator[Step]:
+    def make(bench: Bench) -> None:
+        debian.make_root(foundation, bench.files, bench.on_line)
+
+    yield Step(f"Debian {foundation.suite}", [foundation.suite, foundation.apt], make)
+    yield Step("Mount points", _MOUNT_POINTS, _make_mount_points)
+
+
+def _on_debian() -> Iterator[Step]:
+    yield from _debian_root(foundation := recipe.load())
+    venv = f"python3 -m venv {store.PYTHON_PREFIX}"
+    yield _script("Python packages", f"{_ACCOUNT}{venv}\n{_PIP} --only-binary=:all: {shlex.join(foundation.pip)}")
+
+
+def _on_archive(archive: Path) -> Iterator[Step]:
+    def unpack(bench: Bench) -> None:
+        bench.env.update(oci.unpack(archive, bench.workshop.new_folder(), bench.files, bench.on_line))
+
+    if not archive.is_file():
+        raise InvalidRequest(f"the base {archive} is not a file")
+    yield Step(f"Base {archive.name}", _checksum(archive), unpack)
+    yield Step("Mount points", _MOUNT_POINTS, _make_mount_points)
+    install = f"{_PIP} --only-binary=:all: {shlex.join(_pins(_KERNELS_PACKAGES))}"
+    yield _script("Python and the kernel", _ACCOUNT + _ADAPT_BASE + install)
+
+
+def _own_steps(source: recipe.Source, env: Mapping[str, str], is_debian: bool) -> Iterator[Step]:
+    own = source.recipe
+    if own.apt:
+        script = f"apt-get update --error-on=any\n{debian.APT_INSTALL} {shlex.join(sorted({*own.apt}))}"
+        yield Step(
+            f"apt packages of {source.name}",
+            script,
+            lambda bench: bench.run(script, scaffold=_with_sources(bench) if is_debian else None),
+        )
+    if own.pip:
+        # The guest's code is written for one minor release of ipykernel.
+        wanted = shlex.join([*_pins({"ipykernel"}), *sorted({*own.pip})])
+        yield _script(f"pip packages of {source.name}", f"{_PIP} --prefer-binary {wanted}")
+    if own.files:
+        files = {place: source.beside(path) for place, path in sorted(own.files.items())}
+        facts = {place: [*_contents(path)] for place, path in files.items()}
+        yield Step(f"Files of {source.name}", facts, functools.partial(_copy_files, files))
+    with_python = variables.merge(env, {"PATH": f"{store.PYTHON_PREFIX}/bin"})
+    for number, command in enumerate(own.run, 1):
+        yield _script(f"Command {number} of {source.name}", command, with_python)
+
+
+def _script(title: str, script: str, env: Mapping[str, str] | None = None) -> Step:
+    return Step(title, [script, env], lambda bench: bench.run(script, env))
+
+
+def _pins(names: set[str]) -> list[str]:
+    return [one for one in recipe.load().pip if re.split(r"[=<>]", one)[0] in names]
+
+
+def _with_sources(bench: Bench) -> Path:
+    """The host's mirror stays out of the image."""
+    scaffold = bench.workshop.new_folder()
+    (scaffold / "etc/apt").mkdir(parents=True)
+    (scaffold / "etc/apt/sources.list").write_text("\n".join(debian.sources(recipe.load())))
+    return scaffold
+
+
+def _make_mount_points(bench: Bench) -> None:
+    """As a layer of its own, this follows no link of a base."""
+    for folder in (*_MOUNT_POINTS, "etc"):
+        (bench.files / folder).mkdir(parents=True)
+    (bench.files / "var/tmp").symlink_to("/tmp")
+    (bench.files / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
+
+
+def _copy_files(files: Mapping[str, Path], bench: Bench) -> None:
+    """The image's own `cp` puts them in place, so that its links lead where they would in a sandbox."""
+    scaffold, lines = bench.workshop.new_folder(), []
+    (scaffold / LENT[1:]).mkdir()
+    for number, (place, source) in enumerate(files.items()):
+        for name, path, mode in _walk(source):
+            copy = scaffold / LENT[1:] / str(number) / name
+            if stat.S_ISDIR(mode):
+                copy.mkdir()
+            else:
+                shutil.copyfile(path, copy, follow_symlinks=False)
+                if stat.S_ISREG(mode):
+                    copy.chmod(_plain_mode(mode))
+        quoted = shlex.quote(place)
+        lines += [f'mkdir -p "$(dirname {quoted})"', f"cp -RPT --preserve=mode {LENT}/{number} {quoted}"]
+    bench.run("\n".join(lines), scaffold=scaffold)
+
+
+def _contents(source: Path) -> Iterator[tuple[str, object]]:
+    try:
+        for name, path, mode in _walk(source):
+            if stat.S_ISREG(mode):
+                yield name, [_plain_mode(mode), _checksum(path)]
+            elif stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
+                yield name, os.readlink(path) if stat.S_ISLNK(mode) else None
+            else:
+                raise InvalidRequest(f"`files` has {path}, which is no file, folder or link")
+    except OSError as error:
+        raise InvalidRequest(f"`files` has {error.filename}, which cannot be read: {error.strerror}") from None
+
+
+def _walk(source: Path) -> Iterator[tuple[str, Path, int]]:
+    """Parents first. Only a link that the recipe itself names is followed."""
+    waiting = [(".", source.resolve())]
+    while waiting:
+        name, path = waiting.pop()
+        yield name, path, (mode := path.lstat().st_mode)
+        if stat.S_ISDIR(mode):
+            waiting += [(f"{name}/{child.name}", child) for child in sorted(path.iterdir())]
+
+
+def _plain_mode(mode: int) -> int:
+    return 0o755 if mode & stat.S_IXUSR else 0o644
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -1,0 +1,60 @@
+"""One command of an image's build, on a stack of layers. The host starts it in new mount and PID namespaces."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from firecell_guest import _linux
+from firecell_guest._fittings import DEVICE_LINKS, bind_into
+from firecell_guest._jail import seccomp
+from firecell_guest._jail.root import DEVICES, mount_layers
+
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what a package manager needs of root.
+_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
+_INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
+
+
+def main() -> None:
+    """With `upper`, the command is the image's, and its changes go there. Without, it is the host's, and only reads."""
+    if os.getpid() != 1:
+        raise SystemExit("this mounts over folders, so it runs only as PID 1 of its own namespaces")
+    plan = json.loads(Path(sys.argv[1]).read_text())
+    if "upper" in plan:
+        # Without these, an upper folder is a layer that stands alone.
+        options = f",upperdir={plan['upper']},workdir={plan['work']},index=off,metacopy=off,redirect_dir=off"
+        mount_layers(plan["folder"], plan["layers"], plan["root"], options)
+        _enter(plan)
+    else:
+        mount_layers(plan["folder"], plan["layers"], plan["root"])
+    try:
+        os.execvpe(plan["command"][0], plan["command"], plan["environment"])
+    except OSError as error:
+        raise SystemExit(f"cannot run {plan['command'][0]}: {error.strerror}") from None
+
+
+def _enter(plan: dict[str, Any]) -> None:
+    """The topmost layer is the host's, and has each mount point. So no link of an image can lead a mount elsewhere."""
+    root, seccomp_filter = plan["root"], seccomp.compile_filter()
+    last_capability = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
+    _linux.mount("tmpfs", f"{root}/dev", "tmpfs", _INERT, "mode=755,size=64m")
+    for name in DEVICES:
+        bind_into(f"/dev/{name}", f"{root}/dev/{name}")
+    for name, target in DEVICE_LINKS.items():
+        os.symlink(target, f"{root}/dev/{name}")
+    os.mkdir(f"{root}/dev/shm")
+    _linux.mount("proc", f"{root}/proc", "proc", _INERT | _linux.MS_RDONLY)
+    for inside, outside in plan["scratch"].items():
+        _linux.bind(outside, root + inside)
+    _linux.pivot_root(root)
+    os.setsid()
+    for capability in {*range(last_capability + 1)}.difference(_CAPABILITIES):
+        _linux.prctl(_linux.PR_CAPBSET_DROP, capability)
+    _linux.set_capabilities(sum(1 << capability for capability in _CAPABILITIES))
+    _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
+    seccomp.install(seccomp_filter)
+
+
+if __name__ == "__main__":
+    main()
