@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from firecell._images import layers, steps, store, variables
+from firecell._images import layers, recipe, steps, store, variables
 from firecell._images.steps import Bench, Plan, Step
 from firecell._images.workshop import OnLine, Workshop
 
@@ -17,15 +17,15 @@ PACKERS = {"firecracker": {"mkfs.ext4": "e2fsprogs"}, "gvisor": {"mkfs.erofs": "
 _BLOCK_BYTES = 4096
 
 
-def build(workshop: Workshop, plan: Plan, recipe: Path | None, backends: Collection[str], force: bool) -> store.Image:
+def build(workshop: Workshop, plan: Plan, path: Path, backends: Collection[str], force: bool) -> store.Image:
     """It has no name yet. `force` repeats the steps of the recipe itself, and not of those that it extends."""
     stack, base_env = _stack(workshop, plan.steps, plan.inherited if force else len(plan.steps))
     env = variables.merge(base_env, plan.env)
     now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
-    build_id = layers.key_of(stack, plan.digest, str(recipe))
-    manifest = store.Manifest(
-        store.FORMAT, plan.digest, "", now, build_id, stack, env, plan.warm_ups, recipe and str(recipe)
-    )
+    # firecell's own recipes move with it.
+    source = path.stem if path.parent == recipe.FOLDER else str(path)
+    build_id = layers.key_of(stack, plan.digest, source)
+    manifest = store.Manifest(store.FORMAT, plan.digest, "", now, build_id, stack, env, plan.warm_ups, source)
     made = workshop.new_folder()
     # Builds that differ only in their variables or warm-up share their forms.
     for twin in workshop.images.builds():

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from firecell._images import gvisor
+from firecell._images.recipe import DEFAULT_NAME
 from firecell._images.store import Images
 
 _FILE = "auto.json"
@@ -18,7 +19,7 @@ class _Choice(msgspec.Struct):
 
 
 def read(data_dir: Path) -> str | None:
-    if not Images(data_dir).names() and not gvisor.exists(data_dir):
+    if DEFAULT_NAME not in Images(data_dir).names() and not gvisor.exists(data_dir):
         return None
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((data_dir / _FILE).read_bytes(), type=_Choice).backend

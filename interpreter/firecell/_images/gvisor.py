@@ -1,4 +1,4 @@
-"""What gVisor runs, in `gvisor/` of the data directory: runsc, and the image's root as an EROFS file."""
+"""What gVisor runs, in `gvisor/` of the data directory: runsc, and the default image's root as an EROFS file."""
 
 import datetime
 import os
@@ -11,11 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from firecell._errors import BackendUnavailable, FirecellError
-from firecell._images import build, recipe, store
-from firecell._images.commands import run_enclosed
-
-PACKAGE_OF_TOOL = {"debugfs": "e2fsprogs", "mkfs.erofs": "erofs-utils", "nsenter": "util-linux"}
+from firecell._errors import BackendUnavailable
+from firecell._images import debian, recipe, store
+from firecell._images.workshop import Workshop
 
 _FORMAT = 1
 _SETTING = "FIRECELL_RUNSC"
@@ -49,7 +47,7 @@ class Kit(NamedTuple):
         return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in map(os.stat, (self.runsc, self.root))]
 
     def is_of(self, image: store.Image) -> bool:
-        return self.manifest.image_built_at == image.manifest.built_at
+        return self.root.samefile(image.folder / store.GVISOR_ROOT)
 
     def has_runsc(self, chosen: Path | None) -> bool:
         return chosen is None or chosen.read_bytes() == self.runsc.read_bytes()
@@ -82,26 +80,19 @@ def chosen_runsc() -> Path | None:
     return Path(chosen) if chosen else None
 
 
-def make(data_dir: Path, image: store.Image, old: Kit | None, progress: build.Progress) -> None:
-    """Replace any kit, reusing what still serves of `old`. Running sandboxes and snapshots hold links to its files."""
-    with build.workshop_in(store.Images(data_dir)) as workshop:
-        (made := workshop / "kit").mkdir()
-        with progress("runsc") as on_line:
-            source = chosen_runsc() or (old.runsc if old else _fetch_runsc(workshop / "package", on_line))
-            shutil.copyfile(source, made / _RUNSC)
-        with progress("Root for gVisor") as on_line:
-            if old and old.is_of(image):
-                (made / _ROOT).hardlink_to(old.root)
-            else:
-                _repack(image.folder / store.ROOT, workshop / "root", made / _ROOT, on_line)
-            (made / _RUNSC).chmod(0o555)
-            manifest = _Manifest(_FORMAT, _version_of(made / _RUNSC), image.manifest.built_at)
-            (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
-            store.seal(made)
-            (made / _RUNSC).chmod(0o555)
-        if exists(data_dir):
-            (data_dir / _FOLDER).rename(workshop / "old")
-        made.rename(data_dir / _FOLDER)
+def make(workshop: Workshop, data_dir: Path, image: store.Image, old: Kit | None) -> None:
+    """Replace any kit, with the runsc of `old`. Running sandboxes and snapshots hold links to its files."""
+    made = workshop.new_folder()
+    with workshop.progress("runsc") as on_line:
+        source = chosen_runsc() or (old.runsc if old else _fetch_runsc(workshop.new_folder(), on_line))
+        shutil.copyfile(source, made / _RUNSC)
+    (made / _ROOT).hardlink_to(image.folder / store.GVISOR_ROOT)
+    (made / _RUNSC).chmod(0o555)
+    manifest = _Manifest(_FORMAT, _version_of(made / _RUNSC), image.manifest.built_at)
+    (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
+    store.seal(made)
+    (made / _RUNSC).chmod(0o555)
+    workshop.images.discard(data_dir / _FOLDER, replacement=made)
 
 
 def remove(data_dir: Path) -> None:
@@ -110,20 +101,8 @@ def remove(data_dir: Path) -> None:
 
 def _fetch_runsc(folder: Path, on_line: Callable[[str], None]) -> Path:
     """Debian's is linked statically, so it runs on any host."""
-    build.bootstrap(recipe.load(), folder, ["--variant=extract", "--include=runsc"], on_line)
+    debian.bootstrap(recipe.load(), folder, ["--variant=extract", "--include=runsc"], on_line)
     return folder / "usr/bin/runsc"
-
-
-def _repack(ext4: Path, unpacked: Path, erofs: Path, on_line: Callable[[str], None]) -> None:
-    unpacked.mkdir()
-    unpacked.chmod(0o755)
-    said: list[str] = []
-    run_enclosed(["env", "--chdir", unpacked, "debugfs", "-R", "rdump / .", ext4], said.append)
-    # It exits with 0 whatever goes wrong, and otherwise says only its version.
-    if complaints := said[1:4]:
-        raise FirecellError(f"cannot unpack {ext4}: {' '.join(complaints)}")
-    # gVisor maps files straight from the image, which it cannot if they are compressed or inline.
-    run_enclosed(["mkfs.erofs", "--quiet", "-E", "noinline_data", "-x", "-1", erofs, unpacked], on_line)
 
 
 def _version_of(runsc: Path) -> str:

@@ -1,0 +1,240 @@
+"""An OCI image archive as a base. It is hostile: all of it is checked here, and then umoci applies its layers."""
+
+import gzip
+import hashlib
+import io
+import re
+import tarfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import IO, Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from firecell._errors import InvalidRequest
+from firecell._images import recipe
+from firecell._images.commands import run_enclosed
+
+PACKAGE_OF_TOOL = {"umoci": "umoci"}
+MAX_BYTES = 32 * 2**30
+MAX_ENTRIES = 2_000_000
+
+_MAX_BLOBS, _MAX_LAYERS, _MAX_NESTED_INDEXES, _MAX_DEPTH = 4096, 128, 4, 128
+_MAX_DOCUMENT_BYTES, _MAX_ENV_BYTES = 4 * 2**20, 2**13
+_CHUNK_BYTES = 2**20
+_BLOB = re.compile(r"blobs/sha256/[0-9a-f]{64}")
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_TYPE = "application/vnd.oci.image"
+_INDEX, _TAG = "index.json", "base"
+
+_Document = TypeVar("_Document")
+
+
+class _Unfit(Exception):
+    pass
+
+
+class _Platform(Struct):
+    os: str = "linux"
+    architecture: str = "amd64"
+
+    @property
+    def is_ours(self) -> bool:
+        return (self.os, self.architecture) == ("linux", "amd64")
+
+
+class _Descriptor(Struct, rename="camel", omit_defaults=True):
+    digest: Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+    size: int
+    media_type: str = ""
+    platform: _Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class _Listing(Struct, rename="camel", omit_defaults=True):
+    """An index has `manifests`, and a manifest has the rest."""
+
+    schema_version: int
+    manifests: list[_Descriptor] = []
+    config: _Descriptor | None = None
+    layers: Annotated[list[_Descriptor], Meta(max_length=_MAX_LAYERS)] = []
+
+
+class _Settings(Struct, rename="pascal"):
+    env: list[str] | None = None
+
+
+class _Config(_Platform):
+    config: _Settings | None = None
+
+
+class _Bounded(io.BufferedIOBase):
+    """An archive's bytes, which may be compressed. tarfile would read a header of any size into memory."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.is_compressed = file.peek(2).startswith(_GZIP)
+        if file.peek(4).startswith(_ZSTD):
+            raise _Unfit("it is compressed with zstd; save it with gzip or no compression")
+        self._file = gzip.GzipFile(fileobj=file) if self.is_compressed else file
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= _CHUNK_BYTES:
+            raise _Unfit(f"it has a header of more than {_CHUNK_BYTES // 2**20} MiB")
+        _check_size(self.tell())
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if offset < self.tell() - _CHUNK_BYTES or whence != io.SEEK_SET:
+            raise _Unfit("its entries overlap")
+        _check_size(offset)
+        return self._file.seek(offset)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+
+def unpack(archive: Path, layout: Path, root: Path, on_line: Callable[[str], None]) -> dict[str, str]:
+    """Fill the new folder `root`, and return the image's variables. `layout` is an empty folder to work in."""
+    env = lay_out(archive, layout)
+    # umoci takes the first colon for the start of the tag.
+    command = ["umoci", "raw", "unpack", "--image", f".:{_TAG}", str(root)]
+    run_enclosed(["env", "--chdir", layout, *command], on_line, f"unpacking {archive}")
+    return env
+
+
+def lay_out(archive: Path, layout: Path) -> dict[str, str]:
+    """Write the one image for this platform into `layout`, as an OCI layout, if all of it is sound."""
+    try:
+        _extract(archive, layout)
+        config, layers = _choose_image(layout)
+        described = _read(_blob(layout, config), _Config)
+        if not described.is_ours:
+            raise _Unfit(f"it is for {described.os!r} on {described.architecture!r}, not for Linux on amd64")
+        _write_index(layout, config, _checked_layers(layout, layers))
+        return _variables(described)
+    except (_Unfit, tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, RecursionError, ValueError) as error:
+        raise InvalidRequest(f"{archive} cannot be a base: {error}") from None
+
+
+def _extract(archive: Path, layout: Path) -> None:
+    """Only the files that a layout has are taken, so no name or link of the archive's choosing is made."""
+    (layout / "blobs/sha256").mkdir(parents=True)
+    total = 0
+    with archive.open("rb") as file, tarfile.TarFile(fileobj=_Bounded(file)) as entries:
+        for number, entry in enumerate(entries):
+            _check_size(total := total + _size_of(entry))
+            if number == _MAX_BLOBS:
+                raise _Unfit(f"it has more than {_MAX_BLOBS:,} files")
+            name = entry.name.removeprefix("./")
+            if entry.isreg() and (name == _INDEX or _BLOB.fullmatch(name)) and (content := entries.extractfile(entry)):
+                digest = _copy(content, layout / name)
+                if name != _INDEX and not name.endswith(digest):
+                    raise _Unfit(f"{name} does not match its digest")
+    if not (layout / _INDEX).exists():
+        remedy = "use `docker save` of Docker 25 or later, `podman save --format oci-archive`, or skopeo's oci-archive"
+        raise _Unfit(f"it has no {_INDEX}, so it is no OCI archive; {remedy}")
+
+
+def _copy(content: IO[bytes], target: Path) -> str:
+    digest = hashlib.sha256()
+    with target.open("wb") as file:
+        while chunk := content.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()
+
+
+def _choose_image(layout: Path) -> tuple[_Descriptor, list[_Descriptor]]:
+    listing = _read(layout / _INDEX, _Listing)
+    for _ in range(_MAX_NESTED_INDEXES):
+        ours = {one.digest: one for one in listing.manifests if one.platform is None or one.platform.is_ours}
+        if len(ours) != 1:
+            raise _Unfit(f"it must hold one image for Linux on amd64, and holds {len(ours)}")
+        listing = _read(_blob(layout, *ours.values()), _Listing)
+        if listing.config:
+            return listing.config, listing.layers
+    raise _Unfit(f"its indexes are nested more than {_MAX_NESTED_INDEXES} deep")
+
+
+def _checked_layers(layout: Path, layers: list[_Descriptor]) -> list[_Descriptor]:
+    """Each with the type that its content has. Docker's names for the same types are unknown to umoci."""
+    if not layers:
+        raise _Unfit("it has no layer")
+    checked, total, count = [], 0, 0
+    for layer in layers:
+        with _blob(layout, layer).open("rb") as file, tarfile.TarFile(fileobj=(stream := _Bounded(file))) as entries:
+            while entry := entries.next():
+                # tarfile remembers each.
+                entries.members.clear()  # type: ignore[attr-defined]
+                _check_size(total := total + max(_size_of(entry), entry.offset_data - entry.offset))
+                if (count := count + 1) > MAX_ENTRIES:
+                    raise _Unfit(f"its layers have more than {MAX_ENTRIES:,} entries")
+                _check_entry(entry)
+        media_type = f"{_TYPE}.layer.v1.tar{'+gzip' if stream.is_compressed else ''}"
+        checked.append(_Descriptor(layer.digest, layer.size, media_type))
+    return checked
+
+
+def _check_entry(entry: tarfile.TarInfo) -> None:
+    """A symbolic link may name anything: umoci follows it inside the root, as a sandbox will."""
+    for path in (entry.name, *([entry.linkname] if entry.islnk() else [])):
+        parts = PurePosixPath(path).parts
+        if ".." in parts or parts[-1:] in [(".wh..",), (".wh...",), (".wh.",)]:
+            raise _Unfit(f"a layer has {path[:200]!r}, which leads out of its folder")
+        if len(parts) > _MAX_DEPTH:
+            raise _Unfit(f"a layer has folders more than {_MAX_DEPTH} deep")
+    # The layer is mounted with overlayfs, which would take orders from these.
+    if any(".xattr.trusted." in name for name in entry.pax_headers):
+        raise _Unfit(f"a layer gives {entry.name[:200]!r} a trusted attribute")
+
+
+def _write_index(layout: Path, config: _Descriptor, layers: list[_Descriptor]) -> None:
+    config = _Descriptor(config.digest, config.size, f"{_TYPE}.config.v1+json")
+    manifest = msgspec.json.encode(_Listing(2, config=config, layers=layers))
+    (layout / "blobs/sha256" / (digest := hashlib.sha256(manifest).hexdigest())).write_bytes(manifest)
+    tag = {"org.opencontainers.image.ref.name": _TAG}
+    entry = _Descriptor(f"sha256:{digest}", len(manifest), f"{_TYPE}.manifest.v1+json", annotations=tag)
+    (layout / _INDEX).write_bytes(msgspec.json.encode(_Listing(2, [entry])))
+    (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+
+
+def _variables(described: _Config) -> dict[str, str]:
+    lines = (described.config and described.config.env) or []
+    if len(msgspec.json.encode(lines)) > _MAX_ENV_BYTES:
+        raise _Unfit(f"its variables take more than {_MAX_ENV_BYTES // 1024} KiB")
+    return {
+        name: value
+        for name, _, value in (line.partition("=") for line in lines if "\0" not in line)
+        if name not in recipe.RESERVED_VARIABLES and re.match(recipe.VARIABLE_NAME, name)
+    }
+
+
+def _blob(layout: Path, descriptor: _Descriptor) -> Path:
+    path = layout / "blobs" / descriptor.digest.replace(":", "/")
+    if not path.exists():
+        raise _Unfit(f"it lacks {descriptor.digest}")
+    if path.stat().st_size != descriptor.size:
+        raise _Unfit(f"{descriptor.digest} is not of the size that is listed")
+    return path
+
+
+def _read(path: Path, kind: type[_Document]) -> _Document:
+    if path.stat().st_size > _MAX_DOCUMENT_BYTES:
+        raise _Unfit(f"{path.name} has more than {_MAX_DOCUMENT_BYTES // 2**20} MiB")
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise _Unfit(f"{path.name} is not valid: {error}") from None
+
+
+def _size_of(entry: tarfile.TarInfo) -> int:
+    if entry.size < 0:
+        raise _Unfit("an entry has a negative size")
+    return entry.size
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BYTES:
+        raise _Unfit(f"it unpacks to more than {MAX_BYTES / 2**30:g} GiB")

@@ -16,7 +16,7 @@ import firecell_guest
 from firecell._errors import InvalidRequest
 from firecell._models.images import DEFAULT_IMAGE, IMAGE_NAME
 
-FOLDER = Path(firecell_guest.__file__).parent / "recipes"
+FOLDER = Path(firecell_guest.__file__).resolve().parent / "recipes"
 DEFAULT_NAME = DEFAULT_IMAGE
 # firecell's own, or set anew in each sandbox.
 RESERVED_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")

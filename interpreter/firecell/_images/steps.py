@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -18,6 +19,8 @@ from firecell._images.workshop import LENT, OnLine, Workshop
 
 # Of the default's packages, those without which no kernel starts.
 _KERNELS_PACKAGES = {"cloudpickle", "ipykernel", "ipython", "ipywidgets", "matplotlib", "msgspec", "pandas", "pyarrow"}
+# They reach a template in one packet.
+_MAX_SETTINGS_BYTES = 24 * 1024
 _MOUNT_POINTS = ("dev", "home/user", "media", "mnt", "opt/firecell", "proc", "run/storage", "sys", "tmp", "var/cache")
 _PIP = f"{store.PYTHON_PREFIX}/bin/python -m pip install --no-cache-dir --disable-pip-version-check --progress-bar=off"
 _ACCOUNT = """
@@ -77,7 +80,10 @@ def plan_for(sources: Sequence[recipe.Source]) -> Plan:
         env = variables.merge(env, source.recipe.env)
         steps += _own_steps(source, env, is_debian=archive is None)
     warm_ups = [(source.name, source.recipe.warm_up) for source in sources if source.recipe.warm_up]
-    facts = repr([[step.facts for step in steps], env, warm_ups]).encode()
+    if len(json.dumps([env, warm_ups])) > _MAX_SETTINGS_BYTES:
+        remedy = "put long code in a module under `files`, and import that"
+        raise InvalidRequest(f"`env` and `warm_up` take more than {_MAX_SETTINGS_BYTES // 1024} KiB in all; {remedy}")
+    facts = json.dumps([[step.facts for step in steps], env, warm_ups]).encode()
     return Plan(steps, inherited, env, warm_ups, hashlib.sha256(facts).hexdigest() if sources else recipe.digest())
 
 

@@ -1,5 +1,6 @@
 """Images on disk. `images/.builds/ID/` holds `image.json` and the packed forms, and `images/NAME/` links to those."""
 
+import contextlib
 import datetime
 import os
 import subprocess
@@ -37,8 +38,8 @@ class Manifest(_Versioned):
     layers: list[str] = []
     env: dict[str, str] = {}
     warm_ups: list[tuple[str, str]] = []
-    # The path of a user's own.
-    recipe: str | None = None
+    # The path of a user's own, or the name of one of firecell's.
+    recipe: str = recipe.DEFAULT_NAME
     # The layer with the guest's kernel.
     boot: str | None = None
 
@@ -51,6 +52,10 @@ class Image(NamedTuple):
     def is_current(self) -> bool:
         """Of the default image."""
         return self.manifest.recipe_digest == recipe.digest()
+
+    def recipe_path(self) -> Path:
+        source = self.manifest.recipe
+        return Path(source) if source.startswith("/") else recipe.FOLDER / f"{source}.toml"
 
     def backends(self) -> list[str]:
         has_form = {
@@ -77,6 +82,16 @@ class Images:
     def find_build(self, build: str) -> Image | None:
         return _open(self.builds_folder / build, " RECIPE")
 
+    def recipe_of(self, name: str) -> Path | None:
+        with contextlib.suppress(BackendUnavailable):
+            if name in self.names() and (image := self.find(name)):
+                return image.recipe_path()
+        return None
+
+    def is_made_from(self, image: Image, digest: str) -> bool:
+        """Whether a build from the recipe with this digest would change nothing."""
+        return image.manifest.recipe_digest == digest and not any(map(self.layers.is_superseded, image.manifest.layers))
+
     def names(self) -> list[str]:
         return sorted(folder.name for folder in self.folder.glob("[!.]*"))
 
@@ -84,10 +99,8 @@ class Images:
         """Those that are whole."""
         found = []
         for folder in sorted(self.builds_folder.glob("*")):
-            try:
+            with contextlib.suppress(BackendUnavailable):
                 found.append(self.find_build(folder.name))
-            except BackendUnavailable:
-                continue
         return [image for image in found if image]
 
     def add_build(self, made: Path, manifest: Manifest) -> Image:

@@ -91,14 +91,20 @@ class Workshop:
 
 
 @contextlib.contextmanager
-def workshop_in(images: store.Images, progress: Progress, say: OnLine) -> Iterator[Workshop]:
-    images.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def exclusively(images: store.Images) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         held.callback(os.close, lock := os.open(images.folder, os.O_RDONLY))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BackendUnavailable(f"another build is running in {images.folder}") from None
+        yield
+
+
+@contextlib.contextmanager
+def workshop_in(images: store.Images, progress: Progress, say: OnLine) -> Iterator[Workshop]:
+    images.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with exclusively(images), contextlib.ExitStack() as held:
         held.callback(os.umask, os.umask(0o022))
         folder = images.folder / ".build"
         # A build that was killed leaves its folder.

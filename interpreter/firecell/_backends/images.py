@@ -1,0 +1,32 @@
+"""What a backend takes from an image besides its root: the guest's variables, and the warm-up code."""
+
+import json
+
+from firecell._backends import guest
+from firecell._backends.base import ImageBuild
+from firecell._errors import BackendUnavailable
+from firecell._images import store, variables
+
+
+def find(images: store.Images, wanted: ImageBuild | None) -> store.Image:
+    if wanted is None:
+        if image := images.find():
+            return image
+        raise BackendUnavailable("the image has been removed; run `firecell image build`")
+    if image := images.find_build(wanted.id):
+        return image
+    raise BackendUnavailable(f"build {wanted.id} of the image {wanted.name} is not in {images.folder}")
+
+
+def environment(manifest: store.Manifest | None, cores: int) -> dict[str, str]:
+    python_folder = f"{store.PYTHON_PREFIX}/bin"
+    usual = guest.environment(python_folder, cores)
+    if not (manifest and manifest.env):
+        return usual
+    first = {"PATH": usual["PATH"].partition(python_folder)[0] + python_folder, "PYTHONPATH": usual["PYTHONPATH"]}
+    return variables.merge(usual, manifest.env, first)
+
+
+def guest_files(manifest: store.Manifest | None) -> dict[str, bytes]:
+    """They go beside the guest's code, so that a new warm-up needs no new root."""
+    return {"warm-ups.json": json.dumps(manifest.warm_ups).encode()} if manifest and manifest.warm_ups else {}

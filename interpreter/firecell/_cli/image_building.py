@@ -1,0 +1,205 @@
+"""`firecell image build`: set a backend up with the default image, and build a recipe's image for it."""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from firecell._backends import backend_set_up, open_backend, why_no_firecracker, why_no_gvisor
+from firecell._backends.base import ImageBuild, Shape
+from firecell._backends.firecracker import host, release
+from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.snapshot_cache import SnapshotCache
+from firecell._cli import image_listing
+from firecell._cli.terminal import note, printable
+from firecell._core.manager import Manager
+from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+from firecell._images import build as building
+from firecell._images import choice, debian, gvisor, oci, recipe, steps
+from firecell._images.store import Image, Images
+from firecell._images.workshop import Workshop, workshop_in
+from firecell._models.executions import ExecutionRequest
+from firecell._models.sandboxes import Limits, SandboxRequest
+
+
+class _Order(NamedTuple):
+    name: str
+    path: Path
+    plan: steps.Plan
+    tools: Mapping[str, str]
+
+    @property
+    def is_default(self) -> bool:
+        return self.name == recipe.DEFAULT_NAME
+
+
+def build(arguments: argparse.Namespace, folder: Path) -> None:
+    order = _order(arguments.recipe or recipe.DEFAULT_NAME, arguments.name, Images(folder))
+    backend = arguments.backend or _default_backend(arguments, folder, order)
+    _check_host(arguments, folder, order, backend)
+    with workshop_in(Images(folder), _step, note) as workshop:
+        if order.is_default:
+            _set_up(arguments, workshop, folder, backend, arguments.force)
+        else:
+            if backend != "process" and _why_not_set_up(backend, folder, arguments.no_snapshot):
+                _set_up(arguments, workshop, folder, backend, force=False)
+            image = _provide_build(arguments, workshop, order, backend, arguments.force)
+            # Before it takes the name, so that a broken warm-up leaves the last good build in place.
+            if not arguments.no_snapshot:
+                asyncio.run(_try_build(backend, folder, ImageBuild(order.name, image.manifest.build)))
+            workshop.images.name(order.name, image)
+        image_listing.tidy(folder)
+    if arguments.json:
+        print(msgspec.json.encode(image_listing.describe(folder, order.name)).decode())
+    elif not order.is_default:
+        print(f"The image {order.name} is ready for the {backend} backend; try: firecell run --image {order.name} -c 1")
+    elif arguments.no_snapshot:
+        print(f"The image is in {Images(folder).folder}. Its snapshot is made when it is first used.")
+    else:
+        where = {"firecracker": "in a microVM", "gvisor": "on gVisor"}[backend_set_up(folder) or backend]
+        print(f"The image is in {Images(folder).folder}. With it, root's firecell runs each sandbox {where}.")
+
+
+def _order(reference: str, name: str | None, images: Images) -> _Order:
+    is_file = recipe.is_path(reference)
+    # A rebuild by name takes the recipe that the name was built from, even if one of firecell's has that name.
+    path = (not is_file and images.recipe_of(reference)) or recipe.locate(reference, Path.cwd(), images.recipe_of)
+    sources = recipe.chain(path, images.recipe_of)
+    name = recipe.check_name(name or (Path(reference).stem.lower() if is_file else reference))
+    if sources and name == recipe.DEFAULT_NAME:
+        raise InvalidRequest("only firecell's own recipe makes the default image; choose another name with --name")
+    tools = oci.PACKAGE_OF_TOOL if sources and sources[0].recipe.base else {}
+    return _Order(name, path, steps.plan_for(sources), tools)
+
+
+def _default_backend(arguments: argparse.Namespace, folder: Path, order: _Order) -> str:
+    """The one that was set up stays, so that a host which has lost its KVM is not moved to gVisor unasked."""
+    strongest = "gvisor" if host.why_no_kvm() and not arguments.no_snapshot else "firecracker"
+    return backend_set_up(folder) or (strongest if order.is_default else "process")
+
+
+def _check_host(arguments: argparse.Namespace, folder: Path, order: _Order, backend: str) -> None:
+    if backend == "process" and order.is_default:
+        remedy = "to run it on Debian's, add --name and ask for that image"
+        raise InvalidRequest(f"the process backend's default image is firecell's own environment; {remedy}")
+    needs_kvm = backend == "firecracker" and not arguments.no_snapshot
+    if reason := host.why_no_kvm() if needs_kvm else host.why_not_x86():
+        other_way = "" if host.why_not_x86() else "\nFor gVisor, which needs no KVM, add `--backend gvisor`."
+        raise BackendUnavailable(f"the {backend} backend cannot run here: {reason}{other_way}")
+    if os.geteuid() != 0:
+        raise BackendUnavailable(f"building an image needs root; try: sudo {sys.executable} -m firecell image build")
+    folder.mkdir(parents=True, exist_ok=True)
+    if reason := host.why_no_jails(folder):
+        raise BackendUnavailable(reason)
+
+
+def _why_not_set_up(backend: str, folder: Path, is_only_packing: bool) -> str | None:
+    if backend == "gvisor":
+        return why_no_gvisor(folder)
+    return None if is_only_packing and backend_set_up(folder) else why_no_firecracker(folder)
+
+
+def _set_up(arguments: argparse.Namespace, workshop: Workshop, folder: Path, backend: str, force: bool) -> None:
+    if not arguments.no_snapshot and (reason := host.why_not_private(folder)):
+        raise BackendUnavailable(reason)
+    if backend == "firecracker":
+        _prepare_firecracker(arguments, folder)
+    else:
+        gvisor.chosen_runsc()
+        # First, or an image that an interrupted build left would pass for Firecracker's.
+        if backend_set_up(folder) != "firecracker" or host.why_no_kvm():
+            choice.write(folder, "gvisor")
+    order = _Order(recipe.DEFAULT_NAME, recipe.FOLDER / "default.toml", steps.plan_for([]), {})
+    needs_kit = backend == "gvisor" or gvisor.exists(folder)
+    image = _provide_build(arguments, workshop, order, backend, force, *(["gvisor"] if needs_kit else []))
+    if image.folder != workshop.images.folder / order.name:
+        workshop.images.name(order.name, image)
+        SnapshotCache(folder).clear_default()
+    if needs_kit:
+        kit = None if force else gvisor.find(folder)
+        if not (kit and kit.is_of(image) and kit.has_runsc(gvisor.chosen_runsc())):
+            gvisor.make(workshop, folder, image, kit)
+    if not arguments.no_snapshot:
+        asyncio.run(_try_default(backend, folder))
+        if backend == "firecracker":
+            choice.write(folder, "firecracker")
+
+
+def _prepare_firecracker(arguments: argparse.Namespace, folder: Path) -> None:
+    if not arguments.no_snapshot:
+        try:
+            Hardware.of(Shape.of(Limits()))
+        except InvalidRequest as error:
+            raise BackendUnavailable(f"there is too little memory for the default limits: {error}") from None
+    if release.find(folder) is None:
+        with _step(f"Firecracker {release.VERSION}"):
+            release.download(folder)
+    # A choice that outlived its image would pass for this one's.
+    if backend_set_up(folder) is None:
+        choice.forget(folder)
+
+
+def _provide_build(
+    arguments: argparse.Namespace, workshop: Workshop, order: _Order, backend: str, force: bool, *more_backends: str
+) -> Image:
+    """It is also packed for each backend that the last build of that name was packed for."""
+    images, backends, old = workshop.images, {backend, *more_backends}, None
+    try:
+        old = images.find(order.name)
+    except BackendUnavailable:
+        if not force:
+            raise
+    is_same = old and old.recipe_path() == order.path and images.is_made_from(old, order.plan.digest)
+    if old and is_same and not force and backends <= {*old.backends()}:
+        note(f"{order.name}: cached, as nothing in its recipe has changed")
+        return old
+    backends.update(old.backends() if old else ())
+    packers = {tool: package for one in backends for tool, package in building.PACKERS[one].items()}
+    if missing := debian.missing_packages({**order.tools, **packers}):
+        if not arguments.install_tools:
+            raise BackendUnavailable(f"the build needs {', '.join(missing)}; add --install-tools to get them with apt")
+        debian.install_packages(missing)
+    return building.build(workshop, order.plan, order.path, backends, force)
+
+
+async def _try_default(backend: str, folder: Path) -> None:
+    manager = Manager(await open_backend(backend, folder))
+    try:
+        with _step("Warm snapshot"):
+            sandbox = await manager.create(SandboxRequest())
+        with _step("A first cell"):
+            if error := (await sandbox.run(ExecutionRequest(code="import pandas"))).error:
+                raise SandboxFailed(f"a trial cell failed: {error.message}")
+    finally:
+        await manager.close()
+
+
+async def _try_build(backend: str, folder: Path, image: ImageBuild) -> None:
+    manager = Manager(await open_backend(backend, folder))
+    try:
+        with _step("Warm-up and a first sandbox"):
+            kernel = await manager.snapshots.start_blank(dataclasses.replace(Shape.of(Limits()), image=image), "trial")
+            await kernel.discard()
+    finally:
+        await manager.close()
+
+
+@contextlib.contextmanager
+def _step(title: str) -> Iterator[Callable[[str], None]]:
+    console = Console(stderr=True, highlight=False, markup=False)
+    started, title = time.monotonic(), printable(title)
+    if not console.is_terminal:
+        console.print(f"{title}...")
+    with console.status(Text(title)) as status:
+        yield lambda line: status.update(Text(f"{title}: {printable(line)}"[: console.width - 3]))
+    console.print(f"{title}: done in {time.monotonic() - started:.0f} s")
