@@ -30,6 +30,8 @@ _WHY_NOT = {"process": None, "gvisor": WHY_NO_GVISOR, "firecracker": WHY_NO_MICR
 BACKENDS = os.environ.get("FIRECELL_TEST_BACKENDS", "").replace(",", " ").split() or [
     name for name, reason in _WHY_NOT.items() if reason is None
 ]
+# Only the process backend needs the layers, which have very many files.
+_UNSHARED = (".build", ".keepers", ".layers", ".old-*")
 
 
 def link_image(folder):
@@ -45,7 +47,7 @@ def link_image(folder):
     for name in ("images", "firecracker", "gvisor", "snapshots", "auto.json"):
         source, target = IMAGE_DATA_DIR / name, folder / name
         if source.is_dir() and not target.exists():
-            shutil.copytree(source, target, copy_function=link_or_copy, ignore=shutil.ignore_patterns(".*"))
+            shutil.copytree(source, target, copy_function=link_or_copy, ignore=shutil.ignore_patterns(*_UNSHARED))
         elif source.is_file():
             shutil.copy(source, target)
     return folder

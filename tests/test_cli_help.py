@@ -11,7 +11,7 @@ import pytest
 from firecell._cli.main import _parser
 
 # Each of these serves, or is a terminal, for as long as it runs.
-PRINT_NO_DATA = {"serve", "mcp", "shell", "kernel launch", "image build", "image list", "image rm"}
+PRINT_NO_DATA = {"serve", "mcp", "shell", "kernel launch"}
 
 
 def leaves(parser):

@@ -66,7 +66,7 @@ def test_an_image_of_format_1_opens_and_can_be_listed_and_removed(data_dir, imag
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("image.json", '{"format": 2}', "needs a later firecell"),
+        ("image.json", '{"format": 3}', "needs a later firecell"),
         ("image.json", '{"format": 1', "damaged.*image build --force"),
         ("vmlinux", None, "damaged.*vmlinux"),
     ],

@@ -67,12 +67,16 @@ def storage_size(disk_mb: int) -> str:
 
 
 def bind_into(source: str, target: str) -> None:
+    make_mount_point(source, target)
+    _linux.bind(source, target)
+
+
+def make_mount_point(source: str, target: str) -> None:
     if os.path.isdir(source):
         os.makedirs(target, exist_ok=True)
     elif not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         Path(target).touch()
-    _linux.bind(source, target)
 
 
 def limit_each_process() -> None:

@@ -106,6 +106,8 @@ def why_no_firecracker(data_dir: Path | None = None) -> str | None:
         return reason
     if os.geteuid() != 0:
         return "its jailer needs root; run firecell as root, after `firecell image build`"
-    if Images(folder := _data_dir.data_dir(data_dir)).find() is None:
+    if (image := Images(folder := _data_dir.data_dir(data_dir)).find()) is None:
         return f"there is no image in {folder}; run `firecell image build`"
+    if "firecracker" not in image.backends():
+        return f"the image in {folder} is not packed for it; run `firecell image build --backend firecracker`"
     return None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from firecell._backends.custody import Handover
+from firecell._models.images import DEFAULT_IMAGE
 from firecell._models.sandboxes import Limits
 
 _DEFAULT_MEMORY_MB = 2048
@@ -30,8 +31,16 @@ class Edition:
 
 
 @dataclass(frozen=True)
+class ImageBuild:
+    """An image as it was at one time."""
+
+    name: str
+    id: str
+
+
+@dataclass(frozen=True)
 class Shape:
-    """The limits of a machine, with the defaults filled in, and the data that it has mounted."""
+    """The limits of a machine, with the defaults filled in, its data, and its image unless that is the default."""
 
     memory_mb: int
     cpus: float | None
@@ -40,9 +49,14 @@ class Shape:
     open_files: int = DEFAULT_OPEN_FILES
     output_mb: int | None = None
     data: tuple[Edition, ...] = ()
+    image: ImageBuild | None = None
+
+    @property
+    def image_name(self) -> str:
+        return self.image.name if self.image else DEFAULT_IMAGE
 
     def limits(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "data"}
+        return {name: value for name, value in asdict(self).items() if name not in ("data", "image")}
 
     def data_folders(self, data_dir: Path) -> dict[str, str]:
         return {edition.name: str(edition.files(data_dir)) for edition in self.data}

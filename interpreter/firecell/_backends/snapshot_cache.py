@@ -4,12 +4,23 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from firecell._backends.base import ImageBuild
 from firecell._images import store
 
+# For each image.
 MAX_SNAPSHOTS = 8
+
+
+def key_for(image: ImageBuild | None, digest: str) -> str:
+    return f"{image.id}-{digest}" if image else digest
+
+
+def _build_of(key: str) -> str:
+    """Empty for the default image."""
+    return key.rpartition("-")[0]
 
 
 class SnapshotCache:
@@ -39,7 +50,7 @@ class SnapshotCache:
             # Another firecell may have been quicker.
             if not self.find(key):
                 raise
-        for folder in self.all()[MAX_SNAPSHOTS:]:
+        for folder in self._of_build(_build_of(key))[MAX_SNAPSHOTS:]:
             self.remove(folder.name)
 
     def all(self) -> list[Path]:
@@ -56,6 +67,15 @@ class SnapshotCache:
         with contextlib.suppress(FileNotFoundError), tempfile.TemporaryDirectory(prefix=".", dir=self._folder) as old:
             shutil.move(self._folder / key, old)
 
-    def clear(self) -> None:
-        for folder in self.all():
+    def clear_default(self) -> None:
+        for folder in self._of_build(""):
             self.remove(folder.name)
+
+    def keep_only(self, builds: Collection[str]) -> None:
+        """And the default image's."""
+        for folder in self.all():
+            if _build_of(folder.name) not in {"", *builds}:
+                self.remove(folder.name)
+
+    def _of_build(self, build: str) -> list[Path]:
+        return [folder for folder in self.all() if _build_of(folder.name) == build]

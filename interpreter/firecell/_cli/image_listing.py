@@ -93,7 +93,7 @@ def remove(arguments: argparse.Namespace, folder: Path) -> None:
         if name == recipe.DEFAULT_NAME:
             gvisor.remove(folder)
             choice.forget(folder)
-            SnapshotCache(folder).clear()
+            SnapshotCache(folder).clear_default()
         tidy(folder)
     print(json.dumps({"removed": name}) if arguments.json else f"Removed {name} and its warm snapshots.")
 

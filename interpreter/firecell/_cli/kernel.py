@@ -41,6 +41,7 @@ def _install(arguments: argparse.Namespace) -> None:
         ca_file=chosen_ca_file(arguments.ca_file) if url else None,
         backend=backend,
         memory_mb=arguments.memory_mb,
+        image=arguments.image,
         data=arguments.data,
         offers=offers,
         trust_output=arguments.trust_output,

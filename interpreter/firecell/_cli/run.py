@@ -27,6 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     stop_as_on_ctrl_c()
     box = Sandbox(
         backend=arguments.backend,
+        image=arguments.image,
         data=arguments.data,
         network=network,
     )

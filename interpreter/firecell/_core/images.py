@@ -1,4 +1,4 @@
-"""The operator's images, as one manager offers them: each name's latest build, and a pool for each that is asked for."""
+"""The operator's images, as a manager offers them: each name's latest build, and a pool for each that is in use."""
 
 import asyncio
 import dataclasses
@@ -58,7 +58,9 @@ class NamedImages:
 
     def take_spare(self, shape: Shape) -> LiveSandbox | None:
         build, pool = self._pools.get(shape.image.name, (None, None)) if shape.image else (None, None)
-        return pool.take() if pool is not None and shape == dataclasses.replace(self._pooled_shape, image=build) else None
+        return (
+            pool.take() if pool is not None and shape == dataclasses.replace(self._pooled_shape, image=build) else None
+        )
 
     def keep_spares(self, shape: Shape) -> None:
         """For after a sandbox of this shape has started, so that an image that cannot start gets no pool."""

@@ -21,6 +21,7 @@ from firecell._core.callers import DEFAULT_TENANT
 from firecell._core.capacity import Capacity, Load
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.history import Archive, Histories
+from firecell._core.images import NamedImages
 from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
 from firecell._core.pool import Pool
@@ -29,7 +30,7 @@ from firecell._core.record import RecordFacts
 from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshots import Snapshots
 from firecell._data.sources import DataSources
-from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed, SandboxNotFound
+from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest, SandboxFailed, SandboxNotFound
 from firecell._models.network import Contact, Network, RequestedNetwork
 from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
 from firecell._models.state import ForkRequest
@@ -88,6 +89,7 @@ class Manager:
             self.oversight,
         )
         self.pool = Pool(pool_size, self._start_spare)
+        self.images = NamedImages(backend.name, data_dir, self._default_shape, pool_size, self._start_spare)
         self._default_ttl_s = config.limits.default.ttl or default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
         # The reason for each, and whose it was.
@@ -112,8 +114,11 @@ class Manager:
         limits.check(ttl=request.ttl)
         if request.checkpoint:
             shape = limits.shape_again(self.checkpoints.get(request.checkpoint).shape)
+            if request.image not in (None, shape.image_name):
+                raise InvalidRequest(f"the checkpoint has the image {shape.image_name}, and takes no other")
         else:
             shape = limits.shape_for(request.limits) if request.limits else self._default_shape
+            shape = self.images.shape_with(shape, request.image)
         room = await self._reserve(1, shape, tenant)
         (sandbox,) = await self._make(self._create(request, shape, is_jupyters, tenant), room)
         return sandbox
@@ -170,6 +175,7 @@ class Manager:
         self._closed = True
         self.data.stop()
         await self.pool.close()
+        await self.images.close()
 
     async def close(self, spare_paused: bool = False) -> None:
         await self.stop_starting()
@@ -228,7 +234,9 @@ class Manager:
         else:
             if request.data:
                 shape = dataclasses.replace(shape, data=await self.data.grant(request.data, tenant))
-            sandbox = (self.pool.take() if shape == self._default_shape else None) or await self._start(shape)
+            spare = self.pool.take() if shape == self._default_shape else self.images.take_spare(shape)
+            sandbox = spare or await self._start(shape)
+            self.images.keep_spares(shape)
         return await self._hand_over(
             [sandbox], request, None if is_jupyters else self._default_ttl_s, tenant, is_jupyters
         )
@@ -294,10 +302,10 @@ class Manager:
         self.quotas.hold_sandbox(sandbox.facts())
         return sandbox
 
-    async def _start_spare(self) -> LiveSandbox:
+    async def _start_spare(self, shape: Shape | None = None) -> LiveSandbox:
         if shortage := self.capacity.host_shortage():
             raise CapacityExceeded(shortage)
-        return await self._start(self._default_shape)
+        return await self._start(shape or self._default_shape)
 
     async def _start(self, shape: Shape) -> LiveSandbox:
         """A sandbox that belongs to nobody yet."""

@@ -249,6 +249,7 @@ class LiveSandbox:
             tenant=facts.tenant,
             network=facts.network,
             data=[edition.name for edition in facts.shape.data],
+            image=facts.shape.image_name,
         )
 
     def set_ttl(self, ttl_s: float) -> None:

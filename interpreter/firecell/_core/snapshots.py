@@ -96,6 +96,7 @@ class Snapshots:
                 if self._exact:
                     snapshot = await self._save_exactly(self._exact, kernel, shape, folder, purpose)
                 else:
+                    self._hold_image(shape, folder)
                     snapshot = await self._carry(kernel, shape, folder, purpose, accept_loss)
                 if purpose is Purpose.KEEPING:
                     await asyncio.to_thread(manifest.seal, folder, sealed := await snapshot.checked_manifest())
@@ -224,6 +225,13 @@ class Snapshots:
                 break
             lost = sorted({*lost, *refused})
         raise _not_carried(refused)
+
+    def _hold_image(self, shape: Shape, folder: Path) -> None:
+        """Carried state is loaded into a new sandbox, whose build must outlast a rebuild."""
+        if shape.image:
+            from firecell._images import store, usage
+
+            usage.note_in_snapshot(store.Images(_data_dir.data_dir(self._data_dir)), shape.image.id, folder)
 
     def _root(self, purpose: Purpose) -> Path:
         if self._kept_in and purpose is not Purpose.COPYING:

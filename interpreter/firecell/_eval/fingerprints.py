@@ -35,9 +35,10 @@ class Fingerprints:
 
     def _of_facts(self, task: Task, *facts: object) -> str:
         settings = msgspec.to_builtins(task)
-        if not task.data:
-            # Stored fingerprints lack it.
-            del settings["data"]
+        for name in ("data", "image"):
+            if not settings[name]:
+                # Stored fingerprints lack it.
+                del settings[name]
         if task.limits:
             # Stored fingerprints have these four even where they are null.
             settings["limits"] = dict.fromkeys(("memory_mb", "cpus", "disk_mb", "processes")) | settings["limits"]

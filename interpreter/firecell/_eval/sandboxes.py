@@ -37,7 +37,7 @@ class Sandboxes:
     def open(
         self, task_name: str, settings: Settings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
-        """A copy of a checkpoint has its limits and its data."""
+        """A copy of a checkpoint has its limits, its data and its image."""
         try:
             box = self._start_when_there_is_room(task_name, settings, checkpoint)
         except (SandboxFailed, CheckpointNotFound, SnapshotUnusable, VariablesNotCarried):
@@ -87,7 +87,7 @@ class Sandboxes:
 
     def _start_when_there_is_room(self, task_name: str, settings: Settings, checkpoint: str | None) -> Sandbox:
         url, token, backend = self._where
-        limits, data = (None, None) if checkpoint else (settings.limits, settings.data)
+        own = Settings() if checkpoint else settings
         metadata = {"eval": task_name[-1000:]}
         deadline, next_try = time.monotonic() + _PATIENCE_S, 0.0
         while not self.stopped:
@@ -96,7 +96,14 @@ class Sandboxes:
                 continue
             try:
                 return Sandbox(
-                    url, token, backend=backend, limits=limits, data=data, metadata=metadata, checkpoint=checkpoint
+                    url,
+                    token,
+                    backend=backend,
+                    image=own.image,
+                    limits=own.limits,
+                    data=own.data,
+                    metadata=metadata,
+                    checkpoint=checkpoint,
                 )
             except CapacityExceeded as error:
                 if (next_try := time.monotonic() + error.retry_after) > deadline:

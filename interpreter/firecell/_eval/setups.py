@@ -35,7 +35,13 @@ class Setups:
     def prepare(self, task: Task, inputs: Inputs) -> Prepared:
         with self._locks[key := _key(task)]:
             if key not in self._prepared:
-                own = Task(notebook=str(inputs.setup), timeout=task.timeout, limits=task.limits, data=task.data)
+                own = Task(
+                    notebook=str(inputs.setup),
+                    timeout=task.timeout,
+                    limits=task.limits,
+                    data=task.data,
+                    image=task.image,
+                )
                 verdict = Verdict(id=own.notebook.encode(errors="replace").decode(), notebook="", status="passed")
                 attempt = Attempt(own, inputs, Plan.of_setup(self.cells_of(inputs)), verdict, self._sandboxes)
                 self._prepared[key] = attempt.prepare(self._checkpoints)
@@ -53,4 +59,4 @@ class Setups:
 def _key(task: Task) -> bytes:
     """All that a set-up can depend on."""
     paths = [[str(Path(path).absolute()) for path in listed(given)] for given in (task.setup, task.upload)]
-    return msgspec.json.encode([ascii(paths), task.limits, task.data, task.cell_timeout_s])
+    return msgspec.json.encode([ascii(paths), task.limits, task.data, task.cell_timeout_s, task.image])

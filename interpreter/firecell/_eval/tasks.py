@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from firecell._errors import InvalidRequest
 from firecell._models.data import SourceNames
 from firecell._models.executions import DEFAULT_TIMEOUT_S
+from firecell._models.images import ImageName
 from firecell._models.sandboxes import RequestedLimits
 from firecell._sources.nesting import check_nesting
 
@@ -36,6 +37,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     timeout: _Seconds | None = None
     notebook_timeout: _Seconds | None = None
     limits: RequestedLimits | None = None
+    image: ImageName | None = None
     data: SourceNames | None = None
     allow_errors: bool | None = None
     compare: bool | None = None

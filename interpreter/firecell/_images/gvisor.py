@@ -33,14 +33,14 @@ class _Manifest(_Versioned):
 class Kit(NamedTuple):
     folder: Path
     manifest: _Manifest
+    root: Path
 
     @property
     def runsc(self) -> Path:
         return self.folder / _RUNSC
 
-    @property
-    def root(self) -> Path:
-        return self.folder / _ROOT
+    def for_image(self, image: store.Image) -> "Kit":
+        return self._replace(root=image.folder / store.GVISOR_ROOT)
 
     def stamp(self) -> list[tuple[int, int, int]]:
         """Changes when either file is replaced or written to."""
@@ -65,7 +65,7 @@ def find(data_dir: Path) -> Kit | None:
         text = (folder / _MANIFEST).read_bytes()
         if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
             raise BackendUnavailable(f"{folder} has format {version}, and needs a later firecell")
-        kit = Kit(folder, msgspec.json.decode(text, type=_Manifest))
+        kit = Kit(folder, msgspec.json.decode(text, type=_Manifest), folder / _ROOT)
         kit.stamp()
     except (OSError, msgspec.DecodeError) as error:
         remedy = "firecell image build --force"

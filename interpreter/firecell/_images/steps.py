@@ -35,7 +35,10 @@ if command -v apt-get > /dev/null; then
     apt-get update
     {debian.APT_INSTALL} kmod libseccomp2 $python
 fi
-python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {{ echo 'the base needs Python 3.11 or later'; exit 1; }}
+if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo 'The base needs Python 3.11 or later, or an apt that has it.'
+    exit 1
+fi
 python3 -m venv --system-site-packages {store.PYTHON_PREFIX}
 """
 

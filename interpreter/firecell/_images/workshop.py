@@ -84,7 +84,9 @@ class Workshop:
         file = self.new_folder() / "plan.json"
         file.write_text(json.dumps({**plan, "folder": str(self.layers.folder), "root": str(root)}))
         path = f"PYTHONPATH={Path(firecell_guest.__file__).parent.parent}"
-        run_enclosed(["env", path, sys.executable, "-P", "-S", "-m", "firecell_guest._jail.builder", file], on_line, shown)
+        run_enclosed(
+            ["env", path, sys.executable, "-P", "-S", "-m", "firecell_guest._jail.builder", file], on_line, shown
+        )
 
     def _from_layers(self, path: Path) -> str:
         return os.path.relpath(path, self.layers.folder)

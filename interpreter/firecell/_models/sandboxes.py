@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from firecell._models.data import SourceNames
+from firecell._models.images import DEFAULT_IMAGE, ImageName
 from firecell._models.network import Network, RequestedNetwork
 
 MAX_TTL_S = 30 * 86_400
@@ -40,7 +41,7 @@ class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=T
 
 
 class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    image: Literal["default"] | None = None
+    image: ImageName | None = None
     env: Environment | None = None
     ttl: Ttl | None = None
     metadata: Metadata | None = None
@@ -103,6 +104,7 @@ class SandboxInfo(Struct, kw_only=True):
     tenant: str = "default"
     network: Network = field(default_factory=Network)
     data: list[str] = field(default_factory=list)
+    image: str = DEFAULT_IMAGE
 
 
 def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:

@@ -32,7 +32,9 @@ class KernelSandbox(NamedTuple):
 
 async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
     limits = {"memory_mb": settings.memory_mb}
-    request = build_request(SandboxRequest, limits=limits, data=settings.data, metadata={"origin": "kernelspec"})
+    request = build_request(
+        SandboxRequest, image=settings.image, limits=limits, data=settings.data, metadata={"origin": "kernelspec"}
+    )
     if settings.url:
         return await _open_remote(settings.url, token or "", settings, request)
     return await _open_embedded(settings.backend, request)

@@ -23,6 +23,7 @@ class Settings(Struct, kw_only=True):
     ca_file: str | None = None
     backend: str = "auto"
     memory_mb: int | None = None
+    image: str | None = None
     data: list[str] | None = None
     offers: list[str] = []
     trust_output: bool = False

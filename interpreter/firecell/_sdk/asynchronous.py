@@ -45,6 +45,7 @@ class AsyncSandbox:
         token: str | None = None,
         *,
         backend: str | None = None,
+        image: str | None = None,
         env: Mapping[str, str] | None = None,
         ttl: float | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -59,6 +60,7 @@ class AsyncSandbox:
     ) -> None:
         request = build_request(
             SandboxRequest,
+            image=image,
             env=env,
             ttl=ttl,
             metadata=metadata,

@@ -19,6 +19,7 @@ from firecell_guest._carry.records import Reader, Writer
 from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, printable, report
 from firecell_guest._carry.unpacking import Unpacked
 from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._kernel.recipes import WARM_NAMES
 from firecell_guest._results.quiet import quietly
 from firecell_guest._wire.parcels import Part
 
@@ -58,6 +59,8 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             for name in names:
                 shell.user_ns[name] = unpickler.load()
             name = None
+            for deleted in WARM_NAMES.difference(names):
+                shell.user_ns.pop(deleted, None)
             surroundings.restore_after_variables(shell, around)
             # Imports and variables run code as they load, which may have started a log or a cache afresh.
             if any(archive.spoilt_files() for archive in archives):

@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from firecell_guest import _linux
 from firecell_guest._account import HOME, NAME, UID
 from firecell_guest._data import DATA
-from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo
+from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo, make_mount_point
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _LINKS = {
@@ -23,8 +24,11 @@ _FILES = {
 }
 
 
-def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
-    """Replace this process's root. `binds` maps paths inside to host paths; folders in `hidden` appear empty."""
+def enter_root(scratch: str, binds: dict[str, str], hidden: list[str], image: dict[str, Any] | None = None) -> None:
+    """Replace this process's root. `binds` maps paths inside to host paths; folders in `hidden` appear empty.
+
+    All else is the image's, if there is one.
+    """
     os.umask(0o022)
     _linux.unshare(_linux.CLONE_NEWNS)
     _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
@@ -32,12 +36,15 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     root = Path(scratch)
     for folder in (DATA[1:], "dev/pts", "dev/shm", "etc", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
         (root / folder).mkdir(parents=True)
-    for name, text in _FILES.items():
+    for name, text in () if image else _FILES.items():
         (root / name).write_text(text)
     explain_sudo(root / "opt/firecell/bin")
     for name, target in _LINKS.items():
         (root / name).symlink_to(target)
-    for inside, outside in {**{f"/dev/{name}": f"/dev/{name}" for name in DEVICES}, **binds}.items():
+    binds = {**{f"/dev/{name}": f"/dev/{name}" for name in DEVICES}, **binds}
+    if image:
+        _cover_with_image(root, binds, image)
+    for inside, outside in binds.items():
         bind_into(outside, scratch + inside)
     for folder in hidden:
         _mount_tmpfs(scratch + folder)
@@ -47,6 +54,17 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str]) -> None:
     # Linux lets a sandbox mount its own /proc only where one is already in full view.
     _linux.mount("proc", f"{scratch}/proc", "proc", _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC)
     _linux.pivot_root(scratch)
+
+
+def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) -> None:
+    """What is in `root` becomes the topmost layer. It has each mount point, so no link of the image is followed."""
+    for name, text in image["files"].items():
+        (root / "opt/firecell" / name).write_text(text)
+    for inside, outside in binds.items():
+        make_mount_point(outside, f"{root}{inside}")
+    top = os.open(root, os.O_PATH)
+    mount_layers(image["folder"], [f"/proc/self/fd/{top}", *image["layers"]], str(root))
+    os.close(top)
 
 
 def mount_layers(folder: str, layers: list[str], target: str, options: str = "") -> None:

@@ -1,6 +1,7 @@
 """The program that the host starts. Its argument is the descriptor of a socket that brings the plan."""
 
 import contextlib
+import fcntl
 import os
 import select
 import shutil
@@ -13,7 +14,7 @@ from typing import Any, NoReturn
 
 from firecell_guest import _custody, _linux
 from firecell_guest._jail.custodian import Custodian
-from firecell_guest._jail.namespaces import enter_user_namespace, reporting_failure
+from firecell_guest._jail.namespaces import enter_user_namespace, leave_root, reporting_failure
 from firecell_guest._jail.root import enter_root
 from firecell_guest._jail.strays import remove_empty_cgroups
 
@@ -49,6 +50,10 @@ def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> N
 
 
 def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> None:
+    if image := plan.get("image"):
+        # A build is not removed while its folder is locked. It may have gone during the wait.
+        fcntl.flock(os.open(image["build"], os.O_RDONLY), fcntl.LOCK_SH)
+        os.stat(image["build"])
     if os.geteuid() == 0:
         _linux.unshare(_linux.CLONE_NEWPID)
     else:
@@ -74,17 +79,36 @@ def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
     with reporting_failure(control):
         _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         _linux.keep_only_descriptors([control.fileno()])
-        enter_root(plan["run_dir"], plan["binds"], plan["hidden"])
+        enter_root(plan["run_dir"], plan["binds"], plan["hidden"], image := plan.get("image"))
+        if image:
+            _leave_the_host(control, image["uid"])
+        python = image["python"] if image else sys.executable
         if os.fork() == 0:
             control.set_inheritable(True)
-            command = [sys.executable, "-s", "-m", "firecell_guest._jail.template", str(control.fileno())]
-            os.execve(sys.executable, command, plan["environment"])
+            command = [python, "-s", "-m", "firecell_guest._jail.template", str(control.fileno())]
+            os.execve(python, command, plan["environment"])
         control.close()
         # If the template dies, its agents become children of this process and run on.
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
     os._exit(0)
+
+
+def _leave_the_host(control: socket.socket, uid: int) -> None:
+    """The image's own Python is the template, so it gets no more than an ordinary user's would, and no network."""
+    os.chown("/var/cache", uid, uid)
+    leave_root(uid)
+    others = _linux.CLONE_NEWNS | _linux.CLONE_NEWNET | _linux.CLONE_NEWIPC | _linux.CLONE_NEWUTS
+    enter_user_namespace(0, _linux.CLONE_NEWPID | others)
+    _linux.prctl(_linux.PR_SET_DUMPABLE, 0)
+    # The change of uid cleared it.
+    _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The template can return only to a PID namespace that its user namespace owns, so that needs an init too.
+    if os.fork():
+        control.close()
+        os.wait()
+        os._exit(0)
 
 
 if __name__ == "__main__":

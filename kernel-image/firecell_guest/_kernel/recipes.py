@@ -1,5 +1,6 @@
 """What an image's recipes ask of the template: their warm-up code runs once, as a first cell would."""
 
+import gc
 import json
 import linecache
 import os
@@ -28,6 +29,7 @@ def run_warm_ups(namespace: dict[str, Any]) -> None:
         return
     # A guest's interpreter starts before it has its variables.
     sys.path[1:1] = [entry for entry in os.environ["PYTHONPATH"].split(":") if entry not in sys.path]
+    gc.enable()
     before, folder = set(namespace), os.getcwd()
     for scratch in (HOME, "/tmp"):
         _linux.mount("tmpfs", scratch, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV)
@@ -46,8 +48,8 @@ def _run(name: str, code: str, namespace: dict[str, Any]) -> None:
     try:
         exec(compile(code, file, "exec"), namespace)
     except BaseException as error:
-        assert error.__traceback__
-        shown = "".join(traceback.format_exception(type(error), error, error.__traceback__.tb_next))
+        own_frames = error.__traceback__ and error.__traceback__.tb_next
+        shown = "".join(traceback.format_exception(type(error), error, own_frames))
         raise WarmUpFailed(f"the warm_up of {name} failed:\n{shown[-_SHOWN_CHARACTERS:].rstrip()}") from None
     if left := [thread.name for thread in threading.enumerate() if thread not in threads]:
         print(f"the warm_up of {name} left threads running, which no kernel would have: {left}", file=sys.stderr)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.identity import renew_randomness, watch_seeding
+from firecell_guest._kernel.recipes import run_warm_ups
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
 
@@ -41,6 +42,7 @@ def warm_up() -> None:
         raise ValueError("warm")
     except ValueError:
         shell.InteractiveTB.structured_traceback(*sys.exc_info(), tb_offset=0)
+    run_warm_ups(shell.user_ns)
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
     gc.freeze()

@@ -13,7 +13,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Self
 
-from firecell._backends.base import Machine, Shape
+from firecell._backends import images
+from firecell._backends.base import ImageBuild, Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.firecracker import host, release, saving, snapshots
 from firecell._backends.firecracker.data_drives import DataDrives, with_filler
@@ -21,7 +22,7 @@ from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
 from firecell._backends.packets import SetupError
-from firecell._backends.snapshot_cache import MAX_SNAPSHOTS
+from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import store
 from firecell_guest._wire import WireError
@@ -44,7 +45,7 @@ class FirecrackerBackend:
         self._images = store.Images(data_dir)
         self._snapshots = snapshots.Snapshots(data_dir)
         self._data_drives = DataDrives(data_dir)
-        self._code_drive = functools.lru_cache(MAX_SNAPSHOTS)(Hardware.code_drive)
+        self._code_drive = functools.lru_cache(4 * MAX_SNAPSHOTS)(self._make_code_drive)
         # One at a time: each takes its whole memory, and as much disk.
         self._making = asyncio.Lock()
         self._replacing = asyncio.Lock()
@@ -120,11 +121,12 @@ class FirecrackerBackend:
         """Its key and its files."""
         hardware = Hardware.of(shape)
         await self._replace_dead_warden()
-        image = self._images.find()
-        if image is None:
-            raise BackendUnavailable("the image has been removed; run `firecell image build`")
-        key = snapshots.key(self._firecracker_digest, image, hardware, self._code_drive(hardware))
+        image, code = images.find(self._images, shape.image), self._code_drive(hardware, shape.image)
+        key = key_for(shape.image, snapshots.key(self._firecracker_digest, image, hardware, code))
         return key, self._snapshots.find(key) or await self._make_snapshot(key, image, shape)
+
+    def _make_code_drive(self, hardware: Hardware, build: ImageBuild | None) -> bytes:
+        return hardware.code_drive(images.find(self._images, build).manifest if build else None)
 
     async def _replace_dead_warden(self) -> None:
         async with self._replacing:
@@ -143,7 +145,7 @@ class FirecrackerBackend:
     async def _make_snapshot(self, key: str, image: store.Image, shape: Shape) -> dict[str, Path]:
         hardware = Hardware.of(shape)
         failing = "cannot make a snapshot"
-        if not image.is_current:
+        if not (shape.image or image.is_current):
             failing = f"the image is older than this firecell, so run `firecell image build`; {failing}"
         async with self._making:
             while not (made := self._snapshots.find(key)):
@@ -155,7 +157,7 @@ class FirecrackerBackend:
                 async with self._machine(_TEMPLATE, failing) as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
                     code.parent.mkdir(parents=True)
-                    code.write_bytes(self._code_drive(hardware))
+                    code.write_bytes(self._code_drive(hardware, shape.image))
                     code.chmod(0o444)
                     files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
                     # It serves every set of sources and every tenant, so it never sees any data.

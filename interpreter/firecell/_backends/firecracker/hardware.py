@@ -4,7 +4,7 @@ import math
 import os
 from typing import NamedTuple
 
-from firecell._backends import guest
+from firecell._backends import guest, images
 from firecell._backends.base import Shape
 from firecell._backends.firecracker import host
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
@@ -67,7 +67,8 @@ class Hardware(NamedTuple):
             ("/actions", {"action_type": "InstanceStart"}),
         ]
 
-    def code_drive(self) -> bytes:
-        plan = {"port": DOOR_PORT, "environment": guest.environment(f"{store.PYTHON_PREFIX}/bin", self.vcpus)}
+    def code_drive(self, manifest: store.Manifest | None = None) -> bytes:
+        plan = {"port": DOOR_PORT, "environment": images.environment(manifest, self.vcpus)}
         plan["has_spare_drives"] = self.has_spare_drives
-        return guest.code_archive(plan, init=(guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes())
+        init = (guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes()
+        return guest.code_archive(plan, init=init, **images.guest_files(manifest))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import logging
@@ -12,15 +13,15 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from firecell._backends import cgroups, guest, leftovers
-from firecell._backends.base import Machine, Shape
+from firecell._backends import cgroups, guest, images, leftovers
+from firecell._backends.base import ImageBuild, Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.firecracker import host
 from firecell._backends.gvisor import runsc, saving
 from firecell._backends.gvisor.jail import Jail, RunscError
 from firecell._backends.gvisor.machine import GvisorMachine
 from firecell._backends.packets import SetupError
-from firecell._backends.snapshot_cache import SnapshotCache
+from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, SnapshotCache, key_for
 from firecell._backends.warden import Warden, make_run_dir
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import gvisor, store
@@ -43,10 +44,11 @@ class GvisorBackend:
         self._has_opened = False
         self._data_dir = data_dir
         self._cache = SnapshotCache(data_dir, runsc.CHECKPOINT_FILES)
-        cores = len(os.sched_getaffinity(0))
-        self._code = guest.code_archive({"environment": guest.environment(f"{store.PYTHON_PREFIX}/bin", cores)})
+        self._images = store.Images(data_dir)
+        self._cores = cores = len(os.sched_getaffinity(0))
+        self._code = functools.lru_cache(MAX_SNAPSHOTS)(self._make_code)
         facts = [_CACHE_FORMAT, runsc.SPEC, runsc.BOOT, cores, host.cpu(), os.uname().release, os.uname().version]
-        self._fixed_facts = hashlib.sha256(json.dumps(facts).encode() + self._code).hexdigest()
+        self._fixed_facts = hashlib.sha256(json.dumps(facts).encode() + self._code(None)).hexdigest()
         self._making = asyncio.Lock()
         self._replacing = asyncio.Lock()
 
@@ -75,17 +77,17 @@ class GvisorBackend:
         return self
 
     async def prepare(self, shape: Shape) -> None:
-        """One checkpoint serves every shape without data sources, and another every shape with some."""
-        await self._warm_files(bool(shape.data))
+        """For each image, one checkpoint serves every shape without data sources, and another every shape with some."""
+        await self._warm_files(shape)
 
     async def start(self, shape: Shape, hostname: str) -> Machine:
-        key, files = await self._warm_files(bool(shape.data))
+        key, files = await self._warm_files(shape)
         try:
             return await self._start_warm(files, shape, hostname)
         except _Broken as error:
             _log.warning("making the warm checkpoint again: %s", error)
             self._cache.remove(key)
-        _, files = await self._warm_files(bool(shape.data))
+        _, files = await self._warm_files(shape)
         return await self._start_warm(files, shape, hostname)
 
     async def save(self, machine: Machine, folder: Path) -> None:
@@ -127,26 +129,34 @@ class GvisorBackend:
         facts = [self._fixed_facts, kit.stamp(), has_data and runsc.spec_with_data()]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
-    async def _warm_files(self, has_data: bool) -> tuple[str, dict[str, Path]]:
+    def _make_code(self, build: ImageBuild | None) -> bytes:
+        manifest = images.find(self._images, build).manifest if build else None
+        plan = {"environment": images.environment(manifest, self._cores)}
+        return guest.code_archive(plan, **images.guest_files(manifest))
+
+    async def _warm_files(self, shape: Shape) -> tuple[str, dict[str, Path]]:
         """The warm checkpoint's key, and all that its restore needs."""
         kit = gvisor.find(self._data_dir)
         if kit is None:
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
-        key, programs = self.cache_key(kit, has_data), {runsc.PROGRAM: kit.runsc, runsc.ROOT: kit.root}
+        if shape.image:
+            kit = kit.for_image(images.find(self._images, shape.image))
+        key = key_for(shape.image, self.cache_key(kit, bool(shape.data)))
+        programs = {runsc.PROGRAM: kit.runsc, runsc.ROOT: kit.root}
         while not (found := self._cache.find(key)):
             async with self._making:
                 if not self._cache.find(key):
-                    await self._make_checkpoint(key, programs, has_data)
+                    await self._make_checkpoint(key, programs, shape)
         return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
 
-    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path], has_data: bool) -> None:
+    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path], shape: Shape) -> None:
         _log.info("making the warm checkpoint")
         name, failing = f"template-{secrets.token_hex(4)}", "cannot make the warm checkpoint"
-        if (image := store.Images(self._data_dir).find()) and not image.is_current:
+        if not shape.image and (image := self._images.find()) and not image.is_current:
             failing = f"the image is older than this firecell, so run `firecell image build`; {failing}"
         async with self._machine(name, failing) as machine:
-            machine.jail.furnish(programs, {} if has_data else None)
-            machine.jail.write(runsc.CODE, self._code)
+            machine.jail.furnish(programs, {} if shape.data else None)
+            machine.jail.write(runsc.CODE, self._code(shape.image))
             await machine.jail.start(self._warden, runsc.BOOT, None, None)
             machine.connect()
             await _wake_new(machine, name, None)

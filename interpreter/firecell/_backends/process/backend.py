@@ -1,16 +1,20 @@
-"""Keep a warm template, and fork it for each sandbox."""
+"""Keep a warm template for each image, and fork it for each sandbox."""
 
 import asyncio
 import resource
+from collections import defaultdict
 from pathlib import Path
 
 from firecell._backends import cgroups
-from firecell._backends.base import DEFAULT_OPEN_FILES, Machine, Shape
+from firecell._backends.base import DEFAULT_OPEN_FILES, ImageBuild, Machine, Shape
 from firecell._backends.custody import Handover
 from firecell._backends.packets import SetupError
 from firecell._backends.process.machine import ProcessMachine
 from firecell._backends.process.template import Template, unavailable
 from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+
+# Templates of built images that no sandbox runs on. Each holds a warm interpreter, and its build on the disk.
+_MAX_IDLE = 3
 
 
 class ProcessBackend:
@@ -19,13 +23,13 @@ class ProcessBackend:
     def __init__(self, data_dir: Path | None) -> None:
         self.soft_limits: list[str] = []
         self._data_dir = data_dir
-        # The last is current. A dead one stays, because its sandboxes run on.
+        # The last of each image is current. A dead one stays, because its sandboxes run on.
         self._templates: list[Template] = []
-        self._replacing = asyncio.Lock()
+        self._replacing: defaultdict[ImageBuild | None, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def open(self) -> None:
+    async def open(self, image: ImageBuild | None = None) -> Template:
         try:
-            template = Template(self._data_dir)
+            template = Template(self._data_dir, image)
         except OSError as error:
             raise BackendUnavailable(f"cannot start the template process: {error}") from None
         try:
@@ -36,22 +40,25 @@ class ProcessBackend:
             raise
         self._templates.append(template)
         self.soft_limits = soft_limits
+        return template
 
     async def prepare(self, shape: Shape) -> None:
-        """One template serves every shape."""
+        """One template serves every shape of an image."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         if shape.open_files > max(most, DEFAULT_OPEN_FILES):
             raise InvalidRequest(f"`open_files` is {shape.open_files}, and this host allows firecell only {most}")
+        if shape.image:
+            await self._live_template(shape.image)
 
     async def start(self, shape: Shape, hostname: str) -> Machine:
-        template = await self._live_template()
+        template = await self._live_template(shape.image)
         try:
             return await self._fork(template, shape, hostname)
         except (BackendUnavailable, SandboxFailed):
             if template.warden.alive:
                 raise
         # It died with the request in hand.
-        return await self._fork(await self._live_template(), shape, hostname)
+        return await self._fork(await self._live_template(shape.image), shape, hostname)
 
     def handover(self, machine: Machine) -> Handover:
         assert isinstance(machine, ProcessMachine)
@@ -66,11 +73,18 @@ class ProcessBackend:
             raise
         return machine
 
-    async def _live_template(self) -> Template:
-        async with self._replacing:
-            if not self._templates[-1].warden.alive:
-                await self.open()
-            return self._templates[-1]
+    async def _live_template(self, image: ImageBuild | None) -> Template:
+        async with self._replacing[image]:
+            current = next((one for one in reversed(self._templates) if one.image == image), None)
+            if current and current.warden.alive:
+                # The least recently used come first.
+                self._templates.remove(current)
+                self._templates.append(current)
+                return current
+            while len(idle := [one for one in self._templates if one.image and not one.machines]) >= _MAX_IDLE:
+                self._templates.remove(idle[0])
+                await asyncio.shield(idle[0].warden.close())
+            return await self.open(image)
 
     async def _fork(self, template: Template, shape: Shape, hostname: str) -> Machine:
         machine = ProcessMachine.under(template, hostname)

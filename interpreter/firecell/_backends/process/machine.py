@@ -43,12 +43,15 @@ class ProcessMachine:
         return cls(template.warden.line, f"doors/{hostname}-{secrets.token_hex(4)}")
 
     async def start(self, template: Template, shape: Shape, hostname: str) -> None:
+        template.machines += 1
+        self._release.callback(lambda: setattr(template, "machines", template.machines - 1))
         group = self._cgroup = template.cgroups and template.cgroups.child(Path(self._place).name)
         if group:
             group.limit(shape)
         request: dict[str, object] = {
             "hostname": hostname,
-            "host_uid": unprivileged_uid() if os.geteuid() == 0 else None,
+            # An image's template has left root already.
+            "host_uid": unprivileged_uid() if os.geteuid() == 0 and not template.image else None,
             "cores": some_cores(shape.cpus) if shape.cpus and not (group and group.limits_cpu) else None,
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,

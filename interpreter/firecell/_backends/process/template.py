@@ -2,16 +2,20 @@
 
 import contextlib
 import errno
+import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from firecell import _data_dir
-from firecell._backends import cgroups
+from firecell._backends import cgroups, guest, images
+from firecell._backends.base import ImageBuild
 from firecell._backends.packets import SetupError
 from firecell._backends.process import view
 from firecell._backends.warden import Warden, make_run_dir
 from firecell._errors import BackendUnavailable
+from firecell._images import layers, store
 
 _NAMESPACE_REMEDY = """\
 The process backend needs user namespaces, and this machine forbids them or what is done in them.
@@ -25,24 +29,20 @@ firecell does not run code without isolation."""
 class Template:
     """`run_dir` and `cgroups` hold what belongs to this template's sandboxes. The warden removes both."""
 
-    def __init__(self, data_dir: Path | None) -> None:
-        view.check_readable()
+    def __init__(self, data_dir: Path | None, image: ImageBuild | None = None) -> None:
         self.data_dir = _data_dir.data_dir(data_dir)
-        self.binds = view.binds()
+        self.image = image
+        # How many of its machines have not been killed.
+        self.machines = 0
+        plan = _plan_for_image(store.Images(self.data_dir), image) if image else _plan_for_host(data_dir)
+        self.binds: dict[str, str] = plan["binds"]
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
             until_guarded.callback(shutil.rmtree, self.run_dir, ignore_errors=True)
             self.cgroups = cgroups.make_parent(self.run_dir.name)
             if self.cgroups:
                 until_guarded.callback(self.cgroups.remove)
-            self.warden = Warden(
-                "warden",
-                self.run_dir,
-                self.cgroups.folders if self.cgroups else [],
-                binds=self.binds,
-                hidden=view.places_showing(data_dir, self.binds) if data_dir else [],
-                environment=view.environment(),
-            )
+            self.warden = Warden("warden", self.run_dir, self.cgroups.folders if self.cgroups else [], **plan)
             until_guarded.pop_all()
 
     async def warm(self) -> None:
@@ -50,6 +50,32 @@ class Template:
             await self.warden.ready()
         except (SetupError, TimeoutError) as error:
             raise unavailable(error, self.warden.complaints()) from None
+
+
+def _plan_for_host(data_dir: Path | None) -> dict[str, Any]:
+    view.check_readable()
+    binds = view.binds()
+    hidden = view.places_showing(data_dir, binds) if data_dir else []
+    return {"binds": binds, "hidden": hidden, "environment": view.environment()}
+
+
+def _plan_for_image(stored: store.Images, build: ImageBuild) -> dict[str, Any]:
+    if os.geteuid() != 0:
+        raise BackendUnavailable(f"only root can mount the image {build.name}")
+    image = images.find(stored, build)
+    return {
+        "binds": {"/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)},
+        "hidden": [],
+        "environment": images.environment(image.manifest, len(os.sched_getaffinity(0))),
+        "image": {
+            "build": str(image.folder),
+            "folder": str(stored.layers.folder),
+            "layers": layers.stacked(image.manifest.layers),
+            "files": {name: content.decode() for name, content in images.guest_files(image.manifest).items()},
+            "python": f"{store.PYTHON_PREFIX}/bin/python",
+            "uid": guest.unprivileged_uid(),
+        },
+    }
 
 
 def unavailable(error: Exception, output: str = "") -> BackendUnavailable:

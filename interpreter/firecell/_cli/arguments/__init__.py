@@ -51,6 +51,10 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="default: FIRECELL_BACKEND, or auto")
 
 
+def add_image(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--image", metavar="NAME", help="one that `firecell image build` has made (default: default)")
+
+
 def add_data(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--data", action="append", metavar="NAME", help="a data source of the operator's, read-only at /data/NAME"

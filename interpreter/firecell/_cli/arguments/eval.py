@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_backend, add_data, between, count, explain
+from firecell._cli.arguments import add_backend, add_data, add_image, between, count, explain
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=float, metavar="X", help="the relative difference allowed in a number (default: 1e-6)")
     add("-p", "--parameter", action="append", default=[], metavar="NAME=VALUE", help="VALUE is JSON, or else text")
     add("--upload", action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
+    add_image(settings)
     add_data(settings)
     add("--grading", metavar="FILE", help="a .ipynb or .py file to run once the notebook has ended")
     add("--grading-upload", action="append", default=[], metavar="PATH", help="a file or folder for the grading only")

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_actions, add_backend, add_data, add_gateway, count, explain
+from firecell._cli.arguments import add_actions, add_backend, add_data, add_gateway, add_image, count, explain
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +17,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_gateway(install, "FIRECELL_URL, or this machine")
     add_backend(install)
     add("--memory-mb", type=count, metavar="N", help="the memory of each sandbox (default: 2048)")
+    add_image(install)
     add_data(install)
     add(
         "--offer",

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_backend, add_data, add_network, explain
+from firecell._cli.arguments import add_backend, add_data, add_image, add_network, explain
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +11,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--upload", type=Path, action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
     add("--out", type=Path, default="firecell-out", metavar="DIR", help="for pictures and files (default: %(default)s)")
+    add_image(parser)
     add_data(parser)
     add_network(parser)
     add("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
