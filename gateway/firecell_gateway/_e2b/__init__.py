@@ -1,0 +1,1 @@
+"""E2B's API: a thin translation to the library."""

@@ -1,0 +1,22 @@
+"""All of E2B's routes, in groups that share a handler."""
+
+from firecell._config import Config
+from firecell_gateway._e2b import files, interpreter, processes, snapshots
+from firecell_gateway._e2b.filesystem import Filesystem
+from firecell_gateway._e2b.handlers import ContextsHandler, ControlHandler, RpcHandler, TrafficHandler
+from firecell_gateway._e2b.sandboxes import Sandboxes
+from firecell_gateway._handler import Handler, Route
+
+
+def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:
+    """Each has a pattern for the rest of its paths, which are refused in a form that the SDKs can read."""
+    return [
+        (
+            ControlHandler,
+            [*Sandboxes(config).routes(), *snapshots.ROUTES],
+            "/(?:v[23]/)?(?:sandboxes|snapshots|templates|volumes|secrets)(?:/.*)?",
+        ),
+        (TrafficHandler, [*files.ROUTES, interpreter.execute_route(config)], "/files/.*"),
+        (ContextsHandler, interpreter.CONTEXT_ROUTES, "/contexts/.*"),
+        (RpcHandler, [*processes.Processes(config).routes(), *Filesystem().routes()], r"/(?:process|filesystem)\.\w+/.*"),
+    ]

@@ -1,0 +1,78 @@
+"""envd's own routes: whether a sandbox runs, and its files' bytes."""
+
+import contextlib
+import posixpath
+
+from msgspec import Struct
+
+from firecell._core.files import Files
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import DiskFull, InvalidRequest, RequestTooLarge, SandboxPaused
+from firecell._models.files import metadata_in
+from firecell_gateway._access import Audience
+from firecell_gateway._e2b.handlers import reached
+from firecell_gateway._e2b.options import check_user
+from firecell_gateway._e2b.uploads import uploads_in
+from firecell_gateway._handler import Call, Route, open_to
+
+HOME = "/home/user"
+
+
+class _FileQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    path: str = ""
+    username: str | None = None
+    signature: str | None = None
+    signature_expiration: str | None = None
+
+
+def absolute(path: str) -> str:
+    expanded = HOME + path[1:] if f"{path}/".startswith("~/") else path
+    return "/" + posixpath.normpath(posixpath.join(HOME, expanded)).lstrip("/")
+
+
+def locate(sandbox: LiveSandbox, *paths: str) -> tuple[Files, list[str]]:
+    """The files that hold all of these absolute paths, and each as it is called there."""
+    if all(f"{path}/".startswith(f"{HOME}/") for path in paths):
+        return sandbox.files, [path[len(HOME) + 1 :] for path in paths]
+    return sandbox.files.from_root(), [path[1:] for path in paths]
+
+
+async def e2b_health(call: Call) -> None:
+    if call.view.sandbox(call.path["id"]).is_paused:
+        raise SandboxPaused("it is paused")
+
+
+async def e2b_read_file(call: Call) -> None:
+    sandbox = reached(call)
+    check_user(call.query.username)
+    files, (path,) = locate(sandbox, absolute(call.query.path))
+    async with files.read(path) as (size, chunks):
+        await call.response.send_all("application/octet-stream", chunks, size)
+
+
+async def e2b_write_files(call: Call) -> list[object]:
+    sandbox, written = reached(call), list[object]()
+    check_user(call.query.username)
+    metadata = metadata_in(call.response.request.headers.get_all())
+    async with contextlib.aclosing(uploads_in(call)) as uploads:
+        async for name, chunks in uploads:
+            if call.query.path and written:
+                raise InvalidRequest("with a `path` there is one file; the first was stored, and the others were not")
+            if not (target := call.query.path or name):
+                raise InvalidRequest("name the file by the query's `path` or by its part's `filename`")
+            files, (path,) = locate(sandbox, target := absolute(target))
+            try:
+                await files.write(path, chunks, metadata=metadata)
+            except RequestTooLarge as error:
+                raise DiskFull(str(error)) from None
+            entry = {"name": posixpath.basename(target), "type": "file", "path": target}
+            written.append({**entry, "metadata": metadata} if metadata else entry)
+    return written
+
+
+ROUTES = open_to(
+    Audience.SANDBOX_TOKEN,
+    Route("GET", "/health", "", e2b_health, 204),
+    Route("GET", "/files", "", e2b_read_file, query=_FileQuery),
+    Route("POST", "/files", "", e2b_write_files, request=bytes, query=_FileQuery),
+)

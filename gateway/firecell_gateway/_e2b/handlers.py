@@ -1,0 +1,114 @@
+"""Whose each kind of E2B's requests is, which sandbox it is for, and how it is refused."""
+
+import msgspec
+
+from firecell._core.callers import Caller
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import (
+    CapacityExceeded,
+    InvalidRequest,
+    SandboxFailed,
+    SandboxNotFound,
+    SandboxPaused,
+    Unauthorized,
+    error_for_code,
+)
+from firecell_gateway._e2b import connect, tokens
+from firecell_gateway._handler import Call, Handler
+
+DEFAULT_TIMEOUT_S = 300
+
+_NO_ROUTE = "firecell does not serve this part of E2B's API; it has no template builds, volumes or secrets"
+_SIGNED_OPERATIONS = {"GET": "read", "POST": "write"}
+
+
+class ControlHandler(Handler):
+    _protocol = "e2b"
+
+    def _authenticate(self) -> Caller:
+        return self._access.caller_with(
+            self.request.headers.get("X-API-Key", "").encode("latin-1"),
+            "set E2B_API_KEY to the gateway's token, or to a tenant's key that has not ended",
+        )
+
+    def _write_problem(self, status: int, code: str, detail: str) -> None:
+        if not issubclass(error_for_code(code), CapacityExceeded):
+            self.set_header("Should-Retry", "false")
+        # To the SDKs, 409 says that the sandbox is already paused, and is no error.
+        super()._write_problem(400 if status == 409 and code != SandboxPaused.code else status, code, detail)
+
+    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
+        return _document(status, code, detail)
+
+
+class TrafficHandler(Handler):
+    """A sandbox that has ended, one that is another's and a wrong token all get one answer."""
+
+    _protocol = "e2b"
+
+    def _authenticate(self) -> Caller:
+        headers, keyring = self.request.headers, self._access.keyring
+        query = {name: self.decode_argument(values[-1]) for name, values in self.request.query_arguments.items()}
+        operation = _SIGNED_OPERATIONS.get(str(self.request.method))
+        if "signature" in query and operation and self.route_path == "/files":
+            caller = tokens.caller_with_signature(keyring, operation, query)
+            self.path_kwargs = {"id": str(caller.sandbox_id)}
+            return caller
+        if not ("X-Access-Token" in headers or tokens.TRAFFIC_HEADER in headers):
+            raise Unauthorized("send the sandbox's `envdAccessToken` as `X-Access-Token`")
+        if not (sandbox_id := headers.get("E2b-Sandbox-Id")):
+            raise InvalidRequest("name the sandbox in the header `E2b-Sandbox-Id`")
+        self.path_kwargs = {**self.path_kwargs, "id": sandbox_id}
+        if known := self._caller_for(sandbox_id):
+            return known
+        raise SandboxNotFound("it has ended, or the token is not good for it")
+
+    def _caller_for(self, sandbox_id: str) -> Caller | None:
+        return self._access.keyring.caller_with(self.request.headers.get("X-Access-Token", "").encode("latin-1"))
+
+    def _write_problem(self, status: int, code: str, detail: str) -> None:
+        has_ended = code == SandboxFailed.code and not self._manager.is_live(self.path_kwargs["id"])
+        if has_ended or code in (SandboxNotFound.code, SandboxPaused.code):
+            # The SDKs go by these words, and would take 404 for a missing file.
+            status, code, detail = 502, SandboxNotFound.code, f"The sandbox was not found: {detail}"
+        super()._write_problem(status, code, detail)
+
+    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
+        return _document(status, code, detail)
+
+
+class ContextsHandler(TrafficHandler):
+    """The SDKs send only the traffic token here."""
+
+    def _caller_for(self, sandbox_id: str) -> Caller | None:
+        given = self.request.headers.get(tokens.TRAFFIC_HEADER, "")
+        holder = tokens.caller_with_traffic_token(self._access.keyring, sandbox_id, given)
+        return holder or super()._caller_for(sandbox_id)
+
+
+class RpcHandler(TrafficHandler):
+    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
+        return "application/json", msgspec.json.encode(connect.error_of(status, code, detail))
+
+
+def reached(call: Call) -> LiveSandbox:
+    """The sandbox of a request for its inside. If that is paused, the work that follows wakes it."""
+    sandbox = call.sandbox
+    if sandbox.is_paused:
+        if not (facts := sandbox.facts()).auto_resume:
+            raise SandboxPaused("it is paused, and `connect` wakes it")
+        if (facts.ttl_s or 1) < 1:
+            # It was paused by a timeout of 0, which would pause it again at once.
+            sandbox.set_ttl(default_ttl(call))
+    return sandbox
+
+
+def default_ttl(call: Call, wanted_s: float = DEFAULT_TIMEOUT_S) -> float:
+    """Only a time that the client chose is refused for being above the operator's ceiling."""
+    ceilings = call.view.backend_info().ceilings
+    return min(wanted_s, *(ceilings.get(name, wanted_s) for name in ("ttl", "lifetime")))
+
+
+def _document(status: int, code: str, detail: str) -> tuple[str, bytes]:
+    message = _NO_ROUTE if code == "route-not-found" else detail
+    return "application/json", msgspec.json.encode({"code": status, "message": message})

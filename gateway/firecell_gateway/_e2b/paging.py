@@ -1,0 +1,30 @@
+"""Pages of a list whose items come and go meanwhile."""
+
+import datetime
+from collections.abc import Callable, Iterable
+from typing import Annotated, Literal, TypeVar
+
+from msgspec import Meta
+
+from firecell_gateway._e2b.options import Message
+from firecell_gateway._handler import Call
+
+Item = TypeVar("Item")
+
+
+class PageQuery(Message):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    next_token: str = ""
+    order: Literal["asc", "desc"] = "desc"
+
+
+def page_of(call: Call, items: Iterable[Item], place: Callable[[Item], tuple[datetime.datetime, str]]) -> list[Item]:
+    """The token is the place of a page's last item, as text that sorts as the places do."""
+    query: PageQuery = call.query
+    is_descending, after = query.order == "desc", query.next_token
+    by_token = {"{:%Y%m%d%H%M%S%f}{}".format(*place(item)): item for item in items}
+    tokens = sorted(by_token, reverse=is_descending)
+    left = [token for token in tokens if not after or (token < after if is_descending else token > after)]
+    if len(left) > query.limit:
+        call.response.set_header("X-Next-Token", left[query.limit - 1])
+    return [by_token[token] for token in left[: query.limit]]

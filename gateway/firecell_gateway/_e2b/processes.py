@@ -1,0 +1,212 @@
+"""envd's Process service: commands and terminals."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Literal
+
+from msgspec import field
+
+from firecell._config import Config
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import CommandDenied, CommandNotFound, InvalidRequest
+from firecell._models.commands import (
+    CommandEvent,
+    CommandInfo,
+    CommandRequest,
+    CommandResult,
+    DroppedEvent,
+    OutputEvent,
+    SignalName,
+    TerminalSize,
+)
+from firecell._models.parsing import build_request
+from firecell_gateway._e2b import rpc
+from firecell_gateway._e2b.files import absolute
+from firecell_gateway._e2b.options import Message
+from firecell_gateway._handler import Call, Route
+
+_SERVICE = "/process.Process"
+_KEEPALIVE: object = {"event": {"keepalive": {}}}
+_SIGNALS: dict[str, SignalName] = {"SIGNAL_SIGKILL": "SIGKILL", "SIGNAL_SIGTERM": "SIGTERM"}
+_LONGEST_TIMEOUT_S = 86_400
+
+
+class _Nothing(Message):
+    pass
+
+
+class _Size(Message):
+    cols: int = 0
+    rows: int = 0
+
+
+class _Pty(Message):
+    size: _Size = field(default_factory=_Size)
+
+    def terminal(self) -> TerminalSize:
+        return build_request(TerminalSize, rows=self.size.rows or 24, columns=self.size.cols or 80)
+
+
+class _Program(Message):
+    cmd: str
+    args: list[str] = []  # noqa: RUF012
+    envs: dict[str, str] = {}  # noqa: RUF012
+    cwd: str | None = None
+
+
+class _Start(Message):
+    process: _Program
+    pty: _Pty | None = None
+    tag: str | None = None
+    # Clients from before this field expect an open one.
+    stdin: bool = True
+
+
+class _Selector(Message):
+    pid: int | None = None
+    tag: str | None = None
+
+
+class _About(Message):
+    process: _Selector
+
+
+class _Input(Message):
+    stdin: bytes = b""
+    pty: bytes = b""
+
+
+class _SendInput(_About):
+    input: _Input
+
+
+class _Data(Message):
+    input: _Input
+
+
+class _StreamedInput(Message):
+    start: _About | None = None
+    data: _Data | None = None
+    keepalive: _Nothing | None = None
+
+
+class _Signal(_About):
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
+
+
+class _Update(_About):
+    pty: _Pty | None = None
+
+
+class Processes:
+    def __init__(self, config: Config) -> None:
+        self._longest_s = config.limits.max.timeout or _LONGEST_TIMEOUT_S
+
+    def routes(self) -> list[Route]:
+        return [
+            rpc.stream(f"{_SERVICE}/Start", self.start, _KEEPALIVE),
+            rpc.stream(f"{_SERVICE}/Connect", follow, _KEEPALIVE),
+            rpc.stream(f"{_SERVICE}/StreamInput", stream_input),
+            rpc.unary(f"{_SERVICE}/List", _Nothing, list_processes),
+            rpc.unary(f"{_SERVICE}/SendInput", _SendInput, send_input),
+            rpc.unary(f"{_SERVICE}/SendSignal", _Signal, send_signal),
+            rpc.unary(f"{_SERVICE}/CloseStdin", _About, close_stdin),
+            rpc.unary(f"{_SERVICE}/Update", _Update, resize),
+        ]
+
+    async def start(self, sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+        asked, timeout_s = await rpc.only_message(call, _Start), rpc.timeout_s(call)
+        request = build_request(
+            CommandRequest,
+            command=[asked.process.cmd, *asked.process.args],
+            env=asked.process.envs,
+            cwd=absolute(asked.process.cwd) if asked.process.cwd else None,
+            stdin=asked.stdin,
+            terminal=asked.pty and asked.pty.terminal(),
+            tag=asked.tag,
+            timeout=timeout_s and min(timeout_s, self._longest_s),
+            background=True,
+        )
+        info, events = await sandbox.commands.stream(request)
+        async with contextlib.aclosing(events):
+            async for reply in _replies(info, events):
+                yield reply
+
+
+async def follow(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+    info, events = await sandbox.commands.follow(await _id_of(sandbox, await rpc.only_message(call, _About)))
+    async with contextlib.aclosing(events):
+        async for reply in _replies(info, events):
+            yield reply
+
+
+async def stream_input(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+    command_id = None
+    async for message in rpc.messages(call, _StreamedInput):
+        if message.start:
+            command_id = await _id_of(sandbox, message.start)
+        elif message.data:
+            if command_id is None:
+                raise InvalidRequest("a stream of input begins with `start`")
+            await sandbox.commands.write(command_id, message.data.input.stdin or message.data.input.pty)
+    yield {}
+
+
+async def list_processes(sandbox: LiveSandbox, _: _Nothing) -> object:
+    return {"processes": [_describe(info) for info in await sandbox.commands.list() if info.is_running]}
+
+
+async def send_input(sandbox: LiveSandbox, request: _SendInput) -> None:
+    await sandbox.commands.write(await _id_of(sandbox, request), request.input.stdin or request.input.pty)
+
+
+async def send_signal(sandbox: LiveSandbox, request: _Signal) -> None:
+    await sandbox.commands.send_signal(await _id_of(sandbox, request), _SIGNALS[request.signal])
+
+
+async def close_stdin(sandbox: LiveSandbox, request: _About) -> None:
+    await sandbox.commands.write(await _id_of(sandbox, request), b"", close=True)
+
+
+async def resize(sandbox: LiveSandbox, request: _Update) -> None:
+    command_id = await _id_of(sandbox, request)
+    if request.pty:
+        await sandbox.commands.resize(command_id, request.pty.terminal())
+
+
+async def _id_of(sandbox: LiveSandbox, request: _About) -> str:
+    pid, tag = request.process.pid, request.process.tag
+    for info in await sandbox.commands.list():
+        if info.is_running and (info.pid == pid if tag is None else info.tag == tag):
+            return info.id
+    raise CommandNotFound(f"no running process has the {f'pid {pid}' if tag is None else f'tag {tag[:200]!r}'}")
+
+
+def _describe(info: CommandInfo) -> object:
+    words = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command or [""]
+    config = {"cmd": words[0], "args": words[1:], "envs": info.env, "cwd": info.cwd}
+    return {"pid": info.pid, "tag": info.tag, "config": config}
+
+
+async def _replies(info: CommandInfo, events: AsyncGenerator[CommandEvent]) -> rpc.Replies:
+    yield {"event": {"start": {"pid": info.pid}}}
+    async for event in events:
+        if isinstance(event, OutputEvent):
+            yield {"event": {"data": {"pty" if info.terminal else event.stream: event.data}}}
+        elif isinstance(event, DroppedEvent):
+            notice = f"\n[firecell: {event.size:,} bytes of output are missing here]\n".encode()
+            yield {"event": {"data": {"pty" if info.terminal else "stderr": notice}}}
+        else:
+            yield {"event": {"end": _end_of(event.result)}}
+
+
+def _end_of(result: CommandResult) -> object:
+    if result.status == "timeout":
+        raise rpc.DeadlineExceeded(result.message)
+    if result.status == "withheld":
+        raise CommandDenied(result.message)
+    if result.exit_code is None:
+        raise rpc.Aborted(result.message)
+    status = result.message or f"exit status {result.exit_code}"
+    end = {"exitCode": result.exit_code, "exited": result.status == "exited", "status": status}
+    return end | {"error": status} if result.exit_code else end

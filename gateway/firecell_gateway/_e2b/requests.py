@@ -1,0 +1,95 @@
+"""The requests of E2B's control plane about sandboxes."""
+
+import datetime
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, unquote
+
+from msgspec import Meta, field
+
+from firecell._errors import InvalidRequest
+from firecell._models.sandboxes import MAX_TTL_S
+from firecell_gateway._e2b.network import NetworkOptions
+from firecell_gateway._e2b.options import Message, check_keeps_memory, refuse_if
+from firecell_gateway._e2b.paging import PageQuery
+
+_Seconds = Annotated[float, Meta(ge=0, le=MAX_TTL_S)]
+
+
+class _AutoResume(Message):
+    enabled: bool = False
+
+
+class _Sized(Message):
+    cpu_count: float | None = None
+    memory_mb: int | None = field(default=None, name="memoryMB")
+
+
+class NewSandbox(_Sized):
+    template_id: str = field(default="base", name="templateID")
+    timeout: _Seconds | None = None
+    metadata: dict[str, str] | None = None
+    env_vars: dict[str, str] | None = None
+    allow_internet_access: bool | None = field(default=None, name="allow_internet_access")
+    network: NetworkOptions | None = None
+    auto_pause: bool | None = None
+    auto_pause_memory: bool | None = None
+    auto_resume: _AutoResume | None = None
+    # As with E2B today, a sandbox always takes its token.
+    secure: bool | None = None
+    paused_retention_seconds: int | None = None
+    mcp: Any = None
+    iam: Any = None
+    volume_mounts: Any = None
+
+    def check(self) -> None:
+        check_keeps_memory(self.auto_pause_memory)
+        refuse_if(self.mcp is not None, "`mcp`", "start the MCP server as a command, or use `firecell mcp`")
+        refuse_if(self.iam, "`iam`", "the operator's `upstreams` add credentials")
+        refuse_if(self.volume_mounts, "volumes", "upload the files, or start from a snapshot that has them")
+        refuse_if(self.paused_retention_seconds, "`pausedRetentionSeconds`", "kill the sandbox when it is done with")
+        if self.network:
+            self.network.check_ingress()
+
+
+class Connect(_Sized):
+    timeout: _Seconds | None = None
+    memory: bool | None = None
+
+    def check(self) -> None:
+        check_keeps_memory(self.memory)
+        refuse_if(self.cpu_count or self.memory_mb, "resizing", "a sandbox keeps the limits that it was made with")
+
+
+class Timeout(Message):
+    timeout: _Seconds
+
+
+class Pause(Message):
+    memory: bool | None = None
+    # A pause always needs the agent's answer.
+    require_healthy_guest: bool | None = None
+
+
+class Fork(Message):
+    count: int = 1
+    timeout: _Seconds | None = None
+
+
+class MetricsQuery(Message):
+    start: float = 0
+    end: float = float("inf")
+
+
+class SandboxQuery(PageQuery):
+    state: str = "running,paused"
+    metadata: str = ""
+    template: str | None = None
+    started_after: Annotated[datetime.datetime, Meta(tz=True)] | None = None
+
+    def states(self) -> set[str]:
+        if unknown := (states := set(self.state.split(","))) - {"running", "paused"}:
+            raise InvalidRequest(f"`state` is running or paused, and not {min(unknown)[:100]!r}")
+        return states
+
+    def wanted_metadata(self) -> dict[str, str]:
+        return {unquote(name): unquote(value) for name, value in parse_qsl(self.metadata, keep_blank_values=True)}

@@ -1,0 +1,98 @@
+"""What a cell displayed, in E2B's terms."""
+
+import ast
+import contextlib
+import json
+import warnings
+from typing import Any
+
+from firecell._core.inquiries import Inquiries
+from firecell._errors import FirecellError
+from firecell._models.executions import Result
+from firecell._models.tables import PageQuery, Table
+from firecell_gateway._e2b.charts import Json, chart_of
+
+_FIELDS = {
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/json": "json",
+    "application/javascript": "javascript",
+}
+# For the rest of one cell's tables. Nobody has asked for them, and each is held in memory.
+_MAX_FETCHED_VALUES = 500_000
+_MAX_FETCHED_CHARS = 32 * 2**20
+_PAGE_ROWS = 10_000
+_MAX_LITERAL_CHARS = 30_000
+
+
+def result_of(result: Result) -> Json:
+    line: Json = {"type": "result", "is_main_result": result.is_value}
+    line |= {_FIELDS[mime]: value for mime, value in result.mime.items() if mime in _FIELDS}
+    if extra := {mime: value for mime, value in result.mime.items() if mime not in (*_FIELDS, "text/plain")}:
+        line["extra"] = extra
+    if "text/plain" in result.mime:
+        text = result.text
+        line["text"] = text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+        if result.is_value and "json" not in line and (value := _collection_in(text)) is not None:
+            line["json"] = value
+    if result.chart:
+        line["chart"] = chart_of(result.chart)
+    if result.table and not lacks_data(result):
+        line["data"] = _by_column(result.table)
+    return line
+
+
+def lacks_data(result: Result) -> bool:
+    """Whether its table is only a preview. A part must not pass for the whole."""
+    return bool(result.table and result.table.truncated)
+
+
+class TableFetcher:
+    """The whole tables of one cell, which can be asked for once that has ended."""
+
+    def __init__(self, inquiries: Inquiries) -> None:
+        self._inquiries = inquiries
+        self._values_left = _MAX_FETCHED_VALUES
+        self._chars_left = _MAX_FETCHED_CHARS
+
+    async def data_of(self, table: Table) -> Json | None:
+        size = max(table.total_rows, 1) * table.total_columns
+        if not table.handle or table.total_is_lower_bound or size > self._values_left:
+            return None
+        self._values_left -= size
+        data: Json = {}
+        row = column = 0
+        with contextlib.suppress(FirecellError):
+            while column < table.total_columns and self._chars_left > 0:
+                query = PageQuery(offset=row, column_offset=column, limit=_PAGE_ROWS)
+                page = await self._inquiries.page(table.handle, query)
+                # Even an empty page counts, so that no table is endless.
+                self._chars_left -= max(len(repr(page.rows)), 2**16)
+                if page.cut_values or not page.columns or (not page.rows and row < table.total_rows):
+                    return None
+                for name, values in _by_column(page, skip=max(0, table.index_columns - column)).items():
+                    data.setdefault(name, []).extend(values)
+                if (row := row + len(page.rows)) >= table.total_rows:
+                    row, column = 0, column + len(page.columns)
+        is_whole = column >= table.total_columns and all(len(values) == table.total_rows for values in data.values())
+        return data if is_whole else None
+
+
+def _by_column(table: Table, skip: int | None = None) -> Json:
+    columns = list(enumerate(table.columns))[table.index_columns if skip is None else skip :]
+    return {column.name: [row[place] for row in table.rows] for place, column in columns}
+
+
+def _collection_in(text: str) -> Any:
+    """The list or the dict that Python prints so, if JSON can hold it."""
+    if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("[", "{")):
+        return None
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return json.loads(json.dumps(ast.literal_eval(text), allow_nan=False))
+    return None

@@ -1,0 +1,209 @@
+"""E2B's control plane for sandboxes."""
+
+import datetime
+import math
+import os
+import re
+
+from firecell._config import Config
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import InvalidRequest, SandboxPaused
+from firecell._models.parsing import build_request
+from firecell._models.sandboxes import SandboxRequest
+from firecell._models.state import ForkRequest
+from firecell_gateway._access import Audience
+from firecell_gateway._e2b import network, requests, tokens
+from firecell_gateway._e2b.charts import Json
+from firecell_gateway._e2b.handlers import default_ttl
+from firecell_gateway._e2b.options import check_keeps_memory, refuse_if
+from firecell_gateway._e2b.paging import page_of
+from firecell_gateway._e2b.repeats import Repeats
+from firecell_gateway._handler import Call, Route, open_to
+
+# The SDKs offer a feature only from the version of E2B's agent that brought it.
+ENVD_VERSION = "0.6.4"
+
+_ONE = "/sandboxes/{id}"
+_TEMPLATES = {"base": "default", "code-interpreter-v1": "default"}
+_AT_ONCE_S = 0.001
+_NEVER = datetime.datetime(9999, 1, 1, tzinfo=datetime.UTC)
+_ADDRESS = re.compile(r"^(?:[0-9.]+|\[[0-9a-f:.]+\])(?=:|$)")
+
+
+class Sandboxes:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._repeats = Repeats()
+
+    def routes(self) -> list[Route]:
+        """Older SDKs create and connect without `/v2`."""
+        return open_to(
+            Audience.TENANT,
+            *(Route("POST", f"{v}/sandboxes", "", self.e2b_create, 201, requests.NewSandbox) for v in ("/v2", "")),
+            *(Route("POST", f"{v}{_ONE}/connect", "", self.e2b_connect, 200, requests.Connect) for v in ("/v2", "")),
+            Route("GET", "/v2/sandboxes", "", self.e2b_list, query=requests.SandboxQuery),
+            Route("GET", _ONE, "", self.e2b_describe),
+            Route("DELETE", _ONE, "", e2b_kill, 204),
+            Route("POST", f"{_ONE}/timeout", "", e2b_set_timeout, 204, requests.Timeout),
+            Route("POST", f"{_ONE}/pause", "", e2b_pause, 204, requests.Pause),
+            Route("POST", f"{_ONE}/fork", "", self.e2b_fork, 201, requests.Fork),
+            Route("GET", f"{_ONE}/metrics", "", e2b_metrics, query=requests.MetricsQuery),
+            Route("PUT", f"{_ONE}/network", "", e2b_set_network, 204, network.NetworkUpdate),
+        )
+
+    async def e2b_create(self, call: Call) -> Json:
+        asked: requests.NewSandbox = call.request
+        asked.check()
+        is_public = asked.network.allow_public_traffic if asked.network else None
+        remedy = "send the traffic token, or have the operator set `e2b.public_ports`"
+        refuse_if(is_public and not self._config.e2b.public_ports, "public ports on this gateway", remedy)
+        request, key = self._request_for(call, asked), call.header("Idempotency-Key") or None
+        sandbox = await self._repeats.once(call.caller.tenant, key, asked, lambda: call.view.create(request))
+        return await self._handed_over(call, sandbox, self._config.e2b.public_ports and is_public is not False)
+
+    async def e2b_connect(self, call: Call) -> Json:
+        sandbox = call.sandbox
+        call.request.check()
+        ttl_s, expires_at = _ttl(call), sandbox.facts().expires_at
+        if sandbox.is_paused:
+            sandbox.set_ttl(ttl_s)
+            await sandbox.resume()
+            call.response.set_status(201)
+        elif expires_at and (expires_at - datetime.datetime.now(datetime.UTC)).total_seconds() < ttl_s:
+            sandbox.set_ttl(ttl_s)
+        return await self._handed_over(call, sandbox)
+
+    async def e2b_fork(self, call: Call) -> list[Json]:
+        if (parent := call.sandbox).is_paused:
+            raise InvalidRequest("the sandbox is paused; connect to it first")
+        is_public = tokens.public_caller(call.keyring, parent.id) is not None
+        children = await call.view.fork(parent.id, build_request(ForkRequest, count=call.request.count, ttl=_ttl(call)))
+        return [{"sandbox": await self._handed_over(call, child, is_public)} for child in children]
+
+    async def e2b_describe(self, call: Call) -> Json:
+        return self._detail(call, call.view.sandbox(call.path["id"]))
+
+    async def e2b_list(self, call: Call) -> list[Json]:
+        query: requests.SandboxQuery = call.query
+        states, metadata = query.states(), query.wanted_metadata().items()
+
+        def is_wanted(sandbox: LiveSandbox) -> bool:
+            info = sandbox.info()
+            return (
+                info.state in states
+                and metadata <= info.metadata.items()
+                and (query.template is None or self._image_for(query.template) == _image_of(sandbox))
+                and (query.started_after is None or info.created_at >= query.started_after)
+            )
+
+        page = page_of(call, filter(is_wanted, call.view.sandboxes()), lambda one: (one.facts().created_at, one.id))
+        return [self._detail(call, sandbox) for sandbox in page]
+
+    def _image_for(self, template: str) -> str:
+        return (_TEMPLATES | self._config.e2b.templates).get(template, template)
+
+    def _request_for(self, call: Call, asked: requests.NewSandbox) -> SandboxRequest:
+        template, egress = asked.template_id, asked.network or network.Egress()
+        is_known = template in _TEMPLATES or template in self._config.e2b.templates
+        snapshots = [] if is_known else call.view.checkpoints_called(template)
+        policy = network.policy_for(call.view, egress, asked.allow_internet_access)
+        limits = {"cpus": asked.cpu_count, "memory_mb": asked.memory_mb}
+        return build_request(
+            SandboxRequest,
+            **({"checkpoint": snapshots[-1].id} if snapshots else {"image": self._image_for(template)}),
+            ttl=_ttl(call),
+            env=asked.env_vars,
+            metadata=asked.metadata,
+            limits=limits if asked.cpu_count is not None or asked.memory_mb is not None else None,
+            # The most that a copy may have is its snapshot's policy.
+            network=None if snapshots and not network.is_restricted(egress, asked.allow_internet_access) else policy,
+            on_expiry="pause" if asked.auto_pause else "destroy",
+            auto_resume=bool(asked.auto_resume and asked.auto_resume.enabled),
+        )
+
+    async def _handed_over(self, call: Call, sandbox: LiveSandbox, opens_ports: bool = False) -> Json:
+        token = await tokens.access_token(call.keyring, sandbox, call.caller)
+        if opens_ports:
+            await tokens.open_ports_to_all(call.keyring, sandbox, call.caller)
+        call.response.set_header("Cache-Control", "no-store")
+        return self._summary(call, sandbox) | {"envdAccessToken": token, "trafficAccessToken": tokens.traffic_token(token)}
+
+    def _summary(self, call: Call, sandbox: LiveSandbox) -> Json:
+        """Without a `domain`, an SDK would turn to E2B's own. No name lies under an address."""
+        origin = self._config.ports.origin
+        return {
+            "sandboxID": sandbox.id,
+            "templateID": _image_of(sandbox),
+            "alias": _image_of(sandbox),
+            "clientID": "firecell",
+            "envdVersion": ENVD_VERSION,
+            "domain": origin.partition("*.")[2] if origin else _ADDRESS.sub("localhost", call.response.request.host),
+        }
+
+    def _detail(self, call: Call, sandbox: LiveSandbox) -> Json:
+        info = sandbox.info()
+        detail = self._summary(call, sandbox) | network.describe(call.view, info.network)
+        is_public = self._config.e2b.public_ports and tokens.public_caller(call.keyring, sandbox.id) is not None
+        detail["network"]["allowPublicTraffic"] = is_public
+        return detail | {
+            "startedAt": info.created_at,
+            "endAt": info.expires_at or _NEVER,
+            "cpuCount": math.ceil(info.limits.cpus or len(os.sched_getaffinity(0))),
+            "memoryMB": info.limits.memory_mb,
+            "diskSizeMB": info.limits.disk_mb,
+            "state": info.state,
+            "metadata": info.metadata,
+            "lifecycle": {"onTimeout": "pause" if info.on_expiry == "pause" else "kill", "autoResume": info.auto_resume},
+        }
+
+
+async def e2b_kill(call: Call) -> None:
+    await call.sandbox.destroy()
+
+
+async def e2b_set_timeout(call: Call) -> None:
+    call.sandbox.set_ttl(_ttl(call))
+
+
+async def e2b_pause(call: Call) -> None:
+    sandbox = call.sandbox
+    check_keeps_memory(call.request.memory)
+    if sandbox.is_paused:
+        raise SandboxPaused("the sandbox is already paused")
+    await sandbox.pause()
+
+
+async def e2b_metrics(call: Call) -> list[Json]:
+    sandbox = call.view.sandbox(call.path["id"])
+    shape, start, end = sandbox.facts().shape, call.query.start, call.query.end
+    return [
+        {
+            "timestamp": sample.at,
+            "timestampUnix": second,
+            "cpuCount": math.ceil(sample.cpus),
+            "cpuUsedPct": round(100 * sample.cpus_busy / sample.cpus, 2),
+            "memUsed": sample.memory_bytes,
+            "memTotal": shape.memory_mb * 2**20,
+            # Files are kept in memory.
+            "memCache": sample.disk_bytes,
+            "diskUsed": sample.disk_bytes,
+            "diskTotal": shape.disk_mb * 2**20,
+        }
+        for sample in await sandbox.usage.samples()
+        if start <= (second := int(sample.at.timestamp())) <= end
+    ]
+
+
+async def e2b_set_network(call: Call) -> None:
+    sandbox = call.sandbox
+    policy = network.policy_for(call.view, call.request, call.request.allow_internet_access).policy()
+    await sandbox.set_network(policy, may_widen=True)
+
+
+def _ttl(call: Call) -> float:
+    seconds: float | None = call.request.timeout
+    return default_ttl(call) if seconds is None else max(seconds, _AT_ONCE_S)
+
+
+def _image_of(sandbox: LiveSandbox) -> str:
+    return "default"

@@ -1,0 +1,54 @@
+"""E2B's snapshots, which are checkpoints."""
+
+from firecell._core.checkpoints import no_such_checkpoint
+from firecell._errors import InvalidRequest
+from firecell._models.parsing import build_request
+from firecell._models.state import Checkpoint, CheckpointRequest
+from firecell_gateway._access import Audience
+from firecell_gateway._e2b.options import Message, check_keeps_memory
+from firecell_gateway._e2b.paging import PageQuery, page_of
+from firecell_gateway._handler import Call, Route, open_to
+from msgspec import field
+
+
+class _NewSnapshot(Message):
+    name: str | None = None
+    memory: bool | None = None
+
+
+class _SnapshotQuery(PageQuery):
+    sandbox_id: str | None = field(default=None, name="sandboxID")
+    name: str | None = None
+
+
+async def e2b_take_snapshot(call: Call) -> object:
+    sandbox = call.sandbox
+    check_keeps_memory(call.request.memory)
+    if sandbox.is_paused:
+        raise InvalidRequest("the sandbox is paused; connect to it first")
+    return _describe(await sandbox.checkpoint(build_request(CheckpointRequest, name=call.request.name or None)))
+
+
+async def e2b_list_snapshots(call: Call) -> list[object]:
+    found = [one for one in call.view.checkpoints(call.query.sandbox_id) if call.query.name in (None, one.name, one.id)]
+    return list(map(_describe, page_of(call, found, lambda one: (one.created_at, one.id))))
+
+
+async def e2b_delete_snapshot(call: Call) -> None:
+    """By name, all that have it."""
+    if not (found := call.view.checkpoints_called(call.path["checkpoint"])):
+        raise no_such_checkpoint(call.path["checkpoint"])
+    for checkpoint in found:
+        await call.view.delete_checkpoint(checkpoint.id)
+
+
+def _describe(checkpoint: Checkpoint) -> object:
+    return {"snapshotID": checkpoint.id, "names": [checkpoint.name] if checkpoint.name else []}
+
+
+ROUTES = open_to(
+    Audience.TENANT,
+    Route("POST", "/sandboxes/{id}/snapshots", "", e2b_take_snapshot, 201, _NewSnapshot),
+    Route("GET", "/snapshots", "", e2b_list_snapshots, query=_SnapshotQuery),
+    Route("DELETE", "/templates/{checkpoint}", "", e2b_delete_snapshot, 204),
+)
