@@ -1,11 +1,24 @@
 """All of E2B's routes, in groups that share a handler."""
 
 from firecell._config import Config
-from firecell_gateway._e2b import files, interpreter, processes, snapshots
+from firecell_gateway._e2b import files, interpreter, processes, snapshots, tokens
+from firecell._core.callers import Caller
+from firecell._ports.entrance import Head
+from firecell_gateway._access import Access
 from firecell_gateway._e2b.filesystem import Filesystem
 from firecell_gateway._e2b.handlers import ContextsHandler, ControlHandler, RpcHandler, TrafficHandler
 from firecell_gateway._e2b.sandboxes import Sandboxes
 from firecell_gateway._handler import Handler, Route
+
+
+def admit_to_ports(access: Access, config: Config) -> None:
+    """At the host that `get_host` gives."""
+
+    def caller_for(head: Head, sandbox_id: str, _: int) -> Caller | None:
+        holder = tokens.caller_with_traffic_token(access.keyring, sandbox_id, head[tokens.TRAFFIC_HEADER])
+        return holder or (tokens.public_caller(access.keyring, sandbox_id) if config.e2b.public_ports else None)
+
+    access.entrance.other_credentials.append(caller_for)
 
 
 def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:

@@ -59,7 +59,9 @@ class TrafficHandler(Handler):
         if not (sandbox_id := headers.get("E2b-Sandbox-Id")):
             raise InvalidRequest("name the sandbox in the header `E2b-Sandbox-Id`")
         self.path_kwargs = {**self.path_kwargs, "id": sandbox_id}
-        if known := self._caller_for(sandbox_id):
+        self.caller = known = self._caller_for(sandbox_id)
+        tenant = self._manager.tenant_of(sandbox_id)
+        if known and tenant and known.reaches(tenant, sandbox_id):
             return known
         raise SandboxNotFound("it has ended, or the token is not good for it")
 

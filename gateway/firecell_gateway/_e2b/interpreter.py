@@ -9,7 +9,8 @@ from msgspec import Struct
 from firecell._config import Config
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import SandboxNotFound
-from firecell._models.contexts import ContextInfo, ContextRequest
+from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest
+from firecell._core.contexts import Contexts
 from firecell._models.executions import EndEvent, Event, ExecutionRequest, Result, ResultEvent, TextEvent
 from firecell._models.parsing import build_request
 from firecell_gateway._access import Audience
@@ -104,15 +105,24 @@ async def e2b_create_context(call: Call) -> Json:
 
 
 async def e2b_list_contexts(call: Call) -> list[Json]:
-    return list(map(_context_of, reached(call).contexts.all()))
+    contexts = reached(call).contexts
+    unused, (first, *others) = await contexts.unused_defaults(), contexts.all()
+    return list(map(_context_of, [first, *unused, *others]))
 
 
 async def e2b_restart_context(call: Call) -> None:
-    await reached(call).contexts.restart(call.path["context"])
+    if await _is_made(contexts := reached(call).contexts, call.path["context"]):
+        await contexts.restart(call.path["context"])
 
 
 async def e2b_remove_context(call: Call) -> None:
-    await reached(call).contexts.remove(call.path["context"])
+    if await _is_made(contexts := reached(call).contexts, call.path["context"]):
+        await contexts.remove(call.path["context"])
+
+
+async def _is_made(contexts: Contexts, context_id: str) -> bool:
+    """A language's default context is listed before its first use, when there is nothing to end."""
+    return context_id not in LANGUAGES or all(info.id != context_id for info in await contexts.unused_defaults())
 
 
 CONTEXT_ROUTES = open_to(
