@@ -28,6 +28,7 @@ _BODIES = {
     "run_cell": {"code": "trespassed = True"},
     "run_command": {"command": "rm secret.txt"},
     "signal_command": {"signal": "SIGKILL"},
+    "e2b_set_timeout": {"timeout": 1},
     "update_sandbox": {"ttl": 1},
     "make_link": {"port": 8000},
     "install_packages": {"requirements": ["./secret.txt"]},
@@ -78,7 +79,14 @@ def ask(http, route, names, body=None):
     values = {"path": "secret.txt", "name": names["id"], **names}
     path = re.sub(r"{(\w+)}", lambda found: values.get(found[1], "0"), route.path)
     query = {"sandbox": names["id"]} if "sandbox" in getattr(route.query, "__struct_fields__", ()) else None
-    return http.request(route.method, path, params=query, json=body or _BODIES.get(route.action.__name__))
+    token = http.headers["Authorization"].removeprefix("Bearer ")
+    headers = {"X-API-Key": token, "X-Access-Token": token, "E2b-Sandbox-Id": names["id"]} if is_e2bs(route) else None
+    json = body or _BODIES.get(route.action.__name__)
+    return http.request(route.method, path, params=query, json=json, headers=headers)
+
+
+def is_e2bs(route):
+    return route.action.__name__.startswith("e2b_")
 
 
 def handshake(gateway, token, kernel):
@@ -113,6 +121,7 @@ def assert_hidden(gateway, token, names):
     # These name their target in the body.
     bodies = {
         "create_sandbox": lambda ids: {"checkpoint": ids["checkpoint"]},
+        "e2b_create": lambda ids: {"templateID": ids["checkpoint"]},
         "start_kernel": lambda ids: {"name": ids["id"]},
     }
     with client(gateway, token) as http:
@@ -123,7 +132,7 @@ def assert_hidden(gateway, token, names):
             if route.method == "GET" and "{" not in route.path and real.is_success:
                 assert not any(value in real.text for value in (SECRET, *names.values())), seen
             else:
-                assert real.status_code in (403, 404), seen
+                assert real.status_code in ((403, 404, 502) if is_e2bs(route) else (403, 404)), seen
                 assert blurred(real.text) == missing.text, seen
             assert real.status_code == missing.status_code, seen
             assert route.audience is not Audience.OPERATOR or real.status_code == 403, seen

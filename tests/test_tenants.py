@@ -28,6 +28,10 @@ OPEN_TO_A_SANDBOX_TOKEN = """
     get_port head_port post_port put_port patch_port delete_port options_port
     run_command list_commands get_command await_command follow_command write_stdin signal_command resize_terminal
     watch_folder
+    e2b_health e2b_read_file e2b_write_files e2b_execute e2b_create_context e2b_list_contexts e2b_restart_context
+    e2b_remove_context e2b_start e2b_follow e2b_stream_input e2b_list_processes e2b_send_input e2b_send_signal
+    e2b_close_stdin e2b_resize e2b_stat e2b_make_dir e2b_move e2b_list_dir e2b_remove e2b_watch_dir e2b_create_watcher
+    e2b_get_watcher_events e2b_remove_watcher
     list_specs get_spec get_logo list_kernels start_kernel get_kernel shut_down interrupt restart
 """
 

@@ -27,6 +27,7 @@ from firecell._store.recovery import OnStop, Tenure
 from firecell._store.store import open_store
 from firecell_gateway import _v1
 from firecell_gateway._access import Access, Audience
+from firecell_gateway._e2b import api as e2b
 from firecell_gateway._handler import Call, Handler, Route
 from firecell_gateway._jupyter.access import JupyterHandler
 from firecell_gateway._jupyter.channels import CHANNELS, Channels
@@ -105,6 +106,7 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
             (_pattern(CHANNELS), Channels, {"kernels": kernels, "manager": manager, "access": access}),
             (_pattern(SOCKET), CommandSocket, {"manager": manager, "access": access}),
             *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
+            *(rule for group in e2b.groups(manager.config) for rule in rules(*group)),
             *rules(Handler, _own_routes(manager, metrics), ".*"),
         ],
         # Each handler reports its own request.
@@ -112,6 +114,7 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
         on_report=metrics.note_request,
     )
     add_previews(application, manager, access)
+    e2b.admit_to_ports(access, manager.config)
     return application
 
 

@@ -1,10 +1,10 @@
 """All of E2B's routes, in groups that share a handler."""
 
 from firecell._config import Config
-from firecell_gateway._e2b import files, interpreter, processes, snapshots, tokens
 from firecell._core.callers import Caller
 from firecell._ports.entrance import Head
 from firecell_gateway._access import Access
+from firecell_gateway._e2b import files, interpreter, processes, snapshots, tokens
 from firecell_gateway._e2b.filesystem import Filesystem
 from firecell_gateway._e2b.handlers import ContextsHandler, ControlHandler, RpcHandler, TrafficHandler
 from firecell_gateway._e2b.sandboxes import Sandboxes
@@ -31,5 +31,9 @@ def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:
         ),
         (TrafficHandler, [*files.ROUTES, interpreter.execute_route(config)], "/files/.*"),
         (ContextsHandler, interpreter.CONTEXT_ROUTES, "/contexts/.*"),
-        (RpcHandler, [*processes.Processes(config).routes(), *Filesystem().routes()], r"/(?:process|filesystem)\.\w+/.*"),
+        (
+            RpcHandler,
+            [*processes.Processes(config).routes(), *Filesystem().routes()],
+            r"/(?:process|filesystem)\.\w+/.*",
+        ),
     ]

@@ -36,7 +36,9 @@ def _plot(axes: Axes) -> Json:
         case "line" | "scatter":
             names = _names(axes, "Line" if plot["type"] == "line" else "Group")
             plot["elements"] = [{"label": name, "points": _points(series)} for name, series in names]
-            return plot | _labels(axes.x, axes.y) | _ticks("x", axes.x, axes.x_ticks) | _ticks("y", axes.y, axes.y_ticks)
+            return (
+                plot | _labels(axes.x, axes.y) | _ticks("x", axes.x, axes.x_ticks) | _ticks("y", axes.y, axes.y_ticks)
+            )
         case "bar":
             plot["elements"] = [bar for name, series in _names(axes, "Group") for bar in _bars(name, series)]
         case "box_and_whisker":

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from msgspec import Struct
 
 from firecell._config import Config
+from firecell._core.contexts import Contexts
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import SandboxNotFound
 from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest
-from firecell._core.contexts import Contexts
 from firecell._models.executions import EndEvent, Event, ExecutionRequest, Result, ResultEvent, TextEvent
 from firecell._models.parsing import build_request
 from firecell_gateway._access import Audience

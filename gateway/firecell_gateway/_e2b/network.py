@@ -1,4 +1,4 @@
-"""E2B's network rules as a policy. To E2B, all is open that is not denied; here that is all that the operator permits."""
+"""E2B's network rules as a policy. Its open internet is all that the operator permits."""
 
 import ipaddress
 from typing import Any
@@ -54,8 +54,15 @@ def policy_for(view: View, egress: Egress, has_internet: bool | None) -> Request
     is_shut = has_internet is False or any(one.prefixlen == 0 and one.version == 4 for one in ranges)
     for one in () if is_shut else ranges:
         # Private addresses are shut already.
-        refuse_if(not one.is_private or one.prefixlen < 7, f"denying {one} alone", "deny all traffic, and allow what is needed")
-    rules = [*(() if is_shut else view.permitted_rules("*")), *(rule for text in allowed for rule in _rules(view, text))]
+        refuse_if(
+            not one.is_private or one.prefixlen < 7,
+            f"denying {one} alone",
+            "deny all traffic, and allow what is needed",
+        )
+    rules = [
+        *(() if is_shut else view.permitted_rules("*")),
+        *(rule for text in allowed for rule in _rules(view, text)),
+    ]
     return build_request(RequestedNetwork, allow=list(dict.fromkeys(rules)))
 
 

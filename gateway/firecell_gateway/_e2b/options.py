@@ -19,4 +19,6 @@ def check_keeps_memory(memory: bool | None) -> None:
 
 
 def check_user(name: str | None) -> None:
-    refuse_if(name not in (None, "", "user"), f"the user {(name or '')[:100]!r}", "a sandbox has only `user`, and no root")
+    refuse_if(
+        name not in (None, "", "user"), f"the user {(name or '')[:100]!r}", "a sandbox has only `user`, and no root"
+    )

@@ -92,7 +92,10 @@ def _collection_in(text: str) -> Any:
     """The list or the dict that Python prints so, if JSON can hold it."""
     if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("[", "{")):
         return None
-    with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
+    with (
+        contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         return json.loads(json.dumps(ast.literal_eval(text), allow_nan=False))
     return None

@@ -8,6 +8,7 @@ import re
 from firecell._config import Config
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import InvalidRequest, SandboxPaused
+from firecell._models.images import DEFAULT_IMAGE
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
 from firecell._models.state import ForkRequest
@@ -24,7 +25,7 @@ from firecell_gateway._handler import Call, Route, open_to
 ENVD_VERSION = "0.6.4"
 
 _ONE = "/sandboxes/{id}"
-_TEMPLATES = {"base": "default", "code-interpreter-v1": "default"}
+_TEMPLATES = {"base": DEFAULT_IMAGE, "code-interpreter-v1": DEFAULT_IMAGE}
 _AT_ONCE_S = 0.001
 _NEVER = datetime.datetime(9999, 1, 1, tzinfo=datetime.UTC)
 _ADDRESS = re.compile(r"^(?:[0-9.]+|\[[0-9a-f:.]+\])(?=:|$)")
@@ -126,7 +127,10 @@ class Sandboxes:
         if opens_ports:
             await tokens.open_ports_to_all(call.keyring, sandbox, call.caller)
         call.response.set_header("Cache-Control", "no-store")
-        return self._summary(call, sandbox) | {"envdAccessToken": token, "trafficAccessToken": tokens.traffic_token(token)}
+        return self._summary(call, sandbox) | {
+            "envdAccessToken": token,
+            "trafficAccessToken": tokens.traffic_token(token),
+        }
 
     def _summary(self, call: Call, sandbox: LiveSandbox) -> Json:
         """Without a `domain`, an SDK would turn to E2B's own. No name lies under an address."""
@@ -152,8 +156,12 @@ class Sandboxes:
             "memoryMB": info.limits.memory_mb,
             "diskSizeMB": info.limits.disk_mb,
             "state": info.state,
+            "pausedRetentionSeconds": None,
             "metadata": info.metadata,
-            "lifecycle": {"onTimeout": "pause" if info.on_expiry == "pause" else "kill", "autoResume": info.auto_resume},
+            "lifecycle": {
+                "onTimeout": "pause" if info.on_expiry == "pause" else "kill",
+                "autoResume": info.auto_resume,
+            },
         }
 
 
@@ -206,4 +214,4 @@ def _ttl(call: Call) -> float:
 
 
 def _image_of(sandbox: LiveSandbox) -> str:
-    return "default"
+    return sandbox.facts().shape.image_name

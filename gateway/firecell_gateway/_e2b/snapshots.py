@@ -1,5 +1,7 @@
 """E2B's snapshots, which are checkpoints."""
 
+from msgspec import field
+
 from firecell._core.checkpoints import no_such_checkpoint
 from firecell._errors import InvalidRequest
 from firecell._models.parsing import build_request
@@ -8,7 +10,6 @@ from firecell_gateway._access import Audience
 from firecell_gateway._e2b.options import Message, check_keeps_memory
 from firecell_gateway._e2b.paging import PageQuery, page_of
 from firecell_gateway._handler import Call, Route, open_to
-from msgspec import field
 
 
 class _NewSnapshot(Message):

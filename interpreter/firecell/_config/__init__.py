@@ -9,6 +9,7 @@ import msgspec
 from firecell._config.audit import AuditConfig
 from firecell._config.capacity import CapacityConfig
 from firecell._config.data import DataSource
+from firecell._config.e2b import E2bSection
 from firecell._config.hooks import HooksConfig
 from firecell._config.limits import LimitsConfig
 from firecell._config.log import LogSection
@@ -39,6 +40,7 @@ class Config(Section, kw_only=True, frozen=True):
     hooks: HooksConfig = HooksConfig()
     masking: MaskingConfig = MaskingConfig()
     tracing: TracingConfig = TracingConfig()
+    e2b: E2bSection = E2bSection()
     tls: TlsSection | None = None
     log: LogSection = LogSection()
 

@@ -13,7 +13,7 @@ from firecell._core.kernel import Kernel
 from firecell._core.lifetime import Lifetime
 from firecell._core.record import Record
 from firecell._core.turns import Turn
-from firecell._errors import CapacityExceeded, ContextNotFound, InvalidRequest
+from firecell._errors import CapacityExceeded, ContextNotFound, InvalidRequest, LanguageUnavailable
 from firecell._models.contexts import (
     FIRST_CONTEXT,
     HOME,
@@ -58,6 +58,16 @@ class Contexts:
     def all(self) -> list[ContextInfo]:
         """In the order of their making."""
         return [_FIRST, *(kernel.info() for kernel in self._first.listed_contexts())]
+
+    async def unused_defaults(self) -> list[ContextInfo]:
+        """One for each of the image's languages whose default context has not been made yet."""
+        found = []
+        async with self._continuity.awake() as machine:
+            for language in sorted(set(LANGUAGES) - {info.id for info in self.all()}):
+                with contextlib.suppress(LanguageUnavailable, InvalidRequest):
+                    await check_can_start(machine, language, HOME)
+                    found.append(ContextInfo(id=language, language=language, cwd=HOME, is_default=True))
+        return found
 
     def get(self, context_id: str) -> ContextInfo:
         return _FIRST if context_id == FIRST_CONTEXT else self._listed(context_id).info()

@@ -1,6 +1,7 @@
 """A live sandbox. All that a client sends into one, by any protocol, passes through this class."""
 
 import asyncio
+import contextlib
 import datetime
 import logging
 import uuid
@@ -39,7 +40,14 @@ from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
 from firecell._core.usage import UsageLog
 from firecell._data.sources import DataSources
-from firecell._errors import CapacityExceeded, DiskFull, FirecellError, SandboxFailed
+from firecell._errors import (
+    CapacityExceeded,
+    ContextNotFound,
+    DiskFull,
+    ExecutionNotFound,
+    FirecellError,
+    SandboxFailed,
+)
 from firecell._models.audit import Submission
 from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.executions import (
@@ -325,6 +333,14 @@ class LiveSandbox:
         self._kernel.interrupts_asked += 1
         self._kernel.interrupt()
         self._switchboard.visits.interrupt()
+
+    def withdraw(self, execution_id: str) -> None:
+        """Interrupt this cell if it runs, and keep it from running if it waits. No other is touched."""
+        with contextlib.suppress(ExecutionNotFound, ContextNotFound):
+            if (record := self._history.get(execution_id)).status == "waiting":
+                self.overseer.withdraw(execution_id)
+            elif record.status == "running":
+                self.contexts.interrupt(record.context)
 
     async def stop_code(self, by_force: bool) -> None:
         """Interrupt what is running, or end its kernel."""

@@ -142,6 +142,11 @@ class Case:
         self.on_close(self)
         return status
 
+    def withdraw(self, reason: str) -> None:
+        """It still waits for its turn, and is then not run."""
+        self.was_called_off, self._why_called_off = True, reason
+        self.call_off(reason, for_good=True)
+
     def call_off(self, reason: str, for_good: bool = False) -> None:
         """Stop waiting for a decision. The hooks still hear of code that has run, within their time."""
         if for_good:

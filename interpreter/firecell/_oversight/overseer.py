@@ -103,6 +103,11 @@ class Overseer:
             if case.context_id == context_id:
                 case.call_off("it was interrupted while it waited")
 
+    def withdraw(self, submission_id: str) -> None:
+        for case in self._cases:
+            if case.id == submission_id:
+                case.withdraw("its client went away while it waited")
+
     def note_destroyer(self) -> None:
         """A timer's context still names whoever set it, so an end has a caller only if this came first."""
         self._destroyer = _actor(self.oversight)
