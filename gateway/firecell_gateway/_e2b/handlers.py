@@ -18,7 +18,9 @@ from firecell_gateway._handler import Call, Handler
 
 DEFAULT_TIMEOUT_S = 300
 
-_NO_ROUTE = "firecell does not serve this part of E2B's API; it has no template builds, volumes or secrets"
+_NO_ROUTE = (
+    "firecell does not serve this part of E2B's API, which has its template builds, volumes, secrets and retention"
+)
 _SIGNED_OPERATIONS = {"GET": "read", "POST": "write"}
 
 
@@ -34,11 +36,16 @@ class ControlHandler(Handler):
     def _write_problem(self, status: int, code: str, detail: str) -> None:
         if not issubclass(error_for_code(code), CapacityExceeded):
             self.set_header("Should-Retry", "false")
-        # To the SDKs, 409 says that the sandbox is already paused, and is no error.
-        super()._write_problem(400 if status == 409 and code != SandboxPaused.code else status, code, detail)
+        if code == "route-not-found":
+            # The SDKs would take 404 for a sandbox that has ended.
+            status, detail = 501, _NO_ROUTE
+        elif status == 409 and code != SandboxPaused.code:
+            # To them, 409 says that the sandbox is already paused, and is no error.
+            status = 400
+        super()._write_problem(status, code, detail)
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
-        return _document(status, code, detail)
+        return _document(status, detail)
 
 
 class TrafficHandler(Handler):
@@ -76,7 +83,7 @@ class TrafficHandler(Handler):
         super()._write_problem(status, code, detail)
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
-        return _document(status, code, detail)
+        return _document(status, detail)
 
 
 class ContextsHandler(TrafficHandler):
@@ -111,6 +118,5 @@ def default_ttl(call: Call, wanted_s: float = DEFAULT_TIMEOUT_S) -> float:
     return min(wanted_s, *(ceilings.get(name, wanted_s) for name in ("ttl", "lifetime")))
 
 
-def _document(status: int, code: str, detail: str) -> tuple[str, bytes]:
-    message = _NO_ROUTE if code == "route-not-found" else detail
+def _document(status: int, message: str) -> tuple[str, bytes]:
     return "application/json", msgspec.json.encode({"code": status, "message": message})

@@ -14,10 +14,6 @@ def refuse_if(is_asked: object, option: str, remedy: str) -> None:
         raise InvalidRequest(f"firecell does not support {option}: {remedy}")
 
 
-def check_keeps_memory(memory: bool | None) -> None:
-    refuse_if(memory is False, "a snapshot without memory", "leave `keep_memory` on")
-
-
 def check_user(name: str | None) -> None:
     refuse_if(
         name not in (None, "", "user"), f"the user {(name or '')[:100]!r}", "a sandbox has only `user`, and no root"

@@ -7,9 +7,9 @@ from urllib.parse import parse_qsl, unquote
 from msgspec import Meta, field
 
 from firecell._errors import InvalidRequest
-from firecell._models.sandboxes import MAX_TTL_S
+from firecell._models.sandboxes import MAX_TTL_S, OnExpiry
 from firecell_gateway._e2b.network import NetworkOptions
-from firecell_gateway._e2b.options import Message, check_keeps_memory, refuse_if
+from firecell_gateway._e2b.options import Message, refuse_if
 from firecell_gateway._e2b.paging import PageQuery
 
 _Seconds = Annotated[float, Meta(ge=0, le=MAX_TTL_S)]
@@ -42,7 +42,6 @@ class NewSandbox(_Sized):
     volume_mounts: Any = None
 
     def check(self) -> None:
-        check_keeps_memory(self.auto_pause_memory)
         refuse_if(self.mcp is not None, "`mcp`", "start the MCP server as a command, or use `firecell mcp`")
         refuse_if(self.iam, "`iam`", "the operator's `upstreams` add credentials")
         refuse_if(self.volume_mounts, "volumes", "upload the files, or start from a snapshot that has them")
@@ -50,13 +49,16 @@ class NewSandbox(_Sized):
         if self.network:
             self.network.check_ingress()
 
+    def on_expiry(self) -> OnExpiry:
+        return "destroy" if not self.auto_pause else "pause_files" if self.auto_pause_memory is False else "pause"
+
 
 class Connect(_Sized):
     timeout: _Seconds | None = None
     memory: bool | None = None
 
     def check(self) -> None:
-        check_keeps_memory(self.memory)
+        refuse_if(self.memory is False, "a resume without memory", "pause with `keep_memory` off instead")
         refuse_if(self.cpu_count or self.memory_mb, "resizing", "a sandbox keeps the limits that it was made with")
 
 

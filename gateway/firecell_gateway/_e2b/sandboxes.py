@@ -16,7 +16,7 @@ from firecell_gateway._access import Audience
 from firecell_gateway._e2b import network, requests, tokens
 from firecell_gateway._e2b.charts import Json
 from firecell_gateway._e2b.handlers import default_ttl
-from firecell_gateway._e2b.options import check_keeps_memory, refuse_if
+from firecell_gateway._e2b.options import refuse_if
 from firecell_gateway._e2b.paging import page_of
 from firecell_gateway._e2b.repeats import Repeats
 from firecell_gateway._handler import Call, Route, open_to
@@ -118,7 +118,7 @@ class Sandboxes:
             limits=limits if asked.cpu_count is not None or asked.memory_mb is not None else None,
             # The most that a copy may have is its snapshot's policy.
             network=None if snapshots and not network.is_restricted(egress, asked.allow_internet_access) else policy,
-            on_expiry="pause" if asked.auto_pause else "destroy",
+            on_expiry=asked.on_expiry(),
             auto_resume=bool(asked.auto_resume and asked.auto_resume.enabled),
         )
 
@@ -156,10 +156,12 @@ class Sandboxes:
             "memoryMB": info.limits.memory_mb,
             "diskSizeMB": info.limits.disk_mb,
             "state": info.state,
+            # A paused sandbox is kept until it is killed.
             "pausedRetentionSeconds": None,
+            "expiresAt": None,
             "metadata": info.metadata,
             "lifecycle": {
-                "onTimeout": "pause" if info.on_expiry == "pause" else "kill",
+                "onTimeout": "kill" if info.on_expiry == "destroy" else "pause",
                 "autoResume": info.auto_resume,
             },
         }
@@ -175,10 +177,9 @@ async def e2b_set_timeout(call: Call) -> None:
 
 async def e2b_pause(call: Call) -> None:
     sandbox = call.sandbox
-    check_keeps_memory(call.request.memory)
     if sandbox.is_paused:
         raise SandboxPaused("the sandbox is already paused")
-    await sandbox.pause()
+    await sandbox.pause(keep_memory=call.request.memory is not False)
 
 
 async def e2b_metrics(call: Call) -> list[Json]:

@@ -7,7 +7,7 @@ from firecell._errors import InvalidRequest
 from firecell._models.parsing import build_request
 from firecell._models.state import Checkpoint, CheckpointRequest
 from firecell_gateway._access import Audience
-from firecell_gateway._e2b.options import Message, check_keeps_memory
+from firecell_gateway._e2b.options import Message, refuse_if
 from firecell_gateway._e2b.paging import PageQuery, page_of
 from firecell_gateway._handler import Call, Route, open_to
 
@@ -24,7 +24,7 @@ class _SnapshotQuery(PageQuery):
 
 async def e2b_take_snapshot(call: Call) -> object:
     sandbox = call.sandbox
-    check_keeps_memory(call.request.memory)
+    refuse_if(call.request.memory is False, "a snapshot without memory", "leave `keep_memory` on")
     if sandbox.is_paused:
         raise InvalidRequest("the sandbox is paused; connect to it first")
     return _describe(await sandbox.checkpoint(build_request(CheckpointRequest, name=call.request.name or None)))

@@ -58,7 +58,7 @@ async def fork(call: Call) -> list[SandboxInfo]:
 
 
 async def pause(call: Call) -> SandboxInfo:
-    return await call.sandbox.pause(call.request.accept_loss)
+    return await call.sandbox.pause(call.request.accept_loss, call.request.keep_memory)
 
 
 async def resume(call: Call) -> SandboxInfo:

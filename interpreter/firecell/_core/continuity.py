@@ -77,12 +77,12 @@ class Continuity:
             self._woken.clear()
             await self._woken.wait()
 
-    async def take(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
+    async def take(self, purpose: Purpose, accept_loss: bool, is_carried: bool = False) -> Snapshot:
         # An exact snapshot breaks every stream.
         async with self.gate.closed(to_readers=self._snapshots.are_exact):
             await self.wake()
             facts = self._lifetime.facts
-            return await self._snapshots.take(self._kernel, facts.shape, purpose, accept_loss, facts.tenant)
+            return await self._snapshots.take(self._kernel, facts.shape, purpose, accept_loss, facts.tenant, is_carried)
 
     async def take_for_later(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
         """A checkpoint or a copy would not know of a death that no cell has reported yet."""
@@ -93,12 +93,15 @@ class Continuity:
             )
         return await self.take(purpose, accept_loss)
 
-    async def pause(self, accept_loss: bool) -> None:
+    async def pause(self, accept_loss: bool, keep_memory: bool = True) -> None:
+        """Without its memory, what is carried out of new kernels is only the files."""
         async with self.gate.closed(to_readers=True):
             await self._let_waking_end()
             if self._paused:
                 return
-            snapshot = await self.take(Purpose.KEEPING, accept_loss)
+            if not keep_memory:
+                await self._end_kernels()
+            snapshot = await self.take(Purpose.KEEPING, accept_loss, is_carried=not keep_memory)
             try:
                 await self._lifetime.move(None, snapshot_id=snapshot.id, lost=snapshot.lost)
             except BaseException:
@@ -140,6 +143,13 @@ class Continuity:
         if self._paused:
             await self._lifetime.sync_end()
             await self._paused.discard()
+
+    async def _end_kernels(self) -> None:
+        for further in self._kernel.listed_contexts():
+            await further.kill()
+            further.deaths_told = further.deaths
+        await self._kernel.kill()
+        self._lifetime.note_told(self._kernel.deaths)
 
     async def _let_waking_end(self) -> None:
         if self._waking:

@@ -1,7 +1,6 @@
 """The lasting facts of sandboxes and checkpoints, and the points at which a store must learn of them."""
 
 import datetime
-from typing import Literal
 
 from msgspec import Struct, field
 
@@ -9,6 +8,7 @@ from firecell._backends.base import Machine, Shape
 from firecell._core.callers import DEFAULT_TENANT
 from firecell._core.manifest import ContextFacts
 from firecell._models.network import Network
+from firecell._models.sandboxes import OnExpiry
 from firecell._models.state import Checkpoint
 
 # The cells that a rollback took back, as ranges of their places in the history.
@@ -25,7 +25,7 @@ class SandboxFacts(Struct, kw_only=True):
     ttl_s: float | None = None
     expires_at: datetime.datetime | None = None
     pause_after_s: float | None = None
-    on_expiry: Literal["destroy", "pause"] = "destroy"
+    on_expiry: OnExpiry = "destroy"
     auto_resume: bool = True
     # How many of its kernels have died, and of how many deaths a client has heard.
     deaths: int = 0

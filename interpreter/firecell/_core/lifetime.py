@@ -142,7 +142,7 @@ class Lifetime:
         if (most_s := self.limits.max.lifetime) and self._facts.expires_at == self._end_of_life(self._facts):
             self.expired_by = {"lifetime": most_s}
             self._kernel.fail(f"it ran for all of the operator's `limits.max.lifetime`, {most_s:g} s")
-        elif self._facts.on_expiry == "pause":
+        elif self._facts.on_expiry != "destroy":
             self.pause_instead()
         else:
             self.expired_by = {"ttl": self._facts.ttl_s or 0}

@@ -365,8 +365,8 @@ class LiveSandbox:
     async def roll_back(self, id_or_name: str) -> None:
         await self._in_turn(lambda: self._roll_back(id_or_name))
 
-    async def pause(self, accept_loss: bool = False) -> SandboxInfo:
-        return await self._in_turn(lambda: self._pause(accept_loss))
+    async def pause(self, accept_loss: bool = False, keep_memory: bool = True) -> SandboxInfo:
+        return await self._in_turn(lambda: self._pause(accept_loss, keep_memory))
 
     async def snapshot_for_copies(self, accept_loss: bool) -> Snapshot:
         """The caller must wait for it, and discard it."""
@@ -418,16 +418,16 @@ class LiveSandbox:
         self.overseer.note("checkpoint", checkpoint=checkpoint.id)
         return checkpoint
 
-    async def _pause(self, accept_loss: bool) -> SandboxInfo:
-        await self._continuity.pause(accept_loss)
-        self.overseer.note("pause")
+    async def _pause(self, accept_loss: bool, keep_memory: bool) -> SandboxInfo:
+        await self._continuity.pause(accept_loss, keep_memory)
+        self.overseer.note("pause", **({} if keep_memory else {"keep_memory": False}))
         return self.info()
 
     def _begin_pause_at_expiry(self) -> None:
         async def pause(on_turn: Callable[[], object]) -> None:
             async def work() -> None:
                 on_turn()
-                await self._pause(accept_loss=True)
+                await self._pause(accept_loss=True, keep_memory=self.facts().on_expiry == "pause")
 
             await self._when_due(work)
 

@@ -83,7 +83,9 @@ class Snapshots:
             self._scratch.close()
             self._scratch = None
 
-    async def take(self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool, tenant: str) -> Snapshot:
+    async def take(
+        self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool, tenant: str, is_carried: bool = False
+    ) -> Snapshot:
         """Of a sandbox in which no cell and no transfer runs. It runs on, whatever happens."""
         if purpose is Purpose.KEEPING:
             self._quotas.check_snapshot(tenant, size_bytes=1)
@@ -93,7 +95,7 @@ class Snapshots:
             folder = self._root(purpose) / f"{name}.partial"
             folder.mkdir(mode=0o700, parents=True)
             try:
-                if self._exact:
+                if self._exact and not is_carried:
                     snapshot = await self._save_exactly(self._exact, kernel, shape, folder, purpose)
                 else:
                     self._hold_image(shape, folder)

@@ -11,6 +11,7 @@ from firecell._models.network import Network, RequestedNetwork
 
 MAX_TTL_S = 30 * 86_400
 
+OnExpiry = Literal["destroy", "pause", "pause_files"]
 Ttl = Annotated[float, Meta(gt=0, le=MAX_TTL_S, description="Seconds from now until the sandbox is destroyed.")]
 
 _VariableName = Annotated[str, Meta(pattern=r"^[^=\x00]+$", max_length=256)]
@@ -49,7 +50,9 @@ class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     network: RequestedNetwork | None = None
     data: SourceNames | None = None
     pause_after: _IdleTime | None = None
-    on_expiry: Annotated[Literal["destroy", "pause"], Meta(description="What the end of its `ttl` does.")] = "destroy"
+    on_expiry: Annotated[OnExpiry, Meta(description="At the end of its `ttl`. `pause_files` keeps no memory.")] = (
+        "destroy"
+    )
     auto_resume: Annotated[bool, Meta(description="When paused, it wakes for any use and not only a resume.")] = True
     checkpoint: Annotated[CheckpointName, Meta(description="The id of a checkpoint to start from.")] | None = None
 

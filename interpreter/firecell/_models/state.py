@@ -40,8 +40,9 @@ class ForkRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     accept_loss: AcceptLoss = False
 
 
-class PauseRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+class PauseRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     accept_loss: AcceptLoss = False
+    keep_memory: Annotated[bool, Meta(description="If false, it wakes with its files and nothing else.")] = True
 
 
 class CheckpointQuery(Struct, kw_only=True, forbid_unknown_fields=True):

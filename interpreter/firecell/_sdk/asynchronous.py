@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncIterator, Generator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from firecell._models.audit import AuditEntry
 from firecell._models.executions import (
@@ -19,7 +19,7 @@ from firecell._models.network import Network, RequestedNetwork
 from firecell._models.packages import Installation
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
-from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.usage import UsageSample
@@ -53,7 +53,7 @@ class AsyncSandbox:
         data: Sequence[str] | None = None,
         network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
-        on_expiry: Literal["destroy", "pause"] = "destroy",
+        on_expiry: OnExpiry = "destroy",
         auto_resume: bool = True,
         checkpoint: Checkpoint | str | None = None,
         ca_file: LocalPath | None = None,
@@ -220,8 +220,9 @@ class AsyncSandbox:
         children = await self._loop.wait_async(self._connection.fork(request))
         return [self._around(child, created_here=True) for child in children]
 
-    async def pause(self, *, accept_loss: bool = False) -> SandboxInfo:
-        return await self._loop.wait_async(self._connection.pause(build_request(PauseRequest, accept_loss=accept_loss)))
+    async def pause(self, *, accept_loss: bool = False, keep_memory: bool = True) -> SandboxInfo:
+        request = build_request(PauseRequest, accept_loss=accept_loss, keep_memory=keep_memory)
+        return await self._loop.wait_async(self._connection.pause(request))
 
     async def resume(self) -> SandboxInfo:
         return await self._loop.wait_async(self._connection.resume())

@@ -163,7 +163,7 @@ class EmbeddedConnection:
         return [_connect(self._manager, child) for child in await self._manager.fork(self._sandbox, request)]
 
     async def pause(self, request: PauseRequest) -> SandboxInfo:
-        return await self._sandbox.pause(request.accept_loss)
+        return await self._sandbox.pause(request.accept_loss, request.keep_memory)
 
     async def resume(self) -> SandboxInfo:
         return await self._sandbox.resume()

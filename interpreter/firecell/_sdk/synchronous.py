@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from typing import Literal, Self
+from typing import Self
 
 from firecell._models.audit import AuditEntry
 from firecell._models.executions import (
@@ -19,7 +19,7 @@ from firecell._models.network import Network, RequestedNetwork
 from firecell._models.packages import Installation
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
-from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest, SandboxUpdate
+from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
 from firecell._models.usage import UsageSample
@@ -53,7 +53,7 @@ class Sandbox:
         data: Sequence[str] | None = None,
         network: Network | Mapping[str, object] | None = None,
         pause_after: float | None = None,
-        on_expiry: Literal["destroy", "pause"] = "destroy",
+        on_expiry: OnExpiry = "destroy",
         auto_resume: bool = True,
         checkpoint: Checkpoint | str | None = None,
         ca_file: LocalPath | None = None,
@@ -237,9 +237,10 @@ class Sandbox:
         children = self._loop.wait(self._connection.fork(request))
         return [self._around(child, created_here=True) for child in children]
 
-    def pause(self, *, accept_loss: bool = False) -> SandboxInfo:
+    def pause(self, *, accept_loss: bool = False, keep_memory: bool = True) -> SandboxInfo:
         """Move the sandbox to disk. The next call that needs it wakes it."""
-        return self._loop.wait(self._connection.pause(build_request(PauseRequest, accept_loss=accept_loss)))
+        request = build_request(PauseRequest, accept_loss=accept_loss, keep_memory=keep_memory)
+        return self._loop.wait(self._connection.pause(request))
 
     def resume(self) -> SandboxInfo:
         return self._loop.wait(self._connection.resume())
