@@ -2,6 +2,7 @@
 
 # The sandbox's `python`: a read-only virtual environment that lays the folder below over the image's packages.
 ENVIRONMENT = "/opt/firecell/python"
+STARTUP = f"{ENVIRONMENT}/startup"
 # On the sandbox's own storage, so that it counts as disk and is in snapshots, and outside the home, which is watched.
 PREFIX = "/var/cache/packages"
 WARNING_START = "firecell warning: "

@@ -1,0 +1,90 @@
+"""Keep a running kernel's imports in step with what has been installed, by whatever means."""
+
+import contextlib
+import importlib
+import os
+import site
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, all_suffixes
+
+from firecell_guest._packages.environment import IMAGE_FOLDERS, OWN_FOLDERS
+from firecell_guest._packages.layer import put_first
+
+# The kernel is built on their insides, so it never takes another release of them.
+KERNELS_OWN = frozenset({"ipykernel", "IPython", "jupyter_client", "zmq"})
+# Every start of Python imports the first, which comes with setuptools.
+_NO_NEWS = sys.stdlib_module_names | {"_distutils_hack"}
+
+_Mark = tuple[int, int]
+
+
+class Installed:
+    """As a finder it finds nothing, but it hears of each import first."""
+
+    def __init__(self) -> None:
+        self._stamps: list[_Mark | None] = [None] * len(OWN_FOLDERS)
+        self._modules: dict[str, _Mark] = {}
+        self._imported: dict[str, _Mark | None] = {}
+
+    def attach(self) -> None:
+        put_first(OWN_FOLDERS, IMAGE_FOLDERS)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name in KERNELS_OWN:
+            return PathFinder.find_spec(name, IMAGE_FOLDERS)
+        if path is None:
+            self._refresh()
+            # Otherwise it is only being looked for.
+            if name not in sys.modules:
+                self._imported[name] = self._modules.get(name)
+        return None
+
+    def replaced(self) -> dict[str, _Mark]:
+        """The modules that were imported before the version that is now installed."""
+        self._refresh()
+        return {
+            name: mark
+            for name, mark in self._modules.items()
+            if name in sys.modules and self._imported.get(name) != mark
+        }
+
+    def is_as_imported(self) -> bool:
+        """Whether a new kernel would import the same versions."""
+        return not self.replaced() and all(
+            name in self._modules for name, mark in self._imported.items() if mark and name in sys.modules
+        )
+
+    def _refresh(self) -> None:
+        if (stamps := [_mark(folder) for folder in OWN_FOLDERS]) == self._stamps:
+            return
+        self._stamps = stamps
+        self._modules = {name: mark for folder in OWN_FOLDERS for name, mark in _modules_in(folder).items()}
+        importlib.invalidate_caches()
+        # For their .pth files, which editable installs depend on.
+        for folder in OWN_FOLDERS:
+            site.addsitedir(folder)
+
+
+def _mark(path: str) -> _Mark | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _modules_in(folder: str) -> dict[str, _Mark]:
+    modules = {}
+    with contextlib.suppress(OSError):
+        for entry in os.listdir(folder):
+            name, dot, suffix = entry.partition(".")
+            file = entry if dot + suffix in all_suffixes() else f"{entry}/__init__.py"
+            if name not in _NO_NEWS and (mark := _mark(f"{folder}/{file}")):
+                modules[name] = mark
+    return modules
+
+
+INSTALLED = Installed()

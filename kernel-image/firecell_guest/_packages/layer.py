@@ -1,0 +1,67 @@
+"""Runs as each Python program in a sandbox starts. It is copied out of this package, so it imports nothing from it."""
+
+import os
+import site
+import sys
+
+_PIP_DEFAULTS = {
+    # The cache would take the sandbox's disk, and a place in each snapshot.
+    "PIP_NO_CACHE_DIR": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    # A refusal is final, and pip would wait 8 s for it to change.
+    "PIP_RETRIES": "2",
+}
+
+_is_applied = False
+
+
+def apply(prefix: str, own_folders: list[str], image_folders: list[str]) -> None:
+    global _is_applied
+    # pip builds a package apart from all that is installed.
+    if _is_applied or "pip-build-env-" in os.environ.get("PYTHONPATH", ""):
+        return
+    _is_applied = True
+    if _is_pip():
+        _prepare_pip(prefix)
+    sys.path += [folder for folder in image_folders if folder not in sys.path]
+    put_first(own_folders, image_folders)
+    for folder in (*own_folders, *image_folders):
+        site.addsitedir(folder)
+
+
+def put_first(own_folders: list[str], image_folders: list[str]) -> None:
+    """After the standard library and the program's own folder."""
+    place = next((place for place, folder in enumerate(sys.path) if folder in image_folders), len(sys.path))
+    sys.path[place:place] = [folder for folder in own_folders if folder not in sys.path]
+
+
+def _is_pip() -> bool:
+    # The word before the program's arguments is its file, or the module after `-m`.
+    program = sys.orig_argv[-len(sys.argv)]
+    return os.path.basename(program).removeprefix("-m").rstrip("0123456789.") == "pip"
+
+
+def _prepare_pip(prefix: str) -> None:
+    """To pip, this is then a virtual environment, and what lies outside it is not its to remove."""
+    sys.prefix = sys.exec_prefix = prefix
+    # Everything goes to the user's own folder as it is.
+    if "--user" in sys.argv:
+        sys.argv.remove("--user")
+    for name, value in _PIP_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    _repeat_refusals()
+
+
+def _repeat_refusals() -> None:
+    """pip takes any failure of an index over plain HTTP for a package that does not exist."""
+    from http.client import HTTPResponse
+
+    begin, told = HTTPResponse.begin, set()
+
+    def begin_and_tell(response: HTTPResponse) -> None:
+        begin(response)
+        if response.getheader("Firecell-Outcome") and response.reason not in told:
+            told.add(response.reason)
+            print(response.reason, file=sys.stderr, flush=True)
+
+    HTTPResponse.begin = begin_and_tell  # type: ignore[method-assign, assignment]

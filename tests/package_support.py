@@ -1,0 +1,50 @@
+"""A package index on loopback, with wheels that are made on the spot."""
+
+import io
+import tarfile
+import zipfile
+from pathlib import Path
+
+
+def wheel_files(name, version, files, requires=(), scripts=()):
+    about = f"{name}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {one}\n" for one in requires)
+    files = {
+        **files,
+        f"{about}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
+        f"{about}/WHEEL": "Wheel-Version: 1.0\nGenerator: test\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{about}/entry_points.txt": "[console_scripts]\n" + "\n".join(scripts),
+    }
+    return {**files, f"{about}/RECORD": "".join(f"{path},,\n" for path in (*files, f"{about}/RECORD"))}
+
+
+def add_wheel(index: Path, name, version, files, **more):
+    """The server lists each folder, which is all that a simple index is."""
+    (folder := index / name.replace("_", "-")).mkdir(exist_ok=True)
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for inside, text in wheel_files(name, version, files, **more).items():
+            wheel.writestr(inside, text)
+    return path
+
+
+def add_source(index: Path, name, version, code):
+    """A package that must be built, by a backend of its own. The module says whether that could see pandas."""
+    files = wheel_files(name, version, {f"{name}.py": code})
+    backend = f"""
+import importlib.util, zipfile
+
+def build_wheel(folder, *_, **__):
+    files = {files!r}
+    files["{name}.py"] += f"\\nBUILT_APART = {{importlib.util.find_spec('pandas') is None}}"
+    with zipfile.ZipFile(f"{{folder}}/{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for inside, text in files.items():
+            wheel.writestr(inside, text)
+    return "{name}-{version}-py3-none-any.whl"
+"""
+    project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    (folder := index / name).mkdir()
+    with tarfile.open(folder / f"{name}-{version}.tar.gz", "w:gz") as archive:
+        for inside, text in {"backend.py": backend, "pyproject.toml": project}.items():
+            member = tarfile.TarInfo(f"{name}-{version}/{inside}")
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
