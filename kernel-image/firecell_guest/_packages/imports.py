@@ -51,11 +51,9 @@ class Installed:
             if name in sys.modules and self._imported.get(name) != mark
         }
 
-    def is_as_imported(self) -> bool:
-        """Whether a new kernel would import the same versions."""
-        return not self.replaced() and all(
-            name in self._modules for name, mark in self._imported.items() if mark and name in sys.modules
-        )
+    def fingerprint(self) -> str:
+        self._refresh()
+        return repr(sorted(self._modules.items()))
 
     def _refresh(self) -> None:
         if (stamps := [_mark(folder) for folder in OWN_FOLDERS]) == self._stamps:
