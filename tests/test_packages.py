@@ -146,7 +146,9 @@ def test_a_refused_index_is_named_with_the_policy(world):
 def test_an_embedded_sandbox_installs_an_uploaded_wheel_and_requirements_stay_text(world, backend):
     async def use():
         async with AsyncSandbox(backend=backend, env={"PIP_INDEX_URL": world.url}) as box:
-            await box.files.upload(next((world.index / "punctuation").iterdir()), "it's/punctuation-1.0-py3-none-any.whl")
+            await box.files.upload(
+                next((world.index / "punctuation").iterdir()), "it's/punctuation-1.0-py3-none-any.whl"
+            )
             lines = "\ufeff./it's/punctuation-1.0-py3-none-any.whl  # ours\r\n\r\n# more\r\ncycler>0.1\r\n".split("\n")
             assert (await box.install(lines)).installed == {"punctuation": "1.0"}
             with pytest.raises(InstallFailed, match="Invalid requirement"):

@@ -10,6 +10,7 @@ from pathlib import Path
 import firecell_guest
 from firecell._errors import BackendUnavailable
 from firecell_guest._wire.outlet import PROXY_URL
+from firecell_guest._wire.packages import ENVIRONMENT, PREFIX, STARTUP
 
 GUEST_PACKAGE = Path(firecell_guest.__file__).parent
 
@@ -29,8 +30,8 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
         "LOGNAME": "user",
         "SHELL": "/bin/bash",
         "LANG": "C.UTF-8",
-        "PATH": f"/opt/firecell/bin:{python_folder}:/usr/local/bin:/usr/bin:/bin",
-        "PYTHONPATH": ":".join(["/opt/firecell", *more_packages]),
+        "PATH": f"/opt/firecell/bin:{ENVIRONMENT}/bin:{PREFIX}/bin:{python_folder}:/usr/local/bin:/usr/bin:/bin",
+        "PYTHONPATH": ":".join(["/opt/firecell", STARTUP, *more_packages]),
         "XDG_CACHE_HOME": "/var/cache",
         "IPYTHONDIR": "/var/cache/ipython",
         "MPLCONFIGDIR": "/var/cache/matplotlib",

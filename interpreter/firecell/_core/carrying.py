@@ -44,6 +44,8 @@ class Report(Struct):
     error: _Text | None = None
     is_plain: bool = False
     wants_files_again: bool = False
+    # The files are in place, and among them are packages that replace those which the kernel started with.
+    wants_new_kernel: bool = False
     python: Annotated[str, Meta(max_length=40)] = ""
 
 

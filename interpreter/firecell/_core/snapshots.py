@@ -161,6 +161,11 @@ class Snapshots:
         try:
             with _explaining_disk_errors():
                 report = await kernel.while_alive(carrying.load(kernel, snapshot.folder, facts.python, is_copy))
+                if report.wants_new_kernel:
+                    await kernel.kill()
+                    await kernel.revive()
+                    loading = carrying.load(kernel, snapshot.folder, facts.python, is_copy, has_files=False)
+                    report = await kernel.while_alive(loading)
                 refused = report.refused or await context_snapshots.load(kernel, snapshot.folder, facts, is_copy)
             # The files that it starts with are no cell's doing.
             await list_changes(kernel.relay)

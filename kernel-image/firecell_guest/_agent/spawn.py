@@ -14,6 +14,7 @@ from firecell_guest._account import UID
 from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._kernel.app import PORTS, run_kernel
+from firecell_guest._packages import cold
 
 _NICENESS = 5
 
@@ -42,9 +43,12 @@ def ipc_endpoints(address: str) -> dict[str, str]:
 def spawn_kernel(limits: Limits, machine: VirtualMachine | None, cwd: str | None = None) -> KernelProcess:
     address, key = new_address(), new_key()
     bound_reader, bound_writer = os.pipe()
-    pid = fork_kernel(
-        lambda: run_kernel(address, key, on_bound=lambda: os.close(bound_writer)), [bound_writer], limits, machine, cwd
-    )
+
+    def run() -> None:
+        cold.start_if_needed(address, key, bound_writer)
+        run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
+
+    pid = fork_kernel(run, [bound_writer], limits, machine, cwd)
     os.close(bound_writer)
     return KernelProcess(pid, ipc_endpoints(address), key, bound_reader)
 

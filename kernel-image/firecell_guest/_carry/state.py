@@ -20,6 +20,8 @@ from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, printable, 
 from firecell_guest._carry.unpacking import Unpacked
 from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._kernel.recipes import WARM_NAMES
+from firecell_guest._packages.cold import START
+from firecell_guest._packages.imports import INSTALLED
 from firecell_guest._results.quiet import quietly
 from firecell_guest._wire.parcels import Part
 
@@ -55,6 +57,9 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             archives = [Unpacked(stream, size, root) for root, size in sizes.items() if size]
             unpickler = pickle.Unpickler(Reader(stream))
             around, names = unpickler.load()
+            if archives and around.get("is_cold") and not START.is_cold:
+                report(host, wants_new_kernel=True)
+                return
             surroundings.restore_before_variables(shell, around)
             for name in names:
                 shell.user_ns[name] = unpickler.load()
@@ -161,7 +166,7 @@ def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: l
             report(host, refused={printable(name): _reason(error), **_refusals(shell, rest)})
             return False
     sender.flush()
-    report(host, is_plain=pickler.is_plain, python=sys.implementation.cache_tag)
+    report(host, is_plain=pickler.is_plain and not INSTALLED.replaced(), python=sys.implementation.cache_tag)
     return True
 
 

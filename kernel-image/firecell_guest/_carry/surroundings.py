@@ -18,6 +18,8 @@ import numpy as np
 import pandas as pd
 
 from firecell_guest._kernel.identity import SEEDED
+from firecell_guest._packages.cold import START
+from firecell_guest._packages.imports import INSTALLED
 
 # Only differences from these are stored, since a later release may start its kernels with others.
 _FIRST_ENVIRONMENT = dict(os.environ)
@@ -52,6 +54,7 @@ def capture(shell: Any) -> dict[str, Any]:
         "settings": {name: _pickled(read) for name, (read, _) in _SETTINGS.items()},
         "hidden": [name for name, value in shell.user_ns_hidden.items() if shell.user_ns.get(name) is value],
         "seeded": sorted(SEEDED),
+        "is_cold": START.is_cold,
     }
 
 
@@ -68,6 +71,8 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
         os.chdir(saved["folder"])
     known = {*saved["path"], *saved["first_path"]}
     sys.path[:] = [*saved["path"], *(entry for entry in _FIRST_PATH if entry not in known)]
+    # An earlier release's path lacks the sandbox's own packages.
+    INSTALLED.attach()
     sys.setrecursionlimit(saved["recursion_limit"])
     importlib.invalidate_caches()
     for name in saved["modules"]:

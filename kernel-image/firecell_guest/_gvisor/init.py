@@ -28,9 +28,11 @@ def main() -> None:
     from firecell_guest._agent.main import run_agent
     from firecell_guest._gvisor.machine import Sandbox
     from firecell_guest._kernel.warm import warm_up
+    from firecell_guest._packages.environment import make_environment
 
     # As in the process backend's template, `-m` put the working directory first.
     del sys.path[0]
+    make_environment()
     warm_up()
     door = Door(fileno=os.dup(0))
     # gVisor's drivers for these are open to every user, and no cell needs them.

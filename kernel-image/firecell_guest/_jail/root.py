@@ -8,6 +8,7 @@ from firecell_guest import _linux
 from firecell_guest._account import HOME, NAME, UID
 from firecell_guest._data import DATA
 from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo, make_mount_point
+from firecell_guest._wire.packages import ENVIRONMENT
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _LINKS = {
@@ -39,6 +40,7 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str], image: di
     for name, text in () if image else _FILES.items():
         (root / name).write_text(text)
     explain_sudo(root / "opt/firecell/bin")
+    (root / ENVIRONMENT[1:]).mkdir()
     for name, target in _LINKS.items():
         (root / name).symlink_to(target)
     binds = {**{f"/dev/{name}": f"/dev/{name}" for name in DEVICES}, **binds}

@@ -6,8 +6,9 @@ import signal
 import socket
 import sys
 
-from firecell_guest import _loading
+from firecell_guest import _linux, _loading
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, fork_as_pid_1, reporting_failure
+from firecell_guest._wire.packages import ENVIRONMENT
 
 _MAX_DESCRIPTORS = 8
 
@@ -22,7 +23,11 @@ def main() -> None:
         from firecell_guest._jail.confine import become_sandbox
         from firecell_guest._jail.seccomp import compile_filter
         from firecell_guest._kernel.warm import warm_up
+        from firecell_guest._packages.environment import make_environment
 
+        _linux.mount("tmpfs", ENVIRONMENT, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755,size=1m")
+        make_environment()
+        _linux.make_read_only(ENVIRONMENT)
         seccomp_filter = compile_filter()
         warm_up()
     # Until now stderr went to a file on the host, which no sandbox may write to.

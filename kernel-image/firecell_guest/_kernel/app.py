@@ -17,6 +17,7 @@ from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.starts import report_starts
 from firecell_guest._kernel.streams import DescriptorStream
+from firecell_guest._packages.shell import equip
 from firecell_guest._results.tables.handles import HANDLES
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4}
@@ -69,5 +70,6 @@ def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     app.init_kernel()
     app.init_path()
     app.init_shell()
+    equip(app.shell)
     report_starts()
     app.start()

@@ -28,10 +28,12 @@ def main() -> None:
     from firecell_guest._agent.limits import Limits
     from firecell_guest._agent.main import run_agent
     from firecell_guest._kernel.warm import warm_up
+    from firecell_guest._packages.environment import make_environment
     from firecell_guest._vm.machine import MicroVM
 
     # As in the process backend's template, `-m` put the working directory first.
     del sys.path[0]
+    make_environment()
     warm_up()
     door = bind_door(plan["port"])
     # No other kernel module is ever loaded, so no vsock loopback can offer the door to a cell.
