@@ -149,7 +149,7 @@ def test_an_embedded_sandbox_installs_an_uploaded_wheel_and_requirements_stay_te
             await box.files.upload(
                 next((world.index / "punctuation").iterdir()), "it's/punctuation-1.0-py3-none-any.whl"
             )
-            lines = "\ufeff./it's/punctuation-1.0-py3-none-any.whl  # ours\r\n\r\n# more\r\ncycler>0.1\r\n".split("\n")
+            lines = ["\ufeff./it's/punctuation-1.0-py3-none-any.whl  # ours\r", "\r", "# more\r", "cycler>0.1\r", ""]
             assert (await box.install(lines)).installed == {"punctuation": "1.0"}
             with pytest.raises(InstallFailed, match="Invalid requirement"):
                 await box.install("a'; touch made; echo `touch made` > made '")
