@@ -136,9 +136,8 @@ class Entrance:
 
     def _caller_by_headers(self, head: Head, sandbox_id: str, port: int) -> Caller | None:
         scheme, _, token = head["authorization"].partition(" ")
-        for given in (token.strip() if scheme.lower() == "bearer" else "", head["e2b-traffic-access-token"]):
-            if caller := self._keyring.caller_with(given.encode("latin-1")):
-                return caller
+        if scheme.lower() == "bearer" and (caller := self._keyring.caller_with(token.strip().encode("latin-1"))):
+            return caller
         return next(filter(None, (check(head, sandbox_id, port) for check in self.other_credentials)), None)
 
     def _is_secret(self, text: str) -> bool:
