@@ -1,17 +1,21 @@
 """What an image's recipes ask of the template: their warm-up code runs once, as a first cell would."""
 
+import contextlib
 import gc
 import json
 import linecache
 import os
 import sys
+import tempfile
 import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from firecell_guest import _linux
 from firecell_guest._account import HOME
+from firecell_guest._packages.cold import START
 
 _WARM_UPS = Path("/opt/firecell/warm-ups.json")
 _SHOWN_CHARACTERS = 1500
@@ -30,16 +34,21 @@ def run_warm_ups(namespace: dict[str, Any]) -> None:
     # A guest's interpreter starts before it has its variables.
     sys.path[1:1] = [entry for entry in os.environ["PYTHONPATH"].split(":") if entry not in sys.path]
     gc.enable()
-    before, folder = set(namespace), os.getcwd()
+    before = set(namespace)
+    # A kernel that starts afresh is in a sandbox already, where it can mount nothing.
+    with tempfile.TemporaryDirectory() if START.is_cold else _scratch_home() as folder, contextlib.chdir(folder):
+        for name, code in json.loads(_WARM_UPS.read_text()):
+            _run(name, code, namespace)
+    WARM_NAMES.update(set(namespace) - before)
+
+
+@contextlib.contextmanager
+def _scratch_home() -> Iterator[str]:
     for scratch in (HOME, "/tmp"):
         _linux.mount("tmpfs", scratch, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV)
-    os.chdir(HOME)
-    for name, code in json.loads(_WARM_UPS.read_text()):
-        _run(name, code, namespace)
-    os.chdir(folder)
+    yield HOME
     for scratch in (HOME, "/tmp"):
         _linux.detach(scratch)
-    WARM_NAMES.update(set(namespace) - before)
 
 
 def _run(name: str, code: str, namespace: dict[str, Any]) -> None:
