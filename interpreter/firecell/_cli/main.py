@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "run a notebook, a script or some code in a new sandbox",
     "eval": "run many notebooks, each in a new sandbox, and judge them",
     "serve": "serve sandboxes over HTTP",
+    "mcp": "give a client of the Model Context Protocol a sandbox",
     "ls": "list the sandboxes on a running gateway",
     "rm": "destroy sandboxes on a running gateway",
     "shell": "open a terminal, or run a command, in a sandbox on a running gateway",

@@ -1,0 +1,98 @@
+"""The server over streamable HTTP: a token, a check of the Host, and a sandbox for each session."""
+
+import asyncio
+import hmac
+import socket
+from collections.abc import Sequence
+
+import uvicorn
+from mcp import types
+from mcp.server.streamable_http import MCP_SESSION_ID_HEADER
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from firecell._mcp.server import Context, Surroundings, new_server
+from firecell._mcp.session import Session, Supply
+from firecell._models.parsing import MAX_JSON_REQUEST_BYTES
+
+PATH = "/mcp"
+_MAX_SESSIONS = 1000
+# A session outlasts its sandbox by this long, so that a client that returns can be told what became of it.
+_SESSION_GRACE_S = 3600
+
+
+class Endpoint:
+    """An ASGI application."""
+
+    def __init__(self, supply: Supply, surroundings: Surroundings, token: str, names: Sequence[str]) -> None:
+        self._supply = supply
+        self._authorization = f"bearer {token}".encode()
+        self._sessions: dict[str, Session] = {}
+        hosts = [f"{name}{port}" for name in ("127.0.0.1", "localhost", "[::1]", *names) for port in ("", ":*")]
+        origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
+        self._screen = TransportSecurityMiddleware(
+            TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+        )
+        self.manager = StreamableHTTPSessionManager(
+            new_server(surroundings, self._session_of),
+            session_idle_timeout=supply.idle_s + _SESSION_GRACE_S,
+            max_request_body_size=MAX_JSON_REQUEST_BYTES,
+            max_sessions=_MAX_SESSIONS,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        if refusal := await self._screen.validate_request(request) or self._refusal(request):
+            return await refusal(scope, receive, send)
+
+        async def send_once_closed(message: Message) -> None:
+            is_deleted = request.method == "DELETE" and message.get("status") == 200
+            if is_deleted and (session := self._sessions.pop(request.headers[MCP_SESSION_ID_HEADER], None)):
+                await session.close()
+            await send(message)
+
+        return await self.manager.handle_request(scope, receive, send_once_closed)
+
+    def _refusal(self, request: Request) -> Response | None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if not hmac.compare_digest(f"{scheme.lower()} {token.strip()}".encode(), self._authorization):
+            text = "Send this server's token, as `Authorization: Bearer TOKEN`."
+            return PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})
+        if request.scope["path"].removesuffix("/") != PATH:
+            return PlainTextResponse(f"MCP is at {PATH}.", 404)
+        # Later versions have no sessions over HTTP, so nothing would tie a call to its sandbox. Clients fall back.
+        wanted = request.headers.get(MCP_PROTOCOL_VERSION_HEADER)
+        if wanted not in (None, *HANDSHAKE_PROTOCOL_VERSIONS):
+            error = {
+                "code": types.UNSUPPORTED_PROTOCOL_VERSION,
+                "message": "a sandbox belongs to a session, so this server takes only the versions that have them",
+                "data": {"supported": HANDSHAKE_PROTOCOL_VERSIONS, "requested": wanted},
+            }
+            return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
+        return None
+
+    def _session_of(self, context: Context) -> Session:
+        """The SDK has checked the id. It does not say when a session expires, so the least recent are forgotten."""
+        assert context.request
+        session_id = context.request.headers[MCP_SESSION_ID_HEADER]
+        session = self._sessions[session_id] = self._sessions.pop(session_id, None) or Session(self._supply)
+        if len(self._sessions) > 10 * _MAX_SESSIONS:
+            del self._sessions[next(key for key, one in self._sessions.items() if one not in self._supply.holders)]
+        return session
+
+
+async def serve_http(endpoint: Endpoint, listener: socket.socket, stop: asyncio.Event) -> None:
+    config = uvicorn.Config(
+        endpoint, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=2
+    )
+    server = uvicorn.Server(config)
+    async with endpoint.manager.run():
+        serving, stopping = asyncio.create_task(server.serve([listener])), asyncio.create_task(stop.wait())
+        await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+        server.should_exit = True
+        await serving

@@ -1,0 +1,155 @@
+"""A cell's or a command's outcome as a Reply, within a budget of characters."""
+
+import base64
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from mcp import types
+from msgspec.structs import replace
+
+from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, Reply, picture
+from firecell._models.charts import Chart, Series
+from firecell._models.commands import CommandResult
+from firecell._models.executions import Execution, Result, Usage
+from firecell._models.tables import Table
+from firecell._text.fitting import fit_text, notice
+
+# As JSON, the same facts take more room, and a chart has its numbers where the text has a summary.
+DATA_FACTOR = 4
+MAX_PICTURES = 8
+_MOST_RESULTS = 20
+_ALONG_X = ("x", "y", "base", "y2", "x_error", "y_error", "sizes", "colors")
+
+_Data = dict[str, Any]
+
+
+def of_cell(execution: Execution, max_chars: int) -> Reply:
+    pictures, unsent = _pictures(execution.results)
+    cut = f"\n{notice(f'{unsent:,} pictures are not sent: too many, too large or damaged')}" if unsent else ""
+    return Reply(
+        execution.to_text(max_chars - len(cut)) + cut,
+        _largest(lambda room: _cell_data(execution, room), max_chars * DATA_FACTOR),
+        pictures,
+        is_error=execution.status != "ok",
+        loss="the kernel was replaced, so earlier variables are gone" if execution.state_lost else None,
+    )
+
+
+def of_command(result: CommandResult, max_chars: int) -> Reply:
+    def data(room: int) -> _Data:
+        head = {"status": result.status, "exit_code": result.exit_code, "message": _fitted(result.message, room // 4)}
+        return head | _output(result, room)
+
+    verdict = f"Exit code {result.exit_code}" if result.status == "exited" else f"Status {result.status}"
+    verdict = fit_text(f"{verdict}: {result.message}" if result.message else verdict, max_chars // 4) + "\n\n"
+    text = verdict + _as_cell(result).to_text(max_chars - len(verdict))
+    return Reply(text, _largest(data, max_chars * DATA_FACTOR), is_error=result.exit_code != 0)
+
+
+def _as_cell(result: CommandResult) -> Execution:
+    """So that its output, files and refused hosts are worded and cut as a cell's are."""
+    return Execution(
+        id=result.id,
+        execution_count=None,
+        status="ok",
+        stdout=result.stdout,
+        stderr=result.stderr,
+        truncated=result.truncated,
+        state_lost=False,
+        error=None,
+        results=[],
+        files=result.files,
+        network=result.network,
+        usage=Usage(wall_ms=result.wall_ms, cpu_ms=0, peak_memory_bytes=0),
+    )
+
+
+def _pictures(results: list[Result]) -> tuple[list[types.ImageContent], int]:
+    found = [next((one.mime[mime] for mime in PICTURE_TYPES if mime in one.mime), None) for one in results]
+    encoded = list(filter(None, found))
+    sent: list[types.ImageContent] = []
+    room = MAX_PICTURE_BYTES
+    # The last ones are the likeliest to be what was wanted.
+    for content in map(base64.b64decode, encoded[: -MAX_PICTURES - 1 : -1]):
+        if len(content) <= room and (shown := picture(content)):
+            sent.insert(0, shown)
+            room -= len(content)
+    return sent, len(encoded) - len(sent)
+
+
+def _cell_data(execution: Execution, room: int) -> _Data:
+    error = execution.error and {
+        "name": fit_text(execution.error.name, room // 16),
+        "message": fit_text(execution.error.message, room // 8),
+        "line": execution.error.line,
+        "traceback": fit_text(execution.error.traceback, room // 8),
+    }
+    data = {"status": execution.status, "error": error, "state_lost": execution.state_lost, **_output(execution, room)}
+    if execution.limits_hit:
+        data["limits_hit"] = execution.limits_hit
+    kept = execution.results[-min(_MOST_RESULTS, 1 + room // 400) :]
+    left = room - _size(data) - len('"results":[],')
+    data["results"] = []
+    for place, result in enumerate(kept):
+        data["results"].append(one := _result_data(result, left // (len(kept) - place) - 1))
+        left -= _size(one) + 1
+    data["truncated"] |= len(kept) < len(execution.results) or any("truncated" in one for one in data["results"])
+    return data
+
+
+def _output(outcome: Execution | CommandResult, room: int) -> _Data:
+    stdout, stderr = fit_text(outcome.stdout, room // DATA_FACTOR), fit_text(outcome.stderr, room // DATA_FACTOR)
+    files, network = outcome.files[: room // 400], outcome.network[: room // 2000]
+    whole = (outcome.stdout, outcome.stderr, outcome.files, outcome.network)
+    data = {"stdout": stdout, "stderr": stderr, "files": msgspec.to_builtins(files)}
+    data |= {"network": msgspec.to_builtins(network)} if network else {}
+    return data | {"truncated": outcome.truncated or (stdout, stderr, files, network) != whole}
+
+
+def _result_data(result: Result, room: int) -> _Data:
+    name, whole = ("table", result.table) if result.table else ("chart", result.chart)
+    if whole is not None:
+        most = None
+        while most != 0:
+            part = whole if most is None else _shortened(whole, most)
+            data = {"kind": result.kind, name: part} | ({} if most is None else {"truncated": True})
+            if _size(data) <= room:
+                built: _Data = msgspec.to_builtins(data)
+                return built
+            most = max(room, 0) // 8 if most is None else most // 2
+    text = fit_text(result.text, max(room // 2, 0))
+    return {"kind": result.kind, "text": text} | ({"truncated": True} if whole or text != result.text else {})
+
+
+def _shortened(whole: Table | Chart, most: int) -> Table | Chart:
+    if isinstance(whole, Table):
+        return replace(whole, rows=whole.rows[:most], truncated=True)
+    return replace(
+        whole, axes=[replace(axes, series=[_thinned(one, most) for one in axes.series]) for axes in whole.axes]
+    )
+
+
+def _thinned(series: Series, most: int) -> Series:
+    """Every so many points. A missing bar or slice would mislead, so other kinds stay whole."""
+    if series.type not in ("line", "scatter", "area") or len(series.x) <= most:
+        return series
+    stride = math.ceil(len(series.x) / most)
+    return replace(series, **{name: getattr(series, name)[::stride] for name in _ALONG_X})
+
+
+def _largest(make: Callable[[int], _Data], budget: int) -> _Data:
+    """Escapes and long names can make the data larger than the room that it was given."""
+    room = budget
+    while _size(data := make(room)) > budget and room:
+        room //= 2
+    return data
+
+
+def _fitted(text: str | None, room: int) -> str | None:
+    return text and fit_text(text, room)
+
+
+def _size(data: object) -> int:
+    return len(msgspec.json.encode(data).decode())

@@ -1,0 +1,102 @@
+"""The tools as an MCP server, and that server on stdin and stdout."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import anyio
+import msgspec
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from firecell._errors import FirecellError
+from firecell._mcp.replies import Reply
+from firecell._mcp.session import Session, Supply
+from firecell._mcp.tools import TOOLS, described
+from firecell._models.parsing import parse_request
+from firecell._text.fitting import fit_text
+
+Context = ServerRequestContext[Any, Any]
+
+
+class Surroundings(NamedTuple):
+    """What the model is told that its sandbox has."""
+
+    hosts: Sequence[str]
+    upstreams: Sequence[str]
+    data: Sequence[str]
+
+    def instructions(self) -> str:
+        lines = [
+            "These tools share one private Linux sandbox, in which Python has pandas and matplotlib. It cannot see the "
+            "user's files: put what it needs there with write_file. Nothing in it outlasts this session.",
+            f"Its network reaches only: {', '.join(self.hosts)}." if self.hosts else "It cannot reach the internet.",
+            *(f"The service {name} is at the URL in $FIRECELL_UPSTREAM_{name.upper()}." for name in self.upstreams),
+            *(f"Read-only data is in /data/{name}." for name in self.data),
+        ]
+        return " ".join(lines)
+
+
+def new_server(surroundings: Surroundings, session_of: Callable[[Context], Session]) -> Server[Any]:
+    tools = [described(name, bool(surroundings.hosts or surroundings.upstreams)) for name in TOOLS]
+
+    async def list_tools(context: Context, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(context: Context, request: types.CallToolRequestParams) -> types.CallToolResult:
+        if request.name not in TOOLS:
+            raise MCPError(types.INVALID_PARAMS, f"there is no tool {request.name[:100]!r}; try {', '.join(TOOLS)}")
+        # Some clients send null for each argument that the model left out.
+        given = {name: value for name, value in (request.arguments or {}).items() if value is not None}
+        try:
+            tool = parse_request(msgspec.json.encode(given), TOOLS[request.name])
+        except FirecellError as error:
+            return Reply(fit_text(f"The arguments are not valid: {error}", 500), is_error=True).result([])
+        return await session_of(context).use(tool, context.session.report_progress)
+
+    return Server(
+        "firecell",
+        version=version("firecell"),
+        instructions=surroundings.instructions(),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+class _Stdin(anyio.AsyncFile[str]):
+    """The SDK's own reader would keep the process from exiting at a signal, until a line came."""
+
+    def __init__(self) -> None:
+        super().__init__(open(0, encoding="utf-8-sig", errors="replace", closefd=False))  # noqa: SIM115
+
+    async def readline(self) -> str:
+        line: concurrent.futures.Future[str] = concurrent.futures.Future()
+        line.set_running_or_notify_cancel()
+
+        def read() -> None:
+            try:
+                line.set_result(self.wrapped.readline())
+            except OSError:
+                line.set_result("")
+
+        threading.Thread(target=read, daemon=True).start()
+        return await asyncio.wrap_future(line)
+
+
+async def serve_stdio(supply: Supply, surroundings: Surroundings, stop: asyncio.Event) -> None:
+    session = Session(supply)
+    server = new_server(surroundings, lambda _: session)
+
+    async def serve() -> None:
+        async with stdio_server(_Stdin()) as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+    serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stop.wait())
+    await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+    await session.close()
+    if serving.done():
+        serving.result()

@@ -1,0 +1,174 @@
+"""One client's sandbox: started by its first call, used by one call at a time, and ended when it is left unused."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from mcp import types
+
+from firecell._errors import CapacityExceeded, FirecellError, SandboxNotFound
+from firecell._mcp.replies import Reply
+from firecell._mcp.tools import Call, Tool
+from firecell._models.executions import DEFAULT_TIMEOUT_S
+from firecell._models.sandboxes import MAX_TTL_S, longest_ttl
+from firecell._sdk.asynchronous import AsyncSandbox
+from firecell._text.fitting import fit_text
+
+_MAX_WAITING_CALLS = 64
+_PROGRESS_S = 10.0
+_LEASE_MARGIN_S = 3600.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Supply:
+    """What all sessions share. `holders` are those that have a sandbox, or are starting one."""
+
+    new_sandbox: Callable[[], AsyncSandbox]
+    max_sandboxes: int
+    idle_s: float
+    max_chars: int
+    holders: set["Session"] = field(default_factory=set)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(session.close() for session in list(self.holders)))
+
+
+class Session:
+    def __init__(self, supply: Supply) -> None:
+        self._supply = supply
+        self._box: AsyncSandbox | None = None
+        self._turn = asyncio.Lock()
+        self._jobs: set[asyncio.Task[object]] = set()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._lease_ends = 0.0
+        self._is_closed = False
+        self._untold_end: str | None = None
+        self._news: list[str] = []
+
+    async def use(self, tool: Tool, report_progress: Callable[[float], Awaitable[None]]) -> types.CallToolResult:
+        """The work is a task of its own, so that a cancelled call keeps its turn until the cell has really stopped."""
+        if len(self._jobs) >= _MAX_WAITING_CALLS:
+            return self._refusal(f"{_MAX_WAITING_CALLS} calls are already waiting").result([])
+        cancelled = asyncio.get_running_loop().create_future()
+        self._jobs.add(job := asyncio.create_task(self._use_in_turn(tool, cancelled)))
+        job.add_done_callback(self._jobs.discard)
+        started = time.monotonic()
+        try:
+            # Clients that ask for progress wait longer for as long as they get it.
+            while not (await asyncio.wait([job], timeout=_PROGRESS_S))[0]:
+                await report_progress(round(time.monotonic() - started))
+        finally:
+            cancelled.set_result(None)
+        reply = job.result()
+        assert reply
+        news, self._news = self._news, []
+        return reply.result(news)
+
+    async def close(self) -> None:
+        """Ending the sandbox also ends what runs in it. One that is still starting is ended by its own call."""
+        self._is_closed = True
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self._box:
+            await self._release()
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+
+    async def _use_in_turn(self, tool: Tool, cancelled: asyncio.Future[None]) -> Reply | None:
+        async with self._turn:
+            if self._idle_timer:
+                self._idle_timer.cancel()
+            try:
+                return await self._use(tool, cancelled)
+            except FirecellError as error:
+                return self._refusal(str(error))
+            finally:
+                if self._is_closed:
+                    await self._release()
+                elif self._box:
+                    self._idle_timer = asyncio.get_running_loop().call_later(self._supply.idle_s, self._note_idle)
+
+    async def _use(self, tool: Tool, cancelled: asyncio.Future[None]) -> Reply | None:
+        if cancelled.done():
+            return None
+        if not (self._box or self._untold_end or self._is_closed):
+            await self._start()
+        await self._check_on_sandbox(getattr(tool, "timeout", None))
+        if cancelled.done():
+            return None
+        if not self._box or self._is_closed:
+            return self._refusal(f"This call was not run. {self._tell_of_end()}")
+        try:
+            reply = await tool.use(Call(self._box, self._supply.max_chars, cancelled))
+        except FirecellError as error:
+            reply = self._refusal(str(error))
+        if reply.is_error:
+            with contextlib.suppress(FirecellError):
+                await self._check_on_sandbox(None)
+        if cancelled.done():
+            if reply.loss:
+                self._news = [*self._news[-3:], f"in a call that was cancelled, {reply.loss}"]
+        elif self._untold_end:
+            self._news.append(self._tell_of_end())
+        return reply
+
+    async def _start(self) -> None:
+        if len(self._supply.holders) >= self._supply.max_sandboxes:
+            raise CapacityExceeded(f"all {self._supply.max_sandboxes} of this server's sandboxes are in use; try later")
+        self._supply.holders.add(self)
+        try:
+            self._box, self._lease_ends = await self._supply.new_sandbox(), 0.0
+        except BaseException:
+            self._supply.holders.discard(self)
+            raise
+
+    async def _check_on_sandbox(self, timeout_s: float | None) -> None:
+        """Its ttl is a lease, which ends a gateway's sandbox if this process is killed. Each renewal is audited."""
+        if not (box := self._box):
+            return
+        try:
+            info = await box.info()
+            needed_s = self._supply.idle_s + (timeout_s or info.ceilings.get("timeout", DEFAULT_TIMEOUT_S))
+            if (now := time.time()) + needed_s > self._lease_ends:
+                await box.set_ttl(ttl := longest_ttl(info, min(needed_s + _LEASE_MARGIN_S, MAX_TTL_S)))
+                self._lease_ends = now + ttl
+        except SandboxNotFound as error:
+            self._untold_end = str(error)
+            await self._release()
+
+    def _note_idle(self) -> None:
+        self._untold_end = f"it was not used for {self._supply.idle_s:,g} s"
+        self._jobs.add(job := asyncio.create_task(self._release_in_turn()))
+        job.add_done_callback(self._jobs.discard)
+
+    async def _release_in_turn(self) -> None:
+        async with self._turn:
+            await self._release()
+
+    async def _release(self) -> None:
+        box, self._box = self._box, None
+        if box is None:
+            return
+        try:
+            await box.close()
+            # They outlive a sandbox, and no one else knows of them.
+            for checkpoint in await box.checkpoints.list():
+                await box.checkpoints.delete(checkpoint)
+        except FirecellError as error:
+            _log.warning("could not clean up after sandbox %s: %s", box.id, error)
+        finally:
+            self._supply.holders.discard(self)
+
+    def _tell_of_end(self) -> str:
+        cause, self._untold_end = self._untold_end or "the session was closed", None
+        return (
+            f"The sandbox is gone, with its variables, files and checkpoints ({fit_text(cause, 200)}). "
+            "The next call starts an empty one."
+        )
+
+    def _refusal(self, text: str) -> Reply:
+        return Reply(fit_text(text, self._supply.max_chars), is_error=True)

@@ -1,0 +1,145 @@
+"""`firecell mcp --http`: who gets in, and the sandboxes of its sessions."""
+
+import contextlib
+import os
+import re
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from docs_support import examples
+from mcp_support import PATH, connected, manuals_entry
+from support import TOKEN, Gateway, firecell, wait_for
+
+HELLO = {
+    "jsonrpc": "2.0",
+    "id": 1,
+    "method": "initialize",
+    "params": {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}},
+}
+
+
+@pytest.fixture(scope="module")
+def behind(tmp_path_factory):
+    with Gateway(tmp_path_factory.mktemp("behind"), "--backend=process", "--pool=0") as running:
+        yield running
+
+
+@contextlib.contextmanager
+def serving(script, folder, behind):
+    """Yield its process and what it has printed."""
+    log = folder / "mcp.log"
+    environment = {**os.environ, "PATH": PATH, "FIRECELL_URL": behind.url, "FIRECELL_TOKEN": TOKEN}
+    with log.open("wb") as output, subprocess.Popen(["bash", "-c", script], env=environment, stderr=output) as server:
+        try:
+            wait_for(lambda: "/mcp\n" in log.read_text() or server.poll() is not None, 90)
+            assert server.poll() is None, log.read_text()
+            yield server, log.read_text()
+        finally:
+            server.terminate()
+    assert (server.returncode, "Traceback" in log.read_text()) == (0, False), log.read_text()
+
+
+def entry_for(said, token="YOUR-TOKEN"):
+    return manuals_entry(2, **{"8890": re.search(r":(\d+)/mcp", said)[1], "YOUR-TOKEN": token})
+
+
+@pytest.fixture(scope="module")
+def served(behind, tmp_path_factory):
+    (script,) = examples("docs/mcp.md", "sh")
+    script = script.replace("8890", "0 --max-sandboxes 2 --hostname cells.example.com")
+    with serving(script, tmp_path_factory.mktemp("mcp"), behind) as (server, said):
+        yield server, entry_for(said)
+
+
+def count_on(gateway, what="sandboxes"):
+    return len(gateway.http.get(f"/v1/{what}").json())
+
+
+def test_the_manuals_lines_reach_the_server(served):
+    server, entry = served
+    listening = [one for one in psutil.Process(server.pid).net_connections() if one.status == "LISTEN"]
+    assert [one.laddr.ip for one in listening] == ["127.0.0.1"]
+    with connected(entry) as client:
+        client.said("run_code", code="answer = 6 * 7")
+        assert client.said("run_code", code="answer") == "42"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Authorization": "bearer YOUR-TOKEN", "Host": "cells.example.com"}, 200),
+        ({"Origin": "http://localhost:6274"}, 200),
+        ({"Authorization": ""}, 401),
+        ({"Authorization": "Bearer YOUR-TOKE"}, 401),
+        ({"Authorization": f"Bearer {TOKEN}"}, 401),
+        ({"Authorization": b"Bearer \xe9"}, 401),
+        ({"Host": "rebound.example.com"}, 421),
+        ({"Host": "localhost.example.com:8890"}, 421),
+        ({"Origin": "http://rebound.example.com"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Mcp-Session-Id": "0" * 32}, 404),
+        ({"Mcp-Protocol-Version": "2026-07-28"}, 400),
+    ],
+)
+def test_a_request_needs_the_token_and_a_known_name(served, behind, headers, status):
+    _, entry = served
+    headers = {**entry["headers"], "Accept": "application/json, text/event-stream", **headers}
+    assert httpx.post(entry["url"], json=HELLO, headers=headers, trust_env=False, timeout=60).status_code == status
+    assert count_on(behind) == 0
+
+
+def test_each_session_has_its_own_sandbox_within_a_bound(served, behind):
+    _, entry = served
+    with connected(entry) as first, connected(entry) as third:
+        first.said("write_file", path="mine", content="first")
+        with connected(entry, mode="legacy") as second:
+            second.said("read_file", path="mine", is_error=True)
+            second.said("checkpoint")
+            assert "all 2 of this server's sandboxes" in third.said("run_code", code="1", is_error=True)
+        assert (count_on(behind), count_on(behind, "checkpoints")) == (1, 0)
+        assert (third.said("run_code", code="1"), first.said("read_file", path="mine")) == ("1", "first")
+    assert count_on(behind) == 0
+
+
+def test_cancelling_interrupts_the_cell(served, behind):
+    code = "import time\ntry:\n    open('begun', 'w').close(); time.sleep(200)\nexcept KeyboardInterrupt: heard = True"
+    with connected(served[1]) as client:
+        running = client.begin("run_code", code=code)
+        (sandbox,) = wait_for(lambda: behind.http.get("/v1/sandboxes").json())
+        wait_for(lambda: behind.http.get(f"/v1/sandboxes/{sandbox['id']}/files/begun").is_success)
+        running.cancel()
+        assert client.said("run_code", code="heard") == "True"
+
+
+def test_an_idle_sandbox_ends_and_its_client_is_told(behind, tmp_path):
+    with serving("firecell mcp --http --port 0 --idle 1", tmp_path, behind) as (_, said):
+        entry = entry_for(said, token=re.search(r"the token is (\S+)", said)[1])
+        with connected(entry) as client:
+            assert client.said("run_code", code="import time; time.sleep(1.2); 'not idle'") == "'not idle'"
+            wait_for(lambda: count_on(behind) == 0)
+            assert "it was not used for 1 s" in client.said("run_code", code="1", is_error=True)
+            assert client.said("run_code", code="'time' in dir()") == "False"
+
+
+def test_a_stop_ends_the_sandboxes_of_open_sessions(behind, tmp_path):
+    with serving("FIRECELL_MCP_TOKEN=YOUR-TOKEN firecell mcp --http --port 0", tmp_path, behind) as (_, said):
+        entry = entry_for(said)
+        headers = {**entry["headers"], "Accept": "application/json, text/event-stream"}
+        with httpx.Client(headers=headers, trust_env=False, timeout=60) as http:
+            http.headers["Mcp-Session-Id"] = http.post(entry["url"], json=HELLO).headers["Mcp-Session-Id"]
+            http.post(entry["url"], json={**HELLO, "method": "tools/call", "params": {"name": "checkpoint"}})
+        assert (count_on(behind), count_on(behind, "checkpoints")) == (1, 1)
+    assert (count_on(behind), count_on(behind, "checkpoints")) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [(["--port=1"], 2, "--port needs --http"), (["--http", "--port=0"], 3, "did not accept the token")],
+)
+def test_a_server_that_cannot_work_does_not_start(behind, tmp_path, arguments, status, cause):
+    done = firecell("mcp", *arguments, cwd=tmp_path, env={"FIRECELL_URL": behind.url, "FIRECELL_TOKEN": "wrong"})
+    assert (done.returncode, cause in done.stderr, done.stdout) == (status, True, "")
