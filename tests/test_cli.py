@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from firecell import InvalidRequest
-from firecell._cli.sources import read_cells
+from firecell._cli.sources import read_program
 from firecell._sources.uploads import plan_uploads
 from support import FIRECELL, REPOSITORY, TOKEN, firecell
 
@@ -140,7 +140,7 @@ FORMAT_3 = {
 )
 def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_cells(tmp_path / name) == ["x = 'é'\nx"]
+    assert read_program(tmp_path / name).cells == ["x = 'é'\nx"]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
         ("n.ipynb", b"[1]", "not a valid notebook"),
         ("n.ipynb", b"[" * 100_000, "not a valid notebook"),
         ("n.ipynb", notebook("1").encode("utf-16"), "UTF-8"),
-        ("n.ipynb", notebook("1", metadata={"kernelspec": {"language": "R"}}).encode(), "language is R"),
+        ("n.ipynb", notebook("1", metadata={"kernelspec": {"language": "Julia"}}).encode(), "language is Julia"),
         ("n.ipynb", notebook("1").replace('"code"', '"cod"').encode(), "unknown type"),
         ("data.csv", b"a,b", "--upload"),
     ],
@@ -159,7 +159,7 @@ def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
 def test_a_file_that_cannot_run_says_why(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InvalidRequest, match=words):
-        read_cells(tmp_path / name)
+        read_program(tmp_path / name)
 
 
 def test_a_strangers_data_folder_cannot_link_to_the_users_files(tmp_path):

@@ -93,7 +93,7 @@ def test_every_route_but_healthz_needs_the_token(gateway, authorization):
         ("/executions", {"code": "1", "timeout": 0}, "timeout"),
         ("/executions", {"code": "1", "timeuot": 5}, "timeuot"),
         ("/executions", {"code": "1", "atomic": "yes"}, "atomic"),
-        ("/executions", {"code": "1", "language": "r"}, "language"),
+        ("/executions", {"code": "1", "language": "cobol"}, "language"),
     ],
 )
 def test_a_bad_request_names_the_field(gateway, path, route, body, field):

@@ -32,6 +32,7 @@ OPEN_TO_A_SANDBOX_TOKEN = """
     e2b_remove_context e2b_start e2b_follow e2b_stream_input e2b_list_processes e2b_send_input e2b_send_signal
     e2b_close_stdin e2b_resize e2b_stat e2b_make_dir e2b_move e2b_list_dir e2b_remove e2b_watch_dir e2b_create_watcher
     e2b_get_watcher_events e2b_remove_watcher
+    create_context list_contexts get_context interrupt_context restart_context remove_context
     list_specs get_spec get_logo list_kernels start_kernel get_kernel shut_down interrupt restart
 """
 

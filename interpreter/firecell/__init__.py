@@ -10,6 +10,7 @@ from firecell._errors import (
     CheckpointNotFound,
     CommandDenied,
     CommandNotFound,
+    ContextNotFound,
     DataUnavailable,
     DiskFull,
     ExecutionNotFound,
@@ -22,6 +23,7 @@ from firecell._errors import (
     InstallFailed,
     InvalidRequest,
     KeyNotFound,
+    LanguageUnavailable,
     NetworkNotPermitted,
     PortUnreachable,
     QuotaExceeded,
@@ -48,6 +50,7 @@ from firecell._models.commands import (
     TerminalSize,
     WatchEvent,
 )
+from firecell._models.contexts import ContextInfo
 from firecell._models.executions import (
     CellError,
     ClearEvent,
@@ -110,6 +113,8 @@ __all__ = [
     "CommandNotFound",
     "CommandResult",
     "Contact",
+    "ContextInfo",
+    "ContextNotFound",
     "DataUnavailable",
     "Decision",
     "DiskFull",
@@ -136,6 +141,7 @@ __all__ = [
     "Key",
     "KeyNotFound",
     "Keys",
+    "LanguageUnavailable",
     "Limits",
     "Link",
     "Network",

@@ -2,6 +2,7 @@
 
 from firecell_gateway._v1 import (
     commands,
+    contexts,
     executions,
     files,
     inquiries,
@@ -18,6 +19,7 @@ ROUTES = [
     *sandboxes.ROUTES,
     *executions.ROUTES,
     *commands.ROUTES,
+    *contexts.ROUTES,
     *files.ROUTES,
     *inquiries.ROUTES,
     *state.ROUTES,

@@ -47,7 +47,7 @@ ROUTES = [
         Route("GET", SANDBOXES, "List the sandboxes, running and paused", list_sandboxes, reply=list[SandboxInfo]),
         Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
         Route("GET", f"{SANDBOX}/usage", "Sample its CPU, memory and disk", get_usage, reply=list[UsageSample]),
-        Route("POST", f"{SANDBOX}/interrupt", "Interrupt the running cell", interrupt_cell, 204),
+        Route("POST", f"{SANDBOX}/interrupt", "Interrupt each context's running cell", interrupt_cell, 204),
         Route("POST", f"{SANDBOX}/restart", "Replace the kernel, keeping the files", restart_kernel, 204),
     ),
     *open_to(

@@ -7,7 +7,7 @@ from firecell import Sandbox
 from firecell._cli import deadline
 from firecell._cli.saving import Saver
 from firecell._cli.signals import stop_as_on_ctrl_c
-from firecell._cli.sources import MayRaise, read_cells
+from firecell._cli.sources import MayRaise, Program, read_program
 from firecell._cli.terminal import Terminal, note
 from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
@@ -17,10 +17,11 @@ from firecell._sources.uploads import plan_uploads
 
 
 def main(arguments: argparse.Namespace) -> int:
-    cells = read_cells(arguments.file) if arguments.file else [arguments.code]
+    language, cells = read_program(arguments.file) if arguments.file else Program("python", [arguments.code])
+    arguments.language = arguments.language.lower() if arguments.language else language
     uploads = plan_uploads(arguments.upload, arguments.file)
     for code in cells:
-        build_request(ExecutionRequest, code=code, timeout=arguments.timeout)
+        build_request(ExecutionRequest, code=code, timeout=arguments.timeout, language=arguments.language)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
     network = {"allow": arguments.allow, "upstreams": arguments.upstream}
@@ -53,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _run_cells(box: Sandbox, cells: list[str], saver: Saver, arguments: argparse.Namespace) -> bool:
     for number, code in enumerate(cells, 1):
-        request = build_request(ExecutionRequest, code=code, timeout=arguments.timeout)
+        request = build_request(ExecutionRequest, code=code, timeout=arguments.timeout, language=arguments.language)
         if arguments.json:
             execution = deadline.run(box._connection, request)
             # Not sys.stdout: unbuffered, it passes over a short write.

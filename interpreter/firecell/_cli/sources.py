@@ -1,18 +1,25 @@
 """The cells that `firecell run` runs."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from firecell._sources.notebooks import has_code, read_notebook, tags_of
+from firecell._models.contexts import LANGUAGES
+from firecell._sources.notebooks import SCRIPT_LANGUAGES, has_code, language_of, read_notebook, tags_of
 
 
 class MayRaise(str):
     """The code of a cell with Jupyter's tag `raises-exception`: an error in it does not stop the run."""
 
 
-def read_cells(path: Path) -> list[str]:
-    cells = read_notebook(path)["cells"]
-    if path.suffix.lower() == ".py":
-        return [cells[0]["source"]]
-    return [
-        (MayRaise if "raises-exception" in tags_of(cell) else str)(cell["source"]) for cell in cells if has_code(cell)
-    ]
+class Program(NamedTuple):
+    language: str
+    cells: list[str]
+
+
+def read_program(path: Path) -> Program:
+    notebook = read_notebook(path, LANGUAGES)
+    language, cells = language_of(notebook), notebook["cells"]
+    if path.suffix.lower() in SCRIPT_LANGUAGES:
+        return Program(language, [cells[0]["source"]])
+    code = (cell for cell in cells if has_code(cell))
+    return Program(language, [(MayRaise if "raises-exception" in tags_of(one) else str)(one["source"]) for one in code])

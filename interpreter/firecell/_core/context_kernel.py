@@ -7,7 +7,7 @@ from firecell._backends.base import Machine
 from firecell._backends.door import open_stream
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.cell import Cell
-from firecell._core.kernel import Kernel, Outcome
+from firecell._core.kernel import STATE_LOST, Kernel, Outcome
 from firecell._core.manifest import ContextFacts
 from firecell._core.record import Record
 from firecell._core.relay import Relay
@@ -100,7 +100,8 @@ class ContextKernel(AdoptedKernel):
 
     async def start(self) -> None:
         await self.revive()
-        await self.wait_until_ready()
+        if self._death:
+            raise SandboxFailed(f"the context has no kernel: {self._death.message.removesuffix(STATE_LOST).strip()}")
 
     async def execute(
         self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]], **more: Any
@@ -116,7 +117,9 @@ class ContextKernel(AdoptedKernel):
     def _outcome(self, cell: Cell) -> Outcome:
         if self.is_leaving and not (cell.replied and cell.idle):
             return Outcome("interrupted", _REMOVED)
-        return super()._outcome(cell)
+        outcome = super()._outcome(cell)
+        # Where a language cannot stop a cell, its agent ends the kernel.
+        return outcome._replace(status="interrupted") if self._interrupted and outcome.status == "died" else outcome
 
     def _take_place_of(self, other: "ContextKernel | None") -> None:
         self.relay.drop()

@@ -311,7 +311,7 @@ class Kernel:
         if self.way_out:
             self.way_out.on_connection_waiting()
 
-    def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None:
+    def on_kernel_ended(self, exit_code: int, out_of_memory: bool, cause: str) -> None:
         if self._death:
             self.fail("its agent broke the protocol: a kernel ended twice")
             return
@@ -319,6 +319,8 @@ class Kernel:
             name, cause = "KernelRestarted", "The kernel was restarted."
         elif exit_code == -signal.SIGKILL and (out_of_memory or self._ran_out_of_memory()):
             name, cause = "OutOfMemory", f"The kernel ran out of memory: the limit is {self._shape.memory_mb} MiB."
+        elif cause:
+            name = "KernelDied"
         elif -exit_code in list(signal.Signals):
             name, cause = "KernelDied", f"The kernel was killed by {signal.Signals(-exit_code).name}."
         else:

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from firecell._backends.base import Machine
 from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream
@@ -25,6 +25,7 @@ _MAX_FRUITLESS_STREAMS = 5
 class _KernelEnded(Struct, tag="kernel_ended"):
     exit_code: int
     out_of_memory: bool
+    cause: Annotated[str, Meta(max_length=2000)] = ""
 
 
 class _MessageDropped(Struct, tag="message_dropped"):
@@ -44,7 +45,8 @@ class Listener(Protocol):
     def on_message_lost(self) -> None:
         """A message was too large to carry, or made no sense."""
 
-    def on_kernel_ended(self, exit_code: int, out_of_memory: bool) -> None: ...
+    def on_kernel_ended(self, exit_code: int, out_of_memory: bool, cause: str) -> None:
+        """`cause` is the agent's account, if the exit code does not tell."""
 
     def on_connection_waiting(self) -> None: ...
 
@@ -185,7 +187,7 @@ class Relay:
         elif frame.kind is Kind.EVENT:
             event: _Event = decode(only_part(frame), _Event)  # type: ignore[arg-type]
             if isinstance(event, _KernelEnded):
-                self.listener.on_kernel_ended(event.exit_code, event.out_of_memory)
+                self.listener.on_kernel_ended(event.exit_code, event.out_of_memory, event.cause)
             elif isinstance(event, _ConnectionWaiting):
                 self.listener.on_connection_waiting()
             else:

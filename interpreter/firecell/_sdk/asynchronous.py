@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from firecell._models.audit import AuditEntry
+from firecell._models.contexts import ContextInfo, Language
 from firecell._models.executions import (
     Event,
     Execution,
     ExecutionInfo,
-    ExecutionRequest,
     FollowQuery,
     OutputQuery,
     StreamName,
@@ -27,6 +27,7 @@ from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.commands import AsyncCommands
 from firecell._sdk.connection import Connection
+from firecell._sdk.contexts import AsyncContexts
 from firecell._sdk.keys import AsyncTokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -99,6 +100,10 @@ class AsyncSandbox:
         return AsyncFiles(self._loop, self._connection)
 
     @property
+    def contexts(self) -> AsyncContexts:
+        return AsyncContexts(self._connection.contexts())
+
+    @property
     def executions(self) -> "AsyncExecutions":
         return AsyncExecutions(self._loop, self._connection)
 
@@ -135,10 +140,11 @@ class AsyncSandbox:
         atomic: bool = False,
         accept_loss: bool = False,
         mask: bool = False,
+        language: Language | None = None,
+        context: ContextInfo | str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Execution:
-        request = build_request(
-            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
-        )
+        request = operations.cell(code, timeout, atomic, accept_loss, mask, language, context, env)
         return await self._loop.wait_async(self._connection.run(request, idempotency_key))
 
     async def stream(
@@ -150,10 +156,11 @@ class AsyncSandbox:
         atomic: bool = False,
         accept_loss: bool = False,
         mask: bool = False,
+        language: Language | None = None,
+        context: ContextInfo | str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Event]:
-        request = build_request(
-            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
-        )
+        request = operations.cell(code, timeout, atomic, accept_loss, mask, language, context, env)
         events = self._connection.stream(request, idempotency_key)
         while event := await self._loop.wait_async(operations.next_event(events)):
             yield event
@@ -167,10 +174,11 @@ class AsyncSandbox:
         atomic: bool = False,
         accept_loss: bool = False,
         mask: bool = False,
+        language: Language | None = None,
+        context: ContextInfo | str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> ExecutionInfo:
-        request = build_request(
-            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
-        )
+        request = operations.cell(code, timeout, atomic, accept_loss, mask, language, context, env)
         return await self._loop.wait_async(self._connection.submit(request, idempotency_key))
 
     async def install(

@@ -14,6 +14,7 @@ from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.command_drivers import CommandDriver
+from firecell._sdk.contexts import ContextLine
 from firecell._sdk.local import LocalPath
 from firecell._sdk.oversight import Desk
 from firecell._sdk.ports import Links
@@ -30,6 +31,8 @@ class Connection(Protocol):
     def links(self) -> Links: ...
 
     async def install(self, request: InstallRequest) -> Installation: ...
+
+    def contexts(self) -> ContextLine: ...
 
     async def info(self) -> SandboxInfo: ...
 

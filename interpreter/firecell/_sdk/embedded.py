@@ -23,6 +23,7 @@ from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.command_drivers import EmbeddedCommands
+from firecell._sdk.contexts import EmbeddedContexts
 from firecell._sdk.embedded_desk import EmbeddedDesk
 from firecell._sdk.loop import BackgroundLoop, background_loop
 from firecell._sdk.ports import EmbeddedLinks
@@ -83,6 +84,9 @@ class EmbeddedConnection:
 
     async def install(self, request: InstallRequest) -> Installation:
         return await install(self._sandbox, request)
+
+    def contexts(self) -> EmbeddedContexts:
+        return EmbeddedContexts(lambda: self._sandbox)
 
     async def info(self) -> SandboxInfo:
         return self._sandbox.info()

@@ -51,6 +51,7 @@ from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._oversight import tracing
 from firecell._sdk.command_drivers import CommandDriver
+from firecell._sdk.contexts import RemoteContexts
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
 from firecell._sdk.oversight import Desk
@@ -195,6 +196,9 @@ class RemoteConnection:
 
     async def install(self, request: InstallRequest) -> Installation:
         return await self._gateway.call("POST", f"{self._path}/packages", Installation, request, patient=True)
+
+    def contexts(self) -> RemoteContexts:
+        return RemoteContexts(*self.route("/contexts"))
 
     async def info(self) -> SandboxInfo:
         return await self._gateway.call("GET", self._path, SandboxInfo)

@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Self
 
 from firecell._models.audit import AuditEntry
+from firecell._models.contexts import ContextInfo, Language
 from firecell._models.executions import (
     Event,
     Execution,
     ExecutionInfo,
-    ExecutionRequest,
     FollowQuery,
     OutputQuery,
     StreamName,
@@ -27,6 +27,7 @@ from firecell._models.variables import Variable, listed
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.commands import Commands
 from firecell._sdk.connection import Connection
+from firecell._sdk.contexts import Contexts
 from firecell._sdk.keys import Tokens
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import BackgroundLoop, background_loop
@@ -100,6 +101,10 @@ class Sandbox:
         return Files(self._loop, self._connection)
 
     @property
+    def contexts(self) -> Contexts:
+        return Contexts(self._connection.contexts())
+
+    @property
     def executions(self) -> "Executions":
         return Executions(self._loop, self._connection)
 
@@ -136,16 +141,18 @@ class Sandbox:
         atomic: bool = False,
         accept_loss: bool = False,
         mask: bool = False,
+        language: Language | None = None,
+        context: ContextInfo | str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Execution:
         """Run a cell. A cell that fails raises nothing here: look at `status` and `error`.
 
         A call that repeats an earlier one's `idempotency_key` runs nothing, and gets that one's outcome.
         An `atomic` cell that fails leaves variables and files as they were.
         With `mask`, the operator's secrets and patterns are masked in the output.
+        It runs in `context`, or in the default context of `language`. `env` has variables for this cell alone.
         """
-        request = build_request(
-            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
-        )
+        request = operations.cell(code, timeout, atomic, accept_loss, mask, language, context, env)
         return self._loop.wait(self._connection.run(request, idempotency_key))
 
     def stream(
@@ -157,11 +164,12 @@ class Sandbox:
         atomic: bool = False,
         accept_loss: bool = False,
         mask: bool = False,
+        language: Language | None = None,
+        context: ContextInfo | str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Iterator[Event]:
         """Run a cell once iteration begins, yielding its output as it comes. The last event is an EndEvent."""
-        request = build_request(
-            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
-        )
+        request = operations.cell(code, timeout, atomic, accept_loss, mask, language, context, env)
         yield from _iterate(self._loop, self._connection.stream(request, idempotency_key))
 
     def submit(
@@ -173,11 +181,12 @@ class Sandbox:
         atomic: bool = False,
         accept_loss: bool = False,
         mask: bool = False,
+        language: Language | None = None,
+        context: ContextInfo | str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> ExecutionInfo:
         """Queue a cell and return at once. Its `id` serves to follow or fetch it through `executions`."""
-        request = build_request(
-            ExecutionRequest, code=code, timeout=timeout, atomic=atomic, accept_loss=accept_loss, mask=mask
-        )
+        request = operations.cell(code, timeout, atomic, accept_loss, mask, language, context, env)
         return self._loop.wait(self._connection.submit(request, idempotency_key))
 
     def install(
@@ -208,7 +217,7 @@ class Sandbox:
         return listed(self._loop.wait(self._connection.variables()))
 
     def interrupt(self) -> None:
-        """Raise KeyboardInterrupt in the running cell, if there is one."""
+        """Raise KeyboardInterrupt in the running cell of each context that has one."""
         self._loop.wait(self._connection.interrupt())
 
     def restart(self) -> None:

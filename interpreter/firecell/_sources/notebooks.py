@@ -2,6 +2,7 @@
 
 import json
 import tokenize
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,36 @@ from firecell._sources.nesting import check_nesting
 Json = dict[str, Any]
 
 MAX_SOURCE_BYTES = 256 * 2**20
+SCRIPT_LANGUAGES = {".py": "python", ".sh": "bash", ".r": "r", ".js": "javascript", ".ts": "typescript"}
 _MAX_LEVELS = 300
 
 
-def read_notebook(path: Path) -> Json:
+def read_notebook(path: Path, languages: Collection[str] = ("python",)) -> Json:
     """In format 4, with each source as one string. It need not keep to the rest of the schema."""
     try:
         if path.stat().st_size > MAX_SOURCE_BYTES:
             raise ValueError(f"it is over {MAX_SOURCE_BYTES // 2**20} MiB")
         if path.suffix.lower() == ".ipynb":
-            return _parse(path.read_text(encoding="utf-8-sig"))
+            return _parse(path.read_text(encoding="utf-8-sig"), languages)
         if path.suffix.lower() == ".py":
             with tokenize.open(path) as script:
                 return {"metadata": {}, "cells": [code_cell(script.read())]}
-        raise ValueError("give a .ipynb or .py file, and pass data with --upload")
+        if (language := SCRIPT_LANGUAGES.get(path.suffix.lower())) in languages:
+            cells = [code_cell(path.read_text(encoding="utf-8-sig"))]
+            return {"metadata": {"kernelspec": {"language": language}}, "cells": cells}
+        suffixes = ", ".join(suffix for suffix, language in SCRIPT_LANGUAGES.items() if language in languages)
+        raise ValueError(f"give a .ipynb or {suffixes} file, and pass data with --upload")
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"cannot read {path}: save it as UTF-8 ({error})") from None
     except (ValueError, SyntaxError) as error:
         raise InvalidRequest(f"cannot run {path}: {error}") from None
+
+
+def language_of(notebook: Json) -> str:
+    name = str(notebook["metadata"].get("kernelspec", {}).get("language") or "python").lower()
+    return "python" if name.startswith("python") else name
 
 
 def code_cell(source: str, *tags: str) -> Json:
@@ -51,7 +62,7 @@ def is_json_type(mime: str) -> bool:
     return mime == "application/json" or (mime.startswith("application/") and mime.endswith("+json"))
 
 
-def _parse(text: str) -> Json:
+def _parse(text: str, languages: Collection[str]) -> Json:
     try:
         notebook: Json = json.loads(text)
         check_nesting(notebook, _MAX_LEVELS)
@@ -65,8 +76,8 @@ def _parse(text: str) -> Json:
         raise ValueError(f"it is not a valid notebook ({error.__cause__ or error!r})") from None
     if unknown:
         raise ValueError(f"it has cells of an unknown type: {unknown.pop()!r}")
-    if not str(language).lower().startswith("python"):
-        raise ValueError(f"its language is {language}, and sandboxes run Python")
+    if language_of(notebook) not in languages:
+        raise ValueError(f"its language is {language}, and this runs only {', '.join(languages)}")
     return notebook
 
 

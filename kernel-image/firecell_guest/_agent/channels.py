@@ -8,12 +8,12 @@ import zmq
 
 _DELIMITER = b"<IDS|MSG>"
 _SIGNED_PARTS = 4  # header, parent header, metadata, content
-# Past this the kernel's sender waits, so a flood is not buffered in the agent.
-_QUEUED_MESSAGES = 8
 
 
 class Channels:
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], endpoints: Mapping[str, str], key: bytes) -> None:
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], endpoints: Mapping[str, str], key: bytes, queued_messages: int
+    ) -> None:
         self.key = key
         self._sockets: dict[bytes, zmq.Socket[bytes]] = {}
         self._activity = asyncio.Event()
@@ -23,7 +23,7 @@ class Channels:
             socket.linger = 0
             socket.sndhwm = 0
             if name == "iopub":
-                socket.rcvhwm = _QUEUED_MESSAGES
+                socket.rcvhwm = queued_messages
                 socket.subscribe(b"")
             else:
                 # The kernel sends an input request to the identity that sent the cell.

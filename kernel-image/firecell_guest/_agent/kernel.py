@@ -80,7 +80,7 @@ class Kernel:
 
     async def _live(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         await _wait_for_end_of(process.bound_descriptor)
-        self._channels = channels = Channels(context, process.endpoints, process.key)
+        self._channels = channels = Channels(context, process.endpoints, process.key, process.queued_messages)
         forwarding = asyncio.create_task(self._forward(channels))
         while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_GREETING_S))[0]):
             self._greet(channels)
@@ -97,8 +97,13 @@ class Kernel:
         self._channels = None
         channels.close()
         out_of_memory = self._machine is not None and self._machine.killed_for_memory(self.pid)
-        self._announce({"type": "kernel_ended", "exit_code": exit_code, "out_of_memory": out_of_memory})
+        ending = {"exit_code": exit_code, "out_of_memory": out_of_memory, "cause": self._wind_up()}
+        self._announce({"type": "kernel_ended", **ending})
         self._settled.set()
+
+    def _wind_up(self) -> str:
+        """Once it has ended. Returns why, if the exit code does not tell."""
+        return ""
 
     def _greet(self, channels: Channels) -> None:
         channels.subscribe_again()
@@ -119,10 +124,12 @@ class Kernel:
         if self._renewed and message[0] == b"shell" and b"firecell_identity_reply" in message[1]:
             self._renewed.set_result(None)
             self._renewed = None
-        elif self._renewed:
-            # Output of the sandbox that this one is a copy of.
-            return
-        elif len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
+        # Until then, it is output of the sandbox that this one is a copy of.
+        elif not self._renewed:
+            self._send_to_host(message)
+
+    def _send_to_host(self, message: list[bytes]) -> None:
+        if len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
             self._link.send(Kind.MESSAGE, message)
         else:
             self._announce({"type": "message_dropped"})

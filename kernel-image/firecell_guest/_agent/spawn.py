@@ -25,6 +25,8 @@ class KernelProcess:
     endpoints: dict[str, str]
     key: bytes
     bound_descriptor: int  # reaches its end once the kernel's sockets are bound, or the kernel is dead
+    # Past this the kernel's sender waits, so a flood is not buffered in the agent. 0 is no bound.
+    queued_messages: int = 8
 
 
 def new_key() -> bytes:

@@ -6,9 +6,12 @@ from firecell._cli.arguments import add_backend, add_data, add_image, add_networ
 
 def declare(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("file", nargs="?", type=Path, metavar="FILE", help="a .ipynb or .py file")
+    source.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="a notebook, or a .py, .sh, .R, .js or .ts file"
+    )
     source.add_argument("-c", dest="code", help="code to run as one cell")
     add = parser.add_argument
+    add("--language", metavar="NAME", help="python, bash, r, javascript or typescript (default: the file's, or python)")
     add("--upload", type=Path, action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
     add("--out", type=Path, default="firecell-out", metavar="DIR", help="for pictures and files (default: %(default)s)")
     add_image(parser)

@@ -49,7 +49,7 @@ def _from_scalar(scalar: pa.Scalar, enough_chars: int) -> Value:
     if isinstance(scalar, pa.ListScalar | pa.StructScalar):
         return _enough_of(_json_pieces(scalar, enough_chars), enough_chars)
     if pa.types.is_duration(kind):
-        return _duration(scalar.value * _NANOSECONDS[kind.unit])
+        return iso_duration(scalar.value * _NANOSECONDS[kind.unit])
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return _moment(scalar)
     if pa.types.is_time64(kind) and kind.unit == "ns" and scalar.value % 1000:
@@ -73,7 +73,7 @@ def _moment(scalar: pa.Scalar) -> Value:
         return str(np.datetime64(scalar.value, scalar.type.unit)) + ("+00:00" if scalar.type.tz else "")
 
 
-def _duration(nanoseconds: int) -> str:
+def iso_duration(nanoseconds: int) -> str:
     seconds, fraction = divmod(abs(nanoseconds), 10**9)
     minutes, seconds = divmod(seconds, 60)
     hours, minutes = divmod(minutes, 60)
@@ -115,7 +115,7 @@ def _from_object(value: object, enough_chars: int) -> Value:
         if isinstance(value, pa.MonthDayNano):
             return f"P{value.months}M{value.days}DT{value.nanoseconds / 10**9:.9f}".rstrip("0").rstrip(".") + "S"
         if isinstance(value, datetime.timedelta) and not isinstance(value, pd.Timedelta):
-            return _duration(value // datetime.timedelta(microseconds=1) * 1000)
+            return iso_duration(value // datetime.timedelta(microseconds=1) * 1000)
         if type(value) in _BRACKETS or _is_array(value):
             return _enough_of(_literal_pieces(value), enough_chars)
         return to_json(value)

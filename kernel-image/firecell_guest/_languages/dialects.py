@@ -1,0 +1,175 @@
+"""What differs between the languages' kernels: the code that the agent runs in them, and their ways of failing."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from firecell_guest._languages.r_tables import table_from_r
+from firecell_guest._wire import TABLE_MIME
+
+_Json = dict[str, Any]
+
+_FAILURES = ("error", "execute_reply")
+_INTERRUPTED: _Json = {"ename": "KeyboardInterrupt", "evalue": "", "traceback": []}
+
+
+class Patience(NamedTuple):
+    """How long a cell may go on after an interrupt, before its kernel is ended for this cause."""
+
+    seconds: float
+    cause: str
+
+
+class Ending(NamedTuple):
+    """The interpreter behind a kernel has gone. `text` is what it wrote first."""
+
+    text: str
+    cause: str
+
+
+class Dialect(ABC):
+    has_ipc = True
+    environment: ClassVar[dict[str, str]] = {}
+    interrupt_patience: Patience | None = None
+
+    @abstractmethod
+    def setup(self) -> str:
+        """Code to run in a new kernel."""
+
+    @abstractmethod
+    def set_variables(self, variables: Mapping[str, str]) -> str: ...
+
+    @abstractmethod
+    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+        """Code that sets them, and code that brings back what was there before."""
+
+    @abstractmethod
+    def describe_error(self, content: _Json) -> _Json:
+        """Its `ename`, `evalue` and `traceback`, where the kernel's own tell too little."""
+
+    def wrap(self, code: str) -> str:
+        return code
+
+    def find_ending(self, text: str) -> Ending | None:
+        return None
+
+    def without_noise(self, text: str) -> str:
+        return text
+
+    def translate(self, kind: str, content: _Json, was_interrupted: bool) -> _Json:
+        if kind == "execute_input":
+            return {"execution_count": content["execution_count"]}
+        if kind not in _FAILURES or content.get("status") == "ok":
+            return content
+        is_stopped = was_interrupted and self._was_stopped(content)
+        return content | {"status": "error"} | (_INTERRUPTED if is_stopped else self.describe_error(content))
+
+    def _was_stopped(self, content: _Json) -> bool:
+        return content.get("status") in ("abort", "aborted")
+
+
+class Bash(Dialect):
+    """bash_kernel types a cell into an interactive shell on a terminal."""
+
+    environment: ClassVar = {"TERM": "dumb"}
+    # The kernel starts a new shell without failing the cell, and says so only in the output.
+    _RESTART = re.compile(r"(?:\x1e(\d{1,3}))?Restarting Bash\n?\Z")
+
+    def setup(self) -> str:
+        return r"""set +o history +H; unset HISTFILE PS0; unalias -a; trap 'printf "\036%d" $?' EXIT"""
+
+    def wrap(self, code: str) -> str:
+        """As typed lines, a tab would complete, an open quote would hang, and `cat` would wait for ever."""
+        return f"builtin eval -- {_bash_text(code)} </dev/null"
+
+    def set_variables(self, variables: Mapping[str, str]) -> str:
+        return "builtin export " + " ".join(_bash_text(f"{name}={value}") for name, value in variables.items())
+
+    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+        names = " ".join(map(_bash_text, variables))
+        # Each ends in success, which matters after `set -e`.
+        keep = f"_firecell_before=$(builtin declare -p -- {names} 2>/dev/null || :)"
+        bring_back = f'builtin unset -v -- {names} || :; builtin eval "$_firecell_before" || :'
+        return f"{keep}; {self.set_variables(variables)} || :", f"{bring_back}; builtin unset -v _firecell_before"
+
+    def describe_error(self, content: _Json) -> _Json:
+        return {"ename": "ExitStatus", "evalue": f"The last command exited with code {content.get('evalue')}."}
+
+    def find_ending(self, text: str) -> Ending | None:
+        if not (found := self._RESTART.search(text, max(0, len(text) - 32))):
+            return None
+        cause = f"The shell exited with code {found[1]}." if found[1] else "The shell ended."
+        return Ending(text[: found.start()], cause)
+
+
+class R(Dialect):
+    _NO_CALL = re.compile(r"^Error( in eval\(expr, envir(, enclos)?\))?: ")
+
+    def setup(self) -> str:
+        return Path(__file__).with_name("setup.R").read_text()
+
+    def set_variables(self, variables: Mapping[str, str]) -> str:
+        return f".firecell$set_variables({_r_vector(variables)})"
+
+    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+        return f".firecell$lend_variables({_r_vector(variables)})", ".firecell$take_back_variables()"
+
+    def describe_error(self, content: _Json) -> _Json:
+        return {"ename": "Error", "evalue": self._NO_CALL.sub("", content.get("evalue", "")).strip()}
+
+    def translate(self, kind: str, content: _Json, was_interrupted: bool) -> _Json:
+        if TABLE_MIME in (bundle := content.get("data") or {}):
+            bundle[TABLE_MIME] = table_from_r(json.loads(bundle[TABLE_MIME]))
+        return super().translate(kind, content, was_interrupted)
+
+
+class JavaScript(Dialect):
+    """For Deno's kernel, which runs TypeScript too."""
+
+    has_ipc = False
+    environment: ClassVar = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
+    interrupt_patience = Patience(1.5, "Deno cannot interrupt a cell that is waiting, so its kernel was ended.")
+    _NOISE = re.compile(r"^CDP response has null result\..*\n", re.MULTILINE)
+    _BEFORE = "globalThis[Symbol.for('firecell.before')]"
+
+    def setup(self) -> str:
+        return "globalThis.require ??= process.getBuiltinModule('node:module').createRequire(process.cwd() + '/')"
+
+    def set_variables(self, variables: Mapping[str, str]) -> str:
+        return f"for (const [name, value] of {json.dumps(list(variables.items()))}) Deno.env.set(name, value)"
+
+    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+        keep = f"{self._BEFORE} = {json.dumps(list(variables))}.map(name => [name, Deno.env.get(name)])"
+        bring_back = "value === undefined ? Deno.env.delete(name) : Deno.env.set(name, value)"
+        return f"{keep}; {self.set_variables(variables)}", f"for (const [name, value] of {self._BEFORE}) {bring_back}"
+
+    def describe_error(self, content: _Json) -> _Json:
+        if self._was_stopped(content):
+            return {"ename": "SyntaxError", "evalue": "Deno could not parse the cell, and does not say where."}
+        return {}
+
+    def without_noise(self, text: str) -> str:
+        return self._NOISE.sub("", text)
+
+    def _was_stopped(self, content: _Json) -> bool:
+        """It gives the same reply for a cell that it could not begin."""
+        return content.get("evalue") == "Execution failed" and not content.get("traceback")
+
+
+DIALECTS: dict[str, type[Dialect]] = {"bash": Bash, "r": R, "javascript": JavaScript, "typescript": JavaScript}
+
+_UNPLAIN_BYTE = re.compile(rb"[^ -~]|['\\!]")
+
+
+def _bash_text(text: str) -> str:
+    """One word of printable ASCII. A shell passes over NUL bytes in a script."""
+    escaped = _UNPLAIN_BYTE.sub(lambda found: b"\\x%02x" % found[0][0], text.replace("\0", "").encode(errors="replace"))
+    return f"$'{escaped.decode()}'"
+
+
+def _r_vector(variables: Mapping[str, str]) -> str:
+    """By way of JSON in hexadecimal, since R's literals have limits of length and of escapes."""
+    return f'.firecell$decode("{json.dumps(dict(variables), ensure_ascii=False).encode().hex()}")'

@@ -1,0 +1,65 @@
+"""Turn the columns that `setup.R` sends, as text, into a table's preview."""
+
+import contextlib
+import datetime
+import math
+import zoneinfo
+from collections.abc import Callable
+from typing import Any
+
+from firecell_guest._results.tables.cells import iso_duration
+from firecell_guest._results.values import Value, number_to_json, to_json
+
+_Json = dict[str, Any]
+
+_CELL_CHARS = 1000
+_MAX_CHARS = 2_000_000
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+
+def table_from_r(sent: _Json) -> _Json:
+    columns = [[None if text is None else _value(one, text) for text in one.pop("values")] for one in sent["columns"]]
+    rows, chars, cut_values = [], 0, 0
+    for row in zip(*columns, strict=True) if columns else [()] * sent["shown_rows"]:
+        lengths = [len(value) for value in row if isinstance(value, str)]
+        if (chars := chars + sum(lengths)) > _MAX_CHARS:
+            break
+        cut_values += sum(length > _CELL_CHARS for length in lengths)
+        rows.append([_clipped(value) for value in row])
+    totals = {name: sent[name] for name in ("total_rows", "total_columns", "index_columns")}
+    is_whole = (len(rows), len(columns), cut_values) == (sent["total_rows"], sent["total_columns"], 0)
+    return {"columns": sent["columns"], "rows": rows, **totals, "truncated": not is_whole, "cut_values": cut_values}
+
+
+def _value(column: _Json, text: str) -> Value:
+    if parse := _PLAIN.get(column["type"]):
+        return parse(text)
+    if column["type"] not in ("float", "date", "datetime", "duration"):
+        return text
+    if column["type"] == "float" or not math.isfinite(number := float(text)):
+        return number_to_json(float(text))
+    if column["type"] == "duration":
+        return iso_duration(round(number * 10**6) * 1000)
+    # Outside Python's years, it stays R's own number.
+    with contextlib.suppress(OverflowError):
+        if column["type"] == "date":
+            return (_EPOCH + datetime.timedelta(days=math.floor(number))).date().isoformat()
+        return (_EPOCH + datetime.timedelta(seconds=number)).astimezone(_zone(column)).isoformat()
+    return text
+
+
+def _zone(column: _Json) -> datetime.tzinfo:
+    with contextlib.suppress(LookupError, ValueError, OSError):
+        return zoneinfo.ZoneInfo(column["timezone"])
+    column["timezone"] = "UTC"
+    return datetime.UTC
+
+
+def _clipped(value: Value) -> Value:
+    return value[: _CELL_CHARS - 1] + "…" if isinstance(value, str) and len(value) > _CELL_CHARS else value
+
+
+_PLAIN: dict[str, Callable[[str], Value]] = {
+    "integer": lambda text: to_json(int(text)),
+    "boolean": lambda text: text == "TRUE",
+}
