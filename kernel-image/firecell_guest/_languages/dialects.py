@@ -56,12 +56,14 @@ class Dialect(ABC):
     def find_ending(self, text: str) -> Ending | None:
         return None
 
-    def without_noise(self, text: str) -> str:
-        return text
+    def print_mark(self, mark: str) -> str | None:
+        """Code whose output comes after all of the last cell's, for a kernel that may say `idle` sooner."""
+        return None
 
     def translate(self, kind: str, content: _Json, was_interrupted: bool) -> _Json:
         if kind == "execute_input":
             return {"execution_count": content["execution_count"]}
+        content = {name: value for name, value in content.items() if value is not None}
         if kind not in _FAILURES or content.get("status") == "ok":
             return content
         is_stopped = was_interrupted and self._was_stopped(content)
@@ -132,11 +134,14 @@ class JavaScript(Dialect):
     has_ipc = False
     environment: ClassVar = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
     interrupt_patience = Patience(1.5, "Deno cannot interrupt a cell that is waiting, so its kernel was ended.")
-    _NOISE = re.compile(r"^CDP response has null result\..*\n", re.MULTILINE)
+    _CELL_FILE = "file:///repl.tsx:"
     _BEFORE = "globalThis[Symbol.for('firecell.before')]"
 
     def setup(self) -> str:
-        return "globalThis.require ??= process.getBuiltinModule('node:module').createRequire(process.cwd() + '/')"
+        return Path(__file__).with_name("setup.js").read_text()
+
+    def print_mark(self, mark: str) -> str:
+        return f"Deno[Deno.internal].core.print('{mark}')"
 
     def set_variables(self, variables: Mapping[str, str]) -> str:
         return f"for (const [name, value] of {json.dumps(list(variables.items()))}) Deno.env.set(name, value)"
@@ -147,16 +152,12 @@ class JavaScript(Dialect):
         return f"{keep}; {self.set_variables(variables)}", f"for (const [name, value] of {self._BEFORE}) {bring_back}"
 
     def describe_error(self, content: _Json) -> _Json:
-        if self._was_stopped(content):
-            return {"ename": "SyntaxError", "evalue": "Deno could not parse the cell, and does not say where."}
-        return {}
-
-    def without_noise(self, text: str) -> str:
-        return self._NOISE.sub("", text)
+        is_unparsed = not content.get("traceback") and self._CELL_FILE in content.get("ename", "")
+        return {"ename": "SyntaxError", "evalue": content["ename"].replace(self._CELL_FILE, "")} if is_unparsed else {}
 
     def _was_stopped(self, content: _Json) -> bool:
-        """It gives the same reply for a cell that it could not begin."""
-        return content.get("evalue") == "Execution failed" and not content.get("traceback")
+        """What the cell itself throws has a stack."""
+        return not content.get("traceback")
 
 
 DIALECTS: dict[str, type[Dialect]] = {"bash": Bash, "r": R, "javascript": JavaScript, "typescript": JavaScript}

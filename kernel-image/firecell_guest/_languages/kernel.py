@@ -30,6 +30,7 @@ _START_S = 25.0
 _TENDER_S = 0.25
 _LAST_WORDS_CHARS = 1000
 _MESSAGE_PARTS = 5
+_OUTPUT = ("stream", "display_data", "update_display_data", "execute_result", "clear_output")
 
 
 @dataclass
@@ -62,6 +63,8 @@ class ForeignKernel(Kernel):
         self._sent: _Request | None = None
         # The host's last, whose reply may come after its `idle`.
         self._cell: _Request | None = None
+        # The text that will end the last cell's output, until it has come.
+        self._mark: str | None = None
         self._is_heard = False
         self._last_words = ""
         self._cause = ""
@@ -70,8 +73,7 @@ class ForeignKernel(Kernel):
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         kind, content = json.loads(parts[0])["msg_type"], json.loads(parts[3])
-        if kind == "firecell_environment" and self._cell:
-            # It was started with those that came before its first cell.
+        if kind == "firecell_environment":
             self._waiting.append(_own_request(self._dialect.set_variables(content)))
         elif kind == "execute_request":
             code = self._dialect.wrap(content["code"].removeprefix("\ufeff").replace("\r\n", "\n"))
@@ -113,12 +115,14 @@ class ForeignKernel(Kernel):
             super().send(b"shell", [_header("kernel_info_request"), b"{}", b"{}", b"{}"])
 
     def _send_next(self) -> None:
-        if self._is_heard and self._sent is None and self._waiting:
-            self._sent = request = self._waiting.popleft()
-            self._cell = request if request.is_hosts else self._cell
-            content = {"code": request.code, "silent": not request.is_hosts, "store_history": request.is_hosts}
-            content |= {"user_expressions": {}, "allow_stdin": False, "stop_on_error": False}
-            super().send(b"shell", [request.header, b"{}", b"{}", json.dumps(content).encode()])
+        if self._is_heard and self._waiting and not (self._sent or self._mark):
+            self._send(self._waiting.popleft())
+
+    def _send(self, request: _Request) -> None:
+        self._sent, self._cell = request, request if request.is_hosts else self._cell
+        content = {"code": request.code, "silent": not request.is_hosts, "store_history": request.is_hosts}
+        content |= {"user_expressions": {}, "allow_stdin": False, "stop_on_error": False}
+        super().send(b"shell", [request.header, b"{}", b"{}", json.dumps(content).encode()])
 
     def _pass_on(self, message: list[bytes]) -> None:
         self._forwarded += 1
@@ -133,23 +137,40 @@ class ForeignKernel(Kernel):
         self._send_next()
 
     def _hear(self, channel: bytes, kind: str, parent_id: str | None, content: dict[str, Any]) -> None:
-        sent, cell = self._sent, self._cell
-        if sent and parent_id == sent.id and kind == "status" and content["execution_state"] == "idle":
-            for pipe in self._pipes:
-                pipe.drain()
-            if self._cause:
-                # The news of the kernel's end is the cell's outcome.
-                return
-            self._sent = None
-            self._note_started()
-        elif sent and parent_id == sent.id and kind == "execute_input":
-            sent.began_at = self._loop.time()
-        if cell and parent_id == cell.id:
+        request, cell = self._sent if self._sent and parent_id == self._sent.id else None, self._cell
+        if request and kind == "execute_input":
+            request.began_at = self._loop.time()
+        if kind == "status":
+            if request and content["execution_state"] == "idle":
+                self._on_idle(request)
+        elif cell and self._mark and kind == "stream" and self._mark in content["text"]:
+            self._tell(channel, kind, cell, content | {"text": content["text"].replace(self._mark, "")})
+            self._end_cell(cell)
+        elif cell and self._mark and request and kind == "error":
+            self._end_cell(cell)
+        elif cell and (parent_id == cell.id or (self._mark and kind in _OUTPUT)):
             if kind == "stream" and (ending := self._dialect.find_ending(content["text"])):
                 content["text"] = ending.text
                 self._end_for(ending.cause)
             if not (self._cause and kind in ("execute_reply", "error")):
                 self._tell(channel, kind, cell, self._dialect.translate(kind, content, cell.was_interrupted))
+
+    def _on_idle(self, request: _Request) -> None:
+        for pipe in self._pipes:
+            pipe.drain()
+        # Otherwise the news of the kernel's end is the cell's outcome.
+        if not self._cause:
+            self._sent = None
+            self._note_started()
+            if request.is_hosts and (code := self._dialect.print_mark(mark := uuid.uuid4().hex)):
+                self._send(_own_request(code))
+                self._mark = mark
+            elif request.is_hosts:
+                self._end_cell(request)
+
+    def _end_cell(self, cell: _Request) -> None:
+        self._mark = None
+        self._tell(b"iopub", "status", cell, {"execution_state": "idle"})
 
     def _note_started(self) -> None:
         if not self._settled.is_set():
@@ -159,7 +180,8 @@ class ForeignKernel(Kernel):
     def _on_text(self, stream: str, text: str) -> None:
         if not self._settled.is_set():
             self._last_words = (self._last_words + text)[-_LAST_WORDS_CHARS:]
-        elif (cell := self._sent) and cell.is_hosts and (text := self._dialect.without_noise(text)):
+        # Deno answers an interrupt with a report of its own.
+        elif (cell := self._sent) and cell.is_hosts and not (cell.was_interrupted and stream == "stderr"):
             self._tell(b"iopub", "stream", cell, {"name": stream, "text": text})
 
     def _tell(self, channel: bytes, kind: str, cell: _Request, content: dict[str, Any]) -> None:
