@@ -16,7 +16,8 @@ _Batch = list[tuple[WatchKind, str, bool]]
 @contextlib.asynccontextmanager
 async def watch_folder(line: Line, query: WatchQuery) -> AsyncIterator[AsyncIterator[WatchEvent]]:
     with line.reader():
-        await line.continuity.wake()
+        async with line.continuity.awake():
+            pass
         async with contextlib.aclosing(_events(line, query)) as events:
             await anext(events, None)
             yield events

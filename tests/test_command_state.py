@@ -1,0 +1,91 @@
+"""What snapshots, restarts and a sandbox's end do to commands."""
+
+import pytest
+
+from command_support import read_until, result_of, started
+from firecell import CommandNotFound, Sandbox
+from oversight_support import executions
+from restart_support import Site
+from support import TOKEN, wait_for
+
+ECHO = "echo ready; exec cat"
+
+
+def keeps_processes(box):
+    return "processes" in box.info().abilities.keeps
+
+
+def test_a_command_outlasts_its_kernel_and_a_checkpoint_and_goes_back_with_a_rollback(box):
+    command, events = started(box, ECHO, stdin=True)
+    box.restart()
+    assert box.run("import os; os._exit(1)").status == "died"
+    assert box.run("1").status == "ok"
+    with box.files.watch() as watch:
+        saved = box.checkpoint()
+        box.commands.run("touch after")
+        kinds = [watch.get(30).type for _ in range(1 + keeps_processes(box))]
+    assert kinds in (["overflow", "create"], ["overflow", "chmod"]) if keeps_processes(box) else kinds == ["create"]
+    command.write("later\n")
+    assert read_until(events, "later\n") == "later\n"
+    newer, its_events = started(box, ECHO, stdin=True)
+    box.rollback(saved)
+    assert (result_of(its_events).status, result_of(events).status) == (
+        "lost",
+        "detached" if keeps_processes(box) else "lost",
+    )
+    assert [one.id for one in box.commands.list()] == [command.id] * keeps_processes(box)
+    if keeps_processes(box):
+        command.close_stdin()
+        assert command.wait().stdout == "ready\n"
+    wait_for(lambda: {one.execution_id: one.status for one in executions(box)}[newer.id] == "died")
+
+
+def test_a_pause_and_a_fork_keep_a_command_only_where_snapshots_are_exact(box):
+    command, events = started(box, ECHO, stdin=True)
+    with box.fork()[0] as child:
+        if keeps_processes(box):
+            (copy := child.commands.get(command.id)).write("child\n")
+            copy.close_stdin()
+            assert copy.wait().stdout == "ready\nchild\n"
+        else:
+            assert child.commands.list() == []
+    with box.files.watch() as watch:
+        box.pause()
+        assert {event.type for event in watch} <= {"overflow"}
+    ending = result_of(events)
+    assert (ending.status, ending.exit_code) == ("detached" if keeps_processes(box) else "lost", None)
+    assert box.info().state == "paused"
+    if keeps_processes(box):
+        command.write("woken\n")
+        command.close_stdin()
+        assert command.wait().stdout == "ready\nwoken\n"
+    else:
+        with pytest.raises(CommandNotFound):
+            command.info()
+    assert [one.status for one in executions(box)] == ["ok" if keeps_processes(box) else "died"]
+
+
+def test_a_sandbox_is_not_idle_while_a_command_is_awaited_and_its_end_is_told(new_box):
+    with new_box(pause_after=0.2) as box:
+        assert box.commands.run("sleep 0.6; echo done").stdout == "done\n"
+        wait_for(lambda: box.info().state == "paused")
+        _, events = started(box, ECHO, stdin=True)
+    ending = result_of(events)
+    assert (ending.status, ending.exit_code) == ("lost", None)
+    assert "destroyed" in ending.message
+    assert [one.status for one in executions(box)] == ["ok", "died"]
+
+
+def test_commands_go_on_without_a_gateway_and_the_next_completes_their_entries(tmp_path, backend):
+    with Site(tmp_path, backend) as site:
+        site.start()
+        box = Sandbox.connect(site.create(), site.gateway.url, TOKEN)
+        waiting, timed = box.commands.start(ECHO, stdin=True), box.commands.start("sleep 600", timeout=0.5)
+        site.restart()
+        box = Sandbox.connect(box.id, site.gateway.url, TOKEN)
+        wait_for(lambda: [one.status for one in executions(box)] == ["running", "timeout"])
+        (command := box.commands.get(waiting.id)).write("again\n")
+        command.close_stdin()
+        assert (command.wait().stdout, box.commands.get(timed.id).wait().status) == ("ready\nagain\n", "timeout")
+        assert [(one.code, one.status) for one in executions(box)] == [(ECHO, "ok"), ("sleep 600", "timeout")]
+        box.close()
