@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import shlex
 import signal
 import socket
 
@@ -23,6 +24,11 @@ from firecell import (
 )
 from support import TOKEN, file_exists, stdout_of, wait_for
 from tenant_support import command_socket, made
+
+TELLS_OF_A_RESIZE = (
+    "from signal import *; import os; signal(SIGINT, SIG_DFL); pthread_sigmask(SIG_BLOCK, [SIGWINCH]); "
+    "signal(SIGWINCH, print); print(6 * 7); sigwait([SIGWINCH]); print(*os.get_terminal_size()); pause()"
+)
 
 
 @pytest.fixture(scope="module")
@@ -191,14 +197,14 @@ def test_commands_keep_to_the_sandboxs_limits(new_box):
 
 
 def test_a_terminal_has_a_size_signals_and_an_exit_code(shared):
-    shell = shared.commands.start(["bash", "--norc"], terminal=(30, 100), env={"PS1": "> "})
+    shell = shared.commands.start(["bash", "--norc"], terminal=(30, 100), env={"PS1": "> "}, timeout=60)
     events = shell.follow()
     shell.write("stty size; echo $TERM\n")
     assert "30 100" in read_until(events, "xterm-256color")
-    shell.write("""bash -c 'trap "stty size" WINCH; echo $((6 * 7)); while :; do sleep 0.05; done'\n""")
+    shell.write(f"python -I -S -c {shlex.quote(TELLS_OF_A_RESIZE)}\n")
     read_until(events, "42\r\n")
     shell.resize(50, 132)
-    read_until(events, "50 132")
+    read_until(events, "132 50")
     shell.write("\x03")
     read_until(events, "> ")
     shell.write("exit 5\n")

@@ -17,6 +17,7 @@ class Stdin:
         self._is_terminal = is_terminal
         self._waiting = bytearray()
         self._is_closing = False
+        self._is_in_a_line = False
         self._changed = asyncio.Event()
 
     async def offer(self, data: bytes, then_close: bool) -> bool:
@@ -36,9 +37,12 @@ class Stdin:
                 raise OSError(errno.EPIPE, "its stdin is closed")
             return
         self._waiting += data
+        if data:
+            self._is_in_a_line = data[-1:] not in b"\n\r"
         if then_close and self._is_terminal:
             # The first only sends off a line that is not finished.
-            self._waiting += _END_OF_INPUT * (1 if data[-1:] in (b"", b"\n", b"\r") else 2)
+            self._waiting += _END_OF_INPUT * (1 + self._is_in_a_line)
+            self._is_in_a_line = False
         self._is_closing = then_close and not self._is_terminal
         self._flush(self._descriptor)
 
