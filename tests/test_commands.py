@@ -70,7 +70,7 @@ def test_a_command_has_its_folder_variables_and_input(shared):
 def test_a_command_is_confined_as_a_cell_is(embedded):
     probe = "id; ulimit -Hn -Hu; nice; grep -E '^(Cap(Eff|Prm)|NoNewPrivs|Seccomp:)' /proc/self/status; unshare -U true"
     result = embedded.commands.run(f"exec 2>&1; {probe}")
-    code = f"import subprocess; print(subprocess.run(['bash', '-c', {'exec 2>&1; ' + probe!r}], stdout=-1).stdout.decode())"
+    code = f"import subprocess; print(subprocess.run(['bash', '-c', {probe!r}], stdout=-1, stderr=-2).stdout.decode())"
     assert result.stdout.strip() == stdout_of(embedded, code)
     assert "uid=1000" in result.stdout
     assert "Operation not permitted" in result.stdout
@@ -131,7 +131,8 @@ def test_a_background_command_is_listed_signalled_and_reattached(shared):
     command = shared.commands.start(script, tag="server", env={"A": "1"})
     events = command.follow()
     assert isinstance(next(events), StartEvent)
-    assert (first := next(events)).text == f"{command.pid} ready\n"
+    first = next(events)
+    assert first.text == f"{command.pid} ready\n"
     events.close()
     (listed,) = [one for one in shared.commands.list() if one.id == command.id]
     assert (listed.command, listed.tag, listed.env, listed.is_running) == (script, "server", {"A": "1"}, True)
