@@ -157,7 +157,7 @@ def test_folders_are_made_listed_moved_and_removed_inside_the_home_and_out(share
     assert [one.name for one in files.list("tree")] == ["a", "broken", "c.txt", "d", "link"]
     assert [one.name for one in files.list("tree", depth=2)] == ["a", '"b".txt', "broken", "c.txt", "d", "e", "link"]
     link, file = files.get_info("tree/link"), files.get_info("tree/c.txt")
-    assert (link.type, link.symlink_target) == (e2b.FileType.FILE, "/home/user/tree/c.txt")
+    assert (link.type, link.symlink_target) == (e2b.FileType.SYMLINK, "/home/user/tree/c.txt")
     assert (file.size, file.permissions, file.owner) == (1, "-rw-r--r--", "user")
     assert files.rename("tree", "/tmp/moved").type == e2b.FileType.DIR
     assert (files.read('/tmp/moved/a/"b".txt'), files.exists("tree")) == ("bb", False)

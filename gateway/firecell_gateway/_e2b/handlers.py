@@ -17,6 +17,8 @@ from firecell_gateway._e2b import connect, tokens
 from firecell_gateway._handler import Call, Handler
 
 DEFAULT_TIMEOUT_S = 300
+# The SDKs go by these words.
+NOT_FOUND = "The sandbox was not found"
 
 _NO_ROUTE = (
     "firecell does not serve this part of E2B's API, which has its template builds, volumes, secrets and retention"
@@ -78,8 +80,8 @@ class TrafficHandler(Handler):
     def _write_problem(self, status: int, code: str, detail: str) -> None:
         has_ended = code == SandboxFailed.code and not self._manager.is_live(self.path_kwargs["id"])
         if has_ended or code in (SandboxNotFound.code, SandboxPaused.code):
-            # The SDKs go by these words, and would take 404 for a missing file.
-            status, code, detail = 502, SandboxNotFound.code, f"The sandbox was not found: {detail}"
+            # The SDKs would take 404 for a missing file.
+            status, code, detail = 502, SandboxNotFound.code, f"{NOT_FOUND}: {detail}"
         super()._write_problem(status, code, detail)
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:

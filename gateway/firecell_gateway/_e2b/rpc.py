@@ -11,7 +11,7 @@ from firecell._errors import FirecellError, InvalidRequest
 from firecell._models.parsing import parse_request
 from firecell_gateway._access import Audience
 from firecell_gateway._e2b import connect
-from firecell_gateway._e2b.handlers import reached
+from firecell_gateway._e2b.handlers import NOT_FOUND, reached
 from firecell_gateway._e2b.options import check_user
 from firecell_gateway._e2b.streaming import kept_alive
 from firecell_gateway._handler import Call, Route
@@ -55,11 +55,8 @@ def stream(path: str, answer: Callable[[LiveSandbox, Call], Replies], keepalive:
             async with _in_time(call), contextlib.aclosing(answer(sandbox, call)) as replies:
                 await _send_all(call, replies, keepalive)
         except FirecellError as failure:
-            # The SDKs take a broken connection for the sandbox's end, and then ask about it.
-            if sandbox.end_reason or sandbox.is_paused:
-                raise
             call.response.problem_code = failure.code
-            error = connect.error_of(failure.status, failure.code, str(failure))
+            error = _error_for(sandbox, failure)
         await call.response.send(connect.last_frame(error))
 
     action.__name__ = f"e2b_{answer.__name__}"
@@ -87,6 +84,16 @@ async def only_message(call: Call, model: type[Model]) -> Model:
 
 def timeout_s(call: Call) -> float | None:
     return (_number_in(call, "Connect-Timeout-Ms") / 1000) or None
+
+
+def _error_for(sandbox: LiveSandbox, failure: FirecellError) -> dict[str, str]:
+    if sandbox.end_reason:
+        cause = f"the sandbox was killed or reached its end of life ({sandbox.end_reason})"
+    elif sandbox.is_paused:
+        cause = f"it was paused ({failure})"
+    else:
+        return connect.error_of(failure.status, failure.code, str(failure))
+    return connect.error_of(502, failure.code, f"{NOT_FOUND}: {cause}")
 
 
 async def _send_all(call: Call, replies: Replies, keepalive: object) -> None:
