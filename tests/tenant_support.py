@@ -132,7 +132,9 @@ def assert_hidden(gateway, token, names):
             if route.method == "GET" and "{" not in route.path and real.is_success:
                 assert not any(value in real.text for value in (SECRET, *names.values())), seen
             else:
-                assert real.status_code in ((403, 404, 502) if is_e2bs(route) else (403, 404)), seen
+                # To E2B's clients a sandbox that is gone is 502, and a template that is no snapshot names an image.
+                also = (400,) if route.action.__name__ == "e2b_create" else (502,) if is_e2bs(route) else ()
+                assert real.status_code in (403, 404, *also), seen
                 assert blurred(real.text) == missing.text, seen
             assert real.status_code == missing.status_code, seen
             assert route.audience is not Audience.OPERATOR or real.status_code == 403, seen
