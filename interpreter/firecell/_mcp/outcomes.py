@@ -14,6 +14,7 @@ from firecell._models.charts import Chart, Series
 from firecell._models.commands import CommandResult
 from firecell._models.executions import Execution, Result, Usage
 from firecell._models.tables import Table
+from firecell._text.charts import summarise_chart
 from firecell._text.fitting import fit_text, notice
 
 # As JSON, the same facts take more room, and a chart has its numbers where the text has a summary.
@@ -119,8 +120,9 @@ def _result_data(result: Result, room: int) -> _Data:
                 built: _Data = msgspec.to_builtins(data)
                 return built
             most = max(room, 0) // 8 if most is None else most // 2
-    text = fit_text(result.text, max(room // 2, 0))
-    return {"kind": result.kind, "text": text} | ({"truncated": True} if whole or text != result.text else {})
+    words = "\n".join(summarise_chart(result.chart)) if result.chart else result.text
+    text = fit_text(words, max(room // 2, 0))
+    return {"kind": result.kind, "text": text} | ({"truncated": True} if whole or text != words else {})
 
 
 def _shortened(whole: Table | Chart, most: int) -> Table | Chart:

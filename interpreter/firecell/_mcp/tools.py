@@ -75,7 +75,8 @@ class RunCode(Tool, kw_only=True):
 
     async def use(self, call: Call) -> Reply:
         running = call.box.run(self.code, timeout=self.timeout)
-        return outcomes.of_cell(await call.unless_cancelled(running, call.box.interrupt), call.max_chars)
+        execution = await call.unless_cancelled(running, call.box.interrupt)
+        return await asyncio.to_thread(outcomes.of_cell, execution, call.max_chars)
 
 
 class RunCommand(Tool, kw_only=True):

@@ -5,6 +5,7 @@ from firecell._cli.arguments import (
     add_backend,
     add_data,
     add_gateway,
+    add_image,
     add_network,
     between,
     count,
@@ -16,8 +17,8 @@ from firecell._cli.arguments import (
 def declare(parser: argparse.ArgumentParser) -> None:
     add_gateway(parser, "FIRECELL_URL, or this machine")
     add_backend(parser)
+    add_image(parser)
     add = parser.add_argument
-    add("--image", metavar="NAME", help="the image of each sandbox")
     add("--memory-mb", type=count, metavar="N", help="the memory of each sandbox (default: 2048)")
     add_data(parser)
     add_network(parser)
