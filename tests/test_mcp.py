@@ -35,13 +35,14 @@ def sandboxes_of_mcp(gateway):
 def test_the_manuals_lines_start_a_server(model, gateway):
     assert model.said("run_code", code="6 * 7") == "42"
     assert model.client.protocol_version == "2026-07-28"
+    before = sandboxes_of_mcp(gateway)
     with connected(on_gateway(gateway), mode="legacy") as remote:
-        assert sandboxes_of_mcp(gateway) == []
+        assert sandboxes_of_mcp(gateway) == before
         remote.said("checkpoint")
-        (sandbox,) = sandboxes_of_mcp(gateway)
+        (sandbox,) = {*sandboxes_of_mcp(gateway)} - {*before}
         assert len(gateway.http.get(f"/v1/checkpoints?sandbox={sandbox}").json()) == 1
     wait_for(lambda: not gateway.http.get(f"/v1/checkpoints?sandbox={sandbox}").json())
-    assert sandboxes_of_mcp(gateway) == []
+    assert sandboxes_of_mcp(gateway) == before
 
 
 def test_the_tools_are_described(model):

@@ -80,7 +80,8 @@ class Endpoint:
         """The SDK has checked the id. It does not say when a session expires, so the least recent are forgotten."""
         assert context.request
         session_id = context.request.headers[MCP_SESSION_ID_HEADER]
-        session = self._sessions[session_id] = self._sessions.pop(session_id, None) or Session(self._supply)
+        session = self._sessions.pop(session_id) if session_id in self._sessions else Session(self._supply)
+        self._sessions[session_id] = session
         if len(self._sessions) > 10 * _MAX_SESSIONS:
             del self._sessions[next(key for key, one in self._sessions.items() if one not in self._supply.holders)]
         return session

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 from mcp import types
@@ -36,8 +36,9 @@ class Call(NamedTuple):
 
     async def unless_cancelled(self, work: Awaitable[Outcome], stop: Callable[[], Awaitable[None]]) -> Outcome:
         running = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [running, self.cancelled]
         try:
-            await asyncio.wait([running, self.cancelled], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             # The first stop can arrive before the work does, and code can catch it.
             while not running.done():
                 await stop()
