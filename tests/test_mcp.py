@@ -110,6 +110,12 @@ def test_commands_share_files_with_cells(model):
     assert model.said("run_command", command="sleep 100", timeout=0.2, is_error=True).startswith("Status timeout")
 
 
+@pytest.mark.process_only
+def test_a_cell_can_be_in_another_language(model, backend):
+    model.said("run_code", code="greeting=hello", language="bash")
+    assert model.said("run_code", code="echo $greeting", language="bash") == "stdout:\nhello"
+
+
 def whole_file(model, path, **arguments):
     parts, offset = [], 0
     while found := re.fullmatch(

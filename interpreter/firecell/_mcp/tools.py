@@ -14,6 +14,7 @@ from firecell._errors import CapacityExceeded, CheckpointNotFound, InvalidReques
 from firecell._mcp import outcomes, reading
 from firecell._mcp.replies import Reply
 from firecell._models.commands import CommandResult, ExitEvent, StartEvent
+from firecell._models.contexts import Language
 from firecell._models.sandboxes import CheckpointName
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.loop import background_loop
@@ -70,12 +71,12 @@ class RunCode(Tool, kw_only=True):
 
     code: str
     language: Annotated[
-        Literal["python"], Meta(description="Each has its own variables. Only some sandboxes have any but python.")
+        Language, Meta(description="Each has its own variables. Only some sandboxes have any but python.")
     ] = "python"
     timeout: _Timeout = None
 
     async def use(self, call: Call) -> Reply:
-        running = call.box.run(self.code, timeout=self.timeout)
+        running = call.box.run(self.code, language=self.language, timeout=self.timeout)
         execution = await call.unless_cancelled(running, call.box.interrupt)
         return await asyncio.to_thread(outcomes.of_cell, execution, call.max_chars)
 
