@@ -56,10 +56,6 @@ class Dialect(ABC):
     def find_ending(self, text: str) -> Ending | None:
         return None
 
-    def print_mark(self, mark: str) -> str | None:
-        """Code whose output comes after all of the last cell's, for a kernel that may say `idle` sooner."""
-        return None
-
     def translate(self, kind: str, content: _Json, was_interrupted: bool) -> _Json:
         if kind == "execute_input":
             return {"execution_count": content["execution_count"]}
@@ -139,9 +135,6 @@ class JavaScript(Dialect):
 
     def setup(self) -> str:
         return Path(__file__).with_name("setup.js").read_text()
-
-    def print_mark(self, mark: str) -> str:
-        return f"Deno[Deno.internal].core.print('{mark}')"
 
     def set_variables(self, variables: Mapping[str, str]) -> str:
         return f"for (const [name, value] of {json.dumps(list(variables.items()))}) Deno.env.set(name, value)"

@@ -30,7 +30,7 @@ _START_S = 25.0
 _TENDER_S = 0.25
 _LAST_WORDS_CHARS = 1000
 _MESSAGE_PARTS = 5
-_OUTPUT = ("stream", "display_data", "update_display_data", "execute_result", "clear_output")
+_PROBE_S = 0.05
 
 
 @dataclass
@@ -41,6 +41,7 @@ class _Request:
     id: str = field(init=False)
     began_at: float | None = None
     was_interrupted: bool = False
+    probes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.id = json.loads(self.header)["msg_id"]
@@ -63,8 +64,6 @@ class ForeignKernel(Kernel):
         self._sent: _Request | None = None
         # The host's last, whose reply may come after its `idle`.
         self._cell: _Request | None = None
-        # The text that will end the last cell's output, until it has come.
-        self._mark: str | None = None
         self._is_heard = False
         self._last_words = ""
         self._cause = ""
@@ -115,7 +114,7 @@ class ForeignKernel(Kernel):
             super().send(b"shell", [_header("kernel_info_request"), b"{}", b"{}", b"{}"])
 
     def _send_next(self) -> None:
-        if self._is_heard and self._waiting and not (self._sent or self._mark):
+        if self._is_heard and self._waiting and not self._sent:
             self._send(self._waiting.popleft())
 
     def _send(self, request: _Request) -> None:
@@ -137,23 +136,27 @@ class ForeignKernel(Kernel):
         self._send_next()
 
     def _hear(self, channel: bytes, kind: str, parent_id: str | None, content: dict[str, Any]) -> None:
-        request, cell = self._sent if self._sent and parent_id == self._sent.id else None, self._cell
-        if request and kind == "execute_input":
-            request.began_at = self._loop.time()
-        if kind == "status":
-            if request and content["execution_state"] == "idle":
-                self._on_idle(request)
-        elif cell and self._mark and kind == "stream" and self._mark in content["text"]:
-            self._tell(channel, kind, cell, content | {"text": content["text"].replace(self._mark, "")})
-            self._end_cell(cell)
-        elif cell and self._mark and request and kind == "error":
-            self._end_cell(cell)
-        elif cell and (parent_id == cell.id or (self._mark and kind in _OUTPUT)):
+        if (sent := self._sent) and parent_id in (sent.id, *sent.probes):
+            if kind == "status" and content["execution_state"] == "idle":
+                self._on_idle(sent)
+            elif kind == "execute_input":
+                sent.began_at = self._loop.time()
+            elif kind == "execute_reply":
+                self._loop.call_later(_PROBE_S, self._probe, sent)
+        if (cell := self._cell) and parent_id == cell.id and kind != "status":
             if kind == "stream" and (ending := self._dialect.find_ending(content["text"])):
                 content["text"] = ending.text
                 self._end_for(ending.cause)
             if not (self._cause and kind in ("execute_reply", "error")):
                 self._tell(channel, kind, cell, self._dialect.translate(kind, content, cell.was_interrupted))
+
+    def _probe(self, request: _Request) -> None:
+        """Deno drops the `idle` behind a large display, and sends the rest of that only with a later message."""
+        if request is self._sent and self._link.has_room:
+            request.probes.append(json.loads(header := _header("kernel_info_request"))["msg_id"])
+            super().send(b"shell", [header, b"{}", b"{}", b"{}"])
+        if request is self._sent and not self.ended:
+            self._loop.call_later(_PROBE_S * (1 + len(request.probes)), self._probe, request)
 
     def _on_idle(self, request: _Request) -> None:
         for pipe in self._pipes:
@@ -162,15 +165,8 @@ class ForeignKernel(Kernel):
         if not self._cause:
             self._sent = None
             self._note_started()
-            if request.is_hosts and (code := self._dialect.print_mark(mark := uuid.uuid4().hex)):
-                self._send(_own_request(code))
-                self._mark = mark
-            elif request.is_hosts:
-                self._end_cell(request)
-
-    def _end_cell(self, cell: _Request) -> None:
-        self._mark = None
-        self._tell(b"iopub", "status", cell, {"execution_state": "idle"})
+            if request.is_hosts:
+                self._tell(b"iopub", "status", request, {"execution_state": "idle"})
 
     def _note_started(self) -> None:
         if not self._settled.is_set():
