@@ -59,10 +59,10 @@ def other_pids(backend):
     return f"[pid for pid in psutil.pids() if pid not in ({hidden})]"
 
 
-def firecell(*arguments, cwd, env=None):
+def firecell(*arguments, cwd, env=None, timeout=100):
     environment = {**os.environ, **(env or {})}
     command = [*FIRECELL, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=100)
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def wait_for(condition, seconds=30):

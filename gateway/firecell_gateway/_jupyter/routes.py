@@ -53,10 +53,13 @@ class Api:
 
     async def list_specs(self, call: Call) -> dict[str, Any]:
         others = [kernel.sandbox for kernel in self._kernels.all(call.view) if not kernel.is_jupyters]
-        listed = [specs.default_spec(), *map(specs.attaching_spec, others[-specs.MAX_LISTED_SANDBOXES :])]
+        listed = [specs.default_spec(), *map(specs.image_spec, call.view.image_names())]
+        listed += map(specs.attaching_spec, others[-specs.MAX_LISTED_SANDBOXES :])
         return {"default": specs.DEFAULT, "kernelspecs": {spec["name"]: spec for spec in listed}}
 
     async def get_spec(self, call: Call) -> dict[str, Any]:
+        if image := _image_of(call, call.path["name"]):
+            return specs.image_spec(image)
         kernel = self._named_by(call, call.path["name"])
         return specs.attaching_spec(kernel.sandbox) if kernel else specs.default_spec()
 
@@ -70,11 +73,12 @@ class Api:
         return [_model(kernel) for kernel in self._kernels.all(call.view)]
 
     async def start_kernel(self, call: Call) -> _KernelModel:
-        kernel = self._named_by(call, call.request.name or specs.DEFAULT)
+        image = _image_of(call, spec_name := call.request.name or specs.DEFAULT)
+        kernel = None if image else self._named_by(call, spec_name)
         if kernel is None:
             env = {name: value for name, value in (call.request.env or {}).items() if name not in _LEFT_OUT}
             kernel = await self._kernels.start(
-                call.view, build_request(SandboxRequest, env=env, metadata={"origin": "jupyter"})
+                call.view, build_request(SandboxRequest, image=image, env=env, metadata={"origin": "jupyter"})
             )
         call.response.set_header("Location", KERNEL.format(kernel=kernel.sandbox.kernel_id))
         return _model(kernel)
@@ -108,12 +112,17 @@ class Api:
         )
 
 
+def _image_of(call: Call, spec_name: str) -> str | None:
+    image = spec_name.removeprefix(f"{specs.DEFAULT}-")
+    return image if image != spec_name and image in call.view.image_names() else None
+
+
 def _model(kernel: Kernel) -> _KernelModel:
     sandbox = kernel.sandbox
     return _KernelModel(
         id=sandbox.kernel_id,
         # Also for a sandbox that was attached to: a notebook saves this name, and outlives the sandbox.
-        name=specs.DEFAULT,
+        name=specs.name_for(sandbox.facts().shape.image_name),
         last_activity=sandbox.last_activity.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         execution_state="busy" if sandbox.is_busy else "idle",
         connections=kernel.sessions.connections,

@@ -1,4 +1,4 @@
-"""Kernelspecs: one that starts a sandbox, and one for each running sandbox of the /v1 API, which attaches to it.
+"""Kernelspecs: one for each image, which starts a sandbox, and one for each running sandbox of the /v1 API, which attaches to it.
 
 Stock JupyterLab lists only the kernels that it started. Choosing a kernelspec is the one way in that it offers.
 """
@@ -6,6 +6,7 @@ Stock JupyterLab lists only the kernels that it started. Choosing a kernelspec i
 from typing import Any
 
 from firecell._core.sandbox import LiveSandbox
+from firecell._models.images import DEFAULT_IMAGE
 
 # The name that nearly every notebook asks for.
 DEFAULT = "python3"
@@ -24,6 +25,14 @@ _MAX_LABEL_CHARS = 40
 
 def default_spec() -> dict[str, Any]:
     return _spec(DEFAULT, "Python 3 (firecell)")
+
+
+def name_for(image: str) -> str:
+    return DEFAULT if image == DEFAULT_IMAGE else f"{DEFAULT}-{image}"
+
+
+def image_spec(image: str) -> dict[str, Any]:
+    return _spec(name_for(image), f"Python 3 (firecell, {image})")
 
 
 def attaching_spec(sandbox: LiveSandbox) -> dict[str, Any]:

@@ -25,6 +25,10 @@ class View:
         """The widest rules that a policy may have for a host, for `*.DOMAIN` or for `*`."""
         return self._manager.outside.permits.most_of(pattern)
 
+    def image_names(self) -> list[str]:
+        """Of those besides the default that the caller could start a sandbox from."""
+        return [] if self.caller.sandbox_id else self._manager.images.names()
+
     def sandbox(self, sandbox_id: str) -> LiveSandbox:
         tenant = self._manager.tenant_of(sandbox_id)
         if tenant is None or not self.caller.reaches(tenant, sandbox_id):

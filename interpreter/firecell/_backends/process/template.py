@@ -2,20 +2,18 @@
 
 import contextlib
 import errno
-import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from firecell import _data_dir
-from firecell._backends import cgroups, guest, images
+from firecell._backends import cgroups
 from firecell._backends.base import ImageBuild
 from firecell._backends.packets import SetupError
 from firecell._backends.process import view
 from firecell._backends.warden import Warden, make_run_dir
 from firecell._errors import BackendUnavailable
-from firecell._images import layers, store
 
 _NAMESPACE_REMEDY = """\
 The process backend needs user namespaces, and this machine forbids them or what is done in them.
@@ -34,7 +32,12 @@ class Template:
         self.image = image
         # How many of its machines have not been killed.
         self.machines = 0
-        plan = _plan_for_image(store.Images(self.data_dir), image) if image else _plan_for_host(data_dir)
+        if image:
+            from firecell._backends.process.image_plan import plan_for_image
+
+            plan = plan_for_image(self.data_dir, image)
+        else:
+            plan = _plan_for_host(data_dir)
         self.binds: dict[str, str] = plan["binds"]
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
@@ -57,25 +60,6 @@ def _plan_for_host(data_dir: Path | None) -> dict[str, Any]:
     binds = view.binds()
     hidden = view.places_showing(data_dir, binds) if data_dir else []
     return {"binds": binds, "hidden": hidden, "environment": view.environment()}
-
-
-def _plan_for_image(stored: store.Images, build: ImageBuild) -> dict[str, Any]:
-    if os.geteuid() != 0:
-        raise BackendUnavailable(f"only root can mount the image {build.name}")
-    image = images.find(stored, build)
-    return {
-        "binds": {"/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)},
-        "hidden": [],
-        "environment": images.environment(image.manifest, len(os.sched_getaffinity(0))),
-        "image": {
-            "build": str(image.folder),
-            "folder": str(stored.layers.folder),
-            "layers": layers.stacked(image.manifest.layers),
-            "files": {name: content.decode() for name, content in images.guest_files(image.manifest).items()},
-            "python": f"{store.PYTHON_PREFIX}/bin/python",
-            "uid": guest.unprivileged_uid(),
-        },
-    }
 
 
 def unavailable(error: Exception, output: str = "") -> BackendUnavailable:
