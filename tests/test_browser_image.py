@@ -32,14 +32,14 @@ async function show() {
 
 def test_the_example_clicks_and_brings_back_a_screenshot_and_a_table(backend, tmp_path):
     (tmp_path / "index.html").write_text(PAGE)
-    (tmp_path / "sales.json").write_text('[["region", "sold"], ["東京", 12], ["القاهرة", 7], ["Zürich", 3]]')
+    (tmp_path / "sales.json").write_text('[["region", "sold"], ["東京", 12], ["ताज", 7], ["Zürich", 3]]')
     with serving(Web, directory=tmp_path) as site:
         (tmp_path / "firecell.toml").write_text(f'[network]\nallow_private = ["{site.place}"]')
         settings = {"BACKEND": backend, "DATA_DIR": str(IMAGE_DATA_DIR), "CONFIG": "firecell.toml"}
         environment = os.environ | {f"FIRECELL_{name}": value for name, value in settings.items()}
         command = [sys.executable, REPOSITORY / "examples/browse.py", f"http://{site.place}/", "Show sales"]
         printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
-    assert printed == "region,sold\n東京,12\nالقاهرة,7\nZürich,3\n"
+    assert printed == "region,sold\n東京,12\nताज,7\nZürich,3\n"
     with Image.open(tmp_path / "screenshot.png") as picture:
         assert (picture.size, picture.convert("RGB").getpixel((600, 300))) == ((640, 360), (200, 230, 255))
 

@@ -95,7 +95,8 @@ def test_the_default_image_has_the_analysis_stack_fonts_and_pip(shop):
 
 def test_a_recipes_parts_arrive_and_only_what_changed_is_built_again(shop, tools):
     assert tools == [f"{step} of tools" for step in ("apt packages", "pip packages", "Files", "Command 1")]
-    code = "import humanize\nprint(version, humanize.intword(10**6))\n!greet; echo 6*7 | bc; ls /.firecell /etc/resolv.conf"
+    code = "import humanize; print(version, humanize.intword(10**6))\n"
+    code += "!greet; echo 6*7 | bc; ls /.firecell /etc/resolv.conf"
     printed = shop.command("run", "--image=tools", "--backend=process", "-c", code).stdout
     assert (printed.split()[:5], printed.count("No such file")) == (["1", "1.0", "million", "hello", "42"], 2)
     again = shop.try_build("tools", TOOLS, "--no-snapshot")

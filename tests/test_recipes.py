@@ -88,7 +88,7 @@ def test_a_recipe_has_the_steps_variables_and_warm_up_of_those_that_it_extends(p
 
 UNFIT = {
     "unknown field `pips`": 'pips = ["a"]',
-    "line 1": "apt = [",
+    "line 2": "\napt = jq",
     "Expected `array`": 'apt = "jq"',
     "names no package": 'apt = ["jq; reboot"]',
     "'--index-url=x', which names no": 'pip = ["--index-url=x"]',
@@ -140,9 +140,8 @@ def test_the_analysis_extra_and_the_default_image_have_the_same_stack():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     embedded = {Requirement(one).name for one in project["dependencies"] + project["optional-dependencies"]["analysis"]}
     in_image = {Requirement(one).name for one in recipe.load().pip}
-    stack = (
-        "numpy pandas pyarrow polars duckdb scipy scikit-learn statsmodels matplotlib seaborn plotly openpyxl pillow"
-    )
+    stack = "numpy pandas pyarrow polars duckdb scipy scikit-learn statsmodels"
+    stack += " matplotlib seaborn plotly openpyxl pillow"
     assert set(stack.split()) <= embedded & in_image
 
 
