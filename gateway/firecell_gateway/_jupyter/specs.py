@@ -1,4 +1,4 @@
-"""Kernelspecs: one for each image, which starts a sandbox, and one for each running sandbox of the /v1 API, which attaches to it.
+"""Kernelspecs: one for each image, which starts a sandbox, and one that attaches to each sandbox of the /v1 API.
 
 Stock JupyterLab lists only the kernels that it started. Choosing a kernelspec is the one way in that it offers.
 """
