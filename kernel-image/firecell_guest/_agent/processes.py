@@ -86,7 +86,7 @@ class ProcessTracker:
         except OSError:
             return False
         if sessions := self._sessions_apart():
-            present = {pid for pid in present if _session(pid) not in sessions}
+            present = {pid for pid in present if pid not in sessions and _session(pid) not in sessions}
         new = sorted(present - self._known - self._commands.keys())
         self._known = present
         # Until it runs a program, a fork has the command line of its parent.
