@@ -80,7 +80,8 @@ def test_the_operator_can_allow_terminals_and_not_stdin_and_cap_timeouts(configu
 
 
 def test_the_trail_has_a_commands_text_outcome_and_effects_and_not_its_data(box):
-    script = 'cat > kept; (setsid sleep 600 &); python -I -S -c "$FETCH" 2>/dev/null; exit 3'
+    script = "cat > kept; setsid sleep 600 & until grep -qa ^sleep /proc/$!/cmdline; do :; done; "
+    script += 'python -I -S -c "$FETCH" 2>/dev/null; exit 3'
     fetch = "import urllib.request as r; r.urlopen('http://host.invalid/')"
     result = box.commands.run(script, input=SECRET, env={"FETCH": fetch})
     (sleeper := box.commands.start("sleep 601")).kill()

@@ -3,7 +3,7 @@
 import pytest
 
 from command_support import read_until, result_of, started
-from firecell import CommandNotFound, Sandbox
+from firecell import CommandNotFound, Sandbox, WatchEvent
 from oversight_support import executions
 from restart_support import Site
 from support import TOKEN, wait_for
@@ -22,9 +22,10 @@ def test_a_command_outlasts_its_kernel_and_a_checkpoint_and_goes_back_with_a_rol
     assert box.run("1").status == "ok"
     with box.files.watch() as watch:
         saved = box.checkpoint()
+        if keeps_processes(box):
+            assert watch.get(30).type == "overflow"
         box.commands.run("touch after")
-        kinds = [watch.get(30).type for _ in range(1 + keeps_processes(box))]
-    assert kinds in (["overflow", "create"], ["overflow", "chmod"]) if keeps_processes(box) else kinds == ["create"]
+        assert watch.get(30) == WatchEvent(type="create", path="after")
     command.write("later\n")
     assert read_until(events, "later\n") == "later\n"
     newer, its_events = started(box, ECHO, stdin=True)
@@ -65,15 +66,19 @@ def test_a_pause_and_a_fork_keep_a_command_only_where_snapshots_are_exact(box):
     assert [one.status for one in executions(box)] == ["ok" if keeps_processes(box) else "died"]
 
 
-def test_a_sandbox_is_not_idle_while_a_command_is_awaited_and_its_end_is_told(new_box):
+def test_a_sandbox_is_not_idle_while_a_command_is_awaited(new_box):
     with new_box(pause_after=0.2) as box:
         assert box.commands.run("sleep 0.6; echo done").stdout == "done\n"
         wait_for(lambda: box.info().state == "paused")
-        _, events = started(box, ECHO, stdin=True)
+
+
+def test_a_reader_and_the_trail_are_told_of_the_sandboxs_end(box):
+    _, events = started(box, ECHO, stdin=True)
+    box.close()
     ending = result_of(events)
     assert (ending.status, ending.exit_code) == ("lost", None)
     assert "destroyed" in ending.message
-    assert [one.status for one in executions(box)] == ["ok", "died"]
+    assert [one.status for one in executions(box)] == ["died"]
 
 
 def test_commands_go_on_without_a_gateway_and_the_next_completes_their_entries(tmp_path, backend):

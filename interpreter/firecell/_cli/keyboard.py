@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from firecell import Command, FirecellError, InvalidRequest
+from firecell._cli.signals import stop_as_on_ctrl_c
 from firecell._cli.terminal import note
 
 _READ_BYTES = 2**16
@@ -65,9 +66,7 @@ def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours
 
         if is_ours:
             handle(signal.SIGINT, lambda: pass_on(signal.SIGINT))
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is signal.SIG_DFL:
-                handle(number, _interrupt)
+        stop_as_on_ctrl_c()
         if has_terminal and os.isatty(0):
             handle(signal.SIGWINCH, lambda: errands.put(lambda: command.resize(*terminal_size())))
             signal.raise_signal(signal.SIGWINCH)
@@ -100,10 +99,6 @@ def _raw_mode() -> Iterator[None]:
     finally:
         with contextlib.suppress(termios.error):
             termios.tcsetattr(0, termios.TCSADRAIN, before)
-
-
-def _interrupt() -> NoReturn:
-    raise KeyboardInterrupt
 
 
 def _detach() -> NoReturn:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from firecell import (
+    CommandDenied,
     CommandEvent,
     CommandInfo,
     CommandResult,
@@ -37,7 +38,10 @@ def main(arguments: argparse.Namespace) -> int:
             print(json_line(info) if arguments.json else _row(info))
         return 0
     events = box.commands.get(arguments.attach).follow() if arguments.attach else _start(box, arguments)
-    start = next(events)
+    try:
+        start = next(events)
+    except CommandDenied as refusal:
+        raise CommandDenied(f"{refusal}; -n passes no input on") if "`stdin`" in str(refusal) else refusal from None
     assert isinstance(start, StartEvent)
     has_terminal = start.command.terminal is not None
     passes_input = not arguments.no_stdin and (has_terminal or _has_input())

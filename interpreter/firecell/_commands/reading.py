@@ -97,10 +97,10 @@ async def read(
                             offset = item.end
                         await asyncio.sleep(0)
     except Paused:
-        if line.keeps_processes:
+        if line.continuity.has_paused_processes:
             yield Gone(DETACHED, "The sandbox was paused, and it goes on when that wakes. Follow it again.")
         else:
-            yield Gone(LOST, "The sandbox was paused, and this backend's snapshots hold no processes.")
+            yield Gone(LOST, "The sandbox was paused, and its snapshot holds no processes.")
     except CommandNotFound:
         yield Gone(LOST, "The sandbox was restored from a snapshot that does not have it.")
     except SandboxFailed as error:

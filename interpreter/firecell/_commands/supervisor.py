@@ -6,7 +6,8 @@ import contextlib
 import datetime
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -35,7 +36,8 @@ _READER_ON_ITS_WAY_S, _READER_MAY_COME_S = 3.0, 1.0
 _AS_FOR_A_CELL: dict[str, Status] = {"killed": "interrupted", "timeout": "timeout", LOST: "died"}
 
 
-class Setting(NamedTuple):
+@dataclass(frozen=True)
+class Setting:
     """What the commands of a sandbox share with its cells."""
 
     line: Line
@@ -44,6 +46,7 @@ class Setting(NamedTuple):
     turn: Turn
     is_running_code: Callable[[], bool]
     facts: Callable[[], SandboxFacts]
+    taking_changes: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def masker_for(self, info: CommandInfo) -> Masker | None:
         oversight = self.overseer.oversight
@@ -197,10 +200,10 @@ class Supervisor:
     async def _take_changes(self) -> Changes:
         """Those since the last cell or command ended. While a cell runs, they are left to it."""
         setting = self._setting
-        if self.last_machine and not setting.is_running_code():
-            with contextlib.suppress(TimeoutError, SandboxFailed):
-                async with asyncio.timeout(0) as only_if_free, setting.turn:
-                    only_if_free.reschedule(None)
+        with contextlib.suppress(TimeoutError, SandboxFailed):
+            async with setting.taking_changes, asyncio.timeout(0) as only_if_free, setting.turn:
+                only_if_free.reschedule(None)
+                if not (setting.is_running_code() or setting.line.continuity.is_paused):
                     return await list_changes(setting.line.kernel.relay)
         return Changes([], truncated=False)
 

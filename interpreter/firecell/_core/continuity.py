@@ -42,6 +42,7 @@ class Continuity:
         self._turn = turn
         self._start_job = start_job
         self._paused = snapshots.kept(name, lifetime.facts.tenant) if (name := lifetime.facts.snapshot_id) else None
+        self.has_paused_processes = snapshots.are_exact
         self._woken = asyncio.Event()
         self._waking: asyncio.Task[None] | None = None
         self._idle_watch: asyncio.Task[None] | None = None
@@ -107,7 +108,7 @@ class Continuity:
             except BaseException:
                 await snapshot.discard()
                 raise
-            self._paused = snapshot
+            self._paused, self.has_paused_processes = snapshot, keep_memory and self._snapshots.are_exact
             move_contexts(self._kernel, None)
             await self._kernel.move_to(None)
 

@@ -221,7 +221,7 @@ class Sandbox:
         self._loop.wait(self._connection.interrupt())
 
     def restart(self) -> None:
-        """Replace the kernel. Variables and processes are lost; files are kept."""
+        """Replace the kernel. Variables and its processes are lost; files and running commands are kept."""
         self._loop.wait(self._connection.restart())
 
     def checkpoint(self, name: str | None = None, *, accept_loss: bool = False) -> Checkpoint:
