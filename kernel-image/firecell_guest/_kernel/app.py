@@ -1,6 +1,7 @@
 """Start ipykernel in two halves: `prepare` in the template, `run_kernel` in each fork of it."""
 
 import asyncio
+import logging
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,25 +13,30 @@ from IPython.core.application import BaseIPythonApplication
 from traitlets.config import Config
 
 from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._kernel.kernel import Kernel
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.starts import report_starts
 from firecell_guest._kernel.streams import DescriptorStream
 from firecell_guest._packages.shell import equip
-from firecell_guest._results.tables.handles import HANDLES
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4}
 _QUEUED_MESSAGES = 64
+_LINGER_MS = 1000
 
 
 class _App(IPKernelApp):
     def init_iopub(self, context: zmq.Context[Any]) -> None:
+        iopub = context.socket(zmq.XPUB)
         # By default iopub drops messages when its reader falls behind, even the one that ends a cell.
-        context.setsockopt(zmq.XPUB_NODROP, 1)
-        context.setsockopt(zmq.SNDHWM, _QUEUED_MESSAGES)
-        super().init_iopub(context)
-        context.sockopts.clear()
+        iopub.set(zmq.XPUB_NODROP, 1)
+        iopub.set(zmq.SNDHWM, _QUEUED_MESSAGES)
+        iopub.set(zmq.LINGER, _LINGER_MS)
+        self._bind_socket(iopub, self.iopub_port)
+        self.iopub_thread = OutputThread(iopub, pipe=True, session=self.session)
+        self.iopub_thread.start()
+        self.iopub_socket = self.iopub_thread.background_socket
 
 
 def prepare() -> Kernel:
@@ -51,6 +57,9 @@ def prepare() -> Kernel:
         **{f"{name}_port": port for name, port in PORTS.items()},
     )
     BaseIPythonApplication.initialize(app, [])
+    # Its handler would drop the rest, but only after each record has been made.
+    app.log.setLevel(logging.WARNING)
+    app.configure_tornado_logger()
     app.init_pdb()
     app.session = BoundedSession(parent=app)
     return Kernel.instance(parent=app, session=app.session, log=app.log, profile_dir=app.profile_dir, shell_class=Shell)
@@ -59,7 +68,6 @@ def prepare() -> Kernel:
 def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     """Finish what `prepare` began, and serve until the kernel is told to exit."""
     renew_randomness()
-    HANDLES.clear()
     asyncio.set_event_loop(asyncio.new_event_loop())
     app = _App.instance()
     app.ip = address

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+from firecell_guest._kernel.rehearsal import rehearse_table
 from firecell_guest._kernel.variables import list_variables
 from firecell_guest._results.quiet import quietly
 from firecell_guest._results.tables.fields import Refused
@@ -69,6 +70,9 @@ class Inquiries:
                 return self._continue_download(name)
             case {"about": "drop_download", "download": name}:
                 self._downloads.pop(name, None)
+                return None, []
+            case {"about": "rehearsal"}:
+                rehearse_table(shell)
                 return None, []
         raise ValueError("the question is not known")
 

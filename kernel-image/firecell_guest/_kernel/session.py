@@ -14,6 +14,7 @@ from firecell_guest._wire import CHART_MIME
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 _KEPT_CHARS = 2**16
+_to_json = json.JSONEncoder(default=json_default, ensure_ascii=False, allow_nan=False).encode
 
 
 class BoundedSession(Session):
@@ -40,7 +41,7 @@ def pack(value: dict[str, Any]) -> bytes:
         with contextlib.suppress(TypeError, ValueError):
             return msgspec.json.encode(value, enc_hook=json_default)
     try:
-        text = json.dumps(value, default=json_default, ensure_ascii=False, allow_nan=False)
+        text = _to_json(value)
     except (TypeError, ValueError):
         text = json.dumps(json_clean(value), default=json_default, ensure_ascii=False)
     return text.encode(errors="replace")

@@ -3,12 +3,14 @@
 import codecs
 import contextlib
 import os
+import select
 import sys
 from typing import Any, ClassVar
 
-from ipykernel.iostream import IOPubThread, OutStream
+from ipykernel.iostream import OutStream
 from jupyter_client.session import Session
 
+from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._results.quiet import MUTED
 
 _PIPE_BYTES = 2**16
@@ -22,13 +24,14 @@ class DescriptorStream(OutStream):
     flush_interval = 0.05
     by_name: ClassVar[dict[str, "DescriptorStream"]] = {}
 
-    def __init__(self, session: Session, pub_thread: IOPubThread, name: str, **options: Any) -> None:
+    def __init__(self, session: Session, pub_thread: OutputThread, name: str, **options: Any) -> None:
         super().__init__(session, pub_thread, name, watchfd=False, **options)
         self.by_name[name] = self
         self._descriptor = {"stdout": 1, "stderr": 2}[name]
         self.buffer = open(self._descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unsent_chars = 0
+        self._is_flushing = False
         # The writing end is never closed: the reader must not meet the end of the pipe if a cell closes its copy.
         self._pipe, writer = os.pipe()
         os.dup2(writer, self._descriptor)
@@ -50,20 +53,36 @@ class DescriptorStream(OutStream):
             raise TypeError(f"write() argument must be str, not {type(string).__name__}")
         if MUTED.get():
             return len(string)
-        for start in range(0, len(string), _MAX_UNSENT_CHARS):
-            piece = string[start : start + _MAX_UNSENT_CHARS]
-            super().write(piece)
-            self._unsent_chars += len(piece)
+        if len(string) > _MAX_UNSENT_CHARS:
+            for start in range(0, len(string), _MAX_UNSENT_CHARS):
+                self.write(string[start : start + _MAX_UNSENT_CHARS])
+        elif string:
+            OutStream.write(self, string)
+            self._unsent_chars += len(string)
             if self._unsent_chars >= _MAX_UNSENT_CHARS:
                 self.flush()
         return len(string)
 
+    def flush(self) -> None:
+        """ipykernel flushes six times in each cell, and would wait for its other thread each time."""
+        # In the order in which text moves, so that none can slip past the look.
+        if self._has_piped_text() or self._buffers or self._is_flushing or not self.pub_thread.is_drained:
+            super().flush()
+
+    def _has_piped_text(self) -> bool:
+        watch = select.poll()
+        watch.register(self._pipe, select.POLLIN)
+        return bool(watch.poll(0))
+
     def _flush(self) -> None:
-        self._unsent_chars = 0
-        if self._is_master_process():
-            with contextlib.suppress(BlockingIOError):
-                super().write(self._decoder.decode(os.read(self._pipe, _PIPE_BYTES)))
-        super()._flush()
+        self._unsent_chars, self._is_flushing = 0, True
+        try:
+            if self._is_master_process():
+                with contextlib.suppress(BlockingIOError):
+                    super().write(self._decoder.decode(os.read(self._pipe, _PIPE_BYTES)))
+            super()._flush()
+        finally:
+            self._is_flushing = False
 
 
 def mend_streams() -> None:

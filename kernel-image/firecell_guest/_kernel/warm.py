@@ -6,11 +6,11 @@ import importlib
 import sys
 
 import matplotlib.pyplot as plt
-import pandas as pd
 
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.identity import renew_randomness, watch_seeding
 from firecell_guest._kernel.recipes import run_warm_ups
+from firecell_guest._kernel.rehearsal import rehearse_chart, rehearse_messages, rehearse_table
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
 
@@ -23,7 +23,6 @@ def warm_up() -> None:
     gc.freeze()
     shell = prepare().shell
     assert shell is not None
-    assert shell.display_formatter is not None
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
     watch_seeding()
@@ -32,16 +31,14 @@ def warm_up() -> None:
     shell.events.register("post_run_cell", report_saved_figures)
     add_fallback_fonts()
     _keep_figures_inline()
-    shell.transform_cell("import pandas as pd\npd.DataFrame()")
-    frame = pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})
-    for shown in (frame, frame.describe(), frame.plot(x="name", title="warm").figure):
-        shell.display_formatter.format(shown)
-    plt.close("all")
-    shell.events.trigger("post_execute")
+    rehearse_chart(shell)
     try:
         raise ValueError("warm")
     except ValueError:
         shell.InteractiveTB.structured_traceback(*sys.exc_info(), tb_offset=0)
+    # After the imports, since each new abstract class makes Python forget what it knew of the others.
+    rehearse_messages()
+    rehearse_table(shell)
     run_warm_ups(shell.user_ns)
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()

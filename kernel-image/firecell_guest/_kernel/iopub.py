@@ -1,0 +1,42 @@
+"""ipykernel's thread for output, woken by its loop's own means and not through a pair of ZeroMQ sockets."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel.iostream import IOPubThread
+
+
+class OutputThread(IOPubThread):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # In the caller's context, text from a pipe would go to the cell that began the caller's thread or task.
+        self._context = contextvars.Context()
+
+    @property
+    def is_drained(self) -> bool:
+        """All that was scheduled has been done."""
+        return not self._events
+
+    def schedule(self, work: Callable[[], object]) -> None:
+        if self.thread.is_alive():
+            self._events.append(work)
+            self._wake()
+        else:
+            work()
+
+    def _wake(self) -> None:
+        self.io_loop.asyncio_loop.call_soon_threadsafe(self._work_off, context=self._context)
+
+    def _work_off(self) -> None:
+        for _ in range(len(self._events)):
+            try:
+                self._events[0]()
+            finally:
+                self._events.popleft()
+
+    def _setup_event_pipe(self) -> None:
+        pass
+
+    async def _run_event_pipe_gc(self) -> None:
+        """It would wake an idle kernel every 10 s."""
