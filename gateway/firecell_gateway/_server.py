@@ -1,6 +1,7 @@
 """Start the gateway, take up what the last one left, and stop it."""
 
 import asyncio
+import gc
 import logging
 import os
 import re
@@ -162,6 +163,8 @@ async def serve(settings: Settings) -> None:
             _application(manager, kernels, access), ssl_options=tls, idle_connection_timeout=_IDLE_CONNECTION_S
         )
         try:
+            # A full collection would stop every request while it went through all that was imported.
+            gc.freeze()
             server.add_sockets(sockets)
             _announce(settings, manager, url, token)
             await stop.wait()

@@ -33,6 +33,7 @@ CAP_SYS_ADMIN = 21
 
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _MNT_DETACH = 2
+_MCL_CURRENT, _MCL_ONFAULT = 1, 4
 _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
 _MOUNT_ATTR_RDONLY_NOSUID = 0x3
@@ -141,6 +142,11 @@ def inotify_add_watch(descriptor: int, path: str, mask: int) -> int:
 
 def inotify_rm_watch(descriptor: int, watch: int) -> None:
     _call("inotify_rm_watch", descriptor, watch)
+
+
+def keep_resident() -> None:
+    """Lock the pages that this process has touched, and bring in no others. A fork inherits no lock."""
+    _call("mlockall", _MCL_CURRENT | _MCL_ONFAULT)
 
 
 def flush_c_streams() -> None:

@@ -243,8 +243,9 @@ class Kernel:
             self.ration.renew()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False, **more}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
-            self.relay.announce_cell(cell.id, timeout_s)
-            self.request("execute_request", content, cell.id)
+            with self.relay.together():
+                self.relay.announce_cell(cell.id, timeout_s)
+                self.request("execute_request", content, cell.id)
             return await self._await_outcome(cell, timeout_s, timeout_s)
 
         return await self._see_through(cell, send_and_wait())

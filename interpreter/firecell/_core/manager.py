@@ -24,7 +24,7 @@ from firecell._core.history import Archive, Histories
 from firecell._core.images import NamedImages
 from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
-from firecell._core.pool import Pool
+from firecell._core.pool import Pool, rehearse
 from firecell._core.quotas import Quotas
 from firecell._core.record import RecordFacts
 from firecell._core.sandbox import LiveSandbox, Services
@@ -305,11 +305,13 @@ class Manager:
     async def _start_spare(self, shape: Shape | None = None) -> LiveSandbox:
         if shortage := self.capacity.host_shortage():
             raise CapacityExceeded(shortage)
-        return await self._start(shape or self._default_shape)
+        return await self._start(shape or self._default_shape, is_spare=True)
 
-    async def _start(self, shape: Shape) -> LiveSandbox:
+    async def _start(self, shape: Shape, is_spare: bool = False) -> LiveSandbox:
         """A sandbox that belongs to nobody yet."""
         kernel = await self.snapshots.start_blank(shape, sandbox_id := _new_id())
+        if is_spare:
+            await rehearse(kernel)
         return await self._around(kernel, sandbox_id, shape, {}, [])
 
     async def _around(

@@ -1,18 +1,31 @@
 """Sandboxes of the default shape, started ahead of need. Each is used once."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+from firecell._core.files import list_changes
+from firecell._core.kernel import Kernel
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FirecellError
 
 _RETRY_S = 5.0
-# Lets the first cell of the sandbox that was just taken have the CPU.
-_REFILL_DELAY_S = 0.05
+# The first cell of the sandbox that was just taken has the CPU for this long at most, and then its reply does.
+_FIRST_CELL_S, _REPLY_S = 0.5, 0.02
 
 _log = logging.getLogger("firecell")
+
+
+async def rehearse(kernel: Kernel) -> None:
+    """Have a new machine take the page faults of a first table while nobody waits. It is discarded if that fails."""
+    try:
+        await kernel.inquire({"about": "rehearsal"})
+        await list_changes(kernel.relay)
+    except BaseException:
+        await kernel.discard()
+        raise
 
 
 class Pool:
@@ -22,6 +35,7 @@ class Pool:
         self._start = start
         self._ready: deque[LiveSandbox] = deque()
         self._short = asyncio.Event()
+        self._first_cell_ended: asyncio.Event | None = None
         self._filler = asyncio.create_task(self._keep_full())
 
     def __len__(self) -> int:
@@ -29,7 +43,10 @@ class Pool:
 
     def take(self) -> LiveSandbox | None:
         self._short.set()
-        return self._ready.popleft() if self._ready else None
+        if not self._ready:
+            return None
+        self._first_cell_ended = (sandbox := self._ready.popleft()).has_worked
+        return sandbox
 
     async def close(self) -> None:
         self._filler.cancel()
@@ -41,7 +58,7 @@ class Pool:
             if len(self._ready) >= self._size:
                 self._short.clear()
                 await self._short.wait()
-                await asyncio.sleep(_REFILL_DELAY_S)
+                await self._give_way()
                 continue
             try:
                 sandbox = await self._start()
@@ -51,6 +68,12 @@ class Pool:
             else:
                 sandbox.on_end = self._forget
                 self._ready.append(sandbox)
+
+    async def _give_way(self) -> None:
+        if ended := self._first_cell_ended:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), _FIRST_CELL_S)
+        await asyncio.sleep(_REPLY_S)
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         self._ready.remove(sandbox)

@@ -61,6 +61,7 @@ class Relay:
         self._service, self._arguments = service, arguments
         self._epoch = secrets.token_hex(8)
         self._link = Link(self._on_frame)
+        self.together = self._link.together
         self._call_ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Reply | None]] = {}
         self._failure: str | None = None

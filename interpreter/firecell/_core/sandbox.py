@@ -103,6 +103,8 @@ class LiveSandbox:
         self._history = History(services.histories, facts.id)
         self._turn = Turn()
         self._jobs: set[asyncio.Task[Any]] = set()
+        # Set once its first job has ended, or it has.
+        self.has_worked = asyncio.Event()
         self._ending: asyncio.Task[None] | None = None
         self._earlier_visit: asyncio.Task[None] | None = None
         self._lifetime = Lifetime(facts, kernel, services.journal, services.config.limits, services.capacity)
@@ -522,6 +524,7 @@ class LiveSandbox:
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
         job.add_done_callback(lambda _: self.note_activity())
+        job.add_done_callback(lambda _: self.has_worked.set())
         job.add_done_callback(_log_unforeseen)
         return job
 
@@ -542,6 +545,7 @@ class LiveSandbox:
 
     def _end(self) -> None:
         self._lifetime.end()
+        self.has_worked.set()
         self._outlet.cut_all()
         self._ending = asyncio.create_task(self._release())
         self.on_end(self)

@@ -99,6 +99,8 @@ class Database:
 
     async def _write_while_needed(self) -> None:
         loop = asyncio.get_running_loop()
+        # A cell that has just been queued begins in this turn, and one commit then serves for both.
+        await asyncio.sleep(0)
         while outcome := self._next:
             batch, must_sync, companions = self._waiting, self._must_sync, self._companions
             self._next, self._waiting, self._must_sync, self._companions = None, {}, False, set()

@@ -31,10 +31,15 @@ class Channels:
             socket.connect(endpoint)
             self._loop.add_reader(socket.fileno(), self._on_activity, socket)
             self._sockets[name.encode()] = socket
+        self._names = {socket: name for name, socket in self._sockets.items()}
+        self._watched = [(socket, zmq.POLLIN) for socket in self._names]
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         signature = hmac.digest(self.key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
-        self._sockets[channel].send_multipart([_DELIMITER, signature, *parts])
+        *frames, last = _DELIMITER, signature, *parts
+        for frame in frames:
+            self._sockets[channel].send(frame, zmq.SNDMORE)
+        self._sockets[channel].send(last)
         # Sending can swallow the edge that announces an incoming message.
         self._activity.set()
 
@@ -45,11 +50,13 @@ class Channels:
 
     def take(self) -> Iterator[list[bytes]]:
         """Yield at most one waiting message from each channel, as [channel, header, ...]."""
-        for channel, socket in self._sockets.items():
-            if socket.get(zmq.EVENTS) in (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT):
-                frames = socket.recv_multipart()
-                start = frames.index(_DELIMITER) + 2 if _DELIMITER in frames else len(frames)
-                yield [channel, *frames[start:]]
+        for socket, _ in zmq.zmq_poll(self._watched, 0):
+            # A frame knows whether it is the last, which is many times quicker than to ask the socket.
+            frames = [(frame := socket.recv(copy=False)).bytes]
+            while frame.more:
+                frames.append((frame := socket.recv(copy=False)).bytes)
+            start = frames.index(_DELIMITER) + 2 if _DELIMITER in frames else len(frames)
+            yield [self._names[socket], *frames[start:]]
 
     async def activity(self) -> None:
         """Wait until `take` may have more."""

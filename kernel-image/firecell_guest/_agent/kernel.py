@@ -19,6 +19,7 @@ _MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
 # How long libzmq's thread gets to hand over what a dead kernel had already written.
 _LAST_WORDS_S = 0.02
 _GREETING_S = 0.25
+_ROUNDS_IN_A_TURN = 8
 
 
 class Kernel:
@@ -111,10 +112,19 @@ class Kernel:
     async def _forward(self, channels: Channels) -> None:
         while True:
             await self._link.room()
-            messages = list(channels.take())
+            with self._link.together():
+                may_have_more = self._forward_some(channels)
+            await (asyncio.sleep(0) if may_have_more else channels.activity())
+
+    def _forward_some(self, channels: Channels) -> bool:
+        for _ in range(_ROUNDS_IN_A_TURN):
+            if not (messages := list(channels.take())):
+                return False
             for message in messages:
                 self._pass_on(message)
-            await (asyncio.sleep(0) if messages else channels.activity())
+            if not self._link.has_room:
+                break
+        return True
 
     def _pass_on(self, message: list[bytes]) -> None:
         self._forwarded += 1

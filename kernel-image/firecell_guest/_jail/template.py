@@ -1,5 +1,6 @@
 """The warm interpreter. It never sees user code or data: it only forks, once for each request from the host."""
 
+import contextlib
 import json
 import os
 import signal
@@ -30,6 +31,10 @@ def main() -> None:
         _linux.make_read_only(ENVIRONMENT)
         seccomp_filter = compile_filter()
         warm_up()
+    # Linux may drop the libraries' pages while all is idle, and the next sandbox would wait for the disk.
+    # Without root, RLIMIT_MEMLOCK usually forbids this.
+    with contextlib.suppress(OSError):
+        _linux.keep_resident()
     # Until now stderr went to a file on the host, which no sandbox may write to.
     os.dup2(1, 2)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

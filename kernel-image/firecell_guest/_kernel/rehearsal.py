@@ -22,8 +22,11 @@ def rehearse_table(shell: Any) -> None:
     """Only for a kernel that has run no cell."""
     shell.should_run_async(_CELL, transformed_cell=shell.transform_cell(_CELL))
     compile(shell.compile.ast_parse(_CELL), "<rehearsal>", "exec")
-    shell.run_cell("pass", silent=True)
-    shell.last_execution_result = None
+    callbacks, shell.events.callbacks = shell.events.callbacks, {event: [] for event in shell.events.callbacks}
+    try:
+        shell.run_cell("pass", silent=True)
+    finally:
+        shell.events.callbacks, shell.last_execution_result = callbacks, None
     for shown in (1, pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})):
         shell.display_formatter.format(shown)
     HANDLES.clear()

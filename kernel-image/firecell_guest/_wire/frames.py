@@ -39,7 +39,7 @@ class Frame(NamedTuple):
 
     @property
     def size(self) -> int:
-        return _HEADER.size + sum(_PART_SIZE_BYTES + len(part) for part in self.parts)
+        return _HEADER.size + _PART_SIZE_BYTES * len(self.parts) + sum(map(len, self.parts))
 
     @property
     def fits(self) -> bool:
@@ -47,10 +47,10 @@ class Frame(NamedTuple):
 
 
 def encode(frame: Frame) -> bytes:
-    count = len(frame.parts)
-    if not frame.fits:
-        raise ValueError(f"a frame of {frame.size} bytes in {count} parts is past the limits")
-    header = _HEADER.pack(frame.kind, frame.number, count, frame.size - _HEADER.size)
+    count, size = len(frame.parts), frame.size
+    if count > MAX_PARTS or size > MAX_FRAME_BYTES:
+        raise ValueError(f"a frame of {size} bytes in {count} parts is past the limits")
+    header = _HEADER.pack(frame.kind, frame.number, count, size - _HEADER.size)
     return b"".join([header, struct.pack(f">{count}I", *map(len, frame.parts)), *frame.parts])
 
 

@@ -1,7 +1,8 @@
 """One end of the relay: an ordered, bounded flow of frames that outlives the streams that carry it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from firecell_guest._wire.frames import Frame, Kind
 from firecell_guest._wire.ledger import Ledger
@@ -14,6 +15,7 @@ class Link:
         self._ledger = Ledger()
         self._stream: FrameStream | None = None
         self._acknowledged = asyncio.Event()
+        self._held: list[bytes] | None = None
 
     @property
     def received(self) -> int:
@@ -31,8 +33,21 @@ class Link:
     def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
         """Send now or, with no stream, on the next one. Senders of bulk wait for `room` first."""
         data = self._ledger.record(kind, parts)
-        if self._stream is not None:
+        if self._held is not None:
+            self._held.append(data)
+        elif self._stream is not None:
             self._stream.write_encoded(data)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """What is sent inside goes in one write, and so wakes the peer once. Nothing may be awaited there."""
+        self._held = held = []
+        try:
+            yield
+        finally:
+            self._held = None
+            if held and self._stream is not None:
+                self._stream.write_encoded(b"".join(held))
 
     async def room(self) -> None:
         while not self._ledger.has_room:
