@@ -2,7 +2,7 @@
 
 from matplotlib.font_manager import fontManager
 
-from support import stdout_of
+from support import stdout_of, wait_for
 
 
 def test_a_quick_start_leaves_the_collector_on_and_the_postscript_fonts_whole(box):
@@ -17,3 +17,39 @@ print(sorted((font.name, font.style, font.weight) for font in fontManager.afmlis
 """
     own = sorted((font.name, font.style, font.weight) for font in fontManager.afmlist if "mpl-data" in font.fname)
     assert stdout_of(box, code).splitlines() == ["True True", str(own)]
+
+
+TRACES = """
+import threading, matplotlib.pyplot as plt
+from firecell_guest._results.tables.handles import HANDLES
+shell = get_ipython()
+print(sorted(globals()), len(In), Out, repr(_), shell.last_execution_result, plt.get_fignums(), len(HANDLES._kept))
+print({event: len(callbacks) for event, callbacks in shell.events.callbacks.items()}, threading.active_count())
+"""
+
+
+def test_a_rehearsal_in_the_pool_leaves_no_trace(gateway):
+    def first_cell(**options):
+        wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
+        with gateway.sandbox(**options) as box:
+            return box.run(TRACES), len(box.executions())
+
+    # Limits of its own keep a sandbox from coming from the pool.
+    (pooled, cells), (fresh, _) = first_cell(), first_cell(limits={"processes": 100})
+    assert (pooled.status, pooled.execution_count, cells, pooled.files, pooled.processes) == ("ok", 1, 1, [], [])
+    assert pooled.stdout == fresh.stdout
+    assert "2 {} '' None [] 0" in pooled.stdout
+
+
+def test_the_pool_refills_while_a_long_first_cell_runs(gateway):
+    wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
+    with gateway.sandbox() as box:
+        cell = box.submit("import time; time.sleep(1000)")
+        wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
+        assert [one.status for one in box.executions() if one.id == cell.id] == ["running"]
+
+
+def test_text_from_a_descriptor_stays_with_its_cell(box):
+    """The kernel's other thread races the cell's end for it."""
+    for number in range(100):
+        assert box.run(f"import os; os.write(1, b'{number}'); sum(range({number * 200}));").stdout == str(number)
