@@ -32,7 +32,7 @@ def test_a_rehearsal_in_the_pool_leaves_no_trace(gateway):
     def first_cell(**options):
         wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
         with gateway.sandbox(**options) as box:
-            return box.run(TRACES), len(box.executions())
+            return box.run(TRACES), len(box.executions.list())
 
     # Limits of its own keep a sandbox from coming from the pool.
     (pooled, cells), (fresh, _) = first_cell(), first_cell(limits={"processes": 100})
@@ -46,7 +46,7 @@ def test_the_pool_refills_while_a_long_first_cell_runs(gateway):
     with gateway.sandbox() as box:
         cell = box.submit("import time; time.sleep(1000)")
         wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
-        assert [one.status for one in box.executions() if one.id == cell.id] == ["running"]
+        assert [one.status for one in box.executions.list() if one.id == cell.id] == ["running"]
 
 
 def test_text_from_a_descriptor_stays_with_its_cell(box):
