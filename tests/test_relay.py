@@ -55,8 +55,9 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
             running = asyncio.ensure_future(sandbox.run(ExecutionRequest(code=code)))
             pauses = random.Random(1)
             while not (await asyncio.wait([running], timeout=pauses.uniform(0.05, 0.15)))[0]:
-                if streams[-1].fileno() >= 0:
-                    streams[-1].shutdown(socket.SHUT_RDWR)
+                for stream in streams:
+                    if stream.fileno() >= 0:
+                        stream.shutdown(socket.SHUT_RDWR)
             return running.result(), len(streams)
         finally:
             await manager.close()
