@@ -10,12 +10,13 @@ from firecell._config import Config
 from firecell._core.contexts import Contexts
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import SandboxNotFound
-from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest
+from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest, full_name
 from firecell._models.executions import EndEvent, Event, ExecutionRequest, Result, ResultEvent, TextEvent
 from firecell._models.parsing import build_request
 from firecell_gateway._access import Audience
 from firecell_gateway._e2b.charts import Json
 from firecell_gateway._e2b.handlers import reached
+from firecell_gateway._e2b.options import refuse_if
 from firecell_gateway._e2b.results import TableFetcher, lacks_data, result_of
 from firecell_gateway._e2b.streaming import kept_alive
 from firecell_gateway._handler import NDJSON, Call, Route, open_to
@@ -64,7 +65,7 @@ async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> Async
     # From the first table whose rest must be fetched, results wait for the cell's end, and so keep their order.
     late: list[Result] = []
     async for event in events:
-        if isinstance(event, TextEvent):
+        if isinstance(event, TextEvent) and event.text:
             yield {"type": event.stream, "text": event.text, "timestamp": time.time_ns()}
         elif isinstance(event, ResultEvent) and (late or lacks_data(event.result)):
             late.append(event.result)
@@ -91,7 +92,11 @@ def _line(message: Json) -> bytes:
 
 
 def _language(name: str | None) -> str | None:
-    return name.lower().strip() if name else None
+    if not name:
+        return None
+    language = full_name(name.lower().strip())
+    refuse_if(language not in LANGUAGES, f"the language {name[:100]!r}", f"it has {', '.join(LANGUAGES)}")
+    return language
 
 
 def _context_of(info: ContextInfo) -> Json:
