@@ -29,10 +29,11 @@ class WarmUpFailed(SystemExit):
 
 
 def run_warm_ups(namespace: dict[str, Any]) -> None:
+    # A guest's interpreter starts before it has the image's variables.
+    entries = os.environ.get("PYTHONPATH", "").split(":")
+    sys.path[1:1] = [one for one in entries if one and one not in sys.path and not one.startswith("/opt/firecell")]
     if not _WARM_UPS.exists():
         return
-    # A guest's interpreter starts before it has its variables.
-    sys.path[1:1] = [entry for entry in os.environ["PYTHONPATH"].split(":") if entry not in sys.path]
     gc.enable()
     before = set(namespace)
     # A kernel that starts afresh is in a sandbox already, where it can mount nothing.
