@@ -110,7 +110,8 @@ def make_work_disk(disk, cache, programs, image):
         listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         call("cp", "--parents", "-t", root / "project", *filter(os.path.exists, listed.decode().split("\0")))
         shutil.copytree(host_packages(cache), root / "site-packages", copy_function=os.link)
-        shutil.copytree(image, root / "home/.local/share/firecell/images/default", copy_function=os.link)
+        unused = shutil.ignore_patterns(".layers", ".keepers", "root.erofs")
+        shutil.copytree(image.parent, root / "home/.local/share/firecell/images", ignore=unused, copy_function=os.link)
         root.chmod(0o755)
         (root / "tmp").chmod(0o1777)
         call("mkfs.ext4", "-q", "-O", "^has_journal", "-E", "lazy_itable_init=0", "-d", root, disk, "12G")
@@ -161,8 +162,8 @@ def main():
     cache = arguments.cache.resolve()
     os.chdir(REPOSITORY)
     programs = firecracker_folder(cache)
-    build = [sys.executable, "-m", "firecell", "image", "build", "--no-snapshot", "--data-dir", cache]
-    call(*build, env={**os.environ, "FIRECELL_FIRECRACKER_DIR": str(programs)})
+    build = [sys.executable, "-m", "firecell", "image", "build", "--backend=firecracker", "--no-snapshot"]
+    call(*build, "--data-dir", cache, env={**os.environ, "FIRECELL_FIRECRACKER_DIR": str(programs)})
     image = cache / "images/default"
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         folder = Path(scratch)
