@@ -105,6 +105,10 @@ def test_a_timeout_kills_the_whole_session(shared):
     wait_for(lambda: not result.stdout or not is_alive(shared, int(result.stdout)))
 
 
+def test_a_timeout_holds_for_a_command_that_has_hardly_started(shared):
+    assert {shared.commands.run("sleep 600", timeout=1e-6).status for _ in range(5)} == {"timeout"}
+
+
 def test_a_command_ends_though_its_child_keeps_the_pipes_and_writes_on(embedded):
     script = "(until [ -e go ]; do sleep 0.02; done; head -c 1000000 /dev/zero && touch wrote) & echo left"
     assert embedded.commands.run(script).stdout == "left\n"

@@ -107,6 +107,8 @@ class Command:
 
     def _time_out(self) -> None:
         self._has_timed_out = True
+        # So soon after the fork, it may not have its own group and session yet.
+        os.kill(self.pid, signal.SIGKILL)
         self.send_signal(signal.SIGKILL)
 
 
