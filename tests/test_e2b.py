@@ -56,6 +56,7 @@ def test_a_cell_gives_its_text_value_and_error(shared):
     assert (failed.error.name, failed.execution_count) == ("ZeroDivisionError", run.execution_count + 1)
     values = {"{'a': [1, None]}": {"a": [1, None]}, "{1, 2}": None, "[float('nan')]": None, "[1e999]": None}
     assert {code: shared.run_code(code).results[0].json for code in values} == values
+    assert shared.run_code("from PIL import Image; Image.new('RGB', (2, 2)).show()").results[0].png
     who = "import os; os.environ['WHO']"
     assert [shared.run_code(who, envs={"WHO": "cell"}).text, shared.run_code(who).text] == ["cell", "sandbox"]
 

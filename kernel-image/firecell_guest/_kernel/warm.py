@@ -6,6 +6,7 @@ import importlib
 import sys
 
 import matplotlib.pyplot as plt
+from PIL import ImageShow
 
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.identity import renew_randomness, watch_seeding
@@ -31,6 +32,8 @@ def warm_up() -> None:
     shell.events.register("post_run_cell", report_saved_figures)
     add_fallback_fonts()
     _keep_figures_inline()
+    # Pillow would prefer a desktop's viewer, if the image happens to have one.
+    ImageShow.register(ImageShow.IPythonViewer(), order=0)
     rehearse_chart(shell)
     try:
         raise ValueError("warm")
