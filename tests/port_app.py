@@ -60,7 +60,9 @@ class Echo(RequestHandler):
         for name, value in json.loads(self.get_query_argument("reply", "[]")):
             self.add_header(name, value)
         headers = {name.lower(): value for name, value in request.headers.items()}
-        self.write({"method": request.method, "uri": request.uri, "headers": headers, "sha256": self.digest.hexdigest()})
+        self.write(
+            {"method": request.method, "uri": request.uri, "headers": headers, "sha256": self.digest.hexdigest()}
+        )
 
     post = put = patch = delete = options = get
 

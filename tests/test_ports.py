@@ -149,7 +149,9 @@ def test_a_hostile_reply_is_refused_or_visibly_cut(way_to):
     for cut in (b"Content-Length: 9\r\n\r\nab", b"Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n"):
         with pytest.raises(httpx.TransportError):
             http.post("/", content=ok + cut)
-    smuggled = http.post("/", content=ok + b"X-A: \x01\r\nFirecell-Port: 1\r\nContent-Length: 2\r\n\r\nab" + ok + b"\r\n")
+    smuggled = http.post(
+        "/", content=ok + b"X-A: \x01\r\nFirecell-Port: 1\r\nContent-Length: 2\r\n\r\nab" + ok + b"\r\n"
+    )
     assert (smuggled.text, smuggled.headers["Firecell-Port"], smuggled.headers.get("X-A")) == ("ab", "8001", None)
     assert http.post("/", content=b"HTTP/1.0 200 OK\r\n\r\nto the end").text == "to the end"
     assert http.post("/", content=b"HTTP/1.1 204 \r\nContent-Length: 5\r\n\r\n").status_code == 204
@@ -217,7 +219,9 @@ def test_a_link_opens_one_port_and_nothing_else(gateway, served):
         assert way.http.get("/", params={"firecell_link": secret}).status_code == 401
     entry = Way(link.url).http.get(f"/a?b=c&firecell_link={secret}", headers={"Accept": "text/html"})
     assert (entry.status_code, entry.headers["Location"]) == (303, f"{link.url.partition('?')[0]}a?b=c")
-    remote = gateway.http.post(f"/v1/sandboxes/{served.id}/links", json={"port": 1}, headers={"Host": "far.test"}).json()
+    remote = gateway.http.post(
+        f"/v1/sandboxes/{served.id}/links", json={"port": 1}, headers={"Host": "far.test"}
+    ).json()
     assert remote["url"] == remote["direct_url"]
 
 
