@@ -130,7 +130,7 @@ async def main():
 def start_in(box):
     box.files.write("app.py", Path(__file__).read_text())
     run = box.run(
-        "import subprocess as s; print(s.Popen(['python', 'app.py'], stdout=s.PIPE, stderr=s.DEVNULL).stdout.readline())"
+        "from subprocess import *; print(Popen(['python', 'app.py'], stdout=PIPE, stderr=DEVNULL).stdout.readline())"
     )
     assert "ready" in run.stdout, run
     return box

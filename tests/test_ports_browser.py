@@ -42,7 +42,7 @@ ATTEMPTS = """async ({gateway, kernel, victim}) => {
         worker: () => navigator.serviceWorker.register("secret.js"),
         victimRead: () => reads(victim + "echo?read", {credentials: "include"}),
         victimCached: () => reads(victim + "style.css", {cache: "force-cache"}),
-        victimPost: async () => { await fetch(victim + "echo?post", {method: "POST", mode: "no-cors", credentials: "include"}) },
+        victimPost: () => reads(victim + "echo?post", {method: "POST", mode: "no-cors", credentials: "include"}),
         victimScript: async () => await loads("script", victim + "secret.js") && window.stolen,
         victimSocket: () => opens(victim + "socket?hostile"),
         victimFrame: async () => { await loads("iframe", victim) },
@@ -119,10 +119,11 @@ def test_an_app_works_on_its_own_origin_and_gets_nothing_of_the_gateway_or_a_nei
     targets = {"gateway": gateway.url, "kernel": apps.victim.info().kernel_id, "victim": victim}
     assert page.evaluate(ATTEMPTS, targets) == []
     assert seen_by(gateway, apps.victim)[before:] == []
-    assert not any(frame.locator("h1").count() for frame in page.main_frame.child_frames)
+    assert not any(frame.locator("#fetched").count() for frame in page.main_frame.child_frames)
     # The same attempts succeed where they should.
     got = page.evaluate(ATTEMPTS, {**targets, "victim": hostile})
-    assert got == ["victimRead", "victimCached", "victimScript", "victimSocket"]
+    assert got == ["victimRead", "victimCached", "victimPost", "victimScript", "victimSocket"]
+    expect(page.frame_locator("iframe").last.locator("#fetched")).to_be_attached()
     assert (headers_at(page, hostile)["cookie"], headers_at(page, victim).get("cookie")) == ("session=1", None)
 
 
