@@ -75,6 +75,8 @@ def test_a_package_is_there_at_once_for_cells_and_programs_and_for_that_sandbox_
         assert stdout_of(box, "\n".join(f"!{line}" for line in programs)).count("hello 1.0!") == 4
         assert box.commands.run("greet").stdout == "hello 1.0!\n"
         assert other.run("import greeter").error.name == "ModuleNotFoundError"
+        # Sandboxes share it.
+        assert box.run("open(sys.executable + '-new', 'w')").error.name in ("OSError", "PermissionError")
         apart = "python -m venv --without-pip /tmp/own && /tmp/own/bin/python -c 'import greeter'"
         assert "ModuleNotFoundError" in box.commands.run(apart).stderr
 

@@ -20,6 +20,8 @@ Model = TypeVar("Model")
 AGENT_GONE = "its agent is gone"
 # A stream that breaks this often with no frame in between will not mend.
 _MAX_FRUITLESS_STREAMS = 5
+# A kernel may have to start in a fresh interpreter, after a trial of as much.
+_PATIENCE = {"start_kernel": 5}
 
 
 class _KernelEnded(Struct, tag="kernel_ended"):
@@ -145,7 +147,7 @@ class Relay:
         self._calls[call_id] = answer
         self._link.send(Kind.CALL, [msgspec.json.encode({"id": call_id, "name": name})])
         try:
-            async with asyncio.timeout(ANSWER_S):
+            async with asyncio.timeout(ANSWER_S * _PATIENCE.get(name, 1)):
                 return await answer
         finally:
             del self._calls[call_id]

@@ -11,8 +11,8 @@ from pathlib import Path
 from firecell_guest._packages.imports import INSTALLED, KERNELS_OWN
 from firecell_guest._wire.packages import PREFIX
 
-# The real start takes no longer than the trial, and the host gives both 30 s.
-_TRIAL_S = 12.0
+# The real start takes no longer than the trial, and the host gives both 150 s.
+_TRIAL_S = 60.0
 _SHOWN_CHARS = 300
 # It names the packages with which the last start succeeded, and spares the next its trial.
 _PROOF = Path(PREFIX, ".kernel-started")
