@@ -49,7 +49,7 @@ class Command:
         for descriptor in (stdin, *pipes):
             os.set_blocking(descriptor, False)
         # While the agent holds the slave, a program that closes it for a moment does not end the output.
-        self._slave = slave if size else None
+        self._master, self._slave = (master, slave) if size else (-1, None)
         self.stdin = Stdin(stdin, bool(size))
         self.output = Output(pipes, request["first_credit_s"], bool(size))
         timeout_s = self.described["timeout"]
@@ -87,7 +87,14 @@ class Command:
         if self._slave is None:
             raise OSError(errno.ENOTTY, "it has no terminal")
         _set_size(self._slave, size)
-        self.described["terminal"] = size
+        before, self.described["terminal"] = self.described["terminal"], size
+        try:
+            os.tcgetpgrp(self._master)
+        except OSError:
+            # gVisor neither signals the job in the foreground, nor says which that is.
+            for pid in _members_of(self.pid) if size != before else ():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGWINCH)
 
     def reaped(self, exit_code: int, usage: resource.struct_rusage) -> None:
         self.is_running = False
