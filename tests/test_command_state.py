@@ -66,6 +66,20 @@ def test_a_pause_and_a_fork_keep_a_command_only_where_snapshots_are_exact(box):
     assert [one.status for one in executions(box)] == ["ok" if keeps_processes(box) else "died"]
 
 
+def test_a_terminal_goes_on_through_a_checkpoint_and_a_pause_that_keeps_it(box):
+    shell = box.commands.start(["bash", "--norc"], terminal=(24, 80), input="kept=7; echo $((6 * kept))\n", timeout=100)
+    read_until(events := shell.follow(), "42")
+    box.checkpoint()
+    shell.write("echo $((7 * kept))\n")
+    read_until(events, "49")
+    if keeps_processes(box):
+        box.pause()
+    shell.resize(33, 44)
+    shell.write("stty size; exit $kept\n")
+    result = shell.wait()
+    assert (result.exit_code, "33 44" in result.stdout) == (7, True)
+
+
 def test_a_sandbox_is_not_idle_while_a_command_is_awaited(new_box):
     with new_box(pause_after=0.2) as box:
         assert box.commands.run("sleep 0.6; echo done").stdout == "done\n"

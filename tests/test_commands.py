@@ -190,11 +190,13 @@ def test_commands_run_beside_a_cell_and_are_not_taken_for_its_doing(embedded):
 
 
 def test_commands_keep_to_the_sandboxs_limits(new_box):
-    with new_box(limits={"output_mb": 1, "processes": 6, "disk_mb": 2}) as box:
+    with new_box(limits={"output_mb": 1, "processes": 6, "disk_mb": 2, "memory_mb": 256}) as box:
         events = list(box.commands.stream(["head", "-c", "3000000", "/dev/zero"]))
         assert len(data_of(events)) == 2**20
         assert [event.size for event in events if isinstance(event, DroppedEvent)] == [3_000_000 - 2**20]
         assert "No space left" in box.commands.run("head -c 3000000 /dev/zero > big").stderr
+        hog = box.commands.run(["python", "-I", "-S", "-c", "import time; x = b'x' * 400 * 2**20; time.sleep(60)"])
+        assert (hog.status, hog.signal) == ("killed", "SIGKILL")
         with pytest.raises(CapacityExceeded):  # noqa: PT012
             for _ in range(7):
                 box.commands.start(["sleep", "600"])
