@@ -15,6 +15,7 @@ _PARAMETERS = {
     "path": "Relative to /home/user. It may hold slashes.",
     "execution": "The execution's id.",
     "command": "The command's id.",
+    "context": "The context's id.",
     "approval": "The approval's id.",
     "port": "A port of the sandbox's loopback.",
     "checkpoint": "The checkpoint's id.",
