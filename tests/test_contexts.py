@@ -188,6 +188,17 @@ def test_the_number_of_contexts_is_bounded(backend, monkeypatch):
     asyncio.run(main())
 
 
+def test_a_context_for_which_no_processes_are_left_is_refused_and_the_sandbox_lives_on(new_box):
+    hog = "import subprocess; children = []\nwhile True: children.append(subprocess.Popen(['sleep', '600']))"
+    with new_box(limits={"processes": 4}) as box:
+        # First the fork fails, and then one of the new kernel's threads.
+        for code in (hog, "for child in children: child.kill(); child.wait()"):
+            box.run(code)
+            with pytest.raises(SandboxFailed, match="the context has no kernel"):
+                [box.contexts.create() for _ in range(8)]
+        assert int(printed(box, "print(len(children))")) > 0
+
+
 def test_a_missing_or_broken_kernel_is_explained_and_costs_nothing(box):
     box.run("x = 1")
     run = box.run("1", language="ts")

@@ -1,4 +1,4 @@
-"""Bash, R, JavaScript and TypeScript on the `polyglot` image."""
+"""Bash, R, JavaScript and TypeScript on the `polyglot` image. .ci/image-backends builds it, and runs this file."""
 
 import io
 import json
@@ -8,7 +8,10 @@ import pytest
 from PIL import Image
 
 from firecell import Sandbox
+from image_support import why_not_built
 from support import IMAGE_DATA_DIR, REPOSITORY, firecell, wait_for
+
+pytestmark = pytest.mark.skipif(bool(why_not_built("polyglot")), reason=str(why_not_built("polyglot")))
 
 # For each language: set x, print x and $A, fail, print and then spin, and exit with code 3.
 PHRASES = {

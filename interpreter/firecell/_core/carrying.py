@@ -49,6 +49,10 @@ class Report(Struct):
     python: Annotated[str, Meta(max_length=40)] = ""
 
 
+def most_bytes(limit_mb: int) -> int:
+    return _BYTES_PER_BYTE_OF_LIMIT * limit_mb * 2**20 + _SPARE_BYTES
+
+
 async def save(kernel: Kernel, shape: Shape, folder: Path, skip: Collection[str], has_files: bool = True) -> Report:
     """The folder is of no use if the report refuses any variable."""
     async with _stream(kernel, "save", SAVE_REQUEST, has_files, skip=list(skip)) as stream:
@@ -111,7 +115,7 @@ class _Stream:
 
     async def store(self, folder: Path, parts: list[Part], limit_mb: int) -> Report:
         """Write the parcels of these parts to their files, up to the next report."""
-        room = _BYTES_PER_BYTE_OF_LIMIT * limit_mb * 2**20 + _SPARE_BYTES
+        room = most_bytes(limit_mb)
         buffer = memoryview(bytearray(_BUFFER_BYTES))
         with contextlib.ExitStack() as opened:
             files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb")) for part in parts}

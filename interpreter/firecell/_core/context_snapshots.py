@@ -10,6 +10,7 @@ from firecell._core.carrying import Report
 from firecell._core.context_kernel import ContextKernel
 from firecell._core.kernel import Kernel
 from firecell._core.manifest import ContextFacts, Manifest
+from firecell._errors import RequestTooLarge
 
 _FOLDER = "contexts"
 
@@ -27,6 +28,9 @@ async def save(first: Kernel, folder: Path, lost: Collection[str]) -> tuple[list
             (own := folder / _FOLDER / facts.id).mkdir(parents=True, exist_ok=True)
             skip = [name.removeprefix(prefix) for name in lost if name.startswith(prefix)]
             report = await kernel.while_alive(carrying.save(kernel, first.shape, own, skip, has_files=False))
+            # They share the sandbox's memory, and so the bound on what they send.
+            if sum(file.stat().st_size for file in own.parent.glob("*/*")) > carrying.most_bytes(first.shape.memory_mb):
+                raise RequestTooLarge("the contexts' variables take far more room than the sandbox has memory")
             whole.refused |= _named(kernel, report)
             whole.is_plain &= report.is_plain
         # An empty kernel is started when it is next needed.

@@ -16,7 +16,7 @@ _ALIASES = {"js": "javascript", "ts": "typescript"}
 Language = Literal["python", "bash", "r", "javascript", "typescript", "js", "ts"]
 ContextId = Annotated[str, Meta(min_length=1, max_length=64)]
 _Folder = Annotated[
-    str, Meta(pattern=r"^[^\x00]+$", max_length=4000, description="From the home, or absolute. It is made if missing.")
+    str, Meta(pattern=r"^[^\x00]+$", max_length=1000, description="From the home, or absolute. It is made if missing.")
 ]
 
 

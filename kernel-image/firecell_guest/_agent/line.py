@@ -78,7 +78,13 @@ class Line:
     async def _revive_kernel(self) -> None:
         if self.living_kernel is None:
             self.link.note_new_kernel()
-            self.kernel = self._start_kernel(self)
+            try:
+                self.kernel = self._start_kernel(self)
+            except OSError as error:
+                # The other kernels may hold all the processes that the sandbox is allowed.
+                cause = f"A kernel could not be started: {error.strerror}."
+                ending = {"type": "kernel_ended", "exit_code": 1, "out_of_memory": False, "cause": cause}
+                self.link.send(Kind.EVENT, [json.dumps(ending).encode()])
         await self._await_kernel()
 
     async def _list_changes(self) -> object:

@@ -1,6 +1,7 @@
 """Fork a kernel from the agent, which holds the warm interpreter."""
 
 import gc
+import itertools
 import os
 import secrets
 import signal
@@ -50,19 +51,30 @@ def spawn_kernel(limits: Limits, machine: VirtualMachine | None, cwd: str | None
         cold.start_if_needed(address, key, bound_writer)
         run_kernel(address, key, on_bound=lambda: os.close(bound_writer))
 
-    pid = fork_kernel(run, [bound_writer], limits, machine, cwd)
-    os.close(bound_writer)
+    pid = fork_kernel(run, [(bound_reader, bound_writer)], limits, machine, cwd)
     return KernelProcess(pid, ipc_endpoints(address), key, bound_reader)
 
 
 def fork_kernel(
-    run: Callable[[], None], kept: list[int], limits: Limits, machine: VirtualMachine | None, cwd: str | None
+    run: Callable[[], None],
+    pipes: list[tuple[int, int]],
+    limits: Limits,
+    machine: VirtualMachine | None,
+    cwd: str | None,
 ) -> int:
-    """`run` is called in a confined child, which has only the `kept` descriptors."""
-    if pid := os.fork():
+    """`run` is called in a confined child, which gets the writing ends of the pipes and no other descriptor."""
+    try:
+        pid = os.fork()
+    except OSError:
+        for descriptor in itertools.chain(*pipes):
+            os.close(descriptor)
+        raise
+    if pid:
+        for _, writer in pipes:
+            os.close(writer)
         return pid
     try:
-        confine(kept, limits, machine)
+        confine([writer for _, writer in pipes], limits, machine)
         if cwd:
             os.makedirs(cwd, exist_ok=True)
             os.chdir(cwd)

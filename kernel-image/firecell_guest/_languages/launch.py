@@ -40,7 +40,8 @@ def launch(
     numbers = dict(zip(_CHANNELS, ports, strict=True))
     connection = {"transport": transport, "ip": address, "key": key.decode(), "signature_scheme": "hmac-sha256"}
     file = Path(f"/tmp/.kernel-{secrets.token_hex(8)}.json")
-    (stdout, its_stdout), (stderr, its_stderr), (started, its_started) = os.pipe(), os.pipe(), os.pipe()
+    pipes = [os.pipe(), os.pipe(), os.pipe()]
+    (stdout, its_stdout), (stderr, its_stderr), (started, _) = pipes
 
     def run() -> None:
         os.dup2(its_stdout, 1)
@@ -54,10 +55,7 @@ def launch(
             os.write(2, str(error).encode(errors="replace"))
             os._exit(127)
 
-    theirs = [its_stdout, its_stderr, its_started]
-    pid = fork_kernel(run, theirs, limits, machine, cwd)
-    for descriptor in theirs:
-        os.close(descriptor)
+    pid = fork_kernel(run, pipes, limits, machine, cwd)
     separator = "-" if dialect.has_ipc else ":"
     endpoints = {name: f"{transport}://{address}{separator}{port}" for name, port in numbers.items() if name != "hb"}
     # A kernel that is not ours drops the output that its reader is slow to take.
