@@ -14,6 +14,7 @@ from firecell import Axes, Axis, CellError, Chart, Column, Execution, FileChange
 from firecell._mcp.outcomes import DATA_FACTOR, of_cell
 from mcp_support import connected, manuals_entry
 from support import FIRECELL, TOKEN, wait_for
+from test_contexts import BASH
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -112,6 +113,7 @@ def test_commands_share_files_with_cells(model):
 
 @pytest.mark.process_only
 def test_a_cell_can_be_in_another_language(model, backend):
+    model.said("write_file", path=".local/share/jupyter/kernels/bash/kernel.json", content=json.dumps(BASH))
     model.said("run_code", code="greeting=hello", language="bash")
     assert model.said("run_code", code="echo $greeting", language="bash") == "stdout:\nhello"
 
