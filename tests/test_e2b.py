@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ import pytest
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 
 from e2b_support import info_of, pointed_at
+from firecell_gateway._e2b.connect import STREAM_TYPE, frame
 from network_support import Web, serving
 from oversight_support import write_config
 from support import REPOSITORY, TOKEN, Gateway, wait_for
@@ -217,6 +219,19 @@ def test_commands_run_take_input_and_end(shared):
     with pytest.raises(e2b.TimeoutException):
         shared.commands.run("sleep 100", timeout=0.3)
     wait_for(lambda: not shared.commands.list())
+
+
+def test_input_comes_as_a_stream_too_and_a_spoilt_stream_ends_with_its_cause(site, shared):
+    def last_frame_for(body):
+        headers = {"E2b-Sandbox-Id": shared.sandbox_id, "X-Access-Token": TOKEN, "Content-Type": STREAM_TYPE}
+        reply = site.http.post("/process.Process/StreamInput", content=body, headers=headers).content
+        return json.loads(reply.removeprefix(frame({}))[5:])
+
+    head = shared.commands.run("head -c 4", background=True, stdin=True)
+    start, data = frame({"start": {"process": {"pid": head.pid}}}), frame({"data": {"input": {"stdin": b"ab"}}})
+    assert {last_frame_for(body)["error"]["code"] for body in (data, start[:-1], frame([]))} == {"invalid_argument"}
+    assert last_frame_for(start + data + frame({"keepalive": {}}) + data) == {}
+    assert head.wait().stdout == "abab"
 
 
 def test_a_terminal_takes_its_size(shared):

@@ -18,6 +18,8 @@ def test_hooks_judge_cells_and_commands_and_a_token_outlasts_its_gateway(backend
             denied, withheld = (sandbox.run_code(f"print('seen')  # {stage}:deny") for stage in ("before", "after"))
             assert denied.logs.stdout == withheld.logs.stdout == []
             assert all("as told" in run.error.value for run in (denied, withheld))
+            frames = "import pandas as pd\nfor rows in (2, 200): display(pd.DataFrame({'n': range(rows)}))"
+            assert [result.data for result in sandbox.run_code(frames).results] == [{"n": [0, 1]}, None]
             for stage in ("before", "after"):
                 with pytest.raises(e2b.SandboxException, match="as told"):
                     sandbox.commands.run(f"echo seen  # {stage}:deny", on_stdout=pytest.fail)

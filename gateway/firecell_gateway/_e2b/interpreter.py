@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import AsyncIterator
 
+import msgspec
 from msgspec import Struct
 
 from firecell._config import Config
@@ -22,6 +23,7 @@ from firecell_gateway._e2b.streaming import kept_alive
 from firecell_gateway._handler import NDJSON, Call, Route, open_to
 
 _KEEPALIVE_S = 5
+_MAX_LATE_BYTES, _BYTES_PER_RESULT = 16 * 2**20, 2**14
 _LONGEST_TIMEOUT_S = 86_400
 
 
@@ -64,11 +66,18 @@ def execute_route(config: Config) -> Route:
 async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> AsyncIterator[Json]:
     # From the first table whose rest must be fetched, results wait for the cell's end, and so keep their order.
     late: list[Result] = []
+    oversight = sandbox.overseer.oversight
+    # The rest of a table passes neither hooks nor masking.
+    room = 0 if oversight.hooks.after or oversight.masks_outputs else _MAX_LATE_BYTES
     async for event in events:
         if isinstance(event, TextEvent) and event.text:
             yield {"type": event.stream, "text": event.text, "timestamp": time.time_ns()}
         elif isinstance(event, ResultEvent) and (late or lacks_data(event.result)):
             late.append(event.result)
+            if (room := room - len(msgspec.json.encode(event.result)) - _BYTES_PER_RESULT) < 0:
+                for result in late:
+                    yield result_of(result)
+                late.clear()
         elif isinstance(event, ResultEvent):
             yield result_of(event.result)
         elif isinstance(event, EndEvent):

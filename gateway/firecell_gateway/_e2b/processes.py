@@ -15,6 +15,7 @@ from firecell._models.commands import (
     CommandRequest,
     CommandResult,
     DroppedEvent,
+    ExitEvent,
     OutputEvent,
     SignalName,
     TerminalSize,
@@ -196,7 +197,7 @@ async def _replies(info: CommandInfo, events: AsyncGenerator[CommandEvent]) -> r
         elif isinstance(event, DroppedEvent):
             notice = f"\n[firecell: {event.size:,} bytes of output are missing here]\n".encode()
             yield {"event": {"data": {"pty" if info.terminal else "stderr": notice}}}
-        else:
+        elif isinstance(event, ExitEvent):
             yield {"event": {"end": _end_of(event.result)}}
 
 

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FirecellError, InvalidRequest
@@ -106,7 +106,7 @@ async def _send_all(call: Call, replies: Replies, keepalive: object) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _in_time(call: Call) -> AsyncIterator[Any]:
+async def _in_time(call: Call) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds := timeout_s(call)) as deadline:
             yield

@@ -14,7 +14,7 @@ _SPAN_S = 0.1
 _TIMES, _RESIDENT_PAGES = slice(11, 15), 21
 
 
-async def serve(stream: FrameStream, _: object) -> None:
+async def serve(stream: FrameStream, request: object) -> None:
     started, (ticks_before, _) = time.monotonic(), _totals()
     await asyncio.sleep(_SPAN_S)
     ticks, pages = _totals()
