@@ -16,6 +16,8 @@ from firecell._models.contexts import LANGUAGES, ContextInfo
 from firecell._models.executions import CellError
 from firecell_guest._wire import WireError
 
+# Another language's kernel can take longer to start than one call may. Its agent gives up before these are used.
+_MAX_WAITS_FOR_A_START = 15
 _NOT_STARTED = CellError(name="KernelDied", message="The kernel has not started.")
 _REMOVED = CellError(name="ContextRemoved", message="The context was removed.")
 
@@ -95,6 +97,9 @@ class ContextKernel(AdoptedKernel):
             self.environment, self.has_state = self.first.environment, False
             self.relay.order("environment", variables=self.environment)
             await super().revive()
+            for _ in range(_MAX_WAITS_FOR_A_START):
+                if await self.relay.call("is_settled", bool):
+                    break
         elif news := dict(self.first.environment.items() - self.environment.items()):
             self.set_environment(news)
 

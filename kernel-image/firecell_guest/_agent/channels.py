@@ -9,6 +9,9 @@ import zmq
 _DELIMITER = b"<IDS|MSG>"
 _SIGNED_PARTS = 4  # header, parent header, metadata, content
 
+# On gVisor, knocking often at a kernel that is still starting takes the CPU that it needs.
+_SLOWEST_KNOCK_MS = 400
+
 
 class Channels:
     def __init__(
@@ -21,6 +24,7 @@ class Channels:
         for name, endpoint in endpoints.items():
             socket = context.socket(zmq.SUB if name == "iopub" else zmq.DEALER)
             socket.linger = 0
+            socket.reconnect_ivl_max = _SLOWEST_KNOCK_MS
             socket.sndhwm = 0
             if name == "iopub":
                 socket.rcvhwm = queued_messages

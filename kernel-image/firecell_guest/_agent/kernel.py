@@ -46,6 +46,10 @@ class Kernel:
     def ended(self) -> bool:
         return self._life.done()
 
+    @property
+    def is_settled(self) -> bool:
+        return self._settled.is_set()
+
     async def ready(self) -> None:
         """Wait until no message from the kernel can be missed, or until it has ended."""
         await self._settled.wait()

@@ -31,6 +31,7 @@ class Line:
         }
         self.calls: dict[str, Call] = {
             "await_kernel": self._await_kernel,
+            "is_settled": self._is_settled,
             "start_kernel": self._revive_kernel,
             "kill_kernel": self.kill_kernel,
             "recall": self.link.recall,
@@ -74,6 +75,10 @@ class Line:
     async def _await_kernel(self) -> None:
         if self.kernel:
             await self.kernel.ready()
+
+    async def _is_settled(self) -> bool:
+        await self._await_kernel()
+        return self.kernel is None or self.kernel.is_settled
 
     async def _revive_kernel(self) -> None:
         if self.living_kernel is None:

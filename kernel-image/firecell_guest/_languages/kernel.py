@@ -24,8 +24,9 @@ from firecell_guest._languages.launch import Launched
 from firecell_guest._languages.pipes import Pipe
 from firecell_guest._wire import Link
 
-# Less than the host waits for an answer, after which it would end the whole sandbox.
-_START_S = 25.0
+_START_S = 120.0
+# Well within the time in which the host wants an answer. It then asks again.
+_WAIT_S = 10.0
 # A signal that comes sooner can find the kernel in its own code, where it is fatal to R.
 _TENDER_S = 0.25
 _LAST_WORDS_CHARS = 1000
@@ -64,7 +65,7 @@ class ForeignKernel(Kernel):
         self._sent: _Request | None = None
         # The host's last, whose reply may come after its `idle`.
         self._cell: _Request | None = None
-        self._is_heard = False
+        self._is_heard = self._is_greeted = False
         self._last_words = ""
         self._cause = ""
         self._pipes = [Pipe(one, link, functools.partial(self._on_text, name)) for name, one in launched.pipes.items()]
@@ -82,6 +83,11 @@ class ForeignKernel(Kernel):
                 requests = [_own_request(before), *requests, _own_request(after)]
             self._waiting += requests
         self._send_next()
+
+    async def ready(self) -> None:
+        """It may return before the kernel has started."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(super().ready(), _WAIT_S)
 
     async def renew(self) -> bool:
         """Only Python's generators are known to the agent, and the key proves nothing to the host."""
@@ -110,7 +116,9 @@ class ForeignKernel(Kernel):
             self._end_processes(self.pid)
 
     def _greet(self, channels: Channels) -> None:
-        if not self._is_heard:
+        """Until its status shows that the subscription has landed. One at a time, since each delays the start."""
+        if not (self._is_heard or self._is_greeted):
+            self._is_greeted = True
             super().send(b"shell", [_header("kernel_info_request"), b"{}", b"{}", b"{}"])
 
     def _send_next(self) -> None:
@@ -126,6 +134,7 @@ class ForeignKernel(Kernel):
     def _pass_on(self, message: list[bytes]) -> None:
         self._forwarded += 1
         self._is_heard |= message[0] == b"iopub"
+        self._is_greeted = False
         try:
             header, parent, _, content = (
                 json.loads(part.decode(errors="replace")) for part in message[1:_MESSAGE_PARTS]
