@@ -62,7 +62,7 @@ class Installed:
         self._modules = {name: mark for folder in OWN_FOLDERS for name, mark in _modules_in(folder).items()}
         importlib.invalidate_caches()
         # For their .pth files, which editable installs depend on.
-        for folder in OWN_FOLDERS:
+        for folder in filter(os.path.isdir, OWN_FOLDERS):
             site.addsitedir(folder)
 
 

@@ -25,7 +25,7 @@ def apply(prefix: str, own_folders: list[str], image_folders: list[str]) -> None
         _prepare_pip(prefix)
     sys.path += [folder for folder in image_folders if folder not in sys.path]
     put_first(own_folders, image_folders)
-    for folder in (*own_folders, *image_folders):
+    for folder in filter(os.path.isdir, (*own_folders, *image_folders)):
         site.addsitedir(folder)
 
 
