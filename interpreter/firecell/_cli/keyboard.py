@@ -106,9 +106,9 @@ def _detach() -> NoReturn:
 
 
 def _run(errands: queue.SimpleQueue[Callable[[], object]]) -> None:
-    while errand := errands.get():
+    while True:
         with contextlib.suppress(FirecellError):
-            errand()
+            errands.get()()
 
 
 def _pass_input(command: Command, is_raw: bool) -> None:

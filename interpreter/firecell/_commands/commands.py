@@ -238,7 +238,7 @@ class Commands:
     async def _list(self) -> builtins.list[CommandInfo]:
         async with self._line.exchange("list_commands", "the list of commands") as (stream, reply):
             stream.limit_frames(_MAX_LISTED_BYTES)
-            count: int = decode(reply.value, _Count)  # type: ignore[arg-type]
+            count: int = decode(reply.value, _Count)
             return [decode((await read_reply(stream)).value, CommandInfo) for _ in range(count)]
 
     async def _feed(self, command_id: str, piece: bytes, close: bool) -> None:

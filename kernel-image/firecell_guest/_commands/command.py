@@ -49,7 +49,8 @@ class Command:
         for descriptor in (stdin, *pipes):
             os.set_blocking(descriptor, False)
         # While the agent holds the slave, a program that closes it for a moment does not end the output.
-        self._master, self._slave = (master, slave) if size else (-1, None)
+        self._slave: int | None = slave if size else None
+        self._master = master if size else -1
         self.stdin = Stdin(stdin, bool(size))
         self.output = Output(pipes, request["first_credit_s"], bool(size))
         timeout_s = self.described["timeout"]
