@@ -44,6 +44,7 @@ def test_the_example_clicks_and_brings_back_a_screenshot_and_a_table(backend, tm
         assert (picture.size, picture.convert("RGB").getpixel((600, 300))) == ((640, 360), (200, 230, 255))
 
 
+@pytest.mark.process_only
 def test_chromium_started_by_hand_has_background_networking_off(backend, monkeypatch):
     monkeypatch.setenv("FIRECELL_DATA_DIR", str(IMAGE_DATA_DIR))
     with Sandbox(backend=backend, image="browser") as box:

@@ -1,8 +1,8 @@
 """Real builds, on the default image's layers. .ci/image-backends builds those, and runs this file as root."""
 
+import io
 import json
 import os
-import subprocess
 import tarfile
 
 import pytest
@@ -84,7 +84,8 @@ def tools(shop):
 
 
 def test_the_default_image_has_the_analysis_stack_fonts_and_pip(shop):
-    shop.build("debian", "", "--no-snapshot")
+    built = shop.command("image", "build", "default", "--name=debian", "--backend=process", "--no-snapshot", "--json")
+    assert (json.loads(built.stdout)["state"], "..." in built.stderr) == ("current", False)
     modules = (
         "numpy pandas pyarrow polars duckdb scipy sklearn statsmodels.api matplotlib seaborn plotly openpyxl PIL pip"
     )
@@ -123,6 +124,7 @@ def test_every_kernel_starts_with_what_the_warm_up_left(shop, backend):
         (copy,) = box.fork()
         assert stdout_of(copy, "print(model, 'spare' in dir())") == "{'weights': [1, 2]} False"
         box.restart()
+        assert "/opt/python/" in stdout_of(box, "!pip --version")
         assert stdout_of(box, "print(model, spare)") == "{'weights': [1]} 0"
         with gateway.sandbox() as plain:
             assert plain.run("model").error.name == "NameError"
@@ -255,7 +257,8 @@ def test_links_in_layers_lead_nowhere_outside(tmp_path):
 def test_an_oci_archive_can_be_the_base(shop):
     images = store.Images(IMAGE_DATA_DIR)
     root = images.layers.files(images.find().manifest.layers[0])
-    lower = subprocess.check_output(["tar", "-c", "-C", root, "--exclude=usr/share/fonts", "."])
+    with tarfile.open(fileobj=(lower := io.BytesIO()), mode="w") as archive:
+        archive.add(root, ".", filter=lambda one: None if one.name == "./usr/share/fonts" else one)
     (outside := shop.folder / "outside").mkdir()
     upper = tar(
         entry("etc/apt/sources.list", "\n".join(debian.sources(recipe.load())).encode()),
@@ -263,7 +266,7 @@ def test_an_oci_archive_can_be_the_base(shop):
         entry("usr/lib/python3/dist-packages/of_the_base.py", b"print('found')"),
         *(symlink(name, outside) for name in ("home", "proc", "tmp", "opt/firecell", "etc/hosts", "etc/resolv.conf")),
     )
-    (shop.folder / "base.tar").write_bytes(archive_of(lower, upper, env=["FROM_BASE=yes"], compress=False))
+    (shop.folder / "base.tar").write_bytes(archive_of(lower.getvalue(), upper, env=["FROM_BASE=yes"], compress=False))
     shop.build("based", 'base = "base.tar"', "--no-snapshot")
     code = "import of_the_base\n!echo $FROM_BASE; whoami; command -v git || echo none"
     done = shop.command("run", "--image=based", "--backend=process", "-c", code)

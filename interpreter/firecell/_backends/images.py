@@ -8,14 +8,14 @@ from firecell._errors import BackendUnavailable
 from firecell._images import store, variables
 
 
-def find(images: store.Images, wanted: ImageBuild | None) -> store.Image:
+def find(images: store.Images, wanted: ImageBuild | None, backend: str) -> store.Image:
     if wanted is None:
         if image := images.find():
             return image
         raise BackendUnavailable("the image has been removed; run `firecell image build`")
-    if image := images.find_build(wanted.id):
+    if (image := images.find_build(wanted.id)) and backend in image.backends():
         return image
-    raise BackendUnavailable(f"build {wanted.id} of the image {wanted.name} is not in {images.folder}")
+    raise BackendUnavailable(f"{images.folder} lacks build {wanted.id} of the image {wanted.name} for {backend}")
 
 
 def environment(manifest: store.Manifest | None, cores: int) -> dict[str, str]:

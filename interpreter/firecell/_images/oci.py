@@ -23,7 +23,7 @@ MAX_ENTRIES = 2_000_000
 
 _MAX_BLOBS, _MAX_LAYERS, _MAX_NESTED_INDEXES, _MAX_DEPTH = 4096, 128, 4, 128
 _MAX_DOCUMENT_BYTES, _MAX_ENV_BYTES = 4 * 2**20, 2**13
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**16
 _BLOB = re.compile(r"blobs/sha256/[0-9a-f]{64}")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _TYPE = "application/vnd.oci.image"
@@ -81,7 +81,7 @@ class _Bounded(io.BufferedIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= _CHUNK_BYTES:
-            raise _Unfit(f"it has a header of more than {_CHUNK_BYTES // 2**20} MiB")
+            raise _Unfit(f"it has a header of more than {_CHUNK_BYTES // 1024} KiB")
         _check_size(self.tell())
         return self._file.read(size)
 
@@ -172,6 +172,10 @@ def _checked_layers(layout: Path, layers: list[_Descriptor]) -> list[_Descriptor
                 if (count := count + 1) > MAX_ENTRIES:
                     raise _Unfit(f"its layers have more than {MAX_ENTRIES:,} entries")
                 _check_entry(entry)
+            # tarfile ends in silence at a header that it cannot read, where umoci might go on.
+            while rest := stream.read(_CHUNK_BYTES):
+                if rest.strip(b"\0"):
+                    raise _Unfit("a layer has a damaged header, or data after its end")
         media_type = f"{_TYPE}.layer.v1.tar{'+gzip' if stream.is_compressed else ''}"
         checked.append(_Descriptor(layer.digest, layer.size, media_type))
     return checked

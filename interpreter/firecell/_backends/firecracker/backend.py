@@ -121,12 +121,12 @@ class FirecrackerBackend:
         """Its key and its files."""
         hardware = Hardware.of(shape)
         await self._replace_dead_warden()
-        image, code = images.find(self._images, shape.image), self._code_drive(hardware, shape.image)
+        image, code = images.find(self._images, shape.image, self.name), self._code_drive(hardware, shape.image)
         key = key_for(shape.image, snapshots.key(self._firecracker_digest, image, hardware, code))
         return key, self._snapshots.find(key) or await self._make_snapshot(key, image, shape)
 
     def _make_code_drive(self, hardware: Hardware, build: ImageBuild | None) -> bytes:
-        return hardware.code_drive(images.find(self._images, build).manifest if build else None)
+        return hardware.code_drive(images.find(self._images, build, self.name).manifest if build else None)
 
     async def _replace_dead_warden(self) -> None:
         async with self._replacing:

@@ -130,7 +130,7 @@ class GvisorBackend:
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def _make_code(self, build: ImageBuild | None) -> bytes:
-        manifest = images.find(self._images, build).manifest if build else None
+        manifest = images.find(self._images, build, self.name).manifest if build else None
         plan = {"environment": images.environment(manifest, self._cores)}
         return guest.code_archive(plan, **images.guest_files(manifest))
 
@@ -140,7 +140,7 @@ class GvisorBackend:
         if kit is None:
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
         if shape.image:
-            kit = kit.for_image(images.find(self._images, shape.image))
+            kit = kit.for_image(images.find(self._images, shape.image, self.name))
         key = key_for(shape.image, self.cache_key(kit, bool(shape.data)))
         programs = {runsc.PROGRAM: kit.runsc, runsc.ROOT: kit.root}
         while not (found := self._cache.find(key)):

@@ -13,7 +13,7 @@ from firecell._images import layers, store
 def plan_for_image(data_dir: Path, build: ImageBuild) -> dict[str, Any]:
     if os.geteuid() != 0:
         raise BackendUnavailable(f"only root can mount the image {build.name}")
-    image = images.find(stored := store.Images(data_dir), build)
+    image = images.find(stored := store.Images(data_dir), build, "process")
     if not all(stored.layers.files(layer).exists() for layer in image.manifest.layers):
         remedy = f"firecell image build {build.name} --force"
         raise BackendUnavailable(f"the image {build.name} lacks layers in {stored.layers.folder}; run: {remedy}")
