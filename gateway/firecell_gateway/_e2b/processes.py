@@ -54,6 +54,11 @@ class _Program(Message):
     envs: dict[str, str] = {}  # noqa: RUF012
     cwd: str | None = None
 
+    def words(self) -> list[str]:
+        """The SDKs ask for a login shell, and Debian's profile would take the sandbox's Python off the PATH."""
+        is_login = self.cmd == "/bin/bash" and "-l" in self.args[:2]
+        return [self.cmd, *(["--noprofile"] if is_login else []), *self.args]
+
 
 class _Start(Message):
     process: _Program
@@ -119,7 +124,7 @@ class Processes:
         asked, timeout_s = await rpc.only_message(call, _Start), rpc.timeout_s(call)
         request = build_request(
             CommandRequest,
-            command=[asked.process.cmd, *asked.process.args],
+            command=asked.process.words(),
             env=asked.process.envs,
             cwd=absolute(asked.process.cwd) if asked.process.cwd else None,
             stdin=asked.stdin,
