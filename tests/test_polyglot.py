@@ -133,7 +133,7 @@ def test_r_gives_pictures_text_and_the_output_of_its_programs(box):
     assert [one.text for one in run.results if one.kind == "text"] == ["[1] 2"]
     assert run.stdout == "sub\n"
     error = box.run("f <- function() stop('boom'); f()", language="r").error
-    assert (error.message, "1. f()" in error.traceback) == ("Error in f(): boom", True)
+    assert (error.message, error.traceback.partition("\n")[0]) == ("Error in f(): boom",) * 2
 
 
 def test_javascript_loses_no_output_and_names_its_errors(box):

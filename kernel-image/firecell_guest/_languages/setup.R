@@ -90,6 +90,11 @@ local({
     jupyter.plot_mimetypes = c("text/plain", "image/png")
   )
 
+  # The kernel's device is transparent, and black on that is black on black to many a reader. Files keep their own.
+  setHook("before.plot.new", function() {
+    if (graphics::par("bg") == "transparent" && is.null(attr(.Device, "filepath"))) graphics::par(bg = "white")
+  })
+
   before <- character()
   set_variables <- function(variables) {
     Sys.unsetenv(names(variables)[is.na(variables)])
