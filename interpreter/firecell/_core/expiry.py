@@ -10,7 +10,8 @@ from firecell._core.callers import current_origin
 from firecell._errors import FirecellError
 
 _GRACE_S = 1.0
-_INTERRUPTS = 2
+# Ending a kernel loses the variables that the pause is to keep, so a busy host gets ample time.
+_INTERRUPTS = 10
 
 # It pauses the sandbox in its turn, and calls what it is given once that turn has come.
 Pause = Callable[[Callable[[], object]], Awaitable[object]]
