@@ -12,7 +12,10 @@ from image_support import why_not_built
 from network_support import Web, serving
 from support import IMAGE_DATA_DIR, REPOSITORY
 
-pytestmark = pytest.mark.skipif(bool(why_not_built("browser")), reason=str(why_not_built("browser")))
+pytestmark = [
+    pytest.mark.skipif(bool(why_not_built("browser")), reason=str(why_not_built("browser"))),
+    pytest.mark.timeout(600),
+]
 
 PAGE = """<!doctype html><meta charset="utf-8"><body style="font: 24px sans-serif">
 <button onclick="show()">Show sales</button>

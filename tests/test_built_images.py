@@ -271,3 +271,18 @@ def test_an_oci_archive_can_be_the_base(shop):
     code = "import of_the_base\n!echo $FROM_BASE; whoami; command -v git || echo none"
     done = shop.command("run", "--image=based", "--backend=process", "-c", code)
     assert (done.stdout.split(), os.listdir(outside)) == (["found", "yes", "user", "none"], []), done.stderr
+
+
+def test_a_sandbox_on_an_image_has_data_and_limits_and_outlives_its_gateway_and_its_image(shop):
+    (shop.folder / "source").mkdir()
+    (shop.folder / "source/number").write_text("7")
+    (config := shop.folder / "gateway.conf").write_text(f'[[data]]\nname = "numbers"\npath = "{shop.folder}/source"')
+    options = ["--backend=process", "--pool=0", f"--config={config}"]
+    shop.build("lasting", 'run = ["echo 6 > /opt/number"]', "--no-snapshot")
+    with Gateway(shop.folder, *options, "--on-stop=leave") as gateway:
+        box = gateway.sandbox(image="lasting", data=["numbers"], limits={"memory_mb": 200}, ttl=600)
+    assert shop.command("image", "rm", "lasting").returncode == 0
+    with Gateway(shop.folder, *options) as gateway:
+        box = Sandbox.connect(box.id, gateway.url, TOKEN)
+        assert stdout_of(box, "!cat /opt/number /data/numbers/number").split() == ["6", "7"]
+        assert box.run("import time; hoard = b'x' * 400_000_000; time.sleep(60)").error.name == "OutOfMemory"
