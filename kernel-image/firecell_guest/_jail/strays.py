@@ -22,16 +22,22 @@ def kill(handle: int) -> None:
 def end_processes(guard_pid: int, kept_handles: Iterable[int]) -> None:
     """Spare each process that a kept handle refers to, with all that is below it."""
     spared = {_field(f"/proc/self/fdinfo/{handle}", "Pid") for handle in kept_handles}
-    children = defaultdict(list)
+    children, parent_of = defaultdict(list), {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        children[_field(f"/proc/{pid}/status", "PPid")].append(pid)
+        parent_of[pid] = _field(f"/proc/{pid}/status", "PPid")
+        children[parent_of[pid]].append(pid)
+    above_spared: set[str] = set()
+    for pid in spared:
+        while (pid := parent_of.get(pid, "")) and pid not in above_spared:
+            above_spared.add(pid)
     guard = str(guard_pid)
     parents, handles = [guard], []
     for parent in parents:
         for pid in set(children[parent]) - spared:
             parents.append(pid)
-            # The end of the first process of the guard's namespace would be the end of every machine.
-            if parent != guard or _field(f"/proc/{pid}/status", "NSpid") != "1":
+            # The end of a namespace's first process would be the end of every machine in it.
+            may_hold_machines = parent == guard or pid in above_spared
+            if not may_hold_machines or _field(f"/proc/{pid}/status", "NSpid") != "1":
                 handles += _handle_on_child(pid, parent)
     for handle in handles:
         kill(handle)
