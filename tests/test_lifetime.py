@@ -70,10 +70,12 @@ def test_a_destroyed_sandbox_gives_back_all_that_it_held(backend, tmp_path):
             descriptors = psutil.Process(gateway.process.pid).num_fds()
             return descriptors, set(gateway.descendants()), set(gateway.data_dir.rglob("*"))
 
-        gateway.sandbox().close()
+        # A microVM without a quota leaves a new spare Firecracker behind it.
+        limits = {"cpus": 2} if backend == "firecracker" else {}
+        gateway.sandbox(limits=limits).close()
         before = holdings()
         for _ in range(5):
-            with gateway.sandbox() as box:
+            with gateway.sandbox(limits=limits) as box:
                 box.run(DAEMON)
                 box.files.write("file", "x")
                 cgroups = cgroups_of(gateway.descendants())

@@ -1,5 +1,6 @@
 """The real jailer and Firecracker, on KVM. Without one, tests/emulated_host/run.py runs this file."""
 
+import contextlib
 import errno
 import hashlib
 import json
@@ -18,7 +19,7 @@ import pytest
 
 from firecell import DiskFull, FirecellError, Limits, Sandbox, SandboxFailed
 from firecell._backends.base import Shape
-from firecell._backends.firecracker import jailer, release, saving, snapshots, vm
+from firecell._backends.firecracker import jailer, release, saving, snapshots, vm, working_set
 from firecell._backends.firecracker.hardware import Hardware
 from firecell._images.store import Images
 from support import (
@@ -42,10 +43,24 @@ def microvm(**limits):
     return Sandbox(backend="firecracker", limits=limits)
 
 
+def vmms_of(sandbox_id, owner=None):
+    """A spare has no sandbox."""
+    for process in psutil.Process(owner).children(recursive=True):
+        with contextlib.suppress(OSError, psutil.Error):
+            name = Path(f"/proc/{process.pid}/root/sandbox")
+            is_vmm = process.name() == "firecracker" and is_running(process)
+            if is_vmm and (name.read_text() if name.exists() else None) == sandbox_id:
+                yield process
+
+
 def vmm_of(box, owner=None):
-    processes = psutil.Process(owner).children(recursive=True)
-    (vmm,) = (process for process in processes if is_running(process) and box.id in " ".join(process.cmdline()))
+    (vmm,) = vmms_of(box.id, owner)
     return vmm
+
+
+def listening_spare():
+    (spare,) = wait_for(lambda: [one for one in vmms_of(None) if Path(f"/proc/{one.pid}/root/api.sock").exists()])
+    return spare
 
 
 def run_folders():
@@ -91,6 +106,33 @@ def test_each_clone_returns_its_own_table_and_chart(clones):
         (bars,) = result.chart.axes[0].series
         assert (bars.type, bars.x, bars.y) == ("bar", ["North"], [value + 0.5])
         assert result.mime["image/png"].startswith("iVBORw0KGgo")
+
+
+def test_the_recorded_working_set_covers_a_first_table(clones):
+    with microvm() as box:
+        only_result(box, "import pandas as pd; sales = pd.DataFrame({'eur': [1.5, 2.5]}); sales")
+        pid = vmm_of(box).pid
+        mapped, written = working_set.touched_by(pid, Path(f"/proc/{pid}/root/memory"))
+        (memory,) = (
+            one for one in IMAGE_DATA_DIR.glob("snapshots/*/memory") if one.samefile(f"/proc/{pid}/root/memory")
+        )
+    recorded = {page for pages in working_set.recorded(memory) for page in pages}
+    assert 1000 < len(written) < len(mapped)
+    assert len(mapped & recorded) > 0.8 * len(mapped)
+    assert len(recorded) * working_set.PAGE_BYTES < memory.stat().st_size / 4
+
+
+def test_a_spare_vmm_serves_the_next_sandbox_and_a_dead_one_is_passed_over(clones):
+    spare = listening_spare()
+    # The backend may have yet to see it listen.
+    stdout_of(clones[0], "pass")
+    with microvm() as box:
+        assert (vmm_of(box), stdout_of(box, "print(1)")) == (spare, "1")
+    (dead := listening_spare()).kill()
+    wait_for(lambda: not is_running(dead))
+    with microvm() as box:
+        assert stdout_of(box, "print(2)") == "2"
+    assert listening_spare() not in (spare, dead)
 
 
 def test_clones_share_no_files_or_variables(clones):
@@ -141,7 +183,8 @@ def test_a_jailer_that_fails_costs_no_snapshot(clones, monkeypatch):
     before = snapshot_files()
     monkeypatch.setattr(jailer, "unprivileged_uid", lambda: "nobody")
     with pytest.raises(SandboxFailed, match=r"(?s)did not start.*nobody"):
-        microvm()
+        # With a quota, it cannot be the spare.
+        microvm(cpus=2)
     assert snapshot_files() == before
 
 

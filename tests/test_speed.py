@@ -1,7 +1,11 @@
 """What is done for speed changes nothing that a user can see. Nothing here is timed."""
 
+import mmap
+import os
+
 from matplotlib.font_manager import fontManager
 
+from firecell._backends.firecracker import working_set
 from support import stdout_of, wait_for
 
 
@@ -53,3 +57,21 @@ def test_text_from_a_descriptor_stays_with_its_cell(box):
     """The kernel's other thread races the cell's end for it."""
     for number in range(100):
         assert box.run(f"import os; os.write(1, b'{number}'); sum(range({number * 200}));").stdout == str(number)
+
+
+def test_the_pages_that_were_touched_are_recorded_and_read_ahead(tmp_path, monkeypatch):
+    page, memory = working_set.PAGE_BYTES, tmp_path / "memory"
+    memory.write_bytes(b"x" * 4096 * page)
+    assert working_set.recorded(memory) is None
+    with memory.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY, offset=512 * page) as guest:
+        guest[1000 * page] = guest[3000 * page]
+        mapped, written = working_set.touched_by(os.getpid(), memory)
+        working_set.record(os.getpid(), memory)
+    assert (written, 3512 in mapped, 600 in mapped) == ({1512}, True, False)
+    asked = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, advice: asked.append(range(start, start + size)))
+    working_set.prefetch(memory)
+    assert [any(number * page in read for read in asked) for number in (600, 1512, 3512)] == [False, True, True]
+    for damaged in ("", '{"format": 2, "reads": []}', '{"format": 1, "reads": [-1]}'):
+        memory.with_name(working_set.FILE_NAME).write_text(damaged)
+        assert working_set.recorded(memory) is None

@@ -1,6 +1,7 @@
 """All that the rest of firecell needs of a backend."""
 
 import socket
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
@@ -139,3 +140,11 @@ class ExactBackend(Backend, Protocol):
         The machine has the host's time and new entropy, and waits for a relay in a new epoch. A copy also gets a new
         identity. Raises SandboxFailed with the reason, also if the snapshot does not suit this host.
         """
+
+
+@runtime_checkable
+class PrefetchingBackend(Backend, Protocol):
+    """One whose machines fault their memory in from a file."""
+
+    async def learn(self, shape: Shape, first_work: Callable[[Machine, Shape], Awaitable[None]]) -> None:
+        """Unless it knows already, see which pages the work touches in a machine of its own, to read those ahead."""

@@ -99,11 +99,19 @@ class Observer:
         """Resources and contacts count from `begin`, and all else from the last `end`."""
         try:
             async with self._one_report_at_a_time:
-                self._share_usage(*await self._kernel.measure())
+                cpu_ms, peak = self._kernel.machine.meter.end()
+                self._share_usage(cpu_ms, peak or 0)
+                metering = [one._seen for one in self._watching if one._is_metering]
                 self._is_metering = False
                 if any(one._is_metering for one in self._watching):
                     self._kernel.machine.meter.begin()
-                await self._share_changes()
+                if peak is None:
+                    # At once, so that the two take one round trip.
+                    peak, _ = await asyncio.gather(self._kernel.take_peak_memory(), self._share_changes())
+                    for seen in metering:
+                        seen.peak_memory_bytes = max(seen.peak_memory_bytes, peak)
+                else:
+                    await self._share_changes()
                 self._share_contacts()
         finally:
             self._watching.discard(self)

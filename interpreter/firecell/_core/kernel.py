@@ -270,13 +270,11 @@ class Kernel:
         finally:
             self._inquiry_id = self._answer = None
 
-    async def measure(self) -> tuple[float, int]:
-        """CPU milliseconds and peak bytes since the meter began."""
-        cpu_ms, peak = self.machine.meter.end()
-        if peak is None:
-            with contextlib.suppress(SandboxFailed):
-                peak = await self.relay.call("take_peak_memory", _Bytes)
-        return cpu_ms, peak or 0
+    async def take_peak_memory(self) -> int:
+        """For a machine whose meter cannot tell."""
+        with contextlib.suppress(SandboxFailed):
+            return await self.relay.call("take_peak_memory", _Bytes)
+        return 0
 
     def on_message(self, message: Message) -> None:
         for admitted in self.ration.admit(message):

@@ -24,9 +24,10 @@ from firecell._core.history import Archive, Histories
 from firecell._core.images import NamedImages
 from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
-from firecell._core.pool import Pool, rehearse
+from firecell._core.pool import Pool
 from firecell._core.quotas import Quotas
 from firecell._core.record import RecordFacts
+from firecell._core.rehearsal import rehearse
 from firecell._core.sandbox import LiveSandbox, Services
 from firecell._core.snapshots import Snapshots
 from firecell._data.sources import DataSources

@@ -6,8 +6,6 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from firecell._core.files import list_changes
-from firecell._core.kernel import Kernel
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FirecellError
 
@@ -16,16 +14,6 @@ _RETRY_S = 5.0
 _FIRST_CELL_S, _REPLY_S = 0.5, 0.02
 
 _log = logging.getLogger("firecell")
-
-
-async def rehearse(kernel: Kernel) -> None:
-    """Have a new machine take the page faults of a first table while nobody waits. It is discarded if that fails."""
-    try:
-        await kernel.inquire({"about": "rehearsal"})
-        await list_changes(kernel.relay)
-    except BaseException:
-        await kernel.discard()
-        raise
 
 
 class Pool:

@@ -11,13 +11,14 @@ from enum import Enum
 from pathlib import Path
 
 from firecell import _data_dir
-from firecell._backends.base import Backend, ExactBackend, Machine, Shape
+from firecell._backends.base import Backend, ExactBackend, Machine, PrefetchingBackend, Shape
 from firecell._core import carrying, context_snapshots, manifest, scratch
 from firecell._core.files import list_changes
 from firecell._core.journal import Journal
 from firecell._core.kernel import Kernel
 from firecell._core.manifest import MACHINE_FOLDER, Manifest
 from firecell._core.quotas import Quotas
+from firecell._core.rehearsal import run_first_cells
 from firecell._core.scratch import Scratch
 from firecell._core.snapshot import Snapshot, Undo
 from firecell._errors import DiskFull, SandboxFailed, SnapshotUnusable, VariablesNotCarried
@@ -43,6 +44,7 @@ class Snapshots:
         """Without `kept_in`, no snapshot outlives this process."""
         self.backend = backend
         self._exact = backend if isinstance(backend, ExactBackend) else None
+        self._prefetching = backend if isinstance(backend, PrefetchingBackend) else None
         # An exact backend links a snapshot's files, which must be on the file system of its own.
         self._data_dir = _data_dir.data_dir(data_dir) if self._exact else data_dir
         self._kept_in = kept_in
@@ -117,8 +119,12 @@ class Snapshots:
 
     async def start_blank(self, shape: Shape, hostname: str) -> Kernel:
         await self.backend.prepare(shape)
+        if self._prefetching:
+            await self._prefetching.learn(shape, run_first_cells)
         async with self._start_slots, _starting(await self.backend.start(shape, hostname), shape) as kernel:
-            await kernel.wait_until_ready()
+            # A restored machine's kernel has just answered, as it took its new identity.
+            if not self._exact:
+                await kernel.wait_until_ready()
         return kernel
 
     async def with_head_start(

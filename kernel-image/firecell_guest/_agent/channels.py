@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import zmq
 
 _DELIMITER = b"<IDS|MSG>"
+_READABLE = (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT)
 _SIGNED_PARTS = 4  # header, parent header, metadata, content
 
 # On gVisor, knocking often at a kernel that is still starting takes the CPU that it needs.
@@ -33,10 +34,10 @@ class Channels:
                 # The kernel sends an input request to the identity that sent the cell.
                 socket.identity = b"agent"
             socket.connect(endpoint)
-            self._loop.add_reader(socket.fileno(), self._on_activity, socket)
+            self._loop.add_reader(socket.fileno(), self._on_activity, name.encode())
             self._sockets[name.encode()] = socket
-        self._names = {socket: name for name, socket in self._sockets.items()}
-        self._watched = [(socket, zmq.POLLIN) for socket in self._names]
+        # The others were last seen empty, and their descriptors will tell when they are not.
+        self._stirred = set(self._sockets)
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         signature = hmac.digest(self.key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
@@ -45,22 +46,25 @@ class Channels:
             self._sockets[channel].send(frame, zmq.SNDMORE)
         self._sockets[channel].send(last)
         # Sending can swallow the edge that announces an incoming message.
-        self._activity.set()
+        self._stir(channel)
 
     def subscribe_again(self) -> None:
         """Wake a kernel that has not greeted us: its own sending can swallow the edge that announces a subscriber."""
         self._sockets[b"iopub"].subscribe(b"")
-        self._activity.set()
+        self._stir(b"iopub")
 
     def take(self) -> Iterator[list[bytes]]:
         """Yield at most one waiting message from each channel, as [channel, header, ...]."""
-        for socket, _ in zmq.zmq_poll(self._watched, 0):
+        for channel, socket in self._sockets.items():
+            if channel not in self._stirred or not _has_message(socket):
+                self._stirred.discard(channel)
+                continue
             # A frame knows whether it is the last, which is many times quicker than to ask the socket.
             frames = [(frame := socket.recv(copy=False)).bytes]
             while frame.more:
                 frames.append((frame := socket.recv(copy=False)).bytes)
             start = frames.index(_DELIMITER) + 2 if _DELIMITER in frames else len(frames)
-            yield [self._names[socket], *frames[start:]]
+            yield [channel, *frames[start:]]
 
     async def activity(self) -> None:
         """Wait until `take` may have more."""
@@ -72,7 +76,15 @@ class Channels:
             self._loop.remove_reader(socket.fileno())
             socket.close()
 
-    def _on_activity(self, socket: zmq.Socket[bytes]) -> None:
+    def _on_activity(self, channel: bytes) -> None:
         # Asking for the events rearms the descriptor, which would otherwise stay readable while the relay is full.
-        socket.get(zmq.EVENTS)
+        if _has_message(self._sockets[channel]):
+            self._stir(channel)
+
+    def _stir(self, channel: bytes) -> None:
+        self._stirred.add(channel)
         self._activity.set()
+
+
+def _has_message(socket: zmq.Socket[bytes]) -> bool:
+    return socket.get(zmq.EVENTS) in _READABLE

@@ -64,14 +64,14 @@ async def _serve(
         streams.add(stream := FrameStream(reader, writer))
         try:
             with contextlib.suppress(ConnectionError, WireError):
-                request = json.loads((await stream.read(Kind.OPEN)).parts[0])
-                if request["version"] == VERSION:
-                    await services[request["service"]](stream, request)
-                else:
-                    error = {"code": "EPROTO", "message": f"the agent speaks version {VERSION} of the protocol"}
-                    await stream.write_json(Kind.REPLY, {"error": error})
                 # The host hangs up first. Two seconds after a guest does, Firecracker drops what is still unread.
-                await stream.read()
+                while True:
+                    request = json.loads((await stream.read(Kind.OPEN)).parts[0])
+                    if request["version"] == VERSION:
+                        await services[request["service"]](stream, request)
+                    else:
+                        error = {"code": "EPROTO", "message": f"the agent speaks version {VERSION} of the protocol"}
+                        await stream.write_json(Kind.REPLY, {"error": error})
         finally:
             stream.finish()
             streams.remove(stream)
@@ -81,4 +81,5 @@ async def _serve(
 
 
 async def _answer_ping(stream: FrameStream, request: object) -> None:
-    await stream.write_json(Kind.REPLY, {})
+    """True says that the connection can serve again, which an earlier firecell's cannot."""
+    await stream.write_json(Kind.REPLY, {"value": True})

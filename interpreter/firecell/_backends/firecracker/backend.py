@@ -9,17 +9,19 @@ import logging
 import os
 import shutil
 import subprocess
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Self
 
 from firecell._backends import images
 from firecell._backends.base import ImageBuild, Machine, Shape
 from firecell._backends.custody import Handover
-from firecell._backends.firecracker import host, release, saving, snapshots
+from firecell._backends.firecracker import host, release, saving, snapshots, working_set
 from firecell._backends.firecracker.data_drives import DataDrives, with_filler
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
+from firecell._backends.firecracker.spare import Spare
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
 from firecell._backends.packets import SetupError
 from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
@@ -28,6 +30,8 @@ from firecell._images import store
 from firecell_guest._wire import WireError
 
 _TEMPLATE = "template"
+# Linux keeps pages that were just used, so machines that start in a row share one prefetch.
+_PREFETCH_LASTS_S = 10.0
 
 _log = logging.getLogger("firecell")
 
@@ -49,6 +53,9 @@ class FirecrackerBackend:
         # One at a time: each takes its whole memory, and as much disk.
         self._making = asyncio.Lock()
         self._replacing = asyncio.Lock()
+        # By the snapshots' keys.
+        self._learnt: set[str] = set()
+        self._prefetch_due_at: dict[str, float] = {}
 
     async def open(self) -> Self:
         if reason := host.why_no_jails(self._data_dir) or host.why_not_private(self._data_dir):
@@ -66,20 +73,41 @@ class FirecrackerBackend:
             if isinstance(error, SetupError):
                 raise BackendUnavailable(f"cannot prepare to run microVMs: {error}") from None
             raise
-        self._jailer = jailer
+        self._jailer, self._spare = jailer, Spare(jailer)
         return self
 
     async def prepare(self, shape: Shape) -> None:
         await self._snapshot(shape)
         await self._data_drives.prepare(shape.data)
 
+    async def learn(self, shape: Shape, first_work: Callable[[Machine, Shape], Awaitable[None]]) -> None:
+        key, files = await self._snapshot(shape)
+        # A machine that is nobody's is given no data.
+        if key in self._learnt or shape.data:
+            return
+        self._learnt.add(key)
+        try:
+            if working_set.recorded(files[snapshots.MEMORY]) is None:
+                machine = await self._restore(files, dataclasses.replace(shape, cpus=None), _TEMPLATE)
+                try:
+                    await first_work(machine, shape)
+                    await asyncio.to_thread(working_set.record, machine.jail.pid, files[snapshots.MEMORY])
+                finally:
+                    await machine.kill()
+        except (SandboxFailed, OSError) as error:
+            _log.warning("cannot record which pages of a snapshot to read ahead: %s", error)
+
     async def start(self, shape: Shape, hostname: str) -> Machine:
         key, files = await self._snapshot(shape)
+        if time.monotonic() >= self._prefetch_due_at.get(key, 0):
+            self._prefetch_due_at[key] = time.monotonic() + _PREFETCH_LASTS_S
+            asyncio.get_running_loop().run_in_executor(None, working_set.prefetch, files[snapshots.MEMORY])
         try:
             return await self._restore(files, shape, hostname)
         except _Broken as error:
             _log.warning("making a snapshot again: %s", error)
             self._snapshots.remove(key)
+            self._learnt.discard(key)
         _, files = await self._snapshot(shape)
         return await self._restore(files, shape, hostname)
 
@@ -96,8 +124,7 @@ class FirecrackerBackend:
         files = saving.files_to_restore(folder)
         files |= self._data_drives.files(shape.data, files[CODE_DRIVE])
         await self._replace_dead_warden()
-        async with self._machine(hostname, "cannot restore the snapshot") as machine:
-            await machine.restore(self._jailer, files, shape.cpus)
+        async with self._restoring(files, shape, hostname, "cannot restore the snapshot") as machine:
             await machine.wake(shape, hostname, is_copy)
         return machine
 
@@ -115,6 +142,7 @@ class FirecrackerBackend:
         return machine
 
     async def close(self) -> None:
+        await self._spare.close()
         await self._jailer.close()
 
     async def _snapshot(self, shape: Shape) -> tuple[str, dict[str, Path]]:
@@ -131,13 +159,13 @@ class FirecrackerBackend:
     async def _replace_dead_warden(self) -> None:
         async with self._replacing:
             if not (dead := self._jailer).warden.alive:
+                await self._spare.close()
                 await self.open()
                 await dead.close()
 
-    async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> Machine:
+    async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> MicroVM:
         files = files | self._data_drives.files(shape.data, files[CODE_DRIVE])
-        async with self._machine(hostname, "cannot start a microVM") as machine:
-            await machine.restore(self._jailer, files, shape.cpus)
+        async with self._restoring(files, shape, hostname, "cannot start a microVM") as machine:
             await machine.announce_drives(shape.data)
             await _wake_new(machine, shape, hostname)
         return machine
@@ -154,7 +182,7 @@ class FirecrackerBackend:
                         f"a snapshot needs {hardware.ram_mb} MiB of disk, and {self._data_dir} has {free_mb} free"
                     )
                 _log.info("making a snapshot with %d vCPUs and %d MiB", hardware.vcpus, hardware.ram_mb)
-                async with self._machine(_TEMPLATE, failing) as machine:
+                async with self._starting(MicroVM(self._jailer.new_jail(_TEMPLATE)), failing) as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
                     code.parent.mkdir(parents=True)
                     code.write_bytes(self._code_drive(hardware, shape.image))
@@ -162,7 +190,9 @@ class FirecrackerBackend:
                     files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
                     # It serves every set of sources and every tenant, so it never sees any data.
                     files |= with_filler([], code) if hardware.has_spare_drives else {}
-                    await machine.boot(self._jailer, files, hardware)
+                    machine.jail.furnish(files, _TEMPLATE)
+                    await machine.launch(self._jailer, cpus=None, ram_bytes=None)
+                    await machine.boot(hardware)
                     await _wake_new(machine, dataclasses.replace(shape, data=()), _TEMPLATE)
                     await machine.save()
                     await asyncio.to_thread(self._keep_snapshot, key, machine.jail.root)
@@ -175,9 +205,27 @@ class FirecrackerBackend:
         self._snapshots.add(key, jail_root)
 
     @contextlib.asynccontextmanager
-    async def _machine(self, name: str, failing: str) -> AsyncIterator[MicroVM]:
-        """A new machine, which is killed if the block fails."""
-        machine = MicroVM(self._jailer.new_jail(name))
+    async def _restoring(
+        self, files: dict[str, Path], shape: Shape, hostname: str, failing: str
+    ) -> AsyncIterator[MicroVM]:
+        """A machine that has loaded the snapshot."""
+        ram_bytes = 0
+        # If it is gone, furnishing the jail fails and says so.
+        with contextlib.suppress(FileNotFoundError):
+            ram_bytes = files[snapshots.MEMORY].stat().st_size
+        spare = None if shape.cpus else self._spare.take(ram_bytes)
+        async with self._starting(spare or MicroVM(self._jailer.new_jail(hostname)), failing) as machine:
+            machine.jail.furnish(files, hostname)
+            if not spare:
+                await machine.launch(self._jailer, shape.cpus, ram_bytes)
+            await machine.restore()
+            yield machine
+        if not shape.cpus:
+            self._spare.renew(ram_bytes)
+
+    @contextlib.asynccontextmanager
+    async def _starting(self, machine: MicroVM, failing: str) -> AsyncIterator[MicroVM]:
+        """It is killed if the block fails."""
         try:
             yield machine
         except BaseException as error:

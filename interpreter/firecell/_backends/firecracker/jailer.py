@@ -60,15 +60,21 @@ class Jail:
         self.handles: list[int] = []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
-    async def start(self, jailer: Jailer, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None) -> None:
-        """`ram_bytes` bounds each file that it writes. Without it, it runs no user's code and its console is kept."""
-        trusted = ram_bytes is None
-        self.root.mkdir(parents=True)
+    def furnish(self, files: Mapping[str, Path], hostname: str) -> None:
+        """Before any guest has run."""
+        self.root.mkdir(parents=True, exist_ok=True)
         self.origin.mkdir()
+        # A jail can be older than its sandbox, and so lack its name.
+        (self.root / "sandbox").write_text(hostname)
         for name, source in files.items():
             # Links share the page cache, and outlast the removal of an image or a snapshot.
             (self.root / name).hardlink_to(source)
             (self.origin / name).hardlink_to(source)
+
+    async def start(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
+        """`ram_bytes` bounds each file that it writes. Without it, it runs no user's code and its console is kept."""
+        trusted = ram_bytes is None
+        self.root.mkdir(parents=True, exist_ok=True)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs, open(os.devnull, "wb") as nowhere:  # noqa: ASYNC230
@@ -82,6 +88,12 @@ class Jail:
     @property
     def alive(self) -> bool:
         return bool(self.handles) and not has_news(self.handles[0])
+
+    @property
+    def pid(self) -> int:
+        if not (status := self.status()):
+            raise ProcessLookupError("Firecracker has ended")
+        return int(status.split()[0])
 
     def status(self) -> bytes:
         """The process's /proc/PID/stat, or nothing once it has ended."""

@@ -1,5 +1,6 @@
 """What a warm snapshot of a microVM holds and depends on."""
 
+import functools
 import hashlib
 import json
 import os
@@ -19,7 +20,13 @@ _FORMAT = 1
 
 def key(firecracker_digest: str, image: store.Image, hardware: Hardware, code_drive: bytes) -> str:
     facts = [_FORMAT, firecracker_digest, host.cpu(), os.uname().release, os.uname().version, image.stamp()]
-    return hashlib.sha256(json.dumps([*facts, hardware.requests()]).encode() + code_drive).hexdigest()[:32]
+    return _digest(json.dumps([*facts, hardware.requests()]), code_drive)
+
+
+@functools.lru_cache(32)
+def _digest(facts: str, code_drive: bytes) -> str:
+    """Each start asks for it, and the drive has a megabyte."""
+    return hashlib.sha256(facts.encode() + code_drive).hexdigest()[:32]
 
 
 class Snapshots(SnapshotCache):

@@ -8,20 +8,20 @@ import secrets
 import socket
 import stat
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 import httpx
 
 from firecell._backends.base import Edition, Meter, Shape
 from firecell._backends.custody import Handover
-from firecell._backends.door import ANSWER_S, connect, decode, open_stream
+from firecell._backends.door import ANSWER_S, ask, connect, decode, open_stream
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, Jail, Jailer
 from firecell._backends.firecracker.meter import VmMeter
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
-from firecell_guest._wire import WireError
+from firecell_guest._wire import FrameStream, WireError
 
 _BOOT_S = 120.0
 _SAVE_S = 600.0
@@ -43,6 +43,8 @@ class MicroVM:
         self.jail = jail
         self.meter: Meter = VmMeter(self.jail)
         self._sockets: dict[str, int] = {}
+        # To the agent, for the next `dial`. Each new one costs a round trip.
+        self._connection: socket.socket | None = None
 
     @classmethod
     def taken_over(cls, handover: Handover) -> "MicroVM":
@@ -54,15 +56,13 @@ class MicroVM:
         handles = [*self.jail.handles, self._sockets[API_SOCKET], self._sockets[VSOCK_SOCKET]]
         return Handover(self.jail.line, self.jail.place, handles, {"cgroup": str(self.jail.cgroup)})
 
-    async def boot(self, jailer: Jailer, files: Mapping[str, Path], hardware: Hardware) -> None:
-        await self._start(jailer, files, cpus=None, ram_bytes=None)
+    async def boot(self, hardware: Hardware) -> None:
         async with self._api(ANSWER_S) as api:
             for path, body in hardware.requests():
                 await api.put(path, json=body)
         self._hold_socket(VSOCK_SOCKET)
 
-    async def restore(self, jailer: Jailer, files: Mapping[str, Path], cpus: float | None) -> None:
-        await self._start(jailer, files, cpus, os.stat(files[MEMORY]).st_size)
+    async def restore(self) -> None:
         memory = {"backend_type": "File", "backend_path": MEMORY}
         # Later releases prefer the name `track_dirty_pages`, which 1.12 refuses.
         options = {"resume_vm": True, "enable_diff_snapshots": True}
@@ -78,6 +78,7 @@ class MicroVM:
 
     async def save(self) -> None:
         """Stop the guest for good, and leave its snapshot in the jail."""
+        self._hang_up()
         async with self._api(_SAVE_S) as api:
             await api.patch("/vm", json={"state": "Paused"})
             await api.put("/snapshot/create", json={"snapshot_path": STATE, "mem_file_path": MEMORY})
@@ -85,6 +86,7 @@ class MicroVM:
 
     async def save_and_go_on(self, state: str, memory: str, is_diff: bool) -> None:
         """Write a snapshot to these files of the jail."""
+        self._hang_up()
         request = {"snapshot_type": "Diff" if is_diff else "Full", "snapshot_path": state, "mem_file_path": memory}
         async with self._api(_SAVE_S) as api:
             try:
@@ -98,19 +100,24 @@ class MicroVM:
             await api.patch("/vm", json={"state": "Resumed"})
         async with asyncio.timeout(ANSWER_S):
             await self._knock_until_answered()
+        self._hang_up()
 
     async def wake(self, shape: Shape, hostname: str, is_copy: bool = True) -> bool:
         """Give the guest the time, entropy and its limits, and a copy an identity. False if it has no kernel."""
         async with asyncio.timeout(_BOOT_S):
             await self._knock_until_answered()
+        can_serve_again = self._connection is not None
         identity = {"hostname": hostname, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
         drives = zip(shape.data, SPARE_DRIVES, strict=False)
         data = [(edition.name, (self.jail.origin / drive).stat().st_size) for edition, drive in drives]
         stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **shape.limits())
-        stream.close()
+        self._keep_or_close(stream, can_serve_again)
         return decode(reply.value, bool)
 
     async def dial(self) -> socket.socket:
+        if connection := self._connection:
+            self._connection = None
+            return connection
         while True:
             if not self.jail.alive:
                 raise ConnectionRefusedError("the microVM has ended")
@@ -119,14 +126,14 @@ class MicroVM:
                 return await self._connect_to_door()
 
     async def kill(self) -> None:
+        self._hang_up()
         while self._sockets:
             os.close(self._sockets.popitem()[1])
         await self.jail.remove()
 
-    async def _start(
-        self, jailer: Jailer, files: Mapping[str, Path], cpus: float | None, ram_bytes: int | None
-    ) -> None:
-        await self.jail.start(jailer, files, cpus, ram_bytes)
+    async def launch(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
+        """Start Firecracker, as far as its API."""
+        await self.jail.start(jailer, cpus, ram_bytes)
         deadline = time.monotonic() + ANSWER_S
         while self.jail.alive and time.monotonic() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
@@ -134,6 +141,17 @@ class MicroVM:
                 return
             await asyncio.sleep(_LOOK_AGAIN_S)
         raise JailError("the jailer or Firecracker did not start")
+
+    def _keep_or_close(self, stream: FrameStream, is_kept: bool) -> None:
+        if is_kept:
+            self._connection = stream.detach()
+        else:
+            stream.close()
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
 
     def _hold_socket(self, name: str) -> str:
         """An address that fits in 107 bytes, and that a broken-into Firecracker cannot point elsewhere with a link."""
@@ -179,8 +197,8 @@ class MicroVM:
 
         async def knock() -> None:
             with contextlib.suppress(OSError, WireError):
-                stream, _ = await open_stream(self, "ping")
-                stream.close()
+                stream, reply = await ask(await self._connect_to_door(), "ping")
+                self._keep_or_close(stream, not answered.is_set() and bytes(reply.value) == b"true")
                 answered.set()
 
         knocks = []
