@@ -43,6 +43,7 @@ from firecell_gateway._v1.command_socket import SOCKET, CommandSocket
 DEFAULT_TTL_S = 3600.0
 _IDLE_CONNECTION_S = 300.0
 _LAST_REPLIES_S = 0.1
+_BODY_CHUNK_BYTES = 2**18
 
 _log = logging.getLogger("firecell")
 
@@ -160,11 +161,13 @@ async def serve(settings: Settings) -> None:
         kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
         sweeper = asyncio.create_task(kernels.sweep_for_ever())
         server = HTTPServer(
-            _application(manager, kernels, access), ssl_options=tls, idle_connection_timeout=_IDLE_CONNECTION_S
+            _application(manager, kernels, access),
+            ssl_options=tls,
+            idle_connection_timeout=_IDLE_CONNECTION_S,
+            chunk_size=_BODY_CHUNK_BYTES,
         )
         try:
-            # A full collection would stop every request while it went through all that was imported.
-            gc.freeze()
+            _settle_memory()
             server.add_sockets(sockets)
             _announce(settings, manager, url, token)
             await stop.wait()
@@ -178,6 +181,13 @@ async def serve(settings: Settings) -> None:
     if leaves_some:
         # An orderly exit would cancel their work, which would release what the next gateway is to find.
         os._exit(0)
+
+
+def _settle_memory() -> None:
+    # A full collection would stop every request while it went through all that was imported.
+    gc.freeze()
+    # glibc keeps twice the largest block that was ever freed. Otherwise each chunk of a transfer faults in new pages.
+    bytes(8 * _BODY_CHUNK_BYTES)
 
 
 def _url(scheme: str, host: str, port: int) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from firecell._backends.base import Machine
-from firecell_guest._wire import VERSION, Frame, FrameStream, Kind, WireError
+from firecell_guest._wire import CHUNK_BYTES, VERSION, Frame, FrameStream, Kind, WireError
 
 ANSWER_S = 30.0
 
@@ -58,7 +58,7 @@ async def open_stream(machine: Machine, service: str, **arguments: object) -> tu
 
 async def ask(connection: socket.socket, service: str, **arguments: object) -> tuple[FrameStream, Reply]:
     """Open a stream on a new connection. The deadline is the caller's."""
-    stream = FrameStream(*await asyncio.open_connection(sock=connection))
+    stream = FrameStream(*await asyncio.open_connection(sock=connection, limit=CHUNK_BYTES))
     try:
         await stream.write_json(Kind.OPEN, {"version": VERSION, "service": service, **arguments})
         return stream, await read_reply(stream)

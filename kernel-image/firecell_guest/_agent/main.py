@@ -16,7 +16,7 @@ from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.ports import Ports
 from firecell_guest._agent.relay import Relay
 from firecell_guest._agent.spawn import KernelProcess, spawn_kernel
-from firecell_guest._wire import VERSION, FrameStream, Kind, WireError
+from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
 
 
 def run_agent(door: socket.socket, limits: Limits, machine: VirtualMachine | None = None) -> None:
@@ -76,7 +76,7 @@ async def _serve(
             stream.finish()
             streams.remove(stream)
 
-    server = await asyncio.start_server(serve_stream, sock=door, backlog=1024)
+    server = await asyncio.start_server(serve_stream, sock=door, backlog=1024, limit=CHUNK_BYTES)
     await server.serve_forever()
 
 
