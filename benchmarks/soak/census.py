@@ -1,0 +1,51 @@
+"""Count all that a gateway holds. In the soak's namespaces, every process and mount is its own."""
+
+import contextlib
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+# The store and the audit trail are meant to last, with their indexes and logs.
+_LASTING = re.compile(r"\.sqlite3(-wal|-shm)?$|^(kept|audit|run|editions)$|^kept/(output|snapshots|gateway\.lock)$")
+_NAMES = re.compile(r"[0-9a-f]{8,}|\d+")
+
+
+def count(data_dir, run_names, processes):
+    """By kind, with names and numbers left out, so that a new template counts as the old one did."""
+    found = Counter()
+    for process in processes:
+        with contextlib.suppress(OSError, psutil.NoSuchProcess):
+            role = " ".join(process.cmdline()[1:5]) or "zombie"
+            found[_kind("process", role)] += 1
+            for number in os.listdir(f"/proc/{process.pid}/fd"):
+                target = os.readlink(f"/proc/{process.pid}/fd/{number}")
+                found[_kind("descriptor", f"{target} of {role}")] += 1
+            found[_kind("mount", f"of {role}")] += len(Path(f"/proc/{process.pid}/mounts").read_text().splitlines())
+    found["mount of the soak"] = len(Path("/proc/self/mounts").read_text().splitlines())
+    found.update(_kind("cgroup", path) for path in _cgroups(run_names))
+    for folder, folders, files in os.walk(data_dir):
+        paths = (os.path.relpath(Path(folder, name), data_dir) for name in (*folders, *files))
+        found.update(_kind("file", path) for path in paths if not _LASTING.search(path))
+    return found
+
+
+def differences(before, after):
+    kinds = sorted(kind for kind in before | after if before[kind] != after[kind])
+    return [f"{kind}: {before[kind]} at the start, and {after[kind]} now" for kind in kinds]
+
+
+def _cgroups(run_names):
+    """Version 1 has a tree for each controller. The groups are below this process's own, or in version 2 above it."""
+    top = Path("/sys/fs/cgroup")
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = top / controllers / path.lstrip("/")
+        for parent in (place / name for place in (own, *own.parents) for name in run_names):
+            yield from (folder for folder, _, _ in os.walk(parent))
+
+
+def _kind(what, name):
+    return f"{what} {_NAMES.sub('N', str(name))}"
