@@ -47,9 +47,8 @@ class Kernels:
         return self._known[sandbox.kernel_id]
 
     def get(self, view: View, kernel_id: str) -> Kernel:
-        for sandbox in view.sandboxes():
-            if sandbox.kernel_id == kernel_id:
-                return self.of(sandbox)
+        if sandbox := view.sandbox_with_kernel(kernel_id):
+            return self.of(sandbox)
         raise SandboxNotFound(f"there is no kernel {kernel_id[:100]!r}; it may have been shut down, or culled")
 
     async def start(self, view: View, request: SandboxRequest) -> Kernel:

@@ -1,8 +1,9 @@
 """Hard limits on memory and CPU, in either version of cgroups."""
 
 import contextlib
+import errno
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -68,10 +69,14 @@ class Cgroup:
     def counter(self, release: contextlib.ExitStack, name: str, label: bytes = b"") -> Callable[[], int]:
         """Its file stays open, so that reading it cannot fail when the host is short of descriptors."""
         descriptor = release.enter_context(self.file(name).open("rb", buffering=0)).fileno()
+        latest = 0
 
         def read() -> int:
-            words = [b"", *os.pread(descriptor, 4096, 0).split()]
-            return int(words[words.index(label) + 1])
+            nonlocal latest
+            with unless_removed():
+                words = [b"", *os.pread(descriptor, 4096, 0).split()]
+                latest = int(words[words.index(label) + 1])
+            return latest
 
         return read
 
@@ -106,6 +111,16 @@ class _UnifiedCgroup(Cgroup):
 
     def file(self, name: str) -> Path:
         return self.paths[_UNIFIED] / name
+
+
+@contextlib.contextmanager
+def unless_removed() -> Iterator[None]:
+    """A warden that ends with its last machine removes the groups, perhaps before the host has heard of that end."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
 
 
 def group_at(paths: Mapping[str, str]) -> Cgroup:

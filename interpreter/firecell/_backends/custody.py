@@ -25,15 +25,27 @@ class Line:
         packet = {"do": "keep", "place": handover.place, "notes": handover.notes, "deadline": deadline}
         # Without its custodian the machine is dead, which its relay will tell.
         with contextlib.suppress(ConnectionError):
-            send(self._connection, packet, handover.handles)
+            if self._is_open:
+                send(self._connection, packet, handover.handles)
+
+    async def close_when_ended(self) -> None:
+        """An earlier owner's custodian ends with its last machine. Until `leave`, it says nothing else."""
+        await readable(self._connection.fileno())
+        self._connection.close()
 
     async def leave(self) -> bool:
         """All that is not kept ends. True if the custodian stays for something that is; otherwise it has cleaned up."""
+        if not self._is_open:
+            return False
         with self._connection:
             with contextlib.suppress(ConnectionError):
                 send(self._connection, {"do": "leave"})
             await readable(self._connection.fileno())
             return bool(receive(self._connection)[0])
+
+    @property
+    def _is_open(self) -> bool:
+        return self._connection.fileno() >= 0
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,11 @@ class Warden:
         """Once ready, the other end says nothing more, so anything to read is the end of its socket."""
         return not has_news(self._control.fileno())
 
+    @property
+    def has_ended(self) -> bool:
+        """It has no machine left, and has cleaned up."""
+        return has_news(self._handle)
+
     async def ready(self) -> None:
         """Raises SetupError or TimeoutError."""
         async with asyncio.timeout(_READY_S):

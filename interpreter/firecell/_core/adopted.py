@@ -25,6 +25,7 @@ class _Missed(Struct):
     """`cell_id` is the last cell that the agent was given, and the fields after it are that cell's."""
 
     is_busy_for_client: bool = False
+    keys: Annotated[frozenset[Annotated[str, Meta(max_length=64)]], Meta(max_length=1024)] = frozenset()
     cell_id: str | None = None
     elapsed_s: Annotated[float, Meta(ge=0, le=1e9)] = 0
     was_interrupted: bool = False
@@ -76,7 +77,9 @@ class AdoptedKernel(Kernel):
     async def execute(
         self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]], **more: Any
     ) -> Outcome:
-        if cell.id in self._unknowable:
+        # A retry is queued as a new cell if the store never had the first try.
+        is_retry = cell.key_digest in self._missed.keys and cell.id != self._missed.cell_id
+        if cell.id in self._unknowable or is_retry:
             return Outcome("interrupted", _UNKNOWN)
         if cell.id != self._missed.cell_id:
             return await super().execute(cell, code, timeout_s, noted, **more)

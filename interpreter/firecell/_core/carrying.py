@@ -26,6 +26,7 @@ SILENCE_S = 60.0
 _FILE_NAMES = {Part.HOME: HOME_ARCHIVE, Part.REST: "rest.tar", Part.VARIABLES: "variables.bin"}
 _LONGEST_S = 900.0
 _BUFFER_BYTES = 2**20
+_SMALL_BYTES = 2**16
 _SEND_BYTES = 2**24
 _MAX_REPORT_BYTES = 2**22
 # An archive has headers, and a pickle can spell out what memory shares.
@@ -108,6 +109,11 @@ async def _stream(
         raise SandboxFailed(f"the sandbox did not {service} its state: {error}") from None
 
 
+async def _write(file: BinaryIO, data: memoryview) -> int:
+    """Linux holds up a writer who outruns the disk, and that must not be the event loop."""
+    return await asyncio.to_thread(file.write, data) if len(data) > _SMALL_BYTES else file.write(data)
+
+
 class _Stream:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -127,7 +133,7 @@ class _Stream:
                     raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
                 while size:
                     count = await self._read_into(buffer[:size])
-                    size -= files[part].write(buffer[:count])
+                    size -= await _write(files[part], buffer[:count])
 
     async def send(self, files: Iterable[BinaryIO]) -> None:
         # A guest that hangs up early has said why.

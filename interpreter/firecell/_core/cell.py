@@ -54,6 +54,8 @@ class _Content(Struct):
 class Cell:
     def __init__(self, emit: Callable[[Event, int], None], cell_id: str) -> None:
         self.id = cell_id
+        # Of its idempotency key. The agent remembers it, in case the store cannot.
+        self.key_digest: str | None = None
         self.output = Output(emit)
         self.execution_count: int | None = None
         # How long it ran under an earlier gateway, or under none.

@@ -71,6 +71,10 @@ class History:
             raise IdempotencyKeyReused(f"the Idempotency-Key {key!r} was used for another request, {record.id}")
         return record
 
+    def key_digest(self, record: Record) -> str | None:
+        """It differs between sandboxes, since a copy of a machine has the memory of its agent too."""
+        return record.key and hashlib.sha256(f"{self._sandbox_id} {record.key}".encode()).hexdigest()[:32]
+
     def add(self, execution_id: str, request: ExecutionRequest, key: str | None) -> Record:
         self._shared.members.add(self)
         if len(self._records) >= MAX_RECORDS:

@@ -188,6 +188,7 @@ class Kernel:
             finally:
                 self.is_starting = False
             self.set_environment(self.environment)
+            self.on_death_or_revival()
 
     async def kill(self, call: str = "kill_kernel") -> None:
         """End the kernel, and with it any cell that is running."""
@@ -244,7 +245,7 @@ class Kernel:
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False, **more}
             content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
             with self.relay.together():
-                self.relay.announce_cell(cell.id, timeout_s)
+                self.relay.announce_cell(cell.id, timeout_s, cell.key_digest)
                 self.request("execute_request", content, cell.id)
             return await self._await_outcome(cell, timeout_s, timeout_s)
 

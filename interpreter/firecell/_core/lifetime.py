@@ -43,7 +43,8 @@ class Lifetime:
             self._facts,
             deaths=kernel.deaths,
             deaths_told=self.deaths_told,
-            is_kernel_dead=kernel.is_dead,
+            # Until a new one has its `env`, the next gateway must not take it for ready.
+            is_kernel_dead=kernel.is_dead or kernel.is_starting,
             contexts=contexts,
         )
 

@@ -93,6 +93,7 @@ class Manager:
         self.images = NamedImages(backend.name, data_dir, self._default_shape, pool_size, self._start_spare)
         self._default_ttl_s = config.limits.default.ttl or default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
+        self._by_kernel: dict[str, LiveSandbox] = {}
         # The reason for each, and whose it was.
         self._ends: OrderedDict[str, tuple[str | None, str]] = OrderedDict()
         self._starting: set[asyncio.Task[list[LiveSandbox]]] = set()
@@ -168,6 +169,9 @@ class Manager:
         if sandbox_id in self._ends and (reason := self._ends[sandbox_id][0]):
             raise SandboxNotFound(f"sandbox {sandbox_id} has ended: {reason}")
         raise no_such_sandbox(sandbox_id)
+
+    def with_kernel(self, kernel_id: str) -> LiveSandbox | None:
+        return self._by_kernel.get(kernel_id)
 
     def all(self) -> list[LiveSandbox]:
         return list(self._live.values())
@@ -299,7 +303,7 @@ class Manager:
 
     def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
         sandbox.on_end = self._forget
-        self._live[sandbox.id] = sandbox
+        self._live[sandbox.id] = self._by_kernel[sandbox.kernel_id] = sandbox
         self.quotas.hold_sandbox(sandbox.facts())
         return sandbox
 
@@ -333,7 +337,7 @@ class Manager:
                 self._in_background(sandbox.destroy())
 
     def _forget(self, sandbox: LiveSandbox) -> None:
-        del self._live[sandbox.id]
+        del self._live[sandbox.id], self._by_kernel[sandbox.kernel_id]
         sandbox.overseer.end(sandbox.end_reason)
         self.quotas.release_sandbox(sandbox.facts())
         self.remember_end(sandbox.id, sandbox.end_reason, sandbox.facts().tenant)

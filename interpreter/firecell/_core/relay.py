@@ -111,9 +111,9 @@ class Relay:
     def open_forwards(self, ports: dict[str, int]) -> None:
         self._link.send(Kind.EVENT, [msgspec.json.encode({"type": "forwards", "ports": ports})])
 
-    def announce_cell(self, cell_id: str, timeout_s: float) -> None:
+    def announce_cell(self, cell_id: str, timeout_s: float, key_digest: str | None) -> None:
         """The next message is this cell, which the agent is to remember and to time in case this process ends."""
-        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": "cell", "id": cell_id, "timeout_s": timeout_s})])
+        self.order("cell", id=cell_id, timeout_s=timeout_s, key=key_digest)
 
     async def call(self, name: str, model: type[Model]) -> Model:
         """Ask the agent for something. An agent that does not answer, or answers nonsense, fails the relay."""

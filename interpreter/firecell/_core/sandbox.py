@@ -223,6 +223,8 @@ class LiveSandbox:
             resumed.append((record, request, case))
         ended = {record.id for record in self._history.all() if record.has_ended}
         await kernel.catch_up([record for record in unfinished if record.context == FIRST_CONTEXT], ended, was_dead)
+        if was_dead and kernel.is_up:
+            kernel.set_environment(kernel.environment)
         await self.contexts.take_up(unfinished, ended)
         self._lifetime.refresh()
         if kernel.is_busy_for_client:
@@ -451,14 +453,19 @@ class LiveSandbox:
 
     async def _deliver(self, record: Record) -> Execution:
         execution = await record.outcome()
-        self.contexts.note_told(record.context, record.deaths_after)
+        await self._note_told(record)
         return execution
 
     async def _deliver_events(self, record: Record, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         async for event in events:
             if isinstance(event, EndEvent):
-                self.contexts.note_told(record.context, record.deaths_after)
+                await self._note_told(record)
             yield event
+
+    async def _note_told(self, record: Record) -> None:
+        """An outcome is in the store before a client has it, or the next gateway could give another."""
+        self.contexts.note_told(record.context, record.deaths_after)
+        await self._lifetime.written()
 
     def _earlier_try(self, request: ExecutionRequest, key: str | None) -> Record | None:
         return self._history.earlier_try(request, checked_idempotency_key(key))
@@ -486,6 +493,7 @@ class LiveSandbox:
                 feed.emit(event, size)
 
         cell = Cell(emit, record.id)
+        cell.key_digest = self._history.key_digest(record)
         if request.mask or self._services.oversight.masks_outputs:
             cell.output.masker = self._services.oversight.masker
         runner, deaths_told = self._runner, self._lifetime.deaths_told

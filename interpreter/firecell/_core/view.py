@@ -35,6 +35,10 @@ class View:
             raise no_such_sandbox(sandbox_id)
         return self._manager.get(sandbox_id)
 
+    def sandbox_with_kernel(self, kernel_id: str) -> LiveSandbox | None:
+        sandbox = self._manager.with_kernel(kernel_id)
+        return sandbox if sandbox and self.caller.reaches(sandbox.facts().tenant, sandbox.id) else None
+
     def sandboxes(self) -> list[LiveSandbox]:
         return [one for one in self._manager.all() if self.caller.reaches(one.facts().tenant, one.id)]
 

@@ -34,6 +34,7 @@ class Tenure:
         self._keeper = keeper
         self._manager = manager
         self._lines: list[Line] = []
+        self._line_watches: list[asyncio.Task[None]] = []
         keeper.collect = functools.partial(collect_unused, manager)
 
     async def begin(self, contents: Contents) -> None:
@@ -61,6 +62,7 @@ class Tenure:
         ]
         self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
         await asyncio.gather(*(manager.adopt(one.facts, machine, one.records) for one, machine in survivors))
+        self._line_watches = [asyncio.create_task(line.close_when_ended()) for line in self._lines]
         manager.data.begin_sweeping()
         if survivors or contents.checkpoints:
             _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
@@ -81,6 +83,9 @@ class Tenure:
             await manager.oversight.trail.written()
             return True
         await manager.close(spare_paused=True)
+        for watch in self._line_watches:
+            watch.cancel()
+        await asyncio.gather(*self._line_watches, return_exceptions=True)
         await asyncio.gather(*(line.leave() for line in self._lines))
         return False
 

@@ -14,6 +14,7 @@ from firecell_guest._wire import RECALL, TICKET, Frame, Kind, Link
 
 # Of a cell's first output, and again of its last.
 _KEPT_BYTES = 2 * 2**20
+_KEPT_KEYS = 1024
 _INTERRUPT_GRACE_S = 1.0
 _INTERRUPTS = 2
 _GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
@@ -21,8 +22,9 @@ _MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode()
 
 
 class _Cell:
-    def __init__(self, cell_id: str, timeout_s: float) -> None:
+    def __init__(self, cell_id: str, timeout_s: float, key: str | None) -> None:
         self.id = cell_id
+        self.key = key
         self.timeout_s = timeout_s
         self.began_at = time.monotonic()
         self.ended_at: float | None = None
@@ -56,6 +58,7 @@ class WitnessedLink(Link):
         self._kill = kill
         self._cell: _Cell | None = None
         self._announced: _Cell | None = None
+        self._keys: deque[str] = deque(maxlen=_KEPT_KEYS)
         self._death: Frame | None = None
         self._unheard_death: Frame | None = None
         self._clients_cells = 0
@@ -69,7 +72,7 @@ class WitnessedLink(Link):
 
     def note_order(self, order: dict[str, Any]) -> None:
         if order["type"] == "cell":
-            self._announced = _Cell(order["id"], order["timeout_s"])
+            self._announced = _Cell(order["id"], order["timeout_s"], order.get("key"))
         elif order["type"] == "interrupt" and (cell := self._running()):
             cell.was_interrupted = True
 
@@ -78,6 +81,8 @@ class WitnessedLink(Link):
         if cell := self._announced:
             self._end_cell()
             self._cell, self._announced = cell, None
+            if cell.key:
+                self._keys.append(cell.key)
             self._timer = asyncio.get_running_loop().call_later(cell.timeout_s, self._on_overdue, cell)
 
     def note_new_kernel(self) -> None:
@@ -106,7 +111,7 @@ class WitnessedLink(Link):
         """Tell a new host what it has missed, beginning with the kernel's end."""
         if self._unheard_death:
             super().send(Kind.EVENT, self._unheard_death.parts)
-        facts: dict[str, object] = {"is_busy_for_client": self._clients_cells > 0}
+        facts: dict[str, object] = {"is_busy_for_client": self._clients_cells > 0, "keys": list(self._keys)}
         if cell := self._cell:
             facts["cell_id"] = cell.id
             facts["elapsed_s"] = (cell.ended_at or time.monotonic()) - cell.began_at

@@ -23,7 +23,7 @@ class ProcessBackend:
     def __init__(self, data_dir: Path | None) -> None:
         self.soft_limits: list[str] = []
         self._data_dir = data_dir
-        # The last of each image is current. A dead one stays, because its sandboxes run on.
+        # The last of each image is current. A dead one stays for as long as its sandboxes run on.
         self._templates: list[Template] = []
         self._replacing: defaultdict[ImageBuild | None, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -80,11 +80,17 @@ class ProcessBackend:
                 # The least recently used come first.
                 self._templates.remove(current)
                 self._templates.append(current)
+                await self._let_go_of_ended()
                 return current
             while len(idle := [one for one in self._templates if one.image and not one.machines]) >= _MAX_IDLE:
                 self._templates.remove(idle[0])
                 await asyncio.shield(idle[0].warden.close())
             return await self.open(image)
+
+    async def _let_go_of_ended(self) -> None:
+        while ended := next((one for one in self._templates[:-1] if one.warden.has_ended), None):
+            self._templates.remove(ended)
+            await asyncio.shield(ended.warden.close())
 
     async def _fork(self, template: Template, shape: Shape, hostname: str) -> Machine:
         machine = ProcessMachine.under(template, hostname)

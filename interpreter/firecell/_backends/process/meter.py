@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from firecell._backends.base import Measurement
-from firecell._backends.cgroups import Cgroup
+from firecell._backends.cgroups import Cgroup, unless_removed
 
 _INTERVAL_S = 0.01
 
@@ -40,10 +40,13 @@ class _KeptPeak:
         self.begin()
 
     def begin(self) -> None:
-        os.pwrite(self._file, b"0", 0)
+        with unless_removed():
+            os.pwrite(self._file, b"0", 0)
 
     def end(self) -> int:
-        return int(os.pread(self._file, 32, 0))
+        with unless_removed():
+            return int(os.pread(self._file, 32, 0))
+        return 0
 
 
 class _SampledPeak:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 import time
+from typing import ClassVar
 
 from firecell._backends.base import Measurement
 from firecell._backends.process.procfs import Process, ProcFs
@@ -14,9 +15,14 @@ _IDLE_INTERVAL_S = 0.25
 # After each look, rest this many times as long as it took. A sandbox with many processes is looked at less often.
 _REST_FACTOR = 10
 _LONGEST_AUDIT_S = 5.0
+# Sandboxes in which nothing has happened since the last look share this many looks a second.
+_STILL_LOOKS_PER_S = 50
+_LONGEST_REST_S = 10.0
 
 
 class PollingMeter:
+    _open: ClassVar[set["PollingMeter"]] = set()
+
     def __init__(self, proc: int, storage: int, limit_bytes: int) -> None:
         self._proc = ProcFs(proc)
         self._storage = storage
@@ -25,6 +31,8 @@ class PollingMeter:
         self._peak_bytes = 0
         self._cpu_at_begin_ms = 0.0
         self._next_audit_at = 0.0
+        self._last_seen: tuple[list[Process], int] = [], 0
+        self._open.add(self)
         self._timer = asyncio.get_running_loop().call_later(_IDLE_INTERVAL_S, self._poll, _IDLE_INTERVAL_S)
 
     def begin(self) -> None:
@@ -35,7 +43,8 @@ class PollingMeter:
             self._proc.reset_peak(process)
 
     def end(self) -> Measurement:
-        processes = self._poll(_IDLE_INTERVAL_S)
+        # What the cell has left running may be only about to begin.
+        processes = self._poll(_IDLE_INTERVAL_S, is_timed=False)
         cpu_ms = sum(process.cpu_ms for process in processes) - self._cpu_at_begin_ms
         # The peak that Linux keeps catches a spike between two polls.
         return Measurement(max(cpu_ms, 0), max([self._peak_bytes, *map(self._proc.peak_bytes, processes)]))
@@ -44,9 +53,10 @@ class PollingMeter:
         return self._kills
 
     def close(self) -> None:
+        self._open.discard(self)
         self._timer.cancel()
 
-    def _poll(self, interval_s: float) -> list[Process]:
+    def _poll(self, interval_s: float, is_timed: bool = True) -> list[Process]:
         started = time.thread_time()
         processes = self._proc.processes()
         disk = os.fstatvfs(self._storage)
@@ -59,6 +69,9 @@ class PollingMeter:
                 self._start_audit(processes, room)
         self._timer.cancel()
         rest_s = max(interval_s, _REST_FACTOR * (time.thread_time() - started))
+        seen, self._last_seen = self._last_seen, (processes, file_bytes)
+        if is_timed and interval_s == _IDLE_INTERVAL_S and seen == self._last_seen:
+            rest_s = max(rest_s, min(len(self._open) / _STILL_LOOKS_PER_S, _LONGEST_REST_S))
         self._timer = asyncio.get_running_loop().call_later(rest_s, self._poll, interval_s)
         return processes
 

@@ -1,0 +1,90 @@
+"""Faults at the worst moment, which the soak meets only by luck."""
+
+import contextlib
+import json
+import signal
+import sqlite3
+
+import httpx
+import psutil
+import pytest
+
+from restart_support import Site
+from support import cgroups_of, is_running, wait_for
+
+pytestmark = pytest.mark.process_only
+
+
+@pytest.fixture
+def site(backend, tmp_path):
+    with Site(tmp_path, backend) as site:
+        yield site
+
+
+def agent_of(site, box, mark):
+    site.run(box, f"import subprocess; subprocess.Popen(['sleep', '{mark}'])")
+    (shown,) = [one for one in site.running() if one.cmdline() == ["sleep", str(mark)]]
+    return shown.parent().parent()
+
+
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
+def test_a_gateways_end_at_the_worst_moment_costs_no_env_and_runs_nothing_twice(site):
+    site.start()
+    reviving, forgotten, last = site.create(env={"NAME": "kept"}), site.create(), site.create()
+    site.run(forgotten, "runs = []", key="stored")
+    for key in ("first", "second"):
+        site.run(forgotten, "runs.append(1)", key=key)
+    agent = agent_of(site, reviving, 1001)
+    assert site.run(reviving, "import os; os._exit(1)")["status"] == "died"
+    with stopped(agent):
+        cell = site.submit(reviving, "import os; print(os.environ['NAME'])")
+        # By then the agent has been asked for a new kernel.
+        site.run(last, "1")
+        site.stop()
+    wait_for(agent.children)
+    # As if the disk had been full.
+    with contextlib.closing(sqlite3.connect(site.kept / "store.sqlite3")) as store, store:
+        store.execute("DELETE FROM executions WHERE sandbox_id = ? AND number > 0", [forgotten])
+    site.start()
+
+    assert site.outcome(reviving, cell)["stdout"] == "kept\n"
+    retries = [site.run(forgotten, "runs.append(1)", key=key) for key in ("first", "second", "new")]
+    assert [run["error"] and run["error"]["name"] for run in retries] == ["GatewayRestarted", "GatewayRestarted", None]
+    assert site.value(forgotten, "runs") == "[1, 1, 1]"
+
+    # With its last machine, the earlier gateway's warden ends, and removes the cgroups that this one is reading.
+    for box in (forgotten, last):
+        site.ask("DELETE", f"sandboxes/{box}")
+    cell = site.begin(reviving, "import time; time.sleep(1000)")
+    groups, custodian = cgroups_of([agent]), agent.parents()[2]
+    with site.http.stream("GET", f"/v1/sandboxes/{reviving}/executions/{cell}/events") as events:
+        with stopped(psutil.Process(site.gateway.process.pid)):
+            agent.send_signal(signal.SIGKILL)
+            wait_for(lambda: not (is_running(custodian) or any(path.exists() for path in groups)))
+        *_, end = map(json.loads, events.iter_lines())
+    assert (end["execution"]["status"], end["execution"]["error"]["name"]) == ("died", "SandboxEnded")
+    assert site.states() == {}
+
+
+def test_no_client_is_told_an_outcome_that_the_store_is_still_waiting_to_write(site):
+    site.start()
+    box = site.create()
+    cell = site.begin(box, "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")
+    path = f"/v1/sandboxes/{box}/executions"
+    with contextlib.closing(sqlite3.connect(site.kept / "store.sqlite3", isolation_level=None)) as store:
+        store.execute("BEGIN IMMEDIATE")
+        site.write(box, "go")
+        wait_for(lambda: site.http.get(path).json()[0]["status"] == "ok")
+        for way in ("?wait=true", "/events"):
+            with pytest.raises(httpx.ReadTimeout):
+                site.http.get(f"{path}/{cell}{way}", timeout=0.2)
+    assert site.outcome(box, cell)["status"] == "ok"
