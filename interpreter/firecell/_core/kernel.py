@@ -281,6 +281,9 @@ class Kernel:
         for admitted in self.ration.admit(message):
             self._deliver(admitted)
 
+    def digest_some(self) -> bool:
+        return self._cell is not None and self._cell.output.fold_some()
+
     def _deliver(self, message: Message) -> None:
         if self.audience:
             self.audience.on_message(message)

@@ -55,6 +55,10 @@ class Output:
         elif masked := self._splitters.setdefault(stream, Splitter(self.masker)).feed(text):
             self._add_text(stream, masked)
 
+    def fold_some(self) -> bool:
+        """Do a little of the work that `write` has left. True if there is more."""
+        return any(screen.fold_some() for screen in self._texts.values())
+
     def flush(self) -> None:
         """Take in the text that masking has held back."""
         for stream, splitter in self._splitters.items():

@@ -44,6 +44,9 @@ _Event = _KernelEnded | _MessageDropped | _ConnectionWaiting
 class Listener(Protocol):
     def on_message(self, message: Message) -> None: ...
 
+    def digest_some(self) -> bool:
+        """Do a little of the work that the last message has left. True if there is more."""
+
     def on_message_lost(self) -> None:
         """A message was too large to carry, or made no sense."""
 
@@ -173,9 +176,13 @@ class Relay:
         try:
             if reply.error:
                 raise WireError(reply.error.message)
-            await self._link.carry(stream, decode(reply.value, int))
+            await self._link.carry(stream, decode(reply.value, int), self._digest)
         finally:
             stream.close()
+
+    async def _digest(self) -> None:
+        while self.listener.digest_some():  # noqa: ASYNC110
+            await asyncio.sleep(0)
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:

@@ -1,6 +1,7 @@
 """A stream's text as a terminal would leave it, so that a progress bar is its last state and not all of them."""
 
 import re
+from collections.abc import Iterator
 
 from firecell._core.capped import CappedText
 
@@ -10,6 +11,8 @@ _OPEN_LINE_CHARS = 4096
 # These bound the work for one message. What is past them is kept as it came.
 _MAX_STEPS = 20_000
 _MAX_FOLDED_CHARS = 2**19
+# About 0.1 ms. Every other sandbox waits meanwhile.
+_STEPS_IN_A_TURN = 32
 
 _CONTROL = re.compile(
     r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AFGK])"
@@ -24,6 +27,7 @@ class Screen:
         self._row = self._column = 0
         # The start of a control whose meaning depends on what comes next.
         self._undecided = ""
+        self._unfolded: Iterator[bool] = iter(())
 
     @property
     def cut(self) -> int:
@@ -33,18 +37,35 @@ class Screen:
         return self._whole().text()
 
     def add(self, text: str) -> None:
+        """What this leaves undone is done by `fold_some`, or else when it is needed."""
+        self._fold_all()
+        self._unfolded = self._fold(text)
+        self.fold_some()
+
+    def fold_some(self) -> bool:
+        """True if more is left."""
+        return next(self._unfolded, False)
+
+    def _fold_all(self) -> None:
+        while self.fold_some():
+            pass
+
+    def _fold(self, text: str) -> Iterator[bool]:
         text, self._undecided = self._undecided + text, ""
         if unfinished := _UNFINISHED.search(text, max(0, len(text) - 5)):
             text, self._undecided = text[: unfinished.start()], unfinished[0]
         position = 0
         if "\r" in text or "\b" in text or "\x1b" in text:
-            for _, control in zip(range(_MAX_STEPS), _CONTROL.finditer(text, 0, _MAX_FOLDED_CHARS), strict=False):
+            for step, control in zip(range(_MAX_STEPS), _CONTROL.finditer(text, 0, _MAX_FOLDED_CHARS), strict=False):
+                if step and step % _STEPS_IN_A_TURN == 0:
+                    yield True
                 self._write(text[position : control.start()])
                 self._obey(control)
                 position = control.end()
         self._write(text[position:])
 
     def _whole(self) -> CappedText:
+        self._fold_all()
         return self._settled.extended("\n".join(self._lines) + self._undecided.lstrip("\r"))
 
     def _obey(self, control: re.Match[str]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from firecell_guest._wire.frames import Frame, Kind
 from firecell_guest._wire.ledger import Ledger
@@ -54,8 +54,13 @@ class Link:
             self._acknowledged.clear()
             await self._acknowledged.wait()
 
-    async def carry(self, stream: FrameStream, peer_received: int) -> None:
-        """Run over `stream` until it breaks. The caller ends an earlier `carry` before it reads `received`."""
+    async def carry(
+        self, stream: FrameStream, peer_received: int, digest: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Run over `stream` until it breaks. The caller ends an earlier `carry` before it reads `received`.
+
+        After each frame, the next waits for `digest`.
+        """
         for data in self._ledger.resume(peer_received):
             stream.write_encoded(data)
         self._stream = stream
@@ -70,5 +75,7 @@ class Link:
                 if ack := self._ledger.accept(frame):
                     stream.write_encoded(ack)
                 self._deliver(frame)
+                if digest:
+                    await digest()
         finally:
             self._stream = None
