@@ -1,0 +1,91 @@
+"""A short run of the soak, and proof that its oracle notices each thing that it is there for."""
+
+import copy
+import importlib
+import subprocess
+import sys
+import types
+
+import msgspec
+import psutil
+import pytest
+
+from support import REPOSITORY
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def soak():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(REPOSITORY / "benchmarks")
+        parts = {name: importlib.import_module(f"soak.{name}") for name in ("census", "oracle", "story")}
+    return types.SimpleNamespace(**parts)
+
+
+@pytest.fixture(scope="module")
+def run(soak, tmp_path_factory):
+    kept = tmp_path_factory.mktemp("soak")
+    command = [sys.executable, REPOSITORY / "benchmarks/faults.py", "--creates=16", "--cells=80", f"--keep={kept}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    shape = tuple[list[soak.story.Life], list[soak.story.Fault]]
+    return msgspec.msgpack.decode((kept / "round-1.msgpack").read_bytes(), type=shape)
+
+
+def test_every_kind_of_fault_leaves_true_answers_and_nothing_behind(soak, run):
+    lives, faults = run
+    assert {one.kind for one in faults} == {*soak.story.OWN_FAULTS, *soak.story.SHARED_FAULTS}
+    assert sum(len(life.cells) for life in lives) >= 80
+
+
+def _both(cell, **changes):
+    cell.answers = [msgspec.structs.replace(one, **changes) for one in cell.answers]
+
+
+SPOILINGS = {
+    "no answer": lambda life, cell: cell.answers.clear(),
+    "more than one answer": lambda life, cell: cell.answers.append(msgspec.structs.replace(cell.answers[0], id="b")),
+    "failed, and no fault": lambda life, cell: _both(cell, status="died", error="KernelDied"),
+    "output: stdout": lambda life, cell: _both(cell, stdout=cell.true_text()[:-1]),
+    "output: streamed": lambda life, cell: setattr(cell, "streamed", cell.true_text() * 2),
+    "says that state was lost": lambda life, cell: _both(cell, state_lost=True),
+    "ran twice": lambda life, cell: life.ran.append(life.ran[-1]),
+    "state was lost or not undone": lambda life, cell: life.ran.remove(cell.number),
+    "audit trail 0 times": lambda life, cell: life.audited.clear(),
+}
+
+
+@pytest.mark.parametrize("complaint", SPOILINGS)
+def test_the_oracle_notices(soak, run, complaint):
+    lives, faults = run
+    # Those with an even number bring no fault on themselves.
+    life, cell = next(
+        (life, cell)
+        for life in copy.deepcopy(sorted(lives, key=lambda one: one.number))
+        for cell in life.cells
+        if life.number % 2 == 0 and not (cell.is_atomic or cell.raises) and cell.answers and cell.answers[0].value
+        if all(one.code == "no-answer" for one in life.refusals)
+    )
+    assert soak.oracle.judge(life, faults) == []
+    SPOILINGS[complaint](life, cell)
+    assert complaint in "\n".join(soak.oracle.judge(life, faults))
+
+
+def test_the_oracle_takes_no_other_sandboxes_fault_or_one_from_another_time_for_a_cause(soak):
+    story = soak.story
+    life = story.Life(1, refusals=[story.Refusal("pause", code, "", 5, 6) for code in ("sandbox-failed", "disk-full")])
+    near = [story.Fault(story.AGENT, 1, 4, 4.1), story.Fault(story.DISK, None, 1, 5.5)]
+    far = [
+        story.Fault(story.AGENT, 2, 4, 4.1),
+        story.Fault(story.AGENT, 1, 7, 7.1),
+        story.Fault(story.DISK, None, 1, 4),
+    ]
+    assert [len(soak.oracle.judge(life, faults)) for faults in (near, far)] == [0, 2]
+
+
+def test_the_census_notices_a_process_its_descriptors_and_mounts_and_a_file(soak, tmp_path):
+    before = soak.census.count(tmp_path, [], [])
+    with (tmp_path / "stray").open("w") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) as cat:
+        found = soak.census.differences(before, soak.census.count(tmp_path, [], [psutil.Process(cat.pid)]))
+    assert {line.split()[0] for line in found} == {"process", "descriptor", "mount", "file"}
