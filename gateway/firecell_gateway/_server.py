@@ -7,7 +7,8 @@ import os
 import re
 import resource
 import secrets
-import signal
+import socket
+import ssl
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +23,7 @@ from firecell._backends import open_backend
 from firecell._config import Config
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError
-from firecell._store.keeper import Keeper
-from firecell._store.keyring import Keyring
-from firecell._store.recovery import OnStop, Tenure
-from firecell._store.store import open_store
+from firecell._store.recovery import OnStop
 from firecell_gateway import _v1
 from firecell_gateway._access import Access, Audience
 from firecell_gateway._e2b import api as e2b
@@ -37,11 +35,13 @@ from firecell_gateway._jupyter.routes import Api
 from firecell_gateway._metrics import CONTENT_TYPE, Metrics
 from firecell_gateway._openapi import openapi_document
 from firecell_gateway._previews import add_previews
+from firecell_gateway._site import Site
 from firecell_gateway._tls import server_context
 from firecell_gateway._v1.command_socket import SOCKET, CommandSocket
 
 DEFAULT_TTL_S = 3600.0
-_IDLE_CONNECTION_S = 300.0
+IDLE_CONNECTION_S = 300.0
+_ONE_MACHINE = Site()
 _LAST_REPLIES_S = 0.1
 _BODY_CHUNK_BYTES = 2**18
 
@@ -71,7 +71,7 @@ class Health(msgspec.Struct):
     pool: int
 
 
-def _own_routes(manager: Manager, metrics: Metrics) -> list[Route]:
+def _own_routes(manager: Manager, metrics: Metrics, site: Site) -> list[Route]:
     async def health(call: Call) -> Health:
         return Health("ok", manager.backend.name, len(manager.pool))
 
@@ -83,7 +83,7 @@ def _own_routes(manager: Manager, metrics: Metrics) -> list[Route]:
         return openapi_document(routes)
 
     routes = [
-        *_v1.ROUTES,
+        *site.routes(_v1.ROUTES),
         Route("GET", "/healthz", "Say whether the gateway is up", health, reply=Health, audience=Audience.ANYONE),
         Route("GET", "/metrics", "Fetch Prometheus metrics", get_metrics, reply=bytes, media=(CONTENT_TYPE,)),
         Route("GET", "/openapi.json", "This document", openapi, reply=dict, audience=Audience.SANDBOX_TOKEN),
@@ -91,7 +91,7 @@ def _own_routes(manager: Manager, metrics: Metrics) -> list[Route]:
     return routes
 
 
-def _application(manager: Manager, kernels: Kernels, access: Access) -> Application:
+def _application(manager: Manager, kernels: Kernels, access: Access, site: Site) -> Application:
     def rules(handler: type[Handler], routes: list[Route], the_rest: str) -> list[Any]:
         by_pattern: dict[str, dict[str, Route]] = {}
         for route in routes:
@@ -109,7 +109,7 @@ def _application(manager: Manager, kernels: Kernels, access: Access) -> Applicat
             (_pattern(SOCKET), CommandSocket, {"manager": manager, "access": access}),
             *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
             *(rule for group in e2b.groups(manager.config) for rule in rules(*group)),
-            *rules(Handler, _own_routes(manager, metrics), ".*"),
+            *rules(Handler, _own_routes(manager, metrics, site), ".*"),
         ],
         # Each handler reports its own request.
         log_function=lambda _: None,
@@ -129,8 +129,15 @@ def _parameter_pattern(parameter: re.Match[str]) -> str:
     return "(?:/|$)(?P<path>.*)" if parameter[1] == "path" else f"/(?P<{parameter[1]}>[^/]+)"
 
 
-async def serve(settings: Settings) -> None:
-    """Serve until SIGINT, SIGTERM or SIGHUP."""
+def serve_cluster(settings: Settings, ray_address: str) -> None:
+    """Be one of a cluster's gateways. Only this imports Ray."""
+    from firecell_gateway._cluster.joining import join
+
+    join(settings, ray_address)
+
+
+def listen(settings: Settings) -> tuple[list[socket.socket], ssl.SSLContext | None, str]:
+    """With the gateway's URL."""
     tls = server_context(settings.config.tls) if settings.config.tls else None
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -138,21 +145,31 @@ async def serve(settings: Settings) -> None:
         sockets = bind_sockets(settings.port, settings.host, backlog=1024)
     except OSError as error:
         raise FirecellError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from None
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return sockets, tls, _url("https" if tls else "http", settings.host, sockets[0].getsockname()[1])
+
+
+async def serve(settings: Settings, site: Site = _ONE_MACHINE) -> None:
+    """Serve until SIGINT, SIGTERM or SIGHUP."""
+    sockets, tls, url = listen(settings)
+    site.watch_for_stop(stop := asyncio.Event())
     token = settings.token or secrets.token_hex(24)
-    url = _url("https" if tls else "http", settings.host, sockets[0].getsockname()[1])
-    async with open_store(settings.data_dir, url) as store:
+    async with site.open_store(settings.data_dir, url) as store:
         contents = store.contents()
         backend = await open_backend(settings.backend, settings.data_dir, settings.config.limits.require_hard)
-        keeper = Keeper(store, backend, settings.snapshot_quota_mb)
-        manager = Manager(
-            backend, settings.pool_size, DEFAULT_TTL_S, store.data_dir, keeper, store.snapshots, keeper, settings.config
+        keeper = site.keeper(store, backend, settings.snapshot_quota_mb)
+        manager = site.manager(
+            backend,
+            settings.pool_size,
+            DEFAULT_TTL_S,
+            settings.data_dir,
+            keeper,
+            store.snapshots,
+            keeper,
+            settings.config,
         )
-        tenure = Tenure(store, keeper, manager)
+        tenure = site.tenure(store, keeper, manager)
         try:
-            access = Access(Keyring(store.database, token, manager.is_live), settings.config)
+            access = site.access(site.keyring(store.database, token, manager.is_live), settings.config)
             await tenure.begin(contents)
         except BaseException:
             await manager.stop_starting()
@@ -160,16 +177,17 @@ async def serve(settings: Settings) -> None:
             raise
         kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
         sweeper = asyncio.create_task(kernels.sweep_for_ever())
+        entrance = site.entrance(_application(manager, kernels, access, site), kernels)
         server = HTTPServer(
-            _application(manager, kernels, access),
-            ssl_options=tls,
-            idle_connection_timeout=_IDLE_CONNECTION_S,
-            chunk_size=_BODY_CHUNK_BYTES,
+            entrance, ssl_options=tls, idle_connection_timeout=IDLE_CONNECTION_S, chunk_size=_BODY_CHUNK_BYTES
         )
         try:
             _settle_memory()
             server.add_sockets(sockets)
-            _announce(settings, manager, url, token)
+            if site.on_listening:
+                site.on_listening(url)
+            else:
+                _announce(settings, manager, url, token)
             await stop.wait()
         finally:
             server.stop()

@@ -25,6 +25,8 @@ from firecell._errors import (
     KeyNotFound,
     LanguageUnavailable,
     NetworkNotPermitted,
+    NodeLost,
+    NodeNotFound,
     PortUnreachable,
     QuotaExceeded,
     RateLimited,
@@ -68,6 +70,7 @@ from firecell._models.executions import (
 from firecell._models.files import FileDetails, FileInfo
 from firecell._models.keys import Key, NewKey
 from firecell._models.network import Contact, Network
+from firecell._models.nodes import Drained, Node
 from firecell._models.packages import Installation
 from firecell._models.ports import Link, NewLink
 from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
@@ -78,6 +81,7 @@ from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.commands import AsyncCommand, Command
 from firecell._sdk.keys import AsyncKeys, Keys
+from firecell._sdk.nodes import AsyncNodes, Nodes
 from firecell._sdk.oversight import Approvals, AsyncApprovals, AsyncAudit, Audit
 from firecell._sdk.synchronous import Sandbox
 
@@ -92,6 +96,7 @@ __all__ = [
     "AsyncAudit",
     "AsyncCommand",
     "AsyncKeys",
+    "AsyncNodes",
     "AsyncSandbox",
     "Audit",
     "AuditEntry",
@@ -118,6 +123,7 @@ __all__ = [
     "DataUnavailable",
     "Decision",
     "DiskFull",
+    "Drained",
     "DroppedEvent",
     "EndEvent",
     "Event",
@@ -148,6 +154,10 @@ __all__ = [
     "NetworkNotPermitted",
     "NewKey",
     "NewLink",
+    "Node",
+    "NodeLost",
+    "NodeNotFound",
+    "Nodes",
     "OutputEvent",
     "PortUnreachable",
     "Process",

@@ -107,6 +107,11 @@ class ApprovalNotFound(FirecellError, LookupError):
     status = 404
 
 
+class NodeNotFound(FirecellError, LookupError):
+    code = "node-not-found"
+    status = 404
+
+
 class VariablesNotCarried(FirecellError):
     """The backend's snapshots cannot hold the variables that the message names. Nothing was changed."""
 
@@ -189,6 +194,12 @@ class InstallFailed(FirecellError):
     status = 422
 
 
+class NodeLost(SandboxFailed):
+    """The cluster's node that had the sandbox has died, or cannot be reached."""
+
+    code = "node-lost"
+
+
 class BackendUnavailable(FirecellError):
     """This machine cannot isolate code in the way that was asked for. The message gives the remedy."""
 
@@ -216,5 +227,5 @@ class GatewayUnreachable(FirecellError, ConnectionError):
 
 
 def error_for_code(code: str) -> type[FirecellError]:
-    kinds = (*FirecellError.__subclasses__(), *CapacityExceeded.__subclasses__())
+    kinds = (*FirecellError.__subclasses__(), *CapacityExceeded.__subclasses__(), *SandboxFailed.__subclasses__())
     return next((kind for kind in kinds if kind.code == code), FirecellError)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta
 
+from firecell._cluster.errands import Page, current_visit
 from firecell_gateway._e2b.options import Message
 from firecell_gateway._handler import Call
 
@@ -27,4 +28,7 @@ def page_of(call: Call, items: Iterable[Item], place: Callable[[Item], tuple[dat
     left = [token for token in tokens if not after or (token < after if is_descending else token > after)]
     if len(left) > query.limit:
         call.response.set_header("X-Next-Token", left[query.limit - 1])
+    if visit := current_visit.get():
+        # A cluster's gateway makes one page of every node's.
+        visit.note.page = Page(left[: query.limit], query.limit, is_descending)
     return [by_token[token] for token in left[: query.limit]]

@@ -42,7 +42,8 @@ class Kernels:
         return [self.of(sandbox) for sandbox in view.sandboxes()]
 
     def of(self, sandbox: LiveSandbox) -> Kernel:
-        if sandbox.kernel_id not in self._known:
+        # On a cluster, a sandbox can leave and come back.
+        if sandbox.kernel_id not in self._known or self._known[sandbox.kernel_id].sandbox is not sandbox:
             self._known[sandbox.kernel_id] = Kernel(sandbox, Sessions(sandbox))
         return self._known[sandbox.kernel_id]
 

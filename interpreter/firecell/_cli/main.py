@@ -19,6 +19,7 @@ _COMMANDS = {
     "rm": "destroy sandboxes on a running gateway",
     "shell": "open a terminal, or run a command, in a sandbox on a running gateway",
     "key": "make, list or revoke tenants' keys on a running gateway",
+    "node": "list, drain or restart the nodes of a cluster",
     "audit": "show what was sent to sandboxes, by whom, and what it did",
     "approval": "see, allow or deny what hooks hold on a running gateway",
     "doctor": "say which backends are ready, and how to enable the others",

@@ -18,7 +18,7 @@ from firecell._oversight.services import masker_for
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from firecell_gateway._server import Settings, serve
+    from firecell_gateway._server import Settings, serve, serve_cluster
 
     token = os.environ.get("FIRECELL_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
@@ -39,6 +39,9 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.trust_output,
         _with_private(config, arguments.allow_private),
     )
+    if arguments.cluster is not None:
+        serve_cluster(settings, arguments.cluster)
+        return 0
     with tracing.exporting(config.tracing):
         asyncio.run(serve(settings))
     return 0

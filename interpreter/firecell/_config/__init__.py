@@ -8,6 +8,7 @@ import msgspec
 
 from firecell._config.audit import AuditConfig
 from firecell._config.capacity import CapacityConfig
+from firecell._config.cluster import ClusterSection
 from firecell._config.data import DataSource
 from firecell._config.e2b import E2bSection
 from firecell._config.hooks import HooksConfig
@@ -43,6 +44,7 @@ class Config(Section, kw_only=True, frozen=True):
     e2b: E2bSection = E2bSection()
     tls: TlsSection | None = None
     log: LogSection = LogSection()
+    cluster: ClusterSection = ClusterSection()
 
     def __post_init__(self) -> None:
         if len({upstream.name for upstream in self.upstreams}) < len(self.upstreams):
@@ -53,6 +55,7 @@ class Config(Section, kw_only=True, frozen=True):
     def secret_values(self) -> list[str]:
         """The credentials, for masking."""
         of_data = [value for source in self.data if source.s3 for value in source.s3.secret_values()]
+        of_data += self.cluster.secret_values()
         return [value for upstream in self.upstreams for value in upstream.secret_values()] + of_data
 
     def secret_files(self) -> list[Path]:

@@ -66,6 +66,9 @@ class Capacity:
         reservation.callback(self.forget, reservation)
         return reservation
 
+    def has_room(self, load: Load) -> bool:
+        return not (self._crowding(load) or self.host_shortage())
+
     def host_shortage(self) -> str | None:
         if (least_mb := self._config.min_free_mb) and available_mb() < least_mb:
             return f"the host has less memory available than `capacity.min_free_mb`, {least_mb:,}"

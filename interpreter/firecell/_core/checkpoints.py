@@ -103,6 +103,10 @@ class Checkpoints:
             self._snapshots.kept(facts.info.id, facts.info.tenant, facts.info.size_bytes),
         )
 
+    def let_go(self, checkpoint_id: str) -> Snapshot:
+        """It is another node's from now on."""
+        return self._known.pop(checkpoint_id)[1]
+
     async def delete(self, checkpoint_id: str) -> None:
         _, snapshot = self._entry(checkpoint_id)
         self._journal.checkpoint_deleted(checkpoint_id)

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from firecell._backends.base import Machine, Shape
 from firecell._core.callers import DEFAULT_TENANT
 from firecell._core.manifest import ContextFacts
+from firecell._core.snapshot import Elsewhere, Snapshot
 from firecell._models.network import Network
 from firecell._models.sandboxes import OnExpiry
 from firecell._models.state import Checkpoint
@@ -68,6 +69,10 @@ class CheckpointFacts(Struct, kw_only=True):
 class Journal:
     """This one keeps nothing. Each change is told before the old state is given up, and an error calls it off."""
 
+    # Which of a cluster's nodes this is.
+    node: str | None = None
+    elsewhere: Elsewhere | None = None
+
     def sandbox_changed(self, facts: SandboxFacts, machine: Machine | None) -> None: ...
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
@@ -85,3 +90,6 @@ class Journal:
 
     async def make_room(self, size_bytes: int) -> None:
         """A snapshot of this size has been written, and is about to be kept. Raises DiskFull."""
+
+    async def copy_away(self, snapshot: Snapshot, tenant: str) -> None:
+        """Put a sealed snapshot `elsewhere` too."""

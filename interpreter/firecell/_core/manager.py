@@ -48,6 +48,9 @@ _log = logging.getLogger("firecell")
 
 
 class Manager:
+    # Otherwise it shares the copies of data sources with the other programs that use its data directory.
+    _has_own_editions = True
+
     def __init__(
         self,
         backend: Backend,
@@ -70,7 +73,11 @@ class Manager:
         self.snapshots = Snapshots(backend, data_dir, kept_in, journal, self.quotas)
         self.checkpoints = Checkpoints(self.snapshots, journal)
         self.data = DataSources(
-            config.data, data_dir, kept_in is not None, self._editions_in_use, config.secret_files()
+            config.data,
+            data_dir,
+            bool(kept_in) and self._has_own_editions,
+            self._editions_in_use,
+            config.secret_files(),
         )
         self.checkpoints.on_delete = self.data.sweep_soon
         self.capacity = Capacity(config.capacity)

@@ -17,7 +17,7 @@ MACHINE_FOLDER = "machine"
 
 MANIFEST = "manifest.json"
 # It holds a backend's links to large files that never change and are not this snapshot's alone.
-_SHARED = Path(MACHINE_FOLDER, "shared")
+SHARED = Path(MACHINE_FOLDER, "shared")
 _BLOCK_BYTES = 2**16
 _ZEROS = bytes(_BLOCK_BYTES)
 
@@ -57,7 +57,7 @@ class Manifest(Struct, kw_only=True):
 def seal(folder: Path, manifest: Manifest) -> None:
     """Add the checksums, and put all of the folder on the disk."""
     files = own_files(folder)
-    manifest.files = {str(file.relative_to(folder)): FileFacts(file.stat().st_size, _checksum(file)) for file in files}
+    manifest.files = {str(file.relative_to(folder)): FileFacts(file.stat().st_size, checksum(file)) for file in files}
     (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
     for path in (*files, folder / MANIFEST, *filter(Path.is_dir, folder.rglob("*")), folder):
         sync(path)
@@ -74,7 +74,7 @@ def read_checked(folder: Path) -> Manifest:
         for name, written in manifest.files.items():
             if (size := (folder / name).stat().st_size) != written.size:
                 raise SnapshotUnusable(f"the snapshot is damaged: {name} has {size:,} bytes, not {written.size:,}")
-            if _checksum(folder / name) != written.checksum:
+            if checksum(folder / name) != written.checksum:
                 raise SnapshotUnusable(f"the snapshot is damaged: {name} does not match its checksum")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise SnapshotUnusable(f"the snapshot is damaged: its manifest cannot be read: {error}") from None
@@ -85,7 +85,7 @@ def read_checked(folder: Path) -> Manifest:
 
 
 def own_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_relative_to(folder / _SHARED))
+    return sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_relative_to(folder / SHARED))
 
 
 def sync(path: Path) -> None:
@@ -96,16 +96,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        for offset, block in _blocks_with_data(file.fileno()):
+        for offset, block in blocks_with_data(file.fileno()):
             digest.update(offset.to_bytes(8))
             digest.update(block)
     return digest.hexdigest()
 
 
-def _blocks_with_data(descriptor: int) -> Iterator[tuple[int, bytes]]:
+def blocks_with_data(descriptor: int) -> Iterator[tuple[int, bytes]]:
     """A machine's memory file is mostly holes, which a copy of the folder may fill in."""
     offset = 0
     while True:

@@ -260,6 +260,7 @@ class LiveSandbox:
             lost_variables=facts.lost,
             tenant=facts.tenant,
             network=facts.network,
+            node=self._services.journal.node,
             data=[edition.name for edition in facts.shape.data],
             image=facts.shape.image_name,
         )

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from msgspec import Struct
 
@@ -24,12 +24,22 @@ class Undo(Struct):
     lost: list[str]
 
 
+class Elsewhere(Protocol):
+    """A place off this host that has a snapshot, whose folder is then only a copy."""
+
+    async def fetch(self, folder: Path) -> None:
+        """Unless the folder is there."""
+
+    def discard(self, snapshot_id: str) -> None: ...
+
+
 class Snapshot:
     def __init__(self, folder: Path, unsealed: Manifest | None = None, lost: list[str] | None = None) -> None:
         """One that lives only for an atomic cell or a fork has its manifest here, and no checksums."""
         self.folder = folder
         self.lost = lost or []
         self.on_discard: Callable[[], None] = lambda: None
+        self.elsewhere: Elsewhere | None = None
         self._unsealed = unsealed
         self._checked: tuple[object, Manifest] | None = None
         self._users = 0
@@ -57,6 +67,8 @@ class Snapshot:
         """The checksums are computed again only if a file's size or time has changed."""
         if self._unsealed:
             return self._unsealed
+        if self.elsewhere:
+            await self.elsewhere.fetch(self.folder)
         stamps = self._stamps()
         if self._checked is None or self._checked[0] != stamps:
             self._checked = stamps, await asyncio.to_thread(manifest.read_checked, self.folder)
@@ -64,6 +76,8 @@ class Snapshot:
 
     def home_archive(self) -> AsyncGenerator[bytes]:
         """Unchecked, since it is the last resort when all else is damaged."""
+        if self.elsewhere and not self.folder.exists():
+            return self._fetched_home_archive(self.elsewhere)
         try:
             return _chunks((self.folder / HOME_ARCHIVE).open("rb"))
         except OSError as error:
@@ -82,8 +96,17 @@ class Snapshot:
     async def discard(self) -> None:
         self._is_discarded = True
         self.on_discard()
+        if elsewhere := self.elsewhere:
+            self.elsewhere = None
+            elsewhere.discard(self.id)
         if not self._users:
             await scratch.remove(self.folder)
+
+    async def _fetched_home_archive(self, elsewhere: Elsewhere) -> AsyncGenerator[bytes]:
+        await elsewhere.fetch(self.folder)
+        async with contextlib.aclosing(self.home_archive()) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     def _stamps(self) -> object:
         return [(file, (status := file.stat()).st_size, status.st_mtime_ns) for file in manifest.own_files(self.folder)]

@@ -68,6 +68,7 @@ class Snapshots:
     def kept(self, snapshot_id: str, tenant: str, size_bytes: int | None = None) -> Snapshot:
         """One that an earlier process kept for a tenant."""
         snapshot = self.named(snapshot_id)
+        snapshot.elsewhere = self._journal.elsewhere
         snapshot.on_discard = self._quotas.hold_snapshot(tenant, size_bytes or snapshot.size_bytes())
         return snapshot
 
@@ -111,6 +112,7 @@ class Snapshots:
                 kernel.check_not_ended()
                 if purpose is Purpose.KEEPING:
                     self._quotas.check_snapshot(tenant, size_bytes := snapshot.size_bytes())
+                    await self._journal.copy_away(snapshot, tenant)
                     snapshot.on_discard = self._quotas.hold_snapshot(tenant, size_bytes)
             except BaseException:
                 await scratch.remove(folder)

@@ -34,11 +34,11 @@ class S3Origin:
         self._bucket = place.bucket
         # Without the slash, `sales` would also give away `sales-private`.
         self._prefix = place.prefix and place.prefix.removesuffix("/") + "/"
-        with _explaining("list it"):
-            self._client = _client_for(place)
+        with explaining("list it"):
+            self._client = client_for(place)
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
-        with _explaining("list it"):
+        with explaining("list it"):
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._prefix)
             for item in (item for page in pages for item in page.get("Contents", [])):
                 key: str = item["Key"]
@@ -47,7 +47,7 @@ class S3Origin:
                     yield (path, FOLDER) if path.endswith("/") else (path, _file_entry(item["Size"], item["ETag"]))
 
     def copy(self, path: str, target: BinaryIO, check_size: Callable[[int], None]) -> Entry | None:
-        with _explaining(f"give {path!r}"):
+        with explaining(f"give {path!r}"):
             try:
                 reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + path)
             except self._client.exceptions.NoSuchKey:
@@ -71,7 +71,7 @@ def _file_entry(size: int, etag: str) -> Entry:
     return Entry("file", size, etag.strip('"'))
 
 
-def _client_for(place: S3Prefix) -> Any:
+def client_for(place: S3Prefix) -> Any:
     values = {name: os.environ.get(name, "").strip() for name in place.variables()}
     if missing := [name for name, value in values.items() if not (value and value.isascii() and value.isprintable())]:
         raise OriginError(f"the variable {missing[0]} is not set to a credential")
@@ -100,7 +100,7 @@ def _client_for(place: S3Prefix) -> Any:
 
 
 @contextlib.contextmanager
-def _explaining(doing: str) -> Iterator[None]:
+def explaining(doing: str) -> Iterator[None]:
     try:
         yield
     except ClientError as error:

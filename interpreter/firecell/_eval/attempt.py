@@ -17,6 +17,7 @@ from firecell._eval.resuming import Trail
 from firecell._eval.sandboxes import Sandboxes
 from firecell._eval.tasks import Task
 from firecell._eval.verdict import Verdict
+from firecell._models.nodes import NODE_LOST
 from firecell._sdk.produced import ProducedFiles
 
 _TRANSFER_S = 3600
@@ -42,6 +43,7 @@ class Attempt:
         trail: Trail | None = None,
     ) -> None:
         """It fills in `verdict` and the plan's document. `setup` is called only if a copy of it is needed."""
+        self.node_loss: str | None = None
         self._task = task
         self._inputs = inputs
         self._plan = plan
@@ -50,6 +52,8 @@ class Attempt:
         self._setup = setup
         self._trail = trail
         self._held = contextlib.ExitStack()
+        self._boxes: list[Sandbox] = []
+        self._has_unsaved_files = False
         self._judge = Judge(task, plan, verdict)
 
     def run(self, folder: Path, keep_failed: bool) -> None:
@@ -67,6 +71,7 @@ class Attempt:
                 if self._plan.waiting(grading=True):
                     self._grade(box, folder)
             self._verdict.wall_ms = round((time.perf_counter() - started) * 1000, 1) if started else 0
+            self._look_for_node_loss()
             if self._judge.lost_kernel_between_cells:
                 self._distrust_trail()
             if self._trail and self._trail.problem and self._verdict.status == "failed":
@@ -81,13 +86,28 @@ class Attempt:
     def prepare(self, checkpoints: Checkpoints) -> Prepared:
         """Run the plan as a set-up."""
         saved = None
-        with self._held, self._judge.judging():
-            box = self._open(None)
-            _upload(box, self._inputs.setup_uploads)
-            for step in self._judge.in_turn(grading=False):
-                self._judge.run_step(box, step, None)
-            saved = self._save_setup(box, checkpoints)
+        with self._held:
+            with self._judge.judging():
+                box = self._open(None)
+                _upload(box, self._inputs.setup_uploads)
+                for step in self._judge.in_turn(grading=False):
+                    self._judge.run_step(box, step, None)
+                saved = self._save_setup(box, checkpoints)
+            self._look_for_node_loss()
+        self._verdict.message = self.node_loss or self._verdict.message
         return Prepared(saved, [step.done() for step in self._plan.steps], self._verdict)
+
+    def _look_for_node_loss(self) -> None:
+        """A transfer that breaks off cannot say why, so its sandbox is asked."""
+        cause, said = self._verdict.cause, self._verdict.message or ""
+        if cause == "sandbox" and NODE_LOST in said:
+            self.node_loss = said
+        elif cause == "sandbox" or self._has_unsaved_files:
+            for box in self._boxes:
+                try:
+                    box.info()
+                except FirecellError as error:
+                    self.node_loss = str(error) if NODE_LOST in str(error) else self.node_loss
 
     def _save_setup(self, box: Sandbox, checkpoints: Checkpoints) -> Saved:
         saved = checkpoints.take(box)
@@ -101,6 +121,7 @@ class Attempt:
         box = self._held.enter_context(
             self._sandboxes.open(self._verdict.id, self._task, ttl_s, saved.id if saved else None)
         )
+        self._boxes.append(box)
         if self._task.timeout is None and (most_s := box.info().ceilings.get("timeout")):
             self._judge.cell_timeout_s = min(self._judge.cell_timeout_s, most_s)
         return box
@@ -114,6 +135,7 @@ class Attempt:
             self._judge.take_over(cells)
         if not saved:
             self._judge.fail_setup(outcome)
+            self.node_loss = outcome.message if was_cut_short(outcome) else None
             raise Halt
         return self._open(saved)
 
@@ -191,7 +213,12 @@ class Attempt:
         finally:
             for path, outcome in files.save():
                 if isinstance(outcome, Exception):
+                    self._has_unsaved_files = True
                     self._judge.warn(f"could not save {path}: {outcome}")
+
+
+def was_cut_short(setup: Verdict) -> bool:
+    return setup.cause == "sandbox" and NODE_LOST in (setup.message or "")
 
 
 def _upload(box: Sandbox, uploads: dict[str, Path]) -> None:

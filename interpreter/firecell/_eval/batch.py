@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from firecell._errors import InvalidRequest
 from firecell._eval.attempt import Attempt
 from firecell._eval.checkpoints import Checkpoints
@@ -19,6 +21,8 @@ from firecell._eval.store import Store, replacing, safe_stem
 from firecell._eval.tasks import Task
 from firecell._eval.verdict import Verdict
 from firecell._models.paths import spell
+
+MAX_RETRIES = 3
 
 
 class Batch:
@@ -93,7 +97,7 @@ class Batch:
             verdict.status, verdict.cause = "error", "input"
             verdict.message = str(error).encode(errors="replace").decode()
         else:
-            self._attempt(task, inputs, plan, verdict)
+            verdict = self._attempt_despite_losses(task, inputs, plan, verdict)
         self._store.finish(task.name, verdict)
         self.verdicts[task.name] = verdict
         return verdict
@@ -109,11 +113,26 @@ class Batch:
             return None
         return verdict
 
-    def _attempt(self, task: Task, inputs: Inputs, plan: Plan, verdict: Verdict) -> None:
+    def _attempt_despite_losses(self, task: Task, inputs: Inputs, plan: Plan, verdict: Verdict) -> Verdict:
+        """Only the last attempt is reported. It names the earlier ones, which a cluster's lost nodes cut short."""
+        losses: list[str] = []
+        while (loss := self._attempt(task, inputs, plan, verdict)) and len(losses) < MAX_RETRIES:
+            try:
+                plan = Plan.of(task, inputs, self._setups.cells_of(inputs))
+            except (InvalidRequest, OSError):
+                break
+            losses.append(f"it was run again after a node failure: {loss}")
+            verdict = replace(blank_verdict(task), fingerprint=verdict.fingerprint)
+        verdict.warnings[:0] = losses
+        return verdict
+
+    def _attempt(self, task: Task, inputs: Inputs, plan: Plan, verdict: Verdict) -> str | None:
+        """Gives the account of a lost node, if that spoilt it."""
         folder = self._store.clear(task.name)
         setup = functools.partial(self._setups.prepare, task, inputs) if inputs.setup else None
         trail = self._trail(task, inputs, plan) if self._resume_failed else None
-        Attempt(task, inputs, plan, verdict, self._sandboxes, setup, trail).run(folder, self._keep_failed)
+        attempt = Attempt(task, inputs, plan, verdict, self._sandboxes, setup, trail)
+        attempt.run(folder, self._keep_failed)
         if self._sandboxes.stopped and not verdict.kept:
             raise Stopped
         # An error judges nothing, so what an earlier run kept is still wanted.
@@ -125,6 +144,7 @@ class Batch:
         with replacing(executed) as file:
             file.write(notebook_bytes(plan.document))
         verdict.executed = executed.relative_to(self._store.folder).as_posix()
+        return attempt.node_loss
 
     def _trail(self, task: Task, inputs: Inputs, plan: Plan) -> Trail:
         earlier = None if self._fresh else self._points.get(self._name_of(task))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from firecell._eval.attempt import Attempt, Prepared
+from firecell._eval.attempt import Attempt, Prepared, was_cut_short
 from firecell._eval.checkpoints import Checkpoints
 from firecell._eval.inputs import Inputs
 from firecell._eval.plan import Plan, read_setup
@@ -34,7 +34,7 @@ class Setups:
 
     def prepare(self, task: Task, inputs: Inputs) -> Prepared:
         with self._locks[key := _key(task)]:
-            if key not in self._prepared:
+            if key not in self._prepared or was_cut_short(self._prepared[key].verdict):
                 own = Task(
                     notebook=str(inputs.setup),
                     timeout=task.timeout,

@@ -107,6 +107,7 @@ class SandboxInfo(Struct, kw_only=True):
     tenant: str = "default"
     network: Network = field(default_factory=Network)
     data: list[str] = field(default_factory=list)
+    node: Annotated[str | None, Meta(description="On a cluster, the id of the node that has it.")] = None
     image: str = DEFAULT_IMAGE
 
 

@@ -1,6 +1,7 @@
 """What a sandbox's policy and the operator's settings allow together. Nothing here does I/O."""
 
 import ipaddress
+from collections.abc import Callable
 
 from firecell._config import Config
 from firecell._config.upstreams import Upstream
@@ -30,6 +31,8 @@ class Permits:
         self._ranges = [ipaddress.ip_network(text) for text in config.network.private_ranges]
         self._upstreams = {upstream.name: upstream for upstream in config.upstreams}
         self.private = {parse_target(text) for text in config.network.allow_private}
+        # What nothing opens. It takes the arguments of `check_address`.
+        self.is_the_clusters: Callable[[Target, Address, bool], bool] = lambda *_: False
 
     def scope_of(self, address: Address) -> Scope:
         return scope_of(address, self._ranges)
@@ -89,6 +92,8 @@ class Policy:
 
     def check_address(self, target: Target, address: Address, is_the_hosts: bool = False) -> None:
         """`address` is one of `target`'s. The host's own are private even if the internet can reach them."""
+        if self._permits.is_the_clusters(target, address, is_the_hosts):
+            raise Refused(f"{target} leads to the cluster's own machines, which no policy opens")
         scope = self._permits.scope_of(address)
         if (scope is Scope.PUBLIC and not is_the_hosts) or self._opens_private(Target(str(address), target.port)):
             return

@@ -12,7 +12,7 @@ VERSION = 1
 _MAX_PAGE_BYTES = 8 * 2**20
 _LOCKED_S = 5.0
 # Roughly what a row takes besides its entry, in the table and its indexes.
-_ROW_BYTES = 256
+ROW_BYTES = 256
 
 # `entry` is JSON. A field that is added to it has a default, and needs no new version.
 _SCHEMA = f"""
@@ -85,7 +85,7 @@ class AuditStore:
         with connection:
             connection.execute("BEGIN IMMEDIATE")
             for row in rows:
-                values = (now, len(row.entry) + _ROW_BYTES, row.entry, row.key)
+                values = (now, len(row.entry) + ROW_BYTES, row.entry, row.key)
                 if not connection.execute(_UPDATE, values).rowcount:
                     connection.execute(_INSERT, (*values, row.sandbox_id, row.tenant))
             connection.execute("DELETE FROM entries WHERE written_at < ?", [now - max_age_s])
@@ -115,7 +115,7 @@ class AuditStore:
         self._connection.close()
 
     @contextlib.contextmanager
-    def _select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Iterator[sqlite3.Cursor]:
+    def _select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Iterator[Iterable[tuple[int, bytes]]]:
         # The plus keeps SQLite from choosing the tenant's index over the sandbox's.
         tests = {"number >": after, "sandbox_id =": sandbox_id, f"{'+' if sandbox_id else ''}tenant =": tenant}
         tests = {test: value for test, value in tests.items() if value is not None}

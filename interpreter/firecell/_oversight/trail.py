@@ -40,6 +40,7 @@ class Trail:
         self.config = config
         # It hears of each, even if the trail is off.
         self.on_put: Callable[[AuditEntry], None] = lambda _: None
+        self.open_store: Callable[[], AuditStore] = lambda: AuditStore(self._path)
         self._masker = masker
         self._path = config.path or (folder and folder / FILE_NAME)
         self._max_bytes = (config.max_size_mb if self._path else min(config.max_size_mb, MAX_IN_MEMORY_MB)) * 2**20
@@ -153,7 +154,7 @@ class Trail:
         self._writer = None
 
     def _opened(self) -> AuditStore:
-        self._store = self._store or AuditStore(self._path)
+        self._store = self._store or self.open_store()
         return self._store
 
     def _close_store(self) -> None:

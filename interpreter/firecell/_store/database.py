@@ -26,7 +26,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._connection = _connect(path)
+        self._connection: sqlite3.Connection = self._open()
         self._thread = ThreadPoolExecutor(1, "firecell-store")
         self._waiting: dict[Hashable, list[Statement]] = {}
         self._must_sync = False
@@ -86,6 +86,9 @@ class Database:
             self._retry.cancel()
         await asyncio.wrap_future(self._thread.submit(self._connection.close))
         self._thread.shutdown()
+
+    def _open(self) -> Any:
+        return _connect(self.path)
 
     async def _outcome(self) -> str | None:
         if self._is_closed:

@@ -14,15 +14,24 @@ from firecell._core.manifest import MANIFEST
 from firecell._core.record import Record
 from firecell._core.snapshot import Snapshot
 from firecell._errors import DiskFull, SandboxFailed
+from firecell._store.database import Statement
 from firecell._store.store import Store, boot_id
 from firecell_guest._wire import VERSION
 
+# A cluster runs these on PostgreSQL, so they keep to what both understand.
 _PUT_SANDBOX = """
-    INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+    INSERT INTO sandboxes (id, facts, backend, machine, boot_id, agent_version) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
     ON CONFLICT (id) DO UPDATE SET facts = ?2, backend = ?3, machine = ?4, boot_id = ?5, agent_version = ?6
 """
 # The cells of a sandbox end after it does.
-_PUT_EXECUTION = "INSERT OR REPLACE INTO executions SELECT id, ?2, ?3 FROM sandboxes WHERE id = ?1"
+_PUT_EXECUTION = """
+    INSERT INTO executions (sandbox_id, number, facts) SELECT id, ?2, ?3 FROM sandboxes WHERE id = ?1
+    ON CONFLICT (sandbox_id, number) DO UPDATE SET facts = ?3
+"""
+_PUT_CHECKPOINT = "INSERT INTO checkpoints (id, facts) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET facts = ?2"
+_PUT_END = """
+    INSERT INTO ended_sandboxes (id, reason, tenant) VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET reason = ?2
+"""
 _FORGET_OLD_ENDS = "DELETE FROM ended_sandboxes WHERE rowid <= (SELECT max(rowid) FROM ended_sandboxes) - ?"
 
 
@@ -61,18 +70,11 @@ class Keeper(Journal):
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
         self._unsynced_output.pop(sandbox_id, None)
-        # It can quote a path, and SQLite takes no lone surrogate.
-        reason = reason.encode(errors="replace").decode()
-        self._database.change(
-            sandbox_id,
-            ("DELETE FROM sandboxes WHERE id = ?", [sandbox_id]),
-            ("INSERT OR REPLACE INTO ended_sandboxes VALUES (?, ?, ?)", [sandbox_id, reason, tenant]),
-            (_FORGET_OLD_ENDS, [REMEMBERED_ENDS]),
-        )
+        self._database.change(sandbox_id, *ending(sandbox_id, reason, tenant))
 
     def checkpoint_changed(self, facts: CheckpointFacts) -> None:
         row = (facts.info.id, _json(facts))
-        self._database.change(facts.info.id, ("INSERT OR REPLACE INTO checkpoints VALUES (?, ?)", row))
+        self._database.change(facts.info.id, (_PUT_CHECKPOINT, row))
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None:
         self._database.change(checkpoint_id, ("DELETE FROM checkpoints WHERE id = ?", [checkpoint_id]))
@@ -105,6 +107,16 @@ class Keeper(Journal):
                 f"{used_bytes / 2**20:,.1f} MiB, and their quota is {self._quota_mb:,} MiB. The sandbox is as it was. "
                 "Delete checkpoints or paused sandboxes, or raise --snapshot-quota."
             )
+
+
+def ending(sandbox_id: str, reason: str, tenant: str) -> list[Statement]:
+    # It can quote a path, and SQLite takes no lone surrogate.
+    reason = reason.encode(errors="replace").decode()
+    return [
+        ("DELETE FROM sandboxes WHERE id = ?", [sandbox_id]),
+        (_PUT_END, [sandbox_id, reason, tenant]),
+        (_FORGET_OLD_ENDS, [REMEMBERED_ENDS]),
+    ]
 
 
 def _json(facts: msgspec.Struct) -> str:

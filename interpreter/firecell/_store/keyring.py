@@ -58,6 +58,8 @@ class _Entry:
 
 
 class Keyring:
+    _STORED = "SELECT id, digest, facts FROM keys ORDER BY rowid"
+
     def __init__(self, database: Rows, operators_token: str, is_live: Callable[[str], bool]) -> None:
         """`is_live` says whether a sandbox is running or paused."""
         self._database = database
@@ -66,12 +68,15 @@ class Keyring:
         self._entries: dict[str, _Entry] = {}
         # The tenants' keys are under None.
         self._by_sandbox: dict[str | None, dict[str, _Entry]] = {}
+        self._take_up(database.rows(self._STORED))
+
+    def _take_up(self, rows: list[tuple[str, bytes, str]]) -> None:
         try:
-            for key_id, digest, facts in database.rows("SELECT id, digest, facts FROM keys ORDER BY rowid"):
+            for key_id, digest, facts in rows:
                 kind = Link if key_id.startswith(LINK_PREFIX) else Key
                 self._list(_Entry(msgspec.json.decode(facts, type=kind), digest))
         except msgspec.DecodeError as error:
-            raise unreadable(database.path, f"a key's row is damaged: {error}") from None
+            raise unreadable(self._database.path, f"a key's row is damaged: {error}") from None
 
     def caller_with(self, token: bytes) -> Caller | None:
         if hmac.compare_digest(token, self._operators_token):
@@ -182,7 +187,9 @@ class Keyring:
         self._list(entry := _Entry(key, self._digest(key, token.encode())))
         token = entry.standing_token or token
         row = (key.id, entry.digest, msgspec.json.encode(key).decode())
-        self._database.change(key.id, ("INSERT OR REPLACE INTO keys VALUES (?, ?, ?)", row))
+        self._database.change(
+            key.id, ("INSERT INTO keys (id, digest, facts) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row)
+        )
         try:
             await (self._database.written() if sandbox_id else self._database.synced())
         except BaseException:
@@ -224,6 +231,10 @@ class Keyring:
             on_end()
 
     def _forget(self, entry: _Entry) -> None:
+        self._unlist(entry)
+        self._database.change(entry.key.id, ("DELETE FROM keys WHERE id = ?", [entry.key.id]))
+
+    def _unlist(self, entry: _Entry) -> None:
         key = entry.key
         siblings = self._by_sandbox[key.sandbox_id]
         del self._entries[key.id], siblings[key.id]
@@ -231,7 +242,6 @@ class Keyring:
             del self._by_sandbox[key.sandbox_id]
         if entry.expiry:
             entry.expiry.cancel()
-        self._database.change(key.id, ("DELETE FROM keys WHERE id = ?", [key.id]))
 
     def _forget_tokens_of_ended_sandboxes(self) -> None:
         """One that is still in use may be owed the answer that says how its sandbox ended."""

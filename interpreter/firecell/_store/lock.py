@@ -10,6 +10,10 @@ from pathlib import Path
 from firecell._errors import FirecellError
 
 
+class AlreadyLocked(FirecellError):
+    pass
+
+
 @contextlib.contextmanager
 def sole_gateway(path: Path, url: str) -> Iterator[None]:
     with open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -17,7 +21,7 @@ def sole_gateway(path: Path, url: str) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             other = os.pread(file.fileno(), 500, 0).decode(errors="replace") or "it is just starting"
-            raise FirecellError(
+            raise AlreadyLocked(
                 f"another gateway is using {path.parent.parent}: {other}. Stop it, or choose another --data-dir."
             ) from None
         file.truncate(0)

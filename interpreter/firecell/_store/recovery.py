@@ -35,6 +35,7 @@ class Tenure:
         self._manager = manager
         self._lines: list[Line] = []
         self._line_watches: list[asyncio.Task[None]] = []
+        self.why_gone = _why_gone
         keeper.collect = functools.partial(collect_unused, manager)
 
     async def begin(self, contents: Contents) -> None:
@@ -93,7 +94,7 @@ class Tenure:
         """A running sandbox that has none is written off."""
         if stored.facts.snapshot_id:
             return None
-        reason = _why_gone(stored)
+        reason = self.why_gone(stored)
         if handover and isinstance(backend := self._manager.backend, LastingBackend):
             try:
                 return await backend.reattach(handover, stored.facts.shape)

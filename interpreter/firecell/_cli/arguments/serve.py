@@ -35,6 +35,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="a loopback or private address that a sandbox's policy may name",
     )
+    parser.add_argument(
+        "--cluster", metavar="ADDRESS", help="run sandboxes on the Ray cluster at HOST:PORT, or at auto"
+    )
     parser.add_argument("--trust-output", action="store_true", help="let output run script in Jupyter's page")
     tls = parser.add_mutually_exclusive_group()
     tls.add_argument("--tls-certificate", type=Path, metavar="FILE", help="serve HTTPS with this chain, in PEM")

@@ -1,0 +1,212 @@
+"""The workers, as one gateway sees them. It starts one on each of Ray's nodes, and asks each how it is every second."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import logging
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+
+from firecell._backends import BACKEND_NAMES
+from firecell._cluster.calls import answer, ray_nodes
+from firecell._cluster.models import NAMESPACE, NODE_LABEL, Credential, Roster, worker_name
+from firecell._errors import BackendUnavailable, NodeLost
+from firecell_gateway._cluster.member import Member
+from firecell_gateway._cluster.worker import Plan, Report, Worker
+from firecell_gateway._server import Settings
+
+# A node with this label and value gets no worker.
+_OPT_OUT = "firecell", "off"
+_TICK_S = 1.0
+_LATE_S = 3.0
+_AFTER_FAILURE_S = 30.0
+_PARTING_S = 60.0
+
+_log = logging.getLogger("firecell")
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        # A token that was only generated gives way to any that the workers have.
+        self.credential = Credential(
+            time.time() if settings.token else -time.time(), settings.token or secrets.token_hex(24)
+        )
+        self.is_shared = settings.config.cluster.database is not None
+        self._id = secrets.token_hex(8)
+        self._plan = _plan_for(settings)
+        self._silence_s = settings.config.cluster.lease
+        self._is_auto = settings.backend == "auto"
+        self._backend = BACKEND_NAMES[-1] if self._is_auto else settings.backend
+        self._members: dict[str, Member] = {}
+        self._unfit: dict[str, str] = {}
+        self._attending: dict[str, asyncio.Task[None]] = {}
+        self._turns = itertools.count()
+        self._roster: Roster | None = None
+        self._has_news = asyncio.Event()
+
+    def members(self) -> list[Member]:
+        return [member for member in self._members.values() if not member.loss.done()]
+
+    def member(self, node: str | None) -> Member | None:
+        return member if (member := self._members.get(node or "")) and not member.loss.done() else None
+
+    def any(self) -> Member:
+        members, now = self.members(), time.monotonic()
+        if not (members := [one for one in members if now - one.heard_at < _LATE_S] or members):
+            raise BackendUnavailable("no node of the cluster has a worker that answers")
+        return members[next(self._turns) % len(members)]
+
+    def roster(self) -> Roster:
+        if self._roster is None:
+            workers = {member.node: member.standing for member in self.members()}
+            unfit = frozenset({*self._unfit, *self._members} - workers.keys())
+            self._roster = Roster(backend=self._backend, workers=workers, unfit=unfit)
+        return self._roster
+
+    async def start(self) -> None:
+        """Return once each node has a worker, or has failed to start one."""
+        await self._look()
+        self._watching = asyncio.create_task(self._watch())
+        while self._attending.keys() - self._members.keys() - self._unfit.keys():
+            self._has_news.clear()
+            await self._has_news.wait()
+        if not (members := self.members()):
+            raise BackendUnavailable(f"no node can run a worker: {next(iter(self._unfit.values()), 'Ray lists none')}")
+        if self._backend not in (backends := sorted({one.standing.backend for one in members})):
+            raise BackendUnavailable(f"the cluster's workers have the {backends[0]} backend, and not {self._backend}")
+        await self.refresh()
+
+    async def refresh(self) -> None:
+        """Hear from every worker now, and tell each of the others."""
+        for _ in range(2):
+            calls = (self._hear(one, self.roster()) for one in self.members())
+            await asyncio.gather(*calls, return_exceptions=True)
+
+    async def stop(self, ends_workers: bool) -> None:
+        for task in (self._watching, *self._attending.values()):
+            task.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PARTING_S if ends_workers and not self.is_shared else _LATE_S):
+                calls = (member.call("part_with", self._id, ends_workers) for member in self.members())
+                await asyncio.gather(*calls, return_exceptions=True)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            try:
+                await self._look()
+            except Exception as error:
+                _log.warning("Ray does not list its nodes: %s", error)
+
+    async def _look(self) -> None:
+        for listed in await ray_nodes():
+            node = listed["NodeID"]
+            if not listed["Alive"]:
+                if member := self._members.pop(node, None):
+                    member.lose(f"is dead, says Ray: {listed.get('DeathReasonMessage') or 'it gives no reason'}")
+                if attending := self._attending.pop(node, None):
+                    attending.cancel()
+                if self._unfit.pop(node, None) or attending:
+                    self._note_change()
+            elif listed.get("Labels", {}).get(_OPT_OUT[0]) == _OPT_OUT[1]:
+                if node not in self._unfit:
+                    self._note_unfit(node, f"node {node} has the label {'='.join(_OPT_OUT)}")
+            elif node not in self._attending:
+                self._attending[node] = asyncio.create_task(self._attend(node))
+
+    async def _attend(self, node: str) -> None:
+        while True:
+            actor = None
+            try:
+                actor = await asyncio.to_thread(_worker_on, node)
+                await answer(actor.start.remote(self._plan, self.credential))
+                await self._follow(actor)
+            except NodeLost as error:
+                if member := self._members.get(node):
+                    member.lose(f"has died: {error}")
+                self._note_unfit(node, f"the worker on node {node} has ended")
+                await asyncio.sleep(_TICK_S)
+            except Exception as error:
+                self._note_unfit(node, f"node {node} cannot run a worker: {error}")
+                if actor:
+                    await asyncio.to_thread(ray.kill, actor)
+                await asyncio.sleep(_AFTER_FAILURE_S)
+
+    async def _follow(self, actor: Any) -> None:
+        """Until it is lost. One that was only silent is admitted anew when it answers again."""
+        member, told = self._admit(actor, await answer(actor.report.remote(self._id, None, self.credential))), None
+        while not member.loss.done():
+            roster = self.roster()
+            try:
+                async with asyncio.timeout(self._silence_s):
+                    await self._hear(member, None if roster is told else roster)
+            except TimeoutError:
+                member.lose(f"has not answered for {self._silence_s:g} s")
+                if not self.is_shared:
+                    # It has no lease to end it, and its sandboxes have been given up for lost.
+                    await asyncio.to_thread(ray.kill, actor)
+            told = roster
+            await asyncio.sleep(_TICK_S)
+
+    def _admit(self, actor: Any, report: Report) -> Member:
+        standing = report.standing
+        member = self._members[standing.node] = Member(actor, standing)
+        member.loss.add_done_callback(lambda loss: self._note_loss(loss.result()))
+        self._unfit.pop(standing.node, None)
+        # New sandboxes get no weaker boundary than some node has had.
+        if self._is_auto:
+            self._backend = min(self._backend, standing.backend, key=BACKEND_NAMES.index)
+        _log.info("node %s has a worker, with the %s backend", standing.node, standing.backend)
+        if standing.digest != self._plan.digest:
+            _log.warning("node %s keeps an earlier gateway's settings until `firecell node restart`", standing.node)
+        self._take_in(member, report)
+        self._note_change()
+        return member
+
+    async def _hear(self, member: Member, roster: Roster | None) -> None:
+        self._take_in(member, await member.call("report", self._id, roster, self.credential))
+
+    def _take_in(self, member: Member, report: Report) -> None:
+        member.pool, member.heard_at = report.pool, time.monotonic()
+        self.credential = max(self.credential, report.credential)
+        if member.standing != report.standing:
+            member.standing = report.standing
+            self._note_change()
+
+    def _note_loss(self, loss: str) -> None:
+        _log.warning("a node was lost: %s", loss.partition(": ")[2])
+        self._note_change()
+
+    def _note_unfit(self, node: str, reason: str) -> None:
+        if self._unfit.get(node) != reason:
+            _log.warning("%s", reason)
+        self._unfit[node] = reason
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._roster = None
+        self._has_news.set()
+
+
+def _worker_on(node: str) -> Any:
+    """It outlives this gateway, and of several that ask at once all get the same."""
+    options = {"name": worker_name(node), "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+    return ray.remote(Worker).options(**options, num_cpus=0, label_selector={NODE_LABEL: node}).remote()
+
+
+def _plan_for(settings: Settings) -> Plan:
+    """Without what is this gateway's alone."""
+    config, data_dir = replace(settings.config, tls=None), Path(settings.data_dir).absolute()
+    settings = dataclasses.replace(
+        settings, host="", port=0, token=None, on_stop="destroy", data_dir=data_dir, config=config
+    )
+    variables = {name: os.environ[name] for name in config.cluster.variables() if name in os.environ}
+    return Plan(settings, hashlib.sha256(repr(settings).encode()).hexdigest(), variables)

@@ -1,0 +1,65 @@
+"""The routes that only a cluster has. Each worker answers for its own node, and a gateway asks them all."""
+
+import dataclasses
+from collections.abc import Callable
+
+from firecell._cluster.estate import NEEDS_DATABASE, Estate
+from firecell._cluster.models import Standing
+from firecell._errors import InvalidRequest, NodeNotFound
+from firecell._models.nodes import Drained, DrainRequest, Node
+from firecell_gateway._handler import Call, Route
+
+_ALL = "/v1/nodes"
+_ONE = f"{_ALL}/{{node}}"
+_ONLY_WITH_DATABASE = {
+    ("POST", "/v1/keys"): "a tenant's key",
+    ("GET", "/v1/audit"): "the whole audit trail (each node has its own, and a sandbox's can be read)",
+}
+
+
+class NodeRoutes:
+    def __init__(self, estate: Estate, standing: Callable[[], Standing], stop: Callable[[], None]) -> None:
+        self._estate = estate
+        self._standing = standing
+        self._stop = stop
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", _ALL, "List the cluster's nodes", self.list_nodes, reply=list[Node]),
+            Route("POST", f"{_ONE}/drain", "Move a node's sandboxes away", self.drain_node, 200, DrainRequest, Drained),
+            Route("POST", f"{_ONE}/reopen", "Let a drained node have sandboxes again", self.reopen_node, 204),
+            Route("POST", f"{_ONE}/restart", "Replace an idle node's worker", self.restart_node, 204),
+        ]
+
+    async def list_nodes(self, call: Call) -> list[Node]:
+        own = self._standing()
+        state, count = "draining" if own.is_draining else "ready", len(call.manager.all())
+        return [
+            Node(id=own.node, address=own.host, state=state, backend=own.backend, images=[*own.images], sandboxes=count)
+        ]
+
+    async def drain_node(self, call: Call) -> Drained:
+        self._check_is_this(call)
+        return await self._estate.drain(call.request)
+
+    async def reopen_node(self, call: Call) -> None:
+        self._check_is_this(call)
+        self._estate.is_draining = False
+
+    async def restart_node(self, call: Call) -> None:
+        self._check_is_this(call)
+        if running := sum(not one.is_paused for one in call.manager.all()):
+            raise InvalidRequest(f"the node has {running:,} running sandboxes; drain it first")
+        self._estate.is_draining = True
+        self._stop()
+
+    def _check_is_this(self, call: Call) -> None:
+        if call.path["node"] != self._standing().node:
+            raise NodeNotFound(f"there is no worker on a node {call.path['node'][:100]!r}")
+
+
+def without_database(route: Route) -> Route:
+    async def refuse(call: Call) -> None:
+        raise InvalidRequest(f"on a cluster, {_ONLY_WITH_DATABASE[route.method, route.path]} {NEEDS_DATABASE}")
+
+    return dataclasses.replace(route, action=refuse) if (route.method, route.path) in _ONLY_WITH_DATABASE else route

@@ -1,0 +1,106 @@
+"""One HTTP connection of a gateway: to a client, or to a worker. A slow reader slows the writer at the other end."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import h11
+
+_MAX_UNREAD_BYTES = 2**18
+
+
+class Broken(Exception):
+    """The connection has ended, or its other end does not speak HTTP."""
+
+
+class Peer(asyncio.Protocol):
+    def __init__(self, role: Any, max_head_bytes: int, on_made: Callable[["Peer"], None] = lambda _: None) -> None:
+        self.http = h11.Connection(role, max_head_bytes)
+        self.on_lost: Callable[[], object] = lambda: None
+        self.is_lost = False
+        self._on_made = on_made
+        self._unread_bytes = 0
+        self._has_news = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._joined: Peer | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport: asyncio.Transport = transport  # type: ignore[assignment]
+        self._on_made(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._joined:
+            if not self._joined.transport.is_closing():
+                self._joined.transport.write(data)
+            return
+        self.http.receive_data(data)
+        self._unread_bytes += len(data)
+        if self._unread_bytes > _MAX_UNREAD_BYTES:
+            self.transport.pause_reading()
+        self._has_news.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_lost = True
+        self._has_news.set()
+        self._has_room.set()
+        if self._joined:
+            self._joined.transport.close()
+        self.on_lost()
+
+    def pause_writing(self) -> None:
+        self._has_room.clear()
+        if self._joined:
+            self._joined.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
+        if self._joined:
+            self._joined.transport.resume_reading()
+
+    def ready_event(self) -> Any:
+        """None if more must be received first."""
+        try:
+            event = self.http.next_event()
+        except h11.RemoteProtocolError as error:
+            raise Broken(error.error_status_hint) from None
+        if event is not h11.NEED_DATA and event is not h11.PAUSED:
+            return event
+        if self.is_lost:
+            raise Broken
+        if self._unread_bytes > _MAX_UNREAD_BYTES:
+            self.transport.resume_reading()
+        self._unread_bytes = 0
+        return None
+
+    async def next_event(self) -> Any:
+        while (event := self.ready_event()) is None:
+            self._has_news.clear()
+            await self._has_news.wait()
+        return event
+
+    def send(self, *events: Any) -> None:
+        """In one packet, where they fit."""
+        data = b"".join(self.http.send(event) or b"" for event in events)
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
+
+    async def drain(self) -> None:
+        await self._has_room.wait()
+
+    def start_over(self) -> bool:
+        """False if it can carry no further request."""
+        if self.is_lost or self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
+            return False
+        self.http.start_next_cycle()
+        return True
+
+    async def join(self, other: "Peer") -> None:
+        """After a change of protocol, pass bytes both ways until either ends."""
+        for source, target in ((self, other), (other, self)):
+            source._joined = target
+            target.transport.write(source.http.trailing_data[0])
+            source.transport.resume_reading()
+        while not (self.is_lost or other.is_lost):
+            self._has_news.clear()
+            await self._has_news.wait()

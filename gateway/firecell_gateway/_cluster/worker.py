@@ -1,0 +1,256 @@
+"""The actor on each node: one machine's gateway with a cluster's parts, behind a port that only gateways use."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import ray
+from msgspec.structs import replace
+from tornado.web import Application
+
+from firecell._backends import leftovers
+from firecell._backends.base import Backend
+from firecell._cli.logs import start_logging
+from firecell._cluster.audit import SharedAuditStore
+from firecell._cluster.calls import ray_nodes
+from firecell._cluster.commons import Commons, open_commons, own_folder
+from firecell._cluster.estate import Estate
+from firecell._cluster.keeper import NodeKeeper, SharedKeeper
+from firecell._cluster.keys import NodeKeyring, SharedKeyring
+from firecell._cluster.manager import NodeManager
+from firecell._cluster.models import Credential, Roster, Standing, Whereabouts
+from firecell._cluster.perimeter import Perimeter
+from firecell._cluster.placement import Placer
+from firecell._cluster.shared_estate import SharedEstate
+from firecell._errors import BackendUnavailable, FirecellError, NodeLost, Unauthorized
+from firecell._models.nodes import NODE_LOST
+from firecell._oversight import tracing
+from firecell._oversight.services import masker_for
+from firecell._store.recovery import Tenure
+from firecell._store.store import Store, open_store
+from firecell_gateway._cluster.gate import Gate, NodeAccess
+from firecell_gateway._cluster.node_routes import NodeRoutes, without_database
+from firecell_gateway._e2b.tokens import caller_with_signature
+from firecell_gateway._handler import Route
+from firecell_gateway._jupyter.kernels import Kernels
+from firecell_gateway._server import Settings, serve
+from firecell_gateway._site import Site
+
+# A gateway calls every second.
+_GATEWAY_GONE_S = 5.0
+
+_log = logging.getLogger("firecell")
+
+
+class Plan(NamedTuple):
+    """`variables` hold the credentials of the database and the bucket."""
+
+    settings: Settings
+    digest: str
+    variables: dict[str, str]
+
+
+class Report(NamedTuple):
+    standing: Standing
+    pool: int
+    credential: Credential
+
+
+class Worker:
+    """Its public methods are what gateways and other workers call through Ray."""
+
+    _stop: asyncio.Event
+
+    def __init__(self) -> None:
+        self._node = ray.get_runtime_context().get_node_id()
+        self._secret = secrets.token_hex(24)
+        self._roster = Roster(backend="", workers={}, unfit=frozenset())
+        self._gateways: dict[str, float] = {}
+        self._commons: Commons | None = None
+        self._started: asyncio.Future[None] | None = None
+
+    async def start(self, plan: Plan, credential: Credential) -> None:
+        """The first gateway's plan holds."""
+        if self._started is None:
+            self._started = asyncio.get_running_loop().create_future()
+            self._plan, self._credential = plan, credential
+            self._life = asyncio.create_task(self._live(self._started))
+        await self._once_started()
+
+    async def report(self, gateway: str, roster: Roster | None, credential: Credential) -> Report:
+        await self._once_started()
+        self._gateways[gateway] = time.monotonic()
+        self._roster = roster or self._roster
+        if credential > self._credential:
+            self._credential = credential
+            self._keyring.change_operators_token(credential.token)
+        return Report(self._standing(), len(self._manager.pool), self._credential)
+
+    async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
+        await self._once_started()
+        return await self._estate.locate(subject, may_wake)
+
+    async def signer(self, operation: str, query: dict[str, str]) -> str | None:
+        """The sandbox for which one of E2B's URLs was signed, if it is here."""
+        await self._once_started()
+        with contextlib.suppress(Unauthorized):
+            return caller_with_signature(self._keyring, operation, query).sandbox_id
+        return None
+
+    async def take_up(self, sandbox_id: str, wakes: bool) -> None:
+        await self._once_started()
+        assert isinstance(self._estate, SharedEstate)
+        await self._estate.take_up(sandbox_id, wakes)
+
+    async def refresh_keys(self) -> None:
+        await self._once_started()
+        assert isinstance(self._keyring, SharedKeyring)
+        await self._keyring.refresh()
+
+    async def part_with(self, gateway: str, may_end: bool) -> None:
+        """If it was the last gateway and `may_end`, this call ends with the worker's process."""
+        self._gateways.pop(gateway, None)
+        has_others = any(time.monotonic() - seen < _GATEWAY_GONE_S for seen in self._gateways.values())
+        if may_end and not (self._commons or has_others):
+            self._stop.set()
+            await self._life
+
+    async def _once_started(self) -> None:
+        if self._started is None:
+            raise NodeLost(f"the worker on node {self._node} has yet to be started")
+        await asyncio.shield(self._started)
+
+    async def _live(self, started: asyncio.Future[None]) -> None:
+        try:
+            settings = await self._prepare()
+            with tracing.exporting(settings.config.tracing):
+                await serve(settings, self._site(started))
+        except Exception as error:
+            _log.error("the worker has failed: %s", error, exc_info=not isinstance(error, FirecellError))
+            if not started.done():
+                started.set_exception(BackendUnavailable(str(error) or repr(error)))
+                return
+        os._exit(0)
+
+    async def _prepare(self) -> Settings:
+        os.environ.update(self._plan.variables)
+        config = self._plan.settings.config
+        start_logging(config.log, masker_for(config).text)
+        _rank_as_the_raylet()
+        (own,) = (node for node in await ray_nodes() if node["NodeID"] == self._node)
+        self._host: str = own["NodeManagerAddress"]
+        # Forks and wakes are not placed, and must keep within the node's memory too.
+        most_mb = int(own["Resources"].get("memory", 0) / 2**20 * config.cluster.overcommit)
+        capacity = replace(config.capacity, memory_mb=max(1, min(config.capacity.memory_mb or most_mb, most_mb)))
+        self._config = config = replace(config, tls=None, capacity=capacity)
+        self._placer = Placer(config, lambda: self._roster)
+        self._perimeter = Perimeter(config.cluster, ray.get_runtime_context().gcs_address or "")
+        await self._perimeter.look()
+        token = self._credential.token
+        return dataclasses.replace(
+            self._plan.settings, host=self._host, port=0, token=token, on_stop="destroy", config=config
+        )
+
+    def _site(self, started: asyncio.Future[None]) -> Site:
+        def on_listening(url: str) -> None:
+            self._port = urlsplit(url).port or 0
+            self._chores = asyncio.gather(self._estate.keep_up(), self._perimeter.watch())
+            started.set_result(None)
+
+        return Site(
+            watch_for_stop=functools.partial(setattr, self, "_stop"),
+            open_store=self._open_store,
+            keeper=self._make_keeper,
+            manager=self._make_manager,
+            tenure=_make_tenure,
+            keyring=self._make_keyring,
+            access=NodeAccess,
+            routes=self._routes,
+            entrance=self._make_gate,
+            on_listening=on_listening,
+        )
+
+    @contextlib.asynccontextmanager
+    async def _open_store(self, data_dir: Path, url: str) -> AsyncIterator[Store]:
+        with own_folder(data_dir, url) as folder:
+            leftovers.sweep(data_dir)
+            if self._config.cluster.database:
+                async with open_commons(self._config, self._node, folder) as (store, self._commons):
+                    yield store
+            else:
+                async with open_store(folder, url) as store:
+                    yield store
+
+    def _make_keeper(self, store: Store, backend: Backend, quota_mb: int | None) -> NodeKeeper:
+        given = (store, backend, quota_mb, self._placer, self._node)
+        self._keeper = SharedKeeper(*given, self._commons) if self._commons else NodeKeeper(*given)
+        return self._keeper
+
+    def _make_manager(self, *arguments: Any) -> NodeManager:
+        self._manager = manager = NodeManager(self._commons, *arguments)
+        manager.outside.permits.is_the_clusters = self._perimeter.encloses
+        if self._commons:
+            manager.oversight.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
+        return manager
+
+    def _make_keyring(self, database: Any, token: str, is_live: Any) -> NodeKeyring:
+        self._keyring: NodeKeyring
+        self._estate: Estate
+        if commons := self._commons:
+            assert isinstance(self._keeper, SharedKeeper)
+            self._keyring = keyring = SharedKeyring(commons, token, is_live, self._config.cluster.lease)
+            self._estate = SharedEstate(
+                self._node, self._manager, keyring, self._keeper, commons, self._placer, lambda: self._roster
+            )
+        else:
+            self._keyring = NodeKeyring(database, token, is_live)
+            self._estate = Estate(self._node, self._manager, self._keyring)
+        return self._keyring
+
+    def _routes(self, usual: list[Route]) -> list[Route]:
+        own = NodeRoutes(self._estate, self._standing, self._stop.set).routes()
+        return [*(usual if self._commons else map(without_database, usual)), *own]
+
+    def _make_gate(self, application: Application, kernels: Kernels) -> Gate:
+        gate = Gate(application, self._estate, self._secret)
+        # So that a kernel which has come from another node is culled too.
+        self._manager.on_register = kernels.of
+        if isinstance(self._estate, SharedEstate):
+            self._estate.on_leaving = gate.hang_up_on
+        return gate
+
+    def _standing(self) -> Standing:
+        return Standing(
+            node=self._node,
+            host=self._host,
+            port=self._port,
+            secret=self._secret,
+            backend=self._manager.backend.name,
+            images=tuple(self._manager.image_names()),
+            is_draining=self._estate.is_draining,
+            digest=self._plan.digest,
+        )
+
+
+def _make_tenure(*arguments: Any) -> Tenure:
+    tenure = Tenure(*arguments)
+    tenure.why_gone = lambda stored: f"{NODE_LOST}: its worker ended"
+    return tenure
+
+
+def _rank_as_the_raylet() -> None:
+    """Ray makes its workers the last to get the CPU and the first to be killed, and sandboxes would inherit both."""
+    raylet = os.getppid()
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, raylet))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text(Path(f"/proc/{raylet}/oom_score_adj").read_text())

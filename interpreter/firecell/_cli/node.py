@@ -1,0 +1,31 @@
+"""`firecell node`: list, drain, reopen and restart a cluster's nodes."""
+
+import argparse
+
+import msgspec
+
+from firecell import Nodes
+from firecell._cli.terminal import printable
+
+
+def main(arguments: argparse.Namespace) -> int:
+    nodes, code = Nodes(arguments.url, ca_file=arguments.ca_file), 0
+    outcome: object
+    if arguments.action == "list":
+        outcome = listed = nodes.list()
+        rows = [("ID", "ADDRESS", "STATE", "BACKEND", "SANDBOXES", "IMAGES")]
+        rows += [
+            (one.id, one.address, one.state, one.backend, str(one.sandboxes), ",".join(one.images)) for one in listed
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    elif arguments.action == "drain":
+        outcome = drained = nodes.drain(arguments.id, accept_loss=arguments.accept_loss, timeout=arguments.timeout)
+        lines = [f"{len(drained.moved):,} moved, {len(drained.stayed):,} stayed"]
+        lines += [f"{sandbox_id}: {' '.join(printable(why).split())}" for sandbox_id, why in drained.stayed.items()]
+        code = 1 if drained.stayed else 0
+    else:
+        (nodes.reopen if arguments.action == "reopen" else nodes.restart)(arguments.id)
+        outcome, lines = {f"{arguments.action}ed": arguments.id}, [f"{arguments.action.title()}ed {arguments.id}"]
+    print(msgspec.json.encode(outcome).decode() if arguments.json else "\n".join(lines))
+    return code

@@ -1,0 +1,199 @@
+"""Folders in S3. Each file is an object of its blocks that hold data, and `index.json`, written last, lists them.
+
+The large files that exact snapshots share are stored once, under their checksum, and a node links to its one copy.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import secrets
+import shutil
+import struct
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from firecell._config.data import S3Prefix
+from firecell._core import manifest
+from firecell._data.origin import OriginError
+from firecell._data.s3 import client_for, explaining
+from firecell._errors import DiskFull, FirecellError, SnapshotUnusable
+
+FORMAT = 1
+
+_INDEX = "index.json"
+# Before each block: its offset and its length.
+_BLOCK = struct.Struct(">QI")
+_PART_BYTES = 16 * 2**20
+
+
+class BucketFailed(FirecellError):
+    code = "bucket-failed"
+    status = 503
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class _File(Struct, omit_defaults=True):
+    size: int
+    mode: int
+    shared: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")] | None = None
+
+
+class _Index(_Versioned):
+    files: dict[str, _File]
+
+
+class Bucket:
+    """Its calls block, and any thread may make them."""
+
+    def __init__(self, place: S3Prefix, shared_files: Path) -> None:
+        self._bucket = place.bucket
+        self._prefix = place.prefix and place.prefix.removesuffix("/") + "/"
+        self._shared_files = shared_files
+        self._sharing = threading.Lock()
+        self._checksums: dict[tuple[int, int, int], str] = {}
+        with _explaining("list the bucket"):
+            self._client = client_for(place)
+            self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+
+    def put(self, name: str, folder: Path, files: Iterable[Path]) -> None:
+        index = _Index(FORMAT, {})
+        with _explaining("take a snapshot"):
+            for path in files:
+                relative, status = str(path.relative_to(folder)), path.stat()
+                index.files[relative] = file = _File(status.st_size, status.st_mode & 0o777)
+                if path.is_relative_to(folder / manifest.SHARED):
+                    file.shared = self._share(path)
+                else:
+                    self._upload(f"{name}/files/{relative}", path)
+            self._client.put_object(**self._at(f"{name}/{_INDEX}"), Body=msgspec.json.encode(index))
+
+    def get(self, name: str, folder: Path) -> bool:
+        """The folder appears whole or not at all. False if the bucket has none of that name."""
+        partial = folder.with_name(f"{secrets.token_hex(8)}.partial")
+        try:
+            with _explaining("give a snapshot"):
+                if (index := self._index(name)) is None:
+                    return False
+                partial.mkdir(mode=0o700)
+                for relative, file in index.files.items():
+                    if not (path := (partial / relative).resolve()).is_relative_to(partial.resolve()):
+                        raise SnapshotUnusable("the snapshot is damaged: its index names a file outside it")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    if file.shared:
+                        path.hardlink_to(self._shared_copy(file))
+                    else:
+                        self._download(f"{name}/files/{relative}", file, path)
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return True
+
+    def delete(self, name: str) -> None:
+        with _explaining("delete a snapshot"):
+            pages = self._client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{name}/"):
+                for item in page.get("Contents", []):
+                    self._client.delete_object(Bucket=self._bucket, Key=item["Key"])
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def _index(self, name: str) -> _Index | None:
+        try:
+            text = self._client.get_object(**self._at(f"{name}/{_INDEX}"))["Body"].read()
+            if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+                raise SnapshotUnusable(f"the stored snapshot has format {found}, and needs a later firecell")
+            return msgspec.json.decode(text, type=_Index)
+        except self._client.exceptions.NoSuchKey:
+            return None
+        except msgspec.DecodeError as error:
+            raise SnapshotUnusable(f"the snapshot is damaged: its index cannot be read: {error}") from None
+
+    def _share(self, path: Path) -> str:
+        status = path.stat()
+        with self._sharing:
+            if (identity := (status.st_ino, status.st_size, status.st_mtime_ns)) not in self._checksums:
+                self._checksums[identity] = manifest.checksum(path)
+            checksum = self._checksums[identity]
+            key = f"shared/{checksum}"
+            if not self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + key).get("Contents"):
+                self._upload(key, path)
+        return checksum
+
+    def _shared_copy(self, file: _File) -> Path:
+        path = self._shared_files / f"{file.shared}-{file.size}-{file.mode:o}"
+        with self._sharing:
+            if not path.exists():
+                path.parent.mkdir(mode=0o700, exist_ok=True)
+                (partial := path.with_suffix(".partial")).unlink(missing_ok=True)
+                self._download(f"shared/{file.shared}", file, partial)
+                if manifest.checksum(partial) != file.shared:
+                    raise SnapshotUnusable("the snapshot is damaged: a file of its image does not match its checksum")
+                partial.rename(path)
+        return path
+
+    def _upload(self, key: str, path: Path) -> None:
+        with contextlib.closing(_parts(path)) as parts:  # type: ignore[type-var]
+            if len(first := next(parts, b"")) < _PART_BYTES:
+                self._client.put_object(**self._at(key), Body=first)
+                return
+            upload = self._at(key) | {"UploadId": self._client.create_multipart_upload(**self._at(key))["UploadId"]}
+            send = functools.partial(self._client.upload_part, **upload)
+            try:
+                sent = [
+                    {"PartNumber": number, "ETag": send(PartNumber=number, Body=part)["ETag"]}
+                    for number, part in enumerate(itertools.chain([first], parts), 1)
+                ]
+                self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    self._client.abort_multipart_upload(**upload)
+                raise
+
+    def _download(self, key: str, file: _File, path: Path) -> None:
+        damaged = SnapshotUnusable(f"the snapshot is damaged: {path.name} is not whole in the bucket")
+        try:
+            body = self._client.get_object(**self._at(key))["Body"]
+        except self._client.exceptions.NoSuchKey:
+            raise damaged from None
+        with contextlib.closing(body), path.open("xb") as target:
+            while header := body.read(_BLOCK.size):
+                offset, length = _BLOCK.unpack(header.ljust(_BLOCK.size, b"\xff"))
+                if length > _PART_BYTES or offset + length > file.size or len(block := body.read(length)) < length:
+                    raise damaged
+                target.seek(offset)
+                target.write(block)
+            target.truncate(file.size)
+            os.fchmod(target.fileno(), file.mode & 0o777)
+
+
+def _parts(path: Path) -> Iterator[bytes]:
+    part = bytearray()
+    with path.open("rb", buffering=0) as file:
+        for offset, block in manifest.blocks_with_data(file.fileno()):
+            part += _BLOCK.pack(offset, len(block)) + block
+            if len(part) >= _PART_BYTES:
+                yield bytes(part)
+                part.clear()
+    if part:
+        yield bytes(part)
+
+
+@contextlib.contextmanager
+def _explaining(doing: str) -> Iterator[None]:
+    try:
+        with explaining(doing):
+            yield
+    except OriginError as error:
+        raise BucketFailed(f"the cluster's bucket failed: {error}") from None
+    except OSError as error:
+        raise DiskFull(f"the node cannot use its copy of a snapshot: {error.strerror or error}") from None

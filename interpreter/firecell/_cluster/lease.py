@@ -1,0 +1,71 @@
+"""A worker's right to own things: a row with a fencing number, which it must keep renewing."""
+
+import asyncio
+import logging
+import os
+import signal
+from typing import NoReturn
+
+from firecell._cluster import fuse, schema
+from firecell._cluster.postgres import DatabaseFailed, ThreadedLink
+from firecell._config.cluster import ClusterSection
+
+_TAKE = "INSERT INTO leases (node, until) VALUES (?, clock_timestamp() + ? * interval '1 s') RETURNING fence"
+_RENEW = """
+    UPDATE leases SET until = clock_timestamp() + ?2 * interval '1 s' WHERE fence = ?1 AND until > clock_timestamp()
+    RETURNING fence
+"""
+_RENEWALS_IN_A_LEASE = 8
+# The rest is for the sandboxes to be killed in.
+_SAFE_SHARE = 0.8
+
+_log = logging.getLogger("firecell")
+
+
+class Lease:
+    """Its time is counted from before each request, by this host's own clock, so no two clocks need agree."""
+
+    def __init__(self, settings: ClusterSection) -> None:
+        self.fence = 0
+        self._length_s = settings.lease
+        self._link = ThreadedLink(settings)
+
+    async def take(self, node: str) -> None:
+        await self._link.transaction(schema.migrate)
+        asked_at = fuse.now()
+        ((self.fence,),) = await self._link.rows(_TAKE, node, self._length_s)
+        self._fuse = fuse.Fuse(asked_at + self._length_s * _SAFE_SHARE)
+        self._renewing = asyncio.create_task(self._renew_for_ever())
+
+    def check(self) -> None:
+        """After the whole host was frozen, this process may run before its fuse does."""
+        if fuse.now() >= self._fuse.deadline:
+            _end_worker("its lease could not be renewed in time")
+
+    async def give_up(self) -> None:
+        self._renewing.cancel()
+        try:
+            await self._link.rows("UPDATE leases SET until = '-infinity' WHERE fence = ? RETURNING fence", self.fence)
+        except DatabaseFailed as error:
+            _log.warning("the lease is left to run out: %s", error)
+        self._fuse.close()
+        await self._link.close()
+
+    async def _renew_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(self._length_s / _RENEWALS_IN_A_LEASE)
+            asked_at = fuse.now()
+            try:
+                if not await self._link.rows(_RENEW, self.fence, self._length_s):
+                    _end_worker("its lease has ended")
+                self._fuse.put_off(asked_at + self._length_s * _SAFE_SHARE)
+            except DatabaseFailed as error:
+                _log.warning("cannot renew the lease, and will end every sandbox here before it runs out: %s", error)
+            except OSError:
+                _end_worker("the process that enforces its lease has gone")
+
+
+def _end_worker(reason: str) -> NoReturn:
+    _log.error("the worker ends, with its sandboxes: %s", reason)
+    os.kill(os.getpid(), signal.SIGKILL)
+    raise SystemExit

@@ -1,0 +1,126 @@
+"""A worker's manager, which makes a sandbox only where Ray has placed it, and within the whole cluster's quotas."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from firecell._backends.base import Shape
+from firecell._cluster.commons import Commons
+from firecell._cluster.errands import NotPlaced, current_visit
+from firecell._cluster.models import Wanted
+from firecell._core.callers import DEFAULT_TENANT
+from firecell._core.manager import Manager
+from firecell._core.sandbox import LiveSandbox
+from firecell._errors import CapacityExceeded, QuotaExceeded, SandboxNotFound
+from firecell._models.images import DEFAULT_IMAGE
+from firecell._models.nodes import NODE_LOST
+from firecell._models.sandboxes import Limits, SandboxRequest
+
+
+class NodeManager(Manager):
+    _has_own_editions = False
+
+    def __init__(self, commons: Commons | None, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.on_register: Callable[[LiveSandbox], object] = lambda _: None
+        self.by_kernel: dict[str, str] = {}
+        self._commons = commons
+
+    def image_names(self) -> list[str]:
+        return [DEFAULT_IMAGE, *self.images.names()]
+
+    def wanted_for(self, shape: Shape, checkpoint: str | None = None) -> Wanted:
+        """What a snapshot from here needs."""
+        return Wanted(
+            memory_mb=shape.memory_mb, image=shape.image_name, backend=self.backend.name, checkpoint=checkpoint
+        )
+
+    async def create(
+        self, request: SandboxRequest, is_jupyters: bool = False, tenant: str = DEFAULT_TENANT
+    ) -> LiveSandbox:
+        visit = current_visit.get()
+        assert visit
+        if not visit.errand.is_placed and (wanted := self._wanted(request)):
+            visit.note.wanted = wanted
+            raise NotPlaced("the sandbox has yet to be placed")
+        try:
+            sandbox = await super().create(request, is_jupyters, tenant)
+        except CapacityExceeded as error:
+            visit.note.is_full = not isinstance(error, QuotaExceeded)
+            raise
+        visit.note.made += [sandbox.id, sandbox.kernel_id]
+        return sandbox
+
+    def has(self, sandbox_id: str) -> bool:
+        """Or has lately seen it end."""
+        return super().tenant_of(sandbox_id) is not None
+
+    def tenant_of(self, sandbox_id: str) -> str | None:
+        # Without a database, there is no other tenant.
+        return super().tenant_of(sandbox_id) or (DEFAULT_TENANT if _lost_on(sandbox_id) else None)
+
+    def get(self, sandbox_id: str) -> LiveSandbox:
+        if node := _lost_on(sandbox_id):
+            raise SandboxNotFound(
+                f"sandbox {sandbox_id} has ended: {NODE_LOST}: {node} stopped answering. "
+                "Only with `cluster.database` and `cluster.s3` do checkpoints outlast their node."
+            )
+        return super().get(sandbox_id)
+
+    async def let_go(self, sandbox: LiveSandbox) -> None:
+        """A paused one that is to be another node's, and so has not ended."""
+
+        def forget(_: LiveSandbox) -> None:
+            del self._live[sandbox.id], self.by_kernel[sandbox.kernel_id]
+            self.quotas.release_sandbox(sandbox.facts())
+
+        sandbox.on_end = forget
+        await sandbox.destroy("it has moved to another node; send the request again")
+
+    def _wanted(self, request: SandboxRequest) -> Wanted | None:
+        """None if it can start only here."""
+        limits = self.config.limits
+        limits.check(ttl=request.ttl)
+        if not request.checkpoint:
+            memory_mb = limits.shape_for(request.limits or Limits()).memory_mb
+            return Wanted(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
+        saved, _ = self.checkpoints.use(request.checkpoint)
+        if self._commons is None or saved.shape.data:
+            return None
+        return self.wanted_for(limits.shape_again(saved.shape), request.checkpoint)
+
+    async def _reserve(self, count: int, shape: Shape, tenant: str) -> contextlib.ExitStack:
+        if not (self._commons and self._commons.ledger.bounds_sandboxes(tenant)):
+            return await super()._reserve(count, shape, tenant)
+        _, ledger, database, _ = self._commons
+        counting = asyncio.create_task(
+            ledger.count_start(start := secrets.token_hex(10), tenant, count, shape.memory_mb)
+        )
+
+        def uncount(_: object = None) -> None:
+            if not counting.done():
+                counting.add_done_callback(uncount)
+            elif not isinstance(counting.exception(), QuotaExceeded):
+                database.change(start, ("DELETE FROM starts WHERE id = ?", [start]))
+
+        with contextlib.ExitStack() as room:
+            room.callback(uncount)
+            await asyncio.shield(counting)
+            room.enter_context(await super()._reserve(count, shape, tenant))
+            return room.pop_all()
+
+    def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
+        self.by_kernel[sandbox.kernel_id] = sandbox.id
+        self.on_register(sandbox)
+        return super()._register(sandbox)
+
+    def _forget(self, sandbox: LiveSandbox) -> None:
+        del self.by_kernel[sandbox.kernel_id]
+        super()._forget(sandbox)
+
+
+def _lost_on(sandbox_id: str) -> str | None:
+    visit = current_visit.get()
+    return visit.errand.lost_on if visit and visit.errand.subject == sandbox_id else None

@@ -1,0 +1,58 @@
+"""What gateways and workers tell one another."""
+
+from msgspec import Struct
+
+NAMESPACE = "firecell"
+NODE_LABEL = "ray.io/node-id"
+
+
+class Wanted(Struct, kw_only=True, frozen=True):
+    """What a sandbox needs of a node. Without a `backend`, it needs the cluster's."""
+
+    memory_mb: int
+    image: str
+    backend: str | None = None
+    checkpoint: str | None = None
+
+
+class Standing(Struct, kw_only=True, frozen=True):
+    """What a worker says of itself. A request to its port must bear the `secret`."""
+
+    node: str
+    host: str
+    port: int
+    secret: str
+    backend: str
+    images: tuple[str, ...]
+    is_draining: bool
+    # Of the settings that it was started with.
+    digest: str
+
+
+class Roster(Struct, kw_only=True, frozen=True):
+    """A gateway's view. A node that is neither among the workers nor unfit is new, and about to get a worker."""
+
+    backend: str
+    workers: dict[str, Standing]
+    unfit: frozenset[str]
+
+
+class Credential(Struct, frozen=True, order=True):
+    """The operator's token. The one that was given last holds."""
+
+    since: float
+    token: str
+
+
+class Whereabouts(Struct, kw_only=True, frozen=True):
+    """`node` owns the thing. With None, the worker that was asked can say best why nobody does."""
+
+    node: str | None
+    # It is between two owners, or its owner's lease is running out.
+    is_unsettled: bool = False
+    # What a node would need in order to take it up, if none has that.
+    lacks: str | None = None
+
+
+def worker_name(node: str) -> str:
+    return f"worker-{node}"

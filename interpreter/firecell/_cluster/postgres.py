@@ -1,0 +1,157 @@
+"""Connections to PostgreSQL, and the store's batches on one of them."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+import re
+import select
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import psycopg
+
+from firecell._config.cluster import ClusterSection
+from firecell._errors import DiskFull, FirecellError
+from firecell._store.database import Database, Statement
+
+Value = TypeVar("Value")
+Connection: TypeAlias = psycopg.Connection[Any]
+
+_CONNECT_S = 5
+
+
+class DatabaseFailed(FirecellError, OSError):
+    code = "database-failed"
+    status = 503
+
+
+class Link:
+    """One connection, which is made again after a failure. Its calls block."""
+
+    in_transaction = False
+
+    def __init__(self, settings: ClusterSection) -> None:
+        self._settings = settings
+        self._connection: Connection | None = None
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[Connection]:
+        try:
+            # A server that has restarted or ended the session has said so, and an idle one says nothing.
+            if self._connection and (self._connection.closed or _has_news(self._connection)):
+                self.close()
+            self._connection = self._connection or self._connect()
+            yield self._connection
+        except psycopg.Error as error:
+            self.close()
+            raise DatabaseFailed(f"the cluster's database failed: {str(error).partition(chr(10))[0]}") from error
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self.connected() as connection:
+            return list(execute(connection, query, *values))
+
+    def commit(self, statements: Iterable[Statement], must_sync: bool) -> None:
+        """In one round trip: what precedes a pipeline's end is one transaction, whose locks wait for no client."""
+        with self.connected() as connection, connection.pipeline():
+            if not must_sync:
+                connection.execute("SELECT set_config('synchronous_commit', 'off', true)")
+            for statement, values in statements:
+                execute(connection, statement, *values)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def _connect(self) -> Connection:
+        settings = self._settings
+        assert settings.database
+        lease_ms = round(settings.lease * 1000)
+        connection = psycopg.connect(
+            settings.database,
+            password=os.environ.get(settings.password_env or "", "").strip() or None,
+            autocommit=True,
+            cursor_factory=psycopg.RawCursor,
+            connect_timeout=_CONNECT_S,
+            tcp_user_timeout=lease_ms // 2,
+            application_name="firecell",
+        )
+        # A worker that freezes in a transaction must not keep others from its rows.
+        connection.execute(f"SET idle_in_transaction_session_timeout = {lease_ms}; SET statement_timeout = 60000")
+        return connection
+
+
+class ThreadedLink:
+    """A link behind a thread of its own."""
+
+    def __init__(self, settings: ClusterSection) -> None:
+        self._link = Link(settings)
+        self._thread = ThreadPoolExecutor(1, "firecell-postgres")
+
+    async def rows(self, query: str, *values: object) -> list[Any]:
+        return await asyncio.wrap_future(self._thread.submit(self._link.rows, query, *values))
+
+    async def transaction(self, work: Callable[[Connection], Value]) -> Value:
+        def run() -> Value:
+            with self._link.connected() as connection, connection.transaction():
+                return work(connection)
+
+        return await asyncio.wrap_future(self._thread.submit(run))
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._link.close))
+        self._thread.shutdown()
+
+
+class FencedDatabase(Database):
+    """The store in PostgreSQL. No batch is committed once this worker's lease has ended."""
+
+    def __init__(self, settings: ClusterSection, fence: int) -> None:
+        self._link = Link(settings)
+        self._fence = fence
+        super().__init__(Path("PostgreSQL"))
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        return self._thread.submit(self._link.rows, query, *values).result()
+
+    async def try_to_sync(self) -> None:
+        """For a change that is tried again in any case."""
+        with contextlib.suppress(DiskFull):
+            await self.synced()
+
+    def _open(self) -> Link:
+        return self._link
+
+    def _commit(self, batch: dict[Hashable, list[Statement]], must_sync: bool, companions: set[Path]) -> str | None:
+        statements = itertools.chain([("SELECT hold_lease(?)", [self._fence])], *batch.values())
+        try:
+            self._link.commit(statements, must_sync)
+        except DatabaseFailed as error:
+            return str(error)
+        return None
+
+
+def execute(connection: Connection, statement: str, *values: object) -> psycopg.Cursor[Any]:
+    """The statement has SQLite's placeholders."""
+    return connection.execute(_numbered(statement), _without_nul(values))
+
+
+@functools.cache
+def _numbered(statement: str) -> str:
+    numbers = itertools.count(1)
+    return re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", statement)
+
+
+def _without_nul(values: Sequence[object]) -> list[object]:
+    """PostgreSQL's text has none, and a guest's last words may."""
+    return [value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in values]
+
+
+def _has_news(connection: Connection) -> bool:
+    watch = select.poll()
+    watch.register(connection.fileno(), select.POLLIN)
+    return bool(watch.poll(0))

@@ -1,0 +1,103 @@
+"""The tables in PostgreSQL: the store's own steps, and those that only a cluster needs."""
+
+import re
+from typing import Any
+
+import psycopg
+
+from firecell._store import schema
+
+# A released step never changes: a new version is one more step.
+_STEPS = [
+    r"""
+    CREATE TABLE leases (fence BIGSERIAL PRIMARY KEY, node TEXT NOT NULL, until TIMESTAMPTZ NOT NULL);
+    CREATE FUNCTION hold_lease(held BIGINT) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM FROM leases WHERE fence = held AND until > clock_timestamp() FOR KEY SHARE;
+        IF NOT FOUND THEN RAISE 'the lease with the fencing number % has ended', held; END IF;
+    END $$;
+
+    CREATE TABLE holdings (
+        rowid BIGSERIAL,
+        id TEXT PRIMARY KEY,
+        kernel_id TEXT UNIQUE,
+        sandbox_id TEXT NOT NULL,
+        snapshot_id TEXT,
+        tenant TEXT NOT NULL,
+        memory_mb BIGINT NOT NULL,
+        backend TEXT NOT NULL,
+        image TEXT NOT NULL,
+        fence BIGINT REFERENCES leases,
+        free_at TIMESTAMPTZ NOT NULL DEFAULT now()
+    );
+    CREATE INDEX ON holdings (sandbox_id);
+    CREATE INDEX ON holdings (snapshot_id);
+    CREATE INDEX ON holdings (tenant);
+    CREATE INDEX ON holdings (fence);
+
+    CREATE TABLE starts (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        sandboxes INTEGER NOT NULL,
+        memory_mb BIGINT NOT NULL,
+        fence BIGINT NOT NULL REFERENCES leases ON DELETE CASCADE
+    );
+    CREATE TABLE snapshots (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        size_mb BIGINT NOT NULL,
+        fence BIGINT,
+        is_garbage BOOLEAN NOT NULL DEFAULT false
+    );
+    CREATE INDEX ON snapshots (tenant);
+    CREATE INDEX ON snapshots (fence);
+    CREATE INDEX ON snapshots (id) WHERE is_garbage;
+
+    CREATE INDEX ON ended_sandboxes (rowid);
+    ALTER TABLE keys ADD COLUMN owner TEXT GENERATED ALWAYS AS (substring(facts FROM '"sandbox_id":"(\w+)"')) STORED;
+    CREATE INDEX ON keys (owner);
+
+    CREATE TABLE entries (
+        number BIGSERIAL PRIMARY KEY,
+        key TEXT NOT NULL UNIQUE,
+        sandbox_id TEXT NOT NULL,
+        tenant TEXT NOT NULL,
+        written_at DOUBLE PRECISION NOT NULL,
+        size INTEGER NOT NULL,
+        entry BYTEA NOT NULL
+    );
+    CREATE INDEX ON entries (sandbox_id, number);
+    CREATE INDEX ON entries (tenant, number);
+    CREATE INDEX ON entries (written_at);
+    CREATE TABLE sizes (tenant TEXT PRIMARY KEY, size BIGINT NOT NULL);
+    CREATE FUNCTION count_size() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO sizes VALUES (coalesce(new.tenant, old.tenant), coalesce(new.size, 0) - coalesce(old.size, 0))
+        ON CONFLICT (tenant) DO UPDATE SET size = sizes.size + excluded.size;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER counted AFTER INSERT OR UPDATE OR DELETE ON entries FOR EACH ROW EXECUTE FUNCTION count_size();
+    """,
+]
+
+LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('firecell ' || $1, 0))"
+
+
+def migrate(connection: psycopg.Connection[Any]) -> None:
+    """All steps that are lacking are one transaction. Workers that start together take turns."""
+    with connection.transaction():
+        connection.execute("SET LOCAL statement_timeout = 0")
+        connection.execute(LOCK, ["schema"])
+        connection.execute("CREATE TABLE IF NOT EXISTS versions (part TEXT PRIMARY KEY, version INTEGER NOT NULL)")
+        versions = dict(connection.execute("SELECT part, version FROM versions").fetchall())
+        for part, steps in (("store", [_in_dialect(step) for step in schema.STEPS]), ("cluster", _STEPS)):
+            if (version := versions.get(part, 0)) > len(steps):
+                known = f"this one knows up to {len(steps)}"
+                raise psycopg.NotSupportedError(f"a later firecell wrote it, in {part} version {version}, and {known}")
+            for step in steps[version:]:
+                connection.execute(step)
+            put = "INSERT INTO versions VALUES ($1, $2) ON CONFLICT (part) DO UPDATE SET version = $2"
+            connection.execute(put, [part, len(steps)])
+
+
+def _in_dialect(step: str) -> str:
+    """SQLite numbers the rows of every table, and the store's queries order by that."""
+    return re.sub(r"(CREATE TABLE \w+ \()", r"\1rowid BIGSERIAL, ", step).replace(" BLOB", " BYTEA")

@@ -1,0 +1,476 @@
+"""Two Ray nodes on loopback: with PostgreSQL and SeaweedFS behind two gateways, and with `--cluster` alone."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+from cluster_support import NODE_MEMORY_MB, RAY_ENVIRONMENT, WHY_NO_CLUSTER, Cluster, Ray, shared_cluster
+from eval_support import on, results_in, save
+from firecell import (
+    Audit,
+    CapacityExceeded,
+    CheckpointNotFound,
+    InvalidRequest,
+    Keys,
+    NodeLost,
+    NodeNotFound,
+    Nodes,
+    QuotaExceeded,
+    Sandbox,
+    SandboxNotFound,
+    Unauthorized,
+)
+from jupyter_support import Client, text_of
+from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, wait_for
+
+pytestmark = [pytest.mark.skipif(bool(WHY_NO_CLUSTER), reason=str(WHY_NO_CLUSTER)), pytest.mark.timeout(400)]
+
+UNTIL_TOLD = "import os, time\nopen('begun', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.02)\n"
+# With the default overcommit, two of these fill a node.
+HALF_A_NODE = {"memory_mb": 2 * NODE_MEMORY_MB}
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with Ray() as running:
+        yield running
+
+
+@pytest.fixture
+def boxes(cluster):
+    """Makes a sandbox, on a given node if need be. The cluster is whole before each test, and empty after it."""
+    cluster.wait_until_whole()
+
+    def make(node=None, token=TOKEN, **options):
+        with contextlib.ExitStack() as misplaced:
+            while True:
+                box = Sandbox(cluster.live_gateways()[0].url, token, **options)
+                if node is None or box.info().node == node.id:
+                    return box
+                misplaced.enter_context(box)
+
+    yield make
+    for http in [one.http for one in cluster.live_gateways()[:1]]:
+        for kind in ("sandboxes", "checkpoints"):
+            for one in http.get(f"/v1/{kind}").json():
+                http.delete(f"/v1/{kind}/{one['id']}")
+
+
+def by_way_of(gateway, box, token=TOKEN):
+    return Sandbox.connect(box.id, gateway.url, token)
+
+
+def sql(cluster, query, *values):
+    import psycopg
+
+    with psycopg.connect(cluster.database, autocommit=True) as connection:
+        return connection.execute(query, values).fetchall()
+
+
+def stored_snapshots(cluster):
+    listed = cluster.s3.list_objects_v2(Bucket="lake", Prefix="firecell/snapshots/").get("Contents", [])
+    return {item["Key"].split("/")[2] for item in listed}
+
+
+def ask_ray(ray, code):
+    start = f"import json, ray; ray.init({ray.head.address!r}, namespace='firecell'); print(json.dumps({code}))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", start], env=os.environ | RAY_ENVIRONMENT))
+
+
+class TestWithDatabaseAndBucket:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, ray, tmp_path_factory):
+        quotas = "[capacity]\nwait = 0.5\n[quotas.tenants.small]\nsandboxes = 2\nsnapshots = 1\n"
+        with shared_cluster(ray, tmp_path_factory.mktemp("shared"), quotas) as cluster:
+            yield cluster
+
+    @pytest.fixture(autouse=True)
+    def gateways(self, cluster):
+        while len(cluster.live_gateways()) < 2:
+            cluster.gateway()
+        return cluster.live_gateways()
+
+    def test_sandboxes_spread_and_either_gateway_serves_each(self, ray, boxes, gateways):
+        made = [boxes() for _ in range(4)]
+        assert sorted(box.info().node for box in made) == sorted([ray.head.id, ray.second.id] * 2)
+        content = os.urandom(3 * 2**20)
+        for number, box in enumerate(made[:2]):
+            box.run(f"number = {number}")
+            box.files.write("data.bin", content)
+            other = by_way_of(gateways[1], box)
+            assert [event.text for event in other.stream("print(number)") if hasattr(event, "text")] == [f"{number}\n"]
+            assert other.files.read("data.bin") == content
+            assert other.commands.run("wc -c < data.bin").stdout.strip() == str(len(content))
+            with Client(gateways[1], box.info().kernel_id) as client:
+                assert text_of(client.run("print(number + 10)")) == f"{number + 10}\n"
+        http = gateways[1].http
+        assert [one["id"] for one in http.get("/v1/sandboxes").json()] == [box.id for box in made]
+        assert {one["sandbox_id"] for one in http.get("/api/kernels").json()} == {box.id for box in made}
+        assert {box.id for box in made} < set(http.get("/api/kernelspecs").json()["kernelspecs"])
+        assert http.post("/api/kernels", json={"name": made[3].id}).json()["sandbox_id"] == made[3].id
+        idle = re.findall(
+            r'firecell_sandboxes{node="(\w+)",state="idle",tenant="default"} 2', http.get("/metrics").text
+        )
+        assert sorted(idle) == sorted([ray.head.id, ray.second.id])
+        assert "/v1/nodes/{node}/drain" in http.get("/openapi.json").json()["paths"]
+        made[0].close()
+        with pytest.raises(SandboxNotFound, match="has ended: it was destroyed"):
+            by_way_of(gateways[1], made[0])
+
+    def test_a_port_is_reached_by_path_and_by_host_and_learns_no_secret(self, ray, boxes, gateways):
+        box = boxes(ray.second)
+        serve = """
+import http.server, threading
+class Echo(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(421)
+        self.send_header("Firecell-Note", '{"secret": "", "is_misdirected": true}')
+        self.end_headers()
+        self.wfile.write(self.headers.as_bytes())
+threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_forever).start()
+"""
+        stdout_of(box, serve)
+        path = httpx.URL(box.ports.link(8000).direct_url).path
+        http = gateways[1].http
+        for reply in (http.get(path), http.get("/", headers={"Host": f"8000-{box.id}.localhost"})):
+            assert reply.status_code == 421
+            assert "user-agent" in reply.text.lower()
+            assert "firecell-errand" not in reply.text.lower()
+
+    def test_e2bs_sdk_works_across_nodes(self, ray, boxes, gateways, monkeypatch):
+        from e2b_code_interpreter import Sandbox as E2b
+
+        for name, value in {"API_URL": gateways[0].url, "SANDBOX_URL": gateways[1].url, "API_KEY": TOKEN}.items():
+            monkeypatch.setenv(f"E2B_{name}", value)
+        made = [E2b.create() for _ in range(3)]
+        assert {by_way_of(gateways[0], type("Id", (), {"id": one.sandbox_id})).info().node for one in made} == {
+            ray.head.id,
+            ray.second.id,
+        }
+        for number, one in enumerate(made[:2]):
+            one.files.write("n.txt", str(number))
+            assert one.run_code("int(open('n.txt').read()) + 1").text == str(number + 1)
+            assert httpx.get(one.download_url("n.txt"), trust_env=False).text == str(number)
+        pages, listed = E2b.list(limit=2), []
+        while pages.has_next:
+            listed.append([one.sandbox_id for one in pages.next_items()])
+        assert listed == [[made[2].sandbox_id, made[1].sandbox_id], [made[0].sandbox_id]]
+        made[0].create_snapshot(name="ready")
+        assert [E2b.create("ready").files.read("n.txt") for _ in range(2)] == ["0", "0"]
+        headers, body = {"X-API-Key": TOKEN, "Idempotency-Key": "once"}, {"templateID": "base"}
+        repeats = [one.http.post("/v2/sandboxes", headers=headers, json=body) for one in (*gateways, *gateways)]
+        assert len({one.json()["sandboxID"] for one in repeats}) == 1
+
+    def test_keys_quotas_and_the_trail_are_the_whole_clusters(self, ray, boxes, gateways):
+        keys = Keys(gateways[0].url, TOKEN)
+        key, stranger = keys.create("small"), keys.create("stranger")
+        assert [one.id for one in Keys(gateways[1].url, TOKEN).list("small")] == [key.id]
+
+        def start(gateway):
+            with contextlib.suppress(QuotaExceeded):
+                return Sandbox(gateway.url, key.token)
+
+        with ThreadPoolExecutor(4) as threads:
+            first, second = filter(None, threads.map(start, [*gateways, *gateways]))
+        if first.info().node == second.info().node:
+            second.close()
+            second = start(gateways[1])
+        assert first.info().node != second.info().node
+        checkpoint = first.checkpoint()
+        with pytest.raises(QuotaExceeded, match="quota of 1 for `snapshots`, holds 1"):
+            second.checkpoint()
+        with pytest.raises(SandboxNotFound, match="there is no sandbox"):
+            by_way_of(gateways[1], first, stranger.token)
+        with pytest.raises(CheckpointNotFound):
+            Sandbox(gateways[1].url, stranger.token, checkpoint=checkpoint.id)
+        token = second.tokens.create().token
+        assert stdout_of(by_way_of(gateways[0], second, token), "print('mine')") == "mine"
+        with pytest.raises(SandboxNotFound, match="there is no sandbox"):
+            by_way_of(gateways[0], first, token)
+        created = [one.sandbox_id for one in Audit(gateways[1].url, key.token).entries() if one.event == "created"]
+        assert {first.id, second.id} <= set(created)
+
+        with Client(gateways[1], second.info().kernel_id, token=key.token) as client:
+            keys.revoke(key)
+            with pytest.raises(ConnectionClosed, match="revoked"):
+                client.until("nothing")
+        for box, given in ((first, key.token), (second, key.token), (second, token)):
+            with pytest.raises(Unauthorized):
+                by_way_of(gateways[1], box, given)
+
+    def test_a_checkpoint_starts_on_any_node_and_leaves_the_bucket_when_deleted(self, ray, cluster, boxes):
+        box = boxes(ray.head)
+        box.run("import os; noise = os.urandom(20 * 2**20); open('kept.txt', 'w').write('kept')")
+        checkpoint = box.checkpoint()
+        assert checkpoint.id in stored_snapshots(cluster)
+        copy = boxes(ray.second, checkpoint=checkpoint.id)
+        assert stdout_of(copy, "print(len(noise), noise[-8:])") == stdout_of(box, "print(len(noise), noise[-8:])")
+        assert box.checkpoints.list(of_all=True) == [checkpoint]
+        box.checkpoints.delete(checkpoint)
+        wait_for(lambda: checkpoint.id not in stored_snapshots(cluster))
+        with pytest.raises(CheckpointNotFound):
+            boxes(checkpoint=checkpoint.id)
+
+    def test_draining_moves_sandboxes_with_all_that_they_have(self, ray, cluster, boxes, gateways, tmp_path):
+        box, paused, stuck = (boxes(ray.second) for _ in range(3))
+        earlier = box.run("rows = [1]; print('before')", idempotency_key="first")
+        box.checkpoint("one row")
+        token = box.tokens.create().token
+        paused.run("word = 'asleep'")
+        paused.pause()
+        is_carried = stuck.info().abilities.snapshots == "carried"
+        stuck.run("import threading; lock = threading.Lock()")
+        running = box.submit(UNTIL_TOLD + "rows.append(2)")
+        wait_for(lambda: file_exists(box, "begun"))
+        with ThreadPoolExecutor() as threads:
+            draining = threads.submit(
+                firecell, "node", "drain", ray.second.id, "--json", cwd=tmp_path, env=on(gateways[1])
+            )
+            wait_for(lambda: paused.info().node == ray.head.id, 90)
+            assert box.info().node == ray.second.id
+            box.files.write("go", b"")
+            outcome = json.loads(draining.result().stdout)
+        assert set(outcome["moved"]) == {box.id, paused.id} | (set() if is_carried else {stuck.id})
+        assert ["`lock`" in why for why in outcome["stayed"].values()] == [True] * is_carried
+        assert draining.result().returncode == is_carried
+
+        assert [(one.info().node, one.info().state) for one in (box, paused)] == [
+            (ray.head.id, "running"),
+            (ray.head.id, "paused"),
+        ]
+        assert box.executions.get(running.id).status == "ok"
+        assert box.run("rows = [1]; print('before')", idempotency_key="first") == earlier
+        assert stdout_of(by_way_of(gateways[1], box, token), "print(rows)") == "[1, 2]"
+        box.rollback("one row")
+        assert stdout_of(box, "print(rows)") == "[1]"
+        assert stdout_of(paused, "print(word)") == "asleep"
+        assert [entry.event for entry in box.audit() if entry.event in ("created", "ended")] == ["created"]
+        assert [boxes().info().node for _ in range(2)] == [ray.head.id] * 2
+
+        nodes = Nodes(gateways[0].url, TOKEN)
+        assert nodes.drain(ray.second.id, accept_loss=True).stayed == {}
+        assert stuck.info().node == ray.head.id
+        nodes.reopen(ray.second.id)
+        assert boxes().info().node == ray.second.id
+        with pytest.raises(InvalidRequest, match="1 running sandboxes; drain it first"):
+            nodes.restart(ray.second.id)
+        with pytest.raises(NodeNotFound):
+            nodes.drain("nonesuch")
+
+    def test_a_full_cluster_shows_its_demand_and_a_paused_sandbox_wakes_where_there_is_room(self, ray, boxes):
+        sleeper = boxes(limits=HALF_A_NODE)
+        home = sleeper.info().node
+        sleeper.run("word = 'moved'")
+        sleeper.pause()
+        filling = [boxes(limits=HALF_A_NODE) for _ in range(4)]
+        for _ in range(2):
+            with pytest.raises(CapacityExceeded, match="4,096 MiB of Ray's memory"):
+                boxes(limits=HALF_A_NODE)
+        groups = "[list(one['bundles'].values()) for one in ray.util.placement_group_table().values()"
+        assert ask_ray(ray, f"{groups} if one['state'] == 'PENDING']") == [[{"memory": 4096 * 2**20}]]
+        next(box for box in filling if box.info().node != home).close()
+        assert stdout_of(sleeper, "print(word)") == "moved"
+        assert sleeper.info().node != home
+
+    def test_no_sandbox_reaches_ray_the_database_the_bucket_or_a_worker(self, ray, cluster, boxes):
+        listening = {
+            f"127.0.0.1:{one.laddr.port}"
+            for process in (*ray.head.processes(), *ray.second.processes())
+            if process not in (*ray.head.guests(), *ray.second.guests())
+            for one in process.net_connections()
+            if one.status == psutil.CONN_LISTEN
+        }
+        assert len(listening) > 4
+        targets = sorted({*cluster.services, *listening})
+        forwards = {f"service{number}": target for number, target in enumerate(cluster.services)}
+        box = boxes(network={"allow": ["*:*", *cluster.services], "forwards": forwards})
+        knock = f"""
+import json, os, socket
+def by_proxy(target):
+    with socket.create_connection(("127.0.0.1", 3128)) as proxy:
+        proxy.sendall(f"CONNECT {{target}} HTTP/1.1\\r\\nHost: {{target}}\\r\\n\\r\\n".encode())
+        return proxy.makefile().read()
+def directly(target):
+    with socket.socket() as one:
+        return one.connect_ex(("127.0.0.1", int(target.partition(":")[2])))
+for name in {list(forwards)}:
+    with socket.create_connection(os.environ["FIRECELL_FORWARD_" + name.upper()].split(":")) as one:
+        try:
+            one.recv(1)
+        except ConnectionError:
+            pass
+print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {targets}}}))
+"""
+        run = box.run(knock)
+        answers = json.loads(run.stdout)
+        assert all(" 403 " in said and error for said, error in answers.values())
+        assert all("the cluster's own machines" in answers[target][0] for target in cluster.services)
+        assert {contact.outcome for contact in run.network} == {"refused"}
+
+    def test_a_worker_answers_only_gateways(self, ray, boxes):
+        ports = [one.laddr.port for one in ray.second.worker().net_connections() if one.status == psutil.CONN_LISTEN]
+        statuses = []
+        for port in ports:
+            for errand in ({}, {"Firecell-Errand": '{"secret": "guess"}'}):
+                headers = {"Authorization": f"Bearer {TOKEN}", **errand}
+                # One of them is Ray's own, which does not speak HTTP/1.
+                with contextlib.suppress(httpx.TransportError):
+                    reply = httpx.get(f"http://127.0.0.1:{port}/v1/sandboxes", headers=headers, trust_env=False)
+                    statuses.append(reply.status_code)
+        assert statuses == [403, 403]
+
+    def test_a_node_and_a_gateway_are_killed_during_a_run(self, ray, cluster, boxes, gateways, tmp_path):
+        doomed, kept = gateways
+        lost, streaming, paused, spared = (boxes(node) for node in (ray.second, ray.second, ray.second, ray.head))
+        lost.run("rows = [1]")
+        lost.checkpoint()
+        lost.run("rows.append(2)")
+        last = lost.checkpoint()
+        lost.run("rows.append(3)")
+        paused.run("word = 'asleep'")
+        paused.pause()
+        lost, streaming, paused = (by_way_of(kept, box) for box in (lost, streaming, paused))
+        save(tmp_path / "setup.ipynb", "base = 40")
+        for number in range(4):
+            save(tmp_path / "books" / f"{number}.ipynb", UNTIL_TOLD, f"print(base + {number})")
+
+        def of_eval():
+            found = [one for one in kept.http.get("/v1/sandboxes").json() if "books" in one["metadata"].get("eval", "")]
+            return [one for one in found if kept.http.get(f"/v1/sandboxes/{one['id']}/files/begun").is_success]
+
+        def let_eval_go_on():
+            for one in of_eval():
+                kept.http.put(f"/v1/sandboxes/{one['id']}/files/go", content=b"")
+            return evaluation.poll() is not None
+
+        command = [*FIRECELL, "eval", "books", "--setup=setup.ipynb", "--jobs=4", "--out=out"]
+        with (
+            subprocess.Popen(command, cwd=tmp_path, env=os.environ | on(kept), stderr=subprocess.PIPE) as evaluation,
+            ThreadPoolExecutor() as threads,
+        ):
+            call = threads.submit(lost.run, UNTIL_TOLD)
+            stream = threads.submit(list, streaming.stream(UNTIL_TOLD))
+            orphan = threads.submit(spared.run, UNTIL_TOLD + "print('once')", idempotency_key="spared")
+            spared = by_way_of(kept, spared)
+            wait_for(lambda: all(file_exists(box, "begun") for box in (lost, streaming, spared)))
+            wait_for(lambda: len(of_eval()) == 4, 120)
+            cut_short = {one["metadata"]["eval"] for one in of_eval() if one["node"] == ray.second.id}
+            assert 0 < len(cut_short) < 4
+            doomed.process.kill()
+            doomed.process.wait()
+            ray.second.kill()
+
+            with pytest.raises(NodeLost, match=f"its node was lost: {ray.second.id}"):
+                call.result()
+            ending = stream.result()[-1].execution
+            assert (ending.status, f"its node was lost: {ray.second.id}" in ending.error.message) == ("died", True)
+            assert isinstance(orphan.exception(), ConnectionError)
+            spared.files.write("go", b"")
+            assert spared.run(UNTIL_TOLD + "print('once')", idempotency_key="spared").stdout == "once\n"
+            assert len(spared.executions.list()) == 1
+
+            with pytest.raises(
+                SandboxNotFound, match=f"its node was lost.*its last checkpoint, {last.id}. What it did"
+            ):
+                lost.info()
+            with pytest.raises(SandboxNotFound, match="no checkpoint to be restored from"):
+                streaming.info()
+            assert stdout_of(boxes(checkpoint=last.id), "print(rows)") == "[1, 2]"
+            with tarfile.open(fileobj=io.BytesIO(kept.http.get(f"/v1/sandboxes/{paused.id}/export").content)):
+                assert stdout_of(paused, "print(word)") == "asleep"
+            wait_for(let_eval_go_on, 120)
+            shown = evaluation.stderr.read().decode()
+
+        assert evaluation.returncode == 0, shown
+        assert len((tmp_path / "out/results.jsonl").read_text().splitlines()) == shown.count("passed ") == 4
+        results = results_in(tmp_path / "out")
+        assert {name for name, one in results.items() if "run again" in "".join(one["warnings"])} == cut_short
+
+    def test_a_frozen_worker_is_fenced_before_its_sandboxes_are_anothers(self, ray, cluster, boxes, gateways):
+        running, paused = boxes(ray.second), boxes(ray.second)
+        paused.run("word = 'asleep'")
+        paused.pause()
+        ((fence,),) = sql(cluster, "SELECT fence FROM holdings WHERE id = %s", paused.id)
+        with ThreadPoolExecutor() as threads, Client(gateways[0], running.info().kernel_id) as client:
+            call = threads.submit(running.run, UNTIL_TOLD)
+            wait_for(lambda: file_exists(running, "begun"))
+            worker, guests = ray.second.worker(), ray.second.guests()
+            worker.send_signal(signal.SIGSTOP)
+            wait_for(lambda: sql(cluster, "SELECT fence FROM holdings WHERE id = %s", paused.id) != [(fence,)], 90)
+            assert not any(map(is_running, [worker, *guests]))
+            with pytest.raises(NodeLost):
+                call.result()
+            with pytest.raises(ConnectionClosed):
+                client.until("nothing")
+        assert stdout_of(paused, "print(word)") == "asleep"
+        with pytest.raises(SandboxNotFound, match="stopped renewing its lease"):
+            running.info()
+        with pytest.raises(Exception, match=f"the lease with the fencing number {fence} has ended"):
+            sql(cluster, "SELECT hold_lease(%s)", fence)
+
+
+class TestWithTheFlagAlone:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, ray, tmp_path_factory):
+        ray.mend()
+        with contextlib.closing(Cluster(ray, tmp_path_factory.mktemp("alone"))) as cluster:
+            yield cluster
+
+    @pytest.fixture(autouse=True)
+    def gateway(self, cluster):
+        return next(iter(cluster.live_gateways()), None) or cluster.gateway()
+
+    def test_it_spreads_and_refuses_what_needs_a_database(self, ray, boxes, gateway):
+        first, second = boxes(), boxes()
+        assert {first.info().node, second.info().node} == {ray.head.id, ray.second.id}
+        first.run("word = 'kept'")
+        copy = boxes(checkpoint=first.checkpoint().id)
+        first.pause()
+        assert [stdout_of(box, "print(word)") for box in (first, copy)] == ["kept", "kept"]
+        assert by_way_of(gateway, second, second.tokens.create().token).info().id == second.id
+        assert "checkpoint" in [entry.event for entry in first.audit()]
+        with pytest.raises(InvalidRequest, match=r"key needs `cluster\.database`"):
+            Keys(gateway.url, TOKEN).create("acme")
+        nodes = Nodes(gateway.url, TOKEN)
+        (reason,) = nodes.drain(second.info().node).stayed.values()
+        assert "needs `cluster.database`" in reason
+        nodes.reopen(second.info().node)
+
+    def test_a_lost_worker_is_named_a_lost_gateway_loses_nothing_and_a_stop_leaves_nothing(
+        self, ray, cluster, boxes, gateway
+    ):
+        spared, lost = boxes(ray.head), boxes(ray.second)
+        spared.run("word = 'kept'")
+        ray.second.worker().kill()
+        with pytest.raises(SandboxNotFound, match="its node was lost"):
+            wait_for(lambda: _is_unanswered(lost))
+        gateway.process.kill()
+        gateway.process.wait()
+        gateway = cluster.gateway(token="")
+        assert f"token: {TOKEN} " in gateway.log.read_text()
+        assert stdout_of(by_way_of(gateway, spared), "print(word)") == "kept"
+        processes = [one for node in (ray.head, ray.second) for one in (node.worker(), *node.guests())]
+        gateway.process.terminate()
+        assert gateway.process.wait(90) == 0
+        wait_for(lambda: not any(map(is_running, processes)))
+
+
+def _is_unanswered(box):
+    """A request that is sent as the worker dies is cut short."""
+    with contextlib.suppress(NodeLost):
+        box.info()
+    return False
