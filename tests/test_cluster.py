@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -105,9 +106,9 @@ class TestWithDatabaseAndBucket:
 
     def test_sandboxes_spread_and_either_gateway_serves_each(self, ray, boxes, gateways):
         made = [boxes() for _ in range(4)]
-        assert sorted(box.info().node for box in made) == sorted([ray.head.id, ray.second.id] * 2)
+        assert {box.info().node for box in made} == {ray.head.id, ray.second.id}
         content = os.urandom(3 * 2**20)
-        for number, box in enumerate(made[:2]):
+        for number, box in enumerate({box.info().node: box for box in made}.values()):
             box.run(f"number = {number}")
             box.files.write("data.bin", content)
             other = by_way_of(gateways[1], box)
@@ -121,10 +122,9 @@ class TestWithDatabaseAndBucket:
         assert {one["sandbox_id"] for one in http.get("/api/kernels").json()} == {box.id for box in made}
         assert {box.id for box in made} < set(http.get("/api/kernelspecs").json()["kernelspecs"])
         assert http.post("/api/kernels", json={"name": made[3].id}).json()["sandbox_id"] == made[3].id
-        idle = re.findall(
-            r'firecell_sandboxes{node="(\w+)",state="idle",tenant="default"} 2', http.get("/metrics").text
-        )
-        assert sorted(idle) == sorted([ray.head.id, ray.second.id])
+        gauge = r'firecell_quota_used{node="(\w+)",quota="sandboxes",tenant="default"} (\d)'
+        counted = {node: int(count) for node, count in re.findall(gauge, http.get("/metrics").text)}
+        assert counted == Counter(box.info().node for box in made)
         assert "/v1/nodes/{node}/drain" in http.get("/openapi.json").json()["paths"]
         made[0].close()
         with pytest.raises(SandboxNotFound, match="has ended: it was destroyed"):
@@ -156,10 +156,7 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         for name, value in {"API_URL": gateways[0].url, "SANDBOX_URL": gateways[1].url, "API_KEY": TOKEN}.items():
             monkeypatch.setenv(f"E2B_{name}", value)
         made = [E2b.create() for _ in range(3)]
-        assert {by_way_of(gateways[0], type("Id", (), {"id": one.sandbox_id})).info().node for one in made} == {
-            ray.head.id,
-            ray.second.id,
-        }
+        assert {one["node"] for one in gateways[0].http.get("/v1/sandboxes").json()} == {ray.head.id, ray.second.id}
         for number, one in enumerate(made[:2]):
             one.files.write("n.txt", str(number))
             assert one.run_code("int(open('n.txt').read()) + 1").text == str(number + 1)
@@ -320,6 +317,17 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
         assert all("the cluster's own machines" in answers[target][0] for target in cluster.services)
         assert {contact.outcome for contact in run.network} == {"refused"}
 
+    def test_broken_connections_to_the_database_and_a_workers_restart_lose_nothing(self, ray, cluster, boxes, gateways):
+        box = boxes(ray.second)
+        box.run("word = 'kept'")
+        assert len(sql(cluster, "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity WHERE application_name = 'firecell'")) >= 6
+        box.pause()
+        worker = ray.second.worker()
+        Nodes(gateways[0].url, TOKEN).restart(ray.second.id)
+        wait_for(lambda: not is_running(worker))
+        assert stdout_of(box, "print(word)") == "kept"
+        assert len(box.executions.list()) == 2
+
     def test_a_worker_answers_only_gateways(self, ray, boxes):
         ports = [one.laddr.port for one in ray.second.worker().net_connections() if one.status == psutil.CONN_LISTEN]
         statuses = []
@@ -340,6 +348,7 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
         lost.run("rows.append(2)")
         last = lost.checkpoint()
         lost.run("rows.append(3)")
+        paused.files.write("note.txt", b"")
         paused.run("word = 'asleep'")
         paused.pause()
         lost, streaming, paused = (by_way_of(kept, box) for box in (lost, streaming, paused))
@@ -389,8 +398,9 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
             with pytest.raises(SandboxNotFound, match="no checkpoint to be restored from"):
                 streaming.info()
             assert stdout_of(boxes(checkpoint=last.id), "print(rows)") == "[1, 2]"
-            with tarfile.open(fileobj=io.BytesIO(kept.http.get(f"/v1/sandboxes/{paused.id}/export").content)):
-                assert stdout_of(paused, "print(word)") == "asleep"
+            home = tarfile.TarFile(fileobj=io.BytesIO(kept.http.get(f"/v1/sandboxes/{paused.id}/export").content))
+            assert "note.txt" in map(os.path.basename, home.getnames())
+            assert stdout_of(paused, "print(word)") == "asleep"
             wait_for(let_eval_go_on, 120)
             shown = evaluation.stderr.read().decode()
 

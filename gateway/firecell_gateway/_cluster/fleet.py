@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import time
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from firecell_gateway._server import Settings
 _OPT_OUT = "firecell", "off"
 _TICK_S = 1.0
 _LATE_S = 3.0
+_STEPS = 4
 _AFTER_FAILURE_S = 30.0
 _PARTING_S = 60.0
 
@@ -82,6 +84,12 @@ class Fleet:
             raise BackendUnavailable(f"no node can run a worker: {next(iter(self._unfit.values()), 'Ray lists none')}")
         if self._backend not in (backends := sorted({one.standing.backend for one in members})):
             raise BackendUnavailable(f"the cluster's workers have the {backends[0]} backend, and not {self._backend}")
+        if any(one.standing.has_database != self.is_shared for one in members):
+            raise BackendUnavailable(
+                "the cluster's workers have a database, so this gateway's configuration needs their `[cluster]`"
+                if not self.is_shared
+                else "the cluster's workers have no database. To end them, start a gateway without one and stop it."
+            )
         await self.refresh()
 
     async def refresh(self) -> None:
@@ -124,10 +132,10 @@ class Fleet:
 
     async def _attend(self, node: str) -> None:
         while True:
-            actor = None
             try:
                 actor = await asyncio.to_thread(_worker_on, node)
-                await answer(actor.start.remote(self._plan, self.credential))
+                if not await answer(actor.has_plan.remote()):
+                    await answer(actor.start.remote(self._plan, self.credential))
                 await self._follow(actor)
             except NodeLost as error:
                 if member := self._members.get(node):
@@ -135,9 +143,9 @@ class Fleet:
                 self._note_unfit(node, f"the worker on node {node} has ended")
                 await asyncio.sleep(_TICK_S)
             except Exception as error:
+                if member := self._members.get(node):
+                    member.lose(f"has failed: {error}")
                 self._note_unfit(node, f"node {node} cannot run a worker: {error}")
-                if actor:
-                    await asyncio.to_thread(ray.kill, actor)
                 await asyncio.sleep(_AFTER_FAILURE_S)
 
     async def _follow(self, actor: Any) -> None:
@@ -145,16 +153,25 @@ class Fleet:
         member, told = self._admit(actor, await answer(actor.report.remote(self._id, None, self.credential))), None
         while not member.loss.done():
             roster = self.roster()
-            try:
-                async with asyncio.timeout(self._silence_s):
-                    await self._hear(member, None if roster is told else roster)
-            except TimeoutError:
+            if not await self._is_in_time(self._hear(member, None if roster is told else roster)):
                 member.lose(f"has not answered for {self._silence_s:g} s")
                 if not self.is_shared:
                     # It has no lease to end it, and its sandboxes have been given up for lost.
                     await asyncio.to_thread(ray.kill, actor)
             told = roster
             await asyncio.sleep(_TICK_S)
+
+    async def _is_in_time(self, hearing: Coroutine[Any, Any, None]) -> bool:
+        """It waits in steps, so that a gateway which was itself suspended does not blame its workers."""
+        task = asyncio.create_task(hearing)
+        try:
+            for _ in range(_STEPS):
+                if (await asyncio.wait([task], timeout=self._silence_s / _STEPS))[0]:
+                    task.result()
+                    return True
+            return False
+        finally:
+            task.cancel()
 
     def _admit(self, actor: Any, report: Report) -> Member:
         standing = report.standing

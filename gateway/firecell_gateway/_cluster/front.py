@@ -68,6 +68,7 @@ async def _talk(client: Peer, router: Router) -> None:
                 await exchange.finish_reading()
             if not client.start_over():
                 return
+            await client.drain()
 
 
 async def _next_request(client: Peer) -> Exchange | None:

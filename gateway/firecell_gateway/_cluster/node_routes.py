@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from firecell._cluster.estate import NEEDS_DATABASE, Estate
+from firecell._cluster.manager import NodeManager
 from firecell._cluster.models import Standing
 from firecell._errors import InvalidRequest, NodeNotFound
 from firecell._models.nodes import Drained, DrainRequest, Node
@@ -18,7 +19,8 @@ _ONLY_WITH_DATABASE = {
 
 
 class NodeRoutes:
-    def __init__(self, estate: Estate, standing: Callable[[], Standing], stop: Callable[[], None]) -> None:
+    def __init__(self, manager: NodeManager, estate: Estate, standing: Callable[[], Standing], stop: Callable[[], None]) -> None:
+        self._manager = manager
         self._estate = estate
         self._standing = standing
         self._stop = stop
@@ -33,7 +35,7 @@ class NodeRoutes:
 
     async def list_nodes(self, call: Call) -> list[Node]:
         own = self._standing()
-        state, count = "draining" if own.is_draining else "ready", len(call.manager.all())
+        state, count = "draining" if own.is_draining else "ready", len(self._manager.all())
         return [
             Node(id=own.node, address=own.host, state=state, backend=own.backend, images=[*own.images], sandboxes=count)
         ]
@@ -44,13 +46,13 @@ class NodeRoutes:
 
     async def reopen_node(self, call: Call) -> None:
         self._check_is_this(call)
-        self._estate.is_draining = False
+        self._manager.is_draining = False
 
     async def restart_node(self, call: Call) -> None:
         self._check_is_this(call)
-        if running := sum(not one.is_paused for one in call.manager.all()):
+        if running := sum(not one.is_paused for one in self._manager.all()):
             raise InvalidRequest(f"the node has {running:,} running sandboxes; drain it first")
-        self._estate.is_draining = True
+        self._manager.is_draining = True
         self._stop()
 
     def _check_is_this(self, call: Call) -> None:

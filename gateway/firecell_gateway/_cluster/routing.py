@@ -167,12 +167,12 @@ class Router:
         while True:
             async with self._placer.place(wanted, avoid=tried) as worker:
                 tried |= {worker.node}
-                try:
-                    if not (member := self._fleet.member(worker.node)):
-                        continue
-                    reply = await exchange.ask(member, **errand)
-                except NodeLost:
+            try:
+                if not (member := self._fleet.member(worker.node)):
                     continue
+                reply = await exchange.ask(member, **errand)
+            except NodeLost:
+                continue
             others = [one for one in self._fleet.members() if one.node not in tried]
             if not (reply.note.is_full and others and len(tried) < _ATTEMPTS):
                 return reply

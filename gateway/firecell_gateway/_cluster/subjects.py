@@ -29,7 +29,7 @@ def subject_of(path: str, headers: Mapping[str, str]) -> str | None:
         return found[2].lower()
     # A sandbox's token is known only where its sandbox is, so only there does it get the usual answer for another.
     found = _IN_LINK.match(path) or _IN_AUTHORIZATION.match(headers.get("authorization", ""))
-    found = found or _IN_PATH.match(unquote(path)) or _IS_SANDBOX.fullmatch(headers.get("e2b-sandbox-id", ""))
+    found = found or _IS_SANDBOX.fullmatch(headers.get("e2b-sandbox-id", "")) or _IN_PATH.match(unquote(path))
     return found[1] if found else None
 
 

@@ -47,6 +47,8 @@ from firecell_gateway._site import Site
 
 # A gateway calls every second.
 _GATEWAY_GONE_S = 5.0
+# For gateways to hear why it did not start.
+_LAST_WORDS_S = 10.0
 
 _log = logging.getLogger("firecell")
 
@@ -77,6 +79,10 @@ class Worker:
         self._gateways: dict[str, float] = {}
         self._commons: Commons | None = None
         self._started: asyncio.Future[None] | None = None
+
+    async def has_plan(self) -> bool:
+        """One that has is sent none, since it may be of a firecell that cannot read a later one's."""
+        return self._started is not None
 
     async def start(self, plan: Plan, credential: Credential) -> None:
         """The first gateway's plan holds."""
@@ -138,7 +144,7 @@ class Worker:
             _log.error("the worker has failed: %s", error, exc_info=not isinstance(error, FirecellError))
             if not started.done():
                 started.set_exception(BackendUnavailable(str(error) or repr(error)))
-                return
+                await asyncio.sleep(_LAST_WORDS_S)
         os._exit(0)
 
     async def _prepare(self) -> Settings:
@@ -196,7 +202,7 @@ class Worker:
         return self._keeper
 
     def _make_manager(self, *arguments: Any) -> NodeManager:
-        self._manager = manager = NodeManager(self._commons, *arguments)
+        self._manager = manager = NodeManager(self._commons, self._placer, *arguments)
         manager.outside.permits.is_the_clusters = self._perimeter.encloses
         if self._commons:
             manager.oversight.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
@@ -217,7 +223,7 @@ class Worker:
         return self._keyring
 
     def _routes(self, usual: list[Route]) -> list[Route]:
-        own = NodeRoutes(self._estate, self._standing, self._stop.set).routes()
+        own = NodeRoutes(self._manager, self._estate, self._standing, self._stop.set).routes()
         return [*(usual if self._commons else map(without_database, usual)), *own]
 
     def _make_gate(self, application: Application, kernels: Kernels) -> Gate:
@@ -236,7 +242,8 @@ class Worker:
             secret=self._secret,
             backend=self._manager.backend.name,
             images=tuple(self._manager.image_names()),
-            is_draining=self._estate.is_draining,
+            is_draining=self._manager.is_draining,
+            has_database=self._commons is not None,
             digest=self._plan.digest,
         )
 

@@ -11,7 +11,6 @@ NEEDS_DATABASE = "needs `cluster.database` and `cluster.s3` in the gateway's con
 
 class Estate:
     def __init__(self, node: str, manager: NodeManager, keyring: NodeKeyring) -> None:
-        self.is_draining = False
         self._node = node
         self._manager = manager
         self._keyring = keyring
@@ -36,7 +35,7 @@ class Estate:
         """Have another node's checkpoint until the visit ends."""
 
     async def drain(self, request: DrainRequest) -> Drained:
-        self.is_draining = True
+        self._manager.is_draining = True
         return Drained(moved=[], stayed=dict.fromkeys(self._families(), f"moving it {NEEDS_DATABASE}"))
 
     async def keep_up(self) -> None:

@@ -12,7 +12,7 @@ from firecell._models.keys import KeyRequest, NewKey
 from firecell._store.keyring import Keyring
 
 # Keys are only added and removed, so this changes whenever they do.
-_STAMP = "SELECT count(*), max(rowid) FROM keys WHERE owner IS NULL"
+_STAMP = "SELECT count(*), sum(rowid), max(rowid) FROM keys WHERE owner IS NULL"
 _OTHER_NODES = "SELECT DISTINCT node FROM leases WHERE fence <> ? AND until > clock_timestamp()"
 
 

@@ -10,6 +10,7 @@ from firecell._backends.base import Shape
 from firecell._cluster.commons import Commons
 from firecell._cluster.errands import NotPlaced, current_visit
 from firecell._cluster.models import Wanted
+from firecell._cluster.placement import Placer
 from firecell._core.callers import DEFAULT_TENANT
 from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
@@ -22,11 +23,13 @@ from firecell._models.sandboxes import Limits, SandboxRequest
 class NodeManager(Manager):
     _has_own_editions = False
 
-    def __init__(self, commons: Commons | None, *arguments: Any) -> None:
+    def __init__(self, commons: Commons | None, placer: Placer, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.on_register: Callable[[LiveSandbox], object] = lambda _: None
         self.by_kernel: dict[str, str] = {}
+        self.is_draining = False
         self._commons = commons
+        self._placer = placer
 
     def image_names(self) -> list[str]:
         return [DEFAULT_IMAGE, *self.images.names()]
@@ -42,16 +45,18 @@ class NodeManager(Manager):
     ) -> LiveSandbox:
         visit = current_visit.get()
         assert visit
-        if not visit.errand.is_placed and (wanted := self._wanted(request)):
+        wanted, can_be_elsewhere = self._wanted(request)
+        if can_be_elsewhere and not visit.errand.is_placed:
             visit.note.wanted = wanted
             raise NotPlaced("the sandbox has yet to be placed")
         try:
-            sandbox = await super().create(request, is_jupyters, tenant)
+            if can_be_elsewhere and self.is_draining:
+                raise CapacityExceeded("there is no room: the node that was chosen has begun to drain; try again")
+            async with self._placer.starting(wanted.memory_mb, str(self.journal.node)):
+                return await super().create(request, is_jupyters, tenant)
         except CapacityExceeded as error:
             visit.note.is_full = not isinstance(error, QuotaExceeded)
             raise
-        visit.note.made += [sandbox.id, sandbox.kernel_id]
-        return sandbox
 
     def has(self, sandbox_id: str) -> bool:
         """Or has lately seen it end."""
@@ -79,17 +84,16 @@ class NodeManager(Manager):
         sandbox.on_end = forget
         await sandbox.destroy("it has moved to another node; send the request again")
 
-    def _wanted(self, request: SandboxRequest) -> Wanted | None:
-        """None if it can start only here."""
+    def _wanted(self, request: SandboxRequest) -> tuple[Wanted, bool]:
+        """And whether another node could start it."""
         limits = self.config.limits
         limits.check(ttl=request.ttl)
         if not request.checkpoint:
             memory_mb = limits.shape_for(request.limits or Limits()).memory_mb
-            return Wanted(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
+            return Wanted(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE), True
         saved, _ = self.checkpoints.use(request.checkpoint)
-        if self._commons is None or saved.shape.data:
-            return None
-        return self.wanted_for(limits.shape_again(saved.shape), request.checkpoint)
+        wanted = self.wanted_for(limits.shape_again(saved.shape), request.checkpoint)
+        return wanted, self._commons is not None and not saved.shape.data
 
     async def _reserve(self, count: int, shape: Shape, tenant: str) -> contextlib.ExitStack:
         if not (self._commons and self._commons.ledger.bounds_sandboxes(tenant)):
@@ -114,6 +118,8 @@ class NodeManager(Manager):
     def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
         self.by_kernel[sandbox.kernel_id] = sandbox.id
         self.on_register(sandbox)
+        if visit := current_visit.get():
+            visit.note.made += [sandbox.id, sandbox.kernel_id]
         return super()._register(sandbox)
 
     def _forget(self, sandbox: LiveSandbox) -> None:

@@ -25,6 +25,7 @@ class Standing(Struct, kw_only=True, frozen=True):
     backend: str
     images: tuple[str, ...]
     is_draining: bool
+    has_database: bool
     # Of the settings that it was started with.
     digest: str
 

@@ -42,11 +42,12 @@ class Placer:
         # Ray's calls block. On one thread, a group is never removed before it is made.
         self._thread = ThreadPoolExecutor(1, "firecell-placement")
         self._pinned: dict[str, asyncio.Future[Any]] = {}
+        self._unnamed: list[tuple[int, asyncio.Future[Any]]] = []
         self._unmet: dict[_Ask, dict[asyncio.Task[None], Any]] = {}
 
     @contextlib.asynccontextmanager
     async def place(self, wanted: Wanted, avoid: frozenset[str] = frozenset()) -> AsyncIterator[Standing]:
-        """The room is held until the block ends, by when the worker has reserved its own."""
+        """The room is held until the block ends. The worker then reserves its own, and has the last word on it."""
         while True:
             roster = self._roster()
             unsuited = {node for node, worker in roster.workers.items() if not suits(worker, wanted, roster)}
@@ -60,11 +61,28 @@ class Placer:
                     return
                 avoid |= {node}
             finally:
-                self._remove(group)
+                await asyncio.shield(self._call(remove_placement_group, group))
+
+    @contextlib.asynccontextmanager
+    async def starting(self, memory_mb: int, node: str) -> AsyncIterator[None]:
+        """Count a sandbox against its node from before it has an id. Ray knows of it when the block ends."""
+        self._unnamed.append(start := (memory_mb, self._call(_new_group, self._bytes(memory_mb), node)))
+        try:
+            yield
+            await asyncio.wait([start[1]])
+        finally:
+            if start in self._unnamed:
+                self._unnamed.remove(start)
+                start[1].add_done_callback(self._remove_once_made)
 
     def pin(self, sandbox_id: str, memory_mb: int, node: str) -> None:
         """Count a sandbox that is running against its node."""
-        if sandbox_id not in self._pinned:
+        if sandbox_id in self._pinned:
+            return
+        if start := next((one for one in self._unnamed if one[0] == memory_mb), None):
+            self._unnamed.remove(start)
+            self._pinned[sandbox_id] = start[1]
+        else:
             self._pinned[sandbox_id] = self._call(_new_group, self._bytes(memory_mb), node)
 
     def unpin(self, sandbox_id: str) -> None:

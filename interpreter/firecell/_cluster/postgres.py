@@ -80,8 +80,11 @@ class Link:
             tcp_user_timeout=lease_ms // 2,
             application_name="firecell",
         )
-        # A worker that freezes in a transaction must not keep others from its rows.
-        connection.execute(f"SET idle_in_transaction_session_timeout = {lease_ms}; SET statement_timeout = 60000")
+        # Neither a worker that freezes in a transaction nor a host that vanishes may keep others from its locks.
+        connection.execute(
+            f"SET idle_in_transaction_session_timeout = {lease_ms}; SET statement_timeout = 60000; "
+            f"SET tcp_user_timeout = {lease_ms}; SET tcp_keepalives_idle = 2; SET tcp_keepalives_interval = 2"
+        )
         return connection
 
 

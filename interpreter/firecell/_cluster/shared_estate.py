@@ -121,7 +121,7 @@ class SharedEstate(Estate):
         visit.on_end.append(lambda: self._give_back(checkpoint_id))
 
     async def drain(self, request: DrainRequest) -> Drained:
-        self.is_draining = True
+        self._manager.is_draining = True
         drained, slots = Drained(moved=[], stayed={}), asyncio.Semaphore(_CONCURRENT_MOVES)
         deadline = time.monotonic() + request.timeout
 
@@ -163,7 +163,7 @@ class SharedEstate(Estate):
         for facts, reason in await self._ledger.reap():
             log_end(facts, reason)
             self._manager.write_off(facts, reason)
-        if not self.is_draining:
+        if not self._manager.is_draining:
             images = await asyncio.to_thread(self._manager.image_names)
             for sandbox_id in await self._ledger.free_families(self._manager.backend.name, images, _TAKEN_IN_A_TICK):
                 await self._take_up(sandbox_id)
@@ -221,6 +221,7 @@ class SharedEstate(Estate):
                     await asyncio.sleep(_LOOK_FOR_IDLENESS_S)
             move.is_closed = True
             await self._give_up(sandbox_id, sandbox)
+            await room.aclose()
             try:
                 if target:
                     await answer((await worker_on(target)).take_up.remote(sandbox_id, was_running))
@@ -296,7 +297,7 @@ class SharedEstate(Estate):
         return [node for node, worker in roster.workers.items() if node != self._node and suits(worker, wanted, roster)]
 
     def _has_taker(self, backend: str, image: str) -> bool:
-        is_one = not self.is_draining and backend == self._manager.backend.name and image in self._manager.image_names()
+        is_one = not self._manager.is_draining and backend == self._manager.backend.name and image in self._manager.image_names()
         return is_one or bool(self._takers(Wanted(memory_mb=0, image=image, backend=backend)))
 
 
