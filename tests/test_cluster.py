@@ -320,7 +320,15 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
     def test_broken_connections_to_the_database_and_a_workers_restart_lose_nothing(self, ray, cluster, boxes, gateways):
         box = boxes(ray.second)
         box.run("word = 'kept'")
-        assert len(sql(cluster, "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity WHERE application_name = 'firecell'")) >= 6
+        assert (
+            len(
+                sql(
+                    cluster,
+                    "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity WHERE application_name = 'firecell'",
+                )
+            )
+            >= 6
+        )
         box.pause()
         worker = ray.second.worker()
         Nodes(gateways[0].url, TOKEN).restart(ray.second.id)

@@ -87,7 +87,10 @@ def test_merged_pages_list_everything_once_and_in_order(nodes_of, limit, is_desc
 
 
 def test_merged_lists_are_oldest_first_and_without_repeats():
-    whole, later = {"id": "a", "created_at": "2030-01-01T00:00:01Z"}, {"id": "b", "created_at": "2030-01-01T00:00:01.5Z"}
+    whole, later = (
+        {"id": "a", "created_at": "2030-01-01T00:00:01Z"},
+        {"id": "b", "created_at": "2030-01-01T00:00:01.5Z"},
+    )
     bodies = map(msgspec.json.encode, ([later], [], [whole, later]))
     assert json.loads(merge_lists(bodies)) == [whole, later]
 

@@ -18,6 +18,7 @@ _PARAMETERS = {
     "command": "The command's id.",
     "context": "The context's id.",
     "approval": "The approval's id.",
+    "node": "The node's id.",
     "port": "A port of the sandbox's loopback.",
     "checkpoint": "The checkpoint's id.",
     "handle": "The `handle` of a table that a cell displayed.",

@@ -19,7 +19,9 @@ _ONLY_WITH_DATABASE = {
 
 
 class NodeRoutes:
-    def __init__(self, manager: NodeManager, estate: Estate, standing: Callable[[], Standing], stop: Callable[[], None]) -> None:
+    def __init__(
+        self, manager: NodeManager, estate: Estate, standing: Callable[[], Standing], stop: Callable[[], None]
+    ) -> None:
         self._manager = manager
         self._estate = estate
         self._standing = standing

@@ -297,7 +297,11 @@ class SharedEstate(Estate):
         return [node for node, worker in roster.workers.items() if node != self._node and suits(worker, wanted, roster)]
 
     def _has_taker(self, backend: str, image: str) -> bool:
-        is_one = not self._manager.is_draining and backend == self._manager.backend.name and image in self._manager.image_names()
+        is_one = (
+            not self._manager.is_draining
+            and backend == self._manager.backend.name
+            and image in self._manager.image_names()
+        )
         return is_one or bool(self._takers(Wanted(memory_mb=0, image=image, backend=backend)))
 
 
