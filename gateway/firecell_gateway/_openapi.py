@@ -11,7 +11,6 @@ from firecell_gateway._access import Audience
 from firecell_gateway._handler import NDJSON, Route
 
 _PARAMETERS = {
-    "node": "A node's id.",
     "id": "The sandbox's id.",
     "path": "Relative to /home/user. It may hold slashes.",
     "execution": "The execution's id.",
