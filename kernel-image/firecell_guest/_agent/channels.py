@@ -41,10 +41,10 @@ class Channels:
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         signature = hmac.digest(self.key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
-        *frames, last = _DELIMITER, signature, *parts
-        for frame in frames:
+        frames = [_DELIMITER, signature, *parts]
+        for frame in frames[:-1]:
             self._sockets[channel].send(frame, zmq.SNDMORE)
-        self._sockets[channel].send(last)
+        self._sockets[channel].send(frames[-1])
         # Sending can swallow the edge that announces an incoming message.
         self._stir(channel)
 

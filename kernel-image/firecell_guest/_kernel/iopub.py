@@ -2,9 +2,10 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from ipykernel.iostream import IOPubThread
+from tornado.platform.asyncio import BaseAsyncIOLoop
 
 
 class OutputThread(IOPubThread):
@@ -26,7 +27,7 @@ class OutputThread(IOPubThread):
             work()
 
     def _wake(self) -> None:
-        self.io_loop.asyncio_loop.call_soon_threadsafe(self._work_off, context=self._context)
+        cast("BaseAsyncIOLoop", self.io_loop).asyncio_loop.call_soon_threadsafe(self._work_off, context=self._context)
 
     def _work_off(self) -> None:
         for _ in range(len(self._events)):

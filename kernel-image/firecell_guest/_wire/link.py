@@ -41,7 +41,8 @@ class Link:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """What is sent inside goes in one write, and so wakes the peer once. Nothing may be awaited there."""
-        self._held = held = []
+        held: list[bytes] = []
+        self._held = held
         try:
             yield
         finally:
