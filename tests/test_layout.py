@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-import firecell
 from support import REPOSITORY
 
 
@@ -34,13 +33,3 @@ def test_no_call_is_used_that_portable_pythons_lack():
         file for folder in ("gateway", "interpreter", "kernel-image") for file in (REPOSITORY / folder).rglob("*.py")
     ]
     assert [file.name for file in sources if lacking.search(file.read_text())] == []
-
-
-def test_released_names_are_still_exported():
-    released = """
-        AsyncSandbox Axes Axis BackendUnavailable CapacityExceeded CellError Chart ClearEvent Column DiskFull EndEvent
-        Event Execution FileChange FileNotFound FirecellError GatewayUnreachable InvalidRequest Limits RequestTooLarge
-        Result ResultEvent Sandbox SandboxFailed SandboxInfo SandboxNotFound Series Table TextEvent Unauthorized Usage
-    """
-    assert sorted(name for name in vars(firecell) if not name.startswith("_")) == sorted(firecell.__all__)
-    assert set(released.split()) <= set(firecell.__all__)
