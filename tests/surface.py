@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import typing
-from unittest import mock
 
 import msgspec
 
@@ -11,7 +10,8 @@ import firecell
 from firecell._cli.main import _parser
 from firecell._config import Config
 from firecell_gateway import _server
-from firecell_gateway._site import Site
+from firecell_gateway._cluster.node_routes import NodeRoutes
+from tenant_support import registered_routes
 
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__")
 
@@ -79,14 +79,12 @@ def commands(parser):
 
 
 def routes():
-    application = _server._application(mock.Mock(), mock.Mock(), mock.Mock(), Site())
-    for rule in application.wildcard_router.rules:
-        for route in rule.target_kwargs.get("routes", {}).values():
-            query = [f"?{name}" for name in getattr(route.query, "__struct_encode_fields__", ())]
-            yield (
-                f"route {route.method} {route.path}",
-                [*query, *getattr(route.request, "__struct_encode_fields__", ())],
-            )
+    for route in (*registered_routes(), *NodeRoutes(None, None, None, None).routes()):
+        query = [f"?{name}" for name in getattr(route.query, "__struct_encode_fields__", ())]
+        yield (
+            f"route {route.method} {route.path}",
+            [*query, *getattr(route.request, "__struct_encode_fields__", ())],
+        )
     for path in (_server.CHANNELS, _server.SOCKET):
         yield f"route WebSocket {path}", []
 

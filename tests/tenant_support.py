@@ -11,6 +11,7 @@ from firecell_gateway._access import Audience
 from firecell_gateway._handler import Handler
 from firecell_gateway._jupyter.channels import Channels
 from firecell_gateway._server import _application
+from firecell_gateway._site import Site
 from firecell_gateway._v1.command_socket import CommandSocket
 from jupyter_support import Client
 
@@ -68,7 +69,7 @@ def furnished(http):
 
 def registered_routes():
     routes = []
-    for rule in _application(mock.Mock(), mock.Mock(), mock.Mock()).wildcard_router.rules:
+    for rule in _application(mock.Mock(), mock.Mock(), mock.Mock(), Site()).wildcard_router.rules:
         if rule.target not in (Channels, CommandSocket):
             assert issubclass(rule.target, Handler), f"the walk does not know how to try {rule.target}"
             routes += rule.target_kwargs["routes"].values()

@@ -13,7 +13,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from support import TOKEN, Gateway
-from tenant_support import furnished, made, registered_routes
+from tenant_support import furnished, is_e2bs, made, registered_routes
 
 EXAMPLES = int(os.environ.get("FIRECELL_FUZZ_EXAMPLES", 3))
 # No generated policy can open any host, and no generated size can burden the machine.
@@ -35,7 +35,8 @@ CHECKS = [
 ]
 # A port's reply is the app's own, and a generated requirement could name any host.
 LEFT_OUT = ("kernel", "/ports/", "/packages")
-OPERATIONS = [(one.method, one.path) for one in registered_routes() if not any(part in one.path for part in LEFT_OUT)]
+DOCUMENTED = [one for one in registered_routes() if not is_e2bs(one)]
+OPERATIONS = [(one.method, one.path) for one in DOCUMENTED if not any(part in one.path for part in LEFT_OUT)]
 
 
 @st.composite
