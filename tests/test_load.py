@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 
 from firecell._backends.process import polling
 from firecell._backends.process.procfs import Process, ProcFs
@@ -41,3 +43,15 @@ def test_only_still_sandboxes_are_polled_less_often_in_a_crowd(tmp_path, monkeyp
     disk = os.statvfs(tmp_path)
     monkeypatch.setattr(os, "fstatvfs", lambda _: os.statvfs_result((*disk[:2], 0, 0, *disk[4:])))
     assert asyncio.run(rests()) == ([0.25, 6, 0.25], 0.25)
+
+
+def test_work_is_taken_off_the_loop_and_is_still_done_in_a_program_that_is_ending():
+    program = """
+import asyncio, atexit, threading
+from firecell._blocking import off_the_loop
+async def show():
+    print(await off_the_loop(threading.current_thread) is threading.main_thread())
+asyncio.run(show())
+atexit.register(lambda: asyncio.new_event_loop().run_until_complete(show()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["False", "True"]

@@ -64,8 +64,9 @@ def test_the_oracle_notices(soak, run, complaint):
         (life, cell)
         for life in copy.deepcopy(sorted(lives, key=lambda one: one.number))
         for cell in life.cells
-        if life.number % 2 == 0 and not (cell.is_atomic or cell.raises) and cell.answers and cell.answers[0].value
-        if all(one.code == "no-answer" for one in life.refusals)
+        if life.number % 2 == 0 and life.ran and not (cell.is_atomic or cell.raises)
+        if cell.answers and cell.answers[0].value
+        if all(one.code == "no-answer" for one in life.refusals if one.request == f"cell {cell.number}")
     )
     assert soak.oracle.judge(life, faults) == []
     SPOILINGS[complaint](life, cell)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sqlite3
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import psutil
 
 # The store and the audit trail are meant to last, with their indexes and logs.
 _LASTING = re.compile(r"\.sqlite3(-wal|-shm)?$|^(kept|audit|run|editions)$|^kept/(output|snapshots|gateway\.lock)$")
+_TABLES = ("sandboxes", "executions", "checkpoints")
 _NAMES = re.compile(r"[0-9a-f]{8,}|\d+")
 
 
@@ -29,12 +31,20 @@ def count(data_dir, run_names, processes):
     for folder, folders, files in os.walk(data_dir):
         paths = (os.path.relpath(Path(folder, name), data_dir) for name in (*folders, *files))
         found.update(_kind("file", path) for path in paths if not _LASTING.search(path))
+    found.update(_rows(data_dir / "kept/store.sqlite3"))
     return found
 
 
 def differences(before, after):
     kinds = sorted(kind for kind in before | after if before[kind] != after[kind])
     return [f"{kind}: {before[kind]} at the start, and {after[kind]} now" for kind in kinds]
+
+
+def _rows(store):
+    if not store.exists():
+        return {}
+    with contextlib.closing(sqlite3.connect(f"{store.as_uri()}?mode=ro", uri=True)) as tables:
+        return {f"row of {name}": tables.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in _TABLES}
 
 
 def _cgroups(run_names):

@@ -39,6 +39,7 @@ class Soak:
         self._ground.start()
         self._turn_pool_over()
         self._at_rest = wait_for(self._steady_census, "the gateway to come to rest")
+        self.counts.update(f"at rest: {kind.split()[0]}" for kind in self._at_rest.elements())
 
     def run_round(self, creates, cells, gateway_kills):
         """At least so many, and each kind of fault."""
@@ -51,7 +52,8 @@ class Soak:
         def has_had_enough():
             made = [life for life in self.lives if life.id]
             has_met_all = set(OWN_FAULTS) <= {one.kind for one in self.faults[earlier:]}
-            return has_met_all and len(made) >= creates and sum(len(life.cells) for life in made) >= cells
+            answered = sum(bool(cell.answers) for life in made for cell in life.cells)
+            return has_met_all and len(made) >= creates and answered >= cells
 
         with ThreadPoolExecutor(_CLIENTS) as threads:
             clients = [threads.submit(work) for _ in range(_CLIENTS)]

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 
 from firecell._backends.base import Shape
 from firecell._backends.door import decode
+from firecell._blocking import off_the_loop
 from firecell._core.kernel import Kernel
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell_guest._wire import VERSION, Frame, Kind, WireError, encode
@@ -111,7 +112,7 @@ async def _stream(
 
 async def _write(file: BinaryIO, data: memoryview) -> int:
     """Linux holds up a writer who outruns the disk, and that must not be the event loop."""
-    return await asyncio.to_thread(file.write, data) if len(data) > _SMALL_BYTES else file.write(data)
+    return await off_the_loop(lambda: file.write(data)) if len(data) > _SMALL_BYTES else file.write(data)
 
 
 class _Stream:

@@ -1,6 +1,5 @@
 """A folder that goes when this process does, however that ends."""
 
-import asyncio
 import contextlib
 import fcntl
 import os
@@ -8,6 +7,8 @@ import secrets
 import shutil
 import subprocess
 from pathlib import Path
+
+from firecell._blocking import off_the_loop
 
 _PREFIX = "firecell-scratch-"
 # Its input ends with the last process that holds the pipe. A service manager signals every process at once.
@@ -44,11 +45,7 @@ class Scratch:
 
 
 async def remove(folder: Path) -> None:
-    try:
-        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-    except RuntimeError:
-        # A program that is ending can start no thread.
-        shutil.rmtree(folder, ignore_errors=True)
+    await off_the_loop(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def _sweep(parent: Path) -> None:

@@ -25,6 +25,7 @@ from firecell._backends.firecracker.spare import Spare
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
 from firecell._backends.packets import SetupError
 from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
+from firecell._blocking import off_the_loop
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import store
 from firecell_guest._wire import WireError
@@ -91,7 +92,7 @@ class FirecrackerBackend:
                 machine = await self._restore(files, dataclasses.replace(shape, cpus=None), _TEMPLATE)
                 try:
                     await first_work(machine, shape)
-                    await asyncio.to_thread(working_set.record, machine.jail.pid, files[snapshots.MEMORY])
+                    await off_the_loop(lambda: working_set.record(machine.jail.pid, files[snapshots.MEMORY]))
                 finally:
                     await machine.kill()
         except (SandboxFailed, OSError) as error:
@@ -101,7 +102,7 @@ class FirecrackerBackend:
         key, files = await self._snapshot(shape)
         if time.monotonic() >= self._prefetch_due_at.get(key, 0):
             self._prefetch_due_at[key] = time.monotonic() + _PREFETCH_LASTS_S
-            asyncio.get_running_loop().run_in_executor(None, working_set.prefetch, files[snapshots.MEMORY])
+            off_the_loop(functools.partial(working_set.prefetch, files[snapshots.MEMORY]))
         try:
             return await self._restore(files, shape, hostname)
         except _Broken as error:

@@ -51,8 +51,11 @@ def touched_by(pid: int, memory: Path) -> Touched:
 def record(pid: int, memory: Path) -> None:
     reads = sorted({page - page % _PAGES_IN_A_READ for page in touched_by(pid, memory).mapped})
     partial = memory.with_name(f".{secrets.token_hex(8)}")
-    partial.write_bytes(msgspec.json.encode(_Stored(1, reads)))
-    partial.replace(memory.with_name(FILE_NAME))
+    try:
+        partial.write_bytes(msgspec.json.encode(_Stored(1, reads)))
+        partial.replace(memory.with_name(FILE_NAME))
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def recorded(memory: Path) -> list[range] | None:
