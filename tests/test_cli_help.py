@@ -10,8 +10,8 @@ import pytest
 
 from firecell._cli.main import _parser
 
-# Each of these serves, or is a terminal, for as long as it runs.
-PRINT_NO_DATA = {"serve", "mcp", "shell", "kernel launch"}
+# Each of these serves for as long as it runs.
+PRINT_NO_DATA = {"serve", "mcp", "kernel launch"}
 
 
 def leaves(parser):

@@ -5,12 +5,14 @@ import contextlib
 import json
 import socket
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firecell import DroppedEvent, InvalidRequest, OutputEvent
+from firecell import DroppedEvent, InvalidRequest, OutputEvent, SandboxFailed
+from firecell._commands.commands import Commands
 from firecell._commands.line import Line
 from firecell._commands.reading import Gap, Gone, Piece, read
 from firecell._commands.transcript import Transcript
@@ -147,6 +149,25 @@ def test_a_watch_passes_on_no_path_that_leaves_its_folder():
             return [(event.type, event.path) async for event in events]
 
     assert asyncio.run(listen()) == [*[("overflow", "")] * 3, ("create", "fine")]
+
+
+@pytest.mark.parametrize("excess", [{"command": [""] * 5000}, {"command": "x" * 200_000}, {"tag": "x" * 201}])
+def test_an_agent_cannot_describe_more_than_a_request_holds(excess):
+    def ask(described):
+        line = line_to({"get_command": [reply(described)]})
+        setting = mock.Mock(line=line, masker_for=lambda _: None)
+        return asyncio.run(Commands(setting, None).get("cm"))
+
+    honest = {
+        "id": "cm" + "0" * 20,
+        "pid": 2,
+        "command": "ls",
+        "is_running": True,
+        "started_at": "2026-01-01T00:00:00Z",
+    }
+    assert ask(honest).command == "ls"
+    with pytest.raises(SandboxFailed, match="description"):
+        ask(honest | excess)
 
 
 def test_an_agent_from_before_commands_gets_a_clear_error():

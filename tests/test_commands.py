@@ -88,6 +88,7 @@ def test_a_command_is_confined_as_a_cell_is(embedded):
         ([], {}, r"\$.command"),
         ("é" * 100_000, {}, "over 120,000 bytes"),
         ("true", {"timeout": 0}, "timeout"),
+        ("true", {"background": True}, "`start` does not"),
         ("true", {"terminal": (0, 80)}, "rows"),
     ],
     ids=lambda value: str(value)[:20],
@@ -249,6 +250,19 @@ def test_revoking_a_token_closes_its_websocket_and_leaves_the_command(gateway, s
         with pytest.raises(ConnectionClosed, match="1008"):
             client.recv(30)
     assert command.kill() is True
+
+
+def test_input_that_waits_for_room_goes_with_its_websocket(gateway, served):
+    script = "head -c 1; until [ -e /tmp/read-on ]; do sleep 0.02; done; tr -d y | wc -c"
+    command = served.commands.start(script, stdin=True)
+    with command_socket(gateway, TOKEN, {"id": served.id, "command": command.id}) as client:
+        client.send(b"x" * 2**20)
+        assert (client.recv(30), client.recv(30))[1] == b"x"
+        client.socket.shutdown(socket.SHUT_RDWR)
+    served.commands.run("touch /tmp/read-on")
+    command.write(b"y" * 2**19)
+    command.close_stdin()
+    assert int(command.wait().stdout[1:]) < 2**20 - 1
 
 
 def changes_until(watch, last_path):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell._cli.keyboard import Escape
-from support import FIRECELL, TOKEN
+from support import FIRECELL, TOKEN, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +59,11 @@ def screen():
 
 
 def test_one_command_has_the_pipes_and_gives_its_exit_code(shell):
-    script = 'cat; echo "$A $PWD" >&2; exit 7'
-    with shell("--cwd=/tmp", "-e", "A=b=c", "--", "sh", "-c", script, stdin=subprocess.PIPE) as client:
-        assert (*client.communicate(b"\xff\x00raw", 60), client.returncode) == (b"\xff\x00raw", b"b=c /tmp\n", 7)
-    with shell("sleep 600 | cat", "--timeout=0.1", "--json") as client:
+    words = ["sh", "-c", 'cat; echo "$A $PWD $*" >&2; exit 7', "sh", "-n", "--t", "--", "--json"]
+    with shell("--cwd=/tmp", "-e", "A=b=c", *words, stdin=subprocess.PIPE) as client:
+        assert client.communicate(b"\xff\x00raw", 60) == (b"\xff\x00raw", b"b=c /tmp -n --t -- --json\n")
+        assert client.returncode == 7
+    with shell("--timeout=0.1", "--json", "--", "sleep 600 | cat") as client:
         assert (json.loads(client.communicate(timeout=60)[0])["status"], client.returncode) == ("timeout", 124)
 
 
@@ -74,7 +75,7 @@ def test_ctrl_c_reaches_the_command_and_its_output_cannot_control_the_terminal(s
         assert client.wait(60) == 9
 
 
-def test_a_terminal_is_raw_resized_detached_rejoined_and_restored(shell, screen, served):
+def test_a_terminal_is_raw_resized_detached_rejoined_and_restored(shell, screen, gateway):
     modes = termios.tcgetattr(screen.slave)
     with shell(**screen.streams) as client:
         screen.expect("$ ")
@@ -84,8 +85,15 @@ def test_a_terminal_is_raw_resized_detached_rejoined_and_restored(shell, screen,
         termios.tcsetwinsize(screen.slave, (44, 123))
         screen.type("until stty size | grep ^44; do sleep 0.05; done\r")
         screen.expect("123")
-        screen.type("~.")
-        screen.expect("--attach ")
+        # The escape needs no answer to the keys before it.
+        gateway.process.send_signal(signal.SIGSTOP)
+        try:
+            screen.type("\r")
+            wait_for(lambda: not select.select([screen.slave], [], [], 0)[0])
+            screen.type("~.")
+            screen.expect("--attach ")
+        finally:
+            gateway.process.send_signal(signal.SIGCONT)
         command_id = screen.expect("\n").strip()
         assert (client.wait(60), termios.tcgetattr(screen.slave)) == (0, modes)
     with shell("--list") as client:

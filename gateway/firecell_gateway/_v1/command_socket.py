@@ -16,7 +16,7 @@ from firecell._core.view import View
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
 from firecell._models.commands import AfterQuery, ExitEvent, OutputEvent, SignalRequest, StartEvent, TerminalSize
 from firecell._models.parsing import parse_query, parse_request
-from firecell._models.problems import Problem
+from firecell._models.problems import problem_of
 from firecell_gateway._access import KEY_ENDED, Access
 from firecell_gateway._jupyter.access import caller_of
 from firecell_gateway._reporting import Reported
@@ -89,7 +89,7 @@ class CommandSocket(Reported, WebSocketHandler):
                 self.set_header("Retry-After", error.retry_after)
             self.set_header("Connection", "close")
             self.set_header("Content-Type", "application/problem+json")
-            self.finish(msgspec.json.encode(_problem(error)))
+            self.finish(msgspec.json.encode(problem_of(error)))
 
     def data_received(self, chunk: bytes) -> None:
         """A handshake's body means nothing."""
@@ -105,6 +105,10 @@ class CommandSocket(Reported, WebSocketHandler):
 
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
+        # Tornado tells of a close only between messages, and one may wait for as long as the command does not read.
+        assert self.ws_connection
+        assert self.ws_connection.stream
+        self.ws_connection.stream.set_close_callback(self.on_close)
         if self._is_over:
             self.close(_POLICY, KEY_ENDED)
         else:
@@ -179,8 +183,4 @@ class CommandSocket(Reported, WebSocketHandler):
             await self.write_message(data, binary=True)
 
     async def _send_problem(self, error: FirecellError) -> None:
-        await self._send({"type": "problem", "problem": _problem(error)})
-
-
-def _problem(error: FirecellError) -> Problem:
-    return Problem(title=http.HTTPStatus(error.status).phrase, status=error.status, detail=str(error), code=error.code)
+        await self._send({"type": "problem", "problem": problem_of(error)})

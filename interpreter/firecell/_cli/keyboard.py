@@ -1,5 +1,6 @@
 """Pass this process's input, signals and window size on to a command in a sandbox."""
 
+import collections
 import contextlib
 import os
 import queue
@@ -14,6 +15,10 @@ from firecell._cli.terminal import note
 
 _READ_BYTES = 2**16
 _USUAL_SIZE = (24, 80)
+# For the keys that were typed before an escape.
+_LAST_KEYS_S = 2.0
+
+_Errands = queue.SimpleQueue[Callable[[], object]]
 
 
 class Detached(BaseException):
@@ -53,7 +58,7 @@ def terminal_size() -> tuple[int, int]:
 def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours: bool) -> Iterator[None]:
     """A command that `is_ours` gets our signals, and is hung up on if we fail. Another's is left as it is."""
     # A handler must not wait for the gateway, and this queue is the one that is safe to use in it.
-    errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+    errands: _Errands = queue.SimpleQueue()
     is_raw = has_terminal and passes_input and os.isatty(0)
     with contextlib.ExitStack() as stack:
 
@@ -74,8 +79,10 @@ def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours
             handle(signal.SIGUSR1, _detach)
             stack.enter_context(_raw_mode())
         threading.Thread(target=_run, args=[errands], daemon=True).start()
-        if passes_input:
-            threading.Thread(target=_pass_input, args=[command, is_raw], daemon=True).start()
+        if is_raw:
+            threading.Thread(target=_pass_keys, args=[command, errands], daemon=True).start()
+        elif passes_input:
+            threading.Thread(target=_pass_input, args=[command], daemon=True).start()
         try:
             yield
         except (KeyboardInterrupt, OSError) as error:
@@ -105,24 +112,43 @@ def _detach() -> NoReturn:
     raise Detached
 
 
-def _run(errands: queue.SimpleQueue[Callable[[], object]]) -> None:
-    while True:
-        with contextlib.suppress(FirecellError):
-            errands.get()()
-
-
-def _pass_input(command: Command, is_raw: bool) -> None:
-    escape = Escape()
+@contextlib.contextmanager
+def _telling(failure: str) -> Iterator[None]:
     try:
-        while data := os.read(0, _READ_BYTES):
-            if data := escape.filter(data) if is_raw else data:
-                command.write(data)
-            if escape.has_detached:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
-                return
-        command.close_stdin()
+        yield
     except InvalidRequest:
         # It has ended, or has closed its stdin.
         pass
     except (FirecellError, OSError) as error:
-        note(f"\r\nfirecell: input is no longer passed on: {error}\r")
+        note(f"\r\nfirecell: {failure}: {error}\r")
+
+
+def _run(errands: _Errands) -> None:
+    while True:
+        with _telling("a key, a signal or the window's size was not passed on"):
+            errands.get()()
+
+
+def _pass_input(command: Command) -> None:
+    with _telling("input is no longer passed on"):
+        while data := os.read(0, _READ_BYTES):
+            command.write(data)
+        command.close_stdin()
+
+
+def _pass_keys(command: Command, errands: _Errands) -> None:
+    """It does not wait for the gateway: on a raw terminal, the escape is the only way out of one that is silent."""
+    escape, typed, is_sent = Escape(), collections.deque[bytes](), threading.Event()
+
+    def send() -> None:
+        if keys := b"".join(typed.popleft() for _ in range(len(typed))):
+            command.write(keys)
+
+    with _telling("keys are no longer passed on"):
+        while not escape.has_detached and (data := os.read(0, _READ_BYTES)):
+            typed.append(escape.filter(data))
+            errands.put(send)
+    if escape.has_detached:
+        errands.put(is_sent.set)
+        is_sent.wait(_LAST_KEYS_S)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)

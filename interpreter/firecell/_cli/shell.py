@@ -59,7 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _start(box: Sandbox, arguments: argparse.Namespace) -> Iterator[CommandEvent]:
-    words = arguments.words
+    # Some versions of argparse leave it in.
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     has_terminal = arguments.terminal or (not words and os.isatty(0))
     return box.commands.stream(
         words[0] if len(words) == 1 else words or ["/bin/bash"],

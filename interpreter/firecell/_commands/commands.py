@@ -14,14 +14,14 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from firecell._backends.door import decode, read_reply
+from firecell._backends.door import Reply, decode, read_reply
 from firecell._commands.reading import End, Gap, Piece, read, result_of
 from firecell._commands.supervisor import Setting, Supervisor
 from firecell._commands.transcript import Transcript
 from firecell._commands.watching import watch_folder
 from firecell._config.hooks import Channel
 from firecell._config.limits import LimitsConfig
-from firecell._errors import CapacityExceeded, CommandDenied, FirecellError
+from firecell._errors import CapacityExceeded, CommandDenied, FirecellError, InvalidRequest
 from firecell._models.audit import Submission
 from firecell._models.commands import (
     CommandInfo,
@@ -36,6 +36,8 @@ from firecell._models.commands import (
     WatchQuery,
 )
 from firecell._models.executions import CellError, StreamName
+from firecell._models.parsing import build_request
+from firecell_guest._wire import WireError
 from firecell_guest._wire.commands import MAX_LISTED, PAST_ALL_OUTPUT
 
 Events = AsyncGenerator[OutputEvent | DroppedEvent | ExitEvent]
@@ -44,7 +46,8 @@ _MAX_UNFINISHED = 128
 # Of those that have ended. Each may hold the output that the hooks allowed.
 _MAX_REMEMBERED = 16
 _INPUT_PIECE_BYTES = 2**18
-_MAX_LISTED_BYTES = 2**20
+# As JSON, with each byte of an honest one escaped.
+_MAX_DESCRIPTION_BYTES = 2**20
 _Count = Annotated[int, Meta(ge=0, le=MAX_LISTED)]
 
 
@@ -86,7 +89,12 @@ class Commands:
 
     async def list(self) -> builtins.list[CommandInfo]:
         """Oldest first: all that run, and the latest that have ended."""
-        return [self._shown(info) for info in await self._list()]
+        shown = []
+        for info in await self._list():
+            shown.append(self._shown(info))
+            # Each may have thousands of words to mask.
+            await asyncio.sleep(0)
+        return shown
 
     async def write(self, command_id: str, data: bytes, close: bool = False) -> None:
         """To its stdin or terminal. It waits while the command does not read."""
@@ -232,14 +240,13 @@ class Commands:
         yield ExitEvent(result=result)
 
     async def _get(self, command_id: str) -> CommandInfo:
-        info = await self._line.call("get_command", _about(command_id), CommandInfo, id=command_id)
-        return replace(info, id=command_id)
+        async with self._line.exchange("get_command", _about(command_id), id=command_id) as (_, reply):
+            return replace(_described(reply), id=command_id)
 
     async def _list(self) -> builtins.list[CommandInfo]:
         async with self._line.exchange("list_commands", "the list of commands") as (stream, reply):
-            stream.limit_frames(_MAX_LISTED_BYTES)
             count: int = decode(reply.value, _Count)
-            return [decode((await read_reply(stream)).value, CommandInfo) for _ in range(count)]
+            return [_described(await read_reply(stream)) for _ in range(count)]
 
     async def _feed(self, command_id: str, piece: bytes, close: bool) -> None:
         data, is_taken = base64.b64encode(piece).decode(), False
@@ -261,6 +268,18 @@ def _new_id() -> str:
 
 def _about(command_id: str) -> str:
     return f"command {command_id[:100]!r}"
+
+
+def _described(reply: Reply) -> CommandInfo:
+    """It goes on to clients, hooks and the trail, so it may hold no more than a request could."""
+    if len(reply.value) > _MAX_DESCRIPTION_BYTES:
+        raise WireError("a command's description is too large")
+    info: CommandInfo = decode(reply.value, CommandInfo)
+    try:
+        build_request(CommandRequest, command=info.command, env=info.env, cwd=info.cwd, tag=info.tag)
+    except InvalidRequest:
+        raise WireError("a command's description is not that of any request") from None
+    return info
 
 
 def _submission(command_id: str, asked: CommandRequest | CommandInfo) -> Submission:

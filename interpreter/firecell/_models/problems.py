@@ -1,6 +1,10 @@
 """The gateway's error document."""
 
+import http
+
 from msgspec import Struct
+
+from firecell._errors import FirecellError
 
 
 class Problem(Struct, kw_only=True):
@@ -11,3 +15,7 @@ class Problem(Struct, kw_only=True):
     status: int
     detail: str
     code: str
+
+
+def problem_of(error: FirecellError) -> Problem:
+    return Problem(title=http.HTTPStatus(error.status).phrase, status=error.status, detail=str(error), code=error.code)

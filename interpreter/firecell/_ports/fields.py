@@ -193,4 +193,6 @@ class OwnOrigin:
 
 def _for_this_host_alone(cookie: str) -> str:
     first, *attributes = cookie.split(";")
-    return ";".join([first, *(one for one in attributes if one.partition("=")[0].strip().lower() != "domain")])
+    kept = (one for one in attributes if one.partition("=")[0].strip().lower() != "domain")
+    # A header cannot end in a space.
+    return ";".join([first, *kept]).rstrip(" \t")

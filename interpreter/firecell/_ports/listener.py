@@ -14,7 +14,7 @@ import msgspec
 from firecell._core.callers import Origin, current_origin
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError, InvalidRequest, Unauthorized
-from firecell._models.problems import Problem
+from firecell._models.problems import problem_of
 from firecell._network.ends import End, ServerEnd
 from firecell._network.messages import Exchange, next_event
 from firecell._network.refusals import Refused
@@ -77,10 +77,9 @@ class _Client(Exchange):
             await self._guest.write_eof()
 
     async def refuse(self, error: FirecellError, wants_body: bool) -> None:
-        problem = Problem(title=phrase_of(error.status), status=error.status, detail=str(error), code=error.code)
         await self.begin(error.status, [("Content-Type", "application/problem+json")])
         if wants_body:
-            await self.send(msgspec.json.encode(problem))
+            await self.send(msgspec.json.encode(problem_of(error)))
 
     async def wait_for_leaving(self, once_all_is_sent: bool = False) -> None:
         if once_all_is_sent:

@@ -163,6 +163,8 @@ class AsyncCommand:
 
 
 def _request(command: CommandLine, options: CommandOptions, background: bool = False) -> CommandRequest:
+    if "background" in options:
+        raise InvalidRequest("`background` is no option here: `run` waits for a command, and `start` does not")
     fields: dict[str, object] = {**options, "command": command, "background": background}
     match options.get("terminal"):
         case (rows, columns):

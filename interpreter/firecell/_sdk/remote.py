@@ -21,6 +21,7 @@ from firecell._errors import (
     Unauthorized,
     error_for_code,
 )
+from firecell._models.commands import ExitEvent
 from firecell._models.executions import (
     EndEvent,
     Event,
@@ -63,7 +64,6 @@ Model = TypeVar("Model")
 
 _CONNECT_S = 10.0
 _SILENCE_S = 120.0
-_EVENT_TYPES = {kind.__struct_config__.tag for kind in get_args(Event)}
 
 
 class _Tagged(msgspec.Struct):
@@ -127,18 +127,20 @@ class Gateway:
                 yield chunk
 
     async def events(
-        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
-    ) -> AsyncGenerator[Event]:
-        event = None
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str], kinds: Any = Event
+    ) -> AsyncGenerator[Any]:
+        """`kinds` is a cell's union of events, or a command's."""
+        event, known = None, {kind.__struct_config__.tag for kind in get_args(kinds)}
         headers = {"Accept": "application/x-ndjson", **headers}
         async with self.exchange(method, path, body, headers, patient=True) as response:
             async for line in _lines(response.aiter_bytes()):
                 # A later gateway may have more kinds of event.
-                if _decode(line, _Tagged).type in _EVENT_TYPES:
-                    event = _decode(line, Event)
+                if _decode(line, _Tagged).type in known:
+                    event = _decode(line, kinds)
                     yield event
-        if not isinstance(event, EndEvent):
-            raise GatewayUnreachable("the gateway's stream stopped before the cell's end")
+        if not isinstance(event, EndEvent | ExitEvent):
+            subject = "cell" if kinds is Event else "command"
+            raise GatewayUnreachable(f"the gateway's stream stopped before the {subject}'s end")
 
     @contextlib.asynccontextmanager
     async def exchange(

@@ -6,14 +6,13 @@ from typing import get_args
 
 import msgspec
 
-from firecell._errors import CommandNotFound, GatewayUnreachable
+from firecell._errors import CommandNotFound
 from firecell._models.commands import (
     AfterQuery,
     CommandEvent,
     CommandInfo,
     CommandRequest,
     CommandResult,
-    ExitEvent,
     Signalled,
     SignalRequest,
     StdinQuery,
@@ -25,7 +24,6 @@ from firecell._models.commands import (
 from firecell._sdk.remote import Gateway, _decode, _lines, _query, _segment, _Tagged
 
 _NDJSON = {"Accept": "application/x-ndjson"}
-_EVENT_TYPES = {kind.__struct_config__.tag for kind in get_args(CommandEvent)}
 # It fits in the sockets' buffers, so a command that does not read delays only the reply, which has no time limit.
 _INPUT_PIECE_BYTES = 2**16
 
@@ -43,10 +41,10 @@ class RemoteCommands:
         return await self._gateway.call("POST", self._path, CommandInfo, request, patient=True)
 
     def stream(self, request: CommandRequest) -> AsyncGenerator[CommandEvent]:
-        return self._events("POST", self._path, msgspec.json.encode(request))
+        return self._gateway.events("POST", self._path, msgspec.json.encode(request), {}, CommandEvent)
 
     def follow(self, command_id: str, query: AfterQuery) -> AsyncGenerator[CommandEvent]:
-        return self._events("GET", f"{self._of(command_id)}/events{_query(query)}", None)
+        return self._gateway.events("GET", f"{self._of(command_id)}/events{_query(query)}", None, {}, CommandEvent)
 
     async def wait(self, command_id: str) -> CommandResult:
         return await self._gateway.call("GET", f"{self._of(command_id)}/result", CommandResult, patient=True)
@@ -79,17 +77,6 @@ class RemoteCommands:
             yield (
                 _decode(line, WatchEvent) async for line in lines if _decode(line, _Tagged).type in get_args(WatchKind)
             )
-
-    async def _events(self, method: str, path: str, body: bytes | None) -> AsyncGenerator[CommandEvent]:
-        event = None
-        async with self._gateway.exchange(method, path, body, _NDJSON, patient=True) as response:
-            async for line in _lines(response.aiter_bytes()):
-                # A later gateway may have more kinds of event.
-                if _decode(line, _Tagged).type in _EVENT_TYPES:
-                    event = _decode(line, CommandEvent)
-                    yield event
-        if not isinstance(event, ExitEvent):
-            raise GatewayUnreachable("the gateway's stream stopped before the command's end")
 
     def _of(self, command_id: str) -> str:
         if not command_id:

@@ -5,16 +5,17 @@ from firecell._cli.arguments import BAD_INPUT, CANNOT_RUN, add_gateway, explain
 TIMED_OUT, END_UNKNOWN = 124, 125
 
 _NOTES = """\
-One word is a script for bash, and several are a program and its arguments. Put `--` before any with a dash.
+One word is a script for bash, and several are a program and its arguments. Options go before the first.
 A pipe or a file on stdin is passed on. In a terminal, Enter ~ . detaches, and leaves the shell running."""
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("id", metavar="ID", help="the sandbox's id")
-    # With "*", argparse would settle for no words if an option came between these and the id.
-    words = add("words", nargs="+", metavar="COMMAND", help="default: bash, on a terminal if this is one")
+    # All from the first word on, or the -n of `git clean -n` would be taken for ours.
+    words = add("words", nargs=argparse.PARSER, metavar="COMMAND", help="default: bash, on a terminal if this is one")
     words.required, words.default = False, []
+    parser.allow_abbrev = False
     parser.usage = "%(prog)s ID [OPTION ...] [[--] COMMAND ...]"
     add("-t", "--terminal", action="store_true", help="run the command on a terminal")
     add("-n", "--no-stdin", action="store_true", help="pass no input on")
@@ -28,7 +29,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         parser,
         "firecell shell ID",
         "firecell shell ID 'ls | wc -l'",
-        "firecell shell ID -- python train.py --epochs 3",
+        "firecell shell ID --cwd /tmp python train.py --epochs 3",
         "firecell shell ID --list",
         json="the outcome instead of the output, or each listed command, as one line of JSON",
         notes=_NOTES,
