@@ -21,10 +21,12 @@ from firecell import Nodes
 from support import TOKEN, Gateway, is_running, link_image, wait_for
 
 POSTGRES = next(map(Path, sorted(glob.glob("/usr/lib/postgresql/*/bin/postgres"))[::-1]), None)
+_HAS_NETWORK = any(name != "lo" and one.isup for name, one in psutil.net_if_stats().items())
 WHY_NO_CLUSTER = (
     (not importlib.util.find_spec("ray") and "Ray is not installed: run .ci/cluster, or `uv sync --extra cluster`")
     or (not POSTGRES and "PostgreSQL is not installed: `apt-get install postgresql`")
     or (not WEED and "SeaweedFS is not installed: put `weed` on PATH, or name it in FIRECELL_TEST_WEED")
+    or (_HAS_NETWORK and "Ray is run only where it can reach no other host: put tests/only_loopback before the command")
 )
 BACKEND = os.environ.get("FIRECELL_TEST_CLUSTER_BACKEND", "process")
 LEASE_S = float(os.environ.get("FIRECELL_TEST_LEASE", 6))
@@ -151,9 +153,12 @@ class Cluster:
 
     def gateway(self, *arguments, **options):
         (folder := self.folder / f"gateway-{len(self.gateways)}").mkdir()
-        environment = {**RAY_ENVIRONMENT, "LAKE_KEY": ACCESS_KEY, "LAKE_SECRET": SECRET_KEY}
+        environment = {**RAY_ENVIRONMENT, "LAKE_KEY": ACCESS_KEY, "LAKE_SECRET": SECRET_KEY, "PYTHONSAFEPATH": "1"}
         arguments = (f"--cluster={self.ray.head.address}", "--pool=1", *self._arguments, *arguments)
-        self.gateways.append(gateway := Gateway(folder, "--backend", BACKEND, *arguments, env=environment, **options))
+        (folder / "tornado.py").write_text("raise ImportError('a worker imports from the folder of its gateway')")
+        with contextlib.chdir(folder):
+            gateway = Gateway(folder, "--backend", BACKEND, *arguments, env=environment, **options)
+        self.gateways.append(gateway)
         return gateway
 
     def live_gateways(self):

@@ -118,7 +118,8 @@ class Exchange:
         if reply.body is not None:
             self.respond(reply.status, reply.headers(b"content-length"), reply.body)
         elif reply.status == http.HTTPStatus.SWITCHING_PROTOCOLS:
-            self._client.send(reply.head)
+            head = {"reason": reply.head.reason, "headers": [*reply.headers(), (b"Connection", b"Upgrade")]}
+            self._client.send(h11.InformationalResponse(status_code=reply.status, **head))
             await self._client.join(reply.line)
         else:
             await self._stream(reply)

@@ -81,7 +81,9 @@ class Fleet:
             self._has_news.clear()
             await self._has_news.wait()
         if not (members := self.members()):
-            raise BackendUnavailable(f"no node can run a worker: {next(iter(self._unfit.values()), 'Ray lists none')}")
+            # The last, since nodes that opt out come before those that have tried.
+            reason = next(reversed(self._unfit.values()), "Ray lists none")
+            raise BackendUnavailable(f"no node can run a worker: {reason}")
         if self._backend not in (backends := sorted({one.standing.backend for one in members})):
             raise BackendUnavailable(f"the cluster's workers have the {backends[0]} backend, and not {self._backend}")
         if any(one.standing.has_database != self.is_shared for one in members):

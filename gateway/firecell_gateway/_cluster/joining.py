@@ -1,6 +1,7 @@
 """Connect a gateway to Ray, with a clear word for what is lacking."""
 
 import asyncio
+import contextlib
 import importlib.util
 import logging
 import os
@@ -26,7 +27,9 @@ def join(settings: Settings, address: str) -> None:
     from firecell_gateway._cluster.front import serve_front
 
     try:
-        ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.WARNING)
+        # Workers would import from the folder that the gateway was started in, before their own packages.
+        with contextlib.chdir("/"):
+            ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.WARNING)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise BackendUnavailable(
             f"cannot join the Ray cluster at {address}: {error}\n"

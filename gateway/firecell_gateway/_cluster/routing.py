@@ -41,11 +41,11 @@ class Router:
         else:
             hint = subject_in(exchange.body_so_far)
             reply = await (self._ask_owner(exchange, hint) if hint else self._ask_any(exchange))
-            if exchange.method == "GET" and reply.status == http.HTTPStatus.OK:
+            if _may_be_anothers(exchange, reply):
+                reply = await self._search(exchange, reply)
+            elif exchange.method == "GET" and reply.status == http.HTTPStatus.OK:
                 await self._merge(exchange, reply)
                 return
-            if self._may_be_anothers(exchange, reply):
-                reply = await self._search(exchange, reply)
         if reply.note.wanted:
             reply = await self._place(exchange, reply, reply.note.wanted)
         for made in reply.note.made:
@@ -110,20 +110,11 @@ class Router:
             raise failure
         return [one for one in outcomes if isinstance(one, Reply)]
 
-    def _may_be_anothers(self, exchange: Exchange, reply: Reply) -> bool:
-        """An approval, a node, a snapshot by its name, or a creation that repeats an earlier one."""
-        if wanted := reply.note.wanted:
-            return "idempotency-key" in exchange.headers or not self._is_offered(wanted.image)
-        if exchange.method == "POST" and exchange.path in ("/sandboxes", "/v2/sandboxes"):
-            return reply.status in (400, 404)
-        is_deletion_by_name = exchange.method == "DELETE" and exchange.path.startswith("/templates/")
-        return reply.status == 404 or (is_deletion_by_name and reply.status == 204)
-
     async def _search(self, exchange: Exchange, first: Reply) -> Reply:
-        def doubt(reply: Reply) -> int:
-            if wanted := reply.note.wanted:
-                return 1 if self._is_offered(wanted.image) else 3
-            return 0 if reply.status < 400 else 4 if reply.status == 404 else 2 if reply.status != first.status else 3
+        def doubt(reply: Reply) -> tuple[bool, float, bool, bool]:
+            """A success, or else the answer of a node that knows something which the first does not."""
+            is_as_first = (reply.status, reply.note.wanted) == (first.status, first.note.wanted)
+            return reply.status >= 400, -(reply.note.named_at or 0), reply.status == 404, is_as_first
 
         await exchange.read(first)
         if not (exchange.is_whole and exchange.can_repeat):
@@ -160,8 +151,8 @@ class Router:
         """A worker has checked the request and said what it needs. Until another has answered, nothing was made."""
         await exchange.read(asked)
         errand: dict[str, Any] = {"is_placed": True, "checkpoint": wanted.checkpoint}
-        if not self._is_offered(wanted.image):
-            # The worker says best what is wrong.
+        # If no node has the image, a worker says best what is wrong.
+        if wanted.is_bound or not any(wanted.image in one.standing.images for one in self._fleet.members()):
             return await exchange.ask(asked.member, **errand)
         tried: frozenset[str] = frozenset()
         while True:
@@ -177,5 +168,9 @@ class Router:
             if not (reply.note.is_full and others and len(tried) < _ATTEMPTS):
                 return reply
 
-    def _is_offered(self, image: str) -> bool:
-        return any(image in member.standing.images for member in self._fleet.members())
+
+def _may_be_anothers(exchange: Exchange, reply: Reply) -> bool:
+    """An approval, a node, a snapshot by its name, or a creation that repeats an earlier one."""
+    if reply.note.named_at is not None:
+        return reply.status != http.HTTPStatus.CREATED
+    return "idempotency-key" in exchange.headers if reply.note.wanted else reply.status == http.HTTPStatus.NOT_FOUND

@@ -46,6 +46,8 @@ class Note(Struct, kw_only=True, omit_defaults=True):
     # The ids of the sandboxes and kernels that the request made.
     made: list[str] = []
     page: Page | None = None
+    # The request gave a checkpoint's name. This is when the node's newest of that name was made, or 0 for none.
+    named_at: float | None = None
 
 
 @dataclass

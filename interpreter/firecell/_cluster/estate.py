@@ -22,7 +22,7 @@ class Estate:
             return subject
         if subject in manager.checkpoints:
             return manager.checkpoints.get(subject).info.sandbox_id
-        return manager.by_kernel.get(subject) or self._keyring.sandbox_of(subject)
+        return sandbox.id if (sandbox := manager.with_kernel(subject)) else self._keyring.sandbox_of(subject)
 
     async def admits(self, subject: str, may_wake: bool, is_cell: bool = False) -> bool:
         """Whether a request about it is to be answered here."""

@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from firecell._backends.base import Shape
 from firecell._cluster.commons import Commons
 from firecell._cluster.errands import NotPlaced, current_visit
@@ -18,6 +20,7 @@ from firecell._errors import CapacityExceeded, QuotaExceeded, SandboxNotFound
 from firecell._models.images import DEFAULT_IMAGE
 from firecell._models.nodes import NODE_LOST
 from firecell._models.sandboxes import Limits, SandboxRequest
+from firecell._models.state import Checkpoint
 
 
 class NodeManager(Manager):
@@ -26,7 +29,7 @@ class NodeManager(Manager):
     def __init__(self, commons: Commons | None, placer: Placer, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.on_register: Callable[[LiveSandbox], object] = lambda _: None
-        self.by_kernel: dict[str, str] = {}
+        self.checkpoints.on_found_by_name = _note_newest
         self.is_draining = False
         self._commons = commons
         self._placer = placer
@@ -34,23 +37,21 @@ class NodeManager(Manager):
     def image_names(self) -> list[str]:
         return [DEFAULT_IMAGE, *self.images.names()]
 
-    def wanted_for(self, shape: Shape, checkpoint: str | None = None) -> Wanted:
+    def wanted_for(self, shape: Shape) -> Wanted:
         """What a snapshot from here needs."""
-        return Wanted(
-            memory_mb=shape.memory_mb, image=shape.image_name, backend=self.backend.name, checkpoint=checkpoint
-        )
+        return Wanted(memory_mb=shape.memory_mb, image=shape.image_name, backend=self.backend.name)
 
     async def create(
         self, request: SandboxRequest, is_jupyters: bool = False, tenant: str = DEFAULT_TENANT
     ) -> LiveSandbox:
         visit = current_visit.get()
         assert visit
-        wanted, can_be_elsewhere = self._wanted(request)
-        if can_be_elsewhere and not visit.errand.is_placed:
+        wanted = self._wanted(request)
+        if not visit.errand.is_placed:
             visit.note.wanted = wanted
             raise NotPlaced("the sandbox has yet to be placed")
         try:
-            if can_be_elsewhere and self.is_draining:
+            if self.is_draining and not wanted.is_bound and wanted.image in self.image_names():
                 raise CapacityExceeded("there is no room: the node that was chosen has begun to drain; try again")
             async with self._placer.starting(wanted.memory_mb, str(self.journal.node)):
                 return await super().create(request, is_jupyters, tenant)
@@ -78,22 +79,21 @@ class NodeManager(Manager):
         """A paused one that is to be another node's, and so has not ended."""
 
         def forget(_: LiveSandbox) -> None:
-            del self._live[sandbox.id], self.by_kernel[sandbox.kernel_id]
+            del self._live[sandbox.id], self._by_kernel[sandbox.kernel_id]
             self.quotas.release_sandbox(sandbox.facts())
 
         sandbox.on_end = forget
         await sandbox.destroy("it has moved to another node; send the request again")
 
-    def _wanted(self, request: SandboxRequest) -> tuple[Wanted, bool]:
-        """And whether another node could start it."""
+    def _wanted(self, request: SandboxRequest) -> Wanted:
         limits = self.config.limits
         limits.check(ttl=request.ttl)
         if not request.checkpoint:
             memory_mb = limits.shape_for(request.limits or Limits()).memory_mb
-            return Wanted(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE), True
+            return Wanted(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
         saved, _ = self.checkpoints.use(request.checkpoint)
-        wanted = self.wanted_for(limits.shape_again(saved.shape), request.checkpoint)
-        return wanted, self._commons is not None and not saved.shape.data
+        wanted = self.wanted_for(limits.shape_again(saved.shape))
+        return replace(wanted, checkpoint=request.checkpoint, is_bound=not self._commons or bool(saved.shape.data))
 
     async def _reserve(self, count: int, shape: Shape, tenant: str) -> contextlib.ExitStack:
         if not (self._commons and self._commons.ledger.bounds_sandboxes(tenant)):
@@ -116,15 +116,15 @@ class NodeManager(Manager):
             return room.pop_all()
 
     def _register(self, sandbox: LiveSandbox) -> LiveSandbox:
-        self.by_kernel[sandbox.kernel_id] = sandbox.id
         self.on_register(sandbox)
         if visit := current_visit.get():
             visit.note.made += [sandbox.id, sandbox.kernel_id]
         return super()._register(sandbox)
 
-    def _forget(self, sandbox: LiveSandbox) -> None:
-        del self.by_kernel[sandbox.kernel_id]
-        super()._forget(sandbox)
+
+def _note_newest(oldest_first: list[Checkpoint]) -> None:
+    if visit := current_visit.get():
+        visit.note.named_at = oldest_first[-1].created_at.timestamp() if oldest_first else 0
 
 
 def _lost_on(sandbox_id: str) -> str | None:

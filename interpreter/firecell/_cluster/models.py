@@ -13,6 +13,8 @@ class Wanted(Struct, kw_only=True, frozen=True):
     image: str
     backend: str | None = None
     checkpoint: str | None = None
+    # No other node could start it.
+    is_bound: bool = False
 
 
 class Standing(Struct, kw_only=True, frozen=True):

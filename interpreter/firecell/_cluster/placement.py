@@ -23,6 +23,8 @@ _DEMAND_SHOWN_S = 60.0
 _MAX_SHOWN = 1000
 # Ray's own time to place a group, apart from any wait for room.
 _SCHEDULING_S = 1.0
+_SLOW_HEAD_S = 30.0
+_NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
 _NEW_WORKER_S = 90.0
 _LOOK_AGAIN_S = 0.1
 
@@ -102,8 +104,7 @@ class Placer:
                 making.add_done_callback(self._remove_once_made)
                 raise
         try:
-            async with asyncio.timeout(self._wait_s + _SCHEDULING_S):
-                await group.ready()
+            await self._once_placed(group)
         except TimeoutError:
             self._show_unmet(ask, group)
             backend = wanted.backend or self._roster().backend
@@ -116,6 +117,19 @@ class Placer:
             self._remove(group)
             raise
         return group
+
+    async def _once_placed(self, group: Any) -> None:
+        """Raises TimeoutError if there is no room. A head that is only slow is given longer."""
+        wait_s = self._wait_s + _SCHEDULING_S
+        async with asyncio.timeout(wait_s + _SLOW_HEAD_S):
+            while True:
+                try:
+                    await asyncio.wait_for(group.ready(), wait_s)
+                    return
+                except TimeoutError:
+                    if (await self._call(placement_group_table, group))["stats"]["scheduling_state"] in _NO_ROOM:
+                        raise
+                wait_s = _SCHEDULING_S
 
     def _show_unmet(self, ask: _Ask, group: Any) -> None:
         async def show() -> None:

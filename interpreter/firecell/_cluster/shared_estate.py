@@ -117,6 +117,8 @@ class SharedEstate(Estate):
             checkpoints.adopt(facts)
         elif checkpoint_id not in self._borrowed:
             return
+        # Its owner may have narrowed it since an earlier visit, which has not ended, borrowed it.
+        checkpoints.get(checkpoint_id).network = facts.network
         self._borrowed[checkpoint_id] += 1
         visit.on_end.append(lambda: self._give_back(checkpoint_id))
 

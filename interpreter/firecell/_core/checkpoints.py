@@ -17,6 +17,7 @@ MAX_CHECKPOINTS = 10_000
 class Checkpoints:
     def __init__(self, snapshots: Snapshots, journal: Journal) -> None:
         self.on_delete: Callable[[], None] = lambda: None
+        self.on_found_by_name: Callable[[list[Checkpoint]], None] = lambda _: None
         self._snapshots = snapshots
         self._journal = journal
         self._known: dict[str, tuple[CheckpointFacts, Snapshot]] = {}

@@ -58,8 +58,10 @@ class View:
     def checkpoints_called(self, id_or_name: str) -> list[Checkpoint]:
         """Oldest first. A name is looked for in the caller's own tenant, also for the operator."""
         reached = self.checkpoints(None)
-        named = [one for one in reached if (one.name, one.tenant) == (id_or_name, self.caller.tenant)]
-        return [one for one in reached if one.id == id_or_name] or named
+        if not (found := [one for one in reached if one.id == id_or_name]):
+            found = [one for one in reached if (one.name, one.tenant) == (id_or_name, self.caller.tenant)]
+            self._manager.checkpoints.on_found_by_name(found)
+        return found
 
     def checkpoint(self, checkpoint_id: str) -> Checkpoint:
         if not self._reaches(checkpoint := self._manager.checkpoints.get(checkpoint_id).info):
