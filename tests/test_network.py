@@ -137,9 +137,7 @@ def test_only_the_named_address_and_port_is_reached_and_only_through_the_proxy(b
     box.set_network(["*:*", world.web.place])
     assert page(box, world.web.place) == "hello"
     for place in (world.canary.place, f"localhost:{world.canary.port}", f"[::ffff:7f00:1]:{world.canary.port}"):
-        run = box.run(f"get('http://{place}/page')")
-        assert run.error.name == "ConnectionResetError"
-        assert [(one.outcome, "private address" in one.reason) for one in run.network] == [("refused", True)]
+        assert "private address" in page(box, place)
     # The operator permits this one, but a wildcard does not name it.
     assert "private address" in page(box, world.db.place)
     assert box.run(f"socket.create_connection(('127.0.0.1', {world.web.port}))").error.name == "ConnectionRefusedError"
@@ -209,20 +207,16 @@ def test_pip_needs_no_set_up(box, world):
     assert box.run("import tiny; print(tiny.WORD)").stdout == "installed\n", said
 
 
-def test_code_that_waits_for_its_own_server_gets_a_connection_error_until_that_listens(box, world):
+def test_code_that_asks_too_early_for_its_own_server_is_told_that_none_listens(box, world):
     run = box.run(f"""
 import http.server, requests, threading
-with http.server.HTTPServer(("127.0.0.1", {world.canary.port}), http.server.SimpleHTTPRequestHandler, False) as own:
-    own.server_bind()
-    try:
-        print(requests.get("http://localhost:{world.canary.port}/ca.pem"))
-    except requests.ConnectionError:
-        own.server_activate()
-        threading.Thread(target=own.handle_request).start()
-        print("later", requests.get("http://localhost:{world.canary.port}/ca.pem").status_code)
+url = "http://localhost:{world.canary.port}/ca.pem"
+early = requests.get(url)
+with http.server.HTTPServer(("127.0.0.1", {world.canary.port}), http.server.SimpleHTTPRequestHandler) as own:
+    threading.Thread(target=own.handle_request).start()
+    print(early.status_code, "No server in the sandbox" in early.text, requests.get(url).status_code)
 """)
-    assert run.stdout == "later 200\n", run.error
-    assert run.network[0].reason.startswith(f"no server in the sandbox has localhost:{world.canary.port}")
+    assert run.stdout == "403 True 200\n", run.error
 
 
 def test_a_server_in_the_sandbox_is_still_reached_as_localhost(box):
@@ -359,8 +353,8 @@ def test_the_async_sdk_sets_a_policy_embedded_and_remote(backend, served, world,
 
 
 def test_run_takes_rules(served, world, tmp_path):
-    code = f"{HELPERS}\nprint(get('http://{world.web.place}/page')); _ = get('http://{world.db.place}/')"
+    code = f"{HELPERS}\nprint(get('http://{world.web.place}/page')); _ = get('http://{world.canary.place}/')"
     remote = {"FIRECELL_URL": served.url, "FIRECELL_TOKEN": TOKEN}
     done = firecell("run", "--allow", world.web.place, "-c", code, cwd=tmp_path, env=remote)
     assert (done.returncode, done.stdout) == (0, "b'hello'\n")
-    assert f"Network: {world.db.place} is a private address" in done.stderr
+    assert f"Network: {world.canary.place} is a private address" in done.stderr

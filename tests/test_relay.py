@@ -31,6 +31,7 @@ from firecell._models.sandboxes import Limits
 from firecell._oversight.overseer import Overseer
 from firecell._oversight.services import Oversight
 from firecell_guest._agent.channels import Channels
+from firecell_guest._agent.spawn import ipc_endpoints
 from firecell_guest._kernel.app import PORTS
 from firecell_guest._wire import Frame, Kind, Link, encode
 
@@ -219,7 +220,7 @@ def test_a_kernel_that_missed_the_agents_subscription_is_woken_and_sees_it_once(
         address = f"@firecell-test-{uuid.uuid4().hex}"
         with zmq.Context() as context, context.socket(zmq.XPUB) as iopub:
             iopub.bind(f"ipc://{address}-{PORTS['iopub']}")
-            with contextlib.closing(Channels(context, address, b"key")) as channels:
+            with contextlib.closing(Channels(context, ipc_endpoints(address), b"key", 1)) as channels:
                 # As a send does, this takes the subscription in and leaves the descriptor silent.
                 assert iopub.poll(30_000)
                 iopub.get(zmq.EVENTS)

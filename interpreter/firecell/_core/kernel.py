@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from firecell._core.context_kernel import ContextKernel
 
 _INTERRUPT_GRACE_S = 1.0
+# Twice: a signal that lands just before a blocking call, such as a sleep, waits unseen until the call ends.
+# The last wait is longer, since on a busy host a kernel that has obeyed still needs time to say so.
+_GRACES_OF_AN_OVERDUE_CELL_S = (_INTERRUPT_GRACE_S, 3.0)
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
 _LATE_REPLY_S = 5.0
 _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
@@ -226,9 +229,9 @@ class Kernel:
 
     async def stop_unless(self, has_stopped: Callable[[], bool]) -> None:
         """For a Jupyter client's overdue cell: two interrupts, and then the kernel's end."""
-        for _ in range(2):
+        for grace_s in _GRACES_OF_AN_OVERDUE_CELL_S:
             self.send_interrupt()
-            if await self._until(has_stopped, _INTERRUPT_GRACE_S) or has_stopped():
+            if await self._until(has_stopped, grace_s) or has_stopped():
                 return
         await self.kill()
 
@@ -367,8 +370,7 @@ class Kernel:
 
     async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
         overdue = f"The cell ran past its limit of {timeout_s:g} s"
-        # Twice: a signal that lands just before a blocking call, such as a sleep, waits unseen until the call ends.
-        if await self._interrupt_and_wait(cell) or await self._interrupt_and_wait(cell):
+        if await self._stops_when_interrupted(cell):
             await self._wait_for_reply(cell)
             message = f"{overdue} and was interrupted. {self._death.message if self._death else VARIABLES_KEPT}"
         else:
@@ -379,9 +381,12 @@ class Kernel:
             "timeout", CellError(name="Timeout", message=message, traceback=where.traceback, line=where.line)
         )
 
-    async def _interrupt_and_wait(self, cell: Cell) -> bool:
-        self.interrupt()
-        return await self._until(lambda: cell.idle, _INTERRUPT_GRACE_S)
+    async def _stops_when_interrupted(self, cell: Cell) -> bool:
+        for grace_s in _GRACES_OF_AN_OVERDUE_CELL_S:
+            self.interrupt()
+            if await self._until(lambda: cell.idle, grace_s):
+                return True
+        return False
 
     async def _wait_for_reply(self, cell: Cell) -> None:
         await self._until(lambda: cell.replied, _LATE_REPLY_AFTER_INTERRUPT_S if self._interrupted else _LATE_REPLY_S)

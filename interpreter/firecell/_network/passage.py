@@ -14,7 +14,7 @@ from firecell._network.dialling import Dialler
 from firecell._network.ends import CountedEnd, End
 from firecell._network.messages import Exchange, ReplyFilter, end_to_end
 from firecell._network.policy import Policy
-from firecell._network.refusals import Failed, NoServer, Refused, Stopped
+from firecell._network.refusals import Failed, Refused, Stopped
 from firecell._network.rules import Address, Target, parse_target
 from firecell._network.tunnel import tunnel
 from firecell._network.upstreams import UpstreamCall, authority
@@ -89,12 +89,7 @@ class Passage:
             await tunnel(self._guest, server)
             return
         if url := _PLAIN_URL.fullmatch(asked):
-            try:
-                server = await self._reach(target := _target_of(url[1], 80))
-            except NoServer:
-                # Code that waits for its own server to start would take any reply for that server's.
-                self._speaks_http = False
-                raise
+            server = await self._reach(target := _target_of(url[1], 80))
             # The client's own Host could name another site on the same server.
             headers = [(b"Host", authority(target, "http").encode()), *end_to_end(request)]
             path = url[2] if url[2].startswith("/") else f"/{url[2]}"

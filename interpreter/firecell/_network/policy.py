@@ -9,7 +9,7 @@ from firecell._errors import NetworkNotPermitted
 from firecell._models.network import MAX_RULES, Network
 from firecell._network.addresses import Scope, scope_of
 from firecell._network.granting import rules_within
-from firecell._network.refusals import NoServer, Refused
+from firecell._network.refusals import Refused
 from firecell._network.rules import (
     WEB_PORTS,
     Address,
@@ -79,11 +79,9 @@ class Policy:
     def check_target(self, target: Target) -> None:
         """It comes before any look-up, since a name alone can carry data out."""
         if self._permits.is_private(target.host):
-            if _is_loopback(target.host) and target not in self._permits.private:
-                on_the_host = f"the host's is a private address: {_private_remedy(target)}"
-                raise NoServer(f"no server in the sandbox has {target}, and {on_the_host}")
             if not self._opens_private(target):
-                raise Refused(f"{target} is a private address: {_private_remedy(target)}")
+                own = ". No server in the sandbox has that port" if _is_loopback(target.host) else ""
+                raise Refused(f"{target} is a private address: {_private_remedy(target)}{own}")
         elif not self._permits.permits(rule_for(target)):
             raise Refused(f"{target} is not allowed, and is not within the operator's network.permit")
         elif not is_covered(rule_for(target), self._rules):

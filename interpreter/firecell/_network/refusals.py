@@ -24,10 +24,6 @@ class Refused(Stopped):
     status = 403
 
 
-class NoServer(Refused):
-    """It asks for a port of the loopback that no policy could open on the host, so it means the sandbox's own."""
-
-
 class Failed(Stopped):
     outcome = "failed"
     status = 502

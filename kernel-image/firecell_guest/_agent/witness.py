@@ -16,6 +16,7 @@ from firecell_guest._wire import RECALL, TICKET, Frame, Kind, Link
 _KEPT_BYTES = 2 * 2**20
 _KEPT_KEYS = 1024
 _INTERRUPT_GRACE_S = 1.0
+_LAST_INTERRUPT_GRACE_S = 3.0
 _INTERRUPTS = 2
 _GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
 _MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode(), b"{}", b"{}", b"{}"])
@@ -166,4 +167,4 @@ class WitnessedLink(Link):
             # Without room, the news that it has stopped may be stuck behind its output.
             elif self.has_room:
                 await self._kill()
-            await asyncio.sleep(_INTERRUPT_GRACE_S)
+            await asyncio.sleep(_LAST_INTERRUPT_GRACE_S if interrupts == _INTERRUPTS else _INTERRUPT_GRACE_S)
