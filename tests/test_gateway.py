@@ -72,8 +72,10 @@ def test_every_route_but_healthz_needs_the_token(gateway, authorization):
     with httpx.Client(base_url=gateway.url, headers=headers, trust_env=False) as stranger:
         assert stranger.get("/healthz").json()["status"] == "ok"
         for route, operations in gateway.http.get("/openapi.json").json()["paths"].items():
-            for method in operations if route != "/healthz" else []:
+            for method in operations.keys() - {"head"} if route != "/healthz" else []:
                 assert_problem(stranger.request(method, route, content=b"{}"), 401, "token")
+            if "head" in operations:
+                assert stranger.head(route).status_code == 401
 
 
 @pytest.mark.parametrize(

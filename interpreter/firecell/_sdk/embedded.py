@@ -25,8 +25,8 @@ from firecell._models.variables import Variables
 from firecell._sdk.command_drivers import EmbeddedCommands
 from firecell._sdk.contexts import EmbeddedContexts
 from firecell._sdk.embedded_desk import EmbeddedDesk
+from firecell._sdk.embedded_links import EmbeddedLinks
 from firecell._sdk.loop import BackgroundLoop, background_loop
-from firecell._sdk.ports import EmbeddedLinks
 
 _managers: defaultdict[BackgroundLoop, list[Manager]] = defaultdict(list)
 

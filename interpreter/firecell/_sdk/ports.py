@@ -3,15 +3,12 @@
 import abc
 from typing import TYPE_CHECKING
 
-from firecell._core.callers import OPERATOR
 from firecell._errors import KeyNotFound
 from firecell._models.parsing import build_request
 from firecell._models.ports import DEFAULT_LINK_TTL_S, Link, LinkRequest, NewLink
 from firecell._sdk.loop import background_loop
 
 if TYPE_CHECKING:
-    from firecell._core.manager import Manager
-    from firecell._ports.listener import Listener
     from firecell._sdk.remote import Gateway
 
 
@@ -44,32 +41,6 @@ class RemoteLinks(Links):
         if not (link_id.isascii() and link_id.isalnum()):
             raise KeyNotFound("there is no link with that id")
         await self._gateway.call("DELETE", f"{self._path}/{link_id}", type(None))
-
-
-class EmbeddedLinks(Links):
-    def __init__(self, manager: "Manager", sandbox_id: str) -> None:
-        self._manager = manager
-        self._sandbox_id = sandbox_id
-
-    async def make(self, request: LinkRequest) -> NewLink:
-        listener = await self._listener()
-        return await listener.entrance.make_link(self._manager.get(self._sandbox_id), request, OPERATOR, listener.url)
-
-    async def all(self) -> list[Link]:
-        return (await self._listener()).entrance.links(self._manager.get(self._sandbox_id), OPERATOR)
-
-    async def revoke(self, link_id: str) -> None:
-        await (await self._listener()).entrance.revoke_link(self._manager.get(self._sandbox_id), link_id, OPERATOR)
-
-    async def _listener(self) -> "Listener":
-        from firecell._ports.listener import Listener
-
-        async def start() -> Listener:
-            listener = await Listener(self._manager).start()
-            background_loop().at_exit(listener.close)
-            return listener
-
-        return await background_loop().shared((Listener, self._manager), start)
 
 
 class Ports:
