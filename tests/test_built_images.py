@@ -152,6 +152,10 @@ def test_a_recipes_code_has_no_hold_on_the_host(shop):
             if $attempt; then exit 1; fi
         done
         grep -q '^proc /proc proc ro' /proc/mounts
+        test $$ != 1 && test $(readlink /proc/self/ns/ipc) != "{os.readlink("/proc/self/ns/ipc")}"
+        for of_the_host in /dev/stdin /dev/zero /proc/1/exe; do
+            python -c "import os; assert os.statvfs('$of_the_host').f_flag & os.ST_RDONLY"
+        done
     ''']
     warm_up = '''
         import os, socket

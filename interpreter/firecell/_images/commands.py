@@ -12,7 +12,7 @@ from firecell._errors import FirecellError
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # Mounts are private, so removing a build's folder cannot reach the host's /dev. Nothing outlives firecell.
-_ENCLOSED = ("setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
+_ENCLOSED = ("setpriv", "--pdeathsig=KILL", "unshare", "--ipc", "--mount", "--pid", "--kill-child", "--mount-proc")
 _NETWORK_SETTINGS = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
 _LINES_IN_ERROR, _LONGEST_LINE = 20, 2000
 
