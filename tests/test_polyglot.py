@@ -80,6 +80,7 @@ def test_the_languages_share_files(box):
     assert succeeded(box, "python", "print(open('c.txt').read())").stdout == "6\n"
 
 
+@pytest.mark.process_only
 def test_an_r_data_frame_is_a_typed_table(box):
     table = r_table(
         box,
@@ -113,6 +114,7 @@ def test_an_r_data_frame_is_a_typed_table(box):
     assert str(frame.t.dt.tz) == "Europe/Paris"
 
 
+@pytest.mark.process_only
 def test_r_tables_of_odd_shapes(box):
     long = r_table(box, "data.frame(n = 1:100000, text = strrep('a', 2000))[-1, ]")
     assert (long.total_rows, len(long.rows), long.index_columns, long.cut_values) == (99_999, 100, 0, 100)
@@ -169,6 +171,7 @@ def test_a_fork_keeps_each_language_or_says_that_it_does_not(box):
             assert succeeded(box, language, show).stdout == "1 sandbox\n"
 
 
+@pytest.mark.process_only
 def test_firecell_run_takes_the_language_from_a_files_name(backend, tmp_path):
     (tmp_path / "means.R").write_bytes(b"\xef\xbb\xbfmeans <- aggregate(len ~ supp, ToothGrowth, median)\r\nmeans\r\n")
     arguments = ("run", "means.R", "--image=polyglot", f"--backend={backend}", "--json")
@@ -177,6 +180,7 @@ def test_firecell_run_takes_the_language_from_a_files_name(backend, tmp_path):
     assert json.loads(done.stdout)["results"][0]["table"]["rows"] == [["OJ", 22.7], ["VC", 16.5]]
 
 
+@pytest.mark.process_only
 def test_the_manuals_example(backend, monkeypatch):
     monkeypatch.setenv("FIRECELL_DATA_DIR", str(IMAGE_DATA_DIR))
     monkeypatch.setenv("FIRECELL_BACKEND", backend)
