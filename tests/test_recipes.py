@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import tomllib
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from firecell import InvalidRequest, Sandbox
-from firecell._images import choice, recipe, steps, store, usage, variables
+from firecell._images import build, choice, debian, layers, recipe, steps, store, usage, variables, workshop
 from support import REPOSITORY, firecell
 
 FULL = '''
@@ -96,6 +97,7 @@ UNFIT = {
     "cannot set 'A=B'": 'env = {"A=B" = "1"}',
     "a path such as": 'files = {"app" = "app"}',
     "/home/user of its own": 'files = {"/opt/../home/user/app" = "app"}',
+    "keeps no /root": 'files = {"/root/.Rprofile" = "app"}',
     "absent, which cannot be read": 'files = {"/opt/a" = "absent"}',
     "no file, folder or link": 'files = {"/opt/a" = "/dev/null"}',
     "both `extends` and `base`": 'extends = "browser"\nbase = "a.tar"',
@@ -154,19 +156,51 @@ def test_an_image_that_was_not_built_is_refused_and_the_default_is_named(where, 
         assert box.info().image == "default"
 
 
-def write_build(folder, build, layers):
+def write_build(folder, name, stack, **more):
     """As the first release of format 2 wrote it."""
     manifest = {"format": 2, "recipe_digest": "0", "guest_kernel": "", "built_at": "2026-12-26T10:00:00Z"}
-    manifest |= {"build": build, "layers": layers, "env": {}, "warm_ups": [], "recipe": "/gone.toml", "boot": None}
+    manifest |= {"build": name, "layers": stack, "env": {}, "warm_ups": [], "recipe": "/gone.toml", "boot": None}
     folder.mkdir(parents=True)
-    (folder / "image.json").write_text(json.dumps(manifest))
+    (folder / "image.json").write_text(json.dumps(manifest | more))
+
+
+def add_layers(images, wanted, time=1):
+    stack = []
+    for step in wanted:
+        stack.append(f"{layers.key_of(stack, step.facts)}-{time}")
+        images.layers.files(stack[-1]).mkdir(parents=True, exist_ok=True)
+    return stack
+
+
+@pytest.mark.parametrize("change", ["boot script", "Debian's packages", "forced step"])
+def test_an_image_is_outdated_by_all_that_went_into_it(tmp_path, monkeypatch, plan, change):
+    images, before = store.Images(tmp_path / "data"), plan(FULL)
+    stack, boot = add_layers(images, before.steps), add_layers(images, steps.boot_steps())[-1]
+    write_build(images.folder / "mine", "b", stack, recipe_digest=before.digest, boot=boot)
+    assert build.is_up_to_date(images, images.find("mine"), plan(FULL))
+    if change == "boot script":
+        monkeypatch.setattr(recipe, "FOLDER", shutil.copytree(recipe.FOLDER, tmp_path / "recipes"))
+        (recipe.FOLDER / "initramfs-init.sh").write_text("mended")
+    elif change == "Debian's packages":
+        monkeypatch.setattr(debian, "_ALWAYS_INSTALLED", ("python3",))
+    else:
+        add_layers(images, before.steps[:1], time=2)
+    assert not build.is_up_to_date(images, images.find("mine"), plan(FULL))
+
+
+def test_files_that_change_during_a_build_are_not_cached_as_what_they_were(tmp_path, plan):
+    (step,) = (one for one in plan(FULL).steps if one.title == "Files of mine")
+    (tmp_path / "app/main.py").write_text("2")
+    shop = workshop.Workshop(store.Images(tmp_path), tmp_path, None, print)
+    with pytest.raises(InvalidRequest, match="app changed while"):
+        step.make(steps.Bench(shop, [], tmp_path / "layer", {}, print))
 
 
 def test_only_builds_that_nothing_uses_are_swept_with_their_layers(tmp_path):
     images = store.Images(tmp_path / "data")
-    for build in ("named", "running", "paused", "unused"):
-        write_build(images.builds_folder / build, build, ["shared", build])
-        images.layers.files(build).mkdir(parents=True)
+    for name in ("named", "running", "paused", "unused"):
+        write_build(images.builds_folder / name, name, ["shared", name])
+        images.layers.files(name).mkdir(parents=True)
     images.layers.files("shared").mkdir(parents=True)
     write_build(images.folder / "mine", "named", ["shared", "named"])
     (tmp_path / "data/kept/snapshots/cp1").mkdir(parents=True)
@@ -178,7 +212,7 @@ def test_only_builds_that_nothing_uses_are_swept_with_their_layers(tmp_path):
     os.close(lock)
     (tmp_path / "moved/kept/snapshots/cp1/image").unlink()
     usage.sweep(images)
-    assert ([build.folder.name for build in images.builds()], len(images.layers.all())) == (["named"], 2)
+    assert ([one.folder.name for one in images.builds()], len(images.layers.all())) == (["named"], 2)
 
 
 def test_an_image_for_the_process_backend_sets_no_other_up(tmp_path):

@@ -159,7 +159,7 @@ def _provide_build(
     except BackendUnavailable:
         if not force:
             raise
-    is_same = old and old.recipe_path() == order.path and images.is_made_from(old, order.plan.digest)
+    is_same = old and old.recipe_path() == order.path and building.is_up_to_date(images, old, order.plan)
     if old and is_same and not force and backends <= {*old.backends()}:
         note(f"{order.name}: cached, as nothing in its recipe has changed")
         return old

@@ -13,6 +13,7 @@ from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._cli.terminal import printable
 from firecell._errors import BackendUnavailable, InvalidRequest
 from firecell._images import choice, gvisor, recipe, steps, usage
+from firecell._images.build import is_up_to_date
 from firecell._images.store import Image, Images
 from firecell._images.workshop import exclusively
 
@@ -108,10 +109,10 @@ def tidy(folder: Path) -> None:
 
 def _state(images: Images, name: str, image: Image) -> tuple[str, str | None]:
     try:
-        digest = steps.plan_for(recipe.chain(image.recipe_path(), images.recipe_of)).digest
+        plan = steps.plan_for(recipe.chain(image.recipe_path(), images.recipe_of))
     except InvalidRequest as error:
         return "unknown", str(error)
-    if images.is_made_from(image, digest):
+    if is_up_to_date(images, image, plan):
         return "current", None
     return "outdated", f"run `firecell image build{'' if name == recipe.DEFAULT_NAME else f' {name}'}`"
 

@@ -17,6 +17,22 @@ PACKERS = {"firecracker": {"mkfs.ext4": "e2fsprogs"}, "gvisor": {"mkfs.erofs": "
 _BLOCK_BYTES = 4096
 
 
+def is_up_to_date(images: store.Images, image: store.Image, plan: Plan) -> bool:
+    """Whether a build would change nothing. Without its layers, as when it was copied here, only the recipe counts."""
+    manifest = image.manifest
+    if manifest.recipe_digest != plan.digest:
+        return False
+    if not any(images.layers.files(layer).exists() for layer in manifest.layers):
+        return True
+    stack = images.layers.cached_stack(step.facts for step in plan.steps)
+    return manifest.layers == stack and manifest.boot in (None, _cached_boot(images))
+
+
+def _cached_boot(images: store.Images) -> str | None:
+    stack = images.layers.cached_stack(step.facts for step in steps.boot_steps())
+    return stack[-1] if stack else None
+
+
 def build(workshop: Workshop, plan: Plan, path: Path, backends: Collection[str], force: bool) -> store.Image:
     """It has no name yet. `force` repeats the steps of the recipe itself, and not of those that it extends."""
     stack, base_env = _stack(workshop, plan.steps, plan.inherited if force else len(plan.steps))
@@ -24,17 +40,18 @@ def build(workshop: Workshop, plan: Plan, path: Path, backends: Collection[str],
     now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
     # firecell's own recipes move with it.
     source = path.stem if path.parent == recipe.FOLDER else str(path)
-    build_id = layers.key_of(stack, plan.digest, source)
-    manifest = store.Manifest(store.FORMAT, plan.digest, "", now, build_id, stack, env, plan.warm_ups, source)
+    manifest = store.Manifest(store.FORMAT, plan.digest, "", now, "", stack, env, plan.warm_ups, source)
     made = workshop.new_folder()
     # Builds that differ only in their variables or warm-up share their forms.
     for twin in workshop.images.builds():
         for backend in twin.backends() if twin.manifest.layers == stack else ():
+            if backend == "firecracker":
+                if twin.manifest.boot != _cached_boot(workshop.images):
+                    continue
+                manifest = replace(manifest, guest_kernel=twin.manifest.guest_kernel, boot=twin.manifest.boot)
             for name in store.FORMS[backend]:
                 if not (made / name).exists():
                     (made / name).hardlink_to(twin.folder / name)
-            if backend == "firecracker":
-                manifest = replace(manifest, guest_kernel=twin.manifest.guest_kernel, boot=twin.manifest.boot)
     if "firecracker" in backends and not (made / store.ROOT).exists():
         boot = _stack(workshop, steps.boot_steps())[0][-1]
         release = (workshop.layers.files(boot) / "boot/release").read_text().strip()
@@ -44,7 +61,8 @@ def build(workshop: Workshop, plan: Plan, path: Path, backends: Collection[str],
     if "gvisor" in backends and not (made / store.GVISOR_ROOT).exists():
         with workshop.progress("Root for gVisor") as on_line:
             _pack_for_gvisor(workshop, stack, made, on_line)
-    return workshop.images.add_build(made, manifest)
+    build_id = layers.key_of(stack, plan.digest, source, manifest.boot)
+    return workshop.images.add_build(made, replace(manifest, build=build_id))
 
 
 def _stack(workshop: Workshop, wanted: Sequence[Step], reusable: int | None = None) -> tuple[list[str], dict[str, str]]:

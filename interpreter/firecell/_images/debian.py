@@ -10,8 +10,9 @@ from firecell._errors import BackendUnavailable, FirecellError
 from firecell._images.commands import SYSTEM_PATH, run_enclosed
 from firecell._images.recipe import Foundation
 
-# The layer is put on the disk once, as a whole.
-APT_INSTALL = "apt-get install --yes --no-install-recommends -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-unsafe-io"
+APT_INSTALL = "apt-get install --yes --no-install-recommends"
+# A build has no terminal, and no use for the translated descriptions of all packages.
+APT_SETTINGS = 'Dpkg::Use-Pty "0";\nAcquire::Languages "none";\n'
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _PACKAGE_OF_TOOL = {"mmdebstrap": "mmdebstrap", "unshare": "util-linux"}
@@ -41,9 +42,13 @@ def sources(plan: Foundation, options: str = "") -> list[str]:
     ]
 
 
+def root_options(plan: Foundation) -> list[str]:
+    left_out = (f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT)
+    return ["--variant=apt", f"--include={','.join([*_ALWAYS_INSTALLED, *plan.apt])}", *left_out]
+
+
 def make_root(plan: Foundation, root: Path, on_line: Callable[[str], None]) -> None:
-    options = ["--variant=apt", f"--include={','.join([*_ALWAYS_INSTALLED, *plan.apt])}"]
-    bootstrap(plan, root, [*options, *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT)], on_line)
+    bootstrap(plan, root, root_options(plan), on_line)
     # What the build left includes the host's name, resolver and mirror.
     for folder in ("var/lib/apt/lists", "var/cache/apt", "var/log"):
         shutil.rmtree(root / folder)

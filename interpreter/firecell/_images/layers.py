@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -40,8 +40,14 @@ class Layers:
         """A forced build repeats a step, and older builds keep what it gave then."""
         return max((folder.name for folder in self.folder.glob(f"{key}-*")), default=None)
 
-    def is_superseded(self, layer: str) -> bool:
-        return (self.newest(layer.partition("-")[0]) or layer) > layer
+    def cached_stack(self, facts_of_steps: Iterable[object]) -> list[str] | None:
+        """None if a step would have to run."""
+        stack: list[str] = []
+        for facts in facts_of_steps:
+            if (layer := self.newest(key_of(stack, facts))) is None:
+                return None
+            stack.append(layer)
+        return stack
 
     def all(self) -> list[str]:
         return [folder.name for folder in self.folder.glob("*")]

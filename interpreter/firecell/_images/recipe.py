@@ -22,6 +22,9 @@ DEFAULT_NAME = DEFAULT_IMAGE
 RESERVED_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 VARIABLE_NAME = r"\A[A-Za-z_][A-Za-z0-9_]*\Z"
 
+# What a step of a build writes here stays out of the image.
+SCRATCH = ("/tmp", "/root", "/var/cache/apt", "/var/lib/apt/lists", "/var/log")
+
 _MAX_BYTES = 2**16
 _MAX_CHAIN = 8
 _DEFAULTS_FILES = ("default.toml", "boot-files.sh", "initramfs-init.sh")
@@ -144,7 +147,8 @@ def _destination(place: str) -> str:
     normal = posixpath.normpath("/" + place.lstrip("/"))
     if not place.startswith("/") or normal == "/":
         raise ValueError(f"`files` has {place!r} for a place in the image, which must be a path such as /opt/app")
-    for folder in _COVERED:
+    for folder in (*_COVERED, *SCRATCH):
         if f"{normal}/".startswith(f"{folder}/"):
-            raise ValueError(f"`files` has {place!r}, but each sandbox has a {folder} of its own; try /opt or /srv")
+            why = f"each sandbox has a {folder} of its own" if folder in _COVERED else f"a build keeps no {folder}"
+            raise ValueError(f"`files` has {place!r}, but {why}; try /opt or /srv")
     return normal

@@ -30,16 +30,22 @@ echo 'user:x:1000:1000::/home/user:/bin/bash' >> /etc/passwd
 echo 'user:x:1000:' >> /etc/group
 """
 _ADAPT_BASE = f"""
-if command -v apt-get > /dev/null; then
-    python3 -c 'import ensurepip' 2> /dev/null || python='python3 python3-venv'
+missing=
+python3 -c 'import ensurepip' 2> /dev/null || missing='python3 python3-venv'
+python3 -c 'import ctypes; ctypes.CDLL("libseccomp.so.2")' 2> /dev/null || missing="$missing libseccomp2"
+command -v modprobe > /dev/null || missing="$missing kmod"
+if [ -n "$missing" ] && command -v apt-get > /dev/null; then
     apt-get update
-    {debian.APT_INSTALL} kmod libseccomp2 $python
+    {debian.APT_INSTALL} $missing
 fi
 if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     echo 'The base needs Python 3.11 or later, or an apt that has it.'
     exit 1
 fi
 python3 -m venv --system-site-packages {store.PYTHON_PREFIX}
+# The base's own packages may be in an environment too.
+python3 -c 'import sysconfig; print("import site; site.addsitedir(%a)" % sysconfig.get_path("purelib"))' \\
+    > "$(echo {store.PYTHON_PREFIX}/lib/python3*/site-packages)/base.pth"
 """
 
 
@@ -96,7 +102,7 @@ def boot_steps() -> list[Step]:
     scripts = {name: (recipe.FOLDER / name).read_text() for name in ("boot-files.sh", "initramfs-init.sh")}
 
     def make(bench: Bench) -> None:
-        scaffold = _with_sources(bench)
+        scaffold = _scaffold_for_apt(bench, is_debian=True)
         (scaffold / LENT[1:]).mkdir()
         for name, text in scripts.items():
             (scaffold / LENT[1:] / name).write_text(text)
@@ -109,63 +115,71 @@ def _debian_root(foundation: recipe.Foundation) -> Iterator[Step]:
     def make(bench: Bench) -> None:
         debian.make_root(foundation, bench.files, bench.on_line)
 
-    yield Step(f"Debian {foundation.suite}", [foundation.suite, foundation.apt], make)
+    yield Step(f"Debian {foundation.suite}", [foundation.suite, debian.root_options(foundation)], make)
     yield Step("Mount points", _MOUNT_POINTS, _make_mount_points)
 
 
 def _on_debian() -> Iterator[Step]:
     yield from _debian_root(foundation := recipe.load())
     venv = f"python3 -m venv {store.PYTHON_PREFIX}"
-    yield _script("Python packages", f"{_ACCOUNT}{venv}\n{_PIP} --only-binary=:all: {shlex.join(foundation.pip)}")
+    yield _script("Python packages", _ACCOUNT + venv + _install(foundation.pip), is_debian=True)
 
 
 def _on_archive(archive: Path) -> Iterator[Step]:
     def unpack(bench: Bench) -> None:
         bench.env.update(oci.unpack(archive, bench.workshop.new_folder(), bench.files, bench.on_line))
+        if _stamp(archive) != stamp:
+            raise _changed(archive)
 
     if not archive.is_file():
         raise InvalidRequest(f"the base {archive} is not a file")
+    stamp = _stamp(archive)
     yield Step(f"Base {archive.name}", _checksum(archive), unpack)
     yield Step("Mount points", _MOUNT_POINTS, _make_mount_points)
-    install = f"{_PIP} --only-binary=:all: {shlex.join(_pins(_KERNELS_PACKAGES))}"
-    yield _script("Python and the kernel", _ACCOUNT + _ADAPT_BASE + install)
+    yield _script("Python and the kernel", _ACCOUNT + _ADAPT_BASE + _install(_pins(_KERNELS_PACKAGES)), is_debian=False)
+
+
+def _install(requirements: list[str]) -> str:
+    """pip would compile on one core, and the packages' own tests too, which are a third of their code."""
+    return f"""
+{_PIP} --no-compile --only-binary=:all: {shlex.join(requirements)}
+{store.PYTHON_PREFIX}/bin/python -m compileall -qq -j0 -x /tests/ {store.PYTHON_PREFIX}/lib || true
+"""
 
 
 def _own_steps(source: recipe.Source, env: Mapping[str, str], is_debian: bool) -> Iterator[Step]:
     own = source.recipe
     if own.apt:
         script = f"apt-get update --error-on=any\n{debian.APT_INSTALL} {shlex.join(sorted({*own.apt}))}"
-        yield Step(
-            f"apt packages of {source.name}",
-            script,
-            lambda bench: bench.run(script, scaffold=_with_sources(bench) if is_debian else None),
-        )
+        yield _script(f"apt packages of {source.name}", script, is_debian)
     if own.pip:
         # The guest's code is written for one minor release of ipykernel.
         wanted = shlex.join([*_pins({"ipykernel"}), *sorted({*own.pip})])
-        yield _script(f"pip packages of {source.name}", f"{_PIP} --prefer-binary {wanted}")
+        yield _script(f"pip packages of {source.name}", f"{_PIP} --prefer-binary {wanted}", is_debian)
     if own.files:
         files = {place: source.beside(path) for place, path in sorted(own.files.items())}
         facts = {place: [*_contents(path)] for place, path in files.items()}
-        yield Step(f"Files of {source.name}", facts, functools.partial(_copy_files, files))
+        yield Step(f"Files of {source.name}", facts, functools.partial(_copy_files, files, facts))
     with_python = variables.merge(env, {"PATH": f"{store.PYTHON_PREFIX}/bin"})
     for number, command in enumerate(own.run, 1):
-        yield _script(f"Command {number} of {source.name}", command, with_python)
+        yield _script(f"Command {number} of {source.name}", command, is_debian, with_python)
 
 
-def _script(title: str, script: str, env: Mapping[str, str] | None = None) -> Step:
-    return Step(title, [script, env], lambda bench: bench.run(script, env))
+def _script(title: str, script: str, is_debian: bool, env: Mapping[str, str] | None = None) -> Step:
+    return Step(title, [script, env], lambda bench: bench.run(script, env, _scaffold_for_apt(bench, is_debian)))
 
 
 def _pins(names: set[str]) -> list[str]:
     return [one for one in recipe.load().pip if re.split(r"[=<>]", one)[0] in names]
 
 
-def _with_sources(bench: Bench) -> Path:
-    """The host's mirror stays out of the image."""
+def _scaffold_for_apt(bench: Bench, is_debian: bool) -> Path:
+    """The host's mirror stays out of the image. Another base has its own."""
     scaffold = bench.workshop.new_folder()
-    (scaffold / "etc/apt").mkdir(parents=True)
-    (scaffold / "etc/apt/sources.list").write_text("\n".join(debian.sources(recipe.load())))
+    (scaffold / "etc/apt/apt.conf.d").mkdir(parents=True)
+    (scaffold / "etc/apt/apt.conf.d/00firecell").write_text(debian.APT_SETTINGS)
+    if is_debian:
+        (scaffold / "etc/apt/sources.list").write_text("".join(f"{line}\n" for line in debian.sources(recipe.load())))
     return scaffold
 
 
@@ -177,7 +191,7 @@ def _make_mount_points(bench: Bench) -> None:
     (bench.files / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
 
 
-def _copy_files(files: Mapping[str, Path], bench: Bench) -> None:
+def _copy_files(files: Mapping[str, Path], facts: Mapping[str, object], bench: Bench) -> None:
     """The image's own `cp` puts them in place, so that its links lead where they would in a sandbox."""
     scaffold, lines = bench.workshop.new_folder(), []
     (scaffold / LENT[1:]).mkdir()
@@ -190,6 +204,8 @@ def _copy_files(files: Mapping[str, Path], bench: Bench) -> None:
                 shutil.copyfile(path, copy, follow_symlinks=False)
                 if stat.S_ISREG(mode):
                     copy.chmod(_plain_mode(mode))
+        if [*_contents(source)] != facts[place]:
+            raise _changed(source)
         quoted = shlex.quote(place)
         lines += [f'mkdir -p "$(dirname {quoted})"', f"cp -RPT --preserve=mode {LENT}/{number} {quoted}"]
     bench.run("\n".join(lines), scaffold=scaffold)
@@ -220,6 +236,16 @@ def _walk(source: Path) -> Iterator[tuple[str, Path, int]]:
 
 def _plain_mode(mode: int) -> int:
     return 0o755 if mode & stat.S_IXUSR else 0o644
+
+
+def _changed(path: Path) -> InvalidRequest:
+    """Its layer would be kept under the hash of what was there before."""
+    return InvalidRequest(f"{path} changed while the image was being built; build it again")
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _checksum(file: Path) -> str:

@@ -88,10 +88,6 @@ class Images:
                 return image.recipe_path()
         return None
 
-    def is_made_from(self, image: Image, digest: str) -> bool:
-        """Whether a build from the recipe with this digest would change nothing."""
-        return image.manifest.recipe_digest == digest and not any(map(self.layers.is_superseded, image.manifest.layers))
-
     def names(self) -> list[str]:
         return sorted(folder.name for folder in self.folder.glob("[!.]*"))
 

@@ -15,6 +15,7 @@ import firecell_guest
 from firecell._errors import BackendUnavailable
 from firecell._images import layers, store
 from firecell._images.commands import SYSTEM_PATH, network_settings, run_enclosed
+from firecell._images.recipe import SCRATCH
 
 OnLine = Callable[[str], None]
 # Gives a context for a titled step, in which to report lines of output.
@@ -23,8 +24,6 @@ Progress = Callable[[str], contextlib.AbstractContextManager[OnLine]]
 # Where a step finds what the host lends it.
 LENT = "/.firecell"
 
-# What a step writes here stays out of the image.
-_SCRATCH = ("/tmp", "/root", "/var/cache/apt", "/var/lib/apt/lists", "/var/log")
 _CERTIFICATE_SETTINGS = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 
@@ -52,9 +51,9 @@ class Workshop:
     ) -> None:
         """Run a shell script as a confined root of `stack`. It also sees what is in `scaffold`, which is not kept."""
         scaffold = scaffold or self.new_folder()
-        for folder in (*_SCRATCH, "/dev", "/proc", "/etc", LENT):
+        for folder in (*SCRATCH, "/dev", "/proc", "/etc", LENT):
             (scaffold / folder[1:]).mkdir(parents=True, exist_ok=True)
-        scratch = {inside: self.new_folder() for inside in _SCRATCH}
+        scratch = {inside: self.new_folder() for inside in SCRATCH}
         scratch["/tmp"].chmod(0o1777)
         (scratch["/var/log"] / "apt").mkdir()
         settings = {"HOME": "/root", "LANG": "C.UTF-8", "DEBIAN_FRONTEND": "noninteractive", **network_settings()}
