@@ -33,3 +33,14 @@ def test_no_call_is_used_that_portable_pythons_lack():
         file for folder in ("gateway", "interpreter", "kernel-image") for file in (REPOSITORY / folder).rglob("*.py")
     ]
     assert [file.name for file in sources if lacking.search(file.read_text())] == []
+
+
+def test_the_manual_names_each_package_and_no_other():
+    section = (REPOSITORY / "docs/architecture.md").read_text().split("## ")[1]
+    named = []
+    for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE):
+        for name in re.findall(r"`(.*?)`", cell):
+            # A bare name is beside the one before it.
+            named.append(REPOSITORY / name if "/" in name else named[-1].parent / name)
+    assert [folder for folder in named if not folder.is_dir()] == []
+    assert {file.parent for file in REPOSITORY.glob("[gik]*/firecell*/*/__init__.py")} - set(named) == set()
