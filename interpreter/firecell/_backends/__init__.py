@@ -19,10 +19,11 @@ With cgroup v2, so does a unit with `Delegate=yes`: systemd-run --user --scope -
 _log = logging.getLogger("firecell")
 
 
-async def open_backend(name: str, data_dir: Path | None, require_hard: bool = False) -> Backend:
+async def open_backend(name: str, data_dir: Path | None, require_hard: bool = False, is_lazy: bool = False) -> Backend:
     """Start the named backend, or with `auto` the strongest that is set up. A name is never swapped for another.
 
-    Without `data_dir`, the process backend keeps its sockets under the system's temporary folder.
+    Without `data_dir`, the process backend keeps its sockets under the system's temporary folder. With `is_lazy`, it
+    warms its default image up only when a sandbox needs that, and knows its soft limits only after the first.
     """
     if name not in ("auto", *BACKEND_NAMES):
         raise InvalidRequest(f"there is no backend named {name!r}; choose from auto, {', '.join(BACKEND_NAMES)}")
@@ -33,7 +34,7 @@ async def open_backend(name: str, data_dir: Path | None, require_hard: bool = Fa
         _log.info("auto passes over the firecracker backend: %s", why_no_firecracker(data_dir))
         _log.info("auto passes over the gvisor backend: %s", why_no_gvisor(data_dir))
     try:
-        backend = await _open(chosen, data_dir)
+        backend = await _open(chosen, data_dir, is_lazy and not require_hard)
     except BackendUnavailable as error:
         if chosen in (name, "process"):
             raise
@@ -47,7 +48,7 @@ async def open_backend(name: str, data_dir: Path | None, require_hard: bool = Fa
     return backend
 
 
-async def _open(name: str, data_dir: Path | None) -> Backend:
+async def _open(name: str, data_dir: Path | None, is_lazy: bool) -> Backend:
     if name == "firecracker":
         from firecell._backends.firecracker.backend import FirecrackerBackend
 
@@ -61,7 +62,8 @@ async def _open(name: str, data_dir: Path | None) -> Backend:
     from firecell._backends.process.backend import ProcessBackend
 
     backend = ProcessBackend(data_dir)
-    await backend.open()
+    if not is_lazy:
+        await backend.open()
     return backend
 
 

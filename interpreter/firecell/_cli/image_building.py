@@ -185,7 +185,7 @@ async def _try_default(backend: str, folder: Path) -> None:
 
 
 async def _try_build(backend: str, folder: Path, image: ImageBuild) -> None:
-    manager = Manager(await open_backend(backend, folder))
+    manager = Manager(await open_backend(backend, folder, is_lazy=True))
     try:
         with _step("Warm-up and a first sandbox"):
             kernel = await manager.snapshots.start_blank(dataclasses.replace(Shape.of(Limits()), image=image), "trial")

@@ -38,9 +38,8 @@ async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnect
 
     async def open_manager() -> Manager:
         config = load_config(config_file)
-        manager = Manager(
-            await open_backend(backend_name, data_dir, config.limits.require_hard), data_dir=data_dir, config=config
-        )
+        backend = await open_backend(backend_name, data_dir, config.limits.require_hard, is_lazy=bool(request.image))
+        manager = Manager(backend, data_dir=data_dir, config=config)
         loop.at_exit(manager.close)
         _managers[loop].append(manager)
         return manager
