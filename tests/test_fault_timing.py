@@ -1,5 +1,6 @@
 """Faults at the worst moment, which the soak meets only by luck."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -9,6 +10,9 @@ import httpx
 import psutil
 import pytest
 
+from firecell._backends import open_backend
+from firecell._core.manager import Manager
+from firecell._models.sandboxes import SandboxRequest
 from restart_support import Site
 from support import cgroups_of, is_running, wait_for
 
@@ -88,3 +92,19 @@ def test_no_client_is_told_an_outcome_that_the_store_is_still_waiting_to_write(s
             with pytest.raises(httpx.ReadTimeout):
                 site.http.get(f"{path}/{cell}{way}", timeout=0.2)
     assert site.outcome(box, cell)["status"] == "ok"
+
+
+def test_a_sandbox_whose_client_left_while_it_started_is_never_listed(backend):
+    async def scenario():
+        manager, listed = Manager(await open_backend(backend, None)), set()
+        creating = asyncio.create_task(manager.create(SandboxRequest()))
+        await asyncio.sleep(0)
+        (starting,) = manager._starting
+        creating.cancel()
+        starting.add_done_callback(lambda _: listed.update(manager.all()))
+        await asyncio.wait([starting])
+        machines = sum(template.machines for template in manager.backend._templates)
+        await manager.close()
+        return listed, machines
+
+    assert asyncio.run(scenario()) == (set(), 0)

@@ -104,6 +104,7 @@ class Manager:
         # The reason for each, and whose it was.
         self._ends: OrderedDict[str, tuple[str | None, str]] = OrderedDict()
         self._starting: set[asyncio.Task[list[LiveSandbox]]] = set()
+        self._abandoned: set[asyncio.Task[list[LiveSandbox]]] = set()
         self._releasing: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -224,6 +225,7 @@ class Manager:
             with tracing.span("firecell.create", {"firecell.backend": self.backend.name}):
                 return await asyncio.shield(starting)
         except asyncio.CancelledError:
+            self._abandoned.add(starting)
             starting.add_done_callback(self._discard_unclaimed)
             raise
 
@@ -294,6 +296,9 @@ class Manager:
         try:
             if self._closed:
                 raise SandboxFailed("firecell is shutting down")
+            # Otherwise its client, looking for what became of the request, could find one that is about to end.
+            if asyncio.current_task() in self._abandoned:
+                raise SandboxFailed("nobody is waiting for it")
             for sandbox in sandboxes:
                 sandbox.assign(request, default_ttl_s, is_jupyters, tenant)
         except BaseException:
@@ -339,6 +344,7 @@ class Manager:
         return LiveSandbox(facts, kernel, self._services)
 
     def _discard_unclaimed(self, starting: asyncio.Task[list[LiveSandbox]]) -> None:
+        self._abandoned.remove(starting)
         if not starting.cancelled() and starting.exception() is None:
             for sandbox in starting.result():
                 self._in_background(sandbox.destroy())

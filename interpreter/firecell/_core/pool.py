@@ -64,5 +64,7 @@ class Pool:
         await asyncio.sleep(_REPLY_S)
 
     def _forget(self, sandbox: LiveSandbox) -> None:
-        self._ready.remove(sandbox)
+        # One that was taken may end before it has an owner.
+        with contextlib.suppress(ValueError):
+            self._ready.remove(sandbox)
         self._short.set()
