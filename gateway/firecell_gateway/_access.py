@@ -8,7 +8,6 @@ from enum import IntEnum
 from firecell._config import Config
 from firecell._core.callers import Caller
 from firecell._errors import Forbidden, RateLimited, Unauthorized
-from firecell._models.ports import LINK_PREFIX
 from firecell._ports.entrance import Entrance
 from firecell._store.keyring import Keyring
 
@@ -63,10 +62,10 @@ class Access:
         raise Unauthorized(advice)
 
     def count_request(self, caller: Caller) -> None:
-        """Sandbox tokens and links are counted apart, so that no holder can keep its owner from revoking one."""
+        """Sandbox tokens and visitors are counted apart, so that no holder can shut out those above it."""
         if caller.is_operator:
             return
-        group = (caller.tenant, caller.sandbox_id is None, caller.key.startswith(LINK_PREFIX))
+        group = (caller.tenant, caller.sandbox_id is None, caller.is_visitor)
         if group not in self._buckets:
             self._buckets[group] = self._new_bucket(caller.tenant)
         if (bucket := self._buckets[group]) and (wait_s := bucket.take(time.monotonic())):

@@ -6,6 +6,8 @@ import hmac
 import time
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from firecell._core.callers import Caller
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import Unauthorized
@@ -19,7 +21,7 @@ _PUBLIC = "e2b-public-ports"
 
 
 async def access_token(keyring: Keyring, sandbox: LiveSandbox, maker: Caller) -> str:
-    return await keyring.standing_token(_NAME, sandbox.facts().tenant, sandbox.id, maker)
+    return await _standing_token(keyring, _NAME, sandbox, maker)
 
 
 def traffic_token(access: str) -> str:
@@ -29,18 +31,17 @@ def traffic_token(access: str) -> str:
 
 def caller_with_traffic_token(keyring: Keyring, sandbox_id: str, given: str) -> Caller | None:
     tokens = keyring.standing_tokens(sandbox_id)
-    return _first_caller(keyring, (token for token in tokens if _are_equal(traffic_token(token), given)))
+    return _first_visitor(keyring, (token for token in tokens if _are_equal(traffic_token(token), given)))
 
 
 async def open_ports_to_all(keyring: Keyring, sandbox: LiveSandbox, maker: Caller) -> None:
-    await keyring.standing_token(_PUBLIC, sandbox.facts().tenant, sandbox.id, maker)
-    sandbox.overseer.note("policy", public_ports=True)
+    await _standing_token(keyring, _PUBLIC, sandbox, maker, public_ports=True)
 
 
 def public_caller(keyring: Keyring, sandbox_id: str) -> Caller | None:
     ids = {key.id for key in keyring.keys(sandbox_id) if key.name == _PUBLIC}
     tokens = keyring.standing_tokens(sandbox_id)
-    return _first_caller(keyring, (token for token in tokens if token.partition("_")[0] in ids))
+    return _first_visitor(keyring, (token for token in tokens if _id_of(token) in ids))
 
 
 def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, str]) -> Caller:
@@ -55,15 +56,27 @@ def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, 
         (digest := start.copy()).update((token if expiration is None else f"{token}:{expiration}").encode())
         return _are_equal(f"v1_{base64.b64encode(digest.digest()).decode().rstrip('=')}", query["signature"])
 
-    if not (caller := _first_caller(keyring, filter(fits, keyring.standing_tokens()))):
+    if not (caller := _first_visitor(keyring, filter(fits, keyring.standing_tokens()))):
         raise Unauthorized("the signature is not valid, or its sandbox has ended")
     if expiration is not None and int(expiration) < time.time():
         raise Unauthorized("signature is already expired")
     return caller
 
 
-def _first_caller(keyring: Keyring, tokens: Iterable[str]) -> Caller | None:
-    return next(filter(None, (keyring.caller_with(token.encode()) for token in tokens)), None)
+async def _standing_token(keyring: Keyring, name: str, sandbox: LiveSandbox, maker: Caller, **noted: object) -> str:
+    earlier = keyring.standing_tokens(sandbox.id)
+    if (token := await keyring.standing_token(name, sandbox.facts().tenant, sandbox.id, maker)) not in earlier:
+        sandbox.overseer.note("policy", token_made=_id_of(token), **noted)
+    return token
+
+
+def _id_of(token: str) -> str:
+    return token.partition("_")[0]
+
+
+def _first_visitor(keyring: Keyring, tokens: Iterable[str]) -> Caller | None:
+    caller = next(filter(None, (keyring.caller_with(token.encode()) for token in tokens)), None)
+    return caller and replace(caller, is_visitor=True)
 
 
 def _are_equal(expected: str, given: str) -> bool:

@@ -14,6 +14,8 @@ class Caller(Struct, kw_only=True, frozen=True):
     key: str
     is_operator: bool = False
     sandbox_id: str | None = None
+    # Its credential is of a kind that is handed on to strangers, as a link is.
+    is_visitor: bool = False
 
     def reaches(self, tenant: str, sandbox_id: str) -> bool:
         """Whether it may know of that sandbox of that tenant, and of its checkpoints and records."""

@@ -146,7 +146,7 @@ class Entrance:
 
 
 def _holder_of(link: Link) -> Caller:
-    return Caller(tenant=link.tenant, key=link.id, sandbox_id=link.sandbox_id)
+    return Caller(tenant=link.tenant, key=link.id, sandbox_id=link.sandbox_id, is_visitor=True)
 
 
 def _under_localhost(gateway_url: str) -> str | None:
