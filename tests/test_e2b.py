@@ -37,6 +37,7 @@ def site(backend, web, tmp_path_factory):
     settings = f"""
         network = {{permit = ["*.one.invalid", "two.invalid:8443"], allow_private = ["{web.place}"]}}
         e2b = {{public_ports = true, templates = {{analysis = "default"}}}}
+        quotas.tenants.popular = {{requests_per_second = 0.001, request_burst = 3}}
     """
     arguments = (f"--backend={backend}", "--pool=1", f"--config={write_config(folder, settings)}")
     with Gateway(folder, *arguments) as gateway, pointed_at(gateway):
@@ -69,12 +70,13 @@ import pandas as pd
 display(pd.DataFrame({"n": range(12_000)}, index=pd.Index(range(12_000, 0, -1), name="left")))
 display(pd.DataFrame({f"c{n}": [n] for n in range(1200)}))
 display(pd.DataFrame({"n": range(600_000)}))
+for rows in (1, 101): display(pd.DataFrame([[1, 2]] * rows, columns=["twin", "twin"]))
 pd.DataFrame({"when": pd.to_datetime(["2024-01-02", None])}, index=["a", "b"])
 """)
     assert [result.data for result in run.results] == [
         {"n": list(range(12_000))},
         {f"c{n}": [n] for n in range(1200)},
-        None,
+        *[None] * 3,
         {"when": ["2024-01-02T00:00:00", None]},
     ]
 
@@ -259,6 +261,13 @@ def test_a_port_takes_the_traffic_token_unless_it_is_public(site, shared):
     )
 
 
+def test_strangers_do_not_use_up_the_requests_of_a_sandboxs_owner(site):
+    with pointed_at(site, new_key(site, "popular")["token"]), Sandbox.create() as sandbox:
+        with httpx.Client(headers={"Host": sandbox.get_host(8000)}, trust_env=False, timeout=60) as http:
+            assert [http.get(site.url).status_code for _ in range(4)] == [502, 502, 502, 429]
+        assert sandbox.is_running()
+
+
 def test_a_paused_sandbox_waits_for_connect_and_keeps_its_tokens(site):
     with Sandbox.create("analysis", timeout=1000, cpu_count=1, memory_mb=700) as sandbox:
         sandbox.run_code("kept = 1")
@@ -312,6 +321,7 @@ def test_forks_and_named_snapshots_hold_the_state_and_lists_come_in_pages(site):
             listed = [[one.sandbox_id for one in pages.next_items()] for _ in range(2)]
             assert (listed, pages.has_next) == ([[child.sandbox_id], [parent.sandbox_id]], False)
     assert Sandbox.list_snapshots(name="ready").next_items() == [new, old]
+    assert [e2b.Template.exists(name) for name in ("base", "analysis", "ready", "absent")] == [True, True, True, False]
     assert [Sandbox.delete_snapshot(name) for name in (old.snapshot_id, "ready", "ready")] == [True, True, False]
 
 
@@ -373,9 +383,11 @@ def test_a_tenant_reaches_its_own_by_either_api_until_its_key_ends(site, shared)
             Sandbox.connect(shared.sandbox_id)
         own = Sandbox.connect(made["id"])
         assert (own.run_code("6 * 7").text, own.get_info().allow_internet_access) == ("42", False)
-        (cell,) = [
-            one for one in site.http.get(f"/v1/sandboxes/{made['id']}/audit").json()["entries"] if one.get("code")
-        ]
+        own.connect()
+        entries = site.http.get(f"/v1/sandboxes/{made['id']}/audit").json()["entries"]
+        (cell,) = [one for one in entries if one.get("code")]
+        (grant,) = [one for one in entries if "token_made" in one.get("details", {})]
+        assert (grant["caller"]["key"], grant["details"]["token_made"]) == (key["id"], cell["caller"]["key"])
         assert (cell["code"], cell["caller"]["tenant"], cell["caller"]["protocol"]) == ("6 * 7", "acme", "e2b")
         site.http.delete(f"/v1/keys/{key['id']}")
         assert not own.is_running()

@@ -20,10 +20,14 @@ _TYPES = {
 }
 _SCALES = {"linear", "log", "datetime", "symlog", "logit", "function", "functionlog", "asinh"}
 _UNIT = re.compile(r"(?<=\s)\(([^()]*)\)|\[([^\[\]]*)\]")
+# Each bar repeats the name of its series, so a small chart could become gigabytes.
+_MAX_REPEATED_CHARS = 2**22
 
 
 def chart_of(chart: Chart) -> Json:
-    plots = [_plot(axes) for axes in chart.axes]
+    bars = (series for axes in chart.axes for series in axes.series if _TYPES.get(series.type) == "bar")
+    repeated = sum(len(series.label or "") * len(series.counts or series.y) for series in bars)
+    plots = [_plot(axes) for axes in chart.axes] if repeated <= _MAX_REPEATED_CHARS else []
     if len(plots) == 1:
         return plots[0] | {"title": plots[0]["title"] or chart.title}
     return {"type": "superchart" if plots else "unknown", "title": chart.title, "elements": plots}
@@ -103,7 +107,7 @@ def _boxes(series: Series) -> Iterator[Json]:
 def _slices(series: Series) -> Iterator[Json]:
     """A pie's size is not read, so each has the radius that matplotlib gives by default."""
     for label, fraction in itertools.zip_longest(series.labels, series.fractions):
-        angle = round(360.0 * fraction, 4) if isinstance(fraction, int | float) else None
+        angle = round(360.0 * fraction, 4) if isinstance(fraction, int | float) and 0 <= fraction <= 1 else None
         yield {"label": label or "", "angle": angle, "radius": 1.0}
 
 

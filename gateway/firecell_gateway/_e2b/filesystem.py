@@ -74,8 +74,7 @@ class Filesystem:
         watcher = self._watchers.get(sandbox, request.watcher_id)
         # Clients expect to hear of what they have just done, and a trip to the agent lets that arrive.
         await sandbox.files.stat("")
-        folder, with_entries = watcher.query.path, watcher.with_entries
-        return {"events": [await event_of(sandbox, folder, event, with_entries) for event in watcher.take()]}
+        return {"events": await watcher.take()}
 
     async def remove_watcher(self, sandbox: LiveSandbox, request: _WatcherId) -> None:
         self._watchers.remove(sandbox, request.watcher_id)

@@ -1,5 +1,6 @@
 """The code interpreter's routes: cells and contexts."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
@@ -57,6 +58,8 @@ def execute_route(config: Config) -> Route:
             async with kept_alive(call.response, _line({"type": "keepalive"}), _KEEPALIVE_S) as send:
                 async for message in _messages(sandbox, events):
                     await send(_line(message))
+                    # A quick client never makes `send` wait, and a result can be much work.
+                    await asyncio.sleep(0)
         finally:
             sandbox.withdraw(execution_id)
 

@@ -23,6 +23,10 @@ class _Sized(Message):
     cpu_count: float | None = None
     memory_mb: int | None = field(default=None, name="memoryMB")
 
+    @property
+    def has_size(self) -> bool:
+        return self.cpu_count is not None or self.memory_mb is not None
+
 
 class NewSandbox(_Sized):
     template_id: str = field(default="base", name="templateID")
@@ -45,7 +49,8 @@ class NewSandbox(_Sized):
         refuse_if(self.mcp is not None, "`mcp`", "start the MCP server as a command, or use `firecell mcp`")
         refuse_if(self.iam, "`iam`", "the operator's `upstreams` add credentials")
         refuse_if(self.volume_mounts, "volumes", "upload the files, or start from a snapshot that has them")
-        refuse_if(self.paused_retention_seconds, "`pausedRetentionSeconds`", "kill the sandbox when it is done with")
+        has_retention = self.paused_retention_seconds is not None
+        refuse_if(has_retention, "`pausedRetentionSeconds`", "kill the sandbox when it is done with")
         if self.network:
             self.network.check_ingress()
 
@@ -59,7 +64,7 @@ class Connect(_Sized):
 
     def check(self) -> None:
         refuse_if(self.memory is False, "a resume without memory", "pause with `keep_memory` off instead")
-        refuse_if(self.cpu_count or self.memory_mb, "resizing", "a sandbox keeps the limits that it was made with")
+        refuse_if(self.has_size, "resizing", "a sandbox keeps the limits that it was made with")
 
 
 class Timeout(Message):

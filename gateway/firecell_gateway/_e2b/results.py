@@ -42,7 +42,7 @@ def result_of(result: Result) -> Json:
             line["json"] = value
     if result.chart:
         line["chart"] = chart_of(result.chart)
-    if result.table and not lacks_data(result):
+    if result.table and not lacks_data(result) and _has_distinct_names(result.table):
         line["data"] = _by_column(result.table)
     return line
 
@@ -72,15 +72,20 @@ class TableFetcher:
                 query = PageQuery(offset=row, column_offset=column, limit=_PAGE_ROWS)
                 page = await self._inquiries.page(table.handle, query)
                 # Even an empty page counts, so that no table is endless.
-                self._chars_left -= max(len(repr(page.rows)), 2**16)
+                self._chars_left -= max(len(repr((page.columns, page.rows))), 2**16)
                 if page.cut_values or not page.columns or (not page.rows and row < table.total_rows):
                     return None
                 for name, values in _by_column(page, skip=max(0, table.index_columns - column)).items():
                     data.setdefault(name, []).extend(values)
                 if (row := row + len(page.rows)) >= table.total_rows:
                     row, column = 0, column + len(page.columns)
-        is_whole = column >= table.total_columns and all(len(values) == table.total_rows for values in data.values())
-        return data if is_whole else None
+        has_all_columns = column >= table.total_columns and len(data) == table.total_columns - table.index_columns
+        return data if has_all_columns and all(len(values) == table.total_rows for values in data.values()) else None
+
+
+def _has_distinct_names(table: Table) -> bool:
+    names = [column.name for column in table.columns[table.index_columns :]]
+    return len(set(names)) == len(names)
 
 
 def _by_column(table: Table, skip: int | None = None) -> Json:
@@ -93,7 +98,7 @@ def _collection_in(text: str) -> Any:
     if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("[", "{")):
         return None
     with (
-        contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError),
+        contextlib.suppress(ValueError, TypeError, OverflowError, SyntaxError, MemoryError, RecursionError),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")

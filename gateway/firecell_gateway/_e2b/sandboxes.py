@@ -7,7 +7,7 @@ import re
 
 from firecell._config import Config
 from firecell._core.sandbox import LiveSandbox
-from firecell._errors import InvalidRequest, SandboxPaused
+from firecell._errors import CheckpointNotFound, InvalidRequest, SandboxPaused
 from firecell._models.images import DEFAULT_IMAGE
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
@@ -42,6 +42,7 @@ class Sandboxes:
             Audience.TENANT,
             *(Route("POST", f"{v}/sandboxes", "", self.e2b_create, 201, requests.NewSandbox) for v in ("/v2", "")),
             *(Route("POST", f"{v}{_ONE}/connect", "", self.e2b_connect, 200, requests.Connect) for v in ("/v2", "")),
+            Route("GET", "/templates/aliases/{checkpoint}", "", self.e2b_find_template),
             Route("GET", "/v2/sandboxes", "", self.e2b_list, query=requests.SandboxQuery),
             Route("GET", _ONE, "", self.e2b_describe),
             Route("DELETE", _ONE, "", e2b_kill, 204),
@@ -100,24 +101,36 @@ class Sandboxes:
         page = page_of(call, filter(is_wanted, call.view.sandboxes()), lambda one: (one.facts().created_at, one.id))
         return [self._detail(call, sandbox) for sandbox in page]
 
+    async def e2b_find_template(self, call: Call) -> Json:
+        name = call.path["checkpoint"]
+        if snapshot_id := self._snapshot_for(call, name):
+            return {"templateID": snapshot_id, "public": False}
+        if (image := self._image_for(name)) in (DEFAULT_IMAGE, *call.view.image_names()):
+            return {"templateID": image, "public": True}
+        raise CheckpointNotFound(f"no template, snapshot or image is called {name[:100]!r}")
+
+    def _snapshot_for(self, call: Call, template: str) -> str | None:
+        is_known = template in _TEMPLATES or template in self._config.e2b.templates
+        snapshots = [] if is_known else call.view.checkpoints_called(template)
+        return snapshots[-1].id if snapshots else None
+
     def _image_for(self, template: str) -> str:
         return (_TEMPLATES | self._config.e2b.templates).get(template, template)
 
     def _request_for(self, call: Call, asked: requests.NewSandbox) -> SandboxRequest:
         template, egress = asked.template_id, asked.network or network.Egress()
-        is_known = template in _TEMPLATES or template in self._config.e2b.templates
-        snapshots = [] if is_known else call.view.checkpoints_called(template)
+        snapshot_id = self._snapshot_for(call, template)
         policy = network.policy_for(call.view, egress, asked.allow_internet_access)
         limits = {"cpus": asked.cpu_count, "memory_mb": asked.memory_mb}
         return build_request(
             SandboxRequest,
-            **({"checkpoint": snapshots[-1].id} if snapshots else {"image": self._image_for(template)}),
+            **({"checkpoint": snapshot_id} if snapshot_id else {"image": self._image_for(template)}),
             ttl=_ttl(call),
             env=asked.env_vars,
             metadata=asked.metadata,
-            limits=limits if asked.cpu_count is not None or asked.memory_mb is not None else None,
+            limits=limits if asked.has_size else None,
             # The most that a copy may have is its snapshot's policy.
-            network=None if snapshots and not network.is_restricted(egress, asked.allow_internet_access) else policy,
+            network=None if snapshot_id and not network.is_restricted(egress, asked.allow_internet_access) else policy,
             on_expiry=asked.on_expiry(),
             auto_resume=bool(asked.auto_resume and asked.auto_resume.enabled),
         )

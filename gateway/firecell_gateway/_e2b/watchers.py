@@ -6,10 +6,13 @@ import secrets
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FileNotFound, FirecellError
 from firecell._models.commands import WatchEvent, WatchQuery
+from firecell_gateway._e2b.entries import event_of
 from firecell_gateway._e2b.rpc import Aborted
 
 MAX_WAITING_EVENTS = 10_000
 _MAX_WAITING_CHARS = 1_000_000
+# The sandbox chooses an entry's size.
+_MAX_ENTRY_CHARS = 2**22
 # Of one sandbox. The library limits those that still run.
 _MAX_ENDED = 16
 
@@ -26,12 +29,16 @@ class Watcher:
         self.task = asyncio.create_task(self._listen())
         self.task.add_done_callback(lambda _: self.has_begun.set())
 
-    def take(self) -> list[WatchEvent]:
-        """Those that came before a failure are given first."""
+    async def take(self) -> list[object]:
+        """Those that came before a failure are given first. In a large reply, the later ones have no entry."""
         if self.failure and not self._waiting:
             raise Aborted(str(self.failure))
         taken, self._waiting, self._waiting_chars = self._waiting, [], 0
-        return taken
+        described, room = [], _MAX_ENTRY_CHARS if self.with_entries else 0
+        for event in taken:
+            described.append(await event_of(self.sandbox, self.query.path, event, with_entry=room > 0))
+            room -= len(str(described[-1]))
+        return described
 
     async def _listen(self) -> None:
         try:
