@@ -241,15 +241,17 @@ def test_hooks_audit_and_masking_hold_in_a_context_and_it_outlives_its_gateway(b
         cell = site.begin(box, f"y = 2\n{UNTIL_GO}print('end')", context=context)
         waiting = site.submit(box, "print(y, 'x' in dir())", context=context)
         listed = site.ask("GET", f"sandboxes/{box}/contexts")
+        paused = site.create()
+        used, unused = (site.ask("POST", f"sandboxes/{paused}/contexts", 201)["id"] for _ in range(2))
+        site.run(paused, "z = 3", context=used)
+        site.ask("POST", f"sandboxes/{paused}/pause")
         site.restart(config)
         assert site.ask("GET", f"sandboxes/{box}/contexts") == listed
         site.run(box, GO)
         assert [site.outcome(box, one)["stdout"] for one in (cell, waiting)] == ["begun\nend\n", "2 False\n"]
 
-        site.ask("POST", f"sandboxes/{box}/pause")
-        site.restart(config)
-        assert site.run(box, "print(y)", context=context)["stdout"] == "2\n"
-        assert site.run(box, "print(3)", context=listed[2]["id"])["stdout"] == "3\n"
+        assert site.run(paused, "print(z)", context=used)["stdout"] == "3\n"
+        assert site.run(paused, "print(4)", context=unused)["stdout"] == "4\n"
         with Sandbox.connect(box, site.gateway.url, "test-token") as handle:
             assert [(one.status, one.details) for one in executions(handle)][1] == ("ok", details)
             handle.close()
@@ -272,6 +274,7 @@ def test_bash_keeps_its_state_and_tells_the_truth(new_box):
         run = bash("printenv A B")
         assert (run.stdout, run.execution_count, run.error.name) == ("sandbox\n", 3, "ExitStatus")
         assert run.error.message.endswith("code 1.")
+        assert bash("PS1='$ ' PROMPT_COMMAND=:; exec >/tmp/log 2>&1; (exit 4)").error.message.endswith("code 4.")
         assert "unexpected EOF" in bash("echo 'open").stdout
 
         cell = begun(box, "while :; do :; done; x=6", language="bash")

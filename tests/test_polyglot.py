@@ -134,6 +134,7 @@ def test_r_gives_pictures_text_and_the_output_of_its_programs(box):
     assert [picture.convert("L").getextrema() for picture in pictures] == [(0, 255)] * 2
     assert [one.text for one in run.results if one.kind == "text"] == ["[1] 2"]
     assert run.stdout == "sub\n"
+    assert succeeded(box, "r", "nchar(readline('Go on?'))").results[0].text == "[1] 0"
     error = box.run("f <- function() stop('boom'); f()", language="r").error
     assert (error.message, error.traceback.partition("\n")[0]) == ("Error in f(): boom",) * 2
 

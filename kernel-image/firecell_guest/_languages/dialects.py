@@ -77,11 +77,17 @@ class Bash(Dialect):
     _RESTART = re.compile(r"(?:\x1e(\d{1,3}))?Restarting Bash\n?\Z")
 
     def setup(self) -> str:
-        return r"""set +o history +H; unset HISTFILE PS0; unalias -a; trap 'printf "\036%d" $?' EXIT"""
+        """The kernel knows a cell's end by its own prompt, which /etc/profile or a .bashrc would replace."""
+        mend = "PS1=${PS1@Q} PS2=${PS2@Q}; builtin unset -v PS0 'PROMPT_COMMAND[0]'"
+        keep_prompt = f'PROMPT_COMMAND=([99]="{{ {mend}; }} 2>/dev/null")'
+        return rf"""set +o history +H; unset HISTFILE PS0; unalias -a; trap 'printf "\036%d" $?' EXIT; {keep_prompt}"""
 
     def wrap(self, code: str) -> str:
-        """As typed lines, a tab would complete, an open quote would hang, and `cat` would wait for ever."""
-        return f"builtin eval -- {_bash_text(code)} </dev/null"
+        """As typed lines, a tab would complete, an open quote would hang, and `cat` would wait for ever.
+
+        The shell restores what is redirected here, so the kernel still hears it after a cell's `exec >log 2>&1`.
+        """
+        return f"builtin eval -- {_bash_text(code)} </dev/null 199>&1 >&199 2>&199 199>&-"
 
     def set_variables(self, variables: Mapping[str, str]) -> str:
         return "builtin export " + " ".join(_bash_text(f"{name}={value}") for name, value in variables.items())

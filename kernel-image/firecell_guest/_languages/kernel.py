@@ -145,6 +145,10 @@ class ForeignKernel(Kernel):
         self._send_next()
 
     def _hear(self, channel: bytes, kind: str, parent_id: str | None, content: dict[str, Any]) -> None:
+        if channel == b"stdin":
+            # R asks although it was told not to, and would wait for ever. A script gets an empty line too.
+            super().send(b"stdin", [_header("input_reply"), b"{}", b"{}", b'{"value": ""}'])
+            return
         if (sent := self._sent) and parent_id in (sent.id, *sent.probes):
             if kind == "status" and content["execution_state"] == "idle":
                 self._on_idle(sent)

@@ -57,7 +57,7 @@ def launch(
 
     pid = fork_kernel(run, pipes, limits, machine, cwd)
     separator = "-" if dialect.has_ipc else ":"
-    endpoints = {name: f"{transport}://{address}{separator}{numbers[name]}" for name in ("shell", "iopub", "control")}
+    endpoints = {name: f"{transport}://{address}{separator}{numbers[name]}" for name in _CHANNELS if name != "hb"}
     # A kernel that is not ours drops the output that its reader is slow to take.
     process = KernelProcess(pid, endpoints, key, started, queued_messages=0)
     return Launched(

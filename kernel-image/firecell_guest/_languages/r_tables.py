@@ -12,6 +12,7 @@ from firecell_guest._results.values import Value, number_to_json, to_json
 
 _Json = dict[str, Any]
 
+_MAX_ROWS = 100
 _CELL_CHARS = 1000
 _MAX_CHARS = 2_000_000
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -20,7 +21,7 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 def table_from_r(sent: _Json) -> _Json:
     columns = [[None if text is None else _value(one, text) for text in one.pop("values")] for one in sent["columns"]]
     rows, chars, cut_values = [], 0, 0
-    for row in zip(*columns, strict=True) if columns else [()] * sent["shown_rows"]:
+    for row in zip(*columns, strict=True) if columns else [()] * min(sent["shown_rows"], _MAX_ROWS):
         lengths = [len(value) for value in row if isinstance(value, str)]
         if (chars := chars + sum(lengths)) > _MAX_CHARS:
             break
