@@ -1,8 +1,8 @@
 """Real builds, on the default image's layers. .ci/image-backends builds those, and runs this file as root."""
 
-import io
 import json
 import os
+import subprocess
 import tarfile
 
 import pytest
@@ -21,7 +21,7 @@ pytestmark = [
 TOOLS = """
 apt = ["bc"]
 pip = ["humanize==4.*"]
-run = ["echo $GREETING > /opt/app/built"]
+run = ["grep -q debian /etc/apt/sources.list; echo $GREETING > /opt/app/built"]
 warm_up = "import helper; version = helper.VERSION"
 
 [files]
@@ -42,6 +42,8 @@ greeting = os.environ["GREETING"]
 '''
 env = {GREETING = "hi", PATH = "/opt/tools"}
 """
+# Of the default image's packages, a base has those that firecell wants but one.
+NOT_IN_BASE = "altair* *duckdb* msgspec* plotly* *polars* scikit_learn* scipy* sklearn statsmodels* seaborn* tests"
 
 
 class Shop:
@@ -69,12 +71,13 @@ class Shop:
         return next(image["state"] for image in listed if image["name"] == name)
 
 
-@pytest.fixture(scope="module")
+# pytest orders tests by backend, and so comes back to this module several times.
+@pytest.fixture(scope="session")
 def shop(tmp_path_factory):
     return Shop(tmp_path_factory.mktemp("shop"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def tools(shop):
     (shop.folder / "app").mkdir(mode=0o700)
     (shop.folder / "app/helper.py").write_text("VERSION = 1")
@@ -114,11 +117,17 @@ def test_a_recipes_parts_arrive_and_only_what_changed_is_built_again(shop, tools
     assert shop.state_of("child") == "outdated"
 
 
+def numbered(number, backend):
+    """A command would cost the other backends a new root, and their snapshots hold theirs by a link."""
+    run = f'run = ["echo {number} > /opt/number"]' if backend == "process" else ""
+    return run + WARM.replace("env = {", f'env = {{NUMBER = "{number}", ')
+
+
 def test_every_kernel_starts_with_what_the_warm_up_left(shop, backend):
-    assert shop.build("warm", WARM, backend=backend)[-1] == "Warm-up and a first sandbox"
-    with Gateway(shop.folder, f"--backend={backend}", "--pool=0") as gateway, gateway.sandbox(image="warm") as box:
+    assert shop.build("kept", numbered(1, backend), backend=backend)[-1] == "Warm-up and a first sandbox"
+    with Gateway(shop.folder, f"--backend={backend}", "--pool=0") as gateway, gateway.sandbox(image="kept") as box:
         run = box.run("import sys; print(model, greeting, 'xml.dom.minidom' in sys.modules, os.listdir('/tmp'))")
-        assert (run.stdout, run.execution_count, box.info().image) == ("{'weights': [1]} hi True []\n", 1, "warm")
+        assert (run.stdout, run.execution_count, box.info().image) == ("{'weights': [1]} hi True []\n", 1, "kept")
         assert ":/opt/python/bin:/opt/tools:" in stdout_of(box, "print(os.environ['PATH'])")
         stdout_of(box, "model['weights'].append(2); del spare")
         (copy,) = box.fork()
@@ -168,9 +177,7 @@ def test_a_recipes_code_has_no_hold_on_the_host(shop):
 
 def test_saved_state_keeps_its_build_through_a_rebuild_a_removal_and_a_new_gateway(shop, backend):
     def build(number):
-        # A command would cost the other backends a new root, and their snapshots hold theirs by a link.
-        run = f'run = ["echo {number} > /opt/number"]\n' if backend == "process" else ""
-        shop.build("kept", f'{run}env = {{NUMBER = "{number}"}}', "--no-snapshot", backend=backend)
+        shop.build("kept", numbered(number, backend), "--no-snapshot", backend=backend)
         return shop.images.find("kept")
 
     def number_in(box):
@@ -260,21 +267,26 @@ def test_links_in_layers_lead_nowhere_outside(tmp_path):
 
 def test_an_oci_archive_can_be_the_base(shop):
     images = store.Images(IMAGE_DATA_DIR)
-    root = images.layers.files(images.find().manifest.layers[0])
-    with tarfile.open(fileobj=(lower := io.BytesIO()), mode="w") as archive:
-        archive.add(root, ".", filter=lambda one: None if one.name == "./usr/share/fonts" else one)
+    root, _, python = map(images.layers.files, images.find().manifest.layers)
+    lower = subprocess.check_output(["tar", "-cC", root, "--exclude=./usr/share/fonts", "."])
+    moved = ["--transform=s,^python,srv/venv,S", *(f"--exclude={name}" for name in NOT_IN_BASE.split())]
+    environment = subprocess.check_output(["tar", "-cC", python / "opt", *moved, "python"])
     (outside := shop.folder / "outside").mkdir()
     upper = tar(
         entry("etc/apt/sources.list", "\n".join(debian.sources(recipe.load())).encode()),
         entry("usr/bin/.wh.git"),
+        entry("usr/sbin/.wh.modprobe"),
         entry("usr/lib/python3/dist-packages/of_the_base.py", b"print('found')"),
         *(symlink(name, outside) for name in ("home", "proc", "tmp", "opt/firecell", "etc/hosts", "etc/resolv.conf")),
     )
-    (shop.folder / "base.tar").write_bytes(archive_of(lower.getvalue(), upper, env=["FROM_BASE=yes"], compress=False))
+    env = ["FROM_BASE=yes", "PATH=/srv/venv/bin"]
+    (shop.folder / "base.tar").write_bytes(archive_of(lower, environment, upper, env=env, compress=False))
     shop.build("based", 'base = "base.tar"', "--no-snapshot")
-    code = "import of_the_base\n!echo $FROM_BASE; whoami; command -v git || echo none"
+    code = "import of_the_base, msgspec, pandas; print(msgspec.__file__[:11], pandas.__file__[:9])\n"
+    code += "!echo $FROM_BASE; whoami; command -v git || echo none"
     done = shop.command("run", "--image=based", "--backend=process", "-c", code)
-    assert (done.stdout.split(), os.listdir(outside)) == (["found", "yes", "user", "none"], []), done.stderr
+    assert done.stdout.split() == ["found", "/opt/python", "/srv/venv", "yes", "user", "none"], done.stderr
+    assert os.listdir(outside) == []
 
 
 def test_a_sandbox_on_an_image_has_data_and_limits_and_outlives_its_gateway_and_its_image(shop):

@@ -47,6 +47,11 @@ def image_folder(data_dir):
     return folder
 
 
+@pytest.fixture
+def as_root(monkeypatch):
+    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
+
+
 def program_of(version):
     return f"#!/bin/sh\necho 'Firecracker v{version}'\n".encode()
 
@@ -219,13 +224,18 @@ def test_a_data_directory_that_others_can_change_is_refused(data_dir):
 
 
 @pytest.mark.parametrize(("no_kvm", "message"), [(None, "not been downloaded|cannot work in"), ("KVM is gone", "gone")])
-def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, no_kvm, message, monkeypatch, capsys):
+@pytest.mark.usefixtures("as_root")
+def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, no_kvm, message, monkeypatch):
     # Only as far as choosing a backend: there is no Firecracker to start.
     monkeypatch.setattr(host, "why_no_kvm", lambda: no_kvm)
-    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
-    monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
     with pytest.raises(BackendUnavailable, match=message):
         firecell.Sandbox()
+
+
+@pytest.mark.usefixtures("as_root")
+def test_doctor_says_that_auto_runs_nothing_on_a_host_that_lost_its_kvm(image_folder, monkeypatch, capsys):
+    monkeypatch.setattr(host, "why_no_kvm", lambda: "KVM is gone")
+    monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
     assert main() == 1
     said = capsys.readouterr().out
     assert ("process: ready" in said, "auto runs nothing" in said) == (True, True)
@@ -241,17 +251,18 @@ def test_auto_does_not_fall_back_once_microvms_are_set_up(image_folder, no_kvm, 
         ("{", "firecracker"),
     ],
 )
-def test_only_a_readable_choice_makes_an_image_gvisors(data_dir, image_folder, written, backend):
+def test_only_a_readable_choice_makes_an_image_gvisors(data_dir, image_folder, written, backend, monkeypatch):
     if written:
         (data_dir / "auto.json").write_text(written)
     assert choice.read(data_dir) == backend
-    assert run_firecell("image", "rm", cwd=data_dir).returncode == 0
+    monkeypatch.setattr("sys.argv", ["firecell", "image", "rm"])
+    assert main() == 0
     assert (choice.read(data_dir), (data_dir / "auto.json").exists()) == (None, False)
 
 
+@pytest.mark.usefixtures("as_root")
 def test_a_host_that_lost_its_kvm_is_not_moved_to_gvisor_unasked(data_dir, image_folder, monkeypatch, capsys):
     monkeypatch.setattr(host, "why_no_kvm", lambda: "KVM is gone")
-    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
     monkeypatch.setattr("sys.argv", ["firecell", "image", "build"])
     assert (main(), "KVM is gone" in capsys.readouterr().err, choice.read(data_dir)) == (3, True, "firecracker")
 
