@@ -3,6 +3,7 @@
 sudo .venv/bin/python benchmarks/microvm_counts.py
 """
 
+import asyncio
 import collections
 import functools
 
@@ -15,7 +16,6 @@ from firecell._data_dir import data_dir
 
 TABLE = "import pandas as pd\npd.DataFrame({'region': ['North', 'South'], 'sales': [3.5, 4.25]})"
 CHART = "import matplotlib.pyplot as plt\nplt.plot([1, 2, 3], [3.5, 4.25, 2.0])\nplt.title('Sales')\nplt.show()"
-SANDBOXES = 3
 
 steps, machines = [], []
 
@@ -33,7 +33,7 @@ def note(owner, name, describe):
         finally:
             waiting.remove(mark)
         if not shares_a_trip:
-            steps.append(describe(*arguments))
+            steps.append((*describe(*arguments), asyncio.current_task()))
         return result
 
     setattr(owner, name, noting)
@@ -49,6 +49,12 @@ def watch():
     note(Kernel, "execute", lambda *_: ("round trips", "cell"))
 
 
+def without_other_knocks(taken):
+    """A slow guest is knocked on again and again. Those knocks overlap, and only the first answer is waited for."""
+    answered = next(task for _, name, task in taken if name == "ping")
+    return [(kind, name) for kind, name, task in taken if task is answered or task.get_coro().__name__ != "knock"]
+
+
 def one_sandbox():
     """Its steps to a first table, its memory file, and the pages that it had touched after each stage."""
     steps.clear()
@@ -56,7 +62,7 @@ def one_sandbox():
         jail = machines[-1].jail
         memory = jail.origin / snapshots.MEMORY
         assert box.run(TABLE).results[0].table
-        to_table, touched = list(steps), {"table": working_set.touched_by(jail.pid, memory)}
+        to_table, touched = without_other_knocks(steps), {"table": working_set.touched_by(jail.pid, memory)}
         assert box.run(CHART).results[0].chart
         touched["table and chart"] = working_set.touched_by(jail.pid, memory)
         (cached,) = (file for file in data_dir().glob("snapshots/*/memory") if file.samefile(memory))
@@ -66,9 +72,10 @@ def one_sandbox():
 def main():
     watch()
     # It keeps the backend open, and pays for a snapshot if there is none.
-    with Sandbox(backend="firecracker"):
-        # A slow guest is knocked on more than once.
-        taken, memory, touched = min((one_sandbox() for _ in range(SANDBOXES)), key=lambda one: len(one[0]))
+    with Sandbox(backend="firecracker") as first:
+        # After a cell, none of its own steps is still under way.
+        first.run("pass")
+        taken, memory, touched = one_sandbox()
     by_kind = collections.defaultdict(list)
     for kind, name in taken:
         by_kind[kind].append(name)
