@@ -24,6 +24,14 @@ def manuals_entry(place, **replacements):
     return json.loads(text)["mcpServers"]["firecell"]
 
 
+def sandboxes_of_mcp(gateway):
+    return [one["id"] for one in gateway.http.get("/v1/sandboxes").json() if one["metadata"] == {"origin": "mcp"}]
+
+
+def has_begun(gateway, sandbox):
+    return gateway.http.get(f"/v1/sandboxes/{sandbox}/files/begun").is_success
+
+
 class Blocking:
     def __init__(self, portal, client):
         self.portal, self.client = portal, client

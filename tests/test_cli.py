@@ -6,6 +6,7 @@ import pytest
 
 from firecell import InvalidRequest
 from firecell._cli.sources import read_program
+from firecell._sdk.produced import TOO_MANY_FILES
 from firecell._sources.uploads import plan_uploads
 from support import FIRECELL, REPOSITORY, TOKEN, firecell
 
@@ -78,12 +79,16 @@ def test_a_stopped_run_saves_its_files_and_destroys_its_sandbox(gateway, tmp_pat
     assert gateway.http.get("/v1/sandboxes").json() == before
 
 
-@pytest.mark.parametrize(
-    ("code", "status"),
-    [("import sys; sys.exit(0)", 0), ("exit(1)", 1), ("for n in range(1001): open(str(n), 'w').close()", 3)],
-)
+@pytest.mark.parametrize(("code", "status"), [("import sys; sys.exit(0)", 0), ("exit(1)", 1)])
 def test_the_exit_code_tells_the_truth(run, code, status):
     assert run("-c", code).returncode == status
+
+
+def test_a_cell_that_makes_more_files_than_are_listed_fails_the_run(run, tmp_path):
+    # The second cell spares a thousand downloads.
+    (tmp_path / "n.ipynb").write_text(notebook("for n in range(1001): open(str(n), 'w').close()", "!rm *"))
+    done = run("n.ipynb")
+    assert (done.returncode, TOO_MANY_FILES in done.stderr) == (3, True)
 
 
 def test_a_sandbox_cannot_drive_the_terminal(run):

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from firecell import Keys, Sandbox
-from support import TOKEN, Gateway, firecell, wait_for
+from support import TOKEN, firecell, wait_for
+
+pytestmark = pytest.mark.process_only
 
 HASTY = """if True:
     import sys
@@ -18,23 +20,17 @@ HASTY = """if True:
 """
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("cli"), "--backend=process", "--pool=0") as running:
-        yield running
-
-
 @pytest.fixture
-def command(served, tmp_path):
+def command(gateway, tmp_path):
     def run(*arguments, token=TOKEN):
-        return firecell(*arguments, cwd=tmp_path, env={"FIRECELL_URL": served.url, "FIRECELL_TOKEN": token})
+        return firecell(*arguments, cwd=tmp_path, env={"FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": token})
 
     return run
 
 
-def test_a_tenant_lists_and_removes_only_its_own(served, command):
-    key = Keys(served.url, TOKEN).create("lister").token
-    with served.sandbox() as others, Sandbox(served.url, key, metadata={"job": "a\n\x1b[2Jb"}) as own:
+def test_a_tenant_lists_and_removes_only_its_own(gateway, command):
+    key = Keys(gateway.url, TOKEN).create("lister").token
+    with gateway.sandbox() as others, Sandbox(gateway.url, key, metadata={"job": "a\n\x1b[2Jb"}) as own:
         heading, row = command("ls", token=key).stdout.splitlines()
         assert heading.split()[:3] == ["ID", "STATE", "TENANT"]
         assert (row.split()[:3], row.split()[-1]) == ([own.id, "running", "lister"], r"job=a\n\x1b[2Jb")
@@ -62,31 +58,34 @@ def test_eval_and_kernel_print_only_json(command, tmp_path):
     assert json.loads(command("kernel", "rm", "--prefix=.", "--json").stdout) == {"removed": installed["installed"]}
 
 
-def hasty_run(served, tmp_path, answer_s, *arguments):
+def hasty_run(gateway, tmp_path, answer_s, *arguments):
     command = [sys.executable, "-c", HASTY, str(answer_s), "run", *arguments]
-    environment = {"FIRECELL_URL": served.url, "FIRECELL_TOKEN": TOKEN}
+    environment = {"FIRECELL_URL": gateway.url, "FIRECELL_TOKEN": TOKEN}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, **pipes)
 
 
-def test_a_silent_cell_is_waited_for(served, tmp_path):
-    with hasty_run(served, tmp_path, 60, "-c", "import time; time.sleep(1); 6 * 7") as running:
+def test_a_silent_cell_is_waited_for(gateway, tmp_path):
+    with hasty_run(gateway, tmp_path, 60, "-c", "import time; time.sleep(1); 6 * 7") as running:
         assert running.communicate() == ("42\n", "")
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
-def test_a_run_gives_up_on_a_frozen_gateway(served, tmp_path, form):
-    def busy_sandbox():
-        paths = [f"/v1/sandboxes/{one['id']}" for one in served.http.get("/v1/sandboxes").json()]
-        return next((path for path in paths if served.http.get(f"{path}/executions").json()), None)
+def test_a_run_gives_up_on_a_frozen_gateway(gateway, tmp_path, form):
+    def sandboxes():
+        return {f"/v1/sandboxes/{one['id']}" for one in gateway.http.get("/v1/sandboxes").json()}
 
-    with hasty_run(served, tmp_path, 1, "-c", "import time; time.sleep(200)", *form) as running:
+    def busy_sandbox():
+        return next((path for path in sandboxes() - others if gateway.http.get(f"{path}/executions").json()), None)
+
+    others = sandboxes()
+    with hasty_run(gateway, tmp_path, 1, "-c", "import time; time.sleep(200)", *form) as running:
         path = wait_for(busy_sandbox)
-        served.process.send_signal(signal.SIGSTOP)
+        gateway.process.send_signal(signal.SIGSTOP)
         try:
             _, said = running.communicate(timeout=60)
         finally:
-            served.process.send_signal(signal.SIGCONT)
-            served.http.delete(path)
+            gateway.process.send_signal(signal.SIGCONT)
+            gateway.http.delete(path)
     assert (running.returncode, "the gateway stopped answering" in said) == (3, True)
     assert path.rpartition("/")[2] in said

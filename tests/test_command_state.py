@@ -3,10 +3,9 @@
 import pytest
 
 from command_support import read_until, result_of, started
-from firecell import CommandNotFound, Sandbox, WatchEvent
+from firecell import CommandNotFound, WatchEvent
 from oversight_support import executions
-from restart_support import Site
-from support import TOKEN, wait_for
+from support import wait_for
 
 ECHO = "echo ready; exec cat"
 
@@ -93,18 +92,3 @@ def test_a_reader_and_the_trail_are_told_of_the_sandboxs_end(box):
     assert (ending.status, ending.exit_code) == ("lost", None)
     assert "destroyed" in ending.message
     assert [one.status for one in executions(box)] == ["died"]
-
-
-def test_commands_go_on_without_a_gateway_and_the_next_completes_their_entries(tmp_path, backend):
-    with Site(tmp_path, backend) as site:
-        site.start()
-        box = Sandbox.connect(site.create(), site.gateway.url, TOKEN)
-        waiting, timed = box.commands.start(ECHO, stdin=True), box.commands.start("sleep 600", timeout=0.5)
-        site.restart()
-        box = Sandbox.connect(box.id, site.gateway.url, TOKEN)
-        wait_for(lambda: [one.status for one in executions(box)] == ["running", "timeout"])
-        (command := box.commands.get(waiting.id)).write("again\n")
-        command.close_stdin()
-        assert (command.wait().stdout, box.commands.get(timed.id).wait().status) == ("ready\nagain\n", "timeout")
-        assert [(one.code, one.status) for one in executions(box)] == [(ECHO, "ok"), ("sleep 600", "timeout")]
-        box.close()

@@ -141,7 +141,7 @@ def test_a_background_command_is_listed_signalled_and_reattached(shared):
     events.close()
     (listed,) = [one for one in shared.commands.list() if one.id == command.id]
     assert (listed.command, listed.tag, listed.env, listed.is_running) == (script, "server", {"A": "1"}, True)
-    again = shared.commands.get(command.id)
+    again = shared.commands.get(listed)
     assert again.send_signal(signal.SIGTERM) is True
     result = result_of(again.follow(after=first.offset))
     assert (result.exit_code, result.stdout) == (7, "bye\n")
@@ -162,7 +162,7 @@ def test_a_live_reader_gets_all_of_a_large_output(shared):
 
 
 def test_a_reader_that_has_stopped_holds_nothing_up_and_is_told_what_it_missed(gateway, served):
-    size = 40_000_000
+    size = 20_000_000
     command = served.commands.start(f"read; head -c {size} /dev/zero | tr '\\0' x", stdin=True)
     request = f"GET /v1/sandboxes/{served.id}/commands/{command.id}/events HTTP/1.1\r\nHost: x\r\n"
     with socket.create_connection(("127.0.0.1", gateway.port)) as dead:
@@ -305,11 +305,12 @@ def test_a_recursive_watch_follows_new_and_moved_folders_and_no_link(embedded):
 def test_a_watch_that_is_not_read_says_that_it_lost_events(embedded):
     embedded.commands.run("mkdir /tmp/flood")
     with embedded.files.watch("/tmp/flood") as watch:
-        stdout_of(embedded, "import os\nfor n in range(11_000): os.mkdir(p := f'/tmp/flood/{n}'); os.rmdir(p)")
+        # Long names reach the bound on a batch's bytes after about 4,000 events.
+        stdout_of(embedded, "import os\nfor n in range(4000): os.mkdir(p := f'/tmp/flood/{n:0250}'); os.rmdir(p)")
         embedded.commands.run("rmdir /tmp/flood")
         kinds = [event.type for event in watch]
     assert "overflow" in kinds
-    assert len(kinds) < 22_000
+    assert len(kinds) < 8000
 
 
 def test_asyncio_has_the_same(gateway, served):

@@ -12,7 +12,7 @@ from mcp import MCPError
 
 from firecell import Axes, Axis, CellError, Chart, Column, Execution, FileChange, Result, Series, Table, Usage
 from firecell._mcp.outcomes import DATA_FACTOR, of_cell
-from mcp_support import connected, manuals_entry
+from mcp_support import connected, has_begun, manuals_entry, sandboxes_of_mcp
 from support import FIRECELL, TOKEN, wait_for
 from test_contexts import BASH
 
@@ -27,10 +27,6 @@ def model(backend):
 
 def on_gateway(gateway):
     return manuals_entry(1, **{"http://127.0.0.1:8888": gateway.url, "YOUR-KEY": TOKEN})
-
-
-def sandboxes_of_mcp(gateway):
-    return [one["id"] for one in gateway.http.get("/v1/sandboxes").json() if one["metadata"] == {"origin": "mcp"}]
 
 
 def test_the_manuals_lines_start_a_server(model, gateway):
@@ -111,13 +107,6 @@ def test_commands_share_files_with_cells(model):
     assert model.said("run_command", command="sleep 100", timeout=0.2, is_error=True).startswith("Status timeout")
 
 
-@pytest.mark.process_only
-def test_a_cell_can_be_in_another_language(model, backend):
-    model.said("write_file", path=".local/share/jupyter/kernels/bash/kernel.json", content=json.dumps(BASH))
-    model.said("run_code", code="greeting=hello", language="bash")
-    assert model.said("run_code", code="echo $greeting", language="bash") == "stdout:\nhello"
-
-
 def whole_file(model, path, **arguments):
     parts, offset = [], 0
     while found := re.fullmatch(
@@ -158,8 +147,12 @@ def test_a_rollback_restores_variables_and_files(model):
     assert (model.said("run_code", code="kept"), model.said("read_file", path="kept")) == ("2", "2")
 
 
-def has_begun(gateway, sandbox):
-    return gateway.http.get(f"/v1/sandboxes/{sandbox}/files/begun").is_success
+# After the checkpoints, which could not carry its kernel.
+@pytest.mark.process_only
+def test_a_cell_can_be_in_another_language(model, backend):
+    model.said("write_file", path=".local/share/jupyter/kernels/bash/kernel.json", content=json.dumps(BASH))
+    model.said("run_code", code="greeting=hello", language="bash")
+    assert model.said("run_code", code="echo $greeting", language="bash") == "stdout:\nhello"
 
 
 @pytest.fixture(scope="module")

@@ -73,6 +73,7 @@ def test_a_package_is_there_at_once_for_cells_and_programs_and_for_that_sandbox_
             "{sys.orig_argv[0]} -c 'import greeter; greeter.main()'",
         ]
         assert stdout_of(box, "\n".join(f"!{line}" for line in programs)).count("hello 1.0!") == 4
+        assert stdout_of(box, "def show(own):\n    !echo $own {own}\n    %sx echo {own}\nshow(7)").split() == ["7", "7"]
         assert box.commands.run("greet").stdout == "hello 1.0!\n"
         assert other.run("import greeter").error.name == "ModuleNotFoundError"
         # Sandboxes share it.
@@ -154,7 +155,7 @@ def test_an_embedded_sandbox_installs_an_uploaded_wheel_and_requirements_stay_te
             lines = ["\ufeff./it's/punctuation-1.0-py3-none-any.whl  # ours\r", "\r", "# more\r", "cycler>0.1\r", ""]
             assert (await box.install(lines)).installed == {"punctuation": "1.0"}
             with pytest.raises(InstallFailed, match="Invalid requirement"):
-                await box.install("a'; touch made; echo `touch made` > made '")
+                await box.install("a'; touch made; echo `touch made` > made '", *["a" * 110] * 999)
             assert [file.path for file in await box.files.list()] == ["it's"]
 
     asyncio.run(use())
@@ -170,6 +171,7 @@ def test_an_embedded_sandbox_installs_an_uploaded_wheel_and_requirements_stay_te
         (["a\n!b"], "control character"),
         (["{exit()}"], "brace"),
         (["$HOME"], r"\$"),
+        (["a" * 200] * 1000, "over 120,000 bytes"),
     ],
 )
 def test_what_is_no_requirement_is_refused(requirements, cause):

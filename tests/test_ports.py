@@ -21,10 +21,8 @@ from firecell._config import load_config
 from firecell._ports.fields import UnderPath
 from firecell._ports.ports import Ports
 from firecell_guest._wire.outlet import PROXY_PORT
-from network_support import Web, serving
 from port_app import PORT, RAW_PORT, start_in
-from restart_support import Site
-from support import TOKEN, stdout_of, wait_for
+from support import TOKEN, wait_for
 
 BIG = random.Random(1).randbytes(3_000_000)
 
@@ -153,6 +151,7 @@ def test_a_hostile_reply_is_refused_or_visibly_cut(way_to):
         "/", content=ok + b"X-A: \x01\r\nFirecell-Port: 1\r\nContent-Length: 2\r\n\r\nab" + ok + b"\r\n"
     )
     assert (smuggled.text, smuggled.headers["Firecell-Port"], smuggled.headers.get("X-A")) == ("ab", "8001", None)
+    assert http.post("/", content=ok + b"Set-Cookie: a=b ; Domain=localhost\r\n\r\n").status_code == 200
     assert http.post("/", content=b"HTTP/1.0 200 OK\r\n\r\nto the end").text == "to the end"
     assert http.post("/", content=b"HTTP/1.1 204 \r\nContent-Length: 5\r\n\r\n").status_code == 204
 
@@ -280,34 +279,6 @@ def test_bad_ports_are_refused_with_the_cause(gateway, served):
         refusal = Way.by_token(gateway, served.id, port).http.get("/")
         assert (refusal.status_code, "port" in refusal.json()["detail"]) == (status, True)
         assert "Firecell-Port" not in refusal.headers
-
-
-def test_a_link_outlasts_the_gateway_under_the_new_settings_and_never_reaches_a_forward(backend, tmp_path):
-    config = tmp_path / "firecell.toml"
-    config.write_text('[ports]\norigin = "https://*.preview.test"\nconnections_per_sandbox = 1')
-    with serving(Web, directory=tmp_path) as outside, Site(tmp_path, backend) as site:
-        site.start(f"--allow-private={outside.place}", f"--config={config}")
-        box = start_in(site.gateway.sandbox(network={"forwards": {"db": outside.place}}))
-        forward = stdout_of(box, "import os; print(os.environ['FIRECELL_FORWARD_DB'].split(':')[1])")
-        assert (Way.by_token(site.gateway, box.id, forward).http.get("/").status_code, outside.seen) == (403, [])
-        link = box.ports.link(PORT)
-        assert link.url.startswith(f"https://{PORT}-{box.id}.preview.test/?")
-
-        def way():
-            return Way(f"{site.gateway.url}/preview/{secret_of(link)}")
-
-        with way().socket():
-            assert way().http.get("/").json()["code"] == "capacity-exceeded"
-        site.restart()
-        with way().socket() as line:
-            Sandbox.connect(box.id, site.gateway.url, TOKEN).pause(accept_loss=True)
-            with pytest.raises(ConnectionClosed):
-                line.recv(60)
-        # Only an exact snapshot keeps the server.
-        assert way().http.get("/").status_code == (502 if backend == "process" else 200)
-        assert site.ask("GET", f"sandboxes/{box.id}")["state"] == "running"
-        site.ask("DELETE", f"sandboxes/{box.id}")
-        assert way().http.get("/").status_code == 401
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """Python packages that are installed into one sandbox."""
 
+import shlex
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from firecell._models.executions import Timeout
+
+# They reach the shell as one argument, of which Linux takes 128 KiB.
+_MAX_BYTES = 120_000
 
 _Requirement = Annotated[
     str, Meta(max_length=2000, description="As pip takes it, such as `humanize>=4`, a URL, or a file in the sandbox.")
@@ -31,6 +35,8 @@ class InstallRequest(Struct, kw_only=True, forbid_unknown_fields=True):
             # IPython would expand these even within quotes.
             if not text.isprintable() or {*text} & {*"${}"}:
                 raise ValueError(f"{text[:100]!r} has a control character, $ or a brace; in a URL, percent-encode it")
+        if len(shlex.join([*self.requirements, self.index_url or ""]).encode()) > _MAX_BYTES:
+            raise ValueError(f"`requirements` are over {_MAX_BYTES:,} bytes; upload them, and use %pip install -r")
 
 
 class Installation(Struct, kw_only=True):

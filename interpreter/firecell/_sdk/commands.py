@@ -58,9 +58,9 @@ class Commands:
         """Return once it runs. It has no timeout unless it is given one."""
         return Command(self._loop, self._driver, self._loop.wait(self._driver.start(_request(command, options, True))))
 
-    def get(self, command_id: str) -> "Command":
+    def get(self, command_id: CommandInfo | str) -> "Command":
         """One that any client has started."""
-        return Command(self._loop, self._driver, self._loop.wait(self._driver.get(command_id)))
+        return Command(self._loop, self._driver, self._loop.wait(self._driver.get(_id_of(command_id))))
 
     def list(self) -> builtins.list[CommandInfo]:
         """Oldest first: all that run, and the latest that have ended."""
@@ -122,8 +122,8 @@ class AsyncCommands:
         info = await self._loop.wait_async(self._driver.start(_request(command, options, True)))
         return AsyncCommand(self._loop, self._driver, info)
 
-    async def get(self, command_id: str) -> "AsyncCommand":
-        return AsyncCommand(self._loop, self._driver, await self._loop.wait_async(self._driver.get(command_id)))
+    async def get(self, command_id: CommandInfo | str) -> "AsyncCommand":
+        return AsyncCommand(self._loop, self._driver, await self._loop.wait_async(self._driver.get(_id_of(command_id))))
 
     async def list(self) -> builtins.list[CommandInfo]:
         return await self._loop.wait_async(self._driver.list())
@@ -170,6 +170,12 @@ def _request(command: CommandLine, options: CommandOptions, background: bool = F
         case (rows, columns):
             fields["terminal"] = {"rows": rows, "columns": columns}
     return build_request(CommandRequest, **fields)
+
+
+def _id_of(command: object) -> str:
+    if not isinstance(command, CommandInfo | str):
+        raise InvalidRequest(f"a command is named by its id or its description, not by {type(command).__name__}")
+    return command if isinstance(command, str) else command.id
 
 
 def _signal(name: str | signal.Signals) -> SignalRequest:

@@ -20,6 +20,7 @@ from firecell_guest._kernel.streams import mend_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
 
 _BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
+_EXPANDED = re.compile("[${}]")
 _FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
 
 
@@ -65,6 +66,10 @@ class Shell(ZMQInteractiveShell):
         if is_from_client(parent):
             tie_threads_to_their_cells(self)
         super().set_parent(parent)
+
+    def var_expand(self, cmd: str, depth: int = 0, *more: Any, **named: Any) -> str:
+        """IPython's search for variables takes the square of a line's length: minutes for a long `%pip install`."""
+        return super().var_expand(cmd, depth + 1, *more, **named) if _EXPANDED.search(cmd) else cmd
 
     def init_environment(self) -> None:
         super().init_environment()
