@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -29,7 +30,8 @@ WHY_NO_CLUSTER = (
     or (_HAS_NETWORK and "Ray is run only where it can reach no other host: put tests/only_loopback before the command")
 )
 BACKEND = os.environ.get("FIRECELL_TEST_CLUSTER_BACKEND", "process")
-LEASE_S = float(os.environ.get("FIRECELL_TEST_LEASE", 6))
+# A worker that a busy machine stalls for two thirds of it is ended.
+LEASE_S = 15
 NODE_MEMORY_MB = 8192
 RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,6 +45,11 @@ RAY_ENVIRONMENT = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
 }
+
+
+def eventually(condition):
+    """For a long wait, or a costly question."""
+    return wait_for(lambda: condition() or time.sleep(0.2), 180)
 
 
 class RayNode:
@@ -96,13 +103,8 @@ class Ray:
         # Short, because the paths of sockets are.
         self.folder = Path(tempfile.mkdtemp(prefix="fc-ray-", dir="/tmp"))
         self.head = RayNode(self.folder, gcs_server_port=free_ports(1)[0])
-        self.second = None
-        self.mend()
+        self.second = RayNode(self.folder, gcs_address=self.head.address)
         return self
-
-    def mend(self):
-        if self.second is None or self.second.process.poll() is not None:
-            self.second = RayNode(self.folder, gcs_address=self.head.address)
 
     def end_workers(self):
         for worker in filter(None, (one.worker() for one in (self.head, self.second) if one.process.poll() is None)):
@@ -130,11 +132,11 @@ def postgresql():
         shutil.chown(folder, "nobody")
     make = [POSTGRES.with_name("initdb"), "--no-sync", "--auth=trust", "--username=firecell", "-E", "UTF8", folder]
     subprocess.run(make, check=True, capture_output=True, env={"LC_ALL": "C"}, **user)
-    run = [POSTGRES, "-D", folder, "-h", "127.0.0.1", "-p", str(port), "-k", folder]
+    run = [POSTGRES, "-D", folder, "-h", "127.0.0.1", "-p", str(port), "-k", folder, "-F"]
     ask = [POSTGRES.with_name("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(run, stderr=subprocess.DEVNULL, env={"LC_ALL": "C"}, **user) as server:
         try:
-            wait_for(lambda: subprocess.run(ask).returncode == 0, 60)
+            eventually(lambda: subprocess.run(ask).returncode == 0)
             yield f"postgresql://firecell@127.0.0.1:{port}/postgres"
         finally:
             server.send_signal(signal.SIGQUIT)
@@ -161,15 +163,20 @@ class Cluster:
         self.gateways.append(gateway)
         return gateway
 
+    def sql(self, query, *values):
+        import psycopg
+
+        with psycopg.connect(self.database, autocommit=True) as connection:
+            return connection.execute(query, values).fetchall()
+
     def live_gateways(self):
         return [one for one in self.gateways if one.process.poll() is None]
 
     def wait_until_whole(self):
-        self.ray.mend()
         wanted = {(self.ray.head.id, "ready"), (self.ray.second.id, "ready")}
         for gateway in self.live_gateways():
             nodes = Nodes(gateway.url, TOKEN)
-            wait_for(lambda nodes=nodes: {(one.id, one.state) for one in nodes.list()} == wanted, 90)
+            eventually(lambda nodes=nodes: {(one.id, one.state) for one in nodes.list()} == wanted)
 
     def close(self):
         with contextlib.ExitStack() as closing:

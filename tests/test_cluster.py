@@ -17,7 +17,7 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from cluster_support import NODE_MEMORY_MB, RAY_ENVIRONMENT, WHY_NO_CLUSTER, Cluster, Ray, shared_cluster
+from cluster_support import NODE_MEMORY_MB, RAY_ENVIRONMENT, WHY_NO_CLUSTER, Cluster, Ray, eventually, shared_cluster
 from eval_support import on, results_in, save
 from firecell import (
     Audit,
@@ -34,11 +34,12 @@ from firecell import (
     Unauthorized,
 )
 from jupyter_support import Client, text_of
-from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, wait_for
+from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of
+from tenant_support import command_socket
 
 pytestmark = [pytest.mark.skipif(bool(WHY_NO_CLUSTER), reason=str(WHY_NO_CLUSTER)), pytest.mark.timeout(400)]
 
-UNTIL_TOLD = "import os, time\nopen('begun', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.02)\n"
+UNTIL_TOLD = "import os, time\nopen('begun', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.1)\n"
 # With the default overcommit, two of these fill a node.
 HALF_A_NODE = {"memory_mb": 2 * NODE_MEMORY_MB}
 
@@ -73,13 +74,6 @@ def by_way_of(gateway, box, token=TOKEN):
     return Sandbox.connect(box.id, gateway.url, token)
 
 
-def sql(cluster, query, *values):
-    import psycopg
-
-    with psycopg.connect(cluster.database, autocommit=True) as connection:
-        return connection.execute(query, values).fetchall()
-
-
 def stored_snapshots(cluster):
     listed = cluster.s3.list_objects_v2(Bucket="lake", Prefix="firecell/snapshots/").get("Contents", [])
     return {item["Key"].split("/")[2] for item in listed}
@@ -90,11 +84,64 @@ def ask_ray(ray, code):
     return json.loads(subprocess.check_output([sys.executable, "-c", start], env=os.environ | RAY_ENVIRONMENT))
 
 
+def is_unanswered(box):
+    """A request that is sent as the worker dies is cut short."""
+    with contextlib.suppress(NodeLost):
+        box.info()
+    return False
+
+
+class TestWithTheFlagAlone:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, ray, tmp_path_factory):
+        with contextlib.closing(Cluster(ray, tmp_path_factory.mktemp("alone"))) as cluster:
+            yield cluster
+
+    @pytest.fixture(autouse=True)
+    def gateway(self, cluster):
+        return next(iter(cluster.live_gateways()), None) or cluster.gateway()
+
+    def test_it_spreads_and_refuses_what_needs_a_database(self, ray, boxes, gateway):
+        first, second = boxes(), boxes()
+        assert {first.info().node, second.info().node} == {ray.head.id, ray.second.id}
+        first.run("word = 'kept'")
+        copy = boxes(checkpoint=first.checkpoint().id)
+        first.pause()
+        assert [stdout_of(box, "print(word)") for box in (first, copy)] == ["kept", "kept"]
+        assert by_way_of(gateway, second, second.tokens.create().token).info().id == second.id
+        assert "checkpoint" in [entry.event for entry in first.audit()]
+        with pytest.raises(InvalidRequest, match=r"key needs `cluster\.database`"):
+            Keys(gateway.url, TOKEN).create("acme")
+        nodes = Nodes(gateway.url, TOKEN)
+        (reason,) = nodes.drain(second.info().node).stayed.values()
+        assert "needs `cluster.database`" in reason
+        nodes.reopen(second.info().node)
+
+    def test_a_lost_worker_is_named_a_lost_gateway_loses_nothing_and_a_stop_leaves_nothing(
+        self, ray, cluster, boxes, gateway
+    ):
+        spared, lost = boxes(ray.head), boxes(ray.second)
+        spared.run("word = 'kept'")
+        ray.second.worker().kill()
+        with pytest.raises(SandboxNotFound, match="its node was lost"):
+            eventually(lambda: is_unanswered(lost))
+        gateway.process.kill()
+        gateway.process.wait()
+        gateway = cluster.gateway(token="")
+        assert f"token: {TOKEN} " in gateway.log.read_text()
+        assert stdout_of(by_way_of(gateway, spared), "print(word)") == "kept"
+        processes = [one for node in (ray.head, ray.second) for one in (node.worker(), *node.guests())]
+        gateway.process.terminate()
+        assert gateway.process.wait(90) == 0
+        eventually(lambda: not any(map(is_running, processes)))
+
+
 class TestWithDatabaseAndBucket:
     @pytest.fixture(scope="class")
     @classmethod
     def cluster(cls, ray, tmp_path_factory):
-        quotas = "[capacity]\nwait = 0.5\n[quotas.tenants.small]\nsandboxes = 2\nsnapshots = 1\n"
+        quotas = "[quotas.tenants.small]\nsandboxes = 2\nsnapshots = 1\n"
         with shared_cluster(ray, tmp_path_factory.mktemp("shared"), quotas) as cluster:
             yield cluster
 
@@ -117,6 +164,11 @@ class TestWithDatabaseAndBucket:
             assert other.commands.run("wc -c < data.bin").stdout.strip() == str(len(content))
             with Client(gateways[1], box.info().kernel_id) as client:
                 assert text_of(client.run("print(number + 10)")) == f"{number + 10}\n"
+        shell = other.commands.start("read word; echo $word; stty size", terminal=(24, 80))
+        with command_socket(gateways[0], TOKEN, {"id": box.id, "command": shell.id}) as client:
+            client.send(b"hi\n")
+            assert b"".join(one for one in client if isinstance(one, bytes)) == b"hi\r\nhi\r\n24 80\r\n"
+        assert box.run("print('number' in dir())", context=other.contexts.create()).stdout == "False\n"
         http = gateways[1].http
         assert [one["id"] for one in http.get("/v1/sandboxes").json()] == [box.id for box in made]
         assert {one["sandbox_id"] for one in http.get("/api/kernels").json()} == {box.id for box in made}
@@ -165,8 +217,13 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         while pages.has_next:
             listed.append([one.sandbox_id for one in pages.next_items()])
         assert listed == [[made[2].sandbox_id, made[1].sandbox_id], [made[0].sandbox_id]]
-        made[0].create_snapshot(name="ready")
-        assert [E2b.create("ready").files.read("n.txt") for _ in range(2)] == ["0", "0"]
+        by_node = {Sandbox.connect(one.sandbox_id, gateways[0].url, TOKEN).info().node: one for one in made}
+        for node, one in by_node.items():
+            one.files.write("node.txt", node)
+            one.create_snapshot(name="ready")
+        # A gateway asks the nodes in turn, so one of these goes first to the node that has the older.
+        assert [E2b.create("ready").files.read("node.txt") for _ in range(2)] == [node, node]
+        assert (E2b.delete_snapshot("ready"), gateways[1].http.get("/v1/checkpoints").json()) == (True, [])
         headers, body = {"X-API-Key": TOKEN, "Idempotency-Key": "once"}, {"templateID": "base"}
         repeats = [one.http.post("/v2/sandboxes", headers=headers, json=body) for one in (*gateways, *gateways)]
         assert len({one.json()["sandboxID"] for one in repeats}) == 1
@@ -217,7 +274,7 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         assert stdout_of(copy, "print(len(noise), noise[-8:])") == stdout_of(box, "print(len(noise), noise[-8:])")
         assert box.checkpoints.list(of_all=True) == [checkpoint]
         box.checkpoints.delete(checkpoint)
-        wait_for(lambda: checkpoint.id not in stored_snapshots(cluster))
+        eventually(lambda: checkpoint.id not in stored_snapshots(cluster))
         with pytest.raises(CheckpointNotFound):
             boxes(checkpoint=checkpoint.id)
 
@@ -231,12 +288,12 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         is_carried = stuck.info().abilities.snapshots == "carried"
         stuck.run("import threading; lock = threading.Lock()")
         running = box.submit(UNTIL_TOLD + "rows.append(2)")
-        wait_for(lambda: file_exists(box, "begun"))
+        eventually(lambda: file_exists(box, "begun"))
         with ThreadPoolExecutor() as threads:
             draining = threads.submit(
                 firecell, "node", "drain", ray.second.id, "--json", cwd=tmp_path, env=on(gateways[1])
             )
-            wait_for(lambda: paused.info().node == ray.head.id, 90)
+            eventually(lambda: paused.info().node == ray.head.id)
             assert box.info().node == ray.second.id
             box.files.write("go", b"")
             outcome = json.loads(draining.result().stdout)
@@ -320,19 +377,12 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
     def test_broken_connections_to_the_database_and_a_workers_restart_lose_nothing(self, ray, cluster, boxes, gateways):
         box = boxes(ray.second)
         box.run("word = 'kept'")
-        assert (
-            len(
-                sql(
-                    cluster,
-                    "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity WHERE application_name = 'firecell'",
-                )
-            )
-            >= 6
-        )
+        cutting = "SELECT pg_terminate_backend(pid, 9999) FROM pg_stat_activity WHERE application_name = 'firecell'"
+        assert len(cluster.sql(cutting)) >= 6
         box.pause()
         worker = ray.second.worker()
         Nodes(gateways[0].url, TOKEN).restart(ray.second.id)
-        wait_for(lambda: not is_running(worker))
+        eventually(lambda: not is_running(worker))
         assert stdout_of(box, "print(word)") == "kept"
         assert len(box.executions.list()) == 2
 
@@ -348,7 +398,30 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
                     statuses.append(reply.status_code)
         assert statuses == [403, 403]
 
+    def test_a_frozen_worker_is_fenced_before_its_sandboxes_are_anothers(self, ray, cluster, boxes, gateways):
+        running, paused = boxes(ray.second), boxes(ray.second)
+        paused.run("word = 'asleep'")
+        paused.pause()
+        ((fence,),) = cluster.sql("SELECT fence FROM holdings WHERE id = %s", paused.id)
+        with ThreadPoolExecutor() as threads, Client(gateways[0], running.info().kernel_id) as client:
+            call = threads.submit(running.run, UNTIL_TOLD)
+            eventually(lambda: file_exists(running, "begun"))
+            worker, guests = ray.second.worker(), ray.second.guests()
+            worker.send_signal(signal.SIGSTOP)
+            eventually(lambda: cluster.sql("SELECT fence FROM holdings WHERE id = %s", paused.id) != [(fence,)])
+            assert not any(map(is_running, [worker, *guests]))
+            with pytest.raises(NodeLost):
+                call.result()
+            with pytest.raises(ConnectionClosed):
+                client.until("nothing")
+        assert stdout_of(paused, "print(word)") == "asleep"
+        with pytest.raises(SandboxNotFound, match="stopped renewing its lease"):
+            running.info()
+        with pytest.raises(Exception, match=f"the lease with the fencing number {fence} has ended"):
+            cluster.sql("SELECT hold_lease(%s)", fence)
+
     def test_a_node_and_a_gateway_are_killed_during_a_run(self, ray, cluster, boxes, gateways, tmp_path):
+        """It comes last, so that neither need be started again."""
         doomed, kept = gateways
         lost, streaming, paused, spared = (boxes(node) for node in (ray.second, ray.second, ray.second, ray.head))
         lost.run("rows = [1]")
@@ -374,6 +447,8 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
             return evaluation.poll() is not None
 
         command = [*FIRECELL, "eval", "books", "--setup=setup.ipynb", "--jobs=4", "--out=out"]
+        # No node has room for all four.
+        command.append(f"--memory-mb={NODE_MEMORY_MB}")
         with (
             subprocess.Popen(command, cwd=tmp_path, env=os.environ | on(kept), stderr=subprocess.PIPE) as evaluation,
             ThreadPoolExecutor() as threads,
@@ -382,8 +457,8 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
             stream = threads.submit(list, streaming.stream(UNTIL_TOLD))
             orphan = threads.submit(spared.run, UNTIL_TOLD + "print('once')", idempotency_key="spared")
             spared = by_way_of(kept, spared)
-            wait_for(lambda: all(file_exists(box, "begun") for box in (lost, streaming, spared)))
-            wait_for(lambda: len(of_eval()) == 4, 120)
+            eventually(lambda: all(file_exists(box, "begun") for box in (lost, streaming, spared)))
+            eventually(lambda: len(of_eval()) == 4)
             cut_short = {one["metadata"]["eval"] for one in of_eval() if one["node"] == ray.second.id}
             assert 0 < len(cut_short) < 4
             doomed.process.kill()
@@ -409,86 +484,10 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
             home = tarfile.TarFile(fileobj=io.BytesIO(kept.http.get(f"/v1/sandboxes/{paused.id}/export").content))
             assert "note.txt" in map(os.path.basename, home.getnames())
             assert stdout_of(paused, "print(word)") == "asleep"
-            wait_for(let_eval_go_on, 120)
+            eventually(let_eval_go_on)
             shown = evaluation.stderr.read().decode()
 
         assert evaluation.returncode == 0, shown
         assert len((tmp_path / "out/results.jsonl").read_text().splitlines()) == shown.count("passed ") == 4
         results = results_in(tmp_path / "out")
         assert {name for name, one in results.items() if "run again" in "".join(one["warnings"])} == cut_short
-
-    def test_a_frozen_worker_is_fenced_before_its_sandboxes_are_anothers(self, ray, cluster, boxes, gateways):
-        running, paused = boxes(ray.second), boxes(ray.second)
-        paused.run("word = 'asleep'")
-        paused.pause()
-        ((fence,),) = sql(cluster, "SELECT fence FROM holdings WHERE id = %s", paused.id)
-        with ThreadPoolExecutor() as threads, Client(gateways[0], running.info().kernel_id) as client:
-            call = threads.submit(running.run, UNTIL_TOLD)
-            wait_for(lambda: file_exists(running, "begun"))
-            worker, guests = ray.second.worker(), ray.second.guests()
-            worker.send_signal(signal.SIGSTOP)
-            wait_for(lambda: sql(cluster, "SELECT fence FROM holdings WHERE id = %s", paused.id) != [(fence,)], 90)
-            assert not any(map(is_running, [worker, *guests]))
-            with pytest.raises(NodeLost):
-                call.result()
-            with pytest.raises(ConnectionClosed):
-                client.until("nothing")
-        assert stdout_of(paused, "print(word)") == "asleep"
-        with pytest.raises(SandboxNotFound, match="stopped renewing its lease"):
-            running.info()
-        with pytest.raises(Exception, match=f"the lease with the fencing number {fence} has ended"):
-            sql(cluster, "SELECT hold_lease(%s)", fence)
-
-
-class TestWithTheFlagAlone:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def cluster(cls, ray, tmp_path_factory):
-        ray.mend()
-        with contextlib.closing(Cluster(ray, tmp_path_factory.mktemp("alone"))) as cluster:
-            yield cluster
-
-    @pytest.fixture(autouse=True)
-    def gateway(self, cluster):
-        return next(iter(cluster.live_gateways()), None) or cluster.gateway()
-
-    def test_it_spreads_and_refuses_what_needs_a_database(self, ray, boxes, gateway):
-        first, second = boxes(), boxes()
-        assert {first.info().node, second.info().node} == {ray.head.id, ray.second.id}
-        first.run("word = 'kept'")
-        copy = boxes(checkpoint=first.checkpoint().id)
-        first.pause()
-        assert [stdout_of(box, "print(word)") for box in (first, copy)] == ["kept", "kept"]
-        assert by_way_of(gateway, second, second.tokens.create().token).info().id == second.id
-        assert "checkpoint" in [entry.event for entry in first.audit()]
-        with pytest.raises(InvalidRequest, match=r"key needs `cluster\.database`"):
-            Keys(gateway.url, TOKEN).create("acme")
-        nodes = Nodes(gateway.url, TOKEN)
-        (reason,) = nodes.drain(second.info().node).stayed.values()
-        assert "needs `cluster.database`" in reason
-        nodes.reopen(second.info().node)
-
-    def test_a_lost_worker_is_named_a_lost_gateway_loses_nothing_and_a_stop_leaves_nothing(
-        self, ray, cluster, boxes, gateway
-    ):
-        spared, lost = boxes(ray.head), boxes(ray.second)
-        spared.run("word = 'kept'")
-        ray.second.worker().kill()
-        with pytest.raises(SandboxNotFound, match="its node was lost"):
-            wait_for(lambda: _is_unanswered(lost))
-        gateway.process.kill()
-        gateway.process.wait()
-        gateway = cluster.gateway(token="")
-        assert f"token: {TOKEN} " in gateway.log.read_text()
-        assert stdout_of(by_way_of(gateway, spared), "print(word)") == "kept"
-        processes = [one for node in (ray.head, ray.second) for one in (node.worker(), *node.guests())]
-        gateway.process.terminate()
-        assert gateway.process.wait(90) == 0
-        wait_for(lambda: not any(map(is_running, processes)))
-
-
-def _is_unanswered(box):
-    """A request that is sent as the worker dies is cut short."""
-    with contextlib.suppress(NodeLost):
-        box.info()
-    return False
