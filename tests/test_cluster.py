@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,6 +182,21 @@ class TestWithDatabaseAndBucket:
         made[0].close()
         with pytest.raises(SandboxNotFound, match="has ended: it was destroyed"):
             by_way_of(gateways[1], made[0])
+
+    def test_a_cell_can_be_interrupted_though_ray_blocks_that_signal(self, boxes):
+        box = boxes()
+        running = box.submit("word = 'kept'\n" + UNTIL_TOLD)
+        eventually(lambda: file_exists(box, "begun"))
+        box.interrupt()
+        assert stdout_of(box, "print(word)") == "kept"
+        assert box.executions.get(running.id).status == "interrupted"
+
+    def test_a_client_that_reads_only_after_it_has_sent_all_hears_its_refusal(self, boxes, gateways):
+        address = f"{gateways[0].url}/v1/sandboxes/{boxes().id}/executions"
+        request = urllib.request.Request(address, bytes(30_000_000), gateways[0].http.headers)
+        with pytest.raises(urllib.error.HTTPError, match="413") as refused:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        refused.value.close()
 
     def test_a_port_is_reached_by_path_and_by_host_and_learns_no_secret(self, ray, boxes, gateways):
         box = boxes(ray.second)

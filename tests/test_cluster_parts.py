@@ -62,12 +62,16 @@ def test_a_cluster_that_cannot_be_joined_is_refused(tmp_path, address, configura
         (f"/v1/sandboxes/{OTHER}", {"host": f"8000-{ONE}.example.com"}, ONE),
         (f"/preview/{LINK_ID}_abc/{OTHER}", {}, LINK_ID),
         (f"/v1/sandboxes/{OTHER}", {"authorization": f"Bearer {TOKEN_ID}_abc"}, TOKEN_ID),
+        (f"/sandboxes/{OTHER}", {"x-api-key": f"{TOKEN_ID}_abc"}, TOKEN_ID),
+        (f"/api/kernels/{KERNEL}/channels?session_id=1&token={TOKEN_ID}_abc", {}, TOKEN_ID),
+        (f"/v1/sandboxes/{ONE}/ports/80/?token={TOKEN_ID}_abc", {"authorization": "Bearer the-operators"}, ONE),
         ("/v1/sandboxes", {"authorization": f"Bearer fck{'5' * 16}_abc"}, None),
         (f"/v1/sandboxes/{ONE}0", {}, None),
     ],
 )
 def test_a_request_names_its_subject(path, headers, subject):
-    assert subject_of(path, headers) == subject
+    path, _, query = path.partition("?")
+    assert subject_of(path, query, headers) == subject
 
 
 @given(st.lists(st.integers(0, 2), max_size=30), st.integers(1, 5), st.booleans())

@@ -154,7 +154,7 @@ class Exchange:
             member.give_back(line)
 
     async def finish_reading(self) -> None:
-        if not self.is_whole and self._client.http.our_state is h11.DONE:
+        if not self.is_whole and self._client.http.our_state in (h11.DONE, h11.MUST_CLOSE):
             self._kept = None
             async with asyncio.timeout(_DISCARD_S):
                 while not self.is_whole:

@@ -32,7 +32,7 @@ class Router:
         self._placer = Placer(config, fleet.roster)
 
     async def answer(self, exchange: Exchange) -> None:
-        if subject := subject_of(exchange.path, exchange.headers) or await self._signer(exchange):
+        if subject := subject_of(exchange.path, exchange.query, exchange.headers) or await self._signer(exchange):
             exchange.keep_little()
             reply = await self._ask_owner(exchange, subject)
         elif (exchange.method, exchange.path) == ("GET", "/healthz"):

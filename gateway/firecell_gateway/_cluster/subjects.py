@@ -18,17 +18,18 @@ _TOKEN = "fc[a-jl-z][0-9a-f]{16}"
 _IN_HOST = re.compile(PREVIEW_HOST, re.IGNORECASE)
 _IN_LINK = re.compile(f"{LINK_PATH}/({_TOKEN})_")
 _IN_PATH = re.compile(f"(?:/[^/]*){{0,3}}?/({_STORED}|{_KERNEL})(?:/|$)")
-_IN_AUTHORIZATION = re.compile(f"\\w+ +({_TOKEN})_")
+_IN_CREDENTIAL = re.compile(f"(?:\\w+ +|(?:.*&)?token=)?({_TOKEN})_")
 _IN_BODY = re.compile(f'"(?:checkpoint|templateID|name)"\\s*:\\s*"({_STORED})"'.encode())
 _IS_SANDBOX = re.compile(f"({_SANDBOX})")
 
 
-def subject_of(path: str, headers: Mapping[str, str]) -> str | None:
+def subject_of(path: str, query: str, headers: Mapping[str, str]) -> str | None:
     """The headers' names are in lower case. Under a port's own host name, the rest is the server's business."""
     if found := _IN_HOST.fullmatch(headers.get("host", "")):
         return found[2].lower()
+    credential = headers.get("authorization") or headers.get("x-api-key") or query
     # A sandbox's token is known only where its sandbox is, so only there does it get the usual answer for another.
-    found = _IN_LINK.match(path) or _IN_AUTHORIZATION.match(headers.get("authorization", ""))
+    found = _IN_LINK.match(path) or _IN_CREDENTIAL.match(credential)
     found = found or _IS_SANDBOX.fullmatch(headers.get("e2b-sandbox-id", "")) or _IN_PATH.match(unquote(path))
     return found[1] if found else None
 

@@ -24,6 +24,8 @@ def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> N
     # A service manager signals every process at once. This one must stay to clean up after the owner.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    # Sandboxes would inherit what the owner blocks, as Ray does SIGINT, and no cell could then be interrupted.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     line = socket.socket(fileno=int(sys.argv[1]))
     # With the owner's end held here, a guard does not see a hang-up when an owner leaves its machines running.
     plan, (owner, control_end, owners_end, _claim) = _custody.receive(line)
