@@ -101,6 +101,7 @@ def test_no_canary_is_reached_from_a_new_a_forked_or_a_resumed_sandbox(canaries)
         assert_contained(box, canaries)
 
 
+@pytest.mark.lengthy
 def test_no_route_follows_a_link_or_dots_to_the_host(canaries, tmp_path):
     vault, http = canaries.vault, canaries.gateway.http
     links = {"straight": str(vault), "climbing": "../" * 20 + str(vault), "by_proc": f"/proc/1/root{vault}"}

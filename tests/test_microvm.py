@@ -108,6 +108,7 @@ def test_each_clone_returns_its_own_table_and_chart(clones):
         assert result.mime["image/png"].startswith("iVBORw0KGgo")
 
 
+@pytest.mark.lengthy
 def test_the_recorded_working_set_covers_a_first_table(clones):
     with microvm() as box:
         only_result(box, "import pandas as pd; sales = pd.DataFrame({'eur': [1.5, 2.5]}); sales")
@@ -406,6 +407,7 @@ def test_a_killed_owner_leaves_nothing():
     assert (run_folders(), group.parent.exists()) == (before, False)
 
 
+@pytest.mark.lengthy
 def test_auto_runs_the_tour_in_a_microvm(tmp_path):
     done = firecell("run", REPOSITORY / "notebooks/tour.ipynb", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
