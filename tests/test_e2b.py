@@ -22,7 +22,13 @@ from support import REPOSITORY, TOKEN, Gateway, wait_for
 from tenant_support import new_key
 
 JAVASCRIPT = REPOSITORY / "tests/e2b_js"
-SERVER = "python3 -u -m http.server 8000 --bind 127.0.0.1"
+TELL_HOST = """
+import http.server, threading
+class Teller(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(f"HTTP/1.0 200 OK\\r\\n\\r\\n{self.headers['Host']}".encode())
+threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Teller).serve_forever).start()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -244,17 +250,17 @@ def test_a_terminal_takes_its_size(shared):
     assert b"21 91" in shown
 
 
-def test_a_port_takes_the_traffic_token_unless_it_is_public(site, shared):
-    def status(sandbox, token=None):
+def test_a_port_takes_the_traffic_token_unless_it_is_public_and_its_host_can_be_masked(site, shared):
+    def visit(sandbox, token=None):
         headers = {"Host": sandbox.get_host(8000), **({"E2B-Traffic-Access-Token": token} if token else {})}
-        return httpx.get(site.url, headers=headers, trust_env=False, timeout=60).status_code
+        return httpx.get(site.url, headers=headers, trust_env=False, timeout=60)
 
-    with Sandbox.create() as public:
-        servers = [one.commands.run(SERVER, background=True) for one in (shared, public)]
+    with Sandbox.create(network={"mask_request_host": "app.invalid:${PORT}"}) as public:
+        assert [one.run_code(TELL_HOST).error for one in (shared, public)] == [None, None]
         assert public.get_host(8000) == f"8000-{public.sandbox_id}.localhost:{site.port}"
-        wait_for(lambda: status(public) == status(shared, shared.traffic_access_token) == 200)
-        assert [status(shared), status(shared, public.traffic_access_token)] == [401, 401]
-        servers[0].kill()
+        assert visit(public).text == "app.invalid:8000"
+        assert visit(shared, shared.traffic_access_token).text == shared.get_host(8000)
+        assert [visit(shared, token).status_code for token in (None, public.traffic_access_token)] == [403, 403]
     only_traffic = {"E2b-Sandbox-Id": shared.sandbox_id, "X-Access-Token": shared.traffic_access_token}
     assert (
         httpx.post(f"{site.url}/execute", json={"code": "1"}, headers=only_traffic, trust_env=False).status_code == 502
@@ -360,7 +366,8 @@ def test_what_is_not_enforced_is_refused(site, shared):
     for cause, attempt in {
         "mcp": lambda: Sandbox.create("base", mcp={"any": {}}),
         "volumes": lambda: Sandbox.create(volume_mounts={"/mnt": "one"}),
-        "maskRequestHost": lambda: Sandbox.create(network={"mask_request_host": "one.invalid"}),
+        "maskRequestHost": lambda: Sandbox.create(network={"mask_request_host": "one.invalid\r\nA: b"}),
+        "httpsPorts": lambda: Sandbox.create(network={"https_ports": [443]}),
         "rules": lambda: Sandbox.create(network={"rules": {"one.invalid": [{"transform": {"headers": {"a": "b"}}}]}}),
         "no image": lambda: Sandbox.create("absent"),
         "'root'": lambda: shared.commands.run("id", user="root"),

@@ -1,6 +1,7 @@
 """E2B's network rules as a policy. Its open internet is all that the operator permits."""
 
 import ipaddress
+import re
 from typing import Any
 
 from msgspec import field
@@ -13,6 +14,8 @@ from firecell._network.rules import Target, parse_rule
 from firecell_gateway._e2b.options import Message, refuse_if
 
 ALL_TRAFFIC = "0.0.0.0/0"
+
+_HOST_MASK = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){1,255}")
 
 
 class Egress(Message):
@@ -34,7 +37,8 @@ class NetworkOptions(Egress):
     https_ports: list[int] | None = None
 
     def check_ingress(self) -> None:
-        refuse_if(self.mask_request_host, "`maskRequestHost`", "let the server accept the port's own host name")
+        if self.mask_request_host and not _HOST_MASK.fullmatch(self.mask_request_host):
+            raise InvalidRequest("`maskRequestHost` is a host name, with or without a port, and may hold `${PORT}`")
         refuse_if(self.https_ports, "`httpsPorts`", "serve plain HTTP, since the gateway does the TLS")
         refuse_if(self.expose_localhost_ports is False, "`exposeLocalhostPorts: false`", "a sandbox has only loopback")
 

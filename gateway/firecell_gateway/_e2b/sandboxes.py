@@ -56,12 +56,13 @@ class Sandboxes:
     async def e2b_create(self, call: Call) -> Json:
         asked: requests.NewSandbox = call.request
         asked.check()
-        is_public = asked.network.allow_public_traffic if asked.network else None
+        is_public = (ingress := asked.network or network.NetworkOptions()).allow_public_traffic
         remedy = "send the traffic token, or have the operator set `e2b.public_ports`"
         refuse_if(is_public and not self._config.e2b.public_ports, "public ports on this gateway", remedy)
         request, key = self._request_for(call, asked), call.header("Idempotency-Key") or None
         sandbox = await self._repeats.once(call.caller.tenant, key, asked, lambda: call.view.create(request))
-        return await self._handed_over(call, sandbox, self._config.e2b.public_ports and is_public is not False)
+        opens_ports = self._config.e2b.public_ports and is_public is not False
+        return await self._handed_over(call, sandbox, opens_ports, ingress.mask_request_host)
 
     async def e2b_connect(self, call: Call) -> Json:
         sandbox = call.sandbox
@@ -80,7 +81,8 @@ class Sandboxes:
             raise InvalidRequest("the sandbox is paused; connect to it first")
         is_public = tokens.public_caller(call.keyring, parent.id) is not None
         children = await call.view.fork(parent.id, build_request(ForkRequest, count=call.request.count, ttl=_ttl(call)))
-        return [{"sandbox": await self._handed_over(call, child, is_public)} for child in children]
+        host_mask = parent.facts().host_mask
+        return [{"sandbox": await self._handed_over(call, child, is_public, host_mask)} for child in children]
 
     async def e2b_describe(self, call: Call) -> Json:
         return self._detail(call, call.view.sandbox(call.path["id"]))
@@ -135,7 +137,11 @@ class Sandboxes:
             auto_resume=bool(asked.auto_resume and asked.auto_resume.enabled),
         )
 
-    async def _handed_over(self, call: Call, sandbox: LiveSandbox, opens_ports: bool = False) -> Json:
+    async def _handed_over(
+        self, call: Call, sandbox: LiveSandbox, opens_ports: bool = False, host_mask: str | None = None
+    ) -> Json:
+        if host_mask:
+            sandbox.set_host_mask(host_mask)
         token = await tokens.access_token(call.keyring, sandbox, call.caller)
         if opens_ports:
             await tokens.open_ports_to_all(call.keyring, sandbox, call.caller)
@@ -162,6 +168,8 @@ class Sandboxes:
         detail = self._summary(call, sandbox) | network.describe(call.view, info.network)
         is_public = self._config.e2b.public_ports and tokens.public_caller(call.keyring, sandbox.id) is not None
         detail["network"]["allowPublicTraffic"] = is_public
+        if host_mask := sandbox.facts().host_mask:
+            detail["network"]["maskRequestHost"] = host_mask
         return detail | {
             "startedAt": info.created_at,
             "endAt": info.expires_at or _NEVER,

@@ -46,6 +46,8 @@ class SandboxFacts(Struct, kw_only=True):
     # Its machine's, which a gateway that takes it over cannot harden.
     soft_limits: list[str] | None = None
     contexts: list[ContextFacts] = []
+    # What its servers are told in place of a port's own host name. `${PORT}` stands for the port.
+    host_mask: str | None = None
 
     def ran_by_now_s(self) -> float:
         if self.snapshot_id:

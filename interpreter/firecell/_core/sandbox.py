@@ -270,6 +270,10 @@ class LiveSandbox:
         self._lifetime.amend(ttl_s=ttl_s)
         self.overseer.note("policy", ttl=ttl_s)
 
+    def set_host_mask(self, mask: str) -> None:
+        self._lifetime.amend(host_mask=mask)
+        self.overseer.note("policy", host_mask=mask)
+
     async def set_network(self, network: Network, may_widen: bool) -> SandboxInfo:
         """It takes no turn: it holds at once, for a running cell and its open connections too."""
         if not may_widen:

@@ -132,7 +132,10 @@ class Entrance:
         for link, _ in sorted(open_links(cookies), key=lambda found: found[0].embed_in is None):
             _check_initiator(head, link)
             return Admission(_holder_of(link), sandbox_id, target, place(link, is_by_cookie=True))
-        raise Unauthorized(_NO_LINK)
+        if tokens or cookies:
+            raise Unauthorized(_NO_LINK)
+        # E2B's clients expect this status.
+        raise Forbidden("this port is not public; it needs a link, or a token that is good for its sandbox")
 
     def _caller_by_headers(self, head: Head, sandbox_id: str, port: int) -> Caller | None:
         scheme, _, token = head["authorization"].partition(" ")

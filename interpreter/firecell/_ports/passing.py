@@ -14,7 +14,7 @@ from firecell._network.ends import End
 from firecell._network.messages import MAX_HEAD_BYTES, next_event
 from firecell._network.tunnel import tunnel
 from firecell._ports.entrance import Admission, Head
-from firecell._ports.fields import Fields, value_of
+from firecell._ports.fields import Fields, OwnOrigin, value_of
 from firecell_guest._wire import WireError
 
 _REPLY_S = 300.0
@@ -59,7 +59,7 @@ async def pass_on(sandbox: LiveSandbox, head: Head, admission: Admission, client
         status, fields = admission.answer
         await client.begin(status, [*fields, *place.guards()])
         return
-    exchange = _Exchange(head, admission, client)
+    exchange = _Exchange(head, admission, client, sandbox.facts().host_mask)
     async with sandbox.ports.connection(place.port, f"{head.method} {admission.target.partition('?')[0]}") as server:
         try:
             await exchange.carry(server)
@@ -68,12 +68,15 @@ async def pass_on(sandbox: LiveSandbox, head: Head, admission: Admission, client
 
 
 class _Exchange:
-    def __init__(self, head: Head, admission: Admission, client: Client) -> None:
+    def __init__(self, head: Head, admission: Admission, client: Client, host_mask: str | None) -> None:
         self._admission = admission
         self._client = client
         self._port = admission.place.port
         self._parser = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
         fields = admission.place.inward(head.fields)
+        if host_mask and isinstance(admission.place, OwnOrigin):
+            host = host_mask.replace("${PORT}", str(self._port))
+            fields = [(name, host if name == "Host" else value) for name, value in fields]
         if head["transfer-encoding"]:
             fields.append(("Transfer-Encoding", "chunked"))
         elif length := head["content-length"]:

@@ -134,7 +134,7 @@ class JavaScript(Dialect):
     """For Deno's kernel, which runs TypeScript too."""
 
     has_ipc = False
-    environment: ClassVar = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
+    environment: ClassVar = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_UNSTABLE_BARE_NODE_BUILTINS": "1"}
     interrupt_patience = Patience(1.5, "Deno cannot interrupt a cell that is waiting, so its kernel was ended.")
     _CELL_FILE = "file:///repl.tsx:"
     _BEFORE = "globalThis[Symbol.for('firecell.before')]"
