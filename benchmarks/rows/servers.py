@@ -16,7 +16,7 @@ from jupyter_client.manager import start_new_kernel
 from websockets.sync.client import connect
 
 TOKEN = secrets.token_hex(16)
-PATIENCE_S = 600
+PATIENCE_S = 180
 
 
 def expect(is_right, what):

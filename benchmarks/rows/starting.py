@@ -1,6 +1,8 @@
 """From asking for a sandbox to holding its first result, and the memory that it then takes."""
 
+import contextlib
 import functools
+import operator
 import subprocess
 import sys
 import time
@@ -17,7 +19,9 @@ CHART = "import matplotlib.pyplot as plt\nplt.plot([1, 2, 3], [3.5, 4.25, 2.0])\
 IDLE_S = 300
 AT_ONCE = 50
 
+_GATEWAY = KernelGateway.name
 _IDLE_GATEWAYS = 3
+_PEER_ATTEMPTS = 3
 _SANDBOXES_IN_A_SAMPLE = 5
 # All that Linux cannot drop, its own share included.
 _HELD_MEMORY = ("AnonPages", "Shmem", "PageTables", "KernelStack", "SUnreclaim", "Percpu")
@@ -73,16 +77,28 @@ def _delete_all(server, paths):
         list(threads.map(functools.partial(server.fetch, "DELETE"), paths))
 
 
-def _many_at_once(bench):
-    def trial(server):
-        server.fetch("DELETE", first_table(server))
-        time.sleep(2 * SETTLE_S)
-        with ThreadPoolExecutor(AT_ONCE) as threads:
-            elapsed_ms, paths = timed(lambda: list(threads.map(first_table, [server] * AT_ONCE)))
-        _delete_all(server, paths)
-        return elapsed_ms
+def _burst(server):
+    server.fetch("DELETE", first_table(server))
+    time.sleep(2 * SETTLE_S)
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        elapsed_ms, paths = timed(lambda: list(threads.map(first_table, [server] * AT_ONCE)))
+    _delete_all(server, paths)
+    return elapsed_ms
 
-    return bench.take_turns(trial, {PEER: bench.kernel_gateway, **bench.gateways()}, 2, warm_up=False)
+
+def _many_at_once(bench):
+    notes = []
+
+    def peer_burst():
+        """Now and then one of its kernels never answers. That says nothing of speed, so it starts afresh."""
+        for _ in range(_PEER_ATTEMPTS):
+            with KernelGateway().running(bench.folder) as server, contextlib.suppress(TimeoutError):
+                return _burst(server)
+            notes.append(f"A burst was run again, because one of {_GATEWAY}'s kernels never answered.")
+        sys.exit(f"{_GATEWAY} did not finish a burst in {_PEER_ATTEMPTS} attempts")
+
+    bursts = {backend: functools.partial(_burst, server) for backend, server in bench.gateways().items()}
+    return Outcome(bench.take_turns(operator.call, {PEER: peer_burst, **bursts}, 2, warm_up=False).samples, notes)
 
 
 def _held_mib():
@@ -126,7 +142,6 @@ def _cold_command(bench):
     return bench.take_turns(trial, commands, 5)
 
 
-_GATEWAY = KernelGateway.name
 ROWS = [
     Row("table", "Create to first table, pool off", _GATEWAY, 20, functools.partial(_starts, first_table, 0)),
     Row("pool", "Create to first table, from the pool", _GATEWAY, 50, functools.partial(_starts, first_table, 1)),
