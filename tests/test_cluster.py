@@ -85,6 +85,11 @@ def ask_ray(ray, code):
     return json.loads(subprocess.check_output([sys.executable, "-c", start], env=os.environ | RAY_ENVIRONMENT))
 
 
+def pending_bundles(ray):
+    groups = "ray.util.placement_group_table().values()"
+    return ask_ray(ray, f"[list(one['bundles'].values()) for one in {groups} if one['state'] == 'PENDING']")
+
+
 def is_unanswered(box):
     """A request that is sent as the worker dies is cut short."""
     with contextlib.suppress(NodeLost):
@@ -346,11 +351,12 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         sleeper.run("word = 'moved'")
         sleeper.pause()
         filling = [boxes(limits=HALF_A_NODE) for _ in range(4)]
+        # A worker's own group takes the place of the gateway's a moment after the create.
+        eventually(lambda: not pending_bundles(ray))
         for _ in range(2):
             with pytest.raises(CapacityExceeded, match="4,096 MiB of Ray's memory"):
                 boxes(limits=HALF_A_NODE)
-        groups = "[list(one['bundles'].values()) for one in ray.util.placement_group_table().values()"
-        assert ask_ray(ray, f"{groups} if one['state'] == 'PENDING']") == [[{"memory": 4096 * 2**20}]]
+        assert pending_bundles(ray) == [[{"memory": 4096 * 2**20}]]
         next(box for box in filling if box.info().node != home).close()
         assert stdout_of(sleeper, "print(word)") == "moved"
         assert sleeper.info().node != home

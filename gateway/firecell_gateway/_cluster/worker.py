@@ -47,6 +47,7 @@ from firecell_gateway._site import Site
 
 # A gateway calls every second.
 _GATEWAY_GONE_S = 5.0
+_LOOK_AGAIN_S = 0.1
 # For gateways to hear why it did not start.
 _LAST_WORDS_S = 10.0
 
@@ -125,10 +126,18 @@ class Worker:
     async def part_with(self, gateway: str, may_end: bool) -> None:
         """If it was the last gateway and `may_end`, this call ends with the worker's process."""
         self._gateways.pop(gateway, None)
-        has_others = any(time.monotonic() - seen < _GATEWAY_GONE_S for seen in self._gateways.values())
-        if may_end and not (self._commons or has_others):
+        if may_end and not self._commons and not await self._has_gateway():
             self._stop.set()
             await self._life
+
+    async def _has_gateway(self) -> bool:
+        """One that was killed a moment ago must not count, so each has to be heard from again."""
+        known = dict(self._gateways)
+        while any(time.monotonic() - seen < _GATEWAY_GONE_S for seen in known.values()):
+            await asyncio.sleep(_LOOK_AGAIN_S)
+            if self._gateways != known:
+                return True
+        return False
 
     async def _once_started(self) -> None:
         if self._started is None:
