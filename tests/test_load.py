@@ -14,7 +14,7 @@ def test_a_flood_of_controls_is_folded_over_many_turns_and_to_the_same_text():
     bar = "".join(f"\r\x1b[K{number}" for number in range(5000))
     patient, hasty = (Output(lambda event, size: None) for _ in range(2))
     patient.write("stderr", bar)
-    assert sum(iter(patient.fold_some, False)) > 100
+    assert sum(iter(patient.fold_some, False)) > 50
     for text in (bar, "\n", bar):
         hasty.write("stderr", text)
     assert (patient.text("stderr"), hasty.text("stderr")) == ("4999", "4999\n4999")

@@ -22,6 +22,8 @@ AGENT_GONE = "its agent is gone"
 _MAX_FRUITLESS_STREAMS = 5
 # A kernel may have to start in a fresh interpreter, after a trial of as much.
 _PATIENCE = {"start_kernel": 5}
+# A loop that only yields keeps the interpreter's lock from the store's thread, which other sandboxes' cells wait for.
+_REST_S = 0.001
 
 
 class _KernelEnded(Struct, tag="kernel_ended"):
@@ -182,7 +184,7 @@ class Relay:
 
     async def _digest(self) -> None:
         while self.listener.digest_some():  # noqa: ASYNC110
-            await asyncio.sleep(0)
+            await asyncio.sleep(_REST_S)
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:

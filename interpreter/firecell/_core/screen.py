@@ -11,8 +11,8 @@ _OPEN_LINE_CHARS = 4096
 # These bound the work for one message. What is past them is kept as it came.
 _MAX_STEPS = 20_000
 _MAX_FOLDED_CHARS = 2**19
-# About 0.1 ms. Every other sandbox waits meanwhile.
-_STEPS_IN_A_TURN = 32
+# About 0.5 ms. Every other sandbox waits meanwhile.
+_STEPS_IN_A_TURN = 160
 
 _CONTROL = re.compile(
     r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AFGK])"
