@@ -108,3 +108,29 @@ def test_a_sandbox_whose_client_left_while_it_started_is_never_listed(backend):
         return listed, machines
 
     assert asyncio.run(scenario()) == (set(), 0)
+
+
+@pytest.mark.parametrize(("delay", "stays"), [(0, False), (1, True), (2, True)])
+def test_a_client_that_leaves_at_the_last_moment_ends_no_sandbox_that_was_listed(backend, delay, stays):
+    async def scenario():
+        manager, listed = Manager(await open_backend(backend, None)), []
+        hand_over, loop = manager._hand_over, asyncio.get_running_loop()
+
+        def leave(turns):
+            return loop.call_soon(leave, turns - 1) if turns else creating.cancel()
+
+        async def hand_over_and_leave(*arguments):
+            leave(delay)
+            listed.extend(sandboxes := await hand_over(*arguments))
+            return sandboxes
+
+        manager._hand_over = hand_over_and_leave
+        creating = asyncio.create_task(manager.create(SandboxRequest()))
+        await asyncio.wait([creating])
+        await asyncio.gather(*manager._starting, return_exceptions=True)
+        await asyncio.gather(*manager._releasing)
+        left = manager.all()
+        await manager.close()
+        return creating.cancelled(), len(listed), len(left)
+
+    assert asyncio.run(scenario()) == (True, stays, stays)

@@ -103,8 +103,8 @@ class Manager:
         self._by_kernel: dict[str, LiveSandbox] = {}
         # The reason for each, and whose it was.
         self._ends: OrderedDict[str, tuple[str | None, str]] = OrderedDict()
-        self._starting: set[asyncio.Task[list[LiveSandbox]]] = set()
-        self._abandoned: set[asyncio.Task[list[LiveSandbox]]] = set()
+        # Each with the future that its client waits for.
+        self._starting: dict[asyncio.Task[Any], asyncio.Future[list[LiveSandbox]]] = {}
         self._releasing: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -219,15 +219,10 @@ class Manager:
                 return await work
 
         starting = asyncio.create_task(start_in_room())
-        self._starting.add(starting)
-        starting.add_done_callback(self._starting.discard)
-        try:
-            with tracing.span("firecell.create", {"firecell.backend": self.backend.name}):
-                return await asyncio.shield(starting)
-        except asyncio.CancelledError:
-            self._abandoned.add(starting)
-            starting.add_done_callback(self._discard_unclaimed)
-            raise
+        self._starting[starting] = outcome = asyncio.shield(starting)
+        starting.add_done_callback(self._note_started)
+        with tracing.span("firecell.create", {"firecell.backend": self.backend.name}):
+            return await outcome
 
     async def _create(self, request: SandboxRequest, shape: Shape, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
         if request.network:
@@ -296,8 +291,8 @@ class Manager:
         try:
             if self._closed:
                 raise SandboxFailed("firecell is shutting down")
-            # Otherwise its client, looking for what became of the request, could find one that is about to end.
-            if asyncio.current_task() in self._abandoned:
+            # This is the last moment to give up. Once it is listed, a client that lost its answer may find and use it.
+            if (task := asyncio.current_task()) and self._starting[task].cancelled():
                 raise SandboxFailed("nobody is waiting for it")
             for sandbox in sandboxes:
                 sandbox.assign(request, default_ttl_s, is_jupyters, tenant)
@@ -343,11 +338,10 @@ class Manager:
         )
         return LiveSandbox(facts, kernel, self._services)
 
-    def _discard_unclaimed(self, starting: asyncio.Task[list[LiveSandbox]]) -> None:
-        self._abandoned.remove(starting)
-        if not starting.cancelled() and starting.exception() is None:
-            for sandbox in starting.result():
-                self._in_background(sandbox.destroy())
+    def _note_started(self, starting: asyncio.Task[list[LiveSandbox]]) -> None:
+        if self._starting.pop(starting).cancelled() and not starting.cancelled():
+            # Nobody is left to tell, and asyncio would log it.
+            starting.exception()
 
     def _forget(self, sandbox: LiveSandbox) -> None:
         del self._live[sandbox.id], self._by_kernel[sandbox.kernel_id]
