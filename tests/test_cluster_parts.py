@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_support import ACCESS_KEY, SECRET_KEY, WEED, free_ports, seaweed
+from eval_support import on
 from firecell import SnapshotUnusable
 from firecell._cluster.bucket import Bucket
 from firecell._cluster.errands import Page
@@ -88,6 +89,13 @@ def test_merged_pages_list_everything_once_and_in_order(nodes_of, limit, is_desc
         body, token = merge_pages([page_of(node, token) for node in range(3)])
         listed += json.loads(body)
     assert listed == sorted(places, reverse=is_descending)
+
+
+def test_one_machine_says_that_it_has_no_nodes(tmp_path):
+    with Gateway(tmp_path, "--backend=process", "--pool=0") as gateway:
+        ended = firecell("node", "list", cwd=tmp_path, env=on(gateway))
+    assert ended.returncode
+    assert "only `serve --cluster` has nodes" in ended.stderr
 
 
 def test_merged_lists_are_oldest_first_and_without_repeats():

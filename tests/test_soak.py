@@ -49,6 +49,7 @@ SPOILINGS = {
     "failed, and no fault": lambda life, cell: _both(cell, status="died", error="KernelDied"),
     "output: stdout": lambda life, cell: _both(cell, stdout=cell.true_text()[:-1]),
     "output: streamed": lambda life, cell: setattr(cell, "streamed", cell.true_text() * 2),
+    "truncated True": lambda life, cell: _both(cell, truncated=True),
     "says that state was lost": lambda life, cell: _both(cell, state_lost=True),
     "ran twice": lambda life, cell: life.ran.append(life.ran[-1]),
     "state was lost or not undone": lambda life, cell: life.ran.remove(cell.number),

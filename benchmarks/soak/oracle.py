@@ -67,7 +67,8 @@ def _judge_cell(cell, faults, life):
         may_be_short = not is_whole or (cell.is_record_cut and name != "stdout")
         if text is not None and not (truth.startswith(text) if may_be_short else text == truth):
             yield f"lost or doubled output: {name} has {len(text):,} characters, and it wrote {len(truth):,}"
-    if is_whole and (answer.stderr or answer.truncated or answer.value is None):
+    # An agent that dies just after the cell leaves its list of files unknown.
+    if is_whole and (answer.stderr or (answer.truncated and not has_cause(AGENT)) or answer.value is None):
         yield f"lost or doubled output: stderr {answer.stderr!r}, truncated {answer.truncated}, value {answer.value}"
     if is_whole and cell.is_atomic and answer.rolled_back != cell.raises and not has_cause(AGENT, TEMPLATE):
         yield f"is atomic, and rolled_back is {answer.rolled_back}: {answer.message}"

@@ -231,6 +231,8 @@ class Handler(Reported):
             elif self._routes:
                 self.set_header("Allow", ", ".join(self._routes))
                 self._refuse(405, "method-not-allowed", f"this route takes {', '.join(self._routes)}")
+            elif self.request.path.startswith("/v1/nodes"):
+                self._refuse(404, "route-not-found", "there is no such route: only `serve --cluster` has nodes")
             else:
                 self._refuse(404, "route-not-found", "there is no such route; /openapi.json lists them")
         except StreamClosedError:
