@@ -90,6 +90,14 @@ def pending_bundles(ray):
     return ask_ray(ray, f"[list(one['bundles'].values()) for one in {groups} if one['state'] == 'PENDING']")
 
 
+def once_there_is_room(work, *arguments, **options):
+    """For some seconds, Ray's head can count memory that a node has freed."""
+    for _ in range(10):
+        with contextlib.suppress(CapacityExceeded):
+            return work(*arguments, **options)
+    return work(*arguments, **options)
+
+
 def is_unanswered(box):
     """A request that is sent as the worker dies is cut short."""
     with contextlib.suppress(NodeLost):
@@ -350,7 +358,7 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         home = sleeper.info().node
         sleeper.run("word = 'moved'")
         sleeper.pause()
-        filling = [boxes(limits=HALF_A_NODE) for _ in range(4)]
+        filling = [once_there_is_room(boxes, limits=HALF_A_NODE) for _ in range(4)]
         # A worker's own group takes the place of the gateway's a moment after the create.
         eventually(lambda: not pending_bundles(ray))
         for _ in range(2):
@@ -358,7 +366,7 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
                 boxes(limits=HALF_A_NODE)
         assert pending_bundles(ray) == [[{"memory": 4096 * 2**20}]]
         next(box for box in filling if box.info().node != home).close()
-        assert stdout_of(sleeper, "print(word)") == "moved"
+        assert once_there_is_room(stdout_of, sleeper, "print(word)") == "moved"
         assert sleeper.info().node != home
 
     def test_no_sandbox_reaches_ray_the_database_the_bucket_or_a_worker(self, ray, cluster, boxes):
