@@ -62,6 +62,13 @@ def served(pems):
         yield gateway
 
 
+def jupyter_client(served, box, key):
+    trust = ssl.create_default_context(cafile=served.ca_file)
+    # The client reads and writes in two threads. On TLS 1.3 its handshake sometimes hangs; asyncio's client does not.
+    trust.maximum_version = ssl.TLSVersion.TLSv1_2
+    return Client(served, box.info().kernel_id, token=key.token, ssl=trust)
+
+
 def key_for(served, tenant):
     return Keys(served.url, TOKEN, ca_file=served.ca_file).create(tenant)
 
@@ -149,7 +156,7 @@ def test_nothing_of_a_users_is_in_the_log_or_the_metrics(served):
     with Sandbox(served.url, key.token, **options) as box:
         box.files.write(f"{mark}.txt", mark)
         box.run(f"import socket; {mark} = socket.socket(); print({mark!r}); raise ValueError({mark!r})")
-        with Client(served, box.info().kernel_id, token=key.token, ssl=served.trust) as jupyter:
+        with jupyter_client(served, box, key) as jupyter:
             jupyter.run(f"{mark!r}")
         for path in (f"/{mark}", f"/v1/sandboxes/{mark}", f"/v1/sandboxes/{box.id}/files/{mark}?{mark}={mark}"):
             assert served.http.get(path).status_code == 404
@@ -174,7 +181,7 @@ def test_metrics_count_what_a_tenant_does_and_holds(served):
         box.run("1 / 0")
         with pytest.raises(QuotaExceeded):
             box.fork()
-        with Client(served, box.info().kernel_id, token=key.token, ssl=served.trust) as jupyter:
+        with jupyter_client(served, box, key) as jupyter:
             jupyter.run("1")
             assert samples(served, "jupyter_connections") == [1]
         wait_for(lambda: samples(served, "executions_total", **tenant, kind="cell", status="ok") == [2])
