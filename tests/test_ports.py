@@ -89,6 +89,12 @@ def way_to(request, backend):
     return way_to
 
 
+def test_a_new_sandbox_listens_on_no_port_but_its_proxys(new_box):
+    with new_box() as box:
+        rows = box.run("import pathlib; print(pathlib.Path('/proc/net/tcp').read_text())").stdout.splitlines()[1:-1]
+    assert [int(row.split()[1].partition(":")[2], 16) for row in rows] == [PROXY_PORT]
+
+
 def test_requests_and_replies_pass_whole(way_to):
     http = way_to().http
     told = http.delete("/echo/a%2Fb%20c?x=%26&x=2&&y").json()

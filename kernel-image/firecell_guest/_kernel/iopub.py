@@ -1,11 +1,17 @@
 """ipykernel's thread for output, woken by its loop's own means and not through a pair of ZeroMQ sockets."""
 
 import contextvars
+import os
+import secrets
 from collections.abc import Callable
 from typing import Any, cast
 
+import zmq
 from ipykernel.iostream import IOPubThread
 from tornado.platform.asyncio import BaseAsyncIOLoop
+from zmq.eventloop.zmqstream import ZMQStream
+
+_FORKS_LINGER_MS = 3000
 
 
 class OutputThread(IOPubThread):
@@ -35,6 +41,23 @@ class OutputThread(IOPubThread):
                 self._events[0]()
             finally:
                 self._events.popleft()
+
+    def _setup_pipe_in(self) -> None:
+        """For the output of forks. ipykernel's takes a TCP port, where it would answer in place of a server."""
+        self._pipe_uuid, self._pipe_address = os.urandom(16), f"ipc://@firecell-{secrets.token_hex(8)}"
+        pipe = self.socket.context.socket(zmq.PULL)
+        pipe.linger = 0
+        pipe.bind(self._pipe_address)
+        self._pipe_in = ZMQStream(pipe, self.io_loop)
+        self._pipe_in.on_recv(self._handle_pipe_msg)
+
+    def _setup_pipe_out(self) -> tuple[zmq.Context[Any], zmq.Socket[Any]]:
+        # A fork cannot use its parent's context.
+        context = zmq.Context()
+        pipe = context.socket(zmq.PUSH)
+        pipe.linger = _FORKS_LINGER_MS
+        pipe.connect(self._pipe_address)
+        return context, pipe
 
     def _setup_event_pipe(self) -> None:
         pass
