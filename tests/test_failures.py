@@ -31,6 +31,7 @@ def in_background():
     [
         "while True: pass",
         "while True: print('x' * 100)",
+        r"while True: print('\r\x1b[Kx' * 10_000, end='', flush=True)",
         "import time; time.sleep(100)",
         "import contextlib, time\nwith contextlib.suppress(KeyboardInterrupt): time.sleep(100)\ntime.sleep(100)",
         "import asyncio; await asyncio.sleep(100)",

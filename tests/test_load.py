@@ -20,6 +20,20 @@ def test_a_flood_of_controls_is_folded_over_many_turns_and_to_the_same_text():
     assert (patient.text("stderr"), hasty.text("stderr")) == ("4999", "4999\n4999")
 
 
+def test_once_a_cell_is_interrupted_one_long_message_is_folded_and_then_only_short_ones():
+    def fold(text):
+        output.write("stdout", text)
+        return sum(iter(output.fold_some, False))
+
+    output, bar = Output(lambda event, size: None), "\r\x1b[Kx" * 9000 + "\n"
+    output.hurry()
+    assert (fold(bar) > 100, output.text("stdout")) == (True, "x\n")
+    assert sum(fold(bar) for _ in range(5)) < 20
+    fold("\r\x1b[K1%\r\x1b[K2%")
+    *_, kept, last = output.text("stdout").split("\n")
+    assert (kept.endswith(bar[-40_000:-1]), last) == (True, "2%")
+
+
 def test_only_still_sandboxes_are_polled_less_often_in_a_crowd(tmp_path, monkeypatch):
     async def rests():
         def rest_after_a_look(cpu_ms):

@@ -195,6 +195,8 @@ class Kernel:
 
     async def kill(self, call: str = "kill_kernel") -> None:
         """End the kernel, and with it any cell that is running."""
+        if self._cell:
+            self._cell.output.hurry()
         self._kills_asked += 1
         try:
             await self.relay.call(call, type(None))
@@ -218,6 +220,7 @@ class Kernel:
     def interrupt(self) -> None:
         if self._cell:
             self._interrupted = True
+            self._cell.output.hurry()
             # The kernel ignores the signal until it has begun the cell; `on_message` sends it then.
             if self._cell.started:
                 self.send_interrupt()

@@ -1,5 +1,6 @@
 """Fold a cell's output into bounded text and results, with no I/O."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ MAX_STREAM_CHARS = 1_000_000
 MAX_RESULTS = 200
 MAX_RESULT_BYTES = 32 * 2**20
 _MAX_REMEMBERED_IDS = 10_000
+# Enough for the longest message, and a small part of the time that an interrupted cell has to stop.
+_TURNS_IN_A_HURRY = 125
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Output:
         self._clear_is_due = False
         # Hashes, as an id can be any length.
         self._own_ids: set[int] = set()
+        self._turns_left = math.inf
         self._reset()
 
     @property
@@ -57,7 +61,16 @@ class Output:
 
     def fold_some(self) -> bool:
         """Do a little of the work that `write` has left. True if there is more."""
-        return any(screen.fold_some() for screen in self._texts.values())
+        if self._turns_left <= 0:
+            for screen in self._texts.values():
+                screen.give_up()
+        has_more = any(screen.fold_some() for screen in self._texts.values())
+        self._turns_left -= has_more
+        return has_more
+
+    def hurry(self) -> None:
+        """The news that the cell has stopped waits behind its output, so a flood may not all be folded."""
+        self._turns_left = min(self._turns_left, _TURNS_IN_A_HURRY)
 
     def flush(self) -> None:
         """Take in the text that masking has held back."""

@@ -28,6 +28,7 @@ class Screen:
         # The start of a control whose meaning depends on what comes next.
         self._undecided = ""
         self._unfolded: Iterator[bool] = iter(())
+        self._has_given_up = False
 
     @property
     def cut(self) -> int:
@@ -39,12 +40,17 @@ class Screen:
     def add(self, text: str) -> None:
         """What this leaves undone is done by `fold_some`, or else when it is needed."""
         self._fold_all()
-        self._unfolded = self._fold(text)
+        self._unfolded, self._has_given_up = self._fold(text), False
         self.fold_some()
 
     def fold_some(self) -> bool:
         """True if more is left."""
         return next(self._unfolded, False)
+
+    def give_up(self) -> None:
+        """Keep what is left of the last text as it came."""
+        self._has_given_up = True
+        self._fold_all()
 
     def _fold_all(self) -> None:
         while self.fold_some():
@@ -59,6 +65,8 @@ class Screen:
             for step, control in zip(range(_MAX_STEPS), _CONTROL.finditer(text, 0, _MAX_FOLDED_CHARS), strict=False):
                 if step and step % _STEPS_IN_A_TURN == 0:
                     yield True
+                    if self._has_given_up:
+                        break
                 self._write(text[position : control.start()])
                 self._obey(control)
                 position = control.end()
