@@ -5,6 +5,7 @@ import contextlib
 import json
 import signal
 import sqlite3
+from unittest import mock
 
 import httpx
 import psutil
@@ -13,6 +14,10 @@ import pytest
 from firecell._backends import open_backend
 from firecell._core.manager import Manager
 from firecell._models.sandboxes import SandboxRequest
+from firecell._models.state import ForkRequest
+from firecell._sdk import embedded
+from firecell._sdk.loop import background_loop
+from firecell_gateway._e2b.repeats import Repeats
 from restart_support import Site
 from support import cgroups_of, is_running, wait_for
 
@@ -110,27 +115,61 @@ def test_a_sandbox_whose_client_left_while_it_started_is_never_listed(backend):
     assert asyncio.run(scenario()) == (set(), 0)
 
 
-@pytest.mark.parametrize(("delay", "stays"), [(0, False), (1, True), (2, True)])
-def test_a_client_that_leaves_at_the_last_moment_ends_no_sandbox_that_was_listed(backend, delay, stays):
-    async def scenario():
-        manager, listed = Manager(await open_backend(backend, None)), []
-        hand_over, loop = manager._hand_over, asyncio.get_running_loop()
+async def leave_at_hand_over(manager, delay, creating):
+    """Cancel it so many turns of the loop after the hand-over begins. How many sandboxes were listed, and are left."""
+    hand_over, listed, loop = manager._hand_over, [], asyncio.get_running_loop()
 
-        def leave(turns):
-            return loop.call_soon(leave, turns - 1) if turns else creating.cancel()
+    def leave(turns):
+        return loop.call_soon(leave, turns - 1) if turns else task.cancel()
 
-        async def hand_over_and_leave(*arguments):
-            leave(delay)
-            listed.extend(sandboxes := await hand_over(*arguments))
-            return sandboxes
+    async def hand_over_and_leave(*arguments, **options):
+        leave(delay)
+        listed.extend(sandboxes := await hand_over(*arguments, **options))
+        return sandboxes
 
-        manager._hand_over = hand_over_and_leave
-        creating = asyncio.create_task(manager.create(SandboxRequest()))
-        await asyncio.wait([creating])
+    with mock.patch.object(manager, "_hand_over", hand_over_and_leave):
+        await asyncio.wait([task := asyncio.create_task(creating)])
         await asyncio.gather(*manager._starting, return_exceptions=True)
         await asyncio.gather(*manager._releasing)
-        left = manager.all()
-        await manager.close()
-        return creating.cancelled(), len(listed), len(left)
+    assert task.cancelled()
+    return len(listed), len(set(listed) & set(manager.all()))
 
-    assert asyncio.run(scenario()) == (True, stays, stays)
+
+def with_manager(backend, scenario):
+    async def run():
+        manager = Manager(await open_backend(backend, None))
+        try:
+            return await scenario(manager)
+        finally:
+            await manager.close()
+
+    return asyncio.run(run())
+
+
+def test_a_client_that_leaves_at_the_last_moment_ends_no_sandbox_that_was_listed(backend):
+    async def scenario(manager):
+        return [await leave_at_hand_over(manager, delay, manager.create(SandboxRequest())) for delay in range(3)]
+
+    assert with_manager(backend, scenario) == [(0, 0), (1, 1), (1, 1)]
+
+
+def test_a_program_that_gives_up_at_the_last_moment_is_left_no_sandbox_that_it_cannot_reach(backend):
+    async def scenario():
+        parent = await embedded.create(backend, SandboxRequest())
+        ways = (lambda: embedded.create(backend, SandboxRequest()), lambda: parent.fork(ForkRequest()))
+        return [await leave_at_hand_over(parent._manager, delay, way()) for way in ways for delay in (1, 2)]
+
+    assert background_loop().wait(scenario()) == [(1, 0)] * 4
+
+
+@pytest.mark.parametrize("delay", [0, 1, 2])
+def test_a_creation_that_is_repeated_with_its_key_makes_one_sandbox_whenever_the_first_was_left(backend, delay):
+    async def scenario(manager):
+        def create():
+            return repeats.once("tenant", "key", {}, lambda keep: manager.create(SandboxRequest(), if_unclaimed=keep))
+
+        repeats = Repeats()
+        await leave_at_hand_over(manager, delay, create())
+        return [await create()] == manager.all()
+
+    assert with_manager(backend, scenario)

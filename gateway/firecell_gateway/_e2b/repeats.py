@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Callable
 
+from firecell._core.manager import Unclaimed
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import IdempotencyKeyReused
 from firecell._models.parsing import checked_idempotency_key
@@ -17,15 +18,22 @@ class Repeats:
         self._locks: weakref.WeakValueDictionary[_Key, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def once(
-        self, tenant: str, key: str | None, request: object, create: Callable[[], Awaitable[LiveSandbox]]
+        self,
+        tenant: str,
+        key: str | None,
+        request: object,
+        create: Callable[[Unclaimed | None], Awaitable[LiveSandbox]],
     ) -> LiveSandbox:
         if (key := checked_idempotency_key(key)) is None:
-            return await create()
+            return await create(None)
+
+        def remember(sandbox: LiveSandbox) -> None:
+            self._made[tenant, key] = request, sandbox
+
         async with self._locks.setdefault((tenant, key), asyncio.Lock()):
             self._made = {name: made for name, made in self._made.items() if not made[1].end_reason}
             if (tenant, key) not in self._made:
-                sandbox = await create()
-                self._made[tenant, key] = request, sandbox
+                remember(await create(remember))
             first, sandbox = self._made[tenant, key]
         if first != request:
             raise IdempotencyKeyReused("this Idempotency-Key has already made a sandbox with other options")

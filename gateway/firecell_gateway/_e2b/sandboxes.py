@@ -60,7 +60,9 @@ class Sandboxes:
         remedy = "send the traffic token, or have the operator set `e2b.public_ports`"
         refuse_if(is_public and not self._config.e2b.public_ports, "public ports on this gateway", remedy)
         request, key = self._request_for(call, asked), call.header("Idempotency-Key") or None
-        sandbox = await self._repeats.once(call.caller.tenant, key, asked, lambda: call.view.create(request))
+        sandbox = await self._repeats.once(
+            call.caller.tenant, key, asked, lambda keep: call.view.create(request, if_unclaimed=keep)
+        )
         opens_ports = self._config.e2b.public_ports and is_public is not False
         return await self._handed_over(call, sandbox, opens_ports, ingress.mask_request_host)
 

@@ -14,7 +14,7 @@ from firecell._cluster.errands import NotPlaced, current_visit
 from firecell._cluster.models import Wanted
 from firecell._cluster.placement import Placer
 from firecell._core.callers import DEFAULT_TENANT
-from firecell._core.manager import Manager
+from firecell._core.manager import Manager, Unclaimed
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import CapacityExceeded, QuotaExceeded, SandboxNotFound
 from firecell._models.images import DEFAULT_IMAGE
@@ -42,7 +42,11 @@ class NodeManager(Manager):
         return Wanted(memory_mb=shape.memory_mb, image=shape.image_name, backend=self.backend.name)
 
     async def create(
-        self, request: SandboxRequest, is_jupyters: bool = False, tenant: str = DEFAULT_TENANT
+        self,
+        request: SandboxRequest,
+        is_jupyters: bool = False,
+        tenant: str = DEFAULT_TENANT,
+        if_unclaimed: Unclaimed | None = None,
     ) -> LiveSandbox:
         visit = current_visit.get()
         assert visit
@@ -50,14 +54,21 @@ class NodeManager(Manager):
         if not visit.errand.is_placed:
             visit.note.wanted = wanted
             raise NotPlaced("the sandbox has yet to be placed")
+        sandbox = None
         try:
             if self.is_draining and not wanted.is_bound and wanted.image in self.image_names():
                 raise CapacityExceeded("there is no room: the node that was chosen has begun to drain; try again")
             async with self._placer.starting(wanted.memory_mb, str(self.journal.node)):
-                return await super().create(request, is_jupyters, tenant)
+                sandbox = await super().create(request, is_jupyters, tenant, if_unclaimed)
+        except asyncio.CancelledError:
+            # It may be listed already, while Ray is being told of it.
+            if sandbox and if_unclaimed:
+                if_unclaimed(sandbox)
+            raise
         except CapacityExceeded as error:
             visit.note.is_full = not isinstance(error, QuotaExceeded)
             raise
+        return sandbox
 
     def has(self, sandbox_id: str) -> bool:
         """Or has lately seen it end."""

@@ -7,7 +7,7 @@ import datetime
 import logging
 import secrets
 from collections import OrderedDict
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,8 @@ from firecell._oversight.trail import AUDIT_FOLDER
 REMEMBERED_ENDS = 10_000
 
 _log = logging.getLogger("firecell")
+
+Unclaimed = Callable[[LiveSandbox], None]
 
 
 class Manager:
@@ -118,8 +120,13 @@ class Manager:
         )
 
     async def create(
-        self, request: SandboxRequest, is_jupyters: bool = False, tenant: str = DEFAULT_TENANT
+        self,
+        request: SandboxRequest,
+        is_jupyters: bool = False,
+        tenant: str = DEFAULT_TENANT,
+        if_unclaimed: Unclaimed | None = None,
     ) -> LiveSandbox:
+        """If the caller is cancelled once the sandbox is listed, it lives on, and `if_unclaimed` is given it."""
         limits = self.config.limits
         limits.check(ttl=request.ttl)
         if request.checkpoint:
@@ -130,15 +137,20 @@ class Manager:
             shape = limits.shape_for(request.limits) if request.limits else self._default_shape
             shape = self.images.shape_with(shape, request.image)
         room = await self._reserve(1, shape, tenant)
-        (sandbox,) = await self._make(self._create(request, shape, is_jupyters, tenant), room)
+        (sandbox,) = await self._make(self._create(request, shape, is_jupyters, tenant), room, if_unclaimed)
         return sandbox
 
-    async def fork(self, parent: LiveSandbox, request: ForkRequest) -> list[LiveSandbox]:
+    async def fork(
+        self, parent: LiveSandbox, request: ForkRequest, if_unclaimed: Unclaimed | None = None
+    ) -> list[LiveSandbox]:
         """All of the children, or none."""
         self.config.limits.check(ttl=request.ttl)
         shape = self.config.limits.shape_again(parent.facts().shape)
         room = await self._reserve(request.count, shape, parent.facts().tenant)
-        return await self._make(self._fork(parent, request, shape), room)
+        return await self._make(self._fork(parent, request, shape), room, if_unclaimed)
+
+    def discard(self, sandbox: LiveSandbox) -> None:
+        self._in_background(sandbox.destroy())
 
     async def adopt(
         self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]] = ()
@@ -212,7 +224,7 @@ class Manager:
             return room.pop_all()
 
     async def _make(
-        self, work: Coroutine[Any, Any, list[LiveSandbox]], room: contextlib.ExitStack
+        self, work: Coroutine[Any, Any, list[LiveSandbox]], room: contextlib.ExitStack, if_unclaimed: Unclaimed | None
     ) -> list[LiveSandbox]:
         async def start_in_room() -> list[LiveSandbox]:
             with room:
@@ -221,8 +233,14 @@ class Manager:
         starting = asyncio.create_task(start_in_room())
         self._starting[starting] = outcome = asyncio.shield(starting)
         starting.add_done_callback(self._note_started)
-        with tracing.span("firecell.create", {"firecell.backend": self.backend.name}):
-            return await outcome
+        try:
+            with tracing.span("firecell.create", {"firecell.backend": self.backend.name}):
+                return await outcome
+        except asyncio.CancelledError:
+            if if_unclaimed and starting.done() and not (starting.cancelled() or starting.exception()):
+                for sandbox in starting.result():
+                    if_unclaimed(sandbox)
+            raise
 
     async def _create(self, request: SandboxRequest, shape: Shape, is_jupyters: bool, tenant: str) -> list[LiveSandbox]:
         if request.network:
@@ -349,7 +367,7 @@ class Manager:
         self.quotas.release_sandbox(sandbox.facts())
         self.remember_end(sandbox.id, sandbox.end_reason, sandbox.facts().tenant)
         log_end(sandbox.facts(), sandbox.end_reason or "")
-        self._in_background(sandbox.destroy())
+        self.discard(sandbox)
         if sandbox.facts().shape.data:
             self.data.sweep_soon()
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 
 from firecell._core.callers import Caller
 from firecell._core.checkpoints import no_such_checkpoint
-from firecell._core.manager import Manager, no_such_sandbox
+from firecell._core.manager import Manager, Unclaimed, no_such_sandbox
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import Forbidden
 from firecell._models.audit import AuditPage, AuditQuery
@@ -42,11 +42,13 @@ class View:
     def sandboxes(self) -> list[LiveSandbox]:
         return [one for one in self._manager.all() if self.caller.reaches(one.facts().tenant, one.id)]
 
-    async def create(self, request: SandboxRequest, is_jupyters: bool = False) -> LiveSandbox:
+    async def create(
+        self, request: SandboxRequest, is_jupyters: bool = False, if_unclaimed: Unclaimed | None = None
+    ) -> LiveSandbox:
         self._check_may_create()
         if request.checkpoint:
             self.checkpoint(request.checkpoint)
-        return await self._manager.create(request, is_jupyters, tenant=self.caller.tenant)
+        return await self._manager.create(request, is_jupyters, self.caller.tenant, if_unclaimed)
 
     async def fork(self, sandbox_id: str, request: ForkRequest) -> list[LiveSandbox]:
         self._check_may_create()

@@ -55,7 +55,7 @@ async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox
         return opened
 
     manager = await background_loop().shared(("kernels", backend), open_manager)
-    sandbox = await manager.create(request, is_jupyters=True)
+    sandbox = await manager.create(request, is_jupyters=True, if_unclaimed=manager.discard)
     return KernelSandbox(EmbeddedConnection(manager, sandbox.id), sandbox.attach())
 
 

@@ -48,7 +48,7 @@ async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnect
     holders = (one for one in _managers[loop] if request.checkpoint and request.checkpoint in one.checkpoints)
     manager = next((one for one in holders if backend_name in ("auto", one.backend.name)), None)
     manager = manager or await loop.shared((backend_name, data_dir, config_file), open_manager)
-    return _connect(manager, await manager.create(request))
+    return _connect(manager, await manager.create(request, if_unclaimed=manager.discard))
 
 
 def _connect(manager: Manager, sandbox: LiveSandbox) -> "EmbeddedConnection":
@@ -163,7 +163,8 @@ class EmbeddedConnection:
         await self._sandbox.roll_back(request.checkpoint)
 
     async def fork(self, request: ForkRequest) -> list["EmbeddedConnection"]:
-        return [_connect(self._manager, child) for child in await self._manager.fork(self._sandbox, request)]
+        children = await self._manager.fork(self._sandbox, request, if_unclaimed=self._manager.discard)
+        return [_connect(self._manager, child) for child in children]
 
     async def pause(self, request: PauseRequest) -> SandboxInfo:
         return await self._sandbox.pause(request.accept_loss, request.keep_memory)
