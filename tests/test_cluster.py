@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,16 @@ def once_there_is_room(work, *arguments, **options):
     return work(*arguments, **options)
 
 
+@contextlib.contextmanager
+def stopped(node, name):
+    (process,) = (one for one in node.processes() if one.name() == name)
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def is_unanswered(box):
     """A request that is sent as the worker dies is cut short."""
     with contextlib.suppress(NodeLost):
@@ -131,6 +142,22 @@ class TestWithTheFlagAlone:
         (reason,) = nodes.drain(second.info().node).stayed.values()
         assert "needs `cluster.database`" in reason
         nodes.reopen(second.info().node)
+
+    def test_a_sandbox_that_ends_while_ray_is_reserving_its_memory_gives_it_back(self, ray, boxes):
+        parent = boxes(ray.second)
+        eventually(lambda: not pending_bundles(ray))
+        for _ in range(3):
+            # The head hears of the node's consent and of the sandbox's end at the same moment.
+            with contextlib.ExitStack() as head_stopped:
+                with stopped(ray.second, "raylet"):
+                    (child,) = parent.fork()
+                    time.sleep(0.2)
+                    head_stopped.enter_context(stopped(ray.head, "gcs_server"))
+                time.sleep(0.2)
+                child.close()
+                time.sleep(0.2)
+        parent.close()
+        eventually(lambda: ask_ray(ray, "ray.available_resources()['memory']") == 2 * NODE_MEMORY_MB * 2**20)
 
     def test_a_lost_worker_is_named_a_lost_gateway_loses_nothing_and_a_stop_leaves_nothing(
         self, ray, cluster, boxes, gateway

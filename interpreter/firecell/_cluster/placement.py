@@ -24,6 +24,8 @@ _MAX_SHOWN = 1000
 # Ray's own time to place a group, apart from any wait for room.
 _SCHEDULING_S = 1.0
 _SLOW_HEAD_S = 30.0
+# A group that is still pending after this is waiting for room.
+_SETTLING_S = 5.0
 _NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
 _NEW_WORKER_S = 90.0
 _LOOK_AGAIN_S = 0.1
@@ -46,6 +48,7 @@ class Placer:
         self._pinned: dict[str, asyncio.Future[Any]] = {}
         self._unnamed: list[tuple[int, asyncio.Future[Any]]] = []
         self._unmet: dict[_Ask, dict[asyncio.Task[None], Any]] = {}
+        self._settling: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
     async def place(self, wanted: Wanted, avoid: frozenset[str] = frozenset()) -> AsyncIterator[Standing]:
@@ -114,7 +117,7 @@ class Placer:
                 retry_after=max(1, math.ceil(self._wait_s)),
             ) from None
         except BaseException:
-            self._remove(group)
+            self._remove_once_settled(group)
             raise
         return group
 
@@ -161,7 +164,20 @@ class Placer:
 
     def _remove_once_made(self, making: asyncio.Future[Any]) -> None:
         if not making.exception():
-            self._remove(making.result())
+            self._remove_once_settled(making.result())
+
+    def _remove_once_settled(self, group: Any) -> None:
+        """If a group is removed just as its node agrees to it, Ray leaves the node's memory reserved."""
+
+        async def settle() -> None:
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(group.ready(), _SETTLING_S)
+            finally:
+                self._remove(group)
+
+        self._settling.add(settling := asyncio.create_task(settle()))
+        settling.add_done_callback(self._settling.discard)
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._thread, functools.partial(function, *arguments))
