@@ -34,7 +34,7 @@ class _App(IPKernelApp):
         iopub.set(zmq.SNDHWM, _QUEUED_MESSAGES)
         iopub.set(zmq.LINGER, _LINGER_MS)
         self._bind_socket(iopub, self.iopub_port)
-        self.iopub_thread = OutputThread(iopub, pipe=True, session=self.session)
+        self.iopub_thread = OutputThread(iopub, pipe=True, pipe_address=f"ipc://{self.ip}-forks", session=self.session)
         self.iopub_thread.start()
         self.iopub_socket = self.iopub_thread.background_socket
 

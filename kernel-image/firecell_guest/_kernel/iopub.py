@@ -2,7 +2,6 @@
 
 import contextvars
 import os
-import secrets
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -15,7 +14,8 @@ _FORKS_LINGER_MS = 3000
 
 
 class OutputThread(IOPubThread):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, pipe_address: str, **options: Any) -> None:
+        self._pipe_address = pipe_address
         super().__init__(*arguments, **options)
         # In the caller's context, text from a pipe would go to the cell that began the caller's thread or task.
         self._context = contextvars.Context()
@@ -44,7 +44,7 @@ class OutputThread(IOPubThread):
 
     def _setup_pipe_in(self) -> None:
         """For the output of forks. ipykernel's takes a TCP port, where it would answer in place of a server."""
-        self._pipe_uuid, self._pipe_address = os.urandom(16), f"ipc://@firecell-{secrets.token_hex(8)}"
+        self._pipe_uuid = os.urandom(16)
         pipe = self.socket.context.socket(zmq.PULL)
         pipe.linger = 0
         pipe.bind(self._pipe_address)
