@@ -73,6 +73,16 @@ def wait_for(condition, seconds=30):
     return value
 
 
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
 def stdout_of(box, code):
     run = box.run(code)
     assert run.status == "ok", run.error

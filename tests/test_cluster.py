@@ -36,7 +36,7 @@ from firecell import (
     Unauthorized,
 )
 from jupyter_support import Client, text_of
-from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of
+from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, stopped
 from tenant_support import command_socket
 
 pytestmark = [pytest.mark.skipif(bool(WHY_NO_CLUSTER), reason=str(WHY_NO_CLUSTER)), pytest.mark.timeout(400)]
@@ -99,16 +99,6 @@ def once_there_is_room(work, *arguments, **options):
     return work(*arguments, **options)
 
 
-@contextlib.contextmanager
-def stopped(node, name):
-    (process,) = (one for one in node.processes() if one.name() == name)
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
-
-
 def is_unanswered(box):
     """A request that is sent as the worker dies is cut short."""
     with contextlib.suppress(NodeLost):
@@ -146,13 +136,15 @@ class TestWithTheFlagAlone:
     def test_a_sandbox_that_ends_while_ray_is_reserving_its_memory_gives_it_back(self, ray, boxes):
         parent = boxes(ray.second)
         eventually(lambda: not pending_bundles(ray))
+        (raylet,) = (one for one in ray.second.processes() if one.name() == "raylet")
+        (head,) = (one for one in ray.head.processes() if one.name() == "gcs_server")
         for _ in range(3):
             # The head hears of the node's consent and of the sandbox's end at the same moment.
             with contextlib.ExitStack() as head_stopped:
-                with stopped(ray.second, "raylet"):
+                with stopped(raylet):
                     (child,) = parent.fork()
                     time.sleep(0.2)
-                    head_stopped.enter_context(stopped(ray.head, "gcs_server"))
+                    head_stopped.enter_context(stopped(head))
                 time.sleep(0.2)
                 child.close()
                 time.sleep(0.2)

@@ -19,7 +19,7 @@ from firecell._sdk import embedded
 from firecell._sdk.loop import background_loop
 from firecell_gateway._e2b.repeats import Repeats
 from restart_support import Site
-from support import cgroups_of, is_running, wait_for
+from support import cgroups_of, is_running, stopped, wait_for
 
 pytestmark = pytest.mark.process_only
 
@@ -34,16 +34,6 @@ def agent_of(site, box, mark):
     site.run(box, f"import subprocess; subprocess.Popen(['sleep', '{mark}'])")
     (shown,) = [one for one in site.running() if one.cmdline() == ["sleep", str(mark)]]
     return shown.parent().parent()
-
-
-@contextlib.contextmanager
-def stopped(process):
-    process.suspend()
-    try:
-        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
-        yield
-    finally:
-        process.resume()
 
 
 def test_a_gateways_end_at_the_worst_moment_costs_no_env_and_runs_nothing_twice(site):
@@ -99,25 +89,35 @@ def test_no_client_is_told_an_outcome_that_the_store_is_still_waiting_to_write(s
     assert site.outcome(box, cell)["status"] == "ok"
 
 
+def with_manager(backend, scenario):
+    async def run():
+        manager = Manager(await open_backend(backend, None))
+        try:
+            return await scenario(manager)
+        finally:
+            await manager.close()
+
+    return asyncio.run(run())
+
+
 def test_a_sandbox_whose_client_left_while_it_started_is_never_listed(backend):
-    async def scenario():
-        manager, listed = Manager(await open_backend(backend, None)), set()
+    async def scenario(manager):
+        listed = set()
         creating = asyncio.create_task(manager.create(SandboxRequest()))
         await asyncio.sleep(0)
         (starting,) = manager._starting
         creating.cancel()
         starting.add_done_callback(lambda _: listed.update(manager.all()))
         await asyncio.wait([starting])
-        machines = sum(template.machines for template in manager.backend._templates)
-        await manager.close()
-        return listed, machines
+        return listed, sum(template.machines for template in manager.backend._templates)
 
-    assert asyncio.run(scenario()) == (set(), 0)
+    assert with_manager(backend, scenario) == (set(), 0)
 
 
 async def leave_at_hand_over(manager, delay, creating):
     """Cancel it so many turns of the loop after the hand-over begins. How many sandboxes were listed, and are left."""
     hand_over, listed, loop = manager._hand_over, [], asyncio.get_running_loop()
+    earlier = set(manager.all())
 
     def leave(turns):
         return loop.call_soon(leave, turns - 1) if turns else task.cancel()
@@ -132,18 +132,7 @@ async def leave_at_hand_over(manager, delay, creating):
         await asyncio.gather(*manager._starting, return_exceptions=True)
         await asyncio.gather(*manager._releasing)
     assert task.cancelled()
-    return len(listed), len(set(listed) & set(manager.all()))
-
-
-def with_manager(backend, scenario):
-    async def run():
-        manager = Manager(await open_backend(backend, None))
-        try:
-            return await scenario(manager)
-        finally:
-            await manager.close()
-
-    return asyncio.run(run())
+    return len(listed), len(set(manager.all()) - earlier)
 
 
 def test_a_client_that_leaves_at_the_last_moment_ends_no_sandbox_that_was_listed(backend):
