@@ -64,6 +64,14 @@ def test_a_cell_says_which_processes_it_started(box):
     assert (len(run.processes), run.processes_omitted) == (200, 3)
 
 
+def test_a_shell_that_is_seen_before_it_has_its_own_command_line_is_listed_once(box):
+    # To hand so much on takes a shell long enough to be caught at it.
+    box.run("import os; os.environ.update({f'PADDING_{n}': 'x' * 100 for n in range(5000)})")
+    for _ in range(3):
+        run = box.run("for n in range(50): os.system(f'true {n}')")
+        assert [command[-1:] for command in commands(run)] == [[f"true {n}"] for n in range(50)]
+
+
 def test_the_trail_tells_a_sandboxs_story_after_it_is_gone(where):
     with Sandbox(**where, env={"PASSWORD": "kept-out"}, metadata={"job": "7"}) as box:
         box.files.write("in.txt", "12345")

@@ -29,6 +29,8 @@ class ProcessTracker:
         # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
         self._commands: dict[int, list[str]] = {}
         self._shells = itertools.count(1)
+        # Unreported forks that were first seen right after such a shell was reported.
+        self._perhaps_shells: set[int] = set()
         self._omitted = 0
         self._known: set[int] = set()
         self._newest: set[int] = set()
@@ -50,7 +52,9 @@ class ProcessTracker:
         listed = [
             {"pid": pid if pid > 0 else None, "command": command, "is_running": pid > 0 and bool(_command_line(pid))}
             for pid, command in self._commands.items()
+            if command or pid not in self._perhaps_shells or _command_line(pid)
         ]
+        self._perhaps_shells.clear()
         omitted, self._commands, self._omitted = self._omitted, {}, 0
         return {"processes": listed, "processes_omitted": omitted}
 
@@ -74,6 +78,7 @@ class ProcessTracker:
                 self._add(-next(self._shells), command)
             elif pid in self._commands:
                 self._commands[pid] = command or self._commands[pid]
+                self._perhaps_shells.discard(pid)
             elif pid not in self._known:
                 self._add(pid, command)
             self.watch()
@@ -87,8 +92,12 @@ class ProcessTracker:
             return False
         if sessions := self._sessions_apart():
             present = {pid for pid in present if pid not in sessions and _session(pid) not in sessions}
-        new = sorted(present - self._known - self._commands.keys())
-        self._known = present
+        # A shell is reported before it starts, so by now each that is present has been.
+        noted_before = self._known | self._commands.keys()
+        self._hear()
+        noted = self._known | self._commands.keys()
+        new = sorted(present - noted)
+        self._known = present | (noted - noted_before)
         # Until it runs a program, a fork has the command line of its parent.
         forks = [pid for pid, one in self._commands.items() if pid in present and (not one or pid in self._newest)]
         self._newest = set(new)
@@ -97,9 +106,14 @@ class ProcessTracker:
             if (command := _command_line(pid)) and command != own:
                 self._see(pid, command)
         for pid in new:
-            if command := _command_line(pid):
-                self._see(pid, [] if command == own else command)
-            elif name := _name(pid):
+            command = _command_line(pid)
+            name = [] if command else _name(pid)
+            # In the middle of `exec` it has no command line, and still its parent's name.
+            if (command and command == own) or (name and name == _name(kernels[0])):
+                self._see_fork(pid)
+            elif command:
+                self._see(pid, command)
+            elif name:
                 # A shell that has ended has only its name left, and `os.system` has listed its own without a pid.
                 if name != ["sh"] or all(key > 0 for key in self._commands):
                     self._see(pid, name)
@@ -118,6 +132,11 @@ class ProcessTracker:
             self._commands[pid] = command
         else:
             self._add(pid, command)
+
+    def _see_fork(self, pid: int) -> None:
+        if next(reversed(self._commands), 0) < 0:
+            self._perhaps_shells.add(pid)
+        self._add(pid, [])
 
     def _add(self, pid: int, command: list[str]) -> None:
         if len(self._commands) < MAX_LISTED:
