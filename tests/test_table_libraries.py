@@ -182,6 +182,13 @@ def test_an_endless_query_is_shown_without_being_counted(box):
         box.tables.read(result.table)
 
 
+def test_only_the_users_own_run_of_a_query_shows_duckdbs_progress_bar(box):
+    stdout_of(box, "eager = duckdb.connect(); _ = eager.execute('set progress_bar_time = 0')")
+    *bars, result = box.run("eager.sql('from range(20_000_000)')").results
+    assert result.table.total_rows >= 10_000
+    assert len(bars) <= 1
+
+
 def test_a_short_query_runs_once_and_a_bad_one_fails_its_cell(box):
     table = only_result(box, "duckdb.sql('create sequence runs'); duckdb.sql(\"select nextval('runs')\")").table
     assert table.rows == box.tables.page(table).rows == [[1]]
@@ -277,13 +284,13 @@ def test_reading_a_table_prints_nothing_and_cannot_fail_the_cell(box):
     stdout_of(
         box,
         "class Loud:\n"
-        "    def __str__(self): print('noise'); raise ValueError\n"
+        "    def __str__(self): print('noise'); display('noise'); raise ValueError\n"
         "loud = pd.DataFrame({'v': [1] * 50 + [Loud()] + [1] * 50})\n"
         "before = set(globals())",
     )
     run = box.run("display(loud); print(sorted(name for name in set(globals()) - before if name[0] != '_'))")
     assert (run.status, run.stdout, run.stderr) == ("ok", "['before']\n", "")
-    assert run.results[0].table.rows[50] == ["<unprintable Loud>"]
+    assert [result.table.rows[50] for result in run.results] == [["<unprintable Loud>"]]
 
 
 @pytest.mark.parametrize("zone", ["Europe", "../up", "x" * 300], ids=["folder", "outside", "long"])

@@ -8,6 +8,7 @@ from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.formatters import DisplayFormatter
 
 from firecell_guest._results.formatter import ResultFormatter
+from firecell_guest._results.quiet import MUTED
 from firecell_guest._wire import CHART_MIME, TICKET
 
 # Their threads go on to work for later cells, whoever sends those.
@@ -31,7 +32,8 @@ class Publisher(ZMQDisplayPublisher):
     def publish(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:  # type: ignore[override]
         """In a notebook, a figure that was only saved is not shown."""
         chart = data.get(CHART_MIME) if isinstance(data, dict) else None
-        if not (TICKET in self.parent_header and isinstance(chart, dict) and chart.get("files")):
+        is_only_saved = TICKET in self.parent_header and isinstance(chart, dict) and chart.get("files")
+        if not (is_only_saved or MUTED.get()):
             super().publish(data, metadata, **options)
 
 

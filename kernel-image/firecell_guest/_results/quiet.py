@@ -1,4 +1,4 @@
-"""Reading a value can run the user's own `__str__`. What that prints or warns of is not the cell's output."""
+"""Reading a value can run the user's own `__str__`. What that prints, displays or warns of is not the cell's output."""
 
 import contextlib
 import warnings

@@ -1,6 +1,7 @@
 """Link figures to the files that a cell saved them to, and report those that it never displayed."""
 
 import base64
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +41,16 @@ class _Save:
             if figure and figure_to_json(figure) == self.chart:
                 self.png = print_figure(figure)  # type: ignore[no-untyped-call]
 
+    def bundle(self) -> dict[str, Any] | None:
+        """None if its files are gone."""
+        with quietly():
+            self.paths = [path for path in self.paths if path.exists()]
+            if self.paths:
+                self.draw()
+                picture = {"image/png": base64.b64encode(self.png).decode()} if self.png else {}
+                return {"text/plain": self.text, **picture, CHART_MIME: {**self.chart, "files": self.file_names()}}
+        return None
+
     def file_names(self) -> list[str]:
         home = Path.home()
         return [str(path.relative_to(home) if path.is_relative_to(home) else path) for path in self.paths]
@@ -70,20 +81,15 @@ def report_saved_figures(_: object = None) -> None:
     _saves.clear()
     _left_out.clear()
     for save in saves:
-        with quietly():
-            save.paths = [path for path in save.paths if path.exists()]
-            if save.paths:
-                save.draw()
-                picture = {"image/png": base64.b64encode(save.png).decode()} if save.png else {}
-                chart = {**save.chart, "files": save.file_names()}
-                _publish({"text/plain": save.text, **picture, CHART_MIME: chart})
+        if bundle := save.bundle():
+            _publish(bundle)
     if left_out:
-        with quietly():
-            _publish({"text/plain": f"[firecell: {left_out:,} more saved figures are only in their files]"})
+        _publish({"text/plain": f"[firecell: {left_out:,} more saved figures are only in their files]"})
 
 
 def _publish(bundle: dict[str, Any]) -> None:
-    publish_display_data(bundle)  # type: ignore[no-untyped-call]
+    with contextlib.suppress(Exception):
+        publish_display_data(bundle)  # type: ignore[no-untyped-call]
 
 
 def _savefig(savefig: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from firecell_guest._results.quiet import quietly
 from firecell_guest._results.tables.fields import Field, Refused
 from firecell_guest._results.tables.from_arrow import ArrowSource
 
@@ -80,7 +81,9 @@ def run_query(relation: Any) -> ArrowSource | Query:
     first = relation.limit(_FIRST_ROWS + 1).to_arrow_table()
     if len(first) <= _FIRST_ROWS:
         return ArrowSource(first, wide_integers)
-    return Query(relation, first, wide_integers, time.monotonic() - started)
+    # DuckDB would show a progress bar for a count that the user never asked for.
+    with quietly():
+        return Query(relation, first, wide_integers, time.monotonic() - started)
 
 
 def pass_on_interrupt(error: BaseException) -> None:
