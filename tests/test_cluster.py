@@ -1,5 +1,6 @@
 """Two Ray nodes on loopback: with PostgreSQL and SeaweedFS behind two gateways, and with `--cluster` alone."""
 
+import asyncio
 import contextlib
 import io
 import json
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import threading
 import time
 import urllib.request
 from collections import Counter
@@ -35,6 +37,10 @@ from firecell import (
     SandboxNotFound,
     Unauthorized,
 )
+from firecell._backends import open_backend
+from firecell._cluster.errands import Errand, Note, Visit, current_visit
+from firecell._config import Config
+from firecell._models.sandboxes import SandboxRequest
 from jupyter_support import Client, text_of
 from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, stopped
 from tenant_support import command_socket
@@ -106,6 +112,36 @@ def is_unanswered(box):
     return False
 
 
+def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_on(monkeypatch):
+    from firecell._cluster import manager, placement
+
+    may_answer, unclaimed = threading.Event(), []
+
+    def stalled_head(*_):
+        may_answer.wait(60)
+        raise ConnectionError
+
+    async def scenario():
+        node = manager.NodeManager(None, placement.Placer(Config(), None), await open_backend("process", None))
+        current_visit.set(Visit(Errand(secret="", is_placed=True), Note(secret="")))
+        try:
+            creating = asyncio.create_task(node.create(SandboxRequest(), if_unclaimed=unclaimed.append))
+            while not (node.all() or creating.done()):
+                await asyncio.sleep(0.05)
+            # By then the node's own part of the creation has returned.
+            await asyncio.sleep(0.1)
+            creating.cancel()
+            await asyncio.wait([creating])
+            return creating.cancelled(), node.all()
+        finally:
+            may_answer.set()
+            await node.close()
+
+    monkeypatch.setattr(placement, "_new_group", stalled_head)
+    was_cancelled, listed = asyncio.run(scenario())
+    assert (was_cancelled, len(listed), unclaimed) == (True, 1, listed)
+
+
 class TestWithTheFlagAlone:
     @pytest.fixture(scope="class")
     @classmethod
@@ -138,7 +174,7 @@ class TestWithTheFlagAlone:
         eventually(lambda: not pending_bundles(ray))
         (raylet,) = (one for one in ray.second.processes() if one.name() == "raylet")
         (head,) = (one for one in ray.head.processes() if one.name() == "gcs_server")
-        for _ in range(3):
+        for _ in range(4):
             # The head hears of the node's consent and of the sandbox's end at the same moment.
             with contextlib.ExitStack() as head_stopped:
                 with stopped(raylet):
@@ -147,7 +183,8 @@ class TestWithTheFlagAlone:
                     head_stopped.enter_context(stopped(head))
                 time.sleep(0.2)
                 child.close()
-                time.sleep(0.2)
+                # Longer than a group without room is given.
+                time.sleep(6)
         parent.close()
         eventually(lambda: ask_ray(ray, "ray.available_resources()['memory']") == 2 * NODE_MEMORY_MB * 2**20)
 

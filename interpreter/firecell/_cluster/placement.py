@@ -24,7 +24,7 @@ _MAX_SHOWN = 1000
 # Ray's own time to place a group, apart from any wait for room.
 _SCHEDULING_S = 1.0
 _SLOW_HEAD_S = 30.0
-# A group that is still pending after this is waiting for room.
+# How long a group that is no longer wanted may wait for room.
 _SETTLING_S = 5.0
 _NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
 _NEW_WORKER_S = 90.0
@@ -107,7 +107,7 @@ class Placer:
                 making.add_done_callback(self._remove_once_made)
                 raise
         try:
-            await self._once_placed(group)
+            await self._once_placed(group, self._wait_s + _SCHEDULING_S)
         except TimeoutError:
             self._show_unmet(ask, group)
             backend = wanted.backend or self._roster().backend
@@ -121,9 +121,8 @@ class Placer:
             raise
         return group
 
-    async def _once_placed(self, group: Any) -> None:
+    async def _once_placed(self, group: Any, wait_s: float) -> None:
         """Raises TimeoutError if there is no room. A head that is only slow is given longer."""
-        wait_s = self._wait_s + _SCHEDULING_S
         async with asyncio.timeout(wait_s + _SLOW_HEAD_S):
             while True:
                 try:
@@ -172,7 +171,7 @@ class Placer:
         async def settle() -> None:
             try:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(group.ready(), _SETTLING_S)
+                    await self._once_placed(group, _SETTLING_S)
             finally:
                 self._remove(group)
 
