@@ -142,6 +142,18 @@ def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_
     assert (was_cancelled, len(listed), unclaimed) == (True, 1, listed)
 
 
+def test_a_query_that_comes_as_a_worker_stops_is_refused_as_a_failure_of_the_database():
+    from firecell._cluster.postgres import DatabaseFailed, ThreadedLink
+
+    async def scenario():
+        await (link := ThreadedLink(Config().cluster)).close()
+        for late in (lambda: link.rows("SELECT 1"), lambda: link.transaction(print)):
+            with pytest.raises(DatabaseFailed, match="stopping"):
+                await late()
+
+    asyncio.run(scenario())
+
+
 class TestWithTheFlagAlone:
     @pytest.fixture(scope="class")
     @classmethod

@@ -80,6 +80,7 @@ class Worker:
         self._gateways: dict[str, float] = {}
         self._commons: Commons | None = None
         self._started: asyncio.Future[None] | None = None
+        self._chores: list[asyncio.Task[None]] = []
 
     async def has_plan(self) -> bool:
         """One that has is sent none, since it may be of a firecell that cannot read a later one's."""
@@ -178,7 +179,7 @@ class Worker:
     def _site(self, started: asyncio.Future[None]) -> Site:
         def on_listening(url: str) -> None:
             self._port = urlsplit(url).port or 0
-            self._chores = asyncio.gather(self._estate.keep_up(), self._perimeter.watch())
+            self._chores = [asyncio.create_task(self._estate.keep_up()), asyncio.create_task(self._perimeter.watch())]
             started.set_result(None)
 
         return Site(
@@ -196,14 +197,20 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def _open_store(self, data_dir: Path, url: str) -> AsyncIterator[Store]:
-        with own_folder(data_dir, url) as folder:
+        async with contextlib.AsyncExitStack() as held:
+            folder = held.enter_context(own_folder(data_dir, url))
             leftovers.sweep(data_dir)
             if self._config.cluster.database:
-                async with open_commons(self._config, self._node, folder) as (store, self._commons):
-                    yield store
+                store, self._commons = await held.enter_async_context(open_commons(self._config, self._node, folder))
             else:
-                async with open_store(folder, url) as store:
-                    yield store
+                store = await held.enter_async_context(open_store(folder, url))
+            # They use the store, so they end before it closes.
+            held.callback(self._end_chores)
+            yield store
+
+    def _end_chores(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
 
     def _make_keeper(self, store: Store, backend: Backend, quota_mb: int | None) -> NodeKeeper:
         given = (store, backend, quota_mb, self._placer, self._node)

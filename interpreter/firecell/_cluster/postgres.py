@@ -94,20 +94,28 @@ class ThreadedLink:
     def __init__(self, settings: ClusterSection) -> None:
         self._link = Link(settings)
         self._thread = ThreadPoolExecutor(1, "firecell-postgres")
+        self._is_closed = False
 
     async def rows(self, query: str, *values: object) -> list[Any]:
-        return await asyncio.wrap_future(self._thread.submit(self._link.rows, query, *values))
+        return await self._on_thread(lambda: self._link.rows(query, *values))
 
     async def transaction(self, work: Callable[[Connection], Value]) -> Value:
         def run() -> Value:
             with self._link.connected() as connection, connection.transaction():
                 return work(connection)
 
-        return await asyncio.wrap_future(self._thread.submit(run))
+        return await self._on_thread(run)
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.wrap_future(self._thread.submit(self._link.close))
         self._thread.shutdown()
+
+    async def _on_thread(self, work: Callable[[], Value]) -> Value:
+        # Gateways and other workers can call on a worker until its process ends.
+        if self._is_closed:
+            raise DatabaseFailed("the connection to the cluster's database is closed, as its owner is stopping")
+        return await asyncio.wrap_future(self._thread.submit(work))
 
 
 class FencedDatabase(Database):
