@@ -1,5 +1,7 @@
 """What comes through a snapshot intact, and how a backend without exact snapshots refuses the rest."""
 
+import sys
+
 import pytest
 
 from firecell import SandboxFailed, SnapshotUnusable, VariablesNotCarried
@@ -97,8 +99,33 @@ CASES = [
         "limits = np.finfo('f4'); defaults = plt.rcParamsDefault",
         "limits.bits == 32 and defaults is plt.rcParamsDefault",
     ),
+    (
+        "import fractions, itertools as it\n"
+        "def iterators():\n"
+        "    made = [it.count(5), it.count(2**70, -3), it.count(fractions.Fraction(1, 3), 0.5), it.repeat(it.repeat)]\n"
+        "    made += [it.repeat('a', 6), it.repeat('a', 2), it.cycle('abc'), it.cycle('abcdefg'), it.cycle([])]\n"
+        "    made += [it.chain('a', 'bcdef', [7]), it.chain('a'), it.starmap(pow, [(n, 2) for n in range(9)])]\n"
+        "    made += [it.filterfalse(None, [0, 1, ''] * 5), it.compress(it.count(), it.cycle([1, 0, 0]))]\n"
+        "    return [[one, [*it.islice(one, 4)]][0] for one in made] + [it.chain('ab', 'c'), it.cycle('ab')]\n"
+        "begun = iterators()",
+        "[[*it.islice(one, 12)] for one in begun] == [[*it.islice(one, 12)] for one in iterators()]",
+    ),
+    (
+        "def typed(x: int, y: 'Later' = 1) -> Pair: pass\nclass Typed:\n    size: int\n    def m(self, n: Pair): pass",
+        "typed.__annotations__ == {'x': int, 'y': 'Later', 'return': Pair} and Typed.__annotations__ == {'size': int}"
+        " and Typed.m.__annotations__ == {'n': Pair} and Pair.__annotations__ == {'x': int, 'y': int}"
+        " and Entry.__annotations__ == {'key': str}",
+    ),
     ("import inspect\ndef shown(): return 'source'", "\"return 'source'\" in inspect.getsource(shown)"),
 ]
+if sys.version_info >= (3, 14):
+    CASES += [
+        (
+            "def early(x: Late): pass\n@dataclasses.dataclass\nclass Node:\n    next: Node | Late | None = None",
+            "[exec('Late = int', globals()), typing.get_type_hints(early)][1] == {'x': int}"
+            " and Node(Node()).next == Node() and typing.get_type_hints(Node) == {'next': Node | int | None}",
+        ),
+    ]
 
 FILES = r"""
 import os

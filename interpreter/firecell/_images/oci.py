@@ -140,7 +140,8 @@ def _extract(archive: Path, layout: Path) -> None:
 def _copy(content: IO[bytes], target: Path) -> str:
     digest = hashlib.sha256()
     with target.open("wb") as file:
-        while chunk := content.read(_CHUNK_BYTES):
+        # `read` would fill tarfile's buffer, which since Python 3.14 is more than `_Bounded` gives at once.
+        while chunk := content.read1(_CHUNK_BYTES):  # type: ignore[attr-defined]
             digest.update(chunk)
             file.write(chunk)
     return digest.hexdigest()

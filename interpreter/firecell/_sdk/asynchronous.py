@@ -279,7 +279,7 @@ class AsyncExecutions:
         self._loop = loop
         self._connection = connection
 
-    async def list(self) -> list[ExecutionInfo]:
+    async def list(self) -> builtins.list[ExecutionInfo]:
         return await self._loop.wait_async(self._connection.executions())
 
     async def get(self, execution_id: str) -> Execution:
@@ -300,7 +300,7 @@ class AsyncCheckpoints:
         self._loop = loop
         self._connection = connection
 
-    async def list(self, *, of_all: bool = False) -> list[Checkpoint]:
+    async def list(self, *, of_all: bool = False) -> builtins.list[Checkpoint]:
         return await self._loop.wait_async(self._connection.checkpoints(of_all))
 
     async def delete(self, checkpoint: Checkpoint | str) -> None:

@@ -1,5 +1,6 @@
 """What the SDK needs for commands and watches, and that for an embedded sandbox. All runs on the background loop."""
 
+import builtins
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import TYPE_CHECKING, Protocol
@@ -36,7 +37,7 @@ class CommandDriver(Protocol):
 
     async def get(self, command_id: str) -> CommandInfo: ...
 
-    async def list(self) -> list[CommandInfo]: ...
+    async def list(self) -> builtins.list[CommandInfo]: ...
 
     async def write(self, command_id: str, data: bytes, close: bool) -> None: ...
 
@@ -74,7 +75,7 @@ class EmbeddedCommands:
     async def get(self, command_id: str) -> CommandInfo:
         return await self._commands().get(command_id)
 
-    async def list(self) -> list[CommandInfo]:
+    async def list(self) -> builtins.list[CommandInfo]:
         return await self._commands().list()
 
     async def write(self, command_id: str, data: bytes, close: bool) -> None:

@@ -1,5 +1,6 @@
 """The commands and watches of a sandbox on a gateway. Terminals too take only HTTP."""
 
+import builtins
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import get_args
@@ -52,7 +53,7 @@ class RemoteCommands:
     async def get(self, command_id: str) -> CommandInfo:
         return await self._gateway.call("GET", self._of(command_id), CommandInfo)
 
-    async def list(self) -> list[CommandInfo]:
+    async def list(self) -> builtins.list[CommandInfo]:
         return await self._gateway.call("GET", self._path, list[CommandInfo])
 
     async def write(self, command_id: str, data: bytes, close: bool) -> None:

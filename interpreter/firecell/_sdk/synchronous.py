@@ -291,7 +291,7 @@ class Executions:
         self._loop = loop
         self._connection = connection
 
-    def list(self) -> list[ExecutionInfo]:
+    def list(self) -> builtins.list[ExecutionInfo]:
         """Oldest first, including those that are running or waiting."""
         return self._loop.wait(self._connection.executions())
 
@@ -316,7 +316,7 @@ class Checkpoints:
         self._loop = loop
         self._connection = connection
 
-    def list(self, *, of_all: bool = False) -> list[Checkpoint]:
+    def list(self, *, of_all: bool = False) -> builtins.list[Checkpoint]:
         """Oldest first: this sandbox's, or with `of_all` those of every sandbox, ended ones too."""
         return self._loop.wait(self._connection.checkpoints(of_all))
 

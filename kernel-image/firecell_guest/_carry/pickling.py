@@ -3,6 +3,7 @@
 import copyreg
 import enum
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -15,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from firecell_guest._account import WRITABLE_FOLDERS
-from firecell_guest._carry import arrays, rebuild
+from firecell_guest._carry import arrays, iterators, rebuild
 from firecell_guest._carry.records import Writer
 
 # What these packages pickle is known to load again, unless a class of theirs was never meant for it.
@@ -45,6 +46,11 @@ _REFUSED = {
     ("numpy", "memmap"): "an array that is mapped to a file",
 }
 _MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
+    # It holds all the globals.
+    ("annotationlib", "ForwardRef"): lambda one: (
+        functools.partial(type(one), module=one.__forward_module__),
+        (one.__forward_arg__,),
+    ),
     ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
     ("pandas", "ArrowExtensionArray"): arrays.reduce_arrow_column,
     ("pandas", "Block"): arrays.reduce_block,
@@ -52,7 +58,9 @@ _MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("tempfile", "_TemporaryFileWrapper"): arrays.reduce_to_attributes,
 }
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-_FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
+_FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict")
+# Where a class has its annotations since Python 3.14. cloudpickle would lose them.
+_LAZY_ANNOTATIONS = ("__annotate__", "__annotate_func__", "__annotations_cache__")
 _CachedFunction = type(functools.cache(len))
 
 
@@ -71,6 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             types.ModuleType: self._reduce_module,
             functools.cached_property: _reduce_cached_property,
             _CachedFunction: self._reduce_cached_function,
+            **iterators.REDUCERS,
         }
         self._singletons: dict[int, Any] = {id(shell): (rebuild.shell, ())} | {
             id(rebuild.attribute(module, path)): (rebuild.attribute, (module, path))
@@ -116,7 +125,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is NotImplemented or reduced[0].__name__ != "_make_skeleton_class":
             return reduced
         make, (metaclass, name, bases, namespace, *tracking), (attributes, more), *rest = reduced
-        own = vars(kind)
+        own = dict(vars(kind))
+        attributes = {key: value for key, value in attributes.items() if key not in _LAZY_ANNOTATIONS}
         namespace = {
             **namespace,
             "__qualname__": kind.__qualname__,
@@ -127,6 +137,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for key, value in own.items()
             if key in attributes or not (key.startswith("__") or isinstance(value, types.MemberDescriptorType))
         }
+        if any(own.get(key) for key in _LAZY_ANNOTATIONS):
+            in_order["__annotations__"] = _annotations(kind)
         # As a base it would make the class anew, from fields that only its state has.
         bases = tuple(tuple if base is NamedTuple else base for base in bases)
         arguments = (make, metaclass, name, bases, namespace, *tracking)
@@ -141,6 +153,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if function.__globals__ is not self._namespace:
             return self._reduce_definition(function)
         state = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
+        state["__annotations__"] = _annotations(function)
         return rebuild.function, (function.__code__, function.__closure__), state, None, None, rebuild.set_attributes
 
     def _reduce_cached_function(self, cached: Any) -> Any:
@@ -149,6 +162,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters()), state
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+def _annotations(definition: Any) -> Any:
+    """Since Python 3.14 they may name what is not yet defined. They then go as text, which `typing` can evaluate."""
+    try:
+        return definition.__annotations__
+    except Exception:
+        annotationlib = importlib.import_module("annotationlib")
+        return annotationlib.get_annotations(definition, format=annotationlib.Format.STRING)
 
 
 def _with_whole_members(kind: type[enum.Enum], reduced: Any) -> Any:

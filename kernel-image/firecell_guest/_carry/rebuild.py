@@ -3,10 +3,11 @@
 import functools
 import importlib
 import io
+import itertools
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,17 @@ def exception(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseE
     error = kind.__new__(kind)
     error.args = arguments
     return error
+
+
+def cycle(seen: list[object], rest: Iterator[object]) -> Iterator[object]:
+    made = itertools.cycle(itertools.chain(seen, rest))
+    for _ in seen:
+        next(made)
+    return made
+
+
+def chain(current: list[Iterator[object]], later: Iterable[Iterable[object]]) -> Iterator[object]:
+    return itertools.chain.from_iterable(itertools.chain(current, later) if current else later)
 
 
 def closed_file(name: object, mode: str) -> object:
