@@ -48,6 +48,7 @@ class Result(Struct, kw_only=True, omit_defaults=True):
     """Something that a cell displayed. `kind` is table, chart, image, html, markdown, json or text.
 
     `is_value` marks the value of the cell's last expression. `metadata` is Jupyter's, such as a picture's width.
+    A display that can be updated has a `display_id`, and `is_update` marks new content for an earlier cell's.
     """
 
     kind: str
@@ -57,6 +58,8 @@ class Result(Struct, kw_only=True, omit_defaults=True):
     chart: Chart | None = None
     is_value: bool = False
     metadata: dict[str, Any] = {}
+    display_id: str | None = None
+    is_update: bool = False
 
     @property
     def png(self) -> bytes | None:
