@@ -47,6 +47,7 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
                 "--port=0",
                 "--pool=0",
                 "--no-tls",
+                "--on-stop=destroy",
                 f"--data-dir={folder}",
             ],
             env={**os.environ, "FIRECELL_TOKEN": token, **({"FIRECELL_BACKEND": backend} if backend else {})},
