@@ -99,6 +99,7 @@ class Island:
             island = cls(folder, ["nsenter", f"--target={holder.pid}", "--net", *users])
             log = folder / "gateway.log"
             serve = [*FIRECELL, "serve", "--backend=process", f"--data-dir={folder / 'data'}", "--pool=1"]
+            serve.append("--on-stop=destroy")
             environment = {**island._environment, "FIRECELL_CONFIG": FILES / "gateway.toml", "SECRET": "not-a-secret"}
             output = stack.enter_context(log.open("wb"))
             gateway = start([*island._inside, *serve], env=environment, stdout=output, stderr=output)

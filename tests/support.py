@@ -126,7 +126,9 @@ def cgroups_of(processes):
 
 
 class Gateway:
-    def __init__(self, folder, *arguments, token=TOKEN, env=None, verify=True):
+    def __init__(self, folder, *arguments, token=TOKEN, env=None, verify=True, on_stop="destroy"):
+        """So that a test leaves nothing running, its stop destroys. With None for `on_stop`, it does as by default."""
+        arguments = (f"--on-stop={on_stop}", *arguments) if on_stop else arguments
         self.data_dir = folder / "data"
         if {"--backend=firecracker", "--backend=gvisor"} & {*arguments}:
             link_image(self.data_dir)

@@ -104,7 +104,7 @@ class Firecell(Server):
         self.options = [f"--backend={backend}", f"--data-dir={data_dir}", f"--pool={pool}", *options]
 
     def command(self):
-        return [sys.executable, "-m", "firecell", "serve", f"--port={self.port}", *self.options]
+        return [sys.executable, "-m", "firecell", "serve", f"--port={self.port}", "--on-stop=destroy", *self.options]
 
     def wait_until_rested(self):
         while self.fetch("GET", "/healthz")["pool"] < self.pool:

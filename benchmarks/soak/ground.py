@@ -66,7 +66,7 @@ class Ground:
         options = [f"--port={PORT}", "--backend=process", f"--data-dir={self.data_dir}", f"--pool={POOL}"]
         variables = {**environment(self.log.parent), "FIRECELL_TOKEN": TOKEN}
         with self.log.open("ab") as log:
-            command = [sys.executable, "-m", "firecell", "serve", *options]
+            command = [sys.executable, "-m", "firecell", "serve", "--on-stop=destroy", *options]
             self.gateway = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=log)
         if not any(line.startswith(b"listening on") for line in self.gateway.stdout):
             raise RuntimeError(f"the gateway did not start: {self.log.read_text()[-2000:]}")

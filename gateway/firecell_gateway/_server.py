@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import resource
-import secrets
 import socket
 import ssl
 import sys
@@ -23,6 +22,7 @@ from firecell._backends import open_backend
 from firecell._config import Config
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError
+from firecell._store.operators_token import operators_token
 from firecell._store.recovery import OnStop
 from firecell_gateway import _v1
 from firecell_gateway._access import Access, Audience
@@ -57,7 +57,7 @@ class Settings:
     pool_size: int
     token: str | None
     cull_idle_s: float
-    on_stop: OnStop
+    on_stop: OnStop | None
     snapshot_quota_mb: int | None
     trusts_output: bool
     config: Config
@@ -149,12 +149,12 @@ def listen(settings: Settings) -> tuple[list[socket.socket], ssl.SSLContext | No
 
 
 async def serve(settings: Settings, site: Site = _ONE_MACHINE) -> None:
-    """Serve until SIGINT, SIGTERM or SIGHUP."""
+    """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored."""
     sockets, tls, url = listen(settings)
     site.watch_for_stop(stop := asyncio.Event())
-    token = settings.token or secrets.token_hex(24)
     async with site.open_store(settings.data_dir, url) as store:
         contents = store.contents()
+        token = operators_token(store.snapshots.with_name("token"), settings.token, bool(contents.sandboxes))
         backend = await open_backend(settings.backend, settings.data_dir, settings.config.limits.require_hard)
         keeper = site.keeper(store, backend, settings.snapshot_quota_mb)
         manager = site.manager(
@@ -221,7 +221,7 @@ def _announce(settings: Settings, manager: Manager, url: str, token: str) -> Non
             print(f"token: {token} (generated; set FIRECELL_TOKEN to choose one)")
         print(f"listening on {url}", flush=True)
     except OSError as error:
-        # To stop would be to destroy the sandboxes that were just taken over, perhaps for a log on a full disk.
+        # A log on a full disk is no reason to leave the sandboxes that were just taken over unserved.
         _log.warning("listening on %s, but cannot write to standard output: %s", url, error.strerror)
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())

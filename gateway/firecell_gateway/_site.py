@@ -11,6 +11,7 @@ from tornado.httputil import HTTPServerConnectionDelegate
 from tornado.web import Application
 
 from firecell._backends.base import Backend
+from firecell._cli.signals import ending_signals
 from firecell._config import Config
 from firecell._core.manager import Manager
 from firecell._store.keeper import Keeper
@@ -23,7 +24,7 @@ from firecell_gateway._jupyter.kernels import Kernels
 
 
 def stop_on_signals(stop: asyncio.Event) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, *ending_signals()):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
 

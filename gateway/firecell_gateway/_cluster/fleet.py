@@ -90,7 +90,8 @@ class Fleet:
             raise BackendUnavailable(
                 "the cluster's workers have a database, so this gateway's configuration needs their `[cluster]`"
                 if not self.is_shared
-                else "the cluster's workers have no database. To end them, start a gateway without one and stop it."
+                else "the cluster's workers have no database. To end them, stop a gateway that has none, with "
+                "--on-stop destroy."
             )
         await self.refresh()
 

@@ -46,6 +46,11 @@ async def serve_front(settings: Settings) -> None:
         for server in servers:
             server.close()
         await fleet.stop(ends_workers=settings.on_stop == "destroy")
+        if settings.on_stop != "destroy" and not fleet.is_shared:
+            _log.info(
+                "left the workers and their sandboxes running. To end them, start a gateway with --on-stop destroy, "
+                "and stop it last"
+            )
 
 
 async def _talk(client: Peer, router: Router) -> None:

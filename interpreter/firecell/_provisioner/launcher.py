@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 
+from firecell._cli.signals import ending_signals
 from firecell._errors import error_for_code
 from firecell._provisioner.line import Line
 
@@ -19,7 +20,7 @@ async def launch(spec_folder: str, connection_file: str, note: Callable[[str], N
     loop = asyncio.get_running_loop()
     serving = asyncio.create_task(_serve(line, spec_folder, connection_file, parent))
     loop.add_signal_handler(signal.SIGINT, line.interrupt)
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in ending_signals():
         loop.add_signal_handler(number, serving.cancel)
     try:
         with contextlib.suppress(asyncio.CancelledError):

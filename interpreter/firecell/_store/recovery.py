@@ -1,9 +1,14 @@
 """A gateway's start and stop: take up what the last one left, clear away its orphans, and leave things for the next."""
 
 import asyncio
+import contextlib
 import datetime
 import functools
 import logging
+import os
+import shlex
+import subprocess
+from pathlib import Path
 from typing import Literal
 
 from firecell._backends import leftovers
@@ -22,6 +27,7 @@ OnStop = Literal["destroy", "pause", "leave"]
 
 # Each holds the host's disk and a kernel's CPU.
 _CONCURRENT_PAUSES = 4
+_SYSTEMD_S = 5.0
 
 _log = logging.getLogger("firecell")
 
@@ -68,7 +74,7 @@ class Tenure:
         if survivors or contents.checkpoints:
             _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
 
-    async def end(self, on_stop: OnStop) -> bool:
+    async def end(self, on_stop: OnStop | None) -> bool:
         """True if sandboxes are left running. The process must then end at once, as if killed, and not release them."""
         manager = self._manager
         await manager.stop_starting()
@@ -76,11 +82,12 @@ class Tenure:
         self._keeper.keep_paused(one.id for one in paused if one.facts().snapshot_id)
         # The store already has the others as running, so they must be stopped as such.
         await asyncio.gather(*(one.resume() for one in paused if not one.facts().snapshot_id), return_exceptions=True)
-        if on_stop == "pause":
+        if on_stop == "pause" or (on_stop is None and await _ends_every_process()):
             slots = asyncio.Semaphore(_CONCURRENT_PAUSES)
             await asyncio.gather(*(self._pause(one, slots) for one in manager.all() if not one.is_paused))
-        if on_stop != "destroy" and (left := sum(not one.is_paused for one in manager.all())):
-            _log.info("left %d sandboxes running", left)
+        left = 0 if on_stop == "destroy" else sum(not one.is_paused for one in manager.all())
+        _say_what_is_kept(left, sum(one.is_paused for one in manager.all()), self._store.data_dir)
+        if left:
             await manager.oversight.trail.written()
             return True
         await manager.close(spare_paused=True)
@@ -134,6 +141,29 @@ class Tenure:
                 self._keeper.keep_paused([sandbox.id])
 
 
+async def _ends_every_process() -> bool:
+    """Whether this is a container's first process, or the host is shutting down."""
+    if os.getpid() == 1:
+        return True
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        command = ["systemctl", "is-system-running"]
+        answer = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=_SYSTEMD_S)
+        return answer.stdout.strip() == b"stopping"
+    return False
+
+
+def _say_what_is_kept(running: int, paused: int, data_dir: Path) -> None:
+    if running:
+        _log.info(
+            "left %d sandboxes running for the next start, each until its ttl or idle limit. To end them now, run "
+            "`firecell serve --on-stop destroy --data-dir %s` and stop it",
+            running,
+            shlex.quote(str(data_dir)),
+        )
+    if paused:
+        _log.info("kept %d paused sandboxes for the next start, after which `firecell rm` deletes them", paused)
+
+
 def _check_can_take_over(backend: Backend, running: list[StoredSandbox]) -> None:
     if versions := sorted({one.agent_version for one in running} - {VERSION}):
         raise BackendUnavailable(
@@ -143,7 +173,7 @@ def _check_can_take_over(backend: Backend, running: list[StoredSandbox]) -> None
     if others := sorted({one.backend for one in running} - {backend.name}):
         raise BackendUnavailable(
             f"sandboxes of the {others[0]} backend are still running in this data directory, and {backend.name} "
-            f"cannot take them over. Start with --backend {others[0]}; a stop without --on-stop then ends them."
+            f"cannot take them over. Start with --backend {others[0]}; with --on-stop destroy, a stop then ends them."
         )
 
 

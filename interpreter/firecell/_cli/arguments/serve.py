@@ -22,8 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-stop",
         choices=["destroy", "pause", "leave"],
-        default="destroy",
-        help="what a graceful stop does with running sandboxes (default: %(default)s)",
+        help="what a stop does with running sandboxes (default: leave, or pause if they could not outlive it)",
     )
     parser.add_argument(
         "--snapshot-quota", type=count, metavar="MIB", help="disk for checkpoints and paused sandboxes (default: any)"
@@ -52,6 +51,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "firecell serve",
         "firecell serve --port 9000 --pool 8 --config firecell.toml",
         json=None,
-        notes="The token is FIRECELL_TOKEN. If that is not set, one is generated and printed.",
+        notes="The token is FIRECELL_TOKEN. If that is not set, one is generated and printed, and lasts while any "
+        "sandbox does.",
         exits={0: "stopped by a signal", INTERRUPTED: "interrupted before it was serving"},
     )
