@@ -2,13 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from firecell._cluster.estate import NEEDS_DATABASE, Estate
-from firecell._cluster.manager import NodeManager
-from firecell._cluster.models import Standing
+from firecell._cluster.models import NEEDS_DATABASE, Standing
 from firecell._errors import InvalidRequest, NodeNotFound
 from firecell._models.nodes import Drained, DrainRequest, Node
 from firecell_gateway._handler import Call, Route
+
+# The routes can be listed without the extra `cluster`.
+if TYPE_CHECKING:
+    from firecell._cluster.estate import Estate
+    from firecell._cluster.manager import NodeManager
 
 _ALL = "/v1/nodes"
 _ONE = f"{_ALL}/{{node}}"
@@ -20,7 +24,7 @@ _ONLY_WITH_DATABASE = {
 
 class NodeRoutes:
     def __init__(
-        self, manager: NodeManager, estate: Estate, standing: Callable[[], Standing], stop: Callable[[], None]
+        self, manager: "NodeManager", estate: "Estate", standing: Callable[[], Standing], stop: Callable[[], None]
     ) -> None:
         self._manager = manager
         self._estate = estate

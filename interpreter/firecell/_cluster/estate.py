@@ -3,10 +3,8 @@
 from firecell._cluster.errands import Visit
 from firecell._cluster.keys import NodeKeyring
 from firecell._cluster.manager import NodeManager
-from firecell._cluster.models import Whereabouts
+from firecell._cluster.models import NEEDS_DATABASE, Whereabouts
 from firecell._models.nodes import Drained, DrainRequest
-
-NEEDS_DATABASE = "needs `cluster.database` and `cluster.s3` in the gateway's configuration"
 
 
 class Estate:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from firecell._backends.base import Shape
 from firecell._cluster.commons import Commons
 from firecell._cluster.errands import NotPlaced, current_visit
 from firecell._cluster.models import Wanted
+from firecell._cluster.placement import Placer
 from firecell._core.callers import DEFAULT_TENANT
 from firecell._core.manager import Manager, Unclaimed
 from firecell._core.sandbox import LiveSandbox
@@ -21,14 +22,11 @@ from firecell._models.nodes import NODE_LOST
 from firecell._models.sandboxes import Limits, SandboxRequest
 from firecell._models.state import Checkpoint
 
-if TYPE_CHECKING:
-    from firecell._cluster.placement import Placer
-
 
 class NodeManager(Manager):
     _has_own_editions = False
 
-    def __init__(self, commons: Commons | None, placer: "Placer", *arguments: Any) -> None:
+    def __init__(self, commons: Commons | None, placer: Placer, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.on_register: Callable[[LiveSandbox], object] = lambda _: None
         self.checkpoints.on_found_by_name = _note_newest

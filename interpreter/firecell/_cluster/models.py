@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 NAMESPACE = "firecell"
+NEEDS_DATABASE = "needs `cluster.database` and `cluster.s3` in the gateway's configuration"
 NODE_LABEL = "ray.io/node-id"
 
 
