@@ -1,7 +1,8 @@
 """A gateway's log, as lines of text or of JSON.
 
 Callers add facts with `extra={"fields": {...}}`. What could quote a user goes in the field `detail`, which is written
-only at the debug level. So are exceptions' messages, and what other libraries put into theirs.
+only at the debug level. So are exceptions' messages, and what other libraries put into theirs. In all of those, the
+values of `env` are masked for the sandbox that the field `sandbox` names, or else that the request is about.
 """
 
 import datetime
@@ -15,9 +16,11 @@ from collections.abc import Callable
 from firecell._cli.quoting import visible
 from firecell._config.log import LogSection
 from firecell._core.callers import current_origin
+from firecell._oversight.env_masking import EnvMasker, current_masker, masker_of
 
 _PLAIN = re.compile(r"[\w./:{}+-]+", re.ASCII)
 _KEYS_SECRET = re.compile(r"(?<=fc[kt][0-9a-f]{16}_)[0-9a-f]+")
+_FRAME = re.compile(r'Traceback \(most recent call last\):\n\Z|  File "')
 _HIDDEN = "..."
 _MAX_CAUSES = 8
 
@@ -60,11 +63,25 @@ class Formatter(logging.Formatter):
         if origin := current_origin.get():
             facts["request_id"] = origin.request_id
         facts.update(getattr(record, "fields", {}))
+        detail, error = facts.pop("detail", None), record.exc_info and record.exc_info[1]
         if not self._quotes_users:
-            facts.pop("detail", None)
-        if record.exc_info and (error := record.exc_info[1]):
-            facts["traceback"] = "".join(traceback.format_exception(error)) if self._quotes_users else _frames(error)
+            return facts | {"traceback": error and _frames(error)}
+        maskers = [one for one in (masker_of(str(facts.get("sandbox"))), current_masker.get()) if one]
+        if not is_ours:
+            facts["message"] = self._quoted(record.getMessage(), maskers)
+        if detail is not None:
+            facts["detail"] = self._quoted(str(detail), maskers)
+        if error:
+            parts = traceback.format_exception(error)
+            facts["traceback"] = "".join(one if _FRAME.match(one) else self._quoted(one, maskers) for one in parts)
         return facts
+
+    def _quoted(self, text: str, maskers: list[EnvMasker]) -> str:
+        """The operator's secrets go first, or a tenant's value could break one up."""
+        text = str(self._masked(text))
+        for masker in maskers:
+            text = masker.text(text)
+        return text
 
     def _masked(self, value: object) -> object:
         return value if isinstance(value, int | float) else _KEYS_SECRET.sub(_HIDDEN, self._mask(str(value)))

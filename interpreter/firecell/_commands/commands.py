@@ -141,6 +141,7 @@ class Commands:
         self._check_room()
         if not request.background:
             request = replace(request, timeout=self._limits.timeout_for(request.timeout))
+        self._setting.overseer.env_masker.remember(request.env)
         case = self._setting.overseer.open(_submission(_new_id(), request))
         if refusal := self._refusal_to_start(request):
             case.close("denied", CellError(name="Denied", message=str(refusal)))
@@ -212,6 +213,7 @@ class Commands:
         with contextlib.suppress(FirecellError):
             await self._line.continuity.until_awake()
             for info in await self._list():
+                self._setting.overseer.env_masker.remember(info.env)
                 if (stored := await self._oversight.trail.get(info.id)) and not stored.ended_at:
                     await self._supervisor_of(info)
 

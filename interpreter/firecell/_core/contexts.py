@@ -112,7 +112,8 @@ class Contexts:
             self._listed(context_id)
 
     def details_of(self, request: ExecutionRequest) -> dict[str, object]:
-        """For the hooks and the audit trail. The values of variables may be secret, and are left out."""
+        """For the hooks and the audit trail. Variables' values may be secret, so they are masked from now on."""
+        self._overseer.env_masker.remember(request.env)
         details: dict[str, object] = {"env": sorted(request.env)} if request.env else {}
         if kernel := self.further_kernel(request.context_id):
             details |= {"context": kernel.context_id, "language": kernel.language}

@@ -13,22 +13,40 @@ from firecell_guest._wire.packages import WARNING_START
 _DEFAULT_TIMEOUT_S = 600.0
 _LAST_WORDS_CHARS = 2000
 _MAX_REFUSALS = 3
+# A password, or a token in the place of a user's name.
+_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@|https?://([^\s/:]+):?@", re.IGNORECASE)
 _SUCCESS = re.compile(r"^Successfully installed (.*)", re.MULTILINE)
 
 
 def cell_for(request: InstallRequest) -> str:
+    """The cell's code. It names each password by a variable, to keep it from all who can read the code."""
+    names = _password_names(request)
+
+    def quoted(word: str) -> str:
+        if not (found := _PASSWORD.search(word)):
+            return shlex.quote(word)
+        start, end = found.span(found.lastindex or 0)
+        return f'{shlex.quote(word[:start])}"${names[word[start:end]]}"{shlex.quote(word[end:])}'
+
     options = ["--no-color", "--no-input", "--progress-bar=off"]
     options += ["--upgrade"] * request.upgrade + [f"--index-url={request.index_url}"] * bool(request.index_url)
     return (
-        f"%pip install {shlex.join([*options, '--', *request.requirements])}\n"
+        f"%pip install {' '.join(map(quoted, [*options, '--', *request.requirements]))}\n"
         "if _exit_code:\n"
         "    raise RuntimeError(f'pip ended with status {_exit_code}')"
     )
 
 
+def _password_names(request: InstallRequest) -> dict[str, str]:
+    found = map(_PASSWORD.search, [request.index_url or "", *request.requirements])
+    passwords = dict.fromkeys(one[one.lastindex or 0] for one in found if one)
+    return {password: f"FIRECELL_PASSWORD_{number}" for number, password in enumerate(passwords, 1)}
+
+
 async def install(sandbox: LiveSandbox, request: InstallRequest) -> Installation:
     timeout = request.timeout or min(_DEFAULT_TIMEOUT_S, sandbox.longest_timeout_s or _DEFAULT_TIMEOUT_S)
-    run = await sandbox.run(build_request(ExecutionRequest, code=cell_for(request), timeout=timeout))
+    env = {name: password for password, name in _password_names(request).items()}
+    run = await sandbox.run(build_request(ExecutionRequest, code=cell_for(request), env=env or None, timeout=timeout))
     output = run.stdout.replace("\r\n", "\n")
     if run.denied and run.error:
         raise Forbidden(run.error.message)

@@ -15,12 +15,12 @@ from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.executions import CellError, Execution
 from firecell._oversight import tracing
 from firecell._oversight.approvals import FIRECELL, refusal
+from firecell._oversight.env_masking import MAX_ERROR_NAME_CHARS, masker_of
 from firecell._oversight.services import Oversight
 
 BEFORE, AFTER = "before", "after"
 # A client sends these as its user types. Nobody would wait for their approval, and they would bury the trail.
 _FLEETING = ("completion", "inspection")
-_MAX_ERROR_NAME_CHARS = 200
 
 
 class Case:
@@ -45,6 +45,7 @@ class Case:
         self._submission = submission
         self._entry = entry
         self._facts = facts
+        self._env = masker_of(entry.sandbox_id)
         self._one_at_a_time = one_at_a_time
         self._is_entering = False
         self._judging: asyncio.Task[Decision | None] | None = None
@@ -123,7 +124,7 @@ class Case:
         self._entry = replace(
             self._entry,
             details=details,
-            error=execution.error and execution.error.name[:_MAX_ERROR_NAME_CHARS],
+            error=execution.error and execution.error.name[:MAX_ERROR_NAME_CHARS],
             **{name: getattr(execution, name) for name in ("files", "processes", "network", "usage")},
         )
         if self.is_reviewed:
@@ -136,7 +137,7 @@ class Case:
         if self._denial and (self._denial.stage == AFTER or not self.was_called_off):
             status = "denied" if self._denial.stage == BEFORE else "withheld"
         elif error:
-            self._entry = replace(self._entry, error=error.name[:_MAX_ERROR_NAME_CHARS])
+            self._entry = replace(self._entry, error=error.name[:MAX_ERROR_NAME_CHARS])
         details = self._entry.details | {name: value for name, value in details.items() if value}
         self._write(status=status, ended_at=datetime.datetime.now(datetime.UTC), details=details)
         self.on_close(self)
@@ -241,4 +242,4 @@ class Case:
     def _write(self, **changes: Any) -> None:
         self._entry = entry = replace(self._entry, **changes)
         if self._submission.kind not in _FLEETING or self._denial:
-            self._oversight.trail.put(self._submission.id, entry)
+            self._oversight.trail.put(self._submission.id, entry, self._env)

@@ -41,7 +41,7 @@ def compile_pattern(pattern: str) -> Any:
 
 class Masker:
     def __init__(self, values: Iterable[str] = (), patterns: Iterable[str] = ()) -> None:
-        self._values = sorted({spelling for value in values if value for spelling in _spellings(value)})
+        self._values = sorted({spelling for value in values if value for spelling in spellings(value)})
         self._patterns = [compile_pattern(pattern) for pattern in patterns]
         # The most characters and lines that a secret spans.
         self._reach = max([MAX_MATCH_CHARS, *map(len, self._values)])
@@ -137,7 +137,7 @@ class Splitter:
         return given
 
 
-def _spellings(value: str) -> set[str]:
+def spellings(value: str) -> set[str]:
     """As it is, and as JSON, `repr` and a URL would write it."""
     return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}
 

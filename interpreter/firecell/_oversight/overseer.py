@@ -15,6 +15,7 @@ from firecell._models.audit import Actor, AuditEntry, Submission
 from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest
 from firecell._oversight.case import Case
+from firecell._oversight.env_masking import current_masker, masker_of
 from firecell._oversight.services import Oversight
 
 _DESCRIPTION = ("backend", "limits", "network", "data", "metadata", "expires_at")
@@ -32,6 +33,8 @@ class Overseer:
     def __init__(self, oversight: Oversight, facts: Callable[[], SandboxFacts]) -> None:
         self.oversight = oversight
         self._facts = facts
+        self.env_masker = masker_of(facts().id)
+        self.env_masker.keep(facts().env)
         self._cases: set[Case] = set()
         self._one_at_a_time = asyncio.Lock()
         self._has_ended = False
@@ -70,15 +73,20 @@ class Overseer:
         return write
 
     def note_entry(self, event: str, **fields: Any) -> None:
-        self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields))
+        self.oversight.trail.put(uuid.uuid4().hex, self._entry(event, **fields), self.env_masker)
 
     def note_created(self, info: SandboxInfo, request: SandboxRequest, parent_id: str | None) -> None:
         """The values of its variables may be secret, and are left out."""
+        self.env_masker.keep(self._facts().env)
+        if parent_id:
+            self.env_masker.inherit(masker_of(parent_id))
         described = {name: value for name, value in msgspec.structs.asdict(info).items() if name in _DESCRIPTION}
         asked = {"env": sorted(self._facts().env), "checkpoint": request.checkpoint, "forked_from": parent_id}
         self.note("created", **{name: value for name, value in (described | asked).items() if value})
 
     def open(self, submission: Submission, keeps_code: bool = True) -> Case:
+        if current_origin.get():
+            current_masker.set(self.env_masker)
         entry = self._entry(
             "execution",
             caller=_actor(self.oversight),

@@ -16,6 +16,7 @@ from firecell._config.audit import AuditConfig
 from firecell._errors import FirecellError
 from firecell._models.audit import AuditEntry, AuditPage, AuditQuery
 from firecell._oversight.audit_store import AuditStore, Row
+from firecell._oversight.env_masking import EnvMasker
 from firecell._oversight.masking import Masker
 from firecell._oversight.worker import Worker
 
@@ -27,9 +28,11 @@ _MAX_UNWRITTEN_BYTES = 64 * 2**20
 _RETRY_S = 1.0
 _SWEEP_S = 600.0
 _AWAITED_S = 2.0
+_MAX_WORD_CHARS = 2001
 _FROM_OUTSIDE = ("details", "code", "error", "decisions", "files", "processes", "network")
 
 Value = TypeVar("Value")
+_Batch = dict[str, tuple[AuditEntry, EnvMasker | None]]
 
 _log = logging.getLogger("firecell")
 
@@ -45,7 +48,7 @@ class Trail:
         self._path = config.path or (folder and folder / FILE_NAME)
         self._max_bytes = (config.max_size_mb if self._path else min(config.max_size_mb, MAX_IN_MEMORY_MB)) * 2**20
         self._worker: Worker | None = None
-        self._waiting: dict[str, AuditEntry] = {}
+        self._waiting: _Batch = {}
         self._next: asyncio.Future[bool] | None = None
         self._latest: asyncio.Future[bool] | None = None
         self._writer: asyncio.Task[None] | None = None
@@ -67,11 +70,11 @@ class Trail:
                     raise
             self._wake()
 
-    def put(self, key: str, entry: AuditEntry) -> None:
-        """It replaces an entry with the same key, in its place."""
+    def put(self, key: str, entry: AuditEntry, env: EnvMasker | None = None) -> None:
+        """Add an entry, or replace the one with the same key in its place. `env` is its sandbox's masker."""
         self.on_put(entry)
         if self.config.enabled and not self._is_closed:
-            self._waiting[key] = entry
+            self._waiting[key] = entry, env
             self._wake()
 
     async def written(self) -> bool:
@@ -164,10 +167,9 @@ class Trail:
             self._store.close()
         self._store = None
 
-    def _commit(self, batch: dict[str, AuditEntry]) -> bool:
-        for key, entry in batch.items():
-            masked = replace(entry, **{name: self._masker.within(getattr(entry, name)) for name in _FROM_OUTSIDE})
-            self._unwritten[key] = Row(key, entry.sandbox_id, entry.tenant, _encode(masked))
+    def _commit(self, batch: _Batch) -> bool:
+        for key, (entry, env) in batch.items():
+            self._unwritten[key] = Row(key, entry.sandbox_id, entry.tenant, _encode(self._masked(entry, env)))
         try:
             self._opened().put(self._unwritten.values(), self.config.max_age_days * 86_400, self._max_bytes)
         except (sqlite3.Error, OSError) as error:
@@ -178,6 +180,14 @@ class Trail:
             return False
         self._unwritten, self._failure = {}, None
         return True
+
+    def _masked(self, entry: AuditEntry, env: EnvMasker | None) -> AuditEntry:
+        """The operator's secrets go first, or a tenant's value could break one up."""
+        entry = replace(entry, **{name: self._masker.within(getattr(entry, name)) for name in _FROM_OUTSIDE})
+        entry = entry if env is None else env.entry(entry)
+        # A mask can be longer than what it replaces, and a word past the limit would make the entry unreadable.
+        processes = [replace(one, command=list(map(_within_limit, one.command))) for one in entry.processes]
+        return replace(entry, processes=processes)
 
     def _bound_unwritten(self) -> None:
         size, count = sum(len(row.entry) for row in self._unwritten.values()), len(self._unwritten)
@@ -191,6 +201,10 @@ def read_page(store: AuditStore, sandbox_id: str | None, tenant: str | None, que
     rows, has_more = store.page(sandbox_id, tenant, query.after, query.limit)
     entries = [replace(msgspec.json.decode(entry, type=AuditEntry), number=number) for number, entry in rows]
     return AuditPage(entries=entries, next=entries[-1].number if has_more else None)
+
+
+def _within_limit(word: str) -> str:
+    return word if len(word) <= _MAX_WORD_CHARS else f"{word[: _MAX_WORD_CHARS - 1]}…"
 
 
 def _encode(entry: AuditEntry) -> bytes:
