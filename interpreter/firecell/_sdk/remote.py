@@ -59,6 +59,7 @@ from firecell._sdk.oversight import Desk
 from firecell._sdk.pacing import Pacer
 from firecell._sdk.ports import RemoteLinks
 from firecell._sdk.trust import chosen_ca_file, client_context
+from firecell._sdk.uploading import read_if_small, send_until_answered
 
 Model = TypeVar("Model")
 
@@ -82,8 +83,9 @@ async def _open_client(ca_file: str | None) -> httpx.AsyncClient:
 
 
 class Gateway:
-    def __init__(self, client: httpx.AsyncClient, url: str, token: str) -> None:
+    def __init__(self, client: httpx.AsyncClient, url: str, token: str, ca_file: str | None = None) -> None:
         self._client = client
+        self._ca_file = ca_file
         self._url = url.rstrip("/")
         self._authorization = f"Bearer {token}"
 
@@ -97,7 +99,7 @@ class Gateway:
             raise Unauthorized("a gateway needs its token, in printable ASCII: pass `token` or set FIRECELL_TOKEN")
         trusted = chosen_ca_file(ca_file) if url.startswith("https") else None
         client = await background_loop().shared(("http", trusted), functools.partial(_open_client, trusted))
-        return cls(client, url, token)
+        return cls(client, url, token, trusted)
 
     async def create(self, request: SandboxRequest, backend: str) -> "RemoteConnection":
         info = await self.call("POST", "/sandboxes", SandboxInfo, request, patient=request.checkpoint is not None)
@@ -156,11 +158,17 @@ class Gateway:
         headers |= tracing.headers()
         url = f"{self._url}/v1{path}"
         timeout = httpx.Timeout(_SILENCE_S, connect=_CONNECT_S, read=None if patient else _SILENCE_S)
-        pacer = Pacer(content)
+        body, pacer = await read_if_small(content) if isinstance(content, AsyncIterable) else content, Pacer()
         try:
+            if isinstance(body, AsyncIterable):
+                client = await background_loop().shared(("uploads", self._ca_file), lambda: _open_client(self._ca_file))
+                request = client.build_request(method, url, content=body, headers=headers, timeout=timeout)
+                if not (response := await send_until_answered(client, request)).is_success:
+                    raise _to_error(response, response.content)
+                yield response
+                return
             while True:
-                sending = self._client.stream(method, url, content=pacer.content, headers=headers, timeout=timeout)
-                async with sending as response:
+                async with self._client.stream(method, url, content=body, headers=headers, timeout=timeout) as response:
                     if response.is_success:
                         yield response
                         return
