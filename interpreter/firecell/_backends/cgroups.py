@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -139,14 +140,31 @@ def soft_limits(parent: Cgroup | None, before: list[str] | None = None) -> list[
 def make_parent(name: str) -> Cgroup | None:
     """Create a group for sandboxes' groups, where any limit on this process covers them too. None if we may not."""
     with contextlib.suppress(OSError, KeyError):
-        own: dict[str, str] = {}
-        for line in _MEMBERSHIPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+        own = _own_groups()
         if (_MOUNT / "cgroup.controllers").exists():
             return _make_unified(delegation.prepare_place(_MOUNT, _MOUNT / own[""]) / name)
         return Cgroup({one: (_MOUNT / one).resolve() / own[one] / name for one in _CONTROLLERS}).make()
     return None
+
+
+def own_memory_limit() -> float:
+    """The lowest limit, in bytes, of this process's group and those above it."""
+    limits = [math.inf]
+    with contextlib.suppress(OSError):
+        own = _own_groups()
+        for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+            # A container may be told its path on the host, and see its own group at the top.
+            group = Path(own.get(controller, ""))
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int((_MOUNT / controller / folder / name).read_text()))
+    return min(limits)
+
+
+def _own_groups() -> dict[str, str]:
+    """By controller, which is empty for version 2."""
+    lines = (line.split(":", 2) for line in _MEMBERSHIPS.read_text().splitlines())
+    return {name: path.lstrip("/") for _, controllers, path in lines for name in controllers.split(",")}
 
 
 def _make_unified(folder: Path) -> Cgroup:

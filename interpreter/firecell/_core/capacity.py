@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import math
+import os
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from firecell._backends import cgroups
+from firecell._config import Config
 from firecell._config.capacity import CapacityConfig
 from firecell._core.journal import SandboxFacts
 from firecell._errors import CapacityExceeded, InvalidRequest
+from firecell._models.sandboxes import Limits
 
 MAX_WAITING = 256
 # Nothing tells us when the host's memory is freed.
@@ -96,6 +101,27 @@ class Capacity:
             yield
         finally:
             self._waiting -= 1
+
+
+def check_fits_host(config: Config, memory_mb: int, count: int = 1) -> None:
+    """Refuse a request for more memory than the host has, unless the operator has set a bound.
+
+    The default is always given, however small the host. What is stored is not checked, so that it still opens.
+    """
+    if count * memory_mb <= (most_mb := total_mb()) or config.capacity.memory_mb or config.limits.max.memory_mb:
+        return
+    if memory_mb > config.limits.shape_for(Limits()).memory_mb:
+        asked = f"the request's `memory_mb`, which by default is twice its `disk_mb`, is {memory_mb:,}"
+        if count > 1:
+            asked = f"{count} forks with a `memory_mb` of {memory_mb:,} take {count * memory_mb:,}"
+        remedy = "the operator's `limits.max.memory_mb` can allow more"
+        raise InvalidRequest(f"{asked}, and the host has {most_mb:,}; {remedy}")
+
+
+@functools.cache
+def total_mb() -> int:
+    """The host's memory, or the limit of the container or the service that this process is in."""
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.own_memory_limit())) // 2**20
 
 
 def available_mb() -> float:
