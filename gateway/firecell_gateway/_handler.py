@@ -19,10 +19,11 @@ from firecell._core.manager import Manager
 from firecell._core.sandbox import LiveSandbox
 from firecell._core.view import View
 from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, Unauthorized
-from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, parse_query, parse_request
+from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, check_query, parse_query, parse_request
 from firecell._models.paths import spell
 from firecell._models.problems import Problem
 from firecell._oversight import tracing
+from firecell._oversight.env_masking import EnvMasker, current_masker
 from firecell._ports.entrance import Entrance
 from firecell._store.keyring import Keyring
 from firecell_gateway._access import KEY_ENDED, Access, Audience, check_audience
@@ -33,8 +34,8 @@ NDJSON = "application/x-ndjson"
 SANDBOXES = "/v1/sandboxes"
 SANDBOX = f"{SANDBOXES}/{{id}}"
 
-# Many clients read no reply until they have sent all, and would see only a reset if we hung up at once.
-_DISCARD_S = 10.0
+# Many clients read no reply until they have sent all, and would see only a reset if we hung up sooner.
+DISCARD_S, DISCARD_SILENCE_S = 600.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Route:
     # A route is the operator's alone until `open_to` says otherwise.
     audience: Audience = Audience.OPERATOR
     query: Any = None
+    # Under /v1, any other route refuses a parameter that its `query` lacks.
+    passes_query_on: bool = False
     # Where `request` or `reply` is `bytes`, their types.
     media: tuple[str, ...] = ("application/octet-stream",)
     # The reply with 202, while the work goes on.
@@ -116,6 +119,7 @@ class Handler(Reported):
         self._body = Body()
         self._work: asyncio.Task[None] | None = None
         self._hang_up: asyncio.TimerHandle | None = None
+        self._refused_at = 0.0
         self._begun = False
 
     @property
@@ -139,6 +143,8 @@ class Handler(Reported):
             await self.finish()
 
     async def data_received(self, chunk: bytes) -> None:
+        if self._hang_up:
+            self._hang_up_after_silence()
         await self._body.put(chunk)
 
     async def _complete(self, **_: str) -> None:
@@ -269,14 +275,19 @@ class Handler(Reported):
         declared = self.request.headers.get("Content-Length", "")
         size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
         call = Call(self._manager, self._access.keyring, self, self.path_kwargs, self._body, size)
+        arguments = self.request.query_arguments
+        if route.path.startswith("/v1/") and not route.passes_query_on:
+            check_query(arguments, route.query)
         if route.query:
-            arguments = self.request.query_arguments
             call.query = parse_query(
                 {name: self.decode_argument(arguments[name][-1]) for name in arguments}, route.query
             )
         if route.request is not bytes:
             body = await self._read_whole_body(size)
             call.request = route.request and parse_request(body or b"{}", route.request)
+            if env := getattr(call.request, "env", None) or getattr(call.request, "env_vars", None):
+                current_masker.set(masker := EnvMasker())
+                masker.keep(env)
         self.set_status(route.status)
         reply = await route.action(call)
         if route.method != "GET":
@@ -309,7 +320,15 @@ class Handler(Reported):
             self.set_header("Connection", "close")
         if not self._body.ended:
             self.flush()
-            self._hang_up = asyncio.get_running_loop().call_later(_DISCARD_S, self._connection.close)
+            self._refused_at = asyncio.get_running_loop().time()
+            self._hang_up_after_silence()
+
+    def _hang_up_after_silence(self) -> None:
+        if self._hang_up:
+            self._hang_up.cancel()
+        loop = asyncio.get_running_loop()
+        when = min(loop.time() + DISCARD_SILENCE_S, self._refused_at + DISCARD_S)
+        self._hang_up = loop.call_at(when, self._connection.close)
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
         problem = Problem(title=http.HTTPStatus(status).phrase, status=status, detail=detail, code=code)

@@ -15,7 +15,7 @@ from firecell._core.manager import Manager
 from firecell._core.view import View
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
 from firecell._models.commands import AfterQuery, ExitEvent, OutputEvent, SignalRequest, StartEvent, TerminalSize
-from firecell._models.parsing import parse_query, parse_request
+from firecell._models.parsing import check_query, parse_query, parse_request
 from firecell._models.problems import problem_of
 from firecell_gateway._access import KEY_ENDED, Access
 from firecell_gateway._jupyter.access import caller_of
@@ -77,6 +77,7 @@ class CommandSocket(Reported, WebSocketHandler):
             self._access.count_request(self.caller)
             self._note_origin()
             self._sandbox = View(self._manager, self.caller).sandbox(self.path_kwargs["id"])
+            check_query({name: self.request.query_arguments[name] for name in query}, AfterQuery)
             after = parse_query(query, AfterQuery).after
             if self.request.method != "GET" or self.request.headers.get("Upgrade", "").lower() != "websocket":
                 raise InvalidRequest("this route is a WebSocket")

@@ -33,7 +33,8 @@ def _port_route(method: str) -> Route:
     # OpenAPI wants a name for each.
     call_port.__name__ = f"{method.lower()}_port"
     summary = "Pass a request or a WebSocket to a server in the sandbox, whose reply may have any status"
-    return Route(method, f"{_PORT}/{{path}}", summary, call_port, request=bytes, reply=bytes, media=("*/*",))
+    path = f"{_PORT}/{{path}}"
+    return Route(method, path, summary, call_port, request=bytes, reply=bytes, media=("*/*",), passes_query_on=True)
 
 
 ROUTES = open_to(

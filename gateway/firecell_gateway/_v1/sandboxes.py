@@ -1,9 +1,16 @@
 """Sandboxes and their kernels."""
 
+from msgspec import Struct
+
+from firecell._models.keys import TenantName
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
 from firecell._models.usage import UsageSample
 from firecell_gateway._access import Audience
 from firecell_gateway._handler import SANDBOX, SANDBOXES, Call, Route, open_to
+
+
+class _ListQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    tenant: TenantName | None = None
 
 
 async def create_sandbox(call: Call) -> SandboxInfo:
@@ -13,7 +20,7 @@ async def create_sandbox(call: Call) -> SandboxInfo:
 
 
 async def list_sandboxes(call: Call) -> list[SandboxInfo]:
-    return [sandbox.info() for sandbox in call.view.sandboxes()]
+    return [sandbox.info() for sandbox in call.view.sandboxes() if call.query.tenant in (None, sandbox.facts().tenant)]
 
 
 async def get_sandbox(call: Call) -> SandboxInfo:
@@ -44,7 +51,14 @@ async def restart_kernel(call: Call) -> None:
 ROUTES = [
     *open_to(
         Audience.SANDBOX_TOKEN,
-        Route("GET", SANDBOXES, "List the sandboxes, running and paused", list_sandboxes, reply=list[SandboxInfo]),
+        Route(
+            "GET",
+            SANDBOXES,
+            "List the sandboxes, running and paused",
+            list_sandboxes,
+            reply=list[SandboxInfo],
+            query=_ListQuery,
+        ),
         Route("GET", SANDBOX, "Describe a sandbox", get_sandbox, reply=SandboxInfo),
         Route("GET", f"{SANDBOX}/usage", "Sample its CPU, memory and disk", get_usage, reply=list[UsageSample]),
         Route("POST", f"{SANDBOX}/interrupt", "Interrupt each context's running cell", interrupt_cell, 204),

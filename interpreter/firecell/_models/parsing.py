@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -34,6 +34,17 @@ def build_request(model: type[Model], **fields: object) -> Model:
     if len(body) > MAX_JSON_REQUEST_BYTES:
         raise RequestTooLarge(f"the request is over {MAX_JSON_REQUEST_BYTES:,} bytes")
     return parse_request(body, model)
+
+
+def check_query(arguments: Mapping[str, Sequence[bytes]], model: type[msgspec.Struct] | None) -> None:
+    """Refuse a parameter that the model lacks, or that is repeated."""
+    known = model.__struct_encode_fields__ if model else ()
+    for name, values in arguments.items():
+        if name not in known:
+            taken = ", ".join(f"`{one}`" for one in known) or "none"
+            raise InvalidRequest(f"in the query: unknown parameter {name[:100]!r}; this route takes {taken}")
+        if len(values) > 1:
+            raise InvalidRequest(f"in the query: `{name}` is given more than once")
 
 
 def parse_query(fields: Mapping[str, str], model: type[Model]) -> Model:
