@@ -13,14 +13,14 @@ import pytest
 
 from firecell_guest import _linux
 from firecell_guest._agent import changes, watcher
-from firecell_guest._agent.changes import ChangeTracker
+from firecell_guest._agent.changes import Changes
 
 
 def full_scan(home):
     found = {}
     for folder, _, names in os.walk(home):
         for path in (Path(folder, name) for name in names):
-            if stat.S_ISREG((status := path.lstat()).st_mode) and ".cache" not in path.parent.parts:
+            if stat.S_ISREG((status := path.lstat()).st_mode):
                 found[str(path.relative_to(home))] = (path.read_bytes(), status.st_ino)
     return found
 
@@ -32,13 +32,13 @@ def listed(report):
 
 def tracked(home, scenario):
     async def run():
-        tracker = ChangeTracker(str(home))
+        tracker = Changes(str(home))
         try:
             await scenario(tracker)
         finally:
-            if tracker._watcher:
-                asyncio.get_running_loop().remove_reader(tracker._watcher._descriptor)
-                os.close(tracker._watcher._descriptor)
+            if used := tracker._trackers[""]._watcher:
+                asyncio.get_running_loop().remove_reader(used._descriptor)
+                os.close(used._descriptor)
 
     asyncio.run(run())
 
@@ -112,7 +112,7 @@ def test_the_changes_are_those_that_a_full_scan_finds(tmp_path, regime, seed):
             written = set()
             for _ in range(luck.randint(0, 6)):
                 meddle(tmp_path, luck, written)
-            after, reported = full_scan(tmp_path), listed(await tracker.changes())
+            after, reported = full_scan(tmp_path), listed(await tracker.report())
             expected = dict.fromkeys(before.keys() - after.keys(), ("deleted", 0)) | {
                 path: ("modified" if path in before else "created", len(content))
                 for path, (content, inode) in after.items()
@@ -129,16 +129,16 @@ def test_the_changes_are_those_that_a_full_scan_finds(tmp_path, regime, seed):
 
 def test_the_clients_own_changes_are_left_out_and_a_cells_are_not(tmp_path, regime):
     async def scenario(tracker):
-        await tracker.changes()
+        await tracker.report()
         (tmp_path / "new/deep").mkdir(parents=True)
         for name in ("new/deep/uploaded", "new/deep/made", "new/uploaded-not"):
             (tmp_path / name).write_text("x")
-        await tracker.note_own_changes([f"{tmp_path}/new/deep/uploaded", f"{tmp_path}/new/uploaded"])
-        assert sorted(listed(await tracker.changes())) == ["new/deep/made", "new/uploaded-not"]
+        await tracker.note_own([f"{tmp_path}/new/deep/uploaded", f"{tmp_path}/new/uploaded"])
+        assert sorted(listed(await tracker.report())) == ["new/deep/made", "new/uploaded-not"]
         (tmp_path / "new").rename(tmp_path / "moved")
-        await tracker.note_own_changes([f"{tmp_path}/new", f"{tmp_path}/moved"])
+        await tracker.note_own([f"{tmp_path}/new", f"{tmp_path}/moved"])
         (tmp_path / "moved/deep/made").write_text("later")
-        assert listed(await tracker.changes()) == {"moved/deep/made": ("modified", 5)}
+        assert listed(await tracker.report()) == {"moved/deep/made": ("modified", 5)}
 
     tracked(tmp_path, scenario)
 
@@ -147,13 +147,15 @@ def test_a_write_through_one_link_is_reported_under_every_name(tmp_path, regime)
     async def scenario(tracker):
         (tmp_path / ".cache").mkdir()
         (tmp_path / "first").write_text("x")
-        await tracker.changes()
+        await tracker.report()
         (tmp_path / "second").hardlink_to(tmp_path / "first")
         (tmp_path / ".cache/third").hardlink_to(tmp_path / "first")
-        assert listed(await tracker.changes()) == {"second": ("created", 1)}
+        assert listed(await tracker.report()) == dict.fromkeys(["second", ".cache/third"], ("created", 1))
         (tmp_path / ".cache/third").write_text("xy")
         (tmp_path / ".cache/third").unlink()
-        assert listed(await tracker.changes()) == dict.fromkeys(["first", "second"], ("modified", 2))
+        assert listed(await tracker.report()) == dict.fromkeys(["first", "second"], ("modified", 2)) | {
+            ".cache/third": ("deleted", 0)
+        }
 
     tracked(tmp_path, scenario)
 
@@ -161,15 +163,15 @@ def test_a_write_through_one_link_is_reported_under_every_name(tmp_path, regime)
 def test_nothing_is_missed_when_the_kernels_queue_overflows(tmp_path, monkeypatch):
     async def scenario(tracker):
         with (tmp_path / "a").open("wb", 0) as first, (tmp_path / "b").open("wb", 0) as second:
-            await tracker.changes()
+            await tracker.report()
             for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
                 os.pwrite(first.fileno(), b"x", 0)
                 os.pwrite(second.fileno(), b"x", 0)
         (tmp_path / "unheard").mkdir()
         (tmp_path / "unheard/file").touch()
-        assert sorted(listed(await tracker.changes())) == ["a", "b", "unheard/file"]
+        assert sorted(listed(await tracker.report())) == ["a", "b", "unheard/file"]
         (tmp_path / "unheard/file").write_text("watched by now")
-        assert list(listed(await tracker.changes())) == ["unheard/file"]
+        assert list(listed(await tracker.report())) == ["unheard/file"]
 
     monkeypatch.setattr(changes, "MAX_UNWATCHED_ENTRIES", 0)
     tracked(tmp_path, scenario)
@@ -177,13 +179,13 @@ def test_nothing_is_missed_when_the_kernels_queue_overflows(tmp_path, monkeypatc
 
 def test_files_that_were_left_alone_are_not_looked_at(tmp_path, monkeypatch):
     async def scenario(tracker):
-        assert len(listed(await tracker.changes())) == 600
+        assert len(listed(await tracker.report())) == 600
         lstat, looked_at = os.lstat, []
         monkeypatch.setattr(os, "lstat", lambda path: looked_at.append(path) or lstat(path))
         (tmp_path / "data/7").write_text("x")
         os.utime(tmp_path / "data")
-        assert listed(await tracker.changes()) == {"data/7": ("modified", 1)}
-        assert await tracker.changes() == {"files": [], "truncated": False}
+        assert listed(await tracker.report()) == {"data/7": ("modified", 1)}
+        assert await tracker.report() == {"files": [], "truncated": False}
         monkeypatch.undo()
         assert looked_at == [f"{tmp_path}/data/7"]
 

@@ -87,7 +87,7 @@ def test_nothing_there_can_be_changed_or_leads_out(served):
 
 
 def test_others_get_only_their_own_and_no_second_copy(served):
-    code = "import glob; print(sorted(glob.glob('/data/*/*.[ct]*')), glob.glob('/mnt/*') + glob.glob('/run/storage/*'))"
+    code = "from glob import glob; print(sorted(glob('/data/*/*.[ct]*')), glob('/mnt/*/*') + glob('/run/storage/*'))"
     with served.gateway.sandbox() as without, served.gateway.sandbox(data=["staff", "sales", "staff"]) as with_both:
         assert stdout_of(without, code) == "[] []"
         assert stdout_of(with_both, code) == "['/data/sales/q1.csv', '/data/staff/names.txt'] []"

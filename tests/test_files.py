@@ -75,7 +75,7 @@ def test_an_upload_that_breaks_off_keeps_the_old_file(any_box):
 
 
 @pytest.mark.parametrize(
-    "path", ["../x", "a/../../x", "/etc/passwd", "", ".", "a\0b", "x" * 300, "folder/", "a/" * 1500 + "x"]
+    "path", ["../x", "a/../../x", "/tmp/../etc/passwd", "/", "", ".", "a\0b", "x" * 300, "folder/", "a/" * 1500 + "x"]
 )
 def test_a_bad_path_is_refused(any_box, path):
     with pytest.raises(InvalidRequest, match="path"):
@@ -100,7 +100,9 @@ def test_only_regular_files_are_served_and_links_stay_inside(any_box, tmp_path):
         any_box.files.read("sparse")
     with pytest.raises(InvalidRequest, match="directory"):
         any_box.files.write("folder", "x")
-    any_box.files.write("link", "replaced")
+    with pytest.raises(InvalidRequest, match="regular"):
+        any_box.files.write("agent", "x")
+    any_box.files.write("link", "the sandbox's own")
     assert (tmp_path / "canary").read_text() == "host secret"
 
 

@@ -57,7 +57,10 @@ def test_only_the_sandboxs_own_folders_are_writable(box):
 mounts = {line.split()[4]: line.split()[5] for line in open('/proc/self/mountinfo')}
 print(sorted(place for place, options in mounts.items() if options.startswith('rw') and not place.startswith('/proc')))
 """
-    assert stdout_of(box, code) == "['/dev/pts', '/dev/shm', '/home/user', '/tmp', '/var/cache']"
+    assert (
+        stdout_of(box, code)
+        == "['/dev/pts', '/dev/shm', '/home/user', '/mnt/data', '/tmp', '/var/cache', '/workspace']"
+    )
     assert box.run("import pandas; open(pandas.__file__, 'a')").error.name in ("OSError", "PermissionError")
 
 
@@ -128,11 +131,11 @@ def test_a_sandbox_is_never_root_on_the_host(backend, tmp_path):
 
 def test_sandboxes_share_no_files_or_variables(new_box):
     with new_box() as first, new_box() as second:
-        paths = ["mine", "/tmp/mine", "/dev/shm/mine", "/var/cache/mine"]
+        paths = ["mine", "/tmp/mine", "/dev/shm/mine", "/var/cache/mine", "/workspace/mine", "/mnt/data/mine"]
         first.run(f"x = 1\nfor path in {paths}: open(path, 'w').close()")
         code = f"import os; print('x' in globals(), [os.path.exists(path) for path in {paths}])"
-        assert stdout_of(first, code) == "True [True, True, True, True]"
-        assert stdout_of(second, code) == "False [False, False, False, False]"
+        assert stdout_of(first, code) == "True [True, True, True, True, True, True]"
+        assert stdout_of(second, code) == "False [False, False, False, False, False, False]"
 
 
 @pytest.mark.parametrize(

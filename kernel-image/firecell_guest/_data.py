@@ -31,17 +31,3 @@ def attach(tree: int, binds: Iterable[str]) -> None:
             bind_into(path, STAGING + path.removeprefix(DATA))
     _linux.make_read_only(STAGING)
     _linux.mount(STAGING, DATA, None, _linux.MS_MOVE)
-
-
-def make_mount_point() -> None:
-    """In a guest of its own. The image is read-only and has no such folder, so enter a root that has all and this."""
-    root, working_folder = "/media", os.getcwd()
-    _linux.mount("tmpfs", root, "tmpfs", _INERT, "mode=755")
-    for entry in list(os.scandir("/")):
-        if entry.is_symlink():
-            os.symlink(os.readlink(entry.path), root + entry.path)
-        elif entry.path != root:
-            bind_into(entry.path, root + entry.path)
-    os.makedirs(root + DATA, exist_ok=True)
-    os.chroot(root)
-    os.chdir(working_folder)

@@ -6,11 +6,12 @@ import os
 import resource
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from firecell_guest import _linux
-from firecell_guest._account import HOME, UID, WRITABLE_FOLDERS
+from firecell_guest._account import UID
+from firecell_guest._wire.folders import SCRATCH_FOLDERS, WORK_FOLDERS, WRITABLE_FOLDERS
 
 # Where a sandbox mounts its storage before it hands out the parts.
 STAGING = "/run/storage"
@@ -52,11 +53,14 @@ def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool =
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
         os.chown(STAGING + folder, UID, UID)
-        os.chmod(STAGING + folder, 0o755 if folder == HOME else 0o1777)
+        os.chmod(STAGING + folder, 0o1777 if folder in SCRATCH_FOLDERS else 0o755)
         # The Python environment may be installed under the very folder that is about to be covered.
-        for path in binds:
-            if path.startswith(f"{folder}/"):
-                bind_into(path, STAGING + path)
+        covered = [path for path in binds if path.startswith(f"{folder}/")]
+        for path in covered:
+            bind_into(path, STAGING + path)
+        # So may an image have files there, which stay in view, read-only.
+        if folder in WORK_FOLDERS and not covered:
+            mirror(folder, STAGING + folder)
         _linux.bind(STAGING + folder, folder)
     # Covering it is quicker than unmounting it, which waits for an RCU grace period.
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_RDONLY, "size=4k")
@@ -69,6 +73,17 @@ def storage_size(disk_mb: int) -> str:
 def bind_into(source: str, target: str) -> None:
     make_mount_point(source, target)
     _linux.bind(source, target)
+
+
+def mirror(source: str, target: str, but: Container[str] = ()) -> None:
+    """Show each entry of one folder in another, which can then be given more."""
+    for entry in list(os.scandir(source)):
+        if entry.path in but:
+            continue
+        if entry.is_symlink():
+            os.symlink(os.readlink(entry.path), f"{target}/{entry.name}")
+        else:
+            bind_into(entry.path, f"{target}/{entry.name}")
 
 
 def make_mount_point(source: str, target: str) -> None:

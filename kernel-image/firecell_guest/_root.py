@@ -9,8 +9,26 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import UID
+from firecell_guest._fittings import mirror
+from firecell_guest._wire.folders import WORK_FOLDERS
 
 _BOOT_ID = Path("/opt/firecell/boot_id")
+_OWN_ROOT = "/media"
+
+
+def enter_own_root() -> None:
+    """The image is read-only and lacks some mount points, so enter a root that has all of it and those."""
+    working_folder = os.getcwd()
+    _linux.mount("tmpfs", _OWN_ROOT, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
+    os.mkdir(f"{_OWN_ROOT}/mnt")
+    for folder in ("/", "/mnt"):
+        mirror(folder, _OWN_ROOT + folder, but=(_OWN_ROOT, "/mnt", *WORK_FOLDERS))
+    for folder in WORK_FOLDERS:
+        os.mkdir(_OWN_ROOT + folder)
+        if os.path.isdir(folder):
+            _linux.bind(folder, _OWN_ROOT + folder)
+    _linux.pivot_root(_OWN_ROOT)
+    os.chdir(working_folder)
 
 
 def become_user() -> None:

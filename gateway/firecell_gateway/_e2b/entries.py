@@ -8,7 +8,6 @@ from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FileNotFound, InvalidRequest, SandboxFailed
 from firecell._models.commands import WatchEvent
 from firecell._models.files import FileInfo
-from firecell_gateway._e2b.files import locate
 from firecell_gateway._e2b.rpc import Aborted
 
 _TYPES = {"folder": "FILE_TYPE_DIRECTORY", "link": "FILE_TYPE_SYMLINK"}
@@ -16,8 +15,7 @@ _LETTERS = {"file": "-", "folder": "d", "link": "L"}
 
 
 async def entry_at(sandbox: LiveSandbox, path: str) -> dict[str, object]:
-    files, (name,) = locate(sandbox, path)
-    return entry_of(path, await files.stat(name))
+    return entry_of(path, await sandbox.files.stat(path))
 
 
 def entry_of(path: str, info: FileInfo) -> dict[str, object]:

@@ -5,17 +5,14 @@ import posixpath
 
 from msgspec import Struct
 
-from firecell._core.files import Files
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import DiskFull, InvalidRequest, RequestTooLarge, SandboxPaused
+from firecell._models.contexts import HOME
 from firecell._models.files import metadata_in
 from firecell_gateway._access import Audience
 from firecell_gateway._e2b.handlers import reached
 from firecell_gateway._e2b.options import check_user
 from firecell_gateway._e2b.uploads import uploads_in
 from firecell_gateway._handler import Call, Route, open_to
-
-HOME = "/home/user"
 
 
 class _FileQuery(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -30,13 +27,6 @@ def absolute(path: str) -> str:
     return "/" + posixpath.normpath(posixpath.join(HOME, expanded)).lstrip("/")
 
 
-def locate(sandbox: LiveSandbox, *paths: str) -> tuple[Files, list[str]]:
-    """The files that hold all of these absolute paths, and each as it is called there."""
-    if all(f"{path}/".startswith(f"{HOME}/") for path in paths):
-        return sandbox.files, [path[len(HOME) + 1 :] for path in paths]
-    return sandbox.files.from_root(), [path[1:] for path in paths]
-
-
 async def e2b_health(call: Call) -> None:
     if call.view.sandbox(call.path["id"]).is_paused:
         raise SandboxPaused("it is paused")
@@ -45,8 +35,7 @@ async def e2b_health(call: Call) -> None:
 async def e2b_read_file(call: Call) -> None:
     sandbox = reached(call)
     check_user(call.query.username)
-    files, (path,) = locate(sandbox, absolute(call.query.path))
-    async with files.read(path) as (size, chunks):
+    async with sandbox.files.read(absolute(call.query.path)) as (size, chunks):
         await call.response.send_all("application/octet-stream", chunks, size)
 
 
@@ -60,9 +49,9 @@ async def e2b_write_files(call: Call) -> list[object]:
                 raise InvalidRequest("with a `path` there is one file; the first was stored, and the others were not")
             if not (target := call.query.path or name):
                 raise InvalidRequest("name the file by the query's `path` or by its part's `filename`")
-            files, (path,) = locate(sandbox, target := absolute(target))
+            target = absolute(target)
             try:
-                await files.write(path, chunks, metadata=metadata)
+                await sandbox.files.write(target, chunks, metadata=metadata)
             except RequestTooLarge as error:
                 raise DiskFull(str(error)) from None
             entry = {"name": posixpath.basename(target), "type": "file", "path": target}

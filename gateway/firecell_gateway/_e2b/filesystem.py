@@ -11,10 +11,10 @@ from firecell._errors import FileExists, FileNotFound, InvalidRequest
 from firecell._models.commands import WatchQuery
 from firecell._models.files import MoveRequest, all_entries
 from firecell._models.parsing import build_request
-from firecell._models.paths import below
+from firecell._models.paths import below, relative_folder
 from firecell_gateway._e2b import rpc
 from firecell_gateway._e2b.entries import entry_at, entry_of, event_of
-from firecell_gateway._e2b.files import absolute, locate
+from firecell_gateway._e2b.files import absolute
 from firecell_gateway._e2b.options import Message
 from firecell_gateway._e2b.watchers import Watchers
 from firecell_gateway._handler import Call, Route
@@ -42,7 +42,7 @@ class _Watch(_Path):
     allow_network_mounts: bool = False
 
     def query(self, sandbox: LiveSandbox) -> WatchQuery:
-        locate(sandbox, folder := absolute(self.path))
+        sandbox.files.check_reach(folder := absolute(self.path))
         return build_request(WatchQuery, path=folder, recursive=self.recursive)
 
 
@@ -85,31 +85,30 @@ async def stat(sandbox: LiveSandbox, request: _Path) -> object:
 
 
 async def make_dir(sandbox: LiveSandbox, request: _Path) -> object:
-    files, (name,) = locate(sandbox, path := absolute(request.path))
+    path = absolute(request.path)
     with contextlib.suppress(FileNotFound):
         if (await entry_at(sandbox, path))["type"] == "FILE_TYPE_DIRECTORY":
             raise FileExists(f"the folder {path!r} exists")
         raise InvalidRequest(f"path {path!r} exists, and is no folder")
-    await files.make_folder(name)
+    await sandbox.files.make_folder(path)
     return {"entry": await entry_at(sandbox, path)}
 
 
 async def move(sandbox: LiveSandbox, request: _Move) -> object:
-    files, (source, destination) = locate(sandbox, absolute(request.source), path := absolute(request.destination))
-    await files.move(MoveRequest(source=source, destination=destination, overwrite=True))
+    path = absolute(request.destination)
+    await sandbox.files.move(MoveRequest(source=absolute(request.source), destination=path, overwrite=True))
     return {"entry": await entry_at(sandbox, path)}
 
 
 async def list_dir(sandbox: LiveSandbox, request: _List) -> object:
-    files, (folder,) = locate(sandbox, path := absolute(request.path))
-    found = await all_entries(files.list, folder, recursive=False, depth=request.depth or 1, details=True)
+    folder = relative_folder(path := absolute(request.path))
+    found = await all_entries(sandbox.files.list, folder, recursive=False, depth=request.depth or 1, details=True)
     return {"entries": [entry_of(posixpath.join(path, below(folder, info.path)), info) for info in found]}
 
 
 async def remove(sandbox: LiveSandbox, request: _Path) -> None:
-    files, (name,) = locate(sandbox, absolute(request.path))
     with contextlib.suppress(FileNotFound):
-        await files.delete(name, recursive=True)
+        await sandbox.files.delete(absolute(request.path), recursive=True)
 
 
 async def watch_dir(sandbox: LiveSandbox, call: Call) -> rpc.Replies:

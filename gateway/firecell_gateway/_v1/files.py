@@ -1,6 +1,7 @@
 """Files and folders."""
 
 import contextlib
+import re
 
 from firecell._core.packing import Archive
 from firecell._errors import InvalidRequest
@@ -17,7 +18,7 @@ _TAR = "application/x-tar"
 
 async def write_file(call: Call) -> None:
     metadata = metadata_in(call.response.request.headers.get_all())
-    await call.sandbox.files.write(call.path["path"], _plain_body(call), call.size, metadata)
+    await call.sandbox.files.write(call.path["path"], _plain_body(call), call.size, metadata, _mode(call))
 
 
 async def read_file(call: Call) -> None:
@@ -56,6 +57,12 @@ async def unpack_archive(call: Call) -> None:
     await call.sandbox.files.unpack(call.path["path"], _plain_body(call), call.size)
 
 
+def _mode(call: Call) -> int | None:
+    if (mode := call.header("File-Mode")) and not re.fullmatch("0?[0-7]{1,3}", mode):
+        raise InvalidRequest("`File-Mode` is permission bits in octal, such as 755")
+    return int(mode, 8) if mode else None
+
+
 def _plain_body(call: Call) -> Body:
     if call.header("Content-Type").startswith("multipart/form-data"):
         raise InvalidRequest("send the file's own bytes as the body, not a multipart form")
@@ -65,7 +72,12 @@ def _plain_body(call: Call) -> Body:
 ROUTES = open_to(
     Audience.SANDBOX_TOKEN,
     Route(
-        "PUT", _FILE, "Store a file, with any X-Metadata-NAME headers as its metadata", write_file, 204, request=bytes
+        "PUT",
+        _FILE,
+        "Store a file, with any X-Metadata-NAME headers as its metadata, and File-Mode as its mode if it is new",
+        write_file,
+        204,
+        request=bytes,
     ),
     Route("GET", _FILE, "Fetch a file", read_file, reply=bytes),
     Route("DELETE", _FILE, "Delete a file or a folder", delete_file, 204, query=DeleteQuery),

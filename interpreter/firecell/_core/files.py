@@ -33,10 +33,15 @@ from firecell._models.files import (
     ListQuery,
     MoveRequest,
     checked_metadata,
+    mode_of_copy,
 )
 from firecell._models.paths import (
+    absolute,
     below,
     is_plain,
+    is_well_spelled,
+    is_within,
+    is_writable,
     join,
     name_bytes,
     relative_entry,
@@ -46,6 +51,7 @@ from firecell._models.paths import (
 )
 from firecell._oversight.overseer import Overseer
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
+from firecell_guest._wire.folders import WORK_FOLDERS
 
 Model = TypeVar("Model")
 # Holds the machine for one transfer. It is told whether that changes files.
@@ -70,6 +76,7 @@ _READING = ("read", "list", "list_more", "stat")
 # An agent hangs up on a service that it lacks.
 _LATER_SERVICES = ("list_more", "stat", "write_with_metadata")
 _TOO_OLD = ". One that an older firecell started knows no depth, details or metadata"
+_UMASK = 0o022
 _END_OF_9999_S = 253_402_300_799
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
@@ -102,12 +109,16 @@ async def list_changes(relay: Relay) -> Changes:
     room = _MAX_PATH_BYTES_IN_A_REPLY
     for change in reported.files:
         room -= len(change.path)
-        # A client may use these paths on its own disk, so only those that stay inside a folder get through.
-        if room >= 0 and is_plain(path := _from_wire(change.path)):
+        if room >= 0 and _is_watched(path := _from_wire(change.path)):
             files.append(FileChange(path=path, change=change.change, size=change.size, mime=_guess_type(path)))
     processes = [one for one in reported.processes if sum(map(len, one.command)) <= _MAX_COMMAND_CHARS]
     is_cut = reported.truncated or len(files) < len(reported.files)
     return replace(reported, files=files, truncated=is_cut, processes=processes)
+
+
+def _is_watched(path: str) -> bool:
+    """A client may use these paths on its own disk, so only those that stay inside a watched folder get through."""
+    return is_plain(path) or (is_well_spelled(path) and any(is_within(path, folder) for folder in WORK_FOLDERS))
 
 
 def _to_wire(path: str) -> str:
@@ -130,18 +141,16 @@ def _known_types() -> dict[str, str]:
 
 
 class Files:
-    def __init__(self, access: Access, disk_mb: int, overseer: Overseer, is_from_root: bool = False) -> None:
+    def __init__(self, access: Access, disk_mb: int, overseer: Overseer) -> None:
         self.disk_mb = disk_mb
-        self._is_from_root = is_from_root
         self._access = access
         self._overseer = overseer
 
-    def from_root(self) -> "Files":
-        """The same with paths that are relative to `/`, and with the same rights, which are the user's."""
+    def check_reach(self, path: str) -> None:
+        """Hooks hear of no transfer, so under them a client gets at nothing that code has not put there."""
         hooks = self._overseer.oversight.hooks
-        if hooks.before or hooks.after:
-            raise Forbidden("under the operator's hooks, only code can reach files outside /home/user")
-        return Files(self._access, self.disk_mb, self._overseer, is_from_root=True)
+        if (hooks.before or hooks.after) and not is_writable(path):
+            raise Forbidden("under the operator's hooks, only code can reach files outside the writable folders")
 
     async def write(
         self,
@@ -149,16 +158,21 @@ class Files:
         chunks: AsyncIterable[bytes],
         size: int | None = None,
         metadata: Mapping[str, str] | None = None,
+        mode: int | None = None,
     ) -> None:
-        """Store a file, which replaces any old one only when complete. `size` lets a hopeless one be refused early."""
+        """Store a file, which replaces any old one only when complete.
+
+        `size` lets a hopeless one be refused early. `mode` is that of its source, for a file that is new.
+        """
+        mode = None if mode is None else mode_of_copy(mode) & ~_UMASK
         service = "write_with_metadata" if (metadata := checked_metadata(metadata)) else "write"
-        with self._overseer.noting("upload", path=self._shown(path := relative_path(path))) as noted:
-            await self._send(service, path, _counted(chunks, noted), size, metadata=metadata)
+        with self._overseer.noting("upload", path=(path := relative_path(path))) as noted:
+            await self._send(service, path, _counted(chunks, noted), size, metadata=metadata, mode=mode)
 
     async def unpack(self, folder: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Add the files of a tar archive to a folder."""
         folder = relative_folder(folder)
-        with self._overseer.noting("upload", path=self._shown(folder), is_archive=True) as noted:
+        with self._overseer.noting("upload", path=folder, is_archive=True) as noted:
             await self._send("unpack", folder, _counted(chunks, noted), size)
 
     @contextlib.asynccontextmanager
@@ -170,12 +184,12 @@ class Files:
             # A sparse file can claim any size, and the client would have to hold it.
             if not 0 <= size <= self.disk_mb * 2**20:
                 raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self.disk_mb} MiB of disk")
-            self._overseer.note("download", path=self._shown(path), bytes=size)
+            self._overseer.note("download", path=path, bytes=size)
             yield size, _receive(stream, path, size)
 
     async def list(self, folder: str, query: ListQuery) -> Listing:
         folder = relative_folder(folder)
-        after = query.after and below(folder, relative_path(query.after))
+        after = query.after and below(absolute(folder), absolute(relative_folder(query.after)))
         service = "list_more" if query.depth or query.details else "list"
         options = {"recursive": query.recursive, "depth": query.depth, "details": query.details}
         page = await self._ask(service, folder, _Page, after=_to_wire(after), **options)
@@ -190,27 +204,25 @@ class Files:
 
     async def make_folder(self, folder: str) -> None:
         await self._ask("make_folder", folder := relative_folder(folder), type(None))
-        self._overseer.note("make_folder", path=self._shown(folder))
+        self._overseer.note("make_folder", path=folder)
 
     async def move(self, request: MoveRequest) -> None:
         source, destination = relative_entry(request.source), relative_entry(request.destination)
         if destination.startswith(f"{source}/"):
             raise InvalidRequest(f"path {source!r} cannot be moved into itself")
         if not await self._ask("move", source, bool, destination=self._wire(destination), overwrite=request.overwrite):
-            raise FileExists(f"path {self._shown(destination)!r} exists; set `overwrite` to replace it")
-        self._overseer.note("move", path=self._shown(source), destination=self._shown(destination))
+            raise FileExists(f"path {destination!r} exists; set `overwrite` to replace it")
+        self._overseer.note("move", path=source, destination=destination)
 
     async def delete(self, path: str, recursive: bool = False) -> None:
         path = relative_entry(path) if recursive else relative_path(path)
-        with self._overseer.noting("delete", path=self._shown(path)):
+        with self._overseer.noting("delete", path=path):
             await self._ask("delete", path, type(None), recursive=recursive)
-
-    def _shown(self, path: str) -> str:
-        return f"/{path}" if self._is_from_root else path
 
     def _wire(self, path: str) -> str:
         """Agents of every version take paths from the home."""
-        return _to_wire(f"../../{path}" if self._is_from_root else path)
+        self.check_reach(path)
+        return _to_wire(f"../..{path}" if path.startswith("/") else path)
 
     async def _send(
         self, service: str, path: str, chunks: AsyncIterable[bytes], size: int | None, **arguments: object
@@ -264,7 +276,7 @@ class Files:
             raise DiskFull(f"no room for {path or 'the archive'}: the sandbox's disk, {limit}, is full")
         kind = FileNotFound if reply.error.code == "ENOENT" else InvalidRequest
         remedy = "; set `recursive` to delete it" if (service, reply.error.code) == ("delete", "EISDIR") else ""
-        raise kind(f"path {self._shown(path)!r}: {reply.error.message}{remedy}")
+        raise kind(f"path {path!r}: {reply.error.message}{remedy}")
 
 
 async def _counted(chunks: AsyncIterable[bytes], noted: dict[str, object]) -> AsyncIterator[bytes]:
@@ -275,7 +287,8 @@ async def _counted(chunks: AsyncIterable[bytes], noted: dict[str, object]) -> As
 
 
 def _describe(folder: str, entry: _Entry) -> FileInfo:
-    if not is_plain(path := join(folder, _from_wire(entry.path))):
+    path = join(folder, name := _from_wire(entry.path))
+    if not (is_plain(name) and is_plain(path.removeprefix("/"))):
         raise InvalidRequest(f"the folder {folder!r} holds a path that is too long, too deep or unsafe: {path[:200]!r}")
     return _info(path, entry)
 

@@ -4,24 +4,24 @@ import tarfile
 from collections.abc import AsyncGenerator
 
 from firecell._core.files import Files
-from firecell._models.files import FileInfo, all_entries, check_fits_disk
+from firecell._models.files import FileInfo, check_fits_disk, entries_to_copy, mode_of_copy
 from firecell._models.paths import below, name_bytes, relative_folder
 
 
 class Archive:
-    """It holds regular files and folders. `left_out` counts links and the like."""
+    """It holds regular files and folders. `left_out` counts pipes, broken links and the like."""
 
-    def __init__(self, files: Files, folder: str, entries: list[FileInfo]) -> None:
+    def __init__(self, files: Files, folder: str, entries: list[FileInfo], left_out: int) -> None:
         self._files = files
         self._folder = folder
-        self._entries = [entry for entry in entries if entry.type in ("file", "folder")]
-        self.left_out = len(entries) - len(self._entries)
+        self._entries = entries
+        self.left_out = left_out
 
     @classmethod
     async def of(cls, files: Files, folder: str) -> "Archive":
-        entries = await all_entries(files.list, folder := relative_folder(folder), recursive=True)
+        entries, left_out = await entries_to_copy(files.list, folder := relative_folder(folder))
         check_fits_disk(folder, sum(entry.size for entry in entries), files.disk_mb)
-        return cls(files, folder, entries)
+        return cls(files, folder, entries, len(left_out))
 
     async def chunks(self) -> AsyncGenerator[bytes]:
         total = 0
@@ -42,5 +42,7 @@ class Archive:
         member.size, member.mtime = size, int(entry.modified_at.timestamp())
         if entry.type == "folder":
             member.type, member.mode = tarfile.DIRTYPE, 0o755
+        elif entry.details:
+            member.mode = mode_of_copy(entry.details.mode) & 0o755
         # GNU's format holds a name of any length as plain bytes.
         return member.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")

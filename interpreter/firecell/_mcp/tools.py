@@ -25,7 +25,7 @@ Outcome = TypeVar("Outcome")
 MAX_CHECKPOINTS = 20
 _STOP_AGAIN_S = 2.0
 
-_Path = Annotated[str, Meta(description="Relative to /home/user, which is the working folder.")]
+_Path = Annotated[str, Meta(description="Absolute, or relative to /home/user, which is the working folder.")]
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 _Timeout = Annotated[_Seconds | None, Meta(description="Seconds until it is stopped. The usual default is 300.")]
 

@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from firecell._errors import InvalidRequest, RequestTooLarge
+from firecell._models.paths import absolute, is_within, is_writable
 
 MAX_ENTRIES_IN_A_PAGE = 10_000
 MAX_ENTRIES = 200_000
@@ -16,6 +18,7 @@ _MAX_METADATA_CHARS = 4096
 _METADATA_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]{1,246}")
 _METADATA_VALUE = re.compile(r"(?! )[ -~]*(?<! )")
 METADATA_HEADER = "x-metadata-"
+_MAX_FOLLOWED_LINKS = 1000
 
 
 class FileDetails(Struct, kw_only=True):
@@ -34,7 +37,10 @@ class FileDetails(Struct, kw_only=True):
 
 
 class FileInfo(Struct, kw_only=True, omit_defaults=True):
-    """`path` is relative to the sandbox's home. `type` is file, folder, link or other. `mime` is a file's, by name."""
+    """`path` is relative to the home, or absolute outside it.
+
+    `type` is file, folder, link or other. `mime` is a file's, by name.
+    """
 
     path: str
     type: str
@@ -80,12 +86,52 @@ async def all_entries(
     while after is not None:
         page = await list_page(folder, ListQuery(recursive=recursive, after=after, **options))
         entries += page.entries
-        chars += sum(len(entry.path) + len(str(entry.details or "")) for entry in page.entries)
+        chars += sum(len(entry.path) + _chars_in(entry.details) for entry in page.entries)
         if len(entries) > MAX_ENTRIES or chars > _MAX_PATH_CHARS:
             limits = f"{MAX_ENTRIES:,} entries or {_MAX_PATH_CHARS:,} characters of paths"
             raise RequestTooLarge(f"the folder {folder!r} has over {limits}; take its folders one by one")
         after = page.next
     return entries
+
+
+def _chars_in(details: FileDetails | None) -> int:
+    return (
+        len(f"{details.owner}{details.group}{details.link_target}{details.link_type}{details.metadata}")
+        if details
+        else 0
+    )
+
+
+async def entries_to_copy(
+    list_page: Callable[[str, ListQuery], Awaitable[Listing]], folder: str
+) -> tuple[list[FileInfo], list[FileInfo]]:
+    """The files and folders that a copy of a folder has, and the entries that it lacks.
+
+    A link to something of the sandbox's own counts as what it leads to, unless that is a folder that is copied anyway.
+    """
+    copied: list[FileInfo] = []
+    left_out: list[FileInfo] = []
+    waiting, covered = [folder], [absolute(folder)]
+    while waiting:
+        for entry in await all_entries(list_page, waiting.pop(), recursive=True, details=True):
+            target, kind = (entry.details.link_target, entry.details.link_type) if entry.details else (None, None)
+            if entry.type == "link" and target and is_writable(target):
+                if kind == "file":
+                    entry = replace(entry, type=kind, details=None)
+                elif kind == "folder" and not any(is_within(target, one) or is_within(one, target) for one in covered):
+                    entry = replace(entry, type=kind, details=None)
+                    waiting.append(entry.path)
+                    covered.append(target)
+            (copied if entry.type in ("file", "folder") else left_out).append(entry)
+            if len(copied) + len(left_out) > MAX_ENTRIES or len(covered) > _MAX_FOLLOWED_LINKS:
+                limits = f"{MAX_ENTRIES:,} entries or {_MAX_FOLLOWED_LINKS:,} links to folders"
+                raise RequestTooLarge(f"the folder {folder!r} has over {limits}; take its folders one by one")
+    return copied, left_out
+
+
+def mode_of_copy(mode: int) -> int:
+    """A script stays executable and a private file private, and the owner can always replace the copy."""
+    return mode & 0o777 | 0o600
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -8,10 +8,12 @@ import re
 from pathlib import PurePath
 
 from firecell._errors import InvalidRequest
+from firecell_guest._wire.folders import HOME, WRITABLE_FOLDERS
 
 SandboxPath = str | bytes | PurePath
 
-_HOME = "/home/user"
+# /var/tmp is a link to /tmp.
+_WRITABLE = (*WRITABLE_FOLDERS, "/var/tmp")
 _MAX_PATH_BYTES = 4000
 _MAX_DEPTH = 100
 
@@ -35,24 +37,26 @@ def name_bytes(path: str) -> bytes:
 
 
 def relative_path(path: SandboxPath) -> str:
-    """Spell `path` relative to the sandbox's home, refusing one that names anything outside it, or a folder."""
+    """Spell a file's path: relative to the home if it lies there, and otherwise absolute."""
     path = as_text(path)
-    if not (relative := relative_folder(path)) or path.endswith("/"):
+    if (spelled := relative_folder(path)) in ("", "/") or path.endswith("/"):
         raise InvalidRequest(f"path {path!r} does not name a file")
-    return relative
+    return spelled
 
 
 def relative_entry(path: SandboxPath) -> str:
-    """The same for a file or a folder, but not the home itself."""
-    if not (relative := relative_folder(path)):
+    """The same for a file or a folder that can be moved or deleted."""
+    if not (spelled := relative_folder(path)):
         raise InvalidRequest(f"path {as_text(path)!r} is the home folder itself; name something in it")
-    return relative
+    if any(is_within(folder, spelled) for folder in _WRITABLE):
+        raise InvalidRequest(f"path {spelled!r} is a folder that every sandbox has; name something in it")
+    return spelled
 
 
 def relative_folder(path: SandboxPath) -> str:
     """The same for a folder. The home is the empty string."""
     path = as_text(path)
-    inside = "" if path == _HOME else path.removeprefix(f"{_HOME}/")
+    inside = path.removeprefix(f"{HOME}/").lstrip("/")
     if len(inside) > 4 * _MAX_PATH_BYTES or len(raw := name_bytes(inside)) > _MAX_PATH_BYTES:
         raise InvalidRequest(f"path is longer than {_MAX_PATH_BYTES} bytes")
     names = [name for name in raw.split(b"/") if name not in (b"", b".")]
@@ -60,13 +64,36 @@ def relative_folder(path: SandboxPath) -> str:
         raise InvalidRequest(f"path is more than {_MAX_DEPTH} folders deep")
     if b"\0" in raw:
         raise InvalidRequest(f"path {path!r} holds a NUL character")
-    if b".." in names or raw.startswith(b"/"):
-        raise InvalidRequest(f"path {path!r} must stay within {_HOME}/ and have no '..'")
-    return spell(b"/".join(names))
+    if b".." in names:
+        raise InvalidRequest(f"path {path!r} may not hold '..'; give an absolute path")
+    spelled = spell(b"/".join(names))
+    if not path.startswith("/") or path.startswith(f"{HOME}/"):
+        return spelled
+    return f"/{spelled}"[len(HOME) + 1 :] if is_within(f"/{spelled}", HOME) else f"/{spelled}"
+
+
+def absolute(path: str) -> str:
+    """Undo `relative_folder`."""
+    return path if path.startswith("/") else join(HOME, path).removesuffix("/")
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Both are absolute. A folder is within itself."""
+    return path == folder or path.startswith(join(folder, ""))
+
+
+def is_writable(path: str) -> bool:
+    """Whether it lies in a folder that is the sandbox's own."""
+    return any(is_within(absolute(path), folder) for folder in _WRITABLE)
 
 
 def is_plain(path: str) -> bool:
     """Whether a path that a sandbox gave stays inside any folder that it is joined to."""
+    return not path.startswith("/") and is_well_spelled(path)
+
+
+def is_well_spelled(path: str) -> bool:
+    """Whether every call would take this path of a file as it is."""
     try:
         return relative_path(path) == path
     except InvalidRequest:
@@ -74,7 +101,7 @@ def is_plain(path: str) -> bool:
 
 
 def join(folder: str, path: str) -> str:
-    return f"{folder}/{path}" if folder else path
+    return f"{folder.removesuffix('/')}/{path}" if folder else path
 
 
 def below(folder: str, path: str) -> str:

@@ -13,6 +13,7 @@ from firecell._provisioner.commands import Command
 from firecell._provisioner.offers import offered_files, open_file
 from firecell._sdk import local, transfers
 from firecell._sdk.connection import Connection
+from firecell_guest._wire.folders import name_for_root
 
 # A download lands nowhere else, so it can replace nothing that the user wrote.
 DOWNLOADS = "firecell-out"
@@ -55,7 +56,7 @@ class NotebookFolder:
         path = relative_folder(named)
         if not _is_visible(path):
             raise InvalidRequest(f"cannot download {named!r}: hidden names are not downloaded, so rename it first")
-        landing = join(DOWNLOADS, path).rstrip("/")
+        landing = join(DOWNLOADS, name_for_root(()) + path if path.startswith("/") else path).rstrip("/")
         place = await asyncio.to_thread(local.place_for, self._path, landing)
         if await asyncio.to_thread(place.is_symlink):
             raise InvalidRequest(f"cannot download {named!r}: {landing} is a link, and links are not followed")

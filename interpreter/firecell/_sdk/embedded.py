@@ -177,9 +177,14 @@ class EmbeddedConnection:
             yield chunk
 
     async def write_file(
-        self, path: str, chunks: AsyncIterable[bytes], size: int | None, metadata: Mapping[str, str] | None = None
+        self,
+        path: str,
+        chunks: AsyncIterable[bytes],
+        size: int | None,
+        metadata: Mapping[str, str] | None = None,
+        mode: int | None = None,
     ) -> None:
-        await self._sandbox.files.write(path, chunks, size, metadata)
+        await self._sandbox.files.write(path, chunks, size, metadata, mode)
 
     async def read_file(self, path: str) -> AsyncGenerator[bytes]:
         async with self._sandbox.files.read(path) as (_, chunks):

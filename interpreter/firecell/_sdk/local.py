@@ -16,6 +16,8 @@ from firecell._models.paths import is_plain, name_bytes, spell
 
 LocalPath = str | os.PathLike[str]
 
+NEW_FILE_MODE = 0o666
+
 # Separators, drives and streams, names that are changed on the way, and devices.
 _SPECIAL_ON_WINDOWS = re.compile(
     r'[\\:*?"<>|\x00-\x1f]|[. ]$|^(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[\d¹²³]) *(\.|$)', re.IGNORECASE
@@ -70,7 +72,7 @@ def place_for(top: Path, path: str, is_folder: bool = False) -> Path:
     return place if is_folder else place / names[-1]
 
 
-async def save(chunks: AsyncGenerator[bytes], destination: LocalPath) -> None:
+async def save(chunks: AsyncGenerator[bytes], destination: LocalPath, new_mode: int = NEW_FILE_MODE) -> None:
     """Replace `destination` only when all has come. If it is a link, the link is what is replaced."""
     destination = Path(destination)
     partial = destination.parent / f".firecell-partial-{secrets.token_hex(8)}"
@@ -78,7 +80,7 @@ async def save(chunks: AsyncGenerator[bytes], destination: LocalPath) -> None:
         # Asked for first, so that a refusal is what the caller hears of.
         chunk = await anext(chunks, None)
         try:
-            with _create(partial, destination) as file:
+            with _create(partial, destination, new_mode) as file:
                 while chunk is not None:
                     await asyncio.to_thread(file.write, chunk)
                     chunk = await anext(chunks, None)
@@ -88,12 +90,15 @@ async def save(chunks: AsyncGenerator[bytes], destination: LocalPath) -> None:
                 partial.unlink()
 
 
-def _create(partial: Path, destination: Path) -> BinaryIO:
-    """An error names the caller's path, not ours. A file that was private stays so."""
+def _create(partial: Path, destination: Path, new_mode: int) -> BinaryIO:
+    """An error names the caller's path, not ours. A file that is there keeps its mode."""
     if destination.is_dir() and not destination.is_symlink():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(destination))
     try:
-        mode = destination.stat().st_mode & 0o777 if destination.is_file() else 0o666
+        is_there = destination.is_file()
+        if is_there and not os.access(destination, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        mode = destination.stat().st_mode & 0o777 if is_there else new_mode
         return open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(destination)) from None

@@ -1,11 +1,14 @@
 """The files that a run's cells made or changed, and their way to the user's disk."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from firecell._errors import FirecellError
 from firecell._models.executions import MAX_FILE_CHANGES, Execution
+from firecell._models.paths import name_bytes
 from firecell._sdk.synchronous import Sandbox
+from firecell_guest._wire.folders import name_for_root
 
 TOO_MANY_FILES = f"only the first {MAX_FILE_CHANGES:,} files of a cell are saved; put them in an archive"
 
@@ -28,16 +31,22 @@ class ProducedFiles:
                 self.paths.add(change.path)
         return not (execution.truncated and len(execution.files) == MAX_FILE_CHANGES)
 
+    def local_names(self) -> dict[str, str]:
+        """Each file's path within the local folder. Those from outside the home go under a name that it lacks."""
+        # Some disks do not tell capitals from small letters.
+        root = name_for_root({path.partition("/")[0].lower() for path in self.paths})
+        return {path: root + path if path.startswith("/") else path for path in sorted(self.paths)}
+
     def save(self) -> Iterator[tuple[str, Path | Exception]]:
         """Each file's path in the sandbox, with where it now is or why it could not be saved."""
-        for path in sorted(self.paths):
+        for path, name in self.local_names().items():
             try:
-                yield path, self._save(path)
+                yield path, self._save(path, name)
             except (FirecellError, OSError) as error:
                 yield path, error
 
-    def _save(self, path: str) -> Path:
-        destination = self._folder / path
+    def _save(self, path: str, name: str) -> Path:
+        destination = self._folder / os.fsdecode(name_bytes(name))
         if self._room_bytes < 0:
             raise FirecellError("the files add up to more than the sandbox's disk")
         if not destination.resolve().is_relative_to(self._folder.resolve()):

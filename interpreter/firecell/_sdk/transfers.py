@@ -16,6 +16,8 @@ from firecell._models.files import (
     all_entries,
     check_fits_disk,
     checked_metadata,
+    entries_to_copy,
+    mode_of_copy,
 )
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath, below, join, relative_entry, relative_folder, relative_path
@@ -88,15 +90,15 @@ async def upload(connection: Connection, source: LocalPath, path: SandboxPath | 
 async def download(
     connection: Connection, path: SandboxPath, destination: LocalPath, is_wanted: Callable[[str], bool] = lambda _: True
 ) -> list[FileInfo]:
-    try:
-        await local.save(connection.read_file(relative_path(path)), destination)
-    except InvalidRequest as refusal:
-        # Trying it as a file first saves the usual case a request.
-        if not await _is_folder(connection, path):
-            raise refusal from None
-    else:
-        return []
-    return await _download_folder(connection, relative_folder(path), Path(destination), is_wanted)
+    info = await stat(connection, path)
+    if "folder" in (info.type, info.details and info.details.link_type):
+        return await _download_folder(connection, relative_folder(path), Path(destination), is_wanted)
+    await local.save(connection.read_file(relative_path(path)), destination, _mode_of(info))
+    return []
+
+
+def _mode_of(entry: FileInfo) -> int:
+    return mode_of_copy(entry.details.mode) if entry.details and entry.type == "file" else local.NEW_FILE_MODE
 
 
 async def _upload_file(connection: Connection, source: Path, path: SandboxPath) -> None:
@@ -115,17 +117,10 @@ async def _upload_folder(connection: Connection, source: Path, folder: str) -> N
     await _for_each(files, lambda path: _upload_file(connection, files[path], path))
 
 
-async def _is_folder(connection: Connection, path: SandboxPath) -> bool:
-    with contextlib.suppress(InvalidRequest):
-        await connection.list_folder(relative_folder(path), ListQuery())
-        return True
-    return False
-
-
 async def _download_folder(
     connection: Connection, folder: str, destination: Path, is_wanted: Callable[[str], bool]
 ) -> list[FileInfo]:
-    entries = await all_entries(connection.list_folder, folder, recursive=True)
+    entries, left_out = await entries_to_copy(connection.list_folder, folder)
     disk_mb = await _disk_mb(connection)
     check_fits_disk(folder, sum(entry.size for entry in entries), disk_mb)
     received = 0
@@ -138,17 +133,14 @@ async def _download_folder(
                 check_fits_disk(folder, received := received + len(chunk), disk_mb)
                 yield chunk
 
-    def is_fetched(entry: FileInfo) -> bool:
-        return entry.type in ("file", "folder") and is_wanted(entry.path)
-
     async def fetch(entry: FileInfo) -> None:
         place = await asyncio.to_thread(local.place_for, destination, below(folder, entry.path), entry.type == "folder")
         if entry.type == "file":
-            await local.save(counted(entry.path), place)
+            await local.save(counted(entry.path), place, _mode_of(entry))
 
     await asyncio.to_thread(destination.mkdir, parents=True, exist_ok=True)
-    await _for_each(filter(is_fetched, entries), fetch)
-    return [entry for entry in entries if not is_fetched(entry)]
+    await _for_each((entry for entry in entries if is_wanted(entry.path)), fetch)
+    return left_out + [entry for entry in entries if not is_wanted(entry.path)]
 
 
 async def _disk_mb(connection: Connection) -> int:

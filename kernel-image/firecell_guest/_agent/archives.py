@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 from firecell_guest._agent.pacing import paced, work_through
-from firecell_guest._agent.replacing import replacing
+from firecell_guest._agent.replacing import check_writable, replacing
 from firecell_guest._wire import CHUNK_BYTES
 
 _MAX_MEMBERS = 100_000
@@ -18,6 +18,7 @@ _MAX_MEMBERS = 100_000
 async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
     """Nothing is written unless the whole archive is sound and fits. `written` grows by each file's path."""
     archive, members = await _read_members(source, os.fstatvfs(source.fileno()))
+    await work_through(map(_check_place, (str(PurePath(top, one.name)) for one in members if not one.isdir())))
     os.makedirs(top, exist_ok=True)
     async for member in paced(members):
         path = str(PurePath(top, member.name))
@@ -28,7 +29,14 @@ async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
                 while chunk := content.read(CHUNK_BYTES):
                     file.write(chunk)
                     await asyncio.sleep(0)
-            written.append(path)
+            written.append(os.path.realpath(path))  # noqa: ASYNC240
+
+
+def _check_place(path: str) -> None:
+    if not check_writable(path):
+        folder = next(one for one in PurePath(path).parents if os.path.exists(one))
+        if not os.access(folder, os.W_OK, effective_ids=True):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(folder))
 
 
 async def _read_members(source: BinaryIO, disk: os.statvfs_result) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:

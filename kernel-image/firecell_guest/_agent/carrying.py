@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
-from firecell_guest._account import HOME, WRITABLE_FOLDERS
 from firecell_guest._carry.packing import Packer
 from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, report
 from firecell_guest._wire import FrameStream
@@ -20,7 +19,7 @@ _STOPPING_S = 2.0
 
 
 async def save(stream: FrameStream, request: dict[str, Any]) -> None:
-    """Without an `address` for the kernel to call, only the home is sent, and nothing is stopped.
+    """Without an `address` for the kernel to call, only files are sent.
 
     A further context sends its variables alone, and the files go with the first kernel's.
     """
@@ -28,7 +27,7 @@ async def save(stream: FrameStream, request: dict[str, Any]) -> None:
         host.settimeout(PATIENCE_S)
         widen(host)
         if request["address"] is None:
-            _send_files(host, is_whole=False)
+            _send_files_alone(host, request)
             return
         async with _kernel_given(host, request["address"]) as kernel:
             # Noted before the kernel begins, since it may stop itself to keep its threads still.
@@ -77,13 +76,29 @@ async def _has_news(wanted: socket.socket, unless: socket.socket) -> bool:
             loop.remove_reader(one.fileno())
 
 
-def _send_files(host: socket.socket, is_whole: bool) -> None:
+def _send_files_alone(host: socket.socket, request: dict[str, Any]) -> None:
+    """An export while processes run on, or with `is_whole` every folder while they stand still."""
+    if request.get("ends_processes"):
+        _stop_all()
+        _signal(-1, signal.SIGKILL)
+    if not request.get("is_whole"):
+        _send_files(host, is_whole=False, is_lenient=True)
+        return
+    already_stopped = {pid for pid, state in _states().items() if state == "T"}
+    try:
+        _stop_all()
+        _send_files(host, is_whole=True, is_lenient=request.get("is_lenient", False))
+    finally:
+        _continue_all_but(already_stopped)
+
+
+def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -> None:
     """It blocks the agent, which must not write any file meanwhile either."""
     home, rest = Sender(host, Part.HOME), Sender(host, Part.REST)
     try:
-        Packer(home, HOME, is_lenient=not is_whole).pack([HOME])
+        Packer(home, is_lenient, may_unlock=is_whole).pack_home()
         if is_whole:
-            Packer(rest, "/", is_lenient=False).pack(folder for folder in WRITABLE_FOLDERS if folder != HOME)
+            Packer(rest, is_lenient, may_unlock=True).pack_rest()
     except OSError as error:
         report(host, error=f"a file cannot be carried: {brief(error)}")
     else:

@@ -1,4 +1,4 @@
-"""Which files under the home folder were created, modified or deleted since the last look.
+"""Which files under the home and the work folders were created, modified or deleted since the last look.
 
 A change is always a difference between two `lstat`s. inotify only says where to look, and wherever it cannot say,
 the folder is scanned. A small home is scanned whole, which is as quick and spends none of the user's inotify quota.
@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from firecell_guest._agent.inventory import Inventory, Stamp, folder_of
+from firecell_guest._agent.inventory import Change, Inventory, Stamp, folder_of
 from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
 from firecell_guest._agent.pacing import paced, work_through
 from firecell_guest._agent.watcher import Watcher, mapped_inodes
@@ -21,17 +22,44 @@ from firecell_guest._agent.watcher import Watcher, mapped_inodes
 MAX_REPORTED_CHANGES = 1000
 MAX_UNWATCHED_ENTRIES = 256
 
-# Tracked, because installers link files out of them, but not reported.
-_CACHE_FOLDERS = {"__pycache__", ".cache"}
+# Python writes these by itself, as it imports.
+_BYTECODE = re.compile(r"(^|/)__pycache__/[^/]+\.(pyc|nb[ic])\Z")
 _CLOCK_REALTIME_COARSE = 5
 _LONGEST_TICK_NS = 10_000_000
 
 _Steps = Iterator[None]
 
 
+class Changes:
+    """The home's files are reported by relative paths, and those of `others` by absolute ones."""
+
+    def __init__(self, home: str, others: Iterable[str] = ()) -> None:
+        self._trackers = {"": ChangeTracker(home), **{f"{folder}/": ChangeTracker(folder) for folder in others}}
+
+    async def report(self) -> dict[str, object]:
+        found: list[Change] = []
+        for prefix, tracker in self._trackers.items():
+            found += [one._replace(path=prefix + one.path) for one in await tracker.take()]
+        first = [one._replace(path=to_wire(one.path)) for one in found[:MAX_REPORTED_CHANGES]]
+        listed = [
+            {"path": one.path, "change": one.kind, "size": one.size}
+            for one, total in zip(first, accumulate(len(one.path) for one in first), strict=True)
+            if total <= MAX_PATH_BYTES_IN_A_REPLY
+        ]
+        return {"files": listed, "truncated": len(found) > len(listed)}
+
+    async def note_own(self, paths: Iterable[str], were_written: bool = False) -> None:
+        """Keep what the client did at or under these absolute paths from being credited to a cell."""
+        real = [os.path.join(os.path.realpath(folder), name) for folder, name in map(os.path.split, paths)]  # noqa: ASYNC240
+        for tracker in self._trackers.values():
+            await tracker.overlook(real, were_written)
+
+
 class ChangeTracker:
-    def __init__(self, home: str) -> None:
-        self._home = home
+    """For one folder, which no hard link leaves."""
+
+    def __init__(self, top: str) -> None:
+        self._top = top
         self._inventory = Inventory()
         self._watcher: Watcher | None = None
         # No hint can be expected for these, so each look scans them.
@@ -42,31 +70,18 @@ class ChangeTracker:
     @functools.cached_property
     def _device(self) -> int:
         """Not known at first: on gVisor, the storage is mounted after the agent has started."""
-        return os.stat(self._home).st_dev
+        return os.stat(self._top).st_dev
 
-    async def changes(self) -> dict[str, object]:
+    async def take(self) -> list[Change]:
         async with self._looking:
             await self._look(self._everywhere())
-            found = self._inventory.take_changes()
-        found = sorted(one for one in found if _CACHE_FOLDERS.isdisjoint(one.path.split("/")[:-1]))
-        first = [one._replace(path=to_wire(one.path)) for one in found[:MAX_REPORTED_CHANGES]]
-        listed = [
-            {"path": one.path, "change": one.kind, "size": one.size}
-            for one, total in zip(first, accumulate(len(one.path) for one in first), strict=True)
-            if total <= MAX_PATH_BYTES_IN_A_REPLY
-        ]
-        return {"files": listed, "truncated": len(found) > len(listed)}
+            return sorted(one for one in self._inventory.take_changes() if not _BYTECODE.search(one.path))
 
-    async def note_own_changes(self, paths: Iterable[str]) -> None:
-        """Keep what the client did at or under these absolute paths from being credited to a cell."""
-        own = {path for path in map(self._within_home, paths) if not f"{path}/".startswith("../")}
-        async with self._looking:
-            await self._look(self._near(own))
-            self._inventory.overlook(own)
-
-    def _within_home(self, path: str) -> str:
-        folder, name = os.path.split(path)
-        return os.path.relpath(os.path.join(os.path.realpath(folder), name), self._home)
+    async def overlook(self, paths: list[str], with_other_names: bool) -> None:
+        if own := {path.removeprefix(f"{self._top}/") for path in paths if path.startswith(f"{self._top}/")}:
+            async with self._looking:
+                await self._look(self._near(own))
+                self._inventory.overlook(own | self._inventory.all_names_of(own) if with_other_names else own)
 
     async def _look(self, steps: _Steps) -> None:
         self._scanned, self._inventory.newest_change_ns = set(), 0
@@ -76,7 +91,7 @@ class ChangeTracker:
                 may_start = False
                 # If the user's instances have run out, the next look tries again.
                 with contextlib.suppress(OSError):
-                    self._watcher = Watcher(self._home)
+                    self._watcher = Watcher(self._top)
                 if self._watcher:
                     self._scanned = set()
                     await work_through(self._scan(""))
@@ -131,7 +146,7 @@ class ChangeTracker:
             else:
                 self._unwatched.add(folder)
             try:
-                paths = {folder + name for name in os.listdir(f"{self._home}/{folder}")}
+                paths = {folder + name for name in os.listdir(f"{self._top}/{folder}")}
             except OSError:
                 # Files that cannot be seen have not been deleted.
                 self._unwatched.add(folder)
@@ -144,7 +159,7 @@ class ChangeTracker:
     def _examine(self, path: str) -> bool:
         """Bring one entry up to date, and say whether it is a folder."""
         try:
-            status = os.lstat(f"{self._home}/{path}")
+            status = os.lstat(f"{self._top}/{path}")
         except PermissionError:
             self._unwatched.add(folder_of(path))
             return False

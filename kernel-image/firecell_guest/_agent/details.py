@@ -39,6 +39,11 @@ def details_of(path: str, status: os.stat_result) -> dict[str, Any]:
 
 
 def write_metadata(descriptor: int, metadata: Mapping[str, str]) -> None:
+    """In place of all that the file had."""
+    with contextlib.suppress(OSError):
+        for attribute in os.listxattr(descriptor):
+            if attribute.startswith(_METADATA):
+                os.removexattr(descriptor, attribute)
     try:
         for name, value in metadata.items():
             os.setxattr(descriptor, _METADATA + name, value.encode())

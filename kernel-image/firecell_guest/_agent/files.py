@@ -10,25 +10,29 @@ import shutil
 import stat
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from firecell_guest._agent import carrying
-from firecell_guest._agent.changes import ChangeTracker
-from firecell_guest._agent.details import write_metadata
-from firecell_guest._agent.folders import describe, list_page, refuse_own_files, remove_tree
-from firecell_guest._agent.names import from_wire, is_partial
-from firecell_guest._agent.replacing import replacing
+from firecell_guest._agent.changes import Changes
+from firecell_guest._agent.folders import describe, list_page, regular_size, remove_tree
+from firecell_guest._agent.names import from_wire, is_partial, partial_name
+from firecell_guest._agent.replacing import NEW_FILE_MODE, replacing
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
+from firecell_guest._wire.folders import WORK_FOLDERS
 
 _Request = dict[str, Any]
 # It is given the stream, the absolute path and the request, and returns the value of its last reply.
 _Operation = Callable[[FrameStream, str, _Request], Awaitable[object]]
 
+_OUT_OF_HOME = "../../"
+_MAX_NAMED_MODES = 2
+
 
 class Files:
     def __init__(self, home: str) -> None:
         self._home = home
-        self._tracker = ChangeTracker(home)
+        self._changes = Changes(home, WORK_FOLDERS)
         operations: dict[str, _Operation] = {
             "write": self._write,
             "read": self._read,
@@ -46,7 +50,7 @@ class Files:
             name: functools.partial(self._serve, operation) for name, operation in operations.items()
         }
         self.services |= {"save": carrying.save, "load": carrying.load}
-        self.calls = {"list_changes": self._tracker.changes}
+        self.calls = {"list_changes": self._changes.report}
 
     async def _serve(self, operation: _Operation, stream: FrameStream, request: _Request) -> None:
         path = self._absolute(request["path"])
@@ -63,6 +67,9 @@ class Files:
         await stream.write_json(Kind.REPLY, {"value": value})
 
     def _absolute(self, path: str) -> str:
+        """A path outside the home climbs out of it first. No other has `..`."""
+        if path.startswith(_OUT_OF_HOME):
+            return f"/{from_wire(path.removeprefix(_OUT_OF_HOME))}"
         return f"{self._home}/{from_wire(path)}".removesuffix("/")
 
     @contextlib.asynccontextmanager
@@ -72,19 +79,18 @@ class Files:
         try:
             yield changed
         finally:
-            await self._tracker.note_own_changes(changed)
+            await self._changes.note_own(changed)
 
     async def _write(self, stream: FrameStream, path: str, request: _Request) -> None:
-        with replacing(path) as file:
-            write_metadata(file.fileno(), request.get("metadata", {}))
+        with replacing(path, request.get("mode") or NEW_FILE_MODE, request.get("metadata")) as file:
             await _receive(stream, file)
-        await self._tracker.note_own_changes([path])
+        await self._changes.note_own([os.path.realpath(path)], were_written=True)  # noqa: ASYNC240
 
     async def _unpack(self, stream: FrameStream, path: str, _: _Request) -> None:
         # Few sandboxes need tarfile, and every fork would carry it.
         from firecell_guest._agent.archives import unpack
 
-        with tempfile.TemporaryFile(dir=self._home) as archive:
+        with tempfile.TemporaryFile(dir="/tmp") as archive:
             await _receive(stream, archive)
             archive.seek(0)
             async with self._changing() as written:
@@ -94,7 +100,7 @@ class Files:
         # Opening a FIFO would otherwise wait for a writer.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            remaining = _regular_size(descriptor)
+            remaining = regular_size(os.fstat(descriptor))
             await stream.write_json(Kind.REPLY, {"value": remaining})
             while chunk := os.read(descriptor, min(remaining, CHUNK_BYTES)):
                 remaining -= len(chunk)
@@ -119,7 +125,7 @@ class Files:
                 await remove_tree(path)
         else:
             os.unlink(path)
-            await self._tracker.note_own_changes([path])
+            await self._changes.note_own([path])
 
     async def _move(self, stream: FrameStream, source: str, request: _Request) -> object:
         """Returns False if the destination is in the way."""
@@ -129,7 +135,7 @@ class Files:
             return False
         os.makedirs(os.path.dirname(destination), exist_ok=True)
         _rename(source, destination)
-        await self._tracker.note_own_changes([source, destination])
+        await self._changes.note_own([source, destination])
         return True
 
 
@@ -139,17 +145,35 @@ def _rename(source: str, destination: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV or not os.access(os.path.dirname(source), os.W_OK, effective_ids=True):
             raise
-        # The home and /tmp are two mounts. Left there, a folder would be moved into.
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.rmdir(destination)
-        shutil.move(source, destination, _copy_plain_file)
+        # Each writable folder is a mount of its own.
+        _move_across(source, destination)
+
+
+def _move_across(source: str, destination: str) -> None:
+    """The destination is replaced only by a whole copy, and as a rename would replace it."""
+    partial = os.path.join(os.path.dirname(destination), partial_name())
+    is_folder = stat.S_ISDIR(os.lstat(source).st_mode)
+    try:
+        if is_folder:
+            shutil.copytree(source, partial, symlinks=True, copy_function=_copy_plain_file)
+        elif os.path.islink(source):
+            os.symlink(os.readlink(source), partial)
+        else:
+            _copy_plain_file(source, partial)
+        os.rename(partial, destination)
+    except OSError:
+        shutil.rmtree(partial, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+    (shutil.rmtree if is_folder else os.unlink)(source)
 
 
 def _copy_plain_file(source: str, destination: str) -> None:
     descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     with open(descriptor, "rb") as original:
-        _regular_size(descriptor)
-        with replacing(destination) as copy:
+        regular_size(os.fstat(descriptor))
+        with open(destination, "xb") as copy:
             shutil.copyfileobj(original, copy)
     shutil.copystat(source, destination)
 
@@ -160,19 +184,27 @@ async def _receive(stream: FrameStream, file: BinaryIO) -> None:
         file.write(frame.parts[0])
 
 
-def _regular_size(descriptor: int) -> int:
-    refuse_own_files(status := os.fstat(descriptor))
-    if stat.S_ISDIR(status.st_mode):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EINVAL, "Not a regular file")
-    return status.st_size
-
-
 def _describe(error: OSError, path: str) -> str:
     """Name the entry at fault, where that is not the one that was asked about."""
     message = error.strerror or str(error)
     culprit = error.filename2 or error.filename
-    if isinstance(culprit, str) and culprit != path and not is_partial(os.path.basename(culprit)):
+    if not isinstance(culprit, str):
+        return message
+    if error.errno == errno.EACCES and (cause := _forbidding_modes(error.filename, culprit)):
+        return f"{message}: {cause}"
+    if culprit != path and not is_partial(os.path.basename(culprit)):
         message += f": {culprit[-400:]!r}"
     return message
+
+
+def _forbidding_modes(*paths: str) -> str:
+    """Name those of these, and of the folders on the way to them, that lack one of the user's usual permissions."""
+    found = {}
+    for path in map(PurePath, paths):
+        for place in map(str, (path, *path.parents)):
+            with contextlib.suppress(OSError):
+                if (status := os.stat(place)).st_uid == os.geteuid():
+                    usual = 0o700 if stat.S_ISDIR(status.st_mode) else 0o600
+                    if status.st_mode & usual != usual:
+                        found[place] = f"{place[-400:]!r} has the mode {stat.S_IMODE(status.st_mode):04o}"
+    return ", and ".join(list(found.values())[:_MAX_NAMED_MODES])

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
+from firecell_guest._account import HOME
 from firecell_guest._agent.details import details_of, type_of
 from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
 from firecell_guest._agent.pacing import paced, work_through
@@ -17,6 +18,15 @@ def refuse_own_files(status: os.stat_result) -> None:
     """Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself."""
     if status.st_dev == os.stat("/proc").st_dev:
         raise OSError(errno.EINVAL, "Not a regular file or folder")
+
+
+def regular_size(status: os.stat_result) -> int:
+    refuse_own_files(status)
+    if stat.S_ISDIR(status.st_mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file")
+    return status.st_size
 
 
 def describe(top: str, path: str, status: os.stat_result, is_detailed: bool) -> dict[str, object]:
@@ -42,6 +52,9 @@ async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> di
 
 
 async def remove_tree(top: str) -> None:
+    # Or the writable folders below it could be emptied before a read-only one is met.
+    if os.stat(top).st_dev != os.stat(HOME).st_dev:
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
     folders = [top]
     async for path, status in paced(_walk(top, math.inf)):
         if stat.S_ISDIR(status.st_mode):
@@ -55,6 +68,8 @@ def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[s
     """In order of name, each folder before what it holds. It keeps its own stack, as a tree can be very deep."""
     refuse_own_files(own := os.stat(top))
     after = tuple(after)
+    # What is mounted among the sandbox's own files is not its own. From above them, only /proc is passed over.
+    is_above, proc = own.st_dev != os.stat(HOME).st_dev, os.stat("/proc").st_dev
     waiting = _children(top, (), after)
     while waiting:
         names = waiting.pop()
@@ -62,7 +77,8 @@ def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[s
             status = os.lstat(f"{top}/{'/'.join(names)}")
             if names > after:
                 yield "/".join(names), status
-            if len(names) < depth and stat.S_ISDIR(status.st_mode) and status.st_dev == own.st_dev:
+            may_enter = status.st_dev != proc if is_above else status.st_dev == own.st_dev
+            if len(names) < depth and stat.S_ISDIR(status.st_mode) and may_enter:
                 waiting += _children(top, names, after)
         except (FileNotFoundError, NotADirectoryError):
             # A running process has just removed it.

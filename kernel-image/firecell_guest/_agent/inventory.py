@@ -58,6 +58,9 @@ class Inventory:
     def names_of(self, inode: int) -> set[str]:
         return self._names.get(inode, set())
 
+    def all_names_of(self, paths: set[str]) -> set[str]:
+        return {name for path in paths & self._stamps.keys() for name in self.names_of(self._stamps[path].inode)}
+
     def take_changed_inodes(self) -> set[int]:
         """The inodes that changed under one name since the last call, and have or had another."""
         inodes, self._changed_inodes = self._changed_inodes, set()

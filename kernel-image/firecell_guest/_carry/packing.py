@@ -5,11 +5,13 @@ import errno
 import os
 import stat
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from firecell_guest._account import UID
 from firecell_guest._agent.names import is_partial
 from firecell_guest._carry.sending import Sender
+from firecell_guest._long_paths import reach
+from firecell_guest._wire.folders import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
 
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -17,55 +19,77 @@ _TYPES = {
     stat.S_IFLNK: tarfile.SYMTYPE,
     stat.S_IFIFO: tarfile.FIFOTYPE,
 }
+# The pax comment of the folder that stands for `/` in an archive of the home. Other readers pass over it.
+ROOT_MARK = "firecell: this folder is /"
 
 
 class Packer:
-    """Names are relative to `root`. A lenient packer passes over what it cannot read, and changes no mode."""
+    """A lenient packer passes over what it cannot read. Modes may be changed for a while only if nothing else runs."""
 
-    def __init__(self, sender: Sender, root: str, is_lenient: bool) -> None:
+    def __init__(self, sender: Sender, is_lenient: bool, may_unlock: bool) -> None:
         self._sender = sender
-        self._root = root
         self._is_lenient = is_lenient
-        self._first_names: dict[int, str] = {}
+        self._may_unlock = may_unlock
+        self._first_members: dict[int, tarfile.TarInfo] = {}
         self._unlocked = contextlib.ExitStack()
 
-    def pack(self, folders: Iterable[str]) -> None:
+    def pack_home(self) -> None:
+        """Names are relative to the home. The work folders that hold anything go under a name that it lacks."""
+        with self._packing():
+            self._pack_tree(HOME, "")
+            if folders := [folder for folder in WORK_FOLDERS if _names_in(folder) != []]:
+                member = tarfile.TarInfo(name_for_root(_names_in(HOME) or ()))
+                member.type, member.mode, member.pax_headers = tarfile.DIRTYPE, 0o755, {"comment": ROOT_MARK}
+                self._write_header(member)
+                for folder in folders:
+                    self._pack_tree(folder, member.name + folder)
+
+    def pack_rest(self) -> None:
+        """Names are relative to `/`."""
+        with self._packing():
+            for folder in SCRATCH_FOLDERS:
+                self._pack_tree(folder, folder[1:])
+
+    @contextlib.contextmanager
+    def _packing(self) -> Iterator[None]:
         with self._unlocked:
-            for folder in folders:
-                self._pack_tree(folder)
+            yield
         self._sender.write(bytes(2 * tarfile.BLOCKSIZE))
         self._sender.flush()
 
-    def _pack_tree(self, top: str) -> None:
+    def _pack_tree(self, top: str, top_name: str) -> None:
         device = os.stat(top).st_dev
         waiting = [top]
         while waiting:
             path = waiting.pop()
             try:
-                # A Python environment that is installed here is mounted from another device.
-                if (status := os.lstat(path)).st_dev == device and stat.S_IFMT(status.st_mode) in _TYPES:
-                    waiting += self._pack_entry(path, status)
+                with reach(path) as near:
+                    # A Python environment that is installed here is mounted from another device.
+                    if (status := os.lstat(near)).st_dev == device and stat.S_IFMT(status.st_mode) in _TYPES:
+                        self._unlock(path, status)
+                        name = (top_name + path.removeprefix(top)).lstrip("/") or "."
+                        waiting += [f"{path}/{one}" for one in self._pack_entry(near, name, status)]
             except OSError as error:
                 if not (self._is_lenient and error.filename):
                     raise
 
-    def _pack_entry(self, path: str, status: os.stat_result) -> list[str]:
-        """Returns the paths in a folder."""
-        member = tarfile.TarInfo(path.removeprefix(self._root).lstrip("/") or ".")
+    def _pack_entry(self, path: str, name: str, status: os.stat_result) -> list[str]:
+        """Returns the names in a folder, last first."""
+        member = tarfile.TarInfo(name)
         member.type, member.mode = _TYPES[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
         member.uid = member.gid = UID
         seconds, nanoseconds = divmod(abs(status.st_mtime_ns), 10**9)
         member.pax_headers = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
         inside = []
         if member.isdir():
-            self._unlock(path, member.mode, 0o500)
-            inside = [f"{path}/{name}" for name in sorted(os.listdir(path), reverse=True) if not is_partial(name)]
+            inside = [one for one in sorted(os.listdir(path), reverse=True) if not is_partial(one)]
         elif member.issym():
             member.linkname = os.readlink(path)
-        elif status.st_ino in self._first_names:
-            member.type, member.linkname = tarfile.LNKTYPE, self._first_names[status.st_ino]
+        elif status.st_ino in self._first_members:
+            # The file may have been unlocked since then.
+            first = self._first_members[status.st_ino]
+            member.type, member.linkname, member.mode = tarfile.LNKTYPE, first.name, first.mode
         elif member.isreg():
-            self._unlock(path, member.mode, 0o400)
             member.pax_headers = {**member.pax_headers, **_attributes(path)}
             self._pack_file(path, member, status)
             return []
@@ -89,15 +113,28 @@ class Packer:
                 self._sender.write_from(file, start, size)
         self._sender.write(bytes(-member.size % tarfile.BLOCKSIZE))
         if status.st_nlink > 1:
-            self._first_names[status.st_ino] = member.name
+            self._first_members[status.st_ino] = member
 
     def _write_header(self, member: tarfile.TarInfo) -> None:
         self._sender.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
 
-    def _unlock(self, path: str, mode: int, needed: int) -> None:
-        if mode & needed != needed and not self._is_lenient:
-            os.chmod(path, mode | needed)
-            self._unlocked.callback(os.chmod, path, mode)
+    def _unlock(self, path: str, status: os.stat_result) -> None:
+        needed = {stat.S_IFDIR: 0o500, stat.S_IFREG: 0o400}.get(stat.S_IFMT(status.st_mode), 0)
+        if (mode := stat.S_IMODE(status.st_mode)) & needed != needed and self._may_unlock:
+            _set_mode(path, mode | needed)
+            self._unlocked.callback(_set_mode, path, mode)
+
+
+def _set_mode(path: str, mode: int) -> None:
+    with reach(path) as near:
+        os.chmod(near, mode)
+
+
+def _names_in(folder: str) -> list[str] | None:
+    """None if it is locked."""
+    with contextlib.suppress(PermissionError):
+        return os.listdir(folder)
+    return None
 
 
 def _attributes(path: str) -> dict[str, str]:

@@ -4,8 +4,12 @@ import contextlib
 import io
 import os
 import tarfile
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
+
+from firecell_guest._carry.packing import ROOT_MARK
+from firecell_guest._long_paths import reach
 
 _PIECE_BYTES = 2**18
 
@@ -53,47 +57,70 @@ class Unpacked:
         """From the same archive again. Files are written in place, since a module may hold one open."""
         spoilt = self.spoilt_files()
         section: Any = Section(stream, self._size)
-        with tarfile.TarFile(fileobj=section, encoding="utf-8") as archive:
-            for member in archive:
-                if (path := os.path.normpath(os.path.join(self._root, member.name))) in spoilt:
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
-                    _write(section, path, member)
-                    _stamp(path, member)
+        for path, member in _members(section, self._root):
+            if path in spoilt:
+                with reach(path) as near:
+                    os.makedirs(os.path.dirname(near), exist_ok=True)
+                    _write(section, near, member)
+                    _stamp(near, member)
         section.seek(self._size)
 
 
 def _mark(path: str) -> tuple[int, int] | None:
     try:
-        status = os.lstat(path)
+        with reach(path) as near:
+            status = os.lstat(near)
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
+
+
+def _members(section: Any, root: str) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    """Each with its absolute path. A hard link's `linkname` is made absolute too."""
+    outside: str | None = None
+
+    def place(name: str) -> str:
+        first, _, rest = name.partition("/")
+        return f"/{rest}" if first == outside else os.path.normpath(os.path.join(root, name))
+
+    with tarfile.TarFile(fileobj=section, encoding="utf-8") as archive:
+        for member in archive:
+            if member.pax_headers.get("comment") == ROOT_MARK:
+                outside = member.name
+                continue
+            if member.islnk():
+                member.linkname = place(member.linkname)
+            yield place(member.name), member
 
 
 def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
     """Returns the regular files."""
     section: Any = Section(stream, size)
     folders, files = [], []
-    with tarfile.TarFile(fileobj=section, encoding="utf-8") as archive:
-        for member in archive:
-            path = os.path.normpath(os.path.join(root, member.name))
+    for path, member in _members(section, root):
+        with reach(path) as near:
             if member.isdir():
-                os.makedirs(path, exist_ok=True)
+                os.makedirs(near, exist_ok=True)
                 folders.append((path, member))
                 continue
             if member.issym():
-                os.symlink(member.linkname, path)
+                # A link that the image has in a work folder is there already.
+                if os.path.islink(near):
+                    os.unlink(near)
+                os.symlink(member.linkname, near)
             elif member.islnk():
-                os.link(os.path.join(root, member.linkname), path)
+                with reach(member.linkname) as first:
+                    os.link(first, near)
             elif member.isfifo():
-                os.mkfifo(path)
+                os.mkfifo(near)
             else:
-                _write(section, path, member)
+                _write(section, near, member)
                 files.append(path)
-            _stamp(path, member)
+            _stamp(near, member)
     # Last, and from the inside out, since a folder may be locked and each new entry changes its time.
     for path, member in reversed(folders):
-        _stamp(path, member)
+        with reach(path) as near:
+            _stamp(near, member)
     section.seek(size)
     return files
 

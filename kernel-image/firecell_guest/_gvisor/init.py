@@ -17,10 +17,14 @@ def main() -> None:
     plan = json.loads(Path("plan.json").read_text())
     os.environ.clear()
     os.environ.update(plan["environment"])
-    if os.path.ismount(_data.ARRIVAL):
-        _data.make_mount_point()
-        _linux.bind(_data.ARRIVAL, _data.DATA)
+    # An empty folder of the image holds the sources while /mnt is put back.
+    if has_data := os.path.ismount(_data.ARRIVAL):
+        _linux.bind(_data.ARRIVAL, _fittings.STAGING)
         _linux.detach(_data.ARRIVAL)
+    _root.enter_own_root()
+    if has_data:
+        _fittings.bind_into(_fittings.STAGING, _data.DATA)
+        _linux.detach(_fittings.STAGING)
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
     _linux.mount("tmpfs", "/var/cache", "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
     # Imported late: libraries read the environment as they load.

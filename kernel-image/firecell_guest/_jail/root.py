@@ -8,6 +8,7 @@ from firecell_guest import _linux
 from firecell_guest._account import HOME, NAME, UID
 from firecell_guest._data import DATA
 from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo, make_mount_point
+from firecell_guest._wire.folders import WRITABLE_FOLDERS
 from firecell_guest._wire.packages import ENVIRONMENT
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -35,8 +36,8 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str], image: di
     _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
     _mount_tmpfs(scratch)
     root = Path(scratch)
-    for folder in (DATA[1:], "dev/pts", "dev/shm", "etc", "proc", "tmp", "var/cache", HOME[1:], STAGING[1:]):
-        (root / folder).mkdir(parents=True)
+    for folder in (DATA, "/dev/pts", "/etc", "/proc", STAGING, *WRITABLE_FOLDERS):
+        (root / folder[1:]).mkdir(parents=True)
     for name, text in () if image else _FILES.items():
         (root / name).write_text(text)
     explain_sudo(root / "opt/firecell/bin")

@@ -16,7 +16,7 @@ _LOOK_AGAIN_S = 0.001
 
 def prepare() -> None:
     subprocess.run(["/usr/sbin/modprobe", "erofs"], check=True)
-    _data.make_mount_point()
+    os.makedirs(_data.DATA, exist_ok=True)
 
 
 def mount(sources: Sequence[tuple[str, int]]) -> None:

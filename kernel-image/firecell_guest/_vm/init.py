@@ -22,6 +22,7 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(plan["environment"])
     _mount_system()
+    _root.enter_own_root()
     if plan["has_spare_drives"]:
         data_drives.prepare()
     # Imported late: libraries read the environment, /proc and /sys as they load.

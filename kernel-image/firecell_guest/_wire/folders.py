@@ -1,0 +1,17 @@
+"""The folders that a sandbox can write in."""
+
+from collections.abc import Container
+
+HOME = "/home/user"
+# Code written for other interpreters leaves its results in these. They are watched and exported, as the home is.
+WORK_FOLDERS = ("/workspace", "/mnt/data")
+SCRATCH_FOLDERS = ("/tmp", "/dev/shm", "/var/cache")
+WRITABLE_FOLDERS = (HOME, *WORK_FOLDERS, *SCRATCH_FOLDERS)
+
+
+def name_for_root(taken: Container[str]) -> str:
+    """The folder that stands for `/` among the home's files, in an export or on a client's disk."""
+    name = "_root"
+    while name in taken:
+        name = f"_{name}"
+    return name
