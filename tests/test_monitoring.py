@@ -159,7 +159,7 @@ def test_nothing_of_a_users_is_in_the_log_or_the_metrics(served):
         with jupyter_client(served, box, key) as jupyter:
             jupyter.run(f"{mark!r}")
         for path in (f"/{mark}", f"/v1/sandboxes/{mark}", f"/v1/sandboxes/{box.id}/files/{mark}?{mark}={mark}"):
-            assert served.http.get(path).status_code == 404
+            assert served.http.get(path).status_code == (400 if "?" in path else 404)
         assert served.http.request(mark.upper(), "/v1/sandboxes").status_code == 405
         served.http.get(f"/api/kernels/{mark}/channels?token={key.token}")
         for secret in (key.token, "a-configured-secret"):
