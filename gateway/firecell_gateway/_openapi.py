@@ -12,7 +12,7 @@ from firecell_gateway._handler import NDJSON, Route
 
 _PARAMETERS = {
     "id": "The sandbox's id.",
-    "path": "Relative to /home/user. It may hold slashes.",
+    "path": "Relative to /home/user, or absolute with its first slash as %2F. It may hold slashes.",
     "execution": "The execution's id.",
     "command": "The command's id.",
     "context": "The context's id.",

@@ -88,7 +88,12 @@ class Connection(Protocol):
     def export(self) -> AsyncGenerator[bytes]: ...
 
     async def write_file(
-        self, path: str, chunks: AsyncIterable[bytes], size: int | None, metadata: Mapping[str, str] | None = None
+        self,
+        path: str,
+        chunks: AsyncIterable[bytes],
+        size: int | None,
+        metadata: Mapping[str, str] | None = None,
+        mode: int | None = None,
     ) -> None: ...
 
     def read_file(self, path: str) -> AsyncGenerator[bytes]: ...

@@ -295,10 +295,16 @@ class RemoteConnection:
         return self._gateway.download(f"{self._path}/export")
 
     async def write_file(
-        self, path: str, chunks: AsyncIterable[bytes], size: int | None, metadata: Mapping[str, str] | None = None
+        self,
+        path: str,
+        chunks: AsyncIterable[bytes],
+        size: int | None,
+        metadata: Mapping[str, str] | None = None,
+        mode: int | None = None,
     ) -> None:
         headers = {"Content-Type": "application/octet-stream"} | ({} if size is None else {"Content-Length": str(size)})
         headers |= {METADATA_HEADER + name: value for name, value in (metadata or {}).items()}
+        headers |= {} if mode is None else {"File-Mode": f"{mode:o}"}
         async with self._gateway.exchange("PUT", self._file_path(path), chunks, headers) as response:
             await response.aread()
 
@@ -313,7 +319,7 @@ class RemoteConnection:
         return await self._gateway.call("GET", self._folder_path(folder) + _query(query), Listing)
 
     async def stat(self, path: str) -> FileInfo:
-        return await self._gateway.call("GET", f"{self._path}/entries/{quote(path)}", FileInfo)
+        return await self._gateway.call("GET", f"{self._path}/entries/{_quoted(path)}", FileInfo)
 
     async def usage(self) -> list[UsageSample]:
         return await self._gateway.call("GET", f"{self._path}/usage", list[UsageSample])
@@ -330,10 +336,15 @@ class RemoteConnection:
         return f"{self._path}/executions/{_segment(execution_id)}"
 
     def _file_path(self, path: str) -> str:
-        return f"{self._path}/files/{quote(relative_path(path))}"
+        return f"{self._path}/files/{_quoted(relative_path(path))}"
 
     def _folder_path(self, folder: str) -> str:
-        return f"{self._path}/folders/{quote(relative_folder(folder))}"
+        return f"{self._path}/folders/{_quoted(relative_folder(folder))}"
+
+
+def _quoted(path: str) -> str:
+    """A proxy may merge two slashes, which would turn an absolute path into one in the home."""
+    return f"%2F{quote(path[1:])}" if path.startswith("/") else quote(path)
 
 
 def _segment(text: str) -> str:

@@ -351,7 +351,7 @@ class Tables:
 
 
 class Files:
-    """A sandbox's files. Paths are relative to /home/user."""
+    """A sandbox's files. Paths are absolute, or relative to /home/user."""
 
     def __init__(self, loop: BackgroundLoop, connection: Connection) -> None:
         self._loop = loop
@@ -371,7 +371,8 @@ class Files:
     def download(self, path: SandboxPath, destination: LocalPath) -> builtins.list[FileInfo]:
         """Copy a file or a folder out, each file taking its name only when complete.
 
-        Returns what was left out of a folder: links, and all else that is neither file nor folder.
+        Returns what was left out of a folder: pipes, sockets, and links that lead to no data of the sandbox's or to a
+        folder that is copied anyway.
         """
         return self._loop.wait(transfers.download(self._connection, path, destination))
 

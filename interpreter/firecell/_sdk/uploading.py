@@ -14,7 +14,7 @@ _READ_BYTES = 2**16
 
 async def read_if_small(chunks: AsyncIterable[bytes]) -> bytes | AsyncIterator[bytes]:
     """The whole body, which can then be sent again, or else all of its chunks."""
-    rest, first, size = aiter(chunks), [], 0
+    rest, first, size = aiter(chunks), list[bytes](), 0
 
     async def all_chunks() -> AsyncIterator[bytes]:
         while first:

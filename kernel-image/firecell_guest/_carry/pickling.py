@@ -48,7 +48,7 @@ _REFUSED = {
 _MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
     # It holds all the globals.
     ("annotationlib", "ForwardRef"): lambda one: (
-        functools.partial(type(one), module=one.__forward_module__),
+        functools.partial(one.__class__, module=one.__forward_module__),
         (one.__forward_arg__,),
     ),
     ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
