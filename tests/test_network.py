@@ -32,6 +32,8 @@ def get(url, data=None, **options):
             return reply.read()
     except urllib.error.HTTPError as error:
         return error.read()
+    except ConnectionResetError:
+        return b"cut"
 
 def dial(name):
     host, port = os.environ[f"FIRECELL_FORWARD_{name}"].split(":")
@@ -115,7 +117,9 @@ def value(box, expression):
 
 
 def page(box, place):
-    return value(box, f"get('http://{place}/page').decode()")
+    """Its text, or else why the proxy refused it."""
+    run = box.run(f"print(get('http://{place}/page').decode())", env={"no_proxy": ""})
+    return next((one.reason for one in run.network if one.reason), run.stdout.strip())
 
 
 def outcomes(run):
@@ -124,7 +128,7 @@ def outcomes(run):
 
 def test_it_is_off_by_default_and_a_refusal_names_the_rule(served, world):
     place = world.canary.place
-    with served.sandbox() as box:
+    with served.sandbox(env={"no_proxy": ""}) as box:
         assert box.info().network == Network()
         run = box.run(f"import urllib.request; urllib.request.urlopen('https://{place}/')")
         assert f'"{place}" in network.allow' in run.error.message
@@ -207,16 +211,42 @@ def test_pip_needs_no_set_up(box, world):
     assert box.run("import tiny; print(tiny.WORD)").stdout == "installed\n", said
 
 
-def test_code_that_asks_too_early_for_its_own_server_is_told_that_none_listens(box, world):
-    run = box.run(f"""
-import http.server, requests, threading
-url = "http://localhost:{world.canary.port}/ca.pem"
-early = requests.get(url)
-with http.server.HTTPServer(("127.0.0.1", {world.canary.port}), http.server.SimpleHTTPRequestHandler) as own:
+POLL = """
+import httpx, requests, socket, subprocess, urllib.request
+
+def failures(url):
+    for fetch in (requests.get, httpx.get, urllib.request.urlopen):
+        try:
+            fetch(url)
+        except Exception as error:
+            yield type(error).__name__
+    yield subprocess.run(["curl", "-so", "/dev/null", url]).returncode
+"""
+
+
+def test_a_local_port_where_nothing_listens_fails_as_on_any_machine(box, world, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    exec(POLL, plain := {})
+    expected = str([*plain["failures"](f"http://{world.nowhere}/")])
+    stdout_of(box, POLL)
+    for allow in ([], ["*:*"], [world.web.place], []):
+        box.set_network(allow)
+        for host in ("localhost", "0.0.0.0", *([] if world.web.place in allow else ["127.0.0.1"])):
+            assert value(box, f"[*failures('http://{host}:{world.canary.port}/')]") == expected, (allow, host)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "{socket.gethostname()}"])
+def test_one_that_is_asked_for_through_the_proxy_fails_until_its_server_is_up(box, world, host):
+    box.set_network([world.web.place])
+    run = box.run(f"""{POLL}
+import http.server, threading
+url = f"http://{host}:{world.canary.port}/ca.pem"
+print(*failures(url))
+with http.server.HTTPServer(("", {world.canary.port}), http.server.SimpleHTTPRequestHandler) as own:
     threading.Thread(target=own.handle_request).start()
-    print(early.status_code, "No server in the sandbox" in early.text, requests.get(url).status_code)
+    print(requests.get(url).status_code)
 """)
-    assert run.stdout == "403 True 200\n", run.error
+    assert run.stdout == "ProxyError ReadError ConnectionResetError 56\n200\n", run.error
 
 
 def test_a_server_in_the_sandbox_is_still_reached_as_localhost(box):
@@ -336,7 +366,7 @@ def test_a_policy_outlasts_its_gateway_within_what_the_next_permits(backend, wor
         site.restart(both[1])
         assert site.ask("POST", "sandboxes", checkpoint=saved)["network"]["allow"] == [world.web.place]
         assert site.value(box, "answer(dial('DB'))") == "hi"
-        assert "--allow-private" in site.value(box, f"get('http://{world.web.place}/page')")
+        assert "--allow-private" in site.run(box, f"get('http://{world.web.place}/page')")["network"][0]["reason"]
         site.ask("DELETE", f"sandboxes/{box}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import firecell_guest
 from firecell._errors import BackendUnavailable
-from firecell_guest._wire.outlet import PROXY_URL
+from firecell_guest._wire.outlet import NO_PROXY_HOSTS, PROXY_URL
 from firecell_guest._wire.packages import ENVIRONMENT, PREFIX, STARTUP
 
 GUEST_PACKAGE = Path(firecell_guest.__file__).parent
@@ -40,6 +40,7 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
         "OPENBLAS_NUM_THREADS": threads,
         # curl reads only the lower case of the first, and some programs only the upper.
         **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), PROXY_URL),
+        "no_proxy": ",".join(NO_PROXY_HOSTS),
     }
 
 

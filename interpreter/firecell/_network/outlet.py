@@ -23,7 +23,7 @@ from firecell._network.ends import GuestEnd
 from firecell._network.policy import Permits, Policy
 from firecell._network.refusals import Refused
 from firecell_guest._wire import WireError
-from firecell_guest._wire.outlet import LOOPBACK, PROXY_URL
+from firecell_guest._wire.outlet import LOOPBACK, NO_PROXY_HOSTS, PROXY_URL
 
 if TYPE_CHECKING:
     from firecell._network.passage import Passage
@@ -101,6 +101,10 @@ class Outlet:
             self._kernel.relay.open_forwards(ports)
         for name, port in ports.items():
             variables[f"FIRECELL_FORWARD_{name.upper()}"] = f"{LOOPBACK}:{port}"
+        # The host's loopback is reached through the proxy.
+        direct = [host for host in NO_PROXY_HOSTS if not self.policy.names_host(host)]
+        if (len(direct) < len(NO_PROXY_HOSTS) or "no_proxy" in self._variables) and "no_proxy" not in self._facts().env:
+            variables["no_proxy"] = ",".join(direct)
         kept = {name: value for name, value in self._kernel.environment.items() if name not in self._variables}
         self._kernel.environment, self._variables = kept, set(variables)
         self._kernel.set_environment(variables)

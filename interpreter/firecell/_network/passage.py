@@ -13,7 +13,7 @@ from firecell._network.contacts import Contacts, Key
 from firecell._network.dialling import Dialler
 from firecell._network.ends import CountedEnd, End
 from firecell._network.messages import Exchange, ReplyFilter, end_to_end
-from firecell._network.policy import Policy
+from firecell._network.policy import Policy, is_loopback
 from firecell._network.refusals import Failed, Refused, Stopped
 from firecell._network.rules import Address, Target, parse_target
 from firecell._network.tunnel import tunnel
@@ -89,7 +89,13 @@ class Passage:
             await tunnel(self._guest, server)
             return
         if url := _PLAIN_URL.fullmatch(asked):
-            server = await self._reach(target := _target_of(url[1], 80))
+            target = _target_of(url[1], 80)
+            try:
+                server = await self._reach(target)
+            except Refused:
+                # It may be for a server in the sandbox that is not up yet, and any reply would pass for that server's.
+                self._speaks_http = not is_loopback(target.host)
+                raise
             # The client's own Host could name another site on the same server.
             headers = [(b"Host", authority(target, "http").encode()), *end_to_end(request)]
             path = url[2] if url[2].startswith("/") else f"/{url[2]}"

@@ -76,11 +76,15 @@ class Policy:
         self._rules = [parse_rule(text) for text in _rule_texts(network)]
         self._named = {rule.only_target for rule in self._rules}
 
+    def names_host(self, host: str) -> bool:
+        """Whether a rule names one port of this host, or of a name under it."""
+        return any(target and f".{target.host}".endswith(f".{host}") for target in self._named)
+
     def check_target(self, target: Target) -> None:
         """It comes before any look-up, since a name alone can carry data out."""
         if self._permits.is_private(target.host):
             if not self._opens_private(target):
-                own = ". No server in the sandbox has that port" if _is_loopback(target.host) else ""
+                own = ". No server in the sandbox has that port" if is_loopback(target.host) else ""
                 raise Refused(f"{target} is a private address: {_private_remedy(target)}{own}")
         elif not self._permits.permits(rule_for(target)):
             raise Refused(f"{target} is not allowed, and is not within the operator's network.permit")
@@ -145,7 +149,7 @@ def _rule_texts(network: Network) -> list[str]:
     return [*network.allow, *network.forwards.values()]
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     address = address_of(host)
     return address.is_loopback or address.is_unspecified if address else host == "localhost"
 

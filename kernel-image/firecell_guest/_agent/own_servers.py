@@ -1,14 +1,17 @@
-"""Clients send even a request for localhost to the proxy. If a server in the sandbox has that port, it is meant."""
+"""Pass a request that came to the proxy for a local address to the server in the sandbox that has its port."""
 
 import asyncio
 import re
+import socket
 
 from firecell_guest._wire.outlet import PIECE_BYTES
 
-_LOCAL_REQUEST = re.compile(
-    rb"([A-Z]+) (?:http://|(?<=CONNECT ))(localhost|127(?:\.\d{1,3}){3}|0\.0\.0\.0|\[::1?\])(?::(\d{1,5}))?"
+_REQUEST = re.compile(
+    rb"([A-Z]+) (?:http://|(?<=CONNECT ))([\w.-]+|\[::1?\])(?::(\d{1,5}))?"
     rb"([/?]\S*)? (HTTP/1\.[01]\r\n)"
 )
+# Only numbers are dialled, since a look-up would start a thread, and the agent forks kernels.
+_LOCAL_ADDRESS = re.compile(r"127(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}|0\.0\.0\.0|::1?")
 _OF_THE_CONNECTION = re.compile(rb"^(?:proxy-)?connection:.*\n", re.IGNORECASE | re.MULTILINE)
 _UPGRADE = re.compile(rb"^upgrade:", re.IGNORECASE | re.MULTILINE)
 # A client would use the same connection for other hosts.
@@ -20,16 +23,18 @@ async def read_head(reader: asyncio.StreamReader) -> bytes:
     data = b""
     while len(data) < PIECE_BYTES and b"\r\n\r\n" not in data and (more := await reader.read(PIECE_BYTES)):
         data += more
-        if not data[:1].isalpha() or (b"\n" in data and not _LOCAL_REQUEST.match(data)):
+        if not data[:1].isalpha() or (b"\n" in data and not _local_request(data)):
             break
     return data
 
 
 async def try_to_serve(data: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
-    if not (request := _LOCAL_REQUEST.match(data)) or b"\r\n\r\n" not in data:
+    if not (request := _local_request(data)) or b"\r\n\r\n" not in data:
         return False
     method, host, port, path, version = request.groups(b"")
-    if not (server := await _connect(host.decode().strip("[]"), int(port or 80))):
+    if not (server := await _connect(_addresses_of(host), int(port or 80))):
+        if _is_own_name(host):
+            raise ConnectionRefusedError("nothing listens there, and the name is not the host's")
         return False
     from_server, to_server = server
     head_end = data.index(b"\r\n\r\n") + 2
@@ -53,11 +58,24 @@ async def try_to_serve(data: bytes, reader: asyncio.StreamReader, writer: asynci
     return True
 
 
-async def _connect(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
-    # Only numbers, since a look-up would start a thread, and the agent forks kernels.
-    if port > 65_535 or not re.fullmatch(r"localhost|::1?|((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.|$)){4}", host):
-        return None
-    for address in ("127.0.0.1", "::1") if host == "localhost" else (host,):
+def _local_request(data: bytes) -> re.Match[bytes] | None:
+    request = _REQUEST.match(data)
+    return request if request and _addresses_of(request[2]) else None
+
+
+def _is_own_name(host: bytes) -> bool:
+    return host.decode().lower() == socket.gethostname().lower()
+
+
+def _addresses_of(host: bytes) -> tuple[str, ...]:
+    """Empty unless it is local."""
+    if host.lower() == b"localhost" or _is_own_name(host):
+        return "127.0.0.1", "::1"
+    return (address,) if _LOCAL_ADDRESS.fullmatch(address := host.decode().strip("[]")) else ()
+
+
+async def _connect(addresses: tuple[str, ...], port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+    for address in addresses if port <= 65_535 else ():
         try:
             return await asyncio.open_connection(address, port)
         except OSError:
