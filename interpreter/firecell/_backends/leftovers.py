@@ -23,12 +23,19 @@ def claim(run_dir: Path, cgroups: Iterable[Path] = ()) -> BinaryIO:
 
 
 def sweep(data_dir: Path) -> None:
-    for path in data_dir.glob(f"run/*/{_CLAIM}"):
-        with contextlib.suppress(BlockingIOError, FileNotFoundError, PermissionError), path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for parent in _cgroups_of(path.parent):
-                _remove_cgroups([*parent.glob("*/"), parent])
-            shutil.rmtree(path.parent, ignore_errors=True)
+    for run_dir in data_dir.glob("run/*"):
+        remove_if_unclaimed(run_dir)
+
+
+def remove_if_unclaimed(run_dir: Path) -> None:
+    """Remove a run folder and its cgroups. While a cgroup is in use the folder stays, for a later sweep to find."""
+    with contextlib.suppress(OSError), (run_dir / _CLAIM).open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        parents = _cgroups_of(run_dir)
+        for parent in parents:
+            _remove_cgroups([*parent.glob("*/"), parent])
+        if not any(parent.exists() for parent in parents):
+            shutil.rmtree(run_dir, ignore_errors=True)
 
 
 def remove_machine(run_dir: Path, place: Path) -> None:

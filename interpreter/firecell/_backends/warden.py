@@ -24,7 +24,12 @@ _READY_S = 300.0
 
 
 def make_run_dir(parent: Path) -> Path:
-    """Agents are reached through this folder, so it is closed to other users."""
+    """Make a folder that is closed to other users, for agents' sockets. Remove those of wardens that were killed."""
+    for earlier in parent.glob("firecell-*"):
+        # The parent may be /tmp, where anyone can put a folder of that name.
+        with contextlib.suppress(OSError):
+            if not earlier.is_symlink() and earlier.lstat().st_uid == os.geteuid():
+                leftovers.remove_if_unclaimed(earlier)
     run_dir = parent.resolve() / f"firecell-{secrets.token_hex(6)}"
     run_dir.mkdir(mode=0o700, parents=True)
     return run_dir
@@ -86,6 +91,8 @@ class Warden:
         if not await self.line.leave():
             await readable(self._handle)
             self._process.wait()
+            # It and its child may both have been killed.
+            leftovers.remove_if_unclaimed(self.line.run_dir)
         self._control.close()
         self._stderr.close()
         os.close(self._handle)

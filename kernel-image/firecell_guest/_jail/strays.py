@@ -1,10 +1,12 @@
 """End and remove what is below a warden and belongs to no kept machine: the template, the pool, half-done starts."""
 
 import contextlib
+import errno
 import os
 import select
 import shutil
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 from firecell_guest import _linux
 
 _DYING_MS = 5000
+_EMPTYING_S, _LOOK_AGAIN_S = 30.0, 0.02
 
 
 def kill(handle: int) -> None:
@@ -57,10 +60,28 @@ def remove_places(folders: Iterable[Path], kept: set[Path]) -> None:
                 place.unlink()
 
 
-def remove_empty_cgroups(groups: Iterable[Path]) -> None:
+def remove_empty_cgroups(groups: Iterable[Path]) -> bool:
+    """False if one is still in use."""
+    are_empty = True
     for group in list(groups):
-        with contextlib.suppress(OSError):
+        try:
             group.rmdir()
+        except OSError as error:
+            are_empty &= error.errno != errno.EBUSY
+    return are_empty
+
+
+def remove_cgroups_when_empty(parents: list[Path]) -> None:
+    """Remove them with their children. If a warden was killed, the processes in them are still dying."""
+    deadline = time.monotonic() + _EMPTYING_S
+    for parent in parents:
+        while not remove_empty_cgroups([*_folders_in(parent), parent]) and time.monotonic() < deadline:
+            time.sleep(_LOOK_AGAIN_S)
+
+
+def _folders_in(parent: Path) -> list[Path]:
+    """The deepest first."""
+    return [Path(folder, name) for folder, names, _ in os.walk(parent, topdown=False) for name in names]
 
 
 def _handle_on_child(pid: str, parent: str) -> list[int]:

@@ -16,7 +16,7 @@ from firecell_guest import _custody, _linux
 from firecell_guest._jail.custodian import Custodian
 from firecell_guest._jail.namespaces import enter_user_namespace, leave_root, reporting_failure
 from firecell_guest._jail.root import enter_root
-from firecell_guest._jail.strays import remove_empty_cgroups
+from firecell_guest._jail.strays import remove_cgroups_when_empty
 
 
 def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> None:
@@ -72,9 +72,9 @@ def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> No
 
 
 def _clean_up(plan: dict[str, Any]) -> None:
+    remove_cgroups_when_empty(list(map(Path, plan["cgroups"])))
+    # Last, since it names the cgroups for whoever must finish this.
     shutil.rmtree(plan["run_dir"], ignore_errors=True)
-    for parent in map(Path, plan["cgroups"]):
-        remove_empty_cgroups([*parent.glob("*/"), parent])
 
 
 def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
