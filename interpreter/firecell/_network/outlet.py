@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+import weakref
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,12 @@ class Outside:
         self.listeners: list[Callable[[SandboxFacts, list[Contact]], None]] = []
         # Not asyncio's, which files and snapshots wait for.
         self.lookup_threads = ThreadPoolExecutor(_LOOKUP_THREADS, "firecell-lookup")
+        self.outlets: weakref.WeakSet[Outlet] = weakref.WeakSet()
+
+    def flush_contacts(self) -> None:
+        """Report all contacts so far, those of running cells too, because this process is about to end."""
+        for outlet in list(self.outlets):
+            outlet.contacts.flush()
 
 
 class Outlet:
@@ -78,6 +85,7 @@ class Outlet:
         self._has_waiting = False
         self._variables: set[str] = set()
         self._pace = Pace(outside.settings.connections_per_second)
+        outside.outlets.add(self)
 
     def follow_facts(self) -> None:
         """Put the policy in the sandbox's facts into force, for open connections too."""
