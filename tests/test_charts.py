@@ -103,7 +103,6 @@ def axes_of(plotter, code):
         ("plt.scatter(pd.to_timedelta(['1h']), [1])", "linear", [("scatter", None, ["P0DT1H0M0S"], [1])]),
         ("plt.bar(['a', 'b'], ['10', '2'])", "category", [("bar", None, ["a", "b"], ["10", "2"])]),
         ("frame['p'].plot().lines[0].set_ydata([7, 8])", "category", [("line", "p", ["a", "b"], [7, 8])]),
-        ("plt.switch_backend('Agg'); plt.plot([1]); plt.show()", "linear", [("line", None, [0], [1])]),
         ("plt.bar(['0'], [5]); plt.gca().set_xticklabels(['No'])", "category", [("bar", None, ["No"], [5])]),
         ("plt.bar_label(plt.bar(['a'], [5]))", "category", [("bar", None, ["a"], [5])]),
         (
@@ -310,10 +309,11 @@ def test_a_copied_figure_is_unread_because_its_boxes_look_like_lines(plotter):
 
 def test_reading_leaves_the_figure_and_the_namespace_alone(box):
     box.run(
-        "import gc, pickle, weakref, matplotlib.pyplot as plt\n"
+        "import gc, weakref, matplotlib.pyplot as plt\n"
         "figure = plt.Figure(); axes = figure.subplots()\n"
         "axes.bar(['a'], [1], yerr=1, label='b'); axes.boxplot([1, 2]); axes.pie([1]); axes.legend()\n"
         "from firecell_guest._results.charts import read_figure\n"
+        "import copyreg, itertools, pickle; copyreg.pickle(itertools.count, lambda count: (str, (repr(count),)))\n"
         "def state(): return len(pickle.dumps(figure)), figure.stale, sorted(globals())"
     )
     assert stdout_of(box, "print(state() == (read_figure(figure) and state()))") == "True"

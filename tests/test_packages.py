@@ -136,6 +136,19 @@ def test_a_restart_takes_up_a_package_that_replaces_one_of_the_warm_kernels_unle
         assert (run.stdout.split(), run.stderr, run.state_lost) == (["99.0", "3"], "", False)
 
 
+@pytest.mark.parametrize(
+    "install",
+    [lambda box: box.install("cycler==99.0").warnings, lambda box: box.run("!pip install -q cycler==99.0").stderr],
+    ids=["install", "shell"],
+)
+def test_a_package_that_is_installed_before_any_python_has_run_needs_no_restart(world, install):
+    with world.sandbox() as box:
+        box.run("%%writefile notes.txt\nfirst")
+        assert not install(box)
+        run = box.run("import cycler; print(cycler.__version__, 'notes.txt' in In[1])")
+        assert (run.stdout, run.stderr, run.execution_count, run.state_lost) == ("99.0 True\n", "", 3, False)
+
+
 def test_a_refused_index_is_named_with_the_policy(world):
     with world.sandbox(network=None) as box:
         seen = len(world.server.seen)

@@ -4,8 +4,11 @@ import contextlib
 import gc
 import importlib
 
+from firecell_guest import _startup
+
 
 def begin() -> None:
+    _startup.start_recording()
     # Imports make little garbage, and looking for it takes a tenth of their time. `warm_up` resumes it.
     gc.disable()
     # Another release of matplotlib just takes longer.

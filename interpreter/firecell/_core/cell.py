@@ -11,6 +11,7 @@ from firecell._core.capped import cap_text
 from firecell._core.messages import Message
 from firecell._core.output import Output
 from firecell._core.results import Bundle, without_colour
+from firecell._core.widgets import OutputWidgets
 from firecell._models.executions import MAX_CODE_CHARS, CellError, Event, StreamName
 from firecell_guest._wire import WireError
 
@@ -56,7 +57,8 @@ class Cell:
         self.id = cell_id
         # Of its idempotency key. The agent remembers it, in case the store cannot.
         self.key_digest: str | None = None
-        self.output = Output(emit)
+        self._widgets = OutputWidgets()
+        self.output = Output(emit, before_end=lambda: self._take_all(self._widgets.release()))
         self.execution_count: int | None = None
         # How long it ran under an earlier gateway, or under none.
         self.missed_s = 0.0
@@ -69,12 +71,16 @@ class Cell:
 
     def take(self, message: Message) -> None:
         """Take in a message whose parent is this cell."""
-        try:
-            self._fold(message)
-        except WireError:
-            self.output.note_loss()
-        if message.truncated:
-            self.output.note_loss()
+        self._take_all(self._widgets.sift(message))
+
+    def _take_all(self, messages: list[Message]) -> None:
+        for message in messages:
+            try:
+                self._fold(message)
+            except WireError:
+                self.output.note_loss()
+            if message.truncated:
+                self.output.note_loss()
 
     def _fold(self, message: Message) -> None:
         match message.type:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from firecell._core.capped import CappedList, cut_notice
 from firecell._core.results import Bundle, text_result, to_result, weight
@@ -16,6 +17,7 @@ MAX_STREAM_CHARS = 1_000_000
 MAX_RESULTS = 200
 MAX_RESULT_BYTES = 32 * 2**20
 _MAX_REMEMBERED_IDS = 10_000
+_MAX_ID_CHARS = 200
 # Enough for the longest message, and a small part of the time that an interrupted cell has to stop.
 _TURNS_IN_A_HURRY = 125
 
@@ -28,9 +30,10 @@ class _Display:
 
 
 class Output:
-    def __init__(self, emit: Callable[[Event, int], None]) -> None:
-        """`emit` gets each event with its size."""
+    def __init__(self, emit: Callable[[Event, int], None], before_end: Callable[[], None] = lambda: None) -> None:
+        """`emit` gets each event with its size. `before_end` may add output that it has held back."""
         self._send = emit
+        self._before_end = before_end
         self.masker: Masker | None = None
         self._splitters: dict[StreamName, Splitter] = {}
         self._is_detained = False
@@ -73,7 +76,11 @@ class Output:
         self._turns_left = min(self._turns_left, _TURNS_IN_A_HURRY)
 
     def flush(self) -> None:
-        """Take in the text that masking has held back."""
+        """Take in all that has been held back, once the cell has ended."""
+        self._before_end()
+        self._flush_masked_text()
+
+    def _flush_masked_text(self) -> None:
         for stream, splitter in self._splitters.items():
             if text := splitter.flush():
                 self._add_text(stream, text)
@@ -94,12 +101,20 @@ class Output:
             self._send(ResultEvent(result=result), sizes.get(id(result), 0))
 
     def display(
-        self, bundle: Bundle, display_id: str | int | None, metadata: Raw | None = None, is_value: bool = False
+        self,
+        bundle: Bundle,
+        display_id: str | int | None,
+        metadata: Raw | None = None,
+        is_value: bool = False,
+        is_update: bool = False,
     ) -> None:
         self._clear_if_due()
         if display_id is not None and len(self._own_ids) < _MAX_REMEMBERED_IDS:
             self._own_ids.add(hash(display_id))
-        result, size = self._masked(to_result(bundle, metadata, is_value)), weight(bundle)
+        result, size = to_result(bundle, metadata, is_value), weight(bundle)
+        if display_id is not None:
+            result = replace(result, display_id=str(display_id)[:_MAX_ID_CHARS], is_update=is_update)
+        result = self._masked(result)
         self._displays.add(_Display(result, display_id, size), size)
         self._emit(ResultEvent(result=result), size)
 
@@ -109,13 +124,14 @@ class Output:
         size = weight(bundle)
         if not targets and display_id is not None and hash(display_id) not in self._own_ids:
             # The display is an earlier cell's, whose answer has gone. Its new content is this cell's news.
-            self.display(bundle, display_id, metadata)
+            self.display(bundle, display_id, metadata, is_update=True)
         elif not self._displays.charge(sum(max(0, size - one.size) for one in targets)):
             self.note_loss()
         elif targets:
             result = self._masked(to_result(bundle, metadata))
             for one in targets:
-                one.result, one.size = result, max(size, one.size)
+                one.result = replace(result, display_id=one.result.display_id, is_update=one.result.is_update)
+                one.size = max(size, one.size)
 
     def clear(self, wait: bool) -> None:
         self._clear_is_due = True
@@ -138,7 +154,7 @@ class Output:
 
     def _clear_if_due(self) -> None:
         if self._clear_is_due:
-            self.flush()
+            self._flush_masked_text()
             self._clear_is_due = False
             self._reset()
             self._emit(ClearEvent(), 0)

@@ -21,7 +21,7 @@ AGENT_GONE = "its agent is gone"
 # A stream that breaks this often with no frame in between will not mend.
 _MAX_FRUITLESS_STREAMS = 5
 # A kernel may have to start in a fresh interpreter, after a trial of as much.
-_PATIENCE = {"start_kernel": 5}
+_PATIENCE = {"await_kernel": 5, "start_kernel": 5}
 # A loop that only yields keeps the interpreter's lock from the store's thread, which other sandboxes' cells wait for.
 _REST_S = 0.001
 

@@ -31,16 +31,15 @@ class Kernel:
         machine: VirtualMachine | None,
         end_processes: Callable[[int], None],
     ) -> None:
-        self.pid = process.pid
         self._link = link
         self._machine = machine
         self._end_processes = end_processes
         self._renewed: asyncio.Future[None] | None = None
         self._channels: Channels | None = None
         self._forwarded = 0
+        self._forwarding: asyncio.Task[None] | None = None
         self._settled = asyncio.Event()
-        self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._life = asyncio.create_task(self._live(process, context))
+        self._begin(process, context)
 
     @property
     def ended(self) -> bool:
@@ -60,13 +59,12 @@ class Kernel:
 
     async def renew(self) -> bool:
         """Give the running kernel a new key, session and seeds. False if it has ended."""
-        await self.ready()
+        await self._settled.wait()
         if self._channels is None:
             return False
         key = new_key()
-        header = {"msg_id": uuid.uuid4().hex, "msg_type": "firecell_identity", "session": "agent", "version": "5.4"}
         self._renewed = renewed = asyncio.get_running_loop().create_future()
-        self.send(b"shell", [json.dumps(part).encode() for part in (header, {}, {}, {"key": key.decode()})])
+        self.send(b"shell", agents_request("firecell_identity", {"key": key.decode()}))
         self._channels.key = key
         await asyncio.wait([renewed, self._life], return_when=asyncio.FIRST_COMPLETED)
         return renewed.done()
@@ -83,10 +81,28 @@ class Kernel:
         if not self._exit_code.done():
             self._exit_code.set_result(exit_code)
 
+    def _begin(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        self.pid = process.pid
+        self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._life = asyncio.create_task(self._live(process, context))
+
+    def _replace(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        """Go on with another process, and announce no end of the last."""
+        self._life.cancel()
+        self._disconnect()
+        self._settled.clear()
+        self._begin(process, context)
+
+    def _disconnect(self) -> None:
+        if self._forwarding and self._channels:
+            self._forwarding.cancel()
+            self._channels.close()
+        self._channels = None
+
     async def _live(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         await _wait_for_end_of(process.bound_descriptor)
         self._channels = channels = Channels(context, process.endpoints, process.key, process.queued_messages)
-        forwarding = asyncio.create_task(self._forward(channels))
+        self._forwarding = asyncio.create_task(self._forward(channels))
         while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_GREETING_S))[0]):
             self._greet(channels)
         exit_code = await self._exit_code
@@ -98,9 +114,7 @@ class Kernel:
             await asyncio.sleep(_LAST_WORDS_S)
             if seen == self._forwarded:
                 break
-        forwarding.cancel()
-        self._channels = None
-        channels.close()
+        self._disconnect()
         out_of_memory = self._machine is not None and self._machine.killed_for_memory(self.pid)
         ending = {"exit_code": exit_code, "out_of_memory": out_of_memory, "cause": self._wind_up()}
         self._announce({"type": "kernel_ended", **ending})
@@ -150,6 +164,12 @@ class Kernel:
 
     def _announce(self, event: dict[str, object]) -> None:
         self._link.send(Kind.EVENT, [json.dumps(event).encode()])
+
+
+def agents_request(kind: str, content: object) -> list[bytes]:
+    """Make a message of the agent's own to its kernel."""
+    header = {"msg_id": uuid.uuid4().hex, "msg_type": kind, "session": "agent", "version": "5.4"}
+    return [json.dumps(part).encode() for part in (header, {}, {}, content)]
 
 
 async def _wait_for_end_of(descriptor: int) -> None:

@@ -17,6 +17,7 @@ from firecell_guest._agent.line import Call, Line
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.outlet import Outlet
 from firecell_guest._agent.processes import ProcessTracker
+from firecell_guest._agent.python_kernel import PythonKernel
 from firecell_guest._agent.spawn import KernelProcess, confine, spawn_kernel
 from firecell_guest._commands.service import Commands
 from firecell_guest._wire import FrameStream, Kind
@@ -37,8 +38,8 @@ class Relay:
         self.commands = Commands(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
         self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
         self._further: dict[str, Line] = {}
-        self._first = first = self._new_line(lambda line: self._python_kernel(spawn_kernel(limits, machine), line))
-        first.kernel = self._python_kernel(first_kernel, first)
+        self._first = first = self._new_line(self._python_kernel)
+        first.kernel = self._python_kernel(first, process=first_kernel)
         self.serve = first.serve
         self.outlet = Outlet(first.link.announce_connection)
         first.orders["forwards"] = lambda order: self.outlet.open_forwards(order["ports"])
@@ -96,12 +97,14 @@ class Relay:
         line.calls = self._more_calls | line.calls
         return line
 
-    def _python_kernel(self, process: KernelProcess, line: Line) -> Kernel:
-        return Kernel(process, self._context, line.link, self._machine, functools.partial(self._end_processes, line))
+    def _python_kernel(self, line: Line, cwd: str | None = None, process: KernelProcess | None = None) -> Kernel:
+        spawn = functools.partial(spawn_kernel, self._limits, self._machine, cwd)
+        end_processes = functools.partial(self._end_processes, line)
+        return PythonKernel(process or spawn(), self._context, line.link, self._machine, end_processes, spawn, cwd)
 
     def _further_kernel(self, plan: dict[str, Any], line: Line) -> Kernel:
         if plan["language"] == "python":
-            return self._python_kernel(spawn_kernel(self._limits, self._machine, plan["cwd"]), line)
+            return self._python_kernel(line, plan["cwd"])
         from firecell_guest._languages.kernel import ForeignKernel
         from firecell_guest._languages.launch import launch
 

@@ -22,7 +22,7 @@ from firecell_guest._packages.cold import START
 from firecell_guest._packages.imports import INSTALLED
 
 # Only differences from these are stored, since a later release may start its kernels with others.
-_FIRST_ENVIRONMENT = dict(os.environ)
+_FIRST_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in START.variable_names}
 _FIRST_PATH = list(sys.path)
 
 
@@ -109,6 +109,15 @@ def _chart_style() -> dict[str, object]:
     return {name: value for name, value in dict.items(matplotlib.rcParams) if name != "backend"}
 
 
+def _chart_backend() -> object:
+    return dict.get(matplotlib.rcParams, "backend") if "matplotlib" in sys.modules else None
+
+
+def _set_chart_backend(name: object) -> None:
+    if isinstance(name, str) and "inline" not in name:
+        matplotlib.use(name)
+
+
 def _pandas_options() -> dict[str, object]:
     registered = sys.modules["pandas._config.config"]._registered_options
     return {name: value for name, option in registered.items() if (value := pd.get_option(name)) is not option.defval}
@@ -120,6 +129,7 @@ def _set_pandas_options(options: dict[str, Any]) -> None:
 
 
 _SETTINGS: dict[str, tuple[Callable[[], object], Callable[[Any], object]]] = {
+    "matplotlib_backend": (_chart_backend, _set_chart_backend),
     "matplotlib": (_chart_style, lambda style: dict.update(matplotlib.rcParams, style)),
     "pandas": (_pandas_options, _set_pandas_options),
     "numpy_printing": (np.get_printoptions, lambda options: np.set_printoptions(**options)),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,13 +13,15 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.core.application import BaseIPythonApplication
 from traitlets.config import Config
 
+from firecell_guest._kernel.disguise import named_as_its_base
+from firecell_guest._kernel.exiting import leave_exit_to_the_user
 from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._kernel.kernel import Kernel
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.starts import report_starts
-from firecell_guest._kernel.streams import DescriptorStream
+from firecell_guest._packages.cold import START
 from firecell_guest._packages.shell import equip
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4}
@@ -26,6 +29,7 @@ _QUEUED_MESSAGES = 64
 _LINGER_MS = 1000
 
 
+@named_as_its_base
 class _App(IPKernelApp):
     def init_iopub(self, context: zmq.Context[Any]) -> None:
         iopub = context.socket(zmq.XPUB)
@@ -43,7 +47,7 @@ def prepare() -> Kernel:
     """Do the part of a kernel's start that needs no thread, socket or secret."""
     sys.argv = [""]
     # Left to find its folder by writing a test file, tempfile would fail every cell once the disk is full.
-    tempfile.tempdir = "/tmp"
+    tempfile.tempdir = os.environ.get("TMPDIR") or "/tmp"
     config = Config()
     config.HistoryManager.enabled = False
     # Jedi's cache is cold in every sandbox, so it would take seconds, and JupyterLab waits for one.
@@ -52,7 +56,7 @@ def prepare() -> Kernel:
     app = _App.instance(
         config=config,
         kernel_class=Kernel,
-        outstream_class=f"{DescriptorStream.__module__}.{DescriptorStream.__name__}",
+        outstream_class="firecell_guest._kernel.streams.DescriptorStream",
         transport="ipc",
         **{f"{name}_port": port for name, port in PORTS.items()},
     )
@@ -62,7 +66,12 @@ def prepare() -> Kernel:
     app.configure_tornado_logger()
     app.init_pdb()
     app.session = BoundedSession(parent=app)
-    return Kernel.instance(parent=app, session=app.session, log=app.log, profile_dir=app.profile_dir, shell_class=Shell)
+    parts = {"session": app.session, "log": app.log, "profile_dir": app.profile_dir, "shell_class": Shell}
+    app.kernel = kernel = Kernel.instance(parent=app, **parts)
+    app.init_shell()
+    if not START.is_cold:
+        app.init_extensions()
+    return kernel
 
 
 def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
@@ -77,7 +86,13 @@ def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     app.init_io()
     app.init_kernel()
     app.init_path()
-    app.init_shell()
     equip(app.shell)
     report_starts()
+    leave_exit_to_the_user(app)
+    # Libraries take it for a sign of Jupyter. ipykernel has read it by now.
+    os.environ.setdefault("JPY_PARENT_PID", "1")
+    if START.is_cold:
+        app.init_gui_pylab()
+        app.init_extensions()
+        app.init_code()
     app.start()

@@ -7,6 +7,7 @@ from typing import Any
 from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.formatters import DisplayFormatter
 
+from firecell_guest._kernel.disguise import named_as_its_base
 from firecell_guest._results.formatter import ResultFormatter
 from firecell_guest._results.quiet import MUTED
 from firecell_guest._wire import CHART_MIME, TICKET
@@ -19,6 +20,7 @@ def is_from_client(message: dict[str, Any]) -> bool:
     return TICKET in message.get("header", ())
 
 
+@named_as_its_base
 class Formatter(ResultFormatter):
     def format(self, obj: object, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """A client is not sent tables and charts as data, and its tables must not push out those kept for the API."""
@@ -28,6 +30,7 @@ class Formatter(ResultFormatter):
         return super().format(obj, include, exclude)
 
 
+@named_as_its_base
 class Publisher(ZMQDisplayPublisher):
     def publish(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:  # type: ignore[override]
         """In a notebook, a figure that was only saved is not shown."""

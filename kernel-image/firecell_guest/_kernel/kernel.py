@@ -10,19 +10,27 @@ from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest import _linux
 from firecell_guest._carry import state
+from firecell_guest._kernel.disguise import named_as_its_base
 from firecell_guest._kernel.environment import set_variables, variables_for_now
+from firecell_guest._kernel.exiting import prepare_exit
 from firecell_guest._kernel.identity import renew_randomness
 from firecell_guest._kernel.inquiries import Inquiries
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import mend_streams
+from firecell_guest._packages.cold import START
+from firecell_guest._packages.shell import note_variables
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._wire import INQUIRY
 from firecell_guest._wire.parcels import LOAD_REQUEST, SAVE_REQUEST
 
-_OWN_REQUESTS = ("firecell_environment", "firecell_identity", INQUIRY, SAVE_REQUEST, LOAD_REQUEST)
+_OWN_REQUESTS = (
+    *("firecell_environment", "firecell_exit", "firecell_history", "firecell_identity"),
+    *(INQUIRY, SAVE_REQUEST, LOAD_REQUEST),
+)
 
 
+@named_as_its_base
 class Kernel(IPythonKernel):
     msg_types = [*IPythonKernel.msg_types, *_OWN_REQUESTS]  # noqa: RUF012
     _inquiries = Inquiries()
@@ -58,7 +66,21 @@ class Kernel(IPythonKernel):
 
     async def firecell_environment(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""
+        note_variables(parent["content"])
         set_variables(parent["content"])
+
+    async def firecell_exit(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        """The agent then kills it, while it can still tell which processes are the kernel's."""
+        assert self.session
+        prepare_exit()
+        self.session.send(stream, "firecell_exit_reply", {}, parent, ident)
+
+    async def firecell_history(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        """Count the cells that ran in the kernel which this one replaces."""
+        assert self.shell
+        for code in parent["content"]["cells"]:
+            self.shell.history_manager.store_inputs(self.shell.execution_count, self.shell.transform_cell(code), code)
+            self.shell.execution_count += 1
 
     async def firecell_identity(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Stop being a copy. The agent sends this after a restore, once the machine's entropy is new."""
@@ -86,6 +108,7 @@ class Kernel(IPythonKernel):
         # It rides with the cell, because a message of its own would slow a sandbox's start.
         HANDLES.budget_bytes = parent["content"].get("firecell_table_bytes", HANDLES.budget_bytes)
         HANDLES.suffix = parent["content"].get("firecell_context", "")
+        START.is_replaceable = parent["metadata"].get("firecell_replaceable", False)
         with variables_for_now(parent["content"].get("firecell_env")):
             await super().execute_request(stream, ident, parent)
 

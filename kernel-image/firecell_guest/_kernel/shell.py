@@ -16,11 +16,15 @@ from IPython.core.inputtransformer2 import TransformerManager
 from traitlets import default
 
 from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client, tie_threads_to_their_cells
+from firecell_guest._kernel.disguise import named_as_its_base
 from firecell_guest._kernel.streams import mend_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
+from firecell_guest._script.supervisor import ScriptFailed, needs_ipython, run_script
+from firecell_guest._wire.scripts import parse_script_cell
 
 _BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
 _EXPANDED = re.compile("[${}]")
+_SHOWERS_OF_FAILURES = ("IPython.", "ipykernel.", "matplotlib_inline.")
 _FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
 
 
@@ -41,6 +45,7 @@ class _KeepingLineNumbers(TransformerManager):
         return changed, new
 
 
+@named_as_its_base
 class Shell(ZMQInteractiveShell):
     cell_code = ""
     error_line: int | None = None
@@ -78,10 +83,17 @@ class Shell(ZMQInteractiveShell):
             del os.environ[name]
 
     def transform_cell(self, raw_cell: str) -> str:
-        """IPython drops blank lines at the start, which would shift the number of every line."""
+        if script := parse_script_cell(raw_cell):
+            raw_cell = script[1]
+            if not needs_ipython(raw_cell):
+                return f"get_ipython().run_script{script!a}\n" if script[0] else raw_cell
         cell: str = super().transform_cell(raw_cell)
+        # IPython drops blank lines at the start, which would shift the number of every line.
         blank = _BLANK_LINES.match(raw_cell)
         return "\n" * blank.group().count("\n") + cell if blank and cell.strip() else cell
+
+    def run_script(self, name: str, source: str) -> None:
+        run_script(self, name, source)
 
     def showtraceback(
         self,
@@ -95,15 +107,22 @@ class Shell(ZMQInteractiveShell):
         if not isinstance(error, BaseException):
             super().showtraceback(exc_tuple, filename, tb_offset, exception_only, running_compiled_code)
             return
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        is_handled = not (caller.startswith(_SHOWERS_OF_FAILURES) or is_from_client(self.get_parent()))
         with without_our_frames(error):
+            if is_handled:
+                # The cell runs on, as in `with ipywidgets.Output():`, and an error message would fail it.
+                shown = "".join(traceback.format_exception(error))
+                sys.stderr.write(_FILE_IN_A_TRACEBACK.sub(self._name_cell, shown))
+                return
             self._note_line(error)
             if has_group(error) and not exception_only:
                 # IPython would print it to stderr, and leave the error without a traceback.
                 text = _FILE_IN_A_TRACEBACK.sub(self._name_cell, "".join(traceback.format_exception(error)))
                 self._showtraceback(type(error), error, [text])
             else:
-                shown: Any = (type(error), error, error.__traceback__)
-                super().showtraceback(shown, filename, 0, exception_only, running_compiled_code)
+                parts: Any = (type(error), error, error.__traceback__)
+                super().showtraceback(parts, filename, 0, exception_only, running_compiled_code)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
         mend_streams()
@@ -112,7 +131,8 @@ class Shell(ZMQInteractiveShell):
         super()._showtraceback(etype, evalue, stb)
 
     def _note_line(self, error: BaseException) -> None:
-        self.error_line = line_in_cell(error, get_file_name(self.cell_code))
+        cell_file = get_file_name(self.cell_code)
+        self.error_line = error.line if isinstance(error, ScriptFailed) else line_in_cell(error, cell_file)
 
     def _name_cell(self, file: re.Match[str]) -> str:
         label = self.compile.format_code_name(file[1])

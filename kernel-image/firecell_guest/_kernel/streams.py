@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from ipykernel.iostream import OutStream
 from jupyter_client.session import Session
 
+from firecell_guest._kernel.disguise import named_as_its_base
 from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._results.quiet import MUTED
 
@@ -18,6 +19,7 @@ _PIPE_BYTES = 2**16
 _MAX_UNSENT_CHARS = 2**17
 
 
+@named_as_its_base
 class DescriptorStream(OutStream):
     """Empties its pipe on each flush. ipykernel's own reader is a thread whose text can trail the end of the cell."""
 

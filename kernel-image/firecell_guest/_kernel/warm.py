@@ -1,17 +1,21 @@
 """Pay, once in the template, for the imports and caches that a first table, chart and traceback need."""
 
-import functools
 import gc
 import importlib
 import sys
+from typing import Any
 
-import matplotlib.pyplot as plt
+from IPython.core.pylabtools import select_figure_formats
 from PIL import ImageShow
 
+from firecell_guest import _startup
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.identity import renew_randomness, watch_seeding
+from firecell_guest._kernel.late_matplotlib import defer_matplotlib
+from firecell_guest._kernel.pandas_defaults import set_pandas_defaults
 from firecell_guest._kernel.recipes import run_warm_ups
 from firecell_guest._kernel.rehearsal import rehearse_chart, rehearse_messages, rehearse_table
+from firecell_guest._packages.cold import START
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
 
@@ -31,9 +35,24 @@ def warm_up() -> None:
     watch_plotting()
     shell.events.register("post_run_cell", report_saved_figures)
     add_fallback_fonts()
-    _keep_figures_inline()
+    set_pandas_defaults(in_jupyter=True)
     # Pillow would prefer a desktop's viewer, if the image happens to have one.
     ImageShow.register(ImageShow.IPythonViewer(), order=0)
+    # IPython would wait for pyplot's first figure, and give only the text of one that was made without it.
+    select_figure_formats(shell, {"png"})
+    # A cold kernel is never forked, so it would gain nothing.
+    if not START.is_cold:
+        _rehearse(shell)
+    defer_matplotlib(shell)
+    run_warm_ups(shell.user_ns)
+    _startup.stop_recording()
+    # A collection in a fork would write to, and so copy, every page that holds a warm object.
+    gc.collect()
+    gc.freeze()
+    gc.enable()
+
+
+def _rehearse(shell: Any) -> None:
     rehearse_chart(shell)
     try:
         raise ValueError("warm")
@@ -42,19 +61,3 @@ def warm_up() -> None:
     # After the imports, since each new abstract class makes Python forget what it knew of the others.
     rehearse_messages()
     rehearse_table(shell)
-    run_warm_ups(shell.user_ns)
-    # A collection in a fork would write to, and so copy, every page that holds a warm object.
-    gc.collect()
-    gc.freeze()
-    gc.enable()
-
-
-def _keep_figures_inline() -> None:
-    """Scripts choose Agg because they have no screen. The inline backend is Agg too, and also reports the charts."""
-    switch = plt.switch_backend
-
-    @functools.wraps(switch)
-    def switch_backend(newbackend: str) -> None:
-        switch("inline" if str(newbackend).lower() == "agg" else newbackend)
-
-    plt.switch_backend = switch_backend

@@ -26,6 +26,8 @@ class Installed:
         self._stamps: list[_Mark | None] = [None] * len(OWN_FOLDERS)
         self._modules: dict[str, _Mark] = {}
         self._imported: dict[str, _Mark | None] = {}
+        # Imported, and kept out of `sys.modules` for now.
+        self.hidden: set[str] = set()
 
     def attach(self) -> None:
         put_first(OWN_FOLDERS, IMAGE_FOLDERS)
@@ -38,7 +40,7 @@ class Installed:
         if path is None:
             self._refresh()
             # Otherwise it is only being looked for.
-            if name not in sys.modules:
+            if not self._is_imported(name):
                 self._imported[name] = self._modules.get(name)
         return None
 
@@ -48,15 +50,18 @@ class Installed:
         return {
             name: mark
             for name, mark in self._modules.items()
-            if name in sys.modules and self._imported.get(name) != mark
+            if self._is_imported(name) and self._imported.get(name) != mark
         }
 
     def fingerprint(self) -> str:
         self._refresh()
         return repr(sorted(self._modules.items()))
 
+    def _is_imported(self, name: str) -> bool:
+        return name in sys.modules or name in self.hidden
+
     def _refresh(self) -> None:
-        if (stamps := [_mark(folder) for folder in OWN_FOLDERS]) == self._stamps:
+        if (stamps := folder_marks()) == self._stamps:
             return
         self._stamps = stamps
         self._modules = {name: mark for folder in OWN_FOLDERS for name, mark in _modules_in(folder).items()}
@@ -64,6 +69,11 @@ class Installed:
         # For their .pth files, which editable installs depend on.
         for folder in filter(os.path.isdir, OWN_FOLDERS):
             site.addsitedir(folder)
+
+
+def folder_marks() -> list[_Mark | None]:
+    """They change with each install."""
+    return [_mark(folder) for folder in OWN_FOLDERS]
 
 
 def _mark(path: str) -> _Mark | None:

@@ -4,6 +4,7 @@ import functools
 
 from firecell_guest._results.charts.mpl import blame, watch_matplotlib, watch_pandas, watch_seaborn
 from firecell_guest._results.charts.saved import watch_saving
+from firecell_guest._results.charts.shown import watch_showing
 from firecell_guest._results.charts.specs.bundles import watch_altair, watch_plotly
 from firecell_guest._results.charts.watching import ImportWatcher
 
@@ -14,5 +15,6 @@ def watch_plotting() -> None:
     watch_matplotlib.install()
     watch_pandas.install()
     watch_saving()
+    watch_showing()
     late = {"seaborn": watch_seaborn.install, "plotly.io._renderers": watch_plotly, "altair": watch_altair}
     ImportWatcher(late).install()

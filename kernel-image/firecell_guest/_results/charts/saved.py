@@ -15,6 +15,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from firecell_guest._results.charts.mpl.figure import figure_to_json
+from firecell_guest._results.charts.shown import drawing
 from firecell_guest._results.charts.watching import quietly, wrap
 from firecell_guest._wire import CHART_MIME
 
@@ -93,11 +94,15 @@ def _publish(bundle: dict[str, Any]) -> None:
 
 
 def _savefig(savefig: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:
-    result = savefig(figure, *arguments, **options)
+    with drawing(figure) as is_shown:
+        result = savefig(figure, *arguments, **options)
     with quietly():
         target = arguments[0] if arguments else options["fname"]
         if figure.axes and (path := _path(figure, target, options.get("format"))):
-            _note(figure, path, replaces=not isinstance(target, PdfPages))
+            if not isinstance(target, PdfPages):
+                _forget(path)
+            if not is_shown:
+                _note(figure, path)
     return result
 
 
@@ -117,11 +122,13 @@ def _path(figure: Figure, target: Any, file_format: str | None) -> Path | None:
     return Path(name).resolve() if isinstance(name, str | os.PathLike) and os.path.isfile(name) else None
 
 
-def _note(figure: Figure, path: Path, replaces: bool) -> None:
-    if replaces:
-        for earlier in _saves:
-            earlier.paths = [other for other in earlier.paths if other != path]
-        _saves[:] = [earlier for earlier in _saves if earlier.paths]
+def _forget(path: Path) -> None:
+    for earlier in _saves:
+        earlier.paths = [other for other in earlier.paths if other != path]
+    _saves[:] = [earlier for earlier in _saves if earlier.paths]
+
+
+def _note(figure: Figure, path: Path) -> None:
     if len(_saves) >= MAX_SAVED_FIGURES:
         _left_out.add(path)
         return

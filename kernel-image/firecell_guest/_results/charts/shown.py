@@ -1,0 +1,74 @@
+"""Display a figure that is shown on a backend without a screen, such as Agg, and leave the figure as it was."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from IPython.display import display
+from matplotlib import rcParams
+from matplotlib.backend_bases import FigureManagerBase
+from matplotlib.figure import Figure
+
+from firecell_guest._results.charts.watching import wrap
+
+# These stay open, so each `plt.show()` would display them again.
+_unchanged: weakref.WeakSet[Figure] = weakref.WeakSet()
+
+
+def watch_showing() -> None:
+    wrap(FigureManagerBase, "show", _show)
+    wrap(Figure, "draw", _draw)
+
+
+def show_figure(figure: Figure) -> None:
+    """Display it, unless it has not changed since it was last shown."""
+    if figure in _unchanged:
+        return
+    with _layout_kept(figure):
+        display(figure)  # type: ignore[no-untyped-call]
+    _unchanged.add(figure)
+    if not isinstance(figure.stale_callback, _OnChange):
+        figure.stale_callback = _OnChange(figure.stale_callback)
+
+
+class _OnChange:
+    def __init__(self, earlier: Callable[..., object] | None) -> None:
+        self._earlier = earlier
+
+    def __call__(self, figure: Any, is_stale: bool) -> None:
+        _unchanged.discard(figure)
+        if self._earlier:
+            self._earlier(figure, is_stale)
+
+
+def _show(show: Callable[..., None], manager: FigureManagerBase) -> None:
+    # The inline backend has these managers too, and displays their figures when the cell ends.
+    if "inline" in rcParams["backend"]:
+        show(manager)
+    else:
+        show_figure(manager.canvas.figure)
+
+
+def _draw(draw: Callable[..., None], figure: Figure, /, *arguments: Any, **options: Any) -> None:
+    with drawing(figure):
+        draw(figure, *arguments, **options)
+
+
+@contextlib.contextmanager
+def drawing(figure: Figure) -> Iterator[bool]:
+    """Yield whether it has been shown as it is. Drawing and saving set its ticks and colours, which is no change."""
+    yield (is_shown := figure in _unchanged)
+    if is_shown:
+        _unchanged.add(figure)
+
+
+@contextlib.contextmanager
+def _layout_kept(figure: Figure) -> Iterator[None]:
+    """A layout engine moves the axes a little further at each drawing."""
+    margins = dict(vars(figure.subplotpars))
+    places = [(axes, axes.get_position(original=True)) for axes in figure.axes] if figure.get_layout_engine() else []
+    yield
+    vars(figure.subplotpars).update(margins)
+    for axes, place in places:
+        axes._set_position(place)  # type: ignore[attr-defined]
