@@ -6,8 +6,8 @@ import pytest
 
 from firecell import InvalidRequest
 from firecell._cli.sources import read_program
-from firecell._sdk.produced import TOO_MANY_FILES
 from firecell._sources.uploads import plan_uploads
+from firecell_guest._wire.scripts import parse_script_cell
 from support import FIRECELL, REPOSITORY, TOKEN, firecell
 
 
@@ -84,11 +84,113 @@ def test_the_exit_code_tells_the_truth(run, code, status):
     assert run("-c", code).returncode == status
 
 
-def test_a_cell_that_makes_more_files_than_are_listed_fails_the_run(run, tmp_path):
+def saved_texts(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_file_past_the_end_of_a_cells_list_is_saved(run, tmp_path):
     # The second cell spares a thousand downloads.
-    (tmp_path / "n.ipynb").write_text(notebook("for n in range(1001): open(str(n), 'w').close()", "!rm *"))
+    make = "for name in [*range(1000), 'last']: open(str(name), 'w').write('x')"
+    (tmp_path / "n.ipynb").write_text(notebook(make, "!rm [0-9]*"))
+    assert run("n.ipynb").returncode == 0
+    assert saved_texts(tmp_path / "firecell-out") == {"files/last": "x"}
+
+
+def test_each_change_is_saved_or_named(run, tmp_path):
+    (tmp_path / "input.txt").write_text("in")
+    code = """
+import atexit, os
+f = open('open.txt', 'w'); f.write('flushed')
+atexit.register(lambda: open('late.txt', 'w').write('at exit'))
+!mkdir .cache; echo a > .cache/a; echo b > /mnt/data/b; echo c > /tmp/c; ln -s open.txt link; mkfifo pipe; rm input.txt
+"""
+    done = run("-c", code, "--upload", "input.txt")
+    assert done.returncode == 0, done.stderr
+    saved = {name.rpartition("/")[2]: text for name, text in saved_texts(tmp_path / "firecell-out").items()}
+    assert saved == {"open.txt": "flushed", "late.txt": "at exit", "a": "a\n", "b": "b\n"}
+    named = re.findall(r"^(?:not saved|deleted).*: (.*)$", done.stderr, re.MULTILINE)
+    assert sorted(named) == ["/tmp/c", "input.txt", "link", "pipe"]
+
+
+def test_no_run_destroys_an_earlier_result(run, tmp_path):
+    def outcome(code):
+        return run("-c", code).returncode, saved_texts(tmp_path / "firecell-out")
+
+    good = "open('out', 'w').write('good')"
+    assert outcome(good) == outcome(good) == (0, {"files/out": "good"})
+    failing = "open('out', 'w'); 1 / 0"
+    assert outcome(failing) == outcome(failing) == (1, {"files/out": "good", "failed/out": ""})
+    assert outcome("!mkdir out; printf new > out/inside") == (
+        0,
+        {"files/out/inside": "new", "failed/out": "", "earlier/1/files/out": "good"},
+    )
+
+
+def test_no_picture_of_an_earlier_run_passes_for_this_ones(run, tmp_path):
+    show = "from IPython.display import HTML\nfor text in {}: display(HTML(text))"
+    run("-c", show.format(["same", "first", "third"]))
+    run("-c", show.format(["same", "second"]))
+    assert saved_texts(tmp_path / "firecell-out") == {
+        "pictures/cell-1-1.html": "same",
+        "pictures/cell-1-2.html": "second",
+        "earlier/1/pictures/cell-1-2.html": "first",
+        "earlier/1/pictures/cell-1-3.html": "third",
+    }
+
+
+def test_a_cell_that_is_tagged_to_be_skipped_does_not_run(run, tmp_path):
+    document = json.loads(notebook("1 / 0", "print('ran')"))
+    document["cells"][0]["metadata"]["tags"] = ["skip-execution"]
+    (tmp_path / "n.ipynb").write_text(json.dumps(document))
     done = run("n.ipynb")
-    assert (done.returncode, TOO_MANY_FILES in done.stderr) == (3, True)
+    assert (done.returncode, "ran" in done.stdout, "skipped cell 1" in done.stderr) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("source", "kinds", "stdout"),
+    [
+        (
+            "import pandas as pd\nprint('a')\ndisplay(pd.Series([1]))\npd.DataFrame([1]).describe()",
+            ["table"] * 2,
+            "a\n",
+        ),
+        ("import matplotlib.pyplot as plt\nplt.plot([1]); plt.show()\nplt.figure(); plt.plot([2])", ["chart"] * 2, ""),
+        ("import matplotlib.pyplot as plt\nplt.plot([1]); plt.savefig('a.pdf')", ["chart"], ""),
+        ("import plotly.express as px\npx.bar(y=[1]).show()", ["chart"], ""),
+        ("import asyncio\nprint(await asyncio.sleep(0, 'woke'))\n1 + 1", ["text"], "woke\n"),
+        ("x = 3\n!printf {x}", [], "3"),
+        ("get_ipython().system('printf exported')", [], "exported"),
+    ],
+    ids=["tables", "figures", "saved", "plotly", "await", "magics", "nbconvert"],
+)
+def test_a_script_still_gives_what_a_cell_would(run, tmp_path, source, kinds, stdout):
+    (tmp_path / "job.py").write_text(source)
+    execution = json.loads(run("job.py", "--json").stdout)
+    assert (execution["error"], execution["stderr"], execution["stdout"]) == (None, "", stdout)
+    assert [result["kind"] for result in execution["results"]] == kinds
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "name", "line"),
+    [
+        ("\n\ndef f():\n    1 / 0\nf()", "error", "ZeroDivisionError", 4),
+        ("x = 1\n>>> x", "error", "SyntaxError", 2),
+        ("import time\ntime.sleep(60)", "timeout", "Timeout", 2),
+        ("import ctypes\nctypes.string_at(0)", "died", "KernelDied", None),
+    ],
+)
+def test_a_script_that_fails_says_how_and_where(run, tmp_path, source, status, name, line):
+    (tmp_path / "job.py").write_text(source)
+    done = run("job.py", "--json", "--timeout", 2 if status == "timeout" else 60)
+    execution = json.loads(done.stdout)
+    error = execution["error"]
+    assert (done.returncode, execution["status"], error["name"], error["line"]) == (1, status, name, line)
+
+
+def test_a_module_beside_a_script_comes_before_one_that_the_kernel_has_imported(run, tmp_path):
+    (tmp_path / "secrets.py").write_text("KEY = 'mine'")
+    (tmp_path / "job.py").write_text("import secrets\nprint(secrets.KEY)")
+    assert run("job.py", "--upload", "secrets.py").stdout == "mine\n"
 
 
 def test_a_sandbox_cannot_drive_the_terminal(run):
@@ -145,7 +247,8 @@ FORMAT_3 = {
 )
 def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_program(tmp_path / name).cells == ["x = 'é'\nx"]
+    (cell,) = read_program(tmp_path / name, None).cells
+    assert (parse_script_cell(cell.code) or [cell.code])[-1] == "x = 'é'\nx"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +267,7 @@ def test_files_as_people_save_them_give_the_same_cells(tmp_path, name, content):
 def test_a_file_that_cannot_run_says_why(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InvalidRequest, match=words):
-        read_program(tmp_path / name)
+        read_program(tmp_path / name, None)
 
 
 def test_a_strangers_data_folder_cannot_link_to_the_users_files(tmp_path):

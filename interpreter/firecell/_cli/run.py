@@ -7,9 +7,9 @@ from firecell import Sandbox
 from firecell._cli import deadline
 from firecell._cli.saving import Saver
 from firecell._cli.signals import stop_as_on_ctrl_c
-from firecell._cli.sources import MayRaise, Program, read_program
+from firecell._cli.sources import Cell, Program, read_program
 from firecell._cli.terminal import Terminal, note
-from firecell._errors import InvalidRequest
+from firecell._errors import InvalidRequest, SandboxFailed, SandboxNotFound
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import longest_ttl
@@ -17,11 +17,15 @@ from firecell._sources.uploads import plan_uploads
 
 
 def main(arguments: argparse.Namespace) -> int:
-    language, cells = read_program(arguments.file) if arguments.file else Program("python", [arguments.code])
-    arguments.language = arguments.language.lower() if arguments.language else language
-    uploads = plan_uploads(arguments.upload, arguments.file)
-    for code in cells:
-        build_request(ExecutionRequest, code=code, timeout=arguments.timeout, language=arguments.language)
+    language = arguments.language and arguments.language.lower()
+    arguments.language, cells, script = (
+        read_program(arguments.file, language)
+        if arguments.file
+        else Program(language or "python", [Cell(arguments.code)])
+    )
+    uploads = plan_uploads([*arguments.upload, *filter(None, [script])], arguments.file)
+    for cell in cells:
+        build_request(ExecutionRequest, code=cell.code, timeout=arguments.timeout, language=arguments.language)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
     network = {"allow": arguments.allow, "upstreams": arguments.upstream}
@@ -37,23 +41,29 @@ def main(arguments: argparse.Namespace) -> int:
         box.set_ttl(longest_ttl(box.info(), _longest_run_s(len(cells), arguments.timeout)))
         for name, file in uploads.items():
             box.files.upload(file, name)
-        if uploads and not arguments.json:
-            note(f"uploaded {', '.join(uploads) if len(uploads) <= 5 else f'{len(uploads):,} files'}")
+        if (names := [name for name, file in uploads.items() if file != script]) and not arguments.json:
+            note(f"uploaded {', '.join(names) if len(names) <= 5 else f'{len(names):,} files'}")
         saver = Saver(box, arguments.out)
         try:
             all_ran = _run_cells(box, cells, saver, arguments)
+            # The kernel's exit completes the files that its cells left open. A sandbox that has ended says so below.
+            with contextlib.suppress(SandboxFailed, SandboxNotFound):
+                box.restart()
         except deadline.GatewaySilent:
             cleanup.pop_all()
             raise
         except BaseException:
-            saver.save_files()
+            saver.save_files(has_failed=True)
             raise
-        all_saved = saver.save_files()
+        all_saved = saver.save_files(has_failed=not all_ran)
     return 1 if not all_ran else 0 if all_saved else 3
 
 
-def _run_cells(box: Sandbox, cells: list[str], saver: Saver, arguments: argparse.Namespace) -> bool:
-    for number, code in enumerate(cells, 1):
+def _run_cells(box: Sandbox, cells: list[Cell], saver: Saver, arguments: argparse.Namespace) -> bool:
+    for number, (code, tags) in enumerate(cells, 1):
+        if "skip-execution" in tags:
+            note(f"skipped cell {number}, which is tagged skip-execution")
+            continue
         request = build_request(ExecutionRequest, code=code, timeout=arguments.timeout, language=arguments.language)
         if arguments.json:
             execution = deadline.run(box._connection, request)
@@ -64,7 +74,7 @@ def _run_cells(box: Sandbox, cells: list[str], saver: Saver, arguments: argparse
             heading = f"cell {number} of {len(cells)}" if len(cells) > 1 else None
             execution = Terminal().follow(heading, deadline.stream(box._connection, request))
         saver.take(number, execution)
-        if execution.status != "ok" and not (execution.status == "error" and isinstance(code, MayRaise)):
+        if execution.status != "ok" and not (execution.status == "error" and "raises-exception" in tags):
             if number < len(cells):
                 note(f"stopped at cell {number}; {len(cells) - number} more did not run")
             return False

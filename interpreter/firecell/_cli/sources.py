@@ -5,21 +5,27 @@ from typing import NamedTuple
 
 from firecell._models.contexts import LANGUAGES
 from firecell._sources.notebooks import SCRIPT_LANGUAGES, has_code, language_of, read_notebook, tags_of
+from firecell_guest._wire.scripts import script_cell
 
 
-class MayRaise(str):
-    """The code of a cell with Jupyter's tag `raises-exception`: an error in it does not stop the run."""
+class Cell(NamedTuple):
+    code: str
+    tags: tuple[str, ...] = ()
 
 
 class Program(NamedTuple):
     language: str
-    cells: list[str]
+    cells: list[Cell]
+    # A Python script's file, which it may read as it runs.
+    script: Path | None = None
 
 
-def read_program(path: Path) -> Program:
+def read_program(path: Path, language: str | None) -> Program:
+    """`language` overrides the file's own."""
     notebook = read_notebook(path, LANGUAGES)
-    language, cells = language_of(notebook), notebook["cells"]
-    if path.suffix.lower() in SCRIPT_LANGUAGES:
-        return Program(language, [cells[0]["source"]])
-    code = (cell for cell in cells if has_code(cell))
-    return Program(language, [(MayRaise if "raises-exception" in tags_of(one) else str)(one["source"]) for one in code])
+    language, cells = language or language_of(notebook), notebook["cells"]
+    if path.suffix.lower() not in SCRIPT_LANGUAGES:
+        return Program(language, [Cell(cell["source"], tuple(tags_of(cell))) for cell in cells if has_code(cell)])
+    if language == "python":
+        return Program(language, [Cell(script_cell(path.name, cells[0]["source"]))], path)
+    return Program(language, [Cell(cells[0]["source"])])
