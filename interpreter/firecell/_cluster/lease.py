@@ -18,6 +18,7 @@ _RENEW = """
 _RENEWALS_IN_A_LEASE = 8
 # The rest is for the sandboxes to be killed in.
 _SAFE_SHARE = 0.8
+_LOOK_AGAIN_S = 0.2
 
 _log = logging.getLogger("firecell")
 
@@ -53,7 +54,10 @@ class Lease:
 
     async def _renew_for_ever(self) -> None:
         while True:
-            await asyncio.sleep(self._length_s / _RENEWALS_IN_A_LEASE)
+            # The loop's clock skips a stall, and the lease's does not.
+            due_at = fuse.now() + self._length_s / _RENEWALS_IN_A_LEASE
+            while (left_s := due_at - fuse.now()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(min(left_s, _LOOK_AGAIN_S))
             asked_at = fuse.now()
             try:
                 if not await self._link.rows(_RENEW, self.fence, self._length_s):

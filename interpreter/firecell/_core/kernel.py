@@ -32,6 +32,8 @@ _LATE_REPLY_S = 5.0
 _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
 # A dying kernel's streams break before its agent can say why.
 _LATE_DEATH_S = 0.25
+# If this process was held up just as a cell's time ran out, the news of its end is still unread.
+_LAST_LOOK_S = 0.01
 
 # Of the sandbox's memory, for the tables that are kept for paging and download.
 _TABLE_SHARE = 0.25
@@ -90,7 +92,7 @@ class Kernel:
         self._cell: Cell | None = None
         self._inquiry_id: str | None = None
         self._answer: Message | None = None
-        self._interrupted = False
+        self._interrupted = self._has_run_a_cell = False
         self._kills_asked = 0
         self.is_starting = False
         self._death: CellError | None = None
@@ -137,7 +139,7 @@ class Kernel:
         relay, machine = self.relay, self._machine
         self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
         self.relay.listener = self
-        self._death = other._death if other else None
+        self._death, self._has_run_a_cell = other._death if other else None, False
         if self.way_out:
             self.way_out.cut_all()
             self.way_out.on_new_machine()
@@ -174,7 +176,7 @@ class Kernel:
             raise SandboxFailed(f"the sandbox's kernel did not start: {self._death.message.removesuffix(STATE_LOST)}")
 
     def set_environment(self, environment: dict[str, str]) -> None:
-        self.environment = self.environment | environment
+        self.environment, self._has_run_a_cell = self.environment | environment, False
         if environment:
             self.request("firecell_environment", environment)
 
@@ -246,6 +248,10 @@ class Kernel:
         async def send_and_wait() -> Outcome:
             await noted()
             await self.revive()
+            if not self._has_run_a_cell:
+                # The agent may first have to start a kernel with the sandbox's settings, which is not the cell's time.
+                await self.relay.call("await_kernel", type(None))
+                self._has_run_a_cell = True
             self.count_memory_kills()
             self.ration.renew()
             content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False, **more}
@@ -366,7 +372,7 @@ class Kernel:
             self._cell = None
 
     async def _await_outcome(self, cell: Cell, timeout_s: float, left_s: float) -> Outcome:
-        if not await self._until(lambda: cell.idle, left_s):
+        if not (await self._until(lambda: cell.idle, left_s) or await self._until(lambda: cell.idle, _LAST_LOOK_S)):
             return await self._stop_overdue(cell, timeout_s)
         await self._wait_for_reply(cell)
         return self._outcome(cell)

@@ -8,7 +8,6 @@ a cell may be awaiting, and requests to subshells.
 import asyncio
 import contextlib
 import logging
-import time
 import uuid
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -33,6 +32,10 @@ MAX_SUBMISSIONS_AT_ONCE = 64
 _LATE_REPLY_S = 2.0
 
 
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
 @dataclass(eq=False)
 class Errand:
     """A request whose turn has come. `failure` is set if the host answers it in the kernel's place."""
@@ -46,7 +49,7 @@ class Errand:
     is_reviewed: bool = False
     failure: CellError | None = None
     ended: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
-    given_at: float = field(default_factory=time.monotonic)
+    given_at: float = field(default_factory=_now)
 
     @property
     def is_done(self) -> bool:
@@ -257,7 +260,7 @@ class Visits:
             self._on_unanswered(errand)
 
     def _send(self, errand: Errand) -> None:
-        request, errand.is_sent, errand.given_at = errand.request, True, time.monotonic()
+        request, errand.is_sent, errand.given_at = errand.request, True, _now()
         self._changed.set()
         if request.type in COMMS or request.type == "execute_request":
             self.has_run_code = True
@@ -274,7 +277,7 @@ class Visits:
             # ipykernel drops in silence what it cannot parse.
             overdue, patience_s = errands, ANSWER_S
         if self.timeout_s and (oldest := next((one for one in errands if not one.is_idle), None)):
-            left_s = oldest.given_at + self.timeout_s - time.monotonic()
+            left_s = oldest.given_at + self.timeout_s - _now()
             if left_s <= 0:
                 await self._stop(oldest)
                 return

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
+from firecell._stalls import discount_stalls
+
 Value = TypeVar("Value")
 
 _EXIT_WAIT_S = 30.0
@@ -20,6 +22,7 @@ class BackgroundLoop:
         # Not epoll: a fork shares that, and its clean-up at exit would unregister this process's sockets.
         self._loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
         self._loop.set_exception_handler(self._report)
+        self._loop.call_soon(discount_stalls, self._loop)
         self._shared: dict[object, asyncio.Task[Any]] = {}
         self._closers: list[Callable[[], Coroutine[Any, Any, None]]] = []
         threading.Thread(target=self._loop.run_forever, name="firecell", daemon=True).start()

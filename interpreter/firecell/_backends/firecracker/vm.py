@@ -134,8 +134,8 @@ class MicroVM:
     async def launch(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
         """Start Firecracker, as far as its API."""
         await self.jail.start(jailer, cpus, ram_bytes)
-        deadline = time.monotonic() + ANSWER_S
-        while self.jail.alive and time.monotonic() < deadline:
+        deadline = (loop := asyncio.get_running_loop()).time() + ANSWER_S
+        while self.jail.alive and loop.time() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 connect(self._hold_socket(API_SOCKET)).close()
                 return
