@@ -5,6 +5,7 @@ import contextlib
 import json
 import signal
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import httpx
@@ -79,13 +80,20 @@ def test_no_client_is_told_an_outcome_that_the_store_is_still_waiting_to_write(s
     box = site.create()
     cell = site.begin(box, "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")
     path = f"/v1/sandboxes/{box}/executions"
-    with contextlib.closing(sqlite3.connect(site.kept / "store.sqlite3", isolation_level=None)) as store:
+    connection = sqlite3.connect(site.kept / "store.sqlite3", isolation_level=None)
+    with ThreadPoolExecutor() as threads, contextlib.closing(connection) as store:
         store.execute("BEGIN IMMEDIATE")
-        site.write(box, "go")
+        # If the cell ends first, this reply waits for the store too.
+        threads.submit(site.write, box, "go")
         wait_for(lambda: site.http.get(path).json()[0]["status"] == "ok")
         for way in ("?wait=true", "/events"):
             with pytest.raises(httpx.ReadTimeout):
                 site.http.get(f"{path}/{cell}{way}", timeout=0.2)
+        # Nor between a try that has failed and the next.
+        wait_for(lambda: "a crash would lose" in site.gateway.log.read_text())
+        with pytest.raises(httpx.ReadTimeout):
+            site.http.get(f"{path}/{cell}", timeout=0.2)
+        assert site.http.get("/healthz").json()["status"] == "store-behind"
     assert site.outcome(box, cell)["status"] == "ok"
 
 

@@ -1,14 +1,18 @@
-"""What a gateway keeps by default when it is stopped or hung up on."""
+"""What a gateway keeps by default when it is stopped, hung up on or held up."""
 
 import os
 import re
 import signal
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
 
+from jupyter_support import Client, text_of
 from restart_support import Site
-from support import is_running
+from support import is_running, stopped, wait_for
 
 pytestmark = pytest.mark.process_only
 
@@ -71,3 +75,49 @@ def test_an_ignored_hangup_stays_ignored(site):
         process.send_signal(signal.SIGHUP)
     assert [site.value(one, "'x' in dir()") for one in (box, site.create())] == ["True", "False"]
     assert all(map(is_running, hit))
+
+
+def test_a_stalled_gateway_invents_no_timeout(site):
+    (config := site.folder / "firecell.toml").write_text("[limits.max]\ntimeout = 3")
+    site.start(f"--config={config}")
+    slow = "import time; x = 1; time.sleep(1)"
+    plain, atomic = site.create(), site.create()
+    further = site.ask("POST", f"sandboxes/{plain}/contexts")["id"]
+    kernel_id = site.ask("GET", f"sandboxes/{site.create()}")["kernel_id"]
+    with Client(site.gateway, kernel_id) as client:
+        cells = [(atomic, site.begin(atomic, f"{slow}; time.sleep(1)", atomic=True))]
+        cells += [(plain, site.begin(plain, slow, **options)) for options in ({"context": further}, {})]
+        sent = client.start(slow)
+        with stopped(psutil.Process(site.gateway.process.pid)):
+            time.sleep(3.5)
+        assert [site.outcome(*cell)["status"] for cell in cells] == ["ok"] * 3
+        assert text_of(client.finish(sent), "stderr") == ""
+    assert site.run(plain, "time.sleep(100)", timeout=0.2)["status"] == "timeout"
+
+
+def test_a_suspended_program_invents_no_timeout(backend):
+    program = """if True:
+        from firecell import Sandbox
+        with Sandbox(backend="process") as box:
+            for event in box.stream("import time; print(flush=True); time.sleep(0.5)", timeout=2):
+                print(getattr(event, "execution", None) and event.execution.status, flush=True)
+    """
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) as embedder:
+        embedder.stdout.readline()
+        with stopped(psutil.Process(embedder.pid)):
+            time.sleep(2.5)
+        assert embedder.stdout.read().split()[-1] == "ok"
+
+
+def test_unnamed_checkpoints_go_some_time_after_their_sandbox(site):
+    (config := site.folder / "firecell.toml").write_text("[snapshots]\ndelete_after = 1.5")
+    site.start(f"--config={config}")
+    ended, live = site.create(), site.create()
+    makers = [(live, None), (ended, "named"), (ended, None)]
+    *kept, unused = [site.ask("POST", f"sandboxes/{box}/checkpoints", name=name) for box, name in makers]
+    time.sleep(1.5)
+    site.ask("DELETE", f"sandboxes/{ended}")
+    time.sleep(0.5)
+    assert site.ask("GET", "checkpoints") == [*kept, unused]
+    wait_for(lambda: site.ask("GET", "checkpoints") == kept)
+    wait_for(lambda: not (site.kept / "snapshots" / unused["id"]).exists())

@@ -22,6 +22,7 @@ from firecell._backends import open_backend
 from firecell._config import Config
 from firecell._core.manager import Manager
 from firecell._errors import FirecellError
+from firecell._stalls import discount_stalls
 from firecell._store.operators_token import operators_token
 from firecell._store.recovery import OnStop
 from firecell_gateway import _v1
@@ -64,7 +65,7 @@ class Settings:
 
 
 class Health(msgspec.Struct):
-    """`pool` is the number of sandboxes that are ready and unclaimed."""
+    """`status` is ok, or with 503 disk-full or store-behind. `pool` counts the sandboxes that are ready."""
 
     status: str
     backend: str
@@ -73,7 +74,9 @@ class Health(msgspec.Struct):
 
 def _own_routes(manager: Manager, metrics: Metrics, site: Site) -> list[Route]:
     async def health(call: Call) -> Health:
-        return Health("ok", manager.backend.name, len(manager.pool))
+        if trouble := manager.journal.trouble():
+            call.response.set_status(503)
+        return Health(trouble or "ok", manager.backend.name, len(manager.pool))
 
     async def get_metrics(call: Call) -> None:
         call.response.set_header("Content-Type", CONTENT_TYPE)
@@ -84,7 +87,7 @@ def _own_routes(manager: Manager, metrics: Metrics, site: Site) -> list[Route]:
 
     routes = [
         *site.routes(_v1.ROUTES),
-        Route("GET", "/healthz", "Say whether the gateway is up", health, reply=Health, audience=Audience.ANYONE),
+        Route("GET", "/healthz", "Say whether the gateway is well", health, reply=Health, audience=Audience.ANYONE),
         Route("GET", "/metrics", "Fetch Prometheus metrics", get_metrics, reply=bytes, media=(CONTENT_TYPE,)),
         Route("GET", "/openapi.json", "This document", openapi, reply=dict, audience=Audience.SANDBOX_TOKEN),
     ]
@@ -150,6 +153,7 @@ def listen(settings: Settings) -> tuple[list[socket.socket], ssl.SSLContext | No
 
 async def serve(settings: Settings, site: Site = _ONE_MACHINE) -> None:
     """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored."""
+    discount_stalls(asyncio.get_running_loop())
     sockets, tls, url = listen(settings)
     site.watch_for_stop(stop := asyncio.Event())
     async with site.open_store(settings.data_dir, url) as store:

@@ -195,7 +195,7 @@ class Fleet:
         self._take_in(member, await member.call("report", self._id, roster, self.credential))
 
     def _take_in(self, member: Member, report: Report) -> None:
-        member.pool, member.heard_at = report.pool, time.monotonic()
+        member.pool, member.trouble, member.heard_at = report.pool, report.trouble, time.monotonic()
         self.credential = max(self.credential, report.credential)
         if member.standing != report.standing:
             member.standing = report.standing

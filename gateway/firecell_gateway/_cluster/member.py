@@ -31,6 +31,7 @@ class Member:
         self.actor = actor
         self.standing = standing
         self.pool = 0
+        self.trouble: str | None = None
         self.heard_at = time.monotonic()
         self.loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._lines: set[Peer] = set()

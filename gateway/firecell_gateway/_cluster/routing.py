@@ -56,8 +56,15 @@ class Router:
 
     def _say_health(self, exchange: Exchange) -> None:
         self._fleet.any()
-        health = Health("ok", self._fleet.roster().backend, sum(member.pool for member in self._fleet.members()))
-        exchange.respond(200, [(b"Server", b"firecell"), (b"Content-Type", _JSON)], msgspec.json.encode(health))
+        troubles = [member.trouble for member in self._fleet.members()]
+        pool = sum(member.pool for member in self._fleet.members())
+        health = Health(next(filter(None, troubles), "ok"), self._fleet.roster().backend, pool)
+        # One node's trouble must not have a load balancer drop every gateway.
+        exchange.respond(
+            503 if all(troubles) else 200,
+            [(b"Server", b"firecell"), (b"Content-Type", _JSON)],
+            msgspec.json.encode(health),
+        )
 
     async def _signer(self, exchange: Exchange) -> str | None:
         """One of E2B's signed URLs names no sandbox, and only the node that has the token can tell."""

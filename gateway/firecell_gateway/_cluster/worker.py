@@ -66,6 +66,7 @@ class Report(NamedTuple):
     standing: Standing
     pool: int
     credential: Credential
+    trouble: str | None = None
 
 
 class Worker:
@@ -101,7 +102,7 @@ class Worker:
         if credential > self._credential:
             self._credential = credential
             self._keyring.change_operators_token(credential.token)
-        return Report(self._standing(), len(self._manager.pool), self._credential)
+        return Report(self._standing(), len(self._manager.pool), self._credential, self._manager.journal.trouble())
 
     async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
         await self._once_started()

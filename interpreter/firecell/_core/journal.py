@@ -64,6 +64,8 @@ class CheckpointFacts(Struct, kw_only=True):
     cells_ended: int
     undone: Undone
     used_at: datetime.datetime
+    # When a gateway first saw that its sandbox had ended.
+    orphaned_at: datetime.datetime | None = None
     # What its sandbox has been allowed ever since it was taken.
     network: Network = field(default_factory=Network)
 
@@ -74,6 +76,10 @@ class Journal:
     # Which of a cluster's nodes this is.
     node: str | None = None
     elsewhere: Elsewhere | None = None
+
+    def trouble(self) -> str | None:
+        """`disk-full` or `store-behind`, while changes cannot be kept."""
+        return None
 
     def sandbox_changed(self, facts: SandboxFacts, machine: Machine | None) -> None: ...
 

@@ -39,6 +39,10 @@ class Database:
         self._is_closed = False
         self._is_migrating = self._connection.in_transaction
 
+    @property
+    def is_behind(self) -> bool:
+        return self._failure is not None
+
     def rows(self, query: str, *values: object) -> list[Any]:
         """For the start, since it waits for the thread."""
         try:
@@ -67,6 +71,9 @@ class Database:
 
     async def written(self) -> None:
         """Wait until every change so far would survive this process, or has failed for now."""
+        if self._failure:
+            # The cause may have passed, and the next try is a while away.
+            self._wake()
         await self._outcome()
 
     async def synced(self) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import shutil
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
@@ -33,6 +35,7 @@ _PUT_END = """
     INSERT INTO ended_sandboxes (id, reason, tenant) VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET reason = ?2
 """
 _FORGET_OLD_ENDS = "DELETE FROM ended_sandboxes WHERE rowid <= (SELECT max(rowid) FROM ended_sandboxes) - ?"
+_FULL_BELOW_BYTES = 2**20
 
 
 class Keeper(Journal):
@@ -43,6 +46,7 @@ class Keeper(Journal):
         self._backend_name = backend.name
         self._lasting = backend if isinstance(backend, LastingBackend) else None
         self._quota_mb = quota_mb
+        self._sizes: dict[str, int] = {}
         # Frees that many bytes, or says that it cannot.
         self.collect: Callable[[int], Awaitable[bool]] | None = None
         self._boot_id = boot_id()
@@ -52,6 +56,13 @@ class Keeper(Journal):
     def keep_paused(self, sandbox_ids: Iterable[str]) -> None:
         """A request that woke one while the gateway stops would cost it its snapshot."""
         self._staying_paused.update(sandbox_ids)
+
+    def trouble(self) -> str | None:
+        disk = os.statvfs(self._snapshots)
+        # A file system that makes inodes as it needs them has none in all.
+        if disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES or (disk.f_files and not disk.f_favail):
+            return "disk-full"
+        return "store-behind" if self._database.is_behind else None
 
     def sandbox_changed(self, facts: SandboxFacts, machine: Machine | None) -> None:
         if machine and facts.id in self._staying_paused:
@@ -97,15 +108,18 @@ class Keeper(Journal):
         await self._database.synced()
 
     async def make_room(self, size_bytes: int) -> None:
-        if self._quota_mb is None:
-            return
-        used_bytes = await asyncio.to_thread(_bytes_under, self._snapshots)
-        excess_bytes = used_bytes - self._quota_mb * 2**20
+        self._sizes = await asyncio.to_thread(_sizes_under, self._snapshots, self._sizes)
+        used_bytes = sum(self._sizes.values())
+        quota_mb, origin = self._quota_mb, ""
+        if quota_mb is None:
+            quota_mb = (used_bytes + shutil.disk_usage(self._snapshots).free) // 2 // 2**20
+            origin = ", half of the room that the disk has for them"
+        excess_bytes = used_bytes - quota_mb * 2**20
         if excess_bytes > 0 and not (self.collect and await self.collect(excess_bytes)):
             raise DiskFull(
                 f"this snapshot of {size_bytes / 2**20:,.1f} MiB would bring the gateway's to "
-                f"{used_bytes / 2**20:,.1f} MiB, and their quota is {self._quota_mb:,} MiB. The sandbox is as it was. "
-                "Delete checkpoints or paused sandboxes, or raise --snapshot-quota."
+                f"{used_bytes / 2**20:,.1f} MiB, and their quota is {quota_mb:,} MiB{origin}. "
+                "The sandbox is as it was. Delete checkpoints or paused sandboxes, or raise --snapshot-quota."
             )
 
 
@@ -123,11 +137,11 @@ def _json(facts: msgspec.Struct) -> str:
     return msgspec.json.encode(facts).decode()
 
 
-def _bytes_under(top: Path) -> int:
-    """Those of atomic cells have no manifest, and do not count. Others come and go meanwhile."""
-    total = 0
+def _sizes_under(top: Path, known: dict[str, int]) -> dict[str, int]:
+    """Those of atomic cells have no manifest, and do not count. Others come and go meanwhile, and never change."""
+    sizes = {}
     for folder in top.iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if (folder / MANIFEST).exists():
-                total += Snapshot(folder).size_bytes()
-    return total
+            if folder.name in known or (folder / MANIFEST).exists():
+                sizes[folder.name] = known.get(folder.name) or Snapshot(folder).size_bytes()
+    return sizes

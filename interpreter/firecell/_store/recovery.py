@@ -18,7 +18,7 @@ from firecell._core.manager import Manager, log_end
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
 from firecell._store import unclaimed
-from firecell._store.collection import collect_unused
+from firecell._store.collection import collect_for_ever, collect_unused
 from firecell._store.keeper import Keeper
 from firecell._store.store import Contents, Store, StoredSandbox, boot_id
 from firecell_guest._wire import VERSION
@@ -41,6 +41,7 @@ class Tenure:
         self._manager = manager
         self._lines: list[Line] = []
         self._line_watches: list[asyncio.Task[None]] = []
+        self._collecting: asyncio.Task[None] | None = None
         self.why_gone = _why_gone
         keeper.collect = functools.partial(collect_unused, manager)
 
@@ -71,12 +72,15 @@ class Tenure:
         await asyncio.gather(*(manager.adopt(one.facts, machine, one.records) for one, machine in survivors))
         self._line_watches = [asyncio.create_task(line.close_when_ended()) for line in self._lines]
         manager.data.begin_sweeping()
+        self._collecting = asyncio.create_task(collect_for_ever(manager))
         if survivors or contents.checkpoints:
             _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
 
     async def end(self, on_stop: OnStop | None) -> bool:
         """True if sandboxes are left running. The process must then end at once, as if killed, and not release them."""
         manager = self._manager
+        if self._collecting:
+            self._collecting.cancel()
         await manager.stop_starting()
         paused = [one for one in manager.all() if one.is_paused]
         self._keeper.keep_paused(one.id for one in paused if one.facts().snapshot_id)

@@ -25,7 +25,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="what a stop does with running sandboxes (default: leave, or pause if they could not outlive it)",
     )
     parser.add_argument(
-        "--snapshot-quota", type=count, metavar="MIB", help="disk for checkpoints and paused sandboxes (default: any)"
+        "--snapshot-quota",
+        type=count,
+        metavar="MIB",
+        help="disk for checkpoints and paused sandboxes (default: half of the room for them)",
     )
     parser.add_argument(
         "--allow-private",
