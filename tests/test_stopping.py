@@ -53,7 +53,8 @@ def test_a_stop_pauses_if_the_host_is_shutting_down(site):
     systemctl.chmod(0o755)
     site.start(on_stop=None, env={"PATH": f"{site.folder}:{os.environ['PATH']}"})
     box = site.create()
-    site.run(box, "x = 1")
+    site.run(box, "x = 1; unpicklable = (n for n in [1])")
+    site.begin(box, "while True: pass")
     site.stop(signal.SIGTERM)
     assert site.running() == set()
     site.start()
@@ -121,3 +122,27 @@ def test_unnamed_checkpoints_go_some_time_after_their_sandbox(site):
     assert site.ask("GET", "checkpoints") == [*kept, unused]
     wait_for(lambda: site.ask("GET", "checkpoints") == kept)
     wait_for(lambda: not (site.kept / "snapshots" / unused["id"]).exists())
+
+
+def test_output_that_waits_for_a_gateway_does_not_time_its_cell_out(site):
+    site.start()
+    box = site.create()
+    cell = site.begin(
+        box, "import time; time.sleep(0.7)\nfor _ in range(30): print('x' * 10**5, flush=True)", timeout=2
+    )
+    site.stop()
+    time.sleep(2)
+    site.start()
+    assert site.outcome(box, cell)["status"] == "ok"
+
+
+def test_a_jupyter_kernels_idle_limit_holds_while_no_gateway_runs(site):
+    site.start("--cull-idle=1", on_stop=None)
+    kernel = site.http.post("/api/kernels").json()
+    with Client(site.gateway, kernel["id"]):
+        time.sleep(2)
+        site.stop(signal.SIGTERM)
+    assert site.running()
+    wait_for(lambda: not site.running())
+    site.start()
+    assert "idle, with no client" in site.ask("GET", f"sandboxes/{kernel['sandbox_id']}", 404)["detail"]

@@ -5,7 +5,7 @@ A custodian can be older than the gateway that calls on it, so it speaks first a
 
     custodian, to a caller   {"version", "machines": N}, then N of {"place", "notes"} with their handles
     the caller               {"do": "own"} with a pidfd of itself
-    an owner                 {"do": "keep", "place", "notes", "deadline"} with the machine's handles
+    an owner                 {"do": "keep", "place", "notes", "deadline", "rescue"?} with the machine's handles
     an owner                 {"do": "leave"}
     custodian                {"stays": true}, unless it ends, which closes the line
 """

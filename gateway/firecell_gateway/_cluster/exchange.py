@@ -16,13 +16,12 @@ from firecell._models.parsing import MAX_JSON_REQUEST_BYTES
 from firecell._models.problems import Problem
 from firecell_gateway._cluster.member import Member
 from firecell_gateway._cluster.peer import Broken, Peer
+from firecell_gateway._handler import DISCARD_S, DISCARD_SILENCE_S
 
 Headers = list[tuple[bytes, bytes]]
 
 # A body up to this size is awaited, and goes in one piece with its head.
 _SMALL_BYTES = 2**16
-# Many clients read no reply until they have sent all.
-_DISCARD_S = 10.0
 _ERRAND, _NOTE = ERRAND_HEADER.lower().encode(), NOTE_HEADER.lower().encode()
 _OF_ONE_HOP = frozenset([b"connection", b"keep-alive", b"transfer-encoding", _NOTE])
 _NO_NOTE = Note(secret="")
@@ -156,9 +155,10 @@ class Exchange:
     async def finish_reading(self) -> None:
         if not self.is_whole and self._client.http.our_state in (h11.DONE, h11.MUST_CLOSE):
             self._kept = None
-            async with asyncio.timeout(_DISCARD_S):
+            async with asyncio.timeout(DISCARD_S):
                 while not self.is_whole:
-                    self._keep(await self._client.next_event())
+                    async with asyncio.timeout(DISCARD_SILENCE_S):
+                        self._keep(await self._client.next_event())
 
     def _head_for(self, member: Member, errand: dict[str, Any]) -> Any:
         transport = self._client.transport

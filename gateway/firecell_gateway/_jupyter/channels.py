@@ -135,6 +135,7 @@ class Channels(Reported, WebSocketHandler):
             return
         try:
             await self._session.attachment.send(self._decode(message))
+            self._kernel.sandbox.note_message(self.caller)
         except InvalidRequest as error:
             self._close(_BAD_DATA, str(error))
         except FirecellError:
@@ -178,6 +179,7 @@ class Channels(Reported, WebSocketHandler):
             self._close(_TRY_LATER, str(error))
         else:
             self._writer = asyncio.create_task(self._write_all(self._session))
+            self._kernels.store_idle_limit(self._kernel)
 
     def _close(self, code: int, reason: str) -> None:
         self.close(code, reason.encode()[:123].decode(errors="ignore"))

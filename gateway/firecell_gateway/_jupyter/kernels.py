@@ -4,7 +4,7 @@ import asyncio
 import datetime
 from dataclasses import dataclass
 
-from firecell._core.manager import Manager
+from firecell._core.manager import Manager, why_culled
 from firecell._core.sandbox import LiveSandbox
 from firecell._core.view import View
 from firecell._errors import SandboxNotFound
@@ -12,6 +12,7 @@ from firecell._models.sandboxes import SandboxRequest
 from firecell_gateway._jupyter.sessions import Sessions
 
 _LONGEST_SWEEP_S = 10.0
+_STEPS_IN_AN_IDLE_LIMIT = 20
 
 
 @dataclass
@@ -23,16 +24,21 @@ class Kernel:
     def is_jupyters(self) -> bool:
         return self.sandbox.facts().is_jupyters
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.sessions.connections) or self.sandbox.is_busy
+
 
 class Kernels:
     def __init__(self, manager: Manager, cull_idle_s: float, trusts_output: bool = False) -> None:
         """With 0, no kernel is culled."""
         self.trusts_output = trusts_output
         self._cull_idle_s = cull_idle_s
+        self._sweep_s = min(cull_idle_s / 4 or _LONGEST_SWEEP_S, _LONGEST_SWEEP_S)
         self._known: dict[str, Kernel] = {}
         # An earlier gateway's kernels are culled too.
         for sandbox in manager.all():
-            self.of(sandbox)
+            self.store_idle_limit(self.of(sandbox))
 
     @property
     def connections(self) -> int:
@@ -53,20 +59,35 @@ class Kernels:
         raise SandboxNotFound(f"there is no kernel {kernel_id[:100]!r}; it may have been shut down, or culled")
 
     async def start(self, view: View, request: SandboxRequest) -> Kernel:
-        return self.of(await view.create(request, is_jupyters=True))
+        self.store_idle_limit(kernel := self.of(await view.create(request, is_jupyters=True)))
+        return kernel
+
+    def store_idle_limit(self, kernel: Kernel) -> None:
+        """So that it holds while no gateway runs. The stored time stays a little ahead of the kernel's activity."""
+        sandbox, facts = kernel.sandbox, kernel.sandbox.facts()
+        if not facts.is_jupyters or sandbox.is_paused or sandbox.end_reason:
+            return
+        lead = datetime.timedelta(seconds=max(2 * self._sweep_s, self._cull_idle_s / _STEPS_IN_AN_IDLE_LIMIT))
+        active_at, limit_s = sandbox.last_activity, self._cull_idle_s or None
+        if kernel.is_in_use:
+            active_at = datetime.datetime.now(datetime.UTC) + lead / 2
+        if limit_s != facts.idle_limit_s or (limit_s and active_at > (facts.active_until or facts.created_at)):
+            sandbox.set_idle_limit(limit_s, active_at + lead / 2)
 
     async def sweep_for_ever(self) -> None:
         while True:
-            await asyncio.sleep(min(self._cull_idle_s / 4 or _LONGEST_SWEEP_S, _LONGEST_SWEEP_S))
+            await asyncio.sleep(self._sweep_s)
             for kernel in list(self._known.values()):
                 if kernel.sandbox.end_reason:
                     kernel.sessions.drop_those_away()
                     del self._known[kernel.sandbox.kernel_id]
                 elif self._is_abandoned(kernel):
-                    await kernel.sandbox.destroy(f"its kernel was idle, with no client, for {self._cull_idle_s:g} s")
+                    await kernel.sandbox.destroy(why_culled(self._cull_idle_s))
+                else:
+                    self.store_idle_limit(kernel)
 
     def _is_abandoned(self, kernel: Kernel) -> bool:
-        if not kernel.is_jupyters or kernel.sessions.connections or kernel.sandbox.is_busy or kernel.sandbox.is_paused:
+        if not kernel.is_jupyters or kernel.is_in_use or kernel.sandbox.is_paused:
             return False
         idle = datetime.datetime.now(datetime.UTC) - kernel.sandbox.last_activity
         return 0 < self._cull_idle_s <= idle.total_seconds()

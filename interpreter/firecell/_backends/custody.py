@@ -21,8 +21,10 @@ class Line:
         self.run_dir = run_dir
         self._connection = connection
 
-    def keep(self, handover: "Handover", deadline: float | None) -> None:
+    def keep(self, handover: "Handover", deadline: float | None, rescue: dict[str, object] | None) -> None:
         packet = {"do": "keep", "place": handover.place, "notes": handover.notes, "deadline": deadline}
+        if rescue:
+            packet["rescue"] = {**rescue, "door": handover.door}
         # Without its custodian the machine is dead, which its relay will tell.
         with contextlib.suppress(ConnectionError):
             if self._is_open:
@@ -55,13 +57,16 @@ class Handover:
     `place` is the machine's socket or folder, relative to the run folder, in a subfolder that holds nothing but such
     places. The first of `handles` is a pidfd: the machine lives while that process does, and is ended by killing it.
     Any other process that the machine needs, and that is not below that one, must have a pidfd among them too.
-    `notes` are JSON, and may be read by a later firecell.
+    `notes` are JSON, and may be read by a later firecell. `door` tells the custodian how to reach the agent, if
+    `place` is not its socket: `{"datagrams": NAME}` in that folder takes streams, or `{"vsock": PORT}` is behind the
+    last handle.
     """
 
     line: Line
     place: str
     handles: list[int]
     notes: dict[str, Any]
+    door: dict[str, object] | None = None
 
     @property
     def path(self) -> Path:
@@ -72,9 +77,9 @@ class Handover:
         """It tells this machine from every other of the data directory."""
         return f"{self.line.run_dir.name}/{self.place}"
 
-    def keep(self, deadline: float | None) -> None:
-        """Let the machine outlive this process, until a time in seconds since 1970."""
-        self.line.keep(self, deadline)
+    def keep(self, deadline: float | None, rescue: dict[str, object] | None = None) -> None:
+        """Let the machine outlive this process, until a time in seconds since 1970. `rescue` then saves its files."""
+        self.line.keep(self, deadline, rescue)
 
     async def discard(self) -> None:
         """For a machine that was handed back and that no backend has taken."""

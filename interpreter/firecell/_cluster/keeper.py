@@ -103,10 +103,10 @@ class SharedKeeper(NodeKeeper):
             await asyncio.wait(uploads)
         await super().synced()
 
-    async def copy_away(self, snapshot: Snapshot, tenant: str) -> None:
+    async def copy_away(self, snapshot: Snapshot, tenant: str, may_pass_quota: bool) -> None:
         files = [path for path in snapshot.folder.rglob("*") if path.is_file()]
         try:
-            await self.ledger.count_snapshot(snapshot.id, tenant, snapshot.size_bytes())
+            await self.ledger.count_snapshot(snapshot.id, tenant, snapshot.size_bytes(), may_pass_quota)
             await asyncio.to_thread(self.bucket.put, _name_of(snapshot.id), snapshot.folder, files)
         except BaseException:
             self.discard(snapshot.id)

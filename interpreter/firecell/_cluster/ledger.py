@@ -147,13 +147,13 @@ class Ledger:
 
         await self.link.transaction(add)
 
-    async def count_snapshot(self, snapshot_id: str, tenant: str, size_bytes: int) -> None:
+    async def count_snapshot(self, snapshot_id: str, tenant: str, size_bytes: int, may_pass_quota: bool) -> None:
         """Before any of it is in the bucket, so that nothing is there that no row names. Raises QuotaExceeded."""
 
         def add(connection: Connection) -> None:
             execute(connection, "SELECT hold_lease(?)", self.fence)
             quota = self._quotas.of(tenant)
-            if quota.snapshots is not None or quota.snapshots_mb is not None:
+            if not may_pass_quota and (quota.snapshots is not None or quota.snapshots_mb is not None):
                 self._counted(connection, tenant).check_snapshot(tenant, size_bytes)
             row = (snapshot_id, tenant, -(-size_bytes // 2**20), self.fence)
             execute(connection, "INSERT INTO snapshots VALUES (?, ?, ?, ?)", *row)

@@ -216,7 +216,7 @@ class SharedEstate(Estate):
                 target = random.choice(self._takers(wanted) or [None])
             while (sandbox := self._live(sandbox_id)) and not _is_at_rest(sandbox):
                 if not (sandbox.is_running_code or sandbox.is_paused):
-                    await sandbox.pause(request.accept_loss)
+                    await sandbox.pause(request.accept_loss, is_tenants_wish=False)
                 if not _is_at_rest(sandbox):
                     if time.monotonic() > deadline:
                         raise CapacityExceeded("it was still at work when the time was up")

@@ -18,13 +18,13 @@ from firecell._blocking import off_the_loop
 from firecell._core.kernel import Kernel
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell_guest._wire import VERSION, Frame, Kind, WireError, encode
-from firecell_guest._wire.parcels import HEADER, LOAD_REQUEST, SAVE_REQUEST, Part, widen
+from firecell_guest._wire.parcels import HEADER, HOME_ARCHIVE, LOAD_REQUEST, REST_ARCHIVE, SAVE_REQUEST, Part, widen
 
-HOME_ARCHIVE = "home.tar"
+VARIABLES = "variables.bin"
 SILENCE_S = 60.0
 
 # In the order in which a kernel loads them.
-_FILE_NAMES = {Part.HOME: HOME_ARCHIVE, Part.REST: "rest.tar", Part.VARIABLES: "variables.bin"}
+_FILE_NAMES = {Part.HOME: HOME_ARCHIVE, Part.REST: REST_ARCHIVE, Part.VARIABLES: VARIABLES}
 _LONGEST_S = 900.0
 _BUFFER_BYTES = 2**20
 _SMALL_BYTES = 2**16
@@ -69,13 +69,35 @@ async def save_home(kernel: Kernel, shape: Shape, folder: Path) -> None:
         await stream.store(folder, [Part.HOME], shape.disk_mb)
 
 
+async def save_files(kernel: Kernel, shape: Shape, folder: Path, is_lenient: bool) -> bool:
+    """The kernel takes no part. False if the agent is an earlier firecell's, which sends only the home."""
+    async with _stream(kernel, "save", None, to_agent={"is_whole": True, "is_lenient": is_lenient}) as stream:
+        await stream.store(folder, [Part.HOME, Part.REST], shape.disk_mb)
+    return (folder / REST_ARCHIVE).stat().st_size > 0
+
+
+async def end_processes(kernel: Kernel) -> None:
+    """The agent does it before a save, which is then called off."""
+    async with _stream(kernel, "save", None, to_agent={"ends_processes": True}) as stream:
+        await stream.read(HEADER.size)
+
+
+async def load_files(kernel: Kernel, folder: Path) -> None:
+    with (folder / HOME_ARCHIVE).open("rb") as home, (folder / REST_ARCHIVE).open("rb") as rest:
+        sizes = {"home_bytes": os.fstat(home.fileno()).st_size, "rest_bytes": os.fstat(rest.fileno()).st_size}
+        async with _stream(kernel, "load", LOAD_REQUEST, True, None, has_variables=False, **sizes) as stream:
+            await stream.report()
+            await stream.send([home, rest])
+            await stream.report()
+
+
 async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True) -> Report:
     with contextlib.ExitStack() as opened:
         names = _FILE_NAMES.values() if has_files else [_FILE_NAMES[Part.VARIABLES]]
         files = [opened.enter_context((folder / name).open("rb")) for name in names]
         home_bytes, rest_bytes = [os.fstat(file.fileno()).st_size for file in files[:-1]] or (0, 0)
         sizes = {"home_bytes": home_bytes, "rest_bytes": rest_bytes}
-        async with _stream(kernel, "load", LOAD_REQUEST, has_files, is_copy=is_copy, **sizes) as stream:
+        async with _stream(kernel, "load", LOAD_REQUEST, has_files, None, is_copy=is_copy, **sizes) as stream:
             # Functions are stored as bytecode, which would crash another version.
             if (own := (await stream.report()).python) != python:
                 raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
@@ -86,25 +108,35 @@ async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_fil
             return await stream.report()
 
 
+def opening_of(service: str, **request: object) -> bytes:
+    return encode(Frame(Kind.OPEN, [json.dumps({"version": VERSION, "service": service, **request}).encode()]))
+
+
 @contextlib.asynccontextmanager
 async def _stream(
-    kernel: Kernel, service: str, request: str | None, has_files: bool = True, **content: object
+    kernel: Kernel,
+    service: str,
+    request: str | None,
+    has_files: bool = True,
+    to_agent: dict[str, bool] | None = None,
+    **content: object,
 ) -> AsyncIterator["_Stream"]:
     address = request and f"firecell-{secrets.token_hex(8)}"
-    opening = json.dumps({"version": VERSION, "service": service, "address": address, "has_files": has_files}).encode()
+    opening = opening_of(service, address=address, has_files=has_files, **to_agent or {})
     try:
         async with asyncio.timeout(_LONGEST_S):
             with await kernel.dial() as connection:
                 connection.setblocking(False)
                 widen(connection)
-                await asyncio.get_running_loop().sock_sendall(connection, encode(Frame(Kind.OPEN, [opening])))
+                await asyncio.get_running_loop().sock_sendall(connection, opening)
                 stream = _Stream(connection)
                 if request:
                     await stream.expect(Part.READY, 0)
                     kernel.request(request, {"address": address, **content})
                 yield stream
     except TimeoutError:
-        kernel.send_interrupt()
+        if request:
+            kernel.send_interrupt()
         raise SandboxFailed(f"the sandbox took too long to {service} its state, and was interrupted") from None
     except (ConnectionError, WireError) as error:
         raise SandboxFailed(f"the sandbox did not {service} its state: {error}") from None
@@ -127,7 +159,7 @@ class _Stream:
         with contextlib.ExitStack() as opened:
             files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb")) for part in parts}
             while True:
-                part, size = HEADER.unpack(await self._read(HEADER.size))
+                part, size = HEADER.unpack(await self.read(HEADER.size))
                 if part not in files:
                     return await self._read_report(part, size)
                 if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
@@ -146,21 +178,21 @@ class _Stream:
                         await self._loop.sock_sendfile(self._connection, file, start, min(_SEND_BYTES, size - start))
 
     async def expect(self, part: Part, size: int) -> None:
-        if HEADER.unpack(await self._read(HEADER.size)) != (part, size):
+        if HEADER.unpack(await self.read(HEADER.size)) != (part, size):
             raise WireError("a parcel is out of place")
 
     async def report(self) -> Report:
-        return await self._read_report(*HEADER.unpack(await self._read(HEADER.size)))
+        return await self._read_report(*HEADER.unpack(await self.read(HEADER.size)))
 
     async def _read_report(self, part: int, size: int) -> Report:
         if part != Part.REPORT or size > _MAX_REPORT_BYTES:
             raise WireError("a parcel is out of place")
-        report = decode(await self._read(size), Report)
+        report = decode(await self.read(size), Report)
         if report.error is not None:
             raise WireError(report.error)
         return report
 
-    async def _read(self, size: int) -> bytes:
+    async def read(self, size: int) -> bytes:
         room = whole = memoryview(bytearray(size))
         while room:
             room = room[await self._read_into(room) :]

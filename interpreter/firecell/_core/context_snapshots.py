@@ -12,7 +12,7 @@ from firecell._core.kernel import Kernel
 from firecell._core.manifest import ContextFacts, Manifest
 from firecell._errors import RequestTooLarge
 
-_FOLDER = "contexts"
+FOLDER = "contexts"
 
 
 async def save(first: Kernel, folder: Path, lost: Collection[str]) -> tuple[list[ContextFacts], Report]:
@@ -25,7 +25,7 @@ async def save(first: Kernel, folder: Path, lost: Collection[str]) -> tuple[list
         elif facts.has_state and facts.language != "python":
             whole.refused[f"{prefix}*"] = f"all that a {facts.language} context holds; restarting it empties it"
         elif facts.has_state:
-            (own := folder / _FOLDER / facts.id).mkdir(parents=True, exist_ok=True)
+            (own := folder / FOLDER / facts.id).mkdir(parents=True, exist_ok=True)
             skip = [name.removeprefix(prefix) for name in lost if name.startswith(prefix)]
             report = await kernel.while_alive(carrying.save(kernel, first.shape, own, skip, has_files=False))
             # They share the sandbox's memory, and so the bound on what they send.
@@ -45,7 +45,7 @@ async def load(first: Kernel, folder: Path, manifest: Manifest, is_copy: bool) -
         if facts.has_state:
             await kernel.start()
             kernel.has_state = True
-            loading = carrying.load(kernel, folder / _FOLDER / facts.id, manifest.python, is_copy, has_files=False)
+            loading = carrying.load(kernel, folder / FOLDER / facts.id, manifest.python, is_copy, has_files=False)
             if refused := _named(kernel, await kernel.while_alive(loading)):
                 return refused
     return {}

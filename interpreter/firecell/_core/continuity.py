@@ -8,11 +8,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from firecell._backends.base import Machine
+from firecell._core import carrying
 from firecell._core.context_kernel import move_contexts
+from firecell._core.journal import EVERY_VARIABLE
 from firecell._core.kernel import Kernel
 from firecell._core.lifetime import Lifetime
 from firecell._core.snapshot import Snapshot
-from firecell._core.snapshots import Purpose, Snapshots
+from firecell._core.snapshots import Purpose, Scope, Snapshots
 from firecell._core.turns import Floor, Gate, Turn
 from firecell._data.sources import DataSources
 from firecell._errors import FirecellError, InvalidRequest, SandboxPaused, VariablesNotCarried
@@ -64,6 +66,7 @@ class Continuity:
 
     async def wake(self, is_asked_to: bool = False) -> None:
         """It needs no turn, so that a transfer does not wait for the cell that woke the sandbox."""
+        self._lifetime.note_waking()
         if self._paused:
             self._kernel.check_not_ended()
             if self._waking is None or self._waking.done():
@@ -78,12 +81,12 @@ class Continuity:
             self._woken.clear()
             await self._woken.wait()
 
-    async def take(self, purpose: Purpose, accept_loss: bool, is_carried: bool = False) -> Snapshot:
+    async def take(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
         # An exact snapshot breaks every stream.
         async with self.gate.closed(to_readers=self._snapshots.are_exact):
             await self.wake()
             facts = self._lifetime.facts
-            return await self._snapshots.take(self._kernel, facts.shape, purpose, accept_loss, facts.tenant, is_carried)
+            return await self._snapshots.take(self._kernel, facts.shape, purpose, accept_loss, facts.tenant)
 
     async def take_for_later(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
         """A checkpoint or a copy would not know of a death that no cell has reported yet."""
@@ -94,23 +97,49 @@ class Continuity:
             )
         return await self.take(purpose, accept_loss)
 
-    async def pause(self, accept_loss: bool, keep_memory: bool = True) -> None:
-        """Without its memory, what is carried out of new kernels is only the files."""
-        async with self.gate.closed(to_readers=True):
+    async def pause(
+        self,
+        accept_loss: bool,
+        scope: Scope = Scope.WHOLE,
+        may_refuse: bool = True,
+        is_tenants_wish: bool = True,
+        problem: str | None = None,
+    ) -> None:
+        """Nothing ends until the snapshot is stored. A loss that the tenant did not wish is news to its next cell."""
+        kernel, is_whole = self._kernel, scope is Scope.WHOLE
+        async with self.gate.closed(to_readers=True, may_refuse=may_refuse):
             await self._let_waking_end()
             if self._paused:
                 return
-            if not keep_memory:
-                await self._end_kernels()
-            snapshot = await self.take(Purpose.KEEPING, accept_loss, is_carried=not keep_memory)
+            facts = self._lifetime.facts
+            snapshot = await self._snapshots.take(
+                kernel, facts.shape, Purpose.KEEPING, accept_loss, facts.tenant, scope
+            )
+            lost = [EVERY_VARIABLE] if problem else snapshot.lost
             try:
-                await self._lifetime.move(None, snapshot_id=snapshot.id, lost=snapshot.lost)
+                await self._lifetime.move(None, snapshot_id=snapshot.id, lost=lost, pause_problem=problem)
             except BaseException:
                 await snapshot.discard()
                 raise
-            self._paused, self.has_paused_processes = snapshot, keep_memory and self._snapshots.are_exact
-            move_contexts(self._kernel, None)
-            await self._kernel.move_to(None)
+            self._paused, self.has_paused_processes = snapshot, is_whole and self._snapshots.are_exact
+            if not is_whole:
+                kernel.note_left_behind()
+            if is_tenants_wish and not is_whole:
+                self._lifetime.note_told(kernel.deaths)
+            elif not is_tenants_wish and snapshot.lost:
+                kernel.deaths += 1
+            self._lifetime.refresh()
+            move_contexts(kernel, None)
+            await kernel.move_to(None)
+
+    async def end_processes(self) -> None:
+        """The files stay in the machine."""
+        try:
+            for kernel in (*self._kernel.listed_contexts(), self._kernel):
+                await kernel.kill()
+            await self._kernel.unless_ended(carrying.end_processes(self._kernel))
+        except FirecellError as error:
+            self._kernel.fail(f"it could be neither paused nor stopped: {error}")
 
     async def roll_back(self, snapshot: Snapshot, may_refuse: bool, **changes: Any) -> None:
         async with snapshot.in_use(), self.gate.closed(to_readers=True, may_refuse=may_refuse):
@@ -144,13 +173,6 @@ class Continuity:
         if self._paused:
             await self._lifetime.sync_end()
             await self._paused.discard()
-
-    async def _end_kernels(self) -> None:
-        for further in self._kernel.listed_contexts():
-            await further.kill()
-            further.deaths_told = further.deaths
-        await self._kernel.kill()
-        self._lifetime.note_told(self._kernel.deaths)
 
     async def _let_waking_end(self) -> None:
         if self._waking:
@@ -195,7 +217,8 @@ class Continuity:
     async def _try_to_pause(self) -> None:
         async with self._turn, self.floor.alone():
             try:
-                await self.pause(accept_loss=False)
+                if not self._lifetime.facts.is_awaiting_room:
+                    await self.pause(accept_loss=False)
             except FirecellError as error:
                 sandbox_id = self._lifetime.facts.id
                 fields = {"sandbox": sandbox_id, "problem": error.code, "detail": str(error)}

@@ -14,6 +14,9 @@ from firecell._models.state import Checkpoint
 
 # The cells that a rollback took back, as ranges of their places in the history.
 Undone = list[tuple[int, int]]
+# In `lost`, for all of a sandbox's variables.
+EVERY_VARIABLE = "*"
+LONGEST_WAIT_FOR_ROOM = datetime.timedelta(days=1)
 
 
 class SandboxFacts(Struct, kw_only=True):
@@ -24,7 +27,14 @@ class SandboxFacts(Struct, kw_only=True):
     env: dict[str, str] = {}
     metadata: dict[str, str] = {}
     ttl_s: float | None = None
+    # A default ttl counts from the tenant's last request. To store fewer, `expires_at` is then a little late.
+    has_default_ttl: bool = False
     expires_at: datetime.datetime | None = None
+    # When the operator's `lifetime` is over, if it runs on.
+    life_ends_at: datetime.datetime | None = None
+    # A Jupyter kernel's idle limit, and a time that is no earlier than its last activity.
+    idle_limit_s: float | None = None
+    active_until: datetime.datetime | None = None
     pause_after_s: float | None = None
     on_expiry: OnExpiry = "destroy"
     auto_resume: bool = True
@@ -36,6 +46,9 @@ class SandboxFacts(Struct, kw_only=True):
     is_jupyters: bool = False
     undone: Undone = []
     lost: list[str] = []
+    pause_problem: str | None = None
+    # It has expired and its processes have been ended, but its files could not yet be saved.
+    is_awaiting_room: bool = False
     # Set while it is paused.
     snapshot_id: str | None = None
     tenant: str = DEFAULT_TENANT
@@ -48,6 +61,17 @@ class SandboxFacts(Struct, kw_only=True):
     contexts: list[ContextFacts] = []
     # What its servers are told in place of a port's own host name. `${PORT}` stands for the port.
     host_mask: str | None = None
+
+    def culled_at(self) -> datetime.datetime | None:
+        if self.idle_limit_s and self.active_until:
+            return self.active_until + datetime.timedelta(seconds=self.idle_limit_s)
+        return None
+
+    def held_until(self) -> datetime.datetime | None:
+        """The end of its machine, if it is to be paused at its expiry and cannot be."""
+        if self.on_expiry == "destroy" or not self.expires_at:
+            return None
+        return min(filter(None, (self.expires_at + LONGEST_WAIT_FOR_ROOM, self.life_ends_at)))
 
     def ran_by_now_s(self) -> float:
         if self.snapshot_id:
@@ -96,8 +120,8 @@ class Journal:
     async def synced(self) -> None:
         """Wait until what was told so far would survive a power cut. Raises DiskFull."""
 
-    async def make_room(self, size_bytes: int) -> None:
-        """A snapshot of this size has been written, and is about to be kept. Raises DiskFull."""
+    async def make_room(self, size_bytes: int, tenant: str) -> None:
+        """A snapshot of this size has been written, and is about to be kept. 0 stands for none. Raises DiskFull."""
 
-    async def copy_away(self, snapshot: Snapshot, tenant: str) -> None:
+    async def copy_away(self, snapshot: Snapshot, tenant: str, may_pass_quota: bool) -> None:
         """Put a sealed snapshot `elsewhere` too."""

@@ -183,7 +183,7 @@ class Kernel:
     async def revive(self) -> None:
         """Start a new kernel if the last one has ended."""
         self.check_not_ended()
-        if self._machine is None and self.wake:
+        if (self._machine is None or self._death) and self.wake:
             await self.wake()
         if self._death:
             self._death, self.is_starting = None, True
@@ -350,6 +350,11 @@ class Kernel:
         for other in self.contexts.values():
             other.fail(reason)
         self.on_failure()
+
+    def note_left_behind(self) -> None:
+        """Its sandbox is being paused without it."""
+        if not self._death:
+            self._note_death("KernelRestarted", f"The kernel was restarted. {STATE_LOST}")
 
     def _note_death(self, name: str, message: str) -> None:
         self._death = CellError(name=name, message=message)

@@ -18,7 +18,7 @@ from firecell._config import Config
 from firecell._config.limits import hard_limits
 from firecell._core.adopted import AdoptedKernel
 from firecell._core.callers import DEFAULT_TENANT
-from firecell._core.capacity import Capacity, Load
+from firecell._core.capacity import Capacity, Load, check_fits_host
 from firecell._core.checkpoints import Checkpoints
 from firecell._core.history import Archive, Histories
 from firecell._core.images import NamedImages
@@ -33,7 +33,7 @@ from firecell._core.snapshots import Snapshots
 from firecell._data.sources import DataSources
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest, SandboxFailed, SandboxNotFound
 from firecell._models.network import Contact, Network, RequestedNetwork
-from firecell._models.sandboxes import BackendInfo, Limits, SandboxRequest
+from firecell._models.sandboxes import BackendInfo, Limits, OnExpiry, SandboxRequest
 from firecell._models.state import ForkRequest
 from firecell._network.outlet import Outside
 from firecell._network.policy import Policy
@@ -135,7 +135,9 @@ class Manager:
                 raise InvalidRequest(f"the checkpoint has the image {shape.image_name}, and takes no other")
         else:
             shape = limits.shape_for(request.limits) if request.limits else self._default_shape
+            check_fits_host(self.config, shape.memory_mb)
             shape = self.images.shape_with(shape, request.image)
+        await self._check_may_pause(request.on_expiry, tenant)
         room = await self._reserve(1, shape, tenant)
         (sandbox,) = await self._make(self._create(request, shape, is_jupyters, tenant), room, if_unclaimed)
         return sandbox
@@ -146,6 +148,9 @@ class Manager:
         """All of the children, or none."""
         self.config.limits.check(ttl=request.ttl)
         shape = self.config.limits.shape_again(parent.facts().shape)
+        if request.count > 1:
+            check_fits_host(self.config, shape.memory_mb, request.count)
+        await self._check_may_pause(parent.facts().on_expiry, parent.facts().tenant)
         room = await self._reserve(request.count, shape, parent.facts().tenant)
         return await self._make(self._fork(parent, request, shape), room, if_unclaimed)
 
@@ -153,13 +158,20 @@ class Manager:
         self._in_background(sandbox.destroy())
 
     async def adopt(
-        self, facts: SandboxFacts, machine: Machine | None, records: Iterable[tuple[int, RecordFacts]] = ()
+        self,
+        facts: SandboxFacts,
+        machine: Machine | None,
+        records: Iterable[tuple[int, RecordFacts]] = (),
+        was_rescued: bool = False,
     ) -> LiveSandbox:
-        """Take in a sandbox that an earlier process left: running in `machine`, or paused."""
+        """Take in a sandbox that an earlier process left: running in `machine`, or paused.
+
+        One that `was_rescued` expired while there was no gateway, and its custodian saved its files.
+        """
         sandbox = self._register(LiveSandbox(facts, AdoptedKernel(machine, facts.shape), self._services))
         # It has then ended, with the reason.
         with contextlib.suppress(SandboxFailed):
-            await sandbox.take_up(records, facts.is_kernel_dead)
+            await sandbox.take_up(records, facts.is_kernel_dead, was_rescued)
         if machine and (reason := self.data.why_withdrawn(facts.shape.data, facts.tenant)):
             await _put_away(sandbox, reason)
         return sandbox
@@ -213,6 +225,12 @@ class Manager:
         await self.data.close()
         self.snapshots.close()
         await self.oversight.close()
+
+    async def _check_may_pause(self, on_expiry: OnExpiry, tenant: str) -> None:
+        """At its expiry a sandbox's files are kept even beyond a quota, so none more may count on that."""
+        if on_expiry != "destroy":
+            self.quotas.check_snapshots_held(tenant)
+            await self.journal.make_room(0, tenant)
 
     async def _reserve(self, count: int, shape: Shape, tenant: str) -> contextlib.ExitStack:
         """The quota first, so that a tenant who is over it takes no place among those who wait."""
@@ -289,7 +307,8 @@ class Manager:
             await asyncio.gather(*(child.destroy() for child in children))
             raise failure
         metadata = facts.metadata if request.metadata is None else request.metadata
-        inherited = SandboxRequest(ttl=request.ttl, metadata=metadata, pause_after=facts.pause_after_s)
+        ttl_s = request.ttl or (None if facts.has_default_ttl else facts.ttl_s)
+        inherited = SandboxRequest(ttl=ttl_s, metadata=metadata, pause_after=facts.pause_after_s)
         inherited.on_expiry, inherited.auto_resume = facts.on_expiry, facts.auto_resume
         # As it is now, and not as it was when the fork began to wait.
         inherited.network = RequestedNetwork.of(parent.facts().network)
@@ -396,6 +415,10 @@ def log_end(facts: SandboxFacts, reason: str) -> None:
     cause, _, detail = reason.partition(": ")
     fields = {"sandbox": facts.id, "tenant": facts.tenant, "detail": detail or None}
     _log.info("sandbox %s ended: %s", facts.id, cause, extra={"fields": fields})
+
+
+def why_culled(idle_limit_s: float) -> str:
+    return f"its kernel was idle, with no client, for {idle_limit_s:g} s"
 
 
 def no_such_sandbox(sandbox_id: str) -> SandboxNotFound:

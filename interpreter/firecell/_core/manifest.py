@@ -46,8 +46,10 @@ class ContextFacts(Struct, kw_only=True):
 
 
 class Manifest(Struct, kw_only=True):
+    """Of the kind `files`, it has a carried snapshot's archives and no variables."""
+
     format: int = FORMAT
-    kind: Literal["exact", "carried"]
+    kind: Literal["exact", "carried", "files"]
     backend: str
     python: str = ""
     files: dict[str, FileFacts] = {}

@@ -44,6 +44,10 @@ class Quotas:
         remedy = "The sandbox is as it was. Delete checkpoints or paused sandboxes."
         self._check(tenant, _snapshot_of(size_bytes), remedy)
 
+    def check_snapshots_held(self, tenant: str) -> None:
+        remedy = "Delete checkpoints or paused sandboxes, before starting one that pauses at its expiry."
+        self._check(tenant, {"snapshots": 0, "snapshots_mb": 0}, remedy)
+
     def hold_snapshot(self, tenant: str, size_bytes: int) -> Release:
         return self._hold(tenant, _snapshot_of(size_bytes))
 

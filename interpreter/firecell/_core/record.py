@@ -170,7 +170,7 @@ class Record:
 
     def end(self, execution: Execution, spool: Spool) -> None:
         self.status, self.execution_count = execution.status, execution.execution_count
-        segment = self.progress.segment if self.progress else None
+        segment = self.progress.segment if self.progress else spool.begin_run()
         self._outcome = spool.append(msgspec.json.encode(execution), segment)
         spool.end_run(segment)
         self.options = self.undo = None

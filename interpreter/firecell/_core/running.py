@@ -63,7 +63,8 @@ class Runner:
     async def roll_back(self, saved: CheckpointFacts, snapshot: Snapshot) -> None:
         """The caller holds the turn. Cells since the checkpoint no longer count, and nor do deaths."""
         undone = [*saved.undone, (saved.cells_ended, self.cells_ended())]
-        await self._continuity.roll_back(snapshot, may_refuse=True, undone=undone, lost=saved.info.lost_variables)
+        lost = saved.info.lost_variables
+        await self._continuity.roll_back(snapshot, may_refuse=True, undone=undone, lost=lost, pause_problem=None)
         self._deaths_undone = self._kernel.deaths
         self._lifetime.note_told(self._kernel.deaths)
 

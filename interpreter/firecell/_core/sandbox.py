@@ -14,7 +14,9 @@ from firecell._commands.supervisor import Setting
 from firecell._config import Config
 from firecell._config.limits import hard_limits
 from firecell._core.adopted import AdoptedKernel
+from firecell._core.atomic import not_run
 from firecell._core.attachment import Attachment
+from firecell._core.callers import Caller
 from firecell._core.capacity import Capacity
 from firecell._core.cell import Cell
 from firecell._core.checkpoints import Checkpoints
@@ -22,7 +24,7 @@ from firecell._core.context_kernel import ContextKernel
 from firecell._core.contexts import Contexts
 from firecell._core.continuity import Continuity
 from firecell._core.effects import Observer
-from firecell._core.expiry import pause_at_expiry
+from firecell._core.expiry import Expiry
 from firecell._core.feed import Feed
 from firecell._core.files import Files
 from firecell._core.history import Histories, History
@@ -35,7 +37,7 @@ from firecell._core.notebook import notebook_chunks
 from firecell._core.record import Progress, Record, RecordFacts
 from firecell._core.running import Runner
 from firecell._core.snapshot import Snapshot
-from firecell._core.snapshots import Purpose, Snapshots
+from firecell._core.snapshots import Purpose, Scope, Snapshots
 from firecell._core.switchboard import Switchboard
 from firecell._core.turns import Turn
 from firecell._core.usage import UsageLog
@@ -51,6 +53,7 @@ from firecell._errors import (
 from firecell._models.audit import Submission
 from firecell._models.contexts import FIRST_CONTEXT
 from firecell._models.executions import (
+    CellError,
     EndEvent,
     Event,
     Execution,
@@ -69,6 +72,10 @@ from firecell._oversight.services import Oversight
 from firecell._ports.ports import Ports
 
 MAX_WAITING_CELLS = 256
+_EXPIRED_ALONE = CellError(
+    name="SandboxExpired",
+    message="The ttl ran out while no gateway was running, and the cell's outcome is lost. Only files were kept.",
+)
 
 Value = TypeVar("Value")
 
@@ -90,7 +97,7 @@ class Services(NamedTuple):
 class LiveSandbox:
     def __init__(self, facts: SandboxFacts, kernel: Kernel, services: Services) -> None:
         """It starts nothing. The kernel has no machine if the facts name a snapshot."""
-        self.id = facts.id
+        self.id, self._tenant = facts.id, facts.tenant
         self.on_end: Callable[[LiveSandbox], None] = lambda _: None
         self._services = services
         self._kernel = kernel
@@ -109,7 +116,6 @@ class LiveSandbox:
         self._earlier_visit: asyncio.Task[None] | None = None
         self._lifetime = Lifetime(facts, kernel, services.journal, services.config.limits, services.capacity)
         self._expiring: asyncio.Task[None] | None = None
-        self._lifetime.pause_instead = self._begin_pause_at_expiry
         self.usage = UsageLog(kernel, self._lifetime)
         self._continuity = Continuity(
             kernel, self._lifetime, services.snapshots, services.data, self._turn, self._start_job
@@ -186,6 +192,20 @@ class LiveSandbox:
     def note_activity(self) -> None:
         self._switchboard.note_activity()
 
+    def note_request(self, caller: Caller, work: asyncio.Task[Any] | None = None) -> None:
+        """It lasts until its `work` is done. Only the tenant, who could as well set a ttl, renews a default one."""
+        if not caller.is_visitor:
+            self._lifetime.requests.note(caller.tenant == self._tenant and not caller.sandbox_id, work)
+
+    def note_message(self, caller: Caller) -> None:
+        """A Jupyter client's, which lasts until the kernel has seen to it."""
+        visit = self._switchboard.visits.task
+        self.note_request(caller, visit if visit and not visit.done() else None)
+
+    def set_idle_limit(self, limit_s: float | None, active_until: datetime.datetime) -> None:
+        """For the time when no gateway runs."""
+        self._lifetime.amend(idle_limit_s=limit_s, active_until=active_until)
+
     def assign(self, request: SandboxRequest, default_ttl_s: float | None, is_jupyters: bool, tenant: str) -> None:
         """Give it to an owner. From now on the journal knows of it."""
         self._lifetime.note_told(self._kernel.deaths)
@@ -195,6 +215,7 @@ class LiveSandbox:
             env=self._kernel.environment | (request.env or {}),
             metadata=request.metadata or {},
             ttl_s=request.ttl or default_ttl_s,
+            has_default_ttl=request.ttl is None,
             pause_after_s=request.pause_after,
             on_expiry=request.on_expiry,
             auto_resume=request.auto_resume,
@@ -203,18 +224,25 @@ class LiveSandbox:
             tenant=tenant,
             network=request.network.policy() if request.network else Network(),
         )
+        self._tenant, self._lifetime.requests.asked_at = tenant, self.facts().created_at
+        self._lifetime.pause_instead = self._begin_pause_at_expiry
         self._kernel.set_environment(request.env or {})
         self._outlet.follow_facts()
         self._continuity.watch_idleness()
         self.note_activity()
 
-    async def take_up(self, stored: Iterable[tuple[int, RecordFacts]], was_dead: bool) -> None:
+    async def take_up(self, stored: Iterable[tuple[int, RecordFacts]], was_dead: bool, was_rescued: bool) -> None:
         """Carry on from an earlier gateway, with its records and the cells that it had not finished."""
         kernel = self._kernel
         assert isinstance(kernel, AdoptedKernel)
         self._history.take_up(stored)
         self._outlet.follow_facts()
         self._lifetime.change(None if self.is_paused else kernel.machine)
+        if active_until := self.facts().active_until:
+            self._switchboard.last_activity = min(self.last_activity, active_until)
+        if was_rescued:
+            await self._end_unfinished_cells()
+            self.overseer.note("pause", keep_memory=False, lost_variables=self.facts().lost, problem="no-gateway")
         unfinished = [record for record in self._history.all() if not record.has_ended]
         resumed = []
         for record in unfinished:
@@ -234,6 +262,10 @@ class LiveSandbox:
         self.commands.take_up()
         for record, request, case in resumed:
             self._start_cell(record, request, case, None)
+        for job in self._jobs:
+            self._lifetime.requests.add_work(job, is_tenants=True)
+        # Only now, so that the pause comes after the cell that is running.
+        self._lifetime.pause_instead = self._begin_pause_at_expiry
 
     def facts(self) -> SandboxFacts:
         return self._lifetime.facts
@@ -247,7 +279,7 @@ class LiveSandbox:
             backend=snapshots.backend.name,
             kernel_id=facts.kernel_id,
             created_at=facts.created_at,
-            expires_at=facts.expires_at,
+            expires_at=self._lifetime.expires_at,
             limits=Limits(**facts.shape.limits()),
             soft_limits=soft_limits,
             hard_limits=hard_limits(soft_limits),
@@ -263,11 +295,12 @@ class LiveSandbox:
             node=self._services.journal.node,
             data=[edition.name for edition in facts.shape.data],
             image=facts.shape.image_name,
+            pause_problem=facts.pause_problem,
         )
 
     def set_ttl(self, ttl_s: float) -> None:
         self._services.config.limits.check(ttl=ttl_s)
-        self._lifetime.amend(ttl_s=ttl_s)
+        self._lifetime.amend(ttl_s=ttl_s, has_default_ttl=False)
         self.overseer.note("policy", ttl=ttl_s)
 
     def set_host_mask(self, mask: str) -> None:
@@ -358,7 +391,8 @@ class LiveSandbox:
             if by_force:
                 await self.contexts.end_running_cells()
                 if self._has_unfinished_code(FIRST_CONTEXT):
-                    await self.restart()
+                    async with self._continuity.awake():
+                        await self._kernel.kill()
 
     async def restart(self) -> None:
         await asyncio.shield(self._start_job(self._restart(for_client=False)))
@@ -374,8 +408,14 @@ class LiveSandbox:
     async def roll_back(self, id_or_name: str) -> None:
         await self._in_turn(lambda: self._roll_back(id_or_name))
 
-    async def pause(self, accept_loss: bool = False, keep_memory: bool = True) -> SandboxInfo:
-        return await self._in_turn(lambda: self._pause(accept_loss, keep_memory))
+    async def pause(
+        self, accept_loss: bool = False, keep_memory: bool = True, is_tenants_wish: bool = True
+    ) -> SandboxInfo:
+        return await self._in_turn(lambda: self._pause(accept_loss, keep_memory, is_tenants_wish))
+
+    async def pause_by_force(self) -> None:
+        """As at its expiry: its code is stopped, and what can be kept is."""
+        await asyncio.shield(self._start_forced_pause(lambda: not self.is_paused))
 
     async def snapshot_for_copies(self, accept_loss: bool) -> Snapshot:
         """The caller must wait for it, and discard it."""
@@ -427,21 +467,27 @@ class LiveSandbox:
         self.overseer.note("checkpoint", checkpoint=checkpoint.id)
         return checkpoint
 
-    async def _pause(self, accept_loss: bool, keep_memory: bool) -> SandboxInfo:
-        await self._continuity.pause(accept_loss, keep_memory)
+    async def _pause(self, accept_loss: bool, keep_memory: bool, is_tenants_wish: bool) -> SandboxInfo:
+        scope = Scope.WHOLE if keep_memory else Scope.FILES
+        await self._continuity.pause(accept_loss, scope, is_tenants_wish=is_tenants_wish)
         self.overseer.note("pause", **({} if keep_memory else {"keep_memory": False}))
         return self.info()
 
     def _begin_pause_at_expiry(self) -> None:
-        async def pause(on_turn: Callable[[], object]) -> None:
-            async def work() -> None:
-                on_turn()
-                await self._pause(accept_loss=True, keep_memory=self.facts().on_expiry == "pause")
-
-            await self._when_due(work)
-
         if self._expiring is None or self._expiring.done():
-            self._expiring = self._start_job(pause_at_expiry(self, pause, self._kernel.fail))
+            self._expiring = self._start_forced_pause(lambda: self._lifetime.is_expired)
+
+    def _start_forced_pause(self, is_due: Callable[[], bool]) -> asyncio.Task[None]:
+        expiry = Expiry(self._lifetime, self._continuity, self.overseer, self.stop_code, self._when_due, is_due)
+        return self._start_job(expiry.pause())
+
+    async def _end_unfinished_cells(self) -> None:
+        for record in [record for record in self._history.all() if not record.has_ended]:
+            case = self._open_case(record, record.request() or ExecutionRequest(code=""))
+            await case.take_up()
+            case.close("interrupted", _EXPIRED_ALONE)
+            record.end(not_run(record.id, "interrupted", _EXPIRED_ALONE, state_lost=True), self._history.output)
+            self._history.note_ended(record)
 
     async def _roll_back(self, id_or_name: str) -> None:
         checkpoints = self._services.checkpoints
@@ -535,6 +581,7 @@ class LiveSandbox:
         """A job goes on, within its limits, when its client goes away."""
         job = asyncio.create_task(work)
         self._jobs.add(job)
+        self._lifetime.requests.pass_on(job)
         job.add_done_callback(self._jobs.discard)
         job.add_done_callback(lambda _: self.note_activity())
         job.add_done_callback(lambda _: self.has_worked.set())

@@ -9,9 +9,9 @@ from typing import BinaryIO, Protocol
 from msgspec import Struct
 
 from firecell._core import manifest, scratch
-from firecell._core.carrying import HOME_ARCHIVE
 from firecell._core.manifest import Manifest
 from firecell._errors import SnapshotUnusable
+from firecell_guest._wire.parcels import HOME_ARCHIVE
 
 _CHUNK_BYTES = 2**20
 

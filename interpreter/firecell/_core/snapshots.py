@@ -10,13 +10,15 @@ from collections.abc import AsyncIterator, Awaitable, Collection, Iterator
 from enum import Enum
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from firecell import _data_dir
 from firecell._backends.base import Backend, ExactBackend, Machine, PrefetchingBackend, Shape
 from firecell._core import carrying, context_snapshots, manifest, scratch
 from firecell._core.files import list_changes
-from firecell._core.journal import Journal
+from firecell._core.journal import Journal, SandboxFacts
 from firecell._core.kernel import Kernel
-from firecell._core.manifest import MACHINE_FOLDER, Manifest
+from firecell._core.manifest import MACHINE_FOLDER, MANIFEST, ContextFacts, Manifest
 from firecell._core.quotas import Quotas
 from firecell._core.rehearsal import run_first_cells
 from firecell._core.scratch import Scratch
@@ -35,6 +37,12 @@ class Purpose(Enum):
     KEEPING = "for a user, so sealed and tried"
     UNDOING = "for an atomic cell, so tried"
     COPYING = "for a fork, whose children are the trial"
+
+
+class Scope(Enum):
+    WHOLE = "memory and files"
+    FILES = "files alone"
+    LAST_RESORT = "the files that can be read, even beyond a quota"
 
 
 class Snapshots:
@@ -87,37 +95,53 @@ class Snapshots:
             self._scratch = None
 
     async def take(
-        self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool, tenant: str, is_carried: bool = False
+        self, kernel: Kernel, shape: Shape, purpose: Purpose, accept_loss: bool, tenant: str, scope: Scope = Scope.WHOLE
     ) -> Snapshot:
         """Of a sandbox in which no cell and no transfer runs. It runs on, whatever happens."""
-        if purpose is Purpose.KEEPING:
+        is_bounded = purpose is Purpose.KEEPING and scope is not Scope.LAST_RESORT
+        if is_bounded:
             self._quotas.check_snapshot(tenant, size_bytes=1)
-        await kernel.revive()
+        if scope is Scope.WHOLE:
+            await kernel.revive()
         name = f"cp{secrets.token_hex(10)}"
         with _explaining_disk_errors():
             folder = self._root(purpose) / f"{name}.partial"
             folder.mkdir(mode=0o700, parents=True)
             try:
-                if self._exact and not is_carried:
+                if scope is not Scope.WHOLE:
+                    snapshot = await self._save_files(kernel, shape, folder, scope)
+                elif self._exact:
                     snapshot = await self._save_exactly(self._exact, kernel, shape, folder, purpose)
                 else:
                     self._hold_image(shape, folder)
                     snapshot = await self._carry(kernel, shape, folder, purpose, accept_loss)
                 if purpose is Purpose.KEEPING:
                     await asyncio.to_thread(manifest.seal, folder, sealed := await snapshot.checked_manifest())
-                    await self._journal.make_room(snapshot.size_bytes())
+                    if is_bounded:
+                        # First, since making room deletes checkpoints.
+                        self._quotas.check_snapshot(tenant, snapshot.size_bytes())
+                        await self._journal.make_room(snapshot.size_bytes(), tenant)
                     snapshot.folder = folder = folder.rename(folder.with_name(name))
                     await asyncio.to_thread(manifest.sync, folder.parent)
                     snapshot.note_sealed(sealed)
                 kernel.check_not_ended()
                 if purpose is Purpose.KEEPING:
-                    self._quotas.check_snapshot(tenant, size_bytes := snapshot.size_bytes())
-                    await self._journal.copy_away(snapshot, tenant)
+                    size_bytes = snapshot.size_bytes()
+                    if is_bounded:
+                        self._quotas.check_snapshot(tenant, size_bytes)
+                    await self._journal.copy_away(snapshot, tenant, may_pass_quota=not is_bounded)
                     snapshot.on_discard = self._quotas.hold_snapshot(tenant, size_bytes)
             except BaseException:
                 await scratch.remove(folder)
                 raise
         return snapshot
+
+    async def seal_rescued(self, snapshot_id: str, facts: SandboxFacts) -> None:
+        """Make a snapshot of the files that a custodian has saved."""
+        folder = self.named(snapshot_id).folder
+        (folder / MANIFEST).unlink(missing_ok=True)
+        self._hold_image(facts.shape, folder)
+        await asyncio.to_thread(manifest.seal, folder, self._manifest_of_files(facts.contexts))
 
     async def start_blank(self, shape: Shape, hostname: str) -> Kernel:
         await self.backend.prepare(shape)
@@ -168,13 +192,8 @@ class Snapshots:
         kernel = blank or await self.start_blank(shape, hostname)
         try:
             with _explaining_disk_errors():
-                report = await kernel.while_alive(carrying.load(kernel, snapshot.folder, facts.python, is_copy))
-                if report.wants_new_kernel:
-                    await kernel.kill()
-                    await kernel.revive()
-                    loading = carrying.load(kernel, snapshot.folder, facts.python, is_copy, has_files=False)
-                    report = await kernel.while_alive(loading)
-                refused = report.refused or await context_snapshots.load(kernel, snapshot.folder, facts, is_copy)
+                refused = await _load(kernel, snapshot.folder, facts, is_copy)
+                refused = refused or await context_snapshots.load(kernel, snapshot.folder, facts, is_copy)
             # The files that it starts with are no cell's doing.
             await list_changes(kernel.relay)
         except BaseException:
@@ -241,6 +260,22 @@ class Snapshots:
             lost = sorted({*lost, *refused})
         raise _not_carried(refused)
 
+    async def _save_files(self, kernel: Kernel, shape: Shape, folder: Path, scope: Scope) -> Snapshot:
+        self._hold_image(shape, folder)
+        is_whole = await kernel.unless_ended(carrying.save_files(kernel, shape, folder, scope is Scope.LAST_RESORT))
+        if not is_whole and scope is Scope.FILES:
+            # An earlier firecell's agent sends the other folders only behind the variables.
+            await kernel.revive()
+            await self._carry(kernel, shape, folder, Purpose.COPYING, accept_loss=True)
+            (folder / carrying.VARIABLES).unlink()
+            await scratch.remove(folder / context_snapshots.FOLDER)
+        return Snapshot(folder, self._manifest_of_files([one.facts() for one in kernel.listed_contexts()]))
+
+    def _manifest_of_files(self, contexts: list[ContextFacts]) -> Manifest:
+        """A context that had variables wakes with news of their loss."""
+        emptied = [replace(one, is_up=False, has_state=False, deaths=one.deaths + one.has_state) for one in contexts]
+        return Manifest(kind="files", backend=self.backend.name, contexts=emptied)
+
     def _hold_image(self, shape: Shape, folder: Path) -> None:
         """Carried state is loaded into a new sandbox, whose build must outlast a rebuild."""
         if shape.image:
@@ -254,6 +289,21 @@ class Snapshots:
         if self._scratch is None:
             self._scratch = Scratch(self._data_dir / "run" if self._data_dir else Path(tempfile.gettempdir()))
         return self._scratch.path
+
+
+async def _load(kernel: Kernel, folder: Path, facts: Manifest, is_copy: bool) -> dict[str, str]:
+    """Into a blank sandbox. Returns the variable that did not load, if any."""
+    if facts.kind == "files":
+        await kernel.while_alive(carrying.load_files(kernel, folder))
+        # Its first use starts another, as after a restart: with the sandbox's `env`, and over these files.
+        await kernel.kill()
+        return {}
+    report = await kernel.while_alive(carrying.load(kernel, folder, facts.python, is_copy))
+    if report.wants_new_kernel:
+        await kernel.kill()
+        await kernel.revive()
+        report = await kernel.while_alive(carrying.load(kernel, folder, facts.python, is_copy, has_files=False))
+    return report.refused
 
 
 @contextlib.asynccontextmanager

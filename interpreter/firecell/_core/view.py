@@ -1,5 +1,6 @@
 """A manager as one caller may see it. What the caller may not reach gets the same error as what never existed."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 
 from firecell._core.callers import Caller
@@ -30,14 +31,19 @@ class View:
         return [] if self.caller.sandbox_id else self._manager.images.names()
 
     def sandbox(self, sandbox_id: str) -> LiveSandbox:
+        """The caller's request to it lasts as long as the current task."""
         tenant = self._manager.tenant_of(sandbox_id)
         if tenant is None or not self.caller.reaches(tenant, sandbox_id):
             raise no_such_sandbox(sandbox_id)
-        return self._manager.get(sandbox_id)
+        (sandbox := self._manager.get(sandbox_id)).note_request(self.caller, asyncio.current_task())
+        return sandbox
 
     def sandbox_with_kernel(self, kernel_id: str) -> LiveSandbox | None:
         sandbox = self._manager.with_kernel(kernel_id)
-        return sandbox if sandbox and self.caller.reaches(sandbox.facts().tenant, sandbox.id) else None
+        if not (sandbox and self.caller.reaches(sandbox.facts().tenant, sandbox.id)):
+            return None
+        sandbox.note_request(self.caller)
+        return sandbox
 
     def sandboxes(self) -> list[LiveSandbox]:
         return [one for one in self._manager.all() if self.caller.reaches(one.facts().tenant, one.id)]

@@ -86,6 +86,7 @@ class SandboxInfo(Struct, kw_only=True):
     """`state` is running or paused. `soft_limits` names the limits that this machine lets determined code exceed.
 
     `lost_variables` names those that its latest snapshot, the one it paused in or started from, had to leave out.
+    `*` stands for all. `pause_problem` says why a pause at the end of its ttl kept less than was asked.
     """
 
     id: str
@@ -109,6 +110,7 @@ class SandboxInfo(Struct, kw_only=True):
     data: list[str] = field(default_factory=list)
     node: Annotated[str | None, Meta(description="On a cluster, the id of the node that has it.")] = None
     image: str = DEFAULT_IMAGE
+    pause_problem: str | None = None
 
 
 def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:

@@ -12,12 +12,12 @@ _LONGEST_SWEEP_S = 60.0
 _log = logging.getLogger("firecell")
 
 
-async def collect_unused(manager: Manager, wanted_bytes: int) -> bool:
-    """The longest unused go first. None goes unless that makes enough room."""
+async def collect_unused(manager: Manager, wanted_bytes: int, tenant: str | None) -> bool:
+    """The longest unused go first, of `tenant` if one is given. None goes unless that makes enough room."""
     after_s = manager.config.snapshots.unused_after
-    if sum(facts.info.size_bytes for facts in _unused(manager, after_s)) < wanted_bytes:
+    if sum(facts.info.size_bytes for facts in _unused(manager, after_s, tenant)) < wanted_bytes:
         return False
-    while wanted_bytes > 0 and (oldest := _longest_unused(manager, after_s)):
+    while wanted_bytes > 0 and (oldest := _longest_unused(manager, after_s, tenant)):
         _log.info("checkpoint %s is unused, and makes way for a new snapshot", oldest.info.id)
         await manager.checkpoints.delete(oldest.info.id)
         wanted_bytes -= oldest.info.size_bytes
@@ -33,12 +33,12 @@ async def collect_for_ever(manager: Manager) -> None:
         await asyncio.sleep(min(after_s / 4, _LONGEST_SWEEP_S))
 
 
-def _longest_unused(manager: Manager, after_s: float) -> CheckpointFacts | None:
+def _longest_unused(manager: Manager, after_s: float, tenant: str | None = None) -> CheckpointFacts | None:
     """Looked for anew each time, since one may be used or deleted during another's deletion."""
-    return min(_unused(manager, after_s), key=lambda facts: facts.used_at, default=None)
+    return min(_unused(manager, after_s, tenant), key=lambda facts: facts.used_at, default=None)
 
 
-def _unused(manager: Manager, after_s: float) -> list[CheckpointFacts]:
+def _unused(manager: Manager, after_s: float, tenant: str | None) -> list[CheckpointFacts]:
     """The time counts from the sandbox's end at the earliest, which is when its checkpoints may first be needed."""
     now, unused = datetime.datetime.now(datetime.UTC), []
     for facts in manager.checkpoints.all():
@@ -51,4 +51,4 @@ def _unused(manager: Manager, after_s: float) -> list[CheckpointFacts]:
         else:
             # On a cluster, checkpoints reach a node a moment before their sandbox.
             facts.orphaned_at = None
-    return unused
+    return [facts for facts in unused if tenant in (None, facts.info.tenant)]

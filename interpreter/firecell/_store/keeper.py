@@ -17,6 +17,7 @@ from firecell._core.record import Record
 from firecell._core.snapshot import Snapshot
 from firecell._errors import DiskFull, SandboxFailed
 from firecell._store.database import Statement
+from firecell._store.rescued import rescue_order
 from firecell._store.store import Store, boot_id
 from firecell_guest._wire import VERSION
 
@@ -47,8 +48,8 @@ class Keeper(Journal):
         self._lasting = backend if isinstance(backend, LastingBackend) else None
         self._quota_mb = quota_mb
         self._sizes: dict[str, int] = {}
-        # Frees that many bytes, or says that it cannot.
-        self.collect: Callable[[int], Awaitable[bool]] | None = None
+        # Frees that many bytes, of that tenant's or of anybody's, or says that it cannot.
+        self.collect: Callable[[int, str | None], Awaitable[bool]] | None = None
         self._boot_id = boot_id()
         self._unsynced_output: dict[str, set[str]] = {}
         self._staying_paused: set[str] = set()
@@ -74,8 +75,8 @@ class Keeper(Journal):
         key = None
         if machine and self._lasting:
             handover = self._lasting.handover(machine)
-            handover.keep(facts.expires_at.timestamp() if facts.expires_at else None)
-            key = handover.key
+            key, deadline = handover.key, min(filter(None, (facts.expires_at, facts.culled_at())), default=None)
+            handover.keep(deadline.timestamp() if deadline else None, rescue_order(facts, key, self._snapshots))
         row = (facts.id, _json(facts), self._backend_name, key, self._boot_id, VERSION)
         self._database.change(facts.id, (_PUT_SANDBOX, row))
 
@@ -107,7 +108,7 @@ class Keeper(Journal):
     async def synced(self) -> None:
         await self._database.synced()
 
-    async def make_room(self, size_bytes: int) -> None:
+    async def make_room(self, size_bytes: int, tenant: str) -> None:
         self._sizes = await asyncio.to_thread(_sizes_under, self._snapshots, self._sizes)
         used_bytes = sum(self._sizes.values())
         quota_mb, origin = self._quota_mb, ""
@@ -115,7 +116,14 @@ class Keeper(Journal):
             quota_mb = (used_bytes + shutil.disk_usage(self._snapshots).free) // 2 // 2**20
             origin = ", half of the room that the disk has for them"
         excess_bytes = used_bytes - quota_mb * 2**20
-        if excess_bytes > 0 and not (self.collect and await self.collect(excess_bytes)):
+        # Only a quota that the operator has chosen lets one tenant displace another's.
+        payer = tenant if self._quota_mb is None else None
+        if excess_bytes > 0 and not (self.collect and await self.collect(excess_bytes, payer)):
+            if not size_bytes:
+                raise DiskFull(
+                    f"the gateway's snapshots take {used_bytes / 2**20:,.1f} MiB, and their quota is {quota_mb:,} "
+                    f"MiB{origin}. Until some are deleted, no sandbox is started that would pause at its expiry."
+                )
             raise DiskFull(
                 f"this snapshot of {size_bytes / 2**20:,.1f} MiB would bring the gateway's to "
                 f"{used_bytes / 2**20:,.1f} MiB, and their quota is {quota_mb:,} MiB{origin}. "

@@ -14,10 +14,11 @@ from typing import Literal
 from firecell._backends import leftovers
 from firecell._backends.base import Backend, LastingBackend, Machine
 from firecell._backends.custody import Handover, Line, take_over
-from firecell._core.manager import Manager, log_end
+from firecell._core.journal import SandboxFacts
+from firecell._core.manager import Manager, log_end, why_culled
 from firecell._core.sandbox import LiveSandbox
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
-from firecell._store import unclaimed
+from firecell._store import rescued, unclaimed
 from firecell._store.collection import collect_for_ever, collect_unused
 from firecell._store.keeper import Keeper
 from firecell._store.store import Contents, Store, StoredSandbox, boot_id
@@ -53,6 +54,9 @@ class Tenure:
         handovers = {handover.key: handover for handover in handed}
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
         _check_can_take_over(manager.backend, running)
+        gone = [one for one in contents.sandboxes if one.machine and one.machine not in handovers]
+        paused = {one.facts.id: facts for one in gone if (facts := await self._as_rescued(one))}
+        contents.sandboxes[:] = [one._replace(facts=paused.get(one.facts.id, one.facts)) for one in contents.sandboxes]
         self._store.database.keep_migration()
         claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
         for key in handovers:
@@ -69,7 +73,9 @@ class Tenure:
             if machine or one.facts.snapshot_id
         ]
         self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
-        await asyncio.gather(*(manager.adopt(one.facts, machine, one.records) for one, machine in survivors))
+        await asyncio.gather(
+            *(manager.adopt(one.facts, machine, one.records, one.facts.id in paused) for one, machine in survivors)
+        )
         self._line_watches = [asyncio.create_task(line.close_when_ended()) for line in self._lines]
         manager.data.begin_sweeping()
         self._collecting = asyncio.create_task(collect_for_ever(manager))
@@ -86,12 +92,16 @@ class Tenure:
         self._keeper.keep_paused(one.id for one in paused if one.facts().snapshot_id)
         # The store already has the others as running, so they must be stopped as such.
         await asyncio.gather(*(one.resume() for one in paused if not one.facts().snapshot_id), return_exceptions=True)
-        if on_stop == "pause" or (on_stop is None and await _ends_every_process()):
+        running = [one for one in manager.all() if not one.is_paused]
+        is_last_chance = bool(running) and on_stop in (None, "pause") and await _ends_every_process()
+        if on_stop == "pause" or is_last_chance:
             slots = asyncio.Semaphore(_CONCURRENT_PAUSES)
-            await asyncio.gather(*(self._pause(one, slots) for one in manager.all() if not one.is_paused))
+            running.sort(key=lambda one: one.is_running_code)
+            await asyncio.gather(*(self._pause(one, slots, is_last_chance) for one in running))
         left = 0 if on_stop == "destroy" else sum(not one.is_paused for one in manager.all())
         _say_what_is_kept(left, sum(one.is_paused for one in manager.all()), self._store.data_dir)
         if left:
+            manager.outside.flush_contacts()
             await manager.oversight.trail.written()
             return True
         await manager.close(spare_paused=True)
@@ -100,6 +110,13 @@ class Tenure:
         await asyncio.gather(*self._line_watches, return_exceptions=True)
         await asyncio.gather(*(line.leave() for line in self._lines))
         return False
+
+    async def _as_rescued(self, stored: StoredSandbox) -> SandboxFacts | None:
+        assert stored.machine
+        try:
+            return await rescued.as_paused(stored.facts, stored.machine, self._manager.snapshots)
+        except OSError as error:
+            raise FirecellError(f"cannot keep the files of sandbox {stored.facts.id}: {error}") from None
 
     async def _machine(self, stored: StoredSandbox, handover: Handover | None) -> Machine | None:
         """A running sandbox that has none is written off."""
@@ -131,13 +148,16 @@ class Tenure:
                 path.unlink()
         leftovers.sweep(self._store.data_dir)
 
-    async def _pause(self, sandbox: LiveSandbox, slots: asyncio.Semaphore) -> None:
+    async def _pause(self, sandbox: LiveSandbox, slots: asyncio.Semaphore, by_force: bool) -> None:
         async with slots:
             try:
+                if by_force:
+                    await sandbox.pause_by_force()
                 # Other work, such as a checkpoint or an idle pause, has an end and is waited for.
-                if sandbox.is_running_code:
-                    raise SandboxFailed("it is running a cell")
-                await sandbox.pause()
+                if not sandbox.is_paused:
+                    if sandbox.is_running_code:
+                        raise SandboxFailed("it is running a cell")
+                    await sandbox.pause()
             except FirecellError as error:
                 fields = {"sandbox": sandbox.id, "problem": error.code, "detail": str(error)}
                 _log.warning("sandbox %s is not paused, and is left running", sandbox.id, extra={"fields": fields})
@@ -184,8 +204,11 @@ def _check_can_take_over(backend: Backend, running: list[StoredSandbox]) -> None
 def _why_gone(stored: StoredSandbox) -> str:
     if stored.boot_id != boot_id():
         return "its host was restarted"
-    if stored.facts.expires_at and stored.facts.expires_at <= datetime.datetime.now(datetime.UTC):
+    now = datetime.datetime.now(datetime.UTC)
+    if stored.facts.expires_at and stored.facts.expires_at <= now:
         return "its ttl expired"
+    if (culled_at := stored.facts.culled_at()) and culled_at <= now:
+        return why_culled(stored.facts.idle_limit_s or 0)
     if stored.machine is None:
         return f"its gateway ended, and the {stored.backend} backend cannot outlive one"
     return "its processes were killed, or ran out of memory, while no gateway was running"

@@ -1,6 +1,6 @@
 """Remember the host's last cell, so that if its gateway ends the next can tell how it went.
 
-While no host is connected, the cell's time limit is kept here.
+While no host is connected, the cell's time limit is kept here. Time for which its output waits does not count.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ _KEPT_KEYS = 1024
 _INTERRUPT_GRACE_S = 1.0
 _LAST_INTERRUPT_GRACE_S = 3.0
 _INTERRUPTS = 2
+_LOOK_AGAIN_S = 0.1
 _GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
 _MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode(), b"{}", b"{}", b"{}"])
 
@@ -29,6 +30,7 @@ class _Cell:
         self.timeout_s = timeout_s
         self.began_at = time.monotonic()
         self.ended_at: float | None = None
+        self.waited_s = 0.0
         self.is_idle = self.has_replied = self.was_interrupted = self.is_overdue = False
         self._head: list[Frame] = []
         self._tail: deque[Frame] = deque()
@@ -65,11 +67,24 @@ class WitnessedLink(Link):
         self._clients_cells = 0
         self.on_clients_cell: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
+        self._full_since: float | None = None
         self._stopping: asyncio.Task[None] | None = None
 
     @property
     def is_running_code(self) -> bool:
         return self._running() is not None or self._clients_cells > 0
+
+    async def room(self) -> None:
+        if self.has_room or self._full_since is not None:
+            await super().room()
+            return
+        self._full_since = time.monotonic()
+        try:
+            await super().room()
+        finally:
+            if cell := self._running():
+                cell.waited_s += self._waiting_s(cell)
+            self._full_since = None
 
     def note_order(self, order: dict[str, Any]) -> None:
         if order["type"] == "cell":
@@ -115,7 +130,7 @@ class WitnessedLink(Link):
         facts: dict[str, object] = {"is_busy_for_client": self._clients_cells > 0, "keys": list(self._keys)}
         if cell := self._cell:
             facts["cell_id"] = cell.id
-            facts["elapsed_s"] = (cell.ended_at or time.monotonic()) - cell.began_at
+            facts["elapsed_s"] = self._elapsed_s(cell)
             facts["was_interrupted"] = cell.was_interrupted
             facts["is_overdue"] = cell.is_overdue
         return facts
@@ -144,6 +159,15 @@ class WitnessedLink(Link):
     def _running(self) -> _Cell | None:
         return self._cell if self._cell and self._cell.ended_at is None else None
 
+    def _waiting_s(self, cell: _Cell) -> float:
+        if self._full_since is None or cell.ended_at:
+            return 0.0
+        return time.monotonic() - max(self._full_since, cell.began_at)
+
+    def _elapsed_s(self, cell: _Cell) -> float:
+        waited_s = cell.waited_s + self._waiting_s(cell)
+        return max(0.0, (cell.ended_at or time.monotonic()) - cell.began_at - waited_s)
+
     def _end_cell(self) -> None:
         if cell := self._running():
             cell.ended_at = time.monotonic()
@@ -151,7 +175,9 @@ class WitnessedLink(Link):
             self._timer.cancel()
 
     def _on_overdue(self, cell: _Cell) -> None:
-        if not cell.is_idle:
+        if (left_s := cell.timeout_s - self._elapsed_s(cell)) > 0:
+            self._timer = asyncio.get_running_loop().call_later(max(left_s, _LOOK_AGAIN_S), self._on_overdue, cell)
+        elif not cell.is_idle:
             cell.is_overdue = True
             self._stopping = asyncio.create_task(self._stop(cell))
 

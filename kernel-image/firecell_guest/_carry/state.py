@@ -55,6 +55,9 @@ def load(shell: Any, request: dict[str, Any]) -> None:
         try:
             sizes = {HOME: request["home_bytes"], "/": request["rest_bytes"]}
             archives = [Unpacked(stream, size, root) for root, size in sizes.items() if size]
+            if not request.get("has_variables", True):
+                report(host)
+                return
             unpickler = pickle.Unpickler(Reader(stream))
             around, names = unpickler.load()
             if archives and around.get("is_cold") and not START.is_cold:

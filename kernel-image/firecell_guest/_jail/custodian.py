@@ -7,10 +7,13 @@ import socket
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firecell_guest import _custody, _linux
 from firecell_guest._jail import strays
+
+if TYPE_CHECKING:
+    from firecell_guest._jail.rescue import Rescue
 
 # The wall clock can be set, and a start that was under way as the owner left can add a stray.
 _LOOK_AGAIN_S = 5.0
@@ -21,6 +24,7 @@ class _Kept(NamedTuple):
     handles: list[int]
     notes: object
     deadline: float | None
+    rescue: dict[str, Any] | None
 
 
 class Custodian:
@@ -31,6 +35,7 @@ class Custodian:
         self._run_dir = Path(plan["run_dir"])
         self._cgroups = list(map(Path, plan["cgroups"]))
         self._kept: dict[str, _Kept] = {}
+        self._rescues: dict[str, Rescue] = {}
         self._stalls: set[Path] = set()
         self._listener: socket.socket | None = None
         self._first_owner_has_left = False
@@ -68,17 +73,25 @@ class Custodian:
     def _wait_unowned(self, news: list[int]) -> None:
         assert self._listener
         wait_s = _LOOK_AGAIN_S
-        for kept in self._kept.values():
+        for place, kept in self._kept.items():
             if kept.deadline is not None and (left_s := kept.deadline - time.time()) > 0:
                 wait_s = min(wait_s, left_s)
-            elif kept.deadline is not None:
+            elif kept.deadline is not None and self._has_nothing_to_save(place, kept):
                 strays.kill(kept.handles[0])
+                # A gateway must not be handed one that is dying, or it would pass over the saved files.
+                _ready([kept.handles[0]], _LOOK_AGAIN_S if kept.rescue else 0)
         ready = _ready([self._listener.fileno(), *news], wait_s)
         self._forget_ended()
         if self._kept:
             self._sweep()
             if self._listener.fileno() in ready:
                 self._hand_over(self._listener.accept()[0])
+
+    def _has_nothing_to_save(self, place: str, kept: _Kept) -> bool:
+        if kept.rescue and place not in self._rescues:
+            self._rescues[place] = self._rescue_class(kept.rescue, self._run_dir / place, kept.handles)
+            self._rescues[place].start()
+        return not kept.rescue or self._rescues[place].is_over
 
     def _keep(self, packet: dict[str, Any], handles: list[int]) -> None:
         """A machine that cannot be kept ends with its owner, and the others are not the worse for it."""
@@ -87,13 +100,18 @@ class Custodian:
         except OSError:
             _close(handles)
             return
+        if rescue := packet.get("rescue"):
+            # Not at the top, where asyncio would slow every start, and not later, when an upgrade may have removed it.
+            from firecell_guest._jail.rescue import Rescue
+
+            self._rescue_class = Rescue
         if earlier := self._kept.get(packet["place"]):
             _close(handles)
-            self._kept[packet["place"]] = earlier._replace(deadline=packet["deadline"])
+            self._kept[packet["place"]] = earlier._replace(deadline=packet["deadline"], rescue=rescue)
         elif packet.get("is_cut"):
             _close(handles)
         else:
-            self._kept[packet["place"]] = _Kept(handles, packet["notes"], packet["deadline"])
+            self._kept[packet["place"]] = _Kept(handles, packet["notes"], packet["deadline"], rescue)
             self._stalls.add((self._run_dir / packet["place"]).parent)
 
     def _hand_over(self, caller: socket.socket) -> None:
@@ -105,6 +123,8 @@ class Custodian:
             packet, descriptors = _custody.receive(caller)
             if packet.get("do") == "own" and descriptors:
                 self._line, self._owner = caller, descriptors[0]
+                while self._rescues:
+                    self._rescues.popitem()[1].close()
                 return
         caller.close()
 
@@ -112,6 +132,8 @@ class Custodian:
         ended = _ready([kept.handles[0] for kept in self._kept.values()], 0)
         for place in [place for place, kept in self._kept.items() if kept.handles[0] in ended]:
             _close(self._kept.pop(place).handles)
+            if rescue := self._rescues.pop(place, None):
+                rescue.close()
 
     def _sweep(self) -> None:
         strays.end_processes(self._guard_pid, [handle for kept in self._kept.values() for handle in kept.handles])

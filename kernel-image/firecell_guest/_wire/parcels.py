@@ -12,6 +12,9 @@ HEADER = struct.Struct(">BQ")
 # The shell messages that have the kernel do its share.
 SAVE_REQUEST = "firecell_save"
 LOAD_REQUEST = "firecell_load"
+# Where the host keeps the files' parcels, in a snapshot's folder.
+HOME_ARCHIVE = "home.tar"
+REST_ARCHIVE = "rest.tar"
 
 
 def widen(connection: socket.socket) -> None:

@@ -54,7 +54,9 @@ class MicroVM:
 
     def handover(self) -> Handover:
         handles = [*self.jail.handles, self._sockets[API_SOCKET], self._sockets[VSOCK_SOCKET]]
-        return Handover(self.jail.line, self.jail.place, handles, {"cgroup": str(self.jail.cgroup)})
+        return Handover(
+            self.jail.line, self.jail.place, handles, {"cgroup": str(self.jail.cgroup)}, {"vsock": DOOR_PORT}
+        )
 
     async def boot(self, hardware: Hardware) -> None:
         async with self._api(ANSWER_S) as api:

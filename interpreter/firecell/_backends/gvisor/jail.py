@@ -68,7 +68,7 @@ class Jail:
 
     def handover(self) -> Handover:
         paths = self.group and {controller: str(path) for controller, path in self.group.paths.items()}
-        return Handover(self._line, self._place, list(self._handles), {"cgroup": paths})
+        return Handover(self._line, self._place, list(self._handles), {"cgroup": paths}, {"datagrams": DOOR})
 
     @property
     def alive(self) -> bool:
