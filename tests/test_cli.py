@@ -175,6 +175,7 @@ def test_a_script_still_gives_what_a_cell_would(run, tmp_path, source, kinds, st
     [
         ("\n\ndef f():\n    1 / 0\nf()", "error", "ZeroDivisionError", 4),
         ("x = 1\n>>> x", "error", "SyntaxError", 2),
+        ("import ipywidgets, sys\nipywidgets.Text()\nsys.exit(4)", "error", "SystemExit", None),
         ("import time\ntime.sleep(60)", "timeout", "Timeout", 2),
         ("import ctypes\nctypes.string_at(0)", "died", "KernelDied", None),
     ],
@@ -184,6 +185,7 @@ def test_a_script_that_fails_says_how_and_where(run, tmp_path, source, status, n
     done = run("job.py", "--json", "--timeout", 2 if status == "timeout" else 60)
     execution = json.loads(done.stdout)
     error = execution["error"]
+    assert execution["stderr"] == ""
     assert (done.returncode, execution["status"], error["name"], error["line"]) == (1, status, name, line)
 
 

@@ -18,6 +18,7 @@ from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import comm
 import IPython
 from matplotlib._pylab_helpers import Gcf
 
@@ -90,7 +91,10 @@ def _leave_jupyter(shell: Any, kernel: _Kernel) -> None:
             del os.environ[variable]
     set_pandas_defaults(in_jupyter=False)
     shell.display_pub.publish = kernel.publish
+    # These would send on the kernel's sockets, which a fork cannot use.
     shell.display_pub.clear_output = lambda wait=False: None
+    shell.showtraceback = lambda *_, **__: traceback.print_exc()
+    comm.create_comm = comm.DummyComm
     if sys.version_info < (3, 12):
         # Later versions forget the parent's loop by themselves.
         asyncio.set_event_loop_policy(None)
@@ -99,7 +103,9 @@ def _leave_jupyter(shell: Any, kernel: _Kernel) -> None:
 def _enter_script(shell: Any, name: str, path: str) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update({variable: shell.user_ns[variable] for variable in WARM_NAMES})
-    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
+    vars(main).update(__file__=path, __builtins__=builtins)
+    if sys.version_info < (3, 15):
+        vars(main)["__cached__"] = None
     main.__loader__ = SourceFileLoader("__main__", path)
     sys.argv = [name]
     folder = os.path.dirname(path)

@@ -55,12 +55,13 @@ def run_script(shell: Any, name: str, source: str) -> None:
             code, error = _follow(shell, pid, ours)
     finally:
         signal.signal(signal.SIGINT, handler)
+    if code < 0 and not error:
+        _die_of(-code)
+    if code and not error:
+        # A real SystemExit would come with IPython's advice on how to see its traceback.
+        error = {"name": "SystemExit", "message": str(code), "traceback": f"SystemExit: {code}", "line": None}
     if error:
         raise type(error["name"], (ScriptFailed,), {})(error["message"], error["traceback"], error["line"])
-    if code < 0:
-        _die_of(-code)
-    if code:
-        raise SystemExit(code)
 
 
 def _follow(shell: Any, pid: int, script: Connection) -> tuple[int, dict[str, Any] | None]:
