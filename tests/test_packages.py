@@ -150,12 +150,12 @@ def test_a_package_that_is_installed_before_any_python_has_run_needs_no_restart(
 
 
 def test_a_refused_index_is_named_with_the_policy(world):
-    with world.sandbox(network=None) as box:
+    with world.sandbox(network=None, env={"PIP_INDEX_URL": world.url, "no_proxy": ""}) as box:
         seen = len(world.server.seen)
         with pytest.raises(InstallFailed, match=rf"network policy refused it: {world.server.place} .* network\.allow"):
             box.install("greeter")
         for url in (world.url, world.url.replace("http", "https")):
-            assert "network.allow" in "".join(box.run(f"%pip install --index-url {url} greeter").stdout.split())
+            assert "network.allow" in box.run(f"%pip install --index-url {url} greeter").network[0].reason
         assert len(world.server.seen) == seen
 
 
