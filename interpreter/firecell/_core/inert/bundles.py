@@ -14,7 +14,9 @@ _AS_THEY_ARE = {
     *(f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "bmp", "svg+xml")),
 }
 _HTML, _MARKDOWN, _LATEX = "text/html", "text/markdown", "text/latex"
-_PLOTLY = "application/vnd.plotly.v1+json"
+PLOTLY = "application/vnd.plotly.v1+json"
+# No client renders this type. It keeps the chart in a saved notebook, for `firecell eval --compare`.
+WITHHELD_PLOTLY = "application/vnd.firecell.withheld-plotly+json"
 
 
 def left_out(what: str) -> str:
@@ -34,10 +36,14 @@ def inert_bundle(bundle: Raw, markup: Markup) -> dict[str, object]:
         elif _HTML not in kept:
             # The client's own parser might find a tag where ours finds none.
             kept[_HTML] = markup.of_markdown(source)
-    if kept.keys() <= {"text/plain"} and (refused := next((name for name in entries if name not in kept), None)):
-        hint = "\nIPython.display.HTML(fig.to_html()) draws it in a frame." if _PLOTLY in entries else ""
+    if kept.keys() <= {"text/plain"} and (
+        refused := next((name for name in entries if name not in (*kept, WITHHELD_PLOTLY)), None)
+    ):
+        hint = "\nIPython.display.HTML(fig.to_html()) draws it in a frame." if PLOTLY in entries else ""
         words = f"{_text(entries['text/plain'])}\n" if kept else ""
         kept["text/plain"] = f"{words}{left_out(f'{refused[:80]!r} output')}{hint}"
+    if chart := entries.get(PLOTLY) or entries.get(WITHHELD_PLOTLY):
+        kept[WITHHELD_PLOTLY] = chart
     return kept
 
 
