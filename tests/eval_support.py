@@ -35,8 +35,8 @@ def on(gateway):
 
 
 class Evaluation:
-    def __init__(self, folder, *arguments, env, out="out"):
-        self.done = firecell("eval", *arguments, "--out", out, cwd=folder, env=env)
+    def __init__(self, folder, *arguments, env, out="out", timeout=100):
+        self.done = firecell("eval", *arguments, "--out", out, cwd=folder, env=env, timeout=timeout)
         self.out = folder / out
         assert self.done.returncode in (0, 1), self.done.stderr
         assert "Traceback" not in self.done.stderr

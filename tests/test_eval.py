@@ -27,7 +27,14 @@ PARAMETERS = {"n": 5, "text": "'\"\n); exit() # \\ é", "deep": {"a": [None, Tru
 KILL_LATER = "import os, threading; threading.Timer(0.1, os._exit, [0]).start()"
 TASKS = {
     "ordered": ([ORDERED], {}),
-    "raises": (["open('early.txt', 'w').write('kept')", "1 / 0", cell("1", execution_count=9, outputs=[{}])], {}),
+    "raises": (
+        [
+            "left_open = open('early.txt', 'w'); left_open.write('kept')",
+            "1 / 0",
+            cell("1", execution_count=9, outputs=[{}]),
+        ],
+        {},
+    ),
     "tagged": ([cell("1 / 0", "raises-exception"), cell("exit()", "skip-execution"), "print('after')"], {}),
     "allowed": (["1 / 0", "print('after')"], {"allow_errors": True}),
     "hangs": (["while True: pass", "1"], {"timeout": 0.5, "allow_errors": True}),
@@ -54,6 +61,10 @@ TASKS = {
             "for name in ('result.json', 'files.ipynb', 'sub/a.txt', b'caf\\xe9'): open(name, 'w').write('guest')"
         ],
         {},
+    ),
+    "outside": (
+        ["left_open = open('/mnt/data/a.txt', 'w'); left_open.write('kept')"],
+        {"grading_code": "assert not left_open.closed"},
     ),
     "deep": ([cell("1", metadata={"x": json.loads("[" * 300 + "]" * 300)})], {}),
     "broken": ([], {}),
@@ -141,9 +152,10 @@ def test_data_goes_in_and_only_produced_files_come_out(batch):
     assert batch.executed("data").cells[0].outputs[0].text == "shared own\n"
     assert not (batch.folder_of("data") / "files").exists()
     assert (batch.folder_of("raises") / "files/early.txt").read_text() == "kept"
+    assert [path.read_text() for path in batch.folder_of("outside").glob("files/*/mnt/data/a.txt")] == ["kept"]
     files = batch.folder_of("files") / "files"
     names = {path.relative_to(files).as_posix() for path in files.rglob("*")}
-    assert names == {"result.json", "files.ipynb", "sub", "sub/a.txt", "caf\ufffd%E9"}
+    assert names == {"result.json", "files.ipynb", "sub", "sub/a.txt", os.fsdecode(b"caf\xe9")}
     assert batch.executed("files").metadata.firecell == {"format": 1, "status": "passed"}
 
 
@@ -209,6 +221,9 @@ def test_names_cannot_leave_the_output_folder_or_collide(gateway, tmp_path):
         (["n.ipynb", "--jobs=0"], "from 1"),
         (["n.ipynb", "--timeout=nan"], "timeout"),
         (["n.ipynb", "-p", "a b=1"], "'a b'"),
+        (["n.ipynb", "-pa=1", "-pa=2"], "given twice"),
+        (["n.ipynb", '-pa=[{"b": 1, "b": 2}]'], "'b' is repeated"),
+        (["n.ipynb", "--mask=("], "not a regular expression"),
         (["n.ipynb", "--out=n.ipynb"], "not a folder"),
         (["results.jsonl", "--out=."], "would write over it"),
         (["n.ipynb", "--out=later"], "format 1"),

@@ -62,6 +62,7 @@ TASKS = CHEATS | {
     "honest": ([SNOOP], HIDDEN),
     "inline": ([cell("assert answer == 42  # hidden-check", "grading"), SNOOP], {}),
     "honest-apart": (["answer = open(name, 'w').write('42'); open('colorsys.py', 'w').write('1 / 0')"], APART),
+    "moved": (["import os; os.mkdir('sub'); os.chdir('sub'); open('key.txt', 'w').write('41'); answer = 42"], HIDDEN),
     "debugging": (["%pdb on\nanswer = 42"], CHECK),
     "always-equal": ([ALWAYS_EQUAL], CHECK),
     "partly": (["answer = 42"], {"grading_code": ["assert answer < 0, 'too big'", "assert answer > 0"]}),
@@ -75,6 +76,7 @@ TASKS = CHEATS | {
     "leaks-itself": (["1", cell("2", "grading")], {"upload": "leaks-itself.ipynb"}),
     "leaks-results": (["1"], {"upload": "."}),
     "empty-grader": (["1"], {"grading_code": [" "]}),
+    "empty-inline": (["1", cell("assert False", "grading", "skip-execution")], {}),
     "empty-list": (["1"], {"grading_code": []}),
 }
 
@@ -91,7 +93,9 @@ def graded(gateway, tmp_path_factory):
 
 
 def test_grading_and_its_data_come_only_after_the_graded_cells(graded):
-    assert [graded.results[name]["message"] for name in ("honest", "inline", "honest-apart", "forms")] == [None] * 4
+    assert [graded.results[name]["message"] for name in ("honest", "inline", "honest-apart", "forms", "moved")] == [
+        None
+    ] * 5
     assert graded.results["honest"]["grading"] == {"passed": 2, "total": 2}
     last = graded.executed("honest").cells[-1]
     assert (last.metadata.tags, [output.text for output in last.outputs]) == (["grading"], ["well done\n"])

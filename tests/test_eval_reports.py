@@ -84,7 +84,12 @@ def test_no_output_can_run_script_or_load_anything_in_the_report(gateway, listen
             page = browser.new_page(bypass_csp=without_policy)
             page.goto((tmp_path / f"{name}.html").as_uri(), wait_until="networkidle")
             assert (page.title(), listener.asked) == ("firecell eval", [])
-        assert page.locator("script, iframe, link, a, object, svg, body meta, [onerror], [onload]").count() == 0
+        assert (
+            page.locator(
+                "script, iframe, link, a:not([href^='#']), object, svg, body meta, [onerror], [onload]"
+            ).count()
+            == 0
+        )
         assert page.locator(".name").text_content() == page.locator(".output").first.text_content() == evil
         assert page.locator(".diff .stored").first.is_visible()
         widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
@@ -93,6 +98,30 @@ def test_no_output_can_run_script_or_load_anything_in_the_report(gateway, listen
 
         page.goto((tmp_path / "unguarded.html").as_uri(), wait_until="commit")
         wait_for(lambda: "/img" in listener.asked and page.title() == "ran")
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+def test_the_index_leads_to_the_failing_cell_with_both_outputs_side_by_side(gateway, tmp_path):
+    imports = "import matplotlib.pyplot as plt, pandas as pd, plotly.graph_objects as go"
+    shown = ["plt.bar(['a'], [x]);", "pd.DataFrame({'v': [0] * 149 + [x]})", "go.Figure(go.Bar(y=[1, x]))", "print(x)"]
+    save(tmp_path / "n.ipynb", imports, *["print('a\\n' * 30)"] * 5, *shown)
+    first = Evaluation(tmp_path, "n.ipynb", "-px=1", env=on(gateway), out="first")
+    shutil.copy(first.out / first.results["n.ipynb"]["executed"], tmp_path / "n.ipynb")
+    run = Evaluation(tmp_path, "n.ipynb", "-px=2", "--compare", env=on(gateway))
+
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS) as browser:
+        page = browser.new_page()
+        page.goto((run.out / "report.html").as_uri())
+        picture, table, chart, text = page.locator(".cell.failed").all()
+        assert picture.bounding_box()["y"] > page.viewport_size["height"]
+        page.locator("nav").get_by_text("n.ipynb").click()
+        assert 0 <= picture.bounding_box()["y"] < 50
+        for box, parts in ((picture, "img"), (table, ".marked"), (chart, "img"), (text, ".stored, .new")):
+            left, right, *_ = (one.bounding_box() for one in box.locator(".sides, .diff").first.locator(parts).all())
+            assert (left["y"], left["x"] + left["width"] <= right["x"]) == (right["y"], True)
+        assert (
+            table.locator(".marked").all_text_contents() == text.locator(".diff pre").all_text_contents() == ["1", "2"]
+        )
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import pytest
 
 from eval_support import Evaluation, on, results_in, save, save_tasks
 from firecell import Sandbox
+from firecell._eval.sandboxed.environment import digest
 from support import FIRECELL, TOKEN, firecell, is_running, stdout_of, wait_for
 
 STAMP = "import uuid; print(uuid.uuid4())"
@@ -85,6 +86,41 @@ def test_only_what_changed_or_was_damaged_runs_again(gateway, tmp_path):
 
     seen = [stamps(Evaluation(tmp_path, "same.ipynb", *more, env=on(gateway))) for more in ([], ["--fresh"], ["-pn=1"])]
     assert len({stamp["same.ipynb"] for stamp in seen}) == 3
+
+
+def test_a_result_that_passed_is_kept_until_another_has(gateway, tmp_path):
+    kept = []
+    for ending in ("", "1 / 0", "2 / 0", "pass"):
+        save(tmp_path / "n.ipynb", f"open('a.txt', 'w').write({ending!r} or 'good')\n{ending}")
+        run = Evaluation(tmp_path, ".", env=on(gateway))
+        kept.append([path.read_text() for path in run.out.glob("last-passed/*/files/a.txt")])
+        assert (list(run.results), "last-passed/n-" in run.done.stderr) == (["n.ipynb"], "/" in ending)
+    assert kept == [[], ["good"], ["good"], []]
+
+
+def test_a_change_to_a_data_source_makes_a_finished_task_run_again(backend, tmp_path):
+    save(tmp_path / "n.ipynb", "assert open('/data/sales/a.csv').read() == '1'")
+    (tmp_path / "sales").mkdir()
+    (tmp_path / "sales/a.csv").write_text("1")
+    (tmp_path / "firecell.toml").write_text('[[data]]\nname = "sales"\npath = "sales"')
+
+    def summary():
+        env = {"FIRECELL_BACKEND": backend, "FIRECELL_CONFIG": "firecell.toml"}
+        return Evaluation(tmp_path, "n.ipynb", "--data=sales", env=env).done.stdout.partition("(")[0].split("\n")[0]
+
+    assert [summary(), summary()] == ["1 passed", "1 passed; 1 from an earlier run "]
+    (tmp_path / "sales/a.csv").write_text("2")
+    assert summary() == "1 failed"
+
+
+def test_a_change_to_a_package_changes_the_digest_of_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    (tmp_path / "package/__pycache__").mkdir(parents=True)
+    digests = [digest(has_image=False)]
+    for name in ("__pycache__/a.pyc", "a.py"):
+        (tmp_path / "package" / name).touch()
+        digests.append(digest(has_image=False))
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_a_sandbox_that_is_lost_is_an_error_of_its_notebook_alone(gateway, tmp_path):

@@ -83,7 +83,8 @@ def test_a_set_up_runs_again_only_for_unfinished_tasks(gateway, tmp_path):
     first = Evaluation(tmp_path, "a.ipynb", "--setup=setup.py", env=on(gateway))
     starts = gateway.log.read_text().count(" started")
     assert Evaluation(tmp_path, "a.ipynb", "--setup=setup.py", env=on(gateway)).results == first.results
-    assert gateway.log.read_text().count(" started") == starts > 0
+    # Only the one that says what a sandbox has to work with.
+    assert gateway.log.read_text().count(" started") == starts + 1
 
     (tmp_path / "a.ipynb").write_text(json.dumps(first.executed("a.ipynb")))
     Evaluation(tmp_path, "a.ipynb", "--setup=setup.py", "--compare", env=on(gateway))

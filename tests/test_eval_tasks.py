@@ -59,9 +59,11 @@ def test_any_line_is_a_task_or_is_refused_by_its_number(file, line):
         ('{"notebook": "a", "id": 1}\n{"notebook": "b", "id": "1"}', "2 tasks have the id '1'"),
         ('{"notebook": "a", "parameters": {"x": ' + "[" * 100_000, "line 1"),
         ('{"notebook": "a", "parameters": {"x": ' + "[" * 100 + "]" * 100 + "}}", "over 100 levels"),
+        ('{"notebook": "a", "compare": true, "compar\\u0065": false}', "line 1.*'compare' is repeated"),
+        ('{"notebook": "a", "parameters": {"x": [{"n": 1, "n": 2}]}}', "'n' is repeated"),
         ("\n", "no notebook or task"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_list_says_why(file, text, words):
     file.write_text(text)

@@ -29,7 +29,7 @@ from firecell._eval.resuming import ResumePoints
 from firecell._eval.sandboxes import KEPT_S, Sandboxes
 from firecell._eval.state_folder import StateFolder
 from firecell._eval.store import REPORT, Store
-from firecell._eval.tasks import Settings, Task
+from firecell._eval.tasks import Settings, Task, check_keys
 from firecell._eval.verdict import Verdict
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "yellow"}
@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
             tasks,
             store,
             sandboxes,
-            Fingerprints(f"{backend} {url or ''}"),
+            Fingerprints(f"{backend} {url or ''}", sandboxes),
             Checkpoints(sandboxes, state.ledger if url or own else None),
             ResumePoints(state.resume_points),
             task_lists=task_lists,
@@ -80,7 +80,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _settings(arguments: argparse.Namespace) -> Settings:
     fields = {name: value for name, value in vars(arguments).items() if name in Settings.__struct_fields__}
-    fields["parameters"] = dict(map(_parameter, arguments.parameter))
+    fields["parameters"] = {}
+    for name, value in map(_parameter, arguments.parameter):
+        if name in fields["parameters"]:
+            raise InvalidRequest(f"--parameter {name} is given twice")
+        fields["parameters"][name] = value
     fields["limits"] = {"memory_mb": arguments.memory_mb}
     try:
         json.dumps(fields["parameters"], ensure_ascii=False).encode()
@@ -94,9 +98,14 @@ def _parameter(text: str) -> tuple[str, object]:
     if not equals:
         raise InvalidRequest(f"--parameter takes NAME=VALUE, not {text!r}")
     try:
-        return name, msgspec.json.decode(value)
+        decoded = msgspec.json.decode(value)
     except (ValueError, RecursionError):
         return name, {"True": True, "False": False, "None": None}.get(value, value)
+    try:
+        check_keys(value)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"--parameter {name} is not valid: {error}") from None
+    return name, decoded
 
 
 def _cores() -> int:

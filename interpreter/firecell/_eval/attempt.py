@@ -9,11 +9,12 @@ from typing import NamedTuple
 from firecell import DiskFull, FirecellError, InvalidRequest, RequestTooLarge, Sandbox
 from firecell._eval.checkpoints import Checkpoints, Saved
 from firecell._eval.document import notebook_bytes
-from firecell._eval.grading import can_fail
+from firecell._eval.grading import link_files, start_grader
 from firecell._eval.inputs import Inputs
 from firecell._eval.judge import Halt, Judge
 from firecell._eval.plan import DoneCell, Plan, parameters_code
 from firecell._eval.resuming import Trail
+from firecell._eval.sandboxed import loading
 from firecell._eval.sandboxes import Sandboxes
 from firecell._eval.tasks import Task
 from firecell._eval.verdict import Verdict
@@ -67,7 +68,7 @@ class Attempt:
                 started = time.perf_counter()
                 if not resumed:
                     _upload(box, self._inputs.later_uploads)
-                self._run_own_cells(box, folder / "files", is_resumed=bool(resumed))
+                self._run_own_cells(box, folder / "files", bool(resumed), keep_failed)
                 if self._plan.waiting(grading=True):
                     self._grade(box, folder)
             self._verdict.wall_ms = round((time.perf_counter() - started) * 1000, 1) if started else 0
@@ -153,15 +154,27 @@ class Attempt:
             self._verdict.resumed_after = step.number
         return box
 
-    def _run_own_cells(self, box: Sandbox, folder: Path, is_resumed: bool) -> None:
-        with self._saving(box, folder) as files:
+    def _run_own_cells(self, box: Sandbox, folder: Path, is_resumed: bool, keep_failed: bool) -> None:
+        is_graded_here = bool(self._plan.waiting(grading=True)) and not self._task.grade_apart
+        with self._saving(box, folder) as files, contextlib.ExitStack() as at_end:
+            at_end.callback(self._complete_files, box, files, needs_kernel=keep_failed or is_graded_here)
             if is_resumed and self._trail and self._trail.earlier:
                 files.paths.update(self._trail.earlier.files)
             for step in self._judge.in_turn(grading=False):
                 self._mark(box, files)
                 self._judge.run_step(box, step, files)
+            self._judge.compare_updatable()
             if self._plan.waiting(grading=True):
                 self._mark(box, files)
+
+    def _complete_files(self, box: Sandbox, files: ProducedFiles, needs_kernel: bool) -> None:
+        """Write out the files that cells left open. A kernel's exit does, and also ends an archive."""
+        if files.paths and self._verdict.cause not in ("crash", "sandbox"):
+            with contextlib.suppress(FirecellError):
+                if not needs_kernel:
+                    box.restart()
+                elif box.run(f"{loading('flushing')}.flush_files()", timeout=self._judge.cell_timeout_s).state_lost:
+                    self._distrust_trail()
 
     def _mark(self, box: Sandbox, files: ProducedFiles) -> None:
         # Cells run on after a difference, but it is the first failure that has to be mended.
@@ -177,7 +190,9 @@ class Attempt:
         if self._task.grade_apart:
             box = self._start()
             self._furnish(box, folder / "files")
-        elif not can_fail(box, self._judge.cell_timeout_s):
+        grader = self._inputs.grader
+        script = grader.name if grader and grader.suffix.lower() == ".py" else None
+        if not start_grader(box, script, self._judge.cell_timeout_s):
             self._distrust_trail()
             self._judge.fail(
                 "grading", "the kernel cannot be graded: it was replaced, or a false assertion no longer fails"
@@ -185,12 +200,14 @@ class Attempt:
             raise Halt
         try:
             _upload(box, self._inputs.grading_uploads)
+            problem = link_files(box, list(self._inputs.grading_uploads), self._judge.cell_timeout_s)
         except InvalidRequest as error:
-            self._judge.fail("grading", f"the notebook left something in the way of the grading's files: {error}")
-            raise Halt from None
+            problem = str(error)
+        if problem:
+            self._judge.fail("grading", f"the notebook left something in the way of the grading's files: {problem}")
+            raise Halt
         with self._saving(box, folder / "grading-files") as files:
-            for step in self._judge.in_turn(grading=True):
-                self._judge.run_step(box, step, files)
+            self._judge.grade(box, files)
 
     def _furnish(self, box: Sandbox, produced: Path) -> None:
         """Produced files get a folder of their own, where none can pass for a module or for the grading's data."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from firecell._errors import InvalidRequest
-from firecell._eval.store import MARKER, RUNS
+from firecell._eval.store import LAST_PASSED, MARKER, RUNS
 from firecell._eval.tasks import Settings, Task, read_task_list, with_defaults
 
 _LIST_SUFFIXES = (".jsonl", ".ndjson")
@@ -42,6 +42,8 @@ def _notebooks_in(top: Path, out: Path) -> Iterator[Path]:
         here = Path(folder)
         notebooks = sorted(name for name in names if name.lower().endswith(".ipynb") and not name.startswith("."))
         passed_over = {Path(name).with_suffix(".data").name for name in notebooks}
+        if MARKER in names:
+            passed_over.add(LAST_PASSED)
         # Naming an earlier run's folder asks for its executed notebooks. Coming across one does not.
         if MARKER in names and (here != top or here.resolve() == out.resolve()):
             passed_over.add(RUNS)

@@ -1,23 +1,35 @@
-"""A digest of all that a task's verdict depends on, as far as this side of a sandbox can see."""
+"""A digest of all that a task's verdict depends on."""
 
+import contextlib
 import functools
 import hashlib
 import json
+import secrets
+import threading
 from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from firecell._errors import FirecellError
 from firecell._eval.inputs import Inputs
 from firecell._eval.plan import Step
+from firecell._eval.sandboxed import loading
+from firecell._eval.sandboxes import Sandboxes
 from firecell._eval.tasks import Task
+from firecell._models.images import DEFAULT_IMAGE
+
+_ASKING_S = 120
 
 
 class Fingerprints:
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, sandboxes: Sandboxes) -> None:
         """`where` names the gateway and the backend."""
         self._context = [version("firecell"), where]
+        self._sandboxes = sandboxes
+        self._environments: dict[bytes, str] = {}
+        self._asking = threading.Lock()
         # Many tasks share their data.
         self._digest = functools.cache(_digest)
 
@@ -34,15 +46,25 @@ class Fingerprints:
         return sorted((name, self._digest(file)) for name, file in uploads.items())
 
     def _of_facts(self, task: Task, *facts: object) -> str:
-        settings = msgspec.to_builtins(task)
-        for name in ("data", "image"):
-            if not settings[name]:
-                # Stored fingerprints lack it.
-                del settings[name]
-        if task.limits:
-            # Stored fingerprints have these four even where they are null.
-            settings["limits"] = dict.fromkeys(("memory_mb", "cpus", "disk_mb", "processes")) | settings["limits"]
-        return hashlib.sha256(json.dumps([self._context, settings, *facts]).encode()).hexdigest()
+        everything = [self._context, self._environment_of(task), msgspec.to_builtins(task), *facts]
+        return hashlib.sha256(json.dumps(everything).encode()).hexdigest()
+
+    def _environment_of(self, task: Task) -> str:
+        with self._asking:
+            if (key := msgspec.json.encode([task.image, task.data, task.limits])) not in self._environments:
+                self._environments[key] = self._ask(task)
+            return self._environments[key]
+
+    def _ask(self, task: Task) -> str:
+        """If a sandbox does not say, the answer is one that no other run has."""
+        with contextlib.suppress(FirecellError), self._sandboxes.open(None, task, 2 * _ASKING_S) as box:
+            facts = box.info()
+            has_image = facts.backend != "process" or facts.image != DEFAULT_IMAGE
+            limit_s = min(_ASKING_S, facts.ceilings.get("timeout", _ASKING_S))
+            execution = box.run(f"print({loading('environment')}.digest({has_image}))", timeout=limit_s)
+            if execution.status == "ok" and execution.stdout:
+                return execution.stdout
+        return secrets.token_hex()
 
 
 def _digest(path: Path) -> str:

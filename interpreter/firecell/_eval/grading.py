@@ -1,14 +1,54 @@
-"""Evidence that a grading cell ran to its end, in a kernel that the graded code has had the use of."""
+"""Evidence that a grading cell ran to its end and checked something, in a kernel that the graded code may have used."""
 
+import contextlib
 import re
 import secrets
 import textwrap
 
+import msgspec
+from msgspec import Struct
+
 from firecell import Sandbox
+from firecell._eval.compare.text import lines_of
+from firecell._eval.sandboxed import loading
+from firecell._eval.sandboxed.marking import HOOK
 from firecell._sources.notebooks import Json
 
 _RECEIPT_MIME = "text/x-firecell-receipt"
+_GRADER = f"__import__('sys').{HOOK}"
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)[ \t]*(.*)\n?")
+# The last lines of pytest, unittest and doctest, for a command whose exit code was lost in a pipe.
+_PYTEST_SUMMARY = re.compile(r"^[= ]{0,99}(no tests ran|\d+ \w+(?:, \d+ \w+){0,9}) in [\d.]+s\b", re.MULTILINE)
+_UNITTEST_SUMMARY = re.compile(r"^Ran (\d{1,9}) tests? in [\d.]+s\n\n(.*)", re.MULTILINE)
+_DOCTEST_FAILURE = re.compile(r"^\*\*\*Test Failed\*\*\* \d+ failures?", re.MULTILINE)
+
+
+class Report(Struct):
+    """What the grader in the kernel saw. `has_tests` says that the cell defined some, which have yet to run."""
+
+    receipt: str
+    failures: list[str]
+    skipped: list[str]
+    has_checked: bool
+    has_run_command: bool
+    has_tests: bool
+
+    def take_summaries(self, text: str) -> None:
+        """A command that succeeded is a check, unless it was a test runner that says otherwise."""
+        runs = [
+            (bool(re.search(r"\d (failed|error)", one)), "passed" in one, one) for one in _PYTEST_SUMMARY.findall(text)
+        ]
+        runs += [
+            (one.startswith("FAILED"), int(count) > 0 and f"skipped={count})" not in one, one)
+            for count, one in _UNITTEST_SUMMARY.findall(text)
+        ]
+        runs += [(True, False, one) for one in _DOCTEST_FAILURE.findall(text)]
+        self.failures += [f"tests failed: {summary}" for has_failed, _, summary in runs if has_failed]
+        self.has_checked |= not runs or any(has_passed for _, has_passed, _ in runs)
+
+    def problem(self) -> str | None:
+        more = f" (and {len(self.failures) - 1:,} more)" if len(self.failures) > 1 else ""
+        return f"{self.failures[0]}{more}" if self.failures else None
 
 
 class Receipt:
@@ -24,22 +64,42 @@ class Receipt:
             code = f"get_ipython().run_cell_magic({magic[1]!r}, {magic[2]!r}, {code[magic.end() :]!r})"
         elif code.lstrip("\n").startswith((" ", "\t")):
             code = textwrap.dedent(code)
-        return f"{code}\n\n__import__('IPython').display.publish_display_data({{{_RECEIPT_MIME!r}: {self._value!r}}})"
+        return f"{code}\n\n{_GRADER}['finish']({self._value!r})"
 
-    def take_from(self, outputs: list[Json]) -> bool:
-        """Remove every trace of it, and return whether it was shown."""
-        count = len(outputs)
-        outputs[:] = [output for output in outputs if output.get("data", {}).get(_RECEIPT_MIME) != self._value]
-        for output in outputs:
+    def code_for_tests(self) -> str:
+        """It runs the tests that this receipt's cell defined."""
+        return f"{_GRADER}['run_tests']({self._value!r})"
+
+    def take_from(self, outputs: list[Json]) -> Report | None:
+        """Remove every trace of it, and return the report that came with it."""
+        report = None
+        for output in list(outputs):
             if "traceback" in output:
                 output["traceback"] = [line for line in output["traceback"] if self._value not in line]
-        return len(outputs) < count
+            elif self._value in (text := output.get("data", {}).get(_RECEIPT_MIME, "")):
+                outputs.remove(output)
+                with contextlib.suppress(ValueError):
+                    report = msgspec.json.decode(text, type=Report)
+        if report and report.has_run_command:
+            report.take_summaries("\n".join(lines_of("\n".join(output.get("text", "") for output in outputs))))
+        return report
 
 
-def can_fail(box: Sandbox, timeout_s: float) -> bool:
-    """Whether a false assertion still fails. It does not if assertions are being dropped, or errors hidden."""
+def start_grader(box: Sandbox, script: str | None, timeout_s: float) -> bool:
+    """Return whether a false assertion then fails. It does not if assertions are being dropped, or errors hidden."""
+    grader = (
+        f"{loading('marking', 'running', 'recognising', 'grader')}.Grader(get_ipython(), {_RECEIPT_MIME!r}, {script!a})"
+    )
+    started = box.run(f"{grader}.install()", timeout=timeout_s)
     number = secrets.randbelow(10**6)
     code = f"assert {number} == {number + 1 + secrets.randbelow(10**6)}"
-    execution = box.run(Receipt().added_to(code), timeout=timeout_s)
+    probe = box.run(Receipt().added_to(code), timeout=timeout_s)
     # Any error will do: after `%pdb on`, the one reported is the debugger's.
-    return not execution.state_lost and execution.status == "error"
+    return (started.status, probe.status) == ("ok", "error") and not (started.state_lost or probe.state_lost)
+
+
+def link_files(box: Sandbox, paths: list[str], timeout_s: float) -> str | None:
+    """Put the grading's files in the working directory as well as the home. Return what prevented that."""
+    names = sorted({path.partition("/")[0] for path in paths})
+    error = box.run(f"{_GRADER}['link']({names!a})", timeout=timeout_s).error if names else None
+    return error.message if error else None

@@ -2,17 +2,20 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from firecell import Execution, FirecellError, InvalidRequest, Sandbox
-from firecell._core.results import weight
-from firecell._eval.compare.cells import CUT_OUTPUT, compare_cell
-from firecell._eval.grading import Receipt
-from firecell._eval.outputs import count_of, follow
+from firecell._eval.compare.cells import Baseline, compare_cell
+from firecell._eval.compare.findings import Findings
+from firecell._eval.compare.leeway import Leeway
+from firecell._eval.compare.updates import is_updatable, with_updates_in_place
+from firecell._eval.completing import Completer
+from firecell._eval.grading import Receipt, Report
+from firecell._eval.outputs import count_of, follow, weight_of
 from firecell._eval.plan import DoneCell, Plan, Step
-from firecell._eval.tasks import DEFAULT_TOLERANCE, Task
+from firecell._eval.tasks import Task
 from firecell._eval.verdict import FORMAT, Cause, Score, Verdict
 from firecell._sdk.produced import TOO_MANY_FILES, ProducedFiles
 from firecell._sources.notebooks import Json
@@ -37,6 +40,9 @@ class Judge:
         self._verdict = verdict
         self._step: Step | None = None
         self._room_bytes = MAX_OUTPUT_BYTES
+        self._completer = Completer()
+        self._leeway = Leeway.of(task)
+        self._baseline = Baseline(plan.document["metadata"], [step.stored for step in plan.steps if step.stored])
 
     def fail_setup(self, outcome: Verdict) -> None:
         if self._verdict.status == "passed":
@@ -66,7 +72,7 @@ class Judge:
         steps = self._plan.before_grading[: len(cells)]
         for step, done in zip(steps, cells, strict=True):
             step.take_over(done)
-            self._room_bytes -= _weight(done.outputs)
+            self._room_bytes -= weight_of(done.outputs)
             if not step.verdict.setup:
                 self.left_s -= (step.verdict.wall_ms or 0) / 1000
             if not step.listed_all_files:
@@ -75,36 +81,95 @@ class Judge:
         return steps
 
     def run_step(self, box: Sandbox, step: Step, files: ProducedFiles | None) -> None:
+        execution = self._run(box, step, step.cell["source"], files)
+        step.verdict.status = "allowed_error" if execution.error else "passed"
+        step.cell["outputs"], is_whole = self._completer.complete(box, execution, step.cell["outputs"])
+        step.verdict.is_cut = not is_whole
+        if step.stored is not None and not is_updatable(step.cell["outputs"]):
+            self._take_findings(step, self._compare(step, step.cell["outputs"]))
+
+    def compare_updatable(self) -> None:
+        """Call it after the last cell. Jupyter stores an update in the cell of its display, and firecell as it came."""
+        steps = [step for step in self._plan.steps if is_updatable(step.cell["outputs"])]
+        as_they_came = [step.cell["outputs"] for step in steps]
+        readings = [
+            [(step, self._compare(step, one)) for step, one in zip(steps, outputs, strict=True) if step.stored]
+            for outputs in (with_updates_in_place(as_they_came), as_they_came)
+        ]
+        for step, findings in min(readings, key=lambda reading: sum(bool(one.differences) for _, one in reading)):
+            self._step = step
+            self._take_findings(step, findings)
+        self._step = None
+
+    def grade(self, box: Sandbox, files: ProducedFiles) -> None:
+        """Tests run after the last cell, which may have what they need. A failure lets the rest run, for the score."""
+        reports: list[Report] = []
+        with_tests: list[tuple[Step, Receipt]] = []
+        for step in self.in_turn(grading=True):
+            if report := self._run_grading(box, step, step.cell["source"], receipt := Receipt(), files):
+                reports.append(report)
+                with_tests += [(step, receipt)] if report.has_tests else []
+        for step, receipt in with_tests:
+            self._step = step
+            if report := self._run_grading(box, step, receipt.code_for_tests(), Receipt(), files):
+                reports.append(report)
+        self._step = None
+        if skipped := [name for report in reports for name in report.skipped]:
+            self.warn(f"the grading skipped {', '.join(skipped)}")
+        if self._verdict.status == "passed" and not any(report.has_checked for report in reports):
+            self.fail("grading", "the grading checked nothing: no assertion or test of it was run", is_error=True)
+
+    def _run_grading(
+        self, box: Sandbox, step: Step, code: str, receipt: Receipt, files: ProducedFiles
+    ) -> Report | None:
+        """Gives a report only if the code passed."""
+        report = None
+
+        def has_ended_well(outputs: list[Json]) -> bool:
+            nonlocal report
+            return bool(report := receipt.take_from(outputs))
+
+        execution = self._run(box, step, receipt.added_to(code), files, has_ended_well)
+        step.verdict.status = "passed"
+        if problem := _described(execution) or (report.problem() if report else "the cell did not run to its end"):
+            self.fail("grading", problem)
+            return None
+        return report
+
+    def _run(
+        self,
+        box: Sandbox,
+        step: Step,
+        code: str,
+        files: ProducedFiles | None,
+        has_ended_well: Callable[[list[Json]], bool] = lambda _: False,
+    ) -> Execution:
+        """Add its outputs to the step's. It halts the task unless later cells can run."""
         if self.left_s <= 0:
             self.fail("timeout", self._overdue())
             raise Halt
-        receipt = Receipt() if step.verdict.grading else None
-        code = receipt.added_to(step.cell["source"]) if receipt else step.cell["source"]
         is_last_chance = self.left_s <= self.cell_timeout_s
-        execution, outputs = follow(box.stream(code, timeout=min(self.left_s, self.cell_timeout_s)))
-        reached_end = receipt is None or receipt.take_from(outputs)
+        execution, outputs = follow(box.stream(step.as_sent(code), timeout=min(self.left_s, self.cell_timeout_s)))
+        may_exit = has_ended_well(outputs) or (step.may_raise and not step.verdict.grading)
         self._account(step, execution)
         if files and not files.take(execution):
             step.listed_all_files = False
             self.warn(f"cell {step.number}: {TOO_MANY_FILES}")
         if execution.state_lost and execution.status not in ("died", "timeout"):
             self.lost_kernel_between_cells = True
-        self._room_bytes -= _weight(outputs)
+        self._room_bytes -= weight_of(outputs)
         if self._room_bytes < 0:
             self.fail("output_limit", f"the notebook's outputs add up to over {MAX_OUTPUT_BYTES // 2**20} MiB")
             raise Halt
-        step.cell["outputs"] = outputs
-        if ending := self._ending(step, execution, is_last_chance):
+        step.cell["outputs"] = step.cell["outputs"] + outputs
+        if ending := self._ending(step, execution, is_last_chance, may_exit):
             self.fail(*ending)
             raise Halt
-        step.verdict.status = "allowed_error" if execution.error else "passed"
-        if receipt and (execution.error or not reached_end):
-            # The next ones still run, for the score.
-            self.fail("grading", _described(execution) or "the cell did not run to its end")
-        elif step.stored is not None:
-            self._compare(step, step.stored, execution)
+        return execution
 
-    def _ending(self, step: Step, execution: Execution, is_last_chance: bool) -> tuple[Cause, str] | None:
+    def _ending(
+        self, step: Step, execution: Execution, is_last_chance: bool, may_exit: bool
+    ) -> tuple[Cause, str] | None:
         error = execution.error
         if execution.status == "timeout":
             limit = f"the cell ran past its limit of {self.cell_timeout_s:g} s"
@@ -117,19 +182,22 @@ class Judge:
             return "crash", _described(execution).partition(" Its variables are lost")[0]
         if execution.state_lost:
             return "crash", "the kernel ended or was restarted before this cell, and its variables were lost"
-        if execution.exited and (step.verdict.grading or not step.may_raise):
+        if execution.exited and not may_exit:
             return "exit", "the cell called exit()"
         if execution.status != "ok" and not (step.verdict.grading or step.may_raise or self._task.allow_errors):
             return "exception", _described(execution)
         return None
 
-    def _compare(self, step: Step, stored: dict[str, object], execution: Execution) -> None:
-        tolerance = DEFAULT_TOLERANCE if self._task.tolerance is None else self._task.tolerance
-        findings = compare_cell(stored, step.cell["outputs"], tolerance)
-        if execution.truncated:
-            findings.note(CUT_OUTPUT)
+    def _compare(self, step: Step, outputs: list[Json]) -> Findings:
+        assert step.stored is not None
+        return compare_cell(step.stored, outputs, self._baseline, self._leeway, step.verdict.is_cut)
+
+    def _take_findings(self, step: Step, findings: Findings) -> None:
+        for difference in findings.differences:
+            if not self._completer.has_room_for(weight_of(difference.sides)):
+                difference.sides = []
         step.verdict.differences, step.verdict.not_compared = findings.differences, findings.not_compared
-        step.verdict.stored_pictures = findings.stored_pictures
+        step.verdict.unchecked = findings.unchecked
         self._note_not_compared(step)
         if findings.differences:
             self.fail("difference", findings.differences[0].summary)
@@ -141,14 +209,15 @@ class Judge:
     def _account(self, step: Step, execution: Execution) -> None:
         usage, verdict = execution.usage, self._verdict
         self.left_s -= usage.wall_ms / 1000
-        step.cell["execution_count"], step.verdict.wall_ms = count_of(execution), usage.wall_ms
+        step.cell["execution_count"] = step.cell["execution_count"] or count_of(execution)
+        step.verdict.wall_ms = (step.verdict.wall_ms or 0) + usage.wall_ms
         verdict.cpu_ms = round(verdict.cpu_ms + usage.cpu_ms, 1)
         verdict.peak_memory_bytes = max(verdict.peak_memory_bytes, usage.peak_memory_bytes)
 
     def _overdue(self) -> str:
         return f"the notebook ran past its limit of {self._task.notebook_timeout:g} s"
 
-    def fail(self, cause: Cause, message: str) -> None:
+    def fail(self, cause: Cause, message: str, is_error: bool = False) -> None:
         """The first failure is the notebook's."""
         step, verdict, message = self._step, self._verdict, _shortened(message)
         if step:
@@ -156,7 +225,7 @@ class Judge:
             if step.verdict.wall_ms is not None:
                 step.verdict.status = "failed"
         if verdict.status == "passed":
-            verdict.status = "error" if cause in ("input", "setup", "sandbox") else "failed"
+            verdict.status = "error" if is_error or cause in ("input", "setup", "sandbox") else "failed"
             verdict.cause, verdict.message = cause, message
             if step:
                 verdict.failed_cell, verdict.failed_cell_id = step.number, step.cell["id"]
@@ -166,16 +235,17 @@ class Judge:
 
     def sum_up(self) -> None:
         steps = self._plan.steps
+        self._step = None
+        # Last, since a failure says more.
+        if self._verdict.status == "passed" and (unchecked := [step for step in steps if step.verdict.unchecked]):
+            self.fail("input", f"it could not be compared: {unchecked[0].verdict.unchecked}")
+            self._verdict.failed_cell, self._verdict.failed_cell_id = unchecked[0].number, unchecked[0].cell["id"]
         self._verdict.cells = dict(Counter(step.verdict.status for step in steps))
         if graders := [one.status for step in steps if (one := step.verdict).grading and one.status != "skipped"]:
             self._verdict.grading = Score(passed=graders.count("passed"), total=len(graders))
         for step in steps:
             step.cell["metadata"]["firecell"] = msgspec.to_builtins(step.verdict)
         self._plan.document["metadata"]["firecell"] = {"format": FORMAT, "status": self._verdict.status}
-
-
-def _weight(outputs: list[Json]) -> int:
-    return weight({"outputs": msgspec.Raw(msgspec.json.encode(outputs))})
 
 
 def _described(execution: Execution) -> str:

@@ -1,17 +1,22 @@
 """From a cell's events to a notebook's outputs, in the order in which they came."""
 
+import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
 from firecell._core.output import MAX_STREAM_CHARS
+from firecell._core.results import weight
 from firecell._core.screen import Screen
 from firecell._errors import SandboxFailed
 from firecell._eval.document import sound_bundle
 from firecell._models.executions import ClearEvent, EndEvent, Event, Execution, Result, ResultEvent, TextEvent
 from firecell._sources.notebooks import Json
 from firecell_guest._wire import CHART_MIME, TABLE_MIME
+
+# The key, in an output's metadata, of what firecell adds for a later comparison.
+OURS = "firecell"
 
 _MAX_PIECES = 2000
 
@@ -54,18 +59,24 @@ def _outputs(execution: Execution, pieces: list[_Text | None]) -> list[Json]:
     outputs = []
     for piece in pieces:
         if piece is None:
-            outputs += [_display(result, execution) for result in [next(results, None)] if result]
+            outputs += [display_of(result, execution) for result in [next(results, None)] if result]
         elif piece.stream in whole:
             outputs.append(_stream(piece.stream, whole[piece.stream]))
             whole[piece.stream] = ""
         else:
             outputs.append(_stream(piece.stream, piece.screen.text()))
     outputs += [_stream(stream, text) for stream, text in whole.items()]
-    outputs += [_display(result, execution) for result in results]
+    outputs += [display_of(result, execution) for result in results]
     if error := execution.error:
         traceback = (error.traceback or f"{error.name}: {error.message}").split("\n")
         outputs.append({"output_type": "error", "ename": error.name, "evalue": error.message, "traceback": traceback})
     return [output for output in outputs if output.get("text") != ""]
+
+
+def weight_of(value: object) -> int:
+    return weight(
+        {"": msgspec.Raw(json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace"))}
+    )
 
 
 def count_of(execution: Execution) -> int | None:
@@ -77,13 +88,16 @@ def _stream(name: str, text: str) -> Json:
     return {"output_type": "stream", "name": name, "text": text}
 
 
-def _display(result: Result, execution: Execution) -> Json:
+def display_of(result: Result, execution: Execution) -> Json:
     data = sound_bundle(result.mime)
     if result.table:
         data[TABLE_MIME] = msgspec.to_builtins(msgspec.structs.replace(result.table, handle=None))
     if result.chart:
         data[CHART_MIME] = msgspec.json.decode(msgspec.json.encode(result.chart))
-    output = {"output_type": "display_data", "data": data, "metadata": result.metadata}
+    metadata = {name: value for name, value in result.metadata.items() if name != OURS}
+    if result.display_id is not None:
+        metadata[OURS] = {"display_id": result.display_id, "is_update": result.is_update}
+    output = {"output_type": "display_data", "data": data, "metadata": metadata}
     if result.is_value:
         return output | {"output_type": "execute_result", "execution_count": count_of(execution)}
     return output

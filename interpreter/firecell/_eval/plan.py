@@ -9,12 +9,15 @@ from msgspec.structs import replace
 from firecell._errors import InvalidRequest
 from firecell._eval.document import blank_document
 from firecell._eval.inputs import Inputs
+from firecell._eval.markers import markers_of
 from firecell._eval.tasks import Task, listed
 from firecell._eval.verdict import CellStatus, CellVerdict
 from firecell._sources.notebooks import Json, code_cell, has_code, read_notebook, tags_of
+from firecell_guest._wire.scripts import script_cell
 
 _INJECTED = "injected-parameters"
 _INJECTED_SETUP = "injected-setup"
+_SCRIPT = "is_script"
 
 
 class DoneCell(Struct, kw_only=True):
@@ -34,11 +37,19 @@ class Step:
     cell: Json
     stored: Json | None
     verdict: CellVerdict
+    is_script: bool = False
     listed_all_files: bool = True
 
     @property
     def may_raise(self) -> bool:
-        return "raises-exception" in tags_of(self.cell)
+        return markers_of(self.cell).may_raise
+
+    def as_sent(self, code: str) -> str:
+        """IPython would strip the `>>>` of a doctest, as it does in a notebook."""
+        is_as_written = self.is_script or (
+            self.verdict.grading and ">>>" in code and not code.lstrip().startswith(">>>")
+        )
+        return script_cell(None, code) if is_as_written else code
 
     def facts(self) -> list[object]:
         """All that decides how it runs and is judged."""
@@ -68,10 +79,10 @@ class Plan:
 
     @classmethod
     def of(cls, task: Task, inputs: Inputs, setup: list[Json]) -> "Plan":
-        notebook = read_notebook(inputs.notebook)
+        notebook = _read(inputs.notebook)
         # An executed notebook has the set-up that it ran with.
         own = [cell for cell in notebook["cells"] if not (setup and _INJECTED_SETUP in tags_of(cell))]
-        graders = read_notebook(inputs.grader)["cells"] if inputs.grader else []
+        graders = _read(inputs.grader)["cells"] if inputs.grader else []
         graders = [*graders, *map(code_cell, listed(task.grading_code))]
         is_graded_from_outside = bool(inputs.grader) or task.grading_code is not None
         if is_graded_from_outside and not any(map(_runs, graders)):
@@ -92,8 +103,10 @@ class Plan:
                 is_setup = number <= len(setup)
                 is_compared = task.compare and not (grading or is_setup) and source is not injected
                 verdict = CellVerdict(status=_first_status(source), grading=grading, setup=is_setup)
-                steps.append(Step(number, cell, source if is_compared else None, verdict))
+                steps.append(Step(number, cell, source if is_compared else None, verdict, _SCRIPT in source))
         plan = cls(document, steps, not is_graded_from_outside and any(step.verdict.grading for step in steps))
+        if plan.grading_is_inline and not plan.waiting(grading=True):
+            raise InvalidRequest("every grading cell is skipped, so nothing would be checked")
         if not plan.waiting(grading=True) and (task.grade_apart or inputs.grading_uploads):
             raise InvalidRequest("the task has settings for grading, and no grading cell to run")
         return plan
@@ -103,7 +116,7 @@ class Plan:
         """Its steps are the first of each plan that has this set-up."""
         document = blank_document({}, setup)
         steps = [
-            Step(number, cell, None, CellVerdict(status=_first_status(source), setup=True))
+            Step(number, cell, None, CellVerdict(status=_first_status(source), setup=True), _SCRIPT in source)
             for number, (source, cell) in enumerate(zip(setup, document["cells"], strict=True), 1)
             if has_code(source)
         ]
@@ -118,7 +131,7 @@ class Plan:
 
 
 def read_setup(path: Path) -> list[Json]:
-    cells = read_notebook(path)["cells"]
+    cells = _read(path)["cells"]
     if not any(map(_runs, cells)):
         raise InvalidRequest(f"the set-up {path} has no cell to run")
     if any("grading" in tags_of(cell) for cell in cells):
@@ -134,12 +147,19 @@ def parameters_code(parameters: Json) -> str:
     return "".join(["# Parameters\n", *(f"{name} = {value!r}\n" for name, value in parameters.items())])
 
 
+def _read(path: Path) -> Json:
+    notebook = read_notebook(path)
+    if path.suffix.lower() == ".py":
+        notebook["cells"][0][_SCRIPT] = True
+    return notebook
+
+
 def _first_status(cell: Json) -> CellStatus:
     return "not_run" if _runs(cell) else "skipped"
 
 
 def _runs(cell: Json) -> bool:
-    return has_code(cell) and "skip-execution" not in tags_of(cell)
+    return has_code(cell) and not markers_of(cell).skip
 
 
 def _inject(cells: list[Json], parameters: Json) -> Json:

@@ -35,7 +35,7 @@ class Sandboxes:
 
     @contextlib.contextmanager
     def open(
-        self, task_name: str, settings: Settings, ttl_s: float, checkpoint: str | None = None
+        self, task_name: str | None, settings: Settings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
         """A copy of a checkpoint has its limits, its data and its image."""
         try:
@@ -85,10 +85,10 @@ class Sandboxes:
         for box in live:
             self._close(box)
 
-    def _start_when_there_is_room(self, task_name: str, settings: Settings, checkpoint: str | None) -> Sandbox:
+    def _start_when_there_is_room(self, task_name: str | None, settings: Settings, checkpoint: str | None) -> Sandbox:
         url, token, backend = self._where
         own = Settings() if checkpoint else settings
-        metadata = {"eval": task_name[-1000:]}
+        metadata = {"eval": task_name[-1000:]} if task_name else None
         deadline, next_try = time.monotonic() + _PATIENCE_S, 0.0
         while not self.stopped:
             if time.monotonic() < next_try:

@@ -18,7 +18,7 @@ from firecell._eval.verdict import FORMAT, ExecutedCell, Verdict
 from firecell._sources.notebooks import read_notebook
 
 MARKER = ".firecell-eval"
-RUNS = "runs"
+RUNS, LAST_PASSED = "runs", "last-passed"
 RESULTS, JUNIT, REPORT = "results.jsonl", "junit.xml", "report.html"
 
 _VERDICT = "result.json"
@@ -45,12 +45,15 @@ class Store:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / LAST_PASSED).rmdir()
         self._held.close()
 
     def check_spares(self, inputs: Iterable[Path], task_names: Iterable[str]) -> None:
         """Refuse a run that would replace one of its own inputs."""
         written = [self.folder / name for name in (RESULTS, JUNIT, REPORT, MARKER)]
-        places = {Path(os.path.realpath(path)) for path in (*written, *map(self.place_of, task_names))}
+        written += [place for name in task_names for place in (self.place_of(name), self._aside_of(name))]
+        places = {Path(os.path.realpath(path)) for path in written}
         for path in inputs:
             real = Path(os.path.realpath(path))
             if not places.isdisjoint((real, *real.parents)):
@@ -63,15 +66,19 @@ class Store:
 
     def finished(self, task_name: str, fingerprint: str) -> Verdict | None:
         """An `error` is no finished work: nothing was judged."""
-        with contextlib.suppress(OSError, ValueError, RecursionError):
-            verdict = msgspec.json.decode((self.place_of(task_name) / _VERDICT).read_bytes(), type=Verdict)
+        if verdict := self._verdict_of(task_name):
             is_current = (verdict.format, verdict.fingerprint) == (FORMAT, fingerprint)
             if is_current and verdict.status != "error" and (self.folder / (verdict.executed or "")).is_file():
                 return verdict
         return None
 
     def clear(self, task_name: str) -> Path:
+        """A result that passed is set aside, until another has."""
         place = self.place_of(task_name)
+        if (earlier := self._verdict_of(task_name)) and earlier.status == "passed":
+            shutil.rmtree(aside := self._aside_of(task_name), ignore_errors=True)
+            aside.parent.mkdir(exist_ok=True)
+            place.rename(aside)
         # First, so that a stop half way leaves no verdict without its files.
         (place / _VERDICT).unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
@@ -80,8 +87,13 @@ class Store:
         return place
 
     def finish(self, task_name: str, verdict: Verdict) -> None:
+        aside = self._aside_of(task_name)
+        if verdict.status != "passed" and aside.exists():
+            verdict.warnings.append(f"the last result that passed is in {aside.relative_to(self.folder).as_posix()}")
         with replacing(self.place_of(task_name) / _VERDICT) as file:
             file.write(_line(verdict))
+        if verdict.status == "passed":
+            shutil.rmtree(aside, ignore_errors=True)
 
     def begin_results(self) -> None:
         """An earlier run's reports must not pass for this one's."""
@@ -102,6 +114,14 @@ class Store:
             if verdict.executed:
                 return msgspec.convert(read_notebook(self.folder / verdict.executed)["cells"], list[ExecutedCell])
         return []
+
+    def _aside_of(self, task_name: str) -> Path:
+        return self.folder / LAST_PASSED / self.place_of(task_name).name
+
+    def _verdict_of(self, task_name: str) -> Verdict | None:
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            return msgspec.json.decode((self.place_of(task_name) / _VERDICT).read_bytes(), type=Verdict)
+        return None
 
     def _claim(self, marker: BinaryIO) -> None:
         if sys.platform != "win32":

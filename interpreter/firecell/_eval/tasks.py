@@ -1,9 +1,12 @@
 """A task is one notebook with its settings. A task list has one on each line, as JSON."""
 
+import json
 import keyword
 import os
+import re
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,11 +20,12 @@ from firecell._models.sandboxes import RequestedLimits
 from firecell._sources.nesting import check_nesting
 
 MAX_LIST_BYTES = 256 * 2**20
-DEFAULT_TOLERANCE = 1e-6
 _MAX_PARAMETER_LEVELS = 100
 
 _Path = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+_Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Ignored = Literal["durations", "missing", "pictures", "stderr", "styling", "unmarked", "widgets"]
 
 
 class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -41,13 +45,22 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     data: SourceNames | None = None
     allow_errors: bool | None = None
     compare: bool | None = None
-    tolerance: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    tolerance: _Fraction | None = None
+    abs_tolerance: Annotated[float, Meta(ge=0, le=1e300)] | None = None
+    picture_tolerance: _Fraction | None = None
+    ignore: list[Ignored] | None = None
+    mask: list[str] | str | None = None
 
     def __post_init__(self) -> None:
         check_nesting(self.parameters, _MAX_PARAMETER_LEVELS)
         for name in self.parameters or ():
             if not name.isidentifier() or keyword.iskeyword(name):
                 raise ValueError(f"the parameter {name[:100]!r} is not a name that Python allows for a variable")
+        for pattern in listed(self.mask):
+            try:
+                re.compile(pattern)
+            except (re.error, OverflowError) as error:
+                raise ValueError(f"the mask {pattern[:100]!r} is not a regular expression: {error}") from None
 
 
 class Task(Settings, kw_only=True, frozen=True):
@@ -80,6 +93,16 @@ def with_defaults(task: Task, defaults: Settings) -> Task:
     )
 
 
+def check_keys(text: str) -> None:
+    """Refuse JSON that repeats a key, of which a reader would keep only the last."""
+
+    def check(pairs: list[tuple[str, object]]) -> None:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"the key {repeated[0][:100]!r} is repeated")
+
+    json.loads(text, object_pairs_hook=check, parse_int=str)
+
+
 def read_task_list(path: Path) -> list[Task]:
     try:
         if path.stat().st_size > MAX_LIST_BYTES:
@@ -95,7 +118,8 @@ def read_task_list(path: Path) -> list[Task]:
         if line.strip():
             try:
                 tasks.append(_relative_to(path.parent, msgspec.json.decode(line, type=Task)))
-            except (msgspec.DecodeError, RecursionError, UnicodeEncodeError) as error:
+                check_keys(line)
+            except (ValueError, RecursionError) as error:
                 raise InvalidRequest(f"{path}, line {number}, is not a task: {error}") from None
     return tasks
 

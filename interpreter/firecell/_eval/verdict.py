@@ -1,4 +1,4 @@
-"""What became of a task, and of each of its cells. Both are stored, so a change to either needs a new FORMAT."""
+"""What became of a task, and of each of its cells. Both are stored, so a new field needs a default, or a new FORMAT."""
 
 from typing import Any, Literal
 
@@ -55,15 +55,27 @@ class Verdict(Struct, kw_only=True):
         return f"resumed after cell {self.resumed_after}, from an earlier run's state" if self.resumed_after else ""
 
 
+class Side(Struct, kw_only=True, omit_defaults=True):
+    """What the report draws of one output: a MIME bundle, or a heading and rows with the `marks` that differ."""
+
+    bundle: dict[str, Any] = {}
+    rows: list[list[str]] = []
+    marks: list[tuple[int, int]] = []
+
+
 class Difference(Struct, kw_only=True, omit_defaults=True):
-    """Each of `lines` starts with `-` if it is the stored output's, `+` if it is the new one's, or else a space."""
+    """Each of `lines` starts with `-` if it is the stored output's, `+` if it is the new one's, or else a space.
+
+    `sides` are the stored output, the new one, and for pictures where they differ.
+    """
 
     summary: str
     lines: list[str] = []
+    sides: list[Side] = []
 
 
 class CellVerdict(Struct, kw_only=True, omit_defaults=True):
-    """A code cell's `firecell` metadata. `stored_pictures` are MIME bundles that the new pictures may not match."""
+    """A code cell's `firecell` metadata. `unchecked` is why it could not be compared; `is_cut`, that output is lost."""
 
     status: CellStatus
     grading: bool = False
@@ -73,7 +85,8 @@ class CellVerdict(Struct, kw_only=True, omit_defaults=True):
     message: str | None = None
     differences: list[Difference] = []
     not_compared: list[str] = []
-    stored_pictures: list[dict[str, str]] = []
+    unchecked: str | None = None
+    is_cut: bool = False
 
 
 class _CellMetadata(Struct):

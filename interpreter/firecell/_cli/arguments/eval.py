@@ -3,6 +3,8 @@ from pathlib import Path
 
 from firecell._cli.arguments import add_backend, add_data, add_image, between, count, explain
 
+IGNORED = ("durations", "missing", "pictures", "stderr", "styling", "unmarked", "widgets")
+
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -18,7 +20,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--setup", metavar="FILE", help="a .ipynb or .py file to run once; each notebook starts from a copy")
     add("--allow-errors", action="store_true", help="let any cell raise, except a grading cell")
     add("--compare", action="store_true", help="check outputs against those stored in the notebook")
-    add("--tolerance", type=float, metavar="X", help="the relative difference allowed in a number (default: 1e-6)")
+    add("--tolerance", type=float, metavar="X", help="the relative difference allowed in a number")
+    add("--abs-tolerance", type=float, metavar="X", help="the absolute difference allowed in a number")
+    add("--picture-tolerance", type=float, metavar="X", help="the fraction of a picture's pixels that may differ")
+    add("--ignore", action="append", choices=IGNORED, metavar="KIND", help=f"do not compare: {', '.join(IGNORED)}")
+    add("--mask", action="append", metavar="REGEX", help="text that may differ, such as a date")
     add("-p", "--parameter", action="append", default=[], metavar="NAME=VALUE", help="VALUE is JSON, or else text")
     add("--upload", action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
     add_image(settings)

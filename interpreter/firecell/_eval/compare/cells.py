@@ -1,120 +1,146 @@
-"""Compare all that a cell put out. Text is joined by stream, since its pieces and their order vary between runs."""
+"""Compare all that a cell put out."""
 
 import re
-from typing import Any, Literal
+from functools import partial
 
 import msgspec
-from msgspec import Struct
 
+from firecell._core.capped import cap_text
 from firecell._core.output import MAX_STREAM_CHARS
 from firecell._eval.compare.displays import compare_displays
 from firecell._eval.compare.findings import Findings
-from firecell._eval.compare.text import compare_text, lines_of, on_screen
-from firecell._eval.document import sound_bundle
-from firecell._sources.notebooks import Json, tags_of
+from firecell._eval.compare.html import unframed
+from firecell._eval.compare.leeway import Leeway
+from firecell._eval.compare.stored import Output, read_outputs, stream_of, with_stream
+from firecell._eval.compare.text import compare_text, on_screen
+from firecell._eval.compare.widgets import WIDGET_MIME, StoredWidgets
+from firecell._eval.markers import markers_of
+from firecell._sources.notebooks import Json
+from firecell_guest._wire import CHART_MIME
 
-CUT_OUTPUT = "what was cut from the output, or from the list of files"
+CUT = re.compile(r"^\[firecell: ([\d,]{1,20}) (characters|results) cut\]$", re.MULTILINE)
 
-_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
-_CAPTURING_WIDGET = re.compile(r"\b(?:interactive|Output)\(")
-_CUT = re.compile(r"^\[firecell: ([\d,]{1,20}) (characters|results) cut\]$", re.MULTILINE)
 _OPENS_PAGER = re.compile(
     r"^(?:\?|[\w.%*]+\?\?? *$|%%?(?:pinfo2?|psource|pdoc|pfile|pycat|prun|psearch|magic|quickref)\b)", re.MULTILINE
 )
+_CHOOSES_AGG = re.compile(r"""(?:\b(?:use|switch_backend)\(["']|%matplotlib +)agg\b""", re.IGNORECASE)
+_CANNOT_SHOW = re.compile(r"^.*UserWarning: FigureCanvas\w+ is non-interactive.*\n(?:  .*\n)?", re.MULTILINE)
 
 
-class _Output(Struct):
-    output_type: Literal["stream", "display_data", "execute_result", "error"]
-    name: str = "stdout"
-    text: Any = ""
-    data: Json = {}
-    ename: str = ""
-    evalue: str = ""
+class Baseline:
+    def __init__(self, metadata: Json, cells: list[Json]) -> None:
+        """What a comparison must know of the stored notebook beyond one cell."""
+        self.widgets = StoredWidgets(metadata, cells)
+        self.uses_agg = any(_CHOOSES_AGG.search(cell["source"]) for cell in cells)
 
 
-def compare_cell(stored: Json, outputs: list[Json], tolerance: float) -> Findings:
-    findings = Findings()
-    if "skip-compare" in tags_of(stored):
-        findings.note("its outputs, as its tag skip-compare asks")
+def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: Leeway, is_cut: bool) -> Findings:
+    """`is_cut` says that `outputs` lack some of what the cell put out."""
+    findings = Findings(leeway)
+    is_wanted = markers_of(stored).compare
+    if is_wanted is False:
+        findings.note("its outputs, as its marker asks")
+    elif not is_wanted and findings.ignores("unmarked"):
+        pass
     elif not stored.get("outputs") and stored.get("execution_count") is None:
         if outputs:
-            findings.note("its outputs, because the notebook was saved without running it")
+            findings.cannot_check("the notebook was saved without its outputs")
     else:
         try:
-            old, new = (msgspec.convert(side or [], list[_Output]) for side in (stored.get("outputs"), outputs))
-            new = _without_page(stored["source"], old, new, findings)
-            _compare(*_cut_alike(old, new, findings), tolerance, findings)
+            old, new = read_outputs(stored.get("outputs")), read_outputs(outputs)
+            old, new = _cut_alike(*_as_jupyter_stores(stored, old, new, baseline.uses_agg, findings), findings)
+            _compare(old, new, found := findings.apart())
+            if found.differences and baseline.widgets.may_have_caught(stored):
+                found = findings.apart()
+                new = baseline.widgets.without_caught(stored, old, new, partial(_are_same, leeway), found)
+                _compare(old, new, found)
+            findings.take(found)
         except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
             findings.differ(f"the outputs cannot be read: {error}")
+        if is_cut:
+            findings.cannot_check("it put out more than can be kept")
     return findings
 
 
-def _without_page(source: str, old: list[_Output], new: list[_Output], findings: Findings) -> list[_Output]:
-    """JupyterLab stores the answer to `len?` as the cell's last output, and nbclient does not store it."""
-    old_count, new_count = (sum(bool(one.data) for one in side) for side in (old, new))
-    if new_count == old_count + 1 and new[-1].output_type == "display_data" and _OPENS_PAGER.search(source):
+def _as_jupyter_stores(
+    stored: Json, old: list[Output], new: list[Output], is_agg: bool, findings: Findings
+) -> tuple[list[Output], list[Output]]:
+    """Less what only firecell shows, unless that is stored too."""
+    old, new = ([one for one in side if not _only_loads_plotly(one.data)] for side in (old, new))
+    surplus = sum(bool(one.data) for one in new) - sum(bool(one.data) for one in old)
+    # JupyterLab stores the answer to `len?` as the cell's last output, and nbclient does not store it.
+    if surplus == 1 and new[-1].output_type == "display_data" and _OPENS_PAGER.search(stored["source"]):
         findings.note("a page of help, which is not stored")
-        return new[:-1]
-    return new
-
-
-def _cut_alike(old: list[_Output], new: list[_Output], findings: Findings) -> tuple[list[_Output], list[_Output]]:
-    """Jupyter stores the middle of a long output, which a cell's caps leave out here."""
-    old_results, new_results = ([one for one in side if one.data] for side in (old, new))
-    for place, result in enumerate(new_results):
-        if cut := _CUT.fullmatch(str(result.data.get("text/plain"))):
-            count = int(f"0{cut[1]}".replace(",", ""))
-            if count and len(old_results) == len(new_results) - 1 + count:
-                old_results[place : place + count] = [result]
-                old = [one for one in old if not one.data] + old_results
-                findings.note(CUT_OUTPUT)
-            break
-    if _CUT.search(_stream(new, "stdout")) and not _CUT.search(printed := _stream(old, "stdout")):
-        old = [one for one in old if (one.output_type, one.name) != ("stream", "stdout")]
-        old.append(_Output("stream", text=on_screen(printed, MAX_STREAM_CHARS)))
-        findings.note(CUT_OUTPUT)
+        return old, new[:-1]
+    if surplus > 0 and "firecell" not in stored["metadata"]:
+        unshown = [
+            one for one in new if isinstance(chart := one.data.get(CHART_MIME), dict) and (is_agg or chart.get("files"))
+        ]
+        if dropped := {id(one) for one in unshown[-surplus:]}:
+            findings.note("a figure that Jupyter did not show, and so did not store")
+            new = [one for one in new if id(one) not in dropped]
+    if is_agg:
+        old, new = (with_stream(side, "stderr", _CANNOT_SHOW.sub("", stream_of(side, "stderr"))) for side in (old, new))
     return old, new
 
 
-def _compare(old: list[_Output], new: list[_Output], tolerance: float, findings: Findings) -> None:
-    compare_text("the error", _errors(old), _errors(new), tolerance, findings)
-    if any(_WIDGET_MIME in one.data and _CAPTURING_WIDGET.search(_first_line(one.data)) for one in old):
-        findings.note("its outputs, which Jupyter may have kept in a widget")
-        return
-    compare_text("the printed text", _stream(old, "stdout"), _stream(new, "stdout"), tolerance, findings)
-    if lines_of(_stream(old, "stderr")) != lines_of(_stream(new, "stderr")):
-        findings.note("stderr, which differs")
+def _cut_alike(old: list[Output], new: list[Output], findings: Findings) -> tuple[list[Output], list[Output]]:
+    """If one side has only the two ends of a long output, cut the other too."""
+    for name in ("stdout", "stderr"):
+        texts = [stream_of(side, name) for side in (old, new)]
+        if any(is_cut := [bool(CUT.search(text)) for text in texts]):
+            texts = [
+                text if cut else cap_text(on_screen(text), MAX_STREAM_CHARS)
+                for text, cut in zip(texts, is_cut, strict=True)
+            ]
+            old, new = with_stream(old, name, texts[0]), with_stream(new, name, texts[1])
+            findings.note("the middle of a long output, which was cut")
+    return _with_cut_of(new, old, findings), _with_cut_of(old, new, findings)
+
+
+def _with_cut_of(model: list[Output], outputs: list[Output], findings: Findings) -> list[Output]:
+    models, results = ([one for one in side if one.data] for side in (model, outputs))
+    for place, result in enumerate(models):
+        if cut := CUT.fullmatch(result.first_line):
+            findings.note("the middle of a long output, which was cut")
+            count = int(f"0{cut[1]}".replace(",", ""))
+            if count and len(results) == len(models) - 1 + count:
+                results[place : place + count] = [result]
+                return [one for one in outputs if not one.data] + results
+            break
+    return outputs
+
+
+def _compare(old: list[Output], new: list[Output], findings: Findings) -> None:
+    compare_text("the error", _errors(old), _errors(new), findings)
+    compare_text("the printed text", stream_of(old, "stdout"), stream_of(new, "stdout"), findings)
     old_displays, new_displays = _displays(old, findings), _displays(new, findings)
     if len(old_displays) != len(new_displays):
         sides = (("-", old_displays), ("+", new_displays))
-        lines = [sign + _first_line(bundle) for sign, bundles in sides for bundle in bundles[:10]]
+        lines = [sign + one.first_line for sign, displays in sides for one in displays[:10]]
         findings.differ(f"the number of results is {len(new_displays)}, where {len(old_displays)} is stored", lines)
     else:
         for pair in zip(old_displays, new_displays, strict=True):
-            compare_displays(*pair, tolerance, findings)
+            compare_displays(*pair, findings)
+    compare_text("stderr", stream_of(old, "stderr"), stream_of(new, "stderr"), stderr := findings.apart())
+    if stderr.differences and not findings.ignores("stderr"):
+        findings.take(stderr)
 
 
-def _errors(outputs: list[_Output]) -> str:
+def _are_same(leeway: Leeway, old: Output, new: Output) -> bool:
+    compare_displays(old, new, findings := Findings(leeway))
+    return not findings.differences
+
+
+def _errors(outputs: list[Output]) -> str:
     return "\n".join(f"{one.ename}: {one.evalue}" for one in outputs if one.output_type == "error")
 
 
-def _stream(outputs: list[_Output], name: str) -> str:
-    return "".join(str(one.text) for one in outputs if one.output_type == "stream" and one.name == name)
+def _displays(outputs: list[Output], findings: Findings) -> list[Output]:
+    return [one for one in outputs if one.data and not (WIDGET_MIME in one.data and findings.ignores("widgets"))]
 
 
-def _displays(outputs: list[_Output], findings: Findings) -> list[Json]:
-    bundles = [sound_bundle(one.data) for one in outputs if one.output_type in ("display_data", "execute_result")]
-    shown = [bundle for bundle in bundles if _WIDGET_MIME not in bundle and not _only_loads_scripts(bundle)]
-    if len(shown) < len(bundles):
-        findings.note("a widget, or an output that is only a script")
-    return shown
-
-
-def _only_loads_scripts(bundle: Json) -> bool:
-    """Plotly and others send one before a first chart, or do not, by the front end that they find."""
-    html = bundle["text/html"].strip() if bundle.keys() == {"text/html"} else ""
-    return html.startswith("<script") and html.endswith("</script>")
-
-
-def _first_line(bundle: Json) -> str:
-    return str(bundle.get("text/plain") or ", ".join(bundle)).strip().partition("\n")[0]
+def _only_loads_plotly(bundle: Json) -> bool:
+    """Plotly sends that before a first chart, or does not, by the front end that it finds."""
+    html = unframed(bundle["text/html"]).strip() if bundle.keys() == {"text/html"} else ""
+    return html.startswith("<script") and html.endswith("</script>") and "window.PlotlyConfig" in html[:200]

@@ -1,4 +1,4 @@
-"""A chart's data, in each form that a notebook stores it in, without what only names or styles it."""
+"""A chart's data, in each form that a notebook stores it in, without the names that are made up for it."""
 
 import array
 import base64
@@ -9,8 +9,9 @@ from typing import Any
 
 import msgspec
 
-from firecell._eval.compare.findings import Findings
-from firecell._models.charts import Chart, Series
+from firecell._core.inert.bundles import WITHHELD_PLOTLY
+from firecell._eval.compare.html import unframed
+from firecell._models.charts import Chart
 from firecell._sources.notebooks import Json
 
 _ARRAY_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "f4": "f", "f8": "d"}
@@ -20,11 +21,7 @@ _ALTAIR_CALL = re.compile(r"\}\)\((?=\{\")")
 _GENERATED_NAME = re.compile(r"\b(data(?=-[0-9a-f]{32})|view|param)[-_][0-9a-f_]{1,64}\b")
 
 
-def chart_data(chart: Chart, findings: Findings) -> Json:
-    if unread := sorted({*chart.unread, *(kind for axes in chart.axes for kind in axes.unread)}):
-        findings.note(f"parts of a chart that are not stored as data: {', '.join(unread)[:200]}")
-    if any(_is_thinned(series) for axes in chart.axes for series in axes.series):
-        findings.note("the points of a large chart that its stored data leaves out")
+def chart_data(chart: Chart) -> Json:
     data: Json = msgspec.json.decode(msgspec.json.encode(chart))
     del data["files"]
     for axes in data["axes"]:
@@ -32,28 +29,25 @@ def chart_data(chart: Chart, findings: Findings) -> Json:
     return data
 
 
-def specification(bundle: Json) -> Json | None:
+def specification(bundle: Json, with_style: bool = True) -> Json | None:
     """That of a Plotly or Vega-Lite chart."""
     for mime, value in bundle.items():
-        if mime.startswith("application/vnd.plotly.") and isinstance(value, dict):
+        if mime.startswith(("application/vnd.plotly.", WITHHELD_PLOTLY)) and isinstance(value, dict):
             layout = value["layout"] if isinstance(value.get("layout"), dict) else {}
-            kept = {"data": value.get("data"), "frames": value.get("frames"), "layout": _without(layout, "template")}
+            layout = layout if with_style else _without(layout, "template")
+            kept = {"data": value.get("data"), "frames": value.get("frames"), "layout": layout}
             return {name: _unpacked(part) for name, part in kept.items()}
         if mime.startswith("application/vnd.vegalite.") and isinstance(value, dict):
-            return _vega_lite(value)
-    html = bundle.get("text/html", "")
+            return _vega_lite(value, with_style)
+    html = unframed(bundle.get("text/html", ""))
     if "vegaEmbed" in html and (call := _ALTAIR_CALL.search(html)):
         with contextlib.suppress(ValueError):
-            return _vega_lite(json.JSONDecoder().raw_decode(html, call.end())[0])
+            return _vega_lite(json.JSONDecoder().raw_decode(html, call.end())[0], with_style)
     return None
 
 
-def _is_thinned(series: Series) -> bool:
-    kept = len(series.x) * len(series.y) if series.type == "heatmap" else len(series.x)
-    return 0 < kept < series.total_points or any(len(box.outliers) < box.total_outliers for box in series.boxes)
-
-
-def _vega_lite(spec: Json) -> Json:
+def _vega_lite(spec: Json, with_style: bool) -> Json:
+    spec = spec if with_style else _without(spec, "config")
     datasets = spec["datasets"] if isinstance(spec.get("datasets"), dict) else {}
     names = {name: f"dataset {number}" for number, name in enumerate(datasets, 1)}
 
@@ -64,7 +58,7 @@ def _vega_lite(spec: Json) -> Json:
             return list(map(renamed, value))
         return (names.get(value) or _GENERATED_NAME.sub(r"\1", value)) if isinstance(value, str) else value
 
-    return {**renamed(_without(spec, "$schema", "config", "datasets")), "datasets": list(datasets.values())}
+    return {**renamed(_without(spec, "$schema", "datasets")), "datasets": list(datasets.values())}
 
 
 def _unpacked(value: Any) -> Any:

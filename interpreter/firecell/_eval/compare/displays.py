@@ -1,128 +1,141 @@
-"""Compare two MIME bundles, by the richest form that the stored one has."""
+"""Compare two displays, in every form that both have."""
 
 import contextlib
-import re
+import json
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
+from firecell._core.inert.bundles import inert_bundle
+from firecell._core.inert.markup import Markup
 from firecell._eval.compare.charts import chart_data, specification
 from firecell._eval.compare.findings import Findings
-from firecell._eval.compare.markup import read_html
-from firecell._eval.compare.tables import compare_drawn, compare_pages, compare_tables
+from firecell._eval.compare.html import compare_html
+from firecell._eval.compare.masking import mask_ids
+from firecell._eval.compare.pictures import PDF, PICTURE_TYPES, compare_pictures
+from firecell._eval.compare.queries import compare_box, is_box
+from firecell._eval.compare.stored import Output
+from firecell._eval.compare.tables import compare_drawn, compare_tables
 from firecell._eval.compare.text import compare_text
 from firecell._eval.compare.values import mismatches
+from firecell._eval.compare.whole_tables import compare_whole
+from firecell._eval.compare.widgets import WIDGET_MIME, description_of
+from firecell._eval.verdict import Side
 from firecell._models.charts import Chart
 from firecell._models.tables import Table
 from firecell._sources.notebooks import Json
-from firecell_guest._wire import CHART_MIME, TABLE_MIME
+from firecell_guest._wire import CHART_MIME, TABLE_MIME, WireError
 
 Model = TypeVar("Model")
 
-PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
-_SOURCE_TYPES = {"text/markdown": "the Markdown", "text/latex": "the LaTeX"}
-_AXES = re.compile(r"<Figure size .{1,40} with (\d{1,9}) Axes>")
+_HTML, _PLAIN = "text/html", "text/plain"
+_NAMES = {
+    _PLAIN: "the result",
+    "text/markdown": "the Markdown",
+    "text/latex": "the LaTeX",
+    "application/json": "the JSON",
+}
+_WITHHELD = "is left out, because it could run script"
 
 
-def compare_displays(old: Json, new: Json, tolerance: float, findings: Findings) -> None:
-    count = len(findings.differences)
-    _compare(old, new, tolerance, findings)
-    is_unsure = _has_picture(old) and CHART_MIME not in old and not _same_picture(old, new)
-    if is_unsure:
-        findings.note("a picture, which is stored without its data and is not the same byte for byte")
-    if is_unsure or len(findings.differences) > count:
-        findings.stored_pictures += [{mime: old[mime]} for mime in PICTURE_TYPES if mime in old][:1]
+def compare_displays(old: Output, new: Output, findings: Findings) -> None:
+    found = findings.apart()
+    _compare(old, new, found)
+    if found.differences and (inert := _as_sent_to_jupyter(old, new)):
+        _compare(old, inert, as_sent := findings.apart())
+        if not as_sent.differences:
+            found = as_sent
+            if _WITHHELD in old.data.get(_PLAIN, ""):
+                found.note("an output that the stored notebook has only a notice of")
+    if found.differences and not any(one.sides for one in found.differences):
+        found.differences[0].sides = [Side(bundle=_to_draw(one.data)) for one in (old, new)]
+    findings.take(found)
 
 
-def _compare(old: Json, new: Json, tolerance: float, findings: Findings) -> None:
-    if old_table := _typed(old, TABLE_MIME, Table):
-        _compare_table(old, new, old_table, tolerance, findings)
-    elif old_spec := specification(old):
-        if new_spec := specification(new):
-            findings.differ_in_values("the chart", list(mismatches(old_spec, new_spec, tolerance)))
-        else:
-            _differ_in_kind("a Plotly or Vega-Lite chart", old, new, findings)
-    elif old_chart := _typed(old, CHART_MIME, Chart):
-        if new_chart := _typed(new, CHART_MIME, Chart):
-            data = chart_data(old_chart, findings), chart_data(new_chart, findings)
-            findings.differ_in_values("the chart", list(mismatches(*data, tolerance)))
-        else:
-            _differ_in_kind("a chart", old, new, findings)
-    elif "text/html" in old and "text/html" in new:
-        _compare_html(old, new, tolerance, findings)
-    elif "application/json" in old and "application/json" in new:
-        found = mismatches(old["application/json"], new["application/json"], tolerance)
-        findings.differ_in_values("the JSON", list(found))
-    elif mime := next((mime for mime in _SOURCE_TYPES if mime in old and mime in new), None):
-        compare_text(_SOURCE_TYPES[mime], old[mime], new[mime], tolerance, findings)
-    elif _has_picture(old):
-        _compare_pictures(old, new, findings)
+def _compare(old: Output, new: Output, findings: Findings) -> None:
+    if CHART_MIME in new.data and _PLAIN not in old.data:
+        # firecell names a Plotly chart that has only HTML.
+        new = replace(new, data={mime: value for mime, value in new.data.items() if mime != _PLAIN})
+    with_style = "styling" not in findings.leeway.ignore
+    if WIDGET_MIME in old.data and WIDGET_MIME in new.data:
+        compare_text("the widget", description_of(old), description_of(new), findings)
+    elif (old_spec := specification(old.data, with_style)) and (new_spec := specification(new.data, with_style)):
+        findings.differ_in_values("the chart", mismatches(old_spec, new_spec, findings.leeway))
+    elif TABLE_MIME in new.data and (old.data.keys() & {_HTML, _PLAIN, TABLE_MIME}):
+        _compare_table(old, new, findings)
+    elif (kinds := _kinds(old.data)) != (new_kinds := _kinds(new.data)):
+        lines = ["-" + old.first_line, "+" + new.first_line]
+        findings.differ(f"the output is {', '.join(new_kinds)}, where {', '.join(kinds)} is stored", lines)
     else:
-        _compare_plain(old, new, tolerance, findings)
-        if others := sorted(old.keys() - {"text/plain"}):
-            findings.note(f"an output's {', '.join(others)[:200]}")
+        _compare_forms(old.data, new.data, findings)
 
 
-def _compare_table(old: Json, new: Json, old_table: Table, tolerance: float, findings: Findings) -> None:
-    if not (new_table := _typed(new, TABLE_MIME, Table)):
-        _differ_in_kind("a table", old, new, findings)
+def _compare_forms(old: Json, new: Json, findings: Findings) -> None:
+    """The richest come first, and one difference is enough, but a chart's data says more than its pixels."""
+    for mime in sorted(_kinds(old), key=lambda mime: (mime not in PICTURE_TYPES, mime != _HTML, mime == _PLAIN)):
+        if findings.differences:
+            break
+        if mime in (*PICTURE_TYPES, PDF):
+            compare_pictures(mime, old[mime], new[mime], findings)
+        elif mime == _HTML:
+            compare_html(old[mime], new[mime], findings)
+        elif isinstance(old[mime], str) and isinstance(new[mime], str):
+            one, other = (mask_ids(side[mime]) if mime.endswith("script") else side[mime] for side in (old, new))
+            compare_text(_NAMES.get(mime, f"the {mime}"), one, other, findings)
+        else:
+            findings.differ_in_values(
+                _NAMES.get(mime, f"the {mime}"), mismatches(old[mime], new[mime], findings.leeway)
+            )
+    if (old_chart := _typed(old, CHART_MIME, Chart)) and (new_chart := _typed(new, CHART_MIME, Chart)):
+        findings.differ_in_values(
+            "the chart", mismatches(chart_data(old_chart), chart_data(new_chart), findings.leeway)
+        )
+
+
+def _compare_table(old: Output, new: Output, findings: Findings) -> None:
+    old_table, new_table = _typed(old.data, TABLE_MIME, Table), _typed(new.data, TABLE_MIME, Table)
+    old_whole, new_whole = old.metadata.firecell.table, new.metadata.firecell.table
+    if old_table and new_table:
+        compare_tables(old_table, new_table, findings)
+    if old_whole is not None and not findings.differences:
+        compare_whole(old_whole, new_whole or {}, findings)
+    if findings.differences:
         return
-    count = len(findings.differences)
-    compare_tables(old_table, new_table, tolerance, findings)
-    if old_table.truncated and len(findings.differences) == count:
-        # The drawing also has the last rows.
-        drawn = Findings()
-        compare = _compare_html if "text/html" in old and "text/html" in new else _compare_plain
-        compare(old, new, tolerance, drawn)
-        findings.differences += drawn.differences
-
-
-def _compare_html(old: Json, new: Json, tolerance: float, findings: Findings) -> None:
-    old_page, new_page = read_html(old["text/html"]), read_html(new["text/html"])
-    if old_page is None:
-        if old["text/html"] != new["text/html"]:
-            findings.note("HTML that is too large or too malformed to read")
-        _compare_plain(old, new, tolerance, findings)
-    elif new_page is None:
-        findings.differ("the HTML is too large or too malformed to read, and the stored HTML is not")
+    # The drawing has the styling and the last rows, and is all that Jupyter stores.
+    drawn = findings.apart()
+    if new_table and is_box(old.data.get(_PLAIN, "")) and not is_box(new.data.get(_PLAIN, "")):
+        compare_box(old.data[_PLAIN], new_table, drawn)
+    elif _HTML in old.data and _HTML in new.data:
+        compare_html(old.data[_HTML], new.data[_HTML], drawn)
     else:
-        compare_pages(old_page, new_page, tolerance, findings)
-        is_only_tables = old_page.grids and not (old_page.is_opaque or new_page.is_opaque)
-        if old["text/html"] != new["text/html"] and not is_only_tables:
-            findings.note("what HTML holds besides its text, such as links, scripts and pictures")
+        compare_drawn(old.data.get(_PLAIN, ""), new.data.get(_PLAIN, ""), drawn)
+    if old_table and (old_whole or not old_table.truncated):
+        drawn.not_compared = [what for what in drawn.not_compared if "--ignore" in what]
+    elif old_table:
+        drawn.note(f"the stored table's rows past its first {len(old_table.rows):,}, and other parts that it lacks")
+    findings.take(drawn)
 
 
-def _compare_pictures(old: Json, new: Json, findings: Findings) -> None:
-    counts = [int(found[1]) for bundle in (old, new) if (found := _AXES.match(bundle.get("text/plain", "")))]
-    if not _has_picture(new):
-        _differ_in_kind("a picture", old, new, findings)
-    elif len(set(counts)) > 1:
-        findings.differ_in_values("the figure", [("its number of axes", counts[0], counts[1])])
+def _kinds(bundle: Json) -> list[str]:
+    return sorted(bundle.keys() - {TABLE_MIME, CHART_MIME})
 
 
-def _compare_plain(old: Json, new: Json, tolerance: float, findings: Findings) -> None:
-    texts = old.get("text/plain", ""), new.get("text/plain", "")
-    if TABLE_MIME in new:
-        compare_drawn(*texts, tolerance, findings)
-    else:
-        compare_text("the result", *texts, tolerance, findings)
+def _as_sent_to_jupyter(old: Output, new: Output) -> Output | None:
+    """The new output as a firecell kernel gives it to JupyterLab, which may be what saved the stored one."""
+    if not old.data.keys() & {TABLE_MIME, CHART_MIME}:
+        with contextlib.suppress(WireError, ValueError):
+            plain = json.dumps({mime: value for mime, value in new.data.items() if mime in _kinds(new.data)})
+            data = msgspec.json.decode(msgspec.json.encode(inert_bundle(msgspec.Raw(plain), Markup())))
+            if _WITHHELD in old.data.get(_PLAIN, "") and len(old.data) == 1:
+                data = {_PLAIN: data.get(_PLAIN, "")}
+            data |= {TABLE_MIME: new.data[TABLE_MIME]} if TABLE_MIME in new.data else {}
+            return Output("display_data", data=data) if data != new.data else None
+    return None
 
 
-def _differ_in_kind(kind: str, old: Json, new: Json, findings: Findings) -> None:
-    lines = [
-        sign + line for sign, one in (("-", old), ("+", new)) for line in one.get("text/plain", "").split("\n")[:5]
-    ]
-    findings.differ(f"{kind} is stored, and the new output is not one", lines)
-
-
-def _has_picture(bundle: Json) -> bool:
-    return any(mime in bundle for mime in PICTURE_TYPES)
-
-
-def _same_picture(old: Json, new: Json) -> bool:
-    return any(
-        "".join(old[mime].split()) == "".join(new.get(mime, "").split()) for mime in PICTURE_TYPES if mime in old
-    )
+def _to_draw(bundle: Json) -> Json:
+    return {mime: value for mime, value in bundle.items() if mime != TABLE_MIME}
 
 
 def _typed(bundle: Json, mime: str, model: type[Model]) -> Model | None:

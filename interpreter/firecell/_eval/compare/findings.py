@@ -1,45 +1,75 @@
-"""What a comparison found, and what it could not look at."""
+"""What a comparison found, and what it did not look at."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from firecell._eval.verdict import Difference
+from firecell._eval.compare.leeway import Leeway
+from firecell._eval.tasks import Ignored
+from firecell._eval.verdict import Difference, Side
 
 MAX_LINES = 40
 _MAX_DIFFERENCES = 10
 _MAX_CHARS = 300
 
+# A place, the stored value and the new one.
+Mismatch = tuple[str, object, object]
+
 
 @dataclass
 class Findings:
+    """`not_compared` was left out by the user or by the stored notebook. `unchecked` is why the new run cannot pass."""
+
+    leeway: Leeway
     differences: list[Difference] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
-    stored_pictures: list[dict[str, str]] = field(default_factory=list)
+    unchecked: str | None = None
 
-    def differ(self, summary: str, lines: list[str] | None = None) -> None:
+    def differ(self, summary: str, lines: Iterable[str] = (), sides: Iterable[Side] = ()) -> None:
         if len(self.differences) < _MAX_DIFFERENCES:
-            shown = [_clipped(line) for line in (lines or [])[:MAX_LINES]]
-            self.differences.append(Difference(summary=_clipped(summary), lines=shown))
+            shown = [clipped(line) for line in list(lines)[:MAX_LINES]]
+            self.differences.append(Difference(summary=clipped(summary), lines=shown, sides=list(sides)))
 
-    def differ_in_values(self, what: str, mismatches: list[tuple[str, object, object]]) -> None:
-        """Each mismatch is a place, the stored value and the new one."""
-        if mismatches:
-            place, old, new = mismatches[0]
-            more = f", and {len(mismatches) - 1:,} more" if len(mismatches) > 1 else ""
+    def differ_in_values(self, what: str, mismatches: Iterable[Mismatch], sides: Iterable[Side] = ()) -> None:
+        """Nothing happens if there are none. `sides` is read after `mismatches`."""
+        rest = iter(mismatches)
+        if first := [one for _, one in zip(range(MAX_LINES // 2), rest, strict=False)]:
+            place, old, new = first[0]
+            more = f", and {count:,} more" if (count := len(first) - 1 + sum(1 for _ in rest)) else ""
             lines = [
                 f"{sign}{where}: {_quoted(value)}"
-                for where, *values in mismatches[:MAX_LINES]
+                for where, *values in first
                 for sign, value in zip("-+", values, strict=True)
             ]
-            self.differ(f"{what} differs at {place}: {_quoted(new)} where {_quoted(old)} is stored{more}", lines)
+            self.differ(f"{what} differs at {place}: {_quoted(new)} where {_quoted(old)} is stored{more}", lines, sides)
 
     def note(self, what: str) -> None:
         if what not in self.not_compared:
             self.not_compared.append(what)
 
+    def ignores(self, kind: Ignored) -> bool:
+        """Ask it only where that kind of output is at hand, since it is noted."""
+        if is_ignored := kind in self.leeway.ignore:
+            self.note(f"what --ignore {kind} leaves out")
+        return is_ignored
+
+    def cannot_check(self, why: str) -> None:
+        if not self.ignores("missing"):
+            self.unchecked = self.unchecked or f"{why}; --ignore missing accepts that"
+
+    def apart(self) -> "Findings":
+        """For a trial, whose findings may be dropped."""
+        return Findings(self.leeway)
+
+    def take(self, other: "Findings") -> None:
+        self.differences += other.differences[: _MAX_DIFFERENCES - len(self.differences)]
+        self.unchecked = self.unchecked or other.unchecked
+        for what in other.not_compared:
+            self.note(what)
+
 
 def _quoted(value: object) -> str:
-    return _clipped(repr(value), 80)
+    return clipped(repr(value), 80)
 
 
-def _clipped(text: str, limit: int = _MAX_CHARS) -> str:
+def clipped(text: str, limit: int = _MAX_CHARS) -> str:
     return (text if len(text) <= limit else f"{text[:limit]}…").encode(errors="replace").decode()

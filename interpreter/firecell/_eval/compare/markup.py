@@ -8,6 +8,9 @@ MAX_HTML_CHARS = 2_000_000
 _MAX_CELLS = 200_000
 # Some releases of Python's parser read malformed input again for each tag that follows it.
 _MAX_TAG_STARTS_IN_A_TAG = 200
+# The paragraph is that of a table's shape, which is there only if it is cut.
+_TABLE_PARTS = ("table", "thead", "tbody", "tr", "td", "th", "p")
+_LAYOUT = ("rowspan", "colspan", "halign", "valign")
 
 
 @dataclass
@@ -20,11 +23,11 @@ class Grid:
 
 @dataclass
 class Page:
-    """`is_opaque` says that it has scripts, frames or pictures, whose effect its text does not tell."""
+    """`markup` has the tags, but for those that only lay a table out, and the text of scripts and style sheets."""
 
     grids: list[Grid] = field(default_factory=list)
     words: str = ""
-    is_opaque: bool = False
+    markup: list[str] = field(default_factory=list)
 
 
 def read_html(html: str) -> Page | None:
@@ -56,7 +59,9 @@ class _Reader(HTMLParser):
         self._room = _MAX_CELLS
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.page.is_opaque |= tag in ("script", "iframe", "img", "svg", "canvas", "video", "audio", "object")
+        told = [f' {name}="{value or ""}"' for name, value in sorted(attrs, key=str) if name not in _LAYOUT]
+        if told or tag not in _TABLE_PARTS:
+            self.page.markup.append(f"<{tag}{''.join(told)}>")
         if tag in ("script", "style"):
             self._hidden_by = tag
         elif tag == "table":
@@ -86,7 +91,9 @@ class _Reader(HTMLParser):
             self._depth = max(0, self._depth - 1)
 
     def handle_data(self, data: str) -> None:
-        if not self._hidden_by:
+        if self._hidden_by:
+            self.page.markup += [line.strip() for line in data.splitlines() if line.strip()]
+        else:
             (self.words if self._cell is None else self._cell).append(data)
 
     def _end_cell(self) -> None:

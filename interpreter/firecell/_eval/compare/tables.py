@@ -1,54 +1,81 @@
 """Compare tables by value: as firecell stores them, or as pandas and polars draw them in HTML or text."""
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from firecell._eval.compare.findings import Findings
+from firecell._eval.compare.findings import Findings, Mismatch, clipped
 from firecell._eval.compare.markup import Grid, Page
-from firecell._eval.compare.masking import MASKED, mask_addresses
-from firecell._eval.compare.numbers import same_scalar, same_text
 from firecell._eval.compare.text import compare_text, lines_of
-from firecell._models.tables import Table, Value
+from firecell._eval.verdict import Side
+from firecell._models.tables import Table
 
 Item = TypeVar("Item")
-_Mismatch = tuple[str, object, object]
+# A label, the stored values and the new ones.
+Row = tuple[str, Sequence[Any], Sequence[Any]]
 
 _GAPS = ("...", "..", "…")
-_MISSING = ("NaN", "nan", "None", "NaT", "<NA>", "null")
 _COUNT = r"(\d[\d,_]{0,24})"
 _SHAPE = re.compile(
     rf"\[?\b{_COUNT} rows [x\u00d7] {_COUNT} columns\]?|shape: \({_COUNT}(?:, {_COUNT}|,)\)|Length: {_COUNT}, "
 )
-# What pandas calls a type changes between its versions.
-_DTYPE = re.compile(r"(?:^|, )dtype: .{1,80}$", re.MULTILINE)
-_NOT_SHOWN = "the rows or columns that the stored table or the new one leaves out at its '...'"
+_NOT_SHOWN = "the rows or columns that the stored table leaves out at its '...'"
+_DRAWN_ROWS = 12
+_DRAWN_COLUMNS = 8
 
 
-def compare_tables(old: Table, new: Table, tolerance: float, findings: Findings) -> None:
+def compare_tables(old: Table, new: Table, findings: Findings) -> None:
+    """Their previews."""
     names = [[column.name for column in table.columns] for table in (old, new)]
-    outline: list[_Mismatch] = [
+    old_types, new_types = (
+        [" ".join(filter(None, (one.type, one.dtype, one.timezone))) for one in table.columns] for table in (old, new)
+    )
+    outline: list[Mismatch] = [
         ("its column names", names[0], names[1]),
         ("its number of columns", old.total_columns, new.total_columns),
         ("its number of rows", old.total_rows, new.total_rows),
+        *zip((f"the type of column {name!r}" for name in names[0]), old_types, new_types, strict=False),
+        ("its number of rows shown", len(old.rows), min(len(old.rows), len(new.rows))),
     ]
-    mismatches = [(place, one, other) for place, one, other in outline if one != other]
-    if names[0] == names[1]:
-        mismatches += [
-            (f"row {number}, column {name!r}", one, other)
-            for number, rows in enumerate(zip(old.rows, new.rows, strict=False), 1)
-            for name, one, other in zip(names[0], *rows, strict=True)
-            if not _same_value(one, other, tolerance, findings)
-        ]
-    if not mismatches and len(new.rows) < len(old.rows):
-        mismatches.append(("its number of rows shown", len(old.rows), len(new.rows)))
-    findings.differ_in_values("the table", mismatches)
-    if old.truncated or new.truncated:
-        kept = f"{len(old.rows):,} x {len(old.columns):,}" + (" with long values cut" if old.cut_values else "")
-        findings.note(f"the part of a {old.total_rows:,} x {old.total_columns:,} table past its first {kept}")
+    if mismatches := [(place, one, other) for place, one, other in outline if one != other]:
+        findings.differ_in_values("the table", mismatches)
+    else:
+        rows = ((f"row {number}", *pair) for number, pair in enumerate(zip(old.rows, new.rows, strict=False), 1))
+        compare_rows(names[0], rows, findings.leeway.same_value, findings)
 
 
-def compare_pages(old: Page, new: Page, tolerance: float, findings: Findings) -> None:
+def compare_rows(names: list[str], rows: Iterable[Row], same: Callable[[Any, Any], bool], findings: Findings) -> None:
+    """The first rows that differ are kept for the report."""
+    drawn: list[tuple[Row, list[int]]] = []
+
+    def mismatches() -> Iterator[Mismatch]:
+        for label, old, new in rows:
+            if places := [place for place, pair in enumerate(zip(old, new, strict=False)) if not same(*pair)]:
+                drawn.extend([((label, old, new), places)][: _DRAWN_ROWS - len(drawn)])
+            for place in places:
+                name = _at(names, place)
+                yield f"{label}, column {repr(name[:80]) if name else place + 1}", old[place], new[place]
+
+    findings.differ_in_values("the table", mismatches(), (_side(names, drawn, side) for side in (0, 1)))
+
+
+def _side(names: list[str], drawn: list[tuple[Row, list[int]]], side: int) -> Side:
+    differing = sorted({place for _, places in drawn for place in places})
+    width = max(len(row[1]) for row, _ in drawn)
+    columns = sorted(list(dict.fromkeys([0, *differing, *range(width)]))[:_DRAWN_COLUMNS])
+    rows = [["", *(_at(names, place) for place in columns)]]
+    rows += [[label, *(str(_at(values[side], place)) for place in columns)] for (label, *values), _ in drawn]
+    marks = [
+        (number, column)
+        for number, (_, places) in enumerate(drawn, 1)
+        for column, place in enumerate(columns, 1)
+        if place in places
+    ]
+    return Side(rows=[[clipped(value, 200) for value in row] for row in rows], marks=marks)
+
+
+def compare_pages(old: Page, new: Page, findings: Findings) -> None:
     (old_shape, old_words), (new_shape, new_words) = _take_shape(old.words), _take_shape(new.words)
     if len(old.grids) != len(new.grids):
         findings.differ(f"the HTML has {len(new.grids)} tables, where {len(old.grids)} are stored")
@@ -56,56 +83,54 @@ def compare_pages(old: Page, new: Page, tolerance: float, findings: Findings) ->
         findings.differ_in_values("the table", [("its shape", old_shape, new_shape)])
     else:
         for grids in zip(old.grids, new.grids, strict=True):
-            _compare_grids(*grids, (old_shape, new_shape), tolerance, findings)
-        compare_text("the HTML's text", old_words.strip(), new_words.strip(), tolerance, findings)
+            _compare_grids(*grids, (old_shape, new_shape), findings)
+        compare_text("the HTML's text", old_words.strip(), new_words.strip(), findings)
 
 
-def compare_drawn(old: str, new: str, tolerance: float, findings: Findings) -> None:
+def compare_drawn(old: str, new: str, findings: Findings) -> None:
     """Tables as text, whose padding depends on their widest value."""
     (old_shape, old), (new_shape, new) = _take_shape(old), _take_shape(new)
     if old_shape and new_shape and old_shape != new_shape:
         findings.differ_in_values("the table", [("its shape", old_shape, new_shape)])
         return
     old_rows, new_rows = (
-        [words for line in lines_of(_DTYPE.sub("", text)) if (words := line.split())] for text in (old, new)
+        [words for line in lines_of(text) if (words := findings.leeway.masked(line).split())] for text in (old, new)
     )
     is_cut = (bool(old_shape), bool(new_shape))
     rows = _paired(old_rows, new_rows, is_cut, lambda row: all(word in _GAPS for word in row), findings)
-    mismatches: list[_Mismatch] = [] if rows is not None else [("its number of lines", len(old_rows), len(new_rows))]
+    mismatches: list[Mismatch] = [] if rows is not None else [("its number of lines", len(old_rows), len(new_rows))]
     for place, one, other in rows or ():
         cells = _paired(one, other, is_cut, _GAPS.__contains__, findings)
-        if cells is None or not all(_same_cell(*pair[1:], tolerance, findings) for pair in cells):
+        if cells is None or not all(findings.leeway.same_text(*pair[1:]) for pair in cells):
             mismatches.append((f"line {place}", " ".join(one), " ".join(other)))
     findings.differ_in_values("the table", mismatches)
 
 
-def _compare_grids(
-    old: Grid, new: Grid, shapes: tuple[list[int], list[int]], tolerance: float, findings: Findings
-) -> None:
+def _compare_grids(old: Grid, new: Grid, shapes: tuple[list[int], list[int]], findings: Findings) -> None:
     # Without a stated shape, '...' is a value like any other.
     is_cut = (bool(shapes[0]), bool(shapes[1]))
     counts = [shape[0] if shape else len(grid.body) for shape, grid in zip(shapes, (old, new), strict=True)]
     rows = _paired(old.body, new.body, is_cut, _is_gap_row, findings)
     columns = _paired(_columns(old), _columns(new), is_cut, lambda column: column[1], findings)
-    mismatches: list[_Mismatch] = []
     if counts[0] != counts[1]:
-        mismatches.append(("its number of rows", counts[0], counts[1]))
+        findings.differ_in_values("the table", [("its number of rows", counts[0], counts[1])])
     elif rows is None:
-        mismatches.append(("its number of rows shown", len(old.body), len(new.body)))
+        findings.differ_in_values("the table", [("its number of rows shown", len(old.body), len(new.body))])
     elif columns is None or len(old.head) != len(new.head):
-        mismatches.append(("its column names", old.head[:1], new.head[:1]))
+        findings.differ_in_values("the table", [("its column names", old.head[:1], new.head[:1])])
     else:
         places = [(one[0], other[0]) for _, one, other in columns]
+
+        def aligned(label: str, one: list[str], other: list[str]) -> Row:
+            shown = list(itertools.takewhile(lambda pair: pair[0] < len(one) or pair[1] < len(other), places))
+            return label, [_at(one, place) for place, _ in shown], [_at(other, place) for _, place in shown]
+
         headed = [("the heading", *pair) for pair in zip(old.head, new.head, strict=True)]
-        for label, one, other in (*headed, *((f"row {place}", one, other) for place, one, other in rows)):
-            for old_place, new_place in places:
-                if old_place >= len(one) and new_place >= len(other):
-                    break
-                cells = _at(one, old_place), _at(other, new_place)
-                if not _same_cell(*cells, tolerance, findings):
-                    name = _at(old.head[0], old_place) if old.head else ""
-                    mismatches.append((f"{label}, column {repr(name[:80]) if name else old_place + 1}", *cells))
-    findings.differ_in_values("the table", mismatches)
+        labelled = (*headed, *((f"row {place}", one, other) for place, one, other in rows))
+        names = [_at(old.head[0], place) for place, _ in places] if old.head else []
+        compare_rows(names, itertools.starmap(aligned, labelled), findings.leeway.same_text, findings)
+        if any(value.endswith(_GAPS) and value not in _GAPS for row in old.body for value in row):
+            findings.note("the ends of long values, which the stored table cuts")
 
 
 def _columns(grid: Grid) -> list[tuple[int, bool]]:
@@ -120,7 +145,7 @@ def _is_gap_row(row: list[str]) -> bool:
     return bool(row) and row[-1] in _GAPS and all(cell in _GAPS for cell in row[len(row) // 2 :])
 
 
-def _at(row: list[str], place: int) -> str:
+def _at(row: Sequence[Item], place: int) -> Item | str:
     return row[place] if place < len(row) else ""
 
 
@@ -162,22 +187,3 @@ def _take_shape(text: str) -> tuple[list[int], str]:
         return [], text
     shape = [int(re.sub("[,_]", "", count)) for count in found.groups() if count]
     return shape, text[: found.start()] + text[found.end() :]
-
-
-def _same_cell(old: str, new: str, tolerance: float, findings: Findings) -> bool:
-    if old.endswith(_GAPS) and old not in _GAPS:
-        findings.note("the ends of long values, which the stored table cuts")
-    is_same = same_text(old, new, tolerance, by_value=True) or (old in _MISSING and new in _MISSING)
-    return is_same or _masks_alike(old, new, findings)
-
-
-def _same_value(old: Value, new: Value, tolerance: float, findings: Findings) -> bool:
-    are_texts = isinstance(old, str) and isinstance(new, str)
-    return same_scalar(old, new, tolerance) or (are_texts and _masks_alike(str(old), str(new), findings))
-
-
-def _masks_alike(old: str, new: str, findings: Findings) -> bool:
-    """Only an object's address: in a table, a duration is data."""
-    if is_alike := mask_addresses(old) == mask_addresses(new):
-        findings.note(MASKED)
-    return is_alike

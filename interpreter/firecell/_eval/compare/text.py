@@ -2,25 +2,23 @@
 
 import difflib
 import itertools
-import re
 
 from firecell._core.results import without_colour
 from firecell._core.screen import Screen
 from firecell._eval.compare.findings import MAX_LINES, Findings
-from firecell._eval.compare.masking import MASKED, mask
-from firecell._eval.compare.numbers import same_text
+from firecell._eval.compare.leeway import Leeway
+from firecell._eval.compare.masking import is_chance
 
 # difflib's cost grows faster than its input.
 _DIFFED_LINES = 100
 _CONTEXT_CHARS = 60
 _MESSAGE_CHARS = 16_384
-# NumPy 2 wraps the repr of a scalar, and NumPy 1 did not.
-_NUMPY_SCALAR = re.compile(r"\bnp\.(?:(?:u?int|float)\d\d?\(([^()]{1,40})\)|(True|False)_)")
-_CUT_ARRAY = re.compile(r"\d\.?,? +\.\.\.,?\s|^ *\.\.\.,?$|^\[\d+ rows x \d+ columns\]$", re.MULTILINE)
 
 
-def on_screen(text: str, limit: int) -> str:
-    screen = Screen(limit)
+def on_screen(text: str) -> str:
+    if not any(control in text for control in "\r\b\x1b"):
+        return text
+    screen = Screen(2**40)
     # A screen folds only so much of one message.
     for start in range(0, len(text), _MESSAGE_CHARS):
         screen.add(text[start : start + _MESSAGE_CHARS])
@@ -30,37 +28,29 @@ def on_screen(text: str, limit: int) -> str:
 def lines_of(text: str) -> list[str]:
     """As a reader sees them: with no colours, drafts of a progress bar or space at the ends."""
     if "\r" in text or "\b" in text:
-        text = on_screen(text, len(text) + 2)
-    return [line.rstrip() for line in without_colour(text).rstrip().split("\n")]
+        text = on_screen(text)
+    lines = [line.rstrip() for line in without_colour(text).split("\n") if not is_chance(line)]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines
 
 
-def compare_text(what: str, old: str, new: str, tolerance: float, findings: Findings) -> None:
+def compare_text(what: str, old: str, new: str, findings: Findings) -> None:
+    if old == new:
+        return
     old_lines, new_lines = lines_of(old), lines_of(new)
     for place, (one, other) in enumerate(itertools.zip_longest(old_lines, new_lines)):
-        if one is None or other is None or not _same_line(one, other, tolerance, findings):
-            findings.differ(f"{what} differs at line {place + 1}", _diff(old_lines, new_lines, place, tolerance))
+        if one is None or other is None or not findings.leeway.same_text(one, other):
+            findings.differ(f"{what} differs at line {place + 1}", _diff(old_lines, new_lines, place, findings.leeway))
             return
-    if _CUT_ARRAY.search(old):
-        findings.note("the values that the stored text leaves out at its '...'")
 
 
-def _same_line(old: str, new: str, tolerance: float, findings: Findings) -> bool:
-    if old == new:
-        return True
-    old, new = (_NUMPY_SCALAR.sub(lambda found: found[1] or found[2], line) for line in (old, new))
-    if same_text(old, new, tolerance):
-        return True
-    if is_same := same_text(mask(old), mask(new), tolerance):
-        findings.note(MASKED)
-    return is_same
-
-
-def _diff(old: list[str], new: list[str], first: int, tolerance: float) -> list[str]:
+def _diff(old: list[str], new: list[str], first: int, leeway: Leeway) -> list[str]:
     start = max(0, first - 2)
     old, new = old[start : first + _DIFFED_LINES], new[start : first + _DIFFED_LINES]
     # A line that passed is no part of the difference, though its letters differ.
     for place, (one, other) in enumerate(zip(old, new, strict=False)):
-        if _same_line(one, other, tolerance, Findings()):
+        if leeway.same_text(one, other):
             old[place] = other
     if first - start < min(len(old), len(new)):
         old[first - start], new[first - start] = _from_first_change(old[first - start], new[first - start])

@@ -1,13 +1,17 @@
 """An executed notebook's cells, for the report. HTML outputs are redrawn from their text and never passed through."""
 
 import base64
+import itertools
 import re
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from firecell._eval.compare.displays import PICTURE_TYPES
+from firecell._eval.compare.findings import clipped
 from firecell._eval.compare.markup import Grid, read_html
+from firecell._eval.compare.pictures import PICTURE_TYPES
+from firecell._eval.reports.sketches import sketches_of
 from firecell._eval.reports.tree import add, two_ends
-from firecell._eval.verdict import CellVerdict, Difference, ExecutedCell
+from firecell._eval.verdict import CellVerdict, Difference, ExecutedCell, Side
 from firecell._sources.notebooks import Json
 from firecell_guest._wire import CHART_MIME
 
@@ -18,11 +22,15 @@ _MAX_VALUE_CHARS = 200
 _ELEMENT_BYTES = 40
 _HEADING = re.compile(r"\s*#{1,6} +(.*)\n?")
 _LABELS = {"failed": "failed", "allowed_error": "error allowed", "skipped": "skipped", "not_run": "did not run"}
-_LINE_CLASSES = {"-": "stored", "+": "new"}
+_CAPTIONS = ("Stored", "New", "Where they differ")
+# Drawing one takes as long as some megabytes of the page.
+_SKETCH_BYTES = 2**19
 
 
 class CellPainter:
-    def __init__(self, section: Element, room_bytes: int) -> None:
+    def __init__(self, section: Element, room_bytes: int, anchor: str) -> None:
+        """Each cell's id is `anchor`, a dash and its number."""
+        self._anchor = anchor
         self._section = section
         self._room_bytes = room_bytes
 
@@ -39,7 +47,9 @@ class CellPainter:
 
     def _cell(self, number: int, cell: ExecutedCell) -> Element:
         judged = cell.verdict
-        box = Element("div", {"class": f"cell {judged.status if judged else 'prose'}"})
+        box = Element(
+            "div", {"class": f"cell {judged.status if judged else 'prose'}", "id": f"{self._anchor}-{number}"}
+        )
         self._add(box, "div", str(number), "number")
         content = self._add(box, "div", "", "content")
         if judged is None:
@@ -53,11 +63,13 @@ class CellPainter:
             self._add(content, "div", label, "label")
         self._add(content, "pre", cell.source.rstrip(), "source")
         self._findings(content, judged)
+        shown = content
+        if judged.differences and cell.outputs:
+            shown = self._add(content, "details", "", "whole")
+            self._add(shown, "summary", "All of the new output")
         for output in cell.outputs:
             if self._room_bytes > 0:
-                self._output(content, output)
-        for bundle in judged.stored_pictures:
-            self._picture(content, bundle, "The stored picture")
+                self._output(shown, output)
         return box
 
     def _findings(self, parent: Element, judged: CellVerdict) -> None:
@@ -65,15 +77,43 @@ class CellPainter:
             self._add(parent, "p", judged.message, "problem")
         for difference in judged.differences:
             self._difference(parent, difference)
+        if judged.unchecked:
+            self._add(parent, "p", f"It could not be compared: {judged.unchecked}.", "problem")
         for what in judged.not_compared:
             self._add(parent, "p", f"Not compared: {what}.", "remark")
 
     def _difference(self, parent: Element, difference: Difference) -> None:
         self._add(parent, "p", difference.summary, "problem")
-        if difference.lines:
-            lines = self._add(parent, "div", "", "diff")
-            for line in difference.lines:
-                self._add(lines, "pre", line[1:] if line[:1] in "-+ " else "…", _LINE_CLASSES.get(line[:1], "same"))
+        sides = difference.sides
+        if sides and self._room_bytes > 0 and (sketches := sketches_of([side.bundle for side in sides])):
+            self._room_bytes -= _SKETCH_BYTES
+            sides = [Side(bundle=sketch) for sketch in sketches]
+            self._add(parent, "p", "These are sketches of the charts' data.", "words")
+        if sides := sides if any(map(_is_drawing, sides)) else []:
+            columns = self._add(parent, "div", "", "sides")
+            for caption, side in zip(_CAPTIONS, sides, strict=False):
+                self._side(self._add(columns, "div", "", "side"), caption, side)
+        if difference.lines and not any(side.rows for side in sides):
+            self._lines(parent, difference.lines)
+
+    def _side(self, parent: Element, caption: str, side: Side) -> None:
+        self._add(parent, "div", caption, "caption")
+        if side.rows:
+            self._table(parent, Grid(side.rows[:1], side.rows[1:]), side.marks)
+        elif not self._picture(parent, side.bundle):
+            self._display(parent, side.bundle)
+
+    def _lines(self, parent: Element, lines: list[str]) -> None:
+        """Each run of changed lines is set beside the run that it replaces."""
+        columns = self._add(parent, "div", "", "diff")
+        for caption in _CAPTIONS[:2]:
+            self._add(columns, "div", caption, "caption")
+        for is_changed, group in itertools.groupby(lines, lambda line: line[:1] in ("-", "+")):
+            run = [line if line[:1] in "-+ " else " …" for line in group]
+            halves = ([line[1:] for line in run if line[:1] != other] for other in "+-")
+            for pair in itertools.zip_longest(*halves):
+                for text, css_class in zip(pair, ("stored", "new"), strict=True):
+                    self._add(columns, "pre", text or "", css_class if is_changed and text is not None else "same")
 
     def _output(self, parent: Element, output: Json) -> None:
         if output["output_type"] == "stream":
@@ -98,17 +138,19 @@ class CellPainter:
             if page or CHART_MIME in data:
                 self._add(parent, "p", "Open the executed notebook to see this output.", "words")
 
-    def _table(self, parent: Element, grid: Grid) -> None:
+    def _table(self, parent: Element, grid: Grid, marks: Sequence[tuple[int, int]] = ()) -> None:
+        """A mark is a row, counted from 1, and a place in it."""
         table = self._add(self._add(parent, "div", "", "table"), "table")
         for tag, rows in (("th", grid.head), ("td", grid.body)):
-            for values in rows[:_MAX_ROWS]:
+            for number, values in enumerate(rows[:_MAX_ROWS], 1):
                 row = self._add(table, "tr")
-                for value in values[:_MAX_COLUMNS]:
-                    self._add(row, tag, value if len(value) <= _MAX_VALUE_CHARS else f"{value[:_MAX_VALUE_CHARS]}…")
+                for place, value in enumerate(values[:_MAX_COLUMNS]):
+                    is_marked = tag == "td" and (number, place) in marks
+                    self._add(row, tag, clipped(value, _MAX_VALUE_CHARS), "marked" if is_marked else "")
         if len(grid.body) > _MAX_ROWS or any(len(values) > _MAX_COLUMNS for values in grid.body):
             self._add(parent, "p", f"At most {_MAX_ROWS} rows and {_MAX_COLUMNS} columns are shown.", "words")
 
-    def _picture(self, parent: Element, bundle: Json, caption: str = "") -> bool:
+    def _picture(self, parent: Element, bundle: Json) -> bool:
         """An SVG too goes in an <img>, where a browser runs none of its script and loads nothing for it."""
         if not (mime := next((mime for mime in PICTURE_TYPES if mime in bundle), None)):
             return False
@@ -120,9 +162,7 @@ class CellPainter:
         else:
             encoded = re.sub("[^A-Za-z0-9+/=]", "", bundle[mime])
         self._room_bytes -= len(encoded)
-        figure = self._add(parent, "figure")
-        add(figure, "img", src=f"data:{mime};base64,{encoded}", alt=caption or "A picture from the cell")
-        self._add(figure, "figcaption", caption)
+        add(self._add(parent, "figure"), "img", src=f"data:{mime};base64,{encoded}", alt="A picture from the cell")
         return True
 
     def _add(self, parent: Element, tag: str, text: str = "", css_class: str = "") -> Element:
@@ -131,5 +171,10 @@ class CellPainter:
         return add(parent, tag, text, **({"class_": css_class} if css_class else {}))
 
 
+def _is_drawing(side: Side) -> bool:
+    """Text is better shown by its lines that differ."""
+    return bool(side.rows or side.bundle.keys() & set(PICTURE_TYPES) or "<table" in side.bundle.get("text/html", ""))
+
+
 def _has_failed(cell: ExecutedCell) -> bool:
-    return cell.verdict is not None and cell.verdict.status == "failed"
+    return cell.verdict is not None and (cell.verdict.status == "failed" or bool(cell.verdict.unchecked))

@@ -2,10 +2,13 @@
 
 import base64
 import hashlib
+import shutil
+import tempfile
 from collections import Counter
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from firecell._eval.compare.findings import clipped
 from firecell._eval.reports.cells import CellPainter
 from firecell._eval.reports.tree import add, element
 from firecell._eval.store import REPORT, Store, replacing
@@ -14,23 +17,31 @@ from firecell._eval.verdict import Status, Verdict
 MAX_SHOWN_BYTES = 64 * 2**20
 # Of that, so that one notebook cannot crowd out the rest.
 _MAX_BYTES_OF_ONE = 8 * 2**20
-_OPEN_AT_FIRST = 10
 _ORDER: tuple[Status, ...] = ("failed", "error", "passed")
 
 
 def write_page(store: Store, verdicts: list[Verdict]) -> None:
+    verdicts = sorted(verdicts, key=lambda verdict: _ORDER.index(verdict.status))
     room = MAX_SHOWN_BYTES
-    with replacing(store.folder / REPORT) as file:
-        file.write(b'<!DOCTYPE html>\n<html lang="en">%b<body>%b<main>\n' % (_html(_head()), _html(_top(verdicts))))
-        for place, verdict in enumerate(sorted(verdicts, key=lambda verdict: _ORDER.index(verdict.status))):
-            section = _section(verdict, is_open=verdict.status != "passed" and place < _OPEN_AT_FIRST)
+    index = element("table", class_="index")
+    # The index comes first, and can only point to a cell once that is known to be on the page.
+    with tempfile.TemporaryFile() as sections:
+        for number, verdict in enumerate(verdicts, 1):
+            section = _section(verdict, anchor := f"task-{number}")
             if room > 0 and (cells := store.executed_cells(verdict)):
-                CellPainter(section, _MAX_BYTES_OF_ONE).paint(cells)
+                CellPainter(section, _MAX_BYTES_OF_ONE, anchor).paint(cells)
             elif verdict.executed:
                 why = "They could not be read back." if room > 0 else "The report is full."
                 add(section, "p", f"The cells are only in the executed notebook. {why}", class_="remark")
-            room -= file.write(_html(section) + b"\n")
-        file.write(b"</main></body></html>\n")
+            cell = f"{anchor}-{verdict.failed_cell}"
+            _add_row(index, verdict, cell if section.find(f"div[@id='{cell}']") is not None else anchor)
+            room -= sections.write(_html(section) + b"\n")
+        sections.seek(0)
+        with replacing(store.folder / REPORT) as file:
+            top = _html(_top(verdicts, index))
+            file.write(b'<!DOCTYPE html>\n<html lang="en">%b<body>%b<main>\n' % (_html(_head()), top))
+            shutil.copyfileobj(sections, file)
+            file.write(b'</main><a class="back" href="#index">Index</a></body></html>\n')
 
 
 def _html(tree: Element) -> bytes:
@@ -50,9 +61,9 @@ def _head() -> Element:
     return head
 
 
-def _top(verdicts: list[Verdict]) -> Element:
+def _top(verdicts: list[Verdict], index: Element) -> Element:
     counts = Counter(verdict.status for verdict in verdicts)
-    top = element("header")
+    top = element("header", id="index")
     add(top, "p", "firecell eval", class_="product")
     add(top, "h1", f"{counts['passed']:,} of {len(verdicts):,} passed")
     chips = add(top, "p", class_="chips")
@@ -61,11 +72,21 @@ def _top(verdicts: list[Verdict]) -> Element:
             add(chips, "span", f"{counts[status]:,} {status}", class_=f"badge {status}")
     if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
         add(chips, "span", f"{partly:,} not wholly compared", class_="badge")
+    add(top, "nav").append(index)
     return top
 
 
-def _section(verdict: Verdict, is_open: bool) -> Element:
-    section = element("details", class_="notebook", **({"open": ""} if is_open else {}))
+def _add_row(index: Element, verdict: Verdict, target: str) -> None:
+    row = add(index, "tr")
+    add(add(row, "td"), "span", verdict.status, class_=f"badge {verdict.status}")
+    add(add(add(row, "td"), "a", href=f"#{target}"), "bdi", verdict.id)
+    add(add(row, "td", class_="reason"), "a", clipped(verdict.explanation()), href=f"#{target}")
+    add(row, "td", f"{verdict.grading.passed} of {verdict.grading.total}" if verdict.grading else "")
+    add(row, "td", f"{verdict.wall_ms / 1000:,.1f} s" if verdict.executed else "")
+
+
+def _section(verdict: Verdict, anchor: str) -> Element:
+    section = element("details", class_="notebook", id=anchor, **({} if verdict.status == "passed" else {"open": ""}))
     summary = add(section, "summary")
     add(summary, "span", verdict.status, class_=f"badge {verdict.status}")
     add(summary, "bdi", verdict.id, class_="name")

@@ -1,0 +1,81 @@
+"""What an `Output` widget catches. Jupyter keeps that in the widget, and firecell among the cell's outputs."""
+
+import contextlib
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from firecell._eval.compare.findings import Findings
+from firecell._eval.compare.stored import Output, read_outputs, stream_of, with_stream
+from firecell._eval.compare.text import lines_of
+from firecell._sources.notebooks import Json
+
+WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+
+_STATE_MIME = "application/vnd.jupyter.widget-state+json"
+_CATCHING_WIDGET = re.compile(r"\b(?:interactive|Output)\(")
+_MAY_WRITE_TO_ONE = re.compile(r"^\s*with [\w.]+:|\.capture\b|\.value *=[^=]|\binteract", re.MULTILINE)
+_MAY_CLEAR_ONE = re.compile(r"\bclear_output\b|\.value *=[^=]")
+
+
+class StoredWidgets:
+    def __init__(self, metadata: Json, cells: list[Json]) -> None:
+        """`metadata` is the notebook's, which has the widgets' state only if that was saved."""
+        self._has_any = any(map(_shows_one, cells))
+        self._caught: list[Output] = []
+        last = max((place for place, cell in enumerate(cells) if _MAY_CLEAR_ONE.search(cell["source"])), default=0)
+        # The state is that of the notebook's end.
+        self._cleared_since = {id(cell) for cell in cells[:last]}
+        with contextlib.suppress(AttributeError, LookupError, TypeError, msgspec.ValidationError):
+            models = metadata["widgets"][_STATE_MIME]["state"].values()
+            self._caught = read_outputs([one for model in models for one in model["state"].get("outputs", ())])
+
+    def may_have_caught(self, cell: Json) -> bool:
+        may_write = self._caught or _MAY_WRITE_TO_ONE.search(cell["source"])
+        return "firecell" not in cell["metadata"] and (_shows_one(cell) or bool(self._has_any and may_write))
+
+    def without_caught(
+        self,
+        cell: Json,
+        old: list[Output],
+        new: list[Output],
+        same: Callable[[Output, Output], bool],
+        findings: Findings,
+    ) -> list[Output]:
+        """The new outputs, less those that are not stored in the cell and that the widgets have, or may have had."""
+        known = [] if id(cell) in self._cleared_since else self._caught
+        if not known:
+            findings.note("what a widget may have caught, which the notebook does not store")
+        stored = [one for one in old if one.data]
+        caught = [one for one in known if one.data]
+        kept = []
+        for output in new:
+            if output.data and stored and same(stored[0], output):
+                kept.append(output)
+                del stored[0]
+            elif not output.data or (known and not any(same(one, output) for one in caught)):
+                kept.append(output)
+        for name in ("stdout", "stderr"):
+            masked = findings.leeway.masked
+            own = {masked(line) for line in lines_of(stream_of(old, name))}
+            others = {masked(line) for one in known for line in lines_of(stream_of([one], name))}
+            lines = [
+                line
+                for line in lines_of(stream_of(new, name))
+                if masked(line) in own or (known and masked(line) not in others)
+            ]
+            kept = with_stream(kept, name, "\n".join(lines))
+        return kept
+
+
+def description_of(widget: Output) -> str:
+    """Its repr, up to any `Output`, whose own depends on what the front end has sent back."""
+    return str(widget.data.get("text/plain", "")).partition("Output(")[0]
+
+
+def _shows_one(cell: Json) -> bool:
+    with contextlib.suppress(msgspec.ValidationError, UnicodeError):
+        outputs = read_outputs(cell.get("outputs"))
+        return any(WIDGET_MIME in one.data and _CATCHING_WIDGET.search(one.first_line) for one in outputs)
+    return False

@@ -1,0 +1,94 @@
+"""Fetch what an Execution leaves out of a cell's outputs, so that a comparison, now or later, covers that too."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from firecell import Execution, FirecellError, Sandbox
+from firecell._core.capped import cap_text
+from firecell._core.output import MAX_STREAM_CHARS
+from firecell._eval.compare.cells import CUT
+from firecell._eval.compare.text import on_screen
+from firecell._eval.compare.whole_tables import WholeTable, packed
+from firecell._eval.outputs import OURS, follow, weight_of
+from firecell._models.executions import MAX_FILE_CHANGES, ClearEvent, EndEvent, Event, Result, ResultEvent, TextEvent
+from firecell._models.tables import Table
+from firecell._sources.notebooks import Json
+
+MAX_ADDED_BYTES = 64 * 2**20
+MAX_TABLE_VALUES = 20_000_000
+
+_LEFT_OUT = "[firecell: left out as malformed or too complex"
+
+
+class Completer:
+    """One serves a notebook, to which it adds a bounded amount."""
+
+    def __init__(self) -> None:
+        self._room_bytes = MAX_ADDED_BYTES
+
+    def has_room_for(self, size: int) -> bool:
+        """If so, that room is taken."""
+        if fits := size <= self._room_bytes:
+            self._room_bytes -= size
+        return fits
+
+    def complete(self, box: Sandbox, execution: Execution, outputs: list[Json]) -> tuple[list[Json], bool]:
+        """Gives the outputs, and whether they now hold all that the cell put out."""
+        texts = [execution.stdout, execution.stderr, *(result.text for result in execution.results)]
+        is_whole = not execution.truncated or len(execution.files) >= MAX_FILE_CHANGES
+        if execution.truncated and any(map(CUT.search, texts)):
+            is_whole = False
+            if events := _uncut(box, execution):
+                uncut, longer = follow(events)
+                if is_whole := self.has_room_for(max(0, weight_of(longer) - weight_of(outputs))):
+                    execution, outputs = uncut, longer
+        displays = (output for output in outputs if "data" in output)
+        for result, output in zip(execution.results, displays, strict=True):
+            if result.table and result.table.truncated:
+                ours = output["metadata"].setdefault(OURS, {})
+                ours["table"] = self._whole(box, result.table)
+        return outputs, is_whole and not any(_LEFT_OUT in result.text for result in execution.results)
+
+    def _whole(self, box: Sandbox, table: Table) -> WholeTable:
+        if not table.total_is_lower_bound and table.total_rows * table.total_columns <= MAX_TABLE_VALUES:
+            with contextlib.suppress(FirecellError), tempfile.TemporaryDirectory() as folder:
+                box.tables.download(table, file := Path(folder, "table.csv"))
+                whole = packed(file)
+                return whole if self.has_room_for(len(whole.get("csv", ""))) else {"sha256": whole["sha256"]}
+        return {}
+
+
+def _uncut(box: Sandbox, execution: Execution) -> list[Event] | None:
+    """The cell's events, which end in an Execution with nothing cut. None if they were not all kept."""
+    events: list[Event] = []
+    try:
+        for event in box.executions.follow(execution.id):
+            if isinstance(event, ClearEvent):
+                events.clear()
+            elif not isinstance(event, EndEvent):
+                events.append(event)
+    except FirecellError:
+        return None
+    texts = {}
+    for stream in ("stdout", "stderr"):
+        text = "".join(event.text for event in events if isinstance(event, TextEvent) and event.stream == stream)
+        texts[stream] = on_screen(text)
+        if cap_text(texts[stream], MAX_STREAM_CHARS) != getattr(execution, stream):
+            return None
+    results = _with_middle(execution.results, [event.result for event in events if isinstance(event, ResultEvent)])
+    if results is None:
+        return None
+    return [*events, EndEvent(execution=replace(execution, results=results, **texts))]
+
+
+def _with_middle(ends: list[Result], shown: list[Result]) -> list[Result] | None:
+    """The ends are the Execution's, which has the last state of a display that was updated."""
+    for place, result in enumerate(ends):
+        if (cut := CUT.fullmatch(result.text)) and cut[2] == "results":
+            count = int(f"0{cut[1]}".replace(",", ""))
+            is_all = len(shown) == len(ends) - 1 + count
+            return [*ends[:place], *shown[place : place + count], *ends[place + 1 :]] if is_all else None
+    return ends
