@@ -38,12 +38,12 @@ def test_a_gateway_leaves_nothing_of_a_killed_helper(backend, tmp_path, places):
         helpers, processes = helpers_of(psutil.Process(gateway.process.pid), 3), gateway.descendants()
         left = [*groups_of(processes), *(gateway.data_dir / "run").iterdir()]
         kill_together([helpers[place] for place in places])
-        if places in ([0], [1]):
+        wait_for(lambda: not any(map(is_running, processes)))
+        if len(places) == 1:
             wait_for(lambda: not any(path.exists() for path in left))
         with gateway.sandbox() as box:
             assert stdout_of(box, "print(1)") == "1"
     assert [path for path in left if path.exists()] == []
-    assert not any(map(is_running, processes))
 
 
 @pytest.mark.process_only

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from firecell_guest import _linux
-from firecell_guest._jail import warden
+from firecell_guest._jail import strays, warden
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES
 
 
@@ -26,15 +26,17 @@ def guard(start: Callable[..., None], control: socket.socket, plan: dict[str, An
         _linux.keep_only_descriptors([])
         while True:
             signal.pause()
+    # Nothing can start in the namespace once that process has been killed, so this warden must then make way.
+    handle = _linux.pidfd_open(first)
     try:
         control.send(b"{}")
-        while select.select([control.fileno(), *until], [], [])[0] == [control.fileno()]:
+        while select.select([control.fileno(), handle, *until], [], [])[0] == [control.fileno()]:
             packet, descriptors, _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, 3)
             if not packet:
                 break
             start(json.loads(packet), *descriptors)
     finally:
-        os.kill(first, signal.SIGKILL)
+        strays.kill(handle)
         # With SIGCHLD ignored, this lasts until every child has ended.
         with contextlib.suppress(ChildProcessError):
             os.wait()
