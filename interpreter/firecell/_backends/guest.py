@@ -23,7 +23,8 @@ _NOBODY = 65534
 
 def environment(python_folder: str, cores: int, more_packages: Iterable[str] = ()) -> dict[str, str]:
     """The variables of every sandbox. None is taken from the host's."""
-    threads = str(min(cores, _MAX_MATH_THREADS))
+    # `nproc` obeys the first, so they are set only where they limit something.
+    thread_limits = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS") if cores > _MAX_MATH_THREADS else ()
     return {
         "HOME": "/home/user",
         "USER": "user",
@@ -36,8 +37,7 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
         "IPYTHONDIR": "/var/cache/ipython",
         "MPLCONFIGDIR": "/var/cache/matplotlib",
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-        "OMP_NUM_THREADS": threads,
-        "OPENBLAS_NUM_THREADS": threads,
+        **dict.fromkeys(thread_limits, str(_MAX_MATH_THREADS)),
         # curl reads only the lower case of the first, and some programs only the upper.
         **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), PROXY_URL),
         "no_proxy": ",".join(NO_PROXY_HOSTS),
