@@ -143,8 +143,7 @@ def test_e2bs_and_jupyters_variables_are_masked(gateway):
 
 def test_the_next_gateway_masks_too(backend, tmp_path):
     with Site(tmp_path, backend) as site:
-        if not site.gateway:
-            site.start()
+        site.start()
         box = site.create(env={"KEY": SECRET})
         waiting = {"command": "until [ -e go ]; do sleep 0.05; done; touch $LATER", "env": {"LATER": OTHER}}
         command = site.ask("POST", f"sandboxes/{box}/commands", **waiting, background=True)["id"]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import random
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -235,14 +236,17 @@ def test_a_local_port_where_nothing_listens_fails_as_on_any_machine(box, world, 
             assert value(box, f"[*failures('http://{host}:{world.canary.port}/')]") == expected, (allow, host)
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "{socket.gethostname()}"])
-def test_one_that_is_asked_for_through_the_proxy_fails_until_its_server_is_up(box, world, host):
+@pytest.mark.parametrize(
+    ("host", "address"),
+    [("127.0.0.1", ""), ("127.0.0.2", ""), ("{socket.gethostname()}", ""), ("{socket.gethostname()}", "127.0.1.1")],
+)
+def test_one_that_is_asked_for_through_the_proxy_fails_until_its_server_is_up(box, world, host, address):
     box.set_network([world.web.place])
     run = box.run(f"""{POLL}
 import http.server, threading
 url = f"http://{host}:{world.canary.port}/ca.pem"
 print(*failures(url))
-with http.server.HTTPServer(("", {world.canary.port}), http.server.SimpleHTTPRequestHandler) as own:
+with http.server.HTTPServer(("{address}", {world.canary.port}), http.server.SimpleHTTPRequestHandler) as own:
     threading.Thread(target=own.handle_request).start()
     print(requests.get(url).status_code)
 """)
@@ -367,6 +371,19 @@ def test_a_policy_outlasts_its_gateway_within_what_the_next_permits(backend, wor
         assert site.ask("POST", "sandboxes", checkpoint=saved)["network"]["allow"] == [world.web.place]
         assert site.value(box, "answer(dial('DB'))") == "hi"
         assert "--allow-private" in site.run(box, f"get('http://{world.web.place}/page')")["network"][0]["reason"]
+        site.ask("DELETE", f"sandboxes/{box}")
+
+
+def test_a_gateway_that_stops_during_a_cell_keeps_its_contacts_in_the_trail(backend, tmp_path):
+    with Site(tmp_path, backend) as site:
+        site.start("--on-stop=leave")
+        site.run(box := site.create(), HELPERS)
+        site.submit(box, "get('http://early.invalid/'); open('asked', 'w').close(); __import__('time').sleep(60)")
+        wait_for(lambda: site.http.get(f"/v1/sandboxes/{box}/files/asked").is_success)
+        site.stop(signal.SIGTERM)
+        site.start()
+        entries = site.ask("GET", f"sandboxes/{box}/audit")["entries"]
+        assert [one["host"] for entry in entries for one in entry["network"]] == ["early.invalid"]
         site.ask("DELETE", f"sandboxes/{box}")
 
 

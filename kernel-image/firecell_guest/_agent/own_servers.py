@@ -4,7 +4,7 @@ import asyncio
 import re
 import socket
 
-from firecell_guest._wire.outlet import PIECE_BYTES
+from firecell_guest._wire.outlet import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
 _REQUEST = re.compile(
     rb"([A-Z]+) (?:http://|(?<=CONNECT ))([\w.-]+|\[::1?\])(?::(\d{1,5}))?"
@@ -69,8 +69,10 @@ def _is_own_name(host: bytes) -> bool:
 
 def _addresses_of(host: bytes) -> tuple[str, ...]:
     """Empty unless it is local."""
-    if host.lower() == b"localhost" or _is_own_name(host):
-        return "127.0.0.1", "::1"
+    if host.lower() == b"localhost":
+        return LOOPBACK, "::1"
+    if _is_own_name(host):
+        return HOSTNAME_ADDRESS, LOOPBACK
     return (address,) if _LOCAL_ADDRESS.fullmatch(address := host.decode().strip("[]")) else ()
 
 
