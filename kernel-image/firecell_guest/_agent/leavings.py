@@ -16,8 +16,8 @@ class _Ties(NamedTuple):
     session: int
 
 
-def kill_family(leader: int) -> None:
-    _kill(lambda everyone: _families([leader], everyone))
+def kill_family(*leaders: int) -> None:
+    _kill(lambda everyone: _families(leaders, everyone))
 
 
 def kill_all_but(leaders: Collection[int]) -> None:

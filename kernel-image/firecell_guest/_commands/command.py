@@ -1,9 +1,10 @@
-"""The life of one command: a fork of the agent that is confined as a kernel is, and then runs a program."""
+"""The life of one command: a fork of the agent that is confined as a kernel is, and then starts a program."""
 
 import asyncio
 import contextlib
 import errno
 import fcntl
+import inspect
 import os
 import resource
 import signal
@@ -11,9 +12,13 @@ import struct
 import termios
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
+from firecell_guest import _linux
 from firecell_guest._account import HOME
+from firecell_guest._agent import leavings
+from firecell_guest._commands import leader
 from firecell_guest._commands.output import Output
 from firecell_guest._commands.stdin import Stdin
 from firecell_guest._wire.commands import STDERR, STDOUT
@@ -22,7 +27,9 @@ from firecell_guest._wire.commands import STDERR, STDOUT
 Confine = Callable[[int], None]
 
 _IUTF8 = 0x4000
-_KILL_ROUNDS = 16
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
+# Not the kernel's wrapper, which would credit the program to a cell.
+_spawn = inspect.unwrap(os.posix_spawnp)
 
 
 class Command:
@@ -31,9 +38,11 @@ class Command:
         self.is_running = True
         self._started_at = time.monotonic()
         self._has_timed_out = False
+        # None until the leader has said whether the program started.
+        self._failure: str | None = None
         size = self.described["terminal"]
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self._failure, failure = _pipe(ours, theirs)
+            self._news, news = _pipe(ours, theirs)
             if size:
                 master, slave = _terminal(ours, size)
                 stdin, pipes, standard = os.dup(master), {master: STDOUT}, [slave] * 3
@@ -42,11 +51,11 @@ class Command:
                 (in_end, stdin), (stdout, out_end) = _pipe(theirs, ours), _pipe(ours, theirs)
                 stderr, error_end = _pipe(ours, theirs)
                 pipes, standard = {stdout: STDOUT, stderr: STDERR}, [in_end, out_end, error_end]
-            self.pid = os.fork()
+            self.pid = self.leader = os.fork()
             if not self.pid:
-                _become(request, standard, failure, confine)
+                _become_leader(request, standard, news, confine)
             ours.pop_all()
-        for descriptor in (stdin, *pipes):
+        for descriptor in (stdin, self._news, *pipes):
             os.set_blocking(descriptor, False)
         # While the agent holds the slave, a program that closes it for a moment does not end the output.
         self._slave: int | None = slave if size else None
@@ -59,30 +68,42 @@ class Command:
     async def started(self) -> None:
         """Raises OSError if the program could not be run."""
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._failure, is_readable.set)
+        loop.add_reader(self._news, is_readable.set)
         try:
             await is_readable.wait()
-            if cause := os.read(self._failure, 4096):
-                raise OSError(errno.ENOEXEC, cause.decode(errors="replace"))
+            self.hear_of_start()
         finally:
-            loop.remove_reader(self._failure)
-            os.close(self._failure)
+            loop.remove_reader(self._news)
+            os.close(self._news)
+        if self._failure and self._failure.endswith(os.strerror(errno.EAGAIN)):
+            raise OSError(errno.EAGAIN, "the sandbox has no room for another process")
+        if self._failure:
+            raise OSError(errno.ENOEXEC, self._failure)
+
+    def hear_of_start(self) -> None:
+        """Take the program's pid, if it has come. Until then, and if there is none, the leader stands for it."""
+        if self._failure is None:
+            with contextlib.suppress(BlockingIOError):
+                news = os.read(self._news, 4096).decode(errors="replace")
+                self.pid, self._failure = (int(news), "") if news.isdecimal() else (self.leader, news)
 
     def describe(self) -> dict[str, Any]:
         return {**self.described, "pid": self.pid, "is_running": self.is_running}
 
     def send_signal(self, number: int) -> None:
-        """To its process group. SIGKILL goes to its whole session, as a shell gives each job a group."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
-        killed: set[int] = set()
-        for _ in range(_KILL_ROUNDS if number == signal.SIGKILL else 0):
-            if not (others := _members_of(self.pid) - killed):
-                break
-            killed |= others
-            for pid in others:
+        """To its process group, and to the one that it has moved to. SIGKILL goes to all that it has started."""
+        if number == signal.SIGKILL:
+            leavings.kill_family(self.leader, self.pid)
+            # /proc may hide these, as it does the leader just after the fork.
+            for pid in {self.leader, self.pid}:
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(os.getpgid(pid), number)
+                    os.kill(pid, number)
+        groups = {self.leader}
+        with contextlib.suppress(ProcessLookupError):
+            groups.add(os.getpgid(self.pid))
+        for group in groups:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
 
     def resize(self, size: dict[str, int]) -> None:
         if self._slave is None:
@@ -93,12 +114,15 @@ class Command:
             os.tcgetpgrp(self._master)
         except OSError:
             # gVisor neither signals the job in the foreground, nor says which that is.
-            for pid in _members_of(self.pid) if size != before else ():
+            for pid in _members_of(self.leader) if size != before else ():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGWINCH)
 
     def reaped(self, exit_code: int, usage: resource.struct_rusage) -> None:
         self.is_running = False
+        if self.pid == self.leader:
+            # If it was killed as it started the program, nothing else would ever end that.
+            self.send_signal(signal.SIGKILL)
         if self._deadline:
             self._deadline.cancel()
         self.stdin.close()
@@ -115,8 +139,6 @@ class Command:
 
     def _time_out(self) -> None:
         self._has_timed_out = True
-        # So soon after the fork, it may not have its own group and session yet.
-        os.kill(self.pid, signal.SIGKILL)
         self.send_signal(signal.SIGKILL)
 
 
@@ -151,23 +173,32 @@ def _members_of(session: int) -> set[int]:
     return members
 
 
-def _become(request: dict[str, Any], standard: Sequence[int], failure: int, confine: Confine) -> NoReturn:
+def _become_leader(request: dict[str, Any], standard: Sequence[int], news: int, confine: Confine) -> NoReturn:
+    """It writes the program's pid to `news`, or why there is none."""
     argv, folder = request["argv"], os.path.join(HOME, request["cwd"])
     step = "it cannot be confined"
     try:
         for number, descriptor in enumerate(standard):
             os.dup2(descriptor, number)
-        confine(failure)
-        # A program inherits what is ignored.
-        for ignored in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
-            signal.signal(ignored, signal.SIG_DFL)
+        confine(news)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        _linux.prctl(_linux.PR_SET_CHILD_SUBREAPER, 1)
         if request["described"]["terminal"]:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         step = f"its `cwd` {folder[-400:]!r} cannot be entered"
         os.chdir(folder)
         step = f"the program {argv[0][-400:]!r} cannot be run"
-        os.execvpe(argv[0], argv, {**os.environ, **request["env"]})
+        os.environ.update(request["env"])
+        # A program inherits what is blocked or ignored.
+        program = _spawn(argv[0], argv, os.environ, setsigmask=(), setsigdef=_IGNORED_SIGNALS)
+        os.write(news, b"%d" % program)
+        for descriptor in (0, 1, 2, news):
+            os.close(descriptor)
+        # When memory runs out, killing this one would free next to none.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("0")
+        leader.lead(program, is_fork=True)
     except BaseException as error:
-        os.write(failure, f"{step}: {getattr(error, 'strerror', None) or error}".encode(errors="replace"))
+        os.write(news, f"{step}: {getattr(error, 'strerror', None) or error}".encode(errors="replace"))
     finally:
         os._exit(127)

@@ -1,4 +1,4 @@
-"""The latest output of a command, and its readers' places in it. There is no I/O here.
+"""The first and the latest output of a command, and its readers' places in it. There is no I/O here.
 
 A full log makes the process wait for a reader, but only on that reader's credit, which it earns by reading. So one
 that keeps up gets everything, and one that is slow or dead soon holds nothing back.
@@ -45,6 +45,9 @@ class Log:
         self.places: list[Place] = []
         self._kept_bytes = kept_bytes
         self._pieces: list[_Piece] = []
+        # The start outlasts what follows it, for a reader that comes late. It is not part of `cost`.
+        self._head: list[_Piece] = []
+        self.head_cost = 0
 
     @property
     def is_full(self) -> bool:
@@ -67,8 +70,9 @@ class Log:
 
     def batch(self, offset: int) -> tuple[int, list[bytes]]:
         """The oldest that is kept from `offset` on, and where it begins. Each part starts with its mark."""
-        first = bisect.bisect_right(self._pieces, offset, key=lambda piece: piece.end)
-        pieces = self._pieces[first : first + _PIECES_IN_A_BATCH]
+        kept = self._head if self._head and offset < self._head[-1].end else self._pieces
+        first = bisect.bisect_right(kept, offset, key=lambda piece: piece.end)
+        pieces = kept[first : first + _PIECES_IN_A_BATCH]
         start = max(offset, pieces[0].offset if pieces else self.size)
         wanted = (piece for piece in pieces if piece.offset < start + BATCH_BYTES)
         return start, [piece.mark + piece.data[max(0, start - piece.offset) :] for piece in wanted]
@@ -102,7 +106,7 @@ class Log:
 
     def forget(self) -> None:
         """Keep no more than the readers still need."""
-        self._kept_bytes = 0
+        self._kept_bytes, self._head, self.head_cost = 0, [], 0
         self._trim()
 
     def _trim(self) -> None:
@@ -111,4 +115,7 @@ class Log:
         while self.is_full and (oldest := self._pieces[count]).end <= needed:
             self.cost -= len(oldest.data) + _OVERHEAD_BYTES
             count += 1
+            if self.head_cost < self._kept_bytes // 4:
+                self._head.append(oldest)
+                self.head_cost += len(oldest.data) + _OVERHEAD_BYTES
         del self._pieces[:count]

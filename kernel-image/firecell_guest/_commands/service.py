@@ -26,7 +26,7 @@ class Commands:
         self._max_processes = max_processes
         # Oldest first.
         self._commands: dict[str, Command] = {}
-        self._running: dict[int, Command] = {}
+        self._running: list[Command] = []
         self._ended: list[Command] = []
         operations = {
             "start_command": self._start,
@@ -43,11 +43,14 @@ class Commands:
         }
 
     def sessions(self) -> set[int]:
-        """Each running command leads one."""
-        return set(self._running)
+        """Each running command has one, and its program may have begun another."""
+        return {pid for command in self._running for pid in (command.leader, command.pid)}
 
     def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
-        if command := self._running.pop(pid, None):
+        for one in self._running:
+            one.hear_of_start()
+        if command := next((one for one in self._running if one.pid == pid), None):
+            self._running.remove(command)
             command.reaped(exit_code, usage)
             self._ended.append(command)
             self._make_room()
@@ -60,7 +63,7 @@ class Commands:
             self._commands.pop(command.described["id"], None)
         room = _MAX_ENDED_OUTPUT_BYTES
         for command in reversed(self._ended):
-            if (room := room - command.output.log.cost) < 0:
+            if (room := room - command.output.log.cost - command.output.log.head_cost) < 0:
                 command.output.log.forget()
 
     async def _start(self, stream: FrameStream, request: _Request) -> None:
@@ -71,7 +74,7 @@ class Commands:
             command = Command(request, self._confine)
         except OSError as error:
             raise OSError(errno.EAGAIN, f"the sandbox has no room for another command: {error.strerror}") from None
-        self._running[command.pid] = command
+        self._running.append(command)
         command.stdin.write(base64.b64decode(request["input"]), then_close=not request["keeps_stdin"])
         await command.started()
         self._commands[command.described["id"]] = command
