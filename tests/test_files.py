@@ -138,18 +138,34 @@ def test_a_long_list_of_changes_is_cut_and_declared(box):
 MANY_FILES = "import os; os.mkdir('many')\nfor n in range(300): open(f'many/{n}', 'w').close()"
 
 
-def test_changes_stay_true_in_a_home_that_is_watched(box, backend):
+def test_changes_stay_true_in_a_home_that_is_watched(box):
     box.run(MANY_FILES + "\nos.makedirs('a/b'); open('a/b/f', 'w').write('1'); open('mapped', 'w').write('0' * 9000)")
     assert changes(box, "os.system('mv a z; echo more >> z/b/f')") == [("a/b/f", "deleted", 0), ("z/b/f", "created", 6)]
     box.files.move("z", "y")
     assert changes(box, "log = open('y/b/f', 'a', 1); log.write('x\\n')") == [("y/b/f", "modified", 8)]
     assert changes(box, "import numpy as np; mapped = np.memmap('mapped', mode='r+')") == []
-    # gVisor gives a file no new time for a write through a mapping.
-    assert changes(box, "mapped[5000] = 1") == ([] if backend == "gvisor" else [("mapped", "modified", 9000)])
+    assert changes(box, "mapped[5000] = 1") == [("mapped", "modified", 9000)]
     assert changes(box, "log.write('y\\n'); os.chmod('y', 0)") == []
     assert changes(box, "os.chmod('y', 0o755)") == [("y/b/f", "modified", 10)]
     box.restart()
     assert changes(box, "import os; os.remove('many/5')") == [("many/5", "deleted", 0)]
+
+
+@pytest.mark.parametrize("size", [9000, 2**22, 2**26])
+def test_a_write_through_a_memory_map_is_reported_and_a_read_is_not(box, size):
+    box.files.write("a", bytes(size))
+    modified, mapping = [("a", "modified", size)], "import numpy as np; a = np.memmap('a', mode='r+')"
+    assert changes(box, f"{mapping}; a[0] += 1; del a") == modified
+    assert changes(box, f"{mapping}; a.sum(); del a") == []
+    assert changes(box, f"{mapping}; a.sum()") == []
+    for _ in range(2):
+        assert changes(box, "a[-1] += 1") == modified
+    assert changes(box, "del a") == []
+
+
+def test_a_change_whose_path_is_too_long_to_pass_back_is_declared_once(box):
+    code = "import os\nfor _ in range(40): os.mkdir(n := 'x' * 250); os.chdir(n)\nopen('f', 'w').close()"
+    assert [box.run(one).truncated for one in (code, "1")] == [True, False]
 
 
 def test_names_that_are_not_utf8_are_told_apart_and_fetched(any_box, tmp_path):

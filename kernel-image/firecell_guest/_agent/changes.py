@@ -1,11 +1,12 @@
 """Which files under the home and the work folders were created, modified or deleted since the last look.
 
-A change is always a difference between two `lstat`s. inotify only says where to look, and wherever it cannot say,
+A change is a difference between two `lstat`s or two checksums. inotify says where to look, and wherever it cannot say,
 the folder is scanned. A small home is scanned whole, which is as quick and spends none of the user's inotify quota.
 """
 
 import asyncio
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -14,13 +15,17 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
+from firecell_guest._agent.contents import compare_contents
 from firecell_guest._agent.inventory import Change, Inventory, Stamp, folder_of
 from firecell_guest._agent.names import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
 from firecell_guest._agent.pacing import paced, work_through
 from firecell_guest._agent.watcher import Watcher, mapped_inodes
+from firecell_guest._long_paths import reach
 
 MAX_REPORTED_CHANGES = 1000
 MAX_UNWATCHED_ENTRIES = 256
+# Without hints, every file is read at each look.
+_MAX_UNWATCHED_BYTES = 2**20
 
 # Python writes these by itself, as it imports.
 _BYTECODE = re.compile(r"(^|/)__pycache__/[^/]+\.(pyc|nb[ic])\Z")
@@ -65,6 +70,10 @@ class ChangeTracker:
         # No hint can be expected for these, so each look scans them.
         self._unwatched = {""}
         self._scanned: set[str] = set()
+        # Of the look that is under way: a path for each file that it has seen, and what may have been written unseen.
+        self._seen: dict[int, str] = {}
+        self._mapped: set[int] = set()
+        self._closed: set[str] = set()
         self._looking = asyncio.Lock()
 
     @functools.cached_property
@@ -87,7 +96,9 @@ class ChangeTracker:
         self._scanned, self._inventory.newest_change_ns = set(), 0
         may_start = self._watcher is None
         async for _ in paced(steps):
-            if may_start and len(self._inventory) > MAX_UNWATCHED_ENTRIES:
+            if may_start and (
+                len(self._inventory) > MAX_UNWATCHED_ENTRIES or self._inventory.weight > _MAX_UNWATCHED_BYTES
+            ):
                 may_start = False
                 # If the user's instances have run out, the next look tries again.
                 with contextlib.suppress(OSError):
@@ -95,14 +106,19 @@ class ChangeTracker:
                 if self._watcher:
                     self._scanned = set()
                     await work_through(self._scan(""))
+                    self._mapped = mapped_inodes(self._device)
                     break
+        closed = {stamp.inode for stamp in map(self._inventory.stamp_of, self._closed) if stamp}
+        await work_through(compare_contents(self._top, self._inventory, self._seen, self._mapped, closed))
+        self._seen, self._mapped, self._closed = {}, set(), set()
         await _outlast_tick(self._inventory.newest_change_ns)
 
     def _everywhere(self) -> _Steps:
         yield from self._follow_hints(set())
         for folder in sorted(self._unwatched):
             yield from self._scan(folder)
-        yield from self._examine_names_of(mapped_inodes(self._device) if self._watcher else set())
+        self._mapped = mapped_inodes(self._device) if self._watcher else set()
+        yield from self._examine_names_of(self._mapped)
         yield from self._examine_names_of(self._inventory.take_changed_inodes())
 
     def _near(self, paths: set[str]) -> _Steps:
@@ -116,6 +132,7 @@ class ChangeTracker:
 
     def _follow_hints(self, more: set[str]) -> _Steps:
         touched = self._watcher.take_touched() if self._watcher else set()
+        self._closed = self._watcher.take_closed() if self._watcher else set()
         if touched is None:
             yield from self._scan("")
         else:
@@ -146,7 +163,8 @@ class ChangeTracker:
             else:
                 self._unwatched.add(folder)
             try:
-                paths = {folder + name for name in os.listdir(f"{self._top}/{folder}")}
+                with reach(f"{self._top}/{folder}.") as near:
+                    paths = {folder + name for name in os.listdir(near)}
             except OSError:
                 # Files that cannot be seen have not been deleted.
                 self._unwatched.add(folder)
@@ -159,7 +177,7 @@ class ChangeTracker:
     def _examine(self, path: str) -> bool:
         """Bring one entry up to date, and say whether it is a folder."""
         try:
-            status = os.lstat(f"{self._top}/{path}")
+            status = _status_of(f"{self._top}/{path}")
         except PermissionError:
             self._unwatched.add(folder_of(path))
             return False
@@ -174,6 +192,7 @@ class ChangeTracker:
             if f"{path}/" in self._inventory.folders:
                 self._remove(path)
             self._inventory.add_file(path, Stamp.of(status))
+            self._seen[status.st_ino] = path
         else:
             self._remove(path)
         return kind == stat.S_IFDIR
@@ -184,6 +203,17 @@ class ChangeTracker:
             self._scanned.discard(folder)
             if self._watcher:
                 self._watcher.unwatch(folder)
+
+
+def _status_of(path: str) -> os.stat_result:
+    """The host says that changes are missing if it is told of a path that it cannot pass on."""
+    try:
+        return os.lstat(path)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+    with reach(path) as near:
+        return os.lstat(near)
 
 
 async def _outlast_tick(changed_ns: int) -> None:

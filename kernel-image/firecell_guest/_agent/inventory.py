@@ -32,6 +32,11 @@ class Change(NamedTuple):
     size: int
 
 
+def weight_of(stamp: Stamp) -> int:
+    """What it costs to read the file, in bytes."""
+    return max(stamp.size, 2**14)
+
+
 def folder_of(path: str) -> str:
     return path[: path.rfind("/") + 1]
 
@@ -51,12 +56,23 @@ class Inventory:
         self._before: dict[str, Stamp | None] = {}
         self._changed_inodes: set[int] = set()
         self.newest_change_ns = 0
+        self.weight = 0
+        # By inode: a size and a time, and the checksum, if one was taken, of the content that last had them.
+        self.checksums: dict[int, tuple[tuple[int, int], int | None]] = {}
 
     def __len__(self) -> int:
         return len(self._stamps) + len(self.folders)
 
     def names_of(self, inode: int) -> set[str]:
         return self._names.get(inode, set())
+
+    def stamp_of(self, path: str) -> Stamp | None:
+        return self._stamps.get(path)
+
+    def mark_modified(self, inode: int) -> None:
+        for path in self.names_of(inode):
+            if before := self._before.get(path, self._stamps[path]):
+                self._before[path] = before._replace(modified_ns=before.modified_ns - 1)
 
     def all_names_of(self, paths: set[str]) -> set[str]:
         return {name for path in paths & self._stamps.keys() for name in self.names_of(self._stamps[path].inode)}
@@ -108,11 +124,15 @@ class Inventory:
             del self._before[path]
         if old:
             del self._stamps[path]
+            self.weight -= weight_of(old)
             self._names[old.inode].discard(path)
             if not self._names[old.inode]:
                 del self._names[old.inode]
+                if not stamp or stamp.inode != old.inode:
+                    self.checksums.pop(old.inode, None)
         if stamp:
             self._stamps[path] = stamp
+            self.weight += weight_of(stamp)
             self._names[stamp.inode].add(path)
             self.newest_change_ns = max(self.newest_change_ns, stamp.changed_ns)
         self._changed_inodes.update(one.inode for one in (old, stamp) if one and one.links > 1)

@@ -30,6 +30,7 @@ class Watcher:
         self._folders: dict[int, str] = {}
         self._watches: dict[str, int] = {}
         self._touched: set[str] = set()
+        self._closed: set[str] = set()
         self._lost_track = False
         self._listen()
 
@@ -60,6 +61,11 @@ class Watcher:
         self._touched, self._lost_track = set(), False
         return touched
 
+    def take_closed(self) -> set[str]:
+        """The touched paths that were closed after they had been open for writing."""
+        closed, self._closed = self._closed, set()
+        return closed
+
     def _listen(self) -> None:
         asyncio.get_running_loop().add_reader(self._descriptor, self._drain_and_pause)
 
@@ -85,9 +91,12 @@ class Watcher:
             if mask & _OVERFLOW or len(self._touched) >= _MAX_HINTS:
                 self._lost_track = True
                 self._touched.clear()
+                self._closed.clear()
             # A new time or mode on a folder changes none of its files, and a hint would have them all looked at.
             elif name_bytes and watch in self._folders and mask != _ATTRIB | _IS_FOLDER:
-                self._touched.add(self._folders[watch] + os.fsdecode(events[start:end].rstrip(b"\0")))
+                self._touched.add(path := self._folders[watch] + os.fsdecode(events[start:end].rstrip(b"\0")))
+                if mask & _CLOSE_WRITE:
+                    self._closed.add(path)
 
 
 def mapped_inodes(device: int) -> set[int]:
