@@ -2,13 +2,14 @@
 
 import io
 import os
+import stat
 import tarfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firecell import DiskFull, InvalidRequest
+from firecell import DiskFull, InvalidRequest, RequestTooLarge
 from firecell._models.paths import absolute, relative_folder
 from firecell._sdk.produced import ProducedFiles
 from support import stdout_of
@@ -160,6 +161,29 @@ def test_a_write_to_a_linked_file_that_does_not_fit_leaves_it_as_it_was(new_box)
         with pytest.raises(DiskFull):
             box.files.write("hard", bytes(5 * 2**20))
         assert box.files.read("file") == b"old"
+
+
+def test_a_script_stays_executable_and_a_private_file_private_both_ways(any_box, tmp_path):
+    (tmp_path / "in").mkdir()
+    modes = {"run.sh": 0o755, "key": 0o600, "plain": 0o644}
+    for name, mode in modes.items():
+        (tmp_path / "in" / name).write_text("#!/bin/sh\necho ran\n")
+        (tmp_path / "in" / name).chmod(mode)
+    any_box.files.upload(tmp_path / "in")
+    assert any_box.commands.run("in/run.sh").stdout == "ran\n"
+    any_box.files.download("in", tmp_path / "out")
+    any_box.files.download("in/run.sh", tmp_path / "alone")
+    assert {one.name: stat.S_IMODE(one.stat().st_mode) for one in (tmp_path / "out").iterdir()} == modes
+    assert os.access(tmp_path / "alone", os.X_OK)
+
+
+def test_a_file_that_can_never_fit_is_refused_before_it_fills_the_disk(any_box, tmp_path):
+    with (tmp_path / "huge").open("wb+") as huge:
+        huge.truncate(2**40)
+    with (tmp_path / "huge").open("rb") as huge:
+        with pytest.raises(RequestTooLarge, match="larger than the sandbox's disk"):
+            any_box.files.write("huge", huge)
+        assert huge.tell() == 0
 
 
 def test_a_download_has_the_data_that_its_links_lead_to(box, tmp_path):

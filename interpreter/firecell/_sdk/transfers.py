@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import io
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from firecell._errors import InvalidRequest
+from firecell._errors import InvalidRequest, RequestTooLarge
 from firecell._models.files import (
     DeleteQuery,
     FileInfo,
@@ -30,11 +31,16 @@ FileData = bytes | bytearray | memoryview | str | BinaryIO
 Item = TypeVar("Item")
 
 _CHUNK_BYTES = 2**20
+_LARGE_BYTES = 2**24
 _FILES_AT_ONCE = 4
 
 
 async def write(
-    connection: Connection, path: SandboxPath, data: FileData, metadata: Mapping[str, str] | None = None
+    connection: Connection,
+    path: SandboxPath,
+    data: FileData,
+    metadata: Mapping[str, str] | None = None,
+    mode: int | None = None,
 ) -> None:
     metadata = checked_metadata(metadata)
     if isinstance(data, str):
@@ -44,7 +50,19 @@ async def write(
     elif isinstance(data, io.TextIOBase) or not hasattr(data, "read"):
         raise InvalidRequest(f"`data` must be bytes, text or a file opened in binary mode, not {type(data).__name__}")
     else:
-        await connection.write_file(relative_path(path), _chunks(data), None, metadata)
+        path = relative_path(path)
+        # Its size is not announced, since a file can change. But a hopeless one is not to fill the disk first.
+        if (size := _bytes_left(data)) > _LARGE_BYTES and size > (disk_mb := await _disk_mb(connection)) * 2**20:
+            raise RequestTooLarge(f"{path} is larger than the sandbox's disk, whose limit is {disk_mb} MiB")
+        await connection.write_file(path, _chunks(data), None, metadata, mode)
+
+
+def _bytes_left(file: object) -> int:
+    """0 unless it is plainly a file on a disk."""
+    with contextlib.suppress(OSError):
+        if isinstance(file, io.BufferedReader | io.FileIO):
+            return os.fstat(file.fileno()).st_size - file.tell()
+    return 0
 
 
 async def read(connection: Connection, path: SandboxPath) -> bytes:
@@ -103,7 +121,7 @@ def _mode_of(entry: FileInfo) -> int:
 
 async def _upload_file(connection: Connection, source: Path, path: SandboxPath) -> None:
     with await asyncio.to_thread(source.open, "rb") as file:
-        await write(connection, path, file)
+        await write(connection, path, file, mode=os.fstat(file.fileno()).st_mode & 0o777)
 
 
 async def _upload_folder(connection: Connection, source: Path, folder: str) -> None:
