@@ -25,7 +25,14 @@ def test_code_runs_as_user_at_home(box):
 def test_the_hosts_files_are_not_there(gateway, tmp_path):
     canary = tmp_path / "canary"
     canary.write_text("secret")
-    paths = [canary, gateway.data_dir, gateway.log, REPOSITORY / "pyproject.toml", Path("/etc/shadow"), Path("/sys")]
+    paths = [
+        canary,
+        gateway.data_dir,
+        gateway.log,
+        REPOSITORY / "pyproject.toml",
+        Path("/etc/shadow"),
+        Path("/sys/class"),
+    ]
     with gateway.sandbox() as box:
         assert stdout_of(box, f"import os; print([p for p in {list(map(str, paths))} if os.path.exists(p)])") == "[]"
 

@@ -13,6 +13,8 @@ from firecell_guest import _linux
 from firecell_guest._account import UID
 from firecell_guest._wire.folders import SCRATCH_FOLDERS, WORK_FOLDERS, WRITABLE_FOLDERS
 
+# As in Debian. With 127.0.0.1, the full name of the machine would be `localhost`.
+OWN_ADDRESS = "127.0.1.1"
 # Where a sandbox mounts its storage before it hands out the parts.
 STAGING = "/run/storage"
 DEVICE_LINKS = {
@@ -21,6 +23,7 @@ DEVICE_LINKS = {
     "stdout": "/proc/self/fd/1",
     "stderr": "/proc/self/fd/2",
 }
+ETC_LINKS = {"mtab": "../proc/self/mounts"}
 
 _BYTES_PER_INODE = 8192
 # The agent's own limit, and the most that it can give a kernel.
@@ -33,6 +36,11 @@ def explain_sudo(folder: Path) -> None:
     folder.mkdir(parents=True)
     (folder / "sudo").write_text("#!/bin/sh\necho 'sudo: this firecell sandbox has no root' >&2\nexit 1\n")
     (folder / "sudo").chmod(0o755)
+
+
+def files_naming(hostname: str, hosts: str) -> dict[str, str]:
+    """The files of /etc that give a machine its name. `hosts` is the text of that file without it."""
+    return {"hostname": f"{hostname}\n", "hosts": f"{hosts.rstrip()}\n{OWN_ADDRESS} {hostname}\n"}
 
 
 def raise_loopback() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import uuid
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import UID
-from firecell_guest._fittings import mirror
+from firecell_guest._fittings import ETC_LINKS, OWN_ADDRESS, files_naming, mirror
 from firecell_guest._wire.folders import WORK_FOLDERS
 
 _BOOT_ID = Path("/opt/firecell/boot_id")
@@ -17,18 +18,37 @@ _OWN_ROOT = "/media"
 
 
 def enter_own_root() -> None:
-    """The image is read-only and lacks some mount points, so enter a root that has all of it and those."""
+    """The image is read-only, so enter a root that has all of it, more mount points and an /etc of its own."""
     working_folder = os.getcwd()
     _linux.mount("tmpfs", _OWN_ROOT, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
     os.mkdir(f"{_OWN_ROOT}/mnt")
     for folder in ("/", "/mnt"):
-        mirror(folder, _OWN_ROOT + folder, but=(_OWN_ROOT, "/mnt", *WORK_FOLDERS))
+        mirror(folder, _OWN_ROOT + folder, but=(_OWN_ROOT, "/etc", "/mnt", *WORK_FOLDERS))
+    _copy_settings(f"{_OWN_ROOT}/etc")
     for folder in WORK_FOLDERS:
         os.mkdir(_OWN_ROOT + folder)
         if os.path.isdir(folder):
             _linux.bind(folder, _OWN_ROOT + folder)
     _linux.pivot_root(_OWN_ROOT)
     os.chdir(working_folder)
+
+
+def _copy_settings(target: str) -> None:
+    """A copy of /etc can take the machine's name, and what a container's runtime would add."""
+    # On gVisor even root cannot read another owner's private files.
+    with contextlib.suppress(shutil.Error):
+        shutil.copytree("/etc", target, symlinks=True)
+    for copy in Path(target).rglob("*"):
+        owner = Path("/etc", copy.relative_to(target)).lstat()
+        os.lchown(copy, owner.st_uid, owner.st_gid)
+    for name, link in ETC_LINKS.items():
+        with contextlib.suppress(FileExistsError):
+            os.symlink(link, f"{target}/{name}")
+    # An image may have made these links to places that cannot be written.
+    hosts = Path("/etc/hosts").read_text() if os.path.exists("/etc/hosts") else ""
+    for name, text in files_naming(socket.gethostname() or "firecell", hosts).items():
+        Path(target, name).unlink(missing_ok=True)
+        Path(target, name).write_text(text)
 
 
 def become_user() -> None:
@@ -59,4 +79,8 @@ def cover_boot_id() -> None:
 
 def rename_machine(hostname: str) -> None:
     socket.sethostname(hostname)
+    # The last line has the old name.
+    hosts = Path("/etc/hosts").read_text().rpartition(f"\n{OWN_ADDRESS} ")[0]
+    for name, text in files_naming(hostname, hosts).items():
+        Path("/etc", name).write_text(text)
     _BOOT_ID.write_text(f"{uuid.uuid4()}\n")

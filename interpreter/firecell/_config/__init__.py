@@ -1,7 +1,9 @@
 """The operator's TOML file. Each of its tables has a module here."""
 
+import contextlib
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -24,6 +26,10 @@ from firecell._config.tls import TlsSection
 from firecell._config.tracing import TracingConfig
 from firecell._config.upstreams import Upstream
 from firecell._errors import InvalidRequest
+
+# Each file of settings that this process has read, and the paths that it names. No sandbox is shown them.
+OPERATORS_PATHS: set[Path] = set()
+_FILES_READ: set[Path] = set()
 
 _MAX_BYTES = 2**20
 
@@ -60,7 +66,7 @@ class Config(Section, kw_only=True, frozen=True):
 
     def secret_files(self) -> list[Path]:
         files = [upstream.credential_file for upstream in self.upstreams]
-        return list(filter(None, [*files, (self.tls.key or self.tls.certificate) if self.tls else None]))
+        return list(filter(None, [*_FILES_READ, *files, (self.tls.key or self.tls.certificate) if self.tls else None]))
 
 
 def config_path(given: Path | None = None) -> Path | None:
@@ -75,13 +81,30 @@ def load_config(path: Path | None) -> Config:
     def beside_the_file(kind: type, value: object) -> Path:
         if not (kind is Path and isinstance(value, str) and value):
             raise TypeError("Expected a path")
-        return path.parent / os.path.expanduser(value)
+        OPERATORS_PATHS.add(named := path.parent / os.path.expanduser(value))
+        return named
 
+    OPERATORS_PATHS.add(path)
+    _FILES_READ.add(path)
     try:
-        return msgspec.convert(_tables_of(path), Config, dec_hook=beside_the_file)
+        config = msgspec.convert(_tables_of(path), Config, dec_hook=beside_the_file)
     except msgspec.ValidationError as error:
         # TOML has no null.
         raise InvalidRequest(f"{path}: {str(error).replace('`$.', '`').replace(' | null`', '`')}") from None
+    # These are public, and may be the very ones that a sandbox's programs trust.
+    OPERATORS_PATHS.difference_update(upstream.ca_file for upstream in config.upstreams)
+    for hook in (*config.hooks.before, *config.hooks.after):
+        OPERATORS_PATHS.update(file.absolute() for file in _files_of_command(hook.command or (), hook.cwd or Path()))
+    return config
+
+
+def _files_of_command(words: Sequence[str], folder: Path) -> list[Path]:
+    """A hook's script and its other files, but not the interpreter or the system's program that runs them."""
+    files = [folder / word for word in words[1:] if os.path.isfile(folder / word)]
+    if words and not words[0].startswith(("/bin/", "/usr/bin/")):
+        with contextlib.suppress(OSError, ValueError), (folder / words[0]).open("rb") as program:
+            files += [folder / words[0]] if program.read(2) == b"#!" else []
+    return files
 
 
 def _tables_of(path: Path) -> dict[str, object]:

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from firecell_guest import _data, _fittings, _linux, _root
+from firecell_guest import _cores, _data, _fittings, _linux, _root
 from firecell_guest._account import HOME
 from firecell_guest._gvisor.door import Door
 
@@ -25,6 +25,8 @@ def main() -> None:
     if has_data:
         _fittings.bind_into(_fittings.STAGING, _data.DATA)
         _linux.detach(_fittings.STAGING)
+    # gVisor says nothing of the cores' topology.
+    _cores.show_only("/opt/firecell/all-cores", os.sched_getaffinity(0))
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
     _linux.mount("tmpfs", "/var/cache", "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
     # Imported late: libraries read the environment as they load.

@@ -1,10 +1,12 @@
 """The parts of a gVisor sandbox that only its root can set. gVisor takes the clock and entropy from the host."""
 
+import contextlib
+import math
 import os
 import resource
 from typing import Any
 
-from firecell_guest import _fittings, _root
+from firecell_guest import _cores, _fittings, _root
 from firecell_guest._account import HOME
 from firecell_guest._gvisor.memory import MemoryGuard, other_processes
 from firecell_guest._jail import seccomp
@@ -49,8 +51,21 @@ class Sandbox:
         for pid in other_processes():
             self._limit_threads(pid)
         self._memory.hold_to(request["memory_mb"] * 2**20)
+        if request["cpus"]:
+            _narrow_cores(math.ceil(request["cpus"]))
 
     def _limit_threads(self, pid: int) -> None:
         if self._max_threads is not None:
             limit = min(self._max_threads, resource.prlimit(pid, resource.RLIMIT_NPROC)[1])
             resource.prlimit(pid, resource.RLIMIT_NPROC, (limit, limit))
+
+
+def _narrow_cores(count: int) -> None:
+    """Only for what programs are told. gVisor runs them on any of the host's cores."""
+    cores = sorted(os.sched_getaffinity(0))[:count]
+    _cores.show_only("/opt/firecell/own-cores", cores)
+    for pid in (os.getpid(), *other_processes()):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                os.sched_setaffinity(int(thread), cores)
+    _cores.fit_variables()

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import Any, NoReturn
 
-from firecell_guest import _data, _fittings, _linux
+from firecell_guest import _cores, _data, _fittings, _linux
 from firecell_guest._account import HOME, UID
 from firecell_guest._agent.limits import Limits
 from firecell_guest._agent.main import run_agent
@@ -39,7 +39,7 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
             leave_root(request["host_uid"])
         enter_user_namespace(UID, _NAMESPACES)
         os.setsid()
-        socket.sethostname(request["hostname"])
+        _describe_machine(request["hostname"], request["cores"])
         _fittings.raise_loopback()
         _fittings.mount_storage(request["disk_mb"], request["binds"])
         _fittings.mount_terminals()
@@ -61,6 +61,22 @@ def _mount_proc() -> None:
         _linux.bind("/dev/null", path)
     _linux.bind("/proc/sys", "/proc/sys")
     _linux.make_read_only("/proc/sys")
+
+
+def _describe_machine(hostname: str, cores: list[int] | None) -> None:
+    """Cover the files of the shared root that tell a machine's name and, if it has only some, its cores."""
+    socket.sethostname(hostname)
+    _linux.mount("tmpfs", scratch := _fittings.STAGING, "tmpfs", _INERT, "mode=755")
+    covers = _cores.prepare_view(scratch, cores) if cores else {}
+    if os.path.exists("/etc/hosts"):
+        for name, text in _fittings.files_naming(hostname, Path("/etc/hosts").read_text()).items():
+            Path(scratch, name).write_text(text)
+            covers[f"{scratch}/{name}"] = f"/etc/{name}"
+    _linux.make_read_only(scratch)
+    for source, target in covers.items():
+        _linux.bind(source, target)
+    if cores:
+        _cores.fit_variables()
 
 
 def _give_up_privileges(seccomp_filter: bytes) -> None:

@@ -1,34 +1,49 @@
 """Build the read-only root that the template and all its sandboxes share."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
-from firecell_guest import _linux
+from firecell_guest import _cores, _linux
 from firecell_guest._account import HOME, NAME, UID
 from firecell_guest._data import DATA
-from firecell_guest._fittings import DEVICE_LINKS, STAGING, bind_into, explain_sudo, make_mount_point
+from firecell_guest._fittings import DEVICE_LINKS, ETC_LINKS, STAGING, bind_into, explain_sudo, make_mount_point
 from firecell_guest._wire.folders import WRITABLE_FOLDERS
 from firecell_guest._wire.packages import ENVIRONMENT
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_MAX_COPIED_BYTES = 2**14
+_MAX_MOUNTS_FOR_A_FOLDER = 32
 _LINKS = {
     **{f"dev/{name}": target for name, target in DEVICE_LINKS.items()},
+    **{f"etc/{name}": target for name, target in ETC_LINKS.items()},
     "dev/ptmx": "pts/ptmx",
     # Relative, so that what is bound below it lands in this root and not in the host's.
     "var/tmp": "../tmp",
 }
 _FILES = {
-    "etc/passwd": f"{NAME}:x:{UID}:{UID}::{HOME}:/bin/bash\nnobody:x:65534:65534::/nonexistent:/bin/false\n",
-    "etc/group": f"{NAME}:x:{UID}:\nnogroup:x:65534:\n",
+    "etc/passwd": (
+        "root:x:0:0::/root:/bin/false\n"
+        f"{NAME}:x:{UID}:{UID}::{HOME}:/bin/bash\n"
+        "nobody:x:65534:65534::/nonexistent:/bin/false\n"
+    ),
+    "etc/group": f"root:x:0:\n{NAME}:x:{UID}:\nnogroup:x:65534:\n",
     "etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
-    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\nprotocols: files\nservices: files\n",
+    "etc/resolv.conf": "",
+    "etc/shells": "/bin/sh\n/bin/bash\n",
 }
+_UTC = "/usr/share/zoneinfo/Etc/UTC"
 
 
-def enter_root(scratch: str, binds: dict[str, str], hidden: list[str], image: dict[str, Any] | None = None) -> None:
-    """Replace this process's root. `binds` maps paths inside to host paths; folders in `hidden` appear empty.
+def enter_root(
+    scratch: str, binds: dict[str, str], hidden: dict[str, list[str]], image: dict[str, Any] | None = None
+) -> None:
+    """Replace this process's root. `binds` maps paths inside to host paths.
 
+    `hidden` has the names that are left out of a folder. One with none is there, but is empty unless it is bound.
     All else is the image's, if there is one.
     """
     os.umask(0o022)
@@ -40,6 +55,10 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str], image: di
         (root / folder[1:]).mkdir(parents=True)
     for name, text in () if image else _FILES.items():
         (root / name).write_text(text)
+    (root / "etc/hostname").touch()
+    if not image and os.path.exists(_UTC):
+        (root / "etc/localtime").symlink_to(_UTC)
+    _cores.describe(scratch + _cores.CPU_FOLDER, os.sched_getaffinity(0))
     explain_sudo(root / "opt/firecell/bin")
     (root / ENVIRONMENT[1:]).mkdir()
     for name, target in _LINKS.items():
@@ -47,16 +66,60 @@ def enter_root(scratch: str, binds: dict[str, str], hidden: list[str], image: di
     binds = {**{f"/dev/{name}": f"/dev/{name}" for name in DEVICES}, **binds}
     if image:
         _cover_with_image(root, binds, image)
-    for inside, outside in binds.items():
-        bind_into(outside, scratch + inside)
-    for folder in hidden:
-        _mount_tmpfs(scratch + folder)
+    for inside in sorted({*binds, *hidden}, key=Path):
+        if hidden.get(inside):
+            _show_without(_on_host(inside, binds), scratch + inside, hidden[inside])
+        elif inside in binds:
+            bind_into(binds[inside], scratch + inside)
+        elif not os.path.lexists(scratch + inside) and os.path.realpath(scratch + inside).startswith(f"{scratch}/"):
+            # Only in the root's own storage: under a folder of the host's, it would be made on the host.
+            nearest = next(one for one in Path(scratch + inside).parents if one.exists())
+            if nearest.stat().st_dev == root.stat().st_dev:
+                os.makedirs(scratch + inside)
     _linux.make_read_only(scratch)
     # The template's caches go here. Each sandbox mounts its own storage over it.
     _mount_tmpfs(f"{scratch}/var/cache")
     # Linux lets a sandbox mount its own /proc only where one is already in full view.
     _linux.mount("proc", f"{scratch}/proc", "proc", _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC)
     _linux.pivot_root(scratch)
+
+
+def _on_host(path: str, binds: dict[str, str]) -> str:
+    top = next(str(one) for one in (Path(path), *Path(path).parents) if str(one) in binds)
+    return binds[top] + path.removeprefix(top)
+
+
+def _show_without(source: str, target: str, names: list[str]) -> None:
+    """Show a folder as it is now, without some entries. Each mount adds to the start of every sandbox."""
+    try:
+        entries = [entry for entry in os.scandir(source) if entry.name not in names]
+    except PermissionError:
+        entries = []
+    os.makedirs(target, exist_ok=True)
+    mounted = {entry.name for entry in entries if _needs_mount(entry)}
+    if len(mounted) > max(_MAX_MOUNTS_FOR_A_FOLDER, len(names)):
+        _linux.bind(source, target)
+        for name in names:
+            _blank(f"{target}/{name}")
+        return
+    if os.listdir(target):
+        _mount_tmpfs(target)
+    for entry in entries:
+        if entry.name in mounted:
+            bind_into(entry.path, f"{target}/{entry.name}")
+        else:
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                shutil.copy(entry.path, f"{target}/{entry.name}", follow_symlinks=False)
+
+
+def _needs_mount(entry: os.DirEntry[str]) -> bool:
+    return not entry.is_symlink() and not (entry.is_file() and entry.stat().st_size <= _MAX_COPIED_BYTES)
+
+
+def _blank(path: str) -> None:
+    """A link hides nothing, since what it leads to is shown or not on its own account."""
+    if os.path.exists(path) and not os.path.islink(path):
+        _mount_tmpfs(path) if os.path.isdir(path) else _linux.bind(os.devnull, path)
 
 
 def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) -> None:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import errno
+import itertools
 import math
 import os
-import random
 import secrets
 import socket
 from pathlib import Path
@@ -24,6 +24,7 @@ from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
 
 _FORK_S = 60.0
+_TURNS = itertools.count(secrets.randbelow(2**16))
 
 
 class ProcessMachine:
@@ -52,7 +53,7 @@ class ProcessMachine:
             "hostname": hostname,
             # An image's template has left root already.
             "host_uid": unprivileged_uid() if os.geteuid() == 0 and not template.image else None,
-            "cores": some_cores(shape.cpus) if shape.cpus and not (group and group.limits_cpu) else None,
+            "cores": some_cores(shape.cpus) if shape.cpus else None,
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
             "open_files": shape.open_files,
@@ -134,5 +135,6 @@ class ProcessMachine:
 
 
 def some_cores(cpus: float) -> list[int]:
+    """The cores are given out in turn, so that sandboxes spread evenly."""
     cores = sorted(os.sched_getaffinity(0))
-    return random.SystemRandom().sample(cores, min(len(cores), math.ceil(cpus)))
+    return [cores[next(_TURNS) % len(cores)] for _ in range(min(len(cores), math.ceil(cpus)))]

@@ -13,6 +13,7 @@ from firecell._backends.base import ImageBuild
 from firecell._backends.packets import SetupError
 from firecell._backends.process import view
 from firecell._backends.warden import Warden, make_run_dir
+from firecell._config import OPERATORS_PATHS
 from firecell._errors import BackendUnavailable
 
 _NAMESPACE_REMEDY = """\
@@ -37,7 +38,7 @@ class Template:
 
             plan = plan_for_image(self.data_dir, image)
         else:
-            plan = _plan_for_host(data_dir)
+            plan = _plan_for_host(self.data_dir)
         self.binds: dict[str, str] = plan["binds"]
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
@@ -55,10 +56,9 @@ class Template:
             raise unavailable(error, self.warden.complaints()) from None
 
 
-def _plan_for_host(data_dir: Path | None) -> dict[str, Any]:
+def _plan_for_host(data_dir: Path) -> dict[str, Any]:
     view.check_readable()
-    binds = view.binds()
-    hidden = view.places_showing(data_dir, binds) if data_dir else []
+    binds, hidden = view.of_host([data_dir, *OPERATORS_PATHS])
     return {"binds": binds, "hidden": hidden, "environment": view.environment()}
 
 
