@@ -210,6 +210,9 @@ class TestWithTheFlagAlone:
             eventually(lambda: is_unanswered(lost))
         gateway.process.kill()
         gateway.process.wait()
+        gateway = cluster.gateway(token="", on_stop=None)
+        gateway.process.terminate()
+        assert (gateway.process.wait(90), "left the workers" in gateway.log.read_text()) == (0, True)
         gateway = cluster.gateway(token="")
         assert f"token: {TOKEN} " in gateway.log.read_text()
         assert stdout_of(by_way_of(gateway, spared), "print(word)") == "kept"

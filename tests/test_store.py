@@ -235,3 +235,24 @@ def test_a_later_custodian_is_left_alone(tmp_path, monkeypatch):
             take_over(tmp_path)
         custodian.join()
     assert heard == [({}, [])]
+
+
+def test_snapshots_leave_half_of_the_room_and_a_full_disk_is_not_healthy(site):
+    # The gateway takes the disk's free MiB from a file.
+    (free := site.folder / "free").write_text("8")
+    (site.folder / "sitecustomize.py").write_text(f"""if True:
+        import os
+        def statvfs(path, real=os.statvfs):
+            free = int(open({str(free)!r}).read())
+            return os.statvfs_result((2**20, 2**20, 100, free, free, *real(path)[5:]))
+        os.statvfs = statvfs
+    """)
+    site.start(env={"PYTHONPATH": str(site.folder)})
+    box = site.create()
+    site.run(box, "import os; x = os.urandom(5 * 2**20)")
+    site.ask("POST", f"sandboxes/{box}/checkpoints")
+    assert "half of the room" in site.ask("POST", f"sandboxes/{box}/checkpoints", 507)["detail"]
+    assert site.http.get("/healthz").json()["status"] == "ok"
+    free.write_text("0")
+    health = site.http.get("/healthz")
+    assert (health.status_code, health.json()["status"]) == (503, "disk-full")

@@ -9,6 +9,7 @@ import resource
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -151,8 +152,10 @@ def listen(settings: Settings) -> tuple[list[socket.socket], ssl.SSLContext | No
     return sockets, tls, _url("https" if tls else "http", settings.host, sockets[0].getsockname()[1])
 
 
-async def serve(settings: Settings, site: Site = _ONE_MACHINE) -> None:
-    """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored."""
+async def serve(
+    settings: Settings, site: Site = _ONE_MACHINE, before_exit: Callable[[], object] = lambda: None
+) -> None:
+    """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored. If sandboxes are left, the process ends here."""
     discount_stalls(asyncio.get_running_loop())
     sockets, tls, url = listen(settings)
     site.watch_for_stop(stop := asyncio.Event())
@@ -201,6 +204,7 @@ async def serve(settings: Settings, site: Site = _ONE_MACHINE) -> None:
             await asyncio.sleep(_LAST_REPLIES_S)
             await server.close_all_connections()
     if leaves_some:
+        before_exit()
         # An orderly exit would cancel their work, which would release what the next gateway is to find.
         os._exit(0)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
 
 from msgspec.structs import replace
@@ -42,8 +43,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.cluster is not None:
         serve_cluster(settings, arguments.cluster)
         return 0
-    with tracing.exporting(config.tracing):
-        asyncio.run(serve(settings))
+    with contextlib.ExitStack() as exporting:
+        exporting.enter_context(tracing.exporting(config.tracing))
+        asyncio.run(serve(settings, before_exit=exporting.close))
     return 0
 
 
