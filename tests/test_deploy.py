@@ -30,7 +30,7 @@ def test_the_units_command_keeps_a_running_cell_through_a_restart(backend, tmp_p
     )
     arguments += [f"--backend={backend}", f"--data-dir={tmp_path / 'data'}", f"--config={config}"]
     with Site(tmp_path, backend) as site:
-        site.start(*arguments)
+        site.start(*arguments, on_stop=None)
         box = site.create()
         cell = site.begin(box, "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint('ended')")
         site.stop(signal.SIGTERM)

@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from unittest.mock import ANY
 from urllib.parse import quote
 
 import httpx
@@ -47,8 +48,10 @@ def test_a_sandbox_from_creation_to_deletion(gateway, backend):
     assert (created["state"], created["backend"], created["metadata"]) == ("running", backend, {"task": "7"})
     assert uuid.UUID(created["kernel_id"])
     assert created["expires_at"] > created["created_at"]
-    assert gateway.http.get(path).json() == created
-    assert created in gateway.http.get("/v1/sandboxes").json()
+    fetched = gateway.http.get(path).json()
+    assert fetched["expires_at"] > created["expires_at"]
+    assert fetched == {**created, "expires_at": ANY}
+    assert {**created, "expires_at": ANY} in gateway.http.get("/v1/sandboxes").json()
     assert gateway.http.delete(path).status_code == 204
     assert_problem(gateway.http.get(path), 404, "destroyed")
 

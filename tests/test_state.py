@@ -35,7 +35,7 @@ def state_of(box):
 
 
 def test_a_checkpoint_is_returned_to_started_from_exported_and_deleted(where, tmp_path):
-    with Sandbox(**where, env={"REGION": "North"}, limits={"memory_mb": 2048}) as box:
+    with Sandbox(**where, env={"REGION": "North"}, limits={"memory_mb": 2048}, ttl=600) as box:
         set_state(box, "a")
         first, before = box.checkpoint("loaded"), box.info()
         set_state(box, "b")
