@@ -236,6 +236,18 @@ def test_eval_and_a_kernelspec_take_an_image(shop, tools):
     assert (done.returncode, "no image named 'absent'" in done.stderr) == (2, True)
 
 
+def test_eval_runs_a_finished_task_again_after_a_rebuild(shop):
+    (shop.folder / "graded.py").write_text("assert open('/opt/number').read() == '1\\n'")
+
+    def summary():
+        return shop.command("eval", "graded.py", "--image=rebuilt", "--backend=process").stdout.partition("\n")[0]
+
+    shop.build("rebuilt", 'run = ["echo 1 > /opt/number"]', "--no-snapshot")
+    assert (summary(), "from an earlier run" in summary()) == ("1 passed", True)
+    shop.build("rebuilt", 'run = ["echo 2 > /opt/number"]', "--no-snapshot")
+    assert summary() == "1 failed"
+
+
 def unpack(place, *layers):
     (place / "base.tar").write_bytes(archive_of(*layers))
     (place / "layout").mkdir()

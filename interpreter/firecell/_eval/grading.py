@@ -8,7 +8,7 @@ import textwrap
 import msgspec
 from msgspec import Struct
 
-from firecell import Sandbox
+from firecell import Sandbox, SandboxFailed
 from firecell._eval.compare.text import lines_of
 from firecell._eval.sandboxed import loading
 from firecell._eval.sandboxed.marking import HOOK
@@ -91,6 +91,8 @@ def start_grader(box: Sandbox, script: str | None, timeout_s: float) -> bool:
         f"{loading('marking', 'running', 'recognising', 'grader')}.Grader(get_ipython(), {_RECEIPT_MIME!r}, {script!a})"
     )
     started = box.run(f"{grader}.install()", timeout=timeout_s)
+    if started.denied and started.error:
+        raise SandboxFailed(f"the grader could not be started: {started.error.message}")
     number = secrets.randbelow(10**6)
     code = f"assert {number} == {number + 1 + secrets.randbelow(10**6)}"
     probe = box.run(Receipt().added_to(code), timeout=timeout_s)
