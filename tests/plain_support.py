@@ -35,7 +35,7 @@ def cells_of(path):
 
 def plain_environment(home, more=None):
     """What a sandbox's variables are documented to be, less those that are firecell's own."""
-    threads = str(min(8, len(os.sched_getaffinity(0))))
+    capped = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS") if len(os.sched_getaffinity(0)) > 8 else ()
     return {
         "HOME": str(home),
         "USER": "user",
@@ -43,8 +43,7 @@ def plain_environment(home, more=None):
         "SHELL": "/bin/bash",
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
         "XDG_CACHE_HOME": str(home.parent / "cache"),
-        "OMP_NUM_THREADS": threads,
-        "OPENBLAS_NUM_THREADS": threads,
+        **dict.fromkeys(capped, "8"),
         **{name: value.replace("/home/user", str(home)) for name, value in (more or {}).items()},
     }
 

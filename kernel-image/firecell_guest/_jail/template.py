@@ -38,6 +38,7 @@ def main() -> None:
     # Until now stderr went to a file on the host, which no sandbox may write to.
     os.dup2(1, 2)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     control.send(b"{}")
     while True:
         packet, descriptors, _, _ = socket.recv_fds(control, MAX_PACKET_BYTES, _MAX_DESCRIPTORS)
@@ -45,6 +46,7 @@ def main() -> None:
             return
         try:
             if fork_as_pid_1() == 0:
+                signal.signal(signal.SIGHUP, signal.SIG_DFL)
                 become_sandbox(json.loads(packet), descriptors, seccomp_filter)
         except OSError as error:
             os.write(descriptors[0], json.dumps({"error": f"fork: {error}"}).encode())

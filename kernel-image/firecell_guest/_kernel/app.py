@@ -77,6 +77,9 @@ def prepare() -> Kernel:
 def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     """Finish what `prepare` began, and serve until the kernel is told to exit."""
     renew_randomness()
+    # If an image's warm-up has imported multiprocessing, it has noted the template's folder for its workers.
+    if processes := sys.modules.get("multiprocessing.process"):
+        vars(processes)["ORIGINAL_DIR"] = os.getcwd()
     asyncio.set_event_loop(asyncio.new_event_loop())
     app = _App.instance()
     app.ip = address

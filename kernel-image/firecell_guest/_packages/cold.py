@@ -70,7 +70,8 @@ def _command(variables: dict[str, str], proof: str) -> list[str]:
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:
     # The image's PYTHONPATH would put the sandbox's packages first. `main` sets it again, for the kernel's programs.
-    environment = {name: value for name, value in _IMAGE_ENVIRONMENT.items() if name != "PYTHONPATH"}
+    environment = {**_IMAGE_ENVIRONMENT, **os.environ}
+    environment.pop("PYTHONPATH", None)
     if os.path.isdir(usual := _startup.ipython_folders()[0]):
         environment["IPYTHONDIR"] = usual
     return environment | variables

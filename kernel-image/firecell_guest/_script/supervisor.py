@@ -7,10 +7,10 @@ import os
 import re
 import signal
 import sys
-from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from firecell_guest._script.process import become_script
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 # Taken before the kernel wraps it, since this fork is not one that the script made.
 _unreported_fork = os.fork
@@ -43,6 +43,11 @@ def needs_ipython(source: str) -> bool:
 
 
 def run_script(shell: Any, name: str, source: str) -> None:
+    # Imported late: multiprocessing picks a key as it loads, which every fork of the template would share.
+    from multiprocessing.connection import Pipe
+
+    from firecell_guest._script.process import become_script
+
     ours, theirs = Pipe()
     if not (pid := _unreported_fork()):
         ours.close()
@@ -64,7 +69,7 @@ def run_script(shell: Any, name: str, source: str) -> None:
         raise type(error["name"], (ScriptFailed,), {})(error["message"], error["traceback"], error["line"])
 
 
-def _follow(shell: Any, pid: int, script: Connection) -> tuple[int, dict[str, Any] | None]:
+def _follow(shell: Any, pid: int, script: "Connection") -> tuple[int, dict[str, Any] | None]:
     """Return its exit code, and its exception if it had one."""
     error = None
     with contextlib.suppress(EOFError, OSError):
