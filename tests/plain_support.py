@@ -52,7 +52,7 @@ def run_plainly(cells, home, env=None, timeout=100):
     """Return an outcome for each cell, once the kernel has exited."""
     statuses = []
     notebook = new_notebook(cells=[new_code_cell(code) for code in cells])
-    manager = KernelManager(kernel_name="python3", transport="ipc", ip=f"{home.parent}/k")
+    manager = KernelManager(kernel_name="python3", transport="ipc", ip=f"{home.parent}/k", shutdown_wait_time=60)
     manager.kernel_spec.argv[0] = sys.executable
     client = NotebookClient(notebook, km=manager, allow_errors=True, timeout=timeout, shutdown_kernel="graceful")
     client.on_cell_executed = lambda execute_reply, **_: statuses.append(execute_reply["content"])
