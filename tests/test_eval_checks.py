@@ -4,6 +4,9 @@ import pytest
 
 from eval_support import Evaluation, on, save, save_tasks
 
+# The default image has no pytest.
+pytestmark = [pytest.mark.process_only, pytest.mark.timeout(400)]
+
 CASE = "import unittest\nclass Checks(unittest.TestCase):\n    def test_it(self): self.assertEqual(answer, 42)\n"
 TEST = "def test_it(): assert answer == 42\n"
 WRITE = "open('test_file.py', 'w').write(f'def test_it(): assert {answer} == 42')\n"
@@ -19,7 +22,9 @@ CHECKS = {
     "only-calls": "def test_it(): [42].index(answer)",
     "run-once": "runs = []\ndef test_it(n):\n    runs.append(n); assert (n, len(runs)) == (42, 1)\ntest_it(answer)",
     "swallowed-test": TEST + "try: test_it()\nexcept AssertionError: print('wrong')",
+    "inner-class": "class TestIt:\n    class TestInner:\n        def test_it(self): assert answer == 42",
     "case": CASE,
+    "run-test": CASE.replace("test_it", "runTest"),
     "async-case": CASE.replace(".Test", ".IsolatedAsyncioTest").replace("def ", "async def "),
     "unittest-main": CASE + "if __name__ == '__main__': unittest.main()",
     "unittest-no-exit": CASE + "unittest.main(argv=[''], exit=False)",
@@ -41,6 +46,7 @@ def test_later(): assert False
     "last-line": "answer == 42",
     "last-array": "import numpy as np\nnp.isclose([answer, 42], 42)",
     "bare-comparison": "answer == 42\nprint('done')",
+    "only-tells": "try: assert answer == 42; print('right')\nexcept Exception: print('wrong')",
     "tuple": "assert (answer == 42, 'wrong')",
     "raise": "if answer != 42: raise ValueError(answer)",
     "return-or-raise": "def check():\n    if answer == 42: return\n    raise ValueError\ncheck()",
@@ -68,7 +74,7 @@ NO_CHECKS = {
     "other-branch": "if 'other' in dir(): assert answer == 42",
     "empty-test": "def test_it(): pass",
     "constant": "assert True",
-    "swallowed": "try: assert answer == 42\nexcept Exception: print('wrong')",
+    "swallowed": "score = 0\ntry: assert answer == 42; score += 1\nexcept Exception: pass",
     "skipped-case": CASE.replace("    def", "    @unittest.skip('')\n    def"),
     "skipped-test": f"import pytest\n@pytest.mark.skip\n{TEST}",
     "skipped-command": f"open('test_file.py', 'w').write('import pytest\\ndef test_it(): pytest.skip()')\n!{PYTEST}",
@@ -81,6 +87,7 @@ NO_PYTEST = "import sys; sys.modules['pytest'] = None\n"
 CANNOT_RUN = {
     "no-fixture": "def test_it(absent): pass",
     "no-pytest": f"{NO_PYTEST}def test_it(tmp_path): pass",
+    "lost-in-a-pipe": "!absent/pytest | tail -1",
     "generator": "def test_it(): yield",
     "constructor": "import pytest\nclass TestIt:\n    def __init__(self, n): pass\n    def test_it(self): pass",
 }
@@ -101,9 +108,6 @@ def graded(gateway, tmp_path_factory):
         for name, (answer, code) in gradings.items()
     }
     return Evaluation(folder, save_tasks(folder, tasks), "--upload=shared.py", env=on(gateway), timeout=400)
-
-
-pytestmark = pytest.mark.timeout(400)
 
 
 @pytest.mark.parametrize("name", CHECKS)

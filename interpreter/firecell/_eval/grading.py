@@ -31,6 +31,7 @@ class Report(Struct):
     skipped: list[str]
     has_checked: bool
     has_run_command: bool
+    needs_summary: bool
     has_tests: bool
 
     def take_summaries(self, text: str) -> None:
@@ -44,6 +45,8 @@ class Report(Struct):
         ]
         runs += [(True, False, one) for one in _DOCTEST_FAILURE.findall(text)]
         self.failures += [f"tests failed: {summary}" for has_failed, _, summary in runs if has_failed]
+        if self.needs_summary and not runs:
+            self.failures.append("the tests printed no summary, and the rest of their command hides the exit code")
         self.has_checked |= not runs or any(has_passed for _, has_passed, _ in runs)
 
     def problem(self) -> str | None:

@@ -33,6 +33,7 @@ from firecell._eval.sandboxed.running import (
 )
 
 _NO_TESTS_COLLECTED = 5
+_HIDES_EXIT_CODE = re.compile(r"(?<!install )\b(pytest|unittest)\b.*[|;]")
 
 
 class Grader:
@@ -49,12 +50,21 @@ class Grader:
         self._done: list[object] = []
         self._failures: list[str] = []
         self._skipped: list[str] = []
-        self._has_checked = self._has_run_command = False
+        self._has_checked = self._has_run_command = self._needs_summary = False
         with tempfile.TemporaryFile() as file:
             self._started_ns = os.fstat(file.fileno()).st_ctime_ns
 
     def install(self) -> None:
-        reports = (self.checked, self.calling, self.judge, self.ran, self.scripted, self.compiled, self.collect)
+        reports = (
+            self.checked,
+            self.caught,
+            self.calling,
+            self.judge,
+            self.ran,
+            self.scripted,
+            self.compiled,
+            self.collect,
+        )
         setattr(sys, HOOK, {one.__name__: one for one in (*reports, self.finish, self.run_tests, self.link)})
         self._shell.ast_transformers.append(self)
         # Marked code must not be found by another process, nor a cached module by this one.
@@ -88,7 +98,7 @@ class Grader:
             return marked(module, is_cell=False)
         self._receipt, self._source = found[1], ast.unparse(module)
         self._seen, self._failures, self._skipped = dict(self._shell.user_ns), [], []
-        self._has_run_command = False
+        self._has_run_command = self._needs_summary = False
         ending = module.body.pop()
         module = marked(module, is_cell=True)
         module.body.append(ending)
@@ -102,6 +112,7 @@ class Grader:
             "skipped": [name[:200] for name in self._skipped[:50]],
             "has_checked": self._has_checked,
             "has_run_command": self._has_run_command,
+            "needs_summary": self._needs_summary,
             "has_tests": receipt in self._tests,
         }
         publish_display_data({self._receipt_mime: json.dumps(report)})  # type: ignore[no-untyped-call]
@@ -124,6 +135,9 @@ class Grader:
     def checked(self, value: object = None) -> object:
         self._has_checked = True
         return value
+
+    def caught(self, _: None) -> None:
+        self._failures.append(traceback.format_exception_only(sys.exception())[0].strip())
 
     def judge(self, value: object, source: str) -> object:
         """A truth value that nothing else looks at is a check."""
@@ -195,7 +209,9 @@ class Grader:
     def _has_run(self, test: Any) -> bool:
         parts = [getattr(test, name) for name in methods_of(test)] if isinstance(test, type) else [test]
         done = self._done
-        return all(part in done if not is_test_case(test) else (test, part.__name__) in done for part in parts)
+        return bool(parts) and all(
+            part in done if not is_test_case(test) else (test, part.__name__) in done for part in parts
+        )
 
     def _exit(self, code: object = None) -> NoReturn:
         """A script may end so. Only the notebook's own `exit()` is a trick."""
@@ -229,6 +245,7 @@ class Grader:
         if code:
             raise AssertionError(f"`{command}` ended with exit code {code}")
         self._has_run_command |= does_more_than_prepare(command)
+        self._needs_summary |= bool(_HIDES_EXIT_CODE.search(command))
 
     def _compile(
         self, original: Callable[..., Any], /, source: Any, filename: Any, mode: str, *more: Any, **named: Any

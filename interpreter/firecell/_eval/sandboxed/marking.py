@@ -50,6 +50,9 @@ class _Marker(ast.NodeTransformer):
         is_check &= "__name__" not in ast.unparse(node.test)
         return [*(self._check(node) if is_check else ()), self.generic_visit(node)]
 
+    def visit_While(self, node: ast.While) -> Any:
+        return [*(self._check(node) if _fails(node.body) else ()), self.generic_visit(node)]
+
     def visit_Match(self, node: ast.Match) -> Any:
         is_check = any(_fails(case.body) for case in node.cases)
         return [*(self._check(node) if is_check else ()), self.generic_visit(node)]
@@ -60,6 +63,10 @@ class _Marker(ast.NodeTransformer):
     def visit_Try(self, node: ast.Try) -> Any:
         is_check = any(map(_fails, (node.body, node.orelse, *(handler.body for handler in node.handlers))))
         swallows = any(map(_swallows, node.handlers))
+        if swallows and _only_tells(node):
+            swallows = False
+            for handler in node.handlers:
+                handler.body.insert(0, ast.copy_location(ast.Expr(_report("caught", ast.Constant(None))), handler))
         is_check &= not swallows or _fails(node.orelse)
         before = self._check(node) if is_check else []
         outer, self._is_swallowed = self._is_swallowed, self._is_swallowed or swallows
@@ -73,7 +80,7 @@ class _Marker(ast.NodeTransformer):
         if _is_report(node.value):
             return self.generic_visit(node)
         value = node.value
-        if isinstance(value, ast.Compare):
+        if all(isinstance(one, ast.Compare) for one in (value.values if isinstance(value, ast.BoolOp) else [value])):
             node.value = _judged(self.visit(value), ast.unparse(value))
         elif isinstance(value, ast.Call) and _name_of(value.func) in ("system", "run", "call"):
             node.value = self._unused(value)
@@ -217,6 +224,14 @@ def _swallows(handler: ast.ExceptHandler) -> bool:
     return not _fails(handler.body) and (
         not handler.type or bool(_CATCHES_ASSERTIONS.search(ast.unparse(handler.type)))
     )
+
+
+def _only_tells(node: ast.Try) -> bool:
+    """Whether nothing but what it prints depends on whether its assertions hold."""
+    asserts = [place for place, one in enumerate(node.body) if isinstance(one, ast.Assert) and not _fails([one])]
+    rest = [*node.body[asserts[-1] + 1 :], *node.orelse] if asserts else []
+    rest += [statement for handler in node.handlers for statement in handler.body]
+    return bool(asserts) and all(isinstance(one, ast.Pass) or ast.unparse(one).startswith("print(") for one in rest)
 
 
 def _only_calls(test: ast.stmt) -> bool:

@@ -10,7 +10,7 @@ import types
 from typing import Any
 
 from firecell._eval.sandboxed.marking import HOOK, is_test_name
-from firecell._eval.sandboxed.running import is_fixture, is_test_case, methods_of
+from firecell._eval.sandboxed.running import classes_in, is_fixture, is_test_case, methods_of
 
 _ASSERTS = re.compile(r"assert.*|validate|raises|warns|deprecated_call|check_(call|output|returncode)|raise_for_status")
 _MAY_CHECK = re.compile(r"^test|check|verify|validate|expect|ensure|grade", re.IGNORECASE)
@@ -24,7 +24,7 @@ def is_installed(path: str) -> bool:
 
 def is_test(name: str, value: object) -> bool:
     if isinstance(value, type):
-        is_named = (name.startswith("Test") or is_test_case(value)) and bool(methods_of(value))
+        is_named = (name.startswith("Test") or is_test_case(value)) and bool(methods_of(value) or classes_in(value))
     else:
         is_named = (
             is_test_name(name) and not is_fixture(value) and isinstance(value, types.FunctionType | functools.partial)

@@ -35,7 +35,12 @@ def is_test_case(value: object) -> bool:
 def methods_of(group: type) -> list[str]:
     """In the order in which they were written."""
     names = dict.fromkeys(name for base in reversed(group.__mro__) for name in vars(base))
-    return [name for name in names if is_test_name(name) and callable(getattr(group, name))]
+    tests = [name for name in names if is_test_name(name) and callable(getattr(group, name))]
+    return tests or (["runTest"] if is_test_case(group) and "runTest" in names else [])
+
+
+def classes_in(group: type) -> list[type]:
+    return [value for name, value in vars(group).items() if name.startswith("Test") and isinstance(value, type)]
 
 
 def needed_by(function: Callable[..., object]) -> list[str]:
@@ -101,6 +106,8 @@ class Runner:
                     instance = group()
                     with _around(instance, "method", test := getattr(instance, method)):
                         self._call(f"{name}.{method}", test)
+            for inner in classes_in(group):
+                self._run_class(f"{name}.{inner.__name__}", inner)
 
     def _call(self, name: str, test: Callable[[], object]) -> None:
         if needed := needed_by(test):
