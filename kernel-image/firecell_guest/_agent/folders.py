@@ -68,8 +68,8 @@ def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[s
     """In order of name, each folder before what it holds. It keeps its own stack, as a tree can be very deep."""
     refuse_own_files(own := os.stat(top))
     after = tuple(after)
-    # What is mounted among the sandbox's own files is not its own. From above them, only /proc is passed over.
-    is_above, proc = own.st_dev != os.stat(HOME).st_dev, os.stat("/proc").st_dev
+    # All that is ever mounted in the home is the host's Python environment, which is none of the user's files.
+    is_in_home, proc = f"{top}/".startswith(f"{HOME}/"), os.stat("/proc").st_dev
     waiting = _children(top, (), after)
     while waiting:
         names = waiting.pop()
@@ -77,7 +77,7 @@ def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[s
             status = os.lstat(f"{top}/{'/'.join(names)}")
             if names > after:
                 yield "/".join(names), status
-            may_enter = status.st_dev != proc if is_above else status.st_dev == own.st_dev
+            may_enter = status.st_dev == own.st_dev if is_in_home else status.st_dev != proc
             if len(names) < depth and stat.S_ISDIR(status.st_mode) and may_enter:
                 waiting += _children(top, names, after)
         except (FileNotFoundError, NotADirectoryError):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import fcntl
-import inspect
 import os
 import resource
 import signal
@@ -28,8 +27,6 @@ Confine = Callable[[int], None]
 
 _IUTF8 = 0x4000
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
-# Not the kernel's wrapper, which would credit the program to a cell.
-_spawn = inspect.unwrap(os.posix_spawnp)
 
 
 class Command:
@@ -188,16 +185,17 @@ def _become_leader(request: dict[str, Any], standard: Sequence[int], news: int, 
         step = f"its `cwd` {folder[-400:]!r} cannot be entered"
         os.chdir(folder)
         step = f"the program {argv[0][-400:]!r} cannot be run"
+        own_variables = dict(os.environ)
         os.environ.update(request["env"])
         # A program inherits what is blocked or ignored.
-        program = _spawn(argv[0], argv, os.environ, setsigmask=(), setsigdef=_IGNORED_SIGNALS)
+        program = os.posix_spawnp(argv[0], argv, os.environ, setsigmask=(), setsigdef=_IGNORED_SIGNALS)
         os.write(news, b"%d" % program)
         for descriptor in (0, 1, 2, news):
             os.close(descriptor)
         # When memory runs out, killing this one would free next to none.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
-        leader.lead(program, is_fork=True)
+        leader.lead(program, own_variables)
     except BaseException as error:
         os.write(news, f"{step}: {getattr(error, 'strerror', None) or error}".encode(errors="replace"))
     finally:

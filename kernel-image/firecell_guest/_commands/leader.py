@@ -16,13 +16,16 @@ _NAME = b"command-leader"
 _STAYS_A_FORK_S = 0.5
 
 
-def lead(program: int, is_fork: bool) -> NoReturn:
-    """Called with every signal blocked. It ends once the program has, and leaves that for the agent to reap."""
+def lead(program: int, variables: dict[str, str] | None = None) -> NoReturn:
+    """Called with every signal blocked. It ends once the program has, and leaves that for the agent to reap.
+
+    A fork is given the `variables` that Python needs to start.
+    """
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb") as name:
         name.write(_NAME)
     deadline = time.monotonic() + _STAYS_A_FORK_S
     while True:
-        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | (os.WNOHANG if is_fork else 0))
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | (os.WNOHANG if variables else 0))
         if ended and ended.si_pid == program:
             os._exit(0)
         elif ended:
@@ -30,10 +33,10 @@ def lead(program: int, is_fork: bool) -> NoReturn:
         elif (left_s := deadline - time.monotonic()) > 0:
             signal.sigtimedwait([signal.SIGCHLD], left_s)
         else:
-            is_fork = False
             with contextlib.suppress(OSError):
-                os.execve(sys.executable, [sys.executable, "-I", "-S", __file__, str(program)], {})
+                os.execve(sys.executable, [sys.executable, "-I", "-S", __file__, str(program)], variables or {})
+            variables = None
 
 
 if __name__ == "__main__":
-    lead(int(sys.argv[1]), is_fork=False)
+    lead(int(sys.argv[1]))
