@@ -339,11 +339,11 @@ def test_network_rules_open_no_more_than_the_operator_permits(site, shared, web)
     fetch = f"""
 import urllib.request, urllib.error
 try: print(urllib.request.urlopen('http://{web.place}/').status)
-except urllib.error.HTTPError as refusal: print(refusal.code)
+except urllib.error.URLError as refusal: print(refusal.reason.strerror)
 """
     everything, shut = ["*.one.invalid", "two.invalid:8443"], [e2b.ALL_TRAFFIC]
     assert info_of(site, shared)["network"]["allow"] == everything
-    assert shared.run_code(fetch).logs.stdout == ["403\n"]
+    assert shared.run_code(fetch).logs.stdout == ["Connection refused\n"]
     assert allowed(allow_internet_access=False) == allowed(deny_out=shut) == []
     assert allowed(deny_out=shut, allow_out=["a.one.invalid", "TWO.invalid"]) == ["a.one.invalid", "two.invalid:8443"]
     assert allowed(deny_out=shut, allow_out=["127.0.0.1/32"]) == [web.place]

@@ -102,7 +102,8 @@ def test_only_regular_files_are_served_and_links_stay_inside(any_box, tmp_path):
         any_box.files.write("folder", "x")
     with pytest.raises(InvalidRequest, match="regular"):
         any_box.files.write("agent", "x")
-    any_box.files.write("link", "the sandbox's own")
+    with pytest.raises(FileNotFound):
+        any_box.files.write("link", "replaced")
     assert (tmp_path / "canary").read_text() == "host secret"
 
 

@@ -107,6 +107,15 @@ def test_commands_share_files_with_cells(model):
     assert model.said("run_command", command="sleep 100", timeout=0.2, is_error=True).startswith("Status timeout")
 
 
+def test_files_outside_the_home_are_read_written_and_listed(model):
+    model.said("write_file", path="/mnt/data/in.txt", content="text")
+    assert "/workspace/out.txt" in model.said(
+        "run_command", command="tee /tmp/a > /workspace/out.txt < /mnt/data/in.txt"
+    )
+    assert model.said("read_file", path="/tmp/a") == "text"
+    assert model.said("read_file", path="/workspace") == "/workspace/out.txt (4 bytes)"
+
+
 def whole_file(model, path, **arguments):
     parts, offset = [], 0
     while found := re.fullmatch(

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import DiskFull, InvalidRequest, RequestTooLarge
-from firecell._models.paths import absolute, relative_folder
+from firecell._models.paths import absolute, is_writable, relative_folder
 from firecell._sdk.produced import ProducedFiles
+from firecell_guest._wire.folders import WRITABLE_FOLDERS
 from support import stdout_of
 
 PLACES = ["/workspace", "/mnt/data", "/tmp", "/var/tmp", "/dev/shm", "/var/cache"]
@@ -50,6 +51,10 @@ def test_a_client_reaches_every_folder_that_a_cell_can_write_in(any_box, tmp_pat
     assert "/workspace" in [one.path for one in any_box.files.list("/")]
     with pytest.raises(InvalidRequest, match=r"Read-only|Permission denied"):
         any_box.files.write("/usr/x", "")
+
+
+def test_the_host_knows_each_of_the_guests_writable_folders():
+    assert [is_writable(folder) for folder in (*WRITABLE_FOLDERS, "/mnt")] == [True] * len(WRITABLE_FOLDERS) + [False]
 
 
 def test_a_chart_can_be_fetched_from_where_it_says_that_it_was_saved(any_box):

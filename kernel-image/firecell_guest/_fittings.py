@@ -12,9 +12,8 @@ from pathlib import Path
 from firecell_guest import _linux
 from firecell_guest._account import UID
 from firecell_guest._wire.folders import SCRATCH_FOLDERS, WORK_FOLDERS, WRITABLE_FOLDERS
+from firecell_guest._wire.outlet import HOSTNAME_ADDRESS
 
-# As in Debian. With 127.0.0.1, the full name of the machine would be `localhost`.
-OWN_ADDRESS = "127.0.1.1"
 # Where a sandbox mounts its storage before it hands out the parts.
 STAGING = "/run/storage"
 DEVICE_LINKS = {
@@ -40,7 +39,7 @@ def explain_sudo(folder: Path) -> None:
 
 def files_naming(hostname: str, hosts: str) -> dict[str, str]:
     """The files of /etc that give a machine its name. `hosts` is the text of that file without it."""
-    return {"hostname": f"{hostname}\n", "hosts": f"{hosts.rstrip()}\n{OWN_ADDRESS} {hostname}\n"}
+    return {"hostname": f"{hostname}\n", "hosts": f"{hosts.rstrip()}\n{HOSTNAME_ADDRESS} {hostname}\n"}
 
 
 def raise_loopback() -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from firecell_guest import _linux
 from firecell_guest._account import UID
-from firecell_guest._fittings import ETC_LINKS, OWN_ADDRESS, files_naming, mirror
+from firecell_guest._fittings import ETC_LINKS, files_naming, mirror
 from firecell_guest._wire.folders import WORK_FOLDERS
+from firecell_guest._wire.outlet import HOSTNAME_ADDRESS
 
 _BOOT_ID = Path("/opt/firecell/boot_id")
 _OWN_ROOT = "/media"
@@ -80,7 +81,7 @@ def cover_boot_id() -> None:
 def rename_machine(hostname: str) -> None:
     socket.sethostname(hostname)
     # The last line has the old name.
-    hosts = Path("/etc/hosts").read_text().rpartition(f"\n{OWN_ADDRESS} ")[0]
+    hosts = Path("/etc/hosts").read_text().rpartition(f"\n{HOSTNAME_ADDRESS} ")[0]
     for name, text in files_naming(hostname, hosts).items():
         Path("/etc", name).write_text(text)
     _BOOT_ID.write_text(f"{uuid.uuid4()}\n")

@@ -8,12 +8,12 @@ import re
 from pathlib import PurePath
 
 from firecell._errors import InvalidRequest
-from firecell_guest._wire.folders import HOME, WRITABLE_FOLDERS
+from firecell._models.contexts import HOME
 
 SandboxPath = str | bytes | PurePath
 
-# /var/tmp is a link to /tmp.
-_WRITABLE = (*WRITABLE_FOLDERS, "/var/tmp")
+# The guest has this list too, but a remote client loads none of its code. /var/tmp is a link to /tmp.
+_WRITABLE = (HOME, "/workspace", "/mnt/data", "/tmp", "/var/tmp", "/dev/shm", "/var/cache")
 _MAX_PATH_BYTES = 4000
 _MAX_DEPTH = 100
 

@@ -1,5 +1,6 @@
 """A sandbox that this process runs itself."""
 
+import asyncio
 import os
 import weakref
 from collections import defaultdict
@@ -70,7 +71,8 @@ class EmbeddedConnection:
 
     @property
     def _sandbox(self) -> LiveSandbox:
-        return self._manager.get(self.id)
+        (sandbox := self._manager.get(self.id)).note_request(OPERATOR, asyncio.current_task())
+        return sandbox
 
     def commands(self) -> EmbeddedCommands:
         return EmbeddedCommands(lambda: self._sandbox.commands)

@@ -9,9 +9,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from firecell_guest._fittings import OWN_ADDRESS
 from firecell_guest._wire import FrameStream, Kind
-from firecell_guest._wire.outlet import LOOPBACK, PIECE_BYTES
+from firecell_guest._wire.outlet import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
 # A server that reads nothing can keep a connection after the host has left it, and the door needs descriptors too.
 _MAX_CONNECTIONS = 384
@@ -43,7 +42,7 @@ class Ports:
 
 
 async def _connect(port: int) -> socket.socket | None:
-    for family, address in ((socket.AF_INET, LOOPBACK), (socket.AF_INET6, "::1"), (socket.AF_INET, OWN_ADDRESS)):
+    for family, address in ((socket.AF_INET, LOOPBACK), (socket.AF_INET6, "::1"), (socket.AF_INET, HOSTNAME_ADDRESS)):
         with contextlib.suppress(OSError), contextlib.ExitStack() as until_connected:
             server = until_connected.enter_context(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
             async with asyncio.timeout(_CONNECT_S):

@@ -20,12 +20,12 @@ def replacing(
     path: str, new_mode: int = NEW_FILE_MODE, metadata: Mapping[str, str] | None = None
 ) -> Iterator[BinaryIO]:
     """Fails at the start if `path` cannot be written. A link is followed, and a file that is there keeps its mode."""
-    old = check_writable(path)
+    if not (old := check_writable(path)):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
     folder = os.path.dirname(path := os.path.realpath(path))
     if old and (old.st_nlink > 1 or not os.access(folder, os.W_OK, effective_ids=True)):
         writing = _in_place(path)
     else:
-        os.makedirs(folder, exist_ok=True)
         writing = _by_renaming(path, old.st_mode & 0o777 if old else new_mode)
     with writing as (file, lasting):
         yield file
