@@ -59,7 +59,6 @@ def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool =
     binds = [path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds]
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
-        os.chown(STAGING + folder, UID, UID)
         os.chmod(STAGING + folder, 0o1777 if folder in SCRATCH_FOLDERS else 0o755)
         # The Python environment may be installed under the very folder that is about to be covered.
         covered = [path for path in binds if path.startswith(f"{folder}/")]
@@ -68,6 +67,8 @@ def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool =
         # So may an image have files there, which stay in view, read-only.
         if folder in WORK_FOLDERS and not covered:
             mirror(folder, STAGING + folder)
+        # Last, since gVisor's root may not write in the user's folders.
+        os.chown(STAGING + folder, UID, UID)
         _linux.bind(STAGING + folder, folder)
     # Covering it is quicker than unmounting it, which waits for an RCU grace period.
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_RDONLY, "size=4k")
