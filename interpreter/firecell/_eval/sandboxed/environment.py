@@ -16,7 +16,7 @@ _OWN_VARIABLES = ("HOSTNAME", "JPY_", "FIRECELL_")
 
 def digest(has_image: bool) -> str:
     """Without an image, the programs are the host's, and only Python's packages and the commands are looked at."""
-    tops = ["/"] if has_image else [*sorted(filter(os.path.isabs, sys.path)), "/data", "/usr/bin", "/usr/local/bin"]
+    tops = ["/"] if has_image else [*sorted(filter(os.path.isabs, sys.path)), "/data", "/usr/bin"]
     variables = sorted(pair for pair in os.environ.items() if not pair[0].startswith(_OWN_VARIABLES))
     whole = hashlib.sha256(ascii([sys.version, variables]).encode())
     whole.update(_PLAN.read_bytes() if os.access(_PLAN, os.R_OK) else b"")
