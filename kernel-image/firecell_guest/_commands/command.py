@@ -18,6 +18,7 @@ from firecell_guest import _linux
 from firecell_guest._account import HOME
 from firecell_guest._agent import leavings
 from firecell_guest._commands import leader
+from firecell_guest._commands.log import FULL_CREDIT_S
 from firecell_guest._commands.output import Output
 from firecell_guest._commands.stdin import Stdin
 from firecell_guest._wire.commands import STDERR, STDOUT
@@ -134,7 +135,11 @@ class Command:
             }
         )
 
-    def _time_out(self) -> None:
+    def _time_out(self, may_wait: bool = True) -> None:
+        """A reader that stood still, such as a stalled gateway, does not use up the command's time."""
+        if may_wait and (owed_s := min(self.output.held_s, FULL_CREDIT_S)):
+            self._deadline = asyncio.get_running_loop().call_later(owed_s, self._time_out, False)
+            return
         self._has_timed_out = True
         self.send_signal(signal.SIGKILL)
 

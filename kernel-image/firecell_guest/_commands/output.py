@@ -21,6 +21,8 @@ class Output:
     def __init__(self, pipes: dict[int, bytes], first_credit_s: float, is_terminal: bool) -> None:
         """`pipes` has each descriptor's mark. The first reader is expected for `first_credit_s`."""
         self.log = Log()
+        # For how long a reader that took nothing has held the command up.
+        self.held_s = 0.0
         self.log.places.append(Place(0, first_credit_s, is_away=True))
         self._pipes = pipes
         self._is_terminal = is_terminal
@@ -124,9 +126,11 @@ class Output:
                 else:
                     self._loop.remove_reader(descriptor)
         if self.log.is_waiting and not self._tick:
-            self._tick = self._loop.call_later(_TICK_S, self._charge)
+            self._tick = self._loop.call_later(_TICK_S, self._charge, self.log.size)
 
-    def _charge(self) -> None:
+    def _charge(self, earlier_size: int) -> None:
         self._tick = None
+        if self.log.is_full and self.log.size == earlier_size:
+            self.held_s += _TICK_S
         self.log.charge(_TICK_S)
         self._adjust()
