@@ -509,8 +509,10 @@ def test_a_download_lands_only_in_its_own_folder(embedded, tmp_path):
             assert "is a link" in client.run(f"%download {path}")["evalue"]
         (tmp_path / link).unlink()
         (tmp_path / link).mkdir()
-    for path in ("../a", "/etc/os-release", "out/../../a", "missing"):
+    for path in ("../a", "out/../../a", "missing"):
         assert client.run(f"%download {path}")["ename"] == "TransferError"
+    client.run("%download /etc/os-release")
+    assert (tmp_path / "firecell-out/_root/etc/os-release").is_file()
     assert list(elsewhere.iterdir()) == []
 
 

@@ -25,8 +25,8 @@ _LINKS = {
 }
 _FILES = {
     "etc/passwd": (
-        "root:x:0:0::/root:/bin/false\n"
         f"{NAME}:x:{UID}:{UID}::{HOME}:/bin/bash\n"
+        "root:x:0:0::/root:/bin/false\n"
         "nobody:x:65534:65534::/nonexistent:/bin/false\n"
     ),
     "etc/group": f"root:x:0:\n{NAME}:x:{UID}:\nnogroup:x:65534:\n",
