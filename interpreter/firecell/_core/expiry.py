@@ -56,7 +56,9 @@ class Expiry:
         facts = self.lifetime.facts
         if not self.is_due():
             return
-        scopes = [Scope.WHOLE, Scope.FILES, Scope.LAST_RESORT][facts.on_expiry == "pause_files" :]
+        scopes = [Scope.WHOLE, Scope.FILES, Scope.LAST_RESORT]
+        if facts.on_expiry == "pause_files" and self.lifetime.is_expired:
+            scopes.remove(Scope.WHOLE)
         problem, details = None, {}
         if facts.is_awaiting_room:
             scopes, problem = [Scope.LAST_RESORT], facts.pause_problem
