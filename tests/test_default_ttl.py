@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from firecell import Sandbox, SandboxNotFound
 from jupyter_support import Client, reply_of
 from restart_support import Site
 from support import wait_for
@@ -112,3 +113,13 @@ def test_few_requests_are_stored_and_it_goes_on_after_a_restart(start):
     site.stop()
     start(ttl=1000)
     assert site.ask("GET", path)["expires_at"] >= max(shown)
+
+
+def test_an_operators_default_counts_from_use_in_an_embedding_program_too(backend, tmp_path, monkeypatch):
+    (config := tmp_path / "firecell.toml").write_text("[limits.default]\nttl = 1")
+    monkeypatch.setenv("FIRECELL_CONFIG", str(config))
+    with Sandbox(backend=backend) as box:
+        assert box.run("import time; time.sleep(1.5)").status == "ok"
+        time.sleep(1.5)
+        with pytest.raises(SandboxNotFound, match="ttl expired"):
+            box.info()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -71,7 +72,9 @@ def test_an_ignored_hangup_stays_ignored(site):
     site.run(box, "x = 1")
     gateway = psutil.Process(site.gateway.process.pid)
     (custodian,) = gateway.children()
-    hit = [gateway, custodian, *custodian.children()]
+    (warden,) = custodian.children()
+    (init,) = warden.children()
+    hit = [gateway, custodian, warden, init, *init.children()]
     for process in hit:
         process.send_signal(signal.SIGHUP)
     assert [site.value(one, "'x' in dir()") for one in (box, site.create())] == ["True", "False"]
@@ -85,14 +88,18 @@ def test_a_stalled_gateway_invents_no_timeout(site):
     plain, atomic = site.create(), site.create()
     further = site.ask("POST", f"sandboxes/{plain}/contexts")["id"]
     kernel_id = site.ask("GET", f"sandboxes/{site.create()}")["kernel_id"]
-    with Client(site.gateway, kernel_id) as client:
+    with Client(site.gateway, kernel_id) as client, ThreadPoolExecutor() as threads:
         cells = [(atomic, site.begin(atomic, f"{slow}; time.sleep(1)", atomic=True))]
         cells += [(plain, site.begin(plain, slow, **options)) for options in ({"context": further}, {})]
+        command = site.gateway.sandbox().commands.start("sleep 1; head -c 5000000 /dev/zero", timeout=3)
+        reading = threads.submit(list, command.follow())
         sent = client.start(slow)
         with stopped(psutil.Process(site.gateway.process.pid)):
             time.sleep(3.5)
         assert [site.outcome(*cell)["status"] for cell in cells] == ["ok"] * 3
         assert text_of(client.finish(sent), "stderr") == ""
+        reading.result()
+        assert command.wait().status == "exited"
     assert site.run(plain, "time.sleep(100)", timeout=0.2)["status"] == "timeout"
 
 
