@@ -6,6 +6,7 @@ import json
 import os
 import signal
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import zmq
 
@@ -71,7 +72,8 @@ class PythonKernel(Kernel):
         """An idle kernel may first exit by itself, so that its open files are complete."""
         if self._is_used and not (self.ended or self._witness.is_running_code):
             super().send(b"shell", agents_request("firecell_exit", {}))
-            await asyncio.wait([self._has_exited, self._exit_code], timeout=_EXIT_S, return_when="FIRST_COMPLETED")
+            ends: list[asyncio.Future[Any]] = [self._has_exited, self._exit_code]
+            await asyncio.wait(ends, timeout=_EXIT_S, return_when="FIRST_COMPLETED")
         # It must not be replaced while it ends.
         self._is_used = True
         await super().kill()
