@@ -6,7 +6,7 @@ import json
 import pytest
 
 from firecell import AsyncSandbox
-from support import only_result, stdout_of
+from support import file_exists, only_result, stdout_of, wait_for
 
 
 def test_a_new_kernel_looks_new(box):
@@ -160,6 +160,28 @@ def test_late_output_goes_to_the_cell_that_is_running(box, start):
     assert box.run(f"import asyncio, threading, time\n{start}").status == "ok"
     run = box.run("await asyncio.sleep(1)", timeout=20)
     assert (run.status, set(run.stdout.split())) == ("ok", {"tick"})
+
+
+def test_output_between_cells_comes_with_the_next_and_only_once(box):
+    box.run("""
+import os, sys, threading, time
+def fail_later():
+    while not os.path.exists('go'): time.sleep(0.01)
+    display('shown')
+    1 / 0
+def watch():
+    (thread := threading.Thread(target=fail_later)).start(); thread.join()
+    sys.stderr.flush(); open('done', 'w').close()
+threading.Thread(target=watch).start()
+""")
+    box.files.write("go", "")
+    wait_for(lambda: file_exists(box, "done"))
+    # Its answer comes behind the output.
+    box.variables()
+    run = box.run("print('own')")
+    assert (run.stdout, run.stderr, run.results) == ("own\n", "", [])
+    assert all(words in text for words in ("'shown'", "ZeroDivisionError") for text in (run.late_output, run.to_text()))
+    assert box.run("pass").late_output == ""
 
 
 def test_cells_sent_together_each_get_their_own_answer(where):

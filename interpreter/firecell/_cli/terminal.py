@@ -100,6 +100,8 @@ class Terminal:
             if hash(result.text) not in self._shown:
                 self._show(result)
         self._end_line()
+        if execution.late_output:
+            note(f"written before this cell began: {execution.late_output.rstrip()}")
         if error := execution.error:
             summary = f"{error.name}: {error.message}"
             note(error.traceback if summary in error.traceback else f"{error.traceback}\n{summary}".lstrip())

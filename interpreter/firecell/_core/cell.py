@@ -62,6 +62,7 @@ class Cell:
         self.execution_count: int | None = None
         # How long it ran under an earlier gateway, or under none.
         self.missed_s = 0.0
+        self.late_output = ""
         self.started = False
         self.replied = False
         self.idle = False

@@ -13,6 +13,7 @@ from msgspec import Meta
 from firecell._backends.base import Machine, Shape
 from firecell._backends.door import ANSWER_S
 from firecell._core.cell import Cell
+from firecell._core.late_output import LateOutput
 from firecell._core.messages import Message, shell_request
 from firecell._core.ration import Ration
 from firecell._core.relay import AGENT_GONE, Relay
@@ -90,6 +91,7 @@ class Kernel:
         self._shape = shape
         self.ration = Ration(shape.output_mb)
         self._cell: Cell | None = None
+        self._late = LateOutput()
         self._inquiry_id: str | None = None
         self._answer: Message | None = None
         self._interrupted = self._has_run_a_cell = False
@@ -312,9 +314,9 @@ class Kernel:
         elif message.parent_id == self._inquiry_id and message.type == f"{INQUIRY}_reply":
             self._answer = message
             self._changed.set()
-        elif cell and message.type in ("stream", "display_data", "update_display_data"):
+        elif message.type in ("stream", "display_data", "update_display_data"):
             # A task that an earlier cell left running. Like a thread's, its output goes to the running cell.
-            cell.take(message)
+            (cell or self._late).take(message)
 
     def on_message_lost(self) -> None:
         if self._cell:
@@ -369,12 +371,13 @@ class Kernel:
 
     async def _see_through(self, cell: Cell, work: Awaitable[Outcome]) -> Outcome:
         self._cell, self._interrupted = cell, False
+        cell.late_output = self._late.text()
         try:
             return await work
         except SandboxFailed:
             return self._outcome(cell)
         finally:
-            self._cell = None
+            self._cell, self._late = None, LateOutput(cell.output.masker)
 
     async def _await_outcome(self, cell: Cell, timeout_s: float, left_s: float) -> Outcome:
         if not (await self._until(lambda: cell.idle, left_s) or await self._until(lambda: cell.idle, _LAST_LOOK_S)):

@@ -11,7 +11,7 @@ from firecell._models.executions import CellError, Execution
 from firecell._oversight.case import AFTER, BEFORE, Case
 
 # Results are masked as they come. So is text, but a carriage return can put a secret together afterwards.
-_MASKED_AT_THE_END = ("stdout", "stderr", "error", "files", "processes", "network")
+_MASKED_AT_THE_END = ("stdout", "stderr", "late_output", "error", "files", "processes", "network")
 
 
 async def reviewed(case: Case, output: Output, run: Callable[[], Awaitable[Execution]]) -> Execution:
@@ -19,6 +19,9 @@ async def reviewed(case: Case, output: Output, run: Callable[[], Awaitable[Execu
     if case.is_reviewed:
         output.detain()
     execution = case.with_earlier_effects(await run())
+    if case.is_reviewed:
+        # It is no part of this cell, so a hook may well not look at it.
+        execution = replace(execution, late_output="")
     if masker := output.masker:
         execution = replace(execution, **{name: masker.within(getattr(execution, name)) for name in _MASKED_AT_THE_END})
     if denial := await case.review(execution):

@@ -182,6 +182,7 @@ class Runner:
             status=status,
             stdout=cell.output.text("stdout"),
             stderr=cell.output.text("stderr"),
+            late_output=cell.late_output,
             truncated=cell.output.truncated or (effects.truncated and not has_ended_sandbox),
             state_lost=self._kernel.deaths > deaths_told,
             error=error,

@@ -120,6 +120,7 @@ class Execution(Struct, kw_only=True):
     processes_omitted: Annotated[int, Meta(description="How many more were seen than are listed.")] = 0
     denied: Annotated[str | None, Meta(description="`before`: it was not run. `after`: its output is withheld.")] = None
     limits_hit: Annotated[dict[str, int | float], Meta(description="The limits that it met, with their values.")] = {}
+    late_output: Annotated[str, Meta(description="What background work wrote since the last cell ended.")] = ""
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

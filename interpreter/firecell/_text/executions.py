@@ -120,7 +120,8 @@ def _verdict(execution: Execution) -> _Part | None:
 
 
 def _other_parts(execution: Execution) -> list[_Part]:
-    streams = {"stdout": execution.stdout, "stderr": execution.stderr}
+    streams = {"output since the last cell": execution.late_output, "stdout": execution.stdout}
+    streams["stderr"] = execution.stderr
     parts = [_text_part(f"{name}:\n{_plain(text)}", name) for name, text in streams.items() if text.strip()]
     parts += map(_result_part, execution.results)
     if execution.files:
