@@ -145,8 +145,8 @@ def test_a_package_that_is_installed_before_any_python_has_run_needs_no_restart(
     with world.sandbox() as box:
         box.run("%%writefile notes.txt\nfirst")
         assert not install(box)
-        run = box.run("import cycler; print(cycler.__version__, 'notes.txt' in In[1])")
-        assert (run.stdout, run.stderr, run.execution_count, run.state_lost) == ("99.0 True\n", "", 3, False)
+        run = box.run("import cycler; print(cycler.__version__, 'notes.txt' in In[1], _exit_code)")
+        assert (run.stdout, run.stderr, run.execution_count, run.state_lost) == ("99.0 True 0\n", "", 3, False)
 
 
 def test_a_refused_index_is_named_with_the_policy(world):

@@ -26,10 +26,11 @@ def colours(box, path):
 
 
 def test_a_shown_agg_figure_is_returned_once_and_stays_open(box):
-    run = box.run(AGG + "plt.plot([1, 2]); plt.title('a'); plt.show(); plt.savefig('a.png'); plt.show()")
+    run = box.run(AGG + "plt.plot([1, 2]); plt.title('a'); plt.show(); plt.savefig('a.png')")
     assert (titles(run), run.stderr, colours(box, "a.png") > 2) == (["a"], "", True)
     assert titles(box.run("plt.figure(); plt.title('b'); plt.show()")) == ["b"]
     assert titles(box.run("plt.figure(1); plt.title('c'); plt.savefig('c.png'); plt.gcf().show()")) == ["c"]
+    assert titles(box.run("plt.gca().ticklabel_format(style='sci'); plt.show(); plt.figure(2).show()")) == ["c", "b"]
 
 
 def test_the_chosen_backend_outlasts_a_rollback(box):
@@ -116,6 +117,12 @@ def test_an_exception_that_is_shown_and_handled_does_not_fail_the_cell(box, code
     assert (run.status, run.stdout, "ZeroDivisionError" in run.stderr) == ("ok", "runs on\n", True)
 
 
+def test_an_error_keeps_its_line_when_a_library_wraps_the_showing_of_it(box):
+    box.run("shell = get_ipython(); show = shell.showtraceback; shell.showtraceback = lambda *a, **k: show(*a, **k)")
+    run = box.run("x = 1\n1 / 0")
+    assert (run.error.line, "1 / 0" in run.error.traceback, run.stderr) == (2, True, "")
+
+
 def test_clearing_a_widget_leaves_the_rest_of_the_cell(box):
     run = box.run("""
 import ipywidgets
@@ -127,7 +134,7 @@ for n in range(3):
         print('step', n)
 print('after')
 """)
-    assert sorted(run.stdout.splitlines()) == ["after", "before", "step 2"]
+    assert run.stdout.splitlines() == ["before", "step 2", "after"]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["a", "b", None]), st.sampled_from(["print", "clear"]))))

@@ -8,6 +8,7 @@ from firecell._backends.door import decode
 from firecell._core.messages import Message
 from firecell_guest._wire import WireError
 
+_OUTPUT = ("stream", "display_data", "update_display_data", "execute_result", "clear_output")
 _MAX_WIDGETS = 256
 _MAX_HELD_BYTES = 16 * 2**20
 _BYTES_PER_MESSAGE = 1024
@@ -27,7 +28,7 @@ class _CommMessage(Struct):
 
 
 class OutputWidgets:
-    """A widget's output passes until the widget is cleared. From then on, it is held until the next clearing."""
+    """A widget's output passes until the widget is cleared. From then on, it waits for other output to follow it."""
 
     def __init__(self) -> None:
         # By the hashes of their ids, which can be of any length. The innermost is last.
@@ -39,17 +40,17 @@ class OutputWidgets:
         """Take in a message of the cell's, and return those that the cell's output gets now."""
         if message.type == "comm_msg" and b'"msg_id"' in message.content:
             self._follow(message.content)
-        if not self._capturing:
+        widget = self._capturing[-1] if self._capturing else None
+        if message.type not in _OUTPUT:
             return [message]
-        widget = self._capturing[-1]
-        if message.type == "clear_output":
+        if widget is not None and message.type == "clear_output":
             self._held_bytes -= sum(map(_size, self._held.get(widget, ())))
             self._held[widget] = []
-        elif message.type in ("stream", "display_data", "update_display_data") and widget in self._held:
+        elif widget in self._held and message.type != "execute_result":
             self._held[widget].append(message._replace(parts=(), buffers=()))
             self._held_bytes += _size(message)
         else:
-            return [message]
+            return [*self.release(), message]
         return self.release() if self._held_bytes > _MAX_HELD_BYTES or len(self._held) > _MAX_WIDGETS else []
 
     def release(self) -> list[Message]:

@@ -50,6 +50,7 @@ class PythonKernel(Kernel):
         self._started_with = self._settings()
         self._environments: list[Sequence[bytes]] = []
         self._cells: list[str] = []
+        self._last_reply = b"{}"
         # A cell ends twice, with its reply and its `idle`.
         self._ends_due = 0
         self._has_exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -81,7 +82,9 @@ class PythonKernel(Kernel):
     def _send_to_host(self, message: list[bytes]) -> None:
         if self._ends_due and len(message) > 4:
             is_idle = b'"status"' in message[1] and b'"execute_request"' in message[2] and b'"idle"' in message[4]
-            self._ends_due -= is_idle or b'"execute_reply"' in message[1]
+            if is_reply := b'"execute_reply"' in message[1]:
+                self._last_reply = message[4]
+            self._ends_due -= is_idle or is_reply
         if message[0] != b"shell" or b"firecell_exit_reply" not in message[1]:
             super()._send_to_host(message)
         elif not self._has_exited.done():
@@ -120,7 +123,8 @@ class PythonKernel(Kernel):
             return
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, signal.SIGKILL)
-        repeated = [*self._environments, agents_request("firecell_history", {"cells": self._cells})]
+        history = {"cells": self._cells, "exit_code": json.loads(self._last_reply).get("firecell_exit_code")}
+        repeated = [*self._environments, agents_request("firecell_history", history)]
         self._started_with, self._held = settings, [(b"shell", parts) for parts in repeated]
         self._replace(process, self._context)
         self._releasing = asyncio.create_task(self._release())

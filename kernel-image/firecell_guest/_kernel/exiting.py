@@ -18,13 +18,13 @@ def leave_exit_to_the_user(app: Any) -> None:
 def prepare_exit() -> None:
     """Run the exit handlers, of which IPython's drops the variables, and flush the files that are still open."""
     # First too, since a handler may hang until the kernel is killed.
-    _flush_files()
+    flush_files()
     atexit._run_exitfuncs()
     gc.collect()
-    _flush_files()
+    flush_files()
 
 
-def _flush_files() -> None:
+def flush_files() -> None:
     # A real exit would also visit the whole warm heap, which takes many times as long.
     for one in gc.get_objects():
         if type(one) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):

@@ -81,6 +81,8 @@ class Kernel(IPythonKernel):
         for code in parent["content"]["cells"]:
             self.shell.history_manager.store_inputs(self.shell.execution_count, self.shell.transform_cell(code), code)
             self.shell.execution_count += 1
+        if (exit_code := parent["content"]["exit_code"]) is not None:
+            self.shell.user_ns["_exit_code"] = exit_code
 
     async def firecell_identity(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Stop being a copy. The agent sends this after a restore, once the machine's entropy is new."""
@@ -117,6 +119,8 @@ class Kernel(IPythonKernel):
         self.shell.cell_code, self.shell.error_line = code, None
         try:
             reply = await super().do_execute(code, *arguments, **options)
+            if START.is_replaceable:
+                reply["firecell_exit_code"] = self.shell.user_ns.get("_exit_code")
             return reply | {"firecell_line": self.shell.error_line}
         finally:
             mend_streams()

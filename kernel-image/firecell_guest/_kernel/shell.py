@@ -24,7 +24,7 @@ from firecell_guest._wire.scripts import parse_script_cell
 
 _BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
 _EXPANDED = re.compile("[${}]")
-_SHOWERS_OF_FAILURES = ("IPython.", "ipykernel.", "matplotlib_inline.")
+_CATCHERS_OF_FAILURES = ("IPython.", "ipykernel.", "matplotlib_inline.")
 _FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
 
 
@@ -107,8 +107,8 @@ class Shell(ZMQInteractiveShell):
         if not isinstance(error, BaseException):
             super().showtraceback(exc_tuple, filename, tb_offset, exception_only, running_compiled_code)
             return
-        caller = str(sys._getframe(1).f_globals.get("__name__"))
-        is_handled = not (caller.startswith(_SHOWERS_OF_FAILURES) or is_from_client(self.get_parent()))
+        catcher = str(error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__"))
+        is_handled = not (catcher.startswith(_CATCHERS_OF_FAILURES) or is_from_client(self.get_parent()))
         with without_our_frames(error):
             if is_handled:
                 # The cell runs on, as in `with ipywidgets.Output():`, and an error message would fail it.

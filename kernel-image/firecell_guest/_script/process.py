@@ -20,7 +20,6 @@ from typing import Any, NoReturn
 
 import comm
 import IPython
-from matplotlib._pylab_helpers import Gcf
 
 from firecell_guest._kernel.pandas_defaults import set_pandas_defaults
 from firecell_guest._kernel.recipes import WARM_NAMES
@@ -28,6 +27,7 @@ from firecell_guest._kernel.session import pack
 from firecell_guest._results.charts import report_saved_figures
 from firecell_guest._results.charts.shown import show_figure
 from firecell_guest._results.quiet import MUTED
+from firecell_guest._script.finalizing import finalize_at_exit
 from firecell_guest._wire import TABLE_MIME
 
 _JUPYTERS_VARIABLES = {"MPLBACKEND": "module://matplotlib_inline.backend_inline", "JPY_PARENT_PID": "1"}
@@ -74,8 +74,11 @@ def become_script(shell: Any, name: str, source: str, connection: Connection) ->
 
 
 def _leave_jupyter(shell: Any, kernel: _Kernel) -> None:
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # The template's own streams still take their descriptors for files, in which one can seek.
+    for name, descriptor, errors in (("stdout", 1, "surrogateescape"), ("stderr", 2, "backslashreplace")):
+        stream = open(descriptor, "w", buffering=1, errors=errors, closefd=False)  # noqa: SIM115
+        stream.buffer.raw.name = f"<{name}>"  # type: ignore[attr-defined]
+        vars(sys).update({name: stream, f"__{name}__": stream})
     sys.excepthook, sys.displayhook = sys.__excepthook__, sys.__displayhook__
     shell.kernel._restore_input()
     shell.builtin_trap.deactivate()
@@ -110,6 +113,7 @@ def _enter_script(shell: Any, name: str, path: str) -> None:
     sys.argv = [name]
     folder = os.path.dirname(path)
     sys.path[:] = [folder, *filter(None, sys.path)]
+    finalize_at_exit(folder)
     # A `secrets.py` beside the script comes before the module of that name that the kernel has imported.
     for entry in os.listdir(folder):
         if entry.endswith(".py") and entry not in (name, "__main__.py") and entry[:-3] not in sys.builtin_module_names:
@@ -132,8 +136,10 @@ def _run(shell: Any, kernel: _Kernel, path: str, source: str) -> int:
     finally:
         # Otherwise nobody would see the figures that it drew and neither showed nor saved.
         with contextlib.suppress(Exception):
-            for manager in Gcf.get_all_fig_managers():
-                show_figure(manager.canvas.figure)
+            # An import would have matplotlib read its settings before the script has made its own.
+            if helpers := sys.modules.get("matplotlib._pylab_helpers"):
+                for manager in helpers.Gcf.get_all_fig_managers():
+                    show_figure(manager.canvas.figure)
             report_saved_figures()
     return 0
 

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,12 +35,14 @@ class ScriptFailed(Exception):
 
 def needs_ipython(source: str) -> bool:
     """Tell whether it has magics, with which `python` could not run it."""
-    if _MAGIC_LINE.search(source):
-        try:
-            ast.parse(source)
-        except SyntaxError:
-            return True
-    return bool(_EXPORTED_MAGIC.search(source))
+    if not (_MAGIC_LINE.search(source) or _EXPORTED_MAGIC.search(source)):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(source).body
+    except SyntaxError:
+        return True
+    return any(isinstance(one, ast.Expr) and _EXPORTED_MAGIC.match(ast.unparse(one)) for one in statements)
 
 
 def run_script(shell: Any, name: str, source: str) -> None:

@@ -10,5 +10,6 @@ In [1]: kept
 ... and this
 %not_a_magic
 !nor this
+get_ipython().system('nor that')
 """
-print(repr(TEXT), doctest.testmod())
+print(repr(TEXT), bool(__file__), doctest.testmod())

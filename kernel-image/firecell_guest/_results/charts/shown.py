@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.display import display
 from matplotlib import rcParams
+from matplotlib._pylab_helpers import Gcf
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.figure import Figure
 
@@ -18,6 +19,7 @@ _unchanged: weakref.WeakSet[Figure] = weakref.WeakSet()
 
 def watch_showing() -> None:
     wrap(FigureManagerBase, "show", _show)
+    wrap(Figure, "show", _show_this_one)
     wrap(Figure, "draw", _draw)
 
 
@@ -46,8 +48,16 @@ def _show(show: Callable[..., None], manager: FigureManagerBase) -> None:
     # The inline backend has these managers too, and displays their figures when the cell ends.
     if "inline" in rcParams["backend"]:
         show(manager)
-    else:
-        show_figure(manager.canvas.figure)
+        return
+    # matplotlib does not announce every change, such as one to a formatter.
+    if manager is Gcf.get_active():
+        _unchanged.discard(manager.canvas.figure)
+    show_figure(manager.canvas.figure)
+
+
+def _show_this_one(show: Callable[..., None], figure: Figure, /, *arguments: Any, **options: Any) -> None:
+    _unchanged.discard(figure)
+    show(figure, *arguments, **options)
 
 
 def _draw(draw: Callable[..., None], figure: Figure, /, *arguments: Any, **options: Any) -> None:

@@ -1,0 +1,40 @@
+"""Finalize a script's objects at its exit, also those that the warm interpreter's caches keep alive.
+
+Such a cache, as of `typing`, can hold a class of the script's and so its globals.
+"""
+
+import atexit
+import gc
+import sys
+import types
+from typing import Any
+
+from firecell_guest._kernel.exiting import flush_files
+
+# A finalizer may use these, and they have none of their own.
+_KEPT = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, str, bytes, int, float)
+
+
+def finalize_at_exit(folder: str) -> None:
+    """It covers the modules in this folder."""
+    atexit.register(_arm, f"{folder}/")
+
+
+def _arm(prefix: str) -> None:
+    modules = [vars(one) for one in list(sys.modules.values()) if type(one) is types.ModuleType]
+    own = [namespace for namespace in modules if str(namespace.get("__file__")).startswith(prefix)]
+    # Python empties `sys.modules` after the last exit handler, once daemon threads can no longer run.
+    sys.modules[f"{__name__}.armed"] = _Finalizer(own)  # type: ignore[assignment]
+
+
+class _Finalizer:
+    def __init__(self, namespaces: list[dict[str, Any]]) -> None:
+        self._namespaces = namespaces
+
+    def __del__(self) -> None:
+        for namespace in self._namespaces:
+            for name in reversed(list(namespace)):
+                if not (name.startswith("__") or issubclass(type(namespace.get(name)), _KEPT)):
+                    namespace.pop(name, None)
+        gc.collect()
+        flush_files()
