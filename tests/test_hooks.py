@@ -110,6 +110,19 @@ def test_an_atomic_cell_whose_output_is_withheld_is_undone(hooked):
     assert (entry.status, entry.details["rolled_back"], entry.files[0].path) == ("withheld", True, "undone")
 
 
+@pytest.mark.parametrize("name", [".ipython/profile_default/startup/a.py", "sitecustomize.py"])
+def test_no_uploaded_file_runs_as_a_kernel_starts(hooked, name):
+    with Sandbox(hooked.gateway.url, hooked.key.token, env={"PYTHONPATH": "/home/user"}) as box:
+        box.files.write(name, "open('/home/user/ran', 'w')")
+        assert "hooks.allow_uninspected" in box.run("1").stderr
+        box.run("kept = 1", context=box.contexts.create())
+        box.restart()
+        box.pause()
+        assert (box.run("1").status, file_exists(box, "ran")) == ("ok", False)
+        box.pause(keep_memory=False)
+        assert (box.run("1").status, file_exists(box, "ran")) == ("ok", False)
+
+
 def test_only_the_operator_approves_and_later_cells_wait(hooked, tmp_path):
     box, url = hooked.box, hooked.gateway.url
     token = box.tokens.create().token

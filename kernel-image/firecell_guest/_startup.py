@@ -9,14 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from firecell_guest._account import HOME
+from firecell_guest._wire.packages import NO_STARTUP_CODE
 
 # With the sandbox's files, so that a kernel that is started from a snapshot has them before the host has sent any.
 _SAVED = Path("/var/cache/.startup-variables")
 # C code reads these, so its look-ups cannot be recorded.
 _NATIVE_PREFIXES = (
-    *("PYTHON", "LD_", "LANG", "LC_", "LOCPATH", "MALLOC_", "GLIBC_", "OPENSSL_", "FREETYPE_"),
+    *("PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_", "OPENSSL_", "FREETYPE_"),
     *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "GOTO_", "MKL_", "BLIS_", "NPY_", "ARROW_", "JE_ARROW_", "MIMALLOC_"),
 )
+_NATIVE_NAMES = {"LANG", "LANGUAGE", "LOCPATH"}
 _READ_AT_EACH_USE = {"PATH", "TMPDIR", "TZ", "PYTHONUNBUFFERED", "PYTHONBREAKPOINT"}
 _READ_BY_MATPLOTLIB = {"MPLBACKEND", "MATPLOTLIBRC", "MPLCONFIGDIR"}
 _IPYTHON_FILES = ("ipython*_config.*", "startup/*py")
@@ -56,9 +58,10 @@ def missed(variables: Mapping[str, str]) -> dict[str, str]:
 def remember(variables: Mapping[str, str]) -> None:
     """Keep the sandbox's variables for its next kernels."""
     _given.update(variables)
-    if missed(variables):
+    if missed(variables) or NO_STARTUP_CODE in variables:
         with contextlib.suppress(OSError):
-            saved = json.dumps(missed(given_variables()))
+            given = given_variables()
+            saved = json.dumps(missed(given) | dict.fromkeys(given.keys() & {NO_STARTUP_CODE}, "1"))
             _SAVED.unlink(missing_ok=True)
             _SAVED.write_text(saved)
 
@@ -89,7 +92,8 @@ def _is_read_at_start(name: str) -> bool:
         return _has_matplotlib()
     # By custom, a library's variables begin with its name.
     is_librarys = "_" in name and name.partition("_")[0].lower() in _libraries
-    return name not in _READ_AT_EACH_USE and (is_librarys or name in _looked_up or name.startswith(_NATIVE_PREFIXES))
+    is_native = name in _NATIVE_NAMES or name.startswith(_NATIVE_PREFIXES)
+    return name not in _READ_AT_EACH_USE and (is_librarys or is_native or name in _looked_up)
 
 
 def _has_matplotlib() -> bool:

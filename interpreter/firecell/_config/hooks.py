@@ -10,7 +10,7 @@ from msgspec import Meta
 from firecell._config.section import Section
 
 Kind = Literal["cell", "command", "terminal", "input", "completion", "inspection"]
-Channel = Literal["comms", "debugger", "ports", "stdin", "terminals"]
+Channel = Literal["comms", "debugger", "ports", "startup", "stdin", "terminals"]
 
 # A command can do all that a cell can, so a hook that was set up for cells is not passed by one.
 _COVERED_BY = {"command": ("command", "cell"), "terminal": ("terminal", "command", "cell")}

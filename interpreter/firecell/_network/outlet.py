@@ -25,6 +25,7 @@ from firecell._network.policy import Permits, Policy
 from firecell._network.refusals import Refused
 from firecell_guest._wire import WireError
 from firecell_guest._wire.outlet import LOOPBACK, NO_PROXY_HOSTS, PROXY_URL
+from firecell_guest._wire.packages import NO_STARTUP_CODE
 
 if TYPE_CHECKING:
     from firecell._network.passage import Passage
@@ -59,6 +60,8 @@ class Outside:
     def __init__(self, config: Config) -> None:
         self.settings = config.network
         self.permits = Permits(config)
+        # Each machine is told these with its addresses.
+        self.variables = {NO_STARTUP_CODE: "1"} if config.hooks.refuses("startup") else {}
         self.open_connections = 0
         # Each is told of the contacts that no execution has claimed.
         self.listeners: list[Callable[[SandboxFacts, list[Contact]], None]] = []
@@ -105,6 +108,7 @@ class Outlet:
             return
         network = self.policy.network
         variables = {f"FIRECELL_UPSTREAM_{name.upper()}": f"{PROXY_URL}/{name}" for name in network.upstreams}
+        variables |= self._outside.variables
         if ports := forward_ports(network):
             self._kernel.relay.open_forwards(ports)
         for name, port in ports.items():

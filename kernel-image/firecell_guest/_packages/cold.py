@@ -11,6 +11,7 @@ from pathlib import Path
 
 from firecell_guest import _startup
 from firecell_guest._packages.imports import INSTALLED, KERNELS_OWN
+from firecell_guest._wire.packages import NO_STARTUP_CODE
 
 # The real start takes no longer than the trial, and the host gives both 150 s.
 _TRIAL_S = 60.0
@@ -40,10 +41,14 @@ def start_if_needed(address: str, key: bytes, bound_descriptor: int) -> None:
     INSTALLED.attach()
     variables, files = _startup.given_variables(), _startup.configuration_files(os.getcwd())
     missed = _startup.missed(variables)
+    if NO_STARTUP_CODE in variables:
+        if missed or files:
+            START.failure = "the operator's hooks cannot inspect them, and `hooks.allow_uninspected` lacks `startup`"
+        variables, missed, files = {}, {}, []
     if not (missed or files or INSTALLED.replaced().keys() - KERNELS_OWN):
         return
     proof = hashlib.sha256(ascii((INSTALLED.fingerprint(), sorted(missed.items()), files)).encode()).hexdigest()
-    command, environment = _command(variables, proof), _environment(variables)
+    command, environment = _command(variables, proof), _environment(variables, files)
     try:
         START.failure = None if _has(proof) else _try(command, environment)
         if START.failure is None:
@@ -68,11 +73,12 @@ def _command(variables: dict[str, str], proof: str) -> list[str]:
     ]
 
 
-def _environment(variables: dict[str, str]) -> dict[str, str]:
+def _environment(variables: dict[str, str], files: list[str]) -> dict[str, str]:
     # The image's PYTHONPATH would put the sandbox's packages first. `main` sets it again, for the kernel's programs.
     environment = {**_IMAGE_ENVIRONMENT, **os.environ}
     environment.pop("PYTHONPATH", None)
-    if os.path.isdir(usual := _startup.ipython_folders()[0]):
+    usual = _startup.ipython_folders()[0]
+    if any(file.startswith(usual) for file in files):
         environment["IPYTHONDIR"] = usual
     return environment | variables
 
