@@ -407,7 +407,6 @@ def test_a_killed_owner_leaves_nothing():
     assert (run_folders(), group.parent.exists()) == (before, False)
 
 
-@pytest.mark.lengthy
 def test_auto_runs_the_tour_in_a_microvm(tmp_path):
     done = firecell("run", REPOSITORY / "notebooks/tour.ipynb", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
