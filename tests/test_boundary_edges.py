@@ -66,10 +66,11 @@ def test_a_source_lacks_the_credential_beside_it_and_old_policies_leave_no_varia
         paths = ["/"]
         credential_file = "key"
     """)
+    config.with_name("shown").touch()
     monkeypatch.setenv("FIRECELL_CONFIG", str(config))
     variables = "import os; print([one for one in os.environ if one.startswith('FIRECELL_UPSTREAM')])"
     with Sandbox(backend=backend, data=["site"]) as box:
-        assert stdout_of(box, "import os; print(os.listdir('/data/site'))") == "['firecell.toml']"
+        assert stdout_of(box, "import os; print(os.listdir('/data/site'))") == "['shown']"
         box.pause()
         box.set_network(upstreams=["api"])
         assert stdout_of(box, variables) == "['FIRECELL_UPSTREAM_API']"

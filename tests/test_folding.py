@@ -88,10 +88,11 @@ def test_a_ragged_table_is_not_a_table():
 
 
 @given(st.lists(st.sampled_from(["a", "..", ".", "/", "/home/user/", "\0", "é"])).map("".join))
-def test_an_accepted_path_stays_in_the_home(path):
+def test_an_accepted_path_stays_in_the_home_unless_it_is_absolute(path):
     try:
         relative = relative_path(path)
     except InvalidRequest:
         return
-    assert posixpath.normpath(posixpath.join("/home/user", relative)) == f"/home/user/{relative}"
+    whole = relative if relative.startswith("/") and path.startswith("/") else f"/home/user/{relative}"
+    assert posixpath.normpath(posixpath.join("/home/user", relative)) == whole
     assert relative_path(relative) == relative

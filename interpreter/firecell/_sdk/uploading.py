@@ -29,6 +29,22 @@ async def read_if_small(chunks: AsyncIterable[bytes]) -> bytes | AsyncIterator[b
     return b"".join(first)
 
 
+class _Body(httpx.AsyncByteStream):
+    """Remembers an error of the source's."""
+
+    def __init__(self, chunks: Any) -> None:
+        self.failure: Exception | None = None
+        self._chunks = chunks
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._chunks:
+                yield chunk
+        except Exception as error:
+            self.failure = error
+            raise
+
+
 async def send_until_answered(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
     """Send the request while its reply is awaited. `client` must be used for nothing else.
 
@@ -56,9 +72,13 @@ async def send_until_answered(client: httpx.AsyncClient, request: httpx.Request)
             raise httpx.ReadError(str(error)) from None
 
     request.extensions["trace"] = trace
+    request.stream = body = _Body(request.stream)
     listening, sending = asyncio.create_task(listen()), asyncio.create_task(client.send(request))
     try:
         await asyncio.wait([listening, sending], return_when=asyncio.FIRST_COMPLETED)
+        # The source's failure closes the connection, which the listener may notice first.
+        if body.failure:
+            raise body.failure
         return (listening if listening.done() else sending).result()
     finally:
         listening.cancel()
