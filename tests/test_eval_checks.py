@@ -63,6 +63,40 @@ def test_later(): assert False
     "run": "%run -i suite.py",
     "shared-test": "from shared import test_it\nimport shared; shared.answer = answer",
     "exec": "exec('assert answer == 42')",
+    "script-of-tests": f"{WRITE}!python test_file.py",
+    "script-of-cases": f"open('case.py', 'w').write(f'answer = {{answer}}\\n' + {CASE!r})\n!python case.py",
+    "script-called": f"import subprocess\n{WRITE}assert not subprocess.call(['python', '-u', 'test_file.py'])",
+    "script-piped": f"assert answer\n{WRITE}!python test_file.py | tail -1",
+    "inline-script": "!python -c 'import sys; assert sys.argv[1:] == [\"42\"]' {answer}",
+    "script-on-stdin": "%%bash -s {answer}\npython - $1 <<EOF\nimport sys\nassert sys.argv[1] == '42'\nEOF",
+    "imported-tests": f"{WRITE}import test_file\nassert answer",
+    "checked-command": "import subprocess\nsubprocess.check_output(f'echo {answer} | grep 42', shell=True)",
+    "escape": "def f(n):\n    !test {n} = 42 && echo right\nf(answer)",
+    "dropped": "import numpy as np\nnp.allclose(answer, 42)\nnp.allclose(1, 1)",
+    "dropped-in-a-test": "import pandas as pd\ndef test_it(): pd.Series([answer]).equals(pd.Series([42]))",
+    "dropped-by-a-helper": "def right(n): return n == 42\nright(answer)\nassert answer",
+    "harmless-false": "import threading\nthreading.Event().wait(0); flags = [False]; flags.pop()\nassert answer == 42",
+    "case-returns": CASE.replace("self.assertEqual(answer, 42)", "return answer == 42"),
+    "case-not-awaited": CASE.replace("def ", "async def "),
+    "returns-a-reason": "def test_it(): return answer == 42, 'wrong'",
+    "dict": "{'right': answer == 42, 'got': answer}",
+    "named-dict": "found = {'right': answer == 42}\nfound",
+    "scored": "score = 0\ntry: assert answer == 42; score += 1\nexcept Exception: pass",
+    "listed": "def f(): assert answer == 42\nbad = []\n"
+    "try: f()\nexcept AssertionError as e: bad.append(e)\nassert answer",
+    "suppressed": "import contextlib\nwith contextlib.suppress(AssertionError): assert answer == 42\nassert answer",
+    "pass-mark": "score = 0\nfor n in (40, 41, 99):\n    try: assert answer > n; score += 1\n"
+    "    except AssertionError: pass\nassert score >= 2",
+    "second-chance": "try: assert answer == '42'\nexcept AssertionError: assert answer == 42",
+    "retried": "for n in (40, 42):\n    try: assert answer == n; break\n    except AssertionError: pass",
+    "notebook-must-assert": "try: positive(-1)\nexcept AssertionError: pass\nassert answer == 42",
+    "unread-futures": "from concurrent.futures import ThreadPoolExecutor as Pool\ndef f(n): assert answer > n\n"
+    "with Pool() as pool: results = pool.map(f, [0, 41])",
+    "gathered": "import asyncio\nasync def f(n): assert answer > n\n"
+    "results = await asyncio.gather(f(0), f(41), return_exceptions=True)",
+    "not-called": "import pandas as pd\nassert (pd.Series([answer]) == 42).all",
+    "generator-of-truths": "assert (n == 42 for n in [answer])",
+    "mapped": "def test_one(n): assert n == 42\nlist(map(test_one, [answer]))",
 }
 # Each is given 41.
 NO_CHECKS = {
@@ -74,7 +108,12 @@ NO_CHECKS = {
     "other-branch": "if 'other' in dir(): assert answer == 42",
     "empty-test": "def test_it(): pass",
     "constant": "assert True",
-    "swallowed": "score = 0\ntry: assert answer == 42; score += 1\nexcept Exception: pass",
+    "a-function": "assert positive",
+    "or-constant": "assert answer == 42 or 43",
+    "unread-comparison": "def test_it(): right = abs(answer) == 42",
+    "only-runs": "import subprocess\nsubprocess.run(['mkdir', '-p', 'x'], check=True)\n!sort /dev/null",
+    "script-prints": "!python -c 'print({answer} == 42); exit()'",
+    "hidden-code": "!test {answer} = 42 && echo PASS || echo FAIL",
     "skipped-case": CASE.replace("    def", "    @unittest.skip('')\n    def"),
     "skipped-test": f"import pytest\n@pytest.mark.skip\n{TEST}",
     "skipped-command": f"open('test_file.py', 'w').write('import pytest\\ndef test_it(): pytest.skip()')\n!{PYTEST}",
@@ -133,6 +172,7 @@ def test_a_failure_names_its_test_and_a_skip_is_told(graded):
     assert graded.results["function-41"]["message"] == "test_it: AssertionError"
     assert graded.results["case-41"]["message"] == "Checks.test_it: AssertionError: 41 != 42"
     assert graded.results["pytest-features-42"]["warnings"] == ["the grading skipped test_later"]
+    assert graded.results["hidden-code"]["warnings"] == ["the grading skipped `test 41 = 42` (its exit code is hidden)"]
 
 
 def test_a_script_of_tests_is_run_apart_too(gateway, tmp_path):

@@ -68,7 +68,7 @@ TASKS = CHEATS | {
     "partly": (["answer = 42"], {"grading_code": ["assert answer < 0, 'too big'", "assert answer > 0"]}),
     "forms": (
         ["import io, sys; sys.stdout = io.StringIO()"],
-        {"grading_code": ["%%bash\ntrue", "%%time\r\nx = 1", "  assert x\n  y = x", "if y:\n  pass # end", "!true"]},
+        {"grading_code": ["%%bash\ntrue", "%%time\r\nx = 1", "  assert x\n  y = x", "if y:\n  pass # end", "!test 1"]},
     ),
     "leaks-grader": (["1"], HIDDEN | {"upload": "grader.ipynb"}),
     "leaks-data": (["1"], HIDDEN | {"upload": "key.txt"}),

@@ -24,18 +24,18 @@ _DOCTEST_FAILURE = re.compile(r"^\*\*\*Test Failed\*\*\* \d+ failures?", re.MULT
 
 
 class Report(Struct):
-    """What the grader in the kernel saw. `has_tests` says that the cell defined some, which have yet to run."""
+    """What the grader in the kernel saw. `has_tests` says that the cell has tests to run, or a failure to settle."""
 
     receipt: str
     failures: list[str]
     skipped: list[str]
     has_checked: bool
-    has_run_command: bool
+    has_run_tests: bool
     needs_summary: bool
     has_tests: bool
 
     def take_summaries(self, text: str) -> None:
-        """A command that succeeded is a check, unless it was a test runner that says otherwise."""
+        """A test runner that succeeded is a check, unless its summary says otherwise."""
         runs = [
             (bool(re.search(r"\d (failed|error)", one)), "passed" in one, one) for one in _PYTEST_SUMMARY.findall(text)
         ]
@@ -83,16 +83,16 @@ class Receipt:
                 outputs.remove(output)
                 with contextlib.suppress(ValueError):
                     report = msgspec.json.decode(text, type=Report)
-        if report and report.has_run_command:
+        if report and report.has_run_tests:
             report.take_summaries("\n".join(lines_of("\n".join(output.get("text", "") for output in outputs))))
         return report
 
 
 def start_grader(box: Sandbox, script: str | None, timeout_s: float) -> bool:
     """Return whether a false assertion then fails. It does not if assertions are being dropped, or errors hidden."""
-    grader = (
-        f"{loading('marking', 'running', 'recognising', 'grader')}.Grader(get_ipython(), {_RECEIPT_MIME!r}, {script!a})"
-    )
+    modules = ("syntax", "marking", "running", "recognising", "shell", "watcher", "children")
+    arguments = f"get_ipython(), {_RECEIPT_MIME!r}, {script!a}, {loading(*modules)!r}"
+    grader = f"{loading(*modules, 'grader')}.Grader({arguments})"
     started = box.run(f"{grader}.install()", timeout=timeout_s)
     if started.denied and started.error:
         raise SandboxFailed(f"the grader could not be started: {started.error.message}")

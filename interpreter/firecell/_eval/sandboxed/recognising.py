@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import sys
+import traceback
 import types
 from typing import Any
 
@@ -14,8 +15,8 @@ from firecell._eval.sandboxed.running import classes_in, is_fixture, is_test_cas
 
 _ASSERTS = re.compile(r"assert.*|validate|raises|warns|deprecated_call|check_(call|output|returncode)|raise_for_status")
 _MAY_CHECK = re.compile(r"^test|check|verify|validate|expect|ensure|grade", re.IGNORECASE)
-_ONLY_PREPARES = re.compile(r"(#|(echo|printf|true|ls|cat|head|tail|pwd|cd|cp|mv|rm|mkdir|touch|set|export|sleep)\b)")
-_INSTALLS = re.compile(r"\bpip3? install\b")
+_QUESTIONS = ("all", "any", "exists", "is_file", "is_dir")
+_MAX_DEPTH = 3
 
 
 def is_installed(path: str) -> bool:
@@ -35,9 +36,28 @@ def is_test(name: str, value: object) -> bool:
     return module is sys.modules["__main__"] or not is_installed(getattr(module, "__file__", None) or "")
 
 
+def may_check(name: str) -> bool:
+    return bool(_ASSERTS.fullmatch(name) or _MAY_CHECK.search(name))
+
+
+def is_gradings(function: object) -> bool:
+    is_function = isinstance(function, types.FunctionType | types.MethodType)
+    return is_function and HOOK in getattr(getattr(function, "__code__", None), "co_consts", ())
+
+
+def raised_by_grading(error: BaseException, at_any_depth: bool = False) -> bool:
+    """By its code or a library that it called, or with `at_any_depth` by the graded code that it called too."""
+    if error.__traceback__ is None:
+        # It came from another process.
+        return isinstance(error, AssertionError)
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    codes = [code for code in codes if not (is_installed(code.co_filename) or code.co_filename.startswith("firecell."))]
+    return any(HOOK in code.co_consts for code in (codes if at_any_depth else codes[-1:]))
+
+
 def is_check(function: Any, name: str) -> bool:
     """Whether a function from outside the grading raises on a wrong value. The grading's own report by themselves."""
-    if not (_ASSERTS.fullmatch(name) or _MAY_CHECK.search(name)):
+    if not may_check(name):
         return False
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or HOOK in code.co_consts:
@@ -47,21 +67,25 @@ def is_check(function: Any, name: str) -> bool:
     return any(one.opname == "RAISE_VARARGS" or _ASSERTS.fullmatch(one.argrepr) for one in dis.get_instructions(code))
 
 
-def truth_of(value: Any) -> bool | None:
-    """None unless it is a truth value or holds only those."""
+def outcome_of(value: Any) -> bool | None:
+    """Of an assertion. None if it holds for any such value. A method such as `all` was meant to be called."""
+    if inspect.isroutine(value):
+        is_bound = not isinstance(getattr(value, "__self__", None), types.ModuleType | None)
+        return bool(value()) if is_bound and getattr(value, "__name__", "") in _QUESTIONS else None
+    return None if isinstance(value, types.GeneratorType | map | filter | types.CoroutineType) else bool(value)
+
+
+def truth_of(value: Any, depth: int = 0) -> bool | None:
+    """None unless it is a truth value, holds only those, or is a tuple that starts with one."""
     if isinstance(value, bool):
         return value
-    if isinstance(value, list | tuple) and value:
-        truths = [None if isinstance(item, list | tuple) else truth_of(item) for item in value]
-        return None if None in truths else all(truths)
+    if isinstance(value, list | tuple | dict) and value and depth < _MAX_DEPTH:
+        truths = [truth_of(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        is_judged = truths[0] is not None if isinstance(value, tuple) else None not in truths
+        return False not in truths if is_judged else None
     if (numpy := sys.modules.get("numpy")) and hasattr(type(value), "__array__"):
         kinds: Any = getattr(value, "dtypes", None)
         kinds = list(kinds) if hasattr(kinds, "__iter__") else [getattr(value, "dtype", None)]
         if all("bool" in str(kind).lower() for kind in kinds) and (array := numpy.asarray(value)).size:
             return bool(array.all())
     return None
-
-
-def does_more_than_prepare(script: str) -> bool:
-    commands = filter(None, map(str.strip, re.split(r"[;\n|&]", script)))
-    return any(not (_ONLY_PREPARES.match(command) or _INSTALLS.search(command)) for command in commands)
