@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import nbclient
@@ -17,17 +18,20 @@ from PIL import Image
 from eval_support import Evaluation, cell, on, save, save_tasks
 from firecell import Sandbox
 from firecell._eval.compare.cells import Baseline, compare_cell
+from firecell._eval.compare.findings import Findings
 from firecell._eval.compare.leeway import Leeway
 from firecell._eval.compare.markup import read_html
 from firecell._eval.compare.masking import mask_noise
+from firecell._eval.compare.stored import read_outputs
 from firecell._eval.markers import Markers, markers_of
+from firecell._eval.reports.sketches import sketches_of
 from firecell._eval.tasks import Settings
 from firecell_guest._wire import TABLE_MIME
 from jupyter_support import Client
 from support import TOKEN
 
 SETUP = """
-import sys, time, warnings, duckdb, ipywidgets, tqdm
+import sys, time, uuid, warnings, duckdb, ipywidgets, tqdm
 from IPython.display import HTML, Javascript
 import altair as alt, matplotlib.pyplot as plt, numpy as np, pandas as pd, plotly.graph_objects as go, polars as pl
 small = pd.DataFrame({'k': ['a', 'b'], 'v': [1 / 3, x]})
@@ -58,6 +62,9 @@ SHOWN = {
     "script": "Javascript(f'console.log({x})')",
     "query": "duckdb.sql(f\"select 'a b' as k, {x}::double as v, null as n, true as t, date '2020-01-02' as d\")",
     "latency": "print(f'p99 latency: {x} ms')",
+    "space": "pd.DataFrame({'k': ['wait' + ' ' * (x > 2.55), 'running'], 'v': 1})",
+    "styled-space": "pd.DataFrame({'k': ['wait' + ' ' * (x > 2.55)]}).style",
+    "order": "HTML(f'<a href=\"/orders/{uuid.UUID(int=int(x * 10))}\">here</a>')",
     "stderr": "warnings.warn(str(x))",
     "widget": "ipywidgets.FloatSlider(x)",
     "caught": "out = ipywidgets.Output(); display(out)\nwith out: print(x)",
@@ -69,6 +76,10 @@ HIDDEN = {
     "hidden-row": "pd.DataFrame({'v': [0.5] * 149 + [x] + [0.5] * 499})",
     "hidden-column": "pd.DataFrame([[0.5] * 149 + [x] + [0.5] * 50])",
     "long-value": "pd.DataFrame({'v': [f'{\"a\" * 2000} {x}']})",
+    "hidden-null": "pd.DataFrame({'v': ['a'] * 149 + [None if x < 2.55 else ''] + ['a'] * 499})",
+    "hidden-nan": "pl.DataFrame({'v': [0.5] * 149 + [None if x < 2.55 else np.nan] + [0.5] * 499})",
+    "far-column": "pd.DataFrame([[0.5] * 549 + [x] + [0.5] * 50] * 2)",
+    "longer-value": "pd.DataFrame({'v': [f'{\"a\" * 200_000} {x}']})",
     "only-saved": "plt.plot([1, x]); plt.savefig('a.png'); plt.close()",
 }
 NOISE = {
@@ -76,6 +87,8 @@ NOISE = {
     "timed": "%time time.sleep(np.random.rand() / 50); object()",
     "timeit": "%timeit -n1 -r2 time.sleep(np.random.rand() / 50)",
     "progress": "for _ in tqdm.tqdm(range(3)): time.sleep(np.random.rand() / 50)",
+    "animation": "from matplotlib.animation import FuncAnimation as Film\n"
+    "film = Film(plt.figure(figsize=(1, 1)), id, 2); plt.close(); HTML(film.to_jshtml())",
     "help": "len?",
     "ignored": "# NBVAL_IGNORE_OUTPUT\nx",
     "agg": "plt.switch_backend('agg'); plt.plot([1, 2]); plt.show()",
@@ -114,7 +127,7 @@ def having(run, name, finding):
 
 def test_an_unchanged_notebook_passes(compared):
     assert [compared.results[f"{name}-same.ipynb"]["message"] for name in ("ours", "stock")] == [None, None]
-    assert having(compared, "ours-same", "not_compared") == {"ignored"}
+    assert having(compared, "ours-same", "not_compared") == {"ignored", "widget", "caught", "interact"}
 
 
 def test_each_changed_value_that_is_stored_is_found(compared):
@@ -125,7 +138,7 @@ def test_each_changed_value_that_is_stored_is_found(compared):
     assert compared.outcome("stock-far.ipynb") == ("failed", "difference", 3)
     assert result["message"] == "the table differs at row 2, column 'v': '2.600000' where '2.500000' is stored"
     (hidden,) = (one for one in compared.executed("ours-far.ipynb").cells if one.id == "hidden-row")
-    assert hidden.metadata.firecell.message == "the table differs at row 150, column 'v': '2.6' where '2.5' is stored"
+    assert hidden.metadata.firecell.message == "the table differs at row 150, column 'v': 2.6 where 2.5 is stored"
 
 
 def test_a_notebook_that_was_saved_from_a_firecell_kernel_is_compared(gateway, tmp_path):
@@ -179,6 +192,8 @@ TIMEIT = "{} per loop (mean ± std. dev. of 7 runs, {} each)"
         ("CPU times: user 2 µs, sys: 0 ns, total: 2 µs\nWall time: 1min 3s", "CPU times: total: 9 ms\nWall time: 4 μs"),
         (TIMEIT.format("9 ns ± 1 ns", "10,000 loops"), TIMEIT.format("2 s ± 0 ns", "1 loop")),
         ("3/3 [00:01<00:00,  2.10it/s]", "3/3 [00:09<00:00, 3.05s/it]"),
+        ("-> <function <lambda> at 0x7f3a2c1d9e50>", "-> <function <lambda> at 0x7f3a2c1d9e60>"),
+        ("Generator(PCG64) at 0x7F3A2C1D9E50", "Generator(PCG64) at 0x7F3A2C1D9E60"),
         ("== 3 passed in 0.12s ==", "== 3 passed in 1.50s =="),
         ("/a b/lib/io.py:12: UserWarning: late", "C:\\lib\\io.py:99: UserWarning: late"),
         ("10%\r\x1b[1m100%\x1b[0m\r\n", "100%\n"),
@@ -216,6 +231,7 @@ def test_looser_judgement_has_to_be_asked_for(old, new, leeway):
         ("id 100000001", "id 100000002"),
         ("1.602e-19", "-6.626e-34"),
         ("1.5", "-1.5"),
+        ("<main> fault at 0x401000", "<main> fault at 0x401001"),
         ("1e999", "2e999"),
         ("a\nb", "a"),
         ("", "a"),
@@ -349,6 +365,29 @@ def test_any_outputs_can_be_compared_and_equal_themselves(old, new, junk):
 def test_html_that_would_cost_too_much_is_refused(html):
     assert read_html(html) is None
     assert compare(shown({"text/html": "<p>a</p>"}), shown({"text/html": html})).differences
+
+
+def test_a_sketch_does_not_cost_its_rows_times_its_layers():
+    layers = [{"mark": "bar", "encoding": {"y": {"field": "a"}}}] * 600
+    chart = {"application/vnd.vegalite.v5+json": {"data": {"values": [{"a": 1}] * 20_000}, "layer": layers}}
+    assert sketches_of([{"application/vnd.plotly.v1+json": {"data": [{"y": [1]}]}}])
+    tracemalloc.start()
+    try:
+        assert sketches_of([chart])
+        assert tracemalloc.get_traced_memory()[1] < 64 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_what_widgets_caught_is_not_matched_in_every_pair():
+    outputs = [one for number in range(1000) for one in shown({"text/plain": str(number)})]
+    state = {"application/vnd.jupyter.widget-state+json": {"state": {"id": {"state": {"outputs": outputs}}}}}
+    new, pairs = read_outputs(outputs), []
+    widgets = Baseline({"widgets": state}, []).widgets
+    kept = widgets.without_caught(cell(""), [], new, lambda old, new: old == new, Findings(Leeway()))
+    assert not [one for one in kept if one.data]
+    kept = widgets.without_caught(cell(""), [], new, lambda *_: pairs.append(None), Findings(Leeway()))
+    assert (len([one for one in kept if one.data]), len(pairs) < 50_000) == (1000, True)
 
 
 def test_a_long_progress_bar_is_its_last_state():

@@ -2,11 +2,13 @@
 
 import contextlib
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from firecell import Execution, FirecellError, Sandbox
+from firecell import Execution, FirecellError, Sandbox, SandboxFailed
 from firecell._core.capped import cap_text
 from firecell._core.output import MAX_STREAM_CHARS
 from firecell._eval.compare.cells import CUT
@@ -14,11 +16,13 @@ from firecell._eval.compare.text import on_screen
 from firecell._eval.compare.whole_tables import WholeTable, packed
 from firecell._eval.outputs import OURS, follow, weight_of
 from firecell._models.executions import MAX_FILE_CHANGES, ClearEvent, EndEvent, Event, Result, ResultEvent, TextEvent
-from firecell._models.tables import Table
+from firecell._models.tables import FileFormat, Table
 from firecell._sources.notebooks import Json
 
 MAX_ADDED_BYTES = 64 * 2**20
 MAX_TABLE_VALUES = 20_000_000
+_PAGE_ROWS = 10_000
+_MAX_PAGES = 2 * MAX_TABLE_VALUES // _PAGE_ROWS
 
 _LEFT_OUT = "[firecell: left out as malformed or too complex"
 
@@ -55,10 +59,29 @@ class Completer:
     def _whole(self, box: Sandbox, table: Table) -> WholeTable:
         if not table.total_is_lower_bound and table.total_rows * table.total_columns <= MAX_TABLE_VALUES:
             with contextlib.suppress(FirecellError), tempfile.TemporaryDirectory() as folder:
-                box.tables.download(table, file := Path(folder, "table.csv"))
-                whole = packed(file)
-                return whole if self.has_room_for(len(whole.get("csv", ""))) else {"sha256": whole["sha256"]}
+                whole = packed(_pages(box, table), partial(_downloaded, box, table, Path(folder, "table")))
+                if not self.has_room_for(len(whole.get("rows", ""))):
+                    del whole["rows"]
+                return whole
         return {}
+
+
+def _pages(box: Sandbox, table: Table) -> Iterator[Table]:
+    """Their values are spelled as a preview's. A CSV file would not tell a null from an empty text."""
+    row = column = 0
+    for _ in range(_MAX_PAGES):
+        page = box.tables.page(table, offset=row, limit=_PAGE_ROWS, column_offset=column)
+        yield page
+        if (row := row + len(page.rows)) >= table.total_rows:
+            row, column = 0, column + len(page.columns)
+            if column >= table.total_columns:
+                return
+    raise SandboxFailed("the table has too many pages")
+
+
+def _downloaded(box: Sandbox, table: Table, path: Path, file_format: FileFormat) -> Path:
+    box.tables.download(table, path, file_format)
+    return path
 
 
 def _uncut(box: Sandbox, execution: Execution) -> list[Event] | None:

@@ -10,7 +10,7 @@ from firecell import Execution, FirecellError, InvalidRequest, Sandbox
 from firecell._eval.compare.cells import Baseline, compare_cell
 from firecell._eval.compare.findings import Findings
 from firecell._eval.compare.leeway import Leeway
-from firecell._eval.compare.updates import is_updatable, with_updates_in_place
+from firecell._eval.compare.updates import is_updatable, weight_in_place, with_updates_in_place
 from firecell._eval.completing import Completer
 from firecell._eval.grading import Receipt, Report
 from firecell._eval.outputs import count_of, follow, weight_of
@@ -92,9 +92,10 @@ class Judge:
         """Call it after the last cell. Jupyter stores an update in the cell of its display, and firecell as it came."""
         steps = [step for step in self._plan.steps if is_updatable(step.cell["outputs"])]
         as_they_came = [step.cell["outputs"] for step in steps]
+        in_place = [with_updates_in_place(as_they_came)] if weight_in_place(as_they_came) <= MAX_OUTPUT_BYTES else []
         readings = [
             [(step, self._compare(step, one)) for step, one in zip(steps, outputs, strict=True) if step.stored]
-            for outputs in (with_updates_in_place(as_they_came), as_they_came)
+            for outputs in (*in_place, as_they_came)
         ]
         for step, findings in min(readings, key=lambda reading: sum(bool(one.differences) for _, one in reading)):
             self._step = step

@@ -16,7 +16,7 @@ from firecell._eval.compare.masking import mask_ids
 from firecell._eval.compare.pictures import PDF, PICTURE_TYPES, compare_pictures
 from firecell._eval.compare.queries import compare_box, is_box
 from firecell._eval.compare.stored import Output
-from firecell._eval.compare.tables import compare_drawn, compare_tables
+from firecell._eval.compare.tables import compare_drawn, compare_spacing, compare_tables
 from firecell._eval.compare.text import compare_text
 from firecell._eval.compare.values import mismatches
 from firecell._eval.compare.whole_tables import compare_whole
@@ -60,6 +60,7 @@ def _compare(old: Output, new: Output, findings: Findings) -> None:
     with_style = "styling" not in findings.leeway.ignore
     if WIDGET_MIME in old.data and WIDGET_MIME in new.data:
         compare_text("the widget", description_of(old), description_of(new), findings)
+        findings.note("the rest of a widget's state, and any change to it after it was shown")
     elif (old_spec := specification(old.data, with_style)) and (new_spec := specification(new.data, with_style)):
         findings.differ_in_values("the chart", mismatches(old_spec, new_spec, findings.leeway))
     elif TABLE_MIME in new.data and (old.data.keys() & {_HTML, _PLAIN, TABLE_MIME}):
@@ -108,6 +109,8 @@ def _compare_table(old: Output, new: Output, findings: Findings) -> None:
         compare_box(old.data[_PLAIN], new_table, drawn)
     elif _HTML in old.data and _HTML in new.data:
         compare_html(old.data[_HTML], new.data[_HTML], drawn)
+        if not (drawn.differences or old_table):
+            compare_spacing(old.data.get(_PLAIN, ""), new.data.get(_PLAIN, ""), drawn)
     else:
         compare_drawn(old.data.get(_PLAIN, ""), new.data.get(_PLAIN, ""), drawn)
     if old_table and (old_whole or not old_table.truncated):

@@ -1,6 +1,7 @@
 """Read HTML as tables of text, and the words around them."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
 
@@ -23,7 +24,7 @@ class Grid:
 
 @dataclass
 class Page:
-    """`markup` has the tags, but for those that only lay a table out, and the text of scripts and style sheets."""
+    """`markup` has the tags, but for those that only lay a table out, scripts, style sheets and oddly spaced cells."""
 
     grids: list[Grid] = field(default_factory=list)
     words: str = ""
@@ -99,6 +100,8 @@ class _Reader(HTMLParser):
     def _end_cell(self) -> None:
         if self._cell is not None and self._row is not None:
             text, (rows, columns) = " ".join("".join(self._cell).split()), self._spans
+            if (written := "".join(self._cell)) != text:
+                self.page.markup.append(re.sub(r"\s", "·", written))
             self._cell = None
             for _ in range(columns):
                 self._fill_from_above(self._row)

@@ -106,6 +106,12 @@ def compare_drawn(old: str, new: str, findings: Findings) -> None:
     findings.differ_in_values("the table", mismatches)
 
 
+def compare_spacing(old: str, new: str, findings: Findings) -> None:
+    """Space at the ends of a value shows only in how a table is set as text."""
+    if old.split() == new.split() and lines_of(old) != lines_of(new) and not findings.ignores("styling"):
+        compare_text("the space in or around the table's values", old, new, findings)
+
+
 def _compare_grids(old: Grid, new: Grid, shapes: tuple[list[int], list[int]], findings: Findings) -> None:
     # Without a stated shape, '...' is a value like any other.
     is_cut = (bool(shapes[0]), bool(shapes[1]))

@@ -1,6 +1,6 @@
 """Displays that a later cell may update."""
 
-from firecell._eval.outputs import OURS
+from firecell._eval.outputs import OURS, weight_of
 from firecell._sources.notebooks import Json
 
 
@@ -19,6 +19,13 @@ def with_updates_in_place(cells: list[list[Json]]) -> list[list[Json]]:
         ]
         for outputs in cells
     ]
+
+
+def weight_in_place(cells: list[list[Json]]) -> int:
+    """One large update may stand in for many displays."""
+    outputs = [output for outputs in cells for output in outputs]
+    weights = {id(output): weight_of(output) for output in outputs}
+    return sum(weights[id(output)] for outputs in with_updates_in_place(cells) for output in outputs)
 
 
 def _id_of(output: Json) -> str | None:

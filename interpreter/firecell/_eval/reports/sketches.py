@@ -3,7 +3,9 @@
 import base64
 import contextlib
 import io
+import itertools
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from firecell._eval.compare.charts import specification
@@ -32,8 +34,9 @@ def sketches_of(bundles: list[Json]) -> list[Json] | None:
 
 
 def _series_of(spec: Json) -> list[_Series]:
-    found = _of_vega_lite(spec, spec) if "datasets" in spec else [_of_plotly(trace) for trace in spec["data"]]
-    return [one for one in found if one.y][:_MAX_SERIES]
+    found = _of_vega_lite(spec, spec) if "datasets" in spec else map(_of_plotly, spec["data"])
+    # Layers share their rows, so the later ones must not even be read.
+    return list(itertools.islice((one for one in found if one.y), _MAX_SERIES))
 
 
 def _of_plotly(trace: Json) -> _Series:
@@ -46,9 +49,11 @@ def _of_plotly(trace: Json) -> _Series:
     return _Series("bar" if kind == "pie" else kind, trace.get("name") or "", x or list(range(len(y))), y)
 
 
-def _of_vega_lite(view: Json, top: Json) -> list[_Series]:
+def _of_vega_lite(view: Json, top: Json) -> Iterator[_Series]:
     if parts := [part for key in ("layer", "concat", "hconcat", "vconcat") for part in view.get(key, ())]:
-        return [series for part in parts for series in _of_vega_lite({"data": view.get("data")} | part, top)]
+        for part in parts:
+            yield from _of_vega_lite({"data": view.get("data")} | part, top)
+        return
     data, view = view.get("data") or {}, view.get("spec", view)
     rows = data.get("values") or top["datasets"][int(data["name"].split()[-1]) - 1]
     fields = {channel: one.get("field") for channel, one in view["encoding"].items() if isinstance(one, dict)}
@@ -60,7 +65,7 @@ def _of_vega_lite(view: Json, top: Json) -> list[_Series]:
         x, y = y, x
     kind = view["mark"]["type"] if isinstance(view["mark"], dict) else view["mark"]
     is_aggregated = any("aggregate" in one for one in view["encoding"].values())
-    return [_Series("scatter" if is_aggregated else kind, "", list(range(len(y))) if None in x else x, y)]
+    yield _Series("scatter" if is_aggregated else kind, "", list(range(len(y))) if None in x else x, y)
 
 
 def _drawn(charts: list[list[_Series]]) -> list[Json]:
