@@ -78,6 +78,7 @@ HIDDEN = {
     "long-value": "pd.DataFrame({'v': [f'{\"a\" * 2000} {x}']})",
     "hidden-null": "pd.DataFrame({'v': ['a'] * 149 + [None if x < 2.55 else ''] + ['a'] * 499})",
     "hidden-nan": "pl.DataFrame({'v': [0.5] * 149 + [None if x < 2.55 else np.nan] + [0.5] * 499})",
+    "large-nan": "pl.DataFrame({'v': [0.5] * 149 + [None if x < 2.55 else np.nan] + [0.5] * 1_000_000})",
     "far-column": "pd.DataFrame([[0.5] * 549 + [x] + [0.5] * 50] * 2)",
     "longer-value": "pd.DataFrame({'v': [f'{\"a\" * 200_000} {x}']})",
     "only-saved": "plt.plot([1, x]); plt.savefig('a.png'); plt.close()",

@@ -13,7 +13,7 @@ from firecell._core.capped import cap_text
 from firecell._core.output import MAX_STREAM_CHARS
 from firecell._eval.compare.cells import CUT
 from firecell._eval.compare.text import on_screen
-from firecell._eval.compare.whole_tables import WholeTable, packed
+from firecell._eval.compare.whole_tables import WholeTable, digested, packed
 from firecell._eval.outputs import OURS, follow, weight_of
 from firecell._models.executions import MAX_FILE_CHANGES, ClearEvent, EndEvent, Event, Result, ResultEvent, TextEvent
 from firecell._models.tables import FileFormat, Table
@@ -22,7 +22,8 @@ from firecell._sources.notebooks import Json
 MAX_ADDED_BYTES = 64 * 2**20
 MAX_TABLE_VALUES = 20_000_000
 _PAGE_ROWS = 10_000
-_MAX_PAGES = 2 * MAX_TABLE_VALUES // _PAGE_ROWS
+_MAX_PAGED_VALUES = 1_000_000
+_MAX_PAGES = 1000
 
 _LEFT_OUT = "[firecell: left out as malformed or too complex"
 
@@ -59,7 +60,10 @@ class Completer:
     def _whole(self, box: Sandbox, table: Table) -> WholeTable:
         if not table.total_is_lower_bound and table.total_rows * table.total_columns <= MAX_TABLE_VALUES:
             with contextlib.suppress(FirecellError), tempfile.TemporaryDirectory() as folder:
-                whole = packed(_pages(box, table), partial(_downloaded, box, table, Path(folder, "table")))
+                download = partial(_downloaded, box, table, Path(folder, "table"))
+                if table.total_rows * table.total_columns > _MAX_PAGED_VALUES:
+                    return digested(download)
+                whole = packed(_pages(box, table), download)
                 if not self.has_room_for(len(whole.get("rows", ""))):
                     del whole["rows"]
                 return whole

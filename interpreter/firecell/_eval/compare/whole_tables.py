@@ -40,9 +40,12 @@ def packed(pages: Iterable[Table], download: Callable[[FileFormat], Path]) -> Wh
         whole["rows"] = base64.b64encode(zlib.compress(content, 1)).decode()
     if is_cut:
         whole["csv"] = _digest_of(download("csv"))
-    if has_gaps:
-        whole["parquet"], whole["writer"] = _digest_of(path := download("parquet")), _writer_of(path)
-    return whole
+    return whole | (_parquet_digest(download("parquet")) if has_gaps else {})
+
+
+def digested(download: Callable[[FileFormat], Path]) -> WholeTable:
+    """For a table that would be slow to read in pages."""
+    return {"sha256": _digest_of(download("csv")), **_parquet_digest(download("parquet"))}
 
 
 def _digest_of(path: Path) -> str:
@@ -50,11 +53,11 @@ def _digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _writer_of(path: Path) -> str:
-    """The file is hostile, so it is not parsed."""
+def _parquet_digest(path: Path) -> WholeTable:
+    """It holds only for one release of the writer. The file is hostile, so it is not parsed."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _MAX_FOOTER_BYTES))
-        return b"".join(_PARQUET_WRITER.findall(file.read())[-1:]).decode()
+        return {"parquet": _digest_of(path), "writer": b"".join(_PARQUET_WRITER.findall(file.read())[-1:]).decode()}
 
 
 def compare_whole(old: WholeTable, new: WholeTable, findings: Findings) -> None:
@@ -73,9 +76,9 @@ def compare_whole(old: WholeTable, new: WholeTable, findings: Findings) -> None:
         findings.differ("the table differs in a value that is too long to show, or to allow a tolerance")
     elif old.get("parquet") != new.get("parquet"):
         if has_same_rows and old.get("writer") == new.get("writer"):
-            findings.differ("the table differs in which of its missing numbers are null and which are NaN")
+            findings.differ("the table differs in whether a value is null, NaN or empty")
         else:
-            findings.note("which of a table's missing numbers are null and which are NaN")
+            findings.note("whether a table's missing values are null, NaN or empty")
 
 
 def _compare_lines(old: list[bytes], new: list[bytes], findings: Findings) -> None:
