@@ -63,6 +63,33 @@ def test_the_rest_of_a_command_is_kept():
     assert masked_command(SECRET, ["git", "https://me:pw@a.test/x"]) == ["git", "https://me:[masked]@a.test/x"]
 
 
+@pytest.mark.parametrize(
+    ("value", "part"),
+    [
+        ("Bearer qqqInnerTok12345", "qqqInnerTok12345"),
+        ("Basic YWxhZGRpbjpvcGVu==", "YWxhZGRpbjpvcGVu=="),
+        (json.dumps({"client_secret": "zzzInnerSecret99", "id": 1}), "zzzInnerSecret99"),
+        (json.dumps({"a": [{"b": "é, 1 & 2; 3"}]}), "é, 1 & 2; 3"),
+        (json.dumps({"key": "-----\nAAAABBBBCCCC/DDDD\n-----"}), "AAAABBBBCCCC/DDDD"),
+        (json.dumps({"padding": "x" * 5000, "key": SECRET}), SECRET),
+        ("{'password': 'correcthorse'}", "correcthorse"),
+        ("Server=db;Password=p@ss:w0rd,!;Port=1", "p@ss:w0rd,!"),
+        (f"{OTHER}:{SECRET}", OTHER),
+        (f"{OTHER},{SECRET}", SECRET),
+        (f"https://a.test/x?key={SECRET}&b=1", SECRET),
+        (f"https://{SECRET}@a.test/x", SECRET),
+        (f"https://a.test/hooks/{SECRET}", SECRET),
+    ],
+)
+def test_a_field_of_a_value_is_masked_on_its_own(value, part):
+    assert masked_command(value, ["curl", part]) == ["curl", MASK]
+
+
+def test_the_names_of_fields_and_the_folders_of_a_search_path_are_kept():
+    assert masked_command(json.dumps({"client_secret": SECRET}), ["jq", "client_secret"]) == ["jq", "client_secret"]
+    assert masked_command("/usr/local/bin:/usr/bin", ["/usr/bin/env"]) == ["/usr/bin/env"]
+
+
 def test_what_the_host_names_is_kept():
     env = {"KEY": "OutOfMemory", "MORE": "its agent failed"}
     assert masked(env, status="died", error="OutOfMemory").error == "OutOfMemory"

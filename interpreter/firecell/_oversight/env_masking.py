@@ -12,19 +12,18 @@ import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from urllib.parse import quote_plus, unquote
+from urllib.parse import quote_plus
 
 from msgspec.structs import replace
 
 from firecell._models.audit import AuditEntry
+from firecell._oversight.credentials import URL_PASSWORD, parts_of
 from firecell._oversight.masking import MASK, spellings
 
 MIN_SECRET_CHARS = 8
 MAX_ERROR_NAME_CHARS = 200
-# No path or command is longer, so no more of a value could be found.
-_MAX_SECRET_CHARS = 4096
+_MAX_SECRET_CHARS = 2**14
 _MIN_PART_CHARS = 4
-_MIN_LINE_CHARS = 16
 _MAX_NAME_CHARS = 64
 _MAX_REMEMBERED = 1024
 # Linux keeps this much of a program's name.
@@ -33,7 +32,6 @@ _PROGRAM_NAME_CHARS = 15
 _MAX_STEPS, _CHARS_IN_A_STEP = 200_000, 1000
 _IGNORED = " \t\r\n'\"\\"
 _SQUEEZE = str.maketrans("", "", _IGNORED)
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)@")
 
 _Span = tuple[int, int, str]
 
@@ -45,11 +43,7 @@ class _Secret:
 
     @functools.cached_property
     def needles(self) -> set[str]:
-        """A program may also pass on one line of it, or the password of a URL."""
-        passwords = [found[2] for found in itertools.islice(_URL_PASSWORD.finditer(self._value), 4)]
-        parts = [self._value, *passwords, *map(unquote, passwords)]
-        parts += [line for line in self._value.splitlines() if len(line) >= _MIN_LINE_CHARS]
-        long = (part for part in parts if len(part) >= MIN_SECRET_CHARS)
+        long = (part for part in parts_of(self._value) if len(part) >= MIN_SECRET_CHARS)
         spelled = (one for part in long for one in (*spellings(part), quote_plus(part, errors="replace")))
         return {needle for one in spelled if len(needle := one.translate(_SQUEEZE)) >= _MIN_PART_CHARS}
 
@@ -134,7 +128,7 @@ class _Search:
             masked.append(f"{last}…")
         else:
             masked = self.words(words, is_cut=len(words) == 1 and len(words[0].encode()) == _PROGRAM_NAME_CHARS)
-        return [_URL_PASSWORD.sub(_without_password, word) for word in masked]
+        return [URL_PASSWORD.sub(_without_password, word) for word in masked]
 
     def words(self, words: Sequence[str], is_cut: bool) -> list[str]:
         """A value that spans words is masked in the first, and the words that held only the rest are left out."""
