@@ -50,7 +50,6 @@ def test_of_an_environment_in_a_projects_root_only_what_was_installed_is_seen(tm
     secrets = ["lib/keys.py", "lib/app/.env", "lib/python_keys.py", "bin/deploy.sh", "bin/activate", "bin/postactivate"]
     secrets += ["include/keys.h", ".env", "pip.conf", "share/notes", "etc/conda/activate.d/keys.sh"]
     if is_condas:
-        # So many that the folder is shown whole, with the rest blanked.
         installed += ["share/tool/data", *(f"lib/part-{number}/data" for number in range(40))]
         secrets += ["conda-meta/state", "share/jupyter/kernels/mine/kernel.json"]
     plant(tmp_path, installed + secrets, 0o755)
@@ -91,3 +90,40 @@ def test_of_usr_local_only_programs_and_their_parts_are_seen(tmp_path):
     paths = [f"/usr/local/{name}" for name in (*needed, *secrets, "bin/tool")]
     python = "/usr/local/lib/tool/project/venv/bin/python"
     assert seen_of(paths, python, tmp_path, launcher) == sorted(f"/usr/local/{name}" for name in (*needed, "bin/tool"))
+
+
+CHANGE_THEN_READ = """
+import json, os, sys
+from pathlib import Path
+from firecell import Sandbox
+with Sandbox(backend="process") as box:
+    replaced, *paths = map(Path, sys.argv[2:])
+    replaced.rename(f"{replaced}.old")
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{path}.new").write_text("# canary-value")
+        os.replace(f"{path}.new", path)
+    print(box.run(sys.argv[1]).stdout)
+"""
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_what_the_host_adds_or_replaces_after_the_start_stays_unseen(tmp_path, is_linked):
+    packages = make_environment(prefix := tmp_path / "env")
+    programs = [f"bin/tool-{number}" for number in range(40)]
+    plant(prefix, [*programs, "bin/.env", "include/tool.h"])
+    plant(packages, ["tool-1.dist-info/RECORD", "app/settings/key", "app/code.py"])
+    (packages / "tool-1.dist-info/RECORD").write_text("".join(f"../../../{name},,\n" for name in programs))
+    for name in programs:
+        (prefix / name).write_text("x" * 2**17)
+    config = packages / "app/settings/firecell.toml"
+    if is_linked:
+        (config := packages / "firecell.toml").symlink_to(tmp_path / "elsewhere.toml")
+    config.write_text("")
+    secrets = [prefix / "bin/.env", prefix / "lib/.env", prefix / "lib/app/keys", config]
+    needed = [str(prefix / programs[0]), str(packages / "app/code.py")]
+    read = READ % [*map(str, secrets), *needed]
+    command = [prefix / "bin/python", "-c", CHANGE_THEN_READ, read, packages / "app/settings", *secrets]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"FIRECELL_CONFIG": str(config)})
+    assert done.returncode == 0, done.stderr
+    assert [path for path, text in json.loads(done.stdout).items() if text] == needed

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from firecell_guest._wire.folders import WRITABLE_FOLDERS
 from firecell_guest._wire.packages import ENVIRONMENT
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_MAX_COPIED_BYTES = 2**14
-_MAX_MOUNTS_FOR_A_FOLDER = 32
+_MAX_COPIED_BYTES = 2**18
+_SPARE_BYTES = 2**23
 _LINKS = {
     **{f"dev/{name}": target for name, target in DEVICE_LINKS.items()},
     **{f"etc/{name}": target for name, target in ETC_LINKS.items()},
@@ -39,11 +40,11 @@ _UTC = "/usr/share/zoneinfo/Etc/UTC"
 
 
 def enter_root(
-    scratch: str, binds: dict[str, str], hidden: dict[str, list[str]], image: dict[str, Any] | None = None
+    scratch: str, binds: dict[str, str], filtered: dict[str, list[str]], image: dict[str, Any] | None = None
 ) -> None:
     """Replace this process's root. `binds` maps paths inside to host paths.
 
-    `hidden` has the names that are left out of a folder. One with none is there, but is empty unless it is bound.
+    `filtered` has the only names that some folders show. None of those lies in a folder that is shown whole.
     All else is the image's, if there is one.
     """
     os.umask(0o022)
@@ -66,16 +67,14 @@ def enter_root(
     binds = {**{f"/dev/{name}": f"/dev/{name}" for name in DEVICES}, **binds}
     if image:
         _cover_with_image(root, binds, image)
-    for inside in sorted({*binds, *hidden}, key=Path):
-        if hidden.get(inside):
-            _show_without(_on_host(inside, binds), scratch + inside, hidden[inside])
-        elif inside in binds:
+    for inside in sorted({*binds, *filtered}, key=Path):
+        if inside in filtered:
+            os.makedirs(scratch + inside, exist_ok=True)
+            if names := filtered[inside]:
+                plain = [name for name in names if f"{inside}/{name}" not in filtered]
+                _show_only(_on_host(inside, binds), scratch + inside, plain)
+        else:
             bind_into(binds[inside], scratch + inside)
-        elif not os.path.lexists(scratch + inside) and os.path.realpath(scratch + inside).startswith(f"{scratch}/"):
-            # Only in the root's own storage: under a folder of the host's, it would be made on the host.
-            nearest = next(one for one in Path(scratch + inside).parents if one.exists())
-            if nearest.stat().st_dev == root.stat().st_dev:
-                os.makedirs(scratch + inside)
     _linux.make_read_only(scratch)
     # The template's caches go here. Each sandbox mounts its own storage over it.
     _mount_tmpfs(f"{scratch}/var/cache")
@@ -89,37 +88,22 @@ def _on_host(path: str, binds: dict[str, str]) -> str:
     return binds[top] + path.removeprefix(top)
 
 
-def _show_without(source: str, target: str, names: list[str]) -> None:
-    """Show a folder as it is now, without some entries. Each mount adds to the start of every sandbox."""
-    try:
-        entries = [entry for entry in os.scandir(source) if entry.name not in names]
-    except PermissionError:
-        entries = []
-    os.makedirs(target, exist_ok=True)
-    mounted = {entry.name for entry in entries if _needs_mount(entry)}
-    if len(mounted) > max(_MAX_MOUNTS_FOR_A_FOLDER, len(names)):
-        _linux.bind(source, target)
-        for name in names:
-            _blank(f"{target}/{name}")
-        return
-    if os.listdir(target):
-        _mount_tmpfs(target)
-    for entry in entries:
-        if entry.name in mounted:
-            bind_into(entry.path, f"{target}/{entry.name}")
-        else:
-            with contextlib.suppress(PermissionError, FileNotFoundError):
-                shutil.copy(entry.path, f"{target}/{entry.name}", follow_symlinks=False)
+def _show_only(source: str, target: str, names: list[str]) -> None:
+    """Fill a folder of the root's own, so that nothing that the host later adds or replaces comes into view."""
+    os.chmod(target, os.stat(source).st_mode & 0o777 | 0o700)
+    for name in names:
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            status = os.lstat(f"{source}/{name}")
+            if stat.S_ISLNK(status.st_mode) or _is_worth_copying(status, target):
+                shutil.copy2(f"{source}/{name}", f"{target}/{name}", follow_symlinks=False)
+            else:
+                bind_into(f"{source}/{name}", f"{target}/{name}")
 
 
-def _needs_mount(entry: os.DirEntry[str]) -> bool:
-    return not entry.is_symlink() and not (entry.is_file() and entry.stat().st_size <= _MAX_COPIED_BYTES)
-
-
-def _blank(path: str) -> None:
-    """A link hides nothing, since what it leads to is shown or not on its own account."""
-    if os.path.exists(path) and not os.path.islink(path):
-        _mount_tmpfs(path) if os.path.isdir(path) else _linux.bind(os.devnull, path)
+def _is_worth_copying(status: os.stat_result, target: str) -> bool:
+    """A copy takes memory once, and a mount adds to the start of every sandbox."""
+    is_small = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_COPIED_BYTES
+    return is_small and shutil.disk_usage(target).free > _SPARE_BYTES
 
 
 def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) -> None:

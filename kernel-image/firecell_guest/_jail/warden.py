@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import select
 import shutil
@@ -81,7 +82,8 @@ def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
     with reporting_failure(control):
         _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         _linux.keep_only_descriptors([control.fileno()])
-        enter_root(plan["run_dir"], plan["binds"], plan["hidden"], image := plan.get("image"))
+        filtered = json.loads(Path(plan["run_dir"], "filtered.json").read_text())
+        enter_root(plan["run_dir"], plan["binds"], filtered, image := plan.get("image"))
         if image:
             _leave_the_host(control, image["uid"])
         python = image["python"] if image else sys.executable

@@ -19,7 +19,7 @@ def plan_for_image(data_dir: Path, build: ImageBuild) -> dict[str, Any]:
         raise BackendUnavailable(f"the image {build.name} lacks layers in {stored.layers.folder}; run: {remedy}")
     return {
         "binds": {"/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)},
-        "hidden": {},
+        "filtered": {},
         "environment": images.environment(image.manifest, len(os.sched_getaffinity(0))),
         "image": {
             "build": str(image.folder),

@@ -34,15 +34,15 @@ _IN_A_RECORD = re.compile(rb'^"?(\.\./[^,"\r\n]+)', re.MULTILINE)
 _IN_CONDAS_LIST = re.compile(rb'"((?:s?bin|lib\w*|include|share)/[^/"]+)')
 
 
-def unneeded(prefix: str, package_folders: Iterable[str]) -> dict[str, list[str]]:
-    """For each folder of the prefix that is shown, the names that it is shown without."""
+def needed(prefix: str, package_folders: Iterable[str]) -> dict[str, list[str]]:
+    """For each folder of the prefix that is shown, the names that are shown in it."""
     listed = _listed(real := os.path.realpath(prefix), package_folders)
     has_share = real == os.path.realpath(LOCAL) or os.path.isdir(f"{real}/conda-meta")
     folders = [one for one in (*CODE_FOLDERS, *["share"] * has_share) if os.path.isdir(f"{real}/{one}")]
-    return {folder: _unneeded_in(real, folder, listed) for folder in folders}
+    return {folder: _needed_in(real, folder, listed) for folder in folders}
 
 
-def _unneeded_in(real: str, folder: str, listed: set[str]) -> list[str]:
+def _needed_in(real: str, folder: str, listed: set[str]) -> list[str]:
     kind = {"sbin": "bin", "lib32": "lib", "lib64": "lib"}.get(folder, folder)
     is_local = real == os.path.realpath(LOCAL)
     usual = re.compile("|".join([_OF_PYTHON.get(kind, ""), _OF_OTHER_PROGRAMS.get(kind, "") if is_local else ""]))
@@ -60,7 +60,7 @@ def _unneeded_in(real: str, folder: str, listed: set[str]) -> list[str]:
         # A program keeps its parts in folders of its own name.
         return bool(is_program) or (name in programs and os.path.isdir(path))
 
-    return [name for name in names_in(f"{real}/{folder}") if not is_needed(name)]
+    return [name for name in names_in(f"{real}/{folder}") if is_needed(name)]
 
 
 def _listed(prefix: str, package_folders: Iterable[str]) -> set[str]:

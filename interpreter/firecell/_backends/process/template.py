@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -43,6 +44,8 @@ class Template:
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
             until_guarded.callback(shutil.rmtree, self.run_dir, ignore_errors=True)
+            # It can be too long for a packet.
+            (self.run_dir / "filtered.json").write_text(json.dumps(plan.pop("filtered")))
             self.cgroups = cgroups.make_parent(self.run_dir.name)
             if self.cgroups:
                 until_guarded.callback(self.cgroups.remove)
@@ -58,8 +61,8 @@ class Template:
 
 def _plan_for_host(data_dir: Path) -> dict[str, Any]:
     view.check_readable()
-    binds, hidden = view.of_host([data_dir, *OPERATORS_PATHS])
-    return {"binds": binds, "hidden": hidden, "environment": view.environment()}
+    binds, filtered = view.of_host([data_dir, *OPERATORS_PATHS])
+    return {"binds": binds, "filtered": filtered, "environment": view.environment()}
 
 
 def unavailable(error: Exception, output: str = "") -> BackendUnavailable:

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import sys
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,38 +21,48 @@ _SYSTEM_SETTINGS = (
 _CERTIFICATES = ("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs")
 _FILES_OF_A_PREFIX = ("pyvenv.cfg", "ssl/cacert.pem", "ssl/cert.pem")
 
-# For the real path of a folder, the names that it is shown without.
-_LeftOut = defaultdict[Path, set[str]]
+# For the real path of a folder that is not shown whole, the names that are shown in it.
+_Filtered = dict[Path, set[str]]
 
 
 def of_host(secrets: Iterable[Path]) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """Paths in the sandbox with their host paths, parents first, and the names that some folders there lack."""
+    """Paths in the sandbox with their host paths, parents first, and the only names that some folders there have."""
     wanted = [*(f"/etc/{name}" for name in _SYSTEM_SETTINGS), *_CERTIFICATES, "/usr/share"]
     wanted += [os.path.join(prefix, name) for prefix in _SYSTEM_PREFIXES for name in prefixes.CODE_FOLDERS]
     wanted += [*_package_folders(), *_interpreter_links()]
-    left_out: _LeftOut = defaultdict(set)
-    unneeded = functools.cache(lambda real: prefixes.unneeded(real, _package_folders()))
+    filtered: _Filtered = {}
+    needed = functools.cache(lambda real: prefixes.needed(real, _package_folders()))
     for prefix in {prefixes.LOCAL, *_python_prefixes()}:
         if (real := os.path.realpath(prefix)) not in _SYSTEM_PREFIXES and os.path.isdir(real):
-            wanted += [os.path.join(prefix, name) for name in (*unneeded(real), *_FILES_OF_A_PREFIX)]
+            wanted += [os.path.join(prefix, name) for name in (*needed(real), *_FILES_OF_A_PREFIX)]
             # This counts where the prefix itself lies in a folder that is shown.
-            left_out[Path(real)] |= {*prefixes.names_in(real)} - {*unneeded(real), "pyvenv.cfg"}
-            for folder, names in unneeded(real).items():
-                left_out[Path(real, folder).resolve()].update(names)
+            _shown_in(Path(real), filtered).intersection_update({*needed(real), "pyvenv.cfg"})
+            for folder, names in needed(real).items():
+                _shown_in(Path(real, folder).resolve(), filtered).intersection_update(names)
     wanted = list(filter(os.path.exists, wanted))
-    _leave_out_surroundings(left_out)
-    _leave_out_kernelspecs(wanted, left_out)
+    _leave_out_surroundings(filtered)
+    _leave_out_kernelspecs(wanted, filtered)
     # Settings may name a folder that is needed whole, as a data source can.
-    for secret in {path.resolve() for path in secrets} - {Path(path).resolve() for path in wanted}:
-        _leave_out_secret(secret, left_out)
-    binds = {**_outermost(wanted, left_out), "/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)}
-    hidden = {
-        place: sorted(names)
-        for folder, names in left_out.items()
-        if names
-        for place in _places_of(folder, binds, left_out)
+    whole = {Path(path).resolve() for path in wanted}
+    for secret in (path for path in secrets if path.resolve() not in whole):
+        _leave_out_secret(secret.resolve(), filtered)
+        # A link on the way stays as it is now, since an editor may put a file in its place.
+        for link in filter(os.path.islink, (secret.absolute(), *secret.absolute().parents)):
+            _shown_in(link.parent.resolve(), filtered)
+    binds = {**_outermost(wanted, filtered), "/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)}
+    sources = {Path(inside): Path(outside).resolve() for inside, outside in binds.items()}
+    places = {
+        place: sorted(names) for folder, names in filtered.items() for place in _places_of(folder, sources, filtered)
     }
-    return binds, {path: [] for path in _stand_ins()} | hidden
+    return binds, {path: [] for path in _stand_ins() if not _is_seen(Path(path), sources, filtered)} | places
+
+
+def _shown_in(folder: Path, filtered: _Filtered) -> set[str]:
+    """Begin to filter a folder. So are all above it, or the host could put another in its place, to be seen whole."""
+    for one in (folder, *folder.parents):
+        if one not in filtered:
+            filtered[one] = set(prefixes.names_in(str(one)))
+    return filtered[folder]
 
 
 def _stand_ins() -> list[str]:
@@ -65,57 +74,61 @@ def _stand_ins() -> list[str]:
     return [path for path in named if sys.version_info >= (3, 15) and os.path.isdir(path)]
 
 
-def _leave_out_secret(secret: Path, left_out: _LeftOut) -> None:
+def _leave_out_secret(secret: Path, filtered: _Filtered) -> None:
     """With a file go its backups and journals. A folder that is yet to be made goes from its first missing part."""
     while not os.path.isdir(secret.parent):
         secret = secret.parent
-    left_out[secret.parent].add(secret.name)
-    if secret.suffix:
-        beside = prefixes.names_in(str(secret.parent))
-        left_out[secret.parent].update(name for name in beside if name.lstrip(".#").startswith(secret.name))
+    shown = _shown_in(secret.parent, filtered)
+    shown -= {secret.name, *(name for name in shown if secret.suffix and name.lstrip(".#").startswith(secret.name))}
 
 
-def _leave_out_kernelspecs(folders: list[str], left_out: _LeftOut) -> None:
+def _leave_out_kernelspecs(folders: list[str], filtered: _Filtered) -> None:
     """People put keys in the `env` of Python's, and a sandbox starts only those of other languages."""
-    for share in (Path(folder).resolve() for folder in folders if folder.endswith("/share")):
-        for spec in share.glob("jupyter/kernels/*/kernel.json"):
+    for jupyter in (Path(folder, "jupyter") for folder in folders if folder.endswith("/share")):
+        for folder in filter(os.path.isdir, (jupyter, jupyter / "kernels")):
+            _shown_in(folder.resolve(), filtered)
+        for spec in jupyter.glob("kernels/*/kernel.json"):
             with contextlib.suppress(OSError):
                 if re.search(rb'"language"\s*:\s*"python', spec.read_bytes(), re.IGNORECASE):
-                    left_out[spec.parent.parent.resolve()].add(spec.parent.name)
+                    _shown_in(spec.parent.parent.resolve(), filtered).discard(spec.parent.name)
 
 
-def _leave_out_surroundings(left_out: _LeftOut) -> None:
+def _leave_out_surroundings(filtered: _Filtered) -> None:
     """A virtual environment may lie in a project that is itself in a folder that is shown, as /usr/share/app is."""
     environment = Path(sys.prefix).resolve()
     if sys.prefix != sys.base_prefix and len(environment.parent.parts) > len(Path("/usr/share").parts):
-        left_out[environment.parent.parent].add(environment.parent.name)
+        _shown_in(environment.parent.parent, filtered).discard(environment.parent.name)
 
 
-def _outermost(wanted: Iterable[str], left_out: _LeftOut) -> dict[str, str]:
+def _outermost(wanted: Iterable[str], filtered: _Filtered) -> dict[str, str]:
     """Those that no other shows."""
     chosen: dict[Path, Path] = {}
     for path in sorted(map(Path, set(wanted))):
-        if not any(
-            path.is_relative_to(parent) and _is_shown(source / path.relative_to(parent), source, left_out)
-            for parent, source in chosen.items()
-        ):
+        if not _is_seen(path, chosen, filtered):
             chosen[path] = path.resolve()
     return {str(path): str(path) for path in chosen}
 
 
-def _places_of(folder: Path, binds: dict[str, str], left_out: _LeftOut) -> list[str]:
+def _is_seen(path: Path, sources: dict[Path, Path], filtered: _Filtered) -> bool:
+    """Whether a path in the sandbox is there. `sources` has the real host path of each bind."""
+    return any(
+        path.is_relative_to(inside) and _is_shown(source / path.relative_to(inside), source, filtered)
+        for inside, source in sources.items()
+    )
+
+
+def _places_of(folder: Path, sources: dict[Path, Path], filtered: _Filtered) -> list[str]:
     """The paths in the sandbox at which a host folder is seen."""
-    sources = {inside: Path(outside).resolve() for inside, outside in binds.items()}
     return [
         str(inside / folder.relative_to(source))
         for inside, source in sources.items()
-        if folder.is_relative_to(source) and _is_shown(folder, source, left_out)
+        if folder.is_relative_to(source) and _is_shown(folder, source, filtered)
     ]
 
 
-def _is_shown(path: Path, top: Path, left_out: _LeftOut) -> bool:
+def _is_shown(path: Path, top: Path, filtered: _Filtered) -> bool:
     way = (one for one in (path, *path.parents) if top in one.parents)
-    return not any(one.name in left_out.get(one.parent, ()) for one in way)
+    return all(one.parent not in filtered or one.name in filtered[one.parent] for one in way)
 
 
 def check_readable() -> None:
