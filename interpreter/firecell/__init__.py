@@ -67,7 +67,7 @@ from firecell._models.executions import (
     TextEvent,
     Usage,
 )
-from firecell._models.files import FileDetails, FileInfo
+from firecell._models.files import FileDetails, FileInfo, ResolvedFile
 from firecell._models.keys import Key, NewKey
 from firecell._models.network import Contact, Network
 from firecell._models.nodes import Drained, Node
@@ -164,6 +164,7 @@ __all__ = [
     "QuotaExceeded",
     "RateLimited",
     "RequestTooLarge",
+    "ResolvedFile",
     "Result",
     "ResultEvent",
     "Sandbox",

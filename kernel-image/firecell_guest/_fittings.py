@@ -30,6 +30,9 @@ _OPEN_FILES, _MAX_OPEN_FILES = 4096, 65_536
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
+# A descriptor of the top of the sandbox's storage, which no path leads to.
+storage = -1
+
 
 def explain_sudo(folder: Path) -> None:
     folder.mkdir(parents=True)
@@ -54,6 +57,7 @@ def mount_terminals() -> None:
 
 def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool = True) -> None:
     """One tmpfs serves every writable folder, so one limit covers them all."""
+    global storage
     size = storage_size(disk_mb) if limits_inodes else f"size={disk_mb}m"
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{size}")
     binds = [path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds]
@@ -70,6 +74,7 @@ def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool =
         # Last, since gVisor's root may not write in the user's folders.
         os.chown(STAGING + folder, UID, UID)
         _linux.bind(STAGING + folder, folder)
+    storage = os.open(STAGING, os.O_PATH)
     # Covering it is quicker than unmounting it, which waits for an RCU grace period.
     _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_RDONLY, "size=4k")
 

@@ -43,7 +43,7 @@ async def stat_file(call: Call) -> FileInfo:
 
 
 async def make_folder(call: Call) -> None:
-    await call.sandbox.files.make_folder(call.path["path"])
+    await call.sandbox.files.make_folder(call.path["path"], _mode(call))
 
 
 async def pack_folder(call: Call) -> None:
@@ -84,7 +84,7 @@ ROUTES = open_to(
     Route("POST", f"{SANDBOX}/move", "Move a file or a folder", move_file, 204, MoveRequest),
     Route("GET", f"{SANDBOX}/entries/{{path}}", "Describe a file or a folder", stat_file, reply=FileInfo),
     Route("GET", _FOLDER, "List a folder", list_folder, reply=Listing, query=ListQuery),
-    Route("PUT", _FOLDER, "Make a folder", make_folder, 204),
+    Route("PUT", _FOLDER, "Make a folder, with File-Mode as its mode if it is new", make_folder, 204),
     Route("GET", _ARCHIVE, "Fetch a folder as a tar archive", pack_folder, reply=bytes, media=(_TAR,)),
     Route("PUT", _ARCHIVE, "Unpack a tar archive into a folder", unpack_archive, 204, request=bytes, media=(_TAR,)),
 )

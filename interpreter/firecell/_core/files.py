@@ -51,7 +51,7 @@ from firecell._models.paths import (
 )
 from firecell._oversight.overseer import Overseer
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
-from firecell_guest._wire.folders import WORK_FOLDERS
+from firecell_guest._wire.folders import CACHE, WORK_FOLDERS
 
 Model = TypeVar("Model")
 # Holds the machine for one transfer. It is told whether that changes files.
@@ -76,6 +76,7 @@ _READING = ("read", "list", "list_more", "stat")
 # An agent hangs up on a service that it lacks.
 _LATER_SERVICES = ("list_more", "stat", "write_with_metadata")
 _TOO_OLD = ". One that an older firecell started knows no depth, details or metadata"
+_ONLY_CODE_CHANGES = f"under the operator's hooks, only code can change {CACHE}, which holds packages and settings"
 _UMASK = 0o022
 _END_OF_9999_S = 253_402_300_799
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
@@ -146,11 +147,17 @@ class Files:
         self._access = access
         self._overseer = overseer
 
-    def check_reach(self, path: str) -> None:
+    def check_reach(self, path: str, is_change: bool = False) -> None:
         """Hooks hear of no transfer, so under them a client gets at nothing that code has not put there."""
-        hooks = self._overseer.oversight.hooks
-        if (hooks.before or hooks.after) and not is_writable(path):
+        if self._has_hooks and not is_writable(path):
             raise Forbidden("under the operator's hooks, only code can reach files outside the writable folders")
+        if self._has_hooks and is_change and is_within(path, CACHE):
+            raise Forbidden(_ONLY_CODE_CHANGES)
+
+    @property
+    def _has_hooks(self) -> bool:
+        hooks = self._overseer.oversight.hooks
+        return bool(hooks.before or hooks.after)
 
     async def write(
         self,
@@ -202,15 +209,17 @@ class Files:
         """Of a link itself, and not of what it leads to."""
         return _info(path := relative_folder(path), await self._ask("stat", path, _Entry))
 
-    async def make_folder(self, folder: str) -> None:
-        await self._ask("make_folder", folder := relative_folder(folder), type(None))
+    async def make_folder(self, folder: str, mode: int | None = None) -> None:
+        mode = None if mode is None else mode_of_copy(mode, is_folder=True) & ~_UMASK
+        await self._ask("make_folder", folder := relative_folder(folder), type(None), mode=mode)
         self._overseer.note("make_folder", path=folder)
 
     async def move(self, request: MoveRequest) -> None:
         source, destination = relative_entry(request.source), relative_entry(request.destination)
         if destination.startswith(f"{source}/"):
             raise InvalidRequest(f"path {source!r} cannot be moved into itself")
-        if not await self._ask("move", source, bool, destination=self._wire(destination), overwrite=request.overwrite):
+        wired = self._wire(destination, is_change=True)
+        if not await self._ask("move", source, bool, destination=wired, overwrite=request.overwrite):
             raise FileExists(f"path {destination!r} exists; set `overwrite` to replace it")
         self._overseer.note("move", path=source, destination=destination)
 
@@ -219,9 +228,9 @@ class Files:
         with self._overseer.noting("delete", path=path):
             await self._ask("delete", path, type(None), recursive=recursive)
 
-    def _wire(self, path: str) -> str:
+    def _wire(self, path: str, is_change: bool) -> str:
         """Agents of every version take paths from the home."""
-        self.check_reach(path)
+        self.check_reach(path, is_change)
         return _to_wire(f"../..{path}" if path.startswith("/") else path)
 
     async def _send(
@@ -254,9 +263,10 @@ class Files:
 
     @contextlib.asynccontextmanager
     async def _transfer(self, service: str, path: str, **arguments: object) -> AsyncIterator[tuple[FrameStream, Reply]]:
-        async with self._access(service not in _READING) as machine:
+        arguments |= {"path": self._wire(path, is_change := service not in _READING), "spares_cache": self._has_hooks}
+        async with self._access(is_change) as machine:
             async with _agent_step(_TOO_OLD if service in _LATER_SERVICES else ""):
-                stream, reply = await open_stream(machine, service, path=self._wire(path), **arguments)
+                stream, reply = await open_stream(machine, service, **arguments)
             try:
                 self._check(reply, service, path)
                 yield stream, reply
@@ -274,6 +284,8 @@ class Files:
         if reply.error.code == "ENOSPC":
             limit = f"whose limit is {self.disk_mb} MiB"
             raise DiskFull(f"no room for {path or 'the archive'}: the sandbox's disk, {limit}, is full")
+        if reply.error.code == "ECANCELED":
+            raise Forbidden(f"path {path!r} leads through a link, and {_ONLY_CODE_CHANGES}")
         kind = FileNotFound if reply.error.code == "ENOENT" else InvalidRequest
         remedy = "; set `recursive` to delete it" if (service, reply.error.code) == ("delete", "EISDIR") else ""
         raise kind(f"path {path!r}: {reply.error.message}{remedy}")
@@ -296,6 +308,8 @@ def _describe(folder: str, entry: _Entry) -> FileInfo:
 def _info(path: str, entry: _Entry) -> FileInfo:
     if (details := entry.details) and details.link_target:
         details.link_target = _from_wire(details.link_target)
+    if details and details.resolved:
+        details.resolved.path = _from_wire(details.resolved.path)
     return FileInfo(
         path=path,
         type=entry.type,

@@ -1,31 +1,36 @@
 """A folder as a tar archive. The host writes it from checked paths, so it is safe to unpack anywhere."""
 
+import stat
 import tarfile
 from collections.abc import AsyncGenerator
 
 from firecell._core.files import Files
-from firecell._models.files import FileInfo, check_fits_disk, entries_to_copy, mode_of_copy
-from firecell._models.paths import below, name_bytes, relative_folder
+from firecell._models.copies import Copy, plan_copy
+from firecell._models.files import FileInfo, check_fits_disk, mode_of_copy
+from firecell._models.paths import below, name_bytes
 
 
 class Archive:
     """It holds regular files and folders. `left_out` counts pipes, broken links and the like."""
 
-    def __init__(self, files: Files, folder: str, entries: list[FileInfo], left_out: int) -> None:
+    def __init__(self, files: Files, folder: str, copy: Copy) -> None:
         self._files = files
         self._folder = folder
-        self._entries = entries
-        self.left_out = left_out
+        self._copy = copy
+        self.left_out = len(copy.left_out)
 
     @classmethod
     async def of(cls, files: Files, folder: str) -> "Archive":
-        entries, left_out = await entries_to_copy(files.list, folder := relative_folder(folder))
-        check_fits_disk(folder, sum(entry.size for entry in entries), files.disk_mb)
-        return cls(files, folder, entries, len(left_out))
+        """What is known to fail does so here, before any of the archive is sent."""
+        copy = await plan_copy(files.list, top := await files.stat(folder), files.disk_mb)
+        for entry in filter(_seems_unreadable, copy.entries):
+            async with files.read(entry.path):
+                pass
+        return cls(files, top.path, copy)
 
     async def chunks(self) -> AsyncGenerator[bytes]:
-        total = 0
-        for entry in self._entries:
+        total = -self._copy.repeated_bytes
+        for entry in self._copy.entries:
             if entry.type == "folder":
                 yield self._header(entry, 0)
                 continue
@@ -40,9 +45,13 @@ class Archive:
     def _header(self, entry: FileInfo, size: int) -> bytes:
         member = tarfile.TarInfo(name_bytes(below(self._folder, entry.path)).decode(errors="surrogateescape"))
         member.size, member.mtime = size, int(entry.modified_at.timestamp())
-        if entry.type == "folder":
-            member.type, member.mode = tarfile.DIRTYPE, 0o755
-        elif entry.details:
-            member.mode = mode_of_copy(entry.details.mode) & 0o755
+        member.type = tarfile.DIRTYPE if entry.type == "folder" else tarfile.REGTYPE
+        member.mode = mode_of_copy(entry.details.mode if entry.details else 0, member.isdir()) & 0o755
         # GNU's format holds a name of any length as plain bytes.
         return member.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
+
+
+def _seems_unreadable(entry: FileInfo) -> bool:
+    if entry.type != "file" or not entry.details:
+        return False
+    return not entry.details.mode & (stat.S_IRUSR if entry.details.owner == "user" else stat.S_IROTH)

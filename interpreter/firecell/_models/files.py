@@ -6,10 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from firecell._errors import InvalidRequest, RequestTooLarge
-from firecell._models.paths import absolute, is_within, is_writable
 
 MAX_ENTRIES_IN_A_PAGE = 10_000
 MAX_ENTRIES = 200_000
@@ -18,13 +16,21 @@ _MAX_METADATA_CHARS = 4096
 _METADATA_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]{1,246}")
 _METADATA_VALUE = re.compile(r"(?! )[ -~]*(?<! )")
 METADATA_HEADER = "x-metadata-"
-_MAX_FOLLOWED_LINKS = 1000
+
+
+class ResolvedFile(Struct, kw_only=True):
+    """The file or folder that a path leads to once every link is followed. `path` is absolute."""
+
+    path: str
+    size: Annotated[int, Meta(ge=0)]
+    mode: Annotated[int, Meta(ge=0, le=0o7777)]
 
 
 class FileDetails(Struct, kw_only=True):
     """`mode` has the permission bits. `entry_size` is the size that `ls -l` shows, of a folder or a link too.
 
     `link_target` is the absolute path that a link names, and `link_type` the type of what it leads to, if anything.
+    In a listing, only links have `resolved`.
     """
 
     mode: Annotated[int, Meta(ge=0, le=0o7777)]
@@ -34,6 +40,7 @@ class FileDetails(Struct, kw_only=True):
     link_target: str | None = None
     link_type: str | None = None
     metadata: dict[str, str] = {}
+    resolved: ResolvedFile | None = None
 
 
 class FileInfo(Struct, kw_only=True, omit_defaults=True):
@@ -86,52 +93,31 @@ async def all_entries(
     while after is not None:
         page = await list_page(folder, ListQuery(recursive=recursive, after=after, **options))
         entries += page.entries
-        chars += sum(len(entry.path) + _chars_in(entry.details) for entry in page.entries)
-        if len(entries) > MAX_ENTRIES or chars > _MAX_PATH_CHARS:
-            limits = f"{MAX_ENTRIES:,} entries or {_MAX_PATH_CHARS:,} characters of paths"
-            raise RequestTooLarge(f"the folder {folder!r} has over {limits}; take its folders one by one")
+        check_listable(folder, len(entries), chars := chars + chars_in(page.entries))
         after = page.next
     return entries
 
 
+def check_listable(folder: str, entries: int, chars: int) -> None:
+    if entries > MAX_ENTRIES or chars > _MAX_PATH_CHARS:
+        limits = f"{MAX_ENTRIES:,} entries or {_MAX_PATH_CHARS:,} characters of paths"
+        raise RequestTooLarge(f"the folder {folder!r} has over {limits}; take its folders one by one")
+
+
+def chars_in(entries: Iterable[FileInfo]) -> int:
+    return sum(len(entry.path) + _chars_in(entry.details) for entry in entries)
+
+
 def _chars_in(details: FileDetails | None) -> int:
-    return (
-        len(f"{details.owner}{details.group}{details.link_target}{details.link_type}{details.metadata}")
-        if details
-        else 0
-    )
+    if not details:
+        return 0
+    real_path = details.resolved.path if details.resolved else ""
+    return len(f"{details.owner}{details.group}{details.link_target}{details.link_type}{details.metadata}{real_path}")
 
 
-async def entries_to_copy(
-    list_page: Callable[[str, ListQuery], Awaitable[Listing]], folder: str
-) -> tuple[list[FileInfo], list[FileInfo]]:
-    """The files and folders that a copy of a folder has, and the entries that it lacks.
-
-    A link to something of the sandbox's own counts as what it leads to, unless that is a folder that is copied anyway.
-    """
-    copied: list[FileInfo] = []
-    left_out: list[FileInfo] = []
-    waiting, covered = [folder], [absolute(folder)]
-    while waiting:
-        for entry in await all_entries(list_page, waiting.pop(), recursive=True, details=True):
-            target, kind = (entry.details.link_target, entry.details.link_type) if entry.details else (None, None)
-            if entry.type == "link" and target and is_writable(target):
-                if kind == "file":
-                    entry = replace(entry, type=kind, details=None)
-                elif kind == "folder" and not any(is_within(target, one) or is_within(one, target) for one in covered):
-                    entry = replace(entry, type=kind, details=None)
-                    waiting.append(entry.path)
-                    covered.append(target)
-            (copied if entry.type in ("file", "folder") else left_out).append(entry)
-            if len(copied) + len(left_out) > MAX_ENTRIES or len(covered) > _MAX_FOLLOWED_LINKS:
-                limits = f"{MAX_ENTRIES:,} entries or {_MAX_FOLLOWED_LINKS:,} links to folders"
-                raise RequestTooLarge(f"the folder {folder!r} has over {limits}; take its folders one by one")
-    return copied, left_out
-
-
-def mode_of_copy(mode: int) -> int:
+def mode_of_copy(mode: int, is_folder: bool = False) -> int:
     """A script stays executable and a private file private, and the owner can always replace the copy."""
-    return mode & 0o777 | 0o600
+    return mode & 0o777 | (0o700 if is_folder else 0o600)
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

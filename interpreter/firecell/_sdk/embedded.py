@@ -205,8 +205,8 @@ class EmbeddedConnection:
     async def usage(self) -> list[UsageSample]:
         return await self._sandbox.usage.samples()
 
-    async def make_folder(self, folder: str) -> None:
-        await self._sandbox.files.make_folder(folder)
+    async def make_folder(self, folder: str, mode: int | None = None) -> None:
+        await self._sandbox.files.make_folder(folder, mode)
 
     async def move(self, request: MoveRequest) -> None:
         await self._sandbox.files.move(request)

@@ -25,10 +25,13 @@ _SPECIAL_ON_WINDOWS = re.compile(
 
 
 class Contents(NamedTuple):
-    """Paths are spelled for a sandbox, relative to the folder."""
+    """Paths are spelled for a sandbox, relative to the folder.
+
+    `folders` has the mode of each that is empty or private, and so is not made by writing a file. Outer ones are first.
+    """
 
     files: dict[str, Path]
-    empty_folders: list[str]
+    folders: dict[str, int]
 
 
 def own_name(path: LocalPath) -> str:
@@ -39,10 +42,10 @@ def contents_of(top: Path) -> Contents:
     def spelled(path: Path) -> str:
         return spell(os.fsencode(path.relative_to(top).as_posix()))
 
-    contents = Contents({}, [])
+    contents = Contents({}, {})
     for folder, folders, names in os.walk(top, onerror=_refuse):
-        if not (folders or names):
-            contents.empty_folders.append(spelled(Path(folder)))
+        if (mode := os.stat(folder).st_mode & 0o777) & 0o055 != 0o055 or not (folders or names):
+            contents.folders[spelled(Path(folder))] = mode
         for entry in (Path(folder, child) for child in (*folders, *names)):
             # A folder from a stranger could link to anything of the user's.
             if entry.is_symlink():
@@ -56,20 +59,23 @@ def _refuse(error: OSError) -> None:
     raise InvalidRequest(f"cannot upload {error.filename}: {error.strerror}")
 
 
-def place_for(top: Path, path: str, is_folder: bool = False) -> Path:
-    """Where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link."""
+def place_for(top: Path, path: str, folder_mode: int | None = None) -> Path:
+    """Where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link.
+
+    With `folder_mode`, the path is itself a folder's.
+    """
     names = name_bytes(path).decode(sys.getfilesystemencoding(), "surrogateescape").split("/")
     on_windows = isinstance(top, PureWindowsPath)
     if not is_plain(path) or (on_windows and any(map(_SPECIAL_ON_WINDOWS.search, names))):
         raise InvalidRequest(f"cannot download {path!r}: this system cannot safely hold that name")
     place = top.resolve()
-    for name in names if is_folder else names[:-1]:
+    for name in names if folder_mode else names[:-1]:
         place /= name
         # The second test is for Windows's junctions.
         if place.is_symlink() or (on_windows and place.resolve() != place):
             raise InvalidRequest(f"cannot download {path!r}: {place} is a link, and links are not followed")
-        place.mkdir(exist_ok=True)
-    return place if is_folder else place / names[-1]
+        place.mkdir(folder_mode or 0o777, exist_ok=True)
+    return place if folder_mode else place / names[-1]
 
 
 async def save(chunks: AsyncGenerator[bytes], destination: LocalPath, new_mode: int = NEW_FILE_MODE) -> None:

@@ -304,7 +304,7 @@ class RemoteConnection:
     ) -> None:
         headers = {"Content-Type": "application/octet-stream"} | ({} if size is None else {"Content-Length": str(size)})
         headers |= {METADATA_HEADER + name: value for name, value in (metadata or {}).items()}
-        headers |= {} if mode is None else {"File-Mode": f"{mode:o}"}
+        headers |= _mode_header(mode)
         async with self._gateway.exchange("PUT", self._file_path(path), chunks, headers) as response:
             await response.aread()
 
@@ -324,8 +324,8 @@ class RemoteConnection:
     async def usage(self) -> list[UsageSample]:
         return await self._gateway.call("GET", f"{self._path}/usage", list[UsageSample])
 
-    async def make_folder(self, folder: str) -> None:
-        await self._gateway.call("PUT", self._folder_path(folder), type(None))
+    async def make_folder(self, folder: str, mode: int | None = None) -> None:
+        await self._gateway.call("PUT", self._folder_path(folder), type(None), headers=_mode_header(mode))
 
     async def move(self, request: MoveRequest) -> None:
         await self._gateway.call("POST", f"{self._path}/move", type(None), request)
@@ -388,3 +388,7 @@ def _to_error(response: httpx.Response, body: bytes) -> FirecellError:
     if isinstance(error, CapacityExceeded) and (seconds := response.headers.get("Retry-After", "")).isdecimal():
         error.retry_after = int(seconds)
     return error
+
+
+def _mode_header(mode: int | None) -> dict[str, str]:
+    return {} if mode is None else {"File-Mode": f"{mode:o}"}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from firecell._errors import InvalidRequest, RequestTooLarge
+from firecell._models.copies import followed, plan_copy
 from firecell._models.files import (
     DeleteQuery,
     FileInfo,
@@ -17,7 +18,6 @@ from firecell._models.files import (
     all_entries,
     check_fits_disk,
     checked_metadata,
-    entries_to_copy,
     mode_of_copy,
 )
 from firecell._models.parsing import build_request
@@ -110,13 +110,16 @@ async def download(
 ) -> list[FileInfo]:
     info = await stat(connection, path)
     if "folder" in (info.type, info.details and info.details.link_type):
-        return await _download_folder(connection, relative_folder(path), Path(destination), is_wanted)
-    await local.save(connection.read_file(relative_path(path)), destination, _mode_of(info))
+        return await _download_folder(connection, info, Path(destination), is_wanted)
+    await local.save(connection.read_file(relative_path(path)), destination, _mode_of(followed(info)))
     return []
 
 
 def _mode_of(entry: FileInfo) -> int:
-    return mode_of_copy(entry.details.mode) if entry.details and entry.type == "file" else local.NEW_FILE_MODE
+    """An agent of an older firecell does not tell the mode of what a link leads to."""
+    if entry.details and entry.type != "link":
+        return mode_of_copy(entry.details.mode, entry.type == "folder")
+    return 0o777 if entry.details and entry.details.link_type == "folder" else local.NEW_FILE_MODE
 
 
 async def _upload_file(connection: Connection, source: Path, path: SandboxPath) -> None:
@@ -128,20 +131,21 @@ async def _upload_folder(connection: Connection, source: Path, folder: str) -> N
     contents = await asyncio.to_thread(local.contents_of, source)
     # All that can be refused here is, before anything is sent.
     files = {relative_path(join(folder, name)): file for name, file in contents.files.items()}
-    empty_folders = [relative_folder(join(folder, name)) for name in contents.empty_folders]
+    folders = {relative_folder(join(folder, name)): mode for name, mode in contents.folders.items()}
     size = await asyncio.to_thread(sum, (file.stat().st_size for file in files.values()))
     check_fits_disk(str(source), size, await _disk_mb(connection))
-    await _for_each(empty_folders, connection.make_folder)
+    for path, mode in folders.items():
+        await connection.make_folder(path, mode)
     await _for_each(files, lambda path: _upload_file(connection, files[path], path))
 
 
 async def _download_folder(
-    connection: Connection, folder: str, destination: Path, is_wanted: Callable[[str], bool]
+    connection: Connection, top: FileInfo, destination: Path, is_wanted: Callable[[str], bool]
 ) -> list[FileInfo]:
-    entries, left_out = await entries_to_copy(connection.list_folder, folder)
-    disk_mb = await _disk_mb(connection)
-    check_fits_disk(folder, sum(entry.size for entry in entries), disk_mb)
-    received = 0
+    folder, disk_mb = top.path, await _disk_mb(connection)
+    entries, left_out, repeated_bytes = await plan_copy(connection.list_folder, top, disk_mb)
+    wanted = [entry for entry in entries if is_wanted(entry.path)]
+    received = -repeated_bytes
 
     async def counted(path: str) -> AsyncGenerator[bytes]:
         """The files may have grown since they were listed."""
@@ -152,12 +156,14 @@ async def _download_folder(
                 yield chunk
 
     async def fetch(entry: FileInfo) -> None:
-        place = await asyncio.to_thread(local.place_for, destination, below(folder, entry.path), entry.type == "folder")
-        if entry.type == "file":
-            await local.save(counted(entry.path), place, _mode_of(entry))
+        place = await asyncio.to_thread(local.place_for, destination, below(folder, entry.path))
+        await local.save(counted(entry.path), place, _mode_of(entry))
 
-    await asyncio.to_thread(destination.mkdir, parents=True, exist_ok=True)
-    await _for_each((entry for entry in entries if is_wanted(entry.path)), fetch)
+    await asyncio.to_thread(destination.mkdir, _mode_of(followed(top)), parents=True, exist_ok=True)
+    # In order, so that each is made with its own mode before anything is put in it.
+    for entry in (entry for entry in wanted if entry.type == "folder"):
+        await asyncio.to_thread(local.place_for, destination, below(folder, entry.path), _mode_of(entry))
+    await _for_each((entry for entry in wanted if entry.type == "file"), fetch)
     return left_out + [entry for entry in entries if not is_wanted(entry.path)]
 
 

@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import tarfile
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -13,30 +14,42 @@ from firecell_guest._agent.replacing import check_writable, replacing
 from firecell_guest._wire import CHUNK_BYTES
 
 _MAX_MEMBERS = 100_000
+_MAX_NAME_BYTES = 255
 
 
-async def unpack(source: BinaryIO, top: str, written: list[str]) -> None:
+async def unpack(source: BinaryIO, top: str, written: list[str], check_allowed: Callable[[str], None]) -> None:
     """Nothing is written unless the whole archive is sound and fits. `written` grows by each file's path."""
     archive, members = await _read_members(source, os.fstatvfs(source.fileno()))
-    await work_through(map(_check_place, (str(PurePath(top, one.name)) for one in members if not one.isdir())))
-    os.makedirs(top, exist_ok=True)
+    # Folders first, and the outer ones first of all, so that each is made with its own mode.
+    members.sort(key=lambda one: len(PurePath(one.name).parts) if one.isdir() else math.inf)
+    files = {PurePath(one.name) for one in members if not one.isdir()}
     async for member in paced(members):
-        path = str(PurePath(top, member.name))
+        check_allowed(path := str(PurePath(top, member.name)))
+        _check_place(path, member.isdir())
+        if not files.isdisjoint(PurePath(member.name, "any" if member.isdir() else "").parents):
+            raise OSError(errno.ENOTDIR, "The archive has a file and a folder of one name", path)
+    async for member in paced(members):
+        # Again, since other requests have been served meanwhile.
+        check_allowed(path := str(PurePath(top, member.name)))
         if member.isdir():
-            os.makedirs(path, exist_ok=True)
+            os.makedirs(path, member.mode & 0o755 | 0o700, exist_ok=True)
         elif content := archive.extractfile(member):
-            with replacing(path, 0o755 if member.mode & 0o100 else 0o644) as file:
+            with replacing(path, member.mode & 0o755 | 0o600) as file:
                 while chunk := content.read(CHUNK_BYTES):
                     file.write(chunk)
                     await asyncio.sleep(0)
             written.append(os.path.realpath(path))  # noqa: ASYNC240
+    os.makedirs(top, exist_ok=True)
 
 
-def _check_place(path: str) -> None:
-    if not check_writable(path):
-        folder = next(one for one in PurePath(path).parents if os.path.exists(one))
-        if not os.access(folder, os.W_OK, effective_ids=True):
-            raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(folder))
+def _check_place(path: str, is_folder: bool) -> None:
+    if os.path.isdir(path) if is_folder else check_writable(path):
+        return
+    nearest = next(one for one in (path, *map(str, PurePath(path).parents)) if os.path.exists(one))
+    if not os.path.isdir(nearest):
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), nearest)
+    if not os.access(nearest, os.W_OK, effective_ids=True):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), nearest)
 
 
 async def _read_members(source: BinaryIO, disk: os.statvfs_result) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
@@ -70,5 +83,7 @@ def _check(member: tarfile.TarInfo, count_before: int) -> None:
         raise ValueError(f"it has more than {_MAX_MEMBERS:,} members")
     if member.name.startswith("/") or ".." in member.name.split("/") or "\0" in member.name:
         raise ValueError(f"{member.name!r} would land outside the folder")
+    if max(map(len, os.fsencode(member.name).split(b"/"))) > _MAX_NAME_BYTES:
+        raise ValueError(f"{member.name[:400]!r} has too long a name")
     if not (member.isreg() or member.isdir()):
         raise ValueError(f"{member.name!r} is not a regular file or a folder")

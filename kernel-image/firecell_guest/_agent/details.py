@@ -21,7 +21,8 @@ def type_of(status: os.stat_result) -> str:
     return _TYPES.get(stat.S_IFMT(status.st_mode), "other")
 
 
-def details_of(path: str, status: os.stat_result) -> dict[str, Any]:
+def details_of(path: str, status: os.stat_result, is_alone: bool) -> dict[str, Any]:
+    """Finding a real path is slow, so in a listing only links get one."""
     details: dict[str, Any] = {
         "mode": stat.S_IMODE(status.st_mode),
         "owner": _name(pwd.getpwuid, status.st_uid),
@@ -35,6 +36,15 @@ def details_of(path: str, status: os.stat_result) -> dict[str, Any]:
         elif status.st_dev != os.stat("/proc").st_dev:
             details["link_target"] = to_wire(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))
             details["link_type"] = type_of(os.stat(path))
+    if "link_type" in details or (is_alone and not stat.S_ISLNK(status.st_mode)):
+        with contextlib.suppress(OSError):
+            real = os.stat(path)
+            size = real.st_size if stat.S_ISREG(real.st_mode) else 0
+            details["resolved"] = {
+                "path": to_wire(os.path.realpath(path)),
+                "size": size,
+                "mode": stat.S_IMODE(real.st_mode),
+            }
     return details
 
 

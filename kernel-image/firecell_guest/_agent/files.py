@@ -6,7 +6,6 @@ import errno
 import functools
 import math
 import os
-import shutil
 import stat
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -15,11 +14,19 @@ from typing import Any, BinaryIO
 
 from firecell_guest._agent import carrying
 from firecell_guest._agent.changes import Changes
-from firecell_guest._agent.folders import describe, list_page, regular_size, remove_tree
-from firecell_guest._agent.names import from_wire, is_partial, partial_name
+from firecell_guest._agent.folders import (
+    describe,
+    list_page,
+    making_folder,
+    regular_size,
+    remove_tree,
+    resolved_but_last,
+)
+from firecell_guest._agent.moving import move
+from firecell_guest._agent.names import from_wire, is_partial
 from firecell_guest._agent.replacing import NEW_FILE_MODE, replacing
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
-from firecell_guest._wire.folders import WORK_FOLDERS
+from firecell_guest._wire.folders import CACHE, WORK_FOLDERS, WRITABLE_FOLDERS
 
 _Request = dict[str, Any]
 # It is given the stream, the absolute path and the request, and returns the value of its last reply.
@@ -27,6 +34,7 @@ _Operation = Callable[[FrameStream, str, _Request], Awaitable[object]]
 
 _OUT_OF_HOME = "../../"
 _MAX_NAMED_MODES = 2
+_ALL_BUT_CACHE = tuple(f"{folder}/" for folder in WRITABLE_FOLDERS if folder != CACHE)
 
 
 class Files:
@@ -82,11 +90,12 @@ class Files:
             await self._changes.note_own(changed)
 
     async def _write(self, stream: FrameStream, path: str, request: _Request) -> None:
+        _check_allowed(request, path)
         with replacing(path, request.get("mode") or NEW_FILE_MODE, request.get("metadata")) as file:
             await _receive(stream, file)
         await self._changes.note_own([os.path.realpath(path)], were_written=True)  # noqa: ASYNC240
 
-    async def _unpack(self, stream: FrameStream, path: str, _: _Request) -> None:
+    async def _unpack(self, stream: FrameStream, path: str, request: _Request) -> None:
         # Few sandboxes need tarfile, and every fork would carry it.
         from firecell_guest._agent.archives import unpack
 
@@ -94,7 +103,8 @@ class Files:
             await _receive(stream, archive)
             archive.seek(0)
             async with self._changing() as written:
-                await unpack(archive, path, written)
+                _check_allowed(request, path)
+                await unpack(archive, path, written, functools.partial(_check_allowed, request))
 
     async def _read(self, stream: FrameStream, path: str, _: _Request) -> None:
         # Opening a FIFO would otherwise wait for a writer.
@@ -116,10 +126,13 @@ class Files:
     async def _stat(self, stream: FrameStream, path: str, _: _Request) -> object:
         return describe(path, "", os.lstat(path), is_detailed=True)
 
-    async def _make_folder(self, stream: FrameStream, path: str, _: _Request) -> None:
-        os.makedirs(path, exist_ok=True)
+    async def _make_folder(self, stream: FrameStream, path: str, request: _Request) -> None:
+        _check_allowed(request, path)
+        with making_folder(path, request.get("mode") or 0o777):
+            pass
 
     async def _delete(self, stream: FrameStream, path: str, request: _Request) -> None:
+        _check_allowed(request, path, resolved_but_last)
         if request["recursive"] and stat.S_ISDIR(os.lstat(path).st_mode):
             async with self._changing(path):
                 await remove_tree(path)
@@ -130,52 +143,21 @@ class Files:
     async def _move(self, stream: FrameStream, source: str, request: _Request) -> object:
         """Returns False if the destination is in the way."""
         destination = self._absolute(request["destination"])
+        for path in (source, destination):
+            _check_allowed(request, path, resolved_but_last)
         os.lstat(source)
         if not request["overwrite"] and os.path.lexists(destination):  # noqa: ASYNC240
             return False
-        os.makedirs(os.path.dirname(destination), exist_ok=True)
-        _rename(source, destination)
+        with making_folder(os.path.dirname(destination)):
+            await move(source, destination)
         await self._changes.note_own([source, destination])
         return True
 
 
-def _rename(source: str, destination: str) -> None:
-    try:
-        os.rename(source, destination)
-    except OSError as error:
-        if error.errno != errno.EXDEV or not os.access(os.path.dirname(source), os.W_OK, effective_ids=True):
-            raise
-        # Each writable folder is a mount of its own.
-        _move_across(source, destination)
-
-
-def _move_across(source: str, destination: str) -> None:
-    """The destination is replaced only by a whole copy, and as a rename would replace it."""
-    partial = os.path.join(os.path.dirname(destination), partial_name())
-    is_folder = stat.S_ISDIR(os.lstat(source).st_mode)
-    try:
-        if is_folder:
-            shutil.copytree(source, partial, symlinks=True, copy_function=_copy_plain_file)
-        elif os.path.islink(source):
-            os.symlink(os.readlink(source), partial)
-        else:
-            _copy_plain_file(source, partial)
-        os.rename(partial, destination)
-    except OSError:
-        shutil.rmtree(partial, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
-    (shutil.rmtree if is_folder else os.unlink)(source)
-
-
-def _copy_plain_file(source: str, destination: str) -> None:
-    descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    with open(descriptor, "rb") as original:
-        regular_size(os.fstat(descriptor))
-        with open(destination, "xb") as copy:
-            shutil.copyfileobj(original, copy)
-    shutil.copystat(source, destination)
+def _check_allowed(request: _Request, path: str, resolve: Callable[[str], str] = os.path.realpath) -> None:
+    """The host has judged a change by its path, but only here can it be seen where links lead."""
+    if request.get("spares_cache") and not f"{resolve(path)}/".startswith(_ALL_BUT_CACHE):
+        raise OSError(errno.ECANCELED, "Not allowed", path)
 
 
 async def _receive(stream: FrameStream, file: BinaryIO) -> None:

@@ -1,6 +1,8 @@
 """List and remove whole folders. No link inside one is followed."""
 
+import contextlib
 import errno
+import itertools
 import math
 import os
 import stat
@@ -33,7 +35,11 @@ def describe(top: str, path: str, status: os.stat_result, is_detailed: bool) -> 
     kind = type_of(status)
     size = status.st_size if kind == "file" else 0
     entry = {"path": to_wire(path), "type": kind, "size": size, "modified_s": status.st_mtime}
-    return entry | {"details": details_of(f"{top}/{path}" if path else top, status)} if is_detailed else entry
+    return (
+        entry | {"details": details_of(f"{top}/{path}" if path else top, status, is_alone=not path)}
+        if is_detailed
+        else entry
+    )
 
 
 async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> dict[str, object]:
@@ -52,16 +58,49 @@ async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> di
 
 
 async def remove_tree(top: str) -> None:
-    # Or the writable folders below it could be emptied before a read-only one is met.
-    if os.stat(top).st_dev != os.stat(HOME).st_dev:
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-    folders = [top]
-    async for path, status in paced(_walk(top, math.inf)):
+    """Nothing is removed unless all of it can be."""
+    async for path, _ in paced(walk_own(top)):
+        if not os.access(folder := os.path.dirname(path), os.W_OK, effective_ids=True):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), folder)
+    folders = []
+    async for path, status in paced(walk_own(top)):
         if stat.S_ISDIR(status.st_mode):
-            folders.append(f"{top}/{path}")
+            folders.append(path)
         else:
-            os.unlink(f"{top}/{path}")
+            os.unlink(path)
     await work_through(map(os.rmdir, reversed(folders)))
+
+
+def walk_own(top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """`top` and all that it holds, by absolute paths. It fails at anything that is not in the sandbox's storage."""
+    storage, own = os.stat(HOME).st_dev, os.lstat(top)
+    inside = _walk(top, math.inf) if stat.S_ISDIR(own.st_mode) else ()
+    for path, status in itertools.chain([(top, own)], ((f"{top}/{name}", status) for name, status in inside)):
+        if status.st_dev != storage:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+        yield path, status
+
+
+@contextlib.contextmanager
+def making_folder(folder: str, mode: int = 0o777) -> Iterator[None]:
+    """Make it and those above it. If the work that follows fails, those that are new and still empty go again."""
+    new, above = [], folder
+    while not os.path.lexists(above):
+        new.append(above)
+        above = os.path.dirname(above)
+    try:
+        os.makedirs(folder, mode, exist_ok=True)
+        yield
+    except BaseException:
+        for made in new:
+            with contextlib.suppress(OSError):
+                os.rmdir(made)
+        raise
+
+
+def resolved_but_last(path: str) -> str:
+    """Where an entry itself is, even if it is a link."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from firecell_guest._agent.details import write_metadata
-from firecell_guest._agent.folders import regular_size
+from firecell_guest._agent.folders import making_folder, regular_size
 from firecell_guest._agent.names import partial_name
 
 NEW_FILE_MODE = 0o644
@@ -20,16 +20,16 @@ def replacing(
     path: str, new_mode: int = NEW_FILE_MODE, metadata: Mapping[str, str] | None = None
 ) -> Iterator[BinaryIO]:
     """Fails at the start if `path` cannot be written. A link is followed, and a file that is there keeps its mode."""
-    if not (old := check_writable(path)):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-    folder = os.path.dirname(path := os.path.realpath(path))
-    if old and (old.st_nlink > 1 or not os.access(folder, os.W_OK, effective_ids=True)):
-        writing = _in_place(path)
-    else:
-        writing = _by_renaming(path, old.st_mode & 0o777 if old else new_mode)
-    with writing as (file, lasting):
-        yield file
-        write_metadata(lasting, metadata or {})
+    old = check_writable(path)
+    with making_folder(os.path.dirname(path)):
+        folder = os.path.dirname(path := os.path.realpath(path))
+        if old and (old.st_nlink > 1 or not os.access(folder, os.W_OK, effective_ids=True)):
+            writing = _in_place(path)
+        else:
+            writing = _by_renaming(path, old.st_mode & 0o777 if old else new_mode)
+        with writing as (file, lasting):
+            yield file
+            write_metadata(lasting, metadata or {})
 
 
 def check_writable(path: str) -> os.stat_result | None:

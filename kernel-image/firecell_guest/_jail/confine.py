@@ -49,7 +49,7 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         handles = [_linux.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(HOME, os.O_RDONLY)]
         socket.send_fds(host, [b"{}"], handles)
         host.close()
-        _linux.keep_only_descriptors([door.fileno()])
+        _linux.keep_only_descriptors([door.fileno(), _fittings.storage])
         run_agent(door, Limits(request["processes"], request["open_files"]))
     os._exit(0)
 

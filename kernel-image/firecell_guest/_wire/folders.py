@@ -5,7 +5,9 @@ from collections.abc import Container
 HOME = "/home/user"
 # Code written for other interpreters leaves its results in these. They are watched and exported, as the home is.
 WORK_FOLDERS = ("/workspace", "/mnt/data")
-SCRATCH_FOLDERS = ("/tmp", "/dev/shm", "/var/cache")
+# It holds installed packages and the settings that a kernel starts with.
+CACHE = "/var/cache"
+SCRATCH_FOLDERS = ("/tmp", "/dev/shm", CACHE)
 WRITABLE_FOLDERS = (HOME, *WORK_FOLDERS, *SCRATCH_FOLDERS)
 
 

@@ -1,0 +1,93 @@
+"""What a copy of a sandbox's folder holds. It has no links, so each is replaced by what it leads to."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from firecell._errors import RequestTooLarge
+from firecell._models.files import FileInfo, Listing, ListQuery, all_entries, chars_in, check_fits_disk, check_listable
+from firecell._models.paths import absolute, below, is_within, is_writable, join
+
+ListPage = Callable[[str, ListQuery], Awaitable[Listing]]
+
+_MAX_FOLLOWED_LINKS = 1000
+_MAX_REAL_DEPTH = 128
+# Links can repeat a file without end, on a client's disk.
+_MAX_DISKS = 4
+
+
+class Copy(NamedTuple):
+    """`entries` are files and folders, each folder before what it holds. Links add `repeated_bytes` to their size."""
+
+    entries: list[FileInfo]
+    left_out: list[FileInfo]
+    repeated_bytes: int
+
+
+async def plan_copy(list_page: ListPage, top: FileInfo, disk_mb: int) -> Copy:
+    """If following every link passes a limit, those that only repeat what the copy has anyway are left out."""
+    with contextlib.suppress(RequestTooLarge):
+        return await _plan(list_page, top, disk_mb, may_repeat=True)
+    return await _plan(list_page, top, disk_mb, may_repeat=False)
+
+
+def followed(entry: FileInfo) -> FileInfo:
+    """A link as what it leads to, where the sandbox has said what that is."""
+    if not ((details := entry.details) and details.link_type and (real := details.resolved)):
+        return entry
+    return replace(entry, type=details.link_type, size=real.size, details=replace(details, mode=real.mode))
+
+
+async def _plan(list_page: ListPage, top: FileInfo, disk_mb: int, may_repeat: bool) -> Copy:
+    copied: list[FileInfo] = []
+    left_out: list[FileInfo] = []
+    # By real path.
+    sizes: dict[str, int] = {}
+    covered = {real_top := _real_path(top) or absolute(top.path)}
+    # Each folder with its real path, and the real paths of the links that led to it.
+    waiting: list[tuple[str, str, tuple[str, ...]]] = [(top.path, real_top, ())]
+    chars = folder_links = 0
+    while waiting:
+        folder, real_folder, way = waiting.pop()
+        entries = await all_entries(list_page, folder, recursive=True, details=True)
+        check_listable(top.path, len(copied) + len(left_out) + len(entries), chars := chars + chars_in(entries))
+        # A link to one of these, or to a folder above itself, makes a cycle.
+        above = {one for link in way for one in _upwards(link)}
+        for entry in entries:
+            place = real = join(real_folder, below(folder, entry.path))
+            if (target := _own_target(entry)) and not (target in above or is_within(place, target)):
+                is_left_out = not may_repeat and (target in sizes or not covered.isdisjoint(_upwards(target)))
+                entry, real = entry if is_left_out else followed(entry), target
+                if entry.type == "folder":
+                    waiting.append((entry.path, target, (*way, place)))
+                    covered.add(target)
+                    folder_links += 1
+            (copied if entry.type in ("file", "folder") else left_out).append(entry)
+            if entry.type == "file":
+                sizes[real] = entry.size
+            if folder_links > _MAX_FOLLOWED_LINKS:
+                limit = f"{_MAX_FOLLOWED_LINKS:,} links to folders"
+                raise RequestTooLarge(f"the folder {top.path!r} has over {limit}; take its folders one by one")
+    check_fits_disk(top.path, distinct := sum(sizes.values()), disk_mb)
+    if (total := sum(entry.size for entry in copied)) > _MAX_DISKS * disk_mb * 2**20:
+        raise RequestTooLarge(f"the links in {top.path!r} make it over {_MAX_DISKS} times the sandbox's disk")
+    return Copy(copied, left_out, total - distinct)
+
+
+def _real_path(entry: FileInfo) -> str | None:
+    path = entry.details.resolved.path if entry.details and entry.details.resolved else ""
+    return path if path.startswith("/") and path.count("/") <= _MAX_REAL_DEPTH else None
+
+
+def _own_target(entry: FileInfo) -> str | None:
+    """The real path of the file or folder that a link leads to, if that is the sandbox's own."""
+    is_followable = entry.type == "link" and entry.details and entry.details.link_type in ("file", "folder")
+    return target if is_followable and (target := _real_path(entry)) and is_writable(target) else None
+
+
+def _upwards(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
