@@ -7,12 +7,15 @@ import atexit
 import gc
 import sys
 import types
+import weakref
 from typing import Any
 
 from firecell_guest._kernel.exiting import flush_files
 
 # A finalizer may use these, and they have none of their own.
 _KEPT = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, str, bytes, int, float)
+
+_watches: list[weakref.ref[types.ModuleType]] = []
 
 
 def finalize_at_exit(folder: str) -> None:
@@ -23,18 +26,14 @@ def finalize_at_exit(folder: str) -> None:
 def _arm(prefix: str) -> None:
     modules = [vars(one) for one in list(sys.modules.values()) if type(one) is types.ModuleType]
     own = [namespace for namespace in modules if str(namespace.get("__file__")).startswith(prefix)]
-    # Python empties `sys.modules` after the last exit handler, once daemon threads can no longer run.
-    sys.modules[f"{__name__}.armed"] = _Finalizer(own)  # type: ignore[assignment]
+    # Python lets go of `__main__` after the last exit handler, when daemon threads have stopped and imports still work.
+    _watches.append(weakref.ref(sys.modules["__main__"], lambda _: _finalize(own)))
 
 
-class _Finalizer:
-    def __init__(self, namespaces: list[dict[str, Any]]) -> None:
-        self._namespaces = namespaces
-
-    def __del__(self) -> None:
-        for namespace in self._namespaces:
-            for name in reversed(list(namespace)):
-                if not (name.startswith("__") or issubclass(type(namespace.get(name)), _KEPT)):
-                    namespace.pop(name, None)
-        gc.collect()
-        flush_files()
+def _finalize(namespaces: list[dict[str, Any]]) -> None:
+    for namespace in namespaces:
+        for name in reversed(list(namespace)):
+            if not (name.startswith("__") or issubclass(type(namespace.get(name)), _KEPT)):
+                namespace.pop(name, None)
+    gc.collect()
+    flush_files()

@@ -57,7 +57,7 @@ class ProcessMachine:
             "disk_mb": shape.disk_mb,
             "processes": shape.processes,
             "open_files": shape.open_files,
-            "binds": list(template.binds),
+            "binds": template.binds,
             "has_data": bool(shape.data),
         }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

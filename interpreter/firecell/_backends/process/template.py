@@ -40,7 +40,9 @@ class Template:
             plan = plan_for_image(self.data_dir, image)
         else:
             plan = _plan_for_host(self.data_dir)
-        self.binds: dict[str, str] = plan["binds"]
+        # A sandbox's own folders must not cover these. The filtered ones that are in no bind are empty stand-ins.
+        self.binds: list[str] = [*plan["binds"]]
+        self.binds += [path for path in plan["filtered"] if not any(map(Path(path).is_relative_to, self.binds))]
         self.run_dir = make_run_dir(data_dir / "run" if data_dir else Path(tempfile.gettempdir()))
         with contextlib.ExitStack() as until_guarded:
             until_guarded.callback(shutil.rmtree, self.run_dir, ignore_errors=True)
