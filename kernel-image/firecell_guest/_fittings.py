@@ -59,7 +59,8 @@ def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool =
     """One tmpfs serves every writable folder, so one limit covers them all."""
     global storage
     size = storage_size(disk_mb) if limits_inodes else f"size={disk_mb}m"
-    _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=755,{size}")
+    # On gVisor a cell could otherwise open the agent's descriptor of it.
+    _linux.mount("tmpfs", STAGING, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, f"mode=711,{size}")
     binds = [path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds]
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
