@@ -11,7 +11,7 @@ from firecell import DiskFull, FirecellError, Forbidden, InvalidRequest, Request
 from oversight_support import ObedientHook, serving, write_config
 from support import TOKEN, Gateway
 
-EVERYTHING = "find ~ /tmp /workspace /var/cache/own -printf '%p %y %m %n\n' | sort"
+EVERYTHING = "find ~ /tmp /workspace /var/cache/own -xdev -printf '%p %y %m %n\n' | sort"
 
 
 def shell(box, script):
