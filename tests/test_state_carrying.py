@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from firecell import SandboxFailed, SnapshotUnusable, VariablesNotCarried
+from firecell import Sandbox, SandboxFailed, SnapshotUnusable, VariablesNotCarried
 from support import stdout_of, wait_for
 
 # Each is some code, and what must be true after it in another sandbox.
@@ -316,3 +316,16 @@ def test_a_death_that_no_cell_has_reported_is_not_hidden_by_a_checkpoint_or_a_fo
                 operation()
         assert box.run("1").state_lost
         box.checkpoints.delete(box.checkpoint())
+
+
+def test_a_kernel_that_stops_itself_only_after_a_snapshot_has_failed_is_continued():
+    with Sandbox(backend="process") as box:
+        box.run("""
+import os, threading, time
+threading.Thread(target=time.sleep, args=[600]).start()
+refused = (n for n in [1])
+os.kill = lambda *arguments, kill=os.kill: time.sleep(0.3) or kill(*arguments)
+""")
+        with pytest.raises(VariablesNotCarried):
+            box.checkpoint()
+        assert box.run("next(refused)", timeout=10).status == "ok"

@@ -16,6 +16,7 @@ from firecell_guest._wire import FrameStream
 from firecell_guest._wire.parcels import HEADER, Part, widen
 
 _STOPPING_S = 2.0
+_RELEASING_S = 0.01
 
 
 async def save(stream: FrameStream, request: dict[str, Any]) -> None:
@@ -39,6 +40,18 @@ async def save(stream: FrameStream, request: dict[str, Any]) -> None:
                     _send_files(host, is_whole=True)
             finally:
                 _continue_all_but(already_stopped)
+                await _release(kernel, already_stopped)
+
+
+async def _release(kernel: socket.socket, already_stopped: set[int]) -> None:
+    """Let the kernel go on, until it has hung up. After an early failure, it may not even have stopped itself yet."""
+    deadline = time.monotonic() + PATIENCE_S
+    with contextlib.suppress(ConnectionError):
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                kernel.send(b".", socket.MSG_DONTWAIT)
+            _continue_all_but(already_stopped)
+            await asyncio.sleep(_RELEASING_S)
 
 
 async def load(stream: FrameStream, request: dict[str, Any]) -> None:
