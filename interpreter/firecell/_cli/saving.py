@@ -10,6 +10,7 @@ from firecell import Execution, FileInfo, FirecellError, Result, Sandbox
 from firecell._cli.out_folder import OutFolder
 from firecell._cli.terminal import note
 from firecell._sdk.produced import ProducedFiles
+from firecell_guest._wire.folders import WORK_FOLDERS
 
 _SUFFIXES = {
     "image/png": ".png",
@@ -19,7 +20,7 @@ _SUFFIXES = {
     "image/svg+xml": ".svg",
 }
 _SPEC_SUFFIXES = {"application/vnd.plotly.": ".plotly.json", "application/vnd.vegalite.": ".vl.json"}
-_SAVED_FOLDERS = ("", "/workspace", "/mnt/data")
+_SAVED_FOLDERS = ("", *WORK_FOLDERS)
 
 
 class Saver:
