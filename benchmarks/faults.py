@@ -3,7 +3,7 @@
     uv run python benchmarks/faults.py
 
 It exits with 1 if anything went wrong. It works in namespaces and on a small disk of its own, and so can harm
-nothing else. docs/performance.md has the method.
+nothing else. docs/performance/speed.md has the method.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     uv run python benchmarks/load.py
 
-It exits with 1 if a target is missed. Run it on an idle machine with 10 GiB free. docs/performance.md has the method.
+It exits with 1 if a target is missed. Run it on an idle machine with 10 GiB free.
+docs/performance/speed.md has the method.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     uv run --group bench python benchmarks/speed.py
 
-It exits with 1 if the `process` backend misses one. Run it on an idle machine. docs/performance.md has the method.
+It exits with 1 if the `process` backend misses one. Run it on an idle machine.
+docs/performance/speed.md has the method.
 """
 
 import argparse

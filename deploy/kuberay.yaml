@@ -1,4 +1,4 @@
-# firecell on Kubernetes, by way of KubeRay. docs/deploy.md says what it needs, and that it has not been run.
+# firecell on Kubernetes, by way of KubeRay. docs/operations/deploy.md says what it needs, and that it has not been run.
 apiVersion: v1
 kind: ConfigMap
 metadata:

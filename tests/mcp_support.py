@@ -18,7 +18,7 @@ PATH = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
 
 
 def manuals_entry(place, **replacements):
-    text = examples("docs/mcp.md", "json")[place]
+    text = examples("docs/clients/mcp.md", "json")[place]
     for old, new in replacements.items():
         text = text.replace(old, new)
     return json.loads(text)["mcpServers"]["firecell"]

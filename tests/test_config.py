@@ -79,7 +79,7 @@ def test_a_gateway_does_not_start_without_the_file_that_it_was_given(tmp_path):
 
 
 def test_the_manuals_example_loads(load):
-    (text,) = examples("docs/limits.md", "toml")
+    (text,) = examples("docs/operations/limits.md", "toml")
     assert load(text).limits.shape_for(Limits()).memory_mb == 1024
 
 

@@ -50,7 +50,7 @@ def test_the_manifests_gateway_gets_a_command_and_a_configuration_that_it_takes(
     assert [arguments.port] == [one["containerPort"] for one in container["ports"]]
     assert [str(arguments.config.parent)] == [one["mountPath"] for one in container["volumeMounts"]]
     (config := tmp_path / "firecell.toml").write_text(by_kind["ConfigMap"]["data"][arguments.config.name])
-    in_the_secret = re.findall(r"--from-literal (\w+)=", (REPOSITORY / "docs/deploy.md").read_text())
+    in_the_secret = re.findall(r"--from-literal (\w+)=", (REPOSITORY / "docs/operations/deploy.md").read_text())
     assert in_the_secret == ["FIRECELL_TOKEN", *load_config(config).cluster.variables()]
     assert f"ray[default]=={by_kind['RayCluster']['spec']['rayVersion']}" in (DEPLOY / "Containerfile").read_text()
 

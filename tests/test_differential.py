@@ -1,6 +1,6 @@
 """A corpus runs in a sandbox and in a stock ipykernel or `python`, and both must agree.
 
-docs/results.md lists the differences that are meant.
+docs/sandboxes/results.md lists the differences that are meant.
 """
 
 import json

@@ -158,7 +158,8 @@ def test_examples_have_no_network_but_their_own_loopback(island, tmp_path):
 
 @pytest.mark.parametrize(("code", "decision"), [("%pip install polars", "hold"), ("1 + 1", "allow")])
 def test_the_manuals_hook_holds_an_install(code, decision):
-    (hook,), question = examples("docs/hooks.md", "python"), json.loads(examples("docs/hooks.md", "json")[0])
+    (hook,) = examples("docs/operations/hooks.md", "python")
+    question = json.loads(examples("docs/operations/hooks.md", "json")[0])
     question["submission"]["code"] = code
     answer = subprocess.check_output([sys.executable, "-c", hook], input=json.dumps(question), text=True)
     assert json.loads(answer)["decision"] == decision

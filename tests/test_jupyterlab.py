@@ -245,7 +245,7 @@ def test_a_person_attaches_to_an_agents_sandbox_from_the_kernel_picker(gateway, 
             notebook.command("application:toggle-left-area")
             notebook.wait_until_idle()
             notebook.page.wait_for_timeout(1000)
-            notebook.page.screenshot(path=REPOSITORY / "docs/jupyterlab.png")
+            notebook.page.screenshot(path=REPOSITORY / "docs/clients/jupyterlab.png")
         notebook.command("notebook:create-console")
         console = notebook.page.locator(".jp-ConsolePanel")
         console.locator(".jp-CodeConsole-banner", has_text="IPython").click(button="right")

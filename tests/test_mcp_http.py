@@ -44,7 +44,7 @@ def entry_for(said, token="YOUR-TOKEN"):
 
 @pytest.fixture(scope="module")
 def served(gateway, tmp_path_factory):
-    (script,) = examples("docs/mcp.md", "sh")
+    (script,) = examples("docs/clients/mcp.md", "sh")
     script = script.replace("8890", "0 --max-sandboxes 2 --hostname cells.example.com")
     with serving(script, tmp_path_factory.mktemp("mcp"), gateway) as (server, said):
         yield server, entry_for(said)

@@ -185,6 +185,6 @@ def test_firecell_run_takes_the_language_from_a_files_name(backend, tmp_path):
 def test_the_manuals_example(backend, monkeypatch):
     monkeypatch.setenv("FIRECELL_DATA_DIR", str(IMAGE_DATA_DIR))
     monkeypatch.setenv("FIRECELL_BACKEND", backend)
-    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/languages.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/sandboxes/languages.md").read_text(), re.DOTALL)
     (example,) = (block for block in blocks if "polyglot" in block)
     exec(example, {})

@@ -18,7 +18,7 @@ from jupyter_support import Client, text_of
 from support import TOKEN, firecell, stdout_of, wait_for
 from tenant_support import SECRET, ask, assert_hidden, client, furnished, handshake, made, new_key, registered_routes
 
-# To add to this is to let a sub-agent do more. docs/tenants.md has the list too.
+# To add to this is to let a sub-agent do more. docs/operations/tenants.md has the list too.
 OPEN_TO_A_SANDBOX_TOKEN = """
     health openapi describe_backend list_sandboxes get_sandbox interrupt_cell restart_kernel resume
     run_cell list_executions get_execution follow_execution get_output get_notebook
