@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from firecell_guest import _linux
-from firecell_guest._agent import changes, watcher
-from firecell_guest._agent.changes import Changes
+from firecell_guest._agent.files import change_hints, changes
+from firecell_guest._agent.files.changes import ChangeReporter
+from firecell_guest._system import linux
 
 
 def full_scan(home):
@@ -32,7 +32,7 @@ def listed(report):
 
 def tracked(home, scenario):
     async def run():
-        tracker = Changes(str(home))
+        tracker = ChangeReporter(str(home))
         try:
             await scenario(tracker)
         finally:
@@ -55,14 +55,14 @@ def regime(request, monkeypatch):
     if request.param != "small":
         monkeypatch.setattr(changes, "MAX_UNWATCHED_ENTRIES", 0)
     if request.param == "no instance":
-        monkeypatch.setattr(_linux, "inotify_init", refuse(errno.EMFILE))
+        monkeypatch.setattr(linux, "inotify_init", refuse(errno.EMFILE))
     if request.param == "few watches":
-        add, luck = _linux.inotify_add_watch, random.Random(0)
+        add, luck = linux.inotify_add_watch, random.Random(0)
         monkeypatch.setattr(
-            _linux, "inotify_add_watch", lambda *given: (add if luck.random() < 0.6 else refuse(errno.ENOSPC))(*given)
+            linux, "inotify_add_watch", lambda *given: (add if luck.random() < 0.6 else refuse(errno.ENOSPC))(*given)
         )
     if request.param == "lost track":
-        monkeypatch.setattr(watcher, "_MAX_HINTS", 2)
+        monkeypatch.setattr(change_hints, "_MAX_HINTS", 2)
 
 
 def meddle(home, luck, written):

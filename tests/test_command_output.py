@@ -20,7 +20,7 @@ from firecell._commands.watching import watch_folder
 from firecell._core.turns import Gate
 from firecell._models.commands import WatchQuery
 from firecell._oversight.masking import MASK, Masker
-from firecell_guest._commands.log import FULL_CREDIT_S, Log
+from firecell_guest._agent.commands.log import FULL_CREDIT_S, CommandLog
 from firecell_guest._wire import Frame, FrameStream, Kind, encode
 
 SECRET = b"hunter2"
@@ -29,7 +29,7 @@ WRITES = st.tuples(st.sampled_from([b"1", b"2"]), st.binary(min_size=1, max_size
 
 @given(st.lists(WRITES | st.sampled_from(["read", "wait"]), max_size=60))
 def test_a_log_is_bounded_and_drops_only_for_a_reader_without_credit(steps):
-    log, written, has_run_out = Log(kept_bytes=1000), [], False
+    log, written, has_run_out = CommandLog(kept_bytes=1000), [], False
     place = log.join(0)
     for step in steps:
         if step == "read":
@@ -50,7 +50,7 @@ def test_a_log_is_bounded_and_drops_only_for_a_reader_without_credit(steps):
 
 def test_a_log_waits_for_a_reader_whose_stream_broke_but_not_for_ever():
     for is_back_in_time in (True, False):
-        log = Log(kept_bytes=1)
+        log = CommandLog(kept_bytes=1)
         log.leave(log.join(0), may_return=True)
         log.add(b"1", b"kept")
         log.charge(FULL_CREDIT_S / 2 if is_back_in_time else FULL_CREDIT_S)

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from firecell_guest import _cores
+from firecell_guest._system import cpu_topology
 from support import stdout_of, wait_for
 
 NAMES = """
@@ -64,8 +64,8 @@ def test_every_count_of_cores_agrees_with_the_limit(new_box, backend, cpus):
 
 
 def test_cores_are_described_as_linux_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(_cores, "CPU_FOLDER", str(tmp_path / "absent"))
-    _cores.describe(str(tmp_path), [40, 0, 1, 2, 5])
+    monkeypatch.setattr(cpu_topology, "CPU_FOLDER", str(tmp_path / "absent"))
+    cpu_topology.write_cpu_folder(str(tmp_path), [40, 0, 1, 2, 5])
     assert (tmp_path / "online").read_text() == "0-2,5,40\n"
     assert (tmp_path / "cpu5/topology/package_cpus").read_text() == "00000100,00000027\n"
 

@@ -24,7 +24,7 @@ from firecell._core.effects import Effects
 from firecell._core.files import Changes
 from firecell._core.spool import Disk, Spool
 from firecell._core.turns import Floor
-from firecell_guest._languages.dialects import Bash
+from firecell_guest._agent.languages.adapters import Bash
 from oversight_support import ObedientHook, executions, serving, write_config
 from restart_support import Site
 from support import file_exists, wait_for

@@ -22,10 +22,10 @@ LIST_WITH_SUBMOUNT = """
 import sys
 from pathlib import Path
 from firecell._data.folder import FolderOrigin
-from firecell_guest import _linux
+from firecell_guest._system import linux
 from firecell_guest._jail.namespaces import enter_user_namespace
-enter_user_namespace(0, _linux.CLONE_NEWNS)
-_linux.bind('secrets', 'set/a mount')
+enter_user_namespace(0, linux.CLONE_NEWNS)
+linux.bind('secrets', 'set/a mount')
 print(*sorted(f'{path}:{entry.kind}' for path, entry in FolderOrigin(Path('set'), []).entries()), sep=',')
 """
 

@@ -17,7 +17,7 @@ from firecell._config.log import LogSection
 from firecell._models.audit import AuditEntry
 from firecell._models.executions import FileChange, Process
 from firecell._oversight.env_masking import EnvMasker, masker_of
-from firecell_guest._kernel.starts import shortened
+from firecell_guest._kernel.process_reports import shortened
 from jupyter_support import Client
 from network_support import Web, serving
 from oversight_support import executions, write_config

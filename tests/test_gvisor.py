@@ -52,9 +52,9 @@ while not os.path.exists('by-thread'): time.sleep(0.01)
 """
 MOUNT_IN_JAIL = """
 import os, sys
-from firecell_guest import _linux
-_linux.setns(os.open(sys.argv[1], os.O_RDONLY), _linux.CLONE_NEWNS)
-_linux.mount('tmpfs', sys.argv[2], 'tmpfs', 0, 'size=20m')
+from firecell_guest._system import linux
+linux.setns(os.open(sys.argv[1], os.O_RDONLY), linux.CLONE_NEWNS)
+linux.mount('tmpfs', sys.argv[2], 'tmpfs', 0, 'size=20m')
 """
 
 

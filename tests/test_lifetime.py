@@ -119,9 +119,9 @@ enter_user_namespace(1000, 0)
 with open('/proc/sys/user/max_user_namespaces', 'w') as setting: setting.write('0')
 """
 FORBID_BY_SECCOMP = """
-from firecell_guest import _linux
+from firecell_guest._system import linux
 from firecell_guest._jail import seccomp
-_linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
+linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
 seccomp.install(seccomp.compile_filter())
 """
 

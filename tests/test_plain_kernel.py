@@ -79,7 +79,7 @@ def test_a_start_up_variable_holds_in_every_kernel_of_the_sandbox(new_box):
 
 
 def test_an_ordinary_variable_costs_no_cold_start(new_box):
-    code = "from firecell_guest._packages.cold import START; print(START.is_cold)"
+    code = "from firecell_guest._interpreter.startup import START; print(START.is_cold)"
     with new_box(env={"LANGCHAIN_API_KEY": "k", "TZ": "UTC", "MPLBACKEND": "agg", "PYTHONUNBUFFERED": "1"}) as box:
         assert stdout_of(box, code) == "False"
 

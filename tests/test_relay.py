@@ -30,10 +30,11 @@ from firecell._models.files import all_entries
 from firecell._models.sandboxes import Limits
 from firecell._oversight.overseer import Overseer
 from firecell._oversight.services import Oversight
-from firecell_guest._agent.channels import Channels
-from firecell_guest._agent.spawn import ipc_endpoints
+from firecell_guest._agent.kernels.channels import Channels
+from firecell_guest._agent.kernels.spawn import ipc_endpoints
 from firecell_guest._kernel.app import PORTS
-from firecell_guest._wire import Frame, Kind, Link, encode
+from firecell_guest._wire import Frame, Kind, encode
+from firecell_guest._wire.link import Link
 
 
 def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from firecell_guest._wire import MAX_FRAME_BYTES, MAX_PARTS, Decoder, Frame, Kind, Ledger, WireError, encode
-from firecell_guest._wire.ledger import WINDOW_BYTES
+from firecell_guest._wire import MAX_FRAME_BYTES, MAX_PARTS, Decoder, Frame, Kind, WireError, encode
+from firecell_guest._wire.ledger import WINDOW_BYTES, Ledger
 
 frames = st.builds(
     Frame, st.sampled_from(Kind), st.lists(st.binary(max_size=40), max_size=6), st.integers(0, 2**64 - 1)

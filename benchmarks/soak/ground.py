@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from rows.servers import TOKEN, environment
 
-from firecell_guest import _fittings, _linux
+from firecell_guest._system import guest_setup, linux
 
 PORT = 8888
 POOL = 2
@@ -31,7 +31,7 @@ def enter_namespaces():
         options = [*rights, "--mount", "--net", "--pid", "--mount-proc", "--kill-child=SIGTERM"]
         os.execvp("unshare", ["unshare", *options, *sys.orig_argv])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _fittings.raise_loopback()
+    guest_setup.bring_up_loopback()
 
 
 def wait_for(condition, what):
@@ -55,7 +55,7 @@ class Ground:
 
     def __enter__(self):
         self.disk.mkdir()
-        _linux.mount("tmpfs", str(self.disk), "tmpfs", 0, f"size={_DISK_MB}m")
+        linux.mount("tmpfs", str(self.disk), "tmpfs", 0, f"size={_DISK_MB}m")
         return self
 
     def __exit__(self, *_):

@@ -36,7 +36,8 @@ os.environ.update(
     FIRECELL_FIRECRACKER_DIR="/srv/firecracker",
     PYTHONPATH=":".join(SOURCES),
 )
-subprocess.run(["python", "-c", "from firecell_guest._fittings import raise_loopback; raise_loopback()"], check=True)
+loopback = "from firecell_guest._system.guest_setup import bring_up_loopback; bring_up_loopback()"
+subprocess.run(["python", "-c", loopback], check=True)
 subprocess.run(["modprobe", "kvm_amd"], check=True)
 command = subprocess.Popen(["bash", "-e", "/opt/firecell/command"], cwd="/srv/project")
 # Orphans become this process's children, and the tests count those that are left.

@@ -46,7 +46,7 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
 
 def code_archive(plan: object, **more_files: bytes) -> bytes:
     """The guest's code and its plan, as a tar archive that is the same for the same files."""
-    sources = sorted([*GUEST_PACKAGE.rglob("*.py"), *GUEST_PACKAGE.glob("_languages/setup.*")])
+    sources = sorted([*GUEST_PACKAGE.rglob("*.py"), *GUEST_PACKAGE.glob("_agent/languages/setup.*")])
     files = {str(file.relative_to(GUEST_PACKAGE.parent)): file.read_bytes() for file in sources}
     files |= {**more_files, "plan.json": json.dumps(plan).encode()}
     with io.BytesIO() as packed:

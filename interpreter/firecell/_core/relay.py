@@ -13,7 +13,8 @@ from firecell._backends.base import Machine
 from firecell._backends.door import ANSWER_S, Reply, decode, only_part, open_stream
 from firecell._core.messages import Message, parse_message
 from firecell._errors import SandboxFailed
-from firecell_guest._wire import Frame, Kind, Link, WireError
+from firecell_guest._wire import Frame, Kind, WireError
+from firecell_guest._wire.link import Link
 
 Model = TypeVar("Model")
 

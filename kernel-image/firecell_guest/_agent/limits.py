@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from firecell_guest import _root
-from firecell_guest._account import HOME
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._system.user import as_root
+from firecell_guest._wire.folders import HOME
 
 # A limit on processes counts threads, those of the agent and of an idle kernel included.
 OWN_THREADS = 9
@@ -29,7 +29,7 @@ _FULL_BYTES = 2**16
 
 
 @dataclass
-class Limits:
+class ProcessLimits:
     """A virtual machine has these defaults until it is woken, so that one snapshot serves all limits."""
 
     processes: int = 32_768
@@ -48,13 +48,13 @@ class Limits:
         self.processes = request.get("processes", self.processes)
         self.open_files = request.get("open_files", self.open_files)
         if kernel_pid and "open_files" in request:
-            with _root.as_root(), contextlib.suppress(ProcessLookupError):
+            with as_root(), contextlib.suppress(ProcessLookupError):
                 if resource.prlimit(kernel_pid, resource.RLIMIT_NOFILE)[1] != self.open_files:
                     resource.prlimit(kernel_pid, resource.RLIMIT_NOFILE, (self.open_files, self.open_files))
 
 
-class Gauges:
-    def __init__(self, limits: Limits, machine: VirtualMachine | None) -> None:
+class LimitMonitor:
+    def __init__(self, limits: ProcessLimits, machine: VirtualMachine | None) -> None:
         self._limits = limits
         self._machine = machine
         self._kernel_pid = 0

@@ -8,18 +8,18 @@ import selectors
 import signal
 import socket
 
-from firecell_guest._account import HOME
 from firecell_guest._agent import usage
-from firecell_guest._agent.files import Files
-from firecell_guest._agent.limits import Limits
+from firecell_guest._agent.contexts import Contexts
+from firecell_guest._agent.files.service import FileService
+from firecell_guest._agent.kernels.spawn import KernelProcess, spawn_kernel
+from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
-from firecell_guest._agent.ports import Ports
-from firecell_guest._agent.relay import Relay
-from firecell_guest._agent.spawn import KernelProcess, spawn_kernel
+from firecell_guest._agent.network.ingress import IngressService
 from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
+from firecell_guest._wire.folders import HOME
 
 
-def run_agent(door: socket.socket, limits: Limits, machine: VirtualMachine | None = None) -> None:
+def run_agent(door: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None) -> None:
     """Serve the listening socket `door` until the sandbox is killed."""
     if os.getpid() != 1:
         raise RuntimeError("the agent signals every process that it can see, so it runs only as PID 1 of a sandbox")
@@ -34,12 +34,12 @@ def run_agent(door: socket.socket, limits: Limits, machine: VirtualMachine | Non
 async def _serve(
     door: socket.socket,
     kernel: KernelProcess,
-    limits: Limits,
+    limits: ProcessLimits,
     machine: VirtualMachine | None,
     selector: selectors.BaseSelector,
 ) -> None:
-    files = Files(HOME)
-    relay = Relay(kernel, files.calls, machine, limits)
+    files = FileService(HOME)
+    relay = Contexts(kernel, files.calls, machine, limits)
     streams: set[FrameStream] = set()
 
     async def hang_up(stream: FrameStream, request: object) -> None:
@@ -56,7 +56,7 @@ async def _serve(
     services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
     services |= relay.commands.services
     services["connection"] = relay.outlet.serve
-    services["port"] = Ports(relay.outlet.listens_on).serve
+    services["port"] = IngressService(relay.outlet.listens_on).serve
     services |= {"context": relay.serve_context, "check_context": relay.check_context}
     services["usage"] = usage.serve
 

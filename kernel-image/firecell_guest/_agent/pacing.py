@@ -16,6 +16,6 @@ async def paced(steps: Iterable[Step]) -> AsyncIterator[Step]:
             await asyncio.sleep(0)
 
 
-async def work_through(steps: Iterable[object]) -> None:
+async def run_paced(steps: Iterable[object]) -> None:
     async for _ in paced(steps):
         pass

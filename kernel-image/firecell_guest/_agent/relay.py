@@ -1,138 +1,127 @@
-"""A sandbox's kernels: the first, and one for each further context. Each has a line of its own to the host."""
+"""The agent's end of one kernel's relay: it carries the kernel's messages and answers the host's calls."""
 
 import asyncio
-import contextlib
-import functools
-import os
-import signal
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-import zmq
+from firecell_guest._agent.kernels.base import ManagedKernel
+from firecell_guest._agent.limits import LimitMonitor
+from firecell_guest._agent.process_tracker import ProcessTracker
+from firecell_guest._agent.replay import ReplayingLink
+from firecell_guest._wire import Frame, FrameStream, Kind
 
-from firecell_guest._agent import leavings
-from firecell_guest._agent.kernel import Kernel
-from firecell_guest._agent.limits import Gauges, Limits
-from firecell_guest._agent.line import Call, Line
-from firecell_guest._agent.machine import VirtualMachine
-from firecell_guest._agent.outlet import Outlet
-from firecell_guest._agent.processes import ProcessTracker
-from firecell_guest._agent.python_kernel import PythonKernel
-from firecell_guest._agent.spawn import KernelProcess, confine, spawn_kernel
-from firecell_guest._commands.service import Commands
-from firecell_guest._wire import FrameStream, Kind
+CallHandler = Callable[[], Awaitable[object]]
 
 
-class Relay:
+class KernelRelay:
     def __init__(
         self,
-        first_kernel: KernelProcess,
-        more_calls: Mapping[str, Call],
-        machine: VirtualMachine | None,
-        limits: Limits,
+        start_kernel: Callable[["KernelRelay"], ManagedKernel],
+        gauges: LimitMonitor,
+        processes: ProcessTracker,
+        list_files: Callable[[], Awaitable[Any]],
     ) -> None:
-        self._limits = limits
-        self._machine = machine
-        self._more_calls = {"take_peak_memory": self._take_peak_memory, **more_calls}
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self.commands = Commands(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
-        self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
-        self._further: dict[str, Line] = {}
-        self._first = first = self._new_line(self._python_kernel)
-        first.kernel = self._python_kernel(first, process=first_kernel)
-        self.serve = first.serve
-        self.outlet = Outlet(first.link.announce_connection)
-        first.orders["forwards"] = lambda order: self.outlet.open_forwards(order["ports"])
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
-        self._reap()
+        self.kernel: ManagedKernel | None = None
+        self.link = ReplayingLink(self._on_frame, self._interrupt, self.kill_kernel)
+        self.link.on_clients_cell = processes.watch
+        self.orders: dict[str, Callable[[dict[str, Any]], None]] = {
+            "interrupt": lambda _: self._interrupt(),
+            "cell": lambda _: self._begin_cell(),
+        }
+        self.calls: dict[str, CallHandler] = {
+            "await_kernel": self._await_kernel,
+            "is_settled": self._is_settled,
+            "start_kernel": self._revive_kernel,
+            "kill_kernel": self.kill_kernel,
+            "recall": self.link.recall,
+            "repeat_cell": self.link.repeat_cell,
+            "list_changes": self._list_changes,
+        }
+        self._start_kernel = start_kernel
+        self._gauges = gauges
+        self._processes = processes
+        self._list_files = list_files
+        self._epoch: str | None = None
+        self._carrier: asyncio.Task[Any] | None = None
+        self._answering: set[asyncio.Task[None]] = set()
 
-    async def serve_context(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        """A further context's relay. Its kernel starts when the host calls for one."""
-        name = request["id"]
-        if (line := self._further.get(name)) is None:
-            plan = {"language": request["language"], "cwd": request["cwd"], "environment": {}}
-            line = self._further[name] = self._new_line(functools.partial(self._further_kernel, plan))
-            line.orders["environment"] = lambda order: plan.update(environment=order["variables"])
-            line.calls["remove"] = functools.partial(self._remove, name)
-        await line.serve(stream, request)
+    @property
+    def living_kernel(self) -> ManagedKernel | None:
+        return self.kernel if self.kernel and not self.kernel.ended else None
 
-    async def check_context(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        """Say whether such a context can start, and make its folder."""
-        reply: dict[str, object] = {}
-        if request["language"] != "python":
-            from firecell_guest._languages.specs import find_spec
+    async def serve(self, stream: FrameStream, request: dict[str, Any]) -> None:
+        """Carry the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
+        previous, self._carrier = self._carrier, asyncio.current_task()
+        if previous is not None and previous.cancel():
+            await asyncio.wait([previous])
+        if self._epoch not in (None, request["epoch"]):
+            self.link.start_over()
+        self._epoch = request["epoch"]
+        await stream.write_json(Kind.REPLY, {"value": self.link.received})
+        await self.link.carry(stream, request["received"])
 
-            if find_spec(request["language"]) is None:
-                reply["error"] = {"code": "language", "message": ""}
-        if not reply:
+    async def wake(self, is_copy: bool) -> bool:
+        """In a restored machine. False if it has no kernel."""
+        # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
+        self.link.start_over()
+        kernel = self.living_kernel
+        return kernel is not None and (not is_copy or await kernel.renew())
+
+    async def kill_kernel(self) -> None:
+        if self.kernel:
+            await self.kernel.kill()
+
+    async def _await_kernel(self) -> None:
+        if self.kernel:
+            await self.kernel.ready()
+
+    async def _is_settled(self) -> bool:
+        await self._await_kernel()
+        return self.kernel is None or self.kernel.is_settled
+
+    async def _revive_kernel(self) -> None:
+        if self.living_kernel is None:
+            self.link.note_new_kernel()
             try:
-                os.makedirs(request["cwd"], exist_ok=True)
-                os.stat(os.path.join(request["cwd"], "."))
+                self.kernel = self._start_kernel(self)
             except OSError as error:
-                reply["error"] = {"code": "cwd", "message": error.strerror}
-        await stream.write_json(Kind.REPLY, reply)
+                # The other kernels may hold all the processes that the sandbox is allowed.
+                cause = f"A kernel could not be started: {error.strerror}."
+                ending = {"type": "kernel_ended", "exit_code": 1, "out_of_memory": False, "cause": cause}
+                self.link.send(Kind.EVENT, [json.dumps(ending).encode()])
+        await self._await_kernel()
 
-    async def wake(self, stream: FrameStream, request: dict[str, Any]) -> None:
-        """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
-        assert self._machine
-        self._machine.renew(request)
-        self.outlet.cut_all()
-        kernel = self._first.living_kernel
-        self._limits.take(request, kernel.pid if kernel else None)
-        has_kernels = [await line.wake(request["is_copy"]) for line in self._lines()]
-        await stream.write_json(Kind.REPLY, {"value": has_kernels[0]})
+    async def _list_changes(self) -> object:
+        """The limits that were met and the processes come with the files, to spare each cell a round trip."""
+        return {"limits_hit": self._gauges.end(), **self._processes.take(), **await self._list_files()}
 
-    def _lines(self) -> list[Line]:
-        return [self._first, *self._further.values()]
+    def _interrupt(self) -> None:
+        if self.kernel:
+            self.kernel.interrupt()
 
-    def _kernel_pids(self) -> list[int]:
-        return [line.kernel.pid for line in self._lines() if line.kernel]
+    def _begin_cell(self) -> None:
+        self._processes.watch()
+        self._gauges.begin(self.kernel.pid if self.kernel else 0)
 
-    def _is_running_code(self) -> bool:
-        return any(line.link.is_running_code for line in self._lines())
-
-    def _new_line(self, start_kernel: Callable[[Line], Kernel]) -> Line:
-        gauges = Gauges(self._limits, self._machine)
-        line = Line(start_kernel, gauges, self._processes, self._more_calls["list_changes"])
-        line.calls = self._more_calls | line.calls
-        return line
-
-    def _python_kernel(self, line: Line, cwd: str | None = None, process: KernelProcess | None = None) -> Kernel:
-        spawn = functools.partial(spawn_kernel, self._limits, self._machine, cwd)
-        end_processes = functools.partial(self._end_processes, line)
-        return PythonKernel(process or spawn(), self._context, line.link, self._machine, end_processes, spawn, cwd)
-
-    def _further_kernel(self, plan: dict[str, Any], line: Line) -> Kernel:
-        if plan["language"] == "python":
-            return self._python_kernel(line, plan["cwd"])
-        from firecell_guest._languages.kernel import ForeignKernel
-        from firecell_guest._languages.launch import launch
-
-        launched = launch(plan["language"], plan["cwd"], plan["environment"], self._limits, self._machine)
-        end_processes = functools.partial(self._end_processes, line)
-        return ForeignKernel(launched, self._context, line.link, self._machine, end_processes)
-
-    def _end_processes(self, line: Line, kernel_pid: int) -> None:
-        """With the first kernel goes all that is no other kernel's, and no running command's."""
-        if line is self._first:
-            others = {kernel.pid for one in self._further.values() if (kernel := one.living_kernel)}
-            leavings.kill_all_but(others | self.commands.sessions())
+    def _on_frame(self, frame: Frame) -> None:
+        if frame.kind is Kind.MESSAGE:
+            self.link.note_message()
+            if self.kernel:
+                self.kernel.send(frame.parts[0], frame.parts[1:])
+        elif frame.kind is Kind.EVENT:
+            # Not a task: the signal must land before any message that follows it.
+            self.link.note_order(order := json.loads(frame.parts[0]))
+            if obey := self.orders.get(order["type"]):
+                obey(order)
         else:
-            leavings.kill_family(kernel_pid)
+            task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
 
-    async def _remove(self, name: str) -> None:
-        if line := self._further.get(name):
-            await line.kill_kernel()
-            self._further.pop(name, None)
-
-    async def _take_peak_memory(self) -> int:
-        assert self._machine
-        return self._machine.take_peak_memory()
-
-    def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while (child := os.wait4(-1, os.WNOHANG))[0]:
-                self.commands.reaped(child[0], os.waitstatus_to_exitcode(child[1]), child[2])
-                for line in self._lines():
-                    if line.kernel and child[0] == line.kernel.pid:
-                        line.kernel.reaped(os.waitstatus_to_exitcode(child[1]))
+    async def _answer(self, call: dict[str, Any]) -> None:
+        try:
+            outcome = {"value": await self.calls[call["name"]]()}
+        except Exception as error:
+            outcome = {"error": {"code": type(error).__name__, "message": str(error)}}
+        self.link.send(Kind.REPLY, [json.dumps({"id": call["id"], **outcome}).encode()])

@@ -5,8 +5,8 @@ import contextlib
 import os
 import time
 
-from firecell_guest._account import HOME
 from firecell_guest._wire import FrameStream, Kind
+from firecell_guest._wire.folders import HOME
 
 # Linux counts CPU time in hundredths of a second, so a rate needs a span to be read over.
 _SPAN_S = 0.1

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.records import Writer
+from firecell_guest._carry.records import RecordWriter
 
 _LARGE_BYTES = 2**16
 
 
-class Arrays:
-    def __init__(self, writer: Writer, variables: Iterable[object]) -> None:
+class ArrayReducer:
+    def __init__(self, writer: RecordWriter, variables: Iterable[object]) -> None:
         self._writer = writer
         # Only variables stay views. pandas has its own account of shared memory, which a pickle loses.
         arrays = {id(value): value for value in variables if type(value) is np.ndarray}

@@ -7,10 +7,9 @@ import stat
 import tarfile
 from collections.abc import Iterator
 
-from firecell_guest._account import UID
-from firecell_guest._agent.names import is_partial
-from firecell_guest._carry.sending import Sender
-from firecell_guest._long_paths import reach
+from firecell_guest._carry.sending import ChunkSender
+from firecell_guest._system.paths import is_partial, short_path
+from firecell_guest._system.user import UID
 from firecell_guest._wire.folders import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
 
 _TYPES = {
@@ -26,7 +25,7 @@ ROOT_MARK = "firecell: this folder is /"
 class Packer:
     """A lenient packer passes over what it cannot read. Modes may be changed for a while only if nothing else runs."""
 
-    def __init__(self, sender: Sender, is_lenient: bool, may_unlock: bool) -> None:
+    def __init__(self, sender: ChunkSender, is_lenient: bool, may_unlock: bool) -> None:
         self._sender = sender
         self._is_lenient = is_lenient
         self._may_unlock = may_unlock
@@ -63,7 +62,7 @@ class Packer:
         while waiting:
             path = waiting.pop()
             try:
-                with reach(path) as near:
+                with short_path(path) as near:
                     # A Python environment that is installed here is mounted from another device.
                     if (status := os.lstat(near)).st_dev == device and stat.S_IFMT(status.st_mode) in _TYPES:
                         self._unlock(path, status)
@@ -126,7 +125,7 @@ class Packer:
 
 
 def _set_mode(path: str, mode: int) -> None:
-    with reach(path) as near:
+    with short_path(path) as near:
         os.chmod(near, mode)
 
 

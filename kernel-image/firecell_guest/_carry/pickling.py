@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from firecell_guest._account import WRITABLE_FOLDERS
 from firecell_guest._carry import arrays, iterators, rebuild
-from firecell_guest._carry.records import Writer
+from firecell_guest._carry.records import RecordWriter
+from firecell_guest._wire.folders import WRITABLE_FOLDERS
 
 # What these packages pickle is known to load again, unless a class of theirs was never meant for it.
 _PLAIN_PACKAGES = {
@@ -67,12 +67,12 @@ _CachedFunction = type(functools.cache(len))
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """`is_plain` stays true while there is no reason to doubt that the pickles will load."""
 
-    def __init__(self, writer: Writer, shell: Any, variables: Iterable[object]) -> None:
+    def __init__(self, writer: RecordWriter, shell: Any, variables: Iterable[object]) -> None:
         super().__init__(writer, protocol=5)
         self.is_plain = True
         self._namespace = shell.user_global_ns
         self._by_type: dict[type, Callable[[Any], Any] | None] = {
-            np.ndarray: arrays.Arrays(writer, variables).reduce,
+            np.ndarray: arrays.ArrayReducer(writer, variables).reduce,
             types.FunctionType: self._reduce_function,
             types.CellType: _reduce_cell,
             types.CodeType: _reduce_code,

@@ -18,7 +18,7 @@ _HEADER = struct.Struct(">?Q")  # whether it is an array's, and its size
 _PIECE_BYTES = 2**20
 
 
-class Writer:
+class RecordWriter:
     def __init__(self, send: Callable[[bytes | memoryview], None]) -> None:
         self._send = send
         self._arrays = 0
@@ -37,7 +37,7 @@ class Writer:
         return self._arrays
 
 
-class Reader:
+class RecordReader:
     def __init__(self, stream: io.BufferedReader) -> None:
         self._stream = stream
         self._arrays = 0

@@ -7,12 +7,12 @@ from typing import BinaryIO
 from firecell_guest._wire.parcels import HEADER, Part
 
 # The host gives up sooner. This only frees a guest whose host hangs.
-PATIENCE_S = 120.0
+HOST_TIMEOUT_S = 120.0
 _BATCH_BYTES = 2**17
 _PIECE_BYTES = 2**24
 
 
-class Sender:
+class ChunkSender:
     def __init__(self, host: socket.socket, part: Part) -> None:
         self._host = host
         self._part = part
@@ -46,12 +46,12 @@ class Sender:
         self._batch.clear()
 
 
-def report(host: socket.socket, **fields: object) -> None:
+def send_report(host: socket.socket, **fields: object) -> None:
     text = json.dumps(fields).encode()
     host.sendall(HEADER.pack(Part.REPORT, len(text)) + text)
 
 
-def brief(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return printable(f"{type(error).__name__}: {error}")
 
 

@@ -12,17 +12,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from firecell_guest._account import HOME
-from firecell_guest._carry import rebuild, surroundings
+from firecell_guest._carry import interpreter_state, rebuild
 from firecell_guest._carry.pickling import Pickler
-from firecell_guest._carry.records import Reader, Writer
-from firecell_guest._carry.sending import PATIENCE_S, Sender, brief, printable, report
-from firecell_guest._carry.unpacking import Unpacked
-from firecell_guest._kernel.identity import renew_randomness
-from firecell_guest._kernel.recipes import WARM_NAMES
-from firecell_guest._packages.cold import START
+from firecell_guest._carry.records import RecordReader, RecordWriter
+from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, printable, send_report
+from firecell_guest._carry.unpacking import UnpackedArchive
+from firecell_guest._interpreter.image_warm_up import WARM_UP_VARIABLES
+from firecell_guest._interpreter.randomness import renew_randomness
+from firecell_guest._interpreter.startup import START
 from firecell_guest._packages.imports import INSTALLED
 from firecell_guest._results.quiet import quietly
+from firecell_guest._wire.folders import HOME
 from firecell_guest._wire.parcels import Part
 
 _MAX_REFUSALS = 1000
@@ -36,7 +36,7 @@ _SHELLS_OWN = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ipython
 def save(shell: Any, request: dict[str, Any]) -> None:
     with _unless_abandoned(), _streams(request["address"]) as (agent, host):
         # Before any fork, which reseeds `random`.
-        around = surroundings.capture(shell)
+        around = interpreter_state.capture(shell)
         with _threads_still() as is_saver:
             if is_saver:
                 try:
@@ -50,40 +50,40 @@ def save(shell: Any, request: dict[str, Any]) -> None:
 
 def load(shell: Any, request: dict[str, Any]) -> None:
     with _unless_abandoned(), _streams(request["address"]) as (_, host), host.makefile("rb") as stream:
-        report(host, python=sys.implementation.cache_tag)
+        send_report(host, python=sys.implementation.cache_tag)
         name = None
         try:
             sizes = {HOME: request["home_bytes"], "/": request["rest_bytes"]}
-            archives = [Unpacked(stream, size, root) for root, size in sizes.items() if size]
+            archives = [UnpackedArchive(stream, size, root) for root, size in sizes.items() if size]
             if not request.get("has_variables", True):
-                report(host)
+                send_report(host)
                 return
-            unpickler = pickle.Unpickler(Reader(stream))
+            unpickler = pickle.Unpickler(RecordReader(stream))
             around, names = unpickler.load()
             if archives and around.get("is_cold") and not START.is_cold:
-                report(host, wants_new_kernel=True)
+                send_report(host, wants_new_kernel=True)
                 return
-            surroundings.restore_before_variables(shell, around)
+            interpreter_state.restore_before_variables(shell, around)
             for name in names:
                 shell.user_ns[name] = unpickler.load()
             name = None
-            for deleted in WARM_NAMES.difference(names):
+            for deleted in WARM_UP_VARIABLES.difference(names):
                 shell.user_ns.pop(deleted, None)
-            surroundings.restore_after_variables(shell, around)
+            interpreter_state.restore_after_variables(shell, around)
             # Imports and variables run code as they load, which may have started a log or a cache afresh.
             if any(archive.spoilt_files() for archive in archives):
-                report(host, wants_files_again=True)
+                send_report(host, wants_files_again=True)
                 for archive in archives:
                     archive.mend(stream)
             if request["is_copy"]:
                 renew_randomness()
         except BaseException as error:
             if name is None:
-                report(host, error=brief(error))
+                send_report(host, error=describe_error(error))
             else:
-                report(host, refused={printable(name): f"it does not load again: {brief(error)}"})
+                send_report(host, refused={printable(name): f"it does not load again: {describe_error(error)}"})
         else:
-            report(host)
+            send_report(host)
         finally:
             rebuild.BULK.clear()
 
@@ -100,7 +100,7 @@ def _streams(address: str) -> Iterator[tuple[socket.socket, socket.socket]]:
         agent.connect(f"\0{address}")
         _, descriptors, _, _ = socket.recv_fds(agent, 1, 1, socket.MSG_CMSG_CLOEXEC)
         with socket.socket(fileno=descriptors[0]) as host:
-            host.settimeout(PATIENCE_S)
+            host.settimeout(HOST_TIMEOUT_S)
             agent.recv(1)
             yield agent, host
 
@@ -157,8 +157,8 @@ def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: l
         and printable(name) not in skip
         and not (name in left_behind and left_behind[name] is value)
     }
-    sender = Sender(host, Part.VARIABLES)
-    pickler = Pickler(Writer(sender.write), shell, variables.values())
+    sender = ChunkSender(host, Part.VARIABLES)
+    pickler = Pickler(RecordWriter(sender.write), shell, variables.values())
     pickler.dump((around, list(variables)))
     for place, (name, value) in enumerate(variables.items()):
         try:
@@ -166,10 +166,10 @@ def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: l
         except (Exception, SystemExit) as error:
             del pickler
             rest = list(variables.items())[place + 1 :]
-            report(host, refused={printable(name): _reason(error), **_refusals(shell, rest)})
+            send_report(host, refused={printable(name): _reason(error), **_refusals(shell, rest)})
             return False
     sender.flush()
-    report(host, is_plain=pickler.is_plain and not INSTALLED.replaced(), python=sys.implementation.cache_tag)
+    send_report(host, is_plain=pickler.is_plain and not INSTALLED.replaced(), python=sys.implementation.cache_tag)
     return True
 
 
@@ -178,7 +178,7 @@ def _refusals(shell: Any, variables: list[tuple[str, object]]) -> dict[str, str]
     refused: dict[str, str] = {}
     for name, value in variables:
         try:
-            Pickler(Writer(lambda _: None), shell, ()).dump(value)
+            Pickler(RecordWriter(lambda _: None), shell, ()).dump(value)
         except (Exception, SystemExit) as error:
             if len(refused) < _MAX_REFUSALS:
                 refused[printable(name)] = _reason(error)
@@ -186,4 +186,4 @@ def _refusals(shell: Any, variables: list[tuple[str, object]]) -> dict[str, str]
 
 
 def _reason(error: BaseException) -> str:
-    return printable(str(error)) if isinstance(error, pickle.PicklingError | TypeError) else brief(error)
+    return printable(str(error)) if isinstance(error, pickle.PicklingError | TypeError) else describe_error(error)

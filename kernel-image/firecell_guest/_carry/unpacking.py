@@ -9,12 +9,12 @@ from decimal import Decimal
 from typing import Any
 
 from firecell_guest._carry.packing import ROOT_MARK
-from firecell_guest._long_paths import reach
+from firecell_guest._system.paths import short_path
 
 _PIECE_BYTES = 2**18
 
 
-class Section:
+class _Section:
     """The next bytes of a stream, as a file that can only go forward."""
 
     def __init__(self, stream: io.BufferedReader, size: int) -> None:
@@ -45,7 +45,7 @@ class Section:
             size -= file.write(self._buffer[:count])
 
 
-class Unpacked:
+class UnpackedArchive:
     def __init__(self, stream: io.BufferedReader, size: int, root: str) -> None:
         self._size, self._root = size, root
         self._marks = {path: _mark(path) for path in _unpack(stream, size, root)}
@@ -56,10 +56,10 @@ class Unpacked:
     def mend(self, stream: io.BufferedReader) -> None:
         """From the same archive again. Files are written in place, since a module may hold one open."""
         spoilt = self.spoilt_files()
-        section: Any = Section(stream, self._size)
+        section: Any = _Section(stream, self._size)
         for path, member in _members(section, self._root):
             if path in spoilt:
-                with reach(path) as near:
+                with short_path(path) as near:
                     os.makedirs(os.path.dirname(near), exist_ok=True)
                     _write(section, near, member)
                     _stamp(near, member)
@@ -68,7 +68,7 @@ class Unpacked:
 
 def _mark(path: str) -> tuple[int, int] | None:
     try:
-        with reach(path) as near:
+        with short_path(path) as near:
             status = os.lstat(near)
     except OSError:
         return None
@@ -95,10 +95,10 @@ def _members(section: Any, root: str) -> Iterator[tuple[str, tarfile.TarInfo]]:
 
 def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
     """Returns the regular files."""
-    section: Any = Section(stream, size)
+    section: Any = _Section(stream, size)
     folders, files = [], []
     for path, member in _members(section, root):
-        with reach(path) as near:
+        with short_path(path) as near:
             if member.isdir():
                 os.makedirs(near, exist_ok=True)
                 folders.append((path, member))
@@ -109,7 +109,7 @@ def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
                     os.unlink(near)
                 os.symlink(member.linkname, near)
             elif member.islnk():
-                with reach(member.linkname) as first:
+                with short_path(member.linkname) as first:
                     os.link(first, near)
             elif member.isfifo():
                 os.mkfifo(near)
@@ -119,13 +119,13 @@ def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
             _stamp(near, member)
     # Last, and from the inside out, since a folder may be locked and each new entry changes its time.
     for path, member in reversed(folders):
-        with reach(path) as near:
+        with short_path(path) as near:
             _stamp(near, member)
     section.seek(size)
     return files
 
 
-def _write(section: Section, path: str, member: Any) -> None:
+def _write(section: _Section, path: str, member: Any) -> None:
     with open(path, "wb") as file:
         for start, size in member.sparse or [(0, member.size)]:
             file.seek(start)

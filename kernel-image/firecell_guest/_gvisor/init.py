@@ -6,9 +6,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from firecell_guest import _cores, _data, _fittings, _linux, _root
-from firecell_guest._account import HOME
-from firecell_guest._gvisor.door import Door
+from firecell_guest._gvisor.agent_socket import DatagramListener
+from firecell_guest._system import cpu_topology, data_sources, guest_setup, linux, machine_root
+from firecell_guest._system.user import become_user
+from firecell_guest._wire.folders import HOME
 
 
 def main() -> None:
@@ -18,21 +19,21 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(plan["environment"])
     # An empty folder of the image holds the sources while /mnt is put back.
-    if has_data := os.path.ismount(_data.ARRIVAL):
-        _linux.bind(_data.ARRIVAL, _fittings.STAGING)
-        _linux.detach(_data.ARRIVAL)
-    _root.enter_own_root()
+    if has_data := os.path.ismount(data_sources.RUNSC_MOUNT_POINT):
+        linux.bind(data_sources.RUNSC_MOUNT_POINT, guest_setup.STAGING)
+        linux.detach(data_sources.RUNSC_MOUNT_POINT)
+    machine_root.enter_own_root()
     if has_data:
-        _fittings.bind_into(_fittings.STAGING, _data.DATA)
-        _linux.detach(_fittings.STAGING)
+        guest_setup.bind_into(guest_setup.STAGING, data_sources.DATA)
+        linux.detach(guest_setup.STAGING)
     # gVisor says nothing of the cores' topology.
-    _cores.show_only("/opt/firecell/all-cores", os.sched_getaffinity(0))
+    cpu_topology.show_only("/opt/firecell/all-cores", os.sched_getaffinity(0))
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
-    _linux.mount("tmpfs", "/var/cache", "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755")
+    linux.mount("tmpfs", "/var/cache", "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=755")
     # Imported late: libraries read the environment as they load.
-    from firecell_guest._agent.limits import Limits
+    from firecell_guest._agent.limits import ProcessLimits
     from firecell_guest._agent.main import run_agent
-    from firecell_guest._gvisor.machine import Sandbox
+    from firecell_guest._gvisor.machine import GvisorGuest
     from firecell_guest._kernel.warm import warm_up
     from firecell_guest._packages.environment import make_environment
 
@@ -40,16 +41,16 @@ def main() -> None:
     del sys.path[0]
     make_environment()
     warm_up()
-    door = Door(fileno=os.dup(0))
+    door = DatagramListener(fileno=os.dup(0))
     # gVisor's drivers for these are open to every user, and no cell needs them.
     Path("/dev/fuse").unlink(missing_ok=True)
     shutil.rmtree("/dev/net", ignore_errors=True)
-    _fittings.explain_sudo(Path("bin"))
-    _fittings.limit_each_process()
-    machine = Sandbox()
+    guest_setup.write_sudo_stub(Path("bin"))
+    guest_setup.set_resource_limits()
+    machine = GvisorGuest()
     os.chdir(HOME)
-    _root.become_user()
-    run_agent(door, Limits(), machine)
+    become_user()
+    run_agent(door, ProcessLimits(), machine)
 
 
 if __name__ == "__main__":

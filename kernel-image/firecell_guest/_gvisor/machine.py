@@ -6,26 +6,27 @@ import os
 import resource
 from typing import Any
 
-from firecell_guest import _cores, _fittings, _root
-from firecell_guest._account import HOME
 from firecell_guest._gvisor.memory import MemoryGuard, other_processes
 from firecell_guest._jail import seccomp
+from firecell_guest._system import cpu_topology, guest_setup, machine_root
+from firecell_guest._system.user import as_root
+from firecell_guest._wire.folders import HOME
 
 # gVisor counts the agent's threads and the kernel's first against root, which started them.
 _OWN_THREADS = 5
 
 
-class Sandbox:
+class GvisorGuest:
     def __init__(self) -> None:
         self._filter = seccomp.compile_filter(can_kill_process=False)
         self._memory = MemoryGuard()
         self._max_threads: int | None = None
-        _root.cover_boot_id()
+        machine_root.cover_boot_id()
 
     def renew(self, request: dict[str, Any]) -> None:
-        with _root.as_root():
+        with as_root():
             if request["is_copy"]:
-                _root.rename_machine(request["hostname"])
+                machine_root.rename_machine(request["hostname"])
             # The template is woken without limits, and the copy of a user's sandbox has them already.
             if self._max_threads is None and "disk_mb" in request:
                 self._take_limits(request)
@@ -45,7 +46,7 @@ class Sandbox:
 
     def _take_limits(self, request: dict[str, Any]) -> None:
         # gVisor cannot resize a tmpfs, so the template has none.
-        _fittings.mount_storage(request["disk_mb"], limits_inodes=False)
+        guest_setup.mount_storage(request["disk_mb"], limits_inodes=False)
         os.chdir(HOME)
         self._max_threads = request["processes"] + _OWN_THREADS
         for pid in other_processes():
@@ -63,9 +64,9 @@ class Sandbox:
 def _narrow_cores(count: int) -> None:
     """Only for what programs are told. gVisor runs them on any of the host's cores."""
     cores = sorted(os.sched_getaffinity(0))[:count]
-    _cores.show_only("/opt/firecell/own-cores", cores)
+    cpu_topology.show_only("/opt/firecell/own-cores", cores)
     for pid in (os.getpid(), *other_processes()):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             for thread in os.listdir(f"/proc/{pid}/task"):
                 os.sched_setaffinity(int(thread), cores)
-    _cores.fit_variables()
+    cpu_topology.cap_thread_variables()

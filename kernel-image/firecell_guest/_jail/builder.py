@@ -7,14 +7,14 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from firecell_guest import _linux
-from firecell_guest._fittings import DEVICE_LINKS, bind_into
 from firecell_guest._jail import seccomp
-from firecell_guest._jail.root import DEVICES, mount_layers
+from firecell_guest._jail.rootfs import DEVICES, mount_layers
+from firecell_guest._system import linux
+from firecell_guest._system.guest_setup import DEVICE_LINKS, bind_into
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what a package manager needs of root.
 _CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
-_INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
+_INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 # With those three off, an upper folder is a layer that stands alone. The host puts it on the disk once, as a whole.
 _LAYER_OPTIONS = "index=off,metacopy=off,redirect_dir=off,volatile"
 
@@ -46,28 +46,28 @@ def _enter(plan: dict[str, Any]) -> None:
     """The topmost layer is the host's, and has each mount point. So no link of an image can lead a mount elsewhere."""
     root, seccomp_filter = plan["root"], seccomp.compile_filter()
     last_capability = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
-    _linux.mount("tmpfs", f"{root}/dev", "tmpfs", _INERT, "mode=755,size=64m")
+    linux.mount("tmpfs", f"{root}/dev", "tmpfs", _INERT, "mode=755,size=64m")
     for name, target in DEVICE_LINKS.items():
         os.symlink(target, f"{root}/dev/{name}")
     os.mkdir(f"{root}/dev/shm")
     os.chmod(f"{root}/dev/shm", 0o1777)
-    _linux.mount("proc", f"{root}/proc", "proc", _INERT | _linux.MS_RDONLY)
+    linux.mount("proc", f"{root}/proc", "proc", _INERT | linux.MS_RDONLY)
     for inside, outside in plan["scratch"].items():
-        _linux.bind(outside, root + inside)
+        linux.bind(outside, root + inside)
     # Root owns the files of the host's that stay in reach: the devices, and this Python by way of /proc/self/exe.
-    writable = _linux.clone_tree(root)
-    _linux.make_read_only("/")
-    _linux.attach_tree(writable, root)
+    writable = linux.clone_tree(root)
+    linux.make_read_only("/")
+    linux.attach_tree(writable, root)
     for name in DEVICES:
         bind_into(f"/dev/{name}", f"{root}/dev/{name}")
-    _linux.pivot_root(root)
+    linux.pivot_root(root)
     os.dup2(os.open("/dev/null", os.O_RDONLY), 0)
-    _linux.keep_only_descriptors([])
+    linux.keep_only_descriptors([])
     os.setsid()
     for capability in {*range(last_capability + 1)}.difference(_CAPABILITIES):
-        _linux.prctl(_linux.PR_CAPBSET_DROP, capability)
-    _linux.set_capabilities(sum(1 << capability for capability in _CAPABILITIES))
-    _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
+        linux.prctl(linux.PR_CAPBSET_DROP, capability)
+    linux.set_capabilities(sum(1 << capability for capability in _CAPABILITIES))
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     seccomp.install(seccomp_filter)
 
 

@@ -5,8 +5,8 @@ import os
 import socket
 import sys
 
-from firecell_guest import _data, _linux
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, enter_user_namespace, reporting_failure
+from firecell_guest._system import data_sources, linux
 
 
 def main() -> None:
@@ -15,12 +15,12 @@ def main() -> None:
         plan = json.loads(host.recv(MAX_PACKET_BYTES))
         os.umask(0o022)
         if os.geteuid() == 0:
-            _linux.unshare(_linux.CLONE_NEWNS)
+            linux.unshare(linux.CLONE_NEWNS)
         else:
-            enter_user_namespace(0, _linux.CLONE_NEWNS)
-        _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
-        _data.assemble(plan["scratch"], plan["folders"])
-        socket.send_fds(host, [b"{}"], [_linux.clone_tree(plan["scratch"])])
+            enter_user_namespace(0, linux.CLONE_NEWNS)
+        linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+        data_sources.assemble(plan["scratch"], plan["folders"])
+        socket.send_fds(host, [b"{}"], [linux.clone_tree(plan["scratch"])])
 
 
 if __name__ == "__main__":

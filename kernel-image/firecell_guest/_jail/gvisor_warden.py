@@ -7,12 +7,12 @@ import socket
 from pathlib import Path
 from typing import Any, NoReturn
 
-from firecell_guest import _data, _linux
-from firecell_guest._account import UID
 from firecell_guest._jail import vm_warden, warden
-from firecell_guest._jail.namespaces import enter_user_namespace, leave_root, reporting_failure
+from firecell_guest._jail.namespaces import drop_root, enter_user_namespace, reporting_failure
+from firecell_guest._system import data_sources, linux
+from firecell_guest._system.user import UID
 
-_NAMESPACES = _linux.CLONE_NEWNS | _linux.CLONE_NEWNET | _linux.CLONE_NEWIPC | _linux.CLONE_NEWUTS
+_NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS
 _NOBODY = 65534
 
 
@@ -25,7 +25,7 @@ def _start_runsc(request: dict[str, Any], answer: int, errors: int) -> None:
             # The owner takes the hang-up for a failure, and the other machines run on.
             return
         with reporting_failure(owner):
-            _linux.unshare(_linux.CLONE_NEWPID)
+            linux.unshare(linux.CLONE_NEWPID)
             if os.fork() == 0:
                 _become_runsc(request, owner, errors)
         os._exit(0)
@@ -37,31 +37,31 @@ def _become_runsc(request: dict[str, Any], owner: socket.socket, errors: int) ->
         Path(entrance).write_text("0")
     if request["cores"]:
         os.sched_setaffinity(0, request["cores"])
-    _linux.unshare(_NAMESPACES)
-    _linux.mount(None, "/", None, _linux.MS_REC | _linux.MS_PRIVATE)
+    linux.unshare(_NAMESPACES)
+    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
     os.chdir(request["folder"])
     # Made in the empty network namespace, so that it can send to no abstract address of the host.
     door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     door.bind(request["door"])
     if data := request["data"]:
         os.umask(0o022)
-        _data.assemble(request["root"] + _data.DATA, data["folders"])
-        _linux.make_read_only(request["root"] + _data.DATA)
+        data_sources.assemble(request["root"] + data_sources.DATA, data["folders"])
+        linux.make_read_only(request["root"] + data_sources.DATA)
     _enter_root(request["root"])
-    handles = [_linux.pidfd_open(1), os.open("/proc", os.O_RDONLY)]
+    handles = [linux.pidfd_open(1), os.open("/proc", os.O_RDONLY)]
     if data:
         _become_inner_root(request["uid"], data["second_uid"])
     else:
-        leave_root(request["uid"])
+        drop_root(request["uid"])
         # As any uid but 0, runsc maps its own uid for the sandbox, and needs no second one.
         enter_user_namespace(UID, 0)
         # Hosts that forbid user namespaces to ordinary users allow one more with this, which is void outside our own.
-        _linux.keep_across_exec(_linux.CAP_SYS_ADMIN)
-    _linux.prctl(_linux.PR_SET_NO_NEW_PRIVS, 1)
+        linux.keep_across_exec(linux.CAP_SYS_ADMIN)
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     socket.send_fds(owner, [b"{}"], handles)
     for number, descriptor in enumerate((door.fileno(), errors, errors)):
         os.dup2(descriptor, number)
-    _linux.keep_only_descriptors([])
+    linux.keep_only_descriptors([])
     if request["passed_file"]:
         os.set_inheritable(os.open(request["passed_file"], os.O_RDONLY), True)
     os.execve(request["command"][0], request["command"], {})
@@ -80,18 +80,18 @@ def _become_inner_root(uid: int, second_uid: int) -> None:
             os._exit(0)
         finally:
             os._exit(1)
-    leave_root(uid)
-    _linux.unshare(_linux.CLONE_NEWUSER)
+    drop_root(uid)
+    linux.unshare(linux.CLONE_NEWUSER)
     os.close(announce)
     if os.waitpid(mapper, 0)[1]:
         raise OSError("data sources on gVisor need two unused uids, which this user namespace lacks")
 
 
 def _enter_root(root: str) -> None:
-    _linux.bind(root, root)
-    _linux.bind(os.devnull, root + os.devnull)
-    _linux.mount("proc", f"{root}/proc", "proc", _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC)
-    _linux.pivot_root(root)
+    linux.bind(root, root)
+    linux.bind(os.devnull, root + os.devnull)
+    linux.mount("proc", f"{root}/proc", "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
+    linux.pivot_root(root)
 
 
 if __name__ == "__main__":

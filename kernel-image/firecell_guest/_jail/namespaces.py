@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from firecell_guest import _linux
+from firecell_guest._system import linux
 
 MAX_PACKET_BYTES = 2**16
 
@@ -15,22 +15,22 @@ MAX_PACKET_BYTES = 2**16
 def enter_user_namespace(as_uid: int, other_flags: int) -> None:
     """Become `as_uid`, with every capability over the new namespaces and none over the old."""
     uid, gid = os.geteuid(), os.getegid()
-    _linux.unshare(_linux.CLONE_NEWUSER | other_flags)
+    linux.unshare(linux.CLONE_NEWUSER | other_flags)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{as_uid} {uid} 1")
     Path("/proc/self/gid_map").write_text(f"{as_uid} {gid} 1")
 
 
-def leave_root(uid: int) -> None:
+def drop_root(uid: int) -> None:
     # Hosts that forbid user namespaces to ordinary users still allow them with CAP_SYS_ADMIN, which the
     # new namespace then takes away.
-    _linux.prctl(_linux.PR_SET_KEEPCAPS, 1)
+    linux.prctl(linux.PR_SET_KEEPCAPS, 1)
     os.setgroups([])
     os.setresgid(uid, uid, uid)
     os.setresuid(uid, uid, uid)
-    _linux.set_capabilities(1 << _linux.CAP_SYS_ADMIN)
+    linux.set_capabilities(1 << linux.CAP_SYS_ADMIN)
     # The change of uid made /proc/self belong to root, and the maps must be written there.
-    _linux.prctl(_linux.PR_SET_DUMPABLE, 1)
+    linux.prctl(linux.PR_SET_DUMPABLE, 1)
 
 
 def fork_as_pid_1() -> int:
@@ -38,12 +38,12 @@ def fork_as_pid_1() -> int:
     own = os.open("/proc/self/ns/pid", os.O_RDONLY)
     pid = None
     try:
-        _linux.unshare(_linux.CLONE_NEWPID)
+        linux.unshare(linux.CLONE_NEWPID)
         pid = os.fork()
         return pid
     finally:
         if pid != 0:
-            _linux.setns(own, _linux.CLONE_NEWPID)
+            linux.setns(own, linux.CLONE_NEWPID)
         os.close(own)
 
 

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from firecell_guest import _linux
+from firecell_guest._system import linux
 
 _ALLOWED = {
     "files": """
@@ -97,7 +97,7 @@ def compile_filter(can_kill_process: bool = True) -> bytes:
         if number != _UNKNOWN_NAME:
             packed = b"".join(struct.pack("IIQQ", *condition) for condition in conditions)
             _check(library.seccomp_rule_add_array(context, action, number, len(conditions), packed))
-    with open(_linux.memfd_create("seccomp"), "rb") as program:
+    with open(linux.memfd_create("seccomp"), "rb") as program:
         _check(library.seccomp_export_bpf(context, program.fileno()))
         library.seccomp_release(context)
         program.seek(0)
@@ -108,7 +108,7 @@ def install(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(instructions))
     pinned = ctypes.create_string_buffer(header)
-    _linux.prctl(_linux.PR_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(pinned))
+    linux.prctl(linux.PR_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(pinned))
 
 
 def _check(result: int) -> None:

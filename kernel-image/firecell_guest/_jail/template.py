@@ -7,8 +7,9 @@ import signal
 import socket
 import sys
 
-from firecell_guest import _linux, _loading
+from firecell_guest._interpreter import preload
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, fork_as_pid_1, reporting_failure
+from firecell_guest._system import linux
 from firecell_guest._wire.packages import ENVIRONMENT
 
 _MAX_DESCRIPTORS = 8
@@ -19,22 +20,22 @@ def main() -> None:
     sys.path.remove("/")
     control = socket.socket(fileno=int(sys.argv[1]))
     with reporting_failure(control):
-        _loading.begin()
+        preload.begin()
         # Imported here so that the host hears of a broken environment.
         from firecell_guest._jail.confine import become_sandbox
         from firecell_guest._jail.seccomp import compile_filter
         from firecell_guest._kernel.warm import warm_up
         from firecell_guest._packages.environment import make_environment
 
-        _linux.mount("tmpfs", ENVIRONMENT, "tmpfs", _linux.MS_NOSUID | _linux.MS_NODEV, "mode=755,size=1m")
+        linux.mount("tmpfs", ENVIRONMENT, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=755,size=1m")
         make_environment()
-        _linux.make_read_only(ENVIRONMENT)
+        linux.make_read_only(ENVIRONMENT)
         seccomp_filter = compile_filter()
         warm_up()
     # Linux may drop the libraries' pages while all is idle, and the next sandbox would wait for the disk.
     # Without root, RLIMIT_MEMLOCK usually forbids this.
     with contextlib.suppress(OSError):
-        _linux.keep_resident()
+        linux.keep_resident()
     # Until now stderr went to a file on the host, which no sandbox may write to.
     os.dup2(1, 2)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -10,24 +10,25 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from firecell_guest import _linux
-from firecell_guest._jail import strays, warden
+from firecell_guest._jail import warden
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES
+from firecell_guest._supervisor import orphans
+from firecell_guest._system import linux
 
 
 def guard(start: Callable[..., None], control: socket.socket, plan: dict[str, Any], until: list[int]) -> None:
     """`start` is given each request and its descriptors."""
     # The end of a PID namespace's first process kills all the others. The network namespace stays empty.
-    _linux.unshare(_linux.CLONE_NEWPID | _linux.CLONE_NEWNET)
+    linux.unshare(linux.CLONE_NEWPID | linux.CLONE_NEWNET)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     first = os.fork()
     if first == 0:
-        _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        _linux.keep_only_descriptors([])
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        linux.keep_only_descriptors([])
         while True:
             signal.pause()
     # Nothing can start in the namespace once that process has been killed, so this warden must then make way.
-    handle = _linux.pidfd_open(first)
+    handle = linux.pidfd_open(first)
     try:
         control.send(b"{}")
         while select.select([control.fileno(), handle, *until], [], [])[0] == [control.fileno()]:
@@ -36,7 +37,7 @@ def guard(start: Callable[..., None], control: socket.socket, plan: dict[str, An
                 break
             start(json.loads(packet), *descriptors)
     finally:
-        strays.kill(handle)
+        orphans.kill(handle)
         # With SIGCHLD ignored, this lasts until every child has ended.
         with contextlib.suppress(ChildProcessError):
             os.wait()
@@ -48,7 +49,7 @@ def _start_jailer(command: list[str], answer: int, console: int, errors: int) ->
         try:
             streams = [(os.POSIX_SPAWN_DUP2, console, 1), (os.POSIX_SPAWN_DUP2, errors, 2)]
             pid = os.posix_spawn(command[0], command, {}, file_actions=streams, setsigdef=[signal.SIGCHLD])
-            handles = [_linux.pidfd_open(pid), os.open(f"/proc/{pid}/stat", os.O_RDONLY)]
+            handles = [linux.pidfd_open(pid), os.open(f"/proc/{pid}/stat", os.O_RDONLY)]
         except OSError as error:
             owner.send(json.dumps({"error": str(error)}).encode())
             return

@@ -13,11 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from firecell_guest import _custody, _linux
-from firecell_guest._jail.custodian import Custodian
-from firecell_guest._jail.namespaces import enter_user_namespace, leave_root, reporting_failure
-from firecell_guest._jail.root import enter_root
-from firecell_guest._jail.strays import remove_cgroups_when_empty
+from firecell_guest import _custody
+from firecell_guest._jail.namespaces import drop_root, enter_user_namespace, reporting_failure
+from firecell_guest._jail.rootfs import enter_root
+from firecell_guest._supervisor.orphans import remove_cgroups_when_empty
+from firecell_guest._supervisor.shim import Shim
+from firecell_guest._system import linux
 
 
 def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> None:
@@ -44,7 +45,7 @@ def main(guard: Callable[[socket.socket, dict[str, Any], list[int]], None]) -> N
                 _clean_up(plan)
             os._exit(0)
     control.close()
-    custodian = Custodian(line, owner, pid, plan)
+    custodian = Shim(line, owner, pid, plan)
     custodian.watch()
     os.close(stopper)
     os.waitpid(pid, 0)
@@ -58,15 +59,15 @@ def _guard(control: socket.socket, plan: dict[str, Any], until: list[int]) -> No
         fcntl.flock(os.open(image["build"], os.O_RDONLY), fcntl.LOCK_SH)
         os.stat(image["build"])
     if os.geteuid() == 0:
-        _linux.unshare(_linux.CLONE_NEWPID)
+        linux.unshare(linux.CLONE_NEWPID)
     else:
         # As uid 0 there, the template keeps the capabilities that it needs to make namespaces.
-        enter_user_namespace(0, _linux.CLONE_NEWPID)
+        enter_user_namespace(0, linux.CLONE_NEWPID)
     pid = os.fork()
     if pid == 0:
         _be_init(control, plan)
     control.close()
-    select.select([*until, _linux.pidfd_open(pid)], [], [])
+    select.select([*until, linux.pidfd_open(pid)], [], [])
     # The end of a namespace's PID 1 kills all that is in it, and the wait outlasts them all.
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
@@ -80,8 +81,8 @@ def _clean_up(plan: dict[str, Any]) -> None:
 
 def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
     with reporting_failure(control):
-        _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        _linux.keep_only_descriptors([control.fileno()])
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        linux.keep_only_descriptors([control.fileno()])
         filtered = json.loads(Path(plan["run_dir"], "filtered.json").read_text())
         enter_root(plan["run_dir"], plan["binds"], filtered, image := plan.get("image"))
         if image:
@@ -102,12 +103,12 @@ def _be_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
 def _leave_the_host(control: socket.socket, uid: int) -> None:
     """The image's own Python is the template, so it gets no more than an ordinary user's would, and no network."""
     os.chown("/var/cache", uid, uid)
-    leave_root(uid)
-    others = _linux.CLONE_NEWNS | _linux.CLONE_NEWNET | _linux.CLONE_NEWIPC | _linux.CLONE_NEWUTS
-    enter_user_namespace(0, _linux.CLONE_NEWPID | others)
-    _linux.prctl(_linux.PR_SET_DUMPABLE, 0)
+    drop_root(uid)
+    others = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS
+    enter_user_namespace(0, linux.CLONE_NEWPID | others)
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)
     # The change of uid cleared it.
-    _linux.prctl(_linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     # The template can return only to a PID namespace that its user namespace owns, so that needs an init too.
     if os.fork():
         control.close()

@@ -2,8 +2,8 @@
 
 import os
 
-from firecell_guest import _startup
+from firecell_guest._interpreter import startup
 
-_startup.start_recording()
+startup.start_recording()
 # Otherwise loading pyarrow, as pandas does, starts a thread, and the template must have none when it forks.
 os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")

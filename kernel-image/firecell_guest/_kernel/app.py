@@ -13,16 +13,16 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.core.application import BaseIPythonApplication
 from traitlets.config import Config
 
-from firecell_guest._kernel.disguise import named_as_its_base
-from firecell_guest._kernel.exiting import leave_exit_to_the_user
-from firecell_guest._kernel.identity import renew_randomness
+from firecell_guest._interpreter.exiting import remove_kernel_exit_handlers
+from firecell_guest._interpreter.randomness import renew_randomness
+from firecell_guest._interpreter.startup import START
+from firecell_guest._kernel.class_names import named_as_its_base
 from firecell_guest._kernel.iopub import OutputThread
-from firecell_guest._kernel.kernel import Kernel
+from firecell_guest._kernel.kernel import ForkableKernel
+from firecell_guest._kernel.packages import set_up_packages
+from firecell_guest._kernel.process_reports import report_started_processes
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
-from firecell_guest._kernel.starts import report_starts
-from firecell_guest._packages.cold import START
-from firecell_guest._packages.shell import equip
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4}
 _QUEUED_MESSAGES = 64
@@ -43,7 +43,7 @@ class _App(IPKernelApp):
         self.iopub_socket = self.iopub_thread.background_socket
 
 
-def prepare() -> Kernel:
+def prepare() -> ForkableKernel:
     """Do the part of a kernel's start that needs no thread, socket or secret."""
     sys.argv = [""]
     # Left to find its folder by writing a test file, tempfile would fail every cell once the disk is full.
@@ -55,7 +55,7 @@ def prepare() -> Kernel:
     config.Kernel._execute_sleep = 0.0
     app = _App.instance(
         config=config,
-        kernel_class=Kernel,
+        kernel_class=ForkableKernel,
         outstream_class="firecell_guest._kernel.streams.DescriptorStream",
         transport="ipc",
         **{f"{name}_port": port for name, port in PORTS.items()},
@@ -67,7 +67,7 @@ def prepare() -> Kernel:
     app.init_pdb()
     app.session = BoundedSession(parent=app)
     parts = {"session": app.session, "log": app.log, "profile_dir": app.profile_dir, "shell_class": Shell}
-    app.kernel = kernel = Kernel.instance(parent=app, **parts)
+    app.kernel = kernel = ForkableKernel.instance(parent=app, **parts)
     app.init_shell()
     if not START.is_cold:
         app.init_extensions()
@@ -89,9 +89,9 @@ def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     app.init_io()
     app.init_kernel()
     app.init_path()
-    equip(app.shell)
-    report_starts()
-    leave_exit_to_the_user(app)
+    set_up_packages(app.shell)
+    report_started_processes()
+    remove_kernel_exit_handlers(app)
     # Libraries take it for a sign of Jupyter. ipykernel has read it by now.
     os.environ.setdefault("JPY_PARENT_PID", "1")
     if START.is_cold:

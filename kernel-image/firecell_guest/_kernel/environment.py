@@ -19,7 +19,7 @@ def set_variables(variables: Mapping[str, str | None]) -> None:
 
 
 @contextlib.contextmanager
-def variables_for_now(variables: Mapping[str, str] | None) -> Iterator[None]:
+def temporary_variables(variables: Mapping[str, str] | None) -> Iterator[None]:
     if not variables:
         yield
         return

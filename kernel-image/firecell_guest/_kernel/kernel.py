@@ -8,19 +8,19 @@ from typing import Any, Self
 
 from ipykernel.ipkernel import IPythonKernel
 
-from firecell_guest import _linux
 from firecell_guest._carry import state
-from firecell_guest._kernel.disguise import named_as_its_base
-from firecell_guest._kernel.environment import set_variables, variables_for_now
-from firecell_guest._kernel.exiting import prepare_exit
-from firecell_guest._kernel.identity import renew_randomness
-from firecell_guest._kernel.inquiries import Inquiries
+from firecell_guest._interpreter.exiting import prepare_exit
+from firecell_guest._interpreter.randomness import renew_randomness
+from firecell_guest._interpreter.startup import START
+from firecell_guest._kernel.class_names import named_as_its_base
+from firecell_guest._kernel.environment import set_variables, temporary_variables
+from firecell_guest._kernel.packages import note_variables
+from firecell_guest._kernel.queries import QueryHandler
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
-from firecell_guest._kernel.streams import mend_streams
-from firecell_guest._packages.cold import START
-from firecell_guest._packages.shell import note_variables
+from firecell_guest._kernel.streams import restore_broken_streams
 from firecell_guest._results.tables.handles import HANDLES
+from firecell_guest._system import linux
 from firecell_guest._wire import INQUIRY
 from firecell_guest._wire.parcels import LOAD_REQUEST, SAVE_REQUEST
 
@@ -31,9 +31,9 @@ _OWN_REQUESTS = (
 
 
 @named_as_its_base
-class Kernel(IPythonKernel):
+class ForkableKernel(IPythonKernel):
     msg_types = [*IPythonKernel.msg_types, *_OWN_REQUESTS]  # noqa: RUF012
-    _inquiries = Inquiries()
+    _inquiries = QueryHandler()
 
     @classmethod
     def instance(cls, **parts: Any) -> Self:
@@ -111,7 +111,7 @@ class Kernel(IPythonKernel):
         HANDLES.budget_bytes = parent["content"].get("firecell_table_bytes", HANDLES.budget_bytes)
         HANDLES.suffix = parent["content"].get("firecell_context", "")
         START.is_replaceable = parent["metadata"].get("firecell_replaceable", False)
-        with variables_for_now(parent["content"].get("firecell_env")):
+        with temporary_variables(parent["content"].get("firecell_env")):
             await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, code: str, *arguments: Any, **options: Any) -> Any:
@@ -123,9 +123,9 @@ class Kernel(IPythonKernel):
                 reply["firecell_exit_code"] = self.shell.user_ns.get("_exit_code")
             return reply | {"firecell_line": self.shell.error_line}
         finally:
-            mend_streams()
+            restore_broken_streams()
             # What sits in these buffers was written by this cell.
-            _linux.flush_c_streams()
+            linux.flush_c_streams()
             for original in filter(None, (sys.__stdout__, sys.__stderr__)):
                 with contextlib.suppress(OSError, ValueError):
                     original.flush()

@@ -18,10 +18,10 @@ import matplotlib.pyplot as plt
 from matplotlib import font_manager, style
 
 from firecell_guest._packages.imports import INSTALLED
-from firecell_guest._results.charts.watching import quietly
+from firecell_guest._results.charts.watching import ignoring_errors
 
 # In the template the home is read-only. A sandbox does without the variable, so that ~/.config/matplotlib counts.
-TEMPLATES_FOLDER = "/var/cache/matplotlib"
+_TEMPLATE_CONFIG_FOLDER = "/var/cache/matplotlib"
 
 _PACKAGES = ("matplotlib.", "mpl_toolkits.", "pandas.plotting._matplotlib.")
 _INLINE = ("matplotlib_inline", "matplotlib_inline.backend_inline")
@@ -61,7 +61,7 @@ def defer_matplotlib(shell: Any) -> None:
         # Importing it is what turns it on.
         for name in _INLINE:
             del sys.modules[name]
-    if os.environ.get("MPLCONFIGDIR") == TEMPLATES_FOLDER:
+    if os.environ.get("MPLCONFIGDIR") == _TEMPLATE_CONFIG_FOLDER:
         del os.environ["MPLCONFIGDIR"]
     sys.modules["pandas.plotting._core"]._backends.clear()
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(_PACKAGES)}
@@ -98,5 +98,5 @@ def _read_settings() -> None:
         style.reload_library()
     for fonts in filter(os.path.isdir, font_manager.X11FontDirectories[-2:]):
         for font in font_manager.findSystemFonts([fonts]):
-            with quietly():
+            with ignoring_errors():
                 font_manager.fontManager.addfont(font)

@@ -15,11 +15,11 @@ from IPython.core.autocall import ZMQExitAutocall
 from IPython.core.inputtransformer2 import TransformerManager
 from traitlets import default
 
+from firecell_guest._kernel.class_names import named_as_its_base
 from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client, tie_threads_to_their_cells
-from firecell_guest._kernel.disguise import named_as_its_base
-from firecell_guest._kernel.streams import mend_streams
+from firecell_guest._kernel.streams import restore_broken_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
-from firecell_guest._script.supervisor import ScriptFailed, needs_ipython, run_script
+from firecell_guest._script.parent import ScriptFailed, needs_ipython, run_script
 from firecell_guest._wire.scripts import parse_script_cell
 
 _BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
@@ -125,7 +125,7 @@ class Shell(ZMQInteractiveShell):
                 super().showtraceback(parts, filename, 0, exception_only, running_compiled_code)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
-        mend_streams()
+        restore_broken_streams()
         if isinstance(evalue, SyntaxError):
             self._note_line(evalue)
         super()._showtraceback(etype, evalue, stb)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from ipykernel.iostream import OutStream
 from jupyter_client.session import Session
 
-from firecell_guest._kernel.disguise import named_as_its_base
+from firecell_guest._kernel.class_names import named_as_its_base
 from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._results.quiet import MUTED
 
@@ -87,7 +87,7 @@ class DescriptorStream(OutStream):
             self._is_flushing = False
 
 
-def mend_streams() -> None:
+def restore_broken_streams() -> None:
     """Put back a stream that a cell replaced with one that cannot be flushed. ipykernel would never end that cell."""
     for name, own in DescriptorStream.by_name.items():
         if getattr(sys, name) is not own:

@@ -8,14 +8,14 @@ from typing import Any
 from IPython.core.pylabtools import select_figure_formats
 from PIL import ImageShow
 
-from firecell_guest import _startup
+from firecell_guest._interpreter import startup
+from firecell_guest._interpreter.image_warm_up import run_warm_ups
+from firecell_guest._interpreter.pandas_defaults import set_pandas_defaults
+from firecell_guest._interpreter.randomness import renew_randomness, watch_seeding
+from firecell_guest._interpreter.startup import START
 from firecell_guest._kernel.app import prepare
-from firecell_guest._kernel.identity import renew_randomness, watch_seeding
+from firecell_guest._kernel.cache_warming import warm_chart_path, warm_message_path, warm_table_path
 from firecell_guest._kernel.late_matplotlib import defer_matplotlib
-from firecell_guest._kernel.pandas_defaults import set_pandas_defaults
-from firecell_guest._kernel.recipes import run_warm_ups
-from firecell_guest._kernel.rehearsal import rehearse_chart, rehearse_messages, rehearse_table
-from firecell_guest._packages.cold import START
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
 
@@ -45,7 +45,7 @@ def warm_up() -> None:
         _rehearse(shell)
     defer_matplotlib(shell)
     run_warm_ups(shell.user_ns)
-    _startup.stop_recording()
+    startup.stop_recording()
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
     gc.freeze()
@@ -53,11 +53,11 @@ def warm_up() -> None:
 
 
 def _rehearse(shell: Any) -> None:
-    rehearse_chart(shell)
+    warm_chart_path(shell)
     try:
         raise ValueError("warm")
     except ValueError:
         shell.InteractiveTB.structured_traceback(*sys.exc_info(), tb_offset=0)
     # After the imports, since each new abstract class makes Python forget what it knew of the others.
-    rehearse_messages()
-    rehearse_table(shell)
+    warm_message_path()
+    warm_table_path(shell)

@@ -12,14 +12,14 @@ from firecell_guest._packages.environment import IMAGE_FOLDERS, OWN_FOLDERS
 from firecell_guest._packages.layer import put_first
 
 # The kernel is built on their insides, so it never takes another release of them.
-KERNELS_OWN = frozenset({"ipykernel", "IPython", "jupyter_client", "zmq"})
+KERNEL_PACKAGES = frozenset({"ipykernel", "IPython", "jupyter_client", "zmq"})
 # Every start of Python imports the first, which comes with setuptools.
 _NO_NEWS = sys.stdlib_module_names | {"_distutils_hack"}
 
 _Mark = tuple[int, int]
 
 
-class Installed:
+class InstalledPackages:
     """As a finder it finds nothing, but it hears of each import first."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Installed:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name in KERNELS_OWN:
+        if name in KERNEL_PACKAGES:
             return PathFinder.find_spec(name, IMAGE_FOLDERS)
         if path is None:
             self._refresh()
@@ -61,7 +61,7 @@ class Installed:
         return name in sys.modules or name in self.hidden
 
     def _refresh(self) -> None:
-        if (stamps := folder_marks()) == self._stamps:
+        if (stamps := folder_stamps()) == self._stamps:
             return
         self._stamps = stamps
         self._modules = {name: mark for folder in OWN_FOLDERS for name, mark in _modules_in(folder).items()}
@@ -71,7 +71,7 @@ class Installed:
             site.addsitedir(folder)
 
 
-def folder_marks() -> list[_Mark | None]:
+def folder_stamps() -> list[_Mark | None]:
     """They change with each install."""
     return [_mark(folder) for folder in OWN_FOLDERS]
 
@@ -95,4 +95,4 @@ def _modules_in(folder: str) -> dict[str, _Mark]:
     return modules
 
 
-INSTALLED = Installed()
+INSTALLED = InstalledPackages()

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from firecell_guest._results.charts import read_figure
-from firecell_guest._results.charts.watching import quietly
+from firecell_guest._results.charts.watching import ignoring_errors
 from firecell_guest._results.tables import TableFormatter
 from firecell_guest._wire import CHART_MIME
 
@@ -17,6 +17,6 @@ class ResultFormatter(TableFormatter):
         bundle, metadata = super().format(obj, include, exclude)
         if bundle and isinstance(obj, Figure):
             # The cell did nothing wrong: its result stays a picture.
-            with quietly():
+            with ignoring_errors():
                 bundle[CHART_MIME] = read_figure(obj)
         return bundle, metadata

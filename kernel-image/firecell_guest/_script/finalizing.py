@@ -10,7 +10,7 @@ import types
 import weakref
 from typing import Any
 
-from firecell_guest._kernel.exiting import flush_files
+from firecell_guest._interpreter.exiting import flush_files
 
 # A finalizer may use these, and they have none of their own.
 _KEPT = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, str, bytes, int, float)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from firecell_guest import _data, _linux
+from firecell_guest._system import data_sources, linux
 
 # After the image and the guest's code.
 _DEVICES = [f"vd{letter}" for letter in "cdefghijklmnopqrstuvwxyz"]
@@ -16,7 +16,7 @@ _LOOK_AGAIN_S = 0.001
 
 def prepare() -> None:
     subprocess.run(["/usr/sbin/modprobe", "erofs"], check=True)
-    os.makedirs(_data.DATA, exist_ok=True)
+    os.makedirs(data_sources.DATA, exist_ok=True)
 
 
 def mount(sources: Sequence[tuple[str, int]]) -> None:
@@ -25,5 +25,5 @@ def mount(sources: Sequence[tuple[str, int]]) -> None:
         # Linux learns of the new size by an interrupt.
         while int(Path(f"/sys/block/{device}/size").read_text()) != size_bytes // _SECTOR_BYTES:
             time.sleep(_LOOK_AGAIN_S)
-        os.mkdir(target := f"{_data.DATA}/{name}")
-        _linux.mount(f"/dev/{device}", target, "erofs", _linux.MS_RDONLY | _linux.MS_NOSUID | _linux.MS_NODEV)
+        os.mkdir(target := f"{data_sources.DATA}/{name}")
+        linux.mount(f"/dev/{device}", target, "erofs", linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV)

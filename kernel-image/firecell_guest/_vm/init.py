@@ -5,12 +5,13 @@ import os
 import sys
 from pathlib import Path
 
-from firecell_guest import _fittings, _linux, _root
-from firecell_guest._account import HOME
+from firecell_guest._system import guest_setup, linux, machine_root
+from firecell_guest._system.user import become_user
 from firecell_guest._vm import data_drives
-from firecell_guest._vm.door import bind_door
+from firecell_guest._vm.agent_socket import bind_agent_socket
+from firecell_guest._wire.folders import HOME
 
-_INERT = _linux.MS_NOSUID | _linux.MS_NODEV | _linux.MS_NOEXEC
+_INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 # The host sets the real limits after each restore, so that one snapshot serves them all.
 _DISK_MB_UNTIL_WOKEN = 1
 
@@ -22,43 +23,43 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(plan["environment"])
     _mount_system()
-    _root.enter_own_root()
+    machine_root.enter_own_root()
     if plan["has_spare_drives"]:
         data_drives.prepare()
     # Imported late: libraries read the environment, /proc and /sys as they load.
-    from firecell_guest._agent.limits import Limits
+    from firecell_guest._agent.limits import ProcessLimits
     from firecell_guest._agent.main import run_agent
     from firecell_guest._kernel.warm import warm_up
     from firecell_guest._packages.environment import make_environment
-    from firecell_guest._vm.machine import MicroVM
+    from firecell_guest._vm.machine import MicroVMGuest
 
     # As in the process backend's template, `-m` put the working directory first.
     del sys.path[0]
     make_environment()
     warm_up()
-    door = bind_door(plan["port"])
+    door = bind_agent_socket(plan["port"])
     # No other kernel module is ever loaded, so no vsock loopback can offer the door to a cell.
     Path("/proc/sys/kernel/modules_disabled").write_text("1")
-    _fittings.explain_sudo(Path("bin"))
-    _fittings.raise_loopback()
-    _fittings.mount_terminals()
-    _fittings.mount_storage(_DISK_MB_UNTIL_WOKEN)
-    _fittings.limit_each_process()
-    machine = MicroVM()
+    guest_setup.write_sudo_stub(Path("bin"))
+    guest_setup.bring_up_loopback()
+    guest_setup.mount_terminals()
+    guest_setup.mount_storage(_DISK_MB_UNTIL_WOKEN)
+    guest_setup.set_resource_limits()
+    machine = MicroVMGuest()
     os.chdir(HOME)
-    _root.become_user()
-    run_agent(door, Limits(), machine)
+    become_user()
+    run_agent(door, ProcessLimits(), machine)
 
 
 def _mount_system() -> None:
-    _linux.mount("proc", "/proc", "proc", _INERT, "hidepid=invisible")
-    _linux.mount("sysfs", "/sys", "sysfs", _INERT)
-    _linux.mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)
+    linux.mount("proc", "/proc", "proc", _INERT, "hidepid=invisible")
+    linux.mount("sysfs", "/sys", "sysfs", _INERT)
+    linux.mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
-    _linux.mount("tmpfs", "/var/cache", "tmpfs", _INERT, "mode=755")
+    linux.mount("tmpfs", "/var/cache", "tmpfs", _INERT, "mode=755")
     for name in ("pts", "shm"):
         os.mkdir(f"/dev/{name}")
-    for name, target in _fittings.DEVICE_LINKS.items():
+    for name, target in guest_setup.DEVICE_LINKS.items():
         os.symlink(target, f"/dev/{name}")
 
 

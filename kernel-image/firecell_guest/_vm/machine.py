@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from firecell_guest import _fittings, _linux, _root
-from firecell_guest._account import HOME
 from firecell_guest._agent.limits import OWN_THREADS
 from firecell_guest._jail import seccomp
+from firecell_guest._system import guest_setup, linux, machine_root
+from firecell_guest._system.user import as_root
 from firecell_guest._vm import data_drives
+from firecell_guest._wire.folders import HOME
 
 _GROUP = Path("/sys/fs/cgroup/sandbox")
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
@@ -21,7 +22,7 @@ _MS_REMOUNT = 0x20
 _LOG_RECORD_BYTES = 8192
 
 
-class MicroVM:
+class MicroVMGuest:
     def __init__(self) -> None:
         # The warm heap stays charged outside the group, so a cell that fills its memory cannot evict the agent.
         (_GROUP.parent / "cgroup.subtree_control").write_text("+memory +pids")
@@ -32,18 +33,18 @@ class MicroVM:
         self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         self._filter = seccomp.compile_filter()
         self._has_data = False
-        _root.cover_boot_id()
+        machine_root.cover_boot_id()
 
     def renew(self, request: dict[str, Any]) -> None:
-        with _root.as_root():
+        with as_root():
             time.clock_settime_ns(time.CLOCK_REALTIME, request["time_ns"])
             _reseed(bytes.fromhex(request["entropy"]))
             if request["is_copy"]:
-                _root.rename_machine(request["hostname"])
+                machine_root.rename_machine(request["hostname"])
             (_GROUP / "memory.max").write_text(f"{request['memory_mb']}M")
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
-            flags = _MS_REMOUNT | _linux.MS_NOSUID | _linux.MS_NODEV
-            _linux.mount(None, HOME, None, flags, _fittings.storage_size(request["disk_mb"]))
+            flags = _MS_REMOUNT | linux.MS_NOSUID | linux.MS_NODEV
+            linux.mount(None, HOME, None, flags, guest_setup.storage_size_options(request["disk_mb"]))
             # The copy of a user's machine has them mounted already.
             if request["data"] and not self._has_data:
                 data_drives.mount(request["data"])

@@ -1,8 +1,6 @@
 """What host and guest say to each other through the door."""
 
 from firecell_guest._wire.frames import MAX_FRAME_BYTES, MAX_PARTS, Decoder, Frame, Kind, WireError, encode
-from firecell_guest._wire.ledger import Ledger
-from firecell_guest._wire.link import Link
 from firecell_guest._wire.stream import CHUNK_BYTES, FrameStream
 
 VERSION = 1
@@ -17,21 +15,13 @@ RECALL = "firecell_recall"
 TICKET = "firecell_ticket"
 
 __all__ = [
-    "CHART_MIME",
     "CHUNK_BYTES",
-    "INQUIRY",
     "MAX_FRAME_BYTES",
     "MAX_PARTS",
-    "RECALL",
-    "TABLE_MIME",
-    "TICKET",
-    "VERSION",
     "Decoder",
     "Frame",
     "FrameStream",
     "Kind",
-    "Ledger",
-    "Link",
     "WireError",
     "encode",
 ]

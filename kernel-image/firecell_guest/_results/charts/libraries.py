@@ -2,7 +2,7 @@
 
 import functools
 
-from firecell_guest._results.charts.mpl import blame, watch_matplotlib, watch_pandas, watch_seaborn
+from firecell_guest._results.charts.mpl import warning_origin, watch_matplotlib, watch_pandas, watch_seaborn
 from firecell_guest._results.charts.saved import watch_saving
 from firecell_guest._results.charts.shown import watch_showing
 from firecell_guest._results.charts.specs.bundles import watch_altair, watch_plotly
@@ -11,7 +11,7 @@ from firecell_guest._results.charts.watching import ImportWatcher
 
 @functools.cache
 def watch_plotting() -> None:
-    blame.install()
+    warning_origin.install()
     watch_matplotlib.install()
     watch_pandas.install()
     watch_saving()

@@ -83,7 +83,7 @@ def names(values: Any) -> npt.NDArray[Any]:
     return objects(None if value is None else str(value) for value in values)
 
 
-def tidy(values: Floats, magnitude: Any = None) -> Floats:
+def round_off(values: Floats, magnitude: Any = None) -> Floats:
     """Round away the error of arithmetic on numbers of this `magnitude`, so that 0.3 - 0.1 is 0.2."""
     largest = np.abs(values if magnitude is None else magnitude)
     digits = 14 - np.ceil(np.log10(np.where(np.isfinite(largest) & (largest > 0), largest, 1)))
@@ -93,7 +93,7 @@ def tidy(values: Floats, magnitude: Any = None) -> Floats:
 
 
 def difference(high: Floats, low: Floats) -> Floats:
-    return np.where(low == 0, high, tidy(high - low, np.maximum(np.abs(high), np.abs(low))))
+    return np.where(low == 0, high, round_off(high - low, np.maximum(np.abs(high), np.abs(low))))
 
 
 def direction(horizontal: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from firecell_guest._results.charts.mpl.figure import figure_to_json
 from firecell_guest._results.charts.shown import drawing
-from firecell_guest._results.charts.watching import quietly, wrap
+from firecell_guest._results.charts.watching import ignoring_errors, wrap
 from firecell_guest._wire import CHART_MIME
 
 MAX_SAVED_FIGURES = 50
@@ -38,13 +38,13 @@ class _Save:
 
     def draw(self) -> None:
         figure, self.undrawn = self.undrawn, None
-        with quietly():
+        with ignoring_errors():
             if figure and figure_to_json(figure) == self.chart:
                 self.png = print_figure(figure)  # type: ignore[no-untyped-call]
 
     def bundle(self) -> dict[str, Any] | None:
         """None if its files are gone."""
-        with quietly():
+        with ignoring_errors():
             self.paths = [path for path in self.paths if path.exists()]
             if self.paths:
                 self.draw()
@@ -96,7 +96,7 @@ def _publish(bundle: dict[str, Any]) -> None:
 def _savefig(savefig: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:
     with drawing(figure) as is_shown:
         result = savefig(figure, *arguments, **options)
-    with quietly():
+    with ignoring_errors():
         target = arguments[0] if arguments else options["fname"]
         if figure.axes and (path := _path(figure, target, options.get("format"))):
             if not isinstance(target, PdfPages):

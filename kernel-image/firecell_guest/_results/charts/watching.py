@@ -16,7 +16,7 @@ from firecell_guest._results import quiet
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def ignoring_errors() -> Iterator[None]:
     """The cell did nothing wrong, so no text, warning or failure of ours may reach it."""
     with contextlib.suppress(Exception), quiet.quietly(), np.errstate(all="ignore"):
         yield
@@ -61,7 +61,7 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                with quietly():
+                with ignoring_errors():
                     self._watchers[module.__name__](module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]

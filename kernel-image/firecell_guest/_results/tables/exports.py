@@ -17,7 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from firecell_guest._results.tables.cells import cells_of
-from firecell_guest._results.tables.fields import Field, Objects, Source, as_objects
+from firecell_guest._results.tables.fields import Field, Objects, TableSource, as_objects
 from firecell_guest._results.tables.from_arrow import arrow_field
 from firecell_guest._results.tables.types import type_of_objects
 
@@ -40,7 +40,7 @@ class _Sink(io.BytesIO):
         return written
 
 
-def parquet_pieces(source: Source) -> Iterator[bytes]:
+def parquet_pieces(source: TableSource) -> Iterator[bytes]:
     """A piece is empty where work was done and nothing is written yet."""
     heads = source.read(slice(0, 0), slice(0, source.total_columns))
     kinds = [pa.null() if isinstance(head.values, np.ndarray) else _storable(head.values.type) for head in heads]
@@ -63,7 +63,7 @@ def parquet_pieces(source: Source) -> Iterator[bytes]:
     yield sink.drain()
 
 
-def csv_pieces(source: Source) -> Iterator[bytes]:
+def csv_pieces(source: TableSource) -> Iterator[bytes]:
     everything = slice(0, source.total_columns)
     names = _defused(pa.array([_valid(head.name) for head in source.read(slice(0, 0), everything)], _TEXT))
     # Without the mark, Excel reads UTF-8 as the local code page.
@@ -72,7 +72,7 @@ def csv_pieces(source: Source) -> Iterator[bytes]:
         yield _csv_lines([_for_csv(field) for field in fields])
 
 
-def _batches(source: Source, columns: slice) -> Iterator[list[Field]]:
+def _batches(source: TableSource, columns: slice) -> Iterator[list[Field]]:
     row_bytes = max(1, source.held_bytes() // max(1, source.total_rows))
     count = max(_MIN_BATCH_ROWS, min(_BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS))
     for start in range(0, source.total_rows if source.total_columns else 0, count):

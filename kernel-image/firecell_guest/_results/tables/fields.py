@@ -24,7 +24,7 @@ class Field(NamedTuple):
         return ".".join(filter(None, self.levels))
 
 
-class Source(Protocol):
+class TableSource(Protocol):
     """A table as it was when displayed. The columns of its index come first."""
 
     total_rows: int
@@ -38,7 +38,7 @@ class Source(Protocol):
         """Roughly the memory that this keeps from being freed."""
 
 
-class Refused(Exception):
+class QueryRefused(Exception):
     """A request that cannot be met. `code` is that of the problem that the client gets."""
 
     def __init__(self, code: str, message: str) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 from IPython.core.formatters import DisplayFormatter
 
 from firecell_guest._results.quiet import quietly
-from firecell_guest._results.tables.fields import Source
+from firecell_guest._results.tables.fields import TableSource
 from firecell_guest._results.tables.from_duckdb import pass_on_interrupt, run_query
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._results.tables.libraries import is_relation, is_styler, snapshot_of
@@ -41,7 +41,7 @@ class TableFormatter(DisplayFormatter):
 def _read(value: object) -> _Json | None:
     """None if it is no table or cannot be read. The cell did nothing wrong, so its result stays text or HTML."""
     try:
-        source: Source | None = run_query(value) if is_relation(value) else None
+        source: TableSource | None = run_query(value) if is_relation(value) else None
         with quietly():
             if (source := source or snapshot_of(value)) is None:
                 return None

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from firecell_guest._results.quiet import quietly
-from firecell_guest._results.tables.fields import Field, Refused
+from firecell_guest._results.tables.fields import Field, QueryRefused
 from firecell_guest._results.tables.from_arrow import ArrowSource
 
 # As many as DuckDB's own display reads.
@@ -35,7 +35,7 @@ _TYPES = {
 }
 
 
-class Query:
+class RelationSource:
     """A result too long to have been read whole. Its first rows are held; any others come from running it again."""
 
     index_columns = 0
@@ -72,7 +72,7 @@ class Query:
         return None
 
 
-def run_query(relation: Any) -> ArrowSource | Query:
+def run_query(relation: Any) -> ArrowSource | RelationSource:
     names, kinds = relation.columns, [kind.id for kind in relation.types]
     if any(kind in _READ_AS_TEXT for kind in kinds):
         relation = relation.project(", ".join(map(_selected, range(len(names)), names, kinds)))
@@ -83,7 +83,7 @@ def run_query(relation: Any) -> ArrowSource | Query:
         return ArrowSource(first, wide_integers)
     # DuckDB would show a progress bar for a count that the user never asked for.
     with quietly():
-        return Query(relation, first, wide_integers, time.monotonic() - started)
+        return RelationSource(relation, first, wide_integers, time.monotonic() - started)
 
 
 def pass_on_interrupt(error: BaseException) -> None:
@@ -99,7 +99,7 @@ def _running_again() -> Iterator[None]:
         yield
     except Exception as error:
         pass_on_interrupt(error)
-        raise Refused("query-failed", str(error)) from None
+        raise QueryRefused("query-failed", str(error)) from None
 
 
 def declared_columns(relation: Any) -> list[dict[str, str]]:

@@ -12,8 +12,8 @@ import pyarrow as pa
 from firecell_guest._results.tables.cells import cells_of
 from firecell_guest._results.tables.fields import Field, Objects
 from firecell_guest._results.tables.from_arrow import MAX_COPIED_VALUES, MAX_SHARED_BYTES, arrow_field
+from firecell_guest._results.tables.object_sizes import estimate_bytes
 from firecell_guest._results.tables.types import type_of_objects
-from firecell_guest._results.tables.weights import weigh
 
 _SAMPLED_OBJECTS = 1000
 _MAX_CHECKED_INDEX = 100_000
@@ -167,5 +167,5 @@ def _held_by(array: Any) -> int:
     whole = values.base if isinstance(values.base, np.ndarray) else values
     size = max(whole.nbytes, array.nbytes)
     if values.dtype == object and values.size:
-        size += weigh(values, whole.size)
+        size += estimate_bytes(values, whole.size)
     return int(size)

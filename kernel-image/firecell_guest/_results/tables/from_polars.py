@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from firecell_guest._results.tables.fields import Field, Source, as_objects
+from firecell_guest._results.tables.fields import Field, TableSource, as_objects
 from firecell_guest._results.tables.from_arrow import MAX_COPIED_VALUES, MAX_SHARED_BYTES, ArrowSource, arrow_field
 from firecell_guest._results.tables.types import type_of_objects
 
@@ -25,7 +25,7 @@ class PolarsSource:
     def held_bytes(self) -> int:
         return int(self._frame.estimated_size())
 
-    def detach(self) -> Source:
+    def detach(self) -> TableSource:
         """polars does not tell what a slice keeps alive, so every small table is copied."""
         is_small = self.total_rows * self.total_columns <= MAX_COPIED_VALUES
         if not (is_small and 0 < self.total_columns <= _MAX_COPIED_COLUMNS and self.held_bytes() <= MAX_SHARED_BYTES):

@@ -6,51 +6,51 @@ import weakref
 from collections import OrderedDict
 from typing import NamedTuple
 
-from firecell_guest._results.tables.fields import Refused, Source
-from firecell_guest._results.tables.from_duckdb import Query
+from firecell_guest._results.tables.fields import QueryRefused, TableSource
+from firecell_guest._results.tables.from_duckdb import RelationSource
 
 MAX_TABLES = 256
 # Until the host names one that suits the sandbox's memory.
 _DEFAULT_BUDGET_BYTES = 32 * 2**20
 
 
-class _Kept(NamedTuple):
-    source: Source
+class _KeptTable(NamedTuple):
+    source: TableSource
     size: int
     # Set for a table over the whole budget. It shares its memory with this object, and goes when that does.
     owner: weakref.ref[object] | None
 
 
-class Handles:
+class TableHandles:
     def __init__(self) -> None:
         self.budget_bytes = _DEFAULT_BUDGET_BYTES
         # A further context's id, by which the host finds the kernel that has a table.
         self.suffix = ""
-        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._kept: OrderedDict[str, _KeptTable] = OrderedDict()
         # Threads display too, and an owner can be collected at any moment.
         self._lock = threading.RLock()
 
-    def keep(self, source: Source, owner: object) -> str:
+    def keep(self, source: TableSource, owner: object) -> str:
         handle = f"tb{secrets.token_hex(10)}{self.suffix}"
         size = source.held_bytes()
         watched = weakref.ref(owner, lambda _: self._drop(handle)) if size > self.budget_bytes else None
-        self._put(handle, _Kept(source, size, watched))
+        self._put(handle, _KeptTable(source, size, watched))
         return handle
 
-    def get(self, handle: str) -> Source:
+    def get(self, handle: str) -> TableSource:
         with self._lock:
             if (kept := self._kept.get(handle)) is None:
-                raise Refused("table-not-found", "the table is not kept")
+                raise QueryRefused("table-not-found", "the table is not kept")
             self._kept.move_to_end(handle)
-        if isinstance(kept.source, Query) and (whole := kept.source.run_whole(self.budget_bytes)):
-            self._put(handle, _Kept(whole, min(whole.held_bytes(), self.budget_bytes), None))
+        if isinstance(kept.source, RelationSource) and (whole := kept.source.run_whole(self.budget_bytes)):
+            self._put(handle, _KeptTable(whole, min(whole.held_bytes(), self.budget_bytes), None))
             return whole
         return kept.source
 
     def clear(self) -> None:
         self._kept.clear()
 
-    def _put(self, handle: str, new: _Kept) -> None:
+    def _put(self, handle: str, new: _KeptTable) -> None:
         with self._lock:
             others = [(name, kept) for name, kept in list(self._kept.items()) if name != handle]
             self._kept[handle] = new
@@ -70,4 +70,4 @@ class Handles:
             self._kept.pop(handle, None)
 
 
-HANDLES = Handles()
+HANDLES = TableHandles()

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from firecell_guest._results.tables.fields import Source
+from firecell_guest._results.tables.fields import TableSource
 from firecell_guest._results.tables.from_arrow import ArrowSource
 from firecell_guest._results.tables.from_pandas import PandasSource, frame_of, visible_part
 from firecell_guest._results.tables.from_polars import PolarsSource
@@ -26,7 +26,7 @@ def is_relation(value: object) -> bool:
     return is_a(value, "duckdb", "DuckDBPyRelation")
 
 
-def source_of(value: Any) -> Source | None:
+def source_of(value: Any) -> TableSource | None:
     """None unless the value is a table that is already in memory."""
     kind = type(value)
     if issubclass(kind, pd.DataFrame):
@@ -48,7 +48,7 @@ def source_of(value: Any) -> Source | None:
     return None
 
 
-def snapshot_of(value: object) -> Source | None:
+def snapshot_of(value: object) -> TableSource | None:
     """A source that later changes to the value do not reach."""
     source = source_of(value)
     return source.detach() if isinstance(source, PandasSource | PolarsSource) else source

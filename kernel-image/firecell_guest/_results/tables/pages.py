@@ -3,8 +3,8 @@
 from typing import Any
 
 from firecell_guest._results.tables.cells import cells_of
-from firecell_guest._results.tables.fields import Source
-from firecell_guest._results.tables.from_duckdb import Query
+from firecell_guest._results.tables.fields import TableSource
+from firecell_guest._results.tables.from_duckdb import RelationSource
 from firecell_guest._results.tables.types import describe
 
 PREVIEW_ROWS = 100
@@ -19,20 +19,20 @@ _MAX_CHARS = 2_000_000
 _ROWS_AT_ONCE = 100
 
 
-def preview(source: Source) -> dict[str, Any]:
+def preview(source: TableSource) -> dict[str, Any]:
     columns = slice(0, source.index_columns + PREVIEW_COLUMNS)
-    held = source.first if isinstance(source, Query) else source
+    held = source.first if isinstance(source, RelationSource) else source
     return _window(source, held, slice(0, PREVIEW_ROWS), columns, _PREVIEW_CELL_CHARS)
 
 
-def page(source: Source, offset: int, limit: int, column_offset: int) -> dict[str, Any]:
+def page(source: TableSource, offset: int, limit: int, column_offset: int) -> dict[str, Any]:
     width = max(1, min(source.total_columns - column_offset, _PAGE_COLUMNS))
     rows = slice(offset, offset + min(limit, _MAX_VALUES // width))
     cell_chars = min(_PAGE_CELL_CHARS, _MAX_CHARS // width)
     return _window(source, source, rows, slice(column_offset, column_offset + width), cell_chars) | {"offset": offset}
 
 
-def _window(source: Source, held: Source, wanted: slice, columns: slice, cell_chars: int) -> dict[str, Any]:
+def _window(source: TableSource, held: TableSource, wanted: slice, columns: slice, cell_chars: int) -> dict[str, Any]:
     fields = held.read(wanted, columns)
     count = len(fields[0].values) if fields else len(range(source.total_rows)[wanted])
     rows: list[list[Any]] = []
@@ -49,7 +49,7 @@ def _window(source: Source, held: Source, wanted: slice, columns: slice, cell_ch
             break
         cut_values += sum(length > cell_chars for length in lengths)
         rows.append([_clip(value, cell_chars) for value in row])
-    is_uncounted = isinstance(source, Query) and not source.is_counted
+    is_uncounted = isinstance(source, RelationSource) and not source.is_counted
     return {
         "columns": [describe(field) for field in fields],
         "rows": rows,

@@ -10,7 +10,7 @@ from matplotlib import dates, ticker
 from matplotlib.axis import Axis as DrawnAxis
 from matplotlib.category import StrCategoryConverter
 
-from firecell_guest._results.charts.model import Axis, Column, Floats, Unreadable, floats, names, objects, tidy
+from firecell_guest._results.charts.model import Axis, Column, Floats, Unreadable, floats, names, objects, round_off
 
 _MICROSECONDS_PER_DAY = 86_400e6
 _NUMBER = re.compile(r"[$€£¥]?([-+]?\d*\.?\d+(?:e[-+]?\d+)?) ?(?!st$|nd$|rd$|th$)(\D*)")
@@ -63,7 +63,7 @@ class AxisReader:
                 drawn.setdefault(tick.get_loc(), label[:_MAX_TICK_CHARS])
         places = sorted(drawn)[:_MAX_TICKS]
         positions = floats(places)
-        return self.measures(positions if self.is_date else tidy(positions)), [drawn[place] for place in places]
+        return self.measures(positions if self.is_date else round_off(positions)), [drawn[place] for place in places]
 
     def points(self, positions: Floats) -> Column:
         named = self._named(positions)
@@ -94,7 +94,7 @@ class AxisReader:
             are_apart = self.categories or len(set(homes)) == len(set(positions))
             if are_apart and np.abs(positions - homes).max() < (spacing if is_in_step else min(spacing, 1) / 2):
                 positions = homes
-        return self.points(positions if self.is_date else tidy(positions))
+        return self.points(positions if self.is_date else round_off(positions))
 
     def level(self, position: float) -> Column:
         """Where a guide line crosses. Between two categories, that has no name."""

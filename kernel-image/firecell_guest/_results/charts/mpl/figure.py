@@ -10,14 +10,14 @@ from matplotlib.legend import Legend
 
 from firecell_guest._results.charts.encoding import encode_chart
 from firecell_guest._results.charts.model import Chart, Plot
-from firecell_guest._results.charts.mpl.legends import Names
+from firecell_guest._results.charts.mpl.legends import LegendNames
 from firecell_guest._results.charts.mpl.notes import COPIES
 from firecell_guest._results.charts.mpl.plot import PlotReader, is_shown, title_of, unread_name
-from firecell_guest._results.charts.watching import quietly
+from firecell_guest._results.charts.watching import ignoring_errors
 
 
 def figure_to_json(figure: Figure) -> dict[str, Any]:
-    with quietly():
+    with ignoring_errors():
         return encode_chart(_read(figure))
     return encode_chart(Chart(None, [], {"figure"}))
 
@@ -26,7 +26,7 @@ def _read(figure: Figure) -> Chart:
     if figure in COPIES:
         return Chart(figure.get_suptitle() or None, [], {"copied figure"})
     shown = [axes for axes in figure.axes if axes.get_visible() and not hasattr(axes, "_colorbar")]
-    names = Names([*figure.legends, *(one for axes in shown for one in _legends(axes))], _container_labels(shown))
+    names = LegendNames([*figure.legends, *(one for axes in shown for one in _legends(axes))], _container_labels(shown))
     plots = [_read_plot(axes, names) for axes in shown]
     chart = Chart(figure.get_suptitle() or None, plots, _loose_names(figure))
     known = {label for plot in plots for series in plot.series for label in series.columns.get("labels", [])}
@@ -43,10 +43,10 @@ def _read(figure: Figure) -> Chart:
     return chart
 
 
-def _read_plot(axes: Axes, names: Names) -> Plot:
+def _read_plot(axes: Axes, names: LegendNames) -> Plot:
     plot = Plot(title_of(axes), unread={f"{axes.name} axes"})
     if axes.name == "rectilinear":
-        with quietly():
+        with ignoring_errors():
             plot = PlotReader(axes, names).read()
     for child in axes.child_axes:
         if not hasattr(child, "_colorbar"):

@@ -6,10 +6,10 @@ from typing import Any
 from matplotlib.artist import Artist
 from matplotlib.legend import Legend
 
-from firecell_guest._results.charts.mpl.notes import ENTRIES, TERMS
+from firecell_guest._results.charts.mpl.notes import ENTRIES, SOURCE_DATA
 
 
-class Names:
+class LegendNames:
     def __init__(self, legends: Iterable[Legend], container_labels: dict[Artist, Any]) -> None:
         self._container_labels = container_labels
         self._by_artist: dict[Artist, str] = {}
@@ -22,7 +22,7 @@ class Names:
 
     def of(self, *pieces: Artist) -> str | None:
         listed = (self._by_artist.get(piece) for piece in pieces)
-        noted = (self.of_group(TERMS[piece].label) for piece in pieces if piece in TERMS)
+        noted = (self.of_group(SOURCE_DATA[piece].label) for piece in pieces if piece in SOURCE_DATA)
         # The bars of one call have labels of their own only to give each a legend entry.
         own = (self._container_labels.get(piece) for piece in pieces), (piece.get_label() for piece in pieces)
         labels = (str(label) for source in (listed, noted, *own) for label in source if label is not None)

@@ -22,11 +22,11 @@ from firecell_guest._results.charts.model import (
     floats,
     guide,
     names,
-    tidy,
+    round_off,
 )
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.axis import AxisReader, durations, nearest
-from firecell_guest._results.charts.mpl.notes import Terms
+from firecell_guest._results.charts.mpl.notes import SourceData
 
 _STEPS = {"steps": "pre", "steps-pre": "pre", "steps-mid": "mid", "steps-post": "post"}
 
@@ -36,7 +36,7 @@ class Mark:
     """A series with where it is drawn: the points that error bars would sit on, and the bases of its bars."""
 
     series: Series
-    terms: Terms
+    terms: SourceData
     points: Floats | None = None
     bases: Floats | None = None
     shown: Any = None
@@ -47,14 +47,14 @@ class MarkReader:
         self.x, self.y = AxisReader(axes.xaxis), AxisReader(axes.yaxis)
         self.unread: set[str] = set()
 
-    def line(self, line: Line2D, terms: Terms) -> Mark:
+    def line(self, line: Line2D, terms: SourceData) -> Mark:
         points, given = np.asarray(line.get_xydata(), dtype=float), (line.get_xdata(), line.get_ydata())
         columns = self._coordinates(points, terms)
         for name, values in zip("xy", given, strict=True):
             if (spans := notes.durations_in(values)) is not None:
                 columns[name] = spans
         if self.x.is_period:
-            self._restore(columns, Terms(x=notes.dates_in(given[0])), self.x)
+            self._restore(columns, SourceData(x=notes.dates_in(given[0])), self.x)
         self._restore(columns, terms.still_true_of(given), self.x)
         if line.get_linestyle() == "None" or not line.get_linewidth():
             return Mark(Series("scatter", None, columns), terms, points)
@@ -67,9 +67,9 @@ class MarkReader:
         if start != end or pd.Index(list(np.ravel(given))).dtype.kind == "m":
             raise Unreadable("guide line")
         dates = notes.dates_in(given) if axis.is_period else None
-        return Mark(guide(origin.axis, axis.level(start) if dates is None else dates[:1]), Terms())
+        return Mark(guide(origin.axis, axis.level(start) if dates is None else dates[:1]), SourceData())
 
-    def scatter(self, dots: PathCollection, terms: Terms) -> Mark:
+    def scatter(self, dots: PathCollection, terms: SourceData) -> Mark:
         offsets: Any = np.ma.asarray(dots.get_offsets())
         points = np.array(offsets.data, dtype=float)
         # A point with a gap is masked whole, and keeps its other number. One that the user masked shows neither.
@@ -89,10 +89,10 @@ class MarkReader:
             raise Unreadable("scatter")
         return Mark(series, terms, points)
 
-    def lone_errors(self, errors: notes.Errors, terms: Terms) -> Mark:
+    def lone_errors(self, errors: notes.Errors, terms: SourceData) -> Mark:
         return Mark(Series("scatter", None, self._coordinates(errors.points, terms) | errors.distances), terms)
 
-    def bars(self, bars: list[Rectangle], horizontal: bool, origin: notes.Bars, terms: Terms) -> Mark:
+    def bars(self, bars: list[Rectangle], horizontal: bool, origin: notes.Bars, terms: SourceData) -> Mark:
         across, along = self._across_and_along(horizontal)
         edges, widths, bases, lengths = _measure(bars, horizontal)
         centres = edges + widths / 2
@@ -120,7 +120,7 @@ class MarkReader:
         tips = np.column_stack([centres, bases + lengths])
         return Mark(series, terms, tips[:, ::-1] if horizontal else tips, bases)
 
-    def histogram(self, pieces: list[Any], origin: notes.Histogram, terms: Terms) -> Mark:
+    def histogram(self, pieces: list[Any], origin: notes.Histogram, terms: SourceData) -> Mark:
         across, _ = self._across_and_along(origin.horizontal)
         counts, traits = origin.counts, {**direction(origin.horizontal), "stacked": origin.stacked}
         if isinstance(pieces[0], Rectangle):
@@ -138,7 +138,7 @@ class MarkReader:
             raise Unreadable("histogram")
         return Mark(Series("bar", None, {"x": across.points(places), "y": counts[bins]}, traits), terms)
 
-    def stairs(self, patch: StepPatch, terms: Terms) -> Mark:
+    def stairs(self, patch: StepPatch, terms: SourceData) -> Mark:
         counts, edges, baseline = patch.get_data()
         if baseline is not None and np.any(baseline):
             self.unread.add("baseline")
@@ -147,9 +147,11 @@ class MarkReader:
 
     def pie(self, slices: list[notes.Slice], labels: list[str | None]) -> Mark:
         fractions, values = floats([(one.fraction, one.value) for one in slices]).T
-        return Mark(Series("pie", None, {"labels": names(labels), "fractions": fractions, "values": values}), Terms())
+        return Mark(
+            Series("pie", None, {"labels": names(labels), "fractions": fractions, "values": values}), SourceData()
+        )
 
-    def boxes(self, origin: notes.Boxes, terms: Terms) -> Mark:
+    def boxes(self, origin: notes.Boxes, terms: SourceData) -> Mark:
         across, along = self._across_and_along(origin.horizontal)
         labels = across.points(nearest(terms.slots[1], origin.places)) if terms.slots else across.places(origin.places)
         columns = box_columns(labels, origin.numbers, origin.outliers)
@@ -158,7 +160,7 @@ class MarkReader:
             np.asarray(columns["outliers"])[place] = along.measures(outliers if origin.shows_outliers else outliers[:0])
         return Mark(Series("box", None, columns, direction(origin.horizontal)), terms)
 
-    def area(self, fill: FillBetweenPolyCollection, origin: notes.Fill, terms: Terms) -> Mark | None:
+    def area(self, fill: FillBetweenPolyCollection, origin: notes.Fill, terms: SourceData) -> Mark | None:
         drawn = ~np.isnan(origin.first)
         if not drawn.any():
             return None
@@ -171,7 +173,7 @@ class MarkReader:
         traits = {**direction(horizontal), "step": origin.step, "stacked": terms.stacked}
         return Mark(Series("area", None, columns, traits), terms)
 
-    def heatmap(self, cells: Any, origin: notes.Origin | None, terms: Terms) -> Mark:
+    def heatmap(self, cells: Any, origin: notes.Origin | None, terms: SourceData) -> Mark:
         if np.ndim(cells.get_array()) != 2:
             raise Unreadable("image")
         values = floats(cells.get_array())
@@ -189,14 +191,14 @@ class MarkReader:
     def _across_and_along(self, horizontal: bool) -> tuple[AxisReader, AxisReader]:
         return (self.y, self.x) if horizontal else (self.x, self.y)
 
-    def _coordinates(self, points: Floats, terms: Terms) -> dict[str, Column]:
+    def _coordinates(self, points: Floats, terms: SourceData) -> dict[str, Column]:
         positions = dict(zip("xy", points.T, strict=True))
         if terms.slots:
             name, slots = terms.slots
             positions[name] = nearest(slots, positions[name])
         return {"x": self.x.points(positions["x"]), "y": self.y.points(positions["y"])}
 
-    def _restore(self, columns: dict[str, Column], terms: Terms, across: AxisReader) -> None:
+    def _restore(self, columns: dict[str, Column], terms: SourceData, across: AxisReader) -> None:
         if terms.x is not None and len(terms.x) == len(columns["x"]):
             columns["x"] = across.index_values(terms.x, columns["x"], always_named=False)
         if terms.y is not None and len(terms.y) == len(columns["x"]):
@@ -238,4 +240,4 @@ def _mesh_centres(mesh: Any) -> tuple[Floats, Floats]:
 
 
 def _between(edges: Floats) -> Floats:
-    return tidy((edges[1:] + edges[:-1]) / 2, np.abs(edges[1:]) + np.abs(edges[:-1]))
+    return round_off((edges[1:] + edges[:-1]) / 2, np.abs(edges[1:]) + np.abs(edges[:-1]))

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
 from firecell_guest._results.charts.model import Column, Floats
-from firecell_guest._results.charts.watching import parameter_names, quietly, wrap
+from firecell_guest._results.charts.watching import ignoring_errors, parameter_names, wrap
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ Origin = Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors
 
 
 @dataclass
-class Terms:
+class SourceData:
     """What a library knew of an artist's data before it turned that into positions, sums and colours."""
 
     label: str | None = None
@@ -117,21 +117,21 @@ class Terms:
     # Artists with the same `call` and label are one series.
     call: Hashable = None
 
-    def still_true_of(self, arrays: tuple[object, object]) -> "Terms":
+    def still_true_of(self, arrays: tuple[object, object]) -> "SourceData":
         kept_x, kept_y = (then is now for then, now in zip(self.arrays or arrays, arrays, strict=True))
-        return Terms(x=self.x if kept_x else None, y=self.y if kept_y else None)
+        return SourceData(x=self.x if kept_x else None, y=self.y if kept_y else None)
 
 
 ORIGINS: WeakKeyDictionary[Artist, Origin] = WeakKeyDictionary()
-TERMS: WeakKeyDictionary[Artist, Terms] = WeakKeyDictionary()
+SOURCE_DATA: WeakKeyDictionary[Artist, SourceData] = WeakKeyDictionary()
 # For each entry of a legend, the artist that it names and that artist's own label.
 ENTRIES: WeakKeyDictionary[Legend, list[tuple[ref[Artist] | None, str]]] = WeakKeyDictionary()
 # Figures made by pickle or deepcopy, whose artists have no notes.
 COPIES: WeakSet[Figure] = WeakSet()
 
 
-def terms_of(artist: Artist) -> Terms:
-    return TERMS.setdefault(artist, Terms())
+def source_data_of(artist: Artist) -> SourceData:
+    return SOURCE_DATA.setdefault(artist, SourceData())
 
 
 def durations_in(values: Any) -> Column | None:
@@ -150,7 +150,7 @@ def mark(artists: Iterable[Artist], origin: Origin) -> None:
 
 
 @dataclass
-class Call:
+class PlotCall:
     arguments: tuple[Any, ...]
     given: dict[str, Any]
     result: Any
@@ -206,14 +206,14 @@ def recording() -> Iterator[list[Artist]]:
 @contextlib.contextmanager
 def noting(drawn: list[Artist], name: str) -> Iterator[None]:
     """If the notes cannot be taken, the artists are unread under `name`, and not taken for what they look like."""
-    with quietly():
+    with ignoring_errors():
         try:
             yield
         except Exception:
             mark(drawn, Unread(name))
 
 
-def watch(owner: type, method_name: str, name: str, take_notes: Callable[[Call], None] | None = None) -> None:
+def watch(owner: type, method_name: str, name: str, take_notes: Callable[[PlotCall], None] | None = None) -> None:
     """With no `take_notes`, all that the method draws is unread under `name`."""
 
     def watched(method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -227,7 +227,7 @@ def watch(owner: type, method_name: str, name: str, take_notes: Callable[[Call],
         if take_notes:
             with noting(drawn, name):
                 given = dict(zip(parameter_names(method), arguments, strict=False)) | options
-                take_notes(Call(arguments, given, result, drawn))
+                take_notes(PlotCall(arguments, given, result, drawn))
         return result
 
     wrap(owner, method_name, watched)

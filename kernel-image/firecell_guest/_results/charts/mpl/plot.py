@@ -17,9 +17,9 @@ from matplotlib.text import Annotation, Text
 
 from firecell_guest._results.charts.model import Plot, Unreadable, floats
 from firecell_guest._results.charts.mpl import combining, notes
-from firecell_guest._results.charts.mpl.legends import Names
+from firecell_guest._results.charts.mpl.legends import LegendNames
 from firecell_guest._results.charts.mpl.marks import Mark, MarkReader
-from firecell_guest._results.charts.mpl.notes import ORIGINS, TERMS, Terms
+from firecell_guest._results.charts.mpl.notes import ORIGINS, SOURCE_DATA, SourceData
 
 _UNREAD_KINDS = {
     ContourSet: "contour",
@@ -50,7 +50,7 @@ def is_shown(artist: Artist) -> bool:
 
 
 class PlotReader:
-    def __init__(self, axes: Axes, names: Names) -> None:
+    def __init__(self, axes: Axes, names: LegendNames) -> None:
         self._axes = axes
         self._names = names
         self._reader = MarkReader(axes)
@@ -111,7 +111,7 @@ class PlotReader:
 
     def _read_mark(self, pieces: list[Any], origin: notes.Origin | None) -> Mark | None:
         reader, first = self._reader, pieces[0]
-        terms = TERMS.get(first, Terms())
+        terms = SOURCE_DATA.get(first, SourceData())
         if isinstance(origin, notes.Guide):
             return reader.guide(first, origin)
         if not self._is_in_data(first):
@@ -144,7 +144,9 @@ class PlotReader:
             if bars.orientation is None or bars.datavalues is None:
                 raise Unreadable("bar")
             origin = notes.Bars(floats(bars.datavalues), placed_by_edge=False)
-        mark = self._reader.bars(bars.patches, bars.orientation == "horizontal", origin, TERMS.get(bars[0], Terms()))
+        mark = self._reader.bars(
+            bars.patches, bars.orientation == "horizontal", origin, SOURCE_DATA.get(bars[0], SourceData())
+        )
         if len(visible) < len(bars):
             mark.shown = np.isin(list(map(id, bars)), list(map(id, visible)))
         return mark

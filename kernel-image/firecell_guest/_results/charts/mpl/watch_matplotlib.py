@@ -16,7 +16,7 @@ from matplotlib.patches import Wedge
 
 from firecell_guest._results.charts.model import Column, difference, floats
 from firecell_guest._results.charts.mpl import notes
-from firecell_guest._results.charts.mpl.notes import ORIGINS, Call, mark, terms_of, watch
+from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, source_data_of, watch
 
 _LIMIT_ARROWS = ("lolims", "uplims", "xlolims", "xuplims")
 
@@ -45,25 +45,25 @@ def install() -> None:
     watch(Figure, "__setstate__", "copy", lambda call: notes.COPIES.add(call.owner))
 
 
-def _note_bars(call: Call) -> None:
+def _note_bars(call: PlotCall) -> None:
     lengths = call.value("width" if call.result.orientation == "horizontal" else "height")
     given = pd.Index(np.broadcast_to(lengths, len(call.result)), copy=True)
     mark(call.result, notes.Bars(given, placed_by_edge=call.value("align") == "edge"))
 
 
-def _note_bar_labels(call: Call) -> None:
+def _note_bar_labels(call: PlotCall) -> None:
     if call.value("labels") is None and not callable(call.value("fmt")):
         mark(call.drawn, notes.Decoration())
 
 
-def _note_grouped_bars(call: Call) -> None:
+def _note_grouped_bars(call: PlotCall) -> None:
     containers, positions = call.result.bar_containers, call.value("positions")
     slots = floats(range(len(containers[0])) if positions is None else positions)
     for bars in containers:
-        terms_of(bars[0]).slots = ("y" if bars.orientation == "horizontal" else "x", slots)
+        source_data_of(bars[0]).slots = ("y" if bars.orientation == "horizontal" else "x", slots)
 
 
-def _note_boxes(call: Call) -> None:
+def _note_boxes(call: PlotCall) -> None:
     statistics, vert = call.value("bxpstats"), call.value("vert")
     is_vertical = rcParams.get("boxplot.vertical", True) if vert is None else vert
     horizontal = is_vertical is False or call.value("orientation") == "horizontal"
@@ -78,7 +78,7 @@ def _note_boxes(call: Call) -> None:
     mark(call.result["means"], notes.Unread("means"))
 
 
-def _note_errors(call: Call) -> None:
+def _note_errors(call: PlotCall) -> None:
     axes, line = call.owner, call.result.lines[0]
     pieces = [artist for artist in call.drawn if artist is not line]
     if any(np.any(call.value(name)) for name in _LIMIT_ARROWS):
@@ -98,7 +98,7 @@ def _note_errors(call: Call) -> None:
     mark(pieces, notes.Errors(points, distances))
 
 
-def _note_histogram(call: Call) -> None:
+def _note_histogram(call: PlotCall) -> None:
     tops, edges, patches = call.result
     if np.ndim(tops) == 1:
         tops, patches = [tops], [patches]
@@ -109,7 +109,7 @@ def _note_histogram(call: Call) -> None:
         below = floats(top) if is_stack else below
 
 
-def _note_mesh(call: Call) -> None:
+def _note_mesh(call: PlotCall) -> None:
     """Given the centres of cells, matplotlib keeps only the edges between them."""
     if len(call.arguments) == 4:
         height, width = call.result.get_array().shape[:2]
@@ -120,7 +120,7 @@ def _note_mesh(call: Call) -> None:
             ORIGINS[call.result] = notes.Centres(x.copy(), y.copy())
 
 
-def _note_pie(call: Call) -> None:
+def _note_pie(call: PlotCall) -> None:
     values, pie = floats(call.value("x")), object()
     total = values.sum() if call.value("normalize", True) else 1
     mark(call.drawn, notes.Decoration())
@@ -128,41 +128,41 @@ def _note_pie(call: Call) -> None:
         ORIGINS[wedge] = notes.Slice(pie, value, value / total)
 
 
-def _note_scatter(call: Call) -> None:
-    terms = terms_of(call.result)
+def _note_scatter(call: PlotCall) -> None:
+    terms = source_data_of(call.result)
     terms.x, terms.y = notes.durations_in(call.value("x")), notes.durations_in(call.value("y"))
     terms.arrays = (call.result.get_offsets(),) * 2
     if hasattr(call.owner.xaxis, "freq"):
         terms.x = notes.dates_in(call.value("x"))
 
 
-def _note_fill_dates(call: Call) -> None:
+def _note_fill_dates(call: PlotCall) -> None:
     if hasattr(call.owner.xaxis, "freq"):
-        terms_of(call.result).x = notes.dates_in(call.value("x"))
+        source_data_of(call.result).x = notes.dates_in(call.value("x"))
 
 
-def _note_stack(call: Call) -> None:
+def _note_stack(call: PlotCall) -> None:
     layers = np.vstack([call.resolve(layer) for layer in call.arguments[2:]])
     for fill, layer in zip(call.result, layers, strict=True):
-        terms = terms_of(fill)
+        terms = source_data_of(fill)
         terms.y, terms.stacked = floats(layer), len(layers) > 1
 
 
-def _note_stems(call: Call) -> None:
+def _note_stems(call: PlotCall) -> None:
     mark([call.result.stemlines, call.result.baseline], notes.Decoration())
 
 
-def _note_fill(call: Call) -> None:
+def _note_fill(call: PlotCall) -> None:
     places, first, second = np.broadcast_arrays(*(np.atleast_1d(floats(call.value(one))) for one in ("t", "f1", "f2")))
     hidden = ~np.isfinite(places + first + second)
     if (where := call.value("where")) is not None:
         hidden |= ~np.asarray(where, dtype=bool)
     edges = np.where(hidden, np.nan, first), np.where(hidden, np.nan, second)
     ORIGINS[call.owner] = notes.Fill(places, *edges, step=call.owner._step)
-    notes.TERMS[call.owner] = notes.Terms(x=notes.durations_in(call.value("t")))
+    notes.SOURCE_DATA[call.owner] = notes.SourceData(x=notes.durations_in(call.value("t")))
 
 
-def _note_legend(call: Call) -> None:
+def _note_legend(call: PlotCall) -> None:
     legend = call.owner
     known = legend.get_legend_handler_map()
     handles = [handle for handle in call.value("handles") if legend.get_legend_handler(known, handle)]

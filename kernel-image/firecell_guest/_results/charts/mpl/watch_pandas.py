@@ -12,7 +12,7 @@ from pandas.plotting._matplotlib import core, hist  # type: ignore[import-not-fo
 
 from firecell_guest._results.charts.model import floats, names
 from firecell_guest._results.charts.mpl import notes
-from firecell_guest._results.charts.mpl.notes import ORIGINS, Call, mark, terms_of, watch
+from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, source_data_of, watch
 
 # The data of an area plot as it was given, before pandas filled its gaps.
 _UNFILLED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -27,7 +27,7 @@ def install() -> None:
     watch(hist.HistPlot, "_make_plot", "histogram", _note_histograms)
 
 
-def _note_lines(call: Call) -> None:
+def _note_lines(call: PlotCall) -> None:
     if isinstance(call.owner, core.AreaPlot):
         mark(call.of_type(Line2D), notes.Decoration())
         _note_columns(call.owner, _with_gaps(call.owner), call.of_type(FillBetweenPolyCollection))
@@ -35,7 +35,7 @@ def _note_lines(call: Call) -> None:
         _note_columns(call.owner, call.owner.data, [line for line in call.of_type(Line2D) if line not in ORIGINS])
 
 
-def _note_bars(call: Call) -> None:
+def _note_bars(call: PlotCall) -> None:
     bars = [artist for artist in call.drawn if isinstance(ORIGINS.get(artist), notes.Bars)]
     _note_columns(call.owner, call.owner.data, bars[:: len(call.owner.data)])
 
@@ -50,7 +50,7 @@ def _note_columns(plot: Any, frame: Any, artists: list[Any]) -> None:
     count = frame.shape[1]
     # When frequencies differ, pandas first draws the earlier frames again.
     for artist, (_, column) in zip(artists[-count:], frame.items(), strict=True):
-        terms = terms_of(artist)
+        terms = source_data_of(artist)
         terms.x = frame.index if plot.use_index else None
         terms.y = floats(column) if column.dtype.kind in "iuf" else notes.durations_in(column)
         terms.stacked = bool(plot.stacked) and count > 1 and plot.subplots is False
@@ -58,17 +58,17 @@ def _note_columns(plot: Any, frame: Any, artists: list[Any]) -> None:
             terms.arrays = artist.get_xdata(), artist.get_ydata()
 
 
-def _note_pie(call: Call) -> None:
+def _note_pie(call: PlotCall) -> None:
     """pandas leaves an empty slice without its name."""
     index = call.owner.data.index
     if "labels" not in call.owner.kwds:
         for place, wedge in enumerate(call.of_type(Wedge)):
-            terms_of(wedge).label = wedge.get_label() or str(index[place % len(index)])
+            source_data_of(wedge).label = wedge.get_label() or str(index[place % len(index)])
 
 
-def _note_scatter(call: Call) -> None:
+def _note_scatter(call: PlotCall) -> None:
     plot, (dots,) = call.owner, call.of_type(PathCollection)
-    terms = terms_of(dots)
+    terms = source_data_of(dots)
     if plot.data[plot.x].dtype.kind == "M":
         terms.x = pd.Index(plot.data[plot.x])
     if pd.api.types.is_hashable(plot.c) and plot.c in plot.data.columns:
@@ -78,7 +78,7 @@ def _note_scatter(call: Call) -> None:
             terms.groups = names(column)
 
 
-def _note_histograms(call: Call) -> None:
+def _note_histograms(call: PlotCall) -> None:
     histograms = {origin for origin in map(ORIGINS.get, call.drawn) if isinstance(origin, notes.Histogram)}
     for histogram in histograms:
         histogram.stacked = bool(call.owner.stacked) and len(histograms) > 1 and call.owner.subplots is False

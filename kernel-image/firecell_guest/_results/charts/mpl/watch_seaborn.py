@@ -12,10 +12,10 @@ from matplotlib.collections import PathCollection, QuadMesh
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
-from firecell_guest._results.charts.model import Floats, difference, floats, names, objects, tidy
+from firecell_guest._results.charts.model import Floats, difference, floats, names, objects, round_off
 from firecell_guest._results.charts.mpl import notes
-from firecell_guest._results.charts.mpl.notes import ORIGINS, Call, mark, terms_of, watch
-from firecell_guest._results.charts.watching import quietly, wrap
+from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, source_data_of, watch
+from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
 _GROUPINGS = ("hue", "size", "style")
 
@@ -57,7 +57,7 @@ def _note_group(plotter: Any, keys: dict[str, Any], rows: pd.DataFrame, drawn: l
     label = _label(keys[name] for name in _GROUPINGS if name in keys) if is_named else None
     slots = (plotter.orient, _slots(plotter, keys, drawn[0])) if is_categorical else None
     for artist in drawn:
-        terms = terms_of(artist)
+        terms = source_data_of(artist)
         terms.label, terms.slots = label, slots
         if (is_categorical and not isinstance(artist, Line2D)) or isinstance(ORIGINS.get(artist), notes.Boxes):
             terms.call = call
@@ -79,7 +79,7 @@ def _slots(plotter: Any, keys: dict[str, Any], artist: Any) -> Floats:
     return floats(getattr(artist.axes, f"{orient}axis").get_transform().inverted().transform(places))
 
 
-def _note_hue(plotter: Any, rows: pd.DataFrame, terms: notes.Terms) -> None:
+def _note_hue(plotter: Any, rows: pd.DataFrame, terms: notes.SourceData) -> None:
     groupings = ["style"] if "style" in rows else []
     if "hue" in rows and plotter._hue_map.map_type == "numeric":
         name = plotter.variables["hue"]
@@ -94,16 +94,16 @@ def _note_hue(plotter: Any, rows: pd.DataFrame, terms: notes.Terms) -> None:
         terms.shown = rows["hue"].isin(plotter._hue_map.levels).to_numpy()
 
 
-def _note_scatter(call: Call) -> None:
+def _note_scatter(call: PlotCall) -> None:
     rows = call.owner.comp_data.dropna()
     for dots in call.of_type(PathCollection)[:1]:
-        terms = terms_of(dots)
+        terms = source_data_of(dots)
         _note_hue(call.owner, rows, terms)
         if "size" in rows:
             terms.sizes = (floats if call.owner._size_map.map_type == "numeric" else names)(rows["size"])
 
 
-def _note_errors(call: Call) -> None:
+def _note_errors(call: PlotCall) -> None:
     rows, along = call.given["data"], "y" if call.owner.orient == "x" else "x"
     if len(rows):
         middle, low, high = (floats(rows[along + end]) for end in ("", "min", "max"))
@@ -113,12 +113,12 @@ def _note_errors(call: Call) -> None:
         mark(call.drawn, errors if has_any else notes.Decoration())
 
 
-def _note_estimates(call: Call) -> None:
+def _note_estimates(call: PlotCall) -> None:
     mark(call.of_type(Line2D), notes.Unread("errorbar"))
 
 
-def _note_heatmap(call: Call) -> None:
-    mapper, terms = call.owner, terms_of(call.of_type(QuadMesh)[0])
+def _note_heatmap(call: PlotCall) -> None:
+    mapper, terms = call.owner, source_data_of(call.of_type(QuadMesh)[0])
     terms.x, terms.y = mapper.data.columns, mapper.data.index
     if mapper.annot_data is mapper.plot_data:
         mark([text for text in call.of_type(Text) if text.axes is call.value("ax")], notes.Decoration())
@@ -127,18 +127,18 @@ def _note_heatmap(call: Call) -> None:
 def _resolve_multiple(resolve: Callable[..., Any], plotter: Any, curves: Any, multiple: str) -> Any:
     """Keep the bins as they are before seaborn stacks them or moves them aside."""
     bins = {}
-    with quietly():
+    with ignoring_errors():
         bins = {key: curve.copy() for key, curve in curves.items() if curve.index.nlevels == 2}
     tops, bases = resolve(plotter, curves, multiple)
     if bins:
-        with quietly():
+        with ignoring_errors():
             if multiple == "fill":
                 bins = {key: pd.Series(difference(floats(tops[key]), floats(bases[key])), tops.index) for key in bins}
             _BINS[plotter] = bins
     return tops, bases
 
 
-def _note_histograms(call: Call) -> None:
+def _note_histograms(call: PlotCall) -> None:
     plotter, shrink = call.owner, call.value("shrink")
     bins, groups = _BINS.pop(plotter), _GROUPS.pop(plotter, {})
     is_stack = call.value("multiple") in ("stack", "fill") and "hue" in plotter.variables
@@ -148,7 +148,7 @@ def _note_histograms(call: Call) -> None:
         edges = np.append(starts, starts[-1] + widths[-1])
         if not np.allclose(edges[1:], starts + widths):
             raise ValueError("the bins of several groups are mixed")
-        edges = tidy(edges, np.abs(edges) + np.append(widths, widths[-1]))
+        edges = round_off(edges, np.abs(edges) + np.append(widths, widths[-1]))
         histogram = notes.Histogram(edges, floats(bins[key]), plotter.data_variable == "y", is_stack)
         # After the bars, or their one outline, may come a density curve.
         mark(drawn[: len(starts) if call.value("element") == "bars" else 1], histogram)

@@ -9,7 +9,7 @@ from firecell_guest._results.charts.encoding import MAX_NUMBERS_IN_CHART, encode
 from firecell_guest._results.charts.model import Chart
 from firecell_guest._results.charts.specs.plotly_figure import read_plotly
 from firecell_guest._results.charts.specs.vega_views import read_vega_lite
-from firecell_guest._results.charts.watching import quietly, wrap
+from firecell_guest._results.charts.watching import ignoring_errors, wrap
 from firecell_guest._wire import CHART_MIME
 
 _Spec = dict[str, Any]
@@ -49,7 +49,7 @@ def watch_altair(altair: ModuleType) -> None:
 
 def _entries(library: str, read: Callable[[_Spec], Chart], spec: _Spec) -> dict[str, Any]:
     chart = encode_chart(Chart(None, [], {"figure"}))
-    with quietly():
+    with ignoring_errors():
         # The specification shares the message.
         chart = encode_chart(read(spec), MAX_NUMBERS_IN_CHART // 2)
     return {CHART_MIME: chart, "text/plain": f"<{library} figure>"}

@@ -15,7 +15,7 @@ from firecell_guest._results.charts.model import (
     box_columns,
     direction,
     floats,
-    tidy,
+    round_off,
 )
 
 _MAX_BINS = 1_000_000
@@ -33,7 +33,7 @@ class Bins:
             raise Unreadable("histogram")
 
     def edges(self) -> Floats:
-        return tidy(self.start + self.size * np.arange(self.count + 1.0), abs(self.start) + self.size * self.count)
+        return round_off(self.start + self.size * np.arange(self.count + 1.0), abs(self.start) + self.size * self.count)
 
     def places(self, values: Floats, slack: float) -> Floats:
         """The bin of each value. One that is short of an edge by the `slack` of a bin is past it."""

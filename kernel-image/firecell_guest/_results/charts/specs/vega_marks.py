@@ -32,7 +32,7 @@ def read_marks(unit: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> list[Ser
         return _guides(unit, frame, whole)
     if name not in _TYPES:
         raise Unreadable(name)
-    return _MarkReader(unit, frame, whole).read()
+    return _VegaMarkReader(unit, frame, whole).read()
 
 
 def _guides(unit: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> list[Series]:
@@ -51,7 +51,7 @@ def _guides(unit: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> list[Series
     return [guide(name, distinct[place : place + 1]) for place in range(len(distinct))]
 
 
-class _MarkReader:
+class _VegaMarkReader:
     def __init__(self, unit: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> None:
         self._mark, self._channels = fields.mark_of(unit), fields.channels_of(unit)
         self._type, self._whole = _TYPES[self._mark["type"]], whole

@@ -1,0 +1,1 @@
+"""The file service: transfers, listings, watches, and the changes that each cell made."""

@@ -1,0 +1,53 @@
+"""Notice writes through a memory map, for which neither tmpfs nor gVisor need move a file's time."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Generator, Iterator, Mapping
+
+from firecell_guest._agent.files.inventory import FileStamp, Inventory, read_cost_bytes
+
+# What one look may read of files that nobody is known to have had open for writing.
+_BYTES_FOR_A_LOOK = 2**25
+_PIECE_BYTES = 2**16
+
+
+def compare_contents(
+    top: str, inventory: Inventory, paths: Mapping[int, str], mapped: set[int], closed: set[int]
+) -> Iterator[None]:
+    """Bring the checksums of these files, by inode, up to date, and mark those whose content alone has changed.
+
+    One that is `mapped` for writing, or was open for it and is now `closed`, counts as changed if it has no checksum.
+    """
+    room, suspects = _BYTES_FOR_A_LOOK, mapped | closed
+    for inode, path in paths.items():
+        if not (stamp := inventory.stamp_of(path)) or stamp.inode != inode:
+            continue
+        version, old = inventory.checksums.get(inode, (None, None))
+        looks_the_same = version == (stamp.size, stamp.modified_ns)
+        if inode not in suspects and looks_the_same and (old is None or read_cost_bytes(stamp) > room):
+            continue
+        new = None
+        if inode in mapped or (inode in closed and looks_the_same) or read_cost_bytes(stamp) <= room:
+            room -= read_cost_bytes(stamp)
+            new = yield from _checksum(f"{top}/{path}", stamp)
+        if looks_the_same and (inode in suspects if None in (old, new) else old != new):
+            inventory.mark_modified(inode)
+        inventory.checksums[inode] = (stamp.size, stamp.modified_ns), new
+
+
+def _checksum(path: str, stamp: FileStamp) -> Generator[None, None, int | None]:
+    """None for a file that cannot be read, or whose holes make it larger than the disk."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0, opener=_open_quietly) as file:
+        if stamp.size > _BYTES_FOR_A_LOOK and stamp.size > (disk := os.statvfs(path)).f_blocks * disk.f_frsize:
+            return None
+        checksum = 0
+        for start in range(0, stamp.size, _PIECE_BYTES):
+            checksum = zlib.crc32(os.pread(file.fileno(), _PIECE_BYTES, start), checksum)
+            yield
+        return checksum
+    return None
+
+
+def _open_quietly(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME)

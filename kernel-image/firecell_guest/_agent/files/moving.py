@@ -1,0 +1,79 @@
+"""Move a file or a folder, whole or not at all, also from one writable folder to another."""
+
+import collections
+import contextlib
+import errno
+import os
+import shutil
+import stat
+
+from firecell_guest._agent.files.folders import regular_size, resolve_parent, walk_storage
+from firecell_guest._agent.pacing import paced
+from firecell_guest._system import guest_setup
+from firecell_guest._system.paths import partial_name
+from firecell_guest._wire.folders import WRITABLE_FOLDERS
+
+
+async def move(source: str, destination: str) -> None:
+    try:
+        os.rename(source, destination)
+    except OSError as error:
+        paths = resolve_parent(source), resolve_parent(destination)
+        inside = tuple(f"{folder}/" for folder in WRITABLE_FOLDERS)
+        if error.errno != errno.EXDEV or not all(path.startswith(inside) for path in paths):
+            raise
+        await _move_across(*paths)
+
+
+async def _move_across(source: str, destination: str) -> None:
+    """Snapshots and the tracking of changes count on no hard link leaving its folder, so such a file is copied."""
+    copies: dict[str, str] = {}
+    try:
+        for names in await _linked_outside(source):
+            copies[names[0]] = first = f"/tmp/{partial_name()}"
+            _copy(source + names[0], first)
+            for name in names[1:]:
+                copies[name] = f"/tmp/{partial_name()}"
+                os.link(first, copies[name])
+        _rename(source, destination)
+        for name, copy in copies.items():
+            _put_in_place(copy, destination + name)
+    finally:
+        for copy in copies.values():
+            with contextlib.suppress(OSError):
+                os.unlink(copy)
+
+
+async def _linked_outside(top: str) -> list[list[str]]:
+    """For each file that also has a name outside `top`, what its paths add to `top`."""
+    names = collections.defaultdict(list)
+    async for path, status in paced(walk_storage(top)):
+        if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            names[status.st_ino, status.st_nlink].append(path.removeprefix(top))
+    return [found for (_, count), found in names.items() if len(found) < count]
+
+
+def _copy(source: str, destination: str) -> None:
+    with open(os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as original:
+        regular_size(os.fstat(original.fileno()))
+        with open(destination, "xb") as copy:
+            shutil.copyfileobj(original, copy)
+    shutil.copystat(source, destination)
+
+
+def _put_in_place(copy: str, path: str) -> None:
+    """Its folder may be read-only."""
+    mode = os.stat(folder := os.path.dirname(path)).st_mode
+    os.chmod(folder, mode | stat.S_IWUSR)
+    try:
+        _rename(copy, path)
+    finally:
+        os.chmod(folder, mode)
+
+
+def _rename(source: str, destination: str) -> None:
+    """Each writable folder is a mount of its own, but in the storage that they share a rename can join them."""
+    try:
+        os.rename(source[1:], destination[1:], src_dir_fd=guest_setup.storage, dst_dir_fd=guest_setup.storage)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, source, None, destination) from None

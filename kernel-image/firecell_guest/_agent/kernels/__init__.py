@@ -1,0 +1,1 @@
+"""Starting kernels, and forwarding their messages to the host."""

@@ -1,0 +1,182 @@
+"""The life of one kernel, as the agent sees it: it starts, its messages flow out, it ends."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import uuid
+from collections.abc import Callable, Sequence
+
+import zmq
+
+from firecell_guest._agent.kernels.channels import Channels
+from firecell_guest._agent.kernels.spawn import KernelProcess, new_key
+from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._wire import Frame, Kind
+from firecell_guest._wire.link import Link
+
+_MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
+# How long libzmq's thread gets to hand over what a dead kernel had already written.
+_LAST_WORDS_S = 0.02
+_GREETING_S = 0.25
+_ROUNDS_IN_A_TURN = 8
+
+
+class ManagedKernel:
+    def __init__(
+        self,
+        process: KernelProcess,
+        context: zmq.Context[zmq.Socket[bytes]],
+        link: Link,
+        machine: VirtualMachine | None,
+        end_processes: Callable[[int], None],
+    ) -> None:
+        self._link = link
+        self._machine = machine
+        self._end_processes = end_processes
+        self._renewed: asyncio.Future[None] | None = None
+        self._channels: Channels | None = None
+        self._forwarded = 0
+        self._forwarding: asyncio.Task[None] | None = None
+        self._settled = asyncio.Event()
+        self._begin(process, context)
+
+    @property
+    def ended(self) -> bool:
+        return self._life.done()
+
+    @property
+    def is_settled(self) -> bool:
+        return self._settled.is_set()
+
+    async def ready(self) -> None:
+        """Wait until no message from the kernel can be missed, or until it has ended."""
+        await self._settled.wait()
+
+    def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
+        if self._channels is not None:
+            self._channels.send(channel, parts)
+
+    async def renew(self) -> bool:
+        """Give the running kernel a new key, session and seeds. False if it has ended."""
+        await self._settled.wait()
+        if self._channels is None:
+            return False
+        key = new_key()
+        self._renewed = renewed = asyncio.get_running_loop().create_future()
+        self.send(b"shell", agent_request("firecell_identity", {"key": key.decode()}))
+        self._channels.key = key
+        await asyncio.wait([renewed, self._life], return_when=asyncio.FIRST_COMPLETED)
+        return renewed.done()
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGINT)
+
+    async def kill(self) -> None:
+        self._end_processes(self.pid)
+        await asyncio.shield(self._life)
+
+    def reaped(self, exit_code: int) -> None:
+        if not self._exit_code.done():
+            self._exit_code.set_result(exit_code)
+
+    def _begin(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        self.pid = process.pid
+        self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._life = asyncio.create_task(self._live(process, context))
+
+    def _replace(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        """Go on with another process, and announce no end of the last."""
+        self._life.cancel()
+        self._disconnect()
+        self._settled.clear()
+        self._begin(process, context)
+
+    def _disconnect(self) -> None:
+        if self._forwarding and self._channels:
+            self._forwarding.cancel()
+            self._channels.close()
+        self._channels = None
+
+    async def _live(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        await _wait_for_end_of(process.bound_descriptor)
+        self._channels = channels = Channels(context, process.endpoints, process.key, process.queued_messages)
+        self._forwarding = asyncio.create_task(self._forward(channels))
+        while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_GREETING_S))[0]):
+            self._greet(channels)
+        exit_code = await self._exit_code
+        # What the kernel left behind could hold the memory or the processes that the next one needs.
+        self._end_processes(self.pid)
+        while True:
+            seen = self._forwarded
+            await self._link.room()
+            await asyncio.sleep(_LAST_WORDS_S)
+            if seen == self._forwarded:
+                break
+        self._disconnect()
+        out_of_memory = self._machine is not None and self._machine.killed_for_memory(self.pid)
+        ending = {"exit_code": exit_code, "out_of_memory": out_of_memory, "cause": self._wind_up()}
+        self._announce({"type": "kernel_ended", **ending})
+        self._settled.set()
+
+    def _wind_up(self) -> str:
+        """Once it has ended. Returns why, if the exit code does not tell."""
+        return ""
+
+    def _greet(self, channels: Channels) -> None:
+        channels.subscribe_again()
+
+    async def _forward(self, channels: Channels) -> None:
+        while True:
+            await self._link.room()
+            with self._link.together():
+                may_have_more = self._forward_some(channels)
+            await (asyncio.sleep(0) if may_have_more else channels.activity())
+
+    def _forward_some(self, channels: Channels) -> bool:
+        for _ in range(_ROUNDS_IN_A_TURN):
+            if not (messages := list(channels.take())):
+                return False
+            for message in messages:
+                self._pass_on(message)
+            if not self._link.has_room:
+                break
+        return True
+
+    def _pass_on(self, message: list[bytes]) -> None:
+        self._forwarded += 1
+        # The first thing on iopub shows that the subscription has landed.
+        if message[0] == b"iopub":
+            self._settled.set()
+        if self._renewed and message[0] == b"shell" and b"firecell_identity_reply" in message[1]:
+            self._renewed.set_result(None)
+            self._renewed = None
+        # Until then, it is output of the sandbox that this one is a copy of.
+        elif not self._renewed:
+            self._send_to_host(message)
+
+    def _send_to_host(self, message: list[bytes]) -> None:
+        if len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
+            self._link.send(Kind.MESSAGE, message)
+        else:
+            self._announce({"type": "message_dropped"})
+
+    def _announce(self, event: dict[str, object]) -> None:
+        self._link.send(Kind.EVENT, [json.dumps(event).encode()])
+
+
+def agent_request(kind: str, content: object) -> list[bytes]:
+    """Make a message of the agent's own to its kernel."""
+    header = {"msg_id": uuid.uuid4().hex, "msg_type": kind, "session": "agent", "version": "5.4"}
+    return [json.dumps(part).encode() for part in (header, {}, {}, content)]
+
+
+async def _wait_for_end_of(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    await readable.wait()
+    loop.remove_reader(descriptor)
+    os.close(descriptor)

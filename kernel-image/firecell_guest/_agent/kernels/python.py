@@ -1,0 +1,150 @@
+"""A Python kernel. It is started before its sandbox's settings are known, and started again if they call for that."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import zmq
+
+from firecell_guest._agent.kernels.base import ManagedKernel, agent_request
+from firecell_guest._agent.kernels.spawn import KernelProcess
+from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.replay import ReplayingLink
+from firecell_guest._interpreter import startup
+from firecell_guest._packages.imports import folder_stamps
+from firecell_guest._wire import INQUIRY
+from firecell_guest._wire.folders import HOME
+
+_IN_A_SHELL = re.compile(r"%%(?:bash|sh|writefile\s.*)")
+# `install` follows its `%pip` with a test of the exit code.
+_STATELESS_LINE = re.compile(r"#.*|!.*|%pip\s.*|%%capture|if _exit_code:|raise .*|")
+
+
+def _is_preamble(code: str) -> bool:
+    lines = [line.strip() for line in code.strip().replace("\\\n", " ").splitlines()]
+    return bool(lines and _IN_A_SHELL.fullmatch(lines[0])) or all(map(_STATELESS_LINE.fullmatch, lines))
+
+
+# As long as jupyter_client waits for a kernel that it has asked to exit.
+_EXIT_S = 2.5
+_MAX_PREAMBLE = 16
+# These leave nothing in a kernel that a new one would lack.
+_STATELESS = {
+    *("kernel_info_request", "comm_info_request", "complete_request", "inspect_request", "is_complete_request"),
+    *("history_request", "firecell_environment", "firecell_identity", INQUIRY),
+}
+
+
+class PythonKernel(ManagedKernel):
+    def __init__(
+        self,
+        process: KernelProcess,
+        context: zmq.Context[zmq.Socket[bytes]],
+        link: ReplayingLink,
+        machine: VirtualMachine | None,
+        end_processes: Callable[[int], None],
+        spawn: Callable[[], KernelProcess],
+        cwd: str | None,
+    ) -> None:
+        super().__init__(process, context, link, machine, end_processes)
+        self._witness = link
+        self._context = context
+        self._spawn = spawn
+        self._cwd = cwd or HOME
+        self._is_used = False
+        self._started_with = self._settings()
+        self._environments: list[Sequence[bytes]] = []
+        self._cells: list[str] = []
+        self._last_reply = b"{}"
+        # A cell ends twice, with its reply and its `idle`.
+        self._ends_due = 0
+        self._has_exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._held: list[tuple[bytes, Sequence[bytes]]] | None = None
+        self._releasing: asyncio.Task[None] | None = None
+
+    async def ready(self) -> None:
+        self._start_again_if_outdated()
+        await super().ready()
+
+    def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
+        if not self._is_used or b"firecell_environment" in parts[0]:
+            parts = self._look_at(parts)
+        if self._held is None:
+            super().send(channel, parts)
+        else:
+            self._held.append((channel, parts))
+
+    async def kill(self) -> None:
+        """An idle kernel may first exit by itself, so that its open files are complete."""
+        if self._is_used and not (self.ended or self._witness.is_running_code):
+            super().send(b"shell", agent_request("firecell_exit", {}))
+            ends: list[asyncio.Future[Any]] = [self._has_exited, self._exit_code]
+            await asyncio.wait(ends, timeout=_EXIT_S, return_when="FIRST_COMPLETED")
+        # It must not be replaced while it ends.
+        self._is_used = True
+        await super().kill()
+
+    def _send_to_host(self, message: list[bytes]) -> None:
+        if self._ends_due and len(message) > 4:
+            is_idle = b'"status"' in message[1] and b'"execute_request"' in message[2] and b'"idle"' in message[4]
+            if is_reply := b'"execute_reply"' in message[1]:
+                self._last_reply = message[4]
+            self._ends_due -= is_idle or is_reply
+        if message[0] != b"shell" or b"firecell_exit_reply" not in message[1]:
+            super()._send_to_host(message)
+        elif not self._has_exited.done():
+            self._has_exited.set_result(None)
+
+    def _look_at(self, parts: Sequence[bytes]) -> Sequence[bytes]:
+        kind = json.loads(parts[0])["msg_type"]
+        if kind == "firecell_environment":
+            startup.remember_variables(json.loads(parts[3]))
+            if not self._is_used:
+                self._environments.append(parts)
+        elif kind not in _STATELESS:
+            self._start_again_if_outdated()
+            cell = json.loads(parts[3]) if kind == "execute_request" and len(self._cells) < _MAX_PREAMBLE else None
+            self._is_used = not (cell and _is_preamble(cell["code"]))
+            if cell and not self._is_used:
+                is_counted = cell["code"].strip() and cell.get("store_history", True) and not cell.get("silent")
+                self._cells += [cell["code"]] if is_counted else []
+                self._ends_due += 2
+                metadata = json.dumps({**json.loads(parts[2]), "firecell_replaceable": True}).encode()
+                return [*parts[:2], metadata, *parts[3:]]
+        return parts
+
+    def _settings(self) -> object:
+        return (
+            startup.missed_variables(startup.given_variables()),
+            startup.configuration_files(self._cwd),
+            folder_stamps(),
+        )
+
+    def _start_again_if_outdated(self) -> None:
+        """The host hears nothing of it, since nothing is lost."""
+        is_free = self.is_settled and not (self._is_used or self._ends_due or self.ended)
+        if not is_free or (settings := self._settings()) == self._started_with:
+            return
+        try:
+            process = self._spawn()
+        except OSError:
+            # At the limit of processes. The kernel that stays says which variables it has missed.
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+        history = {"cells": self._cells, "exit_code": json.loads(self._last_reply).get("firecell_exit_code")}
+        repeated = [*self._environments, agent_request("firecell_history", history)]
+        self._started_with, self._held = settings, [(b"shell", parts) for parts in repeated]
+        self._replace(process, self._context)
+        self._releasing = asyncio.create_task(self._release())
+
+    async def _release(self) -> None:
+        await super().ready()
+        held, self._held = self._held or [], None
+        for channel, parts in held:
+            super().send(channel, parts)

@@ -1,0 +1,88 @@
+"""Start a kernelspec's program, confined as the Python kernel is."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import string
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from firecell_guest._agent.kernels.spawn import KernelProcess, fork_kernel, new_address, new_key
+from firecell_guest._agent.languages.adapters import ADAPTERS, LanguageAdapter
+from firecell_guest._agent.languages.specs import KernelSpec, find_spec
+from firecell_guest._agent.limits import ProcessLimits
+from firecell_guest._agent.machine import VirtualMachine
+
+_CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class LaunchedKernel:
+    process: KernelProcess
+    dialect: LanguageAdapter
+    is_interrupted_by_message: bool
+    connection_file: Path
+    # What the process and its children write past the kernel's own capture, by the stream's name.
+    pipes: dict[str, int]
+
+
+def launch(
+    language: str, cwd: str, environment: dict[str, str], limits: ProcessLimits, machine: VirtualMachine | None
+) -> LaunchedKernel:
+    spec, dialect, key = find_spec(language), ADAPTERS[language](), new_key()
+    transport, address, ports = ("ipc", new_address(), range(1, 6)) if dialect.has_ipc else ("tcp", _LOOPBACK, _ports())
+    numbers = dict(zip(_CHANNELS, ports, strict=True))
+    connection = {"transport": transport, "ip": address, "key": key.decode(), "signature_scheme": "hmac-sha256"}
+    file = Path(f"/tmp/.kernel-{secrets.token_hex(8)}.json")
+    pipes = [os.pipe(), os.pipe(), os.pipe()]
+    (stdout, its_stdout), (stderr, its_stderr), (started, _) = pipes
+
+    def run() -> None:
+        os.dup2(its_stdout, 1)
+        os.dup2(its_stderr, 2)
+        try:
+            if spec is None:
+                raise FileNotFoundError(f"there is no longer a kernelspec for {language}")
+            file.write_text(json.dumps(connection | {f"{name}_port": port for name, port in numbers.items()}))
+            _become(spec, file, dialect.environment | environment)
+        except (OSError, ValueError) as error:
+            os.write(2, str(error).encode(errors="replace"))
+            os._exit(127)
+
+    pid = fork_kernel(run, pipes, limits, machine, cwd)
+    separator = "-" if dialect.has_ipc else ":"
+    endpoints = {name: f"{transport}://{address}{separator}{numbers[name]}" for name in _CHANNELS if name != "hb"}
+    # A kernel that is not ours drops the output that its reader is slow to take.
+    process = KernelProcess(pid, endpoints, key, started, queued_messages=0)
+    return LaunchedKernel(
+        process,
+        dialect,
+        spec is not None and spec.interrupt_mode == "message",
+        file,
+        {"stdout": stdout, "stderr": stderr},
+    )
+
+
+def _become(spec: KernelSpec, connection_file: Path, environment: dict[str, str]) -> None:
+    # A program inherits the signals that are ignored.
+    for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    argv = [
+        word.replace("{connection_file}", str(connection_file)).replace("{resource_dir}", spec.folder)
+        for word in spec.argv
+    ]
+    argv[0] = sys.executable if argv[0] in ("python", "python3") else shutil.which(argv[0]) or argv[0]
+    whole = {**os.environ, **environment}
+    whole |= {name: string.Template(value).safe_substitute(whole) for name, value in spec.env.items()}
+    os.execve(argv[0], argv, whole)
+
+
+def _ports() -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in _CHANNELS]

@@ -1,0 +1,170 @@
+"""Which processes were started since the last look. The kernel reports its own, and /proc shows those that last."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from firecell_guest._kernel.process_reports import ADDRESS, MAX_COMMAND_CHARS, shortened
+
+MAX_LISTED = 200
+_FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.1
+_MAX_REPORT_BYTES = 2**15
+_REPORTS_AT_ONCE = 64
+_PF_KTHREAD = 0x200000
+
+
+class ProcessTracker:
+    def __init__(
+        self, kernel_pids: Callable[[], list[int]], is_busy: Callable[[], bool], sessions_apart: Callable[[], set[int]]
+    ) -> None:
+        """The processes in `sessions_apart` are those of commands that still run, and no cell's."""
+        self._sessions_apart = sessions_apart
+        self._kernel_pids = kernel_pids
+        self._is_busy = is_busy
+        # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
+        self._commands: dict[int, list[str]] = {}
+        self._shells = itertools.count(1)
+        # Unreported forks that were first seen right after such a shell was reported.
+        self._perhaps_shells: set[int] = set()
+        self._omitted = 0
+        self._known: set[int] = set()
+        self._newest: set[int] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._reports.bind(ADDRESS)
+        asyncio.get_running_loop().add_reader(self._reports, self._hear)
+
+    def watch(self, pause_s: float = _FIRST_LOOK_S) -> None:
+        """Look from time to time, for as long as the kernel is busy."""
+        loop = asyncio.get_running_loop()
+        if self._timer is None or self._timer.when() > loop.time() + pause_s:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = loop.call_later(pause_s, self._look_again, pause_s)
+
+    def take(self) -> dict[str, object]:
+        self._look()
+        listed = [
+            {"pid": pid if pid > 0 else None, "command": command, "is_running": pid > 0 and bool(_command_line(pid))}
+            for pid, command in self._commands.items()
+            if command or pid not in self._perhaps_shells or _command_line(pid)
+        ]
+        self._perhaps_shells.clear()
+        omitted, self._commands, self._omitted = self._omitted, {}, 0
+        return {"processes": listed, "processes_omitted": omitted}
+
+    def _look_again(self, pause_s: float) -> None:
+        self._timer = None
+        has_news = self._look()
+        if self._is_busy():
+            self.watch(_FIRST_LOOK_S if has_news else min(2 * pause_s, _SLOWEST_LOOK_S))
+
+    def _hear(self) -> None:
+        """Any code in the sandbox can send these."""
+        for _ in range(_REPORTS_AT_ONCE):
+            try:
+                pid, words = json.loads(self._reports.recv(_MAX_REPORT_BYTES))
+                command = shortened(word.encode(errors="replace").decode() for word in words)
+            except OSError:
+                return
+            except (ValueError, TypeError, AttributeError, RecursionError):
+                continue
+            if type(pid) is not int or not 0 < pid < 2**31:
+                self._add(-next(self._shells), command)
+            elif pid in self._commands:
+                self._commands[pid] = command or self._commands[pid]
+                self._perhaps_shells.discard(pid)
+            elif pid not in self._known:
+                self._add(pid, command)
+            self.watch()
+
+    def _look(self) -> bool:
+        self._hear()
+        kernels = self._kernel_pids()
+        try:
+            present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), *kernels}
+        except OSError:
+            return False
+        if sessions := self._sessions_apart():
+            present = {pid for pid in present if pid not in sessions and _session(pid) not in sessions}
+        # A shell is reported before it starts, so by now each that is present has been.
+        noted_before = self._known | self._commands.keys()
+        self._hear()
+        noted = self._known | self._commands.keys()
+        new = sorted(present - noted)
+        self._known = present | (noted - noted_before)
+        # Until it runs a program, a fork has the command line of its parent.
+        forks = [pid for pid, one in self._commands.items() if pid in present and (not one or pid in self._newest)]
+        self._newest = set(new)
+        own = _command_line(kernels[0]) if new or forks else []
+        for pid in forks:
+            if (command := _command_line(pid)) and command != own:
+                self._see(pid, command)
+        for pid in new:
+            command = _command_line(pid)
+            name = [] if command else _name(pid)
+            # In the middle of `exec` it has no command line, and still its parent's name.
+            if (command and command == own) or (name and name == _name(kernels[0])):
+                self._see_fork(pid)
+            elif command:
+                self._see(pid, command)
+            elif name:
+                # A shell that has ended has only its name left, and `os.system` has listed its own without a pid.
+                if name != ["sh"] or all(key > 0 for key in self._commands):
+                    self._see(pid, name)
+            elif not os.path.exists(f"/proc/{pid}"):
+                # The kernel's report of it may still come.
+                self._known.discard(pid)
+        return bool(new)
+
+    def _see(self, pid: int, command: list[str]) -> None:
+        """It may be a shell that was reported without a pid. Some C libraries put `--` before the script."""
+        words = [word for word in command if word != "--"]
+        is_news = self._commands.get(pid) != command
+        if is_news and (shell := next((key for key, one in self._commands.items() if key < 0 and one == words), 0)):
+            self._commands = {pid if key == shell else key: one for key, one in self._commands.items()}
+        if pid in self._commands:
+            self._commands[pid] = command
+        else:
+            self._add(pid, command)
+
+    def _see_fork(self, pid: int) -> None:
+        if next(reversed(self._commands), 0) < 0:
+            self._perhaps_shells.add(pid)
+        self._add(pid, [])
+
+    def _add(self, pid: int, command: list[str]) -> None:
+        if len(self._commands) < MAX_LISTED:
+            self._commands[pid] = command
+        else:
+            self._omitted += 1
+            if pid > 0 and len(self._known) < 2**16:
+                self._known.add(pid)
+
+
+def _session(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(pid)
+    return None
+
+
+def _command_line(pid: int) -> list[str]:
+    """Empty once the process has ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        if line := file.read(4 * MAX_COMMAND_CHARS + 4):
+            return shortened(line.removesuffix(b"\0").decode(errors="replace").split("\0"))
+    return []
+
+
+def _name(pid: int) -> list[str]:
+    """For a process without a command line. Empty for one of Linux's own threads, and for one that is gone."""
+    with contextlib.suppress(OSError):
+        name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b"(")[2].rpartition(b")")
+        if (fields := rest.split())[6:] and not int(fields[6]) & _PF_KTHREAD:
+            return [name.decode(errors="replace")]
+    return []

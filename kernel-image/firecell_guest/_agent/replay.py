@@ -1,0 +1,197 @@
+"""Remember the host's last cell, so that if its gateway ends the next can tell how it went.
+
+While no host is connected, the cell's time limit is kept here. Time for which its output waits does not count.
+"""
+
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from firecell_guest._wire import RECALL, TICKET, Frame, Kind
+from firecell_guest._wire.link import Link
+
+# Of a cell's first output, and again of its last.
+_KEPT_BYTES = 2 * 2**20
+_KEPT_KEYS = 1024
+_INTERRUPT_GRACE_S = 1.0
+_LAST_INTERRUPT_GRACE_S = 3.0
+_INTERRUPTS = 2
+_LOOK_AGAIN_S = 0.1
+_GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
+_MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode(), b"{}", b"{}", b"{}"])
+
+
+class _ReplayBuffer:
+    def __init__(self, cell_id: str, timeout_s: float, key: str | None) -> None:
+        self.id = cell_id
+        self.key = key
+        self.timeout_s = timeout_s
+        self.began_at = time.monotonic()
+        self.ended_at: float | None = None
+        self.waited_s = 0.0
+        self.is_idle = self.has_replied = self.was_interrupted = self.is_overdue = False
+        self._head: list[Frame] = []
+        self._tail: deque[Frame] = deque()
+        self._heard_bytes = self._tail_bytes = 0
+        self._has_gap = False
+
+    def hear(self, frame: Frame) -> None:
+        self._heard_bytes += frame.size
+        if self._heard_bytes <= _KEPT_BYTES:
+            self._head.append(frame)
+            return
+        self._tail.append(frame)
+        self._tail_bytes += frame.size
+        while self._tail_bytes > _KEPT_BYTES:
+            self._tail_bytes -= self._tail.popleft().size
+            self._has_gap = True
+
+    def frames(self) -> list[Frame]:
+        return [*self._head, *([_GAP] if self._has_gap else []), *self._tail]
+
+
+class ReplayingLink(Link):
+    def __init__(
+        self, deliver: Callable[[Frame], None], interrupt: Callable[[], None], kill: Callable[[], Awaitable[None]]
+    ) -> None:
+        super().__init__(deliver)
+        self._interrupt = interrupt
+        self._kill = kill
+        self._cell: _ReplayBuffer | None = None
+        self._announced: _ReplayBuffer | None = None
+        self._keys: deque[str] = deque(maxlen=_KEPT_KEYS)
+        self._death: Frame | None = None
+        self._unheard_death: Frame | None = None
+        self._clients_cells = 0
+        self.on_clients_cell: Callable[[], None] = lambda: None
+        self._timer: asyncio.TimerHandle | None = None
+        self._full_since: float | None = None
+        self._stopping: asyncio.Task[None] | None = None
+
+    @property
+    def is_running_code(self) -> bool:
+        return self._running() is not None or self._clients_cells > 0
+
+    async def room(self) -> None:
+        if self.has_room or self._full_since is not None:
+            await super().room()
+            return
+        self._full_since = time.monotonic()
+        try:
+            await super().room()
+        finally:
+            if cell := self._running():
+                cell.waited_s += self._waiting_s(cell)
+            self._full_since = None
+
+    def note_order(self, order: dict[str, Any]) -> None:
+        if order["type"] == "cell":
+            self._announced = _ReplayBuffer(order["id"], order["timeout_s"], order.get("key"))
+        elif order["type"] == "interrupt" and (cell := self._running()):
+            cell.was_interrupted = True
+
+    def note_message(self) -> None:
+        """A cell that was announced begins only now, since its host may have ended in between."""
+        if cell := self._announced:
+            self._end_cell()
+            self._cell, self._announced = cell, None
+            if cell.key:
+                self._keys.append(cell.key)
+            self._timer = asyncio.get_running_loop().call_later(cell.timeout_s, self._on_overdue, cell)
+
+    def note_new_kernel(self) -> None:
+        self._death = self._unheard_death = None
+
+    def announce_connection(self, is_repeat: bool) -> None:
+        """It is no part of a cell's output. Repeats must not pile up while there is no host."""
+        if not is_repeat or (self._stream is not None and self.has_room):
+            super().send(Kind.EVENT, [b'{"type": "connection_waiting"}'])
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._unheard_death, self._announced = self._death, None
+
+    def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
+        super().send(kind, parts)
+        if kind is Kind.MESSAGE:
+            self._hear(Frame(kind, parts))
+        elif kind is Kind.EVENT and b"kernel_ended" in parts[0]:
+            self._death, self._clients_cells = Frame(kind, parts), 0
+            self._end_cell()
+        elif kind is Kind.EVENT and (cell := self._running()):
+            cell.hear(Frame(kind, parts))
+
+    async def recall(self) -> dict[str, object]:
+        """Tell a new host what it has missed, beginning with the kernel's end."""
+        if self._unheard_death:
+            super().send(Kind.EVENT, self._unheard_death.parts)
+        facts: dict[str, object] = {"is_busy_for_client": self._clients_cells > 0, "keys": list(self._keys)}
+        if cell := self._cell:
+            facts["cell_id"] = cell.id
+            facts["elapsed_s"] = self._elapsed_s(cell)
+            facts["was_interrupted"] = cell.was_interrupted
+            facts["is_overdue"] = cell.is_overdue
+        return facts
+
+    async def repeat_cell(self) -> None:
+        """The mark tells the host where the cell's messages start over."""
+        for frame in (_MARK, *(self._cell.frames() if self._cell else [])):
+            super().send(frame.kind, frame.parts)
+
+    def _hear(self, frame: Frame) -> None:
+        """Searching is enough, and faster than parsing: a kernel that lies spoils only its own answer."""
+        channel, header, parent, _, content = frame.parts[:5]
+        is_status = b'"status"' in header
+        if TICKET.encode() in parent:
+            if is_status and b'"execute_request"' in parent:
+                self._clients_cells += (b'"busy"' in content) - (b'"idle"' in content)
+                self.on_clients_cell()
+        elif (cell := self._running()) and not (cell.is_idle and channel == b"iopub"):
+            cell.hear(frame)
+            if cell.id.encode() in parent:
+                cell.has_replied |= b'"execute_reply"' in header
+                cell.is_idle |= is_status and b'"idle"' in content
+            if cell.is_idle and cell.has_replied:
+                self._end_cell()
+
+    def _running(self) -> _ReplayBuffer | None:
+        return self._cell if self._cell and self._cell.ended_at is None else None
+
+    def _waiting_s(self, cell: _ReplayBuffer) -> float:
+        if self._full_since is None or cell.ended_at:
+            return 0.0
+        return time.monotonic() - max(self._full_since, cell.began_at)
+
+    def _elapsed_s(self, cell: _ReplayBuffer) -> float:
+        waited_s = cell.waited_s + self._waiting_s(cell)
+        return max(0.0, (cell.ended_at or time.monotonic()) - cell.began_at - waited_s)
+
+    def _end_cell(self) -> None:
+        if cell := self._running():
+            cell.ended_at = time.monotonic()
+        if self._timer:
+            self._timer.cancel()
+
+    def _on_overdue(self, cell: _ReplayBuffer) -> None:
+        if (left_s := cell.timeout_s - self._elapsed_s(cell)) > 0:
+            self._timer = asyncio.get_running_loop().call_later(max(left_s, _LOOK_AGAIN_S), self._on_overdue, cell)
+        elif not cell.is_idle:
+            cell.is_overdue = True
+            self._stopping = asyncio.create_task(self._stop(cell))
+
+    async def _stop(self, cell: _ReplayBuffer) -> None:
+        """Do as a host would, whenever there is none."""
+        interrupts = 0
+        while cell is self._running() and not cell.is_idle:
+            if self._stream is not None:
+                interrupts = 0
+            elif interrupts < _INTERRUPTS:
+                interrupts += 1
+                self._interrupt()
+            # Without room, the news that it has stopped may be stuck behind its output.
+            elif self.has_room:
+                await self._kill()
+            await asyncio.sleep(_LAST_INTERRUPT_GRACE_S if interrupts == _INTERRUPTS else _INTERRUPT_GRACE_S)

@@ -1,0 +1,157 @@
+"""The agent's share of a snapshot: it hands the host's stream to the kernel, and packs the files while nothing runs."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+from firecell_guest._carry.packing import Packer
+from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, send_report
+from firecell_guest._wire import FrameStream
+from firecell_guest._wire.parcels import HEADER, Part, widen
+
+_STOPPING_S = 2.0
+_RELEASING_S = 0.01
+
+
+async def save(stream: FrameStream, request: dict[str, Any]) -> None:
+    """Without an `address` for the kernel to call, only files are sent.
+
+    A further context sends its variables alone, and the files go with the first kernel's.
+    """
+    with stream.detach() as host, contextlib.suppress(OSError):
+        host.settimeout(HOST_TIMEOUT_S)
+        widen(host)
+        if request["address"] is None:
+            _send_files_alone(host, request)
+            return
+        async with _kernel_given(host, request["address"]) as kernel:
+            # Noted before the kernel begins, since it may stop itself to keep its threads still.
+            already_stopped = {pid for pid, state in _states().items() if state == "T"}
+            kernel.sendall(b".")
+            try:
+                if await _has_news(kernel, unless=host) and kernel.recv(1) and request.get("has_files", True):
+                    _stop_all()
+                    _send_files(host, is_whole=True)
+            finally:
+                _continue_all_but(already_stopped)
+                await _release(kernel, already_stopped)
+
+
+async def _release(kernel: socket.socket, already_stopped: set[int]) -> None:
+    """Let the kernel go on, until it has hung up. After an early failure, it may not even have stopped itself yet."""
+    deadline = time.monotonic() + HOST_TIMEOUT_S
+    with contextlib.suppress(ConnectionError):
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                kernel.send(b".", socket.MSG_DONTWAIT)
+            _continue_all_but(already_stopped)
+            await asyncio.sleep(_RELEASING_S)
+
+
+async def load(stream: FrameStream, request: dict[str, Any]) -> None:
+    with stream.detach() as host, contextlib.suppress(OSError):
+        host.settimeout(HOST_TIMEOUT_S)
+        async with _kernel_given(host, request["address"]) as kernel:
+            kernel.sendall(b".")
+
+
+@contextlib.asynccontextmanager
+async def _kernel_given(host: socket.socket, address: str) -> AsyncIterator[socket.socket]:
+    """The kernel begins once it is sent one more byte."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{address}")
+        listener.listen()
+        host.sendall(HEADER.pack(Part.READY, 0))
+        if not await _has_news(listener, unless=host):
+            raise ConnectionResetError("the host has given up")
+        kernel, _ = listener.accept()
+    with kernel:
+        socket.send_fds(kernel, [b"."], [host.fileno()])
+        yield kernel
+
+
+async def _has_news(wanted: socket.socket, unless: socket.socket) -> bool:
+    """The host sends nothing while it waits, so news from it is its hang-up."""
+    loop = asyncio.get_running_loop()
+    readable: asyncio.Queue[socket.socket] = asyncio.Queue()
+    for one in (wanted, unless):
+        loop.add_reader(one.fileno(), readable.put_nowait, one)
+    try:
+        return await readable.get() is wanted
+    finally:
+        for one in (wanted, unless):
+            loop.remove_reader(one.fileno())
+
+
+def _send_files_alone(host: socket.socket, request: dict[str, Any]) -> None:
+    """An export while processes run on, or with `is_whole` every folder while they stand still."""
+    if request.get("ends_processes"):
+        _stop_all()
+        _signal(-1, signal.SIGKILL)
+    if not request.get("is_whole"):
+        _send_files(host, is_whole=False, is_lenient=True)
+        return
+    already_stopped = {pid for pid, state in _states().items() if state == "T"}
+    try:
+        _stop_all()
+        _send_files(host, is_whole=True, is_lenient=request.get("is_lenient", False))
+    finally:
+        _continue_all_but(already_stopped)
+
+
+def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -> None:
+    """It blocks the agent, which must not write any file meanwhile either."""
+    home, rest = ChunkSender(host, Part.HOME), ChunkSender(host, Part.REST)
+    try:
+        Packer(home, is_lenient, may_unlock=is_whole).pack_home()
+        if is_whole:
+            Packer(rest, is_lenient, may_unlock=True).pack_rest()
+    except OSError as error:
+        send_report(host, error=f"a file cannot be carried: {describe_error(error)}")
+    else:
+        send_report(host)
+    # Until the host has read them, the pages that `sendfile` lent are still the files' own.
+    host.recv(1)
+
+
+def _stop_all() -> None:
+    deadline = time.monotonic() + _STOPPING_S
+    while time.monotonic() < deadline:
+        _signal(-1, signal.SIGSTOP)
+        if all(state in "TtZX" for state in _states_of_threads()):
+            return
+        time.sleep(0.0005)
+
+
+def _continue_all_but(stopped: set[int]) -> None:
+    if not stopped:
+        _signal(-1, signal.SIGCONT)
+        return
+    for pid in _states().keys() - stopped:
+        _signal(pid, signal.SIGCONT)
+
+
+def _states(folder: str = "/proc") -> dict[int, str]:
+    states = {}
+    with contextlib.suppress(OSError):
+        for name in filter(str.isdecimal, os.listdir(folder)):
+            with contextlib.suppress(OSError, IndexError):
+                states[int(name)] = chr(Path(folder, name, "stat").read_bytes().rpartition(b") ")[2][0])
+    states.pop(os.getpid(), None)
+    return states
+
+
+def _states_of_threads() -> Iterator[str]:
+    for pid in _states():
+        yield from _states(f"/proc/{pid}/task").values()
+
+
+def _signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)

@@ -1,0 +1,166 @@
+"""Hold the machines that an owner wants kept, from that owner's end until another takes over or they expire."""
+
+import contextlib
+import os
+import select
+import socket
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from firecell_guest import _custody
+from firecell_guest._supervisor import orphans
+from firecell_guest._system import linux
+
+if TYPE_CHECKING:
+    from firecell_guest._supervisor.rescue import Rescue
+
+# The wall clock can be set, and a start that was under way as the owner left can add a stray.
+_LOOK_AGAIN_S = 5.0
+_CALLER_S = 30.0
+
+
+class _KeptMachine(NamedTuple):
+    handles: list[int]
+    notes: object
+    deadline: float | None
+    rescue: dict[str, Any] | None
+
+
+class Shim:
+    def __init__(self, line: socket.socket, owner: int, guard_pid: int, plan: dict[str, Any]) -> None:
+        self._line = line
+        self._owner: int | None = owner
+        self._guard_pid = guard_pid
+        self._run_dir = Path(plan["run_dir"])
+        self._cgroups = list(map(Path, plan["cgroups"]))
+        self._kept: dict[str, _KeptMachine] = {}
+        self._rescues: dict[str, Rescue] = {}
+        self._stalls: set[Path] = set()
+        self._listener: socket.socket | None = None
+        self._first_owner_has_left = False
+
+    def watch(self) -> None:
+        """Return when it is time to end every machine."""
+        guard = linux.pidfd_open(self._guard_pid)
+        while (self._kept or not self._first_owner_has_left) and not _ready([guard], 0):
+            news = [guard, *(kept.handles[0] for kept in self._kept.values())]
+            if self._owner is None:
+                self._wait_unowned(news)
+            else:
+                self._wait_owned(self._owner, news)
+            self._forget_ended()
+
+    def _wait_owned(self, owner: int, news: list[int]) -> None:
+        # Its pidfd and not the line's end, because a fork of the owner may hold the line too.
+        has_left = owner in _ready([owner, self._line.fileno(), *news], None)
+        while _ready([self._line.fileno()], 0):
+            packet, handles = _custody.receive(self._line)
+            if packet.get("do") != "keep":
+                has_left = True
+                break
+            self._keep(packet, handles)
+        if has_left:
+            self._first_owner_has_left = True
+            self._forget_ended()
+            if self._kept:
+                self._sweep()
+                with self._line, contextlib.suppress(OSError):
+                    _custody.send(self._line, {"stays": True})
+                os.close(owner)
+                self._owner = None
+
+    def _wait_unowned(self, news: list[int]) -> None:
+        assert self._listener
+        wait_s = _LOOK_AGAIN_S
+        for place, kept in self._kept.items():
+            if kept.deadline is not None and (left_s := kept.deadline - time.time()) > 0:
+                wait_s = min(wait_s, left_s)
+            elif kept.deadline is not None and self._has_nothing_to_save(place, kept):
+                orphans.kill(kept.handles[0])
+                # A gateway must not be handed one that is dying, or it would pass over the saved files.
+                _ready([kept.handles[0]], _LOOK_AGAIN_S if kept.rescue else 0)
+        ready = _ready([self._listener.fileno(), *news], wait_s)
+        self._forget_ended()
+        if self._kept:
+            self._sweep()
+            if self._listener.fileno() in ready:
+                self._hand_over(self._listener.accept()[0])
+
+    def _has_nothing_to_save(self, place: str, kept: _KeptMachine) -> bool:
+        if kept.rescue and place not in self._rescues:
+            self._rescues[place] = self._rescue_class(kept.rescue, self._run_dir / place, kept.handles)
+            self._rescues[place].start()
+        return not kept.rescue or self._rescues[place].is_over
+
+    def _keep(self, packet: dict[str, Any], handles: list[int]) -> None:
+        """A machine that cannot be kept ends with its owner, and the others are not the worse for it."""
+        try:
+            self._listener = self._listener or _listen(self._run_dir)
+        except OSError:
+            _close(handles)
+            return
+        if rescue := packet.get("rescue"):
+            # Not at the top, where asyncio would slow every start, and not later, when an upgrade may have removed it.
+            from firecell_guest._supervisor.rescue import Rescue
+
+            self._rescue_class = Rescue
+        if earlier := self._kept.get(packet["place"]):
+            _close(handles)
+            self._kept[packet["place"]] = earlier._replace(deadline=packet["deadline"], rescue=rescue)
+        elif packet.get("is_cut"):
+            _close(handles)
+        else:
+            self._kept[packet["place"]] = _KeptMachine(handles, packet["notes"], packet["deadline"], rescue)
+            self._stalls.add((self._run_dir / packet["place"]).parent)
+
+    def _hand_over(self, caller: socket.socket) -> None:
+        caller.settimeout(_CALLER_S)
+        with contextlib.suppress(OSError, ValueError):
+            _custody.send(caller, {"version": _custody.VERSION, "machines": len(self._kept)})
+            for place, kept in self._kept.items():
+                _custody.send(caller, {"place": place, "notes": kept.notes}, kept.handles)
+            packet, descriptors = _custody.receive(caller)
+            if packet.get("do") == "own" and descriptors:
+                self._line, self._owner = caller, descriptors[0]
+                while self._rescues:
+                    self._rescues.popitem()[1].close()
+                return
+        caller.close()
+
+    def _forget_ended(self) -> None:
+        ended = _ready([kept.handles[0] for kept in self._kept.values()], 0)
+        for place in [place for place, kept in self._kept.items() if kept.handles[0] in ended]:
+            _close(self._kept.pop(place).handles)
+            if rescue := self._rescues.pop(place, None):
+                rescue.close()
+
+    def _sweep(self) -> None:
+        orphans.end_processes(self._guard_pid, [handle for kept in self._kept.values() for handle in kept.handles])
+        orphans.remove_machine_folders(self._stalls, {self._run_dir / place for place in self._kept})
+        orphans.remove_empty_cgroups(group for parent in self._cgroups for group in parent.glob("*/"))
+
+
+def _listen(run_dir: Path) -> socket.socket:
+    """The folder is closed to other users. By way of a descriptor, the address fits a socket's 107 bytes."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    folder = os.open(run_dir, os.O_PATH)
+    try:
+        listener.bind(f"/proc/self/fd/{folder}/{_custody.SOCKET}")
+    finally:
+        os.close(folder)
+    listener.listen()
+    return listener
+
+
+def _ready(descriptors: Iterable[int], timeout_s: float | None) -> set[int]:
+    watch = select.poll()
+    for descriptor in descriptors:
+        watch.register(descriptor, select.POLLIN)
+    return {descriptor for descriptor, _ in watch.poll(None if timeout_s is None else timeout_s * 1000)}
+
+
+def _close(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Linux itself: system calls, /proc, mounts, paths and the user's account."""

@@ -1,0 +1,65 @@
+"""For an agent that starts as root of a kernel of its own, in a microVM or on gVisor."""
+
+import contextlib
+import os
+import shutil
+import socket
+import uuid
+from pathlib import Path
+
+from firecell_guest._system import linux
+from firecell_guest._system.guest_setup import ETC_LINKS, hostname_files, mirror
+from firecell_guest._wire.folders import WORK_FOLDERS
+from firecell_guest._wire.outlet import HOSTNAME_ADDRESS
+
+_BOOT_ID = Path("/opt/firecell/boot_id")
+_OWN_ROOT = "/media"
+
+
+def enter_own_root() -> None:
+    """The image is read-only, so enter a root that has all of it, more mount points and an /etc of its own."""
+    working_folder = os.getcwd()
+    linux.mount("tmpfs", _OWN_ROOT, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=755")
+    os.mkdir(f"{_OWN_ROOT}/mnt")
+    for folder in ("/", "/mnt"):
+        mirror(folder, _OWN_ROOT + folder, but=(_OWN_ROOT, "/etc", "/mnt", *WORK_FOLDERS))
+    _copy_settings(f"{_OWN_ROOT}/etc")
+    for folder in WORK_FOLDERS:
+        os.mkdir(_OWN_ROOT + folder)
+        if os.path.isdir(folder):
+            linux.bind(folder, _OWN_ROOT + folder)
+    linux.pivot_root(_OWN_ROOT)
+    os.chdir(working_folder)
+
+
+def _copy_settings(target: str) -> None:
+    """A copy of /etc can take the machine's name, and what a container's runtime would add."""
+    # On gVisor even root cannot read another owner's private files.
+    with contextlib.suppress(shutil.Error):
+        shutil.copytree("/etc", target, symlinks=True)
+    for copy in Path(target).rglob("*"):
+        owner = Path("/etc", copy.relative_to(target)).lstat()
+        os.lchown(copy, owner.st_uid, owner.st_gid)
+    for name, link in ETC_LINKS.items():
+        with contextlib.suppress(FileExistsError):
+            os.symlink(link, f"{target}/{name}")
+    # An image may have made these links to places that cannot be written.
+    hosts = Path("/etc/hosts").read_text() if os.path.exists("/etc/hosts") else ""
+    for name, text in hostname_files(socket.gethostname() or "firecell", hosts).items():
+        Path(target, name).unlink(missing_ok=True)
+        Path(target, name).write_text(text)
+
+
+def cover_boot_id() -> None:
+    """The kernel's own cannot be changed."""
+    _BOOT_ID.touch()
+    linux.bind(str(_BOOT_ID), "/proc/sys/kernel/random/boot_id")
+
+
+def rename_machine(hostname: str) -> None:
+    socket.sethostname(hostname)
+    # The last line has the old name.
+    hosts = Path("/etc/hosts").read_text().rpartition(f"\n{HOSTNAME_ADDRESS} ")[0]
+    for name, text in hostname_files(hostname, hosts).items():
+        Path("/etc", name).write_text(text)
+    _BOOT_ID.write_text(f"{uuid.uuid4()}\n")
