@@ -21,8 +21,8 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from cluster_support import BACKEND, WHY_NO_CLUSTER, Cluster, Ray, shared_cluster
 from support import TOKEN, Gateway
+from support.cluster import BACKEND, WHY_NO_CLUSTER, Cluster, Ray, shared_cluster
 
 MOST_ADDED = 0.30
 WARM_UP = 30

@@ -11,7 +11,7 @@ from firecell._cli.main import _parser
 from firecell._config import Config
 from firecell_gateway import _server
 from firecell_gateway._cluster.node_routes import NodeRoutes
-from tenant_support import registered_routes
+from support.tenant import registered_routes
 
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__")
 

@@ -16,7 +16,8 @@ from support import REPOSITORY
 TOP = Path("/sys/fs/cgroup")
 NOBODY = 65534
 OWNER = """
-import json, psutil, greedy_cells as greedy
+import json, psutil
+from support import greedy_cells as greedy
 from firecell import Sandbox
 with Sandbox(backend="process", limits={"memory_mb": 128, "cpus": 0.5}) as box:
     paths = {open(f"/proc/{one.pid}/cgroup").read().split("::")[1].strip() for one in psutil.Process().children(True)}

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import h11
 
-from proxy_support import CREDENTIAL, OK, PUBLIC, converse
+from support.proxy import CREDENTIAL, OK, PUBLIC, converse
 
 _THEN = b"\n==\n"
 _CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\nX: y\r\n\r\n"

@@ -1,0 +1,258 @@
+"""The store's file: its versions, damage to it, and a disk that is full."""
+
+import asyncio
+import contextlib
+import io
+import os
+import resource
+import shutil
+import signal
+import socket
+import sqlite3
+import sys
+import tarfile
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from firecell import BackendUnavailable, FirecellError
+from firecell._backends.custody import take_over
+from firecell._store import schema
+from firecell._store.store import open_store
+from firecell_guest import _custody
+from support import firecell, wait_for
+from support.restart import Site
+
+# Made by the first release that had a store, and never to be made again. Of its snapshots, only the homes are here.
+VERSION_1 = Path(__file__).parents[1] / "stored/kept-1"
+# Likewise, a whole snapshot. Its kernel's paths, and with them its checksum, were changed to ones that exist nowhere.
+CARRIED_1 = Path(__file__).parents[1] / "stored/carried-1"
+CARRIED_1_HOLDS = {
+    "rows.append(3), total(), alias['rows'] is rows": "None 6 True",
+    "step(), double(2), double.cache_info().misses": "2 4 1",
+    "isinstance(refusal, Refusal), refusal, refusal.code": "True code 7 7",
+    "tail, np.shares_memory(tail, grid), grid.sum()": "[8190 8191] True 33550336",
+    "frame.to_dict('list')": "{'n': [1, 2], 'word': ['a', 'é']}",
+    "file.closed, file.name, environ is os.environ, shell is get_ipython()": "True note.txt True True",
+    "os.getcwd(), os.environ['STAGE'], '/tmp/extra' in sys.path": "/home/user/work two True",
+    "open('link').read(), os.path.samefile('twin', 'note.txt')": "kept True",
+    "open('/tmp/holes', 'rb').read() == bytes(2**20) + b'end'": "True",
+    "pd.get_option('display.max_rows'), random.random() == random.Random(1).random()": "7 True",
+    "__import__('wave').__name__, __import__('httpx').__name__": "wave httpx",
+}
+ENDED = "SELECT id FROM ended_sandboxes"
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path, "process") as site:
+        yield site
+
+
+def sql(kept, statement):
+    with contextlib.closing(sqlite3.connect(kept / "store.sqlite3")) as connection, connection:
+        return connection.execute(statement).fetchall()
+
+
+def contents_of(data_dir):
+    async def read():
+        async with open_store(data_dir, "http://test") as store:
+            contents = store.contents()
+            store.database.keep_migration()
+            return contents
+
+    return asyncio.run(read())
+
+
+def test_a_store_of_version_1_opens(site):
+    shutil.copytree(VERSION_1, site.kept)
+    site.start()
+    (paused,) = site.ask("GET", "sandboxes")
+    assert (paused["state"], paused["metadata"], paused["limits"]["memory_mb"]) == ("paused", {"team": "é"}, 512)
+    (checkpoint,) = site.ask("GET", "checkpoints")
+    assert (checkpoint["name"], checkpoint["sandbox_id"]) == ("first", paused["id"])
+    first, second = site.ask("GET", f"sandboxes/{paused['id']}/executions")
+    retry = site.run(paused["id"], "x = 6 * 7; print(x)", key="once", timeout=9)
+    assert (retry["id"], retry["stdout"]) == (first["id"], "42\n")
+    assert site.outcome(paused["id"], second["id"])["error"]["name"] == "ZeroDivisionError"
+    with tarfile.open(fileobj=io.BytesIO(site.http.get(f"/v1/checkpoints/{checkpoint['id']}/export").content)) as home:
+        assert home.extractfile("note.txt").read() == b"kept"
+    reasons = {site.ask("GET", f"sandboxes/{one}", 404)["detail"] for (one,) in sql(site.kept, ENDED)}
+    assert {reason.partition("ended: ")[2] for reason in reasons} == {"it was destroyed", "its host was restarted"}
+
+
+def test_a_carried_snapshot_of_format_1_resumes(site):
+    shutil.copytree(VERSION_1, site.kept)
+    ((box, snapshot_id),) = sql(
+        site.kept, "SELECT id, json_extract(facts, '$.snapshot_id') FROM sandboxes WHERE machine IS NULL"
+    )
+    shutil.copytree(CARRIED_1, site.kept / "snapshots" / snapshot_id, dirs_exist_ok=True)
+    site.start()
+    if sys.version_info[:2] == (3, 11):
+        assert {expression: site.value(box, expression) for expression in CARRIED_1_HOLDS} == CARRIED_1_HOLDS
+    else:
+        assert "made by cpython-311" in site.http.post(f"/v1/sandboxes/{box}/resume").json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda kept: sql(kept, "PRAGMA user_version = 99"), "a later firecell wrote it, in version 99"),
+        (lambda kept: sql(kept, "UPDATE checkpoints SET facts = '{'"), "a row is damaged"),
+        (lambda kept: sql(kept, "DROP TABLE checkpoints"), "no such table"),
+        (lambda kept: (kept / "store.sqlite3").write_text("x" * 5000), "not a database"),
+        (lambda kept: (kept / "store.sqlite3").write_text(""), "missing or empty"),
+        (lambda kept: (kept / "store.sqlite3").unlink(), "missing or empty"),
+    ],
+)
+def test_a_store_that_cannot_be_read_is_refused_and_left_as_it_is(tmp_path, damage, reason):
+    def files():
+        return {path: path.read_bytes() for path in kept.rglob("*") if path.is_file() and path.name != "gateway.lock"}
+
+    damage(kept := shutil.copytree(VERSION_1, tmp_path / "kept"))
+    before = files()
+    with pytest.raises(FirecellError, match=reason):
+        contents_of(tmp_path)
+    assert files() == before
+
+
+def test_a_start_that_is_refused_leaves_an_older_store_to_its_own_firecell(tmp_path):
+    kept = shutil.copytree(VERSION_1, tmp_path / "kept")
+    refused = firecell("serve", "--port=0", f"--data-dir={tmp_path}", "--backend=gvisor", cwd=tmp_path)
+    assert (refused.returncode, sql(kept, "PRAGMA user_version")) == (3, [(1,)])
+
+
+def test_a_migration_happens_in_full_or_not_at_all(tmp_path, monkeypatch):
+    kept = shutil.copytree(VERSION_1, tmp_path / "kept")
+    before, steps = contents_of(tmp_path), schema.STEPS
+    monkeypatch.setattr(schema, "STEPS", [*steps, "DELETE FROM checkpoints; SELECT * FROM absent;"])
+    with pytest.raises(FirecellError, match="absent"):
+        contents_of(tmp_path)
+    monkeypatch.setattr(schema, "STEPS", [*steps, "ALTER TABLE sandboxes ADD COLUMN owner TEXT;"])
+    assert (contents_of(tmp_path), sql(kept, "PRAGMA user_version")) == (before, [(len(steps) + 1,)])
+
+
+def test_on_a_full_disk_cells_run_and_the_store_catches_up(site):
+    site.start()
+    # While it has a reader, SQLite's log can only grow.
+    reader = sqlite3.connect(site.kept / "store.sqlite3", isolation_level=None)
+    box, paused = site.create(), site.create()
+    reader.executescript("BEGIN; SELECT * FROM sandboxes")
+    site.ask("POST", f"sandboxes/{paused}/pause")
+    while (site.kept / "store.sqlite3-wal").stat().st_size < 500_000:
+        site.ask("PATCH", f"sandboxes/{box}", ttl=600)
+    process = psutil.Process(site.gateway.process.pid)
+    limits = process.rlimit(resource.RLIMIT_FSIZE)
+    # To the gateway, it is as if the store's log, its largest file, could not grow.
+    process.rlimit(resource.RLIMIT_FSIZE, ((site.kept / "store.sqlite3-wal").stat().st_size, limits[1]))
+    run = site.run(box, "x = 1; print(x)")
+    for route in (f"{box}/pause", f"{box}/checkpoints", f"{paused}/resume"):
+        assert "store.sqlite3" in site.ask("POST", f"sandboxes/{route}", 507)["detail"]
+    assert "a crash would lose" in site.gateway.log.read_text()
+    process.rlimit(resource.RLIMIT_FSIZE, limits)
+    reader.close()
+    wait_for(lambda: sql(site.kept, "SELECT * FROM executions"))
+    site.restart()
+    assert (site.states(), site.ask("GET", "checkpoints")) == ({box: "running", paused: "paused"}, [])
+    assert (site.outcome(box, run["id"]), site.value(box, "x"), site.value(paused, "2")) == (run, "1", "2")
+
+
+def test_a_store_that_fell_behind_runs_no_cell_twice_and_keeps_no_orphan(site):
+    site.start()
+    box, orphan = site.create(), site.create()
+    site.run(box, "runs = []")
+    site.run(box, "runs.append(1)")
+    site.run(box, "runs.append(2)")
+    site.stop()
+    sql(site.kept, f"DELETE FROM sandboxes WHERE id = '{orphan}'")
+    sql(site.kept, "DELETE FROM executions WHERE number = 2")
+    waiting = "json_set(facts, '$.status', 'waiting', '$.options', json('{}'))"
+    sql(site.kept, f"UPDATE executions SET facts = {waiting} WHERE number = 1")
+
+    for column, other, reason in (("backend", "'other'", "--backend other"), ("agent_version", 99, "version 99")):
+        ((value,),) = sql(site.kept, f"SELECT quote({column}) FROM sandboxes")
+        sql(site.kept, f"UPDATE sandboxes SET {column} = {other}")
+        arguments = ("--port=0", "--backend=process", f"--data-dir={site.kept.parent}")
+        refusal = firecell("serve", *arguments, cwd=site.folder)
+        assert (refusal.returncode, reason in refusal.stderr, "Traceback" in refusal.stderr) == (3, True, False)
+        sql(site.kept, f"UPDATE sandboxes SET {column} = {value}")
+
+    site.start()
+    _, doubtful = site.ask("GET", f"sandboxes/{box}/executions")
+    assert site.outcome(box, doubtful["id"])["error"]["name"] == "GatewayRestarted"
+    assert site.value(box, "runs") == "[1, 2]"
+    assert [path.name.partition("-")[0] for path in site.folder.glob("data/run/*/doors/*")] == [box]
+
+
+def test_a_store_that_lost_its_log_or_its_past_costs_no_snapshot(site):
+    store = site.kept / "store.sqlite3"
+    site.start()
+    box = site.create()
+    site.run(box, "x = 1")
+    first = site.ask("POST", f"sandboxes/{box}/checkpoints")
+    older = store.read_bytes()
+    second = site.ask("POST", f"sandboxes/{box}/checkpoints")
+    site.ask("POST", f"sandboxes/{box}/pause")
+    site.stop()
+    newer = store.read_bytes()
+
+    def start_with(content):
+        for path in site.kept.glob("store.sqlite3-*"):
+            path.unlink()
+        store.write_bytes(content)
+        site.start()
+        return site.ask("GET", "checkpoints"), site.states(), len(list(site.kept.glob("unclaimed/*")))
+
+    assert start_with(older) == ([first], {}, 2)
+    assert second["id"] in site.gateway.log.read_text()
+    site.stop()
+    assert start_with(newer) == ([first, second], {box: "paused"}, 0)
+    assert site.value(box, "x") == "1"
+    site.stop(signal.SIGTERM)
+    assert start_with(older) == ([first], {}, 1)
+    os.utime(site.kept / "unclaimed" / second["id"], (0, 0))
+    site.restart()
+    assert list(site.kept.glob("unclaimed/*")) == []
+
+
+def test_a_later_custodian_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "run/later").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "run/later")
+    heard = []
+
+    def greet():
+        with listener.accept()[0] as caller:
+            _custody.send(caller, {"version": _custody.VERSION + 1})
+            heard.append(_custody.receive(caller))
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(_custody.SOCKET)
+        listener.listen()
+        (custodian := threading.Thread(target=greet)).start()
+        with pytest.raises(BackendUnavailable, match="left running by a later firecell"):
+            take_over(tmp_path)
+        custodian.join()
+    assert heard == [({}, [])]
+
+
+def test_snapshots_leave_half_of_the_room_and_a_full_disk_is_not_healthy(site):
+    # The gateway takes the disk's free MiB from a file.
+    (free := site.folder / "free").write_text("8")
+    (site.folder / "sitecustomize.py").write_text(f"""if True:
+        import os
+        def statvfs(path, real=os.statvfs):
+            free = int(open({str(free)!r}).read())
+            return os.statvfs_result((2**20, 2**20, 100, free, free, *real(path)[5:]))
+        os.statvfs = statvfs
+    """)
+    site.start(env={"PYTHONPATH": str(site.folder)})
+    box = site.create()
+    site.run(box, "import os; x = os.urandom(5 * 2**20)")
+    site.ask("POST", f"sandboxes/{box}/checkpoints")
+    assert "half of the room" in site.ask("POST", f"sandboxes/{box}/checkpoints", 507)["detail"]
+    assert site.http.get("/healthz").json()["status"] == "ok"
+    free.write_text("0")
+    health = site.http.get("/healthz")
+    assert (health.status_code, health.json()["status"]) == (503, "disk-full")

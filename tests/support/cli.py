@@ -1,0 +1,8 @@
+"""The commands that the command line has."""
+
+import argparse
+
+
+def leaves(parser):
+    groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    return [leaf for group in groups for child in group.choices.values() for leaf in leaves(child)] or [parser]

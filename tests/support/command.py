@@ -1,0 +1,31 @@
+"""Ways to wait on commands."""
+
+from firecell import ExitEvent, OutputEvent
+
+ECHO = "echo ready; exec cat"
+
+
+def read_until(events, wanted):
+    """The text up to and including the event that completes `wanted`."""
+    text = ""
+    while wanted not in text:
+        event = next(events)
+        assert not isinstance(event, ExitEvent), (text, event)
+        text += event.text if isinstance(event, OutputEvent) else ""
+    return text
+
+
+def result_of(events):
+    *_, last = events
+    return last.result
+
+
+def data_of(events, stream="stdout"):
+    return b"".join(event.data for event in events if isinstance(event, OutputEvent) and event.stream == stream)
+
+
+def started(box, command, ready="ready", **options):
+    """A command, and its events from where it has said that it is ready."""
+    running = box.commands.start(command, **options)
+    read_until(events := running.follow(), ready)
+    return running, events

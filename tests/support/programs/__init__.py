@@ -1,0 +1,1 @@
+"""Programs that tests start, on the host or in a sandbox."""
