@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -305,3 +306,14 @@ def test_charts_are_summarised_and_saved_in_the_form_that_they_have(run, tmp_pat
     names = sorted(path.name for path in pictures.iterdir())
     assert names == ["cell-1-1.plotly.json", "cell-1-2.html", "cell-1-2.vl.json", "cell-1-3.png"]
     assert json.loads((pictures / names[0]).read_text())["data"][0]["labels"] == ["a", "b"]
+
+
+def test_declaring_arguments_imports_nothing_more():
+    code = """if True:
+        import sys, firecell._cli.main as main
+        before = set(sys.modules)
+        main._parser()
+        print(*{name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names})
+    """
+    added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.rpartition(".")[0] for name in added} == {"firecell._cli.arguments"}

@@ -190,3 +190,9 @@ def test_an_embedded_sandbox_ends_with_its_lifetime_and_says_so(backend, tmp_pat
     assert (ended.status, ended.limits_hit) == ("died", {"lifetime": 1.5})
     with pytest.raises(InvalidRequest, match=r"`ttl` is 2.*`limits.max.lifetime` is 1.5"):
         Sandbox(backend=backend, ttl=2)
+
+
+def test_a_gateway_does_not_start_without_the_file_that_it_was_given(tmp_path):
+    done = firecell("serve", "--port=0", "--data-dir=data", "--config=absent.toml", cwd=tmp_path)
+    assert (done.returncode != 0, "absent.toml: No such file" in done.stderr) == (True, True)
+    assert "Traceback" not in done.stderr

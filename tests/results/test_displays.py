@@ -102,3 +102,17 @@ def test_the_line_is_of_this_cell_also_for_a_timeout(box):
     error = box.run("\nwait()", timeout=0.3).error
     assert (error.name, error.line) == ("Timeout", 2)
     assert "----> 2 wait()" in error.traceback
+
+
+def test_a_real_cell_has_all_its_parts(box):
+    assert box.run("x = 1").to_text() == "(no output)"
+    text = box.run(
+        "import pandas as pd, PIL.Image; from IPython.display import *\n"
+        "frame = pd.DataFrame({'region': ['North'], 'eur': [3.5]}); frame.to_csv('out.csv')\n"
+        "display(frame, HTML('<style>b {}</style><b>bold</b> &amp; plain'), Markdown('# Head'), JSON({'a': 1}))\n"
+        "display(PIL.Image.new('RGB', (2, 3))); frame.plot.bar(x='region'); print('\\x1b[1mhello')\n"
+        "frame['missing']"
+    ).to_text(3000)
+    assert text.startswith("Error at line 5: KeyError: 'missing'\n")
+    parts = ["stdout:\nhello", "| North | 3.5 |", "HTML: bold & plain", "# Head", '{"a": 1}', "size=2x3", "North = 3.5"]
+    assert [part for part in [*parts, "File created: out.csv"] if part not in text] == []

@@ -1,5 +1,6 @@
 """Data directories with the images that .ci/image-backends builds."""
 
+import json
 import os
 import subprocess
 
@@ -22,3 +23,11 @@ def link_images(folder):
     if (IMAGE_DATA_DIR / "auto.json").exists():
         subprocess.run(["cp", IMAGE_DATA_DIR / "auto.json", folder], check=True)
     return folder
+
+
+def write_build(folder, name, stack, **more):
+    """As the first release of format 2 wrote it."""
+    manifest = {"format": 2, "recipe_digest": "0", "guest_kernel": "", "built_at": "2026-12-26T10:00:00Z"}
+    manifest |= {"build": name, "layers": stack, "env": {}, "warm_ups": [], "recipe": "/gone.toml", "boot": None}
+    folder.mkdir(parents=True)
+    (folder / "image.json").write_text(json.dumps(manifest | more))

@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 
@@ -42,14 +40,3 @@ def test_help_has_the_exit_codes_that_all_commands_share(command):
 
 def test_a_command_that_prints_data_has_json(command):
     assert "--json" in command._option_string_actions or command.prog.removeprefix("firecell ") in PRINT_NO_DATA
-
-
-def test_declaring_arguments_imports_nothing_more():
-    code = """if True:
-        import sys, firecell._cli.main as main
-        before = set(sys.modules)
-        main._parser()
-        print(*{name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names})
-    """
-    added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.rpartition(".")[0] for name in added} == {"firecell._cli.arguments"}

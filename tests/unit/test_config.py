@@ -9,7 +9,6 @@ from firecell import InvalidRequest, Limits
 from firecell._backends.base import Shape
 from firecell._config import Config, config_path, load_config
 from firecell._config.limits import Ceilings, Defaults, LimitsConfig
-from support import firecell
 from support.docs import examples
 
 GOOD = "[limits.default]\nmemory_mb = 512\n\n[capacity]\nwait = 1\n"
@@ -70,12 +69,6 @@ def test_no_file_and_an_empty_one_give_the_built_in_defaults(load):
 def test_the_option_wins_over_the_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("FIRECELL_CONFIG", str(tmp_path / "variable"))
     assert (config_path().name, config_path(tmp_path / "option").name) == ("variable", "option")
-
-
-def test_a_gateway_does_not_start_without_the_file_that_it_was_given(tmp_path):
-    done = firecell("serve", "--port=0", "--data-dir=data", "--config=absent.toml", cwd=tmp_path)
-    assert (done.returncode != 0, "absent.toml: No such file" in done.stderr) == (True, True)
-    assert "Traceback" not in done.stderr
 
 
 def test_the_manuals_example_loads(load):

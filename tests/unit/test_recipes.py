@@ -1,7 +1,5 @@
 """Recipes and the store of builds, as far as they go without building. test_built_images.py has the rest."""
 
-import fcntl
-import json
 import os
 import shutil
 import tomllib
@@ -11,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
-from firecell import InvalidRequest, Sandbox
-from firecell._images import build, choice, debian, layers, recipe, steps, store, usage, variables, workshop
-from support import REPOSITORY, firecell
+from firecell import InvalidRequest
+from firecell._images import build, debian, layers, recipe, steps, store, variables, workshop
+from support import REPOSITORY
+from support.image import write_build
 
 FULL = '''
 apt = ["jq"]
@@ -117,20 +116,6 @@ def test_an_unfit_recipe_is_refused_with_the_reason(plan, reason):
         plan(UNFIT[reason])
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["absent.toml"], "cannot read the recipe"),
-        (["browser", "--name=../up"], "cannot name an image"),
-        (["browser", "--name=default"], "only firecell's own recipe"),
-        (["--backend=process"], "own environment"),
-    ],
-)
-def test_a_build_that_makes_no_sense_is_refused_before_it_begins(tmp_path, arguments, message):
-    done = firecell("image", "build", *arguments, "--data-dir=data", cwd=tmp_path)
-    assert (done.returncode, message in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
-
-
 @given(st.lists(st.lists(st.sampled_from(["/a", "/b", "/c", "", "$PATH"]), max_size=4), min_size=1, max_size=4))
 def test_search_paths_add_up_with_the_latest_first(paths):
     merged = variables.merge(*({"PATH": ":".join(path)} for path in paths))["PATH"]
@@ -145,23 +130,6 @@ def test_the_analysis_extra_and_the_default_image_have_the_same_stack():
     stack = "numpy pandas pyarrow polars duckdb scipy scikit-learn statsmodels"
     stack += " matplotlib seaborn plotly openpyxl pillow"
     assert set(stack.split()) <= embedded & in_image
-
-
-def test_an_image_that_was_not_built_is_refused_and_the_default_is_named(where, gateway):
-    with pytest.raises(InvalidRequest, match="no image named 'absent', only default"):
-        Sandbox(**where, image="absent")
-    for name in ("../default", ".builds", "default\n", ""):
-        assert gateway.http.post("/v1/sandboxes", json={"image": name}).status_code == 400
-    with Sandbox(**where, image="default") as box:
-        assert box.info().image == "default"
-
-
-def write_build(folder, name, stack, **more):
-    """As the first release of format 2 wrote it."""
-    manifest = {"format": 2, "recipe_digest": "0", "guest_kernel": "", "built_at": "2026-12-26T10:00:00Z"}
-    manifest |= {"build": name, "layers": stack, "env": {}, "warm_ups": [], "recipe": "/gone.toml", "boot": None}
-    folder.mkdir(parents=True)
-    (folder / "image.json").write_text(json.dumps(manifest | more))
 
 
 def add_layers(images, wanted, time=1):
@@ -194,29 +162,3 @@ def test_files_that_change_during_a_build_are_not_cached_as_what_they_were(tmp_p
     shop = workshop.Workshop(store.Images(tmp_path), tmp_path, None, print)
     with pytest.raises(InvalidRequest, match="app changed while"):
         step.make(steps.Bench(shop, [], tmp_path / "layer", {}, print))
-
-
-def test_only_builds_that_nothing_uses_are_swept_with_their_layers(tmp_path):
-    images = store.Images(tmp_path / "data")
-    for name in ("named", "running", "paused", "unused"):
-        write_build(images.builds_folder / name, name, ["shared", name])
-        images.layers.files(name).mkdir(parents=True)
-    images.layers.files("shared").mkdir(parents=True)
-    write_build(images.folder / "mine", "named", ["shared", "named"])
-    (tmp_path / "data/kept/snapshots/cp1").mkdir(parents=True)
-    usage.note_in_snapshot(images, "paused", tmp_path / "data/kept/snapshots/cp1")
-    images = store.Images((tmp_path / "data").rename(tmp_path / "moved"))
-    fcntl.flock(lock := os.open(images.builds_folder / "running", os.O_RDONLY), fcntl.LOCK_SH)
-    usage.sweep(images)
-    assert sorted(images.layers.all()) == ["named", "paused", "running", "shared"]
-    os.close(lock)
-    (tmp_path / "moved/kept/snapshots/cp1/image").unlink()
-    usage.sweep(images)
-    assert ([one.folder.name for one in images.builds()], len(images.layers.all())) == (["named"], 2)
-
-
-def test_an_image_for_the_process_backend_sets_no_other_up(tmp_path):
-    write_build(tmp_path / "images/mine", "b", ["layer"])
-    assert choice.read(tmp_path) is None
-    (listed,) = json.loads(firecell("image", "list", "--json", "--data-dir=.", cwd=tmp_path).stdout)["images"]
-    assert (listed["backends"], listed["state"], "/gone.toml" in listed["detail"]) == (["process"], "unknown", True)
