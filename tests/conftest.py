@@ -1,4 +1,5 @@
 import compileall
+import contextlib
 import functools
 import os
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 from firecell import Sandbox
 from support import BACKENDS, IMAGE_DATA_DIR, REPOSITORY, TOKEN, Gateway
+from support.unit import forbid_processes_and_servers
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -16,8 +18,13 @@ for name in ("FIRECELL_URL", "FIRECELL_TOKEN", "FIRECELL_BACKEND", "FIRECELL_CON
     os.environ.pop(name, None)
 
 
+UNIT = REPOSITORY / "tests/unit"
+CONTRACT = REPOSITORY / "tests/contract"
+
+
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
+    parser.addoption("--only", metavar="MARKER", help="run the tests with this marker, and import no other test file")
 
 
 def pytest_sessionstart():
@@ -32,17 +39,44 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
-def pytest_collection_modifyitems(items):
+def pytest_ignore_collect(collection_path, config):
+    """Unlike `-m`, `--only` leaves other files unread: the emulated host lacks the packages that they import."""
+    marker = config.getoption("--only")
+    if not marker or not collection_path.match("test_*.py"):
+        return None
+    is_implied = marker == "on_gvisor" and collection_path.is_relative_to(CONTRACT)
+    return None if is_implied or f"mark.{marker}" in collection_path.read_text() else True
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(CONTRACT) and "backend" in item.fixturenames:
+        item.add_marker(pytest.mark.on_gvisor)
+
+
+def pytest_collection_modifyitems(items, config):
     def applies(item):
         return not item.get_closest_marker("process_only") or item.callspec.params["backend"] == "process"
 
+    # A shared gateway may be running already, and then a test that uses it starts nothing.
+    misplaced = [item.nodeid for item in items if item.path.is_relative_to(UNIT) and "backend" in item.fixturenames]
+    if misplaced:
+        raise pytest.UsageError(f"tests/unit is for tests without a sandbox, so move {misplaced}")
     items[:] = filter(applies, items)
+    if marker := config.getoption("--only"):
+        items[:] = (item for item in items if item.get_closest_marker(marker))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keep sandboxes and servers out of tests/unit, in fixtures of any scope too."""
+    with forbid_processes_and_servers() if item.path.is_relative_to(UNIT) else contextlib.nullcontext():
+        return (yield)
 
 
 # Where a backend cannot run, its own file of tests is skipped with the reason.
 @pytest.fixture(scope="session", params=BACKENDS)
 def backend(request):
-    """Every test that reaches this fixture is part of the contract that each backend must keep."""
+    """Run a test on each backend that is set up, or that FIRECELL_TEST_BACKENDS names."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "process":
             patch.setenv("FIRECELL_DATA_DIR", str(IMAGE_DATA_DIR))
@@ -52,8 +86,8 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True)
-def _image_only_for_the_contract(request, monkeypatch):
-    """The `backend` fixture lasts through the tests that do not use it."""
+def _image_only_with_a_backend(request, monkeypatch):
+    """Hide the image from tests that take no backend, since that fixture lasts for the whole session."""
     if "backend" not in request.fixturenames:
         monkeypatch.delenv("FIRECELL_DATA_DIR", raising=False)
 

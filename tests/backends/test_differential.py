@@ -84,6 +84,7 @@ def test_variables_and_files_that_are_read_at_start_up_take_effect(env, files, h
     assert outcome["stdout"].count("\n") == 4
 
 
+@pytest.mark.on_newest_python
 @pytest.mark.parametrize("path", sorted(CORPUS.glob("scripts/*.py")), ids=lambda path: path.stem)
 def test_a_script_leaves_what_python_leaves(path, home, gateway_on_process, tmp_path):
     shutil.copy(path, home)

@@ -34,7 +34,10 @@ from support import (
     wait_for_change,
 )
 
-pytestmark = pytest.mark.skipif(bool(WHY_NO_GVISOR), reason=f"gVisor cannot run here: {WHY_NO_GVISOR}")
+pytestmark = [
+    pytest.mark.on_gvisor,
+    pytest.mark.skipif(bool(WHY_NO_GVISOR), reason=f"gVisor cannot run here: {WHY_NO_GVISOR}"),
+]
 
 SHAPE = Shape.of(Limits())
 BUSY = """

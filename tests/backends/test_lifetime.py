@@ -63,6 +63,7 @@ def test_a_stopped_gateway_leaves_nothing(backend, tmp_path, stop):
         assert list(gateway.data_dir.glob("kept/*/*")) == []
 
 
+@pytest.mark.as_ordinary_user
 def test_a_destroyed_sandbox_gives_back_all_that_it_held(backend, tmp_path):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0") as gateway:
 
@@ -83,6 +84,7 @@ def test_a_destroyed_sandbox_gives_back_all_that_it_held(backend, tmp_path):
         wait_for(lambda: holdings() == before)
 
 
+@pytest.mark.as_ordinary_user
 def test_sandboxes_outlive_the_template_and_new_ones_still_start(tmp_path):
     with Gateway(tmp_path, "--backend=process", "--pool=0") as gateway:
         (template,) = (process for process in gateway.descendants() if "_jail.template" in " ".join(process.cmdline()))

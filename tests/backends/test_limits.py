@@ -9,6 +9,8 @@ from support import greedy_cells as greedy
 from support import stdout_of
 from support.jupyter import Client, contents, text_of
 
+pytestmark = pytest.mark.as_ordinary_user
+
 ALL_LIMITS = {"memory_mb", "cpus", "disk_mb", "processes", "open_files", "output_mb", "timeout", "ttl", "lifetime"}
 
 
@@ -42,6 +44,7 @@ def beside_neighbour(neighbour):
     return run
 
 
+@pytest.mark.on_gvisor
 @pytest.mark.parametrize(
     ("code", "limit", "status"),
     [

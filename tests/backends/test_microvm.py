@@ -36,7 +36,10 @@ from support import (
     wait_for,
 )
 
-pytestmark = pytest.mark.skipif(bool(WHY_NO_MICROVM), reason=f"microVMs cannot run here: {WHY_NO_MICROVM}")
+pytestmark = [
+    pytest.mark.on_firecracker,
+    pytest.mark.skipif(bool(WHY_NO_MICROVM), reason=f"microVMs cannot run here: {WHY_NO_MICROVM}"),
+]
 
 
 def microvm(**limits):

@@ -27,6 +27,7 @@ def run(gateway, tmp_path):
     )
 
 
+@pytest.mark.on_gvisor
 def test_the_tour_shows_its_results_and_saves_its_files(backend, tmp_path):
     done = firecell("run", REPOSITORY / "notebooks/tour.ipynb", "--backend", backend, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -97,6 +98,7 @@ def test_a_file_past_the_end_of_a_cells_list_is_saved(run, tmp_path):
     assert saved_texts(tmp_path / "firecell-out") == {"files/last": "x"}
 
 
+@pytest.mark.on_gvisor
 def test_each_change_is_saved_or_named(run, tmp_path):
     (tmp_path / "input.txt").write_text("in")
     code = """

@@ -8,6 +8,8 @@ import pytest
 from firecell import AsyncSandbox
 from support import file_exists, only_result, stdout_of, wait_for
 
+pytestmark = pytest.mark.on_newest_python
+
 
 def test_a_new_kernel_looks_new(box):
     run = box.run("[name for name in globals() if not name.startswith('_')]")
@@ -221,6 +223,7 @@ def test_the_first_cell_after_a_start_or_restart_is_whole(new_box):
                 box.restart()
 
 
+@pytest.mark.as_ordinary_user
 def test_usage_counts_this_cell_and_its_subprocesses(box):
     spin = "import time\nend = time.process_time() + 0.5\nwhile time.process_time() < end: pass"
     busy = box.run(f"import subprocess, sys; _ = subprocess.run([sys.executable, '-c', {spin!r}])").usage

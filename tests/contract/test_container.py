@@ -70,6 +70,7 @@ def test_cores_are_described_as_linux_does(tmp_path, monkeypatch):
     assert (tmp_path / "cpu5/topology/package_cpus").read_text() == "00000100,00000027\n"
 
 
+@pytest.mark.on_firecracker
 def test_everyday_tools_find_what_they_expect(new_box, backend):
     with new_box(limits={"disk_mb": 64}) as box:
         stdout_of(box, EVERYDAY)

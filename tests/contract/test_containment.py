@@ -13,6 +13,8 @@ import pytest
 from firecell import FirecellError
 from support import TOKEN, Gateway, stdout_of
 
+pytestmark = pytest.mark.on_firecracker
+
 PROBE = """
 import glob, json, os, socket
 

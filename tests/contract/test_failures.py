@@ -152,6 +152,7 @@ def test_a_flood_of_text_is_cut_and_costs_no_memory(new_box):
         assert (run.status, run.truncated, run.stdout[:3]) == ("ok", True, "xxx")
 
 
+@pytest.mark.as_ordinary_user
 def test_forks_that_share_their_memory_are_not_killed_for_it(new_box, backend):
     # gVisor copies 2 MiB for the first byte that a fork writes, so its forks share less.
     count = 4 if backend == "gvisor" else 16
@@ -169,6 +170,7 @@ def test_running_out_of_memory_is_named(new_box):
         assert box.run("import os; os.kill(os.getpid(), 9)").error.name == "KernelDied"
 
 
+@pytest.mark.as_ordinary_user
 def test_the_process_limit_holds(new_box):
     code = """
 import subprocess

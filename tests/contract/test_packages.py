@@ -57,6 +57,7 @@ def world(backend, tmp_path_factory):
         )
 
 
+@pytest.mark.as_ordinary_user
 def test_a_package_is_there_at_once_for_cells_and_programs_and_for_that_sandbox_alone(world):
     with world.sandbox() as box, world.sandbox() as other:
         assert box.run("import greeter").error.name == "ModuleNotFoundError"

@@ -78,6 +78,7 @@ def test_the_work_folders_count_against_the_one_disk(new_box):
             box.files.write("/mnt/data/big", bytes(5 * 2**20))
 
 
+@pytest.mark.on_firecracker
 def test_the_work_folders_outlast_a_restart_a_pause_and_a_fork_and_are_exported(box, tmp_path):
     files = {"_root/workspace/a": "home", "/workspace/a": "workspace", "/mnt/data/in/b": "data"}
     for path, text in files.items():

@@ -41,6 +41,7 @@ def shown(site, number):
     return None
 
 
+@pytest.mark.as_ordinary_user
 def test_a_killed_gateway_loses_nothing(site):
     site.start("--pool=1")
     running = site.create(env={"SECRET": "it's"}, metadata={"team": "a"}, ttl=600, limits={"memory_mb": 512})

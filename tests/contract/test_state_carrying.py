@@ -7,6 +7,8 @@ import pytest
 from firecell import Sandbox, SandboxFailed, SnapshotUnusable, VariablesNotCarried
 from support import stdout_of, wait_for
 
+pytestmark = pytest.mark.on_newest_python
+
 # Each is some code, and what must be true after it in another sandbox.
 CASES = [
     ("a = [1]; b = {'k': a}; a.append(a)", "b['k'] is a and a[1] is a"),

@@ -25,13 +25,9 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 TESTS = (
     "python -m firecell image build && FIRECELL_TEST_BACKENDS=firecracker python -m pytest -v --no-skips --durations=10"
-    " tests/backends/test_microvm.py tests/contract/test_containment.py"
-    " tests/contract/test_container.py::test_everyday_tools_find_what_they_expect"
-    " tests/contract/test_places.py::test_the_work_folders_outlast_a_restart_a_pause_and_a_fork_and_are_exported"
-    " tests/protocols/test_network.py::test_it_is_off_by_default_and_a_refusal_names_the_rule"
-    " tests/protocols/test_network.py::test_large_bodies_pass_whole_and_their_bytes_are_counted"
-    " tests/protocols/test_network.py::test_the_host_adds_the_credential_and_the_sandbox_never_has_it"
+    " --only on_firecracker"
 )
+CGROUP_TESTS = "python -m pytest -v --no-skips tests/emulated_host/cgroup_v2.py"
 VERDICT = "The emulated host's command exited with "
 # Told that its cycle counter runs at 20 GHz, Linux takes 5 to 10 seconds for one, and so do its guests. Every deadline
 # in firecell, Firecracker and the tests stretches alike. It also spares a calibration that fails on a busy machine.
@@ -160,7 +156,7 @@ def main():
     parser.add_argument("--cache", type=Path, default=REPOSITORY / ".emulated-host", help="for downloads and the image")
     parser.add_argument("--minutes", type=int, default=40, help="the emulated host's time limit")
     arguments = parser.parse_args()
-    tests = f"{TESTS} -m 'not lengthy'" if arguments.brief else f"{TESTS} tests/emulated_host/cgroup_v2.py"
+    tests = f"{TESTS} -m 'not lengthy'" if arguments.brief else f"{TESTS} && {CGROUP_TESTS}"
     cache = arguments.cache.resolve()
     os.chdir(REPOSITORY)
     programs = firecracker_folder(cache)

@@ -81,6 +81,7 @@ del file, mapped"""
     assert stdout_of(served.box, code) == "['sales'] 2025 latest q1.csv up way-out 7 255"
 
 
+@pytest.mark.as_ordinary_user
 def test_nothing_there_can_be_changed_or_leads_out(served):
     assert stdout_of(served.box, WRITES) == "[]"
     assert stdout_of(served.box, 'print(succeeds(\'open("mine", "w")\'))') == "True"
@@ -120,6 +121,7 @@ def test_a_refusal_names_its_cause(served, data, error, message):
         served.gateway.sandbox(data=data)
 
 
+@pytest.mark.on_gvisor
 def test_a_sandbox_keeps_its_edition_until_the_source_is_withdrawn(backend, tmp_path):
     config = furnish(tmp_path)
 

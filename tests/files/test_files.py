@@ -14,6 +14,8 @@ from firecell._models.paths import name_bytes, spell
 from firecell._sdk.local import place_for
 from support import stdout_of
 
+pytestmark = pytest.mark.as_ordinary_user
+
 
 def changes(box, code):
     run = box.run(code)

@@ -20,6 +20,8 @@ from support import TOKEN, file_exists, firecell, wait_for
 from support.jupyter import Client
 from support.oversight import executions, write_config
 
+pytestmark = pytest.mark.on_newest_python
+
 # It is refused by name, so nothing is looked up or dialled.
 REFUSED_REQUEST = """
 import contextlib, urllib.request

@@ -167,6 +167,7 @@ def archive_of(members, mode="w"):
     return packed.getvalue()
 
 
+@pytest.mark.on_gvisor
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 def test_a_folder_goes_in_and_comes_out_as_an_archive(gateway, path, mode):
     members = {"a": None, "a/caf\udce9": bytes(range(256)) * 3000, "a/" + "long" * 60: b"", "empty": None}

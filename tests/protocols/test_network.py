@@ -127,6 +127,7 @@ def outcomes(run):
     return [(f"{one.host}:{one.port}", one.outcome) for one in run.network]
 
 
+@pytest.mark.on_firecracker
 def test_it_is_off_by_default_and_a_refusal_names_the_rule(served, world):
     place = world.canary.place
     with served.sandbox(env={"no_proxy": ""}) as box:
@@ -159,6 +160,7 @@ def test_a_policy_that_is_refused_changes_nothing(served, box, world):
     assert box.info().network == Network(allow=[world.web.place])
 
 
+@pytest.mark.on_firecracker
 def test_large_bodies_pass_whole_and_their_bytes_are_counted(box, world):
     box.set_network([world.web.place, world.secure.place])
     for url in (f"http://{world.web.place}", f"https://{world.secure.place}"):
@@ -189,6 +191,7 @@ def test_python_clients_need_no_set_up_and_show_a_refusal(box, world, client):
     assert "in network.allow" in box.run(f"{client}.get('https://{world.canary.place}')").error.message
 
 
+@pytest.mark.on_gvisor
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("git")), reason="curl and git are not both installed")
 def test_curl_and_git_need_no_set_up(box, world):
     git = "git -c user.name=a -c user.email=a@a.test -C repo"
@@ -309,6 +312,8 @@ def test_connections_past_the_limit_are_refused_until_some_close(served, box, wo
     assert value(box, f"{{get('http://{world.web.place}/page') for _ in range(30)}}") == "{b'hello'}"
 
 
+@pytest.mark.on_firecracker
+@pytest.mark.on_gvisor
 def test_the_host_adds_the_credential_and_the_sandbox_never_has_it(box, world):
     box.set_network(upstreams=["api", "untrusted"])
     run = box.run("api = os.environ['FIRECELL_UPSTREAM_API']; print(get(api + '/echo/1?a=b', b'row').decode())")

@@ -14,6 +14,8 @@ from firecell import AsyncSandbox, EndEvent, Limits, ResultEvent, Sandbox, TextE
 from firecell._sdk import asynchronous, synchronous
 from support import TOKEN, stdout_of, wait_for
 
+pytestmark = pytest.mark.on_newest_python
+
 WAITS_FOR_GO = """
 import os, time
 print('first\\u2028', flush=True)

@@ -15,6 +15,8 @@ import pytest
 
 from support import REPOSITORY, Gateway, other_pids, stdout_of
 
+pytestmark = pytest.mark.as_ordinary_user
+
 
 def test_code_runs_as_user_at_home(box):
     code = "import getpass, os, socket; print(os.getuid(), getpass.getuser(), os.getcwd(), socket.gethostname())"

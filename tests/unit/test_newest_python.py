@@ -4,7 +4,11 @@ import importlib
 import inspect
 import pkgutil
 
+import pytest
+
 import firecell._sdk
+
+pytestmark = pytest.mark.on_newest_python
 
 
 def test_every_method_of_the_sdk_has_a_signature():

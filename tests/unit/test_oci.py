@@ -14,6 +14,8 @@ from firecell import InvalidRequest
 from firecell._images import oci
 from support.oci import KIND, Layout, archive_of, digest, entry, symlink, tar
 
+pytestmark = pytest.mark.on_newest_python
+
 LAYER = tar(entry("etc/motd", b"hello"))
 
 
