@@ -168,7 +168,8 @@ def test_an_embedded_sandbox_installs_an_uploaded_wheel_and_requirements_stay_te
             )
             lines = ["\ufeff./it's/punctuation-1.0-py3-none-any.whl  # ours\r", "\r", "# more\r", "cycler>0.1\r", ""]
             assert (await box.install(lines)).installed == {"punctuation": "1.0"}
-            with pytest.raises(InstallFailed, match="Invalid requirement"):
+            # Each version of pip has its own heading for this error, but all quote the text that they could not parse.
+            with pytest.raises(InstallFailed, match=r"quoted string\s+touch made; echo `touch made` > made '"):
                 await box.install("a'; touch made; echo `touch made` > made '", *["a" * 110] * 999)
             assert [file.path for file in await box.files.list()] == ["it's"]
 
