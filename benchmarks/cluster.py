@@ -58,7 +58,7 @@ class Client:
 
 
 def measure_hop(title, alone, gateway, trials):
-    """The share that the cluster adds to the median."""
+    """Return the share that the cluster adds to the median."""
     clients = [Client(alone), Client(gateway)]
     boxes = [client.create() for client in clients]
     rounds = [
@@ -97,7 +97,7 @@ class Meter:
 
     @contextlib.contextmanager
     def counting(self, title, count):
-        """It prints what each of `count` takes, less what an idle cluster takes in that time."""
+        """Print what each of `count` takes, less what an idle cluster takes in that time."""
         before, started = self.memory() | self.flows(), time.monotonic()
         yield
         seconds, after = time.monotonic() - started, self.flows() | self.memory()

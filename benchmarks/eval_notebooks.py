@@ -76,7 +76,7 @@ def execute_with_nbclient(path, out):
 
 
 def run_nbclient(folder, out, jobs):
-    """Its workers live through the run, so that nbclient is imported once for each and not for each notebook."""
+    """Run the notebooks with nbclient, in workers that last so that each imports it only once."""
     out.mkdir()
     with ProcessPoolExecutor(jobs) as workers:
         list(workers.map(execute_with_nbclient, sorted(folder.glob("*.ipynb")), [out] * NOTEBOOKS))
@@ -91,7 +91,7 @@ def timed(command, environment):
 
 
 def shown(path):
-    """The text of each output, and whether it has a picture."""
+    """Return the text of each output, and whether it has a picture."""
     outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.outputs]
     return [
         (one.text, False) if "text" in one else (one.data["text/plain"], "image/png" in one.data)

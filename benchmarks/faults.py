@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 import msgspec
-from soak.ground import Ground, enter_namespaces
 from soak.rounds import Soak
+from soak.testbed import Testbed, enter_namespaces
 
 _CREATES_IN_A_ROUND = 200
 _CREATES_FOR_A_GATEWAY_KILL = 60
@@ -39,27 +39,27 @@ def main():
     enter_namespaces()
     rounds = math.ceil(arguments.creates / _CREATES_IN_A_ROUND)
     creates, cells = math.ceil(arguments.creates / rounds), math.ceil(arguments.cells / rounds)
-    with tempfile.TemporaryDirectory(prefix="firecell-soak-") as folder, Ground(Path(folder)) as ground:
+    with tempfile.TemporaryDirectory(prefix="firecell-soak-") as folder, Testbed(Path(folder)) as testbed:
         if arguments.keep:
-            ground.log.symlink_to(arguments.keep.resolve() / "gateway.log")
-            ground.log.write_text("")
-        soak = Soak(ground, arguments.seed)
+            testbed.log.symlink_to(arguments.keep.resolve() / "gateway.log")
+            testbed.log.write_text("")
+        soak = Soak(testbed, arguments.seed)
         soak.begin()
         for number in range(1, rounds + 1):
-            known = len(soak.wrongs)
+            known = len(soak.violations)
             soak.run_round(creates, cells, max(1, creates // _CREATES_FOR_A_GATEWAY_KILL))
             progress = f"round {number} of {rounds}: {soak.counts['creates']:,} creates, {soak.counts['cells']:,} cells"
-            print(progress, *soak.wrongs[known:], sep="\n", file=sys.stderr, flush=True)
+            print(progress, *soak.violations[known:], sep="\n", file=sys.stderr, flush=True)
             if arguments.keep:
                 (arguments.keep / f"round-{number}.msgpack").write_bytes(
-                    msgspec.msgpack.encode([soak.lives, soak.faults])
+                    msgspec.msgpack.encode([soak.sessions, soak.faults])
                 )
         soak.end()
     print(f"Seed {arguments.seed}")
     for name, count in sorted(soak.counts.items()):
         print(f"{count:8,}  {name}")
-    print(*soak.wrongs, f"{len(soak.wrongs):8,}  wrong", sep="\n")
-    return 1 if soak.wrongs else 0
+    print(*soak.violations, f"{len(soak.violations):8,}  wrong", sep="\n")
+    return 1 if soak.violations else 0
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ KINDS = ("fork", "Kernel Gateway", "plain cell", "atomic cell", "rolled back")
 
 
 def write_sales(path, size_mb):
-    """A CSV whose frame takes `size_mb` in memory. Returns the right answer."""
+    """Write a CSV whose frame takes `size_mb` in memory, and return the right answer."""
 
     def sales(rows):
         draw = np.random.default_rng(1)

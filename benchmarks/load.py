@@ -38,8 +38,8 @@ _MOST_IDLE_PERCENT = 2
 _TURNS = 5
 
 
-class Line(NamedTuple):
-    """`ratio` must be no more than `most`."""
+class Comparison(NamedTuple):
+    """A figure under load beside its base. `ratio` must be no more than `most`."""
 
     title: str
     base: str
@@ -56,7 +56,7 @@ class Line(NamedTuple):
         return f"| {self.title} | {self.base} | {self.loaded} | {self.ratio:.2f} | {verdict} |"
 
 
-class Crowd:
+class LoadedGateway:
     """A gateway's sandboxes, each of which has run a cell."""
 
     def __init__(self, stack, folder):
@@ -69,7 +69,7 @@ class Crowd:
         self._bytes_when_empty = self._own_bytes()
 
     def grow_to(self, count):
-        """Returns the gateway's KiB for each sandbox."""
+        """Add sandboxes, and return the gateway's KiB for each sandbox."""
         with ThreadPoolExecutor(2) as threads:
             self.paths += threads.map(self._add, range(count - len(self.paths)))
         return (self._own_bytes() - self._bytes_when_empty) / 1024 / count
@@ -81,7 +81,7 @@ class Crowd:
             ]
 
     def idle_percent(self, seconds):
-        """Of one core, for the gateway and all below it."""
+        """Measure the share of one core that the idle gateway and its descendants use."""
         time.sleep(1)
         processes = [self.process, *self.process.children(recursive=True)]
         clocks = [path for one in processes for path in Path(f"/proc/{one.pid}/task").glob("*/schedstat")]
@@ -95,7 +95,7 @@ class Crowd:
 
     @contextlib.contextmanager
     def flooding(self, path, code):
-        """A client reads all of it as it comes."""
+        """Run a cell that floods its output, with a client that reads all of it."""
         with Client(self.server) as client, ThreadPoolExecutor(1) as thread:
             body = json.dumps({"code": code}).encode()
             events = client.send("POST", f"{path}/executions", body, {"Accept": "application/x-ndjson"})
@@ -147,33 +147,33 @@ def _last_bytes(response):
 
 
 def growth(few, many, counts, cells):
-    """The two gateways take turns, and in each as many sandboxes run cells."""
+    """Compare a small gateway with a large one. They alternate, and as many sandboxes run cells in each."""
     few.grow_to(counts[0])
     memory = [many.grow_to(count) for count in counts]
     times = [[], []]
     for turn in range(1 + _TURNS):
-        for crowd, taken in zip((few, many), times, strict=True):
-            samples = crowd.round_trips(crowd.paths[:: len(crowd.paths) // counts[0]][: counts[0]], cells // _TURNS)
+        for loaded, taken in zip((few, many), times, strict=True):
+            samples = loaded.round_trips(loaded.paths[:: len(loaded.paths) // counts[0]][: counts[0]], cells // _TURNS)
             taken += samples if turn else []
     among = f"among {counts[0]} and {counts[1]}"
-    yield Line.of(f"Median round trip, {among}", *map(statistics.median, times), "ms", _MOST_GROWTH)
-    yield Line.of(f"Gateway's memory for each sandbox, {among}", *memory, "KiB", _MOST_GROWTH)
+    yield Comparison.of(f"Median round trip, {among}", *map(statistics.median, times), "ms", _MOST_GROWTH)
+    yield Comparison.of(f"Gateway's memory for each sandbox, {among}", *memory, "KiB", _MOST_GROWTH)
 
 
-def neighbours(crowd, cells):
-    victim, *others = crowd.paths
+def neighbours(loaded, cells):
+    victim, *others = loaded.paths
 
     def p95():
-        return statistics.quantiles(crowd.round_trips([victim], cells), n=20)[-1]
+        return statistics.quantiles(loaded.round_trips([victim], cells), n=20)[-1]
 
-    troubles = {title: crowd.flooding(others.pop(), code) for title, code in FLOODS.items()}
-    troubles["saves checkpoints of 200 MiB"] = crowd.saving(others.pop())
+    loads = {title: loaded.flooding(others.pop(), code) for title, code in FLOODS.items()}
+    loads["saves checkpoints of 200 MiB"] = loaded.saving(others.pop())
     p95()
-    for title, trouble in troubles.items():
+    for title, load in loads.items():
         quiet = p95()
-        with trouble:
+        with load:
             loud = p95()
-        yield Line.of(f"p95 round trip, before and while another {title}", quiet, loud, "ms", _MOST_SLOWING)
+        yield Comparison.of(f"p95 round trip, before and while another {title}", quiet, loud, "ms", _MOST_SLOWING)
 
 
 def parse_arguments():
@@ -192,7 +192,7 @@ def main():
     lines = []
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="firecell-load-", dir="/var/tmp"))
-        few, many = Crowd(stack, folder), Crowd(stack, folder)
+        few, many = LoadedGateway(stack, folder), LoadedGateway(stack, folder)
         soft = ", ".join(many.server.fetch("GET", "/v1/backend")["soft_limits"]) or "none"
         print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}, soft limits: {soft}\n")
         print("| Measure | Base | Under load | Ratio | At most |\n|---|---|---|---|---|", flush=True)

@@ -28,7 +28,7 @@ class Claim:
 
 
 def judge_firecell(chart, truths):
-    """Leaving something out without saying so is wrong."""
+    """Judge firecell's chart. Leaving something out without saying so is wrong."""
     if chart is None:
         return "wrong"
     claims = []
@@ -43,7 +43,7 @@ def judge_firecell(chart, truths):
 
 
 def judge_peer(chart, truths):
-    """Whatever it leaves out is unread, said or not. It is not asked for style, and may round to four digits."""
+    """Judge the peer's chart. What it leaves out is unread; it need give no style, and may round to four digits."""
     plots = chart.get("elements", []) if chart.get("type") == "superchart" else [chart]
     return _verdict([claim for plot in plots for claim in _peer_claims(plot)], truths, tolerance=1e-3)
 
@@ -73,7 +73,7 @@ def _fits(claim, truth, tolerance):
 
 
 def _is_partly_true(claim, truths, tolerance):
-    """Incomplete but not false: boxes that lack outliers, counts for dates, or true points grouped otherwise."""
+    """Accept what is incomplete but not false: boxes without outliers, counts for dates, or regrouped points."""
     for truth in truths:
         if "boxes" in claim.fields and len(claim.fields["boxes"]) == len(truth.fields.get("boxes", [])):
             pairs = zip(claim.fields["boxes"], truth.fields["boxes"], strict=True)
@@ -133,7 +133,7 @@ def _peer_label(label):
 
 
 def _on_peer_axis(plot, name, value):
-    """It gives bare positions on some axes, with enough beside them for a reader to work out the value."""
+    """Work out the value from the bare position that the peer gives on some axes, as a reader could."""
     scale = plot[f"{name}_scale"]
     if isinstance(value, str) or np.isnan(value):
         return value

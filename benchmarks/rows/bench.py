@@ -23,7 +23,7 @@ _SET_UP = ("images", "firecracker", "gvisor", "snapshots", "auto.json")
 
 @dataclass
 class Outcome:
-    """`samples` are by backend, with the peer's under PEER. A fault fails the row, whatever its ratio."""
+    """A row's samples, by backend, with the peer's under PEER. A fault fails the row, whatever its ratio."""
 
     samples: dict[str, list[float]]
     notes: list[str] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Row:
-    """Less is better. `target` is the least ratio of the peer's median to that of the `process` backend."""
+    """A measure where less is better. `target` is the least ratio of the peer's median to that of `process`."""
 
     name: str
     title: str
@@ -48,7 +48,7 @@ class Row:
 
 
 class Bench:
-    """Servers are started when first asked for, and last until `stack` closes."""
+    """The servers to measure. Each starts when first asked for, and lasts until `stack` closes."""
 
     def __init__(self, stack, backends, data_dir, most_trials=None):
         self.stack = stack
@@ -69,7 +69,7 @@ class Bench:
         return self.stack.enter_context(KernelGateway().running(self.folder))
 
     def data_dir(self, backend):
-        """A new one, set up as the user's is, since two gateways cannot share one."""
+        """Make a data directory like the user's, since two gateways cannot share one."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         for name in _SET_UP if backend != "process" else ():
             if (source := self._set_up / name).is_dir():
@@ -82,7 +82,7 @@ class Bench:
         return min(usual, self._most_trials or usual)
 
     def take_turns(self, trial, subjects, turns, warm_up=True):
-        """`trial` returns one sample of a subject. An untimed turn fills the page cache and the peer's own caches."""
+        """Sample the subjects alternately with `trial`. An untimed round first fills the caches."""
         samples = {name: [] for name in subjects}
         for _ in range(warm_up + self.trials(turns)):
             for name, subject in subjects.items():
@@ -91,14 +91,14 @@ class Bench:
 
 
 def is_set_up(backend):
-    """This also builds its warm snapshot, which the gateways then share."""
+    """Try a backend. This also builds its warm snapshot, which the gateways then share."""
     with contextlib.suppress(BackendUnavailable), Sandbox(backend=backend):
         return True
     return False
 
 
 def timed(work, *arguments):
-    """Its milliseconds, and its result."""
+    """Call `work`, and return its milliseconds and its result."""
     started = time.perf_counter()
     result = work(*arguments)
     return (time.perf_counter() - started) * 1000, result

@@ -20,13 +20,13 @@ PATIENCE_S = 180
 
 
 def expect(is_right, what):
-    """A quick wrong answer must not count."""
+    """Fail on a wrong answer, so that a quick one cannot count."""
     if not is_right:
         sys.exit(f"wrong answer: {what!s:.2000}")
 
 
 def environment(home):
-    """Without the user's own settings for firecell, Jupyter, IPython or matplotlib."""
+    """Return the environment without the user's settings for firecell, Jupyter, IPython or matplotlib."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("FIRECELL", "JUPYTER", "XDG"))}
     return {**kept, "HOME": str(home)}
 
@@ -86,7 +86,7 @@ class Server:
             return client.fetch(method, path, body)
 
     def wait_until_rested(self):
-        """Until it has no work of its own left."""
+        """Wait until it has no work of its own left."""
 
     def _is_up(self):
         with contextlib.suppress(ConnectionError):
@@ -119,7 +119,7 @@ class Firecell(Server):
         return execution
 
     def first_result(self, code):
-        """The new sandbox's path, and the MIME bundle of the cell's result, with a chart's data under `chart`."""
+        """Run a cell in a new sandbox. Return its path and the result's bundle, with a chart under `chart`."""
         with Client(self) as client:
             (result,) = self.run(client, path := self.create(client), code)["results"]
         return path, {**result["mime"], "chart": result.get("chart")}
@@ -154,7 +154,7 @@ class PlainTornado(Server):
 
 @contextlib.contextmanager
 def bare_kernel(folder):
-    """Gives a function that runs a cell through jupyter_client, and returns its messages."""
+    """Yield a function that runs a cell through jupyter_client, and returns its messages."""
     manager, client = start_new_kernel(env=environment(folder), cwd=folder, stderr=subprocess.DEVNULL)
 
     def run(code):

@@ -55,7 +55,7 @@ def _starts(first, pool, bench):
 
 @functools.cache
 def _idle_gateways(bench):
-    """Only a gateway's first request finds it idle, so each sample has one of its own."""
+    """Start a gateway for each sample, since only its first request finds it idle."""
     count = bench.trials(_IDLE_GATEWAYS)
     gateways = {backend: [bench.new_gateway(backend, pool=1) for _ in range(count)] for backend in bench.backends}
     for gateway in (one for some in gateways.values() for one in some):
@@ -90,7 +90,7 @@ def _many_at_once(bench):
     notes = []
 
     def peer_burst():
-        """Now and then one of its kernels never answers. That says nothing of speed, so it starts afresh."""
+        """Time the peer's burst, and try again if a kernel never answers, which says nothing of speed."""
         for _ in range(_PEER_ATTEMPTS):
             with KernelGateway().running(bench.folder) as server, contextlib.suppress(TimeoutError):
                 return _burst(server)
@@ -108,7 +108,7 @@ def _held_mib():
 
 
 def _memory(bench):
-    """Of the whole machine, since a sum over processes would miss page tables, namespaces and gVisor's memory file."""
+    """Measure the whole machine's memory: a sum over processes misses page tables and gVisor's memory file."""
     code, samples = f"import matplotlib.pyplot\n{TABLE}", {}
     for name, server in {PEER: bench.kernel_gateway, **bench.gateways()}.items():
         paths, samples[name] = [first_table(server, code)], []

@@ -21,7 +21,7 @@ _PIECE = os.urandom(10**6)
 
 @contextlib.contextmanager
 def _kernels(bench):
-    """Functions that run a cell, and return the text that it printed and showed."""
+    """Make functions that run a cell, and return the text that it printed and showed."""
 
     def in_bare(run, code):
         contents = [message["content"] for message in run(code)]
@@ -76,7 +76,7 @@ def _status_mib(server, name):
 
 @functools.cache
 def _transfers(bench):
-    """Each sample is an upload's time, a download's, and how far the server's memory rose."""
+    """Sample an upload's time, a download's, and how far the server's memory rose."""
 
     def trial(server):
         with Client(server) as client:

@@ -1,4 +1,4 @@
-"""A careful client: it takes one sandbox from its create to its end, retries what got no answer, and notes it all."""
+"""A client that takes one sandbox from create to delete, retries what got no answer, and records it all."""
 
 import ast
 import contextlib
@@ -12,8 +12,8 @@ import psutil
 from rows.servers import TOKEN
 
 from soak import tap
-from soak.ground import PATIENCE_S, PORT
-from soak.story import AGENT, CLIENT, KERNEL, OWN_FAULTS, RELAY, Answer, Cell, Fault, Life, Refusal
+from soak.records import AGENT, CLIENT, KERNEL, OWN_FAULTS, RELAY, Answer, Cell, Fault, Refusal, Session
+from soak.testbed import PORT, TIMEOUT_S
 
 _CUT_NOTICE = "\n[firecell: the record of this cell's output is cut here, for lack of room]\n"
 _STREAM, _ASYNC = {"Accept": "application/x-ndjson"}, {"Prefer": "respond-async"}
@@ -31,55 +31,55 @@ class _Dropped(Exception):
 
 
 class Client:
-    def __init__(self, ground, faults, seed, number):
-        """What it will ask for, and which fault it will bring on itself, follow from the seed and its number."""
-        self.life = Life(number)
-        self._ground = ground
+    def __init__(self, testbed, faults, seed, number):
+        """Plan the requests and the client's own fault, from the seed and its number."""
+        self.session = Session(number)
+        self._testbed = testbed
         self._faults = faults
         self._rng = random.Random(f"{seed} {number}")
-        self._connection = http.client.HTTPConnection("127.0.0.1", PORT, timeout=PATIENCE_S)
+        self._connection = http.client.HTTPConnection("127.0.0.1", PORT, timeout=TIMEOUT_S)
         self._drop_after_s = None
         self._opened_at = 0
         self._path = ""
         self._steps = [self._plan_step() for _ in range(self._rng.randint(3, 7))]
-        self._luck = random.Random(self._rng.random())
+        self._fault_rng = random.Random(self._rng.random())
 
-    def live(self):
-        life, rng = self.life, self._rng
-        # Every other life has a fault of its own, and the kinds take turns.
-        kind = OWN_FAULTS[life.number // 2 % len(OWN_FAULTS)] if life.number % 2 else None
+    def run(self):
+        session, rng = self.session, self._rng
+        # Every other session has a fault of its own, and the kinds take turns.
+        kind = OWN_FAULTS[session.number // 2 % len(OWN_FAULTS)] if session.number % 2 else None
         victim = rng.randrange(len(self._steps))
         with contextlib.closing(self._connection), contextlib.suppress(Refused):
             self._create(is_dropped=kind == CLIENT and rng.random() < 0.3)
-            for place, (cells, way, snapshot) in enumerate(self._steps):
-                with self._suffering(kind if place == victim else None):
-                    self._run(cells, way)
-                if life.refusals and life.refusals[-1].code == "sandbox-not-found":
+            for place, (cells, mode, snapshot) in enumerate(self._steps):
+                with self._injecting(kind if place == victim else None):
+                    self._run(cells, mode)
+                if session.refusals and session.refusals[-1].code == "sandbox-not-found":
                     break
                 with contextlib.suppress(Refused):
                     self._take(snapshot)
             self._finish()
-        return life
+        return session
 
     def fetch(self, request, method, path, body=None, headers=()):
-        return self._persist(request, lambda: self._send(method, path, body, headers).read())
+        return self._retry(request, lambda: self._send(method, path, body, headers).read())
 
     def close(self):
         self._connection.close()
 
     def _plan_step(self):
         rng = self._rng
-        way = rng.choices(["wait", "stream", "queue"], [5, 4, 1])[0]
+        mode = rng.choices(["wait", "stream", "queue"], [5, 4, 1])[0]
         cells = []
-        for _ in range(3 if way == "queue" else 1):
+        for _ in range(3 if mode == "queue" else 1):
             lines, width, rest_s = rng.choices(_SIZES, _SIZE_WEIGHTS)[0]
             is_atomic = rng.random() < 0.03
             raises = rng.random() < (0.5 if is_atomic else 0.1)
             cells.append({"lines": lines, "width": width, "rest_s": rest_s, "raises": raises, "is_atomic": is_atomic})
-        return cells, way, rng.choices([None, "pause", "checkpoints"], [96, 2, 2])[0]
+        return cells, mode, rng.choices([None, "pause", "checkpoints"], [96, 2, 2])[0]
 
     def _create(self, is_dropped):
-        tag = {"life": str(self.life.number)}
+        tag = {"session": str(self.session.number)}
         tries = 0
 
         def attempt():
@@ -91,23 +91,25 @@ class Client:
                         return one
             return json.load(self._send("POST", "/v1/sandboxes", {"metadata": tag, "ttl": 3600}))
 
-        with self._suffering(CLIENT if is_dropped else None):
-            self.life.id = self._persist("create", attempt)["id"]
-        self._path = f"/v1/sandboxes/{self.life.id}"
+        with self._injecting(CLIENT if is_dropped else None):
+            self.session.id = self._retry("create", attempt)["id"]
+        self._path = f"/v1/sandboxes/{self.session.id}"
 
-    def _run(self, plans, way):
-        cells = [Cell(life=self.life.number, number=len(self.life.cells) + n, **one) for n, one in enumerate(plans)]
-        self.life.cells += cells
+    def _run(self, plans, mode):
+        cells = [
+            Cell(session=self.session.number, number=len(self.session.cells) + n, **one) for n, one in enumerate(plans)
+        ]
+        self.session.cells += cells
         for cell in cells:
             cell.began = time.monotonic()
             with contextlib.suppress(Refused):
-                if way == "queue":
+                if mode == "queue":
                     cell.accepted_as = json.loads(self._post(cell, _ASYNC))["id"]
         for cell in cells:
             with contextlib.suppress(Refused):
-                if way == "stream":
+                if mode == "stream":
                     self._stream(cell)
-                elif way == "wait":
+                elif mode == "wait":
                     cell.answers.append(_answer(json.loads(self._post(cell))))
                 elif cell.accepted_as:
                     path = f"{self._path}/executions/{cell.accepted_as}?wait=true"
@@ -115,7 +117,7 @@ class Client:
             cell.ended = time.monotonic()
 
     def _post(self, cell, headers=()):
-        return self._persist(f"cell {cell.number}", lambda: self._send_cell(cell, headers).read())
+        return self._retry(f"cell {cell.number}", lambda: self._send_cell(cell, headers).read())
 
     def _send_cell(self, cell, headers):
         body = {"code": cell.code(), "atomic": cell.is_atomic}
@@ -143,7 +145,7 @@ class Client:
                 self._drop_if_due(is_midway=True)
             raise ConnectionResetError("the stream has no end event")
 
-        self._persist(f"cell {cell.number}", attempt)
+        self._retry(f"cell {cell.number}", attempt)
 
     def _finish_reading(self, response):
         try:
@@ -152,57 +154,57 @@ class Client:
             self._connection.close()
 
     def _take(self, snapshot):
-        """The next cell wakes a paused sandbox."""
+        """Pause or checkpoint, if the plan says so. The next cell resumes a paused sandbox."""
         if snapshot:
             self.fetch(snapshot, "POST", f"{self._path}/{snapshot}", {})
 
     def _finish(self):
-        life = self.life
-        for cell in life.cells:
+        session = self.session
+        for cell in session.cells:
             if cell.answers and self._rng.random() < 0.3:
                 self._ask_again(cell)
         with contextlib.suppress(Refused):
-            if any(answer.stdout and not answer.rolled_back for cell in life.cells for answer in cell.answers):
-                life.ran = list(map(int, self.fetch("marks", "GET", f"{self._path}/files/ran").split()))
-        for one in json.loads(self.fetch("list", "GET", f"/v1/checkpoints?sandbox={life.id}")):
+            if any(answer.stdout and not answer.rolled_back for cell in session.cells for answer in cell.answers):
+                session.ran = list(map(int, self.fetch("marks", "GET", f"{self._path}/files/ran").split()))
+        for one in json.loads(self.fetch("list", "GET", f"/v1/checkpoints?sandbox={session.id}")):
             self._delete(f"/v1/checkpoints/{one['id']}")
         self._delete(self._path)
 
     def _ask_again(self, cell):
-        """A record that a full disk has cost is missed only now, so the refusal counts from the cell's start."""
+        """Repeat a cell's request. A record lost to a full disk shows only now, so date a refusal from the cell."""
         try:
             cell.answers.append(_answer(json.loads(self._post(cell))))
             path = f"{self._path}/executions/{cell.answers[0].id}/output"
             cell.recorded, notice, _ = self.fetch(f"cell {cell.number}", "GET", path).decode().partition(_CUT_NOTICE)
             cell.is_record_cut |= bool(notice)
         except Refused:
-            self.life.refusals[-1].began = cell.began
+            self.session.refusals[-1].began = cell.began
 
     def _delete(self, path):
-        earlier = len(self.life.refusals)
+        earlier = len(self.session.refusals)
         try:
             self.fetch("delete", "DELETE", path)
         except Refused:
             # The try that got no answer has done it.
-            if len(self.life.refusals) > earlier + 1 and self.life.refusals[-1].code.endswith("-not-found"):
-                self.life.refusals.pop()
+            if len(self.session.refusals) > earlier + 1 and self.session.refusals[-1].code.endswith("-not-found"):
+                self.session.refusals.pop()
 
-    def _persist(self, request, attempt):
+    def _retry(self, request, attempt):
         for _ in range(_MOST_TRIES):
-            self._ground.is_up.wait(PATIENCE_S)
+            self._testbed.is_up.wait(TIMEOUT_S)
             began = time.monotonic()
             try:
                 return attempt()
             except _Dropped:
                 self._connection.close()
             except Refused as refusal:
-                self.life.refusals.append(Refusal(request, *refusal.args, began, time.monotonic()))
+                self.session.refusals.append(Refusal(request, *refusal.args, began, time.monotonic()))
                 raise
             except (OSError, http.client.HTTPException) as error:
                 # A kept connection may have died with a gateway since it was last used.
                 began, is_hung = self._opened_at, isinstance(error, TimeoutError)
                 code = "hung" if is_hung else "no-answer"
-                self.life.refusals.append(Refusal(request, code, repr(error), began, time.monotonic()))
+                self.session.refusals.append(Refusal(request, code, repr(error), began, time.monotonic()))
                 self._connection.close()
                 if is_hung:
                     break
@@ -223,19 +225,19 @@ class Client:
         if is_midway and self._drop_after_s is not None:
             time.sleep(self._drop_after_s)
             self._drop_after_s = None
-            self._note(Fault(CLIENT, self.life.number))
+            self._note(Fault(CLIENT, self.session.number))
             raise _Dropped
 
     @contextlib.contextmanager
-    def _suffering(self, kind):
-        delay_s, is_over = self._luck.expovariate(1 / 0.015), threading.Event()
+    def _injecting(self, kind):
+        delay_s, is_over = self._fault_rng.expovariate(1 / 0.015), threading.Event()
         with contextlib.ExitStack() as stack:
             work = None
             if kind == CLIENT:
                 self._drop_after_s = delay_s
-            elif kind == RELAY and (door := self._ground.door_of(self.life.id)):
+            elif kind == RELAY and (agent_socket := self._testbed.agent_socket_of(self.session.id)):
                 with contextlib.suppress(OSError):
-                    ends = stack.enter_context(tap.tapped(self._ground.gateway.pid, door, self._ground.disk))
+                    ends = stack.enter_context(tap.tapped(self._testbed.gateway.pid, agent_socket, self._testbed.disk))
                     work = threading.Thread(target=self._cut, args=(*ends, is_over))
             elif kind in (KERNEL, AGENT):
                 work = threading.Timer(delay_s, self._kill, [kind])
@@ -247,14 +249,14 @@ class Client:
 
     def _cut(self, gateway, agent, is_over):
         with gateway, agent, contextlib.suppress(ConnectionError):
-            if tap.carry_and_cut(gateway, agent, self._luck, lambda: not is_over.is_set()):
-                self._note(Fault(RELAY, self.life.number))
+            if tap.carry_and_cut(gateway, agent, self._fault_rng, lambda: not is_over.is_set()):
+                self._note(Fault(RELAY, self.session.number))
 
     def _kill(self, kind):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if agent := self._ground.agent_of(self.life.id):
+            if agent := self._testbed.agent_of(self.session.id):
                 for victim in [agent] if kind == AGENT else agent.children()[:1]:
-                    fault = Fault(kind, self.life.number)
+                    fault = Fault(kind, self.session.number)
                     victim.kill()
                     self._note(fault)
 

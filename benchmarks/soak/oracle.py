@@ -1,6 +1,6 @@
-"""Judge a sandbox's life. Each failure needs a fault that can cause it, at that time and in that sandbox."""
+"""Judge what one client saw. Each failure needs a fault that can cause it, at that time and in that sandbox."""
 
-from soak.story import AGENT, DISK, GATEWAY, KERNEL, TEMPLATE
+from soak.records import AGENT, DISK, GATEWAY, KERNEL, TEMPLATE
 
 # A cut relay and a dropped client explain nothing: they must cost nothing.
 _CAUSES = {
@@ -21,38 +21,38 @@ _CAUSES = {
 }
 
 
-def judge(life, faults):
-    """Every way in which it went wrong."""
-    faults = [one for one in faults if one.life in (None, life.number)]
+def judge(session, faults):
+    """Return a line for each thing that went wrong."""
+    faults = [one for one in faults if one.session in (None, session.number)]
     found = [
         f"no fault explains {one.code} for {one.request}: {one.detail}"
-        for one in life.refusals
-        if not _has_cause(_CAUSES.get(one.code, []), faults, one, life)
+        for one in session.refusals
+        if not _has_cause(_CAUSES.get(one.code, []), faults, one, session)
     ]
-    for cell in life.cells:
-        found += [f"cell {cell.number} {what}" for what in _judge_cell(cell, faults, life)]
-    return [f"life {life.number} ({life.id}): {what}" for what in (*found, *_judge_state(life, faults))]
+    for cell in session.cells:
+        found += [f"cell {cell.number} {what}" for what in _judge_cell(cell, faults, session)]
+    return [f"session {session.number} ({session.id}): {what}" for what in (*found, *_judge_state(session, faults))]
 
 
 def is_true(answer, cell):
     return (answer.status, answer.error) == (("error", "ValueError") if cell.raises else ("ok", None))
 
 
-def _has_cause(kinds, faults, span, life):
+def _has_cause(kinds, faults, span, session):
     def lasts_until(fault):
         # Until a cell has told of it, a kernel's death is still news.
-        told = (one.ended for one in life.cells if one.began > fault.ended and one.answers)
+        told = (one.ended for one in session.cells if one.began > fault.ended and one.answers)
         return {KERNEL: next(told, span.began), AGENT: span.began}.get(fault.kind, fault.ended)
 
     return any(one.kind in kinds and one.began <= span.ended and span.began <= lasts_until(one) for one in faults)
 
 
-def _judge_cell(cell, faults, life):
+def _judge_cell(cell, faults, session):
     def has_cause(*kinds):
-        return _has_cause(kinds, faults, cell, life)
+        return _has_cause(kinds, faults, cell, session)
 
     if not cell.answers:
-        if not any(one.request == f"cell {cell.number}" and one.code != "no-answer" for one in life.refusals):
+        if not any(one.request == f"cell {cell.number}" and one.code != "no-answer" for one in session.refusals):
             yield "has no answer and no named failure"
         return
     answer, truth = cell.answers[0], cell.true_text()
@@ -72,21 +72,21 @@ def _judge_cell(cell, faults, life):
         yield f"lost or doubled output: stderr {answer.stderr!r}, truncated {answer.truncated}, value {answer.value}"
     if is_whole and cell.is_atomic and answer.rolled_back != cell.raises and not has_cause(AGENT, TEMPLATE):
         yield f"is atomic, and rolled_back is {answer.rolled_back}: {answer.message}"
-    if answer.stdout and (count := life.audited.count(answer.id)) != 1:
+    if answer.stdout and (count := session.audited.count(answer.id)) != 1:
         yield f"ran, and is in the audit trail {count} times"
 
 
-def _judge_state(life, faults):
-    """The marks in the file show which cells ran, and those in the variable show what the kernel remembers."""
+def _judge_state(session, faults):
+    """Check the marks: those in the file show which cells ran, and those in the variable what the kernel kept."""
     in_file, in_variable, undone = set(), set(), set()
 
     def judge_marks(marks, due, where):
         if marks != sorted(set(marks)):
-            yield f"a cell ran twice or out of turn: {where} has {marks}"
+            yield f"a cell ran twice or out of order: {where} has {marks}"
         if not due <= set(marks) or undone & set(marks):
             yield f"state was lost or not undone: {where} has {marks}, with {due} due and {undone} undone"
 
-    for cell in life.cells:
+    for cell in session.cells:
         for answer in cell.answers[:1]:
             if answer.state_lost:
                 in_variable.clear()
@@ -101,5 +101,5 @@ def _judge_state(life, faults):
                 in_file.add(cell.number)
                 if is_true(answer, cell) and not answer.state_lost:
                     in_variable.add(cell.number)
-    if life.ran is not None:
-        yield from judge_marks(life.ran, in_file, "the file at the end")
+    if session.ran is not None:
+        yield from judge_marks(session.ran, in_file, "the file at the end")

@@ -12,7 +12,15 @@ import pytest
 
 from firecell import Sandbox
 from support import TOKEN, Gateway, firecell
-from support.plain import CORPUS, cells_of, differences, files_in, plain_environment, run_plainly, sandbox_outcome
+from support.stock_kernel import (
+    CORPUS,
+    cells_of,
+    differences,
+    files_in,
+    plain_environment,
+    run_plainly,
+    sandbox_outcome,
+)
 
 START_UP = """\
 import locale, os, sys, time, numpy, pandas, pyarrow, matplotlib.pyplot

@@ -51,7 +51,7 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
 
 
 def test_the_agent_carries_all_four_channels_and_starts_over_in_a_new_epoch(backend):
-    async def converse(machine, epoch):
+    async def run_exchange(machine, epoch):
         inbox = asyncio.Queue()
         link = Link(inbox.put_nowait)
         stream, opened = await open_stream(machine, "relay", epoch=epoch, received=0)
@@ -84,7 +84,7 @@ def test_the_agent_carries_all_four_channels_and_starts_over_in_a_new_epoch(back
         opened = await open_backend(backend, None)
         machine = await opened.start(Shape.of(Limits()), "channels")
         try:
-            return [await converse(machine, epoch) for epoch in ("first", "second")]
+            return [await run_exchange(machine, epoch) for epoch in ("first", "second")]
         finally:
             await machine.kill()
             await opened.close()

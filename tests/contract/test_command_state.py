@@ -5,7 +5,7 @@ import pytest
 from firecell import CommandNotFound, WatchEvent
 from support import wait_for
 from support.command import ECHO, read_until, result_of, started
-from support.oversight import executions
+from support.hooks import executions
 
 
 def keeps_processes(box):

@@ -21,8 +21,8 @@ from firecell import (
 from firecell._core import context_kernel, contexts
 from firecell_guest._agent.languages.adapters import Bash
 from support import file_exists, wait_for
+from support.hooks import ObedientHook, executions, serving, write_config
 from support.kernel import BASH
-from support.oversight import ObedientHook, executions, serving, write_config
 from support.restart import Site
 
 UNTIL_GO = "import os, time\nwhile not os.path.exists('/tmp/go'): time.sleep(0.01)\nos.remove('/tmp/go')\n"

@@ -8,9 +8,9 @@ from websockets.exceptions import ConnectionClosed
 from firecell import Sandbox
 from support import TOKEN, stdout_of, wait_for
 from support.command import ECHO
+from support.hooks import executions
 from support.network import Web, serving
-from support.oversight import executions
-from support.ports import Way, secret_of
+from support.ports import PortClient, secret_of
 from support.programs.port_app import PORT, start_in
 from support.restart import Site
 
@@ -51,8 +51,11 @@ def test_a_link_outlasts_the_gateway_under_the_new_settings_and_never_reaches_a_
     site, box = left.site, left.served
     assert left.link.url.startswith(f"https://{PORT}-{box.id}.preview.test/?")
     forward = stdout_of(box, "import os; print(os.environ['FIRECELL_FORWARD_DB'].split(':')[1])")
-    assert (Way.by_token(site.gateway, box.id, forward).http.get("/").status_code, left.outside.seen) == (403, [])
-    way = Way(f"{site.gateway.url}/preview/{secret_of(left.link)}")
+    assert (PortClient.by_token(site.gateway, box.id, forward).http.get("/").status_code, left.outside.seen) == (
+        403,
+        [],
+    )
+    way = PortClient(f"{site.gateway.url}/preview/{secret_of(left.link)}")
     with way.socket() as line:
         assert way.http.get("/").json()["code"] == "capacity-exceeded"
         box.pause(accept_loss=True)

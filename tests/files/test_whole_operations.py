@@ -9,7 +9,7 @@ import pytest
 
 from firecell import DiskFull, FirecellError, Forbidden, InvalidRequest, RequestTooLarge, Sandbox
 from support import TOKEN, Gateway
-from support.oversight import ObedientHook, serving, write_config
+from support.hooks import ObedientHook, serving, write_config
 
 EVERYTHING = "find ~ /tmp /workspace /var/cache/own -xdev -printf '%p %y %m %n\n' | sort"
 

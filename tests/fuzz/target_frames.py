@@ -28,7 +28,7 @@ SEEDS = [b"\x10" + _message(*one) + encode(Frame(Kind.ACK, number=1)) for one in
 
 
 def _read(data, piece_bytes):
-    """The frames, and whether what follows them was refused."""
+    """Return the frames, and whether what follows them was refused."""
     decoder, frames = Decoder(), []
     with contextlib.suppress(WireError):
         for start in range(0, len(data), piece_bytes):
@@ -40,7 +40,7 @@ def _read(data, piece_bytes):
 
 
 def check(data):
-    """The first byte is the size of the pieces."""
+    """Check one input. Its first byte is the size of the pieces."""
     piece_bytes, data = data[0] + 1 if data else 1, data[1:]
     frames, _ = outcome = _read(data, piece_bytes)
     assert outcome == _read(data, len(data) + 1)

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import h11
 
-from support.proxy import CREDENTIAL, OK, PUBLIC, converse
+from support.proxy import CREDENTIAL, OK, PUBLIC, run_exchange
 
 _THEN = b"\n==\n"
 _CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\nX: y\r\n\r\n"
@@ -27,16 +27,16 @@ SEEDS = [
 
 
 def check(data):
-    """The first byte is the size of the pieces. `$` in the reply stands for the credential."""
+    """Check one input. Its first byte is the size of the pieces. `$` in the reply stands for the credential."""
     request, _, reply = data[1:].partition(_THEN)
-    talk = converse(request, reply.replace(b"$", CREDENTIAL), piece_bytes=data[0] + 1 if data else 1)
-    assert set(talk.looked_up) <= {"a.test", "api.test"}
-    assert talk.dialled in ([], [(PUBLIC, 80)], [(PUBLIC, 443)])
-    is_upstream = talk.looked_up == ["api.test"]
-    assert CREDENTIAL not in (talk.to_guest if is_upstream else talk.to_server)
-    if talk.to_server and not request.startswith(b"CONNECT "):
-        sent = _only_request(talk.to_server)
-        assert dict(sent.headers)[b"host"].decode() in (talk.looked_up[0], "a.test:443")
+    exchange = run_exchange(request, reply.replace(b"$", CREDENTIAL), piece_bytes=data[0] + 1 if data else 1)
+    assert set(exchange.looked_up) <= {"a.test", "api.test"}
+    assert exchange.dialled in ([], [(PUBLIC, 80)], [(PUBLIC, 443)])
+    is_upstream = exchange.looked_up == ["api.test"]
+    assert CREDENTIAL not in (exchange.to_guest if is_upstream else exchange.to_server)
+    if exchange.to_server and not request.startswith(b"CONNECT "):
+        sent = _only_request(exchange.to_server)
+        assert dict(sent.headers)[b"host"].decode() in (exchange.looked_up[0], "a.test:443")
         if is_upstream:
             path = posixpath.normpath(unquote(unquote(sent.target.decode().partition("?")[0])))
             assert sent.method in (b"GET", b"POST")

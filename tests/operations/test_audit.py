@@ -17,8 +17,8 @@ from firecell._oversight.audit_store import AuditStore, Row
 from firecell._oversight.masking import Masker
 from firecell._oversight.trail import FILE_NAME, Trail
 from support import TOKEN, file_exists, firecell, wait_for
+from support.hooks import executions, write_config
 from support.jupyter import Client
-from support.oversight import executions, write_config
 
 pytestmark = pytest.mark.on_newest_python
 

@@ -7,7 +7,7 @@ import pytest
 from firecell import CommandDenied, InvalidRequest, OutputEvent
 from support import file_exists, wait_for
 from support.command import data_of, read_until, started
-from support.oversight import ObedientHook, executions, serving, write_config
+from support.hooks import ObedientHook, executions, serving, write_config
 
 SECRET = "hunter2-hunter2"
 

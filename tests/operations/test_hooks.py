@@ -26,8 +26,8 @@ from firecell._core.envelopes import made_up
 from firecell._core.jupyter_review import Room, Transcript
 from firecell._oversight.hooks import HookCaller
 from support import TOKEN, Gateway, file_exists, firecell, is_running, stdout_of, wait_for
+from support.hooks import ObedientHook, executions, serving, write_config
 from support.jupyter import Client, contents, reply_of, text_of
-from support.oversight import ObedientHook, executions, serving, write_config
 from support.restart import Site
 
 # A cell's code is no secret from other clients, so it must not hold what it prints.

@@ -6,7 +6,7 @@ import pytest
 from firecell import InvalidRequest
 from firecell._backends import cgroups
 from firecell._core import capacity
-from support.oversight import write_config
+from support.hooks import write_config
 from support.restart import Site
 
 HOST_MB = min(psutil.virtual_memory().total, cgroups.own_memory_limit()) // 2**20

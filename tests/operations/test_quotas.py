@@ -12,7 +12,7 @@ from firecell._config import load_config
 from firecell_gateway._access import Bucket
 from support import TOKEN
 from support.restart import Site
-from support.tenant import assert_hidden, client, furnished, handshake, made, new_key
+from support.tenant import assert_hidden, client, handshake, made, new_key, populated
 
 CONFIG = """
 [quotas]
@@ -116,7 +116,7 @@ def test_a_new_gateway_keeps_keys_owners_and_what_each_holds(site):
     with client(site.gateway, key["token"]) as http:
         ended = made(http.post("/v1/sandboxes", json={"limits": SMALL}))["id"]
         http.delete(f"/v1/sandboxes/{ended}")
-        names = furnished(http)
+        names = populated(http)
     tokens = [
         Sandbox.connect(names["id"], site.gateway.url, maker).tokens.create().token
         for maker in (key["token"], revoked["token"], TOKEN)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(600)
 def soak():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(REPOSITORY / "benchmarks")
-        parts = {name: importlib.import_module(f"soak.{name}") for name in ("census", "oracle", "story")}
+        parts = {name: importlib.import_module(f"soak.{name}") for name in ("inventory", "oracle", "records")}
     return types.SimpleNamespace(**parts)
 
 
@@ -29,65 +29,67 @@ def run(soak, tmp_path_factory):
     command = [sys.executable, REPOSITORY / "benchmarks/faults.py", "--creates=16", "--cells=80", f"--keep={kept}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    shape = tuple[list[soak.story.Life], list[soak.story.Fault]]
-    return msgspec.msgpack.decode((kept / "round-1.msgpack").read_bytes(), type=shape)
+    stored = tuple[list[soak.records.Session], list[soak.records.Fault]]
+    return msgspec.msgpack.decode((kept / "round-1.msgpack").read_bytes(), type=stored)
 
 
 def test_every_kind_of_fault_leaves_true_answers_and_nothing_behind(soak, run):
-    lives, faults = run
-    assert {one.kind for one in faults} == {*soak.story.OWN_FAULTS, *soak.story.SHARED_FAULTS}
-    assert sum(len(life.cells) for life in lives) >= 80
+    sessions, faults = run
+    assert {one.kind for one in faults} == {*soak.records.OWN_FAULTS, *soak.records.SHARED_FAULTS}
+    assert sum(len(session.cells) for session in sessions) >= 80
 
 
 def _both(cell, **changes):
     cell.answers = [msgspec.structs.replace(one, **changes) for one in cell.answers]
 
 
-SPOILINGS = {
-    "no answer": lambda life, cell: cell.answers.clear(),
-    "more than one answer": lambda life, cell: cell.answers.append(msgspec.structs.replace(cell.answers[0], id="b")),
-    "failed, and no fault": lambda life, cell: _both(cell, status="died", error="KernelDied"),
-    "output: stdout": lambda life, cell: _both(cell, stdout=cell.true_text()[:-1]),
-    "output: streamed": lambda life, cell: setattr(cell, "streamed", cell.true_text() * 2),
-    "truncated True": lambda life, cell: _both(cell, truncated=True),
-    "says that state was lost": lambda life, cell: _both(cell, state_lost=True),
-    "ran twice": lambda life, cell: life.ran.append(life.ran[-1]),
-    "state was lost or not undone": lambda life, cell: life.ran.remove(cell.number),
-    "audit trail 0 times": lambda life, cell: life.audited.clear(),
+CORRUPTIONS = {
+    "no answer": lambda session, cell: cell.answers.clear(),
+    "more than one answer": lambda session, cell: cell.answers.append(msgspec.structs.replace(cell.answers[0], id="b")),
+    "failed, and no fault": lambda session, cell: _both(cell, status="died", error="KernelDied"),
+    "output: stdout": lambda session, cell: _both(cell, stdout=cell.true_text()[:-1]),
+    "output: streamed": lambda session, cell: setattr(cell, "streamed", cell.true_text() * 2),
+    "truncated True": lambda session, cell: _both(cell, truncated=True),
+    "says that state was lost": lambda session, cell: _both(cell, state_lost=True),
+    "ran twice": lambda session, cell: session.ran.append(session.ran[-1]),
+    "state was lost or not undone": lambda session, cell: session.ran.remove(cell.number),
+    "audit trail 0 times": lambda session, cell: session.audited.clear(),
 }
 
 
-@pytest.mark.parametrize("complaint", SPOILINGS)
+@pytest.mark.parametrize("complaint", CORRUPTIONS)
 def test_the_oracle_notices(soak, run, complaint):
-    lives, faults = run
+    sessions, faults = run
     # Those with an even number bring no fault on themselves.
-    life, cell = next(
-        (life, cell)
-        for life in copy.deepcopy(sorted(lives, key=lambda one: one.number))
-        for cell in life.cells
-        if life.number % 2 == 0 and life.ran and not (cell.is_atomic or cell.raises)
+    session, cell = next(
+        (session, cell)
+        for session in copy.deepcopy(sorted(sessions, key=lambda one: one.number))
+        for cell in session.cells
+        if session.number % 2 == 0 and session.ran and not (cell.is_atomic or cell.raises)
         if cell.answers and cell.answers[0].value
-        if all(one.code == "no-answer" for one in life.refusals if one.request == f"cell {cell.number}")
+        if all(one.code == "no-answer" for one in session.refusals if one.request == f"cell {cell.number}")
     )
-    assert soak.oracle.judge(life, faults) == []
-    SPOILINGS[complaint](life, cell)
-    assert complaint in "\n".join(soak.oracle.judge(life, faults))
+    assert soak.oracle.judge(session, faults) == []
+    CORRUPTIONS[complaint](session, cell)
+    assert complaint in "\n".join(soak.oracle.judge(session, faults))
 
 
 def test_the_oracle_takes_no_other_sandboxes_fault_or_one_from_another_time_for_a_cause(soak):
-    story = soak.story
-    life = story.Life(1, refusals=[story.Refusal("pause", code, "", 5, 6) for code in ("sandbox-failed", "disk-full")])
-    near = [story.Fault(story.AGENT, 1, 4, 4.1), story.Fault(story.DISK, None, 1, 5.5)]
+    records = soak.records
+    session = records.Session(
+        1, refusals=[records.Refusal("pause", code, "", 5, 6) for code in ("sandbox-failed", "disk-full")]
+    )
+    near = [records.Fault(records.AGENT, 1, 4, 4.1), records.Fault(records.DISK, None, 1, 5.5)]
     far = [
-        story.Fault(story.AGENT, 2, 4, 4.1),
-        story.Fault(story.AGENT, 1, 7, 7.1),
-        story.Fault(story.DISK, None, 1, 4),
+        records.Fault(records.AGENT, 2, 4, 4.1),
+        records.Fault(records.AGENT, 1, 7, 7.1),
+        records.Fault(records.DISK, None, 1, 4),
     ]
-    assert [len(soak.oracle.judge(life, faults)) for faults in (near, far)] == [0, 2]
+    assert [len(soak.oracle.judge(session, faults)) for faults in (near, far)] == [0, 2]
 
 
-def test_the_census_notices_a_process_its_descriptors_and_mounts_and_a_file(soak, tmp_path):
-    before = soak.census.count(tmp_path, [], [])
+def test_the_inventory_notices_a_process_its_descriptors_and_mounts_and_a_file(soak, tmp_path):
+    before = soak.inventory.count(tmp_path, [], [])
     with (tmp_path / "stray").open("w") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) as cat:
-        found = soak.census.differences(before, soak.census.count(tmp_path, [], [psutil.Process(cat.pid)]))
+        found = soak.inventory.differences(before, soak.inventory.count(tmp_path, [], [psutil.Process(cat.pid)]))
     assert {line.split()[0] for line in found} == {"process", "descriptor", "mount", "file"}

@@ -13,7 +13,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from support import TOKEN, Gateway
-from support.tenant import furnished, is_e2bs, made, registered_routes
+from support.tenant import is_e2bs, made, populated, registered_routes
 
 EXAMPLES = int(os.environ.get("FIRECELL_FUZZ_EXAMPLES", 3))
 # No generated policy can open any host, and no generated size can burden the machine.
@@ -85,7 +85,7 @@ class Target:
 
     def _furnish(self):
         http = self.gateway.http
-        self.names = furnished(http)
+        self.names = populated(http)
         code = {"code": "import pandas as pd; pd.DataFrame({'a': range(5)})"}
         (shown,) = made(http.post(f"/v1/sandboxes/{self.names['id']}/executions", json=code))["results"]
         self.names["handle"] = shown["table"]["handle"]

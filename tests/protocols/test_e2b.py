@@ -17,8 +17,8 @@ from e2b_code_interpreter import AsyncSandbox, Sandbox
 from firecell_gateway._e2b.connect import STREAM_TYPE, frame
 from support import REPOSITORY, TOKEN, Gateway, wait_for
 from support.e2b import info_of, pointed_at
+from support.hooks import write_config
 from support.network import Web, serving
-from support.oversight import write_config
 from support.tenant import new_key
 
 JAVASCRIPT = REPOSITORY / "tests/e2b_js"

@@ -5,7 +5,7 @@ import pytest
 from e2b_code_interpreter import Sandbox
 
 from support.e2b import pointed_at
-from support.oversight import ObedientHook, serving, write_config
+from support.hooks import ObedientHook, serving, write_config
 from support.restart import Site
 
 

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support import REPOSITORY, TOKEN, stdout_of, wait_for
-from support.browser import CHROMIUM, LAB_TOKEN, NO_NETWORK, PATIENCE_MS, Lab, Notebook
+from support.browser import CHROMIUM, LAB_TOKEN, NO_NETWORK, TIMEOUT_MS, Lab, Notebook
 from support.jupyter import Client, text_of
 
 
@@ -32,8 +32,8 @@ def page(lab):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=NO_NETWORK)
         opened = browser.new_page(viewport={"width": 1000, "height": 760})
-        opened.set_default_timeout(PATIENCE_MS)
-        expect.set_options(timeout=PATIENCE_MS)
+        opened.set_default_timeout(TIMEOUT_MS)
+        expect.set_options(timeout=TIMEOUT_MS)
         opened.on("dialog", lambda leaving: leaving.accept())
         opened.goto(f"{lab.url}/lab/tree/analysis.ipynb?token={LAB_TOKEN}")
         yield opened
@@ -43,7 +43,7 @@ def page(lab):
 @pytest.fixture
 def notebook(page):
     """One page serves all the tests, because JupyterLab takes long to load."""
-    return Notebook(page).start_afresh()
+    return Notebook(page).clear()
 
 
 def test_cells_show_text_tables_and_charts_and_save_nothing_of_ours(lab, notebook):

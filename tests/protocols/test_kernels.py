@@ -30,7 +30,7 @@ from firecell._provisioner.sandboxes import open_sandbox
 from firecell._provisioner.settings import Settings
 from firecell._sdk.loop import background_loop
 from support import FIRECELL, TOKEN, WHY_NO_MICROVM, firecell, is_running, wait_for
-from support.kernel import WAIT_S, Client, Wire, install, keepers_of, running, sandbox_ids, scratch_variables
+from support.kernel import WAIT_S, TcpProxy, ZmqClient, daemons_of, install, running, sandbox_ids, scratch_variables
 
 SANDBOX_ID = "import socket; print(socket.gethostname())"
 PROGRAMS = Path(sys.executable).parent
@@ -43,10 +43,10 @@ def scratch(tmp_path_factory):
         for name, value in scratch_variables(folder).items():
             patch.setenv(name, value)
         yield folder
-    for keeper in keepers_of(os.getpid()):
-        assert Path(os.readlink(f"/proc/{keeper.pid}/fd/2")).read_text() == ""
-        keeper.terminate()
-        wait_for(lambda: not is_running(keeper))  # noqa: B023
+    for daemon in daemons_of(os.getpid()):
+        assert Path(os.readlink(f"/proc/{daemon.pid}/fd/2")).read_text() == ""
+        daemon.terminate()
+        wait_for(lambda: not is_running(daemon))  # noqa: B023
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_a_kernel_is_interrupted_restarted_crashed_and_shut_down(any_spec, tmp_p
         client.start("while True: pass")
         manager.restart_kernel()
         assert client.stdout_of("print('x' in dir(), open('kept').read())") == "False here"
-        with contextlib.closing(Client(manager)) as latecomer:
+        with contextlib.closing(ZmqClient(manager)) as latecomer:
             assert latecomer.run("1")["execution_count"] == 2
 
         assert client.run("import os; os._exit(1)")["ename"] == "KernelDied"
@@ -200,7 +200,7 @@ def test_no_first_reply_is_lost(kernel):
     for number in range(200):
         if number % 50 == 49:
             manager.restart_kernel(now=True)
-        with contextlib.closing(Client(manager)) as newcomer:
+        with contextlib.closing(ZmqClient(manager)) as newcomer:
             outcome = newcomer.run(f"print({number})")
         states = [one["content"]["execution_state"] for one in outcome["messages"] if one["msg_type"] == "status"]
         assert (states, outcome["stdout"]) == (["busy", "idle"], f"{number}\n")
@@ -272,11 +272,11 @@ def test_a_client_that_does_not_read_costs_bounded_memory_and_is_told_of_the_cut
     stalled.subscribe(b"")
     stalled.connect(f"ipc://{manager.ip}-{manager.iopub_port}")
     client.run("1")
-    (keeper,) = keepers_of(os.getpid())
-    before = keeper.memory_info().rss
+    (daemon,) = daemons_of(os.getpid())
+    before = daemon.memory_info().rss
     cell = client.channels.execute("for _ in range(250): display({'text/plain': 'x' * 2**20}, raw=True)")
     assert client.channels.shell_channel.socket.poll(WAIT_S * 1000)
-    assert keeper.memory_info().rss - before < 120 * 2**20
+    assert daemon.memory_info().rss - before < 120 * 2**20
     outcome = client.finish(cell)
     assert any("output is cut here" in one["content"].get("text", "") for one in outcome["messages"])
 
@@ -332,46 +332,46 @@ def test_a_sandbox_on_a_gateway_is_held_by_a_lease_that_is_renewed(gateway, monk
 def test_an_interrupt_stops_a_transfer(scratch, gateway, tmp_path):
     (tmp_path / "firecell-in").write_text("data")
     with (
-        contextlib.closing(Wire(gateway.port)) as wire,
-        running(install("wire", url=wire.url), tmp_path) as (manager, client),
+        contextlib.closing(TcpProxy(gateway.port)) as proxy,
+        running(install("wire", url=proxy.url), tmp_path) as (manager, client),
     ):
-        wire.swallows = True
+        proxy.swallows = True
         cell = client.channels.execute("%upload firecell-in")
-        wait_for(lambda: b"HTTP" in wire.swallowed)
+        wait_for(lambda: b"HTTP" in proxy.swallowed)
         manager.interrupt_kernel()
         assert client.finish(cell)["ename"] == "KeyboardInterrupt"
-        wire.cut()
+        proxy.cut()
         assert client.stdout_of("import os; print(os.listdir())") == "[]"
 
 
 def test_a_dropped_connection_loses_and_doubles_nothing(scratch, gateway, tmp_path):
     with (
-        contextlib.closing(Wire(gateway.port)) as wire,
-        running(install("wire", url=wire.url), tmp_path) as (_, client),
+        contextlib.closing(TcpProxy(gateway.port)) as proxy,
+        running(install("wire", url=proxy.url), tmp_path) as (_, client),
     ):
         counting = client.channels.execute("import time\nfor n in range(30): print(n, flush=True); time.sleep(0.03)")
         queued = client.channels.execute("runs = ['queued']")
         client.until("stream", counting)
-        wire.swallows = True
-        wait_for(lambda: wire.swallowed)
-        wire.cut()
+        proxy.swallows = True
+        wait_for(lambda: proxy.swallowed)
+        proxy.cut()
         assert client.finish(counting)["stdout"].split() == list(map(str, range(30)))
         assert client.finish(queued)["status"] == "ok"
         assert client.stdout_of("print(*runs)") == "queued"
 
-        wire.swallows = True
+        proxy.swallows = True
         swallowed = client.channels.execute(f"runs.append('swallowed')  # {'x' * 5000}")
-        wait_for(lambda: len(wire.swallowed) > 5000)
-        wire.cut()
+        wait_for(lambda: len(proxy.swallowed) > 5000)
+        proxy.cut()
         later = client.channels.execute("runs.append('later'); print(*runs)")
         assert client.finish(swallowed)["status"] == "ok"
         assert client.finish(later)["stdout"] == "queued swallowed later\n"
 
-        wire.refuses = True
-        wire.cut()
+        proxy.refuses = True
+        proxy.cut()
         waiting = client.channels.execute("print(len(runs))")
         assert "still trying" in client.until("stream", waiting, name="stderr")["content"]["text"]
-        wire.refuses = False
+        proxy.refuses = False
         assert client.finish(waiting)["stdout"] == "3\n"
 
 
@@ -384,7 +384,7 @@ def test_a_kernel_whose_sandbox_is_destroyed_dies_and_restarts_in_a_new_one(spec
         assert client.finish(cell)["status"] == "error"
         wait_for(lambda: not manager.is_alive())
         manager.restart_kernel(now=True)
-        with contextlib.closing(Client(manager)) as again:
+        with contextlib.closing(ZmqClient(manager)) as again:
             assert again.stdout_of(SANDBOX_ID) in sandbox_ids(gateway) - {sandbox}
 
 
@@ -401,11 +401,11 @@ def test_a_killed_client_leaves_nothing_behind(specs, gateway, tmp_path):
     command = [sys.executable, "-c", program, *names]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
         assert process.stdout.readline() == b"ready\n"
-        (keeper,) = keepers_of(process.pid)
+        (daemon,) = daemons_of(process.pid)
         launchers = psutil.Process(process.pid).children(recursive=True)
         # Ending one kernel's process tree must not take the others' sandboxes with it.
-        assert keeper not in launchers
-        descendants = [*launchers, keeper, *keeper.children(recursive=True)]
+        assert daemon not in launchers
+        descendants = [*launchers, daemon, *daemon.children(recursive=True)]
         assert len(sandbox_ids(gateway) - before) == 2
         assert not any(TOKEN in " ".join(one.cmdline()) for one in descendants if is_running(one))
         process.kill()
@@ -552,7 +552,7 @@ def notebook(*sources):
 @pytest.mark.parametrize("name", ["embedded-provisioner", "remote-argv"])
 def test_nbclient_runs_a_notebook(specs, name, tmp_path):
     (tmp_path / "sales.csv").write_text("eur\n3\n4\n")
-    # Neither the launcher nor the keeper may import from the notebook's folder.
+    # Neither the launcher nor the daemon may import from the notebook's folder.
     (tmp_path / "msgspec.py").write_text("raise SystemExit('imported')")
     document = notebook("%upload sales.csv", "import pandas as pd; sales = pd.read_csv('sales.csv'); sales.plot();")
     NotebookClient(document, kernel_name=name, resources={"metadata": {"path": str(tmp_path)}}).execute()
@@ -626,7 +626,7 @@ def test_a_refused_command_names_the_cause_and_changes_nothing(gateway, tmp_path
 
 
 def test_a_failed_start_raises_its_cause(gateway):
-    closed = Wire(gateway.port)
+    closed = TcpProxy(gateway.port)
     closed.close()
     failures = [
         ({"url": gateway.url, "token": "wrong"}, Unauthorized, "did not accept the token"),

@@ -17,7 +17,7 @@ import trustme
 
 from firecell import AsyncSandbox, InvalidRequest, Network, NetworkNotPermitted, Sandbox
 from support import TOKEN, Gateway, firecell, stdout_of, wait_for
-from support.network import Shout, Web, serving
+from support.network import UppercaseHandler, Web, serving
 from support.restart import Site
 
 CREDENTIAL = "sk-test-4f9c2b7a1e"
@@ -62,7 +62,7 @@ def world(tmp_path_factory):
         serving(Web, directory=folder) as web,
         serving(Web, tls, directory=folder) as secure,
         serving(Web, directory=folder) as canary,
-        serving(Shout) as db,
+        serving(UppercaseHandler) as db,
         socket.socket() as deaf,
     ):
         deaf.bind(("127.0.0.1", 0))

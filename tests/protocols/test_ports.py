@@ -19,7 +19,7 @@ from firecell._ports.fields import UnderPath
 from firecell._ports.ports import Ports
 from firecell_guest._wire.outlet import PROXY_PORT
 from support import TOKEN, wait_for
-from support.ports import Way, secret_of
+from support.ports import PortClient, secret_of
 from support.programs.port_app import PORT, RAW_PORT, start_in
 
 BIG = random.Random(1).randbytes(3_000_000)
@@ -38,16 +38,16 @@ def embedded(backend):
 
 
 @pytest.fixture(params=["token", "path", "host", "embedded path", "embedded host"])
-def way_to(request, backend):
+def client_for(request, backend):
     box = request.getfixturevalue("embedded" if "embedded" in request.param else "served")
 
-    def way_to(port=PORT):
+    def client_for(port=PORT):
         if request.param == "token":
-            return Way.by_token(request.getfixturevalue("gateway"), box.id, port)
+            return PortClient.by_token(request.getfixturevalue("gateway"), box.id, port)
         link = box.ports.link(port)
-        return Way(link.direct_url) if "path" in request.param else Way.by_cookie(link)
+        return PortClient(link.direct_url) if "path" in request.param else PortClient.by_cookie(link)
 
-    return way_to
+    return client_for
 
 
 def test_a_new_sandbox_listens_on_no_port_but_its_proxys(new_box):
@@ -56,8 +56,8 @@ def test_a_new_sandbox_listens_on_no_port_but_its_proxys(new_box):
     assert [int(row.split()[1].partition(":")[2], 16) for row in rows] == [PROXY_PORT]
 
 
-def test_requests_and_replies_pass_whole(way_to):
-    http = way_to().http
+def test_requests_and_replies_pass_whole(client_for):
+    http = client_for().http
     told = http.delete("/echo/a%2Fb%20c?x=%26&x=2&&y").json()
     assert (told["method"], told["uri"]) == ("DELETE", "/echo/a%2Fb%20c?x=%26&x=2&&y")
     for body in (BIG, iter([BIG[:10], BIG[10:]])):
@@ -73,9 +73,11 @@ def test_requests_and_replies_pass_whole(way_to):
         assert list(lines) == ["second"]
 
 
-def test_a_websocket_carries_both_ways_and_closes_with_its_reason(way_to):
-    way = way_to()
-    with way.socket("/socket?careful", subprotocols=["a", "b"], origin=f"http://{way.parts.netloc}") as line:
+def test_a_websocket_carries_both_ways_and_closes_with_its_reason(client_for):
+    port_client = client_for()
+    with port_client.socket(
+        "/socket?careful", subprotocols=["a", "b"], origin=f"http://{port_client.parts.netloc}"
+    ) as line:
         assert line.subprotocol == "b"
         for message in ("é", BIG):
             line.send(message)
@@ -85,8 +87,8 @@ def test_a_websocket_carries_both_ways_and_closes_with_its_reason(way_to):
             line.recv(60)
 
 
-def test_a_client_that_reads_nothing_holds_the_server_back_and_its_leaving_ends_the_reply(way_to):
-    http, seen = way_to().http, []
+def test_a_client_that_reads_nothing_holds_the_server_back_and_its_leaving_ends_the_reply(client_for):
+    http, seen = client_for().http, []
 
     def has_stalled():
         seen.append(http.get("/state").json()["flooded"])
@@ -98,8 +100,8 @@ def test_a_client_that_reads_nothing_holds_the_server_back_and_its_leaving_ends_
     wait_for(lambda: not http.get("/state").json()["flooding"])
 
 
-def test_a_hostile_reply_is_refused_or_visibly_cut(way_to):
-    http, ok = way_to(RAW_PORT).http, b"HTTP/1.1 200 OK\r\n"
+def test_a_hostile_reply_is_refused_or_visibly_cut(client_for):
+    http, ok = client_for(RAW_PORT).http, b"HTTP/1.1 200 OK\r\n"
     for reply in (
         b"",
         b"SSH-2.0\r\n\r\n",
@@ -128,35 +130,40 @@ def test_no_credential_reaches_the_guest_and_the_apps_own_do_on_its_own_origin(g
     sent = {"X-API-Key": TOKEN, "Referer": f"{gateway.url}/?token={TOKEN}", "E2B-Traffic-Access-Token": "e2b-token"}
     sent |= {"X-Forwarded-Access-Token": "proxys-token", "X-App": "kept"}
     cookies = f"session=apps-token; other={TOKEN}; firecell-link={secret_of(link)}"
-    for way in (Way.by_token(gateway, served.id), Way(link.direct_url, Authorization="Basic proxys-token")):
-        told = way.http.get("/echo", headers={**sent, "Cookie": cookies})
+    for port_client in (
+        PortClient.by_token(gateway, served.id),
+        PortClient(link.direct_url, Authorization="Basic proxys-token"),
+    ):
+        told = port_client.http.get("/echo", headers={**sent, "Cookie": cookies})
         assert told.json()["headers"]["x-app"] == "kept"
         assert not any(secret in told.text for secret in ("-token", secret_of(link)))
     for authorization, seen in ((f"Bearer {TOKEN}", None), ("Bearer apps", "Bearer apps")):
         headers = {**sent, "Cookie": cookies, "Authorization": authorization}
-        told = Way(link.url).http.get(f"/echo?a=1&firecell_link={secret_of(link)}&b", headers=headers).json()
+        told = PortClient(link.url).http.get(f"/echo?a=1&firecell_link={secret_of(link)}&b", headers=headers).json()
         assert (told["uri"], told["headers"].pop("cookie")) == ("/echo?a=1&b", "session=apps-token")
         assert told["headers"].get("authorization") == seen
         assert not any(secret in str(told) for secret in ("-token", secret_of(link)))
 
 
 def test_a_reply_on_the_gateways_origin_can_neither_run_there_nor_leave_anything(gateway, served):
-    way = Way.by_token(gateway, served.id)
+    port_client = PortClient.by_token(gateway, served.id)
     lasting = ["Set-Cookie", "Service-Worker-Allowed", "Clear-Site-Data", "Refresh", "WWW-Authenticate", "Alt-Svc"]
     lasting += ["Strict-Transport-Security", "X-Accel-Redirect", "Access-Control-Allow-Origin", "Link"]
-    reply = way.replying(*((name, "x") for name in [*lasting, "X-Total"]), ("Content-Security-Policy", "img-src *"))
+    reply = port_client.replying(
+        *((name, "x") for name in [*lasting, "X-Total"]), ("Content-Security-Policy", "img-src *")
+    )
     assert [name for name in [*lasting, "X-Total"] if name in reply.headers] == ["X-Total"]
     own, ours = reply.headers.get_list("Content-Security-Policy")
     assert (own, ours.split()[0], "allow-same-origin" in ours) == ("img-src *", "sandbox", False)
-    assert way.http.get("/app.js", headers={"Service-Worker": "script"}).status_code == 403
+    assert port_client.http.get("/app.js", headers={"Service-Worker": "script"}).status_code == 403
     for location, passed in {
-        "/v1/keys": f"{way.prefix}/v1/keys",
-        "../../next?a=b": f"{way.prefix}/next?a=b",
-        f"http://localhost:{PORT}": f"{way.prefix}/",
+        "/v1/keys": f"{port_client.prefix}/v1/keys",
+        "../../next?a=b": f"{port_client.prefix}/next?a=b",
+        f"http://localhost:{PORT}": f"{port_client.prefix}/",
         f"{gateway.url}/v1/keys": None,
         "/%2e%2e/%2e%2e/files/x": None,
     }.items():
-        assert way.replying(("Location", location), status=307).headers.get("Location") == passed
+        assert port_client.replying(("Location", location), status=307).headers.get("Location") == passed
 
 
 @given(st.lists(st.sampled_from([*"/\\.?#@:;[ \ta", "..", "%2e", "%2F", "//", "http:", "localhost:80"])).map("".join))
@@ -175,15 +182,15 @@ def test_a_link_opens_one_port_and_nothing_else(gateway, served):
     assert secret not in repr(link) + gateway.log.read_text() + repr(served.audit()) + repr(served.ports.links())
     assert (served.ports.links()[-1].name, served.tokens.list()) == ("demo", [])
     assert gateway.http.get("/v1/sandboxes", headers={"Authorization": f"Bearer {secret}"}).status_code == 401
-    assert Way.by_token(gateway, served.id, token=secret).http.get("/").status_code == 401
-    assert Way(link.direct_url.replace(secret, TOKEN)).http.get("/").status_code == 401
+    assert PortClient.by_token(gateway, served.id, token=secret).http.get("/").status_code == 401
+    assert PortClient(link.direct_url.replace(secret, TOKEN)).http.get("/").status_code == 401
     rival = Keys(gateway.url, TOKEN).create("rival").token
-    assert Way(link.url, Authorization=f"Bearer {rival}").http.get("/").status_code == 404
-    assert Way(link.url, Authorization=f"Bearer {TOKEN}").http.get("/v1/sandboxes").text == "missing"
+    assert PortClient(link.url, Authorization=f"Bearer {rival}").http.get("/").status_code == 404
+    assert PortClient(link.url, Authorization=f"Bearer {TOKEN}").http.get("/v1/sandboxes").text == "missing"
     for elsewhere in (f"{RAW_PORT}-{served.id}", f"{PORT}-sb{'0' * 20}"):
-        way = Way(link.url.replace(f"{PORT}-{served.id}", elsewhere), Cookie=f"firecell-link={secret}")
-        assert way.http.get("/", params={"firecell_link": secret}).status_code == 401
-    entry = Way(link.url).http.get(f"/a?b=c&firecell_link={secret}", headers={"Accept": "text/html"})
+        port_client = PortClient(link.url.replace(f"{PORT}-{served.id}", elsewhere), Cookie=f"firecell-link={secret}")
+        assert port_client.http.get("/", params={"firecell_link": secret}).status_code == 401
+    entry = PortClient(link.url).http.get(f"/a?b=c&firecell_link={secret}", headers={"Accept": "text/html"})
     assert (entry.status_code, entry.headers["Location"]) == (303, f"{link.url.partition('?')[0]}a?b=c")
     remote = gateway.http.post(
         f"/v1/sandboxes/{served.id}/links", json={"port": 1}, headers={"Host": "far.test"}
@@ -201,7 +208,7 @@ def test_a_link_ends_with_its_time_its_revocation_or_its_key_and_cuts_what_is_op
     assert (last.expires_at, [one.id for one in helper.ports.links()]) == (key.expires_at, [helpers.id])
     with pytest.raises(KeyNotFound):
         helper.ports.revoke(owners)
-    brief = Way(box.ports.link(PORT, ttl=0.1).direct_url)
+    brief = PortClient(box.ports.link(PORT, ttl=0.1).direct_url)
     wait_for(lambda: brief.http.get("/").status_code == 401)
     local = embedded.ports.link(PORT)
     for link, end in (
@@ -210,21 +217,21 @@ def test_a_link_ends_with_its_time_its_revocation_or_its_key_and_cuts_what_is_op
         (helpers, lambda: box.tokens.revoke(token)),
         (last, lambda: keys.revoke(key)),
     ):
-        way = Way.by_cookie(link)
-        with way.socket() as line, way.http.stream("GET", "/events") as events:
+        port_client = PortClient.by_cookie(link)
+        with port_client.socket() as line, port_client.http.stream("GET", "/events") as events:
             end()
             with pytest.raises(ConnectionClosed):
                 line.recv(60)
             with pytest.raises(httpx.TransportError):
                 events.read()
-        assert way.http.get("/").status_code == 401
+        assert port_client.http.get("/").status_code == 401
     gateway.http.delete(f"/v1/sandboxes/{box.id}")
 
 
 def test_requests_share_an_entry_in_the_trail(served):
     link = served.ports.link(PORT)
     for path in ("/style.css", "/echo?password=x", "/style.css"):
-        Way(link.direct_url).http.get(path)
+        PortClient(link.direct_url).http.get(path)
     (entry,) = [entry for entry in served.audit() if entry.caller and entry.caller.key == link.id]
     assert (entry.event, entry.caller.protocol, entry.details["requests"]) == ("port", "port", 3)
     assert (entry.details["port"], entry.details["paths"]) == (PORT, ["GET /style.css", "GET /echo"])
@@ -243,7 +250,7 @@ def test_bad_ports_are_refused_with_the_cause(gateway, served):
     with pytest.raises(Forbidden, match="leads out"):
         asyncio.run(make(PROXY_PORT))
     for port, status in {"0": 400, "http": 400, "70000": 400, PROXY_PORT: 403, 8002: 502}.items():
-        refusal = Way.by_token(gateway, served.id, port).http.get("/")
+        refusal = PortClient.by_token(gateway, served.id, port).http.get("/")
         assert (refusal.status_code, "port" in refusal.json()["detail"]) == (status, True)
         assert "Firecell-Port" not in refusal.headers
 

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support import TOKEN
-from support.browser import CHROMIUM, NO_NETWORK, PATIENCE_MS
+from support.browser import CHROMIUM, NO_NETWORK, TIMEOUT_MS
 from support.network import Web, serving
 from support.programs.port_app import PORT, start_in
 
@@ -61,7 +61,7 @@ def browser():
         pytest.skip("previews are opened in Chromium, which is not on PATH")
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=CHROMIUM, args=[*NO_NETWORK, LOOPBACK_ONLY])
-        expect.set_options(timeout=PATIENCE_MS)
+        expect.set_options(timeout=TIMEOUT_MS)
         yield opened
         opened.close()
 
@@ -69,7 +69,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     context = browser.new_context(viewport={"width": 760, "height": 260})
-    context.set_default_timeout(PATIENCE_MS)
+    context.set_default_timeout(TIMEOUT_MS)
     yield context.new_page()
     context.close()
 

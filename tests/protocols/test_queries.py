@@ -6,12 +6,12 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from support import TOKEN
-from support.tenant import client, command_socket, furnished, made, new_key, registered_routes
+from support.tenant import client, command_socket, made, new_key, populated, registered_routes
 
 
 @pytest.fixture
 def names(gateway):
-    yield (names := furnished(gateway.http))
+    yield (names := populated(gateway.http))
     gateway.http.delete(f"/v1/checkpoints/{names['checkpoint']}")
     assert gateway.http.delete(f"/v1/sandboxes/{names['id']}").is_success
 

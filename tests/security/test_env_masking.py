@@ -5,9 +5,9 @@ from e2b_code_interpreter import Sandbox as E2bSandbox
 
 from support import Gateway, stdout_of
 from support.e2b import pointed_at
+from support.hooks import executions, write_config
 from support.jupyter import Client
 from support.network import Web, serving
-from support.oversight import executions, write_config
 from support.package import add_wheel
 from support.restart import Site
 

@@ -9,7 +9,7 @@ from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from support import Gateway
-from support.browser import CHROMIUM, LAB_TOKEN, NO_NETWORK, PATIENCE_MS, Lab, Notebook
+from support.browser import CHROMIUM, LAB_TOKEN, NO_NETWORK, TIMEOUT_MS, Lab, Notebook
 from support.jupyter import Client
 from support.kernel import install
 
@@ -85,8 +85,8 @@ def page(trusting_gateway, tmp_path_factory):
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=NO_NETWORK)
             opened = browser.new_page(viewport={"width": 1100, "height": 1500})
-            opened.set_default_timeout(PATIENCE_MS)
-            expect.set_options(timeout=PATIENCE_MS)
+            opened.set_default_timeout(TIMEOUT_MS)
+            expect.set_options(timeout=TIMEOUT_MS)
             opened.goto(f"{lab.url}/lab/tree/guarded.ipynb?token={LAB_TOKEN}")
             Notebook(opened).wait_until_idle()
             yield opened
@@ -96,7 +96,7 @@ def page(trusting_gateway, tmp_path_factory):
 
 
 def test_ordinary_output_looks_as_it_should(page):
-    output = Notebook(page).start_afresh().run(f"{PRELUDE}{ORDINARY}")
+    output = Notebook(page).clear().run(f"{PRELUDE}{ORDINARY}")
     expect(output.locator("table.dataframe")).to_contain_text("South")
     expect(output.locator("td[id^=T_]").last).to_have_css("background-color", "rgb(255, 215, 0)")
     expect(output.locator("strong")).to_have_text("Bold")
@@ -120,7 +120,7 @@ def test_output_reaches_the_page_only_if_it_is_trusted(page, kernel):
     page.evaluate("path => { window.jupyterapp.commands.execute('docmanager:open', {path}) }", path)
     page.wait_for_function("path => window.jupyterapp.shell.currentWidget?.context?.path === path", arg=path)
     page.evaluate("window.marks = new Set()")
-    notebook = Notebook(page).start_afresh()
+    notebook = Notebook(page).clear()
     attempts = "".join(f"name = {name!r}; {code}\n" for name, code in ATTEMPTS.items())
     output = notebook.run(f"{PRELUDE}{attempts}display(w.Label('the ' + 'end'))")
     expect(output).to_contain_text("the end")

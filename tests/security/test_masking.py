@@ -7,8 +7,8 @@ import pytest
 from firecell import TextEvent
 from firecell._oversight.masking import MASK
 from support import Gateway
+from support.hooks import write_config
 from support.jupyter import Client, text_of
-from support.oversight import write_config
 
 SECRET = "s3cret-value"
 SETTINGS = f"[masking]\nvalues = ['{SECRET}']\npatterns = ['tok_[0-9]+']\n"

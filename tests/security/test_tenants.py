@@ -16,7 +16,7 @@ from firecell_gateway._access import Audience
 from firecell_gateway._handler import Call, Route
 from support import TOKEN, firecell, stdout_of, wait_for
 from support.jupyter import Client, text_of
-from support.tenant import SECRET, ask, assert_hidden, client, furnished, handshake, made, new_key, registered_routes
+from support.tenant import SECRET, ask, assert_hidden, client, handshake, made, new_key, populated, registered_routes
 
 # To add to this is to let a sub-agent do more. docs/operations/tenants.md has the list too.
 OPEN_TO_A_SANDBOX_TOKEN = """
@@ -39,10 +39,10 @@ OPEN_TO_A_SANDBOX_TOKEN = """
 
 @pytest.fixture(scope="module")
 def acme(gateway):
-    """A tenant with a furnished sandbox, and a second one."""
+    """A tenant with a populated sandbox, and a second one."""
     token = new_key(gateway, "acme")["token"]
     with client(gateway, token) as http, Sandbox(gateway.url, token) as other:
-        names = furnished(http)
+        names = populated(http)
         yield SimpleNamespace(token=token, http=http, names=names, path=f"/v1/sandboxes/{names['id']}", other=other)
         http.delete(f"/v1/checkpoints/{names['checkpoint']}")
         http.delete(f"/v1/sandboxes/{names['id']}")

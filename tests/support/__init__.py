@@ -54,7 +54,7 @@ def link_image(folder):
 
 
 def other_pids(backend):
-    """Code for the pids that a cell sees besides its own. gVisor's /proc cannot hide the agent."""
+    """Return code for the pids that a cell sees besides its own. gVisor's /proc cannot hide the agent."""
     hidden = "os.getpid(), 1" if backend == "gvisor" else "os.getpid(),"
     return f"[pid for pid in psutil.pids() if pid not in ({hidden})]"
 
@@ -115,7 +115,7 @@ def is_running(process):
 
 
 def cgroups_of(processes):
-    """The folders of the firecell groups that these processes are in."""
+    """Return the folders of the firecell cgroups that these processes are in."""
     folders = set()
     for process in processes:
         for line in Path(f"/proc/{process.pid}/cgroup").read_text().splitlines():
@@ -126,8 +126,10 @@ def cgroups_of(processes):
 
 
 class Gateway:
+    """`firecell serve` on loopback. Leaving the `with` block stops it, and fails if its log has a traceback."""
+
     def __init__(self, folder, *arguments, token=TOKEN, env=None, verify=True, on_stop="destroy"):
-        """So that a test leaves nothing running, its stop destroys. With None for `on_stop`, it does as by default."""
+        """Start it. A stop destroys its sandboxes, so that a test leaves none; `on_stop=None` keeps the default."""
         arguments = (f"--on-stop={on_stop}", *arguments) if on_stop else arguments
         self.data_dir = folder / "data"
         if {"--backend=firecracker", "--backend=gvisor"} & {*arguments}:

@@ -13,7 +13,7 @@ from support import TOKEN, wait_for
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 LAB_TOKEN = "lab-token"
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -62,7 +62,7 @@ class Notebook:
         self.dialog = page.locator(".jp-Dialog")
 
     def command(self, name):
-        """As a menu would. It does not wait, since a command may open a dialog."""
+        """Run a JupyterLab command without waiting for it, since it may open a dialog."""
         self.page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
 
     def wait_until_idle(self):
@@ -85,7 +85,7 @@ class Notebook:
         # The traceback comes before the reply, and a cell that is sent in between is aborted, as in any kernel.
         expect(self.panel.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
 
-    def start_afresh(self):
+    def clear(self):
         self.wait_until_idle()
         for name in ("notebook:select-all", "notebook:delete-cell"):
             self.page.evaluate("name => window.jupyterapp.commands.execute(name)", name)

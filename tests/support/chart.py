@@ -16,7 +16,7 @@ def new_axes():
 
 
 def chart_of(drawn):
-    """`drawn` is a matplotlib axes, a Plotly figure or an Altair chart."""
+    """Read the chart from a matplotlib axes, a Plotly figure or an Altair chart."""
     watch_plotting()
     if hasattr(drawn, "figure"):
         chart = read_figure(drawn.figure)

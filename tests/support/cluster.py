@@ -48,7 +48,7 @@ RAY_ENVIRONMENT = {
 
 
 def eventually(condition):
-    """For a long wait, or a costly question."""
+    """Poll a condition slowly, for a long wait or a costly check."""
     return wait_for(lambda: condition() or time.sleep(0.2), 180)
 
 
@@ -75,12 +75,12 @@ class RayNode:
         return next((one for one in self.processes() if _command_of(one).startswith("ray::Worker")), None)
 
     def guests(self):
-        """The custodian, and all below it."""
+        """Return the shim and all its descendants."""
         tops = [one for one in self.worker().children() if "firecell_guest" in _command_of(one)]
         return [one for top in tops for one in (top, *top.children(recursive=True))]
 
     def kill(self):
-        """Ray's own processes and the worker. The custodian is left to clean up."""
+        """Kill Ray's own processes and the worker. The shim is left to clean up."""
         if self.process.poll() is None:
             guests = self.guests() if self.worker() else []
             for process in [one for one in self.processes() if one not in guests]:
@@ -125,7 +125,7 @@ class Ray:
 
 @contextlib.contextmanager
 def postgresql():
-    """Gives the URL of a new server."""
+    """Start a PostgreSQL server, and yield its URL."""
     (port,), folder = free_ports(1), tempfile.mkdtemp(prefix="fc-postgres-", dir="/tmp")
     user = {"user": "nobody", "cwd": folder} if os.geteuid() == 0 else {}
     if user:
@@ -187,7 +187,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def shared_cluster(ray, folder, configuration=""):
-    """With a database and a bucket."""
+    """Yield a cluster with a database and a bucket."""
     (folder / "s3").mkdir()
     with postgresql() as database, seaweed(folder / "s3") as s3:
         own = f"""

@@ -6,7 +6,7 @@ ECHO = "echo ready; exec cat"
 
 
 def read_until(events, wanted):
-    """The text up to and including the event that completes `wanted`."""
+    """Return the text up to and including the event that completes `wanted`."""
     text = ""
     while wanted not in text:
         event = next(events)
@@ -25,7 +25,7 @@ def data_of(events, stream="stdout"):
 
 
 def started(box, command, ready="ready", **options):
-    """A command, and its events from where it has said that it is ready."""
+    """Start a command, and return it with its events from the point where it printed `ready`."""
     running = box.commands.start(command, **options)
     read_until(events := running.follow(), ready)
     return running, events

@@ -28,7 +28,7 @@ def source(name="set", **settings):
 
 @contextlib.contextmanager
 def library(data_dir, *sources, in_use=(), is_gateways=False):
-    """Gives a function from a name to the folder that a new sandbox would mount, with old editions swept."""
+    """Yield a function from a name to the folder that a new sandbox would mount, with old versions removed."""
     with asyncio.Runner() as runner:
         data = DataSources(sources, data_dir, is_gateways, lambda: in_use)
 
@@ -67,7 +67,7 @@ def free_ports(count):
 
 @contextlib.contextmanager
 def seaweed(folder):
-    """Gives a client of a new server, which has the bucket `lake`."""
+    """Start SeaweedFS and yield a client. The server has the bucket `lake`."""
     credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
     identities = [
         {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "List", "Write"]},

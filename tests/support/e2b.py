@@ -24,5 +24,5 @@ def pointed_at(gateway, key=TOKEN):
 
 
 def info_of(gateway, sandbox):
-    """As /v1 has it."""
+    """Return the sandbox as /v1 describes it."""
     return gateway.http.get(f"/v1/sandboxes/{sandbox.sandbox_id}").json()

@@ -21,7 +21,7 @@ def save(path, *cells, **top):
 
 
 def save_tasks(folder, tasks):
-    """Each task is its cells and its settings, by its id."""
+    """Write a task list and its notebooks. `tasks` maps each id to its cells and settings."""
     lines = []
     for name, (cells, settings) in tasks.items():
         save(folder / f"{name}.ipynb", *cells)
@@ -47,7 +47,7 @@ class Evaluation:
         return result["status"], result["cause"], result["failed_cell"]
 
     def executed(self, name):
-        """Checked against the schema as it is on disk: nbformat's reader would mend its cell ids first."""
+        """Read an executed notebook, and validate it as it is on disk: nbformat's reader would mend its ids."""
         text = (self.out / self.results[name]["executed"]).read_text()
         assert list(nbformat.validator.iter_validate(json.loads(text))) == []
         return nbformat.reads(text, 4)

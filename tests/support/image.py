@@ -16,7 +16,7 @@ def why_not_built(name):
 
 
 def link_images(folder):
-    """As support.link_image, with the layers, which the process backend and a build need."""
+    """Set up a data directory like `link_image`, but with the layers that the process backend and a build need."""
     folder.mkdir(parents=True)
     parts = [IMAGE_DATA_DIR / name for name in ("images", "firecracker", "gvisor", "snapshots")]
     subprocess.run(["cp", "--archive", "--link", *filter(os.path.exists, parts), folder], check=True)
@@ -26,7 +26,7 @@ def link_images(folder):
 
 
 def write_build(folder, name, stack, **more):
-    """As the first release of format 2 wrote it."""
+    """Write a build's manifest as the first release of format 2 did."""
     manifest = {"format": 2, "recipe_digest": "0", "guest_kernel": "", "built_at": "2026-12-26T10:00:00Z"}
     manifest |= {"build": name, "layers": stack, "env": {}, "warm_ups": [], "recipe": "/gone.toml", "boot": None}
     folder.mkdir(parents=True)

@@ -88,7 +88,7 @@ class Client:
         return message
 
     def until(self, kind, parent=None, **content):
-        """The first such message, be it one that has come already."""
+        """Return the first such message, which may have come already."""
         position = 0
         while True:
             message = self.seen[position] if position < len(self.seen) else self.receive()
@@ -102,7 +102,7 @@ class Client:
             self.receive()
 
     def finish(self, message_id, reply="execute_reply"):
-        """All that a request caused."""
+        """Wait for a request to finish, and return the messages that it caused."""
         self.until("status", message_id, execution_state="idle")
         if reply:
             self.until(reply, message_id)
@@ -112,7 +112,7 @@ class Client:
         return self.send("execute_request", {"code": code, "silent": False, "allow_stdin": True}, **header)
 
     def start(self, code):
-        """Return once the cell is running."""
+        """Start a cell, and return once it is running."""
         message_id = self.submit(f"print('started', flush=True)\n{code}")
         self.until("stream", message_id)
         return message_id

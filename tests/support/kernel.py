@@ -25,13 +25,13 @@ def scratch_variables(folder):
 
 
 def install(name, provisioner=True, token=TOKEN, offers=(), **settings):
-    """As `firecell kernel install` does, without the seconds that its trial run takes."""
+    """Install a kernelspec like `firecell kernel install`, without its slow trial run."""
     chosen = Settings(offers=[DEFAULT_OFFER, *offers], **settings)
     specs.install(specs.spec_folder(name, None), name, chosen, token if chosen.url else None, provisioner)
     return name
 
 
-def keepers_of(pid):
+def daemons_of(pid):
     ending = ["firecell._provisioner.keeper", str(pid)]
     return [one for one in psutil.process_iter(["cmdline"]) if (one.info["cmdline"] or [])[-2:] == ending]
 
@@ -40,7 +40,7 @@ def sandbox_ids(gateway):
     return {kernel["sandbox_id"] for kernel in gateway.http.get("/api/kernels").json()}
 
 
-class Client:
+class ZmqClient:
     def __init__(self, manager):
         # With the manager's session, a second client would take the first one's place.
         self.channels = manager.client(session=Session(key=manager.session.key))
@@ -48,7 +48,7 @@ class Client:
         self.seen = []
 
     def until(self, kind, parent=None, **content):
-        """The first such message on iopub, be it one that has come already."""
+        """Return the first such message on iopub, which may have come already."""
         position = 0
         while True:
             if position == len(self.seen):
@@ -65,7 +65,7 @@ class Client:
         return reply["content"]
 
     def finish(self, message_id):
-        """A cell's reply, with its stdout and its messages."""
+        """Wait for a cell's reply, and return it with its stdout and its messages."""
         self.until("status", message_id, execution_state="idle")
         messages = [one for one in self.seen if one["parent_header"].get("msg_id") == message_id]
         self.seen = [one for one in self.seen if one["parent_header"].get("msg_id") != message_id]
@@ -81,7 +81,7 @@ class Client:
         return outcome["stdout"].strip()
 
     def start(self, code):
-        """Return once the cell is running."""
+        """Start a cell, and return once it is running."""
         message_id = self.channels.execute(f"print('started', flush=True)\n{code}")
         self.until("stream", message_id)
         return message_id
@@ -95,15 +95,15 @@ def running(name, folder, **options):
     manager = KernelManager(kernel_name=name, **options)
     manager.start_kernel(cwd=os.fspath(folder))
     try:
-        with contextlib.closing(Client(manager)) as client:
+        with contextlib.closing(ZmqClient(manager)) as client:
             yield manager, client
     finally:
         if manager.has_kernel:
             manager.shutdown_kernel()
 
 
-class Wire:
-    """A TCP relay to a gateway, which can swallow what it is given and can be cut."""
+class TcpProxy:
+    """A TCP proxy to a gateway, which can drop data and cut connections."""
 
     def __init__(self, port):
         self.refuses = self.swallows = False

@@ -32,12 +32,12 @@ def has_begun(gateway, sandbox):
     return gateway.http.get(f"/v1/sandboxes/{sandbox}/files/begun").is_success
 
 
-class Blocking:
+class BlockingClient:
     def __init__(self, portal, client):
         self.portal, self.client = portal, client
 
     def begin(self, tool, **arguments):
-        """A future, and cancelling it cancels the call."""
+        """Start a call and return its future. Cancelling that cancels the call."""
         return self.portal.start_task_soon(functools.partial(self.client.call_tool, tool, arguments))
 
     def call(self, tool, **arguments):
@@ -67,7 +67,7 @@ async def _transport(entry):
 
 @contextlib.contextmanager
 def connected(entry, mode="auto"):
-    """`entry` is a server's, as a client's configuration has it."""
+    """Yield a client of the server that `entry` describes, in the form of a client's configuration."""
     client = Client(_transport(entry), mode=mode)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
-        yield Blocking(portal, client)
+        yield BlockingClient(portal, client)

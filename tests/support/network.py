@@ -10,7 +10,7 @@ import threading
 
 
 class Web(http.server.SimpleHTTPRequestHandler):
-    """It serves a folder, and under /echo says what it was sent."""
+    """A handler that serves a folder, and under /echo says what it was sent."""
 
     protocol_version = "HTTP/1.1"
 
@@ -32,8 +32,8 @@ class Web(http.server.SimpleHTTPRequestHandler):
         pass
 
 
-class Shout(socketserver.BaseRequestHandler):
-    """Like a database it speaks first. It has a last word once the client has finished."""
+class UppercaseHandler(socketserver.BaseRequestHandler):
+    """A TCP echo in capitals. It greets first, like a database, and writes once more after the client's EOF."""
 
     def handle(self):
         self.request.sendall(b"hi")
@@ -47,7 +47,7 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 128
 
     def handle_error(self, *_):
-        """Connections are cut on purpose."""
+        """Stay quiet, since connections are cut on purpose."""
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ def wheel_files(name, version, files, requires=(), scripts=()):
 
 
 def add_wheel(index: Path, name, version, files, **more):
-    """The server lists each folder, which is all that a simple index is."""
+    """Add a wheel to the index. The server lists each folder, which is all that a simple index needs."""
     (folder := index / name.replace("_", "-")).mkdir(exist_ok=True)
     with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         for inside, text in wheel_files(name, version, files, **more).items():
@@ -28,7 +28,7 @@ def add_wheel(index: Path, name, version, files, **more):
 
 
 def add_source(index: Path, name, version, code):
-    """A package that must be built, by a backend of its own. The module says whether that could see pandas."""
+    """Add a source package with its own build backend. Its module says whether the build could see pandas."""
     files = wheel_files(name, version, {f"{name}.py": code})
     backend = f"""
 import importlib.util, zipfile

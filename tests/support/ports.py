@@ -11,8 +11,8 @@ from support import TOKEN
 from support.programs.port_app import PORT
 
 
-class Way:
-    """It dials the loopback whatever the host name, as a browser does for those under localhost."""
+class PortClient:
+    """An HTTP and WebSocket client that dials loopback for any host name, as a browser does under localhost."""
 
     def __init__(self, url, **headers):
         self.parts = urlsplit(url)

@@ -23,8 +23,8 @@ with mock.patch.dict(os.environ, KEY=CREDENTIAL.decode()):
 POLICY = Policy(Network(allow=["a.test"], upstreams=["api"]), Permits(Config(upstreams=(API,))), "default")
 
 
-class Script:
-    """It says its pieces once `may_begin` is set, and ends once `may_end` is."""
+class ScriptedStream:
+    """A stream that gives its data in pieces once `may_begin` is set, and ends once `may_end` is."""
 
     def __init__(self, data, piece_bytes, may_begin, may_end):
         self.heard = bytearray()
@@ -55,8 +55,8 @@ class Script:
         pass
 
 
-class Talk:
-    """It stands in for the dialler, and holds what came of the connection."""
+class Exchange:
+    """One connection through the proxy. It stands in for the dialer, and records the outcome."""
 
     def __init__(self, answers, own):
         self.looked_up, self.dialled = [], []
@@ -65,8 +65,8 @@ class Talk:
     async def run(self, request, reply, policy, piece_bytes):
         self._guest_may_end = asyncio.Event()
         self._guest_may_end.set()
-        guest = Script(request, piece_bytes, None, self._guest_may_end)
-        self._server = Script(reply, piece_bytes, guest.has_said_all, None)
+        guest = ScriptedStream(request, piece_bytes, None, self._guest_may_end)
+        self._server = ScriptedStream(reply, piece_bytes, guest.has_said_all, None)
         contacts = Contacts(print)
         contacts.begin()
         await Passage(guest, lambda: policy, contacts, self).serve(None)
@@ -88,6 +88,6 @@ class Talk:
         return self._server
 
 
-def converse(request, reply=OK, policy=POLICY, answers=(PUBLIC,), own=(), piece_bytes=2**16):
-    asyncio.run((talk := Talk(answers, own)).run(request, reply, policy, piece_bytes))
-    return talk
+def run_exchange(request, reply=OK, policy=POLICY, answers=(PUBLIC,), own=(), piece_bytes=2**16):
+    asyncio.run((exchange := Exchange(answers, own)).run(request, reply, policy, piece_bytes))
+    return exchange

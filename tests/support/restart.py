@@ -9,7 +9,7 @@ from support import Gateway, cgroups_of, is_running, wait_for
 
 
 class Site:
-    """At its end it requires that no process, cgroup or socket of any of its gateways is left."""
+    """A data directory whose gateway can be restarted. On exit, no process, cgroup or socket may be left."""
 
     def __init__(self, folder, backend):
         self.folder = folder
@@ -35,7 +35,7 @@ class Site:
         self.start(*arguments)
 
     def running(self):
-        """The processes that gateways have started or left behind, and those that these have started."""
+        """Return the processes that gateways have started or left behind, and their descendants."""
         if self.gateway:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._processes.update(self.gateway.descendants())
@@ -67,7 +67,7 @@ class Site:
         return self.ask("POST", f"sandboxes/{box}/executions", headers=headers, code=code, **request)["id"]
 
     def begin(self, box, code, **request):
-        """Return once the cell is running. Its output begins with a line `begun`."""
+        """Start a cell, and return once it is running. Its output begins with a line `begun`."""
         cell = self.submit(box, f"print('begun', flush=True)\n{code}", **request)
         wait_for(lambda: self.http.get(f"/v1/sandboxes/{box}/executions/{cell}/output").text)
         return cell
@@ -95,6 +95,6 @@ class Site:
         finally:
             for process in self.running():
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    # A warden cleans up when the process above it ends.
+                    # A supervisor cleans up when the process above it ends.
                     if process.parent() not in self._processes:
                         process.kill()

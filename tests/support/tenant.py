@@ -52,8 +52,8 @@ def new_key(gateway, tenant, **request):
     return made(gateway.http.post("/v1/keys", json={"tenant": tenant, **request}))
 
 
-def furnished(http):
-    """A new sandbox with one of all that a route can name, by the names of the routes' parameters."""
+def populated(http):
+    """Create a sandbox with one of each thing that a route can name. Return their ids by route parameter."""
     box = made(http.post("/v1/sandboxes", json={"metadata": {"name": SECRET}}))
     path = f"/v1/sandboxes/{box['id']}"
     cell = made(http.post(f"{path}/executions", json={"code": f"open('secret.txt', 'w').write({SECRET!r})"}))
@@ -112,7 +112,7 @@ def _refusal_of_socket(gateway, token, names):
 
 
 def assert_hidden(gateway, token, names):
-    """Whatever is asked with this token, the answer for `names` is the one for things that never existed."""
+    """Assert that, to this token, every route answers for `names` as for things that never existed."""
 
     def blurred(text):
         for name, value in names.items():

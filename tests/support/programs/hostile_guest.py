@@ -1,7 +1,7 @@
-"""`firecell serve`, with a way to hand a real sandbox's door to a guest that was taken over.
+"""`firecell serve`, with a way to hand a real sandbox's agent socket to a guest that was taken over.
 
-Each door's bytes pass through here unchanged until the host sends a cell `# become NAME`. From then on, the conduct of
-that name answers in the agent's place.
+The socket's bytes pass through here unchanged until the host sends a cell `# become NAME`. From then on, the behaviour
+of that name answers in the agent's place.
 """
 
 import contextlib
@@ -105,7 +105,7 @@ def frames_from(connection):
 
 
 class Tap:
-    """One stream through one machine's door."""
+    """One stream through one machine's agent socket."""
 
     def __init__(self, machine, host, guest):
         self._machine, self._host, self._guest = machine, host, guest
@@ -180,7 +180,7 @@ def _copy(source, target):
         target.sendall(data)
 
 
-def tap_doors(kind):
+def tap_agent_sockets(kind):
     real_dial = kind.dial
 
     async def dial(machine):
@@ -196,5 +196,5 @@ def tap_doors(kind):
 
 if __name__ == "__main__":
     for kind in (ProcessMachine, GvisorMachine, MicroVM):
-        tap_doors(kind)
+        tap_agent_sockets(kind)
     sys.exit(main())

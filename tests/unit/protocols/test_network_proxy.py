@@ -10,7 +10,7 @@ from firecell._network.contacts import MAX_LISTED, OTHER_HOSTS, Contacts, Key
 from firecell._network.ends import GuestEnd
 from firecell._network.outlet import Pace
 from firecell_guest._wire import Frame, FrameStream, Kind, WireError, encode
-from support.proxy import CREDENTIAL, PUBLIC, converse
+from support.proxy import CREDENTIAL, PUBLIC, run_exchange
 
 
 def request(line, *headers, body=""):
@@ -19,24 +19,24 @@ def request(line, *headers, body=""):
 
 def test_a_name_that_is_not_allowed_is_not_looked_up_and_the_status_line_has_the_rule():
     for asked, rule in (("CONNECT data.b.test:443", "data.b.test"), ("GET http://a.test:8080/", "a.test:8080")):
-        talk = converse(request(asked))
-        assert talk.looked_up == talk.dialled == []
-        assert talk.status_line.startswith("HTTP/1.1 403 ")
-        assert f'ask for "{rule}" in network.allow' in talk.status_line
+        exchange = run_exchange(request(asked))
+        assert exchange.looked_up == exchange.dialled == []
+        assert exchange.status_line.startswith("HTTP/1.1 403 ")
+        assert f'ask for "{rule}" in network.allow' in exchange.status_line
 
 
 def test_a_name_is_looked_up_once_and_only_a_checked_address_is_dialled():
-    talk = converse(request("CONNECT a.test:443", body="early"), b"late", answers=["10.0.0.1", "::1", PUBLIC])
-    assert (talk.looked_up, talk.dialled) == (["a.test"], [(PUBLIC, 443)])
-    assert (talk.to_server, talk.to_guest) == (b"early", b"HTTP/1.1 200 Connected\r\n\r\nlate")
-    assert [(one.outcome, one.bytes_sent, one.bytes_received) for one in talk.contacts] == [("allowed", 5, 4)]
+    exchange = run_exchange(request("CONNECT a.test:443", body="early"), b"late", answers=["10.0.0.1", "::1", PUBLIC])
+    assert (exchange.looked_up, exchange.dialled) == (["a.test"], [(PUBLIC, 443)])
+    assert (exchange.to_server, exchange.to_guest) == (b"early", b"HTTP/1.1 200 Connected\r\n\r\nlate")
+    assert [(one.outcome, one.bytes_sent, one.bytes_received) for one in exchange.contacts] == [("allowed", 5, 4)]
 
 
 @pytest.mark.parametrize("answer", ["127.0.0.1", "169.254.0.1", "::ffff:10.0.0.1", "64:ff9b::7f00:1", PUBLIC])
 def test_an_allowed_name_that_leads_inward_is_refused(answer):
-    talk = converse(request("GET http://a.test/"), answers=[answer], own=[PUBLIC])
-    assert (talk.dialled, [one.outcome for one in talk.contacts]) == ([], ["refused"])
-    assert answer.encode() not in talk.to_guest
+    exchange = run_exchange(request("GET http://a.test/"), answers=[answer], own=[PUBLIC])
+    assert (exchange.dialled, [one.outcome for one in exchange.contacts]) == ([], ["refused"])
+    assert answer.encode() not in exchange.to_guest
 
 
 def test_the_server_gets_one_request_for_the_host_that_was_checked():
@@ -48,12 +48,12 @@ def test_the_server_gets_one_request_for_the_host_that_was_checked():
         "X-Kept: 1",
     ]
     body = "2;x=y\r\nab\r\n0\r\nHost: b.test\r\n\r\nGET /second HTTP/1.1\r\nHost: b.test\r\n\r\n"
-    talk = converse(request("POST http://A.test.?q", *headers, "Transfer-Encoding: Chunked", body=body))
-    assert talk.to_server == (
+    exchange = run_exchange(request("POST http://A.test.?q", *headers, "Transfer-Encoding: Chunked", body=body))
+    assert exchange.to_server == (
         b"POST /?q HTTP/1.1\r\nHost: a.test\r\nX-Kept: 1\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
         b"2\r\nab\r\n0\r\n\r\n"
     )
-    assert talk.to_guest == b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nok"
+    assert exchange.to_guest == b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nok"
 
 
 @pytest.mark.parametrize(
@@ -75,20 +75,20 @@ def test_the_server_gets_one_request_for_the_host_that_was_checked():
     ids=lambda value: repr(value)[:60],
 )
 def test_a_doubtful_request_goes_nowhere(sent, status):
-    talk = converse(sent)
-    assert (talk.looked_up, talk.status_line.split()[1]) == ([], str(status))
-    assert [one.outcome for one in talk.contacts] == ["refused"]
+    exchange = run_exchange(sent)
+    assert (exchange.looked_up, exchange.status_line.split()[1]) == ([], str(status))
+    assert [one.outcome for one in exchange.contacts] == ["refused"]
 
 
 def test_a_reply_that_is_cut_short_does_not_pass_for_a_whole_one():
-    talk = converse(request("GET http://a.test/"), b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nok")
-    assert (talk.to_guest.endswith(b"\r\n\r\nok"), talk.was_whole) == (True, False)
+    exchange = run_exchange(request("GET http://a.test/"), b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nok")
+    assert (exchange.to_guest.endswith(b"\r\n\r\nok"), exchange.was_whole) == (True, False)
 
 
 def test_an_upstream_gets_the_credential_and_only_harmless_headers():
     tricks = ["Authorization: mine", "X-HTTP-Method-Override: DELETE", "X-Original-URL: /admin", "Range: bytes=0-3"]
-    talk = converse(request("GET /api/items/%41%20b?q=/..", *tricks, "Accept-Encoding: gzip", "Accept: a/b"))
-    assert talk.to_server == (
+    exchange = run_exchange(request("GET /api/items/%41%20b?q=/..", *tricks, "Accept-Encoding: gzip", "Accept: a/b"))
+    assert exchange.to_server == (
         b"GET /v1/items/A%20b?q=/.. HTTP/1.1\r\nHost: api.test\r\nAccept: a/b\r\nAccept-Encoding: identity\r\n"
         b"Authorization: Bearer " + CREDENTIAL + b"\r\nConnection: close\r\n\r\n"
     )
@@ -102,8 +102,8 @@ def test_an_upstream_is_not_called_outside_its_methods_and_paths():
     lines += ["DELETE /api/items/1", "get /api/items/1", "GET /api", "GET /api/itemsx", "GET /api//b.test/items/1"]
     lines += ["POST /api/items/1?a&%5Fmethod=DELETE", "GET /other/items/1", "GET /api@b.test/items/1"]
     for line in lines:
-        talk = converse(request(line))
-        assert (talk.looked_up, [one.outcome for one in talk.contacts]) == ([], ["refused"]), line
+        exchange = run_exchange(request(line))
+        assert (exchange.looked_up, [one.outcome for one in exchange.contacts]) == ([], ["refused"]), line
 
 
 @pytest.mark.parametrize(
@@ -119,9 +119,9 @@ def test_an_upstream_is_not_called_outside_its_methods_and_paths():
     ids=["plain", "interim and trailer", "chunks", "compressed", "cut short", "malformed"],
 )
 def test_an_echo_of_the_credential_does_not_come_back(reply):
-    talk = converse(request("GET /api/items/1"), reply.replace(b"$", CREDENTIAL), piece_bytes=5)
-    assert talk.to_guest.startswith(b"HTTP/1.1 ")
-    assert b"sk-live" not in talk.to_guest + repr(talk.contacts).encode()
+    exchange = run_exchange(request("GET /api/items/1"), reply.replace(b"$", CREDENTIAL), piece_bytes=5)
+    assert exchange.to_guest.startswith(b"HTTP/1.1 ")
+    assert b"sk-live" not in exchange.to_guest + repr(exchange.contacts).encode()
 
 
 @pytest.mark.parametrize(
@@ -134,9 +134,9 @@ def test_an_echo_of_the_credential_does_not_come_back(reply):
     ],
 )
 def test_a_redirect_is_left_to_the_client(location, shown):
-    talk = converse(request("GET /api/items/1"), f"HTTP/1.1 302 Found\r\nLocation: {location}\r\n\r\n".encode())
-    assert talk.looked_up == ["api.test"]
-    assert f"\r\nLocation: {shown}\r\n".encode() in talk.to_guest
+    exchange = run_exchange(request("GET /api/items/1"), f"HTTP/1.1 302 Found\r\nLocation: {location}\r\n\r\n".encode())
+    assert exchange.looked_up == ["api.test"]
+    assert f"\r\nLocation: {shown}\r\n".encode() in exchange.to_guest
 
 
 def test_a_flood_of_refusals_is_summed_and_hides_nothing_that_was_reached():

@@ -29,12 +29,12 @@ _COMPARED = ("text/plain", "text/html", "text/markdown", "text/latex", "applicat
 
 
 def cells_of(path):
-    """A file of the corpus is cut into cells at each `# %%`."""
+    """Cut a file of the corpus into cells at each `# %%`."""
     return [cell.strip("\n") for cell in re.split(r"^# %%.*\n", path.read_text(), flags=re.MULTILINE)[1:]]
 
 
 def plain_environment(home, more=None):
-    """What a sandbox's variables are documented to be, less those that are firecell's own."""
+    """Return the variables that a sandbox is documented to have, less firecell's own."""
     capped = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS") if len(os.sched_getaffinity(0)) > 8 else ()
     return {
         "HOME": str(home),
@@ -49,7 +49,7 @@ def plain_environment(home, more=None):
 
 
 def run_plainly(cells, home, env=None, timeout=100):
-    """Return an outcome for each cell, once the kernel has exited."""
+    """Run cells in a stock kernel, and return an outcome for each once the kernel has exited."""
     statuses = []
     notebook = new_notebook(cells=[new_code_cell(code) for code in cells])
     manager = KernelManager(kernel_name="python3", transport="ipc", ip=f"{home.parent}/k", shutdown_wait_time=60)
@@ -90,9 +90,9 @@ def differences(plain, ours):
 
 def _outcome(error, stdout, stderr, bundles, home):
     return {
-        "error": error and [_calm(part, home) for part in error],
-        "stdout": _calm(stdout, home),
-        "stderr": _calm(stderr, home),
+        "error": error and [_normalize(part, home) for part in error],
+        "stdout": _normalize(stdout, home),
+        "stderr": _normalize(stderr, home),
         "displays": [_shown(bundle, home) for bundle in bundles],
     }
 
@@ -102,13 +102,13 @@ def _shown(bundle, home):
         return {"plotly": spec["data"]}
     if _WIDGET in bundle:
         return {"widget": bundle["text/plain"].partition("(")[0]}
-    shown = {name: _calm(str(bundle[name]), home) for name in _COMPARED if name in bundle}
+    shown = {name: _normalize(str(bundle[name]), home) for name in _COMPARED if name in bundle}
     for name in shown.keys() & {"image/png", "image/jpeg"}:
         shown[name] = hashlib.sha256(base64.b64decode(bundle[name])).hexdigest()[:12]
     return shown | ({"svg": True} if "image/svg+xml" in bundle else {})
 
 
-def _calm(text, home):
+def _normalize(text, home):
     for pattern, replacement in _NOISE:
         text = pattern.sub(replacement, text)
     # A line that was rewritten counts in its last state.
@@ -116,7 +116,7 @@ def _calm(text, home):
 
 
 def files_in(folder):
-    """Leave out what the kernel and its libraries keep for themselves."""
+    """Return a folder's files, but for those that the kernel and its libraries keep for themselves."""
     own = {".ipython", ".config", ".local", "__pycache__"}
     found = {}
     for path in folder.rglob("*"):

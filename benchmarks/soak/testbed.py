@@ -19,7 +19,7 @@ from firecell_guest._system import guest_setup, linux
 
 PORT = 8888
 POOL = 2
-PATIENCE_S = 180
+TIMEOUT_S = 180
 
 _DISK_MB = 128
 
@@ -35,15 +35,15 @@ def enter_namespaces():
 
 
 def wait_for(condition, what):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {PATIENCE_S} s for {what}")
+            raise TimeoutError(f"waited {TIMEOUT_S} s for {what}")
         time.sleep(0.01)
     return value
 
 
-class Ground:
+class Testbed:
     def __init__(self, folder):
         self.disk = folder / "disk"
         self.data_dir = self.disk / "data"
@@ -78,29 +78,29 @@ class Ground:
         if self.gateway:
             self.note_runs()
             self.gateway.send_signal(how)
-            self.gateway.wait(PATIENCE_S)
+            self.gateway.wait(TIMEOUT_S)
             self.gateway.stdout.close()
 
     def note_runs(self):
         self.run_names.update(path.name for path in self.data_dir.glob("run/*"))
 
     def reap_orphans(self):
-        """As any PID 1 must."""
+        """Reap orphaned processes, as PID 1 must."""
         for child in psutil.Process().children():
             if child.pid != self.gateway.pid:
                 os.waitpid(child.pid, os.WNOHANG)
 
-    def door_of(self, sandbox_id):
-        """None while it is paused. During a rollback it has two."""
+    def agent_socket_of(self, sandbox_id):
+        """Return the path of the sandbox's agent socket, or None while it is paused. A rollback has two."""
         with contextlib.suppress(FileNotFoundError):
             return next(self.data_dir.glob(f"run/*/doors/{sandbox_id}-*"), None)
         return None
 
     def agent_of(self, sandbox_id):
-        if door := self.door_of(sandbox_id):
-            with contextlib.suppress(OSError, psutil.NoSuchProcess), dial(door) as connection:
+        if agent_socket := self.agent_socket_of(sandbox_id):
+            with contextlib.suppress(OSError, psutil.NoSuchProcess), dial(agent_socket) as connection:
                 pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                # Until its agent listens, a door is the gateway's.
+                # Until its agent listens, the socket is the gateway's.
                 if pid and _depth(pid) == 3:
                     return psutil.Process(pid)
         return None
@@ -114,7 +114,7 @@ class Ground:
 
     @contextlib.contextmanager
     def filling(self):
-        """Gives a function that takes all the room that the disk has."""
+        """Yield a function that fills the disk."""
         with (path := self.disk / "filler").open("wb", buffering=0) as filler:
 
             def fill():
@@ -133,7 +133,7 @@ class Ground:
 
 @contextlib.contextmanager
 def short_address(path):
-    """A socket's address has room for 107 bytes."""
+    """Yield a short path to a socket, whose address has room for only 107 bytes."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -142,14 +142,14 @@ def short_address(path):
 
 
 @contextlib.contextmanager
-def dial(door):
+def dial(agent_socket):
     with socket.socket(socket.AF_UNIX) as connection:
-        with short_address(door) as address:
+        with short_address(agent_socket) as address:
             connection.connect(address)
         yield connection
 
 
 def _depth(pid):
-    """How many PID namespaces it is in, counted from the soak's."""
+    """Count the PID namespaces that a process is in, from the soak's."""
     status = Path(f"/proc/{pid}/status").read_text()
     return len(status.partition("NSpid:")[2].partition("\n")[0].split())

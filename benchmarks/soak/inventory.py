@@ -16,7 +16,7 @@ _NAMES = re.compile(r"[0-9a-f]{8,}|\d+")
 
 
 def count(data_dir, run_names, processes):
-    """By kind, with names and numbers left out, so that a new template counts as the old one did."""
+    """Count resources by kind. Names and numbers are left out, so that a new template counts as the old one did."""
     found = Counter()
     for process in processes:
         with contextlib.suppress(OSError, psutil.NoSuchProcess):
@@ -48,7 +48,7 @@ def _rows(store):
 
 
 def _cgroups(run_names):
-    """Version 1 has a tree for each controller. The groups are below this process's own, or in version 2 above it."""
+    """Yield the runs' cgroups: below this process's own in each tree of version 1, or above it in version 2."""
     top = Path("/sys/fs/cgroup")
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextlib.contextmanager
 def serving(answer):
-    """`answer` is given the headers and the body of each POST, and returns a status and a body. Yields the URL."""
+    """Yield the URL of a server. `answer` takes each POST's headers and body, and returns a status and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -32,7 +32,7 @@ def serving(answer):
 
 
 class ObedientHook:
-    """It does what the code says, such as `before:deny` or `after:hold`, and otherwise allows."""
+    """A hook that does what the code says, such as `before:deny` or `after:hold`, and otherwise allows."""
 
     def __init__(self):
         self.questions = []

@@ -14,17 +14,17 @@ with open("ran", "a") as file:
     file.write("{number} ")
 seen = [*globals().get("seen", []), {number}]
 for line in range({lines}):
-    print("{life}.{number}", line, "x" * {width}, flush=True)
+    print("{session}.{number}", line, "x" * {width}, flush=True)
     time.sleep({rest_s})
 state = [list(map(int, open("ran").read().split())), seen]
 {last}"""
 
 
 class Fault(Struct):
-    """`life` is the number of the one that was aimed at, if any."""
+    """An injected fault. `session` is the number of the one that was aimed at, if any."""
 
     kind: str
-    life: int | None = None
+    session: int | None = None
     began: float = field(default_factory=time.monotonic)
     ended: float = math.inf
 
@@ -40,7 +40,7 @@ class Refusal(Struct):
 
 
 class Answer(Struct):
-    """`value` is the cell's `state`: the cells that have left their mark in its file, and in its variable."""
+    """A cell's result. `value` lists the cells that have left their mark in the file, and in the variable."""
 
     id: str
     status: str
@@ -55,9 +55,9 @@ class Answer(Struct):
 
 
 class Cell(Struct, kw_only=True):
-    """`answers` has the first, and those to asking again. `streamed` is stdout as it came, over all connections."""
+    """A cell, with the answers to its request and to repeats. `streamed` is stdout, over all connections."""
 
-    life: int
+    session: int
     number: int
     lines: int
     width: int
@@ -73,15 +73,15 @@ class Cell(Struct, kw_only=True):
     is_record_cut: bool = False
 
     def code(self):
-        fields = {name: getattr(self, name) for name in ("life", "number", "lines", "width", "rest_s")}
+        fields = {name: getattr(self, name) for name in ("session", "number", "lines", "width", "rest_s")}
         return _CODE.format(last="raise ValueError(state)" if self.raises else "state", **fields)
 
     def true_text(self):
-        return "".join(f"{self.life}.{self.number} {line} {'x' * self.width}\n" for line in range(self.lines))
+        return "".join(f"{self.session}.{self.number} {line} {'x' * self.width}\n" for line in range(self.lines))
 
 
-class Life(Struct):
-    """One sandbox. `ran` is its file of marks at the end, and `audited` has the ids of its cells in the trail."""
+class Session(Struct):
+    """One client's sandbox. `ran` is its file of marks at the end, and `audited` its cells' ids in the trail."""
 
     number: int
     id: str | None = None
