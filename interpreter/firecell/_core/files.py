@@ -72,10 +72,7 @@ _MORE_TYPES = {
 }
 _MAX_PATH_BYTES_IN_A_REPLY = 10**6
 _MAX_COMMAND_CHARS = 2001
-_READING = ("read", "list", "list_more", "stat")
-# An agent hangs up on a service that it lacks.
-_LATER_SERVICES = ("list_more", "stat", "write_with_metadata")
-_TOO_OLD = ". One that an older firecell started knows no depth, details or metadata"
+_READING = ("read", "list", "stat")
 _ONLY_CODE_CHANGES = f"under the operator's hooks, only code can change {CACHE}, which holds packages and settings"
 _UMASK = 0o022
 _END_OF_9999_S = 253_402_300_799
@@ -172,9 +169,9 @@ class Files:
         `size` lets a hopeless one be refused early. `mode` is that of its source, for a file that is new.
         """
         mode = None if mode is None else mode_of_copy(mode) & ~_UMASK
-        service = "write_with_metadata" if (metadata := checked_metadata(metadata)) else "write"
+        metadata = checked_metadata(metadata)
         with self._overseer.noting("upload", path=(path := relative_path(path))) as noted:
-            await self._send(service, path, _counted(chunks, noted), size, metadata=metadata, mode=mode)
+            await self._send("write", path, _counted(chunks, noted), size, metadata=metadata, mode=mode)
 
     async def unpack(self, folder: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Add the files of a tar archive to a folder."""
@@ -197,9 +194,8 @@ class Files:
     async def list(self, folder: str, query: ListQuery) -> Listing:
         folder = relative_folder(folder)
         after = query.after and below(absolute(folder), absolute(relative_folder(query.after)))
-        service = "list_more" if query.depth or query.details else "list"
         options = {"recursive": query.recursive, "depth": query.depth, "details": query.details}
-        page = await self._ask(service, folder, _Page, after=_to_wire(after), **options)
+        page = await self._ask("list", folder, _Page, after=_to_wire(after), **options)
         if sum(len(entry.path) for entry in page.entries) > _MAX_PATH_BYTES_IN_A_REPLY:
             raise SandboxFailed("the sandbox sent a listing that is past the limits")
         entries = [_describe(folder, entry) for entry in page.entries]
@@ -265,7 +261,7 @@ class Files:
     async def _transfer(self, service: str, path: str, **arguments: object) -> AsyncIterator[tuple[FrameStream, Reply]]:
         arguments |= {"path": self._wire(path, is_change := service not in _READING), "spares_cache": self._has_hooks}
         async with self._access(is_change) as machine:
-            async with _agent_step(_TOO_OLD if service in _LATER_SERVICES else ""):
+            async with _agent_step():
                 stream, reply = await open_stream(machine, service, **arguments)
             try:
                 self._check(reply, service, path)
@@ -334,9 +330,9 @@ async def _receive(stream: FrameStream, path: str, size: int) -> AsyncIterator[b
 
 
 @contextlib.asynccontextmanager
-async def _agent_step(hint: str = "") -> AsyncIterator[None]:
+async def _agent_step() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(ANSWER_S):
             yield
     except (OSError, WireError) as error:
-        raise SandboxFailed(f"the sandbox broke off a file transfer: {error!r}{hint}") from None
+        raise SandboxFailed(f"the sandbox broke off a file transfer: {error!r}") from None
