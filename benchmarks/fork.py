@@ -21,8 +21,8 @@ from rows.bench import SETTLE_S, Bench, is_set_up, timed
 from rows.servers import TOKEN, Client, expect
 
 from firecell import Sandbox
-from firecell._backends import BACKEND_NAMES
-from firecell._data_dir import data_dir
+from firecell._backends.registry import BACKEND_NAMES
+from firecell._util.data_dir import data_dir
 
 TARGET_RATIO = 5
 LOAD = "import pandas as pd\nsales = pd.read_csv('sales.csv', parse_dates=['day'])"

@@ -8,11 +8,11 @@ import collections
 import functools
 
 from firecell import Sandbox
-from firecell._backends import door
+from firecell._agent import streams as door
+from firecell._agent.relay import Relay
 from firecell._backends.firecracker import snapshots, vm, working_set
-from firecell._core.kernel import Kernel
-from firecell._core.relay import Relay
-from firecell._data_dir import data_dir
+from firecell._kernels.kernel import Kernel
+from firecell._util.data_dir import data_dir
 
 TABLE = "import pandas as pd\npd.DataFrame({'region': ['North', 'South'], 'sales': [3.5, 4.25]})"
 CHART = "import matplotlib.pyplot as plt\nplt.plot([1, 2, 3], [3.5, 4.25, 2.0])\nplt.title('Sales')\nplt.show()"

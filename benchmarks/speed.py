@@ -17,8 +17,8 @@ from pathlib import Path
 from rows import report, starting, traffic
 from rows.bench import Bench, is_set_up
 
-from firecell._backends import BACKEND_NAMES
-from firecell._data_dir import data_dir
+from firecell._backends.registry import BACKEND_NAMES
+from firecell._util.data_dir import data_dir
 
 ROWS = {row.name: row for module in (starting, traffic) for row in module.ROWS}
 

@@ -21,7 +21,7 @@ from cases import LIBRARIES
 from IPython.core.pylabtools import print_figure
 
 from firecell import Chart
-from firecell._core.results import Bundle
+from firecell._kernels.results import MimeBundle
 from firecell_guest._kernel.session import pack
 from firecell_guest._results.charts import read_figure, watch_plotting
 from firecell_guest._wire import CHART_MIME
@@ -60,7 +60,7 @@ def cpu_ms(code, is_matplotlib, reads):
     else:
         shown = eval(code, namespace)._repr_mimebundle_()
         bundle = shown[0] if isinstance(shown, tuple) else shown
-    for name, value in msgspec.json.decode(pack({"data": bundle}), type=dict[str, Bundle])["data"].items():
+    for name, value in msgspec.json.decode(pack({"data": bundle}), type=dict[str, MimeBundle])["data"].items():
         msgspec.json.decode(value, type=Chart if name == CHART_MIME else object)
     return (time.process_time() - started) * 1000
 

@@ -7,7 +7,7 @@ import select
 import socket
 import stat
 
-from firecell._backends.pidfds import open_process
+from firecell._backends.supervision.pidfds import open_process
 from firecell_guest._wire.frames import Decoder, encode
 from soak.testbed import dial, short_address
 

@@ -10,11 +10,11 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from firecell._core.callers import DEFAULT_TENANT, OPERATOR
-from firecell._core.manager import Manager
+from firecell._manager.manager import Manager
 from firecell._models.audit import AuditEntry
-from firecell_gateway._jupyter.kernels import Kernels
-from firecell_gateway._reporting import Report
+from firecell._models.callers import DEFAULT_TENANT, OPERATOR
+from firecell_gateway._jupyter.kernels import KernelRegistry
+from firecell_gateway._web.reporting import RequestReport
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -23,7 +23,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 600)
 
 
 class Metrics:
-    def __init__(self, manager: Manager, kernels: Kernels) -> None:
+    def __init__(self, manager: Manager, kernels: KernelRegistry) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._registry.register(_Holdings(manager, kernels))
@@ -37,12 +37,12 @@ class Metrics:
         self._cpu = self._counter("execution_cpu_seconds", "The CPU time of executions.", "tenant")
         self._connections = self._counter("network_connections", "Through the host's proxy.", "tenant", "outcome")
         self._bytes = self._counter("network_bytes", "Through the host's proxy.", "tenant", "direction")
-        manager.oversight.trail.on_put = self._note_entry
+        manager.audit.trail.on_put = self._note_entry
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def note_request(self, report: Report) -> None:
+    def note_request(self, report: RequestReport) -> None:
         self._requests.labels(report.method, report.route, report.status).inc()
         self._request_seconds.labels(report.method, report.route).observe(report.seconds)
         if report.tenant:
@@ -76,7 +76,7 @@ class Metrics:
 class _Holdings(Collector):
     """They are read at each scrape, so that they are right after a restart too."""
 
-    def __init__(self, manager: Manager, kernels: Kernels) -> None:
+    def __init__(self, manager: Manager, kernels: KernelRegistry) -> None:
         self._manager = manager
         self._kernels = kernels
 
@@ -86,7 +86,7 @@ class _Holdings(Collector):
         tenants = sorted({DEFAULT_TENANT, *quotas.tenants, *manager.quotas.held})
         states = {(tenant, state): 0 for tenant in tenants for state in ("idle", "busy", "paused")}
         for one in manager.all():
-            states[one.facts().tenant, "paused" if one.is_paused else "busy" if one.is_busy else "idle"] += 1
+            states[one.stored().tenant, "paused" if one.is_paused else "busy" if one.is_busy else "idle"] += 1
         held = {(tenant, name): manager.quotas.held[tenant][name] for tenant in tenants for name in _HELD}
         allowed = {
             (tenant, name): most
@@ -99,7 +99,7 @@ class _Holdings(Collector):
         yield _gauge("quota_limit", "A tenant's quota, where it has one.", ["tenant", "quota"], allowed)
         yield _gauge("pool_ready", "Sandboxes that are ready and unclaimed.", [], {(): len(manager.pool)})
         yield _gauge("jupyter_connections", "Open WebSockets to kernels.", [], {(): self._kernels.connections})
-        waiting = len(manager.oversight.approvals.all(OPERATOR, None))
+        waiting = len(manager.audit.approvals.all(OPERATOR, None))
         yield _gauge("approvals_waiting", "Code or output that a hook holds for a person.", [], {(): waiting})
         about = {(version("firecell"), manager.backend.name): 1}
         yield _gauge("info", "Always 1.", ["version", "backend"], about)

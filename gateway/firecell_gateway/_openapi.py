@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from firecell._models.problems import Problem
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import NDJSON, Route
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import NDJSON, Route
 
 _PARAMETERS = {
     "id": "The sandbox's id.",

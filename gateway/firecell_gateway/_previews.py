@@ -7,19 +7,19 @@ from typing import Any
 from tornado.iostream import IOStream, StreamClosedError
 from tornado.web import Application
 
-from firecell._core.callers import Caller
-from firecell._core.manager import Manager
-from firecell._network.ends import End
-from firecell._ports.entrance import LINK_PATH, PREVIEW_HOST, Admission, Head
-from firecell._ports.fields import Fields
-from firecell._ports.passing import pass_on, phrase_of
-from firecell_gateway._access import Access, Audience
-from firecell_gateway._handler import Call, Handler, Route
+from firecell._http.streams import ByteStream
+from firecell._ingress.access import LINK_PATH, PREVIEW_HOST, PortGrant, RequestHead
+from firecell._ingress.headers import Fields
+from firecell._ingress.proxy import phrase_of, proxy_request
+from firecell._manager.manager import Manager
+from firecell._models.callers import Caller
+from firecell_gateway._web.access import AccessControl, Audience
+from firecell_gateway._web.handler import Call, Handler, Route
 
 _PIECE_BYTES = 2**16
 
 
-def add_previews(application: Application, manager: Manager, access: Access) -> None:
+def add_previews(application: Application, manager: Manager, access: AccessControl) -> None:
     """They come before the application's own routes, so a port's host name serves nothing else."""
 
     def rule(pattern: str, name: str, handler: type[Handler]) -> Any:
@@ -33,21 +33,23 @@ def add_previews(application: Application, manager: Manager, access: Access) -> 
     application.add_handlers(".*", [rule(f"{LINK_PATH}/.*", f"{LINK_PATH}/{{link}}/{{path}}", _ByLinkInPath)])
 
 
-def head_of(handler: Handler) -> Head:
+def head_of(handler: Handler) -> RequestHead:
     request = handler.request
-    return Head(str(request.method), str(request.uri), list(request.headers.get_all()), request.protocol == "https")
+    return RequestHead(
+        str(request.method), str(request.uri), list(request.headers.get_all()), request.protocol == "https"
+    )
 
 
-async def visit(call: Call, head: Head, admission: Admission) -> None:
+async def serve_port(call: Call, head: RequestHead, admission: PortGrant) -> None:
     sandbox = call.view.sandbox(admission.sandbox_id)
     sandbox.note_activity()
-    await pass_on(sandbox, head, admission, _Client(call))
+    await proxy_request(sandbox, head, admission, _Client(call))
 
 
 class _ByHost(Handler):
     _protocol = "port"
-    head_as_sent: Head
-    admission: Admission
+    head_as_sent: RequestHead
+    admission: PortGrant
 
     def _authenticate(self) -> Caller:
         self.head_as_sent = head_of(self)
@@ -55,18 +57,18 @@ class _ByHost(Handler):
         self.path_kwargs = {"id": self.admission.sandbox_id}
         return self.admission.caller
 
-    def _admit(self, head: Head) -> Admission:
-        return self.entrance.by_host(head)
+    def _admit(self, head: RequestHead) -> PortGrant:
+        return self.ingress.by_host(head)
 
 
 class _ByLinkInPath(_ByHost):
-    def _admit(self, head: Head) -> Admission:
-        return self.entrance.by_link_in_path(head)
+    def _admit(self, head: RequestHead) -> PortGrant:
+        return self.ingress.by_link_in_path(head)
 
 
 async def _serve(call: Call) -> None:
     assert isinstance(call.response, _ByHost)
-    await visit(call, call.response.head_as_sent, call.response.admission)
+    await serve_port(call, call.response.head_as_sent, call.response.admission)
 
 
 class _Client:
@@ -84,7 +86,7 @@ class _Client:
     async def send(self, data: bytes) -> None:
         await self._response.send(data)
 
-    async def switch(self, fields: Fields) -> End:
+    async def switch(self, fields: Fields) -> ByteStream:
         self._set_head(101, fields)
         return _Detached(self._response.switch_protocols())
 

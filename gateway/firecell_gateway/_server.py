@@ -14,36 +14,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 from tornado.web import Application
 
-from firecell._backends import open_backend
+from firecell._backends.registry import open_backend
 from firecell._config import Config
-from firecell._core.manager import Manager
 from firecell._errors import FirecellError
-from firecell._stalls import discount_stalls
-from firecell._store.operators_token import operators_token
+from firecell._manager.manager import Manager
+from firecell._store.keyring import operator_token
 from firecell._store.recovery import OnStop
+from firecell._util.clock import discount_stalls
 from firecell_gateway import _v1
-from firecell_gateway._access import Access, Audience
+from firecell_gateway._application import Health
+from firecell_gateway._components import Components
 from firecell_gateway._e2b import api as e2b
-from firecell_gateway._handler import Call, Handler, Route
 from firecell_gateway._jupyter.access import JupyterHandler
-from firecell_gateway._jupyter.channels import CHANNELS, Channels
-from firecell_gateway._jupyter.kernels import Kernels
-from firecell_gateway._jupyter.routes import Api
+from firecell_gateway._jupyter.channels import CHANNELS, ChannelsSocket
+from firecell_gateway._jupyter.kernels import KernelRegistry
+from firecell_gateway._jupyter.routes import KernelRoutes
 from firecell_gateway._metrics import CONTENT_TYPE, Metrics
 from firecell_gateway._openapi import openapi_document
 from firecell_gateway._previews import add_previews
-from firecell_gateway._site import Site
 from firecell_gateway._tls import server_context
 from firecell_gateway._v1.command_socket import SOCKET, CommandSocket
+from firecell_gateway._web.access import AccessControl, Audience
+from firecell_gateway._web.handler import Call, Handler, Route
 
 DEFAULT_TTL_S = 3600.0
 IDLE_CONNECTION_S = 300.0
-_ONE_MACHINE = Site()
+_ONE_MACHINE = Components()
 _LAST_REPLIES_S = 0.1
 _BODY_CHUNK_BYTES = 2**18
 
@@ -51,7 +51,7 @@ _log = logging.getLogger("firecell")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     host: str
     port: int
     backend: str
@@ -65,15 +65,7 @@ class Settings:
     config: Config
 
 
-class Health(msgspec.Struct):
-    """`status` is ok, or with 503 disk-full or store-behind. `pool` counts the sandboxes that are ready."""
-
-    status: str
-    backend: str
-    pool: int
-
-
-def _own_routes(manager: Manager, metrics: Metrics, site: Site) -> list[Route]:
+def _own_routes(manager: Manager, metrics: Metrics, site: Components) -> list[Route]:
     async def health(call: Call) -> Health:
         if trouble := manager.journal.trouble():
             call.response.set_status(503)
@@ -95,7 +87,7 @@ def _own_routes(manager: Manager, metrics: Metrics, site: Site) -> list[Route]:
     return routes
 
 
-def _application(manager: Manager, kernels: Kernels, access: Access, site: Site) -> Application:
+def _application(manager: Manager, kernels: KernelRegistry, access: AccessControl, site: Components) -> Application:
     def rules(handler: type[Handler], routes: list[Route], the_rest: str) -> list[Any]:
         by_pattern: dict[str, dict[str, Route]] = {}
         for route in routes:
@@ -109,9 +101,9 @@ def _application(manager: Manager, kernels: Kernels, access: Access, site: Site)
     metrics = Metrics(manager, kernels)
     application = Application(
         [
-            (_pattern(CHANNELS), Channels, {"kernels": kernels, "manager": manager, "access": access}),
+            (_pattern(CHANNELS), ChannelsSocket, {"kernels": kernels, "manager": manager, "access": access}),
             (_pattern(SOCKET), CommandSocket, {"manager": manager, "access": access}),
-            *rules(JupyterHandler, Api(kernels).routes(), "/(?:api|kernelspecs)/.*"),
+            *rules(JupyterHandler, KernelRoutes(kernels).routes(), "/(?:api|kernelspecs)/.*"),
             *(rule for group in e2b.groups(manager.config) for rule in rules(*group)),
             *rules(Handler, _own_routes(manager, metrics, site), ".*"),
         ],
@@ -133,14 +125,14 @@ def _parameter_pattern(parameter: re.Match[str]) -> str:
     return "(?:/|$)(?P<path>.*)" if parameter[1] == "path" else f"/(?P<{parameter[1]}>[^/]+)"
 
 
-def serve_cluster(settings: Settings, ray_address: str) -> None:
+def serve_cluster(settings: ServerSettings, ray_address: str) -> None:
     """Be one of a cluster's gateways. Only this imports Ray."""
-    from firecell_gateway._cluster.joining import join
+    from firecell_gateway._cluster.connect import join
 
     join(settings, ray_address)
 
 
-def listen(settings: Settings) -> tuple[list[socket.socket], ssl.SSLContext | None, str]:
+def listen(settings: ServerSettings) -> tuple[list[socket.socket], ssl.SSLContext | None, str]:
     """With the gateway's URL."""
     tls = server_context(settings.config.tls) if settings.config.tls else None
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -153,7 +145,7 @@ def listen(settings: Settings) -> tuple[list[socket.socket], ssl.SSLContext | No
 
 
 async def serve(
-    settings: Settings, site: Site = _ONE_MACHINE, before_exit: Callable[[], object] = lambda: None
+    settings: ServerSettings, site: Components = _ONE_MACHINE, before_exit: Callable[[], object] = lambda: None
 ) -> None:
     """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored. If sandboxes are left, the process ends here."""
     discount_stalls(asyncio.get_running_loop())
@@ -161,9 +153,9 @@ async def serve(
     site.watch_for_stop(stop := asyncio.Event())
     async with site.open_store(settings.data_dir, url) as store:
         contents = store.contents()
-        token = operators_token(store.snapshots.with_name("token"), settings.token, bool(contents.sandboxes))
+        token = operator_token(store.snapshots.with_name("token"), settings.token, bool(contents.sandboxes))
         backend = await open_backend(settings.backend, settings.data_dir, settings.config.limits.require_hard)
-        keeper = site.keeper(store, backend, settings.snapshot_quota_mb)
+        keeper = site.journal(store, backend, settings.snapshot_quota_mb)
         manager = site.manager(
             backend,
             settings.pool_size,
@@ -174,17 +166,17 @@ async def serve(
             keeper,
             settings.config,
         )
-        tenure = site.tenure(store, keeper, manager)
+        tenure = site.lifespan(store, keeper, manager)
         try:
             access = site.access(site.keyring(store.database, token, manager.is_live), settings.config)
-            await tenure.begin(contents)
+            await tenure.recover(contents)
         except BaseException:
             await manager.stop_starting()
             await backend.close()
             raise
-        kernels = Kernels(manager, settings.cull_idle_s, settings.trusts_output)
+        kernels = KernelRegistry(manager, settings.cull_idle_s, settings.trusts_output)
         sweeper = asyncio.create_task(kernels.sweep_for_ever())
-        entrance = site.entrance(_application(manager, kernels, access, site), kernels)
+        entrance = site.delegate(_application(manager, kernels, access, site), kernels)
         server = HTTPServer(
             entrance, ssl_options=tls, idle_connection_timeout=IDLE_CONNECTION_S, chunk_size=_BODY_CHUNK_BYTES
         )
@@ -199,7 +191,7 @@ async def serve(
         finally:
             server.stop()
             sweeper.cancel()
-            leaves_some = await tenure.end(settings.on_stop)
+            leaves_some = await tenure.shut_down(settings.on_stop)
             # The cells that were running have just ended, and their clients are owed the reason.
             await asyncio.sleep(_LAST_REPLIES_S)
             await server.close_all_connections()
@@ -220,7 +212,7 @@ def _url(scheme: str, host: str, port: int) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _announce(settings: Settings, manager: Manager, url: str, token: str) -> None:
+def _announce(settings: ServerSettings, manager: Manager, url: str, token: str) -> None:
     reason = "the strongest that is ready" if settings.backend == "auto" else "as asked"
     soft = f"; soft limits: {', '.join(manager.backend.soft_limits)}" if manager.backend.soft_limits else ""
     try:

@@ -3,11 +3,11 @@
 import ssl
 from typing import NoReturn
 
-from firecell._config.tls import TlsSection
+from firecell._config.gateway import TlsConfig
 from firecell._errors import InvalidRequest
 
 
-def server_context(tls: TlsSection) -> ssl.SSLContext:
+def server_context(tls: TlsConfig) -> ssl.SSLContext:
     key = tls.key or tls.certificate
 
     def refuse_to_prompt() -> NoReturn:

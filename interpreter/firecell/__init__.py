@@ -41,6 +41,7 @@ from firecell._errors import (
 )
 from firecell._models.audit import Actor, Approval, ApprovalInfo, AuditEntry, Decision
 from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series, Tick
+from firecell._models.checkpoints import Checkpoint
 from firecell._models.commands import (
     CommandEvent,
     CommandInfo,
@@ -73,10 +74,8 @@ from firecell._models.network import Contact, Network
 from firecell._models.nodes import Drained, Node
 from firecell._models.packages import Installation
 from firecell._models.ports import Link, NewLink
-from firecell._models.sandboxes import Abilities, Limits, SandboxInfo
-from firecell._models.state import Checkpoint
+from firecell._models.sandboxes import Abilities, Limits, SandboxInfo, UsageSample
 from firecell._models.tables import Column, Table
-from firecell._models.usage import UsageSample
 from firecell._models.variables import Variable
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.commands import AsyncCommand, Command

@@ -14,14 +14,13 @@ import psutil
 import pytest
 
 from firecell import DiskFull, Limits, Sandbox, SandboxFailed
-from firecell._backends import guest
-from firecell._backends.base import Shape
-from firecell._backends.door import open_stream
-from firecell._backends.firecracker import host
+from firecell._agent.streams import open_stream
+from firecell._backends import guest, host
 from firecell._backends.gvisor import cgroups
 from firecell._backends.gvisor.backend import GvisorBackend
-from firecell._backends.gvisor.jail import Jail
+from firecell._backends.gvisor.jail import RunscJail
 from firecell._images import gvisor
+from firecell._models.machines import MachineSpec
 from support import (
     IMAGE_DATA_DIR,
     WHY_NO_GVISOR,
@@ -39,7 +38,7 @@ pytestmark = [
     pytest.mark.skipif(bool(WHY_NO_GVISOR), reason=f"gVisor cannot run here: {WHY_NO_GVISOR}"),
 ]
 
-SHAPE = Shape.of(Limits())
+SHAPE = MachineSpec.of(Limits())
 BUSY = """
 import os, socket, subprocess, threading, time
 def count():
@@ -248,7 +247,7 @@ def test_a_save_closes_open_streams_and_a_damaged_snapshot_is_refused_with_the_r
 
 
 def test_a_full_disk_fails_the_save_and_leaves_the_sandbox_running(own_data_dir, monkeypatch):
-    run_inside = Jail._run_inside
+    run_inside = RunscJail._run_inside
 
     async def on_a_small_disk(jail, command):
         (saved,) = jail.root.glob("saved-*")
@@ -260,7 +259,7 @@ def test_a_full_disk_fails_the_save_and_leaves_the_sandbox_running(own_data_dir,
         machine = await opened.start(SHAPE, "full")
         (folder := own_data_dir / "saved").mkdir()
         with monkeypatch.context() as patch:
-            patch.setattr(Jail, "_run_inside", on_a_small_disk)
+            patch.setattr(RunscJail, "_run_inside", on_a_small_disk)
             with pytest.raises(DiskFull):
                 await opened.save(machine, folder)
         assert (await ping(machine), list(machine.jail.root.glob("saved-*"))) == (True, [])

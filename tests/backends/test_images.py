@@ -16,13 +16,15 @@ from packaging.requirements import Requirement
 
 import firecell
 from firecell import BackendUnavailable, InvalidRequest, Limits
-from firecell._backends import leftovers
-from firecell._backends.base import Shape
-from firecell._backends.firecracker import host, release, saving, snapshots
+from firecell._backends import host
+from firecell._backends.firecracker import release, saving, snapshots
 from firecell._backends.firecracker.hardware import Hardware
-from firecell._backends.warden import make_run_dir
+from firecell._backends.supervision import orphans as leftovers
+from firecell._backends.supervision.supervisor import make_run_dir
 from firecell._cli.main import main
-from firecell._images import choice, gvisor, recipe, store
+from firecell._images import auto_backend as choice
+from firecell._images import gvisor, recipe, store
+from firecell._models.machines import MachineSpec
 from support import REPOSITORY
 from support import firecell as run_firecell
 
@@ -49,7 +51,7 @@ def image_folder(data_dir):
 
 @pytest.fixture
 def as_root(monkeypatch):
-    monkeypatch.setattr("firecell._backends.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
+    monkeypatch.setattr("firecell._backends.registry.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
 
 
 def program_of(version):
@@ -57,7 +59,7 @@ def program_of(version):
 
 
 def test_an_image_of_format_1_opens_and_can_be_listed_and_removed(data_dir, image_folder):
-    manifest = store.Images(data_dir).find().manifest
+    manifest = store.ImageStore(data_dir).find().manifest
     assert manifest.built_at == datetime.datetime(2026, 12, 25, 10, tzinfo=datetime.UTC)
     (data_dir / "snapshots/key").mkdir(parents=True)
     listed = run_firecell("image", "list", cwd=data_dir).stdout
@@ -81,12 +83,12 @@ def test_an_image_that_cannot_be_used_is_named_with_the_remedy(data_dir, image_f
     if content:
         (image_folder / file).write_text(content)
     with pytest.raises(BackendUnavailable, match=message):
-        store.Images(data_dir).find()
+        store.ImageStore(data_dir).find()
 
 
 def test_a_snapshots_key_changes_with_all_that_it_depends_on(data_dir, image_folder, monkeypatch):
     def key(firecracker="a", vcpus=2, ram_mb=512, code=b"code"):
-        return snapshots.key(firecracker, store.Images(data_dir).find(), Hardware(vcpus, ram_mb), code)
+        return snapshots.key(firecracker, store.ImageStore(data_dir).find(), Hardware(vcpus, ram_mb), code)
 
     assert key() == key()
     keys = [key(), key(firecracker="b"), key(vcpus=1), key(ram_mb=256), key(code=b"new code")]
@@ -201,11 +203,11 @@ def test_a_device_without_the_cpu_flag_is_no_kvm(monkeypatch):
 
 def test_memory_limits_share_few_snapshots_and_must_fit_the_host(monkeypatch):
     monkeypatch.setattr(host, "memory_mb", lambda: 4000)
-    ram_mb = {limit: Hardware.of(Shape.of(Limits(memory_mb=limit))).ram_mb for limit in range(128, 3600)}
+    ram_mb = {limit: Hardware.of(MachineSpec.of(Limits(memory_mb=limit))).ram_mb for limit in range(128, 3600)}
     assert sorted(set(ram_mb.values())) == [388, 520, 784, 1312, 2368, 4000]
     assert all(ram >= limit + 256 for limit, ram in ram_mb.items())
     with pytest.raises(InvalidRequest, match="this host has 4000"):
-        Hardware.of(Shape.of(Limits(memory_mb=3900)))
+        Hardware.of(MachineSpec.of(Limits(memory_mb=3900)))
 
 
 def test_only_jails_that_nobody_holds_are_swept(data_dir):

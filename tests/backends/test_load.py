@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 from firecell._backends.process import polling
-from firecell._backends.process.procfs import Process, ProcFs
-from firecell._core.output import Output
+from firecell._backends.procfs import ProcessStat, ProcFs
+from firecell._kernels.output import Output
 
 
 def test_a_flood_of_controls_is_folded_over_many_turns_and_to_the_same_text():
@@ -37,7 +37,7 @@ def test_once_a_cell_is_interrupted_one_long_message_is_folded_and_then_only_sho
 def test_only_still_sandboxes_are_polled_less_often_in_a_crowd(tmp_path, monkeypatch):
     async def rests():
         def rest_after_a_look(cpu_ms):
-            monkeypatch.setattr(ProcFs, "processes", lambda _: [Process("2", cpu_ms, 0)])
+            monkeypatch.setattr(ProcFs, "processes", lambda _: [ProcessStat("2", cpu_ms, 0)])
             look, interval_s = timers[-1][1:]
             look(interval_s)
             return timers[-1][0]
@@ -62,7 +62,7 @@ def test_only_still_sandboxes_are_polled_less_often_in_a_crowd(tmp_path, monkeyp
 def test_work_is_taken_off_the_loop_and_is_still_done_in_a_program_that_is_ending():
     program = """
 import asyncio, atexit, threading
-from firecell._blocking import off_the_loop
+from firecell._util.threads import off_the_loop
 async def show():
     print(await off_the_loop(threading.current_thread) is threading.main_thread())
 asyncio.run(show())

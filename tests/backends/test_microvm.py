@@ -18,10 +18,10 @@ import psutil
 import pytest
 
 from firecell import DiskFull, FirecellError, Limits, Sandbox, SandboxFailed
-from firecell._backends.base import Shape
 from firecell._backends.firecracker import jailer, release, saving, snapshots, vm, working_set
 from firecell._backends.firecracker.hardware import Hardware
-from firecell._images.store import Images
+from firecell._images.store import ImageStore
+from firecell._models.machines import MachineSpec
 from support import (
     IMAGE_DATA_DIR,
     REPOSITORY,
@@ -278,8 +278,8 @@ except BlockingIOError:
 
 @pytest.mark.lengthy
 def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
-    hardware = Hardware.of(Shape.of(Limits(memory_mb=130)))
-    image = Images(IMAGE_DATA_DIR).find()
+    hardware = Hardware.of(MachineSpec.of(Limits(memory_mb=130)))
+    image = ImageStore(IMAGE_DATA_DIR).find()
     key = snapshots.key(release.find(IMAGE_DATA_DIR).digest(), image, hardware, hardware.code_drive())
     store = snapshots.Snapshots(IMAGE_DATA_DIR)
     store.remove(key)

@@ -6,22 +6,22 @@ import json
 import random
 import socket
 
-from firecell._backends import open_backend
-from firecell._backends.base import Shape
-from firecell._backends.door import open_stream
-from firecell._core.journal import SandboxFacts
-from firecell._core.manager import Manager
-from firecell._core.messages import shell_request
+from firecell._agent.messages import shell_request
+from firecell._agent.streams import open_stream
+from firecell._backends.registry import open_backend
+from firecell._manager.manager import Manager
 from firecell._models.executions import ExecutionRequest
+from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
+from firecell._models.stored import StoredSandbox
 from firecell_guest._wire import Kind
-from firecell_guest._wire.link import Link
+from firecell_guest._wire.relay import RelayLink
 
 
 def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
     async def scenario():
         opened = await open_backend(backend, None)
-        machine = await opened.start(shape := Shape.of(Limits()), "cut")
+        machine = await opened.start(shape := MachineSpec.of(Limits()), "cut")
         dial, streams = machine.dial, []
 
         async def remembering_dial():
@@ -30,12 +30,12 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
 
         machine.dial = remembering_dial
         manager = Manager(opened)
-        facts = SandboxFacts(id="cut", kernel_id="cut", shape=shape, created_at=datetime.datetime.now(datetime.UTC))
+        facts = StoredSandbox(id="cut", kernel_id="cut", shape=shape, created_at=datetime.datetime.now(datetime.UTC))
         sandbox = await manager.adopt(facts, machine)
         try:
             await sandbox._kernel.wait_until_ready()
             code = "import time\nfor n in range(3000): print(n, 'x' * 200, flush=True); time.sleep(0.0003)"
-            running = asyncio.ensure_future(sandbox.run(ExecutionRequest(code=code)))
+            running = asyncio.ensure_future(sandbox.executions.run(ExecutionRequest(code=code)))
             pauses = random.Random(1)
             while not (await asyncio.wait([running], timeout=pauses.uniform(0.05, 0.15)))[0]:
                 for stream in streams:
@@ -53,10 +53,10 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
 def test_the_agent_carries_all_four_channels_and_starts_over_in_a_new_epoch(backend):
     async def run_exchange(machine, epoch):
         inbox = asyncio.Queue()
-        link = Link(inbox.put_nowait)
+        link = RelayLink(inbox.put_nowait)
         stream, opened = await open_stream(machine, "relay", epoch=epoch, received=0)
         assert json.loads(bytes(opened.value)) == 0
-        carrying = asyncio.create_task(link.carry(stream, 0))
+        carrying = asyncio.create_task(link.run(stream, 0))
 
         def send(channel, kind, content):
             link.send(Kind.MESSAGE, [channel, *shell_request("test", kind, content)[1:]])
@@ -82,7 +82,7 @@ def test_the_agent_carries_all_four_channels_and_starts_over_in_a_new_epoch(back
 
     async def scenario():
         opened = await open_backend(backend, None)
-        machine = await opened.start(Shape.of(Limits()), "channels")
+        machine = await opened.start(MachineSpec.of(Limits()), "channels")
         try:
             return [await run_exchange(machine, epoch) for epoch in ("first", "second")]
         finally:

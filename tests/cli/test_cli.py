@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from firecell import InvalidRequest
-from firecell._cli.sources import read_program
-from firecell._sources.uploads import plan_uploads
-from firecell_guest._wire.scripts import parse_script_cell
+from firecell._sdk.uploads import plan_uploads
+from firecell._sources.programs import read_program
+from firecell_guest._wire.messages import parse_script_cell
 from support import FIRECELL, REPOSITORY, TOKEN, firecell
 
 

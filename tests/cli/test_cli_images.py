@@ -7,7 +7,9 @@ import os
 import pytest
 
 from firecell import InvalidRequest, Sandbox
-from firecell._images import choice, store, usage
+from firecell._images import auto_backend as choice
+from firecell._images import collection as usage
+from firecell._images import store
 from support import firecell
 from support.image import write_build
 
@@ -36,15 +38,15 @@ def test_an_image_that_was_not_built_is_refused_and_the_default_is_named(where, 
 
 
 def test_only_builds_that_nothing_uses_are_swept_with_their_layers(tmp_path):
-    images = store.Images(tmp_path / "data")
+    images = store.ImageStore(tmp_path / "data")
     for name in ("named", "running", "paused", "unused"):
         write_build(images.builds_folder / name, name, ["shared", name])
         images.layers.files(name).mkdir(parents=True)
     images.layers.files("shared").mkdir(parents=True)
     write_build(images.folder / "mine", "named", ["shared", "named"])
     (tmp_path / "data/kept/snapshots/cp1").mkdir(parents=True)
-    usage.note_in_snapshot(images, "paused", tmp_path / "data/kept/snapshots/cp1")
-    images = store.Images((tmp_path / "data").rename(tmp_path / "moved"))
+    usage.pin_for_snapshot(images, "paused", tmp_path / "data/kept/snapshots/cp1")
+    images = store.ImageStore((tmp_path / "data").rename(tmp_path / "moved"))
     fcntl.flock(lock := os.open(images.builds_folder / "running", os.O_RDONLY), fcntl.LOCK_SH)
     usage.sweep(images)
     assert sorted(images.layers.all()) == ["named", "paused", "running", "shared"]

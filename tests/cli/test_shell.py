@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firecell._cli.keyboard import Escape
+from firecell._cli.keyboard import EscapeFilter
 from support import FIRECELL, TOKEN, wait_for
 
 
@@ -114,7 +114,7 @@ def test_a_client_that_is_stopped_hangs_up_on_its_command(shell, served):
 
 @given(st.lists(st.sampled_from([b"~", b".", b"\r", b"a"]), max_size=10))
 def test_the_escape_is_found_however_the_keys_arrive(keys):
-    typed, at_once, one_by_one = b"".join(keys), Escape(), Escape()
+    typed, at_once, one_by_one = b"".join(keys), EscapeFilter(), EscapeFilter()
     passed = at_once.filter(typed)
     assert b"".join(one_by_one.filter(key) for key in keys if not one_by_one.has_detached) == passed
     assert at_once.has_detached == (b"\r~." in b"\r" + typed)

@@ -35,8 +35,8 @@ from firecell import (
     SandboxNotFound,
     Unauthorized,
 )
-from firecell._backends import open_backend
-from firecell._cluster.errands import Errand, Note, Visit, current_visit
+from firecell._backends.registry import open_backend
+from firecell._cluster.forwarding import ForwardedRequest, ReplyMeta, RequestMeta, current_forwarded
 from firecell._config import Config
 from firecell._models.sandboxes import SandboxRequest
 from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, stopped
@@ -113,7 +113,8 @@ def is_unanswered(box):
 
 
 def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_on(monkeypatch):
-    from firecell._cluster import manager, placement
+    from firecell._cluster import placement
+    from firecell._cluster import scheduler as manager
 
     may_answer, unclaimed = threading.Event(), []
 
@@ -123,7 +124,7 @@ def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_
 
     async def scenario():
         node = manager.NodeManager(None, placement.Placer(Config(), None), await open_backend("process", None))
-        current_visit.set(Visit(Errand(secret="", is_placed=True), Note(secret="")))
+        current_forwarded.set(ForwardedRequest(RequestMeta(secret="", is_placed=True), ReplyMeta(secret="")))
         try:
             creating = asyncio.create_task(node.create(SandboxRequest(), if_unclaimed=unclaimed.append))
             while not (node.all() or creating.done()):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from firecell import SnapshotUnusable
 from firecell._cluster.bucket import Bucket
-from firecell._cluster.errands import Page
+from firecell._cluster.forwarding import PageMeta
 from firecell._config.data import S3Prefix
 from firecell_gateway._cluster.merging import merge_lists, merge_pages
 from firecell_gateway._cluster.subjects import subject_of
@@ -82,7 +82,7 @@ def test_merged_pages_list_everything_once_and_in_order(nodes_of, limit, is_desc
     def page_of(node, after):
         own = sorted((one for one, owner in zip(places, nodes_of, strict=True) if owner == node), reverse=is_descending)
         left = [one for one in own if not after or (one < after if is_descending else one > after)]
-        return Page(left[:limit], limit, is_descending), json.dumps(left[:limit]).encode(), len(left) > limit
+        return PageMeta(left[:limit], limit, is_descending), json.dumps(left[:limit]).encode(), len(left) > limit
 
     listed, token = [], ""
     while token is not None:

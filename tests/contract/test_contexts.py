@@ -18,7 +18,8 @@ from firecell import (
     SandboxFailed,
     VariablesNotCarried,
 )
-from firecell._core import context_kernel, contexts
+from firecell._kernels import context as context_kernel
+from firecell._sandbox import contexts
 from firecell_guest._agent.languages.adapters import Bash
 from support import file_exists, wait_for
 from support.hooks import ObedientHook, executions, serving, write_config

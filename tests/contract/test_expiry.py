@@ -32,7 +32,7 @@ def test_an_expired_sandbox_is_paused_in_mid_cell_and_waits_for_a_resume(where):
 
 
 def test_a_cell_that_ignores_interrupts_does_not_outrun_the_ttl(new_box, monkeypatch):
-    monkeypatch.setattr("firecell._core.expiry._INTERRUPTS", 1)
+    monkeypatch.setattr("firecell._sandbox.auto_pause._INTERRUPTS", 1)
     with new_box(on_expiry="pause_files") as box:
         box.submit(STUBBORN)
         wait_for(box.files.list)

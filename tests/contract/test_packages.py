@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from IPython.core.inputtransformer2 import TransformerManager
 
 from firecell import AsyncSandbox, InstallFailed, InvalidRequest
-from firecell._core.installing import cell_for
 from firecell._models.packages import InstallRequest
 from firecell._models.parsing import build_request
+from firecell._sandbox.packages import cell_for
 from support import Gateway, stdout_of
 from support.network import Web, serving
 from support.package import add_source, add_wheel

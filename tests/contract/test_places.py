@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from firecell import DiskFull, InvalidRequest, RequestTooLarge
 from firecell._models.paths import absolute, is_writable, relative_folder
 from firecell._sdk.produced import ProducedFiles
-from firecell_guest._wire.folders import WRITABLE_FOLDERS
+from firecell_guest._wire.layout import WRITABLE_FOLDERS
 from support import stdout_of
 
 PLACES = ["/workspace", "/mnt/data", "/tmp", "/var/tmp", "/dev/shm", "/var/cache"]

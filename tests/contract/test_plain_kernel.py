@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from firecell._core.cell import Cell
-from firecell._core.messages import Message
+from firecell._agent.messages import Message
+from firecell._kernels.cell import Cell
 from support import stdout_of
 
 AGG = "import matplotlib; matplotlib.use('Agg'); import matplotlib.pyplot as plt\n"

@@ -11,16 +11,9 @@ import types
 import nbformat
 import pytest
 
-from firecell import (
-    AsyncSandbox,
-    EndEvent,
-    ExecutionNotFound,
-    IdempotencyKeyReused,
-    InvalidRequest,
-    TextEvent,
-)
-from firecell._core import history, record
-from firecell._core.spool import Disk, Spool
+from firecell import AsyncSandbox, EndEvent, ExecutionNotFound, IdempotencyKeyReused, InvalidRequest, TextEvent
+from firecell._execution import history, record
+from firecell._execution.spool import Spool, SpoolDisk
 from support import Gateway, firecell, stdout_of, wait_for
 
 NDJSON = {"Accept": "application/x-ndjson"}
@@ -203,7 +196,7 @@ def test_a_host_whose_disk_is_full_still_answers(box, monkeypatch):
     def no_room(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("firecell._core.spool.os", types.SimpleNamespace(**{**vars(os), "pwrite": no_room}))
+    monkeypatch.setattr("firecell._execution.spool.os", types.SimpleNamespace(**{**vars(os), "pwrite": no_room}))
     run = box.run("print(1)")
     monkeypatch.undo()
     assert (run.stdout, "cut here" in box.executions.output(run.id)) == ("1\n", True)
@@ -213,7 +206,7 @@ def test_a_host_whose_disk_is_full_still_answers(box, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_spools_keep_their_bounds_and_never_give_wrong_bytes(tmp_path, seed):
-    luck, disk = random.Random(seed), Disk(tmp_path, limit=6000)
+    luck, disk = random.Random(seed), SpoolDisk(tmp_path, limit=6000)
     spools, written = [Spool(disk, 4000) for _ in range(4)], []
     for _ in range(200):
         segment = (spool := luck.choice(spools)).begin_run()

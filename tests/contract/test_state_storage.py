@@ -120,7 +120,7 @@ def test_a_guest_that_sends_too_much_or_nonsense_costs_only_the_operation(new_bo
         ("HEADER.pack(5, 2) + b'[]'", SandboxFailed),
     ]
     with new_box(limits={"memory_mb": 256}) as box:
-        stdout_of(box, "from firecell_guest._carry import state; from firecell_guest._wire.parcels import HEADER")
+        stdout_of(box, "from firecell_guest._carry import state; from firecell_guest._wire.chunks import HEADER")
         for sent, error in cases:
             stdout_of(box, f"state._send_state = lambda host, *_: host.sendall({sent})")
             with pytest.raises(error):

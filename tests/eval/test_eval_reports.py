@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
+from firecell._eval.output_folder import OutputFolder
 from firecell._eval.reports import page as report_page
 from firecell._eval.reports.junit import write_junit
-from firecell._eval.store import Store
-from firecell._eval.verdict import Verdict
+from firecell._eval.results import TaskResult
 from support import wait_for
 from support.eval import Evaluation, cell, on, save
 
@@ -126,14 +126,14 @@ def test_the_index_leads_to_the_failing_cell_with_both_outputs_side_by_side(gate
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    return Store(tmp_path_factory.mktemp("reports"))
+    return OutputFolder(tmp_path_factory.mktemp("reports"))
 
 
 @settings(max_examples=60)
 @given(st.text(st.characters(exclude_categories=()) | st.sampled_from('\0\x1b\ufffe\ud800<&"]>')))
 def test_junit_is_valid_for_any_text(store, text):
     text = f"<]]>{text}"
-    write_junit(store, [Verdict(id=text, notebook=text, status="failed", message=text, warnings=[text])])
+    write_junit(store, [TaskResult(id=text, notebook=text, status="failed", message=text, warnings=[text])])
     case = ElementTree.parse(store.folder / "junit.xml").find("*/testcase")
     assert {case.get("name")[:4], case.find("failure").get("message")[:4], case.find("failure").text[:4]} == {"<]]>"}
 
@@ -147,7 +147,7 @@ def test_a_full_report_still_shows_the_failure_and_says_what_is_left_out(store, 
         cell("culprit", metadata={"firecell": failed}),
     )
     monkeypatch.setattr(report_page, "MAX_SHOWN_BYTES", 2**20)
-    report_page.write_page(store, [Verdict(id="n", notebook="n", status="failed", executed="n.ipynb")] * 2)
+    report_page.write_page(store, [TaskResult(id="n", notebook="n", status="failed", executed="n.ipynb")] * 2)
     html = (store.folder / "report.html").read_text()
     assert [html.count(words) for words in ("culprit", "The rest is only in", "The report is full")] == [1, 1, 1]
     assert len(html) < 9 * 2**20

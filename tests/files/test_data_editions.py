@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 from firecell import DataUnavailable, DiskFull, InvalidRequest
 from firecell._config import load_config
-from firecell._data import folder as folders
-from firecell._data.copying import Copier
-from firecell._data.origin import FOLDER, Entry, as_tree
+from firecell._datasources import folder as folders
+from firecell._datasources.copying import Copier
+from firecell._datasources.origin import FOLDER, Entry, as_tree
 from support.data import contents, library, source
 
 LIST_WITH_SUBMOUNT = """
 import sys
 from pathlib import Path
-from firecell._data.folder import FolderOrigin
+from firecell._datasources.folder import FolderOrigin
 from firecell_guest._system import linux
 from firecell_guest._jail.namespaces import enter_user_namespace
 enter_user_namespace(0, linux.CLONE_NEWNS)

@@ -14,7 +14,7 @@ import pytest
 
 from firecell import DataUnavailable
 from firecell._config import Config
-from firecell._data.sources import DataSources
+from firecell._datasources.sources import DataSources
 from support import FIRECELL, firecell
 from support.data import ACCESS_KEY, SECRET_KEY, WEED, contents, copy_of, library, seaweed, source
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import DiskFull, FileExists, FileNotFound, InvalidRequest, RequestTooLarge, Sandbox
-from firecell._models.paths import name_bytes, spell
-from firecell._sdk.local import place_for
+from firecell._models.paths import escape_name, unescape_name
+from firecell._sdk.local import local_target
 from support import stdout_of
 
 pytestmark = pytest.mark.as_ordinary_user
@@ -186,7 +186,7 @@ def test_names_that_are_not_utf8_are_told_apart_and_fetched(any_box, tmp_path):
 
 @given(st.lists(st.binary() | st.sampled_from([b"\xef\xbf\xbd", b"%E9", b"%41", b"\xe9", b"\xc3\xa9"])).map(b"".join))
 def test_any_bytes_are_spelled_as_unicode_and_back(name):
-    assert name_bytes(spell(name).encode().decode()) == name
+    assert unescape_name(escape_name(name).encode().decode()) == name
 
 
 def test_a_folder_is_listed_in_order_with_types_and_sizes(any_box):
@@ -298,7 +298,7 @@ def test_a_folder_download_makes_no_link_and_writes_through_none(any_box, tmp_pa
 @pytest.mark.parametrize("name", ["..\\up", "C:up", "a/file:stream", "NUL", "a/com1.txt", ".. ", "a./b"])
 def test_a_name_that_windows_would_take_for_something_else_is_refused_there(name):
     with pytest.raises(InvalidRequest, match="safely"):
-        place_for(PureWindowsPath("C:/target"), name)
+        local_target(PureWindowsPath("C:/target"), name)
 
 
 def test_a_download_keeps_a_private_file_private_and_names_a_bad_destination(box, tmp_path):

@@ -18,10 +18,10 @@ import psutil
 import pytest
 
 from firecell import BackendUnavailable, FirecellError
-from firecell._backends.custody import take_over
+from firecell._backends.supervision.handover import take_over
 from firecell._store import schema
 from firecell._store.store import open_store
-from firecell_guest import _custody
+from firecell_guest._wire import handover as _custody
 from support import firecell, wait_for
 from support.restart import Site
 

@@ -5,8 +5,8 @@ import json
 
 import msgspec
 
-from firecell._core.cell import Cell
-from firecell._core.messages import parse_message
+from firecell._agent.messages import parse_message
+from firecell._kernels.cell import Cell
 from firecell_guest._wire import TABLE_MIME, Decoder, Frame, Kind, WireError, encode
 
 _TABLE = {"columns": [{"name": "a", "type": "int64"}], "rows": [[1]], "total_rows": 1}

@@ -51,7 +51,7 @@ class Shop:
 
     def __init__(self, folder):
         self.folder, self.data_dir = folder, link_images(folder / "data")
-        self.images = store.Images(self.data_dir)
+        self.images = store.ImageStore(self.data_dir)
 
     def command(self, *arguments):
         return firecell(*arguments, cwd=self.folder, env={"FIRECELL_DATA_DIR": str(self.data_dir)}, timeout=500)
@@ -278,7 +278,7 @@ def test_links_in_layers_lead_nowhere_outside(tmp_path):
 
 
 def test_an_oci_archive_can_be_the_base(shop):
-    images = store.Images(IMAGE_DATA_DIR)
+    images = store.ImageStore(IMAGE_DATA_DIR)
     root, _, python = map(images.layers.files, images.find().manifest.layers)
     lower = subprocess.check_output(["tar", "-cC", root, "--exclude=./usr/share/fonts", "."])
     moved = ["--transform=s,^python,srv/venv,S", *(f"--exclude={name}" for name in NOT_IN_BASE.split())]

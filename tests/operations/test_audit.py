@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import AsyncAudit, Audit, AuditEntry, FirecellError, Forbidden, Keys, Sandbox, SandboxNotFound
+from firecell._audit.masking import Masker
+from firecell._audit.store import AuditRow, SqliteAuditStore
+from firecell._audit.trail import FILE_NAME, AuditTrail
 from firecell._config.audit import AuditConfig
 from firecell._models.audit import AuditQuery
-from firecell._oversight.audit_store import AuditStore, Row
-from firecell._oversight.masking import Masker
-from firecell._oversight.trail import FILE_NAME, Trail
 from support import TOKEN, file_exists, firecell, wait_for
 from support.hooks import executions, write_config
 from support.jupyter import Client
@@ -173,13 +173,13 @@ def test_a_trail_of_a_later_version_is_refused_and_left_alone(tmp_path):
         database.execute("PRAGMA user_version = 2")
     before = (tmp_path / FILE_NAME).read_bytes()
     with pytest.raises(FirecellError, match="a later firecell wrote it, in version 2"):
-        asyncio.run(Trail(AuditConfig(), Masker(), tmp_path).open())
+        asyncio.run(AuditTrail(AuditConfig(), Masker(), tmp_path).open())
     assert (tmp_path / FILE_NAME).read_bytes() == before
 
 
 def test_old_entries_are_removed_from_the_disk(tmp_path):
     async def codes(days, new=None):
-        trail = Trail(AuditConfig(max_age_days=days), Masker(), tmp_path)
+        trail = AuditTrail(AuditConfig(max_age_days=days), Masker(), tmp_path)
         if new:
             now = datetime.datetime.now(datetime.UTC)
             trail.put("key", AuditEntry(at=now, sandbox_id="sb", tenant="t", event="execution", code=new))
@@ -194,10 +194,10 @@ def test_old_entries_are_removed_from_the_disk(tmp_path):
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 30), st.integers(0, 3000)), max_size=60))
 def test_a_flood_stays_within_the_size_and_costs_a_quiet_tenant_nothing(writes):
-    with contextlib.closing(AuditStore(None)) as store:
-        store.put([Row("quiet", "sb", "quiet", b"kept")], 3600, 10_000)
+    with contextlib.closing(SqliteAuditStore(None)) as store:
+        store.put([AuditRow("quiet", "sb", "quiet", b"kept")], 3600, 10_000)
         for tenant, key, size in writes:
-            store.put([Row(f"{tenant}{key}", "sb", tenant, bytes(size))], 3600, 10_000)
+            store.put([AuditRow(f"{tenant}{key}", "sb", tenant, bytes(size))], 3600, 10_000)
         rows, _ = store.page(None, None, 0, 1000)
         assert rows[0] == (1, b"kept")
         assert sum(len(entry) for _, entry in rows) <= 10_000

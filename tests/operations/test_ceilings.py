@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from firecell import CapacityExceeded, InvalidRequest, Limits, Sandbox
-from firecell._provisioner.sandboxes import try_out
-from firecell._provisioner.settings import Settings
+from firecell._provisioner.sandboxes import check_settings
+from firecell._provisioner.settings import KernelspecSettings
 from firecell._sdk.loop import background_loop
 from support import TOKEN, Gateway, firecell, stdout_of, wait_for
 from support.eval import Evaluation, on, save
@@ -139,7 +139,7 @@ def test_starts_at_the_same_time_do_not_overshoot(strict):
 
 def test_the_commands_fit_their_own_times_to_the_ceilings_and_an_evaluation_waits_for_room(strict, tmp_path):
     assert firecell("run", "-c", "print(6 * 7)", cwd=tmp_path, env=on(strict)).stdout == "42\n"
-    assert background_loop().wait(try_out(Settings(url=strict.url), TOKEN))
+    assert background_loop().wait(check_settings(KernelspecSettings(url=strict.url), TOKEN))
     notebooks = [save(tmp_path / f"{name}.ipynb", "import time; time.sleep(0.5)") for name in "ab"]
     strict.sandbox(), strict.sandbox()
     results = Evaluation(tmp_path, *notebooks, "--jobs=2", env=on(strict)).results

@@ -12,13 +12,13 @@ import httpx
 import psutil
 import pytest
 
-from firecell._backends import open_backend
-from firecell._core.manager import Manager
+from firecell._backends.registry import open_backend
+from firecell._manager.manager import Manager
+from firecell._models.checkpoints import ForkRequest
 from firecell._models.sandboxes import SandboxRequest
-from firecell._models.state import ForkRequest
 from firecell._sdk import embedded
 from firecell._sdk.loop import background_loop
-from firecell_gateway._e2b.repeats import Repeats
+from firecell_gateway._e2b.idempotency import IdempotentCreates
 from support import cgroups_of, is_running, stopped, wait_for
 from support.restart import Site
 
@@ -165,7 +165,7 @@ def test_a_creation_that_is_repeated_with_its_key_makes_one_sandbox_whenever_the
         def create():
             return repeats.once("tenant", "key", {}, lambda keep: manager.create(SandboxRequest(), if_unclaimed=keep))
 
-        repeats = Repeats()
+        repeats = IdempotentCreates()
         await leave_at_hand_over(manager, delay, create())
         return [await create()] == manager.all()
 

@@ -22,9 +22,9 @@ from firecell import (
 )
 from firecell._config import load_config
 from firecell._config.hooks import Hook
-from firecell._core.envelopes import made_up
-from firecell._core.jupyter_review import Room, Transcript
-from firecell._oversight.hooks import HookCaller
+from firecell._hooks.client import HookClient
+from firecell._jupyter.review import HeldOutput, HoldBudget
+from firecell._messaging.envelopes import host_message
 from support import TOKEN, Gateway, file_exists, firecell, is_running, stdout_of, wait_for
 from support.hooks import ObedientHook, executions, serving, write_config
 from support.jupyter import Client, contents, reply_of, text_of
@@ -251,19 +251,19 @@ session.send, tardy = send, 'classi' + 'fied'
 
 def test_the_requests_of_a_sandbox_share_the_room_for_what_waits():
     def said(kind, size):
-        return made_up("", "iopub", kind, b"{}", {"text": "x" * size})
+        return host_message("", "iopub", kind, b"{}", {"text": "x" * size})
 
-    room = Room(2**20)
-    first, second = Transcript(room), Transcript(room)
+    room = HoldBudget(2**20)
+    first, second = HeldOutput(room), HeldOutput(room)
     for transcript in (first, second):
         for kind, size in [("stream", 600_000), ("execute_reply", 300_000), ("status", 0)]:
-            transcript.detain(said(kind, size))
+            transcript.hold(said(kind, size))
     assert (first.is_cut, second.is_cut) == (False, True)
-    assert [one.type for one in second.detained] == ["execute_reply", "status"]
-    assert sum(one.size for one in [*first.detained, *second.detained]) < 2**20
+    assert [one.type for one in second.held] == ["execute_reply", "status"]
+    assert sum(one.size for one in [*first.held, *second.held]) < 2**20
     first.close()
     second.close()
-    assert room == Room(2**20)
+    assert room == HoldBudget(2**20)
 
 
 def test_an_empty_array_stands_for_no_expressions(jupyter):
@@ -355,7 +355,7 @@ def test_the_next_gateway_knows_what_a_cell_did_whose_output_was_held(backend, t
 
 def ask(hook, question=b"{}"):
     async def asking():
-        caller = HookCaller()
+        caller = HookClient()
         try:
             return await caller.ask(hook, "hooks.before[0]", question)
         finally:

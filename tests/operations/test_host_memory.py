@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from firecell import InvalidRequest
+from firecell._accounting import capacity
 from firecell._backends import cgroups
-from firecell._core import capacity
 from support.hooks import write_config
 from support.restart import Site
 

@@ -11,13 +11,12 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 from firecell import GatewayUnreachable, InvalidRequest, Keys, QuotaExceeded, Sandbox
-from firecell._cli.logs import Formatter
+from firecell._cli.logs import LogFormatter
 from firecell._cli.main import _parser
 from firecell._cli.serve import _with_flags
 from firecell._config import load_config
-from firecell._config.log import LogSection
-from firecell._config.tls import TlsSection
-from firecell._provisioner.sandboxes import try_out
+from firecell._config.gateway import LogConfig, TlsConfig
+from firecell._provisioner.sandboxes import check_settings
 from firecell._provisioner.settings import read_settings
 from firecell._sdk.loop import background_loop
 from firecell_gateway._tls import server_context
@@ -107,7 +106,9 @@ def test_the_command_line_and_a_kernelspec_trust_a_private_authority(served, pem
     installed = firecell("kernel", "install", "--ca-file=ca.pem", cwd=pems, env=env)
     assert installed.returncode == 0, installed.stderr
     # From another folder, as when a notebook starts it.
-    assert background_loop().wait(try_out(read_settings(tmp_path / "jupyter/kernels/firecell"), TOKEN)) == "process"
+    assert (
+        background_loop().wait(check_settings(read_settings(tmp_path / "jupyter/kernels/firecell"), TOKEN)) == "process"
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_the_command_line_and_a_kernelspec_trust_a_private_authority(served, pem
 )
 def test_a_wrong_certificate_is_explained(pems, certificate, key, words):
     with pytest.raises(InvalidRequest, match=words):
-        server_context(TlsSection(certificate=pems / certificate, key=key and pems / key))
+        server_context(TlsConfig(certificate=pems / certificate, key=key and pems / key))
 
 
 def test_flags_override_the_file(served, pems):
@@ -129,8 +130,8 @@ def test_flags_override_the_file(served, pems):
         return _with_flags(load_config(pems / "firecell.toml"), _parser().parse_args(["serve", *flags]))
 
     assert with_flags("--no-tls").tls is None
-    assert with_flags(f"--tls-certificate={pems / 'both.pem'}").tls == TlsSection(certificate=pems / "both.pem")
-    assert with_flags("--log-level=debug").log == LogSection(format="json", level="debug")
+    assert with_flags(f"--tls-certificate={pems / 'both.pem'}").tls == TlsConfig(certificate=pems / "both.pem")
+    assert with_flags("--log-level=debug").log == LogConfig(format="json", level="debug")
     with pytest.raises(InvalidRequest, match="needs --tls-certificate"):
         with_flags("--tls-key=key.pem")
 
@@ -213,7 +214,7 @@ def test_what_may_quote_a_user_is_written_only_for_debugging_and_forges_no_line(
         {"name": "tornado.general", "msg": "Malformed message: %s", "args": (quoted,)},
         {"name": "asyncio", "msg": f"Exception in callback put({quoted})"},
     ]
-    formatter = Formatter(LogSection(format=format, level=level), str)
+    formatter = LogFormatter(LogConfig(format=format, level=level), str)
     for record in records:
         text = formatter.format(logging.makeLogRecord({"levelname": "ERROR", **record}))
         assert ("canary" in text) == (level == "debug")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from firecell import InvalidRequest, QuotaExceeded, RateLimited, Sandbox, SandboxNotFound, Unauthorized
 from firecell._config import load_config
-from firecell_gateway._access import Bucket
+from firecell_gateway._web.access import TokenBucket
 from support import TOKEN
 from support.restart import Site
 from support.tenant import assert_hidden, client, handshake, made, new_key, populated
@@ -160,7 +160,7 @@ def test_a_mistake_names_its_key(tmp_path, text, key):
 
 @given(st.floats(0.01, 1000), st.integers(1, 20), st.lists(st.floats(0, 2), max_size=80))
 def test_a_bucket_keeps_to_its_rate_and_to_its_word(rate, size, gaps):
-    bucket, now, admitted = Bucket(rate, size), 100.0, []
+    bucket, now, admitted = TokenBucket(rate, size), 100.0, []
     for gap in gaps:
         if wait_s := bucket.take(now := now + gap):
             assert len(admitted) >= size

@@ -21,13 +21,13 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from firecell import BackendUnavailable, GatewayUnreachable, InvalidRequest, Unauthorized
-from firecell._provisioner import gateway_link
-from firecell._provisioner.answers import own_request, published, reply
-from firecell._provisioner.commands import Command, split_cell
-from firecell._provisioner.line import private_folder
-from firecell._provisioner.resumption import Resumption
+from firecell._provisioner import gateway_channel as gateway_link
+from firecell._provisioner.daemon_client import private_folder
+from firecell._provisioner.magics import TransferMagic, split_cell
+from firecell._provisioner.messages import iopub_message, reply_message, request_message
+from firecell._provisioner.request_tracker import RequestTracker
 from firecell._provisioner.sandboxes import open_sandbox
-from firecell._provisioner.settings import Settings
+from firecell._provisioner.settings import KernelspecSettings
 from firecell._sdk.loop import background_loop
 from support import FIRECELL, TOKEN, WHY_NO_MICROVM, firecell, is_running, wait_for
 from support.kernel import WAIT_S, TcpProxy, ZmqClient, daemons_of, install, running, sandbox_ids, scratch_variables
@@ -295,19 +295,19 @@ def test_a_stalled_subscriber_does_not_hold_up_another_for_good(embedded):
 
 @pytest.mark.parametrize("sign", ["a reply is missing", "a long time has passed"])
 def test_no_cell_is_sent_again_once_the_gateway_may_have_forgotten_the_session(sign, monkeypatch):
-    resumption = Resumption()
-    cells = [own_request("client", "shell", "execute_request", {"code": code}) for code in "12"]
+    resumption = RequestTracker()
+    cells = [request_message("client", "shell", "execute_request", {"code": code}) for code in "12"]
     for cell in cells:
         resumption.add(cell)
         assert resumption.next_to_send() == cell
     if sign == "a reply is missing":
-        busy = published(cells[0].header, "status", {"execution_state": "busy"})
-        assert (resumption.take_in(busy), resumption.take_in(busy)) == ([busy], [])
+        busy = iopub_message(cells[0].header, "status", {"execution_state": "busy"})
+        assert (resumption.receive(busy), resumption.receive(busy)) == ([busy], [])
     else:
-        monkeypatch.setattr("firecell._provisioner.resumption._SESSION_S", -1)
-    resumption.resume()
+        monkeypatch.setattr("firecell._provisioner.request_tracker._SESSION_S", -1)
+    resumption.reconnected()
     probe = resumption.next_to_send()
-    answers = resumption.take_in(reply("shell", probe.type, probe.header, {"status": "ok"}))
+    answers = resumption.receive(reply_message("shell", probe.type, probe.header, {"status": "ok"}))
     assert [(one.type, one.parent_header) for one in answers] == [
         (kind, cell.header) for cell in cells for kind in ("error", "execute_reply", "status")
     ]
@@ -317,7 +317,7 @@ def test_no_cell_is_sent_again_once_the_gateway_may_have_forgotten_the_session(s
 def test_a_sandbox_on_a_gateway_is_held_by_a_lease_that_is_renewed(gateway, monkeypatch):
     monkeypatch.setattr(gateway_link, "_RENEWAL_S", 0.05)
     loop = background_loop()
-    connection, link = loop.wait(open_sandbox(Settings(url=gateway.url), TOKEN))
+    connection, link = loop.wait(open_sandbox(KernelspecSettings(url=gateway.url), TOKEN))
 
     async def close():
         link.close()
@@ -532,10 +532,10 @@ def test_a_download_makes_no_hidden_name(client, tmp_path):
         ("if x:\n    %upload a", None),
         ("%uploads a", None),
         ("%%writefile b\n%download a", None),
-        ("%upload a\r\n%%time\r\n1", ([Command("upload", "a")], "\n%%time\r\n1", [])),
+        ("%upload a\r\n%%time\r\n1", ([TransferMagic("upload", "a")], "\n%%time\r\n1", [])),
         (
             "1\n%download a\n%download b",
-            ([], "1\n# %download a\n# %download b", [Command("download", "a"), Command("download", "b")]),
+            ([], "1\n# %download a\n# %download b", [TransferMagic("download", "a"), TransferMagic("download", "b")]),
         ),
     ],
 )

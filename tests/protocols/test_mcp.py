@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mcp import MCPError
 
 from firecell import Axes, Axis, CellError, Chart, Column, Execution, FileChange, Result, Series, Table, Usage
-from firecell._mcp.outcomes import DATA_FACTOR, of_cell
+from firecell._mcp.outcomes import DATA_FACTOR, cell_reply
 from support import FIRECELL, TOKEN, wait_for
 from support.kernel import BASH
 from support.mcp import connected, has_begun, manuals_entry, sandboxes_of_mcp
@@ -268,7 +268,7 @@ def test_any_answer_is_within_its_budget(printed, message, results, files, max_c
         files=[FileChange(path=printed[:4000], change="created", size=1)] * files,
         usage=Usage(wall_ms=1, cpu_ms=1, peak_memory_bytes=1),
     )
-    reply = of_cell(execution, max_chars)
+    reply = cell_reply(execution, max_chars)
     assert len(reply.text) <= max_chars
     assert len(json.dumps(reply.data, ensure_ascii=False, separators=(",", ":"))) <= max_chars * DATA_FACTOR
     assert reply.data["truncated"] or (reply.data["stdout"], len(reply.data["results"])) == (printed, len(results))

@@ -15,9 +15,9 @@ from websockets.exceptions import ConnectionClosed
 
 from firecell import AsyncSandbox, Forbidden, InvalidRequest, KeyNotFound, Keys, Sandbox
 from firecell._config import load_config
-from firecell._ports.fields import UnderPath
-from firecell._ports.ports import Ports
-from firecell_guest._wire.outlet import PROXY_PORT
+from firecell._ingress.headers import PathHeaderPolicy
+from firecell._sandbox.ports import PortConnector
+from firecell_guest._wire.network import PROXY_PORT
 from support import TOKEN, wait_for
 from support.ports import PortClient, secret_of
 from support.programs.port_app import PORT, RAW_PORT, start_in
@@ -168,7 +168,7 @@ def test_a_reply_on_the_gateways_origin_can_neither_run_there_nor_leave_anything
 
 @given(st.lists(st.sampled_from([*"/\\.?#@:;[ \ta", "..", "%2e", "%2F", "//", "http:", "localhost:80"])).map("".join))
 def test_no_redirect_leads_out_of_the_apps_path(location):
-    fields = dict(UnderPath(80, "/app", lambda _: False).outward([("Location", location)], "/a/b"))
+    fields = dict(PathHeaderPolicy(80, "/app", lambda _: False).response_headers([("Location", location)], "/a/b"))
     if passed := fields.get("Location"):
         followed = httpx.URL("http://gateway.test/app/a/b").join(passed)
         assert (followed.host, followed.path[:5]) == ("gateway.test", "/app/")
@@ -261,6 +261,6 @@ def test_bad_ports_are_refused_with_the_cause(gateway, served):
 )
 def test_the_operator_or_a_hook_closes_the_ports(settings, cause, tmp_path):
     (config := tmp_path / "firecell.toml").write_text(settings)
-    ports = Ports(mock.Mock(), mock.Mock(), load_config(config))
+    ports = PortConnector(mock.Mock(), mock.Mock(), load_config(config))
     with pytest.raises(Forbidden, match=cause):
         asyncio.run(ports.connection(PORT, "GET /").__aenter__())

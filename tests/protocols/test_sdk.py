@@ -92,7 +92,7 @@ def test_bad_arguments_are_named(where, options, field):
 
 @pytest.mark.process_only
 def test_a_backend_asked_for_by_name_is_never_swapped(where, monkeypatch):
-    monkeypatch.setattr("firecell._backends.why_no_firecracker", lambda _: "there is no image")
+    monkeypatch.setattr("firecell._backends.registry.why_no_firecracker", lambda _: "there is no image")
     with pytest.raises(firecell.BackendUnavailable, match="firecracker"):
         Sandbox(**{**where, "backend": "firecracker"})
 
@@ -160,13 +160,13 @@ print(box.run('1').status)
 def test_a_fork_waits_for_the_audit_trail_to_leave_sqlite():
     program = """
 import asyncio, os, threading, time
-from firecell._oversight.worker import Worker
+from firecell._util.worker_thread import WorkerThread
 began, ended = threading.Event(), threading.Event()
-writing = Worker('audit').run(lambda: (began.set(), time.sleep(0.2), ended.set()))
+writing = WorkerThread('audit').run(lambda: (began.set(), time.sleep(0.2), ended.set()))
 threading.Thread(target=asyncio.run, args=[writing]).start()
 began.wait()
 if os.fork() == 0:
-    print(ended.is_set(), asyncio.run(Worker('audit').run(lambda: 'works')), flush=True)
+    print(ended.is_set(), asyncio.run(WorkerThread('audit').run(lambda: 'works')), flush=True)
     os._exit(0)
 os.wait()
 """
@@ -181,5 +181,5 @@ with firecell.Sandbox({gateway.url!r}, {TOKEN!r}) as box:
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    unwanted = ("pandas", "numpy", "zmq", "tornado", "IPython", "firecell_", "firecell._core", "firecell._backends")
+    unwanted = ("pandas", "numpy", "zmq", "tornado", "IPython", "firecell_", "firecell._sandbox", "firecell._backends")
     assert [name for name in loaded if name.startswith(unwanted)] == []

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from firecell import Sandbox, Series
-from firecell._text.charts import _numbers
+from firecell._models.text.charts import _numbers
 from support import only_result, stdout_of
 
 IMPORTS = """

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import Sandbox
-from firecell._core.capped import cap_text
-from firecell._core.screen import Screen
+from firecell._kernels.screen import Screen
+from firecell._util.capped import cap_text
 
 
 @pytest.fixture(scope="module")

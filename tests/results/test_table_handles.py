@@ -179,7 +179,7 @@ def test_a_kernel_that_answers_badly_fails_only_that_request(backend, answer, wo
 
 def test_a_kernel_that_does_not_answer_is_interrupted_and_keeps_its_variables(box, monkeypatch):
     stdout_of(box, "import time; get_ipython().kernel._inquiries._answer = lambda *_: time.sleep(600)")
-    monkeypatch.setattr("firecell._core.kernel.ANSWER_S", 0.5)
+    monkeypatch.setattr("firecell._kernels.kernel.AGENT_TIMEOUT_S", 0.5)
     with pytest.raises(SandboxFailed, match="did not answer"):
         box.variables()
     assert stdout_of(box, "print(time.__name__)") == "time"
@@ -187,7 +187,7 @@ def test_a_kernel_that_does_not_answer_is_interrupted_and_keeps_its_variables(bo
 
 @pytest.mark.parametrize("size", [0, 2**20])
 def test_an_endless_download_is_stopped(new_box, monkeypatch, size):
-    monkeypatch.setattr("firecell._core.inquiries._FILE_BYTES_PER_BYTE_OF_MEMORY", 2**-10)
+    monkeypatch.setattr("firecell._sandbox.queries._FILE_BYTES_PER_BYTE_OF_MEMORY", 2**-10)
     with new_box() as box:
         stdout_of(box, f"get_ipython().kernel._inquiries._answer = lambda *_: (False, [bytes({size})])")
         with pytest.raises(RequestTooLarge, match="file is over 2"):

@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from firecell import Sandbox
-from firecell._data.origin import Entry, OriginError, as_tree
-from firecell._network.scrubbing import scrub, spellings
+from firecell._datasources.origin import Entry, OriginError, as_tree
+from firecell._egress.scrubbing import encodings_of, scrub
 from support import stdout_of
 from support.jupyter import Client, contents
 
 IN_A_NETWORK_OF_ITS_OWN = """
 import ipaddress, pathlib, subprocess, sys
-from firecell._network.dialling import Dialler
+from firecell._egress.dialer import Dialler
 steps = '''link set lo up
 link add v0 type veth peer name v1
 link set v0 up
@@ -40,7 +40,7 @@ def test_an_interfaces_second_address_is_the_hosts_too():
 
 @pytest.mark.parametrize("echo", [rb"k+e\u0026y/1234==", rb"k+e\u0026y/1234\u003d\u003d", rb"k\u002Be\u0026y/1234=="])
 def test_an_echo_in_the_json_of_other_languages_is_scrubbed(echo):
-    assert scrub(echo, spellings(["k+e&y/1234=="])) == b"*" * len(echo)
+    assert scrub(echo, encodings_of(["k+e&y/1234=="])) == b"*" * len(echo)
 
 
 def test_the_folders_that_keys_imply_are_refused_as_soon_as_they_are_too_many():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from firecell import TextEvent
-from firecell._oversight.masking import MASK
+from firecell._audit.masking import MASK
 from support import Gateway
 from support.hooks import write_config
 from support.jupyter import Client, text_of

@@ -11,9 +11,9 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from firecell import AsyncKeys, AsyncSandbox, Forbidden, InvalidRequest, KeyNotFound, Keys, Sandbox, Unauthorized
-from firecell._core.callers import Caller
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import Call, Route
+from firecell._models.callers import Caller
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Call, Route
 from support import TOKEN, firecell, stdout_of, wait_for
 from support.jupyter import Client, text_of
 from support.tenant import SECRET, ask, assert_hidden, client, handshake, made, new_key, populated, registered_routes

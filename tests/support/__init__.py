@@ -12,8 +12,8 @@ import httpx
 import psutil
 
 from firecell import Sandbox
-from firecell._backends import backend_set_up, why_no_firecracker, why_no_gvisor
-from firecell._data_dir import data_dir
+from firecell._backends.registry import configured_backend, why_no_firecracker, why_no_gvisor
+from firecell._util.data_dir import data_dir
 
 REPOSITORY = Path(__file__).parents[2]
 FIRECELL = [sys.executable, "-m", "firecell"]
@@ -22,7 +22,7 @@ TOKEN = "test-token"
 os.environ.pop("FIRECELL_DATA_DIR", None)
 IMAGE_DATA_DIR = data_dir(os.environ.get("FIRECELL_TEST_DATA_DIR"))
 WHY_NO_MICROVM = why_no_firecracker(IMAGE_DATA_DIR) or (
-    None if backend_set_up(IMAGE_DATA_DIR) == "firecracker" else "the image is set up for gVisor alone"
+    None if configured_backend(IMAGE_DATA_DIR) == "firecracker" else "the image is set up for gVisor alone"
 )
 WHY_NO_GVISOR = why_no_gvisor(IMAGE_DATA_DIR)
 _WHY_NOT = {"process": None, "gvisor": WHY_NO_GVISOR, "firecracker": WHY_NO_MICROVM}

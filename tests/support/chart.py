@@ -5,7 +5,7 @@ import json
 import msgspec
 from matplotlib.figure import Figure
 
-from firecell._core.results import to_result
+from firecell._kernels.results import to_result
 from firecell_guest._results.charts import read_figure, watch_plotting
 from firecell_guest._wire import CHART_MIME
 

@@ -15,7 +15,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from firecell._config.data import DataSource
-from firecell._data.sources import DataSources
+from firecell._datasources.sources import DataSources
 from support import wait_for
 
 WEED = os.environ.get("FIRECELL_TEST_WEED") or shutil.which("weed")

@@ -9,9 +9,9 @@ import psutil
 from jupyter_client.manager import KernelManager
 from jupyter_client.session import Session
 
-from firecell._provisioner import specs
-from firecell._provisioner.offers import DEFAULT_OFFER
-from firecell._provisioner.settings import Settings
+from firecell._provisioner import kernelspecs as specs
+from firecell._provisioner.settings import KernelspecSettings
+from firecell._provisioner.upload_allowlist import DEFAULT_OFFER
 from support import TOKEN
 
 BASH = {"argv": ["python", "-m", "bash_kernel", "-f", "{connection_file}"], "language": "bash", "env": {"PS1": "$"}}
@@ -26,7 +26,7 @@ def scratch_variables(folder):
 
 def install(name, provisioner=True, token=TOKEN, offers=(), **settings):
     """Install a kernelspec like `firecell kernel install`, without its slow trial run."""
-    chosen = Settings(offers=[DEFAULT_OFFER, *offers], **settings)
+    chosen = KernelspecSettings(offers=[DEFAULT_OFFER, *offers], **settings)
     specs.install(specs.spec_folder(name, None), name, chosen, token if chosen.url else None, provisioner)
     return name
 

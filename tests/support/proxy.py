@@ -7,10 +7,10 @@ from unittest import mock
 
 from firecell._config import Config
 from firecell._config.upstreams import Upstream
+from firecell._egress.connection import EgressConnection
+from firecell._egress.contacts import ContactCounter
+from firecell._egress.policy import EgressPolicy, OperatorPolicy
 from firecell._models.network import Network
-from firecell._network.contacts import Contacts
-from firecell._network.passage import Passage
-from firecell._network.policy import Permits, Policy
 
 PUBLIC = "9.9.9.9"
 CREDENTIAL = b"sk-live/AbC+123xyz"
@@ -20,7 +20,7 @@ with mock.patch.dict(os.environ, KEY=CREDENTIAL.decode()):
     API = Upstream(
         name="api", url="http://api.test/v1", methods=("GET", "POST"), paths=("/items/**",), credential_env="KEY"
     )
-POLICY = Policy(Network(allow=["a.test"], upstreams=["api"]), Permits(Config(upstreams=(API,))), "default")
+POLICY = EgressPolicy(Network(allow=["a.test"], upstreams=["api"]), OperatorPolicy(Config(upstreams=(API,))), "default")
 
 
 class ScriptedStream:
@@ -67,9 +67,9 @@ class Exchange:
         self._guest_may_end.set()
         guest = ScriptedStream(request, piece_bytes, None, self._guest_may_end)
         self._server = ScriptedStream(reply, piece_bytes, guest.has_said_all, None)
-        contacts = Contacts(print)
+        contacts = ContactCounter(print)
         contacts.begin()
-        await Passage(guest, lambda: policy, contacts, self).serve(None)
+        await EgressConnection(guest, lambda: policy, contacts, self).serve(None)
         self.to_guest, self.to_server, self.contacts = bytes(guest.heard), bytes(self._server.heard), contacts.end()
         self.was_whole = guest.has_heard_the_end
         self.status_line = self.to_guest.partition(b"\r\n")[0].decode("latin-1")
@@ -78,7 +78,7 @@ class Exchange:
         self.looked_up.append(target.host)
         return list(map(ipaddress.ip_address, self._answers))
 
-    def is_the_hosts(self, address):
+    def is_host_address(self, address):
         return str(address) in self._own
 
     async def connect(self, address, target, tls):

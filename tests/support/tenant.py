@@ -7,12 +7,12 @@ import httpx
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import Handler
-from firecell_gateway._jupyter.channels import Channels
+from firecell_gateway._components import Components
+from firecell_gateway._jupyter.channels import ChannelsSocket
 from firecell_gateway._server import _application
-from firecell_gateway._site import Site
 from firecell_gateway._v1.command_socket import CommandSocket
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Handler
 from support.jupyter import Client
 
 SECRET = "what-only-its-owner-may-see"
@@ -69,8 +69,8 @@ def populated(http):
 
 def registered_routes():
     routes = []
-    for rule in _application(mock.Mock(), mock.Mock(), mock.Mock(), Site()).wildcard_router.rules:
-        if rule.target not in (Channels, CommandSocket):
+    for rule in _application(mock.Mock(), mock.Mock(), mock.Mock(), Components()).wildcard_router.rules:
+        if rule.target not in (ChannelsSocket, CommandSocket):
             assert issubclass(rule.target, Handler), f"the walk does not know how to try {rule.target}"
             routes += rule.target_kwargs["routes"].values()
     return routes

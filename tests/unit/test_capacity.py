@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import CapacityExceeded
+from firecell._accounting import capacity
+from firecell._accounting.capacity import MAX_WAITING, Capacity, Load
 from firecell._config.capacity import CapacityConfig
-from firecell._core import capacity
-from firecell._core.capacity import MAX_WAITING, Capacity, Load
 
 ONE = Load.of_new(1, 128)
 

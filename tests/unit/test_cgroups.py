@@ -10,11 +10,11 @@ import pytest
 
 from firecell import BackendUnavailable, Limits
 from firecell._backends import cgroups
-from firecell._backends.base import Shape
-from firecell._backends.delegation import OWN_LEAF
+from firecell._backends.cgroup_delegation import OWN_LEAF
 from firecell._backends.process.meter import CgroupMeter
+from firecell._models.machines import MachineSpec
 
-SHAPE = Shape.of(Limits(memory_mb=300, cpus=0.5))
+SHAPE = MachineSpec.of(Limits(memory_mb=300, cpus=0.5))
 USER = "user.slice/user@1000.service"
 FILES = {
     "": {"cgroup.procs": "", "cgroup.subtree_control": "", "cpu.stat": "usage_usec 0\nuser_usec 7\n"},

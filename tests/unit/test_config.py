@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from msgspec.structs import asdict
 
 from firecell import InvalidRequest, Limits
-from firecell._backends.base import Shape
 from firecell._config import Config, config_path, load_config
 from firecell._config.limits import Ceilings, Defaults, LimitsConfig
+from firecell._models.machines import MachineSpec
 from support.docs import examples
 
 GOOD = "[limits.default]\nmemory_mb = 512\n\n[capacity]\nwait = 1\n"
@@ -63,7 +63,7 @@ def test_a_file_reads_the_same_however_an_editor_saved_it(load, text):
 
 def test_no_file_and_an_empty_one_give_the_built_in_defaults(load):
     assert load("") == load_config(None) == Config()
-    assert Config().limits.shape_for(Limits()) == Shape(2048, None, 1024, 256, 4096, None)
+    assert Config().limits.spec_for(Limits()) == MachineSpec(2048, None, 1024, 256, 4096, None)
 
 
 def test_the_option_wins_over_the_variable(tmp_path, monkeypatch):
@@ -73,7 +73,7 @@ def test_the_option_wins_over_the_variable(tmp_path, monkeypatch):
 
 def test_the_manuals_example_loads(load):
     (text,) = examples("docs/operations/limits.md", "toml")
-    assert load(text).limits.shape_for(Limits()).memory_mb == 1024
+    assert load(text).limits.spec_for(Limits()).memory_mb == 1024
 
 
 _RANGES = {
@@ -93,13 +93,13 @@ def test_a_request_is_refused_or_gets_what_it_asked_within_every_ceiling(asked, 
     config = LimitsConfig(default=Defaults(**defaults), max=Ceilings(**ceilings))
     if any(value > ceilings.get(name, value) for name, value in asked.items()):
         with pytest.raises(InvalidRequest):
-            config.shape_for(Limits(**asked))
+            config.spec_for(Limits(**asked))
         return
-    shape = config.shape_for(Limits(**asked))
+    shape = config.spec_for(Limits(**asked))
     given = shape.limits()
     assert [name for name, ceiling in ceilings.items() if not given[name] <= ceiling] == []
     assert 1 <= shape.disk_mb <= shape.memory_mb - 96
     if "disk_mb" in asked:
         asked["disk_mb"] = min(asked["disk_mb"], shape.memory_mb - 96)
     assert asked.items() <= given.items()
-    assert (config.shape_again(shape), set(given)) == (shape, set(asdict(Limits())))
+    assert (config.spec_for_saved(shape), set(given)) == (shape, set(asdict(Limits())))

@@ -5,13 +5,11 @@ import random
 
 import pytest
 
-from firecell import (
-    FileChange,
-)
-from firecell._core.effects import Effects
-from firecell._core.files import Changes
-from firecell._core.spool import Disk, Spool
-from firecell._core.turns import Floor
+from firecell import FileChange
+from firecell._execution.effects import Effects
+from firecell._execution.spool import Spool, SpoolDisk
+from firecell._sandbox.files import Changes
+from firecell._sandbox.locks import ReadersWriterLock
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -31,7 +29,7 @@ def test_changes_that_come_in_pieces_add_up_to_the_whole(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_runs_that_are_written_at_once_each_stay_whole(tmp_path, seed):
-    luck, spool, runs = random.Random(seed), Spool(Disk(tmp_path), 4000), []
+    luck, spool, runs = random.Random(seed), Spool(SpoolDisk(tmp_path), 4000), []
     for _ in range(300):
         if len(runs) < 3:
             runs.append((spool.begin_run(), []))
@@ -50,7 +48,7 @@ def test_the_floor_is_shared_or_had_alone_in_the_order_of_asking(seed):
     luck, inside, order = random.Random(seed), [], []
 
     async def use(floor, place, is_alone):
-        async with floor.alone() if is_alone else floor.shared():
+        async with floor.exclusive() if is_alone else floor.shared():
             order.append(place)
             inside.append(is_alone)
             for _ in range(luck.randint(1, 4)):
@@ -59,7 +57,7 @@ def test_the_floor_is_shared_or_had_alone_in_the_order_of_asking(seed):
             inside.pop()
 
     async def main():
-        floor = Floor()
+        floor = ReadersWriterLock()
         await asyncio.gather(*(use(floor, place, luck.random() < 0.3) for place in range(30)))
 
     asyncio.run(main())

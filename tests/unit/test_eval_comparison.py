@@ -12,13 +12,13 @@ from PIL import Image
 
 from firecell._eval.compare.cells import Baseline, compare_cell
 from firecell._eval.compare.findings import Findings
-from firecell._eval.compare.leeway import Leeway
-from firecell._eval.compare.markup import read_html
-from firecell._eval.compare.masking import mask_noise
+from firecell._eval.compare.html_parser import read_html
+from firecell._eval.compare.noise import mask_noise
 from firecell._eval.compare.stored import read_outputs
+from firecell._eval.compare.tolerances import Tolerances
 from firecell._eval.markers import Markers, markers_of
-from firecell._eval.reports.sketches import sketches_of
-from firecell._eval.tasks import Settings
+from firecell._eval.reports.chart_previews import previews_of
+from firecell._eval.tasks import TaskSettings
 from firecell_guest._wire import TABLE_MIME
 from support.eval import cell
 from support.outputs import printed, shown
@@ -33,7 +33,7 @@ def drawn(frame, form="html", rows=10, columns=20):
 
 def compare(old, new, **settings):
     return compare_cell(
-        cell("", outputs=old, execution_count=1), new, Baseline({}, []), Leeway.of(Settings(**settings)), False
+        cell("", outputs=old, execution_count=1), new, Baseline({}, []), Tolerances.of(TaskSettings(**settings)), False
     )
 
 
@@ -215,10 +215,10 @@ def test_html_that_would_cost_too_much_is_refused(html):
 def test_a_sketch_does_not_cost_its_rows_times_its_layers():
     layers = [{"mark": "bar", "encoding": {"y": {"field": "a"}}}] * 600
     chart = {"application/vnd.vegalite.v5+json": {"data": {"values": [{"a": 1}] * 20_000}, "layer": layers}}
-    assert sketches_of([{"application/vnd.plotly.v1+json": {"data": [{"y": [1]}]}}])
+    assert previews_of([{"application/vnd.plotly.v1+json": {"data": [{"y": [1]}]}}])
     tracemalloc.start()
     try:
-        assert sketches_of([chart])
+        assert previews_of([chart])
         assert tracemalloc.get_traced_memory()[1] < 64 * 2**20
     finally:
         tracemalloc.stop()
@@ -229,9 +229,9 @@ def test_what_widgets_caught_is_not_matched_in_every_pair():
     state = {"application/vnd.jupyter.widget-state+json": {"state": {"id": {"state": {"outputs": outputs}}}}}
     new, pairs = read_outputs(outputs), []
     widgets = Baseline({"widgets": state}, []).widgets
-    kept = widgets.without_caught(cell(""), [], new, lambda old, new: old == new, Findings(Leeway()))
+    kept = widgets.without_caught(cell(""), [], new, lambda old, new: old == new, Findings(Tolerances()))
     assert not [one for one in kept if one.data]
-    kept = widgets.without_caught(cell(""), [], new, lambda *_: pairs.append(None), Findings(Leeway()))
+    kept = widgets.without_caught(cell(""), [], new, lambda *_: pairs.append(None), Findings(Tolerances()))
     assert (len([one for one in kept if one.data]), len(pairs) < 50_000) == (1000, True)
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import InvalidRequest
+from firecell._eval.discovery import find_tasks
 from firecell._eval.document import blank_document
-from firecell._eval.finding import find_tasks
 from firecell._eval.plan import parameters_code
-from firecell._eval.tasks import Settings, Task, read_task_list
+from firecell._eval.tasks import Task, TaskSettings, read_task_list
 from firecell._models.sandboxes import RequestedLimits
 from firecell._sources.notebooks import read_notebook
 
@@ -68,14 +68,14 @@ def test_any_line_is_a_task_or_is_refused_by_its_number(file, line):
 def test_a_bad_list_says_why(file, text, words):
     file.write_text(text)
     with pytest.raises(InvalidRequest, match=words):
-        find_tasks([file], Settings(), file.parent / "out")
+        find_tasks([file], TaskSettings(), file.parent / "out")
 
 
 def test_a_tasks_settings_win_over_the_options_or_join_them(file):
     own = {"parameters": {"n": 2}, "upload": "b", "compare": False, "limits": {"cpus": 1}}
     file.write_text(json.dumps({"notebook": "a", "timeout": None, "grading_upload": None, **own}))
     limits = RequestedLimits(memory_mb=512)
-    options = Settings(parameters={"n": 1, "m": 1}, upload=["c"], compare=True, timeout=5, limits=limits)
+    options = TaskSettings(parameters={"n": 1, "m": 1}, upload=["c"], compare=True, timeout=5, limits=limits)
     (task,) = find_tasks([file], options, file.parent / "out")
     assert (task.parameters, task.upload) == ({"n": 2, "m": 1}, ["c", str(file.parent / "b")])
     assert (task.compare, task.timeout, task.limits) == (False, 5, RequestedLimits(memory_mb=512, cpus=1))

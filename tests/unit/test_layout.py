@@ -12,7 +12,7 @@ from support import REPOSITORY
     ("folder", "allowed"),
     [
         ("kernel-image", {"firecell_guest"}),
-        ("interpreter", {"firecell", "firecell_guest._wire", "firecell_guest._custody"}),
+        ("interpreter", {"firecell", "firecell_guest._wire", "firecell_guest._wire.handover"}),
         ("gateway", {"firecell", "firecell_gateway"}),
     ],
 )

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from firecell import InvalidRequest
-from firecell._images import build, debian, layers, recipe, steps, store, variables, workshop
+from firecell._images import build, debian, layers, recipe, steps, store, variables
+from firecell._images import workspace as workshop
 from support import REPOSITORY
 from support.image import write_build
 
@@ -142,7 +143,7 @@ def add_layers(images, wanted, time=1):
 
 @pytest.mark.parametrize("change", ["boot script", "Debian's packages", "forced step"])
 def test_an_image_is_outdated_by_all_that_went_into_it(tmp_path, monkeypatch, plan, change):
-    images, before = store.Images(tmp_path / "data"), plan(FULL)
+    images, before = store.ImageStore(tmp_path / "data"), plan(FULL)
     stack, boot = add_layers(images, before.steps), add_layers(images, steps.boot_steps())[-1]
     write_build(images.folder / "mine", "b", stack, recipe_digest=before.digest, boot=boot)
     assert build.is_up_to_date(images, images.find("mine"), plan(FULL))
@@ -159,6 +160,6 @@ def test_an_image_is_outdated_by_all_that_went_into_it(tmp_path, monkeypatch, pl
 def test_files_that_change_during_a_build_are_not_cached_as_what_they_were(tmp_path, plan):
     (step,) = (one for one in plan(FULL).steps if one.title == "Files of mine")
     (tmp_path / "app/main.py").write_text("2")
-    shop = workshop.Workshop(store.Images(tmp_path), tmp_path, None, print)
+    shop = workshop.BuildWorkspace(store.ImageStore(tmp_path), tmp_path, None, print)
     with pytest.raises(InvalidRequest, match="app changed while"):
-        step.make(steps.Bench(shop, [], tmp_path / "layer", {}, print))
+        step.make(steps.StepContext(shop, [], tmp_path / "layer", {}, print))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from firecell._cluster.models import Whereabouts
 from firecell._errors import BackendUnavailable, NodeLost
 from firecell_gateway._cluster.fleet import Fleet
-from firecell_gateway._cluster.member import Member
+from firecell_gateway._cluster.worker_client import Member
 
 _MAX_REMEMBERED = 500_000
 _LOOK_AGAIN_S = 0.2

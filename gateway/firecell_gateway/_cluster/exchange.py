@@ -9,14 +9,14 @@ from typing import Any
 import h11
 import msgspec
 
-from firecell._cluster.errands import ERRAND_HEADER, NOTE_HEADER, Errand, Note
+from firecell._cluster.forwarding import ERRAND_HEADER, NOTE_HEADER, ReplyMeta, RequestMeta
 from firecell._errors import CapacityExceeded, FirecellError, NodeLost, SandboxFailed
 from firecell._models.executions import CellError, EndEvent, Execution, Usage
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES
 from firecell._models.problems import Problem
-from firecell_gateway._cluster.member import Member
 from firecell_gateway._cluster.peer import Broken, Peer
-from firecell_gateway._handler import DISCARD_S, DISCARD_SILENCE_S
+from firecell_gateway._cluster.worker_client import Member
+from firecell_gateway._web.handler import DISCARD_S, DISCARD_SILENCE_S
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -24,7 +24,7 @@ Headers = list[tuple[bytes, bytes]]
 _SMALL_BYTES = 2**16
 _ERRAND, _NOTE = ERRAND_HEADER.lower().encode(), NOTE_HEADER.lower().encode()
 _OF_ONE_HOP = frozenset([b"connection", b"keep-alive", b"transfer-encoding", _NOTE])
-_NO_NOTE = Note(secret="")
+_NO_NOTE = ReplyMeta(secret="")
 _AFTER_LOSS = "The sandbox's next request says whether it can be restored."
 
 
@@ -38,7 +38,7 @@ class Reply:
         self.body: bytes | None = None
         if given := self.header(_NOTE):
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                note = msgspec.json.decode(given, type=Note)
+                note = msgspec.json.decode(given, type=ReplyMeta)
                 self.note = (
                     note if hmac.compare_digest(note.secret.encode(), member.standing.secret.encode()) else _NO_NOTE
                 )
@@ -162,7 +162,7 @@ class Exchange:
 
     def _head_for(self, member: Member, errand: dict[str, Any]) -> Any:
         transport = self._client.transport
-        told = Errand(
+        told = RequestMeta(
             secret=member.standing.secret,
             client=(transport.get_extra_info("peername") or ("",))[0],
             is_tls=transport.get_extra_info("sslcontext") is not None,

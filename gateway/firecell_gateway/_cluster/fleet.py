@@ -16,13 +16,13 @@ from typing import Any
 import ray
 from msgspec.structs import replace
 
-from firecell._backends import BACKEND_NAMES
-from firecell._cluster.calls import answer, ray_nodes
+from firecell._backends.registry import BACKEND_NAMES
 from firecell._cluster.models import NAMESPACE, NODE_LABEL, Credential, Roster, worker_name
+from firecell._cluster.rpc import answer, ray_nodes
 from firecell._errors import BackendUnavailable, NodeLost
-from firecell_gateway._cluster.member import Member
 from firecell_gateway._cluster.worker import Plan, Report, Worker
-from firecell_gateway._server import Settings
+from firecell_gateway._cluster.worker_client import Member
+from firecell_gateway._server import ServerSettings
 
 # A node with this label and value gets no worker.
 _OPT_OUT = "firecell", "off"
@@ -36,7 +36,7 @@ _log = logging.getLogger("firecell")
 
 
 class Fleet:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         # A token that was only generated gives way to any that the workers have.
         self.credential = Credential(
             time.time() if settings.token else -time.time(), settings.token or secrets.token_hex(24)
@@ -222,7 +222,7 @@ def _worker_on(node: str) -> Any:
     return ray.remote(Worker).options(**options, num_cpus=0, label_selector={NODE_LABEL: node}).remote()
 
 
-def _plan_for(settings: Settings) -> Plan:
+def _plan_for(settings: ServerSettings) -> Plan:
     """Without what is this gateway's alone."""
     config, data_dir = replace(settings.config, tls=None), Path(settings.data_dir).absolute()
     settings = dataclasses.replace(

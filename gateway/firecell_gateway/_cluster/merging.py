@@ -8,7 +8,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from firecell._cluster.errands import Page
+from firecell._cluster.forwarding import PageMeta
 
 
 class _Item(msgspec.Struct):
@@ -33,7 +33,7 @@ def merge_lists(bodies: Iterable[bytes]) -> bytes:
     return msgspec.json.encode([items[key] for key in sorted(items, key=lambda key: key[0])])
 
 
-def merge_pages(pages: list[tuple[Page, bytes, bool]]) -> tuple[bytes, str | None]:
+def merge_pages(pages: list[tuple[PageMeta, bytes, bool]]) -> tuple[bytes, str | None]:
     """Each comes with its body, and with whether its node has more. Gives the next page's token too."""
     by_place = {
         place: raw

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from firecell._cluster.models import NEEDS_DATABASE, Standing
 from firecell._errors import InvalidRequest, NodeNotFound
 from firecell._models.nodes import Drained, DrainRequest, Node
-from firecell_gateway._handler import Call, Route
+from firecell_gateway._web.handler import Call, Route
 
 # The routes can be listed without the extra `cluster`.
 if TYPE_CHECKING:
-    from firecell._cluster.estate import Estate
-    from firecell._cluster.manager import NodeManager
+    from firecell._cluster.ownership import Estate
+    from firecell._cluster.scheduler import NodeManager
 
 _ALL = "/v1/nodes"
 _ONE = f"{_ALL}/{{node}}"

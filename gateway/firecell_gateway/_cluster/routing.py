@@ -12,13 +12,13 @@ from firecell._cluster.models import Wanted
 from firecell._cluster.placement import Placer
 from firecell._config import Config
 from firecell._errors import NodeLost
+from firecell_gateway._application import Health
 from firecell_gateway._cluster import merging
 from firecell_gateway._cluster.directory import Directory, Found
 from firecell_gateway._cluster.exchange import Exchange, Reply
 from firecell_gateway._cluster.fleet import Fleet
-from firecell_gateway._cluster.member import Member, Unreached
 from firecell_gateway._cluster.subjects import may_wake, subject_in, subject_of
-from firecell_gateway._server import Health
+from firecell_gateway._cluster.worker_client import Member, Unreached
 
 _JSON = b"application/json"
 _NEXT_TOKEN = b"x-next-token"

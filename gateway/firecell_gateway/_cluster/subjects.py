@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import unquote
 
-from firecell._ports.entrance import LINK_PATH, PREVIEW_HOST
+from firecell._ingress.access import LINK_PATH, PREVIEW_HOST
 
 _SANDBOX = "sb[0-9a-f]{20}"
 _STORED = "(?:sb|cp)[0-9a-f]{20}"

@@ -17,33 +17,33 @@ import ray
 from msgspec.structs import replace
 from tornado.web import Application
 
-from firecell._backends import leftovers
+from firecell._audit.services import masker_for
 from firecell._backends.base import Backend
+from firecell._backends.supervision import orphans
 from firecell._cli.logs import start_logging
+from firecell._cluster.addresses import Perimeter
 from firecell._cluster.audit import SharedAuditStore
-from firecell._cluster.calls import ray_nodes
-from firecell._cluster.commons import Commons, open_commons, own_folder
-from firecell._cluster.estate import Estate
-from firecell._cluster.keeper import NodeKeeper, SharedKeeper
+from firecell._cluster.journal import NodeKeeper, SharedKeeper
 from firecell._cluster.keys import NodeKeyring, SharedKeyring
-from firecell._cluster.manager import NodeManager
 from firecell._cluster.models import Credential, Roster, Standing, Whereabouts
-from firecell._cluster.perimeter import Perimeter
+from firecell._cluster.ownership import Estate
 from firecell._cluster.placement import Placer
-from firecell._cluster.shared_estate import SharedEstate
+from firecell._cluster.rpc import ray_nodes
+from firecell._cluster.scheduler import NodeManager
+from firecell._cluster.shared_ownership import SharedEstate
+from firecell._cluster.shared_storage import Commons, open_commons, own_folder
 from firecell._errors import BackendUnavailable, FirecellError, NodeLost, Unauthorized
 from firecell._models.nodes import NODE_LOST
-from firecell._oversight import tracing
-from firecell._oversight.services import masker_for
-from firecell._store.recovery import Tenure
+from firecell._store.recovery import Lifespan
 from firecell._store.store import Store, open_store
-from firecell_gateway._cluster.gate import Gate, NodeAccess
+from firecell._util import tracing
 from firecell_gateway._cluster.node_routes import NodeRoutes, without_database
+from firecell_gateway._cluster.worker_port import Gate, NodeAccess
+from firecell_gateway._components import Components
 from firecell_gateway._e2b.tokens import caller_with_signature
-from firecell_gateway._handler import Route
-from firecell_gateway._jupyter.kernels import Kernels
-from firecell_gateway._server import Settings, serve
-from firecell_gateway._site import Site
+from firecell_gateway._jupyter.kernels import KernelRegistry
+from firecell_gateway._server import ServerSettings, serve
+from firecell_gateway._web.handler import Route
 
 # A gateway calls every second.
 _GATEWAY_GONE_S = 5.0
@@ -57,7 +57,7 @@ _log = logging.getLogger("firecell")
 class Plan(NamedTuple):
     """`variables` hold the credentials of the database and the bucket."""
 
-    settings: Settings
+    settings: ServerSettings
     digest: str
     variables: dict[str, str]
 
@@ -158,7 +158,7 @@ class Worker:
                 await asyncio.sleep(_LAST_WORDS_S)
         os._exit(0)
 
-    async def _prepare(self) -> Settings:
+    async def _prepare(self) -> ServerSettings:
         os.environ.update(self._plan.variables)
         config = self._plan.settings.config
         start_logging(config.log, masker_for(config).text)
@@ -177,22 +177,22 @@ class Worker:
             self._plan.settings, host=self._host, port=0, token=token, on_stop="destroy", config=config
         )
 
-    def _site(self, started: asyncio.Future[None]) -> Site:
+    def _site(self, started: asyncio.Future[None]) -> Components:
         def on_listening(url: str) -> None:
             self._port = urlsplit(url).port or 0
             self._chores = [asyncio.create_task(self._estate.keep_up()), asyncio.create_task(self._perimeter.watch())]
             started.set_result(None)
 
-        return Site(
+        return Components(
             watch_for_stop=functools.partial(setattr, self, "_stop"),
             open_store=self._open_store,
-            keeper=self._make_keeper,
+            journal=self._make_keeper,
             manager=self._make_manager,
-            tenure=_make_tenure,
+            lifespan=_make_tenure,
             keyring=self._make_keyring,
             access=NodeAccess,
             routes=self._routes,
-            entrance=self._make_gate,
+            delegate=self._make_gate,
             on_listening=on_listening,
         )
 
@@ -200,7 +200,7 @@ class Worker:
     async def _open_store(self, data_dir: Path, url: str) -> AsyncIterator[Store]:
         async with contextlib.AsyncExitStack() as held:
             folder = held.enter_context(own_folder(data_dir, url))
-            leftovers.sweep(data_dir)
+            orphans.sweep(data_dir)
             if self._config.cluster.database:
                 store, self._commons = await held.enter_async_context(open_commons(self._config, self._node, folder))
             else:
@@ -220,9 +220,9 @@ class Worker:
 
     def _make_manager(self, *arguments: Any) -> NodeManager:
         self._manager = manager = NodeManager(self._commons, self._placer, *arguments)
-        manager.outside.permits.is_the_clusters = self._perimeter.encloses
+        manager.egress.operator_policy.is_cluster_address = self._perimeter.encloses
         if self._commons:
-            manager.oversight.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
+            manager.audit.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
         return manager
 
     def _make_keyring(self, database: Any, token: str, is_live: Any) -> NodeKeyring:
@@ -243,7 +243,7 @@ class Worker:
         own = NodeRoutes(self._manager, self._estate, self._standing, self._stop.set).routes()
         return [*(usual if self._commons else map(without_database, usual)), *own]
 
-    def _make_gate(self, application: Application, kernels: Kernels) -> Gate:
+    def _make_gate(self, application: Application, kernels: KernelRegistry) -> Gate:
         gate = Gate(application, self._estate, self._secret)
         # So that a kernel which has come from another node is culled too.
         self._manager.on_register = kernels.of
@@ -265,8 +265,8 @@ class Worker:
         )
 
 
-def _make_tenure(*arguments: Any) -> Tenure:
-    tenure = Tenure(*arguments)
+def _make_tenure(*arguments: Any) -> Lifespan:
+    tenure = Lifespan(*arguments)
     tenure.why_gone = lambda stored: f"{NODE_LOST}: its worker ended"
     return tenure
 

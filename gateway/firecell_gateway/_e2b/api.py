@@ -1,24 +1,24 @@
 """All of E2B's routes, in groups that share a handler."""
 
 from firecell._config import Config
-from firecell._core.callers import Caller
-from firecell._ports.entrance import Head
-from firecell_gateway._access import Access
+from firecell._ingress.access import RequestHead
+from firecell._models.callers import Caller
 from firecell_gateway._e2b import files, interpreter, processes, snapshots, tokens
 from firecell_gateway._e2b.filesystem import Filesystem
 from firecell_gateway._e2b.handlers import ContextsHandler, ControlHandler, RpcHandler, TrafficHandler
-from firecell_gateway._e2b.sandboxes import Sandboxes
-from firecell_gateway._handler import Handler, Route
+from firecell_gateway._e2b.sandboxes import SandboxRoutes
+from firecell_gateway._web.access import AccessControl
+from firecell_gateway._web.handler import Handler, Route
 
 
-def admit_to_ports(access: Access, config: Config) -> None:
+def admit_to_ports(access: AccessControl, config: Config) -> None:
     """At the host that `get_host` gives."""
 
-    def caller_for(head: Head, sandbox_id: str, _: int) -> Caller | None:
+    def caller_for(head: RequestHead, sandbox_id: str, _: int) -> Caller | None:
         holder = tokens.caller_with_traffic_token(access.keyring, sandbox_id, head[tokens.TRAFFIC_HEADER])
         return holder or (tokens.public_caller(access.keyring, sandbox_id) if config.e2b.public_ports else None)
 
-    access.entrance.other_credentials.append(caller_for)
+    access.ingress.other_credentials.append(caller_for)
 
 
 def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:
@@ -26,7 +26,7 @@ def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:
     return [
         (
             ControlHandler,
-            [*Sandboxes(config).routes(), *snapshots.ROUTES],
+            [*SandboxRoutes(config).routes(), *snapshots.ROUTES],
             "/(?:v[23]/)?(?:sandboxes|snapshots|templates|volumes|secrets)(?:/.*)?",
         ),
         (TrafficHandler, [*files.ROUTES, interpreter.execute_route(config)], "/files/.*"),

@@ -4,10 +4,10 @@ import contextlib
 import posixpath
 import stat
 
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FileNotFound, InvalidRequest, SandboxFailed
 from firecell._models.commands import WatchEvent
 from firecell._models.files import FileInfo
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b.rpc import Aborted
 
 _TYPES = {"folder": "FILE_TYPE_DIRECTORY", "link": "FILE_TYPE_SYMLINK"}

@@ -8,11 +8,11 @@ from msgspec import Struct
 from firecell._errors import DiskFull, InvalidRequest, RequestTooLarge, SandboxPaused
 from firecell._models.contexts import HOME
 from firecell._models.files import metadata_in
-from firecell_gateway._access import Audience
-from firecell_gateway._e2b.handlers import reached
+from firecell_gateway._e2b.handlers import sandbox_for_traffic
 from firecell_gateway._e2b.options import check_user
 from firecell_gateway._e2b.uploads import uploads_in
-from firecell_gateway._handler import Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Call, Route, open_to
 
 
 class _FileQuery(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -33,14 +33,14 @@ async def e2b_health(call: Call) -> None:
 
 
 async def e2b_read_file(call: Call) -> None:
-    sandbox = reached(call)
+    sandbox = sandbox_for_traffic(call)
     check_user(call.query.username)
     async with sandbox.files.read(absolute(call.query.path)) as (size, chunks):
         await call.response.send_all("application/octet-stream", chunks, size)
 
 
 async def e2b_write_files(call: Call) -> list[object]:
-    sandbox, written = reached(call), list[object]()
+    sandbox, written = sandbox_for_traffic(call), list[object]()
     check_user(call.query.username)
     metadata = metadata_in(call.response.request.headers.get_all())
     async with contextlib.aclosing(uploads_in(call)) as uploads:

@@ -6,23 +6,23 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FileExists, FileNotFound, InvalidRequest
 from firecell._models.commands import WatchQuery
 from firecell._models.files import MoveRequest, all_entries
 from firecell._models.parsing import build_request
-from firecell._models.paths import below, relative_folder
+from firecell._models.paths import path_below, relative_folder
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import rpc
 from firecell_gateway._e2b.entries import entry_at, entry_of, event_of
 from firecell_gateway._e2b.files import absolute
-from firecell_gateway._e2b.options import Message
-from firecell_gateway._e2b.watchers import Watchers
-from firecell_gateway._handler import Call, Route
+from firecell_gateway._e2b.options import E2bModel
+from firecell_gateway._e2b.watchers import PolledWatches
+from firecell_gateway._web.handler import Call, Route
 
 _SERVICE = "/filesystem.Filesystem"
 
 
-class _Path(Message):
+class _Path(E2bModel):
     path: str = ""
 
 
@@ -30,7 +30,7 @@ class _List(_Path):
     depth: Annotated[int, Meta(ge=0, le=2**31)] = 0
 
 
-class _Move(Message):
+class _Move(E2bModel):
     source: str
     destination: str
 
@@ -46,13 +46,13 @@ class _Watch(_Path):
         return build_request(WatchQuery, path=folder, recursive=self.recursive)
 
 
-class _WatcherId(Message):
+class _WatcherId(E2bModel):
     watcher_id: str
 
 
 class Filesystem:
     def __init__(self) -> None:
-        self._watchers = Watchers()
+        self._watchers = PolledWatches()
 
     def routes(self) -> list[Route]:
         return [
@@ -103,7 +103,7 @@ async def move(sandbox: LiveSandbox, request: _Move) -> object:
 async def list_dir(sandbox: LiveSandbox, request: _List) -> object:
     folder = relative_folder(path := absolute(request.path))
     found = await all_entries(sandbox.files.list, folder, recursive=False, depth=request.depth or 1, details=True)
-    return {"entries": [entry_of(posixpath.join(path, below(folder, info.path)), info) for info in found]}
+    return {"entries": [entry_of(posixpath.join(path, path_below(folder, info.path)), info) for info in found]}
 
 
 async def remove(sandbox: LiveSandbox, request: _Path) -> None:

@@ -2,8 +2,6 @@
 
 import msgspec
 
-from firecell._core.callers import Caller
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import (
     CapacityExceeded,
     InvalidRequest,
@@ -13,8 +11,10 @@ from firecell._errors import (
     Unauthorized,
     error_for_code,
 )
+from firecell._models.callers import Caller
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import connect, tokens
-from firecell_gateway._handler import Call, Handler
+from firecell_gateway._web.handler import Call, Handler
 
 DEFAULT_TIMEOUT_S = 300
 # The SDKs go by these words.
@@ -70,7 +70,7 @@ class TrafficHandler(Handler):
         self.path_kwargs = {**self.path_kwargs, "id": sandbox_id}
         self.caller = known = self._caller_for(sandbox_id)
         tenant = self._manager.tenant_of(sandbox_id)
-        if known and tenant and known.reaches(tenant, sandbox_id):
+        if known and tenant and known.may_access(tenant, sandbox_id):
             return known
         raise SandboxNotFound("it has ended, or the token is not good for it")
 
@@ -102,11 +102,11 @@ class RpcHandler(TrafficHandler):
         return "application/json", msgspec.json.encode(connect.error_of(status, code, detail))
 
 
-def reached(call: Call) -> LiveSandbox:
+def sandbox_for_traffic(call: Call) -> LiveSandbox:
     """The sandbox of a request for its inside. If that is paused, the work that follows wakes it."""
     sandbox = call.sandbox
     if sandbox.is_paused:
-        if not (facts := sandbox.facts()).auto_resume:
+        if not (facts := sandbox.stored()).auto_resume:
             raise SandboxPaused("it is paused, and `connect` wakes it")
         if (facts.ttl_s or 1) < 1:
             # It was paused by a timeout of 0, which would pause it again at once.

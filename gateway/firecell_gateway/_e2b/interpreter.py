@@ -9,19 +9,19 @@ import msgspec
 from msgspec import Struct
 
 from firecell._config import Config
-from firecell._core.contexts import Contexts
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import SandboxNotFound
-from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest, full_name
+from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest, canonical_language
 from firecell._models.executions import EndEvent, Event, ExecutionRequest, Result, ResultEvent, TextEvent
 from firecell._models.parsing import build_request
-from firecell_gateway._access import Audience
+from firecell._sandbox.contexts import Contexts
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b.charts import Json
-from firecell_gateway._e2b.handlers import reached
+from firecell_gateway._e2b.handlers import sandbox_for_traffic
 from firecell_gateway._e2b.options import refuse_if
 from firecell_gateway._e2b.results import TableFetcher, lacks_data, result_of
 from firecell_gateway._e2b.streaming import kept_alive
-from firecell_gateway._handler import NDJSON, Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import NDJSON, Call, Route, open_to
 
 _KEEPALIVE_S = 5
 _MAX_LATE_BYTES, _BYTES_PER_RESULT = 16 * 2**20, 2**14
@@ -42,7 +42,7 @@ class _NewContext(Struct, kw_only=True, forbid_unknown_fields=True):
 
 def execute_route(config: Config) -> Route:
     async def e2b_execute(call: Call) -> None:
-        sandbox, asked = reached(call), call.request
+        sandbox, asked = sandbox_for_traffic(call), call.request
         request = build_request(
             ExecutionRequest,
             code=asked.code,
@@ -52,7 +52,7 @@ def execute_route(config: Config) -> Route:
             # The SDKs keep their timeout to themselves, and hang up when it has passed.
             timeout=config.limits.max.timeout or _LONGEST_TIMEOUT_S,
         )
-        execution_id, events = sandbox.stream(request)
+        execution_id, events = sandbox.executions.stream(request)
         try:
             await call.response.begin(NDJSON)
             async with kept_alive(call.response, _line({"type": "keepalive"}), _KEEPALIVE_S) as send:
@@ -61,7 +61,7 @@ def execute_route(config: Config) -> Route:
                     # A quick client never makes `send` wait, and a result can be much work.
                     await asyncio.sleep(0)
         finally:
-            sandbox.withdraw(execution_id)
+            sandbox.executions.withdraw(execution_id)
 
     return Route("POST", "/execute", "", e2b_execute, request=_Execute, audience=Audience.SANDBOX_TOKEN)
 
@@ -69,7 +69,7 @@ def execute_route(config: Config) -> Route:
 async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> AsyncIterator[Json]:
     # From the first table whose rest must be fetched, results wait for the cell's end, and so keep their order.
     late: list[Result] = []
-    oversight = sandbox.overseer.oversight
+    oversight = sandbox.auditor.services
     # The rest of a table passes neither hooks nor masking.
     room = 0 if oversight.hooks.after or oversight.masks_outputs else _MAX_LATE_BYTES
     async for event in events:
@@ -87,7 +87,7 @@ async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> Async
             execution = event.execution
     if sandbox.end_reason:
         raise SandboxNotFound(sandbox.end_reason)
-    tables = TableFetcher(sandbox.inquiries)
+    tables = TableFetcher(sandbox.queries)
     for result in late:
         data = await tables.data_of(result.table) if result.table and lacks_data(result) else None
         yield result_of(result) | ({} if data is None else {"data": data})
@@ -106,7 +106,7 @@ def _line(message: Json) -> bytes:
 def _language(name: str | None) -> str | None:
     if not name:
         return None
-    language = full_name(name.lower().strip())
+    language = canonical_language(name.lower().strip())
     refuse_if(language not in LANGUAGES, f"the language {name[:100]!r}", f"it has {', '.join(LANGUAGES)}")
     return language
 
@@ -116,24 +116,24 @@ def _context_of(info: ContextInfo) -> Json:
 
 
 async def e2b_create_context(call: Call) -> Json:
-    sandbox = reached(call)
+    sandbox = sandbox_for_traffic(call)
     request = build_request(ContextRequest, language=_language(call.request.language), cwd=call.request.cwd or None)
     return _context_of(await sandbox.contexts.create(request))
 
 
 async def e2b_list_contexts(call: Call) -> list[Json]:
-    contexts = reached(call).contexts
+    contexts = sandbox_for_traffic(call).contexts
     unused, (first, *others) = await contexts.unused_defaults(), contexts.all()
     return list(map(_context_of, [first, *unused, *others]))
 
 
 async def e2b_restart_context(call: Call) -> None:
-    if await _is_made(contexts := reached(call).contexts, call.path["context"]):
+    if await _is_made(contexts := sandbox_for_traffic(call).contexts, call.path["context"]):
         await contexts.restart(call.path["context"])
 
 
 async def e2b_remove_context(call: Call) -> None:
-    if await _is_made(contexts := reached(call).contexts, call.path["context"]):
+    if await _is_made(contexts := sandbox_for_traffic(call).contexts, call.path["context"]):
         await contexts.remove(call.path["context"])
 
 

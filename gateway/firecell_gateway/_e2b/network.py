@@ -6,19 +6,19 @@ from typing import Any
 
 from msgspec import field
 
-from firecell._core.view import View
 from firecell._errors import InvalidRequest
+from firecell._manager.view import CallerView
 from firecell._models.network import MAX_RULES, Network, RequestedNetwork
+from firecell._models.network_rules import Target, parse_rule
 from firecell._models.parsing import build_request
-from firecell._network.rules import Target, parse_rule
-from firecell_gateway._e2b.options import Message, refuse_if
+from firecell_gateway._e2b.options import E2bModel, refuse_if
 
 ALL_TRAFFIC = "0.0.0.0/0"
 
 _HOST_MASK = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){1,255}")
 
 
-class Egress(Message):
+class Egress(E2bModel):
     allow_out: list[str] | None = None
     deny_out: list[str] | None = None
     dns_servers: list[str] | None = None
@@ -47,7 +47,7 @@ def is_restricted(egress: Egress, has_internet: bool | None) -> bool:
     return has_internet is False or bool(egress.allow_out or egress.deny_out)
 
 
-def policy_for(view: View, egress: Egress, has_internet: bool | None) -> RequestedNetwork:
+def policy_for(view: CallerView, egress: Egress, has_internet: bool | None) -> RequestedNetwork:
     refuse_if(egress.rules, "`rules` that add headers", "the operator's `upstreams` add credentials")
     refuse_if(egress.egress_proxy, "`egressProxy`", "all traffic leaves by the gateway's own proxy")
     refuse_if(egress.dns_servers, "`dnsServers`", "the gateway looks names up, and a sandbox has no DNS")
@@ -70,7 +70,7 @@ def policy_for(view: View, egress: Egress, has_internet: bool | None) -> Request
     return build_request(RequestedNetwork, allow=list(dict.fromkeys(rules)))
 
 
-def describe(view: View, policy: Network) -> dict[str, Any]:
+def describe(view: CallerView, policy: Network) -> dict[str, Any]:
     everything = view.permitted_rules("*")
     if everything and set(everything) <= set(policy.allow):
         return {"allowInternetAccess": True, "network": {}}
@@ -85,7 +85,7 @@ def _range_in_denial(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network
         raise InvalidRequest(f"{text[:100]!r} in `denyOut` is no address and no range of them") from None
 
 
-def _rules(view: View, text: str) -> list[str]:
+def _rules(view: CallerView, text: str) -> list[str]:
     """If the operator permits nothing of it, the rule is passed on, to be refused with the reason."""
     try:
         addresses = ipaddress.ip_network(text, strict=False)

@@ -5,7 +5,7 @@ from msgspec import Struct
 from firecell._errors import InvalidRequest
 
 
-class Message(Struct, kw_only=True, rename="camel", forbid_unknown_fields=True):
+class E2bModel(Struct, kw_only=True, rename="camel", forbid_unknown_fields=True):
     pass
 
 

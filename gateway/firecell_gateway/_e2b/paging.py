@@ -6,14 +6,14 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta
 
-from firecell._cluster.errands import Page, current_visit
-from firecell_gateway._e2b.options import Message
-from firecell_gateway._handler import Call
+from firecell._cluster.forwarding import PageMeta, current_forwarded
+from firecell_gateway._e2b.options import E2bModel
+from firecell_gateway._web.handler import Call
 
 Item = TypeVar("Item")
 
 
-class PageQuery(Message):
+class PagedQuery(E2bModel):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     next_token: str = ""
     order: Literal["asc", "desc"] = "desc"
@@ -21,14 +21,14 @@ class PageQuery(Message):
 
 def page_of(call: Call, items: Iterable[Item], place: Callable[[Item], tuple[datetime.datetime, str]]) -> list[Item]:
     """The token is the place of a page's last item, as text that sorts as the places do."""
-    query: PageQuery = call.query
+    query: PagedQuery = call.query
     is_descending, after = query.order == "desc", query.next_token
     by_token = {"{:%Y%m%d%H%M%S%f}{}".format(*place(item)): item for item in items}
     tokens = sorted(by_token, reverse=is_descending)
     left = [token for token in tokens if not after or (token < after if is_descending else token > after)]
     if len(left) > query.limit:
         call.response.set_header("X-Next-Token", left[query.limit - 1])
-    if visit := current_visit.get():
+    if visit := current_forwarded.get():
         # A cluster's gateway makes one page of every node's.
-        visit.note.page = Page(left[: query.limit], query.limit, is_descending)
+        visit.reply_meta.page = PageMeta(left[: query.limit], query.limit, is_descending)
     return [by_token[token] for token in left[: query.limit]]

@@ -7,7 +7,6 @@ from typing import Literal
 from msgspec import field
 
 from firecell._config import Config
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import CommandDenied, CommandNotFound, InvalidRequest
 from firecell._models.commands import (
     CommandEvent,
@@ -21,10 +20,11 @@ from firecell._models.commands import (
     TerminalSize,
 )
 from firecell._models.parsing import build_request
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import rpc
 from firecell_gateway._e2b.files import absolute
-from firecell_gateway._e2b.options import Message
-from firecell_gateway._handler import Call, Route
+from firecell_gateway._e2b.options import E2bModel
+from firecell_gateway._web.handler import Call, Route
 
 _SERVICE = "/process.Process"
 _KEEPALIVE: object = {"event": {"keepalive": {}}}
@@ -32,23 +32,23 @@ _SIGNALS: dict[str, SignalName] = {"SIGNAL_SIGKILL": "SIGKILL", "SIGNAL_SIGTERM"
 _LONGEST_TIMEOUT_S = 86_400
 
 
-class _Nothing(Message):
+class _Nothing(E2bModel):
     pass
 
 
-class _Size(Message):
+class _Size(E2bModel):
     cols: int = 0
     rows: int = 0
 
 
-class _Pty(Message):
+class _Pty(E2bModel):
     size: _Size = field(default_factory=_Size)
 
     def terminal(self) -> TerminalSize:
         return build_request(TerminalSize, rows=self.size.rows or 24, columns=self.size.cols or 80)
 
 
-class _Program(Message):
+class _Program(E2bModel):
     cmd: str
     args: list[str] = []  # noqa: RUF012
     envs: dict[str, str] = {}  # noqa: RUF012
@@ -60,7 +60,7 @@ class _Program(Message):
         return [self.cmd, *(["--noprofile"] if is_login else []), *self.args]
 
 
-class _Start(Message):
+class _Start(E2bModel):
     process: _Program
     pty: _Pty | None = None
     tag: str | None = None
@@ -68,16 +68,16 @@ class _Start(Message):
     stdin: bool = True
 
 
-class _Selector(Message):
+class _Selector(E2bModel):
     pid: int | None = None
     tag: str | None = None
 
 
-class _About(Message):
+class _About(E2bModel):
     process: _Selector
 
 
-class _Input(Message):
+class _Input(E2bModel):
     stdin: bytes = b""
     pty: bytes = b""
 
@@ -86,11 +86,11 @@ class _SendInput(_About):
     input: _Input
 
 
-class _Data(Message):
+class _Data(E2bModel):
     input: _Input
 
 
-class _StreamedInput(Message):
+class _StreamedInput(E2bModel):
     start: _About | None = None
     data: _Data | None = None
     keepalive: _Nothing | None = None

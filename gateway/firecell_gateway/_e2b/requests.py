@@ -9,17 +9,17 @@ from msgspec import Meta, field
 from firecell._errors import InvalidRequest
 from firecell._models.sandboxes import MAX_TTL_S, OnExpiry
 from firecell_gateway._e2b.network import NetworkOptions
-from firecell_gateway._e2b.options import Message, refuse_if
-from firecell_gateway._e2b.paging import PageQuery
+from firecell_gateway._e2b.options import E2bModel, refuse_if
+from firecell_gateway._e2b.paging import PagedQuery
 
 _Seconds = Annotated[float, Meta(ge=0, le=MAX_TTL_S)]
 
 
-class _AutoResume(Message):
+class _AutoResume(E2bModel):
     enabled: bool = False
 
 
-class _Sized(Message):
+class _Sized(E2bModel):
     cpu_count: float | None = None
     memory_mb: int | None = field(default=None, name="memoryMB")
 
@@ -67,27 +67,27 @@ class Connect(_Sized):
         refuse_if(self.has_size, "resizing", "a sandbox keeps the limits that it was made with")
 
 
-class Timeout(Message):
+class Timeout(E2bModel):
     timeout: _Seconds
 
 
-class Pause(Message):
+class Pause(E2bModel):
     memory: bool | None = None
     # A pause always needs the agent's answer.
     require_healthy_guest: bool | None = None
 
 
-class Fork(Message):
+class Fork(E2bModel):
     count: int = 1
     timeout: _Seconds | None = None
 
 
-class MetricsQuery(Message):
+class MetricsQuery(E2bModel):
     start: float = 0
     end: float = float("inf")
 
 
-class SandboxQuery(PageQuery):
+class SandboxQuery(PagedQuery):
     state: str = "running,paused"
     metadata: str = ""
     template: str | None = None

@@ -6,10 +6,10 @@ import json
 import warnings
 from typing import Any
 
-from firecell._core.inquiries import Inquiries
 from firecell._errors import FirecellError
 from firecell._models.executions import Result
 from firecell._models.tables import PageQuery, Table
+from firecell._sandbox.queries import Queries
 from firecell_gateway._e2b.charts import Json, chart_of
 
 _FIELDS = {
@@ -55,7 +55,7 @@ def lacks_data(result: Result) -> bool:
 class TableFetcher:
     """The whole tables of one cell, which can be asked for once that has ended."""
 
-    def __init__(self, inquiries: Inquiries) -> None:
+    def __init__(self, inquiries: Queries) -> None:
         self._inquiries = inquiries
         self._values_left = _MAX_FETCHED_VALUES
         self._chars_left = _MAX_FETCHED_CHARS

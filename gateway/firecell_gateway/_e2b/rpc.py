@@ -6,15 +6,15 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FirecellError, InvalidRequest
 from firecell._models.parsing import parse_request
-from firecell_gateway._access import Audience
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import connect
-from firecell_gateway._e2b.handlers import NOT_FOUND, reached
+from firecell_gateway._e2b.handlers import NOT_FOUND, sandbox_for_traffic
 from firecell_gateway._e2b.options import check_user
 from firecell_gateway._e2b.streaming import kept_alive
-from firecell_gateway._handler import Call, Route
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Call, Route
 
 Model = TypeVar("Model")
 Replies = AsyncGenerator[object]
@@ -36,7 +36,7 @@ class Aborted(FirecellError):
 
 def unary(path: str, model: type[Model], answer: Callable[[LiveSandbox, Model], Awaitable[object]]) -> Route:
     async def action(call: Call) -> object:
-        sandbox = reached(call)
+        sandbox = sandbox_for_traffic(call)
         _check_user(call)
         async with _in_time(call):
             return await answer(sandbox, call.request) or {}
@@ -47,7 +47,7 @@ def unary(path: str, model: type[Model], answer: Callable[[LiveSandbox, Model], 
 
 def stream(path: str, answer: Callable[[LiveSandbox, Call], Replies], keepalive: object = None) -> Route:
     async def action(call: Call) -> None:
-        sandbox = reached(call)
+        sandbox = sandbox_for_traffic(call)
         call.response.set_header("Content-Type", connect.STREAM_TYPE)
         error = None
         try:

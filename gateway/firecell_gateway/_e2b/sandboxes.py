@@ -6,20 +6,20 @@ import os
 import re
 
 from firecell._config import Config
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import CheckpointNotFound, InvalidRequest, SandboxPaused
-from firecell._models.images import DEFAULT_IMAGE
+from firecell._models.checkpoints import ForkRequest
+from firecell._models.names import DEFAULT_IMAGE
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
-from firecell._models.state import ForkRequest
-from firecell_gateway._access import Audience
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import network, requests, tokens
 from firecell_gateway._e2b.charts import Json
 from firecell_gateway._e2b.handlers import default_ttl
+from firecell_gateway._e2b.idempotency import IdempotentCreates
 from firecell_gateway._e2b.options import refuse_if
 from firecell_gateway._e2b.paging import page_of
-from firecell_gateway._e2b.repeats import Repeats
-from firecell_gateway._handler import Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Call, Route, open_to
 
 # The SDKs offer a feature only from the version of E2B's agent that brought it.
 ENVD_VERSION = "0.6.4"
@@ -31,10 +31,10 @@ _NEVER = datetime.datetime(9999, 1, 1, tzinfo=datetime.UTC)
 _ADDRESS = re.compile(r"^(?:[0-9.]+|\[[0-9a-f:.]+\])(?=:|$)")
 
 
-class Sandboxes:
+class SandboxRoutes:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._repeats = Repeats()
+        self._repeats = IdempotentCreates()
 
     def routes(self) -> list[Route]:
         """Older SDKs create and connect without `/v2`."""
@@ -69,7 +69,7 @@ class Sandboxes:
     async def e2b_connect(self, call: Call) -> Json:
         sandbox = call.sandbox
         call.request.check()
-        ttl_s, expires_at = _ttl(call), sandbox.facts().expires_at
+        ttl_s, expires_at = _ttl(call), sandbox.stored().expires_at
         if sandbox.is_paused:
             sandbox.set_ttl(ttl_s)
             await sandbox.resume()
@@ -83,7 +83,7 @@ class Sandboxes:
             raise InvalidRequest("the sandbox is paused; connect to it first")
         is_public = tokens.public_caller(call.keyring, parent.id) is not None
         children = await call.view.fork(parent.id, build_request(ForkRequest, count=call.request.count, ttl=_ttl(call)))
-        host_mask = parent.facts().host_mask
+        host_mask = parent.stored().host_mask
         return [{"sandbox": await self._handed_over(call, child, is_public, host_mask)} for child in children]
 
     async def e2b_describe(self, call: Call) -> Json:
@@ -102,7 +102,7 @@ class Sandboxes:
                 and (query.started_after is None or info.created_at >= query.started_after)
             )
 
-        page = page_of(call, filter(is_wanted, call.view.sandboxes()), lambda one: (one.facts().created_at, one.id))
+        page = page_of(call, filter(is_wanted, call.view.sandboxes()), lambda one: (one.stored().created_at, one.id))
         return [self._detail(call, sandbox) for sandbox in page]
 
     async def e2b_find_template(self, call: Call) -> Json:
@@ -170,7 +170,7 @@ class Sandboxes:
         detail = self._summary(call, sandbox) | network.describe(call.view, info.network)
         is_public = self._config.e2b.public_ports and tokens.public_caller(call.keyring, sandbox.id) is not None
         detail["network"]["allowPublicTraffic"] = is_public
-        if host_mask := sandbox.facts().host_mask:
+        if host_mask := sandbox.stored().host_mask:
             detail["network"]["maskRequestHost"] = host_mask
         return detail | {
             "startedAt": info.created_at,
@@ -207,7 +207,7 @@ async def e2b_pause(call: Call) -> None:
 
 async def e2b_metrics(call: Call) -> list[Json]:
     sandbox = call.view.sandbox(call.path["id"])
-    shape, start, end = sandbox.facts().shape, call.query.start, call.query.end
+    shape, start, end = sandbox.stored().shape, call.query.start, call.query.end
     return [
         {
             "timestamp": sample.at,
@@ -238,4 +238,4 @@ def _ttl(call: Call) -> float:
 
 
 def _image_of(sandbox: LiveSandbox) -> str:
-    return sandbox.facts().shape.image_name
+    return sandbox.stored().shape.image_name

@@ -2,22 +2,22 @@
 
 from msgspec import field
 
-from firecell._core.checkpoints import no_such_checkpoint
 from firecell._errors import InvalidRequest
+from firecell._models.checkpoints import Checkpoint, CheckpointRequest
 from firecell._models.parsing import build_request
-from firecell._models.state import Checkpoint, CheckpointRequest
-from firecell_gateway._access import Audience
-from firecell_gateway._e2b.options import Message, refuse_if
-from firecell_gateway._e2b.paging import PageQuery, page_of
-from firecell_gateway._handler import Call, Route, open_to
+from firecell._snapshots.checkpoints import no_such_checkpoint
+from firecell_gateway._e2b.options import E2bModel, refuse_if
+from firecell_gateway._e2b.paging import PagedQuery, page_of
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Call, Route, open_to
 
 
-class _NewSnapshot(Message):
+class _NewSnapshot(E2bModel):
     name: str | None = None
     memory: bool | None = None
 
 
-class _SnapshotQuery(PageQuery):
+class _SnapshotQuery(PagedQuery):
     sandbox_id: str | None = field(default=None, name="sandboxID")
     name: str | None = None
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from tornado.iostream import StreamClosedError
 
-from firecell_gateway._handler import Handler
+from firecell_gateway._web.handler import Handler
 
 Send = Callable[[bytes], Awaitable[None]]
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from firecell._core.callers import Caller
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import Unauthorized
+from firecell._models.callers import Caller
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell._store.keyring import Keyring
 
 TRAFFIC_HEADER = "e2b-traffic-access-token"
@@ -65,8 +65,8 @@ def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, 
 
 async def _standing_token(keyring: Keyring, name: str, sandbox: LiveSandbox, maker: Caller, **noted: object) -> str:
     earlier = keyring.standing_tokens(sandbox.id)
-    if (token := await keyring.standing_token(name, sandbox.facts().tenant, sandbox.id, maker)) not in earlier:
-        sandbox.overseer.note("policy", token_made=_id_of(token), **noted)
+    if (token := await keyring.standing_token(name, sandbox.stored().tenant, sandbox.id, maker)) not in earlier:
+        sandbox.auditor.record("policy", token_made=_id_of(token), **noted)
     return token
 
 

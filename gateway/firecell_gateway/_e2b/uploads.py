@@ -5,8 +5,8 @@ import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from firecell._errors import InvalidRequest, RequestTooLarge
-from firecell._models.paths import spell
-from firecell_gateway._handler import Call
+from firecell._models.paths import escape_name
+from firecell_gateway._web.handler import Call
 
 MAX_FILES = 10_000
 _PIECE_BYTES = 2**16
@@ -64,7 +64,7 @@ async def _pieces_of_form(chunks: AsyncIterator[bytes], content_type: str) -> As
         _, options = parse_options_header(bytes(disposition))
         if options.get(b"name") != b"file":
             raise InvalidRequest("each part of the form is named `file`")
-        found.append(spell(options.get(b"filename", b"").replace(b"%22", b'"')))
+        found.append(escape_name(options.get(b"filename", b"").replace(b"%22", b'"')))
         headers.clear()
 
     def end() -> None:

@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 
-from firecell._core.sandbox import LiveSandbox
 from firecell._errors import FileNotFound, FirecellError
 from firecell._models.commands import WatchEvent, WatchQuery
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b.entries import event_of
 from firecell_gateway._e2b.rpc import Aborted
 
@@ -17,7 +17,7 @@ _MAX_ENTRY_CHARS = 2**22
 _MAX_ENDED = 16
 
 
-class Watcher:
+class PolledWatch:
     def __init__(self, sandbox: LiveSandbox, query: WatchQuery, with_entries: bool) -> None:
         self.sandbox = sandbox
         self.query = query
@@ -55,12 +55,12 @@ class Watcher:
             self.failure = error
 
 
-class Watchers:
+class PolledWatches:
     def __init__(self) -> None:
-        self._by_sandbox: dict[LiveSandbox, dict[str, Watcher]] = {}
+        self._by_sandbox: dict[LiveSandbox, dict[str, PolledWatch]] = {}
 
     async def add(self, sandbox: LiveSandbox, query: WatchQuery, with_entries: bool) -> str:
-        watcher = Watcher(sandbox, query, with_entries)
+        watcher = PolledWatch(sandbox, query, with_entries)
         try:
             await watcher.has_begun.wait()
         except BaseException:
@@ -75,7 +75,7 @@ class Watchers:
         own[watcher_id := f"w{secrets.token_hex(8)}"] = watcher
         return watcher_id
 
-    def get(self, sandbox: LiveSandbox, watcher_id: str) -> Watcher:
+    def get(self, sandbox: LiveSandbox, watcher_id: str) -> PolledWatch:
         if watcher := self._by_sandbox.get(sandbox, {}).get(watcher_id):
             return watcher
         raise FileNotFound(f"this sandbox has no watcher {watcher_id[:100]!r}")

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 import msgspec
 from tornado.httputil import HTTPServerRequest
 
-from firecell._core.callers import Caller
 from firecell._errors import FirecellError
-from firecell_gateway._access import Access
-from firecell_gateway._handler import Handler
+from firecell._models.callers import Caller
+from firecell_gateway._web.access import AccessControl
+from firecell_gateway._web.handler import Handler
 
 
 class ForeignOrigin(FirecellError):
@@ -17,7 +17,7 @@ class ForeignOrigin(FirecellError):
     status = 403
 
 
-def caller_of(request: HTTPServerRequest, access: Access, from_query: bytes = b"") -> Caller:
+def caller_of(request: HTTPServerRequest, access: AccessControl, from_query: bytes = b"") -> Caller:
     origin = request.headers.get("Origin")
     if origin is not None and _host_of(origin) != request.headers.get("Host", "").lower():
         raise ForeignOrigin("a page from another origin may not use this gateway")

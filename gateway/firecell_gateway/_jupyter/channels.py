@@ -14,19 +14,19 @@ from tornado.iostream import StreamClosedError
 from tornado.web import stream_request_body
 from tornado.websocket import WebSocketClosedError, WebSocketHandler, WebSocketProtocol, WebSocketProtocol13
 
-from firecell._core import framing
-from firecell._core.callers import Origin, current_origin
-from firecell._core.envelopes import MAX_MESSAGE_BYTES, Envelope
-from firecell._core.manager import Manager
-from firecell._core.view import View
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
-from firecell_gateway._access import KEY_ENDED, Access
+from firecell._manager.manager import Manager
+from firecell._manager.view import CallerView
+from firecell._messaging import framing
+from firecell._messaging.envelopes import MAX_MESSAGE_BYTES, Envelope
+from firecell._models.callers import RequestOrigin, current_origin
 from firecell_gateway._jupyter.access import caller_of, error_document
-from firecell_gateway._jupyter.kernels import Kernels
+from firecell_gateway._jupyter.gateway_client import GatewayClientAdapter
+from firecell_gateway._jupyter.kernels import KernelRegistry
 from firecell_gateway._jupyter.routes import KERNEL
-from firecell_gateway._jupyter.sessions import Session
-from firecell_gateway._jupyter.stock_client import StockClient
-from firecell_gateway._reporting import Reported
+from firecell_gateway._jupyter.sessions import ClientSession
+from firecell_gateway._web.access import KEY_ENDED, AccessControl
+from firecell_gateway._web.reporting import ReportingHandler
 
 CHANNELS = f"{KERNEL}/channels"
 
@@ -50,20 +50,20 @@ class _Protocol(WebSocketProtocol13):
 
 # So that a request is judged before any of its body is kept.
 @stream_request_body
-class Channels(Reported, WebSocketHandler):
+class ChannelsSocket(ReportingHandler, WebSocketHandler):
     route_path = CHANNELS
 
-    def initialize(self, kernels: Kernels, manager: Manager, access: Access) -> None:
+    def initialize(self, kernels: KernelRegistry, manager: Manager, access: AccessControl) -> None:
         self._kernels = kernels
         self._manager = manager
         self._access = access
         self._has_key_ended = False
         self._stop_watching: Callable[[], None] = lambda: None
         self._message_numbers = itertools.count(1)
-        self._session: Session | None = None
+        self._session: ClientSession | None = None
         self._writer: asyncio.Task[None] | None = None
         self._confirmed = asyncio.Event()
-        self._stock_client = StockClient()
+        self._stock_client = GatewayClientAdapter()
         self._is_v1 = False
 
     @property
@@ -85,7 +85,7 @@ class Channels(Reported, WebSocketHandler):
             # A browser's WebSocket cannot send a header.
             self.caller = caller_of(self.request, self._access, self.request.query_arguments.get("token", [b""])[-1])
             self._access.count_request(self.caller)
-            self._kernel = self._kernels.get(View(self._manager, self.caller), self.path_kwargs["kernel"])
+            self._kernel = self._kernels.get(CallerView(self._manager, self.caller), self.path_kwargs["kernel"])
             self._session_id = self.request.query_arguments.get("session_id", [b""])[-1].decode("latin-1")
             if len(self._session_id) > _MAX_SESSION_ID_CHARS:
                 raise InvalidRequest(f"`session_id` is over {_MAX_SESSION_ID_CHARS} characters")
@@ -121,14 +121,14 @@ class Channels(Reported, WebSocketHandler):
     def open(self, *_: str, **__: str) -> None:
         assert self.caller
         self.set_nodelay(True)
-        current_origin.set(Origin(caller=self.caller, protocol="jupyter", request_id=self.request_id))
+        current_origin.set(RequestOrigin(caller=self.caller, protocol="jupyter", request_id=self.request_id))
         self._stop_watching = self._access.keyring.watch(self.caller, self._shut_out)
         self._join()
 
     async def on_message(self, message: str | bytes) -> None:
         assert self.caller
         request_id = f"{self.request_id}.{next(self._message_numbers)}"
-        current_origin.set(Origin(caller=self.caller, protocol="jupyter", request_id=request_id))
+        current_origin.set(RequestOrigin(caller=self.caller, protocol="jupyter", request_id=request_id))
         if self._session is None:
             self._join()
         if self._session is None:
@@ -189,7 +189,7 @@ class Channels(Reported, WebSocketHandler):
             return framing.decode_text(message)
         return framing.decode_v1(message) if self._is_v1 else framing.decode_binary(message)
 
-    async def _write_all(self, session: Session) -> None:
+    async def _write_all(self, session: ClientSession) -> None:
         with contextlib.suppress(WebSocketClosedError, StreamClosedError):
             while True:
                 if numbered := session.replay.next_to_send():
@@ -198,7 +198,7 @@ class Channels(Reported, WebSocketHandler):
                     self._confirmed.clear()
                     await self._confirmed.wait()
                 elif envelope := await session.attachment.receive():
-                    session.replay.add(envelope if self._kernels.trusts_output else session.guard.inert(envelope))
+                    session.replay.add(envelope if self._kernels.trusts_output else session.guard.sanitize(envelope))
                 else:
                     self._close(_NORMAL, session.attachment.end_reason or "")
                     return

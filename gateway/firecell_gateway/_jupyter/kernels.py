@@ -4,38 +4,38 @@ import asyncio
 import datetime
 from dataclasses import dataclass
 
-from firecell._core.manager import Manager, why_culled
-from firecell._core.sandbox import LiveSandbox
-from firecell._core.view import View
 from firecell._errors import SandboxNotFound
+from firecell._manager.manager import Manager, why_culled
+from firecell._manager.view import CallerView
 from firecell._models.sandboxes import SandboxRequest
-from firecell_gateway._jupyter.sessions import Sessions
+from firecell._sandbox.sandbox import LiveSandbox
+from firecell_gateway._jupyter.sessions import ClientSessions
 
 _LONGEST_SWEEP_S = 10.0
 _STEPS_IN_AN_IDLE_LIMIT = 20
 
 
 @dataclass
-class Kernel:
+class JupyterKernel:
     sandbox: LiveSandbox
-    sessions: Sessions
+    sessions: ClientSessions
 
     @property
     def is_jupyters(self) -> bool:
-        return self.sandbox.facts().is_jupyters
+        return self.sandbox.stored().is_jupyters
 
     @property
     def is_in_use(self) -> bool:
         return bool(self.sessions.connections) or self.sandbox.is_busy
 
 
-class Kernels:
+class KernelRegistry:
     def __init__(self, manager: Manager, cull_idle_s: float, trusts_output: bool = False) -> None:
         """With 0, no kernel is culled."""
         self.trusts_output = trusts_output
         self._cull_idle_s = cull_idle_s
         self._sweep_s = min(cull_idle_s / 4 or _LONGEST_SWEEP_S, _LONGEST_SWEEP_S)
-        self._known: dict[str, Kernel] = {}
+        self._known: dict[str, JupyterKernel] = {}
         # An earlier gateway's kernels are culled too.
         for sandbox in manager.all():
             self.store_idle_limit(self.of(sandbox))
@@ -44,27 +44,27 @@ class Kernels:
     def connections(self) -> int:
         return sum(kernel.sessions.connections for kernel in self._known.values())
 
-    def all(self, view: View) -> list[Kernel]:
+    def all(self, view: CallerView) -> list[JupyterKernel]:
         return [self.of(sandbox) for sandbox in view.sandboxes()]
 
-    def of(self, sandbox: LiveSandbox) -> Kernel:
+    def of(self, sandbox: LiveSandbox) -> JupyterKernel:
         # On a cluster, a sandbox can leave and come back.
         if sandbox.kernel_id not in self._known or self._known[sandbox.kernel_id].sandbox is not sandbox:
-            self._known[sandbox.kernel_id] = Kernel(sandbox, Sessions(sandbox))
+            self._known[sandbox.kernel_id] = JupyterKernel(sandbox, ClientSessions(sandbox))
         return self._known[sandbox.kernel_id]
 
-    def get(self, view: View, kernel_id: str) -> Kernel:
+    def get(self, view: CallerView, kernel_id: str) -> JupyterKernel:
         if sandbox := view.sandbox_with_kernel(kernel_id):
             return self.of(sandbox)
         raise SandboxNotFound(f"there is no kernel {kernel_id[:100]!r}; it may have been shut down, or culled")
 
-    async def start(self, view: View, request: SandboxRequest) -> Kernel:
+    async def start(self, view: CallerView, request: SandboxRequest) -> JupyterKernel:
         self.store_idle_limit(kernel := self.of(await view.create(request, is_jupyters=True)))
         return kernel
 
-    def store_idle_limit(self, kernel: Kernel) -> None:
+    def store_idle_limit(self, kernel: JupyterKernel) -> None:
         """So that it holds while no gateway runs. The stored time stays a little ahead of the kernel's activity."""
-        sandbox, facts = kernel.sandbox, kernel.sandbox.facts()
+        sandbox, facts = kernel.sandbox, kernel.sandbox.stored()
         if not facts.is_jupyters or sandbox.is_paused or sandbox.end_reason:
             return
         lead = datetime.timedelta(seconds=max(2 * self._sweep_s, self._cull_idle_s / _STEPS_IN_AN_IDLE_LIMIT))
@@ -86,7 +86,7 @@ class Kernels:
                 else:
                     self.store_idle_limit(kernel)
 
-    def _is_abandoned(self, kernel: Kernel) -> bool:
+    def _is_abandoned(self, kernel: JupyterKernel) -> bool:
         if not kernel.is_jupyters or kernel.is_in_use or kernel.sandbox.is_paused:
             return False
         idle = datetime.datetime.now(datetime.UTC) - kernel.sandbox.last_activity

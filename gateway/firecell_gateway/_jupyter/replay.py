@@ -2,13 +2,13 @@
 
 from collections import deque
 
-from firecell._core.envelopes import Envelope
+from firecell._messaging.envelopes import Envelope
 
 WINDOW_BYTES = 4 * 2**20
 WINDOW_MESSAGES = 1024
 
 
-class Replay:
+class ReplayWindow:
     """Messages are numbered from 1, across connections."""
 
     def __init__(self) -> None:

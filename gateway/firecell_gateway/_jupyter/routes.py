@@ -7,10 +7,10 @@ from msgspec import Struct
 from firecell._errors import FileNotFound, SandboxNotFound
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import Call, Route, open_to
 from firecell_gateway._jupyter import specs
-from firecell_gateway._jupyter.kernels import Kernel, Kernels
+from firecell_gateway._jupyter.kernels import JupyterKernel, KernelRegistry
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import Call, Route, open_to
 
 KERNELS = "/api/kernels"
 KERNEL = f"{KERNELS}/{{kernel}}"
@@ -33,8 +33,8 @@ class _KernelModel(Struct):
     sandbox_id: str
 
 
-class Api:
-    def __init__(self, kernels: Kernels) -> None:
+class KernelRoutes:
+    def __init__(self, kernels: KernelRegistry) -> None:
         self._kernels = kernels
 
     def routes(self) -> list[Route]:
@@ -100,7 +100,7 @@ class Api:
         await kernel.sandbox.restart_for_client()
         return _model(kernel)
 
-    def _named_by(self, call: Call, spec_name: str) -> Kernel | None:
+    def _named_by(self, call: Call, spec_name: str) -> JupyterKernel | None:
         """The kernel that a kernelspec attaches to. None for the one that starts a sandbox."""
         if spec_name == specs.DEFAULT:
             return None
@@ -117,12 +117,12 @@ def _image_of(call: Call, spec_name: str) -> str | None:
     return image if image != spec_name and image in call.view.image_names() else None
 
 
-def _model(kernel: Kernel) -> _KernelModel:
+def _model(kernel: JupyterKernel) -> _KernelModel:
     sandbox = kernel.sandbox
     return _KernelModel(
         id=sandbox.kernel_id,
         # Also for a sandbox that was attached to: a notebook saves this name, and outlives the sandbox.
-        name=specs.name_for(sandbox.facts().shape.image_name),
+        name=specs.name_for(sandbox.stored().shape.image_name),
         last_activity=sandbox.last_activity.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         execution_state="busy" if sandbox.is_busy else "idle",
         connections=kernel.sessions.connections,

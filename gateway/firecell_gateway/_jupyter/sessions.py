@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from firecell._core.attachment import Attachment
-from firecell._core.inert.guard import OutputGuard
-from firecell._core.sandbox import LiveSandbox
-from firecell_gateway._jupyter.replay import Replay
+from firecell._jupyter.client import AttachedClient
+from firecell._jupyter.sanitize.messages import OutputSanitizer
+from firecell._sandbox.sandbox import LiveSandbox
+from firecell_gateway._jupyter.replay import ReplayWindow
 
 AWAY_S = 600.0
 # Each reload of a page leaves one behind.
@@ -20,34 +20,34 @@ class Connection(Protocol):
 
 
 @dataclass(eq=False)
-class Session:
+class ClientSession:
     name: str
-    attachment: Attachment
-    replay: Replay = field(default_factory=Replay)
-    guard: OutputGuard = field(default_factory=OutputGuard)
+    attachment: AttachedClient
+    replay: ReplayWindow = field(default_factory=ReplayWindow)
+    guard: OutputSanitizer = field(default_factory=OutputSanitizer)
     connection: Connection | None = None
     expiry: asyncio.TimerHandle | None = None
 
 
-class Sessions:
+class ClientSessions:
     """Those of one kernel."""
 
     def __init__(self, sandbox: LiveSandbox) -> None:
         self._sandbox = sandbox
         # Those that are away stand in the order in which they left.
-        self._all: list[Session] = []
+        self._all: list[ClientSession] = []
 
     @property
     def connections(self) -> int:
         return sum(session.connection is not None for session in self._all)
 
-    def join(self, name: str, connection: Connection, for_browser: bool) -> Session:
+    def join(self, name: str, connection: Connection, for_browser: bool) -> ClientSession:
         session = next((one for one in self._all if name and one.name == name), None)
         if session and session.attachment.end_reason:
             self._drop(session)
             session = None
         if session is None:
-            session = Session(name, self._sandbox.attach(for_browser))
+            session = ClientSession(name, self._sandbox.attach(for_browser))
             self._all.append(session)
         earlier, session.connection = session.connection, connection
         if earlier:
@@ -57,7 +57,7 @@ class Sessions:
         session.replay.rewind()
         return session
 
-    def leave(self, session: Session, connection: Connection) -> None:
+    def leave(self, session: ClientSession, connection: Connection) -> None:
         if session.connection is not connection or session not in self._all:
             return
         session.connection = None
@@ -71,7 +71,7 @@ class Sessions:
         for oldest in [one for one in self._all if one.connection is None][:-MAX_AWAY]:
             self._drop(oldest)
 
-    def drop(self, session: Session) -> None:
+    def drop(self, session: ClientSession) -> None:
         if session in self._all:
             self._drop(session)
 
@@ -79,7 +79,7 @@ class Sessions:
         for session in [one for one in self._all if one.connection is None]:
             self._drop(session)
 
-    def _drop(self, session: Session) -> None:
+    def _drop(self, session: ClientSession) -> None:
         if session.expiry:
             session.expiry.cancel()
         self._all.remove(session)

@@ -5,8 +5,8 @@ Stock JupyterLab lists only the kernels that it started. Choosing a kernelspec i
 
 from typing import Any
 
-from firecell._core.sandbox import LiveSandbox
-from firecell._models.images import DEFAULT_IMAGE
+from firecell._models.names import DEFAULT_IMAGE
+from firecell._sandbox.sandbox import LiveSandbox
 
 # The name that nearly every notebook asks for.
 DEFAULT = "python3"

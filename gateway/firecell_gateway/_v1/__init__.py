@@ -1,16 +1,16 @@
 """The /v1 routes: a thin translation to the library."""
 
 from firecell_gateway._v1 import (
+    audit,
     commands,
     contexts,
     executions,
     files,
-    inquiries,
     keys,
     network,
-    oversight,
     packages,
     ports,
+    queries,
     sandboxes,
     state,
 )
@@ -21,11 +21,11 @@ ROUTES = [
     *commands.ROUTES,
     *contexts.ROUTES,
     *files.ROUTES,
-    *inquiries.ROUTES,
+    *queries.ROUTES,
     *state.ROUTES,
     *keys.ROUTES,
     *network.ROUTES,
     *ports.ROUTES,
     *packages.ROUTES,
-    *oversight.ROUTES,
+    *audit.ROUTES,
 ]

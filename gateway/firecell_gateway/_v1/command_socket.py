@@ -10,17 +10,17 @@ import msgspec
 from tornado.web import stream_request_body
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from firecell._core.callers import Origin, current_origin
-from firecell._core.manager import Manager
-from firecell._core.view import View
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
+from firecell._manager.manager import Manager
+from firecell._manager.view import CallerView
+from firecell._models.callers import RequestOrigin, current_origin
 from firecell._models.commands import AfterQuery, ExitEvent, OutputEvent, SignalRequest, StartEvent, TerminalSize
 from firecell._models.parsing import check_query, parse_query, parse_request
 from firecell._models.problems import problem_of
-from firecell_gateway._access import KEY_ENDED, Access
 from firecell_gateway._jupyter.access import caller_of
-from firecell_gateway._reporting import Reported
 from firecell_gateway._v1.commands import COMMAND
+from firecell_gateway._web.access import KEY_ENDED, AccessControl
+from firecell_gateway._web.reporting import ReportingHandler
 
 SOCKET = f"{COMMAND}/socket"
 
@@ -46,10 +46,10 @@ _Order = _Resize | _Signal | _CloseStdin
 
 # So that a request is judged before any of its body is kept.
 @stream_request_body
-class CommandSocket(Reported, WebSocketHandler):
+class CommandSocket(ReportingHandler, WebSocketHandler):
     route_path = SOCKET
 
-    def initialize(self, manager: Manager, access: Access) -> None:
+    def initialize(self, manager: Manager, access: AccessControl) -> None:
         self._manager = manager
         self._access = access
         self._tasks: set[asyncio.Task[None]] = set()
@@ -76,7 +76,7 @@ class CommandSocket(Reported, WebSocketHandler):
             self.caller = caller_of(self.request, self._access, query.pop("token", "").encode("latin-1"))
             self._access.count_request(self.caller)
             self._note_origin()
-            self._sandbox = View(self._manager, self.caller).sandbox(self.path_kwargs["id"])
+            self._sandbox = CallerView(self._manager, self.caller).sandbox(self.path_kwargs["id"])
             check_query({name: self.request.query_arguments[name] for name in query}, AfterQuery)
             after = parse_query(query, AfterQuery).after
             if self.request.method != "GET" or self.request.headers.get("Upgrade", "").lower() != "websocket":
@@ -134,7 +134,7 @@ class CommandSocket(Reported, WebSocketHandler):
 
     def _note_origin(self) -> None:
         assert self.caller
-        current_origin.set(Origin(caller=self.caller, protocol="v1", request_id=self.request_id))
+        current_origin.set(RequestOrigin(caller=self.caller, protocol="v1", request_id=self.request_id))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._note_origin()

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from firecell._commands.commands import Events
 from firecell._models.commands import (
     AfterQuery,
     CommandEvent,
@@ -20,8 +19,9 @@ from firecell._models.commands import (
     WatchEvent,
     WatchQuery,
 )
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import NDJSON, SANDBOX, Call, Route, open_to
+from firecell._sandbox.commands.service import CommandEvents
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import NDJSON, SANDBOX, Call, Route, open_to
 
 _ALL = f"{SANDBOX}/commands"
 COMMAND = f"{_ALL}/{{command}}"
@@ -79,7 +79,7 @@ async def watch_folder(call: Call) -> None:
         await _send_lines(call, events)
 
 
-async def _send_events(call: Call, info: CommandInfo, events: Events) -> None:
+async def _send_events(call: Call, info: CommandInfo, events: CommandEvents) -> None:
     async with contextlib.aclosing(events):
         await call.response.begin(NDJSON)
         await call.response.send(msgspec.json.encode(StartEvent(command=info)) + b"\n")

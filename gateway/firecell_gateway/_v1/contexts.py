@@ -1,8 +1,8 @@
 """A sandbox's contexts."""
 
 from firecell._models.contexts import ContextInfo, ContextRequest
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 _ALL = f"{SANDBOX}/contexts"
 _ONE = f"{_ALL}/{{context}}"

@@ -13,8 +13,8 @@ from firecell._models.executions import (
     FollowQuery,
     OutputQuery,
 )
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import NDJSON, SANDBOX, Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import NDJSON, SANDBOX, Call, Route, open_to
 
 _ALL = f"{SANDBOX}/executions"
 _ONE = f"{_ALL}/{{execution}}"
@@ -25,35 +25,35 @@ _NOTEBOOK = "application/x-ipynb+json"
 async def run_cell(call: Call) -> Execution | ExecutionInfo | None:
     key = call.response.request.headers.get("Idempotency-Key")
     if NDJSON in call.header("Accept"):
-        execution_id, events = call.sandbox.stream(call.request, key)
+        execution_id, events = call.sandbox.executions.stream(call.request, key)
         call.response.set_header("Execution-Id", execution_id)
         await _send_events(call, events)
         return None
     if "respond-async" in call.header("Prefer").lower():
-        return _accepted(call, call.sandbox.submit(call.request, key))
-    return await call.sandbox.run(call.request, key)
+        return _accepted(call, call.sandbox.executions.submit(call.request, key))
+    return await call.sandbox.executions.run(call.request, key)
 
 
 async def list_executions(call: Call) -> list[ExecutionInfo]:
-    return call.sandbox.executions()
+    return call.sandbox.executions.all()
 
 
 async def get_execution(call: Call) -> Execution | ExecutionInfo:
-    if not call.query.wait and (info := call.sandbox.unfinished(call.path["execution"])):
+    if not call.query.wait and (info := call.sandbox.executions.unfinished(call.path["execution"])):
         return _accepted(call, info)
-    return await call.sandbox.outcome(call.path["execution"])
+    return await call.sandbox.executions.outcome(call.path["execution"])
 
 
 async def follow_execution(call: Call) -> None:
-    await _send_events(call, call.sandbox.follow(call.path["execution"], call.query.skip))
+    await _send_events(call, call.sandbox.executions.follow(call.path["execution"], call.query.skip))
 
 
 async def get_output(call: Call) -> None:
-    await call.response.send_all(_TEXT, call.sandbox.output(call.path["execution"], call.query.stream))
+    await call.response.send_all(_TEXT, call.sandbox.executions.output(call.path["execution"], call.query.stream))
 
 
 async def get_notebook(call: Call) -> None:
-    await call.response.send_all(_NOTEBOOK, call.sandbox.notebook())
+    await call.response.send_all(_NOTEBOOK, call.sandbox.executions.notebook())
 
 
 def _accepted(call: Call, info: ExecutionInfo) -> ExecutionInfo:

@@ -3,12 +3,12 @@
 import contextlib
 import re
 
-from firecell._core.packing import Archive
 from firecell._errors import InvalidRequest
 from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest, metadata_in
-from firecell_gateway._access import Audience
-from firecell_gateway._body import Body
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
+from firecell._sandbox.archives import FolderArchive
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.body import RequestBody
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 _FILE = f"{SANDBOX}/files/{{path}}"
 _FOLDER = f"{SANDBOX}/folders/{{path}}"
@@ -47,7 +47,7 @@ async def make_folder(call: Call) -> None:
 
 
 async def pack_folder(call: Call) -> None:
-    archive = await Archive.of(call.sandbox.files, call.path["path"])
+    archive = await FolderArchive.of(call.sandbox.files, call.path["path"])
     call.response.set_header("Entries-Left-Out", archive.left_out)
     async with contextlib.aclosing(archive.chunks()) as chunks:
         await call.response.send_all(_TAR, chunks)
@@ -63,7 +63,7 @@ def _mode(call: Call) -> int | None:
     return int(mode, 8) if mode else None
 
 
-def _plain_body(call: Call) -> Body:
+def _plain_body(call: Call) -> RequestBody:
     if call.header("Content-Type").startswith("multipart/form-data"):
         raise InvalidRequest("send the file's own bytes as the body, not a multipart form")
     return call.body

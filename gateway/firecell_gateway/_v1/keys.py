@@ -1,8 +1,8 @@
 """Tenants' keys, and tokens for a single sandbox."""
 
 from firecell._models.keys import Key, KeyQuery, KeyRequest, NewKey, TokenRequest
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 _KEYS = "/v1/keys"
 _TOKENS = f"{SANDBOX}/tokens"
@@ -24,8 +24,8 @@ async def revoke_key(call: Call) -> None:
 async def make_token(call: Call) -> NewKey:
     call.response.set_header("Cache-Control", "no-store")
     sandbox = call.sandbox
-    token = await call.keyring.make_token(call.request, sandbox.facts().tenant, sandbox.id, call.caller)
-    sandbox.overseer.note("policy", token_made=token.id)
+    token = await call.keyring.make_token(call.request, sandbox.stored().tenant, sandbox.id, call.caller)
+    sandbox.auditor.record("policy", token_made=token.id)
     return token
 
 
@@ -35,7 +35,7 @@ async def list_tokens(call: Call) -> list[Key]:
 
 async def revoke_token(call: Call) -> None:
     await call.keyring.revoke(call.path["key"], (sandbox := call.sandbox).id)
-    sandbox.overseer.note("policy", token_revoked=call.path["key"])
+    sandbox.auditor.record("policy", token_revoked=call.path["key"])
 
 
 ROUTES = [

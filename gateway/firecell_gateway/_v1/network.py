@@ -2,8 +2,8 @@
 
 from firecell._models.network import RequestedNetwork
 from firecell._models.sandboxes import SandboxInfo
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 
 async def set_network(call: Call) -> SandboxInfo:

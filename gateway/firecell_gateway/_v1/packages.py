@@ -1,9 +1,9 @@
 """Python packages for one sandbox."""
 
-from firecell._core.installing import install
 from firecell._models.packages import Installation, InstallRequest
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
+from firecell._sandbox.packages import install
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 
 async def install_packages(call: Call) -> Installation:

@@ -1,9 +1,9 @@
 """A sandbox's ports, and links to them."""
 
 from firecell._models.ports import Link, LinkRequest, NewLink, parse_port
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
-from firecell_gateway._previews import head_of, visit
+from firecell_gateway._previews import head_of, serve_port
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 _LINKS = f"{SANDBOX}/links"
 _PORT = f"{SANDBOX}/ports/{{port}}"
@@ -13,22 +13,24 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 async def make_link(call: Call) -> NewLink:
     call.response.set_header("Cache-Control", "no-store")
     gateway_url = f"{head_of(call.response).scheme}://{call.response.request.host.lower()}"
-    return await call.response.entrance.make_link(call.sandbox, call.request, call.caller, gateway_url)
+    return await call.response.ingress.make_link(call.sandbox, call.request, call.caller, gateway_url)
 
 
 async def list_links(call: Call) -> list[Link]:
-    return call.response.entrance.links(call.sandbox, call.caller)
+    return call.response.ingress.links(call.sandbox, call.caller)
 
 
 async def revoke_link(call: Call) -> None:
-    await call.response.entrance.revoke_link(call.sandbox, call.path["key"], call.caller)
+    await call.response.ingress.revoke_link(call.sandbox, call.path["key"], call.caller)
 
 
 def _port_route(method: str) -> Route:
     async def call_port(call: Call) -> None:
         sandbox_id, head = call.sandbox.id, head_of(call.response)
         port = parse_port(call.path["port"])
-        await visit(call, head, call.response.entrance.by_token(head, call.caller, sandbox_id, port, _PORT.count("/")))
+        await serve_port(
+            call, head, call.response.ingress.by_token(head, call.caller, sandbox_id, port, _PORT.count("/"))
+        )
 
     # OpenAPI wants a name for each.
     call_port.__name__ = f"{method.lower()}_port"

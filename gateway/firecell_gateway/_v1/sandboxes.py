@@ -3,10 +3,9 @@
 from msgspec import Struct
 
 from firecell._models.keys import TenantName
-from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._models.usage import UsageSample
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, SANDBOXES, Call, Route, open_to
+from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, SANDBOXES, Call, Route, open_to
 
 
 class _ListQuery(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -20,7 +19,7 @@ async def create_sandbox(call: Call) -> SandboxInfo:
 
 
 async def list_sandboxes(call: Call) -> list[SandboxInfo]:
-    return [sandbox.info() for sandbox in call.view.sandboxes() if call.query.tenant in (None, sandbox.facts().tenant)]
+    return [sandbox.info() for sandbox in call.view.sandboxes() if call.query.tenant in (None, sandbox.stored().tenant)]
 
 
 async def get_sandbox(call: Call) -> SandboxInfo:

@@ -1,7 +1,6 @@
 """Checkpoints, forks and pauses."""
 
-from firecell._models.sandboxes import BackendInfo, SandboxInfo
-from firecell._models.state import (
+from firecell._models.checkpoints import (
     Checkpoint,
     CheckpointQuery,
     CheckpointRequest,
@@ -9,8 +8,9 @@ from firecell._models.state import (
     PauseRequest,
     RollbackRequest,
 )
-from firecell_gateway._access import Audience
-from firecell_gateway._handler import SANDBOX, Call, Route, open_to
+from firecell._models.sandboxes import BackendInfo, SandboxInfo
+from firecell_gateway._web.access import Audience
+from firecell_gateway._web.handler import SANDBOX, Call, Route, open_to
 
 _ALL = "/v1/checkpoints"
 _ONE = f"{_ALL}/{{checkpoint}}"

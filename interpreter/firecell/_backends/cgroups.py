@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from firecell._backends import delegation
-from firecell._backends.base import Shape
+from firecell._backends import cgroup_delegation
 from firecell._errors import BackendUnavailable
+from firecell._models.machines import MachineSpec
 
 _MOUNT = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
@@ -50,7 +50,7 @@ class Cgroup:
     def child(self, name: str) -> Self:
         return type(self)({controller: path / name for controller, path in self.paths.items()}).make()
 
-    def limit(self, shape: Shape) -> None:
+    def limit(self, shape: MachineSpec) -> None:
         self.file("memory.limit_in_bytes").write_text(f"{shape.memory_mb}M")
         self._set_if_there("memory.memsw.limit_in_bytes", f"{shape.memory_mb}M")
         # Version 1 counts TCP buffers apart, and only if they have a limit.
@@ -101,7 +101,7 @@ class _UnifiedCgroup(Cgroup):
     usage_file, peak_file = "memory.current", "memory.peak"
     _quota_file = "cpu.max"
 
-    def limit(self, shape: Shape) -> None:
+    def limit(self, shape: MachineSpec) -> None:
         self.file("memory.max").write_text(f"{shape.memory_mb}M")
         self._set_if_there("memory.swap.max", "0")
         if shape.cpus:
@@ -142,7 +142,7 @@ def make_parent(name: str) -> Cgroup | None:
     with contextlib.suppress(OSError, KeyError):
         own = _own_groups()
         if (_MOUNT / "cgroup.controllers").exists():
-            return _make_unified(delegation.prepare_place(_MOUNT, _MOUNT / own[""]) / name)
+            return _make_unified(cgroup_delegation.prepare_place(_MOUNT, _MOUNT / own[""]) / name)
         return Cgroup({one: (_MOUNT / one).resolve() / own[one] / name for one in _CONTROLLERS}).make()
     return None
 
@@ -170,7 +170,7 @@ def _own_groups() -> dict[str, str]:
 def _make_unified(folder: Path) -> Cgroup:
     parent = _UnifiedCgroup({_UNIFIED: folder}).make()
     try:
-        delegation.enable_controllers(folder)
+        cgroup_delegation.enable_controllers(folder)
     except OSError:
         parent.remove()
         raise

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import firecell_guest
 from firecell._errors import BackendUnavailable
-from firecell_guest._wire.outlet import NO_PROXY_HOSTS, PROXY_URL
-from firecell_guest._wire.packages import ENVIRONMENT, PREFIX, STARTUP
+from firecell_guest._wire.layout import ENVIRONMENT, PREFIX, STARTUP
+from firecell_guest._wire.network import NO_PROXY_HOSTS, PROXY_URL
 
 GUEST_PACKAGE = Path(firecell_guest.__file__).parent
 

@@ -3,12 +3,12 @@
 import json
 
 from firecell._backends import guest
-from firecell._backends.base import ImageBuild
 from firecell._errors import BackendUnavailable
 from firecell._images import store, variables
+from firecell._models.machines import ImageBuild
 
 
-def find(images: store.Images, wanted: ImageBuild | None, backend: str) -> store.Image:
+def find(images: store.ImageStore, wanted: ImageBuild | None, backend: str) -> store.Image:
     if wanted is None:
         if image := images.find():
             return image
@@ -18,7 +18,7 @@ def find(images: store.Images, wanted: ImageBuild | None, backend: str) -> store
     raise BackendUnavailable(f"{images.folder} lacks build {wanted.id} of the image {wanted.name} for {backend}")
 
 
-def environment(manifest: store.Manifest | None, cores: int) -> dict[str, str]:
+def environment(manifest: store.ImageManifest | None, cores: int) -> dict[str, str]:
     python_folder = f"{store.PYTHON_PREFIX}/bin"
     usual = guest.environment(python_folder, cores)
     if not (manifest and manifest.env):
@@ -27,6 +27,6 @@ def environment(manifest: store.Manifest | None, cores: int) -> dict[str, str]:
     return variables.merge(usual, manifest.env, first)
 
 
-def guest_files(manifest: store.Manifest | None) -> dict[str, bytes]:
+def guest_files(manifest: store.ImageManifest | None) -> dict[str, bytes]:
     """They go beside the guest's code, so that a new warm-up needs no new root."""
     return {"warm-ups.json": json.dumps(manifest.warm_ups).encode()} if manifest and manifest.warm_ups else {}

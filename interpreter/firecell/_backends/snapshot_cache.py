@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from firecell._backends.base import ImageBuild
 from firecell._images import store
+from firecell._models.machines import ImageBuild
 
 # For each image.
 MAX_SNAPSHOTS = 8

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 from firecell import Approval, ApprovalInfo, Approvals
-from firecell._cli.quoting import effects, json_line, quoted, visible
+from firecell._cli.formatting import effects, json_line, quoted, visible
 from firecell._cli.terminal import note
 
 _PREVIEW_CHARS = 60

@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 
 from firecell import Audit, AuditEntry
-from firecell._cli.quoting import effects, json_line, quoted, visible
+from firecell._audit.store import SqliteAuditStore
+from firecell._audit.trail import AUDIT_FOLDER, FILE_NAME, read_page
+from firecell._cli.formatting import effects, json_line, quoted, visible
 from firecell._config import config_path, load_config
-from firecell._data_dir import data_dir
 from firecell._errors import FirecellError, InvalidRequest, SandboxNotFound
 from firecell._models.audit import AuditQuery
-from firecell._oversight.audit_store import AuditStore
-from firecell._oversight.trail import AUDIT_FOLDER, FILE_NAME, read_page
+from firecell._util.data_dir import data_dir
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -39,7 +39,7 @@ def _stored(path: Path, arguments: argparse.Namespace) -> Iterator[AuditEntry]:
         raise InvalidRequest(f"there is no audit trail at {path}; pass --data-dir or --config, or set FIRECELL_URL")
     cursor: int | None = min(arguments.after, 2**53)
     try:
-        with contextlib.closing(AuditStore(path, may_write=False)) as store:
+        with contextlib.closing(SqliteAuditStore(path, may_write=False)) as store:
             while cursor is not None:
                 page = read_page(store, arguments.sandbox, None, AuditQuery(after=cursor))
                 if arguments.sandbox is not None and not (page.entries or cursor):

@@ -6,7 +6,7 @@ import textwrap
 import msgspec
 
 from firecell import FirecellError, Sandbox
-from firecell._backends import BACKEND_NAMES, HARD_LIMITS_REMEDY, backend_set_up, no_fallback
+from firecell._backends.registry import BACKEND_NAMES, HARD_LIMITS_REMEDY, configured_backend, no_fallback_message
 
 _WHEN_SOFT = {"memory_mb": "polled", "cpus": "only picks cores"}
 
@@ -22,7 +22,7 @@ class _Finding(msgspec.Struct):
 def main(arguments: argparse.Namespace) -> int:
     findings = [_try(name) for name in BACKEND_NAMES]
     ready = [finding.backend for finding in findings if finding.ready]
-    wanted = backend_set_up() or "process"
+    wanted = configured_backend() or "process"
     chosen = wanted if wanted in ready else None
     if arguments.json:
         print(msgspec.json.encode({"auto": chosen, "backends": findings}).decode())
@@ -33,7 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
         if chosen:
             print(f"\nauto takes {chosen}, the strongest backend that is set up.")
         else:
-            print(f"\n{no_fallback(wanted) if ready else 'No backend is ready.'}")
+            print(f"\n{no_fallback_message(wanted) if ready else 'No backend is ready.'}")
     return 0 if chosen else 1
 
 

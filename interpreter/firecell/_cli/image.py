@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from firecell._cli import image_building, image_listing
-from firecell._data_dir import data_dir
 from firecell._errors import BackendUnavailable
+from firecell._util.data_dir import data_dir
 
 
 def main(arguments: argparse.Namespace) -> int:

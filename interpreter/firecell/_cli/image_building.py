@@ -15,27 +15,28 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from firecell._backends import backend_set_up, open_backend, why_no_firecracker, why_no_gvisor
-from firecell._backends.base import ImageBuild, Shape
-from firecell._backends.firecracker import host, release
+from firecell._backends import host
+from firecell._backends.firecracker import release
 from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.registry import configured_backend, open_backend, why_no_firecracker, why_no_gvisor
 from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._cli import image_listing
 from firecell._cli.terminal import note, printable
-from firecell._core.manager import Manager
 from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+from firecell._images import auto_backend, debian, gvisor, oci, recipe, steps
 from firecell._images import build as building
-from firecell._images import choice, debian, gvisor, oci, recipe, steps
-from firecell._images.store import Image, Images
-from firecell._images.workshop import Workshop, workshop_in
+from firecell._images.store import Image, ImageStore
+from firecell._images.workspace import BuildWorkspace, open_workspace
+from firecell._manager.manager import Manager
 from firecell._models.executions import ExecutionRequest
+from firecell._models.machines import ImageBuild, MachineSpec
 from firecell._models.sandboxes import Limits, SandboxRequest
 
 
 class _Order(NamedTuple):
     name: str
     path: Path
-    plan: steps.Plan
+    plan: steps.BuildPlan
     tools: Mapping[str, str]
 
     @property
@@ -44,10 +45,10 @@ class _Order(NamedTuple):
 
 
 def build(arguments: argparse.Namespace, folder: Path) -> None:
-    order = _order(arguments.recipe or recipe.DEFAULT_NAME, arguments.name, Images(folder))
+    order = _order(arguments.recipe or recipe.DEFAULT_NAME, arguments.name, ImageStore(folder))
     backend = arguments.backend or _default_backend(arguments, folder, order)
     _check_host(arguments, folder, order, backend)
-    with workshop_in(Images(folder), _step, note) as workshop:
+    with open_workspace(ImageStore(folder), _step, note) as workshop:
         if order.is_default:
             _set_up(arguments, workshop, folder, backend, arguments.force)
         else:
@@ -57,20 +58,20 @@ def build(arguments: argparse.Namespace, folder: Path) -> None:
             # Before it takes the name, so that a broken warm-up leaves the last good build in place.
             if not arguments.no_snapshot:
                 asyncio.run(_try_build(backend, folder, ImageBuild(order.name, image.manifest.build)))
-            workshop.images.name(order.name, image)
+            workshop.images.tag(order.name, image)
         image_listing.tidy(folder)
     if arguments.json:
         print(msgspec.json.encode(image_listing.describe(folder, order.name)).decode())
     elif not order.is_default:
         print(f"The image {order.name} is ready for the {backend} backend; try: firecell run --image {order.name} -c 1")
     elif arguments.no_snapshot:
-        print(f"The image is in {Images(folder).folder}. Its snapshot is made when it is first used.")
+        print(f"The image is in {ImageStore(folder).folder}. Its snapshot is made when it is first used.")
     else:
-        where = {"firecracker": "in a microVM", "gvisor": "on gVisor"}[backend_set_up(folder) or backend]
-        print(f"The image is in {Images(folder).folder}. With it, root's firecell runs each sandbox {where}.")
+        where = {"firecracker": "in a microVM", "gvisor": "on gVisor"}[configured_backend(folder) or backend]
+        print(f"The image is in {ImageStore(folder).folder}. With it, root's firecell runs each sandbox {where}.")
 
 
-def _order(reference: str, name: str | None, images: Images) -> _Order:
+def _order(reference: str, name: str | None, images: ImageStore) -> _Order:
     is_file = recipe.is_path(reference)
     # A rebuild by name takes the recipe that the name was built from, even if one of firecell's has that name.
     path = (not is_file and images.recipe_of(reference)) or recipe.locate(reference, Path.cwd(), images.recipe_of)
@@ -85,7 +86,7 @@ def _order(reference: str, name: str | None, images: Images) -> _Order:
 def _default_backend(arguments: argparse.Namespace, folder: Path, order: _Order) -> str:
     """The one that was set up stays, so that a host which has lost its KVM is not moved to gVisor unasked."""
     strongest = "gvisor" if host.why_no_kvm() and not arguments.no_snapshot else "firecracker"
-    return backend_set_up(folder) or (strongest if order.is_default else "process")
+    return configured_backend(folder) or (strongest if order.is_default else "process")
 
 
 def _check_host(arguments: argparse.Namespace, folder: Path, order: _Order, backend: str) -> None:
@@ -106,10 +107,10 @@ def _check_host(arguments: argparse.Namespace, folder: Path, order: _Order, back
 def _why_not_set_up(backend: str, folder: Path, is_only_packing: bool) -> str | None:
     if backend == "gvisor":
         return why_no_gvisor(folder)
-    return None if is_only_packing and backend_set_up(folder) else why_no_firecracker(folder)
+    return None if is_only_packing and configured_backend(folder) else why_no_firecracker(folder)
 
 
-def _set_up(arguments: argparse.Namespace, workshop: Workshop, folder: Path, backend: str, force: bool) -> None:
+def _set_up(arguments: argparse.Namespace, workshop: BuildWorkspace, folder: Path, backend: str, force: bool) -> None:
     if not arguments.no_snapshot and (reason := host.why_not_private(folder)):
         raise BackendUnavailable(reason)
     if backend == "firecracker":
@@ -117,13 +118,13 @@ def _set_up(arguments: argparse.Namespace, workshop: Workshop, folder: Path, bac
     else:
         gvisor.chosen_runsc()
         # First, or an image that an interrupted build left would pass for Firecracker's.
-        if backend_set_up(folder) != "firecracker" or host.why_no_kvm():
-            choice.write(folder, "gvisor")
+        if configured_backend(folder) != "firecracker" or host.why_no_kvm():
+            auto_backend.write(folder, "gvisor")
     order = _Order(recipe.DEFAULT_NAME, recipe.FOLDER / "default.toml", steps.plan_for([]), {})
     needs_kit = backend == "gvisor" or gvisor.exists(folder)
     image = _provide_build(arguments, workshop, order, backend, force, *(["gvisor"] if needs_kit else []))
     if image.folder != workshop.images.folder / order.name:
-        workshop.images.name(order.name, image)
+        workshop.images.tag(order.name, image)
         SnapshotCache(folder).clear_default()
     if needs_kit:
         kit = None if force else gvisor.find(folder)
@@ -132,25 +133,30 @@ def _set_up(arguments: argparse.Namespace, workshop: Workshop, folder: Path, bac
     if not arguments.no_snapshot:
         asyncio.run(_try_default(backend, folder))
         if backend == "firecracker":
-            choice.write(folder, "firecracker")
+            auto_backend.write(folder, "firecracker")
 
 
 def _prepare_firecracker(arguments: argparse.Namespace, folder: Path) -> None:
     if not arguments.no_snapshot:
         try:
-            Hardware.of(Shape.of(Limits()))
+            Hardware.of(MachineSpec.of(Limits()))
         except InvalidRequest as error:
             raise BackendUnavailable(f"there is too little memory for the default limits: {error}") from None
     if release.find(folder) is None:
         with _step(f"Firecracker {release.VERSION}"):
             release.download(folder)
     # A choice that outlived its image would pass for this one's.
-    if backend_set_up(folder) is None:
-        choice.forget(folder)
+    if configured_backend(folder) is None:
+        auto_backend.forget(folder)
 
 
 def _provide_build(
-    arguments: argparse.Namespace, workshop: Workshop, order: _Order, backend: str, force: bool, *more_backends: str
+    arguments: argparse.Namespace,
+    workshop: BuildWorkspace,
+    order: _Order,
+    backend: str,
+    force: bool,
+    *more_backends: str,
 ) -> Image:
     """It is also packed for each backend that the last build of that name was packed for."""
     images, backends, old = workshop.images, {backend, *more_backends}, None
@@ -188,7 +194,9 @@ async def _try_build(backend: str, folder: Path, image: ImageBuild) -> None:
     manager = Manager(await open_backend(backend, folder, is_lazy=True))
     try:
         with _step("Warm-up and a first sandbox"):
-            kernel = await manager.snapshots.start_blank(dataclasses.replace(Shape.of(Limits()), image=image), "trial")
+            kernel = await manager.snapshots.start_blank(
+                dataclasses.replace(MachineSpec.of(Limits()), image=image), "trial"
+            )
             await kernel.discard()
     finally:
         await manager.close()

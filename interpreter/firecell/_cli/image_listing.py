@@ -8,17 +8,17 @@ from pathlib import Path
 
 import msgspec
 
-from firecell._backends import leftovers
 from firecell._backends.snapshot_cache import SnapshotCache
+from firecell._backends.supervision import orphans
 from firecell._cli.terminal import printable
 from firecell._errors import BackendUnavailable, InvalidRequest
-from firecell._images import choice, gvisor, recipe, steps, usage
+from firecell._images import auto_backend, collection, gvisor, recipe, steps
 from firecell._images.build import is_up_to_date
-from firecell._images.store import Image, Images
-from firecell._images.workshop import exclusively
+from firecell._images.store import Image, ImageStore
+from firecell._images.workspace import build_lock
 
 
-class Listed(msgspec.Struct, kw_only=True):
+class ImageSummary(msgspec.Struct, kw_only=True):
     """`state` is current, outdated, damaged, or unknown if its recipe cannot be read."""
 
     name: str
@@ -33,9 +33,9 @@ class Listed(msgspec.Struct, kw_only=True):
 
 
 def show(arguments: argparse.Namespace, folder: Path) -> None:
-    images, kit, snapshots = Images(folder), gvisor.find(folder), SnapshotCache(folder).all()
+    images, kit, snapshots = ImageStore(folder), gvisor.find(folder), SnapshotCache(folder).all()
     listed = [describe(folder, name) for name in images.names()]
-    layers_mb = sum(images.layers.facts(layer).size_bytes for layer in images.layers.all()) // 2**20
+    layers_mb = sum(images.layers.info(layer).size_bytes for layer in images.layers.all()) // 2**20
     # A snapshot's drive is a link to its image's.
     snapshots_mb = _disk_mb(file for snapshot in snapshots for file in snapshot.iterdir() if file.suffix != ".ext4")
     earlier = {build.manifest.build for build in images.builds()} - {one.build for one in listed}
@@ -58,12 +58,12 @@ def show(arguments: argparse.Namespace, folder: Path) -> None:
         print(f"snapshots: {len(snapshots)}, {snapshots_mb:,} MiB")
 
 
-def describe(folder: Path, name: str) -> Listed:
-    images = Images(folder)
+def describe(folder: Path, name: str) -> ImageSummary:
+    images = ImageStore(folder)
     try:
         image = images.find(name)
     except BackendUnavailable as error:
-        return Listed(name=name, state="damaged", detail=str(error))
+        return ImageSummary(name=name, state="damaged", detail=str(error))
     assert image
     manifest, backends, files = image.manifest, image.backends(), list(image.folder.iterdir())
     if name == recipe.DEFAULT_NAME:
@@ -72,7 +72,7 @@ def describe(folder: Path, name: str) -> Listed:
         if "gvisor" not in backends and (kit := gvisor.find(folder)):
             backends, files = [*backends, "gvisor"], [*files, kit.root]
     state, detail = _state(images, name, image)
-    return Listed(
+    return ImageSummary(
         name=name,
         state=state,
         detail=detail,
@@ -86,14 +86,14 @@ def describe(folder: Path, name: str) -> Listed:
 
 
 def remove(arguments: argparse.Namespace, folder: Path) -> None:
-    images, name = Images(folder), arguments.name or recipe.DEFAULT_NAME
+    images, name = ImageStore(folder), arguments.name or recipe.DEFAULT_NAME
     if name not in images.names():
         raise InvalidRequest(f"there is no image named {name!r} in {folder}")
-    with exclusively(images):
+    with build_lock(images):
         images.remove(name)
         if name == recipe.DEFAULT_NAME:
             gvisor.remove(folder)
-            choice.forget(folder)
+            auto_backend.forget(folder)
             SnapshotCache(folder).clear_default()
         tidy(folder)
     print(json.dumps({"removed": name}) if arguments.json else f"Removed {name} and its warm snapshots.")
@@ -101,13 +101,13 @@ def remove(arguments: argparse.Namespace, folder: Path) -> None:
 
 def tidy(folder: Path) -> None:
     """Remove what no image and no sandbox needs any more."""
-    images = Images(folder)
-    leftovers.sweep(folder)
-    usage.sweep(images)
+    images = ImageStore(folder)
+    orphans.sweep(folder)
+    collection.sweep(images)
     SnapshotCache(folder).keep_only({build.manifest.build for build in images.builds()})
 
 
-def _state(images: Images, name: str, image: Image) -> tuple[str, str | None]:
+def _state(images: ImageStore, name: str, image: Image) -> tuple[str, str | None]:
     try:
         plan = steps.plan_for(recipe.chain(image.recipe_path(), images.recipe_of))
     except InvalidRequest as error:
@@ -117,7 +117,7 @@ def _state(images: Images, name: str, image: Image) -> tuple[str, str | None]:
     return "outdated", f"run `firecell image build{'' if name == recipe.DEFAULT_NAME else f' {name}'}`"
 
 
-def _line(one: Listed) -> str:
+def _line(one: ImageSummary) -> str:
     parts = [
         one.built_at and f"built {one.built_at:%Y-%m-%d}",
         one.guest_kernel and f"Linux {one.guest_kernel}",

@@ -23,20 +23,20 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _install(arguments: argparse.Namespace) -> None:
-    from firecell._provisioner import specs
-    from firecell._provisioner.offers import DEFAULT_OFFER, names_in
-    from firecell._provisioner.sandboxes import try_out
-    from firecell._provisioner.settings import Settings
+    from firecell._provisioner import kernelspecs
+    from firecell._provisioner.sandboxes import check_settings
+    from firecell._provisioner.settings import KernelspecSettings
+    from firecell._provisioner.upload_allowlist import DEFAULT_OFFER, split_pattern
     from firecell._sdk.loop import background_loop
     from firecell._sdk.trust import chosen_ca_file
 
-    folder = specs.spec_folder(arguments.name, arguments.prefix)
-    offers = list(dict.fromkeys([DEFAULT_OFFER, *("/".join(names_in(offer)) or "." for offer in arguments.offer)]))
+    folder = kernelspecs.spec_folder(arguments.name, arguments.prefix)
+    offers = list(dict.fromkeys([DEFAULT_OFFER, *("/".join(split_pattern(offer)) or "." for offer in arguments.offer)]))
     url = arguments.url or (None if arguments.backend else os.environ.get("FIRECELL_URL")) or None
     place = _host_of(url) if url else None
     token = _token() if url else None
     backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
-    settings = Settings(
+    settings = KernelspecSettings(
         url=url,
         ca_file=chosen_ca_file(arguments.ca_file) if url else None,
         backend=backend,
@@ -46,13 +46,13 @@ def _install(arguments: argparse.Namespace) -> None:
         offers=offers,
         trust_output=arguments.trust_output,
     )
-    backend_used = background_loop().wait(try_out(settings, token))
+    backend_used = background_loop().wait(check_settings(settings, token))
 
     display_name = arguments.display_name or f"Python 3 (firecell{f' at {place}' if place else ''})"
     with_provisioner = arguments.provisioner
     if with_provisioner is None:
         with_provisioner = any(map(importlib.util.find_spec, _CLIENTS))
-    specs.install(folder, display_name, settings, token, with_provisioner)
+    kernelspecs.install(folder, display_name, settings, token, with_provisioner)
     if arguments.json:
         print(json.dumps({"installed": str(folder), "url": url, "backend": backend_used, "offers": offers}))
         return
@@ -85,9 +85,9 @@ def _token() -> str:
 
 
 def _remove(arguments: argparse.Namespace) -> None:
-    from firecell._provisioner import specs
+    from firecell._provisioner import kernelspecs
 
-    specs.remove(folder := specs.spec_folder(arguments.name, arguments.prefix))
+    kernelspecs.remove(folder := kernelspecs.spec_folder(arguments.name, arguments.prefix))
     print(json.dumps({"removed": str(folder)}) if arguments.json else f"Removed {folder}")
 
 

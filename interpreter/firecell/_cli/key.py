@@ -5,7 +5,7 @@ import argparse
 import msgspec
 
 from firecell import Key, Keys
-from firecell._cli.columns import minute, print_columns
+from firecell._cli.formatting import minute, print_columns
 from firecell._cli.terminal import note, printable
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from firecell import Command, FirecellError, InvalidRequest
-from firecell._cli.signals import stop_as_on_ctrl_c
 from firecell._cli.terminal import note
+from firecell._util.signals import treat_termination_as_ctrl_c
 
 _READ_BYTES = 2**16
 _USUAL_SIZE = (24, 80)
@@ -25,7 +25,7 @@ class Detached(BaseException):
     """Raised in the main thread."""
 
 
-class Escape:
+class EscapeFilter:
     """As in ssh, `~.` at the start of a line detaches, and `~~` there is one tilde."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours
 
         if is_ours:
             handle(signal.SIGINT, lambda: pass_on(signal.SIGINT))
-        stop_as_on_ctrl_c()
+        treat_termination_as_ctrl_c()
         if has_terminal and os.isatty(0):
             handle(signal.SIGWINCH, lambda: errands.put(lambda: command.resize(*terminal_size())))
             signal.raise_signal(signal.SIGWINCH)
@@ -138,7 +138,7 @@ def _pass_input(command: Command) -> None:
 
 def _pass_keys(command: Command, errands: _Errands) -> None:
     """It does not wait for the gateway: on a raw terminal, the escape is the only way out of one that is silent."""
-    escape, typed, is_sent = Escape(), collections.deque[bytes](), threading.Event()
+    escape, typed, is_sent = EscapeFilter(), collections.deque[bytes](), threading.Event()
 
     def send() -> None:
         if keys := b"".join(typed.popleft() for _ in range(len(typed))):

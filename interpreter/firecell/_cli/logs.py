@@ -13,10 +13,10 @@ import ssl
 import traceback
 from collections.abc import Callable
 
-from firecell._cli.quoting import visible
-from firecell._config.log import LogSection
-from firecell._core.callers import current_origin
-from firecell._oversight.env_masking import EnvMasker, current_masker, masker_of
+from firecell._audit.env_masking import EnvMasker, current_masker, masker_of
+from firecell._cli.formatting import visible
+from firecell._config.gateway import LogConfig
+from firecell._models.callers import current_origin
 
 _PLAIN = re.compile(r"[\w./:{}+-]+", re.ASCII)
 _KEYS_SECRET = re.compile(r"(?<=fc[kt][0-9a-f]{16}_)[0-9a-f]+")
@@ -25,10 +25,10 @@ _HIDDEN = "..."
 _MAX_CAUSES = 8
 
 
-def start_logging(config: LogSection, mask: Callable[[str], str]) -> None:
+def start_logging(config: LogConfig, mask: Callable[[str], str]) -> None:
     level = logging.getLevelNamesMapping()[config.level.upper()]
     handler = logging.StreamHandler()
-    handler.setFormatter(Formatter(config, mask))
+    handler.setFormatter(LogFormatter(config, mask))
     # Other libraries' debug lines hold whole headers.
     logging.basicConfig(level=max(level, logging.INFO), handlers=[handler])
     logging.getLogger("firecell").setLevel(level)
@@ -37,8 +37,8 @@ def start_logging(config: LogSection, mask: Callable[[str], str]) -> None:
     logging.captureWarnings(True)
 
 
-class Formatter(logging.Formatter):
-    def __init__(self, config: LogSection, mask: Callable[[str], str]) -> None:
+class LogFormatter(logging.Formatter):
+    def __init__(self, config: LogConfig, mask: Callable[[str], str]) -> None:
         super().__init__()
         self._is_json = config.format == "json"
         self._quotes_users = config.level == "debug"

@@ -2,9 +2,8 @@
 
 import argparse
 
-from firecell._cli.columns import minute, print_columns
+from firecell._cli.formatting import json_line, minute, print_columns, visible
 from firecell._cli.gateways import gateway_of
-from firecell._cli.quoting import json_line, visible
 from firecell._models.sandboxes import SandboxInfo
 from firecell._sdk.loop import background_loop
 

@@ -13,8 +13,8 @@ import socket
 from firecell import AsyncSandbox
 from firecell._cli.terminal import note
 from firecell._errors import InvalidRequest
-from firecell._mcp.server import Surroundings, serve_stdio
-from firecell._mcp.session import Supply
+from firecell._mcp.server import SandboxAccess, serve_stdio
+from firecell._mcp.session import SessionRegistry
 
 _HTTP_ONLY = ("host", "port", "hostname", "max_sandboxes")
 
@@ -37,13 +37,13 @@ def main(arguments: argparse.Namespace) -> int:
     # It checks its arguments, and starts nothing until it is awaited.
     new_sandbox()
     idle_s = arguments.idle or (3600 if arguments.http else 86_400)
-    supply = Supply(new_sandbox, arguments.max_sandboxes or 16, idle_s, arguments.max_chars)
+    supply = SessionRegistry(new_sandbox, arguments.max_sandboxes or 16, idle_s, arguments.max_chars)
     logging.basicConfig(format="firecell: %(message)s")
-    asyncio.run(_serve(arguments, supply, Surroundings(arguments.allow, arguments.upstream, arguments.data or [])))
+    asyncio.run(_serve(arguments, supply, SandboxAccess(arguments.allow, arguments.upstream, arguments.data or [])))
     return 0
 
 
-async def _serve(arguments: argparse.Namespace, supply: Supply, surroundings: Surroundings) -> None:
+async def _serve(arguments: argparse.Namespace, supply: SessionRegistry, surroundings: SandboxAccess) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -59,9 +59,9 @@ async def _serve(arguments: argparse.Namespace, supply: Supply, surroundings: Su
 
 
 async def _serve_http(
-    arguments: argparse.Namespace, supply: Supply, surroundings: Surroundings, stop: asyncio.Event
+    arguments: argparse.Namespace, supply: SessionRegistry, surroundings: SandboxAccess, stop: asyncio.Event
 ) -> None:
-    from firecell._mcp.http import PATH, Endpoint, serve_http
+    from firecell._mcp.http import PATH, McpApplication, serve_http
 
     given = os.environ.get("FIRECELL_MCP_TOKEN", "").strip()
     if not (given.isascii() and given.isprintable()):
@@ -78,4 +78,6 @@ async def _serve_http(
         if not ipaddress.ip_address(address).is_loopback:
             note("This is plain HTTP, beyond loopback: put a proxy with TLS in front, or the token can be overheard.")
         note(f"firecell: MCP is listening on http://{name}:{port}{PATH}")
-        await serve_http(Endpoint(supply, surroundings, token, [name, *(arguments.hostname or ())]), listener, stop)
+        await serve_http(
+            McpApplication(supply, surroundings, token, [name, *(arguments.hostname or ())]), listener, stop
+        )

@@ -10,7 +10,7 @@ from pathlib import Path
 from firecell._errors import FirecellError
 
 
-class OutFolder:
+class SaveFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._set_aside: list[Path] = []

@@ -2,8 +2,8 @@
 
 import argparse
 
+from firecell._cli.formatting import json_line
 from firecell._cli.gateways import gateway_of
-from firecell._cli.quoting import json_line
 from firecell._cli.terminal import note
 from firecell._errors import InvalidRequest, SandboxNotFound
 from firecell._sdk.loop import background_loop

@@ -4,16 +4,16 @@ import argparse
 import contextlib
 
 from firecell import Sandbox
-from firecell._cli import deadline
-from firecell._cli.saving import Saver
-from firecell._cli.signals import stop_as_on_ctrl_c
-from firecell._cli.sources import Cell, Program, read_program
-from firecell._cli.terminal import Terminal, note
+from firecell._cli import liveness
+from firecell._cli.saving import RunSaver
+from firecell._cli.terminal import CellPrinter, note
 from firecell._errors import InvalidRequest, SandboxFailed, SandboxNotFound
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import longest_ttl
-from firecell._sources.uploads import plan_uploads
+from firecell._sdk.uploads import plan_uploads
+from firecell._sources.programs import Program, ProgramCell, read_program
+from firecell._util.signals import treat_termination_as_ctrl_c
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
     arguments.language, cells, script = (
         read_program(arguments.file, language)
         if arguments.file
-        else Program(language or "python", [Cell(arguments.code)])
+        else Program(language or "python", [ProgramCell(arguments.code)])
     )
     uploads = plan_uploads([*arguments.upload, *filter(None, [script])], arguments.file)
     for cell in cells:
@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise InvalidRequest(f"--out {arguments.out} is not a folder")
     network = {"allow": arguments.allow, "upstreams": arguments.upstream}
-    stop_as_on_ctrl_c()
+    treat_termination_as_ctrl_c()
     box = Sandbox(
         backend=arguments.backend,
         image=arguments.image,
@@ -43,13 +43,13 @@ def main(arguments: argparse.Namespace) -> int:
             box.files.upload(file, name)
         if (names := [name for name, file in uploads.items() if file != script]) and not arguments.json:
             note(f"uploaded {', '.join(names) if len(names) <= 5 else f'{len(names):,} files'}")
-        saver = Saver(box, arguments.out)
+        saver = RunSaver(box, arguments.out)
         try:
             all_ran = _run_cells(box, cells, saver, arguments)
             # The kernel's exit completes the files that its cells left open. A sandbox that has ended says so below.
             with contextlib.suppress(SandboxFailed, SandboxNotFound):
                 box.restart()
-        except deadline.GatewaySilent:
+        except liveness.GatewaySilent:
             cleanup.pop_all()
             raise
         except BaseException:
@@ -59,20 +59,20 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if not all_ran else 0 if all_saved else 3
 
 
-def _run_cells(box: Sandbox, cells: list[Cell], saver: Saver, arguments: argparse.Namespace) -> bool:
+def _run_cells(box: Sandbox, cells: list[ProgramCell], saver: RunSaver, arguments: argparse.Namespace) -> bool:
     for number, (code, tags) in enumerate(cells, 1):
         if "skip-execution" in tags:
             note(f"skipped cell {number}, which is tagged skip-execution")
             continue
         request = build_request(ExecutionRequest, code=code, timeout=arguments.timeout, language=arguments.language)
         if arguments.json:
-            execution = deadline.run(box._connection, request)
+            execution = liveness.run(box._connection, request)
             # Not sys.stdout: unbuffered, it passes over a short write.
             with open(1, "wb", closefd=False) as output:
                 output.write(execution.to_json().encode() + b"\n")
         else:
             heading = f"cell {number} of {len(cells)}" if len(cells) > 1 else None
-            execution = Terminal().follow(heading, deadline.stream(box._connection, request))
+            execution = CellPrinter().follow(heading, liveness.stream(box._connection, request))
         saver.take(number, execution)
         if execution.status != "ok" and not (execution.status == "error" and "raises-exception" in tags):
             if number < len(cells):

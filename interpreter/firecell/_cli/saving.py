@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from firecell import Execution, FileInfo, FirecellError, Result, Sandbox
-from firecell._cli.out_folder import OutFolder
+from firecell._cli.out_folder import SaveFolder
 from firecell._cli.terminal import note
 from firecell._sdk.produced import ProducedFiles
-from firecell_guest._wire.folders import WORK_FOLDERS
+from firecell_guest._wire.layout import WORK_FOLDERS
 
 _SUFFIXES = {
     "image/png": ".png",
@@ -23,12 +23,12 @@ _SPEC_SUFFIXES = {"application/vnd.plotly.": ".plotly.json", "application/vnd.ve
 _SAVED_FOLDERS = ("", *WORK_FOLDERS)
 
 
-class Saver:
+class RunSaver:
     """Make it after the uploads, which are then not saved unless they change."""
 
     def __init__(self, box: Sandbox, out: Path) -> None:
         self._box = box
-        self._out = OutFolder(out)
+        self._out = SaveFolder(out)
         self._disk_mb = box.info().limits.disk_mb or 0
         self._reported: dict[str, str] = {}
         self._missed_some = False

@@ -7,19 +7,19 @@ import os
 
 from msgspec.structs import replace
 
+from firecell._audit.services import masker_for
 from firecell._cli.logs import start_logging
 from firecell._config import Config, config_path, load_config
-from firecell._config.tls import TlsSection
-from firecell._data_dir import data_dir
+from firecell._config.gateway import TlsConfig
 from firecell._errors import InvalidRequest
 from firecell._models.network import check_each
-from firecell._network.rules import parse_target
-from firecell._oversight import tracing
-from firecell._oversight.services import masker_for
+from firecell._models.network_rules import parse_target
+from firecell._util import tracing
+from firecell._util.data_dir import data_dir
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from firecell_gateway._server import Settings, serve, serve_cluster
+    from firecell_gateway._server import ServerSettings, serve, serve_cluster
 
     token = os.environ.get("FIRECELL_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     config = _with_flags(load_config(config_path(arguments.config)), arguments)
     start_logging(config.log, masker_for(config).text)
     folder = data_dir(arguments.data_dir)
-    settings = Settings(
+    settings = ServerSettings(
         arguments.host,
         arguments.port,
         arguments.backend,
@@ -62,6 +62,6 @@ def _with_flags(config: Config, arguments: argparse.Namespace) -> Config:
         raise InvalidRequest("--tls-key needs --tls-certificate")
     tls = None if arguments.no_tls else config.tls
     if arguments.tls_certificate:
-        tls = TlsSection(certificate=arguments.tls_certificate, key=arguments.tls_key)
+        tls = TlsConfig(certificate=arguments.tls_certificate, key=arguments.tls_key)
     log_format, level = arguments.log_format or config.log.format, arguments.log_level or config.log.level
     return replace(config, tls=tls, log=replace(config.log, format=log_format, level=level))

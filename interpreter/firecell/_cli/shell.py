@@ -21,8 +21,8 @@ from firecell import (
     StartEvent,
 )
 from firecell._cli.arguments.shell import END_UNKNOWN, TIMED_OUT
+from firecell._cli.formatting import json_line, visible
 from firecell._cli.keyboard import Detached, forwarding, terminal_size
-from firecell._cli.quoting import json_line, visible
 from firecell._cli.terminal import note, printable
 
 _PREVIEW_CHARS = 60

@@ -12,14 +12,13 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from firecell._core.results import without_colour
 from firecell._errors import SandboxFailed
+from firecell._kernels.results import without_colour
 from firecell._models.executions import EndEvent, Event, Execution, Result, ResultEvent, TextEvent
 from firecell._models.tables import Table, Value
-from firecell._text.brief import brief
-from firecell._text.charts import summarise_chart
-from firecell._text.contacts import unreached
-from firecell._text.limits import limit_lines
+from firecell._models.text.charts import summarise_chart
+from firecell._models.text.fitting import format_value
+from firecell._models.text.notices import limit_lines, network_lines
 
 _SHOWN_ROWS = 20
 _CELL_WIDTH = 40
@@ -42,7 +41,7 @@ class _Console(Console):
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
-class Terminal:
+class CellPrinter:
     def __init__(self) -> None:
         self._console = _Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, soft_wrap=False)
         self._line_is_open = False
@@ -107,7 +106,7 @@ class Terminal:
             note(error.traceback if summary in error.traceback else f"{error.traceback}\n{summary}".lstrip())
         for line in limit_lines(execution.limits_hit):
             note(line)
-        for line in unreached(execution):
+        for line in network_lines(execution):
             note(line)
         if execution.truncated:
             note("some of this cell's output, or of its list of files, was past the limits and was cut")
@@ -123,4 +122,4 @@ class Terminal:
 
 
 def _cell(value: Value) -> Text:
-    return Text(" ".join(printable(brief(value)).splitlines()))
+    return Text(" ".join(printable(format_value(value)).splitlines()))

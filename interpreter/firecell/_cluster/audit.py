@@ -4,10 +4,10 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator
 
+from firecell._audit.store import ROW_BYTES, AuditRow, SqliteAuditStore
 from firecell._cluster.postgres import Link
 from firecell._cluster.schema import LOCK
-from firecell._config.cluster import ClusterSection
-from firecell._oversight.audit_store import ROW_BYTES, AuditStore, Row
+from firecell._config.gateway import ClusterConfig
 from firecell._store.database import Statement
 
 _PUT = """
@@ -30,12 +30,12 @@ _FETCHED_AT_ONCE = 64
 _TURN: Statement = (LOCK, ["audit"])
 
 
-class SharedAuditStore(AuditStore):
-    def __init__(self, settings: ClusterSection) -> None:
+class SharedAuditStore(SqliteAuditStore):
+    def __init__(self, settings: ClusterConfig) -> None:
         self._link = Link(settings)
         self._pruned_at = 0.0
 
-    def put(self, rows: Iterable[Row], max_age_s: float, max_bytes: int) -> None:
+    def put(self, rows: Iterable[AuditRow], max_age_s: float, max_bytes: int) -> None:
         now = time.time()
         if puts := [(_PUT, (*row[:3], now, len(row.entry) + ROW_BYTES, row.entry)) for row in rows]:
             self._link.commit([_TURN, *puts], must_sync=False)

@@ -19,10 +19,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from firecell._config.data import S3Prefix
-from firecell._core import manifest
-from firecell._data.origin import OriginError
-from firecell._data.s3 import client_for, explaining
+from firecell._datasources.origin import OriginError
+from firecell._datasources.s3 import client_for, translating_errors
 from firecell._errors import DiskFull, FirecellError, SnapshotUnusable
+from firecell._snapshots import manifest
+from firecell._util.files import blocks_with_data, checksum
 
 FORMAT = 1
 
@@ -122,12 +123,12 @@ class Bucket:
         status = path.stat()
         with self._sharing:
             if (identity := (status.st_ino, status.st_size, status.st_mtime_ns)) not in self._checksums:
-                self._checksums[identity] = manifest.checksum(path)
-            checksum = self._checksums[identity]
-            key = f"shared/{checksum}"
+                self._checksums[identity] = checksum(path)
+            digest = self._checksums[identity]
+            key = f"shared/{digest}"
             if not self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + key).get("Contents"):
                 self._upload(key, path)
-        return checksum
+        return digest
 
     def _shared_copy(self, file: _File) -> Path:
         path = self._shared_files / f"{file.shared}-{file.size}-{file.mode:o}"
@@ -136,7 +137,7 @@ class Bucket:
                 path.parent.mkdir(mode=0o700, exist_ok=True)
                 (partial := path.with_suffix(".partial")).unlink(missing_ok=True)
                 self._download(f"shared/{file.shared}", file, partial)
-                if manifest.checksum(partial) != file.shared:
+                if checksum(partial) != file.shared:
                     raise SnapshotUnusable("the snapshot is damaged: a file of its image does not match its checksum")
                 partial.rename(path)
         return path
@@ -179,7 +180,7 @@ class Bucket:
 def _parts(path: Path) -> Iterator[bytes]:
     part = bytearray()
     with path.open("rb", buffering=0) as file:
-        for offset, block in manifest.blocks_with_data(file.fileno()):
+        for offset, block in blocks_with_data(file.fileno()):
             part += _BLOCK.pack(offset, len(block)) + block
             if len(part) >= _PART_BYTES:
                 yield bytes(part)
@@ -191,7 +192,7 @@ def _parts(path: Path) -> Iterator[bytes]:
 @contextlib.contextmanager
 def _explaining(doing: str) -> Iterator[None]:
     try:
-        with explaining(doing):
+        with translating_errors(doing):
             yield
     except OriginError as error:
         raise BucketFailed(f"the cluster's bucket failed: {error}") from None

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from firecell._cluster.calls import answer, worker_on
-from firecell._cluster.commons import Commons
-from firecell._core.callers import OPERATOR
+from firecell._cluster.rpc import answer, worker_on
+from firecell._cluster.shared_storage import Commons
 from firecell._errors import FirecellError
+from firecell._models.callers import OPERATOR
 from firecell._models.keys import KeyRequest, NewKey
 from firecell._store.keyring import Keyring
 

@@ -6,9 +6,9 @@ import os
 import signal
 from typing import NoReturn
 
-from firecell._cluster import fuse, schema
+from firecell._cluster import schema, watchdog
 from firecell._cluster.postgres import DatabaseFailed, ThreadedLink
-from firecell._config.cluster import ClusterSection
+from firecell._config.gateway import ClusterConfig
 
 _TAKE = "INSERT INTO leases (node, until) VALUES (?, clock_timestamp() + ? * interval '1 s') RETURNING fence"
 _RENEW = """
@@ -26,21 +26,21 @@ _log = logging.getLogger("firecell")
 class Lease:
     """Its time is counted from before each request, by this host's own clock, so no two clocks need agree."""
 
-    def __init__(self, settings: ClusterSection) -> None:
+    def __init__(self, settings: ClusterConfig) -> None:
         self.fence = 0
         self._length_s = settings.lease
         self._link = ThreadedLink(settings)
 
     async def take(self, node: str) -> None:
         await self._link.transaction(schema.migrate)
-        asked_at = fuse.now()
+        asked_at = watchdog.now()
         ((self.fence,),) = await self._link.rows(_TAKE, node, self._length_s)
-        self._fuse = fuse.Fuse(asked_at + self._length_s * _SAFE_SHARE)
+        self._fuse = watchdog.Fuse(asked_at + self._length_s * _SAFE_SHARE)
         self._renewing = asyncio.create_task(self._renew_for_ever())
 
     def check(self) -> None:
         """After the whole host was frozen, this process may run before its fuse does."""
-        if fuse.now() >= self._fuse.deadline:
+        if watchdog.now() >= self._fuse.deadline:
             _end_worker("its lease could not be renewed in time")
 
     async def give_up(self) -> None:
@@ -55,10 +55,10 @@ class Lease:
     async def _renew_for_ever(self) -> None:
         while True:
             # The loop's clock skips a stall, and the lease's does not.
-            due_at = fuse.now() + self._length_s / _RENEWALS_IN_A_LEASE
-            while (left_s := due_at - fuse.now()) > 0:  # noqa: ASYNC110
+            due_at = watchdog.now() + self._length_s / _RENEWALS_IN_A_LEASE
+            while (left_s := due_at - watchdog.now()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(min(left_s, _LOOK_AGAIN_S))
-            asked_at = fuse.now()
+            asked_at = watchdog.now()
             try:
                 if not await self._link.rows(_RENEW, self.fence, self._length_s):
                     _end_worker("its lease has ended")

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from firecell._accounting.quotas import Quotas
 from firecell._cluster.postgres import Connection, ThreadedLink, execute
 from firecell._cluster.schema import LOCK
 from firecell._config import Config
-from firecell._core.journal import CheckpointFacts, SandboxFacts
-from firecell._core.quotas import Quotas
-from firecell._core.record import RecordFacts
+from firecell._execution.record import StoredRecord
 from firecell._models.nodes import NODE_LOST
-from firecell._store.keeper import ending
+from firecell._models.stored import StoredCheckpoint, StoredSandbox
+from firecell._store.journal import ending
 
 _FIND = """
     SELECT sandbox_id, fence, node, until > clock_timestamp(), backend, image
@@ -56,9 +56,9 @@ class Holding(NamedTuple):
 class Family(NamedTuple):
     """`sandbox` is None once it has ended. `tokens` are rows of the store's keys."""
 
-    sandbox: SandboxFacts | None
-    records: list[tuple[int, RecordFacts]]
-    checkpoints: list[CheckpointFacts]
+    sandbox: StoredSandbox | None
+    records: list[tuple[int, StoredRecord]]
+    checkpoints: list[StoredCheckpoint]
     tokens: list[tuple[str, bytes, str]]
 
 
@@ -78,9 +78,9 @@ class Ledger:
             iter(await self.link.rows("SELECT reason, tenant FROM ended_sandboxes WHERE id = ?", sandbox_id)), None
         )
 
-    async def checkpoint(self, checkpoint_id: str) -> CheckpointFacts | None:
+    async def checkpoint(self, checkpoint_id: str) -> StoredCheckpoint | None:
         rows = await self.link.rows("SELECT facts FROM checkpoints WHERE id = ?", checkpoint_id)
-        return next((msgspec.json.decode(facts, type=CheckpointFacts) for (facts,) in rows), None)
+        return next((msgspec.json.decode(facts, type=StoredCheckpoint) for (facts,) in rows), None)
 
     async def free_families(self, backend: str, images: list[str], most: int) -> list[str]:
         return [sandbox_id for (sandbox_id,) in await self.link.rows(_FREE, backend, images, most)]
@@ -102,23 +102,23 @@ class Ledger:
             records = rows("SELECT number, facts FROM executions WHERE sandbox_id = ? ORDER BY number", sandbox_id)
             checkpoints = rows("SELECT facts FROM checkpoints WHERE id = ANY(?)", list(claimed))
             return Family(
-                next((decode(facts, type=SandboxFacts) for (facts,) in sandboxes), None),
-                [(number, decode(facts, type=RecordFacts)) for number, facts in records],
-                [decode(facts, type=CheckpointFacts) for (facts,) in checkpoints],
+                next((decode(facts, type=StoredSandbox) for (facts,) in sandboxes), None),
+                [(number, decode(facts, type=StoredRecord)) for number, facts in records],
+                [decode(facts, type=StoredCheckpoint) for (facts,) in checkpoints],
                 rows("SELECT id, digest, facts FROM keys WHERE owner = ? ORDER BY rowid", sandbox_id),
             )
 
         return await self.link.transaction(claim)
 
-    async def reap(self) -> list[tuple[SandboxFacts, str]]:
+    async def reap(self) -> list[tuple[StoredSandbox, str]]:
         """End the running sandboxes of every lease that has run out, and free the rest. Gives those that ended."""
 
-        def reap(connection: Connection) -> list[tuple[SandboxFacts, str]]:
+        def reap(connection: Connection) -> list[tuple[StoredSandbox, str]]:
             ended = []
             lapsed = "SELECT fence, node FROM leases WHERE until < clock_timestamp() FOR UPDATE SKIP LOCKED"
             for fence, node in execute(connection, lapsed).fetchall():
                 for (text,) in execute(connection, _RUNNING, fence).fetchall():
-                    facts = msgspec.json.decode(text, type=SandboxFacts)
+                    facts = msgspec.json.decode(text, type=StoredSandbox)
                     ended.append((facts, reason := _why_lost(connection, facts.id, node)))
                     for statement, values in ending(facts.id, reason, facts.tenant):
                         execute(connection, statement, *values)
@@ -171,7 +171,7 @@ class Ledger:
 def _why_lost(connection: Connection, sandbox_id: str, node: str) -> str:
     cause = f"{NODE_LOST}: {node} stopped renewing its lease"
     for (text,) in execute(connection, _LAST_CHECKPOINT, sandbox_id).fetchall():
-        last = msgspec.json.decode(text, type=CheckpointFacts).info
+        last = msgspec.json.decode(text, type=StoredCheckpoint).info
         return (
             f"{cause}. To restore it, start a sandbox from its last checkpoint, {last.id}. "
             f"What it did after {last.created_at:%Y-%m-%dT%H:%M:%SZ} is lost."

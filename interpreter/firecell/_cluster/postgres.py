@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import psycopg
 
-from firecell._config.cluster import ClusterSection
+from firecell._config.gateway import ClusterConfig
 from firecell._errors import DiskFull, FirecellError
 from firecell._store.database import Database, Statement
 
@@ -34,7 +34,7 @@ class Link:
 
     in_transaction = False
 
-    def __init__(self, settings: ClusterSection) -> None:
+    def __init__(self, settings: ClusterConfig) -> None:
         self._settings = settings
         self._connection: Connection | None = None
 
@@ -91,7 +91,7 @@ class Link:
 class ThreadedLink:
     """A link behind a thread of its own."""
 
-    def __init__(self, settings: ClusterSection) -> None:
+    def __init__(self, settings: ClusterConfig) -> None:
         self._link = Link(settings)
         self._thread = ThreadPoolExecutor(1, "firecell-postgres")
         self._is_closed = False
@@ -121,7 +121,7 @@ class ThreadedLink:
 class FencedDatabase(Database):
     """The store in PostgreSQL. No batch is committed once this worker's lease has ended."""
 
-    def __init__(self, settings: ClusterSection, fence: int) -> None:
+    def __init__(self, settings: ClusterConfig, fence: int) -> None:
         self._link = Link(settings)
         self._fence = fence
         super().__init__(Path("PostgreSQL"))

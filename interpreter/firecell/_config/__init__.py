@@ -8,22 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from firecell._config.audit import AuditConfig
-from firecell._config.capacity import CapacityConfig
-from firecell._config.cluster import ClusterSection
+from firecell._config.audit import AuditConfig, MaskingConfig, TracingConfig
+from firecell._config.capacity import CapacityConfig, QuotasConfig, SnapshotsConfig
 from firecell._config.data import DataSource
-from firecell._config.e2b import E2bSection
+from firecell._config.gateway import ClusterConfig, E2bConfig, LogConfig, TlsConfig
 from firecell._config.hooks import HooksConfig
 from firecell._config.limits import LimitsConfig
-from firecell._config.log import LogSection
-from firecell._config.masking import MaskingConfig
-from firecell._config.network import NetworkSettings
-from firecell._config.ports import PortsSection
-from firecell._config.quotas import QuotasSection
+from firecell._config.network import NetworkConfig, PortsConfig
 from firecell._config.section import Section
-from firecell._config.snapshots import SnapshotsSection
-from firecell._config.tls import TlsSection
-from firecell._config.tracing import TracingConfig
 from firecell._config.upstreams import Upstream
 from firecell._errors import InvalidRequest
 
@@ -37,20 +29,20 @@ _MAX_BYTES = 2**20
 class Config(Section, kw_only=True, frozen=True):
     limits: LimitsConfig = LimitsConfig()
     capacity: CapacityConfig = CapacityConfig()
-    network: NetworkSettings = NetworkSettings()
-    ports: PortsSection = PortsSection()
+    network: NetworkConfig = NetworkConfig()
+    ports: PortsConfig = PortsConfig()
     upstreams: tuple[Upstream, ...] = ()
     data: tuple[DataSource, ...] = ()
-    quotas: QuotasSection = QuotasSection()
-    snapshots: SnapshotsSection = SnapshotsSection()
+    quotas: QuotasConfig = QuotasConfig()
+    snapshots: SnapshotsConfig = SnapshotsConfig()
     audit: AuditConfig = AuditConfig()
     hooks: HooksConfig = HooksConfig()
     masking: MaskingConfig = MaskingConfig()
     tracing: TracingConfig = TracingConfig()
-    e2b: E2bSection = E2bSection()
-    tls: TlsSection | None = None
-    log: LogSection = LogSection()
-    cluster: ClusterSection = ClusterSection()
+    e2b: E2bConfig = E2bConfig()
+    tls: TlsConfig | None = None
+    log: LogConfig = LogConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
     def __post_init__(self) -> None:
         if len({upstream.name for upstream in self.upstreams}) < len(self.upstreams):

@@ -1,11 +1,32 @@
-"""The table `[audit]`."""
+"""The table `[masking]`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from firecell._config.section import Section
+
+
+def compile_pattern(pattern: str) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.never_nl = options.never_capture = True
+    options.log_errors = False
+    try:
+        compiled = re2.compile(f"(?m){pattern}", options)
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        raise ValueError(f"is not in RE2's syntax: {cause}") from None
+    if compiled.search(""):
+        raise ValueError("matches empty text")
+    return compiled
+
+
+class TracingConfig(Section, kw_only=True, frozen=True):
+    endpoint: Annotated[str, Meta(pattern=r"^https?://\S+$")] | None = None
+    service_name: str = "firecell"
 
 
 class AuditConfig(Section, kw_only=True, frozen=True):
@@ -18,3 +39,16 @@ class AuditConfig(Section, kw_only=True, frozen=True):
     def __post_init__(self) -> None:
         if self.required and not self.enabled:
             raise ValueError("a trail that is `required` must be `enabled`")
+
+
+class MaskingConfig(Section, kw_only=True, frozen=True):
+    values: tuple[Annotated[str, Meta(min_length=4)], ...] = ()
+    patterns: tuple[str, ...] = ()
+    outputs: bool = False
+
+    def __post_init__(self) -> None:
+        for place, pattern in enumerate(self.patterns):
+            try:
+                compile_pattern(pattern)
+            except ValueError as error:
+                raise ValueError(f"`patterns[{place}]` {error}") from None

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from firecell._config.section import Section
-from firecell._models.data import SourceName
+from firecell._models.names import SourceName
 
 _VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 

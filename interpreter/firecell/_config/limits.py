@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from msgspec import Meta, field
 from msgspec.structs import asdict
 
-from firecell._backends.base import Shape
 from firecell._config.section import Section
 from firecell._errors import InvalidRequest
 from firecell._models.executions import DEFAULT_TIMEOUT_S, Timeout
+from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits, RequestedLimits, Ttl
 
 _TEN_YEARS_S = 3650 * 86_400
@@ -43,17 +43,17 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
     def check(self, **asked: float | None) -> None:
         self._refuse_excess(asked, "the request's")
 
-    def shape_for(self, asked: Limits) -> Shape:
+    def spec_for(self, asked: Limits) -> MachineSpec:
         """What was asked for is given or refused. Defaults give way to the ceilings."""
         self.check(**asdict(asked))
         chosen = {name: getattr(asked, name) or getattr(self.default, name) for name in Limits.__struct_fields__}
         if chosen["memory_mb"] and asked.disk_mb and not asked.memory_mb:
             chosen["memory_mb"] = max(chosen["memory_mb"], 2 * asked.disk_mb)
         # First, because the default size of the disk follows from it.
-        chosen["memory_mb"] = _least(Shape.of(Limits(**chosen)).memory_mb, self.max.memory_mb)
-        return self._lowered(Shape.of(Limits(**chosen)))
+        chosen["memory_mb"] = _least(MachineSpec.of(Limits(**chosen)).memory_mb, self.max.memory_mb)
+        return self._lowered(MachineSpec.of(Limits(**chosen)))
 
-    def shape_again(self, saved: Shape) -> Shape:
+    def spec_for_saved(self, saved: MachineSpec) -> MachineSpec:
         """A state from under other ceilings may not fit in less, so only what had no limit is given one."""
         self._refuse_excess(saved.limits(), "the saved state's")
         return self._lowered(saved)
@@ -64,7 +64,7 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
     def ttl_for(self, wanted_s: float | None) -> float | None:
         return _least(wanted_s, self.max.ttl)
 
-    def _lowered(self, shape: Shape) -> Shape:
+    def _lowered(self, shape: MachineSpec) -> MachineSpec:
         held: dict[str, Any] = {name: _least(value, getattr(self.max, name)) for name, value in shape.limits().items()}
         return dataclasses.replace(shape, **held)
 

@@ -1,16 +1,27 @@
 """`[network]`: the most that a sandbox's policy may open."""
 
 import ipaddress
+import re
 from typing import Annotated
 
 from msgspec import Meta
 
 from firecell._config.section import Section
 from firecell._models.network import check_each
-from firecell._network.rules import parse_rule, parse_target
+from firecell._models.network_rules import parse_rule, parse_target
 
 
-class NetworkSettings(Section, kw_only=True, frozen=True):
+class PortsConfig(Section, kw_only=True, frozen=True):
+    enabled: bool = True
+    origin: str | None = None
+    connections_per_sandbox: Annotated[int, Meta(ge=1, le=256)] = 128
+
+    def __post_init__(self) -> None:
+        if self.origin is not None and not re.fullmatch(r"https?://\*(\.[a-z0-9-]+)+(:[0-9]{1,5})?", self.origin):
+            raise ValueError("`origin` is a wildcard in lower case, with no path, such as https://*.preview.example")
+
+
+class NetworkConfig(Section, kw_only=True, frozen=True):
     permit: tuple[str, ...] = ("*:*",)
     allow_private: tuple[str, ...] = ()
     private_ranges: tuple[str, ...] = ()

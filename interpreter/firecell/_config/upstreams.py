@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from firecell._config.section import Section
-from firecell._models.network import Name, check_each
-from firecell._network.paths import parse_path, parse_pattern, spell_path
-from firecell._network.rules import Target, parse_target
+from firecell._config.upstream_paths import format_path, parse_path, parse_pattern
+from firecell._models.network import EndpointName, check_each
+from firecell._models.network_rules import Target, parse_target
 
 # A shorter one would be masked wherever its letters happen to meet.
 _MIN_CREDENTIAL_CHARS = 8
@@ -28,7 +28,7 @@ _Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
 class Upstream(Section, kw_only=True, frozen=True, dict=True):
-    name: Name
+    name: EndpointName
     url: str
     methods: Annotated[tuple[_Method, ...], Meta(min_length=1)]
     paths: Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -51,16 +51,16 @@ class Upstream(Section, kw_only=True, frozen=True, dict=True):
         if self.ca_file:
             _check_certificates(self.ca_file)
         # Read now, so that a mistake stops the start and not a sandbox's call.
-        _ = self.place, self.credential
+        _ = self.endpoint, self.credential
 
     @functools.cached_property
-    def place(self) -> tuple[str, Target, str]:
+    def endpoint(self) -> tuple[str, Target, str]:
         """The scheme, the server, and the path that all others are under."""
         try:
             url = urlsplit(self.url)
             if url.scheme not in _PORTS or url.query or url.fragment or "@" in url.netloc:
                 raise ValueError("it is http:// or https://, with no user, query or fragment")
-            base = spell_path(parse_path(url.path or "/")).removesuffix("/")
+            base = format_path(parse_path(url.path or "/")).removesuffix("/")
             return url.scheme, parse_target(url.netloc, _PORTS[url.scheme]), base
         except ValueError as error:
             raise ValueError(f"`url` is not valid: {error}") from None

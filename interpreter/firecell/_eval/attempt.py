@@ -7,41 +7,41 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firecell import DiskFull, FirecellError, InvalidRequest, RequestTooLarge, Sandbox
-from firecell._eval.checkpoints import Checkpoints, Saved
+from firecell._eval.cell_runner import CellRunner, TaskAborted
+from firecell._eval.checkpoints import CheckpointLedger, CheckpointRef
 from firecell._eval.document import notebook_bytes
 from firecell._eval.grading import link_files, start_grader
-from firecell._eval.inputs import Inputs
-from firecell._eval.judge import Halt, Judge
-from firecell._eval.plan import DoneCell, Plan, parameters_code
-from firecell._eval.resuming import Trail
+from firecell._eval.inputs import TaskInputs
+from firecell._eval.plan import FinishedCell, TaskPlan, parameters_code
+from firecell._eval.results import TaskResult
+from firecell._eval.resuming import RollingCheckpoint
 from firecell._eval.sandboxed import loading
-from firecell._eval.sandboxes import Sandboxes
+from firecell._eval.sandboxes import RunSandboxes
 from firecell._eval.tasks import Task
-from firecell._eval.verdict import Verdict
 from firecell._models.nodes import NODE_LOST
 from firecell._sdk.produced import ProducedFiles
 
 _TRANSFER_S = 3600
 
 
-class Prepared(NamedTuple):
+class SetupResult(NamedTuple):
     """What came of a set-up. One that failed has no checkpoint, and its verdict says why."""
 
-    checkpoint: Saved | None
-    cells: list[DoneCell]
-    verdict: Verdict
+    checkpoint: CheckpointRef | None
+    cells: list[FinishedCell]
+    verdict: TaskResult
 
 
-class Attempt:
+class TaskAttempt:
     def __init__(
         self,
         task: Task,
-        inputs: Inputs,
-        plan: Plan,
-        verdict: Verdict,
-        sandboxes: Sandboxes,
-        setup: Callable[[], Prepared] | None = None,
-        trail: Trail | None = None,
+        inputs: TaskInputs,
+        plan: TaskPlan,
+        verdict: TaskResult,
+        sandboxes: RunSandboxes,
+        setup: Callable[[], SetupResult] | None = None,
+        trail: RollingCheckpoint | None = None,
     ) -> None:
         """It fills in `verdict` and the plan's document. `setup` is called only if a copy of it is needed."""
         self.node_loss: str | None = None
@@ -55,13 +55,13 @@ class Attempt:
         self._held = contextlib.ExitStack()
         self._boxes: list[Sandbox] = []
         self._has_unsaved_files = False
-        self._judge = Judge(task, plan, verdict)
+        self._judge = CellRunner(task, plan, verdict)
 
     def run(self, folder: Path, keep_failed: bool) -> None:
         """Produced files are saved in `folder`."""
         box = started = None
         with self._held:
-            with self._judge.judging():
+            with self._judge.recording_failures():
                 resumed = self._resume()
                 box = resumed or self._start(with_cells=True)
                 # The wait for the template and the set-up is no time of this notebook's.
@@ -82,21 +82,21 @@ class Attempt:
                     self._verdict.kept = self._sandboxes.keep(box)
                 except FirecellError as error:
                     self._judge.warn(f"the sandbox could not be kept: {error}")
-        self._judge.sum_up()
+        self._judge.finish()
 
-    def prepare(self, checkpoints: Checkpoints) -> Prepared:
+    def prepare(self, checkpoints: CheckpointLedger) -> SetupResult:
         """Run the plan as a set-up."""
         saved = None
         with self._held:
-            with self._judge.judging():
+            with self._judge.recording_failures():
                 box = self._open(None)
                 _upload(box, self._inputs.setup_uploads)
-                for step in self._judge.in_turn(grading=False):
+                for step in self._judge.pending_steps(grading=False):
                     self._judge.run_step(box, step, None)
                 saved = self._save_setup(box, checkpoints)
             self._look_for_node_loss()
         self._verdict.message = self.node_loss or self._verdict.message
-        return Prepared(saved, [step.done() for step in self._plan.steps], self._verdict)
+        return SetupResult(saved, [step.snapshot() for step in self._plan.steps], self._verdict)
 
     def _look_for_node_loss(self) -> None:
         """A transfer that breaks off cannot say why, so its sandbox is asked."""
@@ -110,14 +110,14 @@ class Attempt:
                 except FirecellError as error:
                     self.node_loss = str(error) if NODE_LOST in str(error) else self.node_loss
 
-    def _save_setup(self, box: Sandbox, checkpoints: Checkpoints) -> Saved:
+    def _save_setup(self, box: Sandbox, checkpoints: CheckpointLedger) -> CheckpointRef:
         saved = checkpoints.take(box)
         if box.run("pass").state_lost:
             self._judge.fail("crash", "the kernel ended after the last cell, and its variables were lost")
-            raise Halt
+            raise TaskAborted
         return saved
 
-    def _open(self, saved: Saved | None) -> Sandbox:
+    def _open(self, saved: CheckpointRef | None) -> Sandbox:
         ttl_s = _TRANSFER_S + min(self._judge.left_s, len(self._plan.steps) * self._task.cell_timeout_s)
         box = self._held.enter_context(
             self._sandboxes.open(self._verdict.id, self._task, ttl_s, saved.id if saved else None)
@@ -133,11 +133,11 @@ class Attempt:
             return self._open(None)
         saved, cells, outcome = self._setup()
         if with_cells:
-            self._judge.take_over(cells)
+            self._judge.restore_steps(cells)
         if not saved:
             self._judge.fail_setup(outcome)
-            self.node_loss = outcome.message if was_cut_short(outcome) else None
-            raise Halt
+            self.node_loss = outcome.message if lost_its_node(outcome) else None
+            raise TaskAborted
         return self._open(saved)
 
     def _resume(self) -> Sandbox | None:
@@ -149,7 +149,7 @@ class Attempt:
             self._trail.drop()
             self._judge.warn(f"it ran from the start, because the state that was kept cannot be used: {error}")
             return None
-        for step in self._judge.take_over(point.cells):
+        for step in self._judge.restore_steps(point.cells):
             step.verdict.from_earlier_run = True
             self._verdict.resumed_after = step.number
         return box
@@ -160,7 +160,7 @@ class Attempt:
             at_end.callback(self._complete_files, box, files, needs_kernel=keep_failed or is_graded_here)
             if is_resumed and self._trail and self._trail.earlier:
                 files.paths.update(self._trail.earlier.files)
-            for step in self._judge.in_turn(grading=False):
+            for step in self._judge.pending_steps(grading=False):
                 self._mark(box, files)
                 self._judge.run_step(box, step, files)
             self._judge.compare_updatable()
@@ -179,7 +179,7 @@ class Attempt:
     def _mark(self, box: Sandbox, files: ProducedFiles) -> None:
         # Cells run on after a difference, but it is the first failure that has to be mended.
         if self._trail and self._verdict.status == "passed":
-            self._trail.mark(box, files.paths)
+            self._trail.advance(box, files.paths)
 
     def _distrust_trail(self) -> None:
         """The kernel was lost between cells, perhaps before the checkpoint, which would then not hold their work."""
@@ -197,7 +197,7 @@ class Attempt:
             self._judge.fail(
                 "grading", "the kernel cannot be graded: it was replaced, or a false assertion no longer fails"
             )
-            raise Halt
+            raise TaskAborted
         try:
             _upload(box, self._inputs.grading_uploads)
             problem = link_files(box, list(self._inputs.grading_uploads), self._judge.cell_timeout_s)
@@ -205,7 +205,7 @@ class Attempt:
             problem = str(error)
         if problem:
             self._judge.fail("grading", f"the notebook left something in the way of the grading's files: {problem}")
-            raise Halt
+            raise TaskAborted
         with self._saving(box, folder / "grading-files") as files:
             self._judge.grade(box, files)
 
@@ -217,7 +217,7 @@ class Attempt:
                 box.files.upload(produced, "produced")
             except (DiskFull, InvalidRequest, RequestTooLarge) as refusal:
                 self._judge.fail("grading", f"the notebook's files do not fit in the grading's sandbox: {refusal}")
-                raise Halt from None
+                raise TaskAborted from None
         box.files.write("executed.ipynb", notebook_bytes(self._plan.document))
         if self._task.parameters and (error := box.run(parameters_code(self._task.parameters)).error):
             raise InvalidRequest(f"the parameters could not be set for grading: {error.message}")
@@ -234,7 +234,7 @@ class Attempt:
                     self._judge.warn(f"could not save {path}: {outcome}")
 
 
-def was_cut_short(setup: Verdict) -> bool:
+def lost_its_node(setup: TaskResult) -> bool:
     return setup.cause == "sandbox" and NODE_LOST in (setup.message or "")
 
 

@@ -7,34 +7,34 @@ from pathlib import Path
 from msgspec import Struct
 
 from firecell import CheckpointNotFound, FirecellError, Sandbox, VariablesNotCarried
-from firecell._eval.sandboxes import Sandboxes
+from firecell._eval.sandboxes import RunSandboxes
 
 
-class Saved(Struct, kw_only=True):
+class CheckpointRef(Struct, kw_only=True):
     id: str
     name: str
 
 
-class Checkpoints:
-    def __init__(self, sandboxes: Sandboxes, ledger: Path | None) -> None:
+class CheckpointLedger:
+    def __init__(self, sandboxes: RunSandboxes, ledger: Path | None) -> None:
         """`ledger` gets a file for each, before it is taken. Checkpoints that end with the command need none."""
         self._sandboxes = sandboxes
         self._ledger = ledger
 
-    def take(self, box: Sandbox) -> Saved:
+    def take(self, box: Sandbox) -> CheckpointRef:
         name = f"eval-{secrets.token_hex(12)}"
         if self._ledger:
             self._ledger.mkdir(parents=True, exist_ok=True)
             (self._ledger / name).touch()
         try:
-            return Saved(id=box.checkpoint(name).id, name=name)
+            return CheckpointRef(id=box.checkpoint(name).id, name=name)
         except VariablesNotCarried as error:
             # Its remedy is an argument of the SDK.
             raise VariablesNotCarried(
                 f"{str(error).partition(' Nothing was changed.')[0]} Use `del` on what is named."
             ) from None
 
-    def delete(self, saved: Saved) -> None:
+    def delete(self, saved: CheckpointRef) -> None:
         """One that cannot be deleted now is left for a sweep."""
         with contextlib.suppress(FirecellError):
             with contextlib.suppress(CheckpointNotFound):

@@ -55,7 +55,7 @@ def notebook_bytes(document: Json) -> bytes:
     return f'{{"cells": [\n{cells}\n], {rest[1:]}\n'.encode(errors="backslashreplace")
 
 
-def sound_bundle(bundle: Json) -> Json:
+def valid_bundle(bundle: Json) -> Json:
     return {name: value for name, value in bundle.items() if isinstance(value, str) or is_json_type(name)}
 
 
@@ -81,7 +81,7 @@ def _blank_cell(cell: Json, cell_id: str) -> Json:
     if cell["cell_type"] == "code":
         return blank | {"execution_count": None, "outputs": []}
     if attachments := cell.get("attachments"):
-        blank["attachments"] = {name: sound_bundle(bundle) for name, bundle in attachments.items()}
+        blank["attachments"] = {name: valid_bundle(bundle) for name, bundle in attachments.items()}
     return blank
 
 

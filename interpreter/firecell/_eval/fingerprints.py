@@ -13,18 +13,18 @@ import msgspec
 from msgspec.structs import replace
 
 from firecell._errors import FirecellError
-from firecell._eval.inputs import Inputs
-from firecell._eval.plan import Step
+from firecell._eval.inputs import TaskInputs
+from firecell._eval.plan import PlanStep
 from firecell._eval.sandboxed import loading
-from firecell._eval.sandboxes import Sandboxes
+from firecell._eval.sandboxes import RunSandboxes
 from firecell._eval.tasks import Task
-from firecell._models.images import DEFAULT_IMAGE
+from firecell._models.names import DEFAULT_IMAGE
 
 _ASKING_S = 120
 
 
 class Fingerprints:
-    def __init__(self, where: str, sandboxes: Sandboxes) -> None:
+    def __init__(self, where: str, sandboxes: RunSandboxes) -> None:
         """`where` names the gateway and the backend."""
         self._context = [version("firecell"), where]
         self._sandboxes = sandboxes
@@ -33,14 +33,14 @@ class Fingerprints:
         # Many tasks share their data.
         self._digest = functools.cache(_digest)
 
-    def of(self, task: Task, inputs: Inputs) -> str:
+    def of(self, task: Task, inputs: TaskInputs) -> str:
         uploads = [self._listing(inputs.uploads), self._listing(inputs.grading_uploads)]
         return self._of_facts(task, list(map(self._digest, inputs.sources)), uploads)
 
-    def of_state(self, task: Task, inputs: Inputs, steps: list[Step]) -> str:
+    def of_state(self, task: Task, inputs: TaskInputs, steps: list[PlanStep]) -> str:
         """Of what a sandbox holds once `steps` have run, and of their verdicts. The grading has no part in either."""
         ungraded = replace(task, grading=None, grading_code=None, grading_upload=None, grade_apart=None)
-        return self._of_facts(ungraded, self._listing(inputs.uploads), [step.facts() for step in steps])
+        return self._of_facts(ungraded, self._listing(inputs.uploads), [step.fingerprint_parts() for step in steps])
 
     def _listing(self, uploads: dict[str, Path]) -> list[tuple[str, str]]:
         return sorted((name, self._digest(file)) for name, file in uploads.items())

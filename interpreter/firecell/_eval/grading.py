@@ -23,7 +23,7 @@ _UNITTEST_SUMMARY = re.compile(r"^Ran (\d{1,9}) tests? in [\d.]+s\n\n(.*)", re.M
 _DOCTEST_FAILURE = re.compile(r"^\*\*\*Test Failed\*\*\* \d+ failures?", re.MULTILINE)
 
 
-class Report(Struct):
+class GradingReport(Struct):
     """What the grader in the kernel saw. `has_tests` says that the cell has tests to run, or a failure to settle."""
 
     receipt: str
@@ -54,7 +54,7 @@ class Report(Struct):
         return f"{self.failures[0]}{more}" if self.failures else None
 
 
-class Receipt:
+class CompletionToken:
     """A last statement that shows a value which the kernel could not know before. An `ok` alone is too easily faked."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class Receipt:
         """It runs the tests that this receipt's cell defined."""
         return f"{_GRADER}['run_tests']({self._value!r})"
 
-    def take_from(self, outputs: list[Json]) -> Report | None:
+    def take_from(self, outputs: list[Json]) -> GradingReport | None:
         """Remove every trace of it, and return the report that came with it."""
         report = None
         for output in list(outputs):
@@ -82,7 +82,7 @@ class Receipt:
             elif self._value in (text := output.get("data", {}).get(_RECEIPT_MIME, "")):
                 outputs.remove(output)
                 with contextlib.suppress(ValueError):
-                    report = msgspec.json.decode(text, type=Report)
+                    report = msgspec.json.decode(text, type=GradingReport)
         if report and report.has_run_tests:
             report.take_summaries("\n".join(lines_of("\n".join(output.get("text", "") for output in outputs))))
         return report
@@ -98,7 +98,7 @@ def start_grader(box: Sandbox, script: str | None, timeout_s: float) -> bool:
         raise SandboxFailed(f"the grader could not be started: {started.error.message}")
     number = secrets.randbelow(10**6)
     code = f"assert {number} == {number + 1 + secrets.randbelow(10**6)}"
-    probe = box.run(Receipt().added_to(code), timeout=timeout_s)
+    probe = box.run(CompletionToken().added_to(code), timeout=timeout_s)
     # Any error will do: after `%pdb on`, the one reported is the debugger's.
     return (started.status, probe.status) == ("ok", "error") and not (started.state_lost or probe.state_lost)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from firecell._errors import InvalidRequest
-from firecell._eval.tasks import Task, listed
-from firecell._sources.uploads import plan_uploads
+from firecell._eval.tasks import Task, as_list
+from firecell._sdk.uploads import plan_uploads
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TaskInputs:
     """`uploads` has all that the notebook can read, of which the set-up gets `setup_uploads`."""
 
     notebook: Path
@@ -22,18 +22,18 @@ class Inputs:
     grading_uploads: dict[str, Path]
 
     @classmethod
-    def of(cls, task: Task, out: Path) -> "Inputs":
+    def of(cls, task: Task, out: Path) -> "TaskInputs":
         notebook, grader = Path(task.notebook), Path(task.grading) if task.grading else None
         for folder in _offered(task):
             if out.resolve().is_relative_to(folder.resolve()):
                 raise InvalidRequest(f"cannot upload {folder}: it holds the output folder, {out}")
-        setup, offered = Path(task.setup) if task.setup else None, list(map(Path, listed(task.upload)))
+        setup, offered = Path(task.setup) if task.setup else None, list(map(Path, as_list(task.upload)))
         setup_uploads = plan_uploads(offered, setup) if setup else {}
         uploads = plan_uploads(offered, notebook)
         for name, file in setup_uploads.items():
             if not uploads.setdefault(name, file).samefile(file):
                 raise InvalidRequest(f"{uploads[name]} and {file} would both be uploaded as {name}")
-        grading_uploads = plan_uploads(list(map(Path, listed(task.grading_upload))), grader)
+        grading_uploads = plan_uploads(list(map(Path, as_list(task.grading_upload))), grader)
         inputs = cls(notebook, setup, grader, uploads, setup_uploads, grading_uploads)
         for path in (*inputs.sources, *uploads.values(), *grading_uploads.values()):
             # A pipe or a device could block its reader for good.
@@ -67,7 +67,7 @@ def paths_of(task: Task) -> Iterator[Path]:
 
 
 def _offered(task: Task) -> Iterator[Path]:
-    yield from map(Path, (*listed(task.upload), *listed(task.grading_upload)))
+    yield from map(Path, (*as_list(task.upload), *as_list(task.grading_upload)))
     for source in filter(None, (task.notebook, task.setup, task.grading)):
         yield Path(f"{os.path.splitext(source)[0]}.data")
 

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from firecell._core.output import MAX_STREAM_CHARS
-from firecell._core.results import weight
-from firecell._core.screen import Screen
 from firecell._errors import SandboxFailed
-from firecell._eval.document import sound_bundle
+from firecell._eval.document import valid_bundle
+from firecell._kernels.output import MAX_STREAM_CHARS
+from firecell._kernels.results import decoded_size
+from firecell._kernels.screen import Screen
 from firecell._models.executions import ClearEvent, EndEvent, Event, Execution, Result, ResultEvent, TextEvent
 from firecell._sources.notebooks import Json
 from firecell_guest._wire import CHART_MIME, TABLE_MIME
 
 # The key, in an output's metadata, of what firecell adds for a later comparison.
-OURS = "firecell"
+METADATA_KEY = "firecell"
 
 _MAX_PIECES = 2000
 
@@ -26,7 +26,7 @@ class _Text(NamedTuple):
     screen: Screen
 
 
-def follow(events: Iterable[Event]) -> tuple[Execution, list[Json]]:
+def collect_outputs(events: Iterable[Event]) -> tuple[Execution, list[Json]]:
     """Events give only the order. The content is the Execution's, which is capped and has each display's last state."""
     # None is the place of a result.
     pieces: list[_Text | None] = []
@@ -73,8 +73,8 @@ def _outputs(execution: Execution, pieces: list[_Text | None]) -> list[Json]:
     return [output for output in outputs if output.get("text") != ""]
 
 
-def weight_of(value: object) -> int:
-    return weight(
+def estimated_bytes(value: object) -> int:
+    return decoded_size(
         {"": msgspec.Raw(json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace"))}
     )
 
@@ -89,14 +89,14 @@ def _stream(name: str, text: str) -> Json:
 
 
 def display_of(result: Result, execution: Execution) -> Json:
-    data = sound_bundle(result.mime)
+    data = valid_bundle(result.mime)
     if result.table:
         data[TABLE_MIME] = msgspec.to_builtins(msgspec.structs.replace(result.table, handle=None))
     if result.chart:
         data[CHART_MIME] = msgspec.json.decode(msgspec.json.encode(result.chart))
-    metadata = {name: value for name, value in result.metadata.items() if name != OURS}
+    metadata = {name: value for name, value in result.metadata.items() if name != METADATA_KEY}
     if result.display_id is not None:
-        metadata[OURS] = {"display_id": result.display_id, "is_update": result.is_update}
+        metadata[METADATA_KEY] = {"display_id": result.display_id, "is_update": result.is_update}
     output = {"output_type": "display_data", "data": data, "metadata": metadata}
     if result.is_value:
         return output | {"output_type": "execute_result", "execution_count": count_of(execution)}

@@ -8,35 +8,35 @@ from msgspec.structs import replace
 
 from firecell._errors import InvalidRequest
 from firecell._eval.document import blank_document
-from firecell._eval.inputs import Inputs
+from firecell._eval.inputs import TaskInputs
 from firecell._eval.markers import markers_of
-from firecell._eval.tasks import Task, listed
-from firecell._eval.verdict import CellStatus, CellVerdict
+from firecell._eval.results import CellResult, CellStatus
+from firecell._eval.tasks import Task, as_list
 from firecell._sources.notebooks import Json, code_cell, has_code, read_notebook, tags_of
-from firecell_guest._wire.scripts import script_cell
+from firecell_guest._wire.messages import script_cell
 
 _INJECTED = "injected-parameters"
 _INJECTED_SETUP = "injected-setup"
 _SCRIPT = "is_script"
 
 
-class DoneCell(Struct, kw_only=True):
+class FinishedCell(Struct, kw_only=True):
     """What came of a step, for a task that starts from the state after it."""
 
     execution_count: int | None
     outputs: list[Json]
-    verdict: CellVerdict
+    verdict: CellResult
     listed_all_files: bool
 
 
 @dataclass
-class Step:
+class PlanStep:
     """A cell with code. `stored` is what it was in the input, if its outputs are to be compared."""
 
     number: int
     cell: Json
     stored: Json | None
-    verdict: CellVerdict
+    verdict: CellResult
     is_script: bool = False
     listed_all_files: bool = True
 
@@ -51,39 +51,39 @@ class Step:
         )
         return script_cell(None, code) if is_as_written else code
 
-    def facts(self) -> list[object]:
+    def fingerprint_parts(self) -> list[object]:
         """All that decides how it runs and is judged."""
         stored = self.stored and [self.stored.get("outputs"), self.stored.get("execution_count") is None]
         return [self.cell["source"], sorted(tags_of(self.cell)), self.verdict.setup, stored]
 
-    def done(self) -> DoneCell:
-        return DoneCell(
+    def snapshot(self) -> FinishedCell:
+        return FinishedCell(
             execution_count=self.cell["execution_count"],
             outputs=self.cell["outputs"],
             verdict=self.verdict,
             listed_all_files=self.listed_all_files,
         )
 
-    def take_over(self, done: DoneCell) -> None:
+    def restore(self, done: FinishedCell) -> None:
         self.cell["execution_count"], self.cell["outputs"] = done.execution_count, done.outputs
         self.verdict, self.listed_all_files = replace(done.verdict), done.listed_all_files
 
 
 @dataclass
-class Plan:
+class TaskPlan:
     """`document` is the executed notebook to be, whose cells the steps fill in."""
 
     document: Json
-    steps: list[Step]
+    steps: list[PlanStep]
     grading_is_inline: bool
 
     @classmethod
-    def of(cls, task: Task, inputs: Inputs, setup: list[Json]) -> "Plan":
+    def of(cls, task: Task, inputs: TaskInputs, setup: list[Json]) -> "TaskPlan":
         notebook = _read(inputs.notebook)
         # An executed notebook has the set-up that it ran with.
         own = [cell for cell in notebook["cells"] if not (setup and _INJECTED_SETUP in tags_of(cell))]
         graders = _read(inputs.grader)["cells"] if inputs.grader else []
-        graders = [*graders, *map(code_cell, listed(task.grading_code))]
+        graders = [*graders, *map(code_cell, as_list(task.grading_code))]
         is_graded_from_outside = bool(inputs.grader) or task.grading_code is not None
         if is_graded_from_outside and not any(map(_runs, graders)):
             raise InvalidRequest("the task's grading has no cell to run")
@@ -102,8 +102,8 @@ class Plan:
                     cell["metadata"]["tags"] = [*tags_of(cell), "grading"]
                 is_setup = number <= len(setup)
                 is_compared = task.compare and not (grading or is_setup) and source is not injected
-                verdict = CellVerdict(status=_first_status(source), grading=grading, setup=is_setup)
-                steps.append(Step(number, cell, source if is_compared else None, verdict, _SCRIPT in source))
+                verdict = CellResult(status=_first_status(source), grading=grading, setup=is_setup)
+                steps.append(PlanStep(number, cell, source if is_compared else None, verdict, _SCRIPT in source))
         plan = cls(document, steps, not is_graded_from_outside and any(step.verdict.grading for step in steps))
         if plan.grading_is_inline and not plan.waiting(grading=True):
             raise InvalidRequest("every grading cell is skipped, so nothing would be checked")
@@ -112,21 +112,21 @@ class Plan:
         return plan
 
     @classmethod
-    def of_setup(cls, setup: list[Json]) -> "Plan":
+    def of_setup(cls, setup: list[Json]) -> "TaskPlan":
         """Its steps are the first of each plan that has this set-up."""
         document = blank_document({}, setup)
         steps = [
-            Step(number, cell, None, CellVerdict(status=_first_status(source), setup=True), _SCRIPT in source)
+            PlanStep(number, cell, None, CellResult(status=_first_status(source), setup=True), _SCRIPT in source)
             for number, (source, cell) in enumerate(zip(setup, document["cells"], strict=True), 1)
             if has_code(source)
         ]
         return cls(document, steps, grading_is_inline=False)
 
     @property
-    def before_grading(self) -> list[Step]:
+    def before_grading(self) -> list[PlanStep]:
         return [step for step in self.steps if not step.verdict.grading]
 
-    def waiting(self, grading: bool) -> list[Step]:
+    def waiting(self, grading: bool) -> list[PlanStep]:
         return [step for step in self.steps if step.verdict.grading == grading and step.verdict.status == "not_run"]
 
 

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from firecell._backends import backend_set_up
-from firecell._data_dir import data_dir
+from firecell._backends.registry import configured_backend
 from firecell._errors import BackendUnavailable, InvalidRequest
+from firecell._util.data_dir import data_dir
 
 _PR_SET_PDEATHSIG = 1
 _LISTENING = "listening on "
@@ -22,13 +22,13 @@ _LISTENING = "listening on "
 _INSTALLED = ("auto.json", "firecracker", "gvisor", "images", "snapshots")
 
 
-class Address(NamedTuple):
+class GatewayAddress(NamedTuple):
     url: str
     token: str
 
 
 @contextlib.contextmanager
-def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
+def private_gateway(backend: str | None, folder: Path) -> Iterator[GatewayAddress]:
     """It ends with this process, however that ends. Call it before any thread has started."""
     if sys.platform != "linux":
         raise BackendUnavailable("sandboxes run only on Linux; set FIRECELL_URL to use a gateway")
@@ -65,7 +65,7 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
             if line is None:
                 log.seek(0)
                 raise BackendUnavailable(log.read().strip().removeprefix("firecell: "))
-            yield Address(line.removeprefix(_LISTENING).strip(), token)
+            yield GatewayAddress(line.removeprefix(_LISTENING).strip(), token)
         finally:
             gateway.terminate()
 
@@ -73,7 +73,7 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[Address]:
 def _make_data_dir(folder: Path, backend: str) -> None:
     """The machine's own may be in use, or hold another gateway's sandboxes, so only its images are shared."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    links_images = backend_set_up() is not None if backend == "auto" else backend != "process"
+    links_images = configured_backend() is not None if backend == "auto" else backend != "process"
     if links_images and data_dir().exists() and data_dir().stat().st_dev != folder.stat().st_dev:
         raise InvalidRequest(
             f"to keep a failure's state, --out must be on the same file system as the images in {data_dir()}; "

@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from firecell import FirecellError, Sandbox, SandboxFailed, VariablesNotCarried
-from firecell._eval.checkpoints import Checkpoints, Saved
-from firecell._eval.plan import DoneCell, Step
-from firecell._eval.store import replacing
-from firecell._eval.verdict import FORMAT
+from firecell._eval.checkpoints import CheckpointLedger, CheckpointRef
+from firecell._eval.output_folder import atomic_write
+from firecell._eval.plan import FinishedCell, PlanStep
+from firecell._eval.results import FORMAT
 
 _Model = TypeVar("_Model")
 
@@ -23,13 +23,13 @@ class ResumePoint(Struct, kw_only=True):
 
     format: int = FORMAT
     digest: str
-    checkpoint: Saved
-    cells: list[DoneCell]
+    checkpoint: CheckpointRef
+    cells: list[FinishedCell]
     files: list[str]
 
 
 class _Held(Struct):
-    checkpoint: Saved
+    checkpoint: CheckpointRef
 
 
 class ResumePoints:
@@ -48,21 +48,21 @@ class ResumePoints:
             path.unlink(missing_ok=True)
             return
         self._folder.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(json.dumps(msgspec.to_builtins(point)).encode())
 
     def checkpoint_names(self) -> set[str]:
         return {held.checkpoint.name for path in self._folder.glob("*.json") if (held := _read(path, _Held))}
 
 
-class Trail:
+class RollingCheckpoint:
     """Follows one attempt with a checkpoint before each cell, of which only the newest is kept."""
 
     def __init__(
         self,
-        checkpoints: Checkpoints,
-        steps: list[Step],
-        digest_of: Callable[[list[Step]], str],
+        checkpoints: CheckpointLedger,
+        steps: list[PlanStep],
+        digest_of: Callable[[list[PlanStep]], str],
         earlier: ResumePoint | None,
     ) -> None:
         """`steps` are all but the grading, whose code and files no checkpoint may hold."""
@@ -71,12 +71,12 @@ class Trail:
         self._digest_of = digest_of
         # What an earlier run left, if nothing before it has changed.
         self.earlier = earlier if earlier and earlier.digest == digest_of(steps[: len(earlier.cells)]) else None
-        self._newest: tuple[Saved, int, list[str]] | None = None
+        self._newest: tuple[CheckpointRef, int, list[str]] | None = None
         self.problem: str | None = None
         if point := self.earlier:
             self._newest = point.checkpoint, len(point.cells), point.files
 
-    def mark(self, box: Sandbox, files: set[str]) -> None:
+    def advance(self, box: Sandbox, files: set[str]) -> None:
         """Call it between cells. If it fails, the checkpoint before still serves. Raises if it cost the kernel."""
         waiting = (place for place, step in enumerate(self._steps) if step.verdict.status == "not_run")
         count = next(waiting, len(self._steps))
@@ -108,7 +108,7 @@ class Trail:
             return None
         saved, count, files = self._newest
         steps = self._steps[:count]
-        cells = [step.done() for step in steps]
+        cells = [step.snapshot() for step in steps]
         return ResumePoint(digest=self._digest_of(steps), checkpoint=saved, cells=cells, files=files)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from firecell import FirecellError, Sandbox
 from firecell._errors import CapacityExceeded, CheckpointNotFound, SandboxFailed, SnapshotUnusable, VariablesNotCarried
-from firecell._eval.tasks import Settings
-from firecell._eval.verdict import Kept
+from firecell._eval.results import KeptSandbox
+from firecell._eval.tasks import TaskSettings
 from firecell._models.sandboxes import longest_ttl
 
 KEPT_S = 3600
@@ -17,7 +17,7 @@ _PATIENCE_S = 900
 _LOOK_FOR_STOP_S = 0.1
 
 
-class Stopped(Exception):
+class RunStopped(Exception):
     """The run was stopped, so what became of this task says nothing about it."""
 
 
@@ -25,7 +25,7 @@ class CannotStart(Exception):
     """No task would get a sandbox. The cause says why."""
 
 
-class Sandboxes:
+class RunSandboxes:
     def __init__(self, backend: str | None, url: str | None = None, token: str | None = None) -> None:
         self.stopped = False
         self._where = (url, token, backend)
@@ -35,7 +35,7 @@ class Sandboxes:
 
     @contextlib.contextmanager
     def open(
-        self, task_name: str | None, settings: Settings, ttl_s: float, checkpoint: str | None = None
+        self, task_name: str | None, settings: TaskSettings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
         """A copy of a checkpoint has its limits, its data and its image."""
         try:
@@ -49,7 +49,7 @@ class Sandboxes:
                 self._live.add(box)
                 self._latest = box
                 if self.stopped:
-                    raise Stopped
+                    raise RunStopped
             box.set_ttl(longest_ttl(box.info(), ttl_s))
             yield box
         finally:
@@ -63,15 +63,15 @@ class Sandboxes:
                 pass
         return self._latest
 
-    def keep(self, box: Sandbox) -> Kept:
+    def keep(self, box: Sandbox) -> KeptSandbox:
         """Leave it running when its block ends."""
         box.set_ttl(longest_ttl(box.info(), KEPT_S))
-        kept = Kept(sandbox_id=box.id, kernel_id=box.info().kernel_id)
+        kept = KeptSandbox(sandbox_id=box.id, kernel_id=box.info().kernel_id)
         with self._lock:
             self._live.discard(box)
         return kept
 
-    def is_running(self, kept: Kept) -> bool:
+    def is_running(self, kept: KeptSandbox) -> bool:
         url, token, _ = self._where
         with contextlib.suppress(FirecellError):
             Sandbox.connect(kept.sandbox_id, url, token)
@@ -85,9 +85,11 @@ class Sandboxes:
         for box in live:
             self._close(box)
 
-    def _start_when_there_is_room(self, task_name: str | None, settings: Settings, checkpoint: str | None) -> Sandbox:
+    def _start_when_there_is_room(
+        self, task_name: str | None, settings: TaskSettings, checkpoint: str | None
+    ) -> Sandbox:
         url, token, backend = self._where
-        own = Settings() if checkpoint else settings
+        own = TaskSettings() if checkpoint else settings
         metadata = {"eval": task_name[-1000:]} if task_name else None
         deadline, next_try = time.monotonic() + _PATIENCE_S, 0.0
         while not self.stopped:
@@ -108,7 +110,7 @@ class Sandboxes:
             except CapacityExceeded as error:
                 if (next_try := time.monotonic() + error.retry_after) > deadline:
                     raise
-        raise Stopped
+        raise RunStopped
 
     def _close(self, box: Sandbox) -> None:
         with self._lock:

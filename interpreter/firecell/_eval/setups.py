@@ -7,34 +7,34 @@ from pathlib import Path
 
 import msgspec
 
-from firecell._eval.attempt import Attempt, Prepared, was_cut_short
-from firecell._eval.checkpoints import Checkpoints
-from firecell._eval.inputs import Inputs
-from firecell._eval.plan import Plan, read_setup
-from firecell._eval.sandboxes import Sandboxes
-from firecell._eval.tasks import Task, listed
-from firecell._eval.verdict import Verdict
+from firecell._eval.attempt import SetupResult, TaskAttempt, lost_its_node
+from firecell._eval.checkpoints import CheckpointLedger
+from firecell._eval.inputs import TaskInputs
+from firecell._eval.plan import TaskPlan, read_setup
+from firecell._eval.results import TaskResult
+from firecell._eval.sandboxes import RunSandboxes
+from firecell._eval.tasks import Task, as_list
 from firecell._sources.notebooks import Json
 
 
 class Setups:
-    def __init__(self, tasks: list[Task], sandboxes: Sandboxes, checkpoints: Checkpoints) -> None:
+    def __init__(self, tasks: list[Task], sandboxes: RunSandboxes, checkpoints: CheckpointLedger) -> None:
         self._sandboxes = sandboxes
         self._checkpoints = checkpoints
         self._users = Counter(_key(task) for task in tasks if task.setup)
         self._locks = {key: threading.Lock() for key in self._users}
-        self._prepared: dict[bytes, Prepared] = {}
+        self._prepared: dict[bytes, SetupResult] = {}
         self._read = functools.cache(read_setup)
         self._reading = threading.Lock()
 
-    def cells_of(self, inputs: Inputs) -> list[Json]:
+    def cells_of(self, inputs: TaskInputs) -> list[Json]:
         """Read once, so that every task shows the cells that ran, even if the file is edited meanwhile."""
         with self._reading:
             return self._read(inputs.setup) if inputs.setup else []
 
-    def prepare(self, task: Task, inputs: Inputs) -> Prepared:
+    def prepare(self, task: Task, inputs: TaskInputs) -> SetupResult:
         with self._locks[key := _key(task)]:
-            if key not in self._prepared or was_cut_short(self._prepared[key].verdict):
+            if key not in self._prepared or lost_its_node(self._prepared[key].verdict):
                 own = Task(
                     notebook=str(inputs.setup),
                     timeout=task.timeout,
@@ -42,8 +42,8 @@ class Setups:
                     data=task.data,
                     image=task.image,
                 )
-                verdict = Verdict(id=own.notebook.encode(errors="replace").decode(), notebook="", status="passed")
-                attempt = Attempt(own, inputs, Plan.of_setup(self.cells_of(inputs)), verdict, self._sandboxes)
+                verdict = TaskResult(id=own.notebook.encode(errors="replace").decode(), notebook="", status="passed")
+                attempt = TaskAttempt(own, inputs, TaskPlan.of_setup(self.cells_of(inputs)), verdict, self._sandboxes)
                 self._prepared[key] = attempt.prepare(self._checkpoints)
             return self._prepared[key]
 
@@ -58,5 +58,5 @@ class Setups:
 
 def _key(task: Task) -> bytes:
     """All that a set-up can depend on."""
-    paths = [[str(Path(path).absolute()) for path in listed(given)] for given in (task.setup, task.upload)]
+    paths = [[str(Path(path).absolute()) for path in as_list(given)] for given in (task.setup, task.upload)]
     return msgspec.json.encode([ascii(paths), task.limits, task.data, task.cell_timeout_s, task.image])

@@ -13,11 +13,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from firecell._errors import InvalidRequest
-from firecell._models.data import SourceNames
 from firecell._models.executions import DEFAULT_TIMEOUT_S
-from firecell._models.images import ImageName
+from firecell._models.names import ImageName, SourceNames
 from firecell._models.sandboxes import RequestedLimits
-from firecell._sources.nesting import check_nesting
+from firecell._sources.notebooks import check_nesting
 
 MAX_LIST_BYTES = 256 * 2**20
 _MAX_PARAMETER_LEVELS = 100
@@ -28,7 +27,7 @@ _Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Ignored = Literal["durations", "missing", "pictures", "stderr", "styling", "unmarked", "widgets"]
 
 
-class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+class TaskSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """Null leaves a setting to the command line, or else to its default."""
 
     setup: _Path | None = None
@@ -56,14 +55,14 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
         for name in self.parameters or ():
             if not name.isidentifier() or keyword.iskeyword(name):
                 raise ValueError(f"the parameter {name[:100]!r} is not a name that Python allows for a variable")
-        for pattern in listed(self.mask):
+        for pattern in as_list(self.mask):
             try:
                 re.compile(pattern)
             except (re.error, OverflowError) as error:
                 raise ValueError(f"the mask {pattern[:100]!r} is not a regular expression: {error}") from None
 
 
-class Task(Settings, kw_only=True, frozen=True):
+class Task(TaskSettings, kw_only=True, frozen=True):
     notebook: _Path
     id: Annotated[str, Meta(min_length=1, max_length=1000)] | int | None = None
 
@@ -76,19 +75,19 @@ class Task(Settings, kw_only=True, frozen=True):
         return self.timeout or DEFAULT_TIMEOUT_S
 
 
-def listed(value: list[str] | str | None) -> list[str]:
+def as_list(value: list[str] | str | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
 
 
-def with_defaults(task: Task, defaults: Settings) -> Task:
+def with_defaults(task: Task, defaults: TaskSettings) -> Task:
     """The task's own settings win. Parameters, limits and uploads are merged."""
     unset = {name: value for name, value in asdict(defaults).items() if getattr(task, name) is None}
     limits = {**_given(defaults.limits), **_given(task.limits)}
     return replace(
         replace(task, **unset),
         parameters=(defaults.parameters or {}) | (task.parameters or {}),
-        upload=listed(defaults.upload) + listed(task.upload),
-        grading_upload=listed(defaults.grading_upload) + listed(task.grading_upload),
+        upload=as_list(defaults.upload) + as_list(task.upload),
+        grading_upload=as_list(defaults.grading_upload) + as_list(task.grading_upload),
         limits=RequestedLimits(**limits) if limits else None,
     )
 
@@ -138,6 +137,6 @@ def _relative_to(folder: Path, task: Task) -> Task:
         notebook=found(task.notebook),
         setup=task.setup and found(task.setup),
         grading=task.grading and found(task.grading),
-        upload=list(map(found, listed(task.upload))),
-        grading_upload=list(map(found, listed(task.grading_upload))),
+        upload=list(map(found, as_list(task.upload))),
+        grading_upload=list(map(found, as_list(task.grading_upload))),
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from firecell._images import layers, recipe, steps, store, variables
-from firecell._images.steps import Bench, Plan, Step
-from firecell._images.workshop import OnLine, Workshop
+from firecell._images.steps import BuildPlan, BuildStep, StepContext
+from firecell._images.workspace import BuildWorkspace, OnLine
 
 # The tools that pack each backend's form, and their packages.
 PACKERS = {"firecracker": {"mkfs.ext4": "e2fsprogs"}, "gvisor": {"mkfs.erofs": "erofs-utils"}, "process": {}}
@@ -17,7 +17,7 @@ PACKERS = {"firecracker": {"mkfs.ext4": "e2fsprogs"}, "gvisor": {"mkfs.erofs": "
 _BLOCK_BYTES = 4096
 
 
-def is_up_to_date(images: store.Images, image: store.Image, plan: Plan) -> bool:
+def is_up_to_date(images: store.ImageStore, image: store.Image, plan: BuildPlan) -> bool:
     """Whether a build would change nothing. Without its layers, as when it was copied here, only the recipe counts."""
     manifest = image.manifest
     if manifest.recipe_digest != plan.digest:
@@ -28,19 +28,19 @@ def is_up_to_date(images: store.Images, image: store.Image, plan: Plan) -> bool:
     return manifest.layers == stack and manifest.boot in (None, _cached_boot(images))
 
 
-def _cached_boot(images: store.Images) -> str | None:
+def _cached_boot(images: store.ImageStore) -> str | None:
     stack = images.layers.cached_stack(step.facts for step in steps.boot_steps())
     return stack[-1] if stack else None
 
 
-def build(workshop: Workshop, plan: Plan, path: Path, backends: Collection[str], force: bool) -> store.Image:
+def build(workshop: BuildWorkspace, plan: BuildPlan, path: Path, backends: Collection[str], force: bool) -> store.Image:
     """It has no name yet. `force` repeats the steps of the recipe itself, and not of those that it extends."""
     stack, base_env = _stack(workshop, plan.steps, plan.inherited if force else len(plan.steps))
     env = variables.merge(base_env, plan.env)
     now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
     # firecell's own recipes move with it.
     source = path.stem if path.parent == recipe.FOLDER else str(path)
-    manifest = store.Manifest(store.FORMAT, plan.digest, "", now, "", stack, env, plan.warm_ups, source)
+    manifest = store.ImageManifest(store.FORMAT, plan.digest, "", now, "", stack, env, plan.warm_ups, source)
     made = workshop.new_folder()
     # Builds that differ only in their variables or warm-up share their forms.
     for twin in workshop.images.builds():
@@ -65,7 +65,9 @@ def build(workshop: Workshop, plan: Plan, path: Path, backends: Collection[str],
     return workshop.images.add_build(made, replace(manifest, build=build_id))
 
 
-def _stack(workshop: Workshop, wanted: Sequence[Step], reusable: int | None = None) -> tuple[list[str], dict[str, str]]:
+def _stack(
+    workshop: BuildWorkspace, wanted: Sequence[BuildStep], reusable: int | None = None
+) -> tuple[list[str], dict[str, str]]:
     """With the variables of the base."""
     stack: list[str] = []
     env: dict[str, str] = {}
@@ -78,19 +80,19 @@ def _stack(workshop: Workshop, wanted: Sequence[Step], reusable: int | None = No
         else:
             with workshop.progress(step.title) as on_line:
                 made = workshop.new_folder()
-                step.make(Bench(workshop, stack, made / layers.FILES, env, on_line))
+                step.make(StepContext(workshop, stack, made / layers.FILES, env, on_line))
                 # A power cut must not leave a layer that looks whole.
                 subprocess.run(["sync", "--file-system", made], check=True)
                 layer = workshop.layers.add(key, made, env)
         stack.append(layer)
-        env = workshop.layers.facts(layer).env
+        env = workshop.layers.info(layer).env
     return stack, env
 
 
-def _pack_for_firecracker(workshop: Workshop, stack: list[str], boot: str, made: Path, on_line: OnLine) -> None:
+def _pack_for_firecracker(workshop: BuildWorkspace, stack: list[str], boot: str, made: Path, on_line: OnLine) -> None:
     for name in (store.KERNEL, store.INITRAMFS):
         (made / name).hardlink_to(workshop.layers.files(boot) / "boot" / name)
-    facts = [workshop.layers.facts(layer) for layer in (*stack, boot)]
+    facts = [workshop.layers.info(layer) for layer in (*stack, boot)]
     entries = sum(one.entries for one in facts)
     # What is left over takes no room: the file is sparse.
     blocks = (sum(one.size_bytes for one in facts) // _BLOCK_BYTES + 2 * entries) * 11 // 10
@@ -100,7 +102,7 @@ def _pack_for_firecracker(workshop: Workshop, stack: list[str], boot: str, made:
     workshop.run_beside([*stack, boot], root, command, on_line)
 
 
-def _pack_for_gvisor(workshop: Workshop, stack: list[str], made: Path, on_line: OnLine) -> None:
+def _pack_for_gvisor(workshop: BuildWorkspace, stack: list[str], made: Path, on_line: OnLine) -> None:
     # gVisor maps files straight from the image, which it cannot if they are compressed or inline.
     options = ["--quiet", "-E", "noinline_data", "-x", "-1"]
     root = workshop.new_folder()

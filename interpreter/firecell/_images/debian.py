@@ -8,7 +8,7 @@ from pathlib import Path
 
 from firecell._errors import BackendUnavailable, FirecellError
 from firecell._images.commands import SYSTEM_PATH, run_enclosed
-from firecell._images.recipe import Foundation
+from firecell._images.recipe import DefaultRecipe
 
 APT_INSTALL = "apt-get install --yes --no-install-recommends"
 # A build has no terminal, and no use for the translated descriptions of all packages.
@@ -34,7 +34,7 @@ def install_packages(packages: list[str]) -> None:
             raise BackendUnavailable(f"apt-get could not install {', '.join(packages)}")
 
 
-def sources(plan: Foundation, options: str = "") -> list[str]:
+def sources(plan: DefaultRecipe, options: str = "") -> list[str]:
     mirror = os.environ.get("FIRECELL_DEBIAN_MIRROR", "http://deb.debian.org").rstrip("/")
     return [
         f"deb {options}{mirror}/debian {plan.suite} main",
@@ -42,12 +42,12 @@ def sources(plan: Foundation, options: str = "") -> list[str]:
     ]
 
 
-def root_options(plan: Foundation) -> list[str]:
+def root_options(plan: DefaultRecipe) -> list[str]:
     left_out = (f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT)
     return ["--variant=apt", f"--include={','.join([*_ALWAYS_INSTALLED, *plan.apt])}", *left_out]
 
 
-def make_root(plan: Foundation, root: Path, on_line: Callable[[str], None]) -> None:
+def make_root(plan: DefaultRecipe, root: Path, on_line: Callable[[str], None]) -> None:
     bootstrap(plan, root, root_options(plan), on_line)
     # What the build left includes the host's name, resolver and mirror.
     for folder in ("var/lib/apt/lists", "var/cache/apt", "var/log"):
@@ -56,7 +56,7 @@ def make_root(plan: Foundation, root: Path, on_line: Callable[[str], None]) -> N
         (root / file).unlink(missing_ok=True)
 
 
-def bootstrap(plan: Foundation, root: Path, options: list[str], on_line: Callable[[str], None]) -> None:
+def bootstrap(plan: DefaultRecipe, root: Path, options: list[str], on_line: Callable[[str], None]) -> None:
     """Fill `root` with packages that the signed indexes of the recipe's suite vouch for."""
     command = ["mmdebstrap", "--verbose", "--mode=root", "--format=directory", *options, plan.suite, str(root)]
     try:

@@ -13,7 +13,7 @@ import msgspec
 
 from firecell._errors import BackendUnavailable
 from firecell._images import debian, recipe, store
-from firecell._images.workshop import Workshop
+from firecell._images.workspace import BuildWorkspace
 
 _FORMAT = 1
 _SETTING = "FIRECELL_RUNSC"
@@ -30,7 +30,7 @@ class _Manifest(_Versioned):
     image_built_at: datetime.datetime
 
 
-class Kit(NamedTuple):
+class GvisorRuntime(NamedTuple):
     folder: Path
     manifest: _Manifest
     root: Path
@@ -39,7 +39,7 @@ class Kit(NamedTuple):
     def runsc(self) -> Path:
         return self.folder / _RUNSC
 
-    def for_image(self, image: store.Image) -> "Kit":
+    def for_image(self, image: store.Image) -> "GvisorRuntime":
         return self._replace(root=image.folder / store.GVISOR_ROOT)
 
     def stamp(self) -> list[tuple[int, int, int]]:
@@ -57,7 +57,7 @@ def exists(data_dir: Path) -> bool:
     return (data_dir / _FOLDER).exists()
 
 
-def find(data_dir: Path) -> Kit | None:
+def find(data_dir: Path) -> GvisorRuntime | None:
     if not exists(data_dir):
         return None
     folder = data_dir / _FOLDER
@@ -65,7 +65,7 @@ def find(data_dir: Path) -> Kit | None:
         text = (folder / _MANIFEST).read_bytes()
         if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
             raise BackendUnavailable(f"{folder} has format {version}, and needs a later firecell")
-        kit = Kit(folder, msgspec.json.decode(text, type=_Manifest), folder / _ROOT)
+        kit = GvisorRuntime(folder, msgspec.json.decode(text, type=_Manifest), folder / _ROOT)
         kit.stamp()
     except (OSError, msgspec.DecodeError) as error:
         remedy = "firecell image build --force"
@@ -80,7 +80,7 @@ def chosen_runsc() -> Path | None:
     return Path(chosen) if chosen else None
 
 
-def make(workshop: Workshop, data_dir: Path, image: store.Image, old: Kit | None) -> None:
+def make(workshop: BuildWorkspace, data_dir: Path, image: store.Image, old: GvisorRuntime | None) -> None:
     """Replace any kit, with the runsc of `old`. Running sandboxes and snapshots hold links to its files."""
     made = workshop.new_folder()
     with workshop.progress("runsc") as on_line:

@@ -15,7 +15,7 @@ _FORMAT = 1
 _FACTS = "layer.json"
 
 
-class LayerFacts(msgspec.Struct):
+class LayerInfo(msgspec.Struct):
     format: int
     size_bytes: int
     entries: int
@@ -32,7 +32,7 @@ def stacked(layers: Sequence[str]) -> list[str]:
     return [f"{layer}/{FILES}" for layer in reversed(layers)]
 
 
-class Layers:
+class LayerCache:
     def __init__(self, images_folder: Path) -> None:
         self.folder = images_folder / ".layers"
 
@@ -55,8 +55,8 @@ class Layers:
     def files(self, layer: str) -> Path:
         return self.folder / layer / FILES
 
-    def facts(self, layer: str) -> LayerFacts:
-        return msgspec.json.decode((self.folder / layer / _FACTS).read_bytes(), type=LayerFacts)
+    def info(self, layer: str) -> LayerInfo:
+        return msgspec.json.decode((self.folder / layer / _FACTS).read_bytes(), type=LayerInfo)
 
     def add(self, key: str, made: Path, env: dict[str, str]) -> str:
         """`made` holds the folder `files`. The caller has put it on the disk."""
@@ -66,6 +66,6 @@ class Layers:
             for name in (*folders, *files)
         ]
         with (made / _FACTS).open("wb", buffering=0) as file:
-            file.write(msgspec.json.encode(LayerFacts(_FORMAT, sum(sizes), len(sizes), env)))
+            file.write(msgspec.json.encode(LayerInfo(_FORMAT, sum(sizes), len(sizes), env)))
             os.fsync(file.fileno())
         return made.rename(self.folder / f"{key}-{time.time_ns():016x}").name

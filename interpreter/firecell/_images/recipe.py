@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 import firecell_guest
 from firecell._errors import InvalidRequest
-from firecell._models.images import DEFAULT_IMAGE, IMAGE_NAME
+from firecell._models.names import DEFAULT_IMAGE, IMAGE_NAME
 
 FOLDER = Path(firecell_guest.__file__).resolve().parent / "recipes"
 DEFAULT_NAME = DEFAULT_IMAGE
@@ -40,7 +40,7 @@ _Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z", max_length=1024)]
 Remembered = Callable[[str], Path | None]
 
 
-class Foundation(Struct, forbid_unknown_fields=True):
+class DefaultRecipe(Struct, forbid_unknown_fields=True):
     """The default image's recipe."""
 
     suite: str
@@ -72,7 +72,7 @@ class Recipe(Struct, kw_only=True, forbid_unknown_fields=True):
         self.warm_up = textwrap.dedent(self.warm_up).strip()
 
 
-class Source(NamedTuple):
+class RecipeFile(NamedTuple):
     name: str
     path: Path
     recipe: Recipe
@@ -81,8 +81,8 @@ class Source(NamedTuple):
         return self.path.parent / path
 
 
-def load() -> Foundation:
-    return msgspec.toml.decode((FOLDER / f"{DEFAULT_NAME}.toml").read_bytes(), type=Foundation)
+def load() -> DefaultRecipe:
+    return msgspec.toml.decode((FOLDER / f"{DEFAULT_NAME}.toml").read_bytes(), type=DefaultRecipe)
 
 
 def digest() -> str:
@@ -113,15 +113,15 @@ def locate(reference: str, folder: Path, remembered: Remembered) -> Path:
     raise InvalidRequest(f"there is no recipe named {reference!r}; give a .toml file, or one of {', '.join(shipped())}")
 
 
-def chain(path: Path, remembered: Remembered) -> list[Source]:
+def chain(path: Path, remembered: Remembered) -> list[RecipeFile]:
     """The recipe and those that it extends, the oldest first. The default is not among them."""
-    sources: list[Source] = []
+    sources: list[RecipeFile] = []
     while path != FOLDER / f"{DEFAULT_NAME}.toml":
         if path in [one.path for one in sources]:
             raise InvalidRequest(f"the recipe {path} extends itself")
         if len(sources) == _MAX_CHAIN:
             raise InvalidRequest(f"the recipe {sources[-1].path} is a chain of more than {_MAX_CHAIN}")
-        sources.insert(0, Source(path.stem, path, recipe := read(path)))
+        sources.insert(0, RecipeFile(path.stem, path, recipe := read(path)))
         if recipe.base:
             break
         path = locate(recipe.extends or DEFAULT_NAME, path.parent, remembered)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from firecell._errors import InvalidRequest
 from firecell._images import debian, oci, recipe, store, variables
 from firecell._images.commands import SYSTEM_PATH
-from firecell._images.workshop import LENT, OnLine, Workshop
+from firecell._images.workspace import LENT, BuildWorkspace, OnLine
 
 # Of the default's packages, those without which no kernel starts.
 _KERNELS_PACKAGES = {"cloudpickle", "ipykernel", "ipython", "ipywidgets", "matplotlib", "msgspec", "pandas", "pyarrow"}
@@ -49,10 +49,10 @@ python3 -c 'import sysconfig; print("import site; site.addsitedir(%a)" % sysconf
 """
 
 
-class Bench(NamedTuple):
+class StepContext(NamedTuple):
     """What a step works with. It makes the folder `files`, and may add to `env`, the variables of the base."""
 
-    workshop: Workshop
+    workshop: BuildWorkspace
     stack: Sequence[str]
     files: Path
     env: dict[str, str]
@@ -63,15 +63,15 @@ class Bench(NamedTuple):
         self.workshop.run_inside(self.stack, self.files, script, self.on_line, merged, scaffold)
 
 
-class Step(NamedTuple):
+class BuildStep(NamedTuple):
     title: str
     # All that its outcome depends on, besides the layers below.
     facts: object
-    make: Callable[[Bench], None]
+    make: Callable[[StepContext], None]
 
 
-class Plan(NamedTuple):
-    steps: list[Step]
+class BuildPlan(NamedTuple):
+    steps: list[BuildStep]
     # How many of the steps come from the recipes that it extends.
     inherited: int
     env: dict[str, str]
@@ -79,7 +79,7 @@ class Plan(NamedTuple):
     digest: str
 
 
-def plan_for(sources: Sequence[recipe.Source]) -> Plan:
+def plan_for(sources: Sequence[recipe.RecipeFile]) -> BuildPlan:
     """With no sources, of the default image. It reads and checks all that the recipes name, and builds nothing."""
     archive = sources[0].beside(sources[0].recipe.base) if sources and sources[0].recipe.base else None
     steps = [*_on_archive(archive)] if archive else [*_on_debian()]
@@ -93,40 +93,40 @@ def plan_for(sources: Sequence[recipe.Source]) -> Plan:
         remedy = "put long code in a module under `files`, and import that"
         raise InvalidRequest(f"`env` and `warm_up` take more than {_MAX_SETTINGS_BYTES // 1024} KiB in all; {remedy}")
     facts = json.dumps([[step.facts for step in steps], env, warm_ups]).encode()
-    return Plan(steps, inherited, env, warm_ups, hashlib.sha256(facts).hexdigest() if sources else recipe.digest())
+    return BuildPlan(steps, inherited, env, warm_ups, hashlib.sha256(facts).hexdigest() if sources else recipe.digest())
 
 
-def boot_steps() -> list[Step]:
+def boot_steps() -> list[BuildStep]:
     """The last gives a layer with a microVM's kernel in /boot, and its modules. It can go on top of any image."""
     foundation = recipe.load()
     scripts = {name: (recipe.FOLDER / name).read_text() for name in ("boot-files.sh", "initramfs-init.sh")}
 
-    def make(bench: Bench) -> None:
+    def make(bench: StepContext) -> None:
         scaffold = _scaffold_for_apt(bench, is_debian=True)
         (scaffold / LENT[1:]).mkdir()
         for name, text in scripts.items():
             (scaffold / LENT[1:] / name).write_text(text)
         bench.run(f"bash {LENT}/boot-files.sh {foundation.kernel}", scaffold=scaffold)
 
-    return [*_debian_root(foundation), Step("Guest kernel", [foundation.kernel, scripts], make)]
+    return [*_debian_root(foundation), BuildStep("Guest kernel", [foundation.kernel, scripts], make)]
 
 
-def _debian_root(foundation: recipe.Foundation) -> Iterator[Step]:
-    def make(bench: Bench) -> None:
+def _debian_root(foundation: recipe.DefaultRecipe) -> Iterator[BuildStep]:
+    def make(bench: StepContext) -> None:
         debian.make_root(foundation, bench.files, bench.on_line)
 
-    yield Step(f"Debian {foundation.suite}", [foundation.suite, debian.root_options(foundation)], make)
-    yield Step("Mount points", _MOUNT_POINTS, _make_mount_points)
+    yield BuildStep(f"Debian {foundation.suite}", [foundation.suite, debian.root_options(foundation)], make)
+    yield BuildStep("Mount points", _MOUNT_POINTS, _make_mount_points)
 
 
-def _on_debian() -> Iterator[Step]:
+def _on_debian() -> Iterator[BuildStep]:
     yield from _debian_root(foundation := recipe.load())
     venv = f"python3 -m venv {store.PYTHON_PREFIX}"
     yield _script("Python packages", _ACCOUNT + venv + _install(foundation.pip), is_debian=True)
 
 
-def _on_archive(archive: Path) -> Iterator[Step]:
-    def unpack(bench: Bench) -> None:
+def _on_archive(archive: Path) -> Iterator[BuildStep]:
+    def unpack(bench: StepContext) -> None:
         bench.env.update(oci.unpack(archive, bench.workshop.new_folder(), bench.files, bench.on_line))
         if _stamp(archive) != stamp:
             raise _changed(archive)
@@ -134,8 +134,8 @@ def _on_archive(archive: Path) -> Iterator[Step]:
     if not archive.is_file():
         raise InvalidRequest(f"the base {archive} is not a file")
     stamp = _stamp(archive)
-    yield Step(f"Base {archive.name}", _checksum(archive), unpack)
-    yield Step("Mount points", _MOUNT_POINTS, _make_mount_points)
+    yield BuildStep(f"Base {archive.name}", _checksum(archive), unpack)
+    yield BuildStep("Mount points", _MOUNT_POINTS, _make_mount_points)
     yield _script("Python and the kernel", _ACCOUNT + _ADAPT_BASE + _install(_pins(_KERNELS_PACKAGES)), is_debian=False)
 
 
@@ -147,7 +147,7 @@ def _install(requirements: list[str]) -> str:
 """
 
 
-def _own_steps(source: recipe.Source, env: Mapping[str, str], is_debian: bool) -> Iterator[Step]:
+def _own_steps(source: recipe.RecipeFile, env: Mapping[str, str], is_debian: bool) -> Iterator[BuildStep]:
     own = source.recipe
     if own.apt:
         script = f"apt-get update --error-on=any\n{debian.APT_INSTALL} {shlex.join(sorted({*own.apt}))}"
@@ -159,21 +159,21 @@ def _own_steps(source: recipe.Source, env: Mapping[str, str], is_debian: bool) -
     if own.files:
         files = {place: source.beside(path) for place, path in sorted(own.files.items())}
         facts = {place: [*_contents(path)] for place, path in files.items()}
-        yield Step(f"Files of {source.name}", facts, functools.partial(_copy_files, files, facts))
+        yield BuildStep(f"Files of {source.name}", facts, functools.partial(_copy_files, files, facts))
     with_python = variables.merge(env, {"PATH": f"{store.PYTHON_PREFIX}/bin"})
     for number, command in enumerate(own.run, 1):
         yield _script(f"Command {number} of {source.name}", command, is_debian, with_python)
 
 
-def _script(title: str, script: str, is_debian: bool, env: Mapping[str, str] | None = None) -> Step:
-    return Step(title, [script, env], lambda bench: bench.run(script, env, _scaffold_for_apt(bench, is_debian)))
+def _script(title: str, script: str, is_debian: bool, env: Mapping[str, str] | None = None) -> BuildStep:
+    return BuildStep(title, [script, env], lambda bench: bench.run(script, env, _scaffold_for_apt(bench, is_debian)))
 
 
 def _pins(names: set[str]) -> list[str]:
     return [one for one in recipe.load().pip if re.split(r"[=<>]", one)[0] in names]
 
 
-def _scaffold_for_apt(bench: Bench, is_debian: bool) -> Path:
+def _scaffold_for_apt(bench: StepContext, is_debian: bool) -> Path:
     """The host's mirror stays out of the image. Another base has its own."""
     scaffold = bench.workshop.new_folder()
     (scaffold / "etc/apt/apt.conf.d").mkdir(parents=True)
@@ -183,7 +183,7 @@ def _scaffold_for_apt(bench: Bench, is_debian: bool) -> Path:
     return scaffold
 
 
-def _make_mount_points(bench: Bench) -> None:
+def _make_mount_points(bench: StepContext) -> None:
     """As a layer of its own, this follows no link of a base."""
     for folder in (*_MOUNT_POINTS, "etc"):
         (bench.files / folder).mkdir(parents=True)
@@ -191,7 +191,7 @@ def _make_mount_points(bench: Bench) -> None:
     (bench.files / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
 
 
-def _copy_files(files: Mapping[str, Path], facts: Mapping[str, object], bench: Bench) -> None:
+def _copy_files(files: Mapping[str, Path], facts: Mapping[str, object], bench: StepContext) -> None:
     """The image's own `cp` puts them in place, so that its links lead where they would in a sandbox."""
     scaffold, lines = bench.workshop.new_folder(), []
     (scaffold / LENT[1:]).mkdir()

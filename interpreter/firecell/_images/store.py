@@ -12,7 +12,7 @@ import msgspec
 
 from firecell._errors import BackendUnavailable
 from firecell._images import recipe
-from firecell._images.layers import Layers
+from firecell._images.layers import LayerCache
 
 FORMAT = 2
 KERNEL, INITRAMFS, ROOT = "vmlinux", "initramfs", "root.ext4"
@@ -28,7 +28,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class Manifest(_Versioned):
+class ImageManifest(_Versioned):
     """Format 1 ends with `built_at`. It has no layers, and always has Firecracker's form."""
 
     recipe_digest: str
@@ -46,7 +46,7 @@ class Manifest(_Versioned):
 
 class Image(NamedTuple):
     folder: Path
-    manifest: Manifest
+    manifest: ImageManifest
 
     @property
     def is_current(self) -> bool:
@@ -70,11 +70,11 @@ class Image(NamedTuple):
         return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in (os.stat(self.folder / name) for name in FILES)]
 
 
-class Images:
+class ImageStore:
     def __init__(self, data_dir: Path) -> None:
         self.folder = data_dir / "images"
         self.builds_folder = self.folder / ".builds"
-        self.layers = Layers(self.folder)
+        self.layers = LayerCache(self.folder)
 
     def find(self, name: str = recipe.DEFAULT_NAME) -> Image | None:
         return _open(self.folder / name, "" if name == recipe.DEFAULT_NAME else f" {name}")
@@ -99,7 +99,7 @@ class Images:
                 found.append(self.find_build(folder.name))
         return [image for image in found if image]
 
-    def add_build(self, made: Path, manifest: Manifest) -> Image:
+    def add_build(self, made: Path, manifest: ImageManifest) -> Image:
         """Take the files in `made`. An earlier build with that id keeps its folder, which sandboxes may have locked."""
         (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
         seal(made)
@@ -109,7 +109,7 @@ class Images:
             file.rename(folder / file.name)
         return Image(folder, manifest)
 
-    def name(self, name: str, build: Image) -> None:
+    def tag(self, name: str, build: Image) -> None:
         """Put it in place of any image of that name. Running machines hold links to the old files."""
         links = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
         for file in build.folder.iterdir():
@@ -136,7 +136,7 @@ def _open(folder: Path, how_named: str) -> Image | None:
         text = (folder / _MANIFEST).read_bytes()
         if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
             raise BackendUnavailable(f"the image in {folder} has format {version}, and needs a later firecell")
-        image = Image(folder, msgspec.json.decode(text, type=Manifest))
+        image = Image(folder, msgspec.json.decode(text, type=ImageManifest))
         if "firecracker" in image.backends():
             image.stamp()
     except (OSError, msgspec.DecodeError) as error:

@@ -16,8 +16,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from firecell._mcp.server import Context, Surroundings, new_server
-from firecell._mcp.session import Session, Supply
+from firecell._mcp.server import RequestContext, SandboxAccess, new_server
+from firecell._mcp.session import McpSession, SessionRegistry
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES
 
 PATH = "/mcp"
@@ -26,13 +26,13 @@ _MAX_SESSIONS = 1000
 _SESSION_GRACE_S = 3600
 
 
-class Endpoint:
+class McpApplication:
     """An ASGI application."""
 
-    def __init__(self, supply: Supply, surroundings: Surroundings, token: str, names: Sequence[str]) -> None:
+    def __init__(self, supply: SessionRegistry, surroundings: SandboxAccess, token: str, names: Sequence[str]) -> None:
         self._supply = supply
         self._authorization = f"bearer {token}".encode()
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, McpSession] = {}
         hosts = [f"{name}{port}" for name in ("127.0.0.1", "localhost", "[::1]", *names) for port in ("", ":*")]
         origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
         self._screen = TransportSecurityMiddleware(
@@ -76,18 +76,18 @@ class Endpoint:
             return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
         return None
 
-    def _session_of(self, context: Context) -> Session:
+    def _session_of(self, context: RequestContext) -> McpSession:
         """The SDK has checked the id. It does not say when a session expires, so the least recent are forgotten."""
         assert context.request
         session_id = context.request.headers[MCP_SESSION_ID_HEADER]
-        session = self._sessions.pop(session_id) if session_id in self._sessions else Session(self._supply)
+        session = self._sessions.pop(session_id) if session_id in self._sessions else McpSession(self._supply)
         self._sessions[session_id] = session
         if len(self._sessions) > 10 * _MAX_SESSIONS:
             del self._sessions[next(key for key, one in self._sessions.items() if one not in self._supply.holders)]
         return session
 
 
-async def serve_http(endpoint: Endpoint, listener: socket.socket, stop: asyncio.Event) -> None:
+async def serve_http(endpoint: McpApplication, listener: socket.socket, stop: asyncio.Event) -> None:
     config = uvicorn.Config(
         endpoint, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=2
     )

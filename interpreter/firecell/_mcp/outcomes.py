@@ -9,13 +9,13 @@ import msgspec
 from mcp import types
 from msgspec.structs import replace
 
-from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, Reply, picture
+from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, ToolReply, picture
 from firecell._models.charts import Chart, Series
 from firecell._models.commands import CommandResult
 from firecell._models.executions import Execution, Result, Usage
 from firecell._models.tables import Table
-from firecell._text.charts import summarise_chart
-from firecell._text.fitting import fit_text, notice
+from firecell._models.text.charts import summarise_chart
+from firecell._models.text.fitting import fit_text, notice
 
 # As JSON, the same facts take more room, and a chart has its numbers where the text has a summary.
 DATA_FACTOR = 4
@@ -26,10 +26,10 @@ _ALONG_X = ("x", "y", "base", "y2", "x_error", "y_error", "sizes", "colors")
 _Data = dict[str, Any]
 
 
-def of_cell(execution: Execution, max_chars: int) -> Reply:
+def cell_reply(execution: Execution, max_chars: int) -> ToolReply:
     pictures, unsent = _pictures(execution.results)
     cut = f"\n{notice(f'{unsent:,} pictures are not sent: too many, too large or damaged')}" if unsent else ""
-    return Reply(
+    return ToolReply(
         execution.to_text(max_chars - len(cut)) + cut,
         _largest(lambda room: _cell_data(execution, room), max_chars * DATA_FACTOR),
         pictures,
@@ -38,7 +38,7 @@ def of_cell(execution: Execution, max_chars: int) -> Reply:
     )
 
 
-def of_command(result: CommandResult, max_chars: int) -> Reply:
+def command_reply(result: CommandResult, max_chars: int) -> ToolReply:
     def data(room: int) -> _Data:
         head = {"status": result.status, "exit_code": result.exit_code, "message": _fitted(result.message, room // 4)}
         return head | _output(result, room)
@@ -46,7 +46,7 @@ def of_command(result: CommandResult, max_chars: int) -> Reply:
     verdict = f"Exit code {result.exit_code}" if result.status == "exited" else f"Status {result.status}"
     verdict = fit_text(f"{verdict}: {result.message}" if result.message else verdict, max_chars // 4) + "\n\n"
     text = verdict + _as_cell(result).to_text(max_chars - len(verdict))
-    return Reply(text, _largest(data, max_chars * DATA_FACTOR), is_error=result.exit_code != 0)
+    return ToolReply(text, _largest(data, max_chars * DATA_FACTOR), is_error=result.exit_code != 0)
 
 
 def _as_cell(result: CommandResult) -> Execution:

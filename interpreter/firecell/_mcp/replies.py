@@ -7,7 +7,7 @@ from typing import Any
 
 from mcp import types
 
-from firecell._text.fitting import notice
+from firecell._models.text.fitting import notice
 
 # Models' APIs refuse a whole conversation over one picture that is past such limits, or is not what it claims to be.
 MAX_PICTURE_BYTES = 3 * 2**20
@@ -22,7 +22,7 @@ PICTURE_TYPES = tuple(_SIGNATURES)
 
 
 @dataclass
-class Reply:
+class ToolReply:
     """`loss` is what the model must hear of even if it has cancelled the call."""
 
     text: str
@@ -31,7 +31,7 @@ class Reply:
     is_error: bool = False
     loss: str | None = None
 
-    def result(self, news: list[str]) -> types.CallToolResult:
+    def to_result(self, news: list[str]) -> types.CallToolResult:
         text = "\n".join([*map(notice, news), self.text])
         # Some clients give the model the data alone.
         data = {"notices": news, **self.data} if news and self.data is not None else self.data

@@ -14,16 +14,16 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from firecell._errors import FirecellError
-from firecell._mcp.replies import Reply
-from firecell._mcp.session import Session, Supply
-from firecell._mcp.tools import TOOLS, described
+from firecell._mcp.replies import ToolReply
+from firecell._mcp.session import McpSession, SessionRegistry
+from firecell._mcp.tools import TOOLS, describe_tool
 from firecell._models.parsing import parse_request
-from firecell._text.fitting import fit_text
+from firecell._models.text.fitting import fit_text
 
-Context = ServerRequestContext[Any, Any]
+RequestContext = ServerRequestContext[Any, Any]
 
 
-class Surroundings(NamedTuple):
+class SandboxAccess(NamedTuple):
     """What the model is told that its sandbox has."""
 
     hosts: Sequence[str]
@@ -41,13 +41,13 @@ class Surroundings(NamedTuple):
         return " ".join(lines)
 
 
-def new_server(surroundings: Surroundings, session_of: Callable[[Context], Session]) -> Server[Any]:
-    tools = [described(name, bool(surroundings.hosts or surroundings.upstreams)) for name in TOOLS]
+def new_server(surroundings: SandboxAccess, session_of: Callable[[RequestContext], McpSession]) -> Server[Any]:
+    tools = [describe_tool(name, bool(surroundings.hosts or surroundings.upstreams)) for name in TOOLS]
 
-    async def list_tools(context: Context, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+    async def list_tools(context: RequestContext, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
         return types.ListToolsResult(tools=tools)
 
-    async def call_tool(context: Context, request: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(context: RequestContext, request: types.CallToolRequestParams) -> types.CallToolResult:
         if request.name not in TOOLS:
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {request.name[:100]!r}; try {', '.join(TOOLS)}")
         # Some clients send null for each argument that the model left out.
@@ -55,8 +55,8 @@ def new_server(surroundings: Surroundings, session_of: Callable[[Context], Sessi
         try:
             tool = parse_request(msgspec.json.encode(given), TOOLS[request.name])
         except FirecellError as error:
-            return Reply(fit_text(f"The arguments are not valid: {error}", 500), is_error=True).result([])
-        return await session_of(context).use(tool, context.session.report_progress)
+            return ToolReply(fit_text(f"The arguments are not valid: {error}", 500), is_error=True).to_result([])
+        return await session_of(context).call(tool, context.session.report_progress)
 
     return Server(
         "firecell",
@@ -87,8 +87,8 @@ class _Stdin(anyio.AsyncFile[str]):
         return await asyncio.wrap_future(line)
 
 
-async def serve_stdio(supply: Supply, surroundings: Surroundings, stop: asyncio.Event) -> None:
-    session = Session(supply)
+async def serve_stdio(supply: SessionRegistry, surroundings: SandboxAccess, stop: asyncio.Event) -> None:
+    session = McpSession(supply)
     server = new_server(surroundings, lambda _: session)
 
     async def serve() -> None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from mcp import types
 
 from firecell._errors import CapacityExceeded, FirecellError, SandboxNotFound
-from firecell._mcp.replies import Reply
-from firecell._mcp.tools import Call, Tool
+from firecell._mcp.replies import ToolReply
+from firecell._mcp.tools import Tool, ToolCall
 from firecell._models.executions import DEFAULT_TIMEOUT_S
 from firecell._models.sandboxes import MAX_TTL_S, longest_ttl
+from firecell._models.text.fitting import fit_text
 from firecell._sdk.asynchronous import AsyncSandbox
-from firecell._text.fitting import fit_text
 
 _MAX_WAITING_CALLS = 64
 _PROGRESS_S = 10.0
@@ -25,21 +25,21 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Supply:
+class SessionRegistry:
     """What all sessions share. `holders` are those that have a sandbox, or are starting one."""
 
     new_sandbox: Callable[[], AsyncSandbox]
     max_sandboxes: int
     idle_s: float
     max_chars: int
-    holders: set["Session"] = field(default_factory=set)
+    holders: set["McpSession"] = field(default_factory=set)
 
     async def close(self) -> None:
         await asyncio.gather(*(session.close() for session in list(self.holders)))
 
 
-class Session:
-    def __init__(self, supply: Supply) -> None:
+class McpSession:
+    def __init__(self, supply: SessionRegistry) -> None:
         self._supply = supply
         self._box: AsyncSandbox | None = None
         self._turn = asyncio.Lock()
@@ -50,10 +50,10 @@ class Session:
         self._untold_end: str | None = None
         self._news: list[str] = []
 
-    async def use(self, tool: Tool, report_progress: Callable[[float], Awaitable[None]]) -> types.CallToolResult:
+    async def call(self, tool: Tool, report_progress: Callable[[float], Awaitable[None]]) -> types.CallToolResult:
         """The work is a task of its own, so that a cancelled call keeps its turn until the cell has really stopped."""
         if len(self._jobs) >= _MAX_WAITING_CALLS:
-            return self._refusal(f"{_MAX_WAITING_CALLS} calls are already waiting").result([])
+            return self._refusal(f"{_MAX_WAITING_CALLS} calls are already waiting").to_result([])
         cancelled = asyncio.get_running_loop().create_future()
         self._jobs.add(job := asyncio.create_task(self._use_in_turn(tool, cancelled)))
         job.add_done_callback(self._jobs.discard)
@@ -67,7 +67,7 @@ class Session:
         reply = job.result()
         assert reply
         news, self._news = self._news, []
-        return reply.result(news)
+        return reply.to_result(news)
 
     async def close(self) -> None:
         """Ending the sandbox also ends what runs in it. One that is still starting is ended by its own call."""
@@ -78,7 +78,7 @@ class Session:
             await self._release()
         await asyncio.gather(*self._jobs, return_exceptions=True)
 
-    async def _use_in_turn(self, tool: Tool, cancelled: asyncio.Future[None]) -> Reply | None:
+    async def _use_in_turn(self, tool: Tool, cancelled: asyncio.Future[None]) -> ToolReply | None:
         async with self._turn:
             if self._idle_timer:
                 self._idle_timer.cancel()
@@ -92,7 +92,7 @@ class Session:
                 elif self._box:
                     self._idle_timer = asyncio.get_running_loop().call_later(self._supply.idle_s, self._note_idle)
 
-    async def _use(self, tool: Tool, cancelled: asyncio.Future[None]) -> Reply | None:
+    async def _use(self, tool: Tool, cancelled: asyncio.Future[None]) -> ToolReply | None:
         if cancelled.done():
             return None
         if not (self._box or self._untold_end or self._is_closed):
@@ -103,7 +103,7 @@ class Session:
         if not self._box or self._is_closed:
             return self._refusal(f"This call was not run. {self._tell_of_end()}")
         try:
-            reply = await tool.use(Call(self._box, self._supply.max_chars, cancelled))
+            reply = await tool.use(ToolCall(self._box, self._supply.max_chars, cancelled))
         except FirecellError as error:
             reply = self._refusal(str(error))
         if reply.is_error:
@@ -170,5 +170,5 @@ class Session:
             "The next call starts an empty one."
         )
 
-    def _refusal(self, text: str) -> Reply:
-        return Reply(fit_text(text, self._supply.max_chars), is_error=True)
+    def _refusal(self, text: str) -> ToolReply:
+        return ToolReply(fit_text(text, self._supply.max_chars), is_error=True)

@@ -11,14 +11,14 @@ from mcp import types
 from msgspec import Meta, Struct
 
 from firecell._errors import CapacityExceeded, CheckpointNotFound, InvalidRequest, SandboxFailed
-from firecell._mcp import outcomes, reading
-from firecell._mcp.replies import Reply
+from firecell._mcp import file_reading, outcomes
+from firecell._mcp.replies import ToolReply
 from firecell._models.commands import CommandResult, ExitEvent, StartEvent
 from firecell._models.contexts import Language
 from firecell._models.sandboxes import CheckpointName
+from firecell._models.text.fitting import fit_text
 from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.loop import background_loop
-from firecell._text.fitting import fit_text
 
 Outcome = TypeVar("Outcome")
 
@@ -30,7 +30,7 @@ _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 _Timeout = Annotated[_Seconds | None, Meta(description="Seconds until it is stopped. The usual default is 300.")]
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     box: AsyncSandbox
     max_chars: int
     cancelled: asyncio.Future[None]
@@ -54,7 +54,7 @@ class Tool(Struct, kw_only=True, forbid_unknown_fields=True):
     is_read_only: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
 
-    async def use(self, call: Call) -> Reply:
+    async def use(self, call: ToolCall) -> ToolReply:
         raise NotImplementedError
 
 
@@ -75,10 +75,10 @@ class RunCode(Tool, kw_only=True):
     ] = "python"
     timeout: _Timeout = None
 
-    async def use(self, call: Call) -> Reply:
+    async def use(self, call: ToolCall) -> ToolReply:
         running = call.box.run(self.code, language=self.language, timeout=self.timeout)
         execution = await call.unless_cancelled(running, call.box.interrupt)
-        return await asyncio.to_thread(outcomes.of_cell, execution, call.max_chars)
+        return await asyncio.to_thread(outcomes.cell_reply, execution, call.max_chars)
 
 
 class RunCommand(Tool, kw_only=True):
@@ -93,7 +93,7 @@ class RunCommand(Tool, kw_only=True):
     command: str
     timeout: _Timeout = None
 
-    async def use(self, call: Call) -> Reply:
+    async def use(self, call: ToolCall) -> ToolReply:
         started: str | None = None
 
         async def run() -> CommandResult:
@@ -109,7 +109,7 @@ class RunCommand(Tool, kw_only=True):
             # Before its start, it may be held for approval, which an interrupt withdraws.
             await ((await call.box.commands.get(started)).kill() if started else call.box.interrupt())
 
-        return outcomes.of_command(await call.unless_cancelled(run(), stop), call.max_chars)
+        return outcomes.command_reply(await call.unless_cancelled(run(), stop), call.max_chars)
 
 
 class ReadFile(Tool, kw_only=True):
@@ -127,8 +127,10 @@ class ReadFile(Tool, kw_only=True):
     ] = 0
     encoding: Annotated[Literal["text", "base64"], Meta(description="base64 gives any file's exact bytes.")] = "text"
 
-    async def use(self, call: Call) -> Reply:
-        work = reading.read(call.box._connection, self.path, self.offset, self.encoding == "base64", call.max_chars)
+    async def use(self, call: ToolCall) -> ToolReply:
+        work = file_reading.read(
+            call.box._connection, self.path, self.offset, self.encoding == "base64", call.max_chars
+        )
         return await background_loop().wait_async(work)
 
 
@@ -141,7 +143,7 @@ class WriteFile(Tool, kw_only=True):
     content: str
     encoding: Annotated[Literal["text", "base64"], Meta(description="text is saved as UTF-8.")] = "text"
 
-    async def use(self, call: Call) -> Reply:
+    async def use(self, call: ToolCall) -> ToolReply:
         content = self.content.encode()
         if self.encoding == "base64":
             try:
@@ -149,7 +151,7 @@ class WriteFile(Tool, kw_only=True):
             except ValueError as error:
                 raise InvalidRequest(f"`content` is not base64: {error}") from None
         await call.box.files.write(self.path, content)
-        return Reply(fit_text(f"Wrote {len(content):,} bytes to {self.path}.", call.max_chars))
+        return ToolReply(fit_text(f"Wrote {len(content):,} bytes to {self.path}.", call.max_chars))
 
 
 class TakeCheckpoint(Tool, kw_only=True):
@@ -163,7 +165,7 @@ class TakeCheckpoint(Tool, kw_only=True):
     name: CheckpointName = "checkpoint"
     accept_loss: Annotated[bool, Meta(description="Leave out variables that cannot be saved, such as sockets.")] = False
 
-    async def use(self, call: Call) -> Reply:
+    async def use(self, call: ToolCall) -> ToolReply:
         earlier = await call.box.checkpoints.list()
         if len(earlier) >= MAX_CHECKPOINTS and all(one.name != self.name for one in earlier):
             raise CapacityExceeded(f"{MAX_CHECKPOINTS} checkpoints are kept already; give the name of one to replace")
@@ -171,7 +173,9 @@ class TakeCheckpoint(Tool, kw_only=True):
         for one in earlier:
             if one.name == self.name:
                 await call.box.checkpoints.delete(one)
-        return Reply(fit_text(f"Saved the checkpoint {self.name!r}.{_left_out(saved.lost_variables)}", call.max_chars))
+        return ToolReply(
+            fit_text(f"Saved the checkpoint {self.name!r}.{_left_out(saved.lost_variables)}", call.max_chars)
+        )
 
 
 class RollBack(Tool, kw_only=True):
@@ -184,14 +188,14 @@ class RollBack(Tool, kw_only=True):
 
     name: Annotated[CheckpointName | None, Meta(description="The checkpoint's name. The default is the newest.")] = None
 
-    async def use(self, call: Call) -> Reply:
+    async def use(self, call: ToolCall) -> ToolReply:
         known = await call.box.checkpoints.list()
         if not (fitting := [one for one in known if self.name in (None, one.name)]):
             names = ", ".join(repr(one.name) for one in known) or "none"
             raise CheckpointNotFound(f"there is no such checkpoint; those that were saved are: {names}")
         await call.box.rollback(saved := fitting[-1])
         text = f"Rolled back to {saved.name!r}.{_left_out(saved.lost_variables)}"
-        return Reply(fit_text(text, call.max_chars), loss=f"the sandbox was rolled back to {saved.name!r}")
+        return ToolReply(fit_text(text, call.max_chars), loss=f"the sandbox was rolled back to {saved.name!r}")
 
 
 TOOLS: dict[str, type[Tool]] = {
@@ -204,7 +208,7 @@ TOOLS: dict[str, type[Tool]] = {
 }
 
 
-def described(name: str, has_network: bool) -> types.Tool:
+def describe_tool(name: str, has_network: bool) -> types.Tool:
     tool = TOOLS[name]
     _, definitions = msgspec.json.schema_components([tool])
     schema = {key: value for key, value in definitions[tool.__name__].items() if key not in ("title", "description")}

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 Coordinate = None | float | str
 # One distance for both sides of a point, or the distances below and above it.
-Error = Coordinate | tuple[Coordinate, Coordinate]
+ErrorBar = Coordinate | tuple[Coordinate, Coordinate]
 
 
 class Axis(Struct, kw_only=True):
@@ -46,8 +46,8 @@ class Series(Struct, kw_only=True, omit_defaults=True):
     step: Literal["pre", "mid", "post"] | None = None
     base: list[Coordinate] = []
     y2: list[Coordinate] = []
-    x_error: list[Error] = []
-    y_error: list[Error] = []
+    x_error: list[ErrorBar] = []
+    y_error: list[ErrorBar] = []
     sizes: list[Coordinate] = []
     colors: list[Coordinate] = []
     color_label: str | None = None

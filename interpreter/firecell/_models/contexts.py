@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 MAX_CONTEXTS = 16
 HOME = "/home/user"
 # A language's default context has the language's name as its id.
-FIRST_CONTEXT = "python"
+DEFAULT_CONTEXT = "python"
 LANGUAGES = ("python", "bash", "r", "javascript", "typescript")
 
 _ALIASES = {"js": "javascript", "ts": "typescript"}
@@ -34,8 +34,8 @@ class ContextInfo(Struct, kw_only=True):
     is_default: bool
 
 
-def full_name(language: str | None) -> str:
-    return _ALIASES.get(language, language) if language else FIRST_CONTEXT
+def canonical_language(language: str | None) -> str:
+    return _ALIASES.get(language, language) if language else DEFAULT_CONTEXT
 
 
 def absolute_folder(cwd: str | None) -> str:

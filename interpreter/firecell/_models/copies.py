@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from firecell._errors import RequestTooLarge
 from firecell._models.files import FileInfo, Listing, ListQuery, all_entries, chars_in, check_fits_disk, check_listable
-from firecell._models.paths import absolute, below, is_within, is_writable, join
+from firecell._models.paths import absolute, is_within, is_writable, join, path_below
 
 ListPage = Callable[[str, ListQuery], Awaitable[Listing]]
 
@@ -18,7 +18,7 @@ _MAX_REAL_DEPTH = 128
 _MAX_DISKS = 4
 
 
-class Copy(NamedTuple):
+class CopyPlan(NamedTuple):
     """`entries` are files and folders, each folder before what it holds. Links add `repeated_bytes` to their size."""
 
     entries: list[FileInfo]
@@ -26,21 +26,21 @@ class Copy(NamedTuple):
     repeated_bytes: int
 
 
-async def plan_copy(list_page: ListPage, top: FileInfo, disk_mb: int) -> Copy:
+async def plan_copy(list_page: ListPage, top: FileInfo, disk_mb: int) -> CopyPlan:
     """If following every link passes a limit, those that only repeat what the copy has anyway are left out."""
     with contextlib.suppress(RequestTooLarge):
         return await _plan(list_page, top, disk_mb, may_repeat=True)
     return await _plan(list_page, top, disk_mb, may_repeat=False)
 
 
-def followed(entry: FileInfo) -> FileInfo:
+def follow_link(entry: FileInfo) -> FileInfo:
     """A link as what it leads to, where the sandbox has said what that is."""
     if not ((details := entry.details) and details.link_type and (real := details.resolved)):
         return entry
     return replace(entry, type=details.link_type, size=real.size, details=replace(details, mode=real.mode))
 
 
-async def _plan(list_page: ListPage, top: FileInfo, disk_mb: int, may_repeat: bool) -> Copy:
+async def _plan(list_page: ListPage, top: FileInfo, disk_mb: int, may_repeat: bool) -> CopyPlan:
     copied: list[FileInfo] = []
     left_out: list[FileInfo] = []
     # By real path.
@@ -56,10 +56,10 @@ async def _plan(list_page: ListPage, top: FileInfo, disk_mb: int, may_repeat: bo
         # A link to one of these, or to a folder above itself, makes a cycle.
         above = {one for link in way for one in _upwards(link)}
         for entry in entries:
-            place = real = join(real_folder, below(folder, entry.path))
+            place = real = join(real_folder, path_below(folder, entry.path))
             if (target := _own_target(entry)) and not (target in above or is_within(place, target)):
                 is_left_out = not may_repeat and (target in sizes or not covered.isdisjoint(_upwards(target)))
-                entry, real = entry if is_left_out else followed(entry), target
+                entry, real = entry if is_left_out else follow_link(entry), target
                 if entry.type == "folder":
                     waiting.append((entry.path, target, (*way, place)))
                     covered.add(target)
@@ -73,7 +73,7 @@ async def _plan(list_page: ListPage, top: FileInfo, disk_mb: int, may_repeat: bo
     check_fits_disk(top.path, distinct := sum(sizes.values()), disk_mb)
     if (total := sum(entry.size for entry in copied)) > _MAX_DISKS * disk_mb * 2**20:
         raise RequestTooLarge(f"the links in {top.path!r} make it over {_MAX_DISKS} times the sandbox's disk")
-    return Copy(copied, left_out, total - distinct)
+    return CopyPlan(copied, left_out, total - distinct)
 
 
 def _real_path(entry: FileInfo) -> str | None:

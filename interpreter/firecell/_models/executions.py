@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from firecell._models.charts import Chart
-from firecell._models.contexts import FIRST_CONTEXT, ContextId, Language, full_name
+from firecell._models.contexts import DEFAULT_CONTEXT, ContextId, Language, canonical_language
 from firecell._models.network import Contact
 from firecell._models.sandboxes import AcceptLoss, Environment
 from firecell._models.tables import Table
@@ -41,7 +41,7 @@ class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_de
 
     @property
     def context_id(self) -> str:
-        return self.context or full_name(self.language)
+        return self.context or canonical_language(self.language)
 
 
 class Result(Struct, kw_only=True, omit_defaults=True):
@@ -127,7 +127,7 @@ class Execution(Struct, kw_only=True):
 
     def to_text(self, max_chars: int = 8000) -> str:
         """The whole outcome for a language model, in at most `max_chars` characters. Every cut is declared."""
-        from firecell._text.executions import render
+        from firecell._models.text.executions import render
 
         return render(self, max_chars)
 
@@ -142,7 +142,7 @@ class ExecutionInfo(Struct, kw_only=True):
     idempotency_key: str | None
     preview: str
     is_held: Annotated[bool, Meta(description="It, or its output, waits for the operator's approval.")] = False
-    context: str = FIRST_CONTEXT
+    context: str = DEFAULT_CONTEXT
 
 
 class FetchQuery(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from firecell._network.rules import parse_rule, parse_target
+from firecell._models.network_rules import parse_rule, parse_target
 
 # It becomes part of a variable's name.
-Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}$(?!\n)")]
+EndpointName = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}$(?!\n)")]
 
 MAX_RULES = 256
 _RULES = "HOST, *.DOMAIN or *, each with :PORT or :* if not for ports 80 and 443."
@@ -26,8 +26,8 @@ class RequestedNetwork(Network, kw_only=True, frozen=True, forbid_unknown_fields
     """All that it may reach. `forwards` maps names to HOST:PORT. `upstreams` names some of the operator's."""
 
     allow: Annotated[list[str], Meta(max_length=MAX_RULES, description=_RULES)] = []
-    forwards: Annotated[dict[Name, str], Meta(max_length=16)] = {}
-    upstreams: Annotated[list[Name], Meta(max_length=64)] = []
+    forwards: Annotated[dict[EndpointName, str], Meta(max_length=16)] = {}
+    upstreams: Annotated[list[EndpointName], Meta(max_length=64)] = []
 
     def __post_init__(self) -> None:
         check_each("allow", self.allow, parse_rule)

@@ -21,15 +21,15 @@ _NEEDS_SPELLING = re.compile("[\udc80-\udcff]|\ufffd(?=%[89A-F][0-9A-F])")
 _SPELLED_BYTE = re.compile("\ufffd%([89A-F][0-9A-F])")
 
 
-def spell(name: bytes) -> str:
+def escape_name(name: bytes) -> str:
     return _NEEDS_SPELLING.sub(
         lambda found: "".join(f"\ufffd%{byte:X}" for byte in found[0].encode(errors="surrogateescape")),
         name.decode(errors="surrogateescape"),
     )
 
 
-def name_bytes(path: str) -> bytes:
-    """Undo `spell`. Python's own escapes, as from `os.listdir`, are understood too."""
+def unescape_name(path: str) -> bytes:
+    """Undo `escape_name`. Python's own escapes, as from `os.listdir`, are understood too."""
     try:
         return _SPELLED_BYTE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), path).encode(errors="surrogateescape")
     except UnicodeEncodeError:
@@ -57,7 +57,7 @@ def relative_folder(path: SandboxPath) -> str:
     """The same for a folder. The home is the empty string."""
     path = as_text(path)
     inside = path.removeprefix(f"{HOME}/").lstrip("/")
-    if len(inside) > 4 * _MAX_PATH_BYTES or len(raw := name_bytes(inside)) > _MAX_PATH_BYTES:
+    if len(inside) > 4 * _MAX_PATH_BYTES or len(raw := unescape_name(inside)) > _MAX_PATH_BYTES:
         raise InvalidRequest(f"path is longer than {_MAX_PATH_BYTES} bytes")
     names = [name for name in raw.split(b"/") if name not in (b"", b".")]
     if len(names) > _MAX_DEPTH:
@@ -66,7 +66,7 @@ def relative_folder(path: SandboxPath) -> str:
         raise InvalidRequest(f"path {path!r} holds a NUL character")
     if b".." in names:
         raise InvalidRequest(f"path {path!r} may not hold '..'; give an absolute path")
-    spelled = spell(b"/".join(names))
+    spelled = escape_name(b"/".join(names))
     if not path.startswith("/") or path.startswith(f"{HOME}/"):
         return spelled
     return f"/{spelled}"[len(HOME) + 1 :] if is_within(f"/{spelled}", HOME) else f"/{spelled}"
@@ -87,12 +87,12 @@ def is_writable(path: str) -> bool:
     return any(is_within(absolute(path), folder) for folder in _WRITABLE)
 
 
-def is_plain(path: str) -> bool:
+def is_safe_relative(path: str) -> bool:
     """Whether a path that a sandbox gave stays inside any folder that it is joined to."""
-    return not path.startswith("/") and is_well_spelled(path)
+    return not path.startswith("/") and is_canonical(path)
 
 
-def is_well_spelled(path: str) -> bool:
+def is_canonical(path: str) -> bool:
     """Whether every call would take this path of a file as it is."""
     try:
         return relative_path(path) == path
@@ -104,7 +104,7 @@ def join(folder: str, path: str) -> str:
     return f"{folder.removesuffix('/')}/{path}" if folder else path
 
 
-def below(folder: str, path: str) -> str:
+def path_below(folder: str, path: str) -> str:
     """Undo `join`."""
     if not path.startswith(join(folder, "")):
         raise InvalidRequest(f"path {path!r} is not in the folder {folder!r}")
@@ -113,7 +113,7 @@ def below(folder: str, path: str) -> str:
 
 def as_text(path: SandboxPath) -> str:
     if isinstance(path, bytes):
-        return spell(path)
+        return escape_name(path)
     if isinstance(path, PurePath):
         return path.as_posix()
     if not isinstance(path, str):

@@ -5,9 +5,22 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from firecell._models.data import SourceNames
-from firecell._models.images import DEFAULT_IMAGE, ImageName
+from firecell._models.names import DEFAULT_IMAGE, ImageName, SourceNames
 from firecell._models.network import Network, RequestedNetwork
+
+
+class UsageSample(Struct, kw_only=True):
+    """As the sandbox reports it. `cpus_busy` is out of `cpus`, over a tenth of a second.
+
+    `memory_bytes` adds up the resident memory of its processes. Its files, in `disk_bytes`, count as memory too.
+    """
+
+    at: datetime.datetime
+    cpus: float
+    cpus_busy: float
+    memory_bytes: int
+    disk_bytes: int
+
 
 MAX_TTL_S = 30 * 86_400
 

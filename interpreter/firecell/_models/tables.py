@@ -57,7 +57,7 @@ class Table(Struct, kw_only=True):
 
     def to_pandas(self) -> "pd.DataFrame":
         """The rows that are here, with their types. Warns of a preview that is not the whole, and of cut values."""
-        from firecell._models.restoring import restore_frame
+        from firecell._models.dataframes import restore_frame
 
         if self.truncated and self.offset is None:
             shown = f"{len(self.rows):,} x {len(self.columns):,}"

@@ -26,7 +26,7 @@ class Variables(Struct, kw_only=True):
     total: Count
 
 
-def listed(reply: Variables) -> list[Variable]:
+def unpack_variables(reply: Variables) -> list[Variable]:
     if reply.total > len(reply.variables):
         warnings.warn(f"these are the first {len(reply.variables):,} of {reply.total:,} variables", stacklevel=3)
     return reply.variables

@@ -12,21 +12,26 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from firecell._backends.door import decode
-from firecell._core.envelopes import Envelope, Header, Request, notice, read_request
-from firecell._core.inert.guard import OutputGuard
+from firecell._agent.streams import decode
 from firecell._errors import FirecellError, InvalidRequest, SandboxFailed
-from firecell._provisioner.answers import error_content, own_request, published, reply
-from firecell._provisioner.cells import Cells
-from firecell._provisioner.commands import UNKNOWN_MAGIC, WHERE_COMMANDS_GO
-from firecell._provisioner.endpoints import Addresses, Endpoints
-from firecell._provisioner.folder import NotebookFolder
-from firecell._provisioner.keys import RequestKey
-from firecell._provisioner.orders import Ended, Note, Report
-from firecell._provisioner.publisher import Publisher
-from firecell._provisioner.recent import Recent
+from firecell._jupyter.sanitize.messages import OutputSanitizer
+from firecell._messaging.envelopes import ClientRequest, Envelope, Header, notice, read_request
+from firecell._provisioner.cell_queue import CellQueue
+from firecell._provisioner.control import ControlEvent, Ended, Note
+from firecell._provisioner.iopub import IOPubPublisher
+from firecell._provisioner.magics import MAGIC_PLACEMENT_HINT, UNKNOWN_MAGIC
+from firecell._provisioner.messages import (
+    RecentSet,
+    RequestKey,
+    error_content,
+    iopub_message,
+    reply_message,
+    request_message,
+)
+from firecell._provisioner.notebook_folder import NotebookFolder
 from firecell._provisioner.sandboxes import KernelSandbox
-from firecell._provisioner.settings import Settings
+from firecell._provisioner.settings import KernelspecSettings
+from firecell._provisioner.sockets import ConnectionInfo, KernelSockets
 from firecell._sdk import operations
 from firecell_guest._wire import WireError
 
@@ -45,21 +50,21 @@ class _Fields(Struct):
     source: str = ""
 
 
-class Bridge:
-    _endpoints: Endpoints
-    _publisher: Publisher
+class KernelBridge:
+    _endpoints: KernelSockets
+    _publisher: IOPubPublisher
 
-    def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, settings: Settings) -> None:
+    def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, settings: KernelspecSettings) -> None:
         self._connection, self._link = sandbox
         folder = NotebookFolder(notebook_folder, settings.offers, self._connection)
-        self._cells = Cells(folder, self._send, self._deliver)
+        self._cells = CellQueue(folder, self._send, self._deliver)
         # Also behind a gateway, whose owner may trust what this user does not.
-        self._guard = None if settings.trust_output else OutputGuard()
+        self._guard = None if settings.trust_output else OutputSanitizer()
         self._session = uuid.uuid4().hex
-        self._report: Callable[[Report], None] = lambda _: None
+        self._report: Callable[[ControlEvent], None] = lambda _: None
         # The way back to whoever sent a request.
         self._routes: OrderedDict[RequestKey, list[bytes]] = OrderedDict()
-        self._clients = Recent(_REMEMBERED_CLIENTS)
+        self._clients = RecentSet(_REMEMBERED_CLIENTS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._listeners: list[asyncio.Task[None]] = []
         self._restarted: asyncio.Event | None = None
@@ -70,15 +75,15 @@ class Bridge:
         """Whether a client has begun a restart."""
         return self._restarted is not None and not self._has_ended
 
-    async def listen(self, addresses: Addresses, report: Callable[[Report], None]) -> None:
+    async def listen(self, addresses: ConnectionInfo, report: Callable[[ControlEvent], None]) -> None:
         self._report = report
         if self._listeners and self._endpoints.addresses == addresses:
             self._endpoints.link_files()
             return
         is_first = not self._listeners
         self._stop_listening()
-        self._endpoints = Endpoints(addresses)
-        self._publisher = Publisher(self._endpoints)
+        self._endpoints = KernelSockets(addresses)
+        self._publisher = IOPubPublisher(self._endpoints)
         loops = (self._endpoints.echo_heartbeats(), self._publisher.watch_subscriptions(), self._publisher.send_all())
         self._listeners = [*map(self._start, (*loops, *map(self._read_clients, ("shell", "control", "stdin"))))]
         if is_first:
@@ -87,14 +92,14 @@ class Bridge:
 
     def interrupt(self) -> None:
         self._cells.interrupt()
-        self._start(self._send(own_request(self._session, "control", "interrupt_request", {})))
+        self._start(self._send(request_message(self._session, "control", "interrupt_request", {})))
 
     async def finish_restart(self) -> bool:
         """Replace the kernel, unless a client's request is doing so. False if the sandbox is of no more use."""
         if self._has_ended or not self._listeners:
             return False
         if self._restarted is None:
-            self._start(self._restart(own_request(self._session, "control", "shutdown_request", {"restart": True})))
+            self._start(self._restart(request_message(self._session, "control", "shutdown_request", {"restart": True})))
         self._restarted = self._restarted or asyncio.Event()
         self._report = lambda _: None
         try:
@@ -161,7 +166,7 @@ class Bridge:
             if len(self._routes) > _MAX_ROUTES:
                 self._routes.popitem(last=False)
         if request.type == "execute_request" and self._clients.add(tuple(route)):
-            await self._publisher.wait_for_newcomer()
+            await self._publisher.wait_for_subscriber()
         if request.refusal:
             error = error_content("Refused", f"firecell refused this message: {request.refusal}")
             await self._answer(request, "error", error, {"status": "error", **error})
@@ -183,11 +188,11 @@ class Bridge:
         self._cells.abort_all()
         await self._send(request)
 
-    async def _answer(self, request: Request, kind: str, announced: object, content: dict[str, object]) -> None:
-        self._publisher.publish(published(request.parent, "status", {"execution_state": "busy"}))
-        self._publisher.publish(published(request.parent, kind, announced))
-        await self._deliver(reply(request.envelope.channel, request.type, request.parent, content))
-        self._publisher.publish(published(request.parent, "status", {"execution_state": "idle"}))
+    async def _answer(self, request: ClientRequest, kind: str, announced: object, content: dict[str, object]) -> None:
+        self._publisher.publish(iopub_message(request.parent, "status", {"execution_state": "busy"}))
+        self._publisher.publish(iopub_message(request.parent, kind, announced))
+        await self._deliver(reply_message(request.envelope.channel, request.type, request.parent, content))
+        self._publisher.publish(iopub_message(request.parent, "status", {"execution_state": "idle"}))
 
     async def _send(self, envelope: Envelope) -> None:
         # The reader reports the end.
@@ -208,11 +213,11 @@ class Bridge:
         if envelope.type == "execute_reply":
             envelope = envelope._replace(content=_with_safe_payloads(envelope.content))
         if self._guard:
-            envelope = self._guard.inert(envelope)
-        if not self._cells.withholds(envelope):
+            envelope = self._guard.sanitize(envelope)
+        if not self._cells.intercept(envelope):
             await self._deliver(envelope)
         if envelope.type in ("stream", "error") and UNKNOWN_MAGIC.search(envelope.content):
-            self._publisher.publish(notice(envelope, WHERE_COMMANDS_GO))
+            self._publisher.publish(notice(envelope, MAGIC_PLACEMENT_HINT))
         if envelope.type == "shutdown_reply" and self._restarted and not self._restarted.is_set():
             self._restarted.set()
             self._report(Ended())
@@ -228,7 +233,7 @@ class Bridge:
                 await self._endpoints.try_to_send(route, envelope)
         elif not (key in self._routes and await self._endpoints.prompt(self._routes[key], envelope)):
             # Nobody can answer, and the kernel would wait for ever.
-            await self._send(own_request(self._session, "stdin", "input_reply", {"value": "\x04"}))
+            await self._send(request_message(self._session, "stdin", "input_reply", {"value": "\x04"}))
 
 
 def _with_safe_payloads(content: bytes) -> bytes:

@@ -15,11 +15,11 @@ from pathlib import Path
 import msgspec
 
 from firecell._errors import FirecellError, InvalidRequest
-from firecell._provisioner.bridge import Bridge
-from firecell._provisioner.endpoints import read_connection_file
-from firecell._provisioner.orders import PROTOCOL, Failed, Order, Ready, Report, Start, encode
+from firecell._provisioner.bridge import KernelBridge
+from firecell._provisioner.control import PROTOCOL, ControlEvent, ControlRequest, Failed, Ready, Start, encode
 from firecell._provisioner.sandboxes import open_sandbox
 from firecell._provisioner.settings import read_settings, read_token
+from firecell._provisioner.sockets import read_connection_file
 from firecell._sdk.loop import background_loop
 
 # How long a sandbox waits for the second half of a restart.
@@ -34,7 +34,7 @@ class Keeper:
         self._client_pid = client_pid
         self._calls: set[asyncio.Task[None]] = set()
         # By connection file, which is all that the two launches of a restart have in common.
-        self._restarting: dict[bytes, asyncio.Future[asyncio.Future[Bridge]]] = {}
+        self._restarting: dict[bytes, asyncio.Future[asyncio.Future[KernelBridge]]] = {}
 
     async def serve(self, listener: socket.socket) -> None:
         address = Path(listener.getsockname())
@@ -55,15 +55,15 @@ class Keeper:
         call.add_done_callback(self._calls.discard)
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        def report(said: Report) -> None:
+        def report(said: ControlEvent) -> None:
             if not writer.is_closing():
                 writer.write(encode(said))
 
-        bridge: Bridge | None = None
+        bridge: KernelBridge | None = None
         connection_file = b""
         try:
             while line := await _next_line(reader):
-                order = msgspec.json.decode(line, type=Order)
+                order = msgspec.json.decode(line, type=ControlRequest)
                 if not isinstance(order, Start):
                     if bridge:
                         bridge.interrupt()
@@ -90,26 +90,26 @@ class Keeper:
                 await _despite_cancellation(asyncio.create_task(bridge.close()))
             writer.close()
 
-    async def _wait_for_successor(self, connection_file: bytes) -> asyncio.Future[Bridge] | None:
+    async def _wait_for_successor(self, connection_file: bytes) -> asyncio.Future[KernelBridge] | None:
         claim = self._restarting[connection_file] = asyncio.get_running_loop().create_future()
         await asyncio.wait([claim], timeout=_RESTART_S)
         self._restarting.pop(connection_file, None)
         return claim.result() if claim.done() else None
 
-    async def _take_over(self, connection_file: bytes) -> Bridge | None:
+    async def _take_over(self, connection_file: bytes) -> KernelBridge | None:
         if (claim := self._restarting.pop(connection_file, None)) is None:
             return None
         claim.set_result(handed_over := asyncio.get_running_loop().create_future())
-        bridge: Bridge = await handed_over
+        bridge: KernelBridge = await handed_over
         return bridge
 
 
-async def _new_bridge(order: Start) -> Bridge:
+async def _new_bridge(order: Start) -> KernelBridge:
     if order.protocol != PROTOCOL:
         raise InvalidRequest("Jupyter has another version of firecell; install the kernel with --no-provisioner")
     settings = read_settings(spec_folder := _path(order.spec_folder))
     sandbox = await open_sandbox(settings, read_token(spec_folder) if settings.url else None)
-    return Bridge(sandbox, _path(order.notebook_folder), settings)
+    return KernelBridge(sandbox, _path(order.notebook_folder), settings)
 
 
 def _withdraw(address: Path) -> None:

@@ -7,20 +7,20 @@ import signal
 import sys
 from collections.abc import Callable
 
-from firecell._cli.signals import ending_signals
 from firecell._errors import error_for_code
-from firecell._provisioner.line import Line
+from firecell._provisioner.daemon_client import DaemonClient
+from firecell._util.signals import termination_signals
 
 _PARENT_POLL_S = 0.5
 
 
 async def launch(spec_folder: str, connection_file: str, note: Callable[[str], None]) -> None:
     parent = os.getppid()
-    line = Line(sys.executable, os.environ, parent or os.getpid(), note)
+    line = DaemonClient(sys.executable, os.environ, parent or os.getpid(), note)
     loop = asyncio.get_running_loop()
     serving = asyncio.create_task(_serve(line, spec_folder, connection_file, parent))
     loop.add_signal_handler(signal.SIGINT, line.interrupt)
-    for number in ending_signals():
+    for number in termination_signals():
         loop.add_signal_handler(number, serving.cancel)
     try:
         with contextlib.suppress(asyncio.CancelledError):
@@ -29,7 +29,7 @@ async def launch(spec_folder: str, connection_file: str, note: Callable[[str], N
         await line.close()
 
 
-async def _serve(line: Line, spec_folder: str, connection_file: str, parent: int) -> None:
+async def _serve(line: DaemonClient, spec_folder: str, connection_file: str, parent: int) -> None:
     await line.start(spec_folder, connection_file, os.getcwd())
     while not (ended := line.poll()) and os.getppid() == parent:
         await _wait_for_news(line.fileno())

@@ -11,7 +11,7 @@ from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 
-from firecell._provisioner.line import Line, private_folder
+from firecell._provisioner.daemon_client import DaemonClient, private_folder
 
 _POLL_S = 0.02
 
@@ -19,7 +19,7 @@ _POLL_S = 0.02
 class SandboxProvisioner(LocalProvisioner):
     """The base class writes the connection file, with CurveZMQ keys if they are asked for. It starts no process."""
 
-    _line: Line | None = None
+    _line: DaemonClient | None = None
     _is_launched = False
     _exit_code: int | None = 0
 
@@ -39,12 +39,12 @@ class SandboxProvisioner(LocalProvisioner):
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         assert isinstance(self.parent, KernelManager)
         if self._line is None:
-            self._line = Line(cmd[0], kwargs["env"], os.getpid(), self._note)
-            weakref.finalize(self, self._line.hang_up).atexit = False
+            self._line = DaemonClient(cmd[0], kwargs["env"], os.getpid(), self._note)
+            weakref.finalize(self, self._line.disconnect).atexit = False
         try:
             await self._line.start(self.kernel_spec.resource_dir, self.parent.connection_file, kwargs.get("cwd") or ".")
         except BaseException:
-            self._line.hang_up()
+            self._line.disconnect()
             raise
         self._is_launched, self._exit_code = True, None
         return self.connection_info

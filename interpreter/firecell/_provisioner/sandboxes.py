@@ -4,16 +4,16 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from firecell._core.envelopes import Envelope
+from firecell._messaging.envelopes import Envelope
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
-from firecell._provisioner.settings import Settings
+from firecell._provisioner.settings import KernelspecSettings
 from firecell._sdk import operations
 from firecell._sdk.connection import Connection
 from firecell._sdk.loop import background_loop
 
 
-class Link(Protocol):
+class KernelChannel(Protocol):
     """Whole messages to and from the kernel, as an `Attachment` carries them."""
 
     end_reason: str | None
@@ -27,10 +27,10 @@ class Link(Protocol):
 
 class KernelSandbox(NamedTuple):
     connection: Connection
-    link: Link
+    link: KernelChannel
 
 
-async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
+async def open_sandbox(settings: KernelspecSettings, token: str | None) -> KernelSandbox:
     limits = {"memory_mb": settings.memory_mb}
     request = build_request(
         SandboxRequest, image=settings.image, limits=limits, data=settings.data, metadata={"origin": "kernelspec"}
@@ -41,9 +41,9 @@ async def open_sandbox(settings: Settings, token: str | None) -> KernelSandbox:
 
 
 async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox:
-    from firecell._backends import open_backend
+    from firecell._backends.registry import open_backend
     from firecell._config import config_path, load_config
-    from firecell._core.manager import Manager
+    from firecell._manager.manager import Manager
     from firecell._sdk.embedded import EmbeddedConnection
 
     async def open_manager() -> Manager:
@@ -55,23 +55,23 @@ async def _open_embedded(backend: str, request: SandboxRequest) -> KernelSandbox
         return opened
 
     manager = await background_loop().shared(("kernels", backend), open_manager)
-    sandbox = await manager.create(request, is_jupyters=True, if_unclaimed=manager.discard)
+    sandbox = await manager.create(request, is_jupyters=True, if_unclaimed=manager.destroy_soon)
     return KernelSandbox(EmbeddedConnection(manager, sandbox.id), sandbox.attach())
 
 
-async def _open_remote(url: str, token: str, settings: Settings, request: SandboxRequest) -> KernelSandbox:
-    from firecell._provisioner.gateway_link import GatewayLink
+async def _open_remote(url: str, token: str, settings: KernelspecSettings, request: SandboxRequest) -> KernelSandbox:
+    from firecell._provisioner.gateway_channel import GatewayChannel
     from firecell._sdk.remote import Gateway
 
     connection = await (await Gateway.at(url, token, settings.ca_file)).create(request, settings.backend)
     try:
-        return KernelSandbox(connection, await GatewayLink.open(connection, url, token, settings.ca_file))
+        return KernelSandbox(connection, await GatewayChannel.open(connection, url, token, settings.ca_file))
     except BaseException as error:
         await operations.leave(connection, error)
         raise
 
 
-async def try_out(settings: Settings, token: str | None) -> str:
+async def check_settings(settings: KernelspecSettings, token: str | None) -> str:
     """Start and destroy a sandbox, so that a wrong setting shows now and not in a notebook. Return its backend."""
     connection, link = await open_sandbox(settings, token)
     try:

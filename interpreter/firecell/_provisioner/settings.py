@@ -17,7 +17,7 @@ class _Versioned(Struct):
     version: int
 
 
-class Settings(Struct, kw_only=True):
+class KernelspecSettings(Struct, kw_only=True):
     version: int = VERSION
     url: str | None = None
     ca_file: str | None = None
@@ -29,13 +29,13 @@ class Settings(Struct, kw_only=True):
     trust_output: bool = False
 
 
-def read_settings(spec_folder: Path) -> Settings:
+def read_settings(spec_folder: Path) -> KernelspecSettings:
     path = spec_folder / FILE_NAME
     try:
         text = path.read_bytes()
         if msgspec.json.decode(text, type=_Versioned).version > VERSION:
             raise InvalidRequest(f"{path} is from a later firecell; upgrade, or run `firecell kernel install` again")
-        return msgspec.json.decode(text, type=Settings)
+        return msgspec.json.decode(text, type=KernelspecSettings)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"cannot read {path}: {error}; run `firecell kernel install` again") from None
 

@@ -5,25 +5,17 @@ from collections.abc import AsyncIterator, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from firecell._models.audit import AuditEntry
+from firecell._models.checkpoints import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.contexts import ContextInfo, Language
-from firecell._models.executions import (
-    Event,
-    Execution,
-    ExecutionInfo,
-    FollowQuery,
-    OutputQuery,
-    StreamName,
-)
+from firecell._models.executions import Event, Execution, ExecutionInfo, FollowQuery, OutputQuery, StreamName
 from firecell._models.files import FileInfo
 from firecell._models.network import Network, RequestedNetwork
 from firecell._models.packages import Installation
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
-from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
+from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
-from firecell._models.usage import UsageSample
-from firecell._models.variables import Variable, listed
+from firecell._models.variables import Variable, unpack_variables
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.commands import AsyncCommands
 from firecell._sdk.connection import Connection
@@ -201,7 +193,7 @@ class AsyncSandbox:
         return await self._loop.wait_async(self._connection.usage())
 
     async def variables(self) -> list[Variable]:
-        return listed(await self._loop.wait_async(self._connection.variables()))
+        return unpack_variables(await self._loop.wait_async(self._connection.variables()))
 
     async def interrupt(self) -> None:
         await self._loop.wait_async(self._connection.interrupt())

@@ -1,8 +1,8 @@
 """The SDK's work on checkpoints. It runs on the background loop."""
 
 from firecell._errors import CheckpointNotFound
+from firecell._models.checkpoints import Checkpoint, RollbackRequest
 from firecell._models.parsing import build_request
-from firecell._models.state import Checkpoint, RollbackRequest
 from firecell._sdk import local
 from firecell._sdk.connection import Connection
 from firecell._sdk.local import LocalPath

@@ -19,7 +19,7 @@ from firecell._models.commands import (
 )
 
 if TYPE_CHECKING:
-    from firecell._commands.commands import Commands, Events
+    from firecell._sandbox.commands.service import CommandEvents, CommandService
 
 Watching = contextlib.AbstractAsyncContextManager[AsyncIterator[WatchEvent]]
 
@@ -49,7 +49,7 @@ class CommandDriver(Protocol):
 
 
 class EmbeddedCommands:
-    def __init__(self, commands: Callable[[], "Commands"]) -> None:
+    def __init__(self, commands: Callable[[], "CommandService"]) -> None:
         """`commands` raises once the sandbox has ended."""
         self._commands = commands
 
@@ -91,7 +91,7 @@ class EmbeddedCommands:
         return self._commands().watch(query)
 
 
-async def _with_start(info: CommandInfo, events: "Events") -> AsyncGenerator[CommandEvent]:
+async def _with_start(info: CommandInfo, events: "CommandEvents") -> AsyncGenerator[CommandEvent]:
     async with contextlib.aclosing(events):
         yield StartEvent(command=info)
         async for event in events:

@@ -4,14 +4,13 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
 from typing import Protocol
 
+from firecell._models.checkpoints import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
 from firecell._models.packages import Installation, InstallRequest
-from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
+from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
 from firecell._models.tables import DownloadQuery, PageQuery, Table
-from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
 from firecell._sdk.command_drivers import CommandDriver
 from firecell._sdk.contexts import ContextLine

@@ -11,7 +11,7 @@ from firecell._models.parsing import build_request
 from firecell._sdk.loop import background_loop
 
 if TYPE_CHECKING:
-    from firecell._core.sandbox import LiveSandbox
+    from firecell._sandbox.sandbox import LiveSandbox
     from firecell._sdk.remote import Gateway
 
 

@@ -7,22 +7,21 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Mapping
 from pathlib import Path
 
-from firecell._backends import open_backend
+from firecell._backends.registry import open_backend
 from firecell._config import config_path, load_config
-from firecell._core.callers import OPERATOR
-from firecell._core.installing import install
-from firecell._core.manager import Manager
-from firecell._core.sandbox import LiveSandbox
-from firecell._core.view import View
+from firecell._manager.manager import Manager
+from firecell._manager.view import CallerView
+from firecell._models.callers import OPERATOR
+from firecell._models.checkpoints import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
 from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
 from firecell._models.packages import Installation, InstallRequest
-from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
+from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
 from firecell._models.tables import DownloadQuery, PageQuery, Table
-from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
+from firecell._sandbox.packages import install
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell._sdk.command_drivers import EmbeddedCommands
 from firecell._sdk.contexts import EmbeddedContexts
 from firecell._sdk.embedded_desk import EmbeddedDesk
@@ -49,7 +48,7 @@ async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnect
     holders = (one for one in _managers[loop] if request.checkpoint and request.checkpoint in one.checkpoints)
     manager = next((one for one in holders if backend_name in ("auto", one.backend.name)), None)
     manager = manager or await loop.shared((backend_name, data_dir, config_file), open_manager)
-    return _connect(manager, await manager.create(request, if_unclaimed=manager.discard))
+    return _connect(manager, await manager.create(request, if_unclaimed=manager.destroy_soon))
 
 
 def _connect(manager: Manager, sandbox: LiveSandbox) -> "EmbeddedConnection":
@@ -100,42 +99,42 @@ class EmbeddedConnection:
         return await self._sandbox.set_network(request.policy(), may_widen=True)
 
     async def submit(self, request: ExecutionRequest, key: str | None) -> ExecutionInfo:
-        return self._sandbox.submit(request, key)
+        return self._sandbox.executions.submit(request, key)
 
     async def run(self, request: ExecutionRequest, key: str | None) -> Execution:
-        return await self._sandbox.run(request, key)
+        return await self._sandbox.executions.run(request, key)
 
     async def stream(self, request: ExecutionRequest, key: str | None) -> AsyncGenerator[Event]:
-        _, events = self._sandbox.stream(request, key)
+        _, events = self._sandbox.executions.stream(request, key)
         async for event in events:
             yield event
 
     async def executions(self) -> list[ExecutionInfo]:
-        return self._sandbox.executions()
+        return self._sandbox.executions.all()
 
     async def outcome(self, execution_id: str) -> Execution:
-        return await self._sandbox.outcome(execution_id)
+        return await self._sandbox.executions.outcome(execution_id)
 
     async def follow(self, execution_id: str, query: FollowQuery) -> AsyncGenerator[Event]:
-        async for event in self._sandbox.follow(execution_id, query.skip):
+        async for event in self._sandbox.executions.follow(execution_id, query.skip):
             yield event
 
     async def output(self, execution_id: str, query: OutputQuery) -> AsyncGenerator[bytes]:
-        async for chunk in self._sandbox.output(execution_id, query.stream):
+        async for chunk in self._sandbox.executions.output(execution_id, query.stream):
             yield chunk
 
     async def notebook(self) -> AsyncGenerator[bytes]:
-        async for chunk in self._sandbox.notebook():
+        async for chunk in self._sandbox.executions.notebook():
             yield chunk
 
     async def variables(self) -> Variables:
-        return await self._sandbox.inquiries.variables()
+        return await self._sandbox.queries.variables()
 
     async def table_page(self, handle: str, query: PageQuery) -> Table:
-        return await self._sandbox.inquiries.page(handle, query)
+        return await self._sandbox.queries.page(handle, query)
 
     async def table_file(self, handle: str, query: DownloadQuery) -> AsyncGenerator[bytes]:
-        async with self._sandbox.inquiries.download(handle, query) as chunks:
+        async with self._sandbox.queries.download(handle, query) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -158,14 +157,14 @@ class EmbeddedConnection:
         await self._manager.checkpoints.delete(checkpoint_id)
 
     async def export_checkpoint(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
-        async for chunk in View(self._manager, OPERATOR).export_checkpoint(checkpoint_id):
+        async for chunk in CallerView(self._manager, OPERATOR).export_checkpoint(checkpoint_id):
             yield chunk
 
     async def roll_back(self, request: RollbackRequest) -> None:
         await self._sandbox.roll_back(request.checkpoint)
 
     async def fork(self, request: ForkRequest) -> list["EmbeddedConnection"]:
-        children = await self._manager.fork(self._sandbox, request, if_unclaimed=self._manager.discard)
+        children = await self._manager.fork(self._sandbox, request, if_unclaimed=self._manager.destroy_soon)
         return [_connect(self._manager, child) for child in children]
 
     async def pause(self, request: PauseRequest) -> SandboxInfo:

@@ -1,15 +1,15 @@
 """The audit trail and approvals of this program's own sandboxes, whose operator it is."""
 
-from firecell._core.callers import OPERATOR
-from firecell._core.manager import Manager
-from firecell._core.view import View
+from firecell._manager.manager import Manager
+from firecell._manager.view import CallerView
 from firecell._models.audit import Approval, ApprovalAnswer, ApprovalInfo, AuditPage, AuditQuery
+from firecell._models.callers import OPERATOR
 
 
 class EmbeddedDesk:
     def __init__(self, manager: Manager) -> None:
-        self._view = View(manager, OPERATOR)
-        self._approvals = manager.oversight.approvals
+        self._view = CallerView(manager, OPERATOR)
+        self._approvals = manager.audit.approvals
 
     async def audit(self, sandbox_id: str | None, query: AuditQuery) -> AuditPage:
         return await self._view.audit(sandbox_id, query)

@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, NamedTuple
 
 from firecell._errors import InvalidRequest
-from firecell._models.paths import is_plain, name_bytes, spell
+from firecell._models.paths import escape_name, is_safe_relative, unescape_name
 
 LocalPath = str | os.PathLike[str]
 
@@ -35,12 +35,12 @@ class Contents(NamedTuple):
 
 
 def own_name(path: LocalPath) -> str:
-    return spell(os.fsencode(Path(os.path.abspath(path)).name))
+    return escape_name(os.fsencode(Path(os.path.abspath(path)).name))
 
 
 def contents_of(top: Path) -> Contents:
     def spelled(path: Path) -> str:
-        return spell(os.fsencode(path.relative_to(top).as_posix()))
+        return escape_name(os.fsencode(path.relative_to(top).as_posix()))
 
     contents = Contents({}, {})
     for folder, folders, names in os.walk(top, onerror=_refuse):
@@ -59,14 +59,14 @@ def _refuse(error: OSError) -> None:
     raise InvalidRequest(f"cannot upload {error.filename}: {error.strerror}")
 
 
-def place_for(top: Path, path: str, folder_mode: int | None = None) -> Path:
+def local_target(top: Path, path: str, folder_mode: int | None = None) -> Path:
     """Where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link.
 
     With `folder_mode`, the path is itself a folder's.
     """
-    names = name_bytes(path).decode(sys.getfilesystemencoding(), "surrogateescape").split("/")
+    names = unescape_name(path).decode(sys.getfilesystemencoding(), "surrogateescape").split("/")
     on_windows = isinstance(top, PureWindowsPath)
-    if not is_plain(path) or (on_windows and any(map(_SPECIAL_ON_WINDOWS.search, names))):
+    if not is_safe_relative(path) or (on_windows and any(map(_SPECIAL_ON_WINDOWS.search, names))):
         raise InvalidRequest(f"cannot download {path!r}: this system cannot safely hold that name")
     place = top.resolve()
     for name in names if folder_mode else names[:-1]:

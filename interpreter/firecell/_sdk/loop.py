@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
-from firecell._stalls import discount_stalls
+from firecell._util.clock import discount_stalls
 
 Value = TypeVar("Value")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from firecell._errors import FirecellError
 from firecell._models.executions import MAX_FILE_CHANGES, Execution
-from firecell._models.paths import name_bytes
+from firecell._models.paths import unescape_name
 from firecell._sdk.synchronous import Sandbox
-from firecell_guest._wire.folders import name_for_root
+from firecell_guest._wire.layout import name_for_root
 
 TOO_MANY_FILES = f"only the first {MAX_FILE_CHANGES:,} files of a cell are saved; put them in an archive"
 
@@ -22,7 +22,7 @@ class ProducedFiles:
         self._room_bytes = disk_mb * 2**20
         self._saved: set[int] = set()
 
-    def take(self, execution: Execution) -> bool:
+    def record(self, execution: Execution) -> bool:
         """Note a cell's files. Return whether it listed them all."""
         for change in execution.files:
             if change.change == "deleted":
@@ -46,7 +46,7 @@ class ProducedFiles:
                 yield path, error
 
     def _save(self, path: str, name: str) -> Path:
-        destination = self._folder / os.fsdecode(name_bytes(name))
+        destination = self._folder / os.fsdecode(unescape_name(name))
         if self._room_bytes < 0:
             raise FirecellError("the files add up to more than the sandbox's disk")
         if not destination.resolve().is_relative_to(self._folder.resolve()):

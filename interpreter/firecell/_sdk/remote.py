@@ -21,6 +21,14 @@ from firecell._errors import (
     Unauthorized,
     error_for_code,
 )
+from firecell._models.checkpoints import (
+    Checkpoint,
+    CheckpointQuery,
+    CheckpointRequest,
+    ForkRequest,
+    PauseRequest,
+    RollbackRequest,
+)
 from firecell._models.commands import ExitEvent
 from firecell._models.executions import (
     EndEvent,
@@ -38,19 +46,9 @@ from firecell._models.packages import Installation, InstallRequest
 from firecell._models.parsing import checked_idempotency_key
 from firecell._models.paths import relative_entry, relative_folder, relative_path
 from firecell._models.problems import Problem
-from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._models.state import (
-    Checkpoint,
-    CheckpointQuery,
-    CheckpointRequest,
-    ForkRequest,
-    PauseRequest,
-    RollbackRequest,
-)
+from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
 from firecell._models.tables import DownloadQuery, PageQuery, Table
-from firecell._models.usage import UsageSample
 from firecell._models.variables import Variables
-from firecell._oversight import tracing
 from firecell._sdk.command_drivers import CommandDriver
 from firecell._sdk.contexts import RemoteContexts
 from firecell._sdk.local import LocalPath
@@ -60,6 +58,7 @@ from firecell._sdk.pacing import Pacer
 from firecell._sdk.ports import RemoteLinks
 from firecell._sdk.trust import chosen_ca_file, client_context
 from firecell._sdk.uploading import read_if_small, send_until_answered
+from firecell._util import tracing
 
 Model = TypeVar("Model")
 

@@ -5,25 +5,17 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Self
 
 from firecell._models.audit import AuditEntry
+from firecell._models.checkpoints import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
 from firecell._models.contexts import ContextInfo, Language
-from firecell._models.executions import (
-    Event,
-    Execution,
-    ExecutionInfo,
-    FollowQuery,
-    OutputQuery,
-    StreamName,
-)
+from firecell._models.executions import Event, Execution, ExecutionInfo, FollowQuery, OutputQuery, StreamName
 from firecell._models.files import FileInfo
 from firecell._models.network import Network, RequestedNetwork
 from firecell._models.packages import Installation
 from firecell._models.parsing import build_request
 from firecell._models.paths import SandboxPath
-from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate
-from firecell._models.state import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest
+from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
 from firecell._models.tables import DEFAULT_PAGE_ROWS, FileFormat, Table
-from firecell._models.usage import UsageSample
-from firecell._models.variables import Variable, listed
+from firecell._models.variables import Variable, unpack_variables
 from firecell._sdk import checkpoints, connection, local, operations, tables, transfers
 from firecell._sdk.commands import Commands
 from firecell._sdk.connection import Connection
@@ -214,7 +206,7 @@ class Sandbox:
 
     def variables(self) -> list[Variable]:
         """What the cells have defined, by name, once those sent before have ended. It runs no lazy work."""
-        return listed(self._loop.wait(self._connection.variables()))
+        return unpack_variables(self._loop.wait(self._connection.variables()))
 
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt in the running cell of each context that has one."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from firecell._errors import InvalidRequest, RequestTooLarge
-from firecell._models.copies import followed, plan_copy
+from firecell._models.copies import follow_link, plan_copy
 from firecell._models.files import (
     DeleteQuery,
     FileInfo,
@@ -21,7 +21,7 @@ from firecell._models.files import (
     mode_of_copy,
 )
 from firecell._models.parsing import build_request
-from firecell._models.paths import SandboxPath, below, join, relative_entry, relative_folder, relative_path
+from firecell._models.paths import SandboxPath, join, path_below, relative_entry, relative_folder, relative_path
 from firecell._sdk import local
 from firecell._sdk.connection import Connection
 from firecell._sdk.local import LocalPath
@@ -111,7 +111,7 @@ async def download(
     info = await stat(connection, path)
     if "folder" in (info.type, info.details and info.details.link_type):
         return await _download_folder(connection, info, Path(destination), is_wanted)
-    await local.save(connection.read_file(relative_path(path)), destination, _mode_of(followed(info)))
+    await local.save(connection.read_file(relative_path(path)), destination, _mode_of(follow_link(info)))
     return []
 
 
@@ -156,13 +156,13 @@ async def _download_folder(
                 yield chunk
 
     async def fetch(entry: FileInfo) -> None:
-        place = await asyncio.to_thread(local.place_for, destination, below(folder, entry.path))
+        place = await asyncio.to_thread(local.local_target, destination, path_below(folder, entry.path))
         await local.save(counted(entry.path), place, _mode_of(entry))
 
-    await asyncio.to_thread(destination.mkdir, _mode_of(followed(top)), parents=True, exist_ok=True)
+    await asyncio.to_thread(destination.mkdir, _mode_of(follow_link(top)), parents=True, exist_ok=True)
     # In order, so that each is made with its own mode before anything is put in it.
     for entry in (entry for entry in wanted if entry.type == "folder"):
-        await asyncio.to_thread(local.place_for, destination, below(folder, entry.path), _mode_of(entry))
+        await asyncio.to_thread(local.local_target, destination, path_below(folder, entry.path), _mode_of(entry))
     await _for_each((entry for entry in wanted if entry.type == "file"), fetch)
     return left_out + [entry for entry in entries if not is_wanted(entry.path)]
 

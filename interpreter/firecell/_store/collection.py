@@ -4,8 +4,8 @@ import asyncio
 import datetime
 import logging
 
-from firecell._core.journal import CheckpointFacts
-from firecell._core.manager import Manager
+from firecell._manager.manager import Manager
+from firecell._models.stored import StoredCheckpoint
 
 _LONGEST_SWEEP_S = 60.0
 
@@ -33,12 +33,12 @@ async def collect_for_ever(manager: Manager) -> None:
         await asyncio.sleep(min(after_s / 4, _LONGEST_SWEEP_S))
 
 
-def _longest_unused(manager: Manager, after_s: float, tenant: str | None = None) -> CheckpointFacts | None:
+def _longest_unused(manager: Manager, after_s: float, tenant: str | None = None) -> StoredCheckpoint | None:
     """Looked for anew each time, since one may be used or deleted during another's deletion."""
     return min(_unused(manager, after_s, tenant), key=lambda facts: facts.used_at, default=None)
 
 
-def _unused(manager: Manager, after_s: float, tenant: str | None) -> list[CheckpointFacts]:
+def _unused(manager: Manager, after_s: float, tenant: str | None) -> list[StoredCheckpoint]:
     """The time counts from the sandbox's end at the earliest, which is when its checkpoints may first be needed."""
     now, unused = datetime.datetime.now(datetime.UTC), []
     for facts in manager.checkpoints.all():

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from firecell._core.manifest import sync
 from firecell._errors import DiskFull, FirecellError
 from firecell._store import schema
+from firecell._util.files import sync
 
 Statement = tuple[str, Sequence[object]]
 

@@ -4,10 +4,13 @@ The exception is a standing token, which can be told again: in place of a hash, 
 """
 
 import asyncio
+import contextlib
 import datetime
 import hashlib
 import hmac
 import logging
+import os
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,11 +19,31 @@ from typing import Any, Protocol
 
 import msgspec
 
-from firecell._core.callers import DEFAULT_TENANT, OPERATOR, Caller
 from firecell._errors import CapacityExceeded, DiskFull, InvalidRequest, KeyNotFound
+from firecell._models.callers import DEFAULT_TENANT, OPERATOR, Caller
 from firecell._models.keys import Key, KeyRequest, NewKey, TokenRequest
 from firecell._models.ports import LINK_PREFIX, Link, LinkRequest
 from firecell._store.database import Statement, unreadable
+
+_log = logging.getLogger("firecell")
+
+
+def operator_token(path: Path, chosen: str | None, has_sandboxes: bool) -> str:
+    """The chosen one, or the last gateway's if it left sandboxes, or else a new one."""
+    with contextlib.suppress(OSError, ValueError):
+        if not chosen and has_sandboxes and re.fullmatch("[0-9a-f]{48}", stored := path.read_text()):
+            return stored
+    path.unlink(missing_ok=True)
+    if chosen:
+        return chosen
+    token = secrets.token_hex(24)
+    try:
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(token)
+    except OSError as error:
+        _log.warning("cannot write to %s, so the next start will have another token: %s", path, error.strerror)
+    return token
+
 
 MAX_KEYS = 10_000
 MAX_TOKENS_OF_A_SANDBOX = 100

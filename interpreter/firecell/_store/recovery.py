@@ -11,17 +11,17 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
-from firecell._backends import leftovers
-from firecell._backends.base import Backend, LastingBackend, Machine
-from firecell._backends.custody import Handover, Line, take_over
-from firecell._core.journal import SandboxFacts
-from firecell._core.manager import Manager, log_end, why_culled
-from firecell._core.sandbox import LiveSandbox
+from firecell._backends.base import Backend, Machine, ReattachableBackend
+from firecell._backends.supervision import orphans
+from firecell._backends.supervision.handover import Handover, ShimConnection, take_over
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
+from firecell._manager.manager import Manager, log_end, why_culled
+from firecell._models.stored import StoredSandbox
+from firecell._sandbox.sandbox import LiveSandbox
 from firecell._store import rescued, unclaimed
 from firecell._store.collection import collect_for_ever, collect_unused
-from firecell._store.keeper import Keeper
-from firecell._store.store import Contents, Store, StoredSandbox, boot_id
+from firecell._store.journal import StoreJournal
+from firecell._store.store import SandboxRow, Store, StoreContents, boot_id
 from firecell_guest._wire import VERSION
 
 OnStop = Literal["destroy", "pause", "leave"]
@@ -33,23 +33,23 @@ _SYSTEMD_S = 5.0
 _log = logging.getLogger("firecell")
 
 
-class Tenure:
+class Lifespan:
     """One gateway's time in a data directory."""
 
-    def __init__(self, store: Store, keeper: Keeper, manager: Manager) -> None:
+    def __init__(self, store: Store, keeper: StoreJournal, manager: Manager) -> None:
         self._store = store
         self._keeper = keeper
         self._manager = manager
-        self._lines: list[Line] = []
+        self._lines: list[ShimConnection] = []
         self._line_watches: list[asyncio.Task[None]] = []
         self._collecting: asyncio.Task[None] | None = None
         self.why_gone = _why_gone
         keeper.collect = functools.partial(collect_unused, manager)
 
-    async def begin(self, contents: Contents) -> None:
+    async def recover(self, contents: StoreContents) -> None:
         """Until it has checked that it can take up everything, it changes nothing."""
         manager = self._manager
-        await manager.oversight.trail.open()
+        await manager.audit.trail.open()
         self._lines, handed = await asyncio.to_thread(take_over, self._store.data_dir)
         handovers = {handover.key: handover for handover in handed}
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
@@ -82,16 +82,16 @@ class Tenure:
         if survivors or contents.checkpoints:
             _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
 
-    async def end(self, on_stop: OnStop | None) -> bool:
+    async def shut_down(self, on_stop: OnStop | None) -> bool:
         """True if sandboxes are left running. The process must then end at once, as if killed, and not release them."""
         manager = self._manager
         if self._collecting:
             self._collecting.cancel()
         await manager.stop_starting()
         paused = [one for one in manager.all() if one.is_paused]
-        self._keeper.keep_paused(one.id for one in paused if one.facts().snapshot_id)
+        self._keeper.keep_paused(one.id for one in paused if one.stored().snapshot_id)
         # The store already has the others as running, so they must be stopped as such.
-        await asyncio.gather(*(one.resume() for one in paused if not one.facts().snapshot_id), return_exceptions=True)
+        await asyncio.gather(*(one.resume() for one in paused if not one.stored().snapshot_id), return_exceptions=True)
         running = [one for one in manager.all() if not one.is_paused]
         is_last_chance = bool(running) and on_stop in (None, "pause") and await _ends_every_process()
         if on_stop == "pause" or is_last_chance:
@@ -101,29 +101,29 @@ class Tenure:
         left = 0 if on_stop == "destroy" else sum(not one.is_paused for one in manager.all())
         _say_what_is_kept(left, sum(one.is_paused for one in manager.all()), self._store.data_dir)
         if left:
-            manager.outside.flush_contacts()
-            await manager.oversight.trail.written()
+            manager.egress.flush_contacts()
+            await manager.audit.trail.written()
             return True
         await manager.close(spare_paused=True)
         for watch in self._line_watches:
             watch.cancel()
         await asyncio.gather(*self._line_watches, return_exceptions=True)
-        await asyncio.gather(*(line.leave() for line in self._lines))
+        await asyncio.gather(*(line.detach() for line in self._lines))
         return False
 
-    async def _as_rescued(self, stored: StoredSandbox) -> SandboxFacts | None:
+    async def _as_rescued(self, stored: SandboxRow) -> StoredSandbox | None:
         assert stored.machine
         try:
             return await rescued.as_paused(stored.facts, stored.machine, self._manager.snapshots)
         except OSError as error:
             raise FirecellError(f"cannot keep the files of sandbox {stored.facts.id}: {error}") from None
 
-    async def _machine(self, stored: StoredSandbox, handover: Handover | None) -> Machine | None:
+    async def _machine(self, stored: SandboxRow, handover: Handover | None) -> Machine | None:
         """A running sandbox that has none is written off."""
         if stored.facts.snapshot_id:
             return None
         reason = self.why_gone(stored)
-        if handover and isinstance(backend := self._manager.backend, LastingBackend):
+        if handover and isinstance(backend := self._manager.backend, ReattachableBackend):
             try:
                 return await backend.reattach(handover, stored.facts.shape)
             except (OSError, SandboxFailed) as error:
@@ -133,7 +133,7 @@ class Tenure:
         self._manager.write_off(stored.facts, reason)
         return None
 
-    def _sweep(self, kept: Contents) -> None:
+    def _sweep(self, kept: StoreContents) -> None:
         records = [facts for one in kept.sandboxes for _, facts in one.records]
         known = (
             {checkpoint.info.id for checkpoint in kept.checkpoints}
@@ -146,7 +146,7 @@ class Tenure:
         for path in self._store.output.iterdir():
             if path.name not in in_use:
                 path.unlink()
-        leftovers.sweep(self._store.data_dir)
+        orphans.sweep(self._store.data_dir)
 
     async def _pause(self, sandbox: LiveSandbox, slots: asyncio.Semaphore, by_force: bool) -> None:
         async with slots:
@@ -188,7 +188,7 @@ def _say_what_is_kept(running: int, paused: int, data_dir: Path) -> None:
         _log.info("kept %d paused sandboxes for the next start, after which `firecell rm` deletes them", paused)
 
 
-def _check_can_take_over(backend: Backend, running: list[StoredSandbox]) -> None:
+def _check_can_take_over(backend: Backend, running: list[SandboxRow]) -> None:
     if versions := sorted({one.agent_version for one in running} - {VERSION}):
         raise BackendUnavailable(
             f"sandboxes that another firecell left running speak version {versions[0]} of the protocol, and this one "
@@ -201,7 +201,7 @@ def _check_can_take_over(backend: Backend, running: list[StoredSandbox]) -> None
         )
 
 
-def _why_gone(stored: StoredSandbox) -> str:
+def _why_gone(stored: SandboxRow) -> str:
     if stored.boot_id != boot_id():
         return "its host was restarted"
     now = datetime.datetime.now(datetime.UTC)

@@ -6,28 +6,28 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from firecell._core import carrying
-from firecell._core.journal import EVERY_VARIABLE, SandboxFacts
-from firecell._core.snapshots import Snapshots
+from firecell._models.stored import EVERY_VARIABLE, StoredSandbox
+from firecell._snapshots import transfer
+from firecell._snapshots.snapshots import Snapshots
 
 _log = logging.getLogger("firecell")
 
 
-def rescue_order(facts: SandboxFacts, machine_key: str, snapshots: Path) -> dict[str, object] | None:
+def rescue_order(facts: StoredSandbox, machine_key: str, snapshots: Path) -> dict[str, object] | None:
     """What the custodian is to do at the sandbox's deadline, unless that is simply its end."""
     if not (held_until := facts.held_until()) or held_until == facts.expires_at:
         return None
     request = {"address": None, "is_whole": True, "is_lenient": True}
     return {
         "folder": str(snapshots.absolute() / _snapshot_id(machine_key)),
-        "first_opening": carrying.opening_of("save", **request).hex(),
-        "later_opening": carrying.opening_of("save", **request, ends_processes=True).hex(),
-        "most_bytes": carrying.most_bytes(facts.shape.disk_mb),
+        "first_opening": transfer.open_frame("save", **request).hex(),
+        "later_opening": transfer.open_frame("save", **request, ends_processes=True).hex(),
+        "most_bytes": transfer.max_stream_bytes(facts.shape.disk_mb),
         "until": held_until.timestamp(),
     }
 
 
-async def as_paused(facts: SandboxFacts, machine_key: str, snapshots: Snapshots) -> SandboxFacts | None:
+async def as_paused(facts: StoredSandbox, machine_key: str, snapshots: Snapshots) -> StoredSandbox | None:
     """Of a sandbox whose machine is gone, if its files were saved first."""
     if not snapshots.named(snapshot_id := _snapshot_id(machine_key)).folder.exists():
         return None

@@ -10,27 +10,27 @@ from typing import NamedTuple
 
 import msgspec
 
-from firecell._core.journal import CheckpointFacts, SandboxFacts
-from firecell._core.record import RecordFacts
 from firecell._errors import FirecellError
+from firecell._execution.record import StoredRecord
+from firecell._models.stored import StoredCheckpoint, StoredSandbox
 from firecell._store.database import Database, unreadable
 from firecell._store.lock import sole_gateway
 
 _SANDBOXES = "SELECT id, facts, backend, machine, boot_id, agent_version FROM sandboxes ORDER BY rowid"
 
 
-class StoredSandbox(NamedTuple):
-    facts: SandboxFacts
+class SandboxRow(NamedTuple):
+    facts: StoredSandbox
     backend: str
     machine: str | None
     boot_id: str
     agent_version: int
-    records: list[tuple[int, RecordFacts]]
+    records: list[tuple[int, StoredRecord]]
 
 
-class Contents(NamedTuple):
-    sandboxes: list[StoredSandbox]
-    checkpoints: list[CheckpointFacts]
+class StoreContents(NamedTuple):
+    sandboxes: list[SandboxRow]
+    checkpoints: list[StoredCheckpoint]
     # The id, reason and tenant of each.
     ends: list[tuple[str, str, str]]
 
@@ -42,7 +42,7 @@ class Store:
     output: Path
     database: Database
 
-    def contents(self) -> Contents:
+    def contents(self) -> StoreContents:
         """All of it is read before anything is cleaned up, so that damage costs no snapshot and no machine."""
         rows, decode = self.database.rows, msgspec.json.decode
         records = defaultdict(list)
@@ -50,15 +50,17 @@ class Store:
             for sandbox_id, number, facts in rows(
                 "SELECT sandbox_id, number, facts FROM executions ORDER BY sandbox_id, number"
             ):
-                records[sandbox_id].append((number, decode(facts, type=RecordFacts)))
+                records[sandbox_id].append((number, decode(facts, type=StoredRecord)))
             sandboxes = [
-                StoredSandbox(decode(facts, type=SandboxFacts), backend, machine, boot, agent, records[sandbox_id])
+                SandboxRow(decode(facts, type=StoredSandbox), backend, machine, boot, agent, records[sandbox_id])
                 for sandbox_id, facts, backend, machine, boot, agent in rows(_SANDBOXES)
             ]
-            checkpoints = [decode(facts, type=CheckpointFacts) for (facts,) in rows("SELECT facts FROM checkpoints")]
+            checkpoints = [decode(facts, type=StoredCheckpoint) for (facts,) in rows("SELECT facts FROM checkpoints")]
         except msgspec.DecodeError as error:
             raise unreadable(self.database.path, f"a row is damaged: {error}") from None
-        return Contents(sandboxes, checkpoints, rows("SELECT id, reason, tenant FROM ended_sandboxes ORDER BY rowid"))
+        return StoreContents(
+            sandboxes, checkpoints, rows("SELECT id, reason, tenant FROM ended_sandboxes ORDER BY rowid")
+        )
 
 
 @contextlib.asynccontextmanager

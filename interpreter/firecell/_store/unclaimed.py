@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from firecell._core.manifest import MANIFEST
+from firecell._snapshots.manifest import MANIFEST
 
 _KEPT_DAYS = 7
 

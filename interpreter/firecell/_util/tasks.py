@@ -35,7 +35,9 @@ class TaskScope:
     def __iter__(self) -> Iterator[asyncio.Task[Any]]:
         return iter(list(self._tasks))
 
-    def spawn(self, work: Coroutine[Any, Any, Value], context: contextvars.Context | None = None) -> asyncio.Task[Value]:
+    def spawn(
+        self, work: Coroutine[Any, Any, Value], context: contextvars.Context | None = None
+    ) -> asyncio.Task[Value]:
         task = asyncio.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._on_done)

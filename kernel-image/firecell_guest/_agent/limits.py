@@ -14,7 +14,7 @@ from typing import Any
 
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._system.user import as_root
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 # A limit on processes counts threads, those of the agent and of an idle kernel included.
 OWN_THREADS = 9

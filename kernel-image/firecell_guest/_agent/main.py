@@ -16,7 +16,7 @@ from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.ingress import IngressService
 from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 
 def run_agent(door: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None) -> None:

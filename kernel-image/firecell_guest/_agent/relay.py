@@ -56,15 +56,15 @@ class KernelRelay:
         if previous is not None and previous.cancel():
             await asyncio.wait([previous])
         if self._epoch not in (None, request["epoch"]):
-            self.link.start_over()
+            self.link.start_epoch()
         self._epoch = request["epoch"]
         await stream.write_json(Kind.REPLY, {"value": self.link.received})
-        await self.link.carry(stream, request["received"])
+        await self.link.run(stream, request["received"])
 
     async def wake(self, is_copy: bool) -> bool:
         """In a restored machine. False if it has no kernel."""
         # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
-        self.link.start_over()
+        self.link.start_epoch()
         kernel = self.living_kernel
         return kernel is not None and (not is_copy or await kernel.renew())
 

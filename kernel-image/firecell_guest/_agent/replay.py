@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from firecell_guest._wire import RECALL, TICKET, Frame, Kind
-from firecell_guest._wire.link import Link
+from firecell_guest._wire import REPLAY_MARK, TICKET, Frame, Kind
+from firecell_guest._wire.relay import RelayLink
 
 # Of a cell's first output, and again of its last.
 _KEPT_BYTES = 2 * 2**20
@@ -21,7 +21,7 @@ _LAST_INTERRUPT_GRACE_S = 3.0
 _INTERRUPTS = 2
 _LOOK_AGAIN_S = 0.1
 _GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
-_MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": RECALL}).encode(), b"{}", b"{}", b"{}"])
+_MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": REPLAY_MARK}).encode(), b"{}", b"{}", b"{}"])
 
 
 class _ReplayBuffer:
@@ -53,7 +53,7 @@ class _ReplayBuffer:
         return [*self._head, *([_GAP] if self._has_gap else []), *self._tail]
 
 
-class ReplayingLink(Link):
+class ReplayingLink(RelayLink):
     def __init__(
         self, deliver: Callable[[Frame], None], interrupt: Callable[[], None], kill: Callable[[], Awaitable[None]]
     ) -> None:
@@ -75,13 +75,13 @@ class ReplayingLink(Link):
     def is_running_code(self) -> bool:
         return self._running() is not None or self._clients_cells > 0
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         if self.has_room or self._full_since is not None:
-            await super().room()
+            await super().wait_for_room()
             return
         self._full_since = time.monotonic()
         try:
-            await super().room()
+            await super().wait_for_room()
         finally:
             if cell := self._running():
                 cell.waited_s += self._waiting_s(cell)
@@ -110,8 +110,8 @@ class ReplayingLink(Link):
         if not is_repeat or (self._stream is not None and self.has_room):
             super().send(Kind.EVENT, [b'{"type": "connection_waiting"}'])
 
-    def start_over(self) -> None:
-        super().start_over()
+    def start_epoch(self) -> None:
+        super().start_epoch()
         self._unheard_death, self._announced = self._death, None
 
     def send(self, kind: Kind, parts: Sequence[bytes]) -> None:

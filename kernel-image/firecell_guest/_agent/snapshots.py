@@ -13,7 +13,7 @@ from typing import Any
 from firecell_guest._carry.packing import Packer
 from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, send_report
 from firecell_guest._wire import FrameStream
-from firecell_guest._wire.parcels import HEADER, Part, widen
+from firecell_guest._wire.chunks import HEADER, ChunkKind, enlarge_send_buffer
 
 _STOPPING_S = 2.0
 _RELEASING_S = 0.01
@@ -26,7 +26,7 @@ async def save(stream: FrameStream, request: dict[str, Any]) -> None:
     """
     with stream.detach() as host, contextlib.suppress(OSError):
         host.settimeout(HOST_TIMEOUT_S)
-        widen(host)
+        enlarge_send_buffer(host)
         if request["address"] is None:
             _send_files_alone(host, request)
             return
@@ -67,7 +67,7 @@ async def _kernel_given(host: socket.socket, address: str) -> AsyncIterator[sock
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{address}")
         listener.listen()
-        host.sendall(HEADER.pack(Part.READY, 0))
+        host.sendall(HEADER.pack(ChunkKind.READY, 0))
         if not await _has_news(listener, unless=host):
             raise ConnectionResetError("the host has given up")
         kernel, _ = listener.accept()
@@ -107,7 +107,7 @@ def _send_files_alone(host: socket.socket, request: dict[str, Any]) -> None:
 
 def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -> None:
     """It blocks the agent, which must not write any file meanwhile either."""
-    home, rest = ChunkSender(host, Part.HOME), ChunkSender(host, Part.REST)
+    home, rest = ChunkSender(host, ChunkKind.HOME), ChunkSender(host, ChunkKind.REST)
     try:
         Packer(home, is_lenient, may_unlock=is_whole).pack_home()
         if is_whole:

@@ -6,7 +6,7 @@ import os
 import time
 
 from firecell_guest._wire import FrameStream, Kind
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 # Linux counts CPU time in hundredths of a second, so a rate needs a span to be read over.
 _SPAN_S = 0.1

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from firecell_guest._carry.sending import ChunkSender
 from firecell_guest._system.paths import is_partial, short_path
 from firecell_guest._system.user import UID
-from firecell_guest._wire.folders import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
+from firecell_guest._wire.layout import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
 
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,

@@ -17,7 +17,7 @@ import numpy as np
 
 from firecell_guest._carry import arrays, iterators, rebuild
 from firecell_guest._carry.records import RecordWriter
-from firecell_guest._wire.folders import WRITABLE_FOLDERS
+from firecell_guest._wire.layout import WRITABLE_FOLDERS
 
 # What these packages pickle is known to load again, unless a class of theirs was never meant for it.
 _PLAIN_PACKAGES = {

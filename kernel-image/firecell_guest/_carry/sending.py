@@ -4,7 +4,7 @@ import json
 import socket
 from typing import BinaryIO
 
-from firecell_guest._wire.parcels import HEADER, Part
+from firecell_guest._wire.chunks import HEADER, ChunkKind
 
 # The host gives up sooner. This only frees a guest whose host hangs.
 HOST_TIMEOUT_S = 120.0
@@ -13,7 +13,7 @@ _PIECE_BYTES = 2**24
 
 
 class ChunkSender:
-    def __init__(self, host: socket.socket, part: Part) -> None:
+    def __init__(self, host: socket.socket, part: ChunkKind) -> None:
         self._host = host
         self._part = part
         self._batch = bytearray()
@@ -48,7 +48,7 @@ class ChunkSender:
 
 def send_report(host: socket.socket, **fields: object) -> None:
     text = json.dumps(fields).encode()
-    host.sendall(HEADER.pack(Part.REPORT, len(text)) + text)
+    host.sendall(HEADER.pack(ChunkKind.REPORT, len(text)) + text)
 
 
 def describe_error(error: BaseException) -> str:

@@ -22,8 +22,8 @@ from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
 from firecell_guest._packages.imports import INSTALLED
 from firecell_guest._results.quiet import quietly
-from firecell_guest._wire.folders import HOME
-from firecell_guest._wire.parcels import Part
+from firecell_guest._wire.chunks import ChunkKind
+from firecell_guest._wire.layout import HOME
 
 _MAX_REFUSALS = 1000
 # Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
@@ -157,7 +157,7 @@ def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: l
         and printable(name) not in skip
         and not (name in left_behind and left_behind[name] is value)
     }
-    sender = ChunkSender(host, Part.VARIABLES)
+    sender = ChunkSender(host, ChunkKind.VARIABLES)
     pickler = Pickler(RecordWriter(sender.write), shell, variables.values())
     pickler.dump((around, list(variables)))
     for place, (name, value) in enumerate(variables.items()):

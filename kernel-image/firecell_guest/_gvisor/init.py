@@ -9,7 +9,7 @@ from pathlib import Path
 from firecell_guest._gvisor.agent_socket import DatagramListener
 from firecell_guest._system import cpu_topology, data_sources, guest_setup, linux, machine_root
 from firecell_guest._system.user import become_user
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 
 def main() -> None:

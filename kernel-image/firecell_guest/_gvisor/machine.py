@@ -10,7 +10,7 @@ from firecell_guest._gvisor.memory import MemoryGuard, other_processes
 from firecell_guest._jail import seccomp
 from firecell_guest._system import cpu_topology, guest_setup, machine_root
 from firecell_guest._system.user import as_root
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 # gVisor counts the agent's threads and the kernel's first against root, which started them.
 _OWN_THREADS = 5

@@ -15,7 +15,7 @@ from typing import Any
 
 from firecell_guest._interpreter.startup import START
 from firecell_guest._system import linux
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 _WARM_UPS = Path("/opt/firecell/warm-ups.json")
 _SHOWN_CHARACTERS = 1500

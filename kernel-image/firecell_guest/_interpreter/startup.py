@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from firecell_guest._wire.folders import HOME
-from firecell_guest._wire.packages import NO_STARTUP_CODE
+from firecell_guest._wire.layout import HOME
+from firecell_guest._wire.messages import NO_STARTUP_CODE
 
 # With the sandbox's files, so that a kernel that is started from a snapshot has them before the host has sent any.
 _SAVED = Path("/var/cache/.startup-variables")

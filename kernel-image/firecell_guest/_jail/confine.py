@@ -12,7 +12,7 @@ from firecell_guest._jail import seccomp
 from firecell_guest._jail.namespaces import drop_root, enter_user_namespace, reporting_failure
 from firecell_guest._system import cpu_topology, data_sources, guest_setup, linux
 from firecell_guest._system.user import UID
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 _NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP
 _HOST_FACTS_IN_PROC = ("/proc/cmdline", "/proc/keys")

@@ -18,8 +18,7 @@ from firecell_guest._system.guest_setup import (
     write_sudo_stub,
 )
 from firecell_guest._system.user import UID, USER_NAME
-from firecell_guest._wire.folders import HOME, WRITABLE_FOLDERS
-from firecell_guest._wire.packages import ENVIRONMENT
+from firecell_guest._wire.layout import ENVIRONMENT, HOME, WRITABLE_FOLDERS
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _MAX_COPIED_BYTES = 2**18

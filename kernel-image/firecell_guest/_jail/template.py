@@ -10,7 +10,7 @@ import sys
 from firecell_guest._interpreter import preload
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, fork_as_pid_1, reporting_failure
 from firecell_guest._system import linux
-from firecell_guest._wire.packages import ENVIRONMENT
+from firecell_guest._wire.layout import ENVIRONMENT
 
 _MAX_DESCRIPTORS = 8
 

@@ -21,12 +21,12 @@ from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import restore_broken_streams
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._system import linux
-from firecell_guest._wire import INQUIRY
-from firecell_guest._wire.parcels import LOAD_REQUEST, SAVE_REQUEST
+from firecell_guest._wire import QUERY_REQUEST
+from firecell_guest._wire.chunks import LOAD_REQUEST, SAVE_REQUEST
 
 _OWN_REQUESTS = (
     *("firecell_environment", "firecell_exit", "firecell_history", "firecell_identity"),
-    *(INQUIRY, SAVE_REQUEST, LOAD_REQUEST),
+    *(QUERY_REQUEST, SAVE_REQUEST, LOAD_REQUEST),
 )
 
 
@@ -98,7 +98,7 @@ class ForkableKernel(IPythonKernel):
     async def firecell_inquiry(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         assert self.session
         content, buffers = self._inquiries.answer(parent["content"], self.shell)
-        self.session.send(stream, f"{INQUIRY}_reply", content, parent, ident, buffers=list(buffers))
+        self.session.send(stream, f"{QUERY_REQUEST}_reply", content, parent, ident, buffers=list(buffers))
 
     async def firecell_save(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         state.save(self.shell, parent["content"])

@@ -10,7 +10,7 @@ from firecell_guest._interpreter import startup
 from firecell_guest._interpreter.startup import START
 from firecell_guest._packages.environment import PYTHON
 from firecell_guest._packages.imports import INSTALLED, KERNEL_PACKAGES
-from firecell_guest._wire.packages import WARNING_START
+from firecell_guest._wire.messages import WARNING_START
 
 _told: set[object] = set()
 _missed_variables: list[str] = []

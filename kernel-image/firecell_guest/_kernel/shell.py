@@ -20,7 +20,7 @@ from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client,
 from firecell_guest._kernel.streams import restore_broken_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
 from firecell_guest._script.parent import ScriptFailed, needs_ipython, run_script
-from firecell_guest._wire.scripts import parse_script_cell
+from firecell_guest._wire.messages import parse_script_cell
 
 _BLANK_LINES = re.compile(r"(?:[ \t\r]*\n)*")
 _EXPANDED = re.compile("[${}]")

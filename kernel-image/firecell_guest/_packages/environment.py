@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 from firecell_guest._packages import layer
-from firecell_guest._wire.packages import ENVIRONMENT, PREFIX, STARTUP
+from firecell_guest._wire.layout import ENVIRONMENT, PREFIX, STARTUP
 
 PYTHON = f"{ENVIRONMENT}/bin/python"
 

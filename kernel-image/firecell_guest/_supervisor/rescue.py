@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from firecell_guest._wire.parcels import HEADER, HOME_ARCHIVE, REST_ARCHIVE, Part
+from firecell_guest._wire.chunks import HEADER, HOME_ARCHIVE, REST_ARCHIVE, ChunkKind
 
 # A gateway that is only restarting comes within this time, and can then keep the memory too.
 _FROZEN_S = 60.0
@@ -112,7 +112,7 @@ class Rescue(threading.Thread):
 
         folder.mkdir(mode=0o700, exist_ok=True)
         with open(folder / HOME_ARCHIVE, "wb") as home, open(folder / REST_ARCHIVE, "wb") as rest:
-            files = {Part.HOME: home, Part.REST: rest}
+            files = {ChunkKind.HOME: home, ChunkKind.REST: rest}
             while True:
                 part, size = HEADER.unpack(read(HEADER.size))
                 if part not in files:
@@ -121,7 +121,7 @@ class Rescue(threading.Thread):
                     raise ValueError("the guest sends more than its disk can hold")
                 for left in range(size, 0, -_PIECE_BYTES):
                     files[part].write(read(min(left, _PIECE_BYTES)))
-            if part != Part.REPORT or size > _MAX_REPORT_BYTES or read(size) != json.dumps({}).encode():
+            if part != ChunkKind.REPORT or size > _MAX_REPORT_BYTES or read(size) != json.dumps({}).encode():
                 raise ValueError("the guest did not send all")
             for file in files.values():
                 file.flush()

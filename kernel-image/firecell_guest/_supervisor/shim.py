@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from firecell_guest import _custody
 from firecell_guest._supervisor import orphans
 from firecell_guest._system import linux
+from firecell_guest._wire import handover
 
 if TYPE_CHECKING:
     from firecell_guest._supervisor.rescue import Rescue
@@ -56,7 +56,7 @@ class Shim:
         # Its pidfd and not the line's end, because a fork of the owner may hold the line too.
         has_left = owner in _ready([owner, self._line.fileno(), *news], None)
         while _ready([self._line.fileno()], 0):
-            packet, handles = _custody.receive(self._line)
+            packet, handles = handover.receive(self._line)
             if packet.get("do") != "keep":
                 has_left = True
                 break
@@ -67,7 +67,7 @@ class Shim:
             if self._kept:
                 self._sweep()
                 with self._line, contextlib.suppress(OSError):
-                    _custody.send(self._line, {"stays": True})
+                    handover.send(self._line, {"stays": True})
                 os.close(owner)
                 self._owner = None
 
@@ -118,10 +118,10 @@ class Shim:
     def _hand_over(self, caller: socket.socket) -> None:
         caller.settimeout(_CALLER_S)
         with contextlib.suppress(OSError, ValueError):
-            _custody.send(caller, {"version": _custody.VERSION, "machines": len(self._kept)})
+            handover.send(caller, {"version": handover.VERSION, "machines": len(self._kept)})
             for place, kept in self._kept.items():
-                _custody.send(caller, {"place": place, "notes": kept.notes}, kept.handles)
-            packet, descriptors = _custody.receive(caller)
+                handover.send(caller, {"place": place, "notes": kept.notes}, kept.handles)
+            packet, descriptors = handover.receive(caller)
             if packet.get("do") == "own" and descriptors:
                 self._line, self._owner = caller, descriptors[0]
                 while self._rescues:
@@ -147,7 +147,7 @@ def _listen(run_dir: Path) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     folder = os.open(run_dir, os.O_PATH)
     try:
-        listener.bind(f"/proc/self/fd/{folder}/{_custody.SOCKET}")
+        listener.bind(f"/proc/self/fd/{folder}/{handover.SOCKET}")
     finally:
         os.close(folder)
     listener.listen()

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from firecell_guest._system import linux
 from firecell_guest._system.user import UID
-from firecell_guest._wire.folders import SCRATCH_FOLDERS, WORK_FOLDERS, WRITABLE_FOLDERS
-from firecell_guest._wire.outlet import HOSTNAME_ADDRESS
+from firecell_guest._wire.layout import SCRATCH_FOLDERS, WORK_FOLDERS, WRITABLE_FOLDERS
+from firecell_guest._wire.network import HOSTNAME_ADDRESS
 
 # Where a sandbox mounts its storage before it hands out the parts.
 STAGING = "/run/storage"

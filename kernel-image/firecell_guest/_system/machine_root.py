@@ -9,8 +9,8 @@ from pathlib import Path
 
 from firecell_guest._system import linux
 from firecell_guest._system.guest_setup import ETC_LINKS, hostname_files, mirror
-from firecell_guest._wire.folders import WORK_FOLDERS
-from firecell_guest._wire.outlet import HOSTNAME_ADDRESS
+from firecell_guest._wire.layout import WORK_FOLDERS
+from firecell_guest._wire.network import HOSTNAME_ADDRESS
 
 _BOOT_ID = Path("/opt/firecell/boot_id")
 _OWN_ROOT = "/media"

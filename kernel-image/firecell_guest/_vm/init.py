@@ -9,7 +9,7 @@ from firecell_guest._system import guest_setup, linux, machine_root
 from firecell_guest._system.user import become_user
 from firecell_guest._vm import data_drives
 from firecell_guest._vm.agent_socket import bind_agent_socket
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 _INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 # The host sets the real limits after each restore, so that one snapshot serves them all.

@@ -14,7 +14,7 @@ from firecell_guest._jail import seccomp
 from firecell_guest._system import guest_setup, linux, machine_root
 from firecell_guest._system.user import as_root
 from firecell_guest._vm import data_drives
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 _GROUP = Path("/sys/fs/cgroup/sandbox")
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207

@@ -8,9 +8,9 @@ VERSION = 1
 TABLE_MIME = "application/vnd.firecell.table+json"
 CHART_MIME = "application/vnd.firecell.chart+json"
 # The shell message by which the host asks a kernel about its variables and tables.
-INQUIRY = "firecell_inquiry"
+QUERY_REQUEST = "firecell_inquiry"
 # The message after which an agent repeats what it has kept of the last cell.
-RECALL = "firecell_recall"
+REPLAY_MARK = "firecell_recall"
 # The header field that marks a Jupyter client's message, and says whose it is.
 TICKET = "firecell_ticket"
 

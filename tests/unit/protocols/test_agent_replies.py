@@ -13,17 +13,17 @@ import pytest
 import zmq
 
 from firecell import FirecellError, RequestTooLarge, SandboxFailed
-from firecell._backends.base import Shape
+from firecell._agent import relay
+from firecell._audit.auditor import Auditor
+from firecell._audit.services import AuditServices
 from firecell._config import Config
 from firecell._config.audit import AuditConfig
-from firecell._core import relay
-from firecell._core.files import Files, list_changes
-from firecell._core.journal import SandboxFacts
-from firecell._core.kernel import Kernel
+from firecell._kernels.kernel import Kernel
 from firecell._models.files import all_entries
+from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
-from firecell._oversight.overseer import Overseer
-from firecell._oversight.services import Oversight
+from firecell._models.stored import StoredSandbox
+from firecell._sandbox.files import Files, list_changes
 from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.kernels.spawn import ipc_endpoints
 from firecell_guest._kernel.app import PORTS
@@ -58,7 +58,7 @@ def reply(number=0, **fields):
 
 def changes_reported(machine):
     async def scenario():
-        kernel = Kernel(machine, Shape.of(Limits()))
+        kernel = Kernel(machine, MachineSpec.of(Limits()))
         try:
             return await list_changes(kernel.relay)
         finally:
@@ -83,7 +83,7 @@ def changes_reported(machine):
     ],
 )
 def test_an_agent_that_breaks_the_protocol_fails_its_sandbox(monkeypatch, script, complaint):
-    monkeypatch.setattr(relay, "ANSWER_S", 1.0)
+    monkeypatch.setattr(relay, "AGENT_TIMEOUT_S", 1.0)
     with pytest.raises(SandboxFailed, match=complaint):
         changes_reported(ScriptedMachine(*script))
 
@@ -97,8 +97,8 @@ def test_reported_paths_that_leave_the_home_are_dropped():
 
 
 def files_of(machine):
-    facts = SandboxFacts(id="sb", kernel_id="", shape=Shape.of(Limits()), created_at=datetime.datetime.now())
-    overseer = Overseer(Oversight(Config(audit=AuditConfig(enabled=False)), None), lambda: facts)
+    facts = StoredSandbox(id="sb", kernel_id="", shape=MachineSpec.of(Limits()), created_at=datetime.datetime.now())
+    overseer = Auditor(AuditServices(Config(audit=AuditConfig(enabled=False)), None), lambda: facts)
     return Files(lambda _: contextlib.nullcontext(machine), 1, overseer)
 
 

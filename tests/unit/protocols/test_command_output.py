@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import DroppedEvent, InvalidRequest, OutputEvent, SandboxFailed
-from firecell._commands.commands import Commands
-from firecell._commands.line import Line
-from firecell._commands.reading import Gap, Gone, Piece, read
-from firecell._commands.transcript import Transcript
-from firecell._commands.watching import watch_folder
-from firecell._core.turns import Gate
+from firecell._audit.masking import MASK, Masker
 from firecell._models.commands import WatchQuery
-from firecell._oversight.masking import MASK, Masker
+from firecell._sandbox.commands.channel import CommandChannel
+from firecell._sandbox.commands.decoding import OutputDecoder
+from firecell._sandbox.commands.output import ExitUnknown, OutputChunk, OutputGap, read_output
+from firecell._sandbox.commands.service import CommandService
+from firecell._sandbox.commands.watch import watch_folder
+from firecell._sandbox.locks import Barrier
 from firecell_guest._agent.commands.log import FULL_CREDIT_S, CommandLog
 from firecell_guest._wire import Frame, FrameStream, Kind, encode
 
@@ -63,7 +63,7 @@ def transcribed(transcript, items):
 
 
 def pieces(chunks, offset=0):
-    return [Piece("stdout", chunk, offset := offset + len(chunk)) for chunk in chunks if chunk]
+    return [OutputChunk("stdout", chunk, offset := offset + len(chunk)) for chunk in chunks if chunk]
 
 
 @st.composite
@@ -76,18 +76,18 @@ def cut_output(draw):
 @given(cut_output(), st.booleans())
 def test_events_add_up_to_the_output_however_it_is_cut(output, is_masked):
     (data, chunks), masker = output, Masker([SECRET.decode()]) if is_masked else None
-    events = transcribed(Transcript(0, masker, is_terminal=False), pieces(chunks))
+    events = transcribed(OutputDecoder(0, masker, is_terminal=False), pieces(chunks))
     whole = masker.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape") if masker else data
     assert b"".join(event.data for event in events) == whole
     assert "".join(event.text for event in events) == whole.decode(errors="replace")
     for count, event in enumerate(events[:-2] if masker else (), 1):
-        rest = transcribed(Transcript(event.offset, masker, is_terminal=False), pieces([data]))
+        rest = transcribed(OutputDecoder(event.offset, masker, is_terminal=False), pieces([data]))
         assert event.offset == len(data) or b"".join(one.data for one in [*events[:count], *rest]) == whole
 
 
 def test_no_part_of_a_secret_shows_on_either_side_of_a_gap():
-    items = [*pieces([b"safe\nhunt"]), Gap(1, 10), *pieces([b"r2", b" more\nsafe\n"], 10)]
-    events = transcribed(Transcript(0, Masker([SECRET.decode()]), is_terminal=False), items)
+    items = [*pieces([b"safe\nhunt"]), OutputGap(1, 10), *pieces([b"r2", b" more\nsafe\n"], 10)]
+    events = transcribed(OutputDecoder(0, Masker([SECRET.decode()]), is_terminal=False), items)
     assert "".join(event.text if isinstance(event, OutputEvent) else "|" for event in events) == (
         f"safe\n{MASK}|{MASK}\nsafe\n"
     )
@@ -116,8 +116,10 @@ def line_to(answers):
         return ours
 
     machine = SimpleNamespace(dial=dial)
-    continuity = SimpleNamespace(gate=Gate(), is_paused=False, awake=lambda *_: contextlib.nullcontext(machine))
-    return Line(SimpleNamespace(machine=machine, check_not_ended=lambda: None), continuity, keeps_processes=False)
+    continuity = SimpleNamespace(barrier=Barrier(), is_paused=False, awake=lambda *_: contextlib.nullcontext(machine))
+    return CommandChannel(
+        SimpleNamespace(machine=machine, check_not_ended=lambda: None), continuity, keeps_processes=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,10 +137,10 @@ def line_to(answers):
 )
 def test_nonsense_from_an_agent_ends_the_reading(frame):
     async def listen():
-        return [item async for item in read(line_to({"follow_command": [reply(None), frame]}), "cm", 5)]
+        return [item async for item in read_output(line_to({"follow_command": [reply(None), frame]}), "cm", 5)]
 
     (ending,) = asyncio.run(listen())
-    assert isinstance(ending, Gone)
+    assert isinstance(ending, ExitUnknown)
     assert "WireError" in ending.message
 
 
@@ -156,7 +158,7 @@ def test_an_agent_cannot_describe_more_than_a_request_holds(excess):
     def ask(described):
         line = line_to({"get_command": [reply(described)]})
         setting = mock.Mock(line=line, masker_for=lambda _: None)
-        return asyncio.run(Commands(setting, None).get("cm"))
+        return asyncio.run(CommandService(setting, None).get("cm"))
 
     honest = {
         "id": "cm" + "0" * 20,

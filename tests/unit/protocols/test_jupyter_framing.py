@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jupyter_server.services.kernels.connection import base as jupyters
 
-from firecell._core import framing
-from firecell._core.backlog import Backlog
-from firecell._core.envelopes import Envelope, made_up, read_from_kernel
-from firecell._core.throttle import BURST_S, TEXT_BYTES_PER_S, Throttle
 from firecell._errors import InvalidRequest
-from firecell_gateway._jupyter.replay import Replay
+from firecell._jupyter.flow_control import BURST_S, TEXT_BYTES_PER_S, Backlog, Throttle
+from firecell._messaging import framing
+from firecell._messaging.envelopes import Envelope, host_message, read_from_kernel
+from firecell_gateway._jupyter.replay import ReplayWindow
 from firecell_guest._wire import WireError
 from support.jupyter import PARTS, pack
 
@@ -25,11 +24,11 @@ envelopes = st.builds(
 
 
 def stream(text, parent=b"{}", name="stdout"):
-    return made_up("session", "iopub", "stream", parent, {"name": name, "text": text})
+    return host_message("session", "iopub", "stream", parent, {"name": name, "text": text})
 
 
 def status(number):
-    return made_up("session", "iopub", "status", b"{}", {"number": number})
+    return host_message("session", "iopub", "status", b"{}", {"number": number})
 
 
 @given(envelopes)
@@ -64,7 +63,7 @@ def test_a_damaged_frame_is_refused_or_read_within_its_bounds(envelope, data):
 def test_whatever_a_kernel_sends_is_dropped_or_makes_one_json_message(index, data):
     parent = b'{"msg_id": "cell", "firecell_ticket": "a.1"}'
     content = {"data": {"text/plain": "firecell \u00e9", "application/json": [1.5, None]}}
-    parts = made_up("session", "iopub", "display_data", parent, content).parts
+    parts = host_message("session", "iopub", "display_data", parent, content).parts
     at = data.draw(st.integers(0, len(parts[index])))
     pieces = st.sampled_from([b'"', b"}", b"\xff", b"\\", b"\n", b"NaN", b',"channel":"shell"', b"\\ud800", b"0"])
     parts[index] = parts[index][:at] + data.draw(pieces | st.binary(max_size=2)) + parts[index][at:]
@@ -76,7 +75,7 @@ def test_whatever_a_kernel_sends_is_dropped_or_makes_one_json_message(index, dat
 
 @given(st.lists(st.sampled_from(["add", "send", "send", "read", "read", "late pong", "reconnect"]), max_size=80))
 def test_the_replay_gives_each_message_once_however_connections_break(steps):
-    replay, added, in_flight, read = Replay(), [], [], []
+    replay, added, in_flight, read = ReplayWindow(), [], [], []
     for step in [*steps, "reconnect", *["send", "read"] * len(steps)]:
         if step == "add":
             added.append(status(len(added)))
@@ -132,7 +131,7 @@ def test_no_kind_of_output_costs_an_absent_client_the_end_of_its_cell():
     backlog, cells = Backlog(max_output_bytes=4000, max_bytes=10_000), [b'{"msg_id":"a"}', b'{"msg_id":"b"}']
     for kind in ["stream", "clear_output", "comm_open", "comm_msg", "comm_close", "display_data"] * 50:
         for cell in cells:
-            assert backlog.add(made_up("session", "iopub", kind, cell, {}))
+            assert backlog.add(host_message("session", "iopub", kind, cell, {}))
     assert backlog.add(status(1))
     *_, first, second, last = iter(lambda: backlog.take() if backlog else None, None)
     assert (sorted([first.parent_header, second.parent_header]), last.type) == (cells, "status")
@@ -141,7 +140,7 @@ def test_no_kind_of_output_costs_an_absent_client_the_end_of_its_cell():
 
 def test_each_cell_in_a_flood_gets_a_notice_that_nothing_clears():
     throttle, cells = Throttle(), [b'{"msg_id":"a"}', b'{"msg_id":"b"}']
-    clear = made_up("session", "iopub", "clear_output", cells[0], {"wait": False})
+    clear = host_message("session", "iopub", "clear_output", cells[0], {"wait": False})
     flood = [clear, stream("x" * TEXT_BYTES_PER_S, cells[0]), stream("quiet", cells[1])] * 10
     admitted = [one for sent in flood if (one := throttle.admit(sent, 0))]
     assert [one.parent_header for one in admitted[-2:] if b"output is cut here" in one.content] == cells

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from firecell._network.contacts import MAX_LISTED, OTHER_HOSTS, Contacts, Key
-from firecell._network.ends import GuestEnd
-from firecell._network.outlet import Pace
+from firecell._egress.contacts import MAX_LISTED, OTHER_HOSTS, ContactCounter, ContactKey
+from firecell._egress.proxy import RateLimiter
+from firecell._http.streams import GuestStream
 from firecell_guest._wire import Frame, FrameStream, Kind, WireError, encode
 from support.proxy import CREDENTIAL, PUBLIC, run_exchange
 
@@ -141,12 +141,12 @@ def test_a_redirect_is_left_to_the_client(location, shown):
 
 def test_a_flood_of_refusals_is_summed_and_hides_nothing_that_was_reached():
     async def count():
-        contacts = Contacts(reported.extend)
-        contacts.count(Key("before.test", 80, "allowed"), 1)
+        contacts = ContactCounter(reported.extend)
+        contacts.count(ContactKey("before.test", 80, "allowed"), 1)
         contacts.begin()
         for number in range(1000):
-            contacts.count(Key(f"{number}.test", 80, "refused"), 1)
-        contacts.count(Key("a.test", 80, "allowed"), 1, sent=7)
+            contacts.count(ContactKey(f"{number}.test", 80, "refused"), 1)
+        contacts.count(ContactKey("a.test", 80, "allowed"), 1, sent=7)
         return contacts.end()
 
     reported = []
@@ -157,7 +157,7 @@ def test_a_flood_of_refusals_is_summed_and_hides_nothing_that_was_reached():
 
 
 def test_connections_come_in_a_burst_and_then_at_the_rate():
-    pace = Pace(4)
+    pace = RateLimiter(4)
     assert [pace.delay_s(100) for _ in range(6)] == [0, 0, 0, 0, 0.25, 0.5]
     assert [pace.delay_s(1000) for _ in range(5)] == [0, 0, 0, 0, 0.25]
 
@@ -165,7 +165,7 @@ def test_connections_come_in_a_burst_and_then_at_the_rate():
 def test_an_agents_large_frame_is_refused_by_its_header():
     async def read():
         ours, theirs = socket.socketpair()
-        guest = GuestEnd(FrameStream(*await asyncio.open_connection(sock=ours)))
+        guest = GuestStream(FrameStream(*await asyncio.open_connection(sock=ours)))
         with theirs:
             theirs.sendall(encode(Frame(Kind.DATA, [bytes(2**16 + 1)]))[:100])
         try:

@@ -11,18 +11,20 @@ from hypothesis import strategies as st
 
 from firecell import InvalidRequest, Network, NetworkNotPermitted
 from firecell._config import Config, load_config
-from firecell._config.network import NetworkSettings
-from firecell._network.addresses import Scope, scope_of
-from firecell._network.outlet import forward_ports
-from firecell._network.paths import matches, parse_path, parse_pattern
-from firecell._network.policy import Permits, Policy
-from firecell._network.refusals import Refused
-from firecell._network.rules import address_of, parse_rule, parse_target
-from firecell._network.scrubbing import Scrubber, scrub, spellings
+from firecell._config.network import NetworkConfig
+from firecell._config.upstream_paths import matches, parse_path, parse_pattern
+from firecell._egress.addresses import AddressScope, scope_of
+from firecell._egress.errors import EgressRefused
+from firecell._egress.policy import EgressPolicy, OperatorPolicy
+from firecell._egress.proxy import forward_ports
+from firecell._egress.scrubbing import Scrubber, encodings_of, scrub
+from firecell._models.network_rules import address_of, parse_rule, parse_target
 
 
 def policy_of(*allow, **settings):
-    return Policy(Network(allow=list(allow)), Permits(Config(network=NetworkSettings(**settings))), "default")
+    return EgressPolicy(
+        Network(allow=list(allow)), OperatorPolicy(Config(network=NetworkConfig(**settings))), "default"
+    )
 
 
 def reaches(policy, text, resolved="9.9.9.9"):
@@ -30,7 +32,7 @@ def reaches(policy, text, resolved="9.9.9.9"):
     try:
         policy.check_target(target)
         policy.check_address(target, address_of(target.host) or ip_address(resolved))
-    except Refused:
+    except EgressRefused:
         return False
     return True
 
@@ -38,12 +40,18 @@ def reaches(policy, text, resolved="9.9.9.9"):
 @pytest.mark.parametrize(
     ("scope", "addresses"),
     [
-        (Scope.PUBLIC, "9.9.9.9 172.32.0.1 100.128.0.1 223.255.255.255 2620:fe::fe ::ffff:9.9.9.9 64:ff9b::9.9.9.9"),
-        (Scope.PRIVATE, "0.0.0.0 0.1.2.3 127.8.8.8 10.0.0.1 172.31.255.255 192.168.1.1 100.64.0.1 192.0.0.192"),
-        (Scope.PRIVATE, "198.19.0.1 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 fc00::1 fec0::1 ff02::1 2001:db8::1"),
-        (Scope.PRIVATE, "::ffff:127.0.0.1 ::127.0.0.1 ::ffff:0:10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::9.9.9.9"),
-        (Scope.PRIVATE, "2002:7f00:1:: 2001:0:4136:e378:8000:63bf:80ff:fffe"),
-        (Scope.LINK_LOCAL, "169.254.169.254 ::ffff:169.254.0.1 64:ff9b::169.254.0.1 fe80::1 168.63.129.16"),
+        (
+            AddressScope.PUBLIC,
+            "9.9.9.9 172.32.0.1 100.128.0.1 223.255.255.255 2620:fe::fe ::ffff:9.9.9.9 64:ff9b::9.9.9.9",
+        ),
+        (AddressScope.PRIVATE, "0.0.0.0 0.1.2.3 127.8.8.8 10.0.0.1 172.31.255.255 192.168.1.1 100.64.0.1 192.0.0.192"),
+        (
+            AddressScope.PRIVATE,
+            "198.19.0.1 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 fc00::1 fec0::1 ff02::1 2001:db8::1",
+        ),
+        (AddressScope.PRIVATE, "::ffff:127.0.0.1 ::127.0.0.1 ::ffff:0:10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::9.9.9.9"),
+        (AddressScope.PRIVATE, "2002:7f00:1:: 2001:0:4136:e378:8000:63bf:80ff:fffe"),
+        (AddressScope.LINK_LOCAL, "169.254.169.254 ::ffff:169.254.0.1 64:ff9b::169.254.0.1 fe80::1 168.63.129.16"),
     ],
 )
 def test_the_scope_of_addresses(scope, addresses):
@@ -53,7 +61,7 @@ def test_the_scope_of_addresses(scope, addresses):
 @given(st.ip_addresses(v=4))
 def test_an_address_has_one_scope_in_each_of_its_forms_and_is_never_more_public_than_python_says(address):
     assert {scope_of(ip_address(f"{prefix}{address}")) for prefix in ("::ffff:", "64:ff9b::")} == {scope_of(address)}
-    assert scope_of(address) is not Scope.PUBLIC or address.is_global
+    assert scope_of(address) is not AddressScope.PUBLIC or address.is_global
 
 
 @pytest.mark.parametrize(
@@ -114,7 +122,7 @@ def test_a_private_address_needs_both_the_policy_and_the_operator(allow, private
 
 def test_the_operators_settings_bound_a_policy_when_it_is_set_and_when_it_is_used():
     settings = {"permit": ("*.a.test", "b.test:80", "b.test:443"), "private_ranges": ("9.9.8.0/24",)}
-    permits = Permits(Config(network=NetworkSettings(**settings)))
+    permits = OperatorPolicy(Config(network=NetworkConfig(**settings)))
     permits.check(Network(allow=["c.a.test:443", "*.c.a.test", "b.test"]), "default")
     for rule in ("a.test", "*.test", "*", "c.a.test:*", "b.test:22", "10.0.0.5:80", "localhost:80"):
         with pytest.raises(NetworkNotPermitted, match="operator"):
@@ -140,8 +148,8 @@ def test_a_policy_that_passes_for_narrower_reaches_no_more(first, second):
         places = [(f"{host}:{port}", at) for host in _HOSTS for port in (22, 80, 443) for at in ("9.9.9.9", "10.0.0.5")]
         return {place for place in places if reaches(policy(allow), *place)}
 
-    assert reach(policy(first).shared_with(Network(allow=second)).allow) <= reach(first) & reach(second)
-    assert policy(first).shared_with(Network(allow=first)) == Network(allow=first)
+    assert reach(policy(first).intersection(Network(allow=second)).allow) <= reach(first) & reach(second)
+    assert policy(first).intersection(Network(allow=first)) == Network(allow=first)
     try:
         policy(first).check_includes(Network(allow=second), "the first")
     except NetworkNotPermitted:
@@ -174,7 +182,7 @@ _AROUND = st.binary(max_size=40)
 
 @given(_AROUND, _AROUND, st.lists(st.integers(0, 200), max_size=8))
 def test_an_echo_is_scrubbed_in_each_spelling_however_it_is_cut(before, after, cuts):
-    hidden = spellings([_SECRET])
+    hidden = encodings_of([_SECRET])
     for echo in (_SECRET, json.dumps(_SECRET)[1:-1], quote(_SECRET, safe="")):
         text, scrubber = before + echo.encode() + after, Scrubber(hidden)
         pieces = [text[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
@@ -183,7 +191,7 @@ def test_an_echo_is_scrubbed_in_each_spelling_however_it_is_cut(before, after, c
 
 
 def test_what_a_scrubber_holds_back_says_nothing_of_the_secret():
-    hidden = spellings([_SECRET])
+    hidden = encodings_of([_SECRET])
     assert len({len(Scrubber(hidden).feed(b"x" * 100 + guess)) for guess in (b"sk-l", b"sk-x")}) == 1
     assert Scrubber(hidden).feed(b"data: sk-l\n\n") == b"data: sk-l\n\n"
 

@@ -5,14 +5,14 @@ import json
 import pandas as pd
 import pytest
 
-from firecell._core.envelopes import made_up
-from firecell._core.inert.guard import OutputGuard
-from firecell._core.inert.markup import MAX_CLEANED_CHARS, Markup
+from firecell._jupyter.sanitize.markup import MAX_CLEANED_CHARS, MarkupSanitizer
+from firecell._jupyter.sanitize.messages import OutputSanitizer
+from firecell._messaging.envelopes import host_message
 
 
 def guarded(kind, content, channel="iopub"):
-    envelope = OutputGuard().inert(made_up("session", channel, kind, b"{}", content))
-    assert json.loads(OutputGuard().inert(envelope).content) == json.loads(envelope.content)
+    envelope = OutputSanitizer().sanitize(host_message("session", channel, kind, b"{}", content))
+    assert json.loads(OutputSanitizer().sanitize(envelope).content) == json.loads(envelope.content)
     return json.loads(envelope.content)
 
 
@@ -52,7 +52,7 @@ def test_a_formula_makes_no_link(kind):
     ],
 )
 def test_inline_html_loses_what_reaches_beyond_it(source, cleaned):
-    assert Markup().of_html(source) == cleaned
+    assert MarkupSanitizer().sanitize_html(source) == cleaned
 
 
 @pytest.mark.parametrize(
@@ -71,17 +71,17 @@ def test_inline_html_loses_what_reaches_beyond_it(source, cleaned):
     ],
 )
 def test_html_that_is_not_simple_is_framed_and_never_parsed(source):
-    framed = Markup().of_html(source)
+    framed = MarkupSanitizer().sanitize_html(source)
     assert framed.startswith('<iframe sandbox="allow-scripts" ')
     assert (framed.count("<"), framed.count('"')) == (2, 8)
-    assert Markup().of_html(framed) == framed
+    assert MarkupSanitizer().sanitize_html(framed) == framed
 
 
 def test_tables_stay_inline():
     table = pd.DataFrame({"a": range(60), "b": "text"})
     styler = table.style.background_gradient().bar(subset="a").set_caption("Title")
     for source in (table._repr_html_(), styler.to_html(), styler.set_sticky().to_html()):
-        cleaned = Markup().of_html(source)
+        cleaned = MarkupSanitizer().sanitize_html(source)
         assert (cleaned.count("<td"), "<style" in cleaned) == (source.count("<td"), True)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from firecell_guest._wire import MAX_FRAME_BYTES, MAX_PARTS, Decoder, Frame, Kind, WireError, encode
-from firecell_guest._wire.ledger import WINDOW_BYTES, Ledger
+from firecell_guest._wire.window import WINDOW_BYTES, SlidingWindow
 
 frames = st.builds(
     Frame, st.sampled_from(Kind), st.lists(st.binary(max_size=40), max_size=6), st.integers(0, 2**64 - 1)
@@ -51,7 +51,7 @@ def test_a_bad_header_is_refused_before_its_body(kind, parts, size, complaint):
 
 
 def test_a_peer_cannot_skip_repeat_or_acknowledge_the_unsent():
-    ledger = Ledger()
+    ledger = SlidingWindow()
     ledger.accept(Frame(Kind.EVENT, [], 1))
     for number in (1, 3):
         with pytest.raises(WireError):
@@ -62,7 +62,7 @@ def test_a_peer_cannot_skip_repeat_or_acknowledge_the_unsent():
 
 class End:
     def __init__(self):
-        self.ledger, self.decoder = Ledger(), Decoder()
+        self.ledger, self.decoder = SlidingWindow(), Decoder()
         self.in_flight = bytearray()
         self.sent, self.delivered = [], []
 

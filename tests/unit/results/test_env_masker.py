@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firecell._cli.logs import Formatter
-from firecell._config.log import LogSection
+from firecell._audit.env_masking import EnvMasker, masker_of
+from firecell._cli.logs import LogFormatter
+from firecell._config.gateway import LogConfig
 from firecell._models.audit import AuditEntry
 from firecell._models.executions import FileChange, Process
-from firecell._oversight.env_masking import EnvMasker, masker_of
 from firecell_guest._kernel.process_reports import shortened
 
 SECRET, OTHER = "sk-live-4f9a7c21e8b3", "pw-0d6e5b1972aa"
@@ -93,7 +93,7 @@ def test_a_report_that_is_too_costly_to_search_is_masked_whole():
 
 def test_a_record_of_the_log_is_masked_for_its_own_sandbox_and_keeps_its_fields():
     (held := masker_of("sb1")).keep({"KEY": SECRET, "A": "sandbox ended", "B": "tenant-one", "C": "Traceback"})
-    formatter = Formatter(LogSection(format="json", level="debug"), str)
+    formatter = LogFormatter(LogConfig(format="json", level="debug"), str)
 
     def written(sandbox):
         try:

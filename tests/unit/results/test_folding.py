@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import InvalidRequest
-from firecell._core.capped import CappedList, CappedText
-from firecell._core.cell import Cell
-from firecell._core.messages import Message
-from firecell._core.output import Output
-from firecell._core.results import to_result
+from firecell._agent.messages import Message
+from firecell._kernels.cell import Cell
+from firecell._kernels.output import Output
+from firecell._kernels.results import to_result
 from firecell._models.paths import relative_path
+from firecell._util.capped import CappedList, CappedText
 
 
 @given(st.lists(st.text("ab\r\né😀", max_size=30)), st.integers(2, 40))

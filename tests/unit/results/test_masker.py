@@ -7,7 +7,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firecell._oversight.masking import MASK, MAX_MATCH_CHARS, Masker, Splitter
+from firecell._audit.masking import MASK, MAX_MATCH_CHARS, Masker, StreamMasker
 
 SECRET = "s3cret-value"
 _PATTERNS = ["ab+c", "b[ac]{2}", "^c+a", "ca$", r"\bab\b"]
@@ -18,7 +18,7 @@ cuts = st.lists(st.integers(0, 60), max_size=20)
 
 
 def in_pieces(masker, text, places):
-    splitter, places = Splitter(masker), [0, *sorted(places), len(text)]
+    splitter, places = StreamMasker(masker), [0, *sorted(places), len(text)]
     return [*(splitter.feed(text[start:end]) for start, end in itertools.pairwise(places)), splitter.flush()]
 
 
@@ -41,7 +41,7 @@ def test_a_match_is_found_anywhere_in_a_long_line(before, length, cuts):
 
 
 def test_what_is_held_back_says_nothing_of_a_secret():
-    right, wrong = (Splitter(Masker([SECRET])).feed(f"done\n{guess}") for guess in (SECRET[:3], "xyz"))
+    right, wrong = (StreamMasker(Masker([SECRET])).feed(f"done\n{guess}") for guess in (SECRET[:3], "xyz"))
     assert right == wrong == "done\n"
 
 

@@ -14,20 +14,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Self
 
-from firecell._backends import images
-from firecell._backends.base import ImageBuild, Machine, Shape
-from firecell._backends.custody import Handover
-from firecell._backends.firecracker import host, release, saving, snapshots, working_set
+from firecell._backends import host, images
+from firecell._backends.base import Machine
+from firecell._backends.firecracker import release, saving, snapshots, working_set
 from firecell._backends.firecracker.data_drives import DataDrives, with_filler
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.spare import Spare
 from firecell._backends.firecracker.vm import FirecrackerError, JailError, MicroVM
-from firecell._backends.packets import SetupError
 from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
-from firecell._blocking import off_the_loop
+from firecell._backends.supervision.handover import Handover
+from firecell._backends.supervision.packets import SetupError
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import store
+from firecell._models.machines import ImageBuild, MachineSpec
+from firecell._util.threads import run_in_thread
 from firecell_guest._wire import WireError
 
 _TEMPLATE = "template"
@@ -47,7 +48,7 @@ class FirecrackerBackend:
     def __init__(self, data_dir: Path) -> None:
         self.soft_limits: list[str] = []
         self._data_dir = data_dir
-        self._images = store.Images(data_dir)
+        self._images = store.ImageStore(data_dir)
         self._snapshots = snapshots.Snapshots(data_dir)
         self._data_drives = DataDrives(data_dir)
         self._code_drive = functools.lru_cache(4 * MAX_SNAPSHOTS)(self._make_code_drive)
@@ -77,11 +78,13 @@ class FirecrackerBackend:
         self._jailer, self._spare = jailer, Spare(jailer)
         return self
 
-    async def prepare(self, shape: Shape) -> None:
+    async def prepare(self, shape: MachineSpec) -> None:
         await self._snapshot(shape)
         await self._data_drives.prepare(shape.data)
 
-    async def learn(self, shape: Shape, first_work: Callable[[Machine, Shape], Awaitable[None]]) -> None:
+    async def record_working_set(
+        self, shape: MachineSpec, first_work: Callable[[Machine, MachineSpec], Awaitable[None]]
+    ) -> None:
         key, files = await self._snapshot(shape)
         # A machine that is nobody's is given no data.
         if key in self._learnt or shape.data:
@@ -92,17 +95,17 @@ class FirecrackerBackend:
                 machine = await self._restore(files, dataclasses.replace(shape, cpus=None), _TEMPLATE)
                 try:
                     await first_work(machine, shape)
-                    await off_the_loop(lambda: working_set.record(machine.jail.pid, files[snapshots.MEMORY]))
+                    await run_in_thread(lambda: working_set.record(machine.jail.pid, files[snapshots.MEMORY]))
                 finally:
                     await machine.kill()
         except (SandboxFailed, OSError) as error:
             _log.warning("cannot record which pages of a snapshot to read ahead: %s", error)
 
-    async def start(self, shape: Shape, hostname: str) -> Machine:
+    async def start(self, shape: MachineSpec, hostname: str) -> Machine:
         key, files = await self._snapshot(shape)
         if time.monotonic() >= self._prefetch_due_at.get(key, 0):
             self._prefetch_due_at[key] = time.monotonic() + _PREFETCH_LASTS_S
-            off_the_loop(functools.partial(working_set.prefetch, files[snapshots.MEMORY]))
+            run_in_thread(functools.partial(working_set.prefetch, files[snapshots.MEMORY]))
         try:
             return await self._restore(files, shape, hostname)
         except _Broken as error:
@@ -121,7 +124,7 @@ class FirecrackerBackend:
                 raise DiskFull("the host's disk has no room for the snapshot") from None
             raise SandboxFailed(f"cannot take a snapshot: {str(error) or 'the microVM did not answer'}") from None
 
-    async def restore(self, folder: Path, shape: Shape, hostname: str, is_copy: bool) -> Machine:
+    async def restore(self, folder: Path, shape: MachineSpec, hostname: str, is_copy: bool) -> Machine:
         files = saving.files_to_restore(folder)
         files |= self._data_drives.files(shape.data, files[CODE_DRIVE])
         await self._replace_dead_warden()
@@ -133,7 +136,7 @@ class FirecrackerBackend:
         assert isinstance(machine, MicroVM)
         return machine.handover()
 
-    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
+    async def reattach(self, handover: Handover, shape: MachineSpec) -> Machine:
         machine = MicroVM.taken_over(handover)
         try:
             await saving.recover(machine)
@@ -146,7 +149,7 @@ class FirecrackerBackend:
         await self._spare.close()
         await self._jailer.close()
 
-    async def _snapshot(self, shape: Shape) -> tuple[str, dict[str, Path]]:
+    async def _snapshot(self, shape: MachineSpec) -> tuple[str, dict[str, Path]]:
         """Its key and its files."""
         hardware = Hardware.of(shape)
         await self._replace_dead_warden()
@@ -164,14 +167,14 @@ class FirecrackerBackend:
                 await self.open()
                 await dead.close()
 
-    async def _restore(self, files: dict[str, Path], shape: Shape, hostname: str) -> MicroVM:
+    async def _restore(self, files: dict[str, Path], shape: MachineSpec, hostname: str) -> MicroVM:
         files = files | self._data_drives.files(shape.data, files[CODE_DRIVE])
         async with self._restoring(files, shape, hostname, "cannot start a microVM") as machine:
             await machine.announce_drives(shape.data)
             await _wake_new(machine, shape, hostname)
         return machine
 
-    async def _make_snapshot(self, key: str, image: store.Image, shape: Shape) -> dict[str, Path]:
+    async def _make_snapshot(self, key: str, image: store.Image, shape: MachineSpec) -> dict[str, Path]:
         hardware = Hardware.of(shape)
         failing = "cannot make a snapshot"
         if not (shape.image or image.is_current):
@@ -207,7 +210,7 @@ class FirecrackerBackend:
 
     @contextlib.asynccontextmanager
     async def _restoring(
-        self, files: dict[str, Path], shape: Shape, hostname: str, failing: str
+        self, files: dict[str, Path], shape: MachineSpec, hostname: str, failing: str
     ) -> AsyncIterator[MicroVM]:
         """A machine that has loaded the snapshot."""
         ram_bytes = 0
@@ -241,6 +244,6 @@ class FirecrackerBackend:
             raise
 
 
-async def _wake_new(machine: MicroVM, shape: Shape, hostname: str) -> None:
+async def _wake_new(machine: MicroVM, shape: MachineSpec, hostname: str) -> None:
     if not await machine.wake(shape, hostname):
         raise SandboxFailed("the microVM's kernel did not start")

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from firecell._backends.base import Edition
-from firecell._core.manifest import sync
 from firecell._errors import BackendUnavailable, DataUnavailable, DiskFull
 from firecell._images.commands import SYSTEM_PATH
-from firecell._models.data import MAX_SOURCES
+from firecell._models.machines import DatasetVersion
+from firecell._models.names import MAX_SOURCES
+from firecell._util.files import sync
 
 SPARE_DRIVES = [f"data{number}" for number in range(MAX_SOURCES)]
 
@@ -25,17 +25,17 @@ class DataDrives:
         self._data_dir = data_dir
         self._packing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def prepare(self, editions: Sequence[Edition]) -> None:
+    async def prepare(self, editions: Sequence[DatasetVersion]) -> None:
         for edition in editions:
             async with self._packing[edition.name]:
                 if not self._drive_of(edition).exists():
                     await _pack(edition.name, edition.files(self._data_dir), self._drive_of(edition))
 
-    def files(self, editions: Sequence[Edition], filler: Path) -> dict[str, Path]:
+    def files(self, editions: Sequence[DatasetVersion], filler: Path) -> dict[str, Path]:
         """By their names in a jail. Firecracker opens every drive, so those left over get `filler`."""
         return with_filler([self._drive_of(edition) for edition in editions], filler) if editions else {}
 
-    def _drive_of(self, edition: Edition) -> Path:
+    def _drive_of(self, edition: DatasetVersion) -> Path:
         return self._data_dir / edition.place / _PACKED
 
 

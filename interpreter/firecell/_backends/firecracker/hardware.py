@@ -4,12 +4,11 @@ import math
 import os
 from typing import NamedTuple
 
-from firecell._backends import guest, images
-from firecell._backends.base import Shape
-from firecell._backends.firecracker import host
+from firecell._backends import guest, host, images
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._errors import InvalidRequest
 from firecell._images import store
+from firecell._models.machines import MachineSpec
 
 CODE_DRIVE = "code.tar"
 VSOCK_SOCKET = "door.sock"
@@ -37,7 +36,7 @@ class Hardware(NamedTuple):
     has_spare_drives: bool = False
 
     @classmethod
-    def of(cls, shape: Shape) -> "Hardware":
+    def of(cls, shape: MachineSpec) -> "Hardware":
         vcpus = min(math.ceil(shape.cpus or _DEFAULT_VCPUS), _MAX_VCPUS, len(os.sched_getaffinity(0)))
         needed_mb = _ram_mb(shape.memory_mb)
         if needed_mb > host.memory_mb():
@@ -67,7 +66,7 @@ class Hardware(NamedTuple):
             ("/actions", {"action_type": "InstanceStart"}),
         ]
 
-    def code_drive(self, manifest: store.Manifest | None = None) -> bytes:
+    def code_drive(self, manifest: store.ImageManifest | None = None) -> bytes:
         plan = {"port": DOOR_PORT, "environment": images.environment(manifest, self.vcpus)}
         plan["has_spare_drives"] = self.has_spare_drives
         init = (guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes()

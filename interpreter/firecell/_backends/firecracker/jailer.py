@@ -11,13 +11,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from firecell._backends import leftovers
-from firecell._backends.custody import Line
 from firecell._backends.firecracker.release import Release
 from firecell._backends.guest import unprivileged_uid
-from firecell._backends.packets import has_news, readable, receive_outcome
-from firecell._backends.pidfds import kill_process
-from firecell._backends.warden import Warden, make_run_dir
+from firecell._backends.supervision import orphans
+from firecell._backends.supervision.handover import ShimConnection
+from firecell._backends.supervision.packets import has_news, readable, receive_outcome
+from firecell._backends.supervision.pidfds import kill_process
+from firecell._backends.supervision.supervisor import SupervisorClient, make_run_dir
 
 API_SOCKET = "api.sock"
 
@@ -31,27 +31,27 @@ class Jailer:
     def __init__(self, release: Release, data_dir: Path) -> None:
         self.release = release
         self._data_dir = data_dir
-        leftovers.sweep(data_dir)
+        orphans.sweep(data_dir)
         self.run_dir = make_run_dir(data_dir / "run")
         self.cgroup_version = 2 if (_CGROUPS / "cgroup.controllers").exists() else 1
         self.cgroup = (_CGROUPS if self.cgroup_version == 2 else _CGROUPS / "cpu") / self.run_dir.name
-        self.warden = Warden("vm_warden", self.run_dir, [self.cgroup])
+        self.warden = SupervisorClient("firecracker", self.run_dir, [self.cgroup])
 
-    def new_jail(self, hostname: str) -> "Jail":
+    def new_jail(self, hostname: str) -> "FirecrackerJail":
         # A rollback starts a sandbox's next machine while its last is still there.
         name = f"{hostname}-{secrets.token_hex(4)}"
-        return Jail(self.warden.line, f"{self.release.firecracker.name}/{name}", self.cgroup / name)
+        return FirecrackerJail(self.warden.line, f"{self.release.firecracker.name}/{name}", self.cgroup / name)
 
     async def close(self) -> None:
         await self.warden.close()
         # A warden that was killed has not cleaned up.
-        leftovers.sweep(self._data_dir)
+        orphans.sweep(self._data_dir)
 
 
-class Jail:
+class FirecrackerJail:
     """One Firecracker process and its folder. Once a guest has run, nothing in the folder is to be trusted."""
 
-    def __init__(self, line: Line, place: str, cgroup: Path) -> None:
+    def __init__(self, line: ShimConnection, place: str, cgroup: Path) -> None:
         self.line, self.place, self.cgroup = line, place, cgroup
         self.root = line.run_dir / place / "root"
         # Out of Firecracker's reach: the files that it started from, and the memory of its latest snapshot.

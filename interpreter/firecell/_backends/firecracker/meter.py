@@ -1,12 +1,12 @@
 """A microVM's use of CPU. The host cannot see how much of its memory a guest is using, so the agent tells that."""
 
 from firecell._backends.base import Measurement
-from firecell._backends.firecracker.jailer import Jail
-from firecell._backends.process.procfs import cpu_ms
+from firecell._backends.firecracker.jailer import FirecrackerJail
+from firecell._backends.procfs import cpu_ms
 
 
 class VmMeter:
-    def __init__(self, jail: Jail) -> None:
+    def __init__(self, jail: FirecrackerJail) -> None:
         self._jail = jail
         self._cpu_at_begin_ms = 0.0
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from firecell._backends.firecracker import host
+from firecell._backends import host
 from firecell._backends.firecracker.hardware import CODE_DRIVE
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
 from firecell._backends.firecracker.vm import MicroVM

@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from firecell._backends.firecracker import host
+from firecell._backends import host
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
 from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._images import store

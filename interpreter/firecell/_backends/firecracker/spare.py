@@ -5,7 +5,7 @@ import contextlib
 
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.vm import FirecrackerError, MicroVM
-from firecell._backends.packets import SetupError
+from firecell._backends.supervision.packets import SetupError
 
 
 class Spare:

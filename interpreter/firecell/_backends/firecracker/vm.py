@@ -13,14 +13,15 @@ from pathlib import Path
 
 import httpx
 
-from firecell._backends.base import Edition, Meter, Shape
-from firecell._backends.custody import Handover
-from firecell._backends.door import ANSWER_S, ask, connect, decode, open_stream
+from firecell._agent.streams import AGENT_TIMEOUT_S, ask, connect, decode, open_stream
+from firecell._backends.base import Meter
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Hardware
-from firecell._backends.firecracker.jailer import API_SOCKET, Jail, Jailer
+from firecell._backends.firecracker.jailer import API_SOCKET, FirecrackerJail, Jailer
 from firecell._backends.firecracker.meter import VmMeter
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
+from firecell._backends.supervision.handover import Handover
+from firecell._models.machines import DatasetVersion, MachineSpec
 from firecell_guest._wire import FrameStream, WireError
 
 _BOOT_S = 120.0
@@ -39,7 +40,7 @@ class JailError(FirecrackerError):
 
 
 class MicroVM:
-    def __init__(self, jail: Jail) -> None:
+    def __init__(self, jail: FirecrackerJail) -> None:
         self.jail = jail
         self.meter: Meter = VmMeter(self.jail)
         self._sockets: dict[str, int] = {}
@@ -48,7 +49,7 @@ class MicroVM:
 
     @classmethod
     def taken_over(cls, handover: Handover) -> "MicroVM":
-        machine = cls(Jail(handover.line, handover.place, Path(handover.notes["cgroup"])))
+        machine = cls(FirecrackerJail(handover.line, handover.place, Path(handover.notes["cgroup"])))
         *machine.jail.handles, machine._sockets[API_SOCKET], machine._sockets[VSOCK_SOCKET] = handover.handles
         return machine
 
@@ -59,7 +60,7 @@ class MicroVM:
         )
 
     async def boot(self, hardware: Hardware) -> None:
-        async with self._api(ANSWER_S) as api:
+        async with self._api(AGENT_TIMEOUT_S) as api:
             for path, body in hardware.requests():
                 await api.put(path, json=body)
         self._hold_socket(VSOCK_SOCKET)
@@ -68,14 +69,14 @@ class MicroVM:
         memory = {"backend_type": "File", "backend_path": MEMORY}
         # Later releases prefer the name `track_dirty_pages`, which 1.12 refuses.
         options = {"resume_vm": True, "enable_diff_snapshots": True}
-        async with self._api(ANSWER_S) as api:
+        async with self._api(AGENT_TIMEOUT_S) as api:
             await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, **options})
         self._hold_socket(VSOCK_SOCKET)
 
-    async def announce_drives(self, editions: Sequence[Edition]) -> None:
+    async def announce_drives(self, editions: Sequence[DatasetVersion]) -> None:
         """The guest knows its spare drives by the size that they had in the warm snapshot, until it is told."""
         for drive in SPARE_DRIVES[: len(editions)]:
-            async with self._api(ANSWER_S) as api:
+            async with self._api(AGENT_TIMEOUT_S) as api:
                 await api.patch(f"/drives/{drive}", json={"drive_id": drive, "path_on_host": drive})
 
     async def save(self) -> None:
@@ -100,11 +101,11 @@ class MicroVM:
     async def go_on(self) -> None:
         async with self._api(_SAVE_S) as api:
             await api.patch("/vm", json={"state": "Resumed"})
-        async with asyncio.timeout(ANSWER_S):
+        async with asyncio.timeout(AGENT_TIMEOUT_S):
             await self._knock_until_answered()
         self._hang_up()
 
-    async def wake(self, shape: Shape, hostname: str, is_copy: bool = True) -> bool:
+    async def wake(self, shape: MachineSpec, hostname: str, is_copy: bool = True) -> bool:
         """Give the guest the time, entropy and its limits, and a copy an identity. False if it has no kernel."""
         async with asyncio.timeout(_BOOT_S):
             await self._knock_until_answered()
@@ -136,7 +137,7 @@ class MicroVM:
     async def launch(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
         """Start Firecracker, as far as its API."""
         await self.jail.start(jailer, cpus, ram_bytes)
-        deadline = (loop := asyncio.get_running_loop()).time() + ANSWER_S
+        deadline = (loop := asyncio.get_running_loop()).time() + AGENT_TIMEOUT_S
         while self.jail.alive and loop.time() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 connect(self._hold_socket(API_SOCKET)).close()

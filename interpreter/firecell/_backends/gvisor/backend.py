@@ -13,18 +13,19 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from firecell._backends import cgroups, guest, images, leftovers
-from firecell._backends.base import ImageBuild, Machine, Shape
-from firecell._backends.custody import Handover
-from firecell._backends.firecracker import host
+from firecell._backends import cgroups, guest, host, images
+from firecell._backends.base import Machine
 from firecell._backends.gvisor import runsc, saving
-from firecell._backends.gvisor.jail import Jail, RunscError
+from firecell._backends.gvisor.jail import RunscError, RunscJail
 from firecell._backends.gvisor.machine import GvisorMachine
-from firecell._backends.packets import SetupError
 from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, SnapshotCache, key_for
-from firecell._backends.warden import Warden, make_run_dir
+from firecell._backends.supervision import orphans
+from firecell._backends.supervision.handover import Handover
+from firecell._backends.supervision.packets import SetupError
+from firecell._backends.supervision.supervisor import SupervisorClient, make_run_dir
 from firecell._errors import BackendUnavailable, DiskFull, SandboxFailed
 from firecell._images import gvisor, store
+from firecell._models.machines import ImageBuild, MachineSpec
 from firecell_guest._wire import WireError
 
 _CACHE_FORMAT = 1
@@ -44,7 +45,7 @@ class GvisorBackend:
         self._has_opened = False
         self._data_dir = data_dir
         self._cache = SnapshotCache(data_dir, runsc.CHECKPOINT_FILES)
-        self._images = store.Images(data_dir)
+        self._images = store.ImageStore(data_dir)
         self._cores = cores = len(os.sched_getaffinity(0))
         self._code = functools.lru_cache(MAX_SNAPSHOTS)(self._make_code)
         facts = [_CACHE_FORMAT, runsc.SPEC, runsc.BOOT, cores, host.cpu(), os.uname().release, os.uname().version]
@@ -55,11 +56,11 @@ class GvisorBackend:
     async def open(self) -> Self:
         if reason := host.why_no_jails(self._data_dir) or host.why_not_private(self._data_dir):
             raise BackendUnavailable(reason)
-        leftovers.sweep(self._data_dir)
+        orphans.sweep(self._data_dir)
         run_dir = make_run_dir(self._data_dir / "run")
         group = cgroups.make_parent(run_dir.name)
         try:
-            warden = Warden("gvisor_warden", run_dir, group.folders if group else [])
+            warden = SupervisorClient("gvisor", run_dir, group.folders if group else [])
         except OSError as error:
             if group:
                 group.remove()
@@ -76,11 +77,11 @@ class GvisorBackend:
         self.soft_limits, self._has_opened = soft_limits, True
         return self
 
-    async def prepare(self, shape: Shape) -> None:
+    async def prepare(self, shape: MachineSpec) -> None:
         """For each image, one checkpoint serves every shape without data sources, and another every shape with some."""
         await self._warm_files(shape)
 
-    async def start(self, shape: Shape, hostname: str) -> Machine:
+    async def start(self, shape: MachineSpec, hostname: str) -> Machine:
         key, files = await self._warm_files(shape)
         try:
             return await self._start_warm(files, shape, hostname)
@@ -99,7 +100,7 @@ class GvisorBackend:
                 raise DiskFull("the host's disk has no room for the snapshot") from None
             raise SandboxFailed(f"cannot take a snapshot: {str(error) or 'the sandbox did not answer'}") from None
 
-    async def restore(self, folder: Path, shape: Shape, hostname: str, is_copy: bool) -> Machine:
+    async def restore(self, folder: Path, shape: MachineSpec, hostname: str, is_copy: bool) -> Machine:
         files = saving.files_to_restore(folder)
         async with self._machine(hostname, "cannot restore the snapshot") as machine:
             await self._load(machine, files, shape)
@@ -111,8 +112,8 @@ class GvisorBackend:
         assert isinstance(machine, GvisorMachine)
         return machine.jail.handover()
 
-    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
-        machine = GvisorMachine(Jail.taken_over(handover))
+    async def reattach(self, handover: Handover, shape: MachineSpec) -> Machine:
+        machine = GvisorMachine(RunscJail.taken_over(handover))
         try:
             machine.connect()
         except OSError:
@@ -123,9 +124,9 @@ class GvisorBackend:
     async def close(self) -> None:
         await self._warden.close()
         # A warden that was killed has not cleaned up.
-        leftovers.sweep(self._data_dir)
+        orphans.sweep(self._data_dir)
 
-    def cache_key(self, kit: gvisor.Kit, has_data: bool = False) -> str:
+    def cache_key(self, kit: gvisor.GvisorRuntime, has_data: bool = False) -> str:
         facts = [self._fixed_facts, kit.stamp(), has_data and runsc.spec_with_data()]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
@@ -134,7 +135,7 @@ class GvisorBackend:
         plan = {"environment": images.environment(manifest, self._cores)}
         return guest.code_archive(plan, **images.guest_files(manifest))
 
-    async def _warm_files(self, shape: Shape) -> tuple[str, dict[str, Path]]:
+    async def _warm_files(self, shape: MachineSpec) -> tuple[str, dict[str, Path]]:
         """The warm checkpoint's key, and all that its restore needs."""
         kit = gvisor.find(self._data_dir)
         if kit is None:
@@ -149,7 +150,7 @@ class GvisorBackend:
                     await self._make_checkpoint(key, programs, shape)
         return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
 
-    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path], shape: Shape) -> None:
+    async def _make_checkpoint(self, key: str, programs: Mapping[str, Path], shape: MachineSpec) -> None:
         _log.info("making the warm checkpoint")
         name, failing = f"template-{secrets.token_hex(4)}", "cannot make the warm checkpoint"
         if not shape.image and (image := self._images.find()) and not image.is_current:
@@ -165,14 +166,14 @@ class GvisorBackend:
             await asyncio.to_thread(self._cache.add, key, saved)
         await machine.kill()
 
-    async def _start_warm(self, files: Mapping[str, Path], shape: Shape, hostname: str) -> Machine:
+    async def _start_warm(self, files: Mapping[str, Path], shape: MachineSpec, hostname: str) -> Machine:
         async with self._machine(hostname, "cannot start a gVisor sandbox") as machine:
             await self._load(machine, files, shape)
             await _wake_new(machine, hostname, shape)
             machine.jail.forget_checkpoint()
         return machine
 
-    async def _load(self, machine: GvisorMachine, files: Mapping[str, Path], shape: Shape) -> None:
+    async def _load(self, machine: GvisorMachine, files: Mapping[str, Path], shape: MachineSpec) -> None:
         machine.jail.furnish(files, shape.data_folders(self._data_dir) or None)
         await machine.jail.start(self._warden, runsc.RESTORE, shape, self._group)
         machine.connect()
@@ -184,7 +185,7 @@ class GvisorBackend:
             if not (dead := self._warden).alive:
                 await self.open()
                 await dead.close()
-        machine = GvisorMachine(Jail.under(self._warden, name))
+        machine = GvisorMachine(RunscJail.under(self._warden, name))
         try:
             yield machine
         except BaseException as error:
@@ -200,6 +201,6 @@ class GvisorBackend:
             raise
 
 
-async def _wake_new(machine: GvisorMachine, hostname: str, shape: Shape | None) -> None:
+async def _wake_new(machine: GvisorMachine, hostname: str, shape: MachineSpec | None) -> None:
     if not await machine.wake(hostname, shape, is_copy=True):
         raise SandboxFailed("its kernel did not start")

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from firecell._backends.base import Shape
 from firecell._backends.cgroups import Cgroup
+from firecell._models.machines import MachineSpec
 
 # For gVisor, the warm interpreter, and what a cell takes between two looks of the agent, which holds the limit itself.
 _OWN_MEMORY_MB, _OWN_MEMORY_SHARE = 512, 8
@@ -13,6 +13,6 @@ def bound_mb(limit_mb: int) -> int:
     return limit_mb + limit_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB
 
 
-def bound(group: Cgroup, shape: Shape) -> None:
+def bound(group: Cgroup, shape: MachineSpec) -> None:
     group.limit(dataclasses.replace(shape, memory_mb=bound_mb(shape.memory_mb)))
     group.die_together()

@@ -14,17 +14,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from firecell._backends.base import Shape
 from firecell._backends.cgroups import Cgroup, group_at
-from firecell._backends.custody import Handover, Line
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.gvisor import runsc
 from firecell._backends.gvisor.cgroups import bound
-from firecell._backends.packets import has_news, readable, receive_outcome
-from firecell._backends.pidfds import kill_process
 from firecell._backends.process.machine import some_cores
-from firecell._backends.warden import Warden
+from firecell._backends.supervision.handover import Handover, ShimConnection
+from firecell._backends.supervision.packets import has_news, readable, receive_outcome
+from firecell._backends.supervision.pidfds import kill_process
+from firecell._backends.supervision.supervisor import SupervisorClient
 from firecell._images.commands import SYSTEM_PATH
+from firecell._models.machines import MachineSpec
 
 DOOR = "door.sock"
 
@@ -41,8 +41,8 @@ class RunscError(Exception):
     """runsc refused a request, or ended."""
 
 
-class Jail:
-    def __init__(self, line: Line, place: str) -> None:
+class RunscJail:
+    def __init__(self, line: ShimConnection, place: str) -> None:
         self.folder = line.run_dir / place
         self.root = self.folder / "root"
         self.group: Cgroup | None = None
@@ -52,7 +52,7 @@ class Jail:
         self._data: Mapping[str, str] | None = None
 
     @classmethod
-    def under(cls, warden: Warden, hostname: str) -> Self:
+    def under(cls, warden: SupervisorClient, hostname: str) -> Self:
         # During a rollback, two machines have one hostname.
         return cls(warden.line, f"gvisor/{hostname}-{secrets.token_hex(4)}")
 
@@ -104,7 +104,9 @@ class Jail:
         (self.root / name).write_bytes(content)
         (self.root / name).chmod(0o444)
 
-    async def start(self, warden: Warden, command: list[str], shape: Shape | None, parent: Cgroup | None) -> None:
+    async def start(
+        self, warden: SupervisorClient, command: list[str], shape: MachineSpec | None, parent: Cgroup | None
+    ) -> None:
         """Only the template, which runs no user's code, has no `shape`."""
         if parent and shape:
             self.group = parent.child(self.folder.name)

@@ -6,10 +6,11 @@ import os
 import socket
 from pathlib import Path
 
-from firecell._backends.base import Meter, Shape
-from firecell._backends.door import ANSWER_S, ask, decode, open_stream
-from firecell._backends.gvisor.jail import DOOR, Jail, RunscError
+from firecell._agent.streams import AGENT_TIMEOUT_S, ask, decode, open_stream
+from firecell._backends.base import Meter
+from firecell._backends.gvisor.jail import DOOR, RunscError, RunscJail
 from firecell._backends.gvisor.meter import GvisorMeter
+from firecell._models.machines import MachineSpec
 
 _LOAD_S = 600.0
 _SAVE_S = 600.0
@@ -19,7 +20,7 @@ _QUEUE_FULL_S = 0.005
 class GvisorMachine:
     meter: Meter
 
-    def __init__(self, jail: Jail) -> None:
+    def __init__(self, jail: RunscJail) -> None:
         self.jail = jail
         self._release = contextlib.ExitStack()
         self._door_address = ""
@@ -36,7 +37,7 @@ class GvisorMachine:
         self._release.callback(os.close, door)
         self._door_address = f"/proc/self/fd/{door}"
 
-    async def wake(self, hostname: str, shape: Shape | None, is_copy: bool) -> bool:
+    async def wake(self, hostname: str, shape: MachineSpec | None, is_copy: bool) -> bool:
         """Wait for the agent, and give it its limits and a copy an identity. False if it has no kernel."""
         try:
             # A stream waits in the door's queue while the guest boots or loads.
@@ -72,7 +73,7 @@ class GvisorMachine:
 
     async def _hang_up(self) -> None:
         """Have the agent close every stream. The one that asks is the last."""
-        async with asyncio.timeout(ANSWER_S):
+        async with asyncio.timeout(AGENT_TIMEOUT_S):
             stream, _ = await ask(await self._send_stream(), "hang_up")
             with contextlib.closing(stream), contextlib.suppress(ConnectionError):
                 await stream.read()

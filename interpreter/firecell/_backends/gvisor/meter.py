@@ -6,7 +6,7 @@ import os
 
 from firecell._backends.base import Measurement
 from firecell._backends.cgroups import Cgroup
-from firecell._backends.process.procfs import ProcFs
+from firecell._backends.procfs import ProcFs
 
 _INTERVAL_S = 0.01
 _MEMORY_FILE = "/memfd:runsc-memory"

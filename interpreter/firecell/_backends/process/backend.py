@@ -6,12 +6,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from firecell._backends import cgroups
-from firecell._backends.base import DEFAULT_OPEN_FILES, ImageBuild, Machine, Shape
-from firecell._backends.custody import Handover
-from firecell._backends.packets import SetupError
+from firecell._backends.base import Machine
 from firecell._backends.process.machine import ProcessMachine
 from firecell._backends.process.template import Template, unavailable
+from firecell._backends.supervision.handover import Handover
+from firecell._backends.supervision.packets import SetupError
 from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+from firecell._models.machines import DEFAULT_OPEN_FILES, ImageBuild, MachineSpec
 
 # Templates of built images that no sandbox runs on. Each holds a warm interpreter, and its build on the disk.
 _MAX_IDLE = 3
@@ -42,7 +43,7 @@ class ProcessBackend:
         self.soft_limits = soft_limits
         return template
 
-    async def prepare(self, shape: Shape) -> None:
+    async def prepare(self, shape: MachineSpec) -> None:
         """One template serves every shape of an image."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         if shape.open_files > max(most, DEFAULT_OPEN_FILES):
@@ -50,7 +51,7 @@ class ProcessBackend:
         if shape.image:
             await self._live_template(shape.image)
 
-    async def start(self, shape: Shape, hostname: str) -> Machine:
+    async def start(self, shape: MachineSpec, hostname: str) -> Machine:
         template = await self._live_template(shape.image)
         try:
             return await self._fork(template, shape, hostname)
@@ -64,7 +65,7 @@ class ProcessBackend:
         assert isinstance(machine, ProcessMachine)
         return machine.handover()
 
-    async def reattach(self, handover: Handover, shape: Shape) -> Machine:
+    async def reattach(self, handover: Handover, shape: MachineSpec) -> Machine:
         machine = ProcessMachine(handover.line, handover.place)
         try:
             machine.reattach(handover, shape)
@@ -92,7 +93,7 @@ class ProcessBackend:
             self._templates.remove(ended)
             await asyncio.shield(ended.warden.close())
 
-    async def _fork(self, template: Template, shape: Shape, hostname: str) -> Machine:
+    async def _fork(self, template: Template, shape: MachineSpec, hostname: str) -> Machine:
         machine = ProcessMachine.under(template, hostname)
         try:
             await machine.start(template, shape, hostname)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from firecell._backends.guest import GUEST_PACKAGE
-from firecell._backends.packets import receive_outcome
+from firecell._backends.supervision.packets import receive_outcome
 
 _MAKING_S = 60.0
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from firecell._backends import guest, images
-from firecell._backends.base import ImageBuild
 from firecell._errors import BackendUnavailable
 from firecell._images import layers, store
+from firecell._models.machines import ImageBuild
 
 
 def plan_for_image(data_dir: Path, build: ImageBuild) -> dict[str, Any]:
     if os.geteuid() != 0:
         raise BackendUnavailable(f"only root can mount the image {build.name}")
-    image = images.find(stored := store.Images(data_dir), build, "process")
+    image = images.find(stored := store.ImageStore(data_dir), build, "process")
     if not all(stored.layers.files(layer).exists() for layer in image.manifest.layers):
         remedy = f"firecell image build {build.name} --force"
         raise BackendUnavailable(f"the image {build.name} lacks layers in {stored.layers.folder}; run: {remedy}")

@@ -11,17 +11,18 @@ import socket
 from pathlib import Path
 from typing import Self
 
-from firecell._backends.base import Meter, Shape
+from firecell._agent.streams import connect
+from firecell._backends.base import Meter
 from firecell._backends.cgroups import Cgroup, group_at
-from firecell._backends.custody import Handover, Line
-from firecell._backends.door import connect
 from firecell._backends.guest import unprivileged_uid
-from firecell._backends.packets import readable, receive_outcome
-from firecell._backends.pidfds import kill_process
 from firecell._backends.process.data_tree import make_tree
 from firecell._backends.process.meter import CgroupMeter
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
+from firecell._backends.supervision.handover import Handover, ShimConnection
+from firecell._backends.supervision.packets import readable, receive_outcome
+from firecell._backends.supervision.pidfds import kill_process
+from firecell._models.machines import MachineSpec
 
 _FORK_S = 60.0
 _TURNS = itertools.count(secrets.randbelow(2**16))
@@ -30,7 +31,7 @@ _TURNS = itertools.count(secrets.randbelow(2**16))
 class ProcessMachine:
     meter: Meter
 
-    def __init__(self, line: Line, place: str) -> None:
+    def __init__(self, line: ShimConnection, place: str) -> None:
         self._line = line
         self._place = place
         self._agent: int | None = None
@@ -43,7 +44,7 @@ class ProcessMachine:
         # During a rollback, two machines have one hostname.
         return cls(template.warden.line, f"doors/{hostname}-{secrets.token_hex(4)}")
 
-    async def start(self, template: Template, shape: Shape, hostname: str) -> None:
+    async def start(self, template: Template, shape: MachineSpec, hostname: str) -> None:
         template.machines += 1
         self._release.callback(lambda: setattr(template, "machines", template.machines - 1))
         group = self._cgroup = template.cgroups and template.cgroups.child(Path(self._place).name)
@@ -76,7 +77,7 @@ class ProcessMachine:
                 handles = await receive_outcome(ours)
         self._hold(handles, shape)
 
-    def reattach(self, handover: Handover, shape: Shape) -> None:
+    def reattach(self, handover: Handover, shape: MachineSpec) -> None:
         if paths := handover.notes["cgroup"]:
             self._cgroup = group_at(paths)
         self._hold(handover.handles, shape)
@@ -104,7 +105,7 @@ class ProcessMachine:
         if self._cgroup:
             self._cgroup.remove()
 
-    def _hold(self, handles: list[int], shape: Shape) -> None:
+    def _hold(self, handles: list[int], shape: MachineSpec) -> None:
         # Linux drops the descriptors that this process has no room for.
         self._agent, self._views = next(iter(handles), None), handles[1:]
         for view in self._views:

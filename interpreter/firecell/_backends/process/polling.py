@@ -8,7 +8,7 @@ import time
 from typing import ClassVar
 
 from firecell._backends.base import Measurement
-from firecell._backends.process.procfs import Process, ProcFs
+from firecell._backends.procfs import ProcessStat, ProcFs
 
 _BUSY_INTERVAL_S = 0.02
 _IDLE_INTERVAL_S = 0.25
@@ -31,7 +31,7 @@ class PollingMeter:
         self._peak_bytes = 0
         self._cpu_at_begin_ms = 0.0
         self._next_audit_at = 0.0
-        self._last_seen: tuple[list[Process], int] = [], 0
+        self._last_seen: tuple[list[ProcessStat], int] = [], 0
         self._open.add(self)
         self._timer = asyncio.get_running_loop().call_later(_IDLE_INTERVAL_S, self._poll, _IDLE_INTERVAL_S)
 
@@ -56,7 +56,7 @@ class PollingMeter:
         self._open.discard(self)
         self._timer.cancel()
 
-    def _poll(self, interval_s: float, is_timed: bool = True) -> list[Process]:
+    def _poll(self, interval_s: float, is_timed: bool = True) -> list[ProcessStat]:
         started = time.thread_time()
         processes = self._proc.processes()
         disk = os.fstatvfs(self._storage)
@@ -75,13 +75,13 @@ class PollingMeter:
         self._timer = asyncio.get_running_loop().call_later(rest_s, self._poll, interval_s)
         return processes
 
-    def _start_audit(self, processes: list[Process], room: int) -> None:
+    def _start_audit(self, processes: list[ProcessStat], room: int) -> None:
         # The thread has its own descriptor, because the machine may close ours at any time.
         thread = threading.Thread(target=self._audit, args=(self._proc.duplicate(), processes, room), daemon=True)
         self._next_audit_at = time.monotonic() + _LONGEST_AUDIT_S
         thread.start()
 
-    def _audit(self, proc: ProcFs, processes: list[Process], room: int) -> None:
+    def _audit(self, proc: ProcFs, processes: list[ProcessStat], room: int) -> None:
         started = time.thread_time()
         with contextlib.closing(proc):
             shares = {process: proc.share_bytes(process) for process in processes}

@@ -8,14 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from firecell import _data_dir
 from firecell._backends import cgroups
-from firecell._backends.base import ImageBuild
-from firecell._backends.packets import SetupError
 from firecell._backends.process import view
-from firecell._backends.warden import Warden, make_run_dir
+from firecell._backends.supervision.packets import SetupError
+from firecell._backends.supervision.supervisor import SupervisorClient, make_run_dir
 from firecell._config import OPERATORS_PATHS
 from firecell._errors import BackendUnavailable
+from firecell._models.machines import ImageBuild
+from firecell._util import data_dir as _data_dir
 
 _NAMESPACE_REMEDY = """\
 The process backend needs user namespaces, and this machine forbids them or what is done in them.
@@ -51,7 +51,9 @@ class Template:
             self.cgroups = cgroups.make_parent(self.run_dir.name)
             if self.cgroups:
                 until_guarded.callback(self.cgroups.remove)
-            self.warden = Warden("warden", self.run_dir, self.cgroups.folders if self.cgroups else [], **plan)
+            self.warden = SupervisorClient(
+                "process", self.run_dir, self.cgroups.folders if self.cgroups else [], **plan
+            )
             until_guarded.pop_all()
 
     async def warm(self) -> None:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 BAD_INPUT, CANNOT_RUN, INTERRUPTED = 2, 3, 130
-OPERATORS_TOKEN = "FIRECELL_TOKEN must be the operator's token."
+OPERATOR_TOKEN_NOTE = "FIRECELL_TOKEN must be the operator's token."
 
 _EXITS = {0: "done", BAD_INPUT: "bad input", CANNOT_RUN: "firecell could not do its part", INTERRUPTED: "interrupted"}
 
 
-def explain(
+def finish_help(
     parser: argparse.ArgumentParser,
     *examples: str,
     json: str | None,

@@ -1,6 +1,6 @@
 import argparse
 
-from firecell._cli.arguments import OPERATORS_TOKEN, add_actions, add_gateway, explain
+from firecell._cli.arguments import OPERATOR_TOKEN_NOTE, add_actions, add_gateway, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -22,4 +22,4 @@ def declare(parser: argparse.ArgumentParser) -> None:
         (deny, "firecell approval deny ID --reason 'it drops a table'", "the outcome as JSON"),
     ):
         add_gateway(action)
-        explain(action, example, json=json, notes=OPERATORS_TOKEN)
+        finish_help(action, example, json=json, notes=OPERATOR_TOKEN_NOTE)

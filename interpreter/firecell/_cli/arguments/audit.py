@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_data_dir, add_gateway, count, explain
+from firecell._cli.arguments import add_data_dir, add_gateway, count, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_gateway(parser)
     add_data_dir(parser)
     add("--config", type=Path, metavar="FILE.toml", help="for its audit.path (default: FIRECELL_CONFIG)")
-    explain(
+    finish_help(
         parser,
         "firecell audit",
         "firecell audit SANDBOX --after 120 --json",

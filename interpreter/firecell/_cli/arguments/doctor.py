@@ -1,10 +1,10 @@
 import argparse
 
-from firecell._cli.arguments import explain
+from firecell._cli.arguments import finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    explain(
+    finish_help(
         parser,
         "firecell doctor",
         json="the findings as JSON",

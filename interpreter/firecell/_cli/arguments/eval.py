@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_backend, add_data, add_image, between, count, explain
+from firecell._cli.arguments import add_backend, add_data, add_image, between, count, finish_help
 
 IGNORED = ("durations", "missing", "pictures", "stderr", "styling", "unmarked", "widgets")
 
@@ -35,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
     add("--notebook-timeout", type=float, metavar="SECONDS", help="the limit for all the cells of a notebook")
     add("--memory-mb", type=count, metavar="N", help="the memory of each sandbox (default: 2048)")
-    explain(
+    finish_help(
         parser,
         "firecell eval notebooks/ --compare",
         "firecell eval answers/ --grading checks.py --upload sales.csv",

@@ -1,6 +1,6 @@
 import argparse
 
-from firecell._cli.arguments import add_actions, add_data_dir, explain
+from firecell._cli.arguments import add_actions, add_data_dir, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     remove.add_argument("name", nargs="?", metavar="NAME", help="default: default")
     for action in (build, listing, remove):
         add_data_dir(action)
-    explain(
+    finish_help(
         build,
         "firecell image build --install-tools",
         "firecell image build polyglot",
@@ -32,5 +32,5 @@ def declare(parser: argparse.ArgumentParser) -> None:
         json="the image as JSON",
         notes="It needs root. A step is repeated only if it, or one before it, has changed.",
     )
-    explain(listing, "firecell image list", json="the images as JSON")
-    explain(remove, "firecell image rm polyglot", json="the outcome as JSON")
+    finish_help(listing, "firecell image list", json="the images as JSON")
+    finish_help(remove, "firecell image rm polyglot", json="the outcome as JSON")

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_actions, add_backend, add_data, add_gateway, add_image, count, explain
+from firecell._cli.arguments import add_actions, add_backend, add_data, add_gateway, add_image, count, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +38,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     launch.add_argument("kernelspec", help="its folder")
     launch.add_argument("connection_file", help="the one that Jupyter wrote")
     launch.add_argument("ignored", nargs=argparse.REMAINDER, help="what a client adds for ipykernel")
-    explain(
+    finish_help(
         install,
         "firecell kernel install",
         "firecell kernel install --name team --url https://cells.example.com --offer '*.csv'",
         json="what was installed as JSON",
         notes="A gateway's token is taken from FIRECELL_TOKEN, or asked for.",
     )
-    explain(remove, "firecell kernel rm team", json="the outcome as JSON")
-    explain(launch, "firecell kernel launch ~/.local/share/jupyter/kernels/firecell kernel-1.json", json=None)
+    finish_help(remove, "firecell kernel rm team", json="the outcome as JSON")
+    finish_help(launch, "firecell kernel launch ~/.local/share/jupyter/kernels/firecell kernel-1.json", json=None)

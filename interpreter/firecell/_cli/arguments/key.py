@@ -1,6 +1,6 @@
 import argparse
 
-from firecell._cli.arguments import OPERATORS_TOKEN, add_actions, add_gateway, explain
+from firecell._cli.arguments import OPERATOR_TOKEN_NOTE, add_actions, add_gateway, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -21,4 +21,4 @@ def declare(parser: argparse.ArgumentParser) -> None:
         (revoke, "firecell key revoke ID"),
     ):
         add_gateway(action)
-        explain(action, example, json="the outcome as JSON", notes=OPERATORS_TOKEN)
+        finish_help(action, example, json="the outcome as JSON", notes=OPERATOR_TOKEN_NOTE)

@@ -9,7 +9,7 @@ from firecell._cli.arguments import (
     add_network,
     between,
     count,
-    explain,
+    finish_help,
     port,
 )
 
@@ -41,7 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--port", type=port, help="0 picks a free one (default: 8890)")
     add("--hostname", action="append", metavar="NAME", help="a name by which clients reach it, besides loopback's")
     add("--max-sandboxes", type=between(1, 1000), metavar="N", help="sessions with a sandbox at once (default: 16)")
-    explain(
+    finish_help(
         parser,
         "firecell mcp",
         "firecell mcp --allow pypi.org --allow '*.pythonhosted.org'",

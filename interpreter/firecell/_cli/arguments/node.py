@@ -1,6 +1,6 @@
 import argparse
 
-from firecell._cli.arguments import OPERATORS_TOKEN, add_actions, add_gateway, explain
+from firecell._cli.arguments import OPERATOR_TOKEN_NOTE, add_actions, add_gateway, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -25,4 +25,4 @@ def declare(parser: argparse.ArgumentParser) -> None:
     ):
         add_gateway(action)
         exits = {1: "some sandboxes stayed"} if action is drain else None
-        explain(action, example, json="the outcome as JSON", notes=OPERATORS_TOKEN, exits=exits)
+        finish_help(action, example, json="the outcome as JSON", notes=OPERATOR_TOKEN_NOTE, exits=exits)

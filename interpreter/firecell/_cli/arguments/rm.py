@@ -1,12 +1,12 @@
 import argparse
 
-from firecell._cli.arguments import add_gateway, explain
+from firecell._cli.arguments import add_gateway, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="+", metavar="ID", help="a sandbox's id, as `firecell ls` shows it")
     add_gateway(parser)
-    explain(
+    finish_help(
         parser,
         "firecell rm sb5c1e0b7a9d2f4e6a8c31",
         "firecell rm ID ID --json",

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_backend, add_data, add_image, add_network, explain
+from firecell._cli.arguments import add_backend, add_data, add_image, add_network, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_network(parser)
     add("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")
     add_backend(parser)
-    explain(
+    finish_help(
         parser,
         "firecell run notebooks/tour.ipynb",
         "firecell run analysis.py --upload sales.csv --out report",

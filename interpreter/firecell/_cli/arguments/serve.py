@@ -2,7 +2,7 @@ import argparse
 import os
 from pathlib import Path
 
-from firecell._cli.arguments import INTERRUPTED, add_data_dir, count, explain, port
+from firecell._cli.arguments import INTERRUPTED, add_data_dir, count, finish_help, port
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log-level", choices=["debug", "info", "warning", "error"], help="default: info; debug can quote users' data"
     )
-    explain(
+    finish_help(
         parser,
         "firecell serve",
         "firecell serve --port 9000 --pool 8 --config firecell.toml",

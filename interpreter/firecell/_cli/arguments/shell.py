@@ -1,6 +1,6 @@
 import argparse
 
-from firecell._cli.arguments import BAD_INPUT, CANNOT_RUN, add_gateway, explain
+from firecell._cli.arguments import BAD_INPUT, CANNOT_RUN, add_gateway, finish_help
 
 TIMED_OUT, END_UNKNOWN = 124, 125
 
@@ -25,7 +25,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-e", "--env", action="append", default=[], type=_variable, metavar="NAME=VALUE", help="a further variable")
     add("--timeout", type=float, metavar="SECONDS", help="kill it after so long (default: never)")
     add_gateway(parser)
-    explain(
+    finish_help(
         parser,
         "firecell shell ID",
         "firecell shell ID 'ls | wc -l'",

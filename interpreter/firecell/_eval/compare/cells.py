@@ -5,17 +5,17 @@ from functools import partial
 
 import msgspec
 
-from firecell._core.capped import cap_text
-from firecell._core.output import MAX_STREAM_CHARS
 from firecell._eval.compare.displays import compare_displays
 from firecell._eval.compare.findings import Findings
 from firecell._eval.compare.html import unframed
-from firecell._eval.compare.leeway import Leeway
-from firecell._eval.compare.stored import Output, read_outputs, stream_of, with_stream
+from firecell._eval.compare.stored import StoredOutput, read_outputs, stream_of, with_stream
 from firecell._eval.compare.text import compare_text, on_screen
+from firecell._eval.compare.tolerances import Tolerances
 from firecell._eval.compare.widgets import WIDGET_MIME, StoredWidgets
 from firecell._eval.markers import markers_of
+from firecell._kernels.output import MAX_STREAM_CHARS
 from firecell._sources.notebooks import Json
+from firecell._util.capped import cap_text
 from firecell_guest._wire import CHART_MIME
 
 CUT = re.compile(r"^\[firecell: ([\d,]{1,20}) (characters|results) cut\]$", re.MULTILINE)
@@ -34,12 +34,12 @@ class Baseline:
         self.uses_agg = any(_CHOOSES_AGG.search(cell["source"]) for cell in cells)
 
 
-def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: Leeway, is_cut: bool) -> Findings:
+def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: Tolerances, is_cut: bool) -> Findings:
     """`is_cut` says that `outputs` lack some of what the cell put out."""
     findings = Findings(leeway)
     is_wanted = markers_of(stored).compare
     if is_wanted is False:
-        findings.note("its outputs, as its marker asks")
+        findings.note_not_compared("its outputs, as its marker asks")
     elif not is_wanted and findings.ignores("unmarked"):
         pass
     elif not stored.get("outputs") and stored.get("execution_count") is None:
@@ -49,42 +49,44 @@ def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: 
         try:
             old, new = read_outputs(stored.get("outputs")), read_outputs(outputs)
             old, new = _cut_alike(*_as_jupyter_stores(stored, old, new, baseline.uses_agg, findings), findings)
-            _compare(old, new, found := findings.apart())
+            _compare(old, new, found := findings.scratch())
             if found.differences and baseline.widgets.may_have_caught(stored):
-                found = findings.apart()
+                found = findings.scratch()
                 new = baseline.widgets.without_caught(stored, old, new, partial(_are_same, leeway), found)
                 _compare(old, new, found)
-            findings.take(found)
+            findings.merge(found)
         except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
-            findings.differ(f"the outputs cannot be read: {error}")
+            findings.add_difference(f"the outputs cannot be read: {error}")
         if is_cut:
             findings.cannot_check("it put out more than can be kept")
     return findings
 
 
 def _as_jupyter_stores(
-    stored: Json, old: list[Output], new: list[Output], is_agg: bool, findings: Findings
-) -> tuple[list[Output], list[Output]]:
+    stored: Json, old: list[StoredOutput], new: list[StoredOutput], is_agg: bool, findings: Findings
+) -> tuple[list[StoredOutput], list[StoredOutput]]:
     """Less what only firecell shows, unless that is stored too."""
     old, new = ([one for one in side if not _only_loads_plotly(one.data)] for side in (old, new))
     surplus = sum(bool(one.data) for one in new) - sum(bool(one.data) for one in old)
     # JupyterLab stores the answer to `len?` as the cell's last output, and nbclient does not store it.
     if surplus == 1 and new[-1].output_type == "display_data" and _OPENS_PAGER.search(stored["source"]):
-        findings.note("a page of help, which is not stored")
+        findings.note_not_compared("a page of help, which is not stored")
         return old, new[:-1]
     if surplus > 0 and "firecell" not in stored["metadata"]:
         unshown = [
             one for one in new if isinstance(chart := one.data.get(CHART_MIME), dict) and (is_agg or chart.get("files"))
         ]
         if dropped := {id(one) for one in unshown[-surplus:]}:
-            findings.note("a figure that Jupyter did not show, and so did not store")
+            findings.note_not_compared("a figure that Jupyter did not show, and so did not store")
             new = [one for one in new if id(one) not in dropped]
     if is_agg:
         old, new = (with_stream(side, "stderr", _CANNOT_SHOW.sub("", stream_of(side, "stderr"))) for side in (old, new))
     return old, new
 
 
-def _cut_alike(old: list[Output], new: list[Output], findings: Findings) -> tuple[list[Output], list[Output]]:
+def _cut_alike(
+    old: list[StoredOutput], new: list[StoredOutput], findings: Findings
+) -> tuple[list[StoredOutput], list[StoredOutput]]:
     """If one side has only the two ends of a long output, cut the other too."""
     for name in ("stdout", "stderr"):
         texts = [stream_of(side, name) for side in (old, new)]
@@ -94,15 +96,15 @@ def _cut_alike(old: list[Output], new: list[Output], findings: Findings) -> tupl
                 for text, cut in zip(texts, is_cut, strict=True)
             ]
             old, new = with_stream(old, name, texts[0]), with_stream(new, name, texts[1])
-            findings.note("the middle of a long output, which was cut")
+            findings.note_not_compared("the middle of a long output, which was cut")
     return _with_cut_of(new, old, findings), _with_cut_of(old, new, findings)
 
 
-def _with_cut_of(model: list[Output], outputs: list[Output], findings: Findings) -> list[Output]:
+def _with_cut_of(model: list[StoredOutput], outputs: list[StoredOutput], findings: Findings) -> list[StoredOutput]:
     models, results = ([one for one in side if one.data] for side in (model, outputs))
     for place, result in enumerate(models):
         if cut := CUT.fullmatch(result.first_line):
-            findings.note("the middle of a long output, which was cut")
+            findings.note_not_compared("the middle of a long output, which was cut")
             count = int(f"0{cut[1]}".replace(",", ""))
             if count and len(results) == len(models) - 1 + count:
                 results[place : place + count] = [result]
@@ -111,32 +113,34 @@ def _with_cut_of(model: list[Output], outputs: list[Output], findings: Findings)
     return outputs
 
 
-def _compare(old: list[Output], new: list[Output], findings: Findings) -> None:
+def _compare(old: list[StoredOutput], new: list[StoredOutput], findings: Findings) -> None:
     compare_text("the error", _errors(old), _errors(new), findings)
     compare_text("the printed text", stream_of(old, "stdout"), stream_of(new, "stdout"), findings)
     old_displays, new_displays = _displays(old, findings), _displays(new, findings)
     if len(old_displays) != len(new_displays):
         sides = (("-", old_displays), ("+", new_displays))
         lines = [sign + one.first_line for sign, displays in sides for one in displays[:10]]
-        findings.differ(f"the number of results is {len(new_displays)}, where {len(old_displays)} is stored", lines)
+        findings.add_difference(
+            f"the number of results is {len(new_displays)}, where {len(old_displays)} is stored", lines
+        )
     else:
         for pair in zip(old_displays, new_displays, strict=True):
             compare_displays(*pair, findings)
-    compare_text("stderr", stream_of(old, "stderr"), stream_of(new, "stderr"), stderr := findings.apart())
+    compare_text("stderr", stream_of(old, "stderr"), stream_of(new, "stderr"), stderr := findings.scratch())
     if stderr.differences and not findings.ignores("stderr"):
-        findings.take(stderr)
+        findings.merge(stderr)
 
 
-def _are_same(leeway: Leeway, old: Output, new: Output) -> bool:
+def _are_same(leeway: Tolerances, old: StoredOutput, new: StoredOutput) -> bool:
     compare_displays(old, new, findings := Findings(leeway))
     return not findings.differences
 
 
-def _errors(outputs: list[Output]) -> str:
+def _errors(outputs: list[StoredOutput]) -> str:
     return "\n".join(f"{one.ename}: {one.evalue}" for one in outputs if one.output_type == "error")
 
 
-def _displays(outputs: list[Output], findings: Findings) -> list[Output]:
+def _displays(outputs: list[StoredOutput], findings: Findings) -> list[StoredOutput]:
     return [one for one in outputs if one.data and not (WIDGET_MIME in one.data and findings.ignores("widgets"))]
 
 

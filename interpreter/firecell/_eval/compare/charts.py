@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from firecell._core.inert.bundles import WITHHELD_PLOTLY
 from firecell._eval.compare.html import unframed
+from firecell._jupyter.sanitize.bundles import WITHHELD_PLOTLY
 from firecell._models.charts import Chart
 from firecell._sources.notebooks import Json
 

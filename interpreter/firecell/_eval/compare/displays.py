@@ -7,21 +7,21 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from firecell._core.inert.bundles import inert_bundle
-from firecell._core.inert.markup import Markup
 from firecell._eval.compare.charts import chart_data, specification
+from firecell._eval.compare.duckdb_tables import compare_box, is_box
 from firecell._eval.compare.findings import Findings
+from firecell._eval.compare.full_tables import compare_full_tables
 from firecell._eval.compare.html import compare_html
-from firecell._eval.compare.masking import mask_ids
+from firecell._eval.compare.noise import mask_ids
 from firecell._eval.compare.pictures import PDF, PICTURE_TYPES, compare_pictures
-from firecell._eval.compare.queries import compare_box, is_box
-from firecell._eval.compare.stored import Output
+from firecell._eval.compare.stored import StoredOutput
 from firecell._eval.compare.tables import compare_drawn, compare_spacing, compare_tables
 from firecell._eval.compare.text import compare_text
-from firecell._eval.compare.values import mismatches
-from firecell._eval.compare.whole_tables import compare_whole
+from firecell._eval.compare.tolerances import mismatches
 from firecell._eval.compare.widgets import WIDGET_MIME, description_of
-from firecell._eval.verdict import Side
+from firecell._eval.results import DiffSide
+from firecell._jupyter.sanitize.bundles import sanitize_bundle
+from firecell._jupyter.sanitize.markup import MarkupSanitizer
 from firecell._models.charts import Chart
 from firecell._models.tables import Table
 from firecell._sources.notebooks import Json
@@ -39,35 +39,35 @@ _NAMES = {
 _WITHHELD = "is left out, because it could run script"
 
 
-def compare_displays(old: Output, new: Output, findings: Findings) -> None:
-    found = findings.apart()
+def compare_displays(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
+    found = findings.scratch()
     _compare(old, new, found)
     if found.differences and (inert := _as_sent_to_jupyter(old, new)):
-        _compare(old, inert, as_sent := findings.apart())
+        _compare(old, inert, as_sent := findings.scratch())
         if not as_sent.differences:
             found = as_sent
             if _WITHHELD in old.data.get(_PLAIN, ""):
-                found.note("an output that the stored notebook has only a notice of")
+                found.note_not_compared("an output that the stored notebook has only a notice of")
     if found.differences and not any(one.sides for one in found.differences):
-        found.differences[0].sides = [Side(bundle=_to_draw(one.data)) for one in (old, new)]
-    findings.take(found)
+        found.differences[0].sides = [DiffSide(bundle=_to_draw(one.data)) for one in (old, new)]
+    findings.merge(found)
 
 
-def _compare(old: Output, new: Output, findings: Findings) -> None:
+def _compare(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
     if CHART_MIME in new.data and _PLAIN not in old.data:
         # firecell names a Plotly chart that has only HTML.
         new = replace(new, data={mime: value for mime, value in new.data.items() if mime != _PLAIN})
     with_style = "styling" not in findings.leeway.ignore
     if WIDGET_MIME in old.data and WIDGET_MIME in new.data:
         compare_text("the widget", description_of(old), description_of(new), findings)
-        findings.note("the rest of a widget's state, and any change to it after it was shown")
+        findings.note_not_compared("the rest of a widget's state, and any change to it after it was shown")
     elif (old_spec := specification(old.data, with_style)) and (new_spec := specification(new.data, with_style)):
-        findings.differ_in_values("the chart", mismatches(old_spec, new_spec, findings.leeway))
+        findings.add_mismatches("the chart", mismatches(old_spec, new_spec, findings.leeway))
     elif TABLE_MIME in new.data and (old.data.keys() & {_HTML, _PLAIN, TABLE_MIME}):
         _compare_table(old, new, findings)
     elif (kinds := _kinds(old.data)) != (new_kinds := _kinds(new.data)):
         lines = ["-" + old.first_line, "+" + new.first_line]
-        findings.differ(f"the output is {', '.join(new_kinds)}, where {', '.join(kinds)} is stored", lines)
+        findings.add_difference(f"the output is {', '.join(new_kinds)}, where {', '.join(kinds)} is stored", lines)
     else:
         _compare_forms(old.data, new.data, findings)
 
@@ -85,26 +85,22 @@ def _compare_forms(old: Json, new: Json, findings: Findings) -> None:
             one, other = (mask_ids(side[mime]) if mime.endswith("script") else side[mime] for side in (old, new))
             compare_text(_NAMES.get(mime, f"the {mime}"), one, other, findings)
         else:
-            findings.differ_in_values(
-                _NAMES.get(mime, f"the {mime}"), mismatches(old[mime], new[mime], findings.leeway)
-            )
+            findings.add_mismatches(_NAMES.get(mime, f"the {mime}"), mismatches(old[mime], new[mime], findings.leeway))
     if (old_chart := _typed(old, CHART_MIME, Chart)) and (new_chart := _typed(new, CHART_MIME, Chart)):
-        findings.differ_in_values(
-            "the chart", mismatches(chart_data(old_chart), chart_data(new_chart), findings.leeway)
-        )
+        findings.add_mismatches("the chart", mismatches(chart_data(old_chart), chart_data(new_chart), findings.leeway))
 
 
-def _compare_table(old: Output, new: Output, findings: Findings) -> None:
+def _compare_table(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
     old_table, new_table = _typed(old.data, TABLE_MIME, Table), _typed(new.data, TABLE_MIME, Table)
     old_whole, new_whole = old.metadata.firecell.table, new.metadata.firecell.table
     if old_table and new_table:
         compare_tables(old_table, new_table, findings)
     if old_whole is not None and not findings.differences:
-        compare_whole(old_whole, new_whole or {}, findings)
+        compare_full_tables(old_whole, new_whole or {}, findings)
     if findings.differences:
         return
     # The drawing has the styling and the last rows, and is all that Jupyter stores.
-    drawn = findings.apart()
+    drawn = findings.scratch()
     if new_table and is_box(old.data.get(_PLAIN, "")) and not is_box(new.data.get(_PLAIN, "")):
         compare_box(old.data[_PLAIN], new_table, drawn)
     elif _HTML in old.data and _HTML in new.data:
@@ -116,24 +112,26 @@ def _compare_table(old: Output, new: Output, findings: Findings) -> None:
     if old_table and (old_whole or not old_table.truncated):
         drawn.not_compared = [what for what in drawn.not_compared if "--ignore" in what]
     elif old_table:
-        drawn.note(f"the stored table's rows past its first {len(old_table.rows):,}, and other parts that it lacks")
-    findings.take(drawn)
+        drawn.note_not_compared(
+            f"the stored table's rows past its first {len(old_table.rows):,}, and other parts that it lacks"
+        )
+    findings.merge(drawn)
 
 
 def _kinds(bundle: Json) -> list[str]:
     return sorted(bundle.keys() - {TABLE_MIME, CHART_MIME})
 
 
-def _as_sent_to_jupyter(old: Output, new: Output) -> Output | None:
+def _as_sent_to_jupyter(old: StoredOutput, new: StoredOutput) -> StoredOutput | None:
     """The new output as a firecell kernel gives it to JupyterLab, which may be what saved the stored one."""
     if not old.data.keys() & {TABLE_MIME, CHART_MIME}:
         with contextlib.suppress(WireError, ValueError):
             plain = json.dumps({mime: value for mime, value in new.data.items() if mime in _kinds(new.data)})
-            data = msgspec.json.decode(msgspec.json.encode(inert_bundle(msgspec.Raw(plain), Markup())))
+            data = msgspec.json.decode(msgspec.json.encode(sanitize_bundle(msgspec.Raw(plain), MarkupSanitizer())))
             if _WITHHELD in old.data.get(_PLAIN, "") and len(old.data) == 1:
                 data = {_PLAIN: data.get(_PLAIN, "")}
             data |= {TABLE_MIME: new.data[TABLE_MIME]} if TABLE_MIME in new.data else {}
-            return Output("display_data", data=data) if data != new.data else None
+            return StoredOutput("display_data", data=data) if data != new.data else None
     return None
 
 

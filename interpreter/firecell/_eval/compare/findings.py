@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from firecell._eval.compare.leeway import Leeway
+from firecell._eval.compare.tolerances import Tolerances
+from firecell._eval.results import Difference, DiffSide
 from firecell._eval.tasks import Ignored
-from firecell._eval.verdict import Difference, Side
 
 MAX_LINES = 40
 _MAX_DIFFERENCES = 10
@@ -19,17 +19,17 @@ Mismatch = tuple[str, object, object]
 class Findings:
     """`not_compared` was left out by the user or by the stored notebook. `unchecked` is why the new run cannot pass."""
 
-    leeway: Leeway
+    leeway: Tolerances
     differences: list[Difference] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     unchecked: str | None = None
 
-    def differ(self, summary: str, lines: Iterable[str] = (), sides: Iterable[Side] = ()) -> None:
+    def add_difference(self, summary: str, lines: Iterable[str] = (), sides: Iterable[DiffSide] = ()) -> None:
         if len(self.differences) < _MAX_DIFFERENCES:
             shown = [clipped(line) for line in list(lines)[:MAX_LINES]]
             self.differences.append(Difference(summary=clipped(summary), lines=shown, sides=list(sides)))
 
-    def differ_in_values(self, what: str, mismatches: Iterable[Mismatch], sides: Iterable[Side] = ()) -> None:
+    def add_mismatches(self, what: str, mismatches: Iterable[Mismatch], sides: Iterable[DiffSide] = ()) -> None:
         """Nothing happens if there are none. `sides` is read after `mismatches`."""
         rest = iter(mismatches)
         if first := [one for _, one in zip(range(MAX_LINES // 2), rest, strict=False)]:
@@ -40,31 +40,33 @@ class Findings:
                 for where, *values in first
                 for sign, value in zip("-+", values, strict=True)
             ]
-            self.differ(f"{what} differs at {place}: {_quoted(new)} where {_quoted(old)} is stored{more}", lines, sides)
+            self.add_difference(
+                f"{what} differs at {place}: {_quoted(new)} where {_quoted(old)} is stored{more}", lines, sides
+            )
 
-    def note(self, what: str) -> None:
+    def note_not_compared(self, what: str) -> None:
         if what not in self.not_compared:
             self.not_compared.append(what)
 
     def ignores(self, kind: Ignored) -> bool:
         """Ask it only where that kind of output is at hand, since it is noted."""
         if is_ignored := kind in self.leeway.ignore:
-            self.note(f"what --ignore {kind} leaves out")
+            self.note_not_compared(f"what --ignore {kind} leaves out")
         return is_ignored
 
     def cannot_check(self, why: str) -> None:
         if not self.ignores("missing"):
             self.unchecked = self.unchecked or f"{why}; --ignore missing accepts that"
 
-    def apart(self) -> "Findings":
+    def scratch(self) -> "Findings":
         """For a trial, whose findings may be dropped."""
         return Findings(self.leeway)
 
-    def take(self, other: "Findings") -> None:
+    def merge(self, other: "Findings") -> None:
         self.differences += other.differences[: _MAX_DIFFERENCES - len(self.differences)]
         self.unchecked = self.unchecked or other.unchecked
         for what in other.not_compared:
-            self.note(what)
+            self.note_not_compared(what)
 
 
 def _quoted(value: object) -> str:

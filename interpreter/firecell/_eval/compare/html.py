@@ -4,8 +4,8 @@ import html
 import re
 
 from firecell._eval.compare.findings import Findings
-from firecell._eval.compare.markup import read_html
-from firecell._eval.compare.masking import mask_ids
+from firecell._eval.compare.html_parser import read_html
+from firecell._eval.compare.noise import mask_ids
 from firecell._eval.compare.tables import compare_pages
 from firecell._eval.compare.text import compare_text
 
@@ -26,8 +26,8 @@ def compare_html(old: str, new: str, findings: Findings) -> None:
     count = len(findings.differences)
     compare_pages(old_page, new_page, findings)
     if len(findings.differences) == count:
-        markup = findings.apart()
+        markup = findings.scratch()
         old_tags, new_tags = (mask_ids("\n".join(page.markup)) for page in (old_page, new_page))
         compare_text("the HTML's markup", old_tags, new_tags, markup)
         if markup.differences and not findings.ignores("styling"):
-            findings.take(markup)
+            findings.merge(markup)

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from PIL import Image, ImageChops, ImageSequence
 
 from firecell._eval.compare.findings import Findings
-from firecell._eval.compare.masking import mask_ids
+from firecell._eval.compare.noise import mask_ids
 from firecell._eval.compare.text import compare_text
-from firecell._eval.verdict import Side
+from firecell._eval.results import DiffSide
 
 SVG, PDF = "image/svg+xml", "application/pdf"
 PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
@@ -27,8 +27,8 @@ _HIGHLIGHT = (230, 0, 120)
 def compare_pictures(mime: str, old: str, new: str, findings: Findings) -> None:
     if old == new:
         return
-    sides = [Side(bundle={mime: old}), Side(bundle={mime: new})]
-    found = findings.apart()
+    sides = [DiffSide(bundle={mime: old}), DiffSide(bundle={mime: new})]
+    found = findings.scratch()
     if mime == SVG:
         compare_text("the SVG", mask_ids(old), mask_ids(new), found)
     else:
@@ -36,10 +36,10 @@ def compare_pictures(mime: str, old: str, new: str, findings: Findings) -> None:
             _compare_bytes(mime, base64.b64decode(old), base64.b64decode(new), found)
         except Exception:
             # Pillow fails in many ways on a damaged file.
-            found.differ("the picture differs in its bytes, and cannot be compared by its pixels")
+            found.add_difference("the picture differs in its bytes, and cannot be compared by its pixels")
     if found.differences and not findings.ignores("pictures"):
         found.differences[0].sides[:0] = sides if mime != PDF else []
-        findings.take(found)
+        findings.merge(found)
 
 
 def _compare_bytes(mime: str, old: bytes, new: bytes, findings: Findings) -> None:
@@ -48,17 +48,17 @@ def _compare_bytes(mime: str, old: bytes, new: bytes, findings: Findings) -> Non
     for number, (one, other) in enumerate(itertools.zip_longest(_frames(old), _frames(new)), 1):
         what = "the picture" if number == 1 else f"frame {number} of the picture"
         if one is None or other is None:
-            findings.differ(f"{what} is {'not stored' if one is None else 'missing'}")
+            findings.add_difference(f"{what} is {'not stored' if one is None else 'missing'}")
             return
         if one.size != other.size:
             now, stored = (" \u00d7 ".join(map(str, frame.size)) for frame in (other, one))
-            findings.differ(f"{what} has {now} pixels, where {stored} are stored")
+            findings.add_difference(f"{what} has {now} pixels, where {stored} are stored")
             return
         changed = _changed(one, other)
         count, total = changed.histogram()[255], one.width * one.height
         if count > findings.leeway.picture_tolerance * total:
             summary = f"{what} differs in {count:,} of its {total:,} pixels ({count / total:.2%})"
-            findings.differ(summary, sides=[_highlighted(other, changed)])
+            findings.add_difference(summary, sides=[_highlighted(other, changed)])
             return
 
 
@@ -84,9 +84,9 @@ def _changed(old: Image.Image, new: Image.Image) -> Image.Image:
     return changed.point([0] + [255] * 255)
 
 
-def _highlighted(new: Image.Image, changed: Image.Image) -> Side:
+def _highlighted(new: Image.Image, changed: Image.Image) -> DiffSide:
     paper = Image.new("RGBA", new.size, "white")
     faded = Image.blend(paper, Image.alpha_composite(paper, new.convert("RGBA")), 0.2).convert("RGB")
     faded.paste(_HIGHLIGHT, mask=changed)
     faded.save(file := io.BytesIO(), "PNG")
-    return Side(bundle={"image/png": base64.b64encode(file.getvalue()).decode()})
+    return DiffSide(bundle={"image/png": base64.b64encode(file.getvalue()).decode()})

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from firecell._eval.compare.findings import Findings, Mismatch, clipped
-from firecell._eval.compare.markup import Grid, Page
+from firecell._eval.compare.html_parser import HtmlPage, HtmlTable
 from firecell._eval.compare.text import compare_text, lines_of
-from firecell._eval.verdict import Side
+from firecell._eval.results import DiffSide
 from firecell._models.tables import Table
 
 Item = TypeVar("Item")
@@ -39,7 +39,7 @@ def compare_tables(old: Table, new: Table, findings: Findings) -> None:
         ("its number of rows shown", len(old.rows), min(len(old.rows), len(new.rows))),
     ]
     if mismatches := [(place, one, other) for place, one, other in outline if one != other]:
-        findings.differ_in_values("the table", mismatches)
+        findings.add_mismatches("the table", mismatches)
     else:
         rows = ((f"row {number}", *pair) for number, pair in enumerate(zip(old.rows, new.rows, strict=False), 1))
         compare_rows(names[0], rows, findings.leeway.same_value, findings)
@@ -57,10 +57,10 @@ def compare_rows(names: list[str], rows: Iterable[Row], same: Callable[[Any, Any
                 name = _at(names, place)
                 yield f"{label}, column {repr(name[:80]) if name else place + 1}", old[place], new[place]
 
-    findings.differ_in_values("the table", mismatches(), (_side(names, drawn, side) for side in (0, 1)))
+    findings.add_mismatches("the table", mismatches(), (_side(names, drawn, side) for side in (0, 1)))
 
 
-def _side(names: list[str], drawn: list[tuple[Row, list[int]]], side: int) -> Side:
+def _side(names: list[str], drawn: list[tuple[Row, list[int]]], side: int) -> DiffSide:
     differing = sorted({place for _, places in drawn for place in places})
     width = max(len(row[1]) for row, _ in drawn)
     columns = sorted(list(dict.fromkeys([0, *differing, *range(width)]))[:_DRAWN_COLUMNS])
@@ -72,15 +72,15 @@ def _side(names: list[str], drawn: list[tuple[Row, list[int]]], side: int) -> Si
         for column, place in enumerate(columns, 1)
         if place in places
     ]
-    return Side(rows=[[clipped(value, 200) for value in row] for row in rows], marks=marks)
+    return DiffSide(rows=[[clipped(value, 200) for value in row] for row in rows], marks=marks)
 
 
-def compare_pages(old: Page, new: Page, findings: Findings) -> None:
+def compare_pages(old: HtmlPage, new: HtmlPage, findings: Findings) -> None:
     (old_shape, old_words), (new_shape, new_words) = _take_shape(old.words), _take_shape(new.words)
     if len(old.grids) != len(new.grids):
-        findings.differ(f"the HTML has {len(new.grids)} tables, where {len(old.grids)} are stored")
+        findings.add_difference(f"the HTML has {len(new.grids)} tables, where {len(old.grids)} are stored")
     elif old_shape and new_shape and old_shape != new_shape:
-        findings.differ_in_values("the table", [("its shape", old_shape, new_shape)])
+        findings.add_mismatches("the table", [("its shape", old_shape, new_shape)])
     else:
         for grids in zip(old.grids, new.grids, strict=True):
             _compare_grids(*grids, (old_shape, new_shape), findings)
@@ -91,7 +91,7 @@ def compare_drawn(old: str, new: str, findings: Findings) -> None:
     """Tables as text, whose padding depends on their widest value."""
     (old_shape, old), (new_shape, new) = _take_shape(old), _take_shape(new)
     if old_shape and new_shape and old_shape != new_shape:
-        findings.differ_in_values("the table", [("its shape", old_shape, new_shape)])
+        findings.add_mismatches("the table", [("its shape", old_shape, new_shape)])
         return
     old_rows, new_rows = (
         [words for line in lines_of(text) if (words := findings.leeway.masked(line).split())] for text in (old, new)
@@ -103,7 +103,7 @@ def compare_drawn(old: str, new: str, findings: Findings) -> None:
         cells = _paired(one, other, is_cut, _GAPS.__contains__, findings)
         if cells is None or not all(findings.leeway.same_text(*pair[1:]) for pair in cells):
             mismatches.append((f"line {place}", " ".join(one), " ".join(other)))
-    findings.differ_in_values("the table", mismatches)
+    findings.add_mismatches("the table", mismatches)
 
 
 def compare_spacing(old: str, new: str, findings: Findings) -> None:
@@ -112,18 +112,18 @@ def compare_spacing(old: str, new: str, findings: Findings) -> None:
         compare_text("the space in or around the table's values", old, new, findings)
 
 
-def _compare_grids(old: Grid, new: Grid, shapes: tuple[list[int], list[int]], findings: Findings) -> None:
+def _compare_grids(old: HtmlTable, new: HtmlTable, shapes: tuple[list[int], list[int]], findings: Findings) -> None:
     # Without a stated shape, '...' is a value like any other.
     is_cut = (bool(shapes[0]), bool(shapes[1]))
     counts = [shape[0] if shape else len(grid.body) for shape, grid in zip(shapes, (old, new), strict=True)]
     rows = _paired(old.body, new.body, is_cut, _is_gap_row, findings)
     columns = _paired(_columns(old), _columns(new), is_cut, lambda column: column[1], findings)
     if counts[0] != counts[1]:
-        findings.differ_in_values("the table", [("its number of rows", counts[0], counts[1])])
+        findings.add_mismatches("the table", [("its number of rows", counts[0], counts[1])])
     elif rows is None:
-        findings.differ_in_values("the table", [("its number of rows shown", len(old.body), len(new.body))])
+        findings.add_mismatches("the table", [("its number of rows shown", len(old.body), len(new.body))])
     elif columns is None or len(old.head) != len(new.head):
-        findings.differ_in_values("the table", [("its column names", old.head[:1], new.head[:1])])
+        findings.add_mismatches("the table", [("its column names", old.head[:1], new.head[:1])])
     else:
         places = [(one[0], other[0]) for _, one, other in columns]
 
@@ -136,10 +136,10 @@ def _compare_grids(old: Grid, new: Grid, shapes: tuple[list[int], list[int]], fi
         names = [_at(old.head[0], place) for place, _ in places] if old.head else []
         compare_rows(names, itertools.starmap(aligned, labelled), findings.leeway.same_text, findings)
         if any(value.endswith(_GAPS) and value not in _GAPS for row in old.body for value in row):
-            findings.note("the ends of long values, which the stored table cuts")
+            findings.note_not_compared("the ends of long values, which the stored table cuts")
 
 
-def _columns(grid: Grid) -> list[tuple[int, bool]]:
+def _columns(grid: HtmlTable) -> list[tuple[int, bool]]:
     """Each column's place, and whether it only stands for those that were left out."""
     rows = [*grid.head, *grid.body]
     width = max(map(len, rows), default=0)
@@ -168,7 +168,7 @@ def _paired(
         for items, cut in zip((old, new), is_cut, strict=True)
     ]
     if any(gaps):
-        findings.note(_NOT_SHOWN)
+        findings.note_not_compared(_NOT_SHOWN)
     if len(old) == len(new) and gaps[0] == gaps[1]:
         gap = gaps[0][0] if gaps[0] else len(old)
         shown = sorted(set(range(len(old))) - set(gaps[0]))

@@ -3,11 +3,11 @@
 import difflib
 import itertools
 
-from firecell._core.results import without_colour
-from firecell._core.screen import Screen
 from firecell._eval.compare.findings import MAX_LINES, Findings
-from firecell._eval.compare.leeway import Leeway
-from firecell._eval.compare.masking import is_chance
+from firecell._eval.compare.noise import is_sporadic
+from firecell._eval.compare.tolerances import Tolerances
+from firecell._kernels.results import without_colour
+from firecell._kernels.screen import Screen
 
 # difflib's cost grows faster than its input.
 _DIFFED_LINES = 100
@@ -29,7 +29,7 @@ def lines_of(text: str) -> list[str]:
     """As a reader sees them: with no colours, drafts of a progress bar or space at the ends."""
     if "\r" in text or "\b" in text:
         text = on_screen(text)
-    lines = [line.rstrip() for line in without_colour(text).split("\n") if not is_chance(line)]
+    lines = [line.rstrip() for line in without_colour(text).split("\n") if not is_sporadic(line)]
     while lines and not lines[-1]:
         lines.pop()
     return lines
@@ -41,11 +41,13 @@ def compare_text(what: str, old: str, new: str, findings: Findings) -> None:
     old_lines, new_lines = lines_of(old), lines_of(new)
     for place, (one, other) in enumerate(itertools.zip_longest(old_lines, new_lines)):
         if one is None or other is None or not findings.leeway.same_text(one, other):
-            findings.differ(f"{what} differs at line {place + 1}", _diff(old_lines, new_lines, place, findings.leeway))
+            findings.add_difference(
+                f"{what} differs at line {place + 1}", _diff(old_lines, new_lines, place, findings.leeway)
+            )
             return
 
 
-def _diff(old: list[str], new: list[str], first: int, leeway: Leeway) -> list[str]:
+def _diff(old: list[str], new: list[str], first: int, leeway: Tolerances) -> list[str]:
     start = max(0, first - 2)
     old, new = old[start : first + _DIFFED_LINES], new[start : first + _DIFFED_LINES]
     # A line that passed is no part of the difference, though its letters differ.

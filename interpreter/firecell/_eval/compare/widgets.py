@@ -1,4 +1,4 @@
-"""What an `Output` widget catches. Jupyter keeps that in the widget, and firecell among the cell's outputs."""
+"""What an `StoredOutput` widget catches. Jupyter keeps that in the widget, and firecell among the cell's outputs."""
 
 import contextlib
 import re
@@ -9,14 +9,14 @@ from functools import partial
 import msgspec
 
 from firecell._eval.compare.findings import Findings
-from firecell._eval.compare.stored import Output, read_outputs, stream_of, with_stream
+from firecell._eval.compare.stored import StoredOutput, read_outputs, stream_of, with_stream
 from firecell._eval.compare.text import lines_of
-from firecell._eval.outputs import weight_of
+from firecell._eval.outputs import estimated_bytes
 from firecell._sources.notebooks import Json
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
-_Weighed = tuple[Output, int]
+_Weighed = tuple[StoredOutput, int]
 
 _STATE_MIME = "application/vnd.jupyter.widget-state+json"
 _CATCHING_WIDGET = re.compile(r"\b(?:interactive|Output)\(")
@@ -31,7 +31,7 @@ class StoredWidgets:
     def __init__(self, metadata: Json, cells: list[Json]) -> None:
         """`metadata` is the notebook's, which has the widgets' state only if that was saved."""
         self._has_any = any(map(_shows_one, cells))
-        self._caught: list[Output] = []
+        self._caught: list[StoredOutput] = []
         self._lines: dict[str, set[str]] = {}
         self._room_bytes = _MATCHING_BYTES
         last = max((place for place, cell in enumerate(cells) if _MAY_CLEAR_ONE.search(cell["source"])), default=0)
@@ -40,7 +40,7 @@ class StoredWidgets:
         with contextlib.suppress(AttributeError, LookupError, TypeError, msgspec.ValidationError):
             models = metadata["widgets"][_STATE_MIME]["state"].values()
             self._caught = read_outputs([one for model in models for one in model["state"].get("outputs", ())])
-        self._displays = deque((one, weight_of(one.data)) for one in self._caught if one.data)
+        self._displays = deque((one, estimated_bytes(one.data)) for one in self._caught if one.data)
 
     def may_have_caught(self, cell: Json) -> bool:
         may_write = self._caught or _MAY_WRITE_TO_ONE.search(cell["source"])
@@ -49,19 +49,19 @@ class StoredWidgets:
     def without_caught(
         self,
         cell: Json,
-        old: list[Output],
-        new: list[Output],
-        same: Callable[[Output, Output], bool],
+        old: list[StoredOutput],
+        new: list[StoredOutput],
+        same: Callable[[StoredOutput, StoredOutput], bool],
         findings: Findings,
-    ) -> list[Output]:
+    ) -> list[StoredOutput]:
         """The new outputs, less those that are not stored in the cell and that the widgets have, or may have had."""
         known = [] if id(cell) in self._cleared_since else self._caught
         if not known:
-            findings.note("what a widget may have caught, which the notebook does not store")
-        stored = [(one, weight_of(one.data)) for one in old if one.data]
+            findings.note_not_compared("what a widget may have caught, which the notebook does not store")
+        stored = [(one, estimated_bytes(one.data)) for one in old if one.data]
         kept = []
         for output in new:
-            matches = partial(self._matches, same, output, weight_of(output.data))
+            matches = partial(self._matches, same, output, estimated_bytes(output.data))
             if output.data and stored and matches(stored[0]):
                 kept.append(output)
                 del stored[0]
@@ -90,13 +90,15 @@ class StoredWidgets:
                 return True
         return False
 
-    def _matches(self, same: Callable[[Output, Output], bool], new: Output, weight: int, old: _Weighed) -> bool:
+    def _matches(
+        self, same: Callable[[StoredOutput, StoredOutput], bool], new: StoredOutput, weight: int, old: _Weighed
+    ) -> bool:
         self._room_bytes -= _PAIR_BYTES + weight + old[1]
         return self._room_bytes >= 0 and same(old[0], new)
 
 
-def description_of(widget: Output) -> str:
-    """Its repr, up to any `Output`, whose own depends on what the front end has sent back."""
+def description_of(widget: StoredOutput) -> str:
+    """Its repr, up to any `StoredOutput`, whose own depends on what the front end has sent back."""
     return str(widget.data.get("text/plain", "")).partition("Output(")[0]
 
 

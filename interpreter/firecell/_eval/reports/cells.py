@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from firecell._eval.compare.findings import clipped
-from firecell._eval.compare.markup import Grid, read_html
+from firecell._eval.compare.html_parser import HtmlTable, read_html
 from firecell._eval.compare.pictures import PICTURE_TYPES
-from firecell._eval.reports.sketches import sketches_of
-from firecell._eval.reports.tree import add, two_ends
-from firecell._eval.verdict import CellVerdict, Difference, ExecutedCell, Side
+from firecell._eval.reports.chart_previews import previews_of
+from firecell._eval.reports.elements import add, cut_middle
+from firecell._eval.results import CellResult, Difference, DiffSide, ExecutedCell
 from firecell._sources.notebooks import Json
 from firecell_guest._wire import CHART_MIME
 
@@ -27,14 +27,14 @@ _CAPTIONS = ("Stored", "New", "Where they differ")
 _SKETCH_BYTES = 2**19
 
 
-class CellPainter:
+class CellRenderer:
     def __init__(self, section: Element, room_bytes: int, anchor: str) -> None:
         """Each cell's id is `anchor`, a dash and its number."""
         self._anchor = anchor
         self._section = section
         self._room_bytes = room_bytes
 
-    def paint(self, cells: list[ExecutedCell]) -> None:
+    def render(self, cells: list[ExecutedCell]) -> None:
         """Cells that failed have first call on the room."""
         places = sorted(range(len(cells)), key=lambda place: not _has_failed(cells[place]))
         painted = {}
@@ -72,7 +72,7 @@ class CellPainter:
                 self._output(shown, output)
         return box
 
-    def _findings(self, parent: Element, judged: CellVerdict) -> None:
+    def _findings(self, parent: Element, judged: CellResult) -> None:
         if judged.message and not judged.differences:
             self._add(parent, "p", judged.message, "problem")
         for difference in judged.differences:
@@ -85,9 +85,9 @@ class CellPainter:
     def _difference(self, parent: Element, difference: Difference) -> None:
         self._add(parent, "p", difference.summary, "problem")
         sides = difference.sides
-        if sides and self._room_bytes > 0 and (sketches := sketches_of([side.bundle for side in sides])):
+        if sides and self._room_bytes > 0 and (sketches := previews_of([side.bundle for side in sides])):
             self._room_bytes -= _SKETCH_BYTES
-            sides = [Side(bundle=sketch) for sketch in sketches]
+            sides = [DiffSide(bundle=sketch) for sketch in sketches]
             self._add(parent, "p", "These are sketches of the charts' data.", "words")
         if sides := sides if any(map(_is_drawing, sides)) else []:
             columns = self._add(parent, "div", "", "sides")
@@ -96,10 +96,10 @@ class CellPainter:
         if difference.lines and not any(side.rows for side in sides):
             self._lines(parent, difference.lines)
 
-    def _side(self, parent: Element, caption: str, side: Side) -> None:
+    def _side(self, parent: Element, caption: str, side: DiffSide) -> None:
         self._add(parent, "div", caption, "caption")
         if side.rows:
-            self._table(parent, Grid(side.rows[:1], side.rows[1:]), side.marks)
+            self._table(parent, HtmlTable(side.rows[:1], side.rows[1:]), side.marks)
         elif not self._picture(parent, side.bundle):
             self._display(parent, side.bundle)
 
@@ -138,7 +138,7 @@ class CellPainter:
             if page or CHART_MIME in data:
                 self._add(parent, "p", "Open the executed notebook to see this output.", "words")
 
-    def _table(self, parent: Element, grid: Grid, marks: Sequence[tuple[int, int]] = ()) -> None:
+    def _table(self, parent: Element, grid: HtmlTable, marks: Sequence[tuple[int, int]] = ()) -> None:
         """A mark is a row, counted from 1, and a place in it."""
         table = self._add(self._add(parent, "div", "", "table"), "table")
         for tag, rows in (("th", grid.head), ("td", grid.body)):
@@ -166,12 +166,12 @@ class CellPainter:
         return True
 
     def _add(self, parent: Element, tag: str, text: str = "", css_class: str = "") -> Element:
-        text = two_ends(text, _MAX_TEXT_CHARS)
+        text = cut_middle(text, _MAX_TEXT_CHARS)
         self._room_bytes -= len(text) + _ELEMENT_BYTES
         return add(parent, tag, text, **({"class_": css_class} if css_class else {}))
 
 
-def _is_drawing(side: Side) -> bool:
+def _is_drawing(side: DiffSide) -> bool:
     """Text is better shown by its lines that differ."""
     return bool(side.rows or side.bundle.keys() & set(PICTURE_TYPES) or "<table" in side.bundle.get("text/html", ""))
 

@@ -3,14 +3,14 @@
 from collections import Counter
 from xml.etree.ElementTree import ElementTree, indent
 
-from firecell._eval.reports.tree import add, element, two_ends
-from firecell._eval.store import JUNIT, Store, replacing
-from firecell._eval.verdict import Verdict
+from firecell._eval.output_folder import JUNIT, OutputFolder, atomic_write
+from firecell._eval.reports.elements import add, cut_middle, element
+from firecell._eval.results import TaskResult
 
 _MAX_DETAIL_CHARS = 20_000
 
 
-def write_junit(store: Store, verdicts: list[Verdict]) -> None:
+def write_junit(store: OutputFolder, verdicts: list[TaskResult]) -> None:
     counts = Counter(verdict.status for verdict in verdicts)
     totals = {
         "name": "firecell eval",
@@ -27,21 +27,21 @@ def write_junit(store: Store, verdicts: list[Verdict]) -> None:
             tag = "failure" if verdict.status == "failed" else "error"
             add(case, tag, _details(store, verdict), message=verdict.explanation(), type=verdict.cause or "stopped")
         not_compared = (f"not compared in {what}" for what in verdict.not_compared)
-        if remarks := list(filter(None, [verdict.resumption(), *not_compared, *verdict.warnings])):
+        if remarks := list(filter(None, [verdict.resume_note(), *not_compared, *verdict.warnings])):
             add(case, "system-out", "\n".join(remarks))
     indent(root)
-    with replacing(store.folder / JUNIT) as file:
+    with atomic_write(store.folder / JUNIT) as file:
         ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)
 
 
-def _details(store: Store, verdict: Verdict) -> str:
+def _details(store: OutputFolder, verdict: TaskResult) -> str:
     lines = []
     for number, cell in enumerate(store.executed_cells(verdict), 1):
         if (judged := cell.verdict) and judged.status == "failed":
             lines.append(f"cell {number}: {judged.message}")
             lines += [line for difference in judged.differences for line in difference.lines]
             lines += [line for output in cell.outputs for line in output.get("traceback", ())]
-    return two_ends("\n".join(lines) or verdict.explanation(), _MAX_DETAIL_CHARS)
+    return cut_middle("\n".join(lines) or verdict.explanation(), _MAX_DETAIL_CHARS)
 
 
 def _seconds(milliseconds: float) -> str:

@@ -9,18 +9,18 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from firecell._eval.compare.findings import clipped
-from firecell._eval.reports.cells import CellPainter
-from firecell._eval.reports.tree import add, element
-from firecell._eval.store import REPORT, Store, replacing
-from firecell._eval.verdict import Status, Verdict
+from firecell._eval.output_folder import REPORT, OutputFolder, atomic_write
+from firecell._eval.reports.cells import CellRenderer
+from firecell._eval.reports.elements import add, element
+from firecell._eval.results import TaskResult, TaskStatus
 
 MAX_SHOWN_BYTES = 64 * 2**20
 # Of that, so that one notebook cannot crowd out the rest.
 _MAX_BYTES_OF_ONE = 8 * 2**20
-_ORDER: tuple[Status, ...] = ("failed", "error", "passed")
+_ORDER: tuple[TaskStatus, ...] = ("failed", "error", "passed")
 
 
-def write_page(store: Store, verdicts: list[Verdict]) -> None:
+def write_page(store: OutputFolder, verdicts: list[TaskResult]) -> None:
     verdicts = sorted(verdicts, key=lambda verdict: _ORDER.index(verdict.status))
     room = MAX_SHOWN_BYTES
     index = element("table", class_="index")
@@ -29,7 +29,7 @@ def write_page(store: Store, verdicts: list[Verdict]) -> None:
         for number, verdict in enumerate(verdicts, 1):
             section = _section(verdict, anchor := f"task-{number}")
             if room > 0 and (cells := store.executed_cells(verdict)):
-                CellPainter(section, _MAX_BYTES_OF_ONE, anchor).paint(cells)
+                CellRenderer(section, _MAX_BYTES_OF_ONE, anchor).render(cells)
             elif verdict.executed:
                 why = "They could not be read back." if room > 0 else "The report is full."
                 add(section, "p", f"The cells are only in the executed notebook. {why}", class_="remark")
@@ -37,7 +37,7 @@ def write_page(store: Store, verdicts: list[Verdict]) -> None:
             _add_row(index, verdict, cell if section.find(f"div[@id='{cell}']") is not None else anchor)
             room -= sections.write(_html(section) + b"\n")
         sections.seek(0)
-        with replacing(store.folder / REPORT) as file:
+        with atomic_write(store.folder / REPORT) as file:
             top = _html(_top(verdicts, index))
             file.write(b'<!DOCTYPE html>\n<html lang="en">%b<body>%b<main>\n' % (_html(_head()), top))
             shutil.copyfileobj(sections, file)
@@ -61,7 +61,7 @@ def _head() -> Element:
     return head
 
 
-def _top(verdicts: list[Verdict], index: Element) -> Element:
+def _top(verdicts: list[TaskResult], index: Element) -> Element:
     counts = Counter(verdict.status for verdict in verdicts)
     top = element("header", id="index")
     add(top, "p", "firecell eval", class_="product")
@@ -76,7 +76,7 @@ def _top(verdicts: list[Verdict], index: Element) -> Element:
     return top
 
 
-def _add_row(index: Element, verdict: Verdict, target: str) -> None:
+def _add_row(index: Element, verdict: TaskResult, target: str) -> None:
     row = add(index, "tr")
     add(add(row, "td"), "span", verdict.status, class_=f"badge {verdict.status}")
     add(add(add(row, "td"), "a", href=f"#{target}"), "bdi", verdict.id)
@@ -85,7 +85,7 @@ def _add_row(index: Element, verdict: Verdict, target: str) -> None:
     add(row, "td", f"{verdict.wall_ms / 1000:,.1f} s" if verdict.executed else "")
 
 
-def _section(verdict: Verdict, anchor: str) -> Element:
+def _section(verdict: TaskResult, anchor: str) -> Element:
     section = element("details", class_="notebook", id=anchor, **({} if verdict.status == "passed" else {"open": ""}))
     summary = add(section, "summary")
     add(summary, "span", verdict.status, class_=f"badge {verdict.status}")

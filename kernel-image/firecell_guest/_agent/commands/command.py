@@ -21,7 +21,7 @@ from firecell_guest._agent.commands.output import OutputReader
 from firecell_guest._agent.commands.stdin import StdinWriter
 from firecell_guest._system import linux
 from firecell_guest._wire.commands import STDERR, STDOUT
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 # Called in the fork, with the one descriptor that it must keep.
 Confine = Callable[[int], None]

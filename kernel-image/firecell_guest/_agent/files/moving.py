@@ -11,7 +11,7 @@ from firecell_guest._agent.files.folders import regular_size, resolve_parent, wa
 from firecell_guest._agent.pacing import paced
 from firecell_guest._system import guest_setup
 from firecell_guest._system.paths import partial_name
-from firecell_guest._wire.folders import WRITABLE_FOLDERS
+from firecell_guest._wire.layout import WRITABLE_FOLDERS
 
 
 async def move(source: str, destination: str) -> None:

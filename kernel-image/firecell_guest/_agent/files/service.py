@@ -26,7 +26,7 @@ from firecell_guest._agent.files.moving import move
 from firecell_guest._agent.files.replacing import NEW_FILE_MODE, replacing
 from firecell_guest._system.paths import from_wire, is_partial
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
-from firecell_guest._wire.folders import CACHE, WORK_FOLDERS, WRITABLE_FOLDERS
+from firecell_guest._wire.layout import CACHE, WORK_FOLDERS, WRITABLE_FOLDERS
 
 _Request = dict[str, Any]
 # It is given the stream, the absolute path and the request, and returns the value of its last reply.

@@ -12,7 +12,7 @@ from firecell_guest._agent.pacing import run_paced
 from firecell_guest._system import linux
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, from_wire, is_partial, to_wire
 from firecell_guest._wire import FrameStream, Kind
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire.layout import HOME
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x4000, 0x8000

@@ -14,7 +14,7 @@ from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.kernels.spawn import KernelProcess, new_key
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._wire import Frame, Kind
-from firecell_guest._wire.link import Link
+from firecell_guest._wire.relay import RelayLink
 
 _MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
 # How long libzmq's thread gets to hand over what a dead kernel had already written.
@@ -28,7 +28,7 @@ class ManagedKernel:
         self,
         process: KernelProcess,
         context: zmq.Context[zmq.Socket[bytes]],
-        link: Link,
+        link: RelayLink,
         machine: VirtualMachine | None,
         end_processes: Callable[[int], None],
     ) -> None:
@@ -111,7 +111,7 @@ class ManagedKernel:
         self._end_processes(self.pid)
         while True:
             seen = self._forwarded
-            await self._link.room()
+            await self._link.wait_for_room()
             await asyncio.sleep(_LAST_WORDS_S)
             if seen == self._forwarded:
                 break
@@ -130,8 +130,8 @@ class ManagedKernel:
 
     async def _forward(self, channels: Channels) -> None:
         while True:
-            await self._link.room()
-            with self._link.together():
+            await self._link.wait_for_room()
+            with self._link.batch():
                 may_have_more = self._forward_some(channels)
             await (asyncio.sleep(0) if may_have_more else channels.activity())
 

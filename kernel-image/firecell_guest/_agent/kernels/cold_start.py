@@ -11,7 +11,7 @@ from pathlib import Path
 from firecell_guest._interpreter import startup
 from firecell_guest._interpreter.startup import START
 from firecell_guest._packages.imports import INSTALLED, KERNEL_PACKAGES
-from firecell_guest._wire.packages import NO_STARTUP_CODE
+from firecell_guest._wire.messages import NO_STARTUP_CODE
 
 # The real start takes no longer than the trial, and the host gives both 150 s.
 _TRIAL_S = 60.0

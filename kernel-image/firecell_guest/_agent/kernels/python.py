@@ -17,8 +17,8 @@ from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.replay import ReplayingLink
 from firecell_guest._interpreter import startup
 from firecell_guest._packages.imports import folder_stamps
-from firecell_guest._wire import INQUIRY
-from firecell_guest._wire.folders import HOME
+from firecell_guest._wire import QUERY_REQUEST
+from firecell_guest._wire.layout import HOME
 
 _IN_A_SHELL = re.compile(r"%%(?:bash|sh|writefile\s.*)")
 # `install` follows its `%pip` with a test of the exit code.
@@ -36,7 +36,7 @@ _MAX_PREAMBLE = 16
 # These leave nothing in a kernel that a new one would lack.
 _STATELESS = {
     *("kernel_info_request", "comm_info_request", "complete_request", "inspect_request", "is_complete_request"),
-    *("history_request", "firecell_environment", "firecell_identity", INQUIRY),
+    *("history_request", "firecell_environment", "firecell_identity", QUERY_REQUEST),
 }
 
 

@@ -22,7 +22,7 @@ from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.languages.launch import LaunchedKernel
 from firecell_guest._agent.languages.pipes import OutputPipe
 from firecell_guest._agent.machine import VirtualMachine
-from firecell_guest._wire.link import Link
+from firecell_guest._wire.relay import RelayLink
 
 _START_S = 120.0
 # Well within the time in which the host wants an answer. It then asks again.
@@ -53,7 +53,7 @@ class ForeignKernel(ManagedKernel):
         self,
         launched: LaunchedKernel,
         context: zmq.Context[zmq.Socket[bytes]],
-        link: Link,
+        link: RelayLink,
         machine: VirtualMachine | None,
         end_processes: Callable[[int], None],
     ) -> None:

@@ -6,14 +6,14 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from firecell_guest._wire.link import Link
+from firecell_guest._wire.relay import RelayLink
 
 # All that a pipe holds.
 _READ_BYTES = 2**16
 
 
 class OutputPipe:
-    def __init__(self, descriptor: int, link: Link, on_text: Callable[[str], None]) -> None:
+    def __init__(self, descriptor: int, link: RelayLink, on_text: Callable[[str], None]) -> None:
         os.set_blocking(descriptor, False)
         self._descriptor = descriptor
         self._on_text = on_text
@@ -33,10 +33,10 @@ class OutputPipe:
         asyncio.get_running_loop().remove_reader(self._descriptor)
         os.close(self._descriptor)
 
-    async def _read_on(self, link: Link) -> None:
+    async def _read_on(self, link: RelayLink) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         while not self._has_ended:
-            await link.room()
+            await link.wait_for_room()
             readable.clear()
             loop.add_reader(self._descriptor, readable.set)
             await readable.wait()

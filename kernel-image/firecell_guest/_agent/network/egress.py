@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from firecell_guest._agent.network import local_servers
 from firecell_guest._wire import FrameStream, Kind
-from firecell_guest._wire.outlet import LOOPBACK, PIECE_BYTES, PROXY_PORT
+from firecell_guest._wire.network import LOOPBACK, PIECE_BYTES, PROXY_PORT
 
 # The door's streams need descriptors too.
 _MAX_CONNECTIONS = 384

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from firecell_guest._wire import FrameStream, Kind
-from firecell_guest._wire.outlet import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
+from firecell_guest._wire.network import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
 # A server that reads nothing can keep a connection after the host has left it, and the door needs descriptors too.
 _MAX_CONNECTIONS = 384

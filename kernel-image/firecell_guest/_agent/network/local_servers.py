@@ -4,7 +4,7 @@ import asyncio
 import re
 import socket
 
-from firecell_guest._wire.outlet import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
+from firecell_guest._wire.network import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
 _REQUEST = re.compile(
     rb"([A-Z]+) (?:http://|(?<=CONNECT ))([\w.-]+|\[::1?\])(?::(\d{1,5}))?"

@@ -1,0 +1,1 @@
+"""Capacity of the host, and quotas of tenants."""

@@ -1,0 +1,131 @@
+"""Room for sandboxes. A start that finds none waits briefly, and is then refused."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from firecell._backends import cgroups
+from firecell._config import Config
+from firecell._config.capacity import CapacityConfig
+from firecell._errors import CapacityExceeded, InvalidRequest
+from firecell._models.sandboxes import Limits
+from firecell._models.stored import StoredSandbox
+
+MAX_WAITING = 256
+# Nothing tells us when the host's memory is freed.
+_LOOK_AGAIN_S = 0.25
+
+
+class Load(NamedTuple):
+    """The fields are named for the keys of `[capacity]` that bound them."""
+
+    sandboxes: int = 0
+    running: int = 0
+    memory_mb: int = 0
+
+    @classmethod
+    def of_new(cls, count: int, memory_mb: int) -> "Load":
+        return cls(count, count, count * memory_mb)
+
+
+_UNITS = Load._fields, ("sandboxes, running or paused", "running sandboxes", "MiB of sandboxes' memory")
+
+
+class Capacity:
+    def __init__(self, config: CapacityConfig) -> None:
+        self._config = config
+        self._total = Load()
+        # By the id of a sandbox, or by the reservation of some that are starting.
+        self._loads: dict[object, Load] = {}
+        self._waiting = 0
+        self._freed = asyncio.Event()
+
+    def count(self, facts: StoredSandbox) -> None:
+        """It is counted whether or not it fits: an earlier gateway may have allowed more."""
+        self._set(facts.id, Load(sandboxes=1) if facts.snapshot_id else Load.of_new(1, facts.shape.memory_mb))
+
+    def release(self, holder: object) -> None:
+        self._set(holder, Load())
+
+    async def reserve(self, load: Load) -> contextlib.ExitStack:
+        """Closing the result gives the room back. Do that as the sandboxes are noted, with no `await` between."""
+        for key, unit, wanted in zip(*_UNITS, load, strict=True):
+            if (most := getattr(self._config, key)) and wanted > most:
+                raise InvalidRequest(f"this takes {wanted:,} {unit}, and the operator's `capacity.{key}` is {most:,}")
+        deadline = time.monotonic() + self._config.wait
+        while shortage := (crowding := self._crowding(load)) or self.host_shortage():
+            left_s = deadline - time.monotonic()
+            if left_s <= 0 or self._waiting >= MAX_WAITING:
+                retry_after = max(1, math.ceil(self._config.wait))
+                raise CapacityExceeded(f"there is no room: {shortage}; try again later", retry_after=retry_after)
+            with self._counted_as_waiting(), contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left_s if crowding else min(left_s, _LOOK_AGAIN_S)):
+                    await self._freed.wait()
+        reservation = contextlib.ExitStack()
+        self._set(reservation, load)
+        reservation.callback(self.release, reservation)
+        return reservation
+
+    def has_room(self, load: Load) -> bool:
+        return not (self._crowding(load) or self.host_shortage())
+
+    def host_shortage(self) -> str | None:
+        if (least_mb := self._config.min_free_mb) and available_mb() < least_mb:
+            return f"the host has less memory available than `capacity.min_free_mb`, {least_mb:,}"
+        return None
+
+    def _crowding(self, load: Load) -> str | None:
+        for key, unit, used, wanted in zip(*_UNITS, self._total, load, strict=True):
+            if wanted and (most := getattr(self._config, key)) and used + wanted > most:
+                return f"the operator's `capacity.{key}` allows {most:,} {unit}, and this would pass that"
+        return None
+
+    def _set(self, holder: object, load: Load) -> None:
+        before = self._loads.pop(holder, Load())
+        if any(load):
+            self._loads[holder] = load
+        self._total = Load(*(total - old + new for total, old, new in zip(self._total, before, load, strict=True)))
+        if load < before:
+            self._freed.set()
+            self._freed.clear()
+
+    @contextlib.contextmanager
+    def _counted_as_waiting(self) -> Iterator[None]:
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
+
+def check_fits_host(config: Config, memory_mb: int, count: int = 1) -> None:
+    """Refuse a request for more memory than the host has, unless the operator has set a bound.
+
+    The default is always given, however small the host. What is stored is not checked, so that it still opens.
+    """
+    if count * memory_mb <= (most_mb := total_mb()) or config.capacity.memory_mb or config.limits.max.memory_mb:
+        return
+    if memory_mb > config.limits.spec_for(Limits()).memory_mb:
+        asked = f"the request's `memory_mb`, which by default is twice its `disk_mb`, is {memory_mb:,}"
+        if count > 1:
+            asked = f"{count} forks with a `memory_mb` of {memory_mb:,} take {count * memory_mb:,}"
+        remedy = "the operator's `limits.max.memory_mb` can allow more"
+        raise InvalidRequest(f"{asked}, and the host has {most_mb:,}; {remedy}")
+
+
+@functools.cache
+def total_mb() -> int:
+    """The host's memory, or the limit of the container or the service that this process is in."""
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.own_memory_limit())) // 2**20
+
+
+def available_mb() -> float:
+    """What Linux could give without swapping. A host that does not say has no shortage."""
+    with contextlib.suppress(OSError), open("/proc/meminfo", "rb") as lines:
+        return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(b"MemAvailable:")), math.inf)
+    return math.inf

@@ -1,0 +1,78 @@
+"""What each tenant holds, against its quota."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from firecell._config.capacity import QuotasConfig
+from firecell._errors import QuotaExceeded
+from firecell._models.stored import StoredSandbox
+
+# Room comes only when the tenant gives something up, so there is no true figure.
+_RETRY_AFTER_S = 5
+_MIB = 2**20
+
+Release = Callable[[], None]
+
+
+class Quotas:
+    """A paused sandbox keeps its memory, so that no quota keeps it from waking."""
+
+    def __init__(self, config: QuotasConfig) -> None:
+        self._config = config
+        # By tenant, and then by the name of the quota.
+        self.held: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    @contextlib.contextmanager
+    def starting(self, tenant: str, count: int, memory_mb: int) -> Iterator[None]:
+        """Sandboxes count from before their start, so that requests at the same time cannot overshoot."""
+        wanted = _sandboxes_of(count, memory_mb)
+        self._check(tenant, wanted, "Destroy some of its sandboxes, or ask for less.")
+        release = self._hold(tenant, wanted)
+        try:
+            yield
+        finally:
+            release()
+
+    def hold_sandbox(self, facts: StoredSandbox) -> None:
+        self.held[facts.tenant].update(_sandboxes_of(1, facts.shape.memory_mb))
+
+    def release_sandbox(self, facts: StoredSandbox) -> None:
+        self.held[facts.tenant].subtract(_sandboxes_of(1, facts.shape.memory_mb))
+
+    def check_snapshot(self, tenant: str, size_bytes: int) -> None:
+        remedy = "The sandbox is as it was. Delete checkpoints or paused sandboxes."
+        self._check(tenant, _snapshot_of(size_bytes), remedy)
+
+    def check_snapshots_held(self, tenant: str) -> None:
+        remedy = "Delete checkpoints or paused sandboxes, before starting one that pauses at its expiry."
+        self._check(tenant, {"snapshots": 0, "snapshots_mb": 0}, remedy)
+
+    def hold_snapshot(self, tenant: str, size_bytes: int) -> Release:
+        return self._hold(tenant, _snapshot_of(size_bytes))
+
+    def _check(self, tenant: str, wanted: dict[str, int], remedy: str) -> None:
+        quota, held = self._config.of(tenant), self.held[tenant]
+        for name, amount in wanted.items():
+            if (most := getattr(quota, name)) is not None and held[name] + amount > most:
+                raise QuotaExceeded(
+                    f"tenant {tenant} has a quota of {most:,} for `{name}`, holds {held[name]:,} and would need "
+                    f"{amount:,} more. {remedy}",
+                    retry_after=_RETRY_AFTER_S,
+                )
+
+    def _hold(self, tenant: str, amounts: dict[str, int]) -> Release:
+        def release() -> None:
+            self.held[tenant].subtract(amounts)
+            amounts.clear()
+
+        self.held[tenant].update(amounts)
+        return release
+
+
+def _sandboxes_of(count: int, memory_mb: int) -> dict[str, int]:
+    return {"sandboxes": count, "memory_mb": count * memory_mb}
+
+
+def _snapshot_of(size_bytes: int) -> dict[str, int]:
+    return {"snapshots": 1, "snapshots_mb": -(-size_bytes // _MIB)}

@@ -1,0 +1,1 @@
+"""The client of the agent, which is PID 1 of each sandbox."""

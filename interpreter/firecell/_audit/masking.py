@@ -1,0 +1,165 @@
+"""Replace secrets in text, be it whole or in pieces. There is no I/O here.
+
+Patterns are RE2's, which never backtracks. A search can still run to the end of a line before it settles on a short
+match, so the length of what is searched and the number of searches in a line are bounded too.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar, cast
+from urllib.parse import quote
+
+import msgspec
+
+from firecell._config.audit import compile_pattern
+
+MASK = "[masked]"
+# The longest match that is sure to be masked whole.
+MAX_MATCH_CHARS = 4096
+_MAX_MATCHES_IN_A_LINE = 128
+# These fields of the models hold firecell's own words, on which programs rely.
+_OWN_WORDS = frozenset({"id", "kind", "status", "change", "type", "orientation", "step", "axis", "handle", "denied"})
+_ENCODED = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+
+Value = TypeVar("Value")
+_Span = tuple[int, int]
+
+
+class Masker:
+    def __init__(self, values: Iterable[str] = (), patterns: Iterable[str] = ()) -> None:
+        self._values = sorted({spelling for value in values if value for spelling in spellings(value)})
+        self._patterns = [compile_pattern(pattern) for pattern in patterns]
+        # The most characters and lines that a secret spans.
+        self._reach = max([MAX_MATCH_CHARS, *map(len, self._values)])
+        self._lines = 1 + max((value.count("\n") for value in self._values), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self._values or self._patterns)
+
+    def text(self, text: str) -> str:
+        return _replaced(text, self.spans(text), 0, len(text))
+
+    def within(self, value: Value) -> Value:
+        """A copy of a model or of JSON, with each text in it masked."""
+        return cast(Value, self._within(value)) if self else value
+
+    def spans(self, text: str) -> list[_Span]:
+        """In order. Those that touch are joined."""
+        merged: list[_Span] = []
+        for start, end in sorted([*self._value_spans(text), *self._pattern_spans(text)]):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+            else:
+                merged.append((start, end))
+        return merged
+
+    def undecided_from(self, text: str) -> int:
+        """Where a secret could begin that later text would complete.
+
+        It must not depend on what the text shares with a secret, or a cell could learn one letter by letter.
+        """
+        earliest, place = max(0, len(text) - self._reach), len(text)
+        for _ in range(self._lines):
+            if (place := text.rfind("\n", earliest, place)) < 0:
+                return earliest
+        return place + 1
+
+    def _within(self, value: object) -> object:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list | tuple):
+            return [self._within(item) for item in value]
+        if isinstance(value, dict):
+            return {self._within(key): item if key in _ENCODED else self._within(item) for key, item in value.items()}
+        if isinstance(value, msgspec.Struct):
+            names = (name for name in value.__struct_fields__ if name not in _OWN_WORDS)
+            return msgspec.structs.replace(value, **{name: self._within(getattr(value, name)) for name in names})
+        return value
+
+    def _value_spans(self, text: str) -> Iterator[_Span]:
+        for value in self._values:
+            place = -1
+            while (place := text.find(value, place + 1)) >= 0:
+                yield place, place + len(value)
+
+    def _pattern_spans(self, text: str) -> Iterator[_Span]:
+        if not self._patterns:
+            return
+        # RE2 takes no lone surrogate. Each becomes one character, so no place moves.
+        text = text if text.isascii() else text.encode(errors="replace").decode()
+        for offset, block in _blocks(text):
+            for pattern in self._patterns:
+                yield from ((offset + start, offset + end) for start, end in _matches(pattern, block))
+
+
+class StreamMasker:
+    """Masks a stream. It holds back the line that is not finished, and more if a secret has several."""
+
+    def __init__(self, masker: Masker) -> None:
+        self._masker = masker
+        # What is held back, after enough of what was given out to find the secrets that span both.
+        self._text = ""
+        self._given = 0
+        self._ends_masked = False
+
+    def feed(self, text: str) -> str:
+        self._text += text
+        return self._give(self._masker.undecided_from(self._text))
+
+    def flush(self) -> str:
+        return self._give(len(self._text))
+
+    def _give(self, end: int) -> str:
+        start = self._given
+        if end <= start:
+            return ""
+        spans = [span for span in self._masker.spans(self._text) if span[1] > start and span[0] < end]
+        given = _replaced(self._text, spans, start, end)
+        if self._ends_masked and spans and spans[0][0] <= start:
+            given = given.removeprefix(MASK)
+        self._ends_masked = bool(spans) and spans[-1][1] >= end
+        kept_from = self._masker.undecided_from(self._text[:end])
+        self._text, self._given = self._text[kept_from:], end - kept_from
+        return given
+
+
+def spellings(value: str) -> set[str]:
+    """As it is, and as JSON, `repr` and a URL would write it."""
+    return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}
+
+
+def _replaced(text: str, spans: list[_Span], start: int, end: int) -> str:
+    pieces = []
+    for begins, ends in spans:
+        pieces += [text[start:begins], MASK]
+        start = ends
+    return "".join([*pieces, text[start:end]])
+
+
+def _blocks(text: str) -> Iterator[tuple[int, str]]:
+    """Whole lines where they fit, and overlapping parts of a line that does not."""
+    start, size = 0, 2 * MAX_MATCH_CHARS
+    while len(text) - start > size:
+        line_end = text.rfind("\n", start, start + size) + 1
+        yield start, text[start : line_end or start + size]
+        start = line_end or start + MAX_MATCH_CHARS
+    yield start, text[start:]
+
+
+def _matches(pattern: Any, block: str) -> Iterator[_Span]:
+    """A line with too many is masked to its end."""
+    position: int | None = 0
+    while position is not None:
+        found, position = pattern.finditer(block, position), None
+        line_end = count = -1
+        for match in found:
+            start, end = match.span()
+            if start > line_end:
+                line_end, count = block.find("\n", start) % (len(block) + 1), 0
+            count += 1
+            if count > _MAX_MATCHES_IN_A_LINE:
+                yield start, line_end
+                position = line_end + 1 if line_end < len(block) else None
+                break
+            if end > start:
+                yield start, end

@@ -1,0 +1,84 @@
+"""A sandbox's own /proc, read from the host through a descriptor. Any process in it may be gone at any moment."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from firecell._backends.supervision.pidfds import kill_process
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
+# Positions in /proc/PID/stat, counted from the field after the command's name.
+_CPU_FIELDS = slice(11, 15)
+_RESIDENT_FIELD = 21
+
+
+class ProcessStat(NamedTuple):
+    pid: str
+    cpu_ms: float
+    resident_bytes: int
+
+
+def cpu_ms(status: bytes) -> float:
+    """The time in a /proc/PID/stat, with that of the children that were waited for."""
+    return sum(map(int, _fields(status)[_CPU_FIELDS])) * _TICK_MS
+
+
+def _fields(status: bytes) -> list[bytes]:
+    # The name, which the process chooses, can hold brackets and spaces.
+    return status.rpartition(b")")[2].split()
+
+
+class ProcFs:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def duplicate(self) -> "ProcFs":
+        return ProcFs(os.dup(self._descriptor))
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def processes(self) -> list[ProcessStat]:
+        found = []
+        with contextlib.suppress(OSError):
+            for pid in filter(str.isdigit, os.listdir(self._descriptor)):
+                if status := self._read(f"{pid}/stat"):
+                    found.append(ProcessStat(pid, cpu_ms(status), int(_fields(status)[_RESIDENT_FIELD]) * _PAGE_BYTES))
+        return found
+
+    def share_bytes(self, process: ProcessStat) -> int:
+        """Resident memory, with each shared page divided among those who share it."""
+        if share := self._kilobyte_field(f"{process.pid}/smaps_rollup", b"Pss:"):
+            return share
+        return self._kilobyte_field(f"{process.pid}/status", b"VmRSS:")
+
+    def peak_bytes(self, process: ProcessStat) -> int:
+        return self._kilobyte_field(f"{process.pid}/status", b"VmHWM:")
+
+    def reset_peak(self, process: ProcessStat) -> None:
+        with contextlib.suppress(OSError), self._open(f"{process.pid}/clear_refs", os.O_WRONLY) as file:
+            os.write(file, b"5")
+
+    def kill(self, process: ProcessStat) -> None:
+        with contextlib.suppress(OSError), self._open(process.pid, os.O_RDONLY) as handle:
+            kill_process(handle)
+
+    def _kilobyte_field(self, path: str, label: bytes) -> int:
+        return next(
+            (int(line.split()[1]) * 1024 for line in self._read(path).split(b"\n") if line.startswith(label)), 0
+        )
+
+    def _read(self, path: str) -> bytes:
+        with contextlib.suppress(OSError), self._open(path, os.O_RDONLY) as file:
+            return os.read(file, 8192)
+        return b""
+
+    @contextlib.contextmanager
+    def _open(self, path: str, flags: int) -> Iterator[int]:
+        descriptor = os.open(path, flags, dir_fd=self._descriptor)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

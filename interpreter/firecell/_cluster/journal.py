@@ -1,0 +1,180 @@
+"""A worker's journal: the store's, with Ray's reservations and, given a database, ownership and the bucket."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+
+from firecell._backends.base import Backend, Machine
+from firecell._cluster.placement import Placer
+from firecell._cluster.shared_storage import Commons
+from firecell._errors import FirecellError, SnapshotUnusable
+from firecell._execution.record import Record
+from firecell._models.machines import MachineSpec
+from firecell._models.stored import StoredCheckpoint, StoredSandbox
+from firecell._snapshots.snapshot import Snapshot
+from firecell._store.journal import StoreJournal
+from firecell._store.store import Store
+
+_HOLD = """
+    INSERT INTO holdings (id, kernel_id, sandbox_id, snapshot_id, tenant, memory_mb, backend, image, fence)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT (id) DO UPDATE SET snapshot_id = ?4, memory_mb = ?6
+"""
+
+_log = logging.getLogger("firecell")
+
+
+class NodeKeeper(StoreJournal):
+    def __init__(self, store: Store, backend: Backend, quota_mb: int | None, placer: Placer, node: str) -> None:
+        super().__init__(store, backend, quota_mb)
+        # The custodian is given no machine to keep, so it ends them all with the worker.
+        self._lasting = None
+        self._placer = placer
+        self.node = self._node = node
+
+    def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
+        super().sandbox_changed(facts, machine)
+        if facts.snapshot_id:
+            self._placer.unpin(facts.id)
+        else:
+            self._placer.pin(facts.id, facts.shape.memory_mb, self._node)
+
+    def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
+        super().sandbox_ended(sandbox_id, reason, tenant)
+        self._placer.unpin(sandbox_id)
+
+
+class SharedKeeper(NodeKeeper):
+    """A snapshot is in the bucket before a row names it. The node's folder is only a copy."""
+
+    def __init__(
+        self, store: Store, backend: Backend, quota_mb: int | None, placer: Placer, node: str, commons: Commons
+    ) -> None:
+        super().__init__(store, backend, quota_mb, placer, node)
+        self.lease, self.ledger, _, self.bucket = commons
+        self.remote = self
+        # The sandboxes, checkpoints and snapshots that are here for a moment, and are not this worker's to write.
+        self.foreign: set[str] = set()
+        self._snapshot_of: dict[str, str | None] = {}
+        self._output_of: dict[str, set[str]] = {}
+        self._uploads: dict[str, asyncio.Task[None]] = {}
+        self._fetches: dict[Path, asyncio.Task[None]] = {}
+
+    def note_taken_up(self, facts: StoredSandbox, output: set[str]) -> None:
+        self._snapshot_of[facts.id], self._output_of[facts.id] = facts.snapshot_id, output
+
+    def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
+        self.lease.check()
+        super().sandbox_changed(facts, machine)
+        if self._snapshot_of.get(facts.id, "") != facts.snapshot_id:
+            self._snapshot_of[facts.id] = facts.snapshot_id
+            self._hold(facts.id, facts.kernel_id, facts.id, facts.snapshot_id, facts.tenant, facts.shape)
+            if facts.snapshot_id:
+                upload = self._uploads[facts.id] = asyncio.create_task(self._put_output(facts.id, facts.snapshot_id))
+                upload.add_done_callback(lambda _: self._uploads.pop(facts.id, None))
+
+    def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
+        self._snapshot_of.pop(sandbox_id, None)
+        self._output_of.pop(sandbox_id, None)
+        if sandbox_id in self.foreign:
+            self._unsynced_output.pop(sandbox_id, None)
+        else:
+            super().sandbox_ended(sandbox_id, reason, tenant)
+            self._drop(sandbox_id)
+            self._database.change(("tokens", sandbox_id), ("DELETE FROM keys WHERE owner = ?", [sandbox_id]))
+
+    def checkpoint_changed(self, facts: StoredCheckpoint) -> None:
+        if (info := facts.info).id not in self.foreign:
+            super().checkpoint_changed(facts)
+            self._hold(info.id, None, info.sandbox_id, info.id, info.tenant, facts.shape)
+
+    def checkpoint_deleted(self, checkpoint_id: str) -> None:
+        if checkpoint_id not in self.foreign:
+            super().checkpoint_deleted(checkpoint_id)
+            self._drop(checkpoint_id)
+
+    def record_changed(self, sandbox_id: str, record: Record) -> None:
+        super().record_changed(sandbox_id, record)
+        if record.has_ended and sandbox_id in self._snapshot_of:
+            self._output_of.setdefault(sandbox_id, set()).update(record.stored().file_names())
+
+    async def synced(self) -> None:
+        """A pause waits for its cells' output to be in the bucket too."""
+        if uploads := list(self._uploads.values()):
+            await asyncio.wait(uploads)
+        await super().synced()
+
+    async def upload(self, snapshot: Snapshot, tenant: str, may_pass_quota: bool) -> None:
+        files = [path for path in snapshot.folder.rglob("*") if path.is_file()]
+        try:
+            await self.ledger.count_snapshot(snapshot.id, tenant, snapshot.size_bytes(), may_pass_quota)
+            await asyncio.to_thread(self.bucket.put, _name_of(snapshot.id), snapshot.folder, files)
+        except BaseException:
+            self.discard(snapshot.id)
+            raise
+        snapshot.remote = self
+
+    async def fetch(self, folder: Path) -> None:
+        if not folder.exists():  # noqa: ASYNC240
+            if folder not in self._fetches:
+                self._fetches[folder] = asyncio.create_task(self._fetch(folder))
+            await asyncio.shield(self._fetches[folder])
+
+    def discard(self, snapshot_id: str) -> None:
+        if snapshot_id not in self.foreign:
+            statement = "UPDATE snapshots SET is_garbage = true WHERE id = ?"
+            self._database.change(("snapshot", snapshot_id), (statement, [snapshot_id]))
+
+    async def fetch_output(self, snapshot_id: str) -> None:
+        def fetch() -> None:
+            if self.bucket.get(f"{_name_of(snapshot_id)}/output", folder := self._snapshots / f"{snapshot_id}.output"):
+                for path in folder.iterdir():
+                    path.rename(self.output_folder / path.name)
+                folder.rmdir()
+
+        with contextlib.suppress(SnapshotUnusable):
+            await asyncio.to_thread(fetch)
+
+    async def empty_garbage(self) -> None:
+        """Any worker empties what the lost ones left."""
+        mine = "SELECT id FROM snapshots WHERE is_garbage AND (fence = ? OR fence NOT IN (SELECT fence FROM leases))"
+        for (snapshot_id,) in await self.ledger.link.rows(f"{mine} LIMIT 100", self.ledger.fence):
+            await asyncio.to_thread(self.bucket.delete, _name_of(snapshot_id))
+            await self.ledger.link.rows("DELETE FROM snapshots WHERE id = ? RETURNING id", snapshot_id)
+
+    async def _fetch(self, folder: Path) -> None:
+        try:
+            if not await asyncio.to_thread(self.bucket.get, _name_of(folder.name), folder):
+                raise SnapshotUnusable("the snapshot is not in the cluster's bucket")
+        finally:
+            del self._fetches[folder]
+
+    async def _put_output(self, sandbox_id: str, snapshot_id: str) -> None:
+        def put(names: set[str]) -> None:
+            if files := [path for name in names if (path := self.output_folder / name).exists()]:
+                self.bucket.put(f"{_name_of(snapshot_id)}/output", self.output_folder, files)
+
+        try:
+            await asyncio.to_thread(put, set(self._output_of.get(sandbox_id, ())))
+        except FirecellError as error:
+            _log.warning("the output of sandbox %s will not follow it to another node: %s", sandbox_id, error)
+
+    def _hold(
+        self,
+        subject: str,
+        kernel_id: str | None,
+        sandbox_id: str,
+        snapshot_id: str | None,
+        tenant: str,
+        shape: MachineSpec,
+    ) -> None:
+        needs = (shape.memory_mb, self._backend_name, shape.image_name)
+        row = (subject, kernel_id, sandbox_id, snapshot_id, tenant, *needs, self.ledger.fence)
+        self._database.change(("holding", subject), (_HOLD, row))
+
+    def _drop(self, subject: str) -> None:
+        self._database.change(("holding", subject), ("DELETE FROM holdings WHERE id = ?", [subject]))
+
+
+def _name_of(snapshot_id: str) -> str:
+    return f"snapshots/{snapshot_id}"

@@ -1,0 +1,47 @@
+"""What a worker owns. This is a cluster without a database, where each thing stays on the node that made it."""
+
+from firecell._cluster.forwarding import ForwardedRequest
+from firecell._cluster.keys import NodeKeyring
+from firecell._cluster.models import NEEDS_DATABASE, Whereabouts
+from firecell._cluster.scheduler import NodeManager
+from firecell._models.nodes import Drained, DrainRequest
+
+
+class Estate:
+    def __init__(self, node: str, manager: NodeManager, keyring: NodeKeyring) -> None:
+        self._node = node
+        self._manager = manager
+        self._keyring = keyring
+
+    def family_of(self, subject: str) -> str | None:
+        """The sandbox to which a kernel, a checkpoint or a token belongs, if that is this worker's."""
+        manager = self._manager
+        if manager.has(subject):
+            return subject
+        if subject in manager.checkpoints:
+            return manager.checkpoints.get(subject).info.sandbox_id
+        return sandbox.id if (sandbox := manager.with_kernel(subject)) else self._keyring.sandbox_of(subject)
+
+    async def admits(self, subject: str, may_wake: bool, is_cell: bool = False) -> bool:
+        """Whether a request about it is to be answered here."""
+        return self.family_of(subject) is not None
+
+    async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
+        return Whereabouts(node=self._node if await self.admits(subject, may_wake) else None)
+
+    async def borrow(self, checkpoint_id: str, visit: ForwardedRequest) -> None:
+        """Have another node's checkpoint until the visit ends."""
+
+    async def drain(self, request: DrainRequest) -> Drained:
+        self._manager.is_draining = True
+        return Drained(moved=[], stayed=dict.fromkeys(self._families(), f"moving it {NEEDS_DATABASE}"))
+
+    async def keep_up(self) -> None:
+        """The work that never ends."""
+
+    def _families(self) -> list[str]:
+        """Those that are running a cell come last."""
+        sandboxes = sorted(self._manager.all(), key=lambda one: one.is_running_code)
+        checkpoints = [one.info for one in self._manager.checkpoints.all() if self.family_of(one.info.id)]
+        ended = [one.sandbox_id for one in checkpoints if not self._manager.is_live(one.sandbox_id)]
+        return list(dict.fromkeys([*ended, *(one.id for one in sandboxes)]))

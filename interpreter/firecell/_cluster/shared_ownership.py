@@ -1,0 +1,311 @@
+"""What a worker owns, on a cluster with a database: it takes families up, hands them over, and reaps lost nodes.
+
+A sandbox changes its owner only while it is paused, and is gone from one worker before its row is free for another.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from firecell._accounting.capacity import Load
+from firecell._cluster.forwarding import ForwardedRequest
+from firecell._cluster.journal import SharedKeeper
+from firecell._cluster.keys import SharedKeyring
+from firecell._cluster.ledger import Family
+from firecell._cluster.models import Roster, Wanted, Whereabouts
+from firecell._cluster.ownership import Estate
+from firecell._cluster.placement import Placer, suits
+from firecell._cluster.rpc import answer, worker_on
+from firecell._cluster.scheduler import NodeManager
+from firecell._cluster.shared_storage import Commons
+from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
+from firecell._manager.manager import log_end
+from firecell._models.nodes import Drained, DrainRequest
+from firecell._sandbox.sandbox import LiveSandbox
+from firecell._snapshots import scratch
+
+_TICK_S = 1.0
+_TAKEN_IN_A_TICK = 50
+_CONCURRENT_MOVES = 4
+_LOOK_FOR_IDLENESS_S = 0.05
+_BORROWED_KEPT_S = 600.0
+# For that long, it is left to the worker that was asked to take it.
+_RELEASE = "UPDATE holdings SET fence = NULL, free_at = now() + interval '5 s' WHERE sandbox_id = ? AND fence = ?"
+
+_log = logging.getLogger("firecell")
+
+
+@dataclasses.dataclass
+class _Move:
+    """New cells wait for its end, and once it `is_closed` every request does."""
+
+    is_closed: bool
+    ended: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
+
+
+class SharedEstate(Estate):
+    def __init__(
+        self,
+        node: str,
+        manager: NodeManager,
+        keyring: SharedKeyring,
+        keeper: SharedKeeper,
+        commons: Commons,
+        placer: Placer,
+        roster: Callable[[], Roster],
+    ) -> None:
+        super().__init__(node, manager, keyring)
+        # It is given the id of a sandbox that is about to leave.
+        self.on_leaving: Callable[[str], None] = lambda _: None
+        self._keys = keyring
+        self._keeper = keeper
+        self._lease, self._ledger, self._database, _ = commons
+        self._placer = placer
+        self._roster = roster
+        self._moves: dict[str, _Move] = {}
+        self._borrowed: Counter[str] = Counter()
+        self._returned_at: dict[str, float] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def family_of(self, subject: str) -> str | None:
+        return None if subject in self._borrowed else super().family_of(subject)
+
+    async def admits(self, subject: str, may_wake: bool, is_cell: bool = False) -> bool:
+        self._lease.check()
+        while (move := self._moves.get(self.family_of(subject) or subject)) and (move.is_closed or is_cell):
+            await move.ended.wait()
+        if may_wake and (sandbox := self._live(self.family_of(subject))) and self._needs_another_node(sandbox):
+            with contextlib.suppress(FirecellError):
+                await self._unstoppably(self._move(sandbox.id, DrainRequest(), deadline=0, needs_room=True))
+        return self.family_of(subject) is not None
+
+    async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
+        if await self.admits(subject, may_wake):
+            return Whereabouts(node=self._node)
+        await self._database.written()
+        if (holding := await self._ledger.find(subject)) is None:
+            if end := await self._ledger.end_of(subject):
+                self._manager.remember_end(subject, *end)
+            return Whereabouts(node=None)
+        if holding.fence == self._ledger.fence and holding.sandbox_id not in self._moves:
+            # A claim whose answer was lost, or a token that has just ended.
+            await self.take_up(holding.sandbox_id, wakes=False)
+            return Whereabouts(node=self._node if self.family_of(subject) else None)
+        if holding.fence is None and not self._has_taker(holding.backend, holding.image):
+            return Whereabouts(
+                node=None, is_unsettled=True, lacks=f"{holding.backend} backend and the image {holding.image!r}"
+            )
+        is_settled = holding.is_leased and holding.node != self._node
+        return Whereabouts(node=holding.node if is_settled else None, is_unsettled=not is_settled)
+
+    async def take_up(self, sandbox_id: str, wakes: bool) -> None:
+        await self._unstoppably(self._take_up(sandbox_id))
+        if wakes and (sandbox := self._live(sandbox_id)):
+            await sandbox.resume()
+
+    async def borrow(self, checkpoint_id: str, visit: ForwardedRequest) -> None:
+        checkpoints = self._manager.checkpoints
+        if self.family_of(checkpoint_id) or not (facts := await self._ledger.checkpoint(checkpoint_id)):
+            return
+        if checkpoint_id not in checkpoints:
+            self._keeper.foreign.add(checkpoint_id)
+            checkpoints.adopt(facts)
+        elif checkpoint_id not in self._borrowed:
+            return
+        # Its owner may have narrowed it since an earlier visit, which has not ended, borrowed it.
+        checkpoints.get(checkpoint_id).network = facts.network
+        self._borrowed[checkpoint_id] += 1
+        visit.on_end.append(lambda: self._give_back(checkpoint_id))
+
+    async def drain(self, request: DrainRequest) -> Drained:
+        self._manager.is_draining = True
+        drained, slots = Drained(moved=[], stayed={}), asyncio.Semaphore(_CONCURRENT_MOVES)
+        deadline = time.monotonic() + request.timeout
+
+        async def move(sandbox_id: str) -> None:
+            async with slots:
+                try:
+                    if await self._move(sandbox_id, request, deadline):
+                        drained.moved.append(sandbox_id)
+                except FirecellError as error:
+                    drained.stayed[sandbox_id] = str(error)
+
+        async def move_all() -> None:
+            # More can come meanwhile: forks, and sandboxes that were already placed.
+            while left := [one for one in self._families() if one not in drained.stayed]:
+                await asyncio.gather(*map(move, left))
+
+        await self._unstoppably(move_all())
+        return drained
+
+    async def keep_up(self) -> None:
+        """Each chore has a loop of its own, so that a slow bucket delays no revocation."""
+
+        async def repeat(chore: Callable[[], Awaitable[None]]) -> None:
+            failure = None
+            while True:
+                try:
+                    await chore()
+                    failure = None
+                except Exception as error:
+                    if failure != (failure := str(error)):
+                        trace = not isinstance(error, FirecellError)
+                        _log.warning("a chore failed, and is tried again: %s", error, exc_info=trace)
+                await asyncio.sleep(_TICK_S)
+
+        chores = (self._keys.refresh, self._look_after_the_lost, self._keeper.empty_garbage, self._drop_old_copies)
+        await asyncio.gather(*map(repeat, chores))
+
+    async def _look_after_the_lost(self) -> None:
+        for facts, reason in await self._ledger.reap():
+            log_end(facts, reason)
+            self._manager.write_off(facts, reason)
+        if not self._manager.is_draining:
+            images = await asyncio.to_thread(self._manager.image_names)
+            for sandbox_id in await self._ledger.free_families(self._manager.backend.name, images, _TAKEN_IN_A_TICK):
+                await self._take_up(sandbox_id)
+
+    async def _take_up(self, sandbox_id: str) -> None:
+        async with self._moving(sandbox_id, is_closed=True):
+            await self._keys.refresh()
+            # What has just ended here must not be read back.
+            await self._database.synced()
+            if not (family := await self._ledger.claim(sandbox_id)):
+                return
+            facts = None if self._manager.is_live(sandbox_id) else family.sandbox
+            try:
+                if facts and facts.snapshot_id:
+                    await self._keeper.fetch_output(facts.snapshot_id)
+            except FirecellError:
+                await self._release(sandbox_id)
+                raise
+            await self._adopt(family._replace(sandbox=facts))
+
+    async def _adopt(self, family: Family) -> None:
+        for checkpoint in family.checkpoints:
+            self._keeper.foreign.discard(checkpoint_id := checkpoint.info.id)
+            self._borrowed.pop(checkpoint_id, None)
+            if checkpoint_id not in self._manager.checkpoints:
+                self._manager.checkpoints.adopt(checkpoint)
+        if (facts := family.sandbox) and facts.snapshot_id:
+            self._keeper.note_taken_up(facts, {name for _, record in family.records for name in record.file_names()})
+            self._keys.take_up_tokens(family.tokens)
+            await self._manager.adopt(facts, None, family.records)
+            _log.info("sandbox %s is on this node from now on", facts.id)
+
+    async def _move(self, sandbox_id: str, request: DrainRequest, deadline: float, needs_room: bool = False) -> bool:
+        """True if it had a sandbox. One that is running is paused only if there is room for it to run again."""
+        async with self._moving(sandbox_id, is_closed=False) as move, contextlib.AsyncExitStack() as room:
+            sandbox, checkpoints = self._live(sandbox_id), self._manager.checkpoints
+            shapes = [checkpoints.get(one.id).shape for one in checkpoints.of(sandbox_id)]
+            if not (shapes := [sandbox.stored().shape] if sandbox else shapes):
+                return False
+            if shapes[0].data:
+                raise InvalidRequest("it has copies of data sources, which are this node's own")
+            wanted, was_running = self._manager.wanted_for(shapes[0]), bool(sandbox and not sandbox.is_paused)
+            if was_running or needs_room:
+                target: str | None = (
+                    await room.enter_async_context(self._placer.place(wanted, avoid=frozenset([self._node])))
+                ).node
+            else:
+                target = random.choice(self._takers(wanted) or [None])
+            while (sandbox := self._live(sandbox_id)) and not _is_at_rest(sandbox):
+                if not (sandbox.is_running_code or sandbox.is_paused):
+                    await sandbox.pause(request.accept_loss, is_tenants_wish=False)
+                if not _is_at_rest(sandbox):
+                    if time.monotonic() > deadline:
+                        raise CapacityExceeded("it was still at work when the time was up")
+                    await asyncio.sleep(_LOOK_FOR_IDLENESS_S)
+            move.is_closed = True
+            await self._give_up(sandbox_id, sandbox)
+            await room.aclose()
+            try:
+                if target:
+                    await answer((await worker_on(target)).take_up.remote(sandbox_id, was_running))
+            except FirecellError as error:
+                _log.warning("sandbox %s has left this node, and stays paused: %s", sandbox_id, error)
+        return sandbox is not None
+
+    async def _give_up(self, sandbox_id: str, sandbox: LiveSandbox | None) -> None:
+        checkpoints = self._manager.checkpoints
+        own = [one.id for one in checkpoints.of(sandbox_id) if one.id not in self._borrowed]
+        snapshots = [checkpoints.release(checkpoint_id) for checkpoint_id in own]
+        leaving = {*own, *([sandbox_id, str(sandbox.stored().snapshot_id)] if sandbox else [])}
+        self._keeper.foreign |= leaving
+        if sandbox:
+            self.on_leaving(sandbox_id)
+            self._keys.let_go(sandbox_id)
+            await self._manager.let_go(sandbox)
+        await asyncio.gather(*(snapshot.discard() for snapshot in snapshots))
+        self._keeper.foreign -= leaving - self._borrowed.keys()
+        await self._release(sandbox_id)
+
+    async def _release(self, sandbox_id: str) -> None:
+        self._database.change(("owner", sandbox_id), (_RELEASE, [sandbox_id, self._ledger.fence]))
+        await self._database.try_to_sync()
+
+    def _give_back(self, checkpoint_id: str) -> None:
+        if self._borrowed[checkpoint_id] > 1:
+            self._borrowed[checkpoint_id] -= 1
+        elif self._borrowed.pop(checkpoint_id, None):
+            if checkpoint_id in self._manager.checkpoints:
+                self._manager.checkpoints.release(checkpoint_id).on_discard()
+            self._keeper.foreign.discard(checkpoint_id)
+            self._returned_at[checkpoint_id] = time.monotonic()
+
+    async def _drop_old_copies(self) -> None:
+        for checkpoint_id, returned_at in list(self._returned_at.items()):
+            if time.monotonic() - returned_at > _BORROWED_KEPT_S:
+                del self._returned_at[checkpoint_id]
+                if checkpoint_id not in self._manager.checkpoints:
+                    await scratch.remove(self._manager.snapshots.named(checkpoint_id).folder)
+
+    @contextlib.asynccontextmanager
+    async def _moving(self, sandbox_id: str, is_closed: bool) -> AsyncIterator[_Move]:
+        while earlier := self._moves.get(sandbox_id):
+            await earlier.ended.wait()
+        move = self._moves[sandbox_id] = _Move(is_closed)
+        try:
+            yield move
+        finally:
+            del self._moves[sandbox_id]
+            move.ended.set()
+
+    async def _unstoppably(self, work: Awaitable[object]) -> None:
+        """A move that stopped halfway would leave its family with no owner."""
+
+        async def run() -> None:
+            await work
+
+        self._tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._tasks.discard)
+        await asyncio.shield(task)
+
+    def _live(self, sandbox_id: str | None) -> LiveSandbox | None:
+        return self._manager.get(sandbox_id) if sandbox_id and self._manager.is_live(sandbox_id) else None
+
+    def _needs_another_node(self, sandbox: LiveSandbox) -> bool:
+        if not sandbox.is_paused or sandbox.id in self._moves or not _is_at_rest(sandbox):
+            return False
+        return not self._manager.capacity.has_room(Load(running=1, memory_mb=sandbox.stored().shape.memory_mb))
+
+    def _takers(self, wanted: Wanted) -> list[str | None]:
+        roster = self._roster()
+        return [node for node, worker in roster.workers.items() if node != self._node and suits(worker, wanted, roster)]
+
+    def _has_taker(self, backend: str, image: str) -> bool:
+        is_one = (
+            not self._manager.is_draining
+            and backend == self._manager.backend.name
+            and image in self._manager.image_names()
+        )
+        return is_one or bool(self._takers(Wanted(memory_mb=0, image=image, backend=backend)))
+
+
+def _is_at_rest(sandbox: LiveSandbox) -> bool:
+    return bool(sandbox.is_paused and sandbox.stored().snapshot_id and not (sandbox.is_busy or sandbox.is_running_code))

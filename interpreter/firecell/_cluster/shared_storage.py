@@ -1,0 +1,60 @@
+"""A worker's store: its own folder and, given a database and a bucket, its hold on those."""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from firecell._cluster.bucket import Bucket
+from firecell._cluster.lease import Lease
+from firecell._cluster.ledger import Ledger
+from firecell._cluster.postgres import FencedDatabase
+from firecell._config import Config
+from firecell._store.lock import AlreadyLocked, sole_gateway
+from firecell._store.store import Store, StoreContents
+
+
+class Commons(NamedTuple):
+    lease: Lease
+    ledger: Ledger
+    database: FencedDatabase
+    bucket: Bucket
+
+
+class _SharedStore(Store):
+    def contents(self) -> StoreContents:
+        """A new lease owns nothing."""
+        return StoreContents([], [], [])
+
+
+@contextlib.contextmanager
+def own_folder(data_dir: Path, url: str) -> Iterator[Path]:
+    """Several nodes can be on one host, and each takes the first folder that is free."""
+    for number in itertools.count():
+        (folder := data_dir / "nodes" / str(number)).mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(sole_gateway(folder / "worker.lock", url))
+            except AlreadyLocked:
+                continue
+            yield folder
+            return
+
+
+@contextlib.asynccontextmanager
+async def open_commons(config: Config, node: str, folder: Path) -> AsyncIterator[tuple[Store, Commons]]:
+    assert config.cluster.s3
+    # An earlier worker's copies belong to a lease that has ended.
+    await asyncio.to_thread(shutil.rmtree, copies := folder / "copies", ignore_errors=True)
+    for path in (copies, snapshots := copies / "snapshots", output := copies / "output"):
+        path.mkdir(mode=0o700)
+    bucket = await asyncio.to_thread(Bucket, config.cluster.s3, folder / "shared")
+    async with contextlib.AsyncExitStack() as held:
+        await (lease := Lease(config.cluster)).take(node)
+        held.push_async_callback(lease.give_up)
+        held.push_async_callback((ledger := Ledger(config, lease.fence)).link.close)
+        held.push_async_callback((database := FencedDatabase(config.cluster, lease.fence)).close)
+        yield _SharedStore(folder, snapshots, output, database), Commons(lease, ledger, database, bucket)

@@ -1,1 +1,0 @@
-"""Commands, terminals and watches on folders, as the host sees them."""

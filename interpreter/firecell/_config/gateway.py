@@ -1,0 +1,47 @@
+"""`[cluster]`: what the nodes of `firecell serve --cluster` share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from firecell._config.data import S3Prefix
+from firecell._config.section import Section
+
+
+class LogConfig(Section, kw_only=True, frozen=True):
+    format: Literal["text", "json"] = "text"
+    level: Literal["debug", "info", "warning", "error"] = "info"
+
+
+class TlsConfig(Section, kw_only=True, frozen=True):
+    """Both are PEM files. Without `key`, the key is in the certificate's file."""
+
+    certificate: Path
+    key: Path | None = None
+
+
+class E2bConfig(Section, kw_only=True, frozen=True):
+    """`templates` maps the names that clients ask for to images. `public_ports` lets ports be open with no token."""
+
+    templates: dict[str, str] = field(default_factory=dict)
+    public_ports: bool = False
+
+
+class ClusterConfig(Section, kw_only=True, frozen=True):
+    database: Annotated[str, Meta(pattern=r"^postgres(ql)?://")] | None = None
+    password_env: Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    s3: S3Prefix | None = None
+    lease: Annotated[float, Meta(ge=2, le=600)] = 10.0
+    overcommit: Annotated[float, Meta(ge=1, le=1000)] = 4.0
+
+    def __post_init__(self) -> None:
+        if (self.database is None) != (self.s3 is None):
+            raise ValueError("give both `database` and `s3`, or neither")
+
+    def variables(self) -> list[str]:
+        return [*filter(None, [self.password_env]), *(self.s3.variables() if self.s3 else ())]
+
+    def secret_values(self) -> list[str]:
+        return [value for name in self.variables() if (value := os.environ.get(name, "").strip())]

@@ -1,1 +1,0 @@
-"""All that is above the door, written once for every backend."""

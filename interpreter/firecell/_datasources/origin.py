@@ -1,0 +1,63 @@
+"""What a folder and an S3 prefix have in common, and which of their names can be a path in a sandbox."""
+
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, Literal, NamedTuple, Protocol
+
+MAX_DEPTH = 64
+_MAX_NAME_BYTES = 255
+_MAX_PATH_BYTES = 2048
+
+
+class OriginError(Exception):
+    """The source cannot be read. A tenant sees the message, so it names no path or address of the host."""
+
+
+class Entry(NamedTuple):
+    """`stamp` changes whenever a file does. A link's is its target."""
+
+    kind: Literal["file", "folder", "link", "other"]
+    size: int = 0
+    stamp: str = ""
+
+
+FOLDER = Entry("folder")
+
+
+class DataOrigin(Protocol):
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        """By relative paths, which may be hostile. A folder's may end in a slash."""
+
+    def copy(self, path: str, target: BinaryIO, check_size: Callable[[int], None]) -> Entry | None:
+        """Write a file as it is now, with its time and mode, and describe it. None if it has gone.
+
+        `check_size` is told the file's size before each part is written, and may raise.
+        """
+
+    def close(self) -> None: ...
+
+
+def is_usable(path: str) -> bool:
+    encoded = path.encode(errors="surrogateescape")
+    names = encoded.split(b"/")
+    if len(encoded) > _MAX_PATH_BYTES or len(names) > MAX_DEPTH or b"\0" in encoded:
+        return False
+    return all(name not in (b"", b".", b"..") and len(name) <= _MAX_NAME_BYTES for name in names)
+
+
+def as_tree(listed: dict[str, Entry], check_count: Callable[[int], None]) -> tuple[dict[str, Entry], list[str]]:
+    """The entries that can be made, parents first, and the paths that cannot. Of a file and a folder, the folder wins.
+
+    So every parent is a real folder, and nothing is ever written through a link.
+    One key can imply dozens of folders, so `check_count` is told their number as it grows, and may raise.
+    """
+    named = [(path.removesuffix("/") if entry == FOLDER else path, entry) for path, entry in listed.items()]
+    usable = [(path, entry) for path, entry in named if entry.kind != "other" and is_usable(path)]
+    folders: dict[str, Entry] = {}
+    for path, entry in usable:
+        folder = path if entry == FOLDER else path.rpartition("/")[0]
+        while folder and folder not in folders:
+            folders[folder] = FOLDER
+            folder = folder.rpartition("/")[0]
+        check_count(len(folders))
+    tree = dict(sorted((dict(usable) | folders).items()))
+    return tree, [path for path, entry in named if tree.get(path) != entry]

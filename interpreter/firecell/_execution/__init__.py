@@ -1,0 +1,1 @@
+"""The pipeline that every execution passes, and the records that it leaves."""

@@ -1,0 +1,37 @@
+"""Which backend the image was set up for, in `auto.json` of the data directory. `auto` takes no weaker one."""
+
+import contextlib
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from firecell._images import gvisor
+from firecell._images.recipe import DEFAULT_NAME
+from firecell._images.store import ImageStore
+
+_FILE = "auto.json"
+
+
+class _Choice(msgspec.Struct):
+    format: Literal[1]
+    backend: Literal["firecracker", "gvisor"]
+
+
+def read(data_dir: Path) -> str | None:
+    if DEFAULT_NAME not in ImageStore(data_dir).names() and not gvisor.exists(data_dir):
+        return None
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((data_dir / _FILE).read_bytes(), type=_Choice).backend
+    # Earlier releases wrote no choice, and one that cannot be read must not weaken the boundary.
+    return "firecracker"
+
+
+def write(data_dir: Path, backend: Literal["firecracker", "gvisor"]) -> None:
+    unnamed = data_dir / f"{_FILE}.new"
+    unnamed.write_bytes(msgspec.json.encode(_Choice(1, backend)))
+    unnamed.rename(data_dir / _FILE)
+
+
+def forget(data_dir: Path) -> None:
+    (data_dir / _FILE).unlink(missing_ok=True)

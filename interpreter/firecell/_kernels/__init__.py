@@ -1,0 +1,1 @@
+"""Running machines and their kernels."""

@@ -1,0 +1,136 @@
+"""A stream's text as a terminal would leave it, so that a progress bar is its last state and not all of them."""
+
+import re
+from collections.abc import Iterator
+
+from firecell._util.capped import CappedText
+
+# Only this much of the end can still be written over.
+_OPEN_LINES = 32
+_OPEN_LINE_CHARS = 4096
+# These bound the work for one message. What is past them is kept as it came.
+_MAX_STEPS = 20_000
+_MAX_FOLDED_CHARS = 2**19
+# About 0.5 ms. Every other sandbox waits meanwhile.
+_STEPS_IN_A_TURN = 160
+
+_CONTROL = re.compile(
+    r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AFGK])"
+)
+_UNFINISHED = re.compile(r"(?:\r|\x1b(?:\[\d{0,3})?)\Z")
+
+
+class Screen:
+    def __init__(self, limit: int) -> None:
+        self._settled = CappedText(limit)
+        self._lines = [""]
+        self._row = self._column = 0
+        # The start of a control whose meaning depends on what comes next.
+        self._undecided = ""
+        self._unfolded: Iterator[bool] = iter(())
+        self._has_given_up = False
+
+    @property
+    def cut(self) -> int:
+        return self._whole().cut
+
+    def text(self) -> str:
+        return self._whole().text()
+
+    def add(self, text: str) -> None:
+        """What this leaves undone is done by `fold_some`, or else when it is needed."""
+        self._fold_all()
+        self._unfolded, self._has_given_up = self._fold(text), False
+        self.fold_some()
+
+    def fold_some(self) -> bool:
+        """True if more is left."""
+        return next(self._unfolded, False)
+
+    def give_up(self) -> None:
+        """Keep what is left of the last text as it came."""
+        self._has_given_up = True
+        self._fold_all()
+
+    def _fold_all(self) -> None:
+        while self.fold_some():
+            pass
+
+    def _fold(self, text: str) -> Iterator[bool]:
+        text, self._undecided = self._undecided + text, ""
+        if unfinished := _UNFINISHED.search(text, max(0, len(text) - 5)):
+            text, self._undecided = text[: unfinished.start()], unfinished[0]
+        position = 0
+        if "\r" in text or "\b" in text or "\x1b" in text:
+            for step, control in zip(range(_MAX_STEPS), _CONTROL.finditer(text, 0, _MAX_FOLDED_CHARS), strict=False):
+                if step and step % _STEPS_IN_A_TURN == 0:
+                    yield True
+                    if self._has_given_up:
+                        break
+                self._write(text[position : control.start()])
+                self._obey(control)
+                position = control.end()
+        self._write(text[position:])
+
+    def _whole(self) -> CappedText:
+        self._fold_all()
+        return self._settled.extended("\n".join(self._lines) + self._undecided.lstrip("\r"))
+
+    def _obey(self, control: re.Match[str]) -> None:
+        line = self._lines[self._row]
+        if control["rewrites"]:
+            drafts = control["rewrites"].split("\r")
+            shown = ""
+            for draft in reversed(drafts):
+                if len(draft) > len(shown):
+                    shown += draft[len(shown) :]
+            self._lines[self._row], self._column = shown + line[len(shown) :], len(drafts[-1])
+            self._settle()
+        elif control["back"]:
+            self._column = max(0, self._column - len(control["back"]))
+        elif control["order"] in ("A", "F"):
+            self._row = max(0, self._row - int(control["count"] or 1))
+            self._column = 0 if control["order"] == "F" else self._column
+        elif control["order"] == "G":
+            self._column = max(0, int(control["count"] or 1) - 1)
+        elif control["count"] == "1":
+            self._lines[self._row] = " " * self._column + line[self._column :]
+        else:
+            self._lines[self._row] = "" if control["count"] == "2" else line[: self._column]
+
+    def _write(self, text: str) -> None:
+        *ended, rest = text.split("\n", len(self._lines) - self._row)
+        for piece in ended:
+            # A carriage return here is half of a line ending, which is kept.
+            self._overwrite(piece.rstrip("\r"))
+            if piece.endswith("\r") and not self._lines[self._row].endswith("\r"):
+                self._lines[self._row] += "\r"
+            self._row, self._column = self._row + 1, 0
+            if self._row == len(self._lines):
+                self._lines.append("")
+        if "\n" in rest:
+            # Past the last line there is nothing to write over.
+            self._lines[-1:] = rest.rsplit("\n", _OPEN_LINES)
+            self._row, self._column = len(self._lines) - 1, len(self._lines[-1])
+        else:
+            self._overwrite(rest)
+        self._settle()
+
+    def _overwrite(self, text: str) -> None:
+        if text:
+            line, end = self._lines[self._row], self._column + len(text)
+            self._lines[self._row] = line[: self._column].ljust(self._column) + text + line[end:]
+            self._column = end
+
+    def _settle(self) -> None:
+        lines = self._lines
+        count = len(lines) - _OPEN_LINES
+        if max(map(len, lines)) > _OPEN_LINE_CHARS:
+            count = max(count, 1 + max(row for row, line in enumerate(lines) if len(line) > _OPEN_LINE_CHARS))
+        if count == len(lines):
+            self._settled.add("\n".join(lines))
+            self._lines, self._row, self._column = [""], 0, 0
+        elif count > 0:
+            self._settled.add("\n".join(lines[:count]) + "\n")
+            del lines[:count]
+            self._row = max(0, self._row - count)

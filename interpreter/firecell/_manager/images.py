@@ -1,0 +1,88 @@
+"""The operator's images, as a manager offers them: each name's latest build, and a pool for each that is in use."""
+
+import asyncio
+import dataclasses
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from firecell._errors import BackendUnavailable, InvalidRequest
+from firecell._manager.pool import Pool
+from firecell._models.machines import ImageBuild, MachineSpec
+from firecell._models.names import DEFAULT_IMAGE, IMAGE_NAME
+from firecell._sandbox.sandbox import LiveSandbox
+from firecell._util import data_dir as _data_dir
+
+
+class NamedImages:
+    def __init__(
+        self,
+        backend: str,
+        data_dir: Path | None,
+        pooled_shape: MachineSpec,
+        pool_size: int,
+        start_spare: Callable[[MachineSpec], Awaitable[LiveSandbox]],
+    ) -> None:
+        self._backend = backend
+        self._data_dir = _data_dir.data_dir(data_dir)
+        self._pooled_shape = pooled_shape
+        self._pool_size = pool_size
+        self._start_spare = start_spare
+        self._pools: dict[str, tuple[ImageBuild, Pool]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def names(self) -> list[str]:
+        """Of those that this backend can run, without the default."""
+        found = []
+        for name in filter(re.compile(IMAGE_NAME).match, (folder.name for folder in self._data_dir.glob("images/*"))):
+            try:
+                if name != DEFAULT_IMAGE and self._backend in self._find(name)[1]:
+                    found.append(name)
+            except BackendUnavailable:
+                continue
+        return sorted(found)
+
+    def spec_with_image(self, shape: MachineSpec, name: str | None) -> MachineSpec:
+        if name is None or name == DEFAULT_IMAGE:
+            return shape
+        build, backends = self._find(name)
+        if name in self._pools and self._pools[name][0] != build:
+            self._drop_pool(name)
+        if build is None:
+            known = ", ".join([DEFAULT_IMAGE, *self.names()])
+            raise InvalidRequest(f"there is no image named {name!r}, only {known}; `firecell image build` makes one")
+        if self._backend not in backends:
+            remedy = f"firecell image build {name} --backend {self._backend}"
+            raise InvalidRequest(f"the image {name} has not been packed for the {self._backend} backend; run: {remedy}")
+        return dataclasses.replace(shape, image=build)
+
+    def take_spare(self, shape: MachineSpec) -> LiveSandbox | None:
+        build, pool = self._pools.get(shape.image.name, (None, None)) if shape.image else (None, None)
+        return (
+            pool.take() if pool is not None and shape == dataclasses.replace(self._pooled_shape, image=build) else None
+        )
+
+    def keep_spares(self, shape: MachineSpec) -> None:
+        """For after a sandbox of this shape has started, so that an image that cannot start gets no pool."""
+        is_usual = dataclasses.replace(shape, image=None) == self._pooled_shape
+        if shape.image and is_usual and self._pool_size and shape.image.name not in self._pools:
+            self._pools[shape.image.name] = shape.image, Pool(self._pool_size, lambda: self._start_spare(shape))
+
+    async def close(self) -> None:
+        self._pool_size = 0
+        for name in list(self._pools):
+            self._drop_pool(name)
+        await asyncio.gather(*self._closing)
+
+    def _find(self, name: str) -> tuple[ImageBuild | None, list[str]]:
+        from firecell._images.store import ImageStore
+
+        try:
+            image = ImageStore(self._data_dir).find(name)
+        except PermissionError:
+            raise BackendUnavailable(f"only root can run the images in {self._data_dir}") from None
+        return (ImageBuild(name, image.manifest.build), image.backends()) if image else (None, [])
+
+    def _drop_pool(self, name: str) -> None:
+        self._closing.add(closing := asyncio.create_task(self._pools.pop(name)[1].close()))
+        closing.add_done_callback(self._closing.discard)

@@ -1,0 +1,1 @@
+"""Whole Jupyter messages and their WebSocket framings, with no I/O."""

@@ -1,0 +1,69 @@
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from firecell._models.names import DEFAULT_IMAGE
+from firecell._models.sandboxes import Limits
+
+_DEFAULT_MEMORY_MB = 2048
+
+_DEFAULT_DISK_MB = 1024
+
+_DEFAULT_PROCESSES = 256
+
+DEFAULT_OPEN_FILES = 4096
+
+# Files count as memory, and a full disk must leave room for a kernel to start.
+_KERNEL_RESERVE_MB = 96
+
+
+@dataclass(frozen=True)
+class DatasetVersion:
+    """A data source as it was at one time. `place` is a folder that never changes, relative to the data directory."""
+
+    FILES: ClassVar[str] = "files"
+
+    name: str
+    place: str
+
+    def files(self, data_dir: Path) -> Path:
+        return data_dir / self.place / self.FILES
+
+
+@dataclass(frozen=True)
+class ImageBuild:
+    """An image as it was at one time."""
+
+    name: str
+    id: str
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    """The limits of a machine, with the defaults filled in, its data, and its image unless that is the default."""
+
+    memory_mb: int
+    cpus: float | None
+    disk_mb: int
+    processes: int
+    open_files: int = DEFAULT_OPEN_FILES
+    output_mb: int | None = None
+    data: tuple[DatasetVersion, ...] = ()
+    image: ImageBuild | None = None
+
+    @property
+    def image_name(self) -> str:
+        return self.image.name if self.image else DEFAULT_IMAGE
+
+    def limits(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in ("data", "image")}
+
+    def data_folders(self, data_dir: Path) -> dict[str, str]:
+        return {edition.name: str(edition.files(data_dir)) for edition in self.data}
+
+    @classmethod
+    def of(cls, limits: Limits) -> "MachineSpec":
+        memory_mb = limits.memory_mb or max(_DEFAULT_MEMORY_MB, 2 * (limits.disk_mb or 0))
+        disk_mb = min(limits.disk_mb or min(_DEFAULT_DISK_MB, memory_mb // 2), memory_mb - _KERNEL_RESERVE_MB)
+        processes, open_files = limits.processes or _DEFAULT_PROCESSES, limits.open_files or DEFAULT_OPEN_FILES
+        return cls(memory_mb, limits.cpus, disk_mb, processes, open_files, limits.output_mb)

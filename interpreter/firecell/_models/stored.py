@@ -1,0 +1,105 @@
+import datetime
+
+from msgspec import Struct, field
+
+from firecell._models.callers import DEFAULT_TENANT
+from firecell._models.checkpoints import Checkpoint
+from firecell._models.machines import MachineSpec
+from firecell._models.network import Network
+from firecell._models.sandboxes import OnExpiry
+
+
+class StoredContext(Struct, kw_only=True):
+    """Of a further context. `has_state` says that its kernel has run a cell."""
+
+    id: str
+    language: str
+    cwd: str
+    is_up: bool = False
+    has_state: bool = False
+    deaths: int = 0
+    deaths_told: int = 0
+
+
+# The cells that a rollback took back, as ranges of their places in the history.
+UndoneRanges = list[tuple[int, int]]
+
+# In `lost`, for all of a sandbox's variables.
+EVERY_VARIABLE = "*"
+
+LONGEST_WAIT_FOR_ROOM = datetime.timedelta(days=1)
+
+
+class StoredSandbox(Struct, kw_only=True):
+    id: str
+    kernel_id: str
+    shape: MachineSpec
+    created_at: datetime.datetime
+    env: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    ttl_s: float | None = None
+    # A default ttl counts from the tenant's last request. To store fewer, `expires_at` is then a little late.
+    has_default_ttl: bool = False
+    expires_at: datetime.datetime | None = None
+    # When the operator's `lifetime` is over, if it runs on.
+    life_ends_at: datetime.datetime | None = None
+    # A Jupyter kernel's idle limit, and a time that is no earlier than its last activity.
+    idle_limit_s: float | None = None
+    active_until: datetime.datetime | None = None
+    pause_after_s: float | None = None
+    on_expiry: OnExpiry = "destroy"
+    auto_resume: bool = True
+    # How many of its kernels have died, and of how many deaths a client has heard.
+    deaths: int = 0
+    deaths_told: int = 0
+    is_kernel_dead: bool = False
+    # Made through the Jupyter API, which therefore ends and culls it.
+    is_jupyters: bool = False
+    undone: UndoneRanges = []
+    lost: list[str] = []
+    pause_problem: str | None = None
+    # It has expired and its processes have been ended, but its files could not yet be saved.
+    is_awaiting_room: bool = False
+    # Set while it is paused.
+    snapshot_id: str | None = None
+    tenant: str = DEFAULT_TENANT
+    network: Network = field(default_factory=Network)
+    # How long it, and those that it was forked from, had run when it started, paused or last woke.
+    ran_s: float = 0
+    woke_at: datetime.datetime | None = None
+    # Its machine's, which a gateway that takes it over cannot harden.
+    soft_limits: list[str] | None = None
+    contexts: list[StoredContext] = []
+    # What its servers are told in place of a port's own host name. `${PORT}` stands for the port.
+    host_mask: str | None = None
+
+    def culled_at(self) -> datetime.datetime | None:
+        if self.idle_limit_s and self.active_until:
+            return self.active_until + datetime.timedelta(seconds=self.idle_limit_s)
+        return None
+
+    def held_until(self) -> datetime.datetime | None:
+        """The end of its machine, if it is to be paused at its expiry and cannot be."""
+        if self.on_expiry == "destroy" or not self.expires_at:
+            return None
+        return min(filter(None, (self.expires_at + LONGEST_WAIT_FOR_ROOM, self.life_ends_at)))
+
+    def ran_by_now_s(self) -> float:
+        if self.snapshot_id:
+            return self.ran_s
+        return self.ran_s + (datetime.datetime.now(datetime.UTC) - (self.woke_at or self.created_at)).total_seconds()
+
+
+class StoredCheckpoint(Struct, kw_only=True):
+    """Its snapshot has the same id as `info`."""
+
+    info: Checkpoint
+    shape: MachineSpec
+    env: dict[str, str]
+    cells_ended: int
+    undone: UndoneRanges
+    used_at: datetime.datetime
+    # When a gateway first saw that its sandbox had ended.
+    orphaned_at: datetime.datetime | None = None
+    # What its sandbox has been allowed ever since it was taken.
+    network: Network = field(default_factory=Network)

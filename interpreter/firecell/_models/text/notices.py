@@ -1,0 +1,33 @@
+"""The limits that a cell met, in words that tell a model what to change."""
+
+from collections.abc import Mapping
+
+from firecell._models.executions import Execution
+
+_SHOWN = 3
+
+
+def network_lines(execution: Execution) -> list[str]:
+    reasons = list(dict.fromkeys(contact.reason for contact in execution.network if contact.reason))
+    lines = [f"Network: {reason}." for reason in reasons[:_SHOWN]]
+    return [*lines, f"Network: {len(reasons) - _SHOWN} more were not reached."] if len(reasons) > _SHOWN else lines
+
+
+_MEANINGS = {
+    "memory_mb": "a process was killed for lack of memory; files count as memory",
+    "cpus": "the cell used all the CPU that it may",
+    "disk_mb": "the disk is full; delete files",
+    "processes": "no more processes or threads can start",
+    "open_files": "a process can open no more files",
+    "output_mb": "later output was dropped",
+    "timeout": "seconds for this cell",
+    "ttl": "seconds until the sandbox expired",
+    "lifetime": "seconds that a sandbox may run in all",
+}
+
+
+def limit_lines(limits_hit: Mapping[str, float]) -> list[str]:
+    return [
+        f"Limit reached: {name} = {value:.10g} ({_MEANINGS.get(name, 'see the manual')})."
+        for name, value in limits_hit.items()
+    ]

@@ -1,1 +1,0 @@
-"""The one way out of a sandbox: the host's proxy, and the rules that it keeps."""

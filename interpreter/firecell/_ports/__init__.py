@@ -1,1 +1,0 @@
-"""The way in: HTTP and WebSockets from a client or a browser to a server in a sandbox."""

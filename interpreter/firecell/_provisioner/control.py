@@ -1,0 +1,48 @@
+"""What is said on a line to the keeper, one JSON object to a line of text."""
+
+import msgspec
+from msgspec import Struct
+
+# The provisioner may be of another installation than the kernelspec's.
+PROTOCOL = 1
+
+
+class Start(Struct, tag=True):
+    """Serve a kernel at these endpoints, in the sandbox of a restart if there is one. `Ready` or `Failed` answers."""
+
+    protocol: int
+    spec_folder: bytes
+    connection_file: bytes
+    notebook_folder: bytes
+
+
+class Interrupt(Struct, tag=True):
+    pass
+
+
+class Ready(Struct, tag=True):
+    pass
+
+
+class Failed(Struct, tag=True):
+    problem: str
+    reason: str
+
+
+class Ended(Struct, tag=True):
+    """Here a local kernel's process would have exited. `problem` is an error's code, unless a client asked for it."""
+
+    problem: str | None = None
+    reason: str = ""
+
+
+class Note(Struct, tag=True):
+    text: str
+
+
+ControlRequest = Start | Interrupt
+ControlEvent = Ready | Failed | Ended | Note
+
+
+def encode(said: ControlRequest | ControlEvent) -> bytes:
+    return msgspec.json.encode(said) + b"\n"

@@ -1,0 +1,1 @@
+"""One sandbox: its state, locks and lifecycle, and all that clients can ask of it."""

@@ -1,0 +1,128 @@
+"""Pull a command's output and its end from the agent, across the breaks that snapshots cause."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncGenerator, Iterator
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from firecell._agent.streams import Reply, decode, only_part
+from firecell._backends.base import Machine
+from firecell._errors import CommandNotFound, SandboxFailed
+from firecell._models.commands import CommandInfo, CommandResult
+from firecell._models.executions import StreamName
+from firecell._sandbox.commands.channel import CommandChannel, StreamPaused
+from firecell_guest._wire import Frame, Kind, WireError
+from firecell_guest._wire.commands import PAST_ALL_OUTPUT, STDERR, STDOUT
+
+DETACHED, LOST = "detached", "lost"
+
+_STREAMS: dict[bytes, StreamName] = {STDOUT: "stdout", STDERR: "stderr"}
+_MAX_OFFSET = 2**53
+_Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
+
+
+class OutputChunk(NamedTuple):
+    """`end` is the offset after it."""
+
+    stream: StreamName
+    data: bytes
+    end: int
+
+
+class OutputGap(NamedTuple):
+    size: int
+    end: int
+
+
+class CommandExit(Struct):
+    """A negative `exit_code` is a signal's number."""
+
+    exit_code: Annotated[int, Meta(ge=-64, le=255)]
+    has_timed_out: bool
+    wall_ms: _Milliseconds
+    cpu_ms: _Milliseconds
+    size: Annotated[int, Meta(ge=0, le=_MAX_OFFSET)]
+
+
+class ExitUnknown(NamedTuple):
+    """This reader will not see the end."""
+
+    status: str
+    message: str
+
+
+def result_of(info: CommandInfo, ending: CommandExit | ExitUnknown) -> CommandResult:
+    """Without its output."""
+    if isinstance(ending, ExitUnknown):
+        return CommandResult(id=info.id, status=ending.status, exit_code=None, message=ending.message)
+    result = CommandResult(id=info.id, status="exited", exit_code=ending.exit_code, wall_ms=round(ending.wall_ms, 1))
+    if (number := -ending.exit_code) > 0:
+        result.signal = signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+        result.status, result.exit_code, result.message = "killed", 128 + number, f"It was killed by {result.signal}."
+    if ending.has_timed_out and info.timeout:
+        result.status, result.message = "timeout", f"It ran past its limit of {info.timeout:g} s, and was killed."
+    return result
+
+
+async def read_output(
+    line: CommandChannel, command_id: str, offset: int, limit_bytes: int | None = None
+) -> AsyncGenerator[OutputChunk | OutputGap | CommandExit | ExitUnknown]:
+    """The last is an End or a Gone. Nothing past `limit_bytes` is fetched."""
+    machine: Machine | None = None
+    limit = limit_bytes or _MAX_OFFSET
+    try:
+        while True:
+            async with line.long_stream(
+                "follow_command", f"command {command_id}", id=command_id, offset=offset
+            ) as lasting:
+                if machine not in (None, lasting.machine):
+                    yield ExitUnknown(
+                        DETACHED, "The sandbox was restored from a snapshot that has it. Follow it again."
+                    )
+                    return
+                machine = lasting.machine
+                with line.translating_errors(), contextlib.suppress(_Cut):
+                    while True:
+                        try:
+                            frame = await lasting.pull(offset if offset < limit else PAST_ALL_OUTPUT)
+                        except ConnectionError as error:
+                            raise _Cut if lasting.was_aborted else error from None
+                        if frame.kind is Kind.REPLY:
+                            end = decode(decode(only_part(frame), Reply).value, CommandExit)
+                            if end.size > offset:
+                                yield OutputGap(end.size - offset, end.size)
+                            yield end
+                            return
+                        for item in _items(frame, offset, limit):
+                            yield item
+                            offset = item.end
+                        await asyncio.sleep(0)
+    except StreamPaused:
+        if line.continuity.has_paused_processes:
+            yield ExitUnknown(DETACHED, "The sandbox was paused, and it goes on when that wakes. Follow it again.")
+        else:
+            yield ExitUnknown(LOST, "The sandbox was paused, and its snapshot holds no processes.")
+    except CommandNotFound:
+        yield ExitUnknown(LOST, "The sandbox was restored from a snapshot that does not have it.")
+    except SandboxFailed as error:
+        yield ExitUnknown(LOST, f"Its end is unknown: {error}.")
+
+
+class _Cut(Exception):
+    pass
+
+
+def _items(frame: Frame, offset: int, limit: int) -> Iterator[OutputChunk | OutputGap]:
+    """There is at least one, so no agent can keep a reader busy with nothing."""
+    if not (frame.parts and offset < limit and offset <= frame.number < _MAX_OFFSET):
+        raise WireError("a command's output is out of order")
+    if frame.number > offset:
+        yield OutputGap(frame.number - offset, offset := frame.number)
+    for part in frame.parts:
+        if part[:1] not in _STREAMS or len(part) == 1:
+            raise WireError("a piece of a command's output is empty, or of no stream")
+        if data := part[1 : 1 + max(0, limit - offset)]:
+            yield OutputChunk(_STREAMS[part[:1]], data, offset := offset + len(data))

@@ -1,0 +1,60 @@
+"""Requests to ports, in the audit trail. A page makes hundreds, so those of one caller and port share an entry."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from firecell._audit.auditor import Auditor
+from firecell._models.callers import current_origin
+
+_SHARED_FOR_S = 60.0
+_MAX_PATHS = 50
+_MAX_PATH_CHARS = 200
+
+
+@dataclass
+class _Visit:
+    port: int
+    write: Callable[..., None]
+    ends_at: float
+    requests: int = 0
+    paths: list[str] = field(default_factory=list)
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+    def count(self, sent: int, received: int) -> None:
+        self.bytes_sent += sent
+        self.bytes_received += received
+
+    def note(self) -> None:
+        names = ("port", "requests", "paths", "bytes_sent", "bytes_received")
+        self.write(**{name: getattr(self, name) for name in names})
+
+
+class PortAudit:
+    def __init__(self, overseer: Auditor) -> None:
+        self._overseer = overseer
+        # Oldest first.
+        self._current: dict[tuple[str | None, int], _Visit] = {}
+
+    @contextlib.contextmanager
+    def recording(self, port: int, request_line: str) -> Iterator[Callable[[int, int], None]]:
+        """The block tells of the bytes that it sends and receives."""
+        visit = self._visit_of(port)
+        visit.requests += 1
+        if (line := request_line[:_MAX_PATH_CHARS]) not in visit.paths and len(visit.paths) < _MAX_PATHS:
+            visit.paths.append(line)
+        visit.note()
+        try:
+            yield visit.count
+        finally:
+            visit.note()
+
+    def _visit_of(self, port: int) -> _Visit:
+        now, origin = time.monotonic(), current_origin.get()
+        while self._current and self._current[oldest := next(iter(self._current))].ends_at <= now:
+            del self._current[oldest]
+        if (whose := (origin.caller.key if origin else None, port)) not in self._current:
+            self._current[whose] = _Visit(port, self._overseer.open_entry("port"), now + _SHARED_FOR_S)
+        return self._current[whose]

@@ -1,0 +1,1 @@
+"""Saving an instance, and starting one from what was saved."""

@@ -1,0 +1,118 @@
+"""One snapshot's folder, which stays for as long as anything is being started from it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from msgspec import Struct
+
+from firecell._errors import SnapshotUnusable
+from firecell._snapshots import manifest, scratch
+from firecell._snapshots.manifest import Manifest
+from firecell_guest._wire.chunks import HOME_ARCHIVE
+
+_CHUNK_BYTES = 2**20
+
+
+class AtomicSnapshot(Struct):
+    """What another gateway needs of a running atomic cell's snapshot, to roll the cell back."""
+
+    snapshot_id: str
+    manifest: Manifest
+    lost: list[str]
+
+
+class RemoteStorage(Protocol):
+    """A place off this host that has a snapshot, whose folder is then only a copy."""
+
+    async def fetch(self, folder: Path) -> None:
+        """Unless the folder is there."""
+
+    def discard(self, snapshot_id: str) -> None: ...
+
+
+class Snapshot:
+    def __init__(self, folder: Path, unsealed: Manifest | None = None, lost: list[str] | None = None) -> None:
+        """One that lives only for an atomic cell or a fork has its manifest here, and no checksums."""
+        self.folder = folder
+        self.lost = lost or []
+        self.on_discard: Callable[[], None] = lambda: None
+        self.remote: RemoteStorage | None = None
+        self._unsealed = unsealed
+        self._checked: tuple[object, Manifest] | None = None
+        self._users = 0
+        self._is_discarded = False
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def is_sealed(self) -> bool:
+        return self._unsealed is None
+
+    def as_undo(self) -> "AtomicSnapshot":
+        assert self._unsealed
+        return AtomicSnapshot(self.id, self._unsealed, self.lost)
+
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_blocks * 512 for file in manifest.own_files(self.folder))
+
+    def note_sealed(self, sealed: Manifest) -> None:
+        self._unsealed, self._checked = None, (self._stamps(), sealed)
+
+    async def checked_manifest(self) -> Manifest:
+        """The checksums are computed again only if a file's size or time has changed."""
+        if self._unsealed:
+            return self._unsealed
+        if self.remote:
+            await self.remote.fetch(self.folder)
+        stamps = self._stamps()
+        if self._checked is None or self._checked[0] != stamps:
+            self._checked = stamps, await asyncio.to_thread(manifest.read_checked, self.folder)
+        return self._checked[1]
+
+    def home_archive(self) -> AsyncGenerator[bytes]:
+        """Unchecked, since it is the last resort when all else is damaged."""
+        if self.remote and not self.folder.exists():
+            return self._fetched_home_archive(self.remote)
+        try:
+            return _chunks((self.folder / HOME_ARCHIVE).open("rb"))
+        except OSError as error:
+            raise SnapshotUnusable(f"the snapshot's archive of files cannot be read: {error.strerror}") from None
+
+    @contextlib.asynccontextmanager
+    async def in_use(self) -> AsyncIterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if self._is_discarded:
+                await self.discard()
+
+    async def discard(self) -> None:
+        self._is_discarded = True
+        self.on_discard()
+        if elsewhere := self.remote:
+            self.remote = None
+            elsewhere.discard(self.id)
+        if not self._users:
+            await scratch.remove(self.folder)
+
+    async def _fetched_home_archive(self, elsewhere: RemoteStorage) -> AsyncGenerator[bytes]:
+        await elsewhere.fetch(self.folder)
+        async with contextlib.aclosing(self.home_archive()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _stamps(self) -> object:
+        return [(file, (status := file.stat()).st_size, status.st_mtime_ns) for file in manifest.own_files(self.folder)]
+
+
+async def _chunks(file: BinaryIO) -> AsyncGenerator[bytes]:
+    with file:
+        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+            yield chunk

@@ -1,0 +1,218 @@
+"""Fetch a guest's files and variables into a folder, and give them to another guest. They are never read here."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator, Collection, Iterable
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from msgspec import Meta, Struct
+
+from firecell._agent.streams import decode
+from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
+from firecell._kernels.kernel import Kernel
+from firecell._models.machines import MachineSpec
+from firecell._util.threads import run_in_thread
+from firecell_guest._wire import VERSION, Frame, Kind, WireError, encode
+from firecell_guest._wire.chunks import (
+    HEADER,
+    HOME_ARCHIVE,
+    LOAD_REQUEST,
+    REST_ARCHIVE,
+    SAVE_REQUEST,
+    ChunkKind,
+    enlarge_send_buffer,
+)
+
+VARIABLES = "variables.bin"
+SILENCE_S = 60.0
+
+# In the order in which a kernel loads them.
+_FILE_NAMES = {ChunkKind.HOME: HOME_ARCHIVE, ChunkKind.REST: REST_ARCHIVE, ChunkKind.VARIABLES: VARIABLES}
+_LONGEST_S = 900.0
+_BUFFER_BYTES = 2**20
+_SMALL_BYTES = 2**16
+_SEND_BYTES = 2**24
+_MAX_REPORT_BYTES = 2**22
+# An archive has headers, and a pickle can spell out what memory shares.
+_BYTES_PER_BYTE_OF_LIMIT = 3
+_SPARE_BYTES = 2**24
+# Even an empty parcel counts, so that no stream is endless.
+_LEAST_CHARGE_BYTES = 2**15
+
+_Text = Annotated[str, Meta(max_length=400)]
+
+
+class Report(Struct):
+    """`refused` has the reason for each variable that cannot be carried."""
+
+    refused: Annotated[dict[_Text, _Text], Meta(max_length=1001)] = {}
+    error: _Text | None = None
+    is_plain: bool = False
+    wants_files_again: bool = False
+    # The files are in place, and among them are packages that replace those which the kernel started with.
+    wants_new_kernel: bool = False
+    python: Annotated[str, Meta(max_length=40)] = ""
+
+
+def max_stream_bytes(limit_mb: int) -> int:
+    return _BYTES_PER_BYTE_OF_LIMIT * limit_mb * 2**20 + _SPARE_BYTES
+
+
+async def save(
+    kernel: Kernel, shape: MachineSpec, folder: Path, skip: Collection[str], has_files: bool = True
+) -> Report:
+    """The folder is of no use if the report refuses any variable."""
+    async with _stream(kernel, "save", SAVE_REQUEST, has_files, skip=list(skip)) as stream:
+        report = await stream.store(folder, [ChunkKind.VARIABLES], shape.memory_mb)
+        if has_files and not report.refused:
+            await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], shape.disk_mb)
+        return report
+
+
+async def save_home(kernel: Kernel, shape: MachineSpec, folder: Path) -> None:
+    async with _stream(kernel, "save", None) as stream:
+        await stream.store(folder, [ChunkKind.HOME], shape.disk_mb)
+
+
+async def save_files(kernel: Kernel, shape: MachineSpec, folder: Path, is_lenient: bool) -> bool:
+    """The kernel takes no part. False if the agent is an earlier firecell's, which sends only the home."""
+    async with _stream(kernel, "save", None, to_agent={"is_whole": True, "is_lenient": is_lenient}) as stream:
+        await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], shape.disk_mb)
+    return (folder / REST_ARCHIVE).stat().st_size > 0
+
+
+async def end_processes(kernel: Kernel) -> None:
+    """The agent does it before a save, which is then called off."""
+    async with _stream(kernel, "save", None, to_agent={"ends_processes": True}) as stream:
+        await stream.read(HEADER.size)
+
+
+async def load_files(kernel: Kernel, folder: Path) -> None:
+    with (folder / HOME_ARCHIVE).open("rb") as home, (folder / REST_ARCHIVE).open("rb") as rest:
+        sizes = {"home_bytes": os.fstat(home.fileno()).st_size, "rest_bytes": os.fstat(rest.fileno()).st_size}
+        async with _stream(kernel, "load", LOAD_REQUEST, True, None, has_variables=False, **sizes) as stream:
+            await stream.report()
+            await stream.send([home, rest])
+            await stream.report()
+
+
+async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True) -> Report:
+    with contextlib.ExitStack() as opened:
+        names = _FILE_NAMES.values() if has_files else [_FILE_NAMES[ChunkKind.VARIABLES]]
+        files = [opened.enter_context((folder / name).open("rb")) for name in names]
+        home_bytes, rest_bytes = [os.fstat(file.fileno()).st_size for file in files[:-1]] or (0, 0)
+        sizes = {"home_bytes": home_bytes, "rest_bytes": rest_bytes}
+        async with _stream(kernel, "load", LOAD_REQUEST, has_files, None, is_copy=is_copy, **sizes) as stream:
+            # Functions are stored as bytecode, which would crash another version.
+            if (own := (await stream.report()).python) != python:
+                raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
+            await stream.send(files)
+            if not (report := await stream.report()).wants_files_again:
+                return report
+            await stream.send(files[:2])
+            return await stream.report()
+
+
+def open_frame(service: str, **request: object) -> bytes:
+    return encode(Frame(Kind.OPEN, [json.dumps({"version": VERSION, "service": service, **request}).encode()]))
+
+
+@contextlib.asynccontextmanager
+async def _stream(
+    kernel: Kernel,
+    service: str,
+    request: str | None,
+    has_files: bool = True,
+    to_agent: dict[str, bool] | None = None,
+    **content: object,
+) -> AsyncIterator["_Stream"]:
+    address = request and f"firecell-{secrets.token_hex(8)}"
+    opening = open_frame(service, address=address, has_files=has_files, **to_agent or {})
+    try:
+        async with asyncio.timeout(_LONGEST_S):
+            with await kernel.dial() as connection:
+                connection.setblocking(False)
+                enlarge_send_buffer(connection)
+                await asyncio.get_running_loop().sock_sendall(connection, opening)
+                stream = _Stream(connection)
+                if request:
+                    await stream.expect(ChunkKind.READY, 0)
+                    kernel.request(request, {"address": address, **content})
+                yield stream
+    except TimeoutError:
+        if request:
+            kernel.send_interrupt()
+        raise SandboxFailed(f"the sandbox took too long to {service} its state, and was interrupted") from None
+    except (ConnectionError, WireError) as error:
+        raise SandboxFailed(f"the sandbox did not {service} its state: {error}") from None
+
+
+async def _write(file: BinaryIO, data: memoryview) -> int:
+    """Linux holds up a writer who outruns the disk, and that must not be the event loop."""
+    return await run_in_thread(lambda: file.write(data)) if len(data) > _SMALL_BYTES else file.write(data)
+
+
+class _Stream:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+
+    async def store(self, folder: Path, parts: list[ChunkKind], limit_mb: int) -> Report:
+        """Write the parcels of these parts to their files, up to the next report."""
+        room = max_stream_bytes(limit_mb)
+        buffer = memoryview(bytearray(_BUFFER_BYTES))
+        with contextlib.ExitStack() as opened:
+            files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb")) for part in parts}
+            while True:
+                part, size = HEADER.unpack(await self.read(HEADER.size))
+                if part not in files:
+                    return await self._read_report(part, size)
+                if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
+                    raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
+                while size:
+                    count = await self._read_into(buffer[:size])
+                    size -= await _write(files[part], buffer[:count])
+
+    async def send(self, files: Iterable[BinaryIO]) -> None:
+        # A guest that hangs up early has said why.
+        with contextlib.suppress(ConnectionError):
+            for file in files:
+                size = os.fstat(file.fileno()).st_size
+                for start in range(0, size, _SEND_BYTES):
+                    async with asyncio.timeout(SILENCE_S):
+                        await self._loop.sock_sendfile(self._connection, file, start, min(_SEND_BYTES, size - start))
+
+    async def expect(self, part: ChunkKind, size: int) -> None:
+        if HEADER.unpack(await self.read(HEADER.size)) != (part, size):
+            raise WireError("a parcel is out of place")
+
+    async def report(self) -> Report:
+        return await self._read_report(*HEADER.unpack(await self.read(HEADER.size)))
+
+    async def _read_report(self, part: int, size: int) -> Report:
+        if part != ChunkKind.REPORT or size > _MAX_REPORT_BYTES:
+            raise WireError("a parcel is out of place")
+        report = decode(await self.read(size), Report)
+        if report.error is not None:
+            raise WireError(report.error)
+        return report
+
+    async def read(self, size: int) -> bytes:
+        room = whole = memoryview(bytearray(size))
+        while room:
+            room = room[await self._read_into(room) :]
+        return bytes(whole)
+
+    async def _read_into(self, room: memoryview) -> int:
+        # A read that need not wait does not yield, and other sandboxes have requests too.
+        await asyncio.sleep(0)
+        async with asyncio.timeout(SILENCE_S):
+            count = await self._loop.sock_recv_into(self._connection, room)
+        if not count:
+            raise ConnectionResetError("it hung up")
+        return count

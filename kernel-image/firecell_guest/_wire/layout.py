@@ -1,0 +1,26 @@
+"""The folders that a sandbox can write in."""
+
+from collections.abc import Container
+
+# The sandbox's `python`: a read-only virtual environment that lays the folder below over the image's packages.
+ENVIRONMENT = "/opt/firecell/user-python"
+STARTUP = f"{ENVIRONMENT}/startup"
+# On the sandbox's own storage, so that it counts as disk and is in snapshots, and outside the home, which is watched.
+PREFIX = "/var/cache/packages"
+
+
+HOME = "/home/user"
+# Code written for other interpreters leaves its results in these. They are watched and exported, as the home is.
+WORK_FOLDERS = ("/workspace", "/mnt/data")
+# It holds installed packages and the settings that a kernel starts with.
+CACHE = "/var/cache"
+SCRATCH_FOLDERS = ("/tmp", "/dev/shm", CACHE)
+WRITABLE_FOLDERS = (HOME, *WORK_FOLDERS, *SCRATCH_FOLDERS)
+
+
+def name_for_root(taken: Container[str]) -> str:
+    """The folder that stands for `/` among the home's files, in an export or on a client's disk."""
+    name = "_root"
+    while name in taken:
+        name = f"_{name}"
+    return name
