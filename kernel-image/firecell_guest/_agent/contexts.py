@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import zmq
@@ -20,6 +20,7 @@ from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.egress import EgressListener
 from firecell_guest._agent.process_tracker import ProcessTracker
 from firecell_guest._agent.relay import CallHandler, KernelRelay
+from firecell_guest._agent.services import Request, refuse
 from firecell_guest._wire import FrameStream, Kind
 
 
@@ -27,26 +28,26 @@ class Contexts:
     def __init__(
         self,
         first_kernel: KernelProcess,
-        more_calls: Mapping[str, CallHandler],
+        list_changed_files: CallHandler,
         machine: VirtualMachine | None,
         limits: ProcessLimits,
     ) -> None:
         self._limits = limits
         self._machine = machine
-        self._more_calls = {"take_peak_memory": self._take_peak_memory, **more_calls}
+        self._list_changed_files = list_changed_files
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.commands = CommandService(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
         self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
         self._further: dict[str, KernelRelay] = {}
         self._first = first = self._new_line(self._python_kernel)
         first.kernel = self._python_kernel(first, process=first_kernel)
-        self.serve = first.serve
-        self.outlet = EgressListener(first.link.announce_connection)
-        first.orders["forwards"] = lambda order: self.outlet.open_forwards(order["ports"])
+        self.serve_first = first.serve
+        self.egress = EgressListener(first.link.announce_connection)
+        first.orders["forwards"] = lambda order: self.egress.open_forwards(order["ports"])
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 
-    async def serve_context(self, stream: FrameStream, request: dict[str, Any]) -> None:
+    async def serve_context(self, stream: FrameStream, request: Request) -> None:
         """A further context's relay. Its kernel starts when the host calls for one."""
         name = request["id"]
         if (line := self._further.get(name)) is None:
@@ -56,27 +57,27 @@ class Contexts:
             line.calls["remove"] = functools.partial(self._remove, name)
         await line.serve(stream, request)
 
-    async def check_context(self, stream: FrameStream, request: dict[str, Any]) -> None:
+    async def check_context(self, stream: FrameStream, request: Request) -> None:
         """Say whether such a context can start, and make its folder."""
-        reply: dict[str, object] = {}
         if request["language"] != "python":
             from firecell_guest._agent.languages.specs import find_spec
 
             if find_spec(request["language"]) is None:
-                reply["error"] = {"code": "language", "message": ""}
-        if not reply:
-            try:
-                os.makedirs(request["cwd"], exist_ok=True)
-                os.stat(os.path.join(request["cwd"], "."))
-            except OSError as error:
-                reply["error"] = {"code": "cwd", "message": error.strerror}
-        await stream.write_json(Kind.REPLY, reply)
+                await refuse(stream, "language", "")
+                return
+        try:
+            os.makedirs(request["cwd"], exist_ok=True)
+            os.stat(os.path.join(request["cwd"], "."))
+        except OSError as error:
+            await refuse(stream, "cwd", error.strerror or str(error))
+        else:
+            await stream.write_json(Kind.REPLY, {})
 
-    async def wake(self, stream: FrameStream, request: dict[str, Any]) -> None:
+    async def wake(self, stream: FrameStream, request: Request) -> None:
         """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
         assert self._machine
         self._machine.renew(request)
-        self.outlet.cut_all()
+        self.egress.cut_all()
         kernel = self._first.living_kernel
         self._limits.take(request, kernel.pid if kernel else None)
         has_kernels = [await line.wake(request["is_copy"]) for line in self._lines()]
@@ -93,8 +94,9 @@ class Contexts:
 
     def _new_line(self, start_kernel: Callable[[KernelRelay], ManagedKernel]) -> KernelRelay:
         gauges = LimitMonitor(self._limits, self._machine)
-        line = KernelRelay(start_kernel, gauges, self._processes, self._more_calls["list_changes"])
-        line.calls = self._more_calls | line.calls
+        line = KernelRelay(start_kernel, gauges, self._processes, self._list_changed_files)
+        if self._machine:
+            line.calls["take_peak_memory"] = self._take_peak_memory
         return line
 
     def _python_kernel(

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._system import procfs
 from firecell_guest._system.user import as_root
 from firecell_guest._wire.layout import HOME
 
@@ -22,8 +23,6 @@ OWN_THREADS = 9
 _INTERVAL_S = 0.05
 # After each look, rest this many times as long as it took.
 _REST_FACTOR = 50
-# In /proc/PID/stat, counted from the field after the command's name.
-_THREADS_FIELD = 17
 # A write can fail with a few pages left.
 _FULL_BYTES = 2**16
 
@@ -99,7 +98,7 @@ class LimitMonitor:
             if disk.f_bfree * disk.f_frsize < _FULL_BYTES or (disk.f_files and not disk.f_ffree):
                 yield "disk_mb"
         with contextlib.suppress(OSError):
-            if sum(map(_threads, filter(str.isdecimal, os.listdir("/proc")))) >= self._limits.processes + OWN_THREADS:
+            if _count_threads() >= self._limits.processes + OWN_THREADS:
                 yield "processes"
         with contextlib.suppress(OSError):
             # Numbers are given lowest first, so the last is in use only once all have been.
@@ -107,8 +106,5 @@ class LimitMonitor:
             yield "open_files"
 
 
-def _threads(pid: str) -> int:
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
-        # The name, which the process chooses, can hold brackets and spaces.
-        return int(status.read(1024).rpartition(b")")[2].split()[_THREADS_FIELD])
-    return 0
+def _count_threads() -> int:
+    return sum(int(fields[procfs.THREADS]) for fields in map(procfs.stat_fields, procfs.pids()) if fields)

@@ -8,13 +8,14 @@ import selectors
 import signal
 import socket
 
-from firecell_guest._agent import usage
+from firecell_guest._agent import snapshots, usage
 from firecell_guest._agent.contexts import Contexts
 from firecell_guest._agent.files.service import FileService
 from firecell_guest._agent.kernels.spawn import KernelProcess, spawn_kernel
 from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.ingress import IngressService
+from firecell_guest._agent.services import Service, refuse
 from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
 from firecell_guest._wire.layout import HOME
 
@@ -39,7 +40,7 @@ async def _serve(
     selector: selectors.BaseSelector,
 ) -> None:
     files = FileService(HOME)
-    relay = Contexts(kernel, files.calls, machine, limits)
+    contexts = Contexts(kernel, files.list_changes, machine, limits)
     streams: set[FrameStream] = set()
 
     async def hang_up(stream: FrameStream, request: object) -> None:
@@ -53,12 +54,21 @@ async def _serve(
             selector.unregister(key.fileobj)
             selector.register(key.fileobj, key.events, key.data)
 
-    services = {"relay": relay.serve, "wake": relay.wake, "ping": _answer_ping, "hang_up": hang_up, **files.services}
-    services |= relay.commands.services
-    services["connection"] = relay.outlet.serve
-    services["port"] = IngressService(relay.outlet.listens_on).serve
-    services |= {"context": relay.serve_context, "check_context": relay.check_context}
-    services["usage"] = usage.serve
+    services: dict[str, Service] = {
+        "ping": _answer_ping,
+        "hang_up": hang_up,
+        "wake": contexts.wake,
+        "relay": contexts.serve_first,
+        "context": contexts.serve_context,
+        "check_context": contexts.check_context,
+        "connection": contexts.egress.serve,
+        "port": IngressService(contexts.egress.listens_on).serve,
+        "save": snapshots.save,
+        "load": snapshots.load,
+        "usage": usage.serve,
+        **files.services,
+        **contexts.commands.services,
+    }
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         streams.add(stream := FrameStream(reader, writer))
@@ -70,8 +80,7 @@ async def _serve(
                     if request["version"] == VERSION:
                         await services[request["service"]](stream, request)
                     else:
-                        error = {"code": "EPROTO", "message": f"the agent speaks version {VERSION} of the protocol"}
-                        await stream.write_json(Kind.REPLY, {"error": error})
+                        await refuse(stream, "EPROTO", f"the agent speaks version {VERSION} of the protocol")
         finally:
             stream.finish()
             streams.remove(stream)

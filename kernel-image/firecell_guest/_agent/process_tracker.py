@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from firecell_guest._kernel.process_reports import ADDRESS, MAX_COMMAND_CHARS, shortened
+from firecell_guest._system import procfs
 
 MAX_LISTED = 200
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.1
@@ -87,11 +88,11 @@ class ProcessTracker:
         self._hear()
         kernels = self._kernel_pids()
         try:
-            present = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid(), *kernels}
+            present = set(procfs.other_pids()).difference(kernels)
         except OSError:
             return False
         if sessions := self._sessions_apart():
-            present = {pid for pid in present if pid not in sessions and _session(pid) not in sessions}
+            present = {pid for pid in present if pid not in sessions and procfs.session_of(pid) not in sessions}
         # A shell is reported before it starts, so by now each that is present has been.
         noted_before = self._known | self._commands.keys()
         self._hear()
@@ -145,12 +146,6 @@ class ProcessTracker:
             self._omitted += 1
             if pid > 0 and len(self._known) < 2**16:
                 self._known.add(pid)
-
-
-def _session(pid: int) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.getsid(pid)
-    return None
 
 
 def _command_line(pid: int) -> list[str]:

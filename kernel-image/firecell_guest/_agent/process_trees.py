@@ -1,11 +1,10 @@
 """End a kernel's processes, and leave those of the sandbox's other kernels alone."""
 
-import contextlib
-import os
 import signal
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import NamedTuple
+
+from firecell_guest._system import procfs
 
 # A process can fork between a look and its signal. This many looks outrun all but code that is written to escape.
 _MAX_LOOKS = 50
@@ -24,7 +23,7 @@ def kill_all_but(leaders: Collection[int]) -> None:
     if leaders:
         _kill(lambda everyone: everyone.keys() - _families(leaders, everyone))
     else:
-        _signal(-1, signal.SIGKILL)
+        procfs.send_signal(-1, signal.SIGKILL)
 
 
 def _kill(choose: Callable[[dict[int, _Ties]], set[int]]) -> None:
@@ -34,10 +33,10 @@ def _kill(choose: Callable[[dict[int, _Ties]], set[int]]) -> None:
         if not (new := choose(_everyone()) - stopped):
             break
         for pid in new:
-            _signal(pid, signal.SIGSTOP)
+            procfs.send_signal(pid, signal.SIGSTOP)
         stopped |= new
     for pid in stopped:
-        _signal(pid, signal.SIGKILL)
+        procfs.send_signal(pid, signal.SIGKILL)
 
 
 def _families(leaders: Collection[int], everyone: dict[int, _Ties]) -> set[int]:
@@ -55,15 +54,8 @@ def _families(leaders: Collection[int], everyone: dict[int, _Ties]) -> set[int]:
 
 
 def _everyone() -> dict[int, _Ties]:
-    found = {}
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
-            found[int(name)] = _Ties(parent=int(fields[1]), session=int(fields[3]))
-    found.pop(os.getpid(), None)
-    return found
-
-
-def _signal(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+    return {
+        pid: _Ties(int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
+        for pid in procfs.other_pids()
+        if (fields := procfs.stat_fields(pid))
+    }

@@ -9,6 +9,7 @@ from firecell_guest._agent.kernels.base import ManagedKernel
 from firecell_guest._agent.limits import LimitMonitor
 from firecell_guest._agent.process_tracker import ProcessTracker
 from firecell_guest._agent.replay import ReplayingLink
+from firecell_guest._agent.services import Request
 from firecell_guest._wire import Frame, FrameStream, Kind
 
 CallHandler = Callable[[], Awaitable[object]]
@@ -50,7 +51,7 @@ class KernelRelay:
     def living_kernel(self) -> ManagedKernel | None:
         return self.kernel if self.kernel and not self.kernel.ended else None
 
-    async def serve(self, stream: FrameStream, request: dict[str, Any]) -> None:
+    async def serve(self, stream: FrameStream, request: Request) -> None:
         """Carry the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
         previous, self._carrier = self._carrier, asyncio.current_task()
         if previous is not None and previous.cancel():

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from firecell_guest._agent.messages import is_cell_busy, is_cell_idle, is_cell_reply, is_cell_status
 from firecell_guest._wire import REPLAY_MARK, TICKET, Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
@@ -142,18 +143,16 @@ class ReplayingLink(RelayLink):
             super().send(frame.kind, frame.parts)
 
     def _hear(self, frame: Frame) -> None:
-        """Searching is enough, and faster than parsing: a kernel that lies spoils only its own answer."""
-        channel, header, parent, _, content = frame.parts[:5]
-        is_status = b'"status"' in header
+        channel, _, parent, *_ = message = frame.parts
         if TICKET.encode() in parent:
-            if is_status and b'"execute_request"' in parent:
-                self._clients_cells += (b'"busy"' in content) - (b'"idle"' in content)
+            if is_cell_status(message):
+                self._clients_cells += is_cell_busy(message) - is_cell_idle(message)
                 self.on_clients_cell()
         elif (cell := self._running()) and not (cell.is_idle and channel == b"iopub"):
             cell.hear(frame)
             if cell.id.encode() in parent:
-                cell.has_replied |= b'"execute_reply"' in header
-                cell.is_idle |= is_status and b'"idle"' in content
+                cell.has_replied |= is_cell_reply(message)
+                cell.is_idle |= is_cell_idle(message)
             if cell.is_idle and cell.has_replied:
                 self._end_cell()
 

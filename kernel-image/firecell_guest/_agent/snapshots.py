@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
-from typing import Any
 
+from firecell_guest._agent.services import Request
 from firecell_guest._carry.packing import Packer
 from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, send_report
+from firecell_guest._system import procfs
 from firecell_guest._wire import FrameStream
 from firecell_guest._wire.chunks import HEADER, ChunkKind, enlarge_send_buffer
 
@@ -19,7 +18,7 @@ _STOPPING_S = 2.0
 _RELEASING_S = 0.01
 
 
-async def save(stream: FrameStream, request: dict[str, Any]) -> None:
+async def save(stream: FrameStream, request: Request) -> None:
     """Without an `address` for the kernel to call, only files are sent.
 
     A further context sends its variables alone, and the files go with the first kernel's.
@@ -32,7 +31,7 @@ async def save(stream: FrameStream, request: dict[str, Any]) -> None:
             return
         async with _kernel_given(host, request["address"]) as kernel:
             # Noted before the kernel begins, since it may stop itself to keep its threads still.
-            already_stopped = {pid for pid, state in _states().items() if state == "T"}
+            already_stopped = _stopped_pids()
             kernel.sendall(b".")
             try:
                 if await _has_news(kernel, unless=host) and kernel.recv(1) and request.get("has_files", True):
@@ -54,7 +53,7 @@ async def _release(kernel: socket.socket, already_stopped: set[int]) -> None:
             await asyncio.sleep(_RELEASING_S)
 
 
-async def load(stream: FrameStream, request: dict[str, Any]) -> None:
+async def load(stream: FrameStream, request: Request) -> None:
     with stream.detach() as host, contextlib.suppress(OSError):
         host.settimeout(HOST_TIMEOUT_S)
         async with _kernel_given(host, request["address"]) as kernel:
@@ -89,15 +88,15 @@ async def _has_news(wanted: socket.socket, unless: socket.socket) -> bool:
             loop.remove_reader(one.fileno())
 
 
-def _send_files_alone(host: socket.socket, request: dict[str, Any]) -> None:
+def _send_files_alone(host: socket.socket, request: Request) -> None:
     """An export while processes run on, or with `is_whole` every folder while they stand still."""
     if request.get("ends_processes"):
         _stop_all()
-        _signal(-1, signal.SIGKILL)
+        procfs.send_signal(-1, signal.SIGKILL)
     if not request.get("is_whole"):
         _send_files(host, is_whole=False, is_lenient=True)
         return
-    already_stopped = {pid for pid, state in _states().items() if state == "T"}
+    already_stopped = _stopped_pids()
     try:
         _stop_all()
         _send_files(host, is_whole=True, is_lenient=request.get("is_lenient", False))
@@ -123,35 +122,26 @@ def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -
 def _stop_all() -> None:
     deadline = time.monotonic() + _STOPPING_S
     while time.monotonic() < deadline:
-        _signal(-1, signal.SIGSTOP)
-        if all(state in "TtZX" for state in _states_of_threads()):
+        procfs.send_signal(-1, signal.SIGSTOP)
+        if all(state in b"TtZX" for state in _thread_states()):
             return
         time.sleep(0.0005)
 
 
 def _continue_all_but(stopped: set[int]) -> None:
     if not stopped:
-        _signal(-1, signal.SIGCONT)
+        procfs.send_signal(-1, signal.SIGCONT)
         return
-    for pid in _states().keys() - stopped:
-        _signal(pid, signal.SIGCONT)
+    for pid in set(procfs.other_pids()) - stopped:
+        procfs.send_signal(pid, signal.SIGCONT)
 
 
-def _states(folder: str = "/proc") -> dict[int, str]:
-    states = {}
-    with contextlib.suppress(OSError):
-        for name in filter(str.isdecimal, os.listdir(folder)):
-            with contextlib.suppress(OSError, IndexError):
-                states[int(name)] = chr(Path(folder, name, "stat").read_bytes().rpartition(b") ")[2][0])
-    states.pop(os.getpid(), None)
-    return states
+def _stopped_pids() -> set[int]:
+    return {pid for pid in procfs.other_pids() if procfs.stat_fields(pid)[:1] == [b"T"]}
 
 
-def _states_of_threads() -> Iterator[str]:
-    for pid in _states():
-        yield from _states(f"/proc/{pid}/task").values()
-
-
-def _signal(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+def _thread_states() -> Iterator[bytes]:
+    for pid in procfs.other_pids():
+        with contextlib.suppress(OSError):
+            for thread in procfs.pids(folder := f"/proc/{pid}/task"):
+                yield from procfs.stat_fields(thread, folder)[:1]

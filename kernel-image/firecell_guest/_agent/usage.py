@@ -1,17 +1,15 @@
 """What a sandbox's processes and files take at this moment."""
 
 import asyncio
-import contextlib
 import os
 import time
 
+from firecell_guest._system import procfs
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.layout import HOME
 
 # Linux counts CPU time in hundredths of a second, so a rate needs a span to be read over.
 _SPAN_S = 0.1
-# In /proc/PID/stat, counted from the field after the command's name. Those of reaped children are among the times.
-_TIMES, _RESIDENT_PAGES = slice(11, 15), 21
 
 
 async def serve(stream: FrameStream, request: object) -> None:
@@ -31,9 +29,8 @@ async def serve(stream: FrameStream, request: object) -> None:
 def _totals() -> tuple[int, int]:
     """The agent's time counts, since it holds that of the commands that have ended. Its memory does not."""
     ticks = pages = 0
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
-            fields = status.read(2048).rpartition(b")")[2].split()
-            ticks += sum(map(int, fields[_TIMES]))
-            pages += int(fields[_RESIDENT_PAGES]) * (pid != "1")
+    for pid in procfs.pids():
+        if fields := procfs.stat_fields(pid):
+            ticks += sum(map(int, fields[procfs.CPU_TICKS]))
+            pages += int(fields[procfs.RESIDENT_PAGES]) * (pid != 1)
     return ticks, pages

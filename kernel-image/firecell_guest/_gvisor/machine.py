@@ -6,9 +6,9 @@ import os
 import resource
 from typing import Any
 
-from firecell_guest._gvisor.memory import MemoryGuard, other_processes
+from firecell_guest._gvisor.memory import MemoryGuard
 from firecell_guest._jail import seccomp
-from firecell_guest._system import cpu_topology, guest_setup, machine_root
+from firecell_guest._system import cpu_topology, guest_setup, machine_root, procfs
 from firecell_guest._system.user import as_root
 from firecell_guest._wire.layout import HOME
 
@@ -49,7 +49,7 @@ class GvisorGuest:
         guest_setup.mount_storage(request["disk_mb"], limits_inodes=False)
         os.chdir(HOME)
         self._max_threads = request["processes"] + _OWN_THREADS
-        for pid in other_processes():
+        for pid in procfs.other_pids():
             self._limit_threads(pid)
         self._memory.hold_to(request["memory_mb"] * 2**20)
         if request["cpus"]:
@@ -65,8 +65,8 @@ def _narrow_cores(count: int) -> None:
     """Only for what programs are told. gVisor runs them on any of the host's cores."""
     cores = sorted(os.sched_getaffinity(0))[:count]
     cpu_topology.show_only("/opt/firecell/own-cores", cores)
-    for pid in (os.getpid(), *other_processes()):
+    for pid in procfs.pids():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                os.sched_setaffinity(int(thread), cores)
+            for thread in procfs.pids(f"/proc/{pid}/task"):
+                os.sched_setaffinity(thread, cores)
     cpu_topology.cap_thread_variables()

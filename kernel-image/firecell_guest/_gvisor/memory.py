@@ -8,6 +8,8 @@ import signal
 import time
 from pathlib import Path
 
+from firecell_guest._system import procfs
+
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # The next look comes before the room that is left could be filled at this rate, so an idle sandbox seldom wakes.
 _FILL_BYTES_PER_S = 2 * 2**30
@@ -53,15 +55,10 @@ class MemoryGuard:
             self._freed_at, self._bytes_after_kill = time.monotonic() + _FREEING_S, _used_bytes()
 
     def _kill_largest(self) -> None:
-        if pid := max(other_processes(), key=_resident_pages, default=None):
+        if pid := max(procfs.other_pids(), key=_resident_pages, default=None):
             self.kills += 1
             self._killed.append(pid)
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-
-
-def other_processes() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdecimal() and name != "1"]
+            procfs.send_signal(pid, signal.SIGKILL)
 
 
 def _used_bytes() -> int:

@@ -7,14 +7,12 @@ import socket
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from firecell_guest._supervisor import orphans
+from firecell_guest._supervisor.rescue import Rescue
 from firecell_guest._system import linux
 from firecell_guest._wire import handover
-
-if TYPE_CHECKING:
-    from firecell_guest._supervisor.rescue import Rescue
 
 # The wall clock can be set, and a start that was under way as the owner left can add a stray.
 _LOOK_AGAIN_S = 5.0
@@ -90,7 +88,7 @@ class Shim:
 
     def _has_nothing_to_save(self, place: str, kept: _KeptMachine) -> bool:
         if kept.rescue and place not in self._rescues:
-            self._rescues[place] = self._rescue_class(kept.rescue, self._run_dir / place, kept.handles)
+            self._rescues[place] = Rescue(kept.rescue, self._run_dir / place, kept.handles)
             self._rescues[place].start()
         return not kept.rescue or self._rescues[place].is_over
 
@@ -101,11 +99,7 @@ class Shim:
         except OSError:
             _close(handles)
             return
-        if rescue := packet.get("rescue"):
-            # Not at the top, where asyncio would slow every start, and not later, when an upgrade may have removed it.
-            from firecell_guest._supervisor.rescue import Rescue
-
-            self._rescue_class = Rescue
+        rescue = packet.get("rescue")
         if earlier := self._kept.get(packet["place"]):
             _close(handles)
             self._kept[packet["place"]] = earlier._replace(deadline=packet["deadline"], rescue=rescue)

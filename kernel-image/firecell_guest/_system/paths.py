@@ -9,6 +9,8 @@ from collections.abc import Iterator
 # However they are escaped, this many fit in a frame.
 MAX_PATH_BYTES_IN_A_REPLY = 10**6
 
+# Linux takes a path of at most 4,096 bytes, and a tree can be deeper than that.
+_MAX_BYTES = 4000
 _PARTIAL_PREFIX = ".firecell-partial-"
 _PARTIAL = re.compile(re.escape(_PARTIAL_PREFIX) + "[0-9a-f]{16}")
 
@@ -28,9 +30,6 @@ def partial_name() -> str:
 
 def is_partial(name: str) -> bool:
     return _PARTIAL.fullmatch(name) is not None
-
-
-_MAX_BYTES = 4000
 
 
 @contextlib.contextmanager

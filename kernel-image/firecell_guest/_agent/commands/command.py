@@ -19,7 +19,7 @@ from firecell_guest._agent.commands import leader
 from firecell_guest._agent.commands.log import FULL_CREDIT_S
 from firecell_guest._agent.commands.output import OutputReader
 from firecell_guest._agent.commands.stdin import StdinWriter
-from firecell_guest._system import linux
+from firecell_guest._system import linux, procfs
 from firecell_guest._wire.commands import STDERR, STDOUT
 from firecell_guest._wire.layout import HOME
 
@@ -94,8 +94,7 @@ class CommandProcess:
             process_trees.kill_trees(self.leader, self.pid)
             # /proc may hide these, as it does the leader just after the fork.
             for pid in {self.leader, self.pid}:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
+                procfs.send_signal(pid, number)
         groups = {self.leader}
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(self.pid))
@@ -112,9 +111,9 @@ class CommandProcess:
             os.tcgetpgrp(self._master)
         except OSError:
             # gVisor neither signals the job in the foreground, nor says which that is.
-            for pid in _members_of(self.leader) if size != before else ():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGWINCH)
+            for pid in procfs.pids() if size != before else ():
+                if procfs.session_of(pid) == self.leader:
+                    procfs.send_signal(pid, signal.SIGWINCH)
 
     def reaped(self, exit_code: int, usage: resource.struct_rusage) -> None:
         self.is_running = False
@@ -164,15 +163,6 @@ def _terminal(owner: contextlib.ExitStack, size: dict[str, int]) -> tuple[int, i
 
 def _set_size(terminal: int, size: dict[str, int]) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", size["rows"], size["columns"], 0, 0))
-
-
-def _members_of(session: int) -> set[int]:
-    members = set()
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):
-            if os.getsid(pid) == session:
-                members.add(pid)
-    return members
 
 
 def _become_leader(request: dict[str, Any], standard: Sequence[int], news: int, confine: Confine) -> NoReturn:

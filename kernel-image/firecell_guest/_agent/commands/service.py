@@ -2,18 +2,14 @@
 
 import base64
 import errno
-import functools
 import resource
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from firecell_guest._agent.commands.command import CommandProcess, Confine
-from firecell_guest._agent.files.watch import serve_watch
+from firecell_guest._agent.services import Request, Service, refusing_on_error
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.commands import MAX_LISTED
-
-_Request = dict[str, Any]
 
 _MAX_RUNNING = 64
 _MAX_ENDED = 64
@@ -28,7 +24,7 @@ class CommandService:
         self._commands: dict[str, CommandProcess] = {}
         self._running: list[CommandProcess] = []
         self._ended: list[CommandProcess] = []
-        operations = {
+        operations: dict[str, Service] = {
             "start_command": self._start,
             "list_commands": self._list,
             "get_command": self._get,
@@ -36,11 +32,8 @@ class CommandService:
             "feed_command": self._feed,
             "signal_command": self._signal,
             "resize_command": self._resize,
-            "watch": serve_watch,
         }
-        self.services: dict[str, Callable[..., Coroutine[Any, Any, None]]] = {
-            name: functools.partial(_serve, operation) for name, operation in operations.items()
-        }
+        self.services = {name: refusing_on_error(operation) for name, operation in operations.items()}
 
     def sessions(self) -> set[int]:
         """Each running command has one, and its program may have begun another."""
@@ -66,7 +59,7 @@ class CommandService:
             if (room := room - command.output.log.cost - command.output.log.head_cost) < 0:
                 command.output.log.forget()
 
-    async def _start(self, stream: FrameStream, request: _Request) -> None:
+    async def _start(self, stream: FrameStream, request: Request) -> None:
         # The agent's forks need not count against the limit on processes.
         if len(self._running) >= (most := min(_MAX_RUNNING, self._max_processes())):
             raise OSError(errno.EAGAIN, f"{most} commands are already running in this sandbox")
@@ -80,7 +73,7 @@ class CommandService:
         self._commands[command.described["id"]] = command
         await stream.write_json(Kind.REPLY, {"value": command.describe()})
 
-    async def _list(self, stream: FrameStream, request: _Request) -> None:
+    async def _list(self, stream: FrameStream, request: Request) -> None:
         """A frame for each, since together they may not fit in one."""
         left_out = self._ended[: -(MAX_LISTED - _MAX_RUNNING)]
         listed = [one.describe() for one in self._commands.values() if one not in left_out]
@@ -88,39 +81,29 @@ class CommandService:
         for described in listed:
             await stream.write_json(Kind.REPLY, {"value": described})
 
-    async def _get(self, stream: FrameStream, request: _Request) -> None:
+    async def _get(self, stream: FrameStream, request: Request) -> None:
         await stream.write_json(Kind.REPLY, {"value": self._named(request).describe()})
 
-    async def _follow(self, stream: FrameStream, request: _Request) -> None:
+    async def _follow(self, stream: FrameStream, request: Request) -> None:
         await self._named(request).output.serve(stream, request["offset"])
 
-    async def _feed(self, stream: FrameStream, request: _Request) -> None:
+    async def _feed(self, stream: FrameStream, request: Request) -> None:
         data = base64.b64decode(request["data"])
         command = self._named(request, must_run=bool(data))
         await stream.write_json(Kind.REPLY, {"value": await command.stdin.offer(data, request["close"])})
 
-    async def _signal(self, stream: FrameStream, request: _Request) -> None:
+    async def _signal(self, stream: FrameStream, request: Request) -> None:
         if is_running := (command := self._named(request)).is_running:
             command.send_signal(signal.Signals[request["signal"]])
         await stream.write_json(Kind.REPLY, {"value": is_running})
 
-    async def _resize(self, stream: FrameStream, request: _Request) -> None:
+    async def _resize(self, stream: FrameStream, request: Request) -> None:
         self._named(request, must_run=True).resize(request["size"])
         await stream.write_json(Kind.REPLY, {})
 
-    def _named(self, request: _Request, must_run: bool = False) -> CommandProcess:
+    def _named(self, request: Request, must_run: bool = False) -> CommandProcess:
         if (command := self._commands.get(request["id"])) is None:
             raise OSError(errno.ESRCH, "no such command")
         if must_run and not command.is_running:
             raise OSError(errno.EPIPE, "it has ended")
         return command
-
-
-async def _serve(
-    operation: Callable[[FrameStream, _Request], Awaitable[None]], stream: FrameStream, request: _Request
-) -> None:
-    try:
-        await operation(stream, request)
-    except OSError as error:
-        code = errno.errorcode.get(error.errno or errno.EIO, "EIO")
-        await stream.write_json(Kind.REPLY, {"error": {"code": code, "message": error.strerror or str(error)}})

@@ -4,18 +4,15 @@ import asyncio
 import contextlib
 import os
 import re
-import struct
+from collections.abc import Iterator
 
-from firecell_guest._system import linux
+from firecell_guest._system import inotify, linux, procfs
 
-_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x8, 0x40, 0x80, 0x100, 0x200
-_OVERFLOW, _ONLY_FOLDERS, _DO_NOT_FOLLOW, _IS_FOLDER = 0x4000, 0x1000000, 0x2000000, 0x40000000
-_MASK = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _ONLY_FOLDERS | _DO_NOT_FOLLOW
-_EVENT = struct.Struct("iIII")
+_CHANGES = inotify.MODIFY | inotify.ATTRIB | inotify.CLOSE_WRITE | inotify.CREATE | inotify.DELETE
+_MASK = _CHANGES | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDERS | inotify.DO_NOT_FOLLOW
 
 # Linux merges repeats of an unread event, so a pause makes a file that is written line by line cheap to hear of.
 _PAUSE_S = 0.02
-_READ_BYTES = 2**16
 # More than a full queue of the longest names, so only a writer that outruns us meets it.
 _MAX_READS = 256
 _MAX_HINTS = 100_000
@@ -78,24 +75,23 @@ class ChangeHints:
     def _drain(self) -> None:
         for _ in range(_MAX_READS):
             try:
-                self._note(os.read(self._descriptor, _READ_BYTES))
+                self._note(inotify.read_events(self._descriptor))
             except BlockingIOError:
                 return
         self._lost_track = True
 
-    def _note(self, events: bytes) -> None:
-        end = 0
-        while end < len(events) and not self._lost_track:
-            watch, mask, _, name_bytes = _EVENT.unpack_from(events, end)
-            start, end = end + _EVENT.size, end + _EVENT.size + name_bytes
-            if mask & _OVERFLOW or len(self._touched) >= _MAX_HINTS:
+    def _note(self, events: Iterator[inotify.Event]) -> None:
+        for watch, mask, _, name in events:
+            if self._lost_track:
+                return
+            if mask & inotify.OVERFLOW or len(self._touched) >= _MAX_HINTS:
                 self._lost_track = True
                 self._touched.clear()
                 self._closed.clear()
             # A new time or mode on a folder changes none of its files, and a hint would have them all looked at.
-            elif name_bytes and watch in self._folders and mask != _ATTRIB | _IS_FOLDER:
-                self._touched.add(path := self._folders[watch] + os.fsdecode(events[start:end].rstrip(b"\0")))
-                if mask & _CLOSE_WRITE:
+            elif name and watch in self._folders and mask != inotify.ATTRIB | inotify.IS_FOLDER:
+                self._touched.add(path := self._folders[watch] + name)
+                if mask & inotify.CLOSE_WRITE:
                     self._closed.add(path)
 
 
@@ -103,8 +99,7 @@ def mapped_inodes(device: int) -> set[int]:
     """The files of a device that some process maps for writing. inotify hears nothing of them until they are closed."""
     mapping = re.compile(rb"w.s \w+ %02x:%02x (\d+)" % (os.major(device), os.minor(device)))
     inodes: set[int] = set()
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        if int(pid) != os.getpid():
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-                inodes.update(map(int, mapping.findall(maps.read())))
+    for pid in procfs.other_pids():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+            inodes.update(map(int, mapping.findall(maps.read())))
     return inodes

@@ -8,11 +8,10 @@ import math
 import os
 import stat
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import PurePath
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from firecell_guest._agent import snapshots
 from firecell_guest._agent.files.changes import ChangeReporter
 from firecell_guest._agent.files.folders import (
     describe,
@@ -24,13 +23,14 @@ from firecell_guest._agent.files.folders import (
 )
 from firecell_guest._agent.files.moving import move
 from firecell_guest._agent.files.replacing import NEW_FILE_MODE, replacing
+from firecell_guest._agent.files.watch import serve_watch
+from firecell_guest._agent.services import Request, Service, error_code, refuse, refusing_on_error
 from firecell_guest._system.paths import from_wire, is_partial
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
 from firecell_guest._wire.layout import CACHE, WORK_FOLDERS, WRITABLE_FOLDERS
 
-_Request = dict[str, Any]
 # It is given the stream, the absolute path and the request, and returns the value of its last reply.
-_Operation = Callable[[FrameStream, str, _Request], Awaitable[object]]
+_Operation = Callable[[FrameStream, str, Request], Awaitable[object]]
 
 _OUT_OF_HOME = "../../"
 _MAX_NAMED_MODES = 2
@@ -54,21 +54,20 @@ class FileService:
             "make_folder": self._make_folder,
             "unpack": self._unpack,
         }
-        self.services: dict[str, Callable[..., Coroutine[Any, Any, None]]] = {
+        self.services: dict[str, Service] = {
             name: functools.partial(self._serve, operation) for name, operation in operations.items()
         }
-        self.services |= {"save": snapshots.save, "load": snapshots.load}
-        self.calls = {"list_changes": self._changes.report}
+        self.services["watch"] = refusing_on_error(serve_watch)
+        self.list_changes = self._changes.report
 
-    async def _serve(self, operation: _Operation, stream: FrameStream, request: _Request) -> None:
+    async def _serve(self, operation: _Operation, stream: FrameStream, request: Request) -> None:
         path = self._absolute(request["path"])
         try:
             value = await operation(stream, path, request)
         except ConnectionError:
             raise
         except OSError as error:
-            code = errno.errorcode.get(error.errno or errno.EIO, "EIO")
-            await stream.write_json(Kind.REPLY, {"error": {"code": code, "message": _describe(error, path)}})
+            await refuse(stream, error_code(error), _describe(error, path))
             # Hanging up on a sender would make it lose the reply, so it is the one to hang up.
             while True:
                 await stream.read()
@@ -89,13 +88,13 @@ class FileService:
         finally:
             await self._changes.note_own(changed)
 
-    async def _write(self, stream: FrameStream, path: str, request: _Request) -> None:
+    async def _write(self, stream: FrameStream, path: str, request: Request) -> None:
         _check_allowed(request, path)
         with replacing(path, request.get("mode") or NEW_FILE_MODE, request.get("metadata")) as file:
             await _receive(stream, file)
         await self._changes.note_own([os.path.realpath(path)], were_written=True)  # noqa: ASYNC240
 
-    async def _unpack(self, stream: FrameStream, path: str, request: _Request) -> None:
+    async def _unpack(self, stream: FrameStream, path: str, request: Request) -> None:
         # Few sandboxes need tarfile, and every fork would carry it.
         from firecell_guest._agent.files.archives import unpack
 
@@ -106,7 +105,7 @@ class FileService:
                 _check_allowed(request, path)
                 await unpack(archive, path, written, functools.partial(_check_allowed, request))
 
-    async def _read(self, stream: FrameStream, path: str, _: _Request) -> None:
+    async def _read(self, stream: FrameStream, path: str, _: Request) -> None:
         # Opening a FIFO would otherwise wait for a writer.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
@@ -119,19 +118,19 @@ class FileService:
         finally:
             os.close(descriptor)
 
-    async def _list(self, stream: FrameStream, path: str, request: _Request) -> object:
+    async def _list(self, stream: FrameStream, path: str, request: Request) -> object:
         depth = request.get("depth") or (math.inf if request["recursive"] else 1)
         return await list_page(path, depth, from_wire(request["after"]), request.get("details", False))
 
-    async def _stat(self, stream: FrameStream, path: str, _: _Request) -> object:
+    async def _stat(self, stream: FrameStream, path: str, _: Request) -> object:
         return describe(path, "", os.lstat(path), is_detailed=True)
 
-    async def _make_folder(self, stream: FrameStream, path: str, request: _Request) -> None:
+    async def _make_folder(self, stream: FrameStream, path: str, request: Request) -> None:
         _check_allowed(request, path)
         with making_folder(path, request.get("mode") or 0o777):
             pass
 
-    async def _delete(self, stream: FrameStream, path: str, request: _Request) -> None:
+    async def _delete(self, stream: FrameStream, path: str, request: Request) -> None:
         _check_allowed(request, path, resolve_parent)
         if request["recursive"] and stat.S_ISDIR(os.lstat(path).st_mode):
             async with self._changing(path):
@@ -140,7 +139,7 @@ class FileService:
             os.unlink(path)
             await self._changes.note_own([path])
 
-    async def _move(self, stream: FrameStream, source: str, request: _Request) -> object:
+    async def _move(self, stream: FrameStream, source: str, request: Request) -> object:
         """Returns False if the destination is in the way."""
         destination = self._absolute(request["destination"])
         for path in (source, destination):
@@ -154,7 +153,7 @@ class FileService:
         return True
 
 
-def _check_allowed(request: _Request, path: str, resolve: Callable[[str], str] = os.path.realpath) -> None:
+def _check_allowed(request: Request, path: str, resolve: Callable[[str], str] = os.path.realpath) -> None:
     """The host has judged a change by its path, but only here can it be seen where links lead."""
     if request.get("spares_cache") and not f"{resolve(path)}/".startswith(_ALL_BUT_CACHE):
         raise OSError(errno.ECANCELED, "Not allowed", path)

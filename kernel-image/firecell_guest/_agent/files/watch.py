@@ -4,37 +4,31 @@ import asyncio
 import contextlib
 import errno
 import os
-import struct
 from collections.abc import Iterator
-from typing import Any
 
 from firecell_guest._agent.pacing import run_paced
-from firecell_guest._system import linux
+from firecell_guest._agent.services import Request
+from firecell_guest._system import inotify, linux
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, from_wire, is_partial, to_wire
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.layout import HOME
 
-_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
-_DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x4000, 0x8000
-_ONLY_FOLDERS, _DO_NOT_FOLLOW, _IS_FOLDER = 0x1000000, 0x2000000, 0x40000000
 _TYPES = {
-    _CREATE: "create",
-    _MOVED_TO: "create",
-    _MODIFY: "write",
-    _DELETE: "remove",
-    _MOVED_FROM: "rename",
-    _ATTRIB: "chmod",
+    inotify.CREATE: "create",
+    inotify.MOVED_TO: "create",
+    inotify.MODIFY: "write",
+    inotify.DELETE: "remove",
+    inotify.MOVED_FROM: "rename",
+    inotify.ATTRIB: "chmod",
 }
-_MASK = sum(_TYPES) | _DELETE_SELF | _MOVE_SELF | _ONLY_FOLDERS
-_EVENT = struct.Struct("iIII")
+_MASK = sum(_TYPES) | inotify.DELETE_SELF | inotify.MOVE_SELF | inotify.ONLY_FOLDERS
 
-_READ_BYTES = 2**16
 _MAX_FOLDERS = 20_000
 _MAX_WAITING = 10_000
 _LOST = ("overflow", "", False)
 
 
-async def serve_watch(stream: FrameStream, request: dict[str, Any]) -> None:
+async def serve_watch(stream: FrameStream, request: Request) -> None:
     """Each ACK asks for a batch. An empty one says that the folder is gone."""
     with contextlib.closing(_Watch(os.path.join(HOME, from_wire(request["path"])), request["recursive"])) as watch:
         await run_paced(watch.enter("", are_new=False))
@@ -90,7 +84,7 @@ class _Watch:
                 await is_readable.wait()
                 is_readable.clear()
                 with contextlib.suppress(BlockingIOError):
-                    await run_paced(self._hear(os.read(self._descriptor, _READ_BYTES)))
+                    await run_paced(self._read_events())
         finally:
             loop.remove_reader(self._descriptor)
 
@@ -122,7 +116,7 @@ class _Watch:
     def _add(self, folder: str) -> None:
         if len(self._folders) >= _MAX_FOLDERS:
             raise OSError(errno.ENOSPC, "too many folders")
-        path, mask = (f"{self._root}/{folder[:-1]}", _MASK | _DO_NOT_FOLLOW) if folder else (self._root, _MASK)
+        path, mask = (f"{self._root}/{folder[:-1]}", _MASK | inotify.DO_NOT_FOLLOW) if folder else (self._root, _MASK)
         self._folders[linux.inotify_add_watch(self._descriptor, path, mask)] = folder
 
     def _leave(self, top: str) -> None:
@@ -131,25 +125,24 @@ class _Watch:
             with contextlib.suppress(OSError):
                 linux.inotify_rm_watch(self._descriptor, watch)
 
-    def _hear(self, events: bytes) -> Iterator[None]:
-        end = 0
-        while end < len(events) and not self._is_gone:
-            watch, mask, cookie, name_bytes = _EVENT.unpack_from(events, end)
-            start, end = end + _EVENT.size, end + _EVENT.size + name_bytes
-            name, folder = os.fsdecode(events[start:end].rstrip(b"\0")), self._folders.get(watch)
-            if mask & _OVERFLOW:
+    def _read_events(self) -> Iterator[None]:
+        for watch, mask, cookie, name in inotify.read_events(self._descriptor):
+            if self._is_gone:
+                return
+            folder = self._folders.get(watch)
+            if mask & inotify.OVERFLOW:
                 self._note(*_LOST)
             elif folder is not None and name:
                 yield from self._hear_of(folder, name, mask, cookie)
-            elif folder == "" and mask & (_DELETE_SELF | _MOVE_SELF | _IGNORED):
-                self._note("rename" if mask & _MOVE_SELF else "remove", "", True)
+            elif folder == "" and mask & (inotify.DELETE_SELF | inotify.MOVE_SELF | inotify.IGNORED):
+                self._note("rename" if mask & inotify.MOVE_SELF else "remove", "", True)
                 self._is_gone = True
-            elif mask & _IGNORED:
+            elif mask & inotify.IGNORED:
                 self._folders.pop(watch, None)
             yield
 
     def _hear_of(self, folder: str, name: str, mask: int, cookie: int) -> Iterator[None]:
-        path, is_folder = folder + name, bool(mask & _IS_FOLDER)
+        path, is_folder = folder + name, bool(mask & inotify.IS_FOLDER)
         if is_partial(name):
             self._upload = cookie or self._upload
             return
@@ -159,9 +152,9 @@ class _Watch:
         if cookie and cookie == self._upload:
             # An upload is written under another name.
             self._note("write", path, is_folder)
-        if is_folder and self._is_recursive and mask & _MOVED_FROM:
+        if is_folder and self._is_recursive and mask & inotify.MOVED_FROM:
             self._leave(f"{path}/")
-        elif is_folder and self._is_recursive and mask & (_CREATE | _MOVED_TO):
+        elif is_folder and self._is_recursive and mask & (inotify.CREATE | inotify.MOVED_TO):
             yield from self.enter(f"{path}/", are_new=True)
 
     def _note(self, kind: str, path: str, is_folder: bool) -> None:

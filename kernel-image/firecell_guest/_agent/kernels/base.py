@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import signal
-import uuid
 from collections.abc import Callable, Sequence
 
 import zmq
@@ -13,10 +12,10 @@ import zmq
 from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.kernels.spawn import KernelProcess, new_key
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.messages import MESSAGE_PARTS, agent_request
 from firecell_guest._wire import Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
-_MESSAGE_PARTS = 5  # channel, header, parent header, metadata, content
 # How long libzmq's thread gets to hand over what a dead kernel had already written.
 _LAST_WORDS_S = 0.02
 _GREETING_S = 0.25
@@ -158,19 +157,13 @@ class ManagedKernel:
             self._send_to_host(message)
 
     def _send_to_host(self, message: list[bytes]) -> None:
-        if len(message) >= _MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
+        if len(message) >= MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
             self._link.send(Kind.MESSAGE, message)
         else:
             self._announce({"type": "message_dropped"})
 
     def _announce(self, event: dict[str, object]) -> None:
         self._link.send(Kind.EVENT, [json.dumps(event).encode()])
-
-
-def agent_request(kind: str, content: object) -> list[bytes]:
-    """Make a message of the agent's own to its kernel."""
-    header = {"msg_id": uuid.uuid4().hex, "msg_type": kind, "session": "agent", "version": "5.4"}
-    return [json.dumps(part).encode() for part in (header, {}, {}, content)]
 
 
 async def _wait_for_end_of(descriptor: int) -> None:

@@ -1,9 +1,7 @@
 """A Python kernel. It is started before its sandbox's settings are known, and started again if they call for that."""
 
 import asyncio
-import contextlib
 import json
-import os
 import re
 import signal
 from collections.abc import Callable, Sequence
@@ -11,25 +9,20 @@ from typing import Any
 
 import zmq
 
-from firecell_guest._agent.kernels.base import ManagedKernel, agent_request
+from firecell_guest._agent.kernels.base import ManagedKernel
 from firecell_guest._agent.kernels.spawn import KernelProcess
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.messages import MESSAGE_PARTS, agent_request, is_cell_idle, is_cell_reply
 from firecell_guest._agent.replay import ReplayingLink
 from firecell_guest._interpreter import startup
 from firecell_guest._packages.imports import folder_stamps
+from firecell_guest._system import procfs
 from firecell_guest._wire import QUERY_REQUEST
 from firecell_guest._wire.layout import HOME
 
 _IN_A_SHELL = re.compile(r"%%(?:bash|sh|writefile\s.*)")
 # `install` follows its `%pip` with a test of the exit code.
 _STATELESS_LINE = re.compile(r"#.*|!.*|%pip\s.*|%%capture|if _exit_code:|raise .*|")
-
-
-def _is_preamble(code: str) -> bool:
-    lines = [line.strip() for line in code.strip().replace("\\\n", " ").splitlines()]
-    return bool(lines and _IN_A_SHELL.fullmatch(lines[0])) or all(map(_STATELESS_LINE.fullmatch, lines))
-
-
 # As long as jupyter_client waits for a kernel that it has asked to exit.
 _EXIT_S = 2.5
 _MAX_PREAMBLE = 16
@@ -90,11 +83,10 @@ class PythonKernel(ManagedKernel):
         await super().kill()
 
     def _send_to_host(self, message: list[bytes]) -> None:
-        if self._ends_due and len(message) > 4:
-            is_idle = b'"status"' in message[1] and b'"execute_request"' in message[2] and b'"idle"' in message[4]
-            if is_reply := b'"execute_reply"' in message[1]:
+        if self._ends_due and len(message) >= MESSAGE_PARTS:
+            if is_reply := is_cell_reply(message):
                 self._last_reply = message[4]
-            self._ends_due -= is_idle or is_reply
+            self._ends_due -= is_reply or is_cell_idle(message)
         if message[0] != b"shell" or b"firecell_exit_reply" not in message[1]:
             super()._send_to_host(message)
         elif not self._has_exited.done():
@@ -135,8 +127,7 @@ class PythonKernel(ManagedKernel):
         except OSError:
             # At the limit of processes. The kernel that stays says which variables it has missed.
             return
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
+        procfs.send_signal(self.pid, signal.SIGKILL)
         history = {"cells": self._cells, "exit_code": json.loads(self._last_reply).get("firecell_exit_code")}
         repeated = [*self._environments, agent_request("firecell_history", history)]
         self._started_with, self._held = settings, [(b"shell", parts) for parts in repeated]
@@ -148,3 +139,8 @@ class PythonKernel(ManagedKernel):
         held, self._held = self._held or [], None
         for channel, parts in held:
             super().send(channel, parts)
+
+
+def _is_preamble(code: str) -> bool:
+    lines = [line.strip() for line in code.strip().replace("\\\n", " ").splitlines()]
+    return bool(lines and _IN_A_SHELL.fullmatch(lines[0])) or all(map(_STATELESS_LINE.fullmatch, lines))

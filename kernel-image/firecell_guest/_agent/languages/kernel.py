@@ -22,6 +22,7 @@ from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.languages.launch import LaunchedKernel
 from firecell_guest._agent.languages.pipes import OutputPipe
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._agent.messages import MESSAGE_PARTS
 from firecell_guest._wire.relay import RelayLink
 
 _START_S = 120.0
@@ -30,7 +31,6 @@ _WAIT_S = 10.0
 # A signal that comes sooner can find the kernel in its own code, where it is fatal to R.
 _TENDER_S = 0.25
 _LAST_WORDS_CHARS = 1000
-_MESSAGE_PARTS = 5
 _PROBE_S = 0.05
 
 
@@ -139,7 +139,7 @@ class ForeignKernel(ManagedKernel):
         self._is_greeted = False
         try:
             header, parent, _, content = (
-                json.loads(part.decode(errors="replace")) for part in message[1:_MESSAGE_PARTS]
+                json.loads(part.decode(errors="replace")) for part in message[1:MESSAGE_PARTS]
             )
             self._hear(message[0], header["msg_type"], (parent or {}).get("msg_id"), content)
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):

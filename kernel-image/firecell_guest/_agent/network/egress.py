@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from firecell_guest._agent.network import local_servers
+from firecell_guest._agent.services import refuse
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.network import LOOPBACK, PIECE_BYTES, PROXY_PORT
 
@@ -63,7 +64,7 @@ class EgressListener:
         while self._waiting and self._waiting[0].outcome.done():
             self._waiting.popleft()
         if not self._waiting:
-            await stream.write_json(Kind.REPLY, {"error": {"code": "EAGAIN", "message": "no connection waits"}})
+            await refuse(stream, "EAGAIN", "no connection waits")
             return
         client = self._waiting.popleft()
         self._tell_host(is_repeat=False)

@@ -7,8 +7,8 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable
-from typing import Any
 
+from firecell_guest._agent.services import Request, refuse
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.network import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
@@ -22,7 +22,7 @@ class IngressService:
         self._leads_out = leads_out
         self._open = 0
 
-    async def serve(self, stream: FrameStream, request: dict[str, Any]) -> None:
+    async def serve(self, stream: FrameStream, request: Request) -> None:
         port = request["port"]
         self._open += 1
         try:
@@ -31,9 +31,9 @@ class IngressService:
             with server or contextlib.nullcontext():
                 # Again, since a forward may have been opened meanwhile.
                 if self._leads_out(port):
-                    await stream.write_json(Kind.REPLY, {"error": {"code": "EPERM", "message": "it leads out"}})
+                    await refuse(stream, "EPERM", "it leads out")
                 elif server is None:
-                    await stream.write_json(Kind.REPLY, {"error": {"code": "ECONNREFUSED", "message": "no server"}})
+                    await refuse(stream, "ECONNREFUSED", "no server")
                 else:
                     await stream.write_json(Kind.REPLY, {})
                     await _carry(stream, server)

@@ -1,4 +1,4 @@
-"""Link figures to the files that a cell saved them to, and report those that it never displayed."""
+"""RelayLink figures to the files that a cell saved them to, and report those that it never displayed."""
 
 import base64
 import contextlib

@@ -1,0 +1,40 @@
+"""Listing, inspecting and signalling processes, any of which may end at any moment."""
+
+import contextlib
+import os
+
+# Places in the result of `stat_fields`. The times include those of reaped children.
+STATE, PARENT, SESSION, THREADS, RESIDENT_PAGES = 0, 1, 3, 17, 21
+CPU_TICKS = slice(11, 15)
+
+_MAX_STAT_BYTES = 2048
+
+
+def pids(folder: str = "/proc") -> list[int]:
+    """List the processes, or with `/proc/PID/task` the threads of one."""
+    return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+
+
+def other_pids() -> list[int]:
+    own = os.getpid()
+    return [pid for pid in pids() if pid != own]
+
+
+def stat_fields(pid: int, folder: str = "/proc") -> list[bytes]:
+    """Return the fields of `stat` that follow the command's name, or none if the process is gone."""
+    with contextlib.suppress(OSError), open(f"{folder}/{pid}/stat", "rb", buffering=0) as stat:
+        # The name, which the process chooses, can hold brackets and spaces.
+        return stat.read(_MAX_STAT_BYTES).rpartition(b")")[2].split()
+    return []
+
+
+def session_of(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(pid)
+    return None
+
+
+def send_signal(pid: int, number: int) -> None:
+    """Signal a process, unless it is gone or out of reach."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
