@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import zmq
@@ -31,7 +31,9 @@ class Contexts:
         list_changed_files: CallHandler,
         machine: VirtualMachine | None,
         limits: ProcessLimits,
+        service_names: Collection[str],
     ) -> None:
+        self._service_names = service_names
         self._limits = limits
         self._machine = machine
         self._list_changed_files = list_changed_files
@@ -94,7 +96,7 @@ class Contexts:
 
     def _new_line(self, start_kernel: Callable[[KernelRelay], ManagedKernel]) -> KernelRelay:
         gauges = LimitMonitor(self._limits, self._machine)
-        line = KernelRelay(start_kernel, gauges, self._processes, self._list_changed_files)
+        line = KernelRelay(start_kernel, gauges, self._processes, self._list_changed_files, self._service_names)
         if self._machine:
             line.calls["take_peak_memory"] = self._take_peak_memory
         return line

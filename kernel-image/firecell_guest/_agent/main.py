@@ -40,7 +40,9 @@ async def _serve(
     selector: selectors.BaseSelector,
 ) -> None:
     files = FileService(HOME)
-    contexts = Contexts(kernel, files.list_changes, machine, limits)
+    # Each relay lists these among its capabilities. They are filled in below, since some are the relays' own.
+    services: dict[str, Service] = {}
+    contexts = Contexts(kernel, files.list_changes, machine, limits, services.keys())
     streams: set[FrameStream] = set()
 
     async def hang_up(stream: FrameStream, request: object) -> None:
@@ -54,7 +56,7 @@ async def _serve(
             selector.unregister(key.fileobj)
             selector.register(key.fileobj, key.events, key.data)
 
-    services: dict[str, Service] = {
+    services |= {
         "ping": _answer_ping,
         "hang_up": hang_up,
         "wake": contexts.wake,

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from firecell_guest._agent.kernels.base import ManagedKernel
@@ -22,6 +22,7 @@ class KernelRelay:
         gauges: LimitMonitor,
         processes: ProcessTracker,
         list_files: Callable[[], Awaitable[Any]],
+        service_names: Collection[str],
     ) -> None:
         self.kernel: ManagedKernel | None = None
         self.link = ReplayingLink(self._on_frame, self._interrupt, self.kill_kernel)
@@ -43,6 +44,7 @@ class KernelRelay:
         self._gauges = gauges
         self._processes = processes
         self._list_files = list_files
+        self._service_names = service_names
         self._epoch: str | None = None
         self._carrier: asyncio.Task[Any] | None = None
         self._answering: set[asyncio.Task[None]] = set()
@@ -59,7 +61,8 @@ class KernelRelay:
         if self._epoch not in (None, request["epoch"]):
             self.link.start_epoch()
         self._epoch = request["epoch"]
-        await stream.write_json(Kind.REPLY, {"value": self.link.received})
+        capabilities = sorted([*self._service_names, *self.calls, *self.orders])
+        await stream.write_json(Kind.REPLY, {"value": self.link.received, "capabilities": capabilities})
         await self.link.run(stream, request["received"])
 
     async def wake(self, is_copy: bool) -> bool:
