@@ -19,7 +19,6 @@ import pandas as pd
 
 from firecell_guest._interpreter.randomness import SEEDED
 from firecell_guest._interpreter.startup import START
-from firecell_guest._packages.imports import INSTALLED
 
 # Only differences from these are stored, since a later release may start its kernels with others.
 _FIRST_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in START.variable_names}
@@ -71,8 +70,6 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
         os.chdir(saved["folder"])
     known = {*saved["path"], *saved["first_path"]}
     sys.path[:] = [*saved["path"], *(entry for entry in _FIRST_PATH if entry not in known)]
-    # An earlier release's path lacks the sandbox's own packages.
-    INSTALLED.attach()
     sys.setrecursionlimit(saved["recursion_limit"])
     importlib.invalidate_caches()
     for name in saved["modules"]:
