@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from firecell._backends import open_backend
-from firecell._backends.base import Shape
+from firecell._backends.registry import open_backend
+from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
 from firecell_guest._wire import VERSION, FrameStream, Kind
 
@@ -36,7 +36,7 @@ def test_each_relay_lists_the_services_and_its_own_calls_and_orders(backend):
     async def run():
         opened = await open_backend(backend, None)
         try:
-            machine = await opened.start(Shape.of(Limits()), "capable")
+            machine = await opened.start(MachineSpec.of(Limits()), "capable")
             try:
                 await scenario(machine)
             finally:

@@ -133,10 +133,10 @@ def test_the_clients_own_changes_are_left_out_and_a_cells_are_not(tmp_path, regi
         (tmp_path / "new/deep").mkdir(parents=True)
         for name in ("new/deep/uploaded", "new/deep/made", "new/uploaded-not"):
             (tmp_path / name).write_text("x")
-        await tracker.note_own([f"{tmp_path}/new/deep/uploaded", f"{tmp_path}/new/uploaded"])
+        await tracker.ignore_client_changes([f"{tmp_path}/new/deep/uploaded", f"{tmp_path}/new/uploaded"])
         assert sorted(listed(await tracker.report())) == ["new/deep/made", "new/uploaded-not"]
         (tmp_path / "new").rename(tmp_path / "moved")
-        await tracker.note_own([f"{tmp_path}/new", f"{tmp_path}/moved"])
+        await tracker.ignore_client_changes([f"{tmp_path}/new", f"{tmp_path}/moved"])
         (tmp_path / "moved/deep/made").write_text("later")
         assert listed(await tracker.report()) == {"moved/deep/made": ("modified", 5)}
 

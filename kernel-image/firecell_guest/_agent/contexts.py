@@ -1,4 +1,4 @@
-"""A sandbox's kernels: the first, and one for each further context. Each has a line of its own to the host."""
+"""A sandbox's kernels: the first, and one for each other context. Each has its own relay to the host."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,8 @@ from firecell_guest._wire import FrameStream, Kind
 
 
 class Contexts:
+    """The relays of all contexts, with what they share. It also reaps the agent's children."""
+
     def __init__(
         self,
         first_kernel: KernelProcess,
@@ -37,11 +39,11 @@ class Contexts:
         self._limits = limits
         self._machine = machine
         self._list_changed_files = list_changed_files
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._zmq_context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.commands = CommandService(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
         self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
-        self._further: dict[str, KernelRelay] = {}
-        self._first = first = self._new_line(self._python_kernel)
+        self._others: dict[str, KernelRelay] = {}
+        self._first = first = self._new_relay(self._python_kernel)
         first.kernel = self._python_kernel(first, process=first_kernel)
         self.serve_first = first.serve
         self.egress = EgressListener(first.link.announce_connection)
@@ -50,14 +52,14 @@ class Contexts:
         self._reap()
 
     async def serve_context(self, stream: FrameStream, request: Request) -> None:
-        """A further context's relay. Its kernel starts when the host calls for one."""
+        """Serve the relay of a context other than the first. Its kernel starts when the host calls for one."""
         name = request["id"]
-        if (line := self._further.get(name)) is None:
+        if (relay := self._others.get(name)) is None:
             plan = {"language": request["language"], "cwd": request["cwd"], "environment": {}}
-            line = self._further[name] = self._new_line(functools.partial(self._further_kernel, plan))
-            line.orders["environment"] = lambda order: plan.update(environment=order["variables"])
-            line.calls["remove"] = functools.partial(self._remove, name)
-        await line.serve(stream, request)
+            relay = self._others[name] = self._new_relay(functools.partial(self._context_kernel, plan))
+            relay.orders["environment"] = lambda order: plan.update(environment=order["variables"])
+            relay.calls["remove"] = functools.partial(self._remove, name)
+        await relay.serve(stream, request)
 
     async def check_context(self, stream: FrameStream, request: Request) -> None:
         """Say whether such a context can start, and make its folder."""
@@ -79,57 +81,57 @@ class Contexts:
         """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
         assert self._machine
         self._machine.renew(request)
-        self.egress.cut_all()
+        self.egress.reset_all()
         kernel = self._first.living_kernel
-        self._limits.take(request, kernel.pid if kernel else None)
-        has_kernels = [await line.wake(request["is_copy"]) for line in self._lines()]
+        self._limits.update(request, kernel.pid if kernel else None)
+        has_kernels = [await relay.wake(request["is_copy"]) for relay in self._relays()]
         await stream.write_json(Kind.REPLY, {"value": has_kernels[0]})
 
-    def _lines(self) -> list[KernelRelay]:
-        return [self._first, *self._further.values()]
+    def _relays(self) -> list[KernelRelay]:
+        return [self._first, *self._others.values()]
 
     def _kernel_pids(self) -> list[int]:
-        return [line.kernel.pid for line in self._lines() if line.kernel]
+        return [relay.kernel.pid for relay in self._relays() if relay.kernel]
 
     def _is_running_code(self) -> bool:
-        return any(line.link.is_running_code for line in self._lines())
+        return any(relay.link.is_running_code for relay in self._relays())
 
-    def _new_line(self, start_kernel: Callable[[KernelRelay], ManagedKernel]) -> KernelRelay:
-        gauges = LimitMonitor(self._limits, self._machine)
-        line = KernelRelay(start_kernel, gauges, self._processes, self._list_changed_files, self._service_names)
+    def _new_relay(self, start_kernel: Callable[[KernelRelay], ManagedKernel]) -> KernelRelay:
+        limit_monitor = LimitMonitor(self._limits, self._machine)
+        relay = KernelRelay(start_kernel, limit_monitor, self._processes, self._list_changed_files, self._service_names)
         if self._machine:
-            line.calls["take_peak_memory"] = self._take_peak_memory
-        return line
+            relay.calls["take_peak_memory"] = self._take_peak_memory
+        return relay
 
     def _python_kernel(
-        self, line: KernelRelay, cwd: str | None = None, process: KernelProcess | None = None
+        self, relay: KernelRelay, cwd: str | None = None, process: KernelProcess | None = None
     ) -> ManagedKernel:
         spawn = functools.partial(spawn_kernel, self._limits, self._machine, cwd)
-        end_processes = functools.partial(self._end_processes, line)
-        return PythonKernel(process or spawn(), self._context, line.link, self._machine, end_processes, spawn, cwd)
+        end_processes = functools.partial(self._end_processes, relay)
+        return PythonKernel(process or spawn(), self._zmq_context, relay.link, self._machine, end_processes, spawn, cwd)
 
-    def _further_kernel(self, plan: dict[str, Any], line: KernelRelay) -> ManagedKernel:
+    def _context_kernel(self, plan: dict[str, Any], relay: KernelRelay) -> ManagedKernel:
         if plan["language"] == "python":
-            return self._python_kernel(line, plan["cwd"])
+            return self._python_kernel(relay, plan["cwd"])
         from firecell_guest._agent.languages.kernel import ForeignKernel
         from firecell_guest._agent.languages.launch import launch
 
         launched = launch(plan["language"], plan["cwd"], plan["environment"], self._limits, self._machine)
-        end_processes = functools.partial(self._end_processes, line)
-        return ForeignKernel(launched, self._context, line.link, self._machine, end_processes)
+        end_processes = functools.partial(self._end_processes, relay)
+        return ForeignKernel(launched, self._zmq_context, relay.link, self._machine, end_processes)
 
-    def _end_processes(self, line: KernelRelay, kernel_pid: int) -> None:
-        """With the first kernel goes all that is no other kernel's, and no running command's."""
-        if line is self._first:
-            others = {kernel.pid for one in self._further.values() if (kernel := one.living_kernel)}
+    def _end_processes(self, relay: KernelRelay, kernel_pid: int) -> None:
+        """Kill a kernel's processes. With the first goes all that is no other kernel's, and no running command's."""
+        if relay is self._first:
+            others = {kernel.pid for one in self._others.values() if (kernel := one.living_kernel)}
             process_trees.kill_all_but(others | self.commands.sessions())
         else:
             process_trees.kill_trees(kernel_pid)
 
     async def _remove(self, name: str) -> None:
-        if line := self._further.get(name):
-            await line.kill_kernel()
-            self._further.pop(name, None)
+        if relay := self._others.get(name):
+            await relay.kill_kernel()
+            self._others.pop(name, None)
 
     async def _take_peak_memory(self) -> int:
         assert self._machine
@@ -138,7 +140,7 @@ class Contexts:
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (child := os.wait4(-1, os.WNOHANG))[0]:
-                self.commands.reaped(child[0], os.waitstatus_to_exitcode(child[1]), child[2])
-                for line in self._lines():
-                    if line.kernel and child[0] == line.kernel.pid:
-                        line.kernel.reaped(os.waitstatus_to_exitcode(child[1]))
+                self.commands.on_exit(child[0], os.waitstatus_to_exitcode(child[1]), child[2])
+                for relay in self._relays():
+                    if relay.kernel and child[0] == relay.kernel.pid:
+                        relay.kernel.on_exit(os.waitstatus_to_exitcode(child[1]))

@@ -1,4 +1,4 @@
-"""The limits that Linux holds for each kernel, and a watch on which of a sandbox's limits a cell comes up against.
+"""The limits that Linux holds for each kernel, and a monitor of which of a sandbox's limits a cell comes up against.
 
 Linux counts neither refused forks nor refused writes, so those limits are sampled.
 """
@@ -21,7 +21,7 @@ from firecell_guest._wire.layout import HOME
 OWN_THREADS = 9
 
 _INTERVAL_S = 0.05
-# After each look, rest this many times as long as it took.
+# After each sample, rest this many times as long as it took.
 _REST_FACTOR = 50
 # A write can fail with a few pages left.
 _FULL_BYTES = 2**16
@@ -29,21 +29,24 @@ _FULL_BYTES = 2**16
 
 @dataclass
 class ProcessLimits:
-    """A virtual machine has these defaults until it is woken, so that one snapshot serves all limits."""
+    """The resource limits of kernels and commands.
+
+    A virtual machine has the defaults until it is woken, so that one snapshot serves all limits.
+    """
 
     processes: int = 32_768
     open_files: int = 65_536
 
-    def impose(self) -> None:
-        """On this process, a new kernel."""
+    def apply(self) -> None:
+        """Set the limits on this process, a new kernel or command."""
         limits = {resource.RLIMIT_NPROC: self.processes + OWN_THREADS, resource.RLIMIT_NOFILE: self.open_files}
         for kind, limit in limits.items():
             _, ceiling = resource.getrlimit(kind)
             held = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
             resource.setrlimit(kind, (held, held))
 
-    def take(self, request: dict[str, Any], kernel_pid: int | None) -> None:
-        """As a virtual machine is woken, with its kernel already running."""
+    def update(self, request: dict[str, Any], kernel_pid: int | None) -> None:
+        """Take the limits of a `wake` request, and set them on the kernel that is already running."""
         self.processes = request.get("processes", self.processes)
         self.open_files = request.get("open_files", self.open_files)
         if kernel_pid and "open_files" in request:
@@ -53,6 +56,8 @@ class ProcessLimits:
 
 
 class LimitMonitor:
+    """A sampler of which limits one context's cell meets."""
+
     def __init__(self, limits: ProcessLimits, machine: VirtualMachine | None) -> None:
         self._limits = limits
         self._machine = machine
@@ -66,10 +71,10 @@ class LimitMonitor:
     def begin(self, kernel_pid: int) -> None:
         self._kernel_pid, self._hit = kernel_pid, set()
         self._memory_kills = self._machine.memory_kills() if self._machine else 0
-        self._look_again(_INTERVAL_S)
+        self._sample_later(_INTERVAL_S)
 
     def end(self) -> list[str]:
-        """Those that were met since `begin`. Nothing, if no cell has begun."""
+        """Return the limits that were met since `begin`, or none if no cell has begun."""
         if self._timer is None:
             return []
         self._timer.cancel()
@@ -78,17 +83,17 @@ class LimitMonitor:
         self._inherited = now - {"memory_mb"}
         return sorted(self._hit | now)
 
-    def _look(self) -> None:
+    def _sample(self) -> None:
         started = time.thread_time()
         now = set(self._at_their_limit())
         self._inherited &= now
         self._hit |= now - self._inherited
-        self._look_again(max(_INTERVAL_S, _REST_FACTOR * (time.thread_time() - started)))
+        self._sample_later(max(_INTERVAL_S, _REST_FACTOR * (time.thread_time() - started)))
 
-    def _look_again(self, rest_s: float) -> None:
+    def _sample_later(self, interval_s: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(rest_s, self._look)
+        self._timer = asyncio.get_running_loop().call_later(interval_s, self._sample)
 
     def _at_their_limit(self) -> Iterator[str]:
         if self._machine and self._machine.memory_kills() > self._memory_kills:

@@ -4,16 +4,18 @@ from typing import Any, Protocol
 
 
 class VirtualMachine(Protocol):
+    """The inside of a microVM or a gVisor sandbox. The `process` backend has none."""
+
     def renew(self, request: dict[str, Any]) -> None:
         """Take the clock, the entropy and the hostname that the host sent."""
 
     def confine_kernel(self) -> None:
-        """Called in each new kernel. The agent itself still needs the system calls that this takes away."""
+        """Confine a new kernel or command. The agent itself still needs the system calls that this takes away."""
 
     def killed_for_memory(self, pid: int) -> bool: ...
 
     def memory_kills(self) -> int:
-        """How many processes the memory limit has ended so far."""
+        """Return how many processes the memory limit has ended so far."""
 
     def take_peak_memory(self) -> int:
-        """The most bytes in use since the last call."""
+        """Return the most bytes in use since the last call."""

@@ -1,4 +1,4 @@
-"""The agent's door: it accepts the host's streams and gives each to the relay or to the file service."""
+"""The agent's entry point. It accepts the host's streams, and gives each to the service that it asks for."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireEr
 from firecell_guest._wire.layout import HOME
 
 
-def run_agent(door: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None) -> None:
-    """Serve the listening socket `door` until the sandbox is killed."""
+def run_agent(listener: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None) -> None:
+    """Serve the host on a listening socket until the sandbox is killed."""
     if os.getpid() != 1:
         raise RuntimeError("the agent signals every process that it can see, so it runs only as PID 1 of a sandbox")
     # Inside its namespace, PID 1 gets only the signals that it has a handler for.
@@ -29,11 +29,11 @@ def run_agent(door: socket.socket, limits: ProcessLimits, machine: VirtualMachin
     # The kernel takes longest to start, so it goes first.
     kernel = spawn_kernel(limits, machine)
     selector = selectors.DefaultSelector()
-    asyncio.SelectorEventLoop(selector).run_until_complete(_serve(door, kernel, limits, machine, selector))
+    asyncio.SelectorEventLoop(selector).run_until_complete(_serve(listener, kernel, limits, machine, selector))
 
 
 async def _serve(
-    door: socket.socket,
+    listener: socket.socket,
     kernel: KernelProcess,
     limits: ProcessLimits,
     machine: VirtualMachine | None,
@@ -87,10 +87,10 @@ async def _serve(
             stream.finish()
             streams.remove(stream)
 
-    server = await asyncio.start_server(serve_stream, sock=door, backlog=1024, limit=CHUNK_BYTES)
+    server = await asyncio.start_server(serve_stream, sock=listener, backlog=1024, limit=CHUNK_BYTES)
     await server.serve_forever()
 
 
 async def _answer_ping(stream: FrameStream, request: object) -> None:
-    """True says that the connection can serve again, which an earlier firecell's cannot."""
+    """Answer True, which says that the connection can serve another request."""
     await stream.write_json(Kind.REPLY, {"value": True})

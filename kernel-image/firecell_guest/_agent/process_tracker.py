@@ -1,4 +1,7 @@
-"""Which processes were started since the last look. The kernel reports its own, and /proc shows those that last."""
+"""The processes that were started since the last report.
+
+The kernel reports its own, and /proc shows those that last.
+"""
 
 import asyncio
 import contextlib
@@ -13,7 +16,7 @@ from firecell_guest._kernel.process_reports import ADDRESS, MAX_COMMAND_CHARS, s
 from firecell_guest._system import procfs
 
 MAX_LISTED = 200
-_FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.1
+_FIRST_POLL_S, _SLOWEST_POLL_S = 0.01, 0.1
 _MAX_REPORT_BYTES = 2**15
 _REPORTS_AT_ONCE = 64
 _PF_KTHREAD = 0x200000
@@ -21,10 +24,13 @@ _PF_KTHREAD = 0x200000
 
 class ProcessTracker:
     def __init__(
-        self, kernel_pids: Callable[[], list[int]], is_busy: Callable[[], bool], sessions_apart: Callable[[], set[int]]
+        self,
+        kernel_pids: Callable[[], list[int]],
+        is_busy: Callable[[], bool],
+        command_sessions: Callable[[], set[int]],
     ) -> None:
-        """The processes in `sessions_apart` are those of commands that still run, and no cell's."""
-        self._sessions_apart = sessions_apart
+        """Listen for reports. The processes in `command_sessions` are those of running commands, and no cell's."""
+        self._command_sessions = command_sessions
         self._kernel_pids = kernel_pids
         self._is_busy = is_busy
         # By pid. `os.system` tells none, so its shell has a negative number until it is seen.
@@ -38,18 +44,19 @@ class ProcessTracker:
         self._timer: asyncio.TimerHandle | None = None
         self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._reports.bind(ADDRESS)
-        asyncio.get_running_loop().add_reader(self._reports, self._hear)
+        asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
 
-    def watch(self, pause_s: float = _FIRST_LOOK_S) -> None:
-        """Look from time to time, for as long as the kernel is busy."""
+    def watch(self, pause_s: float = _FIRST_POLL_S) -> None:
+        """Scan from time to time, for as long as a kernel is busy."""
         loop = asyncio.get_running_loop()
         if self._timer is None or self._timer.when() > loop.time() + pause_s:
             if self._timer:
                 self._timer.cancel()
-            self._timer = loop.call_later(pause_s, self._look_again, pause_s)
+            self._timer = loop.call_later(pause_s, self._poll, pause_s)
 
     def take(self) -> dict[str, object]:
-        self._look()
+        """Return the processes that were started since the last call."""
+        self._scan()
         listed = [
             {"pid": pid if pid > 0 else None, "command": command, "is_running": pid > 0 and bool(_command_line(pid))}
             for pid, command in self._commands.items()
@@ -59,14 +66,14 @@ class ProcessTracker:
         omitted, self._commands, self._omitted = self._omitted, {}, 0
         return {"processes": listed, "processes_omitted": omitted}
 
-    def _look_again(self, pause_s: float) -> None:
+    def _poll(self, pause_s: float) -> None:
         self._timer = None
-        has_news = self._look()
+        has_found_new = self._scan()
         if self._is_busy():
-            self.watch(_FIRST_LOOK_S if has_news else min(2 * pause_s, _SLOWEST_LOOK_S))
+            self.watch(_FIRST_POLL_S if has_found_new else min(2 * pause_s, _SLOWEST_POLL_S))
 
-    def _hear(self) -> None:
-        """Any code in the sandbox can send these."""
+    def _read_reports(self) -> None:
+        """Read the waiting reports, which any code in the sandbox can send."""
         for _ in range(_REPORTS_AT_ONCE):
             try:
                 pid, words = json.loads(self._reports.recv(_MAX_REPORT_BYTES))
@@ -84,18 +91,19 @@ class ProcessTracker:
                 self._add(pid, command)
             self.watch()
 
-    def _look(self) -> bool:
-        self._hear()
+    def _scan(self) -> bool:
+        """Compare /proc with what is known. Return whether it has new processes."""
+        self._read_reports()
         kernels = self._kernel_pids()
         try:
             present = set(procfs.other_pids()).difference(kernels)
         except OSError:
             return False
-        if sessions := self._sessions_apart():
+        if sessions := self._command_sessions():
             present = {pid for pid in present if pid not in sessions and procfs.session_of(pid) not in sessions}
         # A shell is reported before it starts, so by now each that is present has been.
         noted_before = self._known | self._commands.keys()
-        self._hear()
+        self._read_reports()
         noted = self._known | self._commands.keys()
         new = sorted(present - noted)
         self._known = present | (noted - noted_before)
@@ -105,26 +113,29 @@ class ProcessTracker:
         own = _command_line(kernels[0]) if new or forks else []
         for pid in forks:
             if (command := _command_line(pid)) and command != own:
-                self._see(pid, command)
+                self._note_command(pid, command)
         for pid in new:
             command = _command_line(pid)
             name = [] if command else _name(pid)
             # In the middle of `exec` it has no command line, and still its parent's name.
             if (command and command == own) or (name and name == _name(kernels[0])):
-                self._see_fork(pid)
+                self._note_fork(pid)
             elif command:
-                self._see(pid, command)
+                self._note_command(pid, command)
             elif name:
                 # A shell that has ended has only its name left, and `os.system` has listed its own without a pid.
                 if name != ["sh"] or all(key > 0 for key in self._commands):
-                    self._see(pid, name)
+                    self._note_command(pid, name)
             elif not os.path.exists(f"/proc/{pid}"):
                 # The kernel's report of it may still come.
                 self._known.discard(pid)
         return bool(new)
 
-    def _see(self, pid: int, command: list[str]) -> None:
-        """It may be a shell that was reported without a pid. Some C libraries put `--` before the script."""
+    def _note_command(self, pid: int, command: list[str]) -> None:
+        """Note a process's command.
+
+        It may be a shell that was reported without a pid, and some C libraries put `--` before the script.
+        """
         words = [word for word in command if word != "--"]
         is_news = self._commands.get(pid) != command
         if is_news and (shell := next((key for key, one in self._commands.items() if key < 0 and one == words), 0)):
@@ -134,7 +145,7 @@ class ProcessTracker:
         else:
             self._add(pid, command)
 
-    def _see_fork(self, pid: int) -> None:
+    def _note_fork(self, pid: int) -> None:
         if next(reversed(self._commands), 0) < 0:
             self._perhaps_shells.add(pid)
         self._add(pid, [])
@@ -149,7 +160,7 @@ class ProcessTracker:
 
 
 def _command_line(pid: int) -> list[str]:
-    """Empty once the process has ended."""
+    """Return a process's command line, which is empty once it has ended."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         if line := file.read(4 * MAX_COMMAND_CHARS + 4):
             return shortened(line.removesuffix(b"\0").decode(errors="replace").split("\0"))
@@ -157,7 +168,10 @@ def _command_line(pid: int) -> list[str]:
 
 
 def _name(pid: int) -> list[str]:
-    """For a process without a command line. Empty for one of Linux's own threads, and for one that is gone."""
+    """Return the name of a process that has no command line.
+
+    It is empty for one of Linux's own threads, and for one that is gone.
+    """
     with contextlib.suppress(OSError):
         name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b"(")[2].rpartition(b")")
         if (fields := rest.split())[6:] and not int(fields[6]) & _PF_KTHREAD:

@@ -1,4 +1,4 @@
-"""End a kernel's processes, and leave those of the sandbox's other kernels alone."""
+"""Killing one kernel's or command's processes, and leaving those of the others alone."""
 
 import signal
 from collections.abc import Callable, Collection
@@ -6,31 +6,34 @@ from typing import NamedTuple
 
 from firecell_guest._system import procfs
 
-# A process can fork between a look and its signal. This many looks outrun all but code that is written to escape.
-_MAX_LOOKS = 50
+# A process can fork between a scan and its signal. This many scans outrun all but code that is written to escape.
+_MAX_SCANS = 50
 
 
-class _Ties(NamedTuple):
+class _Links(NamedTuple):
     parent: int
     session: int
 
 
 def kill_trees(*leaders: int) -> None:
-    _kill(lambda everyone: _families(leaders, everyone))
+    _kill(lambda processes: _trees(leaders, processes))
 
 
 def kill_all_but(leaders: Collection[int]) -> None:
     if leaders:
-        _kill(lambda everyone: everyone.keys() - _families(leaders, everyone))
+        _kill(lambda processes: processes.keys() - _trees(leaders, processes))
     else:
         procfs.send_signal(-1, signal.SIGKILL)
 
 
-def _kill(choose: Callable[[dict[int, _Ties]], set[int]]) -> None:
-    """All are stopped first, since a child loses its tie to a parent that has been killed."""
+def _kill(choose: Callable[[dict[int, _Links]], set[int]]) -> None:
+    """Kill the chosen processes.
+
+    All are stopped first, since a child loses its link to a parent that has been killed.
+    """
     stopped: set[int] = set()
-    for _ in range(_MAX_LOOKS):
-        if not (new := choose(_everyone()) - stopped):
+    for _ in range(_MAX_SCANS):
+        if not (new := choose(_all_processes()) - stopped):
             break
         for pid in new:
             procfs.send_signal(pid, signal.SIGSTOP)
@@ -39,23 +42,23 @@ def _kill(choose: Callable[[dict[int, _Ties]], set[int]]) -> None:
         procfs.send_signal(pid, signal.SIGKILL)
 
 
-def _families(leaders: Collection[int], everyone: dict[int, _Ties]) -> set[int]:
-    """The leaders, and then whoever is a member's child or in a session that a member leads."""
+def _trees(leaders: Collection[int], processes: dict[int, _Links]) -> set[int]:
+    """Return the leaders, and then each process that is a member's child or in a session that a member leads."""
     followers: dict[int, list[int]] = {}
-    for pid, ties in everyone.items():
-        for head in ties:
+    for pid, links in processes.items():
+        for head in links:
             followers.setdefault(head, []).append(pid)
     members, unvisited = set(leaders), list(leaders)
     while unvisited:
         new = set(followers.get(unvisited.pop(), ())) - members
         members |= new
         unvisited += new
-    return members & everyone.keys()
+    return members & processes.keys()
 
 
-def _everyone() -> dict[int, _Ties]:
+def _all_processes() -> dict[int, _Links]:
     return {
-        pid: _Ties(int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
+        pid: _Links(int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
         for pid in procfs.other_pids()
         if (fields := procfs.stat_fields(pid))
     }

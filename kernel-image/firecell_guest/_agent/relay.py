@@ -16,17 +16,19 @@ CallHandler = Callable[[], Awaitable[object]]
 
 
 class KernelRelay:
+    """One context's kernel and its link to the host. `calls` get a reply, and `orders` do not."""
+
     def __init__(
         self,
         start_kernel: Callable[["KernelRelay"], ManagedKernel],
-        gauges: LimitMonitor,
+        limit_monitor: LimitMonitor,
         processes: ProcessTracker,
         list_files: Callable[[], Awaitable[Any]],
         service_names: Collection[str],
     ) -> None:
         self.kernel: ManagedKernel | None = None
         self.link = ReplayingLink(self._on_frame, self._interrupt, self.kill_kernel)
-        self.link.on_clients_cell = processes.watch
+        self.link.on_client_cell = processes.watch
         self.orders: dict[str, Callable[[dict[str, Any]], None]] = {
             "interrupt": lambda _: self._interrupt(),
             "cell": lambda _: self._begin_cell(),
@@ -34,19 +36,19 @@ class KernelRelay:
         self.calls: dict[str, CallHandler] = {
             "await_kernel": self._await_kernel,
             "is_settled": self._is_settled,
-            "start_kernel": self._revive_kernel,
+            "start_kernel": self._start_if_ended,
             "kill_kernel": self.kill_kernel,
             "recall": self.link.recall,
             "repeat_cell": self.link.repeat_cell,
             "list_changes": self._list_changes,
         }
         self._start_kernel = start_kernel
-        self._gauges = gauges
+        self._limit_monitor = limit_monitor
         self._processes = processes
         self._list_files = list_files
         self._service_names = service_names
         self._epoch: str | None = None
-        self._carrier: asyncio.Task[Any] | None = None
+        self._serving: asyncio.Task[Any] | None = None
         self._answering: set[asyncio.Task[None]] = set()
 
     @property
@@ -54,8 +56,8 @@ class KernelRelay:
         return self.kernel if self.kernel and not self.kernel.ended else None
 
     async def serve(self, stream: FrameStream, request: Request) -> None:
-        """Carry the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
-        previous, self._carrier = self._carrier, asyncio.current_task()
+        """Run the relay on this stream. It replaces the last one, whose end a restored machine may never see."""
+        previous, self._serving = self._serving, asyncio.current_task()
         if previous is not None and previous.cancel():
             await asyncio.wait([previous])
         if self._epoch not in (None, request["epoch"]):
@@ -66,7 +68,7 @@ class KernelRelay:
         await self.link.run(stream, request["received"])
 
     async def wake(self, is_copy: bool) -> bool:
-        """In a restored machine. False if it has no kernel."""
+        """Begin a new epoch in a restored machine. Return False if there is no kernel."""
         # Nobody will acknowledge the old epoch's output, and the kernel's answer could wait behind it.
         self.link.start_epoch()
         kernel = self.living_kernel
@@ -84,7 +86,7 @@ class KernelRelay:
         await self._await_kernel()
         return self.kernel is None or self.kernel.is_settled
 
-    async def _revive_kernel(self) -> None:
+    async def _start_if_ended(self) -> None:
         if self.living_kernel is None:
             self.link.note_new_kernel()
             try:
@@ -97,8 +99,8 @@ class KernelRelay:
         await self._await_kernel()
 
     async def _list_changes(self) -> object:
-        """The limits that were met and the processes come with the files, to spare each cell a round trip."""
-        return {"limits_hit": self._gauges.end(), **self._processes.take(), **await self._list_files()}
+        """Report the changed files. The processes and the limits that were met come too, to spare a round trip."""
+        return {"limits_hit": self._limit_monitor.end(), **self._processes.take(), **await self._list_files()}
 
     def _interrupt(self) -> None:
         if self.kernel:
@@ -106,7 +108,7 @@ class KernelRelay:
 
     def _begin_cell(self) -> None:
         self._processes.watch()
-        self._gauges.begin(self.kernel.pid if self.kernel else 0)
+        self._limit_monitor.begin(self.kernel.pid if self.kernel else 0)
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
@@ -116,8 +118,8 @@ class KernelRelay:
         elif frame.kind is Kind.EVENT:
             # Not a task: the signal must land before any message that follows it.
             self.link.note_order(order := json.loads(frame.parts[0]))
-            if obey := self.orders.get(order["type"]):
-                obey(order)
+            if handle := self.orders.get(order["type"]):
+                handle(order)
         else:
             task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
             self._answering.add(task)

@@ -1,4 +1,4 @@
-"""Remember the host's last cell, so that if its gateway ends the next can tell how it went.
+"""A replay buffer of the host's last cell, so that if its gateway ends the next can tell how it went.
 
 While no host is connected, the cell's time limit is kept here. Time for which its output waits does not count.
 """
@@ -20,12 +20,14 @@ _KEPT_KEYS = 1024
 _INTERRUPT_GRACE_S = 1.0
 _LAST_INTERRUPT_GRACE_S = 3.0
 _INTERRUPTS = 2
-_LOOK_AGAIN_S = 0.1
+_POLL_S = 0.1
 _GAP = Frame(Kind.EVENT, [b'{"type": "message_dropped"}'])
 _MARK = Frame(Kind.MESSAGE, [b"shell", json.dumps({"msg_type": REPLAY_MARK}).encode(), b"{}", b"{}", b"{}"])
 
 
 class _ReplayBuffer:
+    """One cell's first and last frames, and how far it has come."""
+
     def __init__(self, cell_id: str, timeout_s: float, key: str | None) -> None:
         self.id = cell_id
         self.key = key
@@ -36,12 +38,12 @@ class _ReplayBuffer:
         self.is_idle = self.has_replied = self.was_interrupted = self.is_overdue = False
         self._head: list[Frame] = []
         self._tail: deque[Frame] = deque()
-        self._heard_bytes = self._tail_bytes = 0
+        self._total_bytes = self._tail_bytes = 0
         self._has_gap = False
 
-    def hear(self, frame: Frame) -> None:
-        self._heard_bytes += frame.size
-        if self._heard_bytes <= _KEPT_BYTES:
+    def append(self, frame: Frame) -> None:
+        self._total_bytes += frame.size
+        if self._total_bytes <= _KEPT_BYTES:
             self._head.append(frame)
             return
         self._tail.append(frame)
@@ -55,6 +57,8 @@ class _ReplayBuffer:
 
 
 class ReplayingLink(RelayLink):
+    """A relay's link that records the running cell, and enforces its timeout while there is no host."""
+
     def __init__(
         self, deliver: Callable[[Frame], None], interrupt: Callable[[], None], kill: Callable[[], Awaitable[None]]
     ) -> None:
@@ -64,17 +68,17 @@ class ReplayingLink(RelayLink):
         self._cell: _ReplayBuffer | None = None
         self._announced: _ReplayBuffer | None = None
         self._keys: deque[str] = deque(maxlen=_KEPT_KEYS)
-        self._death: Frame | None = None
-        self._unheard_death: Frame | None = None
-        self._clients_cells = 0
-        self.on_clients_cell: Callable[[], None] = lambda: None
+        self._kernel_end: Frame | None = None
+        self._unreported_end: Frame | None = None
+        self._client_cells = 0
+        self.on_client_cell: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
         self._full_since: float | None = None
         self._stopping: asyncio.Task[None] | None = None
 
     @property
     def is_running_code(self) -> bool:
-        return self._running() is not None or self._clients_cells > 0
+        return self._running() is not None or self._client_cells > 0
 
     async def wait_for_room(self) -> None:
         if self.has_room or self._full_since is not None:
@@ -95,7 +99,7 @@ class ReplayingLink(RelayLink):
             cell.was_interrupted = True
 
     def note_message(self) -> None:
-        """A cell that was announced begins only now, since its host may have ended in between."""
+        """Begin the cell that was announced, if any. It begins only now, since its host may have ended in between."""
         if cell := self._announced:
             self._end_cell()
             self._cell, self._announced = cell, None
@@ -104,32 +108,35 @@ class ReplayingLink(RelayLink):
             self._timer = asyncio.get_running_loop().call_later(cell.timeout_s, self._on_overdue, cell)
 
     def note_new_kernel(self) -> None:
-        self._death = self._unheard_death = None
+        self._kernel_end = self._unreported_end = None
 
     def announce_connection(self, is_repeat: bool) -> None:
-        """It is no part of a cell's output. Repeats must not pile up while there is no host."""
+        """Tell the host of a waiting connection.
+
+        It is no part of a cell's output, and repeats must not pile up while there is no host.
+        """
         if not is_repeat or (self._stream is not None and self.has_room):
             super().send(Kind.EVENT, [b'{"type": "connection_waiting"}'])
 
     def start_epoch(self) -> None:
         super().start_epoch()
-        self._unheard_death, self._announced = self._death, None
+        self._unreported_end, self._announced = self._kernel_end, None
 
     def send(self, kind: Kind, parts: Sequence[bytes]) -> None:
         super().send(kind, parts)
         if kind is Kind.MESSAGE:
-            self._hear(Frame(kind, parts))
+            self._record(Frame(kind, parts))
         elif kind is Kind.EVENT and b"kernel_ended" in parts[0]:
-            self._death, self._clients_cells = Frame(kind, parts), 0
+            self._kernel_end, self._client_cells = Frame(kind, parts), 0
             self._end_cell()
         elif kind is Kind.EVENT and (cell := self._running()):
-            cell.hear(Frame(kind, parts))
+            cell.append(Frame(kind, parts))
 
     async def recall(self) -> dict[str, object]:
         """Tell a new host what it has missed, beginning with the kernel's end."""
-        if self._unheard_death:
-            super().send(Kind.EVENT, self._unheard_death.parts)
-        facts: dict[str, object] = {"is_busy_for_client": self._clients_cells > 0, "keys": list(self._keys)}
+        if self._unreported_end:
+            super().send(Kind.EVENT, self._unreported_end.parts)
+        facts: dict[str, object] = {"is_busy_for_client": self._client_cells > 0, "keys": list(self._keys)}
         if cell := self._cell:
             facts["cell_id"] = cell.id
             facts["elapsed_s"] = self._elapsed_s(cell)
@@ -138,18 +145,18 @@ class ReplayingLink(RelayLink):
         return facts
 
     async def repeat_cell(self) -> None:
-        """The mark tells the host where the cell's messages start over."""
+        """Send the last cell's frames again, after a mark that tells the host where they start."""
         for frame in (_MARK, *(self._cell.frames() if self._cell else [])):
             super().send(frame.kind, frame.parts)
 
-    def _hear(self, frame: Frame) -> None:
+    def _record(self, frame: Frame) -> None:
         channel, _, parent, *_ = message = frame.parts
         if TICKET.encode() in parent:
             if is_cell_status(message):
-                self._clients_cells += is_cell_busy(message) - is_cell_idle(message)
-                self.on_clients_cell()
+                self._client_cells += is_cell_busy(message) - is_cell_idle(message)
+                self.on_client_cell()
         elif (cell := self._running()) and not (cell.is_idle and channel == b"iopub"):
-            cell.hear(frame)
+            cell.append(frame)
             if cell.id.encode() in parent:
                 cell.has_replied |= is_cell_reply(message)
                 cell.is_idle |= is_cell_idle(message)
@@ -176,13 +183,13 @@ class ReplayingLink(RelayLink):
 
     def _on_overdue(self, cell: _ReplayBuffer) -> None:
         if (left_s := cell.timeout_s - self._elapsed_s(cell)) > 0:
-            self._timer = asyncio.get_running_loop().call_later(max(left_s, _LOOK_AGAIN_S), self._on_overdue, cell)
+            self._timer = asyncio.get_running_loop().call_later(max(left_s, _POLL_S), self._on_overdue, cell)
         elif not cell.is_idle:
             cell.is_overdue = True
             self._stopping = asyncio.create_task(self._stop(cell))
 
     async def _stop(self, cell: _ReplayBuffer) -> None:
-        """Do as a host would, whenever there is none."""
+        """Interrupt and then kill an overdue cell as a host would, whenever there is none."""
         interrupts = 0
         while cell is self._running() and not cell.is_idle:
             if self._stream is not None:

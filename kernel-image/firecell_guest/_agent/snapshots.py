@@ -1,4 +1,4 @@
-"""The agent's share of a snapshot: it hands the host's stream to the kernel, and packs the files while nothing runs."""
+"""The agent's part in a snapshot. It hands the host's stream to the kernel, and packs the files while nothing runs."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,9 @@ _RELEASING_S = 0.01
 
 
 async def save(stream: FrameStream, request: Request) -> None:
-    """Without an `address` for the kernel to call, only files are sent.
+    """Have the kernel send its variables, and then send the files. Without an `address` for the kernel, only files go.
 
-    A further context sends its variables alone, and the files go with the first kernel's.
+    A context other than the first sends its variables alone, and the files go with the first kernel's.
     """
     with stream.detach() as host, contextlib.suppress(OSError):
         host.settimeout(HOST_TIMEOUT_S)
@@ -29,12 +29,12 @@ async def save(stream: FrameStream, request: Request) -> None:
         if request["address"] is None:
             _send_files_alone(host, request)
             return
-        async with _kernel_given(host, request["address"]) as kernel:
+        async with _hand_to_kernel(host, request["address"]) as kernel:
             # Noted before the kernel begins, since it may stop itself to keep its threads still.
             already_stopped = _stopped_pids()
             kernel.sendall(b".")
             try:
-                if await _has_news(kernel, unless=host) and kernel.recv(1) and request.get("has_files", True):
+                if await _becomes_readable(kernel, unless=host) and kernel.recv(1) and request.get("has_files", True):
                     _stop_all()
                     _send_files(host, is_whole=True)
             finally:
@@ -54,20 +54,21 @@ async def _release(kernel: socket.socket, already_stopped: set[int]) -> None:
 
 
 async def load(stream: FrameStream, request: Request) -> None:
+    """Hand the stream to the kernel, which restores both files and variables."""
     with stream.detach() as host, contextlib.suppress(OSError):
         host.settimeout(HOST_TIMEOUT_S)
-        async with _kernel_given(host, request["address"]) as kernel:
+        async with _hand_to_kernel(host, request["address"]) as kernel:
             kernel.sendall(b".")
 
 
 @contextlib.asynccontextmanager
-async def _kernel_given(host: socket.socket, address: str) -> AsyncIterator[socket.socket]:
-    """The kernel begins once it is sent one more byte."""
+async def _hand_to_kernel(host: socket.socket, address: str) -> AsyncIterator[socket.socket]:
+    """Wait for the kernel to connect, and pass it the host's stream. It begins once it is sent one more byte."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{address}")
         listener.listen()
         host.sendall(HEADER.pack(ChunkKind.READY, 0))
-        if not await _has_news(listener, unless=host):
+        if not await _becomes_readable(listener, unless=host):
             raise ConnectionResetError("the host has given up")
         kernel, _ = listener.accept()
     with kernel:
@@ -75,8 +76,11 @@ async def _kernel_given(host: socket.socket, address: str) -> AsyncIterator[sock
         yield kernel
 
 
-async def _has_news(wanted: socket.socket, unless: socket.socket) -> bool:
-    """The host sends nothing while it waits, so news from it is its hang-up."""
+async def _becomes_readable(wanted: socket.socket, unless: socket.socket) -> bool:
+    """Wait until either socket is readable, and return whether that is `wanted`.
+
+    The host sends nothing while it waits, so its socket is readable only once it hangs up.
+    """
     loop = asyncio.get_running_loop()
     readable: asyncio.Queue[socket.socket] = asyncio.Queue()
     for one in (wanted, unless):
@@ -89,7 +93,7 @@ async def _has_news(wanted: socket.socket, unless: socket.socket) -> bool:
 
 
 def _send_files_alone(host: socket.socket, request: Request) -> None:
-    """An export while processes run on, or with `is_whole` every folder while they stand still."""
+    """Send the home while processes run on, or with `is_whole` every folder while they are stopped."""
     if request.get("ends_processes"):
         _stop_all()
         procfs.send_signal(-1, signal.SIGKILL)
@@ -105,7 +109,7 @@ def _send_files_alone(host: socket.socket, request: Request) -> None:
 
 
 def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -> None:
-    """It blocks the agent, which must not write any file meanwhile either."""
+    """Send the archives. This blocks the agent, which must not write any file meanwhile either."""
     home, rest = ChunkSender(host, ChunkKind.HOME), ChunkSender(host, ChunkKind.REST)
     try:
         Packer(home, is_lenient, may_unlock=is_whole).pack_home()

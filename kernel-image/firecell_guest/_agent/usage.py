@@ -27,7 +27,10 @@ async def serve(stream: FrameStream, request: object) -> None:
 
 
 def _totals() -> tuple[int, int]:
-    """The agent's time counts, since it holds that of the commands that have ended. Its memory does not."""
+    """Return the CPU ticks and resident pages of all processes.
+
+    The agent's time counts, since it holds that of the commands that have ended. Its memory does not.
+    """
     ticks = pages = 0
     for pid in procfs.pids():
         if fields := procfs.stat_fields(pid):

@@ -1,1 +1,1 @@
-"""Carry a kernel's variables and a sandbox's files to another sandbox, where a backend has no exact snapshots."""
+"""Snapshots for a backend that cannot save a machine: a kernel's variables as pickles, and the files as archives."""

@@ -1,4 +1,4 @@
-"""Pickle arrays and frames without copying them, so that what shared its memory still does, and nothing else."""
+"""Pickling arrays and frames without a copy, so that what shared its memory still does, and nothing else."""
 
 import mmap
 import pickle
@@ -41,7 +41,10 @@ class ArrayReducer:
 
 
 def reduce_block(block: Any) -> Any:
-    """pandas lets two frames hold one array until either is written to. Unpickled, a write would change both."""
+    """Give a block its own view of shared values.
+
+    pandas lets two frames hold one array until either is written to. Unpickled, a write would change both.
+    """
     if not block.refs.has_reference():
         return NotImplemented
     make, (values, *rest) = block.__reduce__()
@@ -55,7 +58,7 @@ def reduce_series_manager(manager: Any) -> Any:
 
 
 def reduce_arrow_column(column: Any) -> Any:
-    """pandas would copy it, which pays only for a slice of something larger."""
+    """Pickle a column as it is. pandas would copy it, which pays only for a slice of something larger."""
     chunks = vars(column).get("_pa_array")
     if chunks is None or not chunks.num_chunks or chunks.get_total_buffer_size() > 1.25 * chunks.nbytes:
         return NotImplemented
@@ -63,7 +66,7 @@ def reduce_arrow_column(column: Any) -> Any:
 
 
 def reduce_to_attributes(value: object) -> Any:
-    """Past whatever its class does about pickling."""
+    """Pickle an object's attributes, whatever its class does about pickling."""
     return object.__new__, (type(value),), dict(vars(value)), None, None, rebuild.set_attributes
 
 

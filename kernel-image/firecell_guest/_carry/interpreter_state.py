@@ -26,7 +26,7 @@ _FIRST_PATH = list(sys.path)
 
 
 def capture(shell: Any) -> dict[str, Any]:
-    """Of built-in types only, so that it loads before anything is imported."""
+    """Return that state in built-in types only, so that it loads before anything is imported."""
     os.umask(umask := os.umask(0o022))
     try:
         folder = os.getcwd()
@@ -85,7 +85,10 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
 
 
 def restore_after_variables(shell: Any, saved: dict[str, Any]) -> None:
-    """Last, because an import or an object's loading may draw numbers or change a setting."""
+    """Restore settings and generators.
+
+    They come last, because an import or an object's loading may draw numbers or change a setting.
+    """
     for name, (_, write) in _SETTINGS.items():
         with contextlib.suppress(Exception):
             write(pickle.loads(saved["settings"][name]))

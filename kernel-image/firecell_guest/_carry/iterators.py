@@ -1,4 +1,4 @@
-"""Pickle itertools' everyday iterators, which Python itself no longer does since 3.14.
+"""Pickling itertools' everyday iterators, which Python itself no longer does since 3.14.
 
 They show no attributes, so their parts are read as the garbage collector sees them.
 """
@@ -15,12 +15,12 @@ _HEAP_TYPE = 1 << 9
 
 
 def _parts(iterator: object) -> list[Any]:
-    """Since Python 3.12 its class comes first."""
+    """Return the objects that an iterator holds, without its class, which comes first since Python 3.12."""
     return gc.get_referents(iterator)[bool(type(iterator).__flags__ & _HEAP_TYPE) :]
 
 
 def _reduce_count(count: Any) -> Any:
-    """One that counts a machine's integer by ones has that number only in its repr."""
+    """Reduce a `count`. One that counts a machine's integer by ones has that number only in its repr."""
     parts = _parts(count)
     return itertools.count, tuple(parts) if len(parts) == 2 else (int(repr(count).removeprefix("count(")[:-1]),)
 
@@ -31,7 +31,7 @@ def _reduce_repeat(repeat: Any) -> Any:
 
 
 def _reduce_cycle(cycle: Any) -> Any:
-    """After its first round, one more round shows its place and leaves it there."""
+    """Reduce a `cycle`. After its first round, one more round shows its place and leaves it there."""
     *source, seen = _parts(cycle)
     if source:
         return rebuild.cycle, (seen, *source)

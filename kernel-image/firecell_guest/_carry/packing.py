@@ -1,4 +1,4 @@
-"""Write folders as a tar archive that keeps modes, times, links, holes and any name."""
+"""Writing folders as a tar archive that keeps modes, times, links, holes and any name."""
 
 import contextlib
 import errno
@@ -23,7 +23,11 @@ ROOT_MARK = "firecell: this folder is /"
 
 
 class Packer:
-    """A lenient packer passes over what it cannot read. Modes may be changed for a while only if nothing else runs."""
+    """A writer of one archive.
+
+    A lenient one skips what it cannot read. `may_unlock` lets it change modes for a while, which is safe only if
+    nothing else runs.
+    """
 
     def __init__(self, sender: ChunkSender, is_lenient: bool, may_unlock: bool) -> None:
         self._sender = sender
@@ -33,7 +37,7 @@ class Packer:
         self._unlocked = contextlib.ExitStack()
 
     def pack_home(self) -> None:
-        """Names are relative to the home. The work folders that hold anything go under a name that it lacks."""
+        """Pack the home, by relative names. The work folders that hold anything go under a name that it lacks."""
         with self._packing():
             self._pack_tree(HOME, "")
             if folders := [folder for folder in WORK_FOLDERS if _names_in(folder) != []]:
@@ -44,7 +48,7 @@ class Packer:
                     self._pack_tree(folder, member.name + folder)
 
     def pack_rest(self) -> None:
-        """Names are relative to `/`."""
+        """Pack the scratch folders, by names relative to `/`."""
         with self._packing():
             for folder in SCRATCH_FOLDERS:
                 self._pack_tree(folder, folder[1:])
@@ -73,7 +77,7 @@ class Packer:
                     raise
 
     def _pack_entry(self, path: str, name: str, status: os.stat_result) -> list[str]:
-        """Returns the names in a folder, last first."""
+        """Pack one entry. If it is a folder, return the names in it, last first."""
         member = tarfile.TarInfo(name)
         member.type, member.mode = _TYPES[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
         member.uid = member.gid = UID
@@ -97,18 +101,18 @@ class Packer:
 
     def _pack_file(self, path: str, member: tarfile.TarInfo, status: os.stat_result) -> None:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
-            stretches = [(0, status.st_size)]
+            extents = [(0, status.st_size)]
             if status.st_blocks * 512 < status.st_size:
-                stretches = [*_stretches_of_data(file.fileno(), status.st_size), (status.st_size, 0)]
+                extents = [*_data_extents(file.fileno(), status.st_size), (status.st_size, 0)]
                 member.pax_headers = {
                     **member.pax_headers,
                     "GNU.sparse.size": str(status.st_size),
-                    "GNU.sparse.numblocks": str(len(stretches)),
-                    "GNU.sparse.map": ",".join(f"{start},{size}" for start, size in stretches),
+                    "GNU.sparse.numblocks": str(len(extents)),
+                    "GNU.sparse.map": ",".join(f"{start},{size}" for start, size in extents),
                 }
-            member.size = sum(size for _, size in stretches)
+            member.size = sum(size for _, size in extents)
             self._write_header(member)
-            for start, size in stretches:
+            for start, size in extents:
                 self._sender.write_from(file, start, size)
         self._sender.write(bytes(-member.size % tarfile.BLOCKSIZE))
         if status.st_nlink > 1:
@@ -130,21 +134,21 @@ def _set_mode(path: str, mode: int) -> None:
 
 
 def _names_in(folder: str) -> list[str] | None:
-    """None if it is locked."""
+    """List a folder, or return None if it is locked."""
     with contextlib.suppress(PermissionError):
         return os.listdir(folder)
     return None
 
 
 def _attributes(path: str) -> dict[str, str]:
-    """The user's extended attributes, as GNU tar writes them."""
+    """Return the user's extended attributes, as GNU tar writes them."""
     with contextlib.suppress(OSError):
         names = [name for name in os.listxattr(path) if name.startswith("user.") and "=" not in name]
         return {f"SCHILY.xattr.{name}": os.getxattr(path, name).decode(errors="surrogateescape") for name in names}
     return {}
 
 
-def _stretches_of_data(descriptor: int, size: int) -> Iterator[tuple[int, int]]:
+def _data_extents(descriptor: int, size: int) -> Iterator[tuple[int, int]]:
     end = 0
     while end < size:
         try:

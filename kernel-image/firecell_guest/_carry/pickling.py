@@ -1,4 +1,4 @@
-"""cloudpickle, corrected where an object would come back wrong: it is mended, or else refused."""
+"""cloudpickle, corrected where an object would come back wrong. Such an object is repaired, or else refused."""
 
 import copyreg
 import enum
@@ -45,7 +45,7 @@ _REFUSED = {
     ("multiprocessing", "_ConnectionBase"): "a connection",
     ("numpy", "memmap"): "an array that is mapped to a file",
 }
-_MENDED: dict[tuple[str, str], Callable[[Any], Any]] = {
+_REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     # It holds all the globals.
     ("annotationlib", "ForwardRef"): lambda one: (
         functools.partial(one.__class__, module=one.__forward_module__),
@@ -65,7 +65,10 @@ _CachedFunction = type(functools.cache(len))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """`is_plain` stays true while there is no reason to doubt that the pickles will load."""
+    """A pickler of a kernel's variables.
+
+    `is_plain` stays true while there is no reason to doubt that the pickles will load.
+    """
 
     def __init__(self, writer: RecordWriter, shell: Any, variables: Iterable[object]) -> None:
         super().__init__(writer, protocol=5)
@@ -106,8 +109,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for base in kind.__mro__:
             if what := _REFUSED.get(key := (_package(base), base.__name__)):
                 raise pickle.PicklingError(f"it is or holds {what}")
-            if key in _MENDED:
-                return _MENDED[key]
+            if key in _REDUCERS:
+                return _REDUCERS[key]
         if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
             return _reduce_exception
         return None
@@ -118,7 +121,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_class(self, kind: type) -> Any:
-        """cloudpickle would sort its attributes, drop those that equal a base's, and make it without its slots."""
+        """Reduce a class.
+
+        cloudpickle would sort its attributes, drop those that equal a base's, and make it without its slots.
+        """
         reduced = self._reduce_definition(kind)
         if reduced is not NotImplemented and issubclass(kind, enum.Enum):
             return _with_whole_members(kind, reduced)
@@ -149,7 +155,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
-        """cloudpickle would give it a copy of the globals that it uses, and cells of its own."""
+        """Reduce a function. cloudpickle would give it a copy of the globals that it uses, and cells of its own."""
         if function.__globals__ is not self._namespace:
             return self._reduce_definition(function)
         state = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
@@ -165,7 +171,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _annotations(definition: Any) -> Any:
-    """Since Python 3.14 they may name what is not yet defined. They then go as text, which `typing` can evaluate."""
+    """Return annotations.
+
+    Since Python 3.14 they may name what is not yet defined, and then go as text, which `typing` can evaluate.
+    """
     try:
         return definition.__annotations__
     except Exception:
@@ -174,7 +183,10 @@ def _annotations(definition: Any) -> Any:
 
 
 def _with_whole_members(kind: type[enum.Enum], reduced: Any) -> Any:
-    """cloudpickle makes members from their values alone, and forgets aliases and named combinations of flags."""
+    """Keep an enum's members whole.
+
+    cloudpickle makes members from their values alone, and forgets aliases and named combinations of flags.
+    """
     make, (bases, name, qualname, _, *rest), (attributes, more), _, _, set_state = reduced
     members = kind.__members__
     if any(isinstance(one, int | float | str | bytes) and one != one._value_ for one in members.values()):
@@ -190,7 +202,7 @@ def _with_whole_members(kind: type[enum.Enum], reduced: Any) -> Any:
 
 
 def _reduce_code(code: types.CodeType) -> Any:
-    """cloudpickle would drop the name of its cell, and with it the source in tracebacks."""
+    """Marshal code. cloudpickle would drop the name of its cell, and with it the source in tracebacks."""
     return marshal.loads, (marshal.dumps(code),)
 
 
@@ -202,26 +214,32 @@ def _reduce_cell(cell: types.CellType) -> Any:
 
 
 def _reduce_cached_property(cached: Any) -> Any:
-    """Before Python 3.12 it holds a lock."""
+    """Reduce a `cached_property` without the lock that it holds before Python 3.12."""
     return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
 
 
 def _reduce_exception(error: BaseException) -> Any:
-    """pickle would call `__init__` with `args`, which are seldom what a class of one's own takes."""
+    """Reduce an exception.
+
+    pickle would call `__init__` with `args`, which are seldom what a class of one's own takes.
+    """
     if not isinstance(type(error).__init__, types.FunctionType):
         return NotImplemented
     return rebuild.exception, (type(error), error.args), vars(error)
 
 
 def _reduce_file(file: Any) -> Any:
-    """Every `with open(...) as file` leaves a closed one."""
+    """Refuse an open file, and reduce a closed one, which every `with open(...) as file` leaves."""
     if not file.closed:
         raise pickle.PicklingError("it is or holds an open file")
     return rebuild.closed_file, (getattr(file, "name", ""), getattr(file, "mode", "r"))
 
 
 def _may_not_load(kind: type) -> bool:
-    """Left to itself, pickle calls `__new__` with no arguments, and looks for attributes on an object that has none."""
+    """Tell whether a class may fail to unpickle.
+
+    Left to itself, pickle calls `__new__` with no arguments, and looks for attributes on an object that has none.
+    """
     if kind in copyreg.dispatch_table:
         return False
     defined = {name for base in kind.__mro__ if _package(base) != "builtins" for name in vars(base)}
@@ -233,7 +251,10 @@ def _package(kind: type) -> str:
 
 
 def _is_installed(module: types.ModuleType | None) -> bool:
-    """A module that was made in memory, or whose file the user can change, may not import again."""
+    """Tell whether a module is sure to import again.
+
+    One that was made in memory, or whose file the user can change, is not.
+    """
     origin = getattr(getattr(module, "__spec__", None), "origin", None)
     if not isinstance(origin, str):
         return False

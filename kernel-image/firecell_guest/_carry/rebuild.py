@@ -1,4 +1,4 @@
-"""What stored pickles call. Snapshots outlive releases, so no name or signature here may change."""
+"""The functions that stored pickles call. Snapshots outlive releases, so no name or signature here may change."""
 
 import functools
 import importlib
@@ -30,7 +30,10 @@ def function(code: types.CodeType, closure: tuple[types.CellType, ...] | None) -
 
 
 def empty_class(make: Callable[..., type], metaclass: type, name: str, bases: tuple[type, ...], *rest: object) -> type:
-    """The hooks of bases from cells have run once, and what they did is in the snapshot. A registry would grow."""
+    """Make a class without running the `__init_subclass__` of bases from cells.
+
+    Those hooks have run once, and what they did is in the snapshot. A registry would grow.
+    """
 
     def passing_on(base: Any) -> object:
         return classmethod(lambda kind: super(base, kind).__init_subclass__())

@@ -29,7 +29,7 @@ class RecordWriter:
         self._send(view)
 
     def write_array(self, array: NDArray[Any]) -> int:
-        """In C order. Returns the number by which `rebuild.array` finds it."""
+        """Write an array in C order. Return the number by which `rebuild.array` finds it."""
         self._send(_HEADER.pack(True, array.nbytes))
         for piece in _contiguous_pieces(array):
             self._send(piece.reshape(-1).view(np.uint8).data)

@@ -1,4 +1,4 @@
-"""Send parcels to the host, over a socket that blocks."""
+"""Sending a snapshot's chunks to the host, over a socket that blocks."""
 
 import json
 import socket
@@ -29,7 +29,7 @@ class ChunkSender:
             self._host.sendall(memoryview(data)[start : start + _PIECE_BYTES])
 
     def write_from(self, file: BinaryIO, start: int, size: int) -> None:
-        """Exactly `size` bytes, even of a file that has shrunk."""
+        """Send exactly `size` bytes of a file, even if it has shrunk."""
         if size < _BATCH_BYTES:
             file.seek(start)
             self.write(file.read(size).ljust(size, b"\0"))

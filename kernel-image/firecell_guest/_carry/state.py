@@ -1,4 +1,4 @@
-"""The kernel's share of a snapshot. It talks to the host directly, on a stream that the agent hands it."""
+"""The kernel's part in a snapshot. It talks to the host directly, on a stream that the agent hands it."""
 
 import contextlib
 import os
@@ -30,17 +30,18 @@ _MAX_REFUSALS = 1000
 _unreported_fork = os.fork
 _LONG_SWITCH_S = 0.2
 # IPython hides these, but also what a magic such as `%pylab` defines, which cells go on to use.
-_SHELLS_OWN = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ipython|open|quit")
+_SHELL_VARIABLES = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ipython|open|quit")
 
 
 def save(shell: Any, request: dict[str, Any]) -> None:
-    with _unless_abandoned(), _streams(request["address"]) as (agent, host):
+    """Send the variables to the host, and run nothing more until the agent has sent the files."""
+    with _ignoring_broken_streams(), _streams(request["address"]) as (agent, host):
         # Before any fork, which reseeds `random`.
-        around = interpreter_state.capture(shell)
-        with _threads_still() as is_saver:
+        settings = interpreter_state.capture(shell)
+        with _threads_stopped() as is_saver:
             if is_saver:
                 try:
-                    if _send_state(host, shell, around, request["skip"]):
+                    if _send_state(host, shell, settings, request["skip"]):
                         agent.sendall(b".")
                 finally:
                     agent.shutdown(socket.SHUT_WR)
@@ -49,7 +50,8 @@ def save(shell: Any, request: dict[str, Any]) -> None:
 
 
 def load(shell: Any, request: dict[str, Any]) -> None:
-    with _unless_abandoned(), _streams(request["address"]) as (_, host), host.makefile("rb") as stream:
+    """Restore the files and then the variables that the host sends, and report the outcome."""
+    with _ignoring_broken_streams(), _streams(request["address"]) as (_, host), host.makefile("rb") as stream:
         send_report(host, python=sys.implementation.cache_tag)
         name = None
         try:
@@ -59,22 +61,22 @@ def load(shell: Any, request: dict[str, Any]) -> None:
                 send_report(host)
                 return
             unpickler = pickle.Unpickler(RecordReader(stream))
-            around, names = unpickler.load()
-            if archives and around.get("is_cold") and not START.is_cold:
+            settings, names = unpickler.load()
+            if archives and settings.get("is_cold") and not START.is_cold:
                 send_report(host, wants_new_kernel=True)
                 return
-            interpreter_state.restore_before_variables(shell, around)
+            interpreter_state.restore_before_variables(shell, settings)
             for name in names:
                 shell.user_ns[name] = unpickler.load()
             name = None
             for deleted in WARM_UP_VARIABLES.difference(names):
                 shell.user_ns.pop(deleted, None)
-            interpreter_state.restore_after_variables(shell, around)
+            interpreter_state.restore_after_variables(shell, settings)
             # Imports and variables run code as they load, which may have started a log or a cache afresh.
-            if any(archive.spoilt_files() for archive in archives):
+            if any(archive.changed_files() for archive in archives):
                 send_report(host, wants_files_again=True)
                 for archive in archives:
-                    archive.mend(stream)
+                    archive.restore_changed_files(stream)
             if request["is_copy"]:
                 renew_randomness()
         except BaseException as error:
@@ -88,8 +90,8 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             rebuild.BULK.clear()
 
 
-def _unless_abandoned() -> contextlib.suppress:
-    """If a stream breaks, the host has given up, and there is nobody to tell."""
+def _ignoring_broken_streams() -> contextlib.suppress:
+    """Ignore a broken stream. The host has then given up, and there is nobody to tell."""
     return contextlib.suppress(OSError, IndexError, KeyboardInterrupt)
 
 
@@ -106,9 +108,12 @@ def _streams(address: str) -> Iterator[tuple[socket.socket, socket.socket]]:
 
 
 @contextlib.contextmanager
-def _threads_still() -> Iterator[bool]:
-    """Where the user has threads, a fork does the saving, and the kernel stands stopped until the agent is done."""
-    if not _has_users_threads() or (child := _fork_and_stop()) is None:
+def _threads_stopped() -> Iterator[bool]:
+    """Yield whether this process is to do the saving.
+
+    If the user has threads, a fork does it, and the kernel stays stopped until the agent is done.
+    """
+    if not _has_user_threads() or (child := _fork_and_stop()) is None:
         yield True
     elif child == 0:
         try:
@@ -122,14 +127,14 @@ def _threads_still() -> Iterator[bool]:
         yield False
 
 
-def _has_users_threads() -> bool:
+def _has_user_threads() -> bool:
     # Polars pickles on threads of its own, for which a fork would wait for ever.
     return "polars" not in sys.modules and any(
-        thread is not threading.current_thread() and not _is_kernels(thread) for thread in threading.enumerate()
+        thread is not threading.current_thread() and not _is_kernel_thread(thread) for thread in threading.enumerate()
     )
 
 
-def _is_kernels(thread: threading.Thread) -> bool:
+def _is_kernel_thread(thread: threading.Thread) -> bool:
     return getattr(thread, "is_pydev_daemon_thread", False) or type(thread).__module__.startswith("ipykernel")
 
 
@@ -148,8 +153,8 @@ def _fork_and_stop() -> int | None:
         sys.setswitchinterval(interval)
 
 
-def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: list[str]) -> bool:
-    left_behind = {name: value for name, value in shell.user_ns_hidden.items() if _SHELLS_OWN.fullmatch(name)}
+def _send_state(host: socket.socket, shell: Any, settings: dict[str, Any], skip: list[str]) -> bool:
+    left_behind = {name: value for name, value in shell.user_ns_hidden.items() if _SHELL_VARIABLES.fullmatch(name)}
     variables = {
         name: value
         for name, value in list(shell.user_ns.items())
@@ -159,7 +164,7 @@ def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: l
     }
     sender = ChunkSender(host, ChunkKind.VARIABLES)
     pickler = Pickler(RecordWriter(sender.write), shell, variables.values())
-    pickler.dump((around, list(variables)))
+    pickler.dump((settings, list(variables)))
     for place, (name, value) in enumerate(variables.items()):
         try:
             pickler.dump(value)
@@ -174,7 +179,7 @@ def _send_state(host: socket.socket, shell: Any, around: dict[str, Any], skip: l
 
 
 def _refusals(shell: Any, variables: list[tuple[str, object]]) -> dict[str, str]:
-    """So that one error names them all."""
+    """Find every variable that cannot be pickled, so that one error names them all."""
     refused: dict[str, str] = {}
     for name, value in variables:
         try:

@@ -1,4 +1,4 @@
-"""Put back the files of an archive that `packing` wrote. It is the sandbox's own, so no name in it is checked."""
+"""Restoring the files of an archive that `packing` wrote. It is the sandbox's own, so no name in it is checked."""
 
 import contextlib
 import io
@@ -46,27 +46,32 @@ class _Section:
 
 
 class UnpackedArchive:
+    """An archive that has been unpacked, and can tell which of its files have changed since."""
+
     def __init__(self, stream: io.BufferedReader, size: int, root: str) -> None:
         self._size, self._root = size, root
-        self._marks = {path: _mark(path) for path in _unpack(stream, size, root)}
+        self._stamps = {path: _stamp_of(path) for path in _unpack(stream, size, root)}
 
-    def spoilt_files(self) -> set[str]:
-        return {path for path, mark in self._marks.items() if _mark(path) != mark}
+    def changed_files(self) -> set[str]:
+        return {path for path, stamp in self._stamps.items() if _stamp_of(path) != stamp}
 
-    def mend(self, stream: io.BufferedReader) -> None:
-        """From the same archive again. Files are written in place, since a module may hold one open."""
-        spoilt = self.spoilt_files()
+    def restore_changed_files(self, stream: io.BufferedReader) -> None:
+        """Write the changed files again, from the same archive.
+
+        They are written in place, since a module may hold one open.
+        """
+        changed = self.changed_files()
         section: Any = _Section(stream, self._size)
         for path, member in _members(section, self._root):
-            if path in spoilt:
+            if path in changed:
                 with short_path(path) as near:
                     os.makedirs(os.path.dirname(near), exist_ok=True)
                     _write(section, near, member)
-                    _stamp(near, member)
+                    _set_mode_and_time(near, member)
         section.seek(self._size)
 
 
-def _mark(path: str) -> tuple[int, int] | None:
+def _stamp_of(path: str) -> tuple[int, int] | None:
     try:
         with short_path(path) as near:
             status = os.lstat(near)
@@ -76,7 +81,7 @@ def _mark(path: str) -> tuple[int, int] | None:
 
 
 def _members(section: Any, root: str) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    """Each with its absolute path. A hard link's `linkname` is made absolute too."""
+    """Yield each member with its absolute path. A hard link's `linkname` is made absolute too."""
     outside: str | None = None
 
     def place(name: str) -> str:
@@ -94,7 +99,7 @@ def _members(section: Any, root: str) -> Iterator[tuple[str, tarfile.TarInfo]]:
 
 
 def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
-    """Returns the regular files."""
+    """Unpack an archive, and return the paths of its regular files."""
     section: Any = _Section(stream, size)
     folders, files = [], []
     for path, member in _members(section, root):
@@ -116,11 +121,11 @@ def _unpack(stream: io.BufferedReader, size: int, root: str) -> list[str]:
             else:
                 _write(section, near, member)
                 files.append(path)
-            _stamp(near, member)
+            _set_mode_and_time(near, member)
     # Last, and from the inside out, since a folder may be locked and each new entry changes its time.
     for path, member in reversed(folders):
         with short_path(path) as near:
-            _stamp(near, member)
+            _set_mode_and_time(near, member)
     section.seek(size)
     return files
 
@@ -138,7 +143,7 @@ def _write(section: _Section, path: str, member: Any) -> None:
                     os.setxattr(path, name.removeprefix("SCHILY.xattr."), value.encode(errors="surrogateescape"))
 
 
-def _stamp(path: str, member: tarfile.TarInfo) -> None:
+def _set_mode_and_time(path: str, member: tarfile.TarInfo) -> None:
     if not member.issym():
         os.chmod(path, member.mode)
     modified_ns = int(Decimal(member.pax_headers["mtime"]).scaleb(9))

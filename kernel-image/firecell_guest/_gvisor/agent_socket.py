@@ -1,4 +1,4 @@
-"""The door of a gVisor sandbox: a datagram socket of the host, on which each new stream comes as a descriptor.
+"""The agent's socket on gVisor: a datagram socket of the host, on which each new stream comes as a descriptor.
 
 It is the sandbox's standard input, which is the one kind of host socket that a checkpoint can hold.
 """
@@ -8,14 +8,14 @@ from typing import Any
 
 
 class DatagramListener(socket.socket):
-    """It passes for a listening socket with asyncio."""
+    """A datagram socket that asyncio takes for a listening one."""
 
     @property
     def type(self) -> socket.SocketKind:
         return socket.SOCK_STREAM
 
     def listen(self, backlog: int = 0, /) -> None:
-        """The host's kernel holds the queue."""
+        """Do nothing, since the host's kernel holds the queue."""
 
     def accept(self) -> tuple[socket.socket, Any]:
         _, descriptors, _, _ = socket.recv_fds(self, 1, 1)

@@ -41,7 +41,7 @@ def main() -> None:
     del sys.path[0]
     make_environment()
     warm_up()
-    door = DatagramListener(fileno=os.dup(0))
+    listener = DatagramListener(fileno=os.dup(0))
     # gVisor's drivers for these are open to every user, and no cell needs them.
     Path("/dev/fuse").unlink(missing_ok=True)
     shutil.rmtree("/dev/net", ignore_errors=True)
@@ -50,7 +50,7 @@ def main() -> None:
     machine = GvisorGuest()
     os.chdir(HOME)
     become_user()
-    run_agent(door, ProcessLimits(), machine)
+    run_agent(listener, ProcessLimits(), machine)
 
 
 if __name__ == "__main__":

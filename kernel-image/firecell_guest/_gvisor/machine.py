@@ -29,7 +29,7 @@ class GvisorGuest:
                 machine_root.rename_machine(request["hostname"])
             # The template is woken without limits, and the copy of a user's sandbox has them already.
             if self._max_threads is None and "disk_mb" in request:
-                self._take_limits(request)
+                self._apply_limits(request)
 
     def confine_kernel(self) -> None:
         self._limit_threads(0)
@@ -44,14 +44,14 @@ class GvisorGuest:
     def take_peak_memory(self) -> int:
         return self._memory.take_peak()
 
-    def _take_limits(self, request: dict[str, Any]) -> None:
+    def _apply_limits(self, request: dict[str, Any]) -> None:
         # gVisor cannot resize a tmpfs, so the template has none.
         guest_setup.mount_storage(request["disk_mb"], limits_inodes=False)
         os.chdir(HOME)
         self._max_threads = request["processes"] + _OWN_THREADS
         for pid in procfs.other_pids():
             self._limit_threads(pid)
-        self._memory.hold_to(request["memory_mb"] * 2**20)
+        self._memory.enforce(request["memory_mb"] * 2**20)
         if request["cpus"]:
             _narrow_cores(math.ceil(request["cpus"]))
 
@@ -62,7 +62,7 @@ class GvisorGuest:
 
 
 def _narrow_cores(count: int) -> None:
-    """Only for what programs are told. gVisor runs them on any of the host's cores."""
+    """Show programs only this many cores. gVisor still runs them on any of the host's."""
     cores = sorted(os.sched_getaffinity(0))[:count]
     cpu_topology.show_only("/opt/firecell/own-cores", cores)
     for pid in procfs.pids():

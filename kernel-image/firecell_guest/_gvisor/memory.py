@@ -1,4 +1,4 @@
-"""gVisor has no out-of-memory killer, and the host's would end the whole sandbox. This ends the largest process."""
+"""An out-of-memory killer that ends the largest process. gVisor has none, and the host's would end the sandbox."""
 
 import asyncio
 import collections
@@ -11,9 +11,9 @@ from pathlib import Path
 from firecell_guest._system import procfs
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-# The next look comes before the room that is left could be filled at this rate, so an idle sandbox seldom wakes.
+# The next poll comes before the room that is left could be filled at this rate, so an idle sandbox seldom wakes.
 _FILL_BYTES_PER_S = 2 * 2**30
-_SHORTEST_REST_S, _LONGEST_REST_S = 0.02, 1.0
+_MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.02, 1.0
 # gVisor frees a dead process's memory in its own time. Until then, only further growth calls for another kill.
 _FREEING_S, _GROWTH_BYTES = 3.0, 64 * 2**20
 _REMEMBERED_KILLS = 256
@@ -28,10 +28,10 @@ class MemoryGuard:
         self._freed_at = 0.0
         self._bytes_after_kill = 0
 
-    def hold_to(self, limit_bytes: int) -> None:
-        """What is in use now, which is the warm interpreter, does not count."""
+    def enforce(self, limit_bytes: int) -> None:
+        """Start enforcing a limit. What is in use now, which is the warm interpreter, does not count."""
         self._ceiling_bytes = _used_bytes() + limit_bytes
-        self._look()
+        self._poll()
 
     def has_killed(self, pid: int) -> bool:
         was_killed = pid in self._killed
@@ -42,10 +42,10 @@ class MemoryGuard:
         peak, self._peak_bytes = self._peak_bytes, 0
         return max(peak, _used_bytes())
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         used = _used_bytes()
-        rest_s = min(max((self._ceiling_bytes - used) / _FILL_BYTES_PER_S, _SHORTEST_REST_S), _LONGEST_REST_S)
-        asyncio.get_running_loop().call_later(rest_s, self._look)
+        interval_s = min(max((self._ceiling_bytes - used) / _FILL_BYTES_PER_S, _MIN_INTERVAL_S), _MAX_INTERVAL_S)
+        asyncio.get_running_loop().call_later(interval_s, self._poll)
         self._peak_bytes = max(self._peak_bytes, used)
         self._bytes_after_kill = min(self._bytes_after_kill, used)
         if used <= self._ceiling_bytes:
@@ -62,7 +62,10 @@ class MemoryGuard:
 
 
 def _used_bytes() -> int:
-    """Processes and files together. Unlike /proc/meminfo, this does not make gVisor scan every page."""
+    """Return the memory of processes and files together.
+
+    Unlike /proc/meminfo, this does not make gVisor scan every page.
+    """
     return (os.sysconf("SC_PHYS_PAGES") - os.sysconf("SC_AVPHYS_PAGES")) * _PAGE_BYTES
 
 

@@ -1,4 +1,4 @@
-"""End a kernel as an interpreter's exit would, as far as its files can tell."""
+"""Ending a kernel as an interpreter's exit would, as far as its files can tell."""
 
 import atexit
 import contextlib

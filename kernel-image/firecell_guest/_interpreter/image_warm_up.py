@@ -1,4 +1,4 @@
-"""What an image's recipes ask of the template: their warm-up code runs once, as a first cell would."""
+"""The `warm_up` code of an image's recipes. It runs once in the template, as a first cell would."""
 
 import contextlib
 import gc
@@ -20,12 +20,12 @@ from firecell_guest._wire.layout import HOME
 _WARM_UPS = Path("/opt/firecell/warm-ups.json")
 _SHOWN_CHARACTERS = 1500
 
-# The variables that they left, which every new kernel starts with.
+# The variables that the code left, which every new kernel starts with.
 WARM_UP_VARIABLES: set[str] = set()
 
 
 class WarmUpFailed(SystemExit):
-    """An exit, so that a guest's last words are this text and no more."""
+    """The failure of a recipe's code. It is an exit, so that the guest's last output is this text and no more."""
 
 
 def run_warm_ups(namespace: dict[str, Any]) -> None:

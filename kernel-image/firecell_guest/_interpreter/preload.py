@@ -1,4 +1,4 @@
-"""Spare the start of a warm interpreter the work that nobody needs. Call `begin` before any large import."""
+"""Shortcuts for the imports of a warm interpreter."""
 
 import contextlib
 import gc
@@ -8,6 +8,7 @@ from firecell_guest._interpreter import startup
 
 
 def begin() -> None:
+    """Start recording variables, and turn off work that nobody needs. Call it before any large import."""
     startup.start_recording()
     # Imports make little garbage, and looking for it takes a tenth of their time. `warm_up` resumes it.
     gc.disable()
@@ -17,7 +18,7 @@ def begin() -> None:
 
 
 def _list_fonts_by_their_headers() -> None:
-    """matplotlib needs no more of its 60 PostScript fonts to list them, but would parse each to its end."""
+    """Have matplotlib list its 60 PostScript fonts by their headers. It would parse each to its end."""
     parsers = vars(importlib.import_module("matplotlib._afm"))
     skipped = {name: parsers[name] for name in ("_parse_char_metrics", "_parse_optional")}
     parsers.update(dict.fromkeys(skipped, lambda _: ({}, {})))

@@ -1,4 +1,4 @@
-"""Give a copy of an interpreter randomness of its own, except where the user has chosen a seed."""
+"""Fresh randomness for each copy of an interpreter, except where the user has chosen a seed."""
 
 import functools
 import os
@@ -17,6 +17,7 @@ _MODULES = (random, np.random)
 
 
 def watch_seeding() -> None:
+    """Keep `SEEDED` up to date from now on."""
     for module in _MODULES:
         if not hasattr(module.seed, "__wrapped__"):
             _watch(module)

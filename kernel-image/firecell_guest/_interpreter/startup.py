@@ -1,4 +1,4 @@
-"""Find the variables and files that a kernel reads only as it starts, which a fork of the warm one would miss."""
+"""How this interpreter started, and the variables and files that it read then, which a fork of it would miss."""
 
 import contextlib
 import glob
@@ -68,6 +68,7 @@ def remember_variables(variables: Mapping[str, str]) -> None:
 
 
 def given_variables() -> dict[str, str]:
+    """Return the sandbox's variables, as far as they are known yet."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         if _SAVED.is_file():
             return {**json.loads(_SAVED.read_bytes()), **_given}
@@ -75,7 +76,7 @@ def given_variables() -> dict[str, str]:
 
 
 def configuration_files(folder: str) -> list[str]:
-    """List those of the user's that a kernel in this working folder would read as it starts."""
+    """List the user's files that a kernel in this working folder would read as it starts."""
     profiles = filter(os.path.isdir, (f"{one}/profile_default" for one in ipython_folders()))
     patterns = [f"{glob.escape(profile)}/{name}" for profile in profiles for name in _IPYTHON_FILES]
     if _has_matplotlib():
@@ -84,7 +85,7 @@ def configuration_files(folder: str) -> list[str]:
 
 
 def ipython_folders() -> list[str]:
-    """The usual one, and the one that keeps IPython's own files out of the home."""
+    """Return IPython's usual folder, and the one that keeps its own files out of the home."""
     return [f"{HOME}/.ipython", _at_start.get("IPYTHONDIR", "")]
 
 
@@ -92,18 +93,20 @@ def _is_read_at_start(name: str) -> bool:
     if name in _READ_BY_MATPLOTLIB:
         return _has_matplotlib()
     # By custom, a library's variables begin with its name.
-    is_librarys = "_" in name and name.partition("_")[0].lower() in _libraries
+    is_library_variable = "_" in name and name.partition("_")[0].lower() in _libraries
     is_native = name in _NATIVE_NAMES or name.startswith(_NATIVE_PREFIXES)
-    return name not in _READ_AT_EACH_USE and (is_librarys or is_native or name in _looked_up)
+    return name not in _READ_AT_EACH_USE and (is_library_variable or is_native or name in _looked_up)
 
 
 def _has_matplotlib() -> bool:
-    """Only an image's warm-up leaves it imported. Otherwise it reads its settings when a cell imports it."""
+    """Tell whether an image's warm-up left it imported. Otherwise it reads its settings when a cell imports it."""
     return "matplotlib" in sys.modules
 
 
 @dataclass
 class KernelStart:
+    """How the kernel in this process was started. A cold one has a fresh interpreter, and is no fork."""
+
     is_cold: bool = False
     failure: str | None = None
     # The variables of the sandbox's that the interpreter was started with.

@@ -14,13 +14,16 @@ from firecell_guest._system.guest_setup import DEVICE_LINKS, bind_into
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID: what a package manager needs of root.
 _CAPABILITIES = (0, 1, 3, 4, 5, 6, 7)
-_INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+_MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 # With those three off, an upper folder is a layer that stands alone. The host puts it on the disk once, as a whole.
 _LAYER_OPTIONS = "index=off,metacopy=off,redirect_dir=off,volatile"
 
 
 def main() -> None:
-    """With `upper`, the command is the image's, and its changes go there. Without, it is the host's, and only reads."""
+    """Run the plan's command.
+
+    With `upper`, it is the image's, and its changes go there. Without, it is the host's, and only reads.
+    """
     if os.getpid() != 1:
         raise SystemExit("this mounts over folders, so it runs only as PID 1 of its own namespaces")
     plan = json.loads(Path(sys.argv[1]).read_text())
@@ -43,15 +46,18 @@ def main() -> None:
 
 
 def _enter(plan: dict[str, Any]) -> None:
-    """The topmost layer is the host's, and has each mount point. So no link of an image can lead a mount elsewhere."""
+    """Confine this process to the stack.
+
+    The topmost layer is the host's, and has each mount point. So no link of an image can lead a mount elsewhere.
+    """
     root, seccomp_filter = plan["root"], seccomp.compile_filter()
     last_capability = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
-    linux.mount("tmpfs", f"{root}/dev", "tmpfs", _INERT, "mode=755,size=64m")
+    linux.mount("tmpfs", f"{root}/dev", "tmpfs", _MOUNT_FLAGS, "mode=755,size=64m")
     for name, target in DEVICE_LINKS.items():
         os.symlink(target, f"{root}/dev/{name}")
     os.mkdir(f"{root}/dev/shm")
     os.chmod(f"{root}/dev/shm", 0o1777)
-    linux.mount("proc", f"{root}/proc", "proc", _INERT | linux.MS_RDONLY)
+    linux.mount("proc", f"{root}/proc", "proc", _MOUNT_FLAGS | linux.MS_RDONLY)
     for inside, outside in plan["scratch"].items():
         linux.bind(outside, root + inside)
     # Root owns the files of the host's that stay in reach: the devices, and this Python by way of /proc/self/exe.

@@ -1,4 +1,4 @@
-"""Turn a fork of the template, PID 1 of a new namespace, into a sandbox, and hand it to the agent."""
+"""Turning a fork of the template, PID 1 of a new namespace, into a sandbox, and handing it to the agent."""
 
 import os
 import signal
@@ -16,17 +16,17 @@ from firecell_guest._wire.layout import HOME
 
 _NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP
 _HOST_FACTS_IN_PROC = ("/proc/cmdline", "/proc/keys")
-_INERT = linux.MS_NOSUID | linux.MS_NOEXEC
+_MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NOEXEC
 
 
 def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filter: bytes) -> NoReturn:
-    host, door = (socket.socket(fileno=descriptor) for descriptor in descriptors[:2])
+    host, listener = (socket.socket(fileno=descriptor) for descriptor in descriptors[:2])
     with reporting_failure(host):
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         data_trees = [descriptors.pop()] if request["has_data"] else []
         for cgroup in descriptors[2:]:
             os.write(cgroup, b"0")
-        linux.keep_only_descriptors([host.fileno(), door.fileno(), *data_trees])
+        linux.keep_only_descriptors([host.fileno(), listener.fileno(), *data_trees])
         if request["cores"]:
             os.sched_setaffinity(0, request["cores"])
         # Before the user namespace: only the owner of the PID namespace may mount its /proc.
@@ -48,14 +48,14 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         handles = [linux.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(HOME, os.O_RDONLY)]
         socket.send_fds(host, [b"{}"], handles)
         host.close()
-        linux.keep_only_descriptors([door.fileno(), guest_setup.storage])
-        run_agent(door, ProcessLimits(request["processes"], request["open_files"]))
+        linux.keep_only_descriptors([listener.fileno(), guest_setup.storage])
+        run_agent(listener, ProcessLimits(request["processes"], request["open_files"]))
     os._exit(0)
 
 
 def _mount_proc() -> None:
     # With hidepid, the agent, which is not dumpable, is hidden from the cell.
-    linux.mount("proc", "/proc", "proc", _INERT | linux.MS_NODEV, "hidepid=invisible")
+    linux.mount("proc", "/proc", "proc", _MOUNT_FLAGS | linux.MS_NODEV, "hidepid=invisible")
     for path in filter(os.path.exists, _HOST_FACTS_IN_PROC):
         linux.bind("/dev/null", path)
     linux.bind("/proc/sys", "/proc/sys")
@@ -65,7 +65,7 @@ def _mount_proc() -> None:
 def _describe_machine(hostname: str, cores: list[int] | None) -> None:
     """Cover the files of the shared root that tell a machine's name and, if it has only some, its cores."""
     socket.sethostname(hostname)
-    linux.mount("tmpfs", scratch := guest_setup.STAGING, "tmpfs", _INERT, "mode=755")
+    linux.mount("tmpfs", scratch := guest_setup.STAGING, "tmpfs", _MOUNT_FLAGS, "mode=755")
     covers = cpu_topology.prepare_view(scratch, cores) if cores else {}
     if os.path.exists("/etc/hosts"):
         for name, text in guest_setup.hostname_files(hostname, Path("/etc/hosts").read_text()).items():

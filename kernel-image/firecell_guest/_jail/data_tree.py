@@ -1,4 +1,7 @@
-"""Send the host a sandbox's data sources as one detached mount. The template's root has no way to their folders."""
+"""A program that sends the host a sandbox's data sources as one detached mount.
+
+The template's root has no way to their folders.
+"""
 
 import json
 import os

@@ -22,6 +22,7 @@ def enter_user_namespace(as_uid: int, other_flags: int) -> None:
 
 
 def drop_root(uid: int) -> None:
+    """Change to an unprivileged uid, and keep only the capability that a new user namespace may need."""
     # Hosts that forbid user namespaces to ordinary users still allow them with CAP_SYS_ADMIN, which the
     # new namespace then takes away.
     linux.prctl(linux.PR_SET_KEEPCAPS, 1)
@@ -49,7 +50,7 @@ def fork_as_pid_1() -> int:
 
 @contextlib.contextmanager
 def reporting_failure(host: socket.socket) -> Iterator[None]:
-    """Isolation fails closed: after a failed step the process says why, and goes no further."""
+    """Tell the host of any failure in the block, and exit. So isolation fails closed."""
     try:
         yield
     except BaseException as error:

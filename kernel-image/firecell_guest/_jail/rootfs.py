@@ -1,4 +1,4 @@
-"""Build the read-only root that the template and all its sandboxes share."""
+"""The read-only root that the template and all its sandboxes share."""
 
 import contextlib
 import os
@@ -107,13 +107,16 @@ def _show_only(source: str, target: str, names: list[str]) -> None:
 
 
 def _is_worth_copying(status: os.stat_result, target: str) -> bool:
-    """A copy takes memory once, and a mount adds to the start of every sandbox."""
+    """Choose between a copy, which takes memory once, and a mount, which adds to the start of every sandbox."""
     is_small = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_COPIED_BYTES
     return is_small and shutil.disk_usage(target).free > _SPARE_BYTES
 
 
 def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) -> None:
-    """What is in `root` becomes the topmost layer. It has each mount point, so no link of the image is followed."""
+    """Mount the image with `root` as its topmost layer.
+
+    That has each mount point, so no link of the image is followed.
+    """
     for name, text in image["files"].items():
         (root / "opt/firecell" / name).write_text(text)
     for inside, outside in binds.items():
@@ -124,7 +127,10 @@ def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) 
 
 
 def mount_layers(folder: str, layers: list[str], target: str, options: str = "") -> None:
-    """The topmost first. Their paths are relative to `folder`, whose own could be too long, or hold a colon."""
+    """Mount an overlay of the layers, topmost first.
+
+    Their paths are relative to `folder`, whose own could be too long, or hold a colon.
+    """
     os.chdir(folder)
     flags = linux.MS_NOSUID | linux.MS_NODEV
     linux.mount("overlay", target, "overlay", flags, f"lowerdir={':'.join(layers)}{options}")

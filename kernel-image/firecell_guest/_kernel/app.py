@@ -1,4 +1,4 @@
-"""Start ipykernel in two halves: `prepare` in the template, `run_kernel` in each fork of it."""
+"""ipykernel's start in two halves: `prepare` in the template, and `run_kernel` in each fork of it."""
 
 import asyncio
 import logging

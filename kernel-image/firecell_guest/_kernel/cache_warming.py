@@ -1,4 +1,4 @@
-"""Do what a kernel and its agent will do, and leave nothing of it but warm caches."""
+"""Dry runs of what a kernel and its agent will do, which leave nothing behind but warm caches."""
 
 import asyncio
 import hmac
@@ -19,9 +19,9 @@ _CELL = "import pandas as pd\nframe = pd.DataFrame({'name': ['a'], 'share': [0.5
 
 
 def warm_table_path(shell: Any) -> None:
-    """Only for a kernel that has run no cell."""
+    """Run a cell and format a table. Call it only in a kernel that has run no cell."""
     shell.should_run_async(_CELL, transformed_cell=shell.transform_cell(_CELL))
-    compile(shell.compile.ast_parse(_CELL), "<rehearsal>", "exec")
+    compile(shell.compile.ast_parse(_CELL), "<warm-up>", "exec")
     callbacks, shell.events.callbacks = shell.events.callbacks, {event: [] for event in shell.events.callbacks}
     try:
         shell.run_cell("pass", silent=True)
@@ -44,22 +44,22 @@ def warm_chart_path(shell: Any) -> None:
 
 
 def warm_message_path() -> None:
-    """Its sockets and threads have ended when it returns."""
+    """Send a Jupyter message and a frame. The sockets and threads have ended when it returns."""
     asyncio.run(_exchange())
 
 
 async def _exchange() -> None:
-    session, heard = BoundedSession(key=b"rehearsal"), asyncio.Queue[Any]()
+    session, heard = BoundedSession(key=b"warm-up"), asyncio.Queue[Any]()
     with zmq.Context() as context, context.socket(zmq.ROUTER) as kernel, context.socket(zmq.DEALER) as agent:
         kernel.linger = agent.linger = 0
-        kernel.bind("inproc://rehearsal")
-        agent.connect("inproc://rehearsal")
+        kernel.bind("inproc://warm-up")
+        agent.connect("inproc://warm-up")
         stream = ZMQStream(kernel, IOLoop.current())
         stream.on_recv(heard.put_nowait, copy=False)
         session.send(agent, "execute_request", {"code": _CELL}, parent=session.msg("status"))
         session.deserialize(session.feed_identities(await heard.get(), copy=False)[1], copy=False)
         stream.close()
-    hmac.digest(b"rehearsal", b"", "sha256")
+    hmac.digest(b"warm-up", b"", "sha256")
     near, far = [FrameStream(*await asyncio.open_connection(sock=end)) for end in socket.socketpair()]
     await near.write_json(Kind.OPEN, {})
     await far.read()

@@ -23,7 +23,10 @@ def is_from_client(message: dict[str, Any]) -> bool:
 @named_as_its_base
 class Formatter(ResultFormatter):
     def format(self, obj: object, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A client is not sent tables and charts as data, and its tables must not push out those kept for the API."""
+        """Format a value, without tables and charts as data if it is for a Jupyter client.
+
+        Such a client is not sent them, and its tables must not push out those kept for the API.
+        """
         shell: Any = self.parent
         if is_from_client(shell.get_parent()):
             return DisplayFormatter.format(self, obj, include, exclude)  # type: ignore[no-any-return]
@@ -33,7 +36,7 @@ class Formatter(ResultFormatter):
 @named_as_its_base
 class Publisher(ZMQDisplayPublisher):
     def publish(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:  # type: ignore[override]
-        """In a notebook, a figure that was only saved is not shown."""
+        """Publish a display, unless it is muted. In a notebook, a figure that was only saved is not shown."""
         chart = data.get(CHART_MIME) if isinstance(data, dict) else None
         is_only_saved = TICKET in self.parent_header and isinstance(chart, dict) and chart.get("files")
         if not (is_only_saved or MUTED.get()):
@@ -42,7 +45,10 @@ class Publisher(ZMQDisplayPublisher):
 
 @functools.cache
 def tie_threads_to_their_cells(shell: Any) -> None:
-    """A thread's output goes to whichever cell is running. That of a client's thread must not go to the API's."""
+    """Send the output of a client's thread to the cell that started it.
+
+    By default it goes to whichever cell is running, which may be the API's.
+    """
     start = threading.Thread.start
 
     @functools.wraps(start)

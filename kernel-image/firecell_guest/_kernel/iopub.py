@@ -22,7 +22,7 @@ class OutputThread(IOPubThread):
 
     @property
     def is_drained(self) -> bool:
-        """All that was scheduled has been done."""
+        """Whether all that was scheduled has been done."""
         return not self._events
 
     def schedule(self, work: Callable[[], object]) -> None:
@@ -33,9 +33,11 @@ class OutputThread(IOPubThread):
             work()
 
     def _wake(self) -> None:
-        cast("BaseAsyncIOLoop", self.io_loop).asyncio_loop.call_soon_threadsafe(self._work_off, context=self._context)
+        cast("BaseAsyncIOLoop", self.io_loop).asyncio_loop.call_soon_threadsafe(
+            self._run_scheduled, context=self._context
+        )
 
-    def _work_off(self) -> None:
+    def _run_scheduled(self) -> None:
         for _ in range(len(self._events)):
             try:
                 self._events[0]()
@@ -43,7 +45,7 @@ class OutputThread(IOPubThread):
                 self._events.popleft()
 
     def _setup_pipe_in(self) -> None:
-        """For the output of forks. ipykernel's takes a TCP port, where it would answer in place of a server."""
+        """Listen for the output of forks. ipykernel takes a TCP port, where it would answer in place of a server."""
         self._pipe_uuid = os.urandom(16)
         pipe = self.socket.context.socket(zmq.PULL)
         pipe.linger = 0
@@ -63,4 +65,4 @@ class OutputThread(IOPubThread):
         pass
 
     async def _run_event_pipe_gc(self) -> None:
-        """It would wake an idle kernel every 10 s."""
+        """Do nothing. ipykernel's would wake an idle kernel every 10 s."""

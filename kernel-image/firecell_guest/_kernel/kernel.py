@@ -32,12 +32,14 @@ _OWN_REQUESTS = (
 
 @named_as_its_base
 class ForkableKernel(IPythonKernel):
+    """ipykernel's kernel. Each `firecell_` method handles the shell message of that name."""
+
     msg_types = [*IPythonKernel.msg_types, *_OWN_REQUESTS]  # noqa: RUF012
-    _inquiries = QueryHandler()
+    _queries = QueryHandler()
 
     @classmethod
     def instance(cls, **parts: Any) -> Self:
-        """The application asks for the instance with its sockets, which the one from the template still lacks."""
+        """Return the template's instance, and attach the sockets that the application now brings."""
         was_made = cls.initialized()
         kernel = super().instance(**parts)
         if was_made and parts:
@@ -56,7 +58,10 @@ class ForkableKernel(IPythonKernel):
         self.debugger.shell_socket = self.debug_shell_socket
 
     async def dispatch_shell(self, msg: Any, /, subshell_id: str | None = None, *, concurrent: bool = False) -> None:
-        """ipykernel sends no `idle` if a handler raises the likes of CancelledError, and the host would wait for it."""
+        """Handle a message, and send its `idle` even if a handler raises the likes of CancelledError.
+
+        ipykernel would send none, and the host would wait for it.
+        """
         try:
             await super().dispatch_shell(msg, subshell_id, concurrent=concurrent)
         except BaseException as error:
@@ -70,7 +75,7 @@ class ForkableKernel(IPythonKernel):
         set_variables(parent["content"])
 
     async def firecell_exit(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """The agent then kills it, while it can still tell which processes are the kernel's."""
+        """Run the exit handlers. The agent then kills the kernel, while it can still tell which processes are its."""
         assert self.session
         prepare_exit()
         self.session.send(stream, "firecell_exit_reply", {}, parent, ident)
@@ -85,7 +90,10 @@ class ForkableKernel(IPythonKernel):
             self.shell.user_ns["_exit_code"] = exit_code
 
     async def firecell_identity(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """Stop being a copy. The agent sends this after a restore, once the machine's entropy is new."""
+        """Take a new key, session and seeds.
+
+        The agent sends this after a restore, once the machine's entropy is new.
+        """
         assert isinstance(self.session, BoundedSession)
         renew_randomness()
         # On gVisor, a new sandbox's storage has just been mounted over the folder that the kernel is in.
@@ -97,7 +105,7 @@ class ForkableKernel(IPythonKernel):
 
     async def firecell_inquiry(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         assert self.session
-        content, buffers = self._inquiries.answer(parent["content"], self.shell)
+        content, buffers = self._queries.answer(parent["content"], self.shell)
         self.session.send(stream, f"{QUERY_REQUEST}_reply", content, parent, ident, buffers=list(buffers))
 
     async def firecell_save(self, stream: object, ident: object, parent: dict[str, Any]) -> None:

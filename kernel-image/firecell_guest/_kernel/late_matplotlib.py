@@ -1,4 +1,4 @@
-"""Keep the warm matplotlib out of `sys.modules` until it is imported, and have it read its settings only then.
+"""Keeping the warm matplotlib out of `sys.modules` until it is imported, when it reads its settings.
 
 So the backend, matplotlibrc, styles and fonts are those of that moment, as in a kernel that has imported nothing.
 """
@@ -39,19 +39,22 @@ class _Finder(Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        """An import returns what is in `sys.modules` afterwards, and not the empty module that it made."""
+        """Put the hidden modules back.
+
+        An import returns what is in `sys.modules` afterwards, and not the empty module that it made.
+        """
         sys.modules.update(self._modules)
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             _read_settings()
 
     def __getattr__(self, name: str) -> Any:
-        """For those who only look, as `pkgutil.get_data` does."""
+        """Answer as matplotlib's own loader does, for callers such as `pkgutil.get_data`."""
         return getattr(matplotlib.__loader__, name)
 
 
 def defer_matplotlib(shell: Any) -> None:
-    """Undo the choice of a backend that the rehearsal made, and hide the modules."""
+    """Undo the choice of a backend that the warm-up made, and hide the modules."""
     if inline := sys.modules.get(_INLINE[1]):
         shell.events.unregister("post_execute", inline.flush_figures)
         plt.uninstall_repl_displayhook()

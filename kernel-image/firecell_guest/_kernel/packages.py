@@ -12,11 +12,13 @@ from firecell_guest._packages.environment import PYTHON
 from firecell_guest._packages.imports import INSTALLED, KERNEL_PACKAGES
 from firecell_guest._wire.messages import WARNING_START
 
-_told: set[object] = set()
+_warned: set[object] = set()
 _missed_variables: list[str] = []
 
 
 def set_up_packages(shell: Any) -> None:
+    """Give a new kernel the sandbox's `python`, its packages, `%pip` and the warnings."""
+
     def pip(line: str) -> None:
         """Run pip. What it installs is this sandbox's alone, and can be imported at once."""
         shell.system(f"{PYTHON} -P -m pip {line}")
@@ -36,8 +38,8 @@ def note_variables(variables: Mapping[str, str]) -> None:
 
 
 def _warn_of_settings(result: object) -> None:
-    if START.failure and START.failure not in _told:
-        _told.add(START.failure)
+    if START.failure and START.failure not in _warned:
+        _warned.add(START.failure)
         cause = f"one with the sandbox's variables and configuration files did not start: {START.failure}"
         print(f"{WARNING_START}this kernel has the image's settings, because {cause}", file=sys.stderr)
     elif _missed_variables:
@@ -48,9 +50,9 @@ def _warn_of_settings(result: object) -> None:
 
 
 def _warn_of_replaced(result: object) -> None:
-    for name, mark in sorted(INSTALLED.replaced().items()):
-        if (name, mark) not in _told and (name in KERNEL_PACKAGES or START.failure or not START.is_replaceable):
-            _told.add((name, mark))
+    for name, stamp in sorted(INSTALLED.replaced().items()):
+        if (name, stamp) not in _warned and (name in KERNEL_PACKAGES or START.failure or not START.is_replaceable):
+            _warned.add((name, stamp))
             print(f"{WARNING_START}{_warning(name)}", file=sys.stderr)
 
 
@@ -60,7 +62,7 @@ def _warning(name: str) -> str:
     if name in KERNEL_PACKAGES:
         remedy = "The kernel is made of it, so only programs that it starts get the installed one."
     elif START.failure:
-        _told.add(START.failure)
+        _warned.add(START.failure)
         remedy = f"A kernel with the installed packages did not start: {START.failure}"
     else:
         remedy = "Restart the kernel to use the installed one in cells; programs that they start have it now."

@@ -1,4 +1,4 @@
-"""Tell the agent of each process that Python starts, since many end before it could find them.
+"""Reports to the agent of each process that Python starts, since many end before it could find them.
 
 An audit hook would see the same, and would slow every `open` and `id` of every cell.
 """
@@ -16,7 +16,7 @@ from typing import Any
 ADDRESS = "\0firecell-starts"
 MAX_WORDS = 64
 MAX_COMMAND_CHARS = 2000
-_PATIENCE_S = 0.1
+_SEND_TIMEOUT_S = 0.1
 
 
 def report_started_processes() -> None:
@@ -31,6 +31,7 @@ def report_started_processes() -> None:
 
 
 def shortened(words: Iterable[str]) -> list[str]:
+    """Cut a command line to the number of words and characters that a report may have."""
     kept: list[str] = []
     room = MAX_COMMAND_CHARS
     for word in words:
@@ -67,9 +68,12 @@ def _wrap(
 
 
 def _report(pid: int | None, words: Iterable[Any]) -> None:
-    """A socket for each, because a cell may close any descriptor that is kept, and then reuse its number."""
+    """Send one report, on a socket of its own.
+
+    A cell may close any descriptor that is kept, and then reuse its number.
+    """
     command = shortened(os.fsencode(word).decode(errors="replace") for word in words)
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-        line.settimeout(_PATIENCE_S)
-        line.connect(ADDRESS)
-        line.send(json.dumps([pid, command]).encode())
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as agent:
+        agent.settimeout(_SEND_TIMEOUT_S)
+        agent.connect(ADDRESS)
+        agent.send(json.dumps([pid, command]).encode())

@@ -1,4 +1,4 @@
-"""What the host may ask a kernel between cells: its variables, and more of a table that it displayed."""
+"""The host's queries to a kernel between cells: its variables, and more of a table that it displayed."""
 
 import time
 from collections import OrderedDict
@@ -15,7 +15,7 @@ from firecell_guest._results.tables.pages import page
 
 _MAX_DOWNLOADS = 4
 _CHUNK_BYTES = 4 * 2**20
-# A cell may be waiting for its turn.
+# A cell may be waiting to run.
 _CHUNK_S = 1.0
 _MAX_MESSAGE_CHARS = 1000
 
@@ -45,20 +45,20 @@ class QueryHandler:
     def __init__(self) -> None:
         self._downloads: OrderedDict[str, _Download] = OrderedDict()
 
-    def answer(self, question: dict[str, Any], shell: Any) -> tuple[dict[str, Any], list[bytes]]:
-        """The content of the reply, and its buffers."""
+    def answer(self, query: dict[str, Any], shell: Any) -> tuple[dict[str, Any], list[bytes]]:
+        """Answer a query. Return the content of the reply, and its buffers."""
         try:
             with quietly():
-                value, buffers = self._answer(question, shell)
+                value, buffers = self._answer(query, shell)
             return {"value": value}, buffers
         except BaseException as error:
-            self._downloads.pop(question.get("download", ""), None)
+            self._downloads.pop(query.get("download", ""), None)
             code = error.code if isinstance(error, QueryRefused) else "failed"
             message = str(error) if isinstance(error, QueryRefused) else f"{type(error).__name__}: {error}"
             return {"error": {"code": code, "message": message[:_MAX_MESSAGE_CHARS]}}, []
 
-    def _answer(self, question: dict[str, Any], shell: Any) -> tuple[object, list[bytes]]:
-        match question:
+    def _answer(self, query: dict[str, Any], shell: Any) -> tuple[object, list[bytes]]:
+        match query:
             case {"about": "variables"}:
                 return list_variables(shell.user_ns, shell.user_ns_hidden), []
             case {"about": "page", "handle": handle, "window": window}:
@@ -74,7 +74,7 @@ class QueryHandler:
             case {"about": "rehearsal"}:
                 warm_table_path(shell)
                 return None, []
-        raise ValueError("the question is not known")
+        raise ValueError("the query is not known")
 
     def _start_download(self, name: str, handle: str, file_format: str) -> None:
         # Imported late: most kernels never need Parquet, and every fork would carry it.
@@ -90,7 +90,7 @@ class QueryHandler:
         self._downloads[name] = _Download(parquet_pieces(source) if file_format == "parquet" else csv_pieces(source))
 
     def _continue_download(self, name: str) -> tuple[bool, list[bytes]]:
-        """Whether this chunk is the last, and the chunk."""
+        """Return whether the next chunk is the last, and the chunk."""
         if (download := self._downloads.get(name)) is None:
             raise QueryRefused("table-not-found", "the download is not known")
         chunk = download.next_chunk()

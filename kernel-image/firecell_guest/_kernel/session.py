@@ -1,4 +1,4 @@
-"""Keep the kernel's messages within the size that the relay carries, and in valid UTF-8."""
+"""A Jupyter session whose messages are valid UTF-8, and within the size that the relay carries."""
 
 import contextlib
 import json
@@ -49,17 +49,21 @@ def pack(value: dict[str, Any]) -> bytes:
 
 def _shrunk(content: dict[str, Any]) -> dict[str, Any]:
     if "traceback" in content:
-        return {**content, "evalue": _ends(content["evalue"]), "traceback": [_ends("\n".join(content["traceback"]))]}
+        return {
+            **content,
+            "evalue": _head_and_tail(content["evalue"]),
+            "traceback": [_head_and_tail("\n".join(content["traceback"]))],
+        }
     if isinstance(content.get("data"), dict):
         note = f"[firecell: this output is over {MAX_MESSAGE_BYTES // 2**20} MiB, so only its text is kept]"
-        text = _ends(str(content["data"].get("text/plain", "")))
+        text = _head_and_tail(str(content["data"].get("text/plain", "")))
         chart = {CHART_MIME: content["data"][CHART_MIME]} if CHART_MIME in content["data"] else {}
         kept = chart if len(pack(chart)) < MAX_MESSAGE_BYTES // 2 else {}
         return {**content, "data": {"text/plain": f"{note}\n{text}", **kept}, "metadata": {}}
     return content
 
 
-def _ends(text: str) -> str:
+def _head_and_tail(text: str) -> str:
     cut = len(text) - 2 * _KEPT_CHARS
     if cut <= 0:
         return text

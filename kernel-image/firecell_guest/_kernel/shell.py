@@ -29,7 +29,10 @@ _FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
 
 
 class _Exit(ZMQExitAutocall):
-    """`exit(1)` stops the code, as in Python. IPython's lets it run on, and takes the 1 to mean "keep the kernel"."""
+    """An `exit` that stops the code, as Python's does.
+
+    IPython's lets it run on, and takes the 1 of `exit(1)` to mean "keep the kernel".
+    """
 
     def __call__(self, code: object = None) -> NoReturn:
         raise SystemExit(code)
@@ -37,7 +40,10 @@ class _Exit(ZMQExitAutocall):
 
 class _KeepingLineNumbers(TransformerManager):
     def do_one_token_transform(self, lines: list[str]) -> tuple[bool, list[str]]:
-        """A magic that is continued with backslashes becomes one line, which would shift those after it."""
+        """Transform one magic, and keep the number of lines.
+
+        One that is continued with backslashes becomes one line, which would shift those after it.
+        """
         changed, new = super().do_one_token_transform(lines)
         if (lost := len(lines) - len(new)) > 0:
             after = 1 + next(place for place, line in enumerate(new) if line != lines[place])
@@ -73,7 +79,10 @@ class Shell(ZMQInteractiveShell):
         super().set_parent(parent)
 
     def var_expand(self, cmd: str, depth: int = 0, *more: Any, **named: Any) -> str:
-        """IPython's search for variables takes the square of a line's length: minutes for a long `%pip install`."""
+        """Expand variables, if the line can have any.
+
+        IPython's search takes the square of a line's length: minutes for a long `%pip install`.
+        """
         return super().var_expand(cmd, depth + 1, *more, **named) if _EXPANDED.search(cmd) else cmd
 
     def init_environment(self) -> None:
@@ -140,5 +149,5 @@ class Shell(ZMQInteractiveShell):
 
     @contextlib.contextmanager
     def _tee(self, channel: str) -> Iterator[None]:
-        """IPython keeps a copy of all printed text, which would count against the sandbox's memory for good."""
+        """Keep no copy of printed text. IPython's would count against the sandbox's memory for good."""
         yield

@@ -21,7 +21,10 @@ _MAX_UNSENT_CHARS = 2**17
 
 @named_as_its_base
 class DescriptorStream(OutStream):
-    """Empties its pipe on each flush. ipykernel's own reader is a thread whose text can trail the end of the cell."""
+    """A stream that also empties its descriptor's pipe on each flush.
+
+    ipykernel's own reader is a thread whose text can trail the end of the cell.
+    """
 
     flush_interval = 0.05
     by_name: ClassVar[dict[str, "DescriptorStream"]] = {}
@@ -45,10 +48,10 @@ class DescriptorStream(OutStream):
         return self._descriptor
 
     def reconfigure(self, **_: object) -> None:
-        """Scripts call this to ask for UTF-8 or line buffering, and have as good as both."""
+        """Do nothing. Scripts call this to ask for UTF-8 or line buffering, and have as good as both."""
 
     def close(self) -> None:
-        """Later cells need the stream."""
+        """Do nothing, since later cells need the stream."""
 
     def write(self, string: str) -> int:
         if not isinstance(string, str):
@@ -66,8 +69,11 @@ class DescriptorStream(OutStream):
         return len(string)
 
     def flush(self) -> None:
-        """ipykernel flushes six times in each cell, and would wait for its other thread each time."""
-        # In the order in which text moves, so that none can slip past the look.
+        """Flush, if there is any text.
+
+        ipykernel flushes six times in each cell, and would wait for its other thread each time.
+        """
+        # In the order in which text moves, so that none can slip past the check.
         if self._has_piped_text() or self._buffers or self._is_flushing or not self.pub_thread.is_drained:
             super().flush()
 

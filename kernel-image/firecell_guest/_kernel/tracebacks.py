@@ -14,7 +14,7 @@ _TOKENIZED = ("<tokenize>", "<string>")
 
 @contextlib.contextmanager
 def without_our_frames(error: BaseException) -> Iterator[None]:
-    """The errors get their frames back afterwards, as the user's code may hold them."""
+    """Hide the kernel's frames for a block. The errors get them back afterwards, as the user's code may hold them."""
     originals = [(one, one.__traceback__) for one in _linked(error)]
     try:
         for one, frames in originals:
@@ -30,7 +30,7 @@ def has_group(error: BaseException) -> bool:
 
 
 def line_in_cell(error: BaseException, cell_file: str) -> int | None:
-    """The innermost line of the cell that was running, counted from 1."""
+    """Return the innermost line of the cell that was running, counted from 1."""
     if isinstance(error, SyntaxError) and error.filename == cell_file:
         return error.lineno
     line, came_from_cell = None, False

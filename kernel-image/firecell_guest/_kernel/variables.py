@@ -1,4 +1,4 @@
-"""Describe the user's variables without running their code or any query."""
+"""Descriptions of the user's variables, made without running their code or any query."""
 
 import array
 import collections
@@ -27,7 +27,7 @@ _ARRAYS = (
 
 
 def list_variables(namespace: dict[Any, object], hidden: dict[str, object]) -> dict[str, Any]:
-    """`hidden` has what IPython put there itself."""
+    """Describe the variables in a namespace. `hidden` has what IPython put there itself."""
     values = {
         name: value
         for name, value in list(namespace.items())
@@ -47,7 +47,7 @@ def list_variables(namespace: dict[Any, object], hidden: dict[str, object]) -> d
 
 
 def _type_name(kind: type) -> str:
-    """Asked of `type` itself, since a metaclass can compute these."""
+    """Return a type's name. It is asked of `type` itself, since a metaclass can compute it."""
     package = str(vars(type)["__module__"].__get__(kind)).partition(".")[0].lstrip("_")
     name = vars(type)["__name__"].__get__(kind)
     return str(name if package in ("builtins", "main__") else f"{package}.{name}")[:_MAX_NAME_CHARS]

@@ -1,4 +1,4 @@
-"""Pay, once in the template, for the imports and caches that a first table, chart and traceback need."""
+"""The warm-up, which pays once in the template for the imports and caches of a first table, chart and traceback."""
 
 import gc
 import importlib
@@ -42,7 +42,7 @@ def warm_up() -> None:
     select_figure_formats(shell, {"png"})
     # A cold kernel is never forked, so it would gain nothing.
     if not START.is_cold:
-        _rehearse(shell)
+        _warm_caches(shell)
     defer_matplotlib(shell)
     run_warm_ups(shell.user_ns)
     startup.stop_recording()
@@ -52,7 +52,7 @@ def warm_up() -> None:
     gc.enable()
 
 
-def _rehearse(shell: Any) -> None:
+def _warm_caches(shell: Any) -> None:
     warm_chart_path(shell)
     try:
         raise ValueError("warm")

@@ -1,4 +1,4 @@
-"""Make the sandboxes' `python` and `pip`. It is done once, before any sandbox, and none can change them."""
+"""The sandboxes' `python` and `pip`."""
 
 import os
 import shutil
@@ -27,6 +27,7 @@ IMAGE_FOLDERS = [folder for folder in _image_folders() if not folder.startswith(
 
 
 def make_environment() -> None:
+    """Make the virtual environment. It is done once, before any sandbox, and none can change it."""
     venv.create(ENVIRONMENT, symlinks=True)
     root, packages = Path(ENVIRONMENT), Path(_package_folders(ENVIRONMENT)[0])
     # Jupyter and others look for their data under `sys.prefix`.

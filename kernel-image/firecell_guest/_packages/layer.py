@@ -1,4 +1,7 @@
-"""Runs as each Python program in a sandbox starts. It is copied out of this package, so it imports nothing from it."""
+"""The hook that lays a sandbox's packages over the image's, as each Python program starts.
+
+It is copied out of this package, so it imports nothing from it.
+"""
 
 import os
 import site
@@ -30,7 +33,7 @@ def apply(prefix: str, own_folders: list[str], image_folders: list[str]) -> None
 
 
 def put_first(own_folders: list[str], image_folders: list[str]) -> None:
-    """After the standard library and the program's own folder."""
+    """Put the sandbox's packages before the image's, and after the standard library and the program's folder."""
     place = next((place for place, folder in enumerate(sys.path) if folder in image_folders), len(sys.path))
     sys.path[place:place] = [folder for folder in own_folders if folder not in sys.path]
 
@@ -42,7 +45,7 @@ def _is_pip() -> bool:
 
 
 def _prepare_pip(prefix: str) -> None:
-    """To pip, this is then a virtual environment, and what lies outside it is not its to remove."""
+    """Make `prefix` a virtual environment to pip, which then removes nothing that lies outside it."""
     sys.prefix = sys.exec_prefix = prefix
     # Everything goes to the user's own folder as it is.
     if "--user" in sys.argv:
@@ -53,7 +56,10 @@ def _prepare_pip(prefix: str) -> None:
 
 
 def _repeat_refusals() -> None:
-    """pip takes any failure of an index over plain HTTP for a package that does not exist."""
+    """Print the proxy's refusals.
+
+    pip takes any failure of an index over plain HTTP for a package that does not exist.
+    """
     from http.client import HTTPResponse
 
     begin, told = HTTPResponse.begin, set()

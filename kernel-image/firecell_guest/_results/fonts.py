@@ -1,4 +1,4 @@
-"""Draw text in widely used scripts, if Noto fonts are installed, whichever font the figure asks for."""
+"""Fallback fonts for widely used scripts, if Noto fonts are installed, whichever font the figure asks for."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +13,10 @@ _FAMILIES = tuple(f"Noto Sans {script}" for script in _SCRIPTS)
 
 
 def add_fallback_fonts(families: Sequence[str] = _FAMILIES) -> None:
-    """Not through `font.family`, which styles and seaborn's themes reset."""
+    """Add these families to every font search.
+
+    `font.family` would not do, since styles and seaborn's themes reset it.
+    """
     installed = set(fontManager.get_font_names())
     paths = [fontManager.findfont(FontProperties(family=[family])) for family in families if family in installed]
     if paths:

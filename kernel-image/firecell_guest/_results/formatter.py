@@ -11,7 +11,10 @@ from firecell_guest._wire import CHART_MIME
 
 
 class ResultFormatter(TableFormatter):
-    """A subclass and not a per-type formatter, because `%matplotlib` clears those for figures."""
+    """A formatter that adds tables and charts.
+
+    It is no per-type formatter, because `%matplotlib` clears those for figures.
+    """
 
     def format(self, obj: object, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         bundle, metadata = super().format(obj, include, exclude)

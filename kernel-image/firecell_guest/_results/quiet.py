@@ -1,4 +1,4 @@
-"""Reading a value can run the user's own `__str__`. What that prints, displays or warns of is not the cell's output."""
+"""Muting the user's code while a value is read. What its `__str__` prints, displays or warns of is no cell's output."""
 
 import contextlib
 import warnings

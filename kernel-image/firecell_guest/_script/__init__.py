@@ -1,1 +1,1 @@
-"""Run a script as `python` does, in a fork of the kernel, which relays what it displays."""
+"""Running a script as `python` does, in a fork of the kernel. The kernel publishes what it displays."""

@@ -1,4 +1,4 @@
-"""The script's side: shed what makes this fork a kernel, run the source as `__main__`, and let the interpreter exit."""
+"""The script's process. It stops being a kernel, runs the source as `__main__`, and lets the interpreter exit."""
 
 import ast
 import asyncio
@@ -46,15 +46,15 @@ class _ParentKernel:
             # The rest of the table ends with this process.
             data[TABLE_MIME].pop("handle", None)
         if not MUTED.get():
-            self.tell(display={"data": data, "metadata": metadata, **options})
+            self.report(display={"data": data, "metadata": metadata, **options})
 
-    def tell(self, **report: object) -> None:
-        """It waits for an answer, so that text stays in order with displays."""
+    def report(self, **fields: object) -> None:
+        """Send a display or an error, and wait for the answer, so that text stays in order with displays."""
         if os.getpid() == self._pid:
             with contextlib.suppress(Exception):
                 sys.stdout.flush()
             with self._lock, contextlib.suppress(OSError, EOFError):
-                self._connection.send_bytes(self._pack(report))
+                self._connection.send_bytes(self._pack(fields))
                 self._connection.recv_bytes()
 
 
@@ -121,7 +121,7 @@ def _enter_script(shell: Any, name: str, path: str) -> None:
 
 
 def _run(shell: Any, kernel: _ParentKernel, path: str, source: str) -> int:
-    """Return the exit code."""
+    """Run the script, and return its exit code."""
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     try:
         _execute(shell, path, source)
@@ -131,7 +131,7 @@ def _run(shell: Any, kernel: _ParentKernel, path: str, source: str) -> int:
         print(exit.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        _report(kernel, error, path)
+        _report_error(kernel, error, path)
         return 1
     finally:
         # Otherwise nobody would see the figures that it drew and neither showed nor saved.
@@ -150,7 +150,7 @@ def _execute(shell: Any, path: str, source: str) -> None:
     namespace, last = vars(sys.modules["__main__"]), tree.body[-1] if tree.body else None
     if isinstance(last, ast.Expr) and not isinstance(last.value, ast.Constant):
         # Among the builtins, so that the script's own names are only those that it made.
-        vars(builtins)["_firecell_show"] = _shower(shell, is_call=isinstance(last.value, ast.Call | ast.Await))
+        vars(builtins)["_firecell_show"] = _make_show(shell, is_call=isinstance(last.value, ast.Call | ast.Await))
         last.value = ast.copy_location(ast.Call(ast.Name("_firecell_show", ast.Load()), [last.value], []), last)
     code = compile(ast.fix_missing_locations(tree), path, "exec", flags, dont_inherit=True)
     if code.co_flags & inspect.CO_COROUTINE:
@@ -159,7 +159,7 @@ def _execute(shell: Any, path: str, source: str) -> None:
         exec(code, namespace)
 
 
-def _shower(shell: Any, is_call: bool) -> Callable[[object], None]:
+def _make_show(shell: Any, is_call: bool) -> Callable[[object], None]:
     def show(value: object) -> None:
         """Display the last line's value, unless it is the plain one of a call, such as `write` returns."""
         if value is not None:
@@ -170,7 +170,7 @@ def _shower(shell: Any, is_call: bool) -> Callable[[object], None]:
     return show
 
 
-def _report(kernel: _ParentKernel, error: BaseException, path: str) -> None:
+def _report_error(kernel: _ParentKernel, error: BaseException, path: str) -> None:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename != path:
         frames = frames.tb_next
@@ -179,4 +179,4 @@ def _report(kernel: _ParentKernel, error: BaseException, path: str) -> None:
     shown = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if sys.excepthook is not sys.__excepthook__:
         sys.excepthook(type(error), error, frames)
-    kernel.tell(error={"name": type(error).__name__, "message": str(error), "traceback": shown, "line": line})
+    kernel.report(error={"name": type(error).__name__, "message": str(error), "traceback": shown, "line": line})

@@ -1,4 +1,4 @@
-"""Finalize a script's objects at its exit, also those that the warm interpreter's caches keep alive.
+"""Finalizing a script's objects at its exit, also those that the warm interpreter's caches keep alive.
 
 Such a cache, as of `typing`, can hold a class of the script's and so its globals.
 """
@@ -19,7 +19,7 @@ _watches: list[weakref.ref[types.ModuleType]] = []
 
 
 def finalize_at_exit(folder: str) -> None:
-    """It covers the modules in this folder."""
+    """Have the variables of the modules in this folder finalized at exit."""
     atexit.register(_arm, f"{folder}/")
 
 

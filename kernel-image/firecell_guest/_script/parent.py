@@ -1,4 +1,4 @@
-"""The kernel's side: start the script's process, publish its displays, and end the cell as the script ended."""
+"""The kernel's side of a script. It starts the process, publishes its displays, and ends the cell as it ended."""
 
 import ast
 import contextlib
@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 
 # Taken before the kernel wraps it, since this fork is not one that the script made.
 _unreported_fork = os.fork
-_LOOK_S = 0.05
+_POLL_S = 0.05
 _MAGIC_LINE = re.compile(r"^[ \t]*(?:[%!]|[\w, ]+=[ \t]*[%!])", re.MULTILINE)
 # What nbconvert turns a magic into.
 _EXPORTED_MAGIC = re.compile(r"^get_ipython\(\)\.(?:run_\w+_magic|system)\(", re.MULTILINE)
 
 
 class ScriptFailed(Exception):
-    """It stands for the exception that ended the script's process, whose name its subclass has."""
+    """A stand-in for the exception that ended the script's process. A subclass has that exception's name."""
 
     def __init__(self, message: str, traceback: str, line: int | None) -> None:
         super().__init__(message)
@@ -73,11 +73,11 @@ def run_script(shell: Any, name: str, source: str) -> None:
 
 
 def _follow(shell: Any, pid: int, script: "Connection") -> tuple[int, dict[str, Any] | None]:
-    """Return its exit code, and its exception if it had one."""
+    """Publish the script's displays until it ends. Return its exit code, and its exception if it had one."""
     error = None
     with contextlib.suppress(EOFError, OSError):
         while True:
-            if script.poll(_LOOK_S):
+            if script.poll(_POLL_S):
                 report = json.loads(script.recv_bytes())
                 error = report.get("error", error)
                 if "display" in report:
@@ -90,7 +90,7 @@ def _follow(shell: Any, pid: int, script: "Connection") -> tuple[int, dict[str, 
 
 
 def _die_of(number: int) -> None:
-    """The host then reports a crash, or the memory limit, as it does for a cell."""
+    """End the kernel by the script's signal. The host then reports a crash, or the memory limit, as for a cell."""
     sys.stdout.flush()
     sys.stderr.flush()
     if number != signal.SIGKILL:

@@ -41,8 +41,8 @@ def _become_runsc(request: dict[str, Any], owner: socket.socket, errors: int) ->
     linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
     os.chdir(request["folder"])
     # Made in the empty network namespace, so that it can send to no abstract address of the host.
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    door.bind(request["door"])
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    listener.bind(request["door"])
     if data := request["data"]:
         os.umask(0o022)
         data_sources.assemble(request["root"] + data_sources.DATA, data["folders"])
@@ -59,7 +59,7 @@ def _become_runsc(request: dict[str, Any], owner: socket.socket, errors: int) ->
         linux.keep_across_exec(linux.CAP_SYS_ADMIN)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     socket.send_fds(owner, [b"{}"], handles)
-    for number, descriptor in enumerate((door.fileno(), errors, errors)):
+    for number, descriptor in enumerate((listener.fileno(), errors, errors)):
         os.dup2(descriptor, number)
     linux.keep_only_descriptors([])
     if request["passed_file"]:

@@ -1,4 +1,7 @@
-"""End and remove what is below a warden and belongs to no kept machine: the template, the pool, half-done starts."""
+"""Ending and removing what is below a supervisor and belongs to no kept machine.
+
+That is the template, the pool, and starts that were half done.
+"""
 
 import contextlib
 import errno
@@ -14,7 +17,7 @@ from pathlib import Path
 from firecell_guest._system import linux
 
 _DYING_MS = 5000
-_EMPTYING_S, _LOOK_AGAIN_S = 30.0, 0.02
+_EMPTYING_S, _POLL_S = 30.0, 0.02
 
 
 def kill(handle: int) -> None:
@@ -22,8 +25,8 @@ def kill(handle: int) -> None:
         linux.pidfd_send_signal(handle, signal.SIGKILL)
 
 
-def end_processes(guard_pid: int, kept_handles: Iterable[int]) -> None:
-    """Spare each process that a kept handle refers to, with all that is below it."""
+def end_processes(supervisor_pid: int, kept_handles: Iterable[int]) -> None:
+    """Kill the supervisor's descendants, but for each that a kept handle refers to and all that is below it."""
     spared = {_field(f"/proc/self/fdinfo/{handle}", "Pid") for handle in kept_handles}
     children, parent_of = defaultdict(list), {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -33,15 +36,15 @@ def end_processes(guard_pid: int, kept_handles: Iterable[int]) -> None:
     for pid in spared:
         while (pid := parent_of.get(pid, "")) and pid not in above_spared:
             above_spared.add(pid)
-    guard = str(guard_pid)
-    parents, handles = [guard], []
+    supervisor = str(supervisor_pid)
+    parents, handles = [supervisor], []
     for parent in parents:
         for pid in set(children[parent]) - spared:
             parents.append(pid)
             # The end of a namespace's first process would be the end of every machine in it.
-            may_hold_machines = parent == guard or pid in above_spared
+            may_hold_machines = parent == supervisor or pid in above_spared
             if not may_hold_machines or _field(f"/proc/{pid}/status", "NSpid") != "1":
-                handles += _handle_on_child(pid, parent)
+                handles += _open_child(pid, parent)
     for handle in handles:
         kill(handle)
     for handle in handles:
@@ -52,16 +55,16 @@ def end_processes(guard_pid: int, kept_handles: Iterable[int]) -> None:
 
 
 def remove_machine_folders(folders: Iterable[Path], kept: set[Path]) -> None:
-    for place in {place for folder in folders for place in folder.glob("*")} - kept:
+    for path in {path for folder in folders for path in folder.glob("*")} - kept:
         with contextlib.suppress(OSError):
-            if place.is_dir() and not place.is_symlink():
-                shutil.rmtree(place)
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
             else:
-                place.unlink()
+                path.unlink()
 
 
 def remove_empty_cgroups(groups: Iterable[Path]) -> bool:
-    """False if one is still in use."""
+    """Remove these cgroups. Return False if one is still in use."""
     are_empty = True
     for group in list(groups):
         try:
@@ -72,20 +75,20 @@ def remove_empty_cgroups(groups: Iterable[Path]) -> bool:
 
 
 def remove_cgroups_when_empty(parents: list[Path]) -> None:
-    """Remove them with their children. If a warden was killed, the processes in them are still dying."""
+    """Remove these cgroups and their children. If a supervisor was killed, the processes in them are still dying."""
     deadline = time.monotonic() + _EMPTYING_S
     for parent in parents:
         while not remove_empty_cgroups([*_folders_in(parent), parent]) and time.monotonic() < deadline:
-            time.sleep(_LOOK_AGAIN_S)
+            time.sleep(_POLL_S)
 
 
 def _folders_in(parent: Path) -> list[Path]:
-    """The deepest first."""
+    """List the folders below one, the deepest first."""
     return [Path(folder, name) for folder, names, _ in os.walk(parent, topdown=False) for name in names]
 
 
-def _handle_on_child(pid: str, parent: str) -> list[int]:
-    """Empty if the number has passed to a stranger since it was read."""
+def _open_child(pid: str, parent: str) -> list[int]:
+    """Return a pidfd of a child, or none if its pid has passed to another process since it was read."""
     with contextlib.suppress(OSError):
         handle = linux.pidfd_open(int(pid))
         if _field(f"/proc/{pid}/status", "PPid") == parent:
@@ -95,7 +98,10 @@ def _handle_on_child(pid: str, parent: str) -> list[int]:
 
 
 def _field(path: str, name: str) -> str:
-    """The last word of a line in a /proc file. Linux escapes newlines in a process's name, so none can forge one."""
+    """Return the last word of a line in a /proc file.
+
+    Linux escapes newlines in a process's name, so none can forge one.
+    """
     with contextlib.suppress(OSError):
         for line in Path(path).read_bytes().split(b"\n"):
             if line.startswith(f"{name}:".encode()):

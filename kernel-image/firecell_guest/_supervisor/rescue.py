@@ -1,4 +1,4 @@
-"""Save the files of a machine that was to be paused at its deadline, and has no gateway. The guest is hostile."""
+"""Saving the files of a machine that was to be paused at its deadline, and has no gateway. The guest is hostile."""
 
 import contextlib
 import json
@@ -22,21 +22,24 @@ _MAX_REPORT_BYTES = 2**16
 
 
 class Rescue(threading.Thread):
-    """The agent holds every process still for as long as the stream is open. Once `is_over`, the machine is to end."""
+    """A thread that saves one machine's files.
 
-    def __init__(self, order: dict[str, Any], place: Path, handles: list[int]) -> None:
+    The agent holds every process still for as long as the stream is open. Once `is_over`, the machine is to end.
+    """
+
+    def __init__(self, order: dict[str, Any], machine_path: Path, handles: list[int]) -> None:
         super().__init__(daemon=True)
         self.is_over = False
         self._order = order
-        self._place = place
+        self._machine_path = machine_path
         self._last_handle = os.dup(handles[-1])
-        self._is_called_off = threading.Event()
+        self._is_cancelled = threading.Event()
         self._stream: socket.socket | None = None
 
     def run(self) -> None:
         folder = Path(self._order["folder"])
         partial, opening, rest_s = folder.with_suffix(".partial"), self._order["first_opening"], 0.0
-        while not self._is_called_off.wait(min(rest_s, self._left_s)) and self._left_s:
+        while not self._is_cancelled.wait(min(rest_s, self._left_s)) and self._left_s:
             try:
                 self._stream = self._dial()
                 self._stream.sendall(bytes.fromhex(opening))
@@ -50,13 +53,13 @@ class Rescue(threading.Thread):
                 rest_s = _RETRY_S if opening == self._order["later_opening"] else 0.0
                 opening = self._order["later_opening"]
             else:
-                self._is_called_off.wait(min(_FROZEN_S, self._left_s))
+                self._is_cancelled.wait(min(_FROZEN_S, self._left_s))
                 break
         self.is_over = True
 
     def close(self) -> None:
-        """The machine's processes run on, if it has not been killed."""
-        self._is_called_off.set()
+        """Stop saving. The machine's processes run on, if it has not been killed."""
+        self._is_cancelled.set()
         self._hang_up()
         self.join(_SILENCE_S)
         self._hang_up()
@@ -73,14 +76,14 @@ class Rescue(threading.Thread):
                 stream.shutdown(socket.SHUT_RDWR)
 
     def _dial(self) -> socket.socket:
-        """By way of descriptors, the addresses fit a socket's 107 bytes."""
-        door = self._order["door"] or {}
+        """Connect to the agent. By way of descriptors, the addresses fit a socket's 107 bytes."""
+        route = self._order["door"] or {}
         with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_connected:
-            if "vsock" in door:
+            if "vsock" in route:
                 handle = self._last_handle
             else:
-                always.callback(os.close, handle := os.open(self._place / door.get("datagrams", ""), os.O_PATH))
-            if "datagrams" in door:
+                always.callback(os.close, handle := os.open(self._machine_path / route.get("datagrams", ""), os.O_PATH))
+            if "datagrams" in route:
                 stream, theirs = socket.socketpair()
                 unless_connected.enter_context(stream)
                 with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -90,10 +93,10 @@ class Rescue(threading.Thread):
             else:
                 stream = unless_connected.enter_context(socket.socket(socket.AF_UNIX))
             stream.settimeout(_SILENCE_S)
-            if "datagrams" not in door:
+            if "datagrams" not in route:
                 stream.connect(f"/proc/self/fd/{handle}")
-            if "vsock" in door:
-                stream.sendall(b"CONNECT %d\n" % door["vsock"])
+            if "vsock" in route:
+                stream.sendall(b"CONNECT %d\n" % route["vsock"])
                 if not stream.recv(32).startswith(b"OK "):
                     raise ConnectionResetError("the guest is not listening")
             unless_connected.pop_all()

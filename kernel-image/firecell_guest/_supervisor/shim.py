@@ -1,4 +1,4 @@
-"""Hold the machines that an owner wants kept, from that owner's end until another takes over or they expire."""
+"""The shim, which holds the machines that an owner wants kept, from its end until another takes over or they expire."""
 
 import contextlib
 import os
@@ -14,9 +14,9 @@ from firecell_guest._supervisor.rescue import Rescue
 from firecell_guest._system import linux
 from firecell_guest._wire import handover
 
-# The wall clock can be set, and a start that was under way as the owner left can add a stray.
-_LOOK_AGAIN_S = 5.0
-_CALLER_S = 30.0
+# The wall clock can be set, and a start that was under way as the owner left can add an orphan.
+_POLL_S = 5.0
+_CALLER_TIMEOUT_S = 30.0
 
 
 class _KeptMachine(NamedTuple):
@@ -27,34 +27,34 @@ class _KeptMachine(NamedTuple):
 
 
 class Shim:
-    def __init__(self, line: socket.socket, owner: int, guard_pid: int, plan: dict[str, Any]) -> None:
-        self._line = line
+    def __init__(self, channel: socket.socket, owner: int, supervisor_pid: int, plan: dict[str, Any]) -> None:
+        self._channel = channel
         self._owner: int | None = owner
-        self._guard_pid = guard_pid
+        self._supervisor_pid = supervisor_pid
         self._run_dir = Path(plan["run_dir"])
         self._cgroups = list(map(Path, plan["cgroups"]))
         self._kept: dict[str, _KeptMachine] = {}
         self._rescues: dict[str, Rescue] = {}
-        self._stalls: set[Path] = set()
+        self._machine_folders: set[Path] = set()
         self._listener: socket.socket | None = None
         self._first_owner_has_left = False
 
     def watch(self) -> None:
-        """Return when it is time to end every machine."""
-        guard = linux.pidfd_open(self._guard_pid)
-        while (self._kept or not self._first_owner_has_left) and not _ready([guard], 0):
-            news = [guard, *(kept.handles[0] for kept in self._kept.values())]
+        """Serve one owner after another, and return when it is time to end every machine."""
+        supervisor = linux.pidfd_open(self._supervisor_pid)
+        while (self._kept or not self._first_owner_has_left) and not _ready([supervisor], 0):
+            watched = [supervisor, *(kept.handles[0] for kept in self._kept.values())]
             if self._owner is None:
-                self._wait_unowned(news)
+                self._wait_unowned(watched)
             else:
-                self._wait_owned(self._owner, news)
+                self._wait_owned(self._owner, watched)
             self._forget_ended()
 
-    def _wait_owned(self, owner: int, news: list[int]) -> None:
-        # Its pidfd and not the line's end, because a fork of the owner may hold the line too.
-        has_left = owner in _ready([owner, self._line.fileno(), *news], None)
-        while _ready([self._line.fileno()], 0):
-            packet, handles = handover.receive(self._line)
+    def _wait_owned(self, owner: int, watched: list[int]) -> None:
+        # Its pidfd and not the channel's end, because a fork of the owner may hold the channel too.
+        has_left = owner in _ready([owner, self._channel.fileno(), *watched], None)
+        while _ready([self._channel.fileno()], 0):
+            packet, handles = handover.receive(self._channel)
             if packet.get("do") != "keep":
                 has_left = True
                 break
@@ -64,22 +64,22 @@ class Shim:
             self._forget_ended()
             if self._kept:
                 self._sweep()
-                with self._line, contextlib.suppress(OSError):
-                    handover.send(self._line, {"stays": True})
+                with self._channel, contextlib.suppress(OSError):
+                    handover.send(self._channel, {"stays": True})
                 os.close(owner)
                 self._owner = None
 
-    def _wait_unowned(self, news: list[int]) -> None:
+    def _wait_unowned(self, watched: list[int]) -> None:
         assert self._listener
-        wait_s = _LOOK_AGAIN_S
+        wait_s = _POLL_S
         for place, kept in self._kept.items():
             if kept.deadline is not None and (left_s := kept.deadline - time.time()) > 0:
                 wait_s = min(wait_s, left_s)
             elif kept.deadline is not None and self._has_nothing_to_save(place, kept):
                 orphans.kill(kept.handles[0])
                 # A gateway must not be handed one that is dying, or it would pass over the saved files.
-                _ready([kept.handles[0]], _LOOK_AGAIN_S if kept.rescue else 0)
-        ready = _ready([self._listener.fileno(), *news], wait_s)
+                _ready([kept.handles[0]], _POLL_S if kept.rescue else 0)
+        ready = _ready([self._listener.fileno(), *watched], wait_s)
         self._forget_ended()
         if self._kept:
             self._sweep()
@@ -87,13 +87,17 @@ class Shim:
                 self._hand_over(self._listener.accept()[0])
 
     def _has_nothing_to_save(self, place: str, kept: _KeptMachine) -> bool:
+        """Start saving the machine's files, if they are to be saved. Return whether it may now be killed."""
         if kept.rescue and place not in self._rescues:
             self._rescues[place] = Rescue(kept.rescue, self._run_dir / place, kept.handles)
             self._rescues[place].start()
         return not kept.rescue or self._rescues[place].is_over
 
     def _keep(self, packet: dict[str, Any], handles: list[int]) -> None:
-        """A machine that cannot be kept ends with its owner, and the others are not the worse for it."""
+        """Take a machine's handles, or a new deadline for it.
+
+        One that cannot be kept ends with its owner, and the others are not the worse for it.
+        """
         try:
             self._listener = self._listener or _listen(self._run_dir)
         except OSError:
@@ -107,17 +111,18 @@ class Shim:
             _close(handles)
         else:
             self._kept[packet["place"]] = _KeptMachine(handles, packet["notes"], packet["deadline"], rescue)
-            self._stalls.add((self._run_dir / packet["place"]).parent)
+            self._machine_folders.add((self._run_dir / packet["place"]).parent)
 
     def _hand_over(self, caller: socket.socket) -> None:
-        caller.settimeout(_CALLER_S)
+        """Send a caller the machines, and make it the owner if it asks."""
+        caller.settimeout(_CALLER_TIMEOUT_S)
         with contextlib.suppress(OSError, ValueError):
             handover.send(caller, {"version": handover.VERSION, "machines": len(self._kept)})
             for place, kept in self._kept.items():
                 handover.send(caller, {"place": place, "notes": kept.notes}, kept.handles)
             packet, descriptors = handover.receive(caller)
             if packet.get("do") == "own" and descriptors:
-                self._line, self._owner = caller, descriptors[0]
+                self._channel, self._owner = caller, descriptors[0]
                 while self._rescues:
                     self._rescues.popitem()[1].close()
                 return
@@ -131,13 +136,16 @@ class Shim:
                 rescue.close()
 
     def _sweep(self) -> None:
-        orphans.end_processes(self._guard_pid, [handle for kept in self._kept.values() for handle in kept.handles])
-        orphans.remove_machine_folders(self._stalls, {self._run_dir / place for place in self._kept})
+        orphans.end_processes(self._supervisor_pid, [handle for kept in self._kept.values() for handle in kept.handles])
+        orphans.remove_machine_folders(self._machine_folders, {self._run_dir / place for place in self._kept})
         orphans.remove_empty_cgroups(group for parent in self._cgroups for group in parent.glob("*/"))
 
 
 def _listen(run_dir: Path) -> socket.socket:
-    """The folder is closed to other users. By way of a descriptor, the address fits a socket's 107 bytes."""
+    """Listen for the next owner, in a folder that is closed to other users.
+
+    By way of a descriptor, the address fits a socket's 107 bytes.
+    """
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     folder = os.open(run_dir, os.O_PATH)
     try:

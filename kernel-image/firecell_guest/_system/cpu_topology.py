@@ -1,4 +1,4 @@
-"""Tell programs how many cores a sandbox has, in each place where they look."""
+"""The files and variables from which programs learn how many cores a sandbox has."""
 
 import contextlib
 import os
@@ -22,7 +22,11 @@ def write_cpu_folder(folder: str, cores: Collection[int]) -> None:
         for core in sorted(cores)
     }
     # Programs size tables by `possible`, and look a core up there by its real number.
-    files = {"possible": _read("possible", f"0-{max(cores)}"), "online": _listed(places), "present": _listed(places)}
+    files = {
+        "possible": _read("possible", f"0-{max(cores)}"),
+        "online": _cpu_list(places),
+        "present": _cpu_list(places),
+    }
     for core, place in places.items():
         topology = f"cpu{core}/topology"
         os.makedirs(f"{folder}/{topology}")
@@ -30,7 +34,7 @@ def write_cpu_folder(folder: str, cores: Collection[int]) -> None:
         for names, depth in ((("core_siblings", "package_cpus"), 1), (("thread_siblings", "core_cpus"), 2)):
             siblings = [other for other in places if places[other][:depth] == place[:depth]]
             for name in names:
-                files |= {f"{topology}/{name}": _masked(siblings), f"{topology}/{name}_list": _listed(siblings)}
+                files |= {f"{topology}/{name}": _cpu_mask(siblings), f"{topology}/{name}_list": _cpu_list(siblings)}
     for name, text in files.items():
         with open(f"{folder}/{name}", "wb", buffering=0) as file:
             file.write(f"{text}\n".encode())
@@ -49,6 +53,7 @@ def prepare_view(scratch: str, cores: Collection[int]) -> dict[str, str]:
 
 
 def show_only(scratch: str, cores: Collection[int]) -> None:
+    """Cover the files of /sys and /proc with ones that show only these cores."""
     for source, target in prepare_view(scratch, cores).items():
         linux.bind(source, target)
 
@@ -67,8 +72,8 @@ def _read(name: str, default: str) -> str:
     return default
 
 
-def _listed(cores: Iterable[int]) -> str:
-    """As in `0-3,8`."""
+def _cpu_list(cores: Iterable[int]) -> str:
+    """Format cores as in `0-3,8`."""
     runs: list[list[int]] = []
     for core in cores:
         if runs and runs[-1][1] == core - 1:
@@ -78,7 +83,7 @@ def _listed(cores: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def _masked(cores: Iterable[int]) -> str:
-    """In hexadecimal, with a comma after each 32 bits."""
+def _cpu_mask(cores: Iterable[int]) -> str:
+    """Format cores as a hexadecimal mask, with a comma after each 32 bits."""
     mask = sum(1 << core for core in cores)
     return ",".join(f"{mask >> shift & 0xFFFFFFFF:08x}" for shift in reversed(range(0, mask.bit_length(), 32)))

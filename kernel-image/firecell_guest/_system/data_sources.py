@@ -10,19 +10,19 @@ DATA = "/data"
 # Where runsc mounts the sources. Its root is read-only, so this must be a folder of the image.
 RUNSC_MOUNT_POINT = "/mnt"
 
-_INERT = linux.MS_NOSUID | linux.MS_NODEV
+_MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NODEV
 
 
 def assemble(target: str, folders: Mapping[str, str]) -> None:
-    """On the host, in a private mount namespace: cover `target` with a read-only bind of each folder, by its name."""
-    linux.mount("tmpfs", target, "tmpfs", _INERT, "mode=755,size=64k")
+    """Cover `target` with a read-only bind of each folder, by its name. Call it in a private mount namespace."""
+    linux.mount("tmpfs", target, "tmpfs", _MOUNT_FLAGS, "mode=755,size=64k")
     for name, folder in folders.items():
         bind_into(folder, f"{target}/{name}")
         linux.make_read_only(f"{target}/{name}")
 
 
 def attach(tree: int, binds: Iterable[str]) -> None:
-    """In a sandbox of the process backend: mount what `assemble` made."""
+    """Mount what `assemble` made, in a sandbox of the process backend."""
     linux.attach_tree(tree, STAGING)
     os.close(tree)
     # The Python environment may be installed under the very folder that is about to be covered.

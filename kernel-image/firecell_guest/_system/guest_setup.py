@@ -1,4 +1,4 @@
-"""What a sandbox has on every backend: bounded storage, terminals, a loopback and limits on each process."""
+"""The set-up that every backend gives a sandbox: bounded storage, terminals, a loopback and resource limits."""
 
 import contextlib
 import fcntl
@@ -35,13 +35,14 @@ storage = -1
 
 
 def write_sudo_stub(folder: Path) -> None:
+    """Write a `sudo` that says why it cannot work."""
     folder.mkdir(parents=True)
     (folder / "sudo").write_text("#!/bin/sh\necho 'sudo: this firecell sandbox has no root' >&2\nexit 1\n")
     (folder / "sudo").chmod(0o755)
 
 
 def hostname_files(hostname: str, hosts: str) -> dict[str, str]:
-    """The files of /etc that give a machine its name. `hosts` is the text of that file without it."""
+    """Return the files of /etc that give a machine its name. `hosts` is the text of that file without it."""
     return {"hostname": f"{hostname}\n", "hosts": f"{hosts.rstrip()}\n{HOSTNAME_ADDRESS} {hostname}\n"}
 
 
@@ -56,7 +57,7 @@ def mount_terminals() -> None:
 
 
 def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool = True) -> None:
-    """One tmpfs serves every writable folder, so one limit covers them all."""
+    """Mount the writable folders. One tmpfs serves every writable folder, so one limit covers them all."""
     global storage
     size = storage_size_options(disk_mb) if limits_inodes else f"size={disk_mb}m"
     # On gVisor a cell could otherwise open the agent's descriptor of it.
@@ -109,6 +110,7 @@ def make_mount_point(source: str, target: str) -> None:
 
 
 def set_resource_limits() -> None:
+    """Turn off core dumps, and set the limit of open files that every later process inherits."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Only the root of a virtual machine may raise it.
     with contextlib.suppress(ValueError):

@@ -84,7 +84,7 @@ def detach(target: str) -> None:
 
 
 def clone_tree(source: str) -> int:
-    """A copy of a mount and all below it, in no namespace, so that any can attach it."""
+    """Copy a mount and all below it. The copy is in no namespace, so any can attach it."""
     flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC
     return _call("syscall", _SYS_OPEN_TREE, _AT_FDCWD, source, flags, about=f"open_tree {source}")
 
@@ -115,7 +115,7 @@ def set_capabilities(mask: int) -> None:
 
 
 def keep_across_exec(capability: int) -> None:
-    """Keep only this capability, of the first 32, also in the next program."""
+    """Keep only this capability, of the first 32, and pass it on to the next program."""
     mask = 1 << capability
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, mask, 0, 0, 0))
     prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability)

@@ -1,4 +1,4 @@
-"""For an agent that starts as root of a kernel of its own, in a microVM or on gVisor."""
+"""The root folder and identity of a guest that starts as root of its own kernel, in a microVM or on gVisor."""
 
 import contextlib
 import os
@@ -17,13 +17,13 @@ _OWN_ROOT = "/media"
 
 
 def enter_own_root() -> None:
-    """The image is read-only, so enter a root that has all of it, more mount points and an /etc of its own."""
+    """Enter a root that has all of the read-only image, more mount points and an /etc of its own."""
     working_folder = os.getcwd()
     linux.mount("tmpfs", _OWN_ROOT, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, "mode=755")
     os.mkdir(f"{_OWN_ROOT}/mnt")
     for folder in ("/", "/mnt"):
         mirror(folder, _OWN_ROOT + folder, but=(_OWN_ROOT, "/etc", "/mnt", *WORK_FOLDERS))
-    _copy_settings(f"{_OWN_ROOT}/etc")
+    _copy_etc(f"{_OWN_ROOT}/etc")
     for folder in WORK_FOLDERS:
         os.mkdir(_OWN_ROOT + folder)
         if os.path.isdir(folder):
@@ -32,8 +32,8 @@ def enter_own_root() -> None:
     os.chdir(working_folder)
 
 
-def _copy_settings(target: str) -> None:
-    """A copy of /etc can take the machine's name, and what a container's runtime would add."""
+def _copy_etc(target: str) -> None:
+    """Copy /etc, so that it can take the machine's name, and what a container's runtime would add."""
     # On gVisor even root cannot read another owner's private files.
     with contextlib.suppress(shutil.Error):
         shutil.copytree("/etc", target, symlinks=True)
@@ -51,12 +51,13 @@ def _copy_settings(target: str) -> None:
 
 
 def cover_boot_id() -> None:
-    """The kernel's own cannot be changed."""
+    """Bind a file over the boot id, since the kernel's own cannot be changed."""
     _BOOT_ID.touch()
     linux.bind(str(_BOOT_ID), "/proc/sys/kernel/random/boot_id")
 
 
 def rename_machine(hostname: str) -> None:
+    """Give a copy of a machine its own hostname and boot id."""
     socket.sethostname(hostname)
     # The last line has the old name.
     hosts = Path("/etc/hosts").read_text().rpartition(f"\n{HOSTNAME_ADDRESS} ")[0]

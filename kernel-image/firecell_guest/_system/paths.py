@@ -1,4 +1,4 @@
-"""Linux takes a path of at most 4,096 bytes, and a tree can be deeper than that."""
+"""File paths: how they travel in JSON, the names of partial uploads, and paths that are too long for Linux."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ _PARTIAL = re.compile(re.escape(_PARTIAL_PREFIX) + "[0-9a-f]{16}")
 
 
 def to_wire(path: str) -> str:
+    """Encode a path for JSON. Names are bytes, so they travel as Latin-1, which has a character for each byte."""
     return os.fsencode(path).decode("latin-1")
 
 
@@ -24,7 +25,7 @@ def from_wire(path: str) -> str:
 
 
 def partial_name() -> str:
-    """A name for a file that is still arriving. It is never listed or reported."""
+    """Make a name for a file that is still arriving. It is never listed or reported."""
     return _PARTIAL_PREFIX + secrets.token_hex(8)
 
 
@@ -34,7 +35,7 @@ def is_partial(name: str) -> bool:
 
 @contextlib.contextmanager
 def short_path(path: str) -> Iterator[str]:
-    """A path to the same place that is short enough, and good until the block ends."""
+    """Yield a path to the same place that is short enough for Linux. It is valid until the block ends."""
     rest, start, folder = os.fsencode(path), 0, None
     try:
         while len(rest) - start > _MAX_BYTES:

@@ -11,7 +11,10 @@ UID = 1000
 
 
 def become_user() -> None:
-    """Files are opened with the user's rights. The real uid stays root, which no cell can signal or trace."""
+    """Take the user's uid as the effective one, so that files are opened with the user's rights.
+
+    The real uid stays root, which no cell can signal or trace.
+    """
     with open(os.devnull, "r+b") as nothing:
         for console in range(3):
             os.dup2(nothing.fileno(), console)
@@ -23,6 +26,7 @@ def become_user() -> None:
 
 @contextlib.contextmanager
 def as_root() -> Iterator[None]:
+    """Return to root for a block, after `become_user`."""
     os.seteuid(0)
     try:
         yield

@@ -10,9 +10,9 @@ _MAX_PACKET_BYTES = 31 * 2**10
 
 
 def bind_agent_socket(port: int) -> socket.socket:
-    door = _VsockListener(socket.AF_VSOCK)
-    door.bind((socket.VMADDR_CID_ANY, port))
-    return door
+    listener = _VsockListener(socket.AF_VSOCK)
+    listener.bind((socket.VMADDR_CID_ANY, port))
+    return listener
 
 
 class _VsockListener(socket.socket):
@@ -22,7 +22,7 @@ class _VsockListener(socket.socket):
 
 
 class _SmallPackets(socket.socket):
-    """It narrows the two calls with which asyncio writes."""
+    """A connection that sends small packets only, by the two calls with which asyncio writes."""
 
     def send(self, data: Any, flags: int = 0, /) -> int:
         with memoryview(data) as view:

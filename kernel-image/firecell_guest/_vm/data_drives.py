@@ -11,7 +11,7 @@ from firecell_guest._system import data_sources, linux
 # After the image and the guest's code.
 _DEVICES = [f"vd{letter}" for letter in "cdefghijklmnopqrstuvwxyz"]
 _SECTOR_BYTES = 512
-_LOOK_AGAIN_S = 0.001
+_POLL_S = 0.001
 
 
 def prepare() -> None:
@@ -20,10 +20,10 @@ def prepare() -> None:
 
 
 def mount(sources: Sequence[tuple[str, int]]) -> None:
-    """Given each one's name and its drive's size. The deadline is the host's."""
+    """Mount the sources, given each one's name and its drive's size. The host holds the deadline."""
     for device, (name, size_bytes) in zip(_DEVICES, sources, strict=False):
         # Linux learns of the new size by an interrupt.
         while int(Path(f"/sys/block/{device}/size").read_text()) != size_bytes // _SECTOR_BYTES:
-            time.sleep(_LOOK_AGAIN_S)
+            time.sleep(_POLL_S)
         os.mkdir(target := f"{data_sources.DATA}/{name}")
         linux.mount(f"/dev/{device}", target, "erofs", linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV)

@@ -11,7 +11,7 @@ from firecell_guest._vm import data_drives
 from firecell_guest._vm.agent_socket import bind_agent_socket
 from firecell_guest._wire.layout import HOME
 
-_INERT = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+_MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 # The host sets the real limits after each restore, so that one snapshot serves them all.
 _DISK_MB_UNTIL_WOKEN = 1
 
@@ -37,8 +37,8 @@ def main() -> None:
     del sys.path[0]
     make_environment()
     warm_up()
-    door = bind_agent_socket(plan["port"])
-    # No other kernel module is ever loaded, so no vsock loopback can offer the door to a cell.
+    listener = bind_agent_socket(plan["port"])
+    # No other kernel module is ever loaded, so no vsock loopback can offer the agent's socket to a cell.
     Path("/proc/sys/kernel/modules_disabled").write_text("1")
     guest_setup.write_sudo_stub(Path("bin"))
     guest_setup.bring_up_loopback()
@@ -48,15 +48,15 @@ def main() -> None:
     machine = MicroVMGuest()
     os.chdir(HOME)
     become_user()
-    run_agent(door, ProcessLimits(), machine)
+    run_agent(listener, ProcessLimits(), machine)
 
 
 def _mount_system() -> None:
-    linux.mount("proc", "/proc", "proc", _INERT, "hidepid=invisible")
-    linux.mount("sysfs", "/sys", "sysfs", _INERT)
-    linux.mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _INERT)
+    linux.mount("proc", "/proc", "proc", _MOUNT_FLAGS, "hidepid=invisible")
+    linux.mount("sysfs", "/sys", "sysfs", _MOUNT_FLAGS)
+    linux.mount("cgroup2", "/sys/fs/cgroup", "cgroup2", _MOUNT_FLAGS)
     # The warm-up's caches go here. The sandbox's storage is mounted over it.
-    linux.mount("tmpfs", "/var/cache", "tmpfs", _INERT, "mode=755")
+    linux.mount("tmpfs", "/var/cache", "tmpfs", _MOUNT_FLAGS, "mode=755")
     for name in ("pts", "shm"):
         os.mkdir(f"/dev/{name}")
     for name, target in guest_setup.DEVICE_LINKS.items():

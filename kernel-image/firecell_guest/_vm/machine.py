@@ -74,7 +74,10 @@ class MicroVMGuest:
 
 
 def _reseed(entropy: bytes) -> None:
-    """Linux reseeds by itself after a restore, but only some time after the guest has begun to run."""
+    """Reseed Linux's generator now.
+
+    It does so by itself after a restore, but only some time after the guest has begun to run.
+    """
     with open("/dev/urandom", "wb") as pool:
         fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
         fcntl.ioctl(pool, _RNDRESEEDCRNG)

@@ -55,7 +55,7 @@ def test_a_log_waits_for_a_reader_whose_stream_broke_but_not_for_ever():
         log.add(b"1", b"kept")
         log.charge(FULL_CREDIT_S / 2 if is_back_in_time else FULL_CREDIT_S)
         log.join(0)
-        assert (log.batch(0), len(log.places)) == ((0, [b"1kept"]) if is_back_in_time else (4, []), 1)
+        assert (log.batch(0), len(log.cursors)) == ((0, [b"1kept"]) if is_back_in_time else (4, []), 1)
 
 
 def transcribed(transcript, items):

@@ -1,1 +1,1 @@
-"""The agent's commands, terminals and watches on folders."""
+"""The agent's commands and terminals."""

@@ -40,7 +40,7 @@ class CommandProcess:
         self._failure: str | None = None
         size = self.described["terminal"]
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self._news, news = _pipe(ours, theirs)
+            self._start_report, report = _pipe(ours, theirs)
             if size:
                 master, slave = _terminal(ours, size)
                 stdin, pipes, standard = os.dup(master), {master: STDOUT}, [slave] * 3
@@ -51,9 +51,9 @@ class CommandProcess:
                 pipes, standard = {stdout: STDOUT, stderr: STDERR}, [in_end, out_end, error_end]
             self.pid = self.leader = os.fork()
             if not self.pid:
-                _become_leader(request, standard, news, confine)
+                _become_leader(request, standard, report, confine)
             ours.pop_all()
-        for descriptor in (stdin, self._news, *pipes):
+        for descriptor in (stdin, self._start_report, *pipes):
             os.set_blocking(descriptor, False)
         # While the agent holds the slave, a program that closes it for a moment does not end the output.
         self._slave: int | None = slave if size else None
@@ -64,32 +64,32 @@ class CommandProcess:
         self._deadline = timeout_s and asyncio.get_running_loop().call_later(timeout_s, self._time_out)
 
     async def started(self) -> None:
-        """Raises OSError if the program could not be run."""
+        """Wait until the program has started. Raise OSError if it could not be run."""
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._news, is_readable.set)
+        loop.add_reader(self._start_report, is_readable.set)
         try:
             await is_readable.wait()
-            self.hear_of_start()
+            self.read_start_report()
         finally:
-            loop.remove_reader(self._news)
-            os.close(self._news)
+            loop.remove_reader(self._start_report)
+            os.close(self._start_report)
         if self._failure and self._failure.endswith(os.strerror(errno.EAGAIN)):
             raise OSError(errno.EAGAIN, "the sandbox has no room for another process")
         if self._failure:
             raise OSError(errno.ENOEXEC, self._failure)
 
-    def hear_of_start(self) -> None:
+    def read_start_report(self) -> None:
         """Take the program's pid, if it has come. Until then, and if there is none, the leader stands for it."""
         if self._failure is None:
             with contextlib.suppress(BlockingIOError):
-                news = os.read(self._news, 4096).decode(errors="replace")
-                self.pid, self._failure = (int(news), "") if news.isdecimal() else (self.leader, news)
+                report = os.read(self._start_report, 4096).decode(errors="replace")
+                self.pid, self._failure = (int(report), "") if report.isdecimal() else (self.leader, report)
 
     def describe(self) -> dict[str, Any]:
         return {**self.described, "pid": self.pid, "is_running": self.is_running}
 
     def send_signal(self, number: int) -> None:
-        """To its process group, and to the one that it has moved to. SIGKILL goes to all that it has started."""
+        """Signal its process group, and the one that it has moved to. SIGKILL goes to all that it has started."""
         if number == signal.SIGKILL:
             process_trees.kill_trees(self.leader, self.pid)
             # /proc may hide these, as it does the leader just after the fork.
@@ -115,7 +115,7 @@ class CommandProcess:
                 if procfs.session_of(pid) == self.leader:
                     procfs.send_signal(pid, signal.SIGWINCH)
 
-    def reaped(self, exit_code: int, usage: resource.struct_rusage) -> None:
+    def on_exit(self, exit_code: int, usage: resource.struct_rusage) -> None:
         self.is_running = False
         if self.pid == self.leader:
             # If it was killed as it started the program, nothing else would ever end that.
@@ -135,7 +135,7 @@ class CommandProcess:
         )
 
     def _time_out(self, may_wait: bool = True) -> None:
-        """A reader that stood still, such as a stalled gateway, does not use up the command's time."""
+        """Kill the command, after making up for any time that a stalled reader, such as a gateway, has held it up."""
         if may_wait and (owed_s := min(self.output.held_s, FULL_CREDIT_S)):
             self._deadline = asyncio.get_running_loop().call_later(owed_s, self._time_out, False)
             return
@@ -165,14 +165,14 @@ def _set_size(terminal: int, size: dict[str, int]) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", size["rows"], size["columns"], 0, 0))
 
 
-def _become_leader(request: dict[str, Any], standard: Sequence[int], news: int, confine: Confine) -> NoReturn:
-    """It writes the program's pid to `news`, or why there is none."""
+def _become_leader(request: dict[str, Any], standard: Sequence[int], report: int, confine: Confine) -> NoReturn:
+    """Confine this fork, start the program and lead its session. The pid, or why there is none, goes to `report`."""
     argv, folder = request["argv"], os.path.join(HOME, request["cwd"])
     step = "it cannot be confined"
     try:
         for number, descriptor in enumerate(standard):
             os.dup2(descriptor, number)
-        confine(news)
+        confine(report)
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
         if request["described"]["terminal"]:
@@ -184,14 +184,14 @@ def _become_leader(request: dict[str, Any], standard: Sequence[int], news: int, 
         os.environ.update(request["env"])
         # A program inherits what is blocked or ignored.
         program = os.posix_spawnp(argv[0], argv, os.environ, setsigmask=(), setsigdef=_IGNORED_SIGNALS)
-        os.write(news, b"%d" % program)
-        for descriptor in (0, 1, 2, news):
+        os.write(report, b"%d" % program)
+        for descriptor in (0, 1, 2, report):
             os.close(descriptor)
         # When memory runs out, killing this one would free next to none.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
         leader.lead(program, own_variables)
     except BaseException as error:
-        os.write(news, f"{step}: {getattr(error, 'strerror', None) or error}".encode(errors="replace"))
+        os.write(report, f"{step}: {getattr(error, 'strerror', None) or error}".encode(errors="replace"))
     finally:
         os._exit(127)

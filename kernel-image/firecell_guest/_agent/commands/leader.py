@@ -17,7 +17,7 @@ _STAYS_A_FORK_S = 0.5
 
 
 def lead(program: int, variables: dict[str, str] | None = None) -> NoReturn:
-    """Called with every signal blocked. It ends once the program has, and leaves that for the agent to reap.
+    """Reap orphans until the program ends, and leave that for the agent to reap. Call it with all signals blocked.
 
     A fork is given the `variables` that Python needs to start.
     """

@@ -1,4 +1,4 @@
-"""The first and the latest output of a command, and its readers' places in it. There is no I/O here.
+"""The first and the latest output of a command, and its readers' cursors in it. There is no I/O here.
 
 A full log makes the process wait for a reader, but only on that reader's credit, which it earns by reading. So one
 that keeps up gets everything, and one that is slow or dead soon holds nothing back.
@@ -42,7 +42,7 @@ class CommandLog:
     def __init__(self, kept_bytes: int = KEPT_BYTES) -> None:
         self.size = 0
         self.cost = 0
-        self.places: list[ReaderCursor] = []
+        self.cursors: list[ReaderCursor] = []
         self._kept_bytes = kept_bytes
         self._pieces: list[_Piece] = []
         # The start outlasts what follows it, for a reader that comes late. It is not part of `cost`.
@@ -55,8 +55,8 @@ class CommandLog:
 
     @property
     def is_waiting(self) -> bool:
-        """Then the owner calls `charge` as time passes."""
-        return self.is_full or any(place.is_away for place in self.places)
+        """Whether a reader is holding the log up or is expected back. The owner then calls `charge` as time passes."""
+        return self.is_full or any(cursor.is_away for cursor in self.cursors)
 
     def add(self, mark: bytes, data: bytes) -> None:
         if self._pieces and (last := self._pieces[-1]).mark == mark and len(last.data) + len(data) <= _PIECE_BYTES:
@@ -69,7 +69,10 @@ class CommandLog:
         self._trim()
 
     def batch(self, offset: int) -> tuple[int, list[bytes]]:
-        """The oldest that is kept from `offset` on, and where it begins. Each part starts with its mark."""
+        """Return the oldest output that is kept from `offset` on, and where it begins.
+
+        Each part starts with its mark.
+        """
         kept = self._head if self._head and offset < self._head[-1].end else self._pieces
         first = bisect.bisect_right(kept, offset, key=lambda piece: piece.end)
         pieces = kept[first : first + _PIECES_IN_A_BATCH]
@@ -78,30 +81,31 @@ class CommandLog:
         return start, [piece.mark + piece.data[max(0, start - piece.offset) :] for piece in wanted]
 
     def join(self, offset: int) -> ReaderCursor:
-        """A reader that was expected takes its place again."""
-        expected = (place for place in self.places if place.is_away and place.offset <= offset <= self.size)
+        """Add a reader. One that was expected replaces its earlier cursor."""
+        expected = (cursor for cursor in self.cursors if cursor.is_away and cursor.offset <= offset <= self.size)
         if earlier := next(expected, None):
-            self.places.remove(earlier)
-        self.places.append(place := ReaderCursor(offset))
+            self.cursors.remove(earlier)
+        self.cursors.append(cursor := ReaderCursor(offset))
         self._trim()
-        return place
+        return cursor
 
-    def advance(self, place: ReaderCursor, offset: int, read_bytes: int) -> None:
-        place.offset = offset
-        place.credit_s = min(FULL_CREDIT_S, max(0.0, place.credit_s) + read_bytes / _BYTES_PER_CREDIT_S)
+    def advance(self, cursor: ReaderCursor, offset: int, read_bytes: int) -> None:
+        cursor.offset = offset
+        cursor.credit_s = min(FULL_CREDIT_S, max(0.0, cursor.credit_s) + read_bytes / _BYTES_PER_CREDIT_S)
         self._trim()
 
-    def leave(self, place: ReaderCursor, may_return: bool) -> None:
-        place.is_away = True
+    def leave(self, cursor: ReaderCursor, may_return: bool) -> None:
+        cursor.is_away = True
         if not may_return:
-            self.places.remove(place)
+            self.cursors.remove(cursor)
             self._trim()
 
     def charge(self, waited_s: float) -> None:
-        for place in self.places:
-            if place.is_away or (self.is_full and place.offset < self._pieces[0].end):
-                place.credit_s -= waited_s
-        self.places = [place for place in self.places if place.credit_s > 0 or not place.is_away]
+        """Take waiting time from the credit of the readers that caused it."""
+        for cursor in self.cursors:
+            if cursor.is_away or (self.is_full and cursor.offset < self._pieces[0].end):
+                cursor.credit_s -= waited_s
+        self.cursors = [cursor for cursor in self.cursors if cursor.credit_s > 0 or not cursor.is_away]
         self._trim()
 
     def forget(self) -> None:
@@ -110,7 +114,7 @@ class CommandLog:
         self._trim()
 
     def _trim(self) -> None:
-        needed = min((place.offset for place in self.places if place.credit_s > 0), default=self.size)
+        needed = min((cursor.offset for cursor in self.cursors if cursor.credit_s > 0), default=self.size)
         count = 0
         while self.is_full and (oldest := self._pieces[count]).end <= needed:
             self.cost -= len(oldest.data) + _OVERHEAD_BYTES

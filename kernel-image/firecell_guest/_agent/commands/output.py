@@ -1,4 +1,4 @@
-"""Read a command's pipes into its log, and serve the log to the host's readers."""
+"""Reading a command's pipes into its log, and serving the log to the host's readers."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,11 @@ _LINGER_S = 0.1
 
 class OutputReader:
     def __init__(self, pipes: dict[int, bytes], first_credit_s: float, is_terminal: bool) -> None:
-        """`pipes` has each descriptor's mark. The first reader is expected for `first_credit_s`."""
+        """Start reading. `pipes` has each descriptor's mark, and the first reader is expected for `first_credit_s`."""
         self.log = CommandLog()
         # For how long a reader that took nothing has held the command up.
         self.held_s = 0.0
-        self.log.places.append(ReaderCursor(0, first_credit_s, is_away=True))
+        self.log.cursors.append(ReaderCursor(0, first_credit_s, is_away=True))
         self._pipes = pipes
         self._is_terminal = is_terminal
         self._loop = asyncio.get_running_loop()
@@ -32,10 +32,10 @@ class OutputReader:
         self._end: dict[str, Any] | None = None
         self._is_complete = False
         self._changed = asyncio.Event()
-        self._adjust()
+        self._update_listening()
 
     def finish(self, end: dict[str, Any]) -> None:
-        """The command has ended. Its children may hold the pipes for long."""
+        """Note the command's end. Its children may hold the pipes for long."""
         self._end = end
         self._drain()
         if self._pipes:
@@ -44,23 +44,23 @@ class OutputReader:
             self._complete()
 
     async def serve(self, stream: FrameStream, offset: int) -> None:
-        place, may_return = self.log.join(offset), True
+        cursor, may_return = self.log.join(offset), True
         sending: asyncio.Task[int] | None = None
         try:
             await stream.write_json(Kind.REPLY, {})
             while (frame := await stream.read(Kind.ACK, Kind.END)).kind is Kind.ACK:
-                self.log.advance(place, frame.number, await sending if sending else 0)
-                self._adjust()
+                self.log.advance(cursor, frame.number, await sending if sending else 0)
+                self._update_listening()
                 sending = asyncio.create_task(self._send_next(stream, frame.number))
             may_return = False
         finally:
             if sending:
                 sending.cancel()
-            self.log.leave(place, may_return)
-            self._adjust()
+            self.log.leave(cursor, may_return)
+            self._update_listening()
 
     async def _send_next(self, stream: FrameStream, offset: int) -> int:
-        """Returns how much was sent."""
+        """Send the next batch, or the outcome if there is no more. Return how many bytes were sent."""
         while not ((batch := self.log.batch(offset))[1] or self._is_complete):
             await self._changed.wait()
         start, parts = batch
@@ -78,20 +78,20 @@ class OutputReader:
             # A terminal hangs up. A closed pipe would kill a server that was left running, so that is read on.
             for descriptor in list(self._pipes) if self._is_terminal else ():
                 self._close(descriptor)
-            self._announce()
+            self._notify()
 
     def _drain(self) -> None:
         for descriptor in list(self._pipes):
             for _ in range(_LAST_READS):
                 if not self._read(descriptor):
                     break
-        self._announce()
+        self._notify()
 
     def _on_readable(self, descriptor: int) -> None:
         self._read(descriptor)
         if self._end and not self._pipes:
             self._complete()
-        self._announce()
+        self._notify()
 
     def _read(self, descriptor: int) -> bool:
         try:
@@ -112,12 +112,12 @@ class OutputReader:
         self._loop.remove_reader(descriptor)
         os.close(descriptor)
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed.clear()
-        self._adjust()
+        self._update_listening()
 
-    def _adjust(self) -> None:
+    def _update_listening(self) -> None:
         if (should_listen := self._is_complete or not self.log.is_full) != self._is_listening:
             self._is_listening = should_listen
             for descriptor in self._pipes:
@@ -133,4 +133,4 @@ class OutputReader:
         if self.log.is_full and self.log.size == earlier_size:
             self.held_s += _TICK_S
         self.log.charge(_TICK_S)
-        self._adjust()
+        self._update_listening()

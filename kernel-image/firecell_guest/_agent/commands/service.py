@@ -36,21 +36,21 @@ class CommandService:
         self.services = {name: refusing_on_error(operation) for name, operation in operations.items()}
 
     def sessions(self) -> set[int]:
-        """Each running command has one, and its program may have begun another."""
+        """Return the sessions of running commands. Each has one, and its program may have begun another."""
         return {pid for command in self._running for pid in (command.leader, command.pid)}
 
-    def reaped(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
+    def on_exit(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
         for one in self._running:
-            one.hear_of_start()
+            one.read_start_report()
         if command := next((one for one in self._running if one.pid == pid), None):
             self._running.remove(command)
-            command.reaped(exit_code, usage)
+            command.on_exit(exit_code, usage)
             self._ended.append(command)
             self._make_room()
 
     def _make_room(self) -> None:
-        """The oldest go first, unless a reader is expected."""
-        unread = [one for one in self._ended[:-_MAX_ENDED] if not one.output.log.places]
+        """Forget ended commands and their output. The oldest go first, unless a reader is expected."""
+        unread = [one for one in self._ended[:-_MAX_ENDED] if not one.output.log.cursors]
         for command in unread:
             self._ended.remove(command)
             self._commands.pop(command.described["id"], None)
@@ -74,7 +74,7 @@ class CommandService:
         await stream.write_json(Kind.REPLY, {"value": command.describe()})
 
     async def _list(self, stream: FrameStream, request: Request) -> None:
-        """A frame for each, since together they may not fit in one."""
+        """Send a frame for each command, since together they may not fit in one."""
         left_out = self._ended[: -(MAX_LISTED - _MAX_RUNNING)]
         listed = [one.describe() for one in self._commands.values() if one not in left_out]
         await stream.write_json(Kind.REPLY, {"value": len(listed)})

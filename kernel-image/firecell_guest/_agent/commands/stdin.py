@@ -7,7 +7,7 @@ import os
 
 _ROOM_BYTES = 2**18
 # The host asks again, and a snapshot can come in between.
-_PATIENCE_S = 0.5
+_OFFER_TIMEOUT_S = 0.5
 _END_OF_INPUT = b"\x04"
 
 
@@ -21,9 +21,9 @@ class StdinWriter:
         self._changed = asyncio.Event()
 
     async def offer(self, data: bytes, then_close: bool) -> bool:
-        """False if there is no room for now, and nothing was taken."""
+        """Take data, if there is room soon. Return False if nothing was taken."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_OFFER_TIMEOUT_S):
                 while data and len(self._waiting) >= _ROOM_BYTES:
                     self._changed.clear()
                     await self._changed.wait()

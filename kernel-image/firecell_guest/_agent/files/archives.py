@@ -1,4 +1,4 @@
-"""Unpack a tar archive. It is done in the sandbox, so that a bad one costs only the sandbox's own memory and time."""
+"""Unpacking a tar archive. It is done in the sandbox, so that a bad one costs only the sandbox's memory and time."""
 
 import asyncio
 import errno
@@ -18,7 +18,7 @@ _MAX_NAME_BYTES = 255
 
 
 async def unpack(source: BinaryIO, top: str, written: list[str], check_allowed: Callable[[str], None]) -> None:
-    """Nothing is written unless the whole archive is sound and fits. `written` grows by each file's path."""
+    """Unpack an archive, unless any of it is unsound or does not fit. `written` grows by each file's path."""
     archive, members = await _read_members(source, os.fstatvfs(source.fileno()))
     # Folders first, and the outer ones first of all, so that each is made with its own mode.
     members.sort(key=lambda one: len(PurePath(one.name).parts) if one.isdir() else math.inf)

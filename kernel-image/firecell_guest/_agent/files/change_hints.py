@@ -1,4 +1,4 @@
-"""Hints of where to look for changes: the names that inotify heard of, and the files that are mapped for writing."""
+"""Hints of where to look for changes: the names that inotify reported, and the files that are mapped for writing."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,10 @@ _MAX_HINTS = 100_000
 
 
 class ChangeHints:
-    """Folders are named relative to `root`, with a slash at the end, and `root` itself is the empty string."""
+    """inotify watches on a tree.
+
+    Folders are named relative to `root`, with a slash at the end, and `root` itself is the empty string.
+    """
 
     def __init__(self, root: str) -> None:
         self._descriptor = linux.inotify_init()
@@ -32,7 +35,7 @@ class ChangeHints:
         self._listen()
 
     def watch(self, folder: str) -> bool:
-        """False if the folder is locked or gone, or if the user's watches have run out."""
+        """Watch a folder. Return False if it is locked or gone, or if the user's watches have run out."""
         try:
             # With a slash at the end, Linux would follow a link.
             watch = linux.inotify_add_watch(self._descriptor, f"{self._root}/{folder}"[:-1], _MASK)
@@ -52,14 +55,14 @@ class ChangeHints:
                 linux.inotify_rm_watch(self._descriptor, watch)
 
     def take_touched(self) -> set[str] | None:
-        """The paths that may have changed since the last call, or None if any may have."""
+        """Return the paths that may have changed since the last call, or None if any may have."""
         self._drain()
         touched = None if self._lost_track else self._touched
         self._touched, self._lost_track = set(), False
         return touched
 
     def take_closed(self) -> set[str]:
-        """The touched paths that were closed after they had been open for writing."""
+        """Return the touched paths that were closed after they had been open for writing."""
         closed, self._closed = self._closed, set()
         return closed
 
@@ -96,7 +99,10 @@ class ChangeHints:
 
 
 def mapped_inodes(device: int) -> set[int]:
-    """The files of a device that some process maps for writing. inotify hears nothing of them until they are closed."""
+    """Find the files of a device that some process maps for writing.
+
+    inotify reports nothing of them until they are closed.
+    """
     mapping = re.compile(rb"w.s \w+ %02x:%02x (\d+)" % (os.major(device), os.minor(device)))
     inodes: set[int] = set()
     for pid in procfs.other_pids():

@@ -1,4 +1,4 @@
-"""Which files under the home and the work folders were created, modified or deleted since the last look.
+"""The files under the home and the work folders that were created, modified or deleted since the last report.
 
 A change is a difference between two `lstat`s or two checksums. inotify says where to look, and wherever it cannot say,
 the folder is scanned. A small home is scanned whole, which is as quick and spends none of the user's inotify quota.
@@ -23,7 +23,7 @@ from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, is_partial, 
 
 MAX_REPORTED_CHANGES = 1000
 MAX_UNWATCHED_ENTRIES = 256
-# Without hints, every file is read at each look.
+# Without hints, every file is read at each refresh.
 _MAX_UNWATCHED_BYTES = 2**20
 
 # Python writes these by itself, as it imports.
@@ -35,7 +35,7 @@ _Steps = Iterator[None]
 
 
 class ChangeReporter:
-    """The home's files are reported by relative paths, and those of `others` by absolute ones."""
+    """The changes in all tracked folders. The home's have relative paths, and those of `others` absolute ones."""
 
     def __init__(self, home: str, others: Iterable[str] = ()) -> None:
         self._trackers = {"": ChangeTracker(home), **{f"{folder}/": ChangeTracker(folder) for folder in others}}
@@ -52,54 +52,57 @@ class ChangeReporter:
         ]
         return {"files": listed, "truncated": len(found) > len(listed)}
 
-    async def note_own(self, paths: Iterable[str], were_written: bool = False) -> None:
+    async def ignore_client_changes(self, paths: Iterable[str], were_written: bool = False) -> None:
         """Keep what the client did at or under these absolute paths from being credited to a cell."""
         real = [os.path.join(os.path.realpath(folder), name) for folder, name in map(os.path.split, paths)]  # noqa: ASYNC240
         for tracker in self._trackers.values():
-            await tracker.overlook(real, were_written)
+            await tracker.ignore(real, were_written)
 
 
 class ChangeTracker:
-    """For one folder, which no hard link leaves."""
+    """The changes in one folder, which no hard link leaves."""
 
     def __init__(self, top: str) -> None:
         self._top = top
         self._inventory = Inventory()
         self._watcher: ChangeHints | None = None
-        # No hint can be expected for these, so each look scans them.
+        # No hint can be expected for these, so each refresh scans them.
         self._unwatched = {""}
         self._scanned: set[str] = set()
-        # Of the look that is under way: a path for each file that it has seen, and what may have been written unseen.
+        # Of the refresh under way: a path for each file that it has seen, and what may have been written unseen.
         self._seen: dict[int, str] = {}
         self._mapped: set[int] = set()
         self._closed: set[str] = set()
-        self._looking = asyncio.Lock()
+        self._refreshing = asyncio.Lock()
 
     @functools.cached_property
     def _device(self) -> int:
-        """Not known at first: on gVisor, the storage is mounted after the agent has started."""
+        """The folder's device.
+
+        It is not known at first, since on gVisor the storage is mounted after the agent starts.
+        """
         return os.stat(self._top).st_dev
 
     async def take(self) -> list[Change]:
-        async with self._looking:
-            await self._look(self._everywhere())
+        async with self._refreshing:
+            await self._refresh(self._everywhere())
             return sorted(one for one in self._inventory.take_changes() if not _BYTECODE.search(one.path))
 
-    async def overlook(self, paths: list[str], with_other_names: bool) -> None:
+    async def ignore(self, paths: list[str], with_other_names: bool) -> None:
         if own := {path.removeprefix(f"{self._top}/") for path in paths if path.startswith(f"{self._top}/")}:
-            async with self._looking:
-                await self._look(self._near(own))
-                self._inventory.overlook(own | self._inventory.all_names_of(own) if with_other_names else own)
+            async with self._refreshing:
+                await self._refresh(self._near(own))
+                self._inventory.ignore(own | self._inventory.all_names_of(own) if with_other_names else own)
 
-    async def _look(self, steps: _Steps) -> None:
+    async def _refresh(self, steps: _Steps) -> None:
         self._scanned, self._inventory.newest_change_ns = set(), 0
         may_start = self._watcher is None
         async for _ in paced(steps):
             if may_start and (
-                len(self._inventory) > MAX_UNWATCHED_ENTRIES or self._inventory.weight > _MAX_UNWATCHED_BYTES
+                len(self._inventory) > MAX_UNWATCHED_ENTRIES or self._inventory.read_cost > _MAX_UNWATCHED_BYTES
             ):
                 may_start = False
-                # If the user's instances have run out, the next look tries again.
+                # If the user's instances have run out, the next refresh tries again.
                 with contextlib.suppress(OSError):
                     self._watcher = ChangeHints(self._top)
                 if self._watcher:
@@ -110,7 +113,7 @@ class ChangeTracker:
         closed = {stamp.inode for stamp in map(self._inventory.stamp_of, self._closed) if stamp}
         await run_paced(compare_contents(self._top, self._inventory, self._seen, self._mapped, closed))
         self._seen, self._mapped, self._closed = {}, set(), set()
-        await _outlast_tick(self._inventory.newest_change_ns)
+        await _wait_out_tick(self._inventory.newest_change_ns)
 
     def _everywhere(self) -> _Steps:
         yield from self._follow_hints(set())
@@ -139,7 +142,7 @@ class ChangeTracker:
             yield from self._examine_all(sorted(touched | more))
 
     def _examine_names_of(self, inodes: set[int]) -> _Steps:
-        """inotify tells only of the name that a file was written through."""
+        """Examine every name of these files. inotify tells only of the one that a file was written through."""
         yield from self._examine_all([path for inode in inodes for path in self._inventory.names_of(inode)])
 
     def _examine_all(self, paths: list[str]) -> _Steps:
@@ -205,7 +208,10 @@ class ChangeTracker:
 
 
 def _status_of(path: str) -> os.stat_result:
-    """The host says that changes are missing if it is told of a path that it cannot pass on."""
+    """Return an entry's `lstat`, however long its path.
+
+    The host says that changes are missing if it is told of a path that it cannot pass on.
+    """
     try:
         return os.lstat(path)
     except OSError as error:
@@ -215,7 +221,10 @@ def _status_of(path: str) -> os.stat_result:
         return os.lstat(near)
 
 
-async def _outlast_tick(changed_ns: int) -> None:
-    """Before Linux 6.13 file times move in ticks, and a second write within one would leave the stamp as it is."""
+async def _wait_out_tick(changed_ns: int) -> None:
+    """Wait until the file clock has moved on.
+
+    Before Linux 6.13 file times move in ticks, and a second write within one would leave the stamp as it is.
+    """
     while -_LONGEST_TICK_NS < time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) - changed_ns <= 0:  # noqa: ASYNC110
         await asyncio.sleep(0.001)

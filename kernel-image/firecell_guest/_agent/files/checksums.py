@@ -1,4 +1,4 @@
-"""Notice writes through a memory map, for which neither tmpfs nor gVisor need move a file's time."""
+"""Checksums that show writes through a memory map, for which neither tmpfs nor gVisor need move a file's time."""
 
 import contextlib
 import os
@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator, Mapping
 
 from firecell_guest._agent.files.inventory import FileStamp, Inventory, read_cost_bytes
 
-# What one look may read of files that nobody is known to have had open for writing.
-_BYTES_FOR_A_LOOK = 2**25
+# What one refresh may read of files that nobody is known to have had open for writing.
+_READ_BUDGET_BYTES = 2**25
 _PIECE_BYTES = 2**16
 
 
@@ -19,7 +19,7 @@ def compare_contents(
 
     One that is `mapped` for writing, or was open for it and is now `closed`, counts as changed if it has no checksum.
     """
-    room, suspects = _BYTES_FOR_A_LOOK, mapped | closed
+    room, suspects = _READ_BUDGET_BYTES, mapped | closed
     for inode, path in paths.items():
         if not (stamp := inventory.stamp_of(path)) or stamp.inode != inode:
             continue
@@ -37,9 +37,9 @@ def compare_contents(
 
 
 def _checksum(path: str, stamp: FileStamp) -> Generator[None, None, int | None]:
-    """None for a file that cannot be read, or whose holes make it larger than the disk."""
+    """Compute a checksum in steps. It is None if the file cannot be read, or its holes make it larger than the disk."""
     with contextlib.suppress(OSError), open(path, "rb", buffering=0, opener=_open_quietly) as file:
-        if stamp.size > _BYTES_FOR_A_LOOK and stamp.size > (disk := os.statvfs(path)).f_blocks * disk.f_frsize:
+        if stamp.size > _READ_BUDGET_BYTES and stamp.size > (disk := os.statvfs(path)).f_blocks * disk.f_frsize:
             return None
         checksum = 0
         for start in range(0, stamp.size, _PIECE_BYTES):

@@ -1,4 +1,4 @@
-"""What there is to say of a file besides its name: rights, owner, where a link leads, and a client's metadata."""
+"""A file's details: rights, owner, where a link leads, and a client's metadata."""
 
 import contextlib
 import errno
@@ -22,7 +22,7 @@ def type_of(status: os.stat_result) -> str:
 
 
 def details_of(path: str, status: os.stat_result, is_alone: bool) -> dict[str, Any]:
-    """Finding a real path is slow, so in a listing only links get one."""
+    """Return an entry's details. Finding a real path is slow, so in a listing only links get one."""
     details: dict[str, Any] = {
         "mode": stat.S_IMODE(status.st_mode),
         "owner": _name(pwd.getpwuid, status.st_uid),
@@ -49,7 +49,7 @@ def details_of(path: str, status: os.stat_result, is_alone: bool) -> dict[str, A
 
 
 def write_metadata(descriptor: int, metadata: Mapping[str, str]) -> None:
-    """In place of all that the file had."""
+    """Set a file's metadata, in place of all that it had."""
     with contextlib.suppress(OSError):
         for attribute in os.listxattr(descriptor):
             if attribute.startswith(_METADATA):

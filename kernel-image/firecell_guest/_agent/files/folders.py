@@ -1,4 +1,4 @@
-"""List and remove whole folders. No link inside one is followed."""
+"""Listing, making and removing whole folders. No link inside one is followed."""
 
 import contextlib
 import errno
@@ -17,12 +17,16 @@ MAX_ENTRIES_IN_A_PAGE = 10_000
 
 
 def refuse_procfs(status: os.stat_result) -> None:
-    """Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself."""
+    """Refuse an entry of /proc.
+
+    Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself.
+    """
     if status.st_dev == os.stat("/proc").st_dev:
         raise OSError(errno.EINVAL, "Not a regular file or folder")
 
 
 def regular_size(status: os.stat_result) -> int:
+    """Return a regular file's size. Raise OSError for anything else."""
     refuse_procfs(status)
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -43,7 +47,7 @@ def describe(top: str, path: str, status: os.stat_result, is_detailed: bool) -> 
 
 
 async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> dict[str, object]:
-    """The entries that follow the path `after`, which like theirs is relative to `top`."""
+    """List the entries that follow the path `after`, which like theirs is relative to `top`."""
     entries: list[dict[str, object]] = []
     room = MAX_PATH_BYTES_IN_A_REPLY
     async for path, status in paced(_walk(top, depth, after.split("/"))):
@@ -58,7 +62,7 @@ async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> di
 
 
 async def remove_tree(top: str) -> None:
-    """Nothing is removed unless all of it can be."""
+    """Remove a folder with all that it holds. Nothing is removed unless all of it can be."""
     async for path, _ in paced(walk_storage(top)):
         if not os.access(folder := os.path.dirname(path), os.W_OK, effective_ids=True):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES), folder)
@@ -72,7 +76,7 @@ async def remove_tree(top: str) -> None:
 
 
 def walk_storage(top: str) -> Iterator[tuple[str, os.stat_result]]:
-    """`top` and all that it holds, by absolute paths. It fails at anything that is not in the sandbox's storage."""
+    """Yield `top` and all that it holds, by absolute paths. It fails at anything outside the sandbox's storage."""
     storage, own = os.stat(HOME).st_dev, os.lstat(top)
     inside = _walk(top, math.inf) if stat.S_ISDIR(own.st_mode) else ()
     for path, status in itertools.chain([(top, own)], ((f"{top}/{name}", status) for name, status in inside)):
@@ -83,7 +87,7 @@ def walk_storage(top: str) -> Iterator[tuple[str, os.stat_result]]:
 
 @contextlib.contextmanager
 def making_folder(folder: str, mode: int = 0o777) -> Iterator[None]:
-    """Make it and those above it. If the work that follows fails, those that are new and still empty go again."""
+    """Make a folder and its parents. If the block fails, those that are new and still empty are removed."""
     new, above = [], folder
     while not os.path.lexists(above):
         new.append(above)
@@ -99,12 +103,15 @@ def making_folder(folder: str, mode: int = 0o777) -> Iterator[None]:
 
 
 def resolve_parent(path: str) -> str:
-    """Where an entry itself is, even if it is a link."""
+    """Return where an entry itself is, even if it is a link."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
-    """In order of name, each folder before what it holds. It keeps its own stack, as a tree can be very deep."""
+    """Yield entries in order of name, each folder before what it holds.
+
+    It keeps its own stack, as a tree can be very deep.
+    """
     refuse_procfs(own := os.stat(top))
     after = tuple(after)
     # All that is ever mounted in the home is the host's Python environment, which is none of the user's files.
@@ -125,6 +132,6 @@ def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[s
 
 
 def _children(top: str, folder: tuple[str, ...], after: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Last first, without those that lie wholly before `after`."""
+    """List a folder's entries, last first, without those that lie wholly before `after`."""
     children = ((*folder, name) for name in sorted(os.listdir("/".join((top, *folder))), reverse=True))
     return [names for names in children if names >= after[: len(names)]]

@@ -22,7 +22,7 @@ class FileStamp(NamedTuple):
         )
 
     def is_like(self, other: "FileStamp") -> bool:
-        """Gaining or losing another name moves a file's ctime, and is no change to it."""
+        """Compare two stamps. Gaining or losing another name moves a file's ctime, and is no change to it."""
         return self == other or (self.links != other.links and self[:4] == other[:4])
 
 
@@ -33,7 +33,7 @@ class Change(NamedTuple):
 
 
 def read_cost_bytes(stamp: FileStamp) -> int:
-    """What it costs to read the file, in bytes."""
+    """Return what it costs to read a file. Even a small one costs an `open`."""
     return max(stamp.size, 2**14)
 
 
@@ -41,12 +41,15 @@ def folder_of(path: str) -> str:
     return path[: path.rfind("/") + 1]
 
 
-def _way_to(path: str) -> Iterator[str]:
+def _prefixes_of(path: str) -> Iterator[str]:
     return accumulate(path.split("/"), lambda folder, name: f"{folder}/{name}")
 
 
 class Inventory:
-    """Paths are relative. A folder's ends with a slash, and the top one's is the empty string."""
+    """The files under one folder.
+
+    Paths are relative. A folder's ends with a slash, and the top one's is the empty string.
+    """
 
     def __init__(self) -> None:
         # For each folder, the paths of what it holds, none with a slash at the end.
@@ -56,7 +59,7 @@ class Inventory:
         self._before: dict[str, FileStamp | None] = {}
         self._changed_inodes: set[int] = set()
         self.newest_change_ns = 0
-        self.weight = 0
+        self.read_cost = 0
         # By inode: a size and a time, and the checksum, if one was taken, of the content that last had them.
         self.checksums: dict[int, tuple[tuple[int, int], int | None]] = {}
 
@@ -78,7 +81,7 @@ class Inventory:
         return {name for path in paths & self._stamps.keys() for name in self.names_of(self._stamps[path].inode)}
 
     def take_changed_inodes(self) -> set[int]:
-        """The inodes that changed under one name since the last call, and have or had another."""
+        """Return the inodes that changed under one name since the last call, and have or had another."""
         inodes, self._changed_inodes = self._changed_inodes, set()
         return inodes
 
@@ -92,7 +95,7 @@ class Inventory:
         self._set_stamp(path, stamp)
 
     def remove(self, path: str) -> list[str]:
-        """Remove a file, or a folder with all that it holds. Returns the folders that went."""
+        """Remove a file, or a folder with all that it holds. Return the folders that went."""
         self.folders[folder_of(path)].discard(path)
         gone, paths = [], [path]
         while paths:
@@ -102,9 +105,9 @@ class Inventory:
                 paths += self.folders.pop(f"{path}/")
         return gone
 
-    def overlook(self, paths: set[str]) -> None:
+    def ignore(self, paths: set[str]) -> None:
         """Never report what has happened so far at or under these paths."""
-        self._before = {path: stamp for path, stamp in self._before.items() if paths.isdisjoint(_way_to(path))}
+        self._before = {path: stamp for path, stamp in self._before.items() if paths.isdisjoint(_prefixes_of(path))}
 
     def take_changes(self) -> list[Change]:
         changes = []
@@ -124,7 +127,7 @@ class Inventory:
             del self._before[path]
         if old:
             del self._stamps[path]
-            self.weight -= read_cost_bytes(old)
+            self.read_cost -= read_cost_bytes(old)
             self._names[old.inode].discard(path)
             if not self._names[old.inode]:
                 del self._names[old.inode]
@@ -132,7 +135,7 @@ class Inventory:
                     self.checksums.pop(old.inode, None)
         if stamp:
             self._stamps[path] = stamp
-            self.weight += read_cost_bytes(stamp)
+            self.read_cost += read_cost_bytes(stamp)
             self._names[stamp.inode].add(path)
             self.newest_change_ns = max(self.newest_change_ns, stamp.changed_ns)
         self._changed_inodes.update(one.inode for one in (old, stamp) if one and one.links > 1)

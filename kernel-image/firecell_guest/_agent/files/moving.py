@@ -1,4 +1,4 @@
-"""Move a file or a folder, whole or not at all, also from one writable folder to another."""
+"""Moving a file or a folder, whole or not at all, also from one writable folder to another."""
 
 import collections
 import contextlib
@@ -26,7 +26,10 @@ async def move(source: str, destination: str) -> None:
 
 
 async def _move_across(source: str, destination: str) -> None:
-    """Snapshots and the tracking of changes count on no hard link leaving its folder, so such a file is copied."""
+    """Move between writable folders.
+
+    Snapshots and the tracking of changes count on no hard link leaving its folder, so such a file is copied.
+    """
     copies: dict[str, str] = {}
     try:
         for names in await _linked_outside(source):
@@ -45,7 +48,7 @@ async def _move_across(source: str, destination: str) -> None:
 
 
 async def _linked_outside(top: str) -> list[list[str]]:
-    """For each file that also has a name outside `top`, what its paths add to `top`."""
+    """For each file that also has a name outside `top`, return what its paths add to `top`."""
     names = collections.defaultdict(list)
     async for path, status in paced(walk_storage(top)):
         if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
@@ -62,7 +65,7 @@ def _copy(source: str, destination: str) -> None:
 
 
 def _put_in_place(copy: str, path: str) -> None:
-    """Its folder may be read-only."""
+    """Rename a copy to its path, even if that folder is read-only."""
     mode = os.stat(folder := os.path.dirname(path)).st_mode
     os.chmod(folder, mode | stat.S_IWUSR)
     try:
@@ -72,7 +75,10 @@ def _put_in_place(copy: str, path: str) -> None:
 
 
 def _rename(source: str, destination: str) -> None:
-    """Each writable folder is a mount of its own, but in the storage that they share a rename can join them."""
+    """Rename within the storage that the writable folders share.
+
+    Each is a mount of its own, which a plain rename cannot leave.
+    """
     try:
         os.rename(source[1:], destination[1:], src_dir_fd=guest_setup.storage, dst_dir_fd=guest_setup.storage)
     except OSError as error:

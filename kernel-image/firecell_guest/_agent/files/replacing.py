@@ -1,4 +1,4 @@
-"""Write a file as `open` would, but so that it changes only once all of its new content has come."""
+"""Writing a file as `open` would, but so that it changes only once all of its new content has come."""
 
 import contextlib
 import errno
@@ -19,7 +19,10 @@ NEW_FILE_MODE = 0o644
 def replacing(
     path: str, new_mode: int = NEW_FILE_MODE, metadata: Mapping[str, str] | None = None
 ) -> Iterator[BinaryIO]:
-    """Fails at the start if `path` cannot be written. A link is followed, and a file that is there keeps its mode."""
+    """Yield a file whose content replaces that of `path`, or fail at once if that cannot be written.
+
+    A link is followed, and a file that is there keeps its mode.
+    """
     old = check_writable(path)
     with making_folder(os.path.dirname(path)):
         folder = os.path.dirname(path := os.path.realpath(path))
@@ -33,7 +36,7 @@ def replacing(
 
 
 def check_writable(path: str) -> os.stat_result | None:
-    """The status of the file that is there, if any."""
+    """Raise OSError if there is a file that cannot be written. Return its status, or None if there is none."""
     try:
         regular_size(status := os.stat(path))
     except FileNotFoundError:
@@ -61,7 +64,7 @@ def _by_renaming(path: str, mode: int) -> Iterator[tuple[BinaryIO, int]]:
 
 @contextlib.contextmanager
 def _in_place(path: str) -> Iterator[tuple[BinaryIO, int]]:
-    """For a file that has other names, or whose folder is read-only."""
+    """Overwrite a file that has other names, or whose folder is read-only."""
     flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     with open(os.open(path, flags), "wb") as file, tempfile.TemporaryFile(dir="/tmp") as arrived:
         # Code may have put something else there since the check.

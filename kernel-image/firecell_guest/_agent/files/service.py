@@ -74,25 +74,25 @@ class FileService:
         await stream.write_json(Kind.REPLY, {"value": value})
 
     def _absolute(self, path: str) -> str:
-        """A path outside the home climbs out of it first. No other has `..`."""
+        """Make a request's path absolute. One outside the home climbs out of it first, and no other has `..`."""
         if path.startswith(_OUT_OF_HOME):
             return f"/{from_wire(path.removeprefix(_OUT_OF_HOME))}"
         return f"{self._home}/{from_wire(path)}".removesuffix("/")
 
     @contextlib.asynccontextmanager
     async def _changing(self, *paths: str) -> AsyncIterator[list[str]]:
-        """What is done at the listed paths, even by work that then fails, is the client's doing."""
+        """Credit the client with what is done at the listed paths, even by work that then fails."""
         changed = list(paths)
         try:
             yield changed
         finally:
-            await self._changes.note_own(changed)
+            await self._changes.ignore_client_changes(changed)
 
     async def _write(self, stream: FrameStream, path: str, request: Request) -> None:
         _check_allowed(request, path)
         with replacing(path, request.get("mode") or NEW_FILE_MODE, request.get("metadata")) as file:
             await _receive(stream, file)
-        await self._changes.note_own([os.path.realpath(path)], were_written=True)  # noqa: ASYNC240
+        await self._changes.ignore_client_changes([os.path.realpath(path)], were_written=True)  # noqa: ASYNC240
 
     async def _unpack(self, stream: FrameStream, path: str, request: Request) -> None:
         # Few sandboxes need tarfile, and every fork would carry it.
@@ -137,10 +137,10 @@ class FileService:
                 await remove_tree(path)
         else:
             os.unlink(path)
-            await self._changes.note_own([path])
+            await self._changes.ignore_client_changes([path])
 
     async def _move(self, stream: FrameStream, source: str, request: Request) -> object:
-        """Returns False if the destination is in the way."""
+        """Move an entry. Return False if the destination is in the way."""
         destination = self._absolute(request["destination"])
         for path in (source, destination):
             _check_allowed(request, path, resolve_parent)
@@ -149,12 +149,15 @@ class FileService:
             return False
         with making_folder(os.path.dirname(destination)):
             await move(source, destination)
-        await self._changes.note_own([source, destination])
+        await self._changes.ignore_client_changes([source, destination])
         return True
 
 
 def _check_allowed(request: Request, path: str, resolve: Callable[[str], str] = os.path.realpath) -> None:
-    """The host has judged a change by its path, but only here can it be seen where links lead."""
+    """Refuse a change to the cache, if the host asks for that.
+
+    It has judged the path, but only here can it be seen where links lead.
+    """
     if request.get("spares_cache") and not f"{resolve(path)}/".startswith(_ALL_BUT_CACHE):
         raise OSError(errno.ECANCELED, "Not allowed", path)
 
@@ -166,7 +169,7 @@ async def _receive(stream: FrameStream, file: BinaryIO) -> None:
 
 
 def _describe(error: OSError, path: str) -> str:
-    """Name the entry at fault, where that is not the one that was asked about."""
+    """Describe an error. It names the entry at fault, where that is not the one that was asked about."""
     message = error.strerror or str(error)
     culprit = error.filename2 or error.filename
     if not isinstance(culprit, str):

@@ -1,4 +1,4 @@
-"""Tell the host of the changes in a folder, for as long as its stream is open."""
+"""Watches, which tell the host of the changes in a folder for as long as its stream is open."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _LOST = ("overflow", "", False)
 
 
 async def serve_watch(stream: FrameStream, request: Request) -> None:
-    """Each ACK asks for a batch. An empty one says that the folder is gone."""
+    """Serve a watch. Each ACK asks for a batch, and an empty batch says that the folder is gone."""
     with contextlib.closing(_Watch(os.path.join(HOME, from_wire(request["path"])), request["recursive"])) as watch:
         await run_paced(watch.enter("", are_new=False))
         await stream.write_json(Kind.REPLY, {})
@@ -49,7 +49,10 @@ async def _send_next(stream: FrameStream, watch: "_Watch") -> None:
 
 
 class _Watch:
-    """Folders are named relative to the root, with a slash at the end. The root is the empty string."""
+    """One watch and its waiting events.
+
+    Folders are named relative to the root, with a slash at the end. The root is the empty string.
+    """
 
     def __init__(self, root: str, is_recursive: bool) -> None:
         try:
@@ -76,7 +79,7 @@ class _Watch:
         return taken
 
     async def listen(self) -> None:
-        """It reads on whether or not the host does, since gVisor's own queue has no limit."""
+        """Read events whether or not the host takes them, since gVisor's own queue has no limit."""
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._descriptor, is_readable.set)
         try:
@@ -89,7 +92,10 @@ class _Watch:
             loop.remove_reader(self._descriptor)
 
     def enter(self, top: str, are_new: bool) -> Iterator[None]:
-        """What is in a new folder before its watch begins is reported as created."""
+        """Watch a folder, and those in it if the watch is recursive.
+
+        What is in a new folder before its watch begins is reported as created.
+        """
         folders = [top]
         while folders:
             folder = folders.pop()
@@ -133,7 +139,7 @@ class _Watch:
             if mask & inotify.OVERFLOW:
                 self._note(*_LOST)
             elif folder is not None and name:
-                yield from self._hear_of(folder, name, mask, cookie)
+                yield from self._on_entry_event(folder, name, mask, cookie)
             elif folder == "" and mask & (inotify.DELETE_SELF | inotify.MOVE_SELF | inotify.IGNORED):
                 self._note("rename" if mask & inotify.MOVE_SELF else "remove", "", True)
                 self._is_gone = True
@@ -141,7 +147,7 @@ class _Watch:
                 self._folders.pop(watch, None)
             yield
 
-    def _hear_of(self, folder: str, name: str, mask: int, cookie: int) -> Iterator[None]:
+    def _on_entry_event(self, folder: str, name: str, mask: int, cookie: int) -> Iterator[None]:
         path, is_folder = folder + name, bool(mask & inotify.IS_FOLDER)
         if is_partial(name):
             self._upload = cookie or self._upload

@@ -17,12 +17,14 @@ from firecell_guest._wire import Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
 # How long libzmq's thread gets to hand over what a dead kernel had already written.
-_LAST_WORDS_S = 0.02
-_GREETING_S = 0.25
-_ROUNDS_IN_A_TURN = 8
+_DRAIN_S = 0.02
+_SUBSCRIPTION_CHECK_S = 0.25
+_ROUNDS_IN_A_BATCH = 8
 
 
 class ManagedKernel:
+    """A kernel's process and channels. It is settled once it has started or ended."""
+
     def __init__(
         self,
         process: KernelProcess,
@@ -43,7 +45,7 @@ class ManagedKernel:
 
     @property
     def ended(self) -> bool:
-        return self._life.done()
+        return self._supervising.done()
 
     @property
     def is_settled(self) -> bool:
@@ -58,7 +60,7 @@ class ManagedKernel:
             self._channels.send(channel, parts)
 
     async def renew(self) -> bool:
-        """Give the running kernel a new key, session and seeds. False if it has ended."""
+        """Give the running kernel a new key, session and seeds. Return False if it has ended."""
         await self._settled.wait()
         if self._channels is None:
             return False
@@ -66,7 +68,7 @@ class ManagedKernel:
         self._renewed = renewed = asyncio.get_running_loop().create_future()
         self.send(b"shell", agent_request("firecell_identity", {"key": key.decode()}))
         self._channels.key = key
-        await asyncio.wait([renewed, self._life], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([renewed, self._supervising], return_when=asyncio.FIRST_COMPLETED)
         return renewed.done()
 
     def interrupt(self) -> None:
@@ -75,20 +77,20 @@ class ManagedKernel:
 
     async def kill(self) -> None:
         self._end_processes(self.pid)
-        await asyncio.shield(self._life)
+        await asyncio.shield(self._supervising)
 
-    def reaped(self, exit_code: int) -> None:
+    def on_exit(self, exit_code: int) -> None:
         if not self._exit_code.done():
             self._exit_code.set_result(exit_code)
 
     def _begin(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         self.pid = process.pid
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._life = asyncio.create_task(self._live(process, context))
+        self._supervising = asyncio.create_task(self._supervise(process, context))
 
     def _replace(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         """Go on with another process, and announce no end of the last."""
-        self._life.cancel()
+        self._supervising.cancel()
         self._disconnect()
         self._settled.clear()
         self._begin(process, context)
@@ -99,32 +101,32 @@ class ManagedKernel:
             self._channels.close()
         self._channels = None
 
-    async def _live(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
-        await _wait_for_end_of(process.bound_descriptor)
+    async def _supervise(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        await _wait_for_eof(process.bound_descriptor)
         self._channels = channels = Channels(context, process.endpoints, process.key, process.queued_messages)
         self._forwarding = asyncio.create_task(self._forward(channels))
-        while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_GREETING_S))[0]):
-            self._greet(channels)
+        while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_SUBSCRIPTION_CHECK_S))[0]):
+            self._check_subscription(channels)
         exit_code = await self._exit_code
         # What the kernel left behind could hold the memory or the processes that the next one needs.
         self._end_processes(self.pid)
         while True:
             seen = self._forwarded
             await self._link.wait_for_room()
-            await asyncio.sleep(_LAST_WORDS_S)
+            await asyncio.sleep(_DRAIN_S)
             if seen == self._forwarded:
                 break
         self._disconnect()
         out_of_memory = self._machine is not None and self._machine.killed_for_memory(self.pid)
-        ending = {"exit_code": exit_code, "out_of_memory": out_of_memory, "cause": self._wind_up()}
-        self._announce({"type": "kernel_ended", **ending})
+        ending = {"exit_code": exit_code, "out_of_memory": out_of_memory, "cause": self._clean_up_after_exit()}
+        self._send_event({"type": "kernel_ended", **ending})
         self._settled.set()
 
-    def _wind_up(self) -> str:
-        """Once it has ended. Returns why, if the exit code does not tell."""
+    def _clean_up_after_exit(self) -> str:
+        """Release what the kernel held. Return why it ended, if the exit code does not tell."""
         return ""
 
-    def _greet(self, channels: Channels) -> None:
+    def _check_subscription(self, channels: Channels) -> None:
         channels.subscribe_again()
 
     async def _forward(self, channels: Channels) -> None:
@@ -135,16 +137,17 @@ class ManagedKernel:
             await (asyncio.sleep(0) if may_have_more else channels.activity())
 
     def _forward_some(self, channels: Channels) -> bool:
-        for _ in range(_ROUNDS_IN_A_TURN):
+        """Forward a batch of messages. Return whether there may be more."""
+        for _ in range(_ROUNDS_IN_A_BATCH):
             if not (messages := list(channels.take())):
                 return False
             for message in messages:
-                self._pass_on(message)
+                self._on_message(message)
             if not self._link.has_room:
                 break
         return True
 
-    def _pass_on(self, message: list[bytes]) -> None:
+    def _on_message(self, message: list[bytes]) -> None:
         self._forwarded += 1
         # The first thing on iopub shows that the subscription has landed.
         if message[0] == b"iopub":
@@ -160,13 +163,13 @@ class ManagedKernel:
         if len(message) >= MESSAGE_PARTS and Frame(Kind.MESSAGE, message).fits:
             self._link.send(Kind.MESSAGE, message)
         else:
-            self._announce({"type": "message_dropped"})
+            self._send_event({"type": "message_dropped"})
 
-    def _announce(self, event: dict[str, object]) -> None:
+    def _send_event(self, event: dict[str, object]) -> None:
         self._link.send(Kind.EVENT, [json.dumps(event).encode()])
 
 
-async def _wait_for_end_of(descriptor: int) -> None:
+async def _wait_for_eof(descriptor: int) -> None:
     loop = asyncio.get_running_loop()
     readable = asyncio.Event()
     loop.add_reader(descriptor, readable.set)

@@ -10,8 +10,8 @@ _DELIMITER = b"<IDS|MSG>"
 _READABLE = (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT)
 _SIGNED_PARTS = 4  # header, parent header, metadata, content
 
-# On gVisor, knocking often at a kernel that is still starting takes the CPU that it needs.
-_SLOWEST_KNOCK_MS = 400
+# On gVisor, connecting often to a kernel that is still starting takes the CPU that it needs.
+_MAX_RECONNECT_MS = 400
 
 
 class Channels:
@@ -25,7 +25,7 @@ class Channels:
         for name, endpoint in endpoints.items():
             socket = context.socket(zmq.SUB if name == "iopub" else zmq.DEALER)
             socket.linger = 0
-            socket.reconnect_ivl_max = _SLOWEST_KNOCK_MS
+            socket.reconnect_ivl_max = _MAX_RECONNECT_MS
             socket.sndhwm = 0
             if name == "iopub":
                 socket.rcvhwm = queued_messages
@@ -37,7 +37,7 @@ class Channels:
             self._loop.add_reader(socket.fileno(), self._on_activity, name.encode())
             self._sockets[name.encode()] = socket
         # The others were last seen empty, and their descriptors will tell when they are not.
-        self._stirred = set(self._sockets)
+        self._maybe_readable = set(self._sockets)
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         signature = hmac.digest(self.key, b"".join(parts[:_SIGNED_PARTS]), "sha256").hex().encode()
@@ -46,18 +46,21 @@ class Channels:
             self._sockets[channel].send(frame, zmq.SNDMORE)
         self._sockets[channel].send(frames[-1])
         # Sending can swallow the edge that announces an incoming message.
-        self._stir(channel)
+        self._mark_readable(channel)
 
     def subscribe_again(self) -> None:
-        """Wake a kernel that has not greeted us: its own sending can swallow the edge that announces a subscriber."""
+        """Wake a kernel that has sent nothing on iopub.
+
+        Its own sending can swallow the edge that announces a subscriber.
+        """
         self._sockets[b"iopub"].subscribe(b"")
-        self._stir(b"iopub")
+        self._mark_readable(b"iopub")
 
     def take(self) -> Iterator[list[bytes]]:
         """Yield at most one waiting message from each channel, as [channel, header, ...]."""
         for channel, socket in self._sockets.items():
-            if channel not in self._stirred or not _has_message(socket):
-                self._stirred.discard(channel)
+            if channel not in self._maybe_readable or not _has_message(socket):
+                self._maybe_readable.discard(channel)
                 continue
             # A frame knows whether it is the last, which is many times quicker than to ask the socket.
             frames = [(frame := socket.recv(copy=False)).bytes]
@@ -79,10 +82,10 @@ class Channels:
     def _on_activity(self, channel: bytes) -> None:
         # Asking for the events rearms the descriptor, which would otherwise stay readable while the relay is full.
         if _has_message(self._sockets[channel]):
-            self._stir(channel)
+            self._mark_readable(channel)
 
-    def _stir(self, channel: bytes) -> None:
-        self._stirred.add(channel)
+    def _mark_readable(self, channel: bytes) -> None:
+        self._maybe_readable.add(channel)
         self._activity.set()
 
 

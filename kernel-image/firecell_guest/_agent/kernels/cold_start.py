@@ -1,4 +1,4 @@
-"""Start a kernel in a fresh interpreter, when the sandbox's packages or settings differ from the warm one's."""
+"""Starting a kernel in a fresh interpreter, when the sandbox's packages or settings differ from the warm one's."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from firecell_guest._wire.messages import NO_STARTUP_CODE
 _TRIAL_S = 60.0
 _SHOWN_CHARS = 300
 # It names the packages and settings with which the last start succeeded, and spares the next its trial.
-_PROOF = Path("/var/cache/.kernel-started")
+_LAST_GOOD_START = Path("/var/cache/.kernel-started")
 # The image's interpreter, which takes none of the sandbox's packages until it is told to.
 _IMAGE_PYTHON, _IMAGE_PATH = sys.executable, [entry for entry in sys.path if entry]
 _IMAGE_ENVIRONMENT = dict(os.environ)
@@ -34,12 +34,12 @@ def start_if_needed(address: str, key: bytes, bound_descriptor: int) -> None:
         variables, missed, files = {}, {}, []
     if not (missed or files or INSTALLED.replaced().keys() - KERNEL_PACKAGES):
         return
-    proof = hashlib.sha256(ascii((INSTALLED.fingerprint(), sorted(missed.items()), files)).encode()).hexdigest()
-    command, environment = _command(variables, proof), _environment(variables, files)
+    fingerprint = hashlib.sha256(ascii((INSTALLED.fingerprint(), sorted(missed.items()), files)).encode()).hexdigest()
+    command, environment = _command(variables, fingerprint), _environment(variables, files)
     try:
-        START.failure = None if _has(proof) else _try(command, environment)
+        START.failure = None if _has_started_with(fingerprint) else _trial_start(command, environment)
         if START.failure is None:
-            _PROOF.unlink(missing_ok=True)
+            _LAST_GOOD_START.unlink(missing_ok=True)
             os.set_inheritable(bound_descriptor, True)
             os.execve(command[0], [*command, address, key.decode(), str(bound_descriptor)], environment)
     except subprocess.TimeoutExpired:
@@ -48,10 +48,10 @@ def start_if_needed(address: str, key: bytes, bound_descriptor: int) -> None:
         START.failure = str(error)
 
 
-def _command(variables: dict[str, str], proof: str) -> list[str]:
+def _command(variables: dict[str, str], fingerprint: str) -> list[str]:
     first = [os.path.abspath(entry) for entry in variables.get("PYTHONPATH", "").split(":") if entry]
     path = list(dict.fromkeys([*first, *_IMAGE_PATH]))
-    arguments = (proof, tuple(variables), None if "PYTHONPATH" in variables else os.environ.get("PYTHONPATH"))
+    arguments = (fingerprint, tuple(variables), None if "PYTHONPATH" in variables else os.environ.get("PYTHONPATH"))
     return [
         _IMAGE_PYTHON,
         "-s",
@@ -70,13 +70,13 @@ def _environment(variables: dict[str, str], files: list[str]) -> dict[str, str]:
     return environment | variables
 
 
-def _has(proof: str) -> bool:
+def _has_started_with(fingerprint: str) -> bool:
     with contextlib.suppress(OSError):
-        return _PROOF.read_bytes() == proof.encode()
+        return _LAST_GOOD_START.read_bytes() == fingerprint.encode()
     return False
 
 
-def _try(command: list[str], environment: dict[str, str]) -> str | None:
+def _trial_start(command: list[str], environment: dict[str, str]) -> str | None:
     """Start an interpreter that exits once it is ready. Return why it failed, if it did."""
     # A file, since a package may leave a child that holds a pipe open.
     with tempfile.TemporaryFile() as errors:
@@ -85,12 +85,12 @@ def _try(command: list[str], environment: dict[str, str]) -> str | None:
         # Python's own refusal to start comes before a long dump.
         fatal = next((line for line in errors if line.startswith(b"Fatal Python error")), b"")
         errors.seek(max(0, errors.seek(0, os.SEEK_END) - _SHOWN_CHARS))
-        last_words = (fatal[:_SHOWN_CHARS] or errors.read()).decode(errors="replace").strip().rpartition("\n")[2]
-    return (last_words or f"it ended with status {status}") if status else None
+        last_line = (fatal[:_SHOWN_CHARS] or errors.read()).decode(errors="replace").strip().rpartition("\n")[2]
+    return (last_line or f"it ended with status {status}") if status else None
 
 
-def main(proof: str, variable_names: tuple[str, ...], python_path: str | None) -> None:
-    """Run in the fresh interpreter. Without arguments on its command line, it is the trial."""
+def main(fingerprint: str, variable_names: tuple[str, ...], python_path: str | None) -> None:
+    """Start the kernel, in the fresh interpreter. Without arguments on its command line, it is only the trial."""
     START.is_cold, START.variable_names, arguments = True, variable_names, sys.argv[1:]
     if python_path:
         os.environ["PYTHONPATH"] = python_path
@@ -103,7 +103,7 @@ def main(proof: str, variable_names: tuple[str, ...], python_path: str | None) -
 
     warm_up()
     with contextlib.suppress(OSError):
-        _PROOF.write_bytes(proof.encode())
+        _LAST_GOOD_START.write_bytes(fingerprint.encode())
     if arguments:
         address, key, bound_descriptor = arguments
         os.set_inheritable(int(bound_descriptor), False)

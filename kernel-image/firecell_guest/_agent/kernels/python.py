@@ -23,6 +23,7 @@ from firecell_guest._wire.layout import HOME
 _IN_A_SHELL = re.compile(r"%%(?:bash|sh|writefile\s.*)")
 # `install` follows its `%pip` with a test of the exit code.
 _STATELESS_LINE = re.compile(r"#.*|!.*|%pip\s.*|%%capture|if _exit_code:|raise .*|")
+
 # As long as jupyter_client waits for a kernel that it has asked to exit.
 _EXIT_S = 2.5
 _MAX_PREAMBLE = 16
@@ -34,6 +35,8 @@ _STATELESS = {
 
 
 class PythonKernel(ManagedKernel):
+    """A Python kernel, which is replaced unseen while it holds no state and its settings have changed."""
+
     def __init__(
         self,
         process: KernelProcess,
@@ -45,7 +48,7 @@ class PythonKernel(ManagedKernel):
         cwd: str | None,
     ) -> None:
         super().__init__(process, context, link, machine, end_processes)
-        self._witness = link
+        self._replay = link
         self._context = context
         self._spawn = spawn
         self._cwd = cwd or HOME
@@ -61,20 +64,20 @@ class PythonKernel(ManagedKernel):
         self._releasing: asyncio.Task[None] | None = None
 
     async def ready(self) -> None:
-        self._start_again_if_outdated()
+        self._replace_if_outdated()
         await super().ready()
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         if not self._is_used or b"firecell_environment" in parts[0]:
-            parts = self._look_at(parts)
+            parts = self._inspect_request(parts)
         if self._held is None:
             super().send(channel, parts)
         else:
             self._held.append((channel, parts))
 
     async def kill(self) -> None:
-        """An idle kernel may first exit by itself, so that its open files are complete."""
-        if self._is_used and not (self.ended or self._witness.is_running_code):
+        """Kill the kernel. An idle one may first run its exit handlers, so that its open files are complete."""
+        if self._is_used and not (self.ended or self._replay.is_running_code):
             super().send(b"shell", agent_request("firecell_exit", {}))
             ends: list[asyncio.Future[Any]] = [self._has_exited, self._exit_code]
             await asyncio.wait(ends, timeout=_EXIT_S, return_when="FIRST_COMPLETED")
@@ -92,14 +95,15 @@ class PythonKernel(ManagedKernel):
         elif not self._has_exited.done():
             self._has_exited.set_result(None)
 
-    def _look_at(self, parts: Sequence[bytes]) -> Sequence[bytes]:
+    def _inspect_request(self, parts: Sequence[bytes]) -> Sequence[bytes]:
+        """Note what a request leaves in the kernel. Return the request, marked if the kernel can still be replaced."""
         kind = json.loads(parts[0])["msg_type"]
         if kind == "firecell_environment":
             startup.remember_variables(json.loads(parts[3]))
             if not self._is_used:
                 self._environments.append(parts)
         elif kind not in _STATELESS:
-            self._start_again_if_outdated()
+            self._replace_if_outdated()
             cell = json.loads(parts[3]) if kind == "execute_request" and len(self._cells) < _MAX_PREAMBLE else None
             self._is_used = not (cell and _is_preamble(cell["code"]))
             if cell and not self._is_used:
@@ -117,8 +121,8 @@ class PythonKernel(ManagedKernel):
             folder_stamps(),
         )
 
-    def _start_again_if_outdated(self) -> None:
-        """The host hears nothing of it, since nothing is lost."""
+    def _replace_if_outdated(self) -> None:
+        """Start another kernel if this one's settings are out of date. The host is not told, since nothing is lost."""
         is_free = self.is_settled and not (self._is_used or self._ends_due or self.ended)
         if not is_free or (settings := self._settings()) == self._started_with:
             return
@@ -142,5 +146,6 @@ class PythonKernel(ManagedKernel):
 
 
 def _is_preamble(code: str) -> bool:
+    """Tell whether a cell only installs packages or writes files, and so leaves nothing in a kernel."""
     lines = [line.strip() for line in code.strip().replace("\\\n", " ").splitlines()]
     return bool(lines and _IN_A_SHELL.fullmatch(lines[0])) or all(map(_STATELESS_LINE.fullmatch, lines))

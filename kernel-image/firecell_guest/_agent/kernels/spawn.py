@@ -1,4 +1,4 @@
-"""Fork a kernel from the agent, which holds the warm interpreter."""
+"""Forking a kernel from the agent, which holds the warm interpreter."""
 
 import gc
 import itertools
@@ -62,7 +62,10 @@ def fork_kernel(
     machine: VirtualMachine | None,
     cwd: str | None,
 ) -> int:
-    """`run` is called in a confined child, which gets the writing ends of the pipes and no other descriptor."""
+    """Call `run` in a confined child, and return its pid.
+
+    It gets the writing ends of the pipes, and no other descriptor.
+    """
     try:
         pid = os.fork()
     except OSError:
@@ -107,4 +110,4 @@ def _leave_agent(kept: list[int], limits: ProcessLimits) -> None:
     # When CPU or memory runs out, the agent must be the last to go without.
     os.nice(_NICENESS)
     Path("/proc/self/oom_score_adj").write_text("1000")
-    limits.impose()
+    limits.apply()

@@ -1,4 +1,4 @@
-"""What differs between the languages' kernels: the code that the agent runs in them, and their ways of failing."""
+"""Adapters for the languages' kernels: the code that the agent runs in each, and how each reports a failure."""
 
 import json
 import re
@@ -24,39 +24,43 @@ class InterruptGrace(NamedTuple):
 
 
 class InterpreterExit(NamedTuple):
-    """The interpreter behind a kernel has gone. `text` is what it wrote first."""
+    """The end of the interpreter behind a kernel. `text` is what it wrote first."""
 
     text: str
     cause: str
 
 
 class LanguageAdapter(ABC):
+    """What it takes to make one language's kernel behave as the Python one does."""
+
     has_ipc = True
     environment: ClassVar[dict[str, str]] = {}
-    interrupt_patience: InterruptGrace | None = None
+    interrupt_grace: InterruptGrace | None = None
 
     @abstractmethod
     def setup(self) -> str:
-        """Code to run in a new kernel."""
+        """Return the code to run in a new kernel."""
 
     @abstractmethod
-    def set_variables(self, variables: Mapping[str, str]) -> str: ...
+    def set_variables(self, variables: Mapping[str, str]) -> str:
+        """Return code that sets environment variables."""
 
     @abstractmethod
-    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
-        """Code that sets them, and code that brings back what was there before."""
+    def set_temporarily(self, variables: Mapping[str, str]) -> tuple[str, str]:
+        """Return code that sets environment variables, and code that brings back what was there before."""
 
     @abstractmethod
     def describe_error(self, content: _Json) -> _Json:
-        """Its `ename`, `evalue` and `traceback`, where the kernel's own tell too little."""
+        """Return an error's `ename`, `evalue` and `traceback`, where the kernel's own tell too little."""
 
     def wrap(self, code: str) -> str:
         return code
 
-    def find_ending(self, text: str) -> InterpreterExit | None:
+    def find_exit(self, text: str) -> InterpreterExit | None:
         return None
 
     def translate(self, kind: str, content: _Json, was_interrupted: bool) -> _Json:
+        """Return a message's content as the host expects it."""
         if kind == "execute_input":
             return {"execution_count": content["execution_count"]}
         content = {name: value for name, value in content.items() if value is not None}
@@ -70,20 +74,25 @@ class LanguageAdapter(ABC):
 
 
 class Bash(LanguageAdapter):
-    """bash_kernel types a cell into an interactive shell on a terminal."""
+    """The adapter for bash_kernel, which types a cell into an interactive shell on a terminal."""
 
     environment: ClassVar = {"TERM": "dumb"}
     # The kernel starts a new shell without failing the cell, and says so only in the output.
     _RESTART = re.compile(r"(?:\x1e(\d{1,3}))?Restarting Bash\n?\Z")
 
     def setup(self) -> str:
-        """The kernel knows a cell's end by its own prompt, which /etc/profile or a .bashrc would replace."""
-        mend = "PS1=${PS1@Q} PS2=${PS2@Q}; builtin unset -v PS0 'PROMPT_COMMAND[0]'"
-        keep_prompt = f'PROMPT_COMMAND=([99]="{{ {mend}; }} 2>/dev/null")'
+        """Return code that keeps the kernel's prompt.
+
+        It knows a cell's end by that, and /etc/profile or a .bashrc would replace it.
+        """
+        reset = "PS1=${PS1@Q} PS2=${PS2@Q}; builtin unset -v PS0 'PROMPT_COMMAND[0]'"
+        keep_prompt = f'PROMPT_COMMAND=([99]="{{ {reset}; }} 2>/dev/null")'
         return rf"""set +o history +H; unset HISTFILE PS0; unalias -a; trap 'printf "\036%d" $?' EXIT; {keep_prompt}"""
 
     def wrap(self, code: str) -> str:
-        """As typed lines, a tab would complete, an open quote would hang, and `cat` would wait for ever.
+        """Quote a cell as one line.
+
+        As typed lines, a tab would complete, an open quote would hang, and `cat` would wait for ever.
 
         The shell restores what is redirected here, so the kernel still hears it after a cell's `exec >log 2>&1`.
         """
@@ -92,7 +101,7 @@ class Bash(LanguageAdapter):
     def set_variables(self, variables: Mapping[str, str]) -> str:
         return "builtin export " + " ".join(_bash_text(f"{name}={value}") for name, value in variables.items())
 
-    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+    def set_temporarily(self, variables: Mapping[str, str]) -> tuple[str, str]:
         names = " ".join(map(_bash_text, variables))
         # Each ends in success, which matters after `set -e`.
         keep = f"_firecell_before=$(builtin declare -p -- {names} 2>/dev/null || :)"
@@ -102,7 +111,7 @@ class Bash(LanguageAdapter):
     def describe_error(self, content: _Json) -> _Json:
         return {"ename": "ExitStatus", "evalue": f"The last command exited with code {content.get('evalue')}."}
 
-    def find_ending(self, text: str) -> InterpreterExit | None:
+    def find_exit(self, text: str) -> InterpreterExit | None:
         if not (found := self._RESTART.search(text, max(0, len(text) - 32))):
             return None
         cause = f"The shell exited with code {found[1]}." if found[1] else "The shell ended."
@@ -110,6 +119,8 @@ class Bash(LanguageAdapter):
 
 
 class R(LanguageAdapter):
+    """The adapter for IRkernel."""
+
     _NO_CALL = re.compile(r"^Error( in eval\(expr, envir(, enclos)?\))?: ")
 
     def setup(self) -> str:
@@ -118,7 +129,7 @@ class R(LanguageAdapter):
     def set_variables(self, variables: Mapping[str, str]) -> str:
         return f".firecell$set_variables({_r_vector(variables)})"
 
-    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+    def set_temporarily(self, variables: Mapping[str, str]) -> tuple[str, str]:
         return f".firecell$lend_variables({_r_vector(variables)})", ".firecell$take_back_variables()"
 
     def describe_error(self, content: _Json) -> _Json:
@@ -131,11 +142,11 @@ class R(LanguageAdapter):
 
 
 class JavaScript(LanguageAdapter):
-    """For Deno's kernel, which runs TypeScript too."""
+    """The adapter for Deno's kernel, which runs TypeScript too."""
 
     has_ipc = False
     environment: ClassVar = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", "DENO_UNSTABLE_BARE_NODE_BUILTINS": "1"}
-    interrupt_patience = InterruptGrace(1.5, "Deno cannot interrupt a cell that is waiting, so its kernel was ended.")
+    interrupt_grace = InterruptGrace(1.5, "Deno cannot interrupt a cell that is waiting, so its kernel was ended.")
     _CELL_FILE = "file:///repl.tsx:"
     _BEFORE = "globalThis[Symbol.for('firecell.before')]"
 
@@ -145,7 +156,7 @@ class JavaScript(LanguageAdapter):
     def set_variables(self, variables: Mapping[str, str]) -> str:
         return f"for (const [name, value] of {json.dumps(list(variables.items()))}) Deno.env.set(name, value)"
 
-    def lend_variables(self, variables: Mapping[str, str]) -> tuple[str, str]:
+    def set_temporarily(self, variables: Mapping[str, str]) -> tuple[str, str]:
         keep = f"{self._BEFORE} = {json.dumps(list(variables))}.map(name => [name, Deno.env.get(name)])"
         bring_back = "value === undefined ? Deno.env.delete(name) : Deno.env.set(name, value)"
         return f"{keep}; {self.set_variables(variables)}", f"for (const [name, value] of {self._BEFORE}) {bring_back}"
@@ -155,7 +166,7 @@ class JavaScript(LanguageAdapter):
         return {"ename": "SyntaxError", "evalue": content["ename"].replace(self._CELL_FILE, "")} if is_unparsed else {}
 
     def _was_stopped(self, content: _Json) -> bool:
-        """What the cell itself throws has a stack."""
+        """Tell an interrupt from an error that the cell threw, which has a stack."""
         return not content.get("traceback")
 
 
@@ -165,11 +176,11 @@ _UNPLAIN_BYTE = re.compile(rb"[^ -~]|['\\!]")
 
 
 def _bash_text(text: str) -> str:
-    """One word of printable ASCII. A shell passes over NUL bytes in a script."""
+    """Quote text as one word of printable ASCII. NUL bytes are dropped, as a shell does in a script."""
     escaped = _UNPLAIN_BYTE.sub(lambda found: b"\\x%02x" % found[0][0], text.replace("\0", "").encode(errors="replace"))
     return f"$'{escaped.decode()}'"
 
 
 def _r_vector(variables: Mapping[str, str]) -> str:
-    """By way of JSON in hexadecimal, since R's literals have limits of length and of escapes."""
+    """Write a named vector by way of JSON in hexadecimal, since R's literals have limits of length and of escapes."""
     return f'.firecell$decode("{json.dumps(dict(variables), ensure_ascii=False).encode().hex()}")'

@@ -29,8 +29,8 @@ _START_S = 120.0
 # Well within the time in which the host wants an answer. It then asks again.
 _WAIT_S = 10.0
 # A signal that comes sooner can find the kernel in its own code, where it is fatal to R.
-_TENDER_S = 0.25
-_LAST_WORDS_CHARS = 1000
+_MIN_INTERRUPT_DELAY_S = 0.25
+_STARTUP_OUTPUT_CHARS = 1000
 _PROBE_S = 0.05
 
 
@@ -38,7 +38,7 @@ _PROBE_S = 0.05
 class _Request:
     header: bytes
     code: str
-    is_hosts: bool
+    is_from_host: bool
     id: str = field(init=False)
     began_at: float | None = None
     was_interrupted: bool = False
@@ -59,46 +59,46 @@ class ForeignKernel(ManagedKernel):
     ) -> None:
         super().__init__(launched.process, context, link, machine, end_processes)
         self._launched = launched
-        self._dialect = launched.dialect
+        self._adapter = launched.adapter
         self._loop = asyncio.get_running_loop()
-        self._waiting = deque([_own_request(self._dialect.setup())])
+        self._waiting = deque([_own_request(self._adapter.setup())])
         self._sent: _Request | None = None
         # The host's last, whose reply may come after its `idle`.
         self._cell: _Request | None = None
-        self._is_heard = self._is_greeted = False
-        self._last_words = ""
+        self._is_subscribed = self._is_info_pending = False
+        self._startup_output = ""
         self._cause = ""
         self._pipes = [
             OutputPipe(one, link, functools.partial(self._on_text, name)) for name, one in launched.pipes.items()
         ]
-        self._deadline = self._loop.call_later(_START_S, self._end_for, f"It did not start within {_START_S:g} s.")
+        self._deadline = self._loop.call_later(_START_S, self._kill_because, f"It did not start within {_START_S:g} s.")
 
     def send(self, channel: bytes, parts: Sequence[bytes]) -> None:
         kind, content = json.loads(parts[0])["msg_type"], json.loads(parts[3])
         if kind == "firecell_environment":
-            self._waiting.append(_own_request(self._dialect.set_variables(content)))
+            self._waiting.append(_own_request(self._adapter.set_variables(content)))
         elif kind == "execute_request":
-            code = self._dialect.wrap(content["code"].removeprefix("\ufeff").replace("\r\n", "\n"))
-            requests = [_Request(parts[0], code, is_hosts=True)]
+            code = self._adapter.wrap(content["code"].removeprefix("\ufeff").replace("\r\n", "\n"))
+            requests = [_Request(parts[0], code, is_from_host=True)]
             if variables := content.get("firecell_env"):
-                before, after = self._dialect.lend_variables(variables)
+                before, after = self._adapter.set_temporarily(variables)
                 requests = [_own_request(before), *requests, _own_request(after)]
             self._waiting += requests
         self._send_next()
 
     async def ready(self) -> None:
-        """It may return before the kernel has started."""
+        """Wait a while for the kernel. It may return before that has started."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(super().ready(), _WAIT_S)
 
     async def renew(self) -> bool:
-        """Only Python's generators are known to the agent, and the key proves nothing to the host."""
+        """Do nothing. Only Python's generators are known to the agent, and the key proves nothing to the host."""
         return not self.ended
 
     def interrupt(self) -> None:
-        if (cell := self._sent) and cell.is_hosts and cell.began_at is not None:
+        if (cell := self._sent) and cell.is_from_host and cell.began_at is not None:
             cell.was_interrupted = True
-            self._loop.call_at(cell.began_at + _TENDER_S, self._interrupt_now, cell)
+            self._loop.call_at(cell.began_at + _MIN_INTERRUPT_DELAY_S, self._interrupt_now, cell)
 
     def _interrupt_now(self, cell: _Request) -> None:
         if cell is not self._sent:
@@ -107,46 +107,49 @@ class ForeignKernel(ManagedKernel):
             super().send(b"control", [_header("interrupt_request"), b"{}", b"{}", b"{}"])
         else:
             super().interrupt()
-        if patience := self._dialect.interrupt_patience:
+        if grace := self._adapter.interrupt_grace:
             self._loop.call_later(
-                patience.seconds, lambda: self._end_for(patience.cause) if cell is self._sent else None
+                grace.seconds, lambda: self._kill_because(grace.cause) if cell is self._sent else None
             )
 
-    def _end_for(self, cause: str) -> None:
+    def _kill_because(self, cause: str) -> None:
         if not (self._cause or self._exit_code.done()):
             self._cause = cause
             self._end_processes(self.pid)
 
-    def _greet(self, channels: Channels) -> None:
-        """Until its status shows that the subscription has landed. One at a time, since each delays the start."""
-        if not (self._is_heard or self._is_greeted):
-            self._is_greeted = True
+    def _check_subscription(self, channels: Channels) -> None:
+        """Ask for the kernel's info, until its status shows that the subscription has landed.
+
+        One request goes at a time, since each delays the start.
+        """
+        if not (self._is_subscribed or self._is_info_pending):
+            self._is_info_pending = True
             super().send(b"shell", [_header("kernel_info_request"), b"{}", b"{}", b"{}"])
 
     def _send_next(self) -> None:
-        if self._is_heard and self._waiting and not self._sent:
+        if self._is_subscribed and self._waiting and not self._sent:
             self._send(self._waiting.popleft())
 
     def _send(self, request: _Request) -> None:
-        self._sent, self._cell = request, request if request.is_hosts else self._cell
-        content = {"code": request.code, "silent": not request.is_hosts, "store_history": request.is_hosts}
+        self._sent, self._cell = request, request if request.is_from_host else self._cell
+        content = {"code": request.code, "silent": not request.is_from_host, "store_history": request.is_from_host}
         content |= {"user_expressions": {}, "allow_stdin": False, "stop_on_error": False}
         super().send(b"shell", [request.header, b"{}", b"{}", json.dumps(content).encode()])
 
-    def _pass_on(self, message: list[bytes]) -> None:
+    def _on_message(self, message: list[bytes]) -> None:
         self._forwarded += 1
-        self._is_heard |= message[0] == b"iopub"
-        self._is_greeted = False
+        self._is_subscribed |= message[0] == b"iopub"
+        self._is_info_pending = False
         try:
             header, parent, _, content = (
                 json.loads(part.decode(errors="replace")) for part in message[1:MESSAGE_PARTS]
             )
-            self._hear(message[0], header["msg_type"], (parent or {}).get("msg_id"), content)
+            self._handle(message[0], header["msg_type"], (parent or {}).get("msg_id"), content)
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
-            self._announce({"type": "message_dropped"})
+            self._send_event({"type": "message_dropped"})
         self._send_next()
 
-    def _hear(self, channel: bytes, kind: str, parent_id: str | None, content: dict[str, Any]) -> None:
+    def _handle(self, channel: bytes, kind: str, parent_id: str | None, content: dict[str, Any]) -> None:
         if channel == b"stdin":
             # R asks although it was told not to, and would wait for ever. A script gets an empty line too.
             super().send(b"stdin", [_header("input_reply"), b"{}", b"{}", b'{"value": ""}'])
@@ -159,14 +162,17 @@ class ForeignKernel(ManagedKernel):
             elif kind == "execute_reply":
                 self._loop.call_later(_PROBE_S, self._probe, sent)
         if (cell := self._cell) and parent_id == cell.id and kind != "status":
-            if kind == "stream" and (ending := self._dialect.find_ending(content["text"])):
+            if kind == "stream" and (ending := self._adapter.find_exit(content["text"])):
                 content["text"] = ending.text
-                self._end_for(ending.cause)
+                self._kill_because(ending.cause)
             if not (self._cause and kind in ("execute_reply", "error")):
-                self._tell(channel, kind, cell, self._dialect.translate(kind, content, cell.was_interrupted))
+                self._send_for_cell(channel, kind, cell, self._adapter.translate(kind, content, cell.was_interrupted))
 
     def _probe(self, request: _Request) -> None:
-        """Deno drops the `idle` behind a large display, and sends the rest of that only with a later message."""
+        """Send a request behind a cell's.
+
+        Deno drops the `idle` behind a large display, and sends the rest of that only with a later message.
+        """
         if request is self._sent and self._link.has_room:
             request.probes.append(json.loads(header := _header("kernel_info_request"))["msg_id"])
             super().send(b"shell", [header, b"{}", b"{}", b"{}"])
@@ -180,41 +186,41 @@ class ForeignKernel(ManagedKernel):
         if not self._cause:
             self._sent = None
             self._note_started()
-            if request.is_hosts:
-                self._tell(b"iopub", "status", request, {"execution_state": "idle"})
+            if request.is_from_host:
+                self._send_for_cell(b"iopub", "status", request, {"execution_state": "idle"})
 
     def _note_started(self) -> None:
         if not self._settled.is_set():
-            self._tidy()
+            self._end_startup()
             self._settled.set()
 
     def _on_text(self, stream: str, text: str) -> None:
         if not self._settled.is_set():
-            self._last_words = (self._last_words + text)[-_LAST_WORDS_CHARS:]
+            self._startup_output = (self._startup_output + text)[-_STARTUP_OUTPUT_CHARS:]
         # Deno answers an interrupt with a report of its own.
-        elif (cell := self._sent) and cell.is_hosts and not (cell.was_interrupted and stream == "stderr"):
-            self._tell(b"iopub", "stream", cell, {"name": stream, "text": text})
+        elif (cell := self._sent) and cell.is_from_host and not (cell.was_interrupted and stream == "stderr"):
+            self._send_for_cell(b"iopub", "stream", cell, {"name": stream, "text": text})
 
-    def _tell(self, channel: bytes, kind: str, cell: _Request, content: dict[str, Any]) -> None:
+    def _send_for_cell(self, channel: bytes, kind: str, cell: _Request, content: dict[str, Any]) -> None:
         encoded = json.dumps(content, ensure_ascii=False).encode(errors="replace")
         self._send_to_host([channel, _header(kind), cell.header, b"{}", encoded])
 
-    def _wind_up(self) -> str:
+    def _clean_up_after_exit(self) -> str:
         for pipe in self._pipes:
             pipe.close()
-        self._tidy()
+        self._end_startup()
         if self._settled.is_set():
             return self._cause
-        return f"{self._cause or 'It did not start.'} Its last words were: {self._last_words.strip() or 'none'}."
+        return f"{self._cause or 'It did not start.'} Its last words were: {self._startup_output.strip() or 'none'}."
 
-    def _tidy(self) -> None:
+    def _end_startup(self) -> None:
         self._deadline.cancel()
         with contextlib.suppress(OSError):
             self._launched.connection_file.unlink()
 
 
 def _own_request(code: str) -> _Request:
-    return _Request(_header("execute_request"), code, is_hosts=False)
+    return _Request(_header("execute_request"), code, is_from_host=False)
 
 
 def _header(kind: str) -> bytes:

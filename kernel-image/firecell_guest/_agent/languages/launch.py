@@ -1,4 +1,4 @@
-"""Start a kernelspec's program, confined as the Python kernel is."""
+"""Starting a kernelspec's program, confined as the Python kernel is."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ _LOOPBACK = "127.0.0.1"
 @dataclass(frozen=True)
 class LaunchedKernel:
     process: KernelProcess
-    dialect: LanguageAdapter
+    adapter: LanguageAdapter
     is_interrupted_by_message: bool
     connection_file: Path
     # What the process and its children write past the kernel's own capture, by the stream's name.
@@ -35,8 +35,10 @@ class LaunchedKernel:
 def launch(
     language: str, cwd: str, environment: dict[str, str], limits: ProcessLimits, machine: VirtualMachine | None
 ) -> LaunchedKernel:
-    spec, dialect, key = find_spec(language), ADAPTERS[language](), new_key()
-    transport, address, ports = ("ipc", new_address(), range(1, 6)) if dialect.has_ipc else ("tcp", _LOOPBACK, _ports())
+    spec, adapter, key = find_spec(language), ADAPTERS[language](), new_key()
+    transport, address, ports = (
+        ("ipc", new_address(), range(1, 6)) if adapter.has_ipc else ("tcp", _LOOPBACK, _free_ports())
+    )
     numbers = dict(zip(_CHANNELS, ports, strict=True))
     connection = {"transport": transport, "ip": address, "key": key.decode(), "signature_scheme": "hmac-sha256"}
     file = Path(f"/tmp/.kernel-{secrets.token_hex(8)}.json")
@@ -50,26 +52,26 @@ def launch(
             if spec is None:
                 raise FileNotFoundError(f"there is no longer a kernelspec for {language}")
             file.write_text(json.dumps(connection | {f"{name}_port": port for name, port in numbers.items()}))
-            _become(spec, file, dialect.environment | environment)
+            _exec_kernel(spec, file, adapter.environment | environment)
         except (OSError, ValueError) as error:
             os.write(2, str(error).encode(errors="replace"))
             os._exit(127)
 
     pid = fork_kernel(run, pipes, limits, machine, cwd)
-    separator = "-" if dialect.has_ipc else ":"
+    separator = "-" if adapter.has_ipc else ":"
     endpoints = {name: f"{transport}://{address}{separator}{numbers[name]}" for name in _CHANNELS if name != "hb"}
     # A kernel that is not ours drops the output that its reader is slow to take.
     process = KernelProcess(pid, endpoints, key, started, queued_messages=0)
     return LaunchedKernel(
         process,
-        dialect,
+        adapter,
         spec is not None and spec.interrupt_mode == "message",
         file,
         {"stdout": stdout, "stderr": stderr},
     )
 
 
-def _become(spec: KernelSpec, connection_file: Path, environment: dict[str, str]) -> None:
+def _exec_kernel(spec: KernelSpec, connection_file: Path, environment: dict[str, str]) -> None:
     # A program inherits the signals that are ignored.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -83,6 +85,6 @@ def _become(spec: KernelSpec, connection_file: Path, environment: dict[str, str]
     os.execve(argv[0], argv, whole)
 
 
-def _ports() -> list[int]:
+def _free_ports() -> list[int]:
     with contextlib.ExitStack() as held:
         return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in _CHANNELS]

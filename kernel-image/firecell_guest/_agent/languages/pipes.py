@@ -19,7 +19,7 @@ class OutputPipe:
         self._on_text = on_text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_ended = False
-        self._reading = asyncio.create_task(self._read_on(link))
+        self._reading = asyncio.create_task(self._keep_reading(link))
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -33,7 +33,7 @@ class OutputPipe:
         asyncio.get_running_loop().remove_reader(self._descriptor)
         os.close(self._descriptor)
 
-    async def _read_on(self, link: RelayLink) -> None:
+    async def _keep_reading(self, link: RelayLink) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         while not self._has_ended:
             await link.wait_for_room()

@@ -1,4 +1,4 @@
-"""Turn the columns that `setup.R` sends, as text, into a table's preview."""
+"""A table's preview, made from the columns that `setup.R` sends as text."""
 
 import contextlib
 import datetime

@@ -1,4 +1,4 @@
-"""Find a language's kernelspec on Jupyter's path."""
+"""The kernelspecs on Jupyter's path."""
 
 import contextlib
 from pathlib import Path
@@ -20,7 +20,10 @@ class KernelSpec(msgspec.Struct):
 
 
 def find_spec(language: str) -> KernelSpec | None:
-    """Not with jupyter_client, which would read whatever a cell has put in the user's folder, such as a pipe."""
+    """Find a language's kernelspec.
+
+    jupyter_client would read whatever a cell has put in the user's folder, such as a pipe.
+    """
     specs = []
     for root in jupyter_path("kernels"):
         for file in sorted(Path(root).glob("*/kernel.json")):

@@ -1,4 +1,4 @@
-"""Accept connections on the sandbox's loopback, and keep each until the host fetches it. The host checks them."""
+"""Connections out of the sandbox. Each waits on the loopback until the host fetches it, and the host checks it."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from firecell_guest._agent.services import refuse
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.network import LOOPBACK, PIECE_BYTES, PROXY_PORT
 
-# The door's streams need descriptors too.
+# The host's streams need descriptors too.
 _MAX_CONNECTIONS = 384
 # A new epoch drops what was said in the old one.
 _REMIND_S = 0.5
@@ -32,7 +32,10 @@ class _Client:
 
 class EgressListener:
     def __init__(self, announce: Callable[[bool], None]) -> None:
-        """`announce` tells the host that a connection waits. Its argument says whether it has been told before."""
+        """Listen for the proxy.
+
+        `announce` tells the host that a connection waits, and is given whether it is a repeat.
+        """
         self._announce = announce
         self._loop = asyncio.get_running_loop()
         self._forwards: dict[tuple[str, int], socket.socket] = {}
@@ -43,7 +46,7 @@ class EgressListener:
         self._proxy = self._listen(PROXY_PORT, None)
 
     def open_forwards(self, ports: dict[str, int]) -> None:
-        """These replace the earlier ones."""
+        """Listen on these forwards' ports, in place of the earlier ones."""
         for gone in self._forwards.keys() - ports.items():
             self._loop.remove_reader(listener := self._forwards.pop(gone))
             listener.close()
@@ -55,12 +58,13 @@ class EgressListener:
     def listens_on(self, port: int) -> bool:
         return port == PROXY_PORT or any(port == its_port for _, its_port in self._forwards)
 
-    def cut_all(self) -> None:
-        """In a restored machine, their far ends are gone."""
+    def reset_all(self) -> None:
+        """Reset the connections that lead out. In a restored machine, their far ends are gone."""
         for task in self._outward:
             task.cancel()
 
     async def serve(self, stream: FrameStream, request: object) -> None:
+        """Carry the oldest waiting connection on this stream."""
         while self._waiting and self._waiting[0].outcome.done():
             self._waiting.popleft()
         if not self._waiting:
@@ -100,12 +104,12 @@ class EgressListener:
                 connection.close()
                 return
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            task = asyncio.create_task(self._see_through(connection, forward))
+            task = asyncio.create_task(self._serve_client(connection, forward))
             self._connections.add(task)
             task.add_done_callback(self._connections.discard)
             task.add_done_callback(self._outward.discard)
 
-    async def _see_through(self, connection: socket.socket, forward: str | None) -> None:
+    async def _serve_client(self, connection: socket.socket, forward: str | None) -> None:
         reader, writer = await asyncio.open_connection(sock=connection)
         try:
             first_bytes = b"" if forward else await local_servers.read_head(reader)

@@ -1,4 +1,4 @@
-"""Connect one of the host's streams to a server on the sandbox's loopback.
+"""Connections from the host's streams to servers on the sandbox's loopback.
 
 Each side sends DATA frames and then an END. A stream that closes without an END was cut.
 """
@@ -12,7 +12,7 @@ from firecell_guest._agent.services import Request, refuse
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.network import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
-# A server that reads nothing can keep a connection after the host has left it, and the door needs descriptors too.
+# A server that reads nothing can keep a connection after the host has left it, and other streams need descriptors too.
 _MAX_CONNECTIONS = 384
 _CONNECT_S = 10.0
 
@@ -36,7 +36,7 @@ class IngressService:
                     await refuse(stream, "ECONNREFUSED", "no server")
                 else:
                     await stream.write_json(Kind.REPLY, {})
-                    await _carry(stream, server)
+                    await _pump(stream, server)
         finally:
             self._open -= 1
 
@@ -53,8 +53,11 @@ async def _connect(port: int) -> socket.socket | None:
     return None
 
 
-async def _carry(stream: FrameStream, server: socket.socket) -> None:
-    """On the bare socket: a StreamReader would drop a whole reply if the server then reset the connection."""
+async def _pump(stream: FrameStream, server: socket.socket) -> None:
+    """Copy both ways, on the bare socket.
+
+    A StreamReader would drop a whole reply if the server then reset the connection.
+    """
     sending = asyncio.create_task(_send(server, stream))
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Pass a request that came to the proxy for a local address to the server in the sandbox that has its port."""
+"""Requests that came to the proxy for a local address. They go to the server in the sandbox that has the port."""
 
 import asyncio
 import re
@@ -19,7 +19,7 @@ _CLOSE = b"Connection: close\r\n"
 
 
 async def read_head(reader: asyncio.StreamReader) -> bytes:
-    """All that the client has sent, once that is enough to tell where it is going."""
+    """Read from the client until that is enough to tell where it is going."""
     data = b""
     while len(data) < PIECE_BYTES and b"\r\n\r\n" not in data and (more := await reader.read(PIECE_BYTES)):
         data += more
@@ -29,6 +29,7 @@ async def read_head(reader: asyncio.StreamReader) -> bytes:
 
 
 async def try_to_serve(data: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+    """Pass a request to a server in the sandbox. Return False if it is for the host."""
     if not (request := _local_request(data)) or b"\r\n\r\n" not in data:
         return False
     method, host, port, path, version = request.groups(b"")
@@ -68,7 +69,7 @@ def _is_own_name(host: bytes) -> bool:
 
 
 def _addresses_of(host: bytes) -> tuple[str, ...]:
-    """Empty unless it is local."""
+    """Return a host's addresses, or none unless it is local."""
     if host.lower() == b"localhost":
         return LOOPBACK, "::1"
     if _is_own_name(host):

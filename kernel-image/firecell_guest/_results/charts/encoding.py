@@ -56,7 +56,7 @@ def _encode_ticks(plot: Plot) -> dict[str, Any]:
 
 
 def _point_limit(everything: list[Series], max_numbers: int) -> int:
-    """The most points that any series may have. Short series leave their share to long ones."""
+    """Return the most points that any series may have. Short series leave their share to long ones."""
     loads = [(series.size, _point_cost(series)) for series in everything]
     loads += [(sum(map(len, series.columns["outliers"])), 1) for series in everything if series.type == "box"]
     limits = range(1, MAX_POINTS_IN_SERIES + 1)

@@ -1,4 +1,4 @@
-"""Which plotting libraries are watched."""
+"""The plotting libraries that are watched."""
 
 import functools
 

@@ -15,12 +15,12 @@ BOX_NUMBERS = ("whisker_low", "q1", "median", "q3", "whisker_high")
 
 
 class Unreadable(Exception):
-    """Its one argument names the thing that is in the picture and cannot be read."""
+    """A part of the picture that cannot be read. The one argument names it."""
 
 
 @dataclass(eq=False)
 class Series:
-    """`columns` have an entry for each point, bin, slice or box. `traits` hold for the series as a whole.
+    """One series. `columns` have an entry for each point, bin, slice or box. `traits` hold for the series as a whole.
 
     A histogram has one more of `edges`. A heatmap's `values` are a row for each of `y`. An error is a row of two.
     """
@@ -66,7 +66,7 @@ class Chart:
 
 
 def floats(values: Any) -> Floats:
-    """A copy, with NaN for whatever is masked or missing."""
+    """Copy values as floats, with NaN for whatever is masked or missing."""
     if isinstance(values, pd.Series | pd.Index):
         return values.to_numpy(dtype=float, na_value=np.nan, copy=True)
     if np.ma.isMaskedArray(values):
@@ -75,7 +75,7 @@ def floats(values: Any) -> Floats:
 
 
 def objects(values: Any) -> npt.NDArray[Any]:
-    """One dimension, even if the values are sequences."""
+    """Make an array of one dimension, even if the values are sequences."""
     return np.fromiter(values, dtype=object)
 
 
@@ -101,12 +101,12 @@ def direction(horizontal: bool) -> dict[str, Any]:
 
 
 def guide(axis: str, value: Column, label: str | None = None) -> Series:
-    """A guide line is named and counted as series are, and set apart from them only in the JSON."""
+    """Make a guide line. It is named and counted as series are, and set apart from them only in the JSON."""
     return Series("guide", label, {"value": value}, {"axis": axis})
 
 
 def box_columns(labels: Column, numbers: Any, outliers: list[Floats]) -> dict[str, Column]:
-    """`numbers` has a row of five for each box."""
+    """Make the columns of a box series. `numbers` has a row of five for each box."""
     five = dict(zip(BOX_NUMBERS, floats(numbers).reshape(-1, 5).T, strict=True))
     counts = np.array([len(some) for some in outliers])
     return {"label": labels, **five, "outliers": objects(outliers), "total_outliers": counts}

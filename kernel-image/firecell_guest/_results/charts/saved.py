@@ -1,4 +1,4 @@
-"""RelayLink figures to the files that a cell saved them to, and report those that it never displayed."""
+"""Figures that a cell saved. Each is linked to its files, and reported even if it was never displayed."""
 
 import base64
 import contextlib
@@ -26,7 +26,7 @@ _PNG_SIGNATURE = b"\x89PNG"
 
 @dataclass
 class _Save:
-    """A figure is read as it is saved, because the cell may go on to clear it and draw another."""
+    """A saved figure. It is read as it is saved, because the cell may go on to clear it and draw another."""
 
     figure_id: int
     text: str
@@ -43,7 +43,7 @@ class _Save:
                 self.png = print_figure(figure)  # type: ignore[no-untyped-call]
 
     def bundle(self) -> dict[str, Any] | None:
-        """None if its files are gone."""
+        """Return its MIME bundle, or None if its files are gone."""
         with ignoring_errors():
             self.paths = [path for path in self.paths if path.exists()]
             if self.paths:
@@ -68,7 +68,7 @@ def watch_saving() -> None:
 
 
 def read_figure(figure: Figure) -> dict[str, Any]:
-    """The chart of a figure that is being displayed, with the files that show the same."""
+    """Return the chart of a figure that is being displayed, with the files that show the same."""
     chart = figure_to_json(figure)
     if save := _find(figure, chart):
         _saves.remove(save)
@@ -77,7 +77,7 @@ def read_figure(figure: Figure) -> dict[str, Any]:
 
 
 def report_saved_figures(_: object = None) -> None:
-    """Call it when a cell has ended and its open figures have been displayed."""
+    """Publish the figures that were only saved. Call it once a cell's open figures have been displayed."""
     saves, left_out = _saves.copy(), len(_left_out)
     _saves.clear()
     _left_out.clear()

@@ -1,4 +1,4 @@
-"""Display a figure that is shown on a backend without a screen, such as Agg, and leave the figure as it was."""
+"""Displaying a figure that is shown on a backend without a screen, such as Agg. The figure is left as it was."""
 
 import contextlib
 import weakref
@@ -24,7 +24,7 @@ def watch_showing() -> None:
 
 
 def show_figure(figure: Figure) -> None:
-    """Display it, unless it has not changed since it was last shown."""
+    """Display a figure, unless it has not changed since it was last shown."""
     if figure in _unchanged:
         return
     with _layout_kept(figure):
@@ -67,7 +67,10 @@ def _draw(draw: Callable[..., None], figure: Figure, /, *arguments: Any, **optio
 
 @contextlib.contextmanager
 def drawing(figure: Figure) -> Iterator[bool]:
-    """Yield whether it has been shown as it is. Drawing and saving set its ticks and colours, which is no change."""
+    """Yield whether a figure has been shown as it is.
+
+    Drawing and saving set its ticks and colours, which is no change.
+    """
     yield (is_shown := figure in _unchanged)
     if is_shown:
         _unchanged.add(figure)
@@ -75,7 +78,7 @@ def drawing(figure: Figure) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _layout_kept(figure: Figure) -> Iterator[None]:
-    """A layout engine moves the axes a little further at each drawing."""
+    """Put the axes back after the block, since a layout engine moves them a little further at each drawing."""
     margins = dict(vars(figure.subplotpars))
     places = [(axes, axes.get_position(original=True)) for axes in figure.axes] if figure.get_layout_engine() else []
     yield

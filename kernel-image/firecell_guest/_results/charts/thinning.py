@@ -1,4 +1,4 @@
-"""Choose which points of a long series to keep. Each kept point is a real one, and the extremes are among them."""
+"""Choosing the points of a long series to keep. Each kept point is a real one, and the extremes are among them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,13 +13,13 @@ Places = npt.NDArray[np.intp]
 
 
 def sample(columns: Iterable[Column], count: int, limit: int) -> Places:
-    """Evenly spaced points, which keep the density of a cloud."""
+    """Choose evenly spaced points, which keep the density of a cloud."""
     extremes = _extremes(columns)
     return np.union1d(extremes, _spread(count, limit - len(extremes)))
 
 
 def outline(heights: Column, columns: Iterable[Column], limit: int) -> Places:
-    """The lowest point, the highest and the first gap of each stretch, which keep the shape of a curve."""
+    """Choose the lowest point, the highest and the first gap of each stretch, which keep the shape of a curve."""
     count, numbers = len(heights), _as_numbers(heights)
     if numbers is None:
         return sample(columns, count, limit)
@@ -34,7 +34,7 @@ def outline(heights: Column, columns: Iterable[Column], limit: int) -> Places:
 
 
 def grid(values: Floats, limit: int) -> tuple[Places, Places]:
-    """Evenly spaced rows and columns, and those of the lowest and the highest cell."""
+    """Choose evenly spaced rows and columns, and those of the lowest and the highest cell."""
     height, width = values.shape
     rows = min(height, max(int(limit**0.5), limit // width))
     extreme_rows, extreme_columns = np.unravel_index(_extremes([values.ravel()]), values.shape)
@@ -59,7 +59,7 @@ def _extremes(columns: Iterable[Column]) -> Places:
 
 
 def _lowest_and_highest(numbers: Floats, skipped: npt.NDArray[np.bool]) -> tuple[Any, Any]:
-    """Their places along the last axis. Copies of a long series cost more than the search, so most need none."""
+    """Find the extremes along the last axis. Copies of a long series cost more than the search, so most need none."""
     if not skipped.any():
         return numbers.argmin(axis=-1), numbers.argmax(axis=-1)
     return np.where(skipped, np.inf, numbers).argmin(axis=-1), np.where(skipped, -np.inf, numbers).argmax(axis=-1)

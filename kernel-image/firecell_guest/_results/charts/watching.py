@@ -1,4 +1,4 @@
-"""See a library's calls as they happen, without changing what they do."""
+"""Watching a library's calls as they happen, without changing what they do."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from firecell_guest._results import quiet
 
 @contextlib.contextmanager
 def ignoring_errors() -> Iterator[None]:
-    """The cell did nothing wrong, so no text, warning or failure of ours may reach it."""
+    """Keep any text, warning or failure of the block from the cell, which did nothing wrong."""
     with contextlib.suppress(Exception), quiet.quietly(), np.errstate(all="ignore"):
         yield
 
@@ -40,7 +40,7 @@ def parameter_names(method: Callable[..., Any]) -> list[str]:
 
 
 class ImportWatcher(importlib.abc.MetaPathFinder):
-    """Calls a function once the user has imported a module, so that nobody else pays for that import."""
+    """A finder that calls a function once the user has imported a module, so that nobody else pays for that import."""
 
     def __init__(self, watchers: dict[str, Callable[[ModuleType], None]]) -> None:
         self._watchers = watchers

@@ -21,7 +21,10 @@ _BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), s
 
 
 def cells_of(values: "pa.ChunkedArray | Objects", enough_chars: int) -> list[Value]:
-    """A collection's text may stop anywhere past `enough_chars`, so that a huge one costs no more than a small one."""
+    """Convert a column's values.
+
+    A collection's text may stop anywhere past `enough_chars`, so that a huge one costs no more than a small one.
+    """
     if isinstance(values, np.ndarray):
         return [_from_object(value, enough_chars) for value in values]
     return [cell for chunk in values.chunks for cell in _from_array(chunk, enough_chars)]
@@ -47,7 +50,7 @@ def _from_scalar(scalar: pa.Scalar, enough_chars: int) -> Value:
     if isinstance(scalar, pa.DictionaryScalar | pa.UnionScalar):
         return _from_scalar(scalar.value, enough_chars)
     if isinstance(scalar, pa.ListScalar | pa.StructScalar):
-        return _enough_of(_json_pieces(scalar, enough_chars), enough_chars)
+        return _join_up_to(_json_pieces(scalar, enough_chars), enough_chars)
     if pa.types.is_duration(kind):
         return iso_duration(scalar.value * _NANOSECONDS[kind.unit])
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
@@ -99,7 +102,7 @@ def _json_pieces(scalar: pa.Scalar, enough_chars: int) -> Iterator[str]:
         yield json.dumps(_from_scalar(scalar, enough_chars), ensure_ascii=False)
 
 
-def _enough_of(pieces: Iterator[str], enough_chars: int) -> str:
+def _join_up_to(pieces: Iterator[str], enough_chars: int) -> str:
     taken = []
     for piece in pieces:
         taken.append(piece)
@@ -117,7 +120,7 @@ def _from_object(value: object, enough_chars: int) -> Value:
         if isinstance(value, datetime.timedelta) and not isinstance(value, pd.Timedelta):
             return iso_duration(value // datetime.timedelta(microseconds=1) * 1000)
         if type(value) in _BRACKETS or _is_array(value):
-            return _enough_of(_literal_pieces(value), enough_chars)
+            return _join_up_to(_literal_pieces(value), enough_chars)
         return to_json(value)
     except Exception:
         return f"<unprintable {type(value).__name__}>"
@@ -128,7 +131,10 @@ def _is_array(value: object) -> bool:
 
 
 def _literal_pieces(value: Any) -> Iterator[str]:
-    """As Python writes it, but an array as a list: its own text rounds numbers and leaves out the middle."""
+    """Write a value as Python does, but an array as a list.
+
+    An array's own text rounds numbers and leaves out the middle.
+    """
     kind = type(value)
     if kind is str or kind is int or kind is float:
         yield repr(value)

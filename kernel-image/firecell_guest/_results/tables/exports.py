@@ -31,7 +31,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class _Sink(io.BytesIO):
-    """Gives up what was written. pyarrow keeps its own count of the position."""
+    """A buffer that can be emptied between writes. pyarrow keeps its own count of the position."""
 
     def drain(self) -> bytes:
         written = self.getvalue()
@@ -41,7 +41,7 @@ class _Sink(io.BytesIO):
 
 
 def parquet_pieces(source: TableSource) -> Iterator[bytes]:
-    """A piece is empty where work was done and nothing is written yet."""
+    """Yield a Parquet file in pieces. A piece is empty where work was done and nothing is written yet."""
     heads = source.read(slice(0, 0), slice(0, source.total_columns))
     kinds = [pa.null() if isinstance(head.values, np.ndarray) else _storable(head.values.type) for head in heads]
     # One schema serves the whole file, so every Python object is seen before any is written.
@@ -65,7 +65,7 @@ def parquet_pieces(source: TableSource) -> Iterator[bytes]:
 
 def csv_pieces(source: TableSource) -> Iterator[bytes]:
     everything = slice(0, source.total_columns)
-    names = _defused(pa.array([_valid(head.name) for head in source.read(slice(0, 0), everything)], _TEXT))
+    names = _escape_formulas(pa.array([_valid(head.name) for head in source.read(slice(0, 0), everything)], _TEXT))
     # Without the mark, Excel reads UTF-8 as the local code page.
     yield _BYTE_ORDER_MARK + _csv_lines([names[place : place + 1] for place in range(len(names))])
     for fields in _batches(source, everything):
@@ -81,7 +81,10 @@ def _batches(source: TableSource, columns: slice) -> Iterator[list[Field]]:
 
 @functools.lru_cache(maxsize=256)
 def _storable(kind: "pa.DataType | None") -> "pa.DataType | None":
-    """None stands for text: for values of mixed types, and for types that Parquet lacks."""
+    """Return the type if Parquet has it.
+
+    None stands for text: for values of mixed types, and for types that it lacks.
+    """
     try:
         if kind is not None:
             pq.write_table(pa.schema([("probe", kind)]).empty_table(), pa.BufferOutputStream())
@@ -106,7 +109,10 @@ def _widened(kind: "pa.DataType | None", field: Field) -> "pa.DataType | None":
 
 
 def _is_of_one_type(objects: Objects) -> bool:
-    """At every depth. Arrow would quietly coerce some mixtures, such as of dates and times, or of zones."""
+    """Tell whether values have one type at every depth.
+
+    Arrow would quietly coerce some mixtures, such as of dates and times, or of zones.
+    """
     present = objects[~pd.isna(objects)]
     if not len(present):
         return True
@@ -147,7 +153,7 @@ def _as_text(values: "pa.ChunkedArray | Objects") -> pa.Array:
 
 
 def _pandas_metadata(names: list[str], heads: list[Field]) -> dict[str, str] | None:
-    """Without it, pandas would read nullable integers as floats, and round the large ones."""
+    """Return the metadata without which pandas would read nullable integers as floats, and round the large ones."""
     columns: list[dict[str, Any]] = [
         {
             "name": name,
@@ -167,7 +173,7 @@ def _valid(text: str) -> str:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Parquet's readers refuse two columns of one name."""
+    """Number repeated names, since Parquet's readers refuse two columns of one name."""
     taken, result = set(names), dict[str, None]()
     for name in names:
         number, spelled = 1, name
@@ -182,22 +188,25 @@ def _for_csv(field: Field) -> "pa.Array | pa.ChunkedArray":
     if isinstance(values, np.ndarray):
         texts = _as_text(values)
         is_number = np.array([pd.api.types.is_number(value) for value in values], dtype=bool)
-        return texts if field.type == "duration" else pc.if_else(is_number, texts, _defused(texts))
+        return texts if field.type == "duration" else pc.if_else(is_number, texts, _escape_formulas(texts))
     if field.type == "category":
         return _for_csv(arrow_field(field.levels, values.cast(values.type.value_type)))
     if field.type in ("date", "datetime"):
         return _moments_as_text(values)
     if field.type == "string":
-        return _defused(values.cast(_TEXT))
+        return _escape_formulas(values.cast(_TEXT))
     if field.type == "float" and not pa.types.is_float16(values.type):
         return pc.if_else(pc.is_nan(values), None, values)
     if field.type in ("integer", "boolean"):
         return values
-    return _defused(_as_text(values)) if field.type in ("object", "binary") else _as_text(values)
+    return _escape_formulas(_as_text(values)) if field.type in ("object", "binary") else _as_text(values)
 
 
 def _moments_as_text(values: pa.ChunkedArray) -> "pa.Array | pa.ChunkedArray":
-    """Arrow is far quicker. It cannot write every year, nor the seconds that zones' offsets had until 1972."""
+    """Write dates and times with Arrow where it can, since it is far quicker.
+
+    It cannot write every year, nor the seconds that zones' offsets had until 1972.
+    """
     with contextlib.suppress(pa.ArrowException, OverflowError, ValueError):
         first = pc.min_max(values).as_py()["min"]
         if first is None or first.year > 1972 or not getattr(values.type, "tz", None):
@@ -205,7 +214,7 @@ def _moments_as_text(values: pa.ChunkedArray) -> "pa.Array | pa.ChunkedArray":
     return _as_text(values)
 
 
-def _defused(texts: "pa.Array | pa.ChunkedArray") -> "pa.Array | pa.ChunkedArray":
+def _escape_formulas(texts: "pa.Array | pa.ChunkedArray") -> "pa.Array | pa.ChunkedArray":
     return pc.replace_substring_regex(texts, _FORMULA, r"'\1", max_replacements=1)
 
 

@@ -10,7 +10,7 @@ Objects = npt.NDArray[np.object_]
 
 
 class Field(NamedTuple):
-    """`values` are Python objects only where Arrow has no type that holds them exactly."""
+    """Some rows of one column. `values` are Python objects only where Arrow has no type that holds them exactly."""
 
     levels: list[str]
     values: "pa.ChunkedArray | Objects"
@@ -32,10 +32,13 @@ class TableSource(Protocol):
     index_columns: int
 
     def read(self, rows: slice, columns: slice) -> list[Field]:
-        """Both slices have a start and a stop. The cost depends on them, and not on the table's size."""
+        """Read a window.
+
+        Both slices have a start and a stop, and the cost depends on them and not on the table's size.
+        """
 
     def held_bytes(self) -> int:
-        """Roughly the memory that this keeps from being freed."""
+        """Estimate the memory that this keeps from being freed."""
 
 
 class QueryRefused(Exception):

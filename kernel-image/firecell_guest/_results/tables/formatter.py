@@ -39,7 +39,10 @@ class TableFormatter(DisplayFormatter):
 
 
 def _read(value: object) -> _Json | None:
-    """None if it is no table or cannot be read. The cell did nothing wrong, so its result stays text or HTML."""
+    """Return a table's preview, or None if the value is no table or cannot be read.
+
+    The cell did nothing wrong, so its result then stays text or HTML.
+    """
     try:
         source: TableSource | None = run_query(value) if is_relation(value) else None
         with quietly():

@@ -18,7 +18,7 @@ class ArrowSource:
     index_columns = 0
 
     def __init__(self, table: pa.Table, wide_integers: Sequence[int] = ()) -> None:
-        """`wide_integers` are the places of columns that hold integers as decimals."""
+        """Hold a table. `wide_integers` are the places of columns that hold integers as decimals."""
         self.total_rows, self.total_columns = table.shape
         is_small = self.total_rows * self.total_columns <= MAX_COPIED_VALUES
         if is_small and table.get_total_buffer_size() > MAX_SHARED_BYTES:
@@ -53,7 +53,7 @@ def arrow_field(levels: list[str], values: "pa.Array | pa.ChunkedArray", dtype: 
 
 
 def _span(interval: "pa.MonthDayNano | None") -> object:
-    """A month has no fixed length, so an interval that counts months is no duration."""
+    """Convert an interval to a duration, unless it counts months, which have no fixed length."""
     if interval is None or interval.months or interval.nanoseconds % 1000 or abs(interval.days) > 10**8:
         return interval
     return datetime.timedelta(days=interval.days, microseconds=interval.nanoseconds // 1000)

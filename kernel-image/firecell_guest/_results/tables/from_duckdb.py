@@ -58,7 +58,10 @@ class RelationSource:
         return self.first.held_bytes()
 
     def run_whole(self, max_bytes: int) -> ArrowSource | None:
-        """None if the result is larger. Pages of one run fit together, where two runs may differ in order."""
+        """Read the whole result, or return None if it is larger.
+
+        Pages of one run fit together, where two runs may differ in order.
+        """
         if self._row_bytes * self.total_rows <= max_bytes:
             batches = []
             with _running_again(), self._relation.to_arrow_reader(_BATCH_ROWS) as reader:
@@ -87,14 +90,20 @@ def run_query(relation: Any) -> ArrowSource | RelationSource:
 
 
 def pass_on_interrupt(error: BaseException) -> None:
-    """DuckDB turns an interrupt into an ordinary error, which must not be taken for a failure to read."""
+    """Raise KeyboardInterrupt for the ordinary error that DuckDB makes of one.
+
+    It must not pass for a failure to read.
+    """
     if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
         raise KeyboardInterrupt from None
 
 
 @contextlib.contextmanager
 def _running_again() -> Iterator[None]:
-    """The query's connection or its tables may be gone by now, which is no fault of the sandbox."""
+    """Turn a query's failure into a refusal.
+
+    Its connection or its tables may be gone by now, which is no fault of the sandbox.
+    """
     try:
         yield
     except Exception as error:
@@ -103,7 +112,7 @@ def _running_again() -> Iterator[None]:
 
 
 def declared_columns(relation: Any) -> list[dict[str, str]]:
-    """From the query's plan, without running it."""
+    """Return the columns from the query's plan, without running it."""
     return [
         {"name": name, "type": _type_name(kind.id)} for name, kind in zip(relation.columns, relation.types, strict=True)
     ]
@@ -119,7 +128,7 @@ def _selected(place: int, name: str, kind: str) -> str:
 
 
 def _count(relation: Any, known: int, took_s: float) -> tuple[int, bool]:
-    """The rows found, and whether they are all. Interrupting a count would abort the user's transaction.
+    """Return the rows found, and whether they are all. Interrupting a count would abort the user's transaction.
 
     So each try is limited to the rows that the pace of the one before allows in the time that is left.
     """
@@ -141,6 +150,6 @@ def _count(relation: Any, known: int, took_s: float) -> tuple[int, bool]:
 
 
 def _is_in_transaction(relation: Any) -> bool:
-    """Outside one, each statement has an id of its own. No row of the relation is read."""
+    """Tell whether a transaction is open, without reading a row. Outside one, each statement has an id of its own."""
     first, second = (relation.limit(0).aggregate("count(*), txid_current()").fetchall() for _ in range(2))
     return bool(first == second)

@@ -102,7 +102,10 @@ def _index_names(frame: pd.DataFrame) -> list[object]:
 
 
 def _field(label: object, values: Any, sample: Any) -> Field:
-    """`sample` is spread over the whole column, so that a type is not judged by these rows alone."""
+    """Convert some rows of a column.
+
+    `sample` is spread over all of it, so that a type is not judged by these rows alone.
+    """
     levels = [str(level) for level in (label if isinstance(label, tuple) else [label])]
     array = values.array if isinstance(values, pd.Index) else values
     if isinstance(array, pd.Categorical):
@@ -121,7 +124,7 @@ def _to_objects(values: Any) -> Objects:
 
 
 def _to_arrow(array: Any) -> "pa.Array | pa.ChunkedArray | None":
-    """None where Arrow would have to guess at a type, or has none."""
+    """Convert an array, or return None where Arrow would have to guess at a type, or has none."""
     dtype = array.dtype
     with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
         if isinstance(dtype, pd.DatetimeTZDtype):
@@ -135,7 +138,10 @@ def _to_arrow(array: Any) -> "pa.Array | pa.ChunkedArray | None":
 
 
 def _to_dictionary(array: "pd.Categorical[Any]") -> pa.DictionaryArray:
-    """An object's text stands for it where Arrow has no type, as for the intervals that `pd.cut` makes."""
+    """Convert a categorical.
+
+    An object's text stands for it where Arrow has no type, as for the intervals that `pd.cut` makes.
+    """
     codes, categories = array.codes.astype(np.int32), array.categories.array
     missing = codes < 0
     if len(categories) > _MAX_CONVERTED_CATEGORIES:
@@ -150,7 +156,7 @@ def _to_dictionary(array: "pd.Categorical[Any]") -> pa.DictionaryArray:
 
 
 def _zone_name(zone: datetime.tzinfo) -> str:
-    """An IANA name or a fixed offset, which mean the same on any machine."""
+    """Return an IANA name or a fixed offset, which mean the same on any machine."""
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
         return str(name)
     if (offset := zone.utcoffset(None)) is None or offset.seconds % 60:

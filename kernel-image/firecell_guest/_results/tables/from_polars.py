@@ -26,7 +26,7 @@ class PolarsSource:
         return int(self._frame.estimated_size())
 
     def detach(self) -> TableSource:
-        """polars does not tell what a slice keeps alive, so every small table is copied."""
+        """Copy the table if it is small, since polars does not tell what a slice keeps alive."""
         is_small = self.total_rows * self.total_columns <= MAX_COPIED_VALUES
         if not (is_small and 0 < self.total_columns <= _MAX_COPIED_COLUMNS and self.held_bytes() <= MAX_SHARED_BYTES):
             return self

@@ -24,13 +24,14 @@ class _KeptTable(NamedTuple):
 class TableHandles:
     def __init__(self) -> None:
         self.budget_bytes = _DEFAULT_BUDGET_BYTES
-        # A further context's id, by which the host finds the kernel that has a table.
+        # The id of a context other than the first, by which the host finds the kernel that has a table.
         self.suffix = ""
         self._kept: OrderedDict[str, _KeptTable] = OrderedDict()
         # Threads display too, and an owner can be collected at any moment.
         self._lock = threading.RLock()
 
     def keep(self, source: TableSource, owner: object) -> str:
+        """Keep a table, drop older ones that no longer fit, and return its handle."""
         handle = f"tb{secrets.token_hex(10)}{self.suffix}"
         size = source.held_bytes()
         watched = weakref.ref(owner, lambda _: self._drop(handle)) if size > self.budget_bytes else None

@@ -1,4 +1,4 @@
-"""Tell which library a table is from. Only its class is asked, because a proxy may work to answer anything else."""
+"""Telling which library a table is from. Only its class is asked, because a proxy may work to answer anything else."""
 
 import sys
 from typing import Any
@@ -13,7 +13,7 @@ from firecell_guest._results.tables.from_polars import PolarsSource
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """It imports nothing: no value can be of a class that is not loaded."""
+    """Test a value's class without importing it. No value can be of a class that is not loaded."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)
 
@@ -27,7 +27,7 @@ def is_relation(value: object) -> bool:
 
 
 def source_of(value: Any) -> TableSource | None:
-    """None unless the value is a table that is already in memory."""
+    """Return a source for the value, or None unless it is a table that is already in memory."""
     kind = type(value)
     if issubclass(kind, pd.DataFrame):
         return PandasSource(value)
@@ -49,6 +49,6 @@ def source_of(value: Any) -> TableSource | None:
 
 
 def snapshot_of(value: object) -> TableSource | None:
-    """A source that later changes to the value do not reach."""
+    """Return a source that later changes to the value do not reach."""
     source = source_of(value)
     return source.detach() if isinstance(source, PandasSource | PolarsSource) else source

@@ -1,4 +1,4 @@
-"""Roughly the memory that Python objects keep alive, judged from a bounded sample."""
+"""Estimates of the memory that Python objects keep alive, from a bounded sample."""
 
 import itertools
 import sys
@@ -9,9 +9,9 @@ import numpy as np
 
 from firecell_guest._results.tables.fields import Objects
 
-_WEIGHED_OBJECTS = 32
-_WEIGHED_ITEMS = 4
-_WEIGHED_MEMBERS = 32
+_SAMPLED_OBJECTS = 32
+_SAMPLED_ITEMS = 4
+_SAMPLED_MEMBERS = 32
 _MAX_DEPTH = 6
 _MAX_OPENED = 2000
 # An object that claims more has counted its own members.
@@ -21,10 +21,10 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 
 
 def estimate_bytes(objects: Objects, count: int) -> int:
-    """Of `count` objects like these."""
-    scale = _SizeEstimator()
-    sample = list(objects.flat[:: 1 + objects.size // _WEIGHED_OBJECTS])
-    return scale.weigh_all(sample, count, _MAX_DEPTH) + sum(scale.viewed.values())
+    """Estimate the size of `count` objects like these."""
+    estimator = _SizeEstimator()
+    sample = list(objects.flat[:: 1 + objects.size // _SAMPLED_OBJECTS])
+    return estimator.size_of_all(sample, count, _MAX_DEPTH) + sum(estimator.viewed.values())
 
 
 class _SizeEstimator:
@@ -33,10 +33,10 @@ class _SizeEstimator:
         self.viewed: dict[int, int] = {}
         self._opened: set[int] = set()
 
-    def weigh_all(self, sample: list[Any], count: int, depth: int) -> int:
-        return count * sum(self._weigh(value, depth) for value in sample) // max(1, len(sample))
+    def size_of_all(self, sample: list[Any], count: int, depth: int) -> int:
+        return count * sum(self._size_of(value, depth) for value in sample) // max(1, len(sample))
 
-    def _weigh(self, value: Any, depth: int) -> int:
+    def _size_of(self, value: Any, depth: int) -> int:
         kind = type(value)
         if issubclass(kind, _CODE) or id(value) in self._opened:
             return 0
@@ -49,13 +49,13 @@ class _SizeEstimator:
         if not depth or len(self._opened) >= _MAX_OPENED:
             return size
         if issubclass(kind, list | tuple | set | frozenset):
-            items, most = value, _WEIGHED_ITEMS
+            items, most = value, _SAMPLED_ITEMS
         elif issubclass(kind, dict):
-            items, most = value.values(), _WEIGHED_MEMBERS
+            items, most = value.values(), _SAMPLED_MEMBERS
         elif kind.__dictoffset__ and size <= _BARE_INSTANCE_BYTES:
             # Not `vars`, which a lazy proxy would work to answer.
-            items, most = object.__getattribute__(value, "__dict__").values(), _WEIGHED_MEMBERS
+            items, most = object.__getattribute__(value, "__dict__").values(), _SAMPLED_MEMBERS
         else:
             return size
         self._opened.add(id(value))
-        return size + self.weigh_all(list(itertools.islice(items, most)), len(items), depth - 1)
+        return size + self.size_of_all(list(itertools.islice(items, most)), len(items), depth - 1)

@@ -82,7 +82,7 @@ def _dtype(kind: pa.DataType) -> str | None:
 
 
 def _categories(values: pa.ChunkedArray) -> list[Any]:
-    """All of them in their order, or none."""
+    """Return all the categories in their order, or none if they are too many or too long."""
     if not values.chunks or any(len(chunk.dictionary) > _MAX_CATEGORIES for chunk in values.chunks):
         return []
     dictionaries = pa.chunked_array([chunk.dictionary for chunk in values.chunks])

@@ -1,4 +1,4 @@
-"""Turn positions on a matplotlib axis back into the user's terms: numbers, dates or category names."""
+"""Positions on a matplotlib axis, turned back into the user's terms: numbers, dates or category names."""
 
 import math
 import re
@@ -48,13 +48,16 @@ class AxisReader:
         return self._misses_names or (bool(self._names) and self._scale is None)
 
     def describe(self) -> Axis:
-        """Call it last: whether tick labels count as categories depends on the series that were read."""
+        """Return the label and the scale.
+
+        Call it last, since the series decide whether tick labels count as categories.
+        """
         shared = {one.get_label_text() for one in self._siblings} - {""}
         label = self._axis.get_label_text() or (shared.pop() if len(shared) == 1 else None)
         return Axis(label, self._scale or self._axis.get_scale())
 
     def ticks(self) -> tuple[Column, list[str]]:
-        """The major ones in view, as they were last drawn. The user's formatter is not called again."""
+        """Return the major ticks in view, as they were last drawn. The user's formatter is not called again."""
         low, high = sorted(self._axis.get_view_interval())
         drawn: dict[float, str] = {}
         # The list keeps the spare ticks of earlier drawings, after those of the last.
@@ -66,6 +69,7 @@ class AxisReader:
         return self.measures(positions if self.is_date else round_off(positions)), [drawn[place] for place in places]
 
     def points(self, positions: Floats) -> Column:
+        """Convert positions to names if all have one, and otherwise as `measures` does."""
         named = self._named(positions)
         if named is None and self._names and len(positions):
             self._misses_names = True
@@ -74,7 +78,7 @@ class AxisReader:
         return self.measures(positions) if named is None else named
 
     def measures(self, positions: Floats) -> Column:
-        """For what is never a category, such as the edge of a bin."""
+        """Convert positions that are never categories, such as the edges of bins."""
         if self._period:
             ordinals = np.where(np.isfinite(positions), positions.round(), pd.NaT.value).astype(np.int64)
             return pd.PeriodIndex.from_ordinals(ordinals, freq=self._period)
@@ -84,7 +88,7 @@ class AxisReader:
         return pd.DatetimeIndex(moments, tz="UTC").tz_convert(self._units) if self._units else moments
 
     def places(self, positions: Floats) -> Column:
-        """For bars and boxes, which in a group stand beside their category's tick."""
+        """Convert the positions of bars and boxes, which in a group stand beside their category's tick."""
         ticks = np.array(sorted(self._names))
         if len(ticks) and len(positions):
             spacing = min(np.diff(ticks), default=1)
@@ -97,7 +101,7 @@ class AxisReader:
         return self.points(positions if self.is_date else round_off(positions))
 
     def level(self, position: float) -> Column:
-        """Where a guide line crosses. Between two categories, that has no name."""
+        """Convert the position at which a guide line crosses. Between two categories, that has no name."""
         if self._scale != "category":
             return self.measures(floats([position]))
         if position not in self._names:
@@ -105,7 +109,7 @@ class AxisReader:
         return objects([self._names[position]])
 
     def index_values(self, index: Column, drawn: Column, always_named: bool) -> Column:
-        """A pandas index in place of `drawn`, where that holds only the periods or positions that stand for it."""
+        """Return a pandas index in place of `drawn`, if that holds only periods or positions that stand for it."""
         index = pd.Index(index)
         if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
             self._scale, self._misses_names = "datetime", False
@@ -136,7 +140,10 @@ class AxisReader:
 
 
 def durations(days: Floats, magnitude: Floats) -> Any:
-    """A count of days is exact to about a microsecond, so what is that close to a millisecond is one."""
+    """Convert days to durations.
+
+    A count of days is exact to about a microsecond, so what is that close to a millisecond is one.
+    """
     exact = days * _MICROSECONDS_PER_DAY
     rounded = np.round(exact, -3)
     slack = 2 * np.spacing(np.abs(magnitude)) * _MICROSECONDS_PER_DAY
@@ -153,7 +160,10 @@ def _categories(units: Any) -> dict[float, str]:
 
 
 def _tick_names(axis: DrawnAxis) -> dict[float, str]:
-    """Names that the user gave to ticks. Labels that only spell out their positions, in any unit, are no names."""
+    """Return the names that the user gave to ticks.
+
+    Labels that only spell out their positions, in any unit, are none.
+    """
     formatter = axis.get_major_formatter()
     lookup = getattr(getattr(formatter, "func", None), "func", None)
     is_listed = isinstance(formatter, ticker.FixedFormatter) or getattr(lookup, "__name__", "") == "_format_with_dict"
@@ -175,7 +185,7 @@ def _tick_names(axis: DrawnAxis) -> dict[float, str]:
 
 
 def _miss(label: str, place: float) -> float:
-    """How far the number in a label is from its position, in units of its last digit."""
+    """Return how far the number in a label is from its position, in units of its last digit."""
     match = _NUMBER.fullmatch(label.replace(",", "").replace("\N{MINUS SIGN}", "-"))
     if not match:
         return math.inf

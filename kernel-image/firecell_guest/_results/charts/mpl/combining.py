@@ -53,16 +53,18 @@ def find_stacks(marks: list[Mark]) -> list[Mark]:
 
 
 def regroup(marks: list[Mark], rename: Callable[[str | None], str | None]) -> list[Series]:
-    """One series for each group that the user asked for, however many artists draw it."""
+    """Make one series for each group that the user asked for, however many artists draw it."""
     parts: dict[Hashable, list[Series]] = defaultdict(list)
     for mark in marks:
         for series in _split(mark, rename):
-            parts[(mark.terms.call, series.type, series.label) if mark.terms.call else series].append(series)
+            parts[(mark.source_data.call, series.type, series.label) if mark.source_data.call else series].append(
+                series
+            )
     return [_joined(some) for some in parts.values()]
 
 
 def _split(mark: Mark, rename: Callable[[str | None], str | None]) -> Iterator[Series]:
-    groups, shown, series = mark.terms.groups, mark.terms.shown, mark.series
+    groups, shown, series = mark.source_data.groups, mark.source_data.shown, mark.series
     if groups is None or len(groups) != series.size:
         yield series
         return

@@ -30,11 +30,14 @@ class LegendNames:
         return next((label for label in labels if label and not label.startswith("_")), None)
 
     def of_group(self, label: str | None) -> str | None:
-        """seaborn's legend lists stand-ins for its groups, and the cell may have renamed those."""
+        """Return a group's name in the legend.
+
+        seaborn lists stand-ins for its groups, and the cell may have renamed those.
+        """
         return label and self._by_label.get(label, label)
 
     def are_all_in(self, legend: Legend, known: set[str | None]) -> bool:
-        """Whether each entry names a series, or an artist that is accounted for some other way."""
+        """Tell whether each entry names a series, or an artist that is accounted for some other way."""
         entries = zip(ENTRIES.get(legend, []), legend.get_texts(), strict=False)
         return all(
             text.get_text() in known or getattr(handle and handle(), "axes", None) for (handle, _), text in entries

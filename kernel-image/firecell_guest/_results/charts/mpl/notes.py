@@ -24,12 +24,14 @@ from firecell_guest._results.charts.watching import ignoring_errors, parameter_n
 
 @dataclass(eq=False)
 class Unread:
+    """The origin of artists that cannot be read, and are reported under `name`."""
+
     name: str
 
 
 @dataclass(eq=False)
 class Decoration:
-    """Drawn for the eye, from data that a series already holds."""
+    """The origin of artists that are drawn for the eye, from data that a series already holds."""
 
 
 @dataclass(eq=False)
@@ -55,7 +57,7 @@ class Histogram:
 
 @dataclass(eq=False)
 class Slice:
-    """`pie` is one object for all the slices of a pie."""
+    """One slice of a pie. `pie` is the same object for all of them."""
 
     pie: object
     value: float
@@ -73,7 +75,7 @@ class Boxes:
 
 @dataclass(eq=False)
 class Errors:
-    """`distances` has, by field name, a row of two for each of `points`."""
+    """Error bars. `distances` has, by field name, a row of two for each of `points`."""
 
     points: Floats
     distances: dict[str, Column]
@@ -135,12 +137,12 @@ def source_data_of(artist: Artist) -> SourceData:
 
 
 def durations_in(values: Any) -> Column | None:
-    """matplotlib draws a duration as a bare count of whatever unit it is stored in."""
+    """Return the values if they are durations, which matplotlib draws as bare counts of their stored unit."""
     return np.array(values).ravel() if getattr(getattr(values, "dtype", None), "kind", "") == "m" else None
 
 
 def dates_in(values: Any) -> Column | None:
-    """On the axis of a pandas time series, a date is drawn at the week or month that it falls in."""
+    """Return the values if they are dates. On a pandas time series, each is drawn at its week or month."""
     index = pd.Index(values if np.ndim(values) else [values])
     return pd.to_datetime(index) if index.inferred_type in ("date", "datetime", "datetime64") else None
 
@@ -164,7 +166,7 @@ class PlotCall:
         return self.resolve(self.given.get(name, default))
 
     def resolve(self, value: Any) -> Any:
-        """As matplotlib takes an argument: a string may name a column of `data`."""
+        """Resolve an argument as matplotlib does: a string may name a column of `data`."""
         if isinstance(value, str) and self.given.get("data") is not None:
             with contextlib.suppress(LookupError, ValueError):
                 return self.given["data"][value]
@@ -193,7 +195,7 @@ def watch_new_artists() -> None:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Artist]]:
-    """Gives the artists that are added to any axes meanwhile."""
+    """Yield a list of the artists that are added to any axes during the block."""
     drawn: list[Artist] = []
     recordings = _recordings.open
     recordings[id(drawn)] = drawn
@@ -205,7 +207,7 @@ def recording() -> Iterator[list[Artist]]:
 
 @contextlib.contextmanager
 def noting(drawn: list[Artist], name: str) -> Iterator[None]:
-    """If the notes cannot be taken, the artists are unread under `name`, and not taken for what they look like."""
+    """Mark the artists as unread under `name` if the block fails. They would be taken for what they look like."""
     with ignoring_errors():
         try:
             yield
@@ -214,7 +216,7 @@ def noting(drawn: list[Artist], name: str) -> Iterator[None]:
 
 
 def watch(owner: type, method_name: str, name: str, take_notes: Callable[[PlotCall], None] | None = None) -> None:
-    """With no `take_notes`, all that the method draws is unread under `name`."""
+    """Take notes on each call of a method. With no `take_notes`, all that it draws is unread under `name`."""
 
     def watched(method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         result, finished = None, False

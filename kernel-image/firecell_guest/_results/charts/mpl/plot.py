@@ -1,4 +1,4 @@
-"""Account for every artist of one axes: as part of a series, as decoration, or as unread."""
+"""One matplotlib axes as a plot. Each of its artists is part of a series, or decoration, or named as unread."""
 
 from collections import defaultdict
 from typing import Any
@@ -58,11 +58,11 @@ class PlotReader:
         self._containers = {bar: bars for bars in axes.containers if isinstance(bars, BarContainer) for bar in bars}
 
     def read(self) -> Plot:
-        reader, wholes = self._reader, self._wholes()
+        reader, groups = self._reader, self._artist_groups()
         marks: list[Mark] = []
-        for pieces in wholes:
+        for pieces in groups:
             try:
-                if mark := self._read_whole(pieces, marks):
+                if mark := self._read_group(pieces, marks):
                     marks.append(mark)
             except Unreadable as unreadable:
                 self._unread.add(str(unreadable))
@@ -80,19 +80,19 @@ class PlotReader:
         ticks = {"x": reader.x.ticks(), "y": reader.y.ticks()}
         return Plot(title_of(self._axes), reader.x.describe(), reader.y.describe(), series, self._unread, ticks=ticks)
 
-    def _wholes(self) -> list[list[Any]]:
-        """The visible artists, gathered by what they draw together, with error bars and guide lines after the data."""
-        wholes: dict[int, list[Artist]] = defaultdict(list)
+    def _artist_groups(self) -> list[list[Any]]:
+        """Gather the visible artists by what they draw together, with error bars and guide lines after the data."""
+        groups: dict[int, list[Artist]] = defaultdict(list)
         drawn: list[Artist] = self._axes._children  # type: ignore[attr-defined]
         for artist in filter(is_shown, drawn):
             origin = ORIGINS.get(artist)
-            whole = origin.pie if isinstance(origin, notes.Slice) else origin
-            wholes[id(whole or self._containers.get(artist) or artist)].append(artist)
+            group = origin.pie if isinstance(origin, notes.Slice) else origin
+            groups[id(group or self._containers.get(artist) or artist)].append(artist)
         return sorted(
-            wholes.values(), key=lambda pieces: isinstance(ORIGINS.get(pieces[0]), notes.Errors | notes.Guide)
+            groups.values(), key=lambda pieces: isinstance(ORIGINS.get(pieces[0]), notes.Errors | notes.Guide)
         )
 
-    def _read_whole(self, pieces: list[Any], earlier: list[Mark]) -> Mark | None:
+    def _read_group(self, pieces: list[Any], earlier: list[Mark]) -> Mark | None:
         origin = ORIGINS.get(pieces[0])
         if isinstance(origin, notes.Unread):
             raise Unreadable(origin.name)
@@ -111,32 +111,32 @@ class PlotReader:
 
     def _read_mark(self, pieces: list[Any], origin: notes.Origin | None) -> Mark | None:
         reader, first = self._reader, pieces[0]
-        terms = SOURCE_DATA.get(first, SourceData())
+        source_data = SOURCE_DATA.get(first, SourceData())
         if isinstance(origin, notes.Guide):
             return reader.guide(first, origin)
         if not self._is_in_data(first):
             raise Unreadable(unread_name(first))
         if isinstance(origin, notes.Errors):
-            return reader.lone_errors(origin, terms)
+            return reader.lone_errors(origin, source_data)
         if isinstance(origin, notes.Histogram):
-            return reader.histogram(pieces, origin, terms)
+            return reader.histogram(pieces, origin, source_data)
         if isinstance(origin, notes.Boxes):
-            return reader.boxes(origin, terms)
+            return reader.boxes(origin, source_data)
         if isinstance(origin, notes.Fill):
-            return reader.area(first, origin, terms)
+            return reader.area(first, origin, source_data)
         if first in self._containers:
             return self._read_bars(self._containers[first], pieces, origin)
         if isinstance(first, Line2D):
-            return reader.line(first, terms)
+            return reader.line(first, source_data)
         if isinstance(first, PathCollection):
-            return reader.scatter(first, terms) if len(np.asarray(first.get_offsets())) else None
+            return reader.scatter(first, source_data) if len(np.asarray(first.get_offsets())) else None
         if isinstance(first, Rectangle) and first.get_width() == first.get_height() == 0:
             # seaborn adds these to have something to put in its legend.
             return None
         if isinstance(first, StepPatch):
-            return reader.stairs(first, terms)
+            return reader.stairs(first, source_data)
         if isinstance(first, AxesImage | QuadMesh | PolyQuadMesh):
-            return reader.heatmap(first, origin, terms)
+            return reader.heatmap(first, origin, source_data)
         raise Unreadable(unread_name(first))
 
     def _read_bars(self, bars: Any, visible: list[Artist], origin: notes.Origin | None) -> Mark:

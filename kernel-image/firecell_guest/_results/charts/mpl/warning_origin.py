@@ -1,4 +1,7 @@
-"""matplotlib blames a warning on its nearest caller, which is the cell's line unless one of our watchers is between."""
+"""Making matplotlib's warnings name the cell's line.
+
+It names its nearest caller, which would be one of our watchers.
+"""
 
 import sys
 import warnings
@@ -9,7 +12,7 @@ from matplotlib import _api
 
 from firecell_guest._results.charts.watching import wrap
 
-_BLAMELESS = ("matplotlib", "mpl_toolkits", "firecell_guest")
+_SKIPPED_PACKAGES = ("matplotlib", "mpl_toolkits", "firecell_guest")
 
 
 def install() -> None:
@@ -19,6 +22,6 @@ def install() -> None:
 def _warn(_: Callable[..., None], message: str, category: type[Warning] | None = None) -> None:
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _BLAMELESS:
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _SKIPPED_PACKAGES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -110,7 +110,7 @@ def _note_histogram(call: PlotCall) -> None:
 
 
 def _note_mesh(call: PlotCall) -> None:
-    """Given the centres of cells, matplotlib keeps only the edges between them."""
+    """Note the centres of cells, of which matplotlib keeps only the edges between them."""
     if len(call.arguments) == 4:
         height, width = call.result.get_array().shape[:2]
         x, y = (call.resolve(argument) for argument in call.arguments[1:3])
@@ -129,11 +129,11 @@ def _note_pie(call: PlotCall) -> None:
 
 
 def _note_scatter(call: PlotCall) -> None:
-    terms = source_data_of(call.result)
-    terms.x, terms.y = notes.durations_in(call.value("x")), notes.durations_in(call.value("y"))
-    terms.arrays = (call.result.get_offsets(),) * 2
+    source_data = source_data_of(call.result)
+    source_data.x, source_data.y = notes.durations_in(call.value("x")), notes.durations_in(call.value("y"))
+    source_data.arrays = (call.result.get_offsets(),) * 2
     if hasattr(call.owner.xaxis, "freq"):
-        terms.x = notes.dates_in(call.value("x"))
+        source_data.x = notes.dates_in(call.value("x"))
 
 
 def _note_fill_dates(call: PlotCall) -> None:
@@ -144,8 +144,8 @@ def _note_fill_dates(call: PlotCall) -> None:
 def _note_stack(call: PlotCall) -> None:
     layers = np.vstack([call.resolve(layer) for layer in call.arguments[2:]])
     for fill, layer in zip(call.result, layers, strict=True):
-        terms = source_data_of(fill)
-        terms.y, terms.stacked = floats(layer), len(layers) > 1
+        source_data = source_data_of(fill)
+        source_data.y, source_data.stacked = floats(layer), len(layers) > 1
 
 
 def _note_stems(call: PlotCall) -> None:

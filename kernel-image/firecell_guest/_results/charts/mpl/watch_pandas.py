@@ -50,16 +50,16 @@ def _note_columns(plot: Any, frame: Any, artists: list[Any]) -> None:
     count = frame.shape[1]
     # When frequencies differ, pandas first draws the earlier frames again.
     for artist, (_, column) in zip(artists[-count:], frame.items(), strict=True):
-        terms = source_data_of(artist)
-        terms.x = frame.index if plot.use_index else None
-        terms.y = floats(column) if column.dtype.kind in "iuf" else notes.durations_in(column)
-        terms.stacked = bool(plot.stacked) and count > 1 and plot.subplots is False
+        source_data = source_data_of(artist)
+        source_data.x = frame.index if plot.use_index else None
+        source_data.y = floats(column) if column.dtype.kind in "iuf" else notes.durations_in(column)
+        source_data.stacked = bool(plot.stacked) and count > 1 and plot.subplots is False
         if isinstance(artist, Line2D):
-            terms.arrays = artist.get_xdata(), artist.get_ydata()
+            source_data.arrays = artist.get_xdata(), artist.get_ydata()
 
 
 def _note_pie(call: PlotCall) -> None:
-    """pandas leaves an empty slice without its name."""
+    """Note the slices' names, since pandas leaves an empty slice without its name."""
     index = call.owner.data.index
     if "labels" not in call.owner.kwds:
         for place, wedge in enumerate(call.of_type(Wedge)):
@@ -68,14 +68,14 @@ def _note_pie(call: PlotCall) -> None:
 
 def _note_scatter(call: PlotCall) -> None:
     plot, (dots,) = call.owner, call.of_type(PathCollection)
-    terms = source_data_of(dots)
+    source_data = source_data_of(dots)
     if plot.data[plot.x].dtype.kind == "M":
-        terms.x = pd.Index(plot.data[plot.x])
+        source_data.x = pd.Index(plot.data[plot.x])
     if pd.api.types.is_hashable(plot.c) and plot.c in plot.data.columns:
         column = plot.data[plot.c]
         is_named = column.dtype.kind == "O" and not all(map(is_color_like, column.unique()))
         if is_named or isinstance(column.dtype, pd.CategoricalDtype):
-            terms.groups = names(column)
+            source_data.groups = names(column)
 
 
 def _note_histograms(call: PlotCall) -> None:

@@ -40,7 +40,10 @@ def install(seaborn: ModuleType) -> None:
 
 
 def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: Any, **options: Any) -> Iterator[Any]:
-    """seaborn draws each group of rows before it asks for the next, so what appears meanwhile is that group's."""
+    """Note what each group of rows draws.
+
+    seaborn draws one before it asks for the next, so what appears meanwhile is that group's.
+    """
     call = object()
     for keys, rows in iterate(plotter, *arguments, **options):
         with notes.recording() as drawn:
@@ -57,12 +60,12 @@ def _note_group(plotter: Any, keys: dict[str, Any], rows: pd.DataFrame, drawn: l
     label = _label(keys[name] for name in _GROUPINGS if name in keys) if is_named else None
     slots = (plotter.orient, _slots(plotter, keys, drawn[0])) if is_categorical else None
     for artist in drawn:
-        terms = source_data_of(artist)
-        terms.label, terms.slots = label, slots
+        source_data = source_data_of(artist)
+        source_data.label, source_data.slots = label, slots
         if (is_categorical and not isinstance(artist, Line2D)) or isinstance(ORIGINS.get(artist), notes.Boxes):
-            terms.call = call
+            source_data.call = call
         if isinstance(artist, PathCollection) and is_categorical and is_named and "hue" in rows and not label:
-            _note_hue(plotter, rows, terms)
+            _note_hue(plotter, rows, source_data)
     if plotter in _BINS:
         _GROUPS.setdefault(plotter, {})[tuple(keys.items())] = drawn
 
@@ -79,28 +82,28 @@ def _slots(plotter: Any, keys: dict[str, Any], artist: Any) -> Floats:
     return floats(getattr(artist.axes, f"{orient}axis").get_transform().inverted().transform(places))
 
 
-def _note_hue(plotter: Any, rows: pd.DataFrame, terms: notes.SourceData) -> None:
+def _note_hue(plotter: Any, rows: pd.DataFrame, source_data: notes.SourceData) -> None:
     groupings = ["style"] if "style" in rows else []
     if "hue" in rows and plotter._hue_map.map_type == "numeric":
         name = plotter.variables["hue"]
         # Figure-level functions rename their columns.
-        terms.colors, terms.color_label = floats(rows["hue"]), None if name in (None, "_hue") else str(name)
+        source_data.colors, source_data.color_label = floats(rows["hue"]), None if name in (None, "_hue") else str(name)
     elif "hue" in rows:
         groupings.insert(0, "hue")
     if groupings:
-        terms.groups = objects(map(_label, zip(*(rows[name].tolist() for name in groupings), strict=True)))
+        source_data.groups = objects(map(_label, zip(*(rows[name].tolist() for name in groupings), strict=True)))
     if "hue" in groupings:
         # Points of a level that `hue_order` leaves out are drawn without colour.
-        terms.shown = rows["hue"].isin(plotter._hue_map.levels).to_numpy()
+        source_data.shown = rows["hue"].isin(plotter._hue_map.levels).to_numpy()
 
 
 def _note_scatter(call: PlotCall) -> None:
     rows = call.owner.comp_data.dropna()
     for dots in call.of_type(PathCollection)[:1]:
-        terms = source_data_of(dots)
-        _note_hue(call.owner, rows, terms)
+        source_data = source_data_of(dots)
+        _note_hue(call.owner, rows, source_data)
         if "size" in rows:
-            terms.sizes = (floats if call.owner._size_map.map_type == "numeric" else names)(rows["size"])
+            source_data.sizes = (floats if call.owner._size_map.map_type == "numeric" else names)(rows["size"])
 
 
 def _note_errors(call: PlotCall) -> None:
@@ -118,8 +121,8 @@ def _note_estimates(call: PlotCall) -> None:
 
 
 def _note_heatmap(call: PlotCall) -> None:
-    mapper, terms = call.owner, source_data_of(call.of_type(QuadMesh)[0])
-    terms.x, terms.y = mapper.data.columns, mapper.data.index
+    mapper, source_data = call.owner, source_data_of(call.of_type(QuadMesh)[0])
+    source_data.x, source_data.y = mapper.data.columns, mapper.data.index
     if mapper.annot_data is mapper.plot_data:
         mark([text for text in call.of_type(Text) if text.axes is call.value("ax")], notes.Decoration())
 

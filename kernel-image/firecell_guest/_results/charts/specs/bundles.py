@@ -1,4 +1,4 @@
-"""Add the chart to the MIME bundles that Plotly and Altair make for themselves."""
+"""Adding the chart to the MIME bundles that Plotly and Altair make for themselves."""
 
 import os
 from collections.abc import Callable

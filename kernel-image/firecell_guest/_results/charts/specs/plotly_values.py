@@ -36,7 +36,7 @@ def numbers(value: Any) -> Floats:
 
 
 def scale_of(values: npt.NDArray[Any], strict: bool) -> str:
-    """The type that Plotly gives an axis, from the first values drawn on it."""
+    """Return the type that Plotly gives an axis, from the first values drawn on it."""
     sample = pd.Series(values.ravel()[:: max(1, values.size // 1000)]).dropna()
     kind = pd.api.types.infer_dtype(sample)
     if kind.startswith("date") or (kind == "string" and len(sample) and all(map(_DATE.match, sample))):
@@ -58,6 +58,6 @@ def on_scale(values: npt.NDArray[Any], scale: str) -> Column:
 
 
 def plain(title: Any) -> str | None:
-    """The text of a title, without the little HTML that Plotly allows in it."""
+    """Return the text of a title, without the little HTML that Plotly allows in it."""
     text = title.get("text") if isinstance(title, dict) else title
     return html.unescape(_TAG.sub("", _LINE_BREAK.sub("\n", str(text)))) if text else None

@@ -36,12 +36,15 @@ class Bins:
         return round_off(self.start + self.size * np.arange(self.count + 1.0), abs(self.start) + self.size * self.count)
 
     def places(self, values: Floats, slack: float) -> Floats:
-        """The bin of each value. One that is short of an edge by the `slack` of a bin is past it."""
+        """Return the bin of each value. One that is short of an edge by the `slack` of a bin is past it."""
         return np.floor((values - self.start) / self.size + slack)
 
 
 def boxes(labels: Column, samples: list[Floats], method: Any, reach: float, horizontal: bool) -> Series:
-    """Whiskers end at the last value within `reach` times the height of the box, or else at the box."""
+    """Compute a box for each sample.
+
+    Whiskers end at the last value within `reach` times the height of the box, or else at the box.
+    """
     numbers, outliers = [], []
     for sample in samples:
         q1, median, q3 = np.quantile(sample, [0.25, 0.5, 0.75], method=method)
@@ -53,7 +56,7 @@ def boxes(labels: Column, samples: list[Floats], method: Any, reach: float, hori
 
 
 def totals(places: Any, weights: Any, how: str, count: int) -> Floats:
-    """One number for each of `count` bins, from the values that `places` puts in them."""
+    """Compute one number for each of `count` bins, from the values that `places` puts in them."""
     found = pd.Series(np.asarray(weights)).groupby(np.asarray(places)).agg(how)
     return found.reindex(range(count), fill_value=0 if how in ("size", "sum") else np.nan).to_numpy(dtype=float)
 
@@ -97,7 +100,7 @@ def vega_bins(values: Floats, given: dict[str, Any]) -> Bins:
 
 
 def _rough_size(values: Floats) -> float:
-    """Wide enough for the spread of the data, and no finer than the data are."""
+    """Choose a bin size that is wide enough for the spread of the data, and no finer than the data are."""
     steps = np.diff(np.sort(values))
     finest = steps[steps > np.ptp(values) / (len(values) - 1) / 1e4].min()
     power = _power_below(finest)
@@ -116,7 +119,7 @@ def _power_below(number: float) -> float:
 
 
 def _plotly_start(values: Floats, size: float) -> float:
-    """A round number below the data, moved if many values would lie on the edges of bins."""
+    """Choose a round number below the data, moved if many values would lie on the edges of bins."""
     low, high = float(values.min()), float(values.max())
     start = (math.ceil((low - (high - low) * 1e-4) / size) - 1) * size
     if (values % 1 == 0).all():

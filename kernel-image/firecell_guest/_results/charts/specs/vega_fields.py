@@ -33,7 +33,10 @@ def text_of(title: Any) -> str | None:
 
 
 def channels_of(unit: Spec) -> dict[str, Spec]:
-    """The channels that show a field. Nothing is selected yet, so a condition on a selection holds for every row."""
+    """Return the channels that show a field.
+
+    Nothing is selected yet, so a condition on a selection holds for every row.
+    """
     channels = {}
     for name, given in unit.get("encoding", {}).items():
         for place, one in enumerate(given if isinstance(given, list) else [given]):
@@ -93,7 +96,7 @@ def bins_of(whole: pd.DataFrame, channel: Spec) -> Bins:
 
 
 def evaluate(channels: dict[str, Spec], frame: pd.DataFrame, whole: pd.DataFrame) -> pd.DataFrame:
-    """A row for each mark. A binned channel holds the number of the bin, of those that cover `whole`."""
+    """Compute a row for each mark. A binned channel holds the number of the bin, of those that cover `whole`."""
     table = pd.DataFrame({name: _typed(channel, frame, whole) for name, channel in channels.items()})
     aggregates = {name: channel["aggregate"] for name, channel in channels.items() if "aggregate" in channel}
     if not aggregates:

@@ -42,7 +42,7 @@ def transformed(frame: pd.DataFrame, transforms: list[Spec]) -> pd.DataFrame:
 
 
 def _conditions(predicate: str | Spec) -> list[tuple[str, str, Any]]:
-    """The field, test and value of each comparison that a row must pass."""
+    """Return the field, test and value of each comparison that a row must pass."""
     if isinstance(predicate, str):
         parts = predicate.split("&&")
         found = [match for part in parts if (match := _COMPARISON.fullmatch(part))]
