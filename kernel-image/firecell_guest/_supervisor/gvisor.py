@@ -1,4 +1,4 @@
-"""The gvisor backend's warden. Each runsc is PID 1 of its own namespaces, in its own root, under its own uid."""
+"""The gvisor backend's supervisor. Each runsc is PID 1 of its own namespaces, with its own root and uid."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from firecell_guest._jail.namespaces import drop_root, enter_user_namespace, reporting_failure
-from firecell_guest._supervisor import firecracker, process
+from firecell_guest._supervisor.main import main, serve_starts
 from firecell_guest._system import data_sources, linux
 from firecell_guest._system.user import UID
 
@@ -33,8 +33,8 @@ def _start_runsc(request: dict[str, Any], answer: int, errors: int) -> None:
 
 def _become_runsc(request: dict[str, Any], owner: socket.socket, errors: int) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for entrance in request["cgroups"]:
-        Path(entrance).write_text("0")
+    for procs_file in request["cgroups"]:
+        Path(procs_file).write_text("0")
     if request["cores"]:
         os.sched_setaffinity(0, request["cores"])
     linux.unshare(_NAMESPACES)
@@ -68,7 +68,10 @@ def _become_runsc(request: dict[str, Any], owner: socket.socket, errors: int) ->
 
 
 def _become_inner_root(uid: int, second_uid: int) -> None:
-    """runsc starts a file server only as uid 0, and then runs the sandbox as nobody. On the host, neither is root."""
+    """Become uid 0 of a user namespace that also has nobody.
+
+    runsc starts a file server only as uid 0, and then runs the sandbox as nobody. On the host, neither is root.
+    """
     entered, announce = os.pipe()
     # Only a process that stays outside can map two uids.
     if (mapper := os.fork()) == 0:
@@ -95,4 +98,4 @@ def _enter_root(root: str) -> None:
 
 
 if __name__ == "__main__":
-    process.main(functools.partial(firecracker.guard, _start_runsc))
+    main(functools.partial(serve_starts, _start_runsc))

@@ -1,4 +1,4 @@
-"""What host and guest say to each other through the door."""
+"""The formats that host and guest share. It is the only part of the guest that the host imports."""
 
 from firecell_guest._wire.frames import MAX_FRAME_BYTES, MAX_PARTS, Decoder, Frame, Kind, WireError, encode
 from firecell_guest._wire.stream import CHUNK_BYTES, FrameStream

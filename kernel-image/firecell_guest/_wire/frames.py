@@ -18,7 +18,7 @@ _PART_SIZE_BYTES = 4
 
 
 class WireError(Exception):
-    """The peer broke the protocol. The stream cannot be used again."""
+    """A breach of the protocol by the peer. The stream cannot be used again."""
 
 
 class Kind(enum.IntEnum):
@@ -29,7 +29,7 @@ class Kind(enum.IntEnum):
     ACK = 5  # every relay frame up to `number` has arrived
     MESSAGE = 6  # a Jupyter message: channel, header, parent header, metadata, content, buffers
     CALL = 7  # JSON; a request to the agent
-    EVENT = 8  # JSON; news or an order that needs no answer
+    EVENT = 8  # JSON; a notice or an order that needs no answer
 
 
 class Frame(NamedTuple):
@@ -55,7 +55,7 @@ def encode(frame: Frame) -> bytes:
 
 
 class Decoder:
-    """Bytes go in, cut anywhere; whole frames come out."""
+    """A decoder that takes bytes, cut anywhere, and gives whole frames."""
 
     def __init__(self) -> None:
         self.max_frame_bytes = MAX_FRAME_BYTES

@@ -1,4 +1,4 @@
-"""A connection out of a sandbox.
+"""A sandbox's local addresses, and how a connection out of it travels.
 
 The agent sends a `connection_waiting` event, and the host opens a `connection` stream. Each side then sends DATA frames
 and an END, and the agent answers the host's END with a REPLY. A stream that closes without an END was cut.

@@ -10,7 +10,7 @@ CHUNK_BYTES = 2**18
 # An honest peer reads before it acknowledges, so the relay's window keeps the backlog far below this.
 _MAX_BACKLOG_BYTES = 3 * MAX_FRAME_BYTES
 # One chunk can hold thousands of tiny frames, and other streams share the loop.
-_FRAMES_IN_A_TURN = 32
+_FRAMES_BETWEEN_YIELDS = 32
 
 
 class FrameStream:
@@ -23,7 +23,7 @@ class FrameStream:
     async def read(self, *expected: Kind) -> Frame:
         """Return the next frame. Raises ConnectionError at the end of the stream."""
         self._reads += 1
-        if self._reads % _FRAMES_IN_A_TURN == 0:
+        if self._reads % _FRAMES_BETWEEN_YIELDS == 0:
             await asyncio.sleep(0)
         while (frame := self._decoder.next_frame()) is None:
             data = await self._reader.read(CHUNK_BYTES)
@@ -35,7 +35,7 @@ class FrameStream:
         return frame
 
     def limit_frames(self, max_bytes: int) -> None:
-        """Refuse larger ones from now on."""
+        """Refuse larger frames from now on."""
         self._decoder.max_frame_bytes = max_bytes
 
     def write_encoded(self, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""One end's account of a relay, with no I/O: it lets a new stream carry on with nothing lost or doubled.
+"""One end's sliding window of a relay, with no I/O. It lets a new stream carry on with nothing lost or doubled.
 
 Each end numbers its frames from 1 and keeps them until the peer acknowledges them. On a new stream each end says
 how many it has received, and the other sends the rest again.
