@@ -1,4 +1,4 @@
-"""One Jupyter client's line to a kernel. `LiveSandbox.attach` makes it."""
+"""One Jupyter client's connection to a kernel, which carries whole messages both ways."""
 
 import asyncio
 import secrets
@@ -11,6 +11,8 @@ from firecell._messaging.envelopes import Envelope
 
 
 class AttachedClient:
+    """A client's end of the router. What it has yet to receive waits in a bounded backlog."""
+
     def __init__(
         self,
         submit: Callable[["AttachedClient", Envelope], Awaitable[None]],
@@ -26,13 +28,16 @@ class AttachedClient:
         self._changed = asyncio.Event()
 
     async def send(self, envelope: Envelope) -> None:
-        """It waits only while the relay is full. A refusal comes as an error reply, unless the header is unreadable."""
+        """Submit a message to the kernel, waiting only while the relay is full.
+
+        A refusal comes back as an error reply. Only an unreadable header raises InvalidRequest.
+        """
         if self.end_reason:
             raise SandboxFailed(self.end_reason)
         await self._submit(self, envelope)
 
     async def receive(self) -> Envelope | None:
-        """The next message, or None once the attachment has ended. Cancelling it loses nothing."""
+        """Return the next message, or None once the client is detached. Cancelling this loses nothing."""
         while not self._backlog:
             if self.end_reason:
                 return None
@@ -41,11 +46,12 @@ class AttachedClient:
         return self._backlog.take_merged() if self._throttle else self._backlog.take()
 
     def close(self) -> None:
-        """Cells that were sent still run."""
+        """Detach, and drop the backlog. Cells that were already sent still run."""
         self._backlog.clear()
         self.end("the client has detached")
 
     def deliver(self, envelope: Envelope) -> None:
+        """Queue a message without waiting. A client that is too far behind is detached."""
         admitted = self._throttle.admit(envelope, time.monotonic()) if self._throttle else envelope
         if admitted is None or self.end_reason:
             return
@@ -55,7 +61,7 @@ class AttachedClient:
         self._changed.set()
 
     def end(self, reason: str) -> None:
-        """What is waiting can still be received."""
+        """Detach. What is in the backlog can still be received."""
         if self.end_reason is None:
             self.end_reason = reason
             self._detach(self)

@@ -1,4 +1,4 @@
-"""Mask secrets in what a kernel says to its Jupyter clients. There is no I/O here."""
+"""Mask secrets in the messages that a kernel sends to its Jupyter clients. There is no I/O here."""
 
 import msgspec
 from msgspec import Raw, Struct
@@ -24,25 +24,28 @@ class _Stream(Struct):
 class MessageMasker:
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
-        # By the ticket of their cell, and their name.
+        # By the routing id of their cell, and their name.
         self._streams: dict[tuple[str, str], StreamMasker] = {}
 
-    def masked(self, envelope: Envelope, ticket: str) -> list[Envelope]:
-        """A stream's last line is held back until it, or its cell, has ended."""
-        ends = self._flush(envelope, ticket) if envelope.type in _LAST_IN_A_CELL else []
+    def masked(self, envelope: Envelope, routing_id: str) -> list[Envelope]:
+        """Return the messages to send in place of this one.
+
+        A stream's last line is held back until the line, or its cell, has ended.
+        """
+        ends = self._flush(envelope, routing_id) if envelope.type in _LAST_IN_A_CELL else []
         try:
-            return [*ends, *self._mask(envelope, ticket)]
+            return [*ends, *self._mask(envelope, routing_id)]
         except (WireError, RecursionError):
             if envelope.channel == "iopub":
                 return [*ends, notice(envelope, _LEFT_OUT)]
             error = {"status": "error", "ename": "OutputWithheld", "evalue": _LEFT_OUT, "traceback": []}
             return [envelope._replace(content=msgspec.json.encode(error))]
 
-    def _mask(self, envelope: Envelope, ticket: str) -> list[Envelope]:
+    def _mask(self, envelope: Envelope, routing_id: str) -> list[Envelope]:
         if envelope.type in _PROTOCOL_ONLY:
             return [envelope]
         if envelope.type == "stream":
-            return self._mask_stream(envelope, ticket)
+            return self._mask_stream(envelope, routing_id)
         if count_items(Raw(envelope.content)) > MAX_JSON_ITEMS:
             raise WireError("it is too complex")
         content = decode(envelope.content, dict[str, object])
@@ -56,16 +59,16 @@ class MessageMasker:
             return value if (masked := self._masker.within(plain)) == plain else masked
         return value if name in _PROTOCOL_FIELDS else self._masker.within(value)
 
-    def _mask_stream(self, envelope: Envelope, ticket: str) -> list[Envelope]:
+    def _mask_stream(self, envelope: Envelope, routing_id: str) -> list[Envelope]:
         stream = decode(envelope.content, _Stream)
-        key = (ticket, stream.name)
+        key = (routing_id, stream.name)
         self._streams[key] = splitter = self._streams.pop(key, None) or StreamMasker(self._masker)
         if len(self._streams) > _MAX_OPEN_STREAMS:
             del self._streams[next(iter(self._streams))]
         text = splitter.feed(stream.text)
         return [envelope._replace(content=msgspec.json.encode(_Stream(stream.name, text)))] if text else []
 
-    def _flush(self, last: Envelope, ticket: str) -> list[Envelope]:
-        ends = [(key[1], self._streams.pop(key).flush()) for key in list(self._streams) if key[0] == ticket]
+    def _flush(self, last: Envelope, routing_id: str) -> list[Envelope]:
+        ends = [(key[1], self._streams.pop(key).flush()) for key in list(self._streams) if key[0] == routing_id]
         session = decode(last.header, Header).session if ends else ""
         return [host_message(session, "iopub", "stream", last.parent_header, _Stream(*end)) for end in ends if end[1]]

@@ -1,4 +1,4 @@
-"""A kernel's `input()`: only the client that was asked may answer, once, and only if the hooks admit its answer."""
+"""Route a kernel's `input()`. Only the client that was asked may answer, once, and only if the hooks admit that."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from firecell._errors import SandboxFailed
 from firecell._jupyter.interceptor import RequestInterceptor
 from firecell._kernels.kernel import Kernel
 from firecell._messaging.envelopes import ClientRequest, Envelope, host_message
+from firecell._util.tasks import TaskScope
 
 _END_OF_INPUT = "\x04"
 
@@ -15,37 +16,37 @@ _END_OF_INPUT = "\x04"
 @dataclass
 class _Prompt:
     owner: str
-    ticket: str
+    routing_id: str
     envelope: Envelope
     withdrawn: asyncio.Future[None]
     is_answered: bool = False
 
 
 class Prompts:
-    def __init__(self, kernel: Kernel, escort: RequestInterceptor) -> None:
+    """The one prompt that a kernel may have open."""
+
+    def __init__(self, kernel: Kernel, interceptor: RequestInterceptor, tasks: TaskScope) -> None:
         self._kernel = kernel
-        self._escort = escort
+        self._interceptor = interceptor
         self._open: _Prompt | None = None
-        self._answering: set[asyncio.Task[None]] = set()
+        self._tasks = tasks
 
-    def open(self, owner: str, ticket: str, envelope: Envelope) -> None:
+    def open(self, owner: str, routing_id: str, envelope: Envelope) -> None:
         self.withdraw()
-        self._open = _Prompt(owner, ticket, envelope, asyncio.get_running_loop().create_future())
+        self._open = _Prompt(owner, routing_id, envelope, asyncio.get_running_loop().create_future())
 
-    def withdraw(self, ticket: str | None = None) -> None:
-        """An answer that is still with the hooks must not reach a later prompt."""
-        if self._open and ticket in (None, self._open.ticket):
+    def withdraw(self, routing_id: str | None = None) -> None:
+        """Close the prompt, so that an answer that is still with the hooks cannot reach a later one."""
+        if self._open and routing_id in (None, self._open.routing_id):
             self._open.withdrawn.set_result(None)
             self._open = None
 
     def answer(self, owner: str, reply: ClientRequest) -> None:
         if prompt := self._claim(owner):
-            task = asyncio.create_task(self._pass_on(prompt, reply))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+            self._tasks.spawn(self._send_reply(prompt, reply))
 
     def give_up(self, owner: str) -> None:
-        """Nobody is left to answer, and the kernel would wait for ever."""
+        """Send end-of-input if the prompt is this departed client's, or the kernel would wait for ever."""
         if self._claim(owner):
             self._end_input()
 
@@ -56,8 +57,8 @@ class Prompts:
         prompt.is_answered = True
         return prompt
 
-    async def _pass_on(self, prompt: _Prompt, reply: ClientRequest) -> None:
-        is_admitted = await self._escort.admit_input(reply, prompt.envelope, prompt.withdrawn)
+    async def _send_reply(self, prompt: _Prompt, reply: ClientRequest) -> None:
+        is_admitted = await self._interceptor.admit_input(reply, prompt.envelope, prompt.withdrawn)
         with contextlib.suppress(SandboxFailed):
             await self._kernel.relay.room()
             if prompt.withdrawn.done():

@@ -18,8 +18,8 @@ from firecell._models.audit import Submission
 from firecell._models.executions import CellError, Result
 from firecell_guest._wire import WireError
 
-MAX_DETAINED_BYTES = 32 * 2**20
-CUT = f"output is cut here, because at most {MAX_DETAINED_BYTES // 2**20} MiB can wait for the operator's hooks"
+MAX_HELD_BYTES = 32 * 2**20
+CUT_NOTICE = f"output is cut here, because at most {MAX_HELD_BYTES // 2**20} MiB can wait for the operator's hooks"
 _OVERHEAD_BYTES = 256
 _MAX_ENDING_BYTES = 2**18
 
@@ -42,18 +42,21 @@ class _Input(Struct):
     value: str
 
 
-class _Said(Struct):
-    """The fields that matter of whatever a kernel says."""
+class _Content(Struct):
+    """The fields that matter for review, from any kind of kernel message."""
 
     name: str = ""
     text: str = ""
     data: MimeBundle = {}
-    user_expressions: dict[str, "_Said"] = {}
-    payload: list["_Said"] = []
+    user_expressions: dict[str, "_Content"] = {}
+    payload: list["_Content"] = []
 
 
 def submission_of(request: ClientRequest) -> tuple[ClientRequest, Submission | None]:
-    """The request is written anew from what was read, so the kernel cannot read another. Raises WireError."""
+    """Extract what a request asks to have evaluated, if anything. Raises WireError.
+
+    The request is encoded again from what was read, so the kernel cannot read it differently from the hooks.
+    """
     content, submission_id = request.envelope.content, uuid.uuid4().hex
     details: dict[str, Any] = {"subshell_id": request.header.subshell_id}
     read: Struct
@@ -82,20 +85,20 @@ def submission_of(request: ClientRequest) -> tuple[ClientRequest, Submission | N
 
 @dataclass
 class HoldBudget:
-    """For what waits for the hooks. The requests of one sandbox share it."""
+    """The bytes left for output that waits for the hooks. The requests of one sandbox share it."""
 
-    left_bytes: int = MAX_DETAINED_BYTES
+    left_bytes: int = MAX_HELD_BYTES
 
 
 class HeldOutput:
-    """How a request went, and those of its messages that wait for the hooks."""
+    """A request's outcome so far, and those of its messages that wait for the hooks."""
 
-    def __init__(self, room: HoldBudget) -> None:
+    def __init__(self, budget: HoldBudget) -> None:
         self.held: list[Envelope] = []
         self.is_cut = False
         self._size = 0
-        self._room = room
-        self._ending_room = HoldBudget(_MAX_ENDING_BYTES)
+        self._budget = budget
+        self._ending_budget = HoldBudget(_MAX_ENDING_BYTES)
         self._outcome = Cell(lambda *_: None, "")
 
     @property
@@ -106,50 +109,53 @@ class HeldOutput:
         return self._outcome.failure()
 
     def follow(self, envelope: Envelope) -> None:
+        """Update the outcome from a kernel message."""
         if envelope.type in ("execute_input", "execute_reply", "error"):
             self._outcome.take(Message(envelope.type, "", envelope.content))
             # A reply can carry pages, for which there is no use here.
             self._outcome.output.clear(wait=False)
 
     def hold(self, envelope: Envelope) -> None:
-        """Past the limit, there is room only for the messages that end a request."""
+        """Keep a message for review. Past the budget, only the messages that end a request are kept."""
         envelope = envelope._replace(metadata=b"{}", buffers=())
-        if not self.is_cut and _cost(envelope) <= self._room.left_bytes:
-            self._room.left_bytes -= _cost(envelope)
+        if not self.is_cut and _cost(envelope) <= self._budget.left_bytes:
+            self._budget.left_bytes -= _cost(envelope)
             self._size += _cost(envelope)
             self.held.append(envelope)
             return
         is_reply = envelope.type.endswith("_reply")
         if is_reply and _cost(envelope) > _MAX_ENDING_BYTES // 2:
-            error = {"status": "error", "ename": "OutputWithheld", "evalue": CUT, "traceback": []}
+            error = {"status": "error", "ename": "OutputWithheld", "evalue": CUT_NOTICE, "traceback": []}
             envelope = envelope._replace(
                 content=msgspec.json.encode({**error, "execution_count": self.execution_count})
             )
             self.is_cut = True
-        if (is_reply or envelope.type == "status") and _cost(envelope) <= self._ending_room.left_bytes:
-            self._ending_room.left_bytes -= _cost(envelope)
+        if (is_reply or envelope.type == "status") and _cost(envelope) <= self._ending_budget.left_bytes:
+            self._ending_budget.left_bytes -= _cost(envelope)
             self.held.append(envelope)
         else:
             self.is_cut = True
 
     def close(self) -> None:
-        self._room.left_bytes += self._size
+        self._budget.left_bytes += self._size
         self.held, self._size = [], 0
 
     def messages(self) -> list[object]:
         return [{"type": one.type, "content": Raw(one.content)} for one in self.held]
 
     def output(self) -> tuple[str, str, list[Result]]:
-        """Standard output, standard error and results. What was cleared or written over is still there."""
+        """Return stdout, stderr and the results, including what was cleared or written over."""
         texts: dict[str, list[str]] = {"stdout": [], "stderr": []}
         results: list[Result] = []
         for envelope in self.held:
             with contextlib.suppress(WireError):
-                said = decode(envelope.content, _Said)
+                content = decode(envelope.content, _Content)
                 if envelope.type == "stream":
-                    texts.get(said.name, texts["stdout"]).append(said.text)
+                    texts.get(content.name, texts["stdout"]).append(content.text)
                 elif envelope.type in DISPLAYS or envelope.type.endswith("_reply"):
-                    bundles = [one.data for one in (said, *said.payload, *said.user_expressions.values()) if one.data]
+                    bundles = [
+                        one.data for one in (content, *content.payload, *content.user_expressions.values()) if one.data
+                    ]
                     is_value = envelope.type == "execute_result"
                     results += [to_result(one, None, is_value) for one in bundles[: MAX_RESULTS - len(results)]]
         return "".join(texts["stdout"]), "".join(texts["stderr"]), results

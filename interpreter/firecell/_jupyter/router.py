@@ -1,4 +1,4 @@
-"""Connect Jupyter clients to one kernel: replies and prompts go to whoever asked, and iopub goes to all."""
+"""Route messages between Jupyter clients and one kernel: replies and prompts to whoever asked, and iopub to all."""
 
 import asyncio
 import datetime
@@ -30,9 +30,10 @@ from firecell._messaging.envelopes import (
     with_parent_id,
 )
 from firecell._models.executions import CellError
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire import WireError
 
-MAX_ATTACHMENTS = 64
+MAX_CLIENTS = 64
 MAX_ON_CONTROL = 64
 
 _LOST = f"a message from the kernel is left out, because it is malformed or over {MAX_MESSAGE_BYTES // 2**20} MiB"
@@ -45,25 +46,30 @@ class _Content(Struct):
 
 
 class ClientRouter:
+    """The clients of one kernel. It answers in the kernel's place for requests that the kernel never finishes."""
+
     def __init__(
         self,
         kernel: Kernel,
-        turn: asyncio.Lock,
+        lock: asyncio.Lock,
         interrupt: Callable[[], None],
         restart: Callable[[], Awaitable[None]],
-        overseer: Auditor,
+        auditor: Auditor,
         observer: Observer,
     ) -> None:
-        self._escort = RequestInterceptor(overseer, observer, self)
-        self._prompts = Prompts(kernel, self._escort)
-        self.scheduler = RequestScheduler(kernel, turn, self._on_unanswered, self._on_overdue, self._escort.run_request)
+        self._tasks = TaskScope("a Jupyter client's request")
+        self._interceptor = RequestInterceptor(auditor, observer, self)
+        self._prompts = Prompts(kernel, self._interceptor, self._tasks)
+        self.scheduler = RequestScheduler(
+            kernel, lock, self._on_unanswered, self._on_overdue, self._interceptor.run_request, self._tasks
+        )
         self.last_activity = datetime.datetime.now(datetime.UTC)
         # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.
         self.restarts_asked = 0
         self._kernel = kernel
         self._interrupt = interrupt
         self._restart = restart
-        self._attachments: dict[str, AttachedClient] = {}
+        self._clients: dict[str, AttachedClient] = {}
         self._numbers = itertools.count()
         self._session = str(uuid.uuid4())
         self._on_control: dict[str, ClientRequest] = {}
@@ -71,17 +77,18 @@ class ClientRouter:
     def attach(self, for_browser: bool) -> AttachedClient:
         if self._kernel.failure:
             raise SandboxFailed(f"the sandbox ended: {self._kernel.failure}")
-        if len(self._attachments) >= MAX_ATTACHMENTS:
-            raise CapacityExceeded(f"{MAX_ATTACHMENTS} clients are already attached to this kernel")
-        attachment = AttachedClient(self._submit, self._detach, for_browser)
-        self._attachments[attachment.key] = attachment
-        return attachment
+        if len(self._clients) >= MAX_CLIENTS:
+            raise CapacityExceeded(f"{MAX_CLIENTS} clients are already attached to this kernel")
+        client = AttachedClient(self._submit, self._detach, for_browser)
+        self._clients[client.key] = client
+        return client
 
     def note_activity(self) -> None:
         self.last_activity = datetime.datetime.now(datetime.UTC)
 
     def on_message(self, message: Message) -> None:
-        if not (self._attachments or message.ticket):
+        """Route a message from the kernel."""
+        if not (self._clients or message.ticket):
             return
         try:
             if read := read_from_kernel(message.parts, self._session):
@@ -90,44 +97,49 @@ class ClientRouter:
             self.on_message_lost()
 
     def on_message_lost(self) -> None:
-        if errand := next(iter(self.scheduler.pending.values()), None):
-            self._publish(errand.request, "stream", notice_content(_LOST))
+        """Tell the running request's client that a message was dropped."""
+        if pending := next(iter(self.scheduler.pending.values()), None):
+            self._publish(pending.request, "stream", notice_content(_LOST))
 
     def on_death(self, death: CellError) -> None:
+        """Fail every unfinished request, and tell clients that the kernel is restarting or dead."""
         self._prompts.withdraw()
-        for errand in self.scheduler.abandon():
-            self._fail(errand, death.name, death.message)
+        for pending in self.scheduler.abandon():
+            self._fail(pending, death.name, death.message)
         for request in self._on_control.values():
             self._reply(request, {"status": "error", **_error(death.name, death.message)})
         self._on_control.clear()
-        # The rest were written for variables and widgets that are gone. And none must start a hopeless kernel for ever.
-        is_hopeless = bool(self._kernel.failure) or self._kernel.is_starting
-        for request in self.scheduler.withdraw(lambda one: is_hopeless or one.type != "kernel_info_request"):
+        # The rest were written for variables and widgets that are gone. Nor may any restart a failing kernel for ever.
+        cannot_start = bool(self._kernel.failure) or self._kernel.is_starting
+        for request in self.scheduler.withdraw(lambda one: cannot_start or one.type != "kernel_info_request"):
             self._answer(request, {"status": "aborted"})
         if self._kernel.failure or not self.restarts_asked:
             status = {"execution_state": "dead" if self._kernel.failure else "restarting"}
-            for attachment in list(self._attachments.values()):
-                attachment.deliver(host_message(self._session, "iopub", "status", b"{}", status))
+            for client in list(self._clients.values()):
+                client.deliver(host_message(self._session, "iopub", "status", b"{}", status))
                 if self._kernel.failure:
-                    attachment.end(f"the sandbox ended: {self._kernel.failure}")
+                    client.end(f"the sandbox ended: {self._kernel.failure}")
         self._session = str(uuid.uuid4())
 
-    def deliver(self, envelope: Envelope, parent_id: str, ticket: str) -> None:
-        owner = _owner(ticket)
+    def deliver(self, envelope: Envelope, parent_id: str, routing_id: str) -> None:
+        """Send a message to the client that `routing_id` names, or to all if it is on iopub."""
+        owner = _owner(routing_id)
         if envelope.type == "input_request":
-            self._prompts.open(owner, ticket, envelope)
+            self._prompts.open(owner, routing_id, envelope)
         if envelope.channel == "iopub":
             self._broadcast(envelope, parent_id, owner)
-        elif attachment := self._attachments.get(owner):
-            attachment.deliver(envelope)
+        elif client := self._clients.get(owner):
+            client.deliver(envelope)
         else:
             self._prompts.give_up(owner)
 
     def notify(self, request: ClientRequest, text: str) -> None:
+        """Print a notice under a cell."""
         if request.type == "execute_request" and not request.is_silent:
             self._publish(request, "stream", notice_content(text))
 
     def deny(self, request: ClientRequest, error: CellError, has_begun: bool) -> None:
+        """Answer a request with a hook's denial, and abort the cells behind it."""
         if not has_begun:
             self._publish(request, "status", {"execution_state": "busy"})
         self._fail(PendingRequest(request), error.name, error.message)
@@ -137,8 +149,12 @@ class ClientRouter:
         for request in self.scheduler.withdraw(lambda _: True):
             self._refuse(request, reason)
 
-    async def _submit(self, attachment: AttachedClient, envelope: Envelope) -> None:
-        request = self._escort.receive(read_request(envelope, f"{attachment.key}.{next(self._numbers)}"))
+    async def close(self) -> None:
+        """Wait for the requests under way to complete their audit entries. Call it once the kernel has ended."""
+        await self._tasks.join()
+
+    async def _submit(self, client: AttachedClient, envelope: Envelope) -> None:
+        request = self._interceptor.classify(read_request(envelope, f"{client.key}.{next(self._numbers)}"))
         if request.type != "kernel_info_request":
             self.note_activity()
         if request.refusal:
@@ -149,29 +165,26 @@ class ClientRouter:
         elif request.type == "shutdown_request":
             await self._shut_down(request)
         elif request.type == "input_reply":
-            self._prompts.answer(attachment.key, request)
+            self._prompts.answer(client.key, request)
         elif envelope.channel == "control" and self._kernel.is_up:
-            await self._pass_on_control(request)
+            await self._send_on_control(request)
         elif self.scheduler.has_room_for(request):
             self.scheduler.add(request)
         else:
             self._refuse(request, f"{MAX_WAITING} messages or {MAX_WAITING_BYTES // 2**20} MiB are already waiting")
 
-    async def _pass_on_control(self, request: ClientRequest) -> None:
-        """The kernel answers these on a thread of their own, so they need no turn."""
+    async def _send_on_control(self, request: ClientRequest) -> None:
+        """Send a control request without the execution lock, as the kernel answers on another thread."""
         unanswered_bytes = sum(one.envelope.size for one in self._on_control.values())
         if len(self._on_control) >= MAX_ON_CONTROL or unanswered_bytes > MAX_MESSAGE_BYTES:
             self._refuse(request, "too many requests on control are still unanswered")
         else:
-            self._on_control[request.ticket] = request
-            await self._pass_on(request)
-
-    async def _pass_on(self, request: ClientRequest) -> None:
-        await self._kernel.relay.room()
-        self._kernel.relay.send_message(request.envelope.parts)
+            self._on_control[request.routing_id] = request
+            await self._kernel.relay.room()
+            self._kernel.relay.send_message(request.envelope.parts)
 
     async def _shut_down(self, request: ClientRequest) -> None:
-        """The kernel ends. The sandbox and its files are for their owner to destroy."""
+        """Answer a `shutdown_request` by replacing the kernel. Only its owner may destroy the sandbox."""
         try:
             content = {"status": "ok", "restart": decode(request.envelope.content, _Content).restart}
         except WireError as error:
@@ -181,100 +194,101 @@ class ClientRouter:
         self._publish(request, "shutdown_reply", content)
         self._answer(request, content)
 
-    def _detach(self, attachment: AttachedClient) -> None:
-        del self._attachments[attachment.key]
-        self._prompts.give_up(attachment.key)
+    def _detach(self, client: AttachedClient) -> None:
+        del self._clients[client.key]
+        self._prompts.give_up(client.key)
 
-    def _route(self, envelope: Envelope, parent: Header, ticket: str) -> None:
+    def _route(self, envelope: Envelope, parent: Header, routing_id: str) -> None:
         is_watched = envelope.type in ("status", "execute_reply")
         content = decode(envelope.content, _Content) if is_watched else _Content()
         state = content.execution_state if envelope.type == "status" else ""
         if state == "idle" or envelope.channel == "control":
-            self._on_control.pop(ticket, None)
-        errand = self.scheduler.pending.get(ticket)
-        self.scheduler.note(ticket, envelope.type, state, parent.msg_type)
+            self._on_control.pop(routing_id, None)
+        pending = self.scheduler.pending.get(routing_id)
+        self.scheduler.observe(routing_id, envelope.type, state, parent.msg_type)
         if state == "idle":
-            self._prompts.withdraw(ticket)
-        # The host's own questions are no client's business, and only the host says that a kernel is dead.
-        is_hosts = _owner(ticket) == FENCE or (not ticket and parent.msg_type != "execute_request")
+            self._prompts.withdraw(routing_id)
+        # Clients do not see the host's own requests, and only the host says that a kernel is dead.
+        is_hosts = _owner(routing_id) == FENCE or (not routing_id and parent.msg_type != "execute_request")
         if envelope.type != "status" or (state in ("busy", "idle") and not is_hosts):
-            for passing in self._escort.filter_output(envelope, ticket):
-                self.deliver(passing, parent.msg_id, ticket)
-        if errand and errand.request.type == "execute_request":
+            for shown in self._interceptor.filter_output(envelope, routing_id):
+                self.deliver(shown, parent.msg_id, routing_id)
+        if pending and pending.request.type == "execute_request":
             self.note_activity()
             if content.status == "error":
-                self._abort_cells_behind(errand.request)
+                self._abort_cells_behind(pending.request)
 
     def _broadcast(self, envelope: Envelope, parent_id: str, owner: str) -> None:
         # Two clients may pick the same id, and neither must take the other's output or `idle` for its own.
-        namesakes = self.scheduler.tickets_named(parent_id)
-        for key, attachment in list(self._attachments.items()):
-            is_confusing = key != owner and any(_owner(ticket) == key for ticket in namesakes)
-            attachment.deliver(with_parent_id(envelope, f"other-{parent_id}") if is_confusing else envelope)
+        same_id = self.scheduler.routing_ids_for(parent_id)
+        for key, client in list(self._clients.items()):
+            is_confusing = key != owner and any(_owner(routing_id) == key for routing_id in same_id)
+            client.deliver(with_parent_id(envelope, f"other-{parent_id}") if is_confusing else envelope)
 
     def _abort_cells_behind(self, failed: ClientRequest) -> None:
         def is_behind(request: ClientRequest) -> bool:
             is_a_cell = request.type == "execute_request" and request.header.subshell_id == failed.header.subshell_id
-            return is_a_cell and _owner(request.ticket) == _owner(failed.ticket)
+            return is_a_cell and _owner(request.routing_id) == _owner(failed.routing_id)
 
         if failed.stops_on_error:
             for request in self.scheduler.withdraw(is_behind):
                 self._answer(request, {"status": "aborted"})
 
-    def _on_unanswered(self, errand: PendingRequest) -> None:
-        self._fail(errand, "NoReply", "The kernel did not answer this request.")
-        self._abort_cells_behind(errand.request)
+    def _on_unanswered(self, pending: PendingRequest) -> None:
+        self._fail(pending, "NoReply", "The kernel did not answer this request.")
+        self._abort_cells_behind(pending.request)
 
-    def _on_overdue(self, errand: PendingRequest) -> None:
+    def _on_overdue(self, pending: PendingRequest) -> None:
         notice = f"the cell is stopped at the operator's `limits.max.timeout` of {self.scheduler.timeout_s:g} s"
-        self._publish(errand.request, "stream", notice_content(notice))
+        self._publish(pending.request, "stream", notice_content(notice))
 
-    def _fail(self, errand: PendingRequest, name: str, message: str) -> None:
-        request, error = errand.request, _error(name, message)
-        errand.failure = CellError(name=name, message=message)
-        if _owner(request.ticket) == FENCE:
+    def _fail(self, pending: PendingRequest, name: str, message: str) -> None:
+        """Send whichever of the error, the reply and `idle` the client still lacks."""
+        request, error = pending.request, _error(name, message)
+        pending.failure = CellError(name=name, message=message)
+        if _owner(request.routing_id) == FENCE:
             return
-        if self._escort.is_holding(request.ticket):
-            errand.is_idle = errand.has_replied = False
-        if request.type == "execute_request" and not errand.is_idle:
+        if self._interceptor.is_holding(request.routing_id):
+            pending.is_idle = pending.has_replied = False
+        if request.type == "execute_request" and not pending.is_idle:
             self._publish(request, "error", error)
-        if not errand.has_replied:
+        if not pending.has_replied:
             self._reply(request, {"status": "error", **error})
-        if not errand.is_idle:
+        if not pending.is_idle:
             self._publish(request, "status", {"execution_state": "idle"})
 
     def _refuse(self, request: ClientRequest, reason: str) -> None:
         self._answer(request, {"status": "error", **_error("Refused", f"firecell refused this message: {reason}")})
 
     def _answer(self, request: ClientRequest, content: dict[str, object]) -> None:
-        """Do all that a kernel would for a request that it is never given."""
-        if attachment := self._attachments.get(_owner(request.ticket)):
+        """Send the status messages and the reply for a request that the kernel is never given."""
+        if client := self._clients.get(_owner(request.routing_id)):
 
-            def say(kind: str, said: object) -> None:
-                attachment.deliver(host_message(self._session, "iopub", kind, request.parent, said))
+            def publish(kind: str, published: object) -> None:
+                client.deliver(host_message(self._session, "iopub", kind, request.parent, published))
 
-            say("status", {"execution_state": "busy"})
+            publish("status", {"execution_state": "busy"})
             if content["status"] == "error":
-                say("error", {name: value for name, value in content.items() if name != "status"})
+                publish("error", {name: value for name, value in content.items() if name != "status"})
             self._reply(request, content)
-            say("status", {"execution_state": "idle"})
+            publish("status", {"execution_state": "idle"})
 
     def _reply(self, request: ClientRequest, content: dict[str, object]) -> None:
-        attachment = self._attachments.get(_owner(request.ticket))
-        if attachment and request.type.endswith("_request"):
+        client = self._clients.get(_owner(request.routing_id))
+        if client and request.type.endswith("_request"):
             channel = "control" if request.envelope.channel == "control" else "shell"
             kind = f"{request.type.removesuffix('_request')}_reply"
             if kind == "execute_reply":
                 content = {"execution_count": None, **content}
-            attachment.deliver(host_message(self._session, channel, kind, request.parent, content))
+            client.deliver(host_message(self._session, channel, kind, request.parent, content))
 
     def _publish(self, request: ClientRequest, kind: str, content: object) -> None:
         envelope = host_message(self._session, "iopub", kind, request.parent, content)
-        self._broadcast(envelope, request.header.msg_id, _owner(request.ticket))
+        self._broadcast(envelope, request.header.msg_id, _owner(request.routing_id))
 
 
-def _owner(ticket: str) -> str:
-    return ticket.partition(".")[0]
+def _owner(routing_id: str) -> str:
+    return routing_id.partition(".")[0]
 
 
 def _error(name: str, message: str) -> dict[str, object]:

@@ -1,13 +1,12 @@
-"""Clients' requests wait on the host, and take turns with the API's cells.
+"""Queue Jupyter clients' requests on the host, and run them in batches between the API's cells.
 
-A visit is one turn, in which the kernel works only for clients. So an API cell's time limit, interrupt, usage and
-file changes are its own. A visit begins with one request, and takes in what must run beside it: widget messages, which
-a cell may be awaiting, and requests to subshells.
+A batch holds the execution lock, so the kernel then works only for clients, and an API cell's time limit, interrupt,
+usage and file changes are its own. A batch begins with one request, and takes in what must run beside it: widget
+messages, which a cell may be awaiting, and requests to subshells.
 """
 
 import asyncio
 import contextlib
-import logging
 import uuid
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -20,8 +19,9 @@ from firecell._errors import SandboxFailed
 from firecell._kernels.kernel import Kernel
 from firecell._messaging.envelopes import COMMS, ClientRequest, Envelope, read_request
 from firecell._models.executions import CellError
+from firecell._util.tasks import TaskScope
 
-# It owns the tickets of the requests that the host sends to see a visit out.
+# The owner in the routing ids of the requests that the host itself sends to end a batch.
 FENCE = "fence"
 MAX_WAITING = 4096
 MAX_WAITING_BYTES = 64 * 2**20
@@ -38,7 +38,10 @@ def _now() -> float:
 
 @dataclass(eq=False)
 class PendingRequest:
-    """A request whose turn has come. `failure` is set if the host answers it in the kernel's place."""
+    """A request that has left the queue and is not finished.
+
+    `failure` is set if the host answers it in the kernel's place.
+    """
 
     request: ClientRequest
     is_busy: bool = False
@@ -49,7 +52,7 @@ class PendingRequest:
     is_reviewed: bool = False
     failure: CellError | None = None
     ended: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
-    given_at: float = field(default_factory=_now)
+    sent_at: float = field(default_factory=_now)
 
     @property
     def is_done(self) -> bool:
@@ -57,18 +60,21 @@ class PendingRequest:
         return self.is_idle and (self.has_replied or not needs_reply)
 
 
-# It is given an errand with a submission, and calls one of two functions: to send it, or to drop it.
-SeeThrough = Callable[[PendingRequest, Callable[[], None], Callable[[], None]], Coroutine[Any, Any, None]]
+# Runs a request that has a submission. It calls the first function to send that, or the second to drop it.
+RunRequest = Callable[[PendingRequest, Callable[[], None], Callable[[], None]], Coroutine[Any, Any, None]]
 
 
 class RequestScheduler:
+    """The queue of one kernel's client requests, and the task that sends them in order."""
+
     def __init__(
         self,
         kernel: Kernel,
-        turn: asyncio.Lock,
+        lock: asyncio.Lock,
         on_unanswered: Callable[[PendingRequest], None],
         on_overdue: Callable[[PendingRequest], None],
-        see_through: SeeThrough,
+        run_request: RunRequest,
+        tasks: TaskScope,
     ) -> None:
         # The operator's ceiling. A person's cell has no default limit.
         self.timeout_s: float | None = None
@@ -77,14 +83,15 @@ class RequestScheduler:
         self.pending: dict[str, PendingRequest] = {}
         self.task: asyncio.Task[None] | None = None
         self._kernel = kernel
-        self._turn = turn
+        self._tasks = tasks
+        self._lock = lock
         self._on_unanswered = on_unanswered
-        self._see_through = see_through
-        self._escorts: dict[asyncio.Task[None], PendingRequest] = {}
+        self._run_request = run_request
+        self._intercepted: dict[asyncio.Task[None], PendingRequest] = {}
         self._on_overdue = on_overdue
         self._waiting_bytes = 0
         self._waiting_by_id: dict[str, set[str]] = {}
-        # What has gone to the kernel in this visit, and may be queued there.
+        # What has gone to the kernel in this batch, and may be queued there.
         self._sent = self._sent_bytes = 0
         self._needs_fence = False
         self._busy_comms: set[str] = set()
@@ -97,120 +104,122 @@ class RequestScheduler:
     def add(self, request: ClientRequest) -> None:
         self.waiting.append(request)
         self._waiting_bytes += request.envelope.size
-        self._waiting_by_id.setdefault(request.header.msg_id, set()).add(request.ticket)
+        self._waiting_by_id.setdefault(request.header.msg_id, set()).add(request.routing_id)
         self._changed.set()
         if self.task is None or self.task.done():
-            self.task = asyncio.create_task(self._visit_while_needed())
+            self.task = self._tasks.spawn(self._run_batches())
 
     def withdraw(self, is_wanted: Callable[[ClientRequest], bool]) -> list[ClientRequest]:
-        """Take waiting requests out of the queue."""
+        """Take the matching requests out of the queue, and return them."""
         taken = [request for request in self.waiting if is_wanted(request)]
-        tickets = {request.ticket for request in taken}
-        self.waiting = [request for request in self.waiting if request.ticket not in tickets]
+        routing_ids = {request.routing_id for request in taken}
+        self.waiting = [request for request in self.waiting if request.routing_id not in routing_ids]
         for request in taken:
-            self._uncount(request)
+            self._unindex(request)
         return taken
 
-    def tickets_named(self, message_id: str) -> list[str]:
-        """Of the unfinished requests whose clients gave them this id."""
-        running = [ticket for ticket, one in self.pending.items() if one.request.header.msg_id == message_id]
+    def routing_ids_for(self, message_id: str) -> list[str]:
+        """Return the routing ids of the unfinished requests that have this `msg_id`."""
+        running = [routing_id for routing_id, one in self.pending.items() if one.request.header.msg_id == message_id]
         return [*running, *self._waiting_by_id.get(message_id, ())]
 
     def abandon(self) -> list[PendingRequest]:
-        """The kernel will say no more about what it was given."""
-        errands = list(self.pending.values())
-        for errand in errands:
-            self._end(errand)
+        """End and return all pending requests, because the kernel will say no more about them."""
+        abandoned = list(self.pending.values())
+        for pending in abandoned:
+            self._end(pending)
         self._busy_comms.clear()
         self._needs_fence = False
         self._changed.set()
-        return errands
+        return abandoned
 
     def interrupt(self) -> None:
+        """Interrupt the running request, or the next cell to start if none has started yet."""
         # The kernel ignores the signal until it has begun.
         if self._busy_comms or any(one.has_started and not one.is_idle for one in self.pending.values()):
             self._kernel.send_interrupt()
         else:
             self._interrupt_is_due = bool(self.pending)
 
-    def note(self, ticket: str, kind: str, state: str, parent_type: str) -> None:
-        """Follow a message from the kernel. `state` is a status message's."""
+    def observe(self, routing_id: str, kind: str, state: str, parent_type: str) -> None:
+        """Update a pending request from a kernel message. `state` is a status message's."""
         if parent_type in COMMS and state == "busy" and self.pending and len(self._busy_comms) < MAX_WAITING:
-            self._busy_comms.add(ticket)
+            self._busy_comms.add(routing_id)
         elif state == "idle":
-            self._busy_comms.discard(ticket)
-        if (errand := self.pending.get(ticket)) is None or not errand.is_sent:
+            self._busy_comms.discard(routing_id)
+        if (pending := self.pending.get(routing_id)) is None or not pending.is_sent:
             return
-        request = errand.request
+        request = pending.request
         announces_input = request.type == "execute_request" and not request.is_silent
         if kind == "execute_input" or (state == "busy" and not announces_input):
-            errand.has_started = True
+            pending.has_started = True
             if self._interrupt_is_due and request.type == "execute_request":
                 self._interrupt_is_due = False
                 self._kernel.send_interrupt()
-        errand.is_busy |= state == "busy"
-        errand.is_idle |= state == "idle"
-        errand.has_replied |= kind.endswith("_reply")
-        if errand.is_done:
-            self._end(errand)
-        if state or errand.is_done:
+        pending.is_busy |= state == "busy"
+        pending.is_idle |= state == "idle"
+        pending.has_replied |= kind.endswith("_reply")
+        if pending.is_done:
+            self._end(pending)
+        if state or pending.is_done:
             self._changed.set()
 
-    def _end(self, errand: PendingRequest) -> bool:
-        """False if it had already ended."""
-        if self.pending.pop(errand.request.ticket, None) is None:
+    def _end(self, pending: PendingRequest) -> bool:
+        """Finish a pending request. Return False if it had already ended."""
+        if self.pending.pop(pending.request.routing_id, None) is None:
             return False
-        errand.ended.set_result(None)
+        pending.ended.set_result(None)
         return True
 
-    def _uncount(self, request: ClientRequest) -> None:
+    def _unindex(self, request: ClientRequest) -> None:
         self._waiting_bytes -= request.envelope.size
-        namesakes = self._waiting_by_id[request.header.msg_id]
-        namesakes.remove(request.ticket)
-        if not namesakes:
+        same_id = self._waiting_by_id[request.header.msg_id]
+        same_id.remove(request.routing_id)
+        if not same_id:
             del self._waiting_by_id[request.header.msg_id]
 
-    async def _visit_while_needed(self) -> None:
+    async def _run_batches(self) -> None:
         with contextlib.suppress(SandboxFailed):
             while self.waiting:
-                async with self._turn:
+                async with self._lock:
                     await self._kernel.revive()
                     await self._kernel.relay.room()
                     if self.waiting and self._kernel.is_up:
-                        await self._visit()
+                        await self._run_batch()
                 await self._kernel.wait_for_kills()
 
-    async def _visit(self) -> None:
+    async def _run_batch(self) -> None:
         self._sent = self._sent_bytes = 0
         self._interrupt_is_due = False
         self._kernel.count_memory_kills()
-        self._uncount(self.waiting[0])
-        self._give(self.waiting.pop(0))
-        while self.pending or self._escorts:
-            self._give_companions()
-            await self._wait_for_news()
+        self._unindex(self.waiting[0])
+        self._dispatch(self.waiting.pop(0))
+        while self.pending or self._intercepted:
+            self._dispatch_concurrent()
+            await self._wait_for_change()
         if self._needs_fence:
             # A widget message may or may not get a status. Once a request behind it is answered, it has been handled.
-            self._give(_fence())
+            self._dispatch(_fence())
             while self.pending:
-                await self._wait_for_news()
+                await self._wait_for_change()
         self.abandon()
 
-    def _give_companions(self) -> None:
-        errands = self.pending.values()
-        if not self._kernel.is_up or not any(one.request.type == "execute_request" for one in errands):
+    def _dispatch_concurrent(self) -> None:
+        """Dispatch the waiting requests that may run beside the current cell."""
+        running = self.pending.values()
+        if not self._kernel.is_up or not any(one.request.type == "execute_request" for one in running):
             return
         shell_is_free = all(
-            one.request.header.subshell_id or one.request.envelope.channel != "shell" for one in errands
+            one.request.header.subshell_id or one.request.envelope.channel != "shell" for one in running
         )
         chosen = set()
         # Nothing overtakes a request that is with the hooks, or whose effects are still being noted.
         blocked = {
-            one.request.header.subshell_id for one in self._escorts.values() if not one.is_sent or one.ended.done()
+            one.request.header.subshell_id for one in self._intercepted.values() if not one.is_sent or one.ended.done()
         }
         is_overtaking = comms_are_held = False
         for request in self.waiting:
-            if request.submission and len(self._escorts) >= MAX_SUBMISSIONS_AT_ONCE:
+            if request.submission and len(self._intercepted) >= MAX_SUBMISSIONS_AT_ONCE:
                 blocked.add(request.header.subshell_id)
             if request.header.subshell_id in blocked and request.envelope.channel == "shell":
                 may_go = False
@@ -225,76 +234,76 @@ class RequestScheduler:
             if not may_go:
                 is_overtaking = True
             elif self._sent < MAX_WAITING and self._sent_bytes < MAX_WAITING_BYTES:
-                chosen.add(request.ticket)
-                self._give(request)
+                chosen.add(request.routing_id)
+                self._dispatch(request)
                 if request.submission:
                     blocked.add(request.header.subshell_id)
         if chosen:
-            self.withdraw(lambda request: request.ticket in chosen)
+            self.withdraw(lambda request: request.routing_id in chosen)
 
-    def _give(self, request: ClientRequest) -> None:
-        errand = PendingRequest(request)
+    def _dispatch(self, request: ClientRequest) -> None:
+        pending = PendingRequest(request)
         if request.type in COMMS:
             self._needs_fence = True
         else:
-            self.pending[request.ticket] = errand
+            self.pending[request.routing_id] = pending
         self._sent += 1
         self._sent_bytes += request.envelope.size
         if request.submission:
-            work = self._see_through(errand, lambda: self._send(errand), lambda: self._drop(errand))
-            self._escorts[escort := asyncio.create_task(work, context=request.context)] = errand
-            escort.add_done_callback(self._on_escorted)
+            work = self._run_request(pending, lambda: self._send(pending), lambda: self._drop(pending))
+            self._intercepted[task := self._tasks.spawn(work, context=request.context)] = pending
+            task.add_done_callback(self._on_intercepted)
         else:
-            self._send(errand)
+            self._send(pending)
 
-    def _drop(self, errand: PendingRequest) -> None:
-        self._end(errand)
+    def _drop(self, pending: PendingRequest) -> None:
+        self._end(pending)
         self._interrupt_is_due = False
 
-    def _on_escorted(self, escort: asyncio.Task[None]) -> None:
-        errand = self._escorts.pop(escort)
+    def _on_intercepted(self, task: asyncio.Task[None]) -> None:
+        pending = self._intercepted.pop(task)
         self._changed.set()
-        if not escort.cancelled() and (error := escort.exception()):
-            logging.getLogger("firecell").error("a Jupyter client's request failed", exc_info=error)
-            self._end(errand)
-            self._on_unanswered(errand)
+        if not task.cancelled() and task.exception():
+            self._end(pending)
+            self._on_unanswered(pending)
 
-    def _send(self, errand: PendingRequest) -> None:
-        request, errand.is_sent, errand.given_at = errand.request, True, _now()
+    def _send(self, pending: PendingRequest) -> None:
+        request, pending.is_sent, pending.sent_at = pending.request, True, _now()
         self._changed.set()
         if request.type in COMMS or request.type == "execute_request":
             self.has_run_code = True
             self._kernel.ration.renew()
         self._kernel.relay.send_message(request.envelope.parts)
 
-    async def _wait_for_news(self) -> None:
-        errands = [one for one in self.pending.values() if one.is_sent]
-        if overdue := [one for one in errands if one.is_idle]:
-            patience_s: float | None = _LATE_REPLY_S
-        elif not errands or self._busy_comms or any(one.is_busy for one in errands):
-            patience_s = None
+    async def _wait_for_change(self) -> None:
+        """Wait for progress, and fail or stop the requests that are overdue."""
+        sent = [one for one in self.pending.values() if one.is_sent]
+        if overdue := [one for one in sent if one.is_idle]:
+            wait_s: float | None = _LATE_REPLY_S
+        elif not sent or self._busy_comms or any(one.is_busy for one in sent):
+            wait_s = None
         else:
             # ipykernel drops in silence what it cannot parse.
-            overdue, patience_s = errands, AGENT_TIMEOUT_S
-        if self.timeout_s and (oldest := next((one for one in errands if not one.is_idle), None)):
-            left_s = oldest.given_at + self.timeout_s - _now()
+            overdue, wait_s = sent, AGENT_TIMEOUT_S
+        if self.timeout_s and (oldest := next((one for one in sent if not one.is_idle), None)):
+            left_s = oldest.sent_at + self.timeout_s - _now()
             if left_s <= 0:
                 await self._stop(oldest)
                 return
-            if patience_s is None or left_s < patience_s:
-                overdue, patience_s = [], left_s
+            if wait_s is None or left_s < wait_s:
+                overdue, wait_s = [], left_s
         self._changed.clear()
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(wait_s):
                 await self._changed.wait()
         except TimeoutError:
-            for errand in overdue:
-                if self._end(errand):
-                    self._on_unanswered(errand)
+            for pending in overdue:
+                if self._end(pending):
+                    self._on_unanswered(pending)
 
-    async def _stop(self, errand: PendingRequest) -> None:
-        self._on_overdue(errand)
-        await self._kernel.stop_unless(lambda: errand.is_idle or errand.request.ticket not in self.pending)
+    async def _stop(self, pending: PendingRequest) -> None:
+        self._on_overdue(pending)
+        await self._kernel.stop_unless(lambda: pending.is_idle or pending.request.routing_id not in self.pending)
 
 
 def _fence() -> ClientRequest:

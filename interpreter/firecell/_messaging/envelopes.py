@@ -1,7 +1,8 @@
 """Whole Jupyter messages between clients and a kernel: what may pass, and in what form. There is no I/O here.
 
 A client's `msg_id` is left alone, because output widgets name it inside their own messages. Instead the host adds a
-ticket to the header. The kernel repeats that in the parent of all that follows, and it alone says whose a message is.
+routing id to the header. The kernel repeats that in the parent of all that follows, and it alone says whose a message
+is.
 """
 
 import contextvars
@@ -46,7 +47,10 @@ _Name = Annotated[str, Meta(max_length=256)]
 
 
 class Envelope(NamedTuple):
-    """Four JSON objects and buffers. `type` and `id` repeat the header's, in those that are bound for a client."""
+    """A message with its channel: four JSON objects, still encoded, and buffers.
+
+    In one that is bound for a client, `type` and `id` repeat the header's.
+    """
 
     channel: str
     header: bytes
@@ -59,7 +63,7 @@ class Envelope(NamedTuple):
 
     @property
     def parts(self) -> list[bytes]:
-        """As the relay and the v1 framing carry them."""
+        """The parts in the order in which the relay and the v1 framing carry them."""
         return [self.channel.encode(), self.header, self.parent_header, self.metadata, self.content, *self.buffers]
 
     @property
@@ -88,7 +92,7 @@ class _KernelHeader(Struct):
 
 
 class _Object(Struct):
-    """Decoding to this checks the syntax of any object, and builds nothing."""
+    """Any JSON object. Decoding to this checks the syntax and builds nothing."""
 
 
 class _Execute(Struct):
@@ -103,12 +107,12 @@ class _Stream(Struct):
 
 
 class ClientRequest(NamedTuple):
-    """A client's message. `envelope` is for the kernel, and `parent` is what answers to it carry."""
+    """A client's message. `envelope` is for the kernel, and `parent` is the parent header of its answers."""
 
     envelope: Envelope
     header: Header
     parent: bytes
-    ticket: str
+    routing_id: str
     refusal: str | None = None
     stops_on_error: bool = False
     is_silent: bool = False
@@ -122,7 +126,10 @@ class ClientRequest(NamedTuple):
 
 
 def read_request(envelope: Envelope, ticket: str) -> ClientRequest:
-    """It raises only if the header is too broken to address a refusal to."""
+    """Validate a client's message and add its routing id.
+
+    A fault is reported in `refusal`. It raises InvalidRequest only if the header is too broken to address a refusal to.
+    """
     try:
         if len(envelope.header) > _MAX_HEADER_BYTES:
             raise WireError(f"it is over {_MAX_HEADER_BYTES} bytes")
@@ -136,8 +143,8 @@ def read_request(envelope: Envelope, ticket: str) -> ClientRequest:
     # With any other version, the kernel would translate the message into another type.
     version = header.version if re.fullmatch(r"5\.\d+", header.version) else _VERSION
     fields |= {"session": header.session, "username": header.username, "version": version}
-    ticketed = envelope._replace(header=msgspec.json.encode({**fields, TICKET: ticket}), parent_header=b"{}")
-    request = ClientRequest(ticketed, header, msgspec.json.encode(fields), ticket)
+    tagged = envelope._replace(header=msgspec.json.encode({**fields, TICKET: ticket}), parent_header=b"{}")
+    request = ClientRequest(tagged, header, msgspec.json.encode(fields), ticket)
     if header.msg_type not in _FROM_CLIENTS.get(envelope.channel, ()):
         return request._replace(refusal=f"{header.msg_type!r} cannot be sent on {envelope.channel[:20]!r}")
     if envelope.size > MAX_MESSAGE_BYTES or len(envelope.buffers) > MAX_BUFFERS:
@@ -163,7 +170,10 @@ def _as_cell(request: ClientRequest) -> ClientRequest:
 
 
 def read_from_kernel(parts: Sequence[bytes], session: str) -> tuple[Envelope, Header] | None:
-    """The message made safe to splice into JSON, and its parent. None if it is not for clients; WireError if broken."""
+    """Return a kernel's message, made safe to splice into JSON, and its parent header.
+
+    Return None if it is not for clients, and raise WireError if it is broken.
+    """
     sent = Envelope.from_parts(parts)
     if max(len(sent.header), len(sent.parent_header)) > 2 * _MAX_HEADER_BYTES:
         raise WireError("a header is too long")
@@ -186,14 +196,14 @@ def read_from_kernel(parts: Sequence[bytes], session: str) -> tuple[Envelope, He
 
 
 def host_message(session: str, channel: str, kind: str, parent: bytes, content: object) -> Envelope:
-    """A message from the host, in the kernel's name."""
+    """Build a message that the host sends in the kernel's name."""
     message_id = uuid.uuid4().hex
     header = _header(message_id, kind, session, datetime.datetime.now(datetime.UTC))
     return Envelope(channel, header, parent, b"{}", msgspec.json.encode(content), (), kind, message_id)
 
 
 def notice(in_place_of: Envelope, text: str) -> Envelope:
-    """A line on stderr, under the cell that the missing message belongs to."""
+    """Build a line on stderr, under the cell that a missing message belongs to."""
     # JupyterLab drops the messages that it is still handling when the session changes.
     session = decode(in_place_of.header, Header).session
     return host_message(session, "iopub", "stream", in_place_of.parent_header, notice_content(text))
@@ -214,7 +224,7 @@ def _header(message_id: str, kind: str, session: str, date: datetime.datetime) -
 
 
 def _fields(document: bytes | Raw) -> dict[str, Any]:
-    """The values stay undecoded."""
+    """Split a JSON object into its fields, whose values stay encoded."""
     _check_text(bytes(document))
     return decode(document, dict[str, Raw])
 
@@ -226,7 +236,7 @@ def _check_objects(*documents: bytes) -> None:
 
 
 def _check_text(document: bytes) -> None:
-    """msgspec does not look at the encoding of what it skips, and a WebSocket closes on a bad byte."""
+    """Require UTF-8. msgspec does not check what it skips, and a WebSocket closes on a bad byte."""
     try:
         document.isascii() or document.decode()
     except UnicodeDecodeError:

@@ -157,7 +157,7 @@ def test_a_watch_passes_on_no_path_that_leaves_its_folder():
 def test_an_agent_cannot_describe_more_than_a_request_holds(excess):
     def ask(described):
         line = line_to({"get_command": [reply(described)]})
-        setting = mock.Mock(line=line, masker_for=lambda _: None)
+        setting = mock.Mock(channel=line, masker_for=lambda _: None)
         return asyncio.run(CommandService(setting, None).get("cm"))
 
     honest = {

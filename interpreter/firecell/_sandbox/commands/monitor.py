@@ -1,4 +1,4 @@
-"""See one command through the hooks and into the audit trail, whether or not a client reads it."""
+"""Take one command through the hooks and into the audit trail, whether or not a client reads it."""
 
 import asyncio
 import base64
@@ -37,94 +37,96 @@ from firecell._sandbox.commands.output import (
 from firecell._sandbox.files import Changes, list_changes
 from firecell._sandbox.locks import ExecutionLock
 from firecell._util import tracing
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire.commands import PAST_ALL_OUTPUT
 
 # How long a command with much output waits for its first reader.
 _READER_ON_ITS_WAY_S, _READER_MAY_COME_S = 3.0, 1.0
-# The trail and the hooks have the words for a cell.
-_AS_FOR_A_CELL: dict[str, Status] = {"killed": "interrupted", "timeout": "timeout", LOST: "died"}
+# The audit trail and the hooks use a cell's statuses.
+_CELL_STATUSES: dict[str, Status] = {"killed": "interrupted", "timeout": "timeout", LOST: "died"}
 
 
 @dataclass(frozen=True)
 class CommandDependencies:
-    """What the commands of a sandbox share with its cells."""
+    """What commands need of their sandbox, and share with its cells."""
 
-    line: CommandChannel
-    overseer: Auditor
+    channel: CommandChannel
+    auditor: Auditor
     contacts: ContactCounter
-    turn: ExecutionLock
+    lock: ExecutionLock
     is_running_code: Callable[[], bool]
-    facts: Callable[[], StoredSandbox]
+    stored: Callable[[], StoredSandbox]
     taking_changes: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def masker_for(self, info: CommandInfo) -> Masker | None:
-        oversight = self.overseer.services
-        return oversight.masker if info.mask or oversight.masks_outputs else None
+        services = self.auditor.services
+        return services.masker if info.mask or services.masks_outputs else None
 
     def limit_bytes(self) -> int | None:
-        return (output_mb := self.facts().shape.output_mb) and output_mb * 2**20
+        return (output_mb := self.stored().shape.output_mb) and output_mb * 2**20
 
 
 class CommandMonitor:
-    """The result of its `task` has the output only if hooks review that."""
+    """The task that follows one command to its end. The result of `task` has output only if hooks review that."""
 
     task: asyncio.Task[CommandResult | None]
 
-    def __init__(self, setting: CommandDependencies, case: Admission) -> None:
-        self.is_reviewed = case.is_reviewed
+    def __init__(self, sandbox: CommandDependencies, admission: Admission, tasks: TaskScope) -> None:
+        self.is_reviewed = admission.is_reviewed
         self.stdin_bytes = 0
         self.last_machine: Machine | None = None
-        self._setting = setting
-        self._case = case
+        self._sandbox = sandbox
+        self._admission = admission
+        self._tasks = tasks
         self._contacts = ContactCounter(lambda _: None)
 
     def start(self, request: CommandRequest, has_reader: bool) -> Awaitable[CommandInfo | FirecellError]:
-        """A failure is returned, since nobody may be left to catch it."""
+        """Admit the command and start it. A failure is returned, since nobody may be left to catch it."""
         started: asyncio.Future[CommandInfo | FirecellError] = asyncio.get_running_loop().create_future()
 
         async def work() -> CommandResult | None:
             try:
                 info = await self._admit_and_start(request, has_reader)
             except FirecellError as error:
-                self._case.close("error", CellError(name=type(error).__name__, message=""))
+                self._admission.close("error", CellError(name=type(error).__name__, message=""))
                 started.set_result(error)
                 return None
             started.set_result(info)
-            return await self._see_through(info)
+            return await self._follow_to_end(info)
 
-        self._begin(work)
+        self._spawn(work)
         self.task.add_done_callback(lambda _: started.cancel())
         return asyncio.shield(started)
 
-    def take_over(self, info: CommandInfo) -> None:
-        """One that an earlier gateway started, or that came with a snapshot."""
-        self._begin(lambda: self._see_through(info))
+    def adopt(self, info: CommandInfo) -> None:
+        """Follow a command that an earlier gateway started, or that came with a snapshot."""
+        self._spawn(lambda: self._follow_to_end(info))
 
-    def _begin(self, work: Callable[[], Awaitable[CommandResult | None]]) -> None:
-        async def attended() -> CommandResult | None:
-            line = self._setting.line
+    def _spawn(self, work: Callable[[], Awaitable[CommandResult | None]]) -> None:
+        async def traced() -> CommandResult | None:
+            channel = self._sandbox.channel
             with contextlib.ExitStack() as stack:
-                span = stack.enter_context(tracing.span("firecell.execution", self._case.span_attributes()))
-                if not line.keeps_processes:
+                span = stack.enter_context(tracing.span("firecell.execution", self._admission.span_attributes()))
+                if not channel.keeps_processes:
                     # An idle sandbox's pause would end it.
-                    stack.enter_context(line.continuity.barrier.in_use())
-                stack.callback(self._setting.contacts.copies.discard, self._contacts)
+                    stack.enter_context(channel.continuity.barrier.in_use())
+                stack.callback(self._sandbox.contacts.copies.discard, self._contacts)
                 result = await work()
                 span.set({"firecell.status": result.status if result else "error"})
                 return result
 
-        self.task = asyncio.create_task(attended())
+        self.task = self._tasks.spawn(traced())
 
     async def _admit_and_start(self, request: CommandRequest, has_reader: bool) -> CommandInfo:
-        line = self._setting.line
-        self._case.record_waiting()
-        with line.continuity.barrier.in_use():
-            if denial := await self._case.admit():
-                line.kernel.check_not_ended()
+        channel = self._sandbox.channel
+        self._admission.record_waiting()
+        with channel.continuity.barrier.in_use():
+            if denial := await self._admission.admit():
+                channel.kernel.check_not_ended()
                 raise CommandDenied(denial.message)
         self._count_contacts()
         info = CommandInfo(
-            id=self._case.id,
+            id=self._admission.id,
             pid=1,
             is_running=True,
             started_at=datetime.datetime.now(datetime.UTC),
@@ -138,87 +140,88 @@ class CommandMonitor:
             "described": msgspec.to_builtins(info),
             "argv": request.argv(),
             "cwd": request.cwd or "",
-            "env": terminal | line.kernel.environment | info.env,
+            "env": terminal | channel.kernel.environment | info.env,
             "input": base64.b64encode(first_bytes).decode(),
             "keeps_stdin": request.stdin or bool(request.terminal),
             "first_credit_s": _READER_ON_ITS_WAY_S if has_reader or self.is_reviewed else _READER_MAY_COME_S,
         }
         # Like an upload it waits for an atomic cell, whose failure would undo it.
-        reported = await line.call("start_command", "the command", CommandInfo, changes_files=True, **arguments)
+        reported = await channel.call("start_command", "the command", CommandInfo, changes_files=True, **arguments)
         return replace(info, pid=reported.pid)
 
     def _count_contacts(self) -> None:
         self._contacts.begin()
-        self._setting.contacts.copies.add(self._contacts)
+        self._sandbox.contacts.copies.add(self._contacts)
 
-    async def _see_through(self, info: CommandInfo) -> CommandResult:
-        line = self._setting.line
-        if self._contacts not in self._setting.contacts.copies:
+    async def _follow_to_end(self, info: CommandInfo) -> CommandResult:
+        channel = self._sandbox.channel
+        if self._contacts not in self._sandbox.contacts.copies:
             self._count_contacts()
         while True:
-            ending, transcript = await self._await_end(info)
+            ending, output = await self._wait_for_exit(info)
             if not (isinstance(ending, ExitUnknown) and ending.status == DETACHED):
                 break
             with contextlib.suppress(SandboxFailed):
-                await line.kernel.unless_ended(line.continuity.until_awake())
-        self.last_machine = None if line.continuity.is_paused or line.kernel.failure else line.kernel.machine
+                await channel.kernel.unless_ended(channel.continuity.until_awake())
+        self.last_machine = None if channel.continuity.is_paused or channel.kernel.failure else channel.kernel.machine
         changes = await self._take_changes()
         result = replace(result_of(info, ending), files=changes.files, network=self._contacts.end())
         if self.is_reviewed:
-            result = transcript.into(result)
+            result = output.into(result)
         processes = changes.processes
-        if masker := self._setting.masker_for(info):
+        if masker := self._sandbox.masker_for(info):
             result = replace(result, files=masker.within(result.files), network=masker.within(result.network))
             processes = masker.within(processes)
         execution = _as_execution(result, ending.cpu_ms if isinstance(ending, CommandExit) else 0)
-        denial = await self._case.review(replace(execution, processes=processes))
+        denial = await self._admission.review(replace(execution, processes=processes))
         details = {"exit_code": result.exit_code, "signal": result.signal, "stdin_bytes": self.stdin_bytes}
-        self._case.close(execution.status, execution.error, **details)
+        self._admission.close(execution.status, execution.error, **details)
         if denial:
             return CommandResult(id=info.id, status="withheld", exit_code=None, message=denial.message)
         return result
 
-    async def _await_end(self, info: CommandInfo) -> tuple[CommandExit | ExitUnknown, OutputDecoder]:
-        """The agent holds the timeout, which must outlast a gateway, and the host holds the agent to it."""
-        setting = self._setting
-        transcript = OutputDecoder(0, setting.masker_for(info), is_terminal=False)
-        items = read_output(setting.line, info.id, 0 if self.is_reviewed else PAST_ALL_OUTPUT, setting.limit_bytes())
-        holding = asyncio.create_task(self._hold_to(info.timeout)) if info.timeout else None
+    async def _wait_for_exit(self, info: CommandInfo) -> tuple[CommandExit | ExitUnknown, OutputDecoder]:
+        """Read to the command's exit. The agent keeps the timeout, which must outlast a gateway."""
+        sandbox = self._sandbox
+        output = OutputDecoder(0, sandbox.masker_for(info), is_terminal=False)
+        items = read_output(sandbox.channel, info.id, 0 if self.is_reviewed else PAST_ALL_OUTPUT, sandbox.limit_bytes())
+        enforcing = asyncio.create_task(self._enforce_timeout(info.timeout)) if info.timeout else None
         try:
             async with contextlib.aclosing(items):
                 async for item in items:
                     if not isinstance(item, OutputChunk | OutputGap):
-                        list(transcript.flush())
-                        return item, transcript
-                    list(transcript.add(item))
+                        list(output.flush())
+                        return item, output
+                    list(output.add(item))
         finally:
-            if holding:
-                holding.cancel()
-        raise AssertionError("a reading has an end")
+            if enforcing:
+                enforcing.cancel()
+        raise AssertionError("the last item is the exit")
 
-    async def _hold_to(self, timeout_s: float) -> None:
-        line, left_s = self._setting.line, timeout_s + AGENT_TIMEOUT_S
+    async def _enforce_timeout(self, timeout_s: float) -> None:
+        """End the sandbox if its agent lets the command run well past its timeout."""
+        channel, left_s = self._sandbox.channel, timeout_s + AGENT_TIMEOUT_S
         # The machine stands still for a snapshot, so after one the time begins again.
         while left_s > 0:
             began = time.monotonic()
             await asyncio.sleep(left_s)
-            async with line.continuity.barrier.enter(changes_files=True):
-                left_s = timeout_s + AGENT_TIMEOUT_S if line.continuity.barrier.reopened_at > began else 0
-        line.kernel.fail("its agent did not end a command at its timeout")
+            async with channel.continuity.barrier.enter(changes_files=True):
+                left_s = timeout_s + AGENT_TIMEOUT_S if channel.continuity.barrier.reopened_at > began else 0
+        channel.kernel.fail("its agent did not end a command at its timeout")
 
     async def _take_changes(self) -> Changes:
-        """Those since the last cell or command ended. While a cell runs, they are left to it."""
-        setting = self._setting
+        """Return the files changed since the last cell or command. While a cell runs, they are left to it."""
+        sandbox = self._sandbox
         with contextlib.suppress(TimeoutError, SandboxFailed):
-            async with setting.taking_changes, asyncio.timeout(0) as only_if_free, setting.turn:
+            async with sandbox.taking_changes, asyncio.timeout(0) as only_if_free, sandbox.lock:
                 only_if_free.reschedule(None)
-                if not (setting.is_running_code() or setting.line.continuity.is_paused):
-                    return await list_changes(setting.line.kernel.relay)
+                if not (sandbox.is_running_code() or sandbox.channel.continuity.is_paused):
+                    return await list_changes(sandbox.channel.kernel.relay)
         return Changes([], truncated=False)
 
 
 def _as_execution(result: CommandResult, cpu_ms: float) -> Execution:
-    status = _AS_FOR_A_CELL.get(result.status, "error" if result.exit_code else "ok")
+    status = _CELL_STATUSES.get(result.status, "error" if result.exit_code else "ok")
     name = {"timeout": "Timeout", "interrupted": "Killed", "died": "Lost"}.get(status, "ExitCode")
     return Execution(
         id=result.id,

@@ -1,4 +1,4 @@
-"""Pull a command's output and its end from the agent, across the breaks that snapshots cause."""
+"""Pull a command's output and its exit from the agent, across the breaks that snapshots cause."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
 
 
 class OutputChunk(NamedTuple):
-    """`end` is the offset after it."""
+    """Bytes of one stream. `end` is the offset after them."""
 
     stream: StreamName
     data: bytes
@@ -33,12 +33,14 @@ class OutputChunk(NamedTuple):
 
 
 class OutputGap(NamedTuple):
+    """Output that the agent no longer has. `end` is the offset after it."""
+
     size: int
     end: int
 
 
 class CommandExit(Struct):
-    """A negative `exit_code` is a signal's number."""
+    """How a command ended, as the agent reports it. A negative `exit_code` is a signal's number."""
 
     exit_code: Annotated[int, Meta(ge=-64, le=255)]
     has_timed_out: bool
@@ -48,14 +50,14 @@ class CommandExit(Struct):
 
 
 class ExitUnknown(NamedTuple):
-    """This reader will not see the end."""
+    """Why this reader will not see the command's exit."""
 
     status: str
     message: str
 
 
 def result_of(info: CommandInfo, ending: CommandExit | ExitUnknown) -> CommandResult:
-    """Without its output."""
+    """Build a command's result, without its output."""
     if isinstance(ending, ExitUnknown):
         return CommandResult(id=info.id, status=ending.status, exit_code=None, message=ending.message)
     result = CommandResult(id=info.id, status="exited", exit_code=ending.exit_code, wall_ms=round(ending.wall_ms, 1))
@@ -68,28 +70,28 @@ def result_of(info: CommandInfo, ending: CommandExit | ExitUnknown) -> CommandRe
 
 
 async def read_output(
-    line: CommandChannel, command_id: str, offset: int, limit_bytes: int | None = None
+    channel: CommandChannel, command_id: str, offset: int, limit_bytes: int | None = None
 ) -> AsyncGenerator[OutputChunk | OutputGap | CommandExit | ExitUnknown]:
-    """The last is an End or a Gone. Nothing past `limit_bytes` is fetched."""
+    """Yield a command's output from `offset` on, and last its exit. Nothing past `limit_bytes` is fetched."""
     machine: Machine | None = None
     limit = limit_bytes or _MAX_OFFSET
     try:
         while True:
-            async with line.long_stream(
+            async with channel.long_stream(
                 "follow_command", f"command {command_id}", id=command_id, offset=offset
-            ) as lasting:
-                if machine not in (None, lasting.machine):
+            ) as stream:
+                if machine not in (None, stream.machine):
                     yield ExitUnknown(
                         DETACHED, "The sandbox was restored from a snapshot that has it. Follow it again."
                     )
                     return
-                machine = lasting.machine
-                with line.translating_errors(), contextlib.suppress(_Cut):
+                machine = stream.machine
+                with channel.translating_errors(), contextlib.suppress(_Aborted):
                     while True:
                         try:
-                            frame = await lasting.pull(offset if offset < limit else PAST_ALL_OUTPUT)
+                            frame = await stream.pull(offset if offset < limit else PAST_ALL_OUTPUT)
                         except ConnectionError as error:
-                            raise _Cut if lasting.was_aborted else error from None
+                            raise _Aborted if stream.was_aborted else error from None
                         if frame.kind is Kind.REPLY:
                             end = decode(decode(only_part(frame), Reply).value, CommandExit)
                             if end.size > offset:
@@ -101,7 +103,7 @@ async def read_output(
                             offset = item.end
                         await asyncio.sleep(0)
     except StreamPaused:
-        if line.continuity.has_paused_processes:
+        if channel.continuity.has_paused_processes:
             yield ExitUnknown(DETACHED, "The sandbox was paused, and it goes on when that wakes. Follow it again.")
         else:
             yield ExitUnknown(LOST, "The sandbox was paused, and its snapshot holds no processes.")
@@ -111,12 +113,12 @@ async def read_output(
         yield ExitUnknown(LOST, f"Its end is unknown: {error}.")
 
 
-class _Cut(Exception):
-    pass
+class _Aborted(Exception):
+    """The host closed the stream, so it is to be opened again."""
 
 
 def _items(frame: Frame, offset: int, limit: int) -> Iterator[OutputChunk | OutputGap]:
-    """There is at least one, so no agent can keep a reader busy with nothing."""
+    """Validate a frame and yield its output. There is at least one item, so no agent can keep a reader spinning."""
     if not (frame.parts and offset < limit and offset <= frame.number < _MAX_OFFSET):
         raise WireError("a command's output is out of order")
     if frame.number > offset:

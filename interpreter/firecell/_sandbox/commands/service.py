@@ -1,10 +1,9 @@
-"""A sandbox's commands, for every protocol. The agent keeps them and their output, and the host oversees them."""
+"""A sandbox's commands, for every protocol. The agent keeps them and their output, and the host audits them."""
 
 import asyncio
 import base64
 import builtins
 import contextlib
-import logging
 import secrets
 import shlex
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -37,126 +36,133 @@ from firecell._sandbox.commands.decoding import OutputDecoder
 from firecell._sandbox.commands.monitor import CommandDependencies, CommandMonitor
 from firecell._sandbox.commands.output import CommandExit, OutputChunk, OutputGap, read_output, result_of
 from firecell._sandbox.commands.watch import watch_folder
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire import WireError
 from firecell_guest._wire.commands import MAX_LISTED, PAST_ALL_OUTPUT
 
 CommandEvents = AsyncGenerator[OutputEvent | DroppedEvent | ExitEvent]
 
 _MAX_UNFINISHED = 128
-# Of those that have ended. Each may hold the output that the hooks allowed.
+# Monitors of commands that have ended. Each may hold the output that the hooks allowed.
 _MAX_REMEMBERED = 16
 _INPUT_PIECE_BYTES = 2**18
-# As JSON, with each byte of an honest one escaped.
+# Enough for the largest honest description, with every byte escaped in JSON.
 _MAX_DESCRIPTION_BYTES = 2**20
 _Count = Annotated[int, Meta(ge=0, le=MAX_LISTED)]
 
 
 class CommandService:
-    """Each method wakes a paused sandbox. A command goes on when its client goes away."""
+    """The operations on one sandbox's commands.
 
-    def __init__(self, setting: CommandDependencies, limits: LimitsConfig) -> None:
-        self._setting = setting
-        self._line = setting.line
-        self._oversight = setting.overseer.services
+    Each wakes a paused sandbox. A command goes on when its client goes away.
+    """
+
+    def __init__(self, sandbox: CommandDependencies, limits: LimitsConfig) -> None:
+        self._sandbox = sandbox
+        self._channel = sandbox.channel
+        self._audit = sandbox.auditor.services
         self._limits = limits
-        self._supervisors: dict[str, CommandMonitor] = {}
-        self._taking_up: asyncio.Task[None] | None = None
+        self._monitors: dict[str, CommandMonitor] = {}
+        self._tasks = TaskScope("a command's monitor")
+        self._recovering: asyncio.Task[None] | None = None
 
     async def run(self, request: CommandRequest) -> CommandResult:
         return await _result((await self.stream(request))[1])
 
     async def start(self, request: CommandRequest) -> CommandInfo:
-        """In the background, whatever the request says."""
-        return self._shown((await self._start(replace(request, background=True), has_reader=False))[0])
+        """Start a command in the background, whatever the request says."""
+        return self._masked((await self._start(replace(request, background=True), has_reader=False))[0])
 
     async def stream(self, request: CommandRequest) -> tuple[CommandInfo, CommandEvents]:
-        """Start it, and miss none of its output. Close the events if you stop before their end."""
-        self._line.check_reader_limit()
-        info, supervisor = await self._start(request, has_reader=True)
-        return self._shown(info), self._events(info, supervisor, 0)
+        """Start a command, and miss none of its output. Close the events if you stop before their end."""
+        self._channel.check_reader_limit()
+        info, monitor = await self._start(request, has_reader=True)
+        return self._masked(info), self._events(info, monitor, 0)
 
     async def follow(self, command_id: str, after: int = 0) -> tuple[CommandInfo, CommandEvents]:
-        """From the offset `after`, as far as the sandbox still has it."""
-        self._line.check_reader_limit()
+        """Read a command's output from the offset `after`, as far as the sandbox still has it."""
+        self._channel.check_reader_limit()
         info = await self._get(command_id)
-        return self._shown(info), self._events(info, await self._supervisor_of(info), after)
+        return self._masked(info), self._events(info, await self._monitor_of(info), after)
 
     async def wait(self, command_id: str) -> CommandResult:
         return await _result((await self.follow(command_id))[1])
 
     async def get(self, command_id: str) -> CommandInfo:
-        return self._shown(await self._get(command_id))
+        return self._masked(await self._get(command_id))
 
     async def list(self) -> builtins.list[CommandInfo]:
-        """Oldest first: all that run, and the latest that have ended."""
-        shown = []
+        """List all commands that run and the latest that have ended, oldest first."""
+        masked = []
         for info in await self._list():
-            shown.append(self._shown(info))
+            masked.append(self._masked(info))
             # Each may have thousands of words to mask.
             await asyncio.sleep(0)
-        return shown
+        return masked
 
     async def write(self, command_id: str, data: bytes, close: bool = False) -> None:
-        """To its stdin or terminal. It waits while the command does not read."""
-        hooks = self._oversight.hooks
+        """Write to a command's stdin or terminal, waiting while the command does not read."""
+        hooks = self._audit.hooks
         if data and (hooks.refuses("stdin") or hooks.refuses("terminals")):
             channel: Channel = "terminals" if (await self._get(command_id)).terminal else "stdin"
             if refusal := self._refusal_of(channel):
-                self._setting.overseer.record("refused", channel=channel, command=command_id)
+                self._sandbox.auditor.record("refused", channel=channel, command=command_id)
                 raise refusal
         for start in range(0, max(len(data), 1), _INPUT_PIECE_BYTES):
             piece, is_last = data[start : start + _INPUT_PIECE_BYTES], start + _INPUT_PIECE_BYTES >= len(data)
             await self._feed(command_id, piece, close and is_last)
 
     async def send_signal(self, command_id: str, name: SignalName) -> bool:
-        """To its process group, and SIGKILL to its whole session. False if it had ended."""
-        was_running = await self._line.call("signal_command", _about(command_id), bool, id=command_id, signal=name)
+        """Signal a command's process group, or with SIGKILL its whole session. Return False if it had ended."""
+        was_running = await self._channel.call("signal_command", _label(command_id), bool, id=command_id, signal=name)
         if was_running:
-            self._setting.overseer.record("signal", command=command_id, signal=name)
+            self._sandbox.auditor.record("signal", command=command_id, signal=name)
         return was_running
 
     async def resize(self, command_id: str, size: TerminalSize) -> None:
         wanted = msgspec.to_builtins(size)
-        await self._line.call("resize_command", _about(command_id), type(None), id=command_id, size=wanted)
+        await self._channel.call("resize_command", _label(command_id), type(None), id=command_id, size=wanted)
 
     def watch(self, query: WatchQuery) -> contextlib.AbstractAsyncContextManager[AsyncIterator[WatchEvent]]:
-        """No change after the block's start is missed in silence. The events end if the folder goes, or at a pause."""
-        return watch_folder(self._line, query)
+        """Watch a folder.
+
+        No change after the block's start is missed in silence. The events end if the folder goes, or at a pause.
+        """
+        return watch_folder(self._channel, query)
 
     def recover(self) -> None:
-        """Complete the entries in the trail that an earlier gateway left open."""
-        self._taking_up = asyncio.create_task(self._take_up())
+        """Start to complete the audit entries that an earlier gateway left open."""
+        self._recovering = self._tasks.spawn(self._recover())
 
     async def close(self) -> None:
-        """Once the sandbox has ended."""
-        self._line.abort_streams()
-        if self._taking_up:
-            self._taking_up.cancel()
-        if tasks := [one.task for one in self._supervisors.values() if not one.task.done()]:
-            await asyncio.wait(tasks)
+        """Wait for the monitors to complete their audit entries. Call it once the sandbox has ended."""
+        self._channel.abort_streams()
+        if self._recovering:
+            self._recovering.cancel()
+        await self._tasks.join()
 
     async def _start(self, request: CommandRequest, has_reader: bool) -> tuple[CommandInfo, CommandMonitor]:
         self._limits.check(timeout=request.timeout)
-        self._line.kernel.check_not_ended()
-        self._check_room()
+        self._channel.kernel.check_not_ended()
+        self._check_command_limit()
         if not request.background:
             request = replace(request, timeout=self._limits.timeout_for(request.timeout))
-        self._setting.overseer.env_masker.remember(request.env)
-        case = self._setting.overseer.open_admission(_submission(_new_id(), request))
+        self._sandbox.auditor.env_masker.remember(request.env)
+        admission = self._sandbox.auditor.open_admission(_submission(_new_id(), request))
         if refusal := self._refusal_to_start(request):
-            case.close("denied", CellError(name="Denied", message=str(refusal)))
+            admission.close("denied", CellError(name="Denied", message=str(refusal)))
             raise refusal
-        starting = (supervisor := CommandMonitor(self._setting, case)).start(request, has_reader)
-        self._remember(case.id, supervisor)
+        starting = (monitor := CommandMonitor(self._sandbox, admission, self._tasks)).start(request, has_reader)
+        self._remember(admission.id, monitor)
         if isinstance(info := await starting, FirecellError):
             raise info
-        return info, supervisor
+        return info, monitor
 
     def _refusal_to_start(self, request: CommandRequest) -> CommandDenied | None:
         if not request.terminal:
             return self._refusal_of("stdin") if request.stdin or request.input else None
-        is_masked = self._oversight.masks_outputs and self._oversight.masker
-        if is_masked and "terminals" not in self._oversight.hooks.allow_uninspected:
+        is_masked = self._audit.masks_outputs and self._audit.masker
+        if is_masked and "terminals" not in self._audit.hooks.allow_uninspected:
             return CommandDenied(
                 "the operator masks all output, which a terminal cannot hold back for that, "
                 "and has not put `terminals` in `hooks.allow_uninspected`"
@@ -164,105 +170,107 @@ class CommandService:
         return self._refusal_of("terminals")
 
     def _refusal_of(self, channel: Channel) -> CommandDenied | None:
-        if not self._oversight.hooks.refuses(channel):
+        if not self._audit.hooks.refuses(channel):
             return None
         return CommandDenied(
             f"the operator's hooks cannot inspect {channel}, and `hooks.allow_uninspected` does not list `{channel}`"
         )
 
-    def _check_room(self) -> None:
-        if sum(not one.task.done() for one in self._supervisors.values()) >= _MAX_UNFINISHED:
+    def _check_command_limit(self) -> None:
+        if sum(not one.task.done() for one in self._monitors.values()) >= _MAX_UNFINISHED:
             raise CapacityExceeded(f"{_MAX_UNFINISHED} commands are already running or waiting in this sandbox")
 
-    def _remember(self, command_id: str, supervisor: CommandMonitor) -> None:
-        self._supervisors[command_id] = supervisor
-        supervisor.task.add_done_callback(_log_unforeseen)
-        for name in [name for name, one in self._supervisors.items() if one.task.done()][:-_MAX_REMEMBERED]:
-            del self._supervisors[name]
+    def _remember(self, command_id: str, monitor: CommandMonitor) -> None:
+        self._monitors[command_id] = monitor
+        for name in [name for name, one in self._monitors.items() if one.task.done()][:-_MAX_REMEMBERED]:
+            del self._monitors[name]
 
-    async def _supervisor_of(self, info: CommandInfo) -> CommandMonitor | None:
-        """It needs one if its entry in the trail is open, or if no hook has reviewed the output that it has now."""
-        stored = None if self._known(info) else await self._oversight.trail.get(info.id)
+    async def _monitor_of(self, info: CommandInfo) -> CommandMonitor | None:
+        """Find a command's monitor, or start one if it needs one.
+
+        It does if its audit entry is open, or if no hook has reviewed the output that it has now.
+        """
+        stored = None if self._known(info) else await self._audit.trail.get(info.id)
         if known := self._known(info):
             return known
-        if self._oversight.hooks.refuses("terminals"):
+        if self._audit.hooks.refuses("terminals"):
             # Only the sandbox says that it is one.
             info = replace(info, terminal=None)
-        overseer, submission = self._setting.overseer, _submission(info.id, info)
-        is_open = stored and stored.sandbox_id == self._setting.facts().id and stored.kind == submission.kind
+        auditor, submission = self._sandbox.auditor, _submission(info.id, info)
+        is_open = stored and stored.sandbox_id == self._sandbox.stored().id and stored.kind == submission.kind
         if not (is_open := is_open and stored and not stored.ended_at):
-            if not any(hook.covers(submission.kind, is_after=True) for hook in self._oversight.hooks.after):
+            if not any(hook.covers(submission.kind, is_after=True) for hook in self._audit.hooks.after):
                 return None
             submission = replace(submission, id=_new_id(), details={**submission.details, "output_of": info.id})
-        self._check_room()
-        case = overseer.open_admission(submission)
+        self._check_command_limit()
+        admission = auditor.open_admission(submission)
         if is_open and stored:
-            case.continue_entry(stored)
-        (supervisor := CommandMonitor(self._setting, case)).take_over(info)
-        self._remember(info.id, supervisor)
-        return supervisor
+            admission.continue_entry(stored)
+        (monitor := CommandMonitor(self._sandbox, admission, self._tasks)).adopt(info)
+        self._remember(info.id, monitor)
+        return monitor
 
     def _known(self, info: CommandInfo) -> CommandMonitor | None:
-        """A rollback can make a command run again, and differently."""
-        known = self._supervisors.get(info.id)
-        if known and known.task.done() and known.is_reviewed and not self._line.continuity.is_paused:
-            return known if known.last_machine is self._line.kernel.machine else None
+        """Return a command's monitor, unless a rollback may have made the command run again, and differently."""
+        known = self._monitors.get(info.id)
+        if known and known.task.done() and known.is_reviewed and not self._channel.continuity.is_paused:
+            return known if known.last_machine is self._channel.kernel.machine else None
         return known
 
-    async def _take_up(self) -> None:
+    async def _recover(self) -> None:
         with contextlib.suppress(FirecellError):
-            await self._line.continuity.until_awake()
+            await self._channel.continuity.until_awake()
             for info in await self._list():
-                self._setting.overseer.env_masker.remember(info.env)
-                if (stored := await self._oversight.trail.get(info.id)) and not stored.ended_at:
-                    await self._supervisor_of(info)
+                self._sandbox.auditor.env_masker.remember(info.env)
+                if (stored := await self._audit.trail.get(info.id)) and not stored.ended_at:
+                    await self._monitor_of(info)
 
-    async def _events(self, info: CommandInfo, supervisor: CommandMonitor | None, after: int) -> CommandEvents:
-        is_reviewed = bool(supervisor and supervisor.is_reviewed)
-        transcript = OutputDecoder(after, self._setting.masker_for(info), is_terminal=bool(info.terminal))
-        start = PAST_ALL_OUTPUT if is_reviewed else transcript.start
-        with self._line.reader():
+    async def _events(self, info: CommandInfo, monitor: CommandMonitor | None, after: int) -> CommandEvents:
+        is_reviewed = bool(monitor and monitor.is_reviewed)
+        output = OutputDecoder(after, self._sandbox.masker_for(info), is_terminal=bool(info.terminal))
+        start = PAST_ALL_OUTPUT if is_reviewed else output.start
+        with self._channel.reader():
             async with contextlib.aclosing(
-                read_output(self._line, info.id, start, self._setting.limit_bytes())
+                read_output(self._channel, info.id, start, self._sandbox.limit_bytes())
             ) as items:
                 async for item in items:
                     if not isinstance(item, OutputChunk | OutputGap):
                         ending = item
                         break
-                    for event in transcript.add(item):
+                    for event in output.add(item):
                         yield event
-            for event in transcript.flush() if isinstance(ending, CommandExit) else ():
+            for event in output.flush() if isinstance(ending, CommandExit) else ():
                 yield event
-            result = transcript.into(result_of(info, ending))
-            overseen = await asyncio.shield(supervisor.task) if supervisor and isinstance(ending, CommandExit) else None
-        if overseen and is_reviewed:
-            for event in _released(overseen, after):
+            result = output.into(result_of(info, ending))
+            monitored = await asyncio.shield(monitor.task) if monitor and isinstance(ending, CommandExit) else None
+        if monitored and is_reviewed:
+            for event in _released(monitored, after):
                 yield event
-            result = overseen
-        elif overseen:
-            result = replace(result, files=overseen.files, network=overseen.network)
+            result = monitored
+        elif monitored:
+            result = replace(result, files=monitored.files, network=monitored.network)
         yield ExitEvent(result=result)
 
     async def _get(self, command_id: str) -> CommandInfo:
-        async with self._line.exchange("get_command", _about(command_id), id=command_id) as (_, reply):
+        async with self._channel.exchange("get_command", _label(command_id), id=command_id) as (_, reply):
             return replace(_described(reply), id=command_id)
 
     async def _list(self) -> builtins.list[CommandInfo]:
-        async with self._line.exchange("list_commands", "the list of commands") as (stream, reply):
+        async with self._channel.exchange("list_commands", "the list of commands") as (stream, reply):
             count: int = decode(reply.value, _Count)
             return [_described(await read_reply(stream)) for _ in range(count)]
 
     async def _feed(self, command_id: str, piece: bytes, close: bool) -> None:
         data, is_taken = base64.b64encode(piece).decode(), False
         while not is_taken:
-            is_taken = await self._line.call(
-                "feed_command", _about(command_id), bool, id=command_id, data=data, close=close
+            is_taken = await self._channel.call(
+                "feed_command", _label(command_id), bool, id=command_id, data=data, close=close
             )
-        if supervisor := self._supervisors.get(command_id):
-            supervisor.stdin_bytes += len(piece)
+        if monitor := self._monitors.get(command_id):
+            monitor.stdin_bytes += len(piece)
 
-    def _shown(self, info: CommandInfo) -> CommandInfo:
-        masker = self._setting.masker_for(info)
+    def _masked(self, info: CommandInfo) -> CommandInfo:
+        masker = self._sandbox.masker_for(info)
         return masker.within(info) if masker else info
 
 
@@ -270,12 +278,15 @@ def _new_id() -> str:
     return f"cm{secrets.token_hex(10)}"
 
 
-def _about(command_id: str) -> str:
+def _label(command_id: str) -> str:
     return f"command {command_id[:100]!r}"
 
 
 def _described(reply: Reply) -> CommandInfo:
-    """It goes on to clients, hooks and the trail, so it may hold no more than a request could."""
+    """Validate the agent's description of a command.
+
+    It goes on to clients, hooks and the audit trail, so it may hold no more than a request could.
+    """
     if len(reply.value) > _MAX_DESCRIPTION_BYTES:
         raise WireError("a command's description is too large")
     info: CommandInfo = decode(reply.value, CommandInfo)
@@ -287,7 +298,7 @@ def _described(reply: Reply) -> CommandInfo:
 
 
 def _submission(command_id: str, asked: CommandRequest | CommandInfo) -> Submission:
-    """The values of its variables may be secret, and are left out."""
+    """Describe a command for hooks and the audit trail. Its variables' values may be secret, and are left out."""
     details = {name: getattr(asked, name, None) for name in ("cwd", "timeout", "tag", "background")}
     details["env"] = sorted(asked.env or {})
     return Submission(
@@ -299,7 +310,7 @@ def _submission(command_id: str, asked: CommandRequest | CommandInfo) -> Submiss
 
 
 def _released(result: CommandResult, after: int) -> Iterator[OutputEvent]:
-    """What the hooks saw. Offsets count through its stdout and then its stderr."""
+    """Yield the output that the hooks allowed. Offsets count through stdout and then stderr."""
     texts: dict[StreamName, str] = {"stdout": result.stdout, "stderr": result.stderr}
     offset = 0
     for name, text in texts.items():
@@ -314,8 +325,3 @@ async def _result(events: CommandEvents) -> CommandResult:
             if isinstance(event, ExitEvent):
                 return event.result
     raise AssertionError("the last event is the exit")
-
-
-def _log_unforeseen(task: asyncio.Task[CommandResult | None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        logging.getLogger("firecell").error("a command's supervision failed", exc_info=error)

@@ -1,4 +1,4 @@
-"""Hear of the changes in a sandbox's folder."""
+"""Watch a sandbox's folder for changes."""
 
 import asyncio
 import contextlib
@@ -14,34 +14,35 @@ _Batch = list[tuple[WatchKind, str, bool]]
 
 
 @contextlib.asynccontextmanager
-async def watch_folder(line: CommandChannel, query: WatchQuery) -> AsyncIterator[AsyncIterator[WatchEvent]]:
-    with line.reader():
-        async with line.continuity.awake():
+async def watch_folder(channel: CommandChannel, query: WatchQuery) -> AsyncIterator[AsyncIterator[WatchEvent]]:
+    """Wake the sandbox, and give the folder's events once the watch is in place."""
+    with channel.reader():
+        async with channel.continuity.awake():
             pass
-        async with contextlib.aclosing(_events(line, query)) as events:
+        async with contextlib.aclosing(_events(channel, query)) as events:
             await anext(events, None)
             yield events
 
 
-async def _events(line: CommandChannel, query: WatchQuery) -> AsyncGenerator[WatchEvent]:
-    """Each time that the watch begins there is an overflow, so the first says that it is in place."""
+async def _events(channel: CommandChannel, query: WatchQuery) -> AsyncGenerator[WatchEvent]:
+    """Yield the events, with an overflow each time that the watch starts. The first one says that it is in place."""
     about, path = f"folder {query.path!r}", unescape_name(query.path).decode("latin-1")
     has_begun = False
     try:
         while True:
-            async with line.long_stream("watch", about, path=path, recursive=query.recursive) as lasting:
+            async with channel.long_stream("watch", about, path=path, recursive=query.recursive) as stream:
                 has_begun = True
                 yield WatchEvent(type="overflow")
-                with line.translating_errors():
+                with channel.translating_errors():
                     try:
-                        while batch := decode(decode(only_part(await lasting.pull(0)), Reply).value, _Batch):
+                        while batch := decode(decode(only_part(await stream.pull(0)), Reply).value, _Batch):
                             for count, (kind, name, is_folder) in enumerate(batch):
                                 if count % 256 == 0:
                                     await asyncio.sleep(0)
                                 yield _event(kind, name, is_folder)
                         return
                     except ConnectionError:
-                        if not lasting.was_aborted:
+                        if not stream.was_aborted:
                             raise
     except StreamPaused:
         return
@@ -52,7 +53,7 @@ async def _events(line: CommandChannel, query: WatchQuery) -> AsyncGenerator[Wat
 
 
 def _event(kind: WatchKind, name: str, is_folder: bool) -> WatchEvent:
-    """A client may use these paths on its own disk, so only those that stay inside a folder get through."""
+    """Build an event, or an overflow if its path leaves the folder. A client may use the path on its own disk."""
     path = escape_name(name.encode("latin-1", errors="replace"))
     if path and not is_safe_relative(path):
         return WatchEvent(type="overflow")
