@@ -77,12 +77,11 @@ from firecell._models.ports import Link, NewLink
 from firecell._models.sandboxes import Abilities, Limits, SandboxInfo, UsageSample
 from firecell._models.tables import Column, Table
 from firecell._models.variables import Variable
-from firecell._sdk.asynchronous import AsyncSandbox
+from firecell._sdk.audit import Approvals, AsyncApprovals, AsyncAudit, Audit
 from firecell._sdk.commands import AsyncCommand, Command
 from firecell._sdk.keys import AsyncKeys, Keys
 from firecell._sdk.nodes import AsyncNodes, Nodes
-from firecell._sdk.oversight import Approvals, AsyncApprovals, AsyncAudit, Audit
-from firecell._sdk.synchronous import Sandbox
+from firecell._sdk.sandbox import AsyncSandbox, Sandbox
 
 __all__ = [
     "Abilities",

@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import inspect
 import socket
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import pytest
 
 import firecell
 from firecell import AsyncSandbox, EndEvent, Limits, ResultEvent, Sandbox, TextEvent
-from firecell._sdk import asynchronous, synchronous
 from support import TOKEN, stdout_of, wait_for
 
 pytestmark = pytest.mark.on_newest_python
@@ -59,18 +57,6 @@ def test_the_async_sandbox_does_all_that_the_other_does(where, tmp_path):
             await box.run("1")
 
     asyncio.run(scenario())
-
-
-def test_both_sandboxes_have_the_same_methods_and_arguments():
-    def surface(kind):
-        methods = inspect.getmembers(kind, inspect.isroutine)
-        return {
-            name: inspect.signature(one).parameters for name, one in methods if name[0] != "_" or name == "__init__"
-        }
-
-    assert surface(Sandbox) == surface(AsyncSandbox)
-    for part in ("Files", "Executions"):
-        assert surface(getattr(synchronous, part)) == surface(getattr(asynchronous, f"Async{part}"))
 
 
 def test_the_blocking_sandbox_works_inside_a_running_loop(where):

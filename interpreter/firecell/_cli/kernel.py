@@ -28,7 +28,7 @@ def _install(arguments: argparse.Namespace) -> None:
     from firecell._provisioner.settings import KernelspecSettings
     from firecell._provisioner.upload_allowlist import DEFAULT_OFFER, split_pattern
     from firecell._sdk.loop import background_loop
-    from firecell._sdk.trust import chosen_ca_file
+    from firecell._sdk.remote.tls import chosen_ca_file
 
     folder = kernelspecs.spec_folder(arguments.name, arguments.prefix)
     offers = list(dict.fromkeys([DEFAULT_OFFER, *("/".join(split_pattern(offer)) or "." for offer in arguments.offer)]))

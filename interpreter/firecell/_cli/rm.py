@@ -7,7 +7,7 @@ from firecell._cli.gateways import gateway_of
 from firecell._cli.terminal import note
 from firecell._errors import InvalidRequest, SandboxNotFound
 from firecell._sdk.loop import background_loop
-from firecell._sdk.remote import RemoteConnection
+from firecell._sdk.remote import RemoteSandbox
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         for sandbox_id in dict.fromkeys(arguments.ids):
             try:
-                background_loop().wait(RemoteConnection(gateway, sandbox_id).destroy())
+                background_loop().wait(RemoteSandbox(gateway, sandbox_id).destroy())
             except SandboxNotFound as error:
                 not_found.append(sandbox_id)
                 note(f"firecell: {error}")

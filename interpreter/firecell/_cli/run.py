@@ -66,13 +66,13 @@ def _run_cells(box: Sandbox, cells: list[ProgramCell], saver: RunSaver, argument
             continue
         request = build_request(ExecutionRequest, code=code, timeout=arguments.timeout, language=arguments.language)
         if arguments.json:
-            execution = liveness.run(box._connection, request)
+            execution = liveness.run(box._driver, request)
             # Not sys.stdout: unbuffered, it passes over a short write.
             with open(1, "wb", closefd=False) as output:
                 output.write(execution.to_json().encode() + b"\n")
         else:
             heading = f"cell {number} of {len(cells)}" if len(cells) > 1 else None
-            execution = CellPrinter().follow(heading, liveness.stream(box._connection, request))
+            execution = CellPrinter().follow(heading, liveness.stream(box._driver, request))
         saver.take(number, execution)
         if execution.status != "ok" and not (execution.status == "error" and "raises-exception" in tags):
             if number < len(cells):

@@ -10,27 +10,27 @@ from firecell._mcp.replies import MAX_PICTURE_BYTES, ToolReply, picture, picture
 from firecell._models.files import ListQuery
 from firecell._models.paths import relative_folder, relative_path
 from firecell._models.text.fitting import fit_lines, notice
-from firecell._sdk.connection import Connection
+from firecell._sdk.drivers import SandboxDriver
 
 _HEAD_BYTES = 4096
 _NOTICE_CHARS = 200
 
 
-async def read(connection: Connection, path: str, offset: int, as_base64: bool, max_chars: int) -> ToolReply:
+async def read(driver: SandboxDriver, path: str, offset: int, as_base64: bool, max_chars: int) -> ToolReply:
     """It runs on the SDK's loop."""
     try:
-        async with contextlib.aclosing(connection.read_file(relative_path(path))) as chunks:
+        async with contextlib.aclosing(driver.files.read(relative_path(path))) as chunks:
             room = max_chars - _NOTICE_CHARS
             return await (_bytes(chunks, offset, room // 4 * 3) if as_base64 else _content(chunks, offset, room))
     except InvalidRequest as refusal:
         try:
-            return await _listing(connection, relative_folder(path), offset, max_chars)
+            return await _listing(driver, relative_folder(path), offset, max_chars)
         except InvalidRequest:
             raise refusal from None
 
 
-async def _listing(connection: Connection, folder: str, offset: int, max_chars: int) -> ToolReply:
-    listing = await connection.list_folder(folder, ListQuery())
+async def _listing(driver: SandboxDriver, folder: str, offset: int, max_chars: int) -> ToolReply:
+    listing = await driver.files.list(folder, ListQuery())
     ends = {"folder": "/", "link": " (a link)"}
     lines = [f"{one.path}{ends.get(one.type, f' ({one.size:,} bytes)')}" for one in listing.entries[offset:]]
     more = f"\n{notice('the folder has more entries than can be listed here')}" if listing.next else ""

@@ -15,7 +15,7 @@ from firecell._mcp.tools import Tool, ToolCall
 from firecell._models.executions import DEFAULT_TIMEOUT_S
 from firecell._models.sandboxes import MAX_TTL_S, longest_ttl
 from firecell._models.text.fitting import fit_text
-from firecell._sdk.asynchronous import AsyncSandbox
+from firecell._sdk.sandbox import AsyncSandbox
 
 _MAX_WAITING_CALLS = 64
 _PROGRESS_S = 10.0

@@ -17,8 +17,8 @@ from firecell._models.commands import CommandResult, ExitEvent, StartEvent
 from firecell._models.contexts import Language
 from firecell._models.sandboxes import CheckpointName
 from firecell._models.text.fitting import fit_text
-from firecell._sdk.asynchronous import AsyncSandbox
 from firecell._sdk.loop import background_loop
+from firecell._sdk.sandbox import AsyncSandbox
 
 Outcome = TypeVar("Outcome")
 
@@ -128,9 +128,7 @@ class ReadFile(Tool, kw_only=True):
     encoding: Annotated[Literal["text", "base64"], Meta(description="base64 gives any file's exact bytes.")] = "text"
 
     async def use(self, call: ToolCall) -> ToolReply:
-        work = file_reading.read(
-            call.box._connection, self.path, self.offset, self.encoding == "base64", call.max_chars
-        )
+        work = file_reading.read(call.box._driver, self.path, self.offset, self.encoding == "base64", call.max_chars)
         return await background_loop().wait_async(work)
 
 

@@ -32,7 +32,7 @@ from firecell._provisioner.notebook_folder import NotebookFolder
 from firecell._provisioner.sandboxes import KernelSandbox
 from firecell._provisioner.settings import KernelspecSettings
 from firecell._provisioner.sockets import ConnectionInfo, KernelSockets
-from firecell._sdk import operations
+from firecell._sdk.drivers import destroy
 from firecell_guest._wire import WireError
 
 _MAX_ROUTES = 16_384
@@ -55,8 +55,8 @@ class KernelBridge:
     _publisher: IOPubPublisher
 
     def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, settings: KernelspecSettings) -> None:
-        self._connection, self._link = sandbox
-        folder = NotebookFolder(notebook_folder, settings.offers, self._connection)
+        self._driver, self._link = sandbox
+        folder = NotebookFolder(notebook_folder, settings.offers, self._driver)
         self._cells = CellQueue(folder, self._send, self._deliver)
         # Also behind a gateway, whose owner may trust what this user does not.
         self._guard = None if settings.trust_output else OutputSanitizer()
@@ -116,9 +116,9 @@ class KernelBridge:
         self._stop_listening()
         self._link.close()
         try:
-            await asyncio.wait_for(operations.destroy(self._connection), _DESTROY_S)
+            await asyncio.wait_for(destroy(self._driver), _DESTROY_S)
         except (FirecellError, TimeoutError) as error:
-            self._report(Note(f"sandbox {self._connection.id} is left to expire: {str(error) or 'no answer'}"))
+            self._report(Note(f"sandbox {self._driver.id} is left to expire: {str(error) or 'no answer'}"))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -17,8 +17,8 @@ from firecell._messaging.envelopes import MAX_MESSAGE_BYTES, Envelope, notice_co
 from firecell._models.sandboxes import SandboxUpdate, longest_ttl
 from firecell._provisioner.messages import iopub_message
 from firecell._provisioner.request_tracker import RequestTracker
-from firecell._sdk.connection import Connection
-from firecell._sdk.trust import chosen_ca_file, client_context
+from firecell._sdk.drivers import SandboxDriver
+from firecell._sdk.remote.tls import chosen_ca_file, client_context
 
 # The keeper destroys its sandboxes itself. The lease is for when its whole machine is gone.
 LEASE_S = 3600.0
@@ -32,9 +32,9 @@ _FAILURES = (OSError, HTTPClientError, StreamClosedError, WebSocketError)
 
 
 class GatewayChannel:
-    def __init__(self, connection: Connection, url: str, token: str, ca_file: str | None) -> None:
+    def __init__(self, driver: SandboxDriver, url: str, token: str, ca_file: str | None) -> None:
         self.end_reason: str | None = None
-        self._connection = connection
+        self._driver = driver
         self._url = url
         self._token = token
         self._ca_file = chosen_ca_file(ca_file)
@@ -48,11 +48,9 @@ class GatewayChannel:
         self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
-    async def open(cls, connection: Connection, gateway_url: str, token: str, ca_file: str | None) -> Self:
-        kernel_url = (
-            f"ws{gateway_url.removeprefix('http').rstrip('/')}/api/kernels/{(await connection.info()).kernel_id}"
-        )
-        link = cls(connection, f"{kernel_url}/channels?session_id={uuid.uuid4().hex}", token, ca_file)
+    async def open(cls, driver: SandboxDriver, gateway_url: str, token: str, ca_file: str | None) -> Self:
+        kernel_url = f"ws{gateway_url.removeprefix('http').rstrip('/')}/api/kernels/{(await driver.info()).kernel_id}"
+        link = cls(driver, f"{kernel_url}/channels?session_id={uuid.uuid4().hex}", token, ca_file)
         try:
             link._socket = await link._connect()
         except _FAILURES as error:
@@ -114,7 +112,7 @@ class GatewayChannel:
         await asyncio.sleep(min(max(away_s, _FIRST_RETRY_S), _LAST_RETRY_S))
         try:
             # It says why, if the sandbox has ended.
-            await self._connection.info()
+            await self._driver.info()
             self._socket = await self._connect()
             self._resumption.reconnected()
         except (SandboxNotFound, Unauthorized) as error:
@@ -148,7 +146,7 @@ class GatewayChannel:
 
     async def _renew_once(self, lease_s: float) -> float:
         with contextlib.suppress(FirecellError):
-            lease_s = longest_ttl(await self._connection.info(), LEASE_S)
+            lease_s = longest_ttl(await self._driver.info(), LEASE_S)
             if not self.end_reason:
-                await self._connection.update(SandboxUpdate(ttl=lease_s))
+                await self._driver.update(SandboxUpdate(ttl=lease_s))
         return lease_s

@@ -12,7 +12,7 @@ from firecell._models.paths import escape_name, join, relative_folder, unescape_
 from firecell._provisioner.magics import TransferMagic
 from firecell._provisioner.upload_allowlist import offered_files, open_file
 from firecell._sdk import local, transfers
-from firecell._sdk.connection import Connection
+from firecell._sdk.drivers import SandboxDriver
 from firecell_guest._wire.layout import name_for_root
 
 # A download lands nowhere else, so it can replace nothing that the user wrote.
@@ -20,10 +20,10 @@ DOWNLOADS = "firecell-out"
 
 
 class NotebookFolder:
-    def __init__(self, path: Path, offers: list[str], connection: Connection) -> None:
+    def __init__(self, path: Path, offers: list[str], driver: SandboxDriver) -> None:
         self._path = path
         self._offers = offers
-        self._connection = connection
+        self._driver = driver
 
     async def run_magic(self, command: TransferMagic) -> AsyncIterator[str]:
         """A line for the user about each path."""
@@ -46,10 +46,10 @@ class NotebookFolder:
                 "To offer more, run `firecell kernel install` with --offer."
             )
         size = sum(files.values())
-        check_fits_disk(pattern, size, (await self._connection.info()).limits.disk_mb or 0)
+        check_fits_disk(pattern, size, (await self._driver.info()).limits.disk_mb or 0)
         for names in sorted(files):
             with await asyncio.to_thread(open_file, self._path, names) as file:
-                await transfers.write(self._connection, escape_name(os.fsencode("/".join(names))), file)
+                await transfers.write(self._driver, escape_name(os.fsencode("/".join(names))), file)
         return f"Uploaded {pattern}: {len(files):,} {'file' if len(files) == 1 else 'files'}, {size:,} bytes"
 
     async def _download(self, named: str) -> str:
@@ -60,7 +60,7 @@ class NotebookFolder:
         place = await asyncio.to_thread(local.local_target, self._path, landing)
         if await asyncio.to_thread(place.is_symlink):
             raise InvalidRequest(f"cannot download {named!r}: {landing} is a link, and links are not followed")
-        left_out = await transfers.download(self._connection, path, place, _is_visible)
+        left_out = await transfers.download(self._driver, path, place, _is_visible)
         without = f", without {len(left_out):,} hidden names, links and the like" if left_out else ""
         return f"Downloaded {named} to {landing}{without}"
 

@@ -1,1 +1,1 @@
-"""The SDK. `Sandbox` and `AsyncSandbox` are two ways to wait for the same operations on one background loop."""
+"""The SDK: each public class and its async twin, over drivers for embedded and remote sandboxes."""

@@ -1,8 +1,8 @@
-"""`box.commands`, blocking and for asyncio."""
+"""`box.commands`."""
 
 import builtins
 import signal
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TypedDict, Unpack
 
 from firecell._errors import InvalidRequest
@@ -16,15 +16,19 @@ from firecell._models.commands import (
     TerminalSize,
 )
 from firecell._models.parsing import build_request
-from firecell._sdk.command_drivers import CommandDriver
+from firecell._sdk.drivers import SandboxDriver
 from firecell._sdk.loop import BackgroundLoop
+from firecell._sdk.twins import SandboxPart, blocking, on_loop
 
 # A script for bash, or a program and its arguments.
 CommandLine = str | Sequence[str]
 
 
 class CommandOptions(TypedDict, total=False):
-    """`input` is the start of stdin, which is then closed unless `stdin` is set. `terminal` is rows and columns."""
+    """The options of a command.
+
+    `input` is the start of stdin, which is then closed unless `stdin` is set. `terminal` is rows and columns.
+    """
 
     timeout: float | None
     cwd: str | None
@@ -37,129 +41,107 @@ class CommandOptions(TypedDict, total=False):
     mask: bool
 
 
-class Commands:
-    """Programs in a sandbox. They run beside its cells and beside one another."""
-
-    def __init__(self, loop: BackgroundLoop, driver: CommandDriver) -> None:
-        self._loop = loop
-        self._driver = driver
-
-    def run(self, command: CommandLine, **options: Unpack[CommandOptions]) -> CommandResult:
-        """Wait for its end. A command that fails raises nothing here: look at `exit_code`."""
-        return self._loop.wait(self._driver.run(_request(command, options)))
-
-    def stream(
-        self, command: CommandLine, *, background: bool = False, **options: Unpack[CommandOptions]
-    ) -> Iterator[CommandEvent]:
-        """Run it once iteration begins, yielding all of its output. With `background` it has no default timeout."""
-        yield from _iterate(self._loop, self._driver.stream(_request(command, options, background)))
-
-    def start(self, command: CommandLine, **options: Unpack[CommandOptions]) -> "Command":
-        """Return once it runs. It has no timeout unless it is given one."""
-        return Command(self._loop, self._driver, self._loop.wait(self._driver.start(_request(command, options, True))))
-
-    def get(self, command_id: CommandInfo | str) -> "Command":
-        """One that any client has started."""
-        return Command(self._loop, self._driver, self._loop.wait(self._driver.get(_id_of(command_id))))
-
-    def list(self) -> builtins.list[CommandInfo]:
-        """Oldest first: all that run, and the latest that have ended."""
-        return self._loop.wait(self._driver.list())
+class _CommandBase(SandboxPart):
+    def __init__(self, loop: BackgroundLoop, driver: SandboxDriver, info: CommandInfo) -> None:
+        super().__init__(loop, driver)
+        self.id, self.pid = info.id, info.pid
 
 
-class Command:
+class AsyncCommand(_CommandBase):
+    """A `Command` for asyncio."""
+
+    @on_loop
+    async def info(self) -> CommandInfo:
+        return await self._driver.commands.get(self.id)
+
+    @on_loop
+    def follow(self, *, after: int = 0) -> AsyncIterator[CommandEvent]:
+        """Yield its events until it ends. `after` is the `offset` of the last event that you have."""
+        return self._driver.commands.follow(self.id, build_request(AfterQuery, after=after))
+
+    @on_loop
+    async def wait(self) -> CommandResult:
+        """Wait for its end, and return its outcome with as much of its output as the sandbox still has."""
+        return await self._driver.commands.wait(self.id)
+
+    @on_loop
+    async def write(self, data: str | bytes) -> None:
+        """Write to its stdin or terminal. This waits while the command does not read."""
+        await self._driver.commands.write(self.id, _as_bytes(data), False)
+
+    @on_loop
+    async def close_stdin(self) -> None:
+        await self._driver.commands.write(self.id, b"", True)
+
+    @on_loop
+    async def send_signal(self, name: str | signal.Signals) -> bool:
+        """Signal its process group. Return False if it had ended."""
+        return await self._driver.commands.send_signal(self.id, _signal(name))
+
+    @on_loop
+    async def kill(self) -> bool:
+        """Kill it with all of its session. Return False if it had ended."""
+        return await self._driver.commands.send_signal(self.id, _signal("SIGKILL"))
+
+    @on_loop
+    async def resize(self, rows: int, columns: int) -> None:
+        """Set the size of its terminal."""
+        await self._driver.commands.resize(self.id, build_request(TerminalSize, rows=rows, columns=columns))
+
+
+class Command(_CommandBase):
     """A command that was started. `pid` is the one inside the sandbox."""
 
-    def __init__(self, loop: BackgroundLoop, driver: CommandDriver, info: CommandInfo) -> None:
-        self.id, self.pid = info.id, info.pid
-        self._loop = loop
-        self._driver = driver
-
-    def info(self) -> CommandInfo:
-        return self._loop.wait(self._driver.get(self.id))
-
-    def follow(self, *, after: int = 0) -> Iterator[CommandEvent]:
-        """Yield its events until it ends. `after` is the `offset` of the last event that you have."""
-        yield from _iterate(self._loop, self._driver.follow(self.id, build_request(AfterQuery, after=after)))
-
-    def wait(self) -> CommandResult:
-        """Its outcome, with as much of its output as the sandbox still has."""
-        return self._loop.wait(self._driver.wait(self.id))
-
-    def write(self, data: str | bytes) -> None:
-        """To its stdin or terminal. It waits while the command does not read."""
-        self._loop.wait(self._driver.write(self.id, _as_bytes(data), False))
-
-    def close_stdin(self) -> None:
-        self._loop.wait(self._driver.write(self.id, b"", True))
-
-    def send_signal(self, name: str | signal.Signals) -> bool:
-        """To its process group. False if it had ended."""
-        return self._loop.wait(self._driver.send_signal(self.id, _signal(name)))
-
-    def kill(self) -> bool:
-        """With all of its session. False if it had ended."""
-        return self.send_signal("SIGKILL")
-
-    def resize(self, rows: int, columns: int) -> None:
-        self._loop.wait(self._driver.resize(self.id, build_request(TerminalSize, rows=rows, columns=columns)))
+    info = blocking(AsyncCommand.info)
+    follow = blocking(AsyncCommand.follow)
+    wait = blocking(AsyncCommand.wait)
+    write = blocking(AsyncCommand.write)
+    close_stdin = blocking(AsyncCommand.close_stdin)
+    send_signal = blocking(AsyncCommand.send_signal)
+    kill = blocking(AsyncCommand.kill)
+    resize = blocking(AsyncCommand.resize)
 
 
-class AsyncCommands:
-    def __init__(self, loop: BackgroundLoop, driver: CommandDriver) -> None:
-        self._loop = loop
-        self._driver = driver
+class AsyncCommands(SandboxPart):
+    """`Commands` for asyncio."""
 
+    @on_loop
     async def run(self, command: CommandLine, **options: Unpack[CommandOptions]) -> CommandResult:
-        return await self._loop.wait_async(self._driver.run(_request(command, options)))
+        """Run a command and wait for its end. One that fails raises nothing here: look at `exit_code`."""
+        return await self._driver.commands.run(_request(command, options))
 
+    @on_loop
     def stream(
         self, command: CommandLine, *, background: bool = False, **options: Unpack[CommandOptions]
     ) -> AsyncIterator[CommandEvent]:
-        return _iterate_async(self._loop, lambda: self._driver.stream(_request(command, options, background)))
+        """Run a command once iteration begins, yielding all its output. With `background` it has no default timeout."""
+        return self._driver.commands.stream(_request(command, options, background))
 
-    async def start(self, command: CommandLine, **options: Unpack[CommandOptions]) -> "AsyncCommand":
-        info = await self._loop.wait_async(self._driver.start(_request(command, options, True)))
+    @on_loop
+    async def start(self, command: CommandLine, **options: Unpack[CommandOptions]) -> AsyncCommand:
+        """Start a command, and return once it runs. It has no timeout unless it is given one."""
+        info = await self._driver.commands.start(_request(command, options, True))
         return AsyncCommand(self._loop, self._driver, info)
 
-    async def get(self, command_id: CommandInfo | str) -> "AsyncCommand":
-        return AsyncCommand(self._loop, self._driver, await self._loop.wait_async(self._driver.get(_id_of(command_id))))
+    @on_loop
+    async def get(self, command_id: CommandInfo | str) -> AsyncCommand:
+        """Find a command that any client has started."""
+        return AsyncCommand(self._loop, self._driver, await self._driver.commands.get(_id_of(command_id)))
 
+    @on_loop
     async def list(self) -> builtins.list[CommandInfo]:
-        return await self._loop.wait_async(self._driver.list())
+        """List all commands that run, and the latest that have ended, oldest first."""
+        return await self._driver.commands.list()
 
 
-class AsyncCommand:
-    def __init__(self, loop: BackgroundLoop, driver: CommandDriver, info: CommandInfo) -> None:
-        self.id, self.pid = info.id, info.pid
-        self._loop = loop
-        self._driver = driver
+class Commands(SandboxPart):
+    """Programs in a sandbox. They run beside its cells and beside one another."""
 
-    async def info(self) -> CommandInfo:
-        return await self._loop.wait_async(self._driver.get(self.id))
-
-    def follow(self, *, after: int = 0) -> AsyncIterator[CommandEvent]:
-        return _iterate_async(self._loop, lambda: self._driver.follow(self.id, build_request(AfterQuery, after=after)))
-
-    async def wait(self) -> CommandResult:
-        return await self._loop.wait_async(self._driver.wait(self.id))
-
-    async def write(self, data: str | bytes) -> None:
-        await self._loop.wait_async(self._driver.write(self.id, _as_bytes(data), False))
-
-    async def close_stdin(self) -> None:
-        await self._loop.wait_async(self._driver.write(self.id, b"", True))
-
-    async def send_signal(self, name: str | signal.Signals) -> bool:
-        return await self._loop.wait_async(self._driver.send_signal(self.id, _signal(name)))
-
-    async def kill(self) -> bool:
-        return await self.send_signal("SIGKILL")
-
-    async def resize(self, rows: int, columns: int) -> None:
-        await self._loop.wait_async(
-            self._driver.resize(self.id, build_request(TerminalSize, rows=rows, columns=columns))
-        )
+    run = blocking(AsyncCommands.run)
+    stream = blocking(AsyncCommands.stream)
+    start = blocking(AsyncCommands.start, returns=Command)
+    get = blocking(AsyncCommands.get, returns=Command)
+    list = blocking(AsyncCommands.list)
 
 
 def _request(command: CommandLine, options: CommandOptions, background: bool = False) -> CommandRequest:
@@ -179,7 +161,7 @@ def _id_of(command: object) -> str:
 
 
 def _signal(name: str | signal.Signals) -> SignalRequest:
-    """By name, since the numbers differ between systems."""
+    """Name the signal, since the numbers differ between systems."""
     return build_request(SignalRequest, signal=name.name if isinstance(name, signal.Signals) else name)
 
 
@@ -192,21 +174,3 @@ def _as_bytes(data: str | bytes) -> bytes:
         return data.encode(errors="surrogateescape")
     except UnicodeEncodeError as error:
         raise InvalidRequest(f"the input is not valid Unicode: {error.reason}") from None
-
-
-async def _next(events: AsyncGenerator[CommandEvent]) -> CommandEvent | None:
-    return await anext(events, None)
-
-
-def _iterate(loop: BackgroundLoop, events: AsyncGenerator[CommandEvent]) -> Iterator[CommandEvent]:
-    # If the caller stops early, the background loop closes the generator when it is collected.
-    while event := loop.wait(_next(events)):
-        yield event
-
-
-async def _iterate_async(
-    loop: BackgroundLoop, begin: Callable[[], AsyncGenerator[CommandEvent]]
-) -> AsyncIterator[CommandEvent]:
-    events = begin()
-    while event := await loop.wait_async(_next(events)):
-        yield event

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
 from firecell._util.clock import discount_stalls
+from firecell._util.tasks import TaskScope
 
 Value = TypeVar("Value")
 
@@ -24,6 +25,8 @@ class BackgroundLoop:
         self._loop.set_exception_handler(self._report)
         self._loop.call_soon(discount_stalls, self._loop)
         self._shared: dict[object, asyncio.Task[Any]] = {}
+        # Whoever awaits a shared task gets its error.
+        self._tasks = TaskScope("the SDK's set-up", expected=(Exception,))
         self._closers: list[Callable[[], Coroutine[Any, Any, None]]] = []
         threading.Thread(target=self._loop.run_forever, name="firecell", daemon=True).start()
         atexit.register(self._close)
@@ -53,7 +56,7 @@ class BackgroundLoop:
         """Make something once for this process. A failure is not remembered."""
         task = self._shared.get(key)
         if task is None or (task.done() and task.exception()):
-            task = self._shared[key] = asyncio.create_task(make())
+            task = self._shared[key] = self._tasks.spawn(make())
         return cast(Value, await asyncio.shield(task))
 
     def at_exit(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:

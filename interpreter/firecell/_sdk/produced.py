@@ -7,7 +7,7 @@ from pathlib import Path
 from firecell._errors import FirecellError
 from firecell._models.executions import MAX_FILE_CHANGES, Execution
 from firecell._models.paths import unescape_name
-from firecell._sdk.synchronous import Sandbox
+from firecell._sdk.sandbox import Sandbox
 from firecell_guest._wire.layout import name_for_root
 
 TOO_MANY_FILES = f"only the first {MAX_FILE_CHANGES:,} files of a cell are saved; put them in an archive"

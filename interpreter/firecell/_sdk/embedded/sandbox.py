@@ -1,69 +1,38 @@
-"""A sandbox that this process runs itself."""
+"""The driver of a sandbox that this process runs itself."""
 
 import asyncio
-import os
 import weakref
-from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
-from pathlib import Path
+from collections.abc import AsyncGenerator
 
-from firecell._backends.registry import open_backend
-from firecell._config import config_path, load_config
 from firecell._manager.manager import Manager
 from firecell._manager.view import CallerView
 from firecell._models.callers import OPERATOR
 from firecell._models.checkpoints import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.executions import Event, Execution, ExecutionInfo, ExecutionRequest, FollowQuery, OutputQuery
-from firecell._models.files import DeleteQuery, FileInfo, Listing, ListQuery, MoveRequest
 from firecell._models.network import RequestedNetwork
 from firecell._models.packages import Installation, InstallRequest
-from firecell._models.sandboxes import SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
+from firecell._models.sandboxes import SandboxInfo, SandboxUpdate, UsageSample
 from firecell._models.tables import DownloadQuery, PageQuery, Table
 from firecell._models.variables import Variables
 from firecell._sandbox.packages import install
 from firecell._sandbox.sandbox import LiveSandbox
-from firecell._sdk.command_drivers import EmbeddedCommands
-from firecell._sdk.contexts import EmbeddedContexts
-from firecell._sdk.embedded_desk import EmbeddedDesk
-from firecell._sdk.embedded_links import EmbeddedLinks
+from firecell._sdk.embedded.parts import EmbeddedAudit, EmbeddedCommands, EmbeddedContexts, EmbeddedFiles, EmbeddedLinks
 from firecell._sdk.loop import BackgroundLoop, background_loop
 
-_managers: defaultdict[BackgroundLoop, list[Manager]] = defaultdict(list)
+
+def owning_driver(manager: Manager, sandbox: LiveSandbox) -> "EmbeddedSandbox":
+    """Make a driver that destroys its sandbox when it is collected, since nothing else could then reach that."""
+    driver = EmbeddedSandbox(manager, sandbox.id)
+    weakref.finalize(driver, _destroy_orphan, background_loop(), sandbox).atexit = False
+    return driver
 
 
-async def create(backend_name: str, request: SandboxRequest) -> "EmbeddedConnection":
-    loop = background_loop()
-    data_dir = Path(name) if (name := os.environ.get("FIRECELL_DATA_DIR")) else None
-    config_file = config_path()
-
-    async def open_manager() -> Manager:
-        config = load_config(config_file)
-        backend = await open_backend(backend_name, data_dir, config.limits.require_hard, is_lazy=bool(request.image))
-        manager = Manager(backend, data_dir=data_dir, config=config)
-        loop.at_exit(manager.close)
-        _managers[loop].append(manager)
-        return manager
-
-    # A checkpoint of `Sandbox(backend="process")` serves `Sandbox()` too, and the other way round.
-    holders = (one for one in _managers[loop] if request.checkpoint and request.checkpoint in one.checkpoints)
-    manager = next((one for one in holders if backend_name in ("auto", one.backend.name)), None)
-    manager = manager or await loop.shared((backend_name, data_dir, config_file), open_manager)
-    return _connect(manager, await manager.create(request, if_unclaimed=manager.destroy_soon))
-
-
-def _connect(manager: Manager, sandbox: LiveSandbox) -> "EmbeddedConnection":
-    connection = EmbeddedConnection(manager, sandbox.id)
-    # Once its last handle is gone, nothing could ever reach or destroy it.
-    weakref.finalize(connection, _abandon, background_loop(), sandbox).atexit = False
-    return connection
-
-
-def _abandon(loop: BackgroundLoop, sandbox: LiveSandbox) -> None:
+def _destroy_orphan(loop: BackgroundLoop, sandbox: LiveSandbox) -> None:
     if loop.is_ours and sandbox.end_reason is None:
         loop.submit(sandbox.destroy())
 
 
-class EmbeddedConnection:
+class EmbeddedSandbox:
     def __init__(self, manager: Manager, sandbox_id: str) -> None:
         self.id = sandbox_id
         self._manager = manager
@@ -73,20 +42,28 @@ class EmbeddedConnection:
         (sandbox := self._manager.get(self.id)).note_request(OPERATOR, asyncio.current_task())
         return sandbox
 
+    @property
+    def files(self) -> EmbeddedFiles:
+        return EmbeddedFiles(lambda: self._sandbox)
+
+    @property
     def commands(self) -> EmbeddedCommands:
-        return EmbeddedCommands(lambda: self._sandbox.commands)
+        return EmbeddedCommands(lambda: self._sandbox)
 
-    def desk(self) -> EmbeddedDesk:
-        return EmbeddedDesk(self._manager)
+    @property
+    def contexts(self) -> EmbeddedContexts:
+        return EmbeddedContexts(lambda: self._sandbox)
 
+    @property
     def links(self) -> EmbeddedLinks:
         return EmbeddedLinks(self._manager, self.id)
 
+    @property
+    def audit(self) -> EmbeddedAudit:
+        return EmbeddedAudit(self._manager)
+
     async def install(self, request: InstallRequest) -> Installation:
         return await install(self._sandbox, request)
-
-    def contexts(self) -> EmbeddedContexts:
-        return EmbeddedContexts(lambda: self._sandbox)
 
     async def info(self) -> SandboxInfo:
         return self._sandbox.info()
@@ -163,9 +140,9 @@ class EmbeddedConnection:
     async def roll_back(self, request: RollbackRequest) -> None:
         await self._sandbox.roll_back(request.checkpoint)
 
-    async def fork(self, request: ForkRequest) -> list["EmbeddedConnection"]:
+    async def fork(self, request: ForkRequest) -> list["EmbeddedSandbox"]:
         children = await self._manager.fork(self._sandbox, request, if_unclaimed=self._manager.destroy_soon)
-        return [_connect(self._manager, child) for child in children]
+        return [owning_driver(self._manager, child) for child in children]
 
     async def pause(self, request: PauseRequest) -> SandboxInfo:
         return await self._sandbox.pause(request.accept_loss, request.keep_memory)
@@ -177,35 +154,5 @@ class EmbeddedConnection:
         async for chunk in self._sandbox.export():
             yield chunk
 
-    async def write_file(
-        self,
-        path: str,
-        chunks: AsyncIterable[bytes],
-        size: int | None,
-        metadata: Mapping[str, str] | None = None,
-        mode: int | None = None,
-    ) -> None:
-        await self._sandbox.files.write(path, chunks, size, metadata, mode)
-
-    async def read_file(self, path: str) -> AsyncGenerator[bytes]:
-        async with self._sandbox.files.read(path) as (_, chunks):
-            async for chunk in chunks:
-                yield chunk
-
-    async def delete_file(self, path: str, query: DeleteQuery) -> None:
-        await self._sandbox.files.delete(path, query.recursive)
-
-    async def list_folder(self, folder: str, query: ListQuery) -> Listing:
-        return await self._sandbox.files.list(folder, query)
-
-    async def stat(self, path: str) -> FileInfo:
-        return await self._sandbox.files.stat(path)
-
     async def usage(self) -> list[UsageSample]:
         return await self._sandbox.usage.samples()
-
-    async def make_folder(self, folder: str, mode: int | None = None) -> None:
-        await self._sandbox.files.make_folder(folder, mode)
-
-    async def move(self, request: MoveRequest) -> None:
-        await self._sandbox.files.move(request)

@@ -1,4 +1,4 @@
-"""Which authorities may vouch for a gateway."""
+"""The certificate authorities that a client trusts for a gateway."""
 
 import os
 import ssl
@@ -15,7 +15,7 @@ def chosen_ca_file(given: LocalPath | None) -> str | None:
 
 
 def client_context(ca_file: str | None) -> ssl.SSLContext:
-    """A file's authorities take the place of the public ones."""
+    """Make the TLS context. A CA file's authorities take the place of the public ones."""
     if ca_file is None:
         return httpx.create_ssl_context()
     try:

@@ -13,7 +13,7 @@ _READ_BYTES = 2**16
 
 
 async def read_if_small(chunks: AsyncIterable[bytes]) -> bytes | AsyncIterator[bytes]:
-    """The whole body, which can then be sent again, or else all of its chunks."""
+    """Read a small body whole, so that it can be sent again. Of a large one, return all its chunks."""
     rest, first, size = aiter(chunks), list[bytes](), 0
 
     async def all_chunks() -> AsyncIterator[bytes]:
@@ -30,7 +30,7 @@ async def read_if_small(chunks: AsyncIterable[bytes]) -> bytes | AsyncIterator[b
 
 
 class _Body(httpx.AsyncByteStream):
-    """Remembers an error of the source's."""
+    """A request body that remembers an error of its source."""
 
     def __init__(self, chunks: Any) -> None:
         self.failure: Exception | None = None
@@ -54,11 +54,11 @@ async def send_until_answered(client: httpx.AsyncClient, request: httpx.Request)
     streams: list[httpcore.AsyncNetworkStream] = []
     has_begun = asyncio.Event()
 
-    async def trace(event: str, facts: dict[str, Any]) -> None:
+    async def trace(event: str, details: dict[str, Any]) -> None:
         if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
-            streams.append(facts["return_value"])
+            streams.append(details["return_value"])
         # A proxy's tunnel is opened by a request of its own.
-        elif event == "http11.send_request_headers.started" and facts["request"].method != b"CONNECT":
+        elif event == "http11.send_request_headers.started" and details["request"].method != b"CONNECT":
             has_begun.set()
         elif event == "http11.receive_response_headers.started" and has_begun.is_set():
             await asyncio.sleep(request.extensions["timeout"]["read"])
