@@ -4,9 +4,10 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from firecell import Approval, ApprovalInfo, Approvals
 from firecell._cli.formatting import effects, json_line, quoted, visible
 from firecell._cli.terminal import note
+from firecell._models.audit import Approval, ApprovalInfo
+from firecell._sdk.audit import Approvals
 
 _PREVIEW_CHARS = 60
 

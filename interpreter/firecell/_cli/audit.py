@@ -10,13 +10,13 @@ from pathlib import Path
 
 import msgspec
 
-from firecell import Audit, AuditEntry
 from firecell._audit.store import SqliteAuditStore
 from firecell._audit.trail import AUDIT_FOLDER, FILE_NAME, read_page
 from firecell._cli.formatting import effects, json_line, quoted, visible
 from firecell._config import config_path, load_config
 from firecell._errors import FirecellError, InvalidRequest, SandboxNotFound
-from firecell._models.audit import AuditQuery
+from firecell._models.audit import AuditEntry, AuditQuery
+from firecell._sdk.audit import Audit
 from firecell._util.data_dir import data_dir
 
 

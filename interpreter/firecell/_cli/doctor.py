@@ -5,8 +5,9 @@ import textwrap
 
 import msgspec
 
-from firecell import FirecellError, Sandbox
 from firecell._backends.registry import BACKEND_NAMES, HARD_LIMITS_REMEDY, configured_backend, no_fallback_message
+from firecell._errors import FirecellError
+from firecell._sdk.sandbox import Sandbox
 
 _WHEN_SOFT = {"memory_mb": "polled", "cpus": "only picks cores"}
 

@@ -4,9 +4,10 @@ import argparse
 
 import msgspec
 
-from firecell import Key, Keys
 from firecell._cli.formatting import minute, print_columns
 from firecell._cli.terminal import note, printable
+from firecell._models.keys import Key
+from firecell._sdk.keys import Keys
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -9,8 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from firecell import Command, FirecellError, InvalidRequest
 from firecell._cli.terminal import note
+from firecell._errors import FirecellError, InvalidRequest
+from firecell._sdk.commands import Command
 from firecell._util.signals import treat_termination_as_ctrl_c
 
 _READ_BYTES = 2**16

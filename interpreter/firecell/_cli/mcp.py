@@ -10,11 +10,11 @@ import secrets
 import signal
 import socket
 
-from firecell import AsyncSandbox
 from firecell._cli.terminal import note
 from firecell._errors import InvalidRequest
 from firecell._mcp.server import SandboxAccess, serve_stdio
 from firecell._mcp.session import SessionRegistry
+from firecell._sdk.sandbox import AsyncSandbox
 
 _HTTP_ONLY = ("host", "port", "hostname", "max_sandboxes")
 

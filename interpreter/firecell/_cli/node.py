@@ -4,8 +4,8 @@ import argparse
 
 import msgspec
 
-from firecell import Nodes
 from firecell._cli.terminal import printable
+from firecell._sdk.nodes import Nodes
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 
-from firecell import Sandbox
 from firecell._cli import liveness
 from firecell._cli.saving import RunSaver
 from firecell._cli.terminal import CellPrinter, note
@@ -11,6 +10,7 @@ from firecell._errors import InvalidRequest, SandboxFailed, SandboxNotFound
 from firecell._models.executions import DEFAULT_TIMEOUT_S, ExecutionRequest
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import longest_ttl
+from firecell._sdk.sandbox import Sandbox
 from firecell._sdk.uploads import plan_uploads
 from firecell._sources.programs import Program, ProgramCell, read_program
 from firecell._util.signals import treat_termination_as_ctrl_c

@@ -6,10 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from firecell import Execution, FileInfo, FirecellError, Result, Sandbox
 from firecell._cli.out_folder import SaveFolder
 from firecell._cli.terminal import note
+from firecell._errors import FirecellError
+from firecell._models.executions import Execution, Result
+from firecell._models.files import FileInfo
 from firecell._sdk.produced import ProducedFiles
+from firecell._sdk.sandbox import Sandbox
 from firecell_guest._wire.layout import WORK_FOLDERS
 
 _SUFFIXES = {

@@ -8,22 +8,21 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from firecell import (
-    CommandDenied,
+from firecell._cli.arguments.shell import END_UNKNOWN, TIMED_OUT
+from firecell._cli.formatting import json_line, visible
+from firecell._cli.keyboard import Detached, forwarding, terminal_size
+from firecell._cli.terminal import note, printable
+from firecell._errors import CommandDenied, InvalidRequest
+from firecell._models.commands import (
     CommandEvent,
     CommandInfo,
     CommandResult,
     DroppedEvent,
     ExitEvent,
-    InvalidRequest,
     OutputEvent,
-    Sandbox,
     StartEvent,
 )
-from firecell._cli.arguments.shell import END_UNKNOWN, TIMED_OUT
-from firecell._cli.formatting import json_line, visible
-from firecell._cli.keyboard import Detached, forwarding, terminal_size
-from firecell._cli.terminal import note, printable
+from firecell._sdk.sandbox import Sandbox
 
 _PREVIEW_CHARS = 60
 

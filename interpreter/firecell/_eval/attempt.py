@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from firecell import DiskFull, FirecellError, InvalidRequest, RequestTooLarge, Sandbox
+from firecell._errors import DiskFull, FirecellError, InvalidRequest, RequestTooLarge
 from firecell._eval.cell_runner import CellRunner, TaskAborted
 from firecell._eval.checkpoints import CheckpointLedger, CheckpointRef
 from firecell._eval.document import notebook_bytes
@@ -20,6 +20,7 @@ from firecell._eval.sandboxes import RunSandboxes
 from firecell._eval.tasks import Task
 from firecell._models.nodes import NODE_LOST
 from firecell._sdk.produced import ProducedFiles
+from firecell._sdk.sandbox import Sandbox
 
 _TRANSFER_S = 3600
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from firecell import Execution, FirecellError, InvalidRequest, Sandbox
+from firecell._errors import FirecellError, InvalidRequest
 from firecell._eval.compare.cells import Baseline, compare_cell
 from firecell._eval.compare.display_updates import bytes_in_place, is_updatable, with_updates_in_place
 from firecell._eval.compare.findings import Findings
@@ -17,7 +17,9 @@ from firecell._eval.outputs import collect_outputs, count_of, estimated_bytes
 from firecell._eval.plan import FinishedCell, PlanStep, TaskPlan
 from firecell._eval.results import FORMAT, Cause, Score, TaskResult
 from firecell._eval.tasks import Task
+from firecell._models.executions import Execution
 from firecell._sdk.produced import TOO_MANY_FILES, ProducedFiles
+from firecell._sdk.sandbox import Sandbox
 from firecell._sources.notebooks import Json
 
 MAX_OUTPUT_BYTES = 128 * 2**20

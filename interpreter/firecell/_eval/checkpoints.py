@@ -6,8 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from firecell import CheckpointNotFound, FirecellError, Sandbox, VariablesNotCarried
+from firecell._errors import CheckpointNotFound, FirecellError, VariablesNotCarried
 from firecell._eval.sandboxes import RunSandboxes
+from firecell._sdk.sandbox import Sandbox
 
 
 class CheckpointRef(Struct, kw_only=True):

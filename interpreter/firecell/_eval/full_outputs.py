@@ -8,14 +8,24 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from firecell import Execution, FirecellError, Sandbox, SandboxFailed
+from firecell._errors import FirecellError, SandboxFailed
 from firecell._eval.compare.cells import CUT
 from firecell._eval.compare.full_tables import FullTable, digest_table, pack_table
 from firecell._eval.compare.text import on_screen
 from firecell._eval.outputs import METADATA_KEY, collect_outputs, estimated_bytes
 from firecell._kernels.output import MAX_STREAM_CHARS
-from firecell._models.executions import MAX_FILE_CHANGES, ClearEvent, EndEvent, Event, Result, ResultEvent, TextEvent
+from firecell._models.executions import (
+    MAX_FILE_CHANGES,
+    ClearEvent,
+    EndEvent,
+    Event,
+    Execution,
+    Result,
+    ResultEvent,
+    TextEvent,
+)
 from firecell._models.tables import FileFormat, Table
+from firecell._sdk.sandbox import Sandbox
 from firecell._sources.notebooks import Json
 from firecell._util.capped import cap_text
 

@@ -8,10 +8,11 @@ import textwrap
 import msgspec
 from msgspec import Struct
 
-from firecell import Sandbox, SandboxFailed
+from firecell._errors import SandboxFailed
 from firecell._eval.compare.text import lines_of
 from firecell._eval.sandboxed import loading
 from firecell._eval.sandboxed.marking import HOOK
+from firecell._sdk.sandbox import Sandbox
 from firecell._sources.notebooks import Json
 
 _RECEIPT_MIME = "text/x-firecell-receipt"

@@ -9,11 +9,12 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from firecell import FirecellError, Sandbox, SandboxFailed, VariablesNotCarried
+from firecell._errors import FirecellError, SandboxFailed, VariablesNotCarried
 from firecell._eval.checkpoints import CheckpointLedger, CheckpointRef
 from firecell._eval.output_folder import atomic_write
 from firecell._eval.plan import FinishedCell, PlanStep
 from firecell._eval.results import FORMAT
+from firecell._sdk.sandbox import Sandbox
 
 _Model = TypeVar("_Model")
 

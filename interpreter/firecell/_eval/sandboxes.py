@@ -5,11 +5,18 @@ import threading
 import time
 from collections.abc import Iterator
 
-from firecell import FirecellError, Sandbox
-from firecell._errors import CapacityExceeded, CheckpointNotFound, SandboxFailed, SnapshotUnusable, VariablesNotCarried
+from firecell._errors import (
+    CapacityExceeded,
+    CheckpointNotFound,
+    FirecellError,
+    SandboxFailed,
+    SnapshotUnusable,
+    VariablesNotCarried,
+)
 from firecell._eval.results import KeptSandbox
 from firecell._eval.tasks import TaskSettings
 from firecell._models.sandboxes import longest_ttl
+from firecell._sdk.sandbox import Sandbox
 
 KEPT_S = 3600
 # For room on a gateway that is full, perhaps with this run's other tasks.
