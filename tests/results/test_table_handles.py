@@ -171,14 +171,14 @@ def test_stalled_downloads_hold_up_no_cell_and_end_with_their_clients(gateway):
 )
 def test_a_kernel_that_answers_badly_fails_only_that_request(backend, answer, words):
     with Sandbox(backend=backend) as box:
-        stdout_of(box, f"get_ipython().kernel._inquiries.answer = lambda *_: {answer}")
+        stdout_of(box, f"get_ipython().kernel._queries.answer = lambda *_: {answer}")
         with pytest.raises(SandboxFailed, match=words):
             box.tables.page("tb0")
         assert stdout_of(box, "print(1)") == "1"
 
 
 def test_a_kernel_that_does_not_answer_is_interrupted_and_keeps_its_variables(box, monkeypatch):
-    stdout_of(box, "import time; get_ipython().kernel._inquiries._answer = lambda *_: time.sleep(600)")
+    stdout_of(box, "import time; get_ipython().kernel._queries._answer = lambda *_: time.sleep(600)")
     monkeypatch.setattr("firecell._kernels.kernel.AGENT_TIMEOUT_S", 0.5)
     with pytest.raises(SandboxFailed, match="did not answer"):
         box.variables()
@@ -189,7 +189,7 @@ def test_a_kernel_that_does_not_answer_is_interrupted_and_keeps_its_variables(bo
 def test_an_endless_download_is_stopped(new_box, monkeypatch, size):
     monkeypatch.setattr("firecell._sandbox.queries._FILE_BYTES_PER_BYTE_OF_MEMORY", 2**-10)
     with new_box() as box:
-        stdout_of(box, f"get_ipython().kernel._inquiries._answer = lambda *_: (False, [bytes({size})])")
+        stdout_of(box, f"get_ipython().kernel._queries._answer = lambda *_: (False, [bytes({size})])")
         with pytest.raises(RequestTooLarge, match="file is over 2"):
             box.tables.read("tb0")
 

@@ -51,24 +51,24 @@ def test_a_bad_header_is_refused_before_its_body(kind, parts, size, complaint):
 
 
 def test_a_peer_cannot_skip_repeat_or_acknowledge_the_unsent():
-    ledger = SlidingWindow()
-    ledger.accept(Frame(Kind.EVENT, [], 1))
+    window = SlidingWindow()
+    window.accept(Frame(Kind.EVENT, [], 1))
     for number in (1, 3):
         with pytest.raises(WireError):
-            ledger.accept(Frame(Kind.EVENT, [], number))
+            window.accept(Frame(Kind.EVENT, [], number))
     with pytest.raises(WireError):
-        ledger.acknowledge(1)
+        window.acknowledge(1)
 
 
 class End:
     def __init__(self):
-        self.ledger, self.decoder = SlidingWindow(), Decoder()
+        self.window, self.decoder = SlidingWindow(), Decoder()
         self.in_flight = bytearray()
         self.sent, self.delivered = [], []
 
 
 class Relay(RuleBasedStateMachine):
-    """Two ledgers over a stream that is slow and breaks at any byte."""
+    """Two windows over a stream that is slow and breaks at any byte."""
 
     def __init__(self):
         super().__init__()
@@ -77,9 +77,9 @@ class Relay(RuleBasedStateMachine):
     @rule(side=st.integers(0, 1), size=st.sampled_from([0, 10, 40_000, WINDOW_BYTES // 2]))
     def send(self, side, size):
         end = self.ends[side]
-        if end.ledger.has_room:
+        if end.window.has_room:
             end.sent.append((len(end.sent), size))
-            end.in_flight += end.ledger.record(Kind.MESSAGE, [b"%d" % end.sent[-1][0], bytes(size)])
+            end.in_flight += end.window.record(Kind.MESSAGE, [b"%d" % end.sent[-1][0], bytes(size)])
 
     @rule(side=st.integers(0, 1), count=st.sampled_from([1, 14, 30, 50_000, 10**7]))
     def deliver(self, side, count):
@@ -88,16 +88,16 @@ class Relay(RuleBasedStateMachine):
         del sender.in_flight[:count]
         for frame in drain(receiver.decoder):
             if frame.kind is Kind.ACK:
-                receiver.ledger.acknowledge(frame.number)
+                receiver.window.acknowledge(frame.number)
             else:
-                receiver.in_flight += receiver.ledger.accept(frame) or b""
+                receiver.in_flight += receiver.window.accept(frame) or b""
                 receiver.delivered.append((int(frame.parts[0]), len(frame.parts[1])))
 
     @rule()
     def reconnect(self):
         for end, peer in (self.ends, self.ends[::-1]):
             end.decoder = Decoder()
-            end.in_flight = bytearray(b"".join(end.ledger.resume(peer.ledger.received)))
+            end.in_flight = bytearray(b"".join(end.window.resume(peer.window.received)))
 
     @invariant()
     def nothing_is_doubled_or_reordered(self):
@@ -110,7 +110,7 @@ class Relay(RuleBasedStateMachine):
             self.deliver(side, 10**7)
         for end, peer in (self.ends, self.ends[::-1]):
             assert peer.delivered == end.sent
-            assert end.ledger.has_room
+            assert end.window.has_room
 
 
 TestRelay = Relay.TestCase
