@@ -47,9 +47,6 @@ class FileService:
             "delete": self._delete,
             "list": self._list,
             "stat": self._stat,
-            # An older agent would pass over their arguments, so these have names of their own.
-            "list_more": self._list,
-            "write_with_metadata": self._write,
             "move": self._move,
             "make_folder": self._make_folder,
             "unpack": self._unpack,
