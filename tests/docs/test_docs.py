@@ -1,8 +1,8 @@
 """Every code block in the README and the manual is run or validated, or says why it is not.
 
 With no marker, `python` and `sh` blocks run, in order, in a folder that their page shares; they can reach only
-support.docs.Island. `toml` must be a configuration, `json` must parse, and `text` is no example. A comment on the line
-above a block says otherwise:
+support.docs.ExampleNetwork. `toml` must be a configuration, `json` must parse, and `text` is no example. A comment on
+the line above a block says otherwise:
 
 <!-- example: prints TEXT -->              it runs, and its output has TEXT
 <!-- example: file NAME -->                it is saved as NAME for the blocks below it
@@ -30,7 +30,7 @@ from firecell._cli.main import _parser
 from firecell._config import load_config
 from support import REPOSITORY
 from support.cli import leaves
-from support.docs import PAGES, Block, Island, blocks_of, examples, simple_commands
+from support.docs import PAGES, Block, ExampleNetwork, blocks_of, examples, simple_commands
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 
@@ -131,27 +131,27 @@ def test_a_wrong_block_is_caught(marker, language, text, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def island(tmp_path_factory):
-    with Island.opened(tmp_path_factory.mktemp("docs")) as opened:
+def network(tmp_path_factory):
+    with ExampleNetwork.opened(tmp_path_factory.mktemp("docs")) as opened:
         yield opened
 
 
 @pytest.mark.parametrize("page", sorted({block.page for block in BLOCKS if block.is_run}))
-def test_a_pages_examples_run(island, page):
-    home = island.home_for(page)
+def test_a_pages_examples_run(network, page):
+    home = network.home_for(page)
     for block in blocks_of(page):
         if block.marker == "file":
             (home / block.argument).parent.mkdir(parents=True, exist_ok=True)
             (home / block.argument).write_text(block.text)
         elif block.is_run:
-            done = island.run(block, home)
+            done = network.run(block, home)
             assert done.returncode == 0, f"{block}\n{done.stdout}\n{done.stderr}"
             assert block.argument in done.stdout, block
 
 
-def test_examples_have_no_network_but_their_own_loopback(island, tmp_path):
+def test_examples_have_no_network_but_their_own_loopback(network, tmp_path):
     code = "import os, socket; print(socket.if_nameindex(), os.readlink('/proc/self/ns/net'))"
-    interfaces, namespace = island.run(Block("", 0, "python", code, None, ""), tmp_path).stdout.rsplit(maxsplit=1)
+    interfaces, namespace = network.run(Block("", 0, "python", code, None, ""), tmp_path).stdout.rsplit(maxsplit=1)
     assert "'lo'" in interfaces
     assert namespace != str(Path("/proc/self/ns/net").readlink())
 

@@ -67,7 +67,7 @@ def simple_commands(script):
             words.append(word)
 
 
-class Island:
+class ExampleNetwork:
     """A network namespace with nothing in it but a gateway, at its default port, and a stand-in for other servers."""
 
     def __init__(self, folder, inside):
@@ -96,20 +96,20 @@ class Island:
             holder = start([*unshare, sys.executable, FILES / "stand_in.py"], stdout=subprocess.PIPE)
             assert holder.stdout.readline() == b"ready\n"
             users = [] if is_root else ["--user", "--preserve-credentials"]
-            island = cls(folder, ["nsenter", f"--target={holder.pid}", "--net", *users])
+            network = cls(folder, ["nsenter", f"--target={holder.pid}", "--net", *users])
             log = folder / "gateway.log"
             serve = [*FIRECELL, "serve", "--backend=process", f"--data-dir={folder / 'data'}", "--pool=1"]
             serve.append("--on-stop=destroy")
-            environment = {**island._environment, "FIRECELL_CONFIG": FILES / "gateway.toml", "SECRET": "not-a-secret"}
+            environment = {**network._environment, "FIRECELL_CONFIG": FILES / "gateway.toml", "SECRET": "not-a-secret"}
             output = stack.enter_context(log.open("wb"))
-            gateway = start([*island._inside, *serve], env=environment, stdout=output, stderr=output)
+            gateway = start([*network._inside, *serve], env=environment, stdout=output, stderr=output)
             wait_for(lambda: "listening on" in log.read_text() or gateway.poll() is not None, 90)
             assert gateway.poll() is None, log.read_text()
-            yield island
+            yield network
 
     def home_for(self, page):
-        """The page's blocks share it. It has the repository's examples, and what docs_files has for the page."""
-        home = self._folder / "homes" / Path(page).stem
+        """Make the folder that a page's blocks share, with the repository's examples and the page's own files."""
+        home = self._folder / "homes" / Path(page).with_suffix("")
         for name in ("notebooks", "examples"):
             shutil.copytree(REPOSITORY / name, home / name)
         if (given := FILES / Path(page).stem).is_dir():
