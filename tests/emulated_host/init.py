@@ -34,6 +34,7 @@ os.environ.update(
     # On the image's mount, so that the tests can link to it.
     TMPDIR="/srv/tmp",
     FIRECELL_FIRECRACKER_DIR="/srv/firecracker",
+    FIRECELL_TEST_RELEASE="/srv/release",
     PYTHONPATH=":".join(SOURCES),
 )
 loopback = "from firecell_guest._system.guest_setup import bring_up_loopback; bring_up_loopback()"

@@ -107,6 +107,7 @@ def make_work_disk(disk, cache, programs, image):
         lend_program("mkfs.erofs", root / "programs")
         listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         call("cp", "--parents", "-t", root / "project", *filter(os.path.exists, listed.decode().split("\0")))
+        call(".ci/previous-release", "--unpack", root / "release")
         shutil.copytree(host_packages(cache), root / "site-packages", copy_function=os.link)
         unused = shutil.ignore_patterns(".layers", ".keepers", "root.erofs")
         shutil.copytree(image.parent, root / "home/.local/share/firecell/images", ignore=unused, copy_function=os.link)
