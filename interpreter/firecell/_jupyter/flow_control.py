@@ -1,7 +1,4 @@
-"""The messages that wait for one client, who may be slow or away and must hold up nothing. There is no I/O here.
-
-Output gives way first, with a notice, so that the messages which end a cell still fit.
-"""
+"""Bound the output for one client, who may be slow or away and must hold up nothing. There is no I/O here."""
 
 from collections import deque
 
@@ -14,23 +11,25 @@ _REMEMBERED_CELLS = 64
 
 
 class OutputCut:
+    """A stretch of output that a client does not get. Each cell that it touches gets one notice."""
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
-        self._declared_under: deque[int] = deque(maxlen=_REMEMBERED_CELLS)
+        self._notified_cells: deque[int] = deque(maxlen=_REMEMBERED_CELLS)
 
     @property
     def is_on(self) -> bool:
-        return bool(self._declared_under)
+        return bool(self._notified_cells)
 
-    def swallow(self, envelope: Envelope) -> Envelope | None:
-        """A notice, if this is the first that its cell loses."""
-        if (cell := hash(envelope.parent_header)) in self._declared_under:
+    def drop(self, envelope: Envelope) -> Envelope | None:
+        """Drop a message. Return a notice in its place if it is the first that its cell loses."""
+        if (cell := hash(envelope.parent_header)) in self._notified_cells:
             return None
-        self._declared_under.append(cell)
+        self._notified_cells.append(cell)
         return notice(envelope, self._reason)
 
     def end(self) -> None:
-        self._declared_under.clear()
+        self._notified_cells.clear()
 
 
 TEXT_BYTES_PER_S = 10**6
@@ -44,7 +43,11 @@ _TOO_FAST = (
 
 
 class Throttle:
-    """Each output spends the time that it is worth, and up to BURST_S can be saved."""
+    """A rate limit that keeps a flood of output from freezing a browser.
+
+    Jupyter's server has one only for its own kernels. Each output spends the time that it is worth, and up to BURST_S
+    can be saved.
+    """
 
     def __init__(self) -> None:
         self._saved_s = BURST_S
@@ -52,7 +55,7 @@ class Throttle:
         self._cut = OutputCut(_TOO_FAST)
 
     def admit(self, envelope: Envelope, now: float) -> Envelope | None:
-        """The message, a notice in its place, or nothing."""
+        """Return the message, a notice in its place, or nothing."""
         self._saved_s = min(BURST_S, self._saved_s + now - self._counted_at)
         self._counted_at = now
         if envelope.type == "execute_input":
@@ -71,7 +74,7 @@ class Throttle:
         # A cut lasts until the flood itself slows down. Otherwise an endless one would still fill the page.
         if self._saved_s < (1.0 if self._cut.is_on else 0.0):
             self._saved_s = max(0.0, self._saved_s)
-            return self._cut.swallow(envelope)
+            return self._cut.drop(envelope)
         self._cut.end()
         return envelope
 
@@ -91,6 +94,8 @@ class _Stream(Struct):
 
 
 class Backlog:
+    """The messages that wait for a client. Output is dropped first, so that those which end a cell still fit."""
+
     def __init__(self, max_output_bytes: int = MAX_OUTPUT_BYTES, max_bytes: int = MAX_BYTES) -> None:
         self.size = 0
         self._max_output_bytes = max_output_bytes
@@ -102,13 +107,13 @@ class Backlog:
         return bool(self._waiting)
 
     def add(self, envelope: Envelope) -> bool:
-        """False if not even cutting output makes room."""
+        """Queue a message. Return False if not even dropping output makes room."""
         if envelope.type in _OUTPUT:
             # A cut lasts until half is free, or a slow reader would get a notice between every two lines.
             room = self._max_output_bytes // (2 if self._cut.is_on else 1)
             if not self._waiting or self.size + _weight(envelope) <= room:
                 self._cut.end()
-            elif notice := self._cut.swallow(envelope):
+            elif notice := self._cut.drop(envelope):
                 envelope = notice
             else:
                 return True
@@ -124,7 +129,7 @@ class Backlog:
         return envelope
 
     def take_merged(self) -> Envelope:
-        """Like `take`, but the pieces of a stream that wait in a row come as one."""
+        """Take the next message, joining the pieces of a stream that wait in a row."""
         first = self.take()
         if not (self._waiting and (stream := _short_stream(first))):
             return first

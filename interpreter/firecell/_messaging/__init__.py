@@ -1,1 +1,1 @@
-"""Whole Jupyter messages and their WebSocket framings, with no I/O."""
+"""Jupyter's messages and WebSocket framings. There is no I/O here."""

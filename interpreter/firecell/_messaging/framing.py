@@ -35,16 +35,16 @@ def decode_v1(frame: bytes) -> Envelope:
     offsets = _read_offsets(frame, "<", "Q", least=_JSON_PARTS + 1)
     if offsets[-1] != len(frame):
         raise InvalidRequest("the frame's last offset is not its length")
-    return Envelope.from_parts(_cut(frame, offsets))
+    return Envelope.from_parts(_split(frame, offsets))
 
 
 def encode_text(envelope: Envelope) -> bytes:
-    """The legacy framing of a message without buffers."""
+    """Encode a message without buffers in the legacy framing."""
     return msgspec.json.encode({**_legacy_fields(envelope), "buffers": []})
 
 
 def encode_binary(envelope: Envelope) -> bytes:
-    """The legacy framing of a message with buffers."""
+    """Encode a message with buffers in the legacy framing."""
     parts = [msgspec.json.encode(_legacy_fields(envelope)), *envelope.buffers]
     offsets = itertools.accumulate(map(len, parts[:-1]), initial=4 * (1 + len(parts)))
     return b"".join([struct.pack(f">{1 + len(parts)}I", len(parts), *offsets), *parts])
@@ -61,7 +61,7 @@ def decode_text(text: bytes | str) -> Envelope:
 
 
 def decode_binary(frame: bytes) -> Envelope:
-    text, *buffers = _cut(frame, [*_read_offsets(frame, ">", "I", least=1), len(frame)])
+    text, *buffers = _split(frame, [*_read_offsets(frame, ">", "I", least=1), len(frame)])
     return decode_text(text)._replace(buffers=buffers)
 
 
@@ -91,7 +91,7 @@ def _read_offsets(frame: bytes, order: str, width: str, least: int) -> Sequence[
     return offsets
 
 
-def _cut(frame: bytes, offsets: Sequence[int]) -> list[bytes]:
+def _split(frame: bytes, offsets: Sequence[int]) -> list[bytes]:
     if any(start > end for start, end in itertools.pairwise(offsets)):
         raise InvalidRequest("the frame's offsets are out of order")
     return [frame[start:end] for start, end in itertools.pairwise(offsets)]

@@ -1,4 +1,4 @@
-"""Which entries of a MIME bundle pass, and in what form."""
+"""Sanitize a MIME bundle: which entries pass, and in what form."""
 
 from msgspec import Raw
 
@@ -20,6 +20,7 @@ WITHHELD_PLOTLY = "application/vnd.firecell.withheld-plotly+json"
 
 
 def left_out(what: str) -> str:
+    """Word the notice that stands in for something unsafe."""
     return f"[firecell: {what} is left out, because it could run script with your rights; see --trust-output]"
 
 
@@ -48,7 +49,7 @@ def sanitize_bundle(bundle: Raw, markup: MarkupSanitizer) -> dict[str, object]:
 
 
 def _text(value: Raw) -> str:
-    """A notebook's file may hold a text as a list of lines."""
+    """Decode a text, which a notebook's file may hold as a list of lines."""
     try:
         return decode(value, str)
     except WireError:

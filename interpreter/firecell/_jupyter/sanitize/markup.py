@@ -1,4 +1,4 @@
-"""HTML, Markdown and text in forms that a page can take in as HTML, and typeset, without running anything."""
+"""Turn HTML, Markdown and text into forms that a page can take in as HTML, and typeset, without running anything."""
 
 import functools
 import html
@@ -52,7 +52,7 @@ _HANDLER = re.compile(r"\son\w++\s*+=", re.IGNORECASE)
 _SELECTOR = r"\s*+(?:\.dataframe|#T_)(?:[\w\s.#:>*-]|\([\w\s+-]*+\))*+"
 _TABLE_RULES = re.compile(rf"(?:{_SELECTOR}(?:,{_SELECTOR})*+\{{[^{{}}]*+\}})*+\s*+")
 _FUNCTIONS = ("rgb", "rgba", "hsl", "hsla", "var", "calc", "linear-gradient", "nth-child")
-_REACHES_OUT = re.compile(
+_UNSAFE_CSS = re.compile(
     rf"[\\@&]|/\*|position\s*+:(?!\s*+(?:sticky|relative))|{''.join(f'(?<!{name})' for name in _FUNCTIONS)}\(",
     re.IGNORECASE,
 )
@@ -68,11 +68,11 @@ _FRAMED = re.compile(f'{re.escape(_FRAME_START)}[^"<]*+{re.escape(_FRAME_END)}')
 # JupyterLab puts formulas back into finished HTML, so a quote in one can end an attribute of a bare link.
 _ACTIVE_MARKDOWN = re.compile(r'<[A-Za-z/!?]|"|\]\s*+[(:]|@@|mermaid', re.IGNORECASE)
 _FORMULA = re.compile(r"\$\$[^$]++\$\$|\$[^$\n]++\$")
-_PLACE = "\ue000"
+_PLACEHOLDER = "\ue000"
 
 
-def defused(text: str) -> str:
-    """It looks the same, but nothing in it is a tag."""
+def neutralize_tags(text: str) -> str:
+    """Return text that looks the same, but in which nothing is a tag."""
     return without_tex_links(_OPENER.sub(f"<{_WORD_JOINER}", text))
 
 
@@ -81,17 +81,21 @@ def without_tex_links(text: str) -> str:
 
 
 def is_plain_markdown(source: str) -> bool:
-    """Whether it has nothing of which any renderer would make a tag or a link of the author's choosing."""
+    """Say whether no renderer could make a tag, or a link of the author's choosing, of this source."""
     return not (_ACTIVE_MARKDOWN.search(source) or "href" in source or "mmlToken" in source or "&" in source)
 
 
 class MarkupSanitizer:
-    """For one message. What it returns passes a second time unchanged, as from a gateway through a provisioner."""
+    """The sanitizer for one message, with its budget of work.
+
+    What it returns passes a second time unchanged, as from a gateway through a provisioner.
+    """
 
     def __init__(self) -> None:
         self._chars_left = MAX_CLEANED_CHARS
 
     def sanitize_html(self, source: str) -> str:
+        """Clean simple HTML, and put any other in a sandboxed frame."""
         if _FRAMED.fullmatch(source):
             return source
         if not (_OPENER.search(source) or "\\" in source or "&" in source):
@@ -103,13 +107,13 @@ class MarkupSanitizer:
     def render_markdown(self, source: str) -> str:
         if not self._can_afford(_MARKDOWN_COST * (len(source) + 64)):
             return _framed(f'<pre style="white-space:pre-wrap">{html.escape(source, quote=False)}</pre>')
-        source = source.replace(_PLACE, "")
+        source = source.replace(_PLACEHOLDER, "")
         formulas = iter(_FORMULA.findall(source))
         lines = source.splitlines()
         # Short rows are filled up, and each use of a reference repeats it.
         has_few_cells = len(lines) * max((line.count("|") for line in lines), default=0) <= _MAX_TABLE_CELLS
-        rendered = _parser(has_few_cells).render(_FORMULA.sub(_PLACE, source))
-        return self.sanitize_html(re.sub(_PLACE, lambda _: html.escape(next(formulas, "")), rendered))
+        rendered = _parser(has_few_cells).render(_FORMULA.sub(_PLACEHOLDER, source))
+        return self.sanitize_html(re.sub(_PLACEHOLDER, lambda _: html.escape(next(formulas, "")), rendered))
 
     def _can_afford(self, chars: int) -> bool:
         if chars > self._chars_left:
@@ -123,17 +127,17 @@ def _framed(source: str) -> str:
 
 
 def _is_simple(source: str) -> bool:
-    """Whether cleaning would keep its looks, and take linear time. On deep nesting, an HTML parser's time is cubic."""
+    """Say whether cleaning would keep its looks and take linear time. On deep nesting, a parser's time is cubic."""
     opened = [("", 0)]
     work_left, position = 4 * len(source) + 2000, 0
     while opener := _OPENER.search(source, position):
         if not (token := _TOKEN.match(source, opener.start())):
             return False
         innermost, weight = opened[-1]
-        if _is_astray(source[position : opener.start()], token, innermost):
+        if _is_misplaced(source[position : opener.start()], token, innermost):
             return False
         position, name, sheet = token.end(), (token["name"] or "").lower(), token["sheet"]
-        if sheet and (_REACHES_OUT.search(sheet) or not _TABLE_RULES.fullmatch(sheet)):
+        if sheet and (_UNSAFE_CSS.search(sheet) or not _TABLE_RULES.fullmatch(sheet)):
             return False
         if name and (name not in _TAGS or name == "style" or _HANDLER.search(token["attributes"])):
             return False
@@ -147,8 +151,8 @@ def _is_simple(source: str) -> bool:
     return True
 
 
-def _is_astray(text: str, token: re.Match[str], innermost: str) -> bool:
-    """A parser moves what does not belong in a table to before it, and searches for that place each time."""
+def _is_misplaced(text: str, token: re.Match[str], innermost: str) -> bool:
+    """Detect what does not belong in a table. A parser moves that out, and searches for the place each time."""
     name = (token["name"] or "").lower()
     if innermost in _TABLE_PARTS and text.strip(" \t\r\n"):
         return True
@@ -162,7 +166,7 @@ def _attribute(_: str, name: str, value: str) -> str | None:
         "<" in value
         # An id becomes a global of the page.
         or (name == "id" and not value.startswith("T_"))
-        or (name == "style" and _REACHES_OUT.search(value))
+        or (name == "style" and _UNSAFE_CSS.search(value))
         or (name == "href" and not value.lower().startswith(("http://", "https://", "mailto:")))
     )
     return None if is_refused else value

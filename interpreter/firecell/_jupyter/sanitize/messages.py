@@ -1,4 +1,7 @@
-"""Find all that a client may render in a message. Each object on the way is encoded anew, so no key comes twice."""
+"""Sanitize all that a client may render in a message.
+
+Each object on the way is encoded again, so no key comes twice.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ from firecell._messaging.envelopes import DISPLAYS, MAX_MESSAGE_BYTES, Envelope,
 from firecell_guest._wire import WireError
 
 _COMMS = ("comm_open", "comm_msg")
-_GUARDED = frozenset({*DISPLAYS, *_COMMS, "execute_reply", "inspect_reply", "kernel_info_reply"})
+_RENDERED = frozenset({*DISPLAYS, *_COMMS, "execute_reply", "inspect_reply", "kernel_info_reply"})
 _MAX_BUNDLES = 64
 
 
@@ -23,20 +26,20 @@ class _HelpLink(Struct):
 
 
 class OutputSanitizer:
-    """One serves a client for as long as it is attached."""
+    """The sanitizer for one client's messages. It remembers widgets, so keep it while the client is attached."""
 
     def __init__(self) -> None:
         self._widgets = WidgetSanitizer()
 
     def sanitize(self, envelope: Envelope) -> Envelope:
-        if envelope.type not in _GUARDED:
+        if envelope.type not in _RENDERED:
             return envelope
         try:
             content = msgspec.json.encode(self._content(envelope, MarkupSanitizer()))
             if len(content) > MAX_MESSAGE_BYTES:
                 raise WireError(f"it would be over {MAX_MESSAGE_BYTES // 2**20} MiB")
         except (WireError, RecursionError) as error:
-            return _stand_in(envelope, f"a message is left out, because it cannot be made harmless: {error}")
+            return _placeholder(envelope, f"a message is left out, because it cannot be made harmless: {error}")
         return envelope._replace(content=content)
 
     def _content(self, envelope: Envelope, markup: MarkupSanitizer) -> dict[str, Any]:
@@ -45,7 +48,7 @@ class OutputSanitizer:
         if envelope.type == "kernel_info_reply":
             return _kernel_info(envelope.content)
         if envelope.type not in _COMMS:
-            return _with_inert_data(envelope.content, markup)
+            return _with_sanitized_data(envelope.content, markup)
         fields: dict[str, Any] = decode(envelope.content, dict[str, Raw])
         # JupyterLab would load this module, if its page had a loader.
         fields.pop("target_module", None)
@@ -56,7 +59,7 @@ class OutputSanitizer:
         return fields
 
 
-def _with_inert_data(document: bytes | Raw, markup: MarkupSanitizer) -> dict[str, Any]:
+def _with_sanitized_data(document: bytes | Raw, markup: MarkupSanitizer) -> dict[str, Any]:
     fields: dict[str, Any] = decode(document, dict[str, Raw])
     fields.pop("__proto__", None)
     if "data" in fields:
@@ -68,17 +71,17 @@ def _reply(content: bytes, markup: MarkupSanitizer) -> dict[str, Any]:
     fields: dict[str, Any] = decode(content, dict[str, Raw])
     if "payload" in fields:
         payloads = decode(fields["payload"], list[Raw])[:_MAX_BUNDLES]
-        fields["payload"] = [_with_inert_data(one, markup) for one in payloads]
+        fields["payload"] = [_with_sanitized_data(one, markup) for one in payloads]
     if "user_expressions" in fields:
         values = decode(fields["user_expressions"], dict[str, Raw])
         if len(values) > _MAX_BUNDLES**2:
             raise WireError("it has too many expressions")
-        fields["user_expressions"] = {name: _with_inert_data(one, markup) for name, one in values.items()}
+        fields["user_expressions"] = {name: _with_sanitized_data(one, markup) for name, one in values.items()}
     return fields
 
 
 def _kernel_info(content: bytes) -> dict[str, Any]:
-    """JupyterLab's Help menu opens the links that a kernel lists."""
+    """Keep only HTTPS links, since JupyterLab's Help menu opens those that a kernel lists."""
     fields: dict[str, Any] = decode(content, dict[str, Raw])
     if "help_links" in fields:
         links = decode(fields["help_links"], list[_HelpLink])
@@ -86,8 +89,8 @@ def _kernel_info(content: bytes) -> dict[str, Any]:
     return fields
 
 
-def _stand_in(envelope: Envelope, reason: str) -> Envelope:
-    """A client waits for a reply, so one must come."""
+def _placeholder(envelope: Envelope, reason: str) -> Envelope:
+    """Replace a message with a notice, or with an error if a client waits for it as a reply."""
     if envelope.channel == "iopub":
         return notice(envelope, reason)
     error = {"status": "error", "execution_count": None, "ename": "Refused", "evalue": reason, "traceback": [reason]}

@@ -1,4 +1,4 @@
-"""Widget state that is harmless to a model of any kind, so nothing rests on what a comm was opened as.
+"""Make widget state harmless to a model of any kind, so that nothing rests on what a comm was opened as.
 
 Any string may reach `innerHTML`: a link copies it to another widget, and a view that fails shows its error as HTML.
 """
@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from firecell._agent.streams import decode
 from firecell._jupyter.sanitize.bundles import left_out, sanitize_bundle
-from firecell._jupyter.sanitize.markup import MarkupSanitizer, defused
+from firecell._jupyter.sanitize.markup import MarkupSanitizer, neutralize_tags
 from firecell_guest._wire import WireError
 
 _MAX_VALUES = 200_000
@@ -35,7 +35,7 @@ _NAMES = {
 
 class WidgetSanitizer:
     def __init__(self) -> None:
-        # Only for looks: their values are cleaned as HTML, and those of the others are defused as text.
+        # Only for looks: their values are cleaned as HTML, and those of the others are shown as text.
         self._html_models: dict[int, None] = {}
 
     def sanitize_data(self, comm_id: str, data: Raw, markup: MarkupSanitizer) -> dict[str, Any]:
@@ -76,12 +76,14 @@ class WidgetSanitizer:
         values = {name: decode(value, object) for name, value in fields.items()}
         for module in (values.get("_model_module"), values.get("_view_module")):
             if module not in _MODULES:
-                return {**_NAMES, "value": defused(left_out(f"a widget of {str(module)[:80]}"))}
+                return {**_NAMES, "value": neutralize_tags(left_out(f"a widget of {str(module)[:80]}"))}
         if values.get("_model_name") in _HTML_MODELS:
             self._html_models[hash(comm_id)] = None
             if len(self._html_models) > _MAX_HTML_MODELS:
                 del self._html_models[next(iter(self._html_models))]
-        state: dict[str, object] = _defused({name: value for name, value in values.items() if _may_pass(name, value)})
+        state: dict[str, object] = _neutralize_all(
+            {name: value for name, value in values.items() if _may_pass(name, value)}
+        )
         if hash(comm_id) in self._html_models and isinstance(value := values.get("value"), str):
             state["value"] = markup.sanitize_html(value)
         if outputs is not None:
@@ -105,14 +107,14 @@ def _may_pass(name: str, value: object) -> bool:
     return name not in ("source", "target", "format")
 
 
-def _defused(value: Any) -> Any:
+def _neutralize_all(value: Any) -> Any:
     if isinstance(value, str):
-        return defused(value)
+        return neutralize_tags(value)
     if isinstance(value, list):
-        return list(map(_defused, value))
+        return list(map(_neutralize_all, value))
     if isinstance(value, dict):
         # When a browser copies this key, its value's keys are inherited.
-        return {defused(name): _defused(one) for name, one in value.items() if name != "__proto__"}
+        return {neutralize_tags(name): _neutralize_all(one) for name, one in value.items() if name != "__proto__"}
     return value
 
 
@@ -121,7 +123,7 @@ def _is_in_a_model(path: list[str | int]) -> bool:
 
 
 def _is_value(path: list[str | int]) -> bool:
-    """That of a picture, a sound or a film, or one of the files of an upload."""
+    """Say whether a buffer is the value of a picture, a sound or a video, or one of the files of an upload."""
     match path:
         case ["value"] | ["value", int(), "content"]:
             return True

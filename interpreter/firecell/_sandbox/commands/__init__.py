@@ -1,0 +1,1 @@
+"""Commands, terminals and watches on folders, as the host sees them."""

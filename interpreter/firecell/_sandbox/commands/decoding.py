@@ -16,8 +16,8 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 _STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
 
 
-class _Masked:
-    """Bytes that are not UTF-8 pass as they are."""
+class _ByteMasker:
+    """The masking of stdout or stderr. Bytes that are not UTF-8 pass as they are."""
 
     def __init__(self, masker: Masker, holds_back: bool, follows_gap: bool) -> None:
         self._decoder = _Decoder("surrogateescape")
@@ -35,14 +35,18 @@ class _Masked:
         text = self._splitter.feed(text) + (self._splitter.flush() if is_last or not self._holds_back else "")
         return (notice + text).encode(errors="surrogateescape")
 
-    def break_off(self) -> bytes:
-        """What is held back may be the start of a secret."""
+    def abandon(self) -> bytes:
+        """End the stream at a gap. What is held back may be the start of a secret, so it is masked."""
         return MASK.encode() if self._splitter.flush() else b""
 
 
 class OutputDecoder:
+    """One reader's view of the output from the offset `after` on.
+
+    Give it the output from `start` on, which with a masker is all of it, so that it knows a secret that spans `after`.
+    """
+
     def __init__(self, after: int, masker: Masker | None, is_terminal: bool) -> None:
-        """With a masker it must be given the output from `start` on, to know a secret that spans `after`."""
         self.start = 0 if masker else after
         self._after = after
         self._masker = masker
@@ -60,15 +64,16 @@ class OutputDecoder:
             yield from self.add(OutputChunk(item.stream, item.data[known:], item.end))
         else:
             self._offset = item.end
-            data = self._masked[item.stream].feed(item.data) if self._masked else item.data
+            data = self._maskers[item.stream].feed(item.data) if self._maskers else item.data
             if item.end > self._after:
                 yield from self._emit(item.stream, data)
 
     def flush(self) -> Iterator[OutputEvent]:
         for name in _STREAMS:
-            yield from self._emit(name, self._masked[name].feed(b"", True) if self._masked else b"", is_last=True)
+            yield from self._emit(name, self._maskers[name].feed(b"", True) if self._maskers else b"", is_last=True)
 
     def into(self, result: CommandResult) -> CommandResult:
+        """Return the result with the text so far."""
         stdout, stderr = self._texts.values()
         is_cut = self._has_gaps or bool(stdout.cut or stderr.cut)
         return replace(result, stdout=stdout.text(), stderr=stderr.text(), truncated=is_cut)
@@ -77,12 +82,12 @@ class OutputDecoder:
         self._decoders = {name: _Decoder("replace") for name in _STREAMS}
         # A prompt and the echo of a key end no line.
         holds_back, masker = not self._is_terminal, self._masker
-        self._masked = {name: _Masked(masker, holds_back, follows_gap) for name in _STREAMS} if masker else {}
+        self._maskers = {name: _ByteMasker(masker, holds_back, follows_gap) for name in _STREAMS} if masker else {}
 
     def _skip(self, gap: OutputGap) -> Iterator[OutputEvent | DroppedEvent]:
         if (size := min(gap.size, gap.end - self._after)) > 0:
             for name in _STREAMS:
-                yield from self._emit(name, self._masked[name].break_off() if self._masked else b"", is_last=True)
+                yield from self._emit(name, self._maskers[name].abandon() if self._maskers else b"", is_last=True)
             self._has_gaps = True
             self._texts["stdout"].add(f"\n[firecell: {size:,} bytes of output dropped]\n")
             yield DroppedEvent(size=size, offset=gap.end)
