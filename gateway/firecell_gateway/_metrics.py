@@ -26,7 +26,7 @@ class Metrics:
     def __init__(self, manager: Manager, kernels: KernelRegistry) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
-        self._registry.register(_Holdings(manager, kernels))
+        self._registry.register(_Gauges(manager, kernels))
         ProcessCollector(registry=self._registry)
         self._requests = self._counter("http_requests", "Requests that have ended.", "method", "route", "status")
         self._request_seconds = self._histogram("http_request", "From a request to its reply's end.", "method", "route")
@@ -73,8 +73,8 @@ class Metrics:
         return Histogram(f"firecell_{name}_seconds", meaning, labels, registry=self._registry, buckets=_SECONDS)
 
 
-class _Holdings(Collector):
-    """They are read at each scrape, so that they are right after a restart too."""
+class _Gauges(Collector):
+    """Gauges that are read at each scrape, so that they are right after a restart too."""
 
     def __init__(self, manager: Manager, kernels: KernelRegistry) -> None:
         self._manager = manager

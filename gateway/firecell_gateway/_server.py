@@ -1,10 +1,9 @@
-"""Start the gateway, take up what the last one left, and stop it."""
+"""Start the gateway, recover what the last one left, and stop it."""
 
 import asyncio
 import gc
 import logging
 import os
-import re
 import resource
 import socket
 import ssl
@@ -12,11 +11,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
-from tornado.web import Application
 
 from firecell._backends.registry import open_backend
 from firecell._config import Config
@@ -25,21 +22,12 @@ from firecell._manager.manager import Manager
 from firecell._store.keyring import operator_token
 from firecell._store.recovery import OnStop
 from firecell._util.clock import discount_stalls
+from firecell._util.tasks import TaskScope
 from firecell_gateway import _v1
-from firecell_gateway._application import Health
+from firecell_gateway._application import build_application
 from firecell_gateway._components import Components
-from firecell_gateway._e2b import api as e2b
-from firecell_gateway._jupyter.access import JupyterHandler
-from firecell_gateway._jupyter.channels import CHANNELS, ChannelsSocket
 from firecell_gateway._jupyter.kernels import KernelRegistry
-from firecell_gateway._jupyter.routes import KernelRoutes
-from firecell_gateway._metrics import CONTENT_TYPE, Metrics
-from firecell_gateway._openapi import openapi_document
-from firecell_gateway._previews import add_previews
 from firecell_gateway._tls import server_context
-from firecell_gateway._v1.command_socket import SOCKET, CommandSocket
-from firecell_gateway._web.access import AccessControl, Audience
-from firecell_gateway._web.handler import Call, Handler, Route
 
 DEFAULT_TTL_S = 3600.0
 IDLE_CONNECTION_S = 300.0
@@ -65,66 +53,6 @@ class ServerSettings:
     config: Config
 
 
-def _own_routes(manager: Manager, metrics: Metrics, site: Components) -> list[Route]:
-    async def health(call: Call) -> Health:
-        if trouble := manager.journal.trouble():
-            call.response.set_status(503)
-        return Health(trouble or "ok", manager.backend.name, len(manager.pool))
-
-    async def get_metrics(call: Call) -> None:
-        call.response.set_header("Content-Type", CONTENT_TYPE)
-        call.response.write(metrics.render())
-
-    async def openapi(call: Call) -> dict[str, Any]:
-        return openapi_document(routes)
-
-    routes = [
-        *site.routes(_v1.ROUTES),
-        Route("GET", "/healthz", "Say whether the gateway is well", health, reply=Health, audience=Audience.ANYONE),
-        Route("GET", "/metrics", "Fetch Prometheus metrics", get_metrics, reply=bytes, media=(CONTENT_TYPE,)),
-        Route("GET", "/openapi.json", "This document", openapi, reply=dict, audience=Audience.SANDBOX_TOKEN),
-    ]
-    return routes
-
-
-def _application(manager: Manager, kernels: KernelRegistry, access: AccessControl, site: Components) -> Application:
-    def rules(handler: type[Handler], routes: list[Route], the_rest: str) -> list[Any]:
-        by_pattern: dict[str, dict[str, Route]] = {}
-        for route in routes:
-            by_pattern.setdefault(_pattern(route.path), {})[route.method] = route
-        by_pattern[the_rest] = {}
-        return [
-            (pattern, handler, {"routes": by_method, "manager": manager, "access": access})
-            for pattern, by_method in by_pattern.items()
-        ]
-
-    metrics = Metrics(manager, kernels)
-    application = Application(
-        [
-            (_pattern(CHANNELS), ChannelsSocket, {"kernels": kernels, "manager": manager, "access": access}),
-            (_pattern(SOCKET), CommandSocket, {"manager": manager, "access": access}),
-            *rules(JupyterHandler, KernelRoutes(kernels).routes(), "/(?:api|kernelspecs)/.*"),
-            *(rule for group in e2b.groups(manager.config) for rule in rules(*group)),
-            *rules(Handler, _own_routes(manager, metrics, site), ".*"),
-        ],
-        # Each handler reports its own request.
-        log_function=lambda _: None,
-        on_report=metrics.note_request,
-    )
-    add_previews(application, manager, access)
-    e2b.admit_to_ports(access, manager.config)
-    return application
-
-
-def _pattern(path: str) -> str:
-    return re.sub(r"/{(\w+)}", _parameter_pattern, path.replace(".", r"\."))
-
-
-def _parameter_pattern(parameter: re.Match[str]) -> str:
-    """An empty path, which names the home, needs no slash before it."""
-    return "(?:/|$)(?P<path>.*)" if parameter[1] == "path" else f"/(?P<{parameter[1]}>[^/]+)"
-
-
 def serve_cluster(settings: ServerSettings, ray_address: str) -> None:
     """Be one of a cluster's gateways. Only this imports Ray."""
     from firecell_gateway._cluster.connect import join
@@ -133,7 +61,7 @@ def serve_cluster(settings: ServerSettings, ray_address: str) -> None:
 
 
 def listen(settings: ServerSettings) -> tuple[list[socket.socket], ssl.SSLContext | None, str]:
-    """With the gateway's URL."""
+    """Bind the gateway's sockets. Return them with the TLS context, if any, and the gateway's URL."""
     tls = server_context(settings.config.tls) if settings.config.tls else None
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -145,63 +73,73 @@ def listen(settings: ServerSettings) -> tuple[list[socket.socket], ssl.SSLContex
 
 
 async def serve(
-    settings: ServerSettings, site: Components = _ONE_MACHINE, before_exit: Callable[[], object] = lambda: None
+    settings: ServerSettings, components: Components = _ONE_MACHINE, before_exit: Callable[[], object] = lambda: None
 ) -> None:
-    """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored. If sandboxes are left, the process ends here."""
+    """Serve until SIGINT, SIGTERM or a SIGHUP that is not ignored.
+
+    It stops in this order: the listening sockets, the culling of kernels, the sandboxes, the open connections, any
+    other task, and the store. If sandboxes are left running for the next gateway, the process ends here.
+    """
     discount_stalls(asyncio.get_running_loop())
     sockets, tls, url = listen(settings)
-    site.watch_for_stop(stop := asyncio.Event())
-    async with site.open_store(settings.data_dir, url) as store:
+    components.watch_for_stop(stop := asyncio.Event())
+    async with components.open_store(settings.data_dir, url) as store:
         contents = store.contents()
         token = operator_token(store.snapshots.with_name("token"), settings.token, bool(contents.sandboxes))
         backend = await open_backend(settings.backend, settings.data_dir, settings.config.limits.require_hard)
-        keeper = site.journal(store, backend, settings.snapshot_quota_mb)
-        manager = site.manager(
+        journal = components.journal(store, backend, settings.snapshot_quota_mb)
+        manager = components.manager(
             backend,
             settings.pool_size,
             DEFAULT_TTL_S,
             settings.data_dir,
-            keeper,
+            journal,
             store.snapshots,
-            keeper,
+            journal,
             settings.config,
         )
-        tenure = site.lifespan(store, keeper, manager)
+        lifespan = components.lifespan(store, journal, manager)
         try:
-            access = site.access(site.keyring(store.database, token, manager.is_live), settings.config)
-            await tenure.recover(contents)
+            access = components.access(components.keyring(store.database, token, manager.is_live), settings.config)
+            await lifespan.recover(contents)
         except BaseException:
             await manager.stop_starting()
             await backend.close()
             raise
         kernels = KernelRegistry(manager, settings.cull_idle_s, settings.trusts_output)
-        sweeper = asyncio.create_task(kernels.sweep_for_ever())
-        entrance = site.delegate(_application(manager, kernels, access, site), kernels)
+        tasks = TaskScope("a task of the gateway")
+        culler = tasks.spawn(kernels.cull_forever())
+        application = build_application(manager, kernels, access, components.routes(_v1.ROUTES), tasks)
         server = HTTPServer(
-            entrance, ssl_options=tls, idle_connection_timeout=IDLE_CONNECTION_S, chunk_size=_BODY_CHUNK_BYTES
+            components.delegate(application, kernels),
+            ssl_options=tls,
+            idle_connection_timeout=IDLE_CONNECTION_S,
+            chunk_size=_BODY_CHUNK_BYTES,
         )
         try:
-            _settle_memory()
+            _tune_memory()
             server.add_sockets(sockets)
-            if site.on_listening:
-                site.on_listening(url)
+            if components.on_listening:
+                components.on_listening(url)
             else:
                 _announce(settings, manager, url, token)
             await stop.wait()
         finally:
             server.stop()
-            sweeper.cancel()
-            leaves_some = await tenure.shut_down(settings.on_stop)
+            culler.cancel()
+            leaves_sandboxes = await lifespan.shut_down(settings.on_stop)
             # The cells that were running have just ended, and their clients are owed the reason.
             await asyncio.sleep(_LAST_REPLIES_S)
             await server.close_all_connections()
-    if leaves_some:
+            if not leaves_sandboxes:
+                await tasks.close()
+    if leaves_sandboxes:
         before_exit()
         # An orderly exit would cancel their work, which would release what the next gateway is to find.
         os._exit(0)
 
 
-def _settle_memory() -> None:
+def _tune_memory() -> None:
     # A full collection would stop every request while it went through all that was imported.
     gc.freeze()
     # glibc keeps twice the largest block that was ever freed. Otherwise each chunk of a transfer faults in new pages.

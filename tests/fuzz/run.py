@@ -12,7 +12,14 @@ from pathlib import Path
 import atheris
 
 # Instrumenting takes time, so only the parsers are.
-PARSERS = ["firecell._kernels.cell", "firecell._kernels.results", "firecell._network", "firecell_guest._wire", "h11"]
+PARSERS = [
+    "firecell._kernels.cell",
+    "firecell._kernels.results",
+    "firecell._egress",
+    "firecell._http",
+    "firecell_guest._wire",
+    "h11",
+]
 
 if __name__ == "__main__":
     program, name, *options = sys.argv

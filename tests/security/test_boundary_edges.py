@@ -14,7 +14,7 @@ from support.jupyter import Client, contents
 
 IN_A_NETWORK_OF_ITS_OWN = """
 import ipaddress, pathlib, subprocess, sys
-from firecell._egress.dialer import Dialler
+from firecell._egress.dialer import Dialer
 steps = '''link set lo up
 link add v0 type veth peer name v1
 link set v0 up
@@ -25,7 +25,7 @@ address add 9.1.1.2/24 dev v0
 if subprocess.run([sys.argv[1], '-batch', '-'], input=steps, text=True).returncode == 0:
     for binds_any in '01':
         pathlib.Path('/proc/sys/net/ipv4/ip_nonlocal_bind').write_text(binds_any)
-        print(*(Dialler(None).is_the_hosts(ipaddress.ip_address(f'9.1.1.{last}')) for last in (1, 2, 3)))
+        print(*(Dialer(None).is_host_address(ipaddress.ip_address(f'9.1.1.{last}')) for last in (1, 2, 3)))
 """
 
 

@@ -7,9 +7,9 @@ import httpx
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from firecell_gateway._components import Components
+from firecell_gateway import _v1
+from firecell_gateway._application import build_application
 from firecell_gateway._jupyter.channels import ChannelsSocket
-from firecell_gateway._server import _application
 from firecell_gateway._v1.command_socket import CommandSocket
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import Handler
@@ -69,7 +69,7 @@ def populated(http):
 
 def registered_routes():
     routes = []
-    for rule in _application(mock.Mock(), mock.Mock(), mock.Mock(), Components()).wildcard_router.rules:
+    for rule in build_application(mock.Mock(), mock.Mock(), mock.Mock(), _v1.ROUTES, mock.Mock()).wildcard_router.rules:
         if rule.target not in (ChannelsSocket, CommandSocket):
             assert issubclass(rule.target, Handler), f"the walk does not know how to try {rule.target}"
             routes += rule.target_kwargs["routes"].values()

@@ -1,8 +1,9 @@
 """All of E2B's routes, in groups that share a handler."""
 
 from firecell._config import Config
-from firecell._ingress.access import RequestHead
+from firecell._http.messages import RequestHead
 from firecell._models.callers import Caller
+from firecell._util.tasks import TaskScope
 from firecell_gateway._e2b import files, interpreter, processes, snapshots, tokens
 from firecell_gateway._e2b.filesystem import Filesystem
 from firecell_gateway._e2b.handlers import ContextsHandler, ControlHandler, RpcHandler, TrafficHandler
@@ -12,7 +13,7 @@ from firecell_gateway._web.handler import Handler, Route
 
 
 def admit_to_ports(access: AccessControl, config: Config) -> None:
-    """At the host that `get_host` gives."""
+    """Accept E2B's credentials at a port's own host name, which its `get_host` gives."""
 
     def caller_for(head: RequestHead, sandbox_id: str, _: int) -> Caller | None:
         holder = tokens.caller_with_traffic_token(access.keyring, sandbox_id, head[tokens.TRAFFIC_HEADER])
@@ -21,8 +22,8 @@ def admit_to_ports(access: AccessControl, config: Config) -> None:
     access.ingress.other_credentials.append(caller_for)
 
 
-def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:
-    """Each has a pattern for the rest of its paths, which are refused in a form that the SDKs can read."""
+def groups(config: Config, tasks: TaskScope) -> list[tuple[type[Handler], list[Route], str]]:
+    """Return each handler with its routes, and a pattern for its other paths, which it refuses in E2B's form."""
     return [
         (
             ControlHandler,
@@ -33,7 +34,7 @@ def groups(config: Config) -> list[tuple[type[Handler], list[Route], str]]:
         (ContextsHandler, interpreter.CONTEXT_ROUTES, "/contexts/.*"),
         (
             RpcHandler,
-            [*processes.Processes(config).routes(), *Filesystem().routes()],
+            [*processes.Processes(config).routes(), *Filesystem(tasks).routes()],
             r"/(?:process|filesystem)\.\w+/.*",
         ),
     ]

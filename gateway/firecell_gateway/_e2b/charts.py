@@ -105,7 +105,7 @@ def _boxes(series: Series) -> Iterator[Json]:
 
 
 def _slices(series: Series) -> Iterator[Json]:
-    """A pie's size is not read, so each has the radius that matplotlib gives by default."""
+    """Describe a pie's slices. Its size is not read, so each has the radius that matplotlib gives by default."""
     for label, fraction in itertools.zip_longest(series.labels, series.fractions):
         angle = round(360.0 * fraction, 4) if isinstance(fraction, int | float) and 0 <= fraction <= 1 else None
         yield {"label": label or "", "angle": angle, "radius": 1.0}

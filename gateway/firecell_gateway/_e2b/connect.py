@@ -46,7 +46,7 @@ def _frame(flags: int, message: object) -> bytes:
 
 
 class FrameReader:
-    """A client's messages, out of chunks that are cut anywhere. A frame is judged by its head alone."""
+    """A parser of a client's messages, from chunks that are cut anywhere. A frame is judged by its head alone."""
 
     def __init__(self, max_bytes: int = MAX_JSON_REQUEST_BYTES) -> None:
         self._max_bytes = max_bytes

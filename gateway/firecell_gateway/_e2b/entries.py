@@ -19,7 +19,7 @@ async def entry_at(sandbox: LiveSandbox, path: str) -> dict[str, object]:
 
 
 def entry_of(path: str, info: FileInfo) -> dict[str, object]:
-    """A link has the type of what it leads to."""
+    """Describe a file. A symbolic link has the type of what it leads to."""
     if (details := info.details) is None:
         raise SandboxFailed("the sandbox described a file without its details")
     entry: dict[str, object] = {

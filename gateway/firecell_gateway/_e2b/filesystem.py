@@ -12,6 +12,7 @@ from firecell._models.files import MoveRequest, all_entries
 from firecell._models.parsing import build_request
 from firecell._models.paths import path_below, relative_folder
 from firecell._sandbox.sandbox import LiveSandbox
+from firecell._util.tasks import TaskScope
 from firecell_gateway._e2b import rpc
 from firecell_gateway._e2b.entries import entry_at, entry_of, event_of
 from firecell_gateway._e2b.files import absolute
@@ -51,8 +52,8 @@ class _WatcherId(E2bModel):
 
 
 class Filesystem:
-    def __init__(self) -> None:
-        self._watchers = PolledWatches()
+    def __init__(self, tasks: TaskScope) -> None:
+        self._watchers = PolledWatches(tasks)
 
     def routes(self) -> list[Route]:
         return [

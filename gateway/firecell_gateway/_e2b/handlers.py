@@ -1,4 +1,4 @@
-"""Whose each kind of E2B's requests is, which sandbox it is for, and how it is refused."""
+"""How each kind of E2B's requests is authenticated, which sandbox it is for, and how it is refused."""
 
 import msgspec
 
@@ -27,6 +27,8 @@ _SIGNED_OPERATIONS = {"GET": "read", "POST": "write"}
 
 
 class ControlHandler(Handler):
+    """The handler for the control plane, which takes an API key."""
+
     _protocol = "e2b"
 
     def _authenticate(self) -> Caller:
@@ -51,7 +53,10 @@ class ControlHandler(Handler):
 
 
 class TrafficHandler(Handler):
-    """A sandbox that has ended, one that is another's and a wrong token all get one answer."""
+    """The handler for requests into a sandbox.
+
+    A sandbox that has ended, one that is another's and a wrong token all get one answer.
+    """
 
     _protocol = "e2b"
 
@@ -89,7 +94,7 @@ class TrafficHandler(Handler):
 
 
 class ContextsHandler(TrafficHandler):
-    """The SDKs send only the traffic token here."""
+    """The handler for contexts, to which the SDKs send only the traffic token."""
 
     def _caller_for(self, sandbox_id: str) -> Caller | None:
         given = self.request.headers.get(tokens.TRAFFIC_HEADER, "")
@@ -98,12 +103,14 @@ class ContextsHandler(TrafficHandler):
 
 
 class RpcHandler(TrafficHandler):
+    """The handler for Connect calls, which have their own form of error."""
+
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
         return "application/json", msgspec.json.encode(connect.error_of(status, code, detail))
 
 
 def sandbox_for_traffic(call: Call) -> LiveSandbox:
-    """The sandbox of a request for its inside. If that is paused, the work that follows wakes it."""
+    """Return the sandbox that a request goes into. If that is paused, the work that follows wakes it."""
     sandbox = call.sandbox
     if sandbox.is_paused:
         if not (facts := sandbox.stored()).auto_resume:
@@ -115,7 +122,7 @@ def sandbox_for_traffic(call: Call) -> LiveSandbox:
 
 
 def default_ttl(call: Call, wanted_s: float = DEFAULT_TIMEOUT_S) -> float:
-    """Only a time that the client chose is refused for being above the operator's ceiling."""
+    """Return the default, within the operator's ceiling. Only a time that the client chose is refused for that."""
     ceilings = call.view.backend_info().ceilings
     return min(wanted_s, *(ceilings.get(name, wanted_s) for name in ("ttl", "lifetime")))
 

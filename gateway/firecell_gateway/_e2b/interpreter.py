@@ -99,7 +99,7 @@ async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> Async
 
 
 def _line(message: Json) -> bytes:
-    """In ASCII, since the SDKs split lines and decode chunks in ways that spoil other characters."""
+    """Encode a message in ASCII, since the SDKs split lines and decode chunks in ways that spoil other characters."""
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
@@ -138,7 +138,7 @@ async def e2b_remove_context(call: Call) -> None:
 
 
 async def _is_made(contexts: Contexts, context_id: str) -> bool:
-    """A language's default context is listed before its first use, when there is nothing to end."""
+    """Say whether a context has a kernel. A language's default one is listed before its first use."""
     return context_id not in LANGUAGES or all(info.id != context_id for info in await contexts.unused_defaults())
 
 

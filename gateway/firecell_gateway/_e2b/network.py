@@ -1,4 +1,4 @@
-"""E2B's network rules as a policy. Its open internet is all that the operator permits."""
+"""Translate E2B's network rules to a policy and back. Its open internet is all that the operator permits."""
 
 import ipaddress
 import re
@@ -55,16 +55,16 @@ def policy_for(view: CallerView, egress: Egress, has_internet: bool | None) -> R
     if len(allowed) + len(denied) > MAX_RULES:
         raise InvalidRequest(f"`allowOut` and `denyOut` have at most {MAX_RULES} entries together")
     ranges = [_range_in_denial(text) for text in denied]
-    is_shut = has_internet is False or any(one.prefixlen == 0 and one.version == 4 for one in ranges)
-    for one in () if is_shut else ranges:
-        # Private addresses are shut already.
+    is_closed = has_internet is False or any(one.prefixlen == 0 and one.version == 4 for one in ranges)
+    for one in () if is_closed else ranges:
+        # Private addresses are closed already.
         refuse_if(
             not one.is_private or one.prefixlen < 7,
             f"denying {one} alone",
             "deny all traffic, and allow what is needed",
         )
     rules = [
-        *(() if is_shut else view.permitted_rules("*")),
+        *(() if is_closed else view.permitted_rules("*")),
         *(rule for text in allowed for rule in _rules(view, text)),
     ]
     return build_request(RequestedNetwork, allow=list(dict.fromkeys(rules)))
@@ -86,7 +86,7 @@ def _range_in_denial(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def _rules(view: CallerView, text: str) -> list[str]:
-    """If the operator permits nothing of it, the rule is passed on, to be refused with the reason."""
+    """Translate an `allowOut` entry. If the operator permits none of it, it is kept, to be refused with the reason."""
     try:
         addresses = ipaddress.ip_network(text, strict=False)
     except ValueError:

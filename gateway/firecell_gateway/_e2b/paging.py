@@ -19,11 +19,11 @@ class PagedQuery(E2bModel):
     order: Literal["asc", "desc"] = "desc"
 
 
-def page_of(call: Call, items: Iterable[Item], place: Callable[[Item], tuple[datetime.datetime, str]]) -> list[Item]:
-    """The token is the place of a page's last item, as text that sorts as the places do."""
+def page_of(call: Call, items: Iterable[Item], sort_key: Callable[[Item], tuple[datetime.datetime, str]]) -> list[Item]:
+    """Return the page that the query asks for. Its token is the last item's key, as text that sorts the same way."""
     query: PagedQuery = call.query
     is_descending, after = query.order == "desc", query.next_token
-    by_token = {"{:%Y%m%d%H%M%S%f}{}".format(*place(item)): item for item in items}
+    by_token = {"{:%Y%m%d%H%M%S%f}{}".format(*sort_key(item)): item for item in items}
     tokens = sorted(by_token, reverse=is_descending)
     left = [token for token in tokens if not after or (token < after if is_descending else token > after)]
     if len(left) > query.limit:

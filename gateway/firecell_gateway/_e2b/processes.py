@@ -54,8 +54,8 @@ class _Program(E2bModel):
     envs: dict[str, str] = {}  # noqa: RUF012
     cwd: str | None = None
 
-    def words(self) -> list[str]:
-        """The SDKs ask for a login shell, and Debian's profile would take the sandbox's Python off the PATH."""
+    def argv(self) -> list[str]:
+        """Return the arguments. The SDKs ask for a login shell, whose profile would take Python off the PATH."""
         is_login = self.cmd == "/bin/bash" and "-l" in self.args[:2]
         return [self.cmd, *(["--noprofile"] if is_login else []), *self.args]
 
@@ -73,7 +73,7 @@ class _Selector(E2bModel):
     tag: str | None = None
 
 
-class _About(E2bModel):
+class _Selected(E2bModel):
     process: _Selector
 
 
@@ -82,7 +82,7 @@ class _Input(E2bModel):
     pty: bytes = b""
 
 
-class _SendInput(_About):
+class _SendInput(_Selected):
     input: _Input
 
 
@@ -91,16 +91,16 @@ class _Data(E2bModel):
 
 
 class _StreamedInput(E2bModel):
-    start: _About | None = None
+    start: _Selected | None = None
     data: _Data | None = None
     keepalive: _Nothing | None = None
 
 
-class _Signal(_About):
+class _Signal(_Selected):
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
 
 
-class _Update(_About):
+class _Update(_Selected):
     pty: _Pty | None = None
 
 
@@ -116,7 +116,7 @@ class Processes:
             rpc.unary(f"{_SERVICE}/List", _Nothing, list_processes),
             rpc.unary(f"{_SERVICE}/SendInput", _SendInput, send_input),
             rpc.unary(f"{_SERVICE}/SendSignal", _Signal, send_signal),
-            rpc.unary(f"{_SERVICE}/CloseStdin", _About, close_stdin),
+            rpc.unary(f"{_SERVICE}/CloseStdin", _Selected, close_stdin),
             rpc.unary(f"{_SERVICE}/Update", _Update, resize),
         ]
 
@@ -124,7 +124,7 @@ class Processes:
         asked, timeout_s = await rpc.only_message(call, _Start), rpc.timeout_s(call)
         request = build_request(
             CommandRequest,
-            command=asked.process.words(),
+            command=asked.process.argv(),
             env=asked.process.envs,
             cwd=absolute(asked.process.cwd) if asked.process.cwd else None,
             stdin=asked.stdin,
@@ -140,7 +140,7 @@ class Processes:
 
 
 async def follow(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
-    info, events = await sandbox.commands.follow(await _id_of(sandbox, await rpc.only_message(call, _About)))
+    info, events = await sandbox.commands.follow(await _id_of(sandbox, await rpc.only_message(call, _Selected)))
     async with contextlib.aclosing(events):
         async for reply in _replies(info, events):
             yield reply
@@ -170,7 +170,7 @@ async def send_signal(sandbox: LiveSandbox, request: _Signal) -> None:
     await sandbox.commands.send_signal(await _id_of(sandbox, request), _SIGNALS[request.signal])
 
 
-async def close_stdin(sandbox: LiveSandbox, request: _About) -> None:
+async def close_stdin(sandbox: LiveSandbox, request: _Selected) -> None:
     await sandbox.commands.write(await _id_of(sandbox, request), b"", close=True)
 
 
@@ -180,7 +180,7 @@ async def resize(sandbox: LiveSandbox, request: _Update) -> None:
         await sandbox.commands.resize(command_id, request.pty.terminal())
 
 
-async def _id_of(sandbox: LiveSandbox, request: _About) -> str:
+async def _id_of(sandbox: LiveSandbox, request: _Selected) -> str:
     pid, tag = request.process.pid, request.process.tag
     for info in await sandbox.commands.list():
         if info.is_running and (info.pid == pid if tag is None else info.tag == tag):
@@ -189,8 +189,8 @@ async def _id_of(sandbox: LiveSandbox, request: _About) -> str:
 
 
 def _describe(info: CommandInfo) -> object:
-    words = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command or [""]
-    config = {"cmd": words[0], "args": words[1:], "envs": info.env, "cwd": info.cwd}
+    argv = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command or [""]
+    config = {"cmd": argv[0], "args": argv[1:], "envs": info.env, "cwd": info.cwd}
     return {"pid": info.pid, "tag": info.tag, "config": config}
 
 

@@ -48,12 +48,12 @@ def result_of(result: Result) -> Json:
 
 
 def lacks_data(result: Result) -> bool:
-    """Whether its table is only a preview. A part must not pass for the whole."""
+    """Say whether a result's table is only a preview, which must not pass for the whole."""
     return bool(result.table and result.table.truncated)
 
 
 class TableFetcher:
-    """The whole tables of one cell, which can be asked for once that has ended."""
+    """A reader of one cell's whole tables, within a budget. They can be asked for once the cell has ended."""
 
     def __init__(self, inquiries: Queries) -> None:
         self._inquiries = inquiries
@@ -94,7 +94,7 @@ def _by_column(table: Table, skip: int | None = None) -> Json:
 
 
 def _collection_in(text: str) -> Any:
-    """The list or the dict that Python prints so, if JSON can hold it."""
+    """Parse the list or the dict that Python prints so, if JSON can hold it."""
     if len(text) > _MAX_LITERAL_CHARS or not text.startswith(("[", "{")):
         return None
     with (

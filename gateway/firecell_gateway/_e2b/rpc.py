@@ -28,7 +28,7 @@ class DeadlineExceeded(FirecellError):
 
 
 class Aborted(FirecellError):
-    """A stream cannot go on, though its sandbox may."""
+    """The error for a stream that cannot go on, though its sandbox may."""
 
     code = "stream-aborted"
     status = 409
@@ -38,7 +38,7 @@ def unary(path: str, model: type[Model], answer: Callable[[LiveSandbox, Model], 
     async def action(call: Call) -> object:
         sandbox = sandbox_for_traffic(call)
         _check_user(call)
-        async with _in_time(call):
+        async with _deadline(call):
             return await answer(sandbox, call.request) or {}
 
     action.__name__ = f"e2b_{answer.__name__}"
@@ -52,7 +52,7 @@ def stream(path: str, answer: Callable[[LiveSandbox, Call], Replies], keepalive:
         error = None
         try:
             _check_user(call)
-            async with _in_time(call), contextlib.aclosing(answer(sandbox, call)) as replies:
+            async with _deadline(call), contextlib.aclosing(answer(sandbox, call)) as replies:
                 await _send_all(call, replies, keepalive)
         except FirecellError as failure:
             call.response.problem_code = failure.code
@@ -97,7 +97,7 @@ def _error_for(sandbox: LiveSandbox, failure: FirecellError) -> dict[str, str]:
 
 
 async def _send_all(call: Call, replies: Replies, keepalive: object) -> None:
-    """Nothing may come before the first reply."""
+    """Send the replies with keepalives between them. None may come before the first reply."""
     every_s = _number_in(call, "Keepalive-Ping-Interval") or _KEEPALIVE_S
     await call.response.send(connect.frame(await anext(replies)))
     async with kept_alive(call.response, connect.frame(keepalive or {}), every_s) as send:
@@ -106,7 +106,7 @@ async def _send_all(call: Call, replies: Replies, keepalive: object) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _in_time(call: Call) -> AsyncIterator[None]:
+async def _deadline(call: Call) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds := timeout_s(call)) as deadline:
             yield

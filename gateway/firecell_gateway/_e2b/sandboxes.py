@@ -34,10 +34,10 @@ _ADDRESS = re.compile(r"^(?:[0-9.]+|\[[0-9a-f:.]+\])(?=:|$)")
 class SandboxRoutes:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._repeats = IdempotentCreates()
+        self._creates = IdempotentCreates()
 
     def routes(self) -> list[Route]:
-        """Older SDKs create and connect without `/v2`."""
+        """Return the routes. Older SDKs create and connect without `/v2`."""
         return open_to(
             Audience.TENANT,
             *(Route("POST", f"{v}/sandboxes", "", self.e2b_create, 201, requests.NewSandbox) for v in ("/v2", "")),
@@ -60,11 +60,11 @@ class SandboxRoutes:
         remedy = "send the traffic token, or have the operator set `e2b.public_ports`"
         refuse_if(is_public and not self._config.e2b.public_ports, "public ports on this gateway", remedy)
         request, key = self._request_for(call, asked), call.header("Idempotency-Key") or None
-        sandbox = await self._repeats.once(
+        sandbox = await self._creates.once(
             call.caller.tenant, key, asked, lambda keep: call.view.create(request, if_unclaimed=keep)
         )
         opens_ports = self._config.e2b.public_ports and is_public is not False
-        return await self._handed_over(call, sandbox, opens_ports, ingress.mask_request_host)
+        return await self._with_tokens(call, sandbox, opens_ports, ingress.mask_request_host)
 
     async def e2b_connect(self, call: Call) -> Json:
         sandbox = call.sandbox
@@ -76,7 +76,7 @@ class SandboxRoutes:
             call.response.set_status(201)
         elif expires_at and (expires_at - datetime.datetime.now(datetime.UTC)).total_seconds() < ttl_s:
             sandbox.set_ttl(ttl_s)
-        return await self._handed_over(call, sandbox)
+        return await self._with_tokens(call, sandbox)
 
     async def e2b_fork(self, call: Call) -> list[Json]:
         if (parent := call.sandbox).is_paused:
@@ -84,7 +84,7 @@ class SandboxRoutes:
         is_public = tokens.public_caller(call.keyring, parent.id) is not None
         children = await call.view.fork(parent.id, build_request(ForkRequest, count=call.request.count, ttl=_ttl(call)))
         host_mask = parent.stored().host_mask
-        return [{"sandbox": await self._handed_over(call, child, is_public, host_mask)} for child in children]
+        return [{"sandbox": await self._with_tokens(call, child, is_public, host_mask)} for child in children]
 
     async def e2b_describe(self, call: Call) -> Json:
         return self._detail(call, call.view.sandbox(call.path["id"]))
@@ -139,7 +139,7 @@ class SandboxRoutes:
             auto_resume=bool(asked.auto_resume and asked.auto_resume.enabled),
         )
 
-    async def _handed_over(
+    async def _with_tokens(
         self, call: Call, sandbox: LiveSandbox, opens_ports: bool = False, host_mask: str | None = None
     ) -> Json:
         if host_mask:
@@ -154,7 +154,10 @@ class SandboxRoutes:
         }
 
     def _summary(self, call: Call, sandbox: LiveSandbox) -> Json:
-        """Without a `domain`, an SDK would turn to E2B's own. No name lies under an address."""
+        """Describe a sandbox briefly.
+
+        Without a `domain`, an SDK would turn to E2B's own. An address has no subdomains, so localhost takes its place.
+        """
         origin = self._config.ports.origin
         return {
             "sandboxID": sandbox.id,

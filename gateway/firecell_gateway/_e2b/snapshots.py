@@ -36,7 +36,7 @@ async def e2b_list_snapshots(call: Call) -> list[object]:
 
 
 async def e2b_delete_snapshot(call: Call) -> None:
-    """By name, all that have it."""
+    """Delete a snapshot by its id, or all that have this name."""
     if not (found := call.view.checkpoints_called(call.path["checkpoint"])):
         raise no_such_checkpoint(call.path["checkpoint"])
     for checkpoint in found:

@@ -1,4 +1,4 @@
-"""A reply in pieces, with a sign of life whenever its time comes."""
+"""A streamed reply with keepalives."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,8 @@ Send = Callable[[bytes], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
-async def kept_alive(response: Handler, sign: bytes, every_s: float) -> AsyncIterator[Send]:
+async def kept_alive(response: Handler, keepalive: bytes, every_s: float) -> AsyncIterator[Send]:
+    """Give a function that sends a piece, and meanwhile send `keepalive` every `every_s` seconds."""
     # Of two flushes that are under way, Tornado completes only the later.
     one_at_a_time = asyncio.Lock()
 
@@ -20,14 +21,14 @@ async def kept_alive(response: Handler, sign: bytes, every_s: float) -> AsyncIte
         async with one_at_a_time:
             await response.send(piece)
 
-    async def send_signs() -> None:
+    async def send_keepalives() -> None:
         with contextlib.suppress(StreamClosedError):
             while True:
                 await asyncio.sleep(every_s)
-                await send(sign)
+                await send(keepalive)
 
-    signs = asyncio.create_task(send_signs())
+    keepalives = asyncio.create_task(send_keepalives())
     try:
         yield send
     finally:
-        signs.cancel()
+        keepalives.cancel()

@@ -1,4 +1,7 @@
-"""E2B's credentials for one sandbox. All of them stand on a standing token of the keyring, and end with it."""
+"""E2B's credentials for one sandbox.
+
+All are derived from one token that the keyring can make again, and end with it.
+"""
 
 import base64
 import hashlib
@@ -25,13 +28,13 @@ async def access_token(keyring: Keyring, sandbox: LiveSandbox, maker: Caller) ->
 
 
 def traffic_token(access: str) -> str:
-    """It is handed on more freely, so it must not give the access token away."""
+    """Derive the traffic token. It is handed on more freely, so it must not give the access token away."""
     return hmac.new(access.encode(), b"traffic", "sha256").hexdigest()
 
 
 def caller_with_traffic_token(keyring: Keyring, sandbox_id: str, given: str) -> Caller | None:
     tokens = keyring.standing_tokens(sandbox_id)
-    return _first_visitor(keyring, (token for token in tokens if _are_equal(traffic_token(token), given)))
+    return _first_caller(keyring, (token for token in tokens if _are_equal(traffic_token(token), given)))
 
 
 async def open_ports_to_all(keyring: Keyring, sandbox: LiveSandbox, maker: Caller) -> None:
@@ -41,22 +44,22 @@ async def open_ports_to_all(keyring: Keyring, sandbox: LiveSandbox, maker: Calle
 def public_caller(keyring: Keyring, sandbox_id: str) -> Caller | None:
     ids = {key.id for key in keyring.keys(sandbox_id) if key.name == _PUBLIC}
     tokens = keyring.standing_tokens(sandbox_id)
-    return _first_visitor(keyring, (token for token in tokens if _id_of(token) in ids))
+    return _first_caller(keyring, (token for token in tokens if _id_of(token) in ids))
 
 
 def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, str]) -> Caller:
-    """A signed URL names no sandbox, so each token is tried."""
+    """Authenticate a signed URL. It names no sandbox, so each token is tried."""
     expiration = query.get("signature_expiration")
     # The parts are joined by colons, so one in the wrong place would let a signature pass for another path.
     if ":" in query.get("username", "") or not (expiration is None or _is_number(expiration)):
         raise Unauthorized("the signature's `username` or `signature_expiration` is not valid")
     start = hashlib.sha256(f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode())
 
-    def fits(token: str) -> bool:
+    def matches(token: str) -> bool:
         (digest := start.copy()).update((token if expiration is None else f"{token}:{expiration}").encode())
         return _are_equal(f"v1_{base64.b64encode(digest.digest()).decode().rstrip('=')}", query["signature"])
 
-    if not (caller := _first_visitor(keyring, filter(fits, keyring.standing_tokens()))):
+    if not (caller := _first_caller(keyring, filter(matches, keyring.standing_tokens()))):
         raise Unauthorized("the signature is not valid, or its sandbox has ended")
     if expiration is not None and int(expiration) < time.time():
         raise Unauthorized("signature is already expired")
@@ -74,7 +77,7 @@ def _id_of(token: str) -> str:
     return token.partition("_")[0]
 
 
-def _first_visitor(keyring: Keyring, tokens: Iterable[str]) -> Caller | None:
+def _first_caller(keyring: Keyring, tokens: Iterable[str]) -> Caller | None:
     caller = next(filter(None, (keyring.caller_with(token.encode()) for token in tokens)), None)
     return caller and replace(caller, is_visitor=True)
 

@@ -16,7 +16,7 @@ _Piece = str | bytes | None
 
 
 async def uploads_in(call: Call) -> AsyncGenerator[tuple[str, AsyncIterator[bytes]]]:
-    """Each file's name, if it has one, and its bytes, which must be read before the next."""
+    """Yield each file's name, if it has one, and its bytes, which must be read before the next."""
     if (encoding := call.header("Content-Encoding").lower()) not in ("", "identity", "gzip"):
         raise InvalidRequest("a body is plain, or compressed with gzip")
     body = _decompressed(call.body) if encoding == "gzip" else call.body

@@ -1,4 +1,4 @@
-"""Watches for a client that asks for their events from time to time, as the synchronous Python SDK does."""
+"""Watches for a client that polls for their events, as the synchronous Python SDK does."""
 
 import asyncio
 import secrets
@@ -6,6 +6,7 @@ import secrets
 from firecell._errors import FileNotFound, FirecellError
 from firecell._models.commands import WatchEvent, WatchQuery
 from firecell._sandbox.sandbox import LiveSandbox
+from firecell._util.tasks import TaskScope
 from firecell_gateway._e2b.entries import event_of
 from firecell_gateway._e2b.rpc import Aborted
 
@@ -13,12 +14,12 @@ MAX_WAITING_EVENTS = 10_000
 _MAX_WAITING_CHARS = 1_000_000
 # The sandbox chooses an entry's size.
 _MAX_ENTRY_CHARS = 2**22
-# Of one sandbox. The library limits those that still run.
+# Ended watches that are kept for one sandbox. The library limits those that still run.
 _MAX_ENDED = 16
 
 
 class PolledWatch:
-    def __init__(self, sandbox: LiveSandbox, query: WatchQuery, with_entries: bool) -> None:
+    def __init__(self, sandbox: LiveSandbox, query: WatchQuery, with_entries: bool, tasks: TaskScope) -> None:
         self.sandbox = sandbox
         self.query = query
         self.with_entries = with_entries
@@ -26,11 +27,11 @@ class PolledWatch:
         self.failure: FirecellError | None = None
         self._waiting: list[WatchEvent] = []
         self._waiting_chars = 0
-        self.task = asyncio.create_task(self._listen())
+        self.task = tasks.spawn(self._listen())
         self.task.add_done_callback(lambda _: self.has_begun.set())
 
     async def take(self) -> list[object]:
-        """Those that came before a failure are given first. In a large reply, the later ones have no entry."""
+        """Return the events so far, before any failure. In a large reply, the later ones have no entry."""
         if self.failure and not self._waiting:
             raise Aborted(str(self.failure))
         taken, self._waiting, self._waiting_chars = self._waiting, [], 0
@@ -56,11 +57,12 @@ class PolledWatch:
 
 
 class PolledWatches:
-    def __init__(self) -> None:
+    def __init__(self, tasks: TaskScope) -> None:
+        self._tasks = tasks
         self._by_sandbox: dict[LiveSandbox, dict[str, PolledWatch]] = {}
 
     async def add(self, sandbox: LiveSandbox, query: WatchQuery, with_entries: bool) -> str:
-        watcher = PolledWatch(sandbox, query, with_entries)
+        watcher = PolledWatch(sandbox, query, with_entries, self._tasks)
         try:
             await watcher.has_begun.wait()
         except BaseException:

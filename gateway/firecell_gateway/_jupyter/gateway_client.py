@@ -32,10 +32,10 @@ class _Kept(Struct, omit_defaults=True):
 
 class GatewayClientAdapter:
     def __init__(self) -> None:
-        self._explained_under: bytes | None = None
+        self._notified_parent: bytes | None = None
 
     def frames(self, envelope: Envelope) -> list[bytes]:
-        """Text frames, each within the limit."""
+        """Encode a message as text frames, each within the limit."""
         sendable = self._without_buffers(envelope) if envelope.buffers else [envelope]
         return [frame for one in sendable for frame in _within_limit(one)]
 
@@ -46,8 +46,8 @@ class GatewayClientAdapter:
         elif content := _comm_without_buffers(envelope.content):
             # The rest of the widget's state, and so the widgets around it, still work.
             sendable.append(envelope._replace(content=content))
-        if self._explained_under != envelope.parent_header:
-            self._explained_under = envelope.parent_header
+        if self._notified_parent != envelope.parent_header:
+            self._notified_parent = envelope.parent_header
             sendable.append(notice(envelope, _NO_BUFFERS))
         return sendable
 
@@ -75,21 +75,21 @@ def _within_limit(envelope: Envelope) -> list[bytes]:
     kept = _kept_fields(envelope.content)
     error: dict[str, object] = {"ename": "MessageTooLarge", "evalue": reason, "traceback": [text]}
     if envelope.type in DISPLAYS:
-        stand_ins = [_with(envelope, {**kept, "data": {"text/plain": text}, "metadata": {}})]
+        replacements = [_with(envelope, {**kept, "data": {"text/plain": text}, "metadata": {}})]
     elif envelope.type == "execute_reply":
         content = {**kept, **(error if kept.get("status") == "error" else {"user_expressions": {}})}
-        stand_ins = [notice(envelope, reason), _with(envelope, content)]
+        replacements = [notice(envelope, reason), _with(envelope, content)]
     elif envelope.type.endswith("_reply"):
-        stand_ins = [_with(envelope, {"status": "error", **error})]
+        replacements = [_with(envelope, {"status": "error", **error})]
     elif envelope.type == "error":
-        stand_ins = [_with(envelope, error)]
+        replacements = [_with(envelope, error)]
     elif envelope.type == "execute_input":
-        stand_ins = [_with(envelope, {**kept, "code": f"# {text}"})]
+        replacements = [_with(envelope, {**kept, "code": f"# {text}"})]
     elif envelope.type == "input_request":
-        stand_ins = [_with(envelope, {"prompt": text, "password": False})]
+        replacements = [_with(envelope, {"prompt": text, "password": False})]
     else:
-        stand_ins = [notice(envelope, reason)]
-    return [encode_text(one) for one in stand_ins]
+        replacements = [notice(envelope, reason)]
+    return [encode_text(one) for one in replacements]
 
 
 def _kept_fields(content: bytes) -> dict[str, object]:

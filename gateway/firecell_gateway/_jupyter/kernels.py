@@ -1,4 +1,4 @@
-"""Every sandbox as a kernel. Those that Jupyter started are Jupyter's to end, and the others are only visited."""
+"""Every sandbox as a Jupyter kernel. Jupyter may end those that it started, and only attaches to the others."""
 
 import asyncio
 import datetime
@@ -11,7 +11,7 @@ from firecell._models.sandboxes import SandboxRequest
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._jupyter.sessions import ClientSessions
 
-_LONGEST_SWEEP_S = 10.0
+_MAX_CULL_INTERVAL_S = 10.0
 _STEPS_IN_AN_IDLE_LIMIT = 20
 
 
@@ -30,11 +30,12 @@ class JupyterKernel:
 
 
 class KernelRegistry:
+    """The kernels' sessions, and the culling of idle kernels. With a `cull_idle_s` of 0, none is culled."""
+
     def __init__(self, manager: Manager, cull_idle_s: float, trusts_output: bool = False) -> None:
-        """With 0, no kernel is culled."""
         self.trusts_output = trusts_output
         self._cull_idle_s = cull_idle_s
-        self._sweep_s = min(cull_idle_s / 4 or _LONGEST_SWEEP_S, _LONGEST_SWEEP_S)
+        self._cull_interval_s = min(cull_idle_s / 4 or _MAX_CULL_INTERVAL_S, _MAX_CULL_INTERVAL_S)
         self._known: dict[str, JupyterKernel] = {}
         # An earlier gateway's kernels are culled too.
         for sandbox in manager.all():
@@ -63,23 +64,26 @@ class KernelRegistry:
         return kernel
 
     def store_idle_limit(self, kernel: JupyterKernel) -> None:
-        """So that it holds while no gateway runs. The stored time stays a little ahead of the kernel's activity."""
+        """Store when the kernel is to be culled, so that this holds while no gateway runs.
+
+        The stored time stays a little ahead of the kernel's activity.
+        """
         sandbox, facts = kernel.sandbox, kernel.sandbox.stored()
         if not facts.is_jupyters or sandbox.is_paused or sandbox.end_reason:
             return
-        lead = datetime.timedelta(seconds=max(2 * self._sweep_s, self._cull_idle_s / _STEPS_IN_AN_IDLE_LIMIT))
+        lead = datetime.timedelta(seconds=max(2 * self._cull_interval_s, self._cull_idle_s / _STEPS_IN_AN_IDLE_LIMIT))
         active_at, limit_s = sandbox.last_activity, self._cull_idle_s or None
         if kernel.is_in_use:
             active_at = datetime.datetime.now(datetime.UTC) + lead / 2
         if limit_s != facts.idle_limit_s or (limit_s and active_at > (facts.active_until or facts.created_at)):
             sandbox.set_idle_limit(limit_s, active_at + lead / 2)
 
-    async def sweep_for_ever(self) -> None:
+    async def cull_forever(self) -> None:
         while True:
-            await asyncio.sleep(self._sweep_s)
+            await asyncio.sleep(self._cull_interval_s)
             for kernel in list(self._known.values()):
                 if kernel.sandbox.end_reason:
-                    kernel.sessions.drop_those_away()
+                    kernel.sessions.drop_disconnected()
                     del self._known[kernel.sandbox.kernel_id]
                 elif self._is_abandoned(kernel):
                     await kernel.sandbox.destroy(why_culled(self._cull_idle_s))

@@ -9,7 +9,7 @@ WINDOW_MESSAGES = 1024
 
 
 class ReplayWindow:
-    """Messages are numbered from 1, across connections."""
+    """The unconfirmed messages of a session. They are numbered from 1, across connections."""
 
     def __init__(self) -> None:
         self._confirmed = 0
@@ -32,7 +32,7 @@ class ReplayWindow:
         return self._sent, self._kept[self._sent - self._confirmed - 1]
 
     def confirm(self, number: int) -> None:
-        """The client has this message and all before it. A number that it cannot have seen is ignored."""
+        """Forget this message and all before it. A number that the client cannot have seen is ignored."""
         while self._confirmed < number <= self._sent:
             self._kept_bytes -= self._kept.popleft().size
             self._confirmed += 1

@@ -1,16 +1,19 @@
-"""The HTTP routes. Their shapes are Jupyter's, so the OpenAPI document leaves them out."""
+"""Jupyter's HTTP routes. Their shapes are Jupyter's, so the OpenAPI document leaves them out."""
 
+import http
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from firecell._errors import FileNotFound, SandboxNotFound
+from firecell._models.callers import Caller
 from firecell._models.parsing import build_request
 from firecell._models.sandboxes import SandboxRequest
 from firecell_gateway._jupyter import specs
 from firecell_gateway._jupyter.kernels import JupyterKernel, KernelRegistry
 from firecell_gateway._web.access import Audience
-from firecell_gateway._web.handler import Call, Route, open_to
+from firecell_gateway._web.handler import Call, Handler, Route, open_to
 
 KERNELS = "/api/kernels"
 KERNEL = f"{KERNELS}/{{kernel}}"
@@ -31,6 +34,20 @@ class _KernelModel(Struct):
     execution_state: str
     connections: int
     sandbox_id: str
+
+
+class JupyterHandler(Handler):
+    _protocol = "jupyter"
+
+    def _authenticate(self) -> Caller:
+        return self._access.same_origin_caller(self.request)
+
+    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
+        return error_document(status, detail)
+
+
+def error_document(status: int, message: str) -> tuple[str, bytes]:
+    return "application/json", msgspec.json.encode({"reason": http.HTTPStatus(status).phrase, "message": message})
 
 
 class KernelRoutes:
@@ -87,7 +104,7 @@ class KernelRoutes:
         return _model(self._kernels.get(call.view, call.path["kernel"]))
 
     async def shut_down(self, call: Call) -> None:
-        """A Jupyter server that stops asks this for every kernel it knows, also one that it only attached to."""
+        """Destroy the sandbox if Jupyter started it. A server that stops asks this for attached kernels too."""
         kernel = self._kernels.get(call.view, call.path["kernel"])
         if kernel.is_jupyters and not call.caller.sandbox_id:
             await kernel.sandbox.destroy("its kernel was shut down")
@@ -101,7 +118,7 @@ class KernelRoutes:
         return _model(kernel)
 
     def _named_by(self, call: Call, spec_name: str) -> JupyterKernel | None:
-        """The kernel that a kernelspec attaches to. None for the one that starts a sandbox."""
+        """Return the kernel that a kernelspec attaches to, or None for the kernelspec that starts a sandbox."""
         if spec_name == specs.DEFAULT:
             return None
         for kernel in self._kernels.all(call.view):

@@ -1,6 +1,6 @@
 """Kernelspecs: one for each image, which starts a sandbox, and one that attaches to each sandbox of the /v1 API.
 
-Stock JupyterLab lists only the kernels that it started. Choosing a kernelspec is the one way in that it offers.
+Stock JupyterLab lists only the kernels that it started. Choosing a kernelspec is its only way to reach another.
 """
 
 from typing import Any

@@ -2,31 +2,25 @@
 
 import asyncio
 import contextlib
-import http
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
-from tornado.web import stream_request_body
-from tornado.websocket import WebSocketClosedError, WebSocketHandler
+from tornado.websocket import WebSocketClosedError
 
-from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
+from firecell._errors import FirecellError
 from firecell._manager.manager import Manager
 from firecell._manager.view import CallerView
-from firecell._models.callers import RequestOrigin, current_origin
 from firecell._models.commands import AfterQuery, ExitEvent, OutputEvent, SignalRequest, StartEvent, TerminalSize
 from firecell._models.parsing import check_query, parse_query, parse_request
 from firecell._models.problems import problem_of
-from firecell_gateway._jupyter.access import caller_of
 from firecell_gateway._v1.commands import COMMAND
-from firecell_gateway._web.access import KEY_ENDED, AccessControl
-from firecell_gateway._web.reporting import ReportingHandler
+from firecell_gateway._web.access import AccessControl
+from firecell_gateway._web.websocket import CLOSE_FAILED, CLOSE_NORMAL, AuthenticatedSocket
 
 SOCKET = f"{COMMAND}/socket"
 
 _MAX_MESSAGE_BYTES = 2**20
-_KEEP_ALIVE_S = 30.0
-_NORMAL, _POLICY, _FAILED = 1000, 1008, 1011
 
 
 class _Resize(TerminalSize, tag="resize"):
@@ -41,105 +35,55 @@ class _CloseStdin(msgspec.Struct, tag="close_stdin", forbid_unknown_fields=True)
     pass
 
 
-_Order = _Resize | _Signal | _CloseStdin
+_Control = _Resize | _Signal | _CloseStdin
 
 
-# So that a request is judged before any of its body is kept.
-@stream_request_body
-class CommandSocket(ReportingHandler, WebSocketHandler):
+class CommandSocket(AuthenticatedSocket):
+    protocol_name = "v1"
     route_path = SOCKET
 
     def initialize(self, manager: Manager, access: AccessControl) -> None:
-        self._manager = manager
-        self._access = access
-        self._tasks: set[asyncio.Task[None]] = set()
+        super().initialize(manager, access)
+        self._work: set[asyncio.Task[None]] = set()
         self._is_over = False
-        self._stop_watching: Callable[[], None] = lambda: None
 
     @property
     def max_message_size(self) -> int:
         return _MAX_MESSAGE_BYTES
 
-    @property
-    def ping_interval(self) -> float:
-        return _KEEP_ALIVE_S
+    async def on_message(self, message: str | bytes) -> None:
+        """Handle a message. The next is not read meanwhile, so a command that does not read slows its client."""
+        if not self._is_over:
+            self._sandbox.note_activity()
+            await asyncio.wait([self._spawn(self._handle(message))])
 
-    @property
-    def ping_timeout(self) -> float:
-        """None is set: a slow client is not a dead one, and TCP finds the dead."""
-        return 0
+    def _look_up(self, view: CallerView) -> None:
+        self._sandbox = view.sandbox(self.path_kwargs["id"])
+        arguments = {name: values for name, values in self.request.query_arguments.items() if name != "token"}
+        check_query(arguments, AfterQuery)
+        query = parse_query({name: values[-1].decode("latin-1") for name, values in arguments.items()}, AfterQuery)
+        self._after = query.after
 
-    async def prepare(self) -> None:
-        query = {name: values[-1].decode("latin-1") for name, values in self.request.query_arguments.items()}
-        try:
-            # A browser's WebSocket cannot send a header.
-            self.caller = caller_of(self.request, self._access, query.pop("token", "").encode("latin-1"))
-            self._access.count_request(self.caller)
-            self._note_origin()
-            self._sandbox = CallerView(self._manager, self.caller).sandbox(self.path_kwargs["id"])
-            check_query({name: self.request.query_arguments[name] for name in query}, AfterQuery)
-            after = parse_query(query, AfterQuery).after
-            if self.request.method != "GET" or self.request.headers.get("Upgrade", "").lower() != "websocket":
-                raise InvalidRequest("this route is a WebSocket")
-            self._stop_watching = self._access.keyring.watch(self.caller, self._shut_out)
-            self._info, self._events = await self._sandbox.commands.follow(self.path_kwargs["command"], after)
-        except FirecellError as error:
-            self.problem_code = error.code
-            self.set_status(error.status)
-            if isinstance(error, CapacityExceeded):
-                self.set_header("Retry-After", error.retry_after)
-            self.set_header("Connection", "close")
-            self.set_header("Content-Type", "application/problem+json")
-            self.finish(msgspec.json.encode(problem_of(error)))
+    async def _before_upgrade(self) -> None:
+        self._info, self._events = await self._sandbox.commands.follow(self.path_kwargs["command"], self._after)
 
-    def data_received(self, chunk: bytes) -> None:
-        """A handshake's body means nothing."""
-
-    def check_origin(self, origin: str) -> bool:
-        """`prepare` has done it."""
-        return True
-
-    def on_finish(self) -> None:
-        super().on_finish()
-        if self.get_status() != http.HTTPStatus.SWITCHING_PROTOCOLS:
-            self._stop_watching()
-
-    def open(self, *_: str, **__: str) -> None:
-        self.set_nodelay(True)
+    def _start(self) -> None:
         # Tornado tells of a close only between messages, and one may wait for as long as the command does not read.
         assert self.ws_connection
         assert self.ws_connection.stream
         self.ws_connection.stream.set_close_callback(self.on_close)
-        if self._is_over:
-            self.close(_POLICY, KEY_ENDED)
-        else:
-            self._start(self._send_events())
-
-    async def on_message(self, message: str | bytes) -> None:
-        """The next is not read meanwhile, so a command that does not read slows its client."""
         if not self._is_over:
-            self._sandbox.note_activity()
-            await asyncio.wait([self._start(self._obey(message))])
+            self._spawn(self._send_events())
 
-    def on_close(self) -> None:
+    def _stop(self) -> None:
         self._is_over = True
-        self._stop_watching()
-        for task in self._tasks:
+        for task in self._work:
             task.cancel()
 
-    def _shut_out(self) -> None:
-        """A client that ignores the close can still send for a few seconds."""
-        self.on_close()
-        self.close(_POLICY, KEY_ENDED)
-
-    def _note_origin(self) -> None:
-        assert self.caller
-        current_origin.set(RequestOrigin(caller=self.caller, protocol="v1", request_id=self.request_id))
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._note_origin()
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._set_origin(self.request_id)
+        self._work.add(task := self.tasks.spawn(work))
+        task.add_done_callback(self._work.discard)
         return task
 
     async def _send_events(self) -> None:
@@ -153,24 +97,24 @@ class CommandSocket(ReportingHandler, WebSocketHandler):
                         await self._send(event)
             except FirecellError as error:
                 await self._send_problem(error)
-                self.close(_FAILED)
+                self.close(CLOSE_FAILED)
             else:
-                self.close(_NORMAL)
+                self.close(CLOSE_NORMAL)
 
-    async def _obey(self, message: str | bytes) -> None:
+    async def _handle(self, message: str | bytes) -> None:
         commands, command_id = self._sandbox.commands, self._info.id
         try:
             if isinstance(message, bytes):
                 await commands.write(command_id, message)
                 return
-            order: _Order = parse_request(message.encode(), _Order)  # type: ignore[arg-type]
-            if isinstance(order, _Resize):
-                await commands.resize(command_id, TerminalSize(rows=order.rows, columns=order.columns))
-            elif isinstance(order, _Signal):
+            control: _Control = parse_request(message.encode(), _Control)  # type: ignore[arg-type]
+            if isinstance(control, _Resize):
+                await commands.resize(command_id, TerminalSize(rows=control.rows, columns=control.columns))
+            elif isinstance(control, _Signal):
                 # Each is an entry in the audit trail.
                 assert self.caller
                 self._access.count_request(self.caller)
-                await commands.send_signal(command_id, order.signal)
+                await commands.send_signal(command_id, control.signal)
             else:
                 await commands.write(command_id, b"", close=True)
         except FirecellError as error:

@@ -1,9 +1,6 @@
 """Commands, and watches on folders."""
 
 import contextlib
-from collections.abc import AsyncIterator
-
-import msgspec
 
 from firecell._models.commands import (
     AfterQuery,
@@ -75,20 +72,12 @@ async def resize_terminal(call: Call) -> None:
 
 async def watch_folder(call: Call) -> None:
     async with call.sandbox.commands.watch(call.query) as events:
-        await call.response.begin(NDJSON)
-        await _send_lines(call, events)
+        await call.response.send_json_lines(events)
 
 
 async def _send_events(call: Call, info: CommandInfo, events: CommandEvents) -> None:
     async with contextlib.aclosing(events):
-        await call.response.begin(NDJSON)
-        await call.response.send(msgspec.json.encode(StartEvent(command=info)) + b"\n")
-        await _send_lines(call, events)
-
-
-async def _send_lines(call: Call, events: AsyncIterator[object]) -> None:
-    async for event in events:
-        await call.response.send(msgspec.json.encode(event) + b"\n")
+        await call.response.send_json_lines(events, StartEvent(command=info))
 
 
 ROUTES = open_to(

@@ -34,14 +34,12 @@ async def remove_context(call: Call) -> None:
     await call.sandbox.contexts.remove(call.path["context"])
 
 
-ROUTES = [
-    *open_to(
-        Audience.SANDBOX_TOKEN,
-        Route("POST", _ALL, "Start a further kernel", create_context, 201, ContextRequest, ContextInfo),
-        Route("GET", _ALL, "List the contexts, oldest first", list_contexts, reply=list[ContextInfo]),
-        Route("GET", _ONE, "Describe a context", get_context, reply=ContextInfo),
-        Route("POST", f"{_ONE}/interrupt", "Interrupt a context's running cell", interrupt_context, 204),
-        Route("POST", f"{_ONE}/restart", "Replace a context's kernel", restart_context, 204),
-        Route("DELETE", _ONE, "End a context's kernel, and forget it", remove_context, 204),
-    )
-]
+ROUTES = open_to(
+    Audience.SANDBOX_TOKEN,
+    Route("POST", _ALL, "Start a further kernel", create_context, 201, ContextRequest, ContextInfo),
+    Route("GET", _ALL, "List the contexts, oldest first", list_contexts, reply=list[ContextInfo]),
+    Route("GET", _ONE, "Describe a context", get_context, reply=ContextInfo),
+    Route("POST", f"{_ONE}/interrupt", "Interrupt a context's running cell", interrupt_context, 204),
+    Route("POST", f"{_ONE}/restart", "Replace a context's kernel", restart_context, 204),
+    Route("DELETE", _ONE, "End a context's kernel, and forget it", remove_context, 204),
+)

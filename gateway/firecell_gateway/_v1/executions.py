@@ -1,9 +1,5 @@
 """Cells, and the records of them."""
 
-from collections.abc import AsyncIterator
-
-import msgspec
-
 from firecell._models.executions import (
     Event,
     Execution,
@@ -27,7 +23,7 @@ async def run_cell(call: Call) -> Execution | ExecutionInfo | None:
     if NDJSON in call.header("Accept"):
         execution_id, events = call.sandbox.executions.stream(call.request, key)
         call.response.set_header("Execution-Id", execution_id)
-        await _send_events(call, events)
+        await call.response.send_json_lines(events)
         return None
     if "respond-async" in call.header("Prefer").lower():
         return _accepted(call, call.sandbox.executions.submit(call.request, key))
@@ -45,7 +41,7 @@ async def get_execution(call: Call) -> Execution | ExecutionInfo:
 
 
 async def follow_execution(call: Call) -> None:
-    await _send_events(call, call.sandbox.executions.follow(call.path["execution"], call.query.skip))
+    await call.response.send_json_lines(call.sandbox.executions.follow(call.path["execution"], call.query.skip))
 
 
 async def get_output(call: Call) -> None:
@@ -60,12 +56,6 @@ def _accepted(call: Call, info: ExecutionInfo) -> ExecutionInfo:
     call.response.set_status(202)
     call.response.set_header("Location", _ONE.format(id=call.sandbox.id, execution=info.id))
     return info
-
-
-async def _send_events(call: Call, events: AsyncIterator[Event]) -> None:
-    await call.response.begin(NDJSON)
-    async for event in events:
-        await call.response.send(msgspec.json.encode(event) + b"\n")
 
 
 _RUN_HEADERS = {

@@ -1,0 +1,1 @@
+"""What every protocol's routes share: authentication, request handling, WebSockets and reporting."""

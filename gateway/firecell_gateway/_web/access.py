@@ -1,12 +1,15 @@
-"""Whose a request is, whether the route is open to them, and whether they have asked too often."""
+"""Authenticate a request, check that the route is open to its caller, and apply the caller's rate limit."""
 
 import math
 import time
 from dataclasses import dataclass
 from enum import IntEnum
+from urllib.parse import urlsplit
+
+from tornado.httputil import HTTPServerRequest
 
 from firecell._config import Config
-from firecell._errors import Forbidden, RateLimited, Unauthorized
+from firecell._errors import FirecellError, Forbidden, RateLimited, Unauthorized
 from firecell._ingress.access import IngressAccess
 from firecell._models.callers import Caller
 from firecell._store.keyring import Keyring
@@ -14,8 +17,13 @@ from firecell._store.keyring import Keyring
 KEY_ENDED = "the key or token was revoked, or has expired"
 
 
+class ForeignOrigin(FirecellError):
+    code = "foreign-origin"
+    status = 403
+
+
 class Audience(IntEnum):
-    """The least that a route asks for. Each includes those below it."""
+    """The least privileged caller that a route admits. Each value admits the callers of those after it."""
 
     ANYONE = 0
     SANDBOX_TOKEN = 1
@@ -32,7 +40,7 @@ def check_audience(caller: Caller, audience: Audience) -> None:
 
 @dataclass
 class TokenBucket:
-    """A token bucket, which starts full."""
+    """A rate limit with bursts, which starts full."""
 
     per_second: float
     size: float
@@ -40,7 +48,7 @@ class TokenBucket:
     _counted_at: float = 0.0
 
     def take(self, now: float) -> float:
-        """0 if there was room, or else the seconds until there is."""
+        """Take a token and return 0, or return the seconds until there is one."""
         self._spent = max(0.0, self._spent - (now - self._counted_at) * self.per_second)
         self._counted_at = now
         if (lacking := self._spent + 1 - self.size) > 0:
@@ -50,6 +58,8 @@ class TokenBucket:
 
 
 class AccessControl:
+    """A gateway's keys, links and rate limits."""
+
     def __init__(self, keyring: Keyring, config: Config) -> None:
         self.keyring = keyring
         self.ingress = IngressAccess(keyring, config.ports)
@@ -57,12 +67,28 @@ class AccessControl:
         self._buckets: dict[tuple[str, bool, bool], TokenBucket | None] = {}
 
     def caller_with(self, token: bytes, advice: str) -> Caller:
+        """Return a token's caller, or raise Unauthorized with `advice`."""
         if caller := self.keyring.caller_with(token):
             return caller
         raise Unauthorized(advice)
 
+    def same_origin_caller(self, request: HTTPServerRequest, token_from_query: bytes = b"") -> Caller:
+        """Authenticate a request that a browser may have sent, as Jupyter does. Another origin's page is refused."""
+        origin = request.headers.get("Origin")
+        if origin is not None and _host_of(origin) != request.headers.get("Host", "").lower():
+            raise ForeignOrigin("a page from another origin may not use this gateway")
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        from_header = given.strip().encode() if scheme.lower() in ("token", "bearer") else b""
+        return self.caller_with(
+            from_header or token_from_query,
+            "send the gateway's token as `Authorization: token TOKEN`; for Jupyter, set JUPYTER_GATEWAY_AUTH_TOKEN",
+        )
+
     def count_request(self, caller: Caller) -> None:
-        """Sandbox tokens and visitors are counted apart, so that no holder can shut out those above it."""
+        """Apply the tenant's rate limit.
+
+        Sandbox tokens and link holders have buckets of their own, so that neither can shut out those above it.
+        """
         if caller.is_operator:
             return
         group = (caller.tenant, caller.sandbox_id is None, caller.is_visitor)
@@ -79,4 +105,11 @@ class AccessControl:
         quota = self._quotas.of(tenant)
         if rate := quota.requests_per_second:
             return TokenBucket(rate, quota.request_burst or max(1.0, 10 * rate))
+        return None
+
+
+def _host_of(origin: str) -> str | None:
+    try:
+        return urlsplit(origin).netloc.lower() or None
+    except ValueError:
         return None

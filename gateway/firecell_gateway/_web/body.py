@@ -24,7 +24,7 @@ class RequestBody:
         self._filled.set()
 
     def discard(self) -> None:
-        """Nobody will read the rest."""
+        """Drop the rest as it comes, since nobody will read it."""
         self._discarding = True
         self._taken.set()
 

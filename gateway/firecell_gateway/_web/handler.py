@@ -1,4 +1,4 @@
-"""What every route shares: the token, bounded bodies and problem documents.
+"""The route table's types, and the handler that serves it: the token, bounded bodies and problem documents.
 
 Bodies are streamed, so a request is judged by its headers before any of its body is kept.
 """
@@ -69,7 +69,7 @@ def open_to(audience: Audience, *routes: Route) -> list[Route]:
 
 @dataclass
 class Call:
-    """What an action is given. It returns its reply, or writes it to `response` piece by piece."""
+    """A request as a route's action sees it. The action returns its reply, or writes it to `response` in pieces."""
 
     _manager: Manager
     keyring: Keyring
@@ -88,7 +88,7 @@ class Call:
 
     @property
     def manager(self) -> Manager:
-        """It holds every tenant's things, so all but the operator go through `view`."""
+        """The manager, for the operator only. It holds every tenant's things, so all others go through `view`."""
         check_audience(self.caller, Audience.OPERATOR)
         return self._manager
 
@@ -98,6 +98,7 @@ class Call:
 
     @property
     def sandbox(self) -> LiveSandbox:
+        """The sandbox that the path names, if the caller may see it. Asking for it counts as activity."""
         sandbox = self.view.sandbox(self.path["id"])
         sandbox.note_activity()
         return sandbox
@@ -108,6 +109,8 @@ class Call:
 
 @stream_request_body
 class Handler(ReportingHandler):
+    """The handler for the routes of one path. Other protocols override how it authenticates and words errors."""
+
     _protocol = "v1"
 
     def initialize(self, routes: dict[str, Route], manager: Manager, access: AccessControl) -> None:
@@ -135,7 +138,7 @@ class Handler(ReportingHandler):
         self._connection.stream.set_nodelay(True)
         # Each route has its own limit and its own message. Tornado's would be a bare 400.
         self._connection.set_max_body_size(2**62)
-        self._work = asyncio.create_task(self._respond_in_span())
+        self._work = self.tasks.spawn(self._respond_in_span())
         # One turn of the loop is enough for a refusal by headers, which then forestalls "100 Continue".
         await asyncio.sleep(0)
         if self._begun and "Expect" in self.request.headers:
@@ -166,14 +169,14 @@ class Handler(ReportingHandler):
         return None
 
     def decode_argument(self, value: bytes, name: str | None = None) -> str:
-        """A file's name may be any bytes. One that is UTF-8 may already be spelled, as in a listing."""
+        """Decode a path or query value. A file's name may be any bytes, and one that is not UTF-8 is escaped."""
         try:
             return value.decode()
         except UnicodeDecodeError:
             return escape_name(value)
 
     def write_error(self, status_code: int, **_: Any) -> None:
-        """Tornado's own refusals, such as of a method that it does not know."""
+        """Write Tornado's own refusals, such as of a method that it does not know, as problem documents."""
         # Tornado hangs up after a reply that comes before the request's end, and does not say so.
         self.set_header("Connection", "close")
         if status_code == http.HTTPStatus.METHOD_NOT_ALLOWED:
@@ -199,6 +202,14 @@ class Handler(ReportingHandler):
         await self.begin(content_type, size)
         async for chunk in chunks:
             await self.send(chunk)
+
+    async def send_json_lines(self, events: AsyncIterable[object], *first: object) -> None:
+        """Reply with one line of JSON for each of `first`, and then for each event as it comes."""
+        await self.begin(NDJSON)
+        for event in first:
+            await self.send(msgspec.json.encode(event) + b"\n")
+        async for event in events:
+            await self.send(msgspec.json.encode(event) + b"\n")
 
     def switch_protocols(self) -> IOStream:
         """Send the head that has been set, and give up the connection."""
@@ -231,9 +242,9 @@ class Handler(ReportingHandler):
                 current_origin.set(RequestOrigin(caller=caller, protocol=self._protocol, request_id=self.request_id))
                 self._access.count_request(caller)
                 check_audience(caller, route.audience if route else Audience.SANDBOX_TOKEN)
-                stop_watching = self._access.keyring.watch(caller, self._cut_short)
+                stop_watching = self._access.keyring.watch(caller, self._on_key_ended)
             if route:
-                await self._act(route)
+                await self._call_action(route)
             elif self._routes:
                 self.set_header("Allow", ", ".join(self._routes))
                 self._refuse(405, "method-not-allowed", f"this route takes {', '.join(self._routes)}")
@@ -259,7 +270,7 @@ class Handler(ReportingHandler):
             if stop_watching:
                 stop_watching()
 
-    def _cut_short(self) -> None:
+    def _on_key_ended(self) -> None:
         assert self._work
         self._has_key_ended = True
         self._work.cancel()
@@ -271,7 +282,7 @@ class Handler(ReportingHandler):
             "send the gateway's token, or a key or sandbox token that has not ended, as `Authorization: Bearer TOKEN`",
         )
 
-    async def _act(self, route: Route) -> None:
+    async def _call_action(self, route: Route) -> None:
         declared = self.request.headers.get("Content-Length", "")
         size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
         call = Call(self._manager, self._access.keyring, self, self.path_kwargs, self._body, size)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from tornado.web import HTTPError, RequestHandler
 
 from firecell._models.callers import Caller
+from firecell._util.tasks import TaskScope
 
-# As nginx has it.
+# nginx's status for a client that hung up.
 _CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=+/-]{0,127}")
 _SANDBOX_ID = re.compile(r"sb[0-9a-f]{20}")
@@ -30,13 +31,19 @@ class RequestReport(NamedTuple):
 
 
 class ReportingHandler(RequestHandler):
-    """The application's setting `on_report` is given each Report."""
+    """The base of every handler. It logs each request, and reports it to the application's `on_report`."""
 
     caller: Caller | None = None
     route_path = "unknown"
     problem_code: str | None = None
     path_kwargs: dict[str, str] = {}  # noqa: RUF012
     _is_reported = False
+
+    @property
+    def tasks(self) -> TaskScope:
+        """The server's scope, which owns whatever a handler starts."""
+        tasks: TaskScope = self.settings["tasks"]
+        return tasks
 
     @functools.cached_property
     def request_id(self) -> str:
@@ -57,7 +64,7 @@ class ReportingHandler(RequestHandler):
     def log_exception(
         self, typ: type[BaseException] | None, value: BaseException | None, tb: TracebackType | None
     ) -> None:
-        """Tornado's own would quote the whole address."""
+        """Log a failure without the request's address, which Tornado's own method would quote."""
         if not isinstance(value, HTTPError):
             _log.error("a request failed", exc_info=value, extra={"fields": self._fields()})
 

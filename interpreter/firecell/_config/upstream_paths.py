@@ -1,4 +1,7 @@
-"""The paths of an upstream. One that two servers could read in two ways is refused, not repaired."""
+"""Parse and match the URL paths of an upstream.
+
+One that two servers could read differently is refused, not repaired.
+"""
 
 import re
 import unicodedata
@@ -8,7 +11,7 @@ _AMBIGUOUS = re.compile(r"[/\\%;?#\x00-\x1f\x7f]|\A[.\s]+\Z")
 
 
 def parse_path(path: str) -> list[str]:
-    """Its decoded segments. Raises ValueError with the cause."""
+    """Return a path's decoded segments. Raises ValueError with the cause."""
     if not path.startswith("/"):
         raise ValueError("a path starts with /")
     try:

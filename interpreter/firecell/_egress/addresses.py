@@ -1,4 +1,4 @@
-"""Which addresses are the public internet's. `ipaddress.is_global` differs between patch releases of Python."""
+"""Classify addresses as public or not. `ipaddress.is_global` differs between patch releases of Python."""
 
 import enum
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Count what a sandbox reaches, and hand each count on once: to the running cell, or else to a listener."""
+"""Count the hosts that a sandbox contacts, and hand each count on once: to the running cell, or else to a listener."""
 
 import asyncio
 from collections import Counter
@@ -22,18 +22,19 @@ class ContactKey(NamedTuple):
 
 
 class ContactCounter:
+    """Totals by host and outcome. Every few seconds, `report` gets those made outside `begin` and `end`."""
+
     def __init__(self, report: Callable[[list[Contact]], None]) -> None:
-        """`report` gets those that are made outside `begin` and `end`, every few seconds."""
         self._report = report
         # These count too, each for a command that is running.
         self.copies: set[ContactCounter] = set()
-        self._counted: dict[ContactKey, Contact] = {}
+        self._counts: dict[ContactKey, Contact] = {}
         self._listed: Counter[str] = Counter()
         self._is_claimed = False
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self) -> None:
-        """Those from now until `end` are the caller's."""
+        """Claim the contacts from now until `end`, which returns them."""
         self.flush()
         self._is_claimed = True
 
@@ -48,10 +49,10 @@ class ContactCounter:
     def count(self, key: ContactKey, connections: int = 0, sent: int = 0, received: int = 0) -> None:
         for copy in self.copies:
             copy.count(key, connections, sent, received)
-        if key not in self._counted and self._listed[key.outcome] >= MAX_LISTED:
+        if key not in self._counts and self._listed[key.outcome] >= MAX_LISTED:
             key = ContactKey(OTHER_HOSTS, 0, key.outcome)
-        if (contact := self._counted.get(key)) is None:
-            contact = self._counted[key] = Contact(**key._asdict(), connections=0)
+        if (contact := self._counts.get(key)) is None:
+            contact = self._counts[key] = Contact(**key._asdict(), connections=0)
             self._listed[key.outcome] += 1
         contact.connections += connections
         contact.bytes_sent += sent
@@ -62,6 +63,6 @@ class ContactCounter:
     def _take(self) -> list[Contact]:
         if self._timer:
             self._timer.cancel()
-        contacts, self._counted, self._timer = list(self._counted.values()), {}, None
+        contacts, self._counts, self._timer = list(self._counts.values()), {}, None
         self._listed.clear()
         return contacts

@@ -1,4 +1,4 @@
-"""Look names up, and connect to addresses."""
+"""Resolve names, and connect to addresses."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _LOOKUPS_AT_ONCE = 4
 
 
 class Dialer:
-    """One for each sandbox. The deadlines are the caller's."""
+    """One sandbox's access to the host's resolver and sockets. The caller holds the deadlines."""
 
     def __init__(self, threads: Executor) -> None:
         self._threads = threads
@@ -31,7 +31,7 @@ class Dialer:
         return await asyncio.shield(lookup)
 
     def is_host_address(self, address: Address) -> bool:
-        """The route to one of the host's own addresses starts at that address. Nothing is sent."""
+        """Say whether the address is the host's own: the route to such a one starts at it. Nothing is sent."""
         family = socket.AF_INET if address.version == 4 else socket.AF_INET6
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((str(address), 9))
@@ -44,7 +44,10 @@ class Dialer:
 
 
 def _can_send_from(address: Address) -> bool:
-    """The route to a secondary IPv4 address starts at the primary. `ip_nonlocal_bind` lets any address be bound."""
+    """Detect a secondary IPv4 address, whose route starts at the primary.
+
+    To bind it proves nothing, since `ip_nonlocal_bind` lets any address be bound.
+    """
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.bind((str(address), 0))

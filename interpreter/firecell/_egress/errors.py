@@ -1,8 +1,11 @@
-"""Why a connection went nowhere, in words for the code that asked for it."""
+"""Why the proxy did not complete a connection, in words for the code that asked for it."""
 
 
 class EgressError(Exception):
-    """Its text goes into a status line, so it is one line of ASCII, and quotes nothing unchecked."""
+    """A refusal or a failure.
+
+    Its text goes into a status line, so it is one line of ASCII, and quotes nothing unchecked.
+    """
 
     outcome: str
     status: int

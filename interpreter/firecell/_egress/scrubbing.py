@@ -13,12 +13,12 @@ _NUMBERED_IN_JSON = (("<>&", "\\u{:04x}"), ("<>&='", "\\u{:04x}"), ("<>&'+`\"", 
 
 
 def encodings_of(secrets: Iterable[str]) -> frozenset[bytes]:
-    """As servers commonly echo them: plain, or escaped for JSON, a URL or HTML, or within base64."""
-    return _spellings(tuple(secrets))
+    """Return the forms in which servers commonly echo secrets: plain, escaped for JSON, a URL or HTML, or base64."""
+    return _encodings_of(tuple(secrets))
 
 
 @functools.cache
-def _spellings(secrets: tuple[str, ...]) -> frozenset[bytes]:
+def _encodings_of(secrets: tuple[str, ...]) -> frozenset[bytes]:
     found: set[str] = set()
     for secret in secrets:
         in_json = json.dumps(secret)[1:-1]
@@ -36,7 +36,7 @@ def _spellings(secrets: tuple[str, ...]) -> frozenset[bytes]:
 
 
 class Scrubber:
-    """For one stream, cut anywhere. No spelling has a line break."""
+    """A filter for one stream, which may be cut anywhere. It relies on no encoding having a line break."""
 
     def __init__(self, hidden: frozenset[bytes]) -> None:
         self._hidden = hidden
@@ -45,11 +45,11 @@ class Scrubber:
 
     def feed(self, chunk: bytes) -> bytes:
         text, scrubbed = self._held + chunk, bytearray(self._held_scrubbed + chunk)
-        for spelling in self._hidden:
-            start = text.find(spelling)
+        for encoding in self._hidden:
+            start = text.find(encoding)
             while start >= 0:
-                scrubbed[start : start + len(spelling)] = b"*" * len(spelling)
-                start = text.find(spelling, start + 1)
+                scrubbed[start : start + len(encoding)] = b"*" * len(encoding)
+                start = text.find(encoding, start + 1)
         # Holding back only what begins like the credential would let code guess it, letter by letter.
         cut = max(len(text) - self._most_held, text.rfind(b"\n") + 1)
         self._held, self._held_scrubbed = text[cut:], bytes(scrubbed[cut:])

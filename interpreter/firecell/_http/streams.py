@@ -1,4 +1,4 @@
-"""The two ends of a connection: a stream through the door, and a socket to a server."""
+"""Byte streams to a sandbox's agent or to a socket, and a tunnel between any two."""
 
 import asyncio
 import contextlib
@@ -12,26 +12,26 @@ _DELIVERY_S = 60.0
 
 
 class ByteStream(Protocol):
-    """Each method may raise OSError."""
+    """One end of a connection. Each method may raise OSError."""
 
     async def read(self) -> bytes:
-        """Empty once the peer has sent all."""
+        """Return the next bytes, or none once the peer has sent all."""
 
     async def write(self, data: bytes) -> None: ...
 
     async def write_eof(self) -> None: ...
 
     def close(self) -> None:
-        """At once."""
+        """Close at once, dropping what is unsent."""
 
 
 class GuestStream:
-    """It raises WireError too."""
+    """A connection inside a sandbox, framed so that a half-close differs from a cut. It raises WireError too."""
 
     def __init__(self, stream: FrameStream) -> None:
         stream.limit_frames(Frame(Kind.DATA, [b""]).size + PIECE_BYTES)
         self._stream = stream
-        self._has_ended = self._has_all = self._was_sent_all = False
+        self._has_ended = self._is_acknowledged = self._has_sent_eof = False
 
     async def read(self) -> bytes:
         while not self._has_ended:
@@ -45,13 +45,13 @@ class GuestStream:
 
     async def write_eof(self) -> None:
         await self._stream.write(Kind.END)
-        self._was_sent_all = True
+        self._has_sent_eof = True
 
     async def wait_for_delivery(self) -> None:
-        """To close sooner could drop the last bytes."""
+        """Wait until the agent has passed on all that was written. To close sooner could drop the last bytes."""
         with contextlib.suppress(OSError, WireError):
             async with asyncio.timeout(_DELIVERY_S):
-                while self._was_sent_all and not self._has_all:
+                while self._has_sent_eof and not self._is_acknowledged:
                     await self._read_frame()
 
     def close(self) -> None:
@@ -60,7 +60,7 @@ class GuestStream:
     async def _read_frame(self) -> bytes:
         frame = await self._stream.read(Kind.DATA, Kind.END, Kind.REPLY)
         self._has_ended |= frame.kind is Kind.END
-        self._has_all |= frame.kind is Kind.REPLY
+        self._is_acknowledged |= frame.kind is Kind.REPLY
         return b"".join(frame.parts) if frame.kind is Kind.DATA else b""
 
 
@@ -87,26 +87,27 @@ class SocketStream:
 
 
 class CountingStream:
-    def __init__(self, end: ByteStream, count: Callable[[int, int], None]) -> None:
-        """`count` is told of the bytes sent and the bytes received."""
-        self._end = end
+    """A stream that tells `count` of the bytes sent and the bytes received."""
+
+    def __init__(self, stream: ByteStream, count: Callable[[int, int], None]) -> None:
+        self._stream = stream
         self._count = count
 
     async def read(self) -> bytes:
-        if data := await self._end.read():
+        if data := await self._stream.read():
             self._count(0, len(data))
         return data
 
     async def write(self, data: bytes) -> None:
         if data:
             self._count(len(data), 0)
-            await self._end.write(data)
+            await self._stream.write(data)
 
     async def write_eof(self) -> None:
-        await self._end.write_eof()
+        await self._stream.write_eof()
 
     def close(self) -> None:
-        self._end.close()
+        self._stream.close()
 
 
 # A peer that has closed looks like one that has only finished sending, so silence must end the other direction.
@@ -114,17 +115,18 @@ _HALF_OPEN_S = 60.0
 
 
 async def tunnel(guest: ByteStream, server: ByteStream) -> None:
+    """Copy bytes both ways, unread, until both directions have ended."""
     loop = asyncio.get_running_loop()
 
     async def pump(source: ByteStream, sink: ByteStream) -> None:
         while data := await source.read():
             await sink.write(data)
             if silence.when() is not None:
-                put_off_the_end()
+                extend_deadline()
         await sink.write_eof()
-        put_off_the_end()
+        extend_deadline()
 
-    def put_off_the_end() -> None:
+    def extend_deadline() -> None:
         if not silence.expired():
             silence.reschedule(loop.time() + _HALF_OPEN_S)
 

@@ -1,0 +1,1 @@
+"""Ingress: HTTP and WebSockets from a client or a browser to a server in a sandbox."""

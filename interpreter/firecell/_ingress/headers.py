@@ -1,22 +1,16 @@
-"""Which headers pass between a client and a sandbox's server, and what a browser is told about the reply.
-
-Nothing here does I/O.
-"""
+"""Which headers pass between a client and a sandbox's server, and what a browser is told about the reply. No I/O."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-Fields = list[tuple[str, str]]
+from firecell._http.messages import HOP_BY_HOP, Headers, end_to_end, value_of, values_of
 
 LINK_PARAMETER = "firecell_link"
 LINK_COOKIE = "firecell-link"
 SECURE_LINK_COOKIE = f"__Host-{LINK_COOKIE}"
 
-_OF_THE_CONNECTION = re.compile(
-    "connection|content-length|expect|host|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade"
-)
 # What is meant for the gateway, and what a reverse proxy in front of it says of the visitor.
 _NOT_FOR_THE_GUEST = re.compile(
     "(firecell|e2b|x-forwarded|x-original|x-auth-request|x-amzn-oidc|x-goog-iap|cf-access)-.*|forwarded|x-real-ip"
@@ -39,44 +33,36 @@ _IN_A_URL = "!#$%&'()*+,/:;=?@[]~"
 _OPAQUE = "sandbox allow-scripts allow-forms allow-modals allow-popups allow-downloads"
 
 
-def values_of(fields: Fields, wanted: str) -> list[str]:
-    return [value for name, value in fields if name.lower() == wanted]
-
-
-def value_of(fields: Fields, wanted: str) -> str:
-    return ", ".join(values_of(fields, wanted))
-
-
-def cookies_of(fields: Fields) -> list[str]:
-    """Each as NAME=VALUE."""
-    return [cookie for value in values_of(fields, "cookie") for cookie in map(str.strip, value.split(";")) if cookie]
+def cookies_of(headers: Headers) -> list[str]:
+    """Return each cookie as NAME=VALUE."""
+    return [cookie for value in values_of(headers, "cookie") for cookie in map(str.strip, value.split(";")) if cookie]
 
 
 def is_link_cookie(cookie: str) -> bool:
     return cookie.partition("=")[0].strip() in (LINK_COOKIE, SECURE_LINK_COOKIE)
 
 
-def _end_to_end(fields: Fields, unwanted: re.Pattern[str]) -> Fields:
-    named = {name.strip() for name in value_of(fields, "connection").lower().split(",")}
+def _filtered(headers: Headers, unwanted: re.Pattern[str]) -> Headers:
+    """Keep the end-to-end headers whose names are not `unwanted`, and whose values have no control character."""
 
     def passes(name: str) -> bool:
         # Some servers and proxies take an underscore for a hyphen.
-        spelled = name.replace("_", "-")
-        return not (name in named or _OF_THE_CONNECTION.fullmatch(spelled) or unwanted.fullmatch(spelled))
+        name = name.lower().replace("_", "-")
+        return not (name in HOP_BY_HOP or name.startswith("proxy-") or unwanted.fullmatch(name))
 
-    return [(name, value) for name, value in fields if passes(name.lower()) and _TEXT.fullmatch(value)]
+    return [(name, value) for name, value in end_to_end(headers) if passes(name) and _TEXT.fullmatch(value)]
 
 
-def _without_secrets(fields: Fields, is_secret: Callable[[str], bool]) -> Fields:
+def _without_secrets(headers: Headers, is_secret: Callable[[str], bool]) -> Headers:
     return [
         (name, value)
-        for name, value in _end_to_end(fields, _NOT_FOR_THE_GUEST)
+        for name, value in _filtered(headers, _NOT_FOR_THE_GUEST)
         if name.lower() not in ("cookie", "referer") and not is_secret(value.rpartition(" ")[2])
     ]
 
 
-def _on_port(location: str, port: int) -> SplitResult | None:
-    """Its parts, if it names this port of the sandbox's loopback."""
+def _split_if_local(location: str, port: int) -> SplitResult | None:
+    """Split a URL if it names this port of the sandbox's loopback, or else return None."""
     try:
         parts = urlsplit(location)
         is_local = parts.scheme == "http" and _LOOPBACK.fullmatch(parts.hostname or "") and (parts.port or 80) == port
@@ -85,14 +71,14 @@ def _on_port(location: str, port: int) -> SplitResult | None:
     return parts if is_local else None
 
 
-def _from_the_path_on(parts: SplitResult) -> str:
+def _path_and_after(parts: SplitResult) -> str:
     rest = (parts.path or "/") + f"?{parts.query}" * bool(parts.query) + f"#{parts.fragment}" * bool(parts.fragment)
     return quote(rest.encode("latin-1"), _IN_A_URL)
 
 
 @dataclass(frozen=True)
 class PathHeaderPolicy:
-    """The app is under `prefix` on the gateway's own origin, of which it must get nothing."""
+    """The rules for an app under `prefix` on the gateway's own origin, of which it must get nothing."""
 
     port: int
     prefix: str
@@ -100,22 +86,22 @@ class PathHeaderPolicy:
     # The prefix is then the credential, so whoever can ask may also read.
     is_by_link: bool = False
 
-    def request_headers(self, fields: Fields) -> Fields:
-        """Cookies go to every port of a host, so those that come here may be JupyterLab's."""
-        kept = _without_secrets(fields, self.is_secret)
+    def request_headers(self, headers: Headers) -> Headers:
+        """Filter a request's headers. No cookie passes: they go to every port of a host, so may be JupyterLab's."""
+        kept = _without_secrets(headers, self.is_secret)
         kept = [(name, value) for name, value in kept if name.lower() not in ("authorization", "origin")]
-        origin = [("Origin", f"http://localhost:{self.port}")] if values_of(fields, "origin") else []
+        origin = [("Origin", f"http://localhost:{self.port}")] if values_of(headers, "origin") else []
         return [("Host", f"localhost:{self.port}"), *origin, *kept]
 
-    def response_headers(self, fields: Fields, target: str) -> Fields:
-        fields = _end_to_end(fields, _NOT_FROM_THE_GUEST)
+    def response_headers(self, headers: Headers, target: str) -> Headers:
+        headers = _filtered(headers, _NOT_FROM_THE_GUEST)
         return [
-            *((name, value) for name, value in fields if _SAFE_ON_THE_GATEWAYS_ORIGIN.fullmatch(name.lower())),
-            *(self._redirect(location, target) for location in values_of(fields, "location")[:1]),
+            *((name, value) for name, value in headers if _SAFE_ON_THE_GATEWAYS_ORIGIN.fullmatch(name.lower())),
+            *(self._redirect(location, target) for location in values_of(headers, "location")[:1]),
             *self.security_headers(),
         ]
 
-    def security_headers(self) -> Fields:
+    def security_headers(self) -> Headers:
         shared = [("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", "*")]
         return [
             ("Content-Security-Policy", _OPAQUE),
@@ -126,25 +112,25 @@ class PathHeaderPolicy:
         ]
 
     def _redirect(self, location: str, target: str) -> tuple[str, str]:
-        """A client that followed one to the gateway's own routes would take its token along."""
+        """Keep a redirect under the prefix. A client that followed one elsewhere would take its token along."""
         try:
-            parts = _on_port(urljoin(f"http://localhost:{self.port}{target}", location), self.port)
+            parts = _split_if_local(urljoin(f"http://localhost:{self.port}{target}", location), self.port)
         except ValueError:
             parts = None
         if parts is None or ".." in re.split(r"[/\\;]", unquote(parts.path)):
             return "Firecell-Withheld-Location", location
-        return "Location", self.prefix + _from_the_path_on(parts)
+        return "Location", self.prefix + _path_and_after(parts)
 
 
 @dataclass(frozen=True)
 class OriginHeaderPolicy:
-    """The app has a host name to itself, and must get nothing of its neighbours'."""
+    """The rules for an app that has a host name to itself, and must get nothing of its neighbours'."""
 
     port: int
     scheme: str
     host: str
     is_secret: Callable[[str], bool]
-    # A browser also sends a cookie at another page's bidding.
+    # A browser also sends a cookie when another page makes the request.
     is_by_cookie: bool = False
     embed_in: str | None = None
 
@@ -152,36 +138,36 @@ class OriginHeaderPolicy:
     def origin(self) -> str:
         return f"{self.scheme}://{self.host}"
 
-    def request_headers(self, fields: Fields) -> Fields:
+    def request_headers(self, headers: Headers) -> Headers:
         cookies = [
             cookie
-            for cookie in cookies_of(fields)
+            for cookie in cookies_of(headers)
             if not (is_link_cookie(cookie) or self.is_secret(cookie.partition("=")[2]))
         ]
-        referer = value_of(fields, "referer")
+        referer = value_of(headers, "referer")
         is_own_referer = referer.startswith(f"{self.origin}/") and LINK_PARAMETER not in referer
         return [
             ("Host", self.host),
             ("X-Forwarded-Proto", self.scheme),
-            *_without_secrets(fields, self.is_secret),
+            *_without_secrets(headers, self.is_secret),
             *([("Cookie", "; ".join(cookies))] if cookies else []),
             *([("Referer", referer)] if is_own_referer else []),
         ]
 
-    def response_headers(self, fields: Fields, target: str) -> Fields:
+    def response_headers(self, headers: Headers, target: str) -> Headers:
         kept = []
-        for name, value in _end_to_end(fields, _NOT_FROM_THE_GUEST):
+        for name, value in _filtered(headers, _NOT_FROM_THE_GUEST):
             if name.lower() == "set-cookie":
                 if not is_link_cookie(value):
-                    kept.append((name, _for_this_host_alone(value)))
-            elif name.lower() == "location" and (parts := _on_port(value, self.port)):
-                kept.append((name, self.origin + _from_the_path_on(parts)))
+                    kept.append((name, _without_domain(value)))
+            elif name.lower() == "location" and (parts := _split_if_local(value, self.port)):
+                kept.append((name, self.origin + _path_and_after(parts)))
             # A browser's cache would honour a grant without asking the gateway again.
             elif not (self.is_by_cookie and _CROSS_ORIGIN_GRANT.fullmatch(name.lower())):
                 kept.append((name, value))
         return [*kept, *self.security_headers()]
 
-    def security_headers(self) -> Fields:
+    def security_headers(self) -> Headers:
         return [
             ("Content-Security-Policy", f"frame-ancestors 'self' {self.embed_in or ''}".strip()),
             ("Cross-Origin-Opener-Policy", "same-origin-allow-popups"),
@@ -191,7 +177,7 @@ class OriginHeaderPolicy:
         ]
 
 
-def _for_this_host_alone(cookie: str) -> str:
+def _without_domain(cookie: str) -> str:
     first, *attributes = cookie.split(";")
     kept = (one for one in attributes if one.partition("=")[0].strip().lower() != "domain")
     # A header cannot end in a space.

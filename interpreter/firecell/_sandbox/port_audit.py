@@ -1,4 +1,7 @@
-"""Requests to ports, in the audit trail. A page makes hundreds, so those of one caller and port share an entry."""
+"""Record requests to ports in the audit trail.
+
+A page makes hundreds, so those of one caller and port share an entry.
+"""
 
 import contextlib
 import time
@@ -14,7 +17,7 @@ _MAX_PATH_CHARS = 200
 
 
 @dataclass
-class _Visit:
+class _Entry:
     port: int
     write: Callable[..., None]
     ends_at: float
@@ -36,25 +39,25 @@ class PortAudit:
     def __init__(self, overseer: Auditor) -> None:
         self._overseer = overseer
         # Oldest first.
-        self._current: dict[tuple[str | None, int], _Visit] = {}
+        self._current: dict[tuple[str | None, int], _Entry] = {}
 
     @contextlib.contextmanager
     def recording(self, port: int, request_line: str) -> Iterator[Callable[[int, int], None]]:
-        """The block tells of the bytes that it sends and receives."""
-        visit = self._visit_of(port)
-        visit.requests += 1
-        if (line := request_line[:_MAX_PATH_CHARS]) not in visit.paths and len(visit.paths) < _MAX_PATHS:
-            visit.paths.append(line)
-        visit.note()
+        """Record one request. The block reports the bytes that it sends and receives."""
+        entry = self._entry_for(port)
+        entry.requests += 1
+        if (line := request_line[:_MAX_PATH_CHARS]) not in entry.paths and len(entry.paths) < _MAX_PATHS:
+            entry.paths.append(line)
+        entry.note()
         try:
-            yield visit.count
+            yield entry.count
         finally:
-            visit.note()
+            entry.note()
 
-    def _visit_of(self, port: int) -> _Visit:
+    def _entry_for(self, port: int) -> _Entry:
         now, origin = time.monotonic(), current_origin.get()
         while self._current and self._current[oldest := next(iter(self._current))].ends_at <= now:
             del self._current[oldest]
-        if (whose := (origin.caller.key if origin else None, port)) not in self._current:
-            self._current[whose] = _Visit(port, self._overseer.open_entry("port"), now + _SHARED_FOR_S)
-        return self._current[whose]
+        if (key := (origin.caller.key if origin else None, port)) not in self._current:
+            self._current[key] = _Entry(port, self._overseer.open_entry("port"), now + _SHARED_FOR_S)
+        return self._current[key]

@@ -11,6 +11,7 @@ from firecell._models.commands import WatchEvent, WatchQuery
 from firecell._models.executions import Result
 from firecell._models.files import FileDetails, FileInfo
 from firecell._models.tables import Column, Table
+from firecell._util.tasks import TaskScope
 from firecell_gateway._e2b.charts import chart_of
 from firecell_gateway._e2b.results import TableFetcher, result_of
 from firecell_gateway._e2b.watchers import PolledWatch
@@ -62,7 +63,8 @@ def test_a_watcher_gives_every_event_and_only_so_much_of_their_entries():
     async def taken():
         commands = SimpleNamespace(watch=lambda _: contextlib.nullcontext(events()))
         sandbox = SimpleNamespace(commands=commands, files=SimpleNamespace(stat=stat), is_paused=False)
-        await (watcher := PolledWatch(sandbox, WatchQuery(path="/home/user"), with_entries=True)).task
+        watcher = PolledWatch(sandbox, WatchQuery(path="/home/user"), with_entries=True, tasks=TaskScope("a watch"))
+        await watcher.task
         return await watcher.take()
 
     assert ["entry" in event for event in asyncio.run(taken())] == [True] * 4 + [False] * 46
