@@ -9,6 +9,8 @@ from firecell._backends.cgroups import Cgroup
 from firecell._backends.procfs import ProcFs
 
 _INTERVAL_S = 0.01
+# gVisor returns freed memory to the host in the background. That is over once this many samples show no new low.
+_RELEASE_SAMPLES = 10
 _MEMORY_FILE = "/memfd:runsc-memory"
 
 
@@ -21,19 +23,24 @@ class GvisorMeter:
         self._ms_per_count = group.ns_per_count / 1e6 if group else 0
         self._memory_files: list[str] = []
         self._cpu_at_begin_ms = 0.0
-        self._peak_bytes = 0
+        # The peak is the sum of these. The baseline sinks while the last cell's memory is still being released.
+        self._baseline_bytes = self._growth_bytes = 0
+        self._release_samples_left = 0
         self._timer: asyncio.TimerHandle | None = None
         release.callback(self._stop_polling)
 
     def begin(self) -> None:
-        self._cpu_at_begin_ms, self._peak_bytes = self._cpu_ms(), 0
+        self._cpu_at_begin_ms = self._cpu_ms()
         self._memory_files = self._memory_files or self._find_memory_files()
-        self._poll()
+        self._baseline_bytes, self._growth_bytes = self._used_bytes() or 0, 0
+        self._release_samples_left = _RELEASE_SAMPLES
+        self._poll_later()
 
     def end(self) -> Measurement:
         self._poll()
         self._stop_polling()
-        return Measurement(max(0, self._cpu_ms() - self._cpu_at_begin_ms), self._peak_bytes or None)
+        peak_bytes = self._baseline_bytes + self._growth_bytes
+        return Measurement(max(0, self._cpu_ms() - self._cpu_at_begin_ms), peak_bytes or None)
 
     def memory_kills(self) -> int:
         return self._kills() if self._kills else 0
@@ -43,12 +50,24 @@ class GvisorMeter:
             return self._cpu() * self._ms_per_count
         return sum(process.cpu_ms for process in ProcFs(self._proc).processes())
 
+    def _used_bytes(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return 512 * sum(os.stat(path, dir_fd=self._proc).st_blocks for path in self._memory_files)
+        return None
+
     def _poll(self) -> None:
+        self._poll_later()
+        if (used_bytes := self._used_bytes()) is None:
+            return
+        if self._release_samples_left > 0 and used_bytes < self._baseline_bytes:
+            self._baseline_bytes, self._release_samples_left = used_bytes, _RELEASE_SAMPLES
+        else:
+            self._release_samples_left -= 1
+        self._growth_bytes = max(self._growth_bytes, used_bytes - self._baseline_bytes)
+
+    def _poll_later(self) -> None:
         self._stop_polling()
         self._timer = asyncio.get_running_loop().call_later(_INTERVAL_S, self._poll)
-        with contextlib.suppress(OSError):
-            blocks = sum(os.stat(path, dir_fd=self._proc).st_blocks for path in self._memory_files)
-            self._peak_bytes = max(self._peak_bytes, 512 * blocks)
 
     def _stop_polling(self) -> None:
         if self._timer:
