@@ -42,17 +42,17 @@ def note(owner, name, describe):
 def watch():
     note(vm.MicroVM, "restore", lambda machine: machines.append(machine) or ("machine", "restored"))
     note(vm, "_check", lambda response: ("API calls", response.url.path))
-    note(vm.MicroVM, "_connect_to_door", lambda _: ("round trips", "connect"))
+    note(vm.MicroVM, "_connect_to_agent", lambda _: ("round trips", "connect"))
     for module in (door, vm):
         note(module, "ask", lambda _, service: ("round trips", service))
     note(Relay, "call", lambda _, name, model: ("round trips", name))
     note(Kernel, "execute", lambda *_: ("round trips", "cell"))
 
 
-def without_other_knocks(taken):
-    """A slow guest is knocked on again and again. Those knocks overlap, and only the first answer is waited for."""
+def without_other_pings(taken):
+    """A slow guest is pinged again and again. Those pings overlap, and only the first answer is waited for."""
     answered = next(task for _, name, task in taken if name == "ping")
-    return [(kind, name) for kind, name, task in taken if task is answered or task.get_coro().__name__ != "knock"]
+    return [(kind, name) for kind, name, task in taken if task is answered or task.get_coro().__name__ != "ping"]
 
 
 def one_sandbox():
@@ -62,7 +62,7 @@ def one_sandbox():
         jail = machines[-1].jail
         memory = jail.origin / snapshots.MEMORY
         assert box.run(TABLE).results[0].table
-        to_table, touched = without_other_knocks(steps), {"table": working_set.touched_by(jail.pid, memory)}
+        to_table, touched = without_other_pings(steps), {"table": working_set.touched_by(jail.pid, memory)}
         assert box.run(CHART).results[0].chart
         touched["table and chart"] = working_set.touched_by(jail.pid, memory)
         (cached,) = (file for file in data_dir().glob("snapshots/*/memory") if file.samefile(memory))

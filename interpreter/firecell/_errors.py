@@ -1,4 +1,4 @@
-"""What can go wrong with a request. A cell that fails is not among these: its Execution says so."""
+"""The errors that a request can raise. A cell that fails raises none: its Execution reports the failure."""
 
 from typing import ClassVar
 
@@ -54,14 +54,14 @@ class FileNotFound(FirecellError, FileNotFoundError):
 
 
 class ExecutionNotFound(FirecellError, LookupError):
-    """The sandbox never ran it, or no longer keeps its record. The message says which."""
+    """The sandbox never ran the execution, or no longer keeps its record. The message says which."""
 
     code = "execution-not-found"
     status = 404
 
 
 class CommandNotFound(FirecellError, LookupError):
-    """The sandbox never ran it, no longer keeps its record, or was restored from a snapshot without it."""
+    """The sandbox never ran the command, no longer keeps its record, or was restored from a snapshot without it."""
 
     code = "command-not-found"
     status = 404
@@ -75,7 +75,7 @@ class CommandDenied(FirecellError):
 
 
 class ContextNotFound(FirecellError, LookupError):
-    """The sandbox never had it, or it was removed or rolled back."""
+    """The sandbox never had the context, or the context was removed or rolled back."""
 
     code = "context-not-found"
     status = 404
@@ -89,7 +89,7 @@ class LanguageUnavailable(FirecellError):
 
 
 class TableNotFound(FirecellError, LookupError):
-    """The handle is unknown, its table made way for newer ones, or its kernel has ended."""
+    """The handle is unknown, its table was evicted by newer ones, or its kernel has ended."""
 
     code = "table-not-found"
     status = 404
@@ -101,7 +101,7 @@ class CheckpointNotFound(FirecellError, LookupError):
 
 
 class ApprovalNotFound(FirecellError, LookupError):
-    """It was decided, timed out or withdrawn, or never existed."""
+    """The approval was decided, timed out or was withdrawn, or never existed."""
 
     code = "approval-not-found"
     status = 404

@@ -49,7 +49,7 @@ def test_only_what_changed_is_copied_again(folder, home):
     in_use = []
     with library(home, source(path=folder), in_use=in_use) as files:
         first = files()
-        in_use.append(files.edition)
+        in_use.append(files.version)
         assert files() == first
         times = (folder / "a").stat()
         (folder / "a").write_text("uno")
@@ -70,7 +70,7 @@ def test_refresh_s_spares_the_look(folder, home):
         assert contents(files())["a"] == "one"
 
 
-def test_programs_share_editions_and_spare_those_that_another_holds(folder, home):
+def test_programs_share_versions_and_spare_those_that_another_holds(folder, home):
     with library(home, source(path=folder)) as ours:
         with library(home, source(path=folder)) as theirs:
             assert (old := theirs()) == ours()

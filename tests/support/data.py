@@ -27,20 +27,20 @@ def source(name="set", **settings):
 
 
 @contextlib.contextmanager
-def library(data_dir, *sources, in_use=(), is_gateways=False):
+def library(data_dir, *sources, in_use=(), is_gateway=False):
     """Yield a function from a name to the folder that a new sandbox would mount, with old versions removed."""
     with asyncio.Runner() as runner:
-        data = DataSources(sources, data_dir, is_gateways, lambda: in_use)
+        data = DataSources(sources, data_dir, is_gateway, lambda: in_use)
 
         async def grant(name, tenant):
             data.begin_sweeping()
-            (edition,) = await data.grant([name], tenant)
+            (version,) = await data.grant([name], tenant)
             await data._sweeper
-            return edition
+            return version
 
         def files(name="set", tenant="default"):
-            files.edition = runner.run(grant(name, tenant))
-            return files.edition.files(data_dir)
+            files.version = runner.run(grant(name, tenant))
+            return files.version.files(data_dir)
 
         try:
             yield files

@@ -144,7 +144,7 @@ def test_a_sandboxs_group_gets_its_limits_and_is_found_again_by_its_paths(tree):
     names = ("memory.max", "memory.swap.max", "memory.oom.group", "cpu.max")
     assert [group.file(name).read_text() for name in names] == ["300M", "0", "0", "50000 100000"]
     again = cgroups.group_at({name: str(path) for name, path in group.paths.items()})
-    assert (again.entrances(), cgroups.soft_limits(parent)) == ([tree.top / "firecell-test/box/cgroup.procs"], [])
+    assert (again.join_files(), cgroups.soft_limits(parent)) == ([tree.top / "firecell-test/box/cgroup.procs"], [])
 
 
 def test_without_the_cpu_controller_only_that_limit_is_soft_and_a_backend_never_becomes_softer(tree):

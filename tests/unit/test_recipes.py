@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from firecell import InvalidRequest
-from firecell._images import build, debian, layers, recipe, steps, store, variables
-from firecell._images import workspace as workshop
+from firecell._images import build, debian, layers, recipe, steps, store, variables, workspace
 from support import REPOSITORY
 from support.image import write_build
 
@@ -44,7 +43,7 @@ def plan(tmp_path):
 
 def first_difference(one, other):
     pairs = zip(one.steps, other.steps, strict=True)
-    return next((step.title for step, twin in pairs if step.facts != twin.facts), None)
+    return next((step.title for step, same in pairs if step.inputs != same.inputs), None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -81,7 +80,7 @@ def test_files_count_by_content_and_not_by_time(plan, tmp_path):
 def test_a_recipe_has_the_steps_variables_and_warm_up_of_those_that_it_extends(plan):
     parent = plan('extends = "polyglot"\nwarm_up = "a = 1"\nenv = {A = "1", B = "1", PATH = "/a"}', "parent")
     child = plan('extends = "parent.toml"\napt = ["jq"]\nwarm_up = "b = a"\nenv = {B = "2", PATH = "/b:$PATH"}')
-    assert [step.facts for step in child.steps[: child.inherited]] == [step.facts for step in parent.steps]
+    assert [step.inputs for step in child.steps[: child.inherited]] == [step.inputs for step in parent.steps]
     assert "apt packages of polyglot" in [step.title for step in child.steps]
     assert child.env == {"A": "1", "B": "2", "PATH": "/b:/a"}
     assert child.warm_ups == [("parent", "a = 1"), ("mine", "b = a")]
@@ -136,7 +135,7 @@ def test_the_analysis_extra_and_the_default_image_have_the_same_stack():
 def add_layers(images, wanted, time=1):
     stack = []
     for step in wanted:
-        stack.append(f"{layers.key_of(stack, step.facts)}-{time}")
+        stack.append(f"{layers.key_of(stack, step.inputs)}-{time}")
         images.layers.files(stack[-1]).mkdir(parents=True, exist_ok=True)
     return stack
 
@@ -160,6 +159,6 @@ def test_an_image_is_outdated_by_all_that_went_into_it(tmp_path, monkeypatch, pl
 def test_files_that_change_during_a_build_are_not_cached_as_what_they_were(tmp_path, plan):
     (step,) = (one for one in plan(FULL).steps if one.title == "Files of mine")
     (tmp_path / "app/main.py").write_text("2")
-    shop = workshop.BuildWorkspace(store.ImageStore(tmp_path), tmp_path, None, print)
+    space = workspace.BuildWorkspace(store.ImageStore(tmp_path), tmp_path, None, print)
     with pytest.raises(InvalidRequest, match="app changed while"):
-        step.make(steps.StepContext(shop, [], tmp_path / "layer", {}, print))
+        step.make(steps.StepContext(space, [], tmp_path / "layer", {}, print))

@@ -1,1 +1,1 @@
-"""The ways to isolate code, and the choice among them. No backend knows what a cell is."""
+"""The ways to isolate code. A backend starts, dials, measures and kills machines, and knows nothing of cells."""

@@ -1,4 +1,4 @@
-"""All that the rest of firecell needs of a backend."""
+"""The interfaces through which the rest of firecell uses a backend."""
 
 import socket
 from collections.abc import Awaitable, Callable
@@ -22,13 +22,15 @@ class Meter(Protocol):
     def begin(self) -> None: ...
 
     def end(self) -> Measurement:
-        """What was used since `begin`."""
+        """Return what was used since `begin`."""
 
     def memory_kills(self) -> int:
-        """How many processes the memory limit has ended so far."""
+        """Return how many processes the memory limit has ended so far."""
 
 
 class Machine(Protocol):
+    """One isolated guest, with the agent as its PID 1."""
+
     meter: Meter
 
     async def dial(self) -> socket.socket:
@@ -42,31 +44,31 @@ class Backend(Protocol):
     name: str
     soft_limits: list[str]
 
-    async def prepare(self, shape: MachineSpec) -> None:
-        """Do any slow work that the first machine of this shape needs, while others start."""
+    async def prepare(self, spec: MachineSpec) -> None:
+        """Do any slow work that the first machine of this spec needs, while others start."""
 
-    async def start(self, shape: MachineSpec, hostname: str) -> Machine: ...
+    async def start(self, spec: MachineSpec, hostname: str) -> Machine: ...
 
     async def close(self) -> None: ...
 
 
 @runtime_checkable
 class ReattachableBackend(Backend, Protocol):
-    """One whose machines can outlive their owner, and be taken over by the next."""
+    """A backend whose machines can outlive their owner, and be taken over by the next."""
 
     def handover(self, machine: Machine) -> Handover:
-        """Of a machine that has not been killed. The handles remain the machine's."""
+        """Describe a live machine for its next owner. The handles remain the machine's."""
 
-    async def reattach(self, handover: Handover, shape: MachineSpec) -> Machine:
-        """The machine now owns the handles, and its `kill` removes its place and its cgroups.
+    async def reattach(self, handover: Handover, spec: MachineSpec) -> Machine:
+        """Take over a machine, which then owns the handles and removes its files and cgroups when it is killed.
 
-        It runs, also if its last owner ended while saving it. Raises OSError or SandboxFailed, having killed it.
+        It runs, even if its last owner ended while saving it. Raises OSError or SandboxFailed, having killed it.
         """
 
 
 @runtime_checkable
 class ExactBackend(Backend, Protocol):
-    """One whose snapshots hold a whole machine: memory, files, processes and threads."""
+    """A backend whose snapshots hold a whole machine: memory, files, processes and threads."""
 
     async def save(self, machine: Machine, folder: Path) -> None:
         """Write regular files into the empty `folder`, which is under the data directory. Syncing is the caller's job.
@@ -75,7 +77,7 @@ class ExactBackend(Backend, Protocol):
         Raises DiskFull or SandboxFailed.
         """
 
-    async def restore(self, folder: Path, shape: MachineSpec, hostname: str, is_copy: bool) -> Machine:
+    async def restore(self, folder: Path, spec: MachineSpec, hostname: str, is_copy: bool) -> Machine:
         """Start a machine from what `save` wrote. It does not change `folder`, which may be removed afterwards.
 
         The machine has the host's time and new entropy, and waits for a relay in a new epoch. A copy also gets a new
@@ -85,9 +87,9 @@ class ExactBackend(Backend, Protocol):
 
 @runtime_checkable
 class PrefetchingBackend(Backend, Protocol):
-    """One whose machines fault their memory in from a file."""
+    """A backend whose machines fault their memory in from a file."""
 
     async def record_working_set(
-        self, shape: MachineSpec, first_work: Callable[[Machine, MachineSpec], Awaitable[None]]
+        self, spec: MachineSpec, first_work: Callable[[Machine, MachineSpec], Awaitable[None]]
     ) -> None:
-        """Unless it knows already, see which pages the work touches in a machine of its own, to read those ahead."""
+        """Run `first_work` in a machine of its own and record the pages that it touches, unless they are known."""

@@ -1,4 +1,4 @@
-"""Where in a cgroup v2 tree firecell may make groups. It never escapes a limit that was put on it."""
+"""Finding where in a cgroup v2 tree firecell may make groups, without escaping a limit that was put on it."""
 
 import contextlib
 import errno
@@ -15,29 +15,29 @@ _LIMIT_FILES = ("memory.max", "memory.high", "cpu.max")
 _MOVING_ROUNDS = 5
 
 
-def prepare_place(top: Path, own: Path) -> Path:
-    """Return `own` or a group above it, whose children now get the memory controller. Raises OSError."""
+def prepare_parent(top: Path, own: Path) -> Path:
+    """Return `own` or a group above it, with the memory controller enabled for its children. Raises OSError."""
     if not own.resolve(strict=True).is_relative_to(top.resolve()):
         raise OSError(errno.ENOENT, "this process's cgroup is outside the mounted tree")
-    place = own
-    while not (_is_delegated(top, place) or _has_limit(place)):
-        place = place.parent
-    if not _is_writable(place):
-        raise OSError(errno.EACCES, f"{place} is not delegated")
+    parent = own
+    while not (_is_delegated(top, parent) or _has_limit(parent)):
+        parent = parent.parent
+    if not _is_writable(parent):
+        raise OSError(errno.EACCES, f"{parent} is not delegated")
     for _ in range(_MOVING_ROUNDS):
         try:
-            enable_controllers(place)
+            enable_controllers(parent)
         except OSError as error:
-            if error.errno != errno.EBUSY or not _is_delegated(top, place):
+            if error.errno != errno.EBUSY or not _is_delegated(top, parent):
                 raise
-            _move_to_leaf(place)
+            _move_to_leaf(parent)
         else:
-            return place
-    raise OSError(errno.EBUSY, f"{place} cannot be emptied")
+            return parent
+    raise OSError(errno.EBUSY, f"{parent} cannot be emptied")
 
 
 def enable_controllers(group: Path) -> None:
-    """Memory, and cpu if it is to be had: systemd before 252 gives users only the first."""
+    """Enable the memory controller, and cpu if it is available: systemd before 252 gives users only the first."""
     available = (group / "cgroup.controllers").read_text().split()
     if "memory" not in available:
         raise OSError(errno.ENOENT, f"{group} lacks the memory controller")
@@ -55,7 +55,7 @@ def _is_delegated(top: Path, group: Path) -> bool:
 
 
 def _is_writable(group: Path) -> bool:
-    """To move a process between two groups takes the right to the `cgroup.procs` of one that holds both."""
+    """Return whether this process may make groups here, and move processes among them."""
     return all(os.access(group / name, os.W_OK) for name in ("", "cgroup.procs", "cgroup.subtree_control"))
 
 

@@ -21,7 +21,7 @@ _TCP_SHARE = 8
 
 
 class Cgroup:
-    """Version 1: one group in each hierarchy."""
+    """A cgroup of version 1, which is one folder in each hierarchy. Version 2 is a subclass."""
 
     # Each counter is a file, and the word before the number in it.
     cpu_counter, ns_per_count = ("cpuacct.usage", b""), 1
@@ -50,25 +50,25 @@ class Cgroup:
     def child(self, name: str) -> Self:
         return type(self)({controller: path / name for controller, path in self.paths.items()}).make()
 
-    def limit(self, shape: MachineSpec) -> None:
-        self.file("memory.limit_in_bytes").write_text(f"{shape.memory_mb}M")
-        self._set_if_there("memory.memsw.limit_in_bytes", f"{shape.memory_mb}M")
+    def limit(self, spec: MachineSpec) -> None:
+        self.file("memory.limit_in_bytes").write_text(f"{spec.memory_mb}M")
+        self._set_if_there("memory.memsw.limit_in_bytes", f"{spec.memory_mb}M")
         # Version 1 counts TCP buffers apart, and only if they have a limit.
-        self._set_if_there("memory.kmem.tcp.limit_in_bytes", f"{shape.memory_mb // _TCP_SHARE}M")
-        if shape.cpus and self.limits_cpu:
+        self._set_if_there("memory.kmem.tcp.limit_in_bytes", f"{spec.memory_mb // _TCP_SHARE}M")
+        if spec.cpus and self.limits_cpu:
             self.file("cpu.cfs_period_us").write_text(str(_PERIOD_US))
-            self.file(self._quota_file).write_text(str(round(shape.cpus * _PERIOD_US)))
+            self.file(self._quota_file).write_text(str(round(spec.cpus * _PERIOD_US)))
 
-    def die_together(self) -> None:
-        """Have a lack of memory kill every process, where the version can."""
+    def kill_all_on_oom(self) -> None:
+        """Have a lack of memory kill every process of the group, where the version can."""
         self._set_if_there("memory.oom.group", "1")
 
-    def entrances(self) -> list[Path]:
-        """Files to which a process writes "0" to join. With one thread, `tasks` spares it a wait for a global lock."""
+    def join_files(self) -> list[Path]:
+        """Return the files to which a process writes "0" to join. With one thread, `tasks` avoids a global lock."""
         return [folder / "tasks" for folder in self.folders]
 
     def counter(self, release: contextlib.ExitStack, name: str, label: bytes = b"") -> Callable[[], int]:
-        """Its file stays open, so that reading it cannot fail when the host is short of descriptors."""
+        """Return a reader of one counter. Its file stays open, so it works when the host is short of descriptors."""
         descriptor = release.enter_context(self.file(name).open("rb", buffering=0)).fileno()
         latest = 0
 
@@ -83,7 +83,7 @@ class Cgroup:
 
     def remove(self) -> None:
         for folder in self.folders:
-            # The warden removes a group that is still busy.
+            # The supervisor removes a group that is still busy.
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
@@ -101,13 +101,13 @@ class _UnifiedCgroup(Cgroup):
     usage_file, peak_file = "memory.current", "memory.peak"
     _quota_file = "cpu.max"
 
-    def limit(self, shape: MachineSpec) -> None:
-        self.file("memory.max").write_text(f"{shape.memory_mb}M")
+    def limit(self, spec: MachineSpec) -> None:
+        self.file("memory.max").write_text(f"{spec.memory_mb}M")
         self._set_if_there("memory.swap.max", "0")
-        if shape.cpus:
-            self._set_if_there(self._quota_file, f"{round(shape.cpus * _PERIOD_US)} {_PERIOD_US}")
+        if spec.cpus:
+            self._set_if_there(self._quota_file, f"{round(spec.cpus * _PERIOD_US)} {_PERIOD_US}")
 
-    def entrances(self) -> list[Path]:
+    def join_files(self) -> list[Path]:
         return [self.file("cgroup.procs")]
 
     def file(self, name: str) -> Path:
@@ -116,7 +116,7 @@ class _UnifiedCgroup(Cgroup):
 
 @contextlib.contextmanager
 def unless_removed() -> Iterator[None]:
-    """A warden that ends with its last machine removes the groups, perhaps before the host has heard of that end."""
+    """Ignore the error from a removed group. A supervisor may remove them before the host hears of a machine's end."""
     try:
         yield
     except OSError as error:
@@ -130,7 +130,10 @@ def group_at(paths: Mapping[str, str]) -> Cgroup:
 
 
 def soft_limits(parent: Cgroup | None, before: list[str] | None = None) -> list[str]:
-    """`before` are those of a backend that is starting over, which must not become weaker unnoticed."""
+    """List the limits that `parent` cannot enforce.
+
+    `before` is that list of a backend that is starting over, which is refused if it would become weaker.
+    """
     soft = ["memory_mb", "cpus"] if parent is None else [] if parent.limits_cpu else ["cpus"]
     if before is not None and (lost := [name for name in soft if name not in before]):
         raise BackendUnavailable(f"firecell can no longer create the cgroups that held {', '.join(lost)}")
@@ -138,17 +141,17 @@ def soft_limits(parent: Cgroup | None, before: list[str] | None = None) -> list[
 
 
 def make_parent(name: str) -> Cgroup | None:
-    """Create a group for sandboxes' groups, where any limit on this process covers them too. None if we may not."""
+    """Create a group for sandboxes' groups, under any limit on this process. Return None if that is not allowed."""
     with contextlib.suppress(OSError, KeyError):
         own = _own_groups()
         if (_MOUNT / "cgroup.controllers").exists():
-            return _make_unified(cgroup_delegation.prepare_place(_MOUNT, _MOUNT / own[""]) / name)
+            return _make_unified(cgroup_delegation.prepare_parent(_MOUNT, _MOUNT / own[""]) / name)
         return Cgroup({one: (_MOUNT / one).resolve() / own[one] / name for one in _CONTROLLERS}).make()
     return None
 
 
 def own_memory_limit() -> float:
-    """The lowest limit, in bytes, of this process's group and those above it."""
+    """Return the lowest memory limit, in bytes, of this process's group and those above it."""
     limits = [math.inf]
     with contextlib.suppress(OSError):
         own = _own_groups()
@@ -162,7 +165,7 @@ def own_memory_limit() -> float:
 
 
 def _own_groups() -> dict[str, str]:
-    """By controller, which is empty for version 2."""
+    """Return this process's groups by controller, whose name is empty for version 2."""
     lines = (line.split(":", 2) for line in _MEMBERSHIPS.read_text().splitlines())
     return {name: path.lstrip("/") for _, controllers, path in lines for name in controllers.split(",")}
 

@@ -22,7 +22,7 @@ _NOBODY = 65534
 
 
 def environment(python_folder: str, cores: int, more_packages: Iterable[str] = ()) -> dict[str, str]:
-    """The variables of every sandbox. None is taken from the host's."""
+    """Return the variables of every sandbox. None is taken from the host's."""
     # `nproc` obeys the first, so they are set only where they limit something.
     thread_limits = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS") if cores > _MAX_MATH_THREADS else ()
     return {
@@ -45,7 +45,7 @@ def environment(python_folder: str, cores: int, more_packages: Iterable[str] = (
 
 
 def code_archive(plan: object, **more_files: bytes) -> bytes:
-    """The guest's code and its plan, as a tar archive that is the same for the same files."""
+    """Pack the guest's code and its plan into a tar archive, which is the same for the same files."""
     sources = sorted([*GUEST_PACKAGE.rglob("*.py"), *GUEST_PACKAGE.glob("_agent/languages/setup.*")])
     files = {str(file.relative_to(GUEST_PACKAGE.parent)): file.read_bytes() for file in sources}
     files |= {**more_files, "plan.json": json.dumps(plan).encode()}
@@ -59,7 +59,7 @@ def code_archive(plan: object, **more_files: bytes) -> bytes:
 
 
 def unprivileged_uid() -> int:
-    """The host uid and gid for a sandbox that root starts. In a container, few may be mapped."""
+    """Choose the host uid and gid for a sandbox that root starts. In a container, few may be mapped."""
     mapped = [list(map(int, line.split())) for line in Path("/proc/self/uid_map").read_text().splitlines()]
     for uid in (secrets.choice(_SANDBOX_UIDS), _NOBODY):
         if any(first <= uid < first + count for first, _, count in mapped):

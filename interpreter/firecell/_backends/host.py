@@ -1,4 +1,4 @@
-"""What a microVM needs of this machine. /dev/kvm is only looked at here, never opened."""
+"""The host's CPU, memory and data directory, and what backends need of them. /dev/kvm is never opened here."""
 
 import os
 import platform
@@ -6,18 +6,18 @@ import stat
 from pathlib import Path
 
 _ELSEWHERE = "set FIRECELL_DATA_DIR elsewhere"
-_CPU_FACTS = ("vendor_id", "cpu family", "model", "model name", "stepping", "microcode", "flags")
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "model name", "stepping", "microcode", "flags")
 
 
 def cpu() -> dict[str, str]:
-    """What a snapshot depends on, of the first core."""
-    facts = {}
+    """Return the fields of the first core's /proc/cpuinfo that a snapshot depends on."""
+    fields = {}
     with open("/proc/cpuinfo") as lines:
         while line := lines.readline().strip():
             name, _, value = map(str.strip, line.partition(":"))
-            if name in _CPU_FACTS:
-                facts[name] = value
-    return facts
+            if name in _CPU_FIELDS:
+                fields[name] = value
+    return fields
 
 
 def memory_mb() -> int:
@@ -49,7 +49,7 @@ def why_no_jails(folder: Path) -> str | None:
 
 
 def why_not_private(folder: Path) -> str | None:
-    """Root runs the jailer from the data directory, and the jailer trusts every path on the way to a jail."""
+    """Say who but root can change the path to `folder`. The jailer is run from it, and trusts the whole path."""
     for step in (folder.resolve(), *folder.resolve().parents):
         status = step.stat()
         writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)

@@ -28,5 +28,5 @@ def environment(manifest: store.ImageManifest | None, cores: int) -> dict[str, s
 
 
 def guest_files(manifest: store.ImageManifest | None) -> dict[str, bytes]:
-    """They go beside the guest's code, so that a new warm-up needs no new root."""
+    """Return the image's warm-up code as files. They go beside the guest's code, so a new warm-up needs no new root."""
     return {"warm-ups.json": json.dumps(manifest.warm_ups).encode()} if manifest and manifest.warm_ups else {}

@@ -21,7 +21,7 @@ class ProcessStat(NamedTuple):
 
 
 def cpu_ms(status: bytes) -> float:
-    """The time in a /proc/PID/stat, with that of the children that were waited for."""
+    """Return the CPU time in a /proc/PID/stat, including that of the children that were waited for."""
     return sum(map(int, _fields(status)[_CPU_FIELDS])) * _TICK_MS
 
 
@@ -49,7 +49,7 @@ class ProcFs:
         return found
 
     def share_bytes(self, process: ProcessStat) -> int:
-        """Resident memory, with each shared page divided among those who share it."""
+        """Return the proportional set size: resident memory, with each shared page divided among its users."""
         if share := self._kilobyte_field(f"{process.pid}/smaps_rollup", b"Pss:"):
             return share
         return self._kilobyte_field(f"{process.pid}/status", b"VmRSS:")

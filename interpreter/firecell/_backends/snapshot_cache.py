@@ -19,7 +19,7 @@ def key_for(image: ImageBuild | None, digest: str) -> str:
 
 
 def _build_of(key: str) -> str:
-    """Empty for the default image."""
+    """Return the id of the build in a key, which is empty for the default image."""
     return key.rpartition("-")[0]
 
 
@@ -29,7 +29,7 @@ class SnapshotCache:
         self._folder = data_dir / "snapshots"
 
     def find(self, key: str) -> dict[str, Path] | None:
-        """The snapshot's files by name. Finding it counts as using it."""
+        """Return the snapshot's files by name, and mark it as used."""
         folder = self._folder / key
         with contextlib.suppress(FileNotFoundError):
             os.utime(folder)
@@ -37,7 +37,7 @@ class SnapshotCache:
         return None
 
     def add(self, key: str, jail_root: Path) -> None:
-        """Take a snapshot from the jail of the ended machine that saved it."""
+        """Move a snapshot in from the jail of the ended machine that saved it, and evict the least recently used."""
         staging = jail_root.parent / "snapshot"
         staging.mkdir()
         for name in self._files:
@@ -54,7 +54,7 @@ class SnapshotCache:
             self.remove(folder.name)
 
     def all(self) -> list[Path]:
-        """The most recently used first."""
+        """List the snapshots, the most recently used first."""
         used_at = {}
         for folder in self._folder.glob("[!.]*"):
             # Another firecell may remove it.
@@ -72,7 +72,7 @@ class SnapshotCache:
             self.remove(folder.name)
 
     def keep_only(self, builds: Collection[str]) -> None:
-        """And the default image's."""
+        """Remove the snapshots of all other builds, except the default image's."""
         for folder in self.all():
             if _build_of(folder.name) not in {"", *builds}:
                 self.remove(folder.name)

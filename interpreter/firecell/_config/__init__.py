@@ -1,4 +1,4 @@
-"""The operator's TOML file. Each of its tables has a module here."""
+"""The operator's TOML file: its structure, and the reading of it."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ class Config(Section, kw_only=True, frozen=True):
             raise ValueError("two of the `data` sources have one `name`")
 
     def secret_values(self) -> list[str]:
-        """The credentials, for masking."""
+        """Return the credentials, for masking."""
         of_data = [value for source in self.data if source.s3 for value in source.s3.secret_values()]
         of_data += self.cluster.secret_values()
         return [value for upstream in self.upstreams for value in upstream.secret_values()] + of_data
@@ -70,7 +70,7 @@ def load_config(path: Path | None) -> Config:
     if path is None:
         return Config()
 
-    def beside_the_file(kind: type, value: object) -> Path:
+    def resolve_path(kind: type, value: object) -> Path:
         if not (kind is Path and isinstance(value, str) and value):
             raise TypeError("Expected a path")
         OPERATORS_PATHS.add(named := path.parent / os.path.expanduser(value))
@@ -79,7 +79,7 @@ def load_config(path: Path | None) -> Config:
     OPERATORS_PATHS.add(path)
     _FILES_READ.add(path)
     try:
-        config = msgspec.convert(_tables_of(path), Config, dec_hook=beside_the_file)
+        config = msgspec.convert(_tables_of(path), Config, dec_hook=resolve_path)
     except msgspec.ValidationError as error:
         # TOML has no null.
         raise InvalidRequest(f"{path}: {str(error).replace('`$.', '`').replace(' | null`', '`')}") from None
@@ -91,7 +91,7 @@ def load_config(path: Path | None) -> Config:
 
 
 def _files_of_command(words: Sequence[str], folder: Path) -> list[Path]:
-    """A hook's script and its other files, but not the interpreter or the system's program that runs them."""
+    """Return a hook's script and its other files, but not the interpreter or system program that runs them."""
     files = [folder / word for word in words[1:] if os.path.isfile(folder / word)]
     if words and not words[0].startswith(("/bin/", "/usr/bin/")):
         with contextlib.suppress(OSError, ValueError), (folder / words[0]).open("rb") as program:

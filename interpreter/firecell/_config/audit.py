@@ -1,4 +1,4 @@
-"""The table `[masking]`."""
+"""`[audit]`, `[masking]` and `[tracing]`: what is recorded of sandboxes, and what is masked in it."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from firecell._config.section import Section
 
 
 def compile_pattern(pattern: str) -> Any:
+    """Compile a masking pattern with RE2, which never backtracks. Raises ValueError with the cause."""
     import re2
 
     options = re2.Options()
@@ -47,8 +48,8 @@ class MaskingConfig(Section, kw_only=True, frozen=True):
     outputs: bool = False
 
     def __post_init__(self) -> None:
-        for place, pattern in enumerate(self.patterns):
+        for index, pattern in enumerate(self.patterns):
             try:
                 compile_pattern(pattern)
             except ValueError as error:
-                raise ValueError(f"`patterns[{place}]` {error}") from None
+                raise ValueError(f"`patterns[{index}]` {error}") from None

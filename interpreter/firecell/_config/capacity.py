@@ -1,4 +1,4 @@
-"""`[quotas]`: what each tenant may hold, and how often it may ask."""
+"""`[capacity]`, `[quotas]` and `[snapshots]`: how much all sandboxes, and each tenant's, may take."""
 
 from typing import Annotated
 
@@ -11,6 +11,8 @@ from firecell._models.keys import TenantName
 
 
 class SnapshotsConfig(Section, kw_only=True, frozen=True):
+    """When unnamed checkpoints of ended sandboxes may be evicted under the quota, and when they are deleted."""
+
     unused_after: Annotated[float, Meta(ge=0)] = 24 * 3600
     delete_after: Annotated[float, Meta(gt=0)] = 30 * 24 * 3600
 
@@ -19,7 +21,10 @@ _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class CapacityConfig(Section, kw_only=True, frozen=True):
-    """`sandboxes` counts paused ones too. `memory_mb` bounds the sum of the running ones' limits."""
+    """The bounds on all sandboxes together.
+
+    `sandboxes` counts paused ones too. `memory_mb` bounds the sum of the running ones' limits.
+    """
 
     sandboxes: _Count = 1000
     running: _Count | None = None
@@ -32,6 +37,8 @@ _Amount = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class Quota(Section, kw_only=True, frozen=True):
+    """What one tenant may hold, and how often it may ask."""
+
     sandboxes: _Amount | None = None
     memory_mb: _Amount | None = None
     snapshots: _Amount | None = None
@@ -44,7 +51,7 @@ class QuotasConfig(Quota, kw_only=True, frozen=True):
     tenants: dict[TenantName, Quota] = field(default_factory=dict)
 
     def of(self, tenant: str) -> Quota:
-        """The operator's own tenant has only what is set for it by name."""
+        """Return a tenant's quota. The operator's own tenant has only what is set for it by name."""
         own = self.tenants.get(tenant, Quota())
         if tenant == DEFAULT_TENANT:
             return own

@@ -1,4 +1,4 @@
-"""`[cluster]`: what the nodes of `firecell serve --cluster` share."""
+"""`[tls]`, `[log]`, `[e2b]` and `[cluster]`: the tables that only a gateway reads."""
 
 import os
 from pathlib import Path
@@ -11,25 +11,32 @@ from firecell._config.section import Section
 
 
 class LogConfig(Section, kw_only=True, frozen=True):
+    """What a gateway writes to standard error."""
+
     format: Literal["text", "json"] = "text"
     level: Literal["debug", "info", "warning", "error"] = "info"
 
 
 class TlsConfig(Section, kw_only=True, frozen=True):
-    """Both are PEM files. Without `key`, the key is in the certificate's file."""
+    """The gateway's certificate and key, as PEM files. Without `key`, the key is in the certificate's file."""
 
     certificate: Path
     key: Path | None = None
 
 
 class E2bConfig(Section, kw_only=True, frozen=True):
-    """`templates` maps the names that clients ask for to images. `public_ports` lets ports be open with no token."""
+    """What E2B's clients get.
+
+    `templates` maps the names that they ask for to images. `public_ports` lets ports be open with no token.
+    """
 
     templates: dict[str, str] = field(default_factory=dict)
     public_ports: bool = False
 
 
 class ClusterConfig(Section, kw_only=True, frozen=True):
+    """What the nodes of `firecell serve --cluster` share."""
+
     database: Annotated[str, Meta(pattern=r"^postgres(ql)?://")] | None = None
     password_env: Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
     s3: S3Prefix | None = None

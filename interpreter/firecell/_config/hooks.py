@@ -1,4 +1,4 @@
-"""The table `[hooks]`."""
+"""`[hooks]`: the programs and services that rule on code before it runs, and on its output afterwards."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ _Argument = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 
 
 class Hook(Section, kw_only=True, frozen=True):
-    """Without `kinds` it is asked about every kind, those of later releases too."""
+    """A command or URL that is consulted. Without `kinds` it covers every kind, those of later releases too."""
 
     command: Annotated[list[_Argument], Meta(min_length=1)] | None = None
     cwd: Path | None = None
@@ -42,7 +42,7 @@ class Hook(Section, kw_only=True, frozen=True):
             raise ValueError("`url` starts with http:// or https:// and a host")
 
     def covers(self, kind: str, is_after: bool) -> bool:
-        """A terminal's output cannot wait for a hook."""
+        """Return whether the hook applies to `kind`. No after-hook covers a terminal, whose output cannot wait."""
         if is_after and kind == "terminal":
             return False
         return self.kinds is None or any(one in self.kinds for one in _COVERED_BY.get(kind, (kind,)))

@@ -22,7 +22,7 @@ class Defaults(RequestedLimits, kw_only=True, frozen=True):
 
 
 class Ceilings(Defaults, kw_only=True, frozen=True):
-    """`lifetime` is all the seconds that a sandbox may run, however often its ttl is renewed."""
+    """The most that may be asked for. `lifetime` bounds a sandbox's running time, however often its ttl is renewed."""
 
     lifetime: Annotated[float, Meta(gt=0, le=_TEN_YEARS_S)] | None = None
 
@@ -44,7 +44,7 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
         self._refuse_excess(asked, "the request's")
 
     def spec_for(self, asked: Limits) -> MachineSpec:
-        """What was asked for is given or refused. Defaults give way to the ceilings."""
+        """Fill in the defaults. A requested limit above its ceiling is refused, and a default one is lowered."""
         self.check(**asdict(asked))
         chosen = {name: getattr(asked, name) or getattr(self.default, name) for name in Limits.__struct_fields__}
         if chosen["memory_mb"] and asked.disk_mb and not asked.memory_mb:
@@ -54,7 +54,11 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
         return self._lowered(MachineSpec.of(Limits(**chosen)))
 
     def spec_for_saved(self, saved: MachineSpec) -> MachineSpec:
-        """A state from under other ceilings may not fit in less, so only what had no limit is given one."""
+        """Apply the current ceilings to a saved spec.
+
+        The saved state may not fit in less, so a limit above its ceiling is refused, and only what had no limit gets
+        one.
+        """
         self._refuse_excess(saved.limits(), "the saved state's")
         return self._lowered(saved)
 
@@ -64,9 +68,9 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
     def ttl_for(self, wanted_s: float | None) -> float | None:
         return _least(wanted_s, self.max.ttl)
 
-    def _lowered(self, shape: MachineSpec) -> MachineSpec:
-        held: dict[str, Any] = {name: _least(value, getattr(self.max, name)) for name, value in shape.limits().items()}
-        return dataclasses.replace(shape, **held)
+    def _lowered(self, spec: MachineSpec) -> MachineSpec:
+        held: dict[str, Any] = {name: _least(value, getattr(self.max, name)) for name, value in spec.limits().items()}
+        return dataclasses.replace(spec, **held)
 
     def _refuse_excess(self, asked: dict[str, Any], whose: str) -> None:
         if excess := self._excess(asked):

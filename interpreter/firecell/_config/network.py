@@ -1,4 +1,4 @@
-"""`[network]`: the most that a sandbox's policy may open."""
+"""`[network]` and `[ports]`: traffic out of sandboxes, and into the servers that run in them."""
 
 import ipaddress
 import re
@@ -22,6 +22,8 @@ class PortsConfig(Section, kw_only=True, frozen=True):
 
 
 class NetworkConfig(Section, kw_only=True, frozen=True):
+    """The most that a sandbox's policy may open."""
+
     permit: tuple[str, ...] = ("*:*",)
     allow_private: tuple[str, ...] = ()
     private_ranges: tuple[str, ...] = ()

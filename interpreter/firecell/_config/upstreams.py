@@ -55,7 +55,7 @@ class Upstream(Section, kw_only=True, frozen=True, dict=True):
 
     @functools.cached_property
     def endpoint(self) -> tuple[str, Target, str]:
-        """The scheme, the server, and the path that all others are under."""
+        """The scheme, the server, and the base path of `url`."""
         try:
             url = urlsplit(self.url)
             if url.scheme not in _PORTS or url.query or url.fragment or "@" in url.netloc:

@@ -1,1 +1,1 @@
-"""Data sources. Each is copied once into an edition that never changes, which any number of sandboxes mount."""
+"""Data sources. Each is copied into an immutable version, which any number of sandboxes mount."""

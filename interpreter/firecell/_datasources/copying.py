@@ -1,4 +1,4 @@
-"""List an origin and copy it, within the operator's bounds. All of this blocks."""
+"""Listing and copying an origin, within the operator's bounds. All of this blocks."""
 
 import os
 import threading
@@ -25,8 +25,8 @@ class Copier:
         self._bytes = 0
         self._counting = threading.Lock()
 
-    def survey(self) -> tuple[Tree, list[str]]:
-        """What a copy would hold, and what it would leave out."""
+    def scan(self) -> tuple[Tree, list[str]]:
+        """List the origin. Return what a copy would hold, and the paths that it would leave out."""
         listed = {}
         for count, (path, entry) in enumerate(self._origin.entries(), 1):
             self._check_count(count)
@@ -37,7 +37,7 @@ class Copier:
         return tree, left_out
 
     def copy(self, tree: Tree, target: Path, earlier: Tree, earlier_files: Path) -> Tree:
-        """Make `target`, linking to the earlier copy of each file that has not changed. Returns what it holds."""
+        """Make `target`, linking to the earlier copy of each file that has not changed. Return what it holds."""
         folders = [target, *(target / path for path, entry in tree.items() if entry.kind == "folder")]
         for folder in folders:
             folder.mkdir()
@@ -68,7 +68,7 @@ class Copier:
         counted = listed.size
 
         def check_size(size: int) -> None:
-            """The file may have grown since it was listed, and a server may send more than it announced."""
+            """Count any growth: a file may have grown since it was listed, and a server may overrun."""
             nonlocal counted
             self._add_bytes(max(0, size - counted))
             counted = max(size, counted)

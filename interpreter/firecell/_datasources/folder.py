@@ -24,13 +24,13 @@ _GONE = (FileNotFoundError, NotADirectoryError)
 
 class FolderOrigin:
     def __init__(self, path: Path, private: Iterable[Path]) -> None:
-        """Nothing of the `private` folders and files is listed."""
+        """Open `path`. Nothing of the `private` folders and files is listed."""
         root = Path(os.path.realpath(path))
         private = [Path(os.path.realpath(folder)) for folder in private]
         if any(map(root.is_relative_to, private)):
             raise OriginError("its folder is inside firecell's data directory")
-        barred = (place for place in (*private, *_mount_points()) if place.is_relative_to(root))
-        self._barred = {str(place.relative_to(root)) for place in barred}
+        excluded = (one for one in (*private, *_mount_points()) if one.is_relative_to(root))
+        self._excluded = {str(one.relative_to(root)) for one in excluded}
         try:
             self._root = os.open(root, _AS_FOLDER)
         except OSError as error:
@@ -69,7 +69,7 @@ class FolderOrigin:
                 path = prefix + child.name
                 # It may have been removed since it was listed.
                 with contextlib.suppress(*_GONE):
-                    entry = Entry("other") if path in self._barred else _entry_of(folder, child.name)
+                    entry = Entry("other") if path in self._excluded else _entry_of(folder, child.name)
                     yield path, entry
                     if entry == FOLDER and is_usable(path):
                         yield from self._walk(folder, child.name, f"{path}/")
@@ -80,10 +80,10 @@ class FolderOrigin:
         for parent in parents:
             opened.callback(os.close, folder := os.open(parent, _AS_FOLDER, dir_fd=folder))
         # By now it could be a FIFO or a device, which must not be opened.
-        opened.callback(os.close, place := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
-        if not stat.S_ISREG(os.fstat(place).st_mode):
-            return place
-        opened.callback(os.close, file := os.open(f"/proc/self/fd/{place}", os.O_RDONLY))
+        opened.callback(os.close, handle := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            return handle
+        opened.callback(os.close, file := os.open(f"/proc/self/fd/{handle}", os.O_RDONLY))
         return file
 
 

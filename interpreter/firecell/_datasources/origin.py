@@ -1,4 +1,4 @@
-"""What a folder and an S3 prefix have in common, and which of their names can be a path in a sandbox."""
+"""The interface to a folder or an S3 prefix, and the checks on the names that they list."""
 
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal, NamedTuple, Protocol
@@ -13,7 +13,7 @@ class OriginError(Exception):
 
 
 class Entry(NamedTuple):
-    """`stamp` changes whenever a file does. A link's is its target."""
+    """A file, folder or link in an origin. `stamp` changes whenever a file does, and a link's is its target."""
 
     kind: Literal["file", "folder", "link", "other"]
     size: int = 0
@@ -25,10 +25,10 @@ FOLDER = Entry("folder")
 
 class DataOrigin(Protocol):
     def entries(self) -> Iterator[tuple[str, Entry]]:
-        """By relative paths, which may be hostile. A folder's may end in a slash."""
+        """Yield each entry with its relative path, which may be hostile. A folder's may end in a slash."""
 
     def copy(self, path: str, target: BinaryIO, check_size: Callable[[int], None]) -> Entry | None:
-        """Write a file as it is now, with its time and mode, and describe it. None if it has gone.
+        """Write a file as it is now, with its time and mode. Return its entry, or None if it has gone.
 
         `check_size` is told the file's size before each part is written, and may raise.
         """
@@ -45,9 +45,9 @@ def is_usable(path: str) -> bool:
 
 
 def as_tree(listed: dict[str, Entry], check_count: Callable[[int], None]) -> tuple[dict[str, Entry], list[str]]:
-    """The entries that can be made, parents first, and the paths that cannot. Of a file and a folder, the folder wins.
+    """Return the entries that can be made, parents first, and the paths that cannot.
 
-    So every parent is a real folder, and nothing is ever written through a link.
+    A folder wins over a file of the same name, so every parent is a real folder and nothing is written through a link.
     One key can imply dozens of folders, so `check_count` is told their number as it grows, and may raise.
     """
     named = [(path.removesuffix("/") if entry == FOLDER else path, entry) for path, entry in listed.items()]

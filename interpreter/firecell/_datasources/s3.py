@@ -30,12 +30,12 @@ _log = logging.getLogger("firecell")
 
 
 class S3Origin:
-    def __init__(self, place: S3Prefix) -> None:
-        self._bucket = place.bucket
+    def __init__(self, location: S3Prefix) -> None:
+        self._bucket = location.bucket
         # Without the slash, `sales` would also give away `sales-private`.
-        self._prefix = place.prefix and place.prefix.removesuffix("/") + "/"
+        self._prefix = location.prefix and location.prefix.removesuffix("/") + "/"
         with translating_errors("list it"):
-            self._client = client_for(place)
+            self._client = client_for(location)
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         with translating_errors("list it"):
@@ -67,12 +67,12 @@ class S3Origin:
 
 
 def _file_entry(size: int, etag: str) -> Entry:
-    """Some servers quote an ETag in a header and not in a listing."""
+    """Describe an object. Some servers quote an ETag in a header but not in a listing, so quotes are stripped."""
     return Entry("file", size, etag.strip('"'))
 
 
-def client_for(place: S3Prefix) -> Any:
-    values = {name: os.environ.get(name, "").strip() for name in place.variables()}
+def client_for(location: S3Prefix) -> Any:
+    values = {name: os.environ.get(name, "").strip() for name in location.variables()}
     if missing := [name for name, value in values.items() if not (value and value.isascii() and value.isprintable())]:
         raise OriginError(f"the variable {missing[0]} is not set to a credential")
     session = botocore.session.Session(session_vars=_NO_AWS_FILES)
@@ -83,24 +83,25 @@ def client_for(place: S3Prefix) -> Any:
         # `auto`, which a variable could choose, asks that service too.
         defaults_mode="legacy",
         ignore_configured_endpoint_urls=True,
-        s3={"addressing_style": "path" if place.endpoint else "auto"},
+        s3={"addressing_style": "path" if location.endpoint else "auto"},
         connect_timeout=_CONNECT_S,
         read_timeout=_SILENCE_S,
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
     )
     return session.create_client(
         "s3",
-        region_name=place.region,
-        endpoint_url=place.endpoint,
-        aws_access_key_id=values.get(place.access_key_env or ""),
-        aws_secret_access_key=values.get(place.secret_key_env or ""),
-        aws_session_token=values.get(place.session_token_env or ""),
+        region_name=location.region,
+        endpoint_url=location.endpoint,
+        aws_access_key_id=values.get(location.access_key_env or ""),
+        aws_secret_access_key=values.get(location.secret_key_env or ""),
+        aws_session_token=values.get(location.session_token_env or ""),
         config=config,
     )
 
 
 @contextlib.contextmanager
 def translating_errors(doing: str) -> Iterator[None]:
+    """Turn botocore's errors into an OriginError that names no address."""
     try:
         yield
     except ClientError as error:

@@ -1,4 +1,4 @@
-"""Which editions a sandbox gets, whether it may still have them, and when they can go."""
+"""Granting versions of data sources to sandboxes, and removing the versions that nothing uses."""
 
 import asyncio
 import contextlib
@@ -25,10 +25,10 @@ from firecell._models.machines import DatasetVersion
 from firecell._util import data_dir as _data_dir
 from firecell._util.threads import run_in_daemon_thread
 
-# A gateway's editions are apart: they are needed by what it has stored, also while it is not there to hold them.
+# A gateway's versions are apart: they are needed by what it has stored, also while it is not there to hold them.
 _OF_GATEWAY, _OF_PROGRAMS = "editions", "editions-embedded"
 _S3_REFRESH_S = 60.0
-# Embedding programs share their editions, and each may have other sources.
+# Embedding programs share their versions, and each may have other sources.
 _OTHERS_KEPT_S = 7 * 86_400.0
 
 _log = logging.getLogger("firecell")
@@ -39,40 +39,43 @@ class DataSources:
         self,
         sources: Iterable[DataSource],
         data_dir: Path | None,
-        is_gateways: bool,
+        is_gateway: bool,
         in_use: Callable[[], Iterable[DatasetVersion]],
         secret_files: Iterable[Path] = (),
     ) -> None:
-        """`in_use` gives the editions of all sandboxes and checkpoints. No new edition has the `secret_files`."""
+        """Offer `sources`, leaving the `secret_files` out of every new version.
+
+        `in_use` gives the versions of all sandboxes and checkpoints.
+        """
         self._sources = {source.name: source for source in sources}
         self._data_dir = _data_dir.data_dir(data_dir)
         self._private = [self._data_dir, *secret_files]
-        self._shelves = Path(_OF_GATEWAY if is_gateways else _OF_PROGRAMS)
-        self._is_gateways = is_gateways
+        self._caches = Path(_OF_GATEWAY if is_gateway else _OF_PROGRAMS)
+        self._is_gateway = is_gateway
         self._in_use = in_use
         # By name, with the time at which the origin was looked at.
         self._latest: dict[str, tuple[DatasetVersion, float]] = {}
         self._failures: dict[str, tuple[FirecellError, float]] = {}
         self._updating: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._holds: dict[str, int] = {}
-        self._borrowed: dict[asyncio.Task[Any], list[DatasetVersion]] = {}
+        self._locks: dict[str, int] = {}
+        self._pinned: dict[asyncio.Task[Any], list[DatasetVersion]] = {}
         self._stop = threading.Event()
         self._copying: set[asyncio.Future[tuple[Path, int]]] = set()
         self._sweeper: asyncio.Task[None] | None = None
         self._needs_sweep = False
-        self._may_sweep = not is_gateways and bool(self._sources)
+        self._may_sweep = not is_gateway and bool(self._sources)
 
-    def pin_for_task(self, editions: Iterable[DatasetVersion]) -> None:
-        """For the task that starts a sandbox, which is not yet among those in use."""
+    def pin_for_task(self, versions: Iterable[DatasetVersion]) -> None:
+        """Keep versions until the current task ends. The sandbox that it starts is not yet among those in use."""
         task = asyncio.current_task()
         assert task
-        for edition in editions:
-            if task not in self._borrowed:
-                task.add_done_callback(self._borrowed.pop)
-            self._borrowed.setdefault(task, []).append(edition)
+        for version in versions:
+            if task not in self._pinned:
+                task.add_done_callback(self._pinned.pop)
+            self._pinned.setdefault(task, []).append(version)
 
     async def grant(self, names: Sequence[str], tenant: str) -> tuple[DatasetVersion, ...]:
-        """Current editions, which are kept for the calling task."""
+        """Return the current version of each named source, pinned for the calling task."""
         offered = sorted(name for name, source in self._sources.items() if source.serves(tenant))
         # One message for both, so that a tenant learns nothing of another's sources.
         if refused := [name for name in names if name not in offered]:
@@ -84,25 +87,25 @@ class DataSources:
             self.pin_for_task(granted[-1:])
         return tuple(granted)
 
-    def why_withdrawn(self, editions: Iterable[DatasetVersion], tenant: str) -> str | None:
-        """A name that now stands for another folder or prefix no longer grants the old one."""
-        for edition in editions:
-            source = self._sources.get(edition.name)
-            if not (source and source.serves(tenant) and Path(edition.place).parent == self._shelf_of(source)):
-                return f"the operator has withdrawn its data source {edition.name!r}"
+    def why_withdrawn(self, versions: Iterable[DatasetVersion], tenant: str) -> str | None:
+        """Say which source the tenant has lost, if any. A name that now means another origin counts as lost."""
+        for version in versions:
+            source = self._sources.get(version.name)
+            if not (source and source.serves(tenant) and Path(version.place).parent == self._cache_of(source)):
+                return f"the operator has withdrawn its data source {version.name!r}"
         return None
 
-    def check_restorable(self, editions: Sequence[DatasetVersion], tenant: str) -> None:
-        """The snapshot is refused whole, since its memory may hold the data too."""
-        reason = self.why_withdrawn(editions, tenant)
-        if gone := [one.name for one in editions if not one.files(self._data_dir).is_dir()]:
+    def check_restorable(self, versions: Sequence[DatasetVersion], tenant: str) -> None:
+        """Refuse a snapshot whose data is withdrawn or gone. All of it is refused, as its memory may hold the data."""
+        reason = self.why_withdrawn(versions, tenant)
+        if gone := [one.name for one in versions if not one.files(self._data_dir).is_dir()]:
             reason = reason or f"the host's copy of its data source {gone[0]!r} has been removed"
         if reason:
             raise SnapshotUnusable(f"the snapshot is refused: {reason}. Its files can still be exported.")
 
     def begin_sweeping(self) -> None:
-        """A gateway knows what is in use only once it has taken up all that it has stored."""
-        self._may_sweep = bool(self._sources) or (self._data_dir / self._shelves).exists()
+        """Allow sweeps. A gateway knows what is in use only once it has recovered all that it stored."""
+        self._may_sweep = bool(self._sources) or (self._data_dir / self._caches).exists()
         self.sweep_soon()
 
     def sweep_soon(self) -> None:
@@ -111,7 +114,7 @@ class DataSources:
             self._sweeper = asyncio.create_task(self._sweep_while_needed())
 
     def stop(self) -> None:
-        """Nobody waits for a copy that is under way. If it leaves anything, a later sweep removes that."""
+        """Abandon the copies that are under way. A later sweep removes whatever they leave."""
         self._stop.set()
         for copying in self._copying:
             copying.cancel()
@@ -121,35 +124,35 @@ class DataSources:
             await self._sweeper
         self._release_all_but(set())
 
-    def _shelf_of(self, source: DataSource) -> Path:
+    def _cache_of(self, source: DataSource) -> Path:
         s3 = source.s3
         origin = [s3.endpoint, s3.bucket, s3.prefix.removesuffix("/")] if s3 else os.path.abspath(source.path or "")
-        return self._shelves / hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:24]
+        return self._caches / hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:24]
 
     async def _current(self, source: DataSource, asked_at: float) -> DatasetVersion:
         refresh_s = (_S3_REFRESH_S if source.s3 else 0.0) if source.refresh_s is None else source.refresh_s
         async with self._updating[source.name]:
-            latest, looked_at = self._latest.get(source.name, (None, 0.0))
+            latest, listed_at = self._latest.get(source.name, (None, 0.0))
             # Those that waited together share one look, or its failure.
-            if latest and looked_at + refresh_s >= asked_at and latest.files(self._data_dir).is_dir():
+            if latest and listed_at + refresh_s >= asked_at and latest.files(self._data_dir).is_dir():
                 return latest
             failure, failed_at = self._failures.get(source.name, (None, 0.0))
             if failure and failed_at > asked_at:
                 raise failure
-            looked_at = time.monotonic()
+            listed_at = time.monotonic()
             try:
-                with _explaining(source.name):
-                    folder, hold = await self._update_unless_stopped(source)
+                with _translating_errors(source.name):
+                    folder, lock = await self._update_unless_stopped(source)
             except FirecellError as error:
                 self._failures[source.name] = error, time.monotonic()
                 raise
-            edition = DatasetVersion(source.name, str(folder.relative_to(self._data_dir)))
-            if self._holds.setdefault(edition.place, hold) != hold:
-                os.close(hold)
-            self._latest[source.name] = edition, looked_at
-        if edition != latest:
+            version = DatasetVersion(source.name, str(folder.relative_to(self._data_dir)))
+            if self._locks.setdefault(version.place, lock) != lock:
+                os.close(lock)
+            self._latest[source.name] = version, listed_at
+        if version != latest:
             self.sweep_soon()
-        return edition
+        return version
 
     async def _update_unless_stopped(self, source: DataSource) -> tuple[Path, int]:
         if not self._stop.is_set():
@@ -163,7 +166,7 @@ class DataSources:
     def _update(self, source: DataSource) -> tuple[Path, int]:
         with contextlib.closing(self._open_origin(source)) as origin:
             copier = Copier(source, origin, self._stop)
-            return cache.VersionCache(self._data_dir / self._shelf_of(source)).update(source.name, copier, self._stop)
+            return cache.VersionCache(self._data_dir / self._cache_of(source)).update(source.name, copier, self._stop)
 
     def _open_origin(self, source: DataSource) -> DataOrigin:
         if source.s3 is None:
@@ -178,29 +181,29 @@ class DataSources:
     async def _sweep_while_needed(self) -> None:
         while self._needs_sweep and not self._stop.is_set():
             self._needs_sweep = False
-            latest = [edition for edition, _ in self._latest.values()]
-            needed = {one.place for group in (self._in_use(), latest, *self._borrowed.values()) for one in group}
+            latest = [version for version, _ in self._latest.values()]
+            needed = {one.place for group in (self._in_use(), latest, *self._pinned.values()) for one in group}
             self._release_all_but(needed)
             # A program that is ending can start no thread.
             with contextlib.suppress(RuntimeError):
                 await asyncio.to_thread(self._sweep, {self._data_dir / place for place in needed})
 
     def _sweep(self, needed: set[Path]) -> None:
-        offered = {self._data_dir / self._shelf_of(source) for source in self._sources.values()}
-        others_s = 0.0 if self._is_gateways else _OTHERS_KEPT_S
-        for folder in (self._data_dir / self._shelves).glob("*"):
+        offered = {self._data_dir / self._cache_of(source) for source in self._sources.values()}
+        others_s = 0.0 if self._is_gateway else _OTHERS_KEPT_S
+        for folder in (self._data_dir / self._caches).glob("*"):
             try:
                 cache.VersionCache(folder).sweep(needed, math.inf if folder in offered else others_s)
             except OSError as error:
-                _log.warning("cannot remove old editions of data: %s", error)
+                _log.warning("cannot remove old versions of data: %s", error)
 
     def _release_all_but(self, needed: set[str]) -> None:
-        for place in self._holds.keys() - needed:
-            os.close(self._holds.pop(place))
+        for place in self._locks.keys() - needed:
+            os.close(self._locks.pop(place))
 
 
 @contextlib.contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def _translating_errors(name: str) -> Iterator[None]:
     try:
         yield
     except OriginError as error:

@@ -1,4 +1,4 @@
-"""Which backend the image was set up for, in `auto.json` of the data directory. `auto` takes no weaker one."""
+"""`auto.json` in the data directory: the backend that the image was set up for. `auto` takes no weaker one."""
 
 import contextlib
 from pathlib import Path
@@ -13,7 +13,7 @@ from firecell._images.store import ImageStore
 _FILE = "auto.json"
 
 
-class _Choice(msgspec.Struct):
+class _AutoBackend(msgspec.Struct):
     format: Literal[1]
     backend: Literal["firecracker", "gvisor"]
 
@@ -22,14 +22,14 @@ def read(data_dir: Path) -> str | None:
     if DEFAULT_NAME not in ImageStore(data_dir).names() and not gvisor.exists(data_dir):
         return None
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((data_dir / _FILE).read_bytes(), type=_Choice).backend
+        return msgspec.json.decode((data_dir / _FILE).read_bytes(), type=_AutoBackend).backend
     # Earlier releases wrote no choice, and one that cannot be read must not weaken the boundary.
     return "firecracker"
 
 
 def write(data_dir: Path, backend: Literal["firecracker", "gvisor"]) -> None:
     unnamed = data_dir / f"{_FILE}.new"
-    unnamed.write_bytes(msgspec.json.encode(_Choice(1, backend)))
+    unnamed.write_bytes(msgspec.json.encode(_AutoBackend(1, backend)))
     unnamed.rename(data_dir / _FILE)
 
 

@@ -1,7 +1,7 @@
-"""Which builds are still in use, and the removal of all others with their layers.
+"""Garbage collection of builds and their layers.
 
 A build is in use while it has a name, while a template of the process backend has its folder locked, and while a
-carried snapshot names it. An exact snapshot has links to the files that it needs.
+carried snapshot pins it. An exact snapshot has links to the files that it needs.
 """
 
 import contextlib
@@ -13,22 +13,23 @@ from pathlib import Path
 from firecell._errors import BackendUnavailable
 from firecell._images.store import ImageStore
 
-_NOTE = "image"
+_PIN = "image"
 # It has a link to each folder of snapshots. Several gateways and embedding programs may share the images.
-_KEEPERS = ".keepers"
+_SNAPSHOT_FOLDERS = ".keepers"
 
 
 def pin_for_snapshot(images: ImageStore, build: str, snapshot: Path) -> None:
-    (snapshot / _NOTE).write_text(build)
-    (keepers := images.folder.resolve() / _KEEPERS).mkdir(exist_ok=True)
+    """Keep a build from being collected for as long as the snapshot exists."""
+    (snapshot / _PIN).write_text(build)
+    (links := images.folder.resolve() / _SNAPSHOT_FOLDERS).mkdir(exist_ok=True)
     # Relative, so that a data directory can be moved.
-    target = os.path.relpath(snapshot.parent.resolve(), keepers)
+    target = os.path.relpath(snapshot.parent.resolve(), links)
     with contextlib.suppress(FileExistsError):
-        (keepers / hashlib.sha256(os.fsencode(target)).hexdigest()[:32]).symlink_to(target)
+        (links / hashlib.sha256(os.fsencode(target)).hexdigest()[:32]).symlink_to(target)
 
 
 def sweep(images: ImageStore) -> None:
-    """The caller holds the workshop, so that no build is under way."""
+    """Remove the builds and layers that are not in use. The caller holds the build lock."""
     try:
         named = {image.manifest.build for name in images.names() if (image := images.find(name))}
     except BackendUnavailable:
@@ -48,18 +49,18 @@ def _remove_if_unused(images: ImageStore, build: Path) -> None:
         with contextlib.suppress(BlockingIOError):
             # First: a sandbox that is being paused has its snapshot before it gives up its machine.
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if build.name not in _noted_builds(images):
+            if build.name not in _pinned_builds(images):
                 images.discard(build)
     finally:
         os.close(lock)
 
 
-def _noted_builds(images: ImageStore) -> set[str]:
-    noted = set()
-    for keeper in list(images.folder.glob(f"{_KEEPERS}/*")):
-        if not keeper.exists():
-            keeper.unlink()
-        for note in keeper.glob(f"*/{_NOTE}"):
+def _pinned_builds(images: ImageStore) -> set[str]:
+    pinned = set()
+    for link in list(images.folder.glob(f"{_SNAPSHOT_FOLDERS}/*")):
+        if not link.exists():
+            link.unlink()
+        for pin in link.glob(f"*/{_PIN}"):
             with contextlib.suppress(FileNotFoundError):
-                noted.add(note.read_text())
-    return noted
+                pinned.add(pin.read_text())
+    return pinned

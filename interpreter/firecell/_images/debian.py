@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from firecell._errors import BackendUnavailable, FirecellError
-from firecell._images.commands import SYSTEM_PATH, run_enclosed
+from firecell._images.commands import SYSTEM_PATH, run_unshared
 from firecell._images.recipe import DefaultRecipe
 
 APT_INSTALL = "apt-get install --yes --no-install-recommends"
@@ -57,10 +57,10 @@ def make_root(plan: DefaultRecipe, root: Path, on_line: Callable[[str], None]) -
 
 
 def bootstrap(plan: DefaultRecipe, root: Path, options: list[str], on_line: Callable[[str], None]) -> None:
-    """Fill `root` with packages that the signed indexes of the recipe's suite vouch for."""
+    """Fill `root` with packages, verified against the signed indexes of the recipe's suite."""
     command = ["mmdebstrap", "--verbose", "--mode=root", "--format=directory", *options, plan.suite, str(root)]
     try:
-        run_enclosed([*command, *sources(plan, f"[signed-by={_KEYRING}] ")], on_line)
+        run_unshared([*command, *sources(plan, f"[signed-by={_KEYRING}] ")], on_line)
     except FirecellError as error:
         if "is not signed" not in str(error):
             raise

@@ -1,4 +1,4 @@
-"""What gVisor runs, in `gvisor/` of the data directory: runsc, and the default image's root as an EROFS file."""
+"""`gvisor/` in the data directory: runsc, and the default image's root as an EROFS file."""
 
 import datetime
 import os
@@ -31,6 +31,8 @@ class _Manifest(_Versioned):
 
 
 class GvisorRuntime(NamedTuple):
+    """A runsc and the root that it runs."""
+
     folder: Path
     manifest: _Manifest
     root: Path
@@ -43,7 +45,7 @@ class GvisorRuntime(NamedTuple):
         return self._replace(root=image.folder / store.GVISOR_ROOT)
 
     def stamp(self) -> list[tuple[int, int, int]]:
-        """Changes when either file is replaced or written to."""
+        """Return a value that changes when either file is replaced or written to."""
         return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in map(os.stat, (self.runsc, self.root))]
 
     def is_of(self, image: store.Image) -> bool:
@@ -65,26 +67,26 @@ def find(data_dir: Path) -> GvisorRuntime | None:
         text = (folder / _MANIFEST).read_bytes()
         if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
             raise BackendUnavailable(f"{folder} has format {version}, and needs a later firecell")
-        kit = GvisorRuntime(folder, msgspec.json.decode(text, type=_Manifest), folder / _ROOT)
-        kit.stamp()
+        runtime = GvisorRuntime(folder, msgspec.json.decode(text, type=_Manifest), folder / _ROOT)
+        runtime.stamp()
     except (OSError, msgspec.DecodeError) as error:
         remedy = "firecell image build --force"
         raise BackendUnavailable(f"{folder} is damaged ({error}); replace it with: {remedy}") from None
-    return kit
+    return runtime
 
 
 def chosen_runsc() -> Path | None:
-    """The operator's own, if there is one."""
+    """Return the runsc that the operator has named, if any, having checked its version."""
     if chosen := os.environ.get(_SETTING):
         _version_of(Path(chosen))
     return Path(chosen) if chosen else None
 
 
-def make(workshop: BuildWorkspace, data_dir: Path, image: store.Image, old: GvisorRuntime | None) -> None:
-    """Replace any kit, with the runsc of `old`. Running sandboxes and snapshots hold links to its files."""
-    made = workshop.new_folder()
-    with workshop.progress("runsc") as on_line:
-        source = chosen_runsc() or (old.runsc if old else _fetch_runsc(workshop.new_folder(), on_line))
+def make(workspace: BuildWorkspace, data_dir: Path, image: store.Image, old: GvisorRuntime | None) -> None:
+    """Install the runtime for `image`, with the runsc of `old`. Sandboxes and snapshots keep links to the old files."""
+    made = workspace.new_folder()
+    with workspace.progress("runsc") as on_line:
+        source = chosen_runsc() or (old.runsc if old else _fetch_runsc(workspace.new_folder(), on_line))
         shutil.copyfile(source, made / _RUNSC)
     (made / _ROOT).hardlink_to(image.folder / store.GVISOR_ROOT)
     (made / _RUNSC).chmod(0o555)
@@ -92,7 +94,7 @@ def make(workshop: BuildWorkspace, data_dir: Path, image: store.Image, old: Gvis
     (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
     store.seal(made)
     (made / _RUNSC).chmod(0o555)
-    workshop.images.discard(data_dir / _FOLDER, replacement=made)
+    workspace.images.discard(data_dir / _FOLDER, replacement=made)
 
 
 def remove(data_dir: Path) -> None:
@@ -100,17 +102,17 @@ def remove(data_dir: Path) -> None:
 
 
 def _fetch_runsc(folder: Path, on_line: Callable[[str], None]) -> Path:
-    """Debian's is linked statically, so it runs on any host."""
+    """Download Debian's runsc, which is linked statically and so runs on any host."""
     debian.bootstrap(recipe.load(), folder, ["--variant=extract", "--include=runsc"], on_line)
     return folder / "usr/bin/runsc"
 
 
 def _version_of(runsc: Path) -> str:
     try:
-        said = subprocess.run([runsc, "--version"], capture_output=True, timeout=60, check=True).stdout
+        output = subprocess.run([runsc, "--version"], capture_output=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
         raise BackendUnavailable(f"cannot run {runsc}: {error}; set {_SETTING} to the path of a runsc") from None
-    found = re.match(r"runsc version (\S*?(\d{8})\S*)", said.decode(errors="replace"))
+    found = re.match(r"runsc version (\S*?(\d{8})\S*)", output.decode(errors="replace"))
     if not found or int(found[2]) < _OLDEST:
         shown = f"runsc {found[1]}" if found else "no release of runsc"
         raise BackendUnavailable(f"{runsc} is {shown}; set {_SETTING} to a runsc of {_OLDEST} or later")

@@ -12,7 +12,7 @@ import msgspec
 FILES = "files"
 
 _FORMAT = 1
-_FACTS = "layer.json"
+_INFO = "layer.json"
 
 
 class LayerInfo(msgspec.Struct):
@@ -23,12 +23,13 @@ class LayerInfo(msgspec.Struct):
     env: dict[str, str] = {}
 
 
-def key_of(*facts: object) -> str:
-    return hashlib.sha256(json.dumps([_FORMAT, *facts]).encode()).hexdigest()[:24]
+def key_of(*inputs: object) -> str:
+    """Hash the inputs of a layer or a build."""
+    return hashlib.sha256(json.dumps([_FORMAT, *inputs]).encode()).hexdigest()[:24]
 
 
 def stacked(layers: Sequence[str]) -> list[str]:
-    """Their folders as overlayfs takes them, the topmost first."""
+    """Return the layers' folders as overlayfs takes them, the topmost first."""
     return [f"{layer}/{FILES}" for layer in reversed(layers)]
 
 
@@ -37,14 +38,14 @@ class LayerCache:
         self.folder = images_folder / ".layers"
 
     def newest(self, key: str) -> str | None:
-        """A forced build repeats a step, and older builds keep what it gave then."""
+        """Return the latest layer with this key. A forced build adds another, and older builds keep theirs."""
         return max((folder.name for folder in self.folder.glob(f"{key}-*")), default=None)
 
-    def cached_stack(self, facts_of_steps: Iterable[object]) -> list[str] | None:
-        """None if a step would have to run."""
+    def cached_stack(self, inputs_of_steps: Iterable[object]) -> list[str] | None:
+        """Return the cached layers for these steps, or None if a step would have to run."""
         stack: list[str] = []
-        for facts in facts_of_steps:
-            if (layer := self.newest(key_of(stack, facts))) is None:
+        for inputs in inputs_of_steps:
+            if (layer := self.newest(key_of(stack, inputs))) is None:
                 return None
             stack.append(layer)
         return stack
@@ -56,16 +57,16 @@ class LayerCache:
         return self.folder / layer / FILES
 
     def info(self, layer: str) -> LayerInfo:
-        return msgspec.json.decode((self.folder / layer / _FACTS).read_bytes(), type=LayerInfo)
+        return msgspec.json.decode((self.folder / layer / _INFO).read_bytes(), type=LayerInfo)
 
     def add(self, key: str, made: Path, env: dict[str, str]) -> str:
-        """`made` holds the folder `files`. The caller has put it on the disk."""
+        """Move `made`, which holds the folder `files`, into the cache. The caller has synced it."""
         sizes = [
             os.lstat(os.path.join(parent, name)).st_size
             for parent, folders, files in os.walk(made / FILES)
             for name in (*folders, *files)
         ]
-        with (made / _FACTS).open("wb", buffering=0) as file:
+        with (made / _INFO).open("wb", buffering=0) as file:
             file.write(msgspec.json.encode(LayerInfo(_FORMAT, sum(sizes), len(sizes), env)))
             os.fsync(file.fileno())
         return made.rename(self.folder / f"{key}-{time.time_ns():016x}").name

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 
 from firecell._errors import InvalidRequest
 from firecell._images import recipe
-from firecell._images.commands import run_enclosed
+from firecell._images.commands import run_unshared
 
 PACKAGE_OF_TOOL = {"umoci": "umoci"}
 MAX_BYTES = 32 * 2**30
@@ -32,7 +32,7 @@ _INDEX, _TAG = "index.json", "base"
 _Document = TypeVar("_Document")
 
 
-class _Unfit(Exception):
+class _BadArchive(Exception):
     pass
 
 
@@ -54,7 +54,7 @@ class _Descriptor(Struct, rename="camel", omit_defaults=True):
 
 
 class _Listing(Struct, rename="camel", omit_defaults=True):
-    """An index has `manifests`, and a manifest has the rest."""
+    """An OCI index, which has `manifests`, or a manifest, which has the other fields."""
 
     schema_version: int
     manifests: list[_Descriptor] = []
@@ -71,23 +71,23 @@ class _Config(_Platform):
 
 
 class _Bounded(io.BufferedIOBase):
-    """An archive's bytes, which may be compressed. tarfile would read a header of any size into memory."""
+    """A bounded reader of a plain or gzipped archive. Alone, tarfile would read a header of any size into memory."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self.is_compressed = file.peek(2).startswith(_GZIP)
         if file.peek(4).startswith(_ZSTD):
-            raise _Unfit("it is compressed with zstd; save it with gzip or no compression")
+            raise _BadArchive("it is compressed with zstd; save it with gzip or no compression")
         self._file = gzip.GzipFile(fileobj=file) if self.is_compressed else file
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= _CHUNK_BYTES:
-            raise _Unfit(f"it has a header of more than {_CHUNK_BYTES // 1024} KiB")
+            raise _BadArchive(f"it has a header of more than {_CHUNK_BYTES // 1024} KiB")
         _check_size(self.tell())
         return self._file.read(size)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if offset < self.tell() - _CHUNK_BYTES or whence != io.SEEK_SET:
-            raise _Unfit("its entries overlap")
+            raise _BadArchive("its entries overlap")
         _check_size(offset)
         return self._file.seek(offset)
 
@@ -100,41 +100,41 @@ def unpack(archive: Path, layout: Path, root: Path, on_line: Callable[[str], Non
     env = lay_out(archive, layout)
     # umoci takes the first colon for the start of the tag.
     command = ["umoci", "raw", "unpack", "--image", f".:{_TAG}", str(root)]
-    run_enclosed(["env", "--chdir", layout, *command], on_line, f"unpacking {archive}")
+    run_unshared(["env", "--chdir", layout, *command], on_line, f"unpacking {archive}")
     return env
 
 
 def lay_out(archive: Path, layout: Path) -> dict[str, str]:
-    """Write the one image for this platform into `layout`, as an OCI layout, if all of it is sound."""
+    """Check the archive, write its one image for this platform as an OCI layout, and return the image's variables."""
     try:
         _extract(archive, layout)
         config, layers = _choose_image(layout)
         described = _read(_blob(layout, config), _Config)
         if not described.is_ours:
-            raise _Unfit(f"it is for {described.os!r} on {described.architecture!r}, not for Linux on amd64")
+            raise _BadArchive(f"it is for {described.os!r} on {described.architecture!r}, not for Linux on amd64")
         _write_index(layout, config, _checked_layers(layout, layers))
         return _variables(described)
-    except (_Unfit, tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, RecursionError, ValueError) as error:
+    except (_BadArchive, tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, RecursionError, ValueError) as error:
         raise InvalidRequest(f"{archive} cannot be a base: {error}") from None
 
 
 def _extract(archive: Path, layout: Path) -> None:
-    """Only the files that a layout has are taken, so no name or link of the archive's choosing is made."""
+    """Extract the index and the blobs, and nothing else, so no name or link of the archive's choosing is made."""
     (layout / "blobs/sha256").mkdir(parents=True)
     total = 0
     with archive.open("rb") as file, tarfile.TarFile(fileobj=_Bounded(file)) as entries:
         for number, entry in enumerate(entries):
             _check_size(total := total + _size_of(entry))
             if number == _MAX_BLOBS:
-                raise _Unfit(f"it has more than {_MAX_BLOBS:,} files")
+                raise _BadArchive(f"it has more than {_MAX_BLOBS:,} files")
             name = entry.name.removeprefix("./")
             if entry.isreg() and (name == _INDEX or _BLOB.fullmatch(name)) and (content := entries.extractfile(entry)):
                 digest = _copy(content, layout / name)
                 if name != _INDEX and not name.endswith(digest):
-                    raise _Unfit(f"{name} does not match its digest")
+                    raise _BadArchive(f"{name} does not match its digest")
     if not (layout / _INDEX).exists():
         remedy = "use `docker save` of Docker 25 or later, `podman save --format oci-archive`, or skopeo's oci-archive"
-        raise _Unfit(f"it has no {_INDEX}, so it is no OCI archive; {remedy}")
+        raise _BadArchive(f"it has no {_INDEX}, so it is no OCI archive; {remedy}")
 
 
 def _copy(content: IO[bytes], target: Path) -> str:
@@ -152,17 +152,17 @@ def _choose_image(layout: Path) -> tuple[_Descriptor, list[_Descriptor]]:
     for _ in range(_MAX_NESTED_INDEXES):
         ours = {one.digest: one for one in listing.manifests if one.platform is None or one.platform.is_ours}
         if len(ours) != 1:
-            raise _Unfit(f"it must hold one image for Linux on amd64, and holds {len(ours)}")
+            raise _BadArchive(f"it must hold one image for Linux on amd64, and holds {len(ours)}")
         listing = _read(_blob(layout, *ours.values()), _Listing)
         if listing.config:
             return listing.config, listing.layers
-    raise _Unfit(f"its indexes are nested more than {_MAX_NESTED_INDEXES} deep")
+    raise _BadArchive(f"its indexes are nested more than {_MAX_NESTED_INDEXES} deep")
 
 
 def _checked_layers(layout: Path, layers: list[_Descriptor]) -> list[_Descriptor]:
-    """Each with the type that its content has. Docker's names for the same types are unknown to umoci."""
+    """Check each layer, and give it the OCI media type of its content. umoci does not know Docker's names."""
     if not layers:
-        raise _Unfit("it has no layer")
+        raise _BadArchive("it has no layer")
     checked, total, count = [], 0, 0
     for layer in layers:
         with _blob(layout, layer).open("rb") as file, tarfile.TarFile(fileobj=(stream := _Bounded(file))) as entries:
@@ -171,28 +171,28 @@ def _checked_layers(layout: Path, layers: list[_Descriptor]) -> list[_Descriptor
                 entries.members.clear()  # type: ignore[attr-defined]
                 _check_size(total := total + max(_size_of(entry), entry.offset_data - entry.offset))
                 if (count := count + 1) > MAX_ENTRIES:
-                    raise _Unfit(f"its layers have more than {MAX_ENTRIES:,} entries")
+                    raise _BadArchive(f"its layers have more than {MAX_ENTRIES:,} entries")
                 _check_entry(entry)
             # tarfile ends in silence at a header that it cannot read, where umoci might go on.
             while rest := stream.read(_CHUNK_BYTES):
                 if rest.strip(b"\0"):
-                    raise _Unfit("a layer has a damaged header, or data after its end")
+                    raise _BadArchive("a layer has a damaged header, or data after its end")
         media_type = f"{_TYPE}.layer.v1.tar{'+gzip' if stream.is_compressed else ''}"
         checked.append(_Descriptor(layer.digest, layer.size, media_type))
     return checked
 
 
 def _check_entry(entry: tarfile.TarInfo) -> None:
-    """A symbolic link may name anything: umoci follows it inside the root, as a sandbox will."""
+    """Refuse an unsafe entry. A symbolic link may name anything: umoci follows it inside the root."""
     for path in (entry.name, *([entry.linkname] if entry.islnk() else [])):
         parts = PurePosixPath(path).parts
         if ".." in parts or parts[-1:] in [(".wh..",), (".wh...",), (".wh.",)]:
-            raise _Unfit(f"a layer has {path[:200]!r}, which leads out of its folder")
+            raise _BadArchive(f"a layer has {path[:200]!r}, which leads out of its folder")
         if len(parts) > _MAX_DEPTH:
-            raise _Unfit(f"a layer has folders more than {_MAX_DEPTH} deep")
+            raise _BadArchive(f"a layer has folders more than {_MAX_DEPTH} deep")
     # The layer is mounted with overlayfs, which would take orders from these.
     if any(".xattr.trusted." in name for name in entry.pax_headers):
-        raise _Unfit(f"a layer gives {entry.name[:200]!r} a trusted attribute")
+        raise _BadArchive(f"a layer gives {entry.name[:200]!r} a trusted attribute")
 
 
 def _write_index(layout: Path, config: _Descriptor, layers: list[_Descriptor]) -> None:
@@ -208,7 +208,7 @@ def _write_index(layout: Path, config: _Descriptor, layers: list[_Descriptor]) -
 def _variables(described: _Config) -> dict[str, str]:
     lines = (described.config and described.config.env) or []
     if len(msgspec.json.encode(lines)) > _MAX_ENV_BYTES:
-        raise _Unfit(f"its variables take more than {_MAX_ENV_BYTES // 1024} KiB")
+        raise _BadArchive(f"its variables take more than {_MAX_ENV_BYTES // 1024} KiB")
     return {
         name: value
         for name, _, value in (line.partition("=") for line in lines if "\0" not in line)
@@ -219,27 +219,27 @@ def _variables(described: _Config) -> dict[str, str]:
 def _blob(layout: Path, descriptor: _Descriptor) -> Path:
     path = layout / "blobs" / descriptor.digest.replace(":", "/")
     if not path.exists():
-        raise _Unfit(f"it lacks {descriptor.digest}")
+        raise _BadArchive(f"it lacks {descriptor.digest}")
     if path.stat().st_size != descriptor.size:
-        raise _Unfit(f"{descriptor.digest} is not of the size that is listed")
+        raise _BadArchive(f"{descriptor.digest} is not of the size that is listed")
     return path
 
 
 def _read(path: Path, kind: type[_Document]) -> _Document:
     if path.stat().st_size > _MAX_DOCUMENT_BYTES:
-        raise _Unfit(f"{path.name} has more than {_MAX_DOCUMENT_BYTES // 2**20} MiB")
+        raise _BadArchive(f"{path.name} has more than {_MAX_DOCUMENT_BYTES // 2**20} MiB")
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except msgspec.DecodeError as error:
-        raise _Unfit(f"{path.name} is not valid: {error}") from None
+        raise _BadArchive(f"{path.name} is not valid: {error}") from None
 
 
 def _size_of(entry: tarfile.TarInfo) -> int:
     if entry.size < 0:
-        raise _Unfit("an entry has a negative size")
+        raise _BadArchive("an entry has a negative size")
     return entry.size
 
 
 def _check_size(size_bytes: int) -> None:
     if size_bytes > MAX_BYTES:
-        raise _Unfit(f"it unpacks to more than {MAX_BYTES / 2**30:g} GiB")
+        raise _BadArchive(f"it unpacks to more than {MAX_BYTES / 2**30:g} GiB")

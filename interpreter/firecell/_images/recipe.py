@@ -37,7 +37,7 @@ _Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
 _Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z", max_length=1024)]
 
 # Where the recipe of an image that was built under this name is.
-Remembered = Callable[[str], Path | None]
+RecipeLookup = Callable[[str], Path | None]
 
 
 class DefaultRecipe(Struct, forbid_unknown_fields=True):
@@ -63,16 +63,18 @@ class Recipe(Struct, kw_only=True, forbid_unknown_fields=True):
         if self.extends and self.base:
             raise ValueError("it has both `extends` and `base`, and can start from only one")
         for key, pattern in (("apt", _APT_PACKAGE), ("pip", _PIP_REQUIREMENT)):
-            if unfit := [one for one in getattr(self, key) if not pattern.fullmatch(one)]:
-                raise ValueError(f"`{key}` has {unfit[0]!r}, which names no package")
+            if invalid := [one for one in getattr(self, key) if not pattern.fullmatch(one)]:
+                raise ValueError(f"`{key}` has {invalid[0]!r}, which names no package")
         for name in self.env:
             if name in RESERVED_VARIABLES or not re.match(VARIABLE_NAME, name):
                 raise ValueError(f"`env` cannot set {name!r}")
-        self.files = {_destination(place): source for place, source in self.files.items()}
+        self.files = {_destination(destination): source for destination, source in self.files.items()}
         self.warm_up = textwrap.dedent(self.warm_up).strip()
 
 
 class RecipeFile(NamedTuple):
+    """A recipe with its name and its path."""
+
     name: str
     path: Path
     recipe: Recipe
@@ -86,7 +88,7 @@ def load() -> DefaultRecipe:
 
 
 def digest() -> str:
-    """Of the default image's recipe."""
+    """Hash the default image's recipe."""
     return hashlib.sha256(b"\0".join((FOLDER / name).read_bytes() for name in _DEFAULTS_FILES)).hexdigest()
 
 
@@ -105,16 +107,16 @@ def check_name(name: str) -> str:
     return name
 
 
-def locate(reference: str, folder: Path, remembered: Remembered) -> Path:
+def locate(reference: str, folder: Path, lookup: RecipeLookup) -> Path:
     if is_path(reference):
         return (folder / reference).resolve()
-    if found := FOLDER / f"{reference}.toml" if reference in shipped() else remembered(reference):
+    if found := FOLDER / f"{reference}.toml" if reference in shipped() else lookup(reference):
         return found
     raise InvalidRequest(f"there is no recipe named {reference!r}; give a .toml file, or one of {', '.join(shipped())}")
 
 
-def chain(path: Path, remembered: Remembered) -> list[RecipeFile]:
-    """The recipe and those that it extends, the oldest first. The default is not among them."""
+def chain(path: Path, lookup: RecipeLookup) -> list[RecipeFile]:
+    """Return the recipe and those that it extends, the oldest first. The default recipe is not among them."""
     sources: list[RecipeFile] = []
     while path != FOLDER / f"{DEFAULT_NAME}.toml":
         if path in [one.path for one in sources]:
@@ -124,7 +126,7 @@ def chain(path: Path, remembered: Remembered) -> list[RecipeFile]:
         sources.insert(0, RecipeFile(path.stem, path, recipe := read(path)))
         if recipe.base:
             break
-        path = locate(recipe.extends or DEFAULT_NAME, path.parent, remembered)
+        path = locate(recipe.extends or DEFAULT_NAME, path.parent, lookup)
     return sources
 
 
@@ -143,12 +145,12 @@ def read(path: Path) -> Recipe:
         raise InvalidRequest(f"the recipe {path} is not valid: {error}") from None
 
 
-def _destination(place: str) -> str:
-    normal = posixpath.normpath("/" + place.lstrip("/"))
-    if not place.startswith("/") or normal == "/":
-        raise ValueError(f"`files` has {place!r} for a place in the image, which must be a path such as /opt/app")
+def _destination(destination: str) -> str:
+    normal = posixpath.normpath("/" + destination.lstrip("/"))
+    if not destination.startswith("/") or normal == "/":
+        raise ValueError(f"`files` has {destination!r} for a place in the image, which must be a path such as /opt/app")
     for folder in (*_COVERED, *SCRATCH):
         if f"{normal}/".startswith(f"{folder}/"):
             why = f"each sandbox has a {folder} of its own" if folder in _COVERED else f"a build keeps no {folder}"
-            raise ValueError(f"`files` has {place!r}, but {why}; try /opt or /srv")
+            raise ValueError(f"`files` has {destination!r}, but {why}; try /opt or /srv")
     return normal

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from firecell._errors import InvalidRequest
 from firecell._images import debian, oci, recipe, store, variables
 from firecell._images.commands import SYSTEM_PATH
-from firecell._images.workspace import LENT, BuildWorkspace, OnLine
+from firecell._images.workspace import FROM_HOST, BuildWorkspace, OnLine
 
 # Of the default's packages, those without which no kernel starts.
 _KERNELS_PACKAGES = {"cloudpickle", "ipykernel", "ipython", "ipywidgets", "matplotlib", "msgspec", "pandas", "pyarrow"}
@@ -50,9 +50,9 @@ python3 -c 'import sysconfig; print("import site; site.addsitedir(%a)" % sysconf
 
 
 class StepContext(NamedTuple):
-    """What a step works with. It makes the folder `files`, and may add to `env`, the variables of the base."""
+    """What a step works with. The step makes the folder `files`, and may add to `env`, the variables of the base."""
 
-    workshop: BuildWorkspace
+    workspace: BuildWorkspace
     stack: Sequence[str]
     files: Path
     env: dict[str, str]
@@ -60,13 +60,13 @@ class StepContext(NamedTuple):
 
     def run(self, script: str, env: Mapping[str, str] | None = None, scaffold: Path | None = None) -> None:
         merged = variables.merge({"PATH": SYSTEM_PATH}, self.env, env or {})
-        self.workshop.run_inside(self.stack, self.files, script, self.on_line, merged, scaffold)
+        self.workspace.run_inside(self.stack, self.files, script, self.on_line, merged, scaffold)
 
 
 class BuildStep(NamedTuple):
     title: str
     # All that its outcome depends on, besides the layers below.
-    facts: object
+    inputs: object
     make: Callable[[StepContext], None]
 
 
@@ -80,7 +80,7 @@ class BuildPlan(NamedTuple):
 
 
 def plan_for(sources: Sequence[recipe.RecipeFile]) -> BuildPlan:
-    """With no sources, of the default image. It reads and checks all that the recipes name, and builds nothing."""
+    """Plan a build, of the default image if there are no sources. This checks all that the recipes name."""
     archive = sources[0].beside(sources[0].recipe.base) if sources and sources[0].recipe.base else None
     steps = [*_on_archive(archive)] if archive else [*_on_debian()]
     inherited, env = 0, dict[str, str]()
@@ -92,42 +92,44 @@ def plan_for(sources: Sequence[recipe.RecipeFile]) -> BuildPlan:
     if len(json.dumps([env, warm_ups])) > _MAX_SETTINGS_BYTES:
         remedy = "put long code in a module under `files`, and import that"
         raise InvalidRequest(f"`env` and `warm_up` take more than {_MAX_SETTINGS_BYTES // 1024} KiB in all; {remedy}")
-    facts = json.dumps([[step.facts for step in steps], env, warm_ups]).encode()
-    return BuildPlan(steps, inherited, env, warm_ups, hashlib.sha256(facts).hexdigest() if sources else recipe.digest())
+    inputs = json.dumps([[step.inputs for step in steps], env, warm_ups]).encode()
+    return BuildPlan(
+        steps, inherited, env, warm_ups, hashlib.sha256(inputs).hexdigest() if sources else recipe.digest()
+    )
 
 
 def boot_steps() -> list[BuildStep]:
-    """The last gives a layer with a microVM's kernel in /boot, and its modules. It can go on top of any image."""
-    foundation = recipe.load()
+    """Return the steps whose last layer has a microVM's kernel in /boot, and its modules. It can top any image."""
+    default = recipe.load()
     scripts = {name: (recipe.FOLDER / name).read_text() for name in ("boot-files.sh", "initramfs-init.sh")}
 
-    def make(bench: StepContext) -> None:
-        scaffold = _scaffold_for_apt(bench, is_debian=True)
-        (scaffold / LENT[1:]).mkdir()
+    def make(context: StepContext) -> None:
+        scaffold = _scaffold_for_apt(context, is_debian=True)
+        (scaffold / FROM_HOST[1:]).mkdir()
         for name, text in scripts.items():
-            (scaffold / LENT[1:] / name).write_text(text)
-        bench.run(f"bash {LENT}/boot-files.sh {foundation.kernel}", scaffold=scaffold)
+            (scaffold / FROM_HOST[1:] / name).write_text(text)
+        context.run(f"bash {FROM_HOST}/boot-files.sh {default.kernel}", scaffold=scaffold)
 
-    return [*_debian_root(foundation), BuildStep("Guest kernel", [foundation.kernel, scripts], make)]
+    return [*_debian_root(default), BuildStep("Guest kernel", [default.kernel, scripts], make)]
 
 
-def _debian_root(foundation: recipe.DefaultRecipe) -> Iterator[BuildStep]:
-    def make(bench: StepContext) -> None:
-        debian.make_root(foundation, bench.files, bench.on_line)
+def _debian_root(default: recipe.DefaultRecipe) -> Iterator[BuildStep]:
+    def make(context: StepContext) -> None:
+        debian.make_root(default, context.files, context.on_line)
 
-    yield BuildStep(f"Debian {foundation.suite}", [foundation.suite, debian.root_options(foundation)], make)
+    yield BuildStep(f"Debian {default.suite}", [default.suite, debian.root_options(default)], make)
     yield BuildStep("Mount points", _MOUNT_POINTS, _make_mount_points)
 
 
 def _on_debian() -> Iterator[BuildStep]:
-    yield from _debian_root(foundation := recipe.load())
+    yield from _debian_root(default := recipe.load())
     venv = f"python3 -m venv {store.PYTHON_PREFIX}"
-    yield _script("Python packages", _ACCOUNT + venv + _install(foundation.pip), is_debian=True)
+    yield _script("Python packages", _ACCOUNT + venv + _install(default.pip), is_debian=True)
 
 
 def _on_archive(archive: Path) -> Iterator[BuildStep]:
-    def unpack(bench: StepContext) -> None:
-        bench.env.update(oci.unpack(archive, bench.workshop.new_folder(), bench.files, bench.on_line))
+    def unpack(context: StepContext) -> None:
+        context.env.update(oci.unpack(archive, context.workspace.new_folder(), context.files, context.on_line))
         if _stamp(archive) != stamp:
             raise _changed(archive)
 
@@ -140,7 +142,10 @@ def _on_archive(archive: Path) -> Iterator[BuildStep]:
 
 
 def _install(requirements: list[str]) -> str:
-    """pip would compile on one core, and the packages' own tests too, which are a third of their code."""
+    """Return a script that installs and compiles packages.
+
+    pip would compile on one core, and the packages' own tests too, which are a third of their code.
+    """
     return f"""
 {_PIP} --no-compile --only-binary=:all: {shlex.join(requirements)}
 {store.PYTHON_PREFIX}/bin/python -m compileall -qq -j0 -x /tests/ {store.PYTHON_PREFIX}/lib || true
@@ -157,25 +162,30 @@ def _own_steps(source: recipe.RecipeFile, env: Mapping[str, str], is_debian: boo
         wanted = shlex.join([*_pins({"ipykernel"}), *sorted({*own.pip})])
         yield _script(f"pip packages of {source.name}", f"{_PIP} --prefer-binary {wanted}", is_debian)
     if own.files:
-        files = {place: source.beside(path) for place, path in sorted(own.files.items())}
-        facts = {place: [*_contents(path)] for place, path in files.items()}
-        yield BuildStep(f"Files of {source.name}", facts, functools.partial(_copy_files, files, facts))
+        files = {destination: source.beside(path) for destination, path in sorted(own.files.items())}
+        inputs = {destination: [*_contents(path)] for destination, path in files.items()}
+        yield BuildStep(f"Files of {source.name}", inputs, functools.partial(_copy_files, files, inputs))
     with_python = variables.merge(env, {"PATH": f"{store.PYTHON_PREFIX}/bin"})
     for number, command in enumerate(own.run, 1):
         yield _script(f"Command {number} of {source.name}", command, is_debian, with_python)
 
 
 def _script(title: str, script: str, is_debian: bool, env: Mapping[str, str] | None = None) -> BuildStep:
-    return BuildStep(title, [script, env], lambda bench: bench.run(script, env, _scaffold_for_apt(bench, is_debian)))
+    return BuildStep(
+        title, [script, env], lambda context: context.run(script, env, _scaffold_for_apt(context, is_debian))
+    )
 
 
 def _pins(names: set[str]) -> list[str]:
     return [one for one in recipe.load().pip if re.split(r"[=<>]", one)[0] in names]
 
 
-def _scaffold_for_apt(bench: StepContext, is_debian: bool) -> Path:
-    """The host's mirror stays out of the image. Another base has its own."""
-    scaffold = bench.workshop.new_folder()
+def _scaffold_for_apt(context: StepContext, is_debian: bool) -> Path:
+    """Make a temporary layer of apt's settings, so that the host's mirror stays out of the image.
+
+    A base other than firecell's Debian has its own sources.
+    """
+    scaffold = context.workspace.new_folder()
     (scaffold / "etc/apt/apt.conf.d").mkdir(parents=True)
     (scaffold / "etc/apt/apt.conf.d/00firecell").write_text(debian.APT_SETTINGS)
     if is_debian:
@@ -183,32 +193,32 @@ def _scaffold_for_apt(bench: StepContext, is_debian: bool) -> Path:
     return scaffold
 
 
-def _make_mount_points(bench: StepContext) -> None:
-    """As a layer of its own, this follows no link of a base."""
+def _make_mount_points(context: StepContext) -> None:
+    """Make the folders that sandboxes mount over. As a layer of its own, this follows no link of a base."""
     for folder in (*_MOUNT_POINTS, "etc"):
-        (bench.files / folder).mkdir(parents=True)
-    (bench.files / "var/tmp").symlink_to("/tmp")
-    (bench.files / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
+        (context.files / folder).mkdir(parents=True)
+    (context.files / "var/tmp").symlink_to("/tmp")
+    (context.files / "etc/hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
 
 
-def _copy_files(files: Mapping[str, Path], facts: Mapping[str, object], bench: StepContext) -> None:
-    """The image's own `cp` puts them in place, so that its links lead where they would in a sandbox."""
-    scaffold, lines = bench.workshop.new_folder(), []
-    (scaffold / LENT[1:]).mkdir()
-    for number, (place, source) in enumerate(files.items()):
+def _copy_files(files: Mapping[str, Path], inputs: Mapping[str, object], context: StepContext) -> None:
+    """Copy a recipe's files with the image's own `cp`, so that its links lead where they would in a sandbox."""
+    scaffold, lines = context.workspace.new_folder(), []
+    (scaffold / FROM_HOST[1:]).mkdir()
+    for number, (destination, source) in enumerate(files.items()):
         for name, path, mode in _walk(source):
-            copy = scaffold / LENT[1:] / str(number) / name
+            copy = scaffold / FROM_HOST[1:] / str(number) / name
             if stat.S_ISDIR(mode):
                 copy.mkdir()
             else:
                 shutil.copyfile(path, copy, follow_symlinks=False)
                 if stat.S_ISREG(mode):
                     copy.chmod(_plain_mode(mode))
-        if [*_contents(source)] != facts[place]:
+        if [*_contents(source)] != inputs[destination]:
             raise _changed(source)
-        quoted = shlex.quote(place)
-        lines += [f'mkdir -p "$(dirname {quoted})"', f"cp -RPT --preserve=mode {LENT}/{number} {quoted}"]
-    bench.run("\n".join(lines), scaffold=scaffold)
+        quoted = shlex.quote(destination)
+        lines += [f'mkdir -p "$(dirname {quoted})"', f"cp -RPT --preserve=mode {FROM_HOST}/{number} {quoted}"]
+    context.run("\n".join(lines), scaffold=scaffold)
 
 
 def _contents(source: Path) -> Iterator[tuple[str, object]]:
@@ -225,7 +235,7 @@ def _contents(source: Path) -> Iterator[tuple[str, object]]:
 
 
 def _walk(source: Path) -> Iterator[tuple[str, Path, int]]:
-    """Parents first. Only a link that the recipe itself names is followed."""
+    """Yield all that is under `source`, parents first. Only a link that the recipe itself names is followed."""
     waiting = [(".", source.resolve())]
     while waiting:
         name, path = waiting.pop()
@@ -239,7 +249,7 @@ def _plain_mode(mode: int) -> int:
 
 
 def _changed(path: Path) -> InvalidRequest:
-    """Its layer would be kept under the hash of what was there before."""
+    """Return the error for an input that changed, whose layer would be cached under the old content's hash."""
     return InvalidRequest(f"{path} changed while the image was being built; build it again")
 
 

@@ -1,4 +1,4 @@
-"""Images on disk. `images/.builds/ID/` holds `image.json` and the packed forms, and `images/NAME/` links to those."""
+"""Images on disk. `images/.builds/ID/` holds `image.json` and the packed files, and `images/NAME/` links to those."""
 
 import contextlib
 import datetime
@@ -19,7 +19,7 @@ KERNEL, INITRAMFS, ROOT = "vmlinux", "initramfs", "root.ext4"
 FILES = (KERNEL, INITRAMFS, ROOT)
 GVISOR_ROOT = "root.erofs"
 # The process backend runs on the layers themselves.
-FORMS = {"firecracker": FILES, "gvisor": (GVISOR_ROOT,), "process": ()}
+PACKED_FILES = {"firecracker": FILES, "gvisor": (GVISOR_ROOT,), "process": ()}
 PYTHON_PREFIX = "/opt/python"
 _MANIFEST = "image.json"
 
@@ -29,7 +29,7 @@ class _Versioned(msgspec.Struct):
 
 
 class ImageManifest(_Versioned):
-    """Format 1 ends with `built_at`. It has no layers, and always has Firecracker's form."""
+    """The contents of `image.json`. `guest_kernel` is empty unless the image is packed for Firecracker."""
 
     recipe_digest: str
     guest_kernel: str
@@ -50,7 +50,7 @@ class Image(NamedTuple):
 
     @property
     def is_current(self) -> bool:
-        """Of the default image."""
+        """Whether this default image was built from the recipe that this firecell ships."""
         return self.manifest.recipe_digest == recipe.digest()
 
     def recipe_path(self) -> Path:
@@ -58,15 +58,15 @@ class Image(NamedTuple):
         return Path(source) if source.startswith("/") else recipe.FOLDER / f"{source}.toml"
 
     def backends(self) -> list[str]:
-        has_form = {
+        is_packed = {
             "firecracker": bool(self.manifest.guest_kernel),
             "gvisor": (self.folder / GVISOR_ROOT).exists(),
             "process": bool(self.manifest.layers),
         }
-        return [backend for backend, has in has_form.items() if has]
+        return [backend for backend, has in is_packed.items() if has]
 
     def stamp(self) -> list[tuple[int, int, int]]:
-        """Changes when any of Firecracker's files is replaced or written to."""
+        """Return a value that changes when any of Firecracker's files is replaced or written to."""
         return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in (os.stat(self.folder / name) for name in FILES)]
 
 
@@ -92,7 +92,7 @@ class ImageStore:
         return sorted(folder.name for folder in self.folder.glob("[!.]*"))
 
     def builds(self) -> list[Image]:
-        """Those that are whole."""
+        """Return the builds that are not damaged."""
         found = []
         for folder in sorted(self.builds_folder.glob("*")):
             with contextlib.suppress(BackendUnavailable):
@@ -100,7 +100,7 @@ class ImageStore:
         return [image for image in found if image]
 
     def add_build(self, made: Path, manifest: ImageManifest) -> Image:
-        """Take the files in `made`. An earlier build with that id keeps its folder, which sandboxes may have locked."""
+        """Move the files of `made` into a build. One with that id keeps its folder, which sandboxes may have locked."""
         (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
         seal(made)
         self.builds_folder.mkdir(mode=0o700, exist_ok=True)
@@ -110,7 +110,7 @@ class ImageStore:
         return Image(folder, manifest)
 
     def tag(self, name: str, build: Image) -> None:
-        """Put it in place of any image of that name. Running machines hold links to the old files."""
+        """Point `name` at a build, replacing any image of that name. Running machines hold links to the old files."""
         links = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
         for file in build.folder.iterdir():
             (links / file.name).hardlink_to(file)
@@ -120,13 +120,13 @@ class ImageStore:
         self.discard(self.folder / name, replacement)
 
     def discard(self, folder: Path, replacement: Path | None = None) -> None:
-        """By way of a rename, so that it is never found with some of its files gone."""
-        bin_folder = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
+        """Remove or replace a folder by way of a rename, so that it is never found with some of its files gone."""
+        trash = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
         if folder.exists():
-            folder.rename(bin_folder / folder.name)
+            folder.rename(trash / folder.name)
         if replacement:
             replacement.rename(folder)
-        remove_tree(bin_folder)
+        remove_tree(trash)
 
 
 def _open(folder: Path, how_named: str) -> Image | None:
@@ -146,12 +146,12 @@ def _open(folder: Path, how_named: str) -> Image | None:
 
 
 def remove_tree(folder: Path) -> None:
-    """A base may nest folders deeper than Python can recurse."""
+    """Remove a folder with `rm`, since a base may nest folders deeper than Python can recurse."""
     subprocess.run(["rm", "--recursive", "--force", "--one-file-system", "--", folder], check=False)
 
 
 def seal(folder: Path) -> None:
-    """Let a jailed Firecracker read the files but never change them, and make them outlast a power cut."""
+    """Make the files root's and read-only, so that a jail can read but never change them, and sync them."""
     for file in folder.iterdir():
         with file.open("rb") as opened:
             os.fchown(opened.fileno(), 0, 0)

@@ -1,4 +1,4 @@
-"""Where a build works: one at a time, in a folder that goes when it ends, running commands on stacks of layers."""
+"""The workspace of a build: a temporary folder, and the running of commands on stacks of layers."""
 
 import contextlib
 import fcntl
@@ -14,25 +14,25 @@ from pathlib import Path
 import firecell_guest
 from firecell._errors import BackendUnavailable
 from firecell._images import layers, store
-from firecell._images.commands import SYSTEM_PATH, network_settings, run_enclosed
+from firecell._images.commands import SYSTEM_PATH, network_settings, run_unshared
 from firecell._images.recipe import SCRATCH
 
 OnLine = Callable[[str], None]
 # Gives a context for a titled step, in which to report lines of output.
 Progress = Callable[[str], contextlib.AbstractContextManager[OnLine]]
 
-# Where a step finds what the host lends it.
-LENT = "/.firecell"
+# Where a step finds the files that the host gives it.
+FROM_HOST = "/.firecell"
 
 _CERTIFICATE_SETTINGS = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 
 class BuildWorkspace:
-    def __init__(self, images: store.ImageStore, folder: Path, progress: Progress, say: OnLine) -> None:
+    def __init__(self, images: store.ImageStore, folder: Path, progress: Progress, log: OnLine) -> None:
         self.images = images
         self.layers = images.layers
         self.progress = progress
-        self.say = say
+        self.log = log
         self._folder = folder
 
     def new_folder(self) -> Path:
@@ -49,9 +49,9 @@ class BuildWorkspace:
         env: Mapping[str, str],
         scaffold: Path | None = None,
     ) -> None:
-        """Run a shell script as a confined root of `stack`. It also sees what is in `scaffold`, which is not kept."""
+        """Run a shell script as a confined root of `stack`. `scaffold` is one more layer, which is not kept."""
         scaffold = scaffold or self.new_folder()
-        for folder in (*SCRATCH, "/dev", "/proc", "/etc", LENT):
+        for folder in (*SCRATCH, "/dev", "/proc", "/etc", FROM_HOST):
             (scaffold / folder[1:]).mkdir(parents=True, exist_ok=True)
         scratch = {inside: self.new_folder() for inside in SCRATCH}
         scratch["/tmp"].chmod(0o1777)
@@ -61,8 +61,8 @@ class BuildWorkspace:
             shutil.copyfile(name, scaffold / name[1:])
         # A company's proxy may need the host's certificates.
         if certificates := ssl.get_default_verify_paths().cafile:
-            shutil.copyfile(certificates, scaffold / LENT[1:] / "certificates.pem")
-            settings |= dict.fromkeys(_CERTIFICATE_SETTINGS, f"{LENT}/certificates.pem")
+            shutil.copyfile(certificates, scaffold / FROM_HOST[1:] / "certificates.pem")
+            settings |= dict.fromkeys(_CERTIFICATE_SETTINGS, f"{FROM_HOST}/certificates.pem")
         changes.mkdir()
         plan = {
             "layers": [self._from_layers(scaffold), *layers.stacked(stack)],
@@ -74,8 +74,8 @@ class BuildWorkspace:
         }
         self._run(plan, self.new_folder(), script, on_line)
 
-    def run_beside(self, stack: Sequence[str], root: Path, command: Sequence[str | Path], on_line: OnLine) -> None:
-        """Run a program of the host's, which finds `stack` in the empty folder `root`."""
+    def run_on_host(self, stack: Sequence[str], root: Path, command: Sequence[str | Path], on_line: OnLine) -> None:
+        """Run a program of the host's, with `stack` mounted on the empty folder `root`."""
         plan = {"layers": layers.stacked(stack), "command": [*map(str, command)], "environment": {"PATH": SYSTEM_PATH}}
         self._run(plan, root, str(command[0]), on_line)
 
@@ -83,7 +83,7 @@ class BuildWorkspace:
         file = self.new_folder() / "plan.json"
         file.write_text(json.dumps({**plan, "folder": str(self.layers.folder), "root": str(root)}))
         path = f"PYTHONPATH={Path(firecell_guest.__file__).parent.parent}"
-        run_enclosed(
+        run_unshared(
             ["env", path, sys.executable, "-P", "-S", "-m", "firecell_guest._jail.builder", file], on_line, shown
         )
 
@@ -93,6 +93,7 @@ class BuildWorkspace:
 
 @contextlib.contextmanager
 def build_lock(images: store.ImageStore) -> Iterator[None]:
+    """Hold the lock that allows one build or removal at a time. Raises BackendUnavailable if it is taken."""
     with contextlib.ExitStack() as held:
         held.callback(os.close, lock := os.open(images.folder, os.O_RDONLY))
         try:
@@ -103,7 +104,8 @@ def build_lock(images: store.ImageStore) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_workspace(images: store.ImageStore, progress: Progress, say: OnLine) -> Iterator[BuildWorkspace]:
+def open_workspace(images: store.ImageStore, progress: Progress, log: OnLine) -> Iterator[BuildWorkspace]:
+    """Take the build lock, and yield a workspace that is removed afterwards."""
     images.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with build_lock(images), contextlib.ExitStack() as held:
         held.callback(os.umask, os.umask(0o022))
@@ -112,4 +114,4 @@ def open_workspace(images: store.ImageStore, progress: Progress, say: OnLine) ->
         store.remove_tree(folder)
         folder.mkdir(mode=0o700)
         held.callback(store.remove_tree, folder)
-        yield BuildWorkspace(images, folder, progress, say)
+        yield BuildWorkspace(images, folder, progress, log)

@@ -1,4 +1,4 @@
-"""The operator's images, as a manager offers them: each name's latest build, and a pool for each that is in use."""
+"""The operator's named images, as a manager offers them: each name's latest build, and a pool for each in use."""
 
 import asyncio
 import dataclasses
@@ -19,20 +19,20 @@ class NamedImages:
         self,
         backend: str,
         data_dir: Path | None,
-        pooled_shape: MachineSpec,
+        pooled_spec: MachineSpec,
         pool_size: int,
         start_spare: Callable[[MachineSpec], Awaitable[LiveSandbox]],
     ) -> None:
         self._backend = backend
         self._data_dir = _data_dir.data_dir(data_dir)
-        self._pooled_shape = pooled_shape
+        self._pooled_spec = pooled_spec
         self._pool_size = pool_size
         self._start_spare = start_spare
         self._pools: dict[str, tuple[ImageBuild, Pool]] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     def names(self) -> list[str]:
-        """Of those that this backend can run, without the default."""
+        """List the images that this backend can run, without the default."""
         found = []
         for name in filter(re.compile(IMAGE_NAME).match, (folder.name for folder in self._data_dir.glob("images/*"))):
             try:
@@ -42,9 +42,10 @@ class NamedImages:
                 continue
         return sorted(found)
 
-    def spec_with_image(self, shape: MachineSpec, name: str | None) -> MachineSpec:
+    def spec_with_image(self, spec: MachineSpec, name: str | None) -> MachineSpec:
+        """Return `spec` with the latest build of the named image. A pool of an earlier build is dropped."""
         if name is None or name == DEFAULT_IMAGE:
-            return shape
+            return spec
         build, backends = self._find(name)
         if name in self._pools and self._pools[name][0] != build:
             self._drop_pool(name)
@@ -54,19 +55,17 @@ class NamedImages:
         if self._backend not in backends:
             remedy = f"firecell image build {name} --backend {self._backend}"
             raise InvalidRequest(f"the image {name} has not been packed for the {self._backend} backend; run: {remedy}")
-        return dataclasses.replace(shape, image=build)
+        return dataclasses.replace(spec, image=build)
 
-    def take_spare(self, shape: MachineSpec) -> LiveSandbox | None:
-        build, pool = self._pools.get(shape.image.name, (None, None)) if shape.image else (None, None)
-        return (
-            pool.take() if pool is not None and shape == dataclasses.replace(self._pooled_shape, image=build) else None
-        )
+    def take_spare(self, spec: MachineSpec) -> LiveSandbox | None:
+        build, pool = self._pools.get(spec.image.name, (None, None)) if spec.image else (None, None)
+        return pool.take() if pool is not None and spec == dataclasses.replace(self._pooled_spec, image=build) else None
 
-    def keep_spares(self, shape: MachineSpec) -> None:
-        """For after a sandbox of this shape has started, so that an image that cannot start gets no pool."""
-        is_usual = dataclasses.replace(shape, image=None) == self._pooled_shape
-        if shape.image and is_usual and self._pool_size and shape.image.name not in self._pools:
-            self._pools[shape.image.name] = shape.image, Pool(self._pool_size, lambda: self._start_spare(shape))
+    def keep_spares(self, spec: MachineSpec) -> None:
+        """Start a pool for the spec's image. Call it after a start has succeeded, so that a broken image gets none."""
+        is_usual = dataclasses.replace(spec, image=None) == self._pooled_spec
+        if spec.image and is_usual and self._pool_size and spec.image.name not in self._pools:
+            self._pools[spec.image.name] = spec.image, Pool(self._pool_size, lambda: self._start_spare(spec))
 
     async def close(self) -> None:
         self._pool_size = 0

@@ -1,1 +1,1 @@
-"""The typed models: they validate requests and what guests report, and they make the OpenAPI document."""
+"""The typed models, which validate requests and guests' reports and generate the OpenAPI document."""

@@ -10,7 +10,10 @@ from firecell._models.network import Contact
 
 
 class Actor(Struct, kw_only=True):
-    """Who asked. `key` names the credential, and is no secret. `protocol` is v1, jupyter or embedded."""
+    """The caller behind an entry. `key` names the credential, and is no secret.
+
+    `protocol` is v1, jupyter, e2b or embedded.
+    """
 
     tenant: str
     key: str
@@ -19,7 +22,10 @@ class Actor(Struct, kw_only=True):
 
 
 class Decision(Struct, kw_only=True):
-    """`stage` is before or after. `decision` is allow, deny or hold. `by` is a hook, a key, or firecell itself."""
+    """A ruling on a submission or on its output.
+
+    `stage` is before or after. `decision` is allow, deny or hold. `by` is a hook, a key, or firecell itself.
+    """
 
     stage: str
     decision: str
@@ -51,7 +57,7 @@ class AuditEntry(Struct, kw_only=True):
 
 
 class AuditPage(Struct, kw_only=True):
-    """If there are more entries, send `next` as `after` to get them."""
+    """A page of the audit trail. If there are more entries, send `next` as `after` to get them."""
 
     entries: list[AuditEntry]
     next: int | None
@@ -72,7 +78,10 @@ class Submission(Struct, kw_only=True):
 
 
 class Question(Struct, kw_only=True):
-    """What a hook is given. After the run it has the `execution`, and for a Jupyter client the `messages` too."""
+    """The document that a hook is given.
+
+    After the run it has the `execution`, and for a Jupyter client the `messages` too.
+    """
 
     format: int = 1
     stage: str
@@ -97,7 +106,7 @@ class Approval(Struct, kw_only=True):
 
 
 class ApprovalInfo(Struct, kw_only=True):
-    """`stage` is before or after, and `preview` is the start of the code."""
+    """The summary of an approval. `stage` is before or after, and `preview` is the start of the code."""
 
     id: str
     sandbox_id: str

@@ -1,4 +1,4 @@
-"""Who is asking, for the checks and the records that are made far from the route."""
+"""The identity of a request's caller, for access checks and audit records below the routes."""
 
 from contextvars import ContextVar
 
@@ -8,7 +8,10 @@ DEFAULT_TENANT = "default"
 
 
 class Caller(Struct, kw_only=True, frozen=True):
-    """`key` names the credential, and is no secret. `sandbox_id` is set if that is good for one sandbox alone."""
+    """An authenticated caller.
+
+    `key` names the credential, and is no secret. `sandbox_id` is set if the credential is valid for only that sandbox.
+    """
 
     tenant: str
     key: str
@@ -18,12 +21,12 @@ class Caller(Struct, kw_only=True, frozen=True):
     is_visitor: bool = False
 
     def may_access(self, tenant: str, sandbox_id: str) -> bool:
-        """Whether it may know of that sandbox of that tenant, and of its checkpoints and records."""
+        """Return whether the caller may see that tenant's sandbox, with its checkpoints and records."""
         return self.is_operator or (tenant == self.tenant and self.sandbox_id in (None, sandbox_id))
 
 
 class RequestOrigin(Struct, kw_only=True, frozen=True):
-    """`protocol` is v1, jupyter, e2b or embedded."""
+    """The caller, protocol and id of a request. `protocol` is v1, jupyter, e2b or embedded."""
 
     caller: Caller
     protocol: str

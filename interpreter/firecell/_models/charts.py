@@ -10,7 +10,7 @@ ErrorBar = Coordinate | tuple[Coordinate, Coordinate]
 
 
 class Axis(Struct, kw_only=True):
-    """`scale` is datetime, category, or matplotlib's name for it, such as linear or log."""
+    """The x or y axis of a plot. `scale` is datetime, category, or matplotlib's name for it, such as linear or log."""
 
     label: str | None
     scale: str
@@ -30,9 +30,10 @@ class Box(Struct, kw_only=True):
 
 
 class Series(Struct, kw_only=True, omit_defaults=True):
-    """`type` is line, scatter, bar, area, histogram, pie, box or heatmap, and decides which fields are filled.
+    """One set of marks in a plot.
 
-    Bars and areas have their places in `x` and their own values in `y`, whichever way they point.
+    `type` is line, scatter, bar, area, histogram, pie, box or heatmap, and decides which fields are filled. Bars and
+    areas have their positions in `x` and their own values in `y`, whichever way they point.
     """
 
     type: str
@@ -78,7 +79,7 @@ class Series(Struct, kw_only=True, omit_defaults=True):
 
 
 class Guide(Struct, kw_only=True):
-    """A line across a plot, such as a mean or a threshold. A level one is at a `value` of the y axis."""
+    """A line across a plot, such as a mean or a threshold. A horizontal one is at a `value` of the y axis."""
 
     axis: Literal["x", "y"]
     value: Coordinate
@@ -95,7 +96,7 @@ class Tick(Struct, kw_only=True):
 class Axes(Struct, kw_only=True):
     """One plot. `unread` names the kinds of thing that are in the picture but not in `series`.
 
-    `twin_of` is the place in `Chart.axes` of the plot that this one is drawn over.
+    `twin_of` is the index in `Chart.axes` of the plot that this one is drawn over.
     """
 
     title: str | None
@@ -110,7 +111,10 @@ class Axes(Struct, kw_only=True):
 
 
 class Chart(Struct, kw_only=True):
-    """`files` are the paths that the cell saved this figure to. `unread` names what belongs to none of `axes`."""
+    """A figure with its plots.
+
+    `files` are the paths that the cell saved it to. `unread` names what belongs to none of `axes`.
+    """
 
     title: str | None
     axes: list[Axes]

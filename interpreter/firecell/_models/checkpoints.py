@@ -11,7 +11,10 @@ MAX_CHILDREN = 64
 
 
 class Checkpoint(Struct, kw_only=True):
-    """`size_bytes` is its room on disk. `lost_variables` names what could not be carried, and was left out."""
+    """The description of a checkpoint.
+
+    `size_bytes` is its size on disk. `lost_variables` names what could not be carried, and was left out.
+    """
 
     id: str
     name: str | None
@@ -32,7 +35,7 @@ class RollbackRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class ForkRequest(Struct, kw_only=True, forbid_unknown_fields=True):
-    """`ttl` and `metadata` are the parent's unless given."""
+    """A request for copies of a sandbox. `ttl` and `metadata` are the parent's unless given."""
 
     count: Annotated[int, Meta(ge=1, le=MAX_CHILDREN)] = 1
     ttl: Ttl | None = None

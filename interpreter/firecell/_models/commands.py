@@ -91,13 +91,16 @@ class CommandResult(Struct, kw_only=True):
 
 
 class StartEvent(Struct, kw_only=True, tag="start"):
-    """Always the first event."""
+    """The start of a command. It is always the first event."""
 
     command: CommandInfo
 
 
 class OutputEvent(Struct, kw_only=True, tag="output", omit_defaults=True):
-    """`raw` has the exact bytes where `text` is not just their UTF-8, as when a character spans two events."""
+    """A piece of a command's output.
+
+    `raw` has the exact bytes where `text` is not just their UTF-8, as when a character spans two events.
+    """
 
     stream: StreamName
     text: str
@@ -110,14 +113,14 @@ class OutputEvent(Struct, kw_only=True, tag="output", omit_defaults=True):
 
 
 class DroppedEvent(Struct, kw_only=True, tag="dropped"):
-    """This reader has missed `size` bytes here, of both streams together."""
+    """A gap in the output: this reader has missed `size` bytes here, of both streams together."""
 
     size: int
     offset: _Offset
 
 
 class ExitEvent(Struct, kw_only=True, tag="exit"):
-    """Always the last event. Its result has the output that this reader was given."""
+    """The end of a command. It is always the last event, and its result has the output that this reader was given."""
 
     result: CommandResult
 
@@ -147,9 +150,10 @@ class WatchQuery(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class WatchEvent(Struct, kw_only=True):
-    """`path` is relative to the watched folder. A move is `rename` of the old path and then `create` of the new.
+    """A change in a watched folder, to which `path` is relative.
 
-    `overflow` says that some events were lost, and has no path.
+    A move is `rename` of the old path and then `create` of the new. `overflow` says that some events were lost, and has
+    no path.
     """
 
     type: WatchKind

@@ -26,7 +26,10 @@ class ContextRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
 
 
 class ContextInfo(Struct, kw_only=True):
-    """`cwd` is where its kernel starts. `is_default` marks the one that `language` picks, whose `id` is that name."""
+    """The description of a context.
+
+    `cwd` is where its kernel starts. `is_default` marks the one that `language` picks, whose `id` is that name.
+    """
 
     id: str
     language: str

@@ -1,4 +1,4 @@
-"""What a copy of a sandbox's folder holds. It has no links, so each is replaced by what it leads to."""
+"""The plan for copying a folder out of a sandbox. A copy has no links, so each is replaced by its target."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,7 +19,10 @@ _MAX_DISKS = 4
 
 
 class CopyPlan(NamedTuple):
-    """`entries` are files and folders, each folder before what it holds. Links add `repeated_bytes` to their size."""
+    """The contents of a copy.
+
+    `entries` are files and folders, each folder before what it holds. Links add `repeated_bytes` to their size.
+    """
 
     entries: list[FileInfo]
     left_out: list[FileInfo]
@@ -27,14 +30,17 @@ class CopyPlan(NamedTuple):
 
 
 async def plan_copy(list_page: ListPage, top: FileInfo, disk_mb: int) -> CopyPlan:
-    """If following every link passes a limit, those that only repeat what the copy has anyway are left out."""
+    """List what a copy of `top` holds.
+
+    If following every link would exceed a limit, the links that only repeat what the copy has anyway are left out.
+    """
     with contextlib.suppress(RequestTooLarge):
         return await _plan(list_page, top, disk_mb, may_repeat=True)
     return await _plan(list_page, top, disk_mb, may_repeat=False)
 
 
 def follow_link(entry: FileInfo) -> FileInfo:
-    """A link as what it leads to, where the sandbox has said what that is."""
+    """Describe a link as its target, if the sandbox has reported one. Other entries are returned as they are."""
     if not ((details := entry.details) and details.link_type and (real := details.resolved)):
         return entry
     return replace(entry, type=details.link_type, size=real.size, details=replace(details, mode=real.mode))
@@ -50,18 +56,18 @@ async def _plan(list_page: ListPage, top: FileInfo, disk_mb: int, may_repeat: bo
     waiting: list[tuple[str, str, tuple[str, ...]]] = [(top.path, real_top, ())]
     chars = folder_links = 0
     while waiting:
-        folder, real_folder, way = waiting.pop()
+        folder, real_folder, via = waiting.pop()
         entries = await all_entries(list_page, folder, recursive=True, details=True)
         check_listable(top.path, len(copied) + len(left_out) + len(entries), chars := chars + chars_in(entries))
         # A link to one of these, or to a folder above itself, makes a cycle.
-        above = {one for link in way for one in _upwards(link)}
+        above = {one for link in via for one in _with_ancestors(link)}
         for entry in entries:
-            place = real = join(real_folder, path_below(folder, entry.path))
-            if (target := _own_target(entry)) and not (target in above or is_within(place, target)):
-                is_left_out = not may_repeat and (target in sizes or not covered.isdisjoint(_upwards(target)))
+            location = real = join(real_folder, path_below(folder, entry.path))
+            if (target := _own_target(entry)) and not (target in above or is_within(location, target)):
+                is_left_out = not may_repeat and (target in sizes or not covered.isdisjoint(_with_ancestors(target)))
                 entry, real = entry if is_left_out else follow_link(entry), target
                 if entry.type == "folder":
-                    waiting.append((entry.path, target, (*way, place)))
+                    waiting.append((entry.path, target, (*via, location)))
                     covered.add(target)
                     folder_links += 1
             (copied if entry.type in ("file", "folder") else left_out).append(entry)
@@ -82,12 +88,12 @@ def _real_path(entry: FileInfo) -> str | None:
 
 
 def _own_target(entry: FileInfo) -> str | None:
-    """The real path of the file or folder that a link leads to, if that is the sandbox's own."""
+    """Return the real path of the file or folder that a link leads to, if that is in the sandbox's own storage."""
     is_followable = entry.type == "link" and entry.details and entry.details.link_type in ("file", "folder")
     return target if is_followable and (target := _real_path(entry)) and is_writable(target) else None
 
 
-def _upwards(path: str) -> Iterator[str]:
+def _with_ancestors(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]

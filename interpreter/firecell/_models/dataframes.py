@@ -1,4 +1,4 @@
-"""From a table's JSON values back to pandas' types. Only a client that asks for a DataFrame imports this."""
+"""The conversion of a table's JSON values back to pandas' types. Only `Table.to_pandas` imports this."""
 
 import base64
 import datetime
@@ -34,7 +34,7 @@ _UNREADABLE = (ArithmeticError, LookupError, OSError, RecursionError, TypeError,
 
 def restore_frame(table: Table) -> pd.DataFrame:
     columns = {
-        place: _restore(column, [row[place] for row in table.rows]) for place, column in enumerate(table.columns)
+        index: _restore(column, [row[index] for row in table.rows]) for index, column in enumerate(table.columns)
     }
     frame = pd.DataFrame(columns, index=pd.RangeIndex(len(table.rows)))
     frame.index += table.offset or 0
@@ -42,7 +42,7 @@ def restore_frame(table: Table) -> pd.DataFrame:
 
 
 def _restore(column: Column, values: list[Any]) -> "pd.Series[Any]":
-    """A value that was cut, or that pandas cannot hold, stays as it came, in a column of objects."""
+    """Convert one column. A value that was cut, or that pandas cannot hold, stays as it came, in an object column."""
     if parse := _PARSERS.get(column.type):
         values = [_parsed(parse, value) for value in values]
     try:
@@ -95,7 +95,7 @@ def _datetimes(values: list[Any], unit: str | None, zone: str | None) -> "pd.Ser
 
 
 def _instant(text: str | None) -> np.datetime64 | None:
-    """By way of NumPy, which reads years past 9999. Offsets from before standard time have seconds."""
+    """Parse a timestamp with NumPy, which reads years past 9999. Offsets from before standard time have seconds."""
     if text is None:
         return None
     if not (match := _OFFSET.fullmatch(text)):

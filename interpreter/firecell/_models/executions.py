@@ -68,7 +68,7 @@ class Result(Struct, kw_only=True, omit_defaults=True):
 
 
 class CellError(Struct, kw_only=True):
-    """`line` is the innermost line of the cell that was running, counted from 1."""
+    """The error that ended a cell. `line` is the innermost line of the cell that was running, counted from 1."""
 
     name: str
     message: str
@@ -77,7 +77,7 @@ class CellError(Struct, kw_only=True):
 
 
 class FileChange(Struct, kw_only=True):
-    """`path` is relative to the sandbox's home. `mime` is a guess from the name."""
+    """A file that was changed. `path` is relative to the sandbox's home. `mime` is a guess from the name."""
 
     path: str
     change: Literal["created", "modified", "deleted"]
@@ -86,7 +86,10 @@ class FileChange(Struct, kw_only=True):
 
 
 class Process(Struct, kw_only=True):
-    """As the sandbox reported it. `command` is empty for a fork that ran no other program, and may be cut short."""
+    """A process that a cell started, as the sandbox reported it.
+
+    `command` is empty for a fork that ran no other program, and may be cut short.
+    """
 
     pid: Annotated[int, Meta(ge=1, le=2**31)] | None = None
     command: Annotated[list[Annotated[str, Meta(max_length=2001)]], Meta(max_length=64)]
@@ -126,7 +129,7 @@ class Execution(Struct, kw_only=True):
         return msgspec.json.encode(self).decode()
 
     def to_text(self, max_chars: int = 8000) -> str:
-        """The whole outcome for a language model, in at most `max_chars` characters. Every cut is declared."""
+        """Render the outcome for a language model, in at most `max_chars` characters. Every cut is declared."""
         from firecell._models.text.executions import render
 
         return render(self, max_chars)
@@ -167,11 +170,11 @@ class ResultEvent(Struct, kw_only=True, tag="result"):
 
 
 class ClearEvent(Struct, tag="clear"):
-    """The cell withdrew all of its output so far."""
+    """The withdrawal of all the cell's output so far."""
 
 
 class EndEvent(Struct, kw_only=True, tag="end"):
-    """Always the last event. It holds the whole outcome, so a reader may ignore the others."""
+    """The end of a cell. It is always the last event and holds the whole outcome, so a reader may ignore the others."""
 
     execution: Execution
 

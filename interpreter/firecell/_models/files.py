@@ -1,4 +1,4 @@
-"""What a sandbox's folders hold, and the requests about them."""
+"""Files and folders in a sandbox, and the requests about them."""
 
 import datetime
 import re
@@ -27,10 +27,11 @@ class ResolvedFile(Struct, kw_only=True):
 
 
 class FileDetails(Struct, kw_only=True):
-    """`mode` has the permission bits. `entry_size` is the size that `ls -l` shows, of a folder or a link too.
+    """The owner, mode, link target and metadata of a file.
 
-    `link_target` is the absolute path that a link names, and `link_type` the type of what it leads to, if anything.
-    In a listing, only links have `resolved`.
+    `mode` has the permission bits. `entry_size` is the size that `ls -l` shows, of a folder or a link too.
+    `link_target` is the absolute path that a link names, and `link_type` the type of what it leads to, if anything. In
+    a listing, only links have `resolved`.
     """
 
     mode: Annotated[int, Meta(ge=0, le=0o7777)]
@@ -44,9 +45,9 @@ class FileDetails(Struct, kw_only=True):
 
 
 class FileInfo(Struct, kw_only=True, omit_defaults=True):
-    """`path` is relative to the home, or absolute outside it.
+    """An entry of a folder. `path` is relative to the home, or absolute outside it.
 
-    `type` is file, folder, link or other. `mime` is a file's, by name.
+    `type` is file, folder, link or other. `mime` is a file's, guessed from its name.
     """
 
     path: str
@@ -58,7 +59,7 @@ class FileInfo(Struct, kw_only=True, omit_defaults=True):
 
 
 class Listing(Struct, kw_only=True):
-    """If there are more entries, send `next` as `after` to get them."""
+    """A page of a folder's entries. If there are more, send `next` as `after` to get them."""
 
     entries: list[FileInfo]
     next: str | None
@@ -86,7 +87,7 @@ class MoveRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 async def all_entries(
     list_page: Callable[[str, ListQuery], Awaitable[Listing]], folder: str, recursive: bool, **options: Any
 ) -> list[FileInfo]:
-    """Join the pages of a listing, which a sandbox could make endless."""
+    """Join the pages of a listing. The total is bounded, since a sandbox could send pages without end."""
     entries: list[FileInfo] = []
     chars = 0
     after: str | None = ""
@@ -116,12 +117,12 @@ def _chars_in(details: FileDetails | None) -> int:
 
 
 def mode_of_copy(mode: int, is_folder: bool = False) -> int:
-    """A script stays executable and a private file private, and the owner can always replace the copy."""
+    """Return the mode for a local copy: a script stays executable, a private file private, and the owner can write."""
     return mode & 0o777 | (0o700 if is_folder else 0o600)
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
-    """Only what HTTP headers carry unchanged."""
+    """Validate a file's metadata, allowing only what HTTP headers carry unchanged."""
     for name, value in (metadata := dict(metadata or {})).items():
         if not (isinstance(name, str) and _METADATA_NAME.fullmatch(name)):
             raise InvalidRequest(f"{name!r} is no name for metadata: use lower-case letters, digits, `-`, `_` and `.`")
@@ -138,6 +139,6 @@ def metadata_in(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def check_fits_disk(folder: str, size: int, disk_mb: int) -> None:
-    """Sparse files and hard links can add up to far more than the disk that holds them."""
+    """Refuse a download that is larger than the sandbox's disk, as sparse files and hard links can make it."""
     if size > disk_mb * 2**20:
         raise RequestTooLarge(f"the files in {folder!r} add up to more than the sandbox's {disk_mb} MiB of disk")

@@ -5,18 +5,18 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-_MAX_LIFE_S = 10 * 366 * 86_400
+_MAX_KEY_TTL_S = 10 * 366 * 86_400
 
 # `$` alone would also match before a last newline.
 TenantName = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9._-]{0,62}$(?!\n)")]
 
 _Label = Annotated[str, Meta(max_length=200, description="A note of what it is for.")]
-_Life = Annotated[float, Meta(gt=0, le=_MAX_LIFE_S, description="Seconds from now until it expires.")]
+_KeyTtl = Annotated[float, Meta(gt=0, le=_MAX_KEY_TTL_S, description="Seconds from now until it expires.")]
 
 
 class TokenRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     name: _Label | None = None
-    ttl: _Life | None = None
+    ttl: _KeyTtl | None = None
 
 
 class KeyRequest(TokenRequest, kw_only=True, forbid_unknown_fields=True):
@@ -40,7 +40,7 @@ class Key(Struct, kw_only=True):
 
 
 class NewKey(Key, kw_only=True):
-    """`token` is the secret to send as the bearer token. It is shown only this once."""
+    """A key that was just made. `token` is the secret to send as the bearer token, and is shown only this once."""
 
     token: str
 

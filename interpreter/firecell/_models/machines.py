@@ -1,3 +1,5 @@
+"""The specification of a machine: its limits, data and image. It is stored, so its fields cannot be renamed."""
+
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,7 +21,7 @@ _KERNEL_RESERVE_MB = 96
 
 @dataclass(frozen=True)
 class DatasetVersion:
-    """A data source as it was at one time. `place` is a folder that never changes, relative to the data directory."""
+    """An immutable copy of a data source. `place` is its folder, relative to the data directory."""
 
     FILES: ClassVar[str] = "files"
 
@@ -32,7 +34,7 @@ class DatasetVersion:
 
 @dataclass(frozen=True)
 class ImageBuild:
-    """An image as it was at one time."""
+    """One immutable build of a named image."""
 
     name: str
     id: str
@@ -40,7 +42,7 @@ class ImageBuild:
 
 @dataclass(frozen=True)
 class MachineSpec:
-    """The limits of a machine, with the defaults filled in, its data, and its image unless that is the default."""
+    """The limits of a machine with the defaults filled in, its data, and its image unless that is the default."""
 
     memory_mb: int
     cpus: float | None
@@ -59,7 +61,7 @@ class MachineSpec:
         return {name: value for name, value in asdict(self).items() if name not in ("data", "image")}
 
     def data_folders(self, data_dir: Path) -> dict[str, str]:
-        return {edition.name: str(edition.files(data_dir)) for edition in self.data}
+        return {version.name: str(version.files(data_dir)) for version in self.data}
 
     @classmethod
     def of(cls, limits: Limits) -> "MachineSpec":

@@ -1,4 +1,4 @@
-"""The names by which a sandbox asks for data sources."""
+"""The names by which a request chooses an image and data sources."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What a sandbox may reach, and what it reached or tried to."""
+"""A sandbox's network policy, and the record of the hosts that it contacted."""
 
 from collections.abc import Callable, Iterable
 from typing import Annotated
@@ -23,7 +23,7 @@ class Network(Struct, kw_only=True, frozen=True):
 
 
 class RequestedNetwork(Network, kw_only=True, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """All that it may reach. `forwards` maps names to HOST:PORT. `upstreams` names some of the operator's."""
+    """All that a sandbox may reach. `forwards` maps names to HOST:PORT. `upstreams` names some of the operator's."""
 
     allow: Annotated[list[str], Meta(max_length=MAX_RULES, description=_RULES)] = []
     forwards: Annotated[dict[EndpointName, str], Meta(max_length=16)] = {}
@@ -42,7 +42,10 @@ class RequestedNetwork(Network, kw_only=True, frozen=True, forbid_unknown_fields
 
 
 class Contact(Struct, kw_only=True):
-    """As the host's proxy saw it. `outcome` is allowed, refused or failed. `upstream` names one of the operator's."""
+    """The traffic to one host and port, as the host's proxy saw it.
+
+    `outcome` is allowed, refused or failed. `upstream` names one of the operator's.
+    """
 
     host: str
     port: int

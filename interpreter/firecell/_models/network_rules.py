@@ -1,4 +1,4 @@
-"""Hosts, ports and the rules that name them. Each host has one spelling here, so rules compare as text."""
+"""Hosts, ports and the rules that match them. Hosts are normalised, so rules can be compared as text."""
 
 import ipaddress
 import re
@@ -31,20 +31,20 @@ class Target(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """`pattern` is a host, `*.` and a domain, or `*`. `ports` is None for all."""
+    """A set of hosts and ports. `pattern` is a host, `*.` and a domain, or `*`. `ports` is None for all."""
 
     pattern: str
     ports: frozenset[int] | None
 
     @property
     def only_target(self) -> Target | None:
-        """If it names one very host and port."""
+        """The one host and port that the rule matches, or None if it matches more."""
         if self.ports and len(self.ports) == 1 and not self.pattern.startswith("*"):
             return Target(self.pattern, min(self.ports))
         return None
 
     def includes(self, pattern: str) -> bool:
-        """Whether it matches all the hosts that `pattern` does, on some port."""
+        """Return whether the rule matches every host that `pattern` does, on some port."""
         return _includes(self.pattern, pattern)
 
     def texts(self) -> list[str]:
@@ -59,13 +59,13 @@ def rule_for(target: Target) -> Rule:
 
 
 def is_covered(rule: Rule, rules: Iterable[Rule]) -> bool:
-    """Whether `rules` match every host and port that `rule` does."""
+    """Return whether `rules` match every host and port that `rule` does."""
     ports = [one.ports for one in rules if _includes(one.pattern, rule.pattern)]
     return None in ports or (rule.ports is not None and rule.ports <= {port for some in ports for port in some or ()})
 
 
 def parse_rule(text: str) -> Rule:
-    """Like the two below, it raises ValueError with the cause."""
+    """Parse a rule such as `*.example.com:443`. Like the two parsers below, it raises ValueError with the cause."""
     host, port = _split(text)
     ports = WEB_PORTS if port is None else None if port == "*" else frozenset({_parse_port(port)})
     if host == "*":

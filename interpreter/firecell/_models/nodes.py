@@ -11,7 +11,7 @@ NODE_LOST = "its node was lost"
 
 
 class Node(Struct, kw_only=True):
-    """`id` is Ray's. `state` is ready or draining, and `sandboxes` counts paused ones too."""
+    """A node of a cluster. `id` is Ray's. `state` is ready or draining, and `sandboxes` counts paused ones too."""
 
     id: str
     address: str
@@ -27,7 +27,10 @@ class DrainRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Drained(Struct, kw_only=True):
-    """`stayed` gives the reason for each sandbox that is still on the node, or whose checkpoints are."""
+    """The outcome of a drain.
+
+    `stayed` gives the reason for each sandbox that is still on the node, or whose checkpoints are.
+    """
 
     moved: list[str]
     stayed: dict[str, str]

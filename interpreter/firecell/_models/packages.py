@@ -40,7 +40,7 @@ class InstallRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Installation(Struct, kw_only=True):
-    """`installed` has the version of each package that was added or replaced.
+    """The outcome of an install. `installed` has the version of each package that was added or replaced.
 
     `warnings` name those that cells do not get yet, because the kernel has already imported another version.
     """

@@ -1,4 +1,4 @@
-"""Requests are validated here, whether they come over HTTP or from the embedded SDK."""
+"""The validation of requests, whether they come over HTTP or from the embedded SDK."""
 
 import json
 import re
@@ -55,7 +55,7 @@ def parse_query(fields: Mapping[str, str], model: type[Model]) -> Model:
 
 
 def checked_idempotency_key(key: str | None) -> str | None:
-    """Only what an HTTP header carries unchanged."""
+    """Validate an idempotency key, allowing only what an HTTP header carries unchanged."""
     if key is not None and not (isinstance(key, str) and _IDEMPOTENCY_KEY.fullmatch(key)):
         raise InvalidRequest("an Idempotency-Key is 1 to 255 printable ASCII characters, with no space at either end")
     return key

@@ -1,7 +1,7 @@
-"""Paths of files in a sandbox. A name there is any bytes, and in JSON it must be Unicode, so it is spelled.
+"""Paths of files in a sandbox. A name there is any bytes and JSON takes only Unicode, so names are escaped.
 
-UTF-8 is spelled as itself. Any other byte is U+FFFD, `%` and two hex digits, and so is each byte of a U+FFFD that
-would be mistaken for the start of that.
+UTF-8 stands for itself. Any other byte becomes U+FFFD, `%` and two hex digits, and so does each byte of a U+FFFD that
+would be mistaken for the start of such an escape.
 """
 
 import re
@@ -17,44 +17,44 @@ _WRITABLE = (HOME, "/workspace", "/mnt/data", "/tmp", "/var/tmp", "/dev/shm", "/
 _MAX_PATH_BYTES = 4000
 _MAX_DEPTH = 100
 
-_NEEDS_SPELLING = re.compile("[\udc80-\udcff]|\ufffd(?=%[89A-F][0-9A-F])")
-_SPELLED_BYTE = re.compile("\ufffd%([89A-F][0-9A-F])")
+_NEEDS_ESCAPE = re.compile("[\udc80-\udcff]|\ufffd(?=%[89A-F][0-9A-F])")
+_ESCAPED_BYTE = re.compile("\ufffd%([89A-F][0-9A-F])")
 
 
 def escape_name(name: bytes) -> str:
-    return _NEEDS_SPELLING.sub(
+    return _NEEDS_ESCAPE.sub(
         lambda found: "".join(f"\ufffd%{byte:X}" for byte in found[0].encode(errors="surrogateescape")),
         name.decode(errors="surrogateescape"),
     )
 
 
 def unescape_name(path: str) -> bytes:
-    """Undo `escape_name`. Python's own escapes, as from `os.listdir`, are understood too."""
+    """Undo `escape_name`. Python's own surrogate escapes, as from `os.listdir`, are understood too."""
     try:
-        return _SPELLED_BYTE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), path).encode(errors="surrogateescape")
+        return _ESCAPED_BYTE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), path).encode(errors="surrogateescape")
     except UnicodeEncodeError:
         raise InvalidRequest(f"path {path!r} is not valid Unicode") from None
 
 
 def relative_path(path: SandboxPath) -> str:
-    """Spell a file's path: relative to the home if it lies there, and otherwise absolute."""
+    """Normalise a file's path: relative to the home if it lies there, and otherwise absolute."""
     path = as_text(path)
-    if (spelled := relative_folder(path)) in ("", "/") or path.endswith("/"):
+    if (normal := relative_folder(path)) in ("", "/") or path.endswith("/"):
         raise InvalidRequest(f"path {path!r} does not name a file")
-    return spelled
+    return normal
 
 
 def relative_entry(path: SandboxPath) -> str:
-    """The same for a file or a folder that can be moved or deleted."""
-    if not (spelled := relative_folder(path)):
+    """Normalise the path of a file or folder that is to be moved or deleted."""
+    if not (normal := relative_folder(path)):
         raise InvalidRequest(f"path {as_text(path)!r} is the home folder itself; name something in it")
-    if any(is_within(folder, spelled) for folder in _WRITABLE):
-        raise InvalidRequest(f"path {spelled!r} is a folder that every sandbox has; name something in it")
-    return spelled
+    if any(is_within(folder, normal) for folder in _WRITABLE):
+        raise InvalidRequest(f"path {normal!r} is a folder that every sandbox has; name something in it")
+    return normal
 
 
 def relative_folder(path: SandboxPath) -> str:
-    """The same for a folder. The home is the empty string."""
+    """Normalise a folder's path, as `relative_path` does a file's. The home is the empty string."""
     path = as_text(path)
     inside = path.removeprefix(f"{HOME}/").lstrip("/")
     if len(inside) > 4 * _MAX_PATH_BYTES or len(raw := unescape_name(inside)) > _MAX_PATH_BYTES:
@@ -66,10 +66,10 @@ def relative_folder(path: SandboxPath) -> str:
         raise InvalidRequest(f"path {path!r} holds a NUL character")
     if b".." in names:
         raise InvalidRequest(f"path {path!r} may not hold '..'; give an absolute path")
-    spelled = escape_name(b"/".join(names))
+    normal = escape_name(b"/".join(names))
     if not path.startswith("/") or path.startswith(f"{HOME}/"):
-        return spelled
-    return f"/{spelled}"[len(HOME) + 1 :] if is_within(f"/{spelled}", HOME) else f"/{spelled}"
+        return normal
+    return f"/{normal}"[len(HOME) + 1 :] if is_within(f"/{normal}", HOME) else f"/{normal}"
 
 
 def absolute(path: str) -> str:
@@ -78,22 +78,22 @@ def absolute(path: str) -> str:
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Both are absolute. A folder is within itself."""
+    """Return whether `path` is `folder` or lies in it. Both are absolute."""
     return path == folder or path.startswith(join(folder, ""))
 
 
 def is_writable(path: str) -> bool:
-    """Whether it lies in a folder that is the sandbox's own."""
+    """Return whether `path` lies in the sandbox's own storage."""
     return any(is_within(absolute(path), folder) for folder in _WRITABLE)
 
 
 def is_safe_relative(path: str) -> bool:
-    """Whether a path that a sandbox gave stays inside any folder that it is joined to."""
+    """Return whether a path that a sandbox gave stays inside any folder that it is joined to."""
     return not path.startswith("/") and is_canonical(path)
 
 
 def is_canonical(path: str) -> bool:
-    """Whether every call would take this path of a file as it is."""
+    """Return whether a file's path is valid and already normalised."""
     try:
         return relative_path(path) == path
     except InvalidRequest:

@@ -33,14 +33,17 @@ class LinkRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Link(Key, kw_only=True):
-    """It opens `port` of `sandbox_id`, and nothing else."""
+    """A credential that opens `port` of `sandbox_id`, and nothing else."""
 
     port: int
     embed_in: str | None = None
 
 
 class NewLink(Link, kw_only=True):
-    """`url` is for a browser, and `direct_url` for a program. Both hold the secret, and are shown only this once."""
+    """A link that was just made.
+
+    `url` is for a browser, and `direct_url` for a program. Both hold the secret, and are shown only this once.
+    """
 
     url: str
     direct_url: str

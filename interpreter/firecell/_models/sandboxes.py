@@ -1,4 +1,4 @@
-"""A sandbox: the request for one, and its description."""
+"""A sandbox: the request for one, its description, and its use of resources."""
 
 import datetime
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ from firecell._models.network import Network, RequestedNetwork
 
 
 class UsageSample(Struct, kw_only=True):
-    """As the sandbox reports it. `cpus_busy` is out of `cpus`, over a tenth of a second.
+    """The use of resources, as the sandbox reports it. `cpus_busy` is out of `cpus`, over a tenth of a second.
 
     `memory_bytes` adds up the resident memory of its processes. Its files, in `disk_bytes`, count as memory too.
     """
@@ -40,7 +40,7 @@ _IdleTime = Annotated[float, Meta(ge=0.1, le=MAX_TTL_S, description="Seconds of 
 
 
 class Limits(Struct, kw_only=True, frozen=True):
-    """Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
+    """The resource limits of a sandbox. Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
 
     memory_mb: Annotated[int, Meta(ge=128, le=2**20)] | None = None
     cpus: Annotated[float, Meta(ge=0.1, le=1024)] | None = None
@@ -51,7 +51,7 @@ class Limits(Struct, kw_only=True, frozen=True):
 
 
 class RequestedLimits(Limits, kw_only=True, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Null means the default. An unknown limit is refused, where in a reply it would be passed over."""
+    """The limits in a request. Null means the default. An unknown limit is refused, though a reply may have one."""
 
 
 class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -81,7 +81,10 @@ class SandboxUpdate(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Abilities(Struct, kw_only=True):
-    """`snapshots` is exact or carried. `keeps` names what survives a rollback, a fork or a pause."""
+    """What a backend's snapshots hold.
+
+    `snapshots` is exact or carried. `keeps` names what survives a rollback, a fork or a pause.
+    """
 
     snapshots: str
     keeps: list[str]
@@ -96,10 +99,11 @@ class BackendInfo(Struct, kw_only=True):
 
 
 class SandboxInfo(Struct, kw_only=True):
-    """`state` is running or paused. `soft_limits` names the limits that this machine lets determined code exceed.
+    """The description of a sandbox. `state` is running or paused.
 
-    `lost_variables` names those that its latest snapshot, the one it paused in or started from, had to leave out.
-    `*` stands for all. `pause_problem` says why a pause at the end of its ttl kept less than was asked.
+    `soft_limits` names the limits that this machine lets determined code exceed. `lost_variables` names those that its
+    latest snapshot, the one it paused in or started from, had to leave out, and `*` stands for all. `pause_problem`
+    says why a pause at the end of its ttl kept less than was asked.
     """
 
     id: str
@@ -127,5 +131,5 @@ class SandboxInfo(Struct, kw_only=True):
 
 
 def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:
-    """For a client that wants ample time, and would not be refused for it."""
+    """Return `wanted_s`, lowered to the longest ttl that the operator would grant."""
     return min(wanted_s, *(sandbox.ceilings.get(name, MAX_TTL_S) for name in ("ttl", "lifetime")))

@@ -21,8 +21,10 @@ _HANDLE = r"^[0-9a-z]{1,64}$"
 
 
 class Column(Struct, kw_only=True, omit_defaults=True):
-    """`type` is string, integer, float, boolean, datetime, date, time, duration, decimal, category, binary, list,
-    struct or object. `dtype` is pandas' name for it, where that is not the usual one.
+    """A column of a table. `dtype` is pandas' name for its type, where that is not the usual one.
+
+    `type` is string, integer, float, boolean, datetime, date, time, duration, decimal, category, binary, list, struct
+    or object.
     """
 
     name: str
@@ -56,7 +58,7 @@ class Table(Struct, kw_only=True):
             raise ValueError("a row's length differs from the number of columns")
 
     def to_pandas(self) -> "pd.DataFrame":
-        """The rows that are here, with their types. Warns of a preview that is not the whole, and of cut values."""
+        """Return these rows as a typed DataFrame. Warn if they are only a preview, or if values were cut."""
         from firecell._models.dataframes import restore_frame
 
         if self.truncated and self.offset is None:

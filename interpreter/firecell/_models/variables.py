@@ -1,4 +1,4 @@
-"""What a kernel's cells have defined."""
+"""The variables that a kernel's cells have defined."""
 
 import warnings
 from typing import Annotated
@@ -9,7 +9,10 @@ from firecell._models.tables import Column, Count
 
 
 class Variable(Struct, kw_only=True):
-    """A size in `shape` is null where only running a query would tell. The first `index_columns` are an index."""
+    """The description of a variable.
+
+    A size in `shape` is null where only running a query would tell. The first `index_columns` are an index.
+    """
 
     name: str
     type: str
@@ -20,13 +23,14 @@ class Variable(Struct, kw_only=True):
 
 
 class Variables(Struct, kw_only=True):
-    """In order of name. `total` also counts those past the limit."""
+    """A kernel's variables, in order of name. `total` also counts those past the limit."""
 
     variables: list[Variable]
     total: Count
 
 
 def unpack_variables(reply: Variables) -> list[Variable]:
+    """Return the list of variables, with a warning if it is incomplete."""
     if reply.total > len(reply.variables):
         warnings.warn(f"these are the first {len(reply.variables):,} of {reply.total:,} variables", stacklevel=3)
     return reply.variables

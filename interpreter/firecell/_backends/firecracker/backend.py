@@ -69,7 +69,7 @@ class FirecrackerBackend:
         self._firecracker_digest = programs.digest()
         jailer = Jailer(programs, self._data_dir)
         try:
-            await jailer.warden.ready()
+            await jailer.supervisor.ready()
         except BaseException as error:
             await jailer.close()
             if isinstance(error, SetupError):
@@ -78,42 +78,42 @@ class FirecrackerBackend:
         self._jailer, self._spare = jailer, Spare(jailer)
         return self
 
-    async def prepare(self, shape: MachineSpec) -> None:
-        await self._snapshot(shape)
-        await self._data_drives.prepare(shape.data)
+    async def prepare(self, spec: MachineSpec) -> None:
+        await self._snapshot(spec)
+        await self._data_drives.prepare(spec.data)
 
     async def record_working_set(
-        self, shape: MachineSpec, first_work: Callable[[Machine, MachineSpec], Awaitable[None]]
+        self, spec: MachineSpec, first_work: Callable[[Machine, MachineSpec], Awaitable[None]]
     ) -> None:
-        key, files = await self._snapshot(shape)
+        key, files = await self._snapshot(spec)
         # A machine that is nobody's is given no data.
-        if key in self._learnt or shape.data:
+        if key in self._learnt or spec.data:
             return
         self._learnt.add(key)
         try:
             if working_set.recorded(files[snapshots.MEMORY]) is None:
-                machine = await self._restore(files, dataclasses.replace(shape, cpus=None), _TEMPLATE)
+                machine = await self._restore(files, dataclasses.replace(spec, cpus=None), _TEMPLATE)
                 try:
-                    await first_work(machine, shape)
+                    await first_work(machine, spec)
                     await run_in_thread(lambda: working_set.record(machine.jail.pid, files[snapshots.MEMORY]))
                 finally:
                     await machine.kill()
         except (SandboxFailed, OSError) as error:
             _log.warning("cannot record which pages of a snapshot to read ahead: %s", error)
 
-    async def start(self, shape: MachineSpec, hostname: str) -> Machine:
-        key, files = await self._snapshot(shape)
+    async def start(self, spec: MachineSpec, hostname: str) -> Machine:
+        key, files = await self._snapshot(spec)
         if time.monotonic() >= self._prefetch_due_at.get(key, 0):
             self._prefetch_due_at[key] = time.monotonic() + _PREFETCH_LASTS_S
             run_in_thread(functools.partial(working_set.prefetch, files[snapshots.MEMORY]))
         try:
-            return await self._restore(files, shape, hostname)
+            return await self._restore(files, spec, hostname)
         except _Broken as error:
             _log.warning("making a snapshot again: %s", error)
             self._snapshots.remove(key)
             self._learnt.discard(key)
-        _, files = await self._snapshot(shape)
-        return await self._restore(files, shape, hostname)
+        _, files = await self._snapshot(spec)
+        return await self._restore(files, spec, hostname)
 
     async def save(self, machine: Machine, folder: Path) -> None:
         assert isinstance(machine, MicroVM)
@@ -124,20 +124,20 @@ class FirecrackerBackend:
                 raise DiskFull("the host's disk has no room for the snapshot") from None
             raise SandboxFailed(f"cannot take a snapshot: {str(error) or 'the microVM did not answer'}") from None
 
-    async def restore(self, folder: Path, shape: MachineSpec, hostname: str, is_copy: bool) -> Machine:
+    async def restore(self, folder: Path, spec: MachineSpec, hostname: str, is_copy: bool) -> Machine:
         files = saving.files_to_restore(folder)
-        files |= self._data_drives.files(shape.data, files[CODE_DRIVE])
+        files |= self._data_drives.files(spec.data, files[CODE_DRIVE])
         await self._replace_dead_warden()
-        async with self._restoring(files, shape, hostname, "cannot restore the snapshot") as machine:
-            await machine.wake(shape, hostname, is_copy)
+        async with self._restoring(files, spec, hostname, "cannot restore the snapshot") as machine:
+            await machine.wake(spec, hostname, is_copy)
         return machine
 
     def handover(self, machine: Machine) -> Handover:
         assert isinstance(machine, MicroVM)
         return machine.handover()
 
-    async def reattach(self, handover: Handover, shape: MachineSpec) -> Machine:
-        machine = MicroVM.taken_over(handover)
+    async def reattach(self, handover: Handover, spec: MachineSpec) -> Machine:
+        machine = MicroVM.from_handover(handover)
         try:
             await saving.recover(machine)
         except (FirecrackerError, OSError) as error:
@@ -149,35 +149,35 @@ class FirecrackerBackend:
         await self._spare.close()
         await self._jailer.close()
 
-    async def _snapshot(self, shape: MachineSpec) -> tuple[str, dict[str, Path]]:
+    async def _snapshot(self, spec: MachineSpec) -> tuple[str, dict[str, Path]]:
         """Its key and its files."""
-        hardware = Hardware.of(shape)
+        hardware = Hardware.of(spec)
         await self._replace_dead_warden()
-        image, code = images.find(self._images, shape.image, self.name), self._code_drive(hardware, shape.image)
-        key = key_for(shape.image, snapshots.key(self._firecracker_digest, image, hardware, code))
-        return key, self._snapshots.find(key) or await self._make_snapshot(key, image, shape)
+        image, code = images.find(self._images, spec.image, self.name), self._code_drive(hardware, spec.image)
+        key = key_for(spec.image, snapshots.key(self._firecracker_digest, image, hardware, code))
+        return key, self._snapshots.find(key) or await self._make_snapshot(key, image, spec)
 
     def _make_code_drive(self, hardware: Hardware, build: ImageBuild | None) -> bytes:
         return hardware.code_drive(images.find(self._images, build, self.name).manifest if build else None)
 
     async def _replace_dead_warden(self) -> None:
         async with self._replacing:
-            if not (dead := self._jailer).warden.alive:
+            if not (dead := self._jailer).supervisor.alive:
                 await self._spare.close()
                 await self.open()
                 await dead.close()
 
-    async def _restore(self, files: dict[str, Path], shape: MachineSpec, hostname: str) -> MicroVM:
-        files = files | self._data_drives.files(shape.data, files[CODE_DRIVE])
-        async with self._restoring(files, shape, hostname, "cannot start a microVM") as machine:
-            await machine.announce_drives(shape.data)
-            await _wake_new(machine, shape, hostname)
+    async def _restore(self, files: dict[str, Path], spec: MachineSpec, hostname: str) -> MicroVM:
+        files = files | self._data_drives.files(spec.data, files[CODE_DRIVE])
+        async with self._restoring(files, spec, hostname, "cannot start a microVM") as machine:
+            await machine.announce_drives(spec.data)
+            await _wake_new(machine, spec, hostname)
         return machine
 
-    async def _make_snapshot(self, key: str, image: store.Image, shape: MachineSpec) -> dict[str, Path]:
-        hardware = Hardware.of(shape)
+    async def _make_snapshot(self, key: str, image: store.Image, spec: MachineSpec) -> dict[str, Path]:
+        hardware = Hardware.of(spec)
         failing = "cannot make a snapshot"
-        if not (shape.image or image.is_current):
+        if not (spec.image or image.is_current):
             failing = f"the image is older than this firecell, so run `firecell image build`; {failing}"
         async with self._making:
             while not (made := self._snapshots.find(key)):
@@ -189,15 +189,15 @@ class FirecrackerBackend:
                 async with self._starting(MicroVM(self._jailer.new_jail(_TEMPLATE)), failing) as machine:
                     code = machine.jail.root.parent / CODE_DRIVE
                     code.parent.mkdir(parents=True)
-                    code.write_bytes(self._code_drive(hardware, shape.image))
+                    code.write_bytes(self._code_drive(hardware, spec.image))
                     code.chmod(0o444)
                     files = {name: image.folder / name for name in store.FILES} | {CODE_DRIVE: code}
                     # It serves every set of sources and every tenant, so it never sees any data.
                     files |= with_filler([], code) if hardware.has_spare_drives else {}
-                    machine.jail.furnish(files, _TEMPLATE)
+                    machine.jail.populate(files, _TEMPLATE)
                     await machine.launch(self._jailer, cpus=None, ram_bytes=None)
                     await machine.boot(hardware)
-                    await _wake_new(machine, dataclasses.replace(shape, data=()), _TEMPLATE)
+                    await _wake_new(machine, dataclasses.replace(spec, data=()), _TEMPLATE)
                     await machine.save()
                     await asyncio.to_thread(self._keep_snapshot, key, machine.jail.root)
                 await machine.kill()
@@ -210,21 +210,21 @@ class FirecrackerBackend:
 
     @contextlib.asynccontextmanager
     async def _restoring(
-        self, files: dict[str, Path], shape: MachineSpec, hostname: str, failing: str
+        self, files: dict[str, Path], spec: MachineSpec, hostname: str, failing: str
     ) -> AsyncIterator[MicroVM]:
         """A machine that has loaded the snapshot."""
         ram_bytes = 0
         # If it is gone, furnishing the jail fails and says so.
         with contextlib.suppress(FileNotFoundError):
             ram_bytes = files[snapshots.MEMORY].stat().st_size
-        spare = None if shape.cpus else self._spare.take(ram_bytes)
+        spare = None if spec.cpus else self._spare.take(ram_bytes)
         async with self._starting(spare or MicroVM(self._jailer.new_jail(hostname)), failing) as machine:
-            machine.jail.furnish(files, hostname)
+            machine.jail.populate(files, hostname)
             if not spare:
-                await machine.launch(self._jailer, shape.cpus, ram_bytes)
+                await machine.launch(self._jailer, spec.cpus, ram_bytes)
             await machine.restore()
             yield machine
-        if not shape.cpus:
+        if not spec.cpus:
             self._spare.renew(ram_bytes)
 
     @contextlib.asynccontextmanager
@@ -234,16 +234,16 @@ class FirecrackerBackend:
             yield machine
         except BaseException as error:
             try:
-                said = await machine.jail.last_words(is_ending=isinstance(error, FirecrackerError))
+                output = await machine.jail.error_output(is_ending=isinstance(error, FirecrackerError))
             finally:
                 await machine.kill()
             if isinstance(error, FirecrackerError | OSError | SetupError | WireError | SandboxFailed):
                 is_broken = isinstance(error, FirecrackerError | FileNotFoundError | TimeoutError)
                 kind = _Broken if is_broken and not isinstance(error, JailError) else SandboxFailed
-                raise kind(f"{failing}: {str(error) or 'it did not answer in time'}\n{said}".strip()) from None
+                raise kind(f"{failing}: {str(error) or 'it did not answer in time'}\n{output}".strip()) from None
             raise
 
 
-async def _wake_new(machine: MicroVM, shape: MachineSpec, hostname: str) -> None:
-    if not await machine.wake(shape, hostname):
+async def _wake_new(machine: MicroVM, spec: MachineSpec, hostname: str) -> None:
+    if not await machine.wake(spec, hostname):
         raise SandboxFailed("the microVM's kernel did not start")

@@ -1,4 +1,4 @@
-"""A microVM's spare drives. Each edition of a data source is packed once, as EROFS, for all machines to share."""
+"""A microVM's data drives. Each version of a data source is packed once, as EROFS, for all machines to share."""
 
 import asyncio
 import errno
@@ -25,18 +25,18 @@ class DataDrives:
         self._data_dir = data_dir
         self._packing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def prepare(self, editions: Sequence[DatasetVersion]) -> None:
-        for edition in editions:
-            async with self._packing[edition.name]:
-                if not self._drive_of(edition).exists():
-                    await _pack(edition.name, edition.files(self._data_dir), self._drive_of(edition))
+    async def prepare(self, versions: Sequence[DatasetVersion]) -> None:
+        for version in versions:
+            async with self._packing[version.name]:
+                if not self._drive_of(version).exists():
+                    await _pack(version.name, version.files(self._data_dir), self._drive_of(version))
 
-    def files(self, editions: Sequence[DatasetVersion], filler: Path) -> dict[str, Path]:
-        """By their names in a jail. Firecracker opens every drive, so those left over get `filler`."""
-        return with_filler([self._drive_of(edition) for edition in editions], filler) if editions else {}
+    def files(self, versions: Sequence[DatasetVersion], filler: Path) -> dict[str, Path]:
+        """Return the drives by their names in a jail. Firecracker opens every drive, so unused ones get `filler`."""
+        return with_filler([self._drive_of(version) for version in versions], filler) if versions else {}
 
-    def _drive_of(self, edition: DatasetVersion) -> Path:
-        return self._data_dir / edition.place / _PACKED
+    def _drive_of(self, version: DatasetVersion) -> Path:
+        return self._data_dir / version.place / _PACKED
 
 
 def with_filler(drives: Sequence[Path], filler: Path) -> dict[str, Path]:
@@ -69,12 +69,12 @@ async def _run_mkfs(name: str, files: Path, drive: Path) -> None:
     except FileNotFoundError:
         raise BackendUnavailable("data sources in a microVM need mkfs.erofs; install erofs-utils") from None
     try:
-        said = (await process.communicate())[1].decode(errors="replace")
+        output = (await process.communicate())[1].decode(errors="replace")
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
-    if process.returncode and os.strerror(errno.ENOSPC) in said:
+    if process.returncode and os.strerror(errno.ENOSPC) in output:
         raise DiskFull(f"the host's disk has no room for a drive of the data source {name!r}")
     if process.returncode:
-        raise OSError(errno.EIO, f"mkfs.erofs failed: {said.replace(str(files.parent), '').strip()[-500:]}")
+        raise OSError(errno.EIO, f"mkfs.erofs failed: {output.replace(str(files.parent), '').strip()[-500:]}")

@@ -12,7 +12,7 @@ from firecell._models.machines import MachineSpec
 
 CODE_DRIVE = "code.tar"
 VSOCK_SOCKET = "door.sock"
-DOOR_PORT = 1024
+AGENT_PORT = 1024
 
 _DEFAULT_VCPUS, _MAX_VCPUS = 2, 32
 # For the guest's kernel, with 64 bytes for each page, and for the warm interpreter. Neither counts against the limit.
@@ -36,19 +36,19 @@ class Hardware(NamedTuple):
     has_spare_drives: bool = False
 
     @classmethod
-    def of(cls, shape: MachineSpec) -> "Hardware":
-        vcpus = min(math.ceil(shape.cpus or _DEFAULT_VCPUS), _MAX_VCPUS, len(os.sched_getaffinity(0)))
-        needed_mb = _ram_mb(shape.memory_mb)
+    def of(cls, spec: MachineSpec) -> "Hardware":
+        vcpus = min(math.ceil(spec.cpus or _DEFAULT_VCPUS), _MAX_VCPUS, len(os.sched_getaffinity(0)))
+        needed_mb = _ram_mb(spec.memory_mb)
         if needed_mb > host.memory_mb():
             raise InvalidRequest(
-                f"a sandbox whose `limits.memory_mb` is {shape.memory_mb} needs a microVM of {needed_mb} MiB, "
+                f"a sandbox whose `limits.memory_mb` is {spec.memory_mb} needs a microVM of {needed_mb} MiB, "
                 f"and this host has {host.memory_mb()}"
             )
         # Each size costs a snapshot, so limits share the next power of two. The guest holds the exact one.
-        return cls(vcpus, min(_ram_mb(1 << (shape.memory_mb - 1).bit_length()), host.memory_mb()), bool(shape.data))
+        return cls(vcpus, min(_ram_mb(1 << (spec.memory_mb - 1).bit_length()), host.memory_mb()), bool(spec.data))
 
     def requests(self) -> list[tuple[str, dict[str, object]]]:
-        """The calls that boot it. Paths are relative to the jail, so that a snapshot loads in any other."""
+        """Return the API calls that boot it. Paths are relative to the jail, so that a snapshot loads in any other."""
         boot = {"kernel_image_path": store.KERNEL, "initrd_path": store.INITRAMFS, "boot_args": _BOOT_ARGUMENTS}
         drives = {"root": store.ROOT, "code": CODE_DRIVE}
         drives |= {name: name for name in SPARE_DRIVES if self.has_spare_drives}
@@ -67,7 +67,7 @@ class Hardware(NamedTuple):
         ]
 
     def code_drive(self, manifest: store.ImageManifest | None = None) -> bytes:
-        plan = {"port": DOOR_PORT, "environment": images.environment(manifest, self.vcpus)}
+        plan = {"port": AGENT_PORT, "environment": images.environment(manifest, self.vcpus)}
         plan["has_spare_drives"] = self.has_spare_drives
         init = (guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes()
         return guest.code_archive(plan, init=init, **images.guest_files(manifest))

@@ -1,4 +1,4 @@
-"""Start Firecracker processes, each in a jail of its own, by way of a warden."""
+"""Starting Firecracker processes, each in a jail of its own, through a supervisor."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from firecell._backends.firecracker.release import Release
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.handover import ShimConnection
-from firecell._backends.supervision.packets import has_news, readable, receive_outcome
+from firecell._backends.supervision.packets import is_readable, readable, receive_outcome
 from firecell._backends.supervision.pidfds import kill_process
 from firecell._backends.supervision.supervisor import SupervisorClient, make_run_dir
 
@@ -23,7 +23,7 @@ API_SOCKET = "api.sock"
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _PERIOD_US = 100_000
-_COMPLAINT_BYTES = 4000
+_ERROR_OUTPUT_BYTES = 4000
 _LAST_WORDS_S = 1.0
 
 
@@ -35,33 +35,33 @@ class Jailer:
         self.run_dir = make_run_dir(data_dir / "run")
         self.cgroup_version = 2 if (_CGROUPS / "cgroup.controllers").exists() else 1
         self.cgroup = (_CGROUPS if self.cgroup_version == 2 else _CGROUPS / "cpu") / self.run_dir.name
-        self.warden = SupervisorClient("firecracker", self.run_dir, [self.cgroup])
+        self.supervisor = SupervisorClient("firecracker", self.run_dir, [self.cgroup])
 
     def new_jail(self, hostname: str) -> "FirecrackerJail":
         # A rollback starts a sandbox's next machine while its last is still there.
         name = f"{hostname}-{secrets.token_hex(4)}"
-        return FirecrackerJail(self.warden.line, f"{self.release.firecracker.name}/{name}", self.cgroup / name)
+        return FirecrackerJail(self.supervisor.shim, f"{self.release.firecracker.name}/{name}", self.cgroup / name)
 
     async def close(self) -> None:
-        await self.warden.close()
-        # A warden that was killed has not cleaned up.
+        await self.supervisor.close()
+        # A supervisor that was killed has not cleaned up.
         orphans.sweep(self._data_dir)
 
 
 class FirecrackerJail:
-    """One Firecracker process and its folder. Once a guest has run, nothing in the folder is to be trusted."""
+    """The jail of one Firecracker. Its handles are a pidfd and the process's /proc/PID/stat."""
 
-    def __init__(self, line: ShimConnection, place: str, cgroup: Path) -> None:
-        self.line, self.place, self.cgroup = line, place, cgroup
-        self.root = line.run_dir / place / "root"
+    def __init__(self, shim: ShimConnection, relative_path: str, cgroup: Path) -> None:
+        self.shim, self.relative_path, self.cgroup = shim, relative_path, cgroup
+        self.root = shim.run_dir / relative_path / "root"
         # Out of Firecracker's reach: the files that it started from, and the memory of its latest snapshot.
         self.origin = self.root.with_name("origin")
         # A pidfd, and its /proc/PID/stat.
         self.handles: list[int] = []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def furnish(self, files: Mapping[str, Path], hostname: str) -> None:
-        """Before any guest has run."""
+    def populate(self, files: Mapping[str, Path], hostname: str) -> None:
+        """Link the files into the jail. No guest may have run in it yet."""
         self.root.mkdir(parents=True, exist_ok=True)
         self.origin.mkdir()
         # A jail can be older than its sandbox, and so lack its name.
@@ -72,14 +72,17 @@ class FirecrackerJail:
             (self.origin / name).hardlink_to(source)
 
     async def start(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
-        """`ram_bytes` bounds each file that it writes. Without it, it runs no user's code and its console is kept."""
+        """Run the jailer. `ram_bytes` bounds each file that Firecracker writes.
+
+        Without it, the machine must run no user's code, and its console is kept.
+        """
         trusted = ram_bytes is None
         self.root.mkdir(parents=True, exist_ok=True)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs, open(os.devnull, "wb") as nowhere:  # noqa: ASYNC230
                 streams = [(self._output if trusted else nowhere).fileno(), self._output.fileno()]
-                jailer.warden.request(self._command(jailer, cpus, ram_bytes), [theirs.fileno(), *streams])
+                jailer.supervisor.request(self._command(jailer, cpus, ram_bytes), [theirs.fileno(), *streams])
             self.handles = await receive_outcome(ours)
         # Linux drops the descriptors that this process has no room for.
         if len(self.handles) < 2:
@@ -87,7 +90,7 @@ class FirecrackerJail:
 
     @property
     def alive(self) -> bool:
-        return bool(self.handles) and not has_news(self.handles[0])
+        return bool(self.handles) and not is_readable(self.handles[0])
 
     @property
     def pid(self) -> int:
@@ -96,18 +99,18 @@ class FirecrackerJail:
         return int(status.split()[0])
 
     def status(self) -> bytes:
-        """The process's /proc/PID/stat, or nothing once it has ended."""
+        """Return the process's /proc/PID/stat, or nothing once it has ended."""
         with contextlib.suppress(ProcessLookupError, IndexError):
             return os.pread(self.handles[1], 4096, 0)
         return b""
 
-    async def last_words(self, is_ending: bool) -> str:
+    async def error_output(self, is_ending: bool) -> str:
         """Firecracker hangs up before it says why."""
         if is_ending and self.handles:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(readable(self.handles[0]), _LAST_WORDS_S)
-        start = max(0, os.fstat(self._output.fileno()).st_size - _COMPLAINT_BYTES)
-        return os.pread(self._output.fileno(), _COMPLAINT_BYTES, start).decode(errors="replace").strip()
+        start = max(0, os.fstat(self._output.fileno()).st_size - _ERROR_OUTPUT_BYTES)
+        return os.pread(self._output.fileno(), _ERROR_OUTPUT_BYTES, start).decode(errors="replace").strip()
 
     async def stop(self) -> None:
         """End the process, and leave its files."""

@@ -43,7 +43,7 @@ class Release(NamedTuple):
 
 
 def find(data_dir: Path) -> Release | None:
-    """None if the official release has yet to be downloaded."""
+    """Return the programs, or None if the official release has yet to be downloaded."""
     chosen = os.environ.get(_SETTING)
     folder = Path(chosen) if chosen else _official_folder(data_dir)
     # The jailer names a jail after the file itself, not a link to it.
@@ -83,9 +83,9 @@ def _official_folder(data_dir: Path) -> Path:
 
 def _version_of(program: Path) -> tuple[int, ...]:
     try:
-        said = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
+        output = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
     except OSError as error:
         raise BackendUnavailable(f"cannot run {program}: {error.strerror}") from None
-    if found := re.search(rb"v(\d+)\.(\d+)\.(\d+)", said):
+    if found := re.search(rb"v(\d+)\.(\d+)\.(\d+)", output):
         return tuple(map(int, found.groups()))
     raise BackendUnavailable(f"{program} does not tell its version")

@@ -25,7 +25,7 @@ _SHARED = "shared"
 _DRIVES = (store.ROOT, CODE_DRIVE)
 _CPU_KIND = ("vendor_id", "cpu family", "model")
 # Before this release, the differences of a machine with more memory come out corrupt.
-_MENDED_RELEASE, _MOST_BYTES_UNTIL_MENDED = (1, 14, 2), 3 * 2**30
+_FIXED_RELEASE, _MOST_BYTES_UNTIL_FIXED = (1, 14, 2), 3 * 2**30
 
 
 class _Versioned(msgspec.Struct):
@@ -40,13 +40,13 @@ class _Description(_Versioned):
 async def save(machine: MicroVM, folder: Path, release: str) -> None:
     origin = machine.jail.origin
     with _file_in_jail(machine) as memory, _file_in_jail(machine) as state:
-        is_diff = (origin / MEMORY).exists() and _diffs_are_sound(release, (origin / MEMORY).stat().st_size)
+        is_diff = (origin / MEMORY).exists() and _diffs_are_safe(release, (origin / MEMORY).stat().st_size)
         if is_diff:
             # Firecracker writes the changed pages over this copy, while only that part holds the guest up.
             await _run("cp", "--reflink=auto", "--sparse=always", origin / MEMORY, memory.address)
         # Firecracker now forgets which pages changed. If this snapshot is lost, the next must be a whole one.
         (origin / MEMORY).unlink(missing_ok=True)
-        await machine.save_and_go_on(state.name, memory.name, is_diff)
+        await machine.save_and_resume(state.name, memory.name, is_diff)
         if not is_diff:
             await _run("fallocate", "--dig-holes", memory.address, may_fail=True)
         state.keep_as(folder / STATE)
@@ -59,14 +59,17 @@ async def save(machine: MicroVM, folder: Path, release: str) -> None:
 
 
 async def recover(machine: MicroVM) -> None:
-    """Its last owner may have ended in the middle of `save`."""
-    await machine.go_on()
+    """Resume a machine and remove partial files, since its last owner may have ended in the middle of `save`."""
+    await machine.resume()
     for file in machine.jail.root.glob(f"{_BEING_SAVED}*"):
         file.unlink()
 
 
 def files_to_restore(folder: Path) -> dict[str, Path]:
-    """Firecracker checks its own format, but would let a guest run on a CPU that lacks what it is using."""
+    """Check a snapshot, and return its files by their names in a jail.
+
+    Firecracker checks its own format, but would let a guest run on a CPU that lacks what it is using.
+    """
     try:
         text = (folder / _DESCRIPTION).read_bytes()
         if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
@@ -74,19 +77,19 @@ def files_to_restore(folder: Path) -> dict[str, Path]:
         then, now = msgspec.json.decode(text, type=_Description).cpu, host.cpu()
     except (OSError, msgspec.DecodeError) as error:
         raise SandboxFailed(f"the snapshot is damaged: {error}") from None
-    if any(then.get(fact) != now.get(fact) for fact in _CPU_KIND):
+    if any(then.get(name) != now.get(name) for name in _CPU_KIND):
         raise SandboxFailed(f"the snapshot was taken on another kind of CPU: {then.get('model name')}")
     if lost := set(then.get("flags", "").split()) - set(now.get("flags", "").split()):
         raise SandboxFailed(f"the snapshot needs CPU features that this host lacks: {', '.join(sorted(lost))}")
     return {STATE: folder / STATE, MEMORY: folder / MEMORY} | {name: folder / _SHARED / name for name in _DRIVES}
 
 
-def _diffs_are_sound(release: str, ram_bytes: int) -> bool:
-    return ram_bytes <= _MOST_BYTES_UNTIL_MENDED or tuple(map(int, release.split("."))) >= _MENDED_RELEASE
+def _diffs_are_safe(release: str, ram_bytes: int) -> bool:
+    return ram_bytes <= _MOST_BYTES_UNTIL_FIXED or tuple(map(int, release.split("."))) >= _FIXED_RELEASE
 
 
 class _JailedFile:
-    """Held by descriptor, since a broken-into Firecracker could put a link in its place."""
+    """A file in a jail, held by descriptor, since a compromised Firecracker could put a link in its place."""
 
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
@@ -115,10 +118,10 @@ def _file_in_jail(machine: MicroVM) -> Iterator[_JailedFile]:
 async def _run(*command: str | Path, may_fail: bool = False) -> None:
     process = await asyncio.create_subprocess_exec(*command, stderr=subprocess.PIPE, env={"PATH": os.defpath})
     try:
-        _, said = await process.communicate()
+        _, output = await process.communicate()
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
     if process.returncode and not may_fail:
-        raise OSError(errno.EIO, said.decode(errors="replace").strip())
+        raise OSError(errno.EIO, output.decode(errors="replace").strip())

@@ -19,14 +19,14 @@ _FORMAT = 1
 
 
 def key(firecracker_digest: str, image: store.Image, hardware: Hardware, code_drive: bytes) -> str:
-    facts = [_FORMAT, firecracker_digest, host.cpu(), os.uname().release, os.uname().version, image.stamp()]
-    return _digest(json.dumps([*facts, hardware.requests()]), code_drive)
+    inputs = [_FORMAT, firecracker_digest, host.cpu(), os.uname().release, os.uname().version, image.stamp()]
+    return _digest(json.dumps([*inputs, hardware.requests()]), code_drive)
 
 
 @functools.lru_cache(32)
-def _digest(facts: str, code_drive: bytes) -> str:
-    """Each start asks for it, and the drive has a megabyte."""
-    return hashlib.sha256(facts.encode() + code_drive).hexdigest()[:32]
+def _digest(inputs: str, code_drive: bytes) -> str:
+    """Hash a snapshot's inputs. It is cached, since each start asks for it and the drive has a megabyte."""
+    return hashlib.sha256(inputs.encode() + code_drive).hexdigest()[:32]
 
 
 class Snapshots(SnapshotCache):

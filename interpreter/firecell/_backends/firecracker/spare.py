@@ -9,7 +9,7 @@ from firecell._backends.supervision.packets import SetupError
 
 
 class Spare:
-    """The jailer fixes a process's CPU quota and largest file, so it serves machines of one size without a quota."""
+    """A spare Firecracker for machines of one size without a CPU quota. The jailer fixes both as it starts."""
 
     def __init__(self, jailer: Jailer) -> None:
         self._jailer = jailer
@@ -25,7 +25,7 @@ class Spare:
         return machine
 
     def renew(self, ram_bytes: int) -> None:
-        """The next machine is likely to have the size of the last."""
+        """Start a spare in the background, for the size of the last machine, which the next is likely to have."""
         if not (self._is_closed or self._suits(ram_bytes)) and (self._starting is None or self._starting.done()):
             self._starting = asyncio.create_task(self._start(ram_bytes))
 

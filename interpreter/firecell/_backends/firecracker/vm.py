@@ -1,4 +1,4 @@
-"""One microVM: boot or restore it, speak to its guest, save it, kill it."""
+"""One microVM: booting or restoring it, dialling its agent, saving it and killing it."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ import httpx
 from firecell._agent.streams import AGENT_TIMEOUT_S, ask, connect, decode, open_stream
 from firecell._backends.base import Meter
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
-from firecell._backends.firecracker.hardware import DOOR_PORT, VSOCK_SOCKET, Hardware
+from firecell._backends.firecracker.hardware import AGENT_PORT, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, FirecrackerJail, Jailer
 from firecell._backends.firecracker.meter import VmMeter
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
@@ -27,8 +27,8 @@ from firecell_guest._wire import FrameStream, WireError
 _BOOT_S = 120.0
 _SAVE_S = 600.0
 _HANDSHAKE_S = 1.0
-_LOOK_AGAIN_S = 0.001
-_FIRST_KNOCK_S, _LAST_KNOCK_S = 0.004, 0.25
+_POLL_S = 0.001
+_FIRST_PING_S, _LAST_PING_S = 0.004, 0.25
 
 
 class FirecrackerError(Exception):
@@ -48,15 +48,15 @@ class MicroVM:
         self._connection: socket.socket | None = None
 
     @classmethod
-    def taken_over(cls, handover: Handover) -> "MicroVM":
-        machine = cls(FirecrackerJail(handover.line, handover.place, Path(handover.notes["cgroup"])))
+    def from_handover(cls, handover: Handover) -> "MicroVM":
+        machine = cls(FirecrackerJail(handover.shim, handover.relative_path, Path(handover.notes["cgroup"])))
         *machine.jail.handles, machine._sockets[API_SOCKET], machine._sockets[VSOCK_SOCKET] = handover.handles
         return machine
 
     def handover(self) -> Handover:
         handles = [*self.jail.handles, self._sockets[API_SOCKET], self._sockets[VSOCK_SOCKET]]
         return Handover(
-            self.jail.line, self.jail.place, handles, {"cgroup": str(self.jail.cgroup)}, {"vsock": DOOR_PORT}
+            self.jail.shim, self.jail.relative_path, handles, {"cgroup": str(self.jail.cgroup)}, {"vsock": AGENT_PORT}
         )
 
     async def boot(self, hardware: Hardware) -> None:
@@ -73,9 +73,9 @@ class MicroVM:
             await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, **options})
         self._hold_socket(VSOCK_SOCKET)
 
-    async def announce_drives(self, editions: Sequence[DatasetVersion]) -> None:
-        """The guest knows its spare drives by the size that they had in the warm snapshot, until it is told."""
-        for drive in SPARE_DRIVES[: len(editions)]:
+    async def announce_drives(self, versions: Sequence[DatasetVersion]) -> None:
+        """Tell the guest the sizes of its data drives, which it otherwise knows as they were in the warm snapshot."""
+        for drive in SPARE_DRIVES[: len(versions)]:
             async with self._api(AGENT_TIMEOUT_S) as api:
                 await api.patch(f"/drives/{drive}", json={"drive_id": drive, "path_on_host": drive})
 
@@ -87,8 +87,8 @@ class MicroVM:
             await api.put("/snapshot/create", json={"snapshot_path": STATE, "mem_file_path": MEMORY})
         await self.jail.stop()
 
-    async def save_and_go_on(self, state: str, memory: str, is_diff: bool) -> None:
-        """Write a snapshot to these files of the jail."""
+    async def save_and_resume(self, state: str, memory: str, is_diff: bool) -> None:
+        """Pause the guest, write a snapshot to these files of the jail, and resume it."""
         self._hang_up()
         request = {"snapshot_type": "Diff" if is_diff else "Full", "snapshot_path": state, "mem_file_path": memory}
         async with self._api(_SAVE_S) as api:
@@ -96,24 +96,24 @@ class MicroVM:
                 await api.patch("/vm", json={"state": "Paused"})
                 await api.put("/snapshot/create", json=request)
             finally:
-                await self.go_on()
+                await self.resume()
 
-    async def go_on(self) -> None:
+    async def resume(self) -> None:
         async with self._api(_SAVE_S) as api:
             await api.patch("/vm", json={"state": "Resumed"})
         async with asyncio.timeout(AGENT_TIMEOUT_S):
-            await self._knock_until_answered()
+            await self._ping_until_answered()
         self._hang_up()
 
-    async def wake(self, shape: MachineSpec, hostname: str, is_copy: bool = True) -> bool:
-        """Give the guest the time, entropy and its limits, and a copy an identity. False if it has no kernel."""
+    async def wake(self, spec: MachineSpec, hostname: str, is_copy: bool = True) -> bool:
+        """Give the guest the time, entropy and its limits, and a copy an identity. Return False if it has no kernel."""
         async with asyncio.timeout(_BOOT_S):
-            await self._knock_until_answered()
+            await self._ping_until_answered()
         can_serve_again = self._connection is not None
         identity = {"hostname": hostname, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
-        drives = zip(shape.data, SPARE_DRIVES, strict=False)
-        data = [(edition.name, (self.jail.origin / drive).stat().st_size) for edition, drive in drives]
-        stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **shape.limits())
+        drives = zip(spec.data, SPARE_DRIVES, strict=False)
+        data = [(version.name, (self.jail.origin / drive).stat().st_size) for version, drive in drives]
+        stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **spec.limits())
         self._keep_or_close(stream, can_serve_again)
         return decode(reply.value, bool)
 
@@ -126,7 +126,7 @@ class MicroVM:
                 raise ConnectionRefusedError("the microVM has ended")
             # After a restore, Firecracker can pick the port of a connection in the snapshot, and never answer.
             with contextlib.suppress(TimeoutError):
-                return await self._connect_to_door()
+                return await self._connect_to_agent()
 
     async def kill(self) -> None:
         self._hang_up()
@@ -135,14 +135,14 @@ class MicroVM:
         await self.jail.remove()
 
     async def launch(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
-        """Start Firecracker, as far as its API."""
+        """Start Firecracker, and wait until its API listens."""
         await self.jail.start(jailer, cpus, ram_bytes)
         deadline = (loop := asyncio.get_running_loop()).time() + AGENT_TIMEOUT_S
         while self.jail.alive and loop.time() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 connect(self._hold_socket(API_SOCKET)).close()
                 return
-            await asyncio.sleep(_LOOK_AGAIN_S)
+            await asyncio.sleep(_POLL_S)
         raise JailError("the jailer or Firecracker did not start")
 
     def _keep_or_close(self, stream: FrameStream, is_kept: bool) -> None:
@@ -157,7 +157,10 @@ class MicroVM:
         self._connection = None
 
     def _hold_socket(self, name: str) -> str:
-        """An address that fits in 107 bytes, and that a broken-into Firecracker cannot point elsewhere with a link."""
+        """Open a socket's file once, and return an address that leads to it by descriptor.
+
+        That address fits in 107 bytes, and a compromised Firecracker cannot point it elsewhere with a link.
+        """
         if name not in self._sockets:
             self._sockets[name] = os.open(self.jail.root / name, os.O_PATH | os.O_NOFOLLOW)
         if not stat.S_ISSOCK(os.fstat(self._sockets[name]).st_mode):
@@ -178,10 +181,10 @@ class MicroVM:
         except httpx.TransportError as error:
             raise FirecrackerError(f"Firecracker broke off a request: {error!r}") from None
 
-    async def _connect_to_door(self) -> socket.socket:
+    async def _connect_to_agent(self) -> socket.socket:
         connection = connect(self._hold_socket(VSOCK_SOCKET))
         try:
-            connection.send(b"CONNECT %d\n" % DOOR_PORT, socket.MSG_NOSIGNAL)
+            connection.send(b"CONNECT %d\n" % AGENT_PORT, socket.MSG_NOSIGNAL)
             async with asyncio.timeout(_HANDSHAKE_S):
                 # It comes in one piece, and the agent says nothing until it is spoken to.
                 answer = await asyncio.get_running_loop().sock_recv(connection, 32)
@@ -192,32 +195,34 @@ class MicroVM:
             raise
         return connection
 
-    async def _knock_until_answered(self) -> None:
-        """A booting guest refuses connections. A restored one can accept one first, and only then act on the
-        snapshot's order to drop them all, which it does without a word. So no knock waits for the one before it.
+    async def _ping_until_answered(self) -> None:
+        """Ping the agent until it answers. No ping waits for the one before it.
+
+        A booting guest refuses connections. A restored one can accept one first, and only then act on the snapshot's
+        order to drop them all, which it does in silence.
         """
         answered = asyncio.Event()
 
-        async def knock() -> None:
+        async def ping() -> None:
             with contextlib.suppress(OSError, WireError):
-                stream, reply = await ask(await self._connect_to_door(), "ping")
+                stream, reply = await ask(await self._connect_to_agent(), "ping")
                 self._keep_or_close(stream, not answered.is_set() and bytes(reply.value) == b"true")
                 answered.set()
 
-        knocks = []
-        pause_s = _FIRST_KNOCK_S
+        pings = []
+        pause_s = _FIRST_PING_S
         try:
             while not answered.is_set():
                 if not self.jail.alive:
                     raise FirecrackerError("the guest ended as it started")
-                knocks.append(asyncio.create_task(knock()))
+                pings.append(asyncio.create_task(ping()))
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(answered.wait(), pause_s)
-                pause_s = min(2 * pause_s, _LAST_KNOCK_S)
+                pause_s = min(2 * pause_s, _LAST_PING_S)
         finally:
-            for unanswered in knocks:
+            for unanswered in pings:
                 unanswered.cancel()
-            await asyncio.gather(*knocks, return_exceptions=True)
+            await asyncio.gather(*pings, return_exceptions=True)
 
 
 async def _check(response: httpx.Response) -> None:

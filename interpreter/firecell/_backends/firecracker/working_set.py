@@ -22,7 +22,7 @@ _ENTRY_BYTES = 8
 
 
 class Touched(NamedTuple):
-    """By their numbers in the memory file. Linux maps a few cached neighbours with each page that is read."""
+    """Page numbers in the memory file. Linux maps a few cached neighbours with each page that is read."""
 
     mapped: set[int]
     written: set[int]
@@ -35,7 +35,7 @@ class _Stored(msgspec.Struct):
 
 
 def touched_by(pid: int, memory: Path) -> Touched:
-    """What a Firecracker process has used of its memory file."""
+    """Return the pages of its memory file that a Firecracker process has used."""
     touched, inode = Touched(set(), set()), str(memory.stat().st_ino)
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for span, _, offset, _, file, *name in map(str.split, Path(f"/proc/{pid}/maps").read_text().splitlines()):
@@ -59,7 +59,7 @@ def record(pid: int, memory: Path) -> None:
 
 
 def recorded(memory: Path) -> list[range] | None:
-    """None if there is no record that can be read."""
+    """Return the recorded ranges of pages, or None if there is no record that can be read."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         stored = msgspec.json.decode(memory.with_name(FILE_NAME).read_bytes(), type=_Stored)
         return [range(first, first + _PAGES_IN_A_READ) for first in stored.reads]
@@ -67,7 +67,7 @@ def recorded(memory: Path) -> list[range] | None:
 
 
 def prefetch(memory: Path) -> None:
-    """Into the page cache. Otherwise each fault would wait for the disk in turn."""
+    """Read the working set into the page cache. Otherwise each fault would wait for the disk in turn."""
     with contextlib.suppress(OSError), memory.open("rb", buffering=0) as file:
         for pages in recorded(memory) or ():
             os.posix_fadvise(file.fileno(), pages.start * PAGE_BYTES, len(pages) * PAGE_BYTES, os.POSIX_FADV_WILLNEED)

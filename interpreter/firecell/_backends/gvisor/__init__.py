@@ -1,1 +1,1 @@
-"""Each sandbox runs on gVisor's user-space kernel, restored from a checkpoint of a warm Jupyter kernel."""
+"""The `gvisor` backend: each sandbox runs on gVisor's user-space kernel, restored from a warm snapshot."""

@@ -13,6 +13,6 @@ def bound_mb(limit_mb: int) -> int:
     return limit_mb + limit_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB
 
 
-def bound(group: Cgroup, shape: MachineSpec) -> None:
-    group.limit(dataclasses.replace(shape, memory_mb=bound_mb(shape.memory_mb)))
-    group.die_together()
+def bound(group: Cgroup, spec: MachineSpec) -> None:
+    group.limit(dataclasses.replace(spec, memory_mb=bound_mb(spec.memory_mb)))
+    group.kill_all_on_oom()

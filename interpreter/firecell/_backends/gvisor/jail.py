@@ -1,4 +1,4 @@
-"""One runsc and its folder. Once a guest has run, what runsc's uid can write there is not to be trusted."""
+"""Starting runsc in a jail of its own, and running `runsc checkpoint` there."""
 
 import asyncio
 import contextlib
@@ -18,22 +18,22 @@ from firecell._backends.cgroups import Cgroup, group_at
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.gvisor import runsc
 from firecell._backends.gvisor.cgroups import bound
-from firecell._backends.process.machine import some_cores
+from firecell._backends.process.machine import pick_cores
 from firecell._backends.supervision.handover import Handover, ShimConnection
-from firecell._backends.supervision.packets import has_news, readable, receive_outcome
+from firecell._backends.supervision.packets import is_readable, readable, receive_outcome
 from firecell._backends.supervision.pidfds import kill_process
 from firecell._backends.supervision.supervisor import SupervisorClient
 from firecell._images.commands import SYSTEM_PATH
 from firecell._models.machines import MachineSpec
 
-DOOR = "door.sock"
+AGENT_SOCKET = "door.sock"
 
 _OUTPUT = "output"
 _SAVED = "saved-"
-_COMPLAINT_BYTES = 2000
+_ERROR_OUTPUT_BYTES = 2000
 _LAST_WORDS_S = 1.0
 _NAMESPACES = {"user": "user", "mount": "mnt", "pid": "pid", "net": "net"}
-# The uid that the warden gives runsc inside its user namespace, unless it has a file server.
+# The uid that the supervisor gives runsc inside its user namespace, unless it has a file server.
 _INNER_UID = 1000
 
 
@@ -42,23 +42,25 @@ class RunscError(Exception):
 
 
 class RunscJail:
-    def __init__(self, line: ShimConnection, place: str) -> None:
-        self.folder = line.run_dir / place
+    """The jail of one runsc. That is PID 1 of a namespace, so it ends only after all that is in there."""
+
+    def __init__(self, shim: ShimConnection, relative_path: str) -> None:
+        self.folder = shim.run_dir / relative_path
         self.root = self.folder / "root"
         self.group: Cgroup | None = None
-        self._line = line
-        self._place = place
+        self._shim = shim
+        self._relative_path = relative_path
         self._handles: list[int] = []
         self._data: Mapping[str, str] | None = None
 
     @classmethod
-    def under(cls, warden: SupervisorClient, hostname: str) -> Self:
+    def under(cls, supervisor: SupervisorClient, hostname: str) -> Self:
         # During a rollback, two machines have one hostname.
-        return cls(warden.line, f"gvisor/{hostname}-{secrets.token_hex(4)}")
+        return cls(supervisor.shim, f"gvisor/{hostname}-{secrets.token_hex(4)}")
 
     @classmethod
-    def taken_over(cls, handover: Handover) -> Self:
-        jail = cls(handover.line, handover.place)
+    def from_handover(cls, handover: Handover) -> Self:
+        jail = cls(handover.shim, handover.relative_path)
         jail._handles = list(handover.handles)
         if paths := handover.notes["cgroup"]:
             jail.group = group_at(paths)
@@ -68,11 +70,13 @@ class RunscJail:
 
     def handover(self) -> Handover:
         paths = self.group and {controller: str(path) for controller, path in self.group.paths.items()}
-        return Handover(self._line, self._place, list(self._handles), {"cgroup": paths}, {"datagrams": DOOR})
+        return Handover(
+            self._shim, self._relative_path, list(self._handles), {"cgroup": paths}, {"datagrams": AGENT_SOCKET}
+        )
 
     @property
     def alive(self) -> bool:
-        return bool(self._handles) and not has_news(self._handles[0])
+        return bool(self._handles) and not is_readable(self._handles[0])
 
     @property
     def proc(self) -> int:
@@ -82,8 +86,8 @@ class RunscJail:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return self._handles[1]
 
-    def furnish(self, files: Mapping[str, Path], data: Mapping[str, str] | None = None) -> None:
-        """Links share the page cache, and outlast the removal of an image or a snapshot.
+    def populate(self, files: Mapping[str, Path], data: Mapping[str, str] | None = None) -> None:
+        """Link the files into the jail. Links share the page cache, and outlast the removal of an image or a snapshot.
 
         `data` has the folder of each data source. Without it, the sandbox has no file server.
         """
@@ -105,28 +109,28 @@ class RunscJail:
         (self.root / name).chmod(0o444)
 
     async def start(
-        self, warden: SupervisorClient, command: list[str], shape: MachineSpec | None, parent: Cgroup | None
+        self, supervisor: SupervisorClient, command: list[str], spec: MachineSpec | None, parent: Cgroup | None
     ) -> None:
-        """Only the template, which runs no user's code, has no `shape`."""
-        if parent and shape:
+        """Start runsc. Only the template, which runs no user's code, has no `spec`."""
+        if parent and spec:
             self.group = parent.child(self.folder.name)
-            bound(self.group, shape)
+            bound(self.group, spec)
         has_quota = self.group and self.group.limits_cpu
         request = {
             "command": command,
             "folder": str(self.folder),
             "root": self.root.name,
-            "door": DOOR,
+            "door": AGENT_SOCKET,
             "uid": self._uid(),
             "data": None if self._data is None else {"folders": self._data, "second_uid": unprivileged_uid()},
-            "cgroups": list(map(str, self.group.entrances() if self.group else [])),
-            "cores": some_cores(shape.cpus) if shape and shape.cpus and not has_quota else None,
+            "cgroups": list(map(str, self.group.join_files() if self.group else [])),
+            "cores": pick_cores(spec.cpus) if spec and spec.cpus and not has_quota else None,
             "passed_file": f"/{runsc.CODE}" if (self.root / runsc.CODE).exists() else None,
         }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs, (self.folder / _OUTPUT).open("ab") as output:
-                warden.request(request, [theirs.fileno(), output.fileno()])
+                supervisor.request(request, [theirs.fileno(), output.fileno()])
             self._handles = await receive_outcome(ours)
 
     async def checkpoint(self, folder: Path) -> None:
@@ -146,17 +150,17 @@ class RunscJail:
         finally:
             shutil.rmtree(saved, ignore_errors=True)
 
-    def forget_checkpoint(self) -> None:
-        """It has been read, and must not keep a deleted snapshot on the disk."""
+    def unlink_checkpoint(self) -> None:
+        """Drop the links to a checkpoint that has been read, which would keep a deleted snapshot on the disk."""
         shutil.rmtree(self.root / runsc.CHECKPOINT_FOLDER)
 
-    async def last_words(self, is_ending: bool) -> str:
+    async def error_output(self, is_ending: bool) -> str:
         """gVisor hangs up before runsc says why."""
         if is_ending and self._handles:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(readable(self._handles[0]), _LAST_WORDS_S)
         with contextlib.suppress(OSError), (self.folder / _OUTPUT).open("rb") as output:
-            return _shown(output.read(_COMPLAINT_BYTES))
+            return _without_stack(output.read(_ERROR_OUTPUT_BYTES))
         return ""
 
     async def remove(self) -> None:
@@ -178,16 +182,16 @@ class RunscJail:
         return (self.root / runsc.STATE_FOLDER).lstat().st_uid
 
     async def _run_inside(self, command: list[str]) -> None:
-        """A second runsc finds the first by its pid and its socket, so it joins its namespaces, with no more rights."""
+        """Run a second runsc in the first one's namespaces, with no more rights. It needs that one's socket."""
         uid = 0 if (self.root / runsc.DATA_FOLDER).exists() else _INNER_UID
         with contextlib.ExitStack() as opened:
-            entrances = {}
+            namespaces = {}
             for option, name in _NAMESPACES.items():
-                entrances[option] = os.open(f"1/ns/{name}", os.O_RDONLY, dir_fd=self.proc)
-                opened.callback(os.close, entrances[option])
+                namespaces[option] = os.open(f"1/ns/{name}", os.O_RDONLY, dir_fd=self.proc)
+                opened.callback(os.close, namespaces[option])
             process = await asyncio.create_subprocess_exec(
                 "nsenter",
-                *(f"--{option}=/proc/self/fd/{descriptor}" for option, descriptor in entrances.items()),
+                *(f"--{option}=/proc/self/fd/{descriptor}" for option, descriptor in namespaces.items()),
                 f"--setuid={uid}",
                 f"--setgid={uid}",
                 *command,
@@ -196,16 +200,16 @@ class RunscJail:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=list(entrances.values()),
+                pass_fds=list(namespaces.values()),
                 start_new_session=True,
             )
         assert process.stderr
         try:
-            said = b""
-            while more := await process.stderr.read(_COMPLAINT_BYTES):
-                said = (said + more)[:_COMPLAINT_BYTES]
+            output = b""
+            while more := await process.stderr.read(_ERROR_OUTPUT_BYTES):
+                output = (output + more)[:_ERROR_OUTPUT_BYTES]
             if await process.wait():
-                raise RunscError(_shown(said) or "the sandbox ended")
+                raise RunscError(_without_stack(output) or "the sandbox ended")
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
@@ -213,6 +217,6 @@ class RunscJail:
                 await process.communicate()
 
 
-def _shown(said: bytes) -> str:
-    """Without the stack of a Go program's panic."""
-    return said.partition(b"\ngoroutine ")[0].decode(errors="replace").strip()
+def _without_stack(output: bytes) -> str:
+    """Decode runsc's output, without the stack of a Go panic."""
+    return output.partition(b"\ngoroutine ")[0].decode(errors="replace").strip()

@@ -1,4 +1,4 @@
-"""One gVisor sandbox: speak to its agent, save it, kill it."""
+"""One gVisor sandbox: dialling its agent, saving it and killing it."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from firecell._agent.streams import AGENT_TIMEOUT_S, ask, decode, open_stream
 from firecell._backends.base import Meter
-from firecell._backends.gvisor.jail import DOOR, RunscError, RunscJail
+from firecell._backends.gvisor.jail import AGENT_SOCKET, RunscError, RunscJail
 from firecell._backends.gvisor.meter import GvisorMeter
 from firecell._models.machines import MachineSpec
 
@@ -23,28 +23,28 @@ class GvisorMachine:
     def __init__(self, jail: RunscJail) -> None:
         self.jail = jail
         self._release = contextlib.ExitStack()
-        self._door_address = ""
+        self._agent_address = ""
         # Streams wait during a save: gVisor cannot save a guest that holds one.
         self._may_dial = asyncio.Event()
         self._may_dial.set()
         self._saving = asyncio.Lock()
 
     def connect(self) -> None:
-        """Call it once runsc has been started."""
+        """Open the meter and the agent's socket, once runsc has been started."""
         self.meter = GvisorMeter(self.jail.proc, self.jail.group, self._release)
         # By way of a descriptor, the address fits a socket's 107 bytes.
-        door = os.open(self.jail.folder / DOOR, os.O_PATH)
-        self._release.callback(os.close, door)
-        self._door_address = f"/proc/self/fd/{door}"
+        socket_file = os.open(self.jail.folder / AGENT_SOCKET, os.O_PATH)
+        self._release.callback(os.close, socket_file)
+        self._agent_address = f"/proc/self/fd/{socket_file}"
 
-    async def wake(self, hostname: str, shape: MachineSpec | None, is_copy: bool) -> bool:
-        """Wait for the agent, and give it its limits and a copy an identity. False if it has no kernel."""
+    async def wake(self, hostname: str, spec: MachineSpec | None, is_copy: bool) -> bool:
+        """Wait for the agent, and give it its limits and a copy an identity. Return False if it has no kernel."""
         try:
-            # A stream waits in the door's queue while the guest boots or loads.
+            # A stream waits in the socket's queue while the guest boots or loads.
             async with asyncio.timeout(_LOAD_S):
                 stream, _ = await ask(await self.dial(), "ping")
             stream.close()
-            limits = shape.limits() if shape else {}
+            limits = spec.limits() if spec else {}
             stream, reply = await open_stream(self, "wake", hostname=hostname, is_copy=is_copy, **limits)
         except ConnectionError:
             raise RunscError("the sandbox ended as it started") from None
@@ -67,7 +67,7 @@ class GvisorMachine:
         return await self._send_stream()
 
     async def kill(self) -> None:
-        self._door_address = ""
+        self._agent_address = ""
         self._release.close()
         await self.jail.remove()
 
@@ -82,9 +82,9 @@ class GvisorMachine:
         ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender:
-                if not self._door_address:
+                if not self._agent_address:
                     raise ConnectionRefusedError("the machine was killed")
-                sender.connect(self._door_address)
+                sender.connect(self._agent_address)
                 while True:
                     with contextlib.suppress(BlockingIOError):
                         socket.send_fds(sender, [b"."], [theirs.fileno()])

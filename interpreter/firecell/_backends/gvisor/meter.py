@@ -16,7 +16,7 @@ _MEMORY_FILE = "/memfd:runsc-memory"
 
 class GvisorMeter:
     def __init__(self, proc: int, group: Cgroup | None, release: contextlib.ExitStack) -> None:
-        """`proc` is the /proc of runsc's namespace."""
+        """Measure the sandbox whose runsc's namespace has the /proc `proc`."""
         self._proc = proc
         self._kills = group and group.counter(release, *group.kill_counter)
         self._cpu = group and group.counter(release, *group.cpu_counter)
@@ -74,7 +74,7 @@ class GvisorMeter:
             self._timer.cancel()
 
     def _find_memory_files(self) -> list[str]:
-        """All of a guest's memory is in a file of gVisor's kernel. A cgroup's peak would count the page cache too."""
+        """Find the files in which gVisor keeps the guest's memory. A cgroup's peak would count the page cache too."""
         found = {}
         with contextlib.suppress(OSError):
             # gVisor's kernel is the first process that runsc starts.

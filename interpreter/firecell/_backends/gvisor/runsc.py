@@ -1,4 +1,4 @@
-"""What runsc is told. Paths are those inside its jail, so that a checkpoint can be restored in any other."""
+"""runsc's command lines and OCI spec. Paths are inside its jail, so that a checkpoint can be restored in any other."""
 
 import json
 
@@ -54,7 +54,10 @@ RESTORE = [*_RUNSC, "restore", "--bundle=/", f"--image-path=/{CHECKPOINT_FOLDER}
 
 
 def spec_with_data() -> str:
-    """A checkpoint fixes its mounts, so these sandboxes have a warm one apart. The guest moves the mount to /data."""
+    """Return the OCI spec with a mount for data sources, which the guest moves to /data.
+
+    A checkpoint fixes its mounts, so these sandboxes have a warm snapshot of their own.
+    """
     spec = json.loads(SPEC)
     mount = {"destination": "/mnt", "type": "bind", "source": f"/{DATA_FOLDER}", "options": ["rbind", "ro"]}
     spec["mounts"].append(mount)

@@ -32,7 +32,7 @@ async def save(machine: GvisorMachine, folder: Path) -> None:
 
 
 def files_to_restore(folder: Path) -> dict[str, Path]:
-    """By their names in a jail. gVisor itself refuses a CPU that lacks what the guest is using."""
+    """Check a snapshot, and return its files by their names in a jail. gVisor itself refuses an unsuitable CPU."""
     try:
         text = (folder / _DESCRIPTION).read_bytes()
         if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:

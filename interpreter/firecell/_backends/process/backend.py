@@ -1,4 +1,4 @@
-"""Keep a warm template for each image, and fork it for each sandbox."""
+"""The backend that keeps a warm template process for each image, and forks it for each sandbox."""
 
 import asyncio
 import resource
@@ -37,38 +37,38 @@ class ProcessBackend:
             await template.warm()
             soft_limits = cgroups.soft_limits(template.cgroups, self.soft_limits if self._templates else None)
         except BaseException:
-            await template.warden.close()
+            await template.supervisor.close()
             raise
         self._templates.append(template)
         self.soft_limits = soft_limits
         return template
 
-    async def prepare(self, shape: MachineSpec) -> None:
-        """One template serves every shape of an image."""
+    async def prepare(self, spec: MachineSpec) -> None:
+        """Check the spec, and start the template of a built image. One template serves all its specs."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if shape.open_files > max(most, DEFAULT_OPEN_FILES):
-            raise InvalidRequest(f"`open_files` is {shape.open_files}, and this host allows firecell only {most}")
-        if shape.image:
-            await self._live_template(shape.image)
+        if spec.open_files > max(most, DEFAULT_OPEN_FILES):
+            raise InvalidRequest(f"`open_files` is {spec.open_files}, and this host allows firecell only {most}")
+        if spec.image:
+            await self._live_template(spec.image)
 
-    async def start(self, shape: MachineSpec, hostname: str) -> Machine:
-        template = await self._live_template(shape.image)
+    async def start(self, spec: MachineSpec, hostname: str) -> Machine:
+        template = await self._live_template(spec.image)
         try:
-            return await self._fork(template, shape, hostname)
+            return await self._fork(template, spec, hostname)
         except (BackendUnavailable, SandboxFailed):
-            if template.warden.alive:
+            if template.supervisor.alive:
                 raise
         # It died with the request in hand.
-        return await self._fork(await self._live_template(shape.image), shape, hostname)
+        return await self._fork(await self._live_template(spec.image), spec, hostname)
 
     def handover(self, machine: Machine) -> Handover:
         assert isinstance(machine, ProcessMachine)
         return machine.handover()
 
-    async def reattach(self, handover: Handover, shape: MachineSpec) -> Machine:
-        machine = ProcessMachine(handover.line, handover.place)
+    async def reattach(self, handover: Handover, spec: MachineSpec) -> Machine:
+        machine = ProcessMachine(handover.shim, handover.relative_path)
         try:
-            machine.reattach(handover, shape)
+            machine.reattach(handover, spec)
         except OSError:
             await machine.kill()
             raise
@@ -77,26 +77,26 @@ class ProcessBackend:
     async def _live_template(self, image: ImageBuild | None) -> Template:
         async with self._replacing[image]:
             current = next((one for one in reversed(self._templates) if one.image == image), None)
-            if current and current.warden.alive:
+            if current and current.supervisor.alive:
                 # The least recently used come first.
                 self._templates.remove(current)
                 self._templates.append(current)
-                await self._let_go_of_ended()
+                await self._close_ended()
                 return current
             while len(idle := [one for one in self._templates if one.image and not one.machines]) >= _MAX_IDLE:
                 self._templates.remove(idle[0])
-                await asyncio.shield(idle[0].warden.close())
+                await asyncio.shield(idle[0].supervisor.close())
             return await self.open(image)
 
-    async def _let_go_of_ended(self) -> None:
-        while ended := next((one for one in self._templates[:-1] if one.warden.has_ended), None):
+    async def _close_ended(self) -> None:
+        while ended := next((one for one in self._templates[:-1] if one.supervisor.has_ended), None):
             self._templates.remove(ended)
-            await asyncio.shield(ended.warden.close())
+            await asyncio.shield(ended.supervisor.close())
 
-    async def _fork(self, template: Template, shape: MachineSpec, hostname: str) -> Machine:
+    async def _fork(self, template: Template, spec: MachineSpec, hostname: str) -> Machine:
         machine = ProcessMachine.under(template, hostname)
         try:
-            await machine.start(template, shape, hostname)
+            await machine.start(template, spec, hostname)
         except BaseException as error:
             await machine.kill()
             if isinstance(error, SetupError):
@@ -108,4 +108,4 @@ class ProcessBackend:
 
     async def close(self) -> None:
         while self._templates:
-            await self._templates.pop().warden.close()
+            await self._templates.pop().supervisor.close()

@@ -1,4 +1,4 @@
-"""Have a sandbox's data sources made into a mount that it can attach. An ordinary user needs a new process for that."""
+"""Making a sandbox's data sources into a mount that it can attach. An ordinary user needs a new process for that."""
 
 import asyncio
 import errno
@@ -17,7 +17,10 @@ _MAKING_S = 60.0
 
 
 async def make_tree(folders: Mapping[str, str], scratch: Path) -> int:
-    """A descriptor, which the caller closes. `scratch` is any folder that holds none of them; it is not changed."""
+    """Return a descriptor of the mount, for the caller to close.
+
+    `scratch` is any folder that holds none of the sources. It is not changed.
+    """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         ours.send(json.dumps({"scratch": str(scratch), "folders": folders}).encode())

@@ -1,4 +1,4 @@
-"""What a warden needs to start a template inside an image's root."""
+"""What a supervisor needs to start a template inside an image's root."""
 
 import os
 from pathlib import Path

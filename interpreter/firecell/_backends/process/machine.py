@@ -25,15 +25,15 @@ from firecell._backends.supervision.pidfds import kill_process
 from firecell._models.machines import MachineSpec
 
 _FORK_S = 60.0
-_TURNS = itertools.count(secrets.randbelow(2**16))
+_NEXT_CORE = itertools.count(secrets.randbelow(2**16))
 
 
 class ProcessMachine:
     meter: Meter
 
-    def __init__(self, line: ShimConnection, place: str) -> None:
-        self._line = line
-        self._place = place
+    def __init__(self, shim: ShimConnection, relative_path: str) -> None:
+        self._shim = shim
+        self._relative_path = relative_path
         self._agent: int | None = None
         self._views: list[int] = []
         self._release = contextlib.ExitStack()
@@ -42,56 +42,56 @@ class ProcessMachine:
     @classmethod
     def under(cls, template: Template, hostname: str) -> Self:
         # During a rollback, two machines have one hostname.
-        return cls(template.warden.line, f"doors/{hostname}-{secrets.token_hex(4)}")
+        return cls(template.supervisor.shim, f"doors/{hostname}-{secrets.token_hex(4)}")
 
-    async def start(self, template: Template, shape: MachineSpec, hostname: str) -> None:
+    async def start(self, template: Template, spec: MachineSpec, hostname: str) -> None:
         template.machines += 1
         self._release.callback(lambda: setattr(template, "machines", template.machines - 1))
-        group = self._cgroup = template.cgroups and template.cgroups.child(Path(self._place).name)
+        group = self._cgroup = template.cgroups and template.cgroups.child(Path(self._relative_path).name)
         if group:
-            group.limit(shape)
+            group.limit(spec)
         request: dict[str, object] = {
             "hostname": hostname,
             # An image's template has left root already.
             "host_uid": unprivileged_uid() if os.geteuid() == 0 and not template.image else None,
-            "cores": some_cores(shape.cpus) if shape.cpus else None,
-            "disk_mb": shape.disk_mb,
-            "processes": shape.processes,
-            "open_files": shape.open_files,
+            "cores": pick_cores(spec.cpus) if spec.cpus else None,
+            "disk_mb": spec.disk_mb,
+            "processes": spec.processes,
+            "open_files": spec.open_files,
             "binds": template.binds,
-            "has_data": bool(shape.data),
+            "has_data": bool(spec.data),
         }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
-            with theirs, self._listen() as door, contextlib.ExitStack() as opened:
-                entrances = [
-                    opened.enter_context(path.open("wb")).fileno() for path in (group.entrances() if group else [])
+            with theirs, self._listen() as listener, contextlib.ExitStack() as opened:
+                join_files = [
+                    opened.enter_context(path.open("wb")).fileno() for path in (group.join_files() if group else [])
                 ]
-                descriptors = [theirs.fileno(), door.fileno(), *entrances]
-                if shape.data:
-                    folders = shape.data_folders(template.data_dir)
+                descriptors = [theirs.fileno(), listener.fileno(), *join_files]
+                if spec.data:
+                    folders = spec.data_folders(template.data_dir)
                     descriptors.append(await make_tree(folders, template.run_dir))
                     opened.callback(os.close, descriptors[-1])
-                template.warden.request(request, descriptors)
+                template.supervisor.request(request, descriptors)
             async with asyncio.timeout(_FORK_S):
                 handles = await receive_outcome(ours)
-        self._hold(handles, shape)
+        self._hold(handles, spec)
 
-    def reattach(self, handover: Handover, shape: MachineSpec) -> None:
+    def reattach(self, handover: Handover, spec: MachineSpec) -> None:
         if paths := handover.notes["cgroup"]:
             self._cgroup = group_at(paths)
-        self._hold(handover.handles, shape)
-        self._find_door()
+        self._hold(handover.handles, spec)
+        self._locate_socket()
 
     def handover(self) -> Handover:
         assert self._agent is not None
         paths = self._cgroup and {controller: str(path) for controller, path in self._cgroup.paths.items()}
-        return Handover(self._line, self._place, [self._agent, *self._views], {"cgroup": paths})
+        return Handover(self._shim, self._relative_path, [self._agent, *self._views], {"cgroup": paths})
 
     async def dial(self) -> socket.socket:
         if self._agent is None:
             raise ConnectionRefusedError("the machine was killed")
-        return connect(self._door_address)
+        return connect(self._agent_address)
 
     async def kill(self) -> None:
         agent, self._agent = self._agent, None
@@ -105,7 +105,7 @@ class ProcessMachine:
         if self._cgroup:
             self._cgroup.remove()
 
-    def _hold(self, handles: list[int], shape: MachineSpec) -> None:
+    def _hold(self, handles: list[int], spec: MachineSpec) -> None:
         # Linux drops the descriptors that this process has no room for.
         self._agent, self._views = next(iter(handles), None), handles[1:]
         for view in self._views:
@@ -115,27 +115,27 @@ class ProcessMachine:
         if self._cgroup:
             self.meter = CgroupMeter(self._cgroup, self._release)
         else:
-            self.meter = poller = PollingMeter(self._views[0], self._views[1], shape.memory_mb * 2**20)
+            self.meter = poller = PollingMeter(self._views[0], self._views[1], spec.memory_mb * 2**20)
             self._release.callback(poller.close)
 
-    def _find_door(self) -> None:
-        path = self._line.run_dir / self._place
+    def _locate_socket(self) -> None:
+        path = self._shim.run_dir / self._relative_path
         path.parent.mkdir(exist_ok=True)
         # By way of a descriptor, the address fits a socket's 107 bytes and tells the guest nothing of the host.
         folder = os.open(path.parent, os.O_PATH)
         self._release.callback(os.close, folder)
         self._release.callback(path.unlink, missing_ok=True)
-        self._door_address = f"/proc/self/fd/{folder}/{path.name}"
+        self._agent_address = f"/proc/self/fd/{folder}/{path.name}"
 
     def _listen(self) -> socket.socket:
-        self._find_door()
-        door = socket.socket(socket.AF_UNIX)
-        door.bind(self._door_address)
-        door.listen()
-        return door
+        self._locate_socket()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(self._agent_address)
+        listener.listen()
+        return listener
 
 
-def some_cores(cpus: float) -> list[int]:
+def pick_cores(cpus: float) -> list[int]:
     """The cores are given out in turn, so that sandboxes spread evenly."""
     cores = sorted(os.sched_getaffinity(0))
-    return [cores[next(_TURNS) % len(cores)] for _ in range(min(len(cores), math.ceil(cpus)))]
+    return [cores[next(_NEXT_CORE) % len(cores)] for _ in range(min(len(cores), math.ceil(cpus)))]

@@ -16,9 +16,9 @@ class CgroupMeter:
         self._cpu = group.counter(release, *group.cpu_counter)
         self._ms_per_count = group.ns_per_count / 1e6
         self._cpu_at_begin = 0
-        self._peak: _KeptPeak | _SampledPeak
+        self._peak: _KernelPeak | _SampledPeak
         try:
-            self._peak = _KeptPeak(group, release)
+            self._peak = _KernelPeak(group, release)
         except OSError:
             self._peak = _SampledPeak(group, release)
 
@@ -33,7 +33,9 @@ class CgroupMeter:
         return self._kills()
 
 
-class _KeptPeak:
+class _KernelPeak:
+    """The peak that Linux keeps, reset for each cell."""
+
     def __init__(self, group: Cgroup, release: contextlib.ExitStack) -> None:
         # In version 2, a reset holds only for the descriptor that it was written to.
         self._file = release.enter_context(group.file(group.peak_file).open("r+b", buffering=0)).fileno()
@@ -50,7 +52,7 @@ class _KeptPeak:
 
 
 class _SampledPeak:
-    """Version 2 cannot reset its peak before Linux 6.12."""
+    """A peak from samples, since version 2 cannot reset its own before Linux 6.12."""
 
     def __init__(self, group: Cgroup, release: contextlib.ExitStack) -> None:
         self._usage = group.counter(release, group.usage_file)

@@ -1,4 +1,4 @@
-"""A soft memory limit for hosts that allow no cgroups: read the sandbox's /proc, and kill its largest process."""
+"""A soft memory limit for hosts that allow no cgroups: it polls the sandbox's /proc, and kills the largest process."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ _BUSY_INTERVAL_S = 0.02
 _IDLE_INTERVAL_S = 0.25
 # After each look, rest this many times as long as it took. A sandbox with many processes is looked at less often.
 _REST_FACTOR = 10
-_LONGEST_AUDIT_S = 5.0
+_LONGEST_SUM_S = 5.0
 # Sandboxes in which nothing has happened since the last look share this many looks a second.
-_STILL_LOOKS_PER_S = 50
+_STILL_POLLS_PER_S = 50
 _LONGEST_REST_S = 10.0
 
 
@@ -30,7 +30,7 @@ class PollingMeter:
         self._kills = 0
         self._peak_bytes = 0
         self._cpu_at_begin_ms = 0.0
-        self._next_audit_at = 0.0
+        self._next_sum_at = 0.0
         self._last_seen: tuple[list[ProcessStat], int] = [], 0
         self._open.add(self)
         self._timer = asyncio.get_running_loop().call_later(_IDLE_INTERVAL_S, self._poll, _IDLE_INTERVAL_S)
@@ -64,24 +64,24 @@ class PollingMeter:
         self._peak_bytes = max([self._peak_bytes, *(process.resident_bytes + file_bytes for process in processes)])
         room = self._limit_bytes - file_bytes
         # Resident sizes count shared pages many times over. The exact sum is slow, so it waits until it could matter.
-        if sum(process.resident_bytes for process in processes) > room and time.monotonic() >= self._next_audit_at:
+        if sum(process.resident_bytes for process in processes) > room and time.monotonic() >= self._next_sum_at:
             with contextlib.suppress(OSError, RuntimeError):
-                self._start_audit(processes, room)
+                self._start_enforcing(processes, room)
         self._timer.cancel()
         rest_s = max(interval_s, _REST_FACTOR * (time.thread_time() - started))
         seen, self._last_seen = self._last_seen, (processes, file_bytes)
         if is_timed and interval_s == _IDLE_INTERVAL_S and seen == self._last_seen:
-            rest_s = max(rest_s, min(len(self._open) / _STILL_LOOKS_PER_S, _LONGEST_REST_S))
+            rest_s = max(rest_s, min(len(self._open) / _STILL_POLLS_PER_S, _LONGEST_REST_S))
         self._timer = asyncio.get_running_loop().call_later(rest_s, self._poll, interval_s)
         return processes
 
-    def _start_audit(self, processes: list[ProcessStat], room: int) -> None:
+    def _start_enforcing(self, processes: list[ProcessStat], room: int) -> None:
         # The thread has its own descriptor, because the machine may close ours at any time.
-        thread = threading.Thread(target=self._audit, args=(self._proc.duplicate(), processes, room), daemon=True)
-        self._next_audit_at = time.monotonic() + _LONGEST_AUDIT_S
+        thread = threading.Thread(target=self._enforce, args=(self._proc.duplicate(), processes, room), daemon=True)
+        self._next_sum_at = time.monotonic() + _LONGEST_SUM_S
         thread.start()
 
-    def _audit(self, proc: ProcFs, processes: list[ProcessStat], room: int) -> None:
+    def _enforce(self, proc: ProcFs, processes: list[ProcessStat], room: int) -> None:
         started = time.thread_time()
         with contextlib.closing(proc):
             shares = {process: proc.share_bytes(process) for process in processes}
@@ -90,4 +90,4 @@ class PollingMeter:
                 self._kills += 1
                 # The agent is spared, unless it is the hog.
                 proc.kill(max(shares, key=lambda one: (one.pid != "1" or shares[one] > self._limit_bytes, shares[one])))
-        self._next_audit_at = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
+        self._next_sum_at = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)

@@ -35,7 +35,7 @@ _IN_CONDAS_LIST = re.compile(rb'"((?:s?bin|lib\w*|include|share)/[^/"]+)')
 
 
 def needed(prefix: str, package_folders: Iterable[str]) -> dict[str, list[str]]:
-    """For each folder of the prefix that is shown, the names that are shown in it."""
+    """Return, for each folder of the prefix that a sandbox sees, the names that it sees in it."""
     listed = _listed(real := os.path.realpath(prefix), package_folders)
     has_share = real == os.path.realpath(LOCAL) or os.path.isdir(f"{real}/conda-meta")
     folders = [one for one in (*CODE_FOLDERS, *["share"] * has_share) if os.path.isdir(f"{real}/{one}")]
@@ -64,7 +64,7 @@ def _needed_in(real: str, folder: str, listed: set[str]) -> list[str]:
 
 
 def _listed(prefix: str, package_folders: Iterable[str]) -> set[str]:
-    """The entries of the prefix's folders under which an installer has put something."""
+    """Return the entries of the prefix's folders under which an installer has put something."""
     paths = {os.path.realpath(folder) for folder in package_folders}
     for folder in [one for one in paths if one.startswith(f"{prefix}/")]:
         paths.update(os.path.normpath(f"{folder}/{one}") for one in _found(_IN_A_RECORD, folder, "*.dist-info/RECORD"))

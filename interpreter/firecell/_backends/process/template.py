@@ -1,4 +1,4 @@
-"""The host's handle on one template process, by way of its warden."""
+"""The host's handle on one template process, by way of its supervisor."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ firecell does not run code without isolation."""
 
 
 class Template:
-    """`run_dir` and `cgroups` hold what belongs to this template's sandboxes. The warden removes both."""
+    """A warm interpreter under a supervisor, which removes the sandboxes' `run_dir` and `cgroups`."""
 
     def __init__(self, data_dir: Path | None, image: ImageBuild | None = None) -> None:
         self.data_dir = _data_dir.data_dir(data_dir)
@@ -51,16 +51,16 @@ class Template:
             self.cgroups = cgroups.make_parent(self.run_dir.name)
             if self.cgroups:
                 until_guarded.callback(self.cgroups.remove)
-            self.warden = SupervisorClient(
+            self.supervisor = SupervisorClient(
                 "process", self.run_dir, self.cgroups.folders if self.cgroups else [], **plan
             )
             until_guarded.pop_all()
 
     async def warm(self) -> None:
         try:
-            await self.warden.ready()
+            await self.supervisor.ready()
         except (SetupError, TimeoutError) as error:
-            raise unavailable(error, self.warden.complaints()) from None
+            raise unavailable(error, self.supervisor.error_output()) from None
 
 
 def _plan_for_host(data_dir: Path) -> dict[str, Any]:

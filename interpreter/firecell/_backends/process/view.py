@@ -26,7 +26,7 @@ _Filtered = dict[Path, set[str]]
 
 
 def of_host(secrets: Iterable[Path]) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """Paths in the sandbox with their host paths, parents first, and the only names that some folders there have."""
+    """Return the binds, from sandbox path to host path with parents first, and the names shown in filtered folders."""
     wanted = [*(f"/etc/{name}" for name in _SYSTEM_SETTINGS), *_CERTIFICATES, "/usr/share"]
     wanted += [os.path.join(prefix, name) for prefix in _SYSTEM_PREFIXES for name in prefixes.CODE_FOLDERS]
     wanted += [*_package_folders(), *_interpreter_links()]
@@ -40,25 +40,30 @@ def of_host(secrets: Iterable[Path]) -> tuple[dict[str, str], dict[str, list[str
             for folder, names in needed(real).items():
                 _shown_in(Path(real, folder).resolve(), filtered).intersection_update(names)
     wanted = list(filter(os.path.exists, wanted))
-    _leave_out_surroundings(filtered)
-    _leave_out_kernelspecs(wanted, filtered)
+    _hide_project(filtered)
+    _hide_kernelspecs(wanted, filtered)
     # Settings may name a folder that is needed whole, as a data source can.
     whole = {Path(path).resolve() for path in wanted}
     for secret in (path for path in secrets if path.resolve() not in whole):
-        _leave_out_secret(secret.resolve(), filtered)
+        _hide_secret(secret.resolve(), filtered)
         # A link on the way stays as it is now, since an editor may put a file in its place.
         for link in filter(os.path.islink, (secret.absolute(), *secret.absolute().parents)):
             _shown_in(link.parent.resolve(), filtered)
     binds = {**_outermost(wanted, filtered), "/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)}
     sources = {Path(inside): Path(outside).resolve() for inside, outside in binds.items()}
-    places = {
-        place: sorted(names) for folder, names in filtered.items() for place in _places_of(folder, sources, filtered)
+    visible = {
+        path: sorted(names)
+        for folder, names in filtered.items()
+        for path in _sandbox_paths_of(folder, sources, filtered)
     }
-    return binds, {path: [] for path in _stand_ins() if not _is_seen(Path(path), sources, filtered)} | places
+    return binds, {path: [] for path in _stand_ins() if not _is_seen(Path(path), sources, filtered)} | visible
 
 
 def _shown_in(folder: Path, filtered: _Filtered) -> set[str]:
-    """Begin to filter a folder. So are all above it, or the host could put another in its place, to be seen whole."""
+    """Start filtering a folder, and return its visible names.
+
+    All folders above it are filtered too, or the host could put another in its place, which would be seen whole.
+    """
     for one in (folder, *folder.parents):
         if one not in filtered:
             filtered[one] = set(prefixes.names_in(str(one)))
@@ -66,7 +71,7 @@ def _shown_in(folder: Path, filtered: _Filtered) -> set[str]:
 
 
 def _stand_ins() -> list[str]:
-    """Since 3.15, Python complains at each start of a folder that a .pth file names and that is missing."""
+    """List the folders that .pth files name. Since 3.15, Python complains at each start if one is missing."""
     named = []
     for file in (file for folder in _package_folders() for file in Path(folder).glob("*.pth")):
         with contextlib.suppress(OSError, ValueError):
@@ -74,16 +79,16 @@ def _stand_ins() -> list[str]:
     return [path for path in named if sys.version_info >= (3, 15) and os.path.isdir(path)]
 
 
-def _leave_out_secret(secret: Path, filtered: _Filtered) -> None:
-    """With a file go its backups and journals. A folder that is yet to be made goes from its first missing part."""
+def _hide_secret(secret: Path, filtered: _Filtered) -> None:
+    """Hide a file with its backups and journals. A path that does not exist is hidden from its first missing part."""
     while not os.path.isdir(secret.parent):
         secret = secret.parent
     shown = _shown_in(secret.parent, filtered)
     shown -= {secret.name, *(name for name in shown if secret.suffix and name.lstrip(".#").startswith(secret.name))}
 
 
-def _leave_out_kernelspecs(folders: list[str], filtered: _Filtered) -> None:
-    """People put keys in the `env` of Python's, and a sandbox starts only those of other languages."""
+def _hide_kernelspecs(folders: list[str], filtered: _Filtered) -> None:
+    """Hide Python's kernelspecs: people put keys in their `env`, and a sandbox starts only those of other languages."""
     for jupyter in (Path(folder, "jupyter") for folder in folders if folder.endswith("/share")):
         for folder in filter(os.path.isdir, (jupyter, jupyter / "kernels")):
             _shown_in(folder.resolve(), filtered)
@@ -93,15 +98,15 @@ def _leave_out_kernelspecs(folders: list[str], filtered: _Filtered) -> None:
                     _shown_in(spec.parent.parent.resolve(), filtered).discard(spec.parent.name)
 
 
-def _leave_out_surroundings(filtered: _Filtered) -> None:
-    """A virtual environment may lie in a project that is itself in a folder that is shown, as /usr/share/app is."""
+def _hide_project(filtered: _Filtered) -> None:
+    """Hide the project around the virtual environment, which may lie in a visible folder, as /usr/share/app does."""
     environment = Path(sys.prefix).resolve()
     if sys.prefix != sys.base_prefix and len(environment.parent.parts) > len(Path("/usr/share").parts):
         _shown_in(environment.parent.parent, filtered).discard(environment.parent.name)
 
 
 def _outermost(wanted: Iterable[str], filtered: _Filtered) -> dict[str, str]:
-    """Those that no other shows."""
+    """Return binds for the wanted paths that no other bind shows."""
     chosen: dict[Path, Path] = {}
     for path in sorted(map(Path, set(wanted))):
         if not _is_seen(path, chosen, filtered):
@@ -110,15 +115,15 @@ def _outermost(wanted: Iterable[str], filtered: _Filtered) -> dict[str, str]:
 
 
 def _is_seen(path: Path, sources: dict[Path, Path], filtered: _Filtered) -> bool:
-    """Whether a path in the sandbox is there. `sources` has the real host path of each bind."""
+    """Return whether a path exists in the sandbox. `sources` has the real host path of each bind."""
     return any(
         path.is_relative_to(inside) and _is_shown(source / path.relative_to(inside), source, filtered)
         for inside, source in sources.items()
     )
 
 
-def _places_of(folder: Path, sources: dict[Path, Path], filtered: _Filtered) -> list[str]:
-    """The paths in the sandbox at which a host folder is seen."""
+def _sandbox_paths_of(folder: Path, sources: dict[Path, Path], filtered: _Filtered) -> list[str]:
+    """Return the paths in the sandbox at which a host folder is seen."""
     return [
         str(inside / folder.relative_to(source))
         for inside, source in sources.items()
@@ -132,7 +137,7 @@ def _is_shown(path: Path, top: Path, filtered: _Filtered) -> bool:
 
 
 def check_readable() -> None:
-    """Root's sandboxes run under another uid. Without this, they would start, and then fail to import anything new."""
+    """Refuse packages that only root can read. Its sandboxes have another uid, and would start but fail to import."""
     if os.geteuid() == 0:
         for folder in filter(os.path.isdir, _package_folders()):
             if os.stat(folder).st_mode & 0o005 != 0o005:
@@ -161,5 +166,5 @@ def _interpreter_links() -> list[str]:
 
 
 def _package_folders() -> list[str]:
-    """Installed packages. The folders of scripts and of editable projects, also on the path, are left out."""
+    """List the folders of installed packages, but not those of scripts and editable projects."""
     return [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]

@@ -1,4 +1,4 @@
-"""The owner's line to a custodian: the process above a warden, by which machines can outlive their owner."""
+"""The owner's connection to a shim, through which machines can outlive their owner and pass to the next."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from firecell._backends.supervision.pidfds import kill_process, open_process
 from firecell._errors import BackendUnavailable
 from firecell_guest._wire.handover import SOCKET, VERSION, receive, send
 
-_ANSWER_S = 60.0
+_SHIM_TIMEOUT_S = 60.0
 
 
 class ShimConnection:
@@ -22,21 +22,21 @@ class ShimConnection:
         self._connection = connection
 
     def keep(self, handover: "Handover", deadline: float | None, rescue: dict[str, object] | None) -> None:
-        packet = {"do": "keep", "place": handover.place, "notes": handover.notes, "deadline": deadline}
+        packet = {"do": "keep", "place": handover.relative_path, "notes": handover.notes, "deadline": deadline}
         if rescue:
-            packet["rescue"] = {**rescue, "door": handover.door}
-        # Without its custodian the machine is dead, which its relay will tell.
+            packet["rescue"] = {**rescue, "door": handover.agent_address}
+        # Without its shim the machine is dead, which its relay will tell.
         with contextlib.suppress(ConnectionError):
             if self._is_open:
                 send(self._connection, packet, handover.handles)
 
     async def close_when_ended(self) -> None:
-        """An earlier owner's custodian ends with its last machine. Until `leave`, it says nothing else."""
+        """Close the connection when an earlier owner's shim ends with its last machine. It sends nothing else."""
         await readable(self._connection.fileno())
         self._connection.close()
 
     async def detach(self) -> bool:
-        """All that is not kept ends. True if the custodian stays for something that is; otherwise it has cleaned up."""
+        """End every machine that is not kept. Return True if the shim stays, or False once it has cleaned up."""
         if not self._is_open:
             return False
         with self._connection:
@@ -54,85 +54,86 @@ class ShimConnection:
 class Handover:
     """All that another owner needs to take over a running machine.
 
-    `place` is the machine's socket or folder, relative to the run folder, in a subfolder that holds nothing but such
-    places. The first of `handles` is a pidfd: the machine lives while that process does, and is ended by killing it.
-    Any other process that the machine needs, and that is not below that one, must have a pidfd among them too.
-    `notes` are JSON, and may be read by a later firecell. `door` tells the custodian how to reach the agent, if
-    `place` is not its socket: `{"datagrams": NAME}` in that folder takes streams, or `{"vsock": PORT}` is behind the
-    last handle.
+    `relative_path` is the machine's socket or folder, from the run folder, in a subfolder that holds only such paths.
+    The first of `handles` is a pidfd: the machine lives while that process does, and is ended by killing it. Any other
+    process that the machine needs, and that is not below that one, must have a pidfd among them too. `notes` are JSON,
+    and may be read by a later firecell.
+
+    `agent_address` tells the shim how to reach the agent, if `relative_path` is not its socket: `{"datagrams": NAME}`
+    in that folder takes streams, or `{"vsock": PORT}` is behind the last handle.
     """
 
-    line: ShimConnection
-    place: str
+    shim: ShimConnection
+    relative_path: str
     handles: list[int]
     notes: dict[str, Any]
-    door: dict[str, object] | None = None
+    agent_address: dict[str, object] | None = None
 
     @property
     def path(self) -> Path:
-        return self.line.run_dir / self.place
+        return self.shim.run_dir / self.relative_path
 
     @property
     def key(self) -> str:
-        """It tells this machine from every other of the data directory."""
-        return f"{self.line.run_dir.name}/{self.place}"
+        """A name that tells this machine from every other of the data directory."""
+        return f"{self.shim.run_dir.name}/{self.relative_path}"
 
     def keep(self, deadline: float | None, rescue: dict[str, object] | None = None) -> None:
         """Let the machine outlive this process, until a time in seconds since 1970. `rescue` then saves its files."""
-        self.line.keep(self, deadline, rescue)
+        self.shim.keep(self, deadline, rescue)
 
     async def discard(self) -> None:
-        """For a machine that was handed back and that no backend has taken."""
+        """Kill and remove a machine that was handed over and that no backend has taken."""
         with contextlib.suppress(ProcessLookupError):
             kill_process(self.handles[0])
         await readable(self.handles[0])
         for handle in self.handles:
             os.close(handle)
-        orphans.remove_machine(self.line.run_dir, self.path)
+        orphans.remove_machine(self.shim.run_dir, self.path)
 
 
 def take_over(data_dir: Path) -> tuple[list[ShimConnection], list[Handover]]:
     """Become the owner of all that earlier gateways left running. The caller must be this directory's only gateway."""
-    lines, handovers = [], []
+    shims, handovers = [], []
     for path in sorted(data_dir.resolve().glob(f"run/*/{SOCKET}")):
-        # A custodian ends with its last machine, which can be at any moment.
+        # A shim ends with its last machine, which can be at any moment.
         with contextlib.suppress(ConnectionError, FileNotFoundError):
-            line, machines = _call_on(path.parent)
-            lines.append(line)
+            shim, machines = _connect_to_shim(path.parent)
+            shims.append(shim)
             handovers += machines
-    return lines, handovers
+    return shims, handovers
 
 
-def _call_on(run_dir: Path) -> tuple[ShimConnection, list[Handover]]:
+def _connect_to_shim(run_dir: Path) -> tuple[ShimConnection, list[Handover]]:
     with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_owned:
         connection = unless_owned.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        connection.settimeout(_ANSWER_S)
+        connection.settimeout(_SHIM_TIMEOUT_S)
         always.callback(os.close, folder := os.open(run_dir, os.O_PATH))
         always.callback(os.close, owner := open_process(os.getpid()))
         connection.connect(f"/proc/self/fd/{folder}/{SOCKET}")
 
-        def hear() -> tuple[dict[str, Any], list[int]]:
+        def receive_packet() -> tuple[dict[str, Any], list[int]]:
             try:
                 packet, handles = receive(connection)
             except TimeoutError:
-                raise BackendUnavailable(f"the custodian of the sandboxes in {run_dir} does not answer") from None
+                raise BackendUnavailable(f"the shim of the sandboxes in {run_dir} does not answer") from None
             for handle in handles:
                 unless_owned.callback(os.close, handle)
             if not packet:
-                raise ConnectionResetError("the custodian has ended")
+                raise ConnectionResetError("the shim has ended")
             if packet.get("is_cut"):
                 raise BackendUnavailable(f"too few open files are allowed for the sandboxes that run in {run_dir}")
             return packet, handles
 
-        greeting, _ = hear()
+        greeting, _ = receive_packet()
         if greeting["version"] > VERSION:
             raise BackendUnavailable(
-                f"the sandboxes in {run_dir} were left running by a later firecell: their custodian speaks version "
+                f"the sandboxes in {run_dir} were left running by a later firecell: their shim speaks version "
                 f"{greeting['version']}, and this one knows up to {VERSION}. Start that firecell again."
             )
-        line = ShimConnection(run_dir, connection)
-        packets = [hear() for _ in range(greeting["machines"])]
+        shim = ShimConnection(run_dir, connection)
+        packets = [receive_packet() for _ in range(greeting["machines"])]
         send(connection, {"do": "own"}, [owner])
         connection.settimeout(None)
         unless_owned.pop_all()
-        return line, [Handover(line, packet["place"], handles, packet["notes"]) for packet, handles in packets]
+        return shim, [Handover(shim, packet["place"], handles, packet["notes"]) for packet, handles in packets]

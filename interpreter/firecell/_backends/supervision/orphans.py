@@ -1,4 +1,4 @@
-"""Run folders whose warden was killed or lost power. A jail's links would pin images and snapshots for good."""
+"""Removing the run folders of supervisors that were killed. A jail's links would pin images and snapshots for good."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def claim(run_dir: Path, cgroups: Iterable[Path] = ()) -> BinaryIO:
-    """The folder and its cgroups are safe from `sweep` while any process has the returned file open."""
+    """Lock a run folder. It and its cgroups are safe from `sweep` while any process has the returned file open."""
     unnamed = run_dir / f"{_CLAIM}.new"
     file = unnamed.open("wb", buffering=0)
     fcntl.flock(file, fcntl.LOCK_EX)
@@ -38,12 +38,12 @@ def remove_if_unclaimed(run_dir: Path) -> None:
             shutil.rmtree(run_dir, ignore_errors=True)
 
 
-def remove_machine(run_dir: Path, place: Path) -> None:
-    """The socket or folder of one that has ended, and the cgroups of the same name."""
-    shutil.rmtree(place, ignore_errors=True)
+def remove_machine(run_dir: Path, path: Path) -> None:
+    """Remove the socket or folder of a machine that has ended, and the cgroups of the same name."""
+    shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
-        _remove_cgroups([parent / place.name for parent in _cgroups_of(run_dir)])
-        place.unlink()
+        _remove_cgroups([parent / path.name for parent in _cgroups_of(run_dir)])
+        path.unlink()
 
 
 def _cgroups_of(run_dir: Path) -> list[Path]:

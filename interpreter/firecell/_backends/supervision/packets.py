@@ -1,4 +1,4 @@
-"""Hear how a step of setting up went. These packets are sent before any user code runs."""
+"""The packets in which a supervisor or a new machine reports on its start. They come before any user code runs."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ class SetupError(Exception):
         self.code = code
 
 
-def has_news(descriptor: int) -> bool:
+def is_readable(descriptor: int) -> bool:
     watch = select.poll()
     watch.register(descriptor, select.POLLIN)
     return bool(watch.poll(0))
@@ -33,7 +33,7 @@ async def readable(descriptor: int) -> None:
 
 
 async def receive_outcome(source: socket.socket) -> list[int]:
-    """Return the descriptors that come with a success."""
+    """Return the descriptors that come with a success, or raise SetupError."""
     await readable(source.fileno())
     try:
         packet, descriptors, _, _ = socket.recv_fds(source, _MAX_PACKET_BYTES, _MAX_DESCRIPTORS)

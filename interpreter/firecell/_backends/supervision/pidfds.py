@@ -12,12 +12,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def open_process(pid: int) -> int:
-    """A descriptor that becomes readable when the process ends."""
+    """Return a pidfd, which becomes readable when the process ends."""
     return _syscall(_SYS_PIDFD_OPEN, pid, 0)
 
 
 def kill_process(handle: int) -> None:
-    """`handle` may also be an open /proc/PID folder."""
+    """Send SIGKILL through a pidfd or an open /proc/PID folder."""
     _syscall(_SYS_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
 
 

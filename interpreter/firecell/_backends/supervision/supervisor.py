@@ -1,4 +1,4 @@
-"""The host's handle on a warden: it ends a backend's machines when this process ends, unless they are kept."""
+"""The host's client of a supervisor, which ends a backend's machines when this process ends, unless they are kept."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from firecell._backends.guest import GUEST_PACKAGE
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.handover import ShimConnection
-from firecell._backends.supervision.packets import has_news, readable, receive_outcome
+from firecell._backends.supervision.packets import is_readable, readable, receive_outcome
 from firecell._backends.supervision.pidfds import open_process
 from firecell_guest._wire.handover import send
 
@@ -24,7 +24,7 @@ _READY_S = 300.0
 
 
 def make_run_dir(parent: Path) -> Path:
-    """Make a folder that is closed to other users, for agents' sockets. Remove those of wardens that were killed."""
+    """Make a private folder for a supervisor's machines, and remove those of supervisors that were killed."""
     for earlier in parent.glob("firecell-*"):
         # The parent may be /tmp, where anyone can put a folder of that name.
         with contextlib.suppress(OSError):
@@ -37,12 +37,12 @@ def make_run_dir(parent: Path) -> Path:
 
 class SupervisorClient:
     def __init__(self, program: str, run_dir: Path, cgroups: Iterable[Path], **plan: object) -> None:
-        """Once `program` has started, it answers for removing `run_dir` and `cgroups`."""
+        """Start a backend's shim and supervisor. From then on, they remove `run_dir` and `cgroups`."""
         cgroups = list(cgroups)
         with contextlib.ExitStack() as passed_on, contextlib.ExitStack() as unless_started:
             self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            line, their_line = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            for ours, theirs in ((self._control, their_control), (line, their_line)):
+            shim, their_shim = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            for ours, theirs in ((self._control, their_control), (shim, their_shim)):
                 unless_started.enter_context(ours)
                 passed_on.enter_context(theirs)
             self._stderr = unless_started.enter_context(tempfile.TemporaryFile())
@@ -50,49 +50,49 @@ class SupervisorClient:
             claim = passed_on.enter_context(orphans.claim(run_dir, cgroups))
             passed_on.callback(os.close, owner := open_process(os.getpid()))
             descriptors = [owner, their_control.fileno(), self._control.fileno(), claim.fileno()]
-            send(line, {"run_dir": str(run_dir), "cgroups": list(map(str, cgroups)), **plan}, descriptors)
+            send(shim, {"run_dir": str(run_dir), "cgroups": list(map(str, cgroups)), **plan}, descriptors)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-S", "-m", f"firecell_guest._supervisor.{program}", str(their_line.fileno())],
+                [sys.executable, "-P", "-S", "-m", f"firecell_guest._supervisor.{program}", str(their_shim.fileno())],
                 env={"PYTHONPATH": str(GUEST_PACKAGE.parent), "LANG": "C.UTF-8"},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
-                pass_fds=[their_line.fileno()],
+                pass_fds=[their_shim.fileno()],
                 start_new_session=True,
             )
             unless_started.pop_all()
-        self.line = ShimConnection(run_dir, line)
+        self.shim = ShimConnection(run_dir, shim)
         self._handle = open_process(self._process.pid)
 
     @property
     def alive(self) -> bool:
-        """Once ready, the other end says nothing more, so anything to read is the end of its socket."""
-        return not has_news(self._control.fileno())
+        """Whether it takes requests. Once ready it sends nothing more, so a readable socket has been closed."""
+        return not is_readable(self._control.fileno())
 
     @property
     def has_ended(self) -> bool:
-        """It has no machine left, and has cleaned up."""
-        return has_news(self._handle)
+        """Whether it has no machine left, and has cleaned up."""
+        return is_readable(self._handle)
 
     async def ready(self) -> None:
-        """Raises SetupError or TimeoutError."""
+        """Wait until it takes requests. Raises SetupError or TimeoutError."""
         async with asyncio.timeout(_READY_S):
             await receive_outcome(self._control)
 
-    def complaints(self) -> str:
+    def error_output(self) -> str:
         return os.pread(self._stderr.fileno(), 4000, 0).decode(errors="replace")
 
     def request(self, request: object, descriptors: list[int]) -> None:
         socket.send_fds(self._control, [json.dumps(request).encode()], descriptors, socket.MSG_NOSIGNAL)
 
     async def close(self) -> None:
-        """End every machine that is not kept. With none left, the warden ends too, and its folder goes."""
-        if not await self.line.detach():
+        """End every machine that is not kept. With none left, the supervisor ends too, and its folder goes."""
+        if not await self.shim.detach():
             await readable(self._handle)
             self._process.wait()
             # It and its child may both have been killed.
-            orphans.remove_if_unclaimed(self.line.run_dir)
+            orphans.remove_if_unclaimed(self.shim.run_dir)
         self._control.close()
         self._stderr.close()
         os.close(self._handle)

@@ -1,1 +1,1 @@
-"""Results as plain text, for a terminal or for a model's context."""
+"""Results as plain text, for a terminal or a language model. `Execution.to_text` is implemented here."""

@@ -13,7 +13,7 @@ _DATE = re.compile(r"\d{4}-\d\d")
 
 
 def summarise_chart(chart: Chart) -> list[str]:
-    """One line for each plot and for each series. No line grows with the number of points."""
+    """Describe a chart, in one line for each plot and series. No line grows with the number of points."""
     lines = [f"Figure: {_short(chart.title)}"] if chart.title else []
     for axes in chart.axes:
         lines.extend(_axes_lines(axes))
@@ -37,8 +37,8 @@ def _axes_lines(axes: Axes) -> Iterator[str]:
 
 
 def _guide(guide: Guide) -> str:
-    place = f"{guide.axis} = {_short(guide.value)}"
-    return f"{place} ({guide.label})" if guide.label else place
+    position = f"{guide.axis} = {_short(guide.value)}"
+    return f"{position} ({guide.label})" if guide.label else position
 
 
 def _axis(axis: Axis) -> str:
@@ -114,7 +114,7 @@ def _histogram(series: Series) -> str:
 def _pie(series: Series) -> str:
     labels = series.labels or [None] * len(series.fractions)
     largest = sorted(_ranked(series.fractions)[-_LISTED_POINTS:])
-    slices = [f"{_short(labels[place] or 'unnamed')} = {float(series.fractions[place] or 0):.1%}" for place in largest]
+    slices = [f"{_short(labels[index] or 'unnamed')} = {float(series.fractions[index] or 0):.1%}" for index in largest]
     return ", ".join(slices + _rest(series.total_points - len(slices)))
 
 
@@ -133,9 +133,9 @@ def _heatmap(series: Series) -> str:
         return f"columns {', '.join(map(_short, series.x))}; {'; '.join(listed)}"
     text = f"{series.total_points:,} cells, x {_span(series.x)}, y {_span(series.y)}"
     if ranked := _ranked(cells):
-        for word, place in (("lowest", ranked[0]), ("highest", ranked[-1])):
-            row, column = divmod(place, len(series.x))
-            text += f", {word} {_short(cells[place])} at ({_short(series.x[column])}, {_short(series.y[row])})"
+        for word, index in (("lowest", ranked[0]), ("highest", ranked[-1])):
+            row, column = divmod(index, len(series.x))
+            text += f", {word} {_short(cells[index])} at ({_short(series.x[column])}, {_short(series.y[row])})"
     return text
 
 
@@ -149,10 +149,10 @@ def _span(values: Sequence[Coordinate]) -> str:
 
 
 def _ranked(values: Sequence[Coordinate]) -> list[int]:
-    """The places of the numbers among `values`, from the lowest number to the highest."""
+    """Return the indices of the numbers among `values`, from the lowest number to the highest."""
     numbers = {
-        place: float(value)
-        for place, value in enumerate(values)
+        index: float(value)
+        for index, value in enumerate(values)
         if isinstance(value, float | int) or value in ("Infinity", "-Infinity")
     }
     return sorted(numbers, key=numbers.__getitem__)

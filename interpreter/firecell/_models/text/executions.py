@@ -9,7 +9,7 @@ from firecell._errors import InvalidRequest
 from firecell._models.executions import Execution, Result
 from firecell._models.text.charts import summarise_chart
 from firecell._models.text.fitting import fit_lines, fit_text, notice
-from firecell._models.text.markup import words_of
+from firecell._models.text.markup import html_to_text
 from firecell._models.text.notices import limit_lines, network_lines
 from firecell._models.text.tables import table_text
 
@@ -37,45 +37,45 @@ class _Part(NamedTuple):
 def render(execution: Execution, max_chars: int) -> str:
     if isinstance(max_chars, bool) or not isinstance(max_chars, int) or max_chars < 0:
         raise InvalidRequest(f"`max_chars` must be a whole number, 0 or more, not {max_chars!r}")
-    verdict, others = _verdict(execution), _other_parts(execution)
+    status, others = _status_part(execution), _other_parts(execution)
     if not others:
-        return verdict.within(max_chars) if verdict else fit_text("(no output)", max_chars)
+        return status.within(max_chars) if status else fit_text("(no output)", max_chars)
     texts = []
-    if verdict:
+    if status:
         # It may take half, and whatever the others do not need.
         spare = max_chars - sum(len(_GAP) + len(part.whole) for part in others)
-        room = max(spare, max_chars // 2, min(verdict.least, max_chars - len(_GAP) - 1))
-        texts.append(verdict.within(room))
+        room = max(spare, max_chars // 2, min(status.least, max_chars - len(_GAP) - 1))
+        texts.append(status.within(room))
     room = max_chars - sum(len(text) + len(_GAP) for text in texts)
     if room < 1:
-        return fit_text(_GAP.join(part.whole for part in filter(None, [verdict, *others])), max_chars)
+        return fit_text(_GAP.join(part.whole for part in filter(None, [status, *others])), max_chars)
     return _GAP.join([*texts, *_shared(others, room)])
 
 
 def _shared(parts: list[_Part], room: int) -> list[str]:
-    """Short parts are whole, and long ones share what is left equally."""
+    """Divide the room among the parts: short ones stay whole, and long ones share the rest equally."""
     kept = _those_that_fit(parts, room)
     if not kept:
         return [fit_text(_GAP.join(part.whole for part in parts), room)]
     room -= len(_GAP) * (len(kept) - 1)
     texts = [""] * len(kept)
-    for done, place in enumerate(sorted(range(len(kept)), key=lambda place: len(kept[place].whole))):
-        texts[place] = kept[place].within(room // (len(kept) - done))
-        room -= len(texts[place])
+    for done, index in enumerate(sorted(range(len(kept)), key=lambda index: len(kept[index].whole))):
+        texts[index] = kept[index].within(room // (len(kept) - done))
+        room -= len(texts[index])
     return texts
 
 
 def _those_that_fit(parts: list[_Part], room: int) -> list[_Part]:
-    """Parts go from the middle of the results, and then by name, with a notice in their place."""
-    results = [place for place, part in enumerate(parts) if part.unit == "results"]
+    """Drop parts until the rest fit, and put a notice in their place. The middle results go first."""
+    results = [index for index, part in enumerate(parts) if part.unit == "results"]
     # The last result is the value of the cell, and goes last.
-    order = sorted(results[:-1], key=lambda place: abs(2 * place - results[0] - results[-1]))
-    order += [place for place, part in reversed(list(enumerate(parts))) if part.unit != "results"] + results[-1:]
+    order = sorted(results[:-1], key=lambda index: abs(2 * index - results[0] - results[-1]))
+    order += [index for index, part in reversed(list(enumerate(parts))) if part.unit != "results"] + results[-1:]
     for count in range(len(parts)):
         gone = set(order[:count])
-        kept = [part for place, part in enumerate(parts) if place not in gone]
+        kept = [part for index, part in enumerate(parts) if index not in gone]
         if gone:
-            kept.insert(min(gone), _text_part(_left_out([parts[place].unit for place in sorted(gone)])))
+            kept.insert(min(gone), _text_part(_left_out([parts[index].unit for index in sorted(gone)])))
         is_last_try = count == len(parts) - 1 and room >= _USEFUL_CHARS
         if is_last_try or sum(part.least + len(_GAP) for part in kept) - len(_GAP) <= room:
             return kept
@@ -87,7 +87,7 @@ def _left_out(units: list[str]) -> str:
     return notice(f"{', '.join(names)} cut")
 
 
-def _verdict(execution: Execution) -> _Part | None:
+def _status_part(execution: Execution) -> _Part | None:
     lines = []
     traceback = ""
     if error := execution.error:
@@ -153,7 +153,7 @@ def _result_text(result: Result) -> str:
     if "application/json" in mime:
         return json.dumps(mime["application/json"], ensure_ascii=False)
     if "text/html" in mime and not own_text:
-        words, unread = words_of(mime["text/html"])
+        words, unread = html_to_text(mime["text/html"])
         cut = f"\n{notice(f'{unread:,} characters of HTML cut')}" if unread else ""
         return f"HTML: {words or '(no text)'}{cut}"
     return own_text or str(mime.get("text/latex") or result.text)

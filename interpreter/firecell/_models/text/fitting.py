@@ -1,4 +1,4 @@
-"""Fit text into a number of characters, and say what was left out."""
+"""Shortening text and values to a number of characters, with a notice of what was left out."""
 
 import re
 
@@ -16,7 +16,7 @@ def notice(what: str) -> str:
 
 
 def fit_text(text: str, room: int, head_share: float = 0.5) -> str:
-    """Its two ends around a notice, cut between lines where that loses little."""
+    """Keep the two ends of `text` around a notice. Cut between lines where that loses little."""
     if len(text) <= room:
         return text
     kept = room - len(_cut_notice(len(text)))
@@ -32,7 +32,7 @@ def fit_text(text: str, room: int, head_share: float = 0.5) -> str:
 
 
 def fit_lines(lines: list[str], room: int, unit: str) -> str:
-    """The first lines, whole, and the number of the others."""
+    """Keep as many whole lines as fit, and give the number of the others."""
     if len(text := "\n".join(lines)) <= room:
         return text
     left = room - len(notice(f"{len(lines):,} more {unit} cut"))

@@ -1,4 +1,4 @@
-"""The words of an HTML fragment."""
+"""The visible text of an HTML fragment."""
 
 import contextlib
 import re
@@ -10,7 +10,7 @@ _ON_THEIR_OWN_LINE = re.compile("br|div|h[1-6]|li|p|pre|table|tr")
 _MAX_PARSED_CHARS = 100_000
 
 
-class _Reader(HTMLParser):
+class _TextExtractor(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[str] = []
@@ -29,9 +29,9 @@ class _Reader(HTMLParser):
             self.pieces.append(data.replace("\n", " "))
 
 
-def words_of(html: str) -> tuple[str, int]:
-    """The text, and how many characters of the source were not read."""
-    reader = _Reader()
+def html_to_text(html: str) -> tuple[str, int]:
+    """Return the visible text, and how many characters of the source were not read."""
+    reader = _TextExtractor()
     with contextlib.suppress(AssertionError, ValueError):
         reader.feed(html[:_MAX_PARSED_CHARS])
         # Text is held back while it could be the start of a character reference.

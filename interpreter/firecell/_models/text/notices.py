@@ -1,4 +1,4 @@
-"""The limits that a cell met, in words that tell a model what to change."""
+"""Lines that tell a model which limits a cell met, and which hosts it could not reach."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ _SHOWN = 3
 
 
 def network_lines(execution: Execution) -> list[str]:
+    """Say why hosts were not reached. Some clients, curl and git among them, do not show what the proxy said."""
     reasons = list(dict.fromkeys(contact.reason for contact in execution.network if contact.reason))
     lines = [f"Network: {reason}." for reason in reasons[:_SHOWN]]
     return [*lines, f"Network: {len(reasons) - _SHOWN} more were not reached."] if len(reasons) > _SHOWN else lines

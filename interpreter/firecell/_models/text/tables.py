@@ -14,7 +14,7 @@ _ESCAPES = str.maketrans({"|": "\\|", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
 
 
 def table_text(table: Table, room: int | None = None) -> str:
-    """With no `room`, all that the table holds."""
+    """Render a table as Markdown in `room` characters. Without `room`, render all that it holds."""
     height, width = len(table.rows), len(table.columns)
     if room is None:
         return _markdown(table, height, width, None)
@@ -50,7 +50,7 @@ def _markdown(table: Table, height: int, width: int, cell_chars: int | None) -> 
     columns = table.columns[:width]
     grid = [
         [column.name for column in columns],
-        *([_spelled(one) for one in row[:width]] for row in table.rows[:height]),
+        *([_value_text(one) for one in row[:width]] for row in table.rows[:height]),
     ]
     lines = [_heading(table)]
     if columns:
@@ -67,8 +67,8 @@ def _markdown(table: Table, height: int, width: int, cell_chars: int | None) -> 
     return "\n".join([*lines, "", notice(f"{', '.join(cuts)} cut")] if cuts else lines)
 
 
-def _spelled(value: Value) -> str:
-    """Quoted where a text would pass for a missing value."""
+def _value_text(value: Value) -> str:
+    """Format a value, quoting a string that would be mistaken for a missing value."""
     return value if isinstance(value, str) and value not in ("", "null") else json.dumps(value)
 
 
