@@ -16,7 +16,6 @@ import pytest
 from firecell import DiskFull, Limits, Sandbox, SandboxFailed
 from firecell._agent.streams import open_stream
 from firecell._backends import guest, host
-from firecell._backends.gvisor import cgroups
 from firecell._backends.gvisor.backend import GvisorBackend
 from firecell._backends.gvisor.jail import RunscJail
 from firecell._images import gvisor
@@ -206,7 +205,7 @@ def test_a_copy_of_a_nearly_full_sandbox_keeps_its_limits(new_box):
 
 def test_memory_that_the_agent_cannot_stop_in_time_ends_the_sandbox_and_is_named(new_box, monkeypatch):
     # The host's bound comes first, as it would for a guest that was taken over.
-    monkeypatch.setattr(cgroups, "bound_mb", lambda limit_mb: 500)
+    monkeypatch.setattr("firecell._backends.gvisor.jail.cgroup_memory_mb", lambda limit_mb: 500)
     with new_box() as box:
         if box.info().soft_limits:
             pytest.skip("this host allows no cgroups")

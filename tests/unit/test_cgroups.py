@@ -143,7 +143,7 @@ def test_a_sandboxs_group_gets_its_limits_and_is_found_again_by_its_paths(tree):
     group.limit(SHAPE)
     names = ("memory.max", "memory.swap.max", "memory.oom.group", "cpu.max")
     assert [group.file(name).read_text() for name in names] == ["300M", "0", "0", "50000 100000"]
-    again = cgroups.group_at({name: str(path) for name, path in group.paths.items()})
+    again = cgroups.group_at(group.path_names())
     assert (again.join_files(), cgroups.soft_limits(parent)) == ([tree.top / "firecell-test/box/cgroup.procs"], [])
 
 

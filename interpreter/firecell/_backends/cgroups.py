@@ -38,6 +38,10 @@ class Cgroup:
     def limits_cpu(self) -> bool:
         return self.file(self._quota_file).exists()
 
+    def path_names(self) -> dict[str, str]:
+        """Return its paths as JSON, for `group_at`."""
+        return {controller: str(path) for controller, path in self.paths.items()}
+
     def make(self) -> Self:
         try:
             for folder in self.folders:

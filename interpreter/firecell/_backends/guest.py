@@ -3,9 +3,13 @@
 import io
 import json
 import secrets
+import socket
+import subprocess
+import sys
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
 import firecell_guest
 from firecell._errors import BackendUnavailable
@@ -65,3 +69,17 @@ def unprivileged_uid() -> int:
         if any(first <= uid < first + count for first, _, count in mapped):
             return uid
     raise BackendUnavailable("this user namespace has no uid but root for a sandbox; run firecell as an ordinary user")
+
+
+def start_program(module: str, channel: socket.socket, stderr: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
+    """Run a module of the guest's package on the host, in a clean environment, with `channel` as its argument."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-S", "-m", f"firecell_guest.{module}", str(channel.fileno())],
+        env={"PYTHONPATH": str(GUEST_PACKAGE.parent), "LANG": "C.UTF-8"},
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=stderr,
+        pass_fds=[channel.fileno()],
+        start_new_session=True,
+    )

@@ -1,12 +1,19 @@
-"""The host's CPU, memory and data directory, and what backends need of them. /dev/kvm is never opened here."""
+"""The host's CPU, memory, programs and data directory, as backends need them. /dev/kvm is never opened here."""
 
+import asyncio
+import itertools
+import math
 import os
 import platform
+import secrets
 import stat
+import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 _ELSEWHERE = "set FIRECELL_DATA_DIR elsewhere"
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "model name", "stepping", "microcode", "flags")
+_NEXT_CORE = itertools.count(secrets.randbelow(2**16))
 
 
 def cpu() -> dict[str, str]:
@@ -18,6 +25,12 @@ def cpu() -> dict[str, str]:
             if name in _CPU_FIELDS:
                 fields[name] = value
     return fields
+
+
+def pick_cores(cpus: float) -> list[int]:
+    """Choose cores for a sandbox. They are given out in turn, so that sandboxes spread evenly."""
+    cores = sorted(os.sched_getaffinity(0))
+    return [cores[next(_NEXT_CORE) % len(cores)] for _ in range(min(len(cores), math.ceil(cpus)))]
 
 
 def memory_mb() -> int:
@@ -57,3 +70,17 @@ def why_not_private(folder: Path) -> str | None:
         if status.st_uid or (status.st_mode & writers and not is_shared_safely):
             return f"the jailer cannot work in {folder}, as users other than root can change {step}; {_ELSEWHERE}"
     return None
+
+
+async def run_tool(command: Sequence[str | Path], search_path: str) -> tuple[bool, str]:
+    """Run a program of the host's, and kill it on cancellation. Return whether it failed, and its standard error."""
+    process = await asyncio.create_subprocess_exec(
+        *command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env={"PATH": search_path}
+    )
+    try:
+        _, output = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    return bool(process.returncode), output.decode(errors="replace")

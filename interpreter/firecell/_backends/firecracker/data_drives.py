@@ -4,11 +4,11 @@ import asyncio
 import errno
 import os
 import secrets
-import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from firecell._backends import host
 from firecell._errors import BackendUnavailable, DataUnavailable, DiskFull
 from firecell._images.commands import SYSTEM_PATH
 from firecell._models.machines import DatasetVersion
@@ -63,18 +63,10 @@ async def _pack(name: str, files: Path, drive: Path) -> None:
 async def _run_mkfs(name: str, files: Path, drive: Path) -> None:
     command = ["mkfs.erofs", "--quiet", "-x", "-1", str(drive), str(files)]
     try:
-        process = await asyncio.create_subprocess_exec(
-            *command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env={"PATH": SYSTEM_PATH}
-        )
+        has_failed, output = await host.run_tool(command, SYSTEM_PATH)
     except FileNotFoundError:
         raise BackendUnavailable("data sources in a microVM need mkfs.erofs; install erofs-utils") from None
-    try:
-        output = (await process.communicate())[1].decode(errors="replace")
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if process.returncode and os.strerror(errno.ENOSPC) in output:
+    if has_failed and os.strerror(errno.ENOSPC) in output:
         raise DiskFull(f"the host's disk has no room for a drive of the data source {name!r}")
-    if process.returncode:
+    if has_failed:
         raise OSError(errno.EIO, f"mkfs.erofs failed: {output.replace(str(files.parent), '').strip()[-500:]}")

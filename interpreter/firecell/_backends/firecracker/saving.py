@@ -1,38 +1,29 @@
 """Snapshots of a user's microVM: `memory`, `state`, `machine.json`, and links to its drives in `shared/`."""
 
-import asyncio
 import contextlib
 import errno
 import os
 import secrets
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from firecell._backends import host
+from firecell._backends import exact_snapshots, host
 from firecell._backends.firecracker.hardware import CODE_DRIVE
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
 from firecell._backends.firecracker.vm import MicroVM
 from firecell._errors import SandboxFailed
 from firecell._images import store
 
-_FORMAT = 1
-_DESCRIPTION = "machine.json"
-_BEING_SAVED = "saved-"
-_SHARED = "shared"
 _DRIVES = (store.ROOT, CODE_DRIVE)
 _CPU_KIND = ("vendor_id", "cpu family", "model")
 # Before this release, the differences of a machine with more memory come out corrupt.
 _FIXED_RELEASE, _MOST_BYTES_UNTIL_FIXED = (1, 14, 2), 3 * 2**30
 
 
-class _Versioned(msgspec.Struct):
+class _VmDescription(msgspec.Struct):
     format: int
-
-
-class _Description(_Versioned):
     firecracker: str
     cpu: dict[str, str]
 
@@ -52,16 +43,14 @@ async def save(machine: MicroVM, folder: Path, release: str) -> None:
         state.keep_as(folder / STATE)
         memory.keep_as(folder / MEMORY)
     (origin / MEMORY).hardlink_to(folder / MEMORY)
-    (folder / _SHARED).mkdir()
-    for name in _DRIVES:
-        (folder / _SHARED / name).hardlink_to(origin / name)
-    (folder / _DESCRIPTION).write_bytes(msgspec.json.encode(_Description(_FORMAT, release, host.cpu())))
+    exact_snapshots.link_shared(folder, origin, _DRIVES)
+    exact_snapshots.write_description(folder, _VmDescription(exact_snapshots.FORMAT, release, host.cpu()))
 
 
 async def recover(machine: MicroVM) -> None:
     """Resume a machine and remove partial files, since its last owner may have ended in the middle of `save`."""
     await machine.resume()
-    for file in machine.jail.root.glob(f"{_BEING_SAVED}*"):
+    for file in machine.jail.root.glob(f"{exact_snapshots.PARTIAL_PREFIX}*"):
         file.unlink()
 
 
@@ -70,18 +59,13 @@ def files_to_restore(folder: Path) -> dict[str, Path]:
 
     Firecracker checks its own format, but would let a guest run on a CPU that lacks what it is using.
     """
-    try:
-        text = (folder / _DESCRIPTION).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
-            raise SandboxFailed(f"the snapshot has format {version}, and needs a later firecell")
-        then, now = msgspec.json.decode(text, type=_Description).cpu, host.cpu()
-    except (OSError, msgspec.DecodeError) as error:
-        raise SandboxFailed(f"the snapshot is damaged: {error}") from None
+    with exact_snapshots.reporting_damage():
+        then, now = exact_snapshots.read_description(folder, _VmDescription).cpu, host.cpu()
     if any(then.get(name) != now.get(name) for name in _CPU_KIND):
         raise SandboxFailed(f"the snapshot was taken on another kind of CPU: {then.get('model name')}")
     if lost := set(then.get("flags", "").split()) - set(now.get("flags", "").split()):
         raise SandboxFailed(f"the snapshot needs CPU features that this host lacks: {', '.join(sorted(lost))}")
-    return {STATE: folder / STATE, MEMORY: folder / MEMORY} | {name: folder / _SHARED / name for name in _DRIVES}
+    return {STATE: folder / STATE, MEMORY: folder / MEMORY} | exact_snapshots.shared_files(folder, _DRIVES)
 
 
 def _diffs_are_safe(release: str, ram_bytes: int) -> bool:
@@ -105,7 +89,7 @@ class _JailedFile:
 
 @contextlib.contextmanager
 def _file_in_jail(machine: MicroVM) -> Iterator[_JailedFile]:
-    path = machine.jail.root / f"{_BEING_SAVED}{secrets.token_hex(8)}"
+    path = machine.jail.root / f"{exact_snapshots.PARTIAL_PREFIX}{secrets.token_hex(8)}"
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.fchown(descriptor, machine.jail.root.stat().st_uid, -1)
@@ -116,12 +100,6 @@ def _file_in_jail(machine: MicroVM) -> Iterator[_JailedFile]:
 
 
 async def _run(*command: str | Path, may_fail: bool = False) -> None:
-    process = await asyncio.create_subprocess_exec(*command, stderr=subprocess.PIPE, env={"PATH": os.defpath})
-    try:
-        _, output = await process.communicate()
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if process.returncode and not may_fail:
-        raise OSError(errno.EIO, output.decode(errors="replace").strip())
+    has_failed, output = await host.run_tool(command, os.defpath)
+    if has_failed and not may_fail:
+        raise OSError(errno.EIO, output.strip())

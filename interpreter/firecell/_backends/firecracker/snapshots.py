@@ -4,11 +4,9 @@ import functools
 import hashlib
 import json
 import os
-from pathlib import Path
 
 from firecell._backends import host
 from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
-from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._images import store
 
 STATE, MEMORY = "state", "memory"
@@ -27,8 +25,3 @@ def key(firecracker_digest: str, image: store.Image, hardware: Hardware, code_dr
 def _digest(inputs: str, code_drive: bytes) -> str:
     """Hash a snapshot's inputs. It is cached, since each start asks for it and the drive has a megabyte."""
     return hashlib.sha256(inputs.encode() + code_drive).hexdigest()[:32]
-
-
-class Snapshots(SnapshotCache):
-    def __init__(self, data_dir: Path) -> None:
-        super().__init__(data_dir, FILES)

@@ -1,11 +1,12 @@
 """One Firecracker process, jailed and listening before it is needed. It has no guest, no memory and no files."""
 
-import asyncio
 import contextlib
 
 from firecell._backends.firecracker.jailer import Jailer
-from firecell._backends.firecracker.vm import FirecrackerError, MicroVM
+from firecell._backends.firecracker.vm import MicroVM
+from firecell._backends.jail import MonitorError
 from firecell._backends.supervision.packets import SetupError
+from firecell._util.tasks import TaskScope
 
 
 class Spare:
@@ -14,7 +15,7 @@ class Spare:
     def __init__(self, jailer: Jailer) -> None:
         self._jailer = jailer
         self._ready: tuple[MicroVM, int] | None = None
-        self._starting: asyncio.Task[None] | None = None
+        self._starting = TaskScope("starting a spare Firecracker")
         self._is_closed = False
 
     def take(self, ram_bytes: int) -> MicroVM | None:
@@ -26,13 +27,13 @@ class Spare:
 
     def renew(self, ram_bytes: int) -> None:
         """Start a spare in the background, for the size of the last machine, which the next is likely to have."""
-        if not (self._is_closed or self._suits(ram_bytes)) and (self._starting is None or self._starting.done()):
-            self._starting = asyncio.create_task(self._start(ram_bytes))
+        if not (self._is_closed or self._suits(ram_bytes) or self._starting):
+            self._starting.spawn(self._start(ram_bytes))
 
     async def close(self) -> None:
         self._is_closed = True
-        if self._starting:
-            await asyncio.wait([self._starting])
+        # A start is not cancelled: until its pidfd has come, the process could not be killed.
+        await self._starting.join()
         await self._drop()
 
     def _suits(self, ram_bytes: int) -> bool:
@@ -41,7 +42,7 @@ class Spare:
     async def _start(self, ram_bytes: int) -> None:
         await self._drop()
         # The next machine will meet the same failure, and have somebody to tell.
-        with contextlib.suppress(FirecrackerError, OSError, SetupError):
+        with contextlib.suppress(MonitorError, OSError, SetupError):
             machine = MicroVM(self._jailer.new_jail("spare"))
             try:
                 await machine.launch(self._jailer, None, ram_bytes)

@@ -14,12 +14,13 @@ from pathlib import Path
 import httpx
 
 from firecell._agent.streams import AGENT_TIMEOUT_S, ask, connect, decode, open_stream
-from firecell._backends.base import Meter
+from firecell._backends.base import Measurement, Meter
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._backends.firecracker.hardware import AGENT_PORT, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, FirecrackerJail, Jailer
-from firecell._backends.firecracker.meter import VmMeter
 from firecell._backends.firecracker.snapshots import MEMORY, STATE
+from firecell._backends.jail import LaunchError, MonitorError
+from firecell._backends.procfs import cpu_ms
 from firecell._backends.supervision.handover import Handover
 from firecell._models.machines import DatasetVersion, MachineSpec
 from firecell_guest._wire import FrameStream, WireError
@@ -31,12 +32,21 @@ _POLL_S = 0.001
 _FIRST_PING_S, _LAST_PING_S = 0.004, 0.25
 
 
-class FirecrackerError(Exception):
-    """Firecracker refused a request, or ended."""
+class VmMeter:
+    """A microVM's use of CPU. The host cannot see how much of its memory a guest uses, so the agent reports that."""
 
+    def __init__(self, jail: FirecrackerJail) -> None:
+        self._jail = jail
+        self._cpu_at_begin_ms = 0.0
 
-class JailError(FirecrackerError):
-    """Firecracker did not get as far as its first request."""
+    def begin(self) -> None:
+        self._cpu_at_begin_ms = cpu_ms(self._jail.status())
+
+    def end(self) -> Measurement:
+        return Measurement(max(0, cpu_ms(self._jail.status()) - self._cpu_at_begin_ms), None)
+
+    def memory_kills(self) -> int:
+        return 0
 
 
 class MicroVM:
@@ -79,7 +89,7 @@ class MicroVM:
             async with self._api(AGENT_TIMEOUT_S) as api:
                 await api.patch(f"/drives/{drive}", json={"drive_id": drive, "path_on_host": drive})
 
-    async def save(self) -> None:
+    async def save_and_stop(self) -> None:
         """Stop the guest for good, and leave its snapshot in the jail."""
         self._hang_up()
         async with self._api(_SAVE_S) as api:
@@ -143,7 +153,7 @@ class MicroVM:
                 connect(self._hold_socket(API_SOCKET)).close()
                 return
             await asyncio.sleep(_POLL_S)
-        raise JailError("the jailer or Firecracker did not start")
+        raise LaunchError("the jailer or Firecracker did not start")
 
     def _keep_or_close(self, stream: FrameStream, is_kept: bool) -> None:
         if is_kept:
@@ -179,7 +189,7 @@ class MicroVM:
         except httpx.TimeoutException:
             raise TimeoutError("Firecracker did not answer") from None
         except httpx.TransportError as error:
-            raise FirecrackerError(f"Firecracker broke off a request: {error!r}") from None
+            raise MonitorError(f"Firecracker broke off a request: {error!r}") from None
 
     async def _connect_to_agent(self) -> socket.socket:
         connection = connect(self._hold_socket(VSOCK_SOCKET))
@@ -214,7 +224,7 @@ class MicroVM:
         try:
             while not answered.is_set():
                 if not self.jail.alive:
-                    raise FirecrackerError("the guest ended as it started")
+                    raise MonitorError("the guest ended as it started")
                 pings.append(asyncio.create_task(ping()))
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(answered.wait(), pause_s)
@@ -228,4 +238,4 @@ class MicroVM:
 async def _check(response: httpx.Response) -> None:
     if response.is_error:
         await response.aread()
-        raise FirecrackerError(f"Firecracker refused {response.url.path}: {response.text}")
+        raise MonitorError(f"Firecracker refused {response.url.path}: {response.text}")

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import errno
+import dataclasses
 import os
 import secrets
 import shutil
 import signal
-import socket
 import stat
 import subprocess
 from collections.abc import Mapping
@@ -15,76 +14,66 @@ from pathlib import Path
 from typing import Self
 
 from firecell._backends.cgroups import Cgroup, group_at
+from firecell._backends.exact_snapshots import PARTIAL_PREFIX
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.gvisor import runsc
-from firecell._backends.gvisor.cgroups import bound
-from firecell._backends.process.machine import pick_cores
+from firecell._backends.host import pick_cores
+from firecell._backends.jail import Jail, MonitorError
 from firecell._backends.supervision.handover import Handover, ShimConnection
-from firecell._backends.supervision.packets import is_readable, readable, receive_outcome
-from firecell._backends.supervision.pidfds import kill_process
-from firecell._backends.supervision.supervisor import SupervisorClient
+from firecell._backends.supervision.packets import receive_outcome, require_descriptors
+from firecell._backends.supervision.supervisor import SupervisorClient, machine_name
 from firecell._images.commands import SYSTEM_PATH
 from firecell._models.machines import MachineSpec
 
 AGENT_SOCKET = "door.sock"
 
 _OUTPUT = "output"
-_SAVED = "saved-"
 _ERROR_OUTPUT_BYTES = 2000
-_LAST_WORDS_S = 1.0
 _NAMESPACES = {"user": "user", "mount": "mnt", "pid": "pid", "net": "net"}
 # The uid that the supervisor gives runsc inside its user namespace, unless it has a file server.
 _INNER_UID = 1000
+# For gVisor, the warm interpreter, and what a cell takes between two polls by the agent, which holds the limit itself.
+_OWN_MEMORY_MB, _OWN_MEMORY_SHARE = 512, 8
 
 
-class RunscError(Exception):
-    """runsc refused a request, or ended."""
+def cgroup_memory_mb(limit_mb: int) -> int:
+    """Return the host's bound on a sandbox with this limit, gVisor included."""
+    return limit_mb + limit_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB
 
 
-class RunscJail:
+class RunscJail(Jail):
     """The jail of one runsc. That is PID 1 of a namespace, so it ends only after all that is in there."""
 
     def __init__(self, shim: ShimConnection, relative_path: str) -> None:
-        self.folder = shim.run_dir / relative_path
-        self.root = self.folder / "root"
+        super().__init__(shim, relative_path)
         self.group: Cgroup | None = None
-        self._shim = shim
-        self._relative_path = relative_path
-        self._handles: list[int] = []
         self._data: Mapping[str, str] | None = None
 
     @classmethod
     def under(cls, supervisor: SupervisorClient, hostname: str) -> Self:
-        # During a rollback, two machines have one hostname.
-        return cls(supervisor.shim, f"gvisor/{hostname}-{secrets.token_hex(4)}")
+        return cls(supervisor.shim, f"gvisor/{machine_name(hostname)}")
 
     @classmethod
     def from_handover(cls, handover: Handover) -> Self:
         jail = cls(handover.shim, handover.relative_path)
-        jail._handles = list(handover.handles)
+        jail.handles = list(handover.handles)
         if paths := handover.notes["cgroup"]:
             jail.group = group_at(paths)
-        for unfinished in jail.root.glob(f"{_SAVED}*"):
+        for unfinished in jail.root.glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(unfinished, ignore_errors=True)
         return jail
 
     def handover(self) -> Handover:
-        paths = self.group and {controller: str(path) for controller, path in self.group.paths.items()}
+        paths = self.group and self.group.path_names()
         return Handover(
-            self._shim, self._relative_path, list(self._handles), {"cgroup": paths}, {"datagrams": AGENT_SOCKET}
+            self.shim, self.relative_path, list(self.handles), {"cgroup": paths}, {"datagrams": AGENT_SOCKET}
         )
-
-    @property
-    def alive(self) -> bool:
-        return bool(self._handles) and not is_readable(self._handles[0])
 
     @property
     def proc(self) -> int:
         """The /proc of runsc's namespace."""
-        # Linux drops the descriptors that this process has no room for.
-        if len(self._handles) < 2:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        return self._handles[1]
+        require_descriptors(self.handles, 2)
+        return self.handles[1]
 
     def populate(self, files: Mapping[str, Path], data: Mapping[str, str] | None = None) -> None:
         """Link the files into the jail. Links share the page cache, and outlast the removal of an image or a snapshot.
@@ -114,7 +103,8 @@ class RunscJail:
         """Start runsc. Only the template, which runs no user's code, has no `spec`."""
         if parent and spec:
             self.group = parent.child(self.folder.name)
-            bound(self.group, spec)
+            self.group.limit(dataclasses.replace(spec, memory_mb=cgroup_memory_mb(spec.memory_mb)))
+            self.group.kill_all_on_oom()
         has_quota = self.group and self.group.limits_cpu
         request = {
             "command": command,
@@ -127,15 +117,14 @@ class RunscJail:
             "cores": pick_cores(spec.cpus) if spec and spec.cpus and not has_quota else None,
             "passed_file": f"/{runsc.CODE}" if (self.root / runsc.CODE).exists() else None,
         }
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours:
-            with theirs, (self.folder / _OUTPUT).open("ab") as output:
-                supervisor.request(request, [theirs.fileno(), output.fileno()])
-            self._handles = await receive_outcome(ours)
+        with (self.folder / _OUTPUT).open("ab") as output:
+            reply = supervisor.request(request, [output.fileno()])
+        with reply:
+            self.handles = await receive_outcome(reply)
 
     async def checkpoint(self, folder: Path) -> None:
         """Move a new checkpoint's files into `folder`. The sandbox runs on."""
-        saved = self.root / f"{_SAVED}{secrets.token_hex(8)}"
+        saved = self.root / f"{PARTIAL_PREFIX}{secrets.token_hex(8)}"
         saved.mkdir()
         try:
             os.chown(saved, uid := self._uid(), uid)
@@ -144,7 +133,7 @@ class RunscJail:
                 # It is looked at only once it is out of runsc's reach.
                 file = (saved / name).rename(folder / name)
                 if not stat.S_ISREG(file.lstat().st_mode):
-                    raise RunscError(f"{name} is not a file")
+                    raise MonitorError(f"{name} is not a file")
                 os.chown(file, 0, 0)
                 file.chmod(0o444)
         finally:
@@ -154,29 +143,15 @@ class RunscJail:
         """Drop the links to a checkpoint that has been read, which would keep a deleted snapshot on the disk."""
         shutil.rmtree(self.root / runsc.CHECKPOINT_FOLDER)
 
-    async def error_output(self, is_ending: bool) -> str:
-        """gVisor hangs up before runsc says why."""
-        if is_ending and self._handles:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(readable(self._handles[0]), _LAST_WORDS_S)
+    async def remove(self) -> None:
+        await super().remove()
+        if self.group:
+            self.group.remove()
+
+    def _read_output(self) -> str:
         with contextlib.suppress(OSError), (self.folder / _OUTPUT).open("rb") as output:
             return _without_stack(output.read(_ERROR_OUTPUT_BYTES))
         return ""
-
-    async def remove(self) -> None:
-        handles, self._handles = self._handles, []
-        try:
-            if handles:
-                # It is PID 1 of a namespace, so it ends after all that is in there.
-                with contextlib.suppress(ProcessLookupError):
-                    kill_process(handles[0])
-                await readable(handles[0])
-        finally:
-            for handle in handles:
-                os.close(handle)
-        shutil.rmtree(self.folder, ignore_errors=True)
-        if self.group:
-            self.group.remove()
 
     def _uid(self) -> int:
         return (self.root / runsc.STATE_FOLDER).lstat().st_uid
@@ -209,7 +184,7 @@ class RunscJail:
             while more := await process.stderr.read(_ERROR_OUTPUT_BYTES):
                 output = (output + more)[:_ERROR_OUTPUT_BYTES]
             if await process.wait():
-                raise RunscError(_without_stack(output) or "the sandbox ended")
+                raise MonitorError(_without_stack(output) or "the sandbox ended")
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from firecell._agent.streams import AGENT_TIMEOUT_S, ask, decode, open_stream
 from firecell._backends.base import Meter
-from firecell._backends.gvisor.jail import AGENT_SOCKET, RunscError, RunscJail
+from firecell._backends.gvisor.jail import AGENT_SOCKET, RunscJail
 from firecell._backends.gvisor.meter import GvisorMeter
+from firecell._backends.jail import MonitorError
 from firecell._models.machines import MachineSpec
 
 _LOAD_S = 600.0
@@ -47,7 +48,7 @@ class GvisorMachine:
             limits = spec.limits() if spec else {}
             stream, reply = await open_stream(self, "wake", hostname=hostname, is_copy=is_copy, **limits)
         except ConnectionError:
-            raise RunscError("the sandbox ended as it started") from None
+            raise MonitorError("the sandbox ended as it started") from None
         stream.close()
         return decode(reply.value, bool)
 

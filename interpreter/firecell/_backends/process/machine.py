@@ -2,11 +2,7 @@
 
 import asyncio
 import contextlib
-import errno
-import itertools
-import math
 import os
-import secrets
 import socket
 from pathlib import Path
 from typing import Self
@@ -15,17 +11,18 @@ from firecell._agent.streams import connect
 from firecell._backends.base import Meter
 from firecell._backends.cgroups import Cgroup, group_at
 from firecell._backends.guest import unprivileged_uid
+from firecell._backends.host import pick_cores
 from firecell._backends.process.data_tree import make_tree
 from firecell._backends.process.meter import CgroupMeter
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
 from firecell._backends.supervision.handover import Handover, ShimConnection
-from firecell._backends.supervision.packets import readable, receive_outcome
-from firecell._backends.supervision.pidfds import kill_process
+from firecell._backends.supervision.packets import receive_outcome, require_descriptors
+from firecell._backends.supervision.pidfds import stop_process
+from firecell._backends.supervision.supervisor import machine_name
 from firecell._models.machines import MachineSpec
 
 _FORK_S = 60.0
-_NEXT_CORE = itertools.count(secrets.randbelow(2**16))
 
 
 class ProcessMachine:
@@ -41,8 +38,7 @@ class ProcessMachine:
 
     @classmethod
     def under(cls, template: Template, hostname: str) -> Self:
-        # During a rollback, two machines have one hostname.
-        return cls(template.supervisor.shim, f"doors/{hostname}-{secrets.token_hex(4)}")
+        return cls(template.supervisor.shim, f"doors/{machine_name(hostname)}")
 
     async def start(self, template: Template, spec: MachineSpec, hostname: str) -> None:
         template.machines += 1
@@ -61,20 +57,17 @@ class ProcessMachine:
             "binds": template.binds,
             "has_data": bool(spec.data),
         }
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours:
-            with theirs, self._listen() as listener, contextlib.ExitStack() as opened:
-                join_files = [
-                    opened.enter_context(path.open("wb")).fileno() for path in (group.join_files() if group else [])
-                ]
-                descriptors = [theirs.fileno(), listener.fileno(), *join_files]
-                if spec.data:
-                    folders = spec.data_folders(template.data_dir)
-                    descriptors.append(await make_tree(folders, template.run_dir))
-                    opened.callback(os.close, descriptors[-1])
-                template.supervisor.request(request, descriptors)
+        with self._listen() as listener, contextlib.ExitStack() as opened:
+            descriptors = [listener.fileno()]
+            for path in group.join_files() if group else []:
+                descriptors.append(opened.enter_context(path.open("wb")).fileno())
+            if spec.data:
+                descriptors.append(await make_tree(spec.data_folders(template.data_dir), template.run_dir))
+                opened.callback(os.close, descriptors[-1])
+            reply = template.supervisor.request(request, descriptors)
+        with reply:
             async with asyncio.timeout(_FORK_S):
-                handles = await receive_outcome(ours)
+                handles = await receive_outcome(reply)
         self._hold(handles, spec)
 
     def reattach(self, handover: Handover, spec: MachineSpec) -> None:
@@ -85,7 +78,7 @@ class ProcessMachine:
 
     def handover(self) -> Handover:
         assert self._agent is not None
-        paths = self._cgroup and {controller: str(path) for controller, path in self._cgroup.paths.items()}
+        paths = self._cgroup and self._cgroup.path_names()
         return Handover(self._shim, self._relative_path, [self._agent, *self._views], {"cgroup": paths})
 
     async def dial(self) -> socket.socket:
@@ -98,20 +91,15 @@ class ProcessMachine:
         # First, so that the dying agent and not this thread has the long job of freeing the storage.
         self._release.close()
         if agent is not None:
-            with contextlib.suppress(ProcessLookupError):
-                kill_process(agent)
-            await readable(agent)
-            os.close(agent)
+            await stop_process([agent])
         if self._cgroup:
             self._cgroup.remove()
 
     def _hold(self, handles: list[int], spec: MachineSpec) -> None:
-        # Linux drops the descriptors that this process has no room for.
         self._agent, self._views = next(iter(handles), None), handles[1:]
         for view in self._views:
             self._release.callback(os.close, view)
-        if len(self._views) < 2:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        require_descriptors(handles, 3)
         if self._cgroup:
             self.meter = CgroupMeter(self._cgroup, self._release)
         else:
@@ -133,9 +121,3 @@ class ProcessMachine:
         listener.bind(self._agent_address)
         listener.listen()
         return listener
-
-
-def pick_cores(cpus: float) -> list[int]:
-    """The cores are given out in turn, so that sandboxes spread evenly."""
-    cores = sorted(os.sched_getaffinity(0))
-    return [cores[next(_NEXT_CORE) % len(cores)] for _ in range(min(len(cores), math.ceil(cpus)))]

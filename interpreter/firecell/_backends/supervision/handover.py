@@ -9,7 +9,7 @@ from typing import Any
 
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.packets import readable
-from firecell._backends.supervision.pidfds import kill_process, open_process
+from firecell._backends.supervision.pidfds import open_process, stop_process
 from firecell._errors import BackendUnavailable
 from firecell_guest._wire.handover import SOCKET, VERSION, receive, send
 
@@ -84,11 +84,7 @@ class Handover:
 
     async def discard(self) -> None:
         """Kill and remove a machine that was handed over and that no backend has taken."""
-        with contextlib.suppress(ProcessLookupError):
-            kill_process(self.handles[0])
-        await readable(self.handles[0])
-        for handle in self.handles:
-            os.close(handle)
+        await stop_process(self.handles)
         orphans.remove_machine(self.shim.run_dir, self.path)
 
 

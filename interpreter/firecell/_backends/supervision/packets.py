@@ -1,10 +1,12 @@
 """The packets in which a supervisor or a new machine reports on its start. They come before any user code runs."""
 
 import asyncio
+import errno
 import json
 import os
 import select
 import socket
+from collections.abc import Sequence
 
 _MAX_PACKET_BYTES = 2**16
 _MAX_DESCRIPTORS = 3
@@ -47,3 +49,9 @@ async def receive_outcome(source: socket.socket) -> list[int]:
     if "error" in outcome:
         raise SetupError(outcome["error"], outcome.get("errno"))
     return descriptors
+
+
+def require_descriptors(received: Sequence[int], count: int) -> None:
+    """Raise EMFILE if fewer came than were sent. Linux drops the descriptors that this process has no room for."""
+    if len(received) < count:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))

@@ -1,8 +1,12 @@
 """Handles on processes. Portable builds of Python, conda's among them, lack `os.pidfd_open` and its kin."""
 
+import contextlib
 import ctypes
 import os
 import signal
+from collections.abc import Sequence
+
+from firecell._backends.supervision.packets import readable
 
 # The same on every architecture.
 _SYS_PIDFD_SEND_SIGNAL = 424
@@ -19,6 +23,18 @@ def open_process(pid: int) -> int:
 def kill_process(handle: int) -> None:
     """Send SIGKILL through a pidfd or an open /proc/PID folder."""
     _syscall(_SYS_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
+
+
+async def stop_process(handles: Sequence[int]) -> None:
+    """Kill the process whose pidfd is the first of `handles`, wait for its end, and close them all."""
+    try:
+        if handles:
+            with contextlib.suppress(ProcessLookupError):
+                kill_process(handles[0])
+            await readable(handles[0])
+    finally:
+        for handle in handles:
+            os.close(handle)
 
 
 def _syscall(*arguments: int) -> int:

@@ -7,13 +7,11 @@ import os
 import secrets
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from firecell._backends.guest import GUEST_PACKAGE
+from firecell._backends.guest import start_program
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.handover import ShimConnection
 from firecell._backends.supervision.packets import is_readable, readable, receive_outcome
@@ -35,6 +33,11 @@ def make_run_dir(parent: Path) -> Path:
     return run_dir
 
 
+def machine_name(hostname: str) -> str:
+    """Name a machine's socket, folder and cgroup. During a rollback, two machines have one hostname."""
+    return f"{hostname}-{secrets.token_hex(4)}"
+
+
 class SupervisorClient:
     def __init__(self, program: str, run_dir: Path, cgroups: Iterable[Path], **plan: object) -> None:
         """Start a backend's shim and supervisor. From then on, they remove `run_dir` and `cgroups`."""
@@ -51,16 +54,7 @@ class SupervisorClient:
             passed_on.callback(os.close, owner := open_process(os.getpid()))
             descriptors = [owner, their_control.fileno(), self._control.fileno(), claim.fileno()]
             send(shim, {"run_dir": str(run_dir), "cgroups": list(map(str, cgroups)), **plan}, descriptors)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-S", "-m", f"firecell_guest._supervisor.{program}", str(their_shim.fileno())],
-                env={"PYTHONPATH": str(GUEST_PACKAGE.parent), "LANG": "C.UTF-8"},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._stderr,
-                pass_fds=[their_shim.fileno()],
-                start_new_session=True,
-            )
+            self._process = start_program(f"_supervisor.{program}", their_shim, self._stderr)
             unless_started.pop_all()
         self.shim = ShimConnection(run_dir, shim)
         self._handle = open_process(self._process.pid)
@@ -83,8 +77,17 @@ class SupervisorClient:
     def error_output(self) -> str:
         return os.pread(self._stderr.fileno(), 4000, 0).decode(errors="replace")
 
-    def request(self, request: object, descriptors: list[int]) -> None:
-        socket.send_fds(self._control, [json.dumps(request).encode()], descriptors, socket.MSG_NOSIGNAL)
+    def request(self, request: object, descriptors: list[int]) -> socket.socket:
+        """Ask for a machine. Return the socket on which its outcome will come, for the caller to close."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        try:
+            with theirs:
+                packet = json.dumps(request).encode()
+                socket.send_fds(self._control, [packet], [theirs.fileno(), *descriptors], socket.MSG_NOSIGNAL)
+        except BaseException:
+            ours.close()
+            raise
+        return ours
 
     async def close(self) -> None:
         """End every machine that is not kept. With none left, the supervisor ends too, and its folder goes."""
