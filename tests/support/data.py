@@ -35,7 +35,7 @@ def library(data_dir, *sources, in_use=(), is_gateway=False):
         async def grant(name, tenant):
             data.begin_sweeping()
             (version,) = await data.grant([name], tenant)
-            await data._sweeper
+            await data._sweeping.join()
             return version
 
         def files(name="set", tenant="default"):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from firecell import InvalidRequest
-from firecell._images import build, debian, layers, recipe, steps, store, variables, workspace
+from firecell._images import build, debian, layers, recipe, steps, store, workspace
 from support import REPOSITORY
 from support.image import write_build
 
@@ -118,7 +118,7 @@ def test_an_unfit_recipe_is_refused_with_the_reason(plan, reason):
 
 @given(st.lists(st.lists(st.sampled_from(["/a", "/b", "/c", "", "$PATH"]), max_size=4), min_size=1, max_size=4))
 def test_search_paths_add_up_with_the_latest_first(paths):
-    merged = variables.merge(*({"PATH": ":".join(path)} for path in paths))["PATH"]
+    merged = recipe.merge_env(*({"PATH": ":".join(path)} for path in paths))["PATH"]
     wanted = [entry for path in reversed(paths) for entry in path if entry.startswith("/")]
     assert merged == ":".join(sorted(set(wanted), key=wanted.index))
 

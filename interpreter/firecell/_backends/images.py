@@ -4,7 +4,7 @@ import json
 
 from firecell._backends import guest
 from firecell._errors import BackendUnavailable
-from firecell._images import store, variables
+from firecell._images import recipe, store
 from firecell._models.machines import ImageBuild
 
 
@@ -24,7 +24,7 @@ def environment(manifest: store.ImageManifest | None, cores: int) -> dict[str, s
     if not (manifest and manifest.env):
         return usual
     first = {"PATH": usual["PATH"].partition(python_folder)[0] + python_folder, "PYTHONPATH": usual["PYTHONPATH"]}
-    return variables.merge(usual, manifest.env, first)
+    return recipe.merge_env(usual, manifest.env, first)
 
 
 def guest_files(manifest: store.ImageManifest | None) -> dict[str, bytes]:

@@ -9,7 +9,12 @@ from msgspec import Meta
 from firecell._config.section import Section
 from firecell._models.names import SourceName
 
-_VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+def values_of(variables: list[str]) -> list[str]:
+    """Return the values of those environment variables that are set."""
+    return [value for name in variables if (value := os.environ.get(name, "").strip())]
 
 
 class S3Prefix(Section, kw_only=True, frozen=True):
@@ -17,9 +22,9 @@ class S3Prefix(Section, kw_only=True, frozen=True):
     prefix: Annotated[str, Meta(max_length=1023)] = ""
     endpoint: Annotated[str, Meta(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")] | None = None
     region: Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]{1,63}$")] = "us-east-1"
-    access_key_env: _VariableName | None = None
-    secret_key_env: _VariableName | None = None
-    session_token_env: _VariableName | None = None
+    access_key_env: VariableName | None = None
+    secret_key_env: VariableName | None = None
+    session_token_env: VariableName | None = None
 
     def __post_init__(self) -> None:
         if bool(self.access_key_env) != bool(self.secret_key_env):
@@ -31,7 +36,7 @@ class S3Prefix(Section, kw_only=True, frozen=True):
         return list(filter(None, (self.access_key_env, self.secret_key_env, self.session_token_env)))
 
     def secret_values(self) -> list[str]:
-        return [value for name in self.variables() if (value := os.environ.get(name, "").strip())]
+        return values_of(self.variables())
 
 
 class DataSource(Section, kw_only=True, frozen=True):

@@ -1,12 +1,11 @@
 """`[tls]`, `[log]`, `[e2b]` and `[cluster]`: the tables that only a gateway reads."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from firecell._config.data import S3Prefix
+from firecell._config.data import S3Prefix, VariableName, values_of
 from firecell._config.section import Section
 
 
@@ -38,7 +37,7 @@ class ClusterConfig(Section, kw_only=True, frozen=True):
     """What the nodes of `firecell serve --cluster` share."""
 
     database: Annotated[str, Meta(pattern=r"^postgres(ql)?://")] | None = None
-    password_env: Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    password_env: VariableName | None = None
     s3: S3Prefix | None = None
     lease: Annotated[float, Meta(ge=2, le=600)] = 10.0
     overcommit: Annotated[float, Meta(ge=1, le=1000)] = 4.0
@@ -51,4 +50,4 @@ class ClusterConfig(Section, kw_only=True, frozen=True):
         return [*filter(None, [self.password_env]), *(self.s3.variables() if self.s3 else ())]
 
     def secret_values(self) -> list[str]:
-        return [value for name in self.variables() if (value := os.environ.get(name, "").strip())]
+        return values_of(self.variables())

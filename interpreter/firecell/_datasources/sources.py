@@ -23,9 +23,10 @@ from firecell._datasources.origin import DataOrigin, OriginError
 from firecell._errors import DataUnavailable, DiskFull, FirecellError, InvalidRequest, SnapshotUnusable
 from firecell._models.machines import DatasetVersion
 from firecell._util import data_dir as _data_dir
+from firecell._util.tasks import TaskScope
 from firecell._util.threads import run_in_daemon_thread
 
-# A gateway's versions are apart: they are needed by what it has stored, also while it is not there to hold them.
+# A gateway's versions are kept apart: what it has stored needs them even while it is not there to lock them.
 _OF_GATEWAY, _OF_PROGRAMS = "editions", "editions-embedded"
 _S3_REFRESH_S = 60.0
 # Embedding programs share their versions, and each may have other sources.
@@ -53,7 +54,7 @@ class DataSources:
         self._caches = Path(_OF_GATEWAY if is_gateway else _OF_PROGRAMS)
         self._is_gateway = is_gateway
         self._in_use = in_use
-        # By name, with the time at which the origin was looked at.
+        # By name, with the time at which the origin was listed.
         self._latest: dict[str, tuple[DatasetVersion, float]] = {}
         self._failures: dict[str, tuple[FirecellError, float]] = {}
         self._updating: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -61,7 +62,7 @@ class DataSources:
         self._pinned: dict[asyncio.Task[Any], list[DatasetVersion]] = {}
         self._stop = threading.Event()
         self._copying: set[asyncio.Future[tuple[Path, int]]] = set()
-        self._sweeper: asyncio.Task[None] | None = None
+        self._sweeping = TaskScope("removing old versions of data")
         self._needs_sweep = False
         self._may_sweep = not is_gateway and bool(self._sources)
 
@@ -110,8 +111,8 @@ class DataSources:
 
     def sweep_soon(self) -> None:
         self._needs_sweep = True
-        if self._may_sweep and not self._stop.is_set() and (self._sweeper is None or self._sweeper.done()):
-            self._sweeper = asyncio.create_task(self._sweep_while_needed())
+        if self._may_sweep and not self._stop.is_set() and all(task.done() for task in self._sweeping):
+            self._sweeping.spawn(self._sweep_while_needed())
 
     def stop(self) -> None:
         """Abandon the copies that are under way. A later sweep removes whatever they leave."""
@@ -120,8 +121,7 @@ class DataSources:
             copying.cancel()
 
     async def close(self) -> None:
-        if self._sweeper:
-            await self._sweeper
+        await self._sweeping.join()
         self._release_all_but(set())
 
     def _cache_of(self, source: DataSource) -> Path:
@@ -133,7 +133,7 @@ class DataSources:
         refresh_s = (_S3_REFRESH_S if source.s3 else 0.0) if source.refresh_s is None else source.refresh_s
         async with self._updating[source.name]:
             latest, listed_at = self._latest.get(source.name, (None, 0.0))
-            # Those that waited together share one look, or its failure.
+            # Those that waited together share one listing, or its failure.
             if latest and listed_at + refresh_s >= asked_at and latest.files(self._data_dir).is_dir():
                 return latest
             failure, failed_at = self._failures.get(source.name, (None, 0.0))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from firecell._images import layers, recipe, steps, store, variables
+from firecell._images import layers, recipe, steps, store
 from firecell._images.steps import BuildPlan, BuildStep, StepContext
 from firecell._images.workspace import BuildWorkspace, OnLine
 
@@ -38,7 +38,7 @@ def build(
 ) -> store.Image:
     """Build an image, and return it untagged. `force` repeats the recipe's own steps, but not those that it extends."""
     stack, base_env = _stack(workspace, plan.steps, plan.inherited if force else len(plan.steps))
-    env = variables.merge(base_env, plan.env)
+    env = recipe.merge_env(base_env, plan.env)
     now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
     # firecell's own recipes move with it.
     source = path.stem if path.parent == recipe.FOLDER else str(path)

@@ -14,6 +14,7 @@ import msgspec
 from firecell._errors import BackendUnavailable
 from firecell._images import debian, recipe, store
 from firecell._images.workspace import BuildWorkspace
+from firecell._util.formats import LaterFormat, decode_versioned
 
 _FORMAT = 1
 _SETTING = "FIRECELL_RUNSC"
@@ -21,11 +22,8 @@ _FOLDER, _MANIFEST, _RUNSC, _ROOT = "gvisor", "kit.json", "runsc", "root.erofs"
 _OLDEST = 20240729
 
 
-class _Versioned(msgspec.Struct):
+class _RuntimeManifest(msgspec.Struct):
     format: int
-
-
-class _Manifest(_Versioned):
     runsc_version: str
     image_built_at: datetime.datetime
 
@@ -34,7 +32,7 @@ class GvisorRuntime(NamedTuple):
     """A runsc and the root that it runs."""
 
     folder: Path
-    manifest: _Manifest
+    manifest: _RuntimeManifest
     root: Path
 
     @property
@@ -64,11 +62,11 @@ def find(data_dir: Path) -> GvisorRuntime | None:
         return None
     folder = data_dir / _FOLDER
     try:
-        text = (folder / _MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > _FORMAT:
-            raise BackendUnavailable(f"{folder} has format {version}, and needs a later firecell")
-        runtime = GvisorRuntime(folder, msgspec.json.decode(text, type=_Manifest), folder / _ROOT)
+        manifest = decode_versioned((folder / _MANIFEST).read_bytes(), _RuntimeManifest, _FORMAT)
+        runtime = GvisorRuntime(folder, manifest, folder / _ROOT)
         runtime.stamp()
+    except LaterFormat as error:
+        raise BackendUnavailable(f"{folder} {error}") from None
     except (OSError, msgspec.DecodeError) as error:
         remedy = "firecell image build --force"
         raise BackendUnavailable(f"{folder} is damaged ({error}); replace it with: {remedy}") from None
@@ -90,7 +88,7 @@ def make(workspace: BuildWorkspace, data_dir: Path, image: store.Image, old: Gvi
         shutil.copyfile(source, made / _RUNSC)
     (made / _ROOT).hardlink_to(image.folder / store.GVISOR_ROOT)
     (made / _RUNSC).chmod(0o555)
-    manifest = _Manifest(_FORMAT, _version_of(made / _RUNSC), image.manifest.built_at)
+    manifest = _RuntimeManifest(_FORMAT, _version_of(made / _RUNSC), image.manifest.built_at)
     (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
     store.seal(made)
     (made / _RUNSC).chmod(0o555)

@@ -5,7 +5,7 @@ import posixpath
 import re
 import textwrap
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -27,6 +27,7 @@ SCRATCH = ("/tmp", "/root", "/var/cache/apt", "/var/lib/apt/lists", "/var/log")
 
 _MAX_BYTES = 2**16
 _MAX_CHAIN = 8
+_SEARCH_PATHS = ("PATH", "PYTHONPATH")
 _DEFAULTS_FILES = ("default.toml", "boot-files.sh", "initramfs-init.sh")
 # A sandbox mounts its own over each.
 _COVERED = ("/home/user", "/tmp", "/var/tmp", "/var/cache", "/dev", "/proc", "/sys", "/run", "/data", "/opt/firecell")
@@ -143,6 +144,18 @@ def read(path: Path) -> Recipe:
         return msgspec.convert(tomllib.loads(content.decode(encoding)), Recipe)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InvalidRequest(f"the recipe {path} is not valid: {error}") from None
+
+
+def merge_env(*sets: Mapping[str, str]) -> dict[str, str]:
+    """Merge sets of variables. A later value replaces an earlier one, but a later search path goes in front of it."""
+    merged: dict[str, str] = {}
+    for variables in sets:
+        for name, value in variables.items():
+            if name in _SEARCH_PATHS:
+                entries = dict.fromkeys(f"{value}:{merged.get(name, '')}".split(":"))
+                value = ":".join(entry for entry in entries if entry.startswith("/"))
+            merged[name] = value
+    return merged
 
 
 def _destination(destination: str) -> str:

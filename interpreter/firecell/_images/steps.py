@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firecell._errors import InvalidRequest
-from firecell._images import debian, oci, recipe, store, variables
+from firecell._images import debian, oci, recipe, store
 from firecell._images.commands import SYSTEM_PATH
 from firecell._images.workspace import FROM_HOST, BuildWorkspace, OnLine
 
@@ -59,7 +59,7 @@ class StepContext(NamedTuple):
     on_line: OnLine
 
     def run(self, script: str, env: Mapping[str, str] | None = None, scaffold: Path | None = None) -> None:
-        merged = variables.merge({"PATH": SYSTEM_PATH}, self.env, env or {})
+        merged = recipe.merge_env({"PATH": SYSTEM_PATH}, self.env, env or {})
         self.workspace.run_inside(self.stack, self.files, script, self.on_line, merged, scaffold)
 
 
@@ -86,7 +86,7 @@ def plan_for(sources: Sequence[recipe.RecipeFile]) -> BuildPlan:
     inherited, env = 0, dict[str, str]()
     for source in sources:
         inherited = 0 if source.recipe.base else len(steps)
-        env = variables.merge(env, source.recipe.env)
+        env = recipe.merge_env(env, source.recipe.env)
         steps += _own_steps(source, env, is_debian=archive is None)
     warm_ups = [(source.name, source.recipe.warm_up) for source in sources if source.recipe.warm_up]
     if len(json.dumps([env, warm_ups])) > _MAX_SETTINGS_BYTES:
@@ -165,7 +165,7 @@ def _own_steps(source: recipe.RecipeFile, env: Mapping[str, str], is_debian: boo
         files = {destination: source.beside(path) for destination, path in sorted(own.files.items())}
         inputs = {destination: [*_contents(path)] for destination, path in files.items()}
         yield BuildStep(f"Files of {source.name}", inputs, functools.partial(_copy_files, files, inputs))
-    with_python = variables.merge(env, {"PATH": f"{store.PYTHON_PREFIX}/bin"})
+    with_python = recipe.merge_env(env, {"PATH": f"{store.PYTHON_PREFIX}/bin"})
     for number, command in enumerate(own.run, 1):
         yield _script(f"Command {number} of {source.name}", command, is_debian, with_python)
 

@@ -13,6 +13,7 @@ import msgspec
 from firecell._errors import BackendUnavailable
 from firecell._images import recipe
 from firecell._images.layers import LayerCache
+from firecell._util.formats import LaterFormat, decode_versioned
 
 FORMAT = 2
 KERNEL, INITRAMFS, ROOT = "vmlinux", "initramfs", "root.ext4"
@@ -24,13 +25,10 @@ PYTHON_PREFIX = "/opt/python"
 _MANIFEST = "image.json"
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-class ImageManifest(_Versioned):
+class ImageManifest(msgspec.Struct):
     """The contents of `image.json`. `guest_kernel` is empty unless the image is packed for Firecracker."""
 
+    format: int
     recipe_digest: str
     guest_kernel: str
     built_at: datetime.datetime
@@ -133,12 +131,11 @@ def _open(folder: Path, how_named: str) -> Image | None:
     if not folder.exists():
         return None
     try:
-        text = (folder / _MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise BackendUnavailable(f"the image in {folder} has format {version}, and needs a later firecell")
-        image = Image(folder, msgspec.json.decode(text, type=ImageManifest))
+        image = Image(folder, decode_versioned((folder / _MANIFEST).read_bytes(), ImageManifest, FORMAT))
         if "firecracker" in image.backends():
             image.stamp()
+    except LaterFormat as error:
+        raise BackendUnavailable(f"the image in {folder} {error}") from None
     except (OSError, msgspec.DecodeError) as error:
         remedy = f"firecell image build{how_named} --force"
         raise BackendUnavailable(f"the image in {folder} is damaged ({error}); replace it with: {remedy}") from None

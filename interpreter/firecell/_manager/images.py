@@ -1,6 +1,5 @@
 """The operator's named images, as a manager offers them: each name's latest build, and a pool for each in use."""
 
-import asyncio
 import dataclasses
 import re
 from collections.abc import Awaitable, Callable
@@ -12,6 +11,7 @@ from firecell._models.machines import ImageBuild, MachineSpec
 from firecell._models.names import DEFAULT_IMAGE, IMAGE_NAME
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell._util import data_dir as _data_dir
+from firecell._util.tasks import TaskScope
 
 
 class NamedImages:
@@ -29,7 +29,7 @@ class NamedImages:
         self._pool_size = pool_size
         self._start_spare = start_spare
         self._pools: dict[str, tuple[ImageBuild, Pool]] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = TaskScope("closing the pool of an image")
 
     def names(self) -> list[str]:
         """List the images that this backend can run, without the default."""
@@ -71,7 +71,7 @@ class NamedImages:
         self._pool_size = 0
         for name in list(self._pools):
             self._drop_pool(name)
-        await asyncio.gather(*self._closing)
+        await self._closing.join()
 
     def _find(self, name: str) -> tuple[ImageBuild | None, list[str]]:
         from firecell._images.store import ImageStore
@@ -83,5 +83,4 @@ class NamedImages:
         return (ImageBuild(name, image.manifest.build), image.backends()) if image else (None, [])
 
     def _drop_pool(self, name: str) -> None:
-        self._closing.add(closing := asyncio.create_task(self._pools.pop(name)[1].close()))
-        closing.add_done_callback(self._closing.discard)
+        self._closing.spawn(self._pools.pop(name)[1].close())

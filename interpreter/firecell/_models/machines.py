@@ -8,13 +8,9 @@ from firecell._models.names import DEFAULT_IMAGE
 from firecell._models.sandboxes import Limits
 
 _DEFAULT_MEMORY_MB = 2048
-
 _DEFAULT_DISK_MB = 1024
-
 _DEFAULT_PROCESSES = 256
-
 DEFAULT_OPEN_FILES = 4096
-
 # Files count as memory, and a full disk must leave room for a kernel to start.
 _KERNEL_RESERVE_MB = 96
 

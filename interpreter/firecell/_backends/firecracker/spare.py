@@ -27,7 +27,7 @@ class Spare:
 
     def renew(self, ram_bytes: int) -> None:
         """Start a spare in the background, for the size of the last machine, which the next is likely to have."""
-        if not (self._is_closed or self._suits(ram_bytes) or self._starting):
+        if not (self._is_closed or self._suits(ram_bytes)) and all(task.done() for task in self._starting):
             self._starting.spawn(self._start(ram_bytes))
 
     async def close(self) -> None:

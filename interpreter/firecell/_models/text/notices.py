@@ -4,16 +4,7 @@ from collections.abc import Mapping
 
 from firecell._models.executions import Execution
 
-_SHOWN = 3
-
-
-def network_lines(execution: Execution) -> list[str]:
-    """Say why hosts were not reached. Some clients, curl and git among them, do not show what the proxy said."""
-    reasons = list(dict.fromkeys(contact.reason for contact in execution.network if contact.reason))
-    lines = [f"Network: {reason}." for reason in reasons[:_SHOWN]]
-    return [*lines, f"Network: {len(reasons) - _SHOWN} more were not reached."] if len(reasons) > _SHOWN else lines
-
-
+_SHOWN_HOSTS = 3
 _MEANINGS = {
     "memory_mb": "a process was killed for lack of memory; files count as memory",
     "cpus": "the cell used all the CPU that it may",
@@ -25,6 +16,17 @@ _MEANINGS = {
     "ttl": "seconds until the sandbox expired",
     "lifetime": "seconds that a sandbox may run in all",
 }
+
+
+def network_lines(execution: Execution) -> list[str]:
+    """Say why hosts were not reached. Some clients, curl and git among them, do not show what the proxy said."""
+    reasons = list(dict.fromkeys(contact.reason for contact in execution.network if contact.reason))
+    lines = [f"Network: {reason}." for reason in reasons[:_SHOWN_HOSTS]]
+    return (
+        [*lines, f"Network: {len(reasons) - _SHOWN_HOSTS} more were not reached."]
+        if len(reasons) > _SHOWN_HOSTS
+        else lines
+    )
 
 
 def limit_lines(limits_hit: Mapping[str, float]) -> list[str]:
