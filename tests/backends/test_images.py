@@ -22,14 +22,13 @@ from firecell._backends.firecracker.hardware import Hardware
 from firecell._backends.supervision import orphans as leftovers
 from firecell._backends.supervision.supervisor import make_run_dir
 from firecell._cli.main import main
-from firecell._images import auto_backend as choice
-from firecell._images import gvisor, recipe, store
+from firecell._images import auto_backend, gvisor, recipe, store
 from firecell._models.machines import MachineSpec
 from support import REPOSITORY
 from support import firecell as run_firecell
+from support.image import write_build
 
-# As the first release of format 1 wrote it.
-MANIFEST = {"format": 1, "recipe_digest": "0" * 64, "guest_kernel": "6.12.1", "built_at": "2026-12-25T10:00:00Z"}
+FORMAT_1 = '{"format": 1, "recipe_digest": "0", "guest_kernel": "6.12.1", "built_at": "2026-12-25T10:00:00Z"}'
 
 
 @pytest.fixture
@@ -42,10 +41,9 @@ def data_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def image_folder(data_dir):
     folder = data_dir / "images/default"
-    folder.mkdir(parents=True)
+    write_build(folder, "b", ["layer"], guest_kernel="6.12.1", recipe="default")
     for name in ("vmlinux", "initramfs", "root.ext4"):
         (folder / name).write_text(name)
-    (folder / "image.json").write_text(json.dumps(MANIFEST))
     return folder
 
 
@@ -58,12 +56,12 @@ def program_of(version):
     return f"#!/bin/sh\necho 'Firecracker v{version}'\n".encode()
 
 
-def test_an_image_of_format_1_opens_and_can_be_listed_and_removed(data_dir, image_folder):
+def test_an_image_opens_and_can_be_listed_and_removed(data_dir, image_folder):
     manifest = store.ImageStore(data_dir).find().manifest
-    assert manifest.built_at == datetime.datetime(2026, 12, 25, 10, tzinfo=datetime.UTC)
+    assert manifest.built_at == datetime.datetime(2026, 12, 26, 10, tzinfo=datetime.UTC)
     (data_dir / "snapshots/key").mkdir(parents=True)
     listed = run_firecell("image", "list", cwd=data_dir).stdout
-    assert "default: built 2026-12-25, Linux 6.12.1" in listed
+    assert "default: built 2026-12-26, Linux 6.12.1" in listed
     assert ("outdated" in listed, "snapshots: 1" in listed) == (True, True)
     assert run_firecell("image", "rm", "../images", cwd=data_dir).returncode == 2
     assert run_firecell("image", "rm", cwd=data_dir).returncode == 0
@@ -74,7 +72,8 @@ def test_an_image_of_format_1_opens_and_can_be_listed_and_removed(data_dir, imag
     ("file", "content", "message"),
     [
         ("image.json", '{"format": 3}', "needs a later firecell"),
-        ("image.json", '{"format": 1', "damaged.*image build --force"),
+        ("image.json", '{"format": 2', "damaged.*image build --force"),
+        ("image.json", FORMAT_1, "damaged.*image build --force"),
         ("vmlinux", None, "damaged.*vmlinux"),
     ],
 )
@@ -256,17 +255,17 @@ def test_doctor_says_that_auto_runs_nothing_on_a_host_that_lost_its_kvm(image_fo
 def test_only_a_readable_choice_makes_an_image_gvisors(data_dir, image_folder, written, backend, monkeypatch):
     if written:
         (data_dir / "auto.json").write_text(written)
-    assert choice.read(data_dir) == backend
+    assert auto_backend.read(data_dir) == backend
     monkeypatch.setattr("sys.argv", ["firecell", "image", "rm"])
     assert main() == 0
-    assert (choice.read(data_dir), (data_dir / "auto.json").exists()) == (None, False)
+    assert (auto_backend.read(data_dir), (data_dir / "auto.json").exists()) == (None, False)
 
 
 @pytest.mark.usefixtures("as_root")
 def test_a_host_that_lost_its_kvm_is_not_moved_to_gvisor_unasked(data_dir, image_folder, monkeypatch, capsys):
     monkeypatch.setattr(host, "why_no_kvm", lambda: "KVM is gone")
     monkeypatch.setattr("sys.argv", ["firecell", "image", "build"])
-    assert (main(), "KVM is gone" in capsys.readouterr().err, choice.read(data_dir)) == (3, True, "firecracker")
+    assert (main(), "KVM is gone" in capsys.readouterr().err, auto_backend.read(data_dir)) == (3, True, "firecracker")
 
 
 @pytest.mark.parametrize(

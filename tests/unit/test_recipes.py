@@ -46,7 +46,7 @@ def first_difference(one, other):
     return next((step.title for step, same in pairs if step.inputs != same.inputs), None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_recipe_means_the_same_however_it_is_saved(plan, encoding):
     saved = plan(f"# A comment.\n{FULL}".replace("\n", "\r\n").encode(encoding))
     assert (saved.digest, saved.warm_ups) == (plan(FULL).digest, [("mine", 'if True:\n    greeting = "héllo"')])
@@ -106,7 +106,8 @@ UNFIT = {
     "more than 64 KiB": "#" * 70_000,
     "more than 24 KiB": f'warm_up = "{"x" * 30_000}"',
     "recursion|nest": "apt = " + "[" * 20_000,
-    "can't decode": b'warm_up = "\xe9"',
+    "must be saved as UTF-8.*can't decode byte 0xe9": b'warm_up = "\xe9"',
+    "must be saved as UTF-8.*position 0": FULL.encode("utf-16"),
 }
 
 

@@ -23,7 +23,7 @@ def read(data_dir: Path) -> str | None:
         return None
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((data_dir / _FILE).read_bytes(), type=_AutoBackend).backend
-    # Earlier releases wrote no choice, and one that cannot be read must not weaken the boundary.
+    # Firecracker's is written only after a trial, and one that cannot be read must not weaken the boundary.
     return "firecracker"
 
 

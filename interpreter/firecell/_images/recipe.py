@@ -140,8 +140,9 @@ def read(path: Path) -> Recipe:
     try:
         if len(content) > _MAX_BYTES:
             raise ValueError(f"it has more than {_MAX_BYTES // 1024} KiB")
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return msgspec.convert(tomllib.loads(content.decode(encoding)), Recipe)
+        return msgspec.convert(tomllib.loads(content.decode("utf-8-sig")), Recipe)
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"the recipe {path} must be saved as UTF-8: {error}") from None
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InvalidRequest(f"the recipe {path} is not valid: {error}") from None
 

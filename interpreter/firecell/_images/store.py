@@ -32,12 +32,12 @@ class ImageManifest(msgspec.Struct):
     recipe_digest: str
     guest_kernel: str
     built_at: datetime.datetime
-    build: str = ""
-    layers: list[str] = []
-    env: dict[str, str] = {}
-    warm_ups: list[tuple[str, str]] = []
+    build: str
+    layers: list[str]
+    env: dict[str, str]
+    warm_ups: list[tuple[str, str]]
     # The path of a user's own, or the name of one of firecell's.
-    recipe: str = recipe.DEFAULT_NAME
+    recipe: str
     # The layer with the guest's kernel.
     boot: str | None = None
 
@@ -59,7 +59,7 @@ class Image(NamedTuple):
         is_packed = {
             "firecracker": bool(self.manifest.guest_kernel),
             "gvisor": (self.folder / GVISOR_ROOT).exists(),
-            "process": bool(self.manifest.layers),
+            "process": True,
         }
         return [backend for backend, has in is_packed.items() if has]
 
