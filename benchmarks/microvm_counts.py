@@ -8,7 +8,7 @@ import collections
 import functools
 
 from firecell import Sandbox
-from firecell._agent import streams as door
+from firecell._agent import streams
 from firecell._agent.relay import Relay
 from firecell._backends.firecracker import snapshots, vm, working_set
 from firecell._kernels.kernel import Kernel
@@ -43,7 +43,7 @@ def watch():
     note(vm.MicroVM, "restore", lambda machine: machines.append(machine) or ("machine", "restored"))
     note(vm, "_check", lambda response: ("API calls", response.url.path))
     note(vm.MicroVM, "_connect_to_agent", lambda _: ("round trips", "connect"))
-    for module in (door, vm):
+    for module in (streams, vm):
         note(module, "ask", lambda _, service: ("round trips", service))
     note(Relay, "call", lambda _, name, model: ("round trips", name))
     note(Kernel, "execute", lambda *_: ("round trips", "cell"))

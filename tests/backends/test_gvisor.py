@@ -37,7 +37,7 @@ pytestmark = [
     pytest.mark.skipif(bool(WHY_NO_GVISOR), reason=f"gVisor cannot run here: {WHY_NO_GVISOR}"),
 ]
 
-SHAPE = MachineSpec.of(Limits())
+SPEC = MachineSpec.of(Limits())
 BUSY = """
 import os, socket, subprocess, threading, time
 def count():
@@ -150,7 +150,7 @@ def test_a_cell_has_no_root_and_no_hold_on_the_agent(clones):
         "open('/dev/new', 'w')",
     ]
     assert [getattr(box.run(code).error, "name", code) for code in attempts] == ["PermissionError"] * len(attempts)
-    # gVisor lists the agent's descriptors, the door and the host's streams among them.
+    # gVisor lists the agent's descriptors, its socket and the host's streams among them.
     code = """
 import contextlib
 opened = set()
@@ -224,7 +224,7 @@ def test_without_cgroups_the_limits_are_declared_soft_and_memory_is_still_held(o
 
 def test_a_save_closes_open_streams_and_a_damaged_snapshot_is_refused_with_the_reason(own_data_dir):
     async def scenario(opened):
-        machine = await opened.start(SHAPE, "saved")
+        machine = await opened.start(SPEC, "saved")
         stream, _ = await open_stream(machine, "ping")
         (folder := own_data_dir / "saved").mkdir()
         _, answered = await asyncio.gather(opened.save(machine, folder), ping(machine))
@@ -239,7 +239,7 @@ def test_a_save_closes_open_streams_and_a_damaged_snapshot_is_refused_with_the_r
         ]:
             (folder / name).write_bytes(content)
             with pytest.raises(SandboxFailed, match=reason):
-                await opened.restore(folder, SHAPE, "refused", is_copy=True)
+                await opened.restore(folder, SPEC, "refused", is_copy=True)
         assert list(own_data_dir.glob("run/*/gvisor/*")) == []
 
     with_backend(own_data_dir, scenario)
@@ -255,7 +255,7 @@ def test_a_full_disk_fails_the_save_and_leaves_the_sandbox_running(own_data_dir,
         await run_inside(jail, command)
 
     async def scenario(opened):
-        machine = await opened.start(SHAPE, "full")
+        machine = await opened.start(SPEC, "full")
         (folder := own_data_dir / "saved").mkdir()
         with monkeypatch.context() as patch:
             patch.setattr(RunscJail, "_run_inside", on_a_small_disk)
@@ -264,8 +264,8 @@ def test_a_full_disk_fails_the_save_and_leaves_the_sandbox_running(own_data_dir,
         assert (await ping(machine), list(machine.jail.root.glob("saved-*"))) == (True, [])
         await opened.save(machine, folder)
         await machine.kill()
-        restored = await opened.restore(folder, SHAPE, "full", is_copy=True)
-        assert await restored.wake("again", SHAPE, is_copy=True)
+        restored = await opened.restore(folder, SPEC, "full", is_copy=True)
+        assert await restored.wake("again", SPEC, is_copy=True)
         await restored.kill()
 
     with_backend(own_data_dir, scenario)
@@ -275,14 +275,14 @@ def test_the_warm_checkpoints_key_changes_with_all_that_it_depends_on(backend, t
     def key():
         return GvisorBackend(tmp_path).cache_key(gvisor.find(tmp_path))
 
-    (kit := tmp_path / "gvisor").mkdir()
-    shutil.copy(IMAGE_DATA_DIR / "gvisor/kit.json", kit)
+    (runtime := tmp_path / "gvisor").mkdir()
+    shutil.copy(IMAGE_DATA_DIR / "gvisor/kit.json", runtime)
     for name in ("runsc", "root.erofs"):
-        (kit / name).touch()
+        (runtime / name).touch()
     keys = [key()]
     assert key() == keys[0]
     for name in ("runsc", "root.erofs"):
-        (kit / name).write_text("another")
+        (runtime / name).write_text("another")
         keys.append(key())
     for module, name, value in [(host, "cpu", lambda: {"flags": "new"}), (guest, "code_archive", lambda _: b"new")]:
         monkeypatch.setattr(module, name, value)

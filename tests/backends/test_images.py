@@ -19,7 +19,7 @@ from firecell import BackendUnavailable, InvalidRequest, Limits
 from firecell._backends import host
 from firecell._backends.firecracker import release, saving, snapshots
 from firecell._backends.firecracker.hardware import Hardware
-from firecell._backends.supervision import orphans as leftovers
+from firecell._backends.supervision import orphans
 from firecell._backends.supervision.supervisor import make_run_dir
 from firecell._cli.main import main
 from firecell._images import auto_backend, gvisor, recipe, store
@@ -211,9 +211,9 @@ def test_memory_limits_share_few_snapshots_and_must_fit_the_host(monkeypatch):
 
 def test_only_jails_that_nobody_holds_are_swept(data_dir):
     held, left, other = (make_run_dir(data_dir / "run") for _ in range(3))
-    leftovers.claim(left).close()
-    with leftovers.claim(held):
-        leftovers.sweep(data_dir)
+    orphans.claim(left).close()
+    with orphans.claim(held):
+        orphans.sweep(data_dir)
     assert set((data_dir / "run").iterdir()) == {held, other}
 
 

@@ -14,7 +14,7 @@ from firecell._backends.cgroup_delegation import OWN_LEAF
 from firecell._backends.process.meter import CgroupMeter
 from firecell._models.machines import MachineSpec
 
-SHAPE = MachineSpec.of(Limits(memory_mb=300, cpus=0.5))
+SPEC = MachineSpec.of(Limits(memory_mb=300, cpus=0.5))
 USER = "user.slice/user@1000.service"
 FILES = {
     "": {"cgroup.procs": "", "cgroup.subtree_control": "", "cpu.stat": "usage_usec 0\nuser_usec 7\n"},
@@ -36,7 +36,7 @@ class Tree:
         self.top, self.delegated, self.ours = folder / "cgroup", set(), folder / "cgroup"
         self._memberships = folder / "memberships"
         mkdir(self.top)
-        self._furnish(self.top, ["memory", "cpu"], is_top=True)
+        self._populate(self.top, ["memory", "cpu"], is_top=True)
         patch.setattr(cgroups, "_MOUNT", self.top)
         patch.setattr(cgroups, "_MEMBERSHIPS", self._memberships)
         patch.setattr(Path, "mkdir", lambda path, **options: self._mkdir(path, **options))
@@ -57,7 +57,7 @@ class Tree:
         parent = cgroups.make_parent("firecell-test")
         return parent and str(next(iter(parent.folders)).parent.relative_to(self.top))
 
-    def _furnish(self, group, controllers, is_top=False):
+    def _populate(self, group, controllers, is_top=False):
         write(group / "cgroup.controllers", " ".join(controllers))
         for controller in ["", *([] if is_top else controllers)]:
             for name, content in FILES[controller].items():
@@ -66,7 +66,7 @@ class Tree:
 
     def _mkdir(self, group, **options):
         mkdir(group, **options)
-        self._furnish(group, (group.parent / "cgroup.subtree_control").read_text().split())
+        self._populate(group, (group.parent / "cgroup.subtree_control").read_text().split())
 
     def _write(self, file, text):
         group = file.parent
@@ -83,7 +83,7 @@ class Tree:
             if not set(text.split()) <= set((group / "cgroup.controllers").read_text().split()):
                 raise FileNotFoundError(errno.ENOENT, "it lacks that controller")
             for child in filter(Path.is_dir, group.iterdir()):
-                self._furnish(child, text.split())
+                self._populate(child, text.split())
         write(file, text)
 
     def _getxattr(self, group, name):
@@ -140,7 +140,7 @@ def test_sandboxes_never_leave_a_limit_that_was_put_on_firecell(tree, file, limi
 def test_a_sandboxs_group_gets_its_limits_and_is_found_again_by_its_paths(tree):
     tree.live_in("own")
     group = (parent := cgroups.make_parent("firecell-test")).child("box")
-    group.limit(SHAPE)
+    group.limit(SPEC)
     names = ("memory.max", "memory.swap.max", "memory.oom.group", "cpu.max")
     assert [group.file(name).read_text() for name in names] == ["300M", "0", "0", "50000 100000"]
     again = cgroups.group_at(group.path_names())
@@ -151,7 +151,7 @@ def test_without_the_cpu_controller_only_that_limit_is_soft_and_a_backend_never_
     tree.live_in(f"{USER}/init.scope", controllers="+memory")
     tree.ours = tree.top / USER
     group = (parent := cgroups.make_parent("firecell-test")).child("box")
-    group.limit(SHAPE)
+    group.limit(SPEC)
     assert (cgroups.soft_limits(parent), group.file("memory.max").read_text()) == (["cpus"], "300M")
     with pytest.raises(BackendUnavailable, match="cpus"):
         cgroups.soft_limits(parent, before=[])
