@@ -14,7 +14,7 @@ HOLD = "held = b'x' * 500_000_000"
 
 
 def helpers_of(owner, depth):
-    """The custodian, the warden, and so on down."""
+    """The shim, the supervisor, and so on down."""
     chain = [owner]
     while len(chain) <= depth:
         chain.append(min(chain[-1].children(), key=lambda one: (one.create_time(), one.pid)))
@@ -31,7 +31,7 @@ def kill_together(processes):
             action(process)
 
 
-@pytest.mark.parametrize("places", [[0], [1], [2], [0, 1]], ids=["custodian", "warden", "init", "both"])
+@pytest.mark.parametrize("places", [[0], [1], [2], [0, 1]], ids=["shim", "supervisor", "init", "both"])
 def test_a_gateway_leaves_nothing_of_a_killed_helper(backend, tmp_path, places):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0", "--on-stop=destroy") as gateway:
         stdout_of(gateway.sandbox(), HOLD)

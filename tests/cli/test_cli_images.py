@@ -7,9 +7,7 @@ import os
 import pytest
 
 from firecell import InvalidRequest, Sandbox
-from firecell._images import auto_backend as choice
-from firecell._images import collection as usage
-from firecell._images import store
+from firecell._images import auto_backend, collection, store
 from support import firecell
 from support.image import write_build
 
@@ -45,19 +43,19 @@ def test_only_builds_that_nothing_uses_are_swept_with_their_layers(tmp_path):
     images.layers.files("shared").mkdir(parents=True)
     write_build(images.folder / "mine", "named", ["shared", "named"])
     (tmp_path / "data/kept/snapshots/cp1").mkdir(parents=True)
-    usage.pin_for_snapshot(images, "paused", tmp_path / "data/kept/snapshots/cp1")
+    collection.pin_for_snapshot(images, "paused", tmp_path / "data/kept/snapshots/cp1")
     images = store.ImageStore((tmp_path / "data").rename(tmp_path / "moved"))
     fcntl.flock(lock := os.open(images.builds_folder / "running", os.O_RDONLY), fcntl.LOCK_SH)
-    usage.sweep(images)
+    collection.sweep(images)
     assert sorted(images.layers.all()) == ["named", "paused", "running", "shared"]
     os.close(lock)
     (tmp_path / "moved/kept/snapshots/cp1/image").unlink()
-    usage.sweep(images)
+    collection.sweep(images)
     assert ([one.folder.name for one in images.builds()], len(images.layers.all())) == (["named"], 2)
 
 
 def test_an_image_for_the_process_backend_sets_no_other_up(tmp_path):
     write_build(tmp_path / "images/mine", "b", ["layer"])
-    assert choice.read(tmp_path) is None
+    assert auto_backend.read(tmp_path) is None
     (listed,) = json.loads(firecell("image", "list", "--json", "--data-dir=.", cwd=tmp_path).stdout)["images"]
     assert (listed["backends"], listed["state"], "/gone.toml" in listed["detail"]) == (["process"], "unknown", True)

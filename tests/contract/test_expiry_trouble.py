@@ -102,7 +102,7 @@ def test_without_room_its_code_is_ended_and_its_files_wait(site):
     assert_only_files_were_kept(site, box, "no room")
 
 
-def test_without_a_gateway_the_custodian_saves_the_files(site):
+def test_without_a_gateway_the_shim_saves_the_files(site):
     site.start()
     box = working(site, on_expiry="pause")
     cell = site.begin(box, "while True: pass")
@@ -110,7 +110,7 @@ def test_without_a_gateway_the_custodian_saves_the_files(site):
     processes = site.running()
     site.stop()
     wait_for(lambda: [path for path in site.kept.glob("snapshots/*") if not path.suffix])
-    # All below the warden, as when the custodian has waited long enough.
+    # All below the supervisor, as when the shim has waited long enough.
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.parent() in processes and process.parent().parent() in processes:
@@ -138,7 +138,7 @@ def test_a_gateway_that_comes_soon_after_the_expiry_keeps_the_memory_too(site):
 
 
 @pytest.mark.process_only
-def test_the_custodian_holds_no_machine_past_its_lifetime(site):
+def test_the_shim_holds_no_machine_past_its_lifetime(site):
     (config := site.folder / "firecell.toml").write_text("[limits.max]\nlifetime = 4")
     site.start(f"--config={config}")
     box = working(site, on_expiry="pause")

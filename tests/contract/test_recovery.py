@@ -153,7 +153,7 @@ def test_deadlines_hold_and_deaths_are_explained_without_a_gateway(site):
     shown(site, 1005).kill()
     shown(site, 1006).parent().parent().kill()
     wait_for(lambda: shown(site, 1007) and not any(shown(site, number) for number in (1001, 1002, 1003)))
-    # Three wardens' processes, four agents, two kernels and one `sleep`: no template, and no pool.
+    # Three supervisors' processes, four agents, two kernels and one `sleep`: no template, and no pool.
     wait_for(lambda: crashing_kernel not in site.running() and len(site.running()) == 10)
     wait_for(lambda: len(list(site.folder.glob("data/run/*/doors/*"))) == 4)
     site.start()
@@ -179,7 +179,7 @@ def test_the_last_sandbox_to_expire_takes_everything_with_it(site):
     wait_for(lambda: not site.running())
 
 
-def test_what_a_killed_warden_leaves_is_cleaned_up(site):
+def test_what_a_killed_supervisor_leaves_is_cleaned_up(site):
     site.start()
     box = site.create()
     site.stop()

@@ -71,10 +71,10 @@ def test_an_ignored_hangup_stays_ignored(site):
     box = site.create()
     site.run(box, "x = 1")
     gateway = psutil.Process(site.gateway.process.pid)
-    (custodian,) = gateway.children()
-    (warden,) = custodian.children()
-    (init,) = warden.children()
-    hit = [gateway, custodian, warden, init, *init.children()]
+    (shim,) = gateway.children()
+    (supervisor,) = shim.children()
+    (init,) = supervisor.children()
+    hit = [gateway, shim, supervisor, init, *init.children()]
     for process in hit:
         process.send_signal(signal.SIGHUP)
     assert [site.value(one, "'x' in dir()") for one in (box, site.create())] == ["True", "False"]
