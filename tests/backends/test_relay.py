@@ -10,6 +10,7 @@ from firecell._agent.messages import shell_request
 from firecell._agent.streams import open_stream
 from firecell._backends.registry import open_backend
 from firecell._manager.manager import Manager
+from firecell._manager.recovery import adopt
 from firecell._models.executions import ExecutionRequest
 from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
@@ -31,7 +32,8 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
         machine.dial = remembering_dial
         manager = Manager(opened)
         facts = StoredSandbox(id="cut", kernel_id="cut", shape=shape, created_at=datetime.datetime.now(datetime.UTC))
-        sandbox = await manager.adopt(facts, machine)
+        await adopt(manager, facts, machine, [])
+        sandbox = manager.get(facts.id)
         try:
             await sandbox._kernel.wait_until_ready()
             code = "import time\nfor n in range(3000): print(n, 'x' * 200, flush=True); time.sleep(0.0003)"

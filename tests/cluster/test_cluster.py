@@ -38,7 +38,9 @@ from firecell import (
 from firecell._backends.registry import open_backend
 from firecell._cluster.forwarding import ForwardedRequest, ReplyMeta, RequestMeta, current_forwarded
 from firecell._config import Config
+from firecell._manager.manager import Manager
 from firecell._models.sandboxes import SandboxRequest
+from firecell._util.tasks import TaskScope
 from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, stopped
 from support.cluster import NODE_MEMORY_MB, RAY_ENVIRONMENT, WHY_NO_CLUSTER, Cluster, Ray, eventually, shared_cluster
 from support.eval import on, results_in, save
@@ -114,7 +116,7 @@ def is_unanswered(box):
 
 def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_on(monkeypatch):
     from firecell._cluster import placement
-    from firecell._cluster import scheduler as manager
+    from firecell._cluster.scheduler import NodeScheduler
 
     may_answer, unclaimed = threading.Event(), []
 
@@ -123,7 +125,8 @@ def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_
         raise ConnectionError
 
     async def scenario():
-        node = manager.NodeManager(None, placement.Placer(Config(), None), await open_backend("process", None))
+        scheduler = NodeScheduler("node", None, placement.Placer(Config(), None), TaskScope("test"))
+        node = Manager(await open_backend("process", None), scheduler=scheduler)
         current_forwarded.set(ForwardedRequest(RequestMeta(secret="", is_placed=True), ReplyMeta(secret="")))
         try:
             creating = asyncio.create_task(node.create(SandboxRequest(), if_unclaimed=unclaimed.append))

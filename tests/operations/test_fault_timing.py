@@ -108,6 +108,17 @@ def with_manager(backend, scenario):
     return asyncio.run(run())
 
 
+def test_a_manager_closes_all_of_its_services_though_one_fails_to(backend):
+    async def scenario():
+        manager = Manager(await open_backend(backend, None))
+        sandbox = await manager.create(SandboxRequest())
+        with mock.patch.object(manager.images, "close", side_effect=KeyError), pytest.raises(KeyError):
+            await manager.close()
+        return sandbox.end_reason, manager.all()
+
+    assert asyncio.run(scenario()) == ("firecell was shut down", [])
+
+
 def test_a_sandbox_whose_client_left_while_it_started_is_never_listed(backend):
     async def scenario(manager):
         listed = set()
@@ -124,7 +135,7 @@ def test_a_sandbox_whose_client_left_while_it_started_is_never_listed(backend):
 
 async def leave_at_hand_over(manager, delay, creating):
     """Cancel it so many turns of the loop after the hand-over begins. How many sandboxes were listed, and are left."""
-    hand_over, listed, loop = manager._hand_over, [], asyncio.get_running_loop()
+    hand_over, listed, loop = manager._assign, [], asyncio.get_running_loop()
     earlier = set(manager.all())
 
     def leave(turns):
@@ -135,10 +146,9 @@ async def leave_at_hand_over(manager, delay, creating):
         listed.extend(sandboxes := await hand_over(*arguments, **options))
         return sandboxes
 
-    with mock.patch.object(manager, "_hand_over", hand_over_and_leave):
+    with mock.patch.object(manager, "_assign", hand_over_and_leave):
         await asyncio.wait([task := asyncio.create_task(creating)])
-        await asyncio.gather(*manager._starting, return_exceptions=True)
-        await asyncio.gather(*manager._releasing)
+        await manager._tasks.join()
     assert task.cancelled()
     return len(listed), len(set(manager.all()) - earlier)
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 from firecell._cluster.models import NEEDS_DATABASE, Standing
 from firecell._errors import InvalidRequest, NodeNotFound
+from firecell._manager.manager import Manager
 from firecell._models.nodes import Drained, DrainRequest, Node
 from firecell_gateway._web.handler import Call, Route
 
 # The routes can be listed without the extra `cluster`.
 if TYPE_CHECKING:
     from firecell._cluster.ownership import Estate
-    from firecell._cluster.scheduler import NodeManager
+    from firecell._cluster.scheduler import NodeScheduler
 
 _ALL = "/v1/nodes"
 _ONE = f"{_ALL}/{{node}}"
@@ -24,9 +25,15 @@ _ONLY_WITH_DATABASE = {
 
 class NodeRoutes:
     def __init__(
-        self, manager: "NodeManager", estate: "Estate", standing: Callable[[], Standing], stop: Callable[[], None]
+        self,
+        manager: Manager,
+        scheduler: "NodeScheduler",
+        estate: "Estate",
+        standing: Callable[[], Standing],
+        stop: Callable[[], None],
     ) -> None:
         self._manager = manager
+        self._scheduler = scheduler
         self._estate = estate
         self._standing = standing
         self._stop = stop
@@ -52,13 +59,13 @@ class NodeRoutes:
 
     async def reopen_node(self, call: Call) -> None:
         self._check_is_this(call)
-        self._manager.is_draining = False
+        self._scheduler.is_draining = False
 
     async def restart_node(self, call: Call) -> None:
         self._check_is_this(call)
         if running := sum(not one.is_paused for one in self._manager.all()):
             raise InvalidRequest(f"the node has {running:,} running sandboxes; drain it first")
-        self._manager.is_draining = True
+        self._scheduler.is_draining = True
         self._stop()
 
     def _check_is_this(self, call: Call) -> None:

@@ -29,14 +29,16 @@ from firecell._cluster.models import Credential, Roster, Standing, Whereabouts
 from firecell._cluster.ownership import Estate
 from firecell._cluster.placement import Placer
 from firecell._cluster.rpc import ray_nodes
-from firecell._cluster.scheduler import NodeManager
+from firecell._cluster.scheduler import NodeScheduler, image_names, report_newest
 from firecell._cluster.shared_ownership import SharedEstate
 from firecell._cluster.shared_storage import Commons, open_commons, own_folder
 from firecell._errors import BackendUnavailable, FirecellError, NodeLost, Unauthorized
+from firecell._manager.manager import Manager
 from firecell._models.nodes import NODE_LOST
 from firecell._store.recovery import Lifespan
 from firecell._store.store import Store, open_store
 from firecell._util import tracing
+from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.node_routes import NodeRoutes, without_database
 from firecell_gateway._cluster.worker_port import Gate, NodeAccess
 from firecell_gateway._components import Components
@@ -81,7 +83,7 @@ class Worker:
         self._gateways: dict[str, float] = {}
         self._commons: Commons | None = None
         self._started: asyncio.Future[None] | None = None
-        self._chores: list[asyncio.Task[None]] = []
+        self._tasks = TaskScope("a worker's task", expected=(FirecellError,))
 
     async def has_plan(self) -> bool:
         """One that has is sent none, since it may be of a firecell that cannot read a later one's."""
@@ -180,7 +182,8 @@ class Worker:
     def _site(self, started: asyncio.Future[None]) -> Components:
         def on_listening(url: str) -> None:
             self._port = urlsplit(url).port or 0
-            self._chores = [asyncio.create_task(self._estate.keep_up()), asyncio.create_task(self._perimeter.watch())]
+            self._tasks.spawn(self._estate.keep_up())
+            self._tasks.spawn(self._perimeter.watch())
             started.set_result(None)
 
         return Components(
@@ -206,20 +209,18 @@ class Worker:
             else:
                 store = await held.enter_async_context(open_store(folder, url))
             # They use the store, so they end before it closes.
-            held.callback(self._end_chores)
+            held.push_async_callback(self._tasks.close)
             yield store
-
-    def _end_chores(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
 
     def _make_keeper(self, store: Store, backend: Backend, quota_mb: int | None) -> NodeKeeper:
         given = (store, backend, quota_mb, self._placer, self._node)
         self._keeper = SharedKeeper(*given, self._commons) if self._commons else NodeKeeper(*given)
         return self._keeper
 
-    def _make_manager(self, *arguments: Any) -> NodeManager:
-        self._manager = manager = NodeManager(self._commons, self._placer, *arguments)
+    def _make_manager(self, *arguments: Any) -> Manager:
+        self._scheduler = NodeScheduler(self._node, self._commons, self._placer, self._tasks)
+        self._manager = manager = Manager(*arguments, scheduler=self._scheduler)
+        manager.checkpoints.on_found_by_name = report_newest
         manager.egress.operator_policy.is_cluster_address = self._perimeter.encloses
         if self._commons:
             manager.audit.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
@@ -232,21 +233,28 @@ class Worker:
             assert isinstance(self._keeper, SharedKeeper)
             self._keyring = keyring = SharedKeyring(commons, token, is_live, self._config.cluster.lease)
             self._estate = SharedEstate(
-                self._node, self._manager, keyring, self._keeper, commons, self._placer, lambda: self._roster
+                self._node,
+                self._manager,
+                self._scheduler,
+                keyring,
+                self._keeper,
+                commons,
+                self._placer,
+                lambda: self._roster,
             )
         else:
             self._keyring = NodeKeyring(database, token, is_live)
-            self._estate = Estate(self._node, self._manager, self._keyring)
+            self._estate = Estate(self._node, self._manager, self._scheduler, self._keyring)
         return self._keyring
 
     def _routes(self, usual: list[Route]) -> list[Route]:
-        own = NodeRoutes(self._manager, self._estate, self._standing, self._stop.set).routes()
+        own = NodeRoutes(self._manager, self._scheduler, self._estate, self._standing, self._stop.set).routes()
         return [*(usual if self._commons else map(without_database, usual)), *own]
 
     def _make_gate(self, application: Application, kernels: KernelRegistry) -> Gate:
         gate = Gate(application, self._estate, self._secret)
         # So that a kernel which has come from another node is culled too.
-        self._manager.on_register = kernels.of
+        self._scheduler.listener = kernels.of
         if isinstance(self._estate, SharedEstate):
             self._estate.on_leaving = gate.hang_up_on
         return gate
@@ -258,8 +266,8 @@ class Worker:
             port=self._port,
             secret=self._secret,
             backend=self._manager.backend.name,
-            images=tuple(self._manager.image_names()),
-            is_draining=self._manager.is_draining,
+            images=tuple(image_names(self._manager)),
+            is_draining=self._scheduler.is_draining,
             has_database=self._commons is not None,
             digest=self._plan.digest,
         )

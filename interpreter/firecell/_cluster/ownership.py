@@ -3,20 +3,22 @@
 from firecell._cluster.forwarding import ForwardedRequest
 from firecell._cluster.keys import NodeKeyring
 from firecell._cluster.models import NEEDS_DATABASE, Whereabouts
-from firecell._cluster.scheduler import NodeManager
+from firecell._cluster.scheduler import NodeScheduler
+from firecell._manager.manager import Manager
 from firecell._models.nodes import Drained, DrainRequest
 
 
 class Estate:
-    def __init__(self, node: str, manager: NodeManager, keyring: NodeKeyring) -> None:
+    def __init__(self, node: str, manager: Manager, scheduler: NodeScheduler, keyring: NodeKeyring) -> None:
         self._node = node
         self._manager = manager
+        self._scheduler = scheduler
         self._keyring = keyring
 
     def family_of(self, subject: str) -> str | None:
         """The sandbox to which a kernel, a checkpoint or a token belongs, if that is this worker's."""
         manager = self._manager
-        if manager.has(subject):
+        if manager.knows(subject):
             return subject
         if subject in manager.checkpoints:
             return manager.checkpoints.get(subject).info.sandbox_id
@@ -33,7 +35,7 @@ class Estate:
         """Have another node's checkpoint until the visit ends."""
 
     async def drain(self, request: DrainRequest) -> Drained:
-        self._manager.is_draining = True
+        self._scheduler.is_draining = True
         return Drained(moved=[], stayed=dict.fromkeys(self._families(), f"moving it {NEEDS_DATABASE}"))
 
     async def keep_up(self) -> None:

@@ -21,10 +21,11 @@ from firecell._cluster.models import Roster, Wanted, Whereabouts
 from firecell._cluster.ownership import Estate
 from firecell._cluster.placement import Placer, suits
 from firecell._cluster.rpc import answer, worker_on
-from firecell._cluster.scheduler import NodeManager
+from firecell._cluster.scheduler import NodeScheduler, image_names, wanted_for_snapshot
 from firecell._cluster.shared_storage import Commons
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
-from firecell._manager.manager import log_end
+from firecell._manager.manager import Manager
+from firecell._manager.recovery import adopt, record_lost
 from firecell._models.nodes import Drained, DrainRequest
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell._snapshots import scratch
@@ -52,14 +53,15 @@ class SharedEstate(Estate):
     def __init__(
         self,
         node: str,
-        manager: NodeManager,
+        manager: Manager,
+        scheduler: NodeScheduler,
         keyring: SharedKeyring,
         keeper: SharedKeeper,
         commons: Commons,
         placer: Placer,
         roster: Callable[[], Roster],
     ) -> None:
-        super().__init__(node, manager, keyring)
+        super().__init__(node, manager, scheduler, keyring)
         # It is given the id of a sandbox that is about to leave.
         self.on_leaving: Callable[[str], None] = lambda _: None
         self._keys = keyring
@@ -123,7 +125,7 @@ class SharedEstate(Estate):
         visit.on_end.append(lambda: self._give_back(checkpoint_id))
 
     async def drain(self, request: DrainRequest) -> Drained:
-        self._manager.is_draining = True
+        self._scheduler.is_draining = True
         drained, slots = Drained(moved=[], stayed={}), asyncio.Semaphore(_CONCURRENT_MOVES)
         deadline = time.monotonic() + request.timeout
 
@@ -163,10 +165,9 @@ class SharedEstate(Estate):
 
     async def _look_after_the_lost(self) -> None:
         for facts, reason in await self._ledger.reap():
-            log_end(facts, reason)
-            self._manager.write_off(facts, reason)
-        if not self._manager.is_draining:
-            images = await asyncio.to_thread(self._manager.image_names)
+            record_lost(self._manager, facts, reason)
+        if not self._scheduler.is_draining:
+            images = await asyncio.to_thread(image_names, self._manager)
             for sandbox_id in await self._ledger.free_families(self._manager.backend.name, images, _TAKEN_IN_A_TICK):
                 await self._take_up(sandbox_id)
 
@@ -195,7 +196,7 @@ class SharedEstate(Estate):
         if (facts := family.sandbox) and facts.snapshot_id:
             self._keeper.note_taken_up(facts, {name for _, record in family.records for name in record.file_names()})
             self._keys.take_up_tokens(family.tokens)
-            await self._manager.adopt(facts, None, family.records)
+            await adopt(self._manager, facts, None, family.records)
             _log.info("sandbox %s is on this node from now on", facts.id)
 
     async def _move(self, sandbox_id: str, request: DrainRequest, deadline: float, needs_room: bool = False) -> bool:
@@ -207,7 +208,7 @@ class SharedEstate(Estate):
                 return False
             if shapes[0].data:
                 raise InvalidRequest("it has copies of data sources, which are this node's own")
-            wanted, was_running = self._manager.wanted_for(shapes[0]), bool(sandbox and not sandbox.is_paused)
+            wanted, was_running = wanted_for_snapshot(self._manager, shapes[0]), bool(sandbox and not sandbox.is_paused)
             if was_running or needs_room:
                 target: str | None = (
                     await room.enter_async_context(self._placer.place(wanted, avoid=frozenset([self._node])))
@@ -240,7 +241,7 @@ class SharedEstate(Estate):
         if sandbox:
             self.on_leaving(sandbox_id)
             self._keys.let_go(sandbox_id)
-            await self._manager.let_go(sandbox)
+            await self._manager.evict(sandbox, "it has moved to another node; send the request again")
         await asyncio.gather(*(snapshot.discard() for snapshot in snapshots))
         self._keeper.foreign -= leaving - self._borrowed.keys()
         await self._release(sandbox_id)
@@ -300,9 +301,9 @@ class SharedEstate(Estate):
 
     def _has_taker(self, backend: str, image: str) -> bool:
         is_one = (
-            not self._manager.is_draining
+            not self._scheduler.is_draining
             and backend == self._manager.backend.name
-            and image in self._manager.image_names()
+            and image in image_names(self._manager)
         )
         return is_one or bool(self._takers(Wanted(memory_mb=0, image=image, backend=backend)))
 

@@ -15,7 +15,8 @@ from firecell._backends.base import Backend, Machine, ReattachableBackend
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.handover import Handover, ShimConnection, take_over
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
-from firecell._manager.manager import Manager, log_end, why_culled
+from firecell._manager.manager import Manager, why_culled
+from firecell._manager.recovery import adopt, record_lost
 from firecell._models.stored import StoredSandbox
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell._store import rescued, unclaimed
@@ -74,7 +75,7 @@ class Lifespan:
         ]
         self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
         await asyncio.gather(
-            *(manager.adopt(one.facts, machine, one.records, one.facts.id in paused) for one, machine in survivors)
+            *(adopt(manager, one.facts, machine, one.records, one.facts.id in paused) for one, machine in survivors)
         )
         self._line_watches = [asyncio.create_task(line.close_when_ended()) for line in self._lines]
         manager.data.begin_sweeping()
@@ -128,9 +129,8 @@ class Lifespan:
                 return await backend.reattach(handover, stored.facts.shape)
             except (OSError, SandboxFailed) as error:
                 reason = f"a new gateway could not take it over: {error}"
-        log_end(stored.facts, reason)
         self._keeper.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
-        self._manager.write_off(stored.facts, reason)
+        record_lost(self._manager, stored.facts, reason)
         return None
 
     def _sweep(self, kept: StoreContents) -> None:
