@@ -180,3 +180,20 @@ def test_a_creation_that_is_repeated_with_its_key_makes_one_sandbox_whenever_the
         return [await create()] == manager.all()
 
     assert with_manager(backend, scenario)
+
+
+def test_the_pool_is_filled_after_an_unexpected_error(backend, monkeypatch, caplog):
+    async def scenario():
+        manager = Manager(await open_backend(backend, None), pool_size=1)
+        try:
+            with mock.patch.object(manager.snapshots, "start_blank", side_effect=KeyError("a bug")):
+                await asyncio.sleep(0)
+            async with asyncio.timeout(60):
+                while not manager.pool:
+                    await asyncio.sleep(0.01)
+        finally:
+            await manager.close()
+
+    monkeypatch.setattr("firecell._manager.pool._RETRY_S", 0.01)
+    asyncio.run(scenario())
+    assert "KeyError: 'a bug'" in caplog.text

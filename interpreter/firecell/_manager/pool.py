@@ -1,4 +1,4 @@
-"""Sandboxes of the default shape, started ahead of need. Each is used once."""
+"""The pool of sandboxes that are started ahead of need. Each is used once."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from firecell._errors import FirecellError
 from firecell._sandbox.sandbox import LiveSandbox
+from firecell._util.tasks import TaskScope
 
 _RETRY_S = 5.0
 # The first cell of the sandbox that was just taken has the CPU for this long at most, and then its reply does.
@@ -17,47 +18,50 @@ _log = logging.getLogger("firecell")
 
 
 class Pool:
+    """A few ready sandboxes of one spec. They run no user's code, and so count against no capacity until taken."""
+
     def __init__(self, size: int, start: Callable[[], Awaitable[LiveSandbox]]) -> None:
-        """They run no user's code, and so take up no capacity until they are claimed."""
         self._size = size
         self._start = start
         self._ready: deque[LiveSandbox] = deque()
-        self._short = asyncio.Event()
+        self._is_short = asyncio.Event()
         self._first_cell_ended: asyncio.Event | None = None
-        self._filler = asyncio.create_task(self._keep_full())
+        self._tasks = TaskScope("the pool")
+        self._tasks.spawn(self._keep_full())
 
     def __len__(self) -> int:
         return len(self._ready)
 
     def take(self) -> LiveSandbox | None:
-        self._short.set()
+        self._is_short.set()
         if not self._ready:
             return None
         self._first_cell_ended = (sandbox := self._ready.popleft()).has_worked
         return sandbox
 
     async def close(self) -> None:
-        self._filler.cancel()
-        await asyncio.wait([self._filler])
-        await asyncio.gather(*(sandbox.destroy() for sandbox in list(self._ready)))
+        await self._tasks.close()
+        for sandbox in self._ready:
+            self._tasks.spawn(sandbox.destroy())
+        await self._tasks.join()
 
     async def _keep_full(self) -> None:
         while True:
             if len(self._ready) >= self._size:
-                self._short.clear()
-                await self._short.wait()
-                await self._give_way()
+                self._is_short.clear()
+                await self._is_short.wait()
+                await self._yield_to_first_cell()
                 continue
             try:
                 sandbox = await self._start()
-            except FirecellError as error:
-                _log.warning("cannot refill the pool: %s", error)
+            except Exception as error:
+                _log.warning("cannot refill the pool: %s", error, exc_info=not isinstance(error, FirecellError))
                 await asyncio.sleep(_RETRY_S)
             else:
                 sandbox.on_end = self._forget
                 self._ready.append(sandbox)
 
-    async def _give_way(self) -> None:
+    async def _yield_to_first_cell(self) -> None:
         if ended := self._first_cell_ended:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), _FIRST_CELL_S)
@@ -67,4 +71,4 @@ class Pool:
         # One that was taken may end before it has an owner.
         with contextlib.suppress(ValueError):
             self._ready.remove(sandbox)
-        self._short.set()
+        self._is_short.set()
