@@ -1,4 +1,4 @@
-"""A gateway's start and stop: take up what the last one left, clear away its orphans, and leave things for the next."""
+"""A gateway's start and stop: recover what the last one left, remove its orphans, and leave things for the next."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,7 @@ from firecell._store import rescued, unclaimed
 from firecell._store.collection import collect_for_ever, collect_unused
 from firecell._store.journal import StoreJournal
 from firecell._store.store import SandboxRow, Store, StoreContents, boot_id
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire import VERSION
 
 OnStop = Literal["destroy", "pause", "leave"]
@@ -35,23 +36,23 @@ _log = logging.getLogger("firecell")
 
 
 class Lifespan:
-    """One gateway's time in a data directory."""
+    """One gateway's use of a data directory, from recovery to shutdown."""
 
-    def __init__(self, store: Store, keeper: StoreJournal, manager: Manager) -> None:
+    def __init__(self, store: Store, journal: StoreJournal, manager: Manager) -> None:
         self._store = store
-        self._keeper = keeper
+        self._journal = journal
         self._manager = manager
-        self._lines: list[ShimConnection] = []
-        self._line_watches: list[asyncio.Task[None]] = []
+        self._shims: list[ShimConnection] = []
+        self._tasks = TaskScope("the store's upkeep")
         self._collecting: asyncio.Task[None] | None = None
         self.why_gone = _why_gone
-        keeper.collect = functools.partial(collect_unused, manager)
+        journal.collect = functools.partial(collect_unused, manager)
 
     async def recover(self, contents: StoreContents) -> None:
-        """Until it has checked that it can take up everything, it changes nothing."""
+        """Take over the stored sandboxes and checkpoints. Nothing is changed until all are known to be recoverable."""
         manager = self._manager
         await manager.audit.trail.open()
-        self._lines, handed = await asyncio.to_thread(take_over, self._store.data_dir)
+        self._shims, handed = await asyncio.to_thread(take_over, self._store.data_dir)
         handovers = {handover.key: handover for handover in handed}
         running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
         _check_can_take_over(manager.backend, running)
@@ -67,7 +68,7 @@ class Lifespan:
             manager.remember_end(*end)
         for checkpoint in contents.checkpoints:
             manager.checkpoints.adopt(checkpoint)
-        machines = await asyncio.gather(*(self._machine(one, claimed.get(one.facts.id)) for one in contents.sandboxes))
+        machines = await asyncio.gather(*(self._reattach(one, claimed.get(one.facts.id)) for one in contents.sandboxes))
         survivors = [
             (one, machine)
             for one, machine in zip(contents.sandboxes, machines, strict=True)
@@ -77,20 +78,24 @@ class Lifespan:
         await asyncio.gather(
             *(adopt(manager, one.facts, machine, one.records, one.facts.id in paused) for one, machine in survivors)
         )
-        self._line_watches = [asyncio.create_task(line.close_when_ended()) for line in self._lines]
+        for shim in self._shims:
+            self._tasks.spawn(shim.close_when_ended())
         manager.data.begin_sweeping()
-        self._collecting = asyncio.create_task(collect_for_ever(manager))
+        self._collecting = self._tasks.spawn(collect_for_ever(manager))
         if survivors or contents.checkpoints:
-            _log.info("took up %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
+            _log.info("recovered %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
 
     async def shut_down(self, on_stop: OnStop | None) -> bool:
-        """True if sandboxes are left running. The process must then end at once, as if killed, and not release them."""
+        """Destroy, pause or leave the sandboxes, and return whether any is left running.
+
+        The process must then end at once, as if killed, so that it does not release them.
+        """
         manager = self._manager
         if self._collecting:
             self._collecting.cancel()
         await manager.stop_starting()
         paused = [one for one in manager.all() if one.is_paused]
-        self._keeper.keep_paused(one.id for one in paused if one.stored().snapshot_id)
+        self._journal.keep_paused(one.id for one in paused if one.stored().snapshot_id)
         # The store already has the others as running, so they must be stopped as such.
         await asyncio.gather(*(one.resume() for one in paused if not one.stored().snapshot_id), return_exceptions=True)
         running = [one for one in manager.all() if not one.is_paused]
@@ -106,10 +111,8 @@ class Lifespan:
             await manager.audit.trail.written()
             return True
         await manager.close(spare_paused=True)
-        for watch in self._line_watches:
-            watch.cancel()
-        await asyncio.gather(*self._line_watches, return_exceptions=True)
-        await asyncio.gather(*(line.detach() for line in self._lines))
+        await self._tasks.close()
+        await asyncio.gather(*(shim.detach() for shim in self._shims))
         return False
 
     async def _as_rescued(self, stored: SandboxRow) -> StoredSandbox | None:
@@ -119,8 +122,8 @@ class Lifespan:
         except OSError as error:
             raise FirecellError(f"cannot keep the files of sandbox {stored.facts.id}: {error}") from None
 
-    async def _machine(self, stored: SandboxRow, handover: Handover | None) -> Machine | None:
-        """A running sandbox that has none is written off."""
+    async def _reattach(self, stored: SandboxRow, handover: Handover | None) -> Machine | None:
+        """Return a running sandbox's machine, or record that the sandbox is lost."""
         if stored.facts.snapshot_id:
             return None
         reason = self.why_gone(stored)
@@ -129,7 +132,7 @@ class Lifespan:
                 return await backend.reattach(handover, stored.facts.shape)
             except (OSError, SandboxFailed) as error:
                 reason = f"a new gateway could not take it over: {error}"
-        self._keeper.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
+        self._journal.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
         record_lost(self._manager, stored.facts, reason)
         return None
 
@@ -162,11 +165,11 @@ class Lifespan:
                 fields = {"sandbox": sandbox.id, "problem": error.code, "detail": str(error)}
                 _log.warning("sandbox %s is not paused, and is left running", sandbox.id, extra={"fields": fields})
             else:
-                self._keeper.keep_paused([sandbox.id])
+                self._journal.keep_paused([sandbox.id])
 
 
 async def _ends_every_process() -> bool:
-    """Whether this is a container's first process, or the host is shutting down."""
+    """Return whether this is a container's first process, or the host is shutting down."""
     if os.getpid() == 1:
         return True
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
