@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import io
 import os
 import resource
 import shutil
@@ -10,24 +9,21 @@ import signal
 import socket
 import sqlite3
 import sys
-import tarfile
 import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
-from firecell import BackendUnavailable, FirecellError
+from firecell import BackendUnavailable, DiskFull, FirecellError
 from firecell._backends.supervision.handover import take_over
-from firecell._store import schema
 from firecell._store.store import open_store
 from firecell_guest._wire import handover as _custody
 from support import firecell, wait_for
+from support.releases import RELEASES, unpack
 from support.restart import Site
 
-# Made by the first release that had a store, and never to be made again. Of its snapshots, only the homes are here.
-VERSION_1 = Path(__file__).parents[1] / "stored/kept-1"
-# Likewise, a whole snapshot. Its kernel's paths, and with them its checksum, were changed to ones that exist nowhere.
+# It is never made again. Its kernel's paths, and with them its checksum, were changed to ones that exist nowhere.
 CARRIED_1 = Path(__file__).parents[1] / "stored/carried-1"
 CARRIED_1_HOLDS = {
     "rows.append(3), total(), alias['rows'] is rows": "None 6 True",
@@ -42,7 +38,6 @@ CARRIED_1_HOLDS = {
     "pd.get_option('display.max_rows'), random.random() == random.Random(1).random()": "7 True",
     "__import__('wave').__name__, __import__('httpx').__name__": "wave httpx",
 }
-ENDED = "SELECT id FROM ended_sandboxes"
 
 
 @pytest.fixture
@@ -59,36 +54,18 @@ def sql(kept, statement):
 def contents_of(data_dir):
     async def read():
         async with open_store(data_dir, "http://test") as store:
-            contents = store.contents()
-            store.database.keep_migration()
-            return contents
+            return store.contents()
 
     return asyncio.run(read())
 
 
-def test_a_store_of_version_1_opens(site):
-    shutil.copytree(VERSION_1, site.kept)
-    site.start()
-    (paused,) = site.ask("GET", "sandboxes")
-    assert (paused["state"], paused["metadata"], paused["limits"]["memory_mb"]) == ("paused", {"team": "é"}, 512)
-    (checkpoint,) = site.ask("GET", "checkpoints")
-    assert (checkpoint["name"], checkpoint["sandbox_id"]) == ("first", paused["id"])
-    first, second = site.ask("GET", f"sandboxes/{paused['id']}/executions")
-    retry = site.run(paused["id"], "x = 6 * 7; print(x)", key="once", timeout=9)
-    assert (retry["id"], retry["stdout"]) == (first["id"], "42\n")
-    assert site.outcome(paused["id"], second["id"])["error"]["name"] == "ZeroDivisionError"
-    with tarfile.open(fileobj=io.BytesIO(site.http.get(f"/v1/checkpoints/{checkpoint['id']}/export").content)) as home:
-        assert home.extractfile("note.txt").read() == b"kept"
-    reasons = {site.ask("GET", f"sandboxes/{one}", 404)["detail"] for (one,) in sql(site.kept, ENDED)}
-    assert {reason.partition("ended: ")[2] for reason in reasons} == {"it was destroyed", "its host was restarted"}
-
-
 def test_a_carried_snapshot_of_format_1_resumes(site):
-    shutil.copytree(VERSION_1, site.kept)
-    ((box, snapshot_id),) = sql(
-        site.kept, "SELECT id, json_extract(facts, '$.snapshot_id') FROM sandboxes WHERE machine IS NULL"
-    )
-    shutil.copytree(CARRIED_1, site.kept / "snapshots" / snapshot_id, dirs_exist_ok=True)
+    site.start()
+    site.ask("POST", f"sandboxes/{(box := site.create())}/pause")
+    site.stop()
+    (snapshot,) = (site.kept / "snapshots").iterdir()
+    shutil.rmtree(snapshot)
+    shutil.copytree(CARRIED_1, snapshot)
     site.start()
     if sys.version_info[:2] == (3, 11):
         assert {expression: site.value(box, expression) for expression in CARRIED_1_HOLDS} == CARRIED_1_HOLDS
@@ -100,6 +77,7 @@ def test_a_carried_snapshot_of_format_1_resumes(site):
     ("damage", "reason"),
     [
         (lambda kept: sql(kept, "PRAGMA user_version = 99"), "a later firecell wrote it, in version 99"),
+        (lambda kept: sql(kept, "PRAGMA user_version = 1"), "an unreleased firecell wrote it, in version 1"),
         (lambda kept: sql(kept, "UPDATE checkpoints SET facts = '{'"), "a row is damaged"),
         (lambda kept: sql(kept, "DROP TABLE checkpoints"), "no such table"),
         (lambda kept: (kept / "store.sqlite3").write_text("x" * 5000), "not a database"),
@@ -111,27 +89,35 @@ def test_a_store_that_cannot_be_read_is_refused_and_left_as_it_is(tmp_path, dama
     def files():
         return {path: path.read_bytes() for path in kept.rglob("*") if path.is_file() and path.name != "gateway.lock"}
 
-    damage(kept := shutil.copytree(VERSION_1, tmp_path / "kept"))
+    unpack(RELEASES[0] / "store.tar.xz", tmp_path)
+    # Opening it moves its log into the main file.
+    assert contents_of(tmp_path).checkpoints
+    damage(kept := tmp_path / "kept")
     before = files()
     with pytest.raises(FirecellError, match=reason):
         contents_of(tmp_path)
     assert files() == before
 
 
-def test_a_start_that_is_refused_leaves_an_older_store_to_its_own_firecell(tmp_path):
-    kept = shutil.copytree(VERSION_1, tmp_path / "kept")
-    refused = firecell("serve", "--port=0", f"--data-dir={tmp_path}", "--backend=gvisor", cwd=tmp_path)
-    assert (refused.returncode, sql(kept, "PRAGMA user_version")) == (3, [(1,)])
+def test_an_unexpected_error_in_a_write_is_reported_and_the_store_catches_up(tmp_path, caplog):
+    def put(database, reason):
+        database.change("end", ("INSERT INTO ended_sandboxes (id, reason) VALUES ('sb', ?)", [reason]))
 
+    async def scenario():
+        async with asyncio.timeout(20), open_store(tmp_path, "http://test") as store:
+            # SQLite's module refuses it with an error that is not one of its own.
+            put(database := store.database, "\ud800")
+            database.change("other", ("INSERT INTO ended_sandboxes (id, reason) VALUES ('other', 'kept')", []))
+            with pytest.raises(DiskFull, match="UnicodeEncodeError"):
+                await database.synced()
+            assert database.is_behind
+            put(database, "mended")
+            await database.synced()
+            assert not database.is_behind
 
-def test_a_migration_happens_in_full_or_not_at_all(tmp_path, monkeypatch):
-    kept = shutil.copytree(VERSION_1, tmp_path / "kept")
-    before, steps = contents_of(tmp_path), schema.STEPS
-    monkeypatch.setattr(schema, "STEPS", [*steps, "DELETE FROM checkpoints; SELECT * FROM absent;"])
-    with pytest.raises(FirecellError, match="absent"):
-        contents_of(tmp_path)
-    monkeypatch.setattr(schema, "STEPS", [*steps, "ALTER TABLE sandboxes ADD COLUMN owner TEXT;"])
-    assert (contents_of(tmp_path), sql(kept, "PRAGMA user_version")) == (before, [(len(steps) + 1,)])
+    asyncio.run(scenario())
+    assert sql(tmp_path / "kept", "SELECT id, reason FROM ended_sandboxes") == [("sb", "mended"), ("other", "kept")]
+    assert "Traceback" in caplog.text
 
 
 def test_on_a_full_disk_cells_run_and_the_store_catches_up(site):

@@ -177,6 +177,20 @@ def test_a_trail_of_a_later_version_is_refused_and_left_alone(tmp_path):
     assert (tmp_path / FILE_NAME).read_bytes() == before
 
 
+def test_an_entry_that_cannot_be_encoded_costs_its_batch_no_other(tmp_path, caplog):
+    async def scenario():
+        trail, now = AuditTrail(AuditConfig(), Masker(), tmp_path), datetime.datetime.now(datetime.UTC)
+        for key, details in (("first", {}), ("odd", {"value": object()}), ("last", {})):
+            trail.put(key, AuditEntry(at=now, sandbox_id=key, tenant="t", event="policy", details=details))
+        is_written = await trail.written()
+        page = await trail.page(None, None, AuditQuery())
+        await trail.close()
+        return is_written, [entry.sandbox_id for entry in page.entries]
+
+    assert asyncio.run(scenario()) == (False, ["first", "last"])
+    assert "missing from the audit trail" in caplog.text
+
+
 def test_old_entries_are_removed_from_the_disk(tmp_path):
     async def codes(days, new=None):
         trail = AuditTrail(AuditConfig(max_age_days=days), Masker(), tmp_path)
@@ -198,7 +212,7 @@ def test_a_flood_stays_within_the_size_and_costs_a_quiet_tenant_nothing(writes):
         store.put([AuditRow("quiet", "sb", "quiet", b"kept")], 3600, 10_000)
         for tenant, key, size in writes:
             store.put([AuditRow(f"{tenant}{key}", "sb", tenant, bytes(size))], 3600, 10_000)
-        rows, _ = store.page(None, None, 0, 1000)
+        rows = list(store.select(None, None, 0))
         assert rows[0] == (1, b"kept")
         assert sum(len(entry) for _, entry in rows) <= 10_000
         if writes and all(write[:2] != writes[-1][:2] for write in writes[:-1]):

@@ -1,34 +1,39 @@
-"""The audit trail in SQLite. Every call blocks. Several processes may share one file."""
+"""The audit trail's tables, and their store in SQLite, whose file several processes may share."""
 
 import contextlib
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from firecell._util.batching import why_unsupported
 
 VERSION = 1
-_MAX_PAGE_BYTES = 8 * 2**20
 _LOCKED_S = 5.0
 # Roughly what a row takes besides its entry, in the table and its indexes.
 ROW_BYTES = 256
 
-# `entry` is JSON. A field that is added to it has a default, and needs no new version.
-_SCHEMA = f"""
+# The fields are the types in which SQLite and PostgreSQL differ. `entry` is JSON: a field that is added to it has a
+# default, and needs no new version.
+AUDIT_TABLES = """
     CREATE TABLE IF NOT EXISTS entries (
-        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        number {numbered},
         key TEXT NOT NULL UNIQUE,
         sandbox_id TEXT NOT NULL,
         tenant TEXT NOT NULL,
-        written_at REAL NOT NULL,
+        written_at {real} NOT NULL,
         size INTEGER NOT NULL,
-        entry BLOB NOT NULL
+        entry {blob} NOT NULL
     );
+    CREATE TABLE IF NOT EXISTS sizes (tenant TEXT PRIMARY KEY, size {long} NOT NULL);
+"""
+_SCHEMA = f"""
+    {AUDIT_TABLES.format(numbered="INTEGER PRIMARY KEY AUTOINCREMENT", real="REAL", blob="BLOB", long="INTEGER")}
     CREATE INDEX IF NOT EXISTS by_sandbox ON entries (sandbox_id);
     CREATE INDEX IF NOT EXISTS by_tenant ON entries (tenant);
     CREATE INDEX IF NOT EXISTS by_age ON entries (written_at);
-    CREATE TABLE IF NOT EXISTS sizes (tenant TEXT PRIMARY KEY, size INTEGER NOT NULL);
     CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
         INSERT INTO sizes VALUES (new.tenant, new.size) ON CONFLICT (tenant) DO UPDATE SET size = size + new.size;
     END;
@@ -51,7 +56,7 @@ _REMOVE_FROM_THE_LARGEST = """
 
 
 class AuditRow(NamedTuple):
-    """It replaces any with the same `key`, and takes its number."""
+    """An encoded entry. It replaces any with the same `key`, and takes its number."""
 
     key: str
     sandbox_id: str
@@ -59,9 +64,23 @@ class AuditRow(NamedTuple):
     entry: bytes
 
 
+class AuditStore(Protocol):
+    """The database behind an audit trail. Every call blocks, and may raise sqlite3.Error or OSError."""
+
+    def put(self, rows: Iterable[AuditRow], max_age_s: float, max_bytes: int) -> None:
+        """Write the rows, and remove the entries that are past the limits."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Generator[tuple[int, bytes]]:
+        """Yield entries with their numbers, in order. None stands for any sandbox, or any tenant."""
+
+    def close(self) -> None: ...
+
+
 class SqliteAuditStore:
     def __init__(self, path: Path | None, may_write: bool = True) -> None:
-        """Without a path it is in memory. Like each method, it raises sqlite3.Error or OSError."""
+        """Open the file, or with no path a database in memory."""
         if path and may_write:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # SQLite gives its other files the mode of this one. Closing a file would drop this process's locks on it.
@@ -70,9 +89,9 @@ class SqliteAuditStore:
         address = f"{path.absolute().as_uri()}?mode={'rw' if may_write else 'ro'}" if path else ":memory:"
         self._connection = connection = sqlite3.connect(address, timeout=_LOCKED_S, isolation_level=None, uri=True)
         try:
-            if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-                known = f"this one knows up to {VERSION}"
-                raise sqlite3.NotSupportedError(f"a later firecell wrote it, in version {version}, and {known}")
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if reason := why_unsupported(version, VERSION):
+                raise sqlite3.NotSupportedError(reason)
             if may_write:
                 self._prepare(is_new=version == 0)
         except sqlite3.Error:
@@ -80,7 +99,6 @@ class SqliteAuditStore:
             raise
 
     def put(self, rows: Iterable[AuditRow], max_age_s: float, max_bytes: int) -> None:
-        """Also remove what is past the limits."""
         connection, now = self._connection, time.time()
         with connection:
             connection.execute("BEGIN IMMEDIATE")
@@ -97,31 +115,16 @@ class SqliteAuditStore:
         row = self._connection.execute("SELECT entry FROM entries WHERE key = ?", [key]).fetchone()
         return row[0] if row else None
 
-    def page(
-        self, sandbox_id: str | None, tenant: str | None, after: int, limit: int
-    ) -> tuple[list[tuple[int, bytes]], bool]:
-        """Numbered entries, and whether there are more."""
-        found: list[tuple[int, bytes]] = []
-        size = 0
-        with self._select(sandbox_id, tenant, after) as rows:
-            for number, entry in rows:
-                if len(found) >= limit or size > _MAX_PAGE_BYTES:
-                    return found, True
-                found.append((number, entry))
-                size += len(entry)
-        return found, False
-
     def close(self) -> None:
         self._connection.close()
 
-    @contextlib.contextmanager
-    def _select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Iterator[Iterable[tuple[int, bytes]]]:
+    def select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Generator[tuple[int, bytes]]:
         # The plus keeps SQLite from choosing the tenant's index over the sandbox's.
         tests = {"number >": after, "sandbox_id =": sandbox_id, f"{'+' if sandbox_id else ''}tenant =": tenant}
         tests = {test: value for test, value in tests.items() if value is not None}
         query = f"SELECT number, entry FROM entries WHERE {' AND '.join(f'{test} ?' for test in tests)} ORDER BY number"
         with contextlib.closing(self._connection.execute(query, list(tests.values()))) as rows:
-            yield rows
+            yield from rows
 
     def _prepare(self, is_new: bool) -> None:
         for setting in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from firecell._audit.env_masking import EnvMasker
 from firecell._audit.masking import Masker
-from firecell._audit.store import AuditRow, SqliteAuditStore
+from firecell._audit.store import AuditRow, AuditStore, SqliteAuditStore
 from firecell._config.audit import AuditConfig
 from firecell._errors import FirecellError
 from firecell._models.audit import AuditEntry, AuditPage, AuditQuery
+from firecell._util.batching import BatchWriter
 from firecell._util.worker_thread import WorkerThread
 
 AUDIT_FOLDER = "audit"
@@ -25,14 +26,14 @@ FILE_NAME = "audit.sqlite3"
 MAX_IN_MEMORY_MB = 32
 
 _MAX_UNWRITTEN_BYTES = 64 * 2**20
-_RETRY_S = 1.0
+_MAX_PAGE_BYTES = 8 * 2**20
 _SWEEP_S = 600.0
 _AWAITED_S = 2.0
 _MAX_WORD_CHARS = 2001
 _FROM_OUTSIDE = ("details", "code", "error", "decisions", "files", "processes", "network")
 
 Value = TypeVar("Value")
-_Batch = dict[str, tuple[AuditEntry, EnvMasker | None]]
+_Pending = tuple[AuditEntry, EnvMasker | None]
 
 _log = logging.getLogger("firecell")
 
@@ -43,22 +44,20 @@ class AuditTrail:
         self.config = config
         # It hears of each, even if the trail is off.
         self.on_put: Callable[[AuditEntry], None] = lambda _: None
-        self.open_store: Callable[[], SqliteAuditStore] = lambda: SqliteAuditStore(self._path)
+        self.open_store: Callable[[], AuditStore] = lambda: SqliteAuditStore(self._path)
         self._masker = masker
         self._path = config.path or (folder and folder / FILE_NAME)
         self._max_bytes = (config.max_size_mb if self._path else min(config.max_size_mb, MAX_IN_MEMORY_MB)) * 2**20
         self._worker: WorkerThread | None = None
-        self._waiting: _Batch = {}
-        self._next: asyncio.Future[bool] | None = None
-        self._latest: asyncio.Future[bool] | None = None
-        self._writer: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._writer: BatchWriter[str, _Pending] = BatchWriter(
+            lambda batch: self._run(lambda: self._commit(batch)),
+            f"cannot write to the audit trail {self._path}, and will try again",
+            idle_s=_SWEEP_S,
+        )
         self._awaited: dict[asyncio.Event, str] = {}
-        self._is_closed = False
-        # These are the worker's.
-        self._store: SqliteAuditStore | None = None
+        # Only the worker thread touches these.
+        self._store: AuditStore | None = None
         self._unwritten: dict[str, AuditRow] = {}
-        self._failure: str | None = None
 
     async def open(self) -> None:
         """So that a fault shows at the start. A full disk must not keep a gateway from taking up its sandboxes."""
@@ -68,20 +67,17 @@ class AuditTrail:
             except FirecellError as error:
                 if self.config.required or isinstance(error.__cause__, sqlite3.NotSupportedError):
                     raise
-            self._wake()
+            self._writer.schedule()
 
     def put(self, key: str, entry: AuditEntry, env: EnvMasker | None = None) -> None:
         """Add an entry, or replace the one with the same key in its place. `env` is its sandbox's masker."""
         self.on_put(entry)
-        if self.config.enabled and not self._is_closed:
-            self._waiting[key] = entry, env
-            self._wake()
+        if self.config.enabled:
+            self._writer.put(key, (entry, env))
 
     async def written(self) -> bool:
         """Wait until all so far would survive this process. False if it cannot be written for now."""
-        if not (self._latest and self._path):
-            return True
-        return await asyncio.shield(self._latest)
+        return not (self._path and await self._writer.outcome())
 
     @contextlib.contextmanager
     def expecting(self, sandbox_id: str) -> Iterator[None]:
@@ -108,26 +104,18 @@ class AuditTrail:
                 for done in [done for done, owner in self._awaited.items() if owner == sandbox_id]:
                     await done.wait()
         # An empty batch still removes what has grown too old.
-        self._wake()
-        await self._finish_writing()
+        self._writer.schedule()
+        await self._writer.outcome()
         return await self._use(lambda store: read_page(store, sandbox_id, tenant, query))
 
     async def close(self) -> None:
-        self._is_closed = True
-        if self._writer:
-            await self._writer
-        if self._timer:
-            self._timer.cancel()
+        await self._writer.close()
         if worker := self._worker:
             self._worker = None
             await worker.run(self._close_store)
             worker.stop()
 
-    async def _finish_writing(self) -> None:
-        if self._latest:
-            await asyncio.shield(self._latest)
-
-    async def _use(self, job: Callable[[SqliteAuditStore], Value]) -> Value:
+    async def _use(self, job: Callable[[AuditStore], Value]) -> Value:
         try:
             return await self._run(lambda: job(self._opened()))
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
@@ -137,49 +125,33 @@ class AuditTrail:
         self._worker = self._worker or WorkerThread("firecell-audit")
         return await self._worker.run(job)
 
-    def _wake(self) -> None:
-        if not self._is_closed:
-            self._latest = self._next = self._next or asyncio.get_running_loop().create_future()
-            self._writer = self._writer or asyncio.create_task(self._write_while_needed())
-
-    async def _write_while_needed(self) -> None:
-        while outcome := self._next:
-            batch, self._waiting, self._next = self._waiting, {}, None
-            try:
-                is_written = await self._run(lambda: self._commit(batch))  # noqa: B023
-            except Exception:
-                _log.exception("%d entries are missing from the audit trail", len(batch))
-                is_written = False
-            outcome.set_result(is_written)
-            if self._timer:
-                self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_later(_SWEEP_S if is_written else _RETRY_S, self._wake)
-        self._writer = None
-
-    def _opened(self) -> SqliteAuditStore:
+    def _opened(self) -> AuditStore:
         self._store = self._store or self.open_store()
         return self._store
 
     def _close_store(self) -> None:
-        if self._unwritten:
-            self._commit({})
         if self._store:
             self._store.close()
         self._store = None
 
-    def _commit(self, batch: _Batch) -> bool:
-        for key, (entry, env) in batch.items():
-            self._unwritten[key] = AuditRow(key, entry.sandbox_id, entry.tenant, _encode(self._masked(entry, env)))
+    def _commit(self, batch: dict[str, _Pending]) -> None:
+        """Write a batch, on the worker thread. It is emptied, since `_unwritten` keeps what is tried again."""
+        failure = None
+        for key in list(batch):
+            entry, env = batch.pop(key)
+            try:
+                self._unwritten[key] = AuditRow(key, entry.sandbox_id, entry.tenant, _encode(self._masked(entry, env)))
+            except Exception as error:
+                _log.error("an entry cannot be encoded, and is missing from the audit trail")
+                failure = error
         try:
             self._opened().put(self._unwritten.values(), self.config.max_age_days * 86_400, self._max_bytes)
-        except (sqlite3.Error, OSError) as error:
-            if str(error) != self._failure:
-                _log.warning("cannot write to the audit trail %s, and will try again: %s", self._path, error)
-            self._failure = str(error)
+        except Exception:
             self._bound_unwritten()
-            return False
-        self._unwritten, self._failure = {}, None
-        return True
+            raise
+        self._unwritten = {}
+        if failure:
+            raise failure
 
     def _masked(self, entry: AuditEntry, env: EnvMasker | None) -> AuditEntry:
         """The operator's secrets go first, or a tenant's value could break one up."""
@@ -197,10 +169,16 @@ class AuditTrail:
             _log.error("%d entries are missing from the audit trail, which cannot be written", lost)
 
 
-def read_page(store: SqliteAuditStore, sandbox_id: str | None, tenant: str | None, query: AuditQuery) -> AuditPage:
-    rows, has_more = store.page(sandbox_id, tenant, query.after, query.limit)
-    entries = [replace(msgspec.json.decode(entry, type=AuditEntry), number=number) for number, entry in rows]
-    return AuditPage(entries=entries, next=entries[-1].number if has_more else None)
+def read_page(store: AuditStore, sandbox_id: str | None, tenant: str | None, query: AuditQuery) -> AuditPage:
+    entries: list[AuditEntry] = []
+    size = 0
+    with contextlib.closing(store.select(sandbox_id, tenant, query.after)) as rows:
+        for number, encoded in rows:
+            if len(entries) >= query.limit or size > _MAX_PAGE_BYTES:
+                return AuditPage(entries=entries, next=entries[-1].number)
+            entries.append(replace(msgspec.json.decode(encoded, type=AuditEntry), number=number))
+            size += len(encoded)
+    return AuditPage(entries=entries, next=None)
 
 
 def _within_limit(word: str) -> str:

@@ -1,10 +1,9 @@
 """The audit trail in PostgreSQL, which all workers share."""
 
-import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 
-from firecell._audit.store import ROW_BYTES, AuditRow, SqliteAuditStore
+from firecell._audit.store import ROW_BYTES, AuditRow
 from firecell._cluster.postgres import Link
 from firecell._cluster.schema import LOCK
 from firecell._config.gateway import ClusterConfig
@@ -30,7 +29,7 @@ _FETCHED_AT_ONCE = 64
 _TURN: Statement = (LOCK, ["audit"])
 
 
-class SharedAuditStore(SqliteAuditStore):
+class SharedAuditStore:
     def __init__(self, settings: ClusterConfig) -> None:
         self._link = Link(settings)
         self._pruned_at = 0.0
@@ -51,15 +50,10 @@ class SharedAuditStore(SqliteAuditStore):
     def close(self) -> None:
         self._link.close()
 
-    @contextlib.contextmanager
-    def _select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Iterator[Iterable[tuple[int, bytes]]]:
+    def select(self, sandbox_id: str | None, tenant: str | None, after: int) -> Generator[tuple[int, bytes]]:
         tests = {name: value for name, value in (("sandbox_id", sandbox_id), ("tenant", tenant)) if value is not None}
         chosen = "".join(f" AND {name} = ?" for name in tests)
         query = f"SELECT number, entry FROM entries WHERE number > ?{chosen} ORDER BY number LIMIT {_FETCHED_AT_ONCE}"
-
-        def fetch(last: int) -> Iterator[tuple[int, bytes]]:
-            while rows := self._link.rows(query, last, *tests.values()):
-                yield from rows
-                last = rows[-1][0]
-
-        yield fetch(after)
+        while rows := self._link.rows(query, after, *tests.values()):
+            yield from rows
+            after = rows[-1][0]

@@ -32,7 +32,7 @@ class Lease:
         self._link = ThreadedLink(settings)
 
     async def take(self, node: str) -> None:
-        await self._link.transaction(schema.migrate)
+        await self._link.transaction(schema.create_tables)
         asked_at = watchdog.now()
         ((self.fence,),) = await self._link.rows(_TAKE, node, self._length_s)
         self._fuse = watchdog.Fuse(asked_at + self._length_s * _SAFE_SHARE)

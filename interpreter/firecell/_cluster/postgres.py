@@ -7,16 +7,15 @@ import itertools
 import os
 import re
 import select
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import psycopg
 
 from firecell._config.gateway import ClusterConfig
-from firecell._errors import DiskFull, FirecellError
-from firecell._store.database import Database, Statement
+from firecell._errors import FirecellError
+from firecell._store.database import Statement
 
 Value = TypeVar("Value")
 Connection: TypeAlias = psycopg.Connection[Any]
@@ -31,8 +30,6 @@ class DatabaseFailed(FirecellError, OSError):
 
 class Link:
     """One connection, which is made again after a failure. Its calls block."""
-
-    in_transaction = False
 
     def __init__(self, settings: ClusterConfig) -> None:
         self._settings = settings
@@ -118,32 +115,21 @@ class ThreadedLink:
         return await asyncio.wrap_future(self._thread.submit(work))
 
 
-class FencedDatabase(Database):
-    """The store in PostgreSQL. No batch is committed once this worker's lease has ended."""
+class FencedDriver:
+    """The store's driver on a cluster. No batch is committed once this worker's lease has ended."""
 
     def __init__(self, settings: ClusterConfig, fence: int) -> None:
         self._link = Link(settings)
         self._fence = fence
-        super().__init__(Path("PostgreSQL"))
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        return self._thread.submit(self._link.rows, query, *values).result()
+        return self._link.rows(query, *values)
 
-    async def try_to_sync(self) -> None:
-        """For a change that is tried again in any case."""
-        with contextlib.suppress(DiskFull):
-            await self.synced()
+    def commit(self, statements: Iterable[Statement], must_sync: bool) -> None:
+        self._link.commit([("SELECT hold_lease(?)", [self._fence]), *statements], must_sync)
 
-    def _open(self) -> Link:
-        return self._link
-
-    def _commit(self, batch: dict[Hashable, list[Statement]], must_sync: bool, companions: set[Path]) -> str | None:
-        statements = itertools.chain([("SELECT hold_lease(?)", [self._fence])], *batch.values())
-        try:
-            self._link.commit(statements, must_sync)
-        except DatabaseFailed as error:
-            return str(error)
-        return None
+    def close(self) -> None:
+        self._link.close()
 
 
 def execute(connection: Connection, statement: str, *values: object) -> psycopg.Cursor[Any]:

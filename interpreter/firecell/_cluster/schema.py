@@ -1,15 +1,17 @@
-"""The tables in PostgreSQL: the store's own steps, and those that only a cluster needs."""
+"""The tables in PostgreSQL: the store's, the audit trail's, and those that only a cluster needs."""
 
 import re
 from typing import Any
 
 import psycopg
 
+from firecell._audit.store import AUDIT_TABLES
 from firecell._store import schema
+from firecell._util.batching import why_unsupported
 
-# A released step never changes: a new version is one more step.
-_STEPS = [
-    r"""
+# A change to these tables needs a new version and a migration.
+_VERSION = 1
+_TABLES = r"""
     CREATE TABLE leases (fence BIGSERIAL PRIMARY KEY, node TEXT NOT NULL, until TIMESTAMPTZ NOT NULL);
     CREATE FUNCTION hold_lease(held BIGINT) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
         PERFORM FROM leases WHERE fence = held AND until > clock_timestamp() FOR KEY SHARE;
@@ -55,49 +57,45 @@ _STEPS = [
     CREATE INDEX ON ended_sandboxes (rowid);
     ALTER TABLE keys ADD COLUMN owner TEXT GENERATED ALWAYS AS (substring(facts FROM '"sandbox_id":"(\w+)"')) STORED;
     CREATE INDEX ON keys (owner);
-
-    CREATE TABLE entries (
-        number BIGSERIAL PRIMARY KEY,
-        key TEXT NOT NULL UNIQUE,
-        sandbox_id TEXT NOT NULL,
-        tenant TEXT NOT NULL,
-        written_at DOUBLE PRECISION NOT NULL,
-        size INTEGER NOT NULL,
-        entry BYTEA NOT NULL
-    );
+"""
+# The indexes and triggers of the audit trail's tables.
+_AUDIT_INDEXES = """
     CREATE INDEX ON entries (sandbox_id, number);
     CREATE INDEX ON entries (tenant, number);
     CREATE INDEX ON entries (written_at);
-    CREATE TABLE sizes (tenant TEXT PRIMARY KEY, size BIGINT NOT NULL);
     CREATE FUNCTION count_size() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         INSERT INTO sizes VALUES (coalesce(new.tenant, old.tenant), coalesce(new.size, 0) - coalesce(old.size, 0))
         ON CONFLICT (tenant) DO UPDATE SET size = sizes.size + excluded.size;
         RETURN NULL;
     END $$;
     CREATE TRIGGER counted AFTER INSERT OR UPDATE OR DELETE ON entries FOR EACH ROW EXECUTE FUNCTION count_size();
-    """,
-]
+"""
 
 LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('firecell ' || $1, 0))"
 
 
-def migrate(connection: psycopg.Connection[Any]) -> None:
-    """All steps that are lacking are one transaction. Workers that start together take turns."""
+def create_tables(connection: psycopg.Connection[Any]) -> None:
+    """Make the tables in one transaction, unless they are there. Workers that start together wait for one another."""
+    audit_tables = AUDIT_TABLES.format(
+        numbered="BIGSERIAL PRIMARY KEY", real="DOUBLE PRECISION", blob="BYTEA", long="BIGINT"
+    )
+    parts = [
+        ("store", schema.VERSION, _in_dialect(schema.TABLES)),
+        ("cluster", _VERSION, _TABLES + audit_tables + _AUDIT_INDEXES),
+    ]
     with connection.transaction():
         connection.execute("SET LOCAL statement_timeout = 0")
         connection.execute(LOCK, ["schema"])
         connection.execute("CREATE TABLE IF NOT EXISTS versions (part TEXT PRIMARY KEY, version INTEGER NOT NULL)")
-        versions = dict(connection.execute("SELECT part, version FROM versions").fetchall())
-        for part, steps in (("store", [_in_dialect(step) for step in schema.STEPS]), ("cluster", _STEPS)):
-            if (version := versions.get(part, 0)) > len(steps):
-                known = f"this one knows up to {len(steps)}"
-                raise psycopg.NotSupportedError(f"a later firecell wrote it, in {part} version {version}, and {known}")
-            for step in steps[version:]:
-                connection.execute(step)
-            put = "INSERT INTO versions VALUES ($1, $2) ON CONFLICT (part) DO UPDATE SET version = $2"
-            connection.execute(put, [part, len(steps)])
+        found = dict(connection.execute("SELECT part, version FROM versions").fetchall())
+        for part, version, tables in parts:
+            if reason := why_unsupported(found.get(part, 0), version, f"{part} version"):
+                raise psycopg.NotSupportedError(reason)
+            if part not in found:
+                connection.execute(tables)
+                connection.execute("INSERT INTO versions VALUES ($1, $2)", [part, version])
 
 
-def _in_dialect(step: str) -> str:
-    """SQLite numbers the rows of every table, and the store's queries order by that."""
-    return re.sub(r"(CREATE TABLE \w+ \()", r"\1rowid BIGSERIAL, ", step).replace(" BLOB", " BYTEA")
+def _in_dialect(tables: str) -> str:
+    """Translate the store's tables. SQLite numbers the rows of every table, and the store's queries order by that."""
+    return re.sub(r"(CREATE TABLE \w+ \()", r"\1rowid BIGSERIAL, ", tables).replace(" BLOB", " BYTEA")

@@ -23,7 +23,7 @@ from firecell._cluster.placement import Placer, suits
 from firecell._cluster.rpc import answer, worker_on
 from firecell._cluster.scheduler import NodeScheduler, image_names, wanted_for_snapshot
 from firecell._cluster.shared_storage import Commons
-from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest
+from firecell._errors import CapacityExceeded, DiskFull, FirecellError, InvalidRequest
 from firecell._manager.manager import Manager
 from firecell._manager.recovery import adopt, record_lost
 from firecell._models.nodes import Drained, DrainRequest
@@ -248,7 +248,9 @@ class SharedEstate(Estate):
 
     async def _release(self, sandbox_id: str) -> None:
         self._database.change(("owner", sandbox_id), (_RELEASE, [sandbox_id, self._ledger.fence]))
-        await self._database.try_to_sync()
+        # If it fails, it is tried again in any case.
+        with contextlib.suppress(DiskFull):
+            await self._database.synced()
 
     def _give_back(self, checkpoint_id: str) -> None:
         if self._borrowed[checkpoint_id] > 1:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from firecell._cluster.bucket import Bucket
 from firecell._cluster.lease import Lease
 from firecell._cluster.ledger import Ledger
-from firecell._cluster.postgres import FencedDatabase
+from firecell._cluster.postgres import FencedDriver
 from firecell._config import Config
+from firecell._store.database import Database
 from firecell._store.lock import AlreadyLocked, sole_gateway
 from firecell._store.store import Store, StoreContents
 
@@ -20,7 +21,7 @@ from firecell._store.store import Store, StoreContents
 class Commons(NamedTuple):
     lease: Lease
     ledger: Ledger
-    database: FencedDatabase
+    database: Database
     bucket: Bucket
 
 
@@ -56,5 +57,6 @@ async def open_commons(config: Config, node: str, folder: Path) -> AsyncIterator
         await (lease := Lease(config.cluster)).take(node)
         held.push_async_callback(lease.give_up)
         held.push_async_callback((ledger := Ledger(config, lease.fence)).link.close)
-        held.push_async_callback((database := FencedDatabase(config.cluster, lease.fence)).close)
+        database = Database(Path("PostgreSQL"), FencedDriver(config.cluster, lease.fence))
+        held.push_async_callback(database.close)
         yield _SharedStore(folder, snapshots, output, database), Commons(lease, ledger, database, bucket)

@@ -59,7 +59,6 @@ class Lifespan:
         gone = [one for one in contents.sandboxes if one.machine and one.machine not in handovers]
         paused = {one.facts.id: facts for one in gone if (facts := await self._as_rescued(one))}
         contents.sandboxes[:] = [one._replace(facts=paused.get(one.facts.id, one.facts)) for one in contents.sandboxes]
-        self._store.database.keep_migration()
         claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
         for key in handovers:
             _log.info("ending the machine %s, which belongs to no sandbox in the store", key)

@@ -1,10 +1,9 @@
-"""The store's tables. A released step never changes: a new version is one more step."""
+"""The store's tables, in SQLite and in a cluster's PostgreSQL. A change to them needs a new version and a migration."""
 
-import sqlite3
+VERSION = 2
 
-# `facts` are JSON. A field that is added to them has a default, and needs no step.
-STEPS = [
-    """
+# `facts` are JSON. A field that is added to them has a default, and needs no new version.
+TABLES = """
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
         facts TEXT NOT NULL,
@@ -13,7 +12,7 @@ STEPS = [
         boot_id TEXT NOT NULL,
         agent_version INTEGER NOT NULL
     );
-    CREATE TABLE ended_sandboxes (id TEXT PRIMARY KEY, reason TEXT NOT NULL);
+    CREATE TABLE ended_sandboxes (id TEXT PRIMARY KEY, reason TEXT NOT NULL, tenant TEXT NOT NULL DEFAULT 'default');
     CREATE TABLE checkpoints (id TEXT PRIMARY KEY, facts TEXT NOT NULL);
     CREATE TABLE executions (
         sandbox_id TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
@@ -21,20 +20,5 @@ STEPS = [
         facts TEXT NOT NULL,
         PRIMARY KEY (sandbox_id, number)
     );
-    """,
-    """
-    ALTER TABLE ended_sandboxes ADD COLUMN tenant TEXT NOT NULL DEFAULT 'default';
     CREATE TABLE keys (id TEXT PRIMARY KEY, digest BLOB NOT NULL, facts TEXT NOT NULL);
-    """,
-]
-
-
-def version_of(connection: sqlite3.Connection) -> int:
-    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
-    return version
-
-
-def begin_migration(connection: sqlite3.Connection) -> None:
-    """Any steps that the store lacks are one transaction, which is left open."""
-    if steps := STEPS[version_of(connection) :]:
-        connection.executescript(f"BEGIN IMMEDIATE; {' '.join(steps)} PRAGMA user_version = {len(STEPS)};")
+"""

@@ -13,7 +13,7 @@ import msgspec
 from firecell._errors import FirecellError
 from firecell._execution.record import StoredRecord
 from firecell._models.stored import StoredCheckpoint, StoredSandbox
-from firecell._store.database import Database, unreadable
+from firecell._store.database import Database, SqliteDriver, unreadable
 from firecell._store.lock import sole_gateway
 
 _SANDBOXES = "SELECT id, facts, backend, machine, boot_id, agent_version FROM sandboxes ORDER BY rowid"
@@ -75,7 +75,7 @@ async def open_store(data_dir: Path, url: str) -> AsyncIterator[Store]:
         # With an empty store, every snapshot would be taken for an orphan.
         if any(snapshots.iterdir()) and not (path.exists() and path.stat().st_size):
             raise unreadable(path, f"it is missing or empty, and {snapshots} is not. Restore it, or move {folder} away")
-        database = Database(path)
+        database = Database(path, SqliteDriver(path))
         try:
             yield Store(data_dir, snapshots, output, database)
         finally:
