@@ -14,8 +14,7 @@ from firecell._cluster.ledger import Ledger
 from firecell._cluster.postgres import FencedDriver
 from firecell._config import Config
 from firecell._store.database import Database
-from firecell._store.lock import AlreadyLocked, sole_gateway
-from firecell._store.store import Store, StoreContents
+from firecell._store.store import AlreadyLocked, Store, StoreContents, lock_folder
 
 
 class Commons(NamedTuple):
@@ -38,7 +37,7 @@ def own_folder(data_dir: Path, url: str) -> Iterator[Path]:
         (folder := data_dir / "nodes" / str(number)).mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
             try:
-                held.enter_context(sole_gateway(folder / "worker.lock", url))
+                held.enter_context(lock_folder(folder / "worker.lock", url))
             except AlreadyLocked:
                 continue
             yield folder

@@ -19,8 +19,8 @@ from firecell._manager.manager import Manager, why_culled
 from firecell._manager.recovery import adopt, record_lost
 from firecell._models.stored import StoredSandbox
 from firecell._sandbox.sandbox import LiveSandbox
-from firecell._store import rescued, unclaimed
-from firecell._store.collection import collect_for_ever, collect_unused
+from firecell._store import rescued
+from firecell._store.cleanup import collect_for_ever, collect_unused, set_orphans_aside
 from firecell._store.journal import StoreJournal
 from firecell._store.store import SandboxRow, Store, StoreContents, boot_id
 from firecell._util.tasks import TaskScope
@@ -142,7 +142,7 @@ class Lifespan:
             | {one.facts.snapshot_id for one in kept.sandboxes if one.facts.snapshot_id}
             | {facts.undo.snapshot_id for facts in records if facts.undo}
         )
-        unclaimed.set_aside(self._store.snapshots, known)
+        set_orphans_aside(self._store.snapshots, known)
         self._manager.snapshots.sweep(known)
         in_use = {name for facts in records for name in facts.file_names()}
         for path in self._store.output.iterdir():

@@ -1,9 +1,11 @@
-"""The folder `kept` of a data directory: open it for one gateway, and read what the last one left."""
+"""The folder `kept` of a data directory, which one gateway at a time opens, and what the last one left in it."""
 
 import contextlib
+import fcntl
 import os
+import socket
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +16,12 @@ from firecell._errors import FirecellError
 from firecell._execution.record import StoredRecord
 from firecell._models.stored import StoredCheckpoint, StoredSandbox
 from firecell._store.database import Database, SqliteDriver, unreadable
-from firecell._store.lock import sole_gateway
 
 _SANDBOXES = "SELECT id, facts, backend, machine, boot_id, agent_version FROM sandboxes ORDER BY rowid"
+
+
+class AlreadyLocked(FirecellError):
+    pass
 
 
 class SandboxRow(NamedTuple):
@@ -43,7 +48,7 @@ class Store:
     database: Database
 
     def contents(self) -> StoreContents:
-        """All of it is read before anything is cleaned up, so that damage costs no snapshot and no machine."""
+        """Read every row. This precedes any clean-up, so that damage costs no snapshot and no machine."""
         rows, decode = self.database.rows, msgspec.json.decode
         records = defaultdict(list)
         try:
@@ -65,11 +70,11 @@ class Store:
 
 @contextlib.asynccontextmanager
 async def open_store(data_dir: Path, url: str) -> AsyncIterator[Store]:
-    """`url` is for the message that a second gateway gets."""
+    """Lock and open a data directory's store. `url` is for the message that a second gateway gets."""
     folder = data_dir / "kept"
     snapshots, output, path = folder / "snapshots", folder / "output", folder / "store.sqlite3"
     _make_private(folder)
-    with sole_gateway(folder / "gateway.lock", url):
+    with lock_folder(folder / "gateway.lock", url):
         snapshots.mkdir(mode=0o700, exist_ok=True)
         output.mkdir(mode=0o700, exist_ok=True)
         # With an empty store, every snapshot would be taken for an orphan.
@@ -80,6 +85,24 @@ async def open_store(data_dir: Path, url: str) -> AsyncIterator[Store]:
             yield Store(data_dir, snapshots, output, database)
         finally:
             await database.close()
+
+
+@contextlib.contextmanager
+def lock_folder(path: Path, url: str) -> Iterator[None]:
+    """Hold a lock file, or raise AlreadyLocked. Linux releases the lock when its holder ends, however it does."""
+    with open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            other = os.pread(file.fileno(), 500, 0).decode(errors="replace") or "it is just starting"
+            raise AlreadyLocked(
+                f"another gateway is using {path.parent.parent}: {other}. Stop it, or choose another --data-dir."
+            ) from None
+        file.truncate(0)
+        # A full disk must not keep a gateway from the sandboxes that could be deleted to make room.
+        with contextlib.suppress(OSError):
+            file.write(f"process {os.getpid()} on {socket.gethostname()}, at {url}".encode())
+        yield
 
 
 def boot_id() -> str:
