@@ -125,7 +125,8 @@ def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_
         raise ConnectionError
 
     async def scenario():
-        scheduler = NodeScheduler("node", None, placement.Placer(Config(), None), TaskScope("test"))
+        tasks = TaskScope("the test")
+        scheduler = NodeScheduler("node", None, placement.Placer(Config(), None, tasks), tasks)
         node = Manager(await open_backend("process", None), scheduler=scheduler)
         current_forwarded.set(ForwardedRequest(RequestMeta(secret="", is_placed=True), ReplyMeta(secret="")))
         try:

@@ -14,6 +14,7 @@ from firecell._errors import CapacityExceeded, FirecellError, NodeLost, SandboxF
 from firecell._models.executions import CellError, EndEvent, Execution, Usage
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES
 from firecell._models.problems import Problem
+from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.peer import Broken, Peer
 from firecell_gateway._cluster.worker_client import Member
 from firecell_gateway._web.handler import DISCARD_S, DISCARD_SILENCE_S
@@ -52,13 +53,14 @@ class Reply:
 
 
 class Exchange:
-    def __init__(self, client: Peer, request: Any) -> None:
+    def __init__(self, client: Peer, request: Any, tasks: TaskScope) -> None:
         self.method: str = request.method.decode()
         self.path, _, self.query = request.target.decode().partition("?")
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         self.is_whole = False
         self._client = client
         self._request = request
+        self._tasks = tasks
         self._size = None if "transfer-encoding" in self.headers else int(self.headers.get("content-length", 0))
         self._kept: list[bytes] | None = []
         self._room_bytes = MAX_JSON_REQUEST_BYTES
@@ -96,7 +98,7 @@ class Exchange:
         pieces = [h11.Data(data=piece) for piece in self._kept]
         line.send(self._head_for(member, errand), *pieces, *([h11.EndOfMessage()] if self.is_whole else []))
         if not self.is_whole:
-            self._pump = asyncio.create_task(self._pass_body(line))
+            self._pump = self._tasks.spawn(self._pass_body(line))
         while (head := await self._next_from(line)).status_code < 200 and head.status_code != 101:
             if self._client.http.they_are_waiting_for_100_continue:
                 self._client.send(head)
@@ -196,8 +198,11 @@ class Exchange:
                 self._keep(event := await self._client.next_event())
                 line.send(h11.EndOfMessage() if self.is_whole else event)
                 await line.drain()
-        except Broken:
+        except Exception as error:
+            # The worker would wait for the rest of the body, and the client for the worker.
             self._client.transport.abort()
+            if not isinstance(error, Broken):
+                raise
 
     def _stop_pump(self) -> None:
         if self._pump:

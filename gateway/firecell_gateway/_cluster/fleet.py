@@ -20,6 +20,8 @@ from firecell._backends.registry import BACKEND_NAMES
 from firecell._cluster.models import NAMESPACE, NODE_LABEL, Credential, Roster, worker_name
 from firecell._cluster.rpc import answer, ray_nodes
 from firecell._errors import BackendUnavailable, NodeLost
+from firecell._util.periodic import repeat
+from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.worker import Plan, Report, Worker
 from firecell_gateway._cluster.worker_client import Member
 from firecell_gateway._server import ServerSettings
@@ -50,6 +52,7 @@ class Fleet:
         self._members: dict[str, Member] = {}
         self._unfit: dict[str, str] = {}
         self._attending: dict[str, asyncio.Task[None]] = {}
+        self._tasks = TaskScope("watching the workers")
         self._turns = itertools.count()
         self._roster: Roster | None = None
         self._has_news = asyncio.Event()
@@ -75,8 +78,15 @@ class Fleet:
 
     async def start(self) -> None:
         """Return once each node has a worker, or has failed to start one."""
+        try:
+            await self._start()
+        except BaseException:
+            await self._tasks.close()
+            raise
+
+    async def _start(self) -> None:
         await self._look()
-        self._watching = asyncio.create_task(self._watch())
+        self._tasks.spawn(repeat(self._look, _TICK_S, "list Ray's nodes"))
         while self._attending.keys() - self._members.keys() - self._unfit.keys():
             self._has_news.clear()
             await self._has_news.wait()
@@ -102,20 +112,11 @@ class Fleet:
             await asyncio.gather(*calls, return_exceptions=True)
 
     async def stop(self, ends_workers: bool) -> None:
-        for task in (self._watching, *self._attending.values()):
-            task.cancel()
+        await self._tasks.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PARTING_S if ends_workers and not self.is_shared else _LATE_S):
                 calls = (member.call("part_with", self._id, ends_workers) for member in self.members())
                 await asyncio.gather(*calls, return_exceptions=True)
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_S)
-            try:
-                await self._look()
-            except Exception as error:
-                _log.warning("Ray does not list its nodes: %s", error)
 
     async def _look(self) -> None:
         for listed in await ray_nodes():
@@ -131,7 +132,7 @@ class Fleet:
                 if node not in self._unfit:
                     self._note_unfit(node, f"node {node} has the label {'='.join(_OPT_OUT)}")
             elif node not in self._attending:
-                self._attending[node] = asyncio.create_task(self._attend(node))
+                self._attending[node] = self._tasks.spawn(self._attend(node))
 
     async def _attend(self, node: str) -> None:
         while True:

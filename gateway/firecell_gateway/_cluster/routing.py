@@ -12,6 +12,7 @@ from firecell._cluster.models import Wanted
 from firecell._cluster.placement import Placer
 from firecell._config import Config
 from firecell._errors import NodeLost
+from firecell._util.tasks import TaskScope
 from firecell_gateway._application import Health
 from firecell_gateway._cluster import merging
 from firecell_gateway._cluster.directory import Directory, Found
@@ -26,10 +27,10 @@ _ATTEMPTS = 3
 
 
 class Router:
-    def __init__(self, fleet: Fleet, config: Config) -> None:
+    def __init__(self, fleet: Fleet, config: Config, tasks: TaskScope) -> None:
         self._fleet = fleet
         self._directory = Directory(fleet, config.cluster.lease)
-        self._placer = Placer(config, fleet.roster)
+        self._placer = Placer(config, fleet.roster, tasks)
 
     async def answer(self, exchange: Exchange) -> None:
         if subject := subject_of(exchange.path, exchange.query, exchange.headers) or await self._signer(exchange):

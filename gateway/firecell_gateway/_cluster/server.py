@@ -7,6 +7,7 @@ import logging
 import h11
 
 from firecell._errors import FirecellError
+from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.exchange import Exchange
 from firecell_gateway._cluster.fleet import Fleet
 from firecell_gateway._cluster.peer import Broken, Peer
@@ -22,13 +23,11 @@ _log = logging.getLogger("firecell")
 
 async def serve_front(settings: ServerSettings) -> None:
     sockets, tls, url = listen(settings)
-    loop, fleet = asyncio.get_running_loop(), Fleet(settings)
-    router, talks = Router(fleet, settings.config), set()
+    loop, fleet, tasks = asyncio.get_running_loop(), Fleet(settings), TaskScope("a gateway's task")
+    router = Router(fleet, settings.config, tasks)
 
     def on_client(client: Peer) -> None:
-        talks.add(talk := asyncio.create_task(_talk(client, router)))
-        talk.add_done_callback(talks.discard)
-        client.on_lost = talk.cancel
+        client.on_lost = tasks.spawn(_talk(client, router, tasks)).cancel
 
     def new_client() -> Peer:
         return Peer(h11.SERVER, _MAX_HEAD_BYTES, on_client)
@@ -46,6 +45,8 @@ async def serve_front(settings: ServerSettings) -> None:
         for server in servers:
             server.close()
         await fleet.stop(ends_workers=settings.on_stop == "destroy")
+        # Only now, so that clients hear from the workers why their cells ended.
+        await tasks.close()
         if settings.on_stop != "destroy" and not fleet.is_shared:
             _log.info(
                 "left the workers and their sandboxes running. To end them, start a gateway with --on-stop destroy, "
@@ -53,9 +54,9 @@ async def serve_front(settings: ServerSettings) -> None:
             )
 
 
-async def _talk(client: Peer, router: Router) -> None:
+async def _talk(client: Peer, router: Router, tasks: TaskScope) -> None:
     with contextlib.closing(client.transport), contextlib.suppress(TimeoutError):
-        while exchange := await _next_request(client):
+        while exchange := await _next_request(client, tasks):
             try:
                 await router.answer(exchange)
             except FirecellError as error:
@@ -76,10 +77,10 @@ async def _talk(client: Peer, router: Router) -> None:
             await client.drain()
 
 
-async def _next_request(client: Peer) -> Exchange | None:
+async def _next_request(client: Peer, tasks: TaskScope) -> Exchange | None:
     try:
         async with asyncio.timeout(IDLE_CONNECTION_S):
-            exchange = Exchange(client, await client.next_event())
+            exchange = Exchange(client, await client.next_event(), tasks)
             await exchange.read_if_small()
     except Broken as error:
         if error.args:

@@ -24,7 +24,7 @@ from firecell._cli.logs import start_logging
 from firecell._cluster.addresses import Perimeter
 from firecell._cluster.audit import SharedAuditStore
 from firecell._cluster.journal import NodeKeeper, SharedKeeper
-from firecell._cluster.keys import NodeKeyring, SharedKeyring
+from firecell._cluster.keys import SharedKeyring
 from firecell._cluster.models import Credential, Roster, Standing, Whereabouts
 from firecell._cluster.ownership import Estate
 from firecell._cluster.placement import Placer
@@ -35,6 +35,7 @@ from firecell._cluster.shared_storage import Commons, open_commons, own_folder
 from firecell._errors import BackendUnavailable, FirecellError, NodeLost, Unauthorized
 from firecell._manager.manager import Manager
 from firecell._models.nodes import NODE_LOST
+from firecell._store.keyring import Keyring
 from firecell._store.recovery import Lifespan
 from firecell._store.store import Store, open_store
 from firecell._util import tracing
@@ -83,6 +84,7 @@ class Worker:
         self._gateways: dict[str, float] = {}
         self._commons: Commons | None = None
         self._started: asyncio.Future[None] | None = None
+        self._serving = TaskScope("the worker")
         self._tasks = TaskScope("a worker's task", expected=(FirecellError,))
 
     async def has_plan(self) -> bool:
@@ -94,7 +96,8 @@ class Worker:
         if self._started is None:
             self._started = asyncio.get_running_loop().create_future()
             self._plan, self._credential = plan, credential
-            self._life = asyncio.create_task(self._live(self._started))
+            # However it ends, the process does, so that a gateway starts another.
+            self._serving.spawn(self._serve(self._started)).add_done_callback(lambda _: os._exit(0))
         await self._once_started()
 
     async def report(self, gateway: str, roster: Roster | None, credential: Credential) -> Report:
@@ -103,7 +106,7 @@ class Worker:
         self._roster = roster or self._roster
         if credential > self._credential:
             self._credential = credential
-            self._keyring.change_operators_token(credential.token)
+            self._keyring.change_operator_token(credential.token)
         return Report(self._standing(), len(self._manager.pool), self._credential, self._manager.journal.trouble())
 
     async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
@@ -132,7 +135,7 @@ class Worker:
         self._gateways.pop(gateway, None)
         if may_end and not self._commons and not await self._has_gateway():
             self._stop.set()
-            await self._life
+            await self._serving.join()
 
     async def _has_gateway(self) -> bool:
         """One that was killed a moment ago must not count, so each has to be heard from again."""
@@ -148,7 +151,7 @@ class Worker:
             raise NodeLost(f"the worker on node {self._node} has yet to be started")
         await asyncio.shield(self._started)
 
-    async def _live(self, started: asyncio.Future[None]) -> None:
+    async def _serve(self, started: asyncio.Future[None]) -> None:
         try:
             settings = await self._prepare()
             with tracing.exporting(settings.config.tracing):
@@ -158,7 +161,6 @@ class Worker:
             if not started.done():
                 started.set_exception(BackendUnavailable(str(error) or repr(error)))
                 await asyncio.sleep(_LAST_WORDS_S)
-        os._exit(0)
 
     async def _prepare(self) -> ServerSettings:
         os.environ.update(self._plan.variables)
@@ -171,7 +173,7 @@ class Worker:
         most_mb = int(own["Resources"].get("memory", 0) / 2**20 * config.cluster.overcommit)
         capacity = replace(config.capacity, memory_mb=max(1, min(config.capacity.memory_mb or most_mb, most_mb)))
         self._config = config = replace(config, tls=None, capacity=capacity)
-        self._placer = Placer(config, lambda: self._roster)
+        self._placer = Placer(config, lambda: self._roster, self._tasks)
         self._perimeter = Perimeter(config.cluster, ray.get_runtime_context().gcs_address or "")
         await self._perimeter.look()
         token = self._credential.token
@@ -182,7 +184,7 @@ class Worker:
     def _site(self, started: asyncio.Future[None]) -> Components:
         def on_listening(url: str) -> None:
             self._port = urlsplit(url).port or 0
-            self._tasks.spawn(self._estate.keep_up())
+            self._estate.start_upkeep()
             self._tasks.spawn(self._perimeter.watch())
             started.set_result(None)
 
@@ -214,7 +216,7 @@ class Worker:
 
     def _make_keeper(self, store: Store, backend: Backend, quota_mb: int | None) -> NodeKeeper:
         given = (store, backend, quota_mb, self._placer, self._node)
-        self._keeper = SharedKeeper(*given, self._commons) if self._commons else NodeKeeper(*given)
+        self._keeper = SharedKeeper(*given, self._commons, self._tasks) if self._commons else NodeKeeper(*given)
         return self._keeper
 
     def _make_manager(self, *arguments: Any) -> Manager:
@@ -226,8 +228,8 @@ class Worker:
             manager.audit.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
         return manager
 
-    def _make_keyring(self, database: Any, token: str, is_live: Any) -> NodeKeyring:
-        self._keyring: NodeKeyring
+    def _make_keyring(self, database: Any, token: str, is_live: Any) -> Keyring:
+        self._keyring: Keyring
         self._estate: Estate
         if commons := self._commons:
             assert isinstance(self._keeper, SharedKeeper)
@@ -241,9 +243,10 @@ class Worker:
                 commons,
                 self._placer,
                 lambda: self._roster,
+                self._tasks,
             )
         else:
-            self._keyring = NodeKeyring(database, token, is_live)
+            self._keyring = Keyring(database, token, is_live)
             self._estate = Estate(self._node, self._manager, self._scheduler, self._keyring)
         return self._keyring
 

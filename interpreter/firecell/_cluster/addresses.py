@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from firecell._cluster.rpc import ray_nodes
 from firecell._config.gateway import ClusterConfig
 from firecell._models.network_rules import Address, Target, unmapped
+from firecell._util.periodic import repeat
 
 _LOOK_AGAIN_S = 5.0
 _POSTGRESQL_PORT = "5432"
@@ -43,11 +44,7 @@ class Perimeter:
             self._endpoints.update((address, port) for address in await _addresses_of(host))
 
     async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_AGAIN_S)
-            # Ray's failures have no common class, and without Ray the worker soon ends.
-            with contextlib.suppress(Exception):
-                await self.look()
+        await repeat(self.look, _LOOK_AGAIN_S, "list the addresses of Ray's nodes")
 
 
 def _services_of(settings: ClusterConfig) -> list[tuple[str, int | None]]:

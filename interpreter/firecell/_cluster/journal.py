@@ -15,6 +15,7 @@ from firecell._models.stored import StoredCheckpoint, StoredSandbox
 from firecell._snapshots.snapshot import Snapshot
 from firecell._store.journal import StoreJournal
 from firecell._store.store import Store
+from firecell._util.tasks import TaskScope
 
 _HOLD = """
     INSERT INTO holdings (id, kernel_id, sandbox_id, snapshot_id, tenant, memory_mb, backend, image, fence)
@@ -26,9 +27,7 @@ _log = logging.getLogger("firecell")
 
 class NodeKeeper(StoreJournal):
     def __init__(self, store: Store, backend: Backend, quota_mb: int | None, placer: Placer, node: str) -> None:
-        super().__init__(store, backend, quota_mb)
-        # The custodian is given no machine to keep, so it ends them all with the worker.
-        self._lasting = None
+        super().__init__(store, backend, quota_mb, keeps_machines=False)
         self._placer = placer
         self.node = self._node = node
 
@@ -48,40 +47,50 @@ class SharedKeeper(NodeKeeper):
     """A snapshot is in the bucket before a row names it. The node's folder is only a copy."""
 
     def __init__(
-        self, store: Store, backend: Backend, quota_mb: int | None, placer: Placer, node: str, commons: Commons
+        self,
+        store: Store,
+        backend: Backend,
+        quota_mb: int | None,
+        placer: Placer,
+        node: str,
+        commons: Commons,
+        tasks: TaskScope,
     ) -> None:
         super().__init__(store, backend, quota_mb, placer, node)
-        self.lease, self.ledger, _, self.bucket = commons
         self.remote = self
         # The sandboxes, checkpoints and snapshots that are here for a moment, and are not this worker's to write.
         self.foreign: set[str] = set()
+        self._lease, self._ledger, _, self._bucket = commons
+        self._snapshots_folder = store.snapshots
+        self._backend = backend
+        self._tasks = tasks
         self._snapshot_of: dict[str, str | None] = {}
         self._output_of: dict[str, set[str]] = {}
-        self._uploads: dict[str, asyncio.Task[None]] = {}
+        self._uploads: set[asyncio.Task[None]] = set()
         self._fetches: dict[Path, asyncio.Task[None]] = {}
 
     def note_taken_up(self, facts: StoredSandbox, output: set[str]) -> None:
         self._snapshot_of[facts.id], self._output_of[facts.id] = facts.snapshot_id, output
 
     def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
-        self.lease.check()
+        self._lease.check()
         super().sandbox_changed(facts, machine)
         if self._snapshot_of.get(facts.id, "") != facts.snapshot_id:
             self._snapshot_of[facts.id] = facts.snapshot_id
             self._hold(facts.id, facts.kernel_id, facts.id, facts.snapshot_id, facts.tenant, facts.shape)
             if facts.snapshot_id:
-                upload = self._uploads[facts.id] = asyncio.create_task(self._put_output(facts.id, facts.snapshot_id))
-                upload.add_done_callback(lambda _: self._uploads.pop(facts.id, None))
+                self._uploads.add(upload := self._tasks.spawn(self._put_output(facts.id, facts.snapshot_id)))
+                upload.add_done_callback(self._uploads.discard)
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
         self._snapshot_of.pop(sandbox_id, None)
         self._output_of.pop(sandbox_id, None)
         if sandbox_id in self.foreign:
-            self._unsynced_output.pop(sandbox_id, None)
+            self.forget(sandbox_id)
         else:
             super().sandbox_ended(sandbox_id, reason, tenant)
             self._drop(sandbox_id)
-            self._database.change(("tokens", sandbox_id), ("DELETE FROM keys WHERE owner = ?", [sandbox_id]))
+            self.database.change(("tokens", sandbox_id), ("DELETE FROM keys WHERE owner = ?", [sandbox_id]))
 
     def checkpoint_changed(self, facts: StoredCheckpoint) -> None:
         if (info := facts.info).id not in self.foreign:
@@ -100,15 +109,15 @@ class SharedKeeper(NodeKeeper):
 
     async def synced(self) -> None:
         """A pause waits for its cells' output to be in the bucket too."""
-        if uploads := list(self._uploads.values()):
+        if uploads := list(self._uploads):
             await asyncio.wait(uploads)
         await super().synced()
 
     async def upload(self, snapshot: Snapshot, tenant: str, may_pass_quota: bool) -> None:
         files = [path for path in snapshot.folder.rglob("*") if path.is_file()]
         try:
-            await self.ledger.count_snapshot(snapshot.id, tenant, snapshot.size_bytes(), may_pass_quota)
-            await asyncio.to_thread(self.bucket.put, _name_of(snapshot.id), snapshot.folder, files)
+            await self._ledger.count_snapshot(snapshot.id, tenant, snapshot.size_bytes(), may_pass_quota)
+            await asyncio.to_thread(self._bucket.put, _name_of(snapshot.id), snapshot.folder, files)
         except BaseException:
             self.discard(snapshot.id)
             raise
@@ -117,17 +126,19 @@ class SharedKeeper(NodeKeeper):
     async def fetch(self, folder: Path) -> None:
         if not folder.exists():  # noqa: ASYNC240
             if folder not in self._fetches:
-                self._fetches[folder] = asyncio.create_task(self._fetch(folder))
+                self._fetches[folder] = self._tasks.spawn(self._fetch(folder))
             await asyncio.shield(self._fetches[folder])
 
     def discard(self, snapshot_id: str) -> None:
         if snapshot_id not in self.foreign:
             statement = "UPDATE snapshots SET is_garbage = true WHERE id = ?"
-            self._database.change(("snapshot", snapshot_id), (statement, [snapshot_id]))
+            self.database.change(("snapshot", snapshot_id), (statement, [snapshot_id]))
 
     async def fetch_output(self, snapshot_id: str) -> None:
         def fetch() -> None:
-            if self.bucket.get(f"{_name_of(snapshot_id)}/output", folder := self._snapshots / f"{snapshot_id}.output"):
+            if self._bucket.get(
+                f"{_name_of(snapshot_id)}/output", folder := self._snapshots_folder / f"{snapshot_id}.output"
+            ):
                 for path in folder.iterdir():
                     path.rename(self.output_folder / path.name)
                 folder.rmdir()
@@ -138,13 +149,13 @@ class SharedKeeper(NodeKeeper):
     async def empty_garbage(self) -> None:
         """Any worker empties what the lost ones left."""
         mine = "SELECT id FROM snapshots WHERE is_garbage AND (fence = ? OR fence NOT IN (SELECT fence FROM leases))"
-        for (snapshot_id,) in await self.ledger.link.rows(f"{mine} LIMIT 100", self.ledger.fence):
-            await asyncio.to_thread(self.bucket.delete, _name_of(snapshot_id))
-            await self.ledger.link.rows("DELETE FROM snapshots WHERE id = ? RETURNING id", snapshot_id)
+        for (snapshot_id,) in await self._ledger.link.rows(f"{mine} LIMIT 100", self._ledger.fence):
+            await asyncio.to_thread(self._bucket.delete, _name_of(snapshot_id))
+            await self._ledger.link.rows("DELETE FROM snapshots WHERE id = ? RETURNING id", snapshot_id)
 
     async def _fetch(self, folder: Path) -> None:
         try:
-            if not await asyncio.to_thread(self.bucket.get, _name_of(folder.name), folder):
+            if not await asyncio.to_thread(self._bucket.get, _name_of(folder.name), folder):
                 raise SnapshotUnusable("the snapshot is not in the cluster's bucket")
         finally:
             del self._fetches[folder]
@@ -152,7 +163,7 @@ class SharedKeeper(NodeKeeper):
     async def _put_output(self, sandbox_id: str, snapshot_id: str) -> None:
         def put(names: set[str]) -> None:
             if files := [path for name in names if (path := self.output_folder / name).exists()]:
-                self.bucket.put(f"{_name_of(snapshot_id)}/output", self.output_folder, files)
+                self._bucket.put(f"{_name_of(snapshot_id)}/output", self.output_folder, files)
 
         try:
             await asyncio.to_thread(put, set(self._output_of.get(sandbox_id, ())))
@@ -168,12 +179,12 @@ class SharedKeeper(NodeKeeper):
         tenant: str,
         shape: MachineSpec,
     ) -> None:
-        needs = (shape.memory_mb, self._backend_name, shape.image_name)
-        row = (subject, kernel_id, sandbox_id, snapshot_id, tenant, *needs, self.ledger.fence)
-        self._database.change(("holding", subject), (_HOLD, row))
+        needs = (shape.memory_mb, self._backend.name, shape.image_name)
+        row = (subject, kernel_id, sandbox_id, snapshot_id, tenant, *needs, self._ledger.fence)
+        self.database.change(("holding", subject), (_HOLD, row))
 
     def _drop(self, subject: str) -> None:
-        self._database.change(("holding", subject), ("DELETE FROM holdings WHERE id = ?", [subject]))
+        self.database.change(("holding", subject), ("DELETE FROM holdings WHERE id = ?", [subject]))
 
 
 def _name_of(snapshot_id: str) -> str:

@@ -11,27 +11,16 @@ from firecell._models.callers import OPERATOR
 from firecell._models.keys import KeyRequest, NewKey
 from firecell._store.keyring import Keyring
 
+_TENANT_KEYS = "SELECT id, digest, facts FROM keys WHERE owner IS NULL ORDER BY rowid"
 # Keys are only added and removed, so this changes whenever they do.
 _STAMP = "SELECT count(*), sum(rowid), max(rowid) FROM keys WHERE owner IS NULL"
 _OTHER_NODES = "SELECT DISTINCT node FROM leases WHERE fence <> ? AND until > clock_timestamp()"
 
 
-class NodeKeyring(Keyring):
-    def sandbox_of(self, key_id: str) -> str | None:
-        return entry.key.sandbox_id if (entry := self._entries.get(key_id)) else None
-
-    def change_operators_token(self, token: str) -> None:
-        self._operators_token = token.encode()
-        for entry in [one for one in self._entries.values() if one.standing_token]:
-            self._unlist(entry)
-            self._list(entry)
-
-
-class SharedKeyring(NodeKeyring):
-    _STORED = "SELECT id, digest, facts FROM keys WHERE owner IS NULL ORDER BY rowid"
-
-    def __init__(self, commons: Commons, operators_token: str, is_live: Callable[[str], bool], lease_s: float) -> None:
-        super().__init__(commons.database, operators_token, is_live)
+class SharedKeyring(Keyring):
+    def __init__(self, commons: Commons, operator_token: str, is_live: Callable[[str], bool], lease_s: float) -> None:
+        super().__init__(commons.database, operator_token, is_live, _TENANT_KEYS)
+        self._shared_database = commons.database
         self._ledger = commons.ledger
         self._lease_s = lease_s
         self._stamp: object = None
@@ -52,24 +41,19 @@ class SharedKeyring(NodeKeyring):
         async with self._refreshing:
             if (stamp := await self._ledger.link.rows(_STAMP)) == self._stamp:
                 return
-            known = dict(self._by_sandbox.get(None, {}))
-            await self._database.synced()
-            rows = await self._ledger.link.rows(self._STORED)
-            for key_id in known.keys() - {row[0] for row in rows}:
-                self._end(known[key_id], "has ended on another node")
-            self._take_up([row for row in rows if row[0] not in known and row[0] not in self._entries])
+            known = {key.id for key in self.keys(None)}
+            await self._shared_database.synced()
+            rows = await self._ledger.link.rows(_TENANT_KEYS)
+            for key_id in known - {row[0] for row in rows}:
+                self.end(key_id, "has ended on another node")
+            self.load([row for row in rows if row[0] not in known and row[0] not in self])
             self._stamp = stamp
 
-    def take_up_tokens(self, rows: list[tuple[str, bytes, str]]) -> None:
-        """A maker may have been revoked while no node had them."""
-        self._take_up(rows)
-        for entry in [self._entries[row[0]] for row in rows]:
-            if entry.key.made_by != OPERATOR.key and entry.key.made_by not in self._entries:
-                self._end(entry, "ended with the key that made it")
-
-    def let_go(self, sandbox_id: str) -> None:
-        for entry in list(self._by_sandbox.get(sandbox_id, {}).values()):
-            self._unlist(entry)
+    def load_tokens(self, rows: list[tuple[str, bytes, str]]) -> None:
+        """List a claimed sandbox's tokens. Their maker may have been revoked while no node had them."""
+        for token in self.load(rows):
+            if token.made_by != OPERATOR.key and token.made_by not in self:
+                self.end(token.id, "ended with the key that made it")
 
     async def _tell_others(self) -> None:
         """One that does not answer finds the change by itself, or loses its lease."""

@@ -9,6 +9,7 @@ from typing import NoReturn
 from firecell._cluster import schema, watchdog
 from firecell._cluster.postgres import DatabaseFailed, ThreadedLink
 from firecell._config.gateway import ClusterConfig
+from firecell._util.tasks import TaskScope
 
 _TAKE = "INSERT INTO leases (node, until) VALUES (?, clock_timestamp() + ? * interval '1 s') RETURNING fence"
 _RENEW = """
@@ -30,13 +31,14 @@ class Lease:
         self.fence = 0
         self._length_s = settings.lease
         self._link = ThreadedLink(settings)
+        self._tasks = TaskScope("renewing the lease", lambda _: _end_worker("its lease is no longer renewed"))
 
     async def take(self, node: str) -> None:
         await self._link.transaction(schema.create_tables)
         asked_at = watchdog.now()
         ((self.fence,),) = await self._link.rows(_TAKE, node, self._length_s)
         self._fuse = watchdog.Fuse(asked_at + self._length_s * _SAFE_SHARE)
-        self._renewing = asyncio.create_task(self._renew_for_ever())
+        self._tasks.spawn(self._renew_for_ever())
 
     def check(self) -> None:
         """After the whole host was frozen, this process may run before its fuse does."""
@@ -44,7 +46,7 @@ class Lease:
             _end_worker("its lease could not be renewed in time")
 
     async def give_up(self) -> None:
-        self._renewing.cancel()
+        await self._tasks.close()
         try:
             await self._link.rows("UPDATE leases SET until = '-infinity' WHERE fence = ? RETURNING fence", self.fence)
         except DatabaseFailed as error:

@@ -1,15 +1,15 @@
 """What a worker owns. This is a cluster without a database, where each thing stays on the node that made it."""
 
 from firecell._cluster.forwarding import ForwardedRequest
-from firecell._cluster.keys import NodeKeyring
 from firecell._cluster.models import NEEDS_DATABASE, Whereabouts
 from firecell._cluster.scheduler import NodeScheduler
 from firecell._manager.manager import Manager
 from firecell._models.nodes import Drained, DrainRequest
+from firecell._store.keyring import Keyring
 
 
 class Estate:
-    def __init__(self, node: str, manager: Manager, scheduler: NodeScheduler, keyring: NodeKeyring) -> None:
+    def __init__(self, node: str, manager: Manager, scheduler: NodeScheduler, keyring: Keyring) -> None:
         self._node = node
         self._manager = manager
         self._scheduler = scheduler
@@ -38,8 +38,8 @@ class Estate:
         self._scheduler.is_draining = True
         return Drained(moved=[], stayed=dict.fromkeys(self._families(), f"moving it {NEEDS_DATABASE}"))
 
-    async def keep_up(self) -> None:
-        """The work that never ends."""
+    def start_upkeep(self) -> None:
+        """Start the periodic work, of which there is none without a database."""
 
     def _families(self) -> list[str]:
         """Those that are running a cell come last."""

@@ -6,6 +6,7 @@ The groups belong to the gateway or worker that made them, so Ray removes them w
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -17,6 +18,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from firecell._cluster.models import NODE_LABEL, Roster, Standing, Wanted
 from firecell._config import Config
 from firecell._errors import CapacityExceeded
+from firecell._util.tasks import TaskScope
 
 # The autoscaler looks every 5 s, and a refused client may stay away for longer.
 _DEMAND_SHOWN_S = 60.0
@@ -30,7 +32,10 @@ _NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
 _NEW_WORKER_S = 90.0
 _LOOK_AGAIN_S = 0.1
 
+# Bytes of memory, and a selector of nodes.
 _Ask = tuple[int, str]
+
+_log = logging.getLogger("firecell")
 
 
 def suits(worker: Standing, wanted: Wanted, roster: Roster) -> bool:
@@ -39,7 +44,7 @@ def suits(worker: Standing, wanted: Wanted, roster: Roster) -> bool:
 
 
 class Placer:
-    def __init__(self, config: Config, roster: Callable[[], Roster]) -> None:
+    def __init__(self, config: Config, roster: Callable[[], Roster], tasks: TaskScope) -> None:
         self._overcommit = config.cluster.overcommit
         self._wait_s = config.capacity.wait
         self._roster = roster
@@ -48,7 +53,7 @@ class Placer:
         self._pinned: dict[str, asyncio.Future[Any]] = {}
         self._unnamed: list[tuple[int, asyncio.Future[Any]]] = []
         self._unmet: dict[_Ask, dict[asyncio.Task[None], Any]] = {}
-        self._settling: set[asyncio.Task[None]] = set()
+        self._tasks = tasks
 
     @contextlib.asynccontextmanager
     async def place(self, wanted: Wanted, avoid: frozenset[str] = frozenset()) -> AsyncIterator[Standing]:
@@ -135,15 +140,18 @@ class Placer:
 
     def _show_unmet(self, ask: _Ask, group: Any) -> None:
         async def show() -> None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_DEMAND_SHOWN_S):
-                    await group.ready()
-            del self._unmet[ask][showing]
-            self._remove(group)
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_DEMAND_SHOWN_S):
+                        await group.ready()
+            finally:
+                # Unless a client that tried again has taken the group over.
+                if self._unmet.get(ask, {}).pop(showing, None) is not None:
+                    self._remove(group)
 
         self._unmet = {one: groups for one, groups in self._unmet.items() if groups}
         if sum(map(len, self._unmet.values())) < _MAX_SHOWN:
-            self._unmet.setdefault(ask, {})[showing := asyncio.create_task(show())] = group
+            self._unmet.setdefault(ask, {})[showing := self._tasks.spawn(show())] = group
         else:
             self._remove(group)
 
@@ -159,7 +167,7 @@ class Placer:
         return math.ceil(memory_mb / self._overcommit) * 2**20
 
     def _remove(self, group: Any) -> None:
-        self._thread.submit(remove_placement_group, group)
+        self._thread.submit(_remove_group, group)
 
     def _remove_once_made(self, making: asyncio.Future[Any]) -> None:
         if not making.exception():
@@ -175,11 +183,17 @@ class Placer:
             finally:
                 self._remove(group)
 
-        self._settling.add(settling := asyncio.create_task(settle()))
-        settling.add_done_callback(self._settling.discard)
+        self._tasks.spawn(settle())
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._thread, functools.partial(function, *arguments))
+
+
+def _remove_group(group: Any) -> None:
+    try:
+        remove_placement_group(group)
+    except Exception as error:
+        _log.warning("Ray keeps a reservation of memory until this process ends: %r", error)
 
 
 def _new_group(memory_bytes: int, nodes: str) -> Any:

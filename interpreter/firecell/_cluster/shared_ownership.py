@@ -10,7 +10,8 @@ import logging
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 
 from firecell._accounting.capacity import Load
 from firecell._cluster.forwarding import ForwardedRequest
@@ -29,6 +30,8 @@ from firecell._manager.recovery import adopt, record_lost
 from firecell._models.nodes import Drained, DrainRequest
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell._snapshots import scratch
+from firecell._util.periodic import repeat
+from firecell._util.tasks import TaskScope
 
 _TICK_S = 1.0
 _TAKEN_IN_A_TICK = 50
@@ -60,6 +63,7 @@ class SharedEstate(Estate):
         commons: Commons,
         placer: Placer,
         roster: Callable[[], Roster],
+        tasks: TaskScope,
     ) -> None:
         super().__init__(node, manager, scheduler, keyring)
         # It is given the id of a sandbox that is about to leave.
@@ -72,7 +76,7 @@ class SharedEstate(Estate):
         self._moves: dict[str, _Move] = {}
         self._borrowed: Counter[str] = Counter()
         self._returned_at: dict[str, float] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = tasks
 
     def family_of(self, subject: str) -> str | None:
         return None if subject in self._borrowed else super().family_of(subject)
@@ -83,7 +87,7 @@ class SharedEstate(Estate):
             await move.ended.wait()
         if may_wake and (sandbox := self._live(self.family_of(subject))) and self._needs_another_node(sandbox):
             with contextlib.suppress(FirecellError):
-                await self._unstoppably(self._move(sandbox.id, DrainRequest(), deadline=0, needs_room=True))
+                await self._shielded(self._move(sandbox.id, DrainRequest(), deadline=0, needs_room=True))
         return self.family_of(subject) is not None
 
     async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
@@ -106,7 +110,7 @@ class SharedEstate(Estate):
         return Whereabouts(node=holding.node if is_settled else None, is_unsettled=not is_settled)
 
     async def take_up(self, sandbox_id: str, wakes: bool) -> None:
-        await self._unstoppably(self._take_up(sandbox_id))
+        await self._shielded(self._take_up(sandbox_id))
         if wakes and (sandbox := self._live(sandbox_id)):
             await sandbox.resume()
 
@@ -142,26 +146,18 @@ class SharedEstate(Estate):
             while left := [one for one in self._families() if one not in drained.stayed]:
                 await asyncio.gather(*map(move, left))
 
-        await self._unstoppably(move_all())
+        await self._shielded(move_all())
         return drained
 
-    async def keep_up(self) -> None:
-        """Each chore has a loop of its own, so that a slow bucket delays no revocation."""
-
-        async def repeat(chore: Callable[[], Awaitable[None]]) -> None:
-            failure = None
-            while True:
-                try:
-                    await chore()
-                    failure = None
-                except Exception as error:
-                    if failure != (failure := str(error)):
-                        trace = not isinstance(error, FirecellError)
-                        _log.warning("a chore failed, and is tried again: %s", error, exc_info=trace)
-                await asyncio.sleep(_TICK_S)
-
-        chores = (self._keys.refresh, self._look_after_the_lost, self._keeper.empty_garbage, self._drop_old_copies)
-        await asyncio.gather(*map(repeat, chores))
+    def start_upkeep(self) -> None:
+        """Start the periodic work. Each kind has a task of its own, so that a slow bucket delays no revocation."""
+        for step, what in (
+            (self._keys.refresh, "read the tenants' keys"),
+            (self._look_after_the_lost, "recover what lost nodes had"),
+            (self._keeper.empty_garbage, "delete snapshots from the bucket"),
+            (self._drop_old_copies, "delete copies of other nodes' checkpoints"),
+        ):
+            self._tasks.spawn(repeat(step, _TICK_S, what, expected=(FirecellError,)))
 
     async def _look_after_the_lost(self) -> None:
         for facts, reason in await self._ledger.reap():
@@ -195,7 +191,7 @@ class SharedEstate(Estate):
                 self._manager.checkpoints.adopt(checkpoint)
         if (facts := family.sandbox) and facts.snapshot_id:
             self._keeper.note_taken_up(facts, {name for _, record in family.records for name in record.file_names()})
-            self._keys.take_up_tokens(family.tokens)
+            self._keys.load_tokens(family.tokens)
             await adopt(self._manager, facts, None, family.records)
             _log.info("sandbox %s is on this node from now on", facts.id)
 
@@ -240,7 +236,7 @@ class SharedEstate(Estate):
         self._keeper.foreign |= leaving
         if sandbox:
             self.on_leaving(sandbox_id)
-            self._keys.let_go(sandbox_id)
+            self._keys.unload(sandbox_id)
             await self._manager.evict(sandbox, "it has moved to another node; send the request again")
         await asyncio.gather(*(snapshot.discard() for snapshot in snapshots))
         self._keeper.foreign -= leaving - self._borrowed.keys()
@@ -279,15 +275,9 @@ class SharedEstate(Estate):
             del self._moves[sandbox_id]
             move.ended.set()
 
-    async def _unstoppably(self, work: Awaitable[object]) -> None:
-        """A move that stopped halfway would leave its family with no owner."""
-
-        async def run() -> None:
-            await work
-
-        self._tasks.add(task := asyncio.create_task(run()))
-        task.add_done_callback(self._tasks.discard)
-        await asyncio.shield(task)
+    async def _shielded(self, work: Coroutine[Any, Any, object]) -> None:
+        """Finish a move even if its caller leaves. One that stopped halfway would leave its sandbox with no owner."""
+        await asyncio.shield(self._tasks.spawn(work))
 
     def _live(self, sandbox_id: str | None) -> LiveSandbox | None:
         return self._manager.get(sandbox_id) if sandbox_id and self._manager.is_live(sandbox_id) else None

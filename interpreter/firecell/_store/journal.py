@@ -41,12 +41,13 @@ _FULL_BELOW_BYTES = 2**20
 
 
 class StoreJournal(Journal):
-    def __init__(self, store: Store, backend: Backend, quota_mb: int | None) -> None:
+    def __init__(self, store: Store, backend: Backend, quota_mb: int | None, keeps_machines: bool = True) -> None:
+        """Without `keeps_machines`, the shim is given none to keep, and so ends them all with this process."""
         self.output_folder = store.output
         self._snapshots = store.snapshots
-        self._database = store.database
+        self.database = store.database
         self._backend_name = backend.name
-        self._lasting = backend if isinstance(backend, ReattachableBackend) else None
+        self._reattachable = backend if keeps_machines and isinstance(backend, ReattachableBackend) else None
         self._quota_mb = quota_mb
         self._sizes: dict[str, int] = {}
         # Frees that many bytes, of that tenant's or of anybody's, or says that it cannot.
@@ -64,50 +65,54 @@ class StoreJournal(Journal):
         # A file system that makes inodes as it needs them has none in all.
         if disk.f_bavail * disk.f_frsize < _FULL_BELOW_BYTES or (disk.f_files and not disk.f_favail):
             return "disk-full"
-        return "store-behind" if self._database.is_behind else None
+        return "store-behind" if self.database.is_behind else None
 
     def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
         if machine and facts.id in self._staying_paused:
             raise SandboxFailed("firecell is shutting down, and the sandbox stays paused")
         names = self._unsynced_output.setdefault(facts.id, set())
         if facts.snapshot_id and names:
-            self._database.sync_with_next([self.output_folder, *(self.output_folder / name for name in names)])
+            self.database.sync_with_next([self.output_folder, *(self.output_folder / name for name in names)])
             names.clear()
         key = None
-        if machine and self._lasting:
-            handover = self._lasting.handover(machine)
+        if machine and self._reattachable:
+            handover = self._reattachable.handover(machine)
             key, deadline = handover.key, min(filter(None, (facts.expires_at, facts.culled_at())), default=None)
             handover.keep(deadline.timestamp() if deadline else None, rescue_order(facts, key, self._snapshots))
         row = (facts.id, _json(facts), self._backend_name, key, self._boot_id, VERSION)
-        self._database.change(facts.id, (_PUT_SANDBOX, row))
+        self.database.change(facts.id, (_PUT_SANDBOX, row))
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
+        self.forget(sandbox_id)
+        self.database.change(sandbox_id, *ending(sandbox_id, reason, tenant))
+
+    def forget(self, sandbox_id: str) -> None:
+        """Drop what is kept in memory about a sandbox, and leave its rows."""
         self._unsynced_output.pop(sandbox_id, None)
-        self._database.change(sandbox_id, *ending(sandbox_id, reason, tenant))
 
     def checkpoint_changed(self, facts: StoredCheckpoint) -> None:
         row = (facts.info.id, _json(facts))
-        self._database.change(facts.info.id, (_PUT_CHECKPOINT, row))
+        self.database.change(facts.info.id, (_PUT_CHECKPOINT, row))
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None:
-        self._database.change(checkpoint_id, ("DELETE FROM checkpoints WHERE id = ?", [checkpoint_id]))
+        self.database.change(checkpoint_id, ("DELETE FROM checkpoints WHERE id = ?", [checkpoint_id]))
 
     def record_changed(self, sandbox_id: str, record: Record) -> None:
         facts = record.stored()
         if (names := self._unsynced_output.get(sandbox_id)) is not None:
             names.update(facts.file_names())
         row = (sandbox_id, record.number, _json(facts))
-        self._database.change(record.id, (_PUT_EXECUTION, row))
+        self.database.change(record.id, (_PUT_EXECUTION, row))
 
     def record_forgotten(self, sandbox_id: str, record: Record) -> None:
         statement = "DELETE FROM executions WHERE sandbox_id = ? AND number = ?"
-        self._database.change(record.id, (statement, [sandbox_id, record.number]))
+        self.database.change(record.id, (statement, [sandbox_id, record.number]))
 
     async def written(self) -> None:
-        await self._database.written()
+        await self.database.written()
 
     async def synced(self) -> None:
-        await self._database.synced()
+        await self.database.synced()
 
     async def make_room(self, size_bytes: int, tenant: str) -> None:
         self._sizes = await asyncio.to_thread(_sizes_under, self._snapshots, self._sizes)

@@ -25,35 +25,16 @@ from firecell._models.keys import Key, KeyRequest, NewKey, TokenRequest
 from firecell._models.ports import LINK_PREFIX, Link, LinkRequest
 from firecell._store.database import Statement, unreadable
 
-_log = logging.getLogger("firecell")
-
-
-def operator_token(path: Path, chosen: str | None, has_sandboxes: bool) -> str:
-    """The chosen one, or the last gateway's if it left sandboxes, or else a new one."""
-    with contextlib.suppress(OSError, ValueError):
-        if not chosen and has_sandboxes and re.fullmatch("[0-9a-f]{48}", stored := path.read_text()):
-            return stored
-    path.unlink(missing_ok=True)
-    if chosen:
-        return chosen
-    token = secrets.token_hex(24)
-    try:
-        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(token)
-    except OSError as error:
-        _log.warning("cannot write to %s, so the next start will have another token: %s", path, error.strerror)
-    return token
-
-
 MAX_KEYS = 10_000
 MAX_TOKENS_OF_A_SANDBOX = 100
 MAX_LINKS_OF_A_SANDBOX = 100
 _STANDING = "fcs"
+_ALL_KEYS = "SELECT id, digest, facts FROM keys ORDER BY rowid"
 
 _log = logging.getLogger("firecell")
 
 
-class Rows(Protocol):
+class KeyDatabase(Protocol):
     """What it needs of a Database."""
 
     path: Path
@@ -81,28 +62,61 @@ class _Entry:
 
 
 class Keyring:
-    _STORED = "SELECT id, digest, facts FROM keys ORDER BY rowid"
-
-    def __init__(self, database: Rows, operators_token: str, is_live: Callable[[str], bool]) -> None:
+    def __init__(
+        self, database: KeyDatabase, operator_token: str, is_live: Callable[[str], bool], query: str = _ALL_KEYS
+    ) -> None:
         """`is_live` says whether a sandbox is running or paused."""
         self._database = database
-        self._operators_token = operators_token.encode()
+        self._operator_token = operator_token.encode()
         self._is_live = is_live
         self._entries: dict[str, _Entry] = {}
         # The tenants' keys are under None.
         self._by_sandbox: dict[str | None, dict[str, _Entry]] = {}
-        self._take_up(database.rows(self._STORED))
+        self.load(database.rows(query))
 
-    def _take_up(self, rows: list[tuple[str, bytes, str]]) -> None:
+    def __contains__(self, key_id: str) -> bool:
+        return key_id in self._entries
+
+    def load(self, rows: list[tuple[str, bytes, str]]) -> list[Key]:
+        """List the keys of stored rows, and return them."""
+        keys = []
         try:
-            for key_id, digest, facts in rows:
-                kind = Link if key_id.startswith(LINK_PREFIX) else Key
-                self._list(_Entry(msgspec.json.decode(facts, type=kind), digest))
+            for key_id, digest, text in rows:
+                keys.append(key := msgspec.json.decode(text, type=Link if key_id.startswith(LINK_PREFIX) else Key))
+                self._list(_Entry(key, digest))
         except msgspec.DecodeError as error:
             raise unreadable(self._database.path, f"a key's row is damaged: {error}") from None
+        return keys
+
+    def unload(self, sandbox_id: str) -> None:
+        """Forget the tokens of a sandbox that moves to another node. Their rows stay."""
+        for entry in list(self._by_sandbox.get(sandbox_id, {}).values()):
+            self._unlist(entry)
+
+    def end(self, key_id: str, how: str) -> None:
+        """End a key, if it is listed, with the tokens that it made. `how` completes a line of the log."""
+        if not (entry := self._entries.get(key_id)):
+            return
+        key = entry.key
+        self._forget(entry)
+        _log.info("key %s of tenant %s %s", key.id, key.tenant, how)
+        others = self._entries if key.sandbox_id is None else self._by_sandbox.get(key.sandbox_id, {})
+        for token_id in [one.key.id for one in others.values() if one.key.made_by == key.id]:
+            self.end(token_id, "ended with the key that made it")
+        for on_end in list(entry.watchers):
+            on_end()
+
+    def change_operator_token(self, token: str) -> None:
+        self._operator_token = token.encode()
+        for entry in [one for one in self._entries.values() if one.standing_token]:
+            self._unlist(entry)
+            self._list(entry)
+
+    def sandbox_of(self, key_id: str) -> str | None:
+        return entry.key.sandbox_id if (entry := self._entries.get(key_id)) else None
 
     def caller_with(self, token: bytes) -> Caller | None:
-        if hmac.compare_digest(token, self._operators_token):
+        if hmac.compare_digest(token, self._operator_token):
             return OPERATOR
         if (key := self._key_with(token)) is None or isinstance(key, Link):
             return None
@@ -169,9 +183,9 @@ class Keyring:
         return [entry.standing_token for entry in entries.values() if entry.standing_token]
 
     async def revoke(self, key_id: str, sandbox_id: str | None) -> None:
-        if (entry := self._by_sandbox.get(sandbox_id, {}).get(key_id)) is None:
+        if key_id not in self._by_sandbox.get(sandbox_id, {}):
             raise KeyNotFound(f"there is no {'token' if sandbox_id else 'key'} with that id")
-        self._end(entry, "was revoked")
+        self.end(key_id, "was revoked")
         try:
             await self._database.synced()
         except DiskFull as error:
@@ -216,7 +230,7 @@ class Keyring:
         try:
             await (self._database.written() if sandbox_id else self._database.synced())
         except BaseException:
-            self._end(entry, "was never handed out")
+            self.end(key.id, "was never handed out")
             raise
         _log.info("key %s was made for tenant %s", key.id, tenant)
         return NewKey(**_fields_of(key), token=token)
@@ -230,7 +244,7 @@ class Keyring:
         """256 random bits need no slow hash. The operator's sandbox tokens end when its own token is changed."""
         # A link may have been made by one of those.
         is_operators_token = key.sandbox_id and (key.made_by == OPERATOR.key or isinstance(key, Link))
-        return hashlib.sha256(token + b" " + self._operators_token if is_operators_token else token).digest()
+        return hashlib.sha256(token + b" " + self._operator_token if is_operators_token else token).digest()
 
     def _list(self, entry: _Entry) -> None:
         key = entry.key
@@ -239,19 +253,7 @@ class Keyring:
         self._entries[key.id] = self._by_sandbox.setdefault(key.sandbox_id, {})[key.id] = entry
         if key.expires_at:
             left_s = (key.expires_at - _now()).total_seconds()
-            entry.expiry = asyncio.get_running_loop().call_later(left_s, self._end, entry, "has expired")
-
-    def _end(self, entry: _Entry, how: str) -> None:
-        key = entry.key
-        if key.id not in self._entries:
-            return
-        self._forget(entry)
-        _log.info("key %s of tenant %s %s", key.id, key.tenant, how)
-        others = self._entries if key.sandbox_id is None else self._by_sandbox.get(key.sandbox_id, {})
-        for token in [one for one in others.values() if one.key.made_by == key.id]:
-            self._end(token, "ended with the key that made it")
-        for on_end in list(entry.watchers):
-            on_end()
+            entry.expiry = asyncio.get_running_loop().call_later(left_s, self.end, key.id, "has expired")
 
     def _forget(self, entry: _Entry) -> None:
         self._unlist(entry)
@@ -272,6 +274,23 @@ class Keyring:
             if sandbox_id and not self._is_live(sandbox_id):
                 for entry in [one for one in tokens.values() if not one.watchers]:
                     self._forget(entry)
+
+
+def operator_token(path: Path, chosen: str | None, has_sandboxes: bool) -> str:
+    """The chosen one, or the last gateway's if it left sandboxes, or else a new one."""
+    with contextlib.suppress(OSError, ValueError):
+        if not chosen and has_sandboxes and re.fullmatch("[0-9a-f]{48}", stored := path.read_text()):
+            return stored
+    path.unlink(missing_ok=True)
+    if chosen:
+        return chosen
+    token = secrets.token_hex(24)
+    try:
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(token)
+    except OSError as error:
+        _log.warning("cannot write to %s, so the next start will have another token: %s", path, error.strerror)
+    return token
 
 
 def _fields_of(key: Key) -> dict[str, Any]:
