@@ -54,12 +54,14 @@ class Lifespan:
         await manager.audit.trail.open()
         self._shims, handed = await asyncio.to_thread(take_over, self._store.data_dir)
         handovers = {handover.key: handover for handover in handed}
-        running = [one for one in contents.sandboxes if one.machine in handovers and not one.facts.snapshot_id]
+        running = [one for one in contents.sandboxes if one.machine in handovers and not one.stored.snapshot_id]
         _check_can_take_over(manager.backend, running)
         gone = [one for one in contents.sandboxes if one.machine and one.machine not in handovers]
-        paused = {one.facts.id: facts for one in gone if (facts := await self._as_rescued(one))}
-        contents.sandboxes[:] = [one._replace(facts=paused.get(one.facts.id, one.facts)) for one in contents.sandboxes]
-        claimed = {one.facts.id: handovers.pop(one.machine) for one in running if one.machine}
+        paused = {one.stored.id: stored for one in gone if (stored := await self._as_rescued(one))}
+        contents.sandboxes[:] = [
+            one._replace(stored=paused.get(one.stored.id, one.stored)) for one in contents.sandboxes
+        ]
+        claimed = {one.stored.id: handovers.pop(one.machine) for one in running if one.machine}
         for key in handovers:
             _log.info("ending the machine %s, which belongs to no sandbox in the store", key)
         await asyncio.gather(*(orphan.discard() for orphan in handovers.values()))
@@ -67,15 +69,17 @@ class Lifespan:
             manager.remember_end(*end)
         for checkpoint in contents.checkpoints:
             manager.checkpoints.adopt(checkpoint)
-        machines = await asyncio.gather(*(self._reattach(one, claimed.get(one.facts.id)) for one in contents.sandboxes))
+        machines = await asyncio.gather(
+            *(self._reattach(one, claimed.get(one.stored.id)) for one in contents.sandboxes)
+        )
         survivors = [
             (one, machine)
             for one, machine in zip(contents.sandboxes, machines, strict=True)
-            if machine or one.facts.snapshot_id
+            if machine or one.stored.snapshot_id
         ]
         self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
         await asyncio.gather(
-            *(adopt(manager, one.facts, machine, one.records, one.facts.id in paused) for one, machine in survivors)
+            *(adopt(manager, one.stored, machine, one.records, one.stored.id in paused) for one, machine in survivors)
         )
         for shim in self._shims:
             self._tasks.spawn(shim.close_when_ended())
@@ -114,37 +118,37 @@ class Lifespan:
         await asyncio.gather(*(shim.detach() for shim in self._shims))
         return False
 
-    async def _as_rescued(self, stored: SandboxRow) -> StoredSandbox | None:
-        assert stored.machine
+    async def _as_rescued(self, row: SandboxRow) -> StoredSandbox | None:
+        assert row.machine
         try:
-            return await rescued.as_paused(stored.facts, stored.machine, self._manager.snapshots)
+            return await rescued.as_paused(row.stored, row.machine, self._manager.snapshots)
         except OSError as error:
-            raise FirecellError(f"cannot keep the files of sandbox {stored.facts.id}: {error}") from None
+            raise FirecellError(f"cannot keep the files of sandbox {row.stored.id}: {error}") from None
 
-    async def _reattach(self, stored: SandboxRow, handover: Handover | None) -> Machine | None:
+    async def _reattach(self, row: SandboxRow, handover: Handover | None) -> Machine | None:
         """Return a running sandbox's machine, or record that the sandbox is lost."""
-        if stored.facts.snapshot_id:
+        if row.stored.snapshot_id:
             return None
-        reason = self.why_gone(stored)
+        reason = self.why_gone(row)
         if handover and isinstance(backend := self._manager.backend, ReattachableBackend):
             try:
-                return await backend.reattach(handover, stored.facts.shape)
+                return await backend.reattach(handover, row.stored.shape)
             except (OSError, SandboxFailed) as error:
                 reason = f"a new gateway could not take it over: {error}"
-        self._journal.sandbox_ended(stored.facts.id, reason, stored.facts.tenant)
-        record_lost(self._manager, stored.facts, reason)
+        self._journal.sandbox_ended(row.stored.id, reason, row.stored.tenant)
+        record_lost(self._manager, row.stored, reason)
         return None
 
     def _sweep(self, kept: StoreContents) -> None:
-        records = [facts for one in kept.sandboxes for _, facts in one.records]
+        records = [record for one in kept.sandboxes for _, record in one.records]
         known = (
             {checkpoint.info.id for checkpoint in kept.checkpoints}
-            | {one.facts.snapshot_id for one in kept.sandboxes if one.facts.snapshot_id}
-            | {facts.undo.snapshot_id for facts in records if facts.undo}
+            | {one.stored.snapshot_id for one in kept.sandboxes if one.stored.snapshot_id}
+            | {record.undo.snapshot_id for record in records if record.undo}
         )
         set_orphans_aside(self._store.snapshots, known)
         self._manager.snapshots.sweep(known)
-        in_use = {name for facts in records for name in facts.file_names()}
+        in_use = {name for record in records for name in record.file_names()}
         for path in self._store.output.iterdir():
             if path.name not in in_use:
                 path.unlink()
@@ -203,14 +207,14 @@ def _check_can_take_over(backend: Backend, running: list[SandboxRow]) -> None:
         )
 
 
-def _why_gone(stored: SandboxRow) -> str:
-    if stored.boot_id != boot_id():
+def _why_gone(row: SandboxRow) -> str:
+    if row.boot_id != boot_id():
         return "its host was restarted"
     now = datetime.datetime.now(datetime.UTC)
-    if stored.facts.expires_at and stored.facts.expires_at <= now:
+    if row.stored.expires_at and row.stored.expires_at <= now:
         return "its ttl expired"
-    if (culled_at := stored.facts.culled_at()) and culled_at <= now:
-        return why_culled(stored.facts.idle_limit_s or 0)
-    if stored.machine is None:
-        return f"its gateway ended, and the {stored.backend} backend cannot outlive one"
+    if (culled_at := row.stored.culled_at()) and culled_at <= now:
+        return why_culled(row.stored.idle_limit_s or 0)
+    if row.machine is None:
+        return f"its gateway ended, and the {row.backend} backend cannot outlive one"
     return "its processes were killed, or ran out of memory, while no gateway was running"

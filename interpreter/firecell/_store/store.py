@@ -25,7 +25,7 @@ class AlreadyLocked(FirecellError):
 
 
 class SandboxRow(NamedTuple):
-    facts: StoredSandbox
+    stored: StoredSandbox
     backend: str
     machine: str | None
     boot_id: str
