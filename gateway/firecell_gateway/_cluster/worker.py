@@ -278,7 +278,7 @@ class Worker:
 
 def _make_tenure(*arguments: Any) -> Lifespan:
     tenure = Lifespan(*arguments)
-    tenure.why_gone = lambda stored: f"{NODE_LOST}: its worker ended"
+    tenure.why_gone = lambda row: f"{NODE_LOST}: its worker ended"
     return tenure
 
 
