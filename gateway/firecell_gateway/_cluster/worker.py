@@ -17,6 +17,7 @@ import ray
 from msgspec.structs import replace
 from tornado.web import Application
 
+from firecell._audit.otlp import exporting_spans
 from firecell._audit.services import masker_for
 from firecell._backends.base import Backend
 from firecell._backends.supervision import orphans
@@ -38,7 +39,6 @@ from firecell._models.nodes import NODE_LOST
 from firecell._store.keyring import Keyring
 from firecell._store.recovery import Lifespan
 from firecell._store.store import Store, open_store
-from firecell._util import tracing
 from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.node_routes import NodeRoutes, without_database
 from firecell_gateway._cluster.worker_port import Gate, NodeAccess
@@ -154,7 +154,7 @@ class Worker:
     async def _serve(self, started: asyncio.Future[None]) -> None:
         try:
             settings = await self._prepare()
-            with tracing.exporting(settings.config.tracing):
+            with exporting_spans(settings.config.tracing):
                 await serve(settings, self._site(started))
         except Exception as error:
             _log.error("the worker has failed: %s", error, exc_info=not isinstance(error, FirecellError))
