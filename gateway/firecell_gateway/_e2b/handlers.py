@@ -1,6 +1,11 @@
-"""How each kind of E2B's requests is authenticated, which sandbox it is for, and how it is refused."""
+"""How each kind of E2B's requests is authenticated, which sandbox it is for, and how it is answered or refused."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
+from tornado.iostream import StreamClosedError
 
 from firecell._errors import (
     CapacityExceeded,
@@ -113,9 +118,9 @@ def sandbox_for_traffic(call: Call) -> LiveSandbox:
     """Return the sandbox that a request goes into. If that is paused, the work that follows wakes it."""
     sandbox = call.sandbox
     if sandbox.is_paused:
-        if not (facts := sandbox.stored()).auto_resume:
+        if not (stored := sandbox.stored()).auto_resume:
             raise SandboxPaused("it is paused, and `connect` wakes it")
-        if (facts.ttl_s or 1) < 1:
+        if (stored.ttl_s or 1) < 1:
             # It was paused by a timeout of 0, which would pause it again at once.
             sandbox.set_ttl(default_ttl(call))
     return sandbox
@@ -125,6 +130,31 @@ def default_ttl(call: Call, wanted_s: float = DEFAULT_TIMEOUT_S) -> float:
     """Return the default, within the operator's ceiling. Only a time that the client chose is refused for that."""
     ceilings = call.view.backend_info().ceilings
     return min(wanted_s, *(ceilings.get(name, wanted_s) for name in ("ttl", "lifetime")))
+
+
+@contextlib.asynccontextmanager
+async def kept_alive(
+    response: Handler, keepalive: bytes, every_s: float
+) -> AsyncIterator[Callable[[bytes], Awaitable[None]]]:
+    """Give a function that sends a piece, and meanwhile send `keepalive` every `every_s` seconds."""
+    # Of two flushes that are under way, Tornado completes only the later.
+    one_at_a_time = asyncio.Lock()
+
+    async def send(piece: bytes) -> None:
+        async with one_at_a_time:
+            await response.send(piece)
+
+    async def send_keepalives() -> None:
+        with contextlib.suppress(StreamClosedError):
+            while True:
+                await asyncio.sleep(every_s)
+                await send(keepalive)
+
+    keepalives = asyncio.create_task(send_keepalives())
+    try:
+        yield send
+    finally:
+        keepalives.cancel()
 
 
 def _document(status: int, message: str) -> tuple[str, bytes]:

@@ -16,10 +16,9 @@ from firecell._models.parsing import build_request
 from firecell._sandbox.contexts import Contexts
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b.charts import Json
-from firecell_gateway._e2b.handlers import sandbox_for_traffic
+from firecell_gateway._e2b.handlers import kept_alive, sandbox_for_traffic
 from firecell_gateway._e2b.options import refuse_if
 from firecell_gateway._e2b.results import TableFetcher, lacks_data, result_of
-from firecell_gateway._e2b.streaming import kept_alive
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import NDJSON, Call, Route, open_to
 
@@ -69,9 +68,9 @@ def execute_route(config: Config) -> Route:
 async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> AsyncIterator[Json]:
     # From the first table whose rest must be fetched, results wait for the cell's end, and so keep their order.
     late: list[Result] = []
-    oversight = sandbox.auditor.services
+    audit = sandbox.auditor.services
     # The rest of a table passes neither hooks nor masking.
-    room = 0 if oversight.hooks.after or oversight.masks_outputs else _MAX_LATE_BYTES
+    room = 0 if audit.hooks.after or audit.masks_outputs else _MAX_LATE_BYTES
     async for event in events:
         if isinstance(event, TextEvent) and event.text:
             yield {"type": event.stream, "text": event.text, "timestamp": time.time_ns()}

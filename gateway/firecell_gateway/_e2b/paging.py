@@ -28,7 +28,7 @@ def page_of(call: Call, items: Iterable[Item], sort_key: Callable[[Item], tuple[
     left = [token for token in tokens if not after or (token < after if is_descending else token > after)]
     if len(left) > query.limit:
         call.response.set_header("X-Next-Token", left[query.limit - 1])
-    if visit := current_forwarded.get():
+    if forwarded := current_forwarded.get():
         # A cluster's gateway makes one page of every node's.
-        visit.reply_meta.page = PageMeta(left[: query.limit], query.limit, is_descending)
+        forwarded.reply_meta.page = PageMeta(left[: query.limit], query.limit, is_descending)
     return [by_token[token] for token in left[: query.limit]]

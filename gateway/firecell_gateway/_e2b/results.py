@@ -55,8 +55,8 @@ def lacks_data(result: Result) -> bool:
 class TableFetcher:
     """A reader of one cell's whole tables, within a budget. They can be asked for once the cell has ended."""
 
-    def __init__(self, inquiries: Queries) -> None:
-        self._inquiries = inquiries
+    def __init__(self, queries: Queries) -> None:
+        self._queries = queries
         self._values_left = _MAX_FETCHED_VALUES
         self._chars_left = _MAX_FETCHED_CHARS
 
@@ -70,7 +70,7 @@ class TableFetcher:
         with contextlib.suppress(FirecellError):
             while column < table.total_columns and self._chars_left > 0:
                 query = PageQuery(offset=row, column_offset=column, limit=_PAGE_ROWS)
-                page = await self._inquiries.page(table.handle, query)
+                page = await self._queries.page(table.handle, query)
                 # Even an empty page counts, so that no table is endless.
                 self._chars_left -= max(len(repr((page.columns, page.rows))), 2**16)
                 if page.cut_values or not page.columns or (not page.rows and row < table.total_rows):

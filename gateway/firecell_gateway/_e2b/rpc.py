@@ -10,9 +10,8 @@ from firecell._errors import FirecellError, InvalidRequest
 from firecell._models.parsing import parse_request
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import connect
-from firecell_gateway._e2b.handlers import NOT_FOUND, sandbox_for_traffic
+from firecell_gateway._e2b.handlers import NOT_FOUND, kept_alive, sandbox_for_traffic
 from firecell_gateway._e2b.options import check_user
-from firecell_gateway._e2b.streaming import kept_alive
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import Call, Route
 

@@ -68,14 +68,14 @@ class KernelRegistry:
 
         The stored time stays a little ahead of the kernel's activity.
         """
-        sandbox, facts = kernel.sandbox, kernel.sandbox.stored()
-        if not facts.is_jupyters or sandbox.is_paused or sandbox.end_reason:
+        sandbox, stored = kernel.sandbox, kernel.sandbox.stored()
+        if not stored.is_jupyters or sandbox.is_paused or sandbox.end_reason:
             return
         lead = datetime.timedelta(seconds=max(2 * self._cull_interval_s, self._cull_idle_s / _STEPS_IN_AN_IDLE_LIMIT))
         active_at, limit_s = sandbox.last_activity, self._cull_idle_s or None
         if kernel.is_in_use:
             active_at = datetime.datetime.now(datetime.UTC) + lead / 2
-        if limit_s != facts.idle_limit_s or (limit_s and active_at > (facts.active_until or facts.created_at)):
+        if limit_s != stored.idle_limit_s or (limit_s and active_at > (stored.active_until or stored.created_at)):
             sandbox.set_idle_limit(limit_s, active_at + lead / 2)
 
     async def cull_forever(self) -> None:

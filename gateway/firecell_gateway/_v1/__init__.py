@@ -8,8 +8,6 @@ from firecell_gateway._v1 import (
     files,
     keys,
     network,
-    packages,
-    ports,
     queries,
     sandboxes,
     state,
@@ -25,7 +23,5 @@ ROUTES = [
     *state.ROUTES,
     *keys.ROUTES,
     *network.ROUTES,
-    *ports.ROUTES,
-    *packages.ROUTES,
     *audit.ROUTES,
 ]

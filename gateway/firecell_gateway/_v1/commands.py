@@ -1,4 +1,4 @@
-"""Commands, and watches on folders."""
+"""Commands, watches on folders, and the installing of packages."""
 
 import contextlib
 
@@ -16,7 +16,9 @@ from firecell._models.commands import (
     WatchEvent,
     WatchQuery,
 )
+from firecell._models.packages import Installation, InstallRequest
 from firecell._sandbox.commands.service import CommandEvents
+from firecell._sandbox.packages import install
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import NDJSON, SANDBOX, Call, Route, open_to
 
@@ -75,6 +77,10 @@ async def watch_folder(call: Call) -> None:
         await call.response.send_json_lines(events)
 
 
+async def install_packages(call: Call) -> Installation:
+    return await install(call.sandbox, call.request)
+
+
 async def _send_events(call: Call, info: CommandInfo, events: CommandEvents) -> None:
     async with contextlib.aclosing(events):
         await call.response.send_json_lines(events, StartEvent(command=info))
@@ -105,4 +111,5 @@ ROUTES = open_to(
     Route(
         "GET", f"{SANDBOX}/watch", "Follow the changes in a folder", watch_folder, events=WatchEvent, query=WatchQuery
     ),
+    Route("POST", f"{SANDBOX}/packages", "Install with pip", install_packages, 200, InstallRequest, Installation),
 )

@@ -36,7 +36,7 @@ async def remove_context(call: Call) -> None:
 
 ROUTES = open_to(
     Audience.SANDBOX_TOKEN,
-    Route("POST", _ALL, "Start a further kernel", create_context, 201, ContextRequest, ContextInfo),
+    Route("POST", _ALL, "Start another kernel", create_context, 201, ContextRequest, ContextInfo),
     Route("GET", _ALL, "List the contexts, oldest first", list_contexts, reply=list[ContextInfo]),
     Route("GET", _ONE, "Describe a context", get_context, reply=ContextInfo),
     Route("POST", f"{_ONE}/interrupt", "Interrupt a context's running cell", interrupt_context, 204),

@@ -11,7 +11,7 @@ LINK_PARAMETER = "firecell_link"
 LINK_COOKIE = "firecell-link"
 SECURE_LINK_COOKIE = f"__Host-{LINK_COOKIE}"
 
-# What is meant for the gateway, and what a reverse proxy in front of it says of the visitor.
+# What is meant for the gateway, and what a reverse proxy in front of it says of the client.
 _NOT_FOR_THE_GUEST = re.compile(
     "(firecell|e2b|x-forwarded|x-original|x-auth-request|x-amzn-oidc|x-goog-iap|cf-access)-.*|forwarded|x-real-ip"
 )

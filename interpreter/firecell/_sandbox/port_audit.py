@@ -36,8 +36,8 @@ class _Entry:
 
 
 class PortAudit:
-    def __init__(self, overseer: Auditor) -> None:
-        self._overseer = overseer
+    def __init__(self, auditor: Auditor) -> None:
+        self._auditor = auditor
         # Oldest first.
         self._current: dict[tuple[str | None, int], _Entry] = {}
 
@@ -59,5 +59,5 @@ class PortAudit:
         while self._current and self._current[oldest := next(iter(self._current))].ends_at <= now:
             del self._current[oldest]
         if (key := (origin.caller.key if origin else None, port)) not in self._current:
-            self._current[key] = _Entry(port, self._overseer.open_entry("port"), now + _SHARED_FOR_S)
+            self._current[key] = _Entry(port, self._auditor.open_entry("port"), now + _SHARED_FOR_S)
         return self._current[key]
