@@ -30,7 +30,7 @@ def stop_on_signals(stop: asyncio.Event) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Components:
-    """The defaults are one machine's."""
+    """The factories from which `serve` builds a gateway. The defaults are one machine's."""
 
     watch_for_stop: Callable[[asyncio.Event], None] = stop_on_signals
     open_store: Callable[[Path, str], AbstractAsyncContextManager[Store]] = open_store

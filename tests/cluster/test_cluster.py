@@ -148,10 +148,10 @@ def test_a_creation_that_is_cancelled_while_ray_is_told_of_it_hands_its_sandbox_
 
 
 def test_a_query_that_comes_as_a_worker_stops_is_refused_as_a_failure_of_the_database():
-    from firecell._cluster.postgres import DatabaseFailed, ThreadedLink
+    from firecell._cluster.postgres import AsyncPostgres, DatabaseFailed
 
     async def scenario():
-        await (link := ThreadedLink(Config().cluster)).close()
+        await (link := AsyncPostgres(Config().cluster)).close()
         for late in (lambda: link.rows("SELECT 1"), lambda: link.transaction(print)):
             with pytest.raises(DatabaseFailed, match="stopping"):
                 await late()
@@ -496,8 +496,8 @@ print(json.dumps({{target: [by_proxy(target), directly(target)] for target in {t
         ports = [one.laddr.port for one in ray.second.worker().net_connections() if one.status == psutil.CONN_LISTEN]
         statuses = []
         for port in ports:
-            for errand in ({}, {"Firecell-Errand": '{"secret": "guess"}'}):
-                headers = {"Authorization": f"Bearer {TOKEN}", **errand}
+            for meta in ({}, {"Firecell-Errand": '{"secret": "guess"}'}):
+                headers = {"Authorization": f"Bearer {TOKEN}", **meta}
                 # One of them is Ray's own, which does not speak HTTP/1.
                 with contextlib.suppress(httpx.TransportError):
                     reply = httpx.get(f"http://127.0.0.1:{port}/v1/sandboxes", headers=headers, trust_env=False)

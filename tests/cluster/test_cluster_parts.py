@@ -107,13 +107,13 @@ def test_merged_lists_are_oldest_first_and_without_repeats():
     assert json.loads(merge_lists(bodies)) == [whole, later]
 
 
-@pytest.mark.parametrize(("ending", "code"), [("os.kill(os.getpid(), signal.SIGSTOP)", -9), ("lit.close()", 0)])
-def test_the_fuse_kills_a_frozen_worker_and_spares_one_that_has_stopped(ending, code):
+@pytest.mark.parametrize(("ending", "code"), [("os.kill(os.getpid(), signal.SIGSTOP)", -9), ("armed.close()", 0)])
+def test_the_watchdog_kills_a_frozen_worker_and_spares_one_that_has_stopped(ending, code):
     worker = f"""
 import os, signal
-from firecell._cluster import fuse
-lit = fuse.Fuse(fuse.now() + 3600)
-lit.put_off(fuse.now() + {0.2 if code else 3600})
+from firecell._cluster import watchdog
+armed = watchdog.Watchdog(watchdog.now() + 3600)
+armed.extend(watchdog.now() + {0.2 if code else 3600})
 {ending}
 """
     assert subprocess.run([sys.executable, "-c", worker], timeout=90).returncode == code

@@ -1,4 +1,4 @@
-"""Connect a gateway to Ray, with a clear word for what is lacking."""
+"""A gateway's connection to Ray, with a clear error for whatever is lacking."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ def join(settings: ServerSettings, address: str) -> None:
     import ray
 
     from firecell._cluster.models import NAMESPACE
-    from firecell_gateway._cluster.server import serve_front
+    from firecell_gateway._cluster.server import serve_gateway
 
     try:
         # Workers would import from the folder that the gateway was started in, before their own packages.
@@ -36,13 +36,13 @@ def join(settings: ServerSettings, address: str) -> None:
             "A gateway runs on one of its nodes, with the same versions of Ray and Python."
         ) from None
     try:
-        asyncio.run(serve_front(settings))
+        asyncio.run(serve_gateway(settings))
     finally:
         ray.shutdown()
 
 
 def _check_listens(address: str) -> None:
-    """Ray would try for many minutes, and would take `local` for an order to start a cluster."""
+    """Refuse a bad address. Ray would try for many minutes, and take `local` for an order to start a cluster."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port

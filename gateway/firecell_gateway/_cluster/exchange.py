@@ -9,39 +9,39 @@ from typing import Any
 import h11
 import msgspec
 
-from firecell._cluster.forwarding import ERRAND_HEADER, NOTE_HEADER, ReplyMeta, RequestMeta
+from firecell._cluster.forwarding import REPLY_META_HEADER, REQUEST_META_HEADER, ReplyMeta, RequestMeta
 from firecell._errors import CapacityExceeded, FirecellError, NodeLost, SandboxFailed
 from firecell._models.executions import CellError, EndEvent, Execution, Usage
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES
 from firecell._models.problems import Problem
 from firecell._util.tasks import TaskScope
-from firecell_gateway._cluster.peer import Broken, Peer
-from firecell_gateway._cluster.worker_client import Member
+from firecell_gateway._cluster.peer import ConnectionBroken, HttpConnection
+from firecell_gateway._cluster.worker_client import WorkerClient
 from firecell_gateway._web.handler import DISCARD_S, DISCARD_SILENCE_S
 
 Headers = list[tuple[bytes, bytes]]
 
 # A body up to this size is awaited, and goes in one piece with its head.
 _SMALL_BYTES = 2**16
-_ERRAND, _NOTE = ERRAND_HEADER.lower().encode(), NOTE_HEADER.lower().encode()
-_OF_ONE_HOP = frozenset([b"connection", b"keep-alive", b"transfer-encoding", _NOTE])
-_NO_NOTE = ReplyMeta(secret="")
+_REQUEST_META, _REPLY_META = REQUEST_META_HEADER.lower().encode(), REPLY_META_HEADER.lower().encode()
+_OF_ONE_HOP = frozenset([b"connection", b"keep-alive", b"transfer-encoding", _REPLY_META])
+_NO_META = ReplyMeta(secret="")
 _AFTER_LOSS = "The sandbox's next request says whether it can be restored."
 
 
-class Reply:
-    """A worker's, of which only the head has been read."""
+class WorkerReply:
+    """A worker's reply, of which only the head has been read."""
 
-    def __init__(self, member: Member, line: Peer, head: Any) -> None:
-        self.member, self.line, self.status = member, line, int(head.status_code)
+    def __init__(self, worker: WorkerClient, connection: HttpConnection, head: Any) -> None:
+        self.worker, self.connection, self.status = worker, connection, int(head.status_code)
         self.head = head
-        self.note = _NO_NOTE
+        self.meta = _NO_META
         self.body: bytes | None = None
-        if given := self.header(_NOTE):
+        if given := self.header(_REPLY_META):
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                note = msgspec.json.decode(given, type=ReplyMeta)
-                self.note = (
-                    note if hmac.compare_digest(note.secret.encode(), member.standing.secret.encode()) else _NO_NOTE
+                meta = msgspec.json.decode(given, type=ReplyMeta)
+                self.meta = (
+                    meta if hmac.compare_digest(meta.secret.encode(), worker.standing.secret.encode()) else _NO_META
                 )
 
     def header(self, name: bytes) -> bytes:
@@ -52,8 +52,8 @@ class Reply:
         return [(name, value) for name, value in self.head.headers.raw_items() if name.lower() not in unwanted]
 
 
-class Exchange:
-    def __init__(self, client: Peer, request: Any, tasks: TaskScope) -> None:
+class ClientExchange:
+    def __init__(self, client: HttpConnection, request: Any, tasks: TaskScope) -> None:
         self.method: str = request.method.decode()
         self.path, _, self.query = request.target.decode().partition("?")
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
@@ -64,7 +64,7 @@ class Exchange:
         self._size = None if "transfer-encoding" in self.headers else int(self.headers.get("content-length", 0))
         self._kept: list[bytes] | None = []
         self._room_bytes = MAX_JSON_REQUEST_BYTES
-        self._lines: dict[Peer, Member] = {}
+        self._connections: dict[HttpConnection, WorkerClient] = {}
         self._pump: asyncio.Task[None] | None = None
         self._is_counted = False
 
@@ -81,47 +81,50 @@ class Exchange:
         return b"".join(self._kept or ())
 
     def keep_little(self) -> None:
-        """For a request that is unlikely to be needed again, and may be an upload."""
+        """Keep only a small body, for a request that is unlikely to be repeated and may be an upload."""
         self._room_bytes = _SMALL_BYTES
 
     async def read_if_small(self) -> None:
         while self.is_small and not (self.is_whole or self._client.http.they_are_waiting_for_100_continue):
             self._keep(await self._client.next_event())
 
-    async def ask(self, member: Member, **errand: Any) -> Reply:
-        """Once the request `is_whole`, several workers may be asked at once. Raises NodeLost."""
+    async def ask(self, worker: WorkerClient, **meta: Any) -> WorkerReply:
+        """Send the request to a worker, and wait for the head of its reply. Raises NodeLost.
+
+        Once the request `is_whole`, several workers may be asked at once.
+        """
         self._stop_pump()
         if self._kept is None:
             raise SandboxFailed("the sandbox moved to another node during the upload; send it again")
-        line = await member.take_line()
-        self._lines[line] = member
+        connection = await worker.take_connection()
+        self._connections[connection] = worker
         pieces = [h11.Data(data=piece) for piece in self._kept]
-        line.send(self._head_for(member, errand), *pieces, *([h11.EndOfMessage()] if self.is_whole else []))
+        connection.send(self._head_for(worker, meta), *pieces, *([h11.EndOfMessage()] if self.is_whole else []))
         if not self.is_whole:
-            self._pump = self._tasks.spawn(self._pass_body(line))
-        while (head := await self._next_from(line)).status_code < 200 and head.status_code != 101:
+            self._pump = self._tasks.spawn(self._pass_body(connection))
+        while (head := await self._next_from(connection)).status_code < 200 and head.status_code != 101:
             if self._client.http.they_are_waiting_for_100_continue:
                 self._client.send(head)
-        reply = Reply(member, line, head)
-        self._is_counted |= not reply.note.is_misdirected
+        reply = WorkerReply(worker, connection, head)
+        self._is_counted |= not reply.meta.is_misdirected
         return reply
 
-    async def read(self, reply: Reply) -> bytes:
-        """Only for what firecell itself has written, and so is bounded."""
+    async def read(self, reply: WorkerReply) -> bytes:
+        """Read a reply's whole body. It is only for what firecell itself has written, and so is bounded."""
         if reply.body is None:
             pieces = []
-            while isinstance(event := await self._next_from(reply.line), h11.Data):
+            while isinstance(event := await self._next_from(reply.connection), h11.Data):
                 pieces.append(event.data)
             reply.body = b"".join(pieces)
         return reply.body
 
-    async def relay(self, reply: Reply) -> None:
+    async def relay(self, reply: WorkerReply) -> None:
         if reply.body is not None:
             self.respond(reply.status, reply.headers(b"content-length"), reply.body)
         elif reply.status == http.HTTPStatus.SWITCHING_PROTOCOLS:
             head = {"reason": reply.head.reason, "headers": [*reply.headers(), (b"Connection", b"Upgrade")]}
             self._client.send(h11.InformationalResponse(status_code=reply.status, **head))
-            await self._client.join(reply.line)
+            await self._client.join(reply.connection)
         else:
             await self._stream(reply)
 
@@ -131,7 +134,7 @@ class Exchange:
         self._client.send(head, *([h11.Data(data=body)] if body and self.method != "HEAD" else []), h11.EndOfMessage())
 
     def refuse(self, error: FirecellError) -> None:
-        """In the words of the protocol that the path belongs to."""
+        """Answer with an error, in the form of the protocol that the path belongs to."""
         status, phrase = error.status, http.HTTPStatus(error.status).phrase
         if self.path.startswith("/v1/"):
             kind, document = (
@@ -148,11 +151,11 @@ class Exchange:
             self.respond(status, [(b"Server", b"firecell"), (b"Content-Type", kind), *waits], document)
 
     def release(self) -> None:
-        """A worker takes a connection's end for its client's."""
+        """Give the connections back. An unfinished one is closed, which tells its worker that the client left."""
         self._stop_pump()
-        while self._lines:
-            line, member = self._lines.popitem()
-            member.give_back(line)
+        while self._connections:
+            connection, worker = self._connections.popitem()
+            worker.give_back(connection)
 
     async def finish_reading(self) -> None:
         if not self.is_whole and self._client.http.our_state in (h11.DONE, h11.MUST_CLOSE):
@@ -162,19 +165,19 @@ class Exchange:
                     async with asyncio.timeout(DISCARD_SILENCE_S):
                         self._keep(await self._client.next_event())
 
-    def _head_for(self, member: Member, errand: dict[str, Any]) -> Any:
+    def _head_for(self, worker: WorkerClient, meta: dict[str, Any]) -> Any:
         transport = self._client.transport
         told = RequestMeta(
-            secret=member.standing.secret,
+            secret=worker.standing.secret,
             client=(transport.get_extra_info("peername") or ("",))[0],
             is_tls=transport.get_extra_info("sslcontext") is not None,
             is_repeat=self._is_counted,
-            **errand,
+            **meta,
         )
-        unwanted = (_ERRAND,) if "upgrade" in self.headers else (_ERRAND, b"connection")
+        unwanted = (_REQUEST_META,) if "upgrade" in self.headers else (_REQUEST_META, b"connection")
         headers = [(name, value) for name, value in self._request.headers.raw_items() if name.lower() not in unwanted]
         headers += [
-            (_ERRAND, msgspec.json.encode(told)),
+            (_REQUEST_META, msgspec.json.encode(told)),
             *([] if "host" in self.headers else [(b"Host", b"localhost")]),
         ]
         return h11.Request(method=self._request.method, target=self._request.target, headers=headers)
@@ -192,16 +195,16 @@ class Exchange:
             self._room_bytes -= len(event.data)
             self._kept = self._kept if self._room_bytes >= 0 else None
 
-    async def _pass_body(self, line: Peer) -> None:
+    async def _pass_body(self, connection: HttpConnection) -> None:
         try:
             while not self.is_whole:
                 self._keep(event := await self._client.next_event())
-                line.send(h11.EndOfMessage() if self.is_whole else event)
-                await line.drain()
+                connection.send(h11.EndOfMessage() if self.is_whole else event)
+                await connection.drain()
         except Exception as error:
             # The worker would wait for the rest of the body, and the client for the worker.
             self._client.transport.abort()
-            if not isinstance(error, Broken):
+            if not isinstance(error, ConnectionBroken):
                 raise
 
     def _stop_pump(self) -> None:
@@ -209,26 +212,26 @@ class Exchange:
             self._pump.cancel()
         self._pump = None
 
-    async def _next_from(self, line: Peer) -> Any:
+    async def _next_from(self, connection: HttpConnection) -> Any:
         try:
-            return await line.next_event()
-        except Broken:
-            if cause := await self._lines[line].why_lost():
+            return await connection.next_event()
+        except ConnectionBroken:
+            if cause := await self._connections[connection].why_lost():
                 raise NodeLost(f"the call was cut short, because {cause}. {_AFTER_LOSS}") from None
             raise
 
-    async def _stream(self, reply: Reply) -> None:
+    async def _stream(self, reply: WorkerReply) -> None:
         events, is_between_lines = [self._response(reply.status, reply.head.reason, reply.headers())], True
         while True:
             event = None
-            with contextlib.suppress(Broken):
-                event = reply.line.ready_event()
+            with contextlib.suppress(ConnectionBroken):
+                event = reply.connection.ready_event()
             if event is None:
                 self._client.send(*events)
                 events.clear()
                 await self._client.drain()
                 try:
-                    event = await self._next_from(reply.line)
+                    event = await self._next_from(reply.connection)
                 except NodeLost as loss:
                     if is_between_lines and (last := _last_event(self.path, reply, loss)):
                         self._client.send(h11.Data(data=last), h11.EndOfMessage())
@@ -240,8 +243,11 @@ class Exchange:
             is_between_lines = event.data.endswith(b"\n")
 
 
-def _last_event(path: str, reply: Reply, loss: NodeLost) -> bytes | None:
-    """For a stream of a cell's events. Any other reply is broken off, so that a part cannot pass for the whole."""
+def _last_event(path: str, reply: WorkerReply, loss: NodeLost) -> bytes | None:
+    """Make the event that ends a cell's stream when its node is lost.
+
+    Any other reply gets None and is broken off, so that a part cannot pass for the whole.
+    """
     segments = path.split("/")
     if (
         segments[1:3] != ["v1", "sandboxes"]

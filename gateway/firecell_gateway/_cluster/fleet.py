@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 from firecell._backends.registry import BACKEND_NAMES
 from firecell._cluster.models import NAMESPACE, NODE_LABEL, Credential, Roster, worker_name
-from firecell._cluster.rpc import answer, ray_nodes
+from firecell._cluster.rpc import ray_nodes, result_of
 from firecell._errors import BackendUnavailable, NodeLost
 from firecell._util.periodic import repeat
 from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.worker import Plan, Report, Worker
-from firecell_gateway._cluster.worker_client import Member
+from firecell_gateway._cluster.worker_client import WorkerClient
 from firecell_gateway._server import ServerSettings
 
 # A node with this label and value gets no worker.
@@ -32,7 +32,7 @@ _TICK_S = 1.0
 _LATE_S = 3.0
 _STEPS = 4
 _AFTER_FAILURE_S = 30.0
-_PARTING_S = 60.0
+_STOPPING_S = 60.0
 
 _log = logging.getLogger("firecell")
 
@@ -49,31 +49,31 @@ class Fleet:
         self._silence_s = settings.config.cluster.lease
         self._is_auto = settings.backend == "auto"
         self._backend = BACKEND_NAMES[-1] if self._is_auto else settings.backend
-        self._members: dict[str, Member] = {}
+        self._workers: dict[str, WorkerClient] = {}
         self._unfit: dict[str, str] = {}
-        self._attending: dict[str, asyncio.Task[None]] = {}
+        self._supervising: dict[str, asyncio.Task[None]] = {}
         self._tasks = TaskScope("watching the workers")
-        self._turns = itertools.count()
+        self._round_robin = itertools.count()
         self._roster: Roster | None = None
-        self._has_news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def members(self) -> list[Member]:
-        return [member for member in self._members.values() if not member.loss.done()]
+    def workers(self) -> list[WorkerClient]:
+        return [worker for worker in self._workers.values() if not worker.loss.done()]
 
-    def member(self, node: str | None) -> Member | None:
-        return member if (member := self._members.get(node or "")) and not member.loss.done() else None
+    def worker(self, node: str | None) -> WorkerClient | None:
+        return worker if (worker := self._workers.get(node or "")) and not worker.loss.done() else None
 
-    def any(self) -> Member:
-        members, now = self.members(), time.monotonic()
-        if not (members := [one for one in members if now - one.heard_at < _LATE_S] or members):
+    def any(self) -> WorkerClient:
+        workers, now = self.workers(), time.monotonic()
+        if not (workers := [one for one in workers if now - one.heard_at < _LATE_S] or workers):
             raise BackendUnavailable("no node of the cluster has a worker that answers")
-        return members[next(self._turns) % len(members)]
+        return workers[next(self._round_robin) % len(workers)]
 
     def roster(self) -> Roster:
         if self._roster is None:
-            workers = {member.node: member.standing for member in self.members()}
-            unfit = frozenset({*self._unfit, *self._members} - workers.keys())
-            self._roster = Roster(backend=self._backend, workers=workers, unfit=unfit)
+            standings = {worker.node: worker.standing for worker in self.workers()}
+            unfit = frozenset({*self._unfit, *self._workers} - standings.keys())
+            self._roster = Roster(backend=self._backend, workers=standings, unfit=unfit)
         return self._roster
 
     async def start(self) -> None:
@@ -85,18 +85,18 @@ class Fleet:
             raise
 
     async def _start(self) -> None:
-        await self._look()
-        self._tasks.spawn(repeat(self._look, _TICK_S, "list Ray's nodes"))
-        while self._attending.keys() - self._members.keys() - self._unfit.keys():
-            self._has_news.clear()
-            await self._has_news.wait()
-        if not (members := self.members()):
+        await self._list_nodes()
+        self._tasks.spawn(repeat(self._list_nodes, _TICK_S, "list Ray's nodes"))
+        while self._supervising.keys() - self._workers.keys() - self._unfit.keys():
+            self._changed.clear()
+            await self._changed.wait()
+        if not (workers := self.workers()):
             # The last, since nodes that opt out come before those that have tried.
             reason = next(reversed(self._unfit.values()), "Ray lists none")
             raise BackendUnavailable(f"no node can run a worker: {reason}")
-        if self._backend not in (backends := sorted({one.standing.backend for one in members})):
+        if self._backend not in (backends := sorted({one.standing.backend for one in workers})):
             raise BackendUnavailable(f"the cluster's workers have the {backends[0]} backend, and not {self._backend}")
-        if any(one.standing.has_database != self.is_shared for one in members):
+        if any(one.standing.has_database != self.is_shared for one in workers):
             raise BackendUnavailable(
                 "the cluster's workers have a database, so this gateway's configuration needs their `[cluster]`"
                 if not self.is_shared
@@ -106,68 +106,68 @@ class Fleet:
         await self.refresh()
 
     async def refresh(self) -> None:
-        """Hear from every worker now, and tell each of the others."""
+        """Poll every worker now, and tell each of the others."""
         for _ in range(2):
-            calls = (self._hear(one, self.roster()) for one in self.members())
+            calls = (self._poll(one, self.roster()) for one in self.workers())
             await asyncio.gather(*calls, return_exceptions=True)
 
     async def stop(self, ends_workers: bool) -> None:
         await self._tasks.close()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PARTING_S if ends_workers and not self.is_shared else _LATE_S):
-                calls = (member.call("part_with", self._id, ends_workers) for member in self.members())
+            async with asyncio.timeout(_STOPPING_S if ends_workers and not self.is_shared else _LATE_S):
+                calls = (worker.call("part_with", self._id, ends_workers) for worker in self.workers())
                 await asyncio.gather(*calls, return_exceptions=True)
 
-    async def _look(self) -> None:
+    async def _list_nodes(self) -> None:
         for listed in await ray_nodes():
             node = listed["NodeID"]
             if not listed["Alive"]:
-                if member := self._members.pop(node, None):
-                    member.lose(f"is dead, says Ray: {listed.get('DeathReasonMessage') or 'it gives no reason'}")
-                if attending := self._attending.pop(node, None):
-                    attending.cancel()
-                if self._unfit.pop(node, None) or attending:
-                    self._note_change()
+                if worker := self._workers.pop(node, None):
+                    worker.lose(f"is dead, says Ray: {listed.get('DeathReasonMessage') or 'it gives no reason'}")
+                if supervising := self._supervising.pop(node, None):
+                    supervising.cancel()
+                if self._unfit.pop(node, None) or supervising:
+                    self._on_change()
             elif listed.get("Labels", {}).get(_OPT_OUT[0]) == _OPT_OUT[1]:
                 if node not in self._unfit:
-                    self._note_unfit(node, f"node {node} has the label {'='.join(_OPT_OUT)}")
-            elif node not in self._attending:
-                self._attending[node] = self._tasks.spawn(self._attend(node))
+                    self._mark_unfit(node, f"node {node} has the label {'='.join(_OPT_OUT)}")
+            elif node not in self._supervising:
+                self._supervising[node] = self._tasks.spawn(self._supervise(node))
 
-    async def _attend(self, node: str) -> None:
+    async def _supervise(self, node: str) -> None:
         while True:
             try:
                 actor = await asyncio.to_thread(_worker_on, node)
-                if not await answer(actor.has_plan.remote()):
-                    await answer(actor.start.remote(self._plan, self.credential))
+                if not await result_of(actor.has_plan.remote()):
+                    await result_of(actor.start.remote(self._plan, self.credential))
                 await self._follow(actor)
             except NodeLost as error:
-                if member := self._members.get(node):
-                    member.lose(f"has died: {error}")
-                self._note_unfit(node, f"the worker on node {node} has ended")
+                if worker := self._workers.get(node):
+                    worker.lose(f"has died: {error}")
+                self._mark_unfit(node, f"the worker on node {node} has ended")
                 await asyncio.sleep(_TICK_S)
             except Exception as error:
-                if member := self._members.get(node):
-                    member.lose(f"has failed: {error}")
-                self._note_unfit(node, f"node {node} cannot run a worker: {error}")
+                if worker := self._workers.get(node):
+                    worker.lose(f"has failed: {error}")
+                self._mark_unfit(node, f"node {node} cannot run a worker: {error}")
                 await asyncio.sleep(_AFTER_FAILURE_S)
 
     async def _follow(self, actor: Any) -> None:
-        """Until it is lost. One that was only silent is admitted anew when it answers again."""
-        member, told = self._admit(actor, await answer(actor.report.remote(self._id, None, self.credential))), None
-        while not member.loss.done():
+        """Poll a worker until it is lost. One that was only silent is admitted anew when it answers again."""
+        worker, sent = self._admit(actor, await result_of(actor.report.remote(self._id, None, self.credential))), None
+        while not worker.loss.done():
             roster = self.roster()
-            if not await self._is_in_time(self._hear(member, None if roster is told else roster)):
-                member.lose(f"has not answered for {self._silence_s:g} s")
+            if not await self._is_in_time(self._poll(worker, None if roster is sent else roster)):
+                worker.lose(f"has not answered for {self._silence_s:g} s")
                 if not self.is_shared:
                     # It has no lease to end it, and its sandboxes have been given up for lost.
                     await asyncio.to_thread(ray.kill, actor)
-            told = roster
+            sent = roster
             await asyncio.sleep(_TICK_S)
 
-    async def _is_in_time(self, hearing: Coroutine[Any, Any, None]) -> bool:
-        """It waits in steps, so that a gateway which was itself suspended does not blame its workers."""
-        task = asyncio.create_task(hearing)
+    async def _is_in_time(self, poll: Coroutine[Any, Any, None]) -> bool:
+        """Wait for a poll, in steps, so that a gateway which was itself suspended does not blame its workers."""
+        task = asyncio.create_task(poll)
         try:
             for _ in range(_STEPS):
                 if (await asyncio.wait([task], timeout=self._silence_s / _STEPS))[0]:
@@ -177,10 +177,10 @@ class Fleet:
         finally:
             task.cancel()
 
-    def _admit(self, actor: Any, report: Report) -> Member:
+    def _admit(self, actor: Any, report: Report) -> WorkerClient:
         standing = report.standing
-        member = self._members[standing.node] = Member(actor, standing)
-        member.loss.add_done_callback(lambda loss: self._note_loss(loss.result()))
+        worker = self._workers[standing.node] = WorkerClient(actor, standing)
+        worker.loss.add_done_callback(lambda loss: self._on_loss(loss.result()))
         self._unfit.pop(standing.node, None)
         # New sandboxes get no weaker boundary than some node has had.
         if self._is_auto:
@@ -188,43 +188,43 @@ class Fleet:
         _log.info("node %s has a worker, with the %s backend", standing.node, standing.backend)
         if standing.digest != self._plan.digest:
             _log.warning("node %s keeps an earlier gateway's settings until `firecell node restart`", standing.node)
-        self._take_in(member, report)
-        self._note_change()
-        return member
+        self._apply_report(worker, report)
+        self._on_change()
+        return worker
 
-    async def _hear(self, member: Member, roster: Roster | None) -> None:
-        self._take_in(member, await member.call("report", self._id, roster, self.credential))
+    async def _poll(self, worker: WorkerClient, roster: Roster | None) -> None:
+        self._apply_report(worker, await worker.call("report", self._id, roster, self.credential))
 
-    def _take_in(self, member: Member, report: Report) -> None:
-        member.pool, member.trouble, member.heard_at = report.pool, report.trouble, time.monotonic()
+    def _apply_report(self, worker: WorkerClient, report: Report) -> None:
+        worker.pool, worker.trouble, worker.heard_at = report.pool, report.trouble, time.monotonic()
         self.credential = max(self.credential, report.credential)
-        if member.standing != report.standing:
-            member.standing = report.standing
-            self._note_change()
+        if worker.standing != report.standing:
+            worker.standing = report.standing
+            self._on_change()
 
-    def _note_loss(self, loss: str) -> None:
+    def _on_loss(self, loss: str) -> None:
         _log.warning("a node was lost: %s", loss.partition(": ")[2])
-        self._note_change()
+        self._on_change()
 
-    def _note_unfit(self, node: str, reason: str) -> None:
+    def _mark_unfit(self, node: str, reason: str) -> None:
         if self._unfit.get(node) != reason:
             _log.warning("%s", reason)
         self._unfit[node] = reason
-        self._note_change()
+        self._on_change()
 
-    def _note_change(self) -> None:
+    def _on_change(self) -> None:
         self._roster = None
-        self._has_news.set()
+        self._changed.set()
 
 
 def _worker_on(node: str) -> Any:
-    """It outlives this gateway, and of several that ask at once all get the same."""
+    """Get or start a node's actor. It outlives this gateway, and several that ask at once get the same one."""
     options = {"name": worker_name(node), "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
     return ray.remote(Worker).options(**options, num_cpus=0, label_selector={NODE_LABEL: node}).remote()
 
 
 def _plan_for(settings: ServerSettings) -> Plan:
-    """Without what is this gateway's alone."""
+    """Make the workers' settings, without what is this gateway's alone."""
     config, data_dir = replace(settings.config, tls=None), Path(settings.data_dir).absolute()
     settings = dataclasses.replace(
         settings, host="", port=0, token=None, on_stop="destroy", data_dir=data_dir, config=config

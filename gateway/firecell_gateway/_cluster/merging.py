@@ -24,7 +24,7 @@ class _Collected(NamedTuple):
 
 
 def merge_lists(bodies: Iterable[bytes]) -> bytes:
-    """Oldest first. What several nodes know, such as a key, is listed once."""
+    """Merge JSON lists, oldest first. What several nodes know, such as a key, is listed once."""
     items: dict[tuple[str, str | bytes], msgspec.Raw] = {}
     for raw in (raw for body in bodies for raw in msgspec.json.decode(body, type=list[msgspec.Raw])):
         item = msgspec.json.decode(raw, type=_Item) if bytes(raw).startswith(b"{") else _Item()
@@ -34,7 +34,10 @@ def merge_lists(bodies: Iterable[bytes]) -> bytes:
 
 
 def merge_pages(pages: list[tuple[PageMeta, bytes, bool]]) -> tuple[bytes, str | None]:
-    """Each comes with its body, and with whether its node has more. Gives the next page's token too."""
+    """Merge pages into one, and return it with the next page's token.
+
+    Each comes with its body, and with whether its node has more.
+    """
     by_place = {
         place: raw
         for page, body, _ in pages
@@ -54,7 +57,7 @@ def merge_kernelspecs(bodies: Iterable[bytes]) -> bytes:
 
 
 def merge_metrics(by_node: Mapping[str, bytes]) -> bytes:
-    """Each sample gets the label `node`."""
+    """Merge Prometheus metrics, and give each sample the label `node`."""
     families: dict[str, Metric] = {}
     for node, text in by_node.items():
         for family in text_string_to_metric_families(text.decode()):

@@ -12,7 +12,7 @@ from firecell_gateway._web.handler import Call, Route
 
 # The routes can be listed without the extra `cluster`.
 if TYPE_CHECKING:
-    from firecell._cluster.ownership import Estate
+    from firecell._cluster.ownership import Ownership
     from firecell._cluster.scheduler import NodeScheduler
 
 _ALL = "/v1/nodes"
@@ -28,13 +28,13 @@ class NodeRoutes:
         self,
         manager: Manager,
         scheduler: "NodeScheduler",
-        estate: "Estate",
+        ownership: "Ownership",
         standing: Callable[[], Standing],
         stop: Callable[[], None],
     ) -> None:
         self._manager = manager
         self._scheduler = scheduler
-        self._estate = estate
+        self._ownership = ownership
         self._standing = standing
         self._stop = stop
 
@@ -55,7 +55,7 @@ class NodeRoutes:
 
     async def drain_node(self, call: Call) -> Drained:
         self._check_is_this(call)
-        return await self._estate.drain(call.request)
+        return await self._ownership.drain(call.request)
 
     async def reopen_node(self, call: Call) -> None:
         self._check_is_this(call)

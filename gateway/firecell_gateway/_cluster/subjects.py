@@ -24,7 +24,10 @@ _IS_SANDBOX = re.compile(f"({_SANDBOX})")
 
 
 def subject_of(path: str, query: str, headers: Mapping[str, str]) -> str | None:
-    """The headers' names are in lower case. Under a port's own host name, the rest is the server's business."""
+    """Find the id that a request is about. The headers' names are in lower case.
+
+    Under a port's own host name, the rest of the request is the server's business.
+    """
     if found := _IN_HOST.fullmatch(headers.get("host", "")):
         return found[2].lower()
     credential = headers.get("authorization") or headers.get("x-api-key") or query
@@ -35,7 +38,7 @@ def subject_of(path: str, query: str, headers: Mapping[str, str]) -> str | None:
 
 
 def subject_in(body: bytes) -> str | None:
-    """What a new sandbox is to start from, or a Jupyter client to attach to."""
+    """Find in a body what a new sandbox is to start from, or a Jupyter client to attach to."""
     return found[1].decode() if (found := _IN_BODY.search(body)) else None
 
 

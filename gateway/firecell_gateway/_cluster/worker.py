@@ -22,17 +22,17 @@ from firecell._audit.services import masker_for
 from firecell._backends.base import Backend
 from firecell._backends.supervision import orphans
 from firecell._cli.logs import start_logging
-from firecell._cluster.addresses import Perimeter
-from firecell._cluster.audit import SharedAuditStore
-from firecell._cluster.journal import NodeKeeper, SharedKeeper
+from firecell._cluster.addresses import ClusterAddresses
+from firecell._cluster.audit import PostgresAuditStore
+from firecell._cluster.journal import NodeJournal, SharedJournal
 from firecell._cluster.keys import SharedKeyring
 from firecell._cluster.models import Credential, Roster, Standing, Whereabouts
-from firecell._cluster.ownership import Estate
+from firecell._cluster.ownership import Ownership
 from firecell._cluster.placement import Placer
 from firecell._cluster.rpc import ray_nodes
 from firecell._cluster.scheduler import NodeScheduler, image_names, report_newest
-from firecell._cluster.shared_ownership import SharedEstate
-from firecell._cluster.shared_storage import Commons, open_commons, own_folder
+from firecell._cluster.shared_ownership import SharedOwnership
+from firecell._cluster.shared_storage import SharedStorage, open_shared_storage, own_folder
 from firecell._errors import BackendUnavailable, FirecellError, NodeLost, Unauthorized
 from firecell._manager.manager import Manager
 from firecell._models.nodes import NODE_LOST
@@ -41,7 +41,7 @@ from firecell._store.recovery import Lifespan
 from firecell._store.store import Store, open_store
 from firecell._util.tasks import TaskScope
 from firecell_gateway._cluster.node_routes import NodeRoutes, without_database
-from firecell_gateway._cluster.worker_port import Gate, NodeAccess
+from firecell_gateway._cluster.worker_port import NodeAccessControl, WorkerPort
 from firecell_gateway._components import Components
 from firecell_gateway._e2b.tokens import caller_with_signature
 from firecell_gateway._jupyter.kernels import KernelRegistry
@@ -50,15 +50,15 @@ from firecell_gateway._web.handler import Route
 
 # A gateway calls every second.
 _GATEWAY_GONE_S = 5.0
-_LOOK_AGAIN_S = 0.1
+_POLL_S = 0.1
 # For gateways to hear why it did not start.
-_LAST_WORDS_S = 10.0
+_LINGER_S = 10.0
 
 _log = logging.getLogger("firecell")
 
 
 class Plan(NamedTuple):
-    """`variables` hold the credentials of the database and the bucket."""
+    """A worker's settings. `variables` hold the credentials of the database and the bucket."""
 
     settings: ServerSettings
     digest: str
@@ -66,6 +66,8 @@ class Plan(NamedTuple):
 
 
 class Report(NamedTuple):
+    """A worker's answer to a poll. Ray pickles it by its import path, which must therefore not change."""
+
     standing: Standing
     pool: int
     credential: Credential
@@ -73,7 +75,10 @@ class Report(NamedTuple):
 
 
 class Worker:
-    """Its public methods are what gateways and other workers call through Ray."""
+    """The actor, whose public methods gateways and other workers call through Ray.
+
+    They are called by name, perhaps by an earlier or a later firecell, so their names and arguments must not change.
+    """
 
     _stop: asyncio.Event
 
@@ -82,17 +87,17 @@ class Worker:
         self._secret = secrets.token_hex(24)
         self._roster = Roster(backend="", workers={}, unfit=frozenset())
         self._gateways: dict[str, float] = {}
-        self._commons: Commons | None = None
+        self._storage: SharedStorage | None = None
         self._started: asyncio.Future[None] | None = None
         self._serving = TaskScope("the worker")
         self._tasks = TaskScope("a worker's task", expected=(FirecellError,))
 
     async def has_plan(self) -> bool:
-        """One that has is sent none, since it may be of a firecell that cannot read a later one's."""
+        """Return whether it was started. If so it is sent no plan, which an earlier firecell might not read."""
         return self._started is not None
 
     async def start(self, plan: Plan, credential: Credential) -> None:
-        """The first gateway's plan holds."""
+        """Start serving, unless another gateway's plan came first, and wait until it listens."""
         if self._started is None:
             self._started = asyncio.get_running_loop().create_future()
             self._plan, self._credential = plan, credential
@@ -101,6 +106,7 @@ class Worker:
         await self._once_started()
 
     async def report(self, gateway: str, roster: Roster | None, credential: Credential) -> Report:
+        """Take a gateway's roster and token, and return this worker's status."""
         await self._once_started()
         self._gateways[gateway] = time.monotonic()
         self._roster = roster or self._roster
@@ -111,19 +117,20 @@ class Worker:
 
     async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
         await self._once_started()
-        return await self._estate.locate(subject, may_wake)
+        return await self._ownership.locate(subject, may_wake)
 
     async def signer(self, operation: str, query: dict[str, str]) -> str | None:
-        """The sandbox for which one of E2B's URLs was signed, if it is here."""
+        """Return the sandbox for which one of E2B's URLs was signed, if it is here."""
         await self._once_started()
         with contextlib.suppress(Unauthorized):
             return caller_with_signature(self._keyring, operation, query).sandbox_id
         return None
 
     async def take_up(self, sandbox_id: str, wakes: bool) -> None:
+        """Claim a sandbox that another worker has just released."""
         await self._once_started()
-        assert isinstance(self._estate, SharedEstate)
-        await self._estate.take_up(sandbox_id, wakes)
+        assert isinstance(self._ownership, SharedOwnership)
+        await self._ownership.claim(sandbox_id, wakes)
 
     async def refresh_keys(self) -> None:
         await self._once_started()
@@ -131,17 +138,17 @@ class Worker:
         await self._keyring.refresh()
 
     async def part_with(self, gateway: str, may_end: bool) -> None:
-        """If it was the last gateway and `may_end`, this call ends with the worker's process."""
+        """Forget a gateway that stops. If it was the last and `may_end`, the call ends with this process."""
         self._gateways.pop(gateway, None)
-        if may_end and not self._commons and not await self._has_gateway():
+        if may_end and not self._storage and not await self._has_gateway():
             self._stop.set()
             await self._serving.join()
 
     async def _has_gateway(self) -> bool:
-        """One that was killed a moment ago must not count, so each has to be heard from again."""
+        """Wait to hear from any gateway again, since one that was killed a moment ago must not count."""
         known = dict(self._gateways)
         while any(time.monotonic() - seen < _GATEWAY_GONE_S for seen in known.values()):
-            await asyncio.sleep(_LOOK_AGAIN_S)
+            await asyncio.sleep(_POLL_S)
             if self._gateways != known:
                 return True
         return False
@@ -155,12 +162,12 @@ class Worker:
         try:
             settings = await self._prepare()
             with exporting_spans(settings.config.tracing):
-                await serve(settings, self._site(started))
+                await serve(settings, self._components(started))
         except Exception as error:
             _log.error("the worker has failed: %s", error, exc_info=not isinstance(error, FirecellError))
             if not started.done():
                 started.set_exception(BackendUnavailable(str(error) or repr(error)))
-                await asyncio.sleep(_LAST_WORDS_S)
+                await asyncio.sleep(_LINGER_S)
 
     async def _prepare(self) -> ServerSettings:
         os.environ.update(self._plan.variables)
@@ -174,30 +181,30 @@ class Worker:
         capacity = replace(config.capacity, memory_mb=max(1, min(config.capacity.memory_mb or most_mb, most_mb)))
         self._config = config = replace(config, tls=None, capacity=capacity)
         self._placer = Placer(config, lambda: self._roster, self._tasks)
-        self._perimeter = Perimeter(config.cluster, ray.get_runtime_context().gcs_address or "")
-        await self._perimeter.look()
+        self._addresses = ClusterAddresses(config.cluster, ray.get_runtime_context().gcs_address or "")
+        await self._addresses.refresh()
         token = self._credential.token
         return dataclasses.replace(
             self._plan.settings, host=self._host, port=0, token=token, on_stop="destroy", config=config
         )
 
-    def _site(self, started: asyncio.Future[None]) -> Components:
+    def _components(self, started: asyncio.Future[None]) -> Components:
         def on_listening(url: str) -> None:
             self._port = urlsplit(url).port or 0
-            self._estate.start_upkeep()
-            self._tasks.spawn(self._perimeter.watch())
+            self._ownership.start_upkeep()
+            self._tasks.spawn(self._addresses.watch())
             started.set_result(None)
 
         return Components(
             watch_for_stop=functools.partial(setattr, self, "_stop"),
             open_store=self._open_store,
-            journal=self._make_keeper,
+            journal=self._make_journal,
             manager=self._make_manager,
-            lifespan=_make_tenure,
+            lifespan=_make_lifespan,
             keyring=self._make_keyring,
-            access=NodeAccess,
+            access=NodeAccessControl,
             routes=self._routes,
-            delegate=self._make_gate,
+            delegate=self._make_port,
             on_listening=on_listening,
         )
 
@@ -207,60 +214,62 @@ class Worker:
             folder = held.enter_context(own_folder(data_dir, url))
             orphans.sweep(data_dir)
             if self._config.cluster.database:
-                store, self._commons = await held.enter_async_context(open_commons(self._config, self._node, folder))
+                store, self._storage = await held.enter_async_context(
+                    open_shared_storage(self._config, self._node, folder)
+                )
             else:
                 store = await held.enter_async_context(open_store(folder, url))
             # They use the store, so they end before it closes.
             held.push_async_callback(self._tasks.close)
             yield store
 
-    def _make_keeper(self, store: Store, backend: Backend, quota_mb: int | None) -> NodeKeeper:
+    def _make_journal(self, store: Store, backend: Backend, quota_mb: int | None) -> NodeJournal:
         given = (store, backend, quota_mb, self._placer, self._node)
-        self._keeper = SharedKeeper(*given, self._commons, self._tasks) if self._commons else NodeKeeper(*given)
-        return self._keeper
+        self._journal = SharedJournal(*given, self._storage, self._tasks) if self._storage else NodeJournal(*given)
+        return self._journal
 
     def _make_manager(self, *arguments: Any) -> Manager:
-        self._scheduler = NodeScheduler(self._node, self._commons, self._placer, self._tasks)
+        self._scheduler = NodeScheduler(self._node, self._storage, self._placer, self._tasks)
         self._manager = manager = Manager(*arguments, scheduler=self._scheduler)
         manager.checkpoints.on_found_by_name = report_newest
-        manager.egress.operator_policy.is_cluster_address = self._perimeter.encloses
-        if self._commons:
-            manager.audit.trail.open_store = functools.partial(SharedAuditStore, self._config.cluster)
+        manager.egress.operator_policy.is_cluster_address = self._addresses.includes
+        if self._storage:
+            manager.audit.trail.open_store = functools.partial(PostgresAuditStore, self._config.cluster)
         return manager
 
     def _make_keyring(self, database: Any, token: str, is_live: Any) -> Keyring:
         self._keyring: Keyring
-        self._estate: Estate
-        if commons := self._commons:
-            assert isinstance(self._keeper, SharedKeeper)
-            self._keyring = keyring = SharedKeyring(commons, token, is_live, self._config.cluster.lease)
-            self._estate = SharedEstate(
+        self._ownership: Ownership
+        if storage := self._storage:
+            assert isinstance(self._journal, SharedJournal)
+            self._keyring = keyring = SharedKeyring(storage, token, is_live, self._config.cluster.lease)
+            self._ownership = SharedOwnership(
                 self._node,
                 self._manager,
                 self._scheduler,
                 keyring,
-                self._keeper,
-                commons,
+                self._journal,
+                storage,
                 self._placer,
                 lambda: self._roster,
                 self._tasks,
             )
         else:
             self._keyring = Keyring(database, token, is_live)
-            self._estate = Estate(self._node, self._manager, self._scheduler, self._keyring)
+            self._ownership = Ownership(self._node, self._manager, self._scheduler, self._keyring)
         return self._keyring
 
     def _routes(self, usual: list[Route]) -> list[Route]:
-        own = NodeRoutes(self._manager, self._scheduler, self._estate, self._standing, self._stop.set).routes()
-        return [*(usual if self._commons else map(without_database, usual)), *own]
+        own = NodeRoutes(self._manager, self._scheduler, self._ownership, self._standing, self._stop.set).routes()
+        return [*(usual if self._storage else map(without_database, usual)), *own]
 
-    def _make_gate(self, application: Application, kernels: KernelRegistry) -> Gate:
-        gate = Gate(application, self._estate, self._secret)
+    def _make_port(self, application: Application, kernels: KernelRegistry) -> WorkerPort:
+        port = WorkerPort(application, self._ownership, self._secret)
         # So that a kernel which has come from another node is culled too.
         self._scheduler.listener = kernels.of
-        if isinstance(self._estate, SharedEstate):
-            self._estate.on_leaving = gate.hang_up_on
-        return gate
+        if isinstance(self._ownership, SharedOwnership):
+            self._ownership.on_leaving = port.close_websockets
+        return port
 
     def _standing(self) -> Standing:
         return Standing(
@@ -271,19 +280,22 @@ class Worker:
             backend=self._manager.backend.name,
             images=tuple(image_names(self._manager)),
             is_draining=self._scheduler.is_draining,
-            has_database=self._commons is not None,
+            has_database=self._storage is not None,
             digest=self._plan.digest,
         )
 
 
-def _make_tenure(*arguments: Any) -> Lifespan:
-    tenure = Lifespan(*arguments)
-    tenure.why_gone = lambda row: f"{NODE_LOST}: its worker ended"
-    return tenure
+def _make_lifespan(*arguments: Any) -> Lifespan:
+    lifespan = Lifespan(*arguments)
+    lifespan.why_gone = lambda row: f"{NODE_LOST}: its worker ended"
+    return lifespan
 
 
 def _rank_as_the_raylet() -> None:
-    """Ray makes its workers the last to get the CPU and the first to be killed, and sandboxes would inherit both."""
+    """Take the raylet's CPU priority and out-of-memory score.
+
+    Ray makes its workers the last to get the CPU and the first to be killed, and sandboxes would inherit both.
+    """
     raylet = os.getppid()
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, raylet))

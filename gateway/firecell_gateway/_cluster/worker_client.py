@@ -8,12 +8,12 @@ from typing import Any
 import h11
 import msgspec
 
-from firecell._cluster.forwarding import ERRAND_HEADER, RequestMeta
+from firecell._cluster.forwarding import REQUEST_META_HEADER, RequestMeta
 from firecell._cluster.models import Standing
-from firecell._cluster.rpc import answer
+from firecell._cluster.rpc import result_of
 from firecell._errors import NodeLost
 from firecell._models.nodes import NODE_LOST
-from firecell_gateway._cluster.peer import Broken, Peer
+from firecell_gateway._cluster.peer import ConnectionBroken, HttpConnection
 
 # Well within the time after which a worker closes one.
 _IDLE_S = 60.0
@@ -23,10 +23,10 @@ _PROBE_S = 2.0
 
 
 class Unreached(NodeLost):
-    """Nothing was sent."""
+    """The loss of a worker before anything was sent to it."""
 
 
-class Member:
+class WorkerClient:
     def __init__(self, actor: Any, standing: Standing) -> None:
         self.actor = actor
         self.standing = standing
@@ -34,31 +34,31 @@ class Member:
         self.trouble: str | None = None
         self.heard_at = time.monotonic()
         self.loss: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._lines: set[Peer] = set()
-        self._idle: list[tuple[Peer, float]] = []
+        self._connections: set[HttpConnection] = set()
+        self._idle: list[tuple[HttpConnection, float]] = []
 
     @property
     def node(self) -> str:
         return self.standing.node
 
     def lose(self, cause: str) -> None:
-        """Every call to it fails now."""
+        """Mark the worker as lost, so that every call to it fails now."""
         if not self.loss.done():
             self.loss.set_result(f"{NODE_LOST}: {self.node} {cause}")
-            for line in list(self._lines):
-                line.transport.abort()
+            for connection in list(self._connections):
+                connection.transport.abort()
 
     async def call(self, method: str, *arguments: object) -> Any:
-        return await self._unless_lost(answer(getattr(self.actor, method).remote(*arguments)))
+        return await self._unless_lost(result_of(getattr(self.actor, method).remote(*arguments)))
 
-    async def take_line(self) -> Peer:
+    async def take_connection(self) -> HttpConnection:
         while self._idle and not self.loss.done():
-            line, since = self._idle.pop()
-            if not line.transport.is_closing() and time.monotonic() - since < _IDLE_S:
-                return line
-            line.transport.close()
+            connection, since = self._idle.pop()
+            if not connection.transport.is_closing() and time.monotonic() - since < _IDLE_S:
+                return connection
+            connection.transport.close()
         try:
-            new: Peer = await self._unless_lost(self._connect())
+            new: HttpConnection = await self._unless_lost(self._connect())
         except (ConnectionRefusedError, NodeLost):
             self.lose("no longer listens")
             raise Unreached(self.loss.result()) from None
@@ -66,38 +66,45 @@ class Member:
             raise NodeLost(f"node {self.node} cannot be reached: {error.strerror or error}") from None
         return new
 
-    def give_back(self, line: Peer) -> None:
-        if line.start_over() and len(self._idle) < _MAX_IDLE:
-            self._idle.append((line, time.monotonic()))
+    def give_back(self, connection: HttpConnection) -> None:
+        if connection.start_over() and len(self._idle) < _MAX_IDLE:
+            self._idle.append((connection, time.monotonic()))
         else:
-            line.transport.abort()
+            connection.transport.abort()
 
     async def why_lost(self) -> str | None:
-        """After a connection broke. A worker also breaks one on purpose, and Ray takes seconds to notice a death."""
+        """Probe the worker after a connection broke, and return why it is lost, if it is.
+
+        A worker also breaks one on purpose, and Ray takes seconds to notice a death.
+        """
         if not self.loss.done():
-            errand = msgspec.json.encode(RequestMeta(secret=self.standing.secret)).decode()
+            meta = msgspec.json.encode(RequestMeta(secret=self.standing.secret)).decode()
             try:
                 async with asyncio.timeout(_PROBE_S):
-                    with contextlib.closing((line := await self._connect()).transport):
-                        line.send(
+                    with contextlib.closing((connection := await self._connect()).transport):
+                        connection.send(
                             h11.Request(
-                                method="GET", target="/healthz", headers=[("Host", "worker"), (ERRAND_HEADER, errand)]
+                                method="GET",
+                                target="/healthz",
+                                headers=[("Host", "worker"), (REQUEST_META_HEADER, meta)],
                             )
                         )
-                        await line.next_event()
-            except (ConnectionError, Broken):
+                        await connection.next_event()
+            except (ConnectionError, ConnectionBroken):
                 self.lose("has died")
             except OSError:
                 pass
         return self.loss.result() if self.loss.done() else None
 
-    async def _connect(self) -> Peer:
-        def new_line() -> Peer:
-            line = Peer(h11.CLIENT, _MAX_HEAD_BYTES, self._lines.add)
-            line.on_lost = lambda: self._lines.discard(line)
-            return line
+    async def _connect(self) -> HttpConnection:
+        def new_connection() -> HttpConnection:
+            connection = HttpConnection(h11.CLIENT, _MAX_HEAD_BYTES, self._connections.add)
+            connection.on_lost = lambda: self._connections.discard(connection)
+            return connection
 
-        return (await asyncio.get_running_loop().create_connection(new_line, self.standing.host, self.standing.port))[1]
+        return (
+            await asyncio.get_running_loop().create_connection(new_connection, self.standing.host, self.standing.port)
+        )[1]
 
     async def _unless_lost(self, work: Any) -> Any:
         task = asyncio.ensure_future(work)

@@ -23,81 +23,81 @@ from tornado.iostream import IOStream
 from tornado.web import Application, OutputTransform
 
 from firecell._cluster.forwarding import (
-    ERRAND_HEADER,
-    NOTE_HEADER,
+    REPLY_META_HEADER,
+    REQUEST_META_HEADER,
     ForwardedRequest,
     ReplyMeta,
     RequestMeta,
     current_forwarded,
 )
-from firecell._cluster.ownership import Estate
+from firecell._cluster.ownership import Ownership
 from firecell._errors import FirecellError
 from firecell._models.callers import Caller
 from firecell_gateway._cluster.subjects import is_cell, may_wake
 from firecell_gateway._web.access import AccessControl
 
-_decode_errand = msgspec.json.Decoder(RequestMeta).decode
+_decode_meta = msgspec.json.Decoder(RequestMeta).decode
 
 
-class NodeAccess(AccessControl):
+class NodeAccessControl(AccessControl):
     def count_request(self, caller: Caller) -> None:
-        if not ((visit := current_forwarded.get()) and visit.meta.is_repeat):
+        if not ((forwarded := current_forwarded.get()) and forwarded.meta.is_repeat):
             super().count_request(caller)
 
 
-class Gate(HTTPServerConnectionDelegate):
-    def __init__(self, application: Application, estate: Estate, secret: str) -> None:
-        self.application, self.estate, self.secret = application, estate, secret
+class WorkerPort(HTTPServerConnectionDelegate):
+    def __init__(self, application: Application, ownership: Ownership, secret: str) -> None:
+        self.application, self.ownership, self.secret = application, ownership, secret
         self.websockets: defaultdict[str, weakref.WeakSet[IOStream]] = defaultdict(weakref.WeakSet)
-        application.add_transform(_Noting)
+        application.add_transform(_ReplyMetaTransform)
 
     def start_request(self, server_conn: object, request_conn: HTTPConnection) -> HTTPMessageDelegate:
         assert isinstance(request_conn, HTTP1Connection)
-        return _Admission(self, server_conn, request_conn)
+        return _RequestDelegate(self, server_conn, request_conn)
 
-    def hang_up_on(self, sandbox_id: str) -> None:
-        """Its clients are to connect again, and not to hear that its kernel has died."""
+    def close_websockets(self, sandbox_id: str) -> None:
+        """Hang up on a moving sandbox's clients, who are to reconnect and not hear that its kernel died."""
         for stream in list(self.websockets.pop(sandbox_id, ())):
             stream.close()
 
-    def note_websocket(self, sandbox_id: str, stream: IOStream) -> None:
+    def add_websocket(self, sandbox_id: str, stream: IOStream) -> None:
         for unused in [one for one, streams in self.websockets.items() if not streams]:
             del self.websockets[unused]
         self.websockets[sandbox_id].add(stream)
 
 
-class _Admission(HTTPMessageDelegate):
-    def __init__(self, gate: Gate, server: object, connection: HTTP1Connection) -> None:
-        self._gate, self._server, self._connection = gate, server, connection
+class _RequestDelegate(HTTPMessageDelegate):
+    def __init__(self, port: WorkerPort, server: object, connection: HTTP1Connection) -> None:
+        self._port, self._server, self._connection = port, server, connection
         self._inner: HTTPMessageDelegate | None = None
-        self._visit: ForwardedRequest | None = None
+        self._forwarded: ForwardedRequest | None = None
 
     async def headers_received(self, start_line: RequestStartLine | ResponseStartLine, headers: HTTPHeaders) -> None:
         assert isinstance(start_line, RequestStartLine)
-        gate, errand = self._gate, self._errand_in(headers)
-        if errand is None:
+        port, meta = self._port, self._pop_meta(headers)
+        if meta is None:
             self._refuse(http.HTTPStatus.FORBIDDEN, {"Connection": "close"})
             self._connection.finish()
             return
-        current_forwarded.set(visit := ForwardedRequest(errand, ReplyMeta(secret=gate.secret)))
-        self._visit = visit
-        if subject := errand.subject:
+        current_forwarded.set(forwarded := ForwardedRequest(meta, ReplyMeta(secret=port.secret)))
+        self._forwarded = forwarded
+        if subject := meta.subject:
             method, path = start_line.method, start_line.path.partition("?")[0]
-            if not (errand.is_final or await gate.estate.admits(subject, may_wake(method), is_cell(method, path))):
-                visit.reply_meta.is_misdirected = True
+            if not (meta.is_final or await port.ownership.admits(subject, may_wake(method), is_cell(method, path))):
+                forwarded.reply_meta.is_misdirected = True
                 # The body is read and dropped, since to hang up on it could cost the gateway this reply.
                 self._connection.set_max_body_size(2**62)
-                self._refuse(http.HTTPStatus.MISDIRECTED_REQUEST, {NOTE_HEADER: _encode(visit.reply_meta)})
+                self._refuse(http.HTTPStatus.MISDIRECTED_REQUEST, {REPLY_META_HEADER: _encode(forwarded.reply_meta)})
                 return
-            if "Upgrade" in headers and (sandbox_id := gate.estate.family_of(subject)):
-                gate.note_websocket(sandbox_id, self._connection.stream)
-        if errand.checkpoint:
+            if "Upgrade" in headers and (sandbox_id := port.ownership.sandbox_id_of(subject)):
+                port.add_websocket(sandbox_id, self._connection.stream)
+        if meta.checkpoint:
             # Without it, the route says that there is no such checkpoint.
             with contextlib.suppress(FirecellError):
-                await gate.estate.borrow(errand.checkpoint, visit)
+                await port.ownership.borrow(meta.checkpoint, forwarded)
         context: Any = self._connection.context
-        context.remote_ip, context.protocol = errand.client, "https" if errand.is_tls else "http"
-        self._inner = gate.application.start_request(self._server, self._connection)
+        context.remote_ip, context.protocol = meta.client, "https" if meta.is_tls else "http"
+        self._inner = port.application.start_request(self._server, self._connection)
         if (preparing := self._inner.headers_received(start_line, headers)) is not None:
             await preparing
 
@@ -107,21 +107,21 @@ class _Admission(HTTPMessageDelegate):
     def finish(self) -> None:
         if self._inner:
             self._inner.finish()
-        elif self._visit:
+        elif self._forwarded:
             self._connection.finish()
 
     def on_connection_close(self) -> None:
         if self._inner:
             self._inner.on_connection_close()
-        if self._visit:
-            self._visit.end()
+        if self._forwarded:
+            self._forwarded.end()
 
-    def _errand_in(self, headers: HTTPHeaders) -> RequestMeta | None:
-        """It is taken out, so that no server in a sandbox is shown the secret."""
+    def _pop_meta(self, headers: HTTPHeaders) -> RequestMeta | None:
+        """Read and remove the gateway's header, so that no server in a sandbox is shown the secret."""
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-            errand = _decode_errand(headers.pop(ERRAND_HEADER, ""))
-            if hmac.compare_digest(errand.secret.encode(), self._gate.secret.encode()):
-                return errand
+            meta = _decode_meta(headers.pop(REQUEST_META_HEADER, ""))
+            if hmac.compare_digest(meta.secret.encode(), self._port.secret.encode()):
+                return meta
         return None
 
     def _refuse(self, status: http.HTTPStatus, headers: dict[str, str]) -> None:
@@ -129,20 +129,20 @@ class _Admission(HTTPMessageDelegate):
         self._connection.write_headers(start_line, HTTPHeaders({"Content-Length": "0", **headers}))
 
 
-class _Noting(OutputTransform):
+class _ReplyMetaTransform(OutputTransform):
     def __init__(self, request: HTTPServerRequest) -> None:
-        self._visit = visit = current_forwarded.get()
-        if visit and visit.on_end and (task := asyncio.current_task()):
+        self._forwarded = forwarded = current_forwarded.get()
+        if forwarded and forwarded.on_end and (task := asyncio.current_task()):
             # Tornado tells nobody but the handler of a client that leaves after its request's end.
-            task.add_done_callback(lambda _: visit.end())
+            task.add_done_callback(lambda _: forwarded.end())
 
     def transform_first_chunk(
         self, status_code: int, headers: HTTPHeaders, chunk: bytes, finishing: bool
     ) -> tuple[int, HTTPHeaders, bytes]:
-        if visit := self._visit:
-            visit.end()
-            if visit.reply_meta != ReplyMeta(secret=visit.reply_meta.secret):
-                headers[NOTE_HEADER] = _encode(visit.reply_meta)
+        if forwarded := self._forwarded:
+            forwarded.end()
+            if forwarded.reply_meta != ReplyMeta(secret=forwarded.reply_meta.secret):
+                headers[REPLY_META_HEADER] = _encode(forwarded.reply_meta)
         return status_code, headers, chunk
 
 

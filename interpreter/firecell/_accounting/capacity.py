@@ -1,4 +1,4 @@
-"""Room for sandboxes. A start that finds none waits briefly, and is then refused."""
+"""The host's capacity for sandboxes. A start that finds no room waits briefly, and is then refused."""
 
 import asyncio
 import contextlib
@@ -18,11 +18,11 @@ from firecell._models.stored import StoredSandbox
 
 MAX_WAITING = 256
 # Nothing tells us when the host's memory is freed.
-_LOOK_AGAIN_S = 0.25
+_POLL_S = 0.25
 
 
 class Load(NamedTuple):
-    """The fields are named for the keys of `[capacity]` that bound them."""
+    """What sandboxes take of the host. The fields are named for the keys of `[capacity]` that bound them."""
 
     sandboxes: int = 0
     running: int = 0
@@ -45,26 +45,29 @@ class Capacity:
         self._waiting = 0
         self._freed = asyncio.Event()
 
-    def count(self, facts: StoredSandbox) -> None:
-        """It is counted whether or not it fits: an earlier gateway may have allowed more."""
-        self._set(facts.id, Load(sandboxes=1) if facts.snapshot_id else Load.of_new(1, facts.shape.memory_mb))
+    def count(self, stored: StoredSandbox) -> None:
+        """Count a sandbox as running or paused, whether or not it fits: an earlier gateway may have allowed more."""
+        self._set(stored.id, Load(sandboxes=1) if stored.snapshot_id else Load.of_new(1, stored.shape.memory_mb))
 
     def release(self, holder: object) -> None:
         self._set(holder, Load())
 
     async def reserve(self, load: Load) -> contextlib.ExitStack:
-        """Closing the result gives the room back. Do that as the sandboxes are noted, with no `await` between."""
+        """Wait for room and hold it, or raise CapacityExceeded.
+
+        Closing the result gives the room back. Do that as the sandboxes are counted, with no `await` between.
+        """
         for key, unit, wanted in zip(*_UNITS, load, strict=True):
             if (most := getattr(self._config, key)) and wanted > most:
                 raise InvalidRequest(f"this takes {wanted:,} {unit}, and the operator's `capacity.{key}` is {most:,}")
         deadline = time.monotonic() + self._config.wait
-        while shortage := (crowding := self._crowding(load)) or self.host_shortage():
+        while shortage := (limit_passed := self._limit_passed(load)) or self.host_shortage():
             left_s = deadline - time.monotonic()
             if left_s <= 0 or self._waiting >= MAX_WAITING:
                 retry_after = max(1, math.ceil(self._config.wait))
                 raise CapacityExceeded(f"there is no room: {shortage}; try again later", retry_after=retry_after)
             with self._counted_as_waiting(), contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(left_s if crowding else min(left_s, _LOOK_AGAIN_S)):
+                async with asyncio.timeout(left_s if limit_passed else min(left_s, _POLL_S)):
                     await self._freed.wait()
         reservation = contextlib.ExitStack()
         self._set(reservation, load)
@@ -72,14 +75,14 @@ class Capacity:
         return reservation
 
     def has_room(self, load: Load) -> bool:
-        return not (self._crowding(load) or self.host_shortage())
+        return not (self._limit_passed(load) or self.host_shortage())
 
     def host_shortage(self) -> str | None:
         if (least_mb := self._config.min_free_mb) and available_mb() < least_mb:
             return f"the host has less memory available than `capacity.min_free_mb`, {least_mb:,}"
         return None
 
-    def _crowding(self, load: Load) -> str | None:
+    def _limit_passed(self, load: Load) -> str | None:
         for key, unit, used, wanted in zip(*_UNITS, self._total, load, strict=True):
             if wanted and (most := getattr(self._config, key)) and used + wanted > most:
                 return f"the operator's `capacity.{key}` allows {most:,} {unit}, and this would pass that"
@@ -120,12 +123,12 @@ def check_fits_host(config: Config, memory_mb: int, count: int = 1) -> None:
 
 @functools.cache
 def total_mb() -> int:
-    """The host's memory, or the limit of the container or the service that this process is in."""
+    """Return the host's memory, or the limit of the container or the service that this process is in."""
     return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.own_memory_limit())) // 2**20
 
 
 def available_mb() -> float:
-    """What Linux could give without swapping. A host that does not say has no shortage."""
+    """Return what Linux could give without swapping. A host that does not say has no shortage."""
     with contextlib.suppress(OSError), open("/proc/meminfo", "rb") as lines:
         return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(b"MemAvailable:")), math.inf)
     return math.inf

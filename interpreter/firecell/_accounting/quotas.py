@@ -1,4 +1,4 @@
-"""What each tenant holds, against its quota."""
+"""Each tenant's use of sandboxes and snapshots, counted against its quota."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ Release = Callable[[], None]
 
 
 class Quotas:
-    """A paused sandbox keeps its memory, so that no quota keeps it from waking."""
+    """The tenants' counts. A paused sandbox's memory stays counted, so that no quota keeps it from waking."""
 
     def __init__(self, config: QuotasConfig) -> None:
         self._config = config
@@ -25,7 +25,7 @@ class Quotas:
 
     @contextlib.contextmanager
     def starting(self, tenant: str, count: int, memory_mb: int) -> Iterator[None]:
-        """Sandboxes count from before their start, so that requests at the same time cannot overshoot."""
+        """Count sandboxes from before their start, so that requests at the same time cannot overshoot."""
         wanted = _sandboxes_of(count, memory_mb)
         self._check(tenant, wanted, "Destroy some of its sandboxes, or ask for less.")
         release = self._hold(tenant, wanted)
@@ -34,17 +34,18 @@ class Quotas:
         finally:
             release()
 
-    def hold_sandbox(self, facts: StoredSandbox) -> None:
-        self.held[facts.tenant].update(_sandboxes_of(1, facts.shape.memory_mb))
+    def hold_sandbox(self, stored: StoredSandbox) -> None:
+        self.held[stored.tenant].update(_sandboxes_of(1, stored.shape.memory_mb))
 
-    def release_sandbox(self, facts: StoredSandbox) -> None:
-        self.held[facts.tenant].subtract(_sandboxes_of(1, facts.shape.memory_mb))
+    def release_sandbox(self, stored: StoredSandbox) -> None:
+        self.held[stored.tenant].subtract(_sandboxes_of(1, stored.shape.memory_mb))
 
     def check_snapshot(self, tenant: str, size_bytes: int) -> None:
         remedy = "The sandbox is as it was. Delete checkpoints or paused sandboxes."
         self._check(tenant, _snapshot_of(size_bytes), remedy)
 
     def check_snapshots_held(self, tenant: str) -> None:
+        """Raise QuotaExceeded if the tenant's snapshots are already over their quota."""
         remedy = "Delete checkpoints or paused sandboxes, before starting one that pauses at its expiry."
         self._check(tenant, {"snapshots": 0, "snapshots_mb": 0}, remedy)
 

@@ -1,0 +1,1 @@
+"""What the operator sees of submitted code: its admission, the audit trail, and the masking of secrets."""

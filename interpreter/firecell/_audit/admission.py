@@ -1,4 +1,4 @@
-"""One submission on its way through the hooks and into the audit trail, whatever its protocol or kind."""
+"""The admission of one submission, whatever its protocol or kind: the hooks' decisions, and its audit entry."""
 
 import asyncio
 import datetime
@@ -20,19 +20,19 @@ from firecell._util import tracing
 
 BEFORE, AFTER = "before", "after"
 # A client sends these as its user types. Nobody would wait for their approval, and they would bury the trail.
-_FLEETING = ("completion", "inspection")
+_KEYSTROKE_KINDS = ("completion", "inspection")
 
 
 class Admission:
-    """`admit` comes first, then `review` if it ran, and `close` in any event."""
+    """One submission's way through the hooks. Call `admit`, then `review` if it ran, and `close` in any event."""
 
     def __init__(
         self,
-        oversight: AuditServices,
+        services: AuditServices,
         submission: Submission,
         entry: AuditEntry,
-        facts: StoredSandbox,
-        one_at_a_time: asyncio.Lock,
+        stored: StoredSandbox,
+        hook_lock: asyncio.Lock,
     ) -> None:
         self.on_hold: Callable[[], None] = lambda: None
         self.on_close: Callable[[Admission], None] = lambda _: None
@@ -41,21 +41,21 @@ class Admission:
         self.context_id = submission.details.get("context", DEFAULT_CONTEXT)
         self.is_held = False
         self.was_cancelled = False
-        self._oversight = oversight
+        self._services = services
         self._submission = submission
         self._entry = entry
-        self._facts = facts
+        self._stored = stored
         self._env = masker_of(entry.sandbox_id)
-        self._one_at_a_time = one_at_a_time
-        self._is_entering = False
-        self._judging: asyncio.Task[Decision | None] | None = None
-        self._why_called_off = ""
-        self._why_nobody_waits: str | None = None
+        self._hook_lock = hook_lock
+        self._is_admitting = False
+        self._asking: asyncio.Task[Decision | None] | None = None
+        self._why_cancelled = ""
+        self._why_abandoned: str | None = None
         self._denial: Decision | None = None
 
     @property
     def is_reviewed(self) -> bool:
-        """None of its output may then leave before `review` has returned."""
+        """Whether an after-hook covers it. None of its output may then leave before `review` has returned."""
         return bool(self._hooks(AFTER))
 
     def span_attributes(self) -> dict[str, str]:
@@ -71,15 +71,15 @@ class Admission:
         self._write(status="waiting")
 
     async def recover(self) -> None:
-        """Carry on with an earlier gateway's entry."""
-        if stored := await self._oversight.trail.get(self._submission.id):
+        """Continue the entry that an earlier gateway wrote, if there is one."""
+        if stored := await self._services.trail.get(self._submission.id):
             self.continue_entry(stored)
 
     def continue_entry(self, stored: AuditEntry) -> None:
         self._entry = replace(stored, ended_at=None)
 
     def with_earlier_effects(self, execution: Execution) -> Execution:
-        """A sandbox tells of its effects once, and an earlier gateway may have heard them."""
+        """Add the effects that an earlier gateway recorded, since a sandbox reports them only once."""
         entry = self._entry
         if entry.usage is None:
             return execution
@@ -94,30 +94,32 @@ class Admission:
         )
 
     async def admit(self) -> CellError | None:
-        """Why it must not run. Otherwise it is in the trail by now."""
+        """Run the before-hooks and write the audit entry. Return the denial, or None if the code may run."""
         return await self.ask_hooks() or await self.record_start()
 
     async def ask_hooks(self) -> CellError | None:
-        """The first half of `admit`."""
-        self._is_entering = True
+        """Run the before-hooks, which is the first half of `admit`."""
+        self._is_admitting = True
         if self._hooks(BEFORE) and self._entry.status is None:
             # It takes its place in the trail ahead of what is sent while the hooks think.
             self.record_waiting()
-        return self._error() if await self._judge(BEFORE) else None
+        return self._denial_error() if await self._is_denied(BEFORE) else None
 
     async def record_start(self) -> CellError | None:
-        """The second half of `admit`."""
+        """Write the audit entry and wait for it to be stored, which is the second half of `admit`."""
         self._write(status="running")
-        trail = self._oversight.trail
+        trail = self._services.trail
         is_written = await trail.written()
-        self._is_entering = False
+        self._is_admitting = False
         if self.was_cancelled or (trail.config.required and not is_written):
-            self._denial = self._decide(refusal(BEFORE, self._why_called_off or "the audit trail cannot be written"))
-            return self._error()
+            self._denial = self._add_decision(
+                refusal(BEFORE, self._why_cancelled or "the audit trail cannot be written")
+            )
+            return self._denial_error()
         return None
 
     async def review(self, execution: Execution, messages: Sequence[object] = ()) -> CellError | None:
-        """Note what it did, and say why its output must be withheld."""
+        """Record the code's effects and run the after-hooks. Return the denial if its output is withheld."""
         details = self._entry.details
         if execution.processes_omitted:
             details = {**details, "processes_omitted": execution.processes_omitted}
@@ -130,10 +132,10 @@ class Admission:
         if self.is_reviewed:
             # The gateway may not outlive the wait.
             self._write()
-        return self._error() if await self._judge(AFTER, execution, messages) else None
+        return self._denial_error() if await self._is_denied(AFTER, execution, messages) else None
 
     def close(self, status: str, error: CellError | None = None, **details: object) -> str:
-        """Returns the status that the trail has."""
+        """Complete the audit entry, and return the status that it has there."""
         if self._denial and (self._denial.stage == AFTER or not self.was_cancelled):
             status = "denied" if self._denial.stage == BEFORE else "withheld"
         elif error:
@@ -144,26 +146,26 @@ class Admission:
         return status
 
     def withdraw(self, reason: str) -> None:
-        """It still waits for its turn, and is then not run."""
-        self.was_cancelled, self._why_called_off = True, reason
+        """Deny a submission that is still queued, when its time comes."""
+        self.was_cancelled, self._why_cancelled = True, reason
         self.cancel(reason, for_good=True)
 
     def cancel(self, reason: str, for_good: bool = False) -> None:
         """Stop waiting for a decision. The hooks still hear of code that has run, within their time."""
         if for_good:
-            self._why_nobody_waits = reason
-        if self._is_entering or self.is_held:
-            self.was_cancelled, self._why_called_off = True, reason
-            if self._judging:
-                self._judging.cancel()
+            self._why_abandoned = reason
+        if self._is_admitting or self.is_held:
+            self.was_cancelled, self._why_cancelled = True, reason
+            if self._asking:
+                self._asking.cancel()
 
     def _hooks(self, stage: str) -> list[tuple[str, Hook]]:
-        hooks = self._oversight.hooks.before if stage == BEFORE else self._oversight.hooks.after
+        hooks = self._services.hooks.before if stage == BEFORE else self._services.hooks.after
         named = ((f"hooks.{stage}[{place}]", hook) for place, hook in enumerate(hooks))
         return [(name, hook) for name, hook in named if hook.covers(self._submission.kind, stage == AFTER)]
 
-    async def _judge(self, stage: str, execution: Execution | None = None, messages: Sequence[object] = ()) -> bool:
-        """True if it is denied."""
+    async def _is_denied(self, stage: str, execution: Execution | None = None, messages: Sequence[object] = ()) -> bool:
+        """Get the decision of a stage's hooks, unless `cancel` comes first, which denies."""
         if not self._hooks(stage):
             return False
         entry = self._entry
@@ -171,75 +173,79 @@ class Admission:
             stage=stage,
             sandbox_id=entry.sandbox_id,
             tenant=entry.tenant,
-            metadata=self._facts.metadata,
-            env=sorted(self._facts.env),
+            metadata=self._stored.metadata,
+            env=sorted(self._stored.env),
             caller=entry.caller,
             submission=self._submission,
             execution=execution,
             messages=list(messages),
         )
-        self._judging = judging = asyncio.create_task(self._ask(question))
-        if self._why_nobody_waits:
-            self.cancel(self._why_nobody_waits)
+        self._asking = asking = asyncio.create_task(self._ask(question))
+        if self._why_abandoned:
+            self.cancel(self._why_abandoned)
         try:
-            await asyncio.wait([judging])
+            await asyncio.wait([asking])
         finally:
-            judging.cancel()
-            self._judging = None
-        self._denial = self._decide(refusal(stage, self._why_called_off)) if judging.cancelled() else judging.result()
+            asking.cancel()
+            self._asking = None
+        self._denial = (
+            self._add_decision(refusal(stage, self._why_cancelled)) if asking.cancelled() else asking.result()
+        )
         return self._denial is not None
 
     async def _ask(self, question: Question) -> Decision | None:
-        """Any hook's deny is final, so a person is asked only once all have answered."""
+        """Ask each hook, and return any denial. A deny is final, so a person is asked only once all have answered."""
         stage, hold, encoded = question.stage, None, msgspec.json.encode(question)
         for name, hook in self._hooks(stage):
             with tracing.span("firecell.hook", {"firecell.hook": name}) as span:
                 # So that one sandbox cannot take all of the hooks' slots.
-                async with self._one_at_a_time:
-                    answer = await self._oversight.hook_client.ask(hook, name, encoded)
+                async with self._hook_lock:
+                    answer = await self._services.hook_client.ask(hook, name, encoded)
                 span.set({"firecell.decision": answer.decision})
-            decision = self._decide(Decision(stage=stage, decision=answer.decision, by=name, reason=answer.reason))
+            decision = self._add_decision(
+                Decision(stage=stage, decision=answer.decision, by=name, reason=answer.reason)
+            )
             if answer.decision == "deny":
                 return decision
             if answer.decision == "hold":
                 hold = hold or decision
         if hold is None:
             return None
-        decision = self._decide(await self._wait_for_a_person(question, hold.reason))
+        decision = self._add_decision(await self._wait_for_approval(question, hold.reason))
         return decision if decision.decision == "deny" else None
 
-    async def _wait_for_a_person(self, question: Question, reason: str | None) -> Decision:
-        if self._submission.kind in _FLEETING:
+    async def _wait_for_approval(self, question: Question, reason: str | None) -> Decision:
+        if self._submission.kind in _KEYSTROKE_KINDS:
             return refusal(question.stage, f"a request for {self._submission.kind} cannot wait for approval")
-        if self._why_nobody_waits:
-            return refusal(question.stage, self._why_nobody_waits)
+        if self._why_abandoned:
+            return refusal(question.stage, self._why_abandoned)
         self.is_held = True
         try:
             self._write(status="held")
             self.on_hold()
             with tracing.span("firecell.approval", {"firecell.stage": question.stage}) as span:
-                decision = await self._oversight.approvals.wait(question, reason)
+                decision = await self._services.approvals.wait(question, reason)
                 span.set({"firecell.decision": decision.decision})
             return decision
         finally:
             self.is_held = False
 
-    def _decide(self, decision: Decision) -> Decision:
+    def _add_decision(self, decision: Decision) -> Decision:
         self._entry = replace(self._entry, decisions=[*self._entry.decisions, decision])
         return decision
 
-    def _error(self) -> CellError:
+    def _denial_error(self) -> CellError:
         assert self._denial
         if self._denial.stage == AFTER:
             name, beginning = "OutputWithheld", "It ran, but its output is withheld, because"
         else:
             name, beginning = "KeyboardInterrupt" if self.was_cancelled else "Denied", "It was not run, because"
-        reason = self._oversight.masker.text(self._denial.reason or "")
+        reason = self._services.masker.text(self._denial.reason or "")
         if self._denial.by == FIRECELL:
             return CellError(name=name, message=f"{beginning} {reason}.")
         return CellError(name=name, message=f"{beginning} the operator denies it{f': {reason}' if reason else '.'}")
 
     def _write(self, **changes: Any) -> None:
         self._entry = entry = replace(self._entry, **changes)
-        if self._submission.kind not in _FLEETING or self._denial:
-            self._oversight.trail.put(self._submission.id, entry, self._env)
+        if self._submission.kind not in _KEYSTROKE_KINDS or self._denial:
+            self._services.trail.put(self._submission.id, entry, self._env)

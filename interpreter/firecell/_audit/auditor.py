@@ -1,4 +1,4 @@
-"""The oversight of one sandbox. Whatever evaluates a client's text opens a case here first."""
+"""The auditor of one sandbox. Whatever evaluates a client's text opens an admission here first."""
 
 import asyncio
 import contextlib
@@ -22,31 +22,33 @@ _DESCRIPTION = ("backend", "limits", "network", "data", "metadata", "expires_at"
 _EMBEDDER = RequestOrigin(caller=OPERATOR, protocol="embedded", request_id="")
 
 
-def record_event(oversight: AuditServices, sandbox_id: str, tenant: str, event: str, **details: object) -> None:
-    """Something that the current caller did with what a sandbox has left."""
-    now, caller = datetime.datetime.now(datetime.UTC), _actor(oversight)
+def record_event(services: AuditServices, sandbox_id: str, tenant: str, event: str, **details: object) -> None:
+    """Record what the current caller did with something that may have outlived its sandbox."""
+    now, caller = datetime.datetime.now(datetime.UTC), _actor(services)
     entry = AuditEntry(at=now, sandbox_id=sandbox_id, tenant=tenant, event=event, caller=caller, details=details)
-    oversight.trail.put(uuid.uuid4().hex, entry)
+    services.trail.put(uuid.uuid4().hex, entry)
 
 
 class Auditor:
-    def __init__(self, oversight: AuditServices, facts: Callable[[], StoredSandbox]) -> None:
-        self.services = oversight
-        self._facts = facts
-        self.env_masker = masker_of(facts().id)
-        self.env_masker.keep(facts().env)
-        self._cases: set[Admission] = set()
-        self._one_at_a_time = asyncio.Lock()
+    """The writer of one sandbox's audit entries, and the owner of its open admissions."""
+
+    def __init__(self, services: AuditServices, stored: Callable[[], StoredSandbox]) -> None:
+        self.services = services
+        self._stored = stored
+        self.env_masker = masker_of(stored().id)
+        self.env_masker.keep(stored().env)
+        self._admissions: set[Admission] = set()
+        self._hook_lock = asyncio.Lock()
         self._has_ended = False
         self._destroyer: Actor | None = None
 
     def record(self, event: str, **details: object) -> None:
-        """Something that the current caller did."""
+        """Record something that the current caller did."""
         self.record_entry(event, caller=_actor(self.services), details=msgspec.to_builtins(details))
 
     @contextlib.contextmanager
     def recording(self, event: str, **details: object) -> Iterator[dict[str, object]]:
-        """For work that may fail halfway. The block may add to the details."""
+        """Record work that may fail halfway, with its outcome. The block may add to the details."""
         status, error = "ok", None
         try:
             yield details
@@ -61,7 +63,7 @@ class Auditor:
             )
 
     def open_entry(self, event: str) -> Callable[..., None]:
-        """Returns what writes the details of one entry, as often as they change. From the second time it has an end."""
+        """Return a function that writes one entry's details as they change. Its second call adds an end time."""
         key, entry, is_new = uuid.uuid4().hex, self._entry(event, caller=_actor(self.services)), True
 
         def write(**details: object) -> None:
@@ -73,15 +75,16 @@ class Auditor:
         return write
 
     def record_entry(self, event: str, **fields: Any) -> None:
+        """Write an entry with exactly these fields, and so with no caller unless one is given."""
         self.services.trail.put(uuid.uuid4().hex, self._entry(event, **fields), self.env_masker)
 
     def record_created(self, info: SandboxInfo, request: SandboxRequest, parent_id: str | None) -> None:
-        """The values of its variables may be secret, and are left out."""
-        self.env_masker.keep(self._facts().env)
+        """Record the sandbox's start. The values of its variables may be secret, and are left out."""
+        self.env_masker.keep(self._stored().env)
         if parent_id:
             self.env_masker.inherit(masker_of(parent_id))
         described = {name: value for name, value in msgspec.structs.asdict(info).items() if name in _DESCRIPTION}
-        asked = {"env": sorted(self._facts().env), "checkpoint": request.checkpoint, "forked_from": parent_id}
+        asked = {"env": sorted(self._stored().env), "checkpoint": request.checkpoint, "forked_from": parent_id}
         self.record("created", **{name: value for name, value in (described | asked).items() if value})
 
     def open_admission(self, submission: Submission, keeps_code: bool = True) -> Admission:
@@ -95,44 +98,47 @@ class Auditor:
             kind=submission.kind,
             code=submission.code if keeps_code else None,
         )
-        case = Admission(self.services, submission, entry, self._facts(), self._one_at_a_time)
-        self._cases.add(case)
-        case.on_close = self._cases.discard
+        admission = Admission(self.services, submission, entry, self._stored(), self._hook_lock)
+        self._admissions.add(admission)
+        admission.on_close = self._admissions.discard
         if self._has_ended:
-            case.cancel("the sandbox ended", for_good=True)
-        return case
+            admission.cancel("the sandbox ended", for_good=True)
+        return admission
 
     def held(self) -> set[str]:
-        """The ids of the submissions that wait for a person."""
-        return {case.id for case in self._cases if case.is_held}
+        """Return the ids of the submissions that wait for approval."""
+        return {admission.id for admission in self._admissions if admission.is_held}
 
     def interrupt(self, context_id: str = DEFAULT_CONTEXT) -> None:
-        for case in self._cases:
-            if case.context_id == context_id:
-                case.cancel("it was interrupted while it waited")
+        for admission in self._admissions:
+            if admission.context_id == context_id:
+                admission.cancel("it was interrupted while it waited")
 
     def withdraw(self, submission_id: str) -> None:
-        for case in self._cases:
-            if case.id == submission_id:
-                case.withdraw("its client went away while it waited")
+        for admission in self._admissions:
+            if admission.id == submission_id:
+                admission.withdraw("its client went away while it waited")
 
     def remember_destroyer(self) -> None:
-        """A timer's context still names whoever set it, so an end has a caller only if this came first."""
+        """Name the current caller in the entry for the sandbox's end.
+
+        `end` cannot take it from the context, since a timer's context still names whoever set the timer.
+        """
         self._destroyer = _actor(self.services)
 
     def end(self, reason: str | None) -> None:
         self.record_entry("ended", caller=self._destroyer, details={"reason": reason})
         self._has_ended = True
-        for case in self._cases:
-            case.cancel("the sandbox ended", for_good=True)
+        for admission in self._admissions:
+            admission.cancel("the sandbox ended", for_good=True)
 
     def _entry(self, event: str, **fields: Any) -> AuditEntry:
-        facts, now = self._facts(), datetime.datetime.now(datetime.UTC)
-        return AuditEntry(at=now, sandbox_id=facts.id, tenant=facts.tenant, event=event, **fields)
+        stored, now = self._stored(), datetime.datetime.now(datetime.UTC)
+        return AuditEntry(at=now, sandbox_id=stored.id, tenant=stored.tenant, event=event, **fields)
 
 
-def _actor(oversight: AuditServices) -> Actor | None:
-    if origin := current_origin.get() or (_EMBEDDER if oversight.is_embedded else None):
+def _actor(services: AuditServices) -> Actor | None:
+    if origin := current_origin.get() or (_EMBEDDER if services.is_embedded else None):
         caller = origin.caller
         return Actor(tenant=caller.tenant, key=caller.key, protocol=origin.protocol, request_id=origin.request_id)
     return None

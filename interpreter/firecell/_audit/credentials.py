@@ -20,7 +20,7 @@ _FOLDERS = re.compile(r"/[a-z0-9._/:-]*")
 
 
 def parts_of(value: str) -> set[str]:
-    """Itself, its lines, the strings of JSON, and their words and fields, without the fields' names."""
+    """Return the value, its lines, the strings of its JSON, and their words and fields without the fields' names."""
     parts = set()
     for text in {value, *_json_strings(value)}:
         lines = [line for line in text.splitlines() if len(line) >= _MIN_LINE_CHARS]

@@ -1,4 +1,4 @@
-"""Replace the values of a sandbox's variables with their names, in what its guest reports.
+"""Masking of the values of a sandbox's variables, by their names, in what its guest reports.
 
 A tenant chooses these values, so they are never looked for in what the host saw itself, nor in another sandbox's
 reports. White space, quotes and backslashes are ignored on both sides, so a value is found however a shell quoted it or
@@ -49,7 +49,7 @@ class _Secret:
 
 
 class EnvMasker:
-    """For one sandbox. It keeps the values of the sandbox's `env`, and the latest of its cells' and commands'."""
+    """The masker of one sandbox. It keeps the values of its `env`, and the latest of its cells' and commands'."""
 
     def __init__(self) -> None:
         # Both are replaced and never changed, because the trail's thread reads them.
@@ -112,7 +112,10 @@ class _TooCostly(Exception):
 
 
 class _Search:
-    """For the parts of one text, `whole`, which is squeezed. Its cost is bounded, since all tenants share a thread."""
+    """A search in the parts of one text, `whole`, from which the ignored characters have been removed.
+
+    Its cost is bounded, since all tenants share a thread.
+    """
 
     def __init__(self, secrets: Iterable[_Secret], whole: str) -> None:
         self._steps_left = _MAX_STEPS
@@ -131,7 +134,7 @@ class _Search:
         return [URL_PASSWORD.sub(_without_password, word) for word in masked]
 
     def words(self, words: Sequence[str], is_cut: bool) -> list[str]:
-        """A value that spans words is masked in the first, and the words that held only the rest are left out."""
+        """Mask words. A value that spans several is masked in the first, and those with only its rest are dropped."""
         spans = sorted(self._spans("".join(words).translate(_SQUEEZE), is_cut), key=lambda one: (one[0], -one[1]))
         if not spans:
             return list(words)
@@ -173,7 +176,7 @@ current_masker: ContextVar[EnvMasker | None] = ContextVar("current_masker", defa
 
 
 def masker_of(sandbox_id: str) -> EnvMasker:
-    """The same one for as long as anything holds it."""
+    """Return a sandbox's masker, which is the same one for as long as anything holds it."""
     return _by_sandbox.setdefault(sandbox_id, EnvMasker())
 
 

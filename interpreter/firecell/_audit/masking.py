@@ -1,4 +1,4 @@
-"""Replace secrets in text, be it whole or in pieces. There is no I/O here.
+"""Masking of secrets in text, be it whole or in pieces. There is no I/O here.
 
 Patterns are RE2's, which never backtracks. A search can still run to the end of a line before it settles on a short
 match, so the length of what is searched and the number of searches in a line are bounded too.
@@ -30,7 +30,7 @@ class Masker:
         self._values = sorted({spelling for value in values if value for spelling in spellings(value)})
         self._patterns = [compile_pattern(pattern) for pattern in patterns]
         # The most characters and lines that a secret spans.
-        self._reach = max([MAX_MATCH_CHARS, *map(len, self._values)])
+        self._max_chars = max([MAX_MATCH_CHARS, *map(len, self._values)])
         self._lines = 1 + max((value.count("\n") for value in self._values), default=0)
 
     def __bool__(self) -> bool:
@@ -40,11 +40,11 @@ class Masker:
         return _replaced(text, self.spans(text), 0, len(text))
 
     def within(self, value: Value) -> Value:
-        """A copy of a model or of JSON, with each text in it masked."""
+        """Copy a model or JSON, with each text in it masked."""
         return cast(Value, self._within(value)) if self else value
 
     def spans(self, text: str) -> list[_Span]:
-        """In order. Those that touch are joined."""
+        """Find the secrets, in order. Those that touch are joined."""
         merged: list[_Span] = []
         for start, end in sorted([*self._value_spans(text), *self._pattern_spans(text)]):
             if merged and start <= merged[-1][1]:
@@ -54,11 +54,11 @@ class Masker:
         return merged
 
     def undecided_from(self, text: str) -> int:
-        """Where a secret could begin that later text would complete.
+        """Return where a secret could begin that later text would complete.
 
         It must not depend on what the text shares with a secret, or a cell could learn one letter by letter.
         """
-        earliest, place = max(0, len(text) - self._reach), len(text)
+        earliest, place = max(0, len(text) - self._max_chars), len(text)
         for _ in range(self._lines):
             if (place := text.rfind("\n", earliest, place)) < 0:
                 return earliest
@@ -93,38 +93,38 @@ class Masker:
 
 
 class StreamMasker:
-    """Masks a stream. It holds back the line that is not finished, and more if a secret has several."""
+    """A masker for a stream. It holds back the unfinished line, and more if a secret has several lines."""
 
     def __init__(self, masker: Masker) -> None:
         self._masker = masker
-        # What is held back, after enough of what was given out to find the secrets that span both.
+        # What is held back, after enough of what was emitted to find the secrets that span both.
         self._text = ""
-        self._given = 0
+        self._emitted = 0
         self._ends_masked = False
 
     def feed(self, text: str) -> str:
         self._text += text
-        return self._give(self._masker.undecided_from(self._text))
+        return self._emit(self._masker.undecided_from(self._text))
 
     def flush(self) -> str:
-        return self._give(len(self._text))
+        return self._emit(len(self._text))
 
-    def _give(self, end: int) -> str:
-        start = self._given
+    def _emit(self, end: int) -> str:
+        start = self._emitted
         if end <= start:
             return ""
         spans = [span for span in self._masker.spans(self._text) if span[1] > start and span[0] < end]
-        given = _replaced(self._text, spans, start, end)
+        emitted = _replaced(self._text, spans, start, end)
         if self._ends_masked and spans and spans[0][0] <= start:
-            given = given.removeprefix(MASK)
+            emitted = emitted.removeprefix(MASK)
         self._ends_masked = bool(spans) and spans[-1][1] >= end
         kept_from = self._masker.undecided_from(self._text[:end])
-        self._text, self._given = self._text[kept_from:], end - kept_from
-        return given
+        self._text, self._emitted = self._text[kept_from:], end - kept_from
+        return emitted
 
 
 def spellings(value: str) -> set[str]:
-    """As it is, and as JSON, `repr` and a URL would write it."""
+    """Return the value as it is, and as JSON, `repr` and a URL would write it."""
     return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}
 
 
@@ -137,7 +137,7 @@ def _replaced(text: str, spans: list[_Span], start: int, end: int) -> str:
 
 
 def _blocks(text: str) -> Iterator[tuple[int, str]]:
-    """Whole lines where they fit, and overlapping parts of a line that does not."""
+    """Split text into whole lines where they fit, and overlapping parts of a line that does not."""
     start, size = 0, 2 * MAX_MATCH_CHARS
     while len(text) - start > size:
         line_end = text.rfind("\n", start, start + size) + 1
@@ -147,7 +147,7 @@ def _blocks(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _matches(pattern: Any, block: str) -> Iterator[_Span]:
-    """A line with too many is masked to its end."""
+    """Find a pattern's matches. A line with too many is masked to its end."""
     position: int | None = 0
     while position is not None:
         found, position = pattern.finditer(block, position), None

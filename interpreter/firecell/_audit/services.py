@@ -1,4 +1,4 @@
-"""What the sandboxes of one gateway or one embedding program share for their oversight."""
+"""The audit trail, hooks and masker that the sandboxes of one gateway or one embedding program share."""
 
 from pathlib import Path
 

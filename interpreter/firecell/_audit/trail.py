@@ -40,9 +40,9 @@ _log = logging.getLogger("firecell")
 
 class AuditTrail:
     def __init__(self, config: AuditConfig, masker: Masker, folder: Path | None) -> None:
-        """Without a folder or a path of the operator's, it is in memory."""
+        """Keep the trail at the operator's path, or else in `folder`, or else in memory."""
         self.config = config
-        # It hears of each, even if the trail is off.
+        # It is called with each entry, even if the trail is off.
         self.on_put: Callable[[AuditEntry], None] = lambda _: None
         self.open_store: Callable[[], AuditStore] = lambda: SqliteAuditStore(self._path)
         self._masker = masker
@@ -60,7 +60,7 @@ class AuditTrail:
         self._unwritten: dict[str, AuditRow] = {}
 
     async def open(self) -> None:
-        """So that a fault shows at the start. A full disk must not keep a gateway from taking up its sandboxes."""
+        """Open the file, so that a fault shows at the start. A full disk must not prevent a gateway's recovery."""
         if self.config.enabled and self._path:
             try:
                 await self._use(lambda _: None)
@@ -76,12 +76,12 @@ class AuditTrail:
             self._writer.put(key, (entry, env))
 
     async def written(self) -> bool:
-        """Wait until all so far would survive this process. False if it cannot be written for now."""
+        """Wait until every entry so far would survive this process. Return False if they cannot be written."""
         return not (self._path and await self._writer.outcome())
 
     @contextlib.contextmanager
     def expecting(self, sandbox_id: str) -> Iterator[None]:
-        """A client has seen a cell end, so readers wait a moment for the rest of its entry."""
+        """Make readers wait a moment for the rest of an entry, whose cell a client has already seen end."""
         self._awaited[done := asyncio.Event()] = sandbox_id
         try:
             yield
@@ -96,7 +96,7 @@ class AuditTrail:
         return None
 
     async def page(self, sandbox_id: str | None, tenant: str | None, query: AuditQuery) -> AuditPage:
-        """None stands for any sandbox, or any tenant."""
+        """Read a page of entries. None stands for any sandbox, or any tenant."""
         if not self.config.enabled:
             return AuditPage(entries=[], next=None)
         with contextlib.suppress(TimeoutError):
@@ -154,7 +154,7 @@ class AuditTrail:
             raise failure
 
     def _masked(self, entry: AuditEntry, env: EnvMasker | None) -> AuditEntry:
-        """The operator's secrets go first, or a tenant's value could break one up."""
+        """Mask an entry. The operator's secrets go first, or a tenant's value could break one up."""
         entry = replace(entry, **{name: self._masker.within(getattr(entry, name)) for name in _FROM_OUTSIDE})
         entry = entry if env is None else env.entry(entry)
         # A mask can be longer than what it replaces, and a word past the limit would make the entry unreadable.

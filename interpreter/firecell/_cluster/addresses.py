@@ -12,12 +12,15 @@ from firecell._config.gateway import ClusterConfig
 from firecell._models.network_rules import Address, Target, unmapped
 from firecell._util.periodic import repeat
 
-_LOOK_AGAIN_S = 5.0
+_POLL_S = 5.0
 _POSTGRESQL_PORT = "5432"
 
 
-class Perimeter:
-    """Ray picks its ports as it goes, so all of a node's are closed. An address that was once closed stays so."""
+class ClusterAddresses:
+    """The addresses of Ray's nodes, the database and the bucket.
+
+    Ray picks its ports as it goes, so all of a node's are closed. An address that was once closed stays so.
+    """
 
     def __init__(self, settings: ClusterConfig, ray_address: str) -> None:
         head = urlsplit(f"//{ray_address}")
@@ -25,7 +28,7 @@ class Perimeter:
         self._nodes: set[Address] = set()
         self._endpoints: set[tuple[Address, int | None]] = set()
 
-    def encloses(self, target: Target, address: Address, is_the_hosts: bool) -> bool:
+    def includes(self, target: Target, address: Address, is_the_hosts: bool) -> bool:
         address = unmapped(address)
         return (
             is_the_hosts
@@ -37,14 +40,14 @@ class Perimeter:
             or any(f".{target.host}".endswith(f".{host}") and target.port == port for host, port in self._services)
         )
 
-    async def look(self) -> None:
+    async def refresh(self) -> None:
         for host in {node["NodeManagerAddress"] for node in await ray_nodes() if node["Alive"]}:
             self._nodes.update(await _addresses_of(host))
         for host, port in self._services:
             self._endpoints.update((address, port) for address in await _addresses_of(host))
 
     async def watch(self) -> None:
-        await repeat(self.look, _LOOK_AGAIN_S, "list the addresses of Ray's nodes")
+        await repeat(self.refresh, _POLL_S, "list the addresses of Ray's nodes")
 
 
 def _services_of(settings: ClusterConfig) -> list[tuple[str, int | None]]:

@@ -24,6 +24,7 @@ from firecell._datasources.s3 import client_for, translating_errors
 from firecell._errors import DiskFull, FirecellError, SnapshotUnusable
 from firecell._snapshots import manifest
 from firecell._util.files import blocks_with_data, checksum
+from firecell._util.formats import LaterFormat, decode_versioned
 
 FORMAT = 1
 
@@ -38,22 +39,19 @@ class BucketFailed(FirecellError):
     status = 503
 
 
-class _Versioned(Struct):
-    format: int
-
-
 class _File(Struct, omit_defaults=True):
     size: int
     mode: int
     shared: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")] | None = None
 
 
-class _Index(_Versioned):
+class _Index(Struct):
+    format: int
     files: dict[str, _File]
 
 
 class Bucket:
-    """Its calls block, and any thread may make them."""
+    """The cluster's S3 bucket. Its calls block, and any thread may make them."""
 
     def __init__(self, place: S3Prefix, shared_files: Path) -> None:
         self._bucket = place.bucket
@@ -61,13 +59,13 @@ class Bucket:
         self._shared_files = shared_files
         self._sharing = threading.Lock()
         self._checksums: dict[tuple[int, int, int], str] = {}
-        with _explaining("list the bucket"):
+        with _translating_errors("list the bucket"):
             self._client = client_for(place)
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
 
     def put(self, name: str, folder: Path, files: Iterable[Path]) -> None:
         index = _Index(FORMAT, {})
-        with _explaining("take a snapshot"):
+        with _translating_errors("take a snapshot"):
             for path in files:
                 relative, status = str(path.relative_to(folder)), path.stat()
                 index.files[relative] = file = _File(status.st_size, status.st_mode & 0o777)
@@ -78,10 +76,10 @@ class Bucket:
             self._client.put_object(**self._at(f"{name}/{_INDEX}"), Body=msgspec.json.encode(index))
 
     def get(self, name: str, folder: Path) -> bool:
-        """The folder appears whole or not at all. False if the bucket has none of that name."""
+        """Download a folder, which appears whole or not at all. Return False if the bucket has none of that name."""
         partial = folder.with_name(f"{secrets.token_hex(8)}.partial")
         try:
-            with _explaining("give a snapshot"):
+            with _translating_errors("give a snapshot"):
                 if (index := self._index(name)) is None:
                     return False
                 partial.mkdir(mode=0o700)
@@ -99,7 +97,7 @@ class Bucket:
         return True
 
     def delete(self, name: str) -> None:
-        with _explaining("delete a snapshot"):
+        with _translating_errors("delete a snapshot"):
             pages = self._client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{name}/"):
                 for item in page.get("Contents", []):
@@ -111,11 +109,11 @@ class Bucket:
     def _index(self, name: str) -> _Index | None:
         try:
             text = self._client.get_object(**self._at(f"{name}/{_INDEX}"))["Body"].read()
-            if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-                raise SnapshotUnusable(f"the stored snapshot has format {found}, and needs a later firecell")
-            return msgspec.json.decode(text, type=_Index)
+            return decode_versioned(text, _Index, FORMAT)
         except self._client.exceptions.NoSuchKey:
             return None
+        except LaterFormat as error:
+            raise SnapshotUnusable(f"the stored snapshot {error}") from None
         except msgspec.DecodeError as error:
             raise SnapshotUnusable(f"the snapshot is damaged: its index cannot be read: {error}") from None
 
@@ -190,7 +188,7 @@ def _parts(path: Path) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def _explaining(doing: str) -> Iterator[None]:
+def _translating_errors(doing: str) -> Iterator[None]:
     try:
         with translating_errors(doing):
             yield

@@ -1,4 +1,7 @@
-"""What goes with a request from a gateway to a worker, and comes back with the reply. It imports nothing of Ray's."""
+"""The headers that go with a request from a gateway to a worker, and back with the reply.
+
+It imports nothing of Ray's.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,13 +9,15 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from firecell._cluster.models import Wanted
+from firecell._cluster.models import Requirements
 from firecell._errors import FirecellError
 
-ERRAND_HEADER, NOTE_HEADER = "Firecell-Errand", "Firecell-Note"
+REQUEST_META_HEADER, REPLY_META_HEADER = "Firecell-Errand", "Firecell-Note"
 
 
 class RequestMeta(Struct, kw_only=True, omit_defaults=True):
+    """What a gateway tells a worker about a request that it forwards."""
+
     secret: str
     client: str = ""
     is_tls: bool = False
@@ -29,7 +34,7 @@ class RequestMeta(Struct, kw_only=True, omit_defaults=True):
 
 
 class PageMeta(Struct):
-    """The reply is a page of a list. `places` sort as its items do."""
+    """The position of a reply that is one page of a list. `places` sort as its items do."""
 
     places: list[str]
     limit: int
@@ -37,11 +42,14 @@ class PageMeta(Struct):
 
 
 class ReplyMeta(Struct, kw_only=True, omit_defaults=True):
-    """It bears the secret too, since a server in a sandbox writes its own headers."""
+    """What a worker tells the gateway with a reply.
+
+    It bears the secret too, since a server in a sandbox writes its own headers.
+    """
 
     secret: str
     is_misdirected: bool = False
-    wanted: Wanted | None = None
+    wanted: Requirements | None = None
     is_full: bool = False
     # The ids of the sandboxes and kernels that the request made.
     made: list[str] = []
@@ -52,6 +60,8 @@ class ReplyMeta(Struct, kw_only=True, omit_defaults=True):
 
 @dataclass
 class ForwardedRequest:
+    """A request that a worker is answering for a gateway."""
+
     meta: RequestMeta
     reply_meta: ReplyMeta
     on_end: list[Callable[[], None]] = field(default_factory=list)
@@ -62,7 +72,7 @@ class ForwardedRequest:
 
 
 class NotPlaced(FirecellError):
-    """Only a gateway sees it, and sends the request again to the node that Ray chooses."""
+    """A create that needs a node. Only a gateway sees it, and sends the request again where Ray chooses."""
 
     code = "not-placed"
     status = 421

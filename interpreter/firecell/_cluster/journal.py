@@ -7,7 +7,7 @@ from pathlib import Path
 
 from firecell._backends.base import Backend, Machine
 from firecell._cluster.placement import Placer
-from firecell._cluster.shared_storage import Commons
+from firecell._cluster.shared_storage import SharedStorage
 from firecell._errors import FirecellError, SnapshotUnusable
 from firecell._execution.record import Record
 from firecell._models.machines import MachineSpec
@@ -25,26 +25,31 @@ _HOLD = """
 _log = logging.getLogger("firecell")
 
 
-class NodeKeeper(StoreJournal):
+class NodeJournal(StoreJournal):
+    """A journal that also reserves each running sandbox's memory in Ray."""
+
     def __init__(self, store: Store, backend: Backend, quota_mb: int | None, placer: Placer, node: str) -> None:
         super().__init__(store, backend, quota_mb, keeps_machines=False)
         self._placer = placer
         self.node = self._node = node
 
-    def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
-        super().sandbox_changed(facts, machine)
-        if facts.snapshot_id:
-            self._placer.unpin(facts.id)
+    def sandbox_changed(self, stored: StoredSandbox, machine: Machine | None) -> None:
+        super().sandbox_changed(stored, machine)
+        if stored.snapshot_id:
+            self._placer.unpin(stored.id)
         else:
-            self._placer.pin(facts.id, facts.shape.memory_mb, self._node)
+            self._placer.pin(stored.id, stored.shape.memory_mb, self._node)
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
         super().sandbox_ended(sandbox_id, reason, tenant)
         self._placer.unpin(sandbox_id)
 
 
-class SharedKeeper(NodeKeeper):
-    """A snapshot is in the bucket before a row names it. The node's folder is only a copy."""
+class SharedJournal(NodeJournal):
+    """A journal that also writes ownership, and keeps snapshots in the bucket.
+
+    A snapshot is in the bucket before a row names it. The node's folder is only a copy.
+    """
 
     def __init__(
         self,
@@ -53,14 +58,14 @@ class SharedKeeper(NodeKeeper):
         quota_mb: int | None,
         placer: Placer,
         node: str,
-        commons: Commons,
+        storage: SharedStorage,
         tasks: TaskScope,
     ) -> None:
         super().__init__(store, backend, quota_mb, placer, node)
         self.remote = self
         # The sandboxes, checkpoints and snapshots that are here for a moment, and are not this worker's to write.
         self.foreign: set[str] = set()
-        self._lease, self._ledger, _, self._bucket = commons
+        self._lease, self._ledger, _, self._bucket = storage
         self._snapshots_folder = store.snapshots
         self._backend = backend
         self._tasks = tasks
@@ -69,17 +74,17 @@ class SharedKeeper(NodeKeeper):
         self._uploads: set[asyncio.Task[None]] = set()
         self._fetches: dict[Path, asyncio.Task[None]] = {}
 
-    def note_taken_up(self, facts: StoredSandbox, output: set[str]) -> None:
-        self._snapshot_of[facts.id], self._output_of[facts.id] = facts.snapshot_id, output
+    def on_claimed(self, stored: StoredSandbox, output: set[str]) -> None:
+        self._snapshot_of[stored.id], self._output_of[stored.id] = stored.snapshot_id, output
 
-    def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
+    def sandbox_changed(self, stored: StoredSandbox, machine: Machine | None) -> None:
         self._lease.check()
-        super().sandbox_changed(facts, machine)
-        if self._snapshot_of.get(facts.id, "") != facts.snapshot_id:
-            self._snapshot_of[facts.id] = facts.snapshot_id
-            self._hold(facts.id, facts.kernel_id, facts.id, facts.snapshot_id, facts.tenant, facts.shape)
-            if facts.snapshot_id:
-                self._uploads.add(upload := self._tasks.spawn(self._put_output(facts.id, facts.snapshot_id)))
+        super().sandbox_changed(stored, machine)
+        if self._snapshot_of.get(stored.id, "") != stored.snapshot_id:
+            self._snapshot_of[stored.id] = stored.snapshot_id
+            self._hold(stored.id, stored.kernel_id, stored.id, stored.snapshot_id, stored.tenant, stored.shape)
+            if stored.snapshot_id:
+                self._uploads.add(upload := self._tasks.spawn(self._put_output(stored.id, stored.snapshot_id)))
                 upload.add_done_callback(self._uploads.discard)
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
@@ -92,10 +97,10 @@ class SharedKeeper(NodeKeeper):
             self._drop(sandbox_id)
             self.database.change(("tokens", sandbox_id), ("DELETE FROM keys WHERE owner = ?", [sandbox_id]))
 
-    def checkpoint_changed(self, facts: StoredCheckpoint) -> None:
-        if (info := facts.info).id not in self.foreign:
-            super().checkpoint_changed(facts)
-            self._hold(info.id, None, info.sandbox_id, info.id, info.tenant, facts.shape)
+    def checkpoint_changed(self, stored: StoredCheckpoint) -> None:
+        if (info := stored.info).id not in self.foreign:
+            super().checkpoint_changed(stored)
+            self._hold(info.id, None, info.sandbox_id, info.id, info.tenant, stored.shape)
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None:
         if checkpoint_id not in self.foreign:
@@ -108,7 +113,7 @@ class SharedKeeper(NodeKeeper):
             self._output_of.setdefault(sandbox_id, set()).update(record.stored().file_names())
 
     async def synced(self) -> None:
-        """A pause waits for its cells' output to be in the bucket too."""
+        """Wait for the database, and first for paused sandboxes' output to be in the bucket."""
         if uploads := list(self._uploads):
             await asyncio.wait(uploads)
         await super().synced()
@@ -146,12 +151,12 @@ class SharedKeeper(NodeKeeper):
         with contextlib.suppress(SnapshotUnusable):
             await asyncio.to_thread(fetch)
 
-    async def empty_garbage(self) -> None:
-        """Any worker empties what the lost ones left."""
+    async def delete_garbage(self) -> None:
+        """Delete the discarded snapshots of this worker, and of any that was lost."""
         mine = "SELECT id FROM snapshots WHERE is_garbage AND (fence = ? OR fence NOT IN (SELECT fence FROM leases))"
-        for (snapshot_id,) in await self._ledger.link.rows(f"{mine} LIMIT 100", self._ledger.fence):
+        for (snapshot_id,) in await self._ledger.postgres.rows(f"{mine} LIMIT 100", self._ledger.fence):
             await asyncio.to_thread(self._bucket.delete, _name_of(snapshot_id))
-            await self._ledger.link.rows("DELETE FROM snapshots WHERE id = ? RETURNING id", snapshot_id)
+            await self._ledger.postgres.rows("DELETE FROM snapshots WHERE id = ? RETURNING id", snapshot_id)
 
     async def _fetch(self, folder: Path) -> None:
         try:

@@ -1,11 +1,11 @@
-"""A worker's keys: every tenant's, and the tokens of its own sandboxes."""
+"""A worker's keyring on a cluster with a database: every tenant's keys, and the tokens of its own sandboxes."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
-from firecell._cluster.rpc import answer, worker_on
-from firecell._cluster.shared_storage import Commons
+from firecell._cluster.rpc import result_of, worker_on
+from firecell._cluster.shared_storage import SharedStorage
 from firecell._errors import FirecellError
 from firecell._models.callers import OPERATOR
 from firecell._models.keys import KeyRequest, NewKey
@@ -18,10 +18,12 @@ _OTHER_NODES = "SELECT DISTINCT node FROM leases WHERE fence <> ? AND until > cl
 
 
 class SharedKeyring(Keyring):
-    def __init__(self, commons: Commons, operator_token: str, is_live: Callable[[str], bool], lease_s: float) -> None:
-        super().__init__(commons.database, operator_token, is_live, _TENANT_KEYS)
-        self._shared_database = commons.database
-        self._ledger = commons.ledger
+    def __init__(
+        self, storage: SharedStorage, operator_token: str, is_live: Callable[[str], bool], lease_s: float
+    ) -> None:
+        super().__init__(storage.database, operator_token, is_live, _TENANT_KEYS)
+        self._shared_database = storage.database
+        self._ledger = storage.ledger
         self._lease_s = lease_s
         self._stamp: object = None
         self._refreshing = asyncio.Lock()
@@ -37,13 +39,13 @@ class SharedKeyring(Keyring):
             await self._tell_others()
 
     async def refresh(self) -> None:
-        """Follow the database. What is made or revoked here meanwhile stays so."""
+        """Bring the tenants' keys in line with the database. What is made or revoked here meanwhile stays so."""
         async with self._refreshing:
-            if (stamp := await self._ledger.link.rows(_STAMP)) == self._stamp:
+            if (stamp := await self._ledger.postgres.rows(_STAMP)) == self._stamp:
                 return
             known = {key.id for key in self.keys(None)}
             await self._shared_database.synced()
-            rows = await self._ledger.link.rows(_TENANT_KEYS)
+            rows = await self._ledger.postgres.rows(_TENANT_KEYS)
             for key_id in known - {row[0] for row in rows}:
                 self.end(key_id, "has ended on another node")
             self.load([row for row in rows if row[0] not in known and row[0] not in self])
@@ -56,12 +58,12 @@ class SharedKeyring(Keyring):
                 self.end(token.id, "ended with the key that made it")
 
     async def _tell_others(self) -> None:
-        """One that does not answer finds the change by itself, or loses its lease."""
+        """Have the other workers refresh. One that does not answer does so by itself, or loses its lease."""
 
         async def tell(node: str) -> None:
             with contextlib.suppress(FirecellError, TimeoutError):
                 async with asyncio.timeout(self._lease_s):
-                    await answer((await worker_on(node)).refresh_keys.remote())
+                    await result_of((await worker_on(node)).refresh_keys.remote())
 
-        others = await self._ledger.link.rows(_OTHER_NODES, self._ledger.fence)
+        others = await self._ledger.postgres.rows(_OTHER_NODES, self._ledger.fence)
         await asyncio.gather(*(tell(node) for (node,) in others))

@@ -7,7 +7,7 @@ import signal
 from typing import NoReturn
 
 from firecell._cluster import schema, watchdog
-from firecell._cluster.postgres import DatabaseFailed, ThreadedLink
+from firecell._cluster.postgres import AsyncPostgres, DatabaseFailed
 from firecell._config.gateway import ClusterConfig
 from firecell._util.tasks import TaskScope
 
@@ -19,52 +19,54 @@ _RENEW = """
 _RENEWALS_IN_A_LEASE = 8
 # The rest is for the sandboxes to be killed in.
 _SAFE_SHARE = 0.8
-_LOOK_AGAIN_S = 0.2
+_POLL_S = 0.2
 
 _log = logging.getLogger("firecell")
 
 
 class Lease:
-    """Its time is counted from before each request, by this host's own clock, so no two clocks need agree."""
+    """A lease. Its time is counted from before each request, by this host's clock, so no two clocks need agree."""
 
     def __init__(self, settings: ClusterConfig) -> None:
         self.fence = 0
         self._length_s = settings.lease
-        self._link = ThreadedLink(settings)
+        self._postgres = AsyncPostgres(settings)
         self._tasks = TaskScope("renewing the lease", lambda _: _end_worker("its lease is no longer renewed"))
 
     async def take(self, node: str) -> None:
-        await self._link.transaction(schema.create_tables)
+        await self._postgres.transaction(schema.create_tables)
         asked_at = watchdog.now()
-        ((self.fence,),) = await self._link.rows(_TAKE, node, self._length_s)
-        self._fuse = watchdog.Fuse(asked_at + self._length_s * _SAFE_SHARE)
+        ((self.fence,),) = await self._postgres.rows(_TAKE, node, self._length_s)
+        self._watchdog = watchdog.Watchdog(asked_at + self._length_s * _SAFE_SHARE)
         self._tasks.spawn(self._renew_for_ever())
 
     def check(self) -> None:
-        """After the whole host was frozen, this process may run before its fuse does."""
-        if watchdog.now() >= self._fuse.deadline:
+        """End the worker if the lease has run out. After the host was frozen, it may run before its watchdog does."""
+        if watchdog.now() >= self._watchdog.deadline:
             _end_worker("its lease could not be renewed in time")
 
     async def give_up(self) -> None:
         await self._tasks.close()
         try:
-            await self._link.rows("UPDATE leases SET until = '-infinity' WHERE fence = ? RETURNING fence", self.fence)
+            await self._postgres.rows(
+                "UPDATE leases SET until = '-infinity' WHERE fence = ? RETURNING fence", self.fence
+            )
         except DatabaseFailed as error:
             _log.warning("the lease is left to run out: %s", error)
-        self._fuse.close()
-        await self._link.close()
+        self._watchdog.close()
+        await self._postgres.close()
 
     async def _renew_for_ever(self) -> None:
         while True:
             # The loop's clock skips a stall, and the lease's does not.
             due_at = watchdog.now() + self._length_s / _RENEWALS_IN_A_LEASE
             while (left_s := due_at - watchdog.now()) > 0:  # noqa: ASYNC110
-                await asyncio.sleep(min(left_s, _LOOK_AGAIN_S))
+                await asyncio.sleep(min(left_s, _POLL_S))
             asked_at = watchdog.now()
             try:
-                if not await self._link.rows(_RENEW, self.fence, self._length_s):
+                if not await self._postgres.rows(_RENEW, self.fence, self._length_s):
                     _end_worker("its lease has ended")
-                self._fuse.put_off(asked_at + self._length_s * _SAFE_SHARE)
+                self._watchdog.extend(asked_at + self._length_s * _SAFE_SHARE)
             except DatabaseFailed as error:
                 _log.warning("cannot renew the lease, and will end every sandbox here before it runs out: %s", error)
             except OSError:

@@ -1,17 +1,17 @@
-"""Who owns what, and what each tenant holds. A sandbox and its checkpoints, a family, always have one owner."""
+"""Queries on who owns what, and on what each tenant holds. A sandbox and its checkpoints always have one owner."""
 
 from typing import Any, NamedTuple
 
 import msgspec
 
 from firecell._accounting.quotas import Quotas
-from firecell._cluster.postgres import Connection, ThreadedLink, execute
+from firecell._cluster.postgres import AsyncPostgres, Connection, execute
 from firecell._cluster.schema import LOCK
 from firecell._config import Config
 from firecell._execution.record import StoredRecord
 from firecell._models.nodes import NODE_LOST
 from firecell._models.stored import StoredCheckpoint, StoredSandbox
-from firecell._store.journal import ending
+from firecell._store.journal import end_statements
 
 _FIND = """
     SELECT sandbox_id, fence, node, until > clock_timestamp(), backend, image
@@ -53,8 +53,8 @@ class Holding(NamedTuple):
     image: str
 
 
-class Family(NamedTuple):
-    """`sandbox` is None once it has ended. `tokens` are rows of the store's keys."""
+class ClaimedSandbox(NamedTuple):
+    """All that moves with a sandbox. `sandbox` is None once it has ended, and `tokens` are rows of `keys`."""
 
     sandbox: StoredSandbox | None
     records: list[tuple[int, StoredRecord]]
@@ -65,30 +65,30 @@ class Family(NamedTuple):
 class Ledger:
     def __init__(self, config: Config, fence: int) -> None:
         self.fence = fence
-        self.link = ThreadedLink(config.cluster)
+        self.postgres = AsyncPostgres(config.cluster)
         self._quotas = config.quotas
 
     async def find(self, subject: str) -> Holding | None:
-        """By the id of a sandbox, a kernel, a checkpoint or a sandbox's token."""
-        return next((Holding(*row) for row in await self.link.rows(_FIND, subject)), None)
+        """Find the owner by the id of a sandbox, a kernel, a checkpoint or a sandbox's token."""
+        return next((Holding(*row) for row in await self.postgres.rows(_FIND, subject)), None)
 
     async def end_of(self, sandbox_id: str) -> tuple[str, str] | None:
-        """The reason, and the tenant."""
+        """Return the reason and the tenant of a sandbox that has ended."""
         return next(
-            iter(await self.link.rows("SELECT reason, tenant FROM ended_sandboxes WHERE id = ?", sandbox_id)), None
+            iter(await self.postgres.rows("SELECT reason, tenant FROM ended_sandboxes WHERE id = ?", sandbox_id)), None
         )
 
     async def checkpoint(self, checkpoint_id: str) -> StoredCheckpoint | None:
-        rows = await self.link.rows("SELECT facts FROM checkpoints WHERE id = ?", checkpoint_id)
-        return next((msgspec.json.decode(facts, type=StoredCheckpoint) for (facts,) in rows), None)
+        rows = await self.postgres.rows("SELECT facts FROM checkpoints WHERE id = ?", checkpoint_id)
+        return next((msgspec.json.decode(stored, type=StoredCheckpoint) for (stored,) in rows), None)
 
-    async def free_families(self, backend: str, images: list[str], most: int) -> list[str]:
-        return [sandbox_id for (sandbox_id,) in await self.link.rows(_FREE, backend, images, most)]
+    async def unowned_sandboxes(self, backend: str, images: list[str], most: int) -> list[str]:
+        return [sandbox_id for (sandbox_id,) in await self.postgres.rows(_FREE, backend, images, most)]
 
-    async def claim(self, sandbox_id: str) -> Family | None:
-        """None if another worker was first."""
+    async def claim(self, sandbox_id: str) -> ClaimedSandbox | None:
+        """Become the owner of a sandbox, and read its rows. Return None if another worker was first."""
 
-        def claim(connection: Connection) -> Family | None:
+        def claim(connection: Connection) -> ClaimedSandbox | None:
             def rows(query: str, *values: object) -> list[Any]:
                 return list(execute(connection, query, *values))
 
@@ -101,54 +101,57 @@ class Ledger:
             sandboxes = rows("SELECT facts FROM sandboxes WHERE id = ?", sandbox_id)
             records = rows("SELECT number, facts FROM executions WHERE sandbox_id = ? ORDER BY number", sandbox_id)
             checkpoints = rows("SELECT facts FROM checkpoints WHERE id = ANY(?)", list(claimed))
-            return Family(
-                next((decode(facts, type=StoredSandbox) for (facts,) in sandboxes), None),
-                [(number, decode(facts, type=StoredRecord)) for number, facts in records],
-                [decode(facts, type=StoredCheckpoint) for (facts,) in checkpoints],
+            return ClaimedSandbox(
+                next((decode(stored, type=StoredSandbox) for (stored,) in sandboxes), None),
+                [(number, decode(stored, type=StoredRecord)) for number, stored in records],
+                [decode(stored, type=StoredCheckpoint) for (stored,) in checkpoints],
                 rows("SELECT id, digest, facts FROM keys WHERE owner = ? ORDER BY rowid", sandbox_id),
             )
 
-        return await self.link.transaction(claim)
+        return await self.postgres.transaction(claim)
 
     async def reap(self) -> list[tuple[StoredSandbox, str]]:
-        """End the running sandboxes of every lease that has run out, and free the rest. Gives those that ended."""
+        """End the running sandboxes of every lease that has run out, and free the rest. Return those that ended."""
 
         def reap(connection: Connection) -> list[tuple[StoredSandbox, str]]:
             ended = []
             lapsed = "SELECT fence, node FROM leases WHERE until < clock_timestamp() FOR UPDATE SKIP LOCKED"
             for fence, node in execute(connection, lapsed).fetchall():
                 for (text,) in execute(connection, _RUNNING, fence).fetchall():
-                    facts = msgspec.json.decode(text, type=StoredSandbox)
-                    ended.append((facts, reason := _why_lost(connection, facts.id, node)))
-                    for statement, values in ending(facts.id, reason, facts.tenant):
+                    stored = msgspec.json.decode(text, type=StoredSandbox)
+                    ended.append((stored, reason := _why_lost(connection, stored.id, node)))
+                    for statement, values in end_statements(stored.id, reason, stored.tenant):
                         execute(connection, statement, *values)
-                    execute(connection, "DELETE FROM holdings WHERE id = ?", facts.id)
-                    execute(connection, "DELETE FROM keys WHERE owner = ?", facts.id)
+                    execute(connection, "DELETE FROM holdings WHERE id = ?", stored.id)
+                    execute(connection, "DELETE FROM keys WHERE owner = ?", stored.id)
                 execute(connection, "UPDATE holdings SET fence = NULL, free_at = now() WHERE fence = ?", fence)
                 execute(connection, _ABANDON_SNAPSHOTS, fence)
                 execute(connection, "DELETE FROM leases WHERE fence = ?", fence)
             return ended
 
-        if not await self.link.rows("SELECT fence FROM leases WHERE until < clock_timestamp() LIMIT 1"):
+        if not await self.postgres.rows("SELECT fence FROM leases WHERE until < clock_timestamp() LIMIT 1"):
             return []
-        return await self.link.transaction(reap)
+        return await self.postgres.transaction(reap)
 
     def bounds_sandboxes(self, tenant: str) -> bool:
         quota = self._quotas.of(tenant)
         return quota.sandboxes is not None or quota.memory_mb is not None
 
     async def count_start(self, start_id: str, tenant: str, count: int, memory_mb: int) -> None:
-        """Raises QuotaExceeded."""
+        """Count starting sandboxes against their tenant's quota, or raise QuotaExceeded."""
 
         def add(connection: Connection) -> None:
             with self._counted(connection, tenant).starting(tenant, count, memory_mb):
                 row = (start_id, tenant, count, count * memory_mb, self.fence)
                 execute(connection, "INSERT INTO starts VALUES (?, ?, ?, ?, ?)", *row)
 
-        await self.link.transaction(add)
+        await self.postgres.transaction(add)
 
     async def count_snapshot(self, snapshot_id: str, tenant: str, size_bytes: int, may_pass_quota: bool) -> None:
-        """Before any of it is in the bucket, so that nothing is there that no row names. Raises QuotaExceeded."""
+        """Count a snapshot against its tenant's quota, or raise QuotaExceeded.
+
+        This precedes its upload, so that nothing is in the bucket that no row names.
+        """
 
         def add(connection: Connection) -> None:
             execute(connection, "SELECT hold_lease(?)", self.fence)
@@ -158,7 +161,7 @@ class Ledger:
             row = (snapshot_id, tenant, -(-size_bytes // 2**20), self.fence)
             execute(connection, "INSERT INTO snapshots VALUES (?, ?, ?, ?)", *row)
 
-        await self.link.transaction(add)
+        await self.postgres.transaction(add)
 
     def _counted(self, connection: Connection, tenant: str) -> Quotas:
         execute(connection, LOCK, f"tenant {tenant}")

@@ -1,4 +1,8 @@
-"""What gateways and workers tell one another."""
+"""What gateways and workers tell one another.
+
+Ray pickles Standing, Roster, Credential and Whereabouts by their import paths, and a worker can outlive the firecell
+that started it. So their names and fields, and this module's path, must not change.
+"""
 
 from msgspec import Struct
 
@@ -7,7 +11,7 @@ NEEDS_DATABASE = "needs `cluster.database` and `cluster.s3` in the gateway's con
 NODE_LABEL = "ray.io/node-id"
 
 
-class Wanted(Struct, kw_only=True, frozen=True):
+class Requirements(Struct, kw_only=True, frozen=True):
     """What a sandbox needs of a node. Without a `backend`, it needs the cluster's."""
 
     memory_mb: int
@@ -19,7 +23,7 @@ class Wanted(Struct, kw_only=True, frozen=True):
 
 
 class Standing(Struct, kw_only=True, frozen=True):
-    """What a worker says of itself. A request to its port must bear the `secret`."""
+    """A worker's status. A request to its port must bear the `secret`."""
 
     node: str
     host: str
@@ -34,7 +38,7 @@ class Standing(Struct, kw_only=True, frozen=True):
 
 
 class Roster(Struct, kw_only=True, frozen=True):
-    """A gateway's view. A node that is neither among the workers nor unfit is new, and about to get a worker."""
+    """The workers that a gateway knows. A node that is neither among them nor unfit is about to get one."""
 
     backend: str
     workers: dict[str, Standing]
@@ -49,12 +53,12 @@ class Credential(Struct, frozen=True, order=True):
 
 
 class Whereabouts(Struct, kw_only=True, frozen=True):
-    """`node` owns the thing. With None, the worker that was asked can say best why nobody does."""
+    """The owner of a thing. If `node` is None, the worker that was asked can say best why it has none."""
 
     node: str | None
     # It is between two owners, or its owner's lease is running out.
     is_unsettled: bool = False
-    # What a node would need in order to take it up, if none has that.
+    # What a node would need in order to claim it, if none has that.
     lacks: str | None = None
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
-from firecell._cluster.models import NODE_LABEL, Roster, Standing, Wanted
+from firecell._cluster.models import NODE_LABEL, Requirements, Roster, Standing
 from firecell._config import Config
 from firecell._errors import CapacityExceeded
 from firecell._util.tasks import TaskScope
@@ -30,7 +30,7 @@ _SLOW_HEAD_S = 30.0
 _SETTLING_S = 5.0
 _NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")
 _NEW_WORKER_S = 90.0
-_LOOK_AGAIN_S = 0.1
+_POLL_S = 0.1
 
 # Bytes of memory, and a selector of nodes.
 _Ask = tuple[int, str]
@@ -38,7 +38,7 @@ _Ask = tuple[int, str]
 _log = logging.getLogger("firecell")
 
 
-def suits(worker: Standing, wanted: Wanted, roster: Roster) -> bool:
+def suits(worker: Standing, wanted: Requirements, roster: Roster) -> bool:
     has_backend = worker.backend == (wanted.backend or roster.backend)
     return has_backend and wanted.image in worker.images and not worker.is_draining
 
@@ -56,8 +56,11 @@ class Placer:
         self._tasks = tasks
 
     @contextlib.asynccontextmanager
-    async def place(self, wanted: Wanted, avoid: frozenset[str] = frozenset()) -> AsyncIterator[Standing]:
-        """The room is held until the block ends. The worker then reserves its own, and has the last word on it."""
+    async def place(self, wanted: Requirements, avoid: frozenset[str] = frozenset()) -> AsyncIterator[Standing]:
+        """Choose a worker, and hold the room until the block ends.
+
+        The worker then reserves its own room, and has the last word on it.
+        """
         while True:
             roster = self._roster()
             unsuited = {node for node, worker in roster.workers.items() if not suits(worker, wanted, roster)}
@@ -99,7 +102,7 @@ class Placer:
         if making := self._pinned.pop(sandbox_id, None):
             making.add_done_callback(self._remove_once_made)
 
-    async def _reserve(self, wanted: Wanted, ask: _Ask) -> Any:
+    async def _reserve(self, wanted: Requirements, ask: _Ask) -> Any:
         if shown := self._unmet.get(ask):
             # A client that tries again is no new demand.
             showing, group = shown.popitem()
@@ -127,7 +130,7 @@ class Placer:
         return group
 
     async def _once_placed(self, group: Any, wait_s: float) -> None:
-        """Raises TimeoutError if there is no room. A head that is only slow is given longer."""
+        """Wait for a group, or raise TimeoutError if there is no room. A head that is only slow gets longer."""
         async with asyncio.timeout(wait_s + _SLOW_HEAD_S):
             while True:
                 try:
@@ -139,6 +142,8 @@ class Placer:
                 wait_s = _SCHEDULING_S
 
     def _show_unmet(self, ask: _Ask, group: Any) -> None:
+        """Leave a group pending for a while, so that the autoscaler sees the demand."""
+
         async def show() -> None:
             try:
                 with contextlib.suppress(TimeoutError):
@@ -160,7 +165,7 @@ class Placer:
         while node not in (roster := self._roster()).workers:
             if node in roster.unfit or time.monotonic() > deadline:
                 return None
-            await asyncio.sleep(_LOOK_AGAIN_S)
+            await asyncio.sleep(_POLL_S)
         return roster.workers[node]
 
     def _bytes(self, memory_mb: int) -> int:
@@ -174,7 +179,10 @@ class Placer:
             self._remove_once_settled(making.result())
 
     def _remove_once_settled(self, group: Any) -> None:
-        """If a group is removed just as its node agrees to it, Ray leaves the node's memory reserved."""
+        """Remove a group once it is placed or refused.
+
+        If a group is removed just as its node agrees to it, Ray leaves the node's memory reserved.
+        """
 
         async def settle() -> None:
             try:
@@ -197,5 +205,5 @@ def _remove_group(group: Any) -> None:
 
 
 def _new_group(memory_bytes: int, nodes: str) -> Any:
-    """With one bundle, SPREAD takes the node that has most left."""
+    """Make a placement group. With one bundle, SPREAD takes the node that has most left."""
     return placement_group([{"memory": memory_bytes}], "SPREAD", bundle_label_selector=[{NODE_LABEL: nodes}])

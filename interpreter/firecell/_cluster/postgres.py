@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL, and the store's batches on one of them."""
+"""Connections to PostgreSQL, and the store's driver on one of them."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ class DatabaseFailed(FirecellError, OSError):
     status = 503
 
 
-class Link:
+class Postgres:
     """One connection, which is made again after a failure. Its calls block."""
 
     def __init__(self, settings: ClusterConfig) -> None:
@@ -39,7 +39,7 @@ class Link:
     def connected(self) -> Iterator[Connection]:
         try:
             # A server that has restarted or ended the session has said so, and an idle one says nothing.
-            if self._connection and (self._connection.closed or _has_news(self._connection)):
+            if self._connection and (self._connection.closed or _is_readable(self._connection)):
                 self.close()
             self._connection = self._connection or self._connect()
             yield self._connection
@@ -52,7 +52,7 @@ class Link:
             return list(execute(connection, query, *values))
 
     def commit(self, statements: Iterable[Statement], must_sync: bool) -> None:
-        """In one round trip: what precedes a pipeline's end is one transaction, whose locks wait for no client."""
+        """Commit in one round trip: a pipeline is one transaction, whose locks wait for no client."""
         with self.connected() as connection, connection.pipeline():
             if not must_sync:
                 connection.execute("SELECT set_config('synchronous_commit', 'off', true)")
@@ -85,27 +85,27 @@ class Link:
         return connection
 
 
-class ThreadedLink:
-    """A link behind a thread of its own."""
+class AsyncPostgres:
+    """A connection behind a thread of its own."""
 
     def __init__(self, settings: ClusterConfig) -> None:
-        self._link = Link(settings)
+        self._postgres = Postgres(settings)
         self._thread = ThreadPoolExecutor(1, "firecell-postgres")
         self._is_closed = False
 
     async def rows(self, query: str, *values: object) -> list[Any]:
-        return await self._on_thread(lambda: self._link.rows(query, *values))
+        return await self._on_thread(lambda: self._postgres.rows(query, *values))
 
     async def transaction(self, work: Callable[[Connection], Value]) -> Value:
         def run() -> Value:
-            with self._link.connected() as connection, connection.transaction():
+            with self._postgres.connected() as connection, connection.transaction():
                 return work(connection)
 
         return await self._on_thread(run)
 
     async def close(self) -> None:
         self._is_closed = True
-        await asyncio.wrap_future(self._thread.submit(self._link.close))
+        await asyncio.wrap_future(self._thread.submit(self._postgres.close))
         self._thread.shutdown()
 
     async def _on_thread(self, work: Callable[[], Value]) -> Value:
@@ -119,21 +119,21 @@ class FencedDriver:
     """The store's driver on a cluster. No batch is committed once this worker's lease has ended."""
 
     def __init__(self, settings: ClusterConfig, fence: int) -> None:
-        self._link = Link(settings)
+        self._postgres = Postgres(settings)
         self._fence = fence
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        return self._link.rows(query, *values)
+        return self._postgres.rows(query, *values)
 
     def commit(self, statements: Iterable[Statement], must_sync: bool) -> None:
-        self._link.commit([("SELECT hold_lease(?)", [self._fence]), *statements], must_sync)
+        self._postgres.commit([("SELECT hold_lease(?)", [self._fence]), *statements], must_sync)
 
     def close(self) -> None:
-        self._link.close()
+        self._postgres.close()
 
 
 def execute(connection: Connection, statement: str, *values: object) -> psycopg.Cursor[Any]:
-    """The statement has SQLite's placeholders."""
+    """Run a statement that has SQLite's placeholders."""
     return connection.execute(_numbered(statement), _without_nul(values))
 
 
@@ -144,11 +144,11 @@ def _numbered(statement: str) -> str:
 
 
 def _without_nul(values: Sequence[object]) -> list[object]:
-    """PostgreSQL's text has none, and a guest's last words may."""
+    """Replace NUL, which PostgreSQL's text cannot hold and a guest's last words may."""
     return [value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in values]
 
 
-def _has_news(connection: Connection) -> bool:
+def _is_readable(connection: Connection) -> bool:
     watch = select.poll()
     watch.register(connection.fileno(), select.POLLIN)
     return bool(watch.poll(0))

@@ -10,8 +10,8 @@ from firecell._cluster.models import NAMESPACE, worker_name
 from firecell._errors import FirecellError, NodeLost
 
 
-async def answer(reference: Any) -> Any:
-    """Raises what the worker did, or NodeLost."""
+async def result_of(reference: Any) -> Any:
+    """Await a call to a worker. It raises what the worker did, or NodeLost."""
     try:
         return await reference
     except RayTaskError as error:

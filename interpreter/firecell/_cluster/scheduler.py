@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Callable
 from msgspec.structs import replace
 
 from firecell._cluster.forwarding import NotPlaced, current_forwarded
-from firecell._cluster.models import Wanted
+from firecell._cluster.models import Requirements
 from firecell._cluster.placement import Placer
-from firecell._cluster.shared_storage import Commons
+from firecell._cluster.shared_storage import SharedStorage
 from firecell._errors import CapacityExceeded, QuotaExceeded
 from firecell._manager.manager import Manager
 from firecell._models.checkpoints import Checkpoint
@@ -23,7 +23,7 @@ from firecell._util.tasks import TaskScope
 
 
 class NodeScheduler:
-    def __init__(self, node: str, storage: Commons | None, placer: Placer, tasks: TaskScope) -> None:
+    def __init__(self, node: str, storage: SharedStorage | None, placer: Placer, tasks: TaskScope) -> None:
         self.is_draining = False
         # It hears of each sandbox that is listed, be it new or from another node.
         self.listener: Callable[[LiveSandbox], object] = lambda _: None
@@ -37,7 +37,7 @@ class NodeScheduler:
         """Raise NotPlaced, with what the sandbox needs, unless Ray has already chosen this node."""
         forwarded = current_forwarded.get()
         assert forwarded
-        wanted = self._wanted(manager, request)
+        wanted = self._requirements(manager, request)
         if not forwarded.meta.is_placed:
             forwarded.reply_meta.wanted = wanted
             raise NotPlaced("the sandbox has yet to be placed")
@@ -81,14 +81,14 @@ class NodeScheduler:
             "Only with `cluster.database` and `cluster.s3` do checkpoints outlast their node."
         )
 
-    def _wanted(self, manager: Manager, request: SandboxRequest) -> Wanted:
+    def _requirements(self, manager: Manager, request: SandboxRequest) -> Requirements:
         limits = manager.config.limits
         limits.check(ttl=request.ttl)
         if not request.checkpoint:
             memory_mb = limits.spec_for(request.limits or Limits()).memory_mb
-            return Wanted(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
+            return Requirements(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
         saved, _ = manager.checkpoints.use(request.checkpoint)
-        wanted = wanted_for_snapshot(manager, limits.spec_for_saved(saved.shape))
+        wanted = requirements_of(manager, limits.spec_for_saved(saved.shape))
         return replace(wanted, checkpoint=request.checkpoint, is_bound=not self._storage or bool(saved.shape.data))
 
 
@@ -96,9 +96,9 @@ def image_names(manager: Manager) -> list[str]:
     return [DEFAULT_IMAGE, *manager.images.names()]
 
 
-def wanted_for_snapshot(manager: Manager, spec: MachineSpec) -> Wanted:
+def requirements_of(manager: Manager, spec: MachineSpec) -> Requirements:
     """Return what a node needs in order to restore a snapshot of this manager's."""
-    return Wanted(memory_mb=spec.memory_mb, image=spec.image_name, backend=manager.backend.name)
+    return Requirements(memory_mb=spec.memory_mb, image=spec.image_name, backend=manager.backend.name)
 
 
 def report_newest(oldest_first: list[Checkpoint]) -> None:

@@ -1,4 +1,4 @@
-"""A worker's store: its own folder and, given a database and a bucket, its hold on those."""
+"""A worker's storage: its own folder and, on a cluster that has them, the database and the bucket that all share."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from firecell._store.database import Database
 from firecell._store.store import AlreadyLocked, Store, StoreContents, lock_folder
 
 
-class Commons(NamedTuple):
+class SharedStorage(NamedTuple):
     lease: Lease
     ledger: Ledger
     database: Database
@@ -26,13 +26,13 @@ class Commons(NamedTuple):
 
 class _SharedStore(Store):
     def contents(self) -> StoreContents:
-        """A new lease owns nothing."""
+        """Return nothing, since a new lease owns nothing."""
         return StoreContents([], [], [])
 
 
 @contextlib.contextmanager
 def own_folder(data_dir: Path, url: str) -> Iterator[Path]:
-    """Several nodes can be on one host, and each takes the first folder that is free."""
+    """Lock the first node's folder that is free, since several nodes can be on one host."""
     for number in itertools.count():
         (folder := data_dir / "nodes" / str(number)).mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
@@ -45,7 +45,7 @@ def own_folder(data_dir: Path, url: str) -> Iterator[Path]:
 
 
 @contextlib.asynccontextmanager
-async def open_commons(config: Config, node: str, folder: Path) -> AsyncIterator[tuple[Store, Commons]]:
+async def open_shared_storage(config: Config, node: str, folder: Path) -> AsyncIterator[tuple[Store, SharedStorage]]:
     assert config.cluster.s3
     # An earlier worker's copies belong to a lease that has ended.
     await asyncio.to_thread(shutil.rmtree, copies := folder / "copies", ignore_errors=True)
@@ -55,7 +55,7 @@ async def open_commons(config: Config, node: str, folder: Path) -> AsyncIterator
     async with contextlib.AsyncExitStack() as held:
         await (lease := Lease(config.cluster)).take(node)
         held.push_async_callback(lease.give_up)
-        held.push_async_callback((ledger := Ledger(config, lease.fence)).link.close)
+        held.push_async_callback((ledger := Ledger(config, lease.fence)).postgres.close)
         database = Database(Path("PostgreSQL"), FencedDriver(config.cluster, lease.fence))
         held.push_async_callback(database.close)
-        yield _SharedStore(folder, snapshots, output, database), Commons(lease, ledger, database, bucket)
+        yield _SharedStore(folder, snapshots, output, database), SharedStorage(lease, ledger, database, bucket)

@@ -1,6 +1,6 @@
 """A process that kills its worker when the lease is about to end, even if the worker is frozen.
 
-The custodian then ends the worker's sandboxes. This file is run as a script, and imports nothing of firecell's.
+The shim then ends the worker's sandboxes. This file is run as a script, and imports nothing of firecell's.
 """
 
 import os
@@ -13,14 +13,14 @@ import time
 
 _DEADLINE = struct.Struct("d")
 # A wait does not count the time for which the host is suspended.
-_LOOK_AGAIN_S = 0.25
+_POLL_S = 0.25
 
 
 def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Fuse:
+class Watchdog:
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
         self._process = subprocess.Popen(
@@ -32,8 +32,8 @@ class Fuse:
             start_new_session=True,
         )
 
-    def put_off(self, deadline: float) -> None:
-        """Raises OSError if the fuse has gone."""
+    def extend(self, deadline: float) -> None:
+        """Move the deadline. Raises OSError if the watchdog's process has gone."""
         assert self._process.stdin
         self._process.stdin.write(_DEADLINE.pack(deadline))
         self.deadline = deadline
@@ -42,9 +42,9 @@ class Fuse:
         self._process.communicate()
 
 
-def _burn(worker_pid: int, deadline: float) -> None:
+def _watch(worker_pid: int, deadline: float) -> None:
     while os.getppid() == worker_pid:
-        if select.select([0], [], [], max(0, min(_LOOK_AGAIN_S, deadline - now())))[0]:
+        if select.select([0], [], [], max(0, min(_POLL_S, deadline - now())))[0]:
             if not (packet := os.read(0, _DEADLINE.size)):
                 return
             (deadline,) = _DEADLINE.unpack(packet)
@@ -54,4 +54,4 @@ def _burn(worker_pid: int, deadline: float) -> None:
 
 
 if __name__ == "__main__":
-    _burn(int(sys.argv[1]), float(sys.argv[2]))
+    _watch(int(sys.argv[1]), float(sys.argv[2]))

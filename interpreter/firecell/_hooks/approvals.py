@@ -1,4 +1,4 @@
-"""What hooks have held for a person to decide."""
+"""Submissions and outputs that a hook has held for a person to decide."""
 
 import asyncio
 import datetime
@@ -22,7 +22,7 @@ class PendingApprovals:
         self._held: dict[str, tuple[Approval, asyncio.Future[Decision]]] = {}
 
     async def wait(self, question: Question, reason: str | None) -> Decision:
-        """Cancelling it withdraws the question."""
+        """List a question for the operator, and wait for the decision. Cancelling this withdraws it."""
         stage, sandbox_id = question.stage, question.sandbox_id
         if sum(one.question.sandbox_id == sandbox_id for one, _ in self._held.values()) >= MAX_HELD_IN_A_SANDBOX:
             return refusal(stage, f"{MAX_HELD_IN_A_SANDBOX} others of this sandbox are already waiting for approval")
@@ -58,6 +58,7 @@ class PendingApprovals:
 
 
 def refusal(stage: str, reason: str) -> Decision:
+    """Make a deny that is firecell's own, and no hook's or person's."""
     return Decision(stage=stage, decision="deny", by=FIRECELL, reason=reason)
 
 

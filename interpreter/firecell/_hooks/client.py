@@ -1,4 +1,4 @@
-"""Put a question to one of the operator's hooks. Whatever is not a clear answer in time is a deny."""
+"""The client of the operator's hooks, which are commands or URLs."""
 
 import asyncio
 import contextlib
@@ -24,14 +24,14 @@ _log = logging.getLogger("firecell")
 
 
 class HookAnswer(msgspec.Struct, forbid_unknown_fields=True):
-    """A field that is not known is refused, since the hook may have meant it as a condition."""
+    """A hook's answer. An unknown field is refused, since the hook may have meant it as a condition."""
 
     decision: Literal["allow", "deny", "hold"]
     reason: str | None = None
 
 
 class _NoAnswer(Exception):
-    """It is shown to the submitter, so it names no path or address."""
+    """A hook's failure. The message is shown to the submitter, so it names no path or address."""
 
 
 class HookClient:
@@ -40,10 +40,11 @@ class HookClient:
         self._client: httpx.AsyncClient | None = None
 
     async def ask(self, hook: Hook, name: str, question: bytes) -> HookAnswer:
+        """Put a question to a hook. Whatever is not a clear answer in time is a deny."""
         try:
             async with self._slots, asyncio.timeout(hook.timeout_s):
-                said = await (_run(hook, question) if hook.command else self._post(hook, question))
-            answer = msgspec.json.decode(said, type=HookAnswer)
+                output = await (_run_command(hook, question) if hook.command else self._post(hook, question))
+            answer = msgspec.json.decode(output, type=HookAnswer)
             return HookAnswer(answer.decision, answer.reason and answer.reason[:_MAX_REASON_CHARS])
         except TimeoutError:
             failure = f"did not answer within {hook.timeout_s:g} s"
@@ -72,45 +73,45 @@ class HookClient:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity", **tracing.headers()}
         if hook.token:
             headers["Authorization"] = f"Bearer {hook.token}"
-        said = bytearray()
+        output = bytearray()
         try:
             async with self._client.stream("POST", str(hook.url), content=question, headers=headers) as response:
                 if response.status_code != 200:
                     raise _NoAnswer(f"answered with HTTP status {response.status_code}")
                 async for chunk in response.aiter_raw():
-                    said += chunk
-                    if len(said) > MAX_ANSWER_BYTES:
+                    output += chunk
+                    if len(output) > MAX_ANSWER_BYTES:
                         raise _too_long()
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise _NoAnswer(f"could not be reached ({type(error).__name__})") from None
-        return bytes(said)
+        return bytes(output)
 
 
-class _Listener(asyncio.SubprocessProtocol):
+class _HookProtocol(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
-        self.said = bytearray()
-        self.is_over = asyncio.Event()
+        self.output = bytearray()
+        self.is_output_done = asyncio.Event()
         self.has_exited = asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self.said += data
-        if len(self.said) > MAX_ANSWER_BYTES:
-            self.is_over.set()
+        self.output += data
+        if len(self.output) > MAX_ANSWER_BYTES:
+            self.is_output_done.set()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == 1:
-            self.is_over.set()
+            self.is_output_done.set()
 
     def process_exited(self) -> None:
         self.has_exited.set()
 
 
-async def _run(hook: Hook, question: bytes) -> bytes:
+async def _run_command(hook: Hook, question: bytes) -> bytes:
     assert hook.command
     try:
         # What it writes to stderr may quote the code, which stays out of the log.
-        process, listener = await asyncio.get_running_loop().subprocess_exec(
-            _Listener, *hook.command, stderr=subprocess.DEVNULL, cwd=hook.cwd, start_new_session=True
+        process, protocol = await asyncio.get_running_loop().subprocess_exec(
+            _HookProtocol, *hook.command, stderr=subprocess.DEVNULL, cwd=hook.cwd, start_new_session=True
         )
     except OSError as error:
         raise _NoAnswer(f"could not be started ({error.strerror})") from None
@@ -119,22 +120,22 @@ async def _run(hook: Hook, question: bytes) -> bytes:
         assert isinstance(stdin, asyncio.WriteTransport)
         stdin.write(question)
         stdin.close()
-        await listener.is_over.wait()
-        if len(listener.said) > MAX_ANSWER_BYTES:
+        await protocol.is_output_done.wait()
+        if len(protocol.output) > MAX_ANSWER_BYTES:
             raise _too_long()
-        await listener.has_exited.wait()
+        await protocol.has_exited.wait()
     except BaseException:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.get_pid(), signal.SIGKILL)
         # Closing would reap it behind the loop's back.
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(listener.has_exited.wait(), 1)
+            await asyncio.wait_for(protocol.has_exited.wait(), 1)
         raise
     finally:
         process.close()
     if code := process.get_returncode():
         raise _NoAnswer(f"failed with exit code {code}")
-    return bytes(listener.said)
+    return bytes(protocol.output)
 
 
 def _too_long() -> _NoAnswer:

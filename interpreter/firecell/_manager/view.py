@@ -1,4 +1,4 @@
-"""A manager as one caller may see it. What the caller may not reach gets the same error as what never existed."""
+"""A manager as one caller may see it. What the caller may not access gets the same error as what never existed."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -23,15 +23,15 @@ class CallerView:
         return self._manager.backend_info()
 
     def permitted_rules(self, pattern: str) -> list[str]:
-        """The widest rules that a policy may have for a host, for `*.DOMAIN` or for `*`."""
+        """Return the widest rules that a policy may have for a host, for `*.DOMAIN` or for `*`."""
         return self._manager.egress.operator_policy.permitted_rules(pattern)
 
     def image_names(self) -> list[str]:
-        """Of those besides the default that the caller could start a sandbox from."""
+        """List the images, besides the default, that the caller could start a sandbox from."""
         return [] if self.caller.sandbox_id else self._manager.images.names()
 
     def sandbox(self, sandbox_id: str) -> LiveSandbox:
-        """The caller's request to it lasts as long as the current task."""
+        """Return a sandbox, and count the current task as the caller's request to it."""
         tenant = self._manager.tenant_of(sandbox_id)
         if tenant is None or not self.caller.may_access(tenant, sandbox_id):
             raise no_such_sandbox(sandbox_id)
@@ -61,18 +61,18 @@ class CallerView:
         return await self._manager.fork(self.sandbox(sandbox_id), request)
 
     def checkpoints(self, sandbox_id: str | None) -> list[Checkpoint]:
-        return list(filter(self._reaches, self._manager.checkpoints.of(sandbox_id)))
+        return list(filter(self._may_access, self._manager.checkpoints.of(sandbox_id)))
 
     def checkpoints_called(self, id_or_name: str) -> list[Checkpoint]:
-        """Oldest first. A name is looked for in the caller's own tenant, also for the operator."""
-        reached = self.checkpoints(None)
-        if not (found := [one for one in reached if one.id == id_or_name]):
-            found = [one for one in reached if (one.name, one.tenant) == (id_or_name, self.caller.tenant)]
+        """Find checkpoints by id or name, oldest first. Even the operator finds names only in its own tenant."""
+        visible = self.checkpoints(None)
+        if not (found := [one for one in visible if one.id == id_or_name]):
+            found = [one for one in visible if (one.name, one.tenant) == (id_or_name, self.caller.tenant)]
             self._manager.checkpoints.on_found_by_name(found)
         return found
 
     def checkpoint(self, checkpoint_id: str) -> Checkpoint:
-        if not self._reaches(checkpoint := self._manager.checkpoints.get(checkpoint_id).info):
+        if not self._may_access(checkpoint := self._manager.checkpoints.get(checkpoint_id).info):
             raise no_such_checkpoint(checkpoint_id)
         return checkpoint
 
@@ -85,7 +85,7 @@ class CallerView:
         return self._manager.checkpoints.export(saved.id)
 
     async def audit(self, sandbox_id: str | None, query: AuditQuery) -> AuditPage:
-        """Of one sandbox, which may have ended, or of all that the caller reaches."""
+        """Read the audit trail of one sandbox, which may have ended, or of all that the caller may access."""
         if self.caller.sandbox_id:
             raise Forbidden("a sandbox's token may not read the audit trail")
         trail, tenant = self._manager.audit.trail, None if self.caller.is_operator else self.caller.tenant
@@ -98,7 +98,7 @@ class CallerView:
             return page
         raise no_such_sandbox(sandbox_id)
 
-    def _reaches(self, checkpoint: Checkpoint) -> bool:
+    def _may_access(self, checkpoint: Checkpoint) -> bool:
         return self.caller.may_access(checkpoint.tenant, checkpoint.sandbox_id)
 
     def _check_may_create(self) -> None:

@@ -1,3 +1,5 @@
+"""The stored state of sandboxes, contexts and checkpoints. The names of the fields are part of the stored formats."""
+
 import datetime
 
 from msgspec import Struct, field
@@ -10,7 +12,7 @@ from firecell._models.sandboxes import OnExpiry
 
 
 class StoredContext(Struct, kw_only=True):
-    """Of a further context. `has_state` says that its kernel has run a cell."""
+    """A context other than the default one. `has_state` says that its kernel has run a cell."""
 
     id: str
     language: str
@@ -67,19 +69,20 @@ class StoredSandbox(Struct, kw_only=True):
     # How long it, and those that it was forked from, had run when it started, paused or last woke.
     ran_s: float = 0
     woke_at: datetime.datetime | None = None
-    # Its machine's, which a gateway that takes it over cannot harden.
+    # The limits that its machine does not enforce. A gateway that takes it over cannot harden them.
     soft_limits: list[str] | None = None
     contexts: list[StoredContext] = []
     # What its servers are told in place of a port's own host name. `${PORT}` stands for the port.
     host_mask: str | None = None
 
     def culled_at(self) -> datetime.datetime | None:
+        """Return when it ends as an idle Jupyter kernel, unless it is used before then."""
         if self.idle_limit_s and self.active_until:
             return self.active_until + datetime.timedelta(seconds=self.idle_limit_s)
         return None
 
     def held_until(self) -> datetime.datetime | None:
-        """The end of its machine, if it is to be paused at its expiry and cannot be."""
+        """Return when its machine must end, if it is to be paused at its expiry and cannot be."""
         if self.on_expiry == "destroy" or not self.expires_at:
             return None
         return min(filter(None, (self.expires_at + LONGEST_WAIT_FOR_ROOM, self.life_ends_at)))
@@ -91,7 +94,7 @@ class StoredSandbox(Struct, kw_only=True):
 
 
 class StoredCheckpoint(Struct, kw_only=True):
-    """Its snapshot has the same id as `info`."""
+    """A checkpoint, with what is needed to start a sandbox from it. Its snapshot has the same id as `info`."""
 
     info: Checkpoint
     shape: MachineSpec

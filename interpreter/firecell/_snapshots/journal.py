@@ -1,4 +1,4 @@
-"""The lasting facts of sandboxes and checkpoints, and the points at which a store must learn of them."""
+"""The points at which a store must learn of changes to sandboxes and checkpoints."""
 
 from firecell._backends.base import Machine
 from firecell._models.stored import StoredCheckpoint, StoredSandbox
@@ -6,22 +6,25 @@ from firecell._snapshots.snapshot import RemoteStorage, Snapshot
 
 
 class Journal:
-    """This one keeps nothing. Each change is told before the old state is given up, and an error calls it off."""
+    """The receiver of changes that must outlast the process. This base class, an embedding program's, keeps none.
+
+    Each change is told before the old state is given up, and an error cancels it.
+    """
 
     # Which of a cluster's nodes this is.
     node: str | None = None
     remote: RemoteStorage | None = None
 
     def trouble(self) -> str | None:
-        """`disk-full` or `store-behind`, while changes cannot be kept."""
+        """Return `disk-full` or `store-behind` while changes cannot be kept."""
         return None
 
-    def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None: ...
+    def sandbox_changed(self, stored: StoredSandbox, machine: Machine | None) -> None: ...
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
-        """It must not raise."""
+        """Record a sandbox's end. It must not raise."""
 
-    def checkpoint_changed(self, facts: StoredCheckpoint) -> None: ...
+    def checkpoint_changed(self, stored: StoredCheckpoint) -> None: ...
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None: ...
 
@@ -32,7 +35,7 @@ class Journal:
         """Wait until what was told so far would survive a power cut. Raises DiskFull."""
 
     async def make_room(self, size_bytes: int, tenant: str) -> None:
-        """A snapshot of this size has been written, and is about to be kept. 0 stands for none. Raises DiskFull."""
+        """Check that a snapshot just written may be kept, or raise DiskFull. A size of 0 stands for none."""
 
     async def upload(self, snapshot: Snapshot, tenant: str, may_pass_quota: bool) -> None:
-        """Put a sealed snapshot `elsewhere` too."""
+        """Copy a sealed snapshot to the `remote` storage."""

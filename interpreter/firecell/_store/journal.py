@@ -1,4 +1,4 @@
-"""Write down each change to a sandbox, a checkpoint or a record, and have running machines kept."""
+"""A gateway's journal, which stores each change to a sandbox, checkpoint or record, and has the shim keep machines."""
 
 import asyncio
 import contextlib
@@ -57,7 +57,7 @@ class StoreJournal(Journal):
         self._staying_paused: set[str] = set()
 
     def keep_paused(self, sandbox_ids: Iterable[str]) -> None:
-        """A request that woke one while the gateway stops would cost it its snapshot."""
+        """Refuse to let these sandboxes resume. One woken while the gateway stops would lose its snapshot."""
         self._staying_paused.update(sandbox_ids)
 
     def trouble(self) -> str | None:
@@ -67,41 +67,41 @@ class StoreJournal(Journal):
             return "disk-full"
         return "store-behind" if self.database.is_behind else None
 
-    def sandbox_changed(self, facts: StoredSandbox, machine: Machine | None) -> None:
-        if machine and facts.id in self._staying_paused:
+    def sandbox_changed(self, stored: StoredSandbox, machine: Machine | None) -> None:
+        if machine and stored.id in self._staying_paused:
             raise SandboxFailed("firecell is shutting down, and the sandbox stays paused")
-        names = self._unsynced_output.setdefault(facts.id, set())
-        if facts.snapshot_id and names:
+        names = self._unsynced_output.setdefault(stored.id, set())
+        if stored.snapshot_id and names:
             self.database.sync_with_next([self.output_folder, *(self.output_folder / name for name in names)])
             names.clear()
         key = None
         if machine and self._reattachable:
             handover = self._reattachable.handover(machine)
-            key, deadline = handover.key, min(filter(None, (facts.expires_at, facts.culled_at())), default=None)
-            handover.keep(deadline.timestamp() if deadline else None, rescue_order(facts, key, self._snapshots))
-        row = (facts.id, _json(facts), self._backend_name, key, self._boot_id, VERSION)
-        self.database.change(facts.id, (_PUT_SANDBOX, row))
+            key, deadline = handover.key, min(filter(None, (stored.expires_at, stored.culled_at())), default=None)
+            handover.keep(deadline.timestamp() if deadline else None, rescue_order(stored, key, self._snapshots))
+        row = (stored.id, _json(stored), self._backend_name, key, self._boot_id, VERSION)
+        self.database.change(stored.id, (_PUT_SANDBOX, row))
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
         self.forget(sandbox_id)
-        self.database.change(sandbox_id, *ending(sandbox_id, reason, tenant))
+        self.database.change(sandbox_id, *end_statements(sandbox_id, reason, tenant))
 
     def forget(self, sandbox_id: str) -> None:
         """Drop what is kept in memory about a sandbox, and leave its rows."""
         self._unsynced_output.pop(sandbox_id, None)
 
-    def checkpoint_changed(self, facts: StoredCheckpoint) -> None:
-        row = (facts.info.id, _json(facts))
-        self.database.change(facts.info.id, (_PUT_CHECKPOINT, row))
+    def checkpoint_changed(self, stored: StoredCheckpoint) -> None:
+        row = (stored.info.id, _json(stored))
+        self.database.change(stored.info.id, (_PUT_CHECKPOINT, row))
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None:
         self.database.change(checkpoint_id, ("DELETE FROM checkpoints WHERE id = ?", [checkpoint_id]))
 
     def record_changed(self, sandbox_id: str, record: Record) -> None:
-        facts = record.stored()
+        stored = record.stored()
         if (names := self._unsynced_output.get(sandbox_id)) is not None:
-            names.update(facts.file_names())
-        row = (sandbox_id, record.number, _json(facts))
+            names.update(stored.file_names())
+        row = (sandbox_id, record.number, _json(stored))
         self.database.change(record.id, (_PUT_EXECUTION, row))
 
     def record_forgotten(self, sandbox_id: str, record: Record) -> None:
@@ -137,7 +137,7 @@ class StoreJournal(Journal):
             )
 
 
-def ending(sandbox_id: str, reason: str, tenant: str) -> list[Statement]:
+def end_statements(sandbox_id: str, reason: str, tenant: str) -> list[Statement]:
     # It can quote a path, and SQLite takes no lone surrogate.
     reason = reason.encode(errors="replace").decode()
     return [
@@ -147,12 +147,15 @@ def ending(sandbox_id: str, reason: str, tenant: str) -> list[Statement]:
     ]
 
 
-def _json(facts: msgspec.Struct) -> str:
-    return msgspec.json.encode(facts).decode()
+def _json(stored: msgspec.Struct) -> str:
+    return msgspec.json.encode(stored).decode()
 
 
 def _sizes_under(top: Path, known: dict[str, int]) -> dict[str, int]:
-    """Those of atomic cells have no manifest, and do not count. Others come and go meanwhile, and never change."""
+    """Measure each snapshot that has a manifest, which those of atomic cells do not.
+
+    Snapshots come and go meanwhile, but never change, so the `known` sizes are reused.
+    """
     sizes = {}
     for folder in top.iterdir():
         with contextlib.suppress(FileNotFoundError):

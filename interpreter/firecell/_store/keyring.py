@@ -1,6 +1,6 @@
 """Tenants' keys and sandbox tokens. Only their hashes are kept, here and in the store.
 
-The exception is a standing token, which can be told again: in place of a hash, it has the seed that it is made from.
+The exception is a standing token, which can be shown again: in place of a hash, it has the seed that it is made from.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ _log = logging.getLogger("firecell")
 
 
 class KeyDatabase(Protocol):
-    """What it needs of a Database."""
+    """What a keyring needs of a Database."""
 
     path: Path
 
@@ -65,7 +65,7 @@ class Keyring:
     def __init__(
         self, database: KeyDatabase, operator_token: str, is_live: Callable[[str], bool], query: str = _ALL_KEYS
     ) -> None:
-        """`is_live` says whether a sandbox is running or paused."""
+        """Load the keys that `query` selects. `is_live` says whether a sandbox is running or paused."""
         self._database = database
         self._operator_token = operator_token.encode()
         self._is_live = is_live
@@ -135,7 +135,7 @@ class Keyring:
         return key
 
     def watch(self, caller: Caller, on_end: Callable[[], None]) -> Callable[[], None]:
-        """Call `on_end` when the caller's key is revoked or expires, or now if it has. Returns how to stop."""
+        """Call `on_end` when the caller's key is revoked or expires, or now if it has. Return how to stop."""
         if entry := self._entries.get(caller.key):
             entry.watchers.add(on_end)
             return lambda: entry.watchers.discard(on_end)
@@ -144,7 +144,7 @@ class Keyring:
         return lambda: None
 
     def keys(self, sandbox_id: str | None) -> list[Key]:
-        """A sandbox's tokens, or with None the tenants' keys. Oldest first."""
+        """List a sandbox's tokens, or with None the tenants' keys, oldest first."""
         return [entry.key for entry in self._by_sandbox.get(sandbox_id, {}).values() if not isinstance(entry.key, Link)]
 
     def links(self, sandbox_id: str) -> list[Link]:
@@ -162,7 +162,7 @@ class Keyring:
         return await self._make(request, tenant, sandbox_id, maker)
 
     async def make_link(self, request: LinkRequest, tenant: str, sandbox_id: str, maker: Caller) -> tuple[Link, str]:
-        """The link and its secret, which is no token for the API."""
+        """Make a link, and return it with its secret, which is no token for the API."""
         self._forget_tokens_of_ended_sandboxes()
         if len(self.links(sandbox_id)) >= MAX_LINKS_OF_A_SANDBOX:
             raise CapacityExceeded(f"this sandbox already has {MAX_LINKS_OF_A_SANDBOX} links; revoke some")
@@ -170,7 +170,7 @@ class Keyring:
         return _as_link(made, request), made.token
 
     async def standing_token(self, name: str, tenant: str, sandbox_id: str, maker: Caller) -> str:
-        """A sandbox token that is the same each time that this maker asks, until it ends as any other would."""
+        """Return a sandbox token that is the same each time this maker asks, until it ends as any other would."""
         for entry in self._by_sandbox.get(sandbox_id, {}).values():
             if entry.standing_token and (entry.key.made_by, entry.key.name) == (maker.key, name):
                 return entry.standing_token
@@ -178,7 +178,7 @@ class Keyring:
         return (await self._make(TokenRequest(name=name), tenant, sandbox_id, maker, is_standing=True)).token
 
     def standing_tokens(self, sandbox_id: str | None = None) -> list[str]:
-        """Of one sandbox or of all, to check a proof against. Some may have ended."""
+        """List the standing tokens of one sandbox or of all, to check a signature. Some may have ended."""
         entries = self._entries if sandbox_id is None else self._by_sandbox.get(sandbox_id, {})
         return [entry.standing_token for entry in entries.values() if entry.standing_token]
 
@@ -241,7 +241,10 @@ class Keyring:
         return hmac.compare_digest(self._digest(entry.key, token), entry.digest)
 
     def _digest(self, key: Key, token: bytes) -> bytes:
-        """256 random bits need no slow hash. The operator's sandbox tokens end when its own token is changed."""
+        """Hash a token. 256 random bits need no slow hash.
+
+        The operator's own token goes into the hashes of its sandbox tokens, so that they end when it is changed.
+        """
         # A link may have been made by one of those.
         is_operators_token = key.sandbox_id and (key.made_by == OPERATOR.key or isinstance(key, Link))
         return hashlib.sha256(token + b" " + self._operator_token if is_operators_token else token).digest()
@@ -269,7 +272,7 @@ class Keyring:
             entry.expiry.cancel()
 
     def _forget_tokens_of_ended_sandboxes(self) -> None:
-        """One that is still in use may be owed the answer that says how its sandbox ended."""
+        """Drop them, but for any still in use, whose client may be owed the reason for the end."""
         for sandbox_id, tokens in list(self._by_sandbox.items()):
             if sandbox_id and not self._is_live(sandbox_id):
                 for entry in [one for one in tokens.values() if not one.watchers]:
@@ -277,7 +280,10 @@ class Keyring:
 
 
 def operator_token(path: Path, chosen: str | None, has_sandboxes: bool) -> str:
-    """The chosen one, or the last gateway's if it left sandboxes, or else a new one."""
+    """Return the chosen token, or the last gateway's if it left sandboxes, or else a new one.
+
+    A generated token is stored, since sandboxes that outlive a gateway need their clients.
+    """
     with contextlib.suppress(OSError, ValueError):
         if not chosen and has_sandboxes and re.fullmatch("[0-9a-f]{48}", stored := path.read_text()):
             return stored

@@ -38,7 +38,7 @@ _NOTHING = Span()
 
 @contextlib.contextmanager
 def span(name: str, attributes: Mapping[str, _Attribute], traceparent: str | None = None) -> Iterator[Span]:
-    """With a `traceparent`, even an empty one, it is a server's span for a request that had that header."""
+    """Open a span. With a `traceparent`, even an empty one, it is a server's span for a request with that header."""
     if not _is_in_use():
         yield _NOTHING
         return
@@ -58,7 +58,7 @@ def span(name: str, attributes: Mapping[str, _Attribute], traceparent: str | Non
 
 
 def headers() -> dict[str, str]:
-    """What makes another service's spans children of the current one."""
+    """Return the HTTP headers that make another service's spans children of the current one."""
     carried: dict[str, str] = {}
     if _is_in_use():
         _propagator().inject(carried)

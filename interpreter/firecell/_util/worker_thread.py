@@ -30,14 +30,14 @@ class WorkerThread:
         self._jobs.put(None)
 
     def _work(self) -> None:
-        while order := self._jobs.get():
-            job, outcome = order
+        while item := self._jobs.get():
+            job, outcome = item
             if outcome.set_running_or_notify_cancel():
                 try:
                     outcome.set_result(_without_forks(job))
                 except Exception as error:
                     outcome.set_exception(error)
-            del order, job, outcome
+            del item, job, outcome
 
 
 def _without_forks(job: Callable[[], Value]) -> Value:
