@@ -2,7 +2,6 @@
 
 import io
 import json
-import sys
 import tarfile
 
 import nbformat
@@ -11,7 +10,7 @@ import pytest
 from support import firecell
 from support.hooks import serving
 from support.jupyter import Client, text_of
-from support.releases import RELEASES, assert_holds, unpack
+from support.releases import assert_holds, assert_same_replies, each_release, read_json, resumes, unpack
 from support.restart import Site
 from support.tenant import client
 
@@ -49,17 +48,12 @@ MAIN_HOLDS = {
     "open('/data/sales/latest.csv').read()": "North,3",
     "'FIRECELL_FORWARD_DB' in os.environ": "True",
 }
-resumes = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the snapshots were made by Python 3.11")
-
-
-@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
-def release(request):
-    return request.param
+pytestmark = each_release
 
 
 @pytest.fixture
 def names(release):
-    return json.loads((release / "store.json").read_text())["names"]
+    return read_json(release / "store.json")["names"]
 
 
 @pytest.fixture
@@ -77,10 +71,8 @@ def site(release, tmp_path, monkeypatch):
 
 
 def test_all_reads_as_it_did_in_the_release(site, release, names):
-    replies = json.loads((release / "store.json").read_text())["replies"]
-    for path, reply in replies.items():
-        # These depend on the host or the clock, and are not stored.
-        assert_holds(site.http.get(path).json(), reply, path, ignore={"hard_limits", "soft_limits", "last_activity"})
+    replies = read_json(release / "store.json")["replies"]
+    assert_same_replies(site.http, replies)
 
     main = f"/v1/sandboxes/{names['main']}"
     retry = site.run(names["main"], "print(6 * 7)", key="once")
@@ -112,7 +104,7 @@ def test_all_reads_as_it_did_in_the_release(site, release, names):
 def test_the_audit_command_reads_the_file(release, tmp_path):
     unpack(release / "store.tar.xz", tmp_path / "data")
     shown = firecell("audit", "--json", "--data-dir=data", cwd=tmp_path)
-    stored = json.loads((release / "store.json").read_text())["replies"]["/v1/audit?limit=1000"]["entries"]
+    stored = read_json(release / "store.json")["replies"]["/v1/audit?limit=1000"]["entries"]
     assert_holds([json.loads(line) for line in shown.stdout.splitlines()], stored, shown.stderr)
 
 

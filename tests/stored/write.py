@@ -1,9 +1,11 @@
 """Use the installed firecell as a user would, and save what it stores. `make` runs this in a release's environment."""
 
 import contextlib
+import importlib
 import json
 import lzma
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -93,6 +95,11 @@ with contextlib.suppress(OSError):
     urllib.request.urlopen("http://refused.invalid")
 !echo hello > /home/user/by-shell.txt
 """
+RECIPE = """
+run = ["echo built > /opt/built.txt"]
+warm_up = "warmed = 'warm'"
+env = {GREETING = "hello"}
+"""
 
 
 class Client(httpx.Client):
@@ -110,8 +117,15 @@ class Client(httpx.Client):
         assert run["status"] == status, run
 
 
+def firecell(*arguments, exit_code=0, **variables):
+    done = subprocess.run([*FIRECELL, *arguments], env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == exit_code, done.stderr
+    return done.stdout
+
+
 @contextlib.contextmanager
 def gateway():
+    Path("firecell.toml").touch()
     log = Path("gateway.log")
     arguments = ["serve", "--port=0", "--data-dir=data", "--backend=process", "--pool=0", "--config=firecell.toml"]
     environment = {**os.environ, "FIRECELL_TOKEN": TOKEN, "SERVICE_CREDENTIAL": "not-a-secret"}
@@ -240,7 +254,85 @@ def store(target):
         save({"names": names, "replies": read_everything(Client(url), names)}, target / "store.json")
 
 
-PARTS = [store]
+def images(target):
+    """The default image for gVisor and a recipe on top of it. Of the large files, only the names are kept."""
+    Path("data/images").mkdir(parents=True, mode=0o700)
+    layers = Path("../.layers").rename("data/images/.layers")
+    large = [layer / "files" for layer in layers.iterdir()]
+    Path("small.toml").write_text(RECIPE)
+    build = ["image", "build", "--data-dir=data", "--no-snapshot"]
+    firecell(*build, "--backend=gvisor", FIRECELL_RUNSC="/srv/runsc")
+    firecell(*build, "--backend=process", "small.toml")
+    for folder in filter(Path.exists, large):
+        shutil.rmtree(folder)
+        folder.mkdir()
+    for file in [*Path("data").rglob("root.erofs"), Path("data/gvisor/runsc")]:
+        file.unlink()
+        file.touch(0o444)
+    pack("data", ["images", "gvisor", "auto.json"], target / "images.tar.xz")
+    save(json.loads(firecell("image", "list", "--data-dir=data", "--json")), target / "images.json")
+
+
+def kernelspecs(target):
+    """One for each route to a kernel, of which the first is embedded and the second is on a gateway."""
+    install = ["kernel", "install", "--prefix=.", "--memory-mb=768", "--offer=*.csv"]
+    config = {"XDG_CONFIG_HOME": os.path.abspath("config"), "FIRECELL_TOKEN": TOKEN}
+    firecell(*install, "--name=embedded", "--backend=process", "--no-provisioner", **config)
+    with gateway() as url:
+        firecell(*install, "--name=remote", f"--url={url}", "--provisioner", **config)
+    pack(".", ["share", "config"], target / "kernelspecs.tar.xz")
+
+
+def evaluation(target):
+    """The folder of a run in which one notebook passed, and one failed and had its state kept."""
+    notebooks = {
+        "passes": [
+            "import pandas as pd; frame = pd.DataFrame({'n': [1.5, 2.5]}); frame",
+            "frame.plot.bar(figsize=(1, 1));",
+            "frame.to_csv('made.csv'); print(frame.n.sum())",
+        ],
+        "fails": ["kept = 1", "1 / 0"],
+    }
+    for name, sources in notebooks.items():
+        cells = [{"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources]
+        save({"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}, Path(f"{name}.ipynb"))
+    names = [f"{name}.ipynb" for name in notebooks]
+    firecell("eval", *names, "--out=out", "--backend=process", "--resume-failed", exit_code=1)
+    for lock in Path("out").rglob("gateway.lock"):
+        lock.unlink()
+    pack(".", [*names, "out"], target / "eval.tar.xz")
+
+
+def cluster(target):
+    """A dump of a cluster's database, and its bucket. The release's own helpers start Ray, PostgreSQL and S3."""
+    sys.path.insert(0, "/srv/firecell/tests")
+    helpers = importlib.import_module("support.cluster" if Path(sys.path[0], "support").is_dir() else "cluster_support")
+    with helpers.Ray() as ray, helpers.shared_cluster(ray, Path.cwd()) as running:
+        url = running.gateway().url
+        running.wait_until_whole()
+        operator = Client(url)
+        key = operator.ask("POST", "/v1/keys", tenant="acme")["token"]
+        tenant = Client(url, key)
+        request = {"env": {"GIVEN": "at the start"}, "metadata": {"team": "é"}, "network": {"allow": ["a.invalid"]}}
+        box, ended = (tenant.ask("POST", "/v1/sandboxes", **request)["id"] for _ in range(2))
+        path = f"/v1/sandboxes/{box}"
+        tenant.run(box, "import os; stage = 'first'; print(open('note.txt', 'w').write('kept'))")
+        tenant.ask("POST", f"{path}/checkpoints", name="first")
+        tenant.run(box, "stage = 'last'")
+        token = tenant.ask("POST", f"{path}/tokens")["token"]
+        tenant.ask("POST", f"{path}/pause")
+        tenant.ask("DELETE", f"/v1/sandboxes/{ended}")
+        names = {"main": box, "ended": ended, "key": key, "sandbox_token": token}
+        helpers.eventually(lambda: operator.ask("GET", "/v1/audit")["entries"][-1]["event"] == "ended")
+        save({"names": names, "replies": read_everything(operator, names)}, target / "cluster.json")
+        subprocess.run([helpers.POSTGRES.with_name("pg_dump"), "--file=database.sql", running.database], check=True)
+        for stored in running.s3.list_objects_v2(Bucket="lake")["Contents"]:
+            (file := Path("bucket", stored["Key"])).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(running.s3.get_object(Bucket="lake", Key=stored["Key"])["Body"].read())
+    pack(".", ["database.sql", "bucket"], target / "cluster.tar.xz")
+
+
+PARTS = [store, images, kernelspecs, evaluation, cluster]
 
 if __name__ == "__main__":
     for part in PARTS:
