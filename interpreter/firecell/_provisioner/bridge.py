@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import traceback
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +32,7 @@ from firecell._provisioner.sandboxes import KernelSandbox
 from firecell._provisioner.settings import KernelspecSettings
 from firecell._provisioner.sockets import ConnectionInfo, KernelSockets
 from firecell._sdk.drivers import destroy
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire import WireError
 
 _MAX_ROUTES = 16_384
@@ -51,21 +51,23 @@ class _Fields(Struct):
 
 
 class KernelBridge:
-    _endpoints: KernelSockets
+    """One sandbox's kernel, served at the ZeroMQ sockets of a connection file."""
+
+    _sockets: KernelSockets
     _publisher: IOPubPublisher
 
     def __init__(self, sandbox: KernelSandbox, notebook_folder: Path, settings: KernelspecSettings) -> None:
-        self._driver, self._link = sandbox
+        self._driver, self._channel = sandbox
         folder = NotebookFolder(notebook_folder, settings.offers, self._driver)
         self._cells = CellQueue(folder, self._send, self._deliver)
         # Also behind a gateway, whose owner may trust what this user does not.
-        self._guard = None if settings.trust_output else OutputSanitizer()
+        self._sanitizer = None if settings.trust_output else OutputSanitizer()
         self._session = uuid.uuid4().hex
         self._report: Callable[[ControlEvent], None] = lambda _: None
         # The way back to whoever sent a request.
         self._routes: OrderedDict[RequestKey, list[bytes]] = OrderedDict()
         self._clients = RecentSet(_REMEMBERED_CLIENTS)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskScope("a kernel's bridge", self._on_failure)
         self._listeners: list[asyncio.Task[None]] = []
         self._restarted: asyncio.Event | None = None
         self._has_ended = False
@@ -75,31 +77,33 @@ class KernelBridge:
         """Whether a client has begun a restart."""
         return self._restarted is not None and not self._has_ended
 
-    async def listen(self, addresses: ConnectionInfo, report: Callable[[ControlEvent], None]) -> None:
+    async def listen(self, connection_info: ConnectionInfo, report: Callable[[ControlEvent], None]) -> None:
         self._report = report
-        if self._listeners and self._endpoints.addresses == addresses:
-            self._endpoints.link_files()
+        if self._listeners and self._sockets.connection_info == connection_info:
+            self._sockets.link_files()
             return
         is_first = not self._listeners
         self._stop_listening()
-        self._endpoints = KernelSockets(addresses)
-        self._publisher = IOPubPublisher(self._endpoints)
-        loops = (self._endpoints.echo_heartbeats(), self._publisher.watch_subscriptions(), self._publisher.send_all())
-        self._listeners = [*map(self._start, (*loops, *map(self._read_clients, ("shell", "control", "stdin"))))]
+        self._sockets = KernelSockets(connection_info)
+        self._publisher = IOPubPublisher(self._sockets)
+        loops = (self._sockets.echo_heartbeats(), self._publisher.watch_subscriptions(), self._publisher.send_all())
+        self._listeners = [*map(self._tasks.spawn, (*loops, *map(self._read_clients, ("shell", "control", "stdin"))))]
         if is_first:
-            self._start(self._read_kernel())
-            self._start(self._cells.run_all())
+            self._tasks.spawn(self._read_kernel())
+            self._tasks.spawn(self._cells.run_all())
 
     def interrupt(self) -> None:
         self._cells.interrupt()
-        self._start(self._send(request_message(self._session, "control", "interrupt_request", {})))
+        self._tasks.spawn(self._send(request_message(self._session, "control", "interrupt_request", {})))
 
     async def finish_restart(self) -> bool:
-        """Replace the kernel, unless a client's request is doing so. False if the sandbox is of no more use."""
+        """Replace the kernel, unless a client's request is doing so. Return False if the sandbox is of no more use."""
         if self._has_ended or not self._listeners:
             return False
         if self._restarted is None:
-            self._start(self._restart(request_message(self._session, "control", "shutdown_request", {"restart": True})))
+            self._tasks.spawn(
+                self._restart(request_message(self._session, "control", "shutdown_request", {"restart": True}))
+            )
         self._restarted = self._restarted or asyncio.Event()
         self._report = lambda _: None
         try:
@@ -111,33 +115,23 @@ class KernelBridge:
 
     async def close(self) -> None:
         self._has_ended = True
-        for task in self._tasks - {asyncio.current_task()}:
-            task.cancel()
         self._stop_listening()
-        self._link.close()
+        self._channel.close()
+        await self._tasks.close()
         try:
             await asyncio.wait_for(destroy(self._driver), _DESTROY_S)
         except (FirecellError, TimeoutError) as error:
             self._report(Note(f"sandbox {self._driver.id} is left to expire: {str(error) or 'no answer'}"))
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._on_done)
-        return task
-
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        """A kernel that has lost one of its loops would only hang."""
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            traceback.print_exception(error)
-            self._end(Ended(FirecellError.code, f"the kernel's bridge failed: {error!r}"))
+    def _on_failure(self, error: BaseException) -> None:
+        """End the kernel, which would only hang without one of its loops."""
+        self._end(Ended(FirecellError.code, f"the kernel's bridge failed: {error!r}"))
 
     def _stop_listening(self) -> None:
         if self._listeners:
             for listener in self._listeners:
                 listener.cancel()
-            self._endpoints.close()
+            self._sockets.close()
         self._listeners = []
 
     def _end(self, ended: Ended) -> None:
@@ -150,17 +144,17 @@ class KernelBridge:
 
         if not self._has_ended:
             self._has_ended = True
-            self._start(end())
+            self._tasks.spawn(end())
 
     async def _read_clients(self, channel: str) -> None:
         while True:
-            route, envelope = await self._endpoints.receive(channel)
+            route, envelope = await self._sockets.receive(channel)
             with contextlib.suppress(InvalidRequest, WireError):
-                await self._take_request(route, envelope)
+                await self._handle_request(route, envelope)
             await asyncio.sleep(0)
 
-    async def _take_request(self, route: list[bytes], envelope: Envelope) -> None:
-        request = read_request(envelope, ticket="")
+    async def _handle_request(self, route: list[bytes], envelope: Envelope) -> None:
+        request = read_request(envelope, "")
         if request.type.endswith("_request"):
             self._routes[RequestKey.of(request.header)] = route
             if len(self._routes) > _MAX_ROUTES:
@@ -197,23 +191,23 @@ class KernelBridge:
     async def _send(self, envelope: Envelope) -> None:
         # The reader reports the end.
         with contextlib.suppress(SandboxFailed):
-            await self._link.send(envelope)
+            await self._channel.send(envelope)
 
     async def _read_kernel(self) -> None:
-        while envelope := await self._link.receive():
+        while envelope := await self._channel.receive():
             with contextlib.suppress(WireError):
-                await self._take_answer(envelope)
+                await self._handle_kernel_message(envelope)
             await asyncio.sleep(0)
-        self._end(Ended(SandboxFailed.code, self._link.end_reason or "the sandbox ended"))
+        self._end(Ended(SandboxFailed.code, self._channel.end_reason or "the sandbox ended"))
 
-    async def _take_answer(self, envelope: Envelope) -> None:
+    async def _handle_kernel_message(self, envelope: Envelope) -> None:
         # JupyterLab would let go of the kernel for good, when its manager is about to start another.
         if envelope.type == "status" and decode(envelope.content, _Fields).execution_state == "dead":
             return
         if envelope.type == "execute_reply":
             envelope = envelope._replace(content=_with_safe_payloads(envelope.content))
-        if self._guard:
-            envelope = self._guard.sanitize(envelope)
+        if self._sanitizer:
+            envelope = self._sanitizer.sanitize(envelope)
         if not self._cells.intercept(envelope):
             await self._deliver(envelope)
         if envelope.type in ("stream", "error") and UNKNOWN_MAGIC.search(envelope.content):
@@ -230,8 +224,8 @@ class KernelBridge:
         if envelope.channel != "stdin":
             # One reply to a request, however many a guest sends.
             if route := self._routes.pop(key, None):
-                await self._endpoints.try_to_send(route, envelope)
-        elif not (key in self._routes and await self._endpoints.prompt(self._routes[key], envelope)):
+                await self._sockets.try_to_send(route, envelope)
+        elif not (key in self._routes and await self._sockets.prompt(self._routes[key], envelope)):
             # Nobody can answer, and the kernel would wait for ever.
             await self._send(request_message(self._session, "stdin", "input_reply", {"value": "\x04"}))
 

@@ -1,9 +1,10 @@
-"""Keep cells in order around file commands, which the keeper runs itself.
+"""Keep cells in order around `%upload` and `%download`, which the daemon runs itself.
 
-It acts only on the text that a client sent. The kernel never sees a command, and nothing that it says can make one.
+It acts only on the text that a client sent. The kernel never sees a magic, and nothing that it says can make one.
 """
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from firecell._provisioner.notebook_folder import NotebookFolder
 
 # For an `idle` that was lost with a connection.
 _LATE_IDLE_S = 5.0
-_Pass = Callable[[Envelope], Awaitable[None]]
+_Send = Callable[[Envelope], Awaitable[None]]
 
 
 class _Code(Struct):
@@ -39,7 +40,7 @@ class _Cell:
     envelope: Envelope
     request: ClientRequest
     split: SplitCell | None
-    # The reply, and then `idle`, wait for the commands at the cell's end.
+    # The reply, and then `idle`, wait for the magics at the cell's end.
     reply: Envelope | None = None
     has_reply: asyncio.Event = field(default_factory=asyncio.Event)
     is_idle: asyncio.Event = field(default_factory=asyncio.Event)
@@ -50,7 +51,7 @@ class _Cell:
 
 
 class CellQueue:
-    def __init__(self, folder: NotebookFolder, to_kernel: _Pass, to_clients: _Pass) -> None:
+    def __init__(self, folder: NotebookFolder, to_kernel: _Send, to_clients: _Send) -> None:
         self._folder = folder
         self._to_kernel = to_kernel
         self._to_clients = to_clients
@@ -80,7 +81,7 @@ class CellQueue:
         self._changed.set()
 
     def intercept(self, envelope: Envelope) -> bool:
-        """Follow a message from the kernel. True if it must not be passed on yet."""
+        """Track a message from the kernel. Return True if it must not be passed on yet."""
         if envelope.type not in ("execute_reply", "status"):
             return False
         key = RequestKey.of(decode(envelope.parent_header, Header))
@@ -112,7 +113,7 @@ class CellQueue:
         while True:
             if self._aborted:
                 cell = self._aborted.pop(0)
-                await self._say(cell, "status", {"execution_state": "busy"})
+                await self._publish(cell, "status", {"execution_state": "busy"})
                 await self._finish(cell, self._reply(cell, {"status": "aborted"}))
             elif self._held and not (self._held[0].split and self._in_kernel):
                 cell = self._held.popleft()
@@ -123,9 +124,9 @@ class CellQueue:
                 self._changed.clear()
                 await self._changed.wait()
 
-    def _abort(self, is_doomed: Callable[[_Cell], bool]) -> None:
-        self._aborted += filter(is_doomed, self._held)
-        self._held = deque(cell for cell in self._held if not is_doomed(cell))
+    def _abort(self, should_abort: Callable[[_Cell], bool]) -> None:
+        self._aborted += filter(should_abort, self._held)
+        self._held = deque(cell for cell in self._held if not should_abort(cell))
         self._held_bytes = sum(cell.envelope.size for cell in self._held)
         self._has_room.set()
         self._changed.set()
@@ -136,20 +137,21 @@ class CellQueue:
 
     async def _run(self, cell: _Cell, split: SplitCell) -> None:
         self._current = cell
-        await self._say(cell, "status", {"execution_state": "busy"})
-        error = await self._obey(cell, split.before)
+        await self._publish(cell, "status", {"execution_state": "busy"})
+        error = await self._run_magics(cell, split.before)
         outcome = _Content(status="error")
         if not error:
             content = {**decode(cell.envelope.content, dict[str, Raw]), "code": split.code}
             await self._to_kernel(cell.envelope._replace(content=msgspec.json.encode(content)))
             await cell.has_reply.wait()
-            await asyncio.wait([idle := asyncio.create_task(cell.is_idle.wait())], timeout=_LATE_IDLE_S)
-            idle.cancel()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LATE_IDLE_S):
+                    await cell.is_idle.wait()
             assert cell.reply
             outcome = decode(cell.reply.content, _Content)
-            error = await self._obey(cell, split.after) if outcome.status == "ok" else None
+            error = await self._run_magics(cell, split.after) if outcome.status == "ok" else None
         if error:
-            await self._say(cell, "error", error)
+            await self._publish(cell, "error", error)
             cell.reply = self._reply(cell, {"status": "error", "execution_count": outcome.execution_count, **error})
         if (error or outcome.status != "ok") and cell.request.stops_on_error:
             self._abort(lambda held: held.key.session == cell.key.session)
@@ -157,14 +159,14 @@ class CellQueue:
         await self._finish(cell, cell.reply)
         self._current = None
 
-    async def _obey(self, cell: _Cell, commands: list[TransferMagic]) -> dict[str, object] | None:
-        """The error, if one of them fails."""
+    async def _run_magics(self, cell: _Cell, magics: list[TransferMagic]) -> dict[str, object] | None:
+        """Run a cell's transfer magics. Return the content of an error message if one fails."""
 
         async def transfer() -> None:
-            for command in commands:
-                async for line in self._folder.run_magic(command):
+            for magic in magics:
+                async for line in self._folder.run_magic(magic):
                     if not cell.request.is_silent:
-                        await self._say(cell, "stream", {"name": "stdout", "text": f"{line}\n"})
+                        await self._publish(cell, "stream", {"name": "stdout", "text": f"{line}\n"})
 
         task = self._transfer = asyncio.create_task(transfer())
         try:
@@ -184,7 +186,7 @@ class CellQueue:
 
     async def _finish(self, cell: _Cell, answer: Envelope) -> None:
         await self._to_clients(answer)
-        await self._say(cell, "status", {"execution_state": "idle"})
+        await self._publish(cell, "status", {"execution_state": "idle"})
 
-    async def _say(self, cell: _Cell, kind: str, content: object) -> None:
+    async def _publish(self, cell: _Cell, kind: str, content: object) -> None:
         await self._to_clients(iopub_message(cell.request.parent, kind, content))

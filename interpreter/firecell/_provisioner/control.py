@@ -1,4 +1,4 @@
-"""What is said on a line to the keeper, one JSON object to a line of text."""
+"""The control protocol between a client and the daemon: a JSON object on each line, tagged with its class's name."""
 
 import msgspec
 from msgspec import Struct
@@ -8,7 +8,10 @@ PROTOCOL = 1
 
 
 class Start(Struct, tag=True):
-    """Serve a kernel at these endpoints, in the sandbox of a restart if there is one. `Ready` or `Failed` answers."""
+    """A request to serve a kernel at these endpoints, in the sandbox of a restart if there is one.
+
+    `Ready` or `Failed` answers.
+    """
 
     protocol: int
     spec_folder: bytes
@@ -30,7 +33,10 @@ class Failed(Struct, tag=True):
 
 
 class Ended(Struct, tag=True):
-    """Here a local kernel's process would have exited. `problem` is an error's code, unless a client asked for it."""
+    """The event at which a local kernel's process would have exited.
+
+    `problem` is an error's code, unless a client asked for it.
+    """
 
     problem: str | None = None
     reason: str = ""
@@ -44,5 +50,5 @@ ControlRequest = Start | Interrupt
 ControlEvent = Ready | Failed | Ended | Note
 
 
-def encode(said: ControlRequest | ControlEvent) -> bytes:
-    return msgspec.json.encode(said) + b"\n"
+def encode(message: ControlRequest | ControlEvent) -> bytes:
+    return msgspec.json.encode(message) + b"\n"

@@ -1,4 +1,7 @@
-"""A client's line to its keeper, for one kernel. It belongs to no event loop, because a kernel manager uses several."""
+"""A Jupyter client's control connection to its daemon, for one kernel.
+
+It belongs to no event loop, because a kernel manager uses several.
+"""
 
 import asyncio
 import contextlib
@@ -21,11 +24,11 @@ from firecell._provisioner.control import PROTOCOL, ControlEvent, Ended, Failed,
 
 _POLL_S = 0.005
 _CLOSING_S = 10.0
-_LAST_WORDS_CHARS = 2000
+_LOG_TAIL_CHARS = 2000
 
 
 def private_folder() -> Path:
-    """For sockets, whose paths must be short."""
+    """Return this user's private folder for sockets, whose paths must be short."""
     folder = Path(tempfile.gettempdir(), f"firecell-kernels-{os.geteuid()}")
     folder.mkdir(0o700, exist_ok=True)
     found = folder.lstat()
@@ -42,21 +45,24 @@ class DaemonClient:
             self._env["FIRECELL_DATA_DIR"] = os.path.abspath(data_dir)
         self._client_pid = client_pid
         self._note = note
-        self._address = private_folder() / _keeper_name(python, env, client_pid)
+        self._address = private_folder() / _daemon_name(python, env, client_pid)
         self._socket: socket.socket | None = None
         self._unread = b""
         self._is_ready = False
         self._ended: Ended | None = None
 
     async def start(self, spec_folder: str, connection_file: str, notebook_folder: str) -> None:
-        """Also after a restart. It raises what kept the sandbox from starting."""
-        order = Start(PROTOCOL, *map(_absolute, (spec_folder, connection_file, notebook_folder)))
-        # A keeper that has been idle may leave just as it is called.
+        """Have the daemon serve the kernel, at first or after a restart.
+
+        It raises what kept the sandbox from starting.
+        """
+        request = Start(PROTOCOL, *map(_absolute, (spec_folder, connection_file, notebook_folder)))
+        # A daemon that has been idle may leave just as it is called.
         for _ in range(2):
             self.poll()
             self._is_ready, self._ended = False, None
             self._socket = self._socket or self._connect()
-            self._send(order)
+            self._send(request)
             while not (self.poll() or self._is_ready):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_S)
             if self._socket:
@@ -65,6 +71,7 @@ class DaemonClient:
             raise error_for_code(ended.problem or "")(ended.reason)
 
     def poll(self) -> Ended | None:
+        """Read what the daemon has sent, without waiting. Return how the kernel ended, if it has."""
         while self._socket:
             try:
                 received = self._socket.recv(2**16)
@@ -74,10 +81,10 @@ class DaemonClient:
                 received = b""
             *lines, self._unread = (self._unread + received).split(b"\n")
             for line in lines:
-                self._take(msgspec.json.decode(line, type=ControlEvent))
+                self._handle(msgspec.json.decode(line, type=ControlEvent))
             if not received:
                 self.disconnect()
-                self._ended = self._ended or Ended(SandboxFailed.code, self._why_gone())
+                self._ended = self._ended or Ended(SandboxFailed.code, self._exit_reason())
         return self._ended
 
     def fileno(self) -> int:
@@ -87,7 +94,7 @@ class DaemonClient:
         self._send(Interrupt())
 
     async def close(self) -> None:
-        """Wait for the sandbox to be destroyed."""
+        """Close the connection, and wait for the daemon to destroy the sandbox."""
         if self._socket:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
@@ -102,53 +109,53 @@ class DaemonClient:
             self._socket.close()
         self._socket, self._unread = None, b""
 
-    def _send(self, order: Start | Interrupt) -> None:
+    def _send(self, request: Start | Interrupt) -> None:
         if self._socket:
-            # `poll` reports a keeper that has gone.
+            # `poll` reports a daemon that has gone.
             with contextlib.suppress(OSError):
-                self._socket.sendall(encode(order))
+                self._socket.sendall(encode(request))
 
-    def _take(self, report: ControlEvent) -> None:
-        if isinstance(report, Note):
-            self._note(report.text)
-        elif isinstance(report, Ready):
+    def _handle(self, event: ControlEvent) -> None:
+        if isinstance(event, Note):
+            self._note(event.text)
+        elif isinstance(event, Ready):
             self._is_ready, self._ended = True, None
-        elif isinstance(report, Failed):
-            self._ended = Ended(report.problem, report.reason)
+        elif isinstance(event, Failed):
+            self._ended = Ended(event.problem, event.reason)
         elif self._is_ready:
-            # Before that, it is late news of the kernel that is being replaced.
-            self._ended = report
+            # Before that, it is a late event of the kernel that is being replaced.
+            self._ended = event
 
-    def _why_gone(self) -> str:
-        last_words = ""
+    def _exit_reason(self) -> str:
+        log_tail = ""
         with contextlib.suppress(OSError):
-            last_words = self._address.with_suffix(".log").read_text(errors="replace")[-_LAST_WORDS_CHARS:]
-        return f"the process that keeps the sandboxes has ended. {last_words}".strip()
+            log_tail = self._address.with_suffix(".log").read_text(errors="replace")[-_LOG_TAIL_CHARS:]
+        return f"the process that keeps the sandboxes has ended. {log_tail}".strip()
 
     def _connect(self) -> socket.socket:
         with contextlib.ExitStack() as on_failure:
-            line = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            # Of two kernels that start at once, only one may start the keeper.
+            connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            # Of two kernels that start at once, only one may start the daemon.
             lock = os.open(self._address.parent, os.O_RDONLY)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if line.connect_ex(str(self._address)):
-                    self._start_keeper(line)
+                if connection.connect_ex(str(self._address)):
+                    self._start_daemon(connection)
             except OSError as error:
                 raise BackendUnavailable(f"cannot start {self._python} to listen at {self._address}: {error}") from None
             finally:
                 os.close(lock)
             on_failure.pop_all()
-        line.setblocking(False)
-        return line
+        connection.setblocking(False)
+        return connection
 
-    def _start_keeper(self, line: socket.socket) -> None:
+    def _start_daemon(self, connection: socket.socket) -> None:
         self._address.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, self._address.with_suffix(".log").open("wb") as log:
             listener.bind(str(self._address))
             listener.listen()
-            line.connect(str(self._address))
-            keeper = subprocess.Popen(
+            connection.connect(str(self._address))
+            daemon = subprocess.Popen(
                 [self._python, "-P", "-m", "firecell._provisioner.keeper", str(self._client_pid)],
                 stdin=listener.fileno(),
                 stdout=log,
@@ -158,15 +165,18 @@ class DaemonClient:
                 # Out of reach of the signals that a client sends to a kernel's process group.
                 start_new_session=True,
             )
-        threading.Thread(target=keeper.wait, name="firecell-keeper", daemon=True).start()
+        threading.Thread(target=daemon.wait, name="firecell-daemon", daemon=True).start()
 
 
 def _absolute(path: str) -> bytes:
     return os.fsencode(os.path.realpath(path))
 
 
-def _keeper_name(python: str, env: Mapping[str, str], client_pid: int) -> str:
-    """Kernels share a keeper, and so its warm template, if they have the same client and would behave the same."""
+def _daemon_name(python: str, env: Mapping[str, str], client_pid: int) -> str:
+    """Name the daemon's socket.
+
+    Kernels share a daemon, and so its warm template, if they have the same client and would behave the same.
+    """
     variables = sorted(item for item in env.items() if item[0].startswith(("FIRECELL_", "XDG_", "PYTHON", "HOME")))
     # Containers may share a temporary folder, and repeat one another's pids.
     pid_namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""

@@ -1,4 +1,4 @@
-"""A link to a kernel on a gateway. It holds the sandbox's lease, and connects again when its WebSocket drops."""
+"""A channel to a kernel on a gateway. It holds the sandbox's lease, and connects again when its WebSocket drops."""
 
 import asyncio
 import contextlib
@@ -19,15 +19,16 @@ from firecell._provisioner.messages import iopub_message
 from firecell._provisioner.request_tracker import RequestTracker
 from firecell._sdk.drivers import SandboxDriver
 from firecell._sdk.remote.tls import chosen_ca_file, client_context
+from firecell._util.tasks import TaskScope
 
-# The keeper destroys its sandboxes itself. The lease is for when its whole machine is gone.
+# The daemon destroys its sandboxes itself. The lease is for when its whole machine is gone.
 LEASE_S = 3600.0
 
 _RENEWAL_S = 60.0
 _PING_S = 30.0
 _CONNECT_S = 10.0
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 5.0
-_UNMENTIONED_S = 1.0
+_NOTICE_AFTER_S = 1.0
 _FAILURES = (OSError, HTTPClientError, StreamClosedError, WebSocketError)
 
 
@@ -38,33 +39,34 @@ class GatewayChannel:
         self._url = url
         self._token = token
         self._ca_file = chosen_ca_file(ca_file)
-        self._resumption = RequestTracker()
+        self._tracker = RequestTracker()
         self._socket: WebSocketClientConnection | None = None
         self._dropped_at = 0.0
-        self._told_under: bytes | None = None
+        self._noticed_cell: bytes | None = None
         self._received: deque[Envelope] = deque()
         self._has_outgoing = asyncio.Event()
         self._has_written = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = TaskScope("a channel to a gateway", self._on_failure)
 
     @classmethod
     async def open(cls, driver: SandboxDriver, gateway_url: str, token: str, ca_file: str | None) -> Self:
         kernel_url = f"ws{gateway_url.removeprefix('http').rstrip('/')}/api/kernels/{(await driver.info()).kernel_id}"
-        link = cls(driver, f"{kernel_url}/channels?session_id={uuid.uuid4().hex}", token, ca_file)
+        channel = cls(driver, f"{kernel_url}/channels?session_id={uuid.uuid4().hex}", token, ca_file)
         try:
-            link._socket = await link._connect()
+            channel._socket = await channel._connect()
         except _FAILURES as error:
             raise GatewayUnreachable(f"the gateway at {gateway_url} gave no WebSocket: {error}") from None
-        link._tasks = [asyncio.create_task(link._write_all()), asyncio.create_task(link._renew_lease())]
-        return link
+        channel._tasks.spawn(channel._write_all())
+        channel._tasks.spawn(channel._renew_lease())
+        return channel
 
     async def send(self, envelope: Envelope) -> None:
-        while not (self.end_reason or envelope.channel != "shell" or self._resumption.has_room):
+        while not (self.end_reason or envelope.channel != "shell" or self._tracker.has_room):
             self._has_written.clear()
             await self._has_written.wait()
         if self.end_reason:
             raise SandboxFailed(self.end_reason)
-        self._resumption.add(envelope)
+        self._tracker.add(envelope)
         self._has_outgoing.set()
 
     async def receive(self) -> Envelope | None:
@@ -75,18 +77,21 @@ class GatewayChannel:
                 socket.close()
                 self._socket, self._dropped_at = None, time.monotonic()
             elif isinstance(frame, bytes):
-                self._received.extend(self._resumption.receive(framing.decode_v1(frame)))
+                self._received.extend(self._tracker.receive(framing.decode_v1(frame)))
             self._has_outgoing.set()
         return self._received.popleft() if self._received else None
 
     def close(self) -> None:
         self.end_reason = self.end_reason or "the client has detached"
         self._has_written.set()
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         if self._socket:
             self._socket.close()
         self._socket = None
+
+    def _on_failure(self, error: BaseException) -> None:
+        self.end_reason = self.end_reason or f"the channel to the gateway failed: {error!r}"
+        self.close()
 
     async def _connect(self) -> WebSocketClientConnection:
         request = HTTPRequest(
@@ -114,15 +119,15 @@ class GatewayChannel:
             # It says why, if the sandbox has ended.
             await self._driver.info()
             self._socket = await self._connect()
-            self._resumption.reconnected()
+            self._tracker.reconnected()
         except (SandboxNotFound, Unauthorized) as error:
             self.end_reason = str(error)
         except (FirecellError, *_FAILURES) as error:
-            cell = self._resumption.oldest_cell()
+            cell = self._tracker.oldest_cell()
             if away_s > LEASE_S:
                 self.end_reason = f"the gateway stayed out of reach: {error}"
-            elif away_s > _UNMENTIONED_S and cell and cell != self._told_under:
-                self._told_under = cell
+            elif away_s > _NOTICE_AFTER_S and cell and cell != self._noticed_cell:
+                self._noticed_cell = cell
                 self._received.append(
                     iopub_message(cell, "stream", notice_content(f"still trying to reach the kernel: {error}"))
                 )
@@ -131,7 +136,7 @@ class GatewayChannel:
         while True:
             await self._has_outgoing.wait()
             self._has_outgoing.clear()
-            while self._socket and (envelope := self._resumption.next_to_send()):
+            while self._socket and (envelope := self._tracker.next_to_send()):
                 # The reader notices a drop too, and mends it.
                 with contextlib.suppress(*_FAILURES):
                     await self._socket.write_message(framing.encode_v1(envelope), binary=True)

@@ -1,4 +1,7 @@
-"""iopub. A kernel's own drops what its subscribers are too late or too slow for; this one keeps it, within bounds."""
+"""The iopub socket.
+
+A kernel's own drops what its subscribers are too late or too slow for; this one keeps it, within bounds.
+"""
 
 import asyncio
 import contextlib
@@ -15,18 +18,18 @@ _SUBSCRIBE, _UNSUBSCRIBE = b"\x01", b"\x00"
 # For a client's subscription to follow its first cell. It is as long as ZeroMQ may take to try a connection again.
 _LATE_SUBSCRIPTION_S = 0.2
 # For a subscriber that holds up the others. It then misses messages until it reads again.
-_PATIENCE_S = 5.0
+_SLOW_SUBSCRIBER_S = 5.0
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.0005, 0.05
 
 
 class IOPubPublisher:
-    def __init__(self, endpoints: KernelSockets) -> None:
-        self._endpoints = endpoints
-        self._socket = endpoints.sockets["iopub"]
+    def __init__(self, sockets: KernelSockets) -> None:
+        self._sockets = sockets
+        self._socket = sockets.by_channel["iopub"]
         self._backlog = Backlog()
         self._welcomes: list[bytes] = []
         self._subscriptions = 0
-        self._has_newcomer = asyncio.Event()
+        self._has_new_subscriber = asyncio.Event()
         self._has_work = asyncio.Event()
         self._is_drained = asyncio.Event()
 
@@ -39,9 +42,12 @@ class IOPubPublisher:
         self._has_work.set()
 
     async def wait_for_subscriber(self) -> None:
-        """ZeroMQ does not say whose a subscription is, so a new client is matched with any new one."""
-        await _wait(self._has_newcomer, _LATE_SUBSCRIPTION_S)
-        self._has_newcomer.clear()
+        """Wait briefly for a new client to subscribe.
+
+        ZeroMQ does not say whose a subscription is, so a new client is matched with any new one.
+        """
+        await _wait(self._has_new_subscriber, _LATE_SUBSCRIPTION_S)
+        self._has_new_subscriber.clear()
 
     async def drain(self, seconds: float) -> None:
         if self._subscriptions:
@@ -53,12 +59,12 @@ class IOPubPublisher:
             if event.startswith(_SUBSCRIBE):
                 self._subscriptions += 1
                 self._welcomes = [*self._welcomes[-63:], event[1:]]
-                self._has_newcomer.set()
+                self._has_new_subscriber.set()
                 self._has_work.set()
             elif event.startswith(_UNSUBSCRIBE):
                 self._subscriptions = max(self._subscriptions - 1, 0)
                 if not self._subscriptions:
-                    self._has_newcomer.clear()
+                    self._has_new_subscriber.clear()
             await asyncio.sleep(0)
 
     async def send_all(self) -> None:
@@ -76,11 +82,11 @@ class IOPubPublisher:
             self._is_drained.set()
 
     async def _send(self, topic: bytes, envelope: Envelope) -> None:
-        frames = self._endpoints.frames([topic], envelope)
+        frames = self._sockets.frames([topic], envelope)
         started, wait_s = time.monotonic(), _FIRST_RETRY_S
         # This kind of socket always polls as writable.
         while True:
-            self._socket.xpub_nodrop = int(self._subscriptions < 2 or time.monotonic() - started < _PATIENCE_S)
+            self._socket.xpub_nodrop = int(self._subscriptions < 2 or time.monotonic() - started < _SLOW_SUBSCRIBER_S)
             with contextlib.suppress(zmq.Again):
                 await self._socket.send_multipart(frames, zmq.DONTWAIT)
                 return

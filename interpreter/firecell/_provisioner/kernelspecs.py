@@ -17,7 +17,7 @@ PROVISIONER_NAME = "firecell"
 
 
 def spec_folder(name: str, prefix: Path | None) -> Path:
-    """Where a kernelspec goes. One that is not firecell's is never touched."""
+    """Return the folder of a kernelspec. One that is not firecell's is never touched."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
         raise InvalidRequest(f"a kernel's name is up to 100 letters, digits, `.`, `_` and `-`, not {name!r}")
     jupyter = prefix / "share" / "jupyter" if prefix else Path(jupyter_data_dir())

@@ -1,4 +1,4 @@
-"""Messages that the keeper makes up."""
+"""The Jupyter messages that the daemon writes itself, and what it needs to match and deduplicate messages."""
 
 import uuid
 from collections import OrderedDict
@@ -9,7 +9,10 @@ from firecell._messaging.envelopes import Envelope, Header, host_message
 
 
 class RequestKey(NamedTuple):
-    """The type counts, because a kernel manager and its clients share a session and number their messages alike."""
+    """What matches a reply to its request.
+
+    The type counts, because a kernel manager and its clients share a session and number their messages alike.
+    """
 
     session: str
     id: str
@@ -21,12 +24,14 @@ class RequestKey(NamedTuple):
 
 
 class RecentSet:
+    """A set that forgets its oldest members."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._members: OrderedDict[Hashable, None] = OrderedDict()
 
     def add(self, member: Hashable) -> bool:
-        """Whether it is new."""
+        """Add a member, and return whether it is new."""
         if member in self._members:
             return False
         self._members[member] = None

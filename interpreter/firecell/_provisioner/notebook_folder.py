@@ -25,16 +25,16 @@ class NotebookFolder:
         self._offers = offers
         self._driver = driver
 
-    async def run_magic(self, command: TransferMagic) -> AsyncIterator[str]:
-        """A line for the user about each path."""
+    async def run_magic(self, magic: TransferMagic) -> AsyncIterator[str]:
+        """Run a transfer, yielding a line for the user about each path."""
         try:
-            paths = shlex.split(command.arguments)
+            paths = shlex.split(magic.arguments)
         except ValueError as error:
-            raise InvalidRequest(f"cannot read the paths of %{command.name}: {error}") from None
+            raise InvalidRequest(f"cannot read the paths of %{magic.name}: {error}") from None
         if not paths:
-            raise InvalidRequest(f"%{command.name} needs one or more paths")
+            raise InvalidRequest(f"%{magic.name} needs one or more paths")
         for path in paths:
-            yield await (self._upload(path) if command.name == "upload" else self._download(path))
+            yield await (self._upload(path) if magic.name == "upload" else self._download(path))
 
     async def _upload(self, pattern: str) -> str:
         files = await asyncio.to_thread(offered_files, self._path, self._offers, pattern)
@@ -56,15 +56,18 @@ class NotebookFolder:
         path = relative_folder(named)
         if not _is_visible(path):
             raise InvalidRequest(f"cannot download {named!r}: hidden names are not downloaded, so rename it first")
-        landing = join(DOWNLOADS, name_for_root(()) + path if path.startswith("/") else path).rstrip("/")
-        place = await asyncio.to_thread(local.local_target, self._path, landing)
+        target = join(DOWNLOADS, name_for_root(()) + path if path.startswith("/") else path).rstrip("/")
+        place = await asyncio.to_thread(local.local_target, self._path, target)
         if await asyncio.to_thread(place.is_symlink):
-            raise InvalidRequest(f"cannot download {named!r}: {landing} is a link, and links are not followed")
+            raise InvalidRequest(f"cannot download {named!r}: {target} is a link, and links are not followed")
         left_out = await transfers.download(self._driver, path, place, _is_visible)
         without = f", without {len(left_out):,} hidden names, links and the like" if left_out else ""
-        return f"Downloaded {named} to {landing}{without}"
+        return f"Downloaded {named} to {target}{without}"
 
 
 def _is_visible(path: str) -> bool:
-    """An editor that finds `.git` runs the programs that its settings name."""
+    """Return whether no part of a path is hidden.
+
+    An editor that finds `.git` runs the programs that its settings name.
+    """
     return not any(name.startswith(b".") for name in unescape_name(path).split(b"/"))

@@ -17,9 +17,12 @@ _POLL_S = 0.02
 
 
 class SandboxProvisioner(LocalProvisioner):
-    """The base class writes the connection file, with CurveZMQ keys if they are asked for. It starts no process."""
+    """A provisioner that asks the daemon for a kernel.
 
-    _line: DaemonClient | None = None
+    The base class writes the connection file, with CurveZMQ keys if they are asked for. It starts no process.
+    """
+
+    _daemon: DaemonClient | None = None
     _is_launched = False
     _exit_code: int | None = 0
 
@@ -29,7 +32,7 @@ class SandboxProvisioner(LocalProvisioner):
 
     async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
         manager = self.parent
-        if isinstance(manager, KernelManager) and self._line is None:
+        if isinstance(manager, KernelManager) and self._daemon is None:
             # Any user of this machine could read a kernel's output from a TCP port.
             manager.cleanup_connection_file()
             manager.transport, manager.cache_ports = "ipc", False
@@ -38,19 +41,21 @@ class SandboxProvisioner(LocalProvisioner):
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         assert isinstance(self.parent, KernelManager)
-        if self._line is None:
-            self._line = DaemonClient(cmd[0], kwargs["env"], os.getpid(), self._note)
-            weakref.finalize(self, self._line.disconnect).atexit = False
+        if self._daemon is None:
+            self._daemon = DaemonClient(cmd[0], kwargs["env"], os.getpid(), self._note)
+            weakref.finalize(self, self._daemon.disconnect).atexit = False
         try:
-            await self._line.start(self.kernel_spec.resource_dir, self.parent.connection_file, kwargs.get("cwd") or ".")
+            await self._daemon.start(
+                self.kernel_spec.resource_dir, self.parent.connection_file, kwargs.get("cwd") or "."
+            )
         except BaseException:
-            self._line.disconnect()
+            self._daemon.disconnect()
             raise
         self._is_launched, self._exit_code = True, None
         return self.connection_info
 
     async def poll(self) -> int | None:
-        if self._exit_code is None and self._line and (ended := self._line.poll()):
+        if self._exit_code is None and self._daemon and (ended := self._daemon.poll()):
             self._exit_code = 1 if ended.problem else 0
             if ended.problem:
                 self._note(ended.reason)
@@ -63,8 +68,8 @@ class SandboxProvisioner(LocalProvisioner):
         return self._exit_code
 
     async def send_signal(self, signum: int) -> None:
-        if signum == signal.SIGINT and self._line:
-            self._line.interrupt()
+        if signum == signal.SIGINT and self._daemon:
+            self._daemon.interrupt()
         elif signum in (signal.SIGTERM, signal.SIGKILL) and await self.poll() is None:
             # The manager says only afterwards whether this is a restart. The next launch or `cleanup` does the work.
             self._exit_code = -signum
@@ -76,12 +81,12 @@ class SandboxProvisioner(LocalProvisioner):
         await self.send_signal(signal.SIGTERM)
 
     async def cleanup(self, restart: bool = False) -> None:
-        if self._line and not restart:
+        if self._daemon and not restart:
             self._exit_code = self._exit_code or 0
-            await self._line.close()
+            await self._daemon.close()
 
     def resolve_path(self, path_str: str) -> str | None:
-        """A path in a sandbox's output names nothing on this machine."""
+        """Resolve no path, since one in a sandbox's output names nothing on this machine."""
         return None
 
     def _note(self, text: str) -> None:

@@ -1,7 +1,7 @@
-"""Carry on after a dropped WebSocket, with no request lost or run twice. There is no I/O here.
+"""Recover from a dropped WebSocket, with no request lost or run twice. There is no I/O here.
 
-A gateway repeats what it is not sure that we got, but does not say what it got from us. So after a drop a probe goes
-to the back of the kernel's queue, and shell requests wait. Once it is answered, a request that has left no trace never
+A gateway repeats what it is not sure that we got, but does not say what it got from us. So after a drop a probe goes to
+the back of the kernel's queue, and shell requests wait. Once it is answered, a request that has left no trace never
 arrived, and one that has begun and not ended has lost its reply. That holds only while the gateway keeps our session.
 """
 
@@ -74,12 +74,12 @@ class RequestTracker:
         return None
 
     def oldest_cell(self) -> bytes | None:
-        """The header of the cell that the user is waiting for."""
+        """Return the header of the cell that the user is waiting for."""
         kept = [*(sent.envelope for sent in self._unanswered.values()), *self._held, *self._waiting]
         return next((one.header for one in kept if decode(one.header, Header).msg_type == "execute_request"), None)
 
     def reconnected(self) -> None:
-        """There is a new connection."""
+        """Queue what a new connection needs first: the unanswered control requests, and a probe."""
         # An interrupt or a restart cannot wait for the probe, and does little harm twice.
         control = [key for key, sent in self._unanswered.items() if sent.envelope.channel == "control"]
         again = [self._unanswered.pop(key).envelope for key in control]
@@ -90,20 +90,21 @@ class RequestTracker:
         self._waiting.extendleft(reversed(again))
 
     def receive(self, envelope: Envelope) -> list[Envelope]:
-        """What to pass on for a message from the gateway."""
+        """Track a message from the gateway, and return the messages to pass on for it."""
         header, parent = decode(envelope.header, Header), decode(envelope.parent_header, Header)
         if not self._seen.add((header.session, header.msg_id)):
             return []
         is_reply = envelope.channel in ("shell", "control")
         if parent.session == self._session:
-            return self._settle() if is_reply and self._probe and parent.msg_id == self._probe.id else []
+            return self._reconcile() if is_reply and self._probe and parent.msg_id == self._probe.id else []
         if sent := self._unanswered.get(key := RequestKey.of(parent)):
             sent.has_arrived = True
             if is_reply:
                 self._kept_bytes -= self._unanswered.pop(key).envelope.size
         return [envelope._replace(type=header.msg_type, id=header.msg_id)]
 
-    def _settle(self) -> list[Envelope]:
+    def _reconcile(self) -> list[Envelope]:
+        """Once the probe is answered, resend the requests that never arrived, and fail those whose reply is lost."""
         again, answers = [], []
         session_is_lost = False
         for key, sent in list(self._unanswered.items()):

@@ -10,7 +10,7 @@ from firecell._sdk.drivers import SandboxDriver, destroy
 
 
 class KernelChannel(Protocol):
-    """Whole messages to and from the kernel, as an `Attachment` carries them."""
+    """A channel for whole messages to and from the kernel, embedded or on a gateway."""
 
     end_reason: str | None
 
@@ -23,7 +23,7 @@ class KernelChannel(Protocol):
 
 class KernelSandbox(NamedTuple):
     driver: SandboxDriver
-    link: KernelChannel
+    channel: KernelChannel
 
 
 async def open_sandbox(settings: KernelspecSettings, token: str | None) -> KernelSandbox:
@@ -60,9 +60,9 @@ async def _open_remote(url: str, token: str, settings: KernelspecSettings, reque
 
 async def check_settings(settings: KernelspecSettings, token: str | None) -> str:
     """Start and destroy a sandbox, so that a wrong setting shows now and not in a notebook. Return its backend."""
-    driver, link = await open_sandbox(settings, token)
+    driver, channel = await open_sandbox(settings, token)
     try:
         return (await driver.info()).backend
     finally:
-        link.close()
+        channel.close()
         await destroy(driver)

@@ -1,4 +1,4 @@
-"""What was chosen when a kernelspec was installed. It is stored, so later releases must go on reading it."""
+"""The settings that a kernelspec was installed with. They are stored, so later releases must go on reading it."""
 
 import hashlib
 import os
@@ -8,13 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from firecell._errors import InvalidRequest, Unauthorized
+from firecell._util.formats import LaterFormat, decode_versioned
 
 FILE_NAME = "firecell.json"
 VERSION = 1
-
-
-class _Versioned(Struct):
-    version: int
 
 
 class KernelspecSettings(Struct, kw_only=True):
@@ -32,23 +29,30 @@ class KernelspecSettings(Struct, kw_only=True):
 def read_settings(spec_folder: Path) -> KernelspecSettings:
     path = spec_folder / FILE_NAME
     try:
-        text = path.read_bytes()
-        if msgspec.json.decode(text, type=_Versioned).version > VERSION:
-            raise InvalidRequest(f"{path} is from a later firecell; upgrade, or run `firecell kernel install` again")
-        return msgspec.json.decode(text, type=KernelspecSettings)
+        return decode_versioned(path.read_bytes(), KernelspecSettings, VERSION, "version")
+    except LaterFormat:
+        raise InvalidRequest(
+            f"{path} is from a later firecell; upgrade, or run `firecell kernel install` again"
+        ) from None
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"cannot read {path}: {error}; run `firecell kernel install` again") from None
 
 
 def token_file(spec_folder: Path) -> Path:
-    """Not in the kernelspec: Jupyter serves that folder's files, and a sandbox may see a prefix's `share`."""
+    """Return where a kernelspec's token is kept.
+
+    That is not in the kernelspec: Jupyter serves that folder's files, and a sandbox may see a prefix's `share`.
+    """
     user_config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     name = hashlib.sha256(os.fsencode(spec_folder.resolve())).hexdigest()[:32]
     return Path(user_config, "firecell", "kernel-tokens", name)
 
 
 def read_token(spec_folder: Path) -> str:
-    """The variable is for the users of a kernelspec that someone else installed."""
+    """Read the kernelspec's token, or else FIRECELL_TOKEN.
+
+    The variable is for the users of a kernelspec that someone else installed.
+    """
     try:
         return token_file(spec_folder).read_text().strip()
     except FileNotFoundError:

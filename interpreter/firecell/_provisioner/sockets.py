@@ -47,18 +47,20 @@ class ConnectionInfo(Struct, frozen=True):
 
 def read_connection_file(path: Path, kernels_folder: Path) -> ConnectionInfo:
     try:
-        addresses = msgspec.json.decode(path.read_bytes(), type=ConnectionInfo)
+        connection_info = msgspec.json.decode(path.read_bytes(), type=ConnectionInfo)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"cannot read the connection file {path}: {error}") from None
-    if not addresses.key:
+    if not connection_info.key:
         raise InvalidRequest("the connection file has no key, so anyone on this machine could use the kernel")
-    if addresses.digest not in hashlib.algorithms_guaranteed or addresses.digest.startswith("shake"):
-        raise InvalidRequest(f"the signature scheme {addresses.signature_scheme!r} is not supported")
-    if addresses.transport == "tcp" and not (addresses.curve_secretkey or _is_loopback(addresses.ip)):
-        raise InvalidRequest(f"without CurveZMQ keys a kernel listens only on loopback, and not on {addresses.ip}")
-    if addresses.transport == "ipc":
-        return msgspec.structs.replace(addresses, ip=str(kernels_folder / addresses.ip))
-    return addresses
+    if connection_info.digest not in hashlib.algorithms_guaranteed or connection_info.digest.startswith("shake"):
+        raise InvalidRequest(f"the signature scheme {connection_info.signature_scheme!r} is not supported")
+    if connection_info.transport == "tcp" and not (connection_info.curve_secretkey or _is_loopback(connection_info.ip)):
+        raise InvalidRequest(
+            f"without CurveZMQ keys a kernel listens only on loopback, and not on {connection_info.ip}"
+        )
+    if connection_info.transport == "ipc":
+        return msgspec.structs.replace(connection_info, ip=str(kernels_folder / connection_info.ip))
+    return connection_info
 
 
 def _is_loopback(ip: str) -> bool:
@@ -68,9 +70,9 @@ def _is_loopback(ip: str) -> bool:
 
 
 class KernelSockets:
-    def __init__(self, addresses: ConnectionInfo) -> None:
-        self.addresses = addresses
-        self.sockets: dict[str, zmq.asyncio.Socket] = {}
+    def __init__(self, connection_info: ConnectionInfo) -> None:
+        self.connection_info = connection_info
+        self.by_channel: dict[str, zmq.asyncio.Socket] = {}
         self._signatures = RecentSet(_REMEMBERED_SIGNATURES)
         self._links: dict[Path, Path] = {}
         try:
@@ -82,15 +84,21 @@ class KernelSockets:
             raise InvalidRequest(f"cannot listen where the connection file says: {error}") from None
 
     def link_files(self) -> None:
-        """A manager deletes its ipc files at each restart. As they are links, the sockets and their peers stay."""
+        """Link the ipc paths to the sockets.
+
+        A manager deletes its ipc files at each restart. As they are links, the sockets and their peers stay.
+        """
         for link, target in self._links.items():
             link.unlink(missing_ok=True)
             link.symlink_to(target)
 
     async def receive(self, channel: str) -> tuple[list[bytes], Envelope]:
-        """A message and its route back. As with any kernel, one that is badly signed or repeated gets no answer."""
+        """Wait for a message, and return it with its route back.
+
+        As with any kernel, one that is badly signed or repeated gets no answer.
+        """
         while True:
-            frames = await self.sockets[channel].recv_multipart()
+            frames = await self.by_channel[channel].recv_multipart()
             split = frames.index(_DELIMITER) if _DELIMITER in frames else len(frames)
             if len(frames) - split >= 6:
                 signature, *parts = frames[split + 1 :]
@@ -99,15 +107,15 @@ class KernelSockets:
             await asyncio.sleep(0)
 
     async def try_to_send(self, route: list[bytes], envelope: Envelope) -> bool:
-        """False if the peer's queue is full, or if it is not connected."""
+        """Send without waiting. Return False if the peer's queue is full, or if it is not connected."""
         try:
-            await self.sockets[envelope.channel].send_multipart(self.frames(route, envelope), zmq.DONTWAIT)
+            await self.by_channel[envelope.channel].send_multipart(self.frames(route, envelope), zmq.DONTWAIT)
         except zmq.ZMQError:
             return False
         return True
 
     async def prompt(self, route: list[bytes], envelope: Envelope) -> bool:
-        """A client's stdin socket may connect a moment after its shell socket."""
+        """Send an input request, with retries: a client's stdin socket may connect a moment after its shell socket."""
         for _ in range(_PROMPT_TRIES):
             if await self.try_to_send(route, envelope):
                 return True
@@ -119,13 +127,13 @@ class KernelSockets:
         return [*route, _DELIMITER, self._sign(parts[:4]), *parts]
 
     async def echo_heartbeats(self) -> None:
-        socket = self.sockets["hb"]
+        socket = self.by_channel["hb"]
         while True:
             await socket.send_multipart(await socket.recv_multipart())
             await asyncio.sleep(0)
 
     def close(self) -> None:
-        for socket in self.sockets.values():
+        for socket in self.by_channel.values():
             socket.close(_LINGER_MS)
         for link, target in self._links.items():
             with contextlib.suppress(OSError):
@@ -134,11 +142,15 @@ class KernelSockets:
                     link.unlink()
 
     def _sign(self, documents: list[bytes]) -> bytes:
-        return hmac.digest(self.addresses.key.encode(), b"".join(documents), self.addresses.digest).hex().encode()
+        return (
+            hmac.digest(self.connection_info.key.encode(), b"".join(documents), self.connection_info.digest)
+            .hex()
+            .encode()
+        )
 
     def _bind(self, channel: str) -> None:
-        addresses = self.addresses
-        socket = self.sockets[channel] = zmq.asyncio.Context.instance().socket(_KINDS[channel])
+        connection_info = self.connection_info
+        socket = self.by_channel[channel] = zmq.asyncio.Context.instance().socket(_KINDS[channel])
         # Far above what a kernel is given, because ZeroMQ refuses by hanging up, with no reason.
         socket.maxmsgsize = 16 * MAX_MESSAGE_BYTES if channel == "shell" else MAX_MESSAGE_BYTES
         socket.rcvhwm = _SHORT_QUEUE
@@ -149,13 +161,13 @@ class KernelSockets:
         else:
             socket.router_handover = 1
             socket.router_mandatory = int(channel == "stdin")
-        if addresses.curve_secretkey:
-            socket.curve_secretkey, socket.curve_server = addresses.curve_secretkey.encode(), True
-        port = getattr(addresses, f"{channel}_port")
-        if addresses.transport == "tcp":
-            socket.ipv6 = ":" in addresses.ip
-            socket.bind(f"tcp://{addresses.ip}:{port}")
+        if connection_info.curve_secretkey:
+            socket.curve_secretkey, socket.curve_server = connection_info.curve_secretkey.encode(), True
+        port = getattr(connection_info, f"{channel}_port")
+        if connection_info.transport == "tcp":
+            socket.ipv6 = ":" in connection_info.ip
+            socket.bind(f"tcp://{connection_info.ip}:{port}")
         else:
             target = private_folder() / secrets.token_hex(8)
-            self._links[Path(f"{addresses.ip}-{port}")] = target
+            self._links[Path(f"{connection_info.ip}-{port}")] = target
             socket.bind(f"ipc://{target}")

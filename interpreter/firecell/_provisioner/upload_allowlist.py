@@ -1,4 +1,7 @@
-"""Which files of a notebook's folder a cell may name. A notebook can be a stranger's, and so can its folder."""
+"""The files of a notebook's folder that `--offer` lets a cell upload.
+
+A notebook can be a stranger's, and so can its folder.
+"""
 
 import contextlib
 import fnmatch
@@ -17,7 +20,7 @@ Names = tuple[str, ...]
 
 
 def split_pattern(pattern: str) -> Names:
-    """The steps of a path or pattern. `.`, the notebook's folder itself, has none."""
+    """Split a path or a pattern into its components. `.`, the notebook's folder itself, has none."""
     names = tuple(name for name in pattern.split("/") if name not in ("", "."))
     if not pattern or pattern.startswith(("/", "~")) or ".." in names or "\0" in pattern:
         raise InvalidRequest(f"{pattern!r} must be a path within the notebook's folder, with no '..'")
@@ -25,7 +28,7 @@ def split_pattern(pattern: str) -> Names:
 
 
 def offered_files(top: Path, offers: Sequence[str], pattern: str) -> dict[Names, int]:
-    """The sizes of the regular files that the pattern and an offer both cover. No link is followed."""
+    """Find the regular files that the pattern and an `--offer` both cover, with their sizes. No link is followed."""
     wanted, offered = split_pattern(pattern), [split_pattern(offer) for offer in offers]
     found: dict[Names, int] = {}
     waiting: list[Names] = [()]
@@ -47,7 +50,10 @@ def offered_files(top: Path, offers: Sequence[str], pattern: str) -> dict[Names,
 
 
 def open_file(top: Path, path: Names) -> BinaryIO:
-    """It fails if a link or a pipe has taken the place of any step since the file was found."""
+    """Open an offered file.
+
+    It fails if a link or a pipe has taken the place of any component since the file was found.
+    """
     with _opened_folder(top, path[:-1]) as folder:
         descriptor = os.open(path[-1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -57,13 +63,13 @@ def open_file(top: Path, path: Names) -> BinaryIO:
 
 
 def _covers(pattern: Names, path: Names, is_folder: bool) -> bool:
-    """Whether the path is a match, is below one, or is a folder on the way to one."""
+    """Return whether the path is a match, is below one, or is a folder on the way to one."""
     steps = (*pattern, *["*"] * (len(path) - len(pattern)))
     return (is_folder or len(path) >= len(pattern)) and all(map(_matches, path, steps))
 
 
 def _matches(name: str, step: str) -> bool:
-    """As in a shell, only a step that starts with a dot matches a hidden name."""
+    """Match one name. As in a shell, only a pattern that starts with a dot matches a hidden name."""
     return name == step or (fnmatch.fnmatchcase(name, step) and (step.startswith(".") or not name.startswith(".")))
 
 
