@@ -37,29 +37,27 @@ def main(arguments: argparse.Namespace) -> int:
     # It checks its arguments, and starts nothing until it is awaited.
     new_sandbox()
     idle_s = arguments.idle or (3600 if arguments.http else 86_400)
-    supply = SessionRegistry(new_sandbox, arguments.max_sandboxes or 16, idle_s, arguments.max_chars)
+    registry = SessionRegistry(new_sandbox, arguments.max_sandboxes or 16, idle_s, arguments.max_chars)
     logging.basicConfig(format="firecell: %(message)s")
-    asyncio.run(_serve(arguments, supply, SandboxAccess(arguments.allow, arguments.upstream, arguments.data or [])))
+    asyncio.run(_serve(arguments, registry, SandboxAccess(arguments.allow, arguments.upstream, arguments.data or [])))
     return 0
 
 
-async def _serve(arguments: argparse.Namespace, supply: SessionRegistry, surroundings: SandboxAccess) -> None:
+async def _serve(arguments: argparse.Namespace, registry: SessionRegistry, access: SandboxAccess) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(stop.set))
     try:
         await (
-            _serve_http(arguments, supply, surroundings, stop)
-            if arguments.http
-            else serve_stdio(supply, surroundings, stop)
+            _serve_http(arguments, registry, access, stop) if arguments.http else serve_stdio(registry, access, stop)
         )
     finally:
-        await supply.close()
+        await registry.close()
 
 
 async def _serve_http(
-    arguments: argparse.Namespace, supply: SessionRegistry, surroundings: SandboxAccess, stop: asyncio.Event
+    arguments: argparse.Namespace, registry: SessionRegistry, access: SandboxAccess, stop: asyncio.Event
 ) -> None:
     from firecell._mcp.http import PATH, McpApplication, serve_http
 
@@ -71,13 +69,11 @@ async def _serve_http(
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     with socket.create_server((host, 8890 if arguments.port is None else arguments.port), family=family) as listener:
         # A wrong backend, gateway or key is then the operator's error now, and not each client's later.
-        await (await supply.new_sandbox()).close()
+        await (await registry.new_sandbox()).close()
         address, port = listener.getsockname()[:2]
         if not given:
             note(f"FIRECELL_MCP_TOKEN is not set, so the token is {token}")
         if not ipaddress.ip_address(address).is_loopback:
             note("This is plain HTTP, beyond loopback: put a proxy with TLS in front, or the token can be overheard.")
         note(f"firecell: MCP is listening on http://{name}:{port}{PATH}")
-        await serve_http(
-            McpApplication(supply, surroundings, token, [name, *(arguments.hostname or ())]), listener, stop
-        )
+        await serve_http(McpApplication(registry, access, token, [name, *(arguments.hostname or ())]), listener, stop)

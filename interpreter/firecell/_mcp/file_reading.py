@@ -1,4 +1,4 @@
-"""Part of a file, for a model. No more of it is fetched than the answer needs."""
+"""Read part of a file, for a model. No more of it is fetched than the answer needs."""
 
 import base64
 import codecs
@@ -17,7 +17,7 @@ _NOTICE_CHARS = 200
 
 
 async def read(driver: SandboxDriver, path: str, offset: int, as_base64: bool, max_chars: int) -> ToolReply:
-    """It runs on the SDK's loop."""
+    """Read a file from `offset` on, or list a folder. It runs on the SDK's loop."""
     try:
         async with contextlib.aclosing(driver.files.read(relative_path(path))) as chunks:
             room = max_chars - _NOTICE_CHARS
@@ -44,7 +44,9 @@ async def _bytes(chunks: AsyncIterator[bytes], offset: int, count: int) -> ToolR
         seen += len(chunk)
         if len(kept) > count:
             break
-    return ToolReply(base64.b64encode(kept[:count]).decode() + _going_on(offset + count if len(kept) > count else None))
+    return ToolReply(
+        base64.b64encode(kept[:count]).decode() + _continuation_notice(offset + count if len(kept) > count else None)
+    )
 
 
 async def _content(chunks: AsyncIterator[bytes], offset: int, count: int) -> ToolReply:
@@ -69,7 +71,7 @@ async def _content(chunks: AsyncIterator[bytes], offset: int, count: int) -> Too
     if not kept:
         return ToolReply(notice(f"the file ends after {seen:,} characters" if seen else "the file is empty"))
     damage = f"\n{notice('bytes that are not UTF-8 are shown as U+FFFD')}" if "\ufffd" in kept[:count] else ""
-    return ToolReply(kept[:count] + damage + _going_on(offset + count if len(kept) > count else None))
+    return ToolReply(kept[:count] + damage + _continuation_notice(offset + count if len(kept) > count else None))
 
 
 async def _extended(start: bytes, chunks: AsyncIterator[bytes], past_bytes: int) -> bytes:
@@ -79,5 +81,5 @@ async def _extended(start: bytes, chunks: AsyncIterator[bytes], past_bytes: int)
     return bytes(content)
 
 
-def _going_on(offset: int | None) -> str:
+def _continuation_notice(offset: int | None) -> str:
     return "" if offset is None else f"\n{notice(f'the file goes on; read it with offset {offset}')}"

@@ -27,27 +27,27 @@ _SESSION_GRACE_S = 3600
 
 
 class McpApplication:
-    """An ASGI application."""
+    """The ASGI application, which checks each request and then passes it to the MCP library."""
 
-    def __init__(self, supply: SessionRegistry, surroundings: SandboxAccess, token: str, names: Sequence[str]) -> None:
-        self._supply = supply
+    def __init__(self, registry: SessionRegistry, access: SandboxAccess, token: str, names: Sequence[str]) -> None:
+        self._registry = registry
         self._authorization = f"bearer {token}".encode()
         self._sessions: dict[str, McpSession] = {}
         hosts = [f"{name}{port}" for name in ("127.0.0.1", "localhost", "[::1]", *names) for port in ("", ":*")]
         origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
-        self._screen = TransportSecurityMiddleware(
+        self._security = TransportSecurityMiddleware(
             TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
         )
         self.manager = StreamableHTTPSessionManager(
-            new_server(surroundings, self._session_of),
-            session_idle_timeout=supply.idle_s + _SESSION_GRACE_S,
+            new_server(access, self._session_of),
+            session_idle_timeout=registry.idle_s + _SESSION_GRACE_S,
             max_request_body_size=MAX_JSON_REQUEST_BYTES,
             max_sessions=_MAX_SESSIONS,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        if refusal := await self._screen.validate_request(request) or self._refusal(request):
+        if refusal := await self._security.validate_request(request) or self._refusal(request):
             return await refusal(scope, receive, send)
 
         async def send_once_closed(message: Message) -> None:
@@ -77,23 +77,29 @@ class McpApplication:
         return None
 
     def _session_of(self, context: RequestContext) -> McpSession:
-        """The SDK has checked the id. It does not say when a session expires, so the least recent are forgotten."""
+        """Find or make a request's session.
+
+        The MCP library has checked the id. It does not say when a session expires, so the least recent are forgotten.
+        """
         assert context.request
         session_id = context.request.headers[MCP_SESSION_ID_HEADER]
-        session = self._sessions.pop(session_id) if session_id in self._sessions else McpSession(self._supply)
+        session = self._sessions.pop(session_id) if session_id in self._sessions else McpSession(self._registry)
         self._sessions[session_id] = session
         if len(self._sessions) > 10 * _MAX_SESSIONS:
-            del self._sessions[next(key for key, one in self._sessions.items() if one not in self._supply.holders)]
+            del self._sessions[next(key for key, one in self._sessions.items() if one not in self._registry.holders)]
         return session
 
 
-async def serve_http(endpoint: McpApplication, listener: socket.socket, stop: asyncio.Event) -> None:
+async def serve_http(application: McpApplication, listener: socket.socket, stop: asyncio.Event) -> None:
     config = uvicorn.Config(
-        endpoint, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=2
+        application, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=2
     )
     server = uvicorn.Server(config)
-    async with endpoint.manager.run():
-        serving, stopping = asyncio.create_task(server.serve([listener])), asyncio.create_task(stop.wait())
-        await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
-        server.should_exit = True
-        await serving
+    async with application.manager.run():
+        serving = asyncio.create_task(server.serve([listener]))
+        serving.add_done_callback(lambda _: stop.set())
+        try:
+            await stop.wait()
+        finally:
+            server.should_exit = True
+            await serving

@@ -1,4 +1,4 @@
-"""A cell's or a command's outcome as a Reply, within a budget of characters."""
+"""Turn a cell's or a command's outcome into a Reply, within a budget of characters."""
 
 import base64
 import math
@@ -43,14 +43,14 @@ def command_reply(result: CommandResult, max_chars: int) -> ToolReply:
         head = {"status": result.status, "exit_code": result.exit_code, "message": _fitted(result.message, room // 4)}
         return head | _output(result, room)
 
-    verdict = f"Exit code {result.exit_code}" if result.status == "exited" else f"Status {result.status}"
-    verdict = fit_text(f"{verdict}: {result.message}" if result.message else verdict, max_chars // 4) + "\n\n"
-    text = verdict + _as_cell(result).to_text(max_chars - len(verdict))
+    heading = f"Exit code {result.exit_code}" if result.status == "exited" else f"Status {result.status}"
+    heading = fit_text(f"{heading}: {result.message}" if result.message else heading, max_chars // 4) + "\n\n"
+    text = heading + _as_cell(result).to_text(max_chars - len(heading))
     return ToolReply(text, _largest(data, max_chars * DATA_FACTOR), is_error=result.exit_code != 0)
 
 
 def _as_cell(result: CommandResult) -> Execution:
-    """So that its output, files and refused hosts are worded and cut as a cell's are."""
+    """Present a command as a cell, so that its output, files and refused hosts are worded and cut as a cell's are."""
     return Execution(
         id=result.id,
         execution_count=None,
@@ -129,12 +129,15 @@ def _shortened(whole: Table | Chart, most: int) -> Table | Chart:
     if isinstance(whole, Table):
         return replace(whole, rows=whole.rows[:most], truncated=True)
     return replace(
-        whole, axes=[replace(axes, series=[_thinned(one, most) for one in axes.series]) for axes in whole.axes]
+        whole, axes=[replace(axes, series=[_downsampled(one, most) for one in axes.series]) for axes in whole.axes]
     )
 
 
-def _thinned(series: Series, most: int) -> Series:
-    """Every so many points. A missing bar or slice would mislead, so other kinds stay whole."""
+def _downsampled(series: Series, most: int) -> Series:
+    """Keep every nth point of a line, a scatter or an area.
+
+    A missing bar or slice would mislead, so other kinds stay whole.
+    """
     if series.type not in ("line", "scatter", "area") or len(series.x) <= most:
         return series
     stride = math.ceil(len(series.x) / most)
@@ -142,7 +145,10 @@ def _thinned(series: Series, most: int) -> Series:
 
 
 def _largest(make: Callable[[int], _Data], budget: int) -> _Data:
-    """Escapes and long names can make the data larger than the room that it was given."""
+    """Build the data with less and less room until it fits.
+
+    Escapes and long names can make the data larger than the room that it was given.
+    """
     room = budget
     while _size(data := make(room)) > budget and room:
         room //= 2

@@ -23,7 +23,7 @@ PICTURE_TYPES = tuple(_SIGNATURES)
 
 @dataclass
 class ToolReply:
-    """`loss` is what the model must hear of even if it has cancelled the call."""
+    """A tool's answer. `loss` is lost state, which the model must hear of even if it has cancelled the call."""
 
     text: str
     data: dict[str, Any] | None = None
@@ -31,10 +31,10 @@ class ToolReply:
     is_error: bool = False
     loss: str | None = None
 
-    def to_result(self, news: list[str]) -> types.CallToolResult:
-        text = "\n".join([*map(notice, news), self.text])
+    def to_result(self, notices: list[str]) -> types.CallToolResult:
+        text = "\n".join([*map(notice, notices), self.text])
         # Some clients give the model the data alone.
-        data = {"notices": news, **self.data} if news and self.data is not None else self.data
+        data = {"notices": notices, **self.data} if notices and self.data is not None else self.data
         content: list[types.ContentBlock] = [types.TextContent(text=text), *self.pictures]
         return types.CallToolResult(content=content, structured_content=data, is_error=self.is_error)
 
@@ -45,7 +45,7 @@ def picture_type(content: bytes) -> str | None:
 
 
 def picture(content: bytes) -> types.ImageContent | None:
-    """None for what a model could not be shown."""
+    """Encode a picture, or return None if a model could not be shown it."""
     if not (mime := picture_type(content)) or not 24 <= len(content) <= MAX_PICTURE_BYTES:
         return None
     if mime == "image/png" and max(struct.unpack_from(">II", content, 16)) > _MAX_PICTURE_SIDE:

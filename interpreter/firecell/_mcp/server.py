@@ -24,7 +24,7 @@ RequestContext = ServerRequestContext[Any, Any]
 
 
 class SandboxAccess(NamedTuple):
-    """What the model is told that its sandbox has."""
+    """The hosts, upstreams and data sources that the model is told its sandbox can use."""
 
     hosts: Sequence[str]
     upstreams: Sequence[str]
@@ -41,8 +41,8 @@ class SandboxAccess(NamedTuple):
         return " ".join(lines)
 
 
-def new_server(surroundings: SandboxAccess, session_of: Callable[[RequestContext], McpSession]) -> Server[Any]:
-    tools = [describe_tool(name, bool(surroundings.hosts or surroundings.upstreams)) for name in TOOLS]
+def new_server(access: SandboxAccess, session_of: Callable[[RequestContext], McpSession]) -> Server[Any]:
+    tools = [describe_tool(name, bool(access.hosts or access.upstreams)) for name in TOOLS]
 
     async def list_tools(context: RequestContext, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
         return types.ListToolsResult(tools=tools)
@@ -61,14 +61,17 @@ def new_server(surroundings: SandboxAccess, session_of: Callable[[RequestContext
     return Server(
         "firecell",
         version=version("firecell"),
-        instructions=surroundings.instructions(),
+        instructions=access.instructions(),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
 
 
 class _Stdin(anyio.AsyncFile[str]):
-    """The SDK's own reader would keep the process from exiting at a signal, until a line came."""
+    """A reader of stdin on daemon threads.
+
+    The MCP library's own would keep the process from exiting at a signal, until a line came.
+    """
 
     def __init__(self) -> None:
         super().__init__(open(0, encoding="utf-8-sig", errors="replace", closefd=False))  # noqa: SIM115
@@ -87,16 +90,20 @@ class _Stdin(anyio.AsyncFile[str]):
         return await asyncio.wrap_future(line)
 
 
-async def serve_stdio(supply: SessionRegistry, surroundings: SandboxAccess, stop: asyncio.Event) -> None:
-    session = McpSession(supply)
-    server = new_server(surroundings, lambda _: session)
+async def serve_stdio(registry: SessionRegistry, access: SandboxAccess, stop: asyncio.Event) -> None:
+    session = McpSession(registry)
+    server = new_server(access, lambda _: session)
 
     async def serve() -> None:
         async with stdio_server(_Stdin()) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
-    serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stop.wait())
-    await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
-    await session.close()
-    if serving.done():
-        serving.result()
+    serving = asyncio.create_task(serve())
+    serving.add_done_callback(lambda _: stop.set())
+    try:
+        await stop.wait()
+        await session.close()
+        if serving.done():
+            serving.result()
+    finally:
+        serving.cancel()

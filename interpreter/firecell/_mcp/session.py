@@ -16,6 +16,7 @@ from firecell._models.executions import DEFAULT_TIMEOUT_S
 from firecell._models.sandboxes import MAX_TTL_S, longest_ttl
 from firecell._models.text.fitting import fit_text
 from firecell._sdk.sandbox import AsyncSandbox
+from firecell._util.tasks import TaskScope
 
 _MAX_WAITING_CALLS = 64
 _PROGRESS_S = 10.0
@@ -26,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class SessionRegistry:
-    """What all sessions share. `holders` are those that have a sandbox, or are starting one."""
+    """The settings that all sessions share, and in `holders` the sessions that have a sandbox, or are starting one."""
 
     new_sandbox: Callable[[], AsyncSandbox]
     max_sandboxes: int
@@ -39,24 +40,26 @@ class SessionRegistry:
 
 
 class McpSession:
-    def __init__(self, supply: SessionRegistry) -> None:
-        self._supply = supply
+    def __init__(self, registry: SessionRegistry) -> None:
+        self._registry = registry
         self._box: AsyncSandbox | None = None
-        self._turn = asyncio.Lock()
-        self._jobs: set[asyncio.Task[object]] = set()
+        self._lock = asyncio.Lock()
+        self._jobs = TaskScope("an MCP call")
         self._idle_timer: asyncio.TimerHandle | None = None
         self._lease_ends = 0.0
         self._is_closed = False
-        self._untold_end: str | None = None
-        self._news: list[str] = []
+        self._unreported_end: str | None = None
+        self._notices: list[str] = []
 
     async def call(self, tool: Tool, report_progress: Callable[[float], Awaitable[None]]) -> types.CallToolResult:
-        """The work is a task of its own, so that a cancelled call keeps its turn until the cell has really stopped."""
+        """Run one tool call.
+
+        It is a task of its own, so that a cancelled call holds the lock until the cell has really stopped.
+        """
         if len(self._jobs) >= _MAX_WAITING_CALLS:
             return self._refusal(f"{_MAX_WAITING_CALLS} calls are already waiting").to_result([])
         cancelled = asyncio.get_running_loop().create_future()
-        self._jobs.add(job := asyncio.create_task(self._use_in_turn(tool, cancelled)))
-        job.add_done_callback(self._jobs.discard)
+        job = self._jobs.spawn(self._call_with_lock(tool, cancelled))
         started = time.monotonic()
         try:
             # Clients that ask for progress wait longer for as long as they get it.
@@ -66,87 +69,94 @@ class McpSession:
             cancelled.set_result(None)
         reply = job.result()
         assert reply
-        news, self._news = self._news, []
-        return reply.to_result(news)
+        notices, self._notices = self._notices, []
+        return reply.to_result(notices)
 
     async def close(self) -> None:
-        """Ending the sandbox also ends what runs in it. One that is still starting is ended by its own call."""
+        """End the session and its sandbox, with what runs in that.
+
+        One that is still starting is ended by its own call.
+        """
         self._is_closed = True
         if self._idle_timer:
             self._idle_timer.cancel()
         if self._box:
             await self._release()
-        await asyncio.gather(*self._jobs, return_exceptions=True)
+        await self._jobs.join()
 
-    async def _use_in_turn(self, tool: Tool, cancelled: asyncio.Future[None]) -> ToolReply | None:
-        async with self._turn:
+    async def _call_with_lock(self, tool: Tool, cancelled: asyncio.Future[None]) -> ToolReply | None:
+        async with self._lock:
             if self._idle_timer:
                 self._idle_timer.cancel()
             try:
-                return await self._use(tool, cancelled)
+                return await self._call(tool, cancelled)
             except FirecellError as error:
                 return self._refusal(str(error))
             finally:
                 if self._is_closed:
                     await self._release()
                 elif self._box:
-                    self._idle_timer = asyncio.get_running_loop().call_later(self._supply.idle_s, self._note_idle)
+                    self._idle_timer = asyncio.get_running_loop().call_later(self._registry.idle_s, self._on_idle)
 
-    async def _use(self, tool: Tool, cancelled: asyncio.Future[None]) -> ToolReply | None:
+    async def _call(self, tool: Tool, cancelled: asyncio.Future[None]) -> ToolReply | None:
         if cancelled.done():
             return None
-        if not (self._box or self._untold_end or self._is_closed):
+        if not (self._box or self._unreported_end or self._is_closed):
             await self._start()
-        await self._check_on_sandbox(getattr(tool, "timeout", None))
+        await self._check_sandbox(getattr(tool, "timeout", None))
         if cancelled.done():
             return None
         if not self._box or self._is_closed:
-            return self._refusal(f"This call was not run. {self._tell_of_end()}")
+            return self._refusal(f"This call was not run. {self._report_end()}")
         try:
-            reply = await tool.use(ToolCall(self._box, self._supply.max_chars, cancelled))
+            reply = await tool.run(ToolCall(self._box, self._registry.max_chars, cancelled))
         except FirecellError as error:
             reply = self._refusal(str(error))
         if reply.is_error:
             with contextlib.suppress(FirecellError):
-                await self._check_on_sandbox(None)
+                await self._check_sandbox(None)
         if cancelled.done():
             if reply.loss:
-                self._news = [*self._news[-3:], f"in a call that was cancelled, {reply.loss}"]
-        elif self._untold_end:
-            self._news.append(self._tell_of_end())
+                self._notices = [*self._notices[-3:], f"in a call that was cancelled, {reply.loss}"]
+        elif self._unreported_end:
+            self._notices.append(self._report_end())
         return reply
 
     async def _start(self) -> None:
-        if len(self._supply.holders) >= self._supply.max_sandboxes:
-            raise CapacityExceeded(f"all {self._supply.max_sandboxes} of this server's sandboxes are in use; try later")
-        self._supply.holders.add(self)
+        if len(self._registry.holders) >= self._registry.max_sandboxes:
+            raise CapacityExceeded(
+                f"all {self._registry.max_sandboxes} of this server's sandboxes are in use; try later"
+            )
+        self._registry.holders.add(self)
         try:
-            self._box, self._lease_ends = await self._supply.new_sandbox(), 0.0
+            self._box, self._lease_ends = await self._registry.new_sandbox(), 0.0
         except BaseException:
-            self._supply.holders.discard(self)
+            self._registry.holders.discard(self)
             raise
 
-    async def _check_on_sandbox(self, timeout_s: float | None) -> None:
-        """Its ttl is a lease, which ends a gateway's sandbox if this process is killed. Each renewal is audited."""
+    async def _check_sandbox(self, timeout_s: float | None) -> None:
+        """Notice a sandbox's end, and renew its ttl if needed.
+
+        The ttl ends a gateway's sandbox if this process is killed. Each renewal is audited, so they are kept rare.
+        """
         if not (box := self._box):
             return
         try:
             info = await box.info()
-            needed_s = self._supply.idle_s + (timeout_s or info.ceilings.get("timeout", DEFAULT_TIMEOUT_S))
+            needed_s = self._registry.idle_s + (timeout_s or info.ceilings.get("timeout", DEFAULT_TIMEOUT_S))
             if (now := time.time()) + needed_s > self._lease_ends:
                 await box.set_ttl(ttl := longest_ttl(info, min(needed_s + _LEASE_MARGIN_S, MAX_TTL_S)))
                 self._lease_ends = now + ttl
         except SandboxNotFound as error:
-            self._untold_end = str(error)
+            self._unreported_end = str(error)
             await self._release()
 
-    def _note_idle(self) -> None:
-        self._untold_end = f"it was not used for {self._supply.idle_s:,g} s"
-        self._jobs.add(job := asyncio.create_task(self._release_in_turn()))
-        job.add_done_callback(self._jobs.discard)
+    def _on_idle(self) -> None:
+        self._unreported_end = f"it was not used for {self._registry.idle_s:,g} s"
+        self._jobs.spawn(self._release_with_lock())
 
-    async def _release_in_turn(self) -> None:
-        async with self._turn:
+    async def _release_with_lock(self) -> None:
+        async with self._lock:
             await self._release()
 
     async def _release(self) -> None:
@@ -161,14 +171,14 @@ class McpSession:
         except FirecellError as error:
             _log.warning("could not clean up after sandbox %s: %s", box.id, error)
         finally:
-            self._supply.holders.discard(self)
+            self._registry.holders.discard(self)
 
-    def _tell_of_end(self) -> str:
-        cause, self._untold_end = self._untold_end or "the session was closed", None
+    def _report_end(self) -> str:
+        cause, self._unreported_end = self._unreported_end or "the session was closed", None
         return (
             f"The sandbox is gone, with its variables, files and checkpoints ({fit_text(cause, 200)}). "
             "The next call starts an empty one."
         )
 
     def _refusal(self, text: str) -> ToolReply:
-        return ToolReply(fit_text(text, self._supply.max_chars), is_error=True)
+        return ToolReply(fit_text(text, self._registry.max_chars), is_error=True)

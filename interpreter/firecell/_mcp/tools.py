@@ -36,6 +36,7 @@ class ToolCall(NamedTuple):
     cancelled: asyncio.Future[None]
 
     async def unless_cancelled(self, work: Awaitable[Outcome], stop: Callable[[], Awaitable[None]]) -> Outcome:
+        """Await `work`. If the client cancels the call, keep calling `stop` until the work has ended."""
         running = asyncio.ensure_future(work)
         either: list[asyncio.Future[Any]] = [running, self.cancelled]
         try:
@@ -54,7 +55,7 @@ class Tool(Struct, kw_only=True, forbid_unknown_fields=True):
     is_read_only: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         raise NotImplementedError
 
 
@@ -75,7 +76,7 @@ class RunCode(Tool, kw_only=True):
     ] = "python"
     timeout: _Timeout = None
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         running = call.box.run(self.code, language=self.language, timeout=self.timeout)
         execution = await call.unless_cancelled(running, call.box.interrupt)
         return await asyncio.to_thread(outcomes.cell_reply, execution, call.max_chars)
@@ -93,10 +94,10 @@ class RunCommand(Tool, kw_only=True):
     command: str
     timeout: _Timeout = None
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         started: str | None = None
 
-        async def run() -> CommandResult:
+        async def follow() -> CommandResult:
             nonlocal started
             async for event in call.box.commands.stream(self.command, timeout=self.timeout):
                 if isinstance(event, StartEvent):
@@ -109,7 +110,7 @@ class RunCommand(Tool, kw_only=True):
             # Before its start, it may be held for approval, which an interrupt withdraws.
             await ((await call.box.commands.get(started)).kill() if started else call.box.interrupt())
 
-        return outcomes.command_reply(await call.unless_cancelled(run(), stop), call.max_chars)
+        return outcomes.command_reply(await call.unless_cancelled(follow(), stop), call.max_chars)
 
 
 class ReadFile(Tool, kw_only=True):
@@ -127,7 +128,7 @@ class ReadFile(Tool, kw_only=True):
     ] = 0
     encoding: Annotated[Literal["text", "base64"], Meta(description="base64 gives any file's exact bytes.")] = "text"
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         work = file_reading.read(call.box._driver, self.path, self.offset, self.encoding == "base64", call.max_chars)
         return await background_loop().wait_async(work)
 
@@ -141,7 +142,7 @@ class WriteFile(Tool, kw_only=True):
     content: str
     encoding: Annotated[Literal["text", "base64"], Meta(description="text is saved as UTF-8.")] = "text"
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         content = self.content.encode()
         if self.encoding == "base64":
             try:
@@ -163,7 +164,7 @@ class TakeCheckpoint(Tool, kw_only=True):
     name: CheckpointName = "checkpoint"
     accept_loss: Annotated[bool, Meta(description="Leave out variables that cannot be saved, such as sockets.")] = False
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         earlier = await call.box.checkpoints.list()
         if len(earlier) >= MAX_CHECKPOINTS and all(one.name != self.name for one in earlier):
             raise CapacityExceeded(f"{MAX_CHECKPOINTS} checkpoints are kept already; give the name of one to replace")
@@ -186,7 +187,7 @@ class RollBack(Tool, kw_only=True):
 
     name: Annotated[CheckpointName | None, Meta(description="The checkpoint's name. The default is the newest.")] = None
 
-    async def use(self, call: ToolCall) -> ToolReply:
+    async def run(self, call: ToolCall) -> ToolReply:
         known = await call.box.checkpoints.list()
         if not (fitting := [one for one in known if self.name in (None, one.name)]):
             names = ", ".join(repr(one.name) for one in known) or "none"
