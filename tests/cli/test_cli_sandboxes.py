@@ -14,8 +14,8 @@ pytestmark = pytest.mark.process_only
 
 HASTY = """if True:
     import sys
-    from firecell._cli import deadline, main
-    deadline.QUIET_S, deadline.ANSWER_S = 0.05, float(sys.argv.pop(1))
+    from firecell._cli import liveness, main
+    liveness.QUIET_S, liveness.ANSWER_S = 0.05, float(sys.argv.pop(1))
     sys.exit(main.main())
 """
 

@@ -1,4 +1,4 @@
-"""`firecell eval` as a user runs it: verdicts, executed notebooks and files."""
+"""`firecell eval` as a user runs it: results, executed notebooks and files."""
 
 import contextlib
 import json
@@ -85,7 +85,7 @@ def batch(request, backend, tmp_path_factory):
     return Evaluation(folder, tasks, "--jobs=3", env=env)
 
 
-def test_each_notebook_gets_its_own_verdict_and_cause(batch):
+def test_each_notebook_gets_its_own_result_and_cause(batch):
     assert (batch.done.returncode, list(batch.results)) == (1, list(TASKS))
     failures = {name: batch.outcome(name)[:2] for name in TASKS if batch.outcome(name)[0] != "passed"}
     assert failures == {

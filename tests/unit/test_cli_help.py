@@ -19,7 +19,7 @@ def command(request):
 
 def section(command, title):
     found = re.search(rf"^{title}:\n((?:  .*\n)+)", command.format_help(), re.MULTILINE)
-    assert found, f"the help has no {title}: call explain() of firecell._cli.arguments"
+    assert found, f"the help has no {title}: call finish_help() of firecell._cli.arguments"
     return [line.strip() for line in found[1].splitlines()]
 
 

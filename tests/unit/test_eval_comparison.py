@@ -1,4 +1,4 @@
-"""How `--compare` judges a cell's outputs against the stored ones."""
+"""How `--compare` checks a cell's outputs against the stored ones."""
 
 import base64
 import io
@@ -61,7 +61,7 @@ def test_known_noise_is_no_difference(old, new):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "leeway"),
+    ("old", "new", "settings"),
     [
         ("1.602e-19", "-6.626e-34", {"abs_tolerance": 1e-12}),
         ("12345678.90", "12345689.10", {"tolerance": 1e-6}),
@@ -75,8 +75,8 @@ def test_known_noise_is_no_difference(old, new):
         ("key 0x7f3a2c1d9e50", "key 0x7f3a2c1d9e51", {"mask": ["0x[0-9a-f]+"]}),
     ],
 )
-def test_looser_judgement_has_to_be_asked_for(old, new, leeway):
-    assert [bool(compare(printed(old), printed(new), **one).differences) for one in ({}, leeway)] == [True, False]
+def test_a_looser_comparison_has_to_be_asked_for(old, new, settings):
+    assert [bool(compare(printed(old), printed(new), **one).differences) for one in ({}, settings)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,8 @@ def picture(dots=(), size=(20, 10), mode="RGB", **options):
 
 
 def test_pictures_are_compared_by_their_pixels():
-    def summary(old, new, **leeway):
-        return "".join(one.summary for one in compare(old, new, **leeway).differences)
+    def summary(old, new, **settings):
+        return "".join(one.summary for one in compare(old, new, **settings).differences)
 
     assert summary(picture(), picture(mode="RGBA", compress_level=0)) == ""
     assert summary(picture(), picture([(3, 4)])) == "the picture differs in 1 of its 200 pixels (0.50%)"

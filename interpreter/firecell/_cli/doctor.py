@@ -12,7 +12,7 @@ from firecell._sdk.sandbox import Sandbox
 _WHEN_SOFT = {"memory_mb": "polled", "cpus": "only picks cores"}
 
 
-class _Finding(msgspec.Struct):
+class _BackendReport(msgspec.Struct):
     backend: str
     ready: bool
     detail: str
@@ -21,16 +21,16 @@ class _Finding(msgspec.Struct):
 
 
 def main(arguments: argparse.Namespace) -> int:
-    findings = [_try(name) for name in BACKEND_NAMES]
-    ready = [finding.backend for finding in findings if finding.ready]
+    reports = [_try(name) for name in BACKEND_NAMES]
+    ready = [report.backend for report in reports if report.ready]
     wanted = configured_backend() or "process"
     chosen = wanted if wanted in ready else None
     if arguments.json:
-        print(msgspec.json.encode({"auto": chosen, "backends": findings}).decode())
+        print(msgspec.json.encode({"auto": chosen, "backends": reports}).decode())
     else:
-        for finding in findings:
-            print(f"{finding.backend}: {'ready' if finding.ready else 'not ready'}")
-            print(textwrap.indent(finding.detail, "  "))
+        for report in reports:
+            print(f"{report.backend}: {'ready' if report.ready else 'not ready'}")
+            print(textwrap.indent(report.detail, "  "))
         if chosen:
             print(f"\nauto takes {chosen}, the strongest backend that is set up.")
         else:
@@ -38,17 +38,17 @@ def main(arguments: argparse.Namespace) -> int:
     return 0 if chosen else 1
 
 
-def _try(name: str) -> _Finding:
+def _try(name: str) -> _BackendReport:
     try:
         with Sandbox(backend=name) as box:
             info = box.info()
             run = box.run("pass", timeout=min(30, info.ceilings.get("timeout", 30)))
     except FirecellError as error:
-        return _Finding(name, False, str(error))
+        return _BackendReport(name, False, str(error))
     if run.error:
-        return _Finding(name, False, f"A trial cell failed: {run.error.message}")
+        return _BackendReport(name, False, f"A trial cell failed: {run.error.message}")
     limits = f"All limits are hard: {', '.join(info.hard_limits)}."
     if info.soft_limits:
         soft = ", ".join(f"{limit} ({_WHEN_SOFT[limit]})" for limit in info.soft_limits)
         limits = f"Hard limits: {', '.join(info.hard_limits)}.\nSoft limits: {soft}.\n{HARD_LIMITS_REMEDY}"
-    return _Finding(name, True, f"It ran a cell. {limits}", info.soft_limits, info.hard_limits)
+    return _BackendReport(name, True, f"It ran a cell. {limits}", info.soft_limits, info.hard_limits)

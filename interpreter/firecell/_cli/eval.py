@@ -38,21 +38,21 @@ _SHOWN_CHARS = 300
 def main(arguments: argparse.Namespace) -> int:
     tasks = find_tasks(arguments.paths, _settings(arguments), arguments.out)
     task_lists = list(filter(is_task_list, arguments.paths))
-    store = OutputFolder(arguments.out)
+    folder = OutputFolder(arguments.out)
     inputs = {*task_lists, *(path for task in tasks for path in paths_of(task))}
-    store.check_inputs_are_safe(inputs, (task.name for task in tasks))
+    folder.check_inputs_are_safe(inputs, (task.name for task in tasks))
     url = None if arguments.backend else os.environ.get("FIRECELL_URL")
     backend = arguments.backend or os.environ.get("FIRECELL_BACKEND") or "auto"
     treat_termination_as_ctrl_c()
-    state = StateFolder(store.folder, url)
-    with store, contextlib.ExitStack() as held:
+    state = StateFolder(folder.path, url)
+    with folder, contextlib.ExitStack() as held:
         held.callback(state.tidy)
         needs_own = not url and (arguments.keep_failed or arguments.resume_failed)
         own = held.enter_context(private_gateway(arguments.backend, state.gateway)) if needs_own else None
         sandboxes = RunSandboxes(arguments.backend, *(own or ()))
         batch = EvalBatch(
             tasks,
-            store,
+            folder,
             sandboxes,
             Fingerprints(f"{backend} {url or ''}", sandboxes),
             CheckpointLedger(sandboxes, state.ledger if url or own else None),
@@ -62,19 +62,19 @@ def main(arguments: argparse.Namespace) -> int:
             keep_failed=arguments.keep_failed,
             resume_failed=arguments.resume_failed,
         )
-        store.begin_results()
+        folder.begin_results()
         try:
             _run_with_progress(batch, len(tasks), arguments.jobs or _cores())
         finally:
-            _write_reports(store, batch, tasks)
+            _write_reports(folder, batch, tasks)
             if arguments.json:
                 for task in tasks:
-                    if verdict := batch.verdicts.get(task.name):
-                        print(json_line(verdict))
-            _summarise(store, batch, len(tasks), sys.stderr if arguments.json else sys.stdout)
-        if any(verdict.kept for verdict in batch.verdicts.values()):
+                    if result := batch.results.get(task.name):
+                        print(json_line(result))
+            _summarise(folder, batch, len(tasks), sys.stderr if arguments.json else sys.stdout)
+        if any(result.kept for result in batch.results.values()):
             _offer_kept(own)
-    return 0 if all(verdict.status == "passed" for verdict in batch.verdicts.values()) else 1
+    return 0 if all(result.status == "passed" for result in batch.results.values()) else 1
 
 
 def _settings(arguments: argparse.Namespace) -> TaskSettings:
@@ -118,28 +118,28 @@ def _run_with_progress(batch: EvalBatch, total: int, jobs: int) -> None:
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("", total=total)
 
-        def show(verdict: TaskResult) -> None:
-            counts[verdict.status] += 1
-            console.print(_line(verdict, verdict.id in batch.reused))
+        def show(result: TaskResult) -> None:
+            counts[result.status] += 1
+            console.print(_line(result, result.id in batch.reused))
             progress.update(bar, advance=1, description=_counted(counts))
 
         batch.run(jobs, show)
 
 
-def _line(verdict: TaskResult, is_reused: bool) -> Text:
-    cost = "from an earlier run" if is_reused else f"{verdict.wall_ms / 1000:.1f} s"
-    line = Text.assemble((f"{verdict.status:7}", _COLOURS[verdict.status]), _one_line(verdict.id), (f"  {cost}", "dim"))
-    details = [verdict.resume_note(), verdict.explanation(), *verdict.warnings[:3]]
-    if verdict.not_compared:
-        more = f" (and {len(verdict.not_compared) - 1} more)" if len(verdict.not_compared) > 1 else ""
-        details.append(f"not compared in {verdict.not_compared[0]}{more}")
-    if verdict.kept:
-        details.append(f"kept as sandbox {verdict.kept.sandbox_id}, kernel_id {verdict.kept.kernel_id}")
+def _line(result: TaskResult, is_reused: bool) -> Text:
+    cost = "from an earlier run" if is_reused else f"{result.wall_ms / 1000:.1f} s"
+    line = Text.assemble((f"{result.status:7}", _COLOURS[result.status]), _one_line(result.id), (f"  {cost}", "dim"))
+    details = [result.resume_note(), result.explanation(), *result.warnings[:3]]
+    if result.not_compared:
+        more = f" (and {len(result.not_compared) - 1} more)" if len(result.not_compared) > 1 else ""
+        details.append(f"not compared in {result.not_compared[0]}{more}")
+    if result.kept:
+        details.append(f"kept as sandbox {result.kept.sandbox_id}, kernel_id {result.kept.kernel_id}")
     return line.append("".join(f"\n       {_one_line(detail)}" for detail in details if detail))
 
 
 def _one_line(text: str) -> str:
-    """So that no notebook can print a line that looks like another's verdict."""
+    """Cut text to one line, so that no notebook can print a line that looks like another's result."""
     return " ".join(printable(text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}…").splitlines())
 
 
@@ -147,29 +147,29 @@ def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in _COLOURS if counts[status])
 
 
-def _write_reports(store: OutputFolder, batch: EvalBatch, tasks: list[Task]) -> None:
-    store.write_results(batch.verdicts[task.name] for task in tasks if task.name in batch.verdicts)
+def _write_reports(folder: OutputFolder, batch: EvalBatch, tasks: list[Task]) -> None:
+    folder.write_results(batch.results[task.name] for task in tasks if task.name in batch.results)
     stopped = "the run was stopped before this notebook had finished"
-    verdicts = [
-        batch.verdicts.get(task.name) or msgspec.structs.replace(blank_result(task), status="error", message=stopped)
+    results = [
+        batch.results.get(task.name) or msgspec.structs.replace(blank_result(task), status="error", message=stopped)
         for task in tasks
     ]
-    write_junit(store, verdicts)
-    write_page(store, verdicts)
+    write_junit(folder, results)
+    write_page(folder, results)
 
 
-def _summarise(store: OutputFolder, batch: EvalBatch, total: int, output: TextIO) -> None:
-    verdicts = batch.verdicts.values()
-    parts = [_counted(Counter(verdict.status for verdict in verdicts))]
-    if partly := sum(bool(verdict.not_compared) for verdict in verdicts):
+def _summarise(folder: OutputFolder, batch: EvalBatch, total: int, output: TextIO) -> None:
+    results = batch.results.values()
+    parts = [_counted(Counter(result.status for result in results))]
+    if partly := sum(bool(result.not_compared) for result in results):
         parts.append(f"{partly:,} not wholly compared")
-    if resumed := sum(bool(verdict.resumed_after) for verdict in verdicts):
+    if resumed := sum(bool(result.resumed_after) for result in results):
         parts.append(f"{resumed:,} resumed part-way")
     if batch.reused:
         parts.append(f"{len(batch.reused):,} from an earlier run (--fresh runs them again)")
-    if unfinished := total - len(verdicts):
+    if unfinished := total - len(results):
         parts.append(f"{unfinished:,} not finished (the same command resumes)")
-    print(printable(f"{'; '.join(filter(None, parts))}\nreport: {store.folder / REPORT}"), file=output, flush=True)
+    print(printable(f"{'; '.join(filter(None, parts))}\nreport: {folder.path / REPORT}"), file=output, flush=True)
 
 
 def _offer_kept(own: GatewayAddress | None) -> None:

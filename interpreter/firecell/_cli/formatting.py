@@ -1,4 +1,4 @@
-"""Show a submitter's or a guest's text to someone who must judge it, so that nothing in it can hide or pose."""
+"""Format columns, times and untrusted text for a terminal, so that nothing in that text can hide or pass for ours."""
 
 import datetime
 import json
@@ -11,10 +11,13 @@ from firecell._models.executions import FileChange, Process
 from firecell._models.network import Contact
 
 
-def print_columns(rows: Sequence[Sequence[str]]) -> None:
+def column_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    print("\n".join(column_lines(rows)))
 
 
 def minute(time: datetime.datetime | None) -> str:
@@ -22,7 +25,7 @@ def minute(time: datetime.datetime | None) -> str:
 
 
 def visible(text: str) -> str:
-    """On one line. Controls, and marks that are invisible or turn the direction of text, are spelled out."""
+    """Put text on one line. Controls, and marks that are invisible or turn the direction of text, are spelled out."""
     return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
@@ -31,7 +34,7 @@ def quoted(text: str) -> list[str]:
 
 
 def json_line(value: object) -> str:
-    """In ASCII, since a terminal also obeys controls that JSON need not escape."""
+    """Encode a value as JSON in ASCII, since a terminal also obeys controls that JSON need not escape."""
     return json.dumps(msgspec.to_builtins(value)).replace("\x7f", "\\u007f")
 
 

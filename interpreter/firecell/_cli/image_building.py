@@ -33,7 +33,7 @@ from firecell._models.machines import ImageBuild, MachineSpec
 from firecell._models.sandboxes import Limits, SandboxRequest
 
 
-class _Order(NamedTuple):
+class _BuildRequest(NamedTuple):
     name: str
     path: Path
     plan: steps.BuildPlan
@@ -45,25 +45,26 @@ class _Order(NamedTuple):
 
 
 def build(arguments: argparse.Namespace, folder: Path) -> None:
-    order = _order(arguments.recipe or recipe.DEFAULT_NAME, arguments.name, ImageStore(folder))
-    backend = arguments.backend or _default_backend(arguments, folder, order)
-    _check_host(arguments, folder, order, backend)
-    with open_workspace(ImageStore(folder), _step, note) as workshop:
-        if order.is_default:
-            _set_up(arguments, workshop, folder, backend, arguments.force)
+    request = _build_request(arguments.recipe or recipe.DEFAULT_NAME, arguments.name, ImageStore(folder))
+    backend = arguments.backend or _default_backend(arguments, folder, request)
+    _check_host(arguments, folder, request, backend)
+    with open_workspace(ImageStore(folder), _step, note) as workspace:
+        if request.is_default:
+            _set_up(arguments, workspace, folder, backend, arguments.force)
         else:
             if backend != "process" and _why_not_set_up(backend, folder, arguments.no_snapshot):
-                _set_up(arguments, workshop, folder, backend, force=False)
-            image = _provide_build(arguments, workshop, order, backend, arguments.force)
+                _set_up(arguments, workspace, folder, backend, force=False)
+            image = _build_if_needed(arguments, workspace, request, backend, arguments.force)
             # Before it takes the name, so that a broken warm-up leaves the last good build in place.
             if not arguments.no_snapshot:
-                asyncio.run(_try_build(backend, folder, ImageBuild(order.name, image.manifest.build)))
-            workshop.images.tag(order.name, image)
+                asyncio.run(_try_build(backend, folder, ImageBuild(request.name, image.manifest.build)))
+            workspace.images.tag(request.name, image)
         image_listing.tidy(folder)
     if arguments.json:
-        print(msgspec.json.encode(image_listing.describe(folder, order.name)).decode())
-    elif not order.is_default:
-        print(f"The image {order.name} is ready for the {backend} backend; try: firecell run --image {order.name} -c 1")
+        print(msgspec.json.encode(image_listing.describe(folder, request.name)).decode())
+    elif not request.is_default:
+        name = request.name
+        print(f"The image {name} is ready for the {backend} backend; try: firecell run --image {name} -c 1")
     elif arguments.no_snapshot:
         print(f"The image is in {ImageStore(folder).folder}. Its snapshot is made when it is first used.")
     else:
@@ -71,7 +72,7 @@ def build(arguments: argparse.Namespace, folder: Path) -> None:
         print(f"The image is in {ImageStore(folder).folder}. With it, root's firecell runs each sandbox {where}.")
 
 
-def _order(reference: str, name: str | None, images: ImageStore) -> _Order:
+def _build_request(reference: str, name: str | None, images: ImageStore) -> _BuildRequest:
     is_file = recipe.is_path(reference)
     # A rebuild by name takes the recipe that the name was built from, even if one of firecell's has that name.
     path = (not is_file and images.recipe_of(reference)) or recipe.locate(reference, Path.cwd(), images.recipe_of)
@@ -80,17 +81,20 @@ def _order(reference: str, name: str | None, images: ImageStore) -> _Order:
     if sources and name == recipe.DEFAULT_NAME:
         raise InvalidRequest("only firecell's own recipe makes the default image; choose another name with --name")
     tools = oci.PACKAGE_OF_TOOL if sources and sources[0].recipe.base else {}
-    return _Order(name, path, steps.plan_for(sources), tools)
+    return _BuildRequest(name, path, steps.plan_for(sources), tools)
 
 
-def _default_backend(arguments: argparse.Namespace, folder: Path, order: _Order) -> str:
-    """The one that was set up stays, so that a host which has lost its KVM is not moved to gVisor unasked."""
+def _default_backend(arguments: argparse.Namespace, folder: Path, request: _BuildRequest) -> str:
+    """Choose the backend to build for.
+
+    The one that was set up stays, so that a host which has lost its KVM is not moved to gVisor unasked.
+    """
     strongest = "gvisor" if host.why_no_kvm() and not arguments.no_snapshot else "firecracker"
-    return configured_backend(folder) or (strongest if order.is_default else "process")
+    return configured_backend(folder) or (strongest if request.is_default else "process")
 
 
-def _check_host(arguments: argparse.Namespace, folder: Path, order: _Order, backend: str) -> None:
-    if backend == "process" and order.is_default:
+def _check_host(arguments: argparse.Namespace, folder: Path, request: _BuildRequest, backend: str) -> None:
+    if backend == "process" and request.is_default:
         remedy = "to run it on Debian's, add --name and ask for that image"
         raise InvalidRequest(f"the process backend's default image is firecell's own environment; {remedy}")
     needs_kvm = backend == "firecracker" and not arguments.no_snapshot
@@ -110,7 +114,7 @@ def _why_not_set_up(backend: str, folder: Path, is_only_packing: bool) -> str | 
     return None if is_only_packing and configured_backend(folder) else why_no_firecracker(folder)
 
 
-def _set_up(arguments: argparse.Namespace, workshop: BuildWorkspace, folder: Path, backend: str, force: bool) -> None:
+def _set_up(arguments: argparse.Namespace, workspace: BuildWorkspace, folder: Path, backend: str, force: bool) -> None:
     if not arguments.no_snapshot and (reason := host.why_not_private(folder)):
         raise BackendUnavailable(reason)
     if backend == "firecracker":
@@ -120,16 +124,16 @@ def _set_up(arguments: argparse.Namespace, workshop: BuildWorkspace, folder: Pat
         # First, or an image that an interrupted build left would pass for Firecracker's.
         if configured_backend(folder) != "firecracker" or host.why_no_kvm():
             auto_backend.write(folder, "gvisor")
-    order = _Order(recipe.DEFAULT_NAME, recipe.FOLDER / "default.toml", steps.plan_for([]), {})
-    needs_kit = backend == "gvisor" or gvisor.exists(folder)
-    image = _provide_build(arguments, workshop, order, backend, force, *(["gvisor"] if needs_kit else []))
-    if image.folder != workshop.images.folder / order.name:
-        workshop.images.tag(order.name, image)
+    request = _BuildRequest(recipe.DEFAULT_NAME, recipe.FOLDER / "default.toml", steps.plan_for([]), {})
+    needs_runtime = backend == "gvisor" or gvisor.exists(folder)
+    image = _build_if_needed(arguments, workspace, request, backend, force, *(["gvisor"] if needs_runtime else []))
+    if image.folder != workspace.images.folder / request.name:
+        workspace.images.tag(request.name, image)
         SnapshotCache(folder).clear_default()
-    if needs_kit:
-        kit = None if force else gvisor.find(folder)
-        if not (kit and kit.is_of(image) and kit.has_runsc(gvisor.chosen_runsc())):
-            gvisor.make(workshop, folder, image, kit)
+    if needs_runtime:
+        runtime = None if force else gvisor.find(folder)
+        if not (runtime and runtime.is_of(image) and runtime.has_runsc(gvisor.chosen_runsc())):
+            gvisor.make(workspace, folder, image, runtime)
     if not arguments.no_snapshot:
         asyncio.run(_try_default(backend, folder))
         if backend == "firecracker":
@@ -150,32 +154,35 @@ def _prepare_firecracker(arguments: argparse.Namespace, folder: Path) -> None:
         auto_backend.forget(folder)
 
 
-def _provide_build(
+def _build_if_needed(
     arguments: argparse.Namespace,
-    workshop: BuildWorkspace,
-    order: _Order,
+    workspace: BuildWorkspace,
+    request: _BuildRequest,
     backend: str,
     force: bool,
     *more_backends: str,
 ) -> Image:
-    """It is also packed for each backend that the last build of that name was packed for."""
-    images, backends, old = workshop.images, {backend, *more_backends}, None
+    """Build an image, unless it is up to date.
+
+    It is also packed for each backend that the last build of that name was packed for.
+    """
+    images, backends, old = workspace.images, {backend, *more_backends}, None
     try:
-        old = images.find(order.name)
+        old = images.find(request.name)
     except BackendUnavailable:
         if not force:
             raise
-    is_same = old and old.recipe_path() == order.path and building.is_up_to_date(images, old, order.plan)
+    is_same = old and old.recipe_path() == request.path and building.is_up_to_date(images, old, request.plan)
     if old and is_same and not force and backends <= {*old.backends()}:
-        note(f"{order.name}: cached, as nothing in its recipe has changed")
+        note(f"{request.name}: cached, as nothing in its recipe has changed")
         return old
     backends.update(old.backends() if old else ())
     packers = {tool: package for one in backends for tool, package in building.PACKERS[one].items()}
-    if missing := debian.missing_packages({**order.tools, **packers}):
+    if missing := debian.missing_packages({**request.tools, **packers}):
         if not arguments.install_tools:
             raise BackendUnavailable(f"the build needs {', '.join(missing)}; add --install-tools to get them with apt")
         debian.install_packages(missing)
-    return building.build(workshop, order.plan, order.path, backends, force)
+    return building.build(workspace, request.plan, request.path, backends, force)
 
 
 async def _try_default(backend: str, folder: Path) -> None:

@@ -19,7 +19,7 @@ from firecell._images.workspace import build_lock
 
 
 class ImageSummary(msgspec.Struct, kw_only=True):
-    """`state` is current, outdated, damaged, or unknown if its recipe cannot be read."""
+    """One image, as it is listed. `state` is current, outdated, damaged, or unknown if its recipe cannot be read."""
 
     name: str
     state: str
@@ -33,7 +33,7 @@ class ImageSummary(msgspec.Struct, kw_only=True):
 
 
 def show(arguments: argparse.Namespace, folder: Path) -> None:
-    images, kit, snapshots = ImageStore(folder), gvisor.find(folder), SnapshotCache(folder).all()
+    images, runtime, snapshots = ImageStore(folder), gvisor.find(folder), SnapshotCache(folder).all()
     listed = [describe(folder, name) for name in images.names()]
     layers_mb = sum(images.layers.info(layer).size_bytes for layer in images.layers.all()) // 2**20
     # A snapshot's drive is a link to its image's.
@@ -41,7 +41,7 @@ def show(arguments: argparse.Namespace, folder: Path) -> None:
     earlier = {build.manifest.build for build in images.builds()} - {one.build for one in listed}
     if arguments.json:
         sizes = {"layers_mb": layers_mb, "snapshots": len(snapshots), "snapshots_mb": snapshots_mb}
-        report = {"images": listed, "runsc": kit and kit.manifest.runsc_version, "earlier_builds": len(earlier)}
+        report = {"images": listed, "runsc": runtime and runtime.manifest.runsc_version, "earlier_builds": len(earlier)}
         print(msgspec.json.encode(report | sizes).decode())
         return
     for one in listed:
@@ -52,8 +52,8 @@ def show(arguments: argparse.Namespace, folder: Path) -> None:
         print(f"layers: {len(images.layers.all())}, {layers_mb:,} MiB, shared among the images")
     if earlier:
         print(f"earlier builds: {len(earlier)}; each goes at the first build or rm after its last sandbox has")
-    if kit:
-        print(f"gvisor: runsc {kit.manifest.runsc_version}")
+    if runtime:
+        print(f"gvisor: runsc {runtime.manifest.runsc_version}")
     if snapshots:
         print(f"snapshots: {len(snapshots)}, {snapshots_mb:,} MiB")
 
@@ -69,8 +69,8 @@ def describe(folder: Path, name: str) -> ImageSummary:
     if name == recipe.DEFAULT_NAME:
         # The process backend's default image is the host's own environment.
         backends = [one for one in backends if one != "process"]
-        if "gvisor" not in backends and (kit := gvisor.find(folder)):
-            backends, files = [*backends, "gvisor"], [*files, kit.root]
+        if "gvisor" not in backends and (runtime := gvisor.find(folder)):
+            backends, files = [*backends, "gvisor"], [*files, runtime.root]
     state, detail = _state(images, name, image)
     return ImageSummary(
         name=name,

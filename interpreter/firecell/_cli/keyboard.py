@@ -19,15 +19,15 @@ _USUAL_SIZE = (24, 80)
 # For the keys that were typed before an escape.
 _LAST_KEYS_S = 2.0
 
-_Errands = queue.SimpleQueue[Callable[[], object]]
+_Actions = queue.SimpleQueue[Callable[[], object]]
 
 
 class Detached(BaseException):
-    """Raised in the main thread."""
+    """The user has typed the escape sequence. It is raised in the main thread."""
 
 
 class EscapeFilter:
-    """As in ssh, `~.` at the start of a line detaches, and `~~` there is one tilde."""
+    """A filter for typed keys. As in ssh, `~.` at the start of a line detaches, and `~~` there is one tilde."""
 
     def __init__(self) -> None:
         self.has_detached = False
@@ -57,9 +57,12 @@ def terminal_size() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours: bool) -> Iterator[None]:
-    """A command that `is_ours` gets our signals, and is hung up on if we fail. Another's is left as it is."""
+    """Forward input and signals for the length of a block.
+
+    A command that `is_ours` gets our signals, and is hung up on if we fail. Another's is left as it is.
+    """
     # A handler must not wait for the gateway, and this queue is the one that is safe to use in it.
-    errands: _Errands = queue.SimpleQueue()
+    actions: _Actions = queue.SimpleQueue()
     is_raw = has_terminal and passes_input and os.isatty(0)
     with contextlib.ExitStack() as stack:
 
@@ -67,21 +70,21 @@ def forwarding(command: Command, has_terminal: bool, passes_input: bool, is_ours
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: action()))
 
         def pass_on(number: signal.Signals) -> None:
-            errands.put(lambda: command.send_signal(number))
-            handle(number, lambda: errands.put(command.kill))
+            actions.put(lambda: command.send_signal(number))
+            handle(number, lambda: actions.put(command.kill))
 
         if is_ours:
             handle(signal.SIGINT, lambda: pass_on(signal.SIGINT))
         treat_termination_as_ctrl_c()
         if has_terminal and os.isatty(0):
-            handle(signal.SIGWINCH, lambda: errands.put(lambda: command.resize(*terminal_size())))
+            handle(signal.SIGWINCH, lambda: actions.put(lambda: command.resize(*terminal_size())))
             signal.raise_signal(signal.SIGWINCH)
         if is_raw:
             handle(signal.SIGUSR1, _detach)
             stack.enter_context(_raw_mode())
-        threading.Thread(target=_run, args=[errands], daemon=True).start()
+        threading.Thread(target=_run_actions, args=[actions], daemon=True).start()
         if is_raw:
-            threading.Thread(target=_pass_keys, args=[command, errands], daemon=True).start()
+            threading.Thread(target=_pass_keys, args=[command, actions], daemon=True).start()
         elif passes_input:
             threading.Thread(target=_pass_input, args=[command], daemon=True).start()
         try:
@@ -114,7 +117,7 @@ def _detach() -> NoReturn:
 
 
 @contextlib.contextmanager
-def _telling(failure: str) -> Iterator[None]:
+def _reporting_failure(failure: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest:
@@ -124,32 +127,35 @@ def _telling(failure: str) -> Iterator[None]:
         note(f"\r\nfirecell: {failure}: {error}\r")
 
 
-def _run(errands: _Errands) -> None:
+def _run_actions(actions: _Actions) -> None:
     while True:
-        with _telling("a key, a signal or the window's size was not passed on"):
-            errands.get()()
+        with _reporting_failure("a key, a signal or the window's size was not passed on"):
+            actions.get()()
 
 
 def _pass_input(command: Command) -> None:
-    with _telling("input is no longer passed on"):
+    with _reporting_failure("input is no longer passed on"):
         while data := os.read(0, _READ_BYTES):
             command.write(data)
         command.close_stdin()
 
 
-def _pass_keys(command: Command, errands: _Errands) -> None:
-    """It does not wait for the gateway: on a raw terminal, the escape is the only way out of one that is silent."""
+def _pass_keys(command: Command, actions: _Actions) -> None:
+    """Forward typed keys until the escape.
+
+    It does not wait for the gateway: on a raw terminal, the escape is the only way out of one that is silent.
+    """
     escape, typed, is_sent = EscapeFilter(), collections.deque[bytes](), threading.Event()
 
     def send() -> None:
         if keys := b"".join(typed.popleft() for _ in range(len(typed))):
             command.write(keys)
 
-    with _telling("keys are no longer passed on"):
+    with _reporting_failure("keys are no longer passed on"):
         while not escape.has_detached and (data := os.read(0, _READ_BYTES)):
             typed.append(escape.filter(data))
-            errands.put(send)
+            actions.put(send)
     if escape.has_detached:
-        errands.put(is_sent.set)
+        actions.put(is_sent.set)
         is_sent.wait(_LAST_KEYS_S)
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)

@@ -17,49 +17,49 @@ Value = TypeVar("Value")
 QUIET_S = 15.0
 ANSWER_S = 15.0
 # A large outcome can be on its way for some time after its cell has ended.
-_MOST_QUIET_SPELLS_AFTER_THE_END = 8
+_MAX_POLLS_AFTER_END = 8
 
 
 class GatewaySilent(GatewayUnreachable):
-    """Nothing more should be asked of it, since each request would wait in turn."""
+    """The gateway has stopped answering. Nothing more should be asked of it, since each request would wait in turn."""
 
 
 def run(driver: SandboxDriver, request: ExecutionRequest) -> Execution:
-    return background_loop().wait(_watched(driver, driver.run(request, None)))
+    return background_loop().wait(_while_alive(driver, driver.run(request, None)))
 
 
 def stream(driver: SandboxDriver, request: ExecutionRequest) -> Iterator[Event]:
     events = driver.stream(request, None)
-    while event := background_loop().wait(_watched(driver, _next_event(events))):
+    while event := background_loop().wait(_while_alive(driver, _next_event(events))):
         yield event
 
 
-async def _watched(driver: SandboxDriver, work: Coroutine[Any, Any, Value]) -> Value:
-    coming = asyncio.create_task(work)
-    spells_after_the_end = 0
+async def _while_alive(driver: SandboxDriver, work: Coroutine[Any, Any, Value]) -> Value:
+    task = asyncio.create_task(work)
+    polls_after_end = 0
     try:
-        while not (await asyncio.wait([coming], timeout=QUIET_S))[0]:
+        while not (await asyncio.wait([task], timeout=QUIET_S))[0]:
             try:
                 cells = await asyncio.wait_for(driver.executions(), ANSWER_S)
             except (TimeoutError, GatewayUnreachable):
-                if coming.done():
+                if task.done():
                     break
-                raise GatewaySilent(f"the gateway stopped answering; {_left(driver)}") from None
+                raise GatewaySilent(f"the gateway stopped answering; {_orphan_notice(driver)}") from None
             except FirecellError:
                 # A refusal is an answer too. The cell's own stream will say what is wrong.
                 cells = []
-            is_going = any(cell.status in ("waiting", "running") for cell in cells)
-            spells_after_the_end = 0 if is_going else spells_after_the_end + 1
-            if spells_after_the_end >= _MOST_QUIET_SPELLS_AFTER_THE_END:
-                raise GatewaySilent(f"the cell's outcome never came from the gateway; {_left(driver)}")
-        return coming.result()
+            is_unfinished = any(cell.status in ("waiting", "running") for cell in cells)
+            polls_after_end = 0 if is_unfinished else polls_after_end + 1
+            if polls_after_end >= _MAX_POLLS_AFTER_END:
+                raise GatewaySilent(f"the cell's outcome never came from the gateway; {_orphan_notice(driver)}")
+        return task.result()
     finally:
-        coming.cancel()
+        task.cancel()
 
 
 async def _next_event(events: AsyncIterator[Event]) -> Event | None:
     return await anext(events, None)
 
 
-def _left(driver: SandboxDriver) -> str:
+def _orphan_notice(driver: SandboxDriver) -> str:
     return f"sandbox {driver.id} is left to its ttl, or to `firecell rm`"

@@ -1,6 +1,6 @@
 """A gateway's log, as lines of text or of JSON.
 
-Callers add facts with `extra={"fields": {...}}`. What could quote a user goes in the field `detail`, which is written
+Callers add fields with `extra={"fields": {...}}`. What could quote a user goes in the field `detail`, which is written
 only at the debug level. So are exceptions' messages, and what other libraries put into theirs. In all of those, the
 values of `env` are masked for the sandbox that the field `sandbox` names, or else that the request is about.
 """
@@ -45,39 +45,41 @@ class LogFormatter(logging.Formatter):
         self._mask = mask
 
     def format(self, record: logging.LogRecord) -> str:
-        facts = {name: self._masked(value) for name, value in self._facts(record).items() if value is not None}
+        fields = {name: self._masked(value) for name, value in self._fields(record).items() if value is not None}
         if self._is_json:
             time = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
-            return json.dumps({"time": time, "level": record.levelname.lower(), **facts})
-        message, trace = str(facts.pop("message")), str(facts.pop("traceback", ""))
-        fields = (f"{name}={_as_word(value)}" for name, value in facts.items())
-        line = " ".join([self.formatTime(record), record.levelname, visible(message), *fields])
+            return json.dumps({"time": time, "level": record.levelname.lower(), **fields})
+        message, trace = str(fields.pop("message")), str(fields.pop("traceback", ""))
+        pairs = (f"{name}={_as_word(value)}" for name, value in fields.items())
+        line = " ".join([self.formatTime(record), record.levelname, visible(message), *pairs])
         # Indented, so that no line of an exception's message can pass for a record.
         return "\n  ".join([line, *map(visible, trace.splitlines())])
 
-    def _facts(self, record: logging.LogRecord) -> dict[str, object]:
+    def _fields(self, record: logging.LogRecord) -> dict[str, object]:
         is_ours = record.name.partition(".")[0] == "firecell"
-        facts: dict[str, object] = {"message": record.getMessage() if is_ours or self._quotes_users else _gist(record)}
+        fields: dict[str, object] = {
+            "message": record.getMessage() if is_ours or self._quotes_users else _without_data(record)
+        }
         if not is_ours:
-            facts["logger"] = record.name
+            fields["logger"] = record.name
         if origin := current_origin.get():
-            facts["request_id"] = origin.request_id
-        facts.update(getattr(record, "fields", {}))
-        detail, error = facts.pop("detail", None), record.exc_info and record.exc_info[1]
+            fields["request_id"] = origin.request_id
+        fields.update(getattr(record, "fields", {}))
+        detail, error = fields.pop("detail", None), record.exc_info and record.exc_info[1]
         if not self._quotes_users:
-            return facts | {"traceback": error and _frames(error)}
-        maskers = [one for one in (masker_of(str(facts.get("sandbox"))), current_masker.get()) if one]
+            return fields | {"traceback": error and _frames(error)}
+        maskers = [one for one in (masker_of(str(fields.get("sandbox"))), current_masker.get()) if one]
         if not is_ours:
-            facts["message"] = self._quoted(record.getMessage(), maskers)
+            fields["message"] = self._quoted(record.getMessage(), maskers)
         if detail is not None:
-            facts["detail"] = self._quoted(str(detail), maskers)
+            fields["detail"] = self._quoted(str(detail), maskers)
         if error:
             parts = traceback.format_exception(error)
-            facts["traceback"] = "".join(one if _FRAME.match(one) else self._quoted(one, maskers) for one in parts)
-        return facts
+            fields["traceback"] = "".join(one if _FRAME.match(one) else self._quoted(one, maskers) for one in parts)
+        return fields
 
     def _quoted(self, text: str, maskers: list[EnvMasker]) -> str:
-        """The operator's secrets go first, or a tenant's value could break one up."""
+        """Mask text that may quote a user. The operator's secrets go first, or a tenant's value could break one up."""
         text = str(self._masked(text))
         for masker in maskers:
             text = masker.text(text)
@@ -87,8 +89,11 @@ class LogFormatter(logging.Formatter):
         return value if isinstance(value, int | float) else _KEYS_SECRET.sub(_HIDDEN, self._mask(str(value)))
 
 
-def _gist(record: logging.LogRecord) -> str:
-    """Tornado quotes a malformed request in an argument, and asyncio a callback's arguments in brackets."""
+def _without_data(record: logging.LogRecord) -> str:
+    """Return another library's message without its data.
+
+    Tornado quotes a malformed request in an argument, and asyncio a callback's arguments in brackets.
+    """
     message = str(record.msg)
     if record.args and isinstance(record.args, tuple):
         message %= tuple(map(_harmless, record.args))
@@ -104,7 +109,7 @@ def _harmless(argument: object) -> object:
 
 
 def _frames(error: BaseException) -> str:
-    """Where it and its causes were raised, without their messages."""
+    """Format where an error and its causes were raised, without their messages."""
     chain = [error]
     while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
         chain.append(cause)

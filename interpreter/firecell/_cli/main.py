@@ -12,7 +12,7 @@ from firecell._errors import FirecellError, InvalidRequest
 # Each has `declare(parser)` in arguments/NAME.py, and `main(arguments)` in NAME.py.
 _COMMANDS = {
     "run": "run a notebook, a script or some code in a new sandbox",
-    "eval": "run many notebooks, each in a new sandbox, and judge them",
+    "eval": "run many notebooks, each in a new sandbox, and report which pass",
     "serve": "serve sandboxes over HTTP",
     "mcp": "give a client of the Model Context Protocol a sandbox",
     "ls": "list the sandboxes on a running gateway",

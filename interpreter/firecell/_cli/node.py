@@ -4,6 +4,7 @@ import argparse
 
 import msgspec
 
+from firecell._cli.formatting import column_lines
 from firecell._cli.terminal import printable
 from firecell._sdk.nodes import Nodes
 
@@ -17,8 +18,7 @@ def main(arguments: argparse.Namespace) -> int:
         rows += [
             (one.id, one.address, one.state, one.backend, str(one.sandboxes), ",".join(one.images)) for one in listed
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = column_lines(rows)
     elif arguments.action == "drain":
         outcome = drained = nodes.drain(arguments.id, accept_loss=arguments.accept_loss, timeout=arguments.timeout)
         lines = [f"{len(drained.moved):,} moved, {len(drained.stayed):,} stayed"]

@@ -82,5 +82,5 @@ def _run_cells(box: Sandbox, cells: list[ProgramCell], saver: RunSaver, argument
 
 
 def _longest_run_s(cells: int, timeout_s: float | None) -> float:
-    """A ttl that the run cannot reach, so that a gateway's default one does not cut it short."""
+    """Return a ttl that the run cannot reach, so that a gateway's default one does not cut it short."""
     return 3600 + cells * (timeout_s or DEFAULT_TIMEOUT_S)

@@ -27,7 +27,10 @@ _SAVED_FOLDERS = ("", *WORK_FOLDERS)
 
 
 class RunSaver:
-    """Make it after the uploads, which are then not saved unless they change."""
+    """The saver of one run's pictures and files.
+
+    Make it after the uploads, which are then not saved unless they change.
+    """
 
     def __init__(self, box: Sandbox, out: Path) -> None:
         self._box = box
@@ -111,7 +114,10 @@ def _save_picture(result: Result, stem: Path) -> None:
 
 
 def _pictures(result: Result) -> Iterator[tuple[str, bytes]]:
-    """A chart that only a browser can draw comes as its specification, and as a page if it has one."""
+    """Yield a result's files, each as a suffix and its content.
+
+    A chart that only a browser can draw comes as its specification, and as a page if it has one.
+    """
     if mime := next((name for name in _SUFFIXES if name in result.mime), None):
         content = result.mime[mime]
         yield _SUFFIXES[mime], content.encode() if mime == "image/svg+xml" else base64.b64decode(content)

@@ -73,7 +73,7 @@ def _start(box: Sandbox, arguments: argparse.Namespace) -> Iterator[CommandEvent
 
 
 def _has_input() -> bool:
-    """Not a keyboard, nor /dev/null."""
+    """Return whether stdin is a pipe or a file, and so neither a keyboard nor /dev/null."""
     with contextlib.suppress(OSError):
         return not stat.S_ISCHR(os.fstat(0).st_mode)
     return False

@@ -37,7 +37,7 @@ def note(text: str) -> None:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit with 1, which here means that a cell failed."""
+        """Raise the error. rich would exit with 1, which here means that a cell failed."""
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 

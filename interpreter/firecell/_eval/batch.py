@@ -29,7 +29,7 @@ class EvalBatch:
     def __init__(
         self,
         tasks: list[Task],
-        store: OutputFolder,
+        output: OutputFolder,
         sandboxes: RunSandboxes,
         fingerprints: Fingerprints,
         checkpoints: CheckpointLedger,
@@ -40,10 +40,10 @@ class EvalBatch:
         keep_failed: bool,
         resume_failed: bool,
     ) -> None:
-        self.verdicts: dict[str, TaskResult] = {}
+        self.results: dict[str, TaskResult] = {}
         self.reused: set[str] = set()
         self._tasks = tasks
-        self._store = store
+        self._output = output
         self._sandboxes = sandboxes
         self._fingerprints = fingerprints
         self._checkpoints = checkpoints
@@ -54,107 +54,112 @@ class EvalBatch:
         self._keep_failed = keep_failed
         self._resume_failed = resume_failed
 
-    def run(self, jobs: int, on_verdict: Callable[[TaskResult], None]) -> None:
-        """However it ends, it leaves only what it was asked to keep, and `verdicts` has all that finished."""
+    def run(self, jobs: int, on_result: Callable[[TaskResult], None]) -> None:
+        """Run every task.
+
+        However it ends, it leaves only what it was asked to keep, and `results` has all that finished.
+        """
         try:
-            self._settle_all(jobs, on_verdict)
+            self._run_all(jobs, on_result)
         finally:
             self._checkpoints.sweep(wanted=self._points.checkpoint_names())
 
-    def _settle_all(self, jobs: int, on_verdict: Callable[[TaskResult], None]) -> None:
+    def _run_all(self, jobs: int, on_result: Callable[[TaskResult], None]) -> None:
         with ThreadPoolExecutor(jobs) as workers:
             try:
-                for future in as_completed([workers.submit(self._settle, task) for task in self._tasks]):
-                    self._store.add_result(verdict := future.result())
-                    on_verdict(verdict)
+                for future in as_completed([workers.submit(self._run_task, task) for task in self._tasks]):
+                    self._output.add_result(result := future.result())
+                    on_result(result)
             except CannotStart as failure:
                 raise failure.__cause__ or failure from None
             finally:
                 workers.shutdown(wait=False, cancel_futures=True)
                 self._sandboxes.stop()
 
-    def _settle(self, task: Task) -> TaskResult:
+    def _run_task(self, task: Task) -> TaskResult:
         try:
-            return self._judge(task)
+            return self._evaluate(task)
         finally:
             self._setups.release(task)
 
-    def _judge(self, task: Task) -> TaskResult:
-        verdict = blank_result(task)
+    def _evaluate(self, task: Task) -> TaskResult:
+        result = blank_result(task)
         try:
-            inputs = TaskInputs.of(task, self._store.folder)
+            inputs = TaskInputs.of(task, self._output.path)
             # Before anything is read for use: a file that changes after this is then noticed by the next run.
-            verdict.fingerprint = self._fingerprints.of(task, inputs)
-            if earlier := self._earlier(task, verdict.fingerprint):
+            result.fingerprint = self._fingerprints.of(task, inputs)
+            if earlier := self._reusable_result(task, result.fingerprint):
                 self.reused.add(earlier.id)
-                self.verdicts[task.name] = earlier
+                self.results[task.name] = earlier
                 return earlier
             plan = TaskPlan.of(task, inputs, self._setups.cells_of(inputs))
-            holding_grading = self._task_lists if task.grading_code else []
-            inputs.check_hidden([inputs.notebook] if plan.grading_is_inline else holding_grading)
+            lists_with_grading = self._task_lists if task.grading_code else []
+            inputs.check_hidden([inputs.notebook] if plan.grading_is_inline else lists_with_grading)
         except (InvalidRequest, OSError) as error:
-            self._store.clear(task.name)
-            verdict.status, verdict.cause = "error", "input"
-            verdict.message = str(error).encode(errors="replace").decode()
+            self._output.clear(task.name)
+            result.status, result.cause = "error", "input"
+            result.message = str(error).encode(errors="replace").decode()
         else:
-            verdict = self._attempt_despite_losses(task, inputs, plan, verdict)
-        self._store.finish(task.name, verdict)
-        self.verdicts[task.name] = verdict
-        return verdict
+            result = self._attempt_with_retries(task, inputs, plan, result)
+        self._output.finish(task.name, result)
+        self.results[task.name] = result
+        return result
 
-    def _earlier(self, task: Task, fingerprint: str) -> TaskResult | None:
-        if self._fresh or not (verdict := self._store.finished(task.name, fingerprint)):
+    def _reusable_result(self, task: Task, fingerprint: str) -> TaskResult | None:
+        """Return the task's result from an earlier run, if that still holds."""
+        if self._fresh or not (result := self._output.finished(task.name, fingerprint)):
             return None
-        if self._resume_failed and verdict.status == "failed" and not self._points.get(self._name_of(task)):
+        if self._resume_failed and result.status == "failed" and not self._points.get(self._name_of(task)):
             return None
         if not self._keep_failed:
-            verdict.kept = None
-        elif verdict.status == "failed" and not (verdict.kept and self._sandboxes.is_running(verdict.kept)):
+            result.kept = None
+        elif result.status == "failed" and not (result.kept and self._sandboxes.is_running(result.kept)):
             return None
-        return verdict
+        return result
 
-    def _attempt_despite_losses(
-        self, task: Task, inputs: TaskInputs, plan: TaskPlan, verdict: TaskResult
-    ) -> TaskResult:
-        """Only the last attempt is reported. It names the earlier ones, which a cluster's lost nodes cut short."""
+    def _attempt_with_retries(self, task: Task, inputs: TaskInputs, plan: TaskPlan, result: TaskResult) -> TaskResult:
+        """Attempt a task, again if a cluster's node is lost.
+
+        Only the last attempt is reported. It names the earlier ones, which a cluster's lost nodes cut short.
+        """
         losses: list[str] = []
-        while (loss := self._attempt(task, inputs, plan, verdict)) and len(losses) < MAX_RETRIES:
+        while (loss := self._attempt(task, inputs, plan, result)) and len(losses) < MAX_RETRIES:
             try:
                 plan = TaskPlan.of(task, inputs, self._setups.cells_of(inputs))
             except (InvalidRequest, OSError):
                 break
             losses.append(f"it was run again after a node failure: {loss}")
-            verdict = replace(blank_result(task), fingerprint=verdict.fingerprint)
-        verdict.warnings[:0] = losses
-        return verdict
+            result = replace(blank_result(task), fingerprint=result.fingerprint)
+        result.warnings[:0] = losses
+        return result
 
-    def _attempt(self, task: Task, inputs: TaskInputs, plan: TaskPlan, verdict: TaskResult) -> str | None:
-        """Gives the account of a lost node, if that spoilt it."""
-        folder = self._store.clear(task.name)
+    def _attempt(self, task: Task, inputs: TaskInputs, plan: TaskPlan, result: TaskResult) -> str | None:
+        """Attempt a task once. Return the message about a lost node, if that ended the attempt."""
+        folder = self._output.clear(task.name)
         setup = functools.partial(self._setups.prepare, task, inputs) if inputs.setup else None
-        trail = self._trail(task, inputs, plan) if self._resume_failed else None
-        attempt = TaskAttempt(task, inputs, plan, verdict, self._sandboxes, setup, trail)
+        rolling = self._rolling_checkpoint(task, inputs, plan) if self._resume_failed else None
+        attempt = TaskAttempt(task, inputs, plan, result, self._sandboxes, setup, rolling)
         attempt.run(folder, self._keep_failed)
-        if self._sandboxes.stopped and not verdict.kept:
+        if self._sandboxes.stopped and not result.kept:
             raise RunStopped
-        # An error judges nothing, so what an earlier run kept is still wanted.
-        if verdict.status != "error":
-            self._points.put(self._name_of(task), trail.point() if trail and verdict.status == "failed" else None)
-        if trail and verdict.status != "failed":
-            trail.drop()
+        # An error evaluates nothing, so what an earlier run kept is still wanted.
+        if result.status != "error":
+            self._points.put(self._name_of(task), rolling.point() if rolling and result.status == "failed" else None)
+        if rolling and result.status != "failed":
+            rolling.drop()
         executed = folder / f"{safe_stem(task.notebook)}.ipynb"
         with atomic_write(executed) as file:
             file.write(notebook_bytes(plan.document))
-        verdict.executed = executed.relative_to(self._store.folder).as_posix()
+        result.executed = executed.relative_to(self._output.path).as_posix()
         return attempt.node_loss
 
-    def _trail(self, task: Task, inputs: TaskInputs, plan: TaskPlan) -> RollingCheckpoint:
+    def _rolling_checkpoint(self, task: Task, inputs: TaskInputs, plan: TaskPlan) -> RollingCheckpoint:
         earlier = None if self._fresh else self._points.get(self._name_of(task))
         digest_of = functools.partial(self._fingerprints.of_state, task, inputs)
         return RollingCheckpoint(self._checkpoints, plan.before_grading, digest_of, earlier)
 
     def _name_of(self, task: Task) -> str:
-        return self._store.task_folder(task.name).name
+        return self._output.task_folder(task.name).name
 
 
 def blank_result(task: Task) -> TaskResult:

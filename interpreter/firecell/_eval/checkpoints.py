@@ -36,7 +36,7 @@ class CheckpointLedger:
             ) from None
 
     def delete(self, saved: CheckpointRef) -> None:
-        """One that cannot be deleted now is left for a sweep."""
+        """Delete a checkpoint. One that cannot be deleted now is left for a sweep."""
         with contextlib.suppress(FirecellError):
             with contextlib.suppress(CheckpointNotFound):
                 self._sandboxes.any().checkpoints.delete(saved.id)

@@ -1,4 +1,4 @@
-"""From the paths on the command line to tasks, each with a name of its own."""
+"""Turn the paths on the command line into tasks, each with a name of its own."""
 
 import os
 from collections import Counter
@@ -34,7 +34,7 @@ def find_tasks(paths: list[Path], defaults: TaskSettings, out: Path) -> list[Tas
                 tasks += read_task_list(file) if is_task_list(file) else [Task(notebook=str(file))]
     if not tasks:
         raise InvalidRequest(f"there is no notebook or task in {', '.join(map(str, paths))}")
-    return _named_apart([with_defaults(task, defaults) for task in tasks])
+    return _with_unique_names([with_defaults(task, defaults) for task in tasks])
 
 
 def _notebooks_in(top: Path, out: Path) -> Iterator[Path]:
@@ -55,7 +55,7 @@ def _refuse(error: OSError) -> None:
     raise InvalidRequest(f"cannot read {error.filename}: {error.strerror}")
 
 
-def _named_apart(tasks: list[Task]) -> list[Task]:
+def _with_unique_names(tasks: list[Task]) -> list[Task]:
     ids = Counter(task.name for task in tasks if task.id is not None)
     if repeated := next((name for name, count in ids.items() if count > 1), None):
         raise InvalidRequest(f"{ids[repeated]} tasks have the id {repeated!r}")

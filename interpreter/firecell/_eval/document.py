@@ -36,19 +36,19 @@ _KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "pytho
 
 
 def blank_document(metadata: Json, cells: list[Json]) -> Json:
-    """The same cells in the same order, with no outputs."""
+    """Make a notebook of the same cells in the same order, with no outputs."""
     kernelspec = {name: value for name, value in metadata.get("kernelspec", {}).items() if value is not None}
     kernelspec |= {name: str(kernelspec.get(name, default)) for name, default in _KERNELSPEC.items()}
     return {
         "cells": [_blank_cell(cell, cell_id) for cell, cell_id in zip(cells, _unique_ids(cells), strict=True)],
-        "metadata": _sound(metadata, _NOTEBOOK_METADATA) | {"kernelspec": kernelspec},
+        "metadata": _valid_metadata(metadata, _NOTEBOOK_METADATA) | {"kernelspec": kernelspec},
         "nbformat": 4,
         "nbformat_minor": 5,
     }
 
 
 def notebook_bytes(document: Json) -> bytes:
-    """A line for each cell. Indentation would multiply the size of a deeply nested output."""
+    """Encode a notebook with a line for each cell. Indentation would multiply the size of a deeply nested output."""
     cells = ",\n".join(json.dumps(cell, ensure_ascii=False) for cell in document["cells"])
     rest = json.dumps({name: part for name, part in document.items() if name != "cells"}, ensure_ascii=False)
     # Half a surrogate pair, which JSON can hold and UTF-8 cannot, comes out as JSON's own escape.
@@ -72,7 +72,7 @@ def _unique_ids(cells: list[Json]) -> list[str]:
 
 
 def _blank_cell(cell: Json, cell_id: str) -> Json:
-    metadata = _sound(cell["metadata"], _CELL_METADATA)
+    metadata = _valid_metadata(cell["metadata"], _CELL_METADATA)
     if "tags" in metadata:
         metadata["tags"] = list(dict.fromkeys(tag for tag in tags_of(cell) if tag and "," not in tag))
     source = cell.get("source")
@@ -85,7 +85,7 @@ def _blank_cell(cell: Json, cell_id: str) -> Json:
     return blank
 
 
-def _sound(metadata: Json, types: Json) -> Json:
+def _valid_metadata(metadata: Json, types: Json) -> Json:
     lasting = {name: value for name, value in metadata.items() if name not in _TRANSIENT}
     return {name: value for name, value in lasting.items() if name not in types or _fits(value, types[name])}
 

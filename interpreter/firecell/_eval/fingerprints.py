@@ -1,4 +1,4 @@
-"""A digest of all that a task's verdict depends on."""
+"""A digest of all that a task's result depends on."""
 
 import contextlib
 import functools
@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from firecell._errors import FirecellError
 from firecell._eval.inputs import TaskInputs
 from firecell._eval.plan import PlanStep
-from firecell._eval.sandboxed import loading
+from firecell._eval.sandboxed import loader_expression
 from firecell._eval.sandboxes import RunSandboxes
 from firecell._eval.tasks import Task
 from firecell._models.names import DEFAULT_IMAGE
 
-_ASKING_S = 120
+_DIGEST_TIMEOUT_S = 120
 
 
 class Fingerprints:
@@ -29,39 +29,45 @@ class Fingerprints:
         self._context = [version("firecell"), where]
         self._sandboxes = sandboxes
         self._environments: dict[bytes, str] = {}
-        self._asking = threading.Lock()
+        self._environment_lock = threading.Lock()
         # Many tasks share their data.
         self._digest = functools.cache(_digest)
 
     def of(self, task: Task, inputs: TaskInputs) -> str:
         uploads = [self._listing(inputs.uploads), self._listing(inputs.grading_uploads)]
-        return self._of_facts(task, list(map(self._digest, inputs.sources)), uploads)
+        return self._of_parts(task, list(map(self._digest, inputs.sources)), uploads)
 
     def of_state(self, task: Task, inputs: TaskInputs, steps: list[PlanStep]) -> str:
-        """Of what a sandbox holds once `steps` have run, and of their verdicts. The grading has no part in either."""
+        """Digest what a sandbox holds once `steps` have run, and of their results.
+
+        The grading has no part in either.
+        """
         ungraded = replace(task, grading=None, grading_code=None, grading_upload=None, grade_apart=None)
-        return self._of_facts(ungraded, self._listing(inputs.uploads), [step.fingerprint_parts() for step in steps])
+        return self._of_parts(ungraded, self._listing(inputs.uploads), [step.fingerprint_parts() for step in steps])
 
     def _listing(self, uploads: dict[str, Path]) -> list[tuple[str, str]]:
         return sorted((name, self._digest(file)) for name, file in uploads.items())
 
-    def _of_facts(self, task: Task, *facts: object) -> str:
-        everything = [self._context, self._environment_of(task), msgspec.to_builtins(task), *facts]
+    def _of_parts(self, task: Task, *parts: object) -> str:
+        everything = [self._context, self._environment_of(task), msgspec.to_builtins(task), *parts]
         return hashlib.sha256(json.dumps(everything).encode()).hexdigest()
 
     def _environment_of(self, task: Task) -> str:
-        with self._asking:
+        with self._environment_lock:
             if (key := msgspec.json.encode([task.image, task.data, task.limits])) not in self._environments:
-                self._environments[key] = self._ask(task)
+                self._environments[key] = self._digest_environment(task)
             return self._environments[key]
 
-    def _ask(self, task: Task) -> str:
-        """If a sandbox does not say, the answer is one that no other run has."""
-        with contextlib.suppress(FirecellError), self._sandboxes.open(None, task, 2 * _ASKING_S) as box:
-            facts = box.info()
-            has_image = facts.backend != "process" or facts.image != DEFAULT_IMAGE
-            limit_s = min(_ASKING_S, facts.ceilings.get("timeout", _ASKING_S))
-            execution = box.run(f"print({loading('environment')}.digest({has_image}))", timeout=limit_s)
+    def _digest_environment(self, task: Task) -> str:
+        """Ask a sandbox for the digest of its environment.
+
+        If it does not say, the answer is one that no other run has.
+        """
+        with contextlib.suppress(FirecellError), self._sandboxes.open(None, task, 2 * _DIGEST_TIMEOUT_S) as box:
+            info = box.info()
+            has_image = info.backend != "process" or info.image != DEFAULT_IMAGE
+            limit_s = min(_DIGEST_TIMEOUT_S, info.ceilings.get("timeout", _DIGEST_TIMEOUT_S))
+            execution = box.run(f"print({loader_expression('environment')}.digest({has_image}))", timeout=limit_s)
             if execution.status == "ok" and execution.stdout:
                 return execution.stdout
         return secrets.token_hex()

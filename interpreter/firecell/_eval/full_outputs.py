@@ -39,19 +39,19 @@ _LEFT_OUT = "[firecell: left out as malformed or too complex"
 
 
 class FullOutputFetcher:
-    """One serves a notebook, to which it adds a bounded amount."""
+    """The fetcher for one notebook, to which it adds a bounded amount."""
 
     def __init__(self) -> None:
-        self._room_bytes = MAX_ADDED_BYTES
+        self._budget_bytes = MAX_ADDED_BYTES
 
     def reserve(self, size: int) -> bool:
-        """If so, that room is taken."""
-        if fits := size <= self._room_bytes:
-            self._room_bytes -= size
+        """Take room for `size` more bytes. Return False if there is not enough."""
+        if fits := size <= self._budget_bytes:
+            self._budget_bytes -= size
         return fits
 
     def complete(self, box: Sandbox, execution: Execution, outputs: list[Json]) -> tuple[list[Json], bool]:
-        """Gives the outputs, and whether they now hold all that the cell put out."""
+        """Return a cell's outputs with what was cut, and whether they now hold all that the cell put out."""
         texts = [execution.stdout, execution.stderr, *(result.text for result in execution.results)]
         is_whole = not execution.truncated or len(execution.files) >= MAX_FILE_CHANGES
         if execution.truncated and any(map(CUT.search, texts)):
@@ -63,8 +63,8 @@ class FullOutputFetcher:
         displays = (output for output in outputs if "data" in output)
         for result, output in zip(execution.results, displays, strict=True):
             if result.table and result.table.truncated:
-                ours = output["metadata"].setdefault(METADATA_KEY, {})
-                ours["table"] = self._whole(box, result.table)
+                metadata = output["metadata"].setdefault(METADATA_KEY, {})
+                metadata["table"] = self._whole(box, result.table)
         return outputs, is_whole and not any(_LEFT_OUT in result.text for result in execution.results)
 
     def _whole(self, box: Sandbox, table: Table) -> FullTable:
@@ -81,7 +81,10 @@ class FullOutputFetcher:
 
 
 def _pages(box: Sandbox, table: Table) -> Iterator[Table]:
-    """Their values are spelled as a preview's. A CSV file would not tell a null from an empty text."""
+    """Yield a table's pages, whose values are spelled as a preview's.
+
+    A CSV file would not tell a null from an empty text.
+    """
     row = column = 0
     for _ in range(_MAX_PAGES):
         page = box.tables.page(table, offset=row, limit=_PAGE_ROWS, column_offset=column)
@@ -99,7 +102,7 @@ def _downloaded(box: Sandbox, table: Table, path: Path, file_format: FileFormat)
 
 
 def _uncut(box: Sandbox, execution: Execution) -> list[Event] | None:
-    """The cell's events, which end in an Execution with nothing cut. None if they were not all kept."""
+    """Fetch the cell's events, ending in an Execution with nothing cut. None if they were not all kept."""
     events: list[Event] = []
     try:
         for event in box.executions.follow(execution.id):
@@ -122,7 +125,10 @@ def _uncut(box: Sandbox, execution: Execution) -> list[Event] | None:
 
 
 def _with_middle(ends: list[Result], shown: list[Result]) -> list[Result] | None:
-    """The ends are the Execution's, which has the last state of a display that was updated."""
+    """Put back the results that were cut.
+
+    The ends are the Execution's, which has the last state of a display that was updated.
+    """
     for place, result in enumerate(ends):
         if (cut := CUT.fullmatch(result.text)) and cut[2] == "results":
             count = int(f"0{cut[1]}".replace(",", ""))

@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from firecell._errors import SandboxFailed
 from firecell._eval.compare.text import lines_of
-from firecell._eval.sandboxed import loading
-from firecell._eval.sandboxed.marking import HOOK
+from firecell._eval.sandboxed import loader_expression
+from firecell._eval.sandboxed.instrumentation import HOOK
 from firecell._sdk.sandbox import Sandbox
 from firecell._sources.notebooks import Json
 
-_RECEIPT_MIME = "text/x-firecell-receipt"
+_TOKEN_MIME = "text/x-firecell-receipt"
 _GRADER = f"__import__('sys').{HOOK}"
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)[ \t]*(.*)\n?")
 # The last lines of pytest, unittest and doctest, for a command whose exit code was lost in a pipe.
@@ -25,9 +25,12 @@ _DOCTEST_FAILURE = re.compile(r"^\*\*\*Test Failed\*\*\* \d+ failures?", re.MULT
 
 
 class GradingReport(Struct):
-    """What the grader in the kernel saw. `has_tests` says that the cell has tests to run, or a failure to settle."""
+    """What the grader in the kernel saw of one cell.
 
-    receipt: str
+    `has_tests` says that the cell has tests to run, or a failure to settle.
+    """
+
+    token: str
     failures: list[str]
     skipped: list[str]
     has_checked: bool
@@ -36,7 +39,7 @@ class GradingReport(Struct):
     has_tests: bool
 
     def take_summaries(self, text: str) -> None:
-        """A test runner that succeeded is a check, unless its summary says otherwise."""
+        """Read the test runners' summaries. A runner that succeeded is a check, unless its summary says otherwise."""
         runs = [
             (bool(re.search(r"\d (failed|error)", one)), "passed" in one, one) for one in _PYTEST_SUMMARY.findall(text)
         ]
@@ -56,7 +59,10 @@ class GradingReport(Struct):
 
 
 class CompletionToken:
-    """A last statement that shows a value which the kernel could not know before. An `ok` alone is too easily faked."""
+    """A secret that a cell's last statement displays, to prove that the cell ran to its end.
+
+    An `ok` alone is too easily faked.
+    """
 
     def __init__(self) -> None:
         self._value = secrets.token_hex(16)
@@ -71,16 +77,16 @@ class CompletionToken:
         return f"{code}\n\n{_GRADER}['finish']({self._value!r})"
 
     def code_for_tests(self) -> str:
-        """It runs the tests that this receipt's cell defined."""
+        """Return code that runs the tests that this token's cell defined."""
         return f"{_GRADER}['run_tests']({self._value!r})"
 
     def take_from(self, outputs: list[Json]) -> GradingReport | None:
-        """Remove every trace of it, and return the report that came with it."""
+        """Remove every trace of the token from the outputs, and return the report that came with it."""
         report = None
         for output in list(outputs):
             if "traceback" in output:
                 output["traceback"] = [line for line in output["traceback"] if self._value not in line]
-            elif self._value in (text := output.get("data", {}).get(_RECEIPT_MIME, "")):
+            elif self._value in (text := output.get("data", {}).get(_TOKEN_MIME, "")):
                 outputs.remove(output)
                 with contextlib.suppress(ValueError):
                     report = msgspec.json.decode(text, type=GradingReport)
@@ -90,10 +96,13 @@ class CompletionToken:
 
 
 def start_grader(box: Sandbox, script: str | None, timeout_s: float) -> bool:
-    """Return whether a false assertion then fails. It does not if assertions are being dropped, or errors hidden."""
-    modules = ("syntax", "marking", "running", "recognising", "shell", "watcher", "children")
-    arguments = f"get_ipython(), {_RECEIPT_MIME!r}, {script!a}, {loading(*modules)!r}"
-    grader = f"{loading(*modules, 'grader')}.Grader({arguments})"
+    """Install the grader, and return whether a false assertion then fails.
+
+    It does not if assertions are being dropped, or errors hidden.
+    """
+    modules = ("syntax", "instrumentation", "runner", "detection", "shell", "tracer", "subprocesses")
+    arguments = f"get_ipython(), {_TOKEN_MIME!r}, {script!a}, {loader_expression(*modules)!r}"
+    grader = f"{loader_expression(*modules, 'grader')}.Grader({arguments})"
     started = box.run(f"{grader}.install()", timeout=timeout_s)
     if started.denied and started.error:
         raise SandboxFailed(f"the grader could not be started: {started.error.message}")

@@ -12,7 +12,10 @@ from firecell._sdk.uploads import plan_uploads
 
 @dataclass(frozen=True)
 class TaskInputs:
-    """`uploads` has all that the notebook can read, of which the set-up gets `setup_uploads`."""
+    """The files that a task reads.
+
+    `uploads` has all that the notebook can read, of which the set-up gets `setup_uploads`.
+    """
 
     notebook: Path
     setup: Path | None
@@ -24,12 +27,12 @@ class TaskInputs:
     @classmethod
     def of(cls, task: Task, out: Path) -> "TaskInputs":
         notebook, grader = Path(task.notebook), Path(task.grading) if task.grading else None
-        for folder in _offered(task):
+        for folder in _upload_sources(task):
             if out.resolve().is_relative_to(folder.resolve()):
                 raise InvalidRequest(f"cannot upload {folder}: it holds the output folder, {out}")
-        setup, offered = Path(task.setup) if task.setup else None, list(map(Path, as_list(task.upload)))
-        setup_uploads = plan_uploads(offered, setup) if setup else {}
-        uploads = plan_uploads(offered, notebook)
+        setup, given = Path(task.setup) if task.setup else None, list(map(Path, as_list(task.upload)))
+        setup_uploads = plan_uploads(given, setup) if setup else {}
+        uploads = plan_uploads(given, notebook)
         for name, file in setup_uploads.items():
             if not uploads.setdefault(name, file).samefile(file):
                 raise InvalidRequest(f"{uploads[name]} and {file} would both be uploaded as {name}")
@@ -48,7 +51,7 @@ class TaskInputs:
 
     @property
     def later_uploads(self) -> dict[str, Path]:
-        """Those that a copy of the set-up does not already have."""
+        """The uploads that a copy of the set-up does not already have."""
         return {name: file for name, file in self.uploads.items() if name not in self.setup_uploads}
 
     def check_hidden(self, secrets: Iterable[Path]) -> None:
@@ -61,17 +64,17 @@ class TaskInputs:
 
 
 def paths_of(task: Task) -> Iterator[Path]:
-    """All that the task names, whether or not it exists."""
+    """Yield every path that the task names, whether or not it exists."""
     yield from map(Path, filter(None, (task.notebook, task.setup, task.grading)))
-    yield from _offered(task)
+    yield from _upload_sources(task)
 
 
-def _offered(task: Task) -> Iterator[Path]:
+def _upload_sources(task: Task) -> Iterator[Path]:
     yield from map(Path, (*as_list(task.upload), *as_list(task.grading_upload)))
     for source in filter(None, (task.notebook, task.setup, task.grading)):
         yield Path(f"{os.path.splitext(source)[0]}.data")
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    facts = path.stat()
-    return facts.st_dev, facts.st_ino
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -26,7 +26,7 @@ class Markers(NamedTuple):
 
 
 def markers_of(cell: Json) -> Markers:
-    """As in nbval, the last of two wins, and a comment wins over a tag."""
+    """Read a cell's markers. As in nbval, the last of two wins, and a comment wins over a tag."""
     lines = map(str.strip, cell["source"].splitlines())
     comments = [line.lstrip("#").strip() for line in lines if line.startswith("#")]
     found = [*map(_TAGS.get, tags_of(cell)), *map(_COMMENTS.get, comments)]

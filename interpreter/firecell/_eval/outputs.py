@@ -1,4 +1,4 @@
-"""From a cell's events to a notebook's outputs, in the order in which they came."""
+"""Turn a cell's events into a notebook's outputs, in the order in which they came."""
 
 import json
 from collections.abc import Iterable
@@ -27,7 +27,10 @@ class _Text(NamedTuple):
 
 
 def collect_outputs(events: Iterable[Event]) -> tuple[Execution, list[Json]]:
-    """Events give only the order. The content is the Execution's, which is capped and has each display's last state."""
+    """Wait for a cell's end, and return its Execution and outputs.
+
+    Events give only the order. The content is the Execution's, which is capped and has each display's last state.
+    """
     # None is the place of a result.
     pieces: list[_Text | None] = []
     room = 4 * MAX_STREAM_CHARS
@@ -80,7 +83,7 @@ def estimated_bytes(value: object) -> int:
 
 
 def count_of(execution: Execution) -> int | None:
-    """The count is the guest's word, and the format allows no negative one."""
+    """Return the execution count if it is positive. The guest reports it, and the format allows no negative one."""
     return execution.execution_count if (execution.execution_count or 0) > 0 else None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from firecell._errors import InvalidRequest
@@ -21,11 +21,11 @@ _SCRIPT = "is_script"
 
 
 class FinishedCell(Struct, kw_only=True):
-    """What came of a step, for a task that starts from the state after it."""
+    """A step's outputs and result, for a task that starts from the state after it."""
 
     execution_count: int | None
     outputs: list[Json]
-    verdict: CellResult
+    result: CellResult = field(name="verdict")
     listed_all_files: bool
 
 
@@ -36,7 +36,7 @@ class PlanStep:
     number: int
     cell: Json
     stored: Json | None
-    verdict: CellResult
+    result: CellResult
     is_script: bool = False
     listed_all_files: bool = True
 
@@ -45,33 +45,36 @@ class PlanStep:
         return markers_of(self.cell).may_raise
 
     def as_sent(self, code: str) -> str:
-        """IPython would strip the `>>>` of a doctest, as it does in a notebook."""
+        """Return the code as it is sent to the kernel.
+
+        IPython would strip the `>>>` of a doctest, as it does in a notebook.
+        """
         is_as_written = self.is_script or (
-            self.verdict.grading and ">>>" in code and not code.lstrip().startswith(">>>")
+            self.result.grading and ">>>" in code and not code.lstrip().startswith(">>>")
         )
         return script_cell(None, code) if is_as_written else code
 
     def fingerprint_parts(self) -> list[object]:
-        """All that decides how it runs and is judged."""
+        """List all that decides how the step runs and whether it passes."""
         stored = self.stored and [self.stored.get("outputs"), self.stored.get("execution_count") is None]
-        return [self.cell["source"], sorted(tags_of(self.cell)), self.verdict.setup, stored]
+        return [self.cell["source"], sorted(tags_of(self.cell)), self.result.setup, stored]
 
     def snapshot(self) -> FinishedCell:
         return FinishedCell(
             execution_count=self.cell["execution_count"],
             outputs=self.cell["outputs"],
-            verdict=self.verdict,
+            result=self.result,
             listed_all_files=self.listed_all_files,
         )
 
     def restore(self, done: FinishedCell) -> None:
         self.cell["execution_count"], self.cell["outputs"] = done.execution_count, done.outputs
-        self.verdict, self.listed_all_files = replace(done.verdict), done.listed_all_files
+        self.result, self.listed_all_files = replace(done.result), done.listed_all_files
 
 
 @dataclass
 class TaskPlan:
-    """`document` is the executed notebook to be, whose cells the steps fill in."""
+    """A task's steps. `document` becomes the executed notebook, whose cells the steps fill in."""
 
     document: Json
     steps: list[PlanStep]
@@ -102,9 +105,9 @@ class TaskPlan:
                     cell["metadata"]["tags"] = [*tags_of(cell), "grading"]
                 is_setup = number <= len(setup)
                 is_compared = task.compare and not (grading or is_setup) and source is not injected
-                verdict = CellResult(status=_first_status(source), grading=grading, setup=is_setup)
-                steps.append(PlanStep(number, cell, source if is_compared else None, verdict, _SCRIPT in source))
-        plan = cls(document, steps, not is_graded_from_outside and any(step.verdict.grading for step in steps))
+                result = CellResult(status=_first_status(source), grading=grading, setup=is_setup)
+                steps.append(PlanStep(number, cell, source if is_compared else None, result, _SCRIPT in source))
+        plan = cls(document, steps, not is_graded_from_outside and any(step.result.grading for step in steps))
         if plan.grading_is_inline and not plan.waiting(grading=True):
             raise InvalidRequest("every grading cell is skipped, so nothing would be checked")
         if not plan.waiting(grading=True) and (task.grade_apart or inputs.grading_uploads):
@@ -113,7 +116,7 @@ class TaskPlan:
 
     @classmethod
     def of_setup(cls, setup: list[Json]) -> "TaskPlan":
-        """Its steps are the first of each plan that has this set-up."""
+        """Plan a set-up alone. Its steps are the first of each plan that has this set-up."""
         document = blank_document({}, setup)
         steps = [
             PlanStep(number, cell, None, CellResult(status=_first_status(source), setup=True), _SCRIPT in source)
@@ -124,10 +127,10 @@ class TaskPlan:
 
     @property
     def before_grading(self) -> list[PlanStep]:
-        return [step for step in self.steps if not step.verdict.grading]
+        return [step for step in self.steps if not step.result.grading]
 
     def waiting(self, grading: bool) -> list[PlanStep]:
-        return [step for step in self.steps if step.verdict.grading == grading and step.verdict.status == "not_run"]
+        return [step for step in self.steps if step.result.grading == grading and step.result.status == "not_run"]
 
 
 def read_setup(path: Path) -> list[Json]:
@@ -163,7 +166,7 @@ def _runs(cell: Json) -> bool:
 
 
 def _inject(cells: list[Json], parameters: Json) -> Json:
-    """As papermill does: in place of an earlier injection, or after the cell tagged `parameters`, or first."""
+    """Add the parameters where papermill would: over an earlier injection, after the `parameters` cell, or first."""
 
     def place_of(tag: str) -> int:
         return next((place for place, cell in enumerate(cells) if tag in tags_of(cell)), -1)

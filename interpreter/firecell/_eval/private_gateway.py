@@ -29,7 +29,7 @@ class GatewayAddress(NamedTuple):
 
 @contextlib.contextmanager
 def private_gateway(backend: str | None, folder: Path) -> Iterator[GatewayAddress]:
-    """It ends with this process, however that ends. Call it before any thread has started."""
+    """Run a gateway that ends with this process, however that ends. Call it before any thread has started."""
     if sys.platform != "linux":
         raise BackendUnavailable("sandboxes run only on Linux; set FIRECELL_URL to use a gateway")
     _make_data_dir(folder, backend or os.environ.get("FIRECELL_BACKEND") or "auto")
@@ -71,7 +71,10 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[GatewayAddres
 
 
 def _make_data_dir(folder: Path, backend: str) -> None:
-    """The machine's own may be in use, or hold another gateway's sandboxes, so only its images are shared."""
+    """Make the gateway's data directory.
+
+    The machine's own may be in use, or hold another gateway's sandboxes, so only its images are shared.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     links_images = configured_backend() is not None if backend == "auto" else backend != "process"
     if links_images and data_dir().exists() and data_dir().stat().st_dev != folder.stat().st_dev:

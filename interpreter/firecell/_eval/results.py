@@ -1,4 +1,4 @@
-"""What became of a task, and of each of its cells. Both are stored, so a new field needs a default, or a new FORMAT."""
+"""The results of a task and of each of its cells. Both are stored, so a new field needs a default, or a new FORMAT."""
 
 from typing import Any, Literal
 
@@ -56,7 +56,7 @@ class TaskResult(Struct, kw_only=True):
 
 
 class DiffSide(Struct, kw_only=True, omit_defaults=True):
-    """What the report draws of one output: a MIME bundle, or a heading and rows with the `marks` that differ."""
+    """One side of a difference, to draw: a MIME bundle, or a heading and rows with the `marks` that differ."""
 
     bundle: dict[str, Any] = {}
     rows: list[list[str]] = []
@@ -64,9 +64,10 @@ class DiffSide(Struct, kw_only=True, omit_defaults=True):
 
 
 class Difference(Struct, kw_only=True, omit_defaults=True):
-    """Each of `lines` starts with `-` if it is the stored output's, `+` if it is the new one's, or else a space.
+    """One difference between a stored output and a new one.
 
-    `sides` are the stored output, the new one, and for pictures where they differ.
+    Each of `lines` starts with `-` if it is the stored output's, `+` if it is the new one's, or else a space. `sides`
+    are the stored output, the new one, and for pictures where they differ.
     """
 
     summary: str
@@ -102,5 +103,5 @@ class ExecutedCell(Struct):
     outputs: list[dict[str, Any]] = []
 
     @property
-    def verdict(self) -> CellResult | None:
+    def result(self) -> CellResult | None:
         return self.metadata.firecell

@@ -20,7 +20,10 @@ _Model = TypeVar("_Model")
 
 
 class ResumePoint(Struct, kw_only=True):
-    """`cells` led to the checkpoint, and made `files`. `digest` is of their code and all else that it depends on."""
+    """Where a later run can resume.
+
+    `cells` led to the checkpoint, and made `files`. `digest` is of their code and all else that it depends on.
+    """
 
     format: int = FORMAT
     digest: str
@@ -29,12 +32,15 @@ class ResumePoint(Struct, kw_only=True):
     files: list[str]
 
 
-class _Held(Struct):
+class _CheckpointOnly(Struct):
     checkpoint: CheckpointRef
 
 
 class ResumePoints:
-    """A file for each task. They are apart from its results, so that they outlast a run that is stopped."""
+    """The resume points, in a file for each task.
+
+    They are apart from its results, so that they outlast a run that is stopped.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -53,11 +59,13 @@ class ResumePoints:
             file.write(json.dumps(msgspec.to_builtins(point)).encode())
 
     def checkpoint_names(self) -> set[str]:
-        return {held.checkpoint.name for path in self._folder.glob("*.json") if (held := _read(path, _Held))}
+        return {
+            point.checkpoint.name for path in self._folder.glob("*.json") if (point := _read(path, _CheckpointOnly))
+        }
 
 
 class RollingCheckpoint:
-    """Follows one attempt with a checkpoint before each cell, of which only the newest is kept."""
+    """A checkpoint before each cell of one attempt, of which only the newest is kept."""
 
     def __init__(
         self,
@@ -78,12 +86,15 @@ class RollingCheckpoint:
             self._newest = point.checkpoint, len(point.cells), point.files
 
     def advance(self, box: Sandbox, files: set[str]) -> None:
-        """Call it between cells. If it fails, the checkpoint before still serves. Raises if it cost the kernel."""
-        waiting = (place for place, step in enumerate(self._steps) if step.verdict.status == "not_run")
+        """Take the next checkpoint, between cells.
+
+        If that fails, the last one still serves. It raises if the kernel was lost.
+        """
+        waiting = (place for place, step in enumerate(self._steps) if step.result.status == "not_run")
         count = next(waiting, len(self._steps))
-        if all(step.verdict.status == "skipped" for step in self._steps[:count]):
+        if all(step.result.status == "skipped" for step in self._steps[:count]):
             return
-        if self._newest and all(step.verdict.status == "skipped" for step in self._steps[self._newest[1] : count]):
+        if self._newest and all(step.result.status == "skipped" for step in self._steps[self._newest[1] : count]):
             return
         try:
             saved = self._checkpoints.take(box)
@@ -99,7 +110,7 @@ class RollingCheckpoint:
             self._newest = saved, count, sorted(files)
 
     def drop(self) -> None:
-        """An earlier run's checkpoint stays until this attempt has a verdict."""
+        """Delete the newest checkpoint. An earlier run's stays until this attempt has a result."""
         if self._newest and not (self.earlier and self.earlier.checkpoint == self._newest[0]):
             self._checkpoints.delete(self._newest[0])
         self._newest = self.problem = None

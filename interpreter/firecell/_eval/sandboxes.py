@@ -20,12 +20,12 @@ from firecell._sdk.sandbox import Sandbox
 
 KEPT_S = 3600
 # For room on a gateway that is full, perhaps with this run's other tasks.
-_PATIENCE_S = 900
-_LOOK_FOR_STOP_S = 0.1
+_WAIT_FOR_CAPACITY_S = 900
+_STOP_POLL_S = 0.1
 
 
 class RunStopped(Exception):
-    """The run was stopped, so what became of this task says nothing about it."""
+    """The run was stopped, so this task has no result."""
 
 
 class CannotStart(Exception):
@@ -44,7 +44,10 @@ class RunSandboxes:
     def open(
         self, task_name: str | None, settings: TaskSettings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
-        """A copy of a checkpoint has its limits, its data and its image."""
+        """Start a sandbox for the length of a block.
+
+        A copy of a checkpoint has that one's limits, its data and its image.
+        """
         try:
             box = self._start_when_there_is_room(task_name, settings, checkpoint)
         except (SandboxFailed, CheckpointNotFound, SnapshotUnusable, VariablesNotCarried):
@@ -63,7 +66,7 @@ class RunSandboxes:
             self._close(box)
 
     def any(self) -> Sandbox:
-        """One that may have ended. The SDK reaches checkpoints only by way of a sandbox."""
+        """Return some sandbox, which may have ended. The SDK reaches checkpoints only by way of a sandbox."""
         if not self._latest:
             url, token, backend = self._where
             with Sandbox(url, token, backend=backend) as self._latest:
@@ -71,7 +74,7 @@ class RunSandboxes:
         return self._latest
 
     def keep(self, box: Sandbox) -> KeptSandbox:
-        """Leave it running when its block ends."""
+        """Leave a sandbox running when its block ends."""
         box.set_ttl(longest_ttl(box.info(), KEPT_S))
         kept = KeptSandbox(sandbox_id=box.id, kernel_id=box.info().kernel_id)
         with self._lock:
@@ -98,10 +101,10 @@ class RunSandboxes:
         url, token, backend = self._where
         own = TaskSettings() if checkpoint else settings
         metadata = {"eval": task_name[-1000:]} if task_name else None
-        deadline, next_try = time.monotonic() + _PATIENCE_S, 0.0
+        deadline, next_try = time.monotonic() + _WAIT_FOR_CAPACITY_S, 0.0
         while not self.stopped:
             if time.monotonic() < next_try:
-                time.sleep(_LOOK_FOR_STOP_S)
+                time.sleep(_STOP_POLL_S)
                 continue
             try:
                 return Sandbox(

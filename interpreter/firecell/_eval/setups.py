@@ -28,13 +28,16 @@ class Setups:
         self._reading = threading.Lock()
 
     def cells_of(self, inputs: TaskInputs) -> list[Json]:
-        """Read once, so that every task shows the cells that ran, even if the file is edited meanwhile."""
+        """Return a set-up's cells.
+
+        They are read once, so that every task shows the cells that ran, even if the file is edited meanwhile.
+        """
         with self._reading:
             return self._read(inputs.setup) if inputs.setup else []
 
     def prepare(self, task: Task, inputs: TaskInputs) -> SetupResult:
         with self._locks[key := _key(task)]:
-            if key not in self._prepared or lost_its_node(self._prepared[key].verdict):
+            if key not in self._prepared or lost_its_node(self._prepared[key].result):
                 own = Task(
                     notebook=str(inputs.setup),
                     timeout=task.timeout,
@@ -42,13 +45,13 @@ class Setups:
                     data=task.data,
                     image=task.image,
                 )
-                verdict = TaskResult(id=own.notebook.encode(errors="replace").decode(), notebook="", status="passed")
-                attempt = TaskAttempt(own, inputs, TaskPlan.of_setup(self.cells_of(inputs)), verdict, self._sandboxes)
+                result = TaskResult(id=own.notebook.encode(errors="replace").decode(), notebook="", status="passed")
+                attempt = TaskAttempt(own, inputs, TaskPlan.of_setup(self.cells_of(inputs)), result, self._sandboxes)
                 self._prepared[key] = attempt.prepare(self._checkpoints)
             return self._prepared[key]
 
     def release(self, task: Task) -> None:
-        """Call it once for each task. A set-up's disk is freed after its last."""
+        """Note, once for each task, that it has finished. A set-up's disk is freed after its last."""
         if task.setup:
             with self._locks[key := _key(task)]:
                 self._users[key] -= 1
@@ -57,6 +60,6 @@ class Setups:
 
 
 def _key(task: Task) -> bytes:
-    """All that a set-up can depend on."""
+    """Encode all that a set-up can depend on."""
     paths = [[str(Path(path).absolute()) for path in as_list(given)] for given in (task.setup, task.upload)]
     return msgspec.json.encode([ascii(paths), task.limits, task.data, task.cell_timeout_s, task.image])

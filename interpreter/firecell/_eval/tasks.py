@@ -28,7 +28,7 @@ Ignored = Literal["durations", "missing", "pictures", "stderr", "styling", "unma
 
 
 class TaskSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """Null leaves a setting to the command line, or else to its default."""
+    """The settings of a task. Null leaves a setting to the command line, or else to its default."""
 
     setup: _Path | None = None
     parameters: dict[str, Any] | None = None
@@ -80,7 +80,7 @@ def as_list(value: list[str] | str | None) -> list[str]:
 
 
 def with_defaults(task: Task, defaults: TaskSettings) -> Task:
-    """The task's own settings win. Parameters, limits and uploads are merged."""
+    """Fill in a task's unset settings from the command line's. Parameters, limits and uploads are merged."""
     unset = {name: value for name, value in asdict(defaults).items() if getattr(task, name) is None}
     limits = {**_given(defaults.limits), **_given(task.limits)}
     return replace(

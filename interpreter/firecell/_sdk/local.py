@@ -25,7 +25,7 @@ _SPECIAL_ON_WINDOWS = re.compile(
 
 
 class Contents(NamedTuple):
-    """Paths are spelled for a sandbox, relative to the folder.
+    """The files and folders of a local folder, by their relative paths as a sandbox spells them.
 
     `folders` has the mode of each that is empty or private, and so is not made by writing a file. Outer ones are first.
     """
@@ -60,7 +60,7 @@ def _refuse(error: OSError) -> None:
 
 
 def local_target(top: Path, path: str, folder_mode: int | None = None) -> Path:
-    """Where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link.
+    """Return where a sandbox's relative `path` goes in the folder `top`. Folders are made, and none may be a link.
 
     With `folder_mode`, the path is itself a folder's.
     """
@@ -79,7 +79,10 @@ def local_target(top: Path, path: str, folder_mode: int | None = None) -> Path:
 
 
 async def save(chunks: AsyncGenerator[bytes], destination: LocalPath, new_mode: int = NEW_FILE_MODE) -> None:
-    """Replace `destination` only when all has come. If it is a link, the link is what is replaced."""
+    """Write the chunks to `destination`, replacing it only when all have come.
+
+    If it is a link, the link is what is replaced.
+    """
     destination = Path(destination)
     partial = destination.parent / f".firecell-partial-{secrets.token_hex(8)}"
     async with contextlib.aclosing(chunks):
@@ -97,7 +100,7 @@ async def save(chunks: AsyncGenerator[bytes], destination: LocalPath, new_mode: 
 
 
 def _create(partial: Path, destination: Path, new_mode: int) -> BinaryIO:
-    """An error names the caller's path, not ours. A file that is there keeps its mode."""
+    """Open the partial file. An error names the caller's path, not ours. A file that is there keeps its mode."""
     if destination.is_dir() and not destination.is_symlink():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(destination))
     try:

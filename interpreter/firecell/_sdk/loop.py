@@ -18,6 +18,8 @@ _EXIT_WAIT_S = 30.0
 
 
 class BackgroundLoop:
+    """An event loop on a daemon thread, with what the process shares and must close at its exit."""
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         # Not epoll: a fork shares that, and its clean-up at exit would unregister this process's sockets.
@@ -33,7 +35,7 @@ class BackgroundLoop:
 
     @property
     def is_ours(self) -> bool:
-        """False in a fork, which has the loop's objects but not its thread."""
+        """Whether this process has the loop's thread. A fork has only the loop's objects."""
         return self._pid == os.getpid()
 
     def submit(self, work: Coroutine[Any, Any, Value]) -> concurrent.futures.Future[Value]:
@@ -43,6 +45,7 @@ class BackgroundLoop:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def wait(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """Run `work` on the loop and block for its result. Ctrl-C cancels it."""
         future = self.submit(work)
         try:
             return future.result()

@@ -1,4 +1,4 @@
-"""The files that a run's cells made or changed, and their way to the user's disk."""
+"""Track the files that a run's cells make or change, and save them to the user's disk."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class ProducedFiles:
         self._folder = folder
         self.paths: set[str] = set()
         # Sparse files and hard links can add up to far more than the sandbox's disk.
-        self._room_bytes = disk_mb * 2**20
+        self._budget_bytes = disk_mb * 2**20
         self._saved: set[int] = set()
 
     def record(self, execution: Execution) -> bool:
@@ -32,13 +32,16 @@ class ProducedFiles:
         return not (execution.truncated and len(execution.files) == MAX_FILE_CHANGES)
 
     def local_names(self) -> dict[str, str]:
-        """Each file's path within the local folder. Those from outside the home go under a name that it lacks."""
+        """Map each file to its path within the local folder.
+
+        Those from outside the home go under a name that it lacks.
+        """
         # Some disks do not tell capitals from small letters.
         root = name_for_root({path.partition("/")[0].lower() for path in self.paths})
         return {path: root + path if path.startswith("/") else path for path in sorted(self.paths)}
 
     def save(self) -> Iterator[tuple[str, Path | Exception]]:
-        """Each file's path in the sandbox, with where it now is or why it could not be saved."""
+        """Save the files. Yield each one's path in the sandbox, with where it now is or why it could not be saved."""
         for path, name in self.local_names().items():
             try:
                 yield path, self._save(path, name)
@@ -47,7 +50,7 @@ class ProducedFiles:
 
     def _save(self, path: str, name: str) -> Path:
         destination = self._folder / os.fsdecode(unescape_name(name))
-        if self._room_bytes < 0:
+        if self._budget_bytes < 0:
             raise FirecellError("the files add up to more than the sandbox's disk")
         if not destination.resolve().is_relative_to(self._folder.resolve()):
             raise FirecellError(f"it would land outside {self._folder}")
@@ -56,6 +59,6 @@ class ProducedFiles:
         destination.parent.mkdir(parents=True, exist_ok=True)
         self._box.files.download(path, destination)
         # A process that is still running may have put a folder in the file's place.
-        self._room_bytes -= sum(entry.stat().st_size for entry in (destination, *destination.rglob("*")))
+        self._budget_bytes -= sum(entry.stat().st_size for entry in (destination, *destination.rglob("*")))
         self._saved.add(destination.stat().st_ino)
         return destination

@@ -1,4 +1,4 @@
-"""The files that the user offers to a sandbox."""
+"""Plan which of the user's files `firecell run` and `firecell eval` upload, and under which names."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""What `firecell run` and `firecell eval` take from the user's disk: notebooks, scripts, and files to upload."""
+"""Read the notebooks and scripts that `firecell run` and `firecell eval` are given."""

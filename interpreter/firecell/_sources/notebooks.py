@@ -10,6 +10,7 @@ from firecell._errors import InvalidRequest
 
 
 def check_nesting(value: object, max_levels: int) -> None:
+    """Refuse JSON that parses, but is too deep for the code that walks it or writes it again."""
     level = [value]
     for _ in range(max_levels + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -27,7 +28,10 @@ _MAX_LEVELS = 300
 
 
 def read_notebook(path: Path, languages: Collection[str] = ("python",)) -> Json:
-    """In format 4, with each source as one string. It need not keep to the rest of the schema."""
+    """Read a file as a notebook in format 4, with each source as one string.
+
+    It need not keep to the rest of the schema.
+    """
     try:
         if path.stat().st_size > MAX_SOURCE_BYTES:
             raise ValueError(f"it is over {MAX_SOURCE_BYTES // 2**20} MiB")
@@ -68,7 +72,7 @@ def tags_of(cell: Json) -> list[str]:
 
 
 def is_json_type(mime: str) -> bool:
-    """The only types whose value the format lets be more than text."""
+    """Return whether a MIME type is JSON, the only kind whose value the format lets be more than text."""
     return mime == "application/json" or (mime.startswith("application/") and mime.endswith("+json"))
 
 
@@ -100,7 +104,7 @@ def _upgraded(text: str) -> Json:
 
 
 def _joined_cell(cell: Json) -> Json:
-    """On disk, any text may be a list of its lines."""
+    """Join a cell's texts, each of which may be stored as a list of its lines."""
     cell["metadata"] = dict(cell.get("metadata") or {})
     if cell["cell_type"] == "code":
         cell["source"] = cell["source"] if isinstance(cell["source"], str) else "".join(cell["source"])

@@ -21,7 +21,7 @@ class Program(NamedTuple):
 
 
 def read_program(path: Path, language: str | None) -> Program:
-    """`language` overrides the file's own."""
+    """Read a notebook or a script as cells to run. `language` overrides the file's own."""
     notebook = read_notebook(path, LANGUAGES)
     language, cells = language or language_of(notebook), notebook["cells"]
     if path.suffix.lower() not in SCRIPT_LANGUAGES:

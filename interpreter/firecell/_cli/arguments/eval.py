@@ -40,7 +40,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "firecell eval notebooks/ --compare",
         "firecell eval answers/ --grading checks.py --upload sales.csv",
         "firecell eval tasks.jsonl --jobs 8 --out results",
-        json="each notebook's verdict as one line of JSON, and the summary on stderr",
+        json="each notebook's result as one line of JSON, and the summary on stderr",
         notes="The same command again resumes: it runs only what has not finished, or has changed.\n"
         "With FIRECELL_URL and FIRECELL_TOKEN set, the sandboxes run on that gateway.",
         exits={0: "all passed", 1: "some did not"},

@@ -28,15 +28,21 @@ _CANNOT_SHOW = re.compile(r"^.*UserWarning: FigureCanvas\w+ is non-interactive.*
 
 
 class Baseline:
+    """What a comparison must know of the stored notebook beyond one cell."""
+
     def __init__(self, metadata: Json, cells: list[Json]) -> None:
-        """What a comparison must know of the stored notebook beyond one cell."""
         self.widgets = StoredWidgets(metadata, cells)
         self.uses_agg = any(_CHOOSES_AGG.search(cell["source"]) for cell in cells)
 
 
-def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: Tolerances, is_cut: bool) -> Findings:
-    """`is_cut` says that `outputs` lack some of what the cell put out."""
-    findings = Findings(leeway)
+def compare_cell(
+    stored: Json, outputs: list[Json], baseline: Baseline, tolerances: Tolerances, is_cut: bool
+) -> Findings:
+    """Compare a cell's new outputs with its stored ones.
+
+    `is_cut` says that `outputs` lack some of what the cell put out.
+    """
+    findings = Findings(tolerances)
     is_wanted = markers_of(stored).compare
     if is_wanted is False:
         findings.note_not_compared("its outputs, as its marker asks")
@@ -52,7 +58,7 @@ def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: 
             _compare(old, new, found := findings.scratch())
             if found.differences and baseline.widgets.may_have_caught(stored):
                 found = findings.scratch()
-                new = baseline.widgets.without_caught(stored, old, new, partial(_are_same, leeway), found)
+                new = baseline.widgets.without_caught(stored, old, new, partial(_are_same, tolerances), found)
                 _compare(old, new, found)
             findings.merge(found)
         except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
@@ -65,7 +71,7 @@ def compare_cell(stored: Json, outputs: list[Json], baseline: Baseline, leeway: 
 def _as_jupyter_stores(
     stored: Json, old: list[StoredOutput], new: list[StoredOutput], is_agg: bool, findings: Findings
 ) -> tuple[list[StoredOutput], list[StoredOutput]]:
-    """Less what only firecell shows, unless that is stored too."""
+    """Drop the outputs that only firecell shows, unless that is stored too."""
     old, new = ([one for one in side if not _only_loads_plotly(one.data)] for side in (old, new))
     surplus = sum(bool(one.data) for one in new) - sum(bool(one.data) for one in old)
     # JupyterLab stores the answer to `len?` as the cell's last output, and nbclient does not store it.
@@ -131,8 +137,8 @@ def _compare(old: list[StoredOutput], new: list[StoredOutput], findings: Finding
         findings.merge(stderr)
 
 
-def _are_same(leeway: Tolerances, old: StoredOutput, new: StoredOutput) -> bool:
-    compare_displays(old, new, findings := Findings(leeway))
+def _are_same(tolerances: Tolerances, old: StoredOutput, new: StoredOutput) -> bool:
+    compare_displays(old, new, findings := Findings(tolerances))
     return not findings.differences
 
 
@@ -145,6 +151,9 @@ def _displays(outputs: list[StoredOutput], findings: Findings) -> list[StoredOut
 
 
 def _only_loads_plotly(bundle: Json) -> bool:
-    """Plotly sends that before a first chart, or does not, by the front end that it finds."""
+    """Return whether an output only loads Plotly.
+
+    Plotly sends that before a first chart, or does not, by the front end that it finds.
+    """
     html = unframed(bundle["text/html"]).strip() if bundle.keys() == {"text/html"} else ""
     return html.startswith("<script") and html.endswith("</script>") and "window.PlotlyConfig" in html[:200]

@@ -30,7 +30,7 @@ def chart_data(chart: Chart) -> Json:
 
 
 def specification(bundle: Json, with_style: bool = True) -> Json | None:
-    """That of a Plotly or Vega-Lite chart."""
+    """Return the specification of a Plotly or Vega-Lite chart."""
     for mime, value in bundle.items():
         if mime.startswith(("application/vnd.plotly.", WITHHELD_PLOTLY)) and isinstance(value, dict):
             layout = value["layout"] if isinstance(value.get("layout"), dict) else {}
@@ -62,7 +62,7 @@ def _vega_lite(spec: Json, with_style: bool) -> Json:
 
 
 def _unpacked(value: Any) -> Any:
-    """Plotly 6 stores as base64 the arrays that Plotly 5 stored as lists."""
+    """Decode packed arrays. Plotly 6 stores as base64 the arrays that Plotly 5 stored as lists."""
     if isinstance(value, list):
         return list(map(_unpacked, value))
     if not isinstance(value, dict):

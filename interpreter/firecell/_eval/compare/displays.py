@@ -42,8 +42,8 @@ _WITHHELD = "is left out, because it could run script"
 def compare_displays(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
     found = findings.scratch()
     _compare(old, new, found)
-    if found.differences and (inert := _as_sent_to_jupyter(old, new)):
-        _compare(old, inert, as_sent := findings.scratch())
+    if found.differences and (sanitized := _as_sent_to_jupyter(old, new)):
+        _compare(old, sanitized, as_sent := findings.scratch())
         if not as_sent.differences:
             found = as_sent
             if _WITHHELD in old.data.get(_PLAIN, ""):
@@ -57,12 +57,12 @@ def _compare(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
     if CHART_MIME in new.data and _PLAIN not in old.data:
         # firecell names a Plotly chart that has only HTML.
         new = replace(new, data={mime: value for mime, value in new.data.items() if mime != _PLAIN})
-    with_style = "styling" not in findings.leeway.ignore
+    with_style = "styling" not in findings.tolerances.ignore
     if WIDGET_MIME in old.data and WIDGET_MIME in new.data:
         compare_text("the widget", description_of(old), description_of(new), findings)
         findings.note_not_compared("the rest of a widget's state, and any change to it after it was shown")
     elif (old_spec := specification(old.data, with_style)) and (new_spec := specification(new.data, with_style)):
-        findings.add_mismatches("the chart", mismatches(old_spec, new_spec, findings.leeway))
+        findings.add_mismatches("the chart", mismatches(old_spec, new_spec, findings.tolerances))
     elif TABLE_MIME in new.data and (old.data.keys() & {_HTML, _PLAIN, TABLE_MIME}):
         _compare_table(old, new, findings)
     elif (kinds := _kinds(old.data)) != (new_kinds := _kinds(new.data)):
@@ -73,7 +73,10 @@ def _compare(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
 
 
 def _compare_forms(old: Json, new: Json, findings: Findings) -> None:
-    """The richest come first, and one difference is enough, but a chart's data says more than its pixels."""
+    """Compare each MIME type.
+
+    The richest come first, and one difference is enough, but a chart's data says more than its pixels.
+    """
     for mime in sorted(_kinds(old), key=lambda mime: (mime not in PICTURE_TYPES, mime != _HTML, mime == _PLAIN)):
         if findings.differences:
             break
@@ -85,9 +88,13 @@ def _compare_forms(old: Json, new: Json, findings: Findings) -> None:
             one, other = (mask_ids(side[mime]) if mime.endswith("script") else side[mime] for side in (old, new))
             compare_text(_NAMES.get(mime, f"the {mime}"), one, other, findings)
         else:
-            findings.add_mismatches(_NAMES.get(mime, f"the {mime}"), mismatches(old[mime], new[mime], findings.leeway))
+            findings.add_mismatches(
+                _NAMES.get(mime, f"the {mime}"), mismatches(old[mime], new[mime], findings.tolerances)
+            )
     if (old_chart := _typed(old, CHART_MIME, Chart)) and (new_chart := _typed(new, CHART_MIME, Chart)):
-        findings.add_mismatches("the chart", mismatches(chart_data(old_chart), chart_data(new_chart), findings.leeway))
+        findings.add_mismatches(
+            "the chart", mismatches(chart_data(old_chart), chart_data(new_chart), findings.tolerances)
+        )
 
 
 def _compare_table(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
@@ -123,7 +130,7 @@ def _kinds(bundle: Json) -> list[str]:
 
 
 def _as_sent_to_jupyter(old: StoredOutput, new: StoredOutput) -> StoredOutput | None:
-    """The new output as a firecell kernel gives it to JupyterLab, which may be what saved the stored one."""
+    """Return the new output as a firecell kernel gives it to JupyterLab, which may be what saved the stored one."""
     if not old.data.keys() & {TABLE_MIME, CHART_MIME}:
         with contextlib.suppress(WireError, ValueError):
             plain = json.dumps({mime: value for mime, value in new.data.items() if mime in _kinds(new.data)})

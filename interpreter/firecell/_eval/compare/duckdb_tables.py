@@ -41,7 +41,7 @@ def compare_box(text: str, table: Table, findings: Findings) -> None:
             for number, row in numbered
             if 0 <= number < len(table.rows) and len(row) == len(names)
         ]
-        same = findings.leeway.same_text
+        same = findings.tolerances.same_text
         compare_rows([names[one] for one in places], pairs, lambda a, b: _is_start(a, b) or same(a, b), findings)
         if (len(pairs), len(places)) != (count, table.total_columns) or "…" in body:
             findings.note_not_compared(

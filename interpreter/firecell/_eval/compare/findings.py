@@ -17,9 +17,12 @@ Mismatch = tuple[str, object, object]
 
 @dataclass
 class Findings:
-    """`not_compared` was left out by the user or by the stored notebook. `unchecked` is why the new run cannot pass."""
+    """The outcome of comparing one cell.
 
-    leeway: Tolerances
+    `not_compared` was left out by the user or by the stored notebook. `unchecked` is why the new run cannot pass.
+    """
+
+    tolerances: Tolerances
     differences: list[Difference] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     unchecked: str | None = None
@@ -30,7 +33,7 @@ class Findings:
             self.differences.append(Difference(summary=clipped(summary), lines=shown, sides=list(sides)))
 
     def add_mismatches(self, what: str, mismatches: Iterable[Mismatch], sides: Iterable[DiffSide] = ()) -> None:
-        """Nothing happens if there are none. `sides` is read after `mismatches`."""
+        """Add one difference for all the mismatches, if there are any. `sides` is read after `mismatches`."""
         rest = iter(mismatches)
         if first := [one for _, one in zip(range(MAX_LINES // 2), rest, strict=False)]:
             place, old, new = first[0]
@@ -49,8 +52,8 @@ class Findings:
             self.not_compared.append(what)
 
     def ignores(self, kind: Ignored) -> bool:
-        """Ask it only where that kind of output is at hand, since it is noted."""
-        if is_ignored := kind in self.leeway.ignore:
+        """Return whether a kind of output is ignored. Ask only where such output is at hand, since that is noted."""
+        if is_ignored := kind in self.tolerances.ignore:
             self.note_not_compared(f"what --ignore {kind} leaves out")
         return is_ignored
 
@@ -59,8 +62,8 @@ class Findings:
             self.unchecked = self.unchecked or f"{why}; --ignore missing accepts that"
 
     def scratch(self) -> "Findings":
-        """For a trial, whose findings may be dropped."""
-        return Findings(self.leeway)
+        """Make empty findings for a trial comparison, which may be merged or dropped."""
+        return Findings(self.tolerances)
 
     def merge(self, other: "Findings") -> None:
         self.differences += other.differences[: _MAX_DIFFERENCES - len(self.differences)]

@@ -44,7 +44,7 @@ def pack_table(pages: Iterable[Table], download: Callable[[FileFormat], Path]) -
 
 
 def digest_table(download: Callable[[FileFormat], Path]) -> FullTable:
-    """For a table that would be slow to read in pages."""
+    """Digest the files of a table that would be slow to read in pages."""
     return {"sha256": _digest_of(download("csv")), **_parquet_digest(download("parquet"))}
 
 
@@ -54,7 +54,10 @@ def _digest_of(path: Path) -> str:
 
 
 def _parquet_digest(path: Path) -> FullTable:
-    """It holds only for one release of the writer. The file is hostile, so it is not parsed."""
+    """Digest a Parquet file, which holds only for one release of the writer.
+
+    The file is hostile, so it is not parsed.
+    """
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _MAX_FOOTER_BYTES))
         return {"parquet": _digest_of(path), "writer": b"".join(_PARQUET_WRITER.findall(file.read())[-1:]).decode()}
@@ -98,7 +101,7 @@ def _compare_lines(old: list[bytes], new: list[bytes], findings: Findings) -> No
 
     for start, end in zip(starts, [*starts[1:], len(old)], strict=True):
         names = list(map(str, _LINE.decode(old[start])[1]))
-        compare_rows(names, rows(start, end), findings.leeway.same_value, findings)
+        compare_rows(names, rows(start, end), findings.tolerances.same_value, findings)
 
 
 def _unpacked(whole: FullTable) -> list[bytes]:

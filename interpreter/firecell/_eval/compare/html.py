@@ -13,7 +13,7 @@ _FRAME = re.compile(r'<iframe sandbox="allow-scripts" [^<]*? srcdoc="([^"<]*+)">
 
 
 def unframed(source: str) -> str:
-    """A Jupyter client is sent HTML that has scripts inside a frame."""
+    """Take HTML out of the frame in which a Jupyter client is sent any that has scripts."""
     return html.unescape(frame[1]) if (frame := _FRAME.fullmatch(source)) else source
 
 

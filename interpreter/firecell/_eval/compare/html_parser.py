@@ -16,7 +16,7 @@ _LAYOUT = ("rowspan", "colspan", "halign", "valign")
 
 @dataclass
 class HtmlTable:
-    """A cell that spans rows or columns is repeated in each."""
+    """A table's texts. A cell that spans rows or columns is repeated in each."""
 
     head: list[list[str]] = field(default_factory=list)
     body: list[list[str]] = field(default_factory=list)
@@ -24,7 +24,10 @@ class HtmlTable:
 
 @dataclass
 class HtmlPage:
-    """`markup` has the tags, but for those that only lay a table out, scripts, style sheets and oddly spaced cells."""
+    """The content of an HTML output.
+
+    `markup` has the tags, but for those that only lay a table out, scripts, style sheets and oddly spaced cells.
+    """
 
     grids: list[HtmlTable] = field(default_factory=list)
     words: str = ""
@@ -32,10 +35,10 @@ class HtmlPage:
 
 
 def read_html(html: str) -> HtmlPage | None:
-    """None if it is too large or too malformed."""
+    """Parse HTML, or return None if it is too large or too malformed."""
     if len(html) > MAX_HTML_CHARS or any(part.count("<") > _MAX_TAG_STARTS_IN_A_TAG for part in html.split(">")):
         return None
-    reader = _Reader()
+    reader = _PageParser()
     with contextlib.suppress(AssertionError, ValueError):
         # The last tags end what is still open, and release text that could be the start of a character reference.
         reader.feed(f"{html}<i></table>")
@@ -44,7 +47,7 @@ def read_html(html: str) -> HtmlPage | None:
     return None
 
 
-class _Reader(HTMLParser):
+class _PageParser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.page = HtmlPage()

@@ -31,8 +31,8 @@ _TEST_TIME = re.compile(
 )
 # Where a library is installed, and the line of it that warns, say nothing of the notebook.
 _WARNING_PLACE = re.compile(r"^(?:[^\n]{0,300}[/\\])?([\w.-]{1,100}\.py):\d{1,9}(?=: \w{0,100}Warning: )")
-# Whole lines that come or not by chance.
-_CHANCE_LINE = re.compile(
+# Whole lines that appear in some runs and not in others.
+_SPORADIC_LINE = re.compile(
     r"The slowest run took [\d.]+ times longer than the fastest\. This could mean that an intermediate result .*"
     r"|(?:Compiler|Parser) +(?:time)?: [\d.]+ \S{1,2}"
     r"|Matplotlib is building the font cache; this may take a moment\."
@@ -79,4 +79,4 @@ def mask_ids(markup: str) -> str:
 
 
 def is_sporadic(line: str) -> bool:
-    return bool(_CHANCE_LINE.fullmatch(line))
+    return bool(_SPORADIC_LINE.fullmatch(line))

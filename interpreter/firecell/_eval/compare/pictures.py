@@ -56,7 +56,7 @@ def _compare_bytes(mime: str, old: bytes, new: bytes, findings: Findings) -> Non
             return
         changed = _changed(one, other)
         count, total = changed.histogram()[255], one.width * one.height
-        if count > findings.leeway.picture_tolerance * total:
+        if count > findings.tolerances.picture_tolerance * total:
             summary = f"{what} differs in {count:,} of its {total:,} pixels ({count / total:.2%})"
             findings.add_difference(summary, sides=[_highlighted(other, changed)])
             return
@@ -77,7 +77,7 @@ def _frames(content: bytes) -> Iterator[Image.Image]:
 
 
 def _changed(old: Image.Image, new: Image.Image) -> Image.Image:
-    """White where they differ."""
+    """Make a mask that is white where the pictures differ."""
     changed = Image.new("L", old.size)
     for channels in zip(old.split(), new.split(), strict=True):
         changed = ImageChops.lighter(changed, ImageChops.difference(*channels))

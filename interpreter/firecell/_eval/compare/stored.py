@@ -10,12 +10,12 @@ from firecell._eval.document import valid_bundle
 from firecell._sources.notebooks import Json
 
 
-class _Ours(Struct):
+class _FirecellMetadata(Struct):
     table: FullTable | None = None
 
 
 class _Metadata(Struct):
-    firecell: _Ours = msgspec.field(default_factory=_Ours)
+    firecell: _FirecellMetadata = msgspec.field(default_factory=_FirecellMetadata)
 
 
 class StoredOutput(Struct):
@@ -40,7 +40,7 @@ def read_outputs(outputs: object) -> list[StoredOutput]:
 
 
 def stream_of(outputs: list[StoredOutput], name: str) -> str:
-    """Its pieces and their order among other outputs vary between runs."""
+    """Join a stream's text, since its pieces and their order among other outputs vary between runs."""
     return "".join(str(one.text) for one in outputs if one.output_type == "stream" and one.name == name)
 
 

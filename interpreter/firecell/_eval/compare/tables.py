@@ -26,7 +26,7 @@ _DRAWN_COLUMNS = 8
 
 
 def compare_tables(old: Table, new: Table, findings: Findings) -> None:
-    """Their previews."""
+    """Compare the previews of two tables."""
     names = [[column.name for column in table.columns] for table in (old, new)]
     old_types, new_types = (
         [" ".join(filter(None, (one.type, one.dtype, one.timezone))) for one in table.columns] for table in (old, new)
@@ -42,11 +42,11 @@ def compare_tables(old: Table, new: Table, findings: Findings) -> None:
         findings.add_mismatches("the table", mismatches)
     else:
         rows = ((f"row {number}", *pair) for number, pair in enumerate(zip(old.rows, new.rows, strict=False), 1))
-        compare_rows(names[0], rows, findings.leeway.same_value, findings)
+        compare_rows(names[0], rows, findings.tolerances.same_value, findings)
 
 
 def compare_rows(names: list[str], rows: Iterable[Row], same: Callable[[Any, Any], bool], findings: Findings) -> None:
-    """The first rows that differ are kept for the report."""
+    """Compare rows value by value. The first rows that differ are kept for the report."""
     drawn: list[tuple[Row, list[int]]] = []
 
     def mismatches() -> Iterator[Mismatch]:
@@ -88,26 +88,26 @@ def compare_pages(old: HtmlPage, new: HtmlPage, findings: Findings) -> None:
 
 
 def compare_drawn(old: str, new: str, findings: Findings) -> None:
-    """Tables as text, whose padding depends on their widest value."""
+    """Compare tables as text, whose padding depends on their widest value."""
     (old_shape, old), (new_shape, new) = _take_shape(old), _take_shape(new)
     if old_shape and new_shape and old_shape != new_shape:
         findings.add_mismatches("the table", [("its shape", old_shape, new_shape)])
         return
     old_rows, new_rows = (
-        [words for line in lines_of(text) if (words := findings.leeway.masked(line).split())] for text in (old, new)
+        [words for line in lines_of(text) if (words := findings.tolerances.masked(line).split())] for text in (old, new)
     )
     is_cut = (bool(old_shape), bool(new_shape))
     rows = _paired(old_rows, new_rows, is_cut, lambda row: all(word in _GAPS for word in row), findings)
     mismatches: list[Mismatch] = [] if rows is not None else [("its number of lines", len(old_rows), len(new_rows))]
     for place, one, other in rows or ():
         cells = _paired(one, other, is_cut, _GAPS.__contains__, findings)
-        if cells is None or not all(findings.leeway.same_text(*pair[1:]) for pair in cells):
+        if cells is None or not all(findings.tolerances.same_text(*pair[1:]) for pair in cells):
             mismatches.append((f"line {place}", " ".join(one), " ".join(other)))
     findings.add_mismatches("the table", mismatches)
 
 
 def compare_spacing(old: str, new: str, findings: Findings) -> None:
-    """Space at the ends of a value shows only in how a table is set as text."""
+    """Compare the space at the ends of values, which shows only in how a table is set as text."""
     if old.split() == new.split() and lines_of(old) != lines_of(new) and not findings.ignores("styling"):
         compare_text("the space in or around the table's values", old, new, findings)
 
@@ -134,20 +134,23 @@ def _compare_grids(old: HtmlTable, new: HtmlTable, shapes: tuple[list[int], list
         headed = [("the heading", *pair) for pair in zip(old.head, new.head, strict=True)]
         labelled = (*headed, *((f"row {place}", one, other) for place, one, other in rows))
         names = [_at(old.head[0], place) for place, _ in places] if old.head else []
-        compare_rows(names, itertools.starmap(aligned, labelled), findings.leeway.same_text, findings)
+        compare_rows(names, itertools.starmap(aligned, labelled), findings.tolerances.same_text, findings)
         if any(value.endswith(_GAPS) and value not in _GAPS for row in old.body for value in row):
             findings.note_not_compared("the ends of long values, which the stored table cuts")
 
 
 def _columns(grid: HtmlTable) -> list[tuple[int, bool]]:
-    """Each column's place, and whether it only stands for those that were left out."""
+    """List each column's place, and whether it only stands for those that were left out."""
     rows = [*grid.head, *grid.body]
     width = max(map(len, rows), default=0)
     return [(place, bool(grid.body) and all(_at(row, place) in _GAPS for row in grid.body)) for place in range(width)]
 
 
 def _is_gap_row(row: list[str]) -> bool:
-    """Its outer labels may be real, in a table with several levels of them."""
+    """Return whether a row stands for rows that were left out.
+
+    Its outer labels may be real, in a table with several levels of them.
+    """
     return bool(row) and row[-1] in _GAPS and all(cell in _GAPS for cell in row[len(row) // 2 :])
 
 
@@ -162,7 +165,7 @@ def _paired(
     is_gap: Callable[[Item], bool],
     findings: Findings,
 ) -> list[tuple[str, Item, Item]] | None:
-    """The items that both show, each with its place: counted from the start before a gap, and from the end after it."""
+    """Pair the items that both show, each with its place: from the start before a gap, and from the end after it."""
     gaps = [
         [place for place, item in enumerate(items) if is_gap(item)] if cut else []
         for items, cut in zip((old, new), is_cut, strict=True)

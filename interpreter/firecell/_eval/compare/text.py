@@ -26,7 +26,7 @@ def on_screen(text: str) -> str:
 
 
 def lines_of(text: str) -> list[str]:
-    """As a reader sees them: with no colours, drafts of a progress bar or space at the ends."""
+    """Split text into lines as a reader sees them: with no colours, drafts of a progress bar or space at the ends."""
     if "\r" in text or "\b" in text:
         text = on_screen(text)
     lines = [line.rstrip() for line in without_colour(text).split("\n") if not is_sporadic(line)]
@@ -40,19 +40,19 @@ def compare_text(what: str, old: str, new: str, findings: Findings) -> None:
         return
     old_lines, new_lines = lines_of(old), lines_of(new)
     for place, (one, other) in enumerate(itertools.zip_longest(old_lines, new_lines)):
-        if one is None or other is None or not findings.leeway.same_text(one, other):
+        if one is None or other is None or not findings.tolerances.same_text(one, other):
             findings.add_difference(
-                f"{what} differs at line {place + 1}", _diff(old_lines, new_lines, place, findings.leeway)
+                f"{what} differs at line {place + 1}", _diff(old_lines, new_lines, place, findings.tolerances)
             )
             return
 
 
-def _diff(old: list[str], new: list[str], first: int, leeway: Tolerances) -> list[str]:
+def _diff(old: list[str], new: list[str], first: int, tolerances: Tolerances) -> list[str]:
     start = max(0, first - 2)
     old, new = old[start : first + _DIFFED_LINES], new[start : first + _DIFFED_LINES]
     # A line that passed is no part of the difference, though its letters differ.
     for place, (one, other) in enumerate(zip(old, new, strict=False)):
-        if leeway.same_text(one, other):
+        if tolerances.same_text(one, other):
             old[place] = other
     if first - start < min(len(old), len(new)):
         old[first - start], new[first - start] = _from_first_change(old[first - start], new[first - start])
@@ -60,7 +60,7 @@ def _diff(old: list[str], new: list[str], first: int, leeway: Tolerances) -> lis
 
 
 def _from_first_change(old: str, new: str) -> tuple[str, str]:
-    """Long lines are clipped for display, which must not hide where they differ."""
+    """Cut the common start of two long lines, so that clipping them for display does not hide where they differ."""
     same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False)))
     if same <= 2 * _CONTEXT_CHARS:
         return old, new

@@ -40,7 +40,7 @@ class Tolerances:
         )
 
     def same_value(self, old: object, new: object) -> bool:
-        """For values of JSON. Two integers are counts or keys, and must be equal."""
+        """Compare two JSON values. Two integers are counts or keys, and must be equal."""
         if isinstance(old, bool) or isinstance(new, bool):
             return old is new
         if isinstance(old, str) and isinstance(new, str):
@@ -63,7 +63,7 @@ class Tolerances:
         return mask_durations(text) if "durations" in self.ignore else text
 
     def _same_number(self, old: str, new: str) -> bool:
-        """Without a tolerance, how a number is written counts too: 3.10 is not 3.1."""
+        """Compare two numbers as text. Without a tolerance, how a number is written counts too: 3.10 is not 3.1."""
         if old == new or (_INTEGER.fullmatch(old) and _INTEGER.fullmatch(new)):
             return old == new
         if float(old) == float(new) and not (self.tolerance or self.abs_tolerance):
@@ -89,17 +89,19 @@ class _Absent:
         return "nothing"
 
 
-def mismatches(old: object, new: object, leeway: Tolerances, place: str = "") -> Iterator[tuple[str, object, object]]:
-    """Each place where they differ, with the stored value and the new one."""
+def mismatches(
+    old: object, new: object, tolerances: Tolerances, place: str = ""
+) -> Iterator[tuple[str, object, object]]:
+    """Yield each place where two JSON values differ, with the stored value and the new one."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             inner = f"{place}.{key}".removeprefix(".")[-_MAX_PLACE_CHARS:]
-            yield from mismatches(old.get(key, _Absent()), new.get(key, _Absent()), leeway, inner)
+            yield from mismatches(old.get(key, _Absent()), new.get(key, _Absent()), tolerances, inner)
     elif isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new):
             yield f"the length of {place or 'the list'}", len(old), len(new)
         else:
             for index, (one, other) in enumerate(zip(old, new, strict=True)):
-                yield from mismatches(one, other, leeway, f"{place}[{index}]")
-    elif not leeway.same_value(old, new):
+                yield from mismatches(one, other, tolerances, f"{place}[{index}]")
+    elif not tolerances.same_value(old, new):
         yield place or "the top", old, new

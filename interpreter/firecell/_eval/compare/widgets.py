@@ -16,7 +16,7 @@ from firecell._sources.notebooks import Json
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
-_Weighed = tuple[StoredOutput, int]
+_SizedOutput = tuple[StoredOutput, int]
 
 _STATE_MIME = "application/vnd.jupyter.widget-state+json"
 _CATCHING_WIDGET = re.compile(r"\b(?:interactive|Output)\(")
@@ -33,7 +33,7 @@ class StoredWidgets:
         self._has_any = any(map(_shows_one, cells))
         self._caught: list[StoredOutput] = []
         self._lines: dict[str, set[str]] = {}
-        self._room_bytes = _MATCHING_BYTES
+        self._budget_bytes = _MATCHING_BYTES
         last = max((place for place, cell in enumerate(cells) if _MAY_CLEAR_ONE.search(cell["source"])), default=0)
         # The state is that of the notebook's end.
         self._cleared_since = {id(cell) for cell in cells[:last]}
@@ -54,7 +54,7 @@ class StoredWidgets:
         same: Callable[[StoredOutput, StoredOutput], bool],
         findings: Findings,
     ) -> list[StoredOutput]:
-        """The new outputs, less those that are not stored in the cell and that the widgets have, or may have had."""
+        """Drop the new outputs that are not stored in the cell and that the widgets have, or may have had."""
         known = [] if id(cell) in self._cleared_since else self._caught
         if not known:
             findings.note_not_compared("what a widget may have caught, which the notebook does not store")
@@ -68,7 +68,7 @@ class StoredWidgets:
             elif not output.data or (known and not self._has_caught(matches)):
                 kept.append(output)
         for name in ("stdout", "stderr"):
-            masked = findings.leeway.masked
+            masked = findings.tolerances.masked
             own = {masked(line) for line in lines_of(stream_of(old, name))}
             if known and name not in self._lines:
                 self._lines[name] = {masked(line) for one in known for line in lines_of(stream_of([one], name))}
@@ -80,10 +80,10 @@ class StoredWidgets:
             kept = with_stream(kept, name, "\n".join(lines))
         return kept
 
-    def _has_caught(self, matches: Callable[[_Weighed], bool]) -> bool:
-        """The search starts after the last match, since outputs mostly come in order."""
+    def _has_caught(self, matches: Callable[[_SizedOutput], bool]) -> bool:
+        """Search the widgets' outputs, starting after the last match, since outputs mostly come in order."""
         for _ in range(len(self._displays)):
-            if self._room_bytes < 0:
+            if self._budget_bytes < 0:
                 break
             self._displays.rotate(-1)
             if matches(self._displays[-1]):
@@ -91,14 +91,14 @@ class StoredWidgets:
         return False
 
     def _matches(
-        self, same: Callable[[StoredOutput, StoredOutput], bool], new: StoredOutput, weight: int, old: _Weighed
+        self, same: Callable[[StoredOutput, StoredOutput], bool], new: StoredOutput, size: int, old: _SizedOutput
     ) -> bool:
-        self._room_bytes -= _PAIR_BYTES + weight + old[1]
-        return self._room_bytes >= 0 and same(old[0], new)
+        self._budget_bytes -= _PAIR_BYTES + size + old[1]
+        return self._budget_bytes >= 0 and same(old[0], new)
 
 
 def description_of(widget: StoredOutput) -> str:
-    """Its repr, up to any `StoredOutput`, whose own depends on what the front end has sent back."""
+    """Return a widget's repr, up to any `StoredOutput`, whose own depends on what the front end has sent back."""
     return str(widget.data.get("text/plain", "")).partition("Output(")[0]
 
 

@@ -24,70 +24,74 @@ _HEADING = re.compile(r"\s*#{1,6} +(.*)\n?")
 _LABELS = {"failed": "failed", "allowed_error": "error allowed", "skipped": "skipped", "not_run": "did not run"}
 _CAPTIONS = ("Stored", "New", "Where they differ")
 # Drawing one takes as long as some megabytes of the page.
-_SKETCH_BYTES = 2**19
+_PREVIEW_BYTES = 2**19
 
 
 class CellRenderer:
-    def __init__(self, section: Element, room_bytes: int, anchor: str) -> None:
+    def __init__(self, section: Element, budget_bytes: int, anchor: str) -> None:
         """Each cell's id is `anchor`, a dash and its number."""
         self._anchor = anchor
         self._section = section
-        self._room_bytes = room_bytes
+        self._budget_bytes = budget_bytes
 
     def render(self, cells: list[ExecutedCell]) -> None:
-        """Cells that failed have first call on the room."""
+        """Add the cells to the section. Those that failed get room first."""
         places = sorted(range(len(cells)), key=lambda place: not _has_failed(cells[place]))
-        painted = {}
+        rendered = {}
         for place in places:
-            if self._room_bytes > 0 and cells[place].source.strip():
-                painted[place] = self._cell(place + 1, cells[place])
-        self._section.extend(painted[place] for place in sorted(painted))
-        if self._room_bytes <= 0:
+            if self._budget_bytes > 0 and cells[place].source.strip():
+                rendered[place] = self._cell(place + 1, cells[place])
+        self._section.extend(rendered[place] for place in sorted(rendered))
+        if self._budget_bytes <= 0:
             add(self._section, "p", "The rest is only in the executed notebook.", class_="remark")
 
     def _cell(self, number: int, cell: ExecutedCell) -> Element:
-        judged = cell.verdict
+        cell_result = cell.result
         box = Element(
-            "div", {"class": f"cell {judged.status if judged else 'prose'}", "id": f"{self._anchor}-{number}"}
+            "div", {"class": f"cell {cell_result.status if cell_result else 'prose'}", "id": f"{self._anchor}-{number}"}
         )
         self._add(box, "div", str(number), "number")
         content = self._add(box, "div", "", "content")
-        if judged is None:
+        if cell_result is None:
             heading = _HEADING.match(cell.source) if cell.cell_type == "markdown" else None
             if heading:
                 self._add(content, "h3", heading[1])
             self._add(content, "p", cell.source[heading.end() if heading else 0 :].strip())
             return box
-        marks = {"set-up": judged.setup, "grading": judged.grading, "from an earlier run": judged.from_earlier_run}
-        if label := " · ".join(filter(None, [*filter(marks.get, marks), _LABELS.get(judged.status)])):
+        marks = {
+            "set-up": cell_result.setup,
+            "grading": cell_result.grading,
+            "from an earlier run": cell_result.from_earlier_run,
+        }
+        if label := " · ".join(filter(None, [*filter(marks.get, marks), _LABELS.get(cell_result.status)])):
             self._add(content, "div", label, "label")
         self._add(content, "pre", cell.source.rstrip(), "source")
-        self._findings(content, judged)
+        self._findings(content, cell_result)
         shown = content
-        if judged.differences and cell.outputs:
+        if cell_result.differences and cell.outputs:
             shown = self._add(content, "details", "", "whole")
             self._add(shown, "summary", "All of the new output")
         for output in cell.outputs:
-            if self._room_bytes > 0:
+            if self._budget_bytes > 0:
                 self._output(shown, output)
         return box
 
-    def _findings(self, parent: Element, judged: CellResult) -> None:
-        if judged.message and not judged.differences:
-            self._add(parent, "p", judged.message, "problem")
-        for difference in judged.differences:
+    def _findings(self, parent: Element, cell_result: CellResult) -> None:
+        if cell_result.message and not cell_result.differences:
+            self._add(parent, "p", cell_result.message, "problem")
+        for difference in cell_result.differences:
             self._difference(parent, difference)
-        if judged.unchecked:
-            self._add(parent, "p", f"It could not be compared: {judged.unchecked}.", "problem")
-        for what in judged.not_compared:
+        if cell_result.unchecked:
+            self._add(parent, "p", f"It could not be compared: {cell_result.unchecked}.", "problem")
+        for what in cell_result.not_compared:
             self._add(parent, "p", f"Not compared: {what}.", "remark")
 
     def _difference(self, parent: Element, difference: Difference) -> None:
         self._add(parent, "p", difference.summary, "problem")
         sides = difference.sides
-        if sides and self._room_bytes > 0 and (sketches := previews_of([side.bundle for side in sides])):
-            self._room_bytes -= _SKETCH_BYTES
-            sides = [DiffSide(bundle=sketch) for sketch in sketches]
+        if sides and self._budget_bytes > 0 and (previews := previews_of([side.bundle for side in sides])):
+            self._budget_bytes -= _PREVIEW_BYTES
+            sides = [DiffSide(bundle=preview) for preview in previews]
             self._add(parent, "p", "These are sketches of the charts' data.", "words")
         if sides := sides if any(map(_is_drawing, sides)) else []:
             columns = self._add(parent, "div", "", "sides")
@@ -104,7 +108,7 @@ class CellRenderer:
             self._display(parent, side.bundle)
 
     def _lines(self, parent: Element, lines: list[str]) -> None:
-        """Each run of changed lines is set beside the run that it replaces."""
+        """Draw a diff, with each run of changed lines beside the run that it replaces."""
         columns = self._add(parent, "div", "", "diff")
         for caption in _CAPTIONS[:2]:
             self._add(columns, "div", caption, "caption")
@@ -127,7 +131,7 @@ class CellRenderer:
         page = read_html(data["text/html"]) if "text/html" in data else None
         if page and (page.grids or page.words):
             for grid in page.grids:
-                if self._room_bytes > 0:
+                if self._budget_bytes > 0:
                     self._table(parent, grid)
             self._add(parent, "p", page.words, "words")
         elif "application/json" in data:
@@ -139,7 +143,7 @@ class CellRenderer:
                 self._add(parent, "p", "Open the executed notebook to see this output.", "words")
 
     def _table(self, parent: Element, grid: HtmlTable, marks: Sequence[tuple[int, int]] = ()) -> None:
-        """A mark is a row, counted from 1, and a place in it."""
+        """Draw a table. A mark is a row, counted from 1, and a place in it."""
         table = self._add(self._add(parent, "div", "", "table"), "table")
         for tag, rows in (("th", grid.head), ("td", grid.body)):
             for number, values in enumerate(rows[:_MAX_ROWS], 1):
@@ -151,30 +155,33 @@ class CellRenderer:
             self._add(parent, "p", f"At most {_MAX_ROWS} rows and {_MAX_COLUMNS} columns are shown.", "words")
 
     def _picture(self, parent: Element, bundle: Json) -> bool:
-        """An SVG too goes in an <img>, where a browser runs none of its script and loads nothing for it."""
+        """Draw a bundle's picture, if it has one.
+
+        An SVG too goes in an <img>, where a browser runs none of its script and loads nothing for it.
+        """
         if not (mime := next((mime for mime in PICTURE_TYPES if mime in bundle), None)):
             return False
-        if len(bundle[mime]) > self._room_bytes:
+        if len(bundle[mime]) > self._budget_bytes:
             self._add(parent, "p", "This picture is too large for the report.", "words")
             return True
         if mime == "image/svg+xml":
             encoded = base64.b64encode(bundle[mime].encode(errors="replace")).decode()
         else:
             encoded = re.sub("[^A-Za-z0-9+/=]", "", bundle[mime])
-        self._room_bytes -= len(encoded)
+        self._budget_bytes -= len(encoded)
         add(self._add(parent, "figure"), "img", src=f"data:{mime};base64,{encoded}", alt="A picture from the cell")
         return True
 
     def _add(self, parent: Element, tag: str, text: str = "", css_class: str = "") -> Element:
         text = cut_middle(text, _MAX_TEXT_CHARS)
-        self._room_bytes -= len(text) + _ELEMENT_BYTES
+        self._budget_bytes -= len(text) + _ELEMENT_BYTES
         return add(parent, tag, text, **({"class_": css_class} if css_class else {}))
 
 
 def _is_drawing(side: DiffSide) -> bool:
-    """Text is better shown by its lines that differ."""
+    """Return whether a side is a table or a picture. Text is better shown by its lines that differ."""
     return bool(side.rows or side.bundle.keys() & set(PICTURE_TYPES) or "<table" in side.bundle.get("text/html", ""))
 
 
 def _has_failed(cell: ExecutedCell) -> bool:
-    return cell.verdict is not None and (cell.verdict.status == "failed" or bool(cell.verdict.unchecked))
+    return cell.result is not None and (cell.result.status == "failed" or bool(cell.result.unchecked))

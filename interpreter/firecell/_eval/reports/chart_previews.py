@@ -25,7 +25,7 @@ class _Series(NamedTuple):
 
 
 def previews_of(bundles: list[Json]) -> list[Json] | None:
-    """A picture of each, on the same axes. None unless all are charts that have values to draw."""
+    """Draw a picture of each chart, on the same axes. Return None unless all are charts that have values to draw."""
     # A specification can hold anything, and matplotlib refuses it in many ways.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         charts = [_series_of(spec) if (spec := specification(bundle)) else [] for bundle in bundles]

@@ -10,7 +10,7 @@ _UNFIT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uff
 
 
 def element(tag: str, text: str = "", /, **attributes: str) -> Element:
-    """A name that is a keyword in Python takes a trailing underscore, as in `class_`."""
+    """Make an element. An attribute whose name is a keyword in Python takes a trailing underscore, as in `class_`."""
     made = Element(tag, {name.rstrip("_").replace("_", "-"): _fit(value) for name, value in attributes.items()})
     made.text = _fit(text)
     return made

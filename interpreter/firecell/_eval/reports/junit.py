@@ -10,38 +10,38 @@ from firecell._eval.results import TaskResult
 _MAX_DETAIL_CHARS = 20_000
 
 
-def write_junit(store: OutputFolder, verdicts: list[TaskResult]) -> None:
-    counts = Counter(verdict.status for verdict in verdicts)
+def write_junit(output: OutputFolder, results: list[TaskResult]) -> None:
+    counts = Counter(result.status for result in results)
     totals = {
         "name": "firecell eval",
-        "tests": str(len(verdicts)),
+        "tests": str(len(results)),
         "failures": str(counts["failed"]),
         "errors": str(counts["error"]),
-        "time": _seconds(sum(verdict.wall_ms for verdict in verdicts)),
+        "time": _seconds(sum(result.wall_ms for result in results)),
     }
     root = element("testsuites", **totals)
     suite = add(root, "testsuite", skipped="0", **totals)
-    for verdict in verdicts:
-        case = add(suite, "testcase", name=verdict.id, classname=verdict.notebook, time=_seconds(verdict.wall_ms))
-        if verdict.status != "passed":
-            tag = "failure" if verdict.status == "failed" else "error"
-            add(case, tag, _details(store, verdict), message=verdict.explanation(), type=verdict.cause or "stopped")
-        not_compared = (f"not compared in {what}" for what in verdict.not_compared)
-        if remarks := list(filter(None, [verdict.resume_note(), *not_compared, *verdict.warnings])):
+    for result in results:
+        case = add(suite, "testcase", name=result.id, classname=result.notebook, time=_seconds(result.wall_ms))
+        if result.status != "passed":
+            tag = "failure" if result.status == "failed" else "error"
+            add(case, tag, _details(output, result), message=result.explanation(), type=result.cause or "stopped")
+        not_compared = (f"not compared in {what}" for what in result.not_compared)
+        if remarks := list(filter(None, [result.resume_note(), *not_compared, *result.warnings])):
             add(case, "system-out", "\n".join(remarks))
     indent(root)
-    with atomic_write(store.folder / JUNIT) as file:
+    with atomic_write(output.path / JUNIT) as file:
         ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)
 
 
-def _details(store: OutputFolder, verdict: TaskResult) -> str:
+def _details(output: OutputFolder, result: TaskResult) -> str:
     lines = []
-    for number, cell in enumerate(store.executed_cells(verdict), 1):
-        if (judged := cell.verdict) and judged.status == "failed":
-            lines.append(f"cell {number}: {judged.message}")
-            lines += [line for difference in judged.differences for line in difference.lines]
-            lines += [line for output in cell.outputs for line in output.get("traceback", ())]
-    return cut_middle("\n".join(lines) or verdict.explanation(), _MAX_DETAIL_CHARS)
+    for number, cell in enumerate(output.executed_cells(result), 1):
+        if (cell_result := cell.result) and cell_result.status == "failed":
+            lines.append(f"cell {number}: {cell_result.message}")
+            lines += [line for difference in cell_result.differences for line in difference.lines]
+            lines += [line for shown in cell.outputs for line in shown.get("traceback", ())]
+    return cut_middle("\n".join(lines) or result.explanation(), _MAX_DETAIL_CHARS)
 
 
 def _seconds(milliseconds: float) -> str:

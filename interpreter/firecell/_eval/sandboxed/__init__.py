@@ -1,6 +1,7 @@
 """Code that an evaluation sends into a sandbox as text, so that any gateway will do.
 
-Each module imports only what any sandbox has, and those before it in `loading`, which may be of no package there.
+A module may import only what any sandbox has, and the modules that `loader_expression` is given before it: firecell
+is not installed there.
 """
 
 import functools
@@ -8,8 +9,8 @@ from importlib.resources import files
 
 
 @functools.cache
-def loading(*names: str) -> str:
-    """An expression that runs these modules in a kernel, without naming a variable, and gives the last."""
+def loader_expression(*names: str) -> str:
+    """Return an expression that runs these modules in a kernel, without naming a variable, and gives the last."""
     sources = [(f"{__name__}.{name}", files(__name__).joinpath(f"{name}.py").read_text("utf-8")) for name in names]
     return (
         "[(exec(compile(source, name, 'exec'), vars(module)), module)[1] "

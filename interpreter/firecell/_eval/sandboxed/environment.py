@@ -7,23 +7,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # These are made for each sandbox, or at each start of its backend.
-_PASSING = {"/dev", "/proc", "/sys", "/run", "/tmp", "/home", "/mnt", "/workspace", "/var/tmp", "/var/cache"}
-_PASSING |= {"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/opt/firecell"}
+_EPHEMERAL = {"/dev", "/proc", "/sys", "/run", "/tmp", "/home", "/mnt", "/workspace", "/var/tmp", "/var/cache"}
+_EPHEMERAL |= {"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/opt/firecell"}
 # It has an image's warm-up code.
 _PLAN = Path("/opt/firecell/plan.json")
 _OWN_VARIABLES = ("HOSTNAME", "JPY_", "FIRECELL_")
 
 
 def digest(has_image: bool) -> str:
-    """Without an image, the programs are the host's, and only Python's packages and the commands are looked at."""
+    """Digest the environment.
+
+    Without an image, the programs are the host's, and only Python's packages and the commands are looked at.
+    """
     tops = ["/"] if has_image else [*sorted(filter(os.path.isabs, sys.path)), "/data", "/usr/bin"]
     variables = sorted(pair for pair in os.environ.items() if not pair[0].startswith(_OWN_VARIABLES))
     whole = hashlib.sha256(ascii([sys.version, variables]).encode())
     whole.update(_PLAN.read_bytes() if os.access(_PLAN, os.R_OK) else b"")
-    seen = {*_PASSING, os.getcwd()}
+    seen = {*_EPHEMERAL, os.getcwd()}
     for top in (top for top in tops if not top.startswith(f"{_PLAN.parent}/")):
-        for fact in _files_in(top, seen):
-            whole.update(ascii(fact).encode())
+        for entry in _files_in(top, seen):
+            whole.update(ascii(entry).encode())
     return whole.hexdigest()
 
 
@@ -41,5 +44,5 @@ def _files_in(folder: str, seen: set[str]) -> Iterator[object]:
         elif entry.is_dir():
             yield from () if entry.name == "__pycache__" else _files_in(entry.path, seen)
         elif entry.path not in seen:
-            facts = entry.stat()
-            yield entry.path, facts.st_size, facts.st_mtime_ns
+            info = entry.stat()
+            yield entry.path, info.st_size, info.st_mtime_ns

@@ -1,4 +1,4 @@
-"""Watch the grading in its kernel, and report on each of its cells."""
+"""Trace the grading in its kernel, and report on each of its cells."""
 
 import ast
 import contextlib
@@ -14,20 +14,20 @@ from typing import Any, NoReturn
 
 from IPython.display import publish_display_data
 
-from firecell._eval.sandboxed.children import Children
-from firecell._eval.sandboxed.marking import HOOK, marked
-from firecell._eval.sandboxed.watcher import Watcher, wrap
+from firecell._eval.sandboxed.instrumentation import HOOK, instrumented
+from firecell._eval.sandboxed.subprocesses import SubprocessTracer
+from firecell._eval.sandboxed.tracer import CheckTracer, wrap
 
 
-class Grader(Watcher):
-    def __init__(self, shell: Any, receipt_mime: str, script: str | None, loading_children: str) -> None:
-        """`receipt_mime` is the type of the display in which it reports on each cell."""
+class Grader(CheckTracer):
+    def __init__(self, shell: Any, token_mime: str, script: str | None, loader: str) -> None:
+        """`token_mime` is the type of the display in which it reports on each cell."""
         with tempfile.TemporaryFile() as file:
             super().__init__(shell.user_ns, script and str(Path.home() / script), os.fstat(file.fileno()).st_ctime_ns)
         self._shell = shell
-        self._receipt_mime = receipt_mime
+        self._token_mime = token_mime
         self._source = ""
-        self._children = Children(loading_children, self._started_ns)
+        self._subprocesses = SubprocessTracer(loader, self._started_ns)
 
     def install(self) -> None:
         super().install()
@@ -40,7 +40,7 @@ class Grader(Watcher):
         wrap(self._shell, "_showtraceback", self._on_traceback)
 
     def link(self, names: list[str]) -> None:
-        """Have the grading's files in the working directory too, in place of any that the notebook put there."""
+        """Link the grading's files into the working directory, in place of any that the notebook put there."""
         if not Path.cwd().samefile(Path.home()):
             for name in names:
                 with contextlib.suppress(PermissionError):
@@ -49,29 +49,29 @@ class Grader(Watcher):
                     Path(name).symlink_to(Path.home() / name)
 
     def visit(self, module: ast.Module) -> ast.Module:
-        """IPython calls it for each cell, and for the code that a magic runs."""
+        """Instrument code before it runs. IPython calls this for each cell, and for the code that a magic runs."""
         if not (isinstance(module, ast.Module) and module.body):
             return module
         last = ast.unparse(module.body[-1])
         if not (found := re.search(rf"{HOOK}\['finish'\]\('(\w+)'\)$", last)):
-            return marked(module, is_cell=False)
-        self._receipt, self._source = found[1], ast.unparse(module)
+            return instrumented(module, is_cell=False)
+        self._token, self._source = found[1], ast.unparse(module)
         self._seen, self.failures, self._skipped = dict(self._shell.user_ns), [], []
         self._has_run_tests = self._needs_summary = False
         ending = module.body.pop()
-        module = marked(module, is_cell=True)
+        module = instrumented(module, is_cell=True)
         module.body.append(ending)
         return module
 
-    def finish(self, receipt: str) -> None:
+    def finish(self, token: str) -> None:
         self.collect()
-        self._hear_children(with_failures=False)
+        self._merge_subprocess_reports(with_failures=False)
         waiting = [*self._tests, *(cell for cell, _ in (*self._modules.values(), *self._caught))]
-        report = self.report() | {"receipt": receipt, "has_tests": receipt in waiting}
-        publish_display_data({self._receipt_mime: json.dumps(report)})  # type: ignore[no-untyped-call]
+        report = self.report() | {"token": token, "has_tests": token in waiting}
+        publish_display_data({self._token_mime: json.dumps(report)})  # type: ignore[no-untyped-call]
 
     def scripted(self, value: object, script: str) -> object:
-        """Its magic has raised if it failed."""
+        """Note a script that a cell magic ran. The magic has raised if it failed."""
         self._note_command(script, 0)
         return value
 
@@ -79,30 +79,30 @@ class Grader(Watcher):
         if function is sys.exit or function is self._shell.exiter:
             return self._exit
         if inspect.ismethod(function) and function == self._shell.system:
-            self._hear_children(with_failures=False)
+            self._merge_subprocess_reports(with_failures=False)
         return super().calling(function, is_unused)
 
     def ran(self, value: object, command: str) -> object:
-        """`!command` fails if nothing else looks at its exit code."""
+        """Note a `!command`, which fails the cell if nothing else looks at its exit code."""
         if "_exit_code" not in self._source:
             self._note_command(self._shell.var_expand(command, depth=1), self._shell.user_ns.get("_exit_code", 0))
         return value
 
-    def _hear_children(self, with_failures: bool) -> None:
-        for report in self._children.take_reports():
+    def _merge_subprocess_reports(self, with_failures: bool) -> None:
+        for report in self._subprocesses.take_reports():
             self.failures += report["failures"] if with_failures else []
             self._skipped += report["skipped"]
             self.has_checked |= report["has_checked"]
             self._has_run_tests |= report["has_run_tests"]
 
     def _exit(self, code: object = None) -> NoReturn:
-        """A script may end so. Only the notebook's own `exit()` is a trick."""
+        """Stand in for `exit()`, with which a grading script may end. Only the notebook's own `exit()` is a trick."""
         if code:
             raise AssertionError(f"the grading exited with {code!r}")
-        self.finish(self._receipt)
+        self.finish(self._token)
         raise SystemExit
 
     def _on_traceback(self, show: Callable[..., None], /, kind: Any, error: Any, *more: Any) -> None:
-        """`%run`, `%%capture` and widgets show an error and go on."""
+        """Record an error as a failure: `%run`, `%%capture` and widgets show an error and go on."""
         self.failures.append(f"{getattr(kind, '__name__', kind)}: {error}".removesuffix(": "))
         show(kind, error, *more)

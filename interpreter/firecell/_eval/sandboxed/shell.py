@@ -25,22 +25,22 @@ _MAX_NESTING = 3
 _MAX_FILE_CHARS = 2**20
 
 
-class Reading(NamedTuple):
-    """`hidden` has the checks whose failure would not fail the script."""
+class ScriptChecks(NamedTuple):
+    """What a script checks. `hidden` has the checks whose failure would not fail the script."""
 
     is_check: bool
     runs_tests: bool
     hidden: list[str]
 
 
-class _Command(NamedTuple):
+class _ShellCommand(NamedTuple):
     words: list[str]
     # The operator after it.
     ending: str
 
 
-def read_script(script: str, stops: bool = False, nesting: int = 0) -> Reading:
-    """`stops` is as `set -e`."""
+def read_script(script: str, stops: bool = False, nesting: int = 0) -> ScriptChecks:
+    """Find the checks in a shell script. `stops` is as `set -e`."""
     commands = list(_commands(script))
     checks: dict[str, bool] = {}
     runs_tests = may_exit = follows_other = has_pipefail = False
@@ -62,21 +62,21 @@ def read_script(script: str, stops: bool = False, nesting: int = 0) -> Reading:
         has_tests = is_runner(text) or inner.runs_tests
         runs_tests |= has_tests
         if has_tests or inner.is_check or _CHECKS.fullmatch(text) or _has_examples(program):
-            is_heard = all(blocks) and _is_heard(commands, place, stops and words[0] != "!", has_pipefail)
-            checks[text] = is_heard or checks.get(text, False)
+            fails_script = all(blocks) and _fails_script(commands, place, stops and words[0] != "!", has_pipefail)
+            checks[text] = fails_script or checks.get(text, False)
         # As in `cd folder || exit 1`.
         follows_other = ending == "||" and text not in checks
     # In `test … || exit 1` and the like, the script looks at the outcome itself.
-    hidden = [] if may_exit else [text for text, is_heard in checks.items() if not is_heard]
-    return Reading(len(hidden) < len(checks), runs_tests, hidden)
+    hidden = [] if may_exit else [text for text, fails_script in checks.items() if not fails_script]
+    return ScriptChecks(len(hidden) < len(checks), runs_tests, hidden)
 
 
 def is_runner(command: str) -> bool:
     return bool(_RUNS_TESTS.fullmatch(command))
 
 
-def _is_heard(commands: list[_Command], place: int, stops: bool, has_pipefail: bool) -> bool:
-    """Whether the script fails if that command does."""
+def _fails_script(commands: list[_ShellCommand], place: int, stops: bool, has_pipefail: bool) -> bool:
+    """Return whether the script fails if that command does."""
     endings = [command.ending for command in commands[place:]]
     count = next((count for count, ending in enumerate(endings) if ending in (";", "\n", "&")), len(endings) - 1)
     if "||" in endings[:count] or endings[count] == "&" or (endings[0].startswith("|") and not has_pipefail):
@@ -84,8 +84,8 @@ def _is_heard(commands: list[_Command], place: int, stops: bool, has_pipefail: b
     return count == len(endings) - 1 or (stops and "&&" not in endings[:count])
 
 
-def _commands(script: str) -> Iterator[_Command]:
-    """What stands in parentheses is left out."""
+def _commands(script: str) -> Iterator[_ShellCommand]:
+    """Split a script into commands. What stands in parentheses is left out."""
     script = _HERE_DOCUMENT.sub(r"\2", script).replace("\\\n", " ")
     words: list[str] = []
     depth = 0
@@ -98,26 +98,26 @@ def _commands(script: str) -> Iterator[_Command]:
             with contextlib.suppress(ValueError):
                 words += shlex.split(token)
         elif words:
-            yield _Command(words, token)
+            yield _ShellCommand(words, token)
             words = []
 
 
 def _program(words: list[str]) -> list[str]:
-    """Its name and its arguments."""
+    """Return a command's program and arguments, without what comes before them."""
     start = next((place for place, word in enumerate(words) if not _PREFIX.fullmatch(word)), len(words))
     return [
         word if place or word.endswith(".sh") else os.path.basename(word) for place, word in enumerate(words[start:])
     ]
 
 
-def _read_inner(program: list[str], nesting: int) -> Reading:
-    """Of the script that it gives to another shell."""
+def _read_inner(program: list[str], nesting: int) -> ScriptChecks:
+    """Find the checks in the script that a command gives to another shell."""
     if program and nesting < _MAX_NESTING and (program[0] in ("bash", "sh") or program[0].endswith(".sh")):
         options = "".join(word for word in program if re.fullmatch(r"-\w+", word))
         if given := next((word for word in program if word not in ("bash", "sh") and word[:1] != "-"), None):
             script = given if "c" in options else _text_of(given)
             return read_script(script, "e" in options or bool(re.match(r"#!.* -\w*e", script)), nesting + 1)
-    return Reading(False, False, [])
+    return ScriptChecks(False, False, [])
 
 
 def _has_examples(program: list[str]) -> bool:

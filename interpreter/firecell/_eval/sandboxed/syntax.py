@@ -14,7 +14,7 @@ _PREDICATES = re.compile(
 
 
 def is_truth(value: ast.expr) -> bool:
-    """Whether it is written to give a truth value, and for nothing else."""
+    """Return whether an expression is written to give a truth value, and for nothing else."""
     if isinstance(value, ast.BoolOp):
         return all(map(is_truth, value.values))
     if isinstance(value, ast.UnaryOp):
@@ -38,7 +38,7 @@ def name_of(function: ast.expr) -> str:
 
 
 def fails(body: list[ast.stmt]) -> bool:
-    """Whether these statements end the grading badly, whatever the values."""
+    """Return whether these statements end the grading badly, whatever the values."""
     for statement in body:
         if isinstance(statement, ast.Raise) or getattr(statement, "is_failure", False):
             return True
@@ -63,7 +63,7 @@ def swallows_assertions(handler: ast.ExceptHandler) -> bool:
 
 
 def decides(handler: ast.ExceptHandler) -> bool:
-    """Whether it makes a check of its own, or returns False."""
+    """Return whether a handler makes a check of its own, or returns False."""
     parts = [part for statement in handler.body for part in ast.walk(statement)]
     gives_false = any(isinstance(one, ast.Return) and getattr(one.value, "value", None) is False for one in parts)
     return gives_false or any(isinstance(part, ast.Raise) or asserts(part) for part in parts)
@@ -73,8 +73,8 @@ def asserts(node: ast.AST) -> bool:
     return isinstance(node, ast.Assert) or (isinstance(node, ast.Call) and name_of(node.func).startswith("assert"))
 
 
-def tallies(node: ast.Try) -> Iterator[str]:
-    """The variables in which it notes how it went."""
+def outcome_variables(node: ast.Try) -> Iterator[str]:
+    """Yield the variables in which a `try` notes how it went."""
     handled = {part for handler in node.handlers for part in ast.walk(handler)}
     for part in ast.walk(node):
         targets: list[ast.expr] = []
@@ -90,7 +90,7 @@ def tallies(node: ast.Try) -> Iterator[str]:
 
 
 def only_calls(test: ast.stmt) -> bool:
-    """Whether its check is that some calls raise nothing."""
+    """Return whether a test's only check is that some calls raise nothing."""
     assert isinstance(test, ast.FunctionDef | ast.AsyncFunctionDef)
     parts = [part for statement in test.body for part in ast.walk(statement)]
     names = [name_of(part.func) for part in parts if isinstance(part, ast.Call)]

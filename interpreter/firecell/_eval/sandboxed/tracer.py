@@ -1,4 +1,4 @@
-"""Watch the grading's code: which checks it makes, which tests it defines, and what fails without raising."""
+"""Trace the grading's code: which checks it makes, which tests it defines, and what fails without raising."""
 
 import ast
 import asyncio
@@ -19,10 +19,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from firecell._eval.sandboxed.marking import HOOK, is_test_name, marked
-from firecell._eval.sandboxed.recognising import (
+from firecell._eval.sandboxed.detection import (
     is_check,
-    is_gradings,
+    is_grading_code,
     is_installed,
     is_test,
     may_check,
@@ -30,17 +29,18 @@ from firecell._eval.sandboxed.recognising import (
     raised_by_grading,
     truth_of,
 )
-from firecell._eval.sandboxed.running import Runner, Test, is_test_case, methods_of, needed_by, outside_the_loop
+from firecell._eval.sandboxed.instrumentation import HOOK, instrumented, is_test_name
+from firecell._eval.sandboxed.runner import Test, TestRunner, is_test_case, methods_of, needed_by, outside_the_loop
 from firecell._eval.sandboxed.shell import is_runner, read_script
 
 Namespace = dict[str, Any]
 
 _NO_TESTS_COLLECTED = 5
 _COMMANDS = (os.system, subprocess.run, subprocess.call, subprocess.check_call, subprocess.check_output)
-_REPORTS = "asserted checked caught forget calling entered judge dropped compiled collect"
+_HOOKS = "asserted checked caught forget calling entered check_truth dropped compiled collect"
 
 
-class Watcher:
+class CheckTracer:
     def __init__(self, namespace: Namespace, script: str | None, started_ns: int) -> None:
         """Files that have changed since `started_ns` are the grading's."""
         self.failures: list[str] = []
@@ -49,22 +49,22 @@ class Watcher:
         self._script = script
         self._started_ns = started_ns
         # It names the cell that is running.
-        self._receipt = ""
+        self._token = ""
         self._seen: dict[str, object] = {}
         self._tests: dict[str, list[Test]] = {}
-        # The other namespaces in which tests were defined, by id, each with its cell's receipt.
+        # The other namespaces in which tests were defined, by id, each with its cell's token.
         self._modules: dict[int, tuple[str, Namespace]] = {}
         # Tests that the grading has run by itself, and the code of those that it has begun.
         self._done: list[object] = []
         self._entered: set[types.CodeType] = set()
-        # Failures that were caught, by the cell's receipt and by what a later check must look at to answer for them.
+        # Failures that were caught, by the cell's token and by what a later check must look at to have handled them.
         self._caught: dict[tuple[str, frozenset[object]], str] = {}
         self._skipped: list[str] = []
         self._has_run_tests = self._needs_summary = False
 
     def install(self) -> None:
-        setattr(sys, HOOK, {name: getattr(self, name) for name in _REPORTS.split()})
-        # Marked code must not be found by another process, nor a cached module by this one.
+        setattr(sys, HOOK, {name: getattr(self, name) for name in _HOOKS.split()})
+        # Instrumented code must not be found by another process, nor a cached module by this one.
         sys.dont_write_bytecode = True
         wrap(builtins, "compile", self._compile)
         wrap(threading, "excepthook", self._on_thread_error)
@@ -88,33 +88,39 @@ class Watcher:
             "needs_summary": self._needs_summary,
         }
 
-    def run_tests(self, receipt: str) -> None:
-        """Those of the cell that had this receipt. What it caught, and nothing has answered for, then fails it."""
-        groups = [(self._namespace, self._tests.get(receipt, []))]
-        groups += [(module, self._tests_in(module)) for cell, module in self._modules.values() if cell == receipt]
+    def run_tests(self, token: str) -> None:
+        """Run the tests of the cell that had this token.
+
+        A failure that it caught, and no check has read, then fails it.
+        """
+        groups = [(self._namespace, self._tests.get(token, []))]
+        groups += [(module, self._tests_in(module)) for cell, module in self._modules.values() if cell == token]
         for namespace, found in groups:
             if tests := [(name, test) for name, test in found if not self._has_run(test)]:
-                runner = Runner(namespace, self._on_return)
+                runner = TestRunner(namespace, self._on_return)
                 runner.run(tests)
                 self.failures += runner.failures
                 self._skipped += runner.skipped
-        self.failures += [self._caught.pop(key) for key in list(self._caught) if key[0] in (receipt, self._receipt)]
+        self.failures += [self._caught.pop(key) for key in list(self._caught) if key[0] in (token, self._token)]
 
     def collect(self, namespace: Namespace | None = None) -> None:
         if namespace is not None and namespace is not self._namespace:
-            self._modules.setdefault(id(namespace), (self._receipt, namespace))
+            self._modules.setdefault(id(namespace), (self._token, namespace))
             return
         for name, value in list(self._namespace.items()):
             if self._seen.get(name) is not value and is_test(name, value):
                 self._seen[name] = value
                 if not self._is_known(value):
-                    self._tests.setdefault(self._receipt, []).append((name, value))
+                    self._tests.setdefault(self._token, []).append((name, value))
 
     def _is_known(self, value: object) -> bool:
         return any(value is test for tests in self._tests.values() for _, test in tests)
 
     def _tests_in(self, module: Namespace) -> list[Test]:
-        """None if the grading has chosen among them. Without pytest, one that takes arguments is a helper."""
+        """List a module's tests, or none if the grading has chosen among them.
+
+        Without pytest, one that takes arguments is a helper.
+        """
         tests = [(name, value) for name, value in module.items() if is_test(name, value)]
         if not ("pytest" in module or is_test_name(str(module.get("__name__")))):
             tests = [(name, test) for name, test in tests if isinstance(test, type) or not needed_by(test)]
@@ -125,26 +131,29 @@ class Watcher:
         return []
 
     def asserted(self, value: object, names: tuple[str, ...] | None) -> bool:
-        """`names` is None if a failure would be lost."""
+        """Note an assertion, and return whether it holds. `names` is None if a failure would be lost."""
         outcome = outcome_of(value)
         if outcome and names is not None:
             self.checked(None, names)
         return outcome is not False
 
     def checked(self, value: object = None, names: tuple[str, ...] = ()) -> object:
-        """`names` are the variables that the check reads."""
+        """Note a check. `names` are the variables that it reads."""
         self.has_checked = True
         self.forget(*names)
         return value
 
     def caught(self, is_checking: bool, names: tuple[str, ...]) -> None:
-        """`is_checking` says that the `try` has checks of its own, and `names` are where it keeps their outcome."""
+        """Note a failure that a `try` caught.
+
+        `is_checking` says that the `try` has checks of its own, and `names` are where it keeps their outcome.
+        """
         error = sys.exception()
         if is_checking or (isinstance(error, AssertionError) and raised_by_grading(error)):
-            self._caught.setdefault((self._receipt, frozenset(names)), f"caught and passed over: {self.last_error()}")
+            self._caught.setdefault((self._token, frozenset(names)), f"caught and passed over: {self.last_error()}")
 
     def forget(self, *keys: object) -> None:
-        """The caught failures that these answer for."""
+        """Forget the caught failures whose outcome these variables or futures hold."""
         for key in list(self._caught):
             if not key[1].isdisjoint(keys):
                 self._caught.pop(key, None)
@@ -156,8 +165,8 @@ class Watcher:
         if is_test_name((code := sys._getframe(1).f_code).co_name):
             self._entered.add(code)
 
-    def judge(self, value: object, source: str, names: tuple[str, ...] = ()) -> object:
-        """A truth value that nothing else looks at is a check."""
+    def check_truth(self, value: object, source: str, names: tuple[str, ...] = ()) -> object:
+        """Treat a truth value that nothing else looks at as a check."""
         if (is_true := truth_of(value)) is not None:
             if not is_true:
                 raise AssertionError(f"{source} is False")
@@ -165,18 +174,18 @@ class Watcher:
         return value
 
     def dropped(self, value: object, source: str, function: Any) -> object:
-        """What a function of the grading's own says is judged. Any other may give False and mean no harm."""
-        if is_gradings(function) and (may_check(function.__name__) or truth_of(value) is False):
-            self.judge(value, source)
+        """Check an unused result of one of the grading's own functions. Any other may give False and mean no harm."""
+        if is_grading_code(function) and (may_check(function.__name__) or truth_of(value) is False):
+            self.check_truth(value, source)
         return value
 
     def compiled(self, code: Any, filename: str = "<string>") -> Any:
         if not isinstance(code, str | bytes):
             return code
-        return compile(marked(ast.parse(code, filename), is_cell=False), filename, "exec")
+        return compile(instrumented(ast.parse(code, filename), is_cell=False), filename, "exec")
 
     def calling(self, function: Any, is_unused: bool = False) -> Any:
-        """What the grading calls in place of `function`. `is_unused` says that nothing looks at its value."""
+        """Return what the grading calls in place of `function`. `is_unused` says that nothing looks at its value."""
         if function is unittest.main:
             return self._unittest_main
         if function is asyncio.gather:
@@ -201,7 +210,10 @@ class Watcher:
         return any(plain is test or (isinstance(test, type) and plain in vars(test).values()) for test in tests)
 
     def _call_test(self, test: Any, /, *arguments: Any, **options: Any) -> Any:
-        """One that raised or gave a truth value is run again, in case that was passed over."""
+        """Call a test for the grading.
+
+        One that raised or gave a truth value is run again, in case that was passed over.
+        """
 
         def note(value: object) -> object:
             if arguments or options or truth_of(value) is not False:
@@ -224,7 +236,7 @@ class Watcher:
         )
 
     def _unittest_main(self, *arguments: Any, **options: Any) -> Any:
-        """It would take the kernel's arguments for its own."""
+        """Stand in for `unittest.main`, which would take the kernel's arguments for its own."""
         with outside_the_loop():
             return unittest.main(*arguments, **{"argv": ["grading"], **options, "exit": False})
 
@@ -241,7 +253,7 @@ class Watcher:
         return code
 
     def _gather(self, *arguments: Any, **options: Any) -> Any:
-        """With `return_exceptions`, it raises nothing."""
+        """Stand in for `asyncio.gather`, which with `return_exceptions` raises nothing."""
 
         def look_at(done: asyncio.Future[Any]) -> None:
             errors = [] if done.cancelled() or done.exception() else done.result()
@@ -253,7 +265,7 @@ class Watcher:
         return gathered
 
     def _call_command(self, run: Callable[..., Any], is_unused: bool, /, *arguments: Any, **options: Any) -> Any:
-        self._hear_children(with_failures=False)
+        self._merge_subprocess_reports(with_failures=False)
         value = run(*arguments, **options)
         if is_unused or options.get("check") or run in (subprocess.check_call, subprocess.check_output):
             code = value if isinstance(value, int) else getattr(value, "returncode", 0)
@@ -263,21 +275,21 @@ class Watcher:
     def _note_command(self, command: str, code: int) -> None:
         if code:
             raise AssertionError(f"`{command}` ended with exit code {code}")
-        self._hear_children(with_failures=True)
-        reading = read_script(command)
+        self._merge_subprocess_reports(with_failures=True)
+        checks = read_script(command)
         # A runner's summary says whether it had any test to run.
-        self.has_checked |= reading.is_check and not reading.runs_tests
-        self._has_run_tests |= reading.runs_tests
-        self._needs_summary |= reading.runs_tests and not reading.is_check
-        self._skipped += [f"`{one}` (its exit code is hidden)" for one in reading.hidden if not is_runner(one)]
+        self.has_checked |= checks.is_check and not checks.runs_tests
+        self._has_run_tests |= checks.runs_tests
+        self._needs_summary |= checks.runs_tests and not checks.is_check
+        self._skipped += [f"`{one}` (its exit code is hidden)" for one in checks.hidden if not is_runner(one)]
 
-    def _hear_children(self, with_failures: bool) -> None:
-        """Take in what the Python programs that it started have reported."""
+    def _merge_subprocess_reports(self, with_failures: bool) -> None:
+        """Merge what the Python programs that it started have reported."""
 
     def _compile(
         self, original: Callable[..., Any], /, source: Any, filename: Any, mode: str, *more: Any, **named: Any
     ) -> Any:
-        """Marks the files that came with the grading or that it wrote, however they are run."""
+        """Instrument the files that came with the grading or that it wrote, however they are run."""
         flags = more[0] if more else named.get("flags", 0)
         if (
             mode == "exec"
@@ -285,7 +297,7 @@ class Watcher:
             and isinstance(source, str | bytes)
             and self._is_own(filename)
         ):
-            source = marked(ast.parse(source, filename), is_cell=False)
+            source = instrumented(ast.parse(source, filename), is_cell=False)
         return original(source, filename, mode, *more, **named)
 
     def _is_own(self, filename: Any) -> bool:
@@ -294,17 +306,17 @@ class Watcher:
         return False
 
     def _on_return(self, name: str, test: object, value: object) -> None:
-        self.judge(value, f"{name}()")
+        self.check_truth(value, f"{name}()")
         self.has_checked |= is_check(test, getattr(test, "__name__", ""))
 
-    def _on_thread_error(self, show: Callable[..., None], /, facts: Any) -> None:
-        if isinstance(facts.exc_value, AssertionError):
-            self.failures.append(f"in a thread: AssertionError: {facts.exc_value}".removesuffix(": "))
-        show(facts)
+    def _on_thread_error(self, show: Callable[..., None], /, info: Any) -> None:
+        if isinstance(info.exc_value, AssertionError):
+            self.failures.append(f"in a thread: AssertionError: {info.exc_value}".removesuffix(": "))
+        show(info)
 
     def _on_future_error(self, keep: Callable[..., None], /, future: Future[Any], error: Any) -> None:
         if isinstance(error, BaseException) and raised_by_grading(error, at_any_depth=True):
-            self._caught[self._receipt, frozenset([future])] = f"in a future that was not read: {_described(error)}"
+            self._caught[self._token, frozenset([future])] = f"in a future that was not read: {_described(error)}"
         keep(future, error)
 
     def _on_future_read(self, read: Callable[..., Any], /, future: Future[Any], *more: Any, **named: Any) -> Any:
@@ -316,15 +328,15 @@ class Watcher:
                 self.forget(future)
 
     def _on_test_method(self, call: Callable[..., None], /, case: unittest.TestCase, method: Any) -> None:
-        """unittest drops what a test returns, even a coroutine."""
+        """Check what a test method returns. unittest drops that, even a coroutine."""
 
         async def awaiting(coroutine: Any = None) -> None:
-            self.judge(await (coroutine or method()), f"{case.id().rpartition('.')[2]}()")
+            self.check_truth(await (coroutine or method()), f"{case.id().rpartition('.')[2]}()")
 
         def calling() -> None:
             if inspect.iscoroutine(value := method()):
                 asyncio.run(awaiting(value))
-            self.judge(value, f"{case.id().rpartition('.')[2]}()")
+            self.check_truth(value, f"{case.id().rpartition('.')[2]}()")
 
         is_async = isinstance(case, unittest.IsolatedAsyncioTestCase) and inspect.iscoroutinefunction(method)
         call(case, awaiting if is_async else calling)

@@ -10,8 +10,8 @@ import traceback
 import types
 from typing import Any
 
-from firecell._eval.sandboxed.marking import HOOK, is_test_name
-from firecell._eval.sandboxed.running import classes_in, is_fixture, is_test_case, methods_of
+from firecell._eval.sandboxed.instrumentation import HOOK, is_test_name
+from firecell._eval.sandboxed.runner import classes_in, is_fixture, is_test_case, methods_of
 
 _ASSERTS = re.compile(r"assert.*|validate|raises|warns|deprecated_call|check_(call|output|returncode)|raise_for_status")
 _MAY_CHECK = re.compile(r"^test|check|verify|validate|expect|ensure|grade", re.IGNORECASE)
@@ -40,13 +40,16 @@ def may_check(name: str) -> bool:
     return bool(_ASSERTS.fullmatch(name) or _MAY_CHECK.search(name))
 
 
-def is_gradings(function: object) -> bool:
+def is_grading_code(function: object) -> bool:
     is_function = isinstance(function, types.FunctionType | types.MethodType)
     return is_function and HOOK in getattr(getattr(function, "__code__", None), "co_consts", ())
 
 
 def raised_by_grading(error: BaseException, at_any_depth: bool = False) -> bool:
-    """By its code or a library that it called, or with `at_any_depth` by the graded code that it called too."""
+    """Return whether the grading, or a library that it called, raised an error.
+
+    With `at_any_depth`, the graded code that it called counts too.
+    """
     if error.__traceback__ is None:
         # It came from another process.
         return isinstance(error, AssertionError)
@@ -56,7 +59,10 @@ def raised_by_grading(error: BaseException, at_any_depth: bool = False) -> bool:
 
 
 def is_check(function: Any, name: str) -> bool:
-    """Whether a function from outside the grading raises on a wrong value. The grading's own report by themselves."""
+    """Return whether a function from outside the grading raises on a wrong value.
+
+    The grading's own report by themselves.
+    """
     if not may_check(name):
         return False
     code = getattr(inspect.unwrap(function), "__code__", None)
@@ -68,7 +74,10 @@ def is_check(function: Any, name: str) -> bool:
 
 
 def outcome_of(value: Any) -> bool | None:
-    """Of an assertion. None if it holds for any such value. A method such as `all` was meant to be called."""
+    """Evaluate an assertion's test, or return None if it holds for any such value.
+
+    A method such as `all` was meant to be called.
+    """
     if inspect.isroutine(value):
         is_bound = not isinstance(getattr(value, "__self__", None), types.ModuleType | None)
         return bool(value()) if is_bound and getattr(value, "__name__", "") in _QUESTIONS else None
@@ -76,13 +85,13 @@ def outcome_of(value: Any) -> bool | None:
 
 
 def truth_of(value: Any, depth: int = 0) -> bool | None:
-    """None unless it is a truth value, holds only those, or is a tuple that starts with one."""
+    """Return the truth of a boolean, a collection of booleans, or a tuple that starts with one. Otherwise None."""
     if isinstance(value, bool):
         return value
     if isinstance(value, list | tuple | dict) and value and depth < _MAX_DEPTH:
         truths = [truth_of(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
-        is_judged = truths[0] is not None if isinstance(value, tuple) else None not in truths
-        return False not in truths if is_judged else None
+        is_decided = truths[0] is not None if isinstance(value, tuple) else None not in truths
+        return False not in truths if is_decided else None
     if (numpy := sys.modules.get("numpy")) and hasattr(type(value), "__array__"):
         kinds: Any = getattr(value, "dtypes", None)
         kinds = list(kinds) if hasattr(kinds, "__iter__") else [getattr(value, "dtype", None)]

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from firecell._eval.sandboxed.marking import is_test_name
+from firecell._eval.sandboxed.instrumentation import is_test_name
 
 Test = tuple[str, Any]
 
@@ -33,7 +33,7 @@ def is_test_case(value: object) -> bool:
 
 
 def methods_of(group: type) -> list[str]:
-    """In the order in which they were written."""
+    """List a class's test methods, in the order in which they were written."""
     names = dict.fromkeys(name for base in reversed(group.__mro__) for name in vars(base))
     tests = [name for name in names if is_test_name(name) and callable(getattr(group, name))]
     return tests or (["runTest"] if is_test_case(group) and "runTest" in names else [])
@@ -44,7 +44,7 @@ def classes_in(group: type) -> list[type]:
 
 
 def needed_by(function: Callable[..., object]) -> list[str]:
-    """The arguments that it must be given. Each of `mock.patch`'s decorators gives one."""
+    """List the arguments that a function must be given. Each of `mock.patch`'s decorators gives one."""
     given = sum(one.new is sys.modules["unittest.mock"].DEFAULT for one in getattr(function, "patchings", ()))
     parameters = inspect.signature(function).parameters.values()
     named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
@@ -53,7 +53,10 @@ def needed_by(function: Callable[..., object]) -> list[str]:
 
 @contextlib.contextmanager
 def outside_the_loop() -> Iterator[None]:
-    """A kernel's cells run in its event loop, where a test could not start one of its own."""
+    """Hide the running event loop for a block.
+
+    A kernel's cells run in that loop, where a test could not start one of its own.
+    """
     if (loop := asyncio._get_running_loop()) is None:
         yield
         return
@@ -69,7 +72,7 @@ def outside_the_loop() -> Iterator[None]:
             asyncio.tasks._enter_task(loop, task)
 
 
-class Runner:
+class TestRunner:
     def __init__(self, namespace: dict[str, Any], on_return: Callable[[str, object, object], None]) -> None:
         """`on_return` gets the name, the function and the value of each test that returns."""
         self.failures: list[str] = []
@@ -86,7 +89,7 @@ class Runner:
 
     def _run_plainly(self, tests: list[Test]) -> None:
         module = types.SimpleNamespace(**self._namespace)
-        with self._reporting("the module"), _around(module, "module", sys.modules["__main__"]):
+        with self._reporting("the module"), _set_up_and_torn_down(module, "module", sys.modules["__main__"]):
             for name, test in tests:
                 with self._reporting(name):
                     if is_test_case(test):
@@ -96,15 +99,15 @@ class Runner:
                     elif isinstance(test, type):
                         self._run_class(name, test)
                     else:
-                        with _around(module, "function", test):
+                        with _set_up_and_torn_down(module, "function", test):
                             self._call(name, test)
 
     def _run_class(self, name: str, group: type) -> None:
-        with _around(group, "class", group):
+        with _set_up_and_torn_down(group, "class", group):
             for method in methods_of(group):
                 with self._reporting(f"{name}.{method}"):
                     instance = group()
-                    with _around(instance, "method", test := getattr(instance, method)):
+                    with _set_up_and_torn_down(instance, "method", test := getattr(instance, method)):
                         self._call(f"{name}.{method}", test)
             for inner in classes_in(group):
                 self._run_class(f"{name}.{inner.__name__}", inner)
@@ -150,8 +153,8 @@ class Runner:
         @pytest.hookimpl(wrapper=True)
         def call(pyfuncitem: Any) -> Any:
             test = pyfuncitem.obj
-            is_a_plugins = inspect.iscoroutinefunction(test) and "anyio_backend" in pyfuncitem.funcargs
-            if not is_a_plugins:
+            is_run_by_plugin = inspect.iscoroutinefunction(test) and "anyio_backend" in pyfuncitem.funcargs
+            if not is_run_by_plugin:
                 pyfuncitem.obj = lambda **given: self._finish(pyfuncitem.name, test, test(**given))
             try:
                 return (yield)
@@ -193,8 +196,8 @@ def _takes_arguments(test: Test) -> bool:
 
 
 @contextlib.contextmanager
-def _around(holder: object, scope: str, subject: object) -> Iterator[None]:
-    """pytest's `setup_method` and the like, whose argument is optional."""
+def _set_up_and_torn_down(holder: object, scope: str, subject: object) -> Iterator[None]:
+    """Call pytest's `setup_method` and the like around a block. Their argument is optional."""
 
     def call(name: str) -> None:
         if function := getattr(holder, name, None):
