@@ -78,7 +78,7 @@ def test_bad_arguments_are_named(where, options, field):
 
 @pytest.mark.process_only
 def test_a_backend_asked_for_by_name_is_never_swapped(where, monkeypatch):
-    monkeypatch.setattr("firecell._backends.registry.why_no_firecracker", lambda _: "there is no image")
+    monkeypatch.setattr("firecell._backends.host.why_no_kvm", lambda: "KVM is gone")
     with pytest.raises(firecell.BackendUnavailable, match="firecracker"):
         Sandbox(**{**where, "backend": "firecracker"})
 

@@ -76,7 +76,7 @@ def describe(folder: Path, name: str) -> ImageSummary:
         name=name,
         state=state,
         detail=detail,
-        build=manifest.build or None,
+        build=manifest.build,
         built_at=manifest.built_at,
         guest_kernel=manifest.guest_kernel or None,
         recipe=manifest.recipe,

@@ -7,6 +7,7 @@ import os
 
 from msgspec.structs import replace
 
+from firecell._audit.otlp import exporting_spans
 from firecell._audit.services import masker_for
 from firecell._cli.logs import start_logging
 from firecell._config import Config, config_path, load_config
@@ -14,12 +15,11 @@ from firecell._config.gateway import TlsConfig
 from firecell._errors import InvalidRequest
 from firecell._models.network import check_each
 from firecell._models.network_rules import parse_target
-from firecell._util import tracing
 from firecell._util.data_dir import data_dir
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from firecell_gateway._server import ServerSettings, serve, serve_cluster
+    from firecell_gateway._server import ServerSettings, serve
 
     token = os.environ.get("FIRECELL_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
@@ -41,10 +41,12 @@ def main(arguments: argparse.Namespace) -> int:
         _with_private(config, arguments.allow_private),
     )
     if arguments.cluster is not None:
-        serve_cluster(settings, arguments.cluster)
+        from firecell_gateway._cluster.connect import join
+
+        join(settings, arguments.cluster)
         return 0
     with contextlib.ExitStack() as exporting:
-        exporting.enter_context(tracing.exporting(config.tracing))
+        exporting.enter_context(exporting_spans(config.tracing))
         asyncio.run(serve(settings, before_exit=exporting.close))
     return 0
 
