@@ -214,6 +214,8 @@ def test_500_short_cells_each_get_one_whole_reply(backend):
     asyncio.run(scenario())
 
 
+# It starts 220 kernels, and on gVisor each takes about half a second.
+@pytest.mark.timeout(600)
 def test_the_first_cell_after_a_start_or_restart_is_whole(new_box):
     for _ in range(20):
         with new_box() as box:
