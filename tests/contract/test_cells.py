@@ -227,7 +227,8 @@ def test_the_first_cell_after_a_start_or_restart_is_whole(new_box):
 
 @pytest.mark.as_ordinary_user
 def test_usage_counts_this_cell_and_its_subprocesses(box):
-    spin = "import time\nend = time.process_time() + 0.5\nwhile time.process_time() < end: pass"
+    # gVisor's CPU clock also ticks while a busy host keeps it waiting, so some of the work is a fixed amount.
+    spin = "import time\nsum(range(60_000_000))\nwhile time.process_time() < 0.6: pass"
     busy = box.run(f"import subprocess, sys; _ = subprocess.run([sys.executable, '-c', {spin!r}])").usage
     hungry = box.run("len(b'x' * 400_000_000)").usage
     quiet = box.run("import time; time.sleep(0.5)").usage
