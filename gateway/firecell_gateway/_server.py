@@ -53,13 +53,6 @@ class ServerSettings:
     config: Config
 
 
-def serve_cluster(settings: ServerSettings, ray_address: str) -> None:
-    """Be one of a cluster's gateways. Only this imports Ray."""
-    from firecell_gateway._cluster.connect import join
-
-    join(settings, ray_address)
-
-
 def listen(settings: ServerSettings) -> tuple[list[socket.socket], ssl.SSLContext | None, str]:
     """Bind the gateway's sockets. Return them with the TLS context, if any, and the gateway's URL."""
     tls = server_context(settings.config.tls) if settings.config.tls else None

@@ -125,7 +125,7 @@ class ClientRequest(NamedTuple):
         return self.header.msg_type
 
 
-def read_request(envelope: Envelope, ticket: str) -> ClientRequest:
+def read_request(envelope: Envelope, routing_id: str) -> ClientRequest:
     """Validate a client's message and add its routing id.
 
     A fault is reported in `refusal`. It raises InvalidRequest only if the header is too broken to address a refusal to.
@@ -143,8 +143,8 @@ def read_request(envelope: Envelope, ticket: str) -> ClientRequest:
     # With any other version, the kernel would translate the message into another type.
     version = header.version if re.fullmatch(r"5\.\d+", header.version) else _VERSION
     fields |= {"session": header.session, "username": header.username, "version": version}
-    tagged = envelope._replace(header=msgspec.json.encode({**fields, TICKET: ticket}), parent_header=b"{}")
-    request = ClientRequest(tagged, header, msgspec.json.encode(fields), ticket)
+    tagged = envelope._replace(header=msgspec.json.encode({**fields, TICKET: routing_id}), parent_header=b"{}")
+    request = ClientRequest(tagged, header, msgspec.json.encode(fields), routing_id)
     if header.msg_type not in _FROM_CLIENTS.get(envelope.channel, ()):
         return request._replace(refusal=f"{header.msg_type!r} cannot be sent on {envelope.channel[:20]!r}")
     if envelope.size > MAX_MESSAGE_BYTES or len(envelope.buffers) > MAX_BUFFERS:
