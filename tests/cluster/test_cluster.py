@@ -41,8 +41,17 @@ from firecell._config import Config
 from firecell._manager.manager import Manager
 from firecell._models.sandboxes import SandboxRequest
 from firecell._util.tasks import TaskScope
-from support import FIRECELL, TOKEN, file_exists, firecell, is_running, stdout_of, stopped
-from support.cluster import NODE_MEMORY_MB, RAY_ENVIRONMENT, WHY_NO_CLUSTER, Cluster, Ray, eventually, shared_cluster
+from support import FIRECELL, REPOSITORY, TOKEN, file_exists, firecell, is_running, stdout_of, stopped
+from support.cluster import (
+    NODE_MEMORY_MB,
+    RAY_ENVIRONMENT,
+    WHY_NO_CLUSTER,
+    Cluster,
+    Ray,
+    RayNode,
+    eventually,
+    shared_cluster,
+)
 from support.eval import on, results_in, save
 from support.jupyter import Client, text_of
 from support.tenant import command_socket
@@ -157,6 +166,28 @@ def test_a_query_that_comes_as_a_worker_stops_is_refused_as_a_failure_of_the_dat
                 await late()
 
     asyncio.run(scenario())
+
+
+def test_a_cluster_of_the_last_release_is_upgraded_a_node_at_a_time(tmp_path, monkeypatch):
+    subprocess.run([REPOSITORY / ".ci/previous-release", "--unpack", release := tmp_path / "release"], check=True)
+    monkeypatch.setenv("PYTHONPATH", ":".join(map(str, release.iterdir())))
+    with Ray() as ray, shared_cluster(ray, tmp_path) as cluster:
+        with cluster.gateway() as old:
+            cluster.wait_until_whole()
+            Nodes(old.url, TOKEN).drain(ray.second.id)
+            (box := old.sandbox()).run("word = 'kept'")
+        monkeypatch.delenv("PYTHONPATH")
+        box = by_way_of(new := cluster.gateway(), box)
+        assert (box.info().node, stdout_of(box, "print(word)")) == (ray.head.id, "kept")
+
+        ray.second.kill()
+        ray.second = RayNode(ray.folder, gcs_address=ray.head.address)
+        cluster.wait_until_whole()
+        assert Nodes(new.url, TOKEN).drain(ray.head.id).moved == [box.id]
+        # It is running only if the old worker could call the new one.
+        assert (box.info().node, box.info().state) == (ray.second.id, "running")
+        assert (stdout_of(box, "print(word)"), len(box.executions.list())) == ("kept", 3)
+        assert [entry.code for entry in box.audit() if entry.code] == ["word = 'kept'", *["print(word)"] * 2]
 
 
 class TestWithTheFlagAlone:

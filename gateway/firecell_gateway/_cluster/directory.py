@@ -53,7 +53,7 @@ class OwnerDirectory:
         worker = self.recall(subject) or self._fleet.any()
         while True:
             try:
-                told: Whereabouts = await worker.call("locate", subject, may_wake)
+                told: Whereabouts = await worker.call("locate", subject=subject, may_wake=may_wake)
             except NodeLost:
                 told = Whereabouts(node=None, is_unsettled=True)
             if told.node == worker.node or not (told.node or told.is_unsettled):
@@ -68,7 +68,8 @@ class OwnerDirectory:
 
     async def _ask_all(self, subject: str) -> Located:
         workers = self._fleet.workers()
-        answers = await asyncio.gather(*(one.call("locate", subject, False) for one in workers), return_exceptions=True)
+        calls = (one.call("locate", subject=subject, may_wake=False) for one in workers)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
         for worker, told in zip(workers, answers, strict=True):
             if isinstance(told, Whereabouts) and told.node:
                 return Located(worker)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from firecell._backends.registry import BACKEND_NAMES
 from firecell._cluster.models import NAMESPACE, NODE_LABEL, Credential, Roster, worker_name
-from firecell._cluster.rpc import ray_nodes, result_of
+from firecell._cluster.rpc import call_worker, ray_nodes
 from firecell._errors import BackendUnavailable, NodeLost
 from firecell._util.periodic import repeat
 from firecell._util.tasks import TaskScope
@@ -115,7 +115,7 @@ class Fleet:
         await self._tasks.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOPPING_S if ends_workers and not self.is_shared else _LATE_S):
-                calls = (worker.call("part_with", self._id, ends_workers) for worker in self.workers())
+                calls = (worker.call("part_with", gateway=self._id, may_end=ends_workers) for worker in self.workers())
                 await asyncio.gather(*calls, return_exceptions=True)
 
     async def _list_nodes(self) -> None:
@@ -138,8 +138,8 @@ class Fleet:
         while True:
             try:
                 actor = await asyncio.to_thread(_worker_on, node)
-                if not await result_of(actor.has_plan.remote()):
-                    await result_of(actor.start.remote(self._plan, self.credential))
+                if not await call_worker(actor, "has_plan"):
+                    await call_worker(actor, "start", plan=self._plan, credential=self.credential)
                 await self._follow(actor)
             except NodeLost as error:
                 if worker := self._workers.get(node):
@@ -154,7 +154,8 @@ class Fleet:
 
     async def _follow(self, actor: Any) -> None:
         """Poll a worker until it is lost. One that was only silent is admitted anew when it answers again."""
-        worker, sent = self._admit(actor, await result_of(actor.report.remote(self._id, None, self.credential))), None
+        first = await call_worker(actor, "report", gateway=self._id, roster=None, credential=self.credential)
+        worker, sent = self._admit(actor, first), None
         while not worker.loss.done():
             roster = self.roster()
             if not await self._is_in_time(self._poll(worker, None if roster is sent else roster)):
@@ -193,7 +194,8 @@ class Fleet:
         return worker
 
     async def _poll(self, worker: WorkerClient, roster: Roster | None) -> None:
-        self._apply_report(worker, await worker.call("report", self._id, roster, self.credential))
+        report = await worker.call("report", gateway=self._id, roster=roster, credential=self.credential)
+        self._apply_report(worker, report)
 
     def _apply_report(self, worker: WorkerClient, report: Report) -> None:
         worker.pool, worker.trouble, worker.heard_at = report.pool, report.trouble, time.monotonic()

@@ -72,7 +72,7 @@ class ClusterRouter:
         if exchange.path != "/files" or "signature" not in (query := dict(parse_qsl(exchange.query, True))):
             return None
         operation = "read" if exchange.method == "GET" else "write"
-        calls = (worker.call("signer", operation, query) for worker in self._fleet.workers())
+        calls = (worker.call("signer", operation=operation, query=query) for worker in self._fleet.workers())
         return next((one for one in await asyncio.gather(*calls, return_exceptions=True) if isinstance(one, str)), None)
 
     async def _ask_owner(self, exchange: ClientExchange, subject: str) -> WorkerReply:

@@ -75,11 +75,61 @@ class Report(NamedTuple):
 
 
 class Worker:
-    """The actor, whose public methods gateways and other workers call through Ray.
+    """The actor, which gateways and other workers call through Ray. They may be of an earlier or a later firecell.
 
-    They are called by name, perhaps by an earlier or a later firecell, so their names and arguments must not change.
+    So its methods and their parameters keep their names. It has no private method, since a caller unpickles every
+    method and annotation by its import path.
     """
 
+    def __init__(self) -> None:
+        self._server = _NodeServer()
+
+    async def has_plan(self) -> bool:
+        """Return whether it was started. If so it is sent no plan, which an earlier firecell might not read."""
+        return self._server.has_plan
+
+    async def start(self, plan: Plan, credential: Credential) -> None:
+        """Start serving, unless another gateway's plan came first, and wait until it listens."""
+        self._server.start(plan, credential)
+        await self._server.once_started()
+
+    async def report(self, gateway: str, roster: Roster | None, credential: Credential) -> Report:
+        """Take a gateway's roster and token, and return this worker's status."""
+        await self._server.once_started()
+        return self._server.report(gateway, roster, credential)
+
+    async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
+        await self._server.once_started()
+        return await self._server.ownership.locate(subject, may_wake)
+
+    async def signer(self, operation: str, query: dict[str, str]) -> str | None:
+        """Return the sandbox for which one of E2B's URLs was signed, if it is here."""
+        await self._server.once_started()
+        with contextlib.suppress(Unauthorized):
+            return caller_with_signature(self._server.keyring, operation, query).sandbox_id
+        return None
+
+    async def take_up(self, sandbox_id: str, wakes: bool) -> None:
+        """Claim a sandbox that another worker has just released."""
+        await self._server.once_started()
+        assert isinstance(self._server.ownership, SharedOwnership)
+        await self._server.ownership.claim(sandbox_id, wakes)
+
+    async def refresh_keys(self) -> None:
+        await self._server.once_started()
+        assert isinstance(self._server.keyring, SharedKeyring)
+        await self._server.keyring.refresh()
+
+    async def part_with(self, gateway: str, may_end: bool) -> None:
+        """Forget a gateway that stops. If it was the last and `may_end`, the call ends with this process."""
+        await self._server.forget_gateway(gateway, may_end)
+
+
+class _NodeServer:
+    """A worker's server, which is one machine's gateway built from a cluster's components."""
+
+    keyring: Keyring
+    ownership: Ownership
     _stop: asyncio.Event
 
     def __init__(self) -> None:
@@ -92,53 +142,31 @@ class Worker:
         self._serving = TaskScope("the worker")
         self._tasks = TaskScope("a worker's task", expected=(FirecellError,))
 
-    async def has_plan(self) -> bool:
-        """Return whether it was started. If so it is sent no plan, which an earlier firecell might not read."""
+    @property
+    def has_plan(self) -> bool:
         return self._started is not None
 
-    async def start(self, plan: Plan, credential: Credential) -> None:
-        """Start serving, unless another gateway's plan came first, and wait until it listens."""
+    def start(self, plan: Plan, credential: Credential) -> None:
         if self._started is None:
             self._started = asyncio.get_running_loop().create_future()
             self._plan, self._credential = plan, credential
             # However it ends, the process does, so that a gateway starts another.
             self._serving.spawn(self._serve(self._started)).add_done_callback(lambda _: os._exit(0))
-        await self._once_started()
 
-    async def report(self, gateway: str, roster: Roster | None, credential: Credential) -> Report:
-        """Take a gateway's roster and token, and return this worker's status."""
-        await self._once_started()
+    async def once_started(self) -> None:
+        if self._started is None:
+            raise NodeLost(f"the worker on node {self._node} has yet to be started")
+        await asyncio.shield(self._started)
+
+    def report(self, gateway: str, roster: Roster | None, credential: Credential) -> Report:
         self._gateways[gateway] = time.monotonic()
         self._roster = roster or self._roster
         if credential > self._credential:
             self._credential = credential
-            self._keyring.change_operator_token(credential.token)
+            self.keyring.change_operator_token(credential.token)
         return Report(self._standing(), len(self._manager.pool), self._credential, self._manager.journal.trouble())
 
-    async def locate(self, subject: str, may_wake: bool) -> Whereabouts:
-        await self._once_started()
-        return await self._ownership.locate(subject, may_wake)
-
-    async def signer(self, operation: str, query: dict[str, str]) -> str | None:
-        """Return the sandbox for which one of E2B's URLs was signed, if it is here."""
-        await self._once_started()
-        with contextlib.suppress(Unauthorized):
-            return caller_with_signature(self._keyring, operation, query).sandbox_id
-        return None
-
-    async def take_up(self, sandbox_id: str, wakes: bool) -> None:
-        """Claim a sandbox that another worker has just released."""
-        await self._once_started()
-        assert isinstance(self._ownership, SharedOwnership)
-        await self._ownership.claim(sandbox_id, wakes)
-
-    async def refresh_keys(self) -> None:
-        await self._once_started()
-        assert isinstance(self._keyring, SharedKeyring)
-        await self._keyring.refresh()
-
-    async def part_with(self, gateway: str, may_end: bool) -> None:
-        """Forget a gateway that stops. If it was the last and `may_end`, the call ends with this process."""
+    async def forget_gateway(self, gateway: str, may_end: bool) -> None:
         self._gateways.pop(gateway, None)
         if may_end and not self._storage and not await self._has_gateway():
             self._stop.set()
@@ -152,11 +180,6 @@ class Worker:
             if self._gateways != known:
                 return True
         return False
-
-    async def _once_started(self) -> None:
-        if self._started is None:
-            raise NodeLost(f"the worker on node {self._node} has yet to be started")
-        await asyncio.shield(self._started)
 
     async def _serve(self, started: asyncio.Future[None]) -> None:
         try:
@@ -191,7 +214,7 @@ class Worker:
     def _components(self, started: asyncio.Future[None]) -> Components:
         def on_listening(url: str) -> None:
             self._port = urlsplit(url).port or 0
-            self._ownership.start_upkeep()
+            self.ownership.start_upkeep()
             self._tasks.spawn(self._addresses.watch())
             started.set_result(None)
 
@@ -238,12 +261,10 @@ class Worker:
         return manager
 
     def _make_keyring(self, database: Any, token: str, is_live: Any) -> Keyring:
-        self._keyring: Keyring
-        self._ownership: Ownership
         if storage := self._storage:
             assert isinstance(self._journal, SharedJournal)
-            self._keyring = keyring = SharedKeyring(storage, token, is_live, self._config.cluster.lease)
-            self._ownership = SharedOwnership(
+            self.keyring = keyring = SharedKeyring(storage, token, is_live, self._config.cluster.lease)
+            self.ownership = SharedOwnership(
                 self._node,
                 self._manager,
                 self._scheduler,
@@ -255,20 +276,20 @@ class Worker:
                 self._tasks,
             )
         else:
-            self._keyring = Keyring(database, token, is_live)
-            self._ownership = Ownership(self._node, self._manager, self._scheduler, self._keyring)
-        return self._keyring
+            self.keyring = Keyring(database, token, is_live)
+            self.ownership = Ownership(self._node, self._manager, self._scheduler, self.keyring)
+        return self.keyring
 
     def _routes(self, usual: list[Route]) -> list[Route]:
-        own = NodeRoutes(self._manager, self._scheduler, self._ownership, self._standing, self._stop.set).routes()
+        own = NodeRoutes(self._manager, self._scheduler, self.ownership, self._standing, self._stop.set).routes()
         return [*(usual if self._storage else map(without_database, usual)), *own]
 
     def _make_port(self, application: Application, kernels: KernelRegistry) -> WorkerPort:
-        port = WorkerPort(application, self._ownership, self._secret)
+        port = WorkerPort(application, self.ownership, self._secret)
         # So that a kernel which has come from another node is culled too.
         self._scheduler.listener = kernels.of
-        if isinstance(self._ownership, SharedOwnership):
-            self._ownership.on_leaving = port.close_websockets
+        if isinstance(self.ownership, SharedOwnership):
+            self.ownership.on_leaving = port.close_websockets
         return port
 
     def _standing(self) -> Standing:

@@ -10,7 +10,7 @@ import msgspec
 
 from firecell._cluster.forwarding import REQUEST_META_HEADER, RequestMeta
 from firecell._cluster.models import Standing
-from firecell._cluster.rpc import result_of
+from firecell._cluster.rpc import call_worker
 from firecell._errors import NodeLost
 from firecell._models.nodes import NODE_LOST
 from firecell_gateway._cluster.peer import ConnectionBroken, HttpConnection
@@ -48,8 +48,8 @@ class WorkerClient:
             for connection in list(self._connections):
                 connection.transport.abort()
 
-    async def call(self, method: str, *arguments: object) -> Any:
-        return await self._unless_lost(result_of(getattr(self.actor, method).remote(*arguments)))
+    async def call(self, method: str, **arguments: object) -> Any:
+        return await self._unless_lost(call_worker(self.actor, method, **arguments))
 
     async def take_connection(self) -> HttpConnection:
         while self._idle and not self.loss.done():

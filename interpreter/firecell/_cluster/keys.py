@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from firecell._cluster.rpc import result_of, worker_on
+from firecell._cluster.rpc import call_worker, worker_on
 from firecell._cluster.shared_storage import SharedStorage
 from firecell._errors import FirecellError
 from firecell._models.callers import OPERATOR
@@ -63,7 +63,7 @@ class SharedKeyring(Keyring):
         async def tell(node: str) -> None:
             with contextlib.suppress(FirecellError, TimeoutError):
                 async with asyncio.timeout(self._lease_s):
-                    await result_of((await worker_on(node)).refresh_keys.remote())
+                    await call_worker(await worker_on(node), "refresh_keys")
 
         others = await self._ledger.postgres.rows(_OTHER_NODES, self._ledger.fence)
         await asyncio.gather(*(tell(node) for (node,) in others))

@@ -22,7 +22,7 @@ from firecell._cluster.ledger import ClaimedSandbox
 from firecell._cluster.models import Requirements, Roster, Whereabouts
 from firecell._cluster.ownership import Ownership
 from firecell._cluster.placement import Placer, suits
-from firecell._cluster.rpc import result_of, worker_on
+from firecell._cluster.rpc import call_worker, worker_on
 from firecell._cluster.scheduler import NodeScheduler, image_names, requirements_of
 from firecell._cluster.shared_storage import SharedStorage
 from firecell._errors import CapacityExceeded, DiskFull, FirecellError, InvalidRequest
@@ -229,7 +229,7 @@ class SharedOwnership(Ownership):
             await room.aclose()
             try:
                 if target:
-                    await result_of((await worker_on(target)).take_up.remote(sandbox_id, was_running))
+                    await call_worker(await worker_on(target), "take_up", sandbox_id=sandbox_id, wakes=was_running)
             except FirecellError as error:
                 _log.warning("sandbox %s has left this node, and stays paused: %s", sandbox_id, error)
         return sandbox is not None
