@@ -6,15 +6,9 @@ Attributes are ids, counts and firecell's own words. An exception's message can 
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
-
-from firecell._errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from firecell._config.audit import TracingConfig
+from typing import Any
 
 _Attribute = str | int | bool
-_FLUSH_S = 5
 
 
 class Span:
@@ -63,28 +57,6 @@ def headers() -> dict[str, str]:
     if _is_in_use():
         _propagator().inject(carried)
     return carried
-
-
-@contextlib.contextmanager
-def exporting(config: "TracingConfig") -> Iterator[None]:
-    if config.endpoint is None:
-        yield
-        return
-    try:
-        from opentelemetry import trace
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    except ImportError:
-        raise InvalidRequest("`tracing.endpoint` needs OpenTelemetry: install firecell[otel]") from None
-    provider = TracerProvider(resource=Resource.create({"service.name": config.service_name}), shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(config.endpoint, timeout=_FLUSH_S)))
-    trace.set_tracer_provider(provider)
-    try:
-        yield
-    finally:
-        provider.shutdown()
 
 
 def _is_in_use() -> bool:
