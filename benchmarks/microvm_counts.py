@@ -45,7 +45,7 @@ def watch():
     note(vm.MicroVM, "_connect_to_agent", lambda _: ("round trips", "connect"))
     for module in (streams, vm):
         note(module, "ask", lambda _, service: ("round trips", service))
-    note(Relay, "call", lambda _, name, model: ("round trips", name))
+    note(Relay, "_call", lambda _, name, *more: ("round trips", name))
     note(Kernel, "execute", lambda *_: ("round trips", "cell"))
 
 

@@ -9,7 +9,7 @@ import msgspec
 import firecell
 from firecell._cli.main import _parser
 from firecell._config import Config
-from firecell_gateway import _server
+from firecell_gateway import _application
 from firecell_gateway._cluster.node_routes import NodeRoutes
 from support.tenant import registered_routes
 
@@ -79,13 +79,13 @@ def commands(parser):
 
 
 def routes():
-    for route in (*registered_routes(), *NodeRoutes(None, None, None, None).routes()):
+    for route in (*registered_routes(), *NodeRoutes(None, None, None, None, None).routes()):
         query = [f"?{name}" for name in getattr(route.query, "__struct_encode_fields__", ())]
         yield (
             f"route {route.method} {route.path}",
             [*query, *getattr(route.request, "__struct_encode_fields__", ())],
         )
-    for path in (_server.CHANNELS, _server.SOCKET):
+    for path in (_application.CHANNELS, _application.SOCKET):
         yield f"route WebSocket {path}", []
 
 

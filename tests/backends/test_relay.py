@@ -35,7 +35,7 @@ def test_a_relay_that_keeps_breaking_loses_and_doubles_nothing(backend):
         await adopt(manager, facts, machine, [])
         sandbox = manager.get(facts.id)
         try:
-            await sandbox._kernel.wait_until_ready()
+            await sandbox._lifecycle.instance.main.relay.await_kernel()
             code = "import time\nfor n in range(3000): print(n, 'x' * 200, flush=True); time.sleep(0.0003)"
             running = asyncio.ensure_future(sandbox.executions.run(ExecutionRequest(code=code)))
             pauses = random.Random(1)

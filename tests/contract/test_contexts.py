@@ -18,7 +18,6 @@ from firecell import (
     SandboxFailed,
     VariablesNotCarried,
 )
-from firecell._kernels import context as context_kernel
 from firecell._sandbox import contexts
 from firecell_guest._agent.languages.adapters import Bash
 from support import file_exists, wait_for
@@ -208,15 +207,6 @@ def test_a_missing_or_broken_kernel_is_explained_and_costs_nothing(box):
     run = box.run("1", language="ts")
     assert (run.status, "no such module" in run.error.message) == ("died", True)
     assert printed(box, "print(x)") == "1"
-
-
-def test_a_sandbox_of_an_earlier_release_refuses_clearly_and_lives_on(box, monkeypatch):
-    open_stream = context_kernel.open_stream
-    monkeypatch.setattr(context_kernel, "open_stream", lambda machine, _, **more: open_stream(machine, "new", **more))
-    with pytest.raises(InvalidRequest, match="earlier firecell"):
-        box.contexts.create()
-    assert "earlier firecell" in box.run("x = 1", env={"A": "1"}).error.message
-    assert printed(box, "print('x' in dir())") == "False"
 
 
 @pytest.mark.process_only

@@ -186,7 +186,7 @@ def test_the_pool_is_filled_after_an_unexpected_error(backend, monkeypatch, capl
     async def scenario():
         manager = Manager(await open_backend(backend, None), pool_size=1)
         try:
-            with mock.patch.object(manager.snapshots, "start_blank", side_effect=KeyError("a bug")):
+            with mock.patch.object(manager.launcher, "start", side_effect=KeyError("a bug")):
                 await asyncio.sleep(0)
             async with asyncio.timeout(60):
                 while not manager.pool:

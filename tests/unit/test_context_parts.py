@@ -6,9 +6,9 @@ import random
 import pytest
 
 from firecell import FileChange
+from firecell._agent.paths import Changes
 from firecell._execution.effects import Effects
 from firecell._execution.spool import Spool, SpoolDisk
-from firecell._sandbox.files import Changes
 from firecell._sandbox.locks import ReadersWriterLock
 
 

@@ -13,7 +13,7 @@ from firecell_guest._wire import TICKET, WireError
 
 
 class Message(NamedTuple):
-    """The content stays bytes until someone wants it."""
+    """A kernel's message. Its content stays bytes until someone wants it."""
 
     type: str
     parent_id: str
@@ -21,14 +21,14 @@ class Message(NamedTuple):
     truncated: bool = False
     buffers: Sequence[bytes] = ()
     # Empty unless a Jupyter client caused it.
-    ticket: str = ""
+    routing_id: str = ""
     parts: Sequence[bytes] = ()
 
 
 class _Header(Struct):
     msg_id: str = ""
     msg_type: str = ""
-    ticket: str = field(default="", name=TICKET)
+    routing_id: str = field(default="", name=TICKET)
 
 
 class _Metadata(Struct):
@@ -40,7 +40,8 @@ def parse_message(parts: Sequence[bytes]) -> Message | None:
         _channel, header, parent, metadata, content, *buffers = parts
         truncated = decode(metadata, _Metadata).firecell_truncated
         cause = decode(parent, _Header)
-        return Message(decode(header, _Header).msg_type, cause.msg_id, content, truncated, buffers, cause.ticket, parts)
+        kind = decode(header, _Header).msg_type
+        return Message(kind, cause.msg_id, content, truncated, buffers, cause.routing_id, parts)
     except (ValueError, WireError):
         return None
 

@@ -1,4 +1,4 @@
-"""The host's end of the relay: kernel messages, the agent's news, and calls to the agent."""
+"""The host's end of one kernel's relay, which carries Jupyter messages, the agent's events, and calls to the agent."""
 
 import asyncio
 import itertools
@@ -8,11 +8,15 @@ from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from firecell._agent.client import AgentClient, AgentRefused
 from firecell._agent.messages import Message, parse_message
-from firecell._agent.streams import AGENT_TIMEOUT_S, Reply, decode, only_part, open_stream
-from firecell._backends.base import Machine
+from firecell._agent.paths import Changes, checked_changes
+from firecell._agent.protocol import ByteCount, OpenRelay
+from firecell._agent.streams import AGENT_TIMEOUT_S, Reply, decode, only_part
 from firecell._errors import SandboxFailed
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire import Frame, Kind, WireError
 from firecell_guest._wire.relay import RelayLink
 
@@ -20,11 +24,22 @@ Model = TypeVar("Model")
 
 AGENT_GONE = "its agent is gone"
 # A stream that breaks this often with no frame in between will not mend.
-_MAX_FRUITLESS_STREAMS = 5
-# A kernel may have to start in a fresh interpreter, after a trial of as much.
-_PATIENCE = {"await_kernel": 5, "start_kernel": 5}
+_MAX_EMPTY_STREAMS = 5
+# A kernel may have to start in a fresh interpreter, after a trial that takes as long.
+_TIMEOUTS_FOR_A_START = 5
 # A loop that only yields keeps the interpreter's lock from the store's thread, which other sandboxes' cells wait for.
 _REST_S = 0.001
+
+
+class Recall(Struct):
+    """What an agent tells a new gateway. `cell_id` is the last cell it was given, and the later fields are about it."""
+
+    is_busy_for_client: bool = False
+    keys: Annotated[frozenset[Annotated[str, Meta(max_length=64)]], Meta(max_length=1024)] = frozenset()
+    cell_id: str | None = None
+    elapsed_s: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    was_interrupted: bool = False
+    is_overdue: bool = False
 
 
 class _KernelEnded(Struct, tag="kernel_ended"):
@@ -44,17 +59,17 @@ class _ConnectionWaiting(Struct, tag="connection_waiting"):
 _Event = _KernelEnded | _MessageDropped | _ConnectionWaiting
 
 
-class Listener(Protocol):
+class RelayListener(Protocol):
     def on_message(self, message: Message) -> None: ...
 
-    def digest_some(self) -> bool:
-        """Do a little of the work that the last message has left. True if there is more."""
+    def process_backlog(self) -> bool:
+        """Do a little of the work that the last message has left. Return True if there is more."""
 
     def on_message_lost(self) -> None:
-        """A message was too large to carry, or made no sense."""
+        """Hear that a message was too large to carry, or malformed."""
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool, cause: str) -> None:
-        """`cause` is the agent's account, if the exit code does not tell."""
+        """Hear of the kernel's exit. `cause` is the agent's account, if the exit code does not tell."""
 
     def on_connection_waiting(self) -> None: ...
 
@@ -62,139 +77,162 @@ class Listener(Protocol):
 
 
 class Relay:
-    def __init__(self, machine: Machine | None, listener: Listener, service: str = "relay", **arguments: str) -> None:
-        """Without a machine it carries nothing, and can only fail."""
-        self.listener = listener
-        self._machine = machine
-        self._service, self._arguments = service, arguments
-        self._epoch = secrets.token_hex(8)
+    """It reconnects when its stream breaks. An agent that answers a call late or with nonsense fails it for good."""
+
+    def __init__(self, agent: AgentClient, request: OpenRelay, listener: RelayListener, tasks: TaskScope) -> None:
+        self._agent = agent
+        self._request = replace(request, epoch=secrets.token_hex(8))
+        self._listener = listener
+        self._tasks = tasks
         self._link = RelayLink(self._on_frame)
-        self.together = self._link.batch
         self._call_ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Reply | None]] = {}
         self._failure: str | None = None
-        self._carrier = asyncio.create_task(self._keep_connected())
-
-    async def hang_up(self) -> None:
-        """What is sent from now on waits for `connect`."""
-        self._carrier.cancel()
-        await asyncio.wait([self._carrier])
-
-    def drop(self) -> None:
-        """For good, and with no news for the listener."""
-        self._stop("its machine was replaced")
-
-    def connect(self) -> None:
-        if self._failure is None:
-            self._carrier = asyncio.create_task(self._keep_connected())
-
-    def send_message(self, parts: Sequence[bytes]) -> None:
-        self._link.send(Kind.MESSAGE, parts)
+        self.connect()
 
     @property
     def has_room(self) -> bool:
         return self._link.has_room
 
-    async def room(self) -> None:
-        """Wait until the agent has taken in most of what it was sent. One that will not fails the relay."""
-        if not self.has_room and self._failure is None:
-            taken = asyncio.create_task(self._link.wait_for_room())
-            try:
-                done, _ = await asyncio.wait(
-                    [taken, self._carrier], timeout=AGENT_TIMEOUT_S, return_when="FIRST_COMPLETED"
-                )
-            finally:
-                taken.cancel()
-            if not done:
-                self.fail(_reason(TimeoutError()))
-        if self._failure is not None:
-            raise SandboxFailed(f"the sandbox ended: {self._failure}")
-
-    def interrupt(self) -> None:
-        self._link.send(Kind.EVENT, [b'{"type": "interrupt"}'])
-
-    def order(self, kind: str, **content: object) -> None:
-        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": kind, **content})])
-
-    def open_forwards(self, ports: dict[str, int]) -> None:
-        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": "forwards", "ports": ports})])
-
-    def announce_cell(self, cell_id: str, timeout_s: float, key_digest: str | None) -> None:
-        """The next message is this cell, which the agent is to remember and to time in case this process ends."""
-        self.order("cell", id=cell_id, timeout_s=timeout_s, key=key_digest)
-
-    async def call(self, name: str, model: type[Model]) -> Model:
-        """Ask the agent for something. An agent that does not answer, or answers nonsense, fails the relay."""
+    def connect(self) -> None:
         if self._failure is None:
-            try:
-                reply = await self._exchange(name)
-                if reply and reply.error:
-                    self.fail(f"its agent failed in {name}: {reply.error.message}")
-                elif reply:
-                    return decode(reply.value, model)
-            except (TimeoutError, WireError) as error:
-                self.fail(_reason(error))
-        raise SandboxFailed(f"the sandbox ended: {self._failure}")
+            self._reader = self._tasks.spawn(self._keep_connected())
 
-    def fail(self, reason: str) -> None:
-        if self._failure is None:
-            self._stop(reason)
-            self.listener.on_relay_failed(reason)
+    async def disconnect(self) -> None:
+        """Close the stream. What is sent from now on waits for `connect`."""
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
 
-    def _stop(self, reason: str) -> None:
-        self._failure = reason
-        self._carrier.cancel()
+    def close(self, reason: str) -> None:
+        """Stop for good, and fail all calls. The listener is not told."""
+        self._failure = self._failure or reason
+        self._reader.cancel()
         for answer in self._calls.values():
             if not answer.done():
                 answer.set_result(None)
 
-    async def _exchange(self, name: str) -> Reply | None:
-        """None if the relay fails first."""
-        call_id = next(self._call_ids)
-        answer: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
-        self._calls[call_id] = answer
-        self._link.send(Kind.CALL, [msgspec.json.encode({"id": call_id, "name": name})])
-        try:
-            async with asyncio.timeout(AGENT_TIMEOUT_S * _PATIENCE.get(name, 1)):
-                return await answer
-        finally:
-            del self._calls[call_id]
+    async def wait_for_room(self) -> None:
+        """Wait until the agent has acknowledged most of what it was sent. One that will not fails the relay."""
+        if not self.has_room and self._failure is None:
+            room = self._tasks.spawn(self._link.wait_for_room())
+            try:
+                done, _ = await asyncio.wait(
+                    [room, self._reader], timeout=AGENT_TIMEOUT_S, return_when="FIRST_COMPLETED"
+                )
+            finally:
+                room.cancel()
+            if not done:
+                self._fail(_reason(TimeoutError()))
+        if self._failure is not None:
+            raise SandboxFailed(f"the sandbox ended: {self._failure}")
+
+    def send_message(self, parts: Sequence[bytes]) -> None:
+        self._link.send(Kind.MESSAGE, parts)
+
+    def send_cell(self, parts: Sequence[bytes], cell_id: str, timeout_s: float, key_digest: str | None) -> None:
+        """Send an `execute_request`, which the agent remembers and times in case this process ends."""
+        with self._link.batch():
+            self._send_event("cell", id=cell_id, timeout_s=timeout_s, key=key_digest)
+            self.send_message(parts)
+
+    def interrupt(self) -> None:
+        self._send_event("interrupt")
+
+    def set_forwards(self, ports: dict[str, int]) -> None:
+        self._send_event("forwards", ports=ports)
+
+    def set_start_environment(self, variables: dict[str, str]) -> None:
+        """Give the variables with which a context's next kernel starts. The main kernel's relay does not take this."""
+        self._send_event("environment", variables=variables)
+
+    async def await_kernel(self) -> None:
+        """Wait until the kernel is ready or dead. The agent then has all that was sent before."""
+        await self._call("await_kernel", type(None), _TIMEOUTS_FOR_A_START)
+
+    async def start_kernel(self) -> None:
+        """Start a kernel, unless one is running."""
+        await self._call("start_kernel", type(None), _TIMEOUTS_FOR_A_START)
+
+    async def is_settled(self) -> bool:
+        """Wait a while for a kernel that is starting, and say whether it is now ready or dead."""
+        return await self._call("is_settled", bool)
+
+    async def kill_kernel(self) -> None:
+        await self._call("kill_kernel", type(None))
+
+    async def remove_context(self) -> None:
+        await self._call("remove", type(None))
+
+    async def list_changes(self) -> Changes:
+        return checked_changes(await self._call("list_changes", Changes))
+
+    async def take_peak_memory(self) -> int:
+        """Read and reset the peak, in a machine whose meter on the host cannot."""
+        return await self._call("take_peak_memory", ByteCount)
+
+    async def recall(self) -> Recall:
+        return await self._call("recall", Recall)
+
+    async def replay_cell(self) -> None:
+        """Have the agent send a REPLAY_MARK, and then the last cell's messages again."""
+        await self._call("repeat_cell", type(None))
+
+    def _send_event(self, kind: str, **content: object) -> None:
+        self._link.send(Kind.EVENT, [msgspec.json.encode({"type": kind, **content})])
+
+    async def _call(self, name: str, model: type[Model], timeouts: int = 1) -> Model:
+        if self._failure is None:
+            call_id = next(self._call_ids)
+            self._calls[call_id] = answer = asyncio.get_running_loop().create_future()
+            self._link.send(Kind.CALL, [msgspec.json.encode({"id": call_id, "name": name})])
+            try:
+                async with asyncio.timeout(AGENT_TIMEOUT_S * timeouts):
+                    reply = await answer
+                if reply and reply.error:
+                    self._fail(f"its agent failed in {name}: {reply.error.message}")
+                elif reply:
+                    return decode(reply.value, model)
+            except (TimeoutError, WireError) as error:
+                self._fail(_reason(error))
+            finally:
+                del self._calls[call_id]
+        raise SandboxFailed(f"the sandbox ended: {self._failure}")
+
+    def _fail(self, reason: str) -> None:
+        if self._failure is None:
+            self.close(reason)
+            self._listener.on_relay_failed(reason)
 
     async def _keep_connected(self) -> None:
-        if self._machine is None:
-            return
-        fruitless = 0
+        empty_streams = 0
         try:
-            while fruitless < _MAX_FRUITLESS_STREAMS:
+            while empty_streams < _MAX_EMPTY_STREAMS:
                 received = self._link.received
                 try:
-                    await self._carry_one_stream(self._machine)
+                    await self._read_one_stream()
                 except (ConnectionResetError, BrokenPipeError):
-                    fruitless = fruitless + 1 if received == self._link.received else 0
-            self.fail("its agent keeps hanging up")
+                    empty_streams = empty_streams + 1 if received == self._link.received else 0
+            self._fail("its agent keeps hanging up")
         except Exception as error:
-            self.fail(_reason(error))
+            self._fail(_reason(error))
 
-    async def _carry_one_stream(self, machine: Machine) -> None:
-        place = {"epoch": self._epoch, "received": self._link.received}
-        stream, reply = await open_stream(machine, self._service, **place, **self._arguments)
+    async def _read_one_stream(self) -> None:
+        stream, received_by_agent = await self._agent.open(replace(self._request, received=self._link.received))
         try:
-            if reply.error:
-                raise WireError(reply.error.message)
-            await self._link.run(stream, decode(reply.value, int), self._digest)
+            await self._link.run(stream, received_by_agent, self._process_backlog)
         finally:
             stream.close()
 
-    async def _digest(self) -> None:
-        while self.listener.digest_some():  # noqa: ASYNC110
+    async def _process_backlog(self) -> None:
+        while self._listener.process_backlog():  # noqa: ASYNC110
             await asyncio.sleep(_REST_S)
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.kind is Kind.MESSAGE:
             if message := parse_message(frame.parts):
-                self.listener.on_message(message)
+                self._listener.on_message(message)
             else:
-                self.listener.on_message_lost()
+                self._listener.on_message_lost()
         elif frame.kind is Kind.REPLY:
             reply = decode(only_part(frame), Reply)
             if (answer := self._calls.get(reply.id)) and not answer.done():
@@ -202,18 +240,18 @@ class Relay:
         elif frame.kind is Kind.EVENT:
             event: _Event = decode(only_part(frame), _Event)  # type: ignore[arg-type]
             if isinstance(event, _KernelEnded):
-                self.listener.on_kernel_ended(event.exit_code, event.out_of_memory, event.cause)
+                self._listener.on_kernel_ended(event.exit_code, event.out_of_memory, event.cause)
             elif isinstance(event, _ConnectionWaiting):
-                self.listener.on_connection_waiting()
+                self._listener.on_connection_waiting()
             else:
-                self.listener.on_message_lost()
+                self._listener.on_message_lost()
         else:
             raise WireError(f"a {frame.kind.name} frame is out of place")
 
 
 def _reason(error: Exception) -> str:
     match error:
-        case WireError():
+        case WireError() | AgentRefused():
             return f"its agent broke the protocol: {error}"
         case TimeoutError():
             return f"its agent did not answer within {AGENT_TIMEOUT_S:g} s"

@@ -2,17 +2,21 @@
 
 import asyncio
 import socket
-from typing import Annotated, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from firecell._backends.base import Machine
 from firecell_guest._wire import CHUNK_BYTES, VERSION, Frame, FrameStream, Kind, WireError
 
 AGENT_TIMEOUT_S = 30.0
 
 Model = TypeVar("Model")
+
+
+class Dialable(Protocol):
+    async def dial(self) -> socket.socket:
+        """Open a byte stream to the agent."""
 
 
 class ReplyError(Struct):
@@ -21,12 +25,16 @@ class ReplyError(Struct):
 
 
 class Reply(Struct):
+    """An agent's answer. The one that opens a relay also lists the agent's `capabilities`."""
+
     id: int = 0
     value: Raw = Raw(b"null")
     error: ReplyError | None = None
+    capabilities: Annotated[frozenset[Annotated[str, Meta(max_length=100)]], Meta(max_length=1000)] | None = None
 
 
 def decode(data: bytes | Raw, model: type[Model]) -> Model:
+    """Decode and validate a guest's JSON. Raises WireError."""
     try:
         return msgspec.json.decode(data, type=model)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -49,7 +57,7 @@ def connect(address: str) -> socket.socket:
     return connection
 
 
-async def open_stream(machine: Machine, service: str, **arguments: object) -> tuple[FrameStream, Reply]:
+async def open_stream(machine: Dialable, service: str, **arguments: object) -> tuple[FrameStream, Reply]:
     async with asyncio.timeout(AGENT_TIMEOUT_S):
         connection = await machine.dial()
     async with asyncio.timeout(AGENT_TIMEOUT_S):

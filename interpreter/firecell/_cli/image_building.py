@@ -191,7 +191,7 @@ async def _try_default(backend: str, folder: Path) -> None:
         with _step("Warm snapshot"):
             sandbox = await manager.create(SandboxRequest())
         with _step("A first cell"):
-            if error := (await sandbox.run(ExecutionRequest(code="import pandas"))).error:
+            if error := (await sandbox.executions.run(ExecutionRequest(code="import pandas"))).error:
                 raise SandboxFailed(f"a trial cell failed: {error.message}")
     finally:
         await manager.close()
@@ -201,10 +201,8 @@ async def _try_build(backend: str, folder: Path, image: ImageBuild) -> None:
     manager = Manager(await open_backend(backend, folder, is_lazy=True))
     try:
         with _step("Warm-up and a first sandbox"):
-            kernel = await manager.snapshots.start_blank(
-                dataclasses.replace(MachineSpec.of(Limits()), image=image), "trial"
-            )
-            await kernel.discard()
+            instance = await manager.launcher.start(dataclasses.replace(MachineSpec.of(Limits()), image=image), "trial")
+            await instance.close()
     finally:
         await manager.close()
 

@@ -1,6 +1,7 @@
-"""A sandbox's way out. Its agent says that a connection waits, and the host fetches that through the door."""
+"""A sandbox's egress proxy. Its agent says that a connection waits, and the host accepts that over a new stream."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -10,19 +11,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
-from firecell._agent.streams import decode, open_stream
+from firecell._agent.client import AgentRefused
+from firecell._agent.protocol import AcceptConnection
 from firecell._config import Config
 from firecell._egress.contacts import ContactCounter
 from firecell._egress.dialer import Dialer
 from firecell._egress.errors import EgressRefused
 from firecell._egress.policy import EgressPolicy, OperatorPolicy
-from firecell._errors import SandboxFailed
 from firecell._http.streams import GuestStream
-from firecell._kernels.kernel import Kernel
-from firecell._models.network import Contact, EndpointName, Network
+from firecell._kernels.instance import Instance
+from firecell._models.network import Contact, Network
 from firecell._models.stored import StoredSandbox
+from firecell._util.tasks import TaskScope
 from firecell_guest._wire import WireError
 from firecell_guest._wire.messages import NO_STARTUP_CODE
 from firecell_guest._wire.network import LOOPBACK, NO_PROXY_HOSTS, PROXY_URL
@@ -33,17 +33,13 @@ if TYPE_CHECKING:
 _LOOKUP_THREADS = 64
 # Below the ports that Linux and gVisor hand out by themselves.
 _FORWARD_PORTS = range(10_000, 16_000)
-_TURN_AWAY_S = 1.0
+_REFUSAL_S = 1.0
 
 _log = logging.getLogger("firecell")
 
 
-class _Waiting(Struct):
-    forward: EndpointName | None = None
-
-
 class RateLimiter:
-    """A second's worth may come at once."""
+    """A token bucket that holds one second's worth."""
 
     def __init__(self, per_second: float) -> None:
         self._gap_s = 1 / per_second
@@ -55,7 +51,7 @@ class RateLimiter:
 
 
 class SharedEgress:
-    """What the outlets of one gateway or one embedding program share."""
+    """What the proxies of one gateway or one embedding program share."""
 
     def __init__(self, config: Config) -> None:
         self.settings = config.network
@@ -71,138 +67,130 @@ class SharedEgress:
 
     def flush_contacts(self) -> None:
         """Report all contacts so far, those of running cells too, because this process is about to end."""
-        for outlet in list(self.proxies):
-            outlet.contacts.flush()
+        for proxy in list(self.proxies):
+            proxy.contacts.flush()
 
 
 class EgressProxy:
-    def __init__(self, kernel: Kernel, facts: Callable[[], StoredSandbox], outside: SharedEgress) -> None:
+    def __init__(self, instance: Instance | None, stored: Callable[[], StoredSandbox], shared: SharedEgress) -> None:
+        """It allows nothing, and tells the guest nothing, until `apply_policy`."""
         self.contacts = ContactCounter(self._report)
-        self.policy = EgressPolicy(Network(), outside.operator_policy, facts().tenant)
-        self._kernel = kernel
-        self._facts = facts
-        self._outside = outside
-        self._dialler = Dialer(outside.lookup_threads)
-        self._passages: dict[asyncio.Task[None], EgressConnection] = {}
-        self._fetching: asyncio.Task[None] | None = None
+        self.policy = EgressPolicy(Network(), shared.operator_policy, stored().tenant)
+        self._instance = instance
+        self._stored = stored
+        self._shared = shared
+        self._dialer = Dialer(shared.lookup_threads)
+        # `_on_done` logs a failure without its message.
+        self._tasks = TaskScope("an egress connection", expected=(Exception,))
+        self._connections: dict[asyncio.Task[None], EgressConnection] = {}
+        self._accepting: asyncio.Task[None] | None = None
         self._has_waiting = False
-        self._variables: set[str] = set()
-        self._pace = RateLimiter(outside.settings.connections_per_second)
-        outside.proxies.add(self)
+        self._variables: dict[str, str] = {}
+        self._rate = RateLimiter(shared.settings.connections_per_second)
+        shared.proxies.add(self)
+
+    def environment(self) -> dict[str, str]:
+        """Return the sandbox's `env`, with the variables that name its forwards and upstreams."""
+        return self._stored().env | self._variables
 
     def apply_policy(self) -> None:
-        """Put the policy in the sandbox's facts into force, for open connections too."""
-        facts, earlier = self._facts(), self.policy.network
-        self.policy = EgressPolicy(facts.network, self._outside.operator_policy, facts.tenant)
-        for task, passage in self._passages.items():
-            if not passage.is_still_allowed():
+        """Put the sandbox's stored policy into force, for open connections too."""
+        stored, earlier = self._stored(), self.policy.network
+        self.policy = EgressPolicy(stored.network, self._shared.operator_policy, stored.tenant)
+        for task, connection in self._connections.items():
+            if not connection.is_still_allowed():
                 task.cancel()
-        if earlier.forwards and not (facts.network.forwards or facts.snapshot_id):
-            self._kernel.relay.open_forwards({})
-        self.on_new_machine()
-
-    def on_new_machine(self) -> None:
-        """Tell the guest its addresses. Those left from an older policy do no harm, since the host decides."""
-        # Nothing would take what is sent to a paused one.
-        if self._facts().snapshot_id:
-            return
-        network = self.policy.network
-        variables = {f"FIRECELL_UPSTREAM_{name.upper()}": f"{PROXY_URL}/{name}" for name in network.upstreams}
-        variables |= self._outside.variables
-        if ports := forward_ports(network):
-            self._kernel.relay.open_forwards(ports)
-        for name, port in ports.items():
+        variables = {f"FIRECELL_UPSTREAM_{name.upper()}": f"{PROXY_URL}/{name}" for name in stored.network.upstreams}
+        variables |= self._shared.variables
+        for name, port in forward_ports(stored.network).items():
             variables[f"FIRECELL_FORWARD_{name.upper()}"] = f"{LOOPBACK}:{port}"
         # The host's loopback is reached through the proxy.
         direct = [host for host in NO_PROXY_HOSTS if not self.policy.names_host(host)]
-        if (len(direct) < len(NO_PROXY_HOSTS) or "no_proxy" in self._variables) and "no_proxy" not in self._facts().env:
+        if (len(direct) < len(NO_PROXY_HOSTS) or "no_proxy" in self._variables) and "no_proxy" not in stored.env:
             variables["no_proxy"] = ",".join(direct)
-        kept = {name: value for name, value in self._kernel.environment.items() if name not in self._variables}
-        self._kernel.environment, self._variables = kept, set(variables)
-        self._kernel.set_environment(variables)
+        self._variables = variables
+        self._tell_guest(had_forwards=bool(earlier.forwards))
+
+    def attach(self, instance: Instance | None) -> None:
+        """Serve another instance, or none."""
+        self.abort_connections()
+        self._instance = instance
+        self._tell_guest(had_forwards=False)
 
     def on_connection_waiting(self) -> None:
         self._has_waiting = True
-        if self._fetching is None and not self._kernel.failure:
-            self._fetching = asyncio.create_task(self._fetch_all())
+        if (self._accepting is None or self._accepting.done()) and self._instance:
+            self._accepting = self._tasks.spawn(self._accept_all(self._instance))
+            self._accepting.add_done_callback(self._on_done)
 
     def abort_connections(self) -> None:
-        fetching, self._fetching = self._fetching, None
-        for task in filter(None, [fetching, *self._passages]):
-            task.cancel()
+        self._accepting = None
+        self._tasks.cancel()
 
     async def close(self) -> None:
-        tasks = list(filter(None, [self._fetching, *self._passages]))
-        self.abort_connections()
-        if tasks:
-            await asyncio.wait(tasks)
+        await self._tasks.close()
         self.contacts.flush()
 
-    async def _fetch_all(self) -> None:
-        """One at a time, so that whatever the agent says, it has the host do no more than the rate allows."""
+    def _tell_guest(self, had_forwards: bool) -> None:
+        """Give the guest its addresses. Those left from an older policy do no harm, since the host decides."""
+        if instance := self._instance:
+            if (ports := forward_ports(self.policy.network)) or had_forwards:
+                instance.main.relay.set_forwards(ports)
+            instance.update_environment(self.environment(), self._variables)
+
+    async def _accept_all(self, instance: Instance) -> None:
+        """Accept one at a time, so that whatever the agent says, the host does no more than the rate allows."""
         while self._has_waiting:
-            await asyncio.sleep(self._pace.delay_s(time.monotonic()))
+            await asyncio.sleep(self._rate.delay_s(time.monotonic()))
             self._has_waiting = False
             # The agent says so again for as long as a connection waits.
-            try:
-                await self._fetch()
-            except (OSError, WireError, SandboxFailed):
-                continue
-        self._fetching = None
+            with contextlib.suppress(AgentRefused, OSError, WireError):
+                await self._accept(instance)
 
-    async def _fetch(self) -> None:
+    async def _accept(self, instance: Instance) -> None:
         # Late, so that a sandbox that makes no connection does not wait for h11.
         from firecell._egress.connection import EgressConnection
 
-        stream, reply = await open_stream(self._kernel.machine, "connection")
-        guest, task = GuestStream(stream), None
-        try:
-            if reply.error:
-                return
-            forward = decode(reply.value, _Waiting).forward
-            passage = EgressConnection(guest, lambda: self.policy, self.contacts, self._dialler)
-            if refusal := self._lack_of_room():
-                async with asyncio.timeout(_TURN_AWAY_S):
-                    await passage.serve(forward, refusal)
-                    await guest.wait_for_delivery()
-                return
-            task = asyncio.create_task(self._serve(passage, guest, forward))
-        finally:
-            if task is None:
-                guest.close()
-        self._passages[task] = passage
-        self._outside.open_connections += 1
-        task.add_done_callback(lambda done: self._forget(done, guest))
+        stream, waiting = await instance.agent.open(AcceptConnection())
+        guest = GuestStream(stream)
+        connection = EgressConnection(guest, lambda: self.policy, self.contacts, self._dialer)
+
+        async def serve(refusal: EgressRefused | None = None) -> None:
+            await connection.serve(waiting.forward, refusal)
+            await guest.wait_for_delivery()
+
+        if refusal := self._lack_of_room():
+            with contextlib.closing(guest):
+                async with asyncio.timeout(_REFUSAL_S):
+                    await serve(refusal)
+            return
+        self._connections[task := self._tasks.spawn(serve())] = connection
+        self._shared.open_connections += 1
+        task.add_done_callback(lambda _: guest.close())
+        task.add_done_callback(self._on_done)
 
     def _lack_of_room(self) -> EgressRefused | None:
-        settings = self._outside.settings
-        if len(self._passages) >= settings.connections_per_sandbox:
-            return EgressRefused(
-                f"this sandbox has its {settings.connections_per_sandbox} connections open; close some", 429
-            )
-        if self._outside.open_connections >= settings.connections:
+        limit = self._shared.settings.connections_per_sandbox
+        if len(self._connections) >= limit:
+            return EgressRefused(f"this sandbox has its {limit} connections open; close some", 429)
+        if self._shared.open_connections >= self._shared.settings.connections:
             return EgressRefused("the host has as many connections open as it may; try again later", 503)
         return None
 
-    async def _serve(self, passage: "EgressConnection", guest: GuestStream, forward: str | None) -> None:
-        await passage.serve(forward)
-        await guest.wait_for_delivery()
-
-    def _forget(self, task: asyncio.Task[None], guest: GuestStream) -> None:
-        guest.close()
-        del self._passages[task]
-        self._outside.open_connections -= 1
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        if self._connections.pop(task, None):
+            self._shared.open_connections -= 1
         if not task.cancelled() and (error := task.exception()):
             # Its message could quote a request or a credential.
-            _log.error("a connection of sandbox %s failed with %s", self._facts().id, type(error).__name__)
+            _log.error("a connection of sandbox %s failed with %s", self._stored().id, type(error).__name__)
 
     def _report(self, contacts: list[Contact]) -> None:
-        for listener in self._outside.listeners:
-            listener(self._facts(), contacts)
+        for listener in self._shared.listeners:
+            listener(self._stored(), contacts)
 
 
 def forward_ports(network: Network) -> dict[str, int]:
-    """A port follows from its name, so it is the same after a resume or in a fork."""
+    """Choose a port for each forward. It follows from the name, so it is the same after a resume or a fork."""
     ports: dict[str, int] = {}
     for name in sorted(network.forwards):
         port = _FORWARD_PORTS[zlib.crc32(name.encode()) % len(_FORWARD_PORTS)]

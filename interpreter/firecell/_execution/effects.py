@@ -1,17 +1,18 @@
-"""What code has done besides its output: files, processes, contacts and the resources that it took."""
+"""Observe what code does besides its output: files, processes, contacts and the resources that it takes."""
 
 import asyncio
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from firecell._agent.paths import Changes
 from firecell._egress.contacts import OTHER_HOSTS, ContactCounter, ContactKey
 from firecell._errors import SandboxFailed
 from firecell._kernels.kernel import Kernel
 from firecell._models.executions import MAX_FILE_CHANGES, MAX_PROCESSES, FileChange, Process
 from firecell._models.network import Contact
-from firecell._sandbox.files import Changes, list_changes
 
 _MAX_CONTACTS = 1000
 _COUNTS = ("connections", "bytes_sent", "bytes_received")
@@ -19,7 +20,7 @@ _COUNTS = ("connections", "bytes_sent", "bytes_received")
 
 @dataclass
 class Effects:
-    """`truncated` says that the list of files is not whole."""
+    """What one cell has done. `truncated` says that the list of files is not whole."""
 
     files: list[FileChange] = field(default_factory=list)
     processes: list[Process] = field(default_factory=list)
@@ -60,80 +61,93 @@ def _key(contact: Contact) -> ContactKey:
     return ContactKey(contact.host, contact.port, contact.outcome, contact.reason, contact.upstream)
 
 
-class Observer:
-    """The caller holds its kernel's turn. Cells that run at once, in several contexts, each get all that happens."""
+@dataclass(eq=False)
+class Watch:
+    """The effects that have been seen since one cell began."""
 
-    def __init__(self, kernel: Kernel, contacts: ContactCounter) -> None:
-        self._kernel = kernel
+    kernel: Kernel
+    effects: Effects = field(default_factory=Effects)
+    is_metering: bool = True
+
+
+class Observer:
+    """Measures one sandbox. Cells that run at once, in several contexts or subshells, each get all that happens."""
+
+    def __init__(self, contacts: ContactCounter) -> None:
         self._contacts = contacts
-        self._seen = Effects()
-        self._is_metering = False
-        self._watching: set[Observer] = set()
+        self._watches: set[Watch] = set()
         self._one_report_at_a_time = asyncio.Lock()
 
-    def beside(self, kernel: Kernel) -> "Observer":
-        """For another kernel of the same sandbox."""
-        other = Observer(kernel, self._contacts)
-        other._watching, other._one_report_at_a_time = self._watching, self._one_report_at_a_time
-        return other
-
-    async def pass_over_others(self) -> None:
-        """Before `begin`. What the running cells have done so far is theirs alone."""
-        if self._watching - {self}:
+    async def flush(self, kernel: Kernel) -> None:
+        """Give the running cells the changes so far, which the cell that is about to begin must not get."""
+        if self._watches:
             async with self._one_report_at_a_time:
-                await self._share_changes()
+                await self._share_changes(kernel)
 
-    def begin(self) -> None:
-        self._watching.discard(self)
-        if any(one._is_metering for one in self._watching):
-            cpu_ms, peak = self._kernel.machine.meter.end()
-            self._share_usage(cpu_ms, peak or 0)
-        if self._watching:
+    @contextlib.contextmanager
+    def watching(self, kernel: Kernel) -> Iterator[Watch]:
+        """Count resources and contacts from now on. Files and processes count from the agent's last report."""
+        if self._metering():
+            self._share_usage(kernel)
+        if self._watches:
             self._share_contacts()
-        self._seen, self._is_metering = Effects(), True
-        self._watching.add(self)
-        self._kernel.machine.meter.begin()
-        self._contacts.begin()
-
-    async def end(self) -> Effects:
-        """Resources and contacts count from `begin`, and all else from the last `end`."""
+        self._watches.add(watch := Watch(kernel))
         try:
-            async with self._one_report_at_a_time:
-                cpu_ms, peak = self._kernel.machine.meter.end()
-                self._share_usage(cpu_ms, peak or 0)
-                metering = [one._seen for one in self._watching if one._is_metering]
-                self._is_metering = False
-                if any(one._is_metering for one in self._watching):
-                    self._kernel.machine.meter.begin()
-                if peak is None:
-                    # At once, so that the two take one round trip.
-                    peak, _ = await asyncio.gather(self._kernel.take_peak_memory(), self._share_changes())
-                    for seen in metering:
-                        seen.peak_memory_bytes = max(seen.peak_memory_bytes, peak)
-                else:
-                    await self._share_changes()
-                self._share_contacts()
-        finally:
-            self._watching.discard(self)
-        if self._watching:
+            kernel.instance.begin_metering()
             self._contacts.begin()
-        return self._seen
+            yield watch
+        finally:
+            self._watches.discard(watch)
 
-    def _share_usage(self, cpu_ms: float, peak_memory_bytes: int) -> None:
-        for seen in (one._seen for one in self._watching if one._is_metering):
-            seen.cpu_ms += cpu_ms
-            seen.peak_memory_bytes = max(seen.peak_memory_bytes, peak_memory_bytes)
+    async def collect(self, watch: Watch) -> Effects:
+        """End a watch, and return what it has seen."""
+        kernel = watch.kernel
+        async with self._one_report_at_a_time:
+            peak, metering = self._share_usage(kernel), self._metering()
+            watch.is_metering = False
+            if self._metering():
+                kernel.instance.begin_metering()
+            if peak is None:
+                # At once, so that the two take one round trip.
+                peak, changes = await asyncio.gather(_ask_for_peak(kernel), self._share_changes(kernel))
+                for effects in metering:
+                    effects.peak_memory_bytes = max(effects.peak_memory_bytes, peak)
+            else:
+                changes = await self._share_changes(kernel)
+            watch.effects.limits_hit = changes.limits_hit
+            self._share_contacts()
+        self._watches.discard(watch)
+        if self._watches:
+            self._contacts.begin()
+        return watch.effects
+
+    def _metering(self) -> list[Effects]:
+        return [watch.effects for watch in self._watches if watch.is_metering]
+
+    def _share_usage(self, kernel: Kernel) -> int | None:
+        """Read the meter, and return its peak of memory if it has one."""
+        cpu_ms, peak = kernel.instance.end_metering()
+        for effects in self._metering():
+            effects.cpu_ms += cpu_ms
+            effects.peak_memory_bytes = max(effects.peak_memory_bytes, peak or 0)
+        return peak
 
     def _share_contacts(self) -> None:
         contacts = self._contacts.end()
-        for one in self._watching:
-            one._seen.add_contacts(contacts)
+        for watch in self._watches:
+            watch.effects.add_contacts(contacts)
 
-    async def _share_changes(self) -> None:
+    async def _share_changes(self, kernel: Kernel) -> Changes:
         try:
-            changes = await list_changes(self._kernel.relay)
+            changes = await kernel.relay.list_changes()
         except SandboxFailed:
             changes = Changes([], truncated=True)
-        self._seen.limits_hit = changes.limits_hit
-        for one in self._watching:
-            one._seen.add_changes(changes)
+        for watch in self._watches:
+            watch.effects.add_changes(changes)
+        return changes
+
+
+async def _ask_for_peak(kernel: Kernel) -> int:
+    with contextlib.suppress(SandboxFailed):
+        return await kernel.relay.take_peak_memory()
+    return 0

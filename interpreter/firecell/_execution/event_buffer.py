@@ -1,4 +1,4 @@
-"""The events of one cell on their way to one reader, who may be slow or gone and must hold up nothing."""
+"""Buffer the events of one cell for one reader, who may be slow or gone and must hold up nothing."""
 
 import asyncio
 from collections import deque

@@ -33,9 +33,9 @@ class HistoryStore(Protocol):
 class Histories:
     """What the histories of one gateway or one embedding program share."""
 
-    def __init__(self, folder: Path | None, archive: HistoryStore | None = None) -> None:
-        self.disk = SpoolDisk(archive.output_folder, lasts=True) if archive else SpoolDisk(folder)
-        self.archive = archive
+    def __init__(self, folder: Path | None, store: HistoryStore | None = None) -> None:
+        self.disk = SpoolDisk(store.output_folder, is_persistent=True) if store else SpoolDisk(folder)
+        self.store = store
         self.members: set[History] = set()
         self.records = 0
 
@@ -65,14 +65,14 @@ class History:
         unless = f", or it is one of the {self.forgotten:,} that are no longer kept" if self.forgotten else ""
         raise ExecutionNotFound(f"this sandbox has no execution {execution_id[:100]!r}{unless}")
 
-    def earlier_try(self, request: ExecutionRequest, key: str | None) -> Record | None:
+    def find_by_key(self, request: ExecutionRequest, key: str | None) -> Record | None:
         record = self._by_key.get(key) if key else None
         if record and record.fingerprint != _fingerprint(request):
             raise IdempotencyKeyReused(f"the Idempotency-Key {key!r} was used for another request, {record.id}")
         return record
 
     def key_digest(self, record: Record) -> str | None:
-        """It differs between sandboxes, since a copy of a machine has the memory of its agent too."""
+        """Hash its idempotency key with the sandbox's id, since a fork's agent remembers its parent's keys."""
         return record.key and hashlib.sha256(f"{self._sandbox_id} {record.key}".encode()).hexdigest()[:32]
 
     def add(self, execution_id: str, request: ExecutionRequest, key: str | None) -> Record:
@@ -91,11 +91,11 @@ class History:
         self._note_change(record)
         return record
 
-    def take_up(self, stored: Iterable[tuple[int, StoredRecord]]) -> None:
+    def recover(self, stored: Iterable[tuple[int, StoredRecord]]) -> None:
         """Fill a new history with an earlier gateway's records, oldest first."""
-        for number, facts in stored:
+        for number, one in stored:
             self._shared.members.add(self)
-            self._list(record := Record.of(number, facts, self._code, self.output, self._note_change))
+            self._list(record := Record.of(number, one, self._code, self.output, self._note_change))
             self.ended += record.has_ended
             self.forgotten = number + 1 - len(self._records)
 
@@ -103,7 +103,7 @@ class History:
         self.ended += 1
 
     def forget_oldest(self) -> None:
-        """Of those that have ended."""
+        """Drop the oldest record of a cell that has ended."""
         if self.ended:
             record = next(one for one in self._records.values() if one.has_ended or not one.progress)
             del self._records[record.id]
@@ -111,8 +111,8 @@ class History:
             self.ended -= 1
             self.forgotten += 1
             self._shared.records -= 1
-            if self._shared.archive:
-                self._shared.archive.record_forgotten(self._sandbox_id, record)
+            if self._shared.store:
+                self._shared.store.record_forgotten(self._sandbox_id, record)
 
     def close(self) -> None:
         self._shared.members.discard(self)
@@ -129,16 +129,16 @@ class History:
             self._by_key[record.key] = record
 
     def _note_change(self, record: Record) -> None:
-        if self._shared.archive:
-            self._shared.archive.record_changed(self._sandbox_id, record)
+        if self._shared.store:
+            self._shared.store.record_changed(self._sandbox_id, record)
 
 
 def _options(request: ExecutionRequest) -> dict[str, Any]:
-    """Without defaults, so that the fields that a later firecell adds change nothing."""
+    """Return the fields that differ from their defaults, so that those which a later firecell adds change nothing."""
     defaults = msgspec.to_builtins(ExecutionRequest(code=request.code))
     return {name: value for name, value in msgspec.to_builtins(request).items() if value != defaults.get(name)}
 
 
 def _fingerprint(request: ExecutionRequest) -> bytes:
-    """Of the parsed request, so that the order of fields and the spacing of a retry do not matter."""
+    """Hash the parsed request, so that the order of fields and the spacing of a retry do not matter."""
     return hashlib.sha256(msgspec.json.encode([request.code, _options(request)], order="sorted")).digest()

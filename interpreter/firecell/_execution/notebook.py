@@ -1,4 +1,4 @@
-"""A sandbox's history as a Jupyter notebook that runs again. It is written cell by cell, to hold only one at a time."""
+"""Export a sandbox's history as a Jupyter notebook that runs again. Only one cell is in memory at a time."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""What is kept of one execution: a few facts in memory, and its code, events and outcome on disk."""
+"""What is kept of one execution: a few fields in memory, and its code, events and outcome on disk."""
 
 import asyncio
 import datetime
@@ -29,7 +29,7 @@ _PREVIEW_CHARS = 200
 _READ_BYTES = 2**18
 _CUT_NOTICE = "\n[firecell: the record of this cell's output is cut here, for lack of room]\n"
 
-_PLAIN_FACTS = (
+_PLAIN_FIELDS = (
     "options",
     "undo",
     "status",
@@ -73,7 +73,7 @@ class StoredRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 @dataclass
 class Progress:
-    """What exists only until the cell ends. A reader that holds it gets the outcome, whether or not that is stored."""
+    """The state of a cell that has not ended. A reader that holds it gets the outcome, even if that is not stored."""
 
     job: asyncio.Task[Execution]
     segment: Segment | None = None
@@ -107,15 +107,26 @@ class Record:
 
     @classmethod
     def of(
-        cls, number: int, facts: StoredRecord, code: Spool, output: Spool, on_change: Callable[["Record"], None]
+        cls, number: int, stored: StoredRecord, code: Spool, output: Spool, on_change: Callable[["Record"], None]
     ) -> "Record":
         record = cls(
-            facts.id, number, facts.key, facts.fingerprint, facts.created_at, code.find(facts.code), None, on_change
+            stored.id,
+            number,
+            stored.key,
+            stored.fingerprint,
+            stored.created_at,
+            code.find(stored.code),
+            None,
+            on_change,
         )
-        for name in _PLAIN_FACTS:
-            setattr(record, name, getattr(facts, name))
-        record._events, record._cleared_at, record._is_cut = output.find(facts.events), facts.cleared_at, facts.is_cut
-        record._outcome = output.find(facts.outcome)
+        for name in _PLAIN_FIELDS:
+            setattr(record, name, getattr(stored, name))
+        record._events, record._cleared_at, record._is_cut = (
+            output.find(stored.events),
+            stored.cleared_at,
+            stored.is_cut,
+        )
+        record._outcome = output.find(stored.outcome)
         return record
 
     def stored(self) -> StoredRecord:
@@ -129,7 +140,7 @@ class Record:
             cleared_at=self._cleared_at,
             is_cut=self._is_cut,
             outcome=self._outcome and self._outcome.place(),
-            **{name: getattr(self, name) for name in _PLAIN_FACTS},
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
         )
 
     @property
@@ -137,7 +148,7 @@ class Record:
         return self.status not in ("waiting", "running")
 
     def request(self) -> ExecutionRequest | None:
-        """Of a cell that has not ended. None if its code is not kept."""
+        """Rebuild the request of a cell that has not ended. Return None if its code is not kept."""
         code = self.code and self.code.read()
         if code is None or self.options is None:
             return None
@@ -151,7 +162,7 @@ class Record:
             self._events = Extent(weakref.ref(segment), segment.size, segment.size)
         self.on_change(self)
 
-    def note_undo(self, undo: AtomicSnapshot) -> None:
+    def set_undo_snapshot(self, undo: AtomicSnapshot) -> None:
         self.undo = undo
         self.on_change(self)
 
@@ -177,7 +188,7 @@ class Record:
         self.on_change(self)
 
     def release(self, _: object) -> None:
-        """Once its job is done, the record must hold none of the cell's output in memory."""
+        """Drop the finished job, so that the record holds none of the cell's output in memory."""
         if self.progress:
             self.progress.changed.set()
         self.progress = None
@@ -200,7 +211,7 @@ class Record:
         return msgspec.json.decode(stored, type=Execution) if stored else None
 
     async def outcome(self) -> Execution:
-        """Waits for the cell's end."""
+        """Wait for the cell's end, and return its outcome."""
         if self.progress:
             return await asyncio.shield(self.progress.job)
         if execution := self.stored_outcome():
@@ -208,7 +219,7 @@ class Record:
         raise self._dropped()
 
     def events(self, skip: int) -> AsyncGenerator[Event]:
-        """Every event after the first `skip`, live until the cell ends. The end event is never skipped."""
+        """Yield every event after the first `skip`, live until the cell ends. The end event is never skipped."""
         progress = self.progress
         segment = self._outcome and self._outcome.segment()
         if not (progress or segment):
@@ -216,7 +227,7 @@ class Record:
         return self._follow(progress, segment, skip)
 
     def text(self, stream: StreamName) -> AsyncGenerator[bytes]:
-        """All that the cell has written so far, since it last cleared its output."""
+        """Yield all that the cell has written so far, since it last cleared its output."""
         segment = self._events and self._events.segment()
         if not segment and self.status != "waiting":
             raise self._dropped()

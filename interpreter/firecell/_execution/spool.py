@@ -1,4 +1,4 @@
-"""Bounded room on the host's disk. Unless they are to last, its files have no names and vanish with this process."""
+"""Bounded storage for output on the host's disk. Unless its files are persistent, they vanish with this process."""
 
 import contextlib
 import os
@@ -57,16 +57,16 @@ class Extent(NamedTuple):
 class SpoolDisk:
     """The room that many spools share. When it runs out, the largest spool loses its oldest segment."""
 
-    def __init__(self, folder: Path | None, limit: int = MAX_DISK_BYTES, lasts: bool = False) -> None:
+    def __init__(self, folder: Path | None, limit: int = MAX_DISK_BYTES, is_persistent: bool = False) -> None:
         self._folder = folder
-        self._lasts = lasts
+        self._is_persistent = is_persistent
         self.used = 0
         self.spools: set[Spool] = set()
-        held = sum(path.stat().st_size for path in folder.iterdir()) if folder and lasts else 0
+        held = sum(path.stat().st_size for path in folder.iterdir()) if folder and is_persistent else 0
         self._limit = min(limit, held + shutil.disk_usage(folder or tempfile.gettempdir()).free // 2)
 
     def new_segment(self) -> Segment:
-        if self._folder and self._lasts:
+        if self._folder and self._is_persistent:
             path = self._folder / secrets.token_hex(12)
             return Segment(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), path)
         with tempfile.TemporaryFile(dir=self._folder, buffering=0) as file:
@@ -100,7 +100,7 @@ class Spool:
         return len(self._segments) > len(self._open)
 
     def find(self, place: StoredExtent | None) -> Extent | None:
-        """Take up what an earlier process wrote, oldest first. None if it was dropped, or cut by a power cut."""
+        """Open what an earlier process wrote, oldest first. Return None if it was dropped, or lost in a power cut."""
         if place is None:
             return None
         name, start, end = place
@@ -117,7 +117,7 @@ class Spool:
         return Extent(weakref.ref(segment), start, end) if end <= segment.size else None
 
     def begin_run(self) -> Segment | None:
-        """None if the host can open no more files."""
+        """Reserve a segment for one writer. Return None if the host can open no more files."""
         segment = next((one for one in reversed(self._segments) if self._has_room(one)), None)
         if segment is None:
             try:
@@ -129,7 +129,7 @@ class Spool:
         return segment
 
     def append(self, data: bytes, segment: Segment | None) -> Extent | None:
-        """None if there is no room."""
+        """Write to a reserved segment. Return None if there is no room."""
         while self.size + len(data) > self._limit and self.can_shrink:
             self.drop_oldest()
         if not (segment in self._open and segment and self._disk.make_room(len(data)) and segment.append(data)):

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 from firecell._errors import SandboxFailed
 from firecell._jupyter.interceptor import RequestInterceptor
-from firecell._kernels.kernel import Kernel
-from firecell._messaging.envelopes import ClientRequest, Envelope, host_message
+from firecell._kernels.context import Context
+from firecell._messaging.envelopes import ClientRequest, Envelope
 from firecell._util.tasks import TaskScope
-
-_END_OF_INPUT = "\x04"
 
 
 @dataclass
@@ -25,8 +23,8 @@ class _Prompt:
 class Prompts:
     """The one prompt that a kernel may have open."""
 
-    def __init__(self, kernel: Kernel, interceptor: RequestInterceptor, tasks: TaskScope) -> None:
-        self._kernel = kernel
+    def __init__(self, context: Context, interceptor: RequestInterceptor, tasks: TaskScope) -> None:
+        self._context = context
         self._interceptor = interceptor
         self._open: _Prompt | None = None
         self._tasks = tasks
@@ -60,15 +58,14 @@ class Prompts:
     async def _send_reply(self, prompt: _Prompt, reply: ClientRequest) -> None:
         is_admitted = await self._interceptor.admit_input(reply, prompt.envelope, prompt.withdrawn)
         with contextlib.suppress(SandboxFailed):
-            await self._kernel.relay.room()
+            await (relay := self._context.kernel.relay).wait_for_room()
             if prompt.withdrawn.done():
                 return
             if is_admitted:
-                self._kernel.relay.send_message(reply.envelope.parts)
+                relay.send_message(reply.envelope.parts)
             else:
                 self._end_input()
 
     def _end_input(self) -> None:
-        if self._kernel.relay.has_room:
-            reply = host_message(self._kernel.id, "stdin", "input_reply", b"{}", {"value": _END_OF_INPUT})
-            self._kernel.relay.send_message(reply.parts)
+        if (kernel := self._context.current_kernel) and kernel.relay.has_room:
+            kernel.end_input()

@@ -1,22 +1,21 @@
 """Route messages between Jupyter clients and one kernel: replies and prompts to whoever asked, and iopub to all."""
 
-import asyncio
-import datetime
 import itertools
 import uuid
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from firecell._agent.messages import Message
 from firecell._agent.streams import decode
-from firecell._audit.auditor import Auditor
-from firecell._errors import CapacityExceeded, SandboxFailed
-from firecell._execution.effects import Observer
+from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed
+from firecell._execution.pipeline import Pipeline
 from firecell._jupyter.client import AttachedClient
 from firecell._jupyter.interceptor import RequestInterceptor
 from firecell._jupyter.prompts import Prompts
 from firecell._jupyter.scheduler import FENCE, MAX_WAITING, MAX_WAITING_BYTES, PendingRequest, RequestScheduler
+from firecell._kernels.context import Context
 from firecell._kernels.kernel import Kernel
 from firecell._messaging.envelopes import (
     MAX_MESSAGE_BYTES,
@@ -45,54 +44,62 @@ class _Content(Struct):
     restart: bool = False
 
 
+class SandboxControl(NamedTuple):
+    """What the router can ask of its sandbox."""
+
+    wake: Callable[[], Awaitable[object]]
+    interrupt: Callable[[], None]
+    restart: Callable[[], Awaitable[None]]
+    note_activity: Callable[[], None]
+    end_reason: Callable[[], str | None]
+
+
 class ClientRouter:
-    """The clients of one kernel. It answers in the kernel's place for requests that the kernel never finishes."""
+    """The clients of one context. It answers in the kernel's place for requests that the kernel never finishes."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        lock: asyncio.Lock,
-        interrupt: Callable[[], None],
-        restart: Callable[[], Awaitable[None]],
-        auditor: Auditor,
-        observer: Observer,
+        self, context: Context, sandbox: SandboxControl, pipeline: Pipeline, timeout_s: float | None, tasks: TaskScope
     ) -> None:
-        self._tasks = TaskScope("a Jupyter client's request")
-        self._interceptor = RequestInterceptor(auditor, observer, self)
-        self._prompts = Prompts(kernel, self._interceptor, self._tasks)
-        self.scheduler = RequestScheduler(
-            kernel, lock, self._on_unanswered, self._on_overdue, self._interceptor.run_request, self._tasks
-        )
-        self.last_activity = datetime.datetime.now(datetime.UTC)
-        # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.
-        self.restarts_asked = 0
-        self._kernel = kernel
-        self._interrupt = interrupt
-        self._restart = restart
+        """`timeout_s` is the operator's ceiling. A person's cell has no default limit."""
+        self._interceptor = RequestInterceptor(context, pipeline, self)
+        self._prompts = Prompts(context, self._interceptor, tasks)
+        self.scheduler = RequestScheduler(context, self, self._interceptor.run_request, timeout_s, tasks)
+        self._context = context
+        self._sandbox = sandbox
         self._clients: dict[str, AttachedClient] = {}
         self._numbers = itertools.count()
         self._session = str(uuid.uuid4())
         self._on_control: dict[str, ClientRequest] = {}
+        context.subscriber = self
 
     def attach(self, for_browser: bool) -> AttachedClient:
-        if self._kernel.failure:
-            raise SandboxFailed(f"the sandbox ended: {self._kernel.failure}")
+        if reason := self._sandbox.end_reason():
+            raise SandboxFailed(f"the sandbox ended: {reason}")
         if len(self._clients) >= MAX_CLIENTS:
             raise CapacityExceeded(f"{MAX_CLIENTS} clients are already attached to this kernel")
         client = AttachedClient(self._submit, self._detach, for_browser)
         self._clients[client.key] = client
         return client
 
-    def note_activity(self) -> None:
-        self.last_activity = datetime.datetime.now(datetime.UTC)
+    async def wake(self) -> None:
+        """Wake the sandbox for the requests that wait, or else refuse them and raise SandboxFailed."""
+        try:
+            await self._sandbox.wake()
+        except FirecellError as error:
+            for request in self.scheduler.withdraw(lambda _: True):
+                self._refuse(request, f"the sandbox cannot be woken: {error}")
+            raise SandboxFailed(str(error)) from None
+
+    def on_interrupt(self) -> None:
+        self.scheduler.interrupt()
 
     def on_message(self, message: Message) -> None:
         """Route a message from the kernel."""
-        if not (self._clients or message.ticket):
+        if not (self._clients or message.routing_id):
             return
         try:
             if read := read_from_kernel(message.parts, self._session):
-                self._route(*read, message.ticket)
+                self._route(*read, message.routing_id)
         except WireError:
             self.on_message_lost()
 
@@ -110,15 +117,17 @@ class ClientRouter:
             self._reply(request, {"status": "error", **_error(death.name, death.message)})
         self._on_control.clear()
         # The rest were written for variables and widgets that are gone. Nor may any restart a failing kernel for ever.
-        cannot_start = bool(self._kernel.failure) or self._kernel.is_starting
+        end_reason = self._sandbox.end_reason()
+        cannot_start = bool(end_reason) or self._context.kernel.is_starting
         for request in self.scheduler.withdraw(lambda one: cannot_start or one.type != "kernel_info_request"):
             self._answer(request, {"status": "aborted"})
-        if self._kernel.failure or not self.restarts_asked:
-            status = {"execution_state": "dead" if self._kernel.failure else "restarting"}
+        # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.
+        if end_reason or not self._context.restarts_for_clients:
+            status = {"execution_state": "dead" if end_reason else "restarting"}
             for client in list(self._clients.values()):
                 client.deliver(host_message(self._session, "iopub", "status", b"{}", status))
-                if self._kernel.failure:
-                    client.end(f"the sandbox ended: {self._kernel.failure}")
+                if end_reason:
+                    client.end(f"the sandbox ended: {end_reason}")
         self._session = str(uuid.uuid4())
 
     def deliver(self, envelope: Envelope, parent_id: str, routing_id: str) -> None:
@@ -145,43 +154,35 @@ class ClientRouter:
         self._fail(PendingRequest(request), error.name, error.message)
         self._abort_cells_behind(request)
 
-    def refuse_waiting(self, reason: str) -> None:
-        for request in self.scheduler.withdraw(lambda _: True):
-            self._refuse(request, reason)
-
-    async def close(self) -> None:
-        """Wait for the requests under way to complete their audit entries. Call it once the kernel has ended."""
-        await self._tasks.join()
-
     async def _submit(self, client: AttachedClient, envelope: Envelope) -> None:
         request = self._interceptor.classify(read_request(envelope, f"{client.key}.{next(self._numbers)}"))
         if request.type != "kernel_info_request":
-            self.note_activity()
+            self._sandbox.note_activity()
         if request.refusal:
             self._refuse(request, request.refusal)
         elif request.type == "interrupt_request":
-            self._interrupt()
+            self._sandbox.interrupt()
             self._answer(request, {"status": "ok"})
         elif request.type == "shutdown_request":
             await self._shut_down(request)
         elif request.type == "input_reply":
             self._prompts.answer(client.key, request)
-        elif envelope.channel == "control" and self._kernel.is_up:
-            await self._send_on_control(request)
+        elif envelope.channel == "control" and (kernel := self._context.current_kernel) and kernel.is_up:
+            await self._send_on_control(request, kernel)
         elif self.scheduler.has_room_for(request):
             self.scheduler.add(request)
         else:
             self._refuse(request, f"{MAX_WAITING} messages or {MAX_WAITING_BYTES // 2**20} MiB are already waiting")
 
-    async def _send_on_control(self, request: ClientRequest) -> None:
+    async def _send_on_control(self, request: ClientRequest, kernel: Kernel) -> None:
         """Send a control request without the execution lock, as the kernel answers on another thread."""
         unanswered_bytes = sum(one.envelope.size for one in self._on_control.values())
         if len(self._on_control) >= MAX_ON_CONTROL or unanswered_bytes > MAX_MESSAGE_BYTES:
             self._refuse(request, "too many requests on control are still unanswered")
         else:
             self._on_control[request.routing_id] = request
-            await self._kernel.relay.room()
-            self._kernel.relay.send_message(request.envelope.parts)
+            await kernel.relay.wait_for_room()
+            kernel.relay.send_message(request.envelope.parts)
 
     async def _shut_down(self, request: ClientRequest) -> None:
         """Answer a `shutdown_request` by replacing the kernel. Only its owner may destroy the sandbox."""
@@ -190,7 +191,7 @@ class ClientRouter:
         except WireError as error:
             self._refuse(request, str(error))
             return
-        await self._restart()
+        await self._sandbox.restart()
         self._publish(request, "shutdown_reply", content)
         self._answer(request, content)
 
@@ -214,7 +215,7 @@ class ClientRouter:
             for shown in self._interceptor.filter_output(envelope, routing_id):
                 self.deliver(shown, parent.msg_id, routing_id)
         if pending and pending.request.type == "execute_request":
-            self.note_activity()
+            self._sandbox.note_activity()
             if content.status == "error":
                 self._abort_cells_behind(pending.request)
 
@@ -234,11 +235,11 @@ class ClientRouter:
             for request in self.scheduler.withdraw(is_behind):
                 self._answer(request, {"status": "aborted"})
 
-    def _on_unanswered(self, pending: PendingRequest) -> None:
+    def on_unanswered(self, pending: PendingRequest) -> None:
         self._fail(pending, "NoReply", "The kernel did not answer this request.")
         self._abort_cells_behind(pending.request)
 
-    def _on_overdue(self, pending: PendingRequest) -> None:
+    def on_overdue(self, pending: PendingRequest) -> None:
         notice = f"the cell is stopped at the operator's `limits.max.timeout` of {self.scheduler.timeout_s:g} s"
         self._publish(pending.request, "stream", notice_content(notice))
 

@@ -10,13 +10,13 @@ import contextlib
 import uuid
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from firecell._agent.streams import AGENT_TIMEOUT_S
 from firecell._errors import SandboxFailed
-from firecell._kernels.kernel import Kernel
+from firecell._kernels.context import Context
 from firecell._messaging.envelopes import COMMS, ClientRequest, Envelope, read_request
 from firecell._models.executions import CellError
 from firecell._util.tasks import TaskScope
@@ -64,31 +64,36 @@ class PendingRequest:
 RunRequest = Callable[[PendingRequest, Callable[[], None], Callable[[], None]], Coroutine[Any, Any, None]]
 
 
+class SchedulerListener(Protocol):
+    """What the scheduler needs of the router."""
+
+    async def wake(self) -> None: ...
+
+    def on_unanswered(self, pending: PendingRequest) -> None: ...
+
+    def on_overdue(self, pending: PendingRequest) -> None: ...
+
+
 class RequestScheduler:
-    """The queue of one kernel's client requests, and the task that sends them in order."""
+    """The queue of one context's client requests, and the task that sends them in order."""
 
     def __init__(
         self,
-        kernel: Kernel,
-        lock: asyncio.Lock,
-        on_unanswered: Callable[[PendingRequest], None],
-        on_overdue: Callable[[PendingRequest], None],
+        context: Context,
+        listener: SchedulerListener,
         run_request: RunRequest,
+        timeout_s: float | None,
         tasks: TaskScope,
     ) -> None:
-        # The operator's ceiling. A person's cell has no default limit.
-        self.timeout_s: float | None = None
-        self.has_run_code = False
+        self.timeout_s = timeout_s
         self.waiting: list[ClientRequest] = []
         self.pending: dict[str, PendingRequest] = {}
-        self.task: asyncio.Task[None] | None = None
-        self._kernel = kernel
+        self._task: asyncio.Task[None] | None = None
+        self._context = context
         self._tasks = tasks
-        self._lock = lock
-        self._on_unanswered = on_unanswered
+        self._listener = listener
         self._run_request = run_request
         self._intercepted: dict[asyncio.Task[None], PendingRequest] = {}
-        self._on_overdue = on_overdue
         self._waiting_bytes = 0
         self._waiting_by_id: dict[str, set[str]] = {}
         # What has gone to the kernel in this batch, and may be queued there.
@@ -98,6 +103,11 @@ class RequestScheduler:
         self._interrupt_is_due = False
         self._changed = asyncio.Event()
 
+    @property
+    def running(self) -> asyncio.Task[None] | None:
+        """The task that sends the requests, while any runs or waits."""
+        return self._task if self._task and not self._task.done() else None
+
     def has_room_for(self, request: ClientRequest) -> bool:
         return len(self.waiting) < MAX_WAITING and self._waiting_bytes + request.envelope.size <= MAX_WAITING_BYTES
 
@@ -106,8 +116,8 @@ class RequestScheduler:
         self._waiting_bytes += request.envelope.size
         self._waiting_by_id.setdefault(request.header.msg_id, set()).add(request.routing_id)
         self._changed.set()
-        if self.task is None or self.task.done():
-            self.task = self._tasks.spawn(self._run_batches())
+        if not self.running:
+            self._task = self._tasks.spawn(self._run_batches())
 
     def withdraw(self, is_wanted: Callable[[ClientRequest], bool]) -> list[ClientRequest]:
         """Take the matching requests out of the queue, and return them."""
@@ -137,7 +147,7 @@ class RequestScheduler:
         """Interrupt the running request, or the next cell to start if none has started yet."""
         # The kernel ignores the signal until it has begun.
         if self._busy_comms or any(one.has_started and not one.is_idle for one in self.pending.values()):
-            self._kernel.send_interrupt()
+            self._context.kernel.send_interrupt()
         else:
             self._interrupt_is_due = bool(self.pending)
 
@@ -155,7 +165,7 @@ class RequestScheduler:
             pending.has_started = True
             if self._interrupt_is_due and request.type == "execute_request":
                 self._interrupt_is_due = False
-                self._kernel.send_interrupt()
+                self._context.kernel.send_interrupt()
         pending.is_busy |= state == "busy"
         pending.is_idle |= state == "idle"
         pending.has_replied |= kind.endswith("_reply")
@@ -181,17 +191,18 @@ class RequestScheduler:
     async def _run_batches(self) -> None:
         with contextlib.suppress(SandboxFailed):
             while self.waiting:
-                async with self._lock:
-                    await self._kernel.revive()
-                    await self._kernel.relay.room()
-                    if self.waiting and self._kernel.is_up:
+                async with self._context.lock:
+                    await self._listener.wake()
+                    await (kernel := self._context.kernel).ensure_started()
+                    await kernel.relay.wait_for_room()
+                    if self.waiting and kernel.is_up:
                         await self._run_batch()
-                await self._kernel.wait_for_kills()
+                await kernel.wait_for_kills()
 
     async def _run_batch(self) -> None:
         self._sent = self._sent_bytes = 0
         self._interrupt_is_due = False
-        self._kernel.count_memory_kills()
+        self._context.kernel.count_memory_kills()
         self._unindex(self.waiting[0])
         self._dispatch(self.waiting.pop(0))
         while self.pending or self._intercepted:
@@ -207,7 +218,7 @@ class RequestScheduler:
     def _dispatch_concurrent(self) -> None:
         """Dispatch the waiting requests that may run beside the current cell."""
         running = self.pending.values()
-        if not self._kernel.is_up or not any(one.request.type == "execute_request" for one in running):
+        if not self._context.kernel.is_up or not any(one.request.type == "execute_request" for one in running):
             return
         shell_is_free = all(
             one.request.header.subshell_id or one.request.envelope.channel != "shell" for one in running
@@ -265,15 +276,15 @@ class RequestScheduler:
         self._changed.set()
         if not task.cancelled() and task.exception():
             self._end(pending)
-            self._on_unanswered(pending)
+            self._listener.on_unanswered(pending)
 
     def _send(self, pending: PendingRequest) -> None:
         request, pending.is_sent, pending.sent_at = pending.request, True, _now()
         self._changed.set()
         if request.type in COMMS or request.type == "execute_request":
-            self.has_run_code = True
-            self._kernel.ration.renew()
-        self._kernel.relay.send_message(request.envelope.parts)
+            self._context.has_unobserved_effects = True
+            self._context.kernel.output_budget.renew()
+        self._context.kernel.relay.send_message(request.envelope.parts)
 
     async def _wait_for_change(self) -> None:
         """Wait for progress, and fail or stop the requests that are overdue."""
@@ -299,11 +310,13 @@ class RequestScheduler:
         except TimeoutError:
             for pending in overdue:
                 if self._end(pending):
-                    self._on_unanswered(pending)
+                    self._listener.on_unanswered(pending)
 
     async def _stop(self, pending: PendingRequest) -> None:
-        self._on_overdue(pending)
-        await self._kernel.stop_unless(lambda: pending.is_idle or pending.request.routing_id not in self.pending)
+        self._listener.on_overdue(pending)
+        await self._context.kernel.stop_client_cell(
+            lambda: pending.is_idle or pending.request.routing_id not in self.pending
+        )
 
 
 def _fence() -> ClientRequest:

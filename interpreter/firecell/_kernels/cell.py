@@ -1,4 +1,4 @@
-"""What a kernel has said about one cell, with no I/O."""
+"""Collect the messages of one cell into its output and its error, with no I/O."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -55,14 +55,13 @@ class _Content(Struct):
 class Cell:
     def __init__(self, emit: Callable[[Event, int], None], cell_id: str) -> None:
         self.id = cell_id
-        # Of its idempotency key. The agent remembers it, in case the store cannot.
+        # The digest of its idempotency key. The agent remembers it, in case the store cannot.
         self.key_digest: str | None = None
         self._widgets = OutputWidgets()
         self.output = Output(emit, before_end=lambda: self._take_all(self._widgets.release()))
         self.execution_count: int | None = None
         # How long it ran under an earlier gateway, or under none.
         self.missed_s = 0.0
-        self.late_output = ""
         self.started = False
         self.replied = False
         self.idle = False
@@ -70,9 +69,13 @@ class Cell:
         self._shown_error: CellError | None = None
         self._error_line: int | None = None
 
+    @property
+    def is_finished(self) -> bool:
+        return self.replied and self.idle
+
     def take(self, message: Message) -> None:
         """Take in a message whose parent is this cell."""
-        self._take_all(self._widgets.sift(message))
+        self._take_all(self._widgets.filter(message))
 
     def _take_all(self, messages: list[Message]) -> None:
         for message in messages:
@@ -119,7 +122,7 @@ class Cell:
                 self.output.display(payload.data, None)
 
     def failure(self) -> CellError | None:
-        """When a repr raises or a figure cannot be drawn, only iopub has the error; the reply may even say ok."""
+        """Return the cell's error. When a repr or a figure fails, only iopub has it, and the reply may even say ok."""
         error = self.error
         if error is None or error.name == "NoneType" or not error.traceback:
             error = self._shown_error or error

@@ -1,171 +1,193 @@
-"""The kernel of a further context. It lives in the first kernel's machine, and has a relay of its own."""
+"""A context: a kernel as its clients know it, which stays the same while its sandbox moves between instances."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from typing import Any
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
-from firecell._agent.relay import Relay
-from firecell._agent.streams import open_stream
-from firecell._backends.base import Machine
-from firecell._errors import InvalidRequest, LanguageUnavailable, SandboxFailed
-from firecell._execution.record import Record
-from firecell._kernels.cell import Cell
-from firecell._kernels.kernel import STATE_LOST, Kernel, Outcome
-from firecell._kernels.recovery import AdoptedKernel
-from firecell._models.contexts import LANGUAGES, ContextInfo
+from msgspec.structs import replace
+
+from firecell._agent.messages import Message
+from firecell._errors import SandboxFailed
+from firecell._kernels.instance import MAIN_CONTEXT_AT_BOOT, Instance
+from firecell._kernels.kernel import Kernel, KernelListener
+from firecell._kernels.late_output import LateOutput
+from firecell._models.contexts import DEFAULT_CONTEXT, HOME, LANGUAGES, ContextInfo
 from firecell._models.executions import CellError
-from firecell._models.stored import StoredContext
-from firecell_guest._wire import WireError
-
-# Another language's kernel can take longer to start than one call may. Its agent gives up before these are used.
-_MAX_WAITS_FOR_A_START = 15
-_NOT_STARTED = CellError(name="KernelDied", message="The kernel has not started.")
-_REMOVED = CellError(name="ContextRemoved", message="The context was removed.")
+from firecell._models.stored import StoredContext, StoredSandbox
 
 
-class ContextKernel(AdoptedKernel):
-    def __init__(self, first: Kernel, facts: StoredContext) -> None:
-        """It is no part of the sandbox until `enlist`."""
-        super().__init__(None, first.shape)
-        self.first = first
-        self.context_id, self.language, self.cwd = facts.id, facts.language, facts.cwd
-        self.deaths, self.deaths_told = facts.deaths, facts.deaths_told
-        self.environment = first.environment
-        self.is_listed = self.is_leaving = False
-        self.has_state = facts.has_state
-        self._death = None if facts.is_up else _NOT_STARTED
-        self.on_death_or_revival = lambda: first.on_death_or_revival()
-        self.on_failure = lambda: first.fail(self.failure or "")
+class ExecutionLock(asyncio.Lock):
+    """Lets one piece of work at a time use a context's kernel, in the order of asking."""
+
+    released_at = 0.0
+
+    def release(self) -> None:
+        self.released_at = time.monotonic()
+        super().release()
+
+
+class Subscriber(Protocol):
+    """The Jupyter clients of a context."""
+
+    def on_message(self, message: Message) -> None: ...
+
+    def on_message_lost(self) -> None: ...
+
+    def on_death(self, death: CellError) -> None: ...
+
+    def on_interrupt(self) -> None: ...
+
+
+class Context(KernelListener):
+    """It has no kernel while its sandbox is paused, or while it is not listed."""
+
+    def __init__(self, stored: StoredContext, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the result of `stored` may have changed."""
+        self.id, self.language, self.cwd = stored.id, stored.language, stored.cwd
+        self.lock = ExecutionLock()
+        self.subscriber: Subscriber | None = None
+        self.is_listed = self.is_being_removed = False
+        # A cell reports `state_lost` if there are more deaths than a client has heard of or a rollback has undone.
+        self.deaths, self.deaths_reported, self.deaths_undone = stored.deaths, stored.deaths_told, 0
+        self.interrupts = 0
+        self.restarts_for_clients = 0
+        # Jupyter clients have run code, such as a widget's callback, whose effects nobody has collected.
+        self.has_unobserved_effects = False
+        self.late_output = LateOutput()
+        self.current_kernel: Kernel | None = None
+        self._last_stored = stored
+        self._on_change = on_change
+
+    @property
+    def kernel(self) -> Kernel:
+        if self.current_kernel is None:
+            raise SandboxFailed("the sandbox is paused")
+        return self.current_kernel
+
+    @property
+    def is_main(self) -> bool:
+        return self.id == DEFAULT_CONTEXT
 
     @property
     def is_default(self) -> bool:
-        return self.context_id in LANGUAGES
-
-    @property
-    def machine(self) -> Machine:
-        return self.first.machine
+        """Whether it is its language's default context, which is made on first use."""
+        return self.id in LANGUAGES
 
     def info(self) -> ContextInfo:
-        return ContextInfo(id=self.context_id, language=self.language, cwd=self.cwd, is_default=self.is_default)
+        return ContextInfo(id=self.id, language=self.language, cwd=self.cwd, is_default=self.is_default)
 
-    def facts(self) -> StoredContext:
-        return StoredContext(
-            id=self.context_id,
-            language=self.language,
-            cwd=self.cwd,
-            is_up=not self.is_dead,
-            has_state=self.has_state and not self.is_dead,
-            deaths=self.deaths,
-            deaths_told=self.deaths_told,
-        )
+    def stored(self) -> StoredContext:
+        stored = replace(self._last_stored, deaths=self.deaths, deaths_told=self.deaths_reported)
+        if kernel := self.current_kernel:
+            stored.is_up, stored.has_state = not kernel.death, kernel.has_state and not kernel.death
+        return stored
 
-    def enlist(self, is_connected: bool = True) -> None:
-        """Last in the sandbox's list. A paused sandbox has nothing to connect to."""
-        self.first.contexts.pop(self.context_id, None)
-        self.first.contexts[self.context_id], self.is_listed = self, True
-        if is_connected:
-            self._machine = self.first.machine
-            self.relay = Relay(self._machine, self, "context", id=self.context_id, language=self.language, cwd=self.cwd)
+    def bind(self, kernel: Kernel | None) -> None:
+        """Use another kernel, or none. The old one is no longer heard."""
+        if self.current_kernel:
+            self._last_stored, self.current_kernel.listener = self.stored(), KernelListener()
+        self.current_kernel = kernel
+        if kernel:
+            kernel.listener = self
 
-    def unlist(self) -> None:
-        """A default one stays known, since a cell that waits for it starts it again."""
-        self._take_place_of(None)
-        self.is_listed, self.has_state, self._death = False, False, _NOT_STARTED
-        if not self.is_default:
-            self.first.contexts.pop(self.context_id, None)
+    def interrupt(self) -> None:
+        self.interrupts += 1
+        if self.current_kernel:
+            self.current_kernel.interrupt()
+        if self.subscriber:
+            self.subscriber.on_interrupt()
 
-    def follow(self, other: "ContextKernel | None") -> None:
-        """As the sandbox moves to another machine, or to none."""
-        if other:
-            self.enlist(is_connected=False)
-            self._death, self.has_state, self._shape = other._death, other.has_state, other._shape
-            self.deaths = self.deaths_told + (other.deaths > other.deaths_told)
-        self._take_place_of(other)
+    def mark_reported(self, deaths: int) -> None:
+        """Note that a client has heard of this many deaths. Only an answer that it was waiting for counts."""
+        self.deaths_reported = max(self.deaths_reported, min(deaths, self.deaths))
+        self._on_change()
 
-    async def take_up(self, unfinished: Sequence[Record], ended: Collection[str]) -> None:
-        """The last gateway may have ended between noting a kernel's start and asking for it, or the reverse."""
-        was_dead, self._death = self.is_dead, None
-        await self.catch_up(unfinished, ended, was_dead)
-        if was_dead:
-            self._death = self._death or _NOT_STARTED
-        elif self._machine and not self._death:
-            await self.relay.call("start_kernel", type(None))
+    def on_message(self, message: Message) -> None:
+        if self.subscriber:
+            self.subscriber.on_message(message)
 
-    async def revive(self) -> None:
-        if self.is_leaving:
-            raise SandboxFailed(_REMOVED.message)
-        if self._death:
-            self.environment, self.has_state = self.first.environment, False
-            self.relay.order("environment", variables=self.environment)
-            await super().revive()
-            for _ in range(_MAX_WAITS_FOR_A_START):
-                if await self.relay.call("is_settled", bool):
-                    break
-        elif news := dict(self.first.environment.items() - self.environment.items()):
-            self.set_environment(news)
+    def on_message_lost(self) -> None:
+        if self.subscriber:
+            self.subscriber.on_message_lost()
 
-    async def start(self) -> None:
-        await self.revive()
-        if self._death:
-            raise SandboxFailed(f"the context has no kernel: {self._death.message.removesuffix(STATE_LOST).strip()}")
+    def on_late_output(self, message: Message) -> None:
+        self.late_output.take(message)
 
-    async def execute(
-        self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]], **more: Any
-    ) -> Outcome:
-        return await super().execute(cell, code, timeout_s, noted, firecell_context=self.context_id, **more)
+    def on_death(self, death: CellError) -> None:
+        self.deaths += 1
+        self._on_change()
+        if self.subscriber:
+            self.subscriber.on_death(death)
 
-    def request(self, kind: str, content: object, message_id: str | None = None) -> None:
-        super().request(kind, content, message_id)
-        if kind == "execute_request" and not self.has_state:
-            self.has_state = True
-            self.on_death_or_revival()
-
-    def _outcome(self, cell: Cell) -> Outcome:
-        if self.is_leaving and not (cell.replied and cell.idle):
-            return Outcome("interrupted", _REMOVED)
-        outcome = super()._outcome(cell)
-        # Where a language cannot stop a cell, its agent ends the kernel.
-        return outcome._replace(status="interrupted") if self._interrupted and outcome.status == "died" else outcome
-
-    def _take_place_of(self, other: "ContextKernel | None") -> None:
-        self.relay.drop()
-        self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
-        self.relay.listener = self
+    def on_change(self) -> None:
+        self._on_change()
 
 
-def unlisted_context(first: Kernel, context_id: str, language: str, cwd: str) -> ContextKernel:
-    kernel = ContextKernel(first, StoredContext(id=context_id, language=language, cwd=cwd))
-    if kernel.is_default:
-        first.contexts[context_id] = kernel
-    return kernel
+class ContextSet:
+    """A sandbox's contexts, in the order in which they were made. Iteration includes those that are not listed."""
 
+    def __init__(self, sandbox: StoredSandbox, instance: Instance | None, on_change: Callable[[], None]) -> None:
+        self._session = sandbox.kernel_id
+        self._on_change = on_change
+        self._by_id: dict[str, Context] = {}
+        self.bind(instance)
+        main = replace(MAIN_CONTEXT_AT_BOOT, deaths=sandbox.deaths, deaths_told=sandbox.deaths_told)
+        for stored in (main, *sandbox.contexts):
+            context = self._by_id.get(stored.id) or self.add(Context(stored, on_change), None)
+            context.deaths, context.deaths_reported = stored.deaths, stored.deaths_told
+        self.main = self._by_id[DEFAULT_CONTEXT]
 
-def move_contexts(first: Kernel, new: Kernel | None) -> None:
-    """The sandbox's contexts become those of the new machine. With none, they wait for one."""
-    theirs: Mapping[str, ContextKernel] = new.contexts if new else {}
-    for mine in first.listed_contexts():
-        if new is None:
-            mine.follow(None)
-        elif mine.context_id not in theirs:
-            mine.unlist()
-    for name, other in theirs.items():
-        (first.contexts.get(name) or ContextKernel(first, other.facts())).follow(other)
+    def __iter__(self) -> Iterator[Context]:
+        return iter(list(self._by_id.values()))
 
+    @property
+    def is_busy(self) -> bool:
+        return any(context.lock.locked() for context in self._by_id.values())
 
-async def check_can_start(machine: Machine, language: str, cwd: str) -> None:
-    try:
-        stream, reply = await open_stream(machine, "check_context", language=language, cwd=cwd)
-    except ConnectionResetError:
-        raise InvalidRequest(
-            "this sandbox was started by an earlier firecell, which has no contexts, other languages or `env` for one "
-            "cell; start a new sandbox"
-        ) from None
-    except (OSError, WireError) as error:
-        raise SandboxFailed(f"the sandbox cannot be reached: {error!r}") from None
-    stream.close()
-    if reply.error and reply.error.code == "language":
-        raise LanguageUnavailable(
-            f"this sandbox's image has no kernel for {language}. The `polyglot` image has one: build it with "
-            '`firecell image build polyglot`, and create the sandbox with image="polyglot".'
-        )
-    if reply.error:
-        raise InvalidRequest(f"{cwd[:200]!r} cannot be a context's `cwd`: {reply.error.message}")
+    def listed(self) -> list[Context]:
+        return [context for context in self._by_id.values() if context.is_listed]
+
+    def stored(self) -> list[StoredContext]:
+        """Describe the listed contexts but the main one, whose counts are stored in fields of the sandbox."""
+        return [context.stored() for context in self.listed() if not context.is_main]
+
+    def get(self, context_id: str) -> Context | None:
+        return self._by_id.get(context_id)
+
+    def new(self, context_id: str, language: str, cwd: str = HOME) -> Context:
+        """Make a context that is not listed yet. A default one can be found from now on, so that its cells queue."""
+        context = Context(StoredContext(id=context_id, language=language, cwd=cwd), self._on_change)
+        if context.is_default:
+            self._by_id[context_id] = context
+        return context
+
+    def add(self, context: Context, kernel: Kernel | None) -> Context:
+        """List a context last, with this kernel."""
+        self._by_id.pop(context.id, None)
+        self._by_id[context.id], context.is_listed = context, True
+        context.bind(kernel)
+        if kernel:
+            kernel.session = self._session
+        return context
+
+    def remove(self, context: Context) -> None:
+        """Unlist a context. A default one can still be found, since a cell that waits for it starts it again."""
+        context.bind(None)
+        context.is_listed = False
+        if not context.is_default:
+            del self._by_id[context.id]
+
+    def bind(self, instance: Instance | None) -> None:
+        """Make the contexts those of another instance. With none, they stay listed and wait for one."""
+        for context in self.listed():
+            context.bind(None)
+            if instance and context.id not in instance.kernels:
+                self.remove(context)
+        for kernel in instance.kernels.values() if instance else ():
+            origin = kernel.origin
+            context = self.add(self._by_id.get(origin.id) or Context(origin, self._on_change), kernel)
+            # A snapshot's manifest tells of a loss in each context but the main one.
+            if not kernel.is_main:
+                has_lost_state = origin.deaths > origin.deaths_told or bool(origin.has_state and kernel.death)
+                context.deaths = context.deaths_reported + has_lost_state

@@ -1,34 +1,40 @@
-"""One kernel, as the host sees it: run a cell to a true outcome, whatever the cell or the kernel does."""
+"""One kernel, as the host sees it. It runs a cell to a true outcome, whatever the cell or the kernel does."""
 
 import asyncio
 import contextlib
 import signal
-import socket
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol, TypeVar
-
-from msgspec import Meta
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from firecell._agent.messages import Message, shell_request
-from firecell._agent.relay import AGENT_GONE, Relay
+from firecell._agent.protocol import OpenContextRelay, OpenRelay
+from firecell._agent.relay import AGENT_GONE, Recall, Relay
 from firecell._agent.streams import AGENT_TIMEOUT_S
-from firecell._backends.base import Machine
 from firecell._errors import SandboxFailed
 from firecell._kernels.cell import Cell
-from firecell._kernels.late_output import LateOutput
 from firecell._kernels.output_budget import OutputBudget
+from firecell._models.contexts import DEFAULT_CONTEXT
 from firecell._models.executions import CellError, Status
-from firecell._models.machines import MachineSpec
-from firecell_guest._wire import QUERY_REQUEST
+from firecell._models.stored import StoredContext
+from firecell._util.tasks import Notifier
+from firecell_guest._wire import QUERY_REQUEST, REPLAY_MARK
 
 if TYPE_CHECKING:
-    from firecell._kernels.context import ContextKernel
+    from firecell._kernels.instance import Instance
 
-_INTERRUPT_GRACE_S = 1.0
-# Twice: a signal that lands just before a blocking call, such as a sleep, waits unseen until the call ends.
-# The last wait is longer, since on a busy host a kernel that has obeyed still needs time to say so.
-_GRACES_OF_AN_OVERDUE_CELL_S = (_INTERRUPT_GRACE_S, 3.0)
+Value = TypeVar("Value")
+
+STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
+VARIABLES_KEPT = "Variables are kept."
+NOT_STARTED = CellError(name="KernelDied", message="The kernel has not started.")
+RESTARTED = CellError(name="KernelRestarted", message=f"The kernel was restarted. {STATE_LOST}")
+
+# The waits after each interrupt. There are two, since a signal that lands just before a blocking call goes unseen until
+# the call ends. The last is longer, since on a busy host a kernel that has obeyed still needs time to say so.
+_CELL_GRACES_S = (1.0, 3.0)
+_QUERY_GRACES_S = (1.0, 1.0)
 # `idle` and the reply travel on different sockets. An interrupt that lands in ipykernel's own code loses the reply.
 _LATE_REPLY_S = 5.0
 _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
@@ -36,15 +42,11 @@ _LATE_REPLY_AFTER_INTERRUPT_S = 0.5
 _LATE_DEATH_S = 0.25
 # If this process was held up just as a cell's time ran out, the news of its end is still unread.
 _LAST_LOOK_S = 0.01
-
-# Of the sandbox's memory, for the tables that are kept for paging and download.
+# Another language's kernel can take longer to start than one call may. Its agent gives up before these are used.
+_MAX_WAITS_FOR_A_START = 15
+# The share of the sandbox's memory for the tables that are kept for paging and download.
 _TABLE_SHARE = 0.25
-
-STATE_LOST = "Its variables are lost; files are kept, and the next cell gets a new kernel."
-VARIABLES_KEPT = "Variables are kept."
-
-_Bytes = Annotated[int, Meta(ge=0, le=2**53)]
-Value = TypeVar("Value")
+_END_OF_INPUT = "\x04"
 
 
 class Outcome(NamedTuple):
@@ -52,345 +54,304 @@ class Outcome(NamedTuple):
     error: CellError | None
 
 
-class Audience(Protocol):
-    """The Jupyter clients of a kernel."""
+class KernelListener:
+    """Hears what a kernel does. This one ignores it all, for a kernel that no sandbox has yet."""
 
     def on_message(self, message: Message) -> None: ...
 
     def on_message_lost(self) -> None: ...
 
+    def on_late_output(self, message: Message) -> None:
+        """Hear of output that came while no cell was running."""
+
     def on_death(self, death: CellError) -> None: ...
 
+    def on_change(self) -> None:
+        """Hear that the kernel is starting, has started, or has been sent its first cell."""
 
-class WayOut(Protocol):
-    """The host's end of a sandbox's connections."""
 
-    def on_connection_waiting(self) -> None: ...
+@dataclass
+class _Request:
+    """A request of the host's own that is not a cell."""
 
-    def on_new_machine(self) -> None: ...
-
-    def abort_connections(self) -> None: ...
+    id: str
+    reply_type: str
+    is_interruptible: bool
+    reply: Message | None = None
 
 
 class Kernel:
-    def __init__(self, machine: Machine | None, shape: MachineSpec) -> None:
-        """It has no machine while its sandbox is paused, and `wake` then gets it one."""
-        self.id = str(uuid.uuid4())
-        self.wake: Callable[[], Awaitable[None]] | None = None
+    """The caller of `execute`, `resume_cell`, `query` and `wait_until_idle` holds its context's execution lock."""
+
+    def __init__(self, instance: "Instance", context: StoredContext) -> None:
+        self.instance = instance
+        # The context as it was when this kernel was added to the instance.
+        self.origin = context
+        # The agent boots this one itself, and only over this one's relay does it take the sandbox's settings.
+        self.is_main = context.id == DEFAULT_CONTEXT
+        self.listener = KernelListener()
+        self.session = str(uuid.uuid4())
         self.environment: dict[str, str] = {}
-        self.interrupts_asked = 0
-        # The further kernels of its machine, by their contexts' ids.
-        self.contexts: dict[str, ContextKernel] = {}
-        self.relay = Relay(machine, self)
-        self.deaths = 0
-        self.failure: str | None = None
-        self.on_failure: Callable[[], None] = lambda: None
-        self.on_death_or_revival: Callable[[], None] = lambda: None
-        self.audience: Audience | None = None
-        self.way_out: WayOut | None = None
-        self._machine = machine
-        self._shape = shape
-        self.ration = OutputBudget(shape.output_mb)
-        self._cell: Cell | None = None
-        self._late = LateOutput()
-        self._inquiry_id: str | None = None
-        self._answer: Message | None = None
-        self._interrupted = self._has_run_a_cell = False
-        self._kills_asked = 0
+        self.output_budget = OutputBudget(instance.spec.output_mb)
+        self.death = None if context.is_up else NOT_STARTED
         self.is_starting = False
-        self._death: CellError | None = None
-        self._memory_kills = 0
-        self._changed = asyncio.Event()
+        self.has_state = context.has_state
+        self._cell: Cell | None = None
+        self._request: _Request | None = None
+        self._is_interrupted = self._is_settled = self._awaits_replay = False
+        self._kills_asked = self._memory_kills = 0
+        self._changed = Notifier()
+        request = OpenContextRelay(id=context.id, language=context.language, cwd=context.cwd)
+        self.relay = Relay(instance.agent, OpenRelay() if self.is_main else request, self, instance.tasks)
 
     @property
     def is_up(self) -> bool:
-        return self._machine is not None and not (self._death or self._kills_asked or self.is_starting)
+        return not (self.death or self._kills_asked or self.is_starting)
 
-    @property
-    def is_dead(self) -> bool:
-        return self._death is not None
-
-    @property
-    def machine(self) -> Machine:
-        if self._machine is None:
-            raise SandboxFailed(f"the sandbox ended: {self.failure}" if self.failure else "the sandbox is paused")
-        return self._machine
-
-    @property
-    def shape(self) -> MachineSpec:
-        return self._shape
-
-    def listed_contexts(self) -> list["ContextKernel"]:
-        return [one for one in self.contexts.values() if one.is_listed]
-
-    async def dial(self) -> socket.socket:
+    async def execute(
+        self,
+        cell: Cell,
+        code: str,
+        timeout_s: float,
+        env: dict[str, str] | None = None,
+        before_send: Callable[[], Awaitable[None]] | None = None,
+    ) -> Outcome:
+        """Run a cell, in a new kernel if the last one has died. An interrupt counts during `before_send` too."""
+        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+        content["firecell_table_bytes"] = int(self.instance.spec.memory_mb * 2**20 * _TABLE_SHARE)
+        content |= ({"firecell_env": env} if env else {}) | (
+            {} if self.is_main else {"firecell_context": self.origin.id}
+        )
+        self._cell, self._is_interrupted = cell, False
         try:
-            return await self.machine.dial()
-        except OSError as error:
-            raise SandboxFailed(f"the sandbox cannot be reached: {error!r}") from None
+            if before_send:
+                await before_send()
+            await self.ensure_started()
+            if not self._is_settled:
+                # The agent may first have to start a kernel with the sandbox's settings, which is not the cell's time.
+                await self.relay.await_kernel()
+                self._is_settled = True
+            self.count_memory_kills()
+            self.output_budget.renew()
+            request = shell_request(self.session, "execute_request", content, cell.id)
+            self.relay.send_cell(request, cell.id, timeout_s, cell.key_digest)
+            if not self.has_state:
+                self.has_state = True
+                self.listener.on_change()
+            return await self._await_outcome(cell, timeout_s, timeout_s)
+        except SandboxFailed:
+            return self._outcome(cell)
+        finally:
+            self._cell = None
 
-    def fail(self, reason: str) -> None:
-        """End the sandbox."""
-        self.relay.fail(reason)
+    async def resume_cell(self, cell: Cell, timeout_s: float, recall: Recall) -> Outcome:
+        """Follow a cell that an earlier gateway sent. The agent replays its messages from the start."""
+        self._cell, self._is_interrupted, self._awaits_replay = cell, False, True
+        cell.missed_s = recall.elapsed_s
+        try:
+            await self.relay.replay_cell()
+            self._awaits_replay = False
+            self._is_interrupted |= recall.was_interrupted
+            if recall.is_overdue:
+                return await self._stop_overdue(cell, timeout_s)
+            return await self._await_outcome(cell, timeout_s, timeout_s - cell.missed_s)
+        except SandboxFailed:
+            return self._outcome(cell)
+        finally:
+            self._cell = None
 
-    def check_not_ended(self) -> None:
-        if self.failure:
-            raise SandboxFailed(f"the sandbox ended: {self.failure}")
+    async def query(self, query: dict[str, object]) -> Message:
+        """Ask the kernel about its variables or tables."""
+        await self.ensure_started()
+        self.count_memory_kills()
+        self._request = request = _Request(uuid.uuid4().hex, f"{QUERY_REQUEST}_reply", is_interruptible=False)
+        try:
+            self.send_request(QUERY_REQUEST, query, request.id)
+            if not await self._wait(lambda: request.reply, AGENT_TIMEOUT_S):
+                # Waiting for the reply keeps the signal from landing in the next cell.
+                await self._interrupt_until(lambda: request.reply, _QUERY_GRACES_S)
+                raise SandboxFailed(f"the kernel did not answer within {AGENT_TIMEOUT_S:g} s, and was interrupted")
+            if request.reply is None:
+                raise SandboxFailed(f"the kernel ended before it answered. {self.death and self.death.message}")
+            return request.reply
+        finally:
+            self._request = None
 
-    async def move_to(self, other: "Kernel | None") -> None:
-        """Go on in another's machine, which has an epoch of its own, or in none. The old machine is killed."""
-        relay, machine = self.relay, self._machine
-        self.relay, self._machine = (other.relay, other.machine) if other else (Relay(None, self), None)
-        self.relay.listener = self
-        self._death, self._has_run_a_cell = other._death if other else None, False
-        if self.way_out:
-            self.way_out.abort_connections()
-            self.way_out.on_new_machine()
-        if other:
-            self._shape, self.ration = other._shape, other.ration
-        if other and other.failure:
-            self.on_relay_failed(other.failure)
-        await relay.hang_up()
-        if machine:
-            await machine.kill()
-
-    async def discard(self) -> None:
-        self.fail("it is no longer needed")
-        if self._machine:
-            await asyncio.shield(self._machine.kill())
-
-    async def unless_ended(self, work: Coroutine[Any, Any, Value]) -> Value:
-        """The work is cancelled if the sandbox ends."""
-        return await self._race(work, lambda: self.failure is not None)
+    async def wait_until_idle(self, timeout_s: float | None) -> None:
+        """Wait for a cell that an earlier gateway's Jupyter client sent. Nobody is left to answer its `input`."""
+        self._request = request = _Request(uuid.uuid4().hex, "kernel_info_reply", is_interruptible=True)
+        try:
+            self.end_input()
+            self.send_request("kernel_info_request", {}, request.id)
+            if not await self._wait(lambda: request.reply, timeout_s):
+                await self.stop_client_cell(lambda: request.reply)
+        finally:
+            self._request = None
 
     async def while_alive(self, work: Coroutine[Any, Any, Value]) -> Value:
-        """The work is cancelled if the kernel ends."""
+        """Run a step of a snapshot, but cancel it and raise SandboxFailed if the kernel dies."""
         self.count_memory_kills()
         try:
-            return await self._race(work, lambda: self._death is not None)
+            task = await self._changed.run_until(work, lambda: self.death)
+            if task.cancelled():
+                raise SandboxFailed("the kernel ended")
+            return task.result()
         except SandboxFailed:
-            if await self._until(lambda: False, _LATE_DEATH_S) and self._death:
-                raise SandboxFailed(f"a snapshot was not completed. {self._death.message}") from None
+            if await self._wait(lambda: False, _LATE_DEATH_S) and self.death:
+                raise SandboxFailed(f"a snapshot was not completed. {self.death.message}") from None
             raise
 
-    async def wait_until_ready(self) -> None:
-        await self.relay.call("await_kernel", type(None))
-        if self._death:
-            raise SandboxFailed(f"the sandbox's kernel did not start: {self._death.message.removesuffix(STATE_LOST)}")
+    async def ensure_started(self) -> None:
+        """Start a new kernel if the last one has died, and give it the variables that it lacks."""
+        self.instance.check_not_ended()
+        if not self.death:
+            if missing := dict(self.instance.environment.items() - self.environment.items()):
+                self.send_environment(missing)
+            return
+        self.death, self.is_starting, self.has_state = None, True, False
+        if not self.is_main:
+            self.relay.set_start_environment(self.instance.environment)
+        self.listener.on_change()
+        try:
+            await self.relay.start_kernel()
+        finally:
+            self.is_starting = False
+        self.send_environment(self.instance.environment)
+        self.listener.on_change()
+        for _ in range(0 if self.is_main else _MAX_WAITS_FOR_A_START):
+            if await self.relay.is_settled():
+                break
 
-    def set_environment(self, environment: dict[str, str]) -> None:
-        self.environment, self._has_run_a_cell = self.environment | environment, False
-        if environment:
-            self.request("firecell_environment", environment)
+    def check_started(self, complaint: str) -> None:
+        """Raise SandboxFailed, with the cause after the complaint, if the kernel died as it started."""
+        if self.death:
+            raise SandboxFailed(f"{complaint}: {self.death.message.removesuffix(STATE_LOST).strip()}")
 
-    async def revive(self) -> None:
-        """Start a new kernel if the last one has ended."""
-        self.check_not_ended()
-        if (self._machine is None or self._death) and self.wake:
-            await self.wake()
-        if self._death:
-            self._death, self.is_starting = None, True
-            self.on_death_or_revival()
-            try:
-                await self.relay.call("start_kernel", type(None))
-            finally:
-                self.is_starting = False
-            self.set_environment(self.environment)
-            self.on_death_or_revival()
-
-    async def kill(self, call: str = "kill_kernel") -> None:
+    async def kill(self, removes_context: bool = False) -> None:
         """End the kernel, and with it any cell that is running."""
         if self._cell:
             self._cell.output.hurry()
         self._kills_asked += 1
         try:
-            await self.relay.call(call, type(None))
+            await (self.relay.remove_context() if removes_context else self.relay.kill_kernel())
         finally:
             self._kills_asked -= 1
-            self._changed.set()
+            self._changed.notify()
 
     async def wait_for_kills(self) -> None:
-        while self._kills_asked:
-            self._changed.clear()
-            await self._changed.wait()
+        await self._changed.wait_for(lambda: not self._kills_asked)
 
-    def count_memory_kills(self) -> None:
-        """Call it before work, so that an earlier kill is not taken for the cause of a death."""
-        self._memory_kills = self.machine.meter.memory_kills()
-
-    def has_hit_memory_limit(self) -> bool:
-        """Since `count_memory_kills`. The process that was killed need not be the kernel."""
-        return (self._death is not None and self._death.name == "OutOfMemory") or self._ran_out_of_memory()
+    def mark_dead(self, death: CellError) -> None:
+        self.death = death
+        self._changed.notify()
+        self.listener.on_death(death)
 
     def interrupt(self) -> None:
+        """Interrupt the host's own cell. A Jupyter client's is interrupted by its scheduler."""
         if self._cell:
-            self._interrupted = True
+            self._is_interrupted = True
             self._cell.output.hurry()
-            # The kernel ignores the signal until it has begun the cell; `on_message` sends it then.
-            if self._cell.started:
-                self.send_interrupt()
+        # The kernel ignores the signal until it has begun the cell; `_dispatch` sends it then.
+        if (self._cell and self._cell.started) or (self._request and self._request.is_interruptible):
+            self.send_interrupt()
 
     def send_interrupt(self) -> None:
         self.relay.interrupt()
         # A cell that waits in `await` notices the signal only when something wakes its loop.
-        self.request("kernel_info_request", {})
+        self.send_request("kernel_info_request", {})
 
-    async def stop_unless(self, has_stopped: Callable[[], bool]) -> None:
-        """For a Jupyter client's overdue cell: two interrupts, and then the kernel's end."""
-        for grace_s in _GRACES_OF_AN_OVERDUE_CELL_S:
-            self.send_interrupt()
-            if await self._until(has_stopped, grace_s) or has_stopped():
-                return
-        await self.kill()
+    async def stop_client_cell(self, has_stopped: Callable[[], object]) -> None:
+        """Interrupt a Jupyter client's overdue cell, and kill the kernel if it does not stop."""
+        if not await self._interrupt_until(has_stopped, _CELL_GRACES_S):
+            await self.kill()
 
-    async def execute(
-        self, cell: Cell, code: str, timeout_s: float, noted: Callable[[], Awaitable[None]], **more: Any
-    ) -> Outcome:
-        """The cell is sent once `noted` has returned, with `more` in its request."""
+    def send_request(self, kind: str, content: object, message_id: str | None = None) -> None:
+        self.relay.send_message(shell_request(self.session, kind, content, message_id))
 
-        async def send_and_wait() -> Outcome:
-            await noted()
-            await self.revive()
-            if not self._has_run_a_cell:
-                # The agent may first have to start a kernel with the sandbox's settings, which is not the cell's time.
-                await self.relay.call("await_kernel", type(None))
-                self._has_run_a_cell = True
-            self.count_memory_kills()
-            self.ration.renew()
-            content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False, **more}
-            content["firecell_table_bytes"] = int(self._shape.memory_mb * 2**20 * _TABLE_SHARE)
-            with self.relay.together():
-                self.relay.announce_cell(cell.id, timeout_s, cell.key_digest)
-                self.request("execute_request", content, cell.id)
-            return await self._await_outcome(cell, timeout_s, timeout_s)
+    def send_environment(self, variables: dict[str, str]) -> None:
+        self.environment, self._is_settled = self.environment | variables, False
+        if variables:
+            self.send_request("firecell_environment", variables)
 
-        return await self._see_through(cell, send_and_wait())
+    def end_input(self) -> None:
+        """Answer a waiting `input()` with the end of the file."""
+        self.relay.send_message([b"stdin", *shell_request(self.session, "input_reply", {"value": _END_OF_INPUT})[1:]])
 
-    async def inquire(self, question: dict[str, object]) -> Message:
-        """Ask about the kernel's state, while no cell runs."""
-        await self.revive()
-        self.count_memory_kills()
-        self._inquiry_id = uuid.uuid4().hex
-        try:
-            self.request(QUERY_REQUEST, question, self._inquiry_id)
-            if not await self._until(lambda: self._answer is not None, AGENT_TIMEOUT_S):
-                # Twice, as for a cell. The wait keeps the signal from landing in the next one.
-                for _ in range(2):
-                    self.send_interrupt()
-                    if await self._until(lambda: self._answer is not None, _INTERRUPT_GRACE_S):
-                        break
-                raise SandboxFailed(f"the kernel did not answer within {AGENT_TIMEOUT_S:g} s, and was interrupted")
-            if self._answer is None:
-                raise SandboxFailed(f"the kernel ended before it answered. {self._death and self._death.message}")
-            return self._answer
-        finally:
-            self._inquiry_id = self._answer = None
+    def count_memory_kills(self) -> None:
+        """Take a baseline before work, so that an earlier kill is not taken for the cause of a death."""
+        self._memory_kills = self.instance.memory_kills()
 
-    async def take_peak_memory(self) -> int:
-        """For a machine whose meter cannot tell."""
-        with contextlib.suppress(SandboxFailed):
-            return await self.relay.call("take_peak_memory", _Bytes)
-        return 0
+    def has_hit_memory_limit(self) -> bool:
+        """Whether any process was killed for memory since `count_memory_kills`."""
+        is_victim = self.death is not None and self.death.name == "OutOfMemory"
+        return is_victim or self.instance.memory_kills() > self._memory_kills
 
     def on_message(self, message: Message) -> None:
-        for admitted in self.ration.admit(message):
-            self._deliver(admitted)
-
-    def digest_some(self) -> bool:
-        return self._cell is not None and self._cell.output.fold_some()
-
-    def _deliver(self, message: Message) -> None:
-        if self.audience:
-            self.audience.on_message(message)
-        if message.ticket:
+        if self._awaits_replay:
+            # What comes before the agent's mark comes again after it.
+            self._awaits_replay = message.type != REPLAY_MARK
             return
-        cell = self._cell
-        if cell and message.parent_id == cell.id:
-            was_started = cell.started
-            cell.take(message)
-            if self._interrupted and cell.started and not was_started:
-                self.send_interrupt()
-            if cell.idle:
-                self._changed.set()
-        elif message.parent_id == self._inquiry_id and message.type == f"{QUERY_REQUEST}_reply":
-            self._answer = message
-            self._changed.set()
-        elif message.type in ("stream", "display_data", "update_display_data"):
-            # A task that an earlier cell left running. Like a thread's, its output goes to the running cell.
-            (cell or self._late).take(message)
+        for admitted in self.output_budget.admit(message):
+            self._dispatch(admitted)
+
+    def process_backlog(self) -> bool:
+        return self._cell is not None and self._cell.output.fold_some()
 
     def on_message_lost(self) -> None:
         if self._cell:
             self._cell.output.note_loss()
-        if self.audience:
-            self.audience.on_message_lost()
+        self.listener.on_message_lost()
 
     def on_connection_waiting(self) -> None:
-        if self.way_out:
-            self.way_out.on_connection_waiting()
+        if self.instance.owner:
+            self.instance.owner.on_connection_waiting()
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool, cause: str) -> None:
-        if self._death:
-            self.fail("its agent broke the protocol: a kernel ended twice")
-            return
-        if self._kills_asked:
-            name, cause = "KernelRestarted", "The kernel was restarted."
-        elif exit_code == -signal.SIGKILL and (out_of_memory or self._ran_out_of_memory()):
-            name, cause = "OutOfMemory", f"The kernel ran out of memory: the limit is {self._shape.memory_mb} MiB."
-        elif cause:
-            name = "KernelDied"
-        elif -exit_code in list(signal.Signals):
-            name, cause = "KernelDied", f"The kernel was killed by {signal.Signals(-exit_code).name}."
+        if self.death:
+            self.instance.fail("its agent broke the protocol: a kernel ended twice")
+        elif self._kills_asked:
+            self.mark_dead(RESTARTED)
+        elif exit_code == -signal.SIGKILL and (out_of_memory or self.has_hit_memory_limit()):
+            cause = f"The kernel ran out of memory: the limit is {self.instance.spec.memory_mb} MiB."
+            self.mark_dead(CellError(name="OutOfMemory", message=f"{cause} {STATE_LOST}"))
         else:
-            name, cause = "KernelDied", f"The kernel exited with code {exit_code}."
-        self._note_death(name, f"{cause} {STATE_LOST}")
+            self.mark_dead(CellError(name="KernelDied", message=f"{cause or _describe_exit(exit_code)} {STATE_LOST}"))
 
     def on_relay_failed(self, reason: str) -> None:
-        if reason == AGENT_GONE and self._ran_out_of_memory():
-            reason = f"it ran out of memory, whose limit is {self._shape.memory_mb} MiB"
-        self.failure = reason
-        self._note_death("SandboxEnded", f"The sandbox ended: {reason}.")
-        for other in self.contexts.values():
-            other.fail(reason)
-        self.on_failure()
+        if reason == AGENT_GONE and self.instance.memory_kills() > self._memory_kills:
+            reason = f"it ran out of memory, whose limit is {self.instance.spec.memory_mb} MiB"
+        self.instance.fail(reason)
 
-    def note_left_behind(self) -> None:
-        """Its sandbox is being paused without it."""
-        if not self._death:
-            self._note_death("KernelRestarted", f"The kernel was restarted. {STATE_LOST}")
-
-    def _note_death(self, name: str, message: str) -> None:
-        self._death = CellError(name=name, message=message)
-        self.deaths += 1
-        self.on_death_or_revival()
-        self._changed.set()
-        if self.audience:
-            self.audience.on_death(self._death)
-
-    def _ran_out_of_memory(self) -> bool:
-        return self.machine.meter.memory_kills() > self._memory_kills
-
-    async def _see_through(self, cell: Cell, work: Awaitable[Outcome]) -> Outcome:
-        self._cell, self._interrupted = cell, False
-        cell.late_output = self._late.text()
-        try:
-            return await work
-        except SandboxFailed:
-            return self._outcome(cell)
-        finally:
-            self._cell, self._late = None, LateOutput(cell.output.masker)
+    def _dispatch(self, message: Message) -> None:
+        self.listener.on_message(message)
+        if message.routing_id:
+            return
+        cell, request = self._cell, self._request
+        if cell and message.parent_id == cell.id:
+            was_started = cell.started
+            cell.take(message)
+            if self._is_interrupted and cell.started and not was_started:
+                self.send_interrupt()
+            if cell.idle:
+                self._changed.notify()
+        elif request and (message.parent_id, message.type) == (request.id, request.reply_type):
+            request.reply = message
+            self._changed.notify()
+        elif message.type in ("stream", "display_data", "update_display_data"):
+            # It is from a task that an earlier cell left running. Like a thread's output, it goes to the running cell.
+            (cell.take if cell else self.listener.on_late_output)(message)
 
     async def _await_outcome(self, cell: Cell, timeout_s: float, left_s: float) -> Outcome:
-        if not (await self._until(lambda: cell.idle, left_s) or await self._until(lambda: cell.idle, _LAST_LOOK_S)):
+        if not (await self._wait(lambda: cell.idle, left_s) or await self._wait(lambda: cell.idle, _LAST_LOOK_S)):
             return await self._stop_overdue(cell, timeout_s)
-        await self._wait_for_reply(cell)
+        await self._wait(lambda: cell.replied, _LATE_REPLY_AFTER_INTERRUPT_S if self._is_interrupted else _LATE_REPLY_S)
         return self._outcome(cell)
 
     async def _stop_overdue(self, cell: Cell, timeout_s: float) -> Outcome:
         overdue = f"The cell ran past its limit of {timeout_s:g} s"
-        if await self._stops_when_interrupted(cell):
-            await self._wait_for_reply(cell)
-            message = f"{overdue} and was interrupted. {self._death.message if self._death else VARIABLES_KEPT}"
+        if await self._interrupt_until(lambda: cell.idle, _CELL_GRACES_S):
+            await self._wait(lambda: cell.replied, _LATE_REPLY_AFTER_INTERRUPT_S)
+            message = f"{overdue} and was interrupted. {self.death.message if self.death else VARIABLES_KEPT}"
         else:
             await self.kill()
             message = f"{overdue} and did not stop when interrupted, so the kernel was ended. {STATE_LOST}"
@@ -399,50 +360,40 @@ class Kernel:
             "timeout", CellError(name="Timeout", message=message, traceback=where.traceback, line=where.line)
         )
 
-    async def _stops_when_interrupted(self, cell: Cell) -> bool:
-        for grace_s in _GRACES_OF_AN_OVERDUE_CELL_S:
-            self.interrupt()
-            if await self._until(lambda: cell.idle, grace_s):
+    async def _interrupt_until(self, has_stopped: Callable[[], object], graces_s: tuple[float, ...]) -> bool:
+        for grace_s in graces_s:
+            (self.interrupt if self._cell else self.send_interrupt)()
+            if await self._wait(has_stopped, grace_s) or has_stopped():
                 return True
         return False
 
-    async def _wait_for_reply(self, cell: Cell) -> None:
-        await self._until(lambda: cell.replied, _LATE_REPLY_AFTER_INTERRUPT_S if self._interrupted else _LATE_REPLY_S)
-
     def _outcome(self, cell: Cell) -> Outcome:
-        if self._death and not (cell.replied and cell.idle):
-            return Outcome("interrupted" if self._death.name == "KernelRestarted" else "died", self._death)
+        if self.death and not cell.is_finished:
+            # Where a language cannot stop a cell, its agent ends the kernel.
+            was_stopped = self.death is RESTARTED or (self._is_interrupted and self.origin.language != "python")
+            return Outcome("interrupted" if was_stopped else "died", self.death)
         error = cell.failure()
         if not cell.replied:
-            name = "KeyboardInterrupt" if self._interrupted else "NoReply"
+            name = "KeyboardInterrupt" if self._is_interrupted else "NoReply"
             error = CellError(name=name, message="The kernel finished the cell without a reply.")
         if error is None:
             return Outcome("ok", None)
-        return Outcome("interrupted" if self._interrupted else "error", error)
+        return Outcome("interrupted" if self._is_interrupted else "error", error)
 
-    async def _race(self, work: Coroutine[Any, Any, Value], is_over: Callable[[], bool]) -> Value:
-        task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._changed.set())
-        try:
-            while not (task.done() or is_over()):
-                self._changed.clear()
-                await self._changed.wait()
-        finally:
-            if task.cancel():
-                await asyncio.wait([task])
-        if task.cancelled():
-            raise SandboxFailed(f"the sandbox ended: {self.failure}")
-        return task.result()
-
-    async def _until(self, condition: Callable[[], bool], timeout_s: float | None) -> bool:
-        """Wait for the condition or the kernel's death. False if the time ran out first."""
+    async def _wait(self, condition: Callable[[], object], timeout_s: float | None) -> bool:
+        """Wait for the condition or the kernel's death. Return False if the time ran out first."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not (condition() or self._death):
-                    self._changed.clear()
-                    await self._changed.wait()
+                await self._changed.wait_for(lambda: condition() or self.death)
                 return True
         return False
 
-    def request(self, kind: str, content: object, message_id: str | None = None) -> None:
-        self.relay.send_message(shell_request(self.id, kind, content, message_id))
+
+def sandbox_ended(reason: str) -> CellError:
+    return CellError(name="SandboxEnded", message=f"The sandbox ended: {reason}.")
+
+
+def _describe_exit(exit_code: int) -> str:
+    if -exit_code in list(signal.Signals):
+        return f"The kernel was killed by {signal.Signals(-exit_code).name}."
+    return f"The kernel exited with code {exit_code}."

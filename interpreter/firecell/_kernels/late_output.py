@@ -26,7 +26,7 @@ class LateOutput:
         self._text = CappedText(_MAX_CHARS)
 
     def take(self, message: Message) -> None:
-        """Of a display, only the text is kept."""
+        """Keep a message's text. Of a display, that is its `text/plain`."""
         with contextlib.suppress(WireError):
             content = decode(message.content, _Content)
             shown = content.data.get("text/plain")

@@ -19,7 +19,7 @@ MAX_RESULT_BYTES = 32 * 2**20
 _MAX_REMEMBERED_IDS = 10_000
 _MAX_ID_CHARS = 200
 # Enough for the longest message, and a small part of the time that an interrupted cell has to stop.
-_TURNS_IN_A_HURRY = 125
+_SLICES_IN_A_HURRY = 125
 
 
 @dataclass
@@ -35,12 +35,12 @@ class Output:
         self._send = emit
         self._before_end = before_end
         self.masker: Masker | None = None
-        self._splitters: dict[StreamName, StreamMasker] = {}
-        self._is_detained = False
+        self._stream_maskers: dict[StreamName, StreamMasker] = {}
+        self._is_held = False
         self._clear_is_due = False
         # Hashes, as an id can be any length.
         self._own_ids: set[int] = set()
-        self._turns_left = math.inf
+        self._slices_left = math.inf
         self._reset()
 
     @property
@@ -59,21 +59,21 @@ class Output:
         self._clear_if_due()
         if not self.masker:
             self._add_text(stream, text)
-        elif masked := self._splitters.setdefault(stream, StreamMasker(self.masker)).feed(text):
+        elif masked := self._stream_maskers.setdefault(stream, StreamMasker(self.masker)).feed(text):
             self._add_text(stream, masked)
 
     def fold_some(self) -> bool:
         """Do a little of the work that `write` has left. True if there is more."""
-        if self._turns_left <= 0:
+        if self._slices_left <= 0:
             for screen in self._texts.values():
                 screen.give_up()
         has_more = any(screen.fold_some() for screen in self._texts.values())
-        self._turns_left -= has_more
+        self._slices_left -= has_more
         return has_more
 
     def hurry(self) -> None:
-        """The news that the cell has stopped waits behind its output, so a flood may not all be folded."""
-        self._turns_left = min(self._turns_left, _TURNS_IN_A_HURRY)
+        """Limit the folding that is left, since the news that the cell has stopped waits behind its output."""
+        self._slices_left = min(self._slices_left, _SLICES_IN_A_HURRY)
 
     def flush(self) -> None:
         """Take in all that has been held back, once the cell has ended."""
@@ -81,13 +81,13 @@ class Output:
         self._flush_masked_text()
 
     def _flush_masked_text(self) -> None:
-        for stream, splitter in self._splitters.items():
-            if text := splitter.flush():
+        for stream, stream_masker in self._stream_maskers.items():
+            if text := stream_masker.flush():
                 self._add_text(stream, text)
 
-    def detain(self) -> None:
+    def hold(self) -> None:
         """Emit nothing before `release`."""
-        self._is_detained = True
+        self._is_held = True
 
     def release(self, reviewed: Execution) -> None:
         """Emit only what was reviewed, and so nothing that the cell cleared or wrote over."""
@@ -142,7 +142,7 @@ class Output:
         self._lost = True
 
     def _emit(self, event: Event, size: int) -> None:
-        if not self._is_detained:
+        if not self._is_held:
             self._send(event, size)
 
     def _add_text(self, stream: StreamName, text: str) -> None:

@@ -1,4 +1,4 @@
-"""A sandbox's `output_mb`: what a cell writes past it reaches nobody, by any protocol."""
+"""Enforce a sandbox's `output_mb`. What a cell writes past it reaches nobody, by any protocol."""
 
 from msgspec import Struct
 
@@ -7,9 +7,9 @@ from firecell._agent.streams import decode
 from firecell._messaging.envelopes import DISPLAYS, Envelope, host_message, notice_content
 from firecell_guest._wire import WireError
 
-_RATIONED = DISPLAYS | {"stream", "error", "comm_open", "comm_msg", "comm_close"}
+_COUNTED = DISPLAYS | {"stream", "error", "comm_open", "comm_msg", "comm_close"}
 # Metadata, content and buffers.
-_FIRST_PAID_PART = 3
+_FIRST_COUNTED_PART = 3
 
 
 class _Stream(Struct):
@@ -27,10 +27,10 @@ class OutputBudget:
         self._left_bytes = self._left_for_errors = (self._limit_mb or 0) * 2**20
 
     def admit(self, message: Message) -> list[Message]:
-        """The message, or as much of it as fits and a notice, or nothing."""
-        if self._limit_mb is None or message.type not in _RATIONED:
+        """Return the message, or as much of it as fits and a notice, or nothing."""
+        if self._limit_mb is None or message.type not in _COUNTED:
             return [message]
-        size = sum(map(len, message.parts[_FIRST_PAID_PART:]))
+        size = sum(map(len, message.parts[_FIRST_COUNTED_PART:]))
         # Errors have as much again, so that a cell that was cut still shows how it failed.
         if message.type == "error" and self._left_for_errors > 0:
             self._left_for_errors -= size

@@ -39,7 +39,7 @@ def without_colour(text: str) -> str:
 
 
 def decoded_size(bundle: MimeBundle) -> int:
-    """Roughly the bytes that the bundle takes once decoded."""
+    """Estimate the bytes that the bundle takes once decoded."""
     return sum(len(name) + len(value) + _BYTES_PER_ITEM * (1 + count_items(value)) for name, value in bundle.items())
 
 
@@ -56,7 +56,7 @@ def to_result(bundle: MimeBundle, metadata: Raw | None = None, is_value: bool = 
             room -= items
             with contextlib.suppress(WireError):
                 value: Any = decode(raw, _MODELS.get(name, object))
-                if name in _MODELS or _is_sound(name, value):
+                if name in _MODELS or _is_valid(name, value):
                     mime[name] = value
     left_out = ", ".join(sorted(bundle.keys() - mime.keys()))[:200]
     table, chart = mime.pop(TABLE_MIME, None), mime.pop(CHART_MIME, None)
@@ -80,7 +80,7 @@ def _metadata(raw: Raw | None) -> dict[str, Any]:
 
 
 def count_items(raw: Raw) -> int:
-    """An upper bound on the work of decoding a value, in which a list or an object counts as four items."""
+    """Return an upper bound on the work of decoding a value, in which a list or an object counts as four items."""
     if bytes(memoryview(raw)[:1]) not in (b"[", b"{"):
         return 0
     text = bytes(raw)
@@ -95,7 +95,7 @@ def _punctuation(text: bytes) -> int:
     return text.count(b",") + 4 * (text.count(b"[") + text.count(b"{"))
 
 
-def _is_sound(name: str, value: object) -> bool:
+def _is_valid(name: str, value: object) -> bool:
     if name in _BASE64_MIMES:
         try:
             return isinstance(value, str) and bool(binascii.a2b_base64(value))
@@ -107,7 +107,7 @@ def _is_sound(name: str, value: object) -> bool:
 
 
 def _is_shallow(value: object) -> bool:
-    """Deeper values could be decoded here and yet overflow the stack of whoever encodes or reads them next."""
+    """Check the depth, since a deeper value could be decoded here and yet overflow the stack of its next reader."""
     level = [value]
     for _ in range(MAX_JSON_DEPTH):
         containers = [

@@ -12,7 +12,7 @@ _OPEN_LINE_CHARS = 4096
 _MAX_STEPS = 20_000
 _MAX_FOLDED_CHARS = 2**19
 # About 0.5 ms. Every other sandbox waits meanwhile.
-_STEPS_IN_A_TURN = 160
+_STEPS_IN_A_SLICE = 160
 
 _CONTROL = re.compile(
     r"(?P<rewrites>(?:\r(?!\n)[^\r\n\x08\x1b]*+)++)|(?P<back>\x08+)|\x1b\[(?P<count>\d{0,3})(?P<order>[AFGK])"
@@ -22,7 +22,7 @@ _UNFINISHED = re.compile(r"(?:\r|\x1b(?:\[\d{0,3})?)\Z")
 
 class Screen:
     def __init__(self, limit: int) -> None:
-        self._settled = CappedText(limit)
+        self._scrollback = CappedText(limit)
         self._lines = [""]
         self._row = self._column = 0
         # The start of a control whose meaning depends on what comes next.
@@ -38,13 +38,13 @@ class Screen:
         return self._whole().text()
 
     def add(self, text: str) -> None:
-        """What this leaves undone is done by `fold_some`, or else when it is needed."""
+        """Write text. What this leaves undone is done by `fold_some`, or else when it is needed."""
         self._fold_all()
         self._unfolded, self._has_given_up = self._fold(text), False
         self.fold_some()
 
     def fold_some(self) -> bool:
-        """True if more is left."""
+        """Process one slice of the last text. Return True if more is left."""
         return next(self._unfolded, False)
 
     def give_up(self) -> None:
@@ -63,20 +63,20 @@ class Screen:
         position = 0
         if "\r" in text or "\b" in text or "\x1b" in text:
             for step, control in zip(range(_MAX_STEPS), _CONTROL.finditer(text, 0, _MAX_FOLDED_CHARS), strict=False):
-                if step and step % _STEPS_IN_A_TURN == 0:
+                if step and step % _STEPS_IN_A_SLICE == 0:
                     yield True
                     if self._has_given_up:
                         break
                 self._write(text[position : control.start()])
-                self._obey(control)
+                self._apply(control)
                 position = control.end()
         self._write(text[position:])
 
     def _whole(self) -> CappedText:
         self._fold_all()
-        return self._settled.extended("\n".join(self._lines) + self._undecided.lstrip("\r"))
+        return self._scrollback.extended("\n".join(self._lines) + self._undecided.lstrip("\r"))
 
-    def _obey(self, control: re.Match[str]) -> None:
+    def _apply(self, control: re.Match[str]) -> None:
         line = self._lines[self._row]
         if control["rewrites"]:
             drafts = control["rewrites"].split("\r")
@@ -85,7 +85,7 @@ class Screen:
                 if len(draft) > len(shown):
                     shown += draft[len(shown) :]
             self._lines[self._row], self._column = shown + line[len(shown) :], len(drafts[-1])
-            self._settle()
+            self._scroll()
         elif control["back"]:
             self._column = max(0, self._column - len(control["back"]))
         elif control["order"] in ("A", "F"):
@@ -114,7 +114,7 @@ class Screen:
             self._row, self._column = len(self._lines) - 1, len(self._lines[-1])
         else:
             self._overwrite(rest)
-        self._settle()
+        self._scroll()
 
     def _overwrite(self, text: str) -> None:
         if text:
@@ -122,15 +122,15 @@ class Screen:
             self._lines[self._row] = line[: self._column].ljust(self._column) + text + line[end:]
             self._column = end
 
-    def _settle(self) -> None:
+    def _scroll(self) -> None:
         lines = self._lines
         count = len(lines) - _OPEN_LINES
         if max(map(len, lines)) > _OPEN_LINE_CHARS:
             count = max(count, 1 + max(row for row, line in enumerate(lines) if len(line) > _OPEN_LINE_CHARS))
         if count == len(lines):
-            self._settled.add("\n".join(lines))
+            self._scrollback.add("\n".join(lines))
             self._lines, self._row, self._column = [""], 0, 0
         elif count > 0:
-            self._settled.add("\n".join(lines[:count]) + "\n")
+            self._scrollback.add("\n".join(lines[:count]) + "\n")
             del lines[:count]
             self._row = max(0, self._row - count)

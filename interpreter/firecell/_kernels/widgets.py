@@ -28,7 +28,7 @@ class _CommMessage(Struct):
 
 
 class OutputWidgets:
-    """A widget's output passes until the widget is cleared. From then on, it waits for other output to follow it."""
+    """Filters a cell's messages. A widget's output passes until it is cleared, and then waits for other output."""
 
     def __init__(self) -> None:
         # By the hashes of their ids, which can be of any length. The innermost is last.
@@ -36,7 +36,7 @@ class OutputWidgets:
         self._held: dict[int, list[Message]] = {}
         self._held_bytes = 0
 
-    def sift(self, message: Message) -> list[Message]:
+    def filter(self, message: Message) -> list[Message]:
         """Take in a message of the cell's, and return those that the cell's output gets now."""
         if message.type == "comm_msg" and b'"msg_id"' in message.content:
             self._follow(message.content)
@@ -58,7 +58,7 @@ class OutputWidgets:
         return [message for messages in held.values() for message in messages]
 
     def _follow(self, content: bytes) -> None:
-        """A widget captures from when its state names a request until it names none."""
+        """Track which widgets capture output. One does from when its state names a request until it names none."""
         with contextlib.suppress(WireError):
             update = decode(content, _CommMessage)
             if (request_id := update.data.state.msg_id) is not None:

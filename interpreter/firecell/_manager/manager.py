@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import logging
 import secrets
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -26,8 +27,8 @@ from firecell._egress.policy import EgressPolicy
 from firecell._egress.proxy import SharedEgress
 from firecell._errors import CapacityExceeded, FirecellError, InvalidRequest, SandboxFailed, SandboxNotFound
 from firecell._execution.history import Histories, HistoryStore
-from firecell._kernels.kernel import Kernel
-from firecell._kernels.launcher import rehearse
+from firecell._kernels.instance import Instance
+from firecell._kernels.launcher import Launcher, warm_up
 from firecell._manager.images import NamedImages
 from firecell._manager.pool import Pool
 from firecell._models.callers import DEFAULT_TENANT
@@ -36,10 +37,12 @@ from firecell._models.machines import DatasetVersion, MachineSpec
 from firecell._models.network import Contact, Network, RequestedNetwork
 from firecell._models.sandboxes import BackendInfo, Limits, OnExpiry, SandboxRequest
 from firecell._models.stored import StoredSandbox
-from firecell._sandbox.sandbox import LiveSandbox, Services
+from firecell._sandbox.sandbox import LiveSandbox
+from firecell._sandbox.services import Services
 from firecell._snapshots.checkpoints import Checkpoints
 from firecell._snapshots.journal import Journal
 from firecell._snapshots.snapshots import Snapshots
+from firecell._snapshots.strategy import RestoreRequest
 from firecell._util import tracing
 from firecell._util.tasks import TaskScope
 
@@ -93,7 +96,8 @@ class Manager:
         # Starts and teardowns, which go on when their callers have left.
         self._tasks = TaskScope("starting or ending a sandbox", expected=(FirecellError,))
         self.quotas = Quotas(config.quotas)
-        self.snapshots = Snapshots(backend, data_dir, kept_in, journal, self.quotas)
+        self.launcher = Launcher(backend)
+        self.snapshots = Snapshots(self.launcher, data_dir, kept_in, journal, self.quotas)
         self.checkpoints = Checkpoints(self.snapshots, journal)
         self.data = DataSources(
             config.data,
@@ -316,8 +320,10 @@ class Manager:
             saved_policy.check_includes(request.network or Network(), "the checkpoint")
             self.data.check_restorable(saved.shape.data, tenant)
             self.data.pin_for_task(saved.shape.data)
-            kernel = await self.snapshots.start_from(snapshot, spec, sandbox_id := _new_id(), is_copy=True)
-            sandbox = await self._sandbox_around(kernel, sandbox_id, spec, saved.env, saved.info.lost_variables)
+            instance = await self.snapshots.restore(
+                snapshot, RestoreRequest(spec, sandbox_id := _new_id(), is_copy=True)
+            )
+            sandbox = await self._sandbox_around(instance, sandbox_id, saved.env, saved.info.lost_variables)
             # Its parent's policy may have been narrowed meanwhile.
             network = request.network or saved.network
             if saved.network != saved_policy.network:
@@ -335,12 +341,14 @@ class Manager:
         stored, (first, *others) = parent.stored(), [_new_id() for _ in range(request.count)]
         self.data.pin_for_task(stored.shape.data)
         taking = parent.snapshot_for_copies(request.accept_loss)
-        snapshot, blank = await self.snapshots.with_head_start(taking, spec, first)
+        snapshot, blank = await self.snapshots.with_blank_instance(taking, spec, first)
 
-        async def copy(sandbox_id: str, blank: Kernel | None = None) -> LiveSandbox:
-            kernel = await self.snapshots.start_from(snapshot, spec, sandbox_id, is_copy=True, blank=blank)
+        async def copy(sandbox_id: str, blank: Instance | None = None) -> LiveSandbox:
+            instance = await self.snapshots.restore(
+                snapshot, RestoreRequest(spec, sandbox_id, is_copy=True, blank=blank)
+            )
             return await self._sandbox_around(
-                kernel, sandbox_id, spec, stored.env, snapshot.lost, parent.stored().ran_by_now_s()
+                instance, sandbox_id, stored.env, snapshot.lost, parent.stored().ran_by_now_s()
             )
 
         try:
@@ -398,28 +406,21 @@ class Manager:
 
     async def _start_blank(self, spec: MachineSpec, is_spare: bool = False) -> LiveSandbox:
         """Start a sandbox that belongs to nobody yet."""
-        kernel = await self.snapshots.start_blank(spec, sandbox_id := _new_id())
+        instance = await self.launcher.start(spec, sandbox_id := _new_id())
         if is_spare:
-            await rehearse(kernel)
-        return await self._sandbox_around(kernel, sandbox_id, spec, {}, [])
+            await warm_up(instance)
+        return await self._sandbox_around(instance, sandbox_id, {}, [])
 
     async def _sandbox_around(
-        self,
-        kernel: Kernel,
-        sandbox_id: str,
-        spec: MachineSpec,
-        env: dict[str, str],
-        lost: list[str],
-        ran_s: float = 0,
+        self, instance: Instance, sandbox_id: str, env: dict[str, str], lost: list[str], ran_s: float = 0
     ) -> LiveSandbox:
-        if kernel.failure:
-            await kernel.discard()
-            kernel.check_not_ended()
-        now = datetime.datetime.now(datetime.UTC)
-        stored = StoredSandbox(
-            id=sandbox_id, kernel_id=kernel.id, shape=spec, created_at=now, env=env, lost=lost, ran_s=ran_s
-        )
-        return LiveSandbox(stored, kernel, self.services)
+        async with instance.closing_on_error():
+            instance.check_not_ended()
+            now, kernel_id = datetime.datetime.now(datetime.UTC), str(uuid.uuid4())
+            stored = StoredSandbox(
+                id=sandbox_id, kernel_id=kernel_id, shape=instance.spec, created_at=now, env=env, lost=lost, ran_s=ran_s
+            )
+            return LiveSandbox(stored, instance, self.services)
 
     def _unregister(self, sandbox: LiveSandbox) -> None:
         del self._live[sandbox.id], self._by_kernel[sandbox.kernel_id]

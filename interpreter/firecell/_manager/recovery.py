@@ -8,7 +8,7 @@ from firecell._audit.auditor import Auditor
 from firecell._backends.base import Machine
 from firecell._errors import FirecellError, SandboxFailed
 from firecell._execution.record import StoredRecord
-from firecell._kernels.recovery import AdoptedKernel
+from firecell._kernels.instance import Instance
 from firecell._manager.manager import Manager, log_end
 from firecell._models.stored import StoredSandbox
 from firecell._sandbox.sandbox import LiveSandbox
@@ -27,7 +27,8 @@ async def adopt(
 
     One that `was_rescued` expired while there was no gateway, and its shim saved its files.
     """
-    manager.register(sandbox := LiveSandbox(stored, AdoptedKernel(machine, stored.shape), manager.services))
+    instance = Instance(machine, stored.shape, stored.contexts) if machine else None
+    manager.register(sandbox := LiveSandbox(stored, instance, manager.services))
     # It has then ended, with the reason.
     with contextlib.suppress(SandboxFailed):
         await sandbox.recover(records, stored.is_kernel_dead, was_rescued)

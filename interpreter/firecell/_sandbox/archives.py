@@ -1,4 +1,4 @@
-"""A folder as a tar archive. The host writes it from checked paths, so it is safe to unpack anywhere."""
+"""Send a folder as a tar archive. The host writes it from checked paths, so it is safe to unpack anywhere."""
 
 import stat
 import tarfile
@@ -11,7 +11,7 @@ from firecell._sandbox.files import Files
 
 
 class FolderArchive:
-    """It holds regular files and folders. `left_out` counts pipes, broken links and the like."""
+    """An archive of regular files and folders. `left_out` counts pipes, broken links and the like."""
 
     def __init__(self, files: Files, folder: str, copy: CopyPlan) -> None:
         self._files = files
@@ -21,7 +21,7 @@ class FolderArchive:
 
     @classmethod
     async def of(cls, files: Files, folder: str) -> "FolderArchive":
-        """What is known to fail does so here, before any of the archive is sent."""
+        """Plan the archive. What is known to fail does so here, before any of it is sent."""
         copy = await plan_copy(files.list, top := await files.stat(folder), files.disk_mb)
         for entry in filter(_seems_unreadable, copy.entries):
             async with files.read(entry.path):

@@ -1,19 +1,17 @@
-"""A sandbox's contexts: which there are, and the queue of each. The first is the sandbox's own Python kernel."""
+"""The operations on a sandbox's contexts: list, create, interrupt, restart and remove."""
 
-import asyncio
 import contextlib
 import secrets
-import weakref
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
-from typing import Any
+from collections.abc import AsyncIterator
 
+from firecell._agent.client import AgentRefused, unreachable
+from firecell._agent.protocol import CheckContext
 from firecell._audit.auditor import Auditor
 from firecell._errors import CapacityExceeded, ContextNotFound, InvalidRequest, LanguageUnavailable
-from firecell._execution.record import Record
-from firecell._kernels.context import ContextKernel, check_can_start, unlisted_context
+from firecell._kernels.context import Context
+from firecell._kernels.instance import Instance
 from firecell._kernels.kernel import Kernel
 from firecell._models.contexts import (
-    DEFAULT_CONTEXT,
     HOME,
     LANGUAGES,
     MAX_CONTEXTS,
@@ -22,205 +20,166 @@ from firecell._models.contexts import (
     absolute_folder,
     canonical_language,
 )
-from firecell._models.executions import ExecutionRequest
+from firecell._models.stored import StoredContext
 from firecell._sandbox.lifecycle import Lifecycle
-from firecell._sandbox.locks import ExecutionLock
-from firecell._sandbox.stored_state import Lifetime
-
-_FIRST = ContextInfo(id=DEFAULT_CONTEXT, language="python", cwd=HOME, is_default=True)
+from firecell_guest._wire import WireError
 
 
 class Contexts:
-    def __init__(
-        self,
-        first: Kernel,
-        lifetime: Lifetime,
-        continuity: Lifecycle,
-        overseer: Auditor,
-        start_job: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]],
-        interrupt_first: Callable[[], None],
-        restart_first: Callable[[], Coroutine[Any, Any, None]],
-    ) -> None:
-        self._first = first
-        self._lifetime = lifetime
-        self._continuity = continuity
-        self._overseer = overseer
-        self._start_job = start_job
-        self._turns: weakref.WeakKeyDictionary[ContextKernel, ExecutionLock] = weakref.WeakKeyDictionary()
-        self._interrupt_first = interrupt_first
-        self._restart_first = restart_first
-
-    @property
-    def is_busy(self) -> bool:
-        """A further one."""
-        return any(turn.locked() for turn in self._turns.values())
+    def __init__(self, lifecycle: Lifecycle, auditor: Auditor) -> None:
+        self._lifecycle = lifecycle
+        self._set = lifecycle.contexts
+        self._auditor = auditor
 
     def all(self) -> list[ContextInfo]:
-        """In the order of their making."""
-        return [_FIRST, *(kernel.info() for kernel in self._first.listed_contexts())]
+        """List them in the order in which they were made."""
+        return [context.info() for context in self._set.listed()]
 
     async def unused_defaults(self) -> list[ContextInfo]:
-        """One for each of the image's languages whose default context has not been made yet."""
+        """Describe the default context of each of the image's languages that has none yet."""
         found = []
-        async with self._continuity.awake() as machine:
-            for language in sorted(set(LANGUAGES) - {info.id for info in self.all()}):
+        async with self._lifecycle.awake() as instance:
+            for language in sorted(set(LANGUAGES) - {context.id for context in self._set.listed()}):
                 with contextlib.suppress(LanguageUnavailable, InvalidRequest):
-                    await check_can_start(machine, language, HOME)
+                    await _check_can_start(instance, language, HOME)
                     found.append(ContextInfo(id=language, language=language, cwd=HOME, is_default=True))
         return found
 
     def get(self, context_id: str) -> ContextInfo:
-        return _FIRST if context_id == DEFAULT_CONTEXT else self._listed(context_id).info()
+        return self._listed(context_id).info()
 
     async def create(self, request: ContextRequest) -> ContextInfo:
-        """Its kernel is ready when this returns."""
-        context_id = f"cx{secrets.token_hex(10)}"
-        kernel = unlisted_context(
-            self._first, context_id, canonical_language(request.language), absolute_folder(request.cwd)
-        )
-        await self._see_through(self._create(kernel))
-        return kernel.info()
+        """Make a context, and wait until its kernel is ready."""
+        language, cwd = canonical_language(request.language), absolute_folder(request.cwd)
+        context = self._set.new(f"cx{secrets.token_hex(10)}", language, cwd)
+        await self._lifecycle.jobs.run(self._create(context))
+        return context.info()
 
-    async def restart(self, context_id: str) -> None:
-        """Its running cell is ended, and those that wait get the new kernel."""
-        if context_id == DEFAULT_CONTEXT:
-            await self._restart_first()
-        else:
-            await self._see_through(self._restart(self._listed(context_id)))
+    async def restart(self, context_id: str, for_client: bool = False) -> None:
+        """End a context's running cell, and give those that wait a new kernel.
+
+        A restart `for_client`, a Jupyter client, is news to the API's next cell and to no Jupyter client.
+        """
+        await self._lifecycle.jobs.run(self._restart(self._listed(context_id), for_client))
 
     def interrupt(self, context_id: str) -> None:
-        if context_id == DEFAULT_CONTEXT:
-            self._interrupt_first()
-            return
-        kernel = self._first.contexts.get(context_id) or self._listed(context_id)
-        self._overseer.interrupt(context_id)
-        kernel.interrupts_asked += 1
-        kernel.interrupt()
+        context = self._set.get(context_id) or self._listed(context_id)
+        self._auditor.interrupt(context_id)
+        context.interrupt()
 
     async def remove(self, context_id: str) -> None:
-        """Its running cell is ended. A language's default context comes back when it is next used."""
-        if context_id == DEFAULT_CONTEXT:
+        """Remove a context, and end its running cell. A language's default context comes back when it is next used."""
+        if (context := self._listed(context_id)).is_main:
             raise InvalidRequest("a sandbox's first context cannot be removed; restart it instead")
-        await self._see_through(self._remove(self._listed(context_id)))
+        await self._lifecycle.jobs.run(self._remove(context))
 
-    async def end_running_cells(self) -> None:
-        """In the further contexts, by ending their kernels."""
-        for kernel in self._first.listed_contexts():
-            if self.turn_of(kernel).locked():
-                await self._kill(kernel)
+    async def kill(self, context: Context) -> None:
+        async with self._lifecycle.awake():
+            if context.is_listed:
+                await context.kernel.kill()
 
     def check_known(self, context_id: str) -> None:
         if context_id not in LANGUAGES:
             self._listed(context_id)
 
-    def details_of(self, request: ExecutionRequest) -> dict[str, object]:
-        """For the hooks and the audit trail. Variables' values may be secret, so they are masked from now on."""
-        self._overseer.env_masker.remember(request.env)
-        details: dict[str, object] = {"env": sorted(request.env)} if request.env else {}
-        if kernel := self.further_kernel(request.context_id):
-            details |= {"context": kernel.context_id, "language": kernel.language}
-        return details
+    def for_cell(self, context_id: str) -> Context:
+        """Return the context in which a cell queues. If it is not listed, `kernel_of` later adds it or refuses."""
+        return self._set.get(context_id) or self._set.new(context_id, context_id)
 
-    def holder_of(self, table_handle: str) -> ContextKernel | None:
-        """None for the first context. Another's handles end in its id."""
-        python = (one for one in self._first.listed_contexts() if one.language == "python")
-        return next((one for one in python if table_handle.endswith(one.context_id)), None)
+    def for_table(self, handle: str) -> Context:
+        """Return the context that keeps a table. A handle ends in its context's id, unless that is the main one."""
+        others = (one for one in self._set.listed() if one.language == "python" and not one.is_main)
+        return next((one for one in others if handle.endswith(one.id)), self._set.main)
 
-    def further_kernel(self, context_id: str) -> ContextKernel | None:
-        """None for the first context. It may not be listed: `make_ready` then adds a default one, or refuses."""
-        if context_id == DEFAULT_CONTEXT:
-            return None
-        return self._first.contexts.get(context_id) or unlisted_context(self._first, context_id, context_id, HOME)
+    async def kernel_of(self, context: Context) -> Kernel:
+        """Wake the sandbox and return a locked context's kernel. The context may have been removed, or be new."""
+        instance = await self._lifecycle.wake()
+        if context.is_being_removed or not (context.is_listed or context.is_default):
+            raise ContextNotFound(f"the context {context.id} was removed")
+        if not context.is_listed:
+            await self._add(context, instance)
+        return context.kernel
 
-    def turn_of(self, kernel: ContextKernel) -> ExecutionLock:
-        return self._turns.get(kernel) or self._turns.setdefault(kernel, ExecutionLock())
+    def _listed(self, context_id: str) -> Context:
+        if (context := self._set.get(context_id)) and context.is_listed:
+            return context
+        raise ContextNotFound(f"this sandbox has no context {context_id[:100]!r}")
 
     @contextlib.asynccontextmanager
-    async def in_turn(self, kernel: ContextKernel) -> AsyncIterator[None]:
-        """The machine stays the sandbox's until the block ends."""
-        async with self.turn_of(kernel), self._continuity.floor.shared(), self._continuity.awake():
-            yield
+    async def _locked(self, context: Context) -> AsyncIterator[Instance]:
+        async with self._lifecycle.locks.context(context):
+            yield await self._lifecycle.wake()
 
-    async def make_ready(self, kernel: ContextKernel) -> None:
-        """For a cell, whose context may have gone while it waited, or may never have been there."""
-        if kernel.is_leaving or not (kernel.is_listed or kernel.is_default):
-            raise ContextNotFound(f"the context {kernel.context_id} was removed")
-        if not kernel.is_listed:
-            await self._add(kernel)
-
-    def note_told(self, context_id: str, deaths: int) -> None:
-        if context_id == DEFAULT_CONTEXT:
-            self._lifetime.note_told(deaths)
-        elif kernel := self._first.contexts.get(context_id):
-            kernel.deaths_told = max(kernel.deaths_told, min(deaths, kernel.deaths))
-            self._lifetime.refresh()
-
-    async def take_up(self, unfinished: Sequence[Record], ended: Collection[str]) -> None:
-        """Learn from the agent what each further kernel did while there was no gateway."""
-        for kernel in self._first.listed_contexts():
-            own = [record for record in unfinished if record.context == kernel.context_id]
-            await kernel.take_up(own, ended)
-
-    def _listed(self, context_id: str) -> ContextKernel:
-        if (kernel := self._first.contexts.get(context_id)) and kernel.is_listed:
-            return kernel
-        raise _not_found(context_id)
-
-    async def _see_through(self, work: Coroutine[Any, Any, None]) -> None:
-        await asyncio.shield(self._start_job(work))
-
-    async def _add(self, kernel: ContextKernel) -> None:
-        await check_can_start(self._first.machine, kernel.language, kernel.cwd)
-        self._first.check_not_ended()
-        if len(self.all()) >= MAX_CONTEXTS:
+    async def _add(self, context: Context, instance: Instance) -> None:
+        await _check_can_start(instance, context.language, context.cwd)
+        instance.check_not_ended()
+        if len(self._set.listed()) >= MAX_CONTEXTS:
             raise CapacityExceeded(f"a sandbox has at most {MAX_CONTEXTS} contexts; remove one first")
-        kernel.enlist()
-        self._lifetime.refresh()
-        self._overseer.record("context_created", context=kernel.context_id, language=kernel.language, cwd=kernel.cwd)
+        stored = StoredContext(id=context.id, language=context.language, cwd=context.cwd)
+        self._set.add(context, instance.add_kernel(stored))
+        self._lifecycle.stored.refresh()
+        self._auditor.record("context_created", context=context.id, language=context.language, cwd=context.cwd)
 
-    async def _create(self, kernel: ContextKernel) -> None:
-        async with self.in_turn(kernel):
-            await self._add(kernel)
+    async def _create(self, context: Context) -> None:
+        async with self._locked(context) as instance:
+            await self._add(context, instance)
             try:
-                await kernel.start()
+                await _start(context)
             except BaseException:
-                if not self._first.failure:
-                    await self._take_away(kernel)
+                if not instance.failure:
+                    await self._drop(context, instance)
                 raise
 
-    async def _restart(self, kernel: ContextKernel) -> None:
-        self._overseer.record("restart", context=kernel.context_id)
-        await self._kill(kernel)
-        self.note_told(kernel.context_id, kernel.deaths)
-        # Otherwise a waiting cell starts the new kernel, and the restart need not wait for it.
-        if not self.turn_of(kernel).locked():
-            async with self.in_turn(kernel):
-                if kernel.is_listed:
-                    await kernel.start()
-
-    async def _remove(self, kernel: ContextKernel) -> None:
-        self._overseer.interrupt(kernel.context_id)
-        kernel.is_leaving = True
+    async def _restart(self, context: Context, for_client: bool) -> None:
+        self._auditor.record("restart", **({} if context.is_main else {"context": context.id}))
+        context.restarts_for_clients += for_client
         try:
-            await self._kill(kernel)
-            async with self.in_turn(kernel):
-                if kernel.is_listed:
-                    await self._take_away(kernel)
+            await self.kill(context)
         finally:
-            kernel.is_leaving = False
+            context.restarts_for_clients -= for_client
+        if not for_client:
+            context.mark_reported(context.deaths)
+        # Otherwise a waiting cell starts the new kernel, and the restart need not wait for it.
+        if not context.lock.locked():
+            async with self._locked(context):
+                if context.is_listed:
+                    await _start(context)
 
-    async def _kill(self, kernel: ContextKernel) -> None:
-        async with self._continuity.awake():
-            if kernel.is_listed:
-                await kernel.kill()
+    async def _remove(self, context: Context) -> None:
+        self._auditor.interrupt(context.id)
+        context.is_being_removed = True
+        try:
+            await self.kill(context)
+            async with self._locked(context) as instance:
+                if context.is_listed:
+                    await self._drop(context, instance)
+        finally:
+            context.is_being_removed = False
 
-    async def _take_away(self, kernel: ContextKernel) -> None:
-        await kernel.kill("remove")
-        kernel.deaths_told = kernel.deaths
-        kernel.unlist()
-        self._lifetime.refresh()
-        self._overseer.record("context_removed", context=kernel.context_id)
+    async def _drop(self, context: Context, instance: Instance) -> None:
+        await context.kernel.kill(removes_context=True)
+        self._set.remove(context)
+        instance.drop_kernel(context.id)
+        context.mark_reported(context.deaths)
+        self._auditor.record("context_removed", context=context.id)
 
 
-def _not_found(context_id: str) -> ContextNotFound:
-    return ContextNotFound(f"this sandbox has no context {context_id[:100]!r}")
+async def _start(context: Context) -> None:
+    await context.kernel.ensure_started()
+    # Only the start of another kernel is waited for. The next cell tells how the main one fared.
+    if not context.is_main:
+        context.kernel.check_started("the context has no kernel")
+
+
+async def _check_can_start(instance: Instance, language: str, cwd: str) -> None:
+    try:
+        await instance.agent.call(CheckContext(language, cwd))
+    except (OSError, WireError) as error:
+        raise unreachable(error) from None
+    except AgentRefused as refusal:
+        if refusal.code != "language":
+            raise InvalidRequest(f"{cwd[:200]!r} cannot be a context's `cwd`: {refusal.message}") from None
+        raise LanguageUnavailable(
+            f"this sandbox's image has no kernel for {language}. The `polyglot` image has one: build it with "
+            '`firecell image build polyglot`, and create the sandbox with image="polyglot".'
+        ) from None

@@ -1,218 +1,230 @@
-"""Run one of the API's cells, from its turn to its Execution, and keep count of those that were undone."""
+"""The API's cells in one sandbox: queue them, and deliver their outcomes from their records."""
 
+import asyncio
 import contextlib
-import functools
-import time
-from collections.abc import AsyncIterator, Iterable
-from dataclasses import KW_ONLY, dataclass
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
 from firecell._audit.admission import Admission
-from firecell._audit.auditor import Auditor
-from firecell._errors import FirecellError
-from firecell._execution.effects import Observer
+from firecell._errors import ContextNotFound, ExecutionNotFound
+from firecell._execution.event_buffer import EventBuffer
 from firecell._execution.history import History
-from firecell._execution.limits_hit import limits_in
-from firecell._execution.pipeline import refused, reviewed
-from firecell._execution.record import Record
-from firecell._jupyter.scheduler import RequestScheduler
+from firecell._execution.notebook import notebook_chunks
+from firecell._execution.pipeline import Pipeline, empty_execution
+from firecell._execution.record import Progress, Record, StoredRecord
+from firecell._execution.recovery import recover_cells
 from firecell._kernels.cell import Cell
-from firecell._kernels.context import ContextKernel, check_can_start
-from firecell._kernels.kernel import Kernel
-from firecell._models.contexts import DEFAULT_CONTEXT, HOME
-from firecell._models.executions import CellError, Execution, ExecutionRequest, Status, Usage
-from firecell._models.stored import StoredCheckpoint, UndoneRanges
-from firecell._sandbox.cell_job import INTERRUPTED_EARLY, not_run, run_atomically
+from firecell._kernels.context import Context
+from firecell._models.audit import Submission
+from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.executions import (
+    CellError,
+    EndEvent,
+    Event,
+    Execution,
+    ExecutionInfo,
+    ExecutionRequest,
+    StreamName,
+)
+from firecell._models.parsing import checked_idempotency_key
+from firecell._sandbox.cell_job import CellDependencies, CellJob
 from firecell._sandbox.contexts import Contexts
 from firecell._sandbox.lifecycle import Lifecycle
-from firecell._sandbox.locks import ExecutionLock
-from firecell._sandbox.stored_state import Lifetime
-from firecell._snapshots.snapshot import Snapshot
-from firecell._snapshots.snapshots import Snapshots
-from firecell._util import tracing
+from firecell._sandbox.services import Services
+
+_EXPIRED_ALONE = CellError(
+    name="SandboxExpired",
+    message="The ttl ran out while no gateway was running, and the cell's outcome is lost. Only files were kept.",
+)
 
 
-@dataclass
-class Runner:
-    _kernel: Kernel
-    _turn: ExecutionLock
-    _visits: RequestScheduler
-    _history: History
-    _lifetime: Lifetime
-    _continuity: Lifecycle
-    _snapshots: Snapshots
-    _overseer: Auditor
-    _observer: Observer
-    _deaths_undone: int = 0
+class Executions:
+    """`submit`, `run` and `stream` each queue a cell, unless one was sent with the same idempotency key before."""
 
-    async def execute_in_turn(
-        self, cell: Cell, case: Admission, record: Record, request: ExecutionRequest, deaths_told: int
-    ) -> Execution:
-        async with self._turn:
-            with tracing.span("firecell.execution", case.span_attributes()) as span:
-                execution = await self._oversee(cell, case, record, request, max(deaths_told, self._deaths_undone))
-                status = case.close(execution.status, execution.error, rolled_back=execution.rolled_back)
-                span.set({"firecell.status": status})
-            record.deaths_after = self._kernel.deaths
+    def __init__(self, lifecycle: Lifecycle, contexts: Contexts, pipeline: Pipeline, services: Services) -> None:
+        self._lifecycle = lifecycle
+        self._contexts = contexts
+        self._pipeline = pipeline
+        self._auditor = pipeline.auditor
+        self._services = services
+        self._history = History(services.histories, lifecycle.stored.value.id)
+        self._dependencies = CellDependencies(lifecycle, contexts, pipeline, self._history, services)
+        # The wait for a cell that a Jupyter client of an earlier gateway sent.
+        self._earlier_client: asyncio.Task[None] | None = None
+
+    def submit(self, request: ExecutionRequest, key: str | None = None) -> ExecutionInfo:
+        return (self._find_by_key(request, key) or self._queue(request, key)).info()
+
+    async def run(self, request: ExecutionRequest, key: str | None = None) -> Execution:
+        return await self._deliver(self._find_by_key(request, key) or self._queue(request, key))
+
+    def stream(self, request: ExecutionRequest, key: str | None = None) -> tuple[str, AsyncIterator[Event]]:
+        """Return the execution's id, and its events."""
+        if record := self._find_by_key(request, key):
+            return record.id, self.follow(record.id)
+        # The first reader has a buffer of its own, so that neither a record's cap nor a full disk costs it anything.
+        record = self._queue(request, key, buffer := EventBuffer())
+        assert record.progress
+        return record.id, self._deliver_events(record, buffer.events(record.progress.job))
+
+    def all(self) -> list[ExecutionInfo]:
+        held = self._auditor.held()
+        return [record.info(record.id in held) for record in self._history.all()]
+
+    def unfinished(self, execution_id: str) -> ExecutionInfo | None:
+        record = self._history.get(execution_id)
+        return record.info(record.id in self._auditor.held()) if record.progress else None
+
+    async def outcome(self, execution_id: str) -> Execution:
+        return await self._deliver(self._history.get(execution_id))
+
+    def follow(self, execution_id: str, skip: int = 0) -> AsyncIterator[Event]:
+        record = self._history.get(execution_id)
+        return self._deliver_events(record, record.events(skip))
+
+    def output(self, execution_id: str, stream: StreamName) -> AsyncGenerator[bytes]:
+        return self._history.get(execution_id).text(stream)
+
+    def notebook(self) -> AsyncGenerator[bytes]:
+        ended = [record for record in self._history.all() if not record.progress]
+        return notebook_chunks(ended, self._history.forgotten, self._lifecycle.stored.value.undone)
+
+    def withdraw(self, execution_id: str) -> None:
+        """Interrupt this cell if it runs, and keep it from running if it waits. No other is touched."""
+        with contextlib.suppress(ExecutionNotFound, ContextNotFound):
+            if (record := self._history.get(execution_id)).status == "waiting":
+                self._auditor.withdraw(execution_id)
+            elif record.status == "running":
+                self._contexts.interrupt(record.context)
+
+    def has_unfinished(self, context_id: str | None = None) -> bool:
+        """Whether a cell runs or waits in this context, or in any."""
+        if self._earlier_client and not self._earlier_client.done() and context_id in (None, DEFAULT_CONTEXT):
+            return True
+        return any(context_id in (None, record.context) for record in self._unfinished())
+
+    def next_position(self) -> int:
+        """Return the place in the history of the main context's next cell."""
+        waiting = (record.number for record in self._unfinished() if record.context == DEFAULT_CONTEXT)
+        return next(waiting, self._history.forgotten + len(self._history.all()))
+
+    def load(self, records: Iterable[tuple[int, StoredRecord]]) -> None:
+        self._history.recover(records)
+
+    async def abandon_unfinished(self) -> None:
+        """End the cells of a sandbox whose machine expired while no gateway ran."""
+        for record in self._unfinished():
+            admission = await self._reopen_admission(record)
+            admission.close("interrupted", _EXPIRED_ALONE)
+            record.end(empty_execution(record.id, "interrupted", _EXPIRED_ALONE, state_lost=True), self._history.output)
+            self._history.note_ended(record)
+
+    async def recover(self, was_main_dead: bool) -> None:
+        """Queue again the cells that an earlier gateway left unfinished. Each learns whether it has run already."""
+        lifecycle, unfinished = self._lifecycle, self._unfinished()
+        admissions = [await self._reopen_admission(record) for record in unfinished]
+        ended_ids = {record.id for record in self._history.all() if record.has_ended}
+        for context in lifecycle.contexts.listed():
+            own = [record for record in unfinished if record.context == context.id]
+            recovered = await recover_cells(context, was_main_dead, own, ended_ids)
+            self._dependencies.recovered[context.id] = recovered
+        lifecycle.stored.refresh()
+        if self._dependencies.recovered[DEFAULT_CONTEXT].recall.is_busy_for_client:
+            self._earlier_client = lifecycle.jobs.start(self._wait_for_client(lifecycle.contexts.main))
+        for record, admission in zip(unfinished, admissions, strict=True):
+            self._start(record, record.request() or ExecutionRequest(code=""), admission, None)
+
+    async def close(self) -> None:
+        """Drop the records, once every job has ended."""
+        # The jobs' callbacks still use the history.
+        await asyncio.sleep(0)
+        self._history.close()
+
+    def _find_by_key(self, request: ExecutionRequest, key: str | None) -> Record | None:
+        return self._history.find_by_key(request, checked_idempotency_key(key))
+
+    def _queue(self, request: ExecutionRequest, key: str | None, buffer: EventBuffer | None = None) -> Record:
+        """Add a cell. This never yields to the loop, so of two requests with one key the second finds the first."""
+        lifecycle = self._lifecycle
+        self._services.config.limits.check(timeout=request.timeout)
+        lifecycle.jobs.check_room()
+        self._contexts.check_known(request.context_id)
+        record = self._history.add(uuid.uuid4().hex, request, key)
+        admission = self._open_admission(record, request)
+        if lifecycle.jobs or lifecycle.contexts.is_busy:
+            admission.record_waiting()
+        self._start(record, request, admission, buffer)
+        return record
+
+    def _start(
+        self, record: Record, request: ExecutionRequest, admission: Admission, buffer: EventBuffer | None
+    ) -> None:
+        def emit(event: Event, size: int) -> None:
+            record.add(event, self._history.output)
+            if buffer:
+                buffer.emit(event, size)
+
+        cell = Cell(emit, record.id)
+        cell.key_digest = self._history.key_digest(record)
+        if request.mask or self._services.audit.masks_outputs:
+            cell.output.masker = self._services.audit.masker
+        task = self._lifecycle.jobs.start(self._execute(CellJob(self._dependencies, record, request, cell, admission)))
+        record.progress = Progress(task)
+        task.add_done_callback(record.release)
+        task.add_done_callback(self._history.note_ended)
+
+    async def _execute(self, job: CellJob) -> Execution:
+        record = job.record
+        async with job.context.lock:
+            execution = await self._pipeline.execute(job)
+            record.deaths_after = job.context.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited
             record.raised = record.exited or execution.error is not None
             record.end(execution, self._history.output)
-            self._lifetime.refresh()
+            self._lifecycle.stored.refresh()
         return execution
 
-    async def roll_back(self, saved: StoredCheckpoint, snapshot: Snapshot) -> None:
-        """The caller holds the turn. Cells since the checkpoint no longer count, and nor do deaths."""
-        undone = [*saved.undone, (saved.cells_ended, self.cells_ended())]
-        lost = saved.info.lost_variables
-        await self._continuity.roll_back(snapshot, may_refuse=True, undone=undone, lost=lost, pause_problem=None)
-        self._deaths_undone = self._kernel.deaths
-        self._lifetime.note_told(self._kernel.deaths)
+    async def _deliver(self, record: Record) -> Execution:
+        execution = await record.outcome()
+        await self._mark_reported(record)
+        return execution
 
-    def cells_ended(self) -> int:
-        """The place in the history of the first kernel's next cell."""
-        records = self._history.all()
-        unfinished = (one.number for one in records if not one.has_ended and one.context == DEFAULT_CONTEXT)
-        return next(unfinished, self._history.forgotten + len(records))
+    async def _deliver_events(self, record: Record, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        async for event in events:
+            if isinstance(event, EndEvent):
+                await self._mark_reported(record)
+            yield event
 
-    def beside(self, kernel: ContextKernel, contexts: Contexts) -> "FurtherRunner":
-        shared = (self._visits, self._history, self._lifetime, self._continuity, self._snapshots, self._overseer)
-        observer = self._observer.beside(kernel)
-        return FurtherRunner(
-            kernel, contexts.turn_of(kernel), *shared, observer, _contexts=contexts, _first_turn=self._turn
-        )
+    async def _mark_reported(self, record: Record) -> None:
+        """Wait until the outcome is in the store. Otherwise the next gateway could give the client another."""
+        if context := self._lifecycle.contexts.get(record.context):
+            context.mark_reported(record.deaths_after)
+        await self._lifecycle.stored.written()
 
-    def _undone_with(self, record: Record) -> UndoneRanges:
-        return [
-            *(span for span in self._lifetime.facts.undone if span[1] > self._history.forgotten),
-            (record.number, record.number + 1),
-        ]
+    def _open_admission(self, record: Record, request: ExecutionRequest) -> Admission:
+        details: dict[str, object] = {
+            name: value for name in ("timeout", "atomic") if (value := getattr(request, name))
+        }
+        # The values of its variables may be secret, so they are left out, and masked from now on.
+        self._auditor.env_masker.remember(request.env)
+        if request.env:
+            details["env"] = sorted(request.env)
+        if not (context := self._contexts.for_cell(request.context_id)).is_main:
+            details |= {"context": context.id, "language": context.language}
+        return self._auditor.open_admission(Submission(id=record.id, kind="cell", code=request.code, details=details))
 
-    async def _oversee(
-        self, cell: Cell, case: Admission, record: Record, request: ExecutionRequest, deaths_told: int
-    ) -> Execution:
-        # One that an earlier gateway began has been admitted.
-        is_new = record.status == "waiting"
-        denial = await case.ask_hooks() if is_new else None
-        if is_new:
-            record.deaths_before = self._kernel.deaths
-        record.begin(self._history.output)
-        if is_new and (denial := denial or await case.record_start()):
-            with contextlib.suppress(FirecellError):
-                self._lifetime.amend(undone=self._undone_with(record))
-            return refused(cell.id, case, denial, self._kernel, deaths_told)
-        return await self._attempt(cell, case, record, request, deaths_told)
+    async def _reopen_admission(self, record: Record) -> Admission:
+        admission = self._open_admission(record, record.request() or ExecutionRequest(code=""))
+        await admission.recover()
+        return admission
 
-    async def _attempt(
-        self, cell: Cell, case: Admission, record: Record, request: ExecutionRequest, deaths_told: int
-    ) -> Execution:
-        """A cell that has been queued always gets an Execution, even if it cannot be run."""
-        kernel, run = self._kernel, functools.partial(self._execute, cell, request, deaths_told)
-        execute = functools.partial(reviewed, case, cell.output, run)
-        try:
-            interrupts, is_atomic = kernel.interrupts_asked, bool(request.atomic or record.undo)
-            async with self._footing(request, is_atomic):
-                if kernel.interrupts_asked != interrupts and not record.undo:
-                    return not_run(cell.id, "interrupted", INTERRUPTED_EARLY, kernel.deaths > deaths_told)
-                if not is_atomic:
-                    return await execute()
-                undone = self._undone_with(record)
-                earlier = self._snapshots.of_undo(record.undo) if record.undo else None
-                return await run_atomically(
-                    kernel, self._continuity, record, earlier, execute, request.accept_loss, undone, deaths_told
-                )
-        except FirecellError as error:
-            with contextlib.suppress(FirecellError):
-                self._lifetime.amend(undone=self._undone_with(record))
-            name = "SandboxEnded" if kernel.failure else type(error).__name__
-            cause = CellError(name=name, message=f"The cell was not run: {error}")
-            return not_run(cell.id, "died" if kernel.failure else "error", cause, kernel.deaths > deaths_told)
+    async def _wait_for_client(self, context: Context) -> None:
+        """Hold the lock until that cell has ended. Its time limit starts again."""
+        context.has_unobserved_effects = True
+        async with context.lock:
+            self._lifecycle.state.check_not_ended()
+            await context.kernel.wait_until_idle(self._services.config.limits.max.timeout)
 
-    @contextlib.asynccontextmanager
-    async def _footing(self, request: ExecutionRequest, is_atomic: bool) -> AsyncIterator[None]:
-        """What a cell needs besides its turn. An atomic one may undo the whole sandbox, so it runs alone."""
-        async with self._continuity.floor.exclusive() if is_atomic else contextlib.nullcontext():
-            await self._continuity.wake()
-            await self._overlook_clients_work()
-            if request.env:
-                # An earlier firecell's kernel would pass over the variables in silence.
-                await check_can_start(self._kernel.machine, "python", HOME)
-            yield
-
-    async def _overlook_clients_work(self) -> None:
-        """The files and the memory that Jupyter clients have used are not the next cell's doing."""
-        if self._visits.has_run_code:
-            self._visits.has_run_code = False
-            self._observer.begin()
-            effects = await self._observer.end()
-            if effects.files or effects.processes or effects.network:
-                self._overseer.record_entry(
-                    "background", files=effects.files, processes=effects.processes, network=effects.network
-                )
-
-    def _limits_hit(
-        self, status: Status, error: CellError | None, usage: Usage, timeout_s: float, reported: Iterable[str]
-    ) -> dict[str, int | float]:
-        kernel, shape = self._kernel, self._lifetime.facts.shape
-        seen = {"memory_mb": kernel.has_hit_memory_limit(), "output_mb": kernel.ration.is_spent}
-        names = {*reported, *limits_in(shape, error, usage), *filter(seen.get, seen)}
-        hit = {name: getattr(shape, name) for name in sorted(names)}
-        if status == "timeout":
-            hit["timeout"] = timeout_s
-        return hit | self._lifetime.expired_by if status == "died" else hit
-
-    async def _execute(self, cell: Cell, request: ExecutionRequest, deaths_told: int) -> Execution:
-        await self._observer.pass_over_others()
-        started = time.perf_counter()
-        self._observer.begin()
-        self._kernel.count_memory_kills()
-        timeout_s = self._lifetime.limits.timeout_for(request.timeout)
-        more = {"firecell_env": request.env} if request.env else {}
-        # Its record is in the store before it is sent, so that no crash can make a retry run it twice.
-        status, error = await self._kernel.execute(cell, request.code, timeout_s, self._lifetime.written, **more)
-        cell.output.flush()
-        wall_ms = (time.perf_counter() - started + cell.missed_s) * 1000
-        effects = await self._observer.end()
-        usage = Usage(
-            wall_ms=round(wall_ms, 1), cpu_ms=round(effects.cpu_ms, 1), peak_memory_bytes=effects.peak_memory_bytes
-        )
-        has_ended_sandbox = status == "died" and self._kernel.failure is not None
-        return Execution(
-            id=cell.id,
-            execution_count=cell.execution_count,
-            status=status,
-            stdout=cell.output.text("stdout"),
-            stderr=cell.output.text("stderr"),
-            late_output=cell.late_output,
-            truncated=cell.output.truncated or (effects.truncated and not has_ended_sandbox),
-            state_lost=self._kernel.deaths > deaths_told,
-            error=error,
-            results=cell.output.results(),
-            files=effects.files,
-            network=effects.network,
-            processes=effects.processes,
-            processes_omitted=effects.processes_omitted,
-            usage=usage,
-            limits_hit=self._limits_hit(status, error, usage, timeout_s, effects.limits_hit),
-            exited=bool(cell.error and cell.error.name == "SystemExit"),
-        )
-
-
-@dataclass
-class FurtherRunner(Runner):
-    """For a further context, whose cells run beside those of the others."""
-
-    _kernel: ContextKernel
-    _: KW_ONLY
-    _contexts: Contexts
-    _first_turn: ExecutionLock
-
-    @contextlib.asynccontextmanager
-    async def _footing(self, request: ExecutionRequest, is_atomic: bool) -> AsyncIterator[None]:
-        continuity = self._continuity
-        async with contextlib.AsyncExitStack() as held:
-            for part in (self._first_turn, continuity.floor.exclusive()) if is_atomic else (continuity.floor.shared(),):
-                await held.enter_async_context(part)
-            # Passing the gate keeps the sandbox from counting as idle. An atomic cell closes it instead.
-            await (continuity.wake() if is_atomic else held.enter_async_context(continuity.awake()))
-            await self._contexts.make_ready(self._kernel)
-            yield
+    def _unfinished(self) -> list[Record]:
+        return [record for record in self._history.all() if not record.has_ended]

@@ -1,4 +1,4 @@
-"""Install packages by way of a cell, so that hooks, the trail, limits and an exported notebook all have it."""
+"""Install packages by way of a cell, so that hooks, the audit trail, limits and an exported notebook all have it."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from firecell._sandbox.sandbox import LiveSandbox
 from firecell_guest._wire.messages import WARNING_START
 
 _DEFAULT_TIMEOUT_S = 600.0
-_LAST_WORDS_CHARS = 2000
+_OUTPUT_TAIL_CHARS = 2000
 _MAX_REFUSALS = 3
 # A password, or a token in the place of a user's name.
 _PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@|https?://([^\s/:]+):?@", re.IGNORECASE)
@@ -19,7 +19,7 @@ _SUCCESS = re.compile(r"^Successfully installed (.*)", re.MULTILINE)
 
 
 def cell_for(request: InstallRequest) -> str:
-    """The cell's code. It names each password by a variable, to keep it from all who can read the code."""
+    """Write the cell's code. It names each password by a variable, to keep it from all who can read the code."""
     names = _password_names(request)
 
     def quoted(word: str) -> str:
@@ -74,4 +74,4 @@ def _why(run: Execution, output: str) -> str:
     causes += [f"It met the limit `{name}`, which is {most:g}." for name, most in run.limits_hit.items()]
     if run.error and run.error.name != "RuntimeError":
         causes.append(run.error.message)
-    return "\n".join(["pip did not finish the install.", *causes, output[-_LAST_WORDS_CHARS:].strip()]).strip()
+    return "\n".join(["pip did not finish the install.", *causes, output[-_OUTPUT_TAIL_CHARS:].strip()]).strip()

@@ -1,12 +1,13 @@
-"""Connections to the ports of one sandbox. Every way in passes through here."""
+"""Connections to the ports of one sandbox. All ingress passes through here."""
 
 import contextlib
 from collections.abc import AsyncIterator
 
-from firecell._agent.streams import open_stream
+from firecell._agent.client import AgentRefused, unreachable
+from firecell._agent.protocol import ConnectPort
 from firecell._audit.auditor import Auditor
 from firecell._config import Config
-from firecell._errors import CapacityExceeded, Forbidden, PortUnreachable, SandboxFailed
+from firecell._errors import CapacityExceeded, Forbidden, PortUnreachable
 from firecell._http.streams import ByteStream, CountingStream, GuestStream
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.port_audit import PortAudit
@@ -15,10 +16,10 @@ from firecell_guest._wire.network import PROXY_PORT
 
 
 class PortConnector:
-    def __init__(self, continuity: Lifecycle, overseer: Auditor, config: Config) -> None:
-        self._continuity = continuity
+    def __init__(self, lifecycle: Lifecycle, auditor: Auditor, config: Config) -> None:
+        self._lifecycle = lifecycle
         self._config = config
-        self._visits = PortAudit(overseer)
+        self._audit = PortAudit(auditor)
         self._in_use = 0
 
     def check_open(self, port: int) -> None:
@@ -33,39 +34,35 @@ class PortConnector:
 
     @contextlib.asynccontextmanager
     async def connection(self, port: int, request_line: str) -> AsyncIterator[ByteStream]:
-        """It wakes a paused sandbox and puts off an idle pause, but no snapshot waits for it."""
+        """Connect to a port. This wakes a paused sandbox and puts off an idle pause, but no snapshot waits for it."""
         self.check_open(port)
-        if self._in_use >= (most := self._config.ports.connections_per_sandbox):
-            raise CapacityExceeded(f"this sandbox's ports have their {most} connections open; close some")
+        if self._in_use >= (limit := self._config.ports.connections_per_sandbox):
+            raise CapacityExceeded(f"this sandbox's ports have their {limit} connections open; close some")
         self._in_use += 1
-        gate = self._continuity.barrier
+        barrier = self._lifecycle.locks.barrier
         try:
-            with self._visits.recording(port, request_line) as count, gate.in_use():
-                end = await self._dial(port)
-                gate.on_closed.add(end.close)
+            with self._audit.recording(port, request_line) as count, barrier.in_use():
+                stream = await self._dial(port)
+                barrier.on_closed.add(stream.close)
                 try:
-                    yield CountingStream(end, count)
+                    yield CountingStream(stream, count)
                 finally:
-                    gate.on_closed.discard(end.close)
-                    end.close()
+                    barrier.on_closed.discard(stream.close)
+                    stream.close()
         finally:
             self._in_use -= 1
 
     async def _dial(self, port: int) -> GuestStream:
-        async with self._continuity.awake() as machine:
+        async with self._lifecycle.awake() as instance:
             try:
-                stream, reply = await open_stream(machine, "port", port=port)
-            except ConnectionResetError:
-                raise SandboxFailed(
-                    "the sandbox hung up: it has ended, or was started by a firecell that could not reach ports"
-                ) from None
+                stream, _ = await instance.agent.open(ConnectPort(port))
             except (OSError, WireError) as error:
-                raise SandboxFailed(f"the sandbox cannot be reached: {error!r}") from None
-            if reply.error:
-                stream.close()
-                if reply.error.code == "EPERM":
-                    raise _leads_out(port)
-                raise PortUnreachable(f"nothing in the sandbox accepts a connection on port {port} of its loopback")
+                raise unreachable(error) from None
+            except AgentRefused as refusal:
+                if refusal.code == "EPERM":
+                    raise _leads_out(port) from None
+                message = f"nothing in the sandbox accepts a connection on port {port} of its loopback"
+                raise PortUnreachable(message) from None
             return GuestStream(stream)
 
 

@@ -1,12 +1,11 @@
-"""Ask a kernel for its variables, and for more of a table. Each question waits its turn among the cells.
+"""Ask a kernel for its variables, and for more of a table. Each query waits among the cells.
 
 A table's file passes through as bytes: nothing on the host reads it.
 """
 
-import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -18,11 +17,11 @@ from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, S
 from firecell._kernels.results import MAX_JSON_ITEMS, count_items
 from firecell._models.tables import DownloadQuery, PageQuery, Table, checked_handle
 from firecell._models.variables import Variables
+from firecell._sandbox.contexts import Contexts
+from firecell._sandbox.lifecycle import Lifecycle
 from firecell_guest._wire import WireError
 
 Model = TypeVar("Model")
-# It takes a question, and whether that may be refused for want of room in the queue.
-Ask = Callable[[dict[str, object], bool], asyncio.Task[Message | FirecellError]]
 
 # Text takes more room than the numbers that it spells.
 _FILE_BYTES_PER_BYTE_OF_MEMORY = 4
@@ -33,25 +32,26 @@ _REFUSALS: dict[str, type[FirecellError]] = {kind.code: kind for kind in (Capaci
 
 
 class Queries:
-    def __init__(self, ask: Ask, memory_mb: int, overseer: Auditor) -> None:
-        self._ask = ask
-        self._overseer = overseer
-        self._max_file_mb = _FILE_BYTES_PER_BYTE_OF_MEMORY * memory_mb
+    def __init__(self, lifecycle: Lifecycle, contexts: Contexts, auditor: Auditor) -> None:
+        self._lifecycle = lifecycle
+        self._contexts = contexts
+        self._auditor = auditor
+        self._max_file_mb = _FILE_BYTES_PER_BYTE_OF_MEMORY * lifecycle.stored.value.shape.memory_mb
 
     async def variables(self) -> Variables:
         variables, _ = await self._answer({"about": "variables"}, Variables)
         return variables
 
     async def page(self, handle: str, query: PageQuery) -> Table:
-        question = {"about": "page", "handle": checked_handle(handle), "window": msgspec.structs.asdict(query)}
-        table, _ = await self._answer(dict(question), Table)
+        content = {"about": "page", "handle": checked_handle(handle), "window": msgspec.structs.asdict(query)}
+        table, _ = await self._answer(dict(content), Table)
         if len(table.rows) > query.limit:
             raise SandboxFailed("the kernel sent more rows than were asked for")
         return msgspec.structs.replace(table, handle=handle, offset=query.offset)
 
     @contextlib.asynccontextmanager
     async def download(self, handle: str, query: DownloadQuery) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Each chunk is a question of its own, so a slow reader holds up no cell and fills no buffer."""
+        """Read a table as a file. Each chunk is a query, so a slow reader holds up no cell and fills no buffer."""
         names: dict[str, object] = {"handle": checked_handle(handle), "download": secrets.token_hex(8)}
         is_done = False
 
@@ -68,17 +68,27 @@ class Queries:
                     return
                 is_done, buffers = await self._answer({"about": "continue_download", **names}, bool)
 
-        first = self._ask({"about": "start_download", "format": query.format, **names}, True)
+        self._lifecycle.jobs.check_room()
         try:
-            is_done, buffers = _read(await asyncio.shield(first), bool, handle)
-            self._overseer.record("download", table=handle, format=query.format)
+            is_done, buffers = await self._answer({"about": "start_download", "format": query.format, **names}, bool)
+            self._auditor.record("download", table=handle, format=query.format)
             yield chunks(buffers)
         finally:
             if not is_done:
-                self._ask({"about": "drop_download", **names}, False)
+                self._lifecycle.jobs.start(self._ask({"about": "drop_download", **names}))
 
-    async def _answer(self, question: dict[str, object], model: type[Model]) -> tuple[Model, Sequence[bytes]]:
-        return _read(await asyncio.shield(self._ask(question, True)), model, question.get("handle"))
+    async def _answer(self, content: dict[str, object], model: type[Model]) -> tuple[Model, Sequence[bytes]]:
+        self._lifecycle.jobs.check_room()
+        return _read(await self._lifecycle.jobs.run(self._ask(content)), model, content.get("handle"))
+
+    async def _ask(self, content: dict[str, object]) -> Message | FirecellError:
+        """Send a query under its context's lock. A failure is returned, since nobody may be left to catch it."""
+        context = self._contexts.for_table(str(content.get("handle")))
+        try:
+            async with self._lifecycle.locks.context(context):
+                return await (await self._contexts.kernel_of(context)).query(content)
+        except FirecellError as failure:
+            return failure
 
 
 def _read(answer: Message | FirecellError, model: type[Model], handle: object) -> tuple[Model, Sequence[bytes]]:

@@ -27,11 +27,11 @@ class Checkpoints:
         return checkpoint_id in self._known
 
     def all(self) -> list[StoredCheckpoint]:
-        """Oldest first."""
-        return sorted((facts for facts, _ in self._known.values()), key=lambda facts: facts.info.created_at)
+        """List them, oldest first."""
+        return sorted((stored for stored, _ in self._known.values()), key=lambda stored: stored.info.created_at)
 
     def of(self, sandbox_id: str | None) -> list[Checkpoint]:
-        return [facts.info for facts in self.all() if sandbox_id in (None, facts.info.sandbox_id)]
+        return [stored.info for stored in self.all() if sandbox_id in (None, stored.info.sandbox_id)]
 
     def get(self, checkpoint_id: str) -> StoredCheckpoint:
         return self._entry(checkpoint_id)[0]
@@ -44,11 +44,12 @@ class Checkpoints:
         raise CheckpointNotFound(f"sandbox {sandbox_id} has no checkpoint {id_or_name!r}")
 
     def use(self, checkpoint_id: str) -> tuple[StoredCheckpoint, Snapshot]:
-        facts, snapshot = self._entry(checkpoint_id)
-        facts.used_at = datetime.datetime.now(datetime.UTC)
+        """Get a checkpoint to restore, and store the time of this use."""
+        stored, snapshot = self._entry(checkpoint_id)
+        stored.used_at = datetime.datetime.now(datetime.UTC)
         with contextlib.suppress(DiskFull):
-            self._journal.checkpoint_changed(facts)
-        return facts, snapshot
+            self._journal.checkpoint_changed(stored)
+        return stored, snapshot
 
     def export(self, checkpoint_id: str) -> AsyncGenerator[bytes]:
         return self._entry(checkpoint_id)[1].home_archive()
@@ -68,7 +69,7 @@ class Checkpoints:
             lost_variables=snapshot.lost,
             tenant=sandbox.tenant,
         )
-        facts = StoredCheckpoint(
+        stored = StoredCheckpoint(
             info=info,
             shape=sandbox.shape,
             env=sandbox.env,
@@ -77,36 +78,36 @@ class Checkpoints:
             used_at=now,
             network=sandbox.network,
         )
-        self._journal.checkpoint_changed(facts)
+        self._journal.checkpoint_changed(stored)
         try:
             await self._journal.synced()
         except DiskFull:
             self._journal.checkpoint_deleted(info.id)
             raise
-        self._known[info.id] = facts, snapshot
+        self._known[info.id] = stored, snapshot
         return info
 
     def narrow_network(self, sandbox_id: str, narrowed: Callable[[Network], Network]) -> None:
-        """What a sandbox may no longer reach, a copy of its past may not either."""
+        """Narrow the policy of a sandbox's checkpoints, so that no copy reaches what the sandbox no longer may."""
         before = after = Network()
-        for facts, _ in self._known.values():
-            if facts.info.sandbox_id == sandbox_id:
+        for stored, _ in self._known.values():
+            if stored.info.sandbox_id == sandbox_id:
                 # Most in a row have one policy.
-                if facts.network != before:
-                    before, after = facts.network, narrowed(facts.network)
-                if facts.network != after:
-                    facts.network = after
-                    self._journal.checkpoint_changed(facts)
+                if stored.network != before:
+                    before, after = stored.network, narrowed(stored.network)
+                if stored.network != after:
+                    stored.network = after
+                    self._journal.checkpoint_changed(stored)
 
-    def adopt(self, facts: StoredCheckpoint) -> None:
-        """Take in one that an earlier process kept."""
-        self._known[facts.info.id] = (
-            facts,
-            self._snapshots.kept(facts.info.id, facts.info.tenant, facts.info.size_bytes),
+    def adopt(self, stored: StoredCheckpoint) -> None:
+        """Add a checkpoint that an earlier process kept."""
+        self._known[stored.info.id] = (
+            stored,
+            self._snapshots.kept(stored.info.id, stored.info.tenant, stored.info.size_bytes),
         )
 
     def release(self, checkpoint_id: str) -> Snapshot:
-        """It is another node's from now on."""
+        """Forget a checkpoint without deleting it, because it has moved to another node."""
         return self._known.pop(checkpoint_id)[1]
 
     async def delete(self, checkpoint_id: str) -> None:

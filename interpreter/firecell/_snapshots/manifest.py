@@ -1,4 +1,4 @@
-"""What a snapshot's folder says of itself, and the check that it still holds what was written."""
+"""A snapshot's manifest, and the check that its folder still holds what was written."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from msgspec import Struct
 from firecell._errors import SnapshotUnusable
 from firecell._models.stored import StoredContext
 from firecell._util.files import checksum, sync
+from firecell._util.formats import LaterFormat, decode_versioned
 
 FORMAT = 1
 MACHINE_FOLDER = "machine"
@@ -18,19 +19,18 @@ MANIFEST = "manifest.json"
 SHARED = Path(MACHINE_FOLDER, "shared")
 
 
-class _Versioned(Struct):
-    format: int
-
-
 class FileChecksum(Struct):
-    """The checksum is SHA-256 of each 64 KiB block that is not all zeros, after its offset in 8 big-endian bytes."""
+    """A file's size and checksum. That is SHA-256 of each 64 KiB block that is not all zeros.
+
+    Each block is preceded by its offset, in 8 big-endian bytes.
+    """
 
     size: int
     checksum: str
 
 
 class Manifest(Struct, kw_only=True):
-    """Of the kind `files`, it has a carried snapshot's archives and no variables."""
+    """The description of a snapshot. One of the kind `files` has a carried snapshot's archives and no variables."""
 
     format: int = FORMAT
     kind: Literal["exact", "carried", "files"]
@@ -41,7 +41,7 @@ class Manifest(Struct, kw_only=True):
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """Add the checksums, and put all of the folder on the disk."""
+    """Write the manifest with checksums, and sync the whole folder."""
     files = own_files(folder)
     manifest.files = {
         str(file.relative_to(folder)): FileChecksum(file.stat().st_size, checksum(file)) for file in files
@@ -52,11 +52,10 @@ def seal(folder: Path, manifest: Manifest) -> None:
 
 
 def read_checked(folder: Path) -> Manifest:
+    """Read the manifest, and check every file against it. Raises SnapshotUnusable."""
     try:
         text = (folder / MANIFEST).read_bytes()
-        if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise SnapshotUnusable(f"the snapshot has format {found}, and this firecell reads format {FORMAT}")
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = decode_versioned(text, Manifest, FORMAT)
         if not manifest.files:
             raise SnapshotUnusable("the snapshot is damaged: its manifest lists no file")
         for name, written in manifest.files.items():
@@ -64,6 +63,10 @@ def read_checked(folder: Path) -> Manifest:
                 raise SnapshotUnusable(f"the snapshot is damaged: {name} has {size:,} bytes, not {written.size:,}")
             if checksum(folder / name) != written.checksum:
                 raise SnapshotUnusable(f"the snapshot is damaged: {name} does not match its checksum")
+    except LaterFormat as later:
+        raise SnapshotUnusable(
+            f"the snapshot has format {later.version}, and this firecell reads format {FORMAT}"
+        ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise SnapshotUnusable(f"the snapshot is damaged: its manifest cannot be read: {error}") from None
     except OSError as error:

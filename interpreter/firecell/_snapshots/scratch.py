@@ -1,4 +1,4 @@
-"""A folder that goes when this process does, however that ends."""
+"""A temporary folder that is removed when this process ends, however that happens."""
 
 import contextlib
 import fcntl
@@ -11,17 +11,17 @@ from pathlib import Path
 from firecell._util.threads import run_in_thread
 
 _PREFIX = "firecell-scratch-"
-# Its input ends with the last process that holds the pipe. A service manager signals every process at once.
-_JANITOR = 'trap "" HUP INT TERM; read -r line; exec rm -rf -- "$1"'
+# This shell's input ends with the last process that holds the pipe. A service manager signals every process at once.
+_CLEAN_UP = 'trap "" HUP INT TERM; read -r line; exec rm -rf -- "$1"'
 
 
-class Scratch:
+class ScratchFolder:
     def __init__(self, parent: Path) -> None:
         parent.mkdir(parents=True, exist_ok=True)
         _sweep(parent)
         self.path = parent.resolve() / f"{_PREFIX}{secrets.token_hex(6)}"
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "firecell-janitor", self.path],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEAN_UP, "firecell-janitor", self.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -31,17 +31,17 @@ class Scratch:
         )
         try:
             self.path.mkdir(mode=0o700)
-            self._claim = os.open(self.path, os.O_RDONLY)
+            self._lock = os.open(self.path, os.O_RDONLY)
         except OSError:
-            self._janitor.communicate()
+            self._cleaner.communicate()
             raise
-        fcntl.flock(self._claim, fcntl.LOCK_EX)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         # A line and not a hang-up, because a fork of this process may hold the pipe too.
-        self._janitor.communicate(b"\n")
-        os.close(self._claim)
+        self._cleaner.communicate(b"\n")
+        os.close(self._lock)
 
 
 async def remove(folder: Path) -> None:
@@ -49,7 +49,7 @@ async def remove(folder: Path) -> None:
 
 
 def _sweep(parent: Path) -> None:
-    """Remove those whose janitor ended with its owner, as in a power cut. An empty one may not be claimed yet."""
+    """Remove the folders that a power cut has left. An empty one may be new, and not locked yet."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
             opened.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))

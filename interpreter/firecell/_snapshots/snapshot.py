@@ -25,17 +25,17 @@ class AtomicSnapshot(Struct):
 
 
 class RemoteStorage(Protocol):
-    """A place off this host that has a snapshot, whose folder is then only a copy."""
+    """Storage off this host that has a snapshot, whose folder is then only a cache."""
 
     async def fetch(self, folder: Path) -> None:
-        """Unless the folder is there."""
+        """Download the snapshot, unless the folder is there."""
 
     def discard(self, snapshot_id: str) -> None: ...
 
 
 class Snapshot:
     def __init__(self, folder: Path, unsealed: Manifest | None = None, lost: list[str] | None = None) -> None:
-        """One that lives only for an atomic cell or a fork has its manifest here, and no checksums."""
+        """A snapshot for an atomic cell or a fork is `unsealed`: its manifest is in memory, with no checksums."""
         self.folder = folder
         self.lost = lost or []
         self.on_discard: Callable[[], None] = lambda: None
@@ -53,7 +53,7 @@ class Snapshot:
     def is_sealed(self) -> bool:
         return self._unsealed is None
 
-    def as_undo(self) -> "AtomicSnapshot":
+    def for_atomic_cell(self) -> AtomicSnapshot:
         assert self._unsealed
         return AtomicSnapshot(self.id, self._unsealed, self.lost)
 
@@ -64,7 +64,7 @@ class Snapshot:
         self._unsealed, self._checked = None, (self._stamps(), sealed)
 
     async def checked_manifest(self) -> Manifest:
-        """The checksums are computed again only if a file's size or time has changed."""
+        """Return the manifest. The checksums are computed again only if a file's size or time has changed."""
         if self._unsealed:
             return self._unsealed
         if self.remote:
@@ -75,7 +75,7 @@ class Snapshot:
         return self._checked[1]
 
     def home_archive(self) -> AsyncGenerator[bytes]:
-        """Unchecked, since it is the last resort when all else is damaged."""
+        """Read the tar archive of the home. It is not checked, since it is the last resort when all else is damaged."""
         if self.remote and not self.folder.exists():
             return self._fetched_home_archive(self.remote)
         try:
@@ -94,16 +94,17 @@ class Snapshot:
                 await self.discard()
 
     async def discard(self) -> None:
+        """Delete it, once nothing is being restored from it."""
         self._is_discarded = True
         self.on_discard()
-        if elsewhere := self.remote:
+        if remote := self.remote:
             self.remote = None
-            elsewhere.discard(self.id)
+            remote.discard(self.id)
         if not self._users:
             await scratch.remove(self.folder)
 
-    async def _fetched_home_archive(self, elsewhere: RemoteStorage) -> AsyncGenerator[bytes]:
-        await elsewhere.fetch(self.folder)
+    async def _fetched_home_archive(self, remote: RemoteStorage) -> AsyncGenerator[bytes]:
+        await remote.fetch(self.folder)
         async with contextlib.aclosing(self.home_archive()) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -1,23 +1,24 @@
-"""Fetch a guest's files and variables into a folder, and give them to another guest. They are never read here."""
+"""Copy a guest's files and pickled variables into a folder, and out of it into another guest. Nothing is parsed."""
 
 import asyncio
 import contextlib
-import json
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
 from msgspec import Meta, Struct
 
+from firecell._agent.client import encode_request
+from firecell._agent.protocol import LoadState, SaveState
 from firecell._agent.streams import decode
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
+from firecell._kernels.instance import Instance
 from firecell._kernels.kernel import Kernel
-from firecell._models.machines import MachineSpec
 from firecell._util.threads import run_in_thread
-from firecell_guest._wire import VERSION, Frame, Kind, WireError, encode
+from firecell_guest._wire import WireError
 from firecell_guest._wire.chunks import (
     HEADER,
     HOME_ARCHIVE,
@@ -41,13 +42,13 @@ _MAX_REPORT_BYTES = 2**22
 # An archive has headers, and a pickle can spell out what memory shares.
 _BYTES_PER_BYTE_OF_LIMIT = 3
 _SPARE_BYTES = 2**24
-# Even an empty parcel counts, so that no stream is endless.
+# Even an empty chunk counts, so that no stream is endless.
 _LEAST_CHARGE_BYTES = 2**15
 
 _Text = Annotated[str, Meta(max_length=400)]
 
 
-class Report(Struct):
+class TransferReport(Struct):
     """`refused` has the reason for each variable that cannot be carried."""
 
     refused: Annotated[dict[_Text, _Text], Meta(max_length=1001)] = {}
@@ -63,51 +64,52 @@ def max_stream_bytes(limit_mb: int) -> int:
     return _BYTES_PER_BYTE_OF_LIMIT * limit_mb * 2**20 + _SPARE_BYTES
 
 
-async def save(
-    kernel: Kernel, shape: MachineSpec, folder: Path, skip: Collection[str], has_files: bool = True
-) -> Report:
-    """The folder is of no use if the report refuses any variable."""
-    async with _stream(kernel, "save", SAVE_REQUEST, has_files, skip=list(skip)) as stream:
-        report = await stream.store(folder, [ChunkKind.VARIABLES], shape.memory_mb)
+async def save(kernel: Kernel, folder: Path, skip: Collection[str], has_files: bool = True) -> TransferReport:
+    """Save a kernel's variables, and the sandbox's files. The folder is of no use if the report refuses a variable."""
+    spec = kernel.instance.spec
+    async with _kernel_stream(kernel, SaveState(_new_address(), has_files), SAVE_REQUEST, skip=list(skip)) as stream:
+        report = await stream.store(folder, [ChunkKind.VARIABLES], spec.memory_mb)
         if has_files and not report.refused:
-            await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], shape.disk_mb)
+            await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], spec.disk_mb)
         return report
 
 
-async def save_home(kernel: Kernel, shape: MachineSpec, folder: Path) -> None:
-    async with _stream(kernel, "save", None) as stream:
-        await stream.store(folder, [ChunkKind.HOME], shape.disk_mb)
+async def save_home(instance: Instance, folder: Path) -> None:
+    async with _agent_stream(instance, SaveState()) as stream:
+        await stream.store(folder, [ChunkKind.HOME], instance.spec.disk_mb)
 
 
-async def save_files(kernel: Kernel, shape: MachineSpec, folder: Path, is_lenient: bool) -> bool:
-    """The kernel takes no part. False if the agent is an earlier firecell's, which sends only the home."""
-    async with _stream(kernel, "save", None, to_agent={"is_whole": True, "is_lenient": is_lenient}) as stream:
-        await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], shape.disk_mb)
+async def save_files(instance: Instance, folder: Path, skips_unreadable: bool) -> bool:
+    """Save the writable folders, without the kernel. Return False if an older agent sent only the home."""
+    async with _agent_stream(instance, SaveState(is_whole=True, is_lenient=skips_unreadable)) as stream:
+        await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], instance.spec.disk_mb)
     return (folder / REST_ARCHIVE).stat().st_size > 0
 
 
-async def end_processes(kernel: Kernel) -> None:
-    """The agent does it before a save, which is then called off."""
-    async with _stream(kernel, "save", None, to_agent={"ends_processes": True}) as stream:
+async def end_processes(instance: Instance) -> None:
+    """End all of the user's processes. The agent does that before a save, which is then abandoned."""
+    async with _agent_stream(instance, SaveState(ends_processes=True)) as stream:
         await stream.read(HEADER.size)
 
 
 async def load_files(kernel: Kernel, folder: Path) -> None:
     with (folder / HOME_ARCHIVE).open("rb") as home, (folder / REST_ARCHIVE).open("rb") as rest:
         sizes = {"home_bytes": os.fstat(home.fileno()).st_size, "rest_bytes": os.fstat(rest.fileno()).st_size}
-        async with _stream(kernel, "load", LOAD_REQUEST, True, None, has_variables=False, **sizes) as stream:
+        async with _kernel_stream(
+            kernel, LoadState(_new_address()), LOAD_REQUEST, has_variables=False, **sizes
+        ) as stream:
             await stream.report()
             await stream.send([home, rest])
             await stream.report()
 
 
-async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True) -> Report:
+async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True) -> TransferReport:
     with contextlib.ExitStack() as opened:
-        names = _FILE_NAMES.values() if has_files else [_FILE_NAMES[ChunkKind.VARIABLES]]
+        names = _FILE_NAMES.values() if has_files else [VARIABLES]
         files = [opened.enter_context((folder / name).open("rb")) for name in names]
         home_bytes, rest_bytes = [os.fstat(file.fileno()).st_size for file in files[:-1]] or (0, 0)
-        sizes = {"home_bytes": home_bytes, "rest_bytes": rest_bytes}
-        async with _stream(kernel, "load", LOAD_REQUEST, has_files, None, is_copy=is_copy, **sizes) as stream:
+        content = {"is_copy": is_copy, "home_bytes": home_bytes, "rest_bytes": rest_bytes}
+        async with _kernel_stream(kernel, LoadState(_new_address(), has_files), LOAD_REQUEST, **content) as stream:
             # Functions are stored as bytecode, which would crash another version.
             if (own := (await stream.report()).python) != python:
                 raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
@@ -118,52 +120,52 @@ async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_fil
             return await stream.report()
 
 
-def open_frame(service: str, **request: object) -> bytes:
-    return encode(Frame(Kind.OPEN, [json.dumps({"version": VERSION, "service": service, **request}).encode()]))
+def _new_address() -> str:
+    return f"firecell-{secrets.token_hex(8)}"
 
 
 @contextlib.asynccontextmanager
-async def _stream(
-    kernel: Kernel,
-    service: str,
-    request: str | None,
-    has_files: bool = True,
-    to_agent: dict[str, bool] | None = None,
-    **content: object,
-) -> AsyncIterator["_Stream"]:
-    address = request and f"firecell-{secrets.token_hex(8)}"
-    opening = open_frame(service, address=address, has_files=has_files, **to_agent or {})
+async def _kernel_stream(
+    kernel: Kernel, request: SaveState | LoadState, message_type: str, **content: object
+) -> AsyncIterator["_ChunkStream"]:
+    """Open a stream whose descriptor the agent passes to the kernel, so that no third process copies the bytes."""
+    async with _agent_stream(kernel.instance, request, on_timeout=kernel.send_interrupt) as stream:
+        await stream.expect(ChunkKind.READY, 0)
+        kernel.send_request(message_type, {"address": request.address, **content})
+        yield stream
+
+
+@contextlib.asynccontextmanager
+async def _agent_stream(
+    instance: Instance, request: SaveState | LoadState, on_timeout: Callable[[], None] = lambda: None
+) -> AsyncIterator["_ChunkStream"]:
+    verb = request.__struct_config__.tag
     try:
         async with asyncio.timeout(_LONGEST_S):
-            with await kernel.dial() as connection:
+            with await instance.agent.dial(request) as connection:
                 connection.setblocking(False)
                 enlarge_send_buffer(connection)
-                await asyncio.get_running_loop().sock_sendall(connection, opening)
-                stream = _Stream(connection)
-                if request:
-                    await stream.expect(ChunkKind.READY, 0)
-                    kernel.request(request, {"address": address, **content})
-                yield stream
+                await asyncio.get_running_loop().sock_sendall(connection, encode_request(request))
+                yield _ChunkStream(connection)
     except TimeoutError:
-        if request:
-            kernel.send_interrupt()
-        raise SandboxFailed(f"the sandbox took too long to {service} its state, and was interrupted") from None
+        on_timeout()
+        raise SandboxFailed(f"the sandbox took too long to {verb} its state, and was interrupted") from None
     except (ConnectionError, WireError) as error:
-        raise SandboxFailed(f"the sandbox did not {service} its state: {error}") from None
+        raise SandboxFailed(f"the sandbox did not {verb} its state: {error}") from None
 
 
 async def _write(file: BinaryIO, data: memoryview) -> int:
-    """Linux holds up a writer who outruns the disk, and that must not be the event loop."""
+    """Write large data in a thread, since Linux blocks a writer who outruns the disk."""
     return await run_in_thread(lambda: file.write(data)) if len(data) > _SMALL_BYTES else file.write(data)
 
 
-class _Stream:
+class _ChunkStream:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
 
-    async def store(self, folder: Path, parts: list[ChunkKind], limit_mb: int) -> Report:
-        """Write the parcels of these parts to their files, up to the next report."""
+    async def store(self, folder: Path, parts: list[ChunkKind], limit_mb: int) -> TransferReport:
+        """Write the chunks of these kinds to their files, up to the next report."""
         room = max_stream_bytes(limit_mb)
         buffer = memoryview(bytearray(_BUFFER_BYTES))
         with contextlib.ExitStack() as opened:
@@ -189,15 +191,15 @@ class _Stream:
 
     async def expect(self, part: ChunkKind, size: int) -> None:
         if HEADER.unpack(await self.read(HEADER.size)) != (part, size):
-            raise WireError("a parcel is out of place")
+            raise WireError("a chunk is out of place")
 
-    async def report(self) -> Report:
+    async def report(self) -> TransferReport:
         return await self._read_report(*HEADER.unpack(await self.read(HEADER.size)))
 
-    async def _read_report(self, part: int, size: int) -> Report:
+    async def _read_report(self, part: int, size: int) -> TransferReport:
         if part != ChunkKind.REPORT or size > _MAX_REPORT_BYTES:
-            raise WireError("a parcel is out of place")
-        report = decode(await self.read(size), Report)
+            raise WireError("a chunk is out of place")
+        report = decode(await self.read(size), TransferReport)
         if report.error is not None:
             raise WireError(report.error)
         return report

@@ -1,4 +1,4 @@
-"""Sandboxes that were to pause at their expiry while no gateway ran. Their custodian saves the files in its stead."""
+"""Sandboxes that were to pause at their expiry while no gateway ran. Their shim saves the files instead."""
 
 import hashlib
 import logging
@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from firecell._agent.client import encode_request
+from firecell._agent.protocol import SaveState
 from firecell._models.stored import EVERY_VARIABLE, StoredSandbox
 from firecell._snapshots import transfer
 from firecell._snapshots.snapshots import Snapshots
@@ -13,33 +15,33 @@ from firecell._snapshots.snapshots import Snapshots
 _log = logging.getLogger("firecell")
 
 
-def rescue_order(facts: StoredSandbox, machine_key: str, snapshots: Path) -> dict[str, object] | None:
-    """What the custodian is to do at the sandbox's deadline, unless that is simply its end."""
-    if not (held_until := facts.held_until()) or held_until == facts.expires_at:
+def rescue_order(stored: StoredSandbox, machine_key: str, snapshots: Path) -> dict[str, object] | None:
+    """Tell the shim what to do at the sandbox's deadline. Return None if that is simply its end."""
+    if not (held_until := stored.held_until()) or held_until == stored.expires_at:
         return None
-    request = {"address": None, "is_whole": True, "is_lenient": True}
+    request = SaveState(is_whole=True, is_lenient=True)
     return {
         "folder": str(snapshots.absolute() / _snapshot_id(machine_key)),
-        "first_opening": transfer.open_frame("save", **request).hex(),
-        "later_opening": transfer.open_frame("save", **request, ends_processes=True).hex(),
-        "most_bytes": transfer.max_stream_bytes(facts.shape.disk_mb),
+        "first_opening": encode_request(request).hex(),
+        "later_opening": encode_request(replace(request, ends_processes=True)).hex(),
+        "most_bytes": transfer.max_stream_bytes(stored.shape.disk_mb),
         "until": held_until.timestamp(),
     }
 
 
-async def as_paused(facts: StoredSandbox, machine_key: str, snapshots: Snapshots) -> StoredSandbox | None:
-    """Of a sandbox whose machine is gone, if its files were saved first."""
+async def as_paused(stored: StoredSandbox, machine_key: str, snapshots: Snapshots) -> StoredSandbox | None:
+    """Describe a sandbox whose machine is gone as paused, if its files were saved first."""
     if not snapshots.named(snapshot_id := _snapshot_id(machine_key)).folder.exists():
         return None
-    await snapshots.seal_rescued(snapshot_id, facts)
-    _log.warning("sandbox %s expired while no gateway was running, and is paused without its memory", facts.id)
-    began_at = facts.woke_at or facts.created_at
+    await snapshots.seal_rescued(snapshot_id, stored)
+    _log.warning("sandbox %s expired while no gateway was running, and is paused without its memory", stored.id)
+    began_at = stored.woke_at or stored.created_at
     return replace(
-        facts,
+        stored,
         snapshot_id=snapshot_id,
-        ran_s=facts.ran_s + ((facts.expires_at or began_at) - began_at).total_seconds(),
+        ran_s=stored.ran_s + ((stored.expires_at or began_at) - began_at).total_seconds(),
         expires_at=None,
-        deaths=facts.deaths + 1,
+        deaths=stored.deaths + 1,
         lost=[EVERY_VARIABLE],
         pause_problem="no gateway was running at the end of its ttl, so only its files were saved",
     )

@@ -29,7 +29,7 @@ def checksum(path: Path) -> str:
 
 
 def blocks_with_data(descriptor: int) -> Iterator[tuple[int, bytes]]:
-    """A machine's memory file is mostly holes, which a copy of the folder may fill in."""
+    """Yield each block that is not all zeros, with its offset. A copy of a sparse file may have filled in its holes."""
     offset = 0
     while True:
         try:

@@ -49,15 +49,18 @@ class TaskScope:
 
     async def join(self) -> None:
         """Wait until every task has ended, those spawned meanwhile too. A task may call this on its own scope."""
-        while others := self._tasks - {asyncio.current_task()}:
+        while others := self._others():
             await asyncio.wait(others)
 
     async def close(self) -> None:
         """Cancel every task but the caller's, and wait for them."""
-        while others := self._tasks - {asyncio.current_task()}:
+        while others := self._others():
             for task in others:
                 task.cancel()
             await asyncio.wait(others)
+
+    def _others(self) -> list[asyncio.Task[Any]]:
+        return [task for task in self._tasks if not task.done() and task is not asyncio.current_task()]
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -14,16 +14,17 @@ import zmq
 
 from firecell import FirecellError, RequestTooLarge, SandboxFailed
 from firecell._agent import relay
+from firecell._agent.client import AgentClient
 from firecell._audit.auditor import Auditor
 from firecell._audit.services import AuditServices
 from firecell._config import Config
 from firecell._config.audit import AuditConfig
-from firecell._kernels.kernel import Kernel
+from firecell._kernels.instance import Instance
 from firecell._models.files import all_entries
 from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
 from firecell._models.stored import StoredSandbox
-from firecell._sandbox.files import Files, list_changes
+from firecell._sandbox.files import Files
 from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.kernels.spawn import ipc_endpoints
 from firecell_guest._kernel.app import PORTS
@@ -58,11 +59,11 @@ def reply(number=0, **fields):
 
 def changes_reported(machine):
     async def scenario():
-        kernel = Kernel(machine, MachineSpec.of(Limits()))
+        instance = Instance(machine, MachineSpec.of(Limits()))
         try:
-            return await list_changes(kernel.relay)
+            return await instance.main.relay.list_changes()
         finally:
-            kernel.relay.fail("the test is over")
+            await instance.disconnect()
             await asyncio.sleep(0.01)
 
     with machine:
@@ -97,9 +98,9 @@ def test_reported_paths_that_leave_the_home_are_dropped():
 
 
 def files_of(machine):
-    facts = StoredSandbox(id="sb", kernel_id="", shape=MachineSpec.of(Limits()), created_at=datetime.datetime.now())
-    overseer = Auditor(AuditServices(Config(audit=AuditConfig(enabled=False)), None), lambda: facts)
-    return Files(lambda _: contextlib.nullcontext(machine), 1, overseer)
+    stored = StoredSandbox(id="sb", kernel_id="", shape=MachineSpec.of(Limits()), created_at=datetime.datetime.now())
+    auditor = Auditor(AuditServices(Config(audit=AuditConfig(enabled=False)), None), lambda: stored)
+    return Files(lambda _: contextlib.nullcontext(types.SimpleNamespace(agent=AgentClient(machine))), 1, auditor)
 
 
 def entry(path):

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firecell import DroppedEvent, InvalidRequest, OutputEvent, SandboxFailed
+from firecell import DroppedEvent, OutputEvent, SandboxFailed
+from firecell._agent.client import AgentClient
 from firecell._audit.masking import MASK, Masker
 from firecell._models.commands import WatchQuery
 from firecell._sandbox.commands.channel import CommandChannel
@@ -19,7 +20,8 @@ from firecell._sandbox.commands.decoding import OutputDecoder
 from firecell._sandbox.commands.output import ExitUnknown, OutputChunk, OutputGap, read_output
 from firecell._sandbox.commands.service import CommandService
 from firecell._sandbox.commands.watch import watch_folder
-from firecell._sandbox.locks import Barrier
+from firecell._sandbox.locks import Locks
+from firecell._sandbox.state import State, StateMachine
 from firecell_guest._agent.commands.log import FULL_CREDIT_S, CommandLog
 from firecell_guest._wire import Frame, FrameStream, Kind, encode
 
@@ -98,7 +100,7 @@ def reply(value):
     return Frame(Kind.REPLY, [json.dumps({"value": value}).encode()])
 
 
-def line_to(answers):
+def channel_to(answers):
     """To an agent that has only the services in `answers`, and sends these frames for each."""
     tasks = []
 
@@ -115,11 +117,10 @@ def line_to(answers):
         tasks.append(asyncio.create_task(serve(theirs)))
         return ours
 
-    machine = SimpleNamespace(dial=dial)
-    continuity = SimpleNamespace(barrier=Barrier(), is_paused=False, awake=lambda *_: contextlib.nullcontext(machine))
-    return CommandChannel(
-        SimpleNamespace(machine=machine, check_not_ended=lambda: None), continuity, keeps_processes=False
-    )
+    instance = SimpleNamespace(agent=AgentClient(SimpleNamespace(dial=dial)))
+    lifecycle = SimpleNamespace(instance=instance, locks=Locks(None), state=StateMachine(State.RUNNING))
+    lifecycle.awake = lambda *_: contextlib.nullcontext(instance)
+    return CommandChannel(lifecycle)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def line_to(answers):
 )
 def test_nonsense_from_an_agent_ends_the_reading(frame):
     async def listen():
-        return [item async for item in read_output(line_to({"follow_command": [reply(None), frame]}), "cm", 5)]
+        return [item async for item in read_output(channel_to({"follow_command": [reply(None), frame]}), "cm", 5)]
 
     (ending,) = asyncio.run(listen())
     assert isinstance(ending, ExitUnknown)
@@ -147,7 +148,7 @@ def test_nonsense_from_an_agent_ends_the_reading(frame):
 def test_a_watch_passes_on_no_path_that_leaves_its_folder():
     async def listen():
         batch = [["create", path, False] for path in ("../up", "/etc/passwd", "a/../..", "fine")]
-        async with watch_folder(line_to({"watch": [reply(None), reply(batch), reply([])]}), WatchQuery()) as events:
+        async with watch_folder(channel_to({"watch": [reply(None), reply(batch), reply([])]}), WatchQuery()) as events:
             return [(event.type, event.path) async for event in events]
 
     assert asyncio.run(listen()) == [*[("overflow", "")] * 3, ("create", "fine")]
@@ -156,9 +157,9 @@ def test_a_watch_passes_on_no_path_that_leaves_its_folder():
 @pytest.mark.parametrize("excess", [{"command": [""] * 5000}, {"command": "x" * 200_000}, {"tag": "x" * 201}])
 def test_an_agent_cannot_describe_more_than_a_request_holds(excess):
     def ask(described):
-        line = line_to({"get_command": [reply(described)]})
-        setting = mock.Mock(channel=line, masker_for=lambda _: None)
-        return asyncio.run(CommandService(setting, None).get("cm"))
+        channel = channel_to({"get_command": [reply(described)]})
+        setting = mock.Mock(channel=channel, masker_for=lambda _: None)
+        return asyncio.run(CommandService(setting, None, None).get("cm"))
 
     honest = {
         "id": "cm" + "0" * 20,
@@ -170,11 +171,3 @@ def test_an_agent_cannot_describe_more_than_a_request_holds(excess):
     assert ask(honest).command == "ls"
     with pytest.raises(SandboxFailed, match="description"):
         ask(honest | excess)
-
-
-def test_an_agent_from_before_commands_gets_a_clear_error():
-    async def ask():
-        await line_to({"ping": [reply(None)]}).call("list_commands", "the list", int)
-
-    with pytest.raises(InvalidRequest, match="earlier firecell"):
-        asyncio.run(ask())

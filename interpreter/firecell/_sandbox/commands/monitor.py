@@ -7,21 +7,20 @@ import datetime
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
+from firecell._agent.paths import Changes
+from firecell._agent.protocol import StartCommand
 from firecell._agent.streams import AGENT_TIMEOUT_S
 from firecell._audit.admission import Admission
 from firecell._audit.auditor import Auditor
 from firecell._audit.masking import Masker
-from firecell._backends.base import Machine
 from firecell._egress.contacts import ContactCounter
 from firecell._errors import CommandDenied, FirecellError, SandboxFailed
+from firecell._kernels.instance import Instance
 from firecell._models.commands import CommandInfo, CommandRequest, CommandResult
 from firecell._models.executions import CellError, Execution, Status, Usage
-from firecell._models.stored import StoredSandbox
 from firecell._sandbox.commands.channel import CommandChannel
 from firecell._sandbox.commands.decoding import OutputDecoder
 from firecell._sandbox.commands.output import (
@@ -34,8 +33,7 @@ from firecell._sandbox.commands.output import (
     read_output,
     result_of,
 )
-from firecell._sandbox.files import Changes, list_changes
-from firecell._sandbox.locks import ExecutionLock
+from firecell._sandbox.lifecycle import Lifecycle
 from firecell._util import tracing
 from firecell._util.tasks import TaskScope
 from firecell_guest._wire.commands import PAST_ALL_OUTPUT
@@ -52,18 +50,19 @@ class CommandDependencies:
 
     channel: CommandChannel
     auditor: Auditor
-    contacts: ContactCounter
-    lock: ExecutionLock
     is_running_code: Callable[[], bool]
-    stored: Callable[[], StoredSandbox]
     taking_changes: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def lifecycle(self) -> Lifecycle:
+        return self.channel.lifecycle
 
     def masker_for(self, info: CommandInfo) -> Masker | None:
         services = self.auditor.services
         return services.masker if info.mask or services.masks_outputs else None
 
     def limit_bytes(self) -> int | None:
-        return (output_mb := self.stored().shape.output_mb) and output_mb * 2**20
+        return (output_mb := self.lifecycle.stored.value.shape.output_mb) and output_mb * 2**20
 
 
 class CommandMonitor:
@@ -74,7 +73,7 @@ class CommandMonitor:
     def __init__(self, sandbox: CommandDependencies, admission: Admission, tasks: TaskScope) -> None:
         self.is_reviewed = admission.is_reviewed
         self.stdin_bytes = 0
-        self.last_machine: Machine | None = None
+        self.last_instance: Instance | None = None
         self._sandbox = sandbox
         self._admission = admission
         self._tasks = tasks
@@ -107,10 +106,10 @@ class CommandMonitor:
             channel = self._sandbox.channel
             with contextlib.ExitStack() as stack:
                 span = stack.enter_context(tracing.span("firecell.execution", self._admission.span_attributes()))
-                if not channel.keeps_processes:
+                if not channel.lifecycle.keeps_processes:
                     # An idle sandbox's pause would end it.
-                    stack.enter_context(channel.continuity.barrier.in_use())
-                stack.callback(self._sandbox.contacts.copies.discard, self._contacts)
+                    stack.enter_context(channel.barrier.in_use())
+                stack.callback(self._sandbox.lifecycle.egress.contacts.copies.discard, self._contacts)
                 result = await work()
                 span.set({"firecell.status": result.status if result else "error"})
                 return result
@@ -120,9 +119,9 @@ class CommandMonitor:
     async def _admit_and_start(self, request: CommandRequest, has_reader: bool) -> CommandInfo:
         channel = self._sandbox.channel
         self._admission.record_waiting()
-        with channel.continuity.barrier.in_use():
+        with channel.barrier.in_use():
             if denial := await self._admission.admit():
-                channel.kernel.check_not_ended()
+                channel.lifecycle.state.check_not_ended()
                 raise CommandDenied(denial.message)
         self._count_contacts()
         info = CommandInfo(
@@ -136,34 +135,34 @@ class CommandMonitor:
         first_bytes = (request.input or "").encode()
         self.stdin_bytes += len(first_bytes)
         terminal = {"TERM": "xterm-256color"} if request.terminal else {}
-        arguments: dict[str, Any] = {
-            "described": msgspec.to_builtins(info),
-            "argv": request.argv(),
-            "cwd": request.cwd or "",
-            "env": terminal | channel.kernel.environment | info.env,
-            "input": base64.b64encode(first_bytes).decode(),
-            "keeps_stdin": request.stdin or bool(request.terminal),
-            "first_credit_s": _READER_ON_ITS_WAY_S if has_reader or self.is_reviewed else _READER_MAY_COME_S,
-        }
+        start = StartCommand(
+            described=info,
+            argv=request.argv(),
+            cwd=request.cwd or "",
+            env=terminal | channel.lifecycle.egress.environment() | info.env,
+            input=base64.b64encode(first_bytes).decode(),
+            keeps_stdin=request.stdin or bool(request.terminal),
+            first_credit_s=_READER_ON_ITS_WAY_S if has_reader or self.is_reviewed else _READER_MAY_COME_S,
+        )
         # Like an upload it waits for an atomic cell, whose failure would undo it.
-        reported = await channel.call("start_command", "the command", CommandInfo, changes_files=True, **arguments)
+        reported = await channel.call(start, "the command", changes_files=True)
         return replace(info, pid=reported.pid)
 
     def _count_contacts(self) -> None:
         self._contacts.begin()
-        self._sandbox.contacts.copies.add(self._contacts)
+        self._sandbox.lifecycle.egress.contacts.copies.add(self._contacts)
 
     async def _follow_to_end(self, info: CommandInfo) -> CommandResult:
-        channel = self._sandbox.channel
-        if self._contacts not in self._sandbox.contacts.copies:
+        lifecycle = self._sandbox.lifecycle
+        if self._contacts not in self._sandbox.lifecycle.egress.contacts.copies:
             self._count_contacts()
         while True:
             ending, output = await self._wait_for_exit(info)
             if not (isinstance(ending, ExitUnknown) and ending.status == DETACHED):
                 break
             with contextlib.suppress(SandboxFailed):
-                await channel.kernel.unless_ended(channel.continuity.until_awake())
-        self.last_machine = None if channel.continuity.is_paused or channel.kernel.failure else channel.kernel.machine
+                await lifecycle.state.until_awake()
+        self.last_instance = None if lifecycle.state.end_reason else lifecycle.instance
         changes = await self._take_changes()
         result = replace(result_of(info, ending), files=changes.files, network=self._contacts.end())
         if self.is_reviewed:
@@ -205,18 +204,18 @@ class CommandMonitor:
         while left_s > 0:
             began = time.monotonic()
             await asyncio.sleep(left_s)
-            async with channel.continuity.barrier.enter(changes_files=True):
-                left_s = timeout_s + AGENT_TIMEOUT_S if channel.continuity.barrier.reopened_at > began else 0
-        channel.kernel.fail("its agent did not end a command at its timeout")
+            async with channel.barrier.enter(changes_files=True):
+                left_s = timeout_s + AGENT_TIMEOUT_S if channel.barrier.reopened_at > began else 0
+        channel.lifecycle.end("its agent did not end a command at its timeout")
 
     async def _take_changes(self) -> Changes:
         """Return the files changed since the last cell or command. While a cell runs, they are left to it."""
-        sandbox = self._sandbox
+        sandbox, main = self._sandbox, self._sandbox.lifecycle.contexts.main
         with contextlib.suppress(TimeoutError, SandboxFailed):
-            async with sandbox.taking_changes, asyncio.timeout(0) as only_if_free, sandbox.lock:
+            async with sandbox.taking_changes, asyncio.timeout(0) as only_if_free, main.lock:
                 only_if_free.reschedule(None)
-                if not (sandbox.is_running_code() or sandbox.channel.continuity.is_paused):
-                    return await list_changes(sandbox.channel.kernel.relay)
+                if main.current_kernel and not sandbox.is_running_code():
+                    return await main.kernel.relay.list_changes()
         return Changes([], truncated=False)
 
 

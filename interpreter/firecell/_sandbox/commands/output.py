@@ -8,9 +8,10 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from firecell._agent.protocol import FollowCommand
 from firecell._agent.streams import Reply, decode, only_part
-from firecell._backends.base import Machine
 from firecell._errors import CommandNotFound, SandboxFailed
+from firecell._kernels.instance import Instance
 from firecell._models.commands import CommandInfo, CommandResult
 from firecell._models.executions import StreamName
 from firecell._sandbox.commands.channel import CommandChannel, StreamPaused
@@ -73,19 +74,17 @@ async def read_output(
     channel: CommandChannel, command_id: str, offset: int, limit_bytes: int | None = None
 ) -> AsyncGenerator[OutputChunk | OutputGap | CommandExit | ExitUnknown]:
     """Yield a command's output from `offset` on, and last its exit. Nothing past `limit_bytes` is fetched."""
-    machine: Machine | None = None
+    instance: Instance | None = None
     limit = limit_bytes or _MAX_OFFSET
     try:
         while True:
-            async with channel.long_stream(
-                "follow_command", f"command {command_id}", id=command_id, offset=offset
-            ) as stream:
-                if machine not in (None, stream.machine):
+            async with channel.long_stream(FollowCommand(command_id, offset), f"command {command_id}") as stream:
+                if instance not in (None, stream.instance):
                     yield ExitUnknown(
                         DETACHED, "The sandbox was restored from a snapshot that has it. Follow it again."
                     )
                     return
-                machine = stream.machine
+                instance = stream.instance
                 with channel.translating_errors(), contextlib.suppress(_Aborted):
                     while True:
                         try:
@@ -103,7 +102,7 @@ async def read_output(
                             offset = item.end
                         await asyncio.sleep(0)
     except StreamPaused:
-        if channel.continuity.has_paused_processes:
+        if channel.lifecycle.has_paused_processes:
             yield ExitUnknown(DETACHED, "The sandbox was paused, and it goes on when that wakes. Follow it again.")
         else:
             yield ExitUnknown(LOST, "The sandbox was paused, and its snapshot holds no processes.")

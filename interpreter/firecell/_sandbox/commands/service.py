@@ -7,13 +7,12 @@ import contextlib
 import secrets
 import shlex
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import Annotated
 
-import msgspec
-from msgspec import Meta
+from msgspec import Raw
 from msgspec.structs import replace
 
-from firecell._agent.streams import Reply, decode, read_reply
+from firecell._agent.protocol import FeedCommand, GetCommand, ListCommands, ResizeCommand, SignalCommand
+from firecell._agent.streams import decode, read_reply
 from firecell._config.hooks import Channel
 from firecell._config.limits import LimitsConfig
 from firecell._errors import CapacityExceeded, CommandDenied, FirecellError, InvalidRequest
@@ -38,7 +37,7 @@ from firecell._sandbox.commands.output import CommandExit, OutputChunk, OutputGa
 from firecell._sandbox.commands.watch import watch_folder
 from firecell._util.tasks import TaskScope
 from firecell_guest._wire import WireError
-from firecell_guest._wire.commands import MAX_LISTED, PAST_ALL_OUTPUT
+from firecell_guest._wire.commands import PAST_ALL_OUTPUT
 
 CommandEvents = AsyncGenerator[OutputEvent | DroppedEvent | ExitEvent]
 
@@ -48,7 +47,6 @@ _MAX_REMEMBERED = 16
 _INPUT_PIECE_BYTES = 2**18
 # Enough for the largest honest description, with every byte escaped in JSON.
 _MAX_DESCRIPTION_BYTES = 2**20
-_Count = Annotated[int, Meta(ge=0, le=MAX_LISTED)]
 
 
 class CommandService:
@@ -57,14 +55,13 @@ class CommandService:
     Each wakes a paused sandbox. A command goes on when its client goes away.
     """
 
-    def __init__(self, sandbox: CommandDependencies, limits: LimitsConfig) -> None:
+    def __init__(self, sandbox: CommandDependencies, limits: LimitsConfig, tasks: TaskScope) -> None:
         self._sandbox = sandbox
         self._channel = sandbox.channel
         self._audit = sandbox.auditor.services
         self._limits = limits
         self._monitors: dict[str, CommandMonitor] = {}
-        self._tasks = TaskScope("a command's monitor")
-        self._recovering: asyncio.Task[None] | None = None
+        self._tasks = tasks
 
     async def run(self, request: CommandRequest) -> CommandResult:
         return await _result((await self.stream(request))[1])
@@ -114,14 +111,13 @@ class CommandService:
 
     async def send_signal(self, command_id: str, name: SignalName) -> bool:
         """Signal a command's process group, or with SIGKILL its whole session. Return False if it had ended."""
-        was_running = await self._channel.call("signal_command", _label(command_id), bool, id=command_id, signal=name)
+        was_running = await self._channel.call(SignalCommand(command_id, name), _label(command_id))
         if was_running:
             self._sandbox.auditor.record("signal", command=command_id, signal=name)
         return was_running
 
     async def resize(self, command_id: str, size: TerminalSize) -> None:
-        wanted = msgspec.to_builtins(size)
-        await self._channel.call("resize_command", _label(command_id), type(None), id=command_id, size=wanted)
+        await self._channel.call(ResizeCommand(command_id, size), _label(command_id))
 
     def watch(self, query: WatchQuery) -> contextlib.AbstractAsyncContextManager[AsyncIterator[WatchEvent]]:
         """Watch a folder.
@@ -132,18 +128,15 @@ class CommandService:
 
     def recover(self) -> None:
         """Start to complete the audit entries that an earlier gateway left open."""
-        self._recovering = self._tasks.spawn(self._recover())
+        self._tasks.spawn(self._recover())
 
-    async def close(self) -> None:
-        """Wait for the monitors to complete their audit entries. Call it once the sandbox has ended."""
+    def abort_streams(self) -> None:
+        """Close the readers' streams, once the sandbox has ended. The monitors then complete their audit entries."""
         self._channel.abort_streams()
-        if self._recovering:
-            self._recovering.cancel()
-        await self._tasks.join()
 
     async def _start(self, request: CommandRequest, has_reader: bool) -> tuple[CommandInfo, CommandMonitor]:
         self._limits.check(timeout=request.timeout)
-        self._channel.kernel.check_not_ended()
+        self._sandbox.lifecycle.state.check_not_ended()
         self._check_command_limit()
         if not request.background:
             request = replace(request, timeout=self._limits.timeout_for(request.timeout))
@@ -197,7 +190,9 @@ class CommandService:
             # Only the sandbox says that it is one.
             info = replace(info, terminal=None)
         auditor, submission = self._sandbox.auditor, _submission(info.id, info)
-        is_open = stored and stored.sandbox_id == self._sandbox.stored().id and stored.kind == submission.kind
+        is_open = (
+            stored and stored.sandbox_id == self._sandbox.lifecycle.stored.value.id and stored.kind == submission.kind
+        )
         if not (is_open := is_open and stored and not stored.ended_at):
             if not any(hook.covers(submission.kind, is_after=True) for hook in self._audit.hooks.after):
                 return None
@@ -213,13 +208,13 @@ class CommandService:
     def _known(self, info: CommandInfo) -> CommandMonitor | None:
         """Return a command's monitor, unless a rollback may have made the command run again, and differently."""
         known = self._monitors.get(info.id)
-        if known and known.task.done() and known.is_reviewed and not self._channel.continuity.is_paused:
-            return known if known.last_machine is self._channel.kernel.machine else None
+        if known and known.task.done() and known.is_reviewed and (instance := self._sandbox.lifecycle.instance):
+            return known if known.last_instance is instance else None
         return known
 
     async def _recover(self) -> None:
         with contextlib.suppress(FirecellError):
-            await self._channel.continuity.until_awake()
+            await self._sandbox.lifecycle.state.until_awake()
             for info in await self._list():
                 self._sandbox.auditor.env_masker.remember(info.env)
                 if (stored := await self._audit.trail.get(info.id)) and not stored.ended_at:
@@ -252,20 +247,17 @@ class CommandService:
         yield ExitEvent(result=result)
 
     async def _get(self, command_id: str) -> CommandInfo:
-        async with self._channel.exchange("get_command", _label(command_id), id=command_id) as (_, reply):
-            return replace(_described(reply), id=command_id)
+        async with self._channel.exchange(GetCommand(command_id), _label(command_id)) as (_, description):
+            return replace(_described(description), id=command_id)
 
     async def _list(self) -> builtins.list[CommandInfo]:
-        async with self._channel.exchange("list_commands", "the list of commands") as (stream, reply):
-            count: int = decode(reply.value, _Count)
-            return [_described(await read_reply(stream)) for _ in range(count)]
+        async with self._channel.exchange(ListCommands(), "the list of commands") as (stream, count):
+            return [_described((await read_reply(stream)).value) for _ in range(count)]
 
     async def _feed(self, command_id: str, piece: bytes, close: bool) -> None:
         data, is_taken = base64.b64encode(piece).decode(), False
         while not is_taken:
-            is_taken = await self._channel.call(
-                "feed_command", _label(command_id), bool, id=command_id, data=data, close=close
-            )
+            is_taken = await self._channel.call(FeedCommand(command_id, data, close), _label(command_id))
         if monitor := self._monitors.get(command_id):
             monitor.stdin_bytes += len(piece)
 
@@ -282,14 +274,14 @@ def _label(command_id: str) -> str:
     return f"command {command_id[:100]!r}"
 
 
-def _described(reply: Reply) -> CommandInfo:
+def _described(description: Raw) -> CommandInfo:
     """Validate the agent's description of a command.
 
     It goes on to clients, hooks and the audit trail, so it may hold no more than a request could.
     """
-    if len(reply.value) > _MAX_DESCRIPTION_BYTES:
+    if len(description) > _MAX_DESCRIPTION_BYTES:
         raise WireError("a command's description is too large")
-    info: CommandInfo = decode(reply.value, CommandInfo)
+    info: CommandInfo = decode(description, CommandInfo)
     try:
         build_request(CommandRequest, command=info.command, env=info.env, cwd=info.cwd, tag=info.tag)
     except InvalidRequest:

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
+from firecell._agent.paths import from_wire, to_wire
+from firecell._agent.protocol import WatchFolder
 from firecell._agent.streams import Reply, decode, only_part
 from firecell._errors import FileNotFound
 from firecell._models.commands import WatchEvent, WatchKind, WatchQuery
-from firecell._models.paths import escape_name, is_safe_relative, unescape_name
+from firecell._models.paths import is_safe_relative
 from firecell._sandbox.commands.channel import CommandChannel, StreamPaused
 
 _Batch = list[tuple[WatchKind, str, bool]]
@@ -17,7 +19,7 @@ _Batch = list[tuple[WatchKind, str, bool]]
 async def watch_folder(channel: CommandChannel, query: WatchQuery) -> AsyncIterator[AsyncIterator[WatchEvent]]:
     """Wake the sandbox, and give the folder's events once the watch is in place."""
     with channel.reader():
-        async with channel.continuity.awake():
+        async with channel.lifecycle.awake():
             pass
         async with contextlib.aclosing(_events(channel, query)) as events:
             await anext(events, None)
@@ -26,11 +28,11 @@ async def watch_folder(channel: CommandChannel, query: WatchQuery) -> AsyncItera
 
 async def _events(channel: CommandChannel, query: WatchQuery) -> AsyncGenerator[WatchEvent]:
     """Yield the events, with an overflow each time that the watch starts. The first one says that it is in place."""
-    about, path = f"folder {query.path!r}", unescape_name(query.path).decode("latin-1")
+    request = WatchFolder(to_wire(query.path), query.recursive)
     has_begun = False
     try:
         while True:
-            async with channel.long_stream("watch", about, path=path, recursive=query.recursive) as stream:
+            async with channel.long_stream(request, f"folder {query.path!r}") as stream:
                 has_begun = True
                 yield WatchEvent(type="overflow")
                 with channel.translating_errors():
@@ -54,7 +56,7 @@ async def _events(channel: CommandChannel, query: WatchQuery) -> AsyncGenerator[
 
 def _event(kind: WatchKind, name: str, is_folder: bool) -> WatchEvent:
     """Build an event, or an overflow if its path leaves the folder. A client may use the path on its own disk."""
-    path = escape_name(name.encode("latin-1", errors="replace"))
+    path = from_wire(name)
     if path and not is_safe_relative(path):
         return WatchEvent(type="overflow")
     return WatchEvent(type=kind, path=path, is_folder=is_folder)
