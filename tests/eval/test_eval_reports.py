@@ -134,7 +134,7 @@ def store(tmp_path_factory):
 def test_junit_is_valid_for_any_text(store, text):
     text = f"<]]>{text}"
     write_junit(store, [TaskResult(id=text, notebook=text, status="failed", message=text, warnings=[text])])
-    case = ElementTree.parse(store.folder / "junit.xml").find("*/testcase")
+    case = ElementTree.parse(store.path / "junit.xml").find("*/testcase")
     assert {case.get("name")[:4], case.find("failure").get("message")[:4], case.find("failure").text[:4]} == {"<]]>"}
 
 
@@ -142,12 +142,12 @@ def test_a_full_report_still_shows_the_failure_and_says_what_is_left_out(store, 
     flood = [{"output_type": "stream", "name": "stdout", "text": "x" * 11_000}] * 1000
     failed = {"status": "failed", "message": "the cause"}
     save(
-        store.folder / "n.ipynb",
+        store.path / "n.ipynb",
         cell("flood", metadata={"firecell": {"status": "passed"}}, outputs=flood),
         cell("culprit", metadata={"firecell": failed}),
     )
     monkeypatch.setattr(report_page, "MAX_SHOWN_BYTES", 2**20)
     report_page.write_page(store, [TaskResult(id="n", notebook="n", status="failed", executed="n.ipynb")] * 2)
-    html = (store.folder / "report.html").read_text()
+    html = (store.path / "report.html").read_text()
     assert [html.count(words) for words in ("culprit", "The rest is only in", "The report is full")] == [1, 1, 1]
     assert len(html) < 9 * 2**20

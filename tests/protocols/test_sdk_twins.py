@@ -95,6 +95,7 @@ def test_mypy_passes_right_uses_and_reports_each_mistake(tmp_path):
     assert reported == {(str(number), line.partition("  # ")[2]) for number, line in lines if "  # " in line}, printed
 
 
+@pytest.mark.on_newest_python
 @pytest.mark.parametrize(("blocking", "awaited"), twins(), ids=lambda kind: kind.__name__)
 def test_twins_have_the_same_methods_arguments_and_docstrings(blocking, awaited):
     def described(kind):

@@ -85,10 +85,7 @@ def _build_request(reference: str, name: str | None, images: ImageStore) -> _Bui
 
 
 def _default_backend(arguments: argparse.Namespace, folder: Path, request: _BuildRequest) -> str:
-    """Choose the backend to build for.
-
-    The one that was set up stays, so that a host which has lost its KVM is not moved to gVisor unasked.
-    """
+    """Choose a backend. One that is set up stays, so that a host which loses its KVM does not get gVisor unasked."""
     strongest = "gvisor" if host.why_no_kvm() and not arguments.no_snapshot else "firecracker"
     return configured_backend(folder) or (strongest if request.is_default else "process")
 
@@ -162,10 +159,7 @@ def _build_if_needed(
     force: bool,
     *more_backends: str,
 ) -> Image:
-    """Build an image, unless it is up to date.
-
-    It is also packed for each backend that the last build of that name was packed for.
-    """
+    """Build an image unless it is current, and also pack it for each backend that its last build had."""
     images, backends, old = workspace.images, {backend, *more_backends}, None
     try:
         old = images.find(request.name)

@@ -141,10 +141,7 @@ def _pass_input(command: Command) -> None:
 
 
 def _pass_keys(command: Command, actions: _Actions) -> None:
-    """Forward typed keys until the escape.
-
-    It does not wait for the gateway: on a raw terminal, the escape is the only way out of one that is silent.
-    """
+    """Forward keys without waiting for the gateway: on a raw terminal, only the escape gets out of a silent one."""
     escape, typed, is_sent = EscapeFilter(), collections.deque[bytes](), threading.Event()
 
     def send() -> None:

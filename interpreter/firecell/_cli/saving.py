@@ -27,10 +27,7 @@ _SAVED_FOLDERS = ("", *WORK_FOLDERS)
 
 
 class RunSaver:
-    """The saver of one run's pictures and files.
-
-    Make it after the uploads, which are then not saved unless they change.
-    """
+    """The saver of a run's files. Make it after the uploads, which are then not saved unless they change."""
 
     def __init__(self, box: Sandbox, out: Path) -> None:
         self._box = box

@@ -100,10 +100,7 @@ class TaskAttempt:
         return SetupResult(saved, [step.snapshot() for step in self._plan.steps], self._result)
 
     def _detect_node_loss(self) -> None:
-        """Note whether a lost node caused the failure.
-
-        A transfer that breaks off cannot say why, so its sandbox is asked.
-        """
+        """Note whether a node was lost. A transfer that breaks off cannot say why, so its sandbox is asked."""
         cause, message = self._result.cause, self._result.message or ""
         if cause == "sandbox" and NODE_LOST in message:
             self.node_loss = message
@@ -216,10 +213,7 @@ class TaskAttempt:
             self._runner.grade(box, files)
 
     def _populate(self, box: Sandbox, produced: Path) -> None:
-        """Fill a separate grading sandbox.
-
-        Produced files get a folder of their own, where none can pass for a module or for the grading's data.
-        """
+        """Fill the grading's sandbox. Produced files get a folder, where none passes for a module or grading data."""
         _upload(box, self._inputs.later_uploads)
         if produced.is_dir():
             try:

@@ -38,10 +38,7 @@ class Fingerprints:
         return self._of_parts(task, list(map(self._digest, inputs.sources)), uploads)
 
     def of_state(self, task: Task, inputs: TaskInputs, steps: list[PlanStep]) -> str:
-        """Digest what a sandbox holds once `steps` have run, and of their results.
-
-        The grading has no part in either.
-        """
+        """Digest a sandbox's state after `steps`, and their results. The grading has no part in either."""
         ungraded = replace(task, grading=None, grading_code=None, grading_upload=None, grade_apart=None)
         return self._of_parts(ungraded, self._listing(inputs.uploads), [step.fingerprint_parts() for step in steps])
 
@@ -59,10 +56,7 @@ class Fingerprints:
             return self._environments[key]
 
     def _digest_environment(self, task: Task) -> str:
-        """Ask a sandbox for the digest of its environment.
-
-        If it does not say, the answer is one that no other run has.
-        """
+        """Ask a sandbox for its environment's digest. If that fails, return one that no other run has."""
         with contextlib.suppress(FirecellError), self._sandboxes.open(None, task, 2 * _DIGEST_TIMEOUT_S) as box:
             info = box.info()
             has_image = info.backend != "process" or info.image != DEFAULT_IMAGE

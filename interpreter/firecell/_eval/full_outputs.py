@@ -81,10 +81,7 @@ class FullOutputFetcher:
 
 
 def _pages(box: Sandbox, table: Table) -> Iterator[Table]:
-    """Yield a table's pages, whose values are spelled as a preview's.
-
-    A CSV file would not tell a null from an empty text.
-    """
+    """Yield pages, whose values are spelled as a preview's. A CSV file would not tell a null from an empty text."""
     row = column = 0
     for _ in range(_MAX_PAGES):
         page = box.tables.page(table, offset=row, limit=_PAGE_ROWS, column_offset=column)
@@ -125,10 +122,7 @@ def _uncut(box: Sandbox, execution: Execution) -> list[Event] | None:
 
 
 def _with_middle(ends: list[Result], shown: list[Result]) -> list[Result] | None:
-    """Put back the results that were cut.
-
-    The ends are the Execution's, which has the last state of a display that was updated.
-    """
+    """Put the cut results back between the Execution's own, which have the last state of each updated display."""
     for place, result in enumerate(ends):
         if (cut := CUT.fullmatch(result.text)) and cut[2] == "results":
             count = int(f"0{cut[1]}".replace(",", ""))

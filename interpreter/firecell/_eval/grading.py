@@ -25,10 +25,7 @@ _DOCTEST_FAILURE = re.compile(r"^\*\*\*Test Failed\*\*\* \d+ failures?", re.MULT
 
 
 class GradingReport(Struct):
-    """What the grader in the kernel saw of one cell.
-
-    `has_tests` says that the cell has tests to run, or a failure to settle.
-    """
+    """The grader's report on a cell. `has_tests` says that the cell has tests to run, or a failure to settle."""
 
     token: str
     failures: list[str]
@@ -59,10 +56,7 @@ class GradingReport(Struct):
 
 
 class CompletionToken:
-    """A secret that a cell's last statement displays, to prove that the cell ran to its end.
-
-    An `ok` alone is too easily faked.
-    """
+    """A secret that a cell's last statement shows, to prove that it ran. An `ok` alone is too easily faked."""
 
     def __init__(self) -> None:
         self._value = secrets.token_hex(16)
@@ -96,10 +90,7 @@ class CompletionToken:
 
 
 def start_grader(box: Sandbox, script: str | None, timeout_s: float) -> bool:
-    """Install the grader, and return whether a false assertion then fails.
-
-    It does not if assertions are being dropped, or errors hidden.
-    """
+    """Install the grader. Return False if a false assertion passes, as when assertions or errors are hidden."""
     modules = ("syntax", "instrumentation", "runner", "detection", "shell", "tracer", "subprocesses")
     arguments = f"get_ipython(), {_TOKEN_MIME!r}, {script!a}, {loader_expression(*modules)!r}"
     grader = f"{loader_expression(*modules, 'grader')}.Grader({arguments})"

@@ -12,10 +12,7 @@ from firecell._sdk.uploads import plan_uploads
 
 @dataclass(frozen=True)
 class TaskInputs:
-    """The files that a task reads.
-
-    `uploads` has all that the notebook can read, of which the set-up gets `setup_uploads`.
-    """
+    """A task's files. `uploads` has all that the notebook can read, of which the set-up gets `setup_uploads`."""
 
     notebook: Path
     setup: Path | None

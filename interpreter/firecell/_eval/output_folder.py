@@ -33,10 +33,7 @@ class StateFolder:
         self._is_local = not url
 
     def tidy(self) -> None:
-        """Remove the folder if nothing in it is needed, once the private gateway has ended.
-
-        Its checkpoints go with its folder.
-        """
+        """Remove the folder if it is not needed. Call it after the private gateway, whose checkpoints are in it."""
         if not any(self.resume_points.glob("*.json")) and (self._is_local or not any(self.ledger.glob("*"))):
             shutil.rmtree(self._folder, ignore_errors=True)
             with contextlib.suppress(OSError):
@@ -86,18 +83,12 @@ class OutputFolder:
                 raise InvalidRequest(f"{path} is an input, and this run would write over it; choose another --out")
 
     def task_folder(self, task_name: str) -> Path:
-        """Return a task's folder.
-
-        The digest keeps names apart that differ only in case, or in what a file's name cannot hold.
-        """
+        """Name a task's folder. The digest separates names that differ only in case or in forbidden characters."""
         digest = hashlib.sha256(task_name.encode(errors="surrogatepass")).hexdigest()[:16]
         return self.path / RUNS / f"{safe_stem(task_name)}-{digest}"
 
     def finished(self, task_name: str, fingerprint: str) -> TaskResult | None:
-        """Return a task's stored result if it is still current.
-
-        An `error` is not finished work: nothing was evaluated.
-        """
+        """Return a task's stored result if it is current. An `error` does not count: nothing was evaluated."""
         if result := self._result_of(task_name):
             is_current = (result.format, result.fingerprint) == (FORMAT, fingerprint)
             if is_current and result.status != "error" and (self.path / (result.executed or "")).is_file():

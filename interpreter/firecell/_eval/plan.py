@@ -45,10 +45,7 @@ class PlanStep:
         return markers_of(self.cell).may_raise
 
     def as_sent(self, code: str) -> str:
-        """Return the code as it is sent to the kernel.
-
-        IPython would strip the `>>>` of a doctest, as it does in a notebook.
-        """
+        """Prepare code for the kernel. IPython would strip the `>>>` of a doctest, as it does in a notebook."""
         is_as_written = self.is_script or (
             self.result.grading and ">>>" in code and not code.lstrip().startswith(">>>")
         )

@@ -71,10 +71,7 @@ def private_gateway(backend: str | None, folder: Path) -> Iterator[GatewayAddres
 
 
 def _make_data_dir(folder: Path, backend: str) -> None:
-    """Make the gateway's data directory.
-
-    The machine's own may be in use, or hold another gateway's sandboxes, so only its images are shared.
-    """
+    """Make a data directory that shares only the images. The machine's own may be in use by another gateway."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     links_images = configured_backend() is not None if backend == "auto" else backend != "process"
     if links_images and data_dir().exists() and data_dir().stat().st_dev != folder.stat().st_dev:

@@ -37,10 +37,7 @@ class _CheckpointOnly(Struct):
 
 
 class ResumePoints:
-    """The resume points, in a file for each task.
-
-    They are apart from its results, so that they outlast a run that is stopped.
-    """
+    """The resume points, a file for each task. They lie apart from its results, to outlast a run that is stopped."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -86,10 +83,7 @@ class RollingCheckpoint:
             self._newest = point.checkpoint, len(point.cells), point.files
 
     def advance(self, box: Sandbox, files: set[str]) -> None:
-        """Take the next checkpoint, between cells.
-
-        If that fails, the last one still serves. It raises if the kernel was lost.
-        """
+        """Take a checkpoint between cells. If that fails the last one serves, but a lost kernel raises."""
         waiting = (place for place, step in enumerate(self._steps) if step.result.status == "not_run")
         count = next(waiting, len(self._steps))
         if all(step.result.status == "skipped" for step in self._steps[:count]):

@@ -44,10 +44,7 @@ class RunSandboxes:
     def open(
         self, task_name: str | None, settings: TaskSettings, ttl_s: float, checkpoint: str | None = None
     ) -> Iterator[Sandbox]:
-        """Start a sandbox for the length of a block.
-
-        A copy of a checkpoint has that one's limits, its data and its image.
-        """
+        """Start a sandbox for one block. A copy of a checkpoint has that one's limits, data and image."""
         try:
             box = self._start_when_there_is_room(task_name, settings, checkpoint)
         except (SandboxFailed, CheckpointNotFound, SnapshotUnusable, VariablesNotCarried):

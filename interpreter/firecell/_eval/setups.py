@@ -28,10 +28,7 @@ class Setups:
         self._reading = threading.Lock()
 
     def cells_of(self, inputs: TaskInputs) -> list[Json]:
-        """Return a set-up's cells.
-
-        They are read once, so that every task shows the cells that ran, even if the file is edited meanwhile.
-        """
+        """Read a set-up only once, so that every task shows the cells that ran, even if the file is edited."""
         with self._reading:
             return self._read(inputs.setup) if inputs.setup else []
 

@@ -134,10 +134,7 @@ def _shortened(whole: Table | Chart, most: int) -> Table | Chart:
 
 
 def _downsampled(series: Series, most: int) -> Series:
-    """Keep every nth point of a line, a scatter or an area.
-
-    A missing bar or slice would mislead, so other kinds stay whole.
-    """
+    """Keep every nth point of a line, scatter or area. A missing bar or slice would mislead, so those stay whole."""
     if series.type not in ("line", "scatter", "area") or len(series.x) <= most:
         return series
     stride = math.ceil(len(series.x) / most)
@@ -145,10 +142,7 @@ def _downsampled(series: Series, most: int) -> Series:
 
 
 def _largest(make: Callable[[int], _Data], budget: int) -> _Data:
-    """Build the data with less and less room until it fits.
-
-    Escapes and long names can make the data larger than the room that it was given.
-    """
+    """Shrink the room until the data fits the budget, since escapes and long names can make it overflow its room."""
     room = budget
     while _size(data := make(room)) > budget and room:
         room //= 2

@@ -68,10 +68,7 @@ def new_server(access: SandboxAccess, session_of: Callable[[RequestContext], Mcp
 
 
 class _Stdin(anyio.AsyncFile[str]):
-    """A reader of stdin on daemon threads.
-
-    The MCP library's own would keep the process from exiting at a signal, until a line came.
-    """
+    """A reader of stdin that, unlike the MCP library's, lets the process exit at a signal before a line comes."""
 
     def __init__(self) -> None:
         super().__init__(open(0, encoding="utf-8-sig", errors="replace", closefd=False))  # noqa: SIM115

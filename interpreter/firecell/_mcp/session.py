@@ -52,10 +52,7 @@ class McpSession:
         self._notices: list[str] = []
 
     async def call(self, tool: Tool, report_progress: Callable[[float], Awaitable[None]]) -> types.CallToolResult:
-        """Run one tool call.
-
-        It is a task of its own, so that a cancelled call holds the lock until the cell has really stopped.
-        """
+        """Run a tool in a task of its own, so that a cancelled call holds the lock until its cell has stopped."""
         if len(self._jobs) >= _MAX_WAITING_CALLS:
             return self._refusal(f"{_MAX_WAITING_CALLS} calls are already waiting").to_result([])
         cancelled = asyncio.get_running_loop().create_future()
@@ -73,10 +70,7 @@ class McpSession:
         return reply.to_result(notices)
 
     async def close(self) -> None:
-        """End the session and its sandbox, with what runs in that.
-
-        One that is still starting is ended by its own call.
-        """
+        """End the sandbox, with what runs in it. One that is still starting is ended by its own call."""
         self._is_closed = True
         if self._idle_timer:
             self._idle_timer.cancel()

@@ -8,10 +8,7 @@ PROTOCOL = 1
 
 
 class Start(Struct, tag=True):
-    """A request to serve a kernel at these endpoints, in the sandbox of a restart if there is one.
-
-    `Ready` or `Failed` answers.
-    """
+    """A request to serve a kernel, in the same sandbox if it is a restart. `Ready` or `Failed` answers."""
 
     protocol: int
     spec_folder: bytes
@@ -33,10 +30,7 @@ class Failed(Struct, tag=True):
 
 
 class Ended(Struct, tag=True):
-    """The event at which a local kernel's process would have exited.
-
-    `problem` is an error's code, unless a client asked for it.
-    """
+    """The kernel's exit, as a local process's would be. `problem` is an error's code, unless a client asked."""
 
     problem: str | None = None
     reason: str = ""

@@ -1,7 +1,4 @@
-"""A Jupyter client's control connection to its daemon, for one kernel.
-
-It belongs to no event loop, because a kernel manager uses several.
-"""
+"""One kernel's control connection to the daemon. It uses no fixed event loop, since a kernel manager has several."""
 
 import asyncio
 import contextlib
@@ -52,10 +49,7 @@ class DaemonClient:
         self._ended: Ended | None = None
 
     async def start(self, spec_folder: str, connection_file: str, notebook_folder: str) -> None:
-        """Have the daemon serve the kernel, at first or after a restart.
-
-        It raises what kept the sandbox from starting.
-        """
+        """Start or restart the kernel, and raise whatever kept its sandbox from starting."""
         request = Start(PROTOCOL, *map(_absolute, (spec_folder, connection_file, notebook_folder)))
         # A daemon that has been idle may leave just as it is called.
         for _ in range(2):
@@ -173,10 +167,7 @@ def _absolute(path: str) -> bytes:
 
 
 def _daemon_name(python: str, env: Mapping[str, str], client_pid: int) -> str:
-    """Name the daemon's socket.
-
-    Kernels share a daemon, and so its warm template, if they have the same client and would behave the same.
-    """
+    """Name the daemon. Kernels share one, and its warm template, if they have one client and would behave alike."""
     variables = sorted(item for item in env.items() if item[0].startswith(("FIRECELL_", "XDG_", "PYTHON", "HOME")))
     # Containers may share a temporary folder, and repeat one another's pids.
     pid_namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""

@@ -1,7 +1,4 @@
-"""The iopub socket.
-
-A kernel's own drops what its subscribers are too late or too slow for; this one keeps it, within bounds.
-"""
+"""An iopub socket that, unlike a kernel's own, keeps a bounded backlog for late or slow subscribers."""
 
 import asyncio
 import contextlib
@@ -42,10 +39,7 @@ class IOPubPublisher:
         self._has_work.set()
 
     async def wait_for_subscriber(self) -> None:
-        """Wait briefly for a new client to subscribe.
-
-        ZeroMQ does not say whose a subscription is, so a new client is matched with any new one.
-        """
+        """Wait briefly for any new subscription, since ZeroMQ does not say which client made one."""
         await _wait(self._has_new_subscriber, _LATE_SUBSCRIPTION_S)
         self._has_new_subscriber.clear()
 

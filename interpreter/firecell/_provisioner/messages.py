@@ -9,10 +9,7 @@ from firecell._messaging.envelopes import Envelope, Header, host_message
 
 
 class RequestKey(NamedTuple):
-    """What matches a reply to its request.
-
-    The type counts, because a kernel manager and its clients share a session and number their messages alike.
-    """
+    """A request's identity. The type counts, since a manager and its clients share a session and message numbers."""
 
     session: str
     id: str

@@ -66,8 +66,5 @@ class NotebookFolder:
 
 
 def _is_visible(path: str) -> bool:
-    """Return whether no part of a path is hidden.
-
-    An editor that finds `.git` runs the programs that its settings name.
-    """
+    """Return whether no part is hidden. An editor that finds `.git` runs the programs that its settings name."""
     return not any(name.startswith(b".") for name in unescape_name(path).split(b"/"))

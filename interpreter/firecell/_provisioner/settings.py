@@ -49,10 +49,7 @@ def token_file(spec_folder: Path) -> Path:
 
 
 def read_token(spec_folder: Path) -> str:
-    """Read the kernelspec's token, or else FIRECELL_TOKEN.
-
-    The variable is for the users of a kernelspec that someone else installed.
-    """
+    """Read the stored token, or else FIRECELL_TOKEN, which serves those who did not install the kernelspec."""
     try:
         return token_file(spec_folder).read_text().strip()
     except FileNotFoundError:

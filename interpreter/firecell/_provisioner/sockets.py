@@ -84,19 +84,13 @@ class KernelSockets:
             raise InvalidRequest(f"cannot listen where the connection file says: {error}") from None
 
     def link_files(self) -> None:
-        """Link the ipc paths to the sockets.
-
-        A manager deletes its ipc files at each restart. As they are links, the sockets and their peers stay.
-        """
+        """Link the ipc paths to the sockets, which so keep their peers when a manager deletes the paths to restart."""
         for link, target in self._links.items():
             link.unlink(missing_ok=True)
             link.symlink_to(target)
 
     async def receive(self, channel: str) -> tuple[list[bytes], Envelope]:
-        """Wait for a message, and return it with its route back.
-
-        As with any kernel, one that is badly signed or repeated gets no answer.
-        """
+        """Return the next message and its route back. As in any kernel, a badly signed or repeated one is dropped."""
         while True:
             frames = await self.by_channel[channel].recv_multipart()
             split = frames.index(_DELIMITER) if _DELIMITER in frames else len(frames)

@@ -1,7 +1,4 @@
-"""The files of a notebook's folder that `--offer` lets a cell upload.
-
-A notebook can be a stranger's, and so can its folder.
-"""
+"""The files that `--offer` lets a cell upload. A notebook can be a stranger's, and so can its folder."""
 
 import contextlib
 import fnmatch
@@ -50,10 +47,7 @@ def offered_files(top: Path, offers: Sequence[str], pattern: str) -> dict[Names,
 
 
 def open_file(top: Path, path: Names) -> BinaryIO:
-    """Open an offered file.
-
-    It fails if a link or a pipe has taken the place of any component since the file was found.
-    """
+    """Open an offered file. It fails if a link or a pipe has replaced any part of the path since it was found."""
     with _opened_folder(top, path[:-1]) as folder:
         descriptor = os.open(path[-1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):

@@ -25,10 +25,7 @@ CommandLine = str | Sequence[str]
 
 
 class CommandOptions(TypedDict, total=False):
-    """The options of a command.
-
-    `input` is the start of stdin, which is then closed unless `stdin` is set. `terminal` is rows and columns.
-    """
+    """A command's options. `input` starts stdin, which then closes unless `stdin`. `terminal` is rows and columns."""
 
     timeout: float | None
     cwd: str | None

@@ -79,10 +79,7 @@ def local_target(top: Path, path: str, folder_mode: int | None = None) -> Path:
 
 
 async def save(chunks: AsyncGenerator[bytes], destination: LocalPath, new_mode: int = NEW_FILE_MODE) -> None:
-    """Write the chunks to `destination`, replacing it only when all have come.
-
-    If it is a link, the link is what is replaced.
-    """
+    """Replace `destination` once all the chunks have come. If it is a link, the link is what is replaced."""
     destination = Path(destination)
     partial = destination.parent / f".firecell-partial-{secrets.token_hex(8)}"
     async with contextlib.aclosing(chunks):

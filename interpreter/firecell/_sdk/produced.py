@@ -32,10 +32,7 @@ class ProducedFiles:
         return not (execution.truncated and len(execution.files) == MAX_FILE_CHANGES)
 
     def local_names(self) -> dict[str, str]:
-        """Map each file to its path within the local folder.
-
-        Those from outside the home go under a name that it lacks.
-        """
+        """Map each file to its local path. Those from outside the home go under a name that the home lacks."""
         # Some disks do not tell capitals from small letters.
         root = name_for_root({path.partition("/")[0].lower() for path in self.paths})
         return {path: root + path if path.startswith("/") else path for path in sorted(self.paths)}

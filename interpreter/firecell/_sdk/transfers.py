@@ -10,12 +10,7 @@ from typing import BinaryIO, TypeVar
 
 from firecell._errors import InvalidRequest, RequestTooLarge
 from firecell._models.copies import follow_link, plan_copy
-from firecell._models.files import (
-    FileInfo,
-    check_fits_disk,
-    checked_metadata,
-    mode_of_copy,
-)
+from firecell._models.files import FileInfo, check_fits_disk, checked_metadata, mode_of_copy
 from firecell._models.paths import SandboxPath, join, path_below, relative_folder, relative_path
 from firecell._sdk import local
 from firecell._sdk.drivers import SandboxDriver

@@ -28,10 +28,7 @@ _MAX_LEVELS = 300
 
 
 def read_notebook(path: Path, languages: Collection[str] = ("python",)) -> Json:
-    """Read a file as a notebook in format 4, with each source as one string.
-
-    It need not keep to the rest of the schema.
-    """
+    """Read a notebook in format 4, with each source as one string. It need not keep to the rest of the schema."""
     try:
         if path.stat().st_size > MAX_SOURCE_BYTES:
             raise ValueError(f"it is over {MAX_SOURCE_BYTES // 2**20} MiB")

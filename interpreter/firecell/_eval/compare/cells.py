@@ -38,10 +38,7 @@ class Baseline:
 def compare_cell(
     stored: Json, outputs: list[Json], baseline: Baseline, tolerances: Tolerances, is_cut: bool
 ) -> Findings:
-    """Compare a cell's new outputs with its stored ones.
-
-    `is_cut` says that `outputs` lack some of what the cell put out.
-    """
+    """Compare a cell's new outputs with the stored ones. `is_cut` says that some of the new ones are missing."""
     findings = Findings(tolerances)
     is_wanted = markers_of(stored).compare
     if is_wanted is False:
@@ -151,9 +148,6 @@ def _displays(outputs: list[StoredOutput], findings: Findings) -> list[StoredOut
 
 
 def _only_loads_plotly(bundle: Json) -> bool:
-    """Return whether an output only loads Plotly.
-
-    Plotly sends that before a first chart, or does not, by the front end that it finds.
-    """
+    """Recognise the script that Plotly sends before a first chart, or does not, by the front end that it finds."""
     html = unframed(bundle["text/html"]).strip() if bundle.keys() == {"text/html"} else ""
     return html.startswith("<script") and html.endswith("</script>") and "window.PlotlyConfig" in html[:200]

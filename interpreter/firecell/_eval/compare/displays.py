@@ -73,10 +73,7 @@ def _compare(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
 
 
 def _compare_forms(old: Json, new: Json, findings: Findings) -> None:
-    """Compare each MIME type.
-
-    The richest come first, and one difference is enough, but a chart's data says more than its pixels.
-    """
+    """Compare the MIME types, richest first, until one differs. A chart's data is compared in any case."""
     for mime in sorted(_kinds(old), key=lambda mime: (mime not in PICTURE_TYPES, mime != _HTML, mime == _PLAIN)):
         if findings.differences:
             break

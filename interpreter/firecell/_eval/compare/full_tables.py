@@ -54,10 +54,7 @@ def _digest_of(path: Path) -> str:
 
 
 def _parquet_digest(path: Path) -> FullTable:
-    """Digest a Parquet file, which holds only for one release of the writer.
-
-    The file is hostile, so it is not parsed.
-    """
+    """Digest a Parquet file, for one release of its writer. The file is hostile, so it is not parsed."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _MAX_FOOTER_BYTES))
         return {"parquet": _digest_of(path), "writer": b"".join(_PARQUET_WRITER.findall(file.read())[-1:]).decode()}

@@ -147,10 +147,7 @@ def _columns(grid: HtmlTable) -> list[tuple[int, bool]]:
 
 
 def _is_gap_row(row: list[str]) -> bool:
-    """Return whether a row stands for rows that were left out.
-
-    Its outer labels may be real, in a table with several levels of them.
-    """
+    """Recognise the `...` row. Its outer labels may be real, in a table with several levels of them."""
     return bool(row) and row[-1] in _GAPS and all(cell in _GAPS for cell in row[len(row) // 2 :])
 
 

@@ -155,10 +155,7 @@ class CellRenderer:
             self._add(parent, "p", f"At most {_MAX_ROWS} rows and {_MAX_COLUMNS} columns are shown.", "words")
 
     def _picture(self, parent: Element, bundle: Json) -> bool:
-        """Draw a bundle's picture, if it has one.
-
-        An SVG too goes in an <img>, where a browser runs none of its script and loads nothing for it.
-        """
+        """Draw a bundle's picture, if any. An SVG too goes in an <img>, where it can run and load nothing."""
         if not (mime := next((mime for mime in PICTURE_TYPES if mime in bundle), None)):
             return False
         if len(bundle[mime]) > self._budget_bytes:

@@ -59,10 +59,7 @@ def raised_by_grading(error: BaseException, at_any_depth: bool = False) -> bool:
 
 
 def is_check(function: Any, name: str) -> bool:
-    """Return whether a function from outside the grading raises on a wrong value.
-
-    The grading's own report by themselves.
-    """
+    """Return whether a foreign function raises on a wrong value. The grading's own report by themselves."""
     if not may_check(name):
         return False
     code = getattr(inspect.unwrap(function), "__code__", None)
@@ -74,10 +71,7 @@ def is_check(function: Any, name: str) -> bool:
 
 
 def outcome_of(value: Any) -> bool | None:
-    """Evaluate an assertion's test, or return None if it holds for any such value.
-
-    A method such as `all` was meant to be called.
-    """
+    """Evaluate an assertion, or return None if it always holds. A method such as `all` was meant to be called."""
     if inspect.isroutine(value):
         is_bound = not isinstance(getattr(value, "__self__", None), types.ModuleType | None)
         return bool(value()) if is_bound and getattr(value, "__name__", "") in _QUESTIONS else None

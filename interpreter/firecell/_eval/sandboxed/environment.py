@@ -15,10 +15,7 @@ _OWN_VARIABLES = ("HOSTNAME", "JPY_", "FIRECELL_")
 
 
 def digest(has_image: bool) -> str:
-    """Digest the environment.
-
-    Without an image, the programs are the host's, and only Python's packages and the commands are looked at.
-    """
+    """Digest the environment. Without an image it is the host's, of which only packages and commands count."""
     tops = ["/"] if has_image else [*sorted(filter(os.path.isabs, sys.path)), "/data", "/usr/bin"]
     variables = sorted(pair for pair in os.environ.items() if not pair[0].startswith(_OWN_VARIABLES))
     whole = hashlib.sha256(ascii([sys.version, variables]).encode())

@@ -53,10 +53,7 @@ def needed_by(function: Callable[..., object]) -> list[str]:
 
 @contextlib.contextmanager
 def outside_the_loop() -> Iterator[None]:
-    """Hide the running event loop for a block.
-
-    A kernel's cells run in that loop, where a test could not start one of its own.
-    """
+    """Hide the kernel's running event loop, inside which a test could not start one of its own."""
     if (loop := asyncio._get_running_loop()) is None:
         yield
         return

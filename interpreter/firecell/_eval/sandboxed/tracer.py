@@ -89,10 +89,7 @@ class CheckTracer:
         }
 
     def run_tests(self, token: str) -> None:
-        """Run the tests of the cell that had this token.
-
-        A failure that it caught, and no check has read, then fails it.
-        """
+        """Run the tests of the cell with this token. A failure that it caught, and no check read, then fails it."""
         groups = [(self._namespace, self._tests.get(token, []))]
         groups += [(module, self._tests_in(module)) for cell, module in self._modules.values() if cell == token]
         for namespace, found in groups:
@@ -117,10 +114,7 @@ class CheckTracer:
         return any(value is test for tests in self._tests.values() for _, test in tests)
 
     def _tests_in(self, module: Namespace) -> list[Test]:
-        """List a module's tests, or none if the grading has chosen among them.
-
-        Without pytest, one that takes arguments is a helper.
-        """
+        """List a module's tests, unless the grading chose some. Without pytest, one with arguments is a helper."""
         tests = [(name, value) for name, value in module.items() if is_test(name, value)]
         if not ("pytest" in module or is_test_name(str(module.get("__name__")))):
             tests = [(name, test) for name, test in tests if isinstance(test, type) or not needed_by(test)]
@@ -210,10 +204,7 @@ class CheckTracer:
         return any(plain is test or (isinstance(test, type) and plain in vars(test).values()) for test in tests)
 
     def _call_test(self, test: Any, /, *arguments: Any, **options: Any) -> Any:
-        """Call a test for the grading.
-
-        One that raised or gave a truth value is run again, in case that was passed over.
-        """
+        """Call a test. One that raised or gave a truth value is run again later, in case that was passed over."""
 
         def note(value: object) -> object:
             if arguments or options or truth_of(value) is not False:

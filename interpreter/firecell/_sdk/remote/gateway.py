@@ -23,10 +23,7 @@ from firecell._errors import (
     error_for_code,
 )
 from firecell._models.commands import ExitEvent
-from firecell._models.executions import (
-    EndEvent,
-    Event,
-)
+from firecell._models.executions import EndEvent, Event
 from firecell._models.problems import Problem
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop

@@ -5,10 +5,7 @@ from typing import Self
 
 import msgspec
 
-from firecell._errors import (
-    BackendUnavailable,
-    ExecutionNotFound,
-)
+from firecell._errors import BackendUnavailable, ExecutionNotFound
 from firecell._models.checkpoints import (
     Checkpoint,
     CheckpointQuery,
