@@ -18,7 +18,7 @@ import pytest
 from firecell import BackendUnavailable, DiskFull, FirecellError
 from firecell._backends.supervision.handover import take_over
 from firecell._store.store import open_store
-from firecell_guest._wire import handover as _custody
+from firecell_guest._wire import handover
 from support import firecell, wait_for
 from support.releases import RELEASES, unpack
 from support.restart import Site
@@ -203,23 +203,23 @@ def test_a_store_that_lost_its_log_or_its_past_costs_no_snapshot(site):
     assert list(site.kept.glob("unclaimed/*")) == []
 
 
-def test_a_later_custodian_is_left_alone(tmp_path, monkeypatch):
+def test_a_later_shim_is_left_alone(tmp_path, monkeypatch):
     (tmp_path / "run/later").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "run/later")
     heard = []
 
     def greet():
         with listener.accept()[0] as caller:
-            _custody.send(caller, {"version": _custody.VERSION + 1})
-            heard.append(_custody.receive(caller))
+            handover.send(caller, {"version": handover.VERSION + 1})
+            heard.append(handover.receive(caller))
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(_custody.SOCKET)
+        listener.bind(handover.SOCKET)
         listener.listen()
-        (custodian := threading.Thread(target=greet)).start()
+        (shim := threading.Thread(target=greet)).start()
         with pytest.raises(BackendUnavailable, match="left running by a later firecell"):
             take_over(tmp_path)
-        custodian.join()
+        shim.join()
     assert heard == [({}, [])]
 
 
