@@ -10,7 +10,8 @@ import functools
 from firecell import Sandbox
 from firecell._agent import streams
 from firecell._agent.relay import Relay
-from firecell._backends.firecracker import snapshots, vm, working_set
+from firecell._backends.firecracker import vm, working_set
+from firecell._backends.firecracker.hardware import MEMORY, STATE
 from firecell._kernels.kernel import Kernel
 from firecell._util.data_dir import data_dir
 
@@ -60,7 +61,7 @@ def one_sandbox():
     steps.clear()
     with Sandbox(backend="firecracker") as box:
         jail = machines[-1].jail
-        memory = jail.origin / snapshots.MEMORY
+        memory = jail.origin / MEMORY
         assert box.run(TABLE).results[0].table
         to_table, touched = without_other_pings(steps), {"table": working_set.touched_by(jail.pid, memory)}
         assert box.run(CHART).results[0].chart
@@ -88,7 +89,7 @@ def main():
             f"pages after the first {stage}: {len(mapped):,} mapped, {len(written):,} written, {share:.1%} prefetched"
         )
     print(f"pages in the working set: {len(prefetched):,}")
-    size, state = memory.stat(), memory.with_name(snapshots.STATE).stat()
+    size, state = memory.stat(), memory.with_name(STATE).stat()
     print(f"snapshot: {size.st_size / 2**20:,.0f} MiB of memory in {size.st_blocks / 2**11:,.0f} MiB of disk, ", end="")
     print(f"and {state.st_size / 2**10:,.0f} KiB of state")
 

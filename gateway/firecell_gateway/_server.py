@@ -11,13 +11,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from firecell._backends.registry import open_backend
 from firecell._config import Config
-from firecell._errors import FirecellError
+from firecell._config.gateway import TlsConfig
+from firecell._errors import FirecellError, InvalidRequest
 from firecell._manager.manager import Manager
 from firecell._store.keyring import operator_token
 from firecell._store.recovery import OnStop
@@ -27,7 +29,6 @@ from firecell_gateway import _v1
 from firecell_gateway._application import build_application
 from firecell_gateway._components import Components
 from firecell_gateway._jupyter.kernels import KernelRegistry
-from firecell_gateway._tls import server_context
 
 DEFAULT_TTL_S = 3600.0
 IDLE_CONNECTION_S = 300.0
@@ -156,3 +157,28 @@ def _announce(settings: ServerSettings, manager: Manager, url: str, token: str) 
         _log.warning("listening on %s, but cannot write to standard output: %s", url, error.strerror)
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+def server_context(tls: TlsConfig) -> ssl.SSLContext:
+    key = tls.key or tls.certificate
+
+    def refuse_to_prompt() -> NoReturn:
+        raise InvalidRequest(f"`tls.key`: {key} has a password, and a gateway cannot ask for one")
+
+    for name, path in (("certificate", tls.certificate), ("key", key)):
+        try:
+            path.open("rb").close()
+        except OSError as error:
+            raise InvalidRequest(f"`tls.{name}`: cannot read {path}: {error.strerror}") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        context.load_cert_chain(tls.certificate, key, refuse_to_prompt)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise InvalidRequest(f"`tls.key`: {key} is not the key of {tls.certificate}") from None
+        cause = f" ({error.reason})" if error.reason else ""
+        raise InvalidRequest(
+            f"`tls`: {tls.certificate} must hold a certificate in PEM, and {key} its private key in PEM{cause}"
+        ) from None
+    return context

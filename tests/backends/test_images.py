@@ -17,8 +17,8 @@ from packaging.requirements import Requirement
 import firecell
 from firecell import BackendUnavailable, InvalidRequest, Limits
 from firecell._backends import host
-from firecell._backends.firecracker import release, saving, snapshots
-from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.firecracker import release, saving
+from firecell._backends.firecracker.hardware import Hardware, snapshot_key
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.supervisor import make_run_dir
 from firecell._cli.main import main
@@ -87,7 +87,7 @@ def test_an_image_that_cannot_be_used_is_named_with_the_remedy(data_dir, image_f
 
 def test_a_snapshots_key_changes_with_all_that_it_depends_on(data_dir, image_folder, monkeypatch):
     def key(firecracker="a", vcpus=2, ram_mb=512, code=b"code"):
-        return snapshots.key(firecracker, store.ImageStore(data_dir).find(), Hardware(vcpus, ram_mb), code)
+        return snapshot_key(firecracker, store.ImageStore(data_dir).find(), Hardware(vcpus, ram_mb), code)
 
     assert key() == key()
     keys = [key(), key(firecracker="b"), key(vcpus=1), key(ram_mb=256), key(code=b"new code")]

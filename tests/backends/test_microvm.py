@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 from firecell import DiskFull, FirecellError, Limits, Sandbox, SandboxFailed
-from firecell._backends.firecracker import jailer, release, saving, snapshots, vm, working_set
-from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.firecracker import jailer, release, saving, vm, working_set
+from firecell._backends.firecracker.hardware import SNAPSHOT_FILES, Hardware, snapshot_key
 from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._images.store import ImageStore
 from firecell._models.machines import MachineSpec
@@ -281,8 +281,8 @@ except BlockingIOError:
 def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
     hardware = Hardware.of(MachineSpec.of(Limits(memory_mb=130)))
     image = ImageStore(IMAGE_DATA_DIR).find()
-    key = snapshots.key(release.find(IMAGE_DATA_DIR).digest(), image, hardware, hardware.code_drive())
-    store = SnapshotCache(IMAGE_DATA_DIR, snapshots.FILES)
+    key = snapshot_key(release.find(IMAGE_DATA_DIR).digest(), image, hardware, hardware.code_drive())
+    store = SnapshotCache(IMAGE_DATA_DIR, SNAPSHOT_FILES)
     store.remove(key)
     (IMAGE_DATA_DIR / "snapshots" / key).mkdir()
     for file in store.find(key).values():

@@ -18,7 +18,7 @@ from firecell._models.checkpoints import ForkRequest
 from firecell._models.sandboxes import SandboxRequest
 from firecell._sdk import embedded
 from firecell._sdk.loop import background_loop
-from firecell_gateway._e2b.idempotency import IdempotentCreates
+from firecell_gateway._e2b.sandboxes import IdempotentCreates
 from support import cgroups_of, is_running, stopped, wait_for
 from support.restart import Site
 

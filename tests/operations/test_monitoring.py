@@ -19,7 +19,7 @@ from firecell._config.gateway import LogConfig, TlsConfig
 from firecell._provisioner.sandboxes import check_settings
 from firecell._provisioner.settings import read_settings
 from firecell._sdk.loop import background_loop
-from firecell_gateway._tls import server_context
+from firecell_gateway._server import server_context
 from support import TOKEN, Gateway, firecell, wait_for
 from support.jupyter import Client
 from support.kernel import scratch_variables

@@ -9,8 +9,7 @@ from msgspec import Meta, field
 from firecell._errors import InvalidRequest
 from firecell._models.sandboxes import MAX_TTL_S, OnExpiry
 from firecell_gateway._e2b.network import NetworkOptions
-from firecell_gateway._e2b.options import E2bModel, refuse_if
-from firecell_gateway._e2b.paging import PagedQuery
+from firecell_gateway._e2b.options import E2bModel, PagedQuery, refuse_if
 
 _Seconds = Annotated[float, Meta(ge=0, le=MAX_TTL_S)]
 

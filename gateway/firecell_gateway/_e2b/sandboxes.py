@@ -1,23 +1,25 @@
 """E2B's control plane for sandboxes."""
 
+import asyncio
 import datetime
 import math
 import os
 import re
+import weakref
+from collections.abc import Awaitable, Callable
 
 from firecell._config import Config
-from firecell._errors import CheckpointNotFound, InvalidRequest, SandboxPaused
+from firecell._errors import CheckpointNotFound, IdempotencyKeyReused, InvalidRequest, SandboxPaused
+from firecell._manager.manager import OnUnclaimed
 from firecell._models.checkpoints import ForkRequest
 from firecell._models.names import DEFAULT_IMAGE
-from firecell._models.parsing import build_request
+from firecell._models.parsing import build_request, checked_idempotency_key
 from firecell._models.sandboxes import SandboxRequest
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import network, requests, tokens
 from firecell_gateway._e2b.charts import Json
 from firecell_gateway._e2b.handlers import default_ttl
-from firecell_gateway._e2b.idempotency import IdempotentCreates
-from firecell_gateway._e2b.options import refuse_if
-from firecell_gateway._e2b.paging import page_of
+from firecell_gateway._e2b.options import page_of, refuse_if
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import Call, Route, open_to
 
@@ -29,6 +31,37 @@ _TEMPLATES = {"base": DEFAULT_IMAGE, "code-interpreter-v1": DEFAULT_IMAGE}
 _AT_ONCE_S = 0.001
 _NEVER = datetime.datetime(9999, 1, 1, tzinfo=datetime.UTC)
 _ADDRESS = re.compile(r"^(?:[0-9.]+|\[[0-9a-f:.]+\])(?=:|$)")
+_Key = tuple[str, str]
+
+
+class IdempotentCreates:
+    """Creations with an Idempotency-Key. A repeat gets the first one's sandbox, for as long as that lasts."""
+
+    def __init__(self) -> None:
+        self._made: dict[_Key, tuple[object, LiveSandbox]] = {}
+        self._locks: weakref.WeakValueDictionary[_Key, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def once(
+        self,
+        tenant: str,
+        key: str | None,
+        request: object,
+        create: Callable[[OnUnclaimed | None], Awaitable[LiveSandbox]],
+    ) -> LiveSandbox:
+        if (key := checked_idempotency_key(key)) is None:
+            return await create(None)
+
+        def remember(sandbox: LiveSandbox) -> None:
+            self._made[tenant, key] = request, sandbox
+
+        async with self._locks.setdefault((tenant, key), asyncio.Lock()):
+            self._made = {name: made for name, made in self._made.items() if not made[1].end_reason}
+            if (tenant, key) not in self._made:
+                remember(await create(remember))
+            first, sandbox = self._made[tenant, key]
+        if first != request:
+            raise IdempotencyKeyReused("this Idempotency-Key has already made a sandbox with other options")
+        return sandbox
 
 
 class SandboxRoutes:

@@ -6,8 +6,7 @@ from firecell._errors import InvalidRequest
 from firecell._models.checkpoints import Checkpoint, CheckpointRequest
 from firecell._models.parsing import build_request
 from firecell._snapshots.checkpoints import no_such_checkpoint
-from firecell_gateway._e2b.options import E2bModel, refuse_if
-from firecell_gateway._e2b.paging import PagedQuery, page_of
+from firecell_gateway._e2b.options import E2bModel, PagedQuery, page_of, refuse_if
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import Call, Route, open_to
 

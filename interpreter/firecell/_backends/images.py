@@ -1,10 +1,13 @@
-"""What a backend takes from an image besides its root: the guest's variables, and the warm-up code."""
+"""What a backend takes from an image: its root, the guest's variables, and the warm-up code."""
 
 import json
+import os
+from pathlib import Path
+from typing import Any
 
 from firecell._backends import guest
 from firecell._errors import BackendUnavailable
-from firecell._images import recipe, store
+from firecell._images import layers, recipe, store
 from firecell._models.machines import ImageBuild
 
 
@@ -30,3 +33,26 @@ def environment(manifest: store.ImageManifest | None, cores: int) -> dict[str, s
 def guest_files(manifest: store.ImageManifest | None) -> dict[str, bytes]:
     """Return the image's warm-up code as files. They go beside the guest's code, so a new warm-up needs no new root."""
     return {"warm-ups.json": json.dumps(manifest.warm_ups).encode()} if manifest and manifest.warm_ups else {}
+
+
+def plan_for_image(data_dir: Path, build: ImageBuild) -> dict[str, Any]:
+    """Return what the process backend's supervisor needs to start a template inside an image's root."""
+    if os.geteuid() != 0:
+        raise BackendUnavailable(f"only root can mount the image {build.name}")
+    image = find(stored := store.ImageStore(data_dir), build, "process")
+    if not all(stored.layers.files(layer).exists() for layer in image.manifest.layers):
+        remedy = f"firecell image build {build.name} --force"
+        raise BackendUnavailable(f"the image {build.name} lacks layers in {stored.layers.folder}; run: {remedy}")
+    return {
+        "binds": {"/opt/firecell/firecell_guest": str(guest.GUEST_PACKAGE)},
+        "filtered": {},
+        "environment": environment(image.manifest, len(os.sched_getaffinity(0))),
+        "image": {
+            "build": str(image.folder),
+            "folder": str(stored.layers.folder),
+            "layers": layers.stacked(image.manifest.layers),
+            "files": {name: content.decode() for name, content in guest_files(image.manifest).items()},
+            "python": f"{store.PYTHON_PREFIX}/bin/python",
+            "uid": guest.unprivileged_uid(),
+        },
+    }

@@ -5,14 +5,14 @@ import functools
 import os
 import re
 import ssl
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Meta
 
 from firecell._config.section import Section
-from firecell._config.upstream_paths import format_path, parse_path, parse_pattern
 from firecell._models.network import EndpointName, check_each
 from firecell._models.network_rules import Target, parse_target
 
@@ -25,6 +25,7 @@ _HOSTS_OWN_HEADERS = {"host", "connection", "content-length", "transfer-encoding
 _HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]+\Z")]
 # TRACE would echo the credential.
 _Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+_AMBIGUOUS = re.compile(r"[/\\%;?#\x00-\x1f\x7f]|\A[.\s]+\Z")
 
 
 class Upstream(Section, kw_only=True, frozen=True, dict=True):
@@ -105,3 +106,37 @@ def _check_certificates(file: Path) -> None:
         ssl.create_default_context(cafile=file)
     except OSError as error:
         raise ValueError(f"`ca_file` {file} cannot be read as certificates: {error.strerror}") from None
+
+
+def parse_path(path: str) -> list[str]:
+    """Return a path's decoded segments. One that two servers could read differently raises ValueError, unrepaired."""
+    if not path.startswith("/"):
+        raise ValueError("a path starts with /")
+    try:
+        segments = [unquote(one, errors="strict") for one in path[1:].split("/")]
+    except UnicodeDecodeError:
+        raise ValueError("a path is UTF-8") from None
+    # Some servers fold the likes of a full-width dot before they route.
+    if "" in segments[:-1] or any(_AMBIGUOUS.search(unicodedata.normalize("NFKC", one)) for one in segments):
+        raise ValueError("a path has no //, . or .., and none of /\\%;?# or a control character in a segment")
+    return segments
+
+
+def format_path(segments: list[str]) -> str:
+    return "".join("/" + quote(one, safe="!$&'()*+,=:@") for one in segments)
+
+
+def parse_pattern(pattern: str) -> list[str]:
+    segments = parse_path(pattern)
+    if "**" in segments[:-1] or any("*" in one and one not in ("*", "**") for one in segments):
+        raise ValueError("* stands for one whole segment, and ** for all that follow, at the end")
+    return segments
+
+
+def matches(pattern: list[str], segments: list[str]) -> bool:
+    if pattern[-1] == "**":
+        pattern = pattern[:-1]
+        segments = segments[: len(pattern)]
+    return len(pattern) == len(segments) and all(
+        bool(segment) if wanted == "*" else wanted == segment for wanted, segment in zip(pattern, segments, strict=True)
+    )

@@ -7,8 +7,7 @@ import string
 from pathlib import Path
 from urllib.parse import unquote, urljoin
 
-from firecell._config.upstream_paths import format_path, matches, parse_path, parse_pattern
-from firecell._config.upstreams import Upstream
+from firecell._config.upstreams import Upstream, format_path, matches, parse_path, parse_pattern
 from firecell._egress.errors import EgressFailed, EgressRefused
 from firecell._egress.scrubbing import Scrubber, encodings_of, scrub
 from firecell._http.forwarding import ReplyFilter

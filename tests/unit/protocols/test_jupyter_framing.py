@@ -11,7 +11,7 @@ from firecell._errors import InvalidRequest
 from firecell._jupyter.flow_control import BURST_S, TEXT_BYTES_PER_S, Backlog, Throttle
 from firecell._messaging import framing
 from firecell._messaging.envelopes import Envelope, host_message, read_from_kernel
-from firecell_gateway._jupyter.replay import ReplayWindow
+from firecell_gateway._jupyter.sessions import ReplayWindow
 from firecell_guest._wire import WireError
 from support.jupyter import PARTS, pack
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from firecell import InvalidRequest, Network, NetworkNotPermitted
 from firecell._config import Config, load_config
 from firecell._config.network import NetworkConfig
-from firecell._config.upstream_paths import matches, parse_path, parse_pattern
+from firecell._config.upstreams import matches, parse_path, parse_pattern
 from firecell._egress.addresses import AddressScope, scope_of
 from firecell._egress.errors import EgressRefused
 from firecell._egress.policy import EgressPolicy, OperatorPolicy

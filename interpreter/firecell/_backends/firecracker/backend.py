@@ -14,9 +14,9 @@ from pathlib import Path
 from firecell._backends import images
 from firecell._backends.base import Machine
 from firecell._backends.exact_snapshots import reporting_failed_save
-from firecell._backends.firecracker import release, saving, snapshots, working_set
+from firecell._backends.firecracker import release, saving, working_set
 from firecell._backends.firecracker.data_drives import DataDrives, with_filler
-from firecell._backends.firecracker.hardware import CODE_DRIVE, Hardware
+from firecell._backends.firecracker.hardware import CODE_DRIVE, MEMORY, SNAPSHOT_FILES, Hardware, snapshot_key
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.spare import Spare
 from firecell._backends.firecracker.vm import MicroVM
@@ -41,7 +41,7 @@ class FirecrackerBackend(WarmStartBackend):
     name = "firecracker"
 
     def __init__(self, data_dir: Path) -> None:
-        super().__init__(data_dir, snapshots.FILES)
+        super().__init__(data_dir, SNAPSHOT_FILES)
         self._data_drives = DataDrives(data_dir)
         self._code_drive = functools.lru_cache(4 * MAX_SNAPSHOTS)(self._make_code_drive)
         # By the snapshots' keys.
@@ -61,11 +61,11 @@ class FirecrackerBackend(WarmStartBackend):
             return
         self._has_working_set.add(key)
         try:
-            if working_set.recorded(files[snapshots.MEMORY]) is None:
+            if working_set.recorded(files[MEMORY]) is None:
                 machine = await self._restore_warm(files, dataclasses.replace(spec, cpus=None), _TEMPLATE)
                 try:
                     await first_work(machine, spec)
-                    await run_in_thread(lambda: working_set.record(machine.jail.pid, files[snapshots.MEMORY]))
+                    await run_in_thread(lambda: working_set.record(machine.jail.pid, files[MEMORY]))
                 finally:
                     await machine.kill()
         except (SandboxFailed, OSError) as error:
@@ -115,13 +115,13 @@ class FirecrackerBackend(WarmStartBackend):
         hardware = Hardware.of(spec)
         await self._replace_dead_supervisor()
         image, code = images.find(self._images, spec.image, self.name), self._code_drive(hardware, spec.image)
-        key = key_for(spec.image, snapshots.key(self._firecracker_digest, image, hardware, code))
+        key = key_for(spec.image, snapshot_key(self._firecracker_digest, image, hardware, code))
         return key, await self._find_or_make(key, spec, functools.partial(self._make_snapshot, key, image, spec))
 
     async def _start_warm(self, key: str, files: Files, spec: MachineSpec, hostname: str) -> Machine:
         if time.monotonic() >= self._prefetch_due_at.get(key, 0):
             self._prefetch_due_at[key] = time.monotonic() + _PREFETCH_LASTS_S
-            run_in_thread(functools.partial(working_set.prefetch, files[snapshots.MEMORY]))
+            run_in_thread(functools.partial(working_set.prefetch, files[MEMORY]))
         return await self._restore_warm(files, spec, hostname)
 
     def _remove_snapshot(self, key: str) -> None:
@@ -164,7 +164,7 @@ class FirecrackerBackend(WarmStartBackend):
 
     def _cache_snapshot(self, key: str, jail_root: Path) -> None:
         # Most of the memory was never used. A file system that has no holes keeps the zeros.
-        subprocess.run(["fallocate", "--dig-holes", jail_root / snapshots.MEMORY], capture_output=True, check=False)
+        subprocess.run(["fallocate", "--dig-holes", jail_root / MEMORY], capture_output=True, check=False)
         self._cache.add(key, jail_root)
 
     @contextlib.asynccontextmanager
@@ -173,7 +173,7 @@ class FirecrackerBackend(WarmStartBackend):
         ram_bytes = 0
         # If it is gone, populating the jail fails and says so.
         with contextlib.suppress(FileNotFoundError):
-            ram_bytes = files[snapshots.MEMORY].stat().st_size
+            ram_bytes = files[MEMORY].stat().st_size
         spare = None if spec.cpus else self._spare.take(ram_bytes)
         machine = spare or MicroVM(self._jailer.new_jail(hostname))
         async with self._killed_on_failure(machine, failure):

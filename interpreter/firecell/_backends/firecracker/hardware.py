@@ -1,5 +1,8 @@
-"""What is fixed when a microVM boots, and so in every copy of its snapshot."""
+"""What is fixed when a microVM boots, and so what its warm snapshot holds and depends on."""
 
+import functools
+import hashlib
+import json
 import math
 import os
 from typing import NamedTuple
@@ -24,6 +27,11 @@ _BOOT_ARGUMENTS = (
     # After a restore, the guest's clock can leap by the snapshot's age.
     "nosoftlockup rcupdate.rcu_cpu_stall_suppress=1"
 )
+STATE, MEMORY = "state", "memory"
+# With the drives, which Firecracker opens again on each restore.
+SNAPSHOT_FILES = (STATE, MEMORY, store.ROOT, CODE_DRIVE)
+
+_CACHE_FORMAT = 1
 
 
 def _ram_mb(limit_mb: int) -> int:
@@ -71,3 +79,14 @@ class Hardware(NamedTuple):
         plan["has_spare_drives"] = self.has_spare_drives
         init = (guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes()
         return guest.code_archive(plan, init=init, **images.guest_files(manifest))
+
+
+def snapshot_key(firecracker_digest: str, image: store.Image, hardware: Hardware, code_drive: bytes) -> str:
+    inputs = [_CACHE_FORMAT, firecracker_digest, host.cpu(), os.uname().release, os.uname().version, image.stamp()]
+    return _digest(json.dumps([*inputs, hardware.requests()]), code_drive)
+
+
+@functools.lru_cache(32)
+def _digest(inputs: str, code_drive: bytes) -> str:
+    """Hash a snapshot's inputs. It is cached, since each start asks for it and the drive has a megabyte."""
+    return hashlib.sha256(inputs.encode() + code_drive).hexdigest()[:32]

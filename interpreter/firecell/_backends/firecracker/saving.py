@@ -10,8 +10,7 @@ from pathlib import Path
 import msgspec
 
 from firecell._backends import exact_snapshots, host
-from firecell._backends.firecracker.hardware import CODE_DRIVE
-from firecell._backends.firecracker.snapshots import MEMORY, STATE
+from firecell._backends.firecracker.hardware import CODE_DRIVE, MEMORY, STATE
 from firecell._backends.firecracker.vm import MicroVM
 from firecell._errors import SandboxFailed
 from firecell._images import store

@@ -16,9 +16,8 @@ import httpx
 from firecell._agent.streams import AGENT_TIMEOUT_S, ask, connect, decode, open_stream
 from firecell._backends.base import Measurement, Meter
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
-from firecell._backends.firecracker.hardware import AGENT_PORT, VSOCK_SOCKET, Hardware
+from firecell._backends.firecracker.hardware import AGENT_PORT, MEMORY, STATE, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, FirecrackerJail, Jailer
-from firecell._backends.firecracker.snapshots import MEMORY, STATE
 from firecell._backends.jail import LaunchError, MonitorError
 from firecell._backends.procfs import cpu_ms
 from firecell._backends.supervision.handover import Handover

@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 from firecell._agent.streams import connect
 from firecell._backends.base import Meter
 from firecell._backends.cgroups import Cgroup, group_at
-from firecell._backends.guest import unprivileged_uid
+from firecell._backends.guest import start_program, unprivileged_uid
 from firecell._backends.host import pick_cores
-from firecell._backends.process.data_tree import make_tree
 from firecell._backends.process.meter import CgroupMeter
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
@@ -23,6 +24,7 @@ from firecell._backends.supervision.supervisor import machine_name
 from firecell._models.machines import MachineSpec
 
 _FORK_S = 60.0
+_DATA_MOUNT_S = 60.0
 
 
 class ProcessMachine:
@@ -62,7 +64,7 @@ class ProcessMachine:
             for path in group.join_files() if group else []:
                 descriptors.append(opened.enter_context(path.open("wb")).fileno())
             if spec.data:
-                descriptors.append(await make_tree(spec.data_folders(template.data_dir), template.run_dir))
+                descriptors.append(await _make_data_mount(spec.data_folders(template.data_dir), template.run_dir))
                 opened.callback(os.close, descriptors[-1])
             reply = template.supervisor.request(request, descriptors)
         with reply:
@@ -121,3 +123,23 @@ class ProcessMachine:
         listener.bind(self._agent_address)
         listener.listen()
         return listener
+
+
+async def _make_data_mount(folders: Mapping[str, str], scratch: Path) -> int:
+    """Make data sources into a mount, and return its descriptor. An ordinary user needs a new process for that.
+
+    `scratch` is any folder that holds none of the sources. It is not changed.
+    """
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours:
+        ours.send(json.dumps({"scratch": str(scratch), "folders": folders}).encode())
+        with theirs:
+            maker = start_program("_jail.data_tree", theirs)
+        try:
+            async with asyncio.timeout(_DATA_MOUNT_S):
+                handles = await receive_outcome(ours)
+        finally:
+            maker.kill()
+            maker.wait()
+    require_descriptors(handles, 1)
+    return handles[0]

@@ -35,7 +35,7 @@ class Template:
         # How many of its machines have not been killed.
         self.machines = 0
         if image:
-            from firecell._backends.process.image_plan import plan_for_image
+            from firecell._backends.images import plan_for_image
 
             plan = plan_for_image(self.data_dir, image)
         else:
