@@ -63,7 +63,8 @@ def listen(settings: ServerSettings) -> tuple[list[socket.socket], ssl.SSLContex
         sockets = bind_sockets(settings.port, settings.host, backlog=1024)
     except OSError as error:
         raise FirecellError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from None
-    return sockets, tls, _url("https" if tls else "http", settings.host, sockets[0].getsockname()[1])
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return sockets, tls, f"{'https' if tls else 'http'}://{host}:{sockets[0].getsockname()[1]}"
 
 
 async def serve(
@@ -138,10 +139,6 @@ def _tune_memory() -> None:
     gc.freeze()
     # glibc keeps twice the largest block that was ever freed. Otherwise each chunk of a transfer faults in new pages.
     bytes(8 * _BODY_CHUNK_BYTES)
-
-
-def _url(scheme: str, host: str, port: int) -> str:
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _announce(settings: ServerSettings, manager: Manager, url: str, token: str) -> None:

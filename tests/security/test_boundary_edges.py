@@ -40,7 +40,7 @@ def test_an_interfaces_second_address_is_the_hosts_too():
 
 @pytest.mark.parametrize("echo", [rb"k+e\u0026y/1234==", rb"k+e\u0026y/1234\u003d\u003d", rb"k\u002Be\u0026y/1234=="])
 def test_an_echo_in_the_json_of_other_languages_is_scrubbed(echo):
-    assert scrub(echo, encodings_of(["k+e&y/1234=="])) == b"*" * len(echo)
+    assert scrub(echo, encodings_of("k+e&y/1234==")) == b"*" * len(echo)
 
 
 def test_the_folders_that_keys_imply_are_refused_as_soon_as_they_are_too_many():

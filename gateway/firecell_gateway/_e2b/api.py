@@ -34,7 +34,7 @@ def groups(config: Config, tasks: TaskScope) -> list[tuple[type[Handler], list[R
         (ContextsHandler, interpreter.CONTEXT_ROUTES, "/contexts/.*"),
         (
             RpcHandler,
-            [*processes.Processes(config).routes(), *Filesystem(tasks).routes()],
+            [*processes.routes(config), *Filesystem(tasks).routes()],
             r"/(?:process|filesystem)\.\w+/.*",
         ),
     ]

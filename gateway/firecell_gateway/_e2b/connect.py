@@ -33,16 +33,12 @@ def error_of(status: int, code: str, message: str) -> dict[str, str]:
     return {"code": _NAMES_BY_CODE.get(code) or _NAMES.get(status, "internal"), "message": message}
 
 
-def frame(message: object) -> bytes:
-    return _frame(_MESSAGE, message)
+def frame(message: object, flags: int = _MESSAGE) -> bytes:
+    return _HEAD.pack(flags, len(body := msgspec.json.encode(message))) + body
 
 
 def last_frame(error: dict[str, str] | None = None) -> bytes:
-    return _frame(_END, {"error": error} if error else {})
-
-
-def _frame(flags: int, message: object) -> bytes:
-    return _HEAD.pack(flags, len(body := msgspec.json.encode(message))) + body
+    return frame({"error": error} if error else {}, _END)
 
 
 class FrameReader:

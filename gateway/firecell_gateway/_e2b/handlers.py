@@ -31,10 +31,15 @@ _NO_ROUTE = (
 _SIGNED_OPERATIONS = {"GET": "read", "POST": "write"}
 
 
-class ControlHandler(Handler):
-    """The handler for the control plane, which takes an API key."""
-
+class _E2bHandler(Handler):
     _protocol = "e2b"
+
+    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
+        return "application/json", msgspec.json.encode({"code": status, "message": detail})
+
+
+class ControlHandler(_E2bHandler):
+    """The handler for the control plane, which takes an API key."""
 
     def _authenticate(self) -> Caller:
         return self._access.caller_with(
@@ -53,17 +58,12 @@ class ControlHandler(Handler):
             status = 400
         super()._write_problem(status, code, detail)
 
-    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
-        return _document(status, detail)
 
-
-class TrafficHandler(Handler):
+class TrafficHandler(_E2bHandler):
     """The handler for requests into a sandbox.
 
     A sandbox that has ended, one that is another's and a wrong token all get one answer.
     """
-
-    _protocol = "e2b"
 
     def _authenticate(self) -> Caller:
         headers, keyring = self.request.headers, self._access.keyring
@@ -93,9 +93,6 @@ class TrafficHandler(Handler):
             # The SDKs would take 404 for a missing file.
             status, code, detail = 502, SandboxNotFound.code, f"{NOT_FOUND}: {detail}"
         super()._write_problem(status, code, detail)
-
-    def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
-        return _document(status, detail)
 
 
 class ContextsHandler(TrafficHandler):
@@ -155,7 +152,3 @@ async def kept_alive(
         yield send
     finally:
         keepalives.cancel()
-
-
-def _document(status: int, message: str) -> tuple[str, bytes]:
-    return "application/json", msgspec.json.encode({"code": status, "message": message})

@@ -104,23 +104,8 @@ class _Update(_Selected):
     pty: _Pty | None = None
 
 
-class Processes:
-    def __init__(self, config: Config) -> None:
-        self._longest_s = config.limits.max.timeout or _LONGEST_TIMEOUT_S
-
-    def routes(self) -> list[Route]:
-        return [
-            rpc.stream(f"{_SERVICE}/Start", self.start, _KEEPALIVE),
-            rpc.stream(f"{_SERVICE}/Connect", follow, _KEEPALIVE),
-            rpc.stream(f"{_SERVICE}/StreamInput", stream_input),
-            rpc.unary(f"{_SERVICE}/List", _Nothing, list_processes),
-            rpc.unary(f"{_SERVICE}/SendInput", _SendInput, send_input),
-            rpc.unary(f"{_SERVICE}/SendSignal", _Signal, send_signal),
-            rpc.unary(f"{_SERVICE}/CloseStdin", _Selected, close_stdin),
-            rpc.unary(f"{_SERVICE}/Update", _Update, resize),
-        ]
-
-    async def start(self, sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+def routes(config: Config) -> list[Route]:
+    async def start(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
         asked, timeout_s = await rpc.only_message(call, _Start), rpc.timeout_s(call)
         request = build_request(
             CommandRequest,
@@ -130,13 +115,24 @@ class Processes:
             stdin=asked.stdin,
             terminal=asked.pty and asked.pty.terminal(),
             tag=asked.tag,
-            timeout=timeout_s and min(timeout_s, self._longest_s),
+            timeout=timeout_s and min(timeout_s, config.limits.max.timeout or _LONGEST_TIMEOUT_S),
             background=True,
         )
         info, events = await sandbox.commands.stream(request)
         async with contextlib.aclosing(events):
             async for reply in _replies(info, events):
                 yield reply
+
+    return [
+        rpc.stream(f"{_SERVICE}/Start", start, _KEEPALIVE),
+        rpc.stream(f"{_SERVICE}/Connect", follow, _KEEPALIVE),
+        rpc.stream(f"{_SERVICE}/StreamInput", stream_input),
+        rpc.unary(f"{_SERVICE}/List", _Nothing, list_processes),
+        rpc.unary(f"{_SERVICE}/SendInput", _SendInput, send_input),
+        rpc.unary(f"{_SERVICE}/SendSignal", _Signal, send_signal),
+        rpc.unary(f"{_SERVICE}/CloseStdin", _Selected, close_stdin),
+        rpc.unary(f"{_SERVICE}/Update", _Update, resize),
+    ]
 
 
 async def follow(sandbox: LiveSandbox, call: Call) -> rpc.Replies:

@@ -24,7 +24,7 @@ _PUBLIC = "e2b-public-ports"
 
 
 async def access_token(keyring: Keyring, sandbox: LiveSandbox, maker: Caller) -> str:
-    return await _standing_token(keyring, _NAME, sandbox, maker)
+    return await _token_named(keyring, _NAME, sandbox, maker)
 
 
 def traffic_token(access: str) -> str:
@@ -38,7 +38,7 @@ def caller_with_traffic_token(keyring: Keyring, sandbox_id: str, given: str) -> 
 
 
 async def open_ports_to_all(keyring: Keyring, sandbox: LiveSandbox, maker: Caller) -> None:
-    await _standing_token(keyring, _PUBLIC, sandbox, maker, public_ports=True)
+    await _token_named(keyring, _PUBLIC, sandbox, maker, public_ports=True)
 
 
 def public_caller(keyring: Keyring, sandbox_id: str) -> Caller | None:
@@ -66,7 +66,7 @@ def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, 
     return caller
 
 
-async def _standing_token(keyring: Keyring, name: str, sandbox: LiveSandbox, maker: Caller, **noted: object) -> str:
+async def _token_named(keyring: Keyring, name: str, sandbox: LiveSandbox, maker: Caller, **noted: object) -> str:
     earlier = keyring.standing_tokens(sandbox.id)
     if (token := await keyring.standing_token(name, sandbox.stored().tenant, sandbox.id, maker)) not in earlier:
         sandbox.auditor.record("policy", token_made=_id_of(token), **noted)

@@ -81,7 +81,7 @@ class ClientSessions:
         """Resume the session of this name, or start one. A session without a name is never resumed."""
         session = next((one for one in self._all if name and one.name == name), None)
         if session and session.client.end_reason:
-            self._drop(session)
+            self.drop(session)
             session = None
         if session is None:
             session = ClientSession(name, self._sandbox.attach(for_browser))
@@ -100,23 +100,21 @@ class ClientSessions:
         session.connection = None
         self._sandbox.note_activity()
         if not session.name or session.client.end_reason:
-            self._drop(session)
+            self.drop(session)
             return
         self._all.remove(session)
         self._all.append(session)
-        session.expiry = asyncio.get_running_loop().call_later(DISCONNECTED_S, self._drop, session)
+        session.expiry = asyncio.get_running_loop().call_later(DISCONNECTED_S, self.drop, session)
         for oldest in [one for one in self._all if one.connection is None][:-MAX_DISCONNECTED]:
-            self._drop(oldest)
-
-    def drop(self, session: ClientSession) -> None:
-        if session in self._all:
-            self._drop(session)
+            self.drop(oldest)
 
     def drop_disconnected(self) -> None:
         for session in [one for one in self._all if one.connection is None]:
-            self._drop(session)
+            self.drop(session)
 
-    def _drop(self, session: ClientSession) -> None:
+    def drop(self, session: ClientSession) -> None:
+        if session not in self._all:
+            return
         if session.expiry:
             session.expiry.cancel()
         self._all.remove(session)

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from firecell._backends.supervision.handover import Handover
-from firecell._models.machines import (
-    MachineSpec,
-)
+from firecell._models.machines import MachineSpec
 
 
 class Measurement(NamedTuple):

@@ -50,9 +50,8 @@ class ProcFs:
 
     def share_bytes(self, process: ProcessStat) -> int:
         """Return the proportional set size: resident memory, with each shared page divided among its users."""
-        if share := self._kilobyte_field(f"{process.pid}/smaps_rollup", b"Pss:"):
-            return share
-        return self._kilobyte_field(f"{process.pid}/status", b"VmRSS:")
+        share = self._kilobyte_field(f"{process.pid}/smaps_rollup", b"Pss:")
+        return share or self._kilobyte_field(f"{process.pid}/status", b"VmRSS:")
 
     def peak_bytes(self, process: ProcessStat) -> int:
         return self._kilobyte_field(f"{process.pid}/status", b"VmHWM:")

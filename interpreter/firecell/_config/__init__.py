@@ -52,9 +52,9 @@ class Config(Section, kw_only=True, frozen=True):
 
     def secret_values(self) -> list[str]:
         """Return the credentials, for masking."""
-        of_data = [value for source in self.data if source.s3 for value in source.s3.secret_values()]
-        of_data += self.cluster.secret_values()
-        return [value for upstream in self.upstreams for value in upstream.secret_values()] + of_data
+        values = [value for upstream in self.upstreams for value in upstream.secret_values()]
+        names = [name for source in self.data if source.s3 for name in source.s3.variables()] + self.cluster.variables()
+        return values + [value for name in names if (value := os.environ.get(name, "").strip())]
 
     def secret_files(self) -> list[Path]:
         files = [upstream.credential_file for upstream in self.upstreams]

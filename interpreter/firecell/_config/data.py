@@ -1,6 +1,5 @@
 """`[[data]]`: the folders and S3 prefixes that sandboxes may ask for."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +9,6 @@ from firecell._config.section import Section
 from firecell._models.names import SourceName
 
 VariableName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-
-
-def values_of(variables: list[str]) -> list[str]:
-    """Return the values of those environment variables that are set."""
-    return [value for name in variables if (value := os.environ.get(name, "").strip())]
 
 
 class S3Prefix(Section, kw_only=True, frozen=True):
@@ -34,9 +28,6 @@ class S3Prefix(Section, kw_only=True, frozen=True):
 
     def variables(self) -> list[str]:
         return list(filter(None, (self.access_key_env, self.secret_key_env, self.session_token_env)))
-
-    def secret_values(self) -> list[str]:
-        return values_of(self.variables())
 
 
 class DataSource(Section, kw_only=True, frozen=True):

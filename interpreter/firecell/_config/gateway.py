@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from firecell._config.data import S3Prefix, VariableName, values_of
+from firecell._config.data import S3Prefix, VariableName
 from firecell._config.section import Section
 
 
@@ -48,6 +48,3 @@ class ClusterConfig(Section, kw_only=True, frozen=True):
 
     def variables(self) -> list[str]:
         return [*filter(None, [self.password_env]), *(self.s3.variables() if self.s3 else ())]
-
-    def secret_values(self) -> list[str]:
-        return values_of(self.variables())

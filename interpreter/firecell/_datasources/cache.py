@@ -28,19 +28,12 @@ _NAMED_PATHS = 5
 _log = logging.getLogger("firecell")
 
 
-def lock_shared(version: Path) -> int:
-    """Return a descriptor that keeps sweeps from removing the version until it is closed."""
-    descriptor = os.open(version, os.O_RDONLY | os.O_DIRECTORY)
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
-    return descriptor
-
-
 class VersionCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def update(self, name: str, copier: Copier, stop: threading.Event) -> tuple[Path, int]:
-        """Return the version that matches the origin now, made if need be, and a shared lock on it."""
+        """Return the version that matches the origin now, made if need be, and a lock that keeps sweeps off it."""
         self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder.mkdir(exist_ok=True)
         with _opened(self._folder) as cache_folder:
@@ -56,7 +49,9 @@ class VersionCache:
                 _log.info("data source %s: making a version of %d entries", name, len(tree))
                 version = self._add(copier, tree, earlier or {}, version)
             os.utime(self._folder)
-            return version, lock_shared(version)
+            lock = os.open(version, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            return version, lock
 
     def sweep(self, needed: Collection[Path], current_for_s: float) -> None:
         """Remove the versions that are neither locked nor needed. The current one stays a while after its last use."""

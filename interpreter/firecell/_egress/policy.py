@@ -22,17 +22,6 @@ from firecell._models.network_rules import (
 )
 
 
-def _rules_within(pattern: str, permitted: list[Rule], private: set[Target]) -> list[str]:
-    """Narrow the operator's rules to the hosts that `pattern` matches. A private one opens only by its own name."""
-    texts = [str(target) for target in sorted(private) if target.host == pattern]
-    for rule in permitted:
-        if rule.includes(pattern):
-            texts += Rule(pattern, rule.ports).texts()
-        elif Rule(pattern, None).includes(rule.pattern) and rule.only_target not in private:
-            texts += rule.texts()
-    return list(dict.fromkeys(texts))
-
-
 class OperatorPolicy:
     """The most that the operator lets any sandbox reach."""
 
@@ -56,8 +45,14 @@ class OperatorPolicy:
         return rule.only_target in self.private or (not self.is_private(rule.pattern) and is_covered(rule, self._rules))
 
     def permitted_rules(self, pattern: str) -> list[str]:
-        """Return rules for all that is permitted of the hosts that `pattern` matches, on any port."""
-        return [text for text in _rules_within(pattern, self._rules, self.private) if self.permits(parse_rule(text))]
+        """Narrow the operator's rules to the hosts that `pattern` matches. A private one opens only by its own name."""
+        texts = [str(target) for target in sorted(self.private) if target.host == pattern]
+        for rule in self._rules:
+            if rule.includes(pattern):
+                texts += Rule(pattern, rule.ports).texts()
+            elif Rule(pattern, None).includes(rule.pattern) and rule.only_target not in self.private:
+                texts += rule.texts()
+        return [text for text in dict.fromkeys(texts) if self.permits(parse_rule(text))]
 
     def upstream(self, name: str, tenant: str) -> Upstream | None:
         upstream = self._upstreams.get(name)
@@ -109,9 +104,8 @@ class EgressPolicy:
         if self._operator.is_cluster_address(target, address, is_host_address):
             raise EgressRefused(f"{target} leads to the cluster's own machines, which no policy opens")
         scope = self._operator.scope_of(address)
-        if (scope is AddressScope.PUBLIC and not is_host_address) or self._opens_private(
-            Target(str(address), target.port)
-        ):
+        is_public = scope is AddressScope.PUBLIC and not is_host_address
+        if is_public or self._opens_private(Target(str(address), target.port)):
             return
         if scope is AddressScope.LINK_LOCAL:
             raise EgressRefused(f"{target} leads to a link-local address, which no name opens")

@@ -5,20 +5,15 @@ import functools
 import html
 import json
 import re
-from collections.abc import Iterable
 from urllib.parse import quote, quote_plus
 
 # What the JSON of Go, of Gson and of .NET writes as \u and a number.
 _NUMBERED_IN_JSON = (("<>&", "\\u{:04x}"), ("<>&='", "\\u{:04x}"), ("<>&'+`\"", "\\u{:04X}"))
 
 
-def encodings_of(secrets: Iterable[str]) -> frozenset[bytes]:
-    """Return the forms in which servers commonly echo secrets: plain, escaped for JSON, a URL or HTML, or base64."""
-    return _encodings_of(tuple(secrets))
-
-
 @functools.cache
-def _encodings_of(secrets: tuple[str, ...]) -> frozenset[bytes]:
+def encodings_of(*secrets: str) -> frozenset[bytes]:
+    """Return the forms in which servers commonly echo secrets: plain, escaped for JSON, a URL or HTML, or base64."""
     found: set[str] = set()
     for secret in secrets:
         in_json = json.dumps(secret)[1:-1]

@@ -16,21 +16,19 @@ from firecell._models.network_rules import Target
 from firecell_guest._wire.network import PROXY_URL
 
 # Others can override the method or the path, or, as Range does, fetch an echoed credential in pieces.
-_PASSED_HEADERS = frozenset(
-    [
-        "accept",
-        "accept-language",
-        "content-encoding",
-        "content-type",
-        "git-protocol",
-        "idempotency-key",
-        "if-match",
-        "if-modified-since",
-        "if-none-match",
-        "if-unmodified-since",
-        "user-agent",
-    ]
-)
+_PASSED_HEADERS = {
+    "accept",
+    "accept-language",
+    "content-encoding",
+    "content-type",
+    "git-protocol",
+    "idempotency-key",
+    "if-match",
+    "if-modified-since",
+    "if-none-match",
+    "if-unmodified-since",
+    "user-agent",
+}
 # A session's cookie is a credential too.
 _WITHHELD_HEADERS = ("set-cookie", "set-cookie2", "authentication-info")
 # PHP reads a dot at the start of a name as an underscore.
@@ -51,7 +49,7 @@ class UpstreamCall(ReplyFilter):
         """Check the method, the path and the query. Raises EgressRefused."""
         self._upstream = upstream
         self._request = request
-        self._hidden = encodings_of(upstream.secret_values())
+        self._hidden = encodings_of(*upstream.secret_values())
         self._scrubber = Scrubber(self._hidden)
         self._scheme, self.target, self._base = upstream.endpoint
         path, mark, query = path_and_query.partition("?")

@@ -112,10 +112,10 @@ class ImageStore:
         links = Path(tempfile.mkdtemp(prefix=".old-", dir=self.folder))
         for file in build.folder.iterdir():
             (links / file.name).hardlink_to(file)
-        self.remove(name, replacement=links)
+        self.discard(self.folder / name, replacement=links)
 
-    def remove(self, name: str, replacement: Path | None = None) -> None:
-        self.discard(self.folder / name, replacement)
+    def remove(self, name: str) -> None:
+        self.discard(self.folder / name)
 
     def discard(self, folder: Path, replacement: Path | None = None) -> None:
         """Remove or replace a folder by way of a rename, so that it is never found with some of its files gone."""

@@ -3,9 +3,8 @@
 from collections import deque
 
 import msgspec
-from msgspec import Struct
 
-from firecell._messaging.envelopes import COMMS, DISPLAYS, Envelope, notice
+from firecell._messaging.envelopes import COMMS, DISPLAYS, Envelope, StreamContent, notice
 
 _REMEMBERED_CELLS = 64
 
@@ -88,11 +87,6 @@ _OUTPUT = {"stream", "clear_output", *COMMS, *DISPLAYS}
 _FELL_BEHIND = "output is cut here, because this client fell behind or was away"
 
 
-class _Stream(Struct):
-    name: str
-    text: str
-
-
 class Backlog:
     """The messages that wait for a client. Output is dropped first, so that those which end a cell still fit."""
 
@@ -140,7 +134,7 @@ class Backlog:
                 break
             texts.append(following.text)
             room -= len(self.take().content)
-        return first._replace(content=msgspec.json.encode(_Stream(stream.name, "".join(texts))))
+        return first._replace(content=msgspec.json.encode(StreamContent(stream.name, "".join(texts))))
 
     def clear(self) -> None:
         self._waiting.clear()
@@ -151,10 +145,10 @@ def _weight(envelope: Envelope) -> int:
     return envelope.size + _OVERHEAD_BYTES + 64 * len(envelope.buffers)
 
 
-def _short_stream(envelope: Envelope) -> _Stream | None:
+def _short_stream(envelope: Envelope) -> StreamContent | None:
     if envelope.type != "stream" or len(envelope.content) > _MAX_MERGED_BYTES:
         return None
     try:
-        return msgspec.json.decode(envelope.content, type=_Stream)
+        return msgspec.json.decode(envelope.content, type=StreamContent)
     except msgspec.DecodeError:
         return None

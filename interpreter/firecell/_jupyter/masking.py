@@ -1,12 +1,12 @@
 """Mask secrets in the messages that a kernel sends to its Jupyter clients. There is no I/O here."""
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from firecell._agent.streams import decode
 from firecell._audit.masking import Masker, StreamMasker
 from firecell._kernels.results import MAX_JSON_ITEMS, count_items, without_colour
-from firecell._messaging.envelopes import Envelope, Header, host_message, notice
+from firecell._messaging.envelopes import Envelope, Header, StreamContent, host_message, notice
 from firecell_guest._wire import WireError
 
 _MAX_OPEN_STREAMS = 64
@@ -14,11 +14,6 @@ _PROTOCOL_ONLY = ("status", "clear_output", "kernel_info_reply")
 _PROTOCOL_FIELDS = ("status", "comm_id")
 _LAST_IN_A_CELL = ("execute_result", "error", "status")
 _LEFT_OUT = "a message from the kernel is left out, because it is too complex to mask"
-
-
-class _Stream(Struct):
-    name: str
-    text: str
 
 
 class MessageMasker:
@@ -60,15 +55,17 @@ class MessageMasker:
         return value if name in _PROTOCOL_FIELDS else self._masker.within(value)
 
     def _mask_stream(self, envelope: Envelope, routing_id: str) -> list[Envelope]:
-        stream = decode(envelope.content, _Stream)
+        stream = decode(envelope.content, StreamContent)
         key = (routing_id, stream.name)
         self._streams[key] = splitter = self._streams.pop(key, None) or StreamMasker(self._masker)
         if len(self._streams) > _MAX_OPEN_STREAMS:
             del self._streams[next(iter(self._streams))]
         text = splitter.feed(stream.text)
-        return [envelope._replace(content=msgspec.json.encode(_Stream(stream.name, text)))] if text else []
+        return [envelope._replace(content=msgspec.json.encode(StreamContent(stream.name, text)))] if text else []
 
     def _flush(self, last: Envelope, routing_id: str) -> list[Envelope]:
         ends = [(key[1], self._streams.pop(key).flush()) for key in list(self._streams) if key[0] == routing_id]
         session = decode(last.header, Header).session if ends else ""
-        return [host_message(session, "iopub", "stream", last.parent_header, _Stream(*end)) for end in ends if end[1]]
+        return [
+            host_message(session, "iopub", "stream", last.parent_header, StreamContent(*end)) for end in ends if end[1]
+        ]

@@ -101,7 +101,12 @@ class _Execute(Struct):
     stop_on_error: bool = True
 
 
-class _Stream(Struct):
+class StreamContent(Struct):
+    name: str
+    text: str
+
+
+class _RawStream(Struct):
     name: _Name
     text: Raw
 
@@ -183,7 +188,7 @@ def read_from_kernel(parts: Sequence[bytes], session: str) -> tuple[Envelope, He
     parent, parent_fields = decode(sent.parent_header, Header), _fields(sent.parent_header)
     parent_fields.pop(TICKET, None)
     _check_objects(sent.metadata, sent.content)
-    if header.msg_type == "stream" and bytes(memoryview(decode(sent.content, _Stream).text)[:1]) != b'"':
+    if header.msg_type == "stream" and bytes(memoryview(decode(sent.content, _RawStream).text)[:1]) != b'"':
         raise WireError("a stream has no text")
     envelope = sent._replace(
         header=_header(header.msg_id, header.msg_type, session, header.date),

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from firecell._models.ports import parse_port
+
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 WEB_PORTS = frozenset({80, 443})
@@ -15,7 +17,6 @@ _HOST_AND_PORT = re.compile(r"(\[[^\[\]]*\]|[^:\[\]]*)(?::([^:]*))?")
 _LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
 # A resolver takes a name that ends so for an address: 2130706433, 0x7f.1 and 0177.0.0.1 are all 127.0.0.1.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
-_PORT = re.compile(r"[1-9][0-9]{0,4}")
 
 
 class Target(NamedTuple):
@@ -45,7 +46,7 @@ class Rule(NamedTuple):
 
     def includes(self, pattern: str) -> bool:
         """Return whether the rule matches every host that `pattern` does, on some port."""
-        return _includes(self.pattern, pattern)
+        return self.pattern in ("*", pattern) or (self.pattern.startswith("*.") and pattern.endswith(self.pattern[1:]))
 
     def texts(self) -> list[str]:
         host = Target(self.pattern, 0).url_host
@@ -60,14 +61,14 @@ def rule_for(target: Target) -> Rule:
 
 def is_covered(rule: Rule, rules: Iterable[Rule]) -> bool:
     """Return whether `rules` match every host and port that `rule` does."""
-    ports = [one.ports for one in rules if _includes(one.pattern, rule.pattern)]
+    ports = [one.ports for one in rules if one.includes(rule.pattern)]
     return None in ports or (rule.ports is not None and rule.ports <= {port for some in ports for port in some or ()})
 
 
 def parse_rule(text: str) -> Rule:
     """Parse a rule such as `*.example.com:443`. Like the two parsers below, it raises ValueError with the cause."""
     host, port = _split(text)
-    ports = WEB_PORTS if port is None else None if port == "*" else frozenset({_parse_port(port)})
+    ports = WEB_PORTS if port is None else None if port == "*" else frozenset({parse_port(port)})
     if host == "*":
         return Rule(host, ports)
     if not host.startswith("*."):
@@ -80,7 +81,7 @@ def parse_rule(text: str) -> Rule:
 def parse_target(text: str, default_port: int | None = None) -> Target:
     host, port = _split(text)
     if port is not None:
-        return Target(parse_host(host), _parse_port(port))
+        return Target(parse_host(host), parse_port(port))
     if default_port is None:
         raise ValueError("it needs a port, as in HOST:PORT")
     return Target(parse_host(host), default_port)
@@ -111,20 +112,10 @@ def unmapped(address: Address) -> Address:
     return (address.ipv4_mapped if isinstance(address, ipaddress.IPv6Address) else None) or address
 
 
-def _includes(wide: str, narrow: str) -> bool:
-    return wide in ("*", narrow) or (wide.startswith("*.") and narrow.endswith(wide[1:]))
-
-
 def _split(text: str) -> tuple[str, str | None]:
     if len(text) > _MAX_TEXT_CHARS or "/" in text or not (parts := _HOST_AND_PORT.fullmatch(text)):
         raise ValueError("write HOST or HOST:PORT, with no scheme or path, and an IPv6 address in brackets")
     return parts[1], parts[2]
-
-
-def _parse_port(text: str) -> int:
-    if not _PORT.fullmatch(text) or int(text) > 65_535:
-        raise ValueError("a port is a number from 1 to 65535")
-    return int(text)
 
 
 def _to_ascii(name: str) -> str:

@@ -182,7 +182,7 @@ _AROUND = st.binary(max_size=40)
 
 @given(_AROUND, _AROUND, st.lists(st.integers(0, 200), max_size=8))
 def test_an_echo_is_scrubbed_in_each_spelling_however_it_is_cut(before, after, cuts):
-    hidden = encodings_of([_SECRET])
+    hidden = encodings_of(_SECRET)
     for echo in (_SECRET, json.dumps(_SECRET)[1:-1], quote(_SECRET, safe="")):
         text, scrubber = before + echo.encode() + after, Scrubber(hidden)
         pieces = [text[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
@@ -191,7 +191,7 @@ def test_an_echo_is_scrubbed_in_each_spelling_however_it_is_cut(before, after, c
 
 
 def test_what_a_scrubber_holds_back_says_nothing_of_the_secret():
-    hidden = encodings_of([_SECRET])
+    hidden = encodings_of(_SECRET)
     assert len({len(Scrubber(hidden).feed(b"x" * 100 + guess)) for guess in (b"sk-l", b"sk-x")}) == 1
     assert Scrubber(hidden).feed(b"data: sk-l\n\n") == b"data: sk-l\n\n"
 

@@ -21,7 +21,7 @@ from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.handover import Handover
 from firecell._backends.supervision.packets import SetupError
-from firecell._backends.supervision.supervisor import SupervisorClient, make_run_dir
+from firecell._backends.supervision.supervisor import SupervisorClient, machine_name, make_run_dir
 from firecell._backends.warm_start import Files, WarmStartBackend
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
 from firecell._images import gvisor
@@ -146,7 +146,7 @@ class GvisorBackend(WarmStartBackend):
 
     async def _new_machine(self, hostname: str) -> GvisorMachine:
         await self._replace_dead_supervisor()
-        return GvisorMachine(RunscJail.under(self._supervisor, hostname))
+        return GvisorMachine(RunscJail(self._supervisor.shim, f"gvisor/{machine_name(hostname)}"))
 
 
 async def _wake_new(machine: GvisorMachine, hostname: str, spec: MachineSpec | None) -> None:

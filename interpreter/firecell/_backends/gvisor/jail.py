@@ -21,7 +21,7 @@ from firecell._backends.host import pick_cores
 from firecell._backends.jail import Jail, MonitorError
 from firecell._backends.supervision.handover import Handover, ShimConnection
 from firecell._backends.supervision.packets import receive_outcome, require_descriptors
-from firecell._backends.supervision.supervisor import SupervisorClient, machine_name
+from firecell._backends.supervision.supervisor import SupervisorClient
 from firecell._images.commands import SYSTEM_PATH
 from firecell._models.machines import MachineSpec
 
@@ -48,10 +48,6 @@ class RunscJail(Jail):
         super().__init__(shim, relative_path)
         self.group: Cgroup | None = None
         self._data: Mapping[str, str] | None = None
-
-    @classmethod
-    def under(cls, supervisor: SupervisorClient, hostname: str) -> Self:
-        return cls(supervisor.shim, f"gvisor/{machine_name(hostname)}")
 
     @classmethod
     def from_handover(cls, handover: Handover) -> Self:

@@ -11,6 +11,7 @@ from firecell._backends.process.machine import ProcessMachine
 from firecell._backends.process.template import Template, unavailable
 from firecell._backends.supervision.handover import Handover
 from firecell._backends.supervision.packets import SetupError
+from firecell._backends.supervision.supervisor import machine_name
 from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
 from firecell._models.machines import DEFAULT_OPEN_FILES, ImageBuild, MachineSpec
 
@@ -94,7 +95,7 @@ class ProcessBackend:
             await asyncio.shield(ended.supervisor.close())
 
     async def _fork(self, template: Template, spec: MachineSpec, hostname: str) -> Machine:
-        machine = ProcessMachine.under(template, hostname)
+        machine = ProcessMachine(template.supervisor.shim, f"doors/{machine_name(hostname)}")
         try:
             await machine.start(template, spec, hostname)
         except BaseException as error:

@@ -7,7 +7,6 @@ import os
 import socket
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
 
 from firecell._agent.streams import connect
 from firecell._backends.base import Meter
@@ -20,7 +19,6 @@ from firecell._backends.process.template import Template
 from firecell._backends.supervision.handover import Handover, ShimConnection
 from firecell._backends.supervision.packets import receive_outcome, require_descriptors
 from firecell._backends.supervision.pidfds import stop_process
-from firecell._backends.supervision.supervisor import machine_name
 from firecell._models.machines import MachineSpec
 
 _FORK_S = 60.0
@@ -37,10 +35,6 @@ class ProcessMachine:
         self._views: list[int] = []
         self._release = contextlib.ExitStack()
         self._cgroup: Cgroup | None = None
-
-    @classmethod
-    def under(cls, template: Template, hostname: str) -> Self:
-        return cls(template.supervisor.shim, f"doors/{machine_name(hostname)}")
 
     async def start(self, template: Template, spec: MachineSpec, hostname: str) -> None:
         template.machines += 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from firecell._errors import InvalidRequest
-from firecell._models.executions import Execution, Result
+from firecell._models.executions import Execution, FileChange, Result
 from firecell._models.text.charts import summarise_chart
 from firecell._models.text.fitting import fit_lines, fit_text, notice
 from firecell._models.text.markup import html_to_text
@@ -124,11 +124,7 @@ def _other_parts(execution: Execution) -> list[_Part]:
     parts = [_text_part(f"{name}:\n{_plain(text)}", name) for name, text in streams.items() if text.strip()]
     parts += map(_result_part, execution.results)
     if execution.files:
-        sizes = ("" if file.change == "deleted" else f" ({file.size:,} bytes)" for file in execution.files)
-        lines = [
-            f"File {one.change}: {_on_one_line(one.path)}{size}"
-            for one, size in zip(execution.files, sizes, strict=True)
-        ]
+        lines = list(map(_file_line, execution.files))
         parts.append(_Part("\n".join(lines), lambda room: fit_lines(lines, room, "files"), "the list of files"))
     return parts
 
@@ -167,5 +163,6 @@ def _plain(text: str) -> str:
     return _COLOUR_CODES.sub("", text).rstrip("\r\n")
 
 
-def _on_one_line(path: str) -> str:
-    return path if path.isprintable() else json.dumps(path, ensure_ascii=False)
+def _file_line(file: FileChange) -> str:
+    path = file.path if file.path.isprintable() else json.dumps(file.path, ensure_ascii=False)
+    return f"File {file.change}: {path}" + ("" if file.change == "deleted" else f" ({file.size:,} bytes)")

@@ -22,11 +22,9 @@ def network_lines(execution: Execution) -> list[str]:
     """Say why hosts were not reached. Some clients, curl and git among them, do not show what the proxy said."""
     reasons = list(dict.fromkeys(contact.reason for contact in execution.network if contact.reason))
     lines = [f"Network: {reason}." for reason in reasons[:_SHOWN_HOSTS]]
-    return (
-        [*lines, f"Network: {len(reasons) - _SHOWN_HOSTS} more were not reached."]
-        if len(reasons) > _SHOWN_HOSTS
-        else lines
-    )
+    if len(reasons) > _SHOWN_HOSTS:
+        lines.append(f"Network: {len(reasons) - _SHOWN_HOSTS} more were not reached.")
+    return lines
 
 
 def limit_lines(limits_hit: Mapping[str, float]) -> list[str]:
