@@ -60,10 +60,7 @@ class ControlHandler(_E2bHandler):
 
 
 class TrafficHandler(_E2bHandler):
-    """The handler for requests into a sandbox.
-
-    A sandbox that has ended, one that is another's and a wrong token all get one answer.
-    """
+    """The handler for requests into a sandbox. An ended one, another's and a wrong token all get one answer."""
 
     def _authenticate(self) -> Caller:
         headers, keyring = self.request.headers, self._access.keyring

@@ -1,7 +1,4 @@
-"""E2B's credentials for one sandbox.
-
-All are derived from one token that the keyring can make again, and end with it.
-"""
+"""E2B's credentials for one sandbox. All derive from one token that the keyring can make again, and end with it."""
 
 import base64
 import hashlib

@@ -64,10 +64,7 @@ class KernelRegistry:
         return kernel
 
     def store_idle_limit(self, kernel: JupyterKernel) -> None:
-        """Store when the kernel is to be culled, so that this holds while no gateway runs.
-
-        The stored time stays a little ahead of the kernel's activity.
-        """
+        """Store when the kernel is to be culled, a little ahead of its activity. This holds while no gateway runs."""
         sandbox, stored = kernel.sandbox, kernel.sandbox.stored()
         if not stored.is_jupyters or sandbox.is_paused or sandbox.end_reason:
             return

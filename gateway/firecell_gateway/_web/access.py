@@ -67,7 +67,6 @@ class AccessControl:
         self._buckets: dict[tuple[str, bool, bool], TokenBucket | None] = {}
 
     def caller_with(self, token: bytes, advice: str) -> Caller:
-        """Return a token's caller, or raise Unauthorized with `advice`."""
         if caller := self.keyring.caller_with(token):
             return caller
         raise Unauthorized(advice)

@@ -1,7 +1,4 @@
-"""The route table's types, and the handler that serves it: the token, bounded bodies and problem documents.
-
-Bodies are streamed, so a request is judged by its headers before any of its body is kept.
-"""
+"""The route table's types, and the handler that serves it, which judges a request before it keeps any of its body."""
 
 import asyncio
 import http

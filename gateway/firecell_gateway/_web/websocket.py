@@ -103,7 +103,6 @@ class AuthenticatedSocket(ReportingHandler, WebSocketHandler):
         raise NotImplementedError
 
     def _problem(self, error: FirecellError) -> tuple[str, bytes]:
-        """Return the content type and the body of a refusal."""
         return "application/problem+json", msgspec.json.encode(problem_of(error))
 
     def _on_key_ended(self) -> None:

@@ -134,10 +134,7 @@ def group_at(paths: Mapping[str, str]) -> Cgroup:
 
 
 def soft_limits(parent: Cgroup | None, before: list[str] | None = None) -> list[str]:
-    """List the limits that `parent` cannot enforce.
-
-    `before` is that list of a backend that is starting over, which is refused if it would become weaker.
-    """
+    """List the limits that `parent` cannot enforce. A backend that starts over may not have more than `before`."""
     soft = ["memory_mb", "cpus"] if parent is None else [] if parent.limits_cpu else ["cpus"]
     if before is not None and (lost := [name for name in soft if name not in before]):
         raise BackendUnavailable(f"firecell can no longer create the cgroups that held {', '.join(lost)}")

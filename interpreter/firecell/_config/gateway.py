@@ -10,8 +10,6 @@ from firecell._config.section import Section
 
 
 class LogConfig(Section, kw_only=True, frozen=True):
-    """What a gateway writes to standard error."""
-
     format: Literal["text", "json"] = "text"
     level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -24,10 +22,7 @@ class TlsConfig(Section, kw_only=True, frozen=True):
 
 
 class E2bConfig(Section, kw_only=True, frozen=True):
-    """What E2B's clients get.
-
-    `templates` maps the names that they ask for to images. `public_ports` lets ports be open with no token.
-    """
+    """What E2B's clients get. `templates` maps their names to images. `public_ports` lets ports open with no token."""
 
     templates: dict[str, str] = field(default_factory=dict)
     public_ports: bool = False

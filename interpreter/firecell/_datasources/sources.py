@@ -44,10 +44,7 @@ class DataSources:
         in_use: Callable[[], Iterable[DatasetVersion]],
         secret_files: Iterable[Path] = (),
     ) -> None:
-        """Offer `sources`, leaving the `secret_files` out of every new version.
-
-        `in_use` gives the versions of all sandboxes and checkpoints.
-        """
+        """Offer `sources`, without the `secret_files`. `in_use` gives the versions of all sandboxes and checkpoints."""
         self._sources = {source.name: source for source in sources}
         self._data_dir = _data_dir.data_dir(data_dir)
         self._private = [self._data_dir, *secret_files]

@@ -45,10 +45,7 @@ class EgressConnection:
         self._wants_body = True
 
     async def serve(self, forward: str | None, rejection: EgressRefused | None = None) -> None:
-        """Serve the connection, or answer it with `rejection`.
-
-        `forward` names the forward that it came to, or is None for the proxy's own port.
-        """
+        """Serve a connection to the named `forward`, or else to the proxy's own port. A `rejection` is its answer."""
         self._speaks_http = forward is None
         with contextlib.suppress(OSError, WireError):
             problem: Exception | None = rejection

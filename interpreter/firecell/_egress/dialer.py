@@ -44,10 +44,7 @@ class Dialer:
 
 
 def _can_send_from(address: Address) -> bool:
-    """Detect a secondary IPv4 address, whose route starts at the primary.
-
-    To bind it proves nothing, since `ip_nonlocal_bind` lets any address be bound.
-    """
+    """Detect a secondary IPv4 address, whose route starts at the primary. With `ip_nonlocal_bind`, any can be bound."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.bind((str(address), 0))

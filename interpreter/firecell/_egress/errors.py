@@ -2,10 +2,7 @@
 
 
 class EgressError(Exception):
-    """A refusal or a failure.
-
-    Its text goes into a status line, so it is one line of ASCII, and quotes nothing unchecked.
-    """
+    """A refusal or a failure. Its text goes into a status line: one line of ASCII that quotes nothing unchecked."""
 
     outcome: str
     status: int

@@ -24,7 +24,6 @@ class LayerInfo(msgspec.Struct):
 
 
 def key_of(*inputs: object) -> str:
-    """Hash the inputs of a layer or a build."""
     return hashlib.sha256(json.dumps([_FORMAT, *inputs]).encode()).hexdigest()[:24]
 
 

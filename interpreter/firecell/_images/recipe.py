@@ -42,8 +42,6 @@ RecipeLookup = Callable[[str], Path | None]
 
 
 class DefaultRecipe(Struct, forbid_unknown_fields=True):
-    """The default image's recipe."""
-
     suite: str
     kernel: str
     apt: list[str]
@@ -74,8 +72,6 @@ class Recipe(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class RecipeFile(NamedTuple):
-    """A recipe with its name and its path."""
-
     name: str
     path: Path
     recipe: Recipe

@@ -142,10 +142,7 @@ def _on_archive(archive: Path) -> Iterator[BuildStep]:
 
 
 def _install(requirements: list[str]) -> str:
-    """Return a script that installs and compiles packages.
-
-    pip would compile on one core, and the packages' own tests too, which are a third of their code.
-    """
+    """Return a script that installs and compiles packages. pip would use one core, and compile their tests too."""
     return f"""
 {_PIP} --no-compile --only-binary=:all: {shlex.join(requirements)}
 {store.PYTHON_PREFIX}/bin/python -m compileall -qq -j0 -x /tests/ {store.PYTHON_PREFIX}/lib || true

@@ -33,10 +33,7 @@ _NO_LINK = "this needs a link to this port that has not expired or been revoked;
 
 @dataclass(frozen=True)
 class PortGrant:
-    """An authenticated request for a port.
-
-    `target` is the path and query for the server. With `reply`, a status and headers, the server is sent nothing.
-    """
+    """An authenticated request for a port's path and query, `target`. With `reply`, the server is sent nothing."""
 
     caller: Caller
     sandbox_id: str
@@ -192,10 +189,7 @@ def _redirect_with_cookie(policy: OriginHeaderPolicy, link: Link, token: str, ta
 
 
 def _check_initiator(head: RequestHead, link: Link) -> None:
-    """Refuse a request that another origin's page made.
-
-    Previews under one domain are one site to a browser, which sends each one's cookie for the others too.
-    """
+    """Refuse a request from another origin's page. A browser sends each preview's cookie for its neighbours too."""
     shown_in = ("document", "iframe") if link.embed_in else ("document",)
     if site := head["sec-fetch-site"]:
         is_allowed = site in ("same-origin", "none") or (head.method == "GET" and head["sec-fetch-dest"] in shown_in)

@@ -23,10 +23,7 @@ class MessageMasker:
         self._streams: dict[tuple[str, str], StreamMasker] = {}
 
     def masked(self, envelope: Envelope, routing_id: str) -> list[Envelope]:
-        """Return the messages to send in place of this one.
-
-        A stream's last line is held back until the line, or its cell, has ended.
-        """
+        """Return the messages to send in place of this one. A stream's last line waits for its end, or its cell's."""
         ends = self._flush(envelope, routing_id) if envelope.type in _LAST_IN_A_CELL else []
         try:
             return [*ends, *self._mask(envelope, routing_id)]

@@ -47,10 +47,7 @@ _Name = Annotated[str, Meta(max_length=256)]
 
 
 class Envelope(NamedTuple):
-    """A message with its channel: four JSON objects, still encoded, and buffers.
-
-    In one that is bound for a client, `type` and `id` repeat the header's.
-    """
+    """A channel, four encoded JSON objects, and buffers. For a client, `type` and `id` repeat the header's."""
 
     channel: str
     header: bytes
@@ -131,10 +128,7 @@ class ClientRequest(NamedTuple):
 
 
 def read_request(envelope: Envelope, routing_id: str) -> ClientRequest:
-    """Validate a client's message and add its routing id.
-
-    A fault is reported in `refusal`. It raises InvalidRequest only if the header is too broken to address a refusal to.
-    """
+    """Validate a client's message and add its routing id. A fault is a `refusal`, but a broken header raises."""
     try:
         if len(envelope.header) > _MAX_HEADER_BYTES:
             raise WireError(f"it is over {_MAX_HEADER_BYTES} bytes")

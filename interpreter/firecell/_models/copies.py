@@ -19,10 +19,7 @@ _MAX_DISKS = 4
 
 
 class CopyPlan(NamedTuple):
-    """The contents of a copy.
-
-    `entries` are files and folders, each folder before what it holds. Links add `repeated_bytes` to their size.
-    """
+    """The files and folders of a copy, each folder before what it holds. Links add `repeated_bytes` to their size."""
 
     entries: list[FileInfo]
     left_out: list[FileInfo]
@@ -30,10 +27,7 @@ class CopyPlan(NamedTuple):
 
 
 async def plan_copy(list_page: ListPage, top: FileInfo, disk_mb: int) -> CopyPlan:
-    """List what a copy of `top` holds.
-
-    If following every link would exceed a limit, the links that only repeat what the copy has anyway are left out.
-    """
+    """List what a copy of `top` holds. Past a limit, the links that only repeat what it has anyway are left out."""
     with contextlib.suppress(RequestTooLarge):
         return await _plan(list_page, top, disk_mb, may_repeat=True)
     return await _plan(list_page, top, disk_mb, may_repeat=False)

@@ -54,10 +54,7 @@ async def recover(machine: MicroVM) -> None:
 
 
 def files_to_restore(folder: Path) -> dict[str, Path]:
-    """Check a snapshot, and return its files by their names in a jail.
-
-    Firecracker checks its own format, but would let a guest run on a CPU that lacks what it is using.
-    """
+    """Check a snapshot, and return its files by their names in a jail. Firecracker checks its format, not the CPU."""
     with exact_snapshots.reporting_damage():
         then, now = exact_snapshots.read_description(folder, _VmDescription).cpu, host.cpu()
     if any(then.get(name) != now.get(name) for name in _CPU_KIND):

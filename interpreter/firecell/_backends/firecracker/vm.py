@@ -166,10 +166,7 @@ class MicroVM:
         self._connection = None
 
     def _hold_socket(self, name: str) -> str:
-        """Open a socket's file once, and return an address that leads to it by descriptor.
-
-        That address fits in 107 bytes, and a compromised Firecracker cannot point it elsewhere with a link.
-        """
+        """Open a socket's file once. Return an address by descriptor, which fits 107 bytes and no link can redirect."""
         if name not in self._sockets:
             self._sockets[name] = os.open(self.jail.root / name, os.O_PATH | os.O_NOFOLLOW)
         if not stat.S_ISSOCK(os.fstat(self._sockets[name]).st_mode):

@@ -120,7 +120,7 @@ class ProcessMachine:
 
 
 async def _make_data_mount(folders: Mapping[str, str], scratch: Path) -> int:
-    """Make data sources into a mount, and return its descriptor. An ordinary user needs a new process for that.
+    """Return a descriptor of a mount of data sources. An ordinary user needs a new process to make one.
 
     `scratch` is any folder that holds none of the sources. It is not changed.
     """

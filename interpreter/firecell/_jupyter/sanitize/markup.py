@@ -86,10 +86,7 @@ def is_plain_markdown(source: str) -> bool:
 
 
 class MarkupSanitizer:
-    """The sanitizer for one message, with its budget of work.
-
-    What it returns passes a second time unchanged, as from a gateway through a provisioner.
-    """
+    """One message's sanitizer and its budget. Its output passes again unchanged, as from a gateway to a provisioner."""
 
     def __init__(self) -> None:
         self._chars_left = MAX_CLEANED_CHARS

@@ -1,7 +1,4 @@
-"""Sanitize all that a client may render in a message.
-
-Each object on the way is encoded again, so no key comes twice.
-"""
+"""Sanitize all that a client may render in a message. Each object is encoded again, so no key comes twice."""
 
 from typing import Any
 
