@@ -157,6 +157,7 @@ def _announce(settings: ServerSettings, manager: Manager, url: str, token: str) 
 
 
 def server_context(tls: TlsConfig) -> ssl.SSLContext:
+    """Load the gateway's certificate, or say what is wrong with it."""
     key = tls.key or tls.certificate
 
     def refuse_to_prompt() -> NoReturn:

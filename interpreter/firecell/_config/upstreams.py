@@ -25,7 +25,7 @@ _HOSTS_OWN_HEADERS = {"host", "connection", "content-length", "transfer-encoding
 _HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]+\Z")]
 # TRACE would echo the credential.
 _Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
-_AMBIGUOUS = re.compile(r"[/\\%;?#\x00-\x1f\x7f]|\A[.\s]+\Z")
+_AMBIGUOUS_SEGMENT = re.compile(r"[/\\%;?#\x00-\x1f\x7f]|\A[.\s]+\Z")
 
 
 class Upstream(Section, kw_only=True, frozen=True, dict=True):
@@ -117,7 +117,7 @@ def parse_path(path: str) -> list[str]:
     except UnicodeDecodeError:
         raise ValueError("a path is UTF-8") from None
     # Some servers fold the likes of a full-width dot before they route.
-    if "" in segments[:-1] or any(_AMBIGUOUS.search(unicodedata.normalize("NFKC", one)) for one in segments):
+    if "" in segments[:-1] or any(_AMBIGUOUS_SEGMENT.search(unicodedata.normalize("NFKC", one)) for one in segments):
         raise ValueError("a path has no //, . or .., and none of /\\%;?# or a control character in a segment")
     return segments
 

@@ -61,8 +61,7 @@ class MessageMasker:
         return [envelope._replace(content=msgspec.json.encode(StreamContent(stream.name, text)))] if text else []
 
     def _flush(self, last: Envelope, routing_id: str) -> list[Envelope]:
-        ends = [(key[1], self._streams.pop(key).flush()) for key in list(self._streams) if key[0] == routing_id]
+        keys = [key for key in self._streams if key[0] == routing_id]
+        ends = [StreamContent(key[1], self._streams.pop(key).flush()) for key in keys]
         session = decode(last.header, Header).session if ends else ""
-        return [
-            host_message(session, "iopub", "stream", last.parent_header, StreamContent(*end)) for end in ends if end[1]
-        ]
+        return [host_message(session, "iopub", "stream", last.parent_header, end) for end in ends if end.text]
