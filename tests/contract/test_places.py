@@ -99,7 +99,7 @@ def test_the_work_folders_outlast_a_restart_a_pause_and_a_fork_and_are_exported(
 def test_produced_files_from_outside_the_home_collide_with_none_from_inside(box, tmp_path):
     produced = ProducedFiles(box, 10, tmp_path)
     script = "mkdir -p workspace _root/workspace; for p in {,_root/,/}workspace/a; do printf $p > $p; done"
-    produced.take(box.run(f"import subprocess; subprocess.run(['bash', '-c', {script!r}], check=True)"))
+    produced.record(box.run(f"import subprocess; subprocess.run(['bash', '-c', {script!r}], check=True)"))
     assert {path: (str(place.relative_to(tmp_path)), place.read_text()) for path, place in produced.save()} == {
         "workspace/a": ("workspace/a", "workspace/a"),
         "_root/workspace/a": ("_root/workspace/a", "_root/workspace/a"),
