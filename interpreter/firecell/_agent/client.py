@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from firecell._agent.protocol import BASELINE_SERVICES, AgentRequest, Answer
+from firecell._agent.protocol import BASELINE_SERVICES, AgentRequest, Answer, OpenRelay
 from firecell._agent.streams import Dialable, ReplyError, decode, open_stream
 from firecell._errors import InvalidRequest, SandboxFailed
 from firecell_guest._wire import VERSION, Frame, FrameStream, Kind, encode
@@ -42,7 +42,7 @@ class AgentClient:
         try:
             if reply.error:
                 raise AgentRefused(reply.error)
-            if reply.capabilities is not None:
+            if isinstance(request, OpenRelay) and reply.capabilities is not None:
                 self._capabilities = reply.capabilities
             return stream, decode(reply.value, _answer_type(type(request)))
         except BaseException:

@@ -18,6 +18,7 @@ from firecell._egress.contacts import ContactCounter
 from firecell._egress.dialer import Dialer
 from firecell._egress.errors import EgressRefused
 from firecell._egress.policy import EgressPolicy, OperatorPolicy
+from firecell._errors import InvalidRequest
 from firecell._http.streams import GuestStream
 from firecell._kernels.instance import Instance
 from firecell._models.network import Contact, Network
@@ -144,7 +145,7 @@ class EgressProxy:
             await asyncio.sleep(self._rate.delay_s(time.monotonic()))
             self._has_waiting = False
             # The agent says so again for as long as a connection waits.
-            with contextlib.suppress(AgentRefused, OSError, WireError):
+            with contextlib.suppress(AgentRefused, InvalidRequest, OSError, WireError):
                 await self._accept(instance)
 
     async def _accept(self, instance: Instance) -> None:

@@ -369,8 +369,8 @@ class Kernel:
 
     def _outcome(self, cell: Cell) -> Outcome:
         if self.death and not cell.is_finished:
-            # Where a language cannot stop a cell, its agent ends the kernel.
-            was_stopped = self.death is RESTARTED or (self._is_interrupted and self.origin.language != "python")
+            # Where a language cannot stop a cell, its agent ends the kernel. That is never so for the main one.
+            was_stopped = self.death is RESTARTED or (self._is_interrupted and not self.is_main)
             return Outcome("interrupted" if was_stopped else "died", self.death)
         error = cell.failure()
         if not cell.replied:

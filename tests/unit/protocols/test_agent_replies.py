@@ -19,6 +19,7 @@ from firecell._audit.auditor import Auditor
 from firecell._audit.services import AuditServices
 from firecell._config import Config
 from firecell._config.audit import AuditConfig
+from firecell._egress.proxy import EgressProxy, SharedEgress
 from firecell._kernels.instance import Instance
 from firecell._models.files import all_entries
 from firecell._models.machines import MachineSpec
@@ -95,6 +96,22 @@ def test_reported_paths_that_leave_the_home_are_dropped():
         ScriptedMachine(reply(value=0), reply(1, id=1, value={"files": files, "truncated": False}))
     )
     assert ([change.path for change in found.files], found.truncated) == (["fine.csv"], True)
+
+
+def test_an_agent_that_announces_connections_which_it_does_not_serve_fills_no_log(caplog):
+    async def scenario(machine):
+        instance = Instance(machine, spec := MachineSpec.of(Limits()))
+        stored = StoredSandbox(id="sb", kernel_id="", shape=spec, created_at=datetime.datetime.now())
+        proxy = EgressProxy(instance, lambda: stored, SharedEgress(Config()))
+        await instance.main.relay.await_kernel()
+        proxy.on_connection_waiting()
+        await asyncio.wait([proxy._accepting])
+        await instance.disconnect()
+        await asyncio.sleep(0.01)
+
+    with ScriptedMachine(reply(value=0, capabilities=["relay"]), reply(1, id=1)) as machine:
+        asyncio.run(scenario(machine))
+    assert (len(machine.far_ends), caplog.records) == (1, [])
 
 
 def files_of(machine):
