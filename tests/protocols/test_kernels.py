@@ -385,6 +385,8 @@ def test_a_kernel_whose_sandbox_is_destroyed_dies_and_restarts_in_a_new_one(spec
         wait_for(lambda: not manager.is_alive())
         manager.restart_kernel(now=True)
         with contextlib.closing(ZmqClient(manager)) as again:
+            # The first client subscribes again too, and the bridge cannot tell whose subscription it has waited for.
+            again.until("iopub_welcome")
             assert again.stdout_of(SANDBOX_ID) in sandbox_ids(gateway) - {sandbox}
 
 
