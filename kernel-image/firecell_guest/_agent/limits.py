@@ -29,10 +29,7 @@ _FULL_BYTES = 2**16
 
 @dataclass
 class ProcessLimits:
-    """The resource limits of kernels and commands.
-
-    A virtual machine has the defaults until it is woken, so that one snapshot serves all limits.
-    """
+    """The limits of kernels and commands. A virtual machine has the defaults until woken, so one snapshot fits all."""
 
     processes: int = 32_768
     open_files: int = 65_536

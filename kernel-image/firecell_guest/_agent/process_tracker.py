@@ -1,7 +1,4 @@
-"""The processes that were started since the last report.
-
-The kernel reports its own, and /proc shows those that last.
-"""
+"""The processes started since the last report. The kernel reports its own, and /proc shows those that last."""
 
 import asyncio
 import contextlib
@@ -132,10 +129,7 @@ class ProcessTracker:
         return bool(new)
 
     def _note_command(self, pid: int, command: list[str]) -> None:
-        """Note a process's command.
-
-        It may be a shell that was reported without a pid, and some C libraries put `--` before the script.
-        """
+        """Note a command. It may be a shell that was reported without a pid, and without the `--` that libc adds."""
         words = [word for word in command if word != "--"]
         is_news = self._commands.get(pid) != command
         if is_news and (shell := next((key for key, one in self._commands.items() if key < 0 and one == words), 0)):
@@ -168,10 +162,7 @@ def _command_line(pid: int) -> list[str]:
 
 
 def _name(pid: int) -> list[str]:
-    """Return the name of a process that has no command line.
-
-    It is empty for one of Linux's own threads, and for one that is gone.
-    """
+    """Return the name of a process without a command line, or nothing if it is gone or is Linux's own thread."""
     with contextlib.suppress(OSError):
         name, _, rest = Path(f"/proc/{pid}/stat").read_bytes().partition(b"(")[2].rpartition(b")")
         if (fields := rest.split())[6:] and not int(fields[6]) & _PF_KTHREAD:

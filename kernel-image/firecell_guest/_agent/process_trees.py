@@ -27,10 +27,7 @@ def kill_all_but(leaders: Collection[int]) -> None:
 
 
 def _kill(choose: Callable[[dict[int, _Links]], set[int]]) -> None:
-    """Kill the chosen processes.
-
-    All are stopped first, since a child loses its link to a parent that has been killed.
-    """
+    """Stop the chosen processes and only then kill them, since a child loses its link to a killed parent."""
     stopped: set[int] = set()
     for _ in range(_MAX_SCANS):
         if not (new := choose(_all_processes()) - stopped):

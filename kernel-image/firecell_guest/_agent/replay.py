@@ -111,10 +111,7 @@ class ReplayingLink(RelayLink):
         self._kernel_end = self._unreported_end = None
 
     def announce_connection(self, is_repeat: bool) -> None:
-        """Tell the host of a waiting connection.
-
-        It is no part of a cell's output, and repeats must not pile up while there is no host.
-        """
+        """Tell the host of a waiting connection, outside any cell's output. Repeats must not pile up unread."""
         if not is_repeat or (self._stream is not None and self.has_room):
             super().send(Kind.EVENT, [b'{"type": "connection_waiting"}'])
 

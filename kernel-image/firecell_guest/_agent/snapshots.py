@@ -77,10 +77,7 @@ async def _hand_to_kernel(host: socket.socket, address: str) -> AsyncIterator[so
 
 
 async def _becomes_readable(wanted: socket.socket, unless: socket.socket) -> bool:
-    """Wait until either socket is readable, and return whether that is `wanted`.
-
-    The host sends nothing while it waits, so its socket is readable only once it hangs up.
-    """
+    """Wait for `wanted` to be readable. Return False if the host, which sends nothing meanwhile, hangs up first."""
     loop = asyncio.get_running_loop()
     readable: asyncio.Queue[socket.socket] = asyncio.Queue()
     for one in (wanted, unless):

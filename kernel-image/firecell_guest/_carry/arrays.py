@@ -41,10 +41,7 @@ class ArrayReducer:
 
 
 def reduce_block(block: Any) -> Any:
-    """Give a block its own view of shared values.
-
-    pandas lets two frames hold one array until either is written to. Unpickled, a write would change both.
-    """
+    """Give a block its own view of values that pandas copies on write. Unpickled, a write would change two frames."""
     if not block.refs.has_reference():
         return NotImplemented
     make, (values, *rest) = block.__reduce__()

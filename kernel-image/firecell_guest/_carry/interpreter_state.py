@@ -85,10 +85,7 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
 
 
 def restore_after_variables(shell: Any, saved: dict[str, Any]) -> None:
-    """Restore settings and generators.
-
-    They come last, because an import or an object's loading may draw numbers or change a setting.
-    """
+    """Restore settings and generators last, since an import or a variable's loading may change either."""
     for name, (_, write) in _SETTINGS.items():
         with contextlib.suppress(Exception):
             write(pickle.loads(saved["settings"][name]))

@@ -65,10 +65,7 @@ _CachedFunction = type(functools.cache(len))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler of a kernel's variables.
-
-    `is_plain` stays true while there is no reason to doubt that the pickles will load.
-    """
+    """A pickler of a kernel's variables. `is_plain` stays true while nothing suggests that they may not load."""
 
     def __init__(self, writer: RecordWriter, shell: Any, variables: Iterable[object]) -> None:
         super().__init__(writer, protocol=5)
@@ -121,10 +118,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_class(self, kind: type) -> Any:
-        """Reduce a class.
-
-        cloudpickle would sort its attributes, drop those that equal a base's, and make it without its slots.
-        """
+        """Reduce a class. cloudpickle would sort its attributes, drop those equal to a base's, and lose its slots."""
         reduced = self._reduce_definition(kind)
         if reduced is not NotImplemented and issubclass(kind, enum.Enum):
             return _with_whole_members(kind, reduced)
@@ -171,10 +165,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _annotations(definition: Any) -> Any:
-    """Return annotations.
-
-    Since Python 3.14 they may name what is not yet defined, and then go as text, which `typing` can evaluate.
-    """
+    """Return annotations, as text for `typing` if they name what is not yet defined, as Python 3.14 allows."""
     try:
         return definition.__annotations__
     except Exception:
@@ -183,10 +174,7 @@ def _annotations(definition: Any) -> Any:
 
 
 def _with_whole_members(kind: type[enum.Enum], reduced: Any) -> Any:
-    """Keep an enum's members whole.
-
-    cloudpickle makes members from their values alone, and forgets aliases and named combinations of flags.
-    """
+    """Keep an enum's members whole. cloudpickle keeps only their values, and no alias or named set of flags."""
     make, (bases, name, qualname, _, *rest), (attributes, more), _, _, set_state = reduced
     members = kind.__members__
     if any(isinstance(one, int | float | str | bytes) and one != one._value_ for one in members.values()):
@@ -219,10 +207,7 @@ def _reduce_cached_property(cached: Any) -> Any:
 
 
 def _reduce_exception(error: BaseException) -> Any:
-    """Reduce an exception.
-
-    pickle would call `__init__` with `args`, which are seldom what a class of one's own takes.
-    """
+    """Reduce an exception. pickle would call `__init__` with `args`, which a user's class seldom takes."""
     if not isinstance(type(error).__init__, types.FunctionType):
         return NotImplemented
     return rebuild.exception, (type(error), error.args), vars(error)
@@ -251,10 +236,7 @@ def _package(kind: type) -> str:
 
 
 def _is_installed(module: types.ModuleType | None) -> bool:
-    """Tell whether a module is sure to import again.
-
-    One that was made in memory, or whose file the user can change, is not.
-    """
+    """Tell whether a module is sure to import again: it was not made in memory, and the user cannot change it."""
     origin = getattr(getattr(module, "__spec__", None), "origin", None)
     if not isinstance(origin, str):
         return False

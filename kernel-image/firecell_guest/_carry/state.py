@@ -109,10 +109,7 @@ def _streams(address: str) -> Iterator[tuple[socket.socket, socket.socket]]:
 
 @contextlib.contextmanager
 def _threads_stopped() -> Iterator[bool]:
-    """Yield whether this process is to do the saving.
-
-    If the user has threads, a fork does it, and the kernel stays stopped until the agent is done.
-    """
+    """Yield whether this process is to save. If the user has threads a fork is, and the kernel stays stopped."""
     if not _has_user_threads() or (child := _fork_and_stop()) is None:
         yield True
     elif child == 0:

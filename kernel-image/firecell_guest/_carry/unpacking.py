@@ -56,10 +56,7 @@ class UnpackedArchive:
         return {path for path, stamp in self._stamps.items() if _stamp_of(path) != stamp}
 
     def restore_changed_files(self, stream: io.BufferedReader) -> None:
-        """Write the changed files again, from the same archive.
-
-        They are written in place, since a module may hold one open.
-        """
+        """Write the changed files again from the same archive, in place since a module may hold one open."""
         changed = self.changed_files()
         section: Any = _Section(stream, self._size)
         for path, member in _members(section, self._root):

@@ -62,10 +62,7 @@ class MemoryGuard:
 
 
 def _used_bytes() -> int:
-    """Return the memory of processes and files together.
-
-    Unlike /proc/meminfo, this does not make gVisor scan every page.
-    """
+    """Return the memory of processes and files together. /proc/meminfo would make gVisor scan every page."""
     return (os.sysconf("SC_PHYS_PAGES") - os.sysconf("SC_AVPHYS_PAGES")) * _PAGE_BYTES
 
 

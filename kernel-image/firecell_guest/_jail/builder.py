@@ -20,10 +20,7 @@ _LAYER_OPTIONS = "index=off,metacopy=off,redirect_dir=off,volatile"
 
 
 def main() -> None:
-    """Run the plan's command.
-
-    With `upper`, it is the image's, and its changes go there. Without, it is the host's, and only reads.
-    """
+    """Run the plan's command: the image's, whose changes go to `upper`, or else the host's, which only reads."""
     if os.getpid() != 1:
         raise SystemExit("this mounts over folders, so it runs only as PID 1 of its own namespaces")
     plan = json.loads(Path(sys.argv[1]).read_text())
@@ -46,10 +43,7 @@ def main() -> None:
 
 
 def _enter(plan: dict[str, Any]) -> None:
-    """Confine this process to the stack.
-
-    The topmost layer is the host's, and has each mount point. So no link of an image can lead a mount elsewhere.
-    """
+    """Confine this process to the stack. The host's top layer has each mount point, so no link can divert one."""
     root, seccomp_filter = plan["root"], seccomp.compile_filter()
     last_capability = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
     linux.mount("tmpfs", f"{root}/dev", "tmpfs", _MOUNT_FLAGS, "mode=755,size=64m")

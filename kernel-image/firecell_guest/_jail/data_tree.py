@@ -1,7 +1,4 @@
-"""A program that sends the host a sandbox's data sources as one detached mount.
-
-The template's root has no way to their folders.
-"""
+"""A program that sends the host a sandbox's data sources as a detached mount, as the template cannot reach them."""
 
 import json
 import os

@@ -113,10 +113,7 @@ def _is_worth_copying(status: os.stat_result, target: str) -> bool:
 
 
 def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) -> None:
-    """Mount the image with `root` as its topmost layer.
-
-    That has each mount point, so no link of the image is followed.
-    """
+    """Mount the image with `root` on top. That has each mount point, so no link of the image is followed."""
     for name, text in image["files"].items():
         (root / "opt/firecell" / name).write_text(text)
     for inside, outside in binds.items():
@@ -127,10 +124,7 @@ def _cover_with_image(root: Path, binds: dict[str, str], image: dict[str, Any]) 
 
 
 def mount_layers(folder: str, layers: list[str], target: str, options: str = "") -> None:
-    """Mount an overlay of the layers, topmost first.
-
-    Their paths are relative to `folder`, whose own could be too long, or hold a colon.
-    """
+    """Overlay the layers, topmost first. They are relative to `folder`, whose path may be long or hold a colon."""
     os.chdir(folder)
     flags = linux.MS_NOSUID | linux.MS_NODEV
     linux.mount("overlay", target, "overlay", flags, f"lowerdir={':'.join(layers)}{options}")

@@ -45,10 +45,7 @@ class Publisher(ZMQDisplayPublisher):
 
 @functools.cache
 def tie_threads_to_their_cells(shell: Any) -> None:
-    """Send the output of a client's thread to the cell that started it.
-
-    By default it goes to whichever cell is running, which may be the API's.
-    """
+    """Send a client's thread's output to the cell that started it, not to the running one, which may be the API's."""
     start = threading.Thread.start
 
     @functools.wraps(start)

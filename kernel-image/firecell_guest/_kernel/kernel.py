@@ -58,10 +58,7 @@ class ForkableKernel(IPythonKernel):
         self.debugger.shell_socket = self.debug_shell_socket
 
     async def dispatch_shell(self, msg: Any, /, subshell_id: str | None = None, *, concurrent: bool = False) -> None:
-        """Handle a message, and send its `idle` even if a handler raises the likes of CancelledError.
-
-        ipykernel would send none, and the host would wait for it.
-        """
+        """Handle a message, and send the `idle` that the host waits for even after the likes of CancelledError."""
         try:
             await super().dispatch_shell(msg, subshell_id, concurrent=concurrent)
         except BaseException as error:
@@ -90,10 +87,7 @@ class ForkableKernel(IPythonKernel):
             self.shell.user_ns["_exit_code"] = exit_code
 
     async def firecell_identity(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """Take a new key, session and seeds.
-
-        The agent sends this after a restore, once the machine's entropy is new.
-        """
+        """Take a new key, session and seeds. The agent asks after a restore, once the machine's entropy is new."""
         assert isinstance(self.session, BoundedSession)
         renew_randomness()
         # On gVisor, a new sandbox's storage has just been mounted over the folder that the kernel is in.

@@ -39,10 +39,7 @@ class _Finder(Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        """Put the hidden modules back.
-
-        An import returns what is in `sys.modules` afterwards, and not the empty module that it made.
-        """
+        """Put the hidden modules back. An import returns what is then in `sys.modules`, not the module it made."""
         sys.modules.update(self._modules)
         if self in sys.meta_path:
             sys.meta_path.remove(self)

@@ -68,10 +68,7 @@ def _wrap(
 
 
 def _report(pid: int | None, words: Iterable[Any]) -> None:
-    """Send one report, on a socket of its own.
-
-    A cell may close any descriptor that is kept, and then reuse its number.
-    """
+    """Send one report on a new socket, since a cell may close any descriptor that is kept and reuse its number."""
     command = shortened(os.fsencode(word).decode(errors="replace") for word in words)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as agent:
         agent.settimeout(_SEND_TIMEOUT_S)

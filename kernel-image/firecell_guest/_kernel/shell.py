@@ -29,10 +29,7 @@ _FILE_IN_A_TRACEBACK = re.compile(r'File "([^"]+)"')
 
 
 class _Exit(ZMQExitAutocall):
-    """An `exit` that stops the code, as Python's does.
-
-    IPython's lets it run on, and takes the 1 of `exit(1)` to mean "keep the kernel".
-    """
+    """An `exit` that stops the code. IPython's lets it run on, and takes `exit(1)` to mean "keep the kernel"."""
 
     def __call__(self, code: object = None) -> NoReturn:
         raise SystemExit(code)
@@ -40,10 +37,7 @@ class _Exit(ZMQExitAutocall):
 
 class _KeepingLineNumbers(TransformerManager):
     def do_one_token_transform(self, lines: list[str]) -> tuple[bool, list[str]]:
-        """Transform one magic, and keep the number of lines.
-
-        One that is continued with backslashes becomes one line, which would shift those after it.
-        """
+        """Transform one magic. One that backslashes continue becomes one line, so blank lines make up the rest."""
         changed, new = super().do_one_token_transform(lines)
         if (lost := len(lines) - len(new)) > 0:
             after = 1 + next(place for place, line in enumerate(new) if line != lines[place])
@@ -79,10 +73,7 @@ class Shell(ZMQInteractiveShell):
         super().set_parent(parent)
 
     def var_expand(self, cmd: str, depth: int = 0, *more: Any, **named: Any) -> str:
-        """Expand variables, if the line can have any.
-
-        IPython's search takes the square of a line's length: minutes for a long `%pip install`.
-        """
+        """Expand variables only if there can be any. IPython's search is quadratic: minutes for a long `%pip`."""
         return super().var_expand(cmd, depth + 1, *more, **named) if _EXPANDED.search(cmd) else cmd
 
     def init_environment(self) -> None:

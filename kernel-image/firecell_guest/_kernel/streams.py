@@ -21,10 +21,7 @@ _MAX_UNSENT_CHARS = 2**17
 
 @named_as_its_base
 class DescriptorStream(OutStream):
-    """A stream that also empties its descriptor's pipe on each flush.
-
-    ipykernel's own reader is a thread whose text can trail the end of the cell.
-    """
+    """A stream that empties its descriptor's pipe on each flush. ipykernel's reader can trail the cell's end."""
 
     flush_interval = 0.05
     by_name: ClassVar[dict[str, "DescriptorStream"]] = {}
@@ -69,10 +66,7 @@ class DescriptorStream(OutStream):
         return len(string)
 
     def flush(self) -> None:
-        """Flush, if there is any text.
-
-        ipykernel flushes six times in each cell, and would wait for its other thread each time.
-        """
+        """Flush only if there is text. ipykernel flushes six times a cell, and waits for its thread each time."""
         # In the order in which text moves, so that none can slip past the check.
         if self._has_piped_text() or self._buffers or self._is_flushing or not self.pub_thread.is_drained:
             super().flush()

@@ -56,10 +56,7 @@ def _prepare_pip(prefix: str) -> None:
 
 
 def _repeat_refusals() -> None:
-    """Print the proxy's refusals.
-
-    pip takes any failure of an index over plain HTTP for a package that does not exist.
-    """
+    """Print the proxy's refusals. pip takes any failure of a plain HTTP index for a package that does not exist."""
     from http.client import HTTPResponse
 
     begin, told = HTTPResponse.begin, set()

@@ -13,10 +13,7 @@ _FAMILIES = tuple(f"Noto Sans {script}" for script in _SCRIPTS)
 
 
 def add_fallback_fonts(families: Sequence[str] = _FAMILIES) -> None:
-    """Add these families to every font search.
-
-    `font.family` would not do, since styles and seaborn's themes reset it.
-    """
+    """Add these families to every font search. Styles and seaborn's themes would reset `font.family`."""
     installed = set(fontManager.get_font_names())
     paths = [fontManager.findfont(FontProperties(family=[family])) for family in families if family in installed]
     if paths:

@@ -1,7 +1,4 @@
-"""Ending and removing what is below a supervisor and belongs to no kept machine.
-
-That is the template, the pool, and starts that were half done.
-"""
+"""Ending and removing what no kept machine needs below a supervisor: the template, the pool, half-done starts."""
 
 import contextlib
 import errno
@@ -98,10 +95,7 @@ def _open_child(pid: str, parent: str) -> list[int]:
 
 
 def _field(path: str, name: str) -> str:
-    """Return the last word of a line in a /proc file.
-
-    Linux escapes newlines in a process's name, so none can forge one.
-    """
+    """Return the last word of a line in /proc. No process's name can forge a line, as Linux escapes newlines."""
     with contextlib.suppress(OSError):
         for line in Path(path).read_bytes().split(b"\n"):
             if line.startswith(f"{name}:".encode()):

@@ -59,10 +59,7 @@ def _become_init(control: socket.socket, plan: dict[str, Any]) -> NoReturn:
 
 
 def _confine_image(control: socket.socket, uid: int) -> None:
-    """Give up root and the network.
-
-    The image's own Python is the template, so it gets no more than an ordinary user's would.
-    """
+    """Give up root and the network. The template is the image's own Python, so it gets only a user's rights."""
     os.chown("/var/cache", uid, uid)
     drop_root(uid)
     others = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS

@@ -94,10 +94,7 @@ class Shim:
         return not kept.rescue or self._rescues[place].is_over
 
     def _keep(self, packet: dict[str, Any], handles: list[int]) -> None:
-        """Take a machine's handles, or a new deadline for it.
-
-        One that cannot be kept ends with its owner, and the others are not the worse for it.
-        """
+        """Take a machine's handles or its new deadline. One that cannot be kept ends, alone, with its owner."""
         try:
             self._listener = self._listener or _listen(self._run_dir)
         except OSError:
@@ -142,10 +139,7 @@ class Shim:
 
 
 def _listen(run_dir: Path) -> socket.socket:
-    """Listen for the next owner, in a folder that is closed to other users.
-
-    By way of a descriptor, the address fits a socket's 107 bytes.
-    """
+    """Listen for the next owner in a folder closed to other users, by a descriptor so the address fits 107 bytes."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     folder = os.open(run_dir, os.O_PATH)
     try:

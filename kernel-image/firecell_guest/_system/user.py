@@ -11,10 +11,7 @@ UID = 1000
 
 
 def become_user() -> None:
-    """Take the user's uid as the effective one, so that files are opened with the user's rights.
-
-    The real uid stays root, which no cell can signal or trace.
-    """
+    """Take the user's uid, for its rights on files. The real uid stays root, which no cell can signal or trace."""
     with open(os.devnull, "r+b") as nothing:
         for console in range(3):
             os.dup2(nothing.fileno(), console)

@@ -74,10 +74,7 @@ class MicroVMGuest:
 
 
 def _reseed(entropy: bytes) -> None:
-    """Reseed Linux's generator now.
-
-    It does so by itself after a restore, but only some time after the guest has begun to run.
-    """
+    """Reseed Linux's generator now. After a restore it does so itself, but only once the guest has run a while."""
     with open("/dev/urandom", "wb") as pool:
         fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
         fcntl.ioctl(pool, _RNDRESEEDCRNG)

@@ -69,10 +69,7 @@ class CommandLog:
         self._trim()
 
     def batch(self, offset: int) -> tuple[int, list[bytes]]:
-        """Return the oldest output that is kept from `offset` on, and where it begins.
-
-        Each part starts with its mark.
-        """
+        """Return the offset of the oldest kept output from `offset` on, and its parts, each led by its mark."""
         kept = self._head if self._head and offset < self._head[-1].end else self._pieces
         first = bisect.bisect_right(kept, offset, key=lambda piece: piece.end)
         pieces = kept[first : first + _PIECES_IN_A_BATCH]

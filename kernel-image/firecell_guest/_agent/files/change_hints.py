@@ -19,10 +19,7 @@ _MAX_HINTS = 100_000
 
 
 class ChangeHints:
-    """inotify watches on a tree.
-
-    Folders are named relative to `root`, with a slash at the end, and `root` itself is the empty string.
-    """
+    """inotify watches on a tree. Folders are relative to `root` and end with a slash; `root` itself is ""."""
 
     def __init__(self, root: str) -> None:
         self._descriptor = linux.inotify_init()
@@ -99,10 +96,7 @@ class ChangeHints:
 
 
 def mapped_inodes(device: int) -> set[int]:
-    """Find the files of a device that some process maps for writing.
-
-    inotify reports nothing of them until they are closed.
-    """
+    """Find the files of a device that are mapped for writing, of which inotify says nothing until they close."""
     mapping = re.compile(rb"w.s \w+ %02x:%02x (\d+)" % (os.major(device), os.minor(device)))
     inodes: set[int] = set()
     for pid in procfs.other_pids():

@@ -77,10 +77,7 @@ class ChangeTracker:
 
     @functools.cached_property
     def _device(self) -> int:
-        """The folder's device.
-
-        It is not known at first, since on gVisor the storage is mounted after the agent starts.
-        """
+        """The folder's device. It is found late, since gVisor's storage is mounted after the agent starts."""
         return os.stat(self._top).st_dev
 
     async def take(self) -> list[Change]:
@@ -222,9 +219,6 @@ def _status_of(path: str) -> os.stat_result:
 
 
 async def _wait_out_tick(changed_ns: int) -> None:
-    """Wait until the file clock has moved on.
-
-    Before Linux 6.13 file times move in ticks, and a second write within one would leave the stamp as it is.
-    """
+    """Wait for the file clock to tick. Before Linux 6.13, a second write in one tick leaves the same stamp."""
     while -_LONGEST_TICK_NS < time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) - changed_ns <= 0:  # noqa: ASYNC110
         await asyncio.sleep(0.001)

@@ -17,10 +17,7 @@ MAX_ENTRIES_IN_A_PAGE = 10_000
 
 
 def refuse_procfs(status: os.stat_result) -> None:
-    """Refuse an entry of /proc.
-
-    Through a link to /proc/self, a cell could offer the agent's own files, which it may not open itself.
-    """
+    """Refuse an entry of /proc. By a link to /proc/self, a cell could get at the agent's own files."""
     if status.st_dev == os.stat("/proc").st_dev:
         raise OSError(errno.EINVAL, "Not a regular file or folder")
 
@@ -108,10 +105,7 @@ def resolve_parent(path: str) -> str:
 
 
 def _walk(top: str, depth: float, after: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield entries in order of name, each folder before what it holds.
-
-    It keeps its own stack, as a tree can be very deep.
-    """
+    """Yield entries by name, each folder before what it holds. It does not recurse, as a tree can be deep."""
     refuse_procfs(own := os.stat(top))
     after = tuple(after)
     # All that is ever mounted in the home is the host's Python environment, which is none of the user's files.

@@ -46,10 +46,7 @@ def _prefixes_of(path: str) -> Iterator[str]:
 
 
 class Inventory:
-    """The files under one folder.
-
-    Paths are relative. A folder's ends with a slash, and the top one's is the empty string.
-    """
+    """The files under one folder. Paths are relative; a folder's ends with a slash, and the top one's is ""."""
 
     def __init__(self) -> None:
         # For each folder, the paths of what it holds, none with a slash at the end.

@@ -75,10 +75,7 @@ def _put_in_place(copy: str, path: str) -> None:
 
 
 def _rename(source: str, destination: str) -> None:
-    """Rename within the storage that the writable folders share.
-
-    Each is a mount of its own, which a plain rename cannot leave.
-    """
+    """Rename within the shared storage. Each writable folder is a mount, which a plain rename cannot leave."""
     try:
         os.rename(source[1:], destination[1:], src_dir_fd=guest_setup.storage, dst_dir_fd=guest_setup.storage)
     except OSError as error:

@@ -151,10 +151,7 @@ class FileService:
 
 
 def _check_allowed(request: Request, path: str, resolve: Callable[[str], str] = os.path.realpath) -> None:
-    """Refuse a change to the cache, if the host asks for that.
-
-    It has judged the path, but only here can it be seen where links lead.
-    """
+    """Refuse a change to the cache, if the host asks. It has judged the path, but cannot see where links lead."""
     if request.get("spares_cache") and not f"{resolve(path)}/".startswith(_ALL_BUT_CACHE):
         raise OSError(errno.ECANCELED, "Not allowed", path)
 

@@ -49,10 +49,7 @@ async def _send_next(stream: FrameStream, watch: "_Watch") -> None:
 
 
 class _Watch:
-    """One watch and its waiting events.
-
-    Folders are named relative to the root, with a slash at the end. The root is the empty string.
-    """
+    """One watch and its waiting events. Folders are relative to the root and end with a slash; the root is ""."""
 
     def __init__(self, root: str, is_recursive: bool) -> None:
         try:
@@ -92,10 +89,7 @@ class _Watch:
             loop.remove_reader(self._descriptor)
 
     def enter(self, top: str, are_new: bool) -> Iterator[None]:
-        """Watch a folder, and those in it if the watch is recursive.
-
-        What is in a new folder before its watch begins is reported as created.
-        """
+        """Watch a folder, and if recursive those in it. What a new one already holds is reported as created."""
         folders = [top]
         while folders:
             folder = folders.pop()

@@ -49,10 +49,7 @@ class Channels:
         self._mark_readable(channel)
 
     def subscribe_again(self) -> None:
-        """Wake a kernel that has sent nothing on iopub.
-
-        Its own sending can swallow the edge that announces a subscriber.
-        """
+        """Wake a kernel that is silent on iopub. Its own sending can swallow the edge that shows a subscriber."""
         self._sockets[b"iopub"].subscribe(b"")
         self._mark_readable(b"iopub")
 

@@ -62,10 +62,7 @@ def fork_kernel(
     machine: VirtualMachine | None,
     cwd: str | None,
 ) -> int:
-    """Call `run` in a confined child, and return its pid.
-
-    It gets the writing ends of the pipes, and no other descriptor.
-    """
+    """Call `run` in a confined child that keeps only the pipes' writing ends. Return its pid."""
     try:
         pid = os.fork()
     except OSError:

@@ -81,10 +81,7 @@ class Bash(LanguageAdapter):
     _RESTART = re.compile(r"(?:\x1e(\d{1,3}))?Restarting Bash\n?\Z")
 
     def setup(self) -> str:
-        """Return code that keeps the kernel's prompt.
-
-        It knows a cell's end by that, and /etc/profile or a .bashrc would replace it.
-        """
+        """Return code that keeps the prompt by which the kernel knows a cell's end. A .bashrc would replace it."""
         reset = "PS1=${PS1@Q} PS2=${PS2@Q}; builtin unset -v PS0 'PROMPT_COMMAND[0]'"
         keep_prompt = f'PROMPT_COMMAND=([99]="{{ {reset}; }} 2>/dev/null")'
         return rf"""set +o history +H; unset HISTFILE PS0; unalias -a; trap 'printf "\036%d" $?' EXIT; {keep_prompt}"""

@@ -118,10 +118,7 @@ class ForeignKernel(ManagedKernel):
             self._end_processes(self.pid)
 
     def _check_subscription(self, channels: Channels) -> None:
-        """Ask for the kernel's info, until its status shows that the subscription has landed.
-
-        One request goes at a time, since each delays the start.
-        """
+        """Ask for the kernel's info until it is heard on iopub, one request at a time as each delays the start."""
         if not (self._is_subscribed or self._is_info_pending):
             self._is_info_pending = True
             super().send(b"shell", [_header("kernel_info_request"), b"{}", b"{}", b"{}"])
@@ -169,10 +166,7 @@ class ForeignKernel(ManagedKernel):
                 self._send_for_cell(channel, kind, cell, self._adapter.translate(kind, content, cell.was_interrupted))
 
     def _probe(self, request: _Request) -> None:
-        """Send a request behind a cell's.
-
-        Deno drops the `idle` behind a large display, and sends the rest of that only with a later message.
-        """
+        """Send a request behind a cell's. Without one, Deno sends neither the end of a large display nor `idle`."""
         if request is self._sent and self._link.has_room:
             request.probes.append(json.loads(header := _header("kernel_info_request"))["msg_id"])
             super().send(b"shell", [header, b"{}", b"{}", b"{}"])

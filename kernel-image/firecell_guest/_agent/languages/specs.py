@@ -20,10 +20,7 @@ class KernelSpec(msgspec.Struct):
 
 
 def find_spec(language: str) -> KernelSpec | None:
-    """Find a language's kernelspec.
-
-    jupyter_client would read whatever a cell has put in the user's folder, such as a pipe.
-    """
+    """Find a language's kernelspec. jupyter_client would read whatever a cell has put there, such as a pipe."""
     specs = []
     for root in jupyter_path("kernels"):
         for file in sorted(Path(root).glob("*/kernel.json")):

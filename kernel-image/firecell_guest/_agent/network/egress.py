@@ -32,10 +32,7 @@ class _Client:
 
 class EgressListener:
     def __init__(self, announce: Callable[[bool], None]) -> None:
-        """Listen for the proxy.
-
-        `announce` tells the host that a connection waits, and is given whether it is a repeat.
-        """
+        """Listen on the proxy's port. `announce(is_repeat)` tells the host that a connection waits."""
         self._announce = announce
         self._loop = asyncio.get_running_loop()
         self._forwards: dict[tuple[str, int], socket.socket] = {}

@@ -54,10 +54,7 @@ async def _connect(port: int) -> socket.socket | None:
 
 
 async def _pump(stream: FrameStream, server: socket.socket) -> None:
-    """Copy both ways, on the bare socket.
-
-    A StreamReader would drop a whole reply if the server then reset the connection.
-    """
+    """Copy both ways on the bare socket. A StreamReader would drop a whole reply that a reset follows."""
     sending = asyncio.create_task(_send(server, stream))
     try:
         while True:

@@ -67,10 +67,7 @@ def _draw(draw: Callable[..., None], figure: Figure, /, *arguments: Any, **optio
 
 @contextlib.contextmanager
 def drawing(figure: Figure) -> Iterator[bool]:
-    """Yield whether a figure has been shown as it is.
-
-    Drawing and saving set its ticks and colours, which is no change.
-    """
+    """Yield whether a figure has been shown as it is. Drawing it sets ticks and colours, which is no change."""
     yield (is_shown := figure in _unchanged)
     if is_shown:
         _unchanged.add(figure)

@@ -21,10 +21,7 @@ _BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), s
 
 
 def cells_of(values: "pa.ChunkedArray | Objects", enough_chars: int) -> list[Value]:
-    """Convert a column's values.
-
-    A collection's text may stop anywhere past `enough_chars`, so that a huge one costs no more than a small one.
-    """
+    """Convert a column's values. A collection's text may stop past `enough_chars`, so that a huge one is cheap."""
     if isinstance(values, np.ndarray):
         return [_from_object(value, enough_chars) for value in values]
     return [cell for chunk in values.chunks for cell in _from_array(chunk, enough_chars)]
@@ -131,10 +128,7 @@ def _is_array(value: object) -> bool:
 
 
 def _literal_pieces(value: Any) -> Iterator[str]:
-    """Write a value as Python does, but an array as a list.
-
-    An array's own text rounds numbers and leaves out the middle.
-    """
+    """Write a value as Python does, but an array as a list, since its own text rounds and leaves out the middle."""
     kind = type(value)
     if kind is str or kind is int or kind is float:
         yield repr(value)

@@ -81,10 +81,7 @@ def _batches(source: TableSource, columns: slice) -> Iterator[list[Field]]:
 
 @functools.lru_cache(maxsize=256)
 def _storable(kind: "pa.DataType | None") -> "pa.DataType | None":
-    """Return the type if Parquet has it.
-
-    None stands for text: for values of mixed types, and for types that it lacks.
-    """
+    """Return the type if Parquet has it. None stands for text, which mixed and unsupported types become."""
     try:
         if kind is not None:
             pq.write_table(pa.schema([("probe", kind)]).empty_table(), pa.BufferOutputStream())
@@ -109,10 +106,7 @@ def _widened(kind: "pa.DataType | None", field: Field) -> "pa.DataType | None":
 
 
 def _is_of_one_type(objects: Objects) -> bool:
-    """Tell whether values have one type at every depth.
-
-    Arrow would quietly coerce some mixtures, such as of dates and times, or of zones.
-    """
+    """Tell whether values have one type at every depth. Arrow quietly coerces some mixtures, as of dates or zones."""
     present = objects[~pd.isna(objects)]
     if not len(present):
         return True

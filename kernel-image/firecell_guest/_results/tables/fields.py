@@ -32,10 +32,7 @@ class TableSource(Protocol):
     index_columns: int
 
     def read(self, rows: slice, columns: slice) -> list[Field]:
-        """Read a window.
-
-        Both slices have a start and a stop, and the cost depends on them and not on the table's size.
-        """
+        """Read a window, at a cost that the table's size does not affect. Both slices have a start and a stop."""
 
     def held_bytes(self) -> int:
         """Estimate the memory that this keeps from being freed."""

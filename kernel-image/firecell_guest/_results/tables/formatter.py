@@ -39,10 +39,7 @@ class TableFormatter(DisplayFormatter):
 
 
 def _read(value: object) -> _Json | None:
-    """Return a table's preview, or None if the value is no table or cannot be read.
-
-    The cell did nothing wrong, so its result then stays text or HTML.
-    """
+    """Return a table's preview, or None if it is no table or cannot be read, which is no fault of the cell's."""
     try:
         source: TableSource | None = run_query(value) if is_relation(value) else None
         with quietly():

@@ -58,10 +58,7 @@ class RelationSource:
         return self.first.held_bytes()
 
     def run_whole(self, max_bytes: int) -> ArrowSource | None:
-        """Read the whole result, or return None if it is larger.
-
-        Pages of one run fit together, where two runs may differ in order.
-        """
+        """Read the whole result, or return None if it is too large. Pages of separate runs may differ in order."""
         if self._row_bytes * self.total_rows <= max_bytes:
             batches = []
             with _running_again(), self._relation.to_arrow_reader(_BATCH_ROWS) as reader:
@@ -90,20 +87,14 @@ def run_query(relation: Any) -> ArrowSource | RelationSource:
 
 
 def pass_on_interrupt(error: BaseException) -> None:
-    """Raise KeyboardInterrupt for the ordinary error that DuckDB makes of one.
-
-    It must not pass for a failure to read.
-    """
+    """Raise KeyboardInterrupt for the ordinary error that DuckDB makes of one, lest it pass for a failed read."""
     if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
         raise KeyboardInterrupt from None
 
 
 @contextlib.contextmanager
 def _running_again() -> Iterator[None]:
-    """Turn a query's failure into a refusal.
-
-    Its connection or its tables may be gone by now, which is no fault of the sandbox.
-    """
+    """Turn a query's failure into a refusal. Its connection or tables may be gone, through no fault of ours."""
     try:
         yield
     except Exception as error:

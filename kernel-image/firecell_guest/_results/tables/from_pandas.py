@@ -102,10 +102,7 @@ def _index_names(frame: pd.DataFrame) -> list[object]:
 
 
 def _field(label: object, values: Any, sample: Any) -> Field:
-    """Convert some rows of a column.
-
-    `sample` is spread over all of it, so that a type is not judged by these rows alone.
-    """
+    """Convert some rows of a column. `sample` is spread over all of it, so that they alone do not set its type."""
     levels = [str(level) for level in (label if isinstance(label, tuple) else [label])]
     array = values.array if isinstance(values, pd.Index) else values
     if isinstance(array, pd.Categorical):
@@ -138,10 +135,7 @@ def _to_arrow(array: Any) -> "pa.Array | pa.ChunkedArray | None":
 
 
 def _to_dictionary(array: "pd.Categorical[Any]") -> pa.DictionaryArray:
-    """Convert a categorical.
-
-    An object's text stands for it where Arrow has no type, as for the intervals that `pd.cut` makes.
-    """
+    """Convert a categorical. Objects that Arrow has no type for, such as `pd.cut`'s intervals, become text."""
     codes, categories = array.codes.astype(np.int32), array.categories.array
     missing = codes < 0
     if len(categories) > _MAX_CONVERTED_CATEGORIES:

@@ -48,10 +48,7 @@ class AxisReader:
         return self._misses_names or (bool(self._names) and self._scale is None)
 
     def describe(self) -> Axis:
-        """Return the label and the scale.
-
-        Call it last, since the series decide whether tick labels count as categories.
-        """
+        """Return the label and the scale. Call it last, as the series decide whether tick labels are categories."""
         shared = {one.get_label_text() for one in self._siblings} - {""}
         label = self._axis.get_label_text() or (shared.pop() if len(shared) == 1 else None)
         return Axis(label, self._scale or self._axis.get_scale())
@@ -140,10 +137,7 @@ class AxisReader:
 
 
 def durations(days: Floats, magnitude: Floats) -> Any:
-    """Convert days to durations.
-
-    A count of days is exact to about a microsecond, so what is that close to a millisecond is one.
-    """
+    """Convert days to durations. Days are exact to about a microsecond, so what is that near a millisecond is one."""
     exact = days * _MICROSECONDS_PER_DAY
     rounded = np.round(exact, -3)
     slack = 2 * np.spacing(np.abs(magnitude)) * _MICROSECONDS_PER_DAY
@@ -160,10 +154,7 @@ def _categories(units: Any) -> dict[float, str]:
 
 
 def _tick_names(axis: DrawnAxis) -> dict[float, str]:
-    """Return the names that the user gave to ticks.
-
-    Labels that only spell out their positions, in any unit, are none.
-    """
+    """Return the names that the user gave to ticks. A label that spells out its position, in any unit, is none."""
     formatter = axis.get_major_formatter()
     lookup = getattr(getattr(formatter, "func", None), "func", None)
     is_listed = isinstance(formatter, ticker.FixedFormatter) or getattr(lookup, "__name__", "") == "_format_with_dict"

@@ -30,10 +30,7 @@ class LegendNames:
         return next((label for label in labels if label and not label.startswith("_")), None)
 
     def of_group(self, label: str | None) -> str | None:
-        """Return a group's name in the legend.
-
-        seaborn lists stand-ins for its groups, and the cell may have renamed those.
-        """
+        """Return a group's name in the legend, where seaborn lists a stand-in that the cell may have renamed."""
         return label and self._by_label.get(label, label)
 
     def are_all_in(self, legend: Legend, known: set[str | None]) -> bool:

@@ -40,10 +40,7 @@ def install(seaborn: ModuleType) -> None:
 
 
 def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: Any, **options: Any) -> Iterator[Any]:
-    """Note what each group of rows draws.
-
-    seaborn draws one before it asks for the next, so what appears meanwhile is that group's.
-    """
+    """Note what each group of rows draws, which is all that appears before seaborn asks for the next."""
     call = object()
     for keys, rows in iterate(plotter, *arguments, **options):
         with notes.recording() as drawn:

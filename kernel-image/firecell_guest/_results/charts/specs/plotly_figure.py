@@ -136,10 +136,7 @@ class _FigureReader:
         return "linear"
 
     def _take_heading(self, across: Any, up: Any) -> str | None:
-        """Find a subplot's title.
-
-        It is an annotation at the middle of its top edge, and that of a row is at its right.
-        """
+        """Find a subplot's title: an annotation at the middle of its top edge or, for a row, at its right."""
         on_paper = [note for note in self._notes if note.get("xref") == note.get("yref") == "paper"]
         rows = [note for note in on_paper if note.get("textangle") == 90 and note.get("xanchor") == "left"]
         above = [note for note in on_paper if note.get("yanchor") == "bottom" and _is_at(note, "x", sum(across) / 2)]

@@ -41,10 +41,7 @@ class Bins:
 
 
 def boxes(labels: Column, samples: list[Floats], method: Any, reach: float, horizontal: bool) -> Series:
-    """Compute a box for each sample.
-
-    Whiskers end at the last value within `reach` times the height of the box, or else at the box.
-    """
+    """Compute a box for each sample. Whiskers end at the last value within `reach` box heights, or at the box."""
     numbers, outliers = [], []
     for sample in samples:
         q1, median, q3 = np.quantile(sample, [0.25, 0.5, 0.75], method=method)

@@ -33,10 +33,7 @@ def text_of(title: Any) -> str | None:
 
 
 def channels_of(unit: Spec) -> dict[str, Spec]:
-    """Return the channels that show a field.
-
-    Nothing is selected yet, so a condition on a selection holds for every row.
-    """
+    """Return the channels that show a field. Nothing is selected yet, so a selection's condition always holds."""
     channels = {}
     for name, given in unit.get("encoding", {}).items():
         for place, one in enumerate(given if isinstance(given, list) else [given]):
