@@ -64,7 +64,7 @@ class Contexts:
     async def check_context(self, stream: FrameStream, request: Request) -> None:
         """Say whether such a context can start, and make its folder."""
         if request["language"] != "python":
-            from firecell_guest._agent.languages.specs import find_spec
+            from firecell_guest._agent.languages.launch import find_spec
 
             if find_spec(request["language"]) is None:
                 await refuse(stream, "language", "")

@@ -1,4 +1,4 @@
-"""The limits that Linux holds for each kernel, and a monitor of which of a sandbox's limits a cell comes up against.
+"""The limits that Linux holds for each kernel, which of a sandbox's limits a cell meets, and what the sandbox uses.
 
 Linux counts neither refused forks nor refused writes, so those limits are sampled.
 """
@@ -15,6 +15,7 @@ from typing import Any
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._system import procfs
 from firecell_guest._system.user import as_root
+from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.layout import HOME
 
 # A limit on processes counts threads, those of the agent and of an idle kernel included.
@@ -25,6 +26,8 @@ _INTERVAL_S = 0.05
 _REST_FACTOR = 50
 # A write can fail with a few pages left.
 _FULL_BYTES = 2**16
+# Linux counts CPU time in hundredths of a second, so a rate needs a span to be read over.
+_USAGE_SPAN_S = 0.1
 
 
 @dataclass
@@ -110,3 +113,30 @@ class LimitMonitor:
 
 def _count_threads() -> int:
     return sum(int(fields[procfs.THREADS]) for fields in map(procfs.stat_fields, procfs.pids()) if fields)
+
+
+async def serve_usage(stream: FrameStream, request: object) -> None:
+    started, (ticks_before, _) = time.monotonic(), _totals()
+    await asyncio.sleep(_USAGE_SPAN_S)
+    ticks, pages = _totals()
+    disk = os.statvfs(HOME)
+    value = {
+        "cpus_busy": max(0, ticks - ticks_before) / os.sysconf("SC_CLK_TCK") / (time.monotonic() - started),
+        "cpus": len(os.sched_getaffinity(0)),
+        "memory_bytes": pages * os.sysconf("SC_PAGE_SIZE"),
+        "disk_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+    }
+    await stream.write_json(Kind.REPLY, {"value": value})
+
+
+def _totals() -> tuple[int, int]:
+    """Return the CPU ticks and resident pages of all processes.
+
+    The agent's time counts, since it holds that of the commands that have ended. Its memory does not.
+    """
+    ticks = pages = 0
+    for pid in procfs.pids():
+        if fields := procfs.stat_fields(pid):
+            ticks += sum(map(int, fields[procfs.CPU_TICKS]))
+            pages += int(fields[procfs.RESIDENT_PAGES]) * (pid != 1)
+    return ticks, pages

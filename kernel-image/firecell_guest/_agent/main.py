@@ -8,11 +8,11 @@ import selectors
 import signal
 import socket
 
-from firecell_guest._agent import snapshots, usage
+from firecell_guest._agent import snapshots
 from firecell_guest._agent.contexts import Contexts
 from firecell_guest._agent.files.service import FileService
 from firecell_guest._agent.kernels.spawn import KernelProcess, spawn_kernel
-from firecell_guest._agent.limits import ProcessLimits
+from firecell_guest._agent.limits import ProcessLimits, serve_usage
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.ingress import IngressService
 from firecell_guest._agent.services import Service, refuse
@@ -67,7 +67,7 @@ async def _serve(
         "port": IngressService(contexts.egress.listens_on).serve,
         "save": snapshots.save,
         "load": snapshots.load,
-        "usage": usage.serve,
+        "usage": serve_usage,
         **files.services,
         **contexts.commands.services,
     }

@@ -3,13 +3,34 @@
 import json
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
+from typing import Any
 
-from firecell_guest._gvisor.agent_socket import DatagramListener
 from firecell_guest._system import cpu_topology, data_sources, guest_setup, linux, machine_root
 from firecell_guest._system.user import become_user
 from firecell_guest._wire.layout import HOME
+
+
+class _DatagramListener(socket.socket):
+    """A datagram socket that asyncio takes for a listening one. Each new stream comes on it as a descriptor.
+
+    It is the sandbox's standard input, which is the one kind of host socket that a checkpoint can hold.
+    """
+
+    @property
+    def type(self) -> socket.SocketKind:
+        return socket.SOCK_STREAM
+
+    def listen(self, backlog: int = 0, /) -> None:
+        """Do nothing, since the host's kernel holds the queue."""
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        _, descriptors, _, _ = socket.recv_fds(self, 1, 1)
+        if not descriptors:
+            raise ConnectionAbortedError("a stream was lost on its way in")
+        return socket.socket(fileno=descriptors[0]), ""
 
 
 def main() -> None:
@@ -41,7 +62,7 @@ def main() -> None:
     del sys.path[0]
     make_environment()
     warm_up()
-    listener = DatagramListener(fileno=os.dup(0))
+    listener = _DatagramListener(fileno=os.dup(0))
     # gVisor's drivers for these are open to every user, and no cell needs them.
     Path("/dev/fuse").unlink(missing_ok=True)
     shutil.rmtree("/dev/net", ignore_errors=True)

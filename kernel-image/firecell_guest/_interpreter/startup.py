@@ -1,7 +1,9 @@
 """How this interpreter started, and the variables and files that it read then, which a fork of it would miss."""
 
 import contextlib
+import gc
 import glob
+import importlib
 import json
 import os
 import sys
@@ -36,6 +38,27 @@ class _RecordingEnviron(os._Environ):  # type: ignore[type-arg]
     def __getitem__(self, name: str) -> str:
         _looked_up.add(name)
         return super().__getitem__(name)  # type: ignore[no-any-return]
+
+
+def prepare_imports() -> None:
+    """Start recording variables, and turn off work that nobody needs. Call it before any large import."""
+    start_recording()
+    # Imports make little garbage, and looking for it takes a tenth of their time. `warm_up` resumes it.
+    gc.disable()
+    # Another release of matplotlib just takes longer.
+    with contextlib.suppress(ModuleNotFoundError, KeyError):
+        _list_fonts_by_their_headers()
+
+
+def _list_fonts_by_their_headers() -> None:
+    """Have matplotlib list its 60 PostScript fonts by their headers. It would parse each to its end."""
+    parsers = vars(importlib.import_module("matplotlib._afm"))
+    skipped = {name: parsers[name] for name in ("_parse_char_metrics", "_parse_optional")}
+    parsers.update(dict.fromkeys(skipped, lambda _: ({}, {})))
+    try:
+        importlib.import_module("matplotlib.font_manager")
+    finally:
+        parsers.update(skipped)
 
 
 def start_recording() -> None:

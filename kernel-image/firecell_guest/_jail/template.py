@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from firecell_guest._interpreter import preload
+from firecell_guest._interpreter import startup
 from firecell_guest._jail.namespaces import MAX_PACKET_BYTES, fork_as_pid_1, reporting_failure
 from firecell_guest._system import linux
 from firecell_guest._wire.layout import ENVIRONMENT
@@ -20,7 +20,7 @@ def main() -> None:
     sys.path.remove("/")
     control = socket.socket(fileno=int(sys.argv[1]))
     with reporting_failure(control):
-        preload.begin()
+        startup.prepare_imports()
         # Imported here so that the host hears of a broken environment.
         from firecell_guest._jail.confine import become_sandbox
         from firecell_guest._jail.seccomp import compile_filter

@@ -16,7 +16,7 @@ from traitlets.config import Config
 from firecell_guest._interpreter.exiting import remove_kernel_exit_handlers
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
-from firecell_guest._kernel.class_names import named_as_its_base
+from firecell_guest._kernel import named_as_its_base
 from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._kernel.kernel import ForkableKernel
 from firecell_guest._kernel.packages import set_up_packages

@@ -7,7 +7,7 @@ from typing import Any
 from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.formatters import DisplayFormatter
 
-from firecell_guest._kernel.class_names import named_as_its_base
+from firecell_guest._kernel import named_as_its_base
 from firecell_guest._results.formatter import ResultFormatter
 from firecell_guest._results.quiet import MUTED
 from firecell_guest._wire import CHART_MIME, TICKET

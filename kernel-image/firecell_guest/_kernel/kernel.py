@@ -3,7 +3,10 @@
 import contextlib
 import os
 import sys
+import tempfile
+import time
 import uuid
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from ipykernel.ipkernel import IPythonKernel
@@ -12,8 +15,7 @@ from firecell_guest._carry import state
 from firecell_guest._interpreter.exiting import prepare_exit
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
-from firecell_guest._kernel.class_names import named_as_its_base
-from firecell_guest._kernel.environment import set_variables, temporary_variables
+from firecell_guest._kernel import named_as_its_base
 from firecell_guest._kernel.packages import note_variables
 from firecell_guest._kernel.queries import QueryHandler
 from firecell_guest._kernel.session import BoundedSession
@@ -69,7 +71,7 @@ class ForkableKernel(IPythonKernel):
     async def firecell_environment(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""
         note_variables(parent["content"])
-        set_variables(parent["content"])
+        _set_variables(parent["content"])
 
     async def firecell_exit(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Run the exit handlers. The agent then kills the kernel, while it can still tell which processes are its."""
@@ -113,7 +115,7 @@ class ForkableKernel(IPythonKernel):
         HANDLES.budget_bytes = parent["content"].get("firecell_table_bytes", HANDLES.budget_bytes)
         HANDLES.suffix = parent["content"].get("firecell_context", "")
         START.is_replaceable = parent["metadata"].get("firecell_replaceable", False)
-        with temporary_variables(parent["content"].get("firecell_env")):
+        with _temporary_variables(parent["content"].get("firecell_env")):
             await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, code: str, *arguments: Any, **options: Any) -> Any:
@@ -131,3 +133,27 @@ class ForkableKernel(IPythonKernel):
             for original in filter(None, (sys.__stdout__, sys.__stderr__)):
                 with contextlib.suppress(OSError, ValueError):
                     original.flush()
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    time.tzset()
+    if "TMPDIR" in variables:
+        tempfile.tempdir = variables["TMPDIR"] or "/tmp"
+
+
+@contextlib.contextmanager
+def _temporary_variables(variables: Mapping[str, str] | None) -> Iterator[None]:
+    if not variables:
+        yield
+        return
+    before = {name: os.environ.get(name) for name in variables}
+    try:
+        _set_variables(variables)
+        yield
+    finally:
+        _set_variables(before)

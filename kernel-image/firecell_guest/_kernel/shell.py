@@ -15,7 +15,7 @@ from IPython.core.autocall import ZMQExitAutocall
 from IPython.core.inputtransformer2 import TransformerManager
 from traitlets import default
 
-from firecell_guest._kernel.class_names import named_as_its_base
+from firecell_guest._kernel import named_as_its_base
 from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client, tie_threads_to_their_cells
 from firecell_guest._kernel.streams import restore_broken_streams
 from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames

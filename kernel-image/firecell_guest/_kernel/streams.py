@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from ipykernel.iostream import OutStream
 from jupyter_client.session import Session
 
-from firecell_guest._kernel.class_names import named_as_its_base
+from firecell_guest._kernel import named_as_its_base
 from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._results.quiet import MUTED
 

@@ -10,7 +10,6 @@ from PIL import ImageShow
 
 from firecell_guest._interpreter import startup
 from firecell_guest._interpreter.image_warm_up import run_warm_ups
-from firecell_guest._interpreter.pandas_defaults import set_pandas_defaults
 from firecell_guest._interpreter.randomness import renew_randomness, watch_seeding
 from firecell_guest._interpreter.startup import START
 from firecell_guest._kernel.app import prepare
@@ -18,6 +17,7 @@ from firecell_guest._kernel.cache_warming import warm_chart_path, warm_message_p
 from firecell_guest._kernel.late_matplotlib import defer_matplotlib
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
+from firecell_guest._results.formatter import set_pandas_defaults
 
 # ipykernel and IPython import these on first use.
 _LATE_IMPORTS = ("faulthandler", "ipykernel.eventloops", "IPython.core.logger", "tornado.platform.asyncio")

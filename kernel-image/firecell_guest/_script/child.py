@@ -21,12 +21,12 @@ from typing import Any, NoReturn
 import comm
 import IPython
 
+from firecell_guest._interpreter.exiting import finalize_at_exit
 from firecell_guest._interpreter.image_warm_up import WARM_UP_VARIABLES
-from firecell_guest._interpreter.pandas_defaults import set_pandas_defaults
 from firecell_guest._results.charts import report_saved_figures
 from firecell_guest._results.charts.shown import show_figure
+from firecell_guest._results.formatter import set_pandas_defaults
 from firecell_guest._results.quiet import MUTED
-from firecell_guest._script.finalizing import finalize_at_exit
 from firecell_guest._wire import TABLE_MIME
 
 _JUPYTERS_VARIABLES = {"MPLBACKEND": "module://matplotlib_inline.backend_inline", "JPY_PARENT_PID": "1"}

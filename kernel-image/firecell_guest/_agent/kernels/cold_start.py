@@ -95,9 +95,7 @@ def main(fingerprint: str, variable_names: tuple[str, ...], python_path: str | N
     if python_path:
         os.environ["PYTHONPATH"] = python_path
     INSTALLED.attach()
-    from firecell_guest._interpreter import preload
-
-    preload.begin()
+    startup.prepare_imports()
     from firecell_guest._kernel.app import run_kernel
     from firecell_guest._kernel.warm import warm_up
 

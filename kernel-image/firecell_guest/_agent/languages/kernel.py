@@ -5,10 +5,12 @@ kernel's language, and the host hears nothing of them.
 """
 
 import asyncio
+import codecs
 import contextlib
 import datetime
 import functools
 import json
+import os
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,7 +22,6 @@ import zmq
 from firecell_guest._agent.kernels.base import ManagedKernel
 from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.languages.launch import LaunchedKernel
-from firecell_guest._agent.languages.pipes import OutputPipe
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.messages import MESSAGE_PARTS
 from firecell_guest._wire.relay import RelayLink
@@ -32,6 +33,8 @@ _WAIT_S = 10.0
 _MIN_INTERRUPT_DELAY_S = 0.25
 _STARTUP_OUTPUT_CHARS = 1000
 _PROBE_S = 0.05
+# All that a pipe holds.
+_READ_BYTES = 2**16
 
 
 @dataclass
@@ -46,6 +49,40 @@ class _Request:
 
     def __post_init__(self) -> None:
         self.id = json.loads(self.header)["msg_id"]
+
+
+class _OutputPipe:
+    """What a kernel writes to its own descriptors, such as the output of a program that R or Deno starts."""
+
+    def __init__(self, descriptor: int, link: RelayLink, on_text: Callable[[str], None]) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor = descriptor
+        self._on_text = on_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._has_ended = False
+        self._reading = asyncio.create_task(self._keep_reading(link))
+
+    def drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._has_ended = not (data := os.read(self._descriptor, _READ_BYTES))
+            if text := self._decoder.decode(data):
+                self._on_text(text)
+
+    def close(self) -> None:
+        self.drain()
+        self._reading.cancel()
+        asyncio.get_running_loop().remove_reader(self._descriptor)
+        os.close(self._descriptor)
+
+    async def _keep_reading(self, link: RelayLink) -> None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        while not self._has_ended:
+            await link.wait_for_room()
+            readable.clear()
+            loop.add_reader(self._descriptor, readable.set)
+            await readable.wait()
+            loop.remove_reader(self._descriptor)
+            self.drain()
 
 
 class ForeignKernel(ManagedKernel):
@@ -69,7 +106,7 @@ class ForeignKernel(ManagedKernel):
         self._startup_output = ""
         self._cause = ""
         self._pipes = [
-            OutputPipe(one, link, functools.partial(self._on_text, name)) for name, one in launched.pipes.items()
+            _OutputPipe(one, link, functools.partial(self._on_text, name)) for name, one in launched.pipes.items()
         ]
         self._deadline = self._loop.call_later(_START_S, self._kill_because, f"It did not start within {_START_S:g} s.")
 

@@ -1,4 +1,4 @@
-"""Starting a kernelspec's program, confined as the Python kernel is."""
+"""Finding a kernelspec on Jupyter's path, and starting its program confined as the Python kernel is."""
 
 import contextlib
 import json
@@ -12,14 +12,40 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+from jupyter_core.paths import jupyter_path
+
 from firecell_guest._agent.kernels.spawn import KernelProcess, fork_kernel, new_address, new_key
 from firecell_guest._agent.languages.adapters import ADAPTERS, LanguageAdapter
-from firecell_guest._agent.languages.specs import KernelSpec, find_spec
 from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
 
 _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _LOOPBACK = "127.0.0.1"
+# Deno's one spec says that it is for TypeScript, and runs both.
+_STAND_INS = {"javascript": "typescript"}
+_MAX_SPEC_BYTES = 2**16
+
+
+class KernelSpec(msgspec.Struct):
+    argv: list[str]
+    language: str
+    env: dict[str, str] = {}
+    interrupt_mode: str = "signal"
+    folder: str = ""
+
+
+def find_spec(language: str) -> KernelSpec | None:
+    """Find a language's kernelspec. jupyter_client would read whatever a cell has put there, such as a pipe."""
+    specs = []
+    for root in jupyter_path("kernels"):
+        for file in sorted(Path(root).glob("*/kernel.json")):
+            with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+                if file.is_file() and file.stat().st_size <= _MAX_SPEC_BYTES:
+                    specs.append(spec := msgspec.json.decode(file.read_text("utf-8-sig"), type=KernelSpec))
+                    spec.folder = str(file.parent)
+    names = (language, _STAND_INS.get(language))
+    return next((spec for name in names for spec in specs if spec.argv and spec.language.lower() == name), None)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,21 @@
 """Charts as data. What is reported is true, and whatever else is in the picture is named as unread."""
 
-from firecell_guest._results.charts.libraries import watch_plotting
-from firecell_guest._results.charts.saved import read_figure, report_saved_figures
+import functools
+
+from firecell_guest._results.charts.mpl import watch_matplotlib, watch_pandas, watch_seaborn
+from firecell_guest._results.charts.saved import read_figure, report_saved_figures, watch_saving
+from firecell_guest._results.charts.shown import watch_showing
+from firecell_guest._results.charts.specs.bundles import watch_altair, watch_plotly
+from firecell_guest._results.charts.watching import ImportWatcher
 
 __all__ = ["read_figure", "report_saved_figures", "watch_plotting"]
+
+
+@functools.cache
+def watch_plotting() -> None:
+    watch_matplotlib.install()
+    watch_pandas.install()
+    watch_saving()
+    watch_showing()
+    late = {"seaborn": watch_seaborn.install, "plotly.io._renderers": watch_plotly, "altair": watch_altair}
+    ImportWatcher(late).install()

@@ -83,6 +83,21 @@ def names(values: Any) -> npt.NDArray[Any]:
     return objects(None if value is None else str(value) for value in values)
 
 
+def category_names(values: Any) -> npt.NDArray[Any]:
+    """Return the names that a browser would print for values."""
+    return objects(map(_category_name, values))
+
+
+def _category_name(value: Any) -> str | None:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.ndarray):
+        return f"({', '.join(map(str, value))})"
+    if pd.isna(value):
+        return None
+    return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
+
+
 def round_off(values: Floats, magnitude: Any = None) -> Floats:
     """Round away the error of arithmetic on numbers of this `magnitude`, so that 0.3 - 0.1 is 0.2."""
     largest = np.abs(values if magnitude is None else magnitude)

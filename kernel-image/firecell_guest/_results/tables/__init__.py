@@ -1,5 +1,1 @@
 """Tables as data. Each library has a source that gives any window of a table as Arrow; all after that is shared."""
-
-from firecell_guest._results.tables.formatter import TableFormatter
-
-__all__ = ["TableFormatter"]

@@ -1,11 +1,15 @@
 """Notes on the matplotlib calls that draw one thing as many artists, or do arithmetic on the user's numbers."""
 
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 from weakref import ref
 
 import numpy as np
 import pandas as pd
-from matplotlib import cbook, rcParams
+from matplotlib import _api, cbook, rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import FillBetweenPolyCollection
@@ -17,11 +21,14 @@ from matplotlib.patches import Wedge
 from firecell_guest._results.charts.model import Column, difference, floats
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, source_data_of, watch
+from firecell_guest._results.charts.watching import wrap
 
 _LIMIT_ARROWS = ("lolims", "uplims", "xlolims", "xuplims")
+_SKIPPED_PACKAGES = ("matplotlib", "mpl_toolkits", "firecell_guest")
 
 
 def install() -> None:
+    wrap(_api, "warn_external", _warn)
     notes.watch_new_artists()
     watch(Axes, "axhline", "guide line", lambda call: mark(call.drawn, notes.Guide("y")))
     watch(Axes, "axvline", "guide line", lambda call: mark(call.drawn, notes.Guide("x")))
@@ -172,3 +179,12 @@ def _note_legend(call: PlotCall) -> None:
 def _entry(handle: Any) -> tuple[ref[Artist] | None, str]:
     artist = next(filter(None, cbook.flatten([handle])), None)
     return artist and ref(artist), str(handle.get_label()) if isinstance(handle, Artist | Container) else ""
+
+
+def _warn(_: Callable[..., None], message: str, category: type[Warning] | None = None) -> None:
+    """Have a warning name the cell's line. matplotlib names its nearest caller, which would be one of our watchers."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _SKIPPED_PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -14,12 +14,12 @@ from firecell_guest._results.charts.model import (
     Series,
     Unreadable,
     box_columns,
+    category_names,
     direction,
     floats,
     objects,
 )
 from firecell_guest._results.charts.specs import statistics
-from firecell_guest._results.charts.specs.categories import category_names
 from firecell_guest._results.charts.specs.plotly_values import array, is_array, numbers, on_scale, plain
 
 Trace = dict[str, Any]

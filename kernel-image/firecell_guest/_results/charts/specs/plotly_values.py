@@ -9,8 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from firecell_guest._results.charts.model import Column, Floats, Unreadable, floats
-from firecell_guest._results.charts.specs.categories import category_names
+from firecell_guest._results.charts.model import Column, Floats, Unreadable, category_names, floats
 
 _DATE = re.compile(r"\d{4}-\d\d?(-\d\d?([ T]\d\d?(:[\d:.]+)?(Z|[+-][\d:]+)?)?)?$")
 _TAG = re.compile(r"</?(b|i|em|strong|sub|sup|span|a|u|s)(\s[^>]*)?>")

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from firecell_guest._results.charts.model import Axis, Column, Unreadable, floats
-from firecell_guest._results.charts.specs.categories import category_names
+from firecell_guest._results.charts.model import Axis, Column, Unreadable, category_names, floats
 from firecell_guest._results.charts.specs.statistics import Bins, vega_bins
 
 Spec = dict[str, Any]
