@@ -10,6 +10,7 @@ from firecell_guest._agent.limits import LimitMonitor
 from firecell_guest._agent.process_tracker import ProcessTracker
 from firecell_guest._agent.replay import ReplayingLink
 from firecell_guest._agent.services import Request
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire import Frame, FrameStream, Kind
 
 CallHandler = Callable[[], Awaitable[object]]
@@ -49,7 +50,6 @@ class KernelRelay:
         self._service_names = service_names
         self._epoch: str | None = None
         self._serving: asyncio.Task[Any] | None = None
-        self._answering: set[asyncio.Task[None]] = set()
 
     @property
     def living_kernel(self) -> ManagedKernel | None:
@@ -121,9 +121,7 @@ class KernelRelay:
             if handle := self.orders.get(order["type"]):
                 handle(order)
         else:
-            task = asyncio.create_task(self._answer(json.loads(frame.parts[0])))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+            start_task(self._answer(json.loads(frame.parts[0])))
 
     async def _answer(self, call: dict[str, Any]) -> None:
         try:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from firecell_guest._agent.messages import is_cell_busy, is_cell_idle, is_cell_reply, is_cell_status
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire import REPLAY_MARK, TICKET, Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
@@ -74,7 +75,6 @@ class ReplayingLink(RelayLink):
         self.on_client_cell: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
         self._full_since: float | None = None
-        self._stopping: asyncio.Task[None] | None = None
 
     @property
     def is_running_code(self) -> bool:
@@ -183,7 +183,7 @@ class ReplayingLink(RelayLink):
             self._timer = asyncio.get_running_loop().call_later(max(left_s, _POLL_S), self._on_overdue, cell)
         elif not cell.is_idle:
             cell.is_overdue = True
-            self._stopping = asyncio.create_task(self._stop(cell))
+            start_task(self._stop(cell))
 
     async def _stop(self, cell: _ReplayBuffer) -> None:
         """Interrupt and then kill an overdue cell as a host would, whenever there is none."""

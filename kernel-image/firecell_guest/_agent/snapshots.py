@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from firecell_guest._agent.services import Request
+from firecell_guest._agent.tasks import first_readable
 from firecell_guest._carry.packing import Packer
 from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, send_report
 from firecell_guest._system import procfs
@@ -34,7 +35,7 @@ async def save(stream: FrameStream, request: Request) -> None:
             already_stopped = _stopped_pids()
             kernel.sendall(b".")
             try:
-                if await _becomes_readable(kernel, unless=host) and kernel.recv(1) and request.get("has_files", True):
+                if await first_readable(kernel, host) is kernel and kernel.recv(1) and request.get("has_files", True):
                     _stop_all()
                     _send_files(host, is_whole=True)
             finally:
@@ -68,25 +69,13 @@ async def _hand_to_kernel(host: socket.socket, address: str) -> AsyncIterator[so
         listener.bind(f"\0{address}")
         listener.listen()
         host.sendall(HEADER.pack(ChunkKind.READY, 0))
-        if not await _becomes_readable(listener, unless=host):
+        # The host sends nothing while it waits, so its socket is readable only once it hangs up.
+        if await first_readable(listener, host) is host:
             raise ConnectionResetError("the host has given up")
         kernel, _ = listener.accept()
     with kernel:
         socket.send_fds(kernel, [b"."], [host.fileno()])
         yield kernel
-
-
-async def _becomes_readable(wanted: socket.socket, unless: socket.socket) -> bool:
-    """Wait for `wanted` to be readable. Return False if the host, which sends nothing meanwhile, hangs up first."""
-    loop = asyncio.get_running_loop()
-    readable: asyncio.Queue[socket.socket] = asyncio.Queue()
-    for one in (wanted, unless):
-        loop.add_reader(one.fileno(), readable.put_nowait, one)
-    try:
-        return await readable.get() is wanted
-    finally:
-        for one in (wanted, unless):
-            loop.remove_reader(one.fileno())
 
 
 def _send_files_alone(host: socket.socket, request: Request) -> None:

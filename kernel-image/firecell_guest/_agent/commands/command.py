@@ -19,6 +19,7 @@ from firecell_guest._agent.commands import leader
 from firecell_guest._agent.commands.log import FULL_CREDIT_S
 from firecell_guest._agent.commands.output import OutputReader
 from firecell_guest._agent.commands.stdin import StdinWriter
+from firecell_guest._agent.tasks import first_readable
 from firecell_guest._system import linux, procfs
 from firecell_guest._wire.commands import STDERR, STDOUT
 from firecell_guest._wire.layout import HOME
@@ -65,13 +66,10 @@ class CommandProcess:
 
     async def started(self) -> None:
         """Wait until the program has started. Raise OSError if it could not be run."""
-        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._start_report, is_readable.set)
         try:
-            await is_readable.wait()
+            await first_readable(self._start_report)
             self.read_start_report()
         finally:
-            loop.remove_reader(self._start_report)
             os.close(self._start_report)
         if self._failure and self._failure.endswith(os.strerror(errno.EAGAIN)):
             raise OSError(errno.EAGAIN, "the sandbox has no room for another process")

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from firecell_guest._agent.commands.log import CommandLog, ReaderCursor
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire import Frame, FrameStream, Kind, encode
 
 _READ_BYTES = 2**16
@@ -51,7 +52,7 @@ class OutputReader:
             while (frame := await stream.read(Kind.ACK, Kind.END)).kind is Kind.ACK:
                 self.log.advance(cursor, frame.number, await sending if sending else 0)
                 self._update_listening()
-                sending = asyncio.create_task(self._send_next(stream, frame.number))
+                sending = start_task(self._send_next(stream, frame.number))
             may_return = False
         finally:
             if sending:

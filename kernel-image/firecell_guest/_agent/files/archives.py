@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import BinaryIO
 
 from firecell_guest._agent.files.replacing import check_writable, replacing
-from firecell_guest._agent.pacing import paced, run_paced
+from firecell_guest._agent.tasks import paced, run_paced
 from firecell_guest._wire import CHUNK_BYTES
 
 _MAX_MEMBERS = 100_000

@@ -18,7 +18,7 @@ from itertools import accumulate
 from firecell_guest._agent.files.change_hints import ChangeHints, mapped_inodes
 from firecell_guest._agent.files.checksums import compare_contents
 from firecell_guest._agent.files.inventory import Change, FileStamp, Inventory, folder_of
-from firecell_guest._agent.pacing import paced, run_paced
+from firecell_guest._agent.tasks import paced, run_paced
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, is_partial, short_path, to_wire
 
 MAX_REPORTED_CHANGES = 1000

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from firecell_guest._agent.files.details import details_of, type_of
-from firecell_guest._agent.pacing import paced, run_paced
+from firecell_guest._agent.tasks import paced, run_paced
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
 from firecell_guest._wire.layout import HOME
 

@@ -8,7 +8,7 @@ import shutil
 import stat
 
 from firecell_guest._agent.files.folders import regular_size, resolve_parent, walk_storage
-from firecell_guest._agent.pacing import paced
+from firecell_guest._agent.tasks import paced
 from firecell_guest._system import guest_setup
 from firecell_guest._system.paths import partial_name
 from firecell_guest._wire.layout import WRITABLE_FOLDERS

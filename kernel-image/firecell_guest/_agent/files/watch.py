@@ -6,8 +6,8 @@ import errno
 import os
 from collections.abc import Iterator
 
-from firecell_guest._agent.pacing import run_paced
 from firecell_guest._agent.services import Request
+from firecell_guest._agent.tasks import run_paced, start_task
 from firecell_guest._system import inotify, linux
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, from_wire, is_partial, to_wire
 from firecell_guest._wire import FrameStream, Kind
@@ -33,10 +33,10 @@ async def serve_watch(stream: FrameStream, request: Request) -> None:
     with contextlib.closing(_Watch(os.path.join(HOME, from_wire(request["path"])), request["recursive"])) as watch:
         await run_paced(watch.enter("", are_new=False))
         await stream.write_json(Kind.REPLY, {})
-        tasks = [asyncio.create_task(watch.listen())]
+        tasks = [start_task(watch.listen())]
         try:
             while await stream.read(Kind.ACK):
-                tasks[1:] = [asyncio.create_task(_send_next(stream, watch))]
+                tasks[1:] = [start_task(_send_next(stream, watch))]
         finally:
             for task in tasks:
                 task.cancel()

@@ -13,6 +13,7 @@ from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.kernels.spawn import KernelProcess, new_key
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.messages import MESSAGE_PARTS, agent_request
+from firecell_guest._agent.tasks import first_readable, start_task
 from firecell_guest._wire import Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
@@ -86,7 +87,7 @@ class ManagedKernel:
     def _begin(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         self.pid = process.pid
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._supervising = asyncio.create_task(self._supervise(process, context))
+        self._supervising = start_task(self._supervise(process, context))
 
     def _replace(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         """Go on with another process, and announce no end of the last."""
@@ -102,9 +103,10 @@ class ManagedKernel:
         self._channels = None
 
     async def _supervise(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
-        await _wait_for_eof(process.bound_descriptor)
+        await first_readable(process.bound_descriptor)
+        os.close(process.bound_descriptor)
         self._channels = channels = Channels(context, process.endpoints, process.key, process.queued_messages)
-        self._forwarding = asyncio.create_task(self._forward(channels))
+        self._forwarding = start_task(self._forward(channels))
         while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_SUBSCRIPTION_CHECK_S))[0]):
             self._check_subscription(channels)
         exit_code = await self._exit_code
@@ -167,12 +169,3 @@ class ManagedKernel:
 
     def _send_event(self, event: dict[str, object]) -> None:
         self._link.send(Kind.EVENT, [json.dumps(event).encode()])
-
-
-async def _wait_for_eof(descriptor: int) -> None:
-    loop = asyncio.get_running_loop()
-    readable = asyncio.Event()
-    loop.add_reader(descriptor, readable.set)
-    await readable.wait()
-    loop.remove_reader(descriptor)
-    os.close(descriptor)

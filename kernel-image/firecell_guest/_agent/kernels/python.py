@@ -14,6 +14,7 @@ from firecell_guest._agent.kernels.spawn import KernelProcess
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.messages import MESSAGE_PARTS, agent_request, is_cell_idle, is_cell_reply
 from firecell_guest._agent.replay import ReplayingLink
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._interpreter import startup
 from firecell_guest._packages.imports import folder_stamps
 from firecell_guest._system import procfs
@@ -61,7 +62,6 @@ class PythonKernel(ManagedKernel):
         self._ends_due = 0
         self._has_exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._held: list[tuple[bytes, Sequence[bytes]]] | None = None
-        self._releasing: asyncio.Task[None] | None = None
 
     async def ready(self) -> None:
         self._replace_if_outdated()
@@ -136,7 +136,7 @@ class PythonKernel(ManagedKernel):
         repeated = [*self._environments, agent_request("firecell_history", history)]
         self._started_with, self._held = settings, [(b"shell", parts) for parts in repeated]
         self._replace(process, self._context)
-        self._releasing = asyncio.create_task(self._release())
+        start_task(self._release())
 
     async def _release(self) -> None:
         await super().ready()

@@ -24,6 +24,7 @@ from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.languages.launch import LaunchedKernel
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.messages import MESSAGE_PARTS
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire.relay import RelayLink
 
 _START_S = 120.0
@@ -60,7 +61,7 @@ class _OutputPipe:
         self._on_text = on_text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_ended = False
-        self._reading = asyncio.create_task(self._keep_reading(link))
+        self._reading = start_task(self._keep_reading(link))
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from firecell_guest._agent.network import local_servers
 from firecell_guest._agent.services import refuse
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.network import LOOPBACK, PIECE_BYTES, PROXY_PORT
 
@@ -72,7 +73,7 @@ class EgressListener:
         sending, is_whole = None, False
         try:
             await stream.write_json(Kind.REPLY, {"value": {"forward": client.forward}})
-            sending = asyncio.create_task(_send(client, stream))
+            sending = start_task(_send(client, stream))
             while (frame := await stream.read(Kind.DATA, Kind.END)).kind is Kind.DATA:
                 client.writer.write(frame.parts[0])
                 await client.writer.drain()
@@ -101,7 +102,7 @@ class EgressListener:
                 connection.close()
                 return
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            task = asyncio.create_task(self._serve_client(connection, forward))
+            task = start_task(self._serve_client(connection, forward))
             self._connections.add(task)
             task.add_done_callback(self._connections.discard)
             task.add_done_callback(self._outward.discard)

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 
 from firecell_guest._agent.services import Request, refuse
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.network import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
@@ -55,7 +56,7 @@ async def _connect(port: int) -> socket.socket | None:
 
 async def _pump(stream: FrameStream, server: socket.socket) -> None:
     """Copy both ways on the bare socket. A StreamReader would drop a whole reply that a reset follows."""
-    sending = asyncio.create_task(_send(server, stream))
+    sending = start_task(_send(server, stream))
     try:
         while True:
             frame = await stream.read(Kind.DATA, Kind.END)

@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._wire.network import HOSTNAME_ADDRESS, LOOPBACK, PIECE_BYTES
 
 _REQUEST = re.compile(
@@ -46,7 +47,7 @@ async def try_to_serve(data: bytes, reader: asyncio.StreamReader, writer: asynci
     else:
         fields = fields if _UPGRADE.search(fields) else _CLOSE + _OF_THE_CONNECTION.sub(b"", fields)
         to_server.write(b"%s /%s %s%s%s" % (method, path.removeprefix(b"/"), version, fields, data[head_end:]))
-    sending = asyncio.create_task(_copy_quietly(reader, to_server))
+    sending = start_task(_copy_quietly(reader, to_server))
     try:
         if method != b"CONNECT":
             status = await from_server.read(PIECE_BYTES)
