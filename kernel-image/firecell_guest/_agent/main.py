@@ -17,7 +17,6 @@ from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.ingress import IngressService
 from firecell_guest._agent.services import Service, refuse
 from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
-from firecell_guest._wire.layout import HOME
 
 
 def run_agent(listener: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None) -> None:
@@ -39,7 +38,7 @@ async def _serve(
     machine: VirtualMachine | None,
     selector: selectors.BaseSelector,
 ) -> None:
-    files = FileService(HOME)
+    files = FileService()
     # Each relay lists these among its capabilities. They are filled in below, since some are the relays' own.
     services: dict[str, Service] = {}
     contexts = Contexts(kernel, files.list_changes, machine, limits, services.keys())

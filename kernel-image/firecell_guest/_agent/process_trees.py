@@ -2,17 +2,14 @@
 
 import signal
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 from firecell_guest._system import procfs
 
 # A process can fork between a scan and its signal. This many scans outrun all but code that is written to escape.
 _MAX_SCANS = 50
 
-
-class _Links(NamedTuple):
-    parent: int
-    session: int
+# Each process's parent and session, by its pid.
+_Processes = dict[int, tuple[int, int]]
 
 
 def kill_trees(*leaders: int) -> None:
@@ -26,7 +23,7 @@ def kill_all_but(leaders: Collection[int]) -> None:
         procfs.send_signal(-1, signal.SIGKILL)
 
 
-def _kill(choose: Callable[[dict[int, _Links]], set[int]]) -> None:
+def _kill(choose: Callable[[_Processes], set[int]]) -> None:
     """Stop the chosen processes and only then kill them, since a child loses its link to a killed parent."""
     stopped: set[int] = set()
     for _ in range(_MAX_SCANS):
@@ -39,7 +36,7 @@ def _kill(choose: Callable[[dict[int, _Links]], set[int]]) -> None:
         procfs.send_signal(pid, signal.SIGKILL)
 
 
-def _trees(leaders: Collection[int], processes: dict[int, _Links]) -> set[int]:
+def _trees(leaders: Collection[int], processes: _Processes) -> set[int]:
     """Return the leaders, and then each process that is a member's child or in a session that a member leads."""
     followers: dict[int, list[int]] = {}
     for pid, links in processes.items():
@@ -53,9 +50,9 @@ def _trees(leaders: Collection[int], processes: dict[int, _Links]) -> set[int]:
     return members & processes.keys()
 
 
-def _all_processes() -> dict[int, _Links]:
+def _all_processes() -> _Processes:
     return {
-        pid: _Links(int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
+        pid: (int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
         for pid in procfs.other_pids()
         if (fields := procfs.stat_fields(pid))
     }

@@ -133,13 +133,13 @@ class ReplayingLink(RelayLink):
         """Tell a new host what it has missed, beginning with the kernel's end."""
         if self._unreported_end:
             super().send(Kind.EVENT, self._unreported_end.parts)
-        facts: dict[str, object] = {"is_busy_for_client": self._client_cells > 0, "keys": list(self._keys)}
+        missed: dict[str, object] = {"is_busy_for_client": self._client_cells > 0, "keys": list(self._keys)}
         if cell := self._cell:
-            facts["cell_id"] = cell.id
-            facts["elapsed_s"] = self._elapsed_s(cell)
-            facts["was_interrupted"] = cell.was_interrupted
-            facts["is_overdue"] = cell.is_overdue
-        return facts
+            missed["cell_id"] = cell.id
+            missed["elapsed_s"] = self._elapsed_s(cell)
+            missed["was_interrupted"] = cell.was_interrupted
+            missed["is_overdue"] = cell.is_overdue
+        return missed
 
     async def repeat_cell(self) -> None:
         """Send the last cell's frames again, after a mark that tells the host where they start."""

@@ -127,11 +127,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, (metaclass, name, bases, namespace, *tracking), (attributes, more), *rest = reduced
         own = dict(vars(kind))
         attributes = {key: value for key, value in attributes.items() if key not in _LAZY_ANNOTATIONS}
-        namespace = {
-            **namespace,
-            "__qualname__": kind.__qualname__,
-            **{key: own[key] for key in {"__slots__"} & {*own}},
-        }
+        slots = {"__slots__": own["__slots__"]} if "__slots__" in own else {}
+        namespace = {**namespace, "__qualname__": kind.__qualname__, **slots}
         in_order = {
             key: value
             for key, value in own.items()

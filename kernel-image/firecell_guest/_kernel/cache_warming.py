@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import socket
+import sys
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,6 +17,17 @@ from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._wire import FrameStream, Kind
 
 _CELL = "import pandas as pd\nframe = pd.DataFrame({'name': ['a'], 'share': [0.5]})\nframe"
+
+
+def warm_caches(shell: Any) -> None:
+    _warm_chart_path(shell)
+    try:
+        raise ValueError("warm")
+    except ValueError:
+        shell.InteractiveTB.structured_traceback(*sys.exc_info(), tb_offset=0)
+    # After the imports, since each new abstract class makes Python forget what it knew of the others.
+    asyncio.run(_warm_message_path())
+    warm_table_path(shell)
 
 
 def warm_table_path(shell: Any) -> None:
@@ -32,7 +44,7 @@ def warm_table_path(shell: Any) -> None:
     HANDLES.clear()
 
 
-def warm_chart_path(shell: Any) -> None:
+def _warm_chart_path(shell: Any) -> None:
     frame = pd.DataFrame({"name": ["a", "b"], "count": [1, 2], "share": [0.25, 0.75]})
     figure = frame.plot(x="name", title="warm").figure
     plt.plot([0, 1], [0.5, 1.5])
@@ -43,12 +55,8 @@ def warm_chart_path(shell: Any) -> None:
     HANDLES.clear()
 
 
-def warm_message_path() -> None:
-    """Send a Jupyter message and a frame. The sockets and threads have ended when it returns."""
-    asyncio.run(_exchange())
-
-
-async def _exchange() -> None:
+async def _warm_message_path() -> None:
+    """Send a Jupyter message and a frame. The sockets and threads end with the loop."""
     session, heard = BoundedSession(key=b"warm-up"), asyncio.Queue[Any]()
     with zmq.Context() as context, context.socket(zmq.ROUTER) as kernel, context.socket(zmq.DEALER) as agent:
         kernel.linger = agent.linger = 0

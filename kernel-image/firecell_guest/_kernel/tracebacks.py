@@ -51,11 +51,8 @@ def _linked(error: BaseException) -> list[BaseException]:
     while waiting:
         if (one := waiting.pop()) is not None and id(one) not in found:
             found[id(one)] = one
-            waiting += [
-                one.__cause__,
-                one.__context__,
-                *(one.exceptions if isinstance(one, BaseExceptionGroup) else ()),
-            ]
+            members = one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+            waiting += [one.__cause__, one.__context__, *members]
     return list(found.values())
 
 

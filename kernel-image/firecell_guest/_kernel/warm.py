@@ -2,8 +2,6 @@
 
 import gc
 import importlib
-import sys
-from typing import Any
 
 from IPython.core.pylabtools import select_figure_formats
 from PIL import ImageShow
@@ -13,7 +11,7 @@ from firecell_guest._interpreter.image_warm_up import run_warm_ups
 from firecell_guest._interpreter.randomness import renew_randomness, watch_seeding
 from firecell_guest._interpreter.startup import START
 from firecell_guest._kernel.app import prepare
-from firecell_guest._kernel.cache_warming import warm_chart_path, warm_message_path, warm_table_path
+from firecell_guest._kernel.cache_warming import warm_caches
 from firecell_guest._kernel.late_matplotlib import defer_matplotlib
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
@@ -42,7 +40,7 @@ def warm_up() -> None:
     select_figure_formats(shell, {"png"})
     # A cold kernel is never forked, so it would gain nothing.
     if not START.is_cold:
-        _warm_caches(shell)
+        warm_caches(shell)
     defer_matplotlib(shell)
     run_warm_ups(shell.user_ns)
     startup.stop_recording()
@@ -50,14 +48,3 @@ def warm_up() -> None:
     gc.collect()
     gc.freeze()
     gc.enable()
-
-
-def _warm_caches(shell: Any) -> None:
-    warm_chart_path(shell)
-    try:
-        raise ValueError("warm")
-    except ValueError:
-        shell.InteractiveTB.structured_traceback(*sys.exc_info(), tb_offset=0)
-    # After the imports, since each new abstract class makes Python forget what it knew of the others.
-    warm_message_path()
-    warm_table_path(shell)

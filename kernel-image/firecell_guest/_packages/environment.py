@@ -18,12 +18,9 @@ def _package_folders(prefix: str) -> list[str]:
     return list(dict.fromkeys(sysconfig.get_path(kind, "venv", places) for kind in ("purelib", "platlib")))
 
 
-def _image_folders() -> list[str]:
-    return [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
-
-
 OWN_FOLDERS = _package_folders(PREFIX)
-IMAGE_FOLDERS = [folder for folder in _image_folders() if not folder.startswith((PREFIX, ENVIRONMENT))]
+_SITE_FOLDERS = [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
+IMAGE_FOLDERS = [folder for folder in _SITE_FOLDERS if not folder.startswith((PREFIX, ENVIRONMENT))]
 
 
 def make_environment() -> None:

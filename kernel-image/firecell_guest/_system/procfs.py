@@ -4,7 +4,7 @@ import contextlib
 import os
 
 # Places in the result of `stat_fields`. The times include those of reaped children.
-STATE, PARENT, SESSION, THREADS, RESIDENT_PAGES = 0, 1, 3, 17, 21
+PARENT, SESSION, THREADS, RESIDENT_PAGES = 1, 3, 17, 21
 CPU_TICKS = slice(11, 15)
 
 _MAX_STAT_BYTES = 2048

@@ -17,6 +17,7 @@ from itertools import accumulate
 
 from firecell_guest._agent.files.change_hints import ChangeHints, mapped_inodes
 from firecell_guest._agent.files.checksums import compare_contents
+from firecell_guest._agent.files.folders import resolve_parent
 from firecell_guest._agent.files.inventory import Change, FileStamp, Inventory, folder_of
 from firecell_guest._agent.tasks import paced, run_paced
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, is_partial, short_path, to_wire
@@ -54,7 +55,7 @@ class ChangeReporter:
 
     async def ignore_client_changes(self, paths: Iterable[str], were_written: bool = False) -> None:
         """Keep what the client did at or under these absolute paths from being credited to a cell."""
-        real = [os.path.join(os.path.realpath(folder), name) for folder, name in map(os.path.split, paths)]  # noqa: ASYNC240
+        real = [resolve_parent(path) for path in paths]
         for tracker in self._trackers.values():
             await tracker.ignore(real, were_written)
 

@@ -35,12 +35,10 @@ def regular_size(status: os.stat_result) -> int:
 def describe(top: str, path: str, status: os.stat_result, is_detailed: bool) -> dict[str, object]:
     kind = type_of(status)
     size = status.st_size if kind == "file" else 0
-    entry = {"path": to_wire(path), "type": kind, "size": size, "modified_s": status.st_mtime}
-    return (
-        entry | {"details": details_of(f"{top}/{path}" if path else top, status, is_alone=not path)}
-        if is_detailed
-        else entry
-    )
+    entry: dict[str, object] = {"path": to_wire(path), "type": kind, "size": size, "modified_s": status.st_mtime}
+    if is_detailed:
+        entry["details"] = details_of(f"{top}/{path}" if path else top, status, is_alone=not path)
+    return entry
 
 
 async def list_page(top: str, depth: float, after: str, is_detailed: bool) -> dict[str, object]:

@@ -27,7 +27,7 @@ from firecell_guest._agent.files.watch import serve_watch
 from firecell_guest._agent.services import Request, Service, error_code, refuse, refusing_on_error
 from firecell_guest._system.paths import from_wire, is_partial
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
-from firecell_guest._wire.layout import CACHE, WORK_FOLDERS, WRITABLE_FOLDERS
+from firecell_guest._wire.layout import CACHE, HOME, WORK_FOLDERS, WRITABLE_FOLDERS
 
 # It is given the stream, the absolute path and the request, and returns the value of its last reply.
 _Operation = Callable[[FrameStream, str, Request], Awaitable[object]]
@@ -38,9 +38,8 @@ _ALL_BUT_CACHE = tuple(f"{folder}/" for folder in WRITABLE_FOLDERS if folder != 
 
 
 class FileService:
-    def __init__(self, home: str) -> None:
-        self._home = home
-        self._changes = ChangeReporter(home, WORK_FOLDERS)
+    def __init__(self) -> None:
+        self._changes = ChangeReporter(HOME, WORK_FOLDERS)
         operations: dict[str, _Operation] = {
             "write": self._write,
             "read": self._read,
@@ -58,7 +57,7 @@ class FileService:
         self.list_changes = self._changes.report
 
     async def _serve(self, operation: _Operation, stream: FrameStream, request: Request) -> None:
-        path = self._absolute(request["path"])
+        path = _absolute(request["path"])
         try:
             value = await operation(stream, path, request)
         except ConnectionError:
@@ -69,12 +68,6 @@ class FileService:
             while True:
                 await stream.read()
         await stream.write_json(Kind.REPLY, {"value": value})
-
-    def _absolute(self, path: str) -> str:
-        """Make a request's path absolute. One outside the home climbs out of it first, and no other has `..`."""
-        if path.startswith(_OUT_OF_HOME):
-            return f"/{from_wire(path.removeprefix(_OUT_OF_HOME))}"
-        return f"{self._home}/{from_wire(path)}".removesuffix("/")
 
     @contextlib.asynccontextmanager
     async def _changing(self, *paths: str) -> AsyncIterator[list[str]]:
@@ -138,7 +131,7 @@ class FileService:
 
     async def _move(self, stream: FrameStream, source: str, request: Request) -> object:
         """Move an entry. Return False if the destination is in the way."""
-        destination = self._absolute(request["destination"])
+        destination = _absolute(request["destination"])
         for path in (source, destination):
             _check_allowed(request, path, resolve_parent)
         os.lstat(source)
@@ -148,6 +141,13 @@ class FileService:
             await move(source, destination)
         await self._changes.ignore_client_changes([source, destination])
         return True
+
+
+def _absolute(path: str) -> str:
+    """Make a request's path absolute. One outside the home climbs out of it first, and no other has `..`."""
+    if path.startswith(_OUT_OF_HOME):
+        return f"/{from_wire(path.removeprefix(_OUT_OF_HOME))}"
+    return f"{HOME}/{from_wire(path)}".removesuffix("/")
 
 
 def _check_allowed(request: Request, path: str, resolve: Callable[[str], str] = os.path.realpath) -> None:

@@ -95,9 +95,9 @@ class _Watch:
             folder = folders.pop()
             try:
                 self._add(folder)
-                with (
-                    os.scandir(f"{self._root}/{folder}") if self._is_recursive else contextlib.nullcontext(()) as found
-                ):
+                if not self._is_recursive:
+                    return
+                with os.scandir(f"{self._root}/{folder}") as found:
                     for entry in found:
                         if is_folder := entry.is_dir(follow_symlinks=False):
                             folders.append(f"{folder}{entry.name}/")

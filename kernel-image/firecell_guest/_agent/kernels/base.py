@@ -34,6 +34,7 @@ class ManagedKernel:
         machine: VirtualMachine | None,
         end_processes: Callable[[int], None],
     ) -> None:
+        self._context = context
         self._link = link
         self._machine = machine
         self._end_processes = end_processes
@@ -42,7 +43,7 @@ class ManagedKernel:
         self._forwarded = 0
         self._forwarding: asyncio.Task[None] | None = None
         self._settled = asyncio.Event()
-        self._begin(process, context)
+        self._begin(process)
 
     @property
     def ended(self) -> bool:
@@ -84,17 +85,17 @@ class ManagedKernel:
         if not self._exit_code.done():
             self._exit_code.set_result(exit_code)
 
-    def _begin(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+    def _begin(self, process: KernelProcess) -> None:
         self.pid = process.pid
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._supervising = start_task(self._supervise(process, context))
+        self._supervising = start_task(self._supervise(process))
 
-    def _replace(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+    def _replace(self, process: KernelProcess) -> None:
         """Go on with another process, and announce no end of the last."""
         self._supervising.cancel()
         self._disconnect()
         self._settled.clear()
-        self._begin(process, context)
+        self._begin(process)
 
     def _disconnect(self) -> None:
         if self._forwarding and self._channels:
@@ -102,10 +103,10 @@ class ManagedKernel:
             self._channels.close()
         self._channels = None
 
-    async def _supervise(self, process: KernelProcess, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+    async def _supervise(self, process: KernelProcess) -> None:
         await first_readable(process.bound_descriptor)
         os.close(process.bound_descriptor)
-        self._channels = channels = Channels(context, process.endpoints, process.key, process.queued_messages)
+        self._channels = channels = Channels(self._context, process.endpoints, process.key, process.queued_messages)
         self._forwarding = start_task(self._forward(channels))
         while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_SUBSCRIPTION_CHECK_S))[0]):
             self._check_subscription(channels)

@@ -52,12 +52,8 @@ def _command(variables: dict[str, str], fingerprint: str) -> list[str]:
     first = [os.path.abspath(entry) for entry in variables.get("PYTHONPATH", "").split(":") if entry]
     path = list(dict.fromkeys([*first, *_IMAGE_PATH]))
     arguments = (fingerprint, tuple(variables), None if "PYTHONPATH" in variables else os.environ.get("PYTHONPATH"))
-    return [
-        _IMAGE_PYTHON,
-        "-s",
-        "-c",
-        f"import sys; sys.path[:] = {path!a}; import {__name__} as m; m.main{arguments!a}",
-    ]
+    code = f"import sys; sys.path[:] = {path!a}; import {__name__} as m; m.main{arguments!a}"
+    return [_IMAGE_PYTHON, "-s", "-c", code]
 
 
 def _environment(variables: dict[str, str], files: list[str]) -> dict[str, str]:

@@ -50,7 +50,6 @@ class PythonKernel(ManagedKernel):
     ) -> None:
         super().__init__(process, context, link, machine, end_processes)
         self._replay = link
-        self._context = context
         self._spawn = spawn
         self._cwd = cwd or HOME
         self._is_used = False
@@ -135,7 +134,7 @@ class PythonKernel(ManagedKernel):
         history = {"cells": self._cells, "exit_code": json.loads(self._last_reply).get("firecell_exit_code")}
         repeated = [*self._environments, agent_request("firecell_history", history)]
         self._started_with, self._held = settings, [(b"shell", parts) for parts in repeated]
-        self._replace(process, self._context)
+        self._replace(process)
         start_task(self._release())
 
     async def _release(self) -> None:

@@ -88,12 +88,6 @@ def fork_kernel(
 
 def confine(kept: list[int], limits: ProcessLimits, machine: VirtualMachine | None) -> None:
     """Make this fork of the agent fit for the user's code, be that a kernel or a command."""
-    _leave_agent(kept, limits)
-    if machine:
-        machine.confine_kernel()
-
-
-def _leave_agent(kept: list[int], limits: ProcessLimits) -> None:
     # Collecting one of the agent's sockets would close a descriptor number that the kernel has since reused.
     gc.freeze()
     signal.set_wakeup_fd(-1)
@@ -108,3 +102,5 @@ def _leave_agent(kept: list[int], limits: ProcessLimits) -> None:
     os.nice(_NICENESS)
     Path("/proc/self/oom_score_adj").write_text("1000")
     limits.apply()
+    if machine:
+        machine.confine_kernel()

@@ -217,14 +217,11 @@ class ForeignKernel(ManagedKernel):
         # Otherwise the news of the kernel's end is the cell's outcome.
         if not self._cause:
             self._sent = None
-            self._note_started()
+            if not self._settled.is_set():
+                self._end_startup()
+                self._settled.set()
             if request.is_from_host:
                 self._send_for_cell(b"iopub", "status", request, {"execution_state": "idle"})
-
-    def _note_started(self) -> None:
-        if not self._settled.is_set():
-            self._end_startup()
-            self._settled.set()
 
     def _on_text(self, stream: str, text: str) -> None:
         if not self._settled.is_set():

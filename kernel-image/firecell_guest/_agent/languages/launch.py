@@ -19,9 +19,9 @@ from firecell_guest._agent.kernels.spawn import KernelProcess, fork_kernel, new_
 from firecell_guest._agent.languages.adapters import ADAPTERS, LanguageAdapter
 from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
+from firecell_guest._wire.network import LOOPBACK
 
 _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
-_LOOPBACK = "127.0.0.1"
 # Deno's one spec says that it is for TypeScript, and runs both.
 _STAND_INS = {"javascript": "typescript"}
 _MAX_SPEC_BYTES = 2**16
@@ -63,7 +63,7 @@ def launch(
 ) -> LaunchedKernel:
     spec, adapter, key = find_spec(language), ADAPTERS[language](), new_key()
     transport, address, ports = (
-        ("ipc", new_address(), range(1, 6)) if adapter.has_ipc else ("tcp", _LOOPBACK, _free_ports())
+        ("ipc", new_address(), range(1, 6)) if adapter.has_ipc else ("tcp", LOOPBACK, _free_ports())
     )
     numbers = dict(zip(_CHANNELS, ports, strict=True))
     connection = {"transport": transport, "ip": address, "key": key.decode(), "signature_scheme": "hmac-sha256"}
@@ -88,13 +88,8 @@ def launch(
     endpoints = {name: f"{transport}://{address}{separator}{numbers[name]}" for name in _CHANNELS if name != "hb"}
     # A kernel that is not ours drops the output that its reader is slow to take.
     process = KernelProcess(pid, endpoints, key, started, queued_messages=0)
-    return LaunchedKernel(
-        process,
-        adapter,
-        spec is not None and spec.interrupt_mode == "message",
-        file,
-        {"stdout": stdout, "stderr": stderr},
-    )
+    is_interrupted_by_message = spec is not None and spec.interrupt_mode == "message"
+    return LaunchedKernel(process, adapter, is_interrupted_by_message, file, {"stdout": stdout, "stderr": stderr})
 
 
 def _exec_kernel(spec: KernelSpec, connection_file: Path, environment: dict[str, str]) -> None:
@@ -113,4 +108,4 @@ def _exec_kernel(spec: KernelSpec, connection_file: Path, environment: dict[str,
 
 def _free_ports() -> list[int]:
     with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in _CHANNELS]
+        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in _CHANNELS]

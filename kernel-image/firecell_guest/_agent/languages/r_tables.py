@@ -4,10 +4,9 @@ import contextlib
 import datetime
 import math
 import zoneinfo
-from collections.abc import Callable
 from typing import Any
 
-from firecell_guest._results.tables.cells import iso_duration
+from firecell_guest._results.tables.cells import clip, iso_duration
 from firecell_guest._results.values import Value, number_to_json, to_json
 
 _Json = dict[str, Any]
@@ -26,15 +25,17 @@ def table_from_r(sent: _Json) -> _Json:
         if (chars := chars + sum(lengths)) > _MAX_CHARS:
             break
         cut_values += sum(length > _CELL_CHARS for length in lengths)
-        rows.append([_clipped(value) for value in row])
+        rows.append([clip(value, _CELL_CHARS) for value in row])
     totals = {name: sent[name] for name in ("total_rows", "total_columns", "index_columns")}
     is_whole = (len(rows), len(columns), cut_values) == (sent["total_rows"], sent["total_columns"], 0)
     return {"columns": sent["columns"], "rows": rows, **totals, "truncated": not is_whole, "cut_values": cut_values}
 
 
 def _value(column: _Json, text: str) -> Value:
-    if parse := _PLAIN.get(column["type"]):
-        return parse(text)
+    if column["type"] == "integer":
+        return to_json(int(text))
+    if column["type"] == "boolean":
+        return text == "TRUE"
     if column["type"] not in ("float", "date", "datetime", "duration"):
         return text
     if column["type"] == "float" or not math.isfinite(number := float(text)):
@@ -54,13 +55,3 @@ def _zone(column: _Json) -> datetime.tzinfo:
         return zoneinfo.ZoneInfo(column["timezone"])
     column["timezone"] = "UTC"
     return datetime.UTC
-
-
-def _clipped(value: Value) -> Value:
-    return value[: _CELL_CHARS - 1] + "…" if isinstance(value, str) and len(value) > _CELL_CHARS else value
-
-
-_PLAIN: dict[str, Callable[[str], Value]] = {
-    "integer": lambda text: to_json(int(text)),
-    "boolean": lambda text: text == "TRUE",
-}

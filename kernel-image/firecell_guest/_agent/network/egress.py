@@ -41,7 +41,7 @@ class EgressListener:
         self._connections: set[asyncio.Task[None]] = set()
         self._outward: set[asyncio.Task[None]] = set()
         self._reminder: asyncio.TimerHandle | None = None
-        self._proxy = self._listen(PROXY_PORT, None)
+        self._listen(PROXY_PORT, None)
 
     def open_forwards(self, ports: dict[str, int]) -> None:
         """Listen on these forwards' ports, in place of the earlier ones."""

@@ -27,6 +27,10 @@ def cells_of(values: "pa.ChunkedArray | Objects", enough_chars: int) -> list[Val
     return [cell for chunk in values.chunks for cell in _from_array(chunk, enough_chars)]
 
 
+def clip(value: Value, max_chars: int) -> Value:
+    return value[: max_chars - 1] + "…" if isinstance(value, str) and len(value) > max_chars else value
+
+
 def _from_array(array: pa.Array, enough_chars: int) -> list[Value]:
     kind = array.type
     if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_boolean(kind):

@@ -99,10 +99,9 @@ def _widened(kind: "pa.DataType | None", field: Field) -> "pa.DataType | None":
         if not _is_of_one_type(present):
             return None
         schemas = [pa.schema([("values", one)]) for one in (kind, pa.array(present).type)]
-        widened = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError):
         return None
-    return widened
 
 
 def _is_of_one_type(objects: Objects) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from firecell_guest._results.tables.cells import cells_of
+from firecell_guest._results.tables.cells import cells_of, clip
 from firecell_guest._results.tables.fields import TableSource
 from firecell_guest._results.tables.from_duckdb import RelationSource
 from firecell_guest._results.tables.types import describe
@@ -48,7 +48,7 @@ def _window(source: TableSource, held: TableSource, wanted: slice, columns: slic
         if chars > _MAX_CHARS and rows:
             break
         cut_values += sum(length > cell_chars for length in lengths)
-        rows.append([_clip(value, cell_chars) for value in row])
+        rows.append([clip(value, cell_chars) for value in row])
     is_uncounted = isinstance(source, RelationSource) and not source.is_counted
     return {
         "columns": [describe(field) for field in fields],
@@ -60,7 +60,3 @@ def _window(source: TableSource, held: TableSource, wanted: slice, columns: slic
         "cut_values": cut_values,
         "total_is_lower_bound": is_uncounted,
     }
-
-
-def _clip(value: object, limit: int) -> object:
-    return value[: limit - 1] + "…" if isinstance(value, str) and len(value) > limit else value

@@ -57,9 +57,8 @@ def regroup(marks: list[Mark], rename: Callable[[str | None], str | None]) -> li
     parts: dict[Hashable, list[Series]] = defaultdict(list)
     for mark in marks:
         for series in _split(mark, rename):
-            parts[(mark.source_data.call, series.type, series.label) if mark.source_data.call else series].append(
-                series
-            )
+            key = (mark.source_data.call, series.type, series.label) if mark.source_data.call else series
+            parts[key].append(series)
     return [_joined(some) for some in parts.values()]
 
 

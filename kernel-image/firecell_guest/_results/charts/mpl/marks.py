@@ -90,9 +90,8 @@ class MarkReader:
         return Mark(series, source_data, points)
 
     def lone_errors(self, errors: notes.Errors, source_data: SourceData) -> Mark:
-        return Mark(
-            Series("scatter", None, self._coordinates(errors.points, source_data) | errors.distances), source_data
-        )
+        columns = self._coordinates(errors.points, source_data) | errors.distances
+        return Mark(Series("scatter", None, columns), source_data)
 
     def bars(self, bars: list[Rectangle], horizontal: bool, origin: notes.Bars, source_data: SourceData) -> Mark:
         across, along = self._across_and_along(horizontal)
@@ -149,17 +148,15 @@ class MarkReader:
 
     def pie(self, slices: list[notes.Slice], labels: list[str | None]) -> Mark:
         fractions, values = floats([(one.fraction, one.value) for one in slices]).T
-        return Mark(
-            Series("pie", None, {"labels": names(labels), "fractions": fractions, "values": values}), SourceData()
-        )
+        series = Series("pie", None, {"labels": names(labels), "fractions": fractions, "values": values})
+        return Mark(series, SourceData())
 
     def boxes(self, origin: notes.Boxes, source_data: SourceData) -> Mark:
         across, along = self._across_and_along(origin.horizontal)
-        labels = (
-            across.points(nearest(source_data.slots[1], origin.places))
-            if source_data.slots
-            else across.places(origin.places)
-        )
+        if source_data.slots:
+            labels = across.points(nearest(source_data.slots[1], origin.places))
+        else:
+            labels = across.places(origin.places)
         columns = box_columns(labels, origin.numbers, origin.outliers)
         columns.update({name: along.measures(floats(columns[name])) for name in BOX_NUMBERS})
         for place, outliers in enumerate(origin.outliers):

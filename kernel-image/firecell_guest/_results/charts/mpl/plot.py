@@ -144,9 +144,8 @@ class PlotReader:
             if bars.orientation is None or bars.datavalues is None:
                 raise Unreadable("bar")
             origin = notes.Bars(floats(bars.datavalues), placed_by_edge=False)
-        mark = self._reader.bars(
-            bars.patches, bars.orientation == "horizontal", origin, SOURCE_DATA.get(bars[0], SourceData())
-        )
+        source_data = SOURCE_DATA.get(bars[0], SourceData())
+        mark = self._reader.bars(bars.patches, bars.orientation == "horizontal", origin, source_data)
         if len(visible) < len(bars):
             mark.shown = np.isin(list(map(id, bars)), list(map(id, visible)))
         return mark

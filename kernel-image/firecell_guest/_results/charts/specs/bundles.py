@@ -35,12 +35,8 @@ def watch_altair(altair: ModuleType) -> None:
         def render_with_chart(spec: _Spec, **options: Any) -> Any:
             rendered = render(spec, **options)
             bundle, metadata = rendered if isinstance(rendered, tuple) else (rendered, {})
-            has_spec = any("vegalite" in name for name in bundle)
-            return {
-                **_entries("Altair", read_vega_lite, spec),
-                **({} if has_spec else {mime: spec}),
-                **bundle,
-            }, metadata
+            spec_entry = {} if any("vegalite" in name for name in bundle) else {mime: spec}
+            return {**_entries("Altair", read_vega_lite, spec), **spec_entry, **bundle}, metadata
 
         return render and render_with_chart
 

@@ -221,13 +221,10 @@ class TraceReader:
         return self._column(trace, across, 0) if across in trace else objects([name] * count)
 
     def _heatmap(self, trace: Trace) -> Series:
-        values = numbers(trace["z"])
+        values, traits = numbers(trace["z"]), {"color_label": self._color_label(trace)}
         if values.ndim == 1:
             cells = pd.Series(values, index=[self._column(trace, name, 0) for name in "yx"]).unstack(sort=False)
-            x, y, values = cells.columns, cells.index, floats(cells)
-            return Series(
-                "heatmap", None, {"x": x, "y": y, "values": values}, {"color_label": self._color_label(trace)}
-            )
+            return Series("heatmap", None, {"x": cells.columns, "y": cells.index, "values": floats(cells)}, traits)
         columns: dict[str, Column] = {"values": values.T if trace.get("transpose") else values}
         for name, count in zip("yx", columns["values"].shape, strict=True):
             places = self._column(trace, name, count)
@@ -236,7 +233,7 @@ class TraceReader:
             if len(places) != count:
                 raise Unreadable("heatmap")
             columns[name] = places
-        return Series("heatmap", None, columns, {"color_label": self._color_label(trace)})
+        return Series("heatmap", None, columns, traits)
 
     def _color_label(self, coloured: dict[str, Any]) -> str | None:
         return plain(self._layout.get(coloured.get("coloraxis", ""), coloured).get("colorbar", {}).get("title"))

@@ -113,9 +113,8 @@ def in_user_terms(column: "pd.Series[Any]", channel: Spec) -> Column:
 
 def _type(channel: Spec) -> str:
     is_numeric = channel.keys() & {"aggregate", "bin"}
-    return str(
-        channel.get("type", "quantitative" if is_numeric else "temporal" if "timeUnit" in channel else "nominal")
-    )
+    implied = "quantitative" if is_numeric else "temporal" if "timeUnit" in channel else "nominal"
+    return str(channel.get("type", implied))
 
 
 def _typed(channel: Spec, frame: pd.DataFrame, whole: pd.DataFrame) -> "pd.Series[Any]":

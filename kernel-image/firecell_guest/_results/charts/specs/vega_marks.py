@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from firecell_guest._results.charts.model import Column, Series, Unreadable, direction, floats, guide, objects
+from firecell_guest._results.charts.model import Column, Series, Unreadable, direction, floats, guide, names, objects
 from firecell_guest._results.charts.specs import statistics
 from firecell_guest._results.charts.specs import vega_fields as fields
 from firecell_guest._results.charts.specs.vega_fields import Spec, is_discrete, is_measure
@@ -128,9 +128,8 @@ class _VegaMarkReader:
 
     def _ordered(self, rows: pd.DataFrame) -> pd.DataFrame:
         if self._type == "line" and "order" in self._channels:
-            return rows.sort_values(
-                "order", kind="stable", ascending=self._channels["order"].get("sort") != "descending"
-            )
+            is_ascending = self._channels["order"].get("sort") != "descending"
+            return rows.sort_values("order", kind="stable", ascending=is_ascending)
         if self._type == "scatter" or self._across not in self._channels:
             return rows
         return _sorted(rows, self._across, self._channels[self._across])
@@ -166,9 +165,8 @@ class _VegaMarkReader:
         places, labels = pd.factorize(pd.Index(self._column(rows, self._across)), use_na_sentinel=False)
         samples = [floats(rows[self._along])[places == place] for place in range(len(labels))]
         extent = self._mark.get("extent", 1.5)
-        return statistics.boxes(
-            labels, samples, "linear", math.inf if extent == "min-max" else extent, self._horizontal
-        )
+        reach = math.inf if extent == "min-max" else extent
+        return statistics.boxes(labels, samples, "linear", reach, self._horizontal)
 
     def _pie(self) -> Series:
         theta = self._channels.get("theta", {})
@@ -178,7 +176,7 @@ class _VegaMarkReader:
         values = floats(rows["theta"])
         if (values < 0).any() or not theta.get("stack", True):
             raise Unreadable("arc")
-        labels = objects(None if label is None else str(label) for label in self._column(rows, "color"))
+        labels = names(self._column(rows, "color"))
         return Series("pie", None, {"labels": labels, "fractions": values / values.sum(), "values": values})
 
     def _heatmap(self) -> Series:
