@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import tarfile
 
 import nbformat
@@ -45,6 +46,7 @@ MAIN_HOLDS = {
     "open('/tmp/holes', 'rb').read() == bytes(2**20) + b'end'": "True",
     "pd.get_option('display.max_rows'), random.random() == random.Random(1).random()": "7 True",
     "'def total' in __import__('inspect').getsource(total)": "True",
+    "__import__('wave').__name__, __import__('httpx').__name__": "wave httpx",
     "open('/data/sales/latest.csv').read()": "North,3",
     "'FIRECELL_FORWARD_DB' in os.environ": "True",
 }
@@ -138,6 +140,11 @@ def test_a_paused_sandbox_resumes_with_its_variables_files_contexts_data_and_pol
     assert site.ask("GET", f"sandboxes/{box}/executions") == before[0]
     assert site.ask("GET", "audit?limit=1000")["entries"][: len(before[1])] == before[1]
     assert site.value(box, "stage") == "first"
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 11), reason="the snapshots were made by this Python")
+def test_another_python_refuses_the_variables(site, names):
+    assert "made by cpython-311" in site.http.post(f"/v1/sandboxes/{names['main']}/resume").json()["detail"]
 
 
 @resumes

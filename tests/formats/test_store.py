@@ -4,13 +4,10 @@ import asyncio
 import contextlib
 import os
 import resource
-import shutil
 import signal
 import socket
 import sqlite3
-import sys
 import threading
-from pathlib import Path
 
 import psutil
 import pytest
@@ -22,22 +19,6 @@ from firecell_guest._wire import handover
 from support import firecell, wait_for
 from support.releases import RELEASES, unpack
 from support.restart import Site
-
-# It is never made again. Its kernel's paths, and with them its checksum, were changed to ones that exist nowhere.
-CARRIED_1 = Path(__file__).parents[1] / "stored/carried-1"
-CARRIED_1_HOLDS = {
-    "rows.append(3), total(), alias['rows'] is rows": "None 6 True",
-    "step(), double(2), double.cache_info().misses": "2 4 1",
-    "isinstance(refusal, Refusal), refusal, refusal.code": "True code 7 7",
-    "tail, np.shares_memory(tail, grid), grid.sum()": "[8190 8191] True 33550336",
-    "frame.to_dict('list')": "{'n': [1, 2], 'word': ['a', 'é']}",
-    "file.closed, file.name, environ is os.environ, shell is get_ipython()": "True note.txt True True",
-    "os.getcwd(), os.environ['STAGE'], '/tmp/extra' in sys.path": "/home/user/work two True",
-    "open('link').read(), os.path.samefile('twin', 'note.txt')": "kept True",
-    "open('/tmp/holes', 'rb').read() == bytes(2**20) + b'end'": "True",
-    "pd.get_option('display.max_rows'), random.random() == random.Random(1).random()": "7 True",
-    "__import__('wave').__name__, __import__('httpx').__name__": "wave httpx",
-}
 
 
 @pytest.fixture
@@ -57,20 +38,6 @@ def contents_of(data_dir):
             return store.contents()
 
     return asyncio.run(read())
-
-
-def test_a_carried_snapshot_of_format_1_resumes(site):
-    site.start()
-    site.ask("POST", f"sandboxes/{(box := site.create())}/pause")
-    site.stop()
-    (snapshot,) = (site.kept / "snapshots").iterdir()
-    shutil.rmtree(snapshot)
-    shutil.copytree(CARRIED_1, snapshot)
-    site.start()
-    if sys.version_info[:2] == (3, 11):
-        assert {expression: site.value(box, expression) for expression in CARRIED_1_HOLDS} == CARRIED_1_HOLDS
-    else:
-        assert "made by cpython-311" in site.http.post(f"/v1/sandboxes/{box}/resume").json()["detail"]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
                 importlib.import_module(name)
     shell.execution_count = saved["execution_count"]
     shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:] = saved["inputs"]
-    shell.compile.flags |= saved.get("compiler_flags", 0)
+    shell.compile.flags |= saved["compiler_flags"]
     shell.compile._filename_map.update(saved["cell_names"])
     linecache.cache.update(saved["sources"])
 
@@ -89,9 +89,7 @@ def restore_after_variables(shell: Any, saved: dict[str, Any]) -> None:
     for name, (_, write) in _SETTINGS.items():
         with contextlib.suppress(Exception):
             write(pickle.loads(saved["settings"][name]))
-    shell.user_ns_hidden.update(
-        {name: shell.user_ns[name] for name in saved.get("hidden", ()) if name in shell.user_ns}
-    )
+    shell.user_ns_hidden.update({name: shell.user_ns[name] for name in saved["hidden"] if name in shell.user_ns})
     SEEDED.clear()
     SEEDED.update(saved["seeded"])
 

@@ -62,7 +62,7 @@ def load(shell: Any, request: dict[str, Any]) -> None:
                 return
             unpickler = pickle.Unpickler(RecordReader(stream))
             settings, names = unpickler.load()
-            if archives and settings.get("is_cold") and not START.is_cold:
+            if archives and settings["is_cold"] and not START.is_cold:
                 send_report(host, wants_new_kernel=True)
                 return
             interpreter_state.restore_before_variables(shell, settings)
