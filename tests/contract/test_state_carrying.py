@@ -331,3 +331,12 @@ os.kill = lambda *arguments, kill=os.kill: time.sleep(0.3) or kill(*arguments)
         with pytest.raises(VariablesNotCarried):
             box.checkpoint()
         assert box.run("next(refused)", timeout=10).status == "ok"
+
+
+def test_a_snapshot_after_a_large_output_does_not_fork_the_kernel():
+    with Sandbox(backend="process") as box:
+        box.run("import os, threading; forks = []; os.register_at_fork(before=lambda: forks.append(1)); 'x' * 10**6")
+        # pyzmq starts this thread for the first message that it sends without a copy.
+        assert "GarbageCollectorThread" in box.run("print(threading.enumerate())").stdout
+        box.checkpoint()
+        assert box.run("print(forks)").stdout == "[]\n"

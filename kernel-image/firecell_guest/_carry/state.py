@@ -29,6 +29,8 @@ _MAX_REFUSALS = 1000
 # Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
 _unreported_fork = os.fork
 _LONG_SWITCH_S = 0.2
+# The modules of the kernel's own threads. pyzmq starts one for the first large message.
+_KERNEL_THREADS = ("ipykernel", "zmq.utils.garbage")
 # IPython hides these, but also what a magic such as `%pylab` defines, which cells go on to use.
 _SHELL_VARIABLES = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ipython|open|quit")
 
@@ -132,7 +134,7 @@ def _has_user_threads() -> bool:
 
 
 def _is_kernel_thread(thread: threading.Thread) -> bool:
-    return getattr(thread, "is_pydev_daemon_thread", False) or type(thread).__module__.startswith("ipykernel")
+    return getattr(thread, "is_pydev_daemon_thread", False) or type(thread).__module__.startswith(_KERNEL_THREADS)
 
 
 def _fork_and_stop() -> int | None:
