@@ -2,7 +2,6 @@
 
 import io
 import json
-import sys
 import tarfile
 
 import nbformat
@@ -142,9 +141,11 @@ def test_a_paused_sandbox_resumes_with_its_variables_files_contexts_data_and_pol
     assert site.value(box, "stage") == "first"
 
 
-@pytest.mark.skipif(sys.version_info[:2] == (3, 11), reason="the snapshots were made by this Python")
-def test_another_python_refuses_the_variables(site, names):
-    assert "made by cpython-311" in site.http.post(f"/v1/sandboxes/{names['main']}/resume").json()["detail"]
+def test_variables_that_another_python_saved_are_refused(site, names):
+    for manifest in site.kept.glob("snapshots/*/manifest.json"):
+        manifest.write_text(manifest.read_text().replace("cpython-311", "cpython-310"))
+    site.restart("--config=firecell.toml")
+    assert "made by cpython-310" in site.http.post(f"/v1/sandboxes/{names['main']}/resume").json()["detail"]
 
 
 @resumes
