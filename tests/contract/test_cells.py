@@ -214,10 +214,9 @@ def test_500_short_cells_each_get_one_whole_reply(backend):
     asyncio.run(scenario())
 
 
-# It starts 220 kernels, and on gVisor each takes about half a second.
-@pytest.mark.timeout(600)
-def test_the_first_cell_after_a_start_or_restart_is_whole(new_box):
-    for _ in range(20):
+def test_the_first_cell_after_a_start_or_restart_is_whole(new_box, backend):
+    # A kernel takes many times longer to start on the other backends.
+    for _ in range(20 if backend == "process" else 4):
         with new_box() as box:
             for n in range(10):
                 run = box.run(f"print({n}); {n}", timeout=30)
