@@ -110,6 +110,13 @@ def test_twins_have_the_same_methods_arguments_and_docstrings(blocking, awaited)
         assert "Async" not in str(inspect.signature(method))
 
 
+@pytest.mark.parametrize("name", ["run", "stream", "fork"])
+def test_no_library_that_unwraps_a_blocking_method_takes_it_for_an_async_one(name):
+    unwrapped = inspect.unwrap(getattr(Sandbox, name))
+    assert not inspect.iscoroutinefunction(unwrapped)
+    assert not inspect.isasyncgenfunction(unwrapped)
+
+
 def test_help_shows_a_blocking_method_with_its_docstring():
     page = pydoc.render_doc(Sandbox, renderer=pydoc.plaintext)
     assert re.search(r"\|  run\([\s|]*self,[\s|]*code: str,", page)

@@ -110,6 +110,8 @@ def blocking(method: Any, *, returns: type[Any] | None = None) -> Any:
     twin = functools.wraps(body)(iterate if is_iterator else call)
     # Since Python 3.14, `wraps` copies only the function that computes annotations.
     twin.__annotations__ = body.__annotations__
+    # `unittest.mock` and others would follow `__wrapped__` to the async body, and take the method for a coroutine.
+    vars(twin)["__signature__"] = inspect.signature(vars(twin).pop("__wrapped__"))
     return twin
 
 
