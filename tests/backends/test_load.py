@@ -59,12 +59,12 @@ def test_only_still_sandboxes_are_polled_less_often_in_a_crowd(tmp_path, monkeyp
     assert asyncio.run(rests()) == ([0.25, 6, 0.25], 0.25)
 
 
-def test_work_is_taken_off_the_loop_and_is_still_done_in_a_program_that_is_ending():
+def test_work_is_taken_run_in_thread_and_is_still_done_in_a_program_that_is_ending():
     program = """
 import asyncio, atexit, threading
-from firecell._util.threads import off_the_loop
+from firecell._util.threads import run_in_thread
 async def show():
-    print(await off_the_loop(threading.current_thread) is threading.main_thread())
+    print(await run_in_thread(threading.current_thread) is threading.main_thread())
 asyncio.run(show())
 atexit.register(lambda: asyncio.new_event_loop().run_until_complete(show()))
 """

@@ -13,7 +13,7 @@ from firecell._errors import SandboxNotFound
 from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest, canonical_language
 from firecell._models.executions import EndEvent, Event, ExecutionRequest, Result, ResultEvent, TextEvent
 from firecell._models.parsing import build_request
-from firecell._sandbox.contexts import Contexts
+from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b.charts import Json
 from firecell_gateway._e2b.handlers import kept_alive, sandbox_for_traffic
@@ -136,7 +136,7 @@ async def e2b_remove_context(call: Call) -> None:
         await contexts.remove(call.path["context"])
 
 
-async def _is_made(contexts: Contexts, context_id: str) -> bool:
+async def _is_made(contexts: ContextService, context_id: str) -> bool:
     """Say whether a context has a kernel. A language's default one is listed before its first use."""
     return context_id not in LANGUAGES or all(info.id != context_id for info in await contexts.unused_defaults())
 

@@ -9,7 +9,7 @@ from typing import Any
 from firecell._errors import FirecellError
 from firecell._models.executions import Result
 from firecell._models.tables import PageQuery, Table
-from firecell._sandbox.queries import Queries
+from firecell._sandbox.queries import QueryService
 from firecell_gateway._e2b.charts import Json, chart_of
 
 _FIELDS = {
@@ -55,7 +55,7 @@ def lacks_data(result: Result) -> bool:
 class TableFetcher:
     """A reader of one cell's whole tables, within a budget. They can be asked for once the cell has ended."""
 
-    def __init__(self, queries: Queries) -> None:
+    def __init__(self, queries: QueryService) -> None:
         self._queries = queries
         self._values_left = _MAX_FETCHED_VALUES
         self._chars_left = _MAX_FETCHED_CHARS

@@ -30,7 +30,7 @@ def traffic_token(access: str) -> str:
 
 
 def caller_with_traffic_token(keyring: Keyring, sandbox_id: str, given: str) -> Caller | None:
-    tokens = keyring.standing_tokens(sandbox_id)
+    tokens = keyring.derived_tokens(sandbox_id)
     return _first_caller(keyring, (token for token in tokens if _are_equal(traffic_token(token), given)))
 
 
@@ -40,7 +40,7 @@ async def open_ports_to_all(keyring: Keyring, sandbox: LiveSandbox, maker: Calle
 
 def public_caller(keyring: Keyring, sandbox_id: str) -> Caller | None:
     ids = {key.id for key in keyring.keys(sandbox_id) if key.name == _PUBLIC}
-    tokens = keyring.standing_tokens(sandbox_id)
+    tokens = keyring.derived_tokens(sandbox_id)
     return _first_caller(keyring, (token for token in tokens if _id_of(token) in ids))
 
 
@@ -56,7 +56,7 @@ def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, 
         (digest := start.copy()).update((token if expiration is None else f"{token}:{expiration}").encode())
         return _are_equal(f"v1_{base64.b64encode(digest.digest()).decode().rstrip('=')}", query["signature"])
 
-    if not (caller := _first_caller(keyring, filter(matches, keyring.standing_tokens()))):
+    if not (caller := _first_caller(keyring, filter(matches, keyring.derived_tokens()))):
         raise Unauthorized("the signature is not valid, or its sandbox has ended")
     if expiration is not None and int(expiration) < time.time():
         raise Unauthorized("signature is already expired")
@@ -64,8 +64,8 @@ def caller_with_signature(keyring: Keyring, operation: str, query: Mapping[str, 
 
 
 async def _token_named(keyring: Keyring, name: str, sandbox: LiveSandbox, maker: Caller, **noted: object) -> str:
-    earlier = keyring.standing_tokens(sandbox.id)
-    if (token := await keyring.standing_token(name, sandbox.stored().tenant, sandbox.id, maker)) not in earlier:
+    earlier = keyring.derived_tokens(sandbox.id)
+    if (token := await keyring.derived_token(name, sandbox.stored().tenant, sandbox.id, maker)) not in earlier:
         sandbox.auditor.record("policy", token_made=_id_of(token), **noted)
     return token
 
@@ -76,7 +76,7 @@ def _id_of(token: str) -> str:
 
 def _first_caller(keyring: Keyring, tokens: Iterable[str]) -> Caller | None:
     caller = next(filter(None, (keyring.caller_with(token.encode()) for token in tokens)), None)
-    return caller and replace(caller, is_visitor=True)
+    return caller and replace(caller, is_third_party=True)
 
 
 def _are_equal(expected: str, given: str) -> bool:

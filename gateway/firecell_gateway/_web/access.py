@@ -90,7 +90,7 @@ class AccessControl:
         """
         if caller.is_operator:
             return
-        group = (caller.tenant, caller.sandbox_id is None, caller.is_visitor)
+        group = (caller.tenant, caller.sandbox_id is None, caller.is_third_party)
         if group not in self._buckets:
             self._buckets[group] = self._new_bucket(caller.tenant)
         if (bucket := self._buckets[group]) and (wait_s := bucket.take(time.monotonic())):

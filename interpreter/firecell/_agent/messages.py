@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from firecell._agent.streams import decode
-from firecell_guest._wire import TICKET, WireError
+from firecell_guest._wire import ROUTING_ID_KEY, WireError
 
 
 class Message(NamedTuple):
@@ -28,7 +28,7 @@ class Message(NamedTuple):
 class _Header(Struct):
     msg_id: str = ""
     msg_type: str = ""
-    routing_id: str = field(default="", name=TICKET)
+    routing_id: str = field(default="", name=ROUTING_ID_KEY)
 
 
 class _Metadata(Struct):

@@ -80,11 +80,11 @@ class FileRequest(AgentRequest[Answer], kw_only=True):
     spares_cache: bool = False
 
 
-class ReadFile(FileRequest[int], tag="read"):
+class DownloadFile(FileRequest[int], tag="read"):
     """Answered with the file's size. Its bytes follow."""
 
 
-class WriteFile(FileRequest[None], tag="write"):
+class UploadFile(FileRequest[None], tag="write"):
     """The host then sends the bytes and END, and reads a second reply."""
 
     metadata: dict[str, str] | None

@@ -13,7 +13,7 @@ from firecell._audit.services import AuditServices
 from firecell._config.hooks import Hook
 from firecell._hooks.approvals import FIRECELL, refusal
 from firecell._models.audit import AuditEntry, Decision, Question, Submission
-from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.executions import CellError, Execution
 from firecell._models.stored import StoredSandbox
 from firecell._util import tracing
@@ -38,7 +38,7 @@ class Admission:
         self.on_close: Callable[[Admission], None] = lambda _: None
         self.id = submission.id
         self.sandbox_id = entry.sandbox_id
-        self.context_id = submission.details.get("context", DEFAULT_CONTEXT)
+        self.context_id = submission.details.get("context", MAIN_CONTEXT)
         self.is_held = False
         self.was_cancelled = False
         self._services = services

@@ -14,7 +14,7 @@ from firecell._audit.env_masking import current_masker, masker_of
 from firecell._audit.services import AuditServices
 from firecell._models.audit import Actor, AuditEntry, Submission
 from firecell._models.callers import OPERATOR, RequestOrigin, current_origin
-from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest
 from firecell._models.stored import StoredSandbox
 
@@ -109,7 +109,7 @@ class Auditor:
         """Return the ids of the submissions that wait for approval."""
         return {admission.id for admission in self._admissions if admission.is_held}
 
-    def interrupt(self, context_id: str = DEFAULT_CONTEXT) -> None:
+    def interrupt(self, context_id: str = MAIN_CONTEXT) -> None:
         for admission in self._admissions:
             if admission.context_id == context_id:
                 admission.cancel("it was interrupted while it waited")

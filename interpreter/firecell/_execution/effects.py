@@ -62,7 +62,7 @@ def _key(contact: Contact) -> ContactKey:
 
 
 @dataclass(eq=False)
-class Watch:
+class Observation:
     """The effects that have been seen since one cell began."""
 
     kernel: Kernel
@@ -75,7 +75,7 @@ class Observer:
 
     def __init__(self, contacts: ContactCounter) -> None:
         self._contacts = contacts
-        self._watches: set[Watch] = set()
+        self._watches: set[Observation] = set()
         self._one_report_at_a_time = asyncio.Lock()
 
     async def flush(self, kernel: Kernel) -> None:
@@ -85,13 +85,13 @@ class Observer:
                 await self._share_changes(kernel)
 
     @contextlib.contextmanager
-    def watching(self, kernel: Kernel) -> Iterator[Watch]:
+    def watching(self, kernel: Kernel) -> Iterator[Observation]:
         """Count resources and contacts from now on. Files and processes count from the agent's last report."""
         if self._metering():
             self._share_usage(kernel)
         if self._watches:
             self._share_contacts()
-        self._watches.add(watch := Watch(kernel))
+        self._watches.add(watch := Observation(kernel))
         try:
             kernel.instance.begin_metering()
             self._contacts.begin()
@@ -99,7 +99,7 @@ class Observer:
         finally:
             self._watches.discard(watch)
 
-    async def collect(self, watch: Watch) -> Effects:
+    async def collect(self, watch: Observation) -> Effects:
         """End a watch, and return what it has seen."""
         kernel = watch.kernel
         async with self._one_report_at_a_time:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from firecell._execution.record import Record
-from firecell._models.contexts import DEFAULT_CONTEXT, LANGUAGES
+from firecell._models.contexts import LANGUAGES, MAIN_CONTEXT
 from firecell._models.executions import Execution
 from firecell._models.stored import UndoneRanges
 
@@ -45,7 +45,7 @@ def _cells(records: list[Record], missing: int, undone: UndoneRanges) -> Iterato
             continue
         if missing:
             yield _gap(f"{record.id}-gap", missing)
-        if record.context != DEFAULT_CONTEXT:
+        if record.context != MAIN_CONTEXT:
             missing = 0
             yield _unrun_cell(record, code.decode(), f"was sent to the context `{record.context}`")
             continue

@@ -11,7 +11,7 @@ import msgspec
 
 from firecell._errors import ExecutionNotFound
 from firecell._execution.spool import Extent, Segment, Spool, StoredExtent
-from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.executions import (
     ClearEvent,
     EndEvent,
@@ -65,7 +65,7 @@ class StoredRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     cleared_at: int = 0
     is_cut: bool = False
     outcome: StoredExtent | None = None
-    context: str = DEFAULT_CONTEXT
+    context: str = MAIN_CONTEXT
 
     def file_names(self) -> set[str]:
         return {place[0] for place in (self.code, self.events, self.outcome) if place}
@@ -99,7 +99,7 @@ class Record:
     # How many of the sandbox's kernels had died when the cell began, and when it ended.
     deaths_before: int = 0
     deaths_after: int = 0
-    context: str = DEFAULT_CONTEXT
+    context: str = MAIN_CONTEXT
     _events: Extent | None = None
     _cleared_at: int = 0
     _is_cut: bool = False

@@ -139,7 +139,7 @@ class IngressAccess:
 
 
 def _caller_of(link: Link) -> Caller:
-    return Caller(tenant=link.tenant, key=link.id, sandbox_id=link.sandbox_id, is_visitor=True)
+    return Caller(tenant=link.tenant, key=link.id, sandbox_id=link.sandbox_id, is_third_party=True)
 
 
 def _under_localhost(gateway_url: str) -> str | None:

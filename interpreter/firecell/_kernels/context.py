@@ -12,7 +12,7 @@ from firecell._errors import SandboxFailed
 from firecell._kernels.instance import MAIN_CONTEXT_AT_BOOT, Instance
 from firecell._kernels.kernel import Kernel, KernelListener
 from firecell._kernels.late_output import LateOutput
-from firecell._models.contexts import DEFAULT_CONTEXT, HOME, LANGUAGES, ContextInfo
+from firecell._models.contexts import HOME, LANGUAGES, MAIN_CONTEXT, ContextInfo
 from firecell._models.executions import CellError
 from firecell._models.stored import StoredContext, StoredSandbox
 
@@ -67,7 +67,7 @@ class Context(KernelListener):
 
     @property
     def is_main(self) -> bool:
-        return self.id == DEFAULT_CONTEXT
+        return self.id == MAIN_CONTEXT
 
     @property
     def is_default(self) -> bool:
@@ -136,7 +136,7 @@ class ContextSet:
         for stored in (main, *sandbox.contexts):
             context = self._by_id.get(stored.id) or self.add(Context(stored, on_change), None)
             context.deaths, context.deaths_reported = stored.deaths, stored.deaths_told
-        self.main = self._by_id[DEFAULT_CONTEXT]
+        self.main = self._by_id[MAIN_CONTEXT]
 
     def __iter__(self) -> Iterator[Context]:
         return iter(list(self._by_id.values()))

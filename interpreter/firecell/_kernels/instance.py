@@ -9,14 +9,14 @@ from firecell._agent.client import AgentClient
 from firecell._backends.base import Machine, Measurement
 from firecell._errors import SandboxFailed
 from firecell._kernels.kernel import Kernel, sandbox_ended
-from firecell._models.contexts import DEFAULT_CONTEXT, HOME
+from firecell._models.contexts import HOME, MAIN_CONTEXT
 from firecell._models.machines import MachineSpec
 from firecell._models.stored import StoredContext
 from firecell._util.tasks import Notifier, TaskScope
 
 Value = TypeVar("Value")
 
-MAIN_CONTEXT_AT_BOOT = StoredContext(id=DEFAULT_CONTEXT, language="python", cwd=HOME, is_up=True)
+MAIN_CONTEXT_AT_BOOT = StoredContext(id=MAIN_CONTEXT, language="python", cwd=HOME, is_up=True)
 
 
 class InstanceOwner(Protocol):

@@ -15,7 +15,7 @@ from firecell._agent.streams import AGENT_TIMEOUT_S
 from firecell._errors import SandboxFailed
 from firecell._kernels.cell import Cell
 from firecell._kernels.output_budget import OutputBudget
-from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.executions import CellError, Status
 from firecell._models.stored import StoredContext
 from firecell._util.tasks import Notifier
@@ -88,7 +88,7 @@ class Kernel:
         # The context as it was when this kernel was added to the instance.
         self.origin = context
         # The agent boots this one itself, and only over this one's relay does it take the sandbox's settings.
-        self.is_main = context.id == DEFAULT_CONTEXT
+        self.is_main = context.id == MAIN_CONTEXT
         self.listener = KernelListener()
         self.session = str(uuid.uuid4())
         self.environment: dict[str, str] = {}

@@ -39,7 +39,7 @@ from firecell._models.sandboxes import BackendInfo, Limits, OnExpiry, SandboxReq
 from firecell._models.stored import StoredSandbox
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell._sandbox.services import Services
-from firecell._snapshots.checkpoints import Checkpoints
+from firecell._snapshots.checkpoints import CheckpointRegistry
 from firecell._snapshots.journal import Journal
 from firecell._snapshots.snapshots import Snapshots
 from firecell._snapshots.strategy import RestoreRequest
@@ -98,7 +98,7 @@ class Manager:
         self.quotas = Quotas(config.quotas)
         self.launcher = Launcher(backend)
         self.snapshots = Snapshots(self.launcher, data_dir, kept_in, journal, self.quotas)
-        self.checkpoints = Checkpoints(self.snapshots, journal)
+        self.checkpoints = CheckpointRegistry(self.snapshots, journal)
         self.data = DataSources(
             config.data,
             data_dir,

@@ -18,7 +18,7 @@ from msgspec import Meta, Raw, Struct
 from firecell._agent.streams import decode
 from firecell._errors import InvalidRequest
 from firecell._models.audit import Submission
-from firecell_guest._wire import CHART_MIME, MAX_PARTS, TABLE_MIME, TICKET, WireError
+from firecell_guest._wire import CHART_MIME, MAX_PARTS, ROUTING_ID_KEY, TABLE_MIME, WireError
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_BUFFERS = MAX_PARTS - 5
@@ -138,11 +138,11 @@ def read_request(envelope: Envelope, routing_id: str) -> ClientRequest:
         fields = _fields(envelope.header)
     except WireError as error:
         raise InvalidRequest(f"the message's header cannot be used: {error}") from None
-    fields.pop(TICKET, None)
+    fields.pop(ROUTING_ID_KEY, None)
     # With any other version, the kernel would translate the message into another type.
     version = header.version if re.fullmatch(r"5\.\d+", header.version) else _VERSION
     fields |= {"session": header.session, "username": header.username, "version": version}
-    tagged = envelope._replace(header=msgspec.json.encode({**fields, TICKET: routing_id}), parent_header=b"{}")
+    tagged = envelope._replace(header=msgspec.json.encode({**fields, ROUTING_ID_KEY: routing_id}), parent_header=b"{}")
     request = ClientRequest(tagged, header, msgspec.json.encode(fields), routing_id)
     if header.msg_type not in _FROM_CLIENTS.get(envelope.channel, ()):
         return request._replace(refusal=f"{header.msg_type!r} cannot be sent on {envelope.channel[:20]!r}")
@@ -180,7 +180,7 @@ def read_from_kernel(parts: Sequence[bytes], session: str) -> tuple[Envelope, He
     if header.msg_type not in _FROM_KERNELS.get(sent.channel, ()):
         return None
     parent, parent_fields = decode(sent.parent_header, Header), _fields(sent.parent_header)
-    parent_fields.pop(TICKET, None)
+    parent_fields.pop(ROUTING_ID_KEY, None)
     _check_objects(sent.metadata, sent.content)
     if header.msg_type == "stream" and bytes(memoryview(decode(sent.content, _RawStream).text)[:1]) != b'"':
         raise WireError("a stream has no text")

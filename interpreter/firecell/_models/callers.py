@@ -18,7 +18,7 @@ class Caller(Struct, kw_only=True, frozen=True):
     is_operator: bool = False
     sandbox_id: str | None = None
     # Its credential is of a kind that is handed on to strangers, as a link is.
-    is_visitor: bool = False
+    is_third_party: bool = False
 
     def may_access(self, tenant: str, sandbox_id: str) -> bool:
         """Return whether the caller may see that tenant's sandbox, with its checkpoints and records."""

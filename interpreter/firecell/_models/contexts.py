@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 MAX_CONTEXTS = 16
 HOME = "/home/user"
 # A language's default context has the language's name as its id.
-DEFAULT_CONTEXT = "python"
+MAIN_CONTEXT = "python"
 LANGUAGES = ("python", "bash", "r", "javascript", "typescript")
 
 _ALIASES = {"js": "javascript", "ts": "typescript"}
@@ -38,7 +38,7 @@ class ContextInfo(Struct, kw_only=True):
 
 
 def canonical_language(language: str | None) -> str:
-    return _ALIASES.get(language, language) if language else DEFAULT_CONTEXT
+    return _ALIASES.get(language, language) if language else MAIN_CONTEXT
 
 
 def absolute_folder(cwd: str | None) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from firecell._models.charts import Chart
-from firecell._models.contexts import DEFAULT_CONTEXT, ContextId, Language, canonical_language
+from firecell._models.contexts import MAIN_CONTEXT, ContextId, Language, canonical_language
 from firecell._models.network import Contact
 from firecell._models.sandboxes import AcceptLoss, Environment
 from firecell._models.tables import Table
@@ -145,7 +145,7 @@ class ExecutionInfo(Struct, kw_only=True):
     idempotency_key: str | None
     preview: str
     is_held: Annotated[bool, Meta(description="It, or its output, waits for the operator's approval.")] = False
-    context: str = DEFAULT_CONTEXT
+    context: str = MAIN_CONTEXT
 
 
 class FetchQuery(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 Work = asyncio.Task[Any]
 
 
-class RequestTracker:
+class ActivityTracker:
     """It tells the tenant's requests, which renew a default ttl, from those of others, such as a sandbox token's."""
 
     def __init__(self, on_use: Callable[[], None]) -> None:
@@ -71,7 +71,7 @@ class RequestTracker:
 class Jobs:
     """A sandbox's cells and operations. Each goes on, within its limits, when its client goes away."""
 
-    def __init__(self, tasks: TaskScope, requests: RequestTracker) -> None:
+    def __init__(self, tasks: TaskScope, requests: ActivityTracker) -> None:
         self.first_ended = asyncio.Event()
         self._tasks = tasks
         self._requests = requests

@@ -7,20 +7,20 @@ from collections.abc import AsyncGenerator
 from firecell._models.copies import CopyPlan, plan_copy
 from firecell._models.files import FileInfo, check_fits_disk, mode_of_copy
 from firecell._models.paths import path_below, unescape_name
-from firecell._sandbox.files import Files
+from firecell._sandbox.files import FileService
 
 
 class FolderArchive:
     """An archive of regular files and folders. `left_out` counts pipes, broken links and the like."""
 
-    def __init__(self, files: Files, folder: str, copy: CopyPlan) -> None:
+    def __init__(self, files: FileService, folder: str, copy: CopyPlan) -> None:
         self._files = files
         self._folder = folder
         self._copy = copy
         self.left_out = len(copy.left_out)
 
     @classmethod
-    async def of(cls, files: Files, folder: str) -> "FolderArchive":
+    async def of(cls, files: FileService, folder: str) -> "FolderArchive":
         """Plan the archive. What is known to fail does so here, before any of it is sent."""
         copy = await plan_copy(files.list, top := await files.stat(folder), files.disk_mb)
         for entry in filter(_seems_unreadable, copy.entries):

@@ -19,7 +19,7 @@ from firecell._kernels.kernel import RESTARTED, STATE_LOST, VARIABLES_KEPT, Kern
 from firecell._kernels.late_output import LateOutput
 from firecell._models.executions import CellError, Execution, ExecutionRequest, Result, Status, Usage
 from firecell._models.stored import UndoneRanges
-from firecell._sandbox.contexts import Contexts
+from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.services import Services
 from firecell._snapshots.snapshot import Snapshot
@@ -34,7 +34,7 @@ class CellDependencies:
     """What the API's cells need of their sandbox."""
 
     lifecycle: Lifecycle
-    contexts: Contexts
+    contexts: ContextService
     pipeline: Pipeline
     history: History
     services: Services

@@ -25,7 +25,7 @@ from firecell._sandbox.lifecycle import Lifecycle
 from firecell_guest._wire import WireError
 
 
-class Contexts:
+class ContextService:
     def __init__(self, lifecycle: Lifecycle, auditor: Auditor) -> None:
         self._lifecycle = lifecycle
         self._set = lifecycle.contexts

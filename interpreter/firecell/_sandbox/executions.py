@@ -16,7 +16,7 @@ from firecell._execution.recovery import recover_cells
 from firecell._kernels.cell import Cell
 from firecell._kernels.context import Context
 from firecell._models.audit import Submission
-from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.executions import (
     CellError,
     EndEvent,
@@ -28,7 +28,7 @@ from firecell._models.executions import (
 )
 from firecell._models.parsing import checked_idempotency_key
 from firecell._sandbox.cell_job import CellDependencies, CellJob
-from firecell._sandbox.contexts import Contexts
+from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.services import Services
 
@@ -38,10 +38,10 @@ _EXPIRED_ALONE = CellError(
 )
 
 
-class Executions:
+class ExecutionService:
     """`submit`, `run` and `stream` each queue a cell, unless one was sent with the same idempotency key before."""
 
-    def __init__(self, lifecycle: Lifecycle, contexts: Contexts, pipeline: Pipeline, services: Services) -> None:
+    def __init__(self, lifecycle: Lifecycle, contexts: ContextService, pipeline: Pipeline, services: Services) -> None:
         self._lifecycle = lifecycle
         self._contexts = contexts
         self._pipeline = pipeline
@@ -99,13 +99,13 @@ class Executions:
 
     def has_unfinished(self, context_id: str | None = None) -> bool:
         """Whether a cell runs or waits in this context, or in any."""
-        if self._earlier_client and not self._earlier_client.done() and context_id in (None, DEFAULT_CONTEXT):
+        if self._earlier_client and not self._earlier_client.done() and context_id in (None, MAIN_CONTEXT):
             return True
         return any(context_id in (None, record.context) for record in self._unfinished())
 
     def next_position(self) -> int:
         """Return the place in the history of the main context's next cell."""
-        waiting = (record.number for record in self._unfinished() if record.context == DEFAULT_CONTEXT)
+        waiting = (record.number for record in self._unfinished() if record.context == MAIN_CONTEXT)
         return next(waiting, self._history.forgotten + len(self._history.all()))
 
     def load(self, records: Iterable[tuple[int, StoredRecord]]) -> None:
@@ -129,7 +129,7 @@ class Executions:
             recovered = await recover_cells(context, was_main_dead, own, ended_ids)
             self._dependencies.recovered[context.id] = recovered
         lifecycle.stored.refresh()
-        if self._dependencies.recovered[DEFAULT_CONTEXT].recall.is_busy_for_client:
+        if self._dependencies.recovered[MAIN_CONTEXT].recall.is_busy_for_client:
             self._earlier_client = lifecycle.jobs.start(self._wait_for_client(lifecycle.contexts.main))
         for record, admission in zip(unfinished, admissions, strict=True):
             self._start(record, record.request() or ExecutionRequest(code=""), admission, None)

@@ -7,7 +7,7 @@ import datetime
 from firecell._config.limits import LimitsConfig
 from firecell._errors import SandboxFailed
 from firecell._models.stored import StoredSandbox
-from firecell._sandbox.activity import RequestTracker
+from firecell._sandbox.activity import ActivityTracker
 from firecell._sandbox.auto_pause import AutoPause
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.stored_state import ttl_step_s
@@ -18,7 +18,7 @@ _SOONEST_RETRY_S, _LATEST_RETRY_S = 1.0, 60.0
 
 class Expiry:
     def __init__(
-        self, lifecycle: Lifecycle, auto_pause: AutoPause, requests: RequestTracker, limits: LimitsConfig
+        self, lifecycle: Lifecycle, auto_pause: AutoPause, requests: ActivityTracker, limits: LimitsConfig
     ) -> None:
         self._stored = lifecycle.stored.value
         # The true deadline. That of a default ttl is stored a little later, so that few requests cost a write.

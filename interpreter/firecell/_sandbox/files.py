@@ -13,15 +13,15 @@ from firecell._agent.paths import MAX_PATH_BYTES_IN_A_REPLY, from_wire, guess_mi
 from firecell._agent.protocol import (
     Answer,
     DeletePath,
+    DownloadFile,
     FileRequest,
     FolderEntry,
     ListFolder,
     MakeFolder,
     MovePath,
-    ReadFile,
     StatPath,
     UnpackArchive,
-    WriteFile,
+    UploadFile,
 )
 from firecell._agent.streams import AGENT_TIMEOUT_S, only_part, read_reply
 from firecell._audit.auditor import Auditor
@@ -60,7 +60,7 @@ _END_OF_9999_S = 253_402_300_799
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
-class Files:
+class FileService:
     def __init__(self, hold: HoldInstance, disk_mb: int, auditor: Auditor) -> None:
         self.disk_mb = disk_mb
         self._hold = hold
@@ -91,7 +91,7 @@ class Files:
         `size` lets a hopeless one be refused early. `mode` is that of its source, for a file that is new.
         """
         mode = None if mode is None else mode_of_copy(mode) & ~_UMASK
-        request = WriteFile(metadata=checked_metadata(metadata), mode=mode)
+        request = UploadFile(metadata=checked_metadata(metadata), mode=mode)
         with self._auditor.recording("upload", path=(path := relative_path(path))) as noted:
             await self._send(request, path, _counted(chunks, noted), size)
 
@@ -104,7 +104,7 @@ class Files:
     @contextlib.asynccontextmanager
     async def read(self, path: str) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
         """Give a file's size, and exactly that many bytes or an error."""
-        async with self._transfer(ReadFile(), path := relative_path(path)) as (stream, size):
+        async with self._transfer(DownloadFile(), path := relative_path(path)) as (stream, size):
             # A sparse file can claim any size, and the client would have to hold it.
             if not 0 <= size <= self.disk_mb * 2**20:
                 raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self.disk_mb} MiB of disk")
@@ -179,7 +179,7 @@ class Files:
 
     @contextlib.asynccontextmanager
     async def _transfer(self, request: FileRequest[Answer], path: str) -> AsyncIterator[tuple[FrameStream, Answer]]:
-        is_change = not isinstance(request, ReadFile | ListFolder | StatPath)
+        is_change = not isinstance(request, DownloadFile | ListFolder | StatPath)
         request = replace(request, path=self._wire(path, is_change), spares_cache=self._has_hooks)
         async with self._hold(is_change) as instance:
             try:

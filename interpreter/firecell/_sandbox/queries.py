@@ -17,7 +17,7 @@ from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, S
 from firecell._kernels.results import MAX_JSON_ITEMS, count_items
 from firecell._models.tables import DownloadQuery, PageQuery, Table, checked_handle
 from firecell._models.variables import Variables
-from firecell._sandbox.contexts import Contexts
+from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell_guest._wire import WireError
 
@@ -31,8 +31,8 @@ _NOT_KEPT = "it made way for newer tables, its kernel was replaced, or it is ano
 _REFUSALS: dict[str, type[FirecellError]] = {kind.code: kind for kind in (CapacityExceeded, RequestTooLarge)}
 
 
-class Queries:
-    def __init__(self, lifecycle: Lifecycle, contexts: Contexts, auditor: Auditor) -> None:
+class QueryService:
+    def __init__(self, lifecycle: Lifecycle, contexts: ContextService, auditor: Auditor) -> None:
         self._lifecycle = lifecycle
         self._contexts = contexts
         self._auditor = auditor

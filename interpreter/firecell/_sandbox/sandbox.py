@@ -19,22 +19,22 @@ from firecell._kernels.context import ContextSet
 from firecell._kernels.instance import Instance
 from firecell._models.callers import Caller
 from firecell._models.checkpoints import Checkpoint, CheckpointRequest
-from firecell._models.contexts import DEFAULT_CONTEXT
+from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.network import Network
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
 from firecell._models.stored import StoredSandbox
-from firecell._sandbox.activity import Jobs, RequestTracker
+from firecell._sandbox.activity import ActivityTracker, Jobs
 from firecell._sandbox.auto_pause import AutoPause
 from firecell._sandbox.commands.channel import CommandChannel
 from firecell._sandbox.commands.monitor import CommandDependencies
 from firecell._sandbox.commands.service import CommandService
-from firecell._sandbox.contexts import Contexts
-from firecell._sandbox.executions import Executions
+from firecell._sandbox.contexts import ContextService
+from firecell._sandbox.executions import ExecutionService
 from firecell._sandbox.expiry import Expiry
-from firecell._sandbox.files import Files
+from firecell._sandbox.files import FileService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.ports import PortConnector
-from firecell._sandbox.queries import Queries
+from firecell._sandbox.queries import QueryService
 from firecell._sandbox.services import Services
 from firecell._sandbox.state import State, StateMachine, Trigger
 from firecell._sandbox.stored_state import StoredState
@@ -61,7 +61,7 @@ class LiveSandbox:
         # A refusal is no news if its client has gone.
         self._tasks = TaskScope(f"a task of sandbox {self.id}", expected=(FirecellError,))
         self._state = state = StateMachine(State.UNCLAIMED if instance else State.PAUSED)
-        self._requests = RequestTracker(on_use=lambda: self._expiry.renew_default_ttl())
+        self._requests = ActivityTracker(on_use=lambda: self._expiry.renew_default_ttl())
         self._jobs = jobs = Jobs(self._tasks, self._requests)
         self.has_worked = jobs.first_ended
 
@@ -78,17 +78,17 @@ class LiveSandbox:
         self._expiry: Expiry = Expiry(lifecycle, self._auto_pause, self._requests, services.config.limits)
 
         pipeline = Pipeline(auditor, Observer(egress.contacts))
-        self.contexts = Contexts(lifecycle, auditor)
-        self.executions = Executions(lifecycle, self.contexts, pipeline, services)
-        self.queries = Queries(lifecycle, self.contexts, auditor)
-        self.files = Files(lifecycle.awake, stored.shape.disk_mb, auditor)
+        self.contexts = ContextService(lifecycle, auditor)
+        self.executions = ExecutionService(lifecycle, self.contexts, pipeline, services)
+        self.queries = QueryService(lifecycle, self.contexts, auditor)
+        self.files = FileService(lifecycle.awake, stored.shape.disk_mb, auditor)
         self.ports = PortConnector(lifecycle, auditor, services.config)
         self.usage = UsageLog(lifecycle)
         dependencies = CommandDependencies(CommandChannel(lifecycle), auditor, lambda: self.is_running_code)
         self.commands = CommandService(dependencies, services.config.limits, self._tasks)
         control = SandboxControl(
             wake=lifecycle.wake,
-            interrupt=lambda: self.contexts.interrupt(DEFAULT_CONTEXT),
+            interrupt=lambda: self.contexts.interrupt(MAIN_CONTEXT),
             restart=self.restart_for_client,
             note_activity=self.note_activity,
             end_reason=lambda: self.end_reason,
@@ -201,7 +201,7 @@ class LiveSandbox:
 
     def note_request(self, caller: Caller, work: asyncio.Task[Any] | None = None) -> None:
         """Count a request until its `work` is done. Only the tenant, who could set a ttl, renews a default one."""
-        if not caller.is_visitor:
+        if not caller.is_third_party:
             self._requests.note(caller.tenant == self._tenant and not caller.sandbox_id, work)
 
     def note_message(self, caller: Caller) -> None:
@@ -256,10 +256,10 @@ class LiveSandbox:
                     await self.contexts.kill(context)
 
     async def restart(self) -> None:
-        await self.contexts.restart(DEFAULT_CONTEXT)
+        await self.contexts.restart(MAIN_CONTEXT)
 
     async def restart_for_client(self) -> None:
-        await self.contexts.restart(DEFAULT_CONTEXT, for_client=True)
+        await self.contexts.restart(MAIN_CONTEXT, for_client=True)
 
     async def checkpoint(self, request: CheckpointRequest) -> Checkpoint:
         async def work() -> Checkpoint:

@@ -8,7 +8,7 @@ from firecell._config import Config
 from firecell._datasources.sources import DataSources
 from firecell._egress.proxy import SharedEgress
 from firecell._execution.history import Histories
-from firecell._snapshots.checkpoints import Checkpoints
+from firecell._snapshots.checkpoints import CheckpointRegistry
 from firecell._snapshots.journal import Journal
 from firecell._snapshots.snapshots import Snapshots
 
@@ -16,7 +16,7 @@ from firecell._snapshots.snapshots import Snapshots
 class Services(NamedTuple):
     histories: Histories
     snapshots: Snapshots
-    checkpoints: Checkpoints
+    checkpoints: CheckpointRegistry
     journal: Journal
     config: Config
     egress: SharedEgress

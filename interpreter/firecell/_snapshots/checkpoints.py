@@ -15,7 +15,7 @@ from firecell._snapshots.snapshots import Snapshots
 MAX_CHECKPOINTS = 10_000
 
 
-class Checkpoints:
+class CheckpointRegistry:
     def __init__(self, snapshots: Snapshots, journal: Journal) -> None:
         self.on_delete: Callable[[], None] = lambda: None
         self.on_found_by_name: Callable[[list[Checkpoint]], None] = lambda _: None

@@ -1,6 +1,6 @@
 """Tenants' keys and sandbox tokens. Only their hashes are kept, here and in the store.
 
-The exception is a standing token, which can be shown again: in place of a hash, it has the seed that it is made from.
+The exception is a derived token, which can be shown again: in place of a hash, it has the seed that it is made from.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from firecell._store.database import Statement, unreadable
 MAX_KEYS = 10_000
 MAX_TOKENS_OF_A_SANDBOX = 100
 MAX_LINKS_OF_A_SANDBOX = 100
-_STANDING = "fcs"
+_DERIVED = "fcs"
 _ALL_KEYS = "SELECT id, digest, facts FROM keys ORDER BY rowid"
 
 _log = logging.getLogger("firecell")
@@ -52,7 +52,7 @@ class KeyDatabase(Protocol):
 class _Entry:
     key: Key
     digest: bytes
-    standing_token: str | None = None
+    derived_token: str | None = None
     expiry: asyncio.TimerHandle | None = None
     watchers: set[Callable[[], None]] = field(default_factory=set)
 
@@ -108,7 +108,7 @@ class Keyring:
 
     def change_operator_token(self, token: str) -> None:
         self._operator_token = token.encode()
-        for entry in [one for one in self._entries.values() if one.standing_token]:
+        for entry in [one for one in self._entries.values() if one.derived_token]:
             self._unlist(entry)
             self._list(entry)
 
@@ -169,18 +169,18 @@ class Keyring:
         made = await self._make(request, tenant, sandbox_id, maker)
         return _as_link(made, request), made.token
 
-    async def standing_token(self, name: str, tenant: str, sandbox_id: str, maker: Caller) -> str:
+    async def derived_token(self, name: str, tenant: str, sandbox_id: str, maker: Caller) -> str:
         """Return a sandbox token that is the same each time this maker asks, until it ends as any other would."""
         for entry in self._by_sandbox.get(sandbox_id, {}).values():
-            if entry.standing_token and (entry.key.made_by, entry.key.name) == (maker.key, name):
-                return entry.standing_token
+            if entry.derived_token and (entry.key.made_by, entry.key.name) == (maker.key, name):
+                return entry.derived_token
         self._check_room_for_token(sandbox_id)
-        return (await self._make(TokenRequest(name=name), tenant, sandbox_id, maker, is_standing=True)).token
+        return (await self._make(TokenRequest(name=name), tenant, sandbox_id, maker, is_derived=True)).token
 
-    def standing_tokens(self, sandbox_id: str | None = None) -> list[str]:
-        """List the standing tokens of one sandbox or of all, to check a signature. Some may have ended."""
+    def derived_tokens(self, sandbox_id: str | None = None) -> list[str]:
+        """List the derived tokens of one sandbox or of all, to check a signature. Some may have ended."""
         entries = self._entries if sandbox_id is None else self._by_sandbox.get(sandbox_id, {})
-        return [entry.standing_token for entry in entries.values() if entry.standing_token]
+        return [entry.derived_token for entry in entries.values() if entry.derived_token]
 
     async def revoke(self, key_id: str, sandbox_id: str | None) -> None:
         if key_id not in self._by_sandbox.get(sandbox_id, {}):
@@ -202,14 +202,14 @@ class Keyring:
         tenant: str,
         sandbox_id: str | None,
         maker: Caller,
-        is_standing: bool = False,
+        is_derived: bool = False,
     ) -> NewKey:
         now = _now()
         ends = [now + datetime.timedelta(seconds=request.ttl)] if request.ttl else []
         if not maker.is_operator and (makers_end := self._entries[maker.key].key.expires_at):
             ends.append(makers_end)
         key = Key(
-            id=f"{_STANDING if is_standing else 'fct' if sandbox_id else 'fck'}{secrets.token_hex(8)}",
+            id=f"{_DERIVED if is_derived else 'fct' if sandbox_id else 'fck'}{secrets.token_hex(8)}",
             tenant=tenant,
             name=request.name,
             sandbox_id=sandbox_id,
@@ -222,7 +222,7 @@ class Keyring:
         token = f"{key.id}_{secrets.token_hex(32)}"
         # Listed before the first wait, so that a revocation of its maker finds it.
         self._list(entry := _Entry(key, self._digest(key, token.encode())))
-        token = entry.standing_token or token
+        token = entry.derived_token or token
         row = (key.id, entry.digest, msgspec.json.encode(key).decode())
         self._database.change(
             key.id, ("INSERT INTO keys (id, digest, facts) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row)
@@ -236,8 +236,8 @@ class Keyring:
         return NewKey(**_fields_of(key), token=token)
 
     def _is_token_of(self, entry: _Entry, token: bytes) -> bool:
-        if entry.standing_token:
-            return hmac.compare_digest(entry.standing_token.encode(), token)
+        if entry.derived_token:
+            return hmac.compare_digest(entry.derived_token.encode(), token)
         return hmac.compare_digest(self._digest(entry.key, token), entry.digest)
 
     def _digest(self, key: Key, token: bytes) -> bytes:
@@ -251,8 +251,8 @@ class Keyring:
 
     def _list(self, entry: _Entry) -> None:
         key = entry.key
-        if key.id.startswith(_STANDING):
-            entry.standing_token = f"{key.id}_{self._digest(key, entry.digest).hex()}"
+        if key.id.startswith(_DERIVED):
+            entry.derived_token = f"{key.id}_{self._digest(key, entry.digest).hex()}"
         self._entries[key.id] = self._by_sandbox.setdefault(key.sandbox_id, {})[key.id] = entry
         if key.expires_at:
             left_s = (key.expires_at - _now()).total_seconds()

@@ -12,7 +12,7 @@ from typing import Any
 
 from firecell_guest._agent.messages import is_cell_busy, is_cell_idle, is_cell_reply, is_cell_status
 from firecell_guest._agent.tasks import start_task
-from firecell_guest._wire import REPLAY_MARK, TICKET, Frame, Kind
+from firecell_guest._wire import REPLAY_MARK, ROUTING_ID_KEY, Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
 # Of a cell's first output, and again of its last.
@@ -148,7 +148,7 @@ class ReplayingLink(RelayLink):
 
     def _record(self, frame: Frame) -> None:
         channel, _, parent, *_ = message = frame.parts
-        if TICKET.encode() in parent:
+        if ROUTING_ID_KEY.encode() in parent:
             if is_cell_status(message):
                 self._client_cells += is_cell_busy(message) - is_cell_idle(message)
                 self.on_client_cell()

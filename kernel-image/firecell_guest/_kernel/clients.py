@@ -10,14 +10,14 @@ from IPython.core.formatters import DisplayFormatter
 from firecell_guest._kernel import named_as_its_base
 from firecell_guest._results.formatter import ResultFormatter
 from firecell_guest._results.quiet import MUTED
-from firecell_guest._wire import CHART_MIME, TICKET
+from firecell_guest._wire import CHART_MIME, ROUTING_ID_KEY
 
 # Their threads go on to work for later cells, whoever sends those.
 _POOLS = ("concurrent.futures.", "multiprocessing.")
 
 
 def is_from_client(message: dict[str, Any]) -> bool:
-    return TICKET in message.get("header", ())
+    return ROUTING_ID_KEY in message.get("header", ())
 
 
 @named_as_its_base
@@ -38,7 +38,7 @@ class Publisher(ZMQDisplayPublisher):
     def publish(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:  # type: ignore[override]
         """Publish a display, unless it is muted. In a notebook, a figure that was only saved is not shown."""
         chart = data.get(CHART_MIME) if isinstance(data, dict) else None
-        is_only_saved = TICKET in self.parent_header and isinstance(chart, dict) and chart.get("files")
+        is_only_saved = ROUTING_ID_KEY in self.parent_header and isinstance(chart, dict) and chart.get("files")
         if not (is_only_saved or MUTED.get()):
             super().publish(data, metadata, **options)
 

@@ -12,7 +12,7 @@ QUERY_REQUEST = "firecell_inquiry"
 # The message after which an agent repeats what it has kept of the last cell.
 REPLAY_MARK = "firecell_recall"
 # The header field that marks a Jupyter client's message, and says whose it is.
-TICKET = "firecell_ticket"
+ROUTING_ID_KEY = "firecell_ticket"
 
 __all__ = [
     "CHUNK_BYTES",

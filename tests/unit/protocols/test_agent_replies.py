@@ -25,7 +25,7 @@ from firecell._models.files import all_entries
 from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
 from firecell._models.stored import StoredSandbox
-from firecell._sandbox.files import Files
+from firecell._sandbox.files import FileService
 from firecell_guest._agent.kernels.channels import Channels
 from firecell_guest._agent.kernels.spawn import ipc_endpoints
 from firecell_guest._kernel.app import PORTS
@@ -117,7 +117,7 @@ def test_an_agent_that_announces_connections_which_it_does_not_serve_fills_no_lo
 def files_of(machine):
     stored = StoredSandbox(id="sb", kernel_id="", shape=MachineSpec.of(Limits()), created_at=datetime.datetime.now())
     auditor = Auditor(AuditServices(Config(audit=AuditConfig(enabled=False)), None), lambda: stored)
-    return Files(lambda _: contextlib.nullcontext(types.SimpleNamespace(agent=AgentClient(machine))), 1, auditor)
+    return FileService(lambda _: contextlib.nullcontext(types.SimpleNamespace(agent=AgentClient(machine))), 1, auditor)
 
 
 def entry(path):
