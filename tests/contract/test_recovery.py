@@ -171,7 +171,6 @@ def test_deadlines_hold_and_deaths_are_explained_without_a_gateway(site):
     assert [site.value(box, "'v' in globals()") for box in cells] == ["True", "False", "True", "False"]
 
 
-@pytest.mark.process_only
 def test_the_last_sandbox_to_expire_takes_everything_with_it(site):
     site.start("--pool=1")
     site.create(ttl=1)
@@ -300,7 +299,6 @@ def test_the_quota_collects_only_unused_checkpoints_and_the_longest_unused_first
     assert site.ask("GET", "checkpoints") == kept
 
 
-@pytest.mark.process_only
 def test_a_data_directory_has_one_gateway_and_is_private(site):
     site.start()
     box = site.create(env={"SECRET": "hidden"})
