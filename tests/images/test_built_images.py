@@ -199,7 +199,7 @@ def test_saved_state_keeps_its_build_through_a_rebuild_a_removal_and_a_new_gatew
         woken, copy = Sandbox.connect(paused.id, gateway.url, TOKEN), gateway.sandbox(checkpoint=checkpoint)
         assert [(number_in(box), box.info().image) for box in (woken, copy)] == [(1, "kept")] * 2
         assert gateway.http.delete(f"/v1/checkpoints/{checkpoint.id}").is_success
-    shop.build("other", "", "--no-snapshot")
+    shop.build("unrelated", "", "--no-snapshot")
     assert shop.images.find_build(first.manifest.build) is None
 
 
