@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import signal
 
 import psutil
 import pytest
@@ -36,6 +37,13 @@ def sleeper(site):
             if process.cmdline() == ["sleep", "2001"]:
                 return process
     return None
+
+
+def expire_without_a_gateway(site, box, ttl=1):
+    site.ask("PATCH", f"sandboxes/{box}", ttl=ttl)
+    # `stop` first lists all processes, which on a busy host takes longer than the ttl.
+    site.gateway.process.send_signal(signal.SIGSTOP)
+    site.stop()
 
 
 def assert_only_files_were_kept(site, box, cause):
@@ -106,9 +114,8 @@ def test_without_a_gateway_the_shim_saves_the_files(site):
     site.start()
     box = working(site, on_expiry="pause")
     cell = site.begin(box, "while True: pass")
-    site.ask("PATCH", f"sandboxes/{box}", ttl=1)
     processes = site.running()
-    site.stop()
+    expire_without_a_gateway(site, box)
     wait_for(lambda: [path for path in site.kept.glob("snapshots/*") if not path.suffix])
     # All below the supervisor, as when the shim has waited long enough.
     for process in processes:
@@ -125,8 +132,7 @@ def test_a_gateway_that_comes_soon_after_the_expiry_keeps_the_memory_too(site):
     site.start()
     box = working(site, on_expiry="pause")
     cell = site.begin(box, "while True: pass")
-    site.ask("PATCH", f"sandboxes/{box}", ttl=1)
-    site.stop()
+    expire_without_a_gateway(site, box)
     wait_for(lambda: [path for path in site.kept.glob("snapshots/*") if not path.suffix])
     if site.backend == "process":
         assert sleeper(site).status() == psutil.STATUS_STOPPED
@@ -142,8 +148,7 @@ def test_the_shim_holds_no_machine_past_its_lifetime(site):
     (config := site.folder / "firecell.toml").write_text("[limits.max]\nlifetime = 4")
     site.start(f"--config={config}")
     box = working(site, on_expiry="pause")
-    site.ask("PATCH", f"sandboxes/{box}", ttl=0.5)
-    site.stop()
+    expire_without_a_gateway(site, box, ttl=0.5)
     wait_for(lambda: not site.running())
     site.start()
     assert_only_files_were_kept(site, box, "no gateway")
