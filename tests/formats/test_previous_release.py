@@ -25,7 +25,8 @@ from support.restart import Site
 
 RELEASE = os.environ.get("FIRECELL_TEST_RELEASE")
 __test__ = bool(RELEASE)
-pytestmark = pytest.mark.timeout(600)
+# In the emulated host, the release must first make a warm snapshot of its own.
+pytestmark = [pytest.mark.timeout(600), pytest.mark.lengthy]
 
 SOURCES = {"firecell_gateway": "gateway", "firecell": "interpreter", "firecell_guest": "kernel-image"}
 CONFIG = """
@@ -245,7 +246,6 @@ def test_a_jupyter_client_attaches_to_a_sandbox_that_was_taken_over(upgrade):
         assert text_of(notebook.run("print(rows)")) == "[1, 2]\n"
 
 
-@pytest.mark.lengthy
 @pytest.mark.on_firecracker
 def test_a_sandbox_that_was_taken_over_does_all_that_a_new_one_does(upgrade, backend):
     site, running = upgrade.site, upgrade.running
@@ -264,7 +264,6 @@ def test_a_sandbox_that_was_taken_over_does_all_that_a_new_one_does(upgrade, bac
     assert stdout_of(box, "print('stage' in globals(), open('note.txt').read())") == "False last"
 
 
-@pytest.mark.lengthy
 @pytest.mark.on_firecracker
 def test_a_checkpoint_starts_a_sandbox_beside_one_with_the_present_guest(upgrade, backend):
     with upgrade.site.gateway.sandbox(checkpoint=upgrade.running.checkpoint) as box:
