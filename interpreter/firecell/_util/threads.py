@@ -1,4 +1,4 @@
-"""Short work that waits for the disk, which must not hold up the event loop."""
+"""Run blocking work in a thread, so that it does not hold up the event loop."""
 
 import asyncio
 import threading
@@ -10,6 +10,7 @@ Value = TypeVar("Value")
 
 
 def run_in_daemon_thread(work: Callable[[], Value]) -> Future[Value]:
+    """Start work that may last for minutes. An executor's thread would keep a program from ending, even on Ctrl-C."""
     outcome: Future[Value] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -24,7 +25,7 @@ def run_in_daemon_thread(work: Callable[[], Value]) -> Future[Value]:
 
 
 def run_in_thread(work: Callable[[], Value]) -> asyncio.Future[Value]:
-    """Once a program's main thread has ended, no executor takes work, so it is done here and now."""
+    """Start short work. Once a program's main thread has ended, no executor takes any, so it is done at once."""
     loop = asyncio.get_running_loop()
     try:
         return loop.run_in_executor(None, work)
