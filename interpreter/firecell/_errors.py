@@ -226,6 +226,10 @@ class GatewayUnreachable(FirecellError, ConnectionError):
     status = 503
 
 
+def ended_error(reason: str) -> SandboxFailed:
+    return SandboxFailed(f"the sandbox ended: {reason}")
+
+
 def error_for_code(code: str) -> type[FirecellError]:
     kinds = (*FirecellError.__subclasses__(), *CapacityExceeded.__subclasses__(), *SandboxFailed.__subclasses__())
     return next((kind for kind in kinds if kind.code == code), FirecellError)

@@ -15,7 +15,7 @@ from firecell._agent.messages import Message, parse_message
 from firecell._agent.paths import Changes, checked_changes
 from firecell._agent.protocol import ByteCount, OpenRelay
 from firecell._agent.streams import AGENT_TIMEOUT_S, Reply, decode, only_part
-from firecell._errors import SandboxFailed
+from firecell._errors import ended_error
 from firecell._util.tasks import TaskScope
 from firecell_guest._wire import Frame, Kind, WireError
 from firecell_guest._wire.relay import RelayLink
@@ -124,7 +124,7 @@ class Relay:
             if not done:
                 self._fail(_reason(TimeoutError()))
         if self._failure is not None:
-            raise SandboxFailed(f"the sandbox ended: {self._failure}")
+            raise ended_error(self._failure)
 
     def send_message(self, parts: Sequence[bytes]) -> None:
         self._link.send(Kind.MESSAGE, parts)
@@ -196,7 +196,8 @@ class Relay:
                 self._fail(_reason(error))
             finally:
                 del self._calls[call_id]
-        raise SandboxFailed(f"the sandbox ended: {self._failure}")
+        assert self._failure is not None
+        raise ended_error(self._failure)
 
     def _fail(self, reason: str) -> None:
         if self._failure is None:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from firecell._models.executions import EndEvent, Event, Execution, TextEvent
+from firecell._util.tasks import Notifier
 
 MAX_BACKLOG_BYTES = 20 * 2**20
 _EVENT_OVERHEAD_BYTES = 256
@@ -16,7 +17,7 @@ class EventBuffer:
         self._backlog: deque[tuple[Event, int]] = deque()
         self._backlog_bytes = 0
         self._skipping = False
-        self._changed = asyncio.Event()
+        self._changed = Notifier()
 
     def emit(self, event: Event, size: int) -> None:
         if self._skipping:
@@ -26,16 +27,15 @@ class EventBuffer:
             event, size = TextEvent(stream="stderr", text=_SKIPPED_NOTICE), 0
         self._backlog.append((event, size + _EVENT_OVERHEAD_BYTES))
         self._backlog_bytes += size + _EVENT_OVERHEAD_BYTES
-        self._changed.set()
+        self._changed.notify()
 
     async def events(self, job: asyncio.Future[Execution]) -> AsyncIterator[Event]:
-        job.add_done_callback(lambda _: self._changed.set())
+        job.add_done_callback(self._changed.notify)
         while self._backlog or not job.done():
             if self._backlog:
                 event, size = self._backlog.popleft()
                 self._backlog_bytes -= size
                 yield event
             else:
-                self._changed.clear()
-                await self._changed.wait()
+                await self._changed.wait_for(lambda: self._backlog or job.done())
         yield EndEvent(execution=job.result())

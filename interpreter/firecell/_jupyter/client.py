@@ -1,6 +1,5 @@
 """One Jupyter client's connection to a kernel, which carries whole messages both ways."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -8,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from firecell._errors import SandboxFailed
 from firecell._jupyter.flow_control import Backlog, Throttle
 from firecell._messaging.envelopes import Envelope
+from firecell._util.tasks import Notifier
 
 
 class AttachedClient:
@@ -25,7 +25,7 @@ class AttachedClient:
         self._detach = detach
         self._throttle = Throttle() if for_browser else None
         self._backlog = Backlog()
-        self._changed = asyncio.Event()
+        self._changed = Notifier()
 
     async def send(self, envelope: Envelope) -> None:
         """Submit a message to the kernel, waiting only while the relay is full.
@@ -38,11 +38,9 @@ class AttachedClient:
 
     async def receive(self) -> Envelope | None:
         """Return the next message, or None once the client is detached. Cancelling this loses nothing."""
-        while not self._backlog:
-            if self.end_reason:
-                return None
-            self._changed.clear()
-            await self._changed.wait()
+        await self._changed.wait_for(lambda: self._backlog or self.end_reason)
+        if not self._backlog:
+            return None
         return self._backlog.take_merged() if self._throttle else self._backlog.take()
 
     def close(self) -> None:
@@ -58,11 +56,11 @@ class AttachedClient:
         if not self._backlog.add(admitted):
             self._backlog.clear()
             self.end("the client fell too far behind")
-        self._changed.set()
+        self._changed.notify()
 
     def end(self, reason: str) -> None:
         """Detach. What is in the backlog can still be received."""
         if self.end_reason is None:
             self.end_reason = reason
             self._detach(self)
-            self._changed.set()
+            self._changed.notify()

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from firecell._agent.messages import Message
 from firecell._agent.streams import decode
-from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed
+from firecell._errors import CapacityExceeded, FirecellError, SandboxFailed, ended_error
 from firecell._execution.pipeline import Pipeline
 from firecell._jupyter.client import AttachedClient
 from firecell._jupyter.interceptor import RequestInterceptor
@@ -74,7 +74,7 @@ class ClientRouter:
 
     def attach(self, for_browser: bool) -> AttachedClient:
         if reason := self._sandbox.end_reason():
-            raise SandboxFailed(f"the sandbox ended: {reason}")
+            raise ended_error(reason)
         if len(self._clients) >= MAX_CLIENTS:
             raise CapacityExceeded(f"{MAX_CLIENTS} clients are already attached to this kernel")
         client = AttachedClient(self._submit, self._detach, for_browser)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from firecell._agent.client import AgentClient
 from firecell._backends.base import Machine, Measurement
-from firecell._errors import SandboxFailed
+from firecell._errors import ended_error
 from firecell._kernels.kernel import Kernel, sandbox_ended
 from firecell._models.contexts import HOME, MAIN_CONTEXT
 from firecell._models.machines import MachineSpec
@@ -86,14 +86,11 @@ class Instance:
 
     def check_not_ended(self) -> None:
         if self.failure:
-            raise SandboxFailed(f"the sandbox ended: {self.failure}")
+            raise ended_error(self.failure)
 
     async def unless_ended(self, work: Coroutine[Any, Any, Value]) -> Value:
         """Run the work, but cancel it and raise SandboxFailed if the instance stops."""
-        task = await self._stopped.run_until(work, lambda: self.failure)
-        if task.cancelled():
-            self.check_not_ended()
-        return task.result()
+        return await self._stopped.run_unless(work, lambda: ended_error(self.failure) if self.failure else None)
 
     @contextlib.asynccontextmanager
     async def frozen(self) -> AsyncIterator[None]:

@@ -192,10 +192,9 @@ class Kernel:
         """Run a step of a snapshot, but cancel it and raise SandboxFailed if the kernel dies."""
         self.count_memory_kills()
         try:
-            task = await self._changed.run_until(work, lambda: self.death)
-            if task.cancelled():
-                raise SandboxFailed("the kernel ended")
-            return task.result()
+            return await self._changed.run_unless(
+                work, lambda: SandboxFailed("the kernel ended") if self.death else None
+            )
         except SandboxFailed:
             if await self._wait(lambda: False, _LATE_DEATH_S) and self.death:
                 raise SandboxFailed(f"a snapshot was not completed. {self.death.message}") from None

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from firecell._audit.admission import BEFORE, Admission
 from firecell._audit.masking import Masker
-from firecell._errors import FirecellError, SandboxFailed
+from firecell._errors import FirecellError, SandboxFailed, ended_error
 from firecell._execution.history import History
 from firecell._execution.pipeline import NotRun, Pipeline, empty_execution
 from firecell._execution.record import Record
@@ -201,7 +201,7 @@ class CellJob:
 
     def _refuse(self, denial: CellError) -> NotRun:
         if self.admission.was_cancelled and (reason := self._lifecycle.state.end_reason):
-            return self._cannot_run(SandboxFailed(f"the sandbox ended: {reason}"))
+            return self._cannot_run(ended_error(reason))
         self._mark_undone()
         if self.admission.was_cancelled:
             return NotRun(self._empty("interrupted", denial))

@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Iterator
 from enum import Enum, auto
 from typing import Any, TypeVar
 
-from firecell._errors import SandboxFailed
+from firecell._errors import SandboxFailed, ended_error
 from firecell._util.tasks import Notifier
 
 Value = TypeVar("Value")
@@ -81,8 +81,8 @@ class StateMachine:
             self._changed.notify()
 
     def check_not_ended(self) -> None:
-        if self.current is State.ENDED:
-            raise SandboxFailed(f"the sandbox ended: {self.end_reason}")
+        if error := self._error():
+            raise error
 
     async def until_awake(self) -> None:
         """Wait for something else to wake the sandbox. Raises SandboxFailed if it ends instead."""
@@ -91,7 +91,7 @@ class StateMachine:
 
     async def unless_ended(self, work: Coroutine[Any, Any, Value]) -> Value:
         """Run the work, but cancel it and raise SandboxFailed if the sandbox ends."""
-        task = await self._changed.run_until(work, lambda: self.current is State.ENDED)
-        if task.cancelled():
-            self.check_not_ended()
-        return task.result()
+        return await self._changed.run_unless(work, self._error)
+
+    def _error(self) -> SandboxFailed | None:
+        return None if self.end_reason is None else ended_error(self.end_reason)

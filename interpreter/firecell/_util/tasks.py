@@ -85,13 +85,15 @@ class Notifier:
         while not condition():
             await self._event.wait()
 
-    async def run_until(self, work: Coroutine[Any, Any, Value], condition: Callable[[], object]) -> asyncio.Task[Value]:
-        """Run the work and return its finished task, which was cancelled if the condition came true first."""
+    async def run_unless(self, work: Coroutine[Any, Any, Value], failure: Callable[[], Exception | None]) -> Value:
+        """Run the work. If `failure` gives an error before it is done, cancel it and raise that."""
         task = asyncio.create_task(work)
         task.add_done_callback(self.notify)
         try:
-            await self.wait_for(lambda: task.done() or condition())
+            await self.wait_for(lambda: task.done() or failure())
         finally:
             if task.cancel():
                 await asyncio.wait([task])
-        return task
+        if task.cancelled() and (error := failure()):
+            raise error
+        return task.result()
