@@ -124,6 +124,7 @@ class Execution(Struct, kw_only=True):
     denied: Annotated[str | None, Meta(description="`before`: it was not run. `after`: its output is withheld.")] = None
     limits_hit: Annotated[dict[str, int | float], Meta(description="The limits that it met, with their values.")] = {}
     late_output: Annotated[str, Meta(description="What background work wrote since the last cell ended.")] = ""
+    losses: Annotated[list[str], Meta(description="What a rollback, a resume or a copy did not bring back.")] = []
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

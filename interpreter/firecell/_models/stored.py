@@ -59,6 +59,10 @@ class StoredSandbox(Struct, kw_only=True):
     is_jupyters: bool = False
     undone: UndoneRanges = []
     lost: list[str] = []
+    # What was lost and no cell has reported yet, a phrase for each thing.
+    unreported_losses: list[str] = []
+    # The checkpoint that its machine is being returned to. A gateway that finds this set must finish that.
+    rolling_back_to: str | None = None
     pause_problem: str | None = None
     # It has expired and its processes have been ended, but its files could not yet be saved.
     is_awaiting_room: bool = False

@@ -108,7 +108,7 @@ class Lifecycle:
         """
         snapshots, main = self._services.snapshots, self.contexts.main
         async with self.locks.barrier.closed(to_readers=True, may_refuse=may_refuse):
-            await self._let_waking_end()
+            await self.let_waking_end()
             if (instance := self.instance) is None:
                 return
             if scope is Scope.WHOLE:
@@ -129,12 +129,12 @@ class Lifecycle:
                 main.mark_reported(main.deaths)
             elif not is_tenants_wish and snapshot.lost:
                 main.deaths += 1
-            await self._swap(None)
+            await self.swap(None)
 
     async def roll_back(self, snapshot: Snapshot, may_refuse: bool, **changes: Any) -> None:
         """Replace the instance with one from the snapshot, and store `changes` in the same step."""
         async with snapshot.in_use(), self.locks.barrier.closed(to_readers=True, may_refuse=may_refuse):
-            await self._let_waking_end()
+            await self.let_waking_end()
             await self._restore(snapshot, **changes)
 
     async def end_processes(self) -> None:
@@ -193,7 +193,7 @@ class Lifecycle:
     def on_freeze(self) -> None:
         self.egress.abort_connections()
 
-    async def _let_waking_end(self) -> None:
+    async def let_waking_end(self) -> None:
         if self._waking:
             await asyncio.wait([self._waking])
 
@@ -213,7 +213,7 @@ class Lifecycle:
         paused_in, self._snapshot = self._snapshot, None
         if paused_in:
             self.discard_soon(paused_in)
-        await self._swap(new)
+        await self.swap(new)
 
     async def _reserve_room(self) -> tuple[MachineSpec, contextlib.ExitStack]:
         """Return the spec of the next machine, and the capacity for it. A running sandbox has its capacity already."""
@@ -228,7 +228,7 @@ class Lifecycle:
         reserving = self._services.capacity.reserve(Load(running=1, memory_mb=spec.memory_mb))
         return spec, await self.state.unless_ended(reserving)
 
-    async def _swap(self, new: Instance | None) -> None:
+    async def swap(self, new: Instance | None) -> None:
         """Hold another instance, or none, and kill the old one."""
         old, self.instance = self.instance, new
         if old:

@@ -38,6 +38,7 @@ from firecell._sandbox.queries import QueryService
 from firecell._sandbox.services import Services
 from firecell._sandbox.state import State, StateMachine, Trigger
 from firecell._sandbox.stored_state import StoredState
+from firecell._sandbox.undo import UndoService
 from firecell._sandbox.usage import UsageLog
 from firecell._snapshots.snapshot import Snapshot
 from firecell._snapshots.snapshots import Scope
@@ -77,6 +78,7 @@ class LiveSandbox:
         self._auto_pause = AutoPause(lifecycle, auditor, self.stop_code)
         self._expiry: Expiry = Expiry(lifecycle, self._auto_pause, self._requests, services.config.limits)
 
+        self._undo = UndoService(lifecycle, auditor, services)
         pipeline = Pipeline(auditor, Observer(egress.contacts))
         self.contexts = ContextService(lifecycle, auditor)
         self.executions = ExecutionService(lifecycle, self.contexts, pipeline, services)
@@ -262,40 +264,10 @@ class LiveSandbox:
         await self.contexts.restart(MAIN_CONTEXT, for_client=True)
 
     async def checkpoint(self, request: CheckpointRequest) -> Checkpoint:
-        async def work() -> Checkpoint:
-            checkpoints = self._services.checkpoints
-            checkpoints.check_room()
-            snapshot = await self._lifecycle.take_snapshot(Purpose.KEEP, request.accept_loss)
-            try:
-                checkpoint = await checkpoints.add(
-                    snapshot, request.name, self.stored(), self.executions.next_position()
-                )
-            except BaseException:
-                await snapshot.discard()
-                raise
-            # The policy may have changed while it was being stored.
-            checkpoints.narrow_network(self.id, self._egress.policy.intersection)
-            self.auditor.record("checkpoint", checkpoint=checkpoint.id)
-            return checkpoint
-
-        return await self._run_exclusively(work)
+        return await self._run_exclusively(lambda: self._undo.checkpoint(request, self.executions.next_position()))
 
     async def roll_back(self, id_or_name: str) -> None:
-        """Restore a checkpoint. The cells and the deaths since then no longer count."""
-
-        async def work() -> None:
-            checkpoints, main = self._services.checkpoints, self._lifecycle.contexts.main
-            saved, snapshot = checkpoints.use(checkpoints.find(self.id, id_or_name).id)
-            undone, lost = (
-                [*saved.undone, (saved.cells_ended, self.executions.next_position())],
-                saved.info.lost_variables,
-            )
-            await self._lifecycle.roll_back(snapshot, may_refuse=True, undone=undone, lost=lost, pause_problem=None)
-            main.deaths_undone = main.deaths
-            main.mark_reported(main.deaths)
-            self.auditor.record("rollback", checkpoint=saved.info.id)
-
-        await self._run_exclusively(work)
+        await self._run_exclusively(lambda: self._undo.roll_back(id_or_name, self.executions.next_position()))
 
     async def snapshot_for_copies(self, accept_loss: bool) -> Snapshot:
         """Take the snapshot for a fork. The caller must wait for it, and discard it."""

@@ -38,6 +38,8 @@ class Snapshot:
         """A snapshot for an atomic cell or a fork is `unsealed`: its manifest is in memory, with no checksums."""
         self.folder = folder
         self.lost = lost or []
+        # All that it lacks, those variables too, with a phrase for each thing.
+        self.losses: list[str] = []
         self.on_discard: Callable[[], None] = lambda: None
         self.remote: RemoteStorage | None = None
         self._unsealed = unsealed
