@@ -49,9 +49,10 @@ _Text = Annotated[str, Meta(max_length=400)]
 
 
 class TransferReport(Struct):
-    """`refused` has the reason for each variable that cannot be carried."""
+    """`refused` has the reason for each variable that cannot be carried, and `losses` a phrase for each other thing."""
 
     refused: Annotated[dict[_Text, _Text], Meta(max_length=1001)] = {}
+    losses: Annotated[list[_Text], Meta(max_length=1001)] = []
     error: _Text | None = None
     is_plain: bool = False
     wants_files_again: bool = False
