@@ -9,7 +9,7 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -55,6 +55,12 @@ def capture(shell: Any) -> dict[str, Any]:
         "seeded": sorted(SEEDED),
         "is_cold": START.is_cold,
     }
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Surround a load, outside the block that mutes it."""
+    yield
 
 
 def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from firecell_guest._carry import arrays, iterators, rebuild
 from firecell_guest._carry.records import RecordWriter
+from firecell_guest._carry.sending import describe_error, printable
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
 
 # What these packages pickle is known to load again, unless a class of theirs was never meant for it.
@@ -159,6 +160,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters()), state
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+def describe_refusal(error: BaseException) -> str:
+    return printable(str(error)) if isinstance(error, pickle.PicklingError | TypeError) else describe_error(error)
 
 
 def _annotations(definition: Any) -> Any:

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from firecell_guest._carry import interpreter_state, rebuild
-from firecell_guest._carry.pickling import Pickler
+from firecell_guest._carry.extras import Extras
+from firecell_guest._carry.pickling import describe_refusal
 from firecell_guest._carry.records import RecordReader, RecordWriter
 from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, printable, send_report
 from firecell_guest._carry.unpacking import UnpackedArchive
@@ -37,13 +38,14 @@ _SHELL_VARIABLES = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ip
 
 def save(shell: Any, request: dict[str, Any]) -> None:
     """Send the variables to the host, and run nothing more until the agent has sent the files."""
+    extras = Extras(shell)
     with _ignoring_broken_streams(), _streams(request["address"]) as (agent, host):
         # Before any fork, which reseeds `random`.
         settings = interpreter_state.capture(shell)
         with _threads_stopped() as is_saver:
             if is_saver:
                 try:
-                    if _send_state(host, shell, settings, request["skip"]):
+                    if _send_state(host, shell, settings, extras, request["skip"]):
                         agent.sendall(b".")
                 finally:
                     agent.shutdown(socket.SHUT_WR)
@@ -53,9 +55,14 @@ def save(shell: Any, request: dict[str, Any]) -> None:
 
 def load(shell: Any, request: dict[str, Any]) -> None:
     """Restore the files and then the variables that the host sends, and report the outcome."""
-    with _ignoring_broken_streams(), _streams(request["address"]) as (_, host), host.makefile("rb") as stream:
+    with (
+        _ignoring_broken_streams(),
+        interpreter_state.loading(),
+        _streams(request["address"]) as (_, host),
+        host.makefile("rb") as stream,
+    ):
         send_report(host, python=sys.implementation.cache_tag)
-        name = None
+        name, losses = None, []
         try:
             sizes = {HOME: request["home_bytes"], "/": request["rest_bytes"]}
             archives = [UnpackedArchive(stream, size, root) for root, size in sizes.items() if size]
@@ -63,13 +70,29 @@ def load(shell: Any, request: dict[str, Any]) -> None:
                 send_report(host)
                 return
             unpickler = pickle.Unpickler(RecordReader(stream))
-            settings, names = unpickler.load()
+            settings, names, *more = unpickler.load()
+            # The first release stored no extras.
+            early, late = more or ((), ())
             if archives and settings["is_cold"] and not START.is_cold:
                 send_report(host, wants_new_kernel=True)
                 return
             interpreter_state.restore_before_variables(shell, settings)
+            for name in early:  # noqa: B007
+                unpickler.load()()
             for name in names:
                 shell.user_ns[name] = unpickler.load()
+            # A pickle may name what a patch replaces, so all are loaded before any is applied.
+            restorers = {}
+            for name in late:
+                restorers[name] = unpickler.load()
+            for name, restore in restorers.items():
+                try:
+                    restore()
+                except Exception as error:
+                    # A copy can be refused, but a sandbox that resumes has nothing to go back to.
+                    if request["is_copy"]:
+                        raise
+                    losses.append(printable(f"`{name}` (it does not load again: {describe_error(error)})"))
             name = None
             for deleted in WARM_UP_VARIABLES.difference(names):
                 shell.user_ns.pop(deleted, None)
@@ -87,7 +110,7 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             else:
                 send_report(host, refused={printable(name): f"it does not load again: {describe_error(error)}"})
         else:
-            send_report(host)
+            send_report(host, losses=losses)
         finally:
             rebuild.BULK.clear()
 
@@ -152,7 +175,7 @@ def _fork_and_stop() -> int | None:
         sys.setswitchinterval(interval)
 
 
-def _send_state(host: socket.socket, shell: Any, settings: dict[str, Any], skip: list[str]) -> bool:
+def _send_state(host: socket.socket, shell: Any, settings: dict[str, Any], extras: Extras, skip: list[str]) -> bool:
     left_behind = {name: value for name, value in shell.user_ns_hidden.items() if _SHELL_VARIABLES.fullmatch(name)}
     variables = {
         name: value
@@ -162,32 +185,31 @@ def _send_state(host: socket.socket, shell: Any, settings: dict[str, Any], skip:
         and not (name in left_behind and left_behind[name] is value)
     }
     sender = ChunkSender(host, ChunkKind.VARIABLES)
-    pickler = Pickler(RecordWriter(sender.write), shell, variables.values())
-    pickler.dump((settings, list(variables)))
-    for place, (name, value) in enumerate(variables.items()):
+    extras.gather(settings, variables, skip)
+    pickler = extras.pickler(RecordWriter(sender.write), variables.values())
+    pickler.dump((settings, list(variables), list(extras.early), list(extras.late)))
+    entries = [*extras.early.items(), *variables.items(), *extras.late.items()]
+    for place, (name, value) in enumerate(entries):
         try:
             pickler.dump(value)
         except (Exception, SystemExit) as error:
             del pickler
-            rest = list(variables.items())[place + 1 :]
-            send_report(host, refused={printable(name): _reason(error), **_refusals(shell, rest)})
+            refused = {printable(name): describe_refusal(error), **_refusals(extras, entries[place + 1 :])}
+            send_report(host, refused=refused, losses=extras.losses)
             return False
     sender.flush()
-    send_report(host, is_plain=pickler.is_plain and not INSTALLED.replaced(), python=sys.implementation.cache_tag)
+    is_plain = pickler.is_plain and not INSTALLED.replaced()
+    send_report(host, is_plain=is_plain, losses=extras.losses, python=sys.implementation.cache_tag)
     return True
 
 
-def _refusals(shell: Any, variables: list[tuple[str, object]]) -> dict[str, str]:
+def _refusals(extras: Extras, variables: list[tuple[str, object]]) -> dict[str, str]:
     """Find every variable that cannot be pickled, so that one error names them all."""
     refused: dict[str, str] = {}
     for name, value in variables:
         try:
-            Pickler(RecordWriter(lambda _: None), shell, ()).dump(value)
+            extras.pickler(RecordWriter(lambda _: None), ()).dump(value)
         except (Exception, SystemExit) as error:
             if len(refused) < _MAX_REFUSALS:
-                refused[printable(name)] = _reason(error)
+                refused[printable(name)] = describe_refusal(error)
     return refused
-
-
-def _reason(error: BaseException) -> str:
-    return printable(str(error)) if isinstance(error, pickle.PicklingError | TypeError) else describe_error(error)
