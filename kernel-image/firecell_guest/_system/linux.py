@@ -43,8 +43,10 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 
 _SYS_OPEN_TREE, _SYS_MOVE_MOUNT = 428, 429
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = 0x1, 0x4
 _CAPABILITY_VERSION_3 = 0x20080522
+_SPLICE_F_NONBLOCK, _MAP_FIXED, _EPOLL_CTL_ADD = 0x2, 0x10, 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_long
 
 
 def _call(name: str, *arguments: int | str | bytes | None, about: str = "") -> int:
@@ -129,8 +131,47 @@ def pidfd_send_signal(handle: int, number: int) -> None:
     _call("syscall", _SYS_PIDFD_SEND_SIGNAL, handle, number, 0, 0, about="pidfd_send_signal")
 
 
-def memfd_create(name: str) -> int:
-    return _call("memfd_create", name, 0)
+def memfd_create(name: str, flags: int = 0) -> int:
+    return _call("memfd_create", name, flags)
+
+
+def tee(source: int, target: int, length: int) -> int:
+    """Copy from one pipe to another without waiting, and leave the first as it is."""
+    return _call("tee", source, target, length, _SPLICE_F_NONBLOCK)
+
+
+def map_at(address: int, length: int, protection: int, flags: int, descriptor: int, offset: int) -> None:
+    """Map a file in place of whatever is at `address`."""
+    _call("mmap", address, length, protection, flags | _MAP_FIXED, descriptor, offset)
+
+
+def mprotect(address: int, length: int, protection: int) -> None:
+    _call("mprotect", address, length, protection)
+
+
+def mincore(address: int, pages: int) -> bytes:
+    """Return a byte for each page, which is zero unless the page is in memory."""
+    vector = ctypes.create_string_buffer(pages)
+    _call("mincore", address, pages * os.sysconf("SC_PAGE_SIZE"), ctypes.addressof(vector))
+    return vector.raw
+
+
+def epoll_add(epoll: int, descriptor: int, events: int, data: int) -> None:
+    layout = "=IQ" if os.uname().machine == "x86_64" else "@IQ"
+    _call("epoll_ctl", epoll, _EPOLL_CTL_ADD, descriptor, struct.pack(layout, events, data))
+
+
+def eventfd(flags: int) -> int:
+    return _call("eventfd", 0, flags)
+
+
+def timerfd_create(clock: int) -> int:
+    return _call("timerfd_create", clock, 0)
+
+
+def timerfd_settime(descriptor: int, interval: Iterable[int], value: Iterable[int]) -> None:
+    """Start a timer. Each time is in seconds and nanoseconds."""
+    _call("timerfd_settime", descriptor, 0, struct.pack("4l", *interval, *value), None)
 
 
 def inotify_init() -> int:
