@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from firecell._backends.freezer import Freezer
 from firecell._backends.supervision.handover import Handover
 from firecell._models.machines import MachineSpec
 
@@ -62,6 +63,13 @@ class ReattachableBackend(Backend, Protocol):
 
         It runs, even if its last owner ended while saving it. Raises OSError or SandboxFailed, having killed it.
         """
+
+
+@runtime_checkable
+class FreezingBackend(Backend, Protocol):
+    """A backend whose snapshots are not exact, and whose machines can be frozen for a pause instead."""
+
+    def freezer(self, machine: Machine) -> Freezer: ...
 
 
 @runtime_checkable

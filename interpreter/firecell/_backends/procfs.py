@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from firecell._backends.supervision.pidfds import kill_process
+from firecell._backends.supervision.pidfds import signal_process
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
@@ -18,6 +19,30 @@ class ProcessStat(NamedTuple):
     pid: str
     cpu_ms: float
     resident_bytes: int
+
+
+class ProcessState(NamedTuple):
+    """`letter` is the state of its first thread, as `ps` shows it. A `parent` outside the sandbox is 0."""
+
+    letter: bytes
+    parent: int
+    cpu_ms: float
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.letter in b"Tt"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.letter in b"ZX"
+
+    @property
+    def is_still(self) -> bool:
+        return self.is_stopped or self.has_ended
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.letter == b"D"
 
 
 def cpu_ms(status: bytes) -> float:
@@ -41,12 +66,16 @@ class ProcFs:
         os.close(self._descriptor)
 
     def processes(self) -> list[ProcessStat]:
-        found = []
-        with contextlib.suppress(OSError):
-            for pid in filter(str.isdigit, os.listdir(self._descriptor)):
-                if status := self._read(f"{pid}/stat"):
-                    found.append(ProcessStat(pid, cpu_ms(status), int(_fields(status)[_RESIDENT_FIELD]) * _PAGE_BYTES))
-        return found
+        return [
+            ProcessStat(pid, cpu_ms(status), int(_fields(status)[_RESIDENT_FIELD]) * _PAGE_BYTES)
+            for pid, status in self._statuses()
+        ]
+
+    def states(self) -> dict[int, ProcessState]:
+        return {
+            int(pid): ProcessState((fields := _fields(status))[0], int(fields[1]), cpu_ms(status))
+            for pid, status in self._statuses()
+        }
 
     def share_bytes(self, process: ProcessStat) -> int:
         """Return the proportional set size: resident memory, with each shared page divided among its users."""
@@ -61,8 +90,17 @@ class ProcFs:
             os.write(file, b"5")
 
     def kill(self, process: ProcessStat) -> None:
-        with contextlib.suppress(OSError), self._open(process.pid, os.O_RDONLY) as handle:
-            kill_process(handle)
+        self.send_signal(process.pid, signal.SIGKILL)
+
+    def send_signal(self, pid: str, number: signal.Signals) -> None:
+        with contextlib.suppress(OSError), self._open(pid, os.O_RDONLY) as handle:
+            signal_process(handle, number)
+
+    def _statuses(self) -> Iterator[tuple[str, bytes]]:
+        with contextlib.suppress(OSError):
+            for pid in filter(str.isdigit, os.listdir(self._descriptor)):
+                if status := self._read(f"{pid}/stat"):
+                    yield pid, status
 
     def _kilobyte_field(self, path: str, label: bytes) -> int:
         return next(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from firecell_guest._supervisor import orphans
+from firecell_guest._supervisor.frozen import FrozenWatch
 from firecell_guest._supervisor.rescue import Rescue
 from firecell_guest._system import linux
 from firecell_guest._wire import handover
@@ -24,6 +25,7 @@ class _KeptMachine(NamedTuple):
     notes: object
     deadline: float | None
     rescue: dict[str, Any] | None
+    frozen: FrozenWatch | None
 
 
 class Shim:
@@ -73,7 +75,9 @@ class Shim:
         assert self._listener
         wait_s = _POLL_S
         for place, kept in self._kept.items():
-            if kept.deadline is not None and (left_s := kept.deadline - time.time()) > 0:
+            if kept.frozen and kept.frozen.keeps_running(kept.handles[1]):
+                orphans.kill(kept.handles[0])
+            elif kept.deadline is not None and (left_s := kept.deadline - time.time()) > 0:
                 wait_s = min(wait_s, left_s)
             elif kept.deadline is not None and self._has_nothing_to_save(place, kept):
                 orphans.kill(kept.handles[0])
@@ -100,14 +104,14 @@ class Shim:
         except OSError:
             _close(handles)
             return
-        rescue = packet.get("rescue")
+        rescue, frozen = packet.get("rescue"), FrozenWatch() if packet.get("is_frozen") else None
         if earlier := self._kept.get(packet["place"]):
             _close(handles)
-            self._kept[packet["place"]] = earlier._replace(deadline=packet["deadline"], rescue=rescue)
+            self._kept[packet["place"]] = earlier._replace(deadline=packet["deadline"], rescue=rescue, frozen=frozen)
         elif packet.get("is_cut"):
             _close(handles)
         else:
-            self._kept[packet["place"]] = _KeptMachine(handles, packet["notes"], packet["deadline"], rescue)
+            self._kept[packet["place"]] = _KeptMachine(handles, packet["notes"], packet["deadline"], rescue, frozen)
             self._machine_folders.add((self._run_dir / packet["place"]).parent)
 
     def _hand_over(self, caller: socket.socket) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from firecell._backends import cgroups
 from firecell._backends.base import Machine
+from firecell._backends.freezer import Freezer
 from firecell._backends.process.machine import ProcessMachine
 from firecell._backends.process.template import Template, unavailable
 from firecell._backends.supervision.handover import Handover
@@ -65,6 +66,10 @@ class ProcessBackend:
     def handover(self, machine: Machine) -> Handover:
         assert isinstance(machine, ProcessMachine)
         return machine.handover()
+
+    def freezer(self, machine: Machine) -> Freezer:
+        assert isinstance(machine, ProcessMachine)
+        return machine.freezer
 
     async def reattach(self, handover: Handover, spec: MachineSpec) -> Machine:
         machine = ProcessMachine(handover.shim, handover.relative_path)

@@ -11,11 +11,13 @@ from pathlib import Path
 from firecell._agent.streams import connect
 from firecell._backends.base import Meter
 from firecell._backends.cgroups import Cgroup, group_at
+from firecell._backends.freezer import Freezer
 from firecell._backends.guest import start_program, unprivileged_uid
 from firecell._backends.host import pick_cores
 from firecell._backends.process.meter import CgroupMeter
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
+from firecell._backends.procfs import ProcFs
 from firecell._backends.supervision.handover import Handover, ShimConnection
 from firecell._backends.supervision.packets import receive_outcome, require_descriptors
 from firecell._backends.supervision.pidfds import stop_process
@@ -27,6 +29,7 @@ _DATA_MOUNT_S = 60.0
 
 class ProcessMachine:
     meter: Meter
+    freezer: Freezer
 
     def __init__(self, shim: ShimConnection, relative_path: str) -> None:
         self._shim = shim
@@ -96,6 +99,8 @@ class ProcessMachine:
         for view in self._views:
             self._release.callback(os.close, view)
         require_descriptors(handles, 3)
+        self.freezer = Freezer(ProcFs(self._views[0]))
+        self._release.callback(self.freezer.close)
         if self._cgroup:
             self.meter = CgroupMeter(self._cgroup, self._release)
         else:

@@ -21,8 +21,12 @@ class ShimConnection:
         self.run_dir = run_dir
         self._connection = connection
 
-    def keep(self, handover: "Handover", deadline: float | None, rescue: dict[str, object] | None) -> None:
+    def keep(
+        self, handover: "Handover", deadline: float | None, rescue: dict[str, object] | None, is_frozen: bool
+    ) -> None:
         packet = {"do": "keep", "place": handover.relative_path, "notes": handover.notes, "deadline": deadline}
+        if is_frozen:
+            packet["is_frozen"] = True
         if rescue:
             packet["rescue"] = {**rescue, "door": handover.agent_address}
         # Without its shim the machine is dead, which its relay will tell.
@@ -78,9 +82,12 @@ class Handover:
         """A name that tells this machine from every other of the data directory."""
         return f"{self.shim.run_dir.name}/{self.relative_path}"
 
-    def keep(self, deadline: float | None, rescue: dict[str, object] | None = None) -> None:
-        """Let the machine outlive this process, until a time in seconds since 1970. `rescue` then saves its files."""
-        self.shim.keep(self, deadline, rescue)
+    def keep(self, deadline: float | None, rescue: dict[str, object] | None = None, is_frozen: bool = False) -> None:
+        """Let the machine outlive this process, until a time in seconds since 1970. `rescue` then saves its files.
+
+        One that `is_frozen` has its /proc as the second handle, and is killed if it runs on.
+        """
+        self.shim.keep(self, deadline, rescue, is_frozen)
 
     async def discard(self) -> None:
         """Kill and remove a machine that was handed over and that no backend has taken."""

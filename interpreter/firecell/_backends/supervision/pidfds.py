@@ -20,9 +20,9 @@ def open_process(pid: int) -> int:
     return _syscall(_SYS_PIDFD_OPEN, pid, 0)
 
 
-def kill_process(handle: int) -> None:
-    """Send SIGKILL through a pidfd or an open /proc/PID folder."""
-    _syscall(_SYS_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
+def signal_process(handle: int, number: signal.Signals) -> None:
+    """Send a signal through a pidfd or an open /proc/PID folder."""
+    _syscall(_SYS_PIDFD_SEND_SIGNAL, handle, number, 0, 0)
 
 
 async def stop_process(handles: Sequence[int]) -> None:
@@ -30,7 +30,7 @@ async def stop_process(handles: Sequence[int]) -> None:
     try:
         if handles:
             with contextlib.suppress(ProcessLookupError):
-                kill_process(handles[0])
+                signal_process(handles[0], signal.SIGKILL)
             await readable(handles[0])
     finally:
         for handle in handles:
