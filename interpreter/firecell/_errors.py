@@ -113,7 +113,7 @@ class NodeNotFound(FirecellError, LookupError):
 
 
 class VariablesNotCarried(FirecellError):
-    """The backend's snapshots cannot hold the variables that the message names. Nothing was changed."""
+    """A copy would lack what the message names, and that loss was not accepted. No copy was made."""
 
     code = "variables-not-carried"
     status = 409

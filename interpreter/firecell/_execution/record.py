@@ -38,6 +38,7 @@ _PLAIN_FIELDS = (
     "exited",
     "deaths_before",
     "deaths_after",
+    "losses_after",
     "context",
 )
 
@@ -60,6 +61,7 @@ class StoredRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     exited: bool = False
     deaths_before: int = 0
     deaths_after: int = 0
+    losses_after: int = 0
     code: StoredExtent | None = None
     events: StoredExtent | None = None
     cleared_at: int = 0
@@ -99,6 +101,8 @@ class Record:
     # How many of the sandbox's kernels had died when the cell began, and when it ended.
     deaths_before: int = 0
     deaths_after: int = 0
+    # What the sandbox's `losses_told` is once a client has this cell's outcome.
+    losses_after: int = 0
     context: str = MAIN_CONTEXT
     _events: Extent | None = None
     _cleared_at: int = 0

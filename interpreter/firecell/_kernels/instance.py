@@ -45,6 +45,9 @@ class Instance:
         # The variables that every kernel is to have.
         self.environment: dict[str, str] = {}
         self.kernels: dict[str, Kernel] = {}
+        # If it was restored, what it lacks of the saved one: the variables' names, and a phrase for each thing.
+        self.lost: list[str] = []
+        self.losses: list[str] = []
         self._stopped = Notifier()
         self._saving = asyncio.Lock()
         self._is_metering = False

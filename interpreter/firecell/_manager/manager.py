@@ -31,6 +31,7 @@ from firecell._kernels.instance import Instance
 from firecell._kernels.launcher import Launcher, warm_up
 from firecell._manager.images import NamedImages
 from firecell._manager.pool import Pool
+from firecell._models import losses
 from firecell._models.callers import DEFAULT_TENANT
 from firecell._models.checkpoints import ForkRequest
 from firecell._models.machines import DatasetVersion, MachineSpec
@@ -97,7 +98,9 @@ class Manager:
         self._tasks = TaskScope("starting or ending a sandbox", expected=(FirecellError,))
         self.quotas = Quotas(config.quotas)
         self.launcher = Launcher(backend)
-        self.snapshots = Snapshots(self.launcher, data_dir, kept_in, journal, self.quotas)
+        self.audit = AuditServices(config, data_dir / AUDIT_FOLDER if data_dir and kept_in else None)
+        mask = self.audit.masker.text if self.audit.masks_outputs else str
+        self.snapshots = Snapshots(self.launcher, data_dir, kept_in, journal, self.quotas, mask)
         self.checkpoints = CheckpointRegistry(self.snapshots, journal)
         self.data = DataSources(
             config.data,
@@ -111,7 +114,6 @@ class Manager:
         self.capacity = Capacity(config.capacity)
         self._default_spec = config.limits.spec_for(Limits())
         self.egress = SharedEgress(config)
-        self.audit = AuditServices(config, data_dir / AUDIT_FOLDER if data_dir and kept_in else None)
         self.egress.listeners.append(self._audit_contacts)
         self.services = Services(
             Histories(data_dir, archive),
@@ -320,10 +322,13 @@ class Manager:
             saved_policy.check_includes(request.network or Network(), "the checkpoint")
             self.data.check_restorable(saved.shape.data, tenant)
             self.data.pin_for_task(saved.shape.data)
+            if snapshot.losses and saved.accept_loss is False and not request.accept_loss:
+                raise losses.refusal(snapshot.losses)
+            accept_loss = bool(request.accept_loss or saved.accept_loss)
             instance = await self.snapshots.restore(
-                snapshot, RestoreRequest(spec, sandbox_id := _new_id(), is_copy=True)
+                snapshot, RestoreRequest(spec, sandbox_id := _new_id(), is_copy=True, accept_loss=accept_loss)
             )
-            sandbox = await self._sandbox_around(instance, sandbox_id, saved.env, saved.info.lost_variables)
+            sandbox = await self._sandbox_around(instance, sandbox_id, saved.env, saved.unreported_losses)
             # Its parent's policy may have been narrowed meanwhile.
             network = request.network or saved.network
             if saved.network != saved_policy.network:
@@ -342,13 +347,14 @@ class Manager:
         self.data.pin_for_task(stored.shape.data)
         taking = parent.snapshot_for_copies(request.accept_loss)
         snapshot, blank = await self.snapshots.with_blank_instance(taking, spec, first)
+        inherited_losses = parent.stored().unreported_losses
 
         async def copy(sandbox_id: str, blank: Instance | None = None) -> LiveSandbox:
             instance = await self.snapshots.restore(
-                snapshot, RestoreRequest(spec, sandbox_id, is_copy=True, blank=blank)
+                snapshot, RestoreRequest(spec, sandbox_id, is_copy=True, blank=blank, accept_loss=request.accept_loss)
             )
             return await self._sandbox_around(
-                instance, sandbox_id, stored.env, snapshot.lost, parent.stored().ran_by_now_s()
+                instance, sandbox_id, stored.env, inherited_losses, parent.stored().ran_by_now_s()
             )
 
         try:
@@ -412,14 +418,17 @@ class Manager:
         return await self._sandbox_around(instance, sandbox_id, {}, [])
 
     async def _sandbox_around(
-        self, instance: Instance, sandbox_id: str, env: dict[str, str], lost: list[str], ran_s: float = 0
+        self, instance: Instance, sandbox_id: str, env: dict[str, str], inherited_losses: list[str], ran_s: float = 0
     ) -> LiveSandbox:
+        """Make a sandbox of an instance. A copy also reports the losses that its original had not yet reported."""
         async with instance.closing_on_error():
             instance.check_not_ended()
             now, kernel_id = datetime.datetime.now(datetime.UTC), str(uuid.uuid4())
             stored = StoredSandbox(
-                id=sandbox_id, kernel_id=kernel_id, shape=instance.spec, created_at=now, env=env, lost=lost, ran_s=ran_s
+                id=sandbox_id, kernel_id=kernel_id, shape=instance.spec, created_at=now, env=env, ran_s=ran_s
             )
+            stored.lost, stored.losses = instance.lost, instance.losses
+            stored.unreported_losses = losses.merged(inherited_losses, instance.losses)
             return LiveSandbox(stored, instance, self.services)
 
     def _unregister(self, sandbox: LiveSandbox) -> None:

@@ -13,7 +13,8 @@ MAX_CHILDREN = 64
 class Checkpoint(Struct, kw_only=True):
     """The description of a checkpoint.
 
-    `size_bytes` is its size on disk. `lost_variables` names what could not be carried, and was left out.
+    `size_bytes` is its size on disk. `losses` says what its stored copy lacks, and `lost_variables` has the names of
+    the variables among that, or `*` for all.
     """
 
     id: str
@@ -23,11 +24,12 @@ class Checkpoint(Struct, kw_only=True):
     size_bytes: int
     lost_variables: list[str]
     tenant: str = "default"
+    losses: list[str] = []
 
 
 class CheckpointRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     name: CheckpointName | None = None
-    accept_loss: AcceptLoss = False
+    accept_loss: Annotated[bool, Meta(description="Let new sandboxes start from it, whatever it lacks.")] = False
 
 
 class RollbackRequest(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -44,7 +46,7 @@ class ForkRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class PauseRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    accept_loss: AcceptLoss = False
+    accept_loss: Annotated[bool, Meta(description="Let it give back its memory, whatever its copy lacks.")] = False
     keep_memory: Annotated[bool, Meta(description="If false, it wakes with its files and nothing else.")] = True
 
 

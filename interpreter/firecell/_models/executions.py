@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from firecell._models.charts import Chart
 from firecell._models.contexts import MAIN_CONTEXT, ContextId, Language, canonical_language
 from firecell._models.network import Contact
-from firecell._models.sandboxes import AcceptLoss, Environment
+from firecell._models.sandboxes import Environment
 from firecell._models.tables import Table
 
 DEFAULT_TIMEOUT_S = 300.0
@@ -28,7 +28,9 @@ class ExecutionRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_de
     timeout: Timeout | None = None
     language: Annotated[Language, Meta(description="Run it in this language's default context.")] | None = None
     atomic: Annotated[bool, Meta(description="Undo all that the cell did in the sandbox, unless it succeeds.")] = False
-    accept_loss: AcceptLoss = False
+    accept_loss: Annotated[bool, Meta(description="Run an atomic cell even if its rollback empties its context.")] = (
+        False
+    )
     mask: Annotated[bool, Meta(description="Mask the operator's secrets and patterns in the output.")] = False
     context: Annotated[ContextId, Meta(description="Run it in the context with this id.")] | None = None
     env: Annotated[Environment, Meta(description="Variables for this cell alone.")] | None = None
@@ -103,7 +105,11 @@ class Usage(Struct, kw_only=True):
 
 
 class Execution(Struct, kw_only=True):
-    """The outcome of a cell. `state_lost` says that the kernel was replaced during it, or since the last one."""
+    """The outcome of a cell.
+
+    `state_lost` says that something was lost during it, or since the last one. That is what `losses` names, or if it
+    is empty, all variables, since the kernel was replaced.
+    """
 
     id: str
     execution_count: int | None

@@ -35,7 +35,7 @@ Environment = Annotated[dict[_VariableName, _VariableValue], Meta(max_length=256
 Metadata = Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)]
 CheckpointName = Annotated[str, Meta(min_length=1, max_length=200)]
 _Ceilings = Annotated[dict[str, int | float], Meta(description="The most that the operator allows, by limit.")]
-AcceptLoss = Annotated[bool, Meta(description="Go on without the variables that the backend cannot carry.")]
+AcceptLoss = Annotated[bool, Meta(description="Go on without what cannot be carried into a copy.")]
 _IdleTime = Annotated[float, Meta(ge=0.1, le=MAX_TTL_S, description="Seconds of idleness after which it pauses.")]
 
 
@@ -68,8 +68,11 @@ class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     )
     auto_resume: Annotated[bool, Meta(description="When paused, it wakes for any use and not only a resume.")] = True
     checkpoint: Annotated[CheckpointName, Meta(description="The id of a checkpoint to start from.")] | None = None
+    accept_loss: AcceptLoss = False
 
     def __post_init__(self) -> None:
+        if self.accept_loss and not self.checkpoint:
+            raise ValueError("`accept_loss` is only for a sandbox that starts from a `checkpoint`")
         if self.checkpoint and self.limits:
             raise ValueError("a sandbox that starts from a `checkpoint` has its `limits`, and takes no others")
         if self.checkpoint and self.data is not None:
@@ -101,9 +104,9 @@ class BackendInfo(Struct, kw_only=True):
 class SandboxInfo(Struct, kw_only=True):
     """The description of a sandbox. `state` is running or paused.
 
-    `soft_limits` names the limits that this machine lets determined code exceed. `lost_variables` names those that its
-    latest snapshot, the one it paused in or started from, had to leave out, and `*` stands for all. `pause_problem`
-    says why a pause at the end of its ttl kept less than was asked.
+    `soft_limits` names the limits that this machine lets determined code exceed. `losses` says what its latest stored
+    copy, the one it paused in or started from, lacks. `lost_variables` has the names of the variables among that, or
+    `*` for all. `pause_problem` says why a pause at the end of its ttl kept less than was asked.
     """
 
     id: str
@@ -128,6 +131,7 @@ class SandboxInfo(Struct, kw_only=True):
     node: Annotated[str | None, Meta(description="On a cluster, the id of the node that has it.")] = None
     image: str = DEFAULT_IMAGE
     pause_problem: str | None = None
+    losses: list[str] = field(default_factory=list)
 
 
 def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:

@@ -58,9 +58,12 @@ class StoredSandbox(Struct, kw_only=True):
     # Made through the Jupyter API, which therefore ends and culls it.
     is_jupyters: bool = False
     undone: UndoneRanges = []
+    # What its latest snapshot lacks: the variables' names, and a phrase for each thing.
     lost: list[str] = []
-    # What was lost and no cell has reported yet, a phrase for each thing.
+    losses: list[str] = []
+    # What was lost and no cell has reported yet, and how many phrases have left the front of that list.
     unreported_losses: list[str] = []
+    losses_told: int = 0
     # The checkpoint that its machine is being returned to. A gateway that finds this set must finish that.
     rolling_back_to: str | None = None
     pause_problem: str | None = None
@@ -110,3 +113,7 @@ class StoredCheckpoint(Struct, kw_only=True):
     orphaned_at: datetime.datetime | None = None
     # What its sandbox has been allowed ever since it was taken.
     network: Network = field(default_factory=Network)
+    # As it was asked for. Where it is missing, a checkpoint could lack variables only if that was accepted.
+    accept_loss: bool | None = None
+    # Its sandbox's, at the time. Copies report them too.
+    unreported_losses: list[str] = []

@@ -20,6 +20,7 @@ from firecell._kernels.instance import Instance
 from firecell._models.callers import Caller
 from firecell._models.checkpoints import Checkpoint, CheckpointRequest
 from firecell._models.contexts import MAIN_CONTEXT
+from firecell._models.losses import or_named
 from firecell._models.network import Network
 from firecell._models.sandboxes import Limits, SandboxInfo, SandboxRequest
 from firecell._models.stored import StoredSandbox
@@ -148,6 +149,7 @@ class LiveSandbox:
             data=[version.name for version in stored.shape.data],
             image=stored.shape.image_name,
             pause_problem=stored.pause_problem,
+            losses=or_named(stored.losses, stored.lost),
         )
 
     def assign(self, request: SandboxRequest, default_ttl_s: float | None, is_jupyters: bool, tenant: str) -> None:

@@ -1,19 +1,20 @@
-"""Snapshots that are loaded into a blank instance: pickled variables with the files, or the files alone.
-
-A variable of any context but the main one is named `CONTEXT:variable`, and `CONTEXT:*` stands for all of them.
-"""
+"""Snapshots that are loaded into a blank instance: pickled variables with the files, or the files alone."""
 
 import contextlib
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from firecell._errors import RequestTooLarge, SnapshotUnusable, VariablesNotCarried
+from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell._kernels.instance import Instance
+from firecell._kernels.kernel import STATE_LOST, Kernel
 from firecell._kernels.launcher import Launcher
+from firecell._models import losses
 from firecell._models.machines import MachineSpec
-from firecell._models.stored import StoredContext
+from firecell._models.stored import EVERY_VARIABLE, StoredContext
 from firecell._snapshots import scratch, transfer
 from firecell._snapshots.manifest import Manifest
 from firecell._snapshots.snapshot import Snapshot
@@ -22,20 +23,50 @@ from firecell._snapshots.transfer import TransferReport
 from firecell._util.data_dir import data_dir
 
 _CONTEXTS_FOLDER = "contexts"
-# Each trial finds one variable that does not load.
-_MAX_ATTEMPTS = 20
-_NAMED_VARIABLES = 20
+# A save or a trial names all that it finds, so another is seldom needed after the second.
+_MAX_ROUNDS = 6
 
-# The reason for each variable that cannot be saved or loaded, by its name.
-_Refusals = dict[str, str]
+
+@dataclass
+class _Findings:
+    """What cannot be carried: the reason for each name that must be left out, and a phrase for each other thing."""
+
+    refused: dict[str, str] = field(default_factory=dict)
+    others: list[str] = field(default_factory=list)
+
+    def add(self, kernel: Kernel, report: TransferReport) -> None:
+        self.refused |= {_prefix(kernel) + name: reason for name, reason in report.refused.items()}
+        where = "" if kernel.is_main else f", in the context `{kernel.origin.id}`"
+        self.others = losses.merged(self.others, (phrase + where for phrase in report.losses))
+
+    def skipped_in(self, kernel: Kernel) -> list[str]:
+        return [name.removeprefix(_prefix(kernel)) for name in self.refused if name.startswith(_prefix(kernel))]
+
+    def variables(self) -> list[str]:
+        return sorted(filter(losses.is_variable, self.refused))
+
+    def phrases(self) -> list[str]:
+        return losses.described(self.refused, self.others)
+
+
+class _KernelFailed(SandboxFailed):
+    """A kernel's variables could not be saved or loaded at all."""
+
+    def __init__(self, kernel: Kernel, cause: object) -> None:
+        super().__init__(str(cause))
+        self.name = _prefix(kernel) + EVERY_VARIABLE
+        self.reason = str(cause).replace(STATE_LOST, "").strip(" .")
+        self.of_load = f"they do not load again: {self.reason}"
 
 
 class _Refused(Exception):
-    def __init__(self, variables: _Refusals) -> None:
-        self.variables = variables
+    def __init__(self, found: _Findings) -> None:
+        self.found = found
 
 
 class CarriedStrategy:
+    """A save succeeds whatever the variables are. It leaves out what it must, at worst all of them, and names that."""
+
     kind = "carried"
     keeps_processes = False
 
@@ -44,67 +75,88 @@ class CarriedStrategy:
         self._data_dir = chosen_data_dir
 
     async def save(self, request: SaveRequest) -> Snapshot:
-        instance, folder, main = request.instance, request.folder, request.instance.main
-        await main.ensure_started()
-        _pin_image(self._data_dir, instance.spec, folder)
-        lost: list[str] = []
-        for _ in range(_MAX_ATTEMPTS):
-            contexts, others = await _save_other_contexts(request, lost)
-            report = await main.while_alive(transfer.save(main, folder, lost))
-            backend = self._launcher.backend.name
-            manifest = Manifest(kind="carried", backend=backend, python=report.python, contexts=contexts)
-            snapshot, refused = Snapshot(folder, manifest, lost), report.refused | others.refused
-            # Some objects pickle and then do not load, which must come out while the sandbox still has them.
-            needs_trial = request.accept_loss or request.purpose is not Purpose.FORK
-            if needs_trial and not refused and not (report.is_plain and others.is_plain):
-                refused = await self._try_loading(snapshot, manifest, instance)
-            if not refused:
-                return snapshot
-            if not request.accept_loss:
-                break
-            lost = sorted({*lost, *refused})
-        raise _not_carried(refused)
+        instance, found = request.instance, _Findings()
+        await instance.main.ensure_started()
+        _pin_image(self._data_dir, instance.spec, request.folder)
+        try:
+            snapshot = await self._save_what_loads(request, found)
+        except _KernelFailed as failure:
+            instance.check_not_ended()
+            await scratch.remove(request.folder)
+            request.folder.mkdir(mode=0o700)
+            snapshot = await FilesStrategy(self._launcher, self._data_dir).save(request)
+            found.refused = {EVERY_VARIABLE: failure.reason}
+        snapshot.lost, snapshot.losses = found.variables(), found.phrases()
+        return snapshot
 
     async def restore(self, snapshot: Snapshot, manifest: Manifest, request: RestoreRequest) -> Instance:
         try:
             return await self._load(snapshot.folder, manifest, request)
-        except _Refused as refused:
-            if not snapshot.is_sealed:
-                raise _not_carried(refused.variables) from None
+        except _KernelFailed as failure:
+            if request.is_copy and not (snapshot.is_sealed or request.accept_loss):
+                raise losses.refusal([losses.phrase_for(failure.name, failure.of_load)]) from None
+            raise SandboxFailed(str(failure)) from None
+        except _Refused as refusal:
+            if request.is_copy:
+                raise losses.refusal(losses.merged(snapshot.losses, refusal.found.phrases())) from None
             # It loaded when it was taken, and nobody can delete the variable now.
-            name, reason = next(iter(refused.variables.items()))
+            name, reason = next(iter(refusal.found.refused.items()))
             remedy = "Have the sandbox's packages changed since? Its files can still be exported."
             raise SnapshotUnusable(f"the snapshot's variable `{name}` is refused: {reason}. {remedy}") from None
 
-    async def _try_loading(self, snapshot: Snapshot, manifest: Manifest, source: Instance) -> _Refusals:
-        request = RestoreRequest(source.spec, "trial", is_copy=True)
+    async def _save_what_loads(self, request: SaveRequest, found: _Findings) -> Snapshot:
+        instance, folder = request.instance, request.folder
+        for _ in range(_MAX_ROUNDS):
+            contexts, are_plain = await _save_other_contexts(request, found)
+            report = await _save_kernel(instance.main, folder, found)
+            backend = self._launcher.backend.name
+            manifest = Manifest(kind="carried", backend=backend, python=report.python, contexts=contexts)
+            # Some objects pickle and then do not load, which must come out while the sandbox still has them.
+            needs_trial = request.purpose is not Purpose.FORK or request.accept_loss or found.refused or found.others
+            if not needs_trial or (report.is_plain and are_plain):
+                return Snapshot(folder, manifest)
+            if not (refused := await self._try_loading(folder, manifest, instance)):
+                return Snapshot(folder, manifest)
+            found.refused |= refused
+        raise _KernelFailed(instance.main, "too many of them do not load again")
+
+    async def _try_loading(self, folder: Path, manifest: Manifest, source: Instance) -> dict[str, str]:
+        """Return the reason for each name that does not load."""
+        request = RestoreRequest(source.spec, "trial", is_copy=True, accept_loss=True)
         try:
-            trial = await source.unless_ended(self._load(snapshot.folder, manifest, request))
-        except _Refused as refused:
-            return refused.variables
+            trial = await source.unless_ended(self._load(folder, manifest, request))
+        except _Refused as refusal:
+            return refusal.found.refused
+        except _KernelFailed as failure:
+            if failure.name == EVERY_VARIABLE:
+                raise _KernelFailed(source.main, failure.of_load) from None
+            return {failure.name: failure.of_load}
         await trial.close()
         return {}
 
     async def _load(self, folder: Path, manifest: Manifest, request: RestoreRequest) -> Instance:
+        found = _Findings()
         async with _blank_instance(self._launcher, request) as instance:
             main, python, is_copy = instance.main, manifest.python, request.is_copy
-            report = await main.while_alive(transfer.load(main, folder, python, is_copy))
+            report = await _transferring(main, transfer.load(main, folder, python, is_copy))
             if report.wants_new_kernel:
                 await main.kill()
                 await main.ensure_started()
-                report = await main.while_alive(transfer.load(main, folder, python, is_copy, has_files=False))
-            if report.refused:
-                raise _Refused(report.refused)
+                report = await _transferring(main, transfer.load(main, folder, python, is_copy, has_files=False))
+            found.add(main, report)
             for context in manifest.contexts:
                 kernel = instance.add_kernel(replace(context, is_up=False))
                 if context.has_state:
                     await kernel.ensure_started()
                     kernel.check_started("the context has no kernel")
                     kernel.has_state = True
-                    own = folder / _CONTEXTS_FOLDER / context.id
-                    report = await kernel.while_alive(transfer.load(kernel, own, python, is_copy, has_files=False))
-                    if report.refused:
-                        raise _Refused(_prefixed(context, report))
+                    loading = transfer.load(
+                        kernel, folder / _CONTEXTS_FOLDER / context.id, python, is_copy, has_files=False
+                    )
+                    found.add(kernel, await _transferring(kernel, loading))
+            if found.refused or (found.others and is_copy and not request.accept_loss):
+                raise _Refused(found)
+            instance.lost, instance.losses = found.variables(), found.phrases()
         return instance
 
 
@@ -123,10 +175,9 @@ class FilesStrategy:
         has_all_folders = await instance.unless_ended(transfer.save_files(instance, folder, request.skips_unreadable))
         if not (has_all_folders or request.skips_unreadable):
             # An agent in an older snapshot sends the folders outside the home only behind the variables.
-            carried = CarriedStrategy(self._launcher, self._data_dir)
-            await carried.save(request._replace(purpose=Purpose.FORK, accept_loss=True))
+            await instance.main.ensure_started()
+            await _save_kernel(instance.main, folder, _Findings())
             (folder / transfer.VARIABLES).unlink()
-            await scratch.remove(folder / _CONTEXTS_FOLDER)
         return Snapshot(folder, self.describe(folder, instance.spec, request.contexts.stored()))
 
     async def restore(self, snapshot: Snapshot, manifest: Manifest, request: RestoreRequest) -> Instance:
@@ -155,34 +206,51 @@ async def _blank_instance(launcher: Launcher, request: RestoreRequest) -> AsyncI
         await instance.main.relay.list_changes()
 
 
-async def _save_other_contexts(
-    request: SaveRequest, lost: Collection[str]
-) -> tuple[list[StoredContext], TransferReport]:
-    """Save the variables of each context but the main one. The report covers them all."""
-    saved, whole = [], TransferReport(is_plain=True)
+async def _save_other_contexts(request: SaveRequest, found: _Findings) -> tuple[list[StoredContext], bool]:
+    """Save the variables of each context but the main one. Also return whether all are sure to load."""
+    saved, are_plain = [], True
     max_bytes = transfer.max_stream_bytes(request.instance.spec.memory_mb)
     for context in request.contexts.stored():
-        kernel, prefix = request.instance.kernels[context.id], f"{context.id}:"
-        if context.has_state and f"{prefix}*" in lost:
+        kernel, own = request.instance.kernels[context.id], request.folder / _CONTEXTS_FOLDER / context.id
+        everything = _prefix(kernel) + EVERY_VARIABLE
+        if context.has_state and context.language != "python":
+            found.refused[everything] = f"those of {context.language} cannot be saved"
+        elif context.has_state and everything not in found.refused:
+            own.mkdir(parents=True, exist_ok=True)
+            try:
+                are_plain &= (await _save_kernel(kernel, own, found)).is_plain
+                # They share the sandbox's memory, and so the bound on what they send.
+                if sum(file.stat().st_size for file in own.parent.glob("*/*")) > max_bytes:
+                    raise _KernelFailed(kernel, "they take far more room than the sandbox has memory")
+            except _KernelFailed as failure:
+                found.refused[everything] = failure.reason
+        if everything in found.refused:
+            await scratch.remove(own)
             context = replace(context, has_state=False, deaths=context.deaths + 1)
-        elif context.has_state and context.language != "python":
-            whole.refused[f"{prefix}*"] = f"all that a {context.language} context holds; restarting it empties it"
-        elif context.has_state:
-            (own := request.folder / _CONTEXTS_FOLDER / context.id).mkdir(parents=True, exist_ok=True)
-            skip = [name.removeprefix(prefix) for name in lost if name.startswith(prefix)]
-            report = await kernel.while_alive(transfer.save(kernel, own, skip, has_files=False))
-            # They share the sandbox's memory, and so the bound on what they send.
-            if sum(file.stat().st_size for file in own.parent.glob("*/*")) > max_bytes:
-                raise RequestTooLarge("the contexts' variables take far more room than the sandbox has memory")
-            whole.refused |= _prefixed(context, report)
-            whole.is_plain &= report.is_plain
         # An empty kernel is started when it is next needed.
         saved.append(replace(context, is_up=context.has_state))
-    return saved, whole
+    return saved, are_plain
 
 
-def _prefixed(context: StoredContext, report: TransferReport) -> _Refusals:
-    return {f"{context.id}:{name}": reason for name, reason in report.refused.items()}
+async def _save_kernel(kernel: Kernel, folder: Path, found: _Findings) -> TransferReport:
+    """Save all of a kernel's variables that can be saved, and with the main one's the files."""
+    for _ in range(_MAX_ROUNDS):
+        saving = transfer.save(kernel, folder, found.skipped_in(kernel), has_files=kernel.is_main)
+        found.add(kernel, report := await _transferring(kernel, saving))
+        if not report.refused:
+            return report
+    raise _KernelFailed(kernel, "too many of them cannot be saved")
+
+
+async def _transferring(kernel: Kernel, work: Coroutine[Any, Any, TransferReport]) -> TransferReport:
+    try:
+        return await kernel.while_alive(work)
+    except (SandboxFailed, RequestTooLarge) as error:
+        raise _KernelFailed(kernel, error) from None
+
+
+def _prefix(kernel: Kernel) -> str:
+    return "" if kernel.is_main else f"{kernel.origin.id}:"
 
 
 def _pin_image(chosen_data_dir: Path | None, spec: MachineSpec, folder: Path) -> None:
@@ -191,10 +259,3 @@ def _pin_image(chosen_data_dir: Path | None, spec: MachineSpec, folder: Path) ->
         from firecell._images import collection, store
 
         collection.pin_for_snapshot(store.ImageStore(data_dir(chosen_data_dir)), spec.image.id, folder)
-
-
-def _not_carried(refused: _Refusals) -> VariablesNotCarried:
-    named = [f"`{name}` ({reason})" for name, reason in list(refused.items())[:_NAMED_VARIABLES]]
-    more = f" and {len(refused) - len(named):,} more" if len(refused) > len(named) else ""
-    remedy = "Nothing was changed. Delete what is named, or set `accept_loss` to go on without it."
-    return VariablesNotCarried(f"this backend cannot carry {', '.join(named)}{more}. {remedy}")

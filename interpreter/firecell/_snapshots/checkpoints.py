@@ -60,6 +60,8 @@ class CheckpointRegistry:
 
     async def add(self, snapshot: Snapshot, name: str | None, sandbox: StoredSandbox, cells_ended: int) -> Checkpoint:
         now = datetime.datetime.now(datetime.UTC)
+        if sandbox.deaths > sandbox.deaths_told:
+            snapshot.add_unreported_death()
         info = Checkpoint(
             id=snapshot.id,
             name=name,
@@ -68,6 +70,7 @@ class CheckpointRegistry:
             size_bytes=snapshot.size_bytes(),
             lost_variables=snapshot.lost,
             tenant=sandbox.tenant,
+            losses=snapshot.losses,
         )
         stored = StoredCheckpoint(
             info=info,
@@ -77,6 +80,8 @@ class CheckpointRegistry:
             undone=sandbox.undone,
             used_at=now,
             network=sandbox.network,
+            accept_loss=snapshot.is_loss_accepted,
+            unreported_losses=sandbox.unreported_losses,
         )
         self._journal.checkpoint_changed(stored)
         try:
@@ -101,10 +106,10 @@ class CheckpointRegistry:
 
     def adopt(self, stored: StoredCheckpoint) -> None:
         """Add a checkpoint that an earlier process kept."""
-        self._known[stored.info.id] = (
-            stored,
-            self._snapshots.kept(stored.info.id, stored.info.tenant, stored.info.size_bytes),
-        )
+        info = stored.info
+        snapshot = self._snapshots.kept(info.id, info.tenant, info.size_bytes).lacking(info.lost_variables, info.losses)
+        info.losses = snapshot.losses
+        self._known[info.id] = stored, snapshot
 
     def release(self, checkpoint_id: str) -> Snapshot:
         """Forget a checkpoint without deleting it, because it has moved to another node."""

@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, Self
 
 from msgspec import Struct
 
 from firecell._errors import SnapshotUnusable
+from firecell._models.losses import merged, or_named
+from firecell._models.stored import EVERY_VARIABLE
 from firecell._snapshots import manifest, scratch
 from firecell._snapshots.manifest import Manifest
 from firecell_guest._wire.chunks import HOME_ARCHIVE
 
 _CHUNK_BYTES = 2**20
+_EARLIER_KERNEL = "all earlier variables (the kernel has ended or restarted since the last cell)"
 
 
 class AtomicSnapshot(Struct):
@@ -22,6 +25,7 @@ class AtomicSnapshot(Struct):
     snapshot_id: str
     manifest: Manifest
     lost: list[str]
+    losses: list[str] = []
 
 
 class RemoteStorage(Protocol):
@@ -34,12 +38,14 @@ class RemoteStorage(Protocol):
 
 
 class Snapshot:
-    def __init__(self, folder: Path, unsealed: Manifest | None = None, lost: list[str] | None = None) -> None:
+    def __init__(self, folder: Path, unsealed: Manifest | None = None) -> None:
         """A snapshot for an atomic cell or a fork is `unsealed`: its manifest is in memory, with no checksums."""
         self.folder = folder
-        self.lost = lost or []
-        # All that it lacks, those variables too, with a phrase for each thing.
+        # The names of the variables that it lacks, and a phrase for each thing that it lacks, those too.
+        self.lost: list[str] = []
         self.losses: list[str] = []
+        # Whoever asked for it has accepted those losses, for every copy of it.
+        self.is_loss_accepted = False
         self.on_discard: Callable[[], None] = lambda: None
         self.remote: RemoteStorage | None = None
         self._unsealed = unsealed
@@ -55,9 +61,20 @@ class Snapshot:
     def is_sealed(self) -> bool:
         return self._unsealed is None
 
+    def lacking(self, lost: list[str], losses: list[str]) -> Self:
+        """Note what a snapshot of an earlier process lacks, from the row that names it."""
+        self.lost, self.losses = lost, or_named(losses, lost)
+        return self
+
+    def add_unreported_death(self) -> None:
+        """Note that the kernel before the saved one has ended, though no cell has said so yet."""
+        if EVERY_VARIABLE not in self.lost:
+            self.lost = [EVERY_VARIABLE, *self.lost]
+            self.losses = merged([_EARLIER_KERNEL], self.losses)
+
     def for_atomic_cell(self) -> AtomicSnapshot:
         assert self._unsealed
-        return AtomicSnapshot(self.id, self._unsealed, self.lost)
+        return AtomicSnapshot(self.id, self._unsealed, self.lost, self.losses)
 
     def size_bytes(self) -> int:
         return sum(file.stat().st_blocks * 512 for file in manifest.own_files(self.folder))

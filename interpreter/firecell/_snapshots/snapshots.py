@@ -4,19 +4,20 @@ import asyncio
 import secrets
 import shutil
 import tempfile
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from enum import Enum
 from pathlib import Path
 
 from firecell._accounting.quotas import Quotas
 from firecell._backends.base import ExactBackend
-from firecell._errors import SnapshotUnusable
-from firecell._kernels.context import ContextSet
+from firecell._errors import SnapshotUnusable, VariablesNotCarried
+from firecell._kernels.context import Context, ContextSet
 from firecell._kernels.instance import Instance
 from firecell._kernels.launcher import Launcher
+from firecell._models import losses
 from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Abilities
-from firecell._models.stored import StoredSandbox
+from firecell._models.stored import EVERY_VARIABLE, StoredSandbox
 from firecell._snapshots import manifest, scratch
 from firecell._snapshots.carried import CarriedStrategy, FilesStrategy
 from firecell._snapshots.exact import ExactStrategy
@@ -37,9 +38,16 @@ class Snapshots:
     """It picks the strategy, and does all that is the same for each: folders, checksums, quotas and uploads."""
 
     def __init__(
-        self, launcher: Launcher, chosen_data_dir: Path | None, kept_in: Path | None, journal: Journal, quotas: Quotas
+        self,
+        launcher: Launcher,
+        chosen_data_dir: Path | None,
+        kept_in: Path | None,
+        journal: Journal,
+        quotas: Quotas,
+        mask: Callable[[str], str] = str,
     ) -> None:
-        """Without `kept_in`, no snapshot outlives this process."""
+        """Without `kept_in`, no snapshot outlives this process. `mask` is applied to each loss."""
+        self._mask = mask
         self.backend = backend = launcher.backend
         self._launcher = launcher
         self._files = FilesStrategy(launcher, chosen_data_dir)
@@ -74,7 +82,17 @@ class Snapshots:
         return snapshot
 
     def of_atomic_cell(self, stored: AtomicSnapshot) -> Snapshot:
-        return Snapshot(self.named(stored.snapshot_id).folder, stored.manifest, stored.lost)
+        return Snapshot(self.named(stored.snapshot_id).folder, stored.manifest).lacking(stored.lost, stored.losses)
+
+    def check_undoable(self, context: Context, accept_loss: bool) -> None:
+        """Refuse an atomic cell whose rollback would empty the very context that it runs in."""
+        if context.language == "python" or self.strategy.keeps_processes or accept_loss:
+            return
+        if context.stored().has_state:
+            raise VariablesNotCarried(
+                f"a rollback would lose {losses.phrase_for(f'{context.id}:{EVERY_VARIABLE}')}, since those of "
+                f"{context.language} cannot be saved. Run it without `atomic`, or with `accept_loss`."
+            )
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove all other snapshots that an earlier process kept, or had half written."""
@@ -96,7 +114,10 @@ class Snapshots:
         accept_loss: bool,
         scope: Scope = Scope.WHOLE,
     ) -> Snapshot:
-        """Save an instance in which no cell and no transfer runs. It runs on, whatever happens."""
+        """Save an instance in which no cell and no transfer runs. It runs on, whatever happens.
+
+        The snapshot names what it lacks. Only a fork is refused for that, unless `accept_loss` is set.
+        """
         is_last_resort = scope is Scope.LAST_RESORT
         if purpose is Purpose.KEEP and not is_last_resort:
             self._quotas.check_snapshot(tenant, size_bytes=1)
@@ -106,6 +127,9 @@ class Snapshots:
             try:
                 request = SaveRequest(instance, contexts, folder, purpose, accept_loss, is_last_resort)
                 snapshot = await self.strategy_for(scope).save(request)
+                snapshot.losses, snapshot.is_loss_accepted = list(map(self._mask, snapshot.losses)), accept_loss
+                if purpose is Purpose.FORK:
+                    _check_fit_to_copy(snapshot, contexts.main)
                 if purpose is Purpose.KEEP:
                     await self._keep(snapshot, instance, tenant, may_pass_quota=is_last_resort)
                 else:
@@ -117,6 +141,7 @@ class Snapshots:
         return snapshot
 
     async def restore(self, snapshot: Snapshot, request: RestoreRequest) -> Instance:
+        """Start an instance, whose `lost` and `losses` name all that it lacks of the saved one."""
         async with snapshot.in_use():
             found = await snapshot.checked_manifest()
             strategy = self._by_kind.get(found.kind)
@@ -124,7 +149,13 @@ class Snapshots:
                 raise SnapshotUnusable(
                     f"the snapshot is the {found.backend} backend's, and this is {self.backend.name}"
                 )
-            return await strategy.restore(snapshot, found, request)
+            try:
+                instance = await strategy.restore(snapshot, found, request)
+            except VariablesNotCarried as error:
+                raise VariablesNotCarried(self._mask(str(error))) from None
+        instance.lost = sorted({*snapshot.lost, *instance.lost})
+        instance.losses = losses.merged(snapshot.losses, map(self._mask, instance.losses))
+        return instance
 
     async def with_blank_instance(
         self, taking: Awaitable[Snapshot], spec: MachineSpec, hostname: str
@@ -175,3 +206,10 @@ class Snapshots:
             parent = self._data_dir / "run" if self._data_dir else Path(tempfile.gettempdir())
             self._scratch = scratch.ScratchFolder(parent)
         return self._scratch.path
+
+
+def _check_fit_to_copy(snapshot: Snapshot, main: Context) -> None:
+    if main.deaths > main.deaths_reported:
+        snapshot.add_unreported_death()
+    if snapshot.losses and not snapshot.is_loss_accepted:
+        raise losses.refusal(snapshot.losses)

@@ -24,7 +24,7 @@ class Purpose(Enum):
 
 
 class SaveRequest(NamedTuple):
-    """With `skips_unreadable`, files that cannot be read are left out."""
+    """`accept_loss` is for the copies that are made from it. With `skips_unreadable`, such files are left out."""
 
     instance: Instance
     contexts: ContextSet
@@ -35,12 +35,16 @@ class SaveRequest(NamedTuple):
 
 
 class RestoreRequest(NamedTuple):
-    """A copy gets a new identity and new seeds. `blank` is an instance that was started ahead of need."""
+    """A copy gets a new identity and new seeds. `blank` is an instance that was started ahead of need.
+
+    A copy is refused for a loss that shows only as it loads, unless `accept_loss` is set.
+    """
 
     spec: MachineSpec
     hostname: str
     is_copy: bool
     blank: Instance | None = None
+    accept_loss: bool = False
 
 
 class Strategy(Protocol):
