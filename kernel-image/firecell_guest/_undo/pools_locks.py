@@ -1,0 +1,108 @@
+"""Keeps a copy from waiting for a lock that was held by a thread that it lacks."""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from firecell_guest._undo.pools_glibc import TASKS
+from firecell_guest._undo.pools_native import Unforkable
+from firecell_guest._undo.pools_threads import frames_of
+
+_LONG_SWITCH_S = 0.02
+_HOLD_TIMEOUT_S = 0.25
+_POLL_US = 100
+_STAT_BYTES = 64
+_ATTRIBUTE_DEPTH = 3
+_Lock, _RLock = type(threading.Lock()), type(threading.RLock())
+_BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+_HAVE_LOCKS = {_RLock, threading.Condition, *_BUFFERED}
+
+# Its calls keep the GIL.
+_libc = ctypes.PyDLL(None)
+
+
+@contextlib.contextmanager
+def holding_still(threads: list[threading.Thread], is_pool_busy: Callable[[], bool]) -> Iterator[None]:
+    """Keep the GIL until each thread sleeps or waits for it. The locks of native code cannot be released later."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(max(interval, _LONG_SWITCH_S))
+    try:
+        deadline = time.monotonic() + _HOLD_TIMEOUT_S
+        # Those that wait for the GIL learn of the new interval.
+        time.sleep(_POLL_US / 1e6)
+        while (busy := next(filter(_is_busy, threads), None)) or is_pool_busy():
+            if time.monotonic() > deadline:
+                raise Unforkable(f"the thread `{(busy or threads[0]).name}` is at work in a library")
+            if busy and _is_importing(busy):
+                time.sleep(_POLL_US / 1e6)
+            _libc.usleep(_POLL_US)
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def named_by(threads: list[threading.Thread]) -> list[object]:
+    """List the locks that the threads' running functions name. A plain lock does not know who holds it."""
+    found = {}
+    for frame in (frame for thread in threads for frame in frames_of(thread)):
+        # A thread's own machinery has locks that are held for as long as it runs.
+        if frame.f_globals is vars(threading) and isinstance(frame.f_locals.get("self"), threading.Thread):
+            continue
+        names = frame.f_code.co_names
+        values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+        for _ in range(_ATTRIBUTE_DEPTH):
+            found.update({id(one): one for one in values if type(one) is _Lock or type(one) in _HAVE_LOCKS})
+            values = [held[name] for held in map(_attributes, values) for name in names if name in held]
+    return list(found.values())
+
+
+def release_locks(owners: Collection[int | None], named: list[object]) -> None:
+    """In a copy, release the locks of the threads that had these idents, and forget that they were waiting."""
+    found: list[Any] = [*named, *(one for one in gc.get_objects() if type(one) in _HAVE_LOCKS)]
+    for one in found:
+        if type(one) is threading.Condition:
+            # A dead waiter would use up a notification.
+            vars(one)["_waiters"].clear()
+            one = vars(one)["_lock"]
+        if type(one) is _Lock or (type(one) is _RLock and _is_owned(one, owners)):
+            one._at_fork_reinit()  # type: ignore[union-attr]
+        elif type(one) in _BUFFERED and _is_owned(one, owners):
+            with contextlib.suppress(OSError, ValueError):
+                one.__init__(one.raw)
+
+
+def _is_busy(thread: threading.Thread) -> bool:
+    return _is_running(thread) or _is_importing(thread)
+
+
+def _is_running(thread: threading.Thread) -> bool:
+    stat = ctypes.create_string_buffer(_STAT_BYTES)
+    if (descriptor := _libc.open(f"{TASKS}/{thread.native_id}/stat".encode(), os.O_RDONLY | os.O_CLOEXEC)) >= 0:
+        _libc.read(descriptor, stat, _STAT_BYTES)
+        _libc.close(descriptor)
+    return stat.raw.rpartition(b") ")[2][:1] in (b"R", b"D")
+
+
+def _is_importing(thread: threading.Thread) -> bool:
+    return any(frame.f_code.co_name == "_find_and_load" for frame in frames_of(thread))
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """Return an object's attributes, without running any code of its own."""
+    with contextlib.suppress(AttributeError, TypeError):
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+        return attributes
+    return {}
+
+
+def _is_owned(holder: object, owners: Collection[int | None]) -> bool:
+    """Tell whether a field of a reentrant lock or a buffered file has one of the idents. Neither tells its owner."""
+    fields = memoryview(ctypes.string_at(id(holder), type(holder).__basicsize__)).cast("P")
+    return any(field in owners for field in fields)

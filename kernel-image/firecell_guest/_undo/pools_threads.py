@@ -1,0 +1,173 @@
+"""Plans what a copy must do about each Python thread that it lacks, so that nothing waits for one."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
+from types import FrameType
+from typing import Any, NamedTuple
+
+ENDED_BY_ROLLBACK = "a rollback ended this work before it was done"
+
+# The modules of the kernel's own threads. pyzmq starts one for the first large message.
+_KERNEL_THREADS = ("ipykernel", "zmq.utils.garbage")
+# These are repaired with their pool or queue.
+_MULTIPROCESSING_THREADS = ("multiprocessing.pool", "multiprocessing.queues", "loky.backend.queues")
+
+
+class Repair(NamedTuple):
+    """A step for the copy to take as it becomes the kernel, and the phrase for what is lost all the same."""
+
+    apply: Callable[[], object]
+    loss: str | None = None
+
+
+def is_kernel_thread(thread: threading.Thread) -> bool:
+    return getattr(thread, "is_pydev_daemon_thread", False) or type(thread).__module__.startswith(_KERNEL_THREADS)
+
+
+def other_threads() -> list[threading.Thread]:
+    """List the Python threads of the user's code and of its libraries."""
+    current = threading.current_thread()
+    return [thread for thread in _python_threads() if thread is not current and not is_kernel_thread(thread)]
+
+
+def native_ids() -> set[int | None]:
+    return {os.getpid(), *(thread.native_id for thread in _python_threads())}
+
+
+def frames_of(thread: threading.Thread) -> Iterator[FrameType]:
+    """Yield a thread's frames, innermost first. None may be kept across a fork, which frees their memory."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def plan_repairs() -> list[Repair]:
+    return [Repair(_reset_thread_objects), *map(_plan_repair, other_threads())]
+
+
+def fail_futures(futures: list[Future[Any]]) -> None:
+    for future in futures:
+        with contextlib.suppress(InvalidStateError):
+            future.set_exception(BrokenExecutor(ENDED_BY_ROLLBACK))
+
+
+def _python_threads() -> list[threading.Thread]:
+    # A dummy stands for a native thread that once called into Python.
+    return [thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)]
+
+
+def _plan_repair(thread: Any) -> Repair:
+    loss = f"the thread `{thread.name}`"
+    work = getattr(thread, "_target", None) or type(thread)
+    # Another release of a library may have other insides.
+    with contextlib.suppress(AttributeError, LookupError, ValueError):
+        if str(work.__module__).endswith(_MULTIPROCESSING_THREADS):
+            return Repair(lambda: None)
+        if planner := _PLANNERS.get(f"{str(work.__module__).removeprefix('joblib.externals.')}.{work.__name__}"):
+            return planner(thread, loss)
+    loops = [frame.f_locals.get("self") for frame in frames_of(thread) if frame.f_code.co_name == "run_forever"]
+    if loop := next((one for one in loops if isinstance(one, asyncio.BaseEventLoop)), None):
+        return _plan_for_event_loop(loop, loss)
+    return Repair(lambda: None, loss)
+
+
+def _reset_thread_objects() -> None:
+    """Undo what older Pythons get wrong in a fork: the main thread's id, and that unstarted threads have ended."""
+    threading.main_thread()._native_id = threading.get_native_id()  # type: ignore[attr-defined]
+    for thread in list(vars(threading)["_dangling"]):
+        if thread.ident is None and getattr(thread, "_is_stopped", False):
+            thread._is_stopped = False
+
+
+def _local_of(thread: threading.Thread, function: str, name: str) -> Any:
+    """Return a variable of the thread's outermost call of a function, if it has one."""
+    values = [frame.f_locals.get(name) for frame in frames_of(thread) if frame.f_code.co_name == function]
+    return values[-1] if values else None
+
+
+def _plan_for_pool_thread(thread: Any, loss: str) -> Repair:
+    reference, *others = thread._args
+    (waiting,) = (one for one in others if isinstance(one, queue.SimpleQueue))
+    running = _local_of(thread, "_worker", "work_item")
+    executor = reference()
+    # The last item in the queue of a pool that is shutting down is None.
+    is_idle = running is None and (waiting.empty() or executor is None or executor._shutdown)
+
+    def repair() -> None:
+        items = [running, *(waiting.get_nowait() for _ in range(waiting.qsize()))]
+        if executor:
+            executor._threads.clear()
+            executor._idle_semaphore, executor._work_queue = threading.Semaphore(0), queue.SimpleQueue()
+        fail_futures([item.future for item in items if item])
+
+    return Repair(repair, None if is_idle else loss)
+
+
+def _plan_for_process_pool(manager: Any, loss: str) -> Repair:
+    executor = manager.executor_reference()
+    futures = [item.future for item in list(manager.pending_work_items.values())]
+
+    def repair() -> None:
+        manager.thread_wakeup.close()
+        manager.pending_work_items.clear()
+        if hasattr(manager, "executor_flags"):
+            # loky replaces a broken executor when it is next asked for one.
+            manager.executor_flags.flag_as_broken(BrokenExecutor("a rollback ended the workers of this executor"))
+        elif executor and not executor._shutdown_thread:
+            settings = executor._max_workers, executor._mp_context, executor._initializer, executor._initargs
+            base = sys.modules["concurrent.futures.process"].ProcessPoolExecutor
+            base.__init__(executor, *settings, max_tasks_per_child=executor._max_tasks_per_child)
+        fail_futures(futures)
+
+    return Repair(repair, "the unfinished work of a process pool" if futures else None)
+
+
+def _plan_for_anyio_worker(worker: Any, loss: str) -> Repair:
+    future = None if worker in worker.idle_workers else _local_of(worker, "run", "future")
+
+    def repair() -> None:
+        worker.stopping = True
+        worker.workers.discard(worker)
+        if worker in worker.idle_workers:
+            worker.idle_workers.remove(worker)
+        if future and not future.done():
+            future.set_exception(BrokenExecutor(ENDED_BY_ROLLBACK))
+
+    return Repair(repair, loss if future else None)
+
+
+def _plan_for_child_watcher(thread: Any, loss: str) -> Repair:
+    """Tell asyncio that its subprocess was killed. The process is the loss, and the agent names it."""
+    loop, pid, callback, arguments = thread._args
+    return Repair(lambda: loop.is_closed() or loop.call_soon_threadsafe(callback, pid, -signal.SIGKILL, *arguments))
+
+
+def _plan_for_event_loop(loop: Any, loss: str) -> Repair:
+    """Have the owner of a background loop make another, or else have calls to it fail."""
+    close = functools.partial(vars(loop).update, _thread_id=None, _closed=True)
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    scripts = shell and shell.magics_manager.registry.get("ScriptMagics")
+    if scripts and getattr(scripts, "event_loop", None) is loop:
+        return Repair(lambda: (close(), vars(scripts).update(event_loop=None)))
+    # fsspec forgets its loop in a fork.
+    return Repair(close, None if loop in getattr(sys.modules.get("fsspec.asyn"), "loop", ()) else loss)
+
+
+_PLANNERS: dict[str, Callable[[Any, str], Repair]] = {
+    "concurrent.futures.thread._worker": _plan_for_pool_thread,
+    "concurrent.futures.process._ExecutorManagerThread": _plan_for_process_pool,
+    "loky.process_executor._ExecutorManagerThread": _plan_for_process_pool,
+    "anyio._backends._asyncio.WorkerThread": _plan_for_anyio_worker,
+    "asyncio.unix_events._do_waitpid": _plan_for_child_watcher,
+    # The next progress bar starts another.
+    "tqdm._monitor.TMonitor": lambda monitor, _: Repair(monitor.was_killed.set),
+}
