@@ -37,8 +37,8 @@ def tracked(home, scenario):
             await scenario(tracker)
         finally:
             if used := tracker._trackers[""]._watcher:
-                asyncio.get_running_loop().remove_reader(used._descriptor)
-                os.close(used._descriptor)
+                asyncio.get_running_loop().remove_reader(used._queue._descriptor)
+                os.close(used._queue._descriptor)
 
     asyncio.run(run())
 

@@ -39,6 +39,14 @@ class Machine(Protocol):
         """End every process, and release all that the machine held. It may be dead already."""
 
 
+@runtime_checkable
+class FileStoringMachine(Protocol):
+    """A machine with a file on the host, in which its agent keeps earlier contents of the sandbox's files."""
+
+    def open_file_store(self) -> int:
+        """Return a descriptor of that file, which lasts as long as the machine. Raises OSError."""
+
+
 class Backend(Protocol):
     name: str
     soft_limits: list[str]

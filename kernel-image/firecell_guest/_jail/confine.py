@@ -40,7 +40,8 @@ def become_sandbox(request: dict[str, Any], descriptors: list[int], seccomp_filt
         os.setsid()
         _describe_machine(request["hostname"], request["cores"])
         guest_setup.bring_up_loopback()
-        guest_setup.mount_storage(request["disk_mb"], request["binds"])
+        # A new atime is the only trace of a mapping that was made, written through and removed while its file was open.
+        guest_setup.mount_storage(request["disk_mb"], request["binds"], flags=linux.MS_STRICTATIME)
         guest_setup.mount_terminals()
         os.chdir(HOME)
         _give_up_privileges(seccomp_filter)

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from firecell_guest._system import linux
+from firecell_guest._wire import file_store
 
 _DYING_MS = 5000
 _EMPTYING_S, _POLL_S = 30.0, 0.02
@@ -52,7 +53,8 @@ def end_processes(supervisor_pid: int, kept_handles: Iterable[int]) -> None:
 
 
 def remove_machine_folders(folders: Iterable[Path], kept: set[Path]) -> None:
-    for path in {path for folder in folders for path in folder.glob("*")} - kept:
+    stores = {path.with_name(path.name + file_store.SUFFIX) for path in kept}
+    for path in {path for folder in folders for path in folder.glob("*")} - kept - stores:
         with contextlib.suppress(OSError):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

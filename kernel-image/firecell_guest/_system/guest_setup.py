@@ -56,12 +56,12 @@ def mount_terminals() -> None:
     linux.mount("devpts", "/dev/pts", "devpts", linux.MS_NOSUID | linux.MS_NOEXEC, options)
 
 
-def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool = True) -> None:
+def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool = True, flags: int = 0) -> None:
     """Mount the writable folders. One tmpfs serves every writable folder, so one limit covers them all."""
     global storage
     size = storage_size_options(disk_mb) if limits_inodes else f"size={disk_mb}m"
     # On gVisor a cell could otherwise open the agent's descriptor of it.
-    linux.mount("tmpfs", STAGING, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, f"mode=711,{size}")
+    linux.mount("tmpfs", STAGING, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV | flags, f"mode=711,{size}")
     binds = [path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds]
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)

@@ -22,6 +22,8 @@ from firecell._backends.supervision.handover import Handover, ShimConnection
 from firecell._backends.supervision.packets import receive_outcome, require_descriptors
 from firecell._backends.supervision.pidfds import stop_process
 from firecell._models.machines import MachineSpec
+from firecell._util.threads import run_in_thread
+from firecell_guest._wire import file_store
 
 _FORK_S = 60.0
 _DATA_MOUNT_S = 60.0
@@ -34,6 +36,7 @@ class ProcessMachine:
     def __init__(self, shim: ShimConnection, relative_path: str) -> None:
         self._shim = shim
         self._relative_path = relative_path
+        self._file_store = shim.run_dir / (relative_path + file_store.SUFFIX)
         self._agent: int | None = None
         self._views: list[int] = []
         self._release = contextlib.ExitStack()
@@ -85,6 +88,11 @@ class ProcessMachine:
             raise ConnectionRefusedError("the machine was killed")
         return connect(self._agent_address)
 
+    def open_file_store(self) -> int:
+        if self._agent is None:
+            raise ConnectionRefusedError("the machine was killed")
+        return os.open(self._file_store, os.O_RDWR | os.O_CREAT, 0o600)
+
     async def kill(self) -> None:
         agent, self._agent = self._agent, None
         # First, so that the dying agent and not this thread has the long job of freeing the storage.
@@ -93,6 +101,8 @@ class ProcessMachine:
             await stop_process([agent])
         if self._cgroup:
             self._cgroup.remove()
+        if self._file_store.exists():
+            await run_in_thread(lambda: self._file_store.unlink(missing_ok=True))
 
     def _hold(self, handles: list[int], spec: MachineSpec) -> None:
         self._agent, self._views = next(iter(handles), None), handles[1:]

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from firecell_guest._wire import file_store
+
 _CLAIM = "jails.lock"
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -39,9 +41,10 @@ def remove_if_unclaimed(run_dir: Path) -> None:
 
 
 def remove_machine(run_dir: Path, path: Path) -> None:
-    """Remove the socket or folder of a machine that has ended, and the cgroups of the same name."""
+    """Remove the socket or folder of a machine that has ended, its file store, and the cgroups of the same name."""
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
+        path.with_name(path.name + file_store.SUFFIX).unlink(missing_ok=True)
         _remove_cgroups([parent / path.name for parent in _cgroups_of(run_dir)])
         path.unlink()
 

@@ -1,67 +1,62 @@
-"""Hints of where to look for changes: the names that inotify reported, and the files that are mapped for writing."""
+"""Hints of where to look for changes: the names that inotify reported, and the files that are open for writing."""
 
 import asyncio
 import contextlib
+import errno
+import fcntl
 import os
 import re
+import stat
+import struct
+import time
 from collections.abc import Iterator
 
 from firecell_guest._system import inotify, linux, procfs
+from firecell_guest._system.paths import short_path
 
 _CHANGES = inotify.MODIFY | inotify.ATTRIB | inotify.CLOSE_WRITE | inotify.CREATE | inotify.DELETE
-_MASK = _CHANGES | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDERS | inotify.DO_NOT_FOLLOW
+FOLDER_EVENTS = _CHANGES | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDERS | inotify.DO_NOT_FOLLOW
 
 # Linux merges repeats of an unread event, so a pause makes a file that is written line by line cheap to hear of.
 _PAUSE_S = 0.02
 # More than a full queue of the longest names, so only a writer that outruns us meets it.
 _MAX_READS = 256
 _MAX_HINTS = 100_000
+_CLOCK_REALTIME_COARSE = 5
+_LONGEST_TICK_NS = 10_000_000
+
+# Linux's `struct procmap_query`, of which we use the size, flags, address, end of the mapping, inode and device.
+_MAPPING_QUERY = struct.Struct("QQQ8xQ24xQII24x")
+_PROCMAP_QUERY = 0xC0006611 | _MAPPING_QUERY.size << 16
+_NEXT_SHARED_WRITABLE_FILE = 0x3A
 
 
-class ChangeHints:
-    """inotify watches on a tree. Folders are relative to `root` and end with a slash; `root` itself is ""."""
+class Watches:
+    """An inotify instance, whose events are gathered as they come."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self) -> None:
         self._descriptor = linux.inotify_init()
-        self._root = root
-        self._folders: dict[int, str] = {}
-        self._watches: dict[str, int] = {}
-        self._touched: set[str] = set()
-        self._closed: set[str] = set()
+        self._events: dict[tuple[int, str], int] = {}
         self._lost_track = False
         self._listen()
 
-    def watch(self, folder: str) -> bool:
-        """Watch a folder. Return False if it is locked or gone, or if the user's watches have run out."""
+    def add(self, path: str, mask: int) -> int | None:
+        """Watch an entry. Return None if it is locked or gone, or if the user's watches have run out."""
         try:
-            # With a slash at the end, Linux would follow a link.
-            watch = linux.inotify_add_watch(self._descriptor, f"{self._root}/{folder}"[:-1], _MASK)
+            return linux.inotify_add_watch(self._descriptor, path, mask)
         except OSError:
-            return False
-        if self._watches.get(folder) != watch:
-            self.unwatch(folder)
-        self._watches[folder], self._folders[watch] = watch, folder
-        return True
+            return None
 
-    def unwatch(self, folder: str) -> None:
-        watch = self._watches.pop(folder, -1)
-        # A watch follows its folder through a move, and may already serve under the new name.
-        if self._folders.get(watch) == folder:
-            del self._folders[watch]
-            with contextlib.suppress(OSError):
-                linux.inotify_rm_watch(self._descriptor, watch)
+    def remove(self, watch: int) -> None:
+        with contextlib.suppress(OSError):
+            linux.inotify_rm_watch(self._descriptor, watch)
 
-    def take_touched(self) -> set[str] | None:
-        """Return the paths that may have changed since the last call, or None if any may have."""
+    def take(self) -> dict[tuple[int, str], int] | None:
+        """Return the flags of the events since the last call, by watch and name, or None if some were lost."""
         self._drain()
-        touched = None if self._lost_track else self._touched
-        self._touched, self._lost_track = set(), False
-        return touched
-
-    def take_closed(self) -> set[str]:
-        """Return the touched paths that were closed after they had been open for writing."""
-        closed, self._closed = self._closed, set()
-        return closed
+        events = None if self._lost_track else self._events
+        self._events, self._lost_track = {}, False
+        return events
 
     def _listen(self) -> None:
         asyncio.get_running_loop().add_reader(self._descriptor, self._drain_and_pause)
@@ -84,22 +79,112 @@ class ChangeHints:
         for watch, mask, _, name in events:
             if self._lost_track:
                 return
-            if mask & inotify.OVERFLOW or len(self._touched) >= _MAX_HINTS:
+            if mask & inotify.OVERFLOW or len(self._events) >= _MAX_HINTS:
                 self._lost_track = True
-                self._touched.clear()
-                self._closed.clear()
+                self._events.clear()
+            else:
+                self._events[watch, name] = self._events.get((watch, name), 0) | mask
+
+
+class ChangeHints:
+    """inotify watches on a tree. Folders are relative to `root` and end with a slash; `root` itself is ""."""
+
+    def __init__(self, root: str) -> None:
+        self._queue = Watches()
+        self._root = root
+        self._folders: dict[int, str] = {}
+        self._watches: dict[str, int] = {}
+
+    def watch(self, folder: str) -> bool:
+        """Watch a folder, and say whether that could be done."""
+        # With a slash at the end, Linux would follow a link.
+        if (watch := self._queue.add(f"{self._root}/{folder}"[:-1], FOLDER_EVENTS)) is None:
+            return False
+        if self._watches.get(folder) != watch:
+            self.unwatch(folder)
+        self._watches[folder], self._folders[watch] = watch, folder
+        return True
+
+    def unwatch(self, folder: str) -> None:
+        watch = self._watches.pop(folder, -1)
+        # A watch follows its folder through a move, and may already serve under the new name.
+        if self._folders.get(watch) == folder:
+            del self._folders[watch]
+            self._queue.remove(watch)
+
+    def take_touched(self) -> dict[str, bool] | None:
+        """Return the paths that may have changed since the last call, or None if any may have.
+
+        Each has whether it was closed after it had been open for writing.
+        """
+        if (events := self._queue.take()) is None:
+            return None
+        return {
+            self._folders[watch] + name: bool(mask & inotify.CLOSE_WRITE)
+            for (watch, name), mask in events.items()
             # A new time or mode on a folder changes none of its files, and a hint would have them all looked at.
-            elif name and watch in self._folders and mask != inotify.ATTRIB | inotify.IS_FOLDER:
-                self._touched.add(path := self._folders[watch] + name)
-                if mask & inotify.CLOSE_WRITE:
-                    self._closed.add(path)
+            if name and watch in self._folders and mask != inotify.ATTRIB | inotify.IS_FOLDER
+        }
 
 
 def mapped_inodes(device: int) -> set[int]:
     """Find the files of a device that are mapped for writing, of which inotify says nothing until they close."""
-    mapping = re.compile(rb"w.s \w+ %02x:%02x (\d+)" % (os.major(device), os.minor(device)))
     inodes: set[int] = set()
     for pid in procfs.other_pids():
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-            inodes.update(map(int, mapping.findall(maps.read())))
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb", buffering=0) as maps:
+            if (found := _query_mappings(maps.fileno(), device)) is None:
+                mapping = rb"w.s \w+ %02x:%02x (\d+)" % (os.major(device), os.minor(device))
+                found = set(map(int, re.findall(mapping, maps.readall())))
+            inodes |= found
     return inodes
+
+
+def _query_mappings(maps: int, device: int) -> set[int] | None:
+    """Have Linux pick the mappings, which is far quicker than reading them all. Return None before Linux 6.11."""
+    inodes: set[int] = set()
+    end = 0
+    while True:
+        query = _MAPPING_QUERY.pack(_MAPPING_QUERY.size, _NEXT_SHARED_WRITABLE_FILE, end, 0, 0, 0, 0)
+        try:
+            *_, end, inode, major, minor = _MAPPING_QUERY.unpack(fcntl.ioctl(maps, _PROCMAP_QUERY, query))
+        except OSError as error:
+            return inodes if error.errno == errno.ENOENT else None
+        if os.makedev(major, minor) == device:
+            inodes.add(inode)
+
+
+def opened_inodes(device: int) -> set[int]:
+    """Find the files of a device that are open for writing. One can be mapped and written with no event."""
+    inodes = set()
+    for pid in procfs.other_pids():
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            opened.callback(os.close, folder := os.open(f"/proc/{pid}/fd", os.O_RDONLY))
+            for name in os.listdir(folder):
+                try:
+                    status = os.stat(name, dir_fd=folder)
+                    if status.st_dev == device and os.lstat(name, dir_fd=folder).st_mode & stat.S_IWUSR:
+                        inodes.add(status.st_ino)
+                except OSError:
+                    continue
+    return inodes
+
+
+def status_of(path: str) -> os.stat_result:
+    """Return an entry's `lstat`, however long its path."""
+    try:
+        return os.lstat(path)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+    with short_path(path) as near:
+        return os.lstat(near)
+
+
+def has_ticked_since(time_ns: int) -> bool:
+    """Say whether the file clock has moved on. A second write in one tick may leave a file's times as they were."""
+    return not -_LONGEST_TICK_NS < time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) - time_ns <= 0
+
+
+async def wait_for_tick(time_ns: int) -> None:
+    while not has_ticked_since(time_ns):  # noqa: ASYNC110
+        await asyncio.sleep(0.001)

@@ -6,16 +6,14 @@ the folder is scanned. A small home is scanned whole, which is as quick and spen
 
 import asyncio
 import contextlib
-import errno
 import functools
 import os
 import re
 import stat
-import time
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from firecell_guest._agent.files.change_hints import ChangeHints, mapped_inodes
+from firecell_guest._agent.files.change_hints import ChangeHints, mapped_inodes, status_of, wait_for_tick
 from firecell_guest._agent.files.checksums import compare_contents
 from firecell_guest._agent.files.folders import resolve_parent
 from firecell_guest._agent.files.inventory import Change, FileStamp, Inventory, folder_of
@@ -29,8 +27,6 @@ _MAX_UNWATCHED_BYTES = 2**20
 
 # Python writes these by itself, as it imports.
 _BYTECODE = re.compile(r"(^|/)__pycache__/[^/]+\.(pyc|nb[ic])\Z")
-_CLOCK_REALTIME_COARSE = 5
-_LONGEST_TICK_NS = 10_000_000
 
 _Steps = Iterator[None]
 
@@ -111,7 +107,7 @@ class ChangeTracker:
         closed = {stamp.inode for stamp in map(self._inventory.stamp_of, self._closed) if stamp}
         await run_paced(compare_contents(self._top, self._inventory, self._seen, self._mapped, closed))
         self._seen, self._mapped, self._closed = {}, set(), set()
-        await _wait_out_tick(self._inventory.newest_change_ns)
+        await wait_for_tick(self._inventory.newest_change_ns)
 
     def _everywhere(self) -> _Steps:
         yield from self._follow_hints(set())
@@ -131,13 +127,13 @@ class ChangeTracker:
         return path
 
     def _follow_hints(self, more: set[str]) -> _Steps:
-        touched = self._watcher.take_touched() if self._watcher else set()
-        self._closed = self._watcher.take_closed() if self._watcher else set()
+        touched = self._watcher.take_touched() if self._watcher else {}
         if touched is None:
             yield from self._scan("")
         else:
+            self._closed = {path for path, was_closed in touched.items() if was_closed}
             # Sorted, so that a folder that has become a link is forgotten before any path through it is tried.
-            yield from self._examine_all(sorted(touched | more))
+            yield from self._examine_all(sorted(touched.keys() | more))
 
     def _examine_names_of(self, inodes: set[int]) -> _Steps:
         """Examine every name of these files. inotify tells only of the one that a file was written through."""
@@ -177,7 +173,8 @@ class ChangeTracker:
     def _examine(self, path: str) -> bool:
         """Bring one entry up to date, and say whether it is a folder."""
         try:
-            status = _status_of(f"{self._top}/{path}")
+            # The host says that changes are missing if it is told of a path that it cannot pass on.
+            status = status_of(f"{self._top}/{path}")
         except PermissionError:
             self._unwatched.add(folder_of(path))
             return False
@@ -203,23 +200,3 @@ class ChangeTracker:
             self._scanned.discard(folder)
             if self._watcher:
                 self._watcher.unwatch(folder)
-
-
-def _status_of(path: str) -> os.stat_result:
-    """Return an entry's `lstat`, however long its path.
-
-    The host says that changes are missing if it is told of a path that it cannot pass on.
-    """
-    try:
-        return os.lstat(path)
-    except OSError as error:
-        if error.errno != errno.ENAMETOOLONG:
-            raise
-    with short_path(path) as near:
-        return os.lstat(near)
-
-
-async def _wait_out_tick(changed_ns: int) -> None:
-    """Wait for the file clock to tick. Before Linux 6.13, a second write in one tick leaves the same stamp."""
-    while -_LONGEST_TICK_NS < time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) - changed_ns <= 0:  # noqa: ASYNC110
-        await asyncio.sleep(0.001)

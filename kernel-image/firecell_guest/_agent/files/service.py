@@ -10,7 +10,7 @@ import stat
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import PurePath
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from firecell_guest._agent.files.changes import ChangeReporter
 from firecell_guest._agent.files.folders import (
@@ -28,6 +28,9 @@ from firecell_guest._agent.services import Request, Service, error_code, refuse,
 from firecell_guest._system.paths import from_wire, is_partial
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind
 from firecell_guest._wire.layout import CACHE, HOME, WORK_FOLDERS, WRITABLE_FOLDERS
+
+if TYPE_CHECKING:
+    from firecell_guest._agent.files.history import FileHistory
 
 # It is given the stream, the absolute path and the request, and returns the value of its last reply.
 _Operation = Callable[[FrameStream, str, Request], Awaitable[object]]
@@ -55,6 +58,13 @@ class FileService:
         }
         self.services["watch"] = refusing_on_error(serve_watch)
         self.list_changes = self._changes.report
+
+    @functools.cached_property
+    def history(self) -> "FileHistory":
+        # A sandbox that takes no mark pays nothing for them.
+        from firecell_guest._agent.files.history import FileHistory
+
+        return FileHistory(self._changes)
 
     async def _serve(self, operation: _Operation, stream: FrameStream, request: Request) -> None:
         path = _absolute(request["path"])
