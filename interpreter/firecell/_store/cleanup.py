@@ -10,6 +10,7 @@ from pathlib import Path
 
 from firecell._manager.manager import Manager
 from firecell._models.stored import StoredCheckpoint
+from firecell._snapshots import pending
 from firecell._snapshots.manifest import MANIFEST
 from firecell._util.periodic import repeat
 
@@ -49,7 +50,7 @@ async def collect_for_ever(manager: Manager) -> None:
 def set_orphans_aside(snapshots: Path, known: Collection[str]) -> None:
     """Move whole snapshots that are not `known` out of the sweep's way, and remove them after a week.
 
-    A crash can leave one, but so can a store that has lost its past.
+    A store that has lost its past leaves those. What a crash leaves is marked as pending, and stays for the sweep.
     """
     unclaimed = snapshots.with_name("unclaimed")
     for folder in list(unclaimed.glob("*")):
@@ -58,7 +59,9 @@ def set_orphans_aside(snapshots: Path, known: Collection[str]) -> None:
         elif time.time() - folder.stat().st_mtime > _ORPHANS_KEPT_DAYS * 86_400:
             shutil.rmtree(folder, ignore_errors=True)
     for folder in list(snapshots.iterdir()):
-        if folder.name not in known and folder.suffix != ".partial" and (folder / MANIFEST).exists():
+        if folder.name in known:
+            pending.unmark(folder)
+        elif folder.suffix != ".partial" and (folder / MANIFEST).exists() and not pending.is_marked(folder):
             unclaimed.mkdir(mode=0o700, exist_ok=True)
             shutil.rmtree(unclaimed / folder.name, ignore_errors=True)
             os.utime(folder)

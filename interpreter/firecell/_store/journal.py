@@ -14,12 +14,14 @@ from firecell._errors import DiskFull, SandboxFailed
 from firecell._execution.record import Record
 from firecell._manager.manager import REMEMBERED_ENDS
 from firecell._models.stored import StoredCheckpoint, StoredSandbox
+from firecell._snapshots import pending
 from firecell._snapshots.journal import Journal
 from firecell._snapshots.manifest import MANIFEST
 from firecell._snapshots.snapshot import Snapshot
 from firecell._store.database import Statement
 from firecell._store.rescued import rescue_order
 from firecell._store.store import Store, boot_id
+from firecell._util.files import sync
 from firecell_guest._wire import VERSION
 
 # A cluster runs these on PostgreSQL, so they keep to what both understand.
@@ -55,6 +57,17 @@ class StoreJournal(Journal):
         self._boot_id = boot_id()
         self._unsynced_output: dict[str, set[str]] = {}
         self._staying_paused: set[str] = set()
+        self._paused_in: dict[str, str] = {}
+        # The snapshots that rows have named since the last sync.
+        self._newly_named: set[str] = set()
+
+    def note_snapshot_of(self, sandbox_id: str, snapshot_id: str | None) -> None:
+        """Note the snapshot that a sandbox's row names. One that it named before is given up."""
+        if (before := self._paused_in.pop(sandbox_id, None)) and before != snapshot_id:
+            self._give_up(before)
+        if snapshot_id:
+            self._paused_in[sandbox_id] = snapshot_id
+            self._newly_named.add(snapshot_id)
 
     def keep_paused(self, sandbox_ids: Iterable[str]) -> None:
         """Refuse to let these sandboxes resume. One woken while the gateway stops would lose its snapshot."""
@@ -80,21 +93,26 @@ class StoreJournal(Journal):
             key, deadline = handover.key, min(filter(None, (stored.expires_at, stored.culled_at())), default=None)
             handover.keep(deadline.timestamp() if deadline else None, rescue_order(stored, key, self._snapshots))
         row = (stored.id, _json(stored), self._backend_name, key, self._boot_id, VERSION)
+        self.note_snapshot_of(stored.id, stored.snapshot_id)
         self.database.change(stored.id, (_PUT_SANDBOX, row))
 
     def sandbox_ended(self, sandbox_id: str, reason: str, tenant: str) -> None:
+        self.note_snapshot_of(sandbox_id, None)
         self.forget(sandbox_id)
         self.database.change(sandbox_id, *end_statements(sandbox_id, reason, tenant))
 
     def forget(self, sandbox_id: str) -> None:
         """Drop what is kept in memory about a sandbox, and leave its rows."""
         self._unsynced_output.pop(sandbox_id, None)
+        self._paused_in.pop(sandbox_id, None)
 
     def checkpoint_changed(self, stored: StoredCheckpoint) -> None:
         row = (stored.info.id, _json(stored))
+        self._newly_named.add(stored.info.id)
         self.database.change(stored.info.id, (_PUT_CHECKPOINT, row))
 
     def checkpoint_deleted(self, checkpoint_id: str) -> None:
+        self._give_up(checkpoint_id)
         self.database.change(checkpoint_id, ("DELETE FROM checkpoints WHERE id = ?", [checkpoint_id]))
 
     def record_changed(self, sandbox_id: str, record: Record) -> None:
@@ -112,7 +130,14 @@ class StoreJournal(Journal):
         await self.database.written()
 
     async def synced(self) -> None:
+        named = set(self._newly_named)
         await self.database.synced()
+        # Some may have been given up meanwhile.
+        named &= self._newly_named
+        self._newly_named -= named
+        for folder in [folder for name in named if pending.unmark(folder := self._snapshots / name)]:
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(sync, folder)
 
     async def make_room(self, size_bytes: int, tenant: str) -> None:
         self._sizes = await asyncio.to_thread(_sizes_under, self._snapshots, self._sizes)
@@ -135,6 +160,10 @@ class StoreJournal(Journal):
                 f"{used_bytes / 2**20:,.1f} MiB, and their quota is {quota_mb:,} MiB{origin}. "
                 "The sandbox is as it was. Delete checkpoints or paused sandboxes, or raise --snapshot-quota."
             )
+
+    def _give_up(self, snapshot_id: str) -> None:
+        self._newly_named.discard(snapshot_id)
+        pending.mark(self._snapshots / snapshot_id)
 
 
 def end_statements(sandbox_id: str, reason: str, tenant: str) -> list[Statement]:

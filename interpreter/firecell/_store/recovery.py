@@ -78,6 +78,8 @@ class Lifespan:
             if machine or one.stored.snapshot_id
         ]
         self._sweep(contents._replace(sandboxes=[one for one, _ in survivors]))
+        for one, _ in survivors:
+            self._journal.note_snapshot_of(one.stored.id, one.stored.snapshot_id)
         await asyncio.gather(
             *(adopt(manager, one.stored, machine, one.records, one.stored.id in paused) for one, machine in survivors)
         )
