@@ -33,6 +33,9 @@ _SIGNED_OPERATIONS = {"GET": "read", "POST": "write"}
 
 class _E2bHandler(Handler):
     _protocol = "e2b"
+    _loss_advice = (
+        " First delete (`del NAME`) or stop that in the original sandbox, and then fork it or take its snapshot again."
+    )
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
         return "application/json", msgspec.json.encode({"code": status, "message": detail})

@@ -13,6 +13,8 @@ from firecell._errors import SandboxNotFound
 from firecell._models.contexts import LANGUAGES, ContextInfo, ContextRequest, canonical_language
 from firecell._models.executions import EndEvent, Event, ExecutionRequest, Result, ResultEvent, TextEvent
 from firecell._models.parsing import build_request
+from firecell._models.text.fitting import notice
+from firecell._models.text.notices import loss_notice
 from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b.charts import Json
@@ -86,6 +88,9 @@ async def _messages(sandbox: LiveSandbox, events: AsyncIterator[Event]) -> Async
             execution = event.execution
     if sandbox.end_reason:
         raise SandboxNotFound(sandbox.end_reason)
+    if execution.losses:
+        # The SDKs have no other place for it.
+        yield {"type": "stderr", "text": f"{notice(loss_notice(execution.losses))}\n", "timestamp": time.time_ns()}
     tables = TableFetcher(sandbox.queries)
     for result in late:
         data = await tables.data_of(result.table) if result.table and lacks_data(result) else None

@@ -12,14 +12,14 @@ from tornado.iostream import IOStream, StreamClosedError
 from tornado.web import stream_request_body
 
 from firecell._audit.env_masking import EnvMasker, current_masker
-from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, Unauthorized
+from firecell._errors import CapacityExceeded, FirecellError, RequestTooLarge, Unauthorized, VariablesNotCarried
 from firecell._ingress.access import IngressAccess
 from firecell._manager.manager import Manager
 from firecell._manager.view import CallerView
 from firecell._models.callers import Caller, RequestOrigin, current_origin
 from firecell._models.parsing import MAX_JSON_REQUEST_BYTES, check_query, parse_query, parse_request
 from firecell._models.paths import escape_name
-from firecell._models.problems import Problem
+from firecell._models.problems import LOSS_ADVICE, Problem
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell._store.keyring import Keyring
 from firecell._util import tracing
@@ -109,6 +109,7 @@ class Handler(ReportingHandler):
     """The handler for the routes of one path. Other protocols override how it authenticates and words errors."""
 
     _protocol = "v1"
+    _loss_advice = LOSS_ADVICE
 
     def initialize(self, routes: dict[str, Route], manager: Manager, access: AccessControl) -> None:
         self.route_path = next((route.path for route in routes.values()), self.route_path)
@@ -323,7 +324,7 @@ class Handler(ReportingHandler):
             self._connection.close()
             return
         self._begun = True
-        self._write_problem(status, code, detail)
+        self._write_problem(status, code, detail + self._loss_advice if code == VariablesNotCarried.code else detail)
         if "Expect" in self.request.headers:
             self.set_header("Connection", "close")
         if not self._body.ended:

@@ -19,6 +19,7 @@ from firecell._eval.sandboxed import loader_expression
 from firecell._eval.sandboxes import RunSandboxes
 from firecell._eval.tasks import Task
 from firecell._models.nodes import NODE_LOST
+from firecell._models.text.notices import NOTICE_CHARS, loss_list
 from firecell._sdk.produced import ProducedFiles
 from firecell._sdk.sandbox import Sandbox
 
@@ -112,7 +113,7 @@ class TaskAttempt:
                     self.node_loss = str(error) if NODE_LOST in str(error) else self.node_loss
 
     def _save_setup(self, box: Sandbox, checkpoints: CheckpointLedger) -> CheckpointRef:
-        saved = checkpoints.take(box)
+        saved = checkpoints.take(box, needs_everything=False)
         if box.run("pass").state_lost:
             self._runner.fail("crash", "the kernel ended after the last cell, and its variables were lost")
             raise TaskAborted
@@ -124,6 +125,9 @@ class TaskAttempt:
             self._sandboxes.open(self._result.id, self._task, ttl_s, saved.id if saved else None)
         )
         self._boxes.append(box)
+        # An empty cell takes no execution count. It keeps the first real one from taking these for a crash.
+        if saved and box.info().losses and (lost := box.run("").losses):
+            self._runner.warn(f"its copy of the set-up lacks {loss_list(lost, NOTICE_CHARS)}")
         if self._task.timeout is None and (most_s := box.info().ceilings.get("timeout")):
             self._runner.cell_timeout_s = min(self._runner.cell_timeout_s, most_s)
         return box

@@ -18,6 +18,7 @@ from firecell._eval.plan import FinishedCell, PlanStep, TaskPlan
 from firecell._eval.results import FORMAT, Cause, Score, TaskResult
 from firecell._eval.tasks import Task
 from firecell._models.executions import Execution
+from firecell._models.text.notices import NOTICE_CHARS, loss_list
 from firecell._sdk.produced import TOO_MANY_FILES, ProducedFiles
 from firecell._sdk.sandbox import Sandbox
 from firecell._sources.notebooks import Json
@@ -194,6 +195,8 @@ class CellRunner:
             return "sandbox", _described(execution)
         if execution.status == "died":
             return "crash", _described(execution).partition(" Its variables are lost")[0]
+        if execution.losses:
+            return "sandbox", f"before this cell, the sandbox lost {loss_list(execution.losses, NOTICE_CHARS)}"
         if execution.state_lost:
             return "crash", "the kernel ended or was restarted before this cell, and its variables were lost"
         if execution.exited and not may_exit:

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from firecell._errors import CheckpointNotFound, FirecellError, VariablesNotCarried
+from firecell._errors import CheckpointNotFound, FirecellError, SandboxFailed, VariablesNotCarried
 from firecell._eval.sandboxes import RunSandboxes
+from firecell._models.losses import EARLIER_KERNEL
+from firecell._models.stored import EVERY_VARIABLE
+from firecell._models.text.notices import NOTICE_CHARS, loss_list
 from firecell._sdk.sandbox import Sandbox
 
 
@@ -22,18 +25,21 @@ class CheckpointLedger:
         self._sandboxes = sandboxes
         self._ledger = ledger
 
-    def take(self, box: Sandbox) -> CheckpointRef:
+    def take(self, box: Sandbox, needs_everything: bool) -> CheckpointRef:
+        """Take a checkpoint that has every variable and, if it `needs_everything`, lacks no process or setting."""
         name = f"eval-{secrets.token_hex(12)}"
         if self._ledger:
             self._ledger.mkdir(parents=True, exist_ok=True)
             (self._ledger / name).touch()
-        try:
-            return CheckpointRef(id=box.checkpoint(name).id, name=name)
-        except VariablesNotCarried as error:
-            # Its remedy is an argument of the SDK.
-            raise VariablesNotCarried(
-                f"{str(error).partition(' Nothing was changed.')[0]} Use `del` on what is named."
-            ) from None
+        checkpoint = box.checkpoint(name, accept_loss=True)
+        saved = CheckpointRef(id=checkpoint.id, name=name)
+        if not (checkpoint.lost_variables or (needs_everything and checkpoint.losses)):
+            return saved
+        self.delete(saved)
+        facts = f"a copy would lack {loss_list(checkpoint.losses, NOTICE_CHARS)}."
+        if EVERY_VARIABLE not in checkpoint.lost_variables:
+            raise VariablesNotCarried(f"{facts} Use `del` on such a variable, and end a thread or a process.")
+        raise (VariablesNotCarried if EARLIER_KERNEL in checkpoint.losses else SandboxFailed)(facts)
 
     def delete(self, saved: CheckpointRef) -> None:
         """Delete a checkpoint. One that cannot be deleted now is left for a sweep."""

@@ -91,7 +91,7 @@ class RollingCheckpoint:
         if self._newest and all(step.result.status == "skipped" for step in self._steps[self._newest[1] : count]):
             return
         try:
-            saved = self._checkpoints.take(box)
+            saved = self._checkpoints.take(box, needs_everything=True)
         except FirecellError as error:
             self.problem = f"the state after cell {self._steps[count - 1].number} could not be kept: {error}"
             # An empty cell takes no execution count.

@@ -29,6 +29,7 @@ from firecell._messaging.envelopes import (
     with_parent_id,
 )
 from firecell._models.executions import CellError
+from firecell._models.text.notices import loss_notice
 from firecell._util.tasks import TaskScope
 from firecell_guest._wire import WireError
 
@@ -52,6 +53,8 @@ class SandboxControl(NamedTuple):
     restart: Callable[[], Awaitable[None]]
     note_activity: Callable[[], None]
     end_reason: Callable[[], str | None]
+    on_first_client: Callable[[], None]
+    take_losses: Callable[[], list[str]]
 
 
 class ClientRouter:
@@ -77,6 +80,8 @@ class ClientRouter:
             raise ended_error(reason)
         if len(self._clients) >= MAX_CLIENTS:
             raise CapacityExceeded(f"{MAX_CLIENTS} clients are already attached to this kernel")
+        if not self._clients:
+            self._sandbox.on_first_client()
         client = AttachedClient(self._submit, self._detach, for_browser)
         self._clients[client.key] = client
         return client
@@ -216,6 +221,9 @@ class ClientRouter:
                 self.deliver(shown, parent.msg_id, routing_id)
         if pending and pending.request.type == "execute_request":
             self._sandbox.note_activity()
+            is_shown = not pending.request.is_silent and _owner(routing_id) in self._clients
+            if state == "busy" and is_shown and (lost := self._sandbox.take_losses()):
+                self.notify(pending.request, loss_notice(lost))
             if content.status == "error":
                 self._abort_cells_behind(pending.request)
 

@@ -428,7 +428,7 @@ class Manager:
                 id=sandbox_id, kernel_id=kernel_id, shape=instance.spec, created_at=now, env=env, ran_s=ran_s
             )
             stored.lost, stored.losses = instance.lost, instance.losses
-            stored.unreported_losses = losses.merged(inherited_losses, instance.losses)
+            stored.unreported_losses = stored.unshown_losses = losses.merged(inherited_losses, instance.losses)
             return LiveSandbox(stored, instance, self.services)
 
     def _unregister(self, sandbox: LiveSandbox) -> None:

@@ -16,11 +16,13 @@ from firecell._models.executions import Execution, Result, Usage
 from firecell._models.tables import Table
 from firecell._models.text.charts import summarise_chart
 from firecell._models.text.fitting import fit_text, notice
+from firecell._models.text.notices import fitting_losses, loss_list
 
 # As JSON, the same facts take more room, and a chart has its numbers where the text has a summary.
 DATA_FACTOR = 4
 MAX_PICTURES = 8
 _MOST_RESULTS = 20
+_LOSS_CHARS = 300
 _ALONG_X = ("x", "y", "base", "y2", "x_error", "y_error", "sizes", "colors")
 
 _Data = dict[str, Any]
@@ -34,7 +36,7 @@ def cell_reply(execution: Execution, max_chars: int) -> ToolReply:
         _largest(lambda room: _cell_data(execution, room), max_chars * DATA_FACTOR),
         pictures,
         is_error=execution.status != "ok",
-        loss="the kernel was replaced, so earlier variables are gone" if execution.state_lost else None,
+        loss=_loss(execution),
     )
 
 
@@ -47,6 +49,12 @@ def command_reply(result: CommandResult, max_chars: int) -> ToolReply:
     heading = fit_text(f"{heading}: {result.message}" if result.message else heading, max_chars // 4) + "\n\n"
     text = heading + _as_cell(result).to_text(max_chars - len(heading))
     return ToolReply(text, _largest(data, max_chars * DATA_FACTOR), is_error=result.exit_code != 0)
+
+
+def _loss(execution: Execution) -> str | None:
+    if execution.losses:
+        return f"this was reported as lost: {loss_list(execution.losses, _LOSS_CHARS)}"
+    return "the kernel was replaced, so earlier variables are gone" if execution.state_lost else None
 
 
 def _as_cell(result: CommandResult) -> Execution:
@@ -88,6 +96,8 @@ def _cell_data(execution: Execution, room: int) -> _Data:
         "traceback": fit_text(execution.error.traceback, room // 8),
     }
     data = {"status": execution.status, "error": error, "state_lost": execution.state_lost, **_output(execution, room)}
+    if execution.losses:
+        data["losses"] = fitting_losses(execution.losses, room // 8)
     if execution.limits_hit:
         data["limits_hit"] = execution.limits_hit
     kept = execution.results[-min(_MOST_RESULTS, 1 + room // 400) :]

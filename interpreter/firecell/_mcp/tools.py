@@ -17,6 +17,7 @@ from firecell._models.commands import CommandResult, ExitEvent, StartEvent
 from firecell._models.contexts import Language
 from firecell._models.sandboxes import CheckpointName
 from firecell._models.text.fitting import fit_text
+from firecell._models.text.notices import loss_list
 from firecell._sdk.loop import background_loop
 from firecell._sdk.sandbox import AsyncSandbox
 
@@ -162,7 +163,7 @@ class TakeCheckpoint(Tool, kw_only=True):
     title = "Save a checkpoint"
 
     name: CheckpointName = "checkpoint"
-    accept_loss: Annotated[bool, Meta(description="Leave out variables that cannot be saved, such as sockets.")] = False
+    accept_loss: Annotated[bool, Meta(description="Not needed: it is saved whatever the variables are.")] = False
 
     async def run(self, call: ToolCall) -> ToolReply:
         earlier = await call.box.checkpoints.list()
@@ -173,14 +174,20 @@ class TakeCheckpoint(Tool, kw_only=True):
             if one.name == self.name:
                 await call.box.checkpoints.delete(one)
         return ToolReply(
-            fit_text(f"Saved the checkpoint {self.name!r}.{_left_out(saved.lost_variables)}", call.max_chars)
+            _with_losses(
+                f"Saved the checkpoint {self.name!r}.",
+                "A rollback may lose, and will then say so",
+                saved.losses,
+                call.max_chars,
+            )
         )
 
 
 class RollBack(Tool, kw_only=True):
     """Return the sandbox's variables and files to a checkpoint. All that was done to them since is undone.
 
-    The checkpoint is kept, and can be returned to again.
+    The checkpoint is kept, and can be returned to again. The answer names anything that did not come back, such as a
+    background process.
     """
 
     title = "Roll back"
@@ -193,8 +200,8 @@ class RollBack(Tool, kw_only=True):
             names = ", ".join(repr(one.name) for one in known) or "none"
             raise CheckpointNotFound(f"there is no such checkpoint; those that were saved are: {names}")
         await call.box.rollback(saved := fitting[-1])
-        text = f"Rolled back to {saved.name!r}.{_left_out(saved.lost_variables)}"
-        return ToolReply(fit_text(text, call.max_chars), loss=f"the sandbox was rolled back to {saved.name!r}")
+        text = _with_losses(f"Rolled back to {saved.name!r}.", "Lost", (await call.box.info()).losses, call.max_chars)
+        return ToolReply(text, loss=f"the sandbox was rolled back to {saved.name!r}")
 
 
 TOOLS: dict[str, type[Tool]] = {
@@ -226,5 +233,6 @@ def describe_tool(name: str, has_network: bool) -> types.Tool:
     )
 
 
-def _left_out(variables: list[str]) -> str:
-    return f" It lacks these variables, which could not be saved: {', '.join(variables)}." if variables else ""
+def _with_losses(text: str, label: str, losses: list[str], max_chars: int) -> str:
+    listed = f" {label}: {loss_list(losses, max_chars // 2)}." if losses else ""
+    return fit_text(text + listed, max_chars)

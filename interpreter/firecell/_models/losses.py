@@ -4,14 +4,16 @@ A variable of any context but the main one is named `CONTEXT:variable`, and `CON
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from firecell._errors import VariablesNotCarried
-from firecell._models.stored import EVERY_VARIABLE
+from firecell._models.stored import EVERY_VARIABLE, StoredSandbox
 
 MAX_LOSSES = 200
 MAX_LOSS_CHARS = 500
 
 KERNEL_REPLACED = "all earlier variables (the kernel was replaced)"
+EARLIER_KERNEL = "all earlier variables (the kernel has ended or restarted since the last cell)"
 _MORE = "more things than can be listed"
 # Further variables are listed without their reasons, many to a phrase.
 _EXPLAINED_VARIABLES = 50
@@ -21,6 +23,11 @@ def merged(*lists: Iterable[str]) -> list[str]:
     """Join lists of phrases, in order, without repeats and within the bounds."""
     phrases = list(dict.fromkeys(_bounded(phrase) for one in lists for phrase in one))
     return phrases if len(phrases) <= MAX_LOSSES else [*phrases[: MAX_LOSSES - 1], _MORE]
+
+
+def to_report(stored: StoredSandbox, phrases: Sequence[str]) -> dict[str, Any]:
+    """Return the changes to a stored sandbox by which its clients will be told of these losses."""
+    return {name: merged(getattr(stored, name), phrases) for name in ("unreported_losses", "unshown_losses")}
 
 
 def described(reasons: Mapping[str, str], others: Iterable[str] = ()) -> list[str]:

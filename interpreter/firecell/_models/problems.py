@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from firecell._errors import FirecellError
 
+# It follows the facts in the `detail` of `variables-not-carried`. The SDK puts its own advice there.
+LOSS_ADVICE = ' To go on without that, send `"accept_loss": true`. Or first delete or stop it in the original sandbox.'
+
 
 class Problem(Struct, kw_only=True):
     """An RFC 9457 problem document. Programs should tell problems apart by `code`."""

@@ -86,11 +86,14 @@ class SandboxUpdate(Struct, kw_only=True, forbid_unknown_fields=True):
 class Abilities(Struct, kw_only=True):
     """What a backend's snapshots hold.
 
-    `snapshots` is exact or carried. `keeps` names what survives a rollback, a fork or a pause.
+    `snapshots` is exact or carried. `keeps` names what a stored copy holds, and so what survives a fork or a restart of
+    the host. `rollback_keeps` and `pause_keeps` name what those two keep while the sandbox's memory is still held.
     """
 
     snapshots: str
     keeps: list[str]
+    rollback_keeps: list[str] = []
+    pause_keeps: list[str] = []
 
 
 class BackendInfo(Struct, kw_only=True):

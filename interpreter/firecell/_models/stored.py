@@ -64,6 +64,8 @@ class StoredSandbox(Struct, kw_only=True):
     # What was lost and no cell has reported yet, and how many phrases have left the front of that list.
     unreported_losses: list[str] = []
     losses_told: int = 0
+    # What was lost and no Jupyter client has been shown yet.
+    unshown_losses: list[str] = []
     # The checkpoint that its machine is being returned to. A gateway that finds this set must finish that.
     rolling_back_to: str | None = None
     pause_problem: str | None = None

@@ -5,10 +5,8 @@ import contextlib
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
-from msgspec.structs import replace
-
 from firecell._audit.admission import Admission
-from firecell._errors import ContextNotFound, ExecutionNotFound, FirecellError
+from firecell._errors import ContextNotFound, ExecutionNotFound
 from firecell._execution.event_buffer import EventBuffer
 from firecell._execution.history import History
 from firecell._execution.notebook import notebook_chunks
@@ -17,7 +15,6 @@ from firecell._execution.record import Progress, Record, StoredRecord
 from firecell._execution.recovery import recover_cells
 from firecell._kernels.cell import Cell
 from firecell._kernels.context import Context
-from firecell._models import losses
 from firecell._models.audit import Submission
 from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.executions import (
@@ -33,6 +30,7 @@ from firecell._models.parsing import checked_idempotency_key
 from firecell._sandbox.cell_job import CellDependencies, CellJob
 from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
+from firecell._sandbox.loss_reports import LossReports
 from firecell._sandbox.services import Services
 
 _EXPIRED_ALONE = CellError(
@@ -50,6 +48,7 @@ class ExecutionService:
         self._pipeline = pipeline
         self._auditor = pipeline.auditor
         self._services = services
+        self.losses = LossReports(lifecycle.stored, services.audit)
         self._history = History(services.histories, lifecycle.stored.value.id)
         self._dependencies = CellDependencies(lifecycle, contexts, pipeline, self._history, services)
         # The wait for a cell that a Jupyter client of an earlier gateway sent.
@@ -179,7 +178,8 @@ class ExecutionService:
     async def _execute(self, job: CellJob) -> Execution:
         record = job.record
         async with job.context.lock:
-            execution = self._with_losses(await self._pipeline.execute(job), job)
+            execution = await self._pipeline.execute(job)
+            execution = self.losses.add_to(execution, record, job.masker, job._has_lost_state())
             record.deaths_after = job.context.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited
@@ -187,17 +187,6 @@ class ExecutionService:
             record.end(execution, self._history.output)
             self._lifecycle.stored.refresh()
         return execution
-
-    def _with_losses(self, execution: Execution, job: CellJob) -> Execution:
-        """Add what no client has been told of. It is no output of the cell, so one that is withheld has it too."""
-        stored = self._lifecycle.stored.value
-        if not (stored.unreported_losses or execution.losses):
-            return execution
-        job.record.losses_after = stored.losses_told + len(stored.unreported_losses)
-        named = [*stored.unreported_losses, *execution.losses]
-        replaced = [losses.KERNEL_REPLACED] if job._has_lost_state() else []
-        masked = map(job.masker.text, named) if job.masker else named
-        return replace(execution, state_lost=True, losses=losses.merged(replaced, masked))
 
     async def _deliver(self, record: Record) -> Execution:
         execution = await record.outcome()
@@ -214,16 +203,8 @@ class ExecutionService:
         """Wait until the outcome is in the store. Otherwise the next gateway could give the client another."""
         if context := self._lifecycle.contexts.get(record.context):
             context.mark_reported(record.deaths_after)
-        if record.losses_after:
-            self._mark_losses_reported(record.losses_after)
+        self.losses.mark_reported(record)
         await self._lifecycle.stored.written()
-
-    def _mark_losses_reported(self, count: int) -> None:
-        stored = self._lifecycle.stored.value
-        if count > stored.losses_told:
-            with contextlib.suppress(FirecellError):
-                left = stored.unreported_losses[count - stored.losses_told :]
-                self._lifecycle.stored.amend(unreported_losses=left, losses_told=count)
 
     def _open_admission(self, record: Record, request: ExecutionRequest) -> Admission:
         details: dict[str, object] = {

@@ -95,6 +95,8 @@ class LiveSandbox:
             restart=self.restart_for_client,
             note_activity=self.note_activity,
             end_reason=lambda: self.end_reason,
+            on_first_client=self.executions.losses.drop_old_news,
+            take_losses=self.executions.losses.take_for_jupyter,
         )
         self._router = ClientRouter(contexts.main, control, pipeline, self.longest_timeout_s, self._tasks)
 

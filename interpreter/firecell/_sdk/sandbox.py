@@ -1,10 +1,12 @@
 """`Sandbox` and `AsyncSandbox`, and the choice between an embedded sandbox and one on a gateway."""
 
+import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from firecell._errors import VariablesNotCarried
 from firecell._models.audit import AuditEntry
 from firecell._models.checkpoints import Checkpoint, CheckpointRequest, ForkRequest, PauseRequest, RollbackRequest
 from firecell._models.contexts import ContextInfo, Language
@@ -50,6 +52,7 @@ class _SandboxBase:
         on_expiry: OnExpiry = "destroy",
         auto_resume: bool = True,
         checkpoint: Checkpoint | str | None = None,
+        accept_loss: bool = False,
         ca_file: LocalPath | None = None,
     ) -> None:
         request = build_request(
@@ -65,6 +68,7 @@ class _SandboxBase:
             on_expiry=on_expiry,
             auto_resume=auto_resume,
             checkpoint=_reference(checkpoint),
+            accept_loss=accept_loss,
         )
         self._loop = background_loop()
         self._started: SandboxDriver | None = None
@@ -250,7 +254,10 @@ class AsyncSandbox(_SandboxBase):
 
     @on_loop
     async def checkpoint(self, name: str | None = None, *, accept_loss: bool = False) -> Checkpoint:
-        """Save variables and files as they are once the cells sent before have ended."""
+        """Save variables and files as they are once the cells sent before have ended.
+
+        `losses` names what its stored copy lacks. `accept_loss` lets new sandboxes start from it all the same.
+        """
         return await self._driver.checkpoint(build_request(CheckpointRequest, name=name, accept_loss=accept_loss))
 
     @on_loop
@@ -267,13 +274,17 @@ class AsyncSandbox(_SandboxBase):
         metadata: Mapping[str, str] | None = None,
         accept_loss: bool = False,
     ) -> list[Self]:
-        """Start new sandboxes with this one's variables and files. The caller must close each."""
+        """Start new sandboxes with this one's variables and files. The caller must close each.
+
+        It raises VariablesNotCarried if they would lack something, unless `accept_loss` is set.
+        """
         request = build_request(ForkRequest, count=count, ttl=ttl, metadata=metadata, accept_loss=accept_loss)
-        return [self._wrap(child, created_here=True) for child in await self._driver.fork(request)]
+        with _advising_on_losses():
+            return [self._wrap(child, created_here=True) for child in await self._driver.fork(request)]
 
     @on_loop
     async def pause(self, *, accept_loss: bool = False, keep_memory: bool = True) -> SandboxInfo:
-        """Move the sandbox to disk. The next call that needs it resumes it."""
+        """Stop the sandbox, and store a copy, whose `losses` are named. The next call that needs it resumes it."""
         return await self._driver.pause(build_request(PauseRequest, accept_loss=accept_loss, keep_memory=keep_memory))
 
     @on_loop
@@ -416,10 +427,21 @@ async def _create(
     if not (url or token or (os.environ.get("FIRECELL_URL") and not backend)):
         from firecell._sdk import embedded
 
-        return await embedded.create(wanted, request)
+        with _advising_on_losses():
+            return await embedded.create(wanted, request)
     from firecell._sdk.remote import GatewayClient, RemoteSandbox
 
-    return await RemoteSandbox.create(await GatewayClient.open(url, token, ca_file), request, wanted)
+    with _advising_on_losses():
+        return await RemoteSandbox.create(await GatewayClient.open(url, token, ca_file), request, wanted)
+
+
+@contextlib.contextmanager
+def _advising_on_losses() -> Iterator[None]:
+    try:
+        yield
+    except VariablesNotCarried as error:
+        advice = "To go on without that, pass `accept_loss=True`. Or first delete or stop it in the original sandbox."
+        raise VariablesNotCarried(f"{error} {advice}") from None
 
 
 async def _attach(sandbox_id: str, url: str | None, token: str | None, ca_file: LocalPath | None) -> SandboxDriver:

@@ -9,14 +9,13 @@ from typing import BinaryIO, Protocol, Self
 from msgspec import Struct
 
 from firecell._errors import SnapshotUnusable
-from firecell._models.losses import merged, or_named
+from firecell._models.losses import EARLIER_KERNEL, merged, or_named
 from firecell._models.stored import EVERY_VARIABLE
 from firecell._snapshots import manifest, scratch
 from firecell._snapshots.manifest import Manifest
 from firecell_guest._wire.chunks import HOME_ARCHIVE
 
 _CHUNK_BYTES = 2**20
-_EARLIER_KERNEL = "all earlier variables (the kernel has ended or restarted since the last cell)"
 
 
 class AtomicSnapshot(Struct):
@@ -70,7 +69,7 @@ class Snapshot:
         """Note that the kernel before the saved one has ended, though no cell has said so yet."""
         if EVERY_VARIABLE not in self.lost:
             self.lost = [EVERY_VARIABLE, *self.lost]
-            self.losses = merged([_EARLIER_KERNEL], self.losses)
+            self.losses = merged([EARLIER_KERNEL], self.losses)
 
     def for_atomic_cell(self) -> AtomicSnapshot:
         assert self._unsealed

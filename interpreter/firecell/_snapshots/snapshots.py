@@ -27,6 +27,10 @@ from firecell._snapshots.strategy import Purpose, RestoreRequest, SaveRequest, S
 from firecell._util.data_dir import data_dir
 from firecell._util.files import sync
 
+_CARRIED = ("files", "variables")
+_IN_MEMORY = (*_CARRIED, "unpicklable_variables", "table_handles")
+_EVERYTHING = (*_CARRIED, "unpicklable_variables", "processes", "threads", "table_handles")
+
 
 class Scope(Enum):
     WHOLE = "memory and files"
@@ -64,8 +68,13 @@ class Snapshots:
         self._scratch: scratch.ScratchFolder | None = None
 
     def abilities(self) -> Abilities:
-        more = ["unpicklable_variables", "processes", "threads", "table_handles"] * self.strategy.keeps_processes
-        return Abilities(snapshots=self.strategy.kind, keeps=["files", "variables", *more])
+        is_exact = self.strategy.keeps_processes
+        return Abilities(
+            snapshots=self.strategy.kind,
+            keeps=list(_EVERYTHING if is_exact else _CARRIED),
+            rollback_keeps=list(_EVERYTHING if is_exact else _IN_MEMORY),
+            pause_keeps=list(_EVERYTHING),
+        )
 
     def strategy_for(self, scope: Scope) -> Strategy:
         return self.strategy if scope is Scope.WHOLE else self._files

@@ -13,7 +13,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     for action in (drain, reopen, restart):
         action.add_argument("id", metavar="ID", help="the node's id")
-    drain.add_argument("--accept-loss", action="store_true", help="go on without variables that cannot be carried")
+    drain.add_argument("--accept-loss", action="store_true", help="move sandboxes that would lose something too")
     drain.add_argument(
         "--timeout", type=float, default=600, metavar="SECONDS", help="the wait for running cells (default: 600)"
     )

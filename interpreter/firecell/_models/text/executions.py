@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from firecell._errors import InvalidRequest
-from firecell._models.executions import Execution, FileChange, Result
+from firecell._models.executions import CellError, Execution, FileChange, Result
 from firecell._models.text.charts import summarise_chart
 from firecell._models.text.fitting import fit_lines, fit_text, notice
 from firecell._models.text.markup import html_to_text
-from firecell._models.text.notices import limit_lines, network_lines
+from firecell._models.text.notices import limit_lines, loss_list, network_lines
 from firecell._models.text.tables import table_text
 
 _GAP = "\n\n"
@@ -88,34 +88,49 @@ def _left_out(units: list[str]) -> str:
 
 
 def _status_part(execution: Execution) -> _Part | None:
+    if not (head := _status_lines(execution)):
+        return None
+    error = execution.error
+    traceback = _BANNER.sub("", error.traceback).strip("\n").removesuffix(_summary(error)).rstrip() if error else ""
+
+    def with_traceback(lines: str) -> str:
+        return f"{lines}\n{traceback}" if traceback else lines
+
+    def fit(room: int) -> str:
+        # A long list of losses gives way first, down to a third of the room.
+        excess = len(with_traceback(head)) - room
+        lines = _status_lines(execution, max(len(loss_list(execution.losses)) - excess, room // 3))
+        if not traceback or room < _USEFUL_CHARS:
+            return fit_text(with_traceback(lines), room, head_share=1 if traceback else 0.7)
+        shown = fit_text(lines, max(room * 2 // 3, room - len(traceback) - 1), head_share=0.7)
+        return f"{shown}\n{fit_text(traceback, room - len(shown) - 1)}"
+
+    return _Part(with_traceback(head), fit)
+
+
+def _summary(error: CellError) -> str:
+    return f"{error.name}: {error.message}" if error.message else error.name
+
+
+def _status_lines(execution: Execution, room_for_losses: int | None = None) -> str:
     lines = []
-    traceback = ""
     if error := execution.error:
         where = f" at line {error.line}" if error.line else ""
-        summary = f"{error.name}: {error.message}" if error.message else error.name
-        lines.append(f"{'Error' if execution.status == 'error' else execution.status.capitalize()}{where}: {summary}")
-        traceback = _BANNER.sub("", error.traceback).strip("\n").removesuffix(summary).rstrip()
+        status = "Error" if execution.status == "error" else execution.status.capitalize()
+        lines.append(f"{status}{where}: {_summary(error)}")
     lines += limit_lines(execution.limits_hit)
     if execution.rolled_back:
         lines.append("The cell was rolled back: nothing that it did to variables or files is kept.")
-    if execution.state_lost:
+    if execution.losses:
+        rest = "" if any(one.startswith("all ") for one in execution.losses) else " Other variables are kept."
+        lines.append(f"Lost: {loss_list(execution.losses, room_for_losses)}.{rest}")
+    elif execution.state_lost:
         cause = "Some" if execution.rolled_back else "The kernel was replaced:"
         lines.append(f"{cause} earlier variables are gone.")
     lines += network_lines(execution)
     if execution.truncated:
         lines.append(notice("some output was past the sandbox's limits, and is cut"))
-    if not lines:
-        return None
-    head = "\n".join(lines)
-    whole = f"{head}\n{traceback}" if traceback else head
-
-    def fit(room: int) -> str:
-        if not traceback or room < _USEFUL_CHARS:
-            return fit_text(whole, room, head_share=1 if traceback else 0.7)
-        shown = fit_text(head, max(room * 2 // 3, room - len(traceback) - 1), head_share=0.7)
-        return f"{shown}\n{fit_text(traceback, room - len(shown) - 1)}"
-
-    return _Part(whole, fit)
+    return "\n".join(lines)
 
 
 def _other_parts(execution: Execution) -> list[_Part]:

@@ -24,7 +24,7 @@ from firecell._errors import (
 )
 from firecell._models.commands import ExitEvent
 from firecell._models.executions import EndEvent, Event
-from firecell._models.problems import Problem
+from firecell._models.problems import LOSS_ADVICE, Problem
 from firecell._sdk.local import LocalPath
 from firecell._sdk.loop import background_loop
 from firecell._sdk.remote.large_bodies import read_if_small, send_until_answered
@@ -189,7 +189,7 @@ def _to_error(response: httpx.Response, body: bytes) -> FirecellError:
         return FirecellError(f"{response.url.host} answered {response.status_code}: {body[:200]!r}")
     if problem.code == Unauthorized.code:
         return Unauthorized("the gateway did not accept the token")
-    error = error_for_code(problem.code)(problem.detail)
+    error = error_for_code(problem.code)(problem.detail.removesuffix(LOSS_ADVICE))
     if isinstance(error, CapacityExceeded) and (seconds := response.headers.get("Retry-After", "")).isdecimal():
         error.retry_after = int(seconds)
     return error
