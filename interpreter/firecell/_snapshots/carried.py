@@ -15,7 +15,7 @@ from firecell._kernels.launcher import Launcher
 from firecell._models import losses
 from firecell._models.machines import MachineSpec
 from firecell._models.stored import EVERY_VARIABLE, StoredContext
-from firecell._snapshots import scratch, transfer
+from firecell._snapshots import pending, scratch, transfer
 from firecell._snapshots.manifest import Manifest
 from firecell._snapshots.snapshot import Snapshot
 from firecell._snapshots.strategy import Purpose, RestoreRequest, SaveRequest, translating_disk_errors
@@ -83,7 +83,7 @@ class CarriedStrategy:
         except _KernelFailed as failure:
             instance.check_not_ended()
             await scratch.remove(request.folder)
-            request.folder.mkdir(mode=0o700)
+            request.folder.mkdir(mode=pending.MODE)
             snapshot = await FilesStrategy(self._launcher, self._data_dir).save(request)
             found.refused = {EVERY_VARIABLE: failure.reason}
         snapshot.lost, snapshot.losses = found.variables(), found.phrases()

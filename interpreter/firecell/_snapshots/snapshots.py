@@ -18,7 +18,7 @@ from firecell._models import losses
 from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Abilities
 from firecell._models.stored import EVERY_VARIABLE, StoredSandbox
-from firecell._snapshots import manifest, scratch
+from firecell._snapshots import manifest, pending, scratch
 from firecell._snapshots.carried import CarriedStrategy, FilesStrategy
 from firecell._snapshots.exact import ExactStrategy
 from firecell._snapshots.journal import Journal
@@ -132,7 +132,7 @@ class Snapshots:
             self._quotas.check_snapshot(tenant, size_bytes=1)
         with translating_disk_errors():
             folder = self._root(purpose) / f"cp{secrets.token_hex(10)}.partial"
-            folder.mkdir(mode=0o700, parents=True)
+            folder.mkdir(mode=pending.MODE, parents=True)
             try:
                 request = SaveRequest(instance, contexts, folder, purpose, accept_loss, is_last_resort)
                 snapshot = await self.strategy_for(scope).save(request)
