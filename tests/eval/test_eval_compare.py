@@ -4,7 +4,6 @@ import copy
 import shutil
 from pathlib import Path
 
-import nbclient
 import nbformat
 import pytest
 
@@ -14,6 +13,10 @@ from support import TOKEN
 from support.eval import Evaluation, cell, on, save, save_tasks
 from support.jupyter import Client
 from support.outputs import printed, shown
+from support.stock_kernel import StockClient
+
+# A fixture runs six long notebooks, which is slow while CI's other jobs have the cores.
+pytestmark = pytest.mark.timeout(400)
 
 SETUP = """
 import sys, time, uuid, warnings, duckdb, ipywidgets, tqdm
@@ -95,7 +98,7 @@ def compared(gateway, tmp_path_factory):
         nbformat.v4.new_code_cell(code, id=name) for name, code in {"x": "x = 2.5", "setup": SETUP, **CELLS}.items()
     ]
     stock = nbformat.v4.new_notebook(cells=cells)
-    nbclient.execute(stock, cwd=str(folder), allow_errors=True, kernel_name="python3")
+    StockClient(stock, allow_errors=True, kernel_name="python3").execute(cwd=str(folder))
     assert TABLE_MIME not in str(stock)
     nbformat.write(stock, folder / "stock.ipynb")
     first = Evaluation(folder, "stock.ipynb", "--allow-errors", "--compare", env=on(gateway), out="first")
@@ -104,7 +107,7 @@ def compared(gateway, tmp_path_factory):
         nbformat.write(notebook, folder / f"{name}-same.ipynb")
         nbformat.write(changed(notebook, 2.6), folder / f"{name}-far.ipynb")
     (folder / "stock.ipynb").unlink()
-    return Evaluation(folder, ".", "--allow-errors", "--compare", env=on(gateway))
+    return Evaluation(folder, ".", "--allow-errors", "--compare", env=on(gateway), timeout=300)
 
 
 def having(run, name, finding):

@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+import zmq
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
@@ -26,6 +27,20 @@ _NOISE = [
 ]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _COMPARED = ("text/plain", "text/html", "text/markdown", "text/latex", "application/json", "image/png", "image/jpeg")
+
+
+class StockClient(NotebookClient):
+    """nbclient, without its race: a cell with an `Output` widget can leave it waiting for ever.
+
+    It answers the widget on the shell socket, past asyncio. That uses up the wake-up for a reply that has just come.
+    """
+
+    def process_message(self, msg, cell, cell_index):
+        try:
+            return super().process_message(msg, cell, cell_index)
+        finally:
+            # pyzmq then wakes whoever waits for a message that is there.
+            self.kc.shell_channel.socket.get(zmq.EVENTS)
 
 
 def cells_of(path):
@@ -54,7 +69,7 @@ def run_plainly(cells, home, env=None, timeout=100):
     notebook = new_notebook(cells=[new_code_cell(code) for code in cells])
     manager = KernelManager(kernel_name="python3", transport="ipc", ip=f"{home.parent}/k", shutdown_wait_time=60)
     manager.kernel_spec.argv[0] = sys.executable
-    client = NotebookClient(notebook, km=manager, allow_errors=True, timeout=timeout, shutdown_kernel="graceful")
+    client = StockClient(notebook, km=manager, allow_errors=True, timeout=timeout, shutdown_kernel="graceful")
     client.on_cell_executed = lambda execute_reply, **_: statuses.append(execute_reply["content"])
     client.execute(cwd=str(home), env=plain_environment(home, env), cleanup_kc=True)
     return [_plain_outcome(cell.outputs, reply, home) for cell, reply in zip(notebook.cells, statuses, strict=True)]
