@@ -64,6 +64,16 @@ def pytest_collection_modifyitems(items, config):
     items[:] = filter(applies, items)
     if marker := config.getoption("--only"):
         items[:] = (item for item in items if item.get_closest_marker(marker))
+    if marker == "on_gvisor":
+        # A gateway embeds the library, so the remote twin of such a test reaches all that depends on the backend.
+        names = {item.nodeid for item in items}
+        items[:] = (item for item in items if _remote_twin(item) not in names)
+
+
+def _remote_twin(item):
+    if hasattr(item, "callspec") and item.callspec.params.get("where") == "embedded":
+        return item.nodeid.replace("-embedded", "-remote")
+    return None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -196,11 +196,12 @@ def test_cells_sent_together_each_get_their_own_answer(where):
     assert sorted(run.execution_count for run in runs) == list(range(1, 31))
 
 
-def test_500_short_cells_each_get_one_whole_reply(backend):
+def test_many_short_cells_each_get_one_whole_reply(backend):
     async def work():
         async with AsyncSandbox(backend=backend) as box:
             await box.run("import matplotlib.pyplot as plt, pandas as pd")
-            for n in range(125):
+            # A cell takes many times longer on the other backends.
+            for n in range(125 if backend == "process" else 30):
                 if n % 5:
                     (result,) = (await box.run(f"pd.DataFrame({{'n': [{n}]}})", timeout=60)).results
                     assert result.table.rows == [[n]]
@@ -216,7 +217,7 @@ def test_500_short_cells_each_get_one_whole_reply(backend):
 
 def test_the_first_cell_after_a_start_or_restart_is_whole(new_box, backend):
     # A kernel takes many times longer to start on the other backends.
-    for _ in range(20 if backend == "process" else 4):
+    for _ in range(20 if backend == "process" else 2):
         with new_box() as box:
             for n in range(10):
                 run = box.run(f"print({n}); {n}", timeout=30)

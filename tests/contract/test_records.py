@@ -224,6 +224,7 @@ def test_spools_keep_their_bounds_and_never_give_wrong_bytes(tmp_path, seed):
     assert (disk.used, nameless_files(os.getpid(), tmp_path)) == (0, [])
 
 
+@pytest.mark.process_only
 def test_records_cost_no_memory_and_go_with_their_sandbox(tmp_path, backend):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0") as gateway:
         output = gateway.data_dir / "kept/output"

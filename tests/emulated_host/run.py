@@ -8,6 +8,7 @@ and no folder of this machine.
 import argparse
 import hashlib
 import io
+import json
 import os
 import pwd
 import re
@@ -25,7 +26,8 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 TESTS = (
     "python -m firecell image build && FIRECELL_TEST_BACKENDS=firecracker python -m pytest -v --no-skips --durations=10"
-    " --only on_firecracker"
+    # pytest would otherwise rewrite the assertions of every package that has a plugin.
+    " --disable-plugin-autoload -p pytest_timeout --only on_firecracker"
 )
 CGROUP_TESTS = "python -m pytest -v --no-skips tests/emulated_host/cgroup_v2.py"
 VERDICT = "The emulated host's command exited with "
@@ -97,6 +99,14 @@ def lend_program(name, folder):
     (folder / name).chmod(0o755)
 
 
+def compile_bytecode(image, *folders):
+    """Compile with the image's Python, which runs here through its own loader. The emulated host is far slower."""
+    system = image.parent / ".layers" / json.loads((image / "image.json").read_text())["layers"][0] / "files"
+    libraries = system / "usr/lib/x86_64-linux-gnu"
+    python = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, system / f"usr/bin/python{IMAGE_PYTHON}"]
+    call(*python, "-I", "-B", "-m", "compileall", "-q", *folders)
+
+
 def make_work_disk(disk, cache, programs, image):
     with tempfile.TemporaryDirectory(dir=cache) as staging:
         root = Path(staging)
@@ -109,6 +119,7 @@ def make_work_disk(disk, cache, programs, image):
         call("cp", "--parents", "-t", root / "project", *filter(os.path.exists, listed.decode().split("\0")))
         call(".ci/previous-release", "--unpack", root / "release")
         shutil.copytree(host_packages(cache), root / "site-packages", copy_function=os.link)
+        compile_bytecode(image, root / "project", root / "release", root / "site-packages")
         unused = shutil.ignore_patterns(".layers", ".keepers", "root.erofs")
         shutil.copytree(image.parent, root / "home/.local/share/firecell/images", ignore=unused, copy_function=os.link)
         root.chmod(0o755)
