@@ -122,7 +122,7 @@ class CarriedStrategy:
 
     async def _try_loading(self, folder: Path, manifest: Manifest, source: Instance) -> dict[str, str]:
         """Return the reason for each name that does not load."""
-        request = RestoreRequest(source.spec, "trial", is_copy=True, accept_loss=True)
+        request = RestoreRequest(source.spec, "trial", is_copy=True)
         try:
             trial = await source.unless_ended(self._load(folder, manifest, request))
         except _Refused as refusal:
@@ -135,26 +135,37 @@ class CarriedStrategy:
         return {}
 
     async def _load(self, folder: Path, manifest: Manifest, request: RestoreRequest) -> Instance:
+        """Load it. If a copy's variable is refused, do so again in the slow way, which goes on to the others."""
+        try:
+            return await self._load_once(folder, manifest, request, is_lenient=False)
+        except _Refused as refusal:
+            if not (request.is_copy and refusal.found.refused):
+                raise
+        return await self._load_once(folder, manifest, request._replace(blank=None), is_lenient=True)
+
+    async def _load_once(self, folder: Path, manifest: Manifest, request: RestoreRequest, is_lenient: bool) -> Instance:
         found = _Findings()
+
+        async def load(kernel: Kernel, source: Path, has_files: bool) -> TransferReport:
+            loading = transfer.load(kernel, source, manifest.python, request.is_copy, has_files, is_lenient)
+            found.add(kernel, report := await _transferring(kernel, loading))
+            if report.is_cut_short:
+                raise _Refused(found)
+            return report
+
         async with _blank_instance(self._launcher, request) as instance:
-            main, python, is_copy = instance.main, manifest.python, request.is_copy
-            report = await _transferring(main, transfer.load(main, folder, python, is_copy))
-            if report.wants_new_kernel:
+            if (await load(main := instance.main, folder, has_files=True)).wants_new_kernel:
                 await main.kill()
                 await main.ensure_started()
-                report = await _transferring(main, transfer.load(main, folder, python, is_copy, has_files=False))
-            found.add(main, report)
+                await load(main, folder, has_files=False)
             for context in manifest.contexts:
                 kernel = instance.add_kernel(replace(context, is_up=False))
                 if context.has_state:
                     await kernel.ensure_started()
                     kernel.check_started("the context has no kernel")
                     kernel.has_state = True
-                    loading = transfer.load(
-                        kernel, folder / _CONTEXTS_FOLDER / context.id, python, is_copy, has_files=False
-                    )
-                    found.add(kernel, await _transferring(kernel, loading))
-            if found.refused or (found.others and is_copy and not request.accept_loss):
+                    await load(kernel, folder / _CONTEXTS_FOLDER / context.id, has_files=False)
+            if (found.refused or found.others) and request.is_copy and not request.accept_loss:
                 raise _Refused(found)
             instance.lost, instance.losses = found.variables(), found.phrases()
         return instance

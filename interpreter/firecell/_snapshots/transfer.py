@@ -55,6 +55,8 @@ class TransferReport(Struct):
     losses: Annotated[list[_Text], Meta(max_length=1001)] = []
     error: _Text | None = None
     is_plain: bool = False
+    # A load stopped at the last variable in `refused`, and the kernel is of no use.
+    is_cut_short: bool = False
     wants_files_again: bool = False
     # The files are in place, and among them are packages that replace those which the kernel started with.
     wants_new_kernel: bool = False
@@ -104,12 +106,14 @@ async def load_files(kernel: Kernel, folder: Path) -> None:
             await stream.report()
 
 
-async def load(kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True) -> TransferReport:
+async def load(
+    kernel: Kernel, folder: Path, python: str, is_copy: bool, has_files: bool = True, is_lenient: bool = False
+) -> TransferReport:
     with contextlib.ExitStack() as opened:
         names = _FILE_NAMES.values() if has_files else [VARIABLES]
         files = [opened.enter_context((folder / name).open("rb")) for name in names]
         home_bytes, rest_bytes = [os.fstat(file.fileno()).st_size for file in files[:-1]] or (0, 0)
-        content = {"is_copy": is_copy, "home_bytes": home_bytes, "rest_bytes": rest_bytes}
+        content = {"is_copy": is_copy, "is_lenient": is_lenient, "home_bytes": home_bytes, "rest_bytes": rest_bytes}
         async with _kernel_stream(kernel, LoadState(_new_address(), has_files), LOAD_REQUEST, **content) as stream:
             # Functions are stored as bytecode, which would crash another version.
             if (own := (await stream.report()).python) != python:

@@ -14,6 +14,7 @@ from typing import Any
 
 from firecell_guest._carry import interpreter_state, rebuild
 from firecell_guest._carry.extras import Extras
+from firecell_guest._carry.lenient import LenientUnpickler, Omissions
 from firecell_guest._carry.pickling import describe_refusal
 from firecell_guest._carry.records import RecordReader, RecordWriter
 from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, printable, send_report
@@ -54,7 +55,10 @@ def save(shell: Any, request: dict[str, Any]) -> None:
 
 
 def load(shell: Any, request: dict[str, Any]) -> None:
-    """Restore the files and then the variables that the host sends, and report the outcome."""
+    """Restore the files and then the variables that the host sends, and report the outcome.
+
+    It stops at the first that does not load, unless the request `is_lenient`. Then it leaves out and names each.
+    """
     with (
         _ignoring_broken_streams(),
         interpreter_state.loading(),
@@ -62,14 +66,14 @@ def load(shell: Any, request: dict[str, Any]) -> None:
         host.makefile("rb") as stream,
     ):
         send_report(host, python=sys.implementation.cache_tag)
-        name, losses = None, []
+        name, losses, omissions = None, [], Omissions(request.get("is_lenient", False))
         try:
             sizes = {HOME: request["home_bytes"], "/": request["rest_bytes"]}
             archives = [UnpackedArchive(stream, size, root) for root, size in sizes.items() if size]
             if not request.get("has_variables", True):
                 send_report(host)
                 return
-            unpickler = pickle.Unpickler(RecordReader(stream))
+            unpickler = (LenientUnpickler if omissions.are_allowed else pickle.Unpickler)(RecordReader(stream))
             settings, names, *more = unpickler.load()
             # The first release stored no extras.
             early, late = more or ((), ())
@@ -77,17 +81,21 @@ def load(shell: Any, request: dict[str, Any]) -> None:
                 send_report(host, wants_new_kernel=True)
                 return
             interpreter_state.restore_before_variables(shell, settings)
-            for name in early:  # noqa: B007
-                unpickler.load()()
+            for name in early:
+                with omissions.of(name, Exception):
+                    unpickler.load()()
             for name in names:
-                shell.user_ns[name] = unpickler.load()
+                with omissions.of(name):
+                    shell.user_ns[name] = unpickler.load()
             # A pickle may name what a patch replaces, so all are loaded before any is applied.
             restorers = {}
             for name in late:
-                restorers[name] = unpickler.load()
+                with omissions.of(name):
+                    restorers[name] = unpickler.load()
             for name, restore in restorers.items():
                 try:
-                    restore()
+                    with omissions.of(name, Exception):
+                        restore()
                 except Exception as error:
                     # A copy can be refused, but a sandbox that resumes has nothing to go back to.
                     if request["is_copy"]:
@@ -108,9 +116,10 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             if name is None:
                 send_report(host, error=describe_error(error))
             else:
-                send_report(host, refused={printable(name): f"it does not load again: {describe_error(error)}"})
+                refused = {**omissions.reasons, printable(name): f"it does not load again: {describe_error(error)}"}
+                send_report(host, refused=refused, is_cut_short=True)
         else:
-            send_report(host, losses=losses)
+            send_report(host, refused=omissions.reasons, losses=losses)
         finally:
             rebuild.BULK.clear()
 
