@@ -85,8 +85,12 @@ class _Gauges(Collector):
         quotas = manager.config.quotas
         tenants = sorted({DEFAULT_TENANT, *quotas.tenants, *manager.quotas.held})
         states = {(tenant, state): 0 for tenant in tenants for state in ("idle", "busy", "paused")}
+        frozen = {(tenant, may_release): 0 for tenant in tenants for may_release in ("true", "false")}
         for one in manager.all():
-            states[one.stored().tenant, "paused" if one.is_paused else "busy" if one.is_busy else "idle"] += 1
+            stored = one.stored()
+            states[stored.tenant, "paused" if one.is_paused else "busy" if one.is_busy else "idle"] += 1
+            if stored.freeze:
+                frozen[stored.tenant, "true" if stored.freeze.may_release else "false"] += 1
         held = {(tenant, name): manager.quotas.held[tenant][name] for tenant in tenants for name in _HELD}
         allowed = {
             (tenant, name): most
@@ -95,6 +99,7 @@ class _Gauges(Collector):
             if most is not None
         }
         yield _gauge("sandboxes", "Sandboxes that have an owner.", ["tenant", "state"], states)
+        yield _gauge("frozen_sandboxes", "Paused sandboxes that hold memory.", ["tenant", "releasable"], frozen)
         yield _gauge("quota_used", "What a tenant holds, in the quota's unit.", ["tenant", "quota"], held)
         yield _gauge("quota_limit", "A tenant's quota, where it has one.", ["tenant", "quota"], allowed)
         yield _gauge("pool_ready", "Sandboxes that are ready and unclaimed.", [], {(): len(manager.pool)})

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import datetime
 import functools
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from firecell._backends import cgroups
@@ -33,6 +34,11 @@ class Load(NamedTuple):
         return cls(count, count, count * memory_mb)
 
 
+class _Offer(NamedTuple):
+    since: datetime.datetime
+    release: Callable[[], Awaitable[None]]
+
+
 _UNITS = Load._fields, ("sandboxes, running or paused", "running sandboxes", "MiB of sandboxes' memory")
 
 
@@ -42,12 +48,29 @@ class Capacity:
         self._total = Load()
         # By the id of a sandbox, or by the reservation of some that are starting.
         self._loads: dict[object, Load] = {}
+        # The frozen sandboxes that can give their memory back, by id.
+        self._offers: dict[str, _Offer] = {}
         self._waiting = 0
         self._freed = asyncio.Event()
 
     def count(self, stored: StoredSandbox) -> None:
-        """Count a sandbox as running or paused, whether or not it fits: an earlier gateway may have allowed more."""
-        self._set(stored.id, Load(sandboxes=1) if stored.snapshot_id else Load.of_new(1, stored.shape.memory_mb))
+        """Count a sandbox as it now is, whether or not it fits: an earlier gateway may have allowed more."""
+        is_running = not stored.snapshot_id
+        self._set(stored.id, Load(1, int(is_running), stored.shape.memory_mb if is_running or stored.freeze else 0))
+
+    def offer(self, sandbox_id: str, since: datetime.datetime, release: Callable[[], Awaitable[None]]) -> None:
+        """Let a frozen sandbox's memory be taken, oldest first. Calling `release` must `withdraw` the offer."""
+        self._offers[sandbox_id] = _Offer(since, release)
+        self._freed.set()
+        self._freed.clear()
+
+    def withdraw(self, sandbox_id: str) -> None:
+        self._offers.pop(sandbox_id, None)
+
+    def relieve_host(self) -> None:
+        """Begin to release a frozen sandbox, if the host is short of memory."""
+        if self._offers and self.host_shortage():
+            self._release_oldest()
 
     def release(self, holder: object) -> None:
         self._set(holder, Load())
@@ -61,7 +84,10 @@ class Capacity:
             if (most := getattr(self._config, key)) and wanted > most:
                 raise InvalidRequest(f"this takes {wanted:,} {unit}, and the operator's `capacity.{key}` is {most:,}")
         deadline = time.monotonic() + self._config.wait
-        while shortage := (limit_passed := self._limit_passed(load)) or self.host_shortage():
+        while shortage := (limit_passed := self._limit_passed(load)) or (load.memory_mb and self.host_shortage()):
+            if self._can_make_room(load):
+                await asyncio.shield(self._release_oldest())
+                continue
             left_s = deadline - time.monotonic()
             if left_s <= 0 or self._waiting >= MAX_WAITING:
                 retry_after = max(1, math.ceil(self._config.wait))
@@ -75,15 +101,24 @@ class Capacity:
         return reservation
 
     def has_room(self, load: Load) -> bool:
-        return not (self._limit_passed(load) or self.host_shortage())
+        return self._can_make_room(load) or not (self._limit_passed(load) or (load.memory_mb and self.host_shortage()))
 
     def host_shortage(self) -> str | None:
         if (least_mb := self._config.min_free_mb) and available_mb() < least_mb:
             return f"the host has less memory available than `capacity.min_free_mb`, {least_mb:,}"
         return None
 
-    def _limit_passed(self, load: Load) -> str | None:
-        for key, unit, used, wanted in zip(*_UNITS, self._total, load, strict=True):
+    def _can_make_room(self, load: Load) -> bool:
+        """Return whether there are frozen sandboxes to release, and no limit would be passed without them."""
+        offered_mb = sum(self._loads[sandbox_id].memory_mb for sandbox_id in self._offers)
+        return bool(offered_mb) and not self._limit_passed(load, offered_mb)
+
+    def _release_oldest(self) -> Awaitable[None]:
+        return min(self._offers.values(), key=lambda offer: offer.since).release()
+
+    def _limit_passed(self, load: Load, freed_mb: int = 0) -> str | None:
+        total = self._total._replace(memory_mb=self._total.memory_mb - freed_mb)
+        for key, unit, used, wanted in zip(*_UNITS, total, load, strict=True):
             if wanted and (most := getattr(self._config, key)) and used + wanted > most:
                 return f"the operator's `capacity.{key}` allows {most:,} {unit}, and this would pass that"
         return None

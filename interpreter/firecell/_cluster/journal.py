@@ -35,7 +35,8 @@ class NodeJournal(StoreJournal):
 
     def sandbox_changed(self, stored: StoredSandbox, machine: Machine | None) -> None:
         super().sandbox_changed(stored, machine)
-        if stored.snapshot_id:
+        # A frozen machine that can be released makes way when the node is given a sandbox.
+        if stored.snapshot_id and not stored.needs_its_machine:
             self._placer.unpin(stored.id)
         else:
             self._placer.pin(stored.id, stored.shape.memory_mb, self._node)

@@ -218,8 +218,8 @@ class SharedOwnership(Ownership):
             else:
                 target = random.choice(self._suitable_nodes(wanted) or [None])
             while (sandbox := self._live(sandbox_id)) and not _is_at_rest(sandbox):
-                if not (sandbox.is_running_code or sandbox.is_paused):
-                    await sandbox.pause(request.accept_loss, is_tenants_wish=False)
+                if not sandbox.is_running_code and (not sandbox.is_paused or sandbox.stored().needs_its_machine):
+                    await sandbox.pause(request.accept_loss, is_for_a_move=True)
                 if not _is_at_rest(sandbox):
                     if time.monotonic() > deadline:
                         raise CapacityExceeded("it was still at work when the time was up")
@@ -291,7 +291,8 @@ class SharedOwnership(Ownership):
     def _needs_another_node(self, sandbox: LiveSandbox) -> bool:
         if not sandbox.is_paused or sandbox.id in self._moves or not _is_at_rest(sandbox):
             return False
-        return not self._manager.capacity.has_room(Load(running=1, memory_mb=sandbox.stored().shape.memory_mb))
+        memory_mb = 0 if (stored := sandbox.stored()).freeze else stored.shape.memory_mb
+        return not self._manager.capacity.has_room(Load(running=1, memory_mb=memory_mb))
 
     def _suitable_nodes(self, wanted: Requirements) -> list[str | None]:
         roster = self._roster()
@@ -307,4 +308,5 @@ class SharedOwnership(Ownership):
 
 
 def _is_at_rest(sandbox: LiveSandbox) -> bool:
-    return bool(sandbox.is_paused and sandbox.stored().snapshot_id and not (sandbox.is_busy or sandbox.is_running_code))
+    is_stored = (stored := sandbox.stored()).snapshot_id and not stored.needs_its_machine
+    return bool(sandbox.is_paused and is_stored and not (sandbox.is_busy or sandbox.is_running_code))

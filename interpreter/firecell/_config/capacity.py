@@ -18,12 +18,14 @@ class SnapshotsConfig(Section, kw_only=True, frozen=True):
 
 
 _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class CapacityConfig(Section, kw_only=True, frozen=True):
     """The bounds on all sandboxes together.
 
-    `sandboxes` counts paused ones too. `memory_mb` bounds the sum of the running ones' limits.
+    `sandboxes` counts paused ones too. `memory_mb` bounds the sum of the limits of those that run or are frozen.
+    A paused sandbox stays frozen for `frozen_for`, or for `max_frozen_for` if its stored copy lacks something.
     """
 
     sandboxes: _Count = 1000
@@ -31,6 +33,8 @@ class CapacityConfig(Section, kw_only=True, frozen=True):
     memory_mb: Annotated[int, Meta(ge=128, le=2**30)] | None = None
     min_free_mb: Annotated[int, Meta(ge=0, le=2**30)] = 256
     wait: Annotated[float, Meta(ge=0, le=60)] = 2.0
+    frozen_for: _Seconds = 300.0
+    max_frozen_for: _Seconds | None = None
 
 
 _Amount = Annotated[int, Meta(ge=0, le=2**40)]

@@ -4,6 +4,8 @@ import contextlib
 import logging
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from firecell._audit.auditor import Auditor
 from firecell._backends.base import Machine
 from firecell._errors import FirecellError, SandboxFailed
@@ -23,16 +25,18 @@ async def adopt(
     records: Iterable[tuple[int, StoredRecord]],
     was_rescued: bool = False,
 ) -> None:
-    """List a sandbox that is still running in `machine`, or is paused.
+    """List a sandbox that is still running or frozen in `machine`, or is paused without one.
 
     One that `was_rescued` expired while there was no gateway, and its shim saved its files.
     """
-    instance = Instance(machine, stored.shape, stored.contexts) if machine else None
+    instance = Instance(machine, stored.shape, stored.contexts) if machine and not stored.freeze else None
+    if machine is None:
+        stored = replace(stored, freeze=None)
     manager.register(sandbox := LiveSandbox(stored, instance, manager.services))
     # It has then ended, with the reason.
     with contextlib.suppress(SandboxFailed):
-        await sandbox.recover(records, stored.is_kernel_dead, was_rescued)
-    if machine and (reason := manager.data.why_withdrawn(stored.shape.data, stored.tenant)):
+        await sandbox.recover(machine, records, stored.is_kernel_dead, was_rescued)
+    if instance and (reason := manager.data.why_withdrawn(stored.shape.data, stored.tenant)):
         await _pause_or_destroy(sandbox, reason)
 
 

@@ -110,6 +110,8 @@ class SandboxInfo(Struct, kw_only=True):
     `soft_limits` names the limits that this machine lets determined code exceed. `losses` says what its latest stored
     copy, the one it paused in or started from, lacks. `lost_variables` has the names of the variables among that, or
     `*` for all. `pause_problem` says why a pause at the end of its ttl kept less than was asked.
+
+    A paused sandbox that `is_frozen` still has its memory and processes, until `frozen_until` at the latest.
     """
 
     id: str
@@ -135,6 +137,8 @@ class SandboxInfo(Struct, kw_only=True):
     image: str = DEFAULT_IMAGE
     pause_problem: str | None = None
     losses: list[str] = field(default_factory=list)
+    is_frozen: bool = False
+    frozen_until: datetime.datetime | None = None
 
 
 def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:

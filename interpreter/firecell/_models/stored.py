@@ -32,6 +32,18 @@ EVERY_VARIABLE = "*"
 LONGEST_WAIT_FOR_ROOM = datetime.timedelta(days=1)
 
 
+class Freeze(Struct, kw_only=True):
+    """How a paused sandbox holds its frozen machine."""
+
+    since: datetime.datetime
+    # Its snapshot lacks nothing, or the tenant has accepted the loss.
+    may_release: bool
+    # When the machine is killed, by the gateway or else by the shim.
+    until: datetime.datetime | None = None
+    # The processes that were stopped already, and stay so after the resume.
+    stopped_pids: list[int] = []
+
+
 class StoredSandbox(Struct, kw_only=True):
     id: str
     kernel_id: str
@@ -73,9 +85,10 @@ class StoredSandbox(Struct, kw_only=True):
     is_awaiting_room: bool = False
     # Set while it is paused.
     snapshot_id: str | None = None
+    freeze: Freeze | None = None
     tenant: str = DEFAULT_TENANT
     network: Network = field(default_factory=Network)
-    # How long it, and those that it was forked from, had run when it started, paused or last woke.
+    # How long it, and those that it was forked from, had run or been frozen by `woke_at`, or else by its start.
     ran_s: float = 0
     woke_at: datetime.datetime | None = None
     # The limits that its machine does not enforce. A gateway that takes it over cannot harden them.
@@ -83,6 +96,11 @@ class StoredSandbox(Struct, kw_only=True):
     contexts: list[StoredContext] = []
     # What its servers are told in place of a port's own host name. `${PORT}` stands for the port.
     host_mask: str | None = None
+
+    @property
+    def needs_its_machine(self) -> bool:
+        """Whether it is frozen, and would lose something if it resumed from its snapshot."""
+        return self.freeze is not None and not self.freeze.may_release
 
     def culled_at(self) -> datetime.datetime | None:
         """Return when it ends as an idle Jupyter kernel, unless it is used before then."""
@@ -97,7 +115,7 @@ class StoredSandbox(Struct, kw_only=True):
         return min(filter(None, (self.expires_at + LONGEST_WAIT_FOR_ROOM, self.life_ends_at)))
 
     def ran_by_now_s(self) -> float:
-        if self.snapshot_id:
+        if self.snapshot_id and not self.freeze:
             return self.ran_s
         return self.ran_s + (datetime.datetime.now(datetime.UTC) - (self.woke_at or self.created_at)).total_seconds()
 

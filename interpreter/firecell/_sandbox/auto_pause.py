@@ -70,26 +70,27 @@ class AutoPause:
             stored = self._lifecycle.stored.value
             try:
                 if not stored.is_awaiting_room:
-                    await self._lifecycle.pause(accept_loss=False)
+                    await self._lifecycle.pause()
             except FirecellError as error:
                 fields = {"sandbox": stored.id, "problem": error.code, "detail": str(error)}
                 _log.warning("sandbox %s is idle, and stays running", stored.id, extra={"fields": fields})
 
     async def _keep_most(self, is_expired: bool) -> None:
         lifecycle, stored = self._lifecycle, self._lifecycle.stored.value
-        scopes = [Scope.WHOLE, Scope.FILES, Scope.LAST_RESORT]
-        if stored.on_expiry == "pause_files" and is_expired:
-            scopes.remove(Scope.WHOLE)
+        keeps_memory = not (stored.is_awaiting_room or (stored.on_expiry == "pause_files" and is_expired))
+        scopes = [Scope.WHOLE] * keeps_memory + [Scope.FILES, Scope.LAST_RESORT]
         problem, details = None, {}
         if stored.is_awaiting_room:
             scopes, problem = [Scope.LAST_RESORT], stored.pause_problem
         for scope in scopes:
             try:
-                await lifecycle.pause(True, scope, may_refuse=False, is_tenants_wish=False, problem=problem)
+                await lifecycle.pause(
+                    scope=scope, may_refuse=False, is_tenants_wish=False, problem=problem, may_freeze=keeps_memory
+                )
             except FirecellError as error:
                 problem, details = _REASSURANCE.sub("", str(error)), {"problem": error.code}
             else:
-                self._report("pause", scope is Scope.WHOLE, details)
+                self._report("pause", scope is Scope.WHOLE or lifecycle.is_frozen, details)
                 return
         if not stored.is_awaiting_room:
             await lifecycle.end_processes()
@@ -101,7 +102,8 @@ class AutoPause:
         lost = {"lost_variables": stored.lost} if stored.lost else {}
         self._auditor.record(event, **({} if keeps_memory else {"keep_memory": False}), **lost, **details)
         if details:
-            outcome = "is paused without its memory" if event == "pause" else "holds its files until they can be saved"
+            paused = "is frozen, and only its files are stored" if keeps_memory else "is paused without its memory"
+            outcome = paused if event == "pause" else "holds its files until they can be saved"
             fields = {"sandbox": stored.id, **details, "detail": stored.pause_problem}
             _log.warning("sandbox %s %s", stored.id, outcome, extra={"fields": fields})
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from firecell._audit.auditor import Auditor
+from firecell._backends.base import Machine
 from firecell._config.limits import hard_limits
 from firecell._egress.proxy import EgressProxy
 from firecell._errors import DiskFull, FirecellError
@@ -72,10 +73,10 @@ class LiveSandbox:
             stored, state, contexts, services, lambda *new: self._expiry.follow(*new)
         )
         self._egress = egress = EgressProxy(instance, self.stored, services.egress)
-        self._lifecycle = lifecycle = Lifecycle(
-            instance, state, contexts, self._stored, jobs, egress, services, self._on_end
-        )
         self.auditor = auditor = Auditor(services.audit, self.stored)
+        self._lifecycle = lifecycle = Lifecycle(
+            instance, state, contexts, self._stored, jobs, egress, auditor, services, self._on_end
+        )
         self._auto_pause = AutoPause(lifecycle, auditor, self.stop_code)
         self._expiry: Expiry = Expiry(lifecycle, self._auto_pause, self._requests, services.config.limits)
 
@@ -151,6 +152,8 @@ class LiveSandbox:
             data=[version.name for version in stored.shape.data],
             image=stored.shape.image_name,
             pause_problem=stored.pause_problem,
+            is_frozen=stored.freeze is not None,
+            frozen_until=stored.freeze.until if stored.freeze else None,
             losses=or_named(stored.losses, stored.lost),
         )
 
@@ -181,16 +184,17 @@ class LiveSandbox:
         self.note_activity()
         self._allow_auto_pause()
 
-    async def recover(self, records: Iterable[tuple[int, StoredRecord]], was_dead: bool, was_rescued: bool) -> None:
+    async def recover(
+        self, machine: Machine | None, records: Iterable[tuple[int, StoredRecord]], was_dead: bool, was_rescued: bool
+    ) -> None:
         """Carry on from an earlier gateway, with its records and the cells that it had not finished.
 
         `was_dead` is the stored `is_kernel_dead`. One that `was_rescued` expired meanwhile, and kept only its files.
         """
-        instance = self._lifecycle.instance
         self._state.apply(Trigger.CLAIM)
         self.executions.load(records)
         self._egress.apply_policy()
-        self._stored.change(instance.machine if instance else None)
+        self._lifecycle.take_over(machine)
         if active_until := self.stored().active_until:
             self._requests.last_activity = min(self.last_activity, active_until)
         if was_rescued:
@@ -278,13 +282,18 @@ class LiveSandbox:
         return await self._run_exclusively(lambda: self._lifecycle.take_snapshot(Purpose.FORK, accept_loss))
 
     async def pause(
-        self, accept_loss: bool = False, keep_memory: bool = True, is_tenants_wish: bool = True
+        self, accept_loss: bool = False, keep_memory: bool = True, is_for_a_move: bool = False
     ) -> SandboxInfo:
-        """Snapshot the sandbox and stop its machine. With `keep_memory=False`, only files are saved."""
+        """Store a snapshot, and freeze or kill the machine. With `keep_memory=False`, only files are kept.
+
+        A machine cannot go along to another node, so a pause that `is_for_a_move` is refused if it needs one.
+        """
 
         async def work() -> SandboxInfo:
             scope = Scope.WHOLE if keep_memory else Scope.FILES
-            await self._lifecycle.pause(accept_loss, scope, is_tenants_wish=is_tenants_wish)
+            await self._lifecycle.pause(
+                accept_loss, scope, may_freeze=keep_memory, must_be_whole=is_for_a_move and not accept_loss
+            )
             self.auditor.record("pause", **({} if keep_memory else {"keep_memory": False}))
             return self.info()
 
@@ -293,6 +302,10 @@ class LiveSandbox:
     async def pause_by_force(self) -> None:
         """Stop its code and keep what can be kept, as at its expiry."""
         await self._jobs.run(self._auto_pause.by_force(lambda: not self.is_paused, self._expiry.is_expired))
+
+    async def release(self, reason: str) -> None:
+        """Give back the memory of a frozen sandbox, whatever its snapshot lacks."""
+        await self._lifecycle.release(reason)
 
     async def resume(self) -> SandboxInfo:
         async with self._lifecycle.locks.barrier.enter(changes_files=False):

@@ -15,8 +15,8 @@ class State(Enum):
     UNCLAIMED = "it runs and has no tenant yet, as in the pool"
     RUNNING = "it has an instance"
     PAUSING = "its instance is being saved, and still runs"
-    PAUSED = "it has a snapshot and no instance"
-    RESUMING = "it is paused, and a new instance is starting"
+    PAUSED = "it has a snapshot, and its machine is frozen or gone"
+    RESUMING = "it is paused, and its machine is being thawed or a new one is starting"
     ROLLING_BACK = "its instance runs, and the one that will replace it is starting"
     ENDED = "it was destroyed, expired or failed"
 

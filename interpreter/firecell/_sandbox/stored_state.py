@@ -73,11 +73,13 @@ class StoredState:
             self.amend(ttl_s=self._stored.ttl_s)
 
     async def move(self, machine: Machine | None, **changes: Any) -> None:
-        """Store a change of machine. Once this has returned, the old machine or snapshot may be given up."""
+        """Store a pause, a resume or a new machine. After this, the old machine or snapshot may be given up."""
         before, old_machine, self._amended = self._stored, self._machine, {}
         self.change(machine, **changes)
         try:
-            await (self._journal.synced() if before.snapshot_id or machine is None else self._journal.written())
+            await (
+                self._journal.synced() if before.snapshot_id or self._stored.snapshot_id else self._journal.written()
+            )
         except DiskFull:
             # Only the move is taken back. A new ttl or a narrower policy that came meanwhile still holds.
             self._stored = before
@@ -90,11 +92,13 @@ class StoredState:
         self._state.check_not_ended()
         old, new, now = self._stored, replace(self.value, **changes), datetime.datetime.now(datetime.UTC)
         is_renewed = bool("ttl_s" in changes or old.snapshot_id)
+        if old.snapshot_id or new.snapshot_id:
+            new.ran_s, new.woke_at = old.ran_by_now_s(), now
         if new.snapshot_id:
-            new.ran_s, new.expires_at = old.ran_by_now_s(), None
+            new.expires_at = None
         else:
             if old.snapshot_id:
-                new.woke_at = new.active_until = now
+                new.active_until = now
             new.ttl_s, new.life_ends_at = self._limits.ttl_for(new.ttl_s), self._end_of_life(new)
             lead_s = ttl_step_s(new) if new.has_default_ttl and not is_renewed else 0
             ends = [

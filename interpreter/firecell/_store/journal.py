@@ -81,7 +81,7 @@ class StoreJournal(Journal):
         return "store-behind" if self.database.is_behind else None
 
     def sandbox_changed(self, stored: StoredSandbox, machine: Machine | None) -> None:
-        if machine and stored.id in self._staying_paused:
+        if not stored.snapshot_id and stored.id in self._staying_paused:
             raise SandboxFailed("firecell is shutting down, and the sandbox stays paused")
         names = self._unsynced_output.setdefault(stored.id, set())
         if stored.snapshot_id and names:
@@ -90,8 +90,9 @@ class StoreJournal(Journal):
         key = None
         if machine and self._reattachable:
             handover = self._reattachable.handover(machine)
-            key, deadline = handover.key, min(filter(None, (stored.expires_at, stored.culled_at())), default=None)
-            handover.keep(deadline.timestamp() if deadline else None, rescue_order(stored, key, self._snapshots))
+            ends = [stored.freeze.until] if stored.freeze else [stored.expires_at, stored.culled_at()]
+            key, deadline = handover.key, min((end.timestamp() for end in ends if end), default=None)
+            handover.keep(deadline, rescue_order(stored, key, self._snapshots), is_frozen=bool(stored.freeze))
         row = (stored.id, _json(stored), self._backend_name, key, self._boot_id, VERSION)
         self.note_snapshot_of(stored.id, stored.snapshot_id)
         self.database.change(stored.id, (_PUT_SANDBOX, row))

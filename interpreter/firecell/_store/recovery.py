@@ -11,6 +11,8 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from firecell._backends.base import Backend, Machine, ReattachableBackend
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.handover import Handover, ShimConnection, take_over
@@ -54,12 +56,13 @@ class Lifespan:
         await manager.audit.trail.open()
         self._shims, handed = await asyncio.to_thread(take_over, self._store.data_dir)
         handovers = {handover.key: handover for handover in handed}
-        running = [one for one in contents.sandboxes if one.machine in handovers and not one.stored.snapshot_id]
+        running = [one for one in contents.sandboxes if one.machine in handovers and _is_wanted(manager.backend, one)]
         _check_can_take_over(manager.backend, running)
         gone = [one for one in contents.sandboxes if one.machine and one.machine not in handovers]
         paused = {one.stored.id: stored for one in gone if (stored := await self._as_rescued(one))}
+        changed = paused | {one.stored.id: _as_released(one) for one in gone if one.stored.freeze}
         contents.sandboxes[:] = [
-            one._replace(stored=paused.get(one.stored.id, one.stored)) for one in contents.sandboxes
+            one._replace(stored=changed.get(one.stored.id, one.stored)) for one in contents.sandboxes
         ]
         claimed = {one.stored.id: handovers.pop(one.machine) for one in running if one.machine}
         for key in handovers:
@@ -91,7 +94,7 @@ class Lifespan:
             _log.info("recovered %d sandboxes and %d checkpoints", len(survivors), len(contents.checkpoints))
 
     async def shut_down(self, on_stop: OnStop | None) -> bool:
-        """Destroy, pause or leave the sandboxes, and return whether any is left running.
+        """Destroy, pause or leave the sandboxes, and return whether any is left running or frozen.
 
         The process must then end at once, as if killed, so that it does not release them.
         """
@@ -110,8 +113,12 @@ class Lifespan:
             running.sort(key=lambda one: one.is_running_code)
             await asyncio.gather(*(self._pause(one, slots, is_last_chance) for one in running))
         left = 0 if on_stop == "destroy" else sum(not one.is_paused for one in manager.all())
-        _say_what_is_kept(left, sum(one.is_paused for one in manager.all()), self._store.data_dir)
-        if left:
+        if on_stop in ("pause", "destroy") or is_last_chance:
+            spared = {one for one in manager.all() if on_stop != "destroy" and one.stored().needs_its_machine}
+            await asyncio.gather(*(one.release("stop") for one in manager.all() if one not in spared))
+        frozen = sum(one.stored().freeze is not None for one in manager.all())
+        _say_what_is_kept(left, sum(one.is_paused for one in manager.all()), frozen, self._store.data_dir)
+        if left or frozen:
             manager.egress.flush_contacts()
             await manager.audit.trail.written()
             return True
@@ -122,23 +129,24 @@ class Lifespan:
 
     async def _as_rescued(self, row: SandboxRow) -> StoredSandbox | None:
         assert row.machine
+        if row.stored.snapshot_id:
+            return None
         try:
             return await rescued.as_paused(row.stored, row.machine, self._manager.snapshots)
         except OSError as error:
             raise FirecellError(f"cannot keep the files of sandbox {row.stored.id}: {error}") from None
 
     async def _reattach(self, row: SandboxRow, handover: Handover | None) -> Machine | None:
-        """Return a running sandbox's machine, or record that the sandbox is lost."""
-        if row.stored.snapshot_id:
-            return None
+        """Return a sandbox's machine. One that was running is lost without it, which is recorded."""
         reason = self.why_gone(row)
         if handover and isinstance(backend := self._manager.backend, ReattachableBackend):
             try:
                 return await backend.reattach(handover, row.stored.shape)
             except (OSError, SandboxFailed) as error:
                 reason = f"a new gateway could not take it over: {error}"
-        self._journal.sandbox_ended(row.stored.id, reason, row.stored.tenant)
-        record_lost(self._manager, row.stored, reason)
+        if not row.stored.snapshot_id:
+            self._journal.sandbox_ended(row.stored.id, reason, row.stored.tenant)
+            record_lost(self._manager, row.stored, reason)
         return None
 
     def _sweep(self, kept: StoreContents) -> None:
@@ -184,7 +192,7 @@ async def _ends_every_process() -> bool:
     return False
 
 
-def _say_what_is_kept(running: int, paused: int, data_dir: Path) -> None:
+def _say_what_is_kept(running: int, paused: int, frozen: int, data_dir: Path) -> None:
     if running:
         _log.info(
             "left %d sandboxes running for the next start, each until its ttl or idle limit. To end them now, run "
@@ -194,6 +202,25 @@ def _say_what_is_kept(running: int, paused: int, data_dir: Path) -> None:
         )
     if paused:
         _log.info("kept %d paused sandboxes for the next start, after which `firecell rm` deletes them", paused)
+    if frozen:
+        _log.info("%d of those are frozen, and hold memory. A stop with `--on-stop destroy` releases it", frozen)
+
+
+def _is_wanted(backend: Backend, row: SandboxRow) -> bool:
+    """Return whether a machine is to be taken over. A frozen one that can be spared does not hold up a start."""
+    if row.stored.freeze and row.stored.freeze.may_release:
+        return (row.backend, row.agent_version) == (backend.name, VERSION)
+    return not row.stored.snapshot_id or row.stored.needs_its_machine
+
+
+def _as_released(row: SandboxRow) -> StoredSandbox:
+    """Describe a sandbox whose frozen machine is gone. If the shim ended it on time, it was frozen until then."""
+    stored, now = row.stored, datetime.datetime.now(datetime.UTC)
+    assert stored.freeze
+    until, frozen_s = stored.freeze.until, 0.0
+    if until and stored.woke_at and until <= now and row.boot_id == boot_id():
+        frozen_s = max(0.0, (until - stored.woke_at).total_seconds())
+    return replace(stored, freeze=None, ran_s=stored.ran_s + frozen_s)
 
 
 def _check_can_take_over(backend: Backend, running: list[SandboxRow]) -> None:

@@ -107,7 +107,7 @@ class CommandMonitor:
             with contextlib.ExitStack() as stack:
                 span = stack.enter_context(tracing.span("firecell.execution", self._admission.span_attributes()))
                 if not channel.lifecycle.keeps_processes:
-                    # An idle sandbox's pause would end it.
+                    # No snapshot holds it, so an idle sandbox's pause would free no memory.
                     stack.enter_context(channel.barrier.in_use())
                 stack.callback(self._sandbox.lifecycle.egress.contacts.copies.discard, self._contacts)
                 result = await work()
