@@ -37,6 +37,7 @@ executions = st.builds(
     stdout=texts,
     stderr=texts,
     state_lost=st.booleans(),
+    losses=st.lists(texts.filter(bool), max_size=6),
     results=st.lists(tables | texts.map(text_result), max_size=8),
     files=st.lists(files, max_size=5),
 )
@@ -52,6 +53,19 @@ def test_it_keeps_its_budget_leads_with_the_error_and_declares_any_cut(run, budg
         assert re.search(r"\[firecell: [^\]]* cut\]|…", text)
     if run.error and budget >= 100:
         assert text.startswith("Error: Oops")
+
+
+def test_many_losses_leave_room_for_the_error_and_do_not_claim_all_variables():
+    losses = [f"the variable `g{number}` (it is a generator)" for number in range(200)]
+    error = CellError(name="NameError", message="no g7", traceback="Cell In[2], line 1\n----> 1 g7", line=1)
+    assert execution(state_lost=True, losses=losses[:1]).to_text() == f"Lost: {losses[0]}. Other variables are kept."
+    text = execution(status="error", error=error, state_lost=True, losses=losses, stdout="printed").to_text(500)
+    assert re.fullmatch(
+        r"Error at line 1: NameError: no g7\nLost: (the variable `g\d` \(it is a generator\); ){5,}"
+        r"\[firecell: more losses cut\]\. Other variables are kept\.\nCell In.*\n----> 1 g7\n\nstdout:\nprinted",
+        text,
+    )
+    assert "kept" not in execution(state_lost=True, losses=["all variables (they are too large)"]).to_text()
 
 
 def test_a_table_is_markdown_whatever_its_text():
