@@ -37,7 +37,9 @@ async def serve_files(instance: Instance, stream: FrameStream) -> Reply:
                     frame = await stream.read(Kind.REPLY, Kind.DATA, Kind.END, Kind.CALL, Kind.EVENT)
                 if frame.kind is Kind.REPLY:
                     return decode(only_part(frame), Reply)
-                store = store or _Store(instance)
+                if store is None:
+                    store = _Store(instance)
+                    stream.expect_bulk()
                 await store.serve(frame, stream)
     except TimeoutError:
         raise SandboxFailed("the sandbox took too long over its files") from None

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 
+from firecell_guest._wire.chunks import enlarge_send_buffer
 from firecell_guest._wire.frames import MAX_FRAME_BYTES, Decoder, Frame, Kind, WireError, encode
 
 CHUNK_BYTES = 2**18
@@ -37,6 +38,10 @@ class FrameStream:
     def limit_frames(self, max_bytes: int) -> None:
         """Refuse larger frames from now on."""
         self._decoder.max_frame_bytes = max_bytes
+
+    def expect_bulk(self) -> None:
+        """Prepare to write many large frames, each of which the socket can then take at once."""
+        enlarge_send_buffer(self._writer.get_extra_info("socket"))
 
     def write_encoded(self, data: bytes) -> None:
         if self._writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:

@@ -27,8 +27,8 @@ from firecell_guest._agent.files.history import FileHistory
 from firecell_guest._jail.namespaces import enter_user_namespace
 from firecell_guest._system import linux, procfs
 from firecell_guest._system.paths import partial_name, short_path
-from firecell_guest._wire import FrameStream, Kind
-from firecell_guest._wire.file_store import punch_hole
+from firecell_guest._wire import FrameStream, Kind, WireError
+from firecell_guest._wire.file_store import encode_ranges, punch_hole
 
 DISK_MB = 16
 NAMES = ["a", "b", "c", "d", os.fsdecode(b"\xff\n")]
@@ -278,6 +278,59 @@ async def inodes_are_kept(disk, patch):
     assert disk.entries() == disk.expected["m"]
 
 
+async def changes_that_leave_little_trace(disk, patch):
+    os.chdir(disk.tops[0])
+    os.mkdir("locked")
+    Path("locked/first").touch()
+    await disk.mark("before")
+    names = ["setuid", "linked", "mapped", "open", "open and nameless"]
+    for name in names:
+        Path(name).write_bytes(os.urandom(5000))
+    os.chmod("setuid", 0o4755)
+    os.link("locked/first", "second")
+    os.chmod("locked", 0)
+    os.link("open and nameless", "other name")
+    with open("open", "r+b") as file, open("other name", "ab", buffering=0) as nameless:
+        os.unlink("other name")
+        with open("mapped", "r+b") as closed:
+            lasting = mmap.mmap(closed.fileno(), 0)
+        await asyncio.sleep(0.011)
+        await disk.mark("before")
+        os.truncate("setuid", 5000)
+        os.link("linked", "brief")
+        Path("brief").write_text("changed")
+        os.unlink("brief")
+        scribble(lasting, random)
+        with mmap.mmap(file.fileno(), 0) as brief:
+            scribble(brief, random)
+        nameless.write(b"more")
+        Path("second").write_text("changed")
+        await disk.mark("after")
+        scribble(lasting, random)
+        lasting.close()
+    for name in ("after", "before", "after"):
+        await disk.restore(name)
+
+
+async def a_thread_that_moves_files(disk, patch):
+    os.chdir(disk.tops[0])
+    Path("0").write_text("kept")
+    moves, lstat = iter(range(6)), os.lstat
+
+    def lstat_and_move(path, **more):
+        status = lstat(path, **more)
+        if stat.S_ISREG(status.st_mode) and "/one/" in path and (number := next(moves, None)) is not None:
+            os.rename(str(number), str(number + 1))
+        return status
+
+    with patch.context() as moving:
+        moving.setattr(os, "lstat", lstat_and_move)
+        await disk.call(disk.history.mark, "m")
+    os.unlink("6")
+    await disk.call(disk.history.restore, "m")
+    assert [path.read_text() for path in Path().iterdir()] == ["kept"]
+
+
 async def long_paths(disk, patch):
     os.chdir(disk.tops[0])
     for _ in range(40):
@@ -313,12 +366,17 @@ async def a_full_disk(disk, patch):
 
 async def what_is_left_alone(disk, patch):
     os.chdir(disk.tops[0])
-    await disk.mark("m")
+    os.makedirs("above/environment")
+    reader.submit(linux.bind, os.path.dirname(__file__), "above/environment").result()
+    await disk.call(disk.history.mark, "m")
+    assert disk.traffic == 0
+    os.rename("above", "moved")
     Path(partial := partial_name()).write_text("arriving")
     os.makedirs("new")
     Path("new", partial_name()).touch()
     await disk.call(disk.history.restore, "m")
-    assert os.listdir() == [partial]
+    assert sorted(os.listdir()) == [partial, "above"]
+    assert os.path.samefile(f"above/environment/{os.path.basename(__file__)}", __file__)
 
 
 async def costs_follow_changes(disk, patch):
@@ -378,6 +436,23 @@ async def the_hosts_limits(disk, patch):
         await disk.restore("large")
 
 
+async def frames_that_make_no_sense(disk, patch):
+    for kind, *parts in [
+        (Kind.DATA, encode_ranges([(0, 5)])),
+        (Kind.DATA, encode_ranges([(0, 5)]), b"four"),
+        (Kind.DATA, b"odd", b""),
+        (Kind.CALL, encode_ranges([(0, 2**21), (0, 1)])),
+        (Kind.EVENT, encode_ranges([(0, 1)] * 5000)),
+        (Kind.MESSAGE, b""),
+    ]:
+        with pytest.raises(WireError):
+            await disk.call(lambda frame, stream: stream.write(*frame), (kind, *parts))
+    with pytest.raises(RequestTooLarge):
+        await disk.call(lambda _, stream: stream.write(Kind.DATA, encode_ranges([(2**64 - 1, 1)]), b"x"), None)
+    await disk.call(lambda _, stream: stream.write(Kind.EVENT, encode_ranges([(2**64 - 1, 2**64 - 1)])), None)
+    assert disk.store.stat().st_size == 0
+
+
 def run(scenario, place, *arguments):
     def mount():
         os.mkdir(place)
@@ -403,7 +478,17 @@ if __name__ == "__main__":
     # Capabilities belong to threads, and the reader's starts with them.
     reader.submit(int).result()
     linux.set_capabilities(0)
-    for fixed in (inodes_are_kept, long_paths, a_full_disk, what_is_left_alone, costs_follow_changes, the_hosts_limits):
+    for fixed in (
+        inodes_are_kept,
+        changes_that_leave_little_trace,
+        a_thread_that_moves_files,
+        long_paths,
+        a_full_disk,
+        what_is_left_alone,
+        costs_follow_changes,
+        the_hosts_limits,
+        frames_that_make_no_sense,
+    ):
         run(fixed, f"{folder}/{fixed.__name__}")
     for seed in range(first_seed, last_seed):
         run(random_operations, f"{folder}/{seed}", seed)

@@ -14,7 +14,7 @@ BLOCK_BYTES = 2**18
 _MAX_INLINE_BYTES = 256
 # Space is given out in these units, which bounds the number of a block's ranges.
 _UNIT_BYTES = 512
-_BATCH_BYTES = MAX_TRANSFER_BYTES // 2
+_BATCH_BYTES = MAX_TRANSFER_BYTES // 4
 _BATCH_RANGES = MAX_RANGES // 2
 # Less than this is soon used again, and is not worth a frame.
 _MIN_FREED_BYTES = 2**20
@@ -116,6 +116,7 @@ class BlockWriter:
 
     async def _flush(self) -> None:
         if self._data:
+            self._stream.expect_bulk()
             await self._stream.write(Kind.DATA, encode_ranges(_joined(self._ranges)), b"".join(self._data))
             self._ranges, self._data, self._size = [], [], 0
 

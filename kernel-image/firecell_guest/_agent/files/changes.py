@@ -27,6 +27,8 @@ _MAX_UNWATCHED_BYTES = 2**20
 
 # Python writes these by itself, as it imports.
 _BYTECODE = re.compile(r"(^|/)__pycache__/[^/]+\.(pyc|nb[ic])\Z")
+# From Linux 6.13, a write moves a ctime that has been read, even within one tick of the file clock.
+_HAS_FINE_TIMES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 13)
 
 _Steps = Iterator[None]
 
@@ -107,7 +109,8 @@ class ChangeTracker:
         closed = {stamp.inode for stamp in map(self._inventory.stamp_of, self._closed) if stamp}
         await run_paced(compare_contents(self._top, self._inventory, self._seen, self._mapped, closed))
         self._seen, self._mapped, self._closed = {}, set(), set()
-        await wait_for_tick(self._inventory.newest_change_ns)
+        if not _HAS_FINE_TIMES:
+            await wait_for_tick(self._inventory.newest_change_ns)
 
     def _everywhere(self) -> _Steps:
         yield from self._follow_hints(set())

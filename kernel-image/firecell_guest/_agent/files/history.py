@@ -13,6 +13,7 @@ from firecell_guest._agent.files.changes import ChangeReporter
 from firecell_guest._agent.files.inodes import (
     OPEN_FLAGS,
     WORTH_A_TICK_BYTES,
+    attribute_names,
     is_locked,
     pieces_of,
     read_attributes,
@@ -21,7 +22,7 @@ from firecell_guest._agent.files.inodes import (
     unlocked,
 )
 from firecell_guest._agent.files.restoring import Restorer
-from firecell_guest._agent.files.scanning import Found, Scanner
+from firecell_guest._agent.files.scanning import Scanner
 from firecell_guest._agent.files.tree import Mark, Node, State, Tree
 from firecell_guest._agent.tasks import paced, run_paced
 from firecell_guest._system.holes import data_extents
@@ -66,7 +67,7 @@ class FileHistory:
             if (mark := self._tree.marks.get(name)) is None:
                 raise FileNotFoundError(errno.ENOENT, "there is no such mark of the files")
             with contextlib.ExitStack() as unlocking:
-                await run_paced(self._scanner.scan({}, unlocking))
+                await run_paced(self._scanner.scan(unlocking, {}))
             if mark.states or mark.links:
                 await Restorer(self._tree, mark).restore(stream)
                 if self._changes:
@@ -78,45 +79,53 @@ class FileHistory:
         self._tree.marks.pop(name, None)
 
     async def _read_changes(self, stream: FrameStream, writer: BlockWriter) -> None:
-        found: Found = {}
+        modes: dict[Node, int] = {}
         readings: dict[Node, _Reading] = {}
         with contextlib.ExitStack() as unlocking:
-            await run_paced(self._scanner.scan(found, unlocking))
+            await run_paced(self._scanner.scan(unlocking, modes))
             await self._store.collect(stream)
-            async for node, (path, status) in paced(found.items()):
+            async for node in paced(self._tree.unread):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    readings[node] = await _read(path, status, writer)
+                    readings[node] = await _read(node, modes.get(node), writer)
         await writer.commit()
         for node, (state, stamp) in readings.items():
             self._tree.set_state(node, state)
             node.stamp = stamp
-        locked = [path for node, (path, status) in found.items() if not node.is_folder and is_locked(status, 0o400)]
+        locked = [node.path() for node, (state, _) in readings.items() if not (node.is_folder or state.mode & 0o400)]
         if locked and self._changes:
             await self._changes.ignore_client_changes(locked, were_written=True)
 
 
-async def _read(path: str, status: os.stat_result, writer: BlockWriter) -> _Reading:
-    """Return an entry's state and stamp. Raises FileNotFoundError if the path no longer leads to it."""
-    mode, stamp = stat.S_IMODE(status.st_mode), stamp_of(status)
-    with short_path(path) as near, contextlib.ExitStack() as opened:
-        if stat.S_ISLNK(status.st_mode):
-            return State(mode, status.st_mtime_ns, target=os.readlink(near)), stamp
-        if not stat.S_ISREG(status.st_mode):
+async def _read(node: Node, mode: int | None, writer: BlockWriter) -> _Reading:
+    """Return a node's state and stamp. An unlocked folder's own `mode` is given. Raises OSError if it has moved."""
+    with short_path(path := node.path()) as near:
+        status = _own(node, os.lstat(near))
+        state = State(stat.S_IMODE(mode or status.st_mode), status.st_mtime_ns)
+        if node.kind == stat.S_IFLNK:
+            return state._replace(target=os.readlink(near)), stamp_of(status)
+        if node.kind != stat.S_IFREG:
             # Listing needs no permission, and unlocking would make it look changed at every mark.
-            with unlocked(path, os.lstat(near), 0o400 if os.listxattr(near) else 0):
-                return State(mode, status.st_mtime_ns, read_attributes(near)), stamp
+            with unlocked(path, status, 0o400 if attribute_names(near) else 0):
+                return state._replace(attributes=read_attributes(near)), stamp_of(status)
         with unlocked(path, status, 0o400):
             attributes = read_attributes(near)
-            opened.callback(os.close, file := os.open(near, os.O_RDONLY | OPEN_FLAGS))
-        if (now := os.fstat(file)).st_ino != status.st_ino:
-            raise FileNotFoundError
-        if is_locked(now, 0o400):
-            # Unlocking it has moved its ctime.
+            file = os.open(near, os.O_RDONLY | OPEN_FLAGS)
+    try:
+        # Unlocking moves a file's ctime.
+        now = _own(node, os.fstat(file))
+        if is_locked(status, 0o400):
             status = now
         if status is now or status.st_size >= WORTH_A_TICK_BYTES:
             for time_ns in times_of(status):
                 await wait_for_tick(time_ns)
-            stamp = stamp_of(status)
-        pieces = paced(pieces_of(data_extents(file, status.st_size)))
+        stamp, pieces = stamp_of(status), paced(pieces_of(data_extents(file, status.st_size)))
         blocks = [(offset, await writer.add(os.pread(file, size, offset))) async for offset, size in pieces]
-        return State(mode, status.st_mtime_ns, attributes, status.st_size, tuple(blocks)), stamp
+    finally:
+        os.close(file)
+    return State(state.mode, state.modified_ns, attributes, status.st_size, tuple(blocks)), stamp
+
+
+def _own(node: Node, status: os.stat_result) -> os.stat_result:
+    if status.st_ino != node.inode:
+        raise FileNotFoundError(errno.ENOENT, "another file has taken the name")
+    return status

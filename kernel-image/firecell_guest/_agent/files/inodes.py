@@ -1,6 +1,7 @@
 """Reading what an inode holds, whatever its mode, and telling later whether that may have changed."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -27,15 +28,18 @@ def stamp_of(status: os.stat_result) -> tuple[int, int] | None:
     return times if all(map(has_ticked_since, times)) else None
 
 
-def read_attributes(path: str) -> tuple[tuple[str, bytes], ...]:
+def attribute_names(path: str) -> list[str]:
     try:
         names = os.listxattr(path, follow_symlinks=False)
-    except PermissionError:
-        raise
-    except OSError:
-        return ()
-    own = sorted(name for name in names if name.startswith(_OWN_ATTRIBUTES))
-    return tuple((name, os.getxattr(path, name, follow_symlinks=False)) for name in own)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return []
+    return sorted(name for name in names if name.startswith(_OWN_ATTRIBUTES))
+
+
+def read_attributes(path: str) -> tuple[tuple[str, bytes], ...]:
+    return tuple((name, os.getxattr(path, name, follow_symlinks=False)) for name in attribute_names(path))
 
 
 def pieces_of(extents: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:

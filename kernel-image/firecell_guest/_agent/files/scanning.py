@@ -6,7 +6,7 @@ inotify says where to look, and /proc names the files that can change with no ev
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from firecell_guest._agent.files import change_hints
@@ -21,9 +21,6 @@ _FILE_EVENTS = inotify.ATTRIB | inotify.DO_NOT_FOLLOW
 # Sandboxes can share their quota of watches with each other, and with the programs of the user who runs them.
 _SHARE_OF_WATCHES = 4
 _GONE = (FileNotFoundError, NotADirectoryError)
-
-# The path and the status of each node that is to be read.
-Found = dict[Node, tuple[str, os.stat_result]]
 
 
 class Scanner:
@@ -40,8 +37,8 @@ class Scanner:
         # The names to examine in each folder. Those above it have the names that lead to it.
         self._wanted: dict[Node, set[str]] = {}
 
-    def scan(self, found: Found, unlocking: contextlib.ExitStack) -> Iterator[None]:
-        """Scan in steps, and fill `found`. The folders above those nodes can be entered until `unlocking` closes."""
+    def scan(self, unlocking: contextlib.ExitStack, entered: dict[Node, int]) -> Iterator[None]:
+        """Scan in steps. `entered` gets the modes of folders that can be entered until `unlocking` closes."""
         tree = self._tree
         is_whole, self._looks_everywhere = not self._follow_hints() or self._looks_everywhere, True
         self._follow_processes()
@@ -50,19 +47,16 @@ class Scanner:
         if is_whole:
             self._wanted[tree.root] = set(tree.top_names)
         waiting = [(tree.root, "", self._wanted.pop(tree.root, set()))]
-        entered: set[Node] = set()
         while waiting:
             folder, folder_path, names = waiting.pop()
             for name in names:
                 path = f"{folder_path}/{name}"
                 if examined := self._examine((folder, name), path, entered):
                     node, status = examined
-                    if node.state is UNREAD:
-                        found[node] = (path, status)
                     if not node.is_folder:
                         self._watch(node, path)
                     elif (must_list := is_whole or node.watch is None) or node in self._wanted:
-                        entered.add(node)
+                        entered[node] = status.st_mode
                         with contextlib.suppress(*_GONE):
                             unlocking.enter_context(unlocked(path, status, 0o500))
                             waiting.append((node, path, self._names_in(node, path, must_list)))
@@ -123,7 +117,7 @@ class Scanner:
                     raise
         return names
 
-    def _examine(self, link: Link, path: str, entered: set[Node]) -> tuple[Node, os.stat_result] | None:
+    def _examine(self, link: Link, path: str, entered: Container[Node]) -> tuple[Node, os.stat_result] | None:
         tree = self._tree
         try:
             status = change_hints.status_of(path)
@@ -138,7 +132,12 @@ class Scanner:
             # It has moved during this scan, which the next will hear of.
             return None
         tree.set_link(link, node)
-        if node.stamp != times_of(status):
+        if node.links[0] != link:
+            # It is read by its first name, and the others may be in folders that are still locked.
+            node.links.remove(link)
+            node.links.insert(0, link)
+        # Truncating a file to the size that it has clears its setuid bit, and moves no time.
+        if node.stamp != times_of(status) or (node.state and node.state.mode != stat.S_IMODE(status.st_mode)):
             tree.set_state(node, UNREAD)
         return node, status
 
