@@ -1,5 +1,6 @@
 """The typed client through which the host opens every stream to a running sandbox's agent."""
 
+import asyncio
 import functools
 import json
 import socket
@@ -11,7 +12,7 @@ import msgspec
 from firecell._agent.protocol import BASELINE_SERVICES, AgentRequest, Answer, OpenRelay
 from firecell._agent.streams import Dialable, ReplyError, decode, open_stream
 from firecell._errors import InvalidRequest, SandboxFailed
-from firecell_guest._wire import VERSION, Frame, FrameStream, Kind, encode
+from firecell_guest._wire import CHUNK_BYTES, VERSION, Frame, FrameStream, Kind, encode
 
 
 class AgentRefused(Exception):
@@ -28,6 +29,9 @@ class AgentClient:
     def __init__(self, machine: Dialable) -> None:
         self._machine = machine
         self._capabilities = BASELINE_SERVICES
+
+    def serves(self, capability: str) -> bool:
+        return capability in self._capabilities
 
     async def call(self, request: AgentRequest[Answer]) -> Answer:
         """Make a request that has nothing after its answer."""
@@ -49,13 +53,19 @@ class AgentClient:
             stream.close()
             raise
 
-    async def dial(self, request: AgentRequest[None]) -> socket.socket:
+    async def dial(self, request: AgentRequest[Any]) -> socket.socket:
         """Connect for a service that uses no frames. The caller sends `encode_request(request)` first."""
         self._check_served(request)
         try:
             return await self._machine.dial()
         except OSError as error:
             raise unreachable(error) from None
+
+    async def begin(self, request: AgentRequest[Any]) -> FrameStream:
+        """Open a stream, which the caller must close, for a service that sends other frames before its answer."""
+        stream = FrameStream(*await asyncio.open_connection(sock=await self.dial(request), limit=CHUNK_BYTES))
+        stream.write_encoded(encode_request(request))
+        return stream
 
     def _check_served(self, request: AgentRequest[Any]) -> None:
         if (service := request.__struct_config__.tag) not in self._capabilities:

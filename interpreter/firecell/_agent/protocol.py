@@ -9,12 +9,14 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Raw, Struct
 
 from firecell._models.commands import CommandInfo, SignalName, TerminalSize
+from firecell._models.contexts import MAX_CONTEXTS
 from firecell._models.files import MAX_ENTRIES_IN_A_PAGE, FileDetails
 from firecell._models.network import EndpointName
 from firecell_guest._wire.commands import MAX_LISTED
 
 Answer = TypeVar("Answer")
 ByteCount = Annotated[int, Meta(ge=0, le=2**53)]
+Losses = Annotated[list[Annotated[str, Meta(max_length=400)]], Meta(max_length=100)]
 
 
 class AgentRequest(Struct, Generic[Answer], tag_field="service"):
@@ -45,6 +47,20 @@ class WaitingConnection(Struct):
     """A connection to a forward, or to the egress proxy if `forward` is None."""
 
     forward: EndpointName | None = None
+
+
+class Marked(Struct):
+    """An expendable copy is the first process that Linux ends for memory."""
+
+    is_expendable: bool
+
+
+class RolledBack(Struct):
+    """`losses` were there at the mark and have not come back. What has `ended` was started after it."""
+
+    losses: Losses
+    ended: Losses
+    revived: Annotated[list[str], Meta(max_length=MAX_CONTEXTS)]
 
 
 class OpenRelay(AgentRequest[int], tag="relay"):
@@ -146,6 +162,25 @@ class LoadState(AgentRequest[None], tag="load"):
 
     address: str
     has_files: bool = True
+
+
+class MakeMark(AgentRequest[Marked], tag="mark"):
+    """Freeze a copy of these contexts' kernels, and note the files, whose contents the host stores.
+
+    A dispensable mark is the first to make way. An atomic cell's is expendable if it could take over `room_bytes`.
+    """
+
+    name: str
+    contexts: list[str]
+    is_checkpoint: bool
+    is_dispensable: bool = False
+    room_bytes: int = 0
+
+
+class RollBack(AgentRequest[RolledBack], tag="roll_back"):
+    """Return to a mark. A refusal with ESRCH has changed nothing."""
+
+    name: str
 
 
 class StartCommand(AgentRequest[CommandInfo], tag="start_command"):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from firecell._agent.client import AgentClient, AgentRefused
 from firecell._agent.messages import Message, parse_message
 from firecell._agent.paths import Changes, checked_changes
-from firecell._agent.protocol import ByteCount, OpenRelay
+from firecell._agent.protocol import ByteCount, Losses, OpenRelay
 from firecell._agent.streams import AGENT_TIMEOUT_S, Reply, decode, only_part
 from firecell._errors import ended_error
 from firecell._util.tasks import TaskScope
@@ -48,6 +48,10 @@ class _KernelEnded(Struct, tag="kernel_ended"):
     cause: Annotated[str, Meta(max_length=2000)] = ""
 
 
+class _KernelRevived(Struct, tag="kernel_revived"):
+    pass
+
+
 class _MessageDropped(Struct, tag="message_dropped"):
     pass
 
@@ -56,7 +60,7 @@ class _ConnectionWaiting(Struct, tag="connection_waiting"):
     pass
 
 
-_Event = _KernelEnded | _MessageDropped | _ConnectionWaiting
+_Event = _KernelEnded | _KernelRevived | _MessageDropped | _ConnectionWaiting
 
 
 class RelayListener(Protocol):
@@ -70,6 +74,9 @@ class RelayListener(Protocol):
 
     def on_kernel_ended(self, exit_code: int, out_of_memory: bool, cause: str) -> None:
         """Hear of the kernel's exit. `cause` is the agent's account, if the exit code does not tell."""
+
+    def on_kernel_revived(self) -> None:
+        """Hear that a rollback has made a frozen copy the kernel."""
 
     def on_connection_waiting(self) -> None: ...
 
@@ -141,6 +148,9 @@ class Relay:
     def set_forwards(self, ports: dict[str, int]) -> None:
         self._send_event("forwards", ports=ports)
 
+    def forget_mark(self, name: str) -> None:
+        self._send_event("forget_mark", name=name)
+
     def set_start_environment(self, variables: dict[str, str]) -> None:
         """Give the variables with which a context's next kernel starts. The main kernel's relay does not take this."""
         self._send_event("environment", variables=variables)
@@ -165,6 +175,10 @@ class Relay:
 
     async def list_changes(self) -> Changes:
         return checked_changes(await self._call("list_changes", Changes))
+
+    async def list_running(self) -> list[str]:
+        """Describe the user's processes and commands. An older agent tells of none."""
+        return await self._call("list_running", Losses) if self._agent.serves("list_running") else []
 
     async def take_peak_memory(self) -> int:
         """Read and reset the peak, in a machine whose meter on the host cannot."""
@@ -242,6 +256,8 @@ class Relay:
             event: _Event = decode(only_part(frame), _Event)  # type: ignore[arg-type]
             if isinstance(event, _KernelEnded):
                 self._listener.on_kernel_ended(event.exit_code, event.out_of_memory, event.cause)
+            elif isinstance(event, _KernelRevived):
+                self._listener.on_kernel_revived()
             elif isinstance(event, _ConnectionWaiting):
                 self._listener.on_connection_waiting()
             else:

@@ -32,6 +32,7 @@ _CUT_NOTICE = "\n[firecell: the record of this cell's output is cut here, for la
 _PLAIN_FIELDS = (
     "options",
     "undo",
+    "has_mark",
     "status",
     "execution_count",
     "raised",
@@ -55,6 +56,7 @@ class StoredRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     created_at: datetime.datetime
     options: dict[str, Any] | None = None
     undo: AtomicSnapshot | None = None
+    has_mark: bool = False
     status: str
     execution_count: int | None = None
     raised: bool = False
@@ -94,6 +96,8 @@ class Record:
     on_change: Callable[["Record"], None]
     progress: Progress | None = None
     undo: AtomicSnapshot | None = None
+    # The agent has a mark with this record's id.
+    has_mark: bool = False
     status: str = "waiting"
     execution_count: int | None = None
     raised: bool = False
@@ -166,8 +170,12 @@ class Record:
             self._events = Extent(weakref.ref(segment), segment.size, segment.size)
         self.on_change(self)
 
-    def set_undo_snapshot(self, undo: AtomicSnapshot) -> None:
-        self.undo = undo
+    @property
+    def is_undoable(self) -> bool:
+        return self.has_mark or self.undo is not None
+
+    def set_undo(self, has_mark: bool, snapshot: AtomicSnapshot | None) -> None:
+        self.has_mark, self.undo = has_mark, snapshot
         self.on_change(self)
 
     def add(self, event: Event, spool: Spool) -> None:
@@ -188,7 +196,7 @@ class Record:
         segment = self.progress.segment if self.progress else spool.begin_run()
         self._outcome = spool.append(msgspec.json.encode(execution), segment)
         spool.end_run(segment)
-        self.options = self.undo = None
+        self.options, self.undo, self.has_mark = None, None, False
         self.on_change(self)
 
     def release(self, _: object) -> None:

@@ -50,8 +50,8 @@ async def recover_cells(
         unknown = set(ids[: ids.index(last)])
     elif last is not None and last not in ended_ids:
         unknown = set(ids)
-    # The rollback of an atomic cell brings a machine that has never heard of it.
-    unknown.update(one.id for one in unfinished if one.id != last and (one.undo or not one.request()))
+    # The rollback of an atomic cell leaves an agent that has never heard of it.
+    unknown.update(one.id for one in unfinished if one.id != last and (one.is_undoable or not one.request()))
     return RecoveredCells(recall, unknown)
 
 

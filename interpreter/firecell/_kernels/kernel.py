@@ -126,11 +126,8 @@ class Kernel:
         try:
             if before_send:
                 await before_send()
-            await self.ensure_started()
-            if not self._is_settled:
-                # The agent may first have to start a kernel with the sandbox's settings, which is not the cell's time.
-                await self.relay.await_kernel()
-                self._is_settled = True
+            # This is not the cell's time.
+            await self.settle()
             self.count_memory_kills()
             self.output_budget.renew()
             request = shell_request(self.session, "execute_request", content, cell.id)
@@ -220,6 +217,13 @@ class Kernel:
         for _ in range(0 if self.is_main else _MAX_WAITS_FOR_A_START):
             if await self.relay.is_settled():
                 break
+
+    async def settle(self) -> None:
+        """Wait until a kernel runs with the sandbox's settings, for which the agent may have to start another."""
+        await self.ensure_started()
+        if not self._is_settled:
+            await self.relay.await_kernel()
+            self._is_settled = True
 
     def check_started(self, complaint: str) -> None:
         """Raise SandboxFailed, with the cause after the complaint, if the kernel died as it started."""
@@ -315,6 +319,10 @@ class Kernel:
             self.mark_dead(CellError(name="OutOfMemory", message=f"{cause} {STATE_LOST}"))
         else:
             self.mark_dead(CellError(name="KernelDied", message=f"{cause or _describe_exit(exit_code)} {STATE_LOST}"))
+
+    def on_kernel_revived(self) -> None:
+        self.death, self.has_state, self.environment = None, True, self.instance.environment
+        self.listener.on_change()
 
     def on_relay_failed(self, reason: str) -> None:
         if reason == AGENT_GONE and self.instance.memory_kills() > self._memory_kills:

@@ -33,7 +33,7 @@ from firecell._manager.images import NamedImages
 from firecell._manager.pool import Pool
 from firecell._models import losses
 from firecell._models.callers import DEFAULT_TENANT
-from firecell._models.checkpoints import ForkRequest
+from firecell._models.checkpoints import Checkpoint, ForkRequest
 from firecell._models.machines import DatasetVersion, MachineSpec
 from firecell._models.network import Contact, Network, RequestedNetwork
 from firecell._models.sandboxes import BackendInfo, Limits, OnExpiry, SandboxRequest
@@ -110,7 +110,7 @@ class Manager:
             self._versions_in_use,
             config.secret_files(),
         )
-        self.checkpoints.on_delete = self.data.sweep_soon
+        self.checkpoints.on_delete = self._on_checkpoint_deleted
         self.capacity = Capacity(config.capacity)
         self._default_spec = config.limits.spec_for(Limits())
         self.egress = SharedEgress(config)
@@ -289,6 +289,11 @@ class Manager:
             if self._closed:
                 raise SandboxFailed("firecell is shutting down")
             return room.pop_all()
+
+    def _on_checkpoint_deleted(self, checkpoint: Checkpoint) -> None:
+        if sandbox := self._live.get(checkpoint.sandbox_id):
+            sandbox.executions.undo.forget_checkpoint(checkpoint.id)
+        self.data.sweep_soon()
 
     async def _run_start(
         self, work: Coroutine[Any, Any, list[LiveSandbox]], room: contextlib.ExitStack, if_unclaimed: OnUnclaimed | None

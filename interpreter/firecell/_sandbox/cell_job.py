@@ -22,10 +22,10 @@ from firecell._models.stored import UndoneRanges
 from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.services import Services
-from firecell._snapshots.snapshot import Snapshot
-from firecell._snapshots.strategy import Purpose
+from firecell._sandbox.undo import CellUndo, UndoService
 
 _INTERRUPTED_EARLY = CellError(name="KeyboardInterrupt", message="The cell was interrupted before it began.")
+_COPY_COUNTS = "Until an atomic cell ends, the memory that it frees or overwrites is still held."
 _REMOVED = CellError(name="ContextRemoved", message="The context was removed.")
 
 
@@ -38,6 +38,7 @@ class CellDependencies:
     pipeline: Pipeline
     history: History
     services: Services
+    undo: UndoService
     # By the id of the context.
     recovered: dict[str, RecoveredCells] = field(default_factory=dict)
 
@@ -64,7 +65,7 @@ class CellJob:
         self._deaths_reported = self.context.deaths_reported
         self._outcome = Outcome("ok", None)
         self._late_output = ""
-        self._snapshot: Snapshot | None = None
+        self._undo: CellUndo | None = None
         self._deaths_at_snapshot = 0
 
     def begin(self) -> None:
@@ -76,14 +77,14 @@ class CellJob:
     async def prepare(self, denial: CellError | None) -> AsyncIterator[Kernel]:
         if denial:
             raise self._refuse(denial)
-        interrupts, is_atomic = self.context.interrupts, bool(self._request.atomic or self.record.undo)
+        interrupts, is_atomic = self.context.interrupts, bool(self._request.atomic or self.record.is_undoable)
         try:
             # An atomic cell may undo the whole sandbox, so it runs alone.
             async with self._lifecycle.locks.instance(self.context, is_exclusive=is_atomic):
                 kernel = await self._sandbox.contexts.kernel_of(self.context)
                 await self._audit_clients_effects(kernel)
                 self._check_not_interrupted(interrupts)
-                async with self._snapshot_taken(interrupts) if is_atomic else contextlib.nullcontext():
+                async with self._undoable(interrupts) if is_atomic else contextlib.nullcontext():
                     await self._sandbox.pipeline.observer.flush(kernel)
                     yield kernel
         except FirecellError as error:
@@ -118,7 +119,7 @@ class CellJob:
             stderr=cell.output.text("stderr"),
             late_output=self._late_output,
             truncated=cell.output.truncated,
-            state_lost=self._has_lost_state(),
+            state_lost=self.has_lost_state(),
             error=error,
             results=cell.output.results(),
             files=[],
@@ -130,8 +131,8 @@ class CellJob:
     async def finish(self, execution: Execution) -> Execution:
         if self.admission.is_reviewed and not execution.denied:
             self._cell.output.release(execution)
-        if self._snapshot and execution.status != "ok" and self._lifecycle.state.end_reason is None:
-            return await self._roll_back(self._snapshot, execution)
+        if self._undo and execution.status != "ok" and self._lifecycle.state.end_reason is None:
+            return await self._roll_back(self._undo, execution)
         return execution
 
     async def _before_send(self) -> None:
@@ -153,29 +154,20 @@ class CellJob:
                 )
 
     @contextlib.asynccontextmanager
-    async def _snapshot_taken(self, interrupts: int) -> AsyncIterator[None]:
-        """Take an atomic cell's snapshot, or open the one that an earlier gateway took."""
-        lifecycle, earlier = self._lifecycle, self.record.undo
-        # An upload that was answered meanwhile would be undone with the cell.
-        async with lifecycle.locks.barrier.closed(to_readers=False):
-            if earlier:
-                snapshot = self._sandbox.services.snapshots.of_atomic_cell(earlier)
-            else:
-                snapshot = await lifecycle.take_snapshot(Purpose.UNDO, self._request.accept_loss)
-            try:
-                self._check_not_interrupted(interrupts)
-                self._snapshot = snapshot
-                self._deaths_at_snapshot = self.record.deaths_before if earlier else self.context.deaths
-                self.record.set_undo_snapshot(snapshot.for_atomic_cell())
-                yield
-            finally:
-                lifecycle.discard_soon(snapshot)
+    async def _undoable(self, interrupts: int) -> AsyncIterator[None]:
+        record = self.record
+        async with self._sandbox.undo.before_cell(self.context, record, self._request.accept_loss) as undo:
+            self._check_not_interrupted(interrupts)
+            self._undo = undo
+            self._deaths_at_snapshot = record.deaths_before if record.is_undoable else self.context.deaths
+            record.set_undo(undo.mark is not None, undo.snapshot.for_atomic_cell() if undo.snapshot else None)
+            yield
 
-    async def _roll_back(self, snapshot: Snapshot, execution: Execution) -> Execution:
+    async def _roll_back(self, undo: CellUndo, execution: Execution) -> Execution:
         assert execution.error
         message, was_restarted = execution.error.message, execution.error.name == RESTARTED.name
         try:
-            await self._lifecycle.roll_back(snapshot, may_refuse=False, undone=self._undone(), lost=snapshot.lost)
+            losses = await self._sandbox.undo.roll_back_cell(self.context, undo, self._undone())
             if was_restarted:
                 # The restart is still wanted, over the files as they were.
                 await self.context.kernel.kill()
@@ -186,17 +178,21 @@ class CellJob:
             self.context.deaths = self._deaths_at_snapshot
             if execution.status in ("died", "timeout"):
                 message = message.replace(STATE_LOST, "").replace(VARIABLES_KEPT, "").strip()
+            if undo.snapshot is None and execution.error.name == "OutOfMemory":
+                message = f"{message} {_COPY_COUNTS}"
         return replace(
             execution,
             rolled_back=True,
-            state_lost=self._has_lost_state() or bool(snapshot.lost),
+            processes=[replace(process, is_running=False) for process in execution.processes],
+            state_lost=self.has_lost_state(),
+            losses=losses,
             error=replace(execution.error, message=message),
             results=[_without_handle(result) for result in execution.results],
             files=[],
         )
 
     def _check_not_interrupted(self, interrupts: int) -> None:
-        if self.context.interrupts != interrupts and not self.record.undo:
+        if self.context.interrupts != interrupts and not self.record.is_undoable:
             raise NotRun(self._empty("interrupted", _INTERRUPTED_EARLY))
 
     def _refuse(self, denial: CellError) -> NotRun:
@@ -224,9 +220,9 @@ class CellJob:
         return [*kept, (self.record.number, self.record.number + 1)]
 
     def _empty(self, status: Status, error: CellError) -> Execution:
-        return empty_execution(self._cell.id, status, error, self._has_lost_state())
+        return empty_execution(self._cell.id, status, error, self.has_lost_state())
 
-    def _has_lost_state(self) -> bool:
+    def has_lost_state(self) -> bool:
         return self.context.deaths > max(self._deaths_reported, self.context.deaths_undone)
 
 

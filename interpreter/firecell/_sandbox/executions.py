@@ -32,6 +32,7 @@ from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.loss_reports import LossReports
 from firecell._sandbox.services import Services
+from firecell._sandbox.undo import UndoService
 
 _EXPIRED_ALONE = CellError(
     name="SandboxExpired",
@@ -50,7 +51,8 @@ class ExecutionService:
         self._services = services
         self.losses = LossReports(lifecycle.stored, services.audit)
         self._history = History(services.histories, lifecycle.stored.value.id)
-        self._dependencies = CellDependencies(lifecycle, contexts, pipeline, self._history, services)
+        self.undo = UndoService(lifecycle, self._auditor, services)
+        self._dependencies = CellDependencies(lifecycle, contexts, pipeline, self._history, services, self.undo)
         # The wait for a cell that a Jupyter client of an earlier gateway sent.
         self._earlier_client: asyncio.Task[None] | None = None
 
@@ -131,6 +133,9 @@ class ExecutionService:
             recovered = await recover_cells(context, was_main_dead, own, ended_ids)
             self._dependencies.recovered[context.id] = recovered
         lifecycle.stored.refresh()
+        if lifecycle.stored.value.rolling_back_to:
+            async with lifecycle.exclusive():
+                await self.undo.finish_rollback(self.next_position())
         if self._dependencies.recovered[MAIN_CONTEXT].recall.is_busy_for_client:
             self._earlier_client = lifecycle.jobs.start(self._wait_for_client(lifecycle.contexts.main))
         for record, admission in zip(unfinished, admissions, strict=True):
@@ -179,7 +184,7 @@ class ExecutionService:
         record = job.record
         async with job.context.lock:
             execution = await self._pipeline.execute(job)
-            execution = self.losses.add_to(execution, record, job.masker, job._has_lost_state())
+            execution = self.losses.add_to(execution, record, job.masker, job.has_lost_state())
             record.deaths_after = job.context.deaths
             # A clean `exit()` is no error here, and is one in Jupyter.
             record.exited = execution.exited

@@ -29,7 +29,7 @@ class LossReports:
         record.losses_after = stored.losses_told + len(stored.unreported_losses)
         return replace(
             execution,
-            state_lost=execution.state_lost or bool(stored.unreported_losses),
+            state_lost=execution.state_lost or not all(phrase.endswith(losses.STARTED_LATER) for phrase in named),
             losses=losses.merged(
                 [losses.KERNEL_REPLACED] if has_lost_kernel else [], map(masker.text, named) if masker else named
             ),

@@ -17,7 +17,7 @@ MAX_CHECKPOINTS = 10_000
 
 class CheckpointRegistry:
     def __init__(self, snapshots: Snapshots, journal: Journal) -> None:
-        self.on_delete: Callable[[], None] = lambda: None
+        self.on_delete: Callable[[Checkpoint], None] = lambda _: None
         self.on_found_by_name: Callable[[list[Checkpoint]], None] = lambda _: None
         self._snapshots = snapshots
         self._journal = journal
@@ -116,14 +116,14 @@ class CheckpointRegistry:
         return self._known.pop(checkpoint_id)[1]
 
     async def delete(self, checkpoint_id: str) -> None:
-        _, snapshot = self._entry(checkpoint_id)
+        stored, snapshot = self._entry(checkpoint_id)
         self._journal.checkpoint_deleted(checkpoint_id)
         del self._known[checkpoint_id]
         # On a full disk it goes all the same, since that makes room.
         with contextlib.suppress(DiskFull):
             await self._journal.synced()
         await snapshot.discard()
-        self.on_delete()
+        self.on_delete(stored.info)
 
     def _entry(self, checkpoint_id: str) -> tuple[StoredCheckpoint, Snapshot]:
         if entry := self._known.get(checkpoint_id):

@@ -51,7 +51,7 @@ class Snapshots:
         mask: Callable[[str], str] = str,
     ) -> None:
         """Without `kept_in`, no snapshot outlives this process. `mask` is applied to each loss."""
-        self._mask = mask
+        self.mask = mask
         self.backend = backend = launcher.backend
         self._launcher = launcher
         self._files = FilesStrategy(launcher, chosen_data_dir)
@@ -136,7 +136,7 @@ class Snapshots:
             try:
                 request = SaveRequest(instance, contexts, folder, purpose, accept_loss, is_last_resort)
                 snapshot = await self.strategy_for(scope).save(request)
-                snapshot.losses, snapshot.is_loss_accepted = list(map(self._mask, snapshot.losses)), accept_loss
+                snapshot.losses, snapshot.is_loss_accepted = list(map(self.mask, snapshot.losses)), accept_loss
                 if purpose is Purpose.FORK:
                     _check_fit_to_copy(snapshot, contexts.main)
                 if purpose is Purpose.KEEP:
@@ -161,9 +161,9 @@ class Snapshots:
             try:
                 instance = await strategy.restore(snapshot, found, request)
             except VariablesNotCarried as error:
-                raise VariablesNotCarried(self._mask(str(error))) from None
+                raise VariablesNotCarried(self.mask(str(error))) from None
         instance.lost = sorted({*snapshot.lost, *instance.lost})
-        instance.losses = losses.merged(snapshot.losses, map(self._mask, instance.losses))
+        instance.losses = losses.merged(snapshot.losses, map(self.mask, instance.losses))
         return instance
 
     async def with_blank_instance(

@@ -12,6 +12,7 @@ import zmq
 
 from firecell_guest._agent import process_trees
 from firecell_guest._agent.commands.service import CommandService
+from firecell_guest._agent.files.service import FileService
 from firecell_guest._agent.kernels.base import ManagedKernel
 from firecell_guest._agent.kernels.python import PythonKernel
 from firecell_guest._agent.kernels.spawn import KernelProcess, confine, spawn_kernel
@@ -19,9 +20,12 @@ from firecell_guest._agent.limits import LimitMonitor, ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.egress import EgressListener
 from firecell_guest._agent.process_tracker import ProcessTracker
-from firecell_guest._agent.relay import CallHandler, KernelRelay
+from firecell_guest._agent.relay import KernelRelay
 from firecell_guest._agent.services import Request, refuse
+from firecell_guest._agent.undo import UndoService
 from firecell_guest._wire import FrameStream, Kind
+
+_FIRST_CONTEXT = "python"
 
 
 class Contexts:
@@ -30,7 +34,7 @@ class Contexts:
     def __init__(
         self,
         first_kernel: KernelProcess,
-        list_changed_files: CallHandler,
+        files: FileService,
         machine: VirtualMachine | None,
         limits: ProcessLimits,
         service_names: Collection[str],
@@ -38,16 +42,19 @@ class Contexts:
         self._service_names = service_names
         self._limits = limits
         self._machine = machine
-        self._list_changed_files = list_changed_files
+        self._list_changed_files = files.list_changes
         self._zmq_context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.commands = CommandService(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
+        self.undo = UndoService(self._relays_by_context, files, self.commands, limits)
         self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
         self._others: dict[str, KernelRelay] = {}
         self._first = first = self._new_relay(self._python_kernel)
-        first.kernel = self._python_kernel(first, process=first_kernel)
+        first.kernel = self._python_kernel(first, first_kernel)
         self.serve_first = first.serve
         self.egress = EgressListener(first.link.announce_connection)
         first.orders["forwards"] = lambda order: self.egress.open_forwards(order["ports"])
+        first.orders["forget_mark"] = lambda order: self.undo.forget(order["name"])
+        first.calls["list_running"] = self._list_running
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 
@@ -90,13 +97,19 @@ class Contexts:
     def _relays(self) -> list[KernelRelay]:
         return [self._first, *self._others.values()]
 
+    def _relays_by_context(self) -> dict[str, KernelRelay]:
+        return {_FIRST_CONTEXT: self._first, **self._others}
+
     def _kernel_pids(self) -> list[int]:
-        return [relay.kernel.pid for relay in self._relays() if relay.kernel]
+        return [*(relay.kernel.pid for relay in self._relays() if relay.kernel), *self.undo.copy_pids()]
+
+    async def _list_running(self) -> list[str]:
+        return self.undo.describe_running()
 
     def _is_running_code(self) -> bool:
         return any(relay.link.is_running_code for relay in self._relays())
 
-    def _new_relay(self, start_kernel: Callable[[KernelRelay], ManagedKernel]) -> KernelRelay:
+    def _new_relay(self, start_kernel: Callable[[KernelRelay, KernelProcess | None], ManagedKernel]) -> KernelRelay:
         limit_monitor = LimitMonitor(self._limits, self._machine)
         relay = KernelRelay(start_kernel, limit_monitor, self._processes, self._list_changed_files, self._service_names)
         if self._machine:
@@ -104,15 +117,15 @@ class Contexts:
         return relay
 
     def _python_kernel(
-        self, relay: KernelRelay, cwd: str | None = None, process: KernelProcess | None = None
+        self, relay: KernelRelay, process: KernelProcess | None, cwd: str | None = None
     ) -> ManagedKernel:
         spawn = functools.partial(spawn_kernel, self._limits, self._machine, cwd)
         end_processes = functools.partial(self._end_processes, relay)
         return PythonKernel(process or spawn(), self._zmq_context, relay.link, self._machine, end_processes, spawn, cwd)
 
-    def _context_kernel(self, plan: dict[str, Any], relay: KernelRelay) -> ManagedKernel:
+    def _context_kernel(self, plan: dict[str, Any], relay: KernelRelay, process: KernelProcess | None) -> ManagedKernel:
         if plan["language"] == "python":
-            return self._python_kernel(relay, plan["cwd"])
+            return self._python_kernel(relay, process, plan["cwd"])
         from firecell_guest._agent.languages.kernel import ForeignKernel
         from firecell_guest._agent.languages.launch import launch
 
@@ -124,7 +137,7 @@ class Contexts:
         """Kill a kernel's processes. With the first goes all that is no other kernel's, and no running command's."""
         if relay is self._first:
             others = {kernel.pid for one in self._others.values() if (kernel := one.living_kernel)}
-            process_trees.kill_all_but(others | self.commands.sessions())
+            process_trees.kill_all_but(others | self.commands.sessions(), spares_hidden=bool(self.undo.copy_pids()))
         else:
             process_trees.kill_trees(kernel_pid)
 

@@ -41,7 +41,7 @@ async def _serve(
     files = FileService()
     # Each relay lists these among its capabilities. They are filled in below, since some are the relays' own.
     services: dict[str, Service] = {}
-    contexts = Contexts(kernel, files.list_changes, machine, limits, services.keys())
+    contexts = Contexts(kernel, files, machine, limits, services.keys())
     streams: set[FrameStream] = set()
 
     async def hang_up(stream: FrameStream, request: object) -> None:
@@ -69,6 +69,8 @@ async def _serve(
         "usage": serve_usage,
         **files.services,
         **contexts.commands.services,
+        # A virtual machine is saved whole.
+        **({} if machine else contexts.undo.services),
     }
 
     async def serve_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -107,7 +107,7 @@ class ProcessTracker:
         # Until it runs a program, a fork has the command line of its parent.
         forks = [pid for pid, one in self._commands.items() if pid in present and (not one or pid in self._newest)]
         self._newest = set(new)
-        own = _command_line(kernels[0]) if new or forks else []
+        own = _command_line(kernels[0]) if kernels and (new or forks) else []
         for pid in forks:
             if (command := _command_line(pid)) and command != own:
                 self._note_command(pid, command)
@@ -115,7 +115,7 @@ class ProcessTracker:
             command = _command_line(pid)
             name = [] if command else _name(pid)
             # In the middle of `exec` it has no command line, and still its parent's name.
-            if (command and command == own) or (name and name == _name(kernels[0])):
+            if (command and command == own) or (name and kernels and name == _name(kernels[0])):
                 self._note_fork(pid)
             elif command:
                 self._note_command(pid, command)
@@ -154,11 +154,7 @@ class ProcessTracker:
 
 
 def _command_line(pid: int) -> list[str]:
-    """Return a process's command line, which is empty once it has ended."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        if line := file.read(4 * MAX_COMMAND_CHARS + 4):
-            return shortened(line.removesuffix(b"\0").decode(errors="replace").split("\0"))
-    return []
+    return shortened(procfs.command_line(pid, 4 * MAX_COMMAND_CHARS + 4))
 
 
 def _name(pid: int) -> list[str]:

@@ -1,12 +1,17 @@
-"""Killing one kernel's or command's processes, and leaving those of the others alone."""
+"""Killing or stopping some of the sandbox's processes. /proc hides frozen copies of kernels, so they are left alone."""
 
+import contextlib
+import os
 import signal
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Collection, Iterator
 
-from firecell_guest._system import procfs
+from firecell_guest._agent.tasks import first_readable
+from firecell_guest._system import linux, procfs
 
 # A process can fork between a scan and its signal. This many scans outrun all but code that is written to escape.
 _MAX_SCANS = 50
+_STOPPING_S, _STOPPING_POLL_S = 2.0, 0.0002
 
 # Each process's parent and session, by its pid.
 _Processes = dict[int, tuple[int, int]]
@@ -16,24 +21,68 @@ def kill_trees(*leaders: int) -> None:
     _kill(lambda processes: _trees(leaders, processes))
 
 
-def kill_all_but(leaders: Collection[int]) -> None:
-    if leaders:
+def kill_all_but(leaders: Collection[int], spares_hidden: bool) -> None:
+    if leaders or spares_hidden:
         _kill(lambda processes: processes.keys() - _trees(leaders, processes))
     else:
         procfs.send_signal(-1, signal.SIGKILL)
 
 
-def _kill(choose: Callable[[_Processes], set[int]]) -> None:
+async def end_all_but(leaders: Collection[int]) -> None:
+    """Kill all other processes, and wait until they have closed their files."""
+    for pid in _kill(lambda processes: processes.keys() - _trees(leaders, processes)):
+        with contextlib.suppress(ProcessLookupError):
+            handle = linux.pidfd_open(pid)
+            try:
+                await first_readable(handle)
+            finally:
+                os.close(handle)
+
+
+def all_but(leaders: Collection[int]) -> set[int]:
+    processes = _all_processes()
+    return processes.keys() - _trees(leaders, processes)
+
+
+@contextlib.contextmanager
+def stopped() -> Iterator[None]:
+    """Stop all processes until the block ends. One that was stopped already stays so."""
+    before = {pid for pid in procfs.other_pids() if procfs.stat_fields(pid)[:1] == [b"T"]}
+    try:
+        stop_all()
+        yield
+    finally:
+        for pid in set(procfs.other_pids()) - before:
+            procfs.send_signal(pid, signal.SIGCONT)
+
+
+def stop_all() -> None:
+    deadline = time.monotonic() + _STOPPING_S
+    while (running := list(filter(_is_running, procfs.other_pids()))) and time.monotonic() < deadline:
+        for pid in running:
+            procfs.send_signal(pid, signal.SIGSTOP)
+        time.sleep(_STOPPING_POLL_S)
+
+
+def _is_running(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        states = (procfs.stat_fields(thread, f"/proc/{pid}/task")[:1] for thread in procfs.pids(f"/proc/{pid}/task"))
+        return any(state and state[0] not in b"TtZX" for state in states)
+    return False
+
+
+def _kill(choose: Callable[[_Processes], set[int]]) -> set[int]:
     """Stop the chosen processes and only then kill them, since a child loses its link to a killed parent."""
-    stopped: set[int] = set()
+    chosen: set[int] = set()
     for _ in range(_MAX_SCANS):
-        if not (new := choose(_all_processes()) - stopped):
+        if not (new := choose(_all_processes()) - chosen):
             break
         for pid in new:
             procfs.send_signal(pid, signal.SIGSTOP)
-        stopped |= new
-    for pid in stopped:
+        chosen |= new
+    for pid in chosen:
         procfs.send_signal(pid, signal.SIGKILL)
+    return chosen
 
 
 def _trees(leaders: Collection[int], processes: _Processes) -> set[int]:

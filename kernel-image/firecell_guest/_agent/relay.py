@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from firecell_guest._agent.kernels.base import ManagedKernel
+from firecell_guest._agent.kernels.spawn import KernelProcess
 from firecell_guest._agent.limits import LimitMonitor
 from firecell_guest._agent.process_tracker import ProcessTracker
 from firecell_guest._agent.replay import ReplayingLink
@@ -21,7 +22,7 @@ class KernelRelay:
 
     def __init__(
         self,
-        start_kernel: Callable[["KernelRelay"], ManagedKernel],
+        start_kernel: Callable[["KernelRelay", KernelProcess | None], ManagedKernel],
         limit_monitor: LimitMonitor,
         processes: ProcessTracker,
         list_files: Callable[[], Awaitable[Any]],
@@ -78,6 +79,26 @@ class KernelRelay:
         if self.kernel:
             await self.kernel.kill()
 
+    def abandon_kernel(self) -> bool:
+        """Kill the kernel for a rollback, without telling the host. Return whether the host takes it to be alive."""
+        kernel, self.kernel = self.living_kernel, None
+        self.link.forget_cell()
+        if kernel:
+            kernel.abandon()
+        return kernel is not None
+
+    async def adopt_kernel(self, revived: KernelProcess) -> None:
+        self.link.note_new_kernel()
+        self.kernel = self._start_kernel(self, revived)
+        self.link.send(Kind.EVENT, [b'{"type": "kernel_revived"}'])
+        # A scan during the rollback takes both kernels for processes of the user's.
+        self._processes.take()
+        await self.kernel.ready()
+
+    def announce_end(self, cause: str) -> None:
+        ending = {"type": "kernel_ended", "exit_code": 1, "out_of_memory": False, "cause": cause}
+        self.link.send(Kind.EVENT, [json.dumps(ending).encode()])
+
     async def _await_kernel(self) -> None:
         if self.kernel:
             await self.kernel.ready()
@@ -90,12 +111,10 @@ class KernelRelay:
         if self.living_kernel is None:
             self.link.note_new_kernel()
             try:
-                self.kernel = self._start_kernel(self)
+                self.kernel = self._start_kernel(self, None)
             except OSError as error:
                 # The other kernels may hold all the processes that the sandbox is allowed.
-                cause = f"A kernel could not be started: {error.strerror}."
-                ending = {"type": "kernel_ended", "exit_code": 1, "out_of_memory": False, "cause": cause}
-                self.link.send(Kind.EVENT, [json.dumps(ending).encode()])
+                self.announce_end(f"A kernel could not be started: {error.strerror}.")
         await self._await_kernel()
 
     async def _list_changes(self) -> object:

@@ -110,6 +110,11 @@ class ReplayingLink(RelayLink):
     def note_new_kernel(self) -> None:
         self._kernel_end = self._unreported_end = None
 
+    def forget_cell(self) -> None:
+        """Forget the last cell, which a rollback has undone."""
+        self._end_cell()
+        self._cell, self._client_cells = None, 0
+
     def announce_connection(self, is_repeat: bool) -> None:
         """Tell the host of a waiting connection, outside any cell's output. Repeats must not pile up unread."""
         if not is_repeat or (self._stream is not None and self.has_room):

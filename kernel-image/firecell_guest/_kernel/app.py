@@ -16,13 +16,14 @@ from traitlets.config import Config
 from firecell_guest._interpreter.exiting import remove_kernel_exit_handlers
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
-from firecell_guest._kernel import named_as_its_base
+from firecell_guest._kernel import named_as_its_base, own_descriptors
 from firecell_guest._kernel.iopub import OutputThread
 from firecell_guest._kernel.kernel import ForkableKernel
 from firecell_guest._kernel.packages import set_up_packages
 from firecell_guest._kernel.process_reports import report_started_processes
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
+from firecell_guest._undo.pools import track_subprocesses
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4}
 _QUEUED_MESSAGES = 64
@@ -84,13 +85,15 @@ def run_kernel(address: str, key: bytes, on_bound: Callable[[], None]) -> None:
     app = _App.instance()
     app.ip = address
     app.session.renew(key)
-    app.init_sockets()
-    on_bound()
-    app.init_io()
-    app.init_kernel()
+    with own_descriptors.noting_new():
+        app.init_sockets()
+        on_bound()
+        app.init_io()
+        app.init_kernel()
     app.init_path()
     set_up_packages(app.shell)
     report_started_processes()
+    track_subprocesses()
     remove_kernel_exit_handlers(app)
     # Libraries take it for a sign of Jupyter. ipykernel has read it by now.
     os.environ.setdefault("JPY_PARENT_PID", "1")

@@ -1,6 +1,7 @@
 """ipykernel's kernel, made in the template and given its sockets and threads after the fork."""
 
 import contextlib
+import json
 import os
 import sys
 import tempfile
@@ -12,10 +13,11 @@ from typing import Any, Self
 from ipykernel.ipkernel import IPythonKernel
 
 from firecell_guest._carry import state
+from firecell_guest._carry.sending import describe_error
 from firecell_guest._interpreter.exiting import prepare_exit
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
-from firecell_guest._kernel import named_as_its_base
+from firecell_guest._kernel import named_as_its_base, revival
 from firecell_guest._kernel.packages import note_variables
 from firecell_guest._kernel.queries import QueryHandler
 from firecell_guest._kernel.session import BoundedSession
@@ -23,13 +25,17 @@ from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import restore_broken_streams
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._system import linux
+from firecell_guest._undo.freezing import bounded
+from firecell_guest._undo.pools import Unforkable, user_threads
 from firecell_guest._wire import QUERY_REQUEST
 from firecell_guest._wire.chunks import LOAD_REQUEST, SAVE_REQUEST
 
 _OWN_REQUESTS = (
-    *("firecell_environment", "firecell_exit", "firecell_history", "firecell_identity"),
+    *("firecell_environment", "firecell_exit", "firecell_history", "firecell_identity", "firecell_threads"),
     *(QUERY_REQUEST, SAVE_REQUEST, LOAD_REQUEST),
 )
+# The place of a request's header, after its identity, delimiter and signature.
+_HEADER = 3
 
 
 @named_as_its_base
@@ -59,14 +65,39 @@ class ForkableKernel(IPythonKernel):
         self.debugger.debugpy_client.debugpy_stream = self.debugpy_stream
         self.debugger.shell_socket = self.debug_shell_socket
 
+    def start_again(self) -> None:
+        """Serve on new sockets, and tell no client of a start."""
+        vars(self)["_publish_status"] = lambda *_: None
+        self.start()
+        del vars(self)["_publish_status"]
+
     async def dispatch_shell(self, msg: Any, /, subshell_id: str | None = None, *, concurrent: bool = False) -> None:
         """Handle a message, and send the `idle` that the host waits for even after the likes of CancelledError."""
+        if len(msg) > _HEADER and b"firecell_freeze" in msg[_HEADER].bytes and self._freeze_if_asked(msg):
+            return
         try:
             await super().dispatch_shell(msg, subshell_id, concurrent=concurrent)
         except BaseException as error:
             if not (concurrent or isinstance(error, SystemExit)):
                 self._publish_status("idle", "shell")
             raise
+
+    def _freeze_if_asked(self, frames: Any) -> bool:
+        """Handle a request for a frozen copy. It has no `busy` and `idle`, which would slow every atomic cell."""
+        assert self.session
+        if json.loads(frames[_HEADER].bytes)["msg_type"] != "firecell_freeze":
+            return False
+        try:
+            revival.freeze(self.parent, json.loads(frames[-1].bytes))
+        except Exception as error:
+            stream = self.shell_channel_thread.manager.get_subshell_to_shell_channel_socket(None)
+            reason = str(error) if isinstance(error, Unforkable) else describe_error(error)
+            self.session.send(stream, "firecell_freeze_reply", {"reason": reason}, ident=frames[0].bytes)
+        return True
+
+    async def firecell_threads(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
+        assert self.session
+        self.session.send(stream, "firecell_threads_reply", {"threads": bounded(user_threads())}, parent, ident)
 
     async def firecell_environment(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
         """Set the sandbox's variables. They come as data, because the kernel starts before they are known."""

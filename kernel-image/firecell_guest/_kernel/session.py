@@ -19,7 +19,8 @@ _to_json = json.JSONEncoder(default=json_default, ensure_ascii=False, allow_nan=
 
 class BoundedSession(Session):
     def __init__(self, **options: Any) -> None:
-        super().__init__(pack=pack, **options)
+        # Sending without a copy would start a thread of pyzmq's, which a frozen fork could not keep.
+        super().__init__(pack=pack, copy_threshold=2**62, **options)
 
     def renew(self, key: bytes) -> None:
         """Make this copy of the template's session a new one."""

@@ -5,6 +5,7 @@ import contextlib
 import os
 import select
 import sys
+import threading
 from typing import Any, ClassVar
 
 from ipykernel.iostream import OutStream
@@ -33,13 +34,26 @@ class DescriptorStream(OutStream):
         self.buffer = open(self._descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unsent_chars = 0
+        # False while a copy is being revived, when a write would wait for the last kernel.
+        self.has_thread = True
         self._is_flushing = False
         # The writing end is never closed: the reader must not meet the end of the pipe if a cell closes its copy.
         self._pipe, writer = os.pipe()
         os.dup2(writer, self._descriptor)
         os.set_blocking(self._pipe, False)
-        loop = pub_thread.io_loop
-        pub_thread.schedule(lambda: loop.add_handler(self._pipe, lambda *_: self._flush(), loop.READ))
+        self.pipe_inode = os.fstat(self._pipe).st_ino
+        self._watch_pipe()
+
+    def move_to(self, pub_thread: OutputThread) -> None:
+        """Go on in a revived copy of the kernel, without the text that the last kernel had or left in the pipe."""
+        self.pub_thread, self._io_loop, self._master_pid = pub_thread, pub_thread.io_loop, os.getpid()
+        self._buffer_lock = threading.RLock()
+        self._buffers.clear()
+        self._flush_pending, self._is_flushing, self.has_thread = False, False, True
+        with contextlib.suppress(OSError):
+            while os.read(self._pipe, _PIPE_BYTES):
+                pass
+        self._watch_pipe()
 
     def fileno(self) -> int:
         return self._descriptor
@@ -53,7 +67,7 @@ class DescriptorStream(OutStream):
     def write(self, string: str) -> int:
         if not isinstance(string, str):
             raise TypeError(f"write() argument must be str, not {type(string).__name__}")
-        if MUTED.get():
+        if MUTED.get() or not self.has_thread:
             return len(string)
         if len(string) > _MAX_UNSENT_CHARS:
             for start in range(0, len(string), _MAX_UNSENT_CHARS):
@@ -68,8 +82,13 @@ class DescriptorStream(OutStream):
     def flush(self) -> None:
         """Flush only if there is text. ipykernel flushes six times a cell, and waits for its thread each time."""
         # In the order in which text moves, so that none can slip past the check.
-        if self._has_piped_text() or self._buffers or self._is_flushing or not self.pub_thread.is_drained:
+        has_text = self._has_piped_text() or self._buffers or self._is_flushing or not self.pub_thread.is_drained
+        if has_text and self.has_thread:
             super().flush()
+
+    def _watch_pipe(self) -> None:
+        loop = self._io_loop
+        self.pub_thread.schedule(lambda: loop.add_handler(self._pipe, lambda *_: self._flush(), loop.READ))
 
     def _has_piped_text(self) -> bool:
         watch = select.poll()

@@ -38,3 +38,28 @@ def send_signal(pid: int, number: int) -> None:
     """Signal a process, unless it is gone or out of reach."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def command_line(pid: int, max_bytes: int) -> list[str]:
+    """Return a process's command line, which is empty once it has ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        if line := file.read(max_bytes):
+            return line.removesuffix(b"\0").decode(errors="replace").split("\0")
+    return []
+
+
+def anonymous_bytes(pid: int) -> int:
+    with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+        _, resident, of_files, *_ = statm.read().split()
+    return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def oom_score() -> int:
+    with open("/proc/self/oom_score_adj", "rb", buffering=0) as file:
+        return int(file.read())
+
+
+def set_oom_score(score: int, pid: int | str = "self") -> None:
+    """Set how soon Linux ends a process for memory, unless it is gone or hidden."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"%d" % score)

@@ -3,6 +3,7 @@
 import base64
 import errno
 import resource
+import shlex
 import signal
 from collections.abc import Callable
 
@@ -38,6 +39,16 @@ class CommandService:
     def sessions(self) -> set[int]:
         """Return the sessions of running commands. Each has one, and its program may have begun another."""
         return {pid for command in self._running for pid in (command.leader, command.pid)}
+
+    def descriptions(self) -> dict[int, str]:
+        """Return the command line of each running command, by its leader's pid."""
+        asked = {command.leader: command.described["command"] for command in self._running}
+        return {leader: one if isinstance(one, str) else shlex.join(one) for leader, one in asked.items()}
+
+    def forget_running(self) -> None:
+        """Make the running commands lost, since a rollback is about to end them."""
+        for command in self._running:
+            self._commands.pop(command.described["id"], None)
 
     def on_exit(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
         for one in self._running:

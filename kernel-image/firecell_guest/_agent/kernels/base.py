@@ -14,6 +14,7 @@ from firecell_guest._agent.kernels.spawn import KernelProcess, new_key
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.messages import MESSAGE_PARTS, agent_request
 from firecell_guest._agent.tasks import first_readable, start_task
+from firecell_guest._system import procfs
 from firecell_guest._wire import Frame, Kind
 from firecell_guest._wire.relay import RelayLink
 
@@ -81,6 +82,13 @@ class ManagedKernel:
         self._end_processes(self.pid)
         await asyncio.shield(self._supervising)
 
+    def abandon(self) -> None:
+        """Kill the kernel's process, and announce nothing. A copy of it is to take its place."""
+        self._supervising.cancel()
+        self._disconnect()
+        self._settled.set()
+        procfs.send_signal(self.pid, signal.SIGKILL)
+
     def on_exit(self, exit_code: int) -> None:
         if not self._exit_code.done():
             self._exit_code.set_result(exit_code)
@@ -104,8 +112,10 @@ class ManagedKernel:
         self._channels = None
 
     async def _supervise(self, process: KernelProcess) -> None:
-        await first_readable(process.bound_descriptor)
-        os.close(process.bound_descriptor)
+        try:
+            await first_readable(process.bound_descriptor)
+        finally:
+            os.close(process.bound_descriptor)
         self._channels = channels = Channels(self._context, process.endpoints, process.key, process.queued_messages)
         self._forwarding = start_task(self._forward(channels))
         while not (self._settled.is_set() or (await asyncio.wait([self._exit_code], timeout=_SUBSCRIPTION_CHECK_S))[0]):

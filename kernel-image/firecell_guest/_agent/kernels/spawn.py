@@ -28,6 +28,7 @@ class KernelProcess:
     bound_descriptor: int  # reaches its end once the kernel's sockets are bound, or the kernel is dead
     # Past this the kernel's sender waits, so a flood is not buffered in the agent. 0 is no bound.
     queued_messages: int = 8
+    is_revived: bool = False
 
 
 def new_key() -> bytes:
@@ -100,7 +101,7 @@ def confine(kept: list[int], limits: ProcessLimits, machine: VirtualMachine | No
     linux.prctl(linux.PR_SET_DUMPABLE, 1)
     # When CPU or memory runs out, the agent must be the last to go without.
     os.nice(_NICENESS)
-    Path("/proc/self/oom_score_adj").write_text("1000")
+    Path("/proc/self/oom_score_adj").write_text(str(limits.oom_score))
     limits.apply()
     if machine:
         machine.confine_kernel()
