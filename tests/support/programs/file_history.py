@@ -283,10 +283,10 @@ async def changes_that_leave_little_trace(disk, patch):
     os.mkdir("locked")
     Path("locked/first").touch()
     await disk.mark("before")
-    names = ["setuid", "linked", "mapped", "open", "open and nameless"]
+    names = ["linked", "mapped", "open", "open and nameless"]
     for name in names:
         Path(name).write_bytes(os.urandom(5000))
-    os.chmod("setuid", 0o4755)
+    Path("setuid").touch(0o4700)
     os.link("locked/first", "second")
     os.chmod("locked", 0)
     os.link("open and nameless", "other name")
@@ -296,7 +296,7 @@ async def changes_that_leave_little_trace(disk, patch):
             lasting = mmap.mmap(closed.fileno(), 0)
         await asyncio.sleep(0.011)
         await disk.mark("before")
-        os.truncate("setuid", 5000)
+        os.truncate("setuid", 0)
         os.link("linked", "brief")
         Path("brief").write_text("changed")
         os.unlink("brief")

@@ -136,7 +136,7 @@ class Scanner:
             # It is read by its first name, and the others may be in folders that are still locked.
             node.links.remove(link)
             node.links.insert(0, link)
-        # Truncating a file to the size that it has clears its setuid bit, and moves no time.
+        # Truncating an empty file clears its setuid bit, and moves no time.
         if node.stamp != times_of(status) or (node.state and node.state.mode != stat.S_IMODE(status.st_mode)):
             tree.set_state(node, UNREAD)
         return node, status
