@@ -54,7 +54,7 @@ class Descriptors:
         descriptions = join_duplicates(describe_all(self._own, known=self._descriptions))
         mapped = mappings.list_mappings() if self.is_urgent else []
         self._has_mappings = bool(mapped)
-        for group, keep in _plan(descriptions, mapped, self._own):
+        for group, keep in _plan(descriptions, mapped):
             try:
                 self._kept.append(keep())
             except OSError as error:
@@ -95,11 +95,11 @@ def capture(own: Collection[int]) -> Descriptors:
     return Descriptors(own)
 
 
-def _plan(descriptions: list[Description], mapped: list[mappings.Mapping], own: Collection[int]) -> Plan:
+def _plan(descriptions: list[Description], mapped: list[mappings.Mapping]) -> Plan:
     """Yield the descriptions that belong together, with a way to keep them, in the order of their restoring."""
     kinds = grouped(descriptions, lambda one: one.kind)
     yield from files.plan(kinds.pop("file", []), mapped)
-    yield from pipes.plan(kinds.pop("pipe", []), own)
+    yield from pipes.plan(kinds.pop("pipe", []))
     yield from sockets.plan(kinds.pop("socket", []))
     for kind, rest in kinds.items():
         for one in rest:

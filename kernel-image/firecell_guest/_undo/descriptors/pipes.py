@@ -1,49 +1,18 @@
 """Pipes and FIFOs. The frozen copy closes them, so that a reader meets the end when the living kernel closes one."""
 
-import contextlib
 import fcntl
 import os
-from collections.abc import Collection
 from functools import partial
 
 from firecell_guest._system import linux
-from firecell_guest._undo.descriptors.table import (
-    Description,
-    Plan,
-    Remade,
-    closing,
-    grouped,
-    inode_of,
-    queued_bytes,
-)
+from firecell_guest._undo.descriptors.table import Description, Plan, Remade, closing, grouped, queued_bytes
 
 _F_SETPIPE_SZ, _F_GETPIPE_SZ = 1031, 1032
 
 
-def plan(descriptions: list[Description], own: Collection[int]) -> Plan:
-    if not descriptions:
-        return
-    outputs = {}
-    # Lower numbers win. The others are for a cell that has pointed 1 or 2 elsewhere, and kept a duplicate.
-    for number in sorted(own, reverse=True):
-        with contextlib.suppress(OSError):
-            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
-                outputs[inode_of(os.fstat(number))] = number
-    for inode, ends in grouped(descriptions, lambda one: one.inode).items():
-        is_output = inode in outputs and all(end.access == os.O_WRONLY for end in ends)
-        yield ends, partial(Output, ends, outputs[inode]) if is_output else partial(Pipe, ends)
-
-
-class Output(Remade):
-    """A duplicate of the kernel's stdout or stderr."""
-
-    def __init__(self, descriptions: list[Description], source: int) -> None:
-        super().__init__(descriptions)
-        self._source = source
-
-    def restore(self) -> None:
-        for one in self.descriptions:
-            one.point_at(self._source)
+def plan(descriptions: list[Description]) -> Plan:
+    for ends in grouped(descriptions, lambda one: one.inode).values():
+        yield ends, partial(Pipe, ends)
 
 
 class Pipe(Remade):

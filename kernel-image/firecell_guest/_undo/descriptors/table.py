@@ -67,15 +67,15 @@ class Description:
     def reserve(self, path: str = os.devnull) -> None:
         """Close the description, and hold its numbers with one that can be neither read nor written."""
         with closing(os.open(path, os.O_PATH)) as placeholder:
-            self.point_at(placeholder)
+            self._point_at(placeholder)
 
     def fill(self, new: int) -> None:
         """Give the numbers and the flags to a new description, and close the descriptor that it came with."""
         with closing(new):
-            self.point_at(new)
+            self._point_at(new)
         self.restore_flags()
 
-    def point_at(self, source: int) -> None:
+    def _point_at(self, source: int) -> None:
         for number, is_inheritable in self.numbers.items():
             os.dup2(source, number, is_inheritable)
         self._inode_held = inode_of(os.fstat(source))
