@@ -40,7 +40,7 @@ def holding_still(threads: list[threading.Thread], is_pool_busy: Callable[[], bo
         while (busy := next(filter(_is_busy, threads), None)) or is_pool_busy():
             if time.monotonic() > deadline:
                 raise Unforkable(f"the thread `{(busy or threads[0]).name}` is at work in a library")
-            if busy and _is_importing(busy):
+            if busy and _is_midway(busy):
                 time.sleep(_POLL_US / 1e6)
             _libc.usleep(_POLL_US)
         yield
@@ -79,7 +79,7 @@ def release_locks(owners: Collection[int | None], named: list[object]) -> None:
 
 
 def _is_busy(thread: threading.Thread) -> bool:
-    return _is_running(thread) or _is_importing(thread)
+    return _is_running(thread) or _is_midway(thread)
 
 
 def _is_running(thread: threading.Thread) -> bool:
@@ -90,8 +90,10 @@ def _is_running(thread: threading.Thread) -> bool:
     return stat.raw.rpartition(b") ")[2][:1] in (b"R", b"D")
 
 
-def _is_importing(thread: threading.Thread) -> bool:
-    return any(frame.f_code.co_name == "_find_and_load" for frame in frames_of(thread))
+def _is_midway(thread: threading.Thread) -> bool:
+    """Tell whether a thread is importing a module or feeding a `multiprocessing.Queue`, which would stay half done."""
+    functions = [frame.f_code.co_name for frame in frames_of(thread)]
+    return "_find_and_load" in functions or (thread.name == "QueueFeederThread" and functions[:1] != ["wait"])
 
 
 def _attributes(value: object) -> dict[str, Any]:

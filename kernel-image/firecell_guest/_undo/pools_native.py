@@ -15,12 +15,11 @@ from typing import Any
 from firecell_guest._undo import pools_glibc, pools_threads
 
 # These have handlers for a fork, by which they end their threads or start new ones in the child.
-_HANDLE_FORKS = re.compile(
-    r"lib\w*openblas|libarrow\.|libi?omp\b|libiomp5|libtbb|pypocketfft|pyduccfft|workqueue\.cpython"
-)
+_HANDLE_FORKS = re.compile(r"lib\w*openblas|pypocketfft|pyduccfft|workqueue\.cpython")
+_OPENMP = re.compile(r"lib[gi]?omp5?\b")
 # jemalloc does without its threads in a child. Polars starts the other as it is imported, and never waits for it.
 _DISPENSABLE_NAMES = ("jemalloc_bg_thd", "polars-ooc-clea")
-_TITLES = {"_polars": "Polars", "polars": "Polars", "_duckdb": "DuckDB", "libzmq": "ZeroMQ"}
+_TITLES = {"_polars": "Polars", "polars": "Polars", "_duckdb": "DuckDB", "libzmq": "ZeroMQ", "libpython": "Python"}
 _THREADS_OF_A_ZMQ_CONTEXT = 2
 _OMP_PAUSE_SOFT = 1
 _ARROW_POOLS = ("_ZN5arrow8internal16GetCpuThreadPoolEv", "_ZN5arrow2io8internal15GetIOThreadPoolEv")
@@ -66,25 +65,37 @@ class NativePools:
         name = os.path.basename(library)
         if name.startswith("libarrow."):
             return self._await_arrow
-        if _HANDLE_FORKS.match(name) or library == pools_glibc.interpreter_library():
+        if _HANDLE_FORKS.match(name) or (name.startswith("libtbb") and "numba.np.ufunc.tbbpool" in sys.modules):
             return None
+        if library == pools_glibc.interpreter_library():
+            # A Python thread is unknown to `threading` for a moment as it starts and ends.
+            return _await_end
         if name.startswith("libzmq") and len(threads) <= _THREADS_OF_A_ZMQ_CONTEXT * _count_own_zmq_contexts():
             return None
-        if name.startswith("libgomp"):
-            return _pause_openmp
+        if _OPENMP.match(name):
+            return self._stop_openmp
+        if _are_dispensable(threads):
+            return None
         if name.startswith(("_duckdb", "duckdb")):
             return self._stop_duckdb
         if "/numexpr/" in library:
             return self._stop_numexpr
         if "/highspy/" in library or "/_highspy/" in library:
             return _stop_highs
-        if _are_dispensable(threads):
-            return None
         raise _refusal(library)
 
     def _await_arrow(self, library: str) -> bool:
         self._arrow.add(library)
         return _comes_true(lambda: not self.is_busy())
+
+    def _stop_openmp(self, library: str) -> bool:
+        """End this thread's team, which its next parallel region starts again. Another's is never used again."""
+        runtime = _loaded(library)
+        if not hasattr(runtime, "kmp_set_blocktime"):
+            return bool(runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT) == 0)
+        # LLVM's and Intel's start anew in a child, with their first settings.
+        self._restarts.append(functools.partial(runtime.omp_set_num_threads, runtime.omp_get_max_threads()))
+        return True
 
     def _stop_numexpr(self, library: str) -> bool:
         numexpr = sys.modules["numexpr"]
@@ -137,6 +148,10 @@ def _has_stopped(library: str) -> bool:
     return _are_dispensable(_threads_by_library().get(library, []))
 
 
+def _await_end(library: str) -> bool:
+    return _comes_true(lambda: _has_stopped(library))
+
+
 def _comes_true(condition: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + _SETTLE_TIMEOUT_S
     while not condition():
@@ -151,16 +166,11 @@ def _loaded(library: str) -> ctypes.PyDLL:
     return ctypes.PyDLL(library, os.RTLD_NOLOAD)
 
 
-def _pause_openmp(library: str) -> bool:
-    """End this thread's team, which its next parallel region starts again. Another's team ends with that thread."""
-    return bool(_loaded(library).omp_pause_resource_all(_OMP_PAUSE_SOFT) == 0)
-
-
 def _stop_highs(library: str) -> bool:
     """End the scheduler of HiGHS, which its next run starts again."""
     module = "highspy._core" if "/highspy/" in library else "scipy.optimize._highspy._core"
     sys.modules[module]._Highs.resetGlobalScheduler(True)
-    return _comes_true(lambda: _has_stopped(library))
+    return _await_end(library)
 
 
 @functools.cache

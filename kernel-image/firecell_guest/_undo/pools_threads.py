@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import queue
 import signal
@@ -44,20 +45,36 @@ def native_ids() -> set[int | None]:
 
 def frames_of(thread: threading.Thread) -> Iterator[FrameType]:
     """Yield a thread's frames, innermost first. None may be kept across a fork, which frees their memory."""
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = _current_frames().get(thread.ident or 0)
     while frame:
         yield frame
         frame = frame.f_back
 
 
 def plan_repairs() -> list[Repair]:
-    return [Repair(_reset_thread_objects), *map(_plan_repair, other_threads())]
+    unnamed = _current_frames().keys() - {thread.ident for thread in _python_threads()}
+    return [
+        Repair(_reset_thread_objects),
+        *map(_plan_repair, other_threads()),
+        *(Repair(lambda: None, "a thread that has no name") for _ in unnamed),
+    ]
 
 
 def fail_futures(futures: list[Future[Any]]) -> None:
     for future in futures:
         with contextlib.suppress(InvalidStateError):
             future.set_exception(BrokenExecutor(ENDED_BY_ROLLBACK))
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # On Python 3.11, a collection in the midst of it can deadlock.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _python_threads() -> list[threading.Thread]:
