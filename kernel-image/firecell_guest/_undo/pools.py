@@ -25,14 +25,20 @@ class StoppedPools:
 
     def __init__(self, native: pools_native.NativePools) -> None:
         self._native = native
-        self._repairs = _plan_repairs()
+        self._repairs: list[Repair] = []
 
     def fork(self, fork: Callable[[], int]) -> int:
         """Call `fork` at an instant when no other thread is at work in native code, or raise Unforkable."""
-        if not (threads := pools_threads.other_threads()):
-            return fork()
-        with pools_locks.holding_still(threads, self._native.is_busy):
-            self._repairs = _plan_repairs()
+        # This releases the GIL.
+        repairs = pools_processes.plan_repairs()
+        threads = pools_threads.other_threads()
+        with pools_locks.holding_still(threads, self._native.is_busy) if threads else contextlib.nullcontext():
+            repairs += pools_threads.plan_repairs()
+            if any(repair.loss for repair in repairs):
+                idents, named = {thread.ident for thread in threads}, pools_locks.named_by(threads)
+                # First, since the other repairs take locks.
+                repairs.insert(0, Repair(functools.partial(pools_locks.release_locks, idents, named)))
+            self._repairs = repairs
             return fork()
 
     def restart(self) -> None:
@@ -61,24 +67,12 @@ def stop_pools() -> StoppedPools:
         on_failure.callback(native.restart)
         # To stop a pool that another thread is using would wait for that thread.
         if threads := pools_threads.other_threads():
-            with pools_locks.holding_still(threads, native.is_busy):
-                pass
+            pools_locks.await_rest(threads, native.is_busy)
         native.stop()
-        stopped = StoppedPools(native)
         on_failure.pop_all()
-    return stopped
+    return StoppedPools(native)
 
 
 def user_threads() -> list[str]:
     """Name the threads, and the work in pools, that a copy of the kernel would lack."""
     return [repair.loss for repair in (*pools_processes.plan_repairs(), *pools_threads.plan_repairs()) if repair.loss]
-
-
-def _plan_repairs() -> list[Repair]:
-    repairs = [*pools_processes.plan_repairs(), *pools_threads.plan_repairs()]
-    if any(repair.loss for repair in repairs):
-        # First, since the other repairs take locks.
-        threads = pools_threads.other_threads()
-        idents, nearby = {thread.ident for thread in threads}, pools_locks.named_by(threads)
-        repairs.insert(0, Repair(functools.partial(pools_locks.release_locks, idents, nearby)))
-    return repairs

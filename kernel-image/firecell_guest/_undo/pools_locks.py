@@ -15,8 +15,8 @@ from firecell_guest._undo.pools_glibc import TASKS
 from firecell_guest._undo.pools_native import Unforkable
 from firecell_guest._undo.pools_threads import frames_of
 
-_LONG_SWITCH_S = 0.02
-_HOLD_TIMEOUT_S = 0.25
+# The difference is the time that is left for the fork, before a thread asks for the GIL.
+_LONG_SWITCH_S, _REST_TIMEOUT_S = 0.25, 0.15
 _POLL_US = 100
 _STAT_BYTES = 64
 _ATTRIBUTE_DEPTH = 3
@@ -30,22 +30,27 @@ _libc = ctypes.PyDLL(None)
 
 @contextlib.contextmanager
 def holding_still(threads: list[threading.Thread], is_pool_busy: Callable[[], bool]) -> Iterator[None]:
-    """Keep the GIL until each thread sleeps or waits for it. The locks of native code cannot be released later."""
+    """Keep the GIL, once each thread sleeps or waits for it. A copy could not release the locks of native code."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(max(interval, _LONG_SWITCH_S))
     try:
-        deadline = time.monotonic() + _HOLD_TIMEOUT_S
         # Those that wait for the GIL learn of the new interval.
         time.sleep(_POLL_US / 1e6)
-        while (busy := next(filter(_is_busy, threads), None)) or is_pool_busy():
-            if time.monotonic() > deadline:
-                raise Unforkable(f"the thread `{(busy or threads[0]).name}` is at work in a library")
-            if busy and _is_midway(busy):
-                time.sleep(_POLL_US / 1e6)
-            _libc.usleep(_POLL_US)
+        await_rest(threads, is_pool_busy)
         yield
     finally:
         sys.setswitchinterval(interval)
+
+
+def await_rest(threads: list[threading.Thread], is_pool_busy: Callable[[], bool]) -> None:
+    """Return once no thread is at work outside the interpreter, or raise Unforkable."""
+    deadline = time.monotonic() + _REST_TIMEOUT_S
+    while (busy := next(filter(_is_busy, threads), None)) or is_pool_busy():
+        if time.monotonic() > deadline:
+            raise Unforkable(f"the thread `{(busy or threads[0]).name}` is at work in a library")
+        if busy and _is_midway(busy):
+            time.sleep(_POLL_US / 1e6)
+        _libc.usleep(_POLL_US)
 
 
 def named_by(threads: list[threading.Thread]) -> list[object]:

@@ -121,7 +121,6 @@ def _pools() -> list[Any]:
 def _plan_for_pool(pool: Any) -> Repair:
     """Fail the unfinished work of a `Pool` or `ThreadPool`, and have its next use start new workers."""
     module = sys.modules["multiprocessing.pool"]
-    results = list(pool._cache.values())
 
     def start_again() -> None:
         del pool._check_running
@@ -134,7 +133,7 @@ def _plan_for_pool(pool: Any) -> Repair:
             pool._check_running = start_again
         pool._state = module.TERMINATE
         pool._terminate.cancel()
-        for result in results:
+        for result in list(pool._cache.values()):
             error = BrokenExecutor(ENDED_BY_ROLLBACK)
             if isinstance(result, module.IMapIterator):
                 result._items.append((False, error))
@@ -145,4 +144,4 @@ def _plan_for_pool(pool: Any) -> Repair:
                 if result._error_callback:
                     result._error_callback(error)
 
-    return Repair(repair, f"the unfinished work of a `{type(pool).__name__}`" if results else None)
+    return Repair(repair, f"the unfinished work of a `{type(pool).__name__}`" if pool._cache else None)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
 import os
 import queue
@@ -170,13 +169,18 @@ def _plan_for_child_watcher(thread: Any, loss: str) -> Repair:
 
 def _plan_for_event_loop(loop: Any, loss: str) -> Repair:
     """Have the owner of a background loop make another, or else have calls to it fail."""
-    close = functools.partial(vars(loop).update, _thread_id=None, _closed=True)
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     scripts = shell and shell.magics_manager.registry.get("ScriptMagics")
-    if scripts and getattr(scripts, "event_loop", None) is loop:
-        return Repair(lambda: (close(), vars(scripts).update(event_loop=None)))
+    runs_scripts = getattr(scripts, "event_loop", None) is loop
+
+    def repair() -> None:
+        loop._thread_id, loop._closed = None, True
+        if scripts and runs_scripts:
+            scripts.event_loop = None
+
     # fsspec forgets its loop in a fork.
-    return Repair(close, None if loop in getattr(sys.modules.get("fsspec.asyn"), "loop", ()) else loss)
+    is_replaced = runs_scripts or loop in getattr(sys.modules.get("fsspec.asyn"), "loop", ())
+    return Repair(repair, None if is_replaced else loss)
 
 
 _PLANNERS: dict[str, Callable[[Any, str], Repair]] = {
