@@ -114,7 +114,7 @@ def _pools() -> list[Any]:
     if not (module := sys.modules.get("multiprocessing.pool")):
         return []
     finalizers = list(sys.modules["multiprocessing.util"]._finalizer_registry.values())
-    owners = (finalizer._weakref() for finalizer in finalizers if finalizer._weakref)
+    owners = (finalizer._weakref() for finalizer in finalizers if getattr(finalizer, "_weakref", None))
     return [owner for owner in owners if isinstance(owner, module.Pool)]
 
 
