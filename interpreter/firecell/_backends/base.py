@@ -47,6 +47,17 @@ class FileStoringMachine(Protocol):
         """Return a descriptor of that file, which lasts as long as the machine. Raises OSError."""
 
 
+@runtime_checkable
+class CarryingMachine(Machine, Protocol):
+    """A machine whose kernels save and load their own variables."""
+
+    async def free_bytes(self) -> int:
+        """Return how much more memory it can use before a process is killed."""
+
+    async def open_for_guest(self, path: Path) -> int | None:
+        """Open a snapshot's file so that hostile code can only read and map it. Return None if that is impossible."""
+
+
 class Backend(Protocol):
     name: str
     soft_limits: list[str]

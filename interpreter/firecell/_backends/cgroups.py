@@ -27,6 +27,7 @@ class Cgroup:
     cpu_counter, ns_per_count = ("cpuacct.usage", b""), 1
     kill_counter = ("memory.oom_control", b"oom_kill")
     usage_file, peak_file = "memory.usage_in_bytes", "memory.max_usage_in_bytes"
+    _limit_file = "memory.limit_in_bytes"
     _quota_file = "cpu.cfs_quota_us"
 
     def __init__(self, paths: dict[str, Path]) -> None:
@@ -55,7 +56,7 @@ class Cgroup:
         return type(self)({controller: path / name for controller, path in self.paths.items()}).make()
 
     def limit(self, spec: MachineSpec) -> None:
-        self.file("memory.limit_in_bytes").write_text(f"{spec.memory_mb}M")
+        self.file(self._limit_file).write_text(f"{spec.memory_mb}M")
         self._set_if_there("memory.memsw.limit_in_bytes", f"{spec.memory_mb}M")
         # Version 1 counts TCP buffers apart, and only if they have a limit.
         self._set_if_there("memory.kmem.tcp.limit_in_bytes", f"{spec.memory_mb // _TCP_SHARE}M")
@@ -85,6 +86,16 @@ class Cgroup:
 
         return read
 
+    def free_bytes(self) -> int:
+        """Return the room below the memory limit, with the cached files that Linux would drop first."""
+        with contextlib.suppress(OSError):
+            counts = dict(line.split() for line in self.file("memory.stat").read_text().splitlines())
+            used = (
+                int(self.file(self.usage_file).read_text()) - int(counts["active_file"]) - int(counts["inactive_file"])
+            )
+            return int(self.file(self._limit_file).read_text()) - used
+        return 0
+
     def remove(self) -> None:
         for folder in self.folders:
             # The supervisor removes a group that is still busy.
@@ -103,10 +114,11 @@ class _UnifiedCgroup(Cgroup):
     cpu_counter, ns_per_count = ("cpu.stat", b"usage_usec"), 1000
     kill_counter = ("memory.events", b"oom_kill")
     usage_file, peak_file = "memory.current", "memory.peak"
+    _limit_file = "memory.max"
     _quota_file = "cpu.max"
 
     def limit(self, spec: MachineSpec) -> None:
-        self.file("memory.max").write_text(f"{spec.memory_mb}M")
+        self.file(self._limit_file).write_text(f"{spec.memory_mb}M")
         self._set_if_there("memory.swap.max", "0")
         if spec.cpus:
             self._set_if_there(self._quota_file, f"{round(spec.cpus * _PERIOD_US)} {_PERIOD_US}")

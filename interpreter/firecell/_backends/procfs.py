@@ -78,12 +78,15 @@ class ProcFs:
         }
 
     def share_bytes(self, process: ProcessStat) -> int:
-        """Return the proportional set size: resident memory, with each shared page divided among its users."""
-        share = self._kilobyte_field(f"{process.pid}/smaps_rollup", b"Pss:")
-        return share or self._kilobyte_field(f"{process.pid}/status", b"VmRSS:")
+        """Return resident memory, with each shared page divided among its users, less the files that Linux can drop."""
+        share = self._kilobyte_fields(f"{process.pid}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:")
+        return share or self._kilobyte_fields(f"{process.pid}/status", b"RssAnon:", b"RssShmem:")
+
+    def oom_score_adj(self, process: ProcessStat) -> int:
+        return int(self._read(f"{process.pid}/oom_score_adj") or 0)
 
     def peak_bytes(self, process: ProcessStat) -> int:
-        return self._kilobyte_field(f"{process.pid}/status", b"VmHWM:")
+        return self._kilobyte_fields(f"{process.pid}/status", b"VmHWM:")
 
     def reset_peak(self, process: ProcessStat) -> None:
         with contextlib.suppress(OSError), self._open(f"{process.pid}/clear_refs", os.O_WRONLY) as file:
@@ -102,10 +105,8 @@ class ProcFs:
                 if status := self._read(f"{pid}/stat"):
                     yield pid, status
 
-    def _kilobyte_field(self, path: str, label: bytes) -> int:
-        return next(
-            (int(line.split()[1]) * 1024 for line in self._read(path).split(b"\n") if line.startswith(label)), 0
-        )
+    def _kilobyte_fields(self, path: str, *labels: bytes) -> int:
+        return sum(int(line.split()[1]) * 1024 for line in self._read(path).split(b"\n") if line.startswith(labels))
 
     def _read(self, path: str) -> bytes:
         with contextlib.suppress(OSError), self._open(path, os.O_RDONLY) as file:

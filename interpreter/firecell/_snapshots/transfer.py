@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from firecell._agent.client import encode_request
 from firecell._agent.protocol import LoadState, SaveState
 from firecell._agent.streams import decode
+from firecell._backends.base import CarryingMachine
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell._kernels.instance import Instance
 from firecell._kernels.kernel import Kernel
@@ -39,6 +40,8 @@ _BUFFER_BYTES = 2**20
 _SMALL_BYTES = 2**16
 _SEND_BYTES = 2**24
 _MAX_REPORT_BYTES = 2**22
+# A smaller snapshot is sent sooner than its folder is first mounted.
+_LEAST_SHARED_BYTES = 2**22
 # An archive has headers, and a pickle can spell out what memory shares.
 _BYTES_PER_BYTE_OF_LIMIT = 3
 _SPARE_BYTES = 2**24
@@ -114,15 +117,32 @@ async def load(
         files = [opened.enter_context((folder / name).open("rb")) for name in names]
         home_bytes, rest_bytes = [os.fstat(file.fileno()).st_size for file in files[:-1]] or (0, 0)
         content = {"is_copy": is_copy, "is_lenient": is_lenient, "home_bytes": home_bytes, "rest_bytes": rest_bytes}
+        descriptors = await _open_for_guest(kernel.instance, [folder / name for name in names], opened)
+        content["has_descriptors"] = bool(descriptors)
         async with _kernel_stream(kernel, LoadState(_new_address(), has_files), LOAD_REQUEST, **content) as stream:
             # Functions are stored as bytecode, which would crash another version.
             if (own := (await stream.report()).python) != python:
                 raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
+            if descriptors:
+                stream.send_descriptors(descriptors)
+                return await stream.report()
             await stream.send(files)
             if not (report := await stream.report()).wants_files_again:
                 return report
             await stream.send(files[:2])
             return await stream.report()
+
+
+async def _open_for_guest(instance: Instance, paths: list[Path], opened: contextlib.ExitStack) -> list[int]:
+    """Open a snapshot's files for a kernel, which then reads them itself and maps its arrays. Return all or none."""
+    machine, descriptors = instance.machine, []
+    if sum(path.stat().st_size for path in paths) >= _LEAST_SHARED_BYTES and isinstance(machine, CarryingMachine):
+        for path in paths:
+            if (descriptor := await machine.open_for_guest(path)) is None:
+                return []
+            opened.callback(os.close, descriptor)
+            descriptors.append(descriptor)
+    return descriptors
 
 
 def _new_address() -> str:
@@ -193,6 +213,9 @@ class _ChunkStream:
                 for start in range(0, size, _SEND_BYTES):
                     async with asyncio.timeout(SILENCE_S):
                         await self._loop.sock_sendfile(self._connection, file, start, min(_SEND_BYTES, size - start))
+
+    def send_descriptors(self, descriptors: list[int]) -> None:
+        socket.send_fds(self._connection, [b"."], descriptors)
 
     async def expect(self, part: ChunkKind, size: int) -> None:
         if HEADER.unpack(await self.read(HEADER.size)) != (part, size):

@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from firecell_guest._carry.bulk.rebuild import Unpickler
 from firecell_guest._carry.sending import describe_error, printable
 
 _Step = Callable[[Any], None]
@@ -17,7 +18,7 @@ _MAKERS = {
     **dict.fromkeys([pickle.TUPLE, pickle.FROZENSET]),
     **dict.fromkeys([pickle.TUPLE2, pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL], 2),
     **dict.fromkeys([pickle.TUPLE3, pickle.NEWOBJ_EX], 3),
-    pickle.TUPLE1: 1,
+    **dict.fromkeys([pickle.TUPLE1, pickle.BINPERSID], 1),
 }
 # These put them into the object below.
 _FILLERS = {
@@ -104,6 +105,7 @@ class LenientUnpickler(pickle._Unpickler):
         **{opcode[0]: _guarded(opcode, count) for opcode, count in (_MAKERS | _FILLERS).items()},
         pickle.POP[0]: _pop,
     }
+    persistent_load = Unpickler.persistent_load  # type: ignore[assignment]
     stack: list[Any]
     metastack: list[list[Any]]
     pop_mark: Callable[[], list[Any]]

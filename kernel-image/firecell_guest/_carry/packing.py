@@ -1,13 +1,13 @@
 """Writing folders as a tar archive that keeps modes, times, links, holes and any name."""
 
 import contextlib
-import errno
 import os
 import stat
 import tarfile
 from collections.abc import Iterator
 
 from firecell_guest._carry.sending import ChunkSender
+from firecell_guest._system.holes import data_extents
 from firecell_guest._system.paths import is_partial, short_path
 from firecell_guest._system.user import UID
 from firecell_guest._wire.layout import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
@@ -103,7 +103,7 @@ class Packer:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
             extents = [(0, status.st_size)]
             if status.st_blocks * 512 < status.st_size:
-                extents = [*_data_extents(file.fileno(), status.st_size), (status.st_size, 0)]
+                extents = [*data_extents(file.fileno(), status.st_size), (status.st_size, 0)]
                 member.pax_headers = {
                     **member.pax_headers,
                     "GNU.sparse.size": str(status.st_size),
@@ -146,17 +146,3 @@ def _attributes(path: str) -> dict[str, str]:
         names = [name for name in os.listxattr(path) if name.startswith("user.") and "=" not in name]
         return {f"SCHILY.xattr.{name}": os.getxattr(path, name).decode(errors="surrogateescape") for name in names}
     return {}
-
-
-def _data_extents(descriptor: int, size: int) -> Iterator[tuple[int, int]]:
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(descriptor, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno != errno.ENXIO:
-                yield end, size - end
-            return
-        end = min(os.lseek(descriptor, start, os.SEEK_HOLE), size)
-        if start < end:
-            yield start, end - start

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from firecell_guest._carry import arrays, iterators, rebuild
+from firecell_guest._carry import iterators, rebuild
+from firecell_guest._carry.bulk.frames import reduce_to_attributes
+from firecell_guest._carry.bulk.reducers import BulkReducers
 from firecell_guest._carry.records import RecordWriter
 from firecell_guest._carry.sending import describe_error, printable
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
@@ -53,10 +55,7 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
         (one.__forward_arg__,),
     ),
     ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
-    ("pandas", "ArrowExtensionArray"): arrays.reduce_arrow_column,
-    ("pandas", "Block"): arrays.reduce_block,
-    ("pandas", "SingleBlockManager"): arrays.reduce_series_manager,
-    ("tempfile", "_TemporaryFileWrapper"): arrays.reduce_to_attributes,
+    ("tempfile", "_TemporaryFileWrapper"): reduce_to_attributes,
 }
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict")
@@ -69,11 +68,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler of a kernel's variables. `is_plain` stays true while nothing suggests that they may not load."""
 
     def __init__(self, writer: RecordWriter, shell: Any, variables: Iterable[object]) -> None:
+        self._bulk = BulkReducers(writer)
         super().__init__(writer, protocol=5)
+        self.persistent_id = self._bulk.persistent_id
         self.is_plain = True
         self._namespace = shell.user_global_ns
         self._by_type: dict[type, Callable[[Any], Any] | None] = {
-            np.ndarray: arrays.ArrayReducer(writer, variables).reduce,
             types.FunctionType: self._reduce_function,
             types.CellType: _reduce_cell,
             types.CodeType: _reduce_code,
@@ -111,7 +111,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _REDUCERS[key]
         if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
             return _reduce_exception
-        return None
+        return self._bulk.for_class(kind)
 
     def _reduce_definition(self, definition: Any) -> Any:
         reduced = super().reducer_override(definition)

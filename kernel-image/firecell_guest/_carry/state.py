@@ -1,8 +1,8 @@
 """The kernel's part in a snapshot. It talks to the host directly, on a stream that the agent hands it."""
 
 import contextlib
+import io
 import os
-import pickle
 import re
 import signal
 import socket
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from firecell_guest._carry import interpreter_state, rebuild
+from firecell_guest._carry.bulk.rebuild import Unpickler
 from firecell_guest._carry.extras import Extras
 from firecell_guest._carry.lenient import LenientUnpickler, Omissions
 from firecell_guest._carry.pickling import describe_refusal
@@ -28,6 +29,7 @@ from firecell_guest._wire.chunks import ChunkKind
 from firecell_guest._wire.layout import HOME
 
 _MAX_REFUSALS = 1000
+_BUFFER_BYTES = 2**16
 # Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
 _unreported_fork = os.fork
 _LONG_SWITCH_S = 0.2
@@ -63,17 +65,19 @@ def load(shell: Any, request: dict[str, Any]) -> None:
         _ignoring_broken_streams(),
         interpreter_state.loading(),
         _streams(request["address"]) as (_, host),
-        host.makefile("rb") as stream,
+        contextlib.ExitStack() as opened,
     ):
         send_report(host, python=sys.implementation.cache_tag)
         name, losses, omissions = None, [], Omissions(request.get("is_lenient", False))
         try:
             sizes = {HOME: request["home_bytes"], "/": request["rest_bytes"]}
-            archives = [UnpackedArchive(stream, size, root) for root, size in sizes.items() if size]
+            *sources, variables = map(opened.enter_context, _sources(host, request, len(sizes)))
+            parts = zip(sources, sizes.items(), strict=True)
+            archives = [UnpackedArchive(source, size, root) for source, (root, size) in parts if size]
             if not request.get("has_variables", True):
                 send_report(host)
                 return
-            unpickler = (LenientUnpickler if omissions.are_allowed else pickle.Unpickler)(RecordReader(stream))
+            unpickler = (LenientUnpickler if omissions.are_allowed else Unpickler)(RecordReader(variables))
             settings, names, *more = unpickler.load()
             # The first release stored no extras.
             early, late = more or ((), ())
@@ -107,9 +111,10 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             interpreter_state.restore_after_variables(shell, settings)
             # Imports and variables run code as they load, which may have started a log or a cache afresh.
             if any(archive.changed_files() for archive in archives):
-                send_report(host, wants_files_again=True)
+                if not variables.seekable():
+                    send_report(host, wants_files_again=True)
                 for archive in archives:
-                    archive.restore_changed_files(stream)
+                    archive.restore_changed_files()
             if request["is_copy"]:
                 renew_randomness()
         except BaseException as error:
@@ -122,6 +127,16 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             send_report(host, refused=omissions.reasons, losses=losses)
         finally:
             rebuild.BULK.clear()
+
+
+def _sources(host: socket.socket, request: dict[str, Any], archives: int) -> list[io.BufferedReader]:
+    """Return what each archive, and then the variables, are read from: the stored files, or else the stream."""
+    if not request.get("has_descriptors"):
+        return [host.makefile("rb")] * (archives + 1)
+    _, descriptors, _, _ = socket.recv_fds(host, 1, archives + 1, socket.MSG_CMSG_CLOEXEC)
+    files = [open(descriptor, "rb", buffering=_BUFFER_BYTES) for descriptor in descriptors]  # noqa: SIM115
+    # Without archives, any file can stand for them.
+    return files[:1] * (archives + 1 - len(files)) + files  # type: ignore[return-value]
 
 
 def _ignoring_broken_streams() -> contextlib.suppress:

@@ -39,26 +39,39 @@ class _Section:
 
     def copy_to(self, file: io.BufferedWriter, size: int) -> None:
         self._position += size
+        if size >= _PIECE_BYTES and self._stream.seekable():
+            self._copy_in_linux(file, size)
+            return
         while size:
             if not (count := self._stream.readinto1(self._buffer[:size])):
                 raise EOFError("the archive is cut short")
             size -= file.write(self._buffer[:count])
+
+    def _copy_in_linux(self, file: io.BufferedWriter, size: int) -> None:
+        file.flush()
+        end = self._stream.seek(size, os.SEEK_CUR)
+        while size:
+            if not (count := os.sendfile(file.fileno(), self._stream.fileno(), end - size, size)):
+                raise EOFError("the archive is cut short")
+            size -= count
 
 
 class UnpackedArchive:
     """An archive that has been unpacked, and can tell which of its files have changed since."""
 
     def __init__(self, stream: io.BufferedReader, size: int, root: str) -> None:
-        self._size, self._root = size, root
+        self._stream, self._size, self._root = stream, size, root
         self._stamps = {path: _stamp_of(path) for path in _unpack(stream, size, root)}
 
     def changed_files(self) -> set[str]:
         return {path for path, stamp in self._stamps.items() if _stamp_of(path) != stamp}
 
-    def restore_changed_files(self, stream: io.BufferedReader) -> None:
+    def restore_changed_files(self) -> None:
         """Write the changed files again from the same archive, in place since a module may hold one open."""
         changed = self.changed_files()
-        section: Any = _Section(stream, self._size)
+        if self._stream.seekable():
+            self._stream.seek(0)
+        section: Any = _Section(self._stream, self._size)
         for path, member in _members(section, self._root):
             if path in changed:
                 with short_path(path) as near:

@@ -11,7 +11,7 @@ from firecell_guest._system import linux
 _ALLOWED = {
     "files": """
         access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2 fadvise64
-        fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fdatasync fgetxattr flistxattr flock
+        fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat fdatasync fgetxattr flistxattr flock
         fremovexattr fsetxattr fstat fstatfs fsync ftruncate futimesat getcwd getdents getdents64 getxattr ioctl lchown
         lgetxattr link linkat listxattr llistxattr lremovexattr lseek lsetxattr lstat mkdir mkdirat mknod mknodat
         newfstatat open openat openat2 pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead
@@ -55,6 +55,8 @@ _FORBIDDEN = """
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 # Families that a network namespace contains. Others, vsock among them, reach past it.
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
+# A lease on one of the host's files would hold up whoever opens it next. It is the only command with just this bit.
+_F_SETLEASE_BIT = 10
 
 _ALLOW = 0x7FFF0000
 _ERRNO = 0x00050000
@@ -74,8 +76,10 @@ def _rules() -> list[tuple[int, str, list[_Condition]]]:
     rules += [(_ALLOW, name, []) for name in " ".join(_ALLOWED.values()).split()]
     rules += [(_ERRNO | errno.EPERM, name, []) for name in _FORBIDDEN.split()]
     rules += [(_ALLOW, "socket", [(0, _EQUAL, family, 0)]) for family in _FAMILIES]
+    rules += [(_ALLOW, "fcntl", [(1, _MASKED_EQUAL, 1 << bit, 1 << bit)]) for bit in range(_F_SETLEASE_BIT)]
     return [
         *rules,
+        (_ALLOW, "fcntl", [(1, _MASKED_EQUAL, 1 << _F_SETLEASE_BIT, 0)]),
         (_ALLOW, "socket", [(0, _EQUAL, socket.AF_NETLINK, 0), (2, _EQUAL, socket.NETLINK_ROUTE, 0)]),
         (_ALLOW, "socketpair", [(0, _EQUAL, socket.AF_UNIX, 0)]),
         (_ALLOW, "clone", [(0, _MASKED_EQUAL, _NEW_NAMESPACE_FLAGS, 0)]),

@@ -9,6 +9,7 @@ from firecell._backends import cgroups
 from firecell._backends.base import Machine
 from firecell._backends.freezer import Freezer
 from firecell._backends.process.machine import ProcessMachine
+from firecell._backends.process.mounts import SnapshotMounts
 from firecell._backends.process.template import Template, unavailable
 from firecell._backends.supervision.handover import Handover
 from firecell._backends.supervision.packets import SetupError
@@ -26,6 +27,7 @@ class ProcessBackend:
     def __init__(self, data_dir: Path | None) -> None:
         self.soft_limits: list[str] = []
         self._data_dir = data_dir
+        self._mounts = SnapshotMounts()
         # The last of each image is current. A dead one stays for as long as its sandboxes run on.
         self._templates: list[Template] = []
         self._replacing: defaultdict[ImageBuild | None, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -72,7 +74,7 @@ class ProcessBackend:
         return machine.freezer
 
     async def reattach(self, handover: Handover, spec: MachineSpec) -> Machine:
-        machine = ProcessMachine(handover.shim, handover.relative_path)
+        machine = ProcessMachine(handover.shim, handover.relative_path, self._mounts)
         try:
             machine.reattach(handover, spec)
         except OSError:
@@ -100,7 +102,7 @@ class ProcessBackend:
             await asyncio.shield(ended.supervisor.close())
 
     async def _fork(self, template: Template, spec: MachineSpec, hostname: str) -> Machine:
-        machine = ProcessMachine(template.supervisor.shim, f"doors/{machine_name(hostname)}")
+        machine = ProcessMachine(template.supervisor.shim, f"doors/{machine_name(hostname)}", self._mounts)
         try:
             await machine.start(template, spec, hostname)
         except BaseException as error:
@@ -113,5 +115,6 @@ class ProcessBackend:
         return machine
 
     async def close(self) -> None:
+        self._mounts.close()
         while self._templates:
             await self._templates.pop().supervisor.close()

@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import socket
-from collections.abc import Mapping
 from pathlib import Path
 
 from firecell._agent.streams import connect
 from firecell._backends.base import Meter
 from firecell._backends.cgroups import Cgroup, group_at
 from firecell._backends.freezer import Freezer
-from firecell._backends.guest import start_program, unprivileged_uid
+from firecell._backends.guest import unprivileged_uid
 from firecell._backends.host import pick_cores
 from firecell._backends.process.meter import CgroupMeter
+from firecell._backends.process.mounts import SnapshotMounts, make_read_only_mount
 from firecell._backends.process.polling import PollingMeter
 from firecell._backends.process.template import Template
 from firecell._backends.procfs import ProcFs
@@ -26,15 +25,15 @@ from firecell._util.threads import run_in_thread
 from firecell_guest._wire import file_store
 
 _FORK_S = 60.0
-_DATA_MOUNT_S = 60.0
 
 
 class ProcessMachine:
     meter: Meter
     freezer: Freezer
 
-    def __init__(self, shim: ShimConnection, relative_path: str) -> None:
+    def __init__(self, shim: ShimConnection, relative_path: str, mounts: SnapshotMounts) -> None:
         self._shim = shim
+        self._mounts = mounts
         self._relative_path = relative_path
         self._file_store = shim.run_dir / (relative_path + file_store.SUFFIX)
         self._agent: int | None = None
@@ -64,7 +63,7 @@ class ProcessMachine:
             for path in group.join_files() if group else []:
                 descriptors.append(opened.enter_context(path.open("wb")).fileno())
             if spec.data:
-                descriptors.append(await _make_data_mount(spec.data_folders(template.data_dir), template.run_dir))
+                descriptors.append(await make_read_only_mount(spec.data_folders(template.data_dir), template.run_dir))
                 opened.callback(os.close, descriptors[-1])
             reply = template.supervisor.request(request, descriptors)
         with reply:
@@ -87,6 +86,13 @@ class ProcessMachine:
         if self._agent is None:
             raise ConnectionRefusedError("the machine was killed")
         return connect(self._agent_address)
+
+    async def open_for_guest(self, path: Path) -> int | None:
+        return await self._mounts.open(path, self._shim.run_dir)
+
+    async def free_bytes(self) -> int:
+        assert isinstance(self.meter, CgroupMeter | PollingMeter)
+        return await self.meter.free_bytes()
 
     def open_file_store(self) -> int:
         if self._agent is None:
@@ -132,23 +138,3 @@ class ProcessMachine:
         listener.bind(self._agent_address)
         listener.listen()
         return listener
-
-
-async def _make_data_mount(folders: Mapping[str, str], scratch: Path) -> int:
-    """Return a descriptor of a mount of data sources. An ordinary user needs a new process to make one.
-
-    `scratch` is any folder that holds none of the sources. It is not changed.
-    """
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with ours:
-        ours.send(json.dumps({"scratch": str(scratch), "folders": folders}).encode())
-        with theirs:
-            maker = start_program("_jail.data_tree", theirs)
-        try:
-            async with asyncio.timeout(_DATA_MOUNT_S):
-                handles = await receive_outcome(ours)
-        finally:
-            maker.kill()
-            maker.wait()
-    require_descriptors(handles, 1)
-    return handles[0]

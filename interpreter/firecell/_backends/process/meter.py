@@ -12,6 +12,7 @@ _INTERVAL_S = 0.01
 
 class CgroupMeter:
     def __init__(self, group: Cgroup, release: contextlib.ExitStack) -> None:
+        self._group = group
         self._kills = group.counter(release, *group.kill_counter)
         self._cpu = group.counter(release, *group.cpu_counter)
         self._ms_per_count = group.ns_per_count / 1e6
@@ -31,6 +32,9 @@ class CgroupMeter:
 
     def memory_kills(self) -> int:
         return self._kills()
+
+    async def free_bytes(self) -> int:
+        return self._group.free_bytes()
 
 
 class _KernelPeak:

@@ -1,7 +1,8 @@
-"""A soft memory limit for hosts that allow no cgroups: it polls the sandbox's /proc, and kills the largest process."""
+"""A soft memory limit for hosts that allow no cgroups: it polls the sandbox's /proc, and kills as Linux would."""
 
 import asyncio
 import contextlib
+import math
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import ClassVar
 
 from firecell._backends.base import Measurement
 from firecell._backends.procfs import ProcessStat, ProcFs
+from firecell._util.threads import run_in_thread
 
 _BUSY_INTERVAL_S = 0.02
 _IDLE_INTERVAL_S = 0.25
@@ -52,6 +54,18 @@ class PollingMeter:
     def memory_kills(self) -> int:
         return self._kills
 
+    async def free_bytes(self) -> int:
+        processes, room = self._proc.processes(), self._limit_bytes - self._file_bytes()
+        if (resident := sum(process.resident_bytes for process in processes)) < room / 2:
+            return room - resident
+
+        def sum_shares() -> int:
+            with contextlib.closing(proc):
+                return sum(map(proc.share_bytes, processes))
+
+        proc = self._proc.duplicate()
+        return room - await run_in_thread(sum_shares)
+
     def close(self) -> None:
         self._open.discard(self)
         self._timer.cancel()
@@ -59,8 +73,7 @@ class PollingMeter:
     def _poll(self, interval_s: float, is_timed: bool = True) -> list[ProcessStat]:
         started = time.thread_time()
         processes = self._proc.processes()
-        disk = os.fstatvfs(self._storage)
-        file_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+        file_bytes = self._file_bytes()
         self._peak_bytes = max([self._peak_bytes, *(process.resident_bytes + file_bytes for process in processes)])
         room = self._limit_bytes - file_bytes
         # Resident sizes count shared pages many times over. The exact sum is slow, so it waits until it could matter.
@@ -75,6 +88,10 @@ class PollingMeter:
         self._timer = asyncio.get_running_loop().call_later(rest_s, self._poll, interval_s)
         return processes
 
+    def _file_bytes(self) -> int:
+        disk = os.fstatvfs(self._storage)
+        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+
     def _start_enforcing(self, processes: list[ProcessStat], room: int) -> None:
         # The thread has its own descriptor, because the machine may close ours at any time.
         thread = threading.Thread(target=self._enforce, args=(self._proc.duplicate(), processes, room), daemon=True)
@@ -88,6 +105,11 @@ class PollingMeter:
             if sum(shares.values()) > room:
                 # Counted first: the news of the death can reach the event loop before this thread runs again.
                 self._kills += 1
-                # The agent is spared, unless it is the hog.
-                proc.kill(max(shares, key=lambda one: (one.pid != "1" or shares[one] > self._limit_bytes, shares[one])))
+                proc.kill(max(shares, key=lambda one: self._badness(proc, one, shares[one])))
         self._next_sum_at = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
+
+    def _badness(self, proc: ProcFs, process: ProcessStat, share_bytes: int) -> tuple[bool, float]:
+        """Rank a process as Linux does, by its memory and its adjustment. The agent is spared, unless it is the hog."""
+        if share_bytes > self._limit_bytes and process.pid == "1":
+            return True, math.inf
+        return process.pid != "1", share_bytes + proc.oom_score_adj(process) * self._limit_bytes / 1000
