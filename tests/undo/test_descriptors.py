@@ -49,9 +49,10 @@ CASES = {
         "os.read(a, 2), fcntl.fcntl(a, fcntl.F_GETFL), os.get_inheritable(a)",
     ),
     "duplicates": (
-        "b = os.open(written('b'), os.O_RDONLY); b_dup = os.dup(b); b_other = os.open('b', os.O_RDONLY)",
+        "b = os.open(written('b'), os.O_RDONLY); b_dup = os.dup(b); b_other = os.open('b', os.O_RDONLY)\n"
+        "b_late = os.dup(b)",
         "os.read(b, 4); os.close(b_dup)",
-        "os.read(b, 2), os.read(b_dup, 2), os.read(b_other, 2)",
+        "os.read(b, 2), os.read(b_dup, 2), os.read(b_other, 2), os.read(b_late, 2), os.get_blocking(b)",
     ),
     "replaced file": (
         "c = open('c', 'w'); c.write('saved '); c.flush(); c.write('buffered')",
@@ -241,6 +242,13 @@ print((used - shutil.disk_usage('.').used) >> 20)
         atomic=True,
     )
     assert (run.error, run.stdout) == (None, "2\n")
+
+
+def test_shared_memory_is_found_on_a_linux_that_cannot_be_asked_for_one_mapping(box):
+    stdout_of(box, "import sys; sys.modules['firecell_guest._undo.descriptors.mappings']._PROCMAP_QUERY = 0")
+    stdout_of(box, "import mmap; shared = mmap.mmap(-1, 4); shared[:] = b'kept'")
+    assert box.run("shared[:] = b'lost'; 1 / 0", atomic=True).rolled_back
+    assert stdout_of(box, "print(shared[:])") == "b'kept'"
 
 
 def test_what_cannot_come_back_is_named(box):

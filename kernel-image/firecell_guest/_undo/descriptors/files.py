@@ -23,6 +23,7 @@ MAX_COPIED_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2**22
 _LOCK = re.compile(r"^lock:\s+\d+: (POSIX|FLOCK|OFDLCK) +\w+ +(READ|WRITE) \S+ \S+ (\d+) (\d+|EOF)", re.MULTILINE)
 _F_OFD_SETLK, _F_ADD_SEALS, _F_GET_SEALS, _MFD_ALLOW_SEALING = 37, 1033, 1034, 0x2
+_O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 _SYSTEM_V = re.compile(r"/SYSV[0-9a-f]{8} ")
 # The longest tick of the clock that stamps files.
 _TICK_S = 0.01
@@ -86,11 +87,11 @@ class _File(Kept):
     def _open_from(self, path: str) -> None:
         """Open and map everything anew. Locks come last, since closing a file drops them."""
         for one in self.descriptions:
-            flags = one.flags & ~os.O_TMPFILE
-            one.fill(open_as_owner(path, flags & ~os.O_NOFOLLOW if path.startswith("/proc/self/fd/") else flags))
+            flags = one.flags & ~_O_TMPFILE
+            one.fill(_open_as_owner(path, flags & ~os.O_NOFOLLOW if path.startswith("/proc/self/fd/") else flags))
         if self.mappings:
             access = os.O_RDWR if any(one.can_write for one in self.mappings) else os.O_RDONLY
-            with closing(open_as_owner(path, access)) as descriptor:
+            with closing(_open_as_owner(path, access)) as descriptor:
                 for mapping in self.mappings:
                     mapping.fill(descriptor)
         self._restore_places_and_locks()
@@ -110,9 +111,22 @@ class NamedFile(_File):
     def __init__(self, descriptions: list[Description], mappings: list[Mapping], path: str) -> None:
         super().__init__(descriptions, mappings)
         self._link = path
+        self._unlisted = self._list_rest()
 
     def restore(self) -> None:
         self._open_from(self._link)
+        if self._list_rest() != self._unlisted:
+            raise Lost("only the place in its listing, since entries were made anew")
+
+    def _list_rest(self) -> list[set[str]]:
+        """Return what each half-read listing of a folder has yet to give."""
+        rests = []
+        for one in self.descriptions:
+            if one.place and stat.S_ISDIR(one.status.st_mode):
+                with closing(_open_as_owner(self._link, os.O_RDONLY)) as folder:
+                    os.lseek(folder, one.place, os.SEEK_SET)
+                    rests.append(set(os.listdir(folder)))
+        return rests
 
 
 class ReadOnlyFile(_File):
@@ -138,7 +152,7 @@ class UnnamedFile(_File):
             self._content = {part.start: one.read(part) for one in mappings for part in _chunks(one.used_ranges())}
             return
         self._size = descriptions[0].status.st_size
-        with closing(open_as_owner(f"/proc/self/fd/{descriptions[0].number}", os.O_RDONLY)) as source:
+        with closing(_open_as_owner(f"/proc/self/fd/{descriptions[0].number}", os.O_RDONLY)) as source:
             parts = _chunks(_data_ranges(source))
             self._content = {part.start: os.pread(source, len(part), part.start) for part in parts}
             if self._link.startswith("/memfd:"):
@@ -163,7 +177,7 @@ class UnnamedFile(_File):
     def _create(self) -> int:
         """Make an empty file that counts against the same limit as the old one: the disk's, or the memory's."""
         if self._inode[0] == storage_device():
-            return os.open(HOME, os.O_TMPFILE | os.O_RDWR, 0o600)
+            return os.open(HOME, _O_TMPFILE | os.O_RDWR, 0o600)
         return linux.memfd_create(self._link.removeprefix("/memfd:").removesuffix(DELETED), _MFD_ALLOW_SEALING)
 
 
@@ -204,7 +218,7 @@ class UncopiedFile(_File, Shared):
             raise Lost(f"{why} is not copied, so later writes were not undone")
 
 
-def open_as_owner(path: str, flags: int) -> int:
+def _open_as_owner(path: str, flags: int) -> int:
     """Open a file even if its mode no longer allows what an earlier descriptor could do."""
     try:
         return os.open(path, flags)

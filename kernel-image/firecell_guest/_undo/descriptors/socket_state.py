@@ -20,7 +20,13 @@ _OPTION_NAMES = {
     socket.IPPROTO_IP: "IP_TOS IP_TTL IP_MULTICAST_TTL IP_MULTICAST_LOOP",
     socket.IPPROTO_IPV6: "IPV6_V6ONLY IPV6_RECVPKTINFO",
 }
-_OPTIONS = [(level, getattr(socket, name)) for level, names in _OPTION_NAMES.items() for name in names.split()]
+# A portable build of Python lacks some.
+_OPTIONS = [
+    (level, getattr(socket, name))
+    for level, names in _OPTION_NAMES.items()
+    for name in names.split()
+    if hasattr(socket, name)
+]
 _BUFFERS = ((socket.SOL_SOCKET, socket.SO_SNDBUF), (socket.SOL_SOCKET, socket.SO_RCVBUF))
 _OPTION_BYTES = 16
 # Of `tcp_info`, the state and what a listener has in place of `tcpi_sacked`.

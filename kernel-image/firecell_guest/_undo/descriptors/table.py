@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import re
 import select
@@ -153,20 +154,34 @@ def describe_all(own: Collection[int], known: Iterable[Description] = ()) -> lis
 
 
 def join_duplicates(descriptions: list[Description]) -> list[Description]:
-    """Merge those that `dup` made from one another, found by changing a flag that means nothing to them."""
-    joined = []
-    for alike in grouped(descriptions, lambda one: (one.inode, one.link, one.flags)).values():
-        while alike:
-            first = alike.pop(0)
-            joined.append(first)
-            if alike and not first.flags & os.O_PATH:
-                changed = first.flags ^ (os.O_NONBLOCK if first.kind == "file" else os.O_APPEND)
-                fcntl.fcntl(first.number, fcntl.F_SETFL, changed)
-                for other in [one for one in alike if fcntl.fcntl(one.number, fcntl.F_GETFL) == changed]:
-                    first.numbers |= other.numbers
-                    alike.remove(other)
-                first.restore_flags()
-    return joined
+    """Merge those that `dup` made from one another."""
+    groups = grouped(descriptions, lambda one: (one.inode, one.link, one.flags)).values()
+    return [
+        one for alike in groups for one in (_join(alike) if alike[1:] and not alike[0].flags & os.O_PATH else alike)
+    ]
+
+
+def _join(alike: list[Description]) -> list[Description]:
+    """Mark each in turn with a flag that means nothing to it. One that is marked already is a duplicate."""
+    marked = alike[0].flags ^ (os.O_NONBLOCK if alike[0].kind == "file" else os.O_APPEND)
+    distinct: list[Description] = []
+
+    def is_marked(one: Description) -> bool:
+        return fcntl.fcntl(one.number, fcntl.F_GETFL) == marked
+
+    for one in alike:
+        original = None
+        if is_marked(one):
+            one.restore_flags()
+            original = next(itertools.filterfalse(is_marked, reversed(distinct)), None)
+        if original:
+            original.numbers |= one.numbers
+        else:
+            distinct.append(one)
+        fcntl.fcntl(one.number, fcntl.F_SETFL, marked)
+    for one in distinct:
+        one.restore_flags()
+    return distinct
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
