@@ -278,7 +278,7 @@ def test_a_connection_out_of_the_sandbox_lasts_until_the_living_kernel_closes_it
             stdout_of(box, PRELUDE + "db = socket.create_connection(os.environ['FIRECELL_FORWARD_DB'].split(':'), 20)")
             with server.accept()[0] as peer:
                 peer.settimeout(20)
-                for undone in ("time.sleep(0.5); 1 / 0", "db.close(); 1 / 0", "os._exit(1)"):
+                for undone in ("time.sleep(0.8); 1 / 0", "db.close(); 1 / 0", "os._exit(1)"):
                     run = box.run(undone, atomic=True)
                     assert (run.rolled_back, run.losses) == (True, [])
                     peer.send(b"ping")

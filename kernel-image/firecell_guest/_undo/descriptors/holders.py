@@ -8,7 +8,9 @@ from firecell_guest._system import procfs
 from firecell_guest._undo.descriptors.table import Description, Kept, Lost, inode_of, queued_bytes, read_text
 
 # Polls are counted, and not seconds, which also pass while a sandbox is paused.
-_POLLS_UNUSED = 3
+_POLLS_UNUSED = 5
+# A busy kernel may be writing the traceback of an atomic cell whose `with` block has just closed the thing.
+_WEIGHT_OF_A_BUSY_POLL = 0.1
 
 
 class Shared(Kept):
@@ -17,7 +19,7 @@ class Shared(Kept):
     def __init__(self, descriptions: list[Description]) -> None:
         super().__init__(descriptions)
         self.is_gone = False
-        self.polls_unused = 0
+        self.polls_unused = 0.0
         self.inodes = {one.inode for one in descriptions}
 
     def is_open_as(self, pid: int, number: str) -> bool:
@@ -90,7 +92,11 @@ class Holders:
                 continue
             tables = _living_tables() if tables is None else tables
             # With nothing alive the kernel has died, and a rollback may be about to need all this.
-            shared.polls_unused = shared.polls_unused + 1 if tables and not self._find(shared, tables) else 0
+            if not tables or self._find(shared, tables):
+                shared.polls_unused = 0
+                continue
+            is_busy = any(procfs.stat_fields(pid)[:1] == [b"R"] for pid in tables)
+            shared.polls_unused += _WEIGHT_OF_A_BUSY_POLL if is_busy else 1
             if shared.polls_unused >= _POLLS_UNUSED:
                 shared.let_go()
         self.watched = [shared for shared in self.watched if not shared.is_gone]
