@@ -72,8 +72,10 @@ class UndoService:
 
     def describe_running(self, spared: Collection[int] = ()) -> list[str]:
         """Describe the user's commands and processes, but for kernels and what the `spared` ones have started."""
-        kernels = [relay.kernel.pid for relay in self._relays().values() if relay.kernel]
-        commands = self._commands.descriptions()
+        living = [kernel for relay in self._relays().values() if (kernel := relay.living_kernel)]
+        kernels, commands = [kernel.pid for kernel in living], self._commands.descriptions()
+        # Another language's kernel may have its interpreter as a child, and is named as a whole.
+        spared = [*spared, *(kernel.pid for kernel in living if not isinstance(kernel, PythonKernel))]
         phrases = [f"the command `{line[:_SHOWN_CHARS]}`" for line in commands.values()]
         for pid in sorted(process_trees.all_but([*spared, *self._commands.sessions()]).difference(kernels)):
             if (words := procfs.command_line(pid, _COMMAND_LINE_BYTES)) and not is_pool_process(words):
@@ -137,7 +139,7 @@ class UndoService:
         abandoned = {context: relay.abandon_kernel() for context, relay in relays.items()}
         losses = list(mark.running)
         try:
-            self._commands.forget_running()
+            self._commands.forget_all()
             await process_trees.end_all_but(spared)
             with process_trees.stopped() if spared else contextlib.nullcontext():
                 await self._files.history.restore(name, stream)

@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from firecell_guest._kernel.streams import DescriptorStream
 from firecell_guest._system import procfs
@@ -42,7 +42,7 @@ def find(app: Any) -> tuple[Inodes, set[int]]:
     lasting |= {number for number, inode in present.items() if inode in pipes}
     # Subshells come and go.
     named = {one.fileno() for one in list(app.context._sockets) if not one.closed}
-    named |= {part.fileno() for loop in threads_loops(app) for part in parts_of(loop)}
+    named |= {part.fileno() for thread in kernel_threads(app) for part in parts_of(thread.io_loop.asyncio_loop)}
     return {
         number: inode
         for number, inode in present.items()
@@ -50,28 +50,16 @@ def find(app: Any) -> tuple[Inodes, set[int]]:
     }, lasting
 
 
-def close_all(app: Any, of_threads: Inodes) -> None:
-    """Close the descriptors of threads that a fork has left behind. One that an object owns is closed through it."""
-    for loop in threads_loops(app):
-        # Left to the collector, they would complain on the user's stderr.
-        for task in cast("set[Any]", asyncio.all_tasks(loop)):
-            task._log_destroy_pending = False
-            with contextlib.suppress(Exception):
-                task.get_coro().close()
-        for part in parts_of(loop):
-            part.close()
-        loop._closed = True
-    # In a fork, pyzmq only marks the context and its sockets as closed.
-    app.context.destroy()
+def close_remaining(of_threads: Inodes) -> None:
+    """Close those that no object has closed, in a fork that has left the kernel's threads behind."""
     for number, _ in of_threads.items() & _present().items():
         os.close(number)
     _made.clear()
 
 
-def threads_loops(app: Any) -> list[Any]:
+def kernel_threads(app: Any) -> list[Any]:
     subshells = list(app.shell_channel_thread.manager._cache.values())
-    threads = (app.iopub_thread, app.control_thread, app.shell_channel_thread, *subshells)
-    return [thread.io_loop.asyncio_loop for thread in threads]
+    return [app.iopub_thread, app.control_thread, app.shell_channel_thread, *subshells]
 
 
 def parts_of(loop: Any) -> tuple[Any, ...]:

@@ -9,7 +9,8 @@ import functools
 import os
 import selectors
 import signal
-from typing import Any
+import threading
+from typing import Any, cast
 
 from ipykernel.subshell import SubshellThread
 from ipykernel.utils import _async_in_context
@@ -51,7 +52,11 @@ def _revive(app: Any, loop: Any, of_threads: own_descriptors.Inodes, revival: fr
     # A call of it may be scheduled already.
     from_shell._handle_events = lambda *_: None
     from_shell.close()
-    own_descriptors.close_all(app, of_threads)
+    for thread in own_descriptors.kernel_threads(app):
+        _dispose_of(thread)
+    # In a fork, pyzmq only marks the context and its sockets as closed.
+    app.context.destroy()
+    own_descriptors.close_remaining(of_threads)
     _renew_selector(loop)
     kernel, streams = app.kernel, (app.kernel._stdout, app.kernel._stderr)
     app.context, app.ip = None, revival.order["address"]
@@ -72,6 +77,24 @@ def _revive(app: Any, loop: Any, of_threads: own_descriptors.Inodes, revival: fr
     for subshell_id in manager._cache:
         app.shell_channel_thread.io_loop.add_callback(_start_subshell, new_manager, subshell_id)
     return losses
+
+
+def _dispose_of(thread: Any) -> None:
+    """Release what a thread that is gone had. Its frames are never freed, and hold the thread and its loop."""
+    loop = thread.io_loop.asyncio_loop
+    # Left to the collector, they would complain on the user's stderr.
+    for task in cast("set[Any]", asyncio.all_tasks(loop)):
+        task._log_destroy_pending = False
+        with contextlib.suppress(Exception):
+            task.get_coro().close()
+    for part in own_descriptors.parts_of(loop):
+        part.close()
+    loop._closed = True
+    loop._ready.clear()
+    thread.io_loop.handlers.clear()
+    # Each later fork would go through it.
+    vars(threading)["_dangling"].discard(getattr(thread, "thread", thread))
+    vars(thread).clear()
 
 
 def _renew_selector(loop: Any) -> None:

@@ -45,10 +45,9 @@ class CommandService:
         asked = {command.leader: command.described["command"] for command in self._running}
         return {leader: one if isinstance(one, str) else shlex.join(one) for leader, one in asked.items()}
 
-    def forget_running(self) -> None:
-        """Make the running commands lost, since a rollback is about to end them."""
-        for command in self._running:
-            self._commands.pop(command.described["id"], None)
+    def forget_all(self) -> None:
+        """Make every command lost, since a rollback is about to end them and undo what they wrote."""
+        self._commands.clear()
 
     def on_exit(self, pid: int, exit_code: int, usage: resource.struct_rusage) -> None:
         for one in self._running:
