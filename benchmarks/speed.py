@@ -7,7 +7,6 @@ docs/performance/speed.md has the method.
 """
 
 import argparse
-import compileall
 import contextlib
 import os
 import platform
@@ -15,7 +14,7 @@ import sys
 from pathlib import Path
 
 from rows import report, starting, traffic
-from rows.bench import Bench, is_set_up
+from rows.bench import Bench, compile_sources, is_set_up
 
 from firecell._backends.registry import BACKEND_NAMES
 from firecell._util.data_dir import data_dir
@@ -38,9 +37,7 @@ def parse_arguments():
 def main():
     arguments = parse_arguments()
     os.environ.pop("FIRECELL_URL", None)
-    # An installed firecell has its bytecode, as the peers do.
-    for folder in ("gateway", "interpreter", "kernel-image"):
-        compileall.compile_dir(Path(__file__).parent.parent / folder, quiet=2)
+    compile_sources()
     wanted = [name for name in reversed(BACKEND_NAMES) if name in (arguments.backend or BACKEND_NAMES)]
     backends = list(filter(is_set_up, wanted))
     if not backends or (arguments.backend and backends != wanted):

@@ -1,5 +1,6 @@
 """What a row is, and what it is given to measure with."""
 
+import compileall
 import contextlib
 import functools
 import os
@@ -88,6 +89,12 @@ class Bench:
             for name, subject in subjects.items():
                 samples[name].append(trial(subject))
         return Outcome({name: taken[warm_up:] for name, taken in samples.items()})
+
+
+def compile_sources():
+    """Give this checkout its bytecode, which an installed firecell has, as the peers do."""
+    for folder in ("gateway", "interpreter", "kernel-image"):
+        compileall.compile_dir(Path(__file__).parents[2] / folder, quiet=2)
 
 
 def is_set_up(backend):

@@ -19,28 +19,28 @@ def heading(backends):
     names = ["Measure", "Peer", "Peer's median (p95)"]
     for backend in backends:
         names += [f"`{backend}`", "Ratio", *(["Target"] if backend == JUDGED else [])]
-    return f"{_line(names)}\n|{'---|' * len(names)}"
+    return f"{line(names)}\n|{'---|' * len(names)}"
 
 
 def table_line(row, outcome, backends):
     cells = [row.title, row.peer, _spread(outcome.samples[PEER], row.unit)]
     for backend in backends:
         is_measured = backend in outcome.samples
-        cells += [_spread(outcome.samples[backend], row.unit), _figure(outcome.ratio(backend))] if is_measured else "--"
+        cells += [_spread(outcome.samples[backend], row.unit), number(outcome.ratio(backend))] if is_measured else "--"
         if backend == JUDGED:
             cells.append(f"{row.target:.2g}, {'met' if is_met(row, outcome) else '**missed**'}")
-    return _line(cells)
+    return line(cells)
 
 
 def plot(outcomes, backends, path):
     figure = Figure(figsize=(11, 1.3 + len(outcomes) * (0.2 + 0.22 * len(backends))), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(backends)
-    for number, backend in enumerate(backends):
+    for index, backend in enumerate(backends):
         measured = [(place, one) for place, one in enumerate(outcomes.values()) if backend in one.samples]
-        places = [place - 0.4 + height * (number + 0.5) for place, _ in measured]
+        places = [place - 0.4 + height * (index + 0.5) for place, _ in measured]
         ratios = [outcome.ratio(backend) for _, outcome in measured]
         bars = axes.barh(places, np.subtract(ratios, 1), height, left=1, label=backend)
-        axes.bar_label(bars, map(_figure, ratios), padding=3, fontsize=9)
+        axes.bar_label(bars, map(number, ratios), padding=3, fontsize=9)
     if JUDGED in backends:
         places = np.arange(len(outcomes)) - 0.4 + height * backends.index(JUDGED)
         targets = [row.target for row in outcomes]
@@ -57,12 +57,12 @@ def plot(outcomes, backends, path):
 
 
 def _spread(samples, unit):
-    return f"{_figure(statistics.median(samples))} {unit} ({_figure(np.percentile(samples, 95))})"
+    return f"{number(statistics.median(samples))} {unit} ({number(np.percentile(samples, 95))})"
 
 
-def _figure(value):
+def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 2 else f"{value:.2f}"
 
 
-def _line(cells):
+def line(cells):
     return f"| {' | '.join(cells)} |"
