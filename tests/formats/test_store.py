@@ -9,11 +9,13 @@ import socket
 import sqlite3
 import threading
 
+import httpx
 import psutil
 import pytest
 
 from firecell import BackendUnavailable, DiskFull, FirecellError
 from firecell._backends.supervision.handover import take_over
+from firecell._snapshots import pending
 from firecell._store.store import open_store
 from firecell_guest._wire import handover
 from support import firecell, wait_for
@@ -168,6 +170,59 @@ def test_a_store_that_lost_its_log_or_its_past_costs_no_snapshot(site):
     os.utime(site.kept / "unclaimed" / second["id"], (0, 0))
     site.restart()
     assert list(site.kept.glob("unclaimed/*")) == []
+
+
+# The gateway kills itself at the step that the file `step` names.
+CRASHES = """
+import os, pathlib, shutil, signal
+from firecell._store.database import SqliteDriver
+
+def crash_at(step):
+    if pathlib.Path(__file__).with_name("step").read_text() == step:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def commit(self, statements, must_sync, real=SqliteDriver.commit):
+    must_sync and crash_at("before the commit")
+    real(self, statements, must_sync)
+    must_sync and crash_at("after the commit")
+
+def rmtree(path, real=shutil.rmtree, **options):
+    "/kept/snapshots/" in str(path) and not str(path).endswith(".partial") and crash_at("before the removal")
+    real(path, **options)
+
+SqliteDriver.commit, shutil.rmtree = commit, rmtree
+"""
+
+
+def test_a_crash_leaves_no_snapshot_that_has_no_row(site):
+    def crash(step, method, path):
+        (site.folder / "step").write_text(step)
+        with contextlib.suppress(httpx.TransportError):
+            site.http.request(method, f"/v1/{path}")
+        assert site.gateway.process.wait(60) == -signal.SIGKILL
+        site.stop()
+        left = len(list(site.kept.glob("snapshots/*/manifest.json")))
+        start()
+        assert list(site.kept.glob("unclaimed/*")) == []
+        return left, len(list(site.kept.glob("snapshots/*")))
+
+    def start():
+        (site.folder / "step").write_text("")
+        site.start(env={"PYTHONPATH": str(site.folder)})
+
+    (site.folder / "sitecustomize.py").write_text(CRASHES)
+    start()
+    box = site.create()
+    assert crash("before the commit", "POST", f"sandboxes/{box}/checkpoints") == (1, 0)
+    assert crash("after the commit", "POST", f"sandboxes/{box}/checkpoints") == (1, 1)
+    (folder,) = site.kept.glob("snapshots/*")
+    # Clients can see it from now on, so an older store would have to set it aside.
+    assert not pending.is_marked(folder)
+    assert crash("before the removal", "DELETE", f"checkpoints/{folder.name}") == (1, 0)
+    site.ask("POST", f"sandboxes/{box}/pause", keep_memory=False)
+    site.stop()
+    start()
+    assert crash("before the removal", "DELETE", f"sandboxes/{box}") == (1, 0)
 
 
 def test_a_later_shim_is_left_alone(tmp_path, monkeypatch):
