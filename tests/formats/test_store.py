@@ -143,13 +143,15 @@ def test_a_store_that_fell_behind_runs_no_cell_twice_and_keeps_no_orphan(site):
 
 def test_a_store_that_lost_its_log_or_its_past_costs_no_snapshot(site):
     store = site.kept / "store.sqlite3"
-    site.start()
+    (config := site.folder / "firecell.toml").write_text("capacity.frozen_for = 0")
+    site.start(f"--config={config}")
     box = site.create()
     site.run(box, "x = 1")
     first = site.ask("POST", f"sandboxes/{box}/checkpoints")
     older = store.read_bytes()
     second = site.ask("POST", f"sandboxes/{box}/checkpoints")
     site.ask("POST", f"sandboxes/{box}/pause")
+    wait_for(lambda: not site.ask("GET", f"sandboxes/{box}")["is_frozen"])
     site.stop()
     newer = store.read_bytes()
 
