@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from firecell._audit.admission import AFTER
 from firecell._audit.masking import Masker
 from firecell._audit.services import AuditServices
 from firecell._errors import FirecellError
@@ -22,18 +23,19 @@ class LossReports:
         self._audit = audit
 
     def add_to(self, execution: Execution, record: Record, masker: Masker | None, has_lost_kernel: bool) -> Execution:
-        """Add what no client has been told of. It is no output of the cell, so one that is withheld has it too."""
+        """Add what no client has been told of. A cell whose output is withheld has it too."""
         stored = self._stored.value
         if not (named := [*stored.unreported_losses, *execution.losses]):
             return execution
         record.losses_after = stored.losses_told + len(stored.unreported_losses)
-        return replace(
-            execution,
-            state_lost=execution.state_lost or not all(phrase.endswith(losses.STARTED_LATER) for phrase in named),
-            losses=losses.merged(
-                [losses.KERNEL_REPLACED] if has_lost_kernel else [], map(masker.text, named) if masker else named
-            ),
-        )
+        earlier = [phrase for phrase in named if not phrase.endswith(losses.STARTED_LATER)]
+        if execution.denied == AFTER:
+            # What the cell itself started is withheld with its processes.
+            named = earlier
+        if has_lost_kernel and not any(phrase.startswith(losses.ALL_VARIABLES) for phrase in named):
+            named = [losses.KERNEL_REPLACED, *named]
+        masked = losses.merged(map(masker.text, named) if masker else named)
+        return replace(execution, state_lost=execution.state_lost or bool(earlier), losses=masked)
 
     def mark_reported(self, record: Record) -> None:
         """Note that a client has this cell's outcome. What was lost since it ended is still to be told."""

@@ -77,6 +77,7 @@ class CarriedStrategy:
     async def save(self, request: SaveRequest) -> Snapshot:
         instance, found = request.instance, _Findings()
         await instance.main.ensure_started()
+        found.others = losses.merged(await instance.main.relay.list_running())
         _pin_image(self._data_dir, instance.spec, request.folder)
         try:
             snapshot = await self._save_what_loads(request, found)
