@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -270,12 +271,18 @@ def test_bash_keeps_its_state_and_tells_the_truth(new_box):
 
         other = box.contexts.create()
         box.run("lines = (n for n in 'ab'); y = 1", context=other)
-        with pytest.raises(VariablesNotCarried, match=rf"`bash:\*`.*`{other.id}:lines`"):
-            box.pause()
-        assert box.pause(accept_loss=True).lost_variables == ["bash:*", f"{other.id}:lines"]
-        assert printed(box, "print(y)", context=other) == "1"
-        run = bash('echo "[$x]"')
-        assert (run.stdout, run.state_lost, run.execution_count) == ("[]\n", True, 1)
+        named = rf"all variables of the context `bash` .*the variable `lines` of the context `{other.id}`"
+        with pytest.raises(VariablesNotCarried, match=named):
+            box.fork()
+        run = box.run("x=7", language="bash", atomic=True)
+        assert (run.error.name, "`accept_loss`" in run.error.message) == ("VariablesNotCarried", True)
+        assert box.pause().lost_variables == ["bash:*", f"{other.id}:lines"]
+        assert bash("echo $x").stdout == "5\n"
+        with box.fork(accept_loss=True)[0] as child:
+            run = child.run("print(y)", context=other)
+            assert (run.stdout, len(run.losses), bool(re.match(named, "; ".join(run.losses)))) == ("1\n", 2, True)
+            run = child.run('echo "[$x]"', language="bash")
+            assert (run.stdout, run.state_lost, run.execution_count) == ("[]\n", True, 1)
 
         run = bash("echo bye; exit 3")
         assert (run.status, run.stdout.split()[0], run.state_lost, run.files) == ("died", "bye", True, [])

@@ -1,4 +1,4 @@
-"""What a stored copy lacks is named, a copy of it is refused unless that is accepted, and each kind of client is told."""
+"""What a stored copy lacks is named, a copy of it is refused unless that is accepted, and every client is told."""
 
 import sys
 
@@ -66,7 +66,8 @@ def test_a_checkpoint_keeps_at_least_the_files(new_box, reduced):
 def test_a_loss_that_shows_only_in_the_copy_must_be_accepted_too(box, new_box):
     only_in_trial = "1 / (__import__('socket').gethostname() == 'trial')"
     stdout_of(box, f"class Trap:\n    def __reduce__(self): return eval, ({only_in_trial!r},)\ntrap, fine = Trap(), 1")
-    assert (saved := box.checkpoint()).losses == []
+    saved = box.checkpoint()
+    assert saved.losses == []
     with pytest.raises(VariablesNotCarried, match=r"`trap` \(it does not load again: ZeroDivisionError"):
         new_box(checkpoint=saved)
     with new_box(checkpoint=saved, accept_loss=True) as copy:
@@ -78,7 +79,9 @@ def test_each_client_is_refused_with_advice_of_its_own_and_is_told_of_an_accepte
     with gateway.sandbox() as box, pointed_at(gateway):
         stdout_of(box, f"{LAZY}; import subprocess; subprocess.Popen(['sleep', '100']).pid")
         saved, facts = box.checkpoint(), r"the variable `lazy` \(.*the process `sleep 100`"
-        with pytest.raises(VariablesNotCarried, match=rf"{facts}.*made\. To go on without that, pass `accept_loss=True`"):
+        with pytest.raises(
+            VariablesNotCarried, match=rf"{facts}.*made\. To go on without that, pass `accept_loss=True`"
+        ):
             box.fork()
         problem = gateway.http.post("/v1/sandboxes", json={"checkpoint": saved.id}).json()
         assert (problem["code"], '`"accept_loss": true`' in problem["detail"]) == ("variables-not-carried", True)
@@ -88,7 +91,7 @@ def test_each_client_is_refused_with_advice_of_its_own_and_is_told_of_an_accepte
 
         with Sandbox(gateway.url, TOKEN, checkpoint=saved, accept_loss=True) as copy:
             with Client(gateway, copy.info().kernel_id) as person:
-                notices = [text_of(person.run("pass")) for _ in range(2)]
+                notices = [text_of(person.run("pass"), "stderr") for _ in range(2)]
             assert (names_in(notices[:1]), notices[1]) == ({"lazy", "sleep 100"}, "")
             with copy.fork()[0] as grandchild:
                 assert grandchild.run("1").losses == saved.losses
@@ -104,7 +107,10 @@ def test_a_loss_is_masked_and_repeated_until_a_client_has_heard_it_even_across_a
     )
     with Site(tmp_path, backend) as site:
         site.start(f"--config={config}")
-        site.run(box := site.create(), f"{LAZY}; import subprocess; subprocess.Popen(['sh', '-c', 'read x # hunter2hunter2'], stdin=-1)")
+        site.run(
+            box := site.create(),
+            f"{LAZY}; import subprocess; subprocess.Popen(['sh', '-c', 'read x # hunter2hunter2'], stdin=-1)",
+        )
         saved = site.ask("POST", f"sandboxes/{box}/checkpoints")
         assert names_in(saved["losses"]) == {"lazy", "sh -c 'read x # [masked]'"}
         site.submit(copy := site.create(checkpoint=saved["id"], accept_loss=True), "1")

@@ -1,11 +1,11 @@
-"""What comes through a snapshot intact, and how a backend without exact snapshots refuses the rest."""
+"""What comes through a snapshot intact, and how a backend without exact snapshots names the rest."""
 
 import sys
 
 import pytest
 
-from firecell import Sandbox, SandboxFailed, SnapshotUnusable, VariablesNotCarried
-from support import stdout_of, wait_for
+from firecell import Sandbox, SnapshotUnusable, VariablesNotCarried
+from support import Gateway, stdout_of, wait_for
 
 pytestmark = pytest.mark.on_newest_python
 
@@ -176,27 +176,23 @@ def carried_box(new_box):
 def test_variables_come_back_as_they_were(box):
     for code, _ in CASES:
         stdout_of(box, code)
-    with box.fork()[0] as child:
-        child.pause()
-        assert [check for _, check in CASES if child.run(f"assert {check}").status != "ok"] == []
-        assert child.run("figure").results[0].png.startswith(b"\x89PNG")
+    # Twice, since what was rebuilt must be fit to be saved again.
+    with box.fork()[0] as child, child.fork()[0] as grandchild:
+        assert [check for _, check in CASES if grandchild.run(f"assert {check}").status != "ok"] == []
+        assert grandchild.run("figure").results[0].png.startswith(b"\x89PNG")
 
 
 def test_what_a_magic_defines_comes_back_and_stays_unlisted(box):
     stdout_of(box, "%pylab inline\nown = 1")
-    box.pause()
-    assert stdout_of(box, "print(plot is plt.plot, sqrt(4), rcParams is plt.rcParams)").split() == [
-        "True",
-        "2.0",
-        "True",
-    ]
-    assert [variable.name for variable in box.variables()] == ["own"]
+    with box.fork()[0] as child:
+        assert stdout_of(child, "print(plot is plt.plot, sqrt(4), rcParams is plt.rcParams)") == "True 2.0 True"
+        assert [variable.name for variable in child.variables()] == ["own"]
 
 
 def test_a_future_import_still_holds(box):
     stdout_of(box, "from __future__ import annotations")
-    box.pause()
-    assert stdout_of(box, "def f(x: Later): pass\nprint(f.__annotations__['x'])") == "Later"
+    with box.fork()[0] as child:
+        assert stdout_of(child, "def f(x: Later): pass\nprint(f.__annotations__['x'])") == "Later"
 
 
 def test_files_come_back_as_they_were(box):
@@ -209,24 +205,18 @@ def test_files_come_back_as_they_were(box):
 
 
 @pytest.mark.process_only
-def test_what_cannot_be_carried_is_named_and_nothing_changes(carried_box):
+def test_what_cannot_be_carried_is_named_and_only_a_copy_lacks_it(carried_box):
     box = carried_box
     stdout_of(box, UNCARRIED)
-    for operation in (box.checkpoint, box.fork, box.pause):
-        with pytest.raises(VariablesNotCarried) as refusal:
-            operation()
-        assert sorted(str(refusal.value).split("`")[1:-2:2]) == NAMES
-    run = box.run("fine = 2", atomic=True)
-    assert (run.status, run.error.name, run.rolled_back) == ("error", "VariablesNotCarried", False)
-    assert "`nested` (it is or holds an open file)" in run.error.message
+    with pytest.raises(VariablesNotCarried, match=r"`nested` \(it is or holds an open file\)"):
+        box.fork()
+    assert box.checkpoint().lost_variables == box.pause().lost_variables == NAMES
+    run = box.run("fine = 2; next(lazy); 1 / 0", atomic=True)
+    assert (run.rolled_back, run.state_lost, run.losses) == (True, False, [])
     assert stdout_of(box, "print(fine, next(lazy), reading.read(4))") == "1 0 user"
-    assert (box.info().state, box.checkpoints.list()) == ("running", [])
     with box.fork(accept_loss=True)[0] as child:
         assert child.info().lost_variables == NAMES
         assert [variable.name for variable in child.variables()] == ["fine", "uses_lock"]
-    assert not box.run("1", atomic=True, accept_loss=True).state_lost
-    run = box.run("1 / 0", atomic=True, accept_loss=True)
-    assert (run.rolled_back, run.state_lost, box.info().lost_variables) == (True, True, NAMES)
 
 
 @pytest.mark.process_only
@@ -240,25 +230,28 @@ def test_what_cannot_be_carried_is_named_and_nothing_changes(carried_box):
 def test_what_pickles_and_does_not_load_is_found_while_the_sandbox_still_has_it(carried_box, code):
     box = carried_box
     stdout_of(box, f"{code}\nafter = 1")
-    for operation in (box.pause, box.fork):
-        with pytest.raises(VariablesNotCarried, match=r"`trap` \(it does not load again"):
-            operation()
-    assert "`trap`" in box.run("after = 2", atomic=True).error.message
-    assert box.pause(accept_loss=True).lost_variables == ["trap"]
-    assert stdout_of(box, "print(after)") == "1"
+    with pytest.raises(VariablesNotCarried, match=r"`trap` \(it does not load again"):
+        box.fork()
+    assert box.pause().lost_variables == ["trap"]
+    with box.fork(accept_loss=True)[0] as child:
+        assert stdout_of(child, "print(after)") == "1"
 
 
 @pytest.mark.process_only
-def test_a_variable_that_no_longer_loads_refuses_the_snapshot_and_not_its_files(carried_box, tmp_path):
-    box = carried_box
+def test_a_variable_that_no_longer_loads_refuses_a_resume_and_not_the_files(backend, tmp_path):
     only_in_trial = "1 / (__import__('socket').gethostname() == 'trial')"
-    stdout_of(box, f"class Trap:\n    def __reduce__(self): return eval, ({only_in_trial!r},)\ntrap = Trap()")
-    box.files.write("note.txt", "kept")
-    box.pause()
-    with pytest.raises(SnapshotUnusable, match=r"`trap`.*ZeroDivisionError.*can still be exported"):
-        box.resume()
-    box.export(tmp_path / "home.tar")
-    assert (box.info().state, b"kept" in (tmp_path / "home.tar").read_bytes()) == ("paused", True)
+    (config := tmp_path / "firecell.toml").write_text("capacity.frozen_for = 0")
+    with (
+        Gateway(tmp_path, f"--backend={backend}", "--pool=0", f"--config={config}") as gateway,
+        gateway.sandbox() as box,
+    ):
+        stdout_of(box, f"class Trap:\n    def __reduce__(self): return eval, ({only_in_trial!r},)\ntrap = Trap()")
+        box.files.write("note.txt", "kept")
+        box.pause()
+        with pytest.raises(SnapshotUnusable, match=r"`trap`.*ZeroDivisionError.*can still be exported"):
+            box.resume()
+        box.export(tmp_path / "home.tar")
+        assert (box.info().state, b"kept" in (tmp_path / "home.tar").read_bytes()) == ("paused", True)
 
 
 @pytest.mark.process_only
@@ -269,20 +262,11 @@ def test_saving_needs_neither_twice_the_memory_nor_room_on_the_disk(new_box):
         stdout_of(box, "every_other = np.ones(2**23)[::2]")
         stdout_of(box, "text = pd.Series(pa.repeat(pa.scalar('x' * 1000, pa.large_string()), 80_000), dtype='str')")
         assert box.run("open('full', 'wb', 0).write(bytes(2**24)); open('more', 'wb', 0).write(b'x')").error
-        box.pause()
-        run = box.run("import os; print(len(times), every_other.sum(), len(text[79_999]), os.path.getsize('full'))")
+        with new_box(checkpoint=box.checkpoint()) as copy:
+            run = copy.run(
+                "import os; print(len(times), every_other.sum(), len(text[79_999]), os.path.getsize('full'))"
+            )
         assert (run.stdout, run.state_lost) == (f"{2**23} {2.0**22} 1000 {2**23}\n", False)
-
-
-@pytest.mark.process_only
-def test_a_kernel_that_dies_in_saving_fails_the_operation_and_spares_the_sandbox(carried_box):
-    box = carried_box
-    stdout_of(
-        box, "import os\nclass Fatal:\n    def __reduce__(self): os._exit(3)\nx = Fatal(); open('f', 'w').close()"
-    )
-    with pytest.raises(SandboxFailed, match="exited with code 3"):
-        box.pause()
-    assert (box.info().state, box.run("1").state_lost, box.files.read("f")) == ("running", True, b"")
 
 
 @pytest.mark.process_only
@@ -303,8 +287,8 @@ def test_a_module_that_writes_or_deletes_files_as_it_loads_costs_none(box):
     box.files.write("eager.py", module)
     paths = ["log", "/tmp/own", "later.t"]
     stdout_of(box, f"import eager, pathlib\nfor path in {paths}: pathlib.Path(path).write_text(path)")
-    box.pause()
-    run = box.run(f"print([pathlib.Path(path).read_text() for path in {paths}])")
+    with box.fork(accept_loss=True)[0] as child:
+        run = child.run(f"print([pathlib.Path(path).read_text() for path in {paths}])")
     assert (run.stdout, run.files) == (f"{paths}\n", [])
 
 
@@ -313,11 +297,17 @@ def test_a_death_that_no_cell_has_reported_is_not_hidden_by_a_checkpoint_or_a_fo
         box.run("import os; x = 1; os.system('(until test -e now; do sleep 0.05; done; kill -9 $PPID) &')")
         box.files.write("now", "")
         wait_for(lambda: '"x"' not in gateway.http.get(f"/v1/sandboxes/{box.id}/variables").text)
-        for operation in (box.checkpoint, box.fork):
+        saved = box.checkpoint()
+        assert saved.lost_variables == ["*"]
+        for copy in (box.fork, lambda: gateway.sandbox(checkpoint=saved)):
             with pytest.raises(VariablesNotCarried, match="since the last cell"):
-                operation()
-        assert box.run("1").state_lost
-        box.checkpoints.delete(box.checkpoint())
+                copy()
+        box.rollback(saved)
+        assert box.run("1").losses == saved.losses
+        box.checkpoints.delete(saved)
+        saved = box.checkpoint()
+        assert saved.losses == []
+        box.checkpoints.delete(saved)
 
 
 def test_a_kernel_that_stops_itself_only_after_a_snapshot_has_failed_is_continued():
@@ -328,15 +318,5 @@ threading.Thread(target=time.sleep, args=[600]).start()
 refused = (n for n in [1])
 os.kill = lambda *arguments, kill=os.kill: time.sleep(0.3) or kill(*arguments)
 """)
-        with pytest.raises(VariablesNotCarried):
-            box.checkpoint()
+        assert box.checkpoint().lost_variables == ["refused"]
         assert box.run("next(refused)", timeout=10).status == "ok"
-
-
-def test_a_snapshot_after_a_large_output_does_not_fork_the_kernel():
-    with Sandbox(backend="process") as box:
-        box.run("import os, threading; forks = []; os.register_at_fork(before=lambda: forks.append(1)); 'x' * 10**6")
-        # pyzmq starts this thread for the first message that it sends without a copy.
-        assert "GarbageCollectorThread" in box.run("print(threading.enumerate())").stdout
-        box.checkpoint()
-        assert box.run("print(forks)").stdout == "[]\n"

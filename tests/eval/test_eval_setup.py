@@ -58,8 +58,9 @@ def test_a_bad_set_up_is_an_error_of_its_tasks_alone(backend, gateway, tmp_path)
     save(tmp_path / "raises.setup.ipynb", "print('so far')", "1 / 0", "2")
     save(tmp_path / "lock.setup.ipynb", "import threading; latch = threading.Lock()")
     save(tmp_path / "graded.setup.ipynb", cell("assert True", "grading"))
+    save(tmp_path / "server.setup.ipynb", "import subprocess; subprocess.Popen(['sleep', '100']).pid")
     save(tmp_path / "empty.setup.ipynb")
-    names = ("raises", "lock", "graded", "empty", "missing")
+    names = ("raises", "lock", "server", "graded", "empty", "missing")
     tasks = {name: (["1"], {"setup": f"{name}.setup.ipynb"}) for name in names} | {"none": (["1"], {})}
     tasks["grader"] = (["1"], {"setup": "none.ipynb", "grading": "none.ipynb"})
     before = held_by(gateway)
@@ -68,8 +69,9 @@ def test_a_bad_set_up_is_an_error_of_its_tasks_alone(backend, gateway, tmp_path)
         "raises": ("error", "setup", 2),
         "lock": ("error", "setup", None) if backend == "process" else ("passed", None, None),
         **dict.fromkeys(("graded", "empty", "missing", "grader"), ("error", "input", None)),
-        "none": ("passed", None, None),
+        **dict.fromkeys(("none", "server"), ("passed", None, None)),
     }
+    assert ("lacks the process `sleep 100`" in str(run.results["server"]["warnings"])) == (backend == "process")
     assert "cell 2: the set-up failed: ZeroDivisionError" in run.done.stderr
     assert backend != "process" or re.search("`latch`.*Use `del`", run.results["lock"]["message"])
     assert printed(run, "raises", 0) == "so far"

@@ -156,7 +156,14 @@ def test_a_rollback_restores_variables_and_files(model):
     assert (model.said("run_code", code="kept"), model.said("read_file", path="kept")) == ("2", "2")
 
 
-# After the checkpoints, which could not carry its kernel.
+@pytest.mark.process_only
+def test_a_model_is_told_just_what_a_rollback_has_lost(model):
+    model.said("run_code", code="import subprocess; lazy = (n for n in [7]); subprocess.Popen(['sleep', '100']).pid")
+    assert "`lazy`" in model.said("checkpoint", name="before")
+    assert model.said("rollback") == "Rolled back to 'before'. Lost: the process `sleep 100`."
+    assert model.said("run_code", code="next(lazy)") == "Lost: the process `sleep 100`. Other variables are kept.\n\n7"
+
+
 @pytest.mark.process_only
 def test_a_cell_can_be_in_another_language(model, backend):
     model.said("write_file", path=".local/share/jupyter/kernels/bash/kernel.json", content=json.dumps(BASH))
