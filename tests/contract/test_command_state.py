@@ -1,8 +1,7 @@
 """What snapshots, restarts and a sandbox's end do to commands."""
 
-import pytest
 
-from firecell import CommandNotFound, WatchEvent
+from firecell import WatchEvent
 from support import wait_for
 from support.command import ECHO, read_until, result_of, started
 from support.hooks import executions
@@ -38,9 +37,9 @@ def test_a_command_outlasts_its_kernel_and_a_checkpoint_and_goes_back_with_a_rol
     wait_for(lambda: {one.execution_id: one.status for one in executions(box)}[newer.id] == "died")
 
 
-def test_a_pause_and_a_fork_keep_a_command_only_where_snapshots_are_exact(box):
+def test_a_pause_keeps_a_command_and_a_fork_does_where_snapshots_are_exact(box):
     command, events = started(box, ECHO, stdin=True)
-    with box.fork()[0] as child:
+    with box.fork(accept_loss=True)[0] as child:
         if keeps_processes(box):
             (copy := child.commands.get(command.id)).write("child\n")
             copy.close_stdin()
@@ -51,26 +50,21 @@ def test_a_pause_and_a_fork_keep_a_command_only_where_snapshots_are_exact(box):
         box.pause()
         assert {event.type for event in watch} <= {"overflow"}
     ending = result_of(events)
-    assert (ending.status, ending.exit_code) == ("detached" if keeps_processes(box) else "lost", None)
+    assert (ending.status, ending.exit_code) == ("detached", None)
     assert box.info().state == "paused"
-    if keeps_processes(box):
-        command.write("woken\n")
-        command.close_stdin()
-        assert command.wait().stdout == "ready\nwoken\n"
-    else:
-        with pytest.raises(CommandNotFound):
-            command.info()
-    assert [one.status for one in executions(box)] == ["ok" if keeps_processes(box) else "died"]
+    command.write("woken\n")
+    command.close_stdin()
+    assert command.wait().stdout == "ready\nwoken\n"
+    assert [one.status for one in executions(box)] == ["ok"]
 
 
-def test_a_terminal_goes_on_through_a_checkpoint_and_a_pause_that_keeps_it(box):
+def test_a_terminal_goes_on_through_a_checkpoint_and_a_pause(box):
     shell = box.commands.start(["bash", "--norc"], terminal=(24, 80), input="kept=7; echo $((6 * kept))\n", timeout=100)
     read_until(events := shell.follow(), "42")
     box.checkpoint()
     shell.write("echo $((7 * kept))\n")
     read_until(events, "49")
-    if keeps_processes(box):
-        box.pause()
+    box.pause()
     shell.resize(33, 44)
     shell.write("stty size; exit $kept\n")
     result = shell.wait()

@@ -46,6 +46,14 @@ def expire_without_a_gateway(site, box, ttl=1):
     site.stop()
 
 
+def release(site, box):
+    """Accept the loss that keeps a sandbox frozen, and stop the gateway so that it gives its memory back."""
+    assert site.ask("GET", f"sandboxes/{box}")["frozen_until"] is None
+    assert site.ask("POST", f"sandboxes/{box}/pause", accept_loss=True)["frozen_until"]
+    site.stop(signal.SIGTERM)
+    site.start()
+
+
 def assert_only_files_were_kept(site, box, cause):
     wait_for(lambda: site.states()[box] == "paused")
     info = site.ask("GET", f"sandboxes/{box}")
@@ -81,6 +89,7 @@ def test_files_are_kept_beyond_a_quota_and_then_no_other_may_count_on_that(site,
     wait_for(lambda: site.states()[box] == "paused")
     refusal = site.ask("POST", "sandboxes", 507 if whose == "gateway" else 429, on_expiry="pause")
     assert "at its expiry" in refusal["detail"]
+    release(site, box)
     assert_only_files_were_kept(site, box, "quota")
 
 
@@ -92,6 +101,7 @@ def test_a_variable_that_is_left_out_is_news_to_the_next_cell(site):
     site.ask("PATCH", f"sandboxes/{box}", ttl=0.01)
     wait_for(lambda: site.states()[box] == "paused")
     assert site.ask("PATCH", f"sandboxes/{box}", ttl=600)["lost_variables"] == ["numbers"]
+    release(site, box)
     run = site.run(box, f"print({KEPT})")
     assert (run["stdout"], run["state_lost"]) == ("home tmp env True\n", True)
 

@@ -1,5 +1,6 @@
 """Snapshots on the host's disk: damage, a full disk, a hostile guest, and what is left afterwards."""
 
+import contextlib
 import io
 import json
 import resource
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 
+import httpx
 import psutil
 import pytest
 
@@ -69,7 +71,17 @@ def test_a_damaged_checkpoint_is_refused_and_its_files_are_still_exported(gatewa
             assert list(gateway.data_dir.rglob(checkpoint.id)) == []
 
 
-def test_a_damaged_pause_tells_every_kind_of_client_why(gateway, tmp_path):
+@pytest.fixture(scope="module")
+def never_freezing(backend, tmp_path_factory):
+    (config := (folder := tmp_path_factory.mktemp("never_freezing")) / "firecell.toml").write_text(
+        "capacity.frozen_for = 0"
+    )
+    with Gateway(folder, f"--backend={backend}", "--pool=0", f"--config={config}") as gateway:
+        yield gateway
+
+
+def test_a_damaged_pause_tells_every_kind_of_client_why(never_freezing, tmp_path):
+    gateway = never_freezing
     before = snapshots_in(gateway.data_dir)
     with gateway.sandbox() as box, Client(gateway, box.info().kernel_id) as client:
         box.files.write("work.txt", "work")
@@ -129,16 +141,13 @@ def test_a_guest_that_sends_too_much_or_nonsense_costs_only_the_operation(new_bo
 
 
 @pytest.mark.process_only
-def test_a_paused_sandbox_has_no_process_and_a_shutdown_in_mid_operation_leaves_none(backend, tmp_path):
+def test_a_shutdown_in_mid_operation_leaves_no_process(backend, tmp_path):
     with Gateway(tmp_path, f"--backend={backend}", "--pool=0") as gateway:
         box = gateway.sandbox()
-        box.pause()
-        paused = len(gateway.descendants())
-        box.resume()
-        assert len(gateway.descendants()) == paused + 2
         slow = "import time\nclass Slow:\n    def __reduce__(self): time.sleep(99)\nslow = Slow()"
         stdout_of(box, slow)
-        box.submit("1", atomic=True)
+        with contextlib.suppress(httpx.ReadTimeout):
+            gateway.http.post(f"/v1/sandboxes/{box.id}/pause", timeout=0.1)
         wait_for(lambda: list(gateway.data_dir.rglob("*.partial")))
         processes = gateway.descendants()
     assert (list(filter(is_running, processes)), snapshots_in(gateway.data_dir)) == ([], set())

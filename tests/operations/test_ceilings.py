@@ -174,9 +174,9 @@ def test_no_renewal_pause_or_fork_stretches_a_lifetime(strict):
     assert first.expires_at - first.created_at == datetime.timedelta(seconds=600)
     (child,) = box.fork()
     assert abs((child.info().expires_at - first.expires_at).total_seconds()) < 0.9
-    assert box.pause().expires_at is None
+    assert box.pause(keep_memory=False).expires_at is None
     time.sleep(0.2)
-    # The time that it was paused does not count, and the time before does.
+    # The time that it had no machine does not count, and the time before does.
     end = box.resume().expires_at
     assert (end - first.expires_at).total_seconds() >= 0.2
     assert (end - datetime.datetime.now(datetime.UTC)).total_seconds() < 599

@@ -128,6 +128,9 @@ class FencedDriver:
     def commit(self, statements: Iterable[Statement], must_sync: bool) -> None:
         self._postgres.commit([("SELECT hold_lease(?)", [self._fence]), *statements], must_sync)
 
+    def checkpoint(self) -> None:
+        """PostgreSQL does that by itself."""
+
     def close(self) -> None:
         self._postgres.close()
 

@@ -292,7 +292,7 @@ class Manager:
 
     def _on_checkpoint_deleted(self, checkpoint: Checkpoint) -> None:
         if sandbox := self._live.get(checkpoint.sandbox_id):
-            sandbox.executions.undo.forget_checkpoint(checkpoint.id)
+            sandbox.undo.forget_checkpoint(checkpoint.id)
         self.data.sweep_soon()
 
     async def _run_start(

@@ -43,7 +43,9 @@ _EXPIRED_ALONE = CellError(
 class ExecutionService:
     """`submit`, `run` and `stream` each queue a cell, unless one was sent with the same idempotency key before."""
 
-    def __init__(self, lifecycle: Lifecycle, contexts: ContextService, pipeline: Pipeline, services: Services) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, contexts: ContextService, pipeline: Pipeline, undo: UndoService, services: Services
+    ) -> None:
         self._lifecycle = lifecycle
         self._contexts = contexts
         self._pipeline = pipeline
@@ -51,8 +53,8 @@ class ExecutionService:
         self._services = services
         self.losses = LossReports(lifecycle.stored, services.audit)
         self._history = History(services.histories, lifecycle.stored.value.id)
-        self.undo = UndoService(lifecycle, self._auditor, services)
-        self._dependencies = CellDependencies(lifecycle, contexts, pipeline, self._history, services, self.undo)
+        self._undo = undo
+        self._dependencies = CellDependencies(lifecycle, contexts, pipeline, self._history, services, undo)
         # The wait for a cell that a Jupyter client of an earlier gateway sent.
         self._earlier_client: asyncio.Task[None] | None = None
 
@@ -135,7 +137,7 @@ class ExecutionService:
         lifecycle.stored.refresh()
         if lifecycle.stored.value.rolling_back_to:
             async with lifecycle.exclusive():
-                await self.undo.finish_rollback(self.next_position())
+                await self._undo.finish_rollback(self.next_position())
         if self._dependencies.recovered[MAIN_CONTEXT].recall.is_busy_for_client:
             self._earlier_client = lifecycle.jobs.start(self._wait_for_client(lifecycle.contexts.main))
         for record, admission in zip(unfinished, admissions, strict=True):

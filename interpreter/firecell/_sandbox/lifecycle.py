@@ -27,6 +27,9 @@ from firecell._snapshots.snapshot import Snapshot
 from firecell._snapshots.snapshots import Scope
 from firecell._snapshots.strategy import Purpose, RestoreRequest
 
+# For the work that has woken a frozen sandbox, before its snapshot is deleted.
+_HEAD_START_S = 0.05
+
 
 class Lifecycle:
     """It holds the sandbox's instance, or while it is paused its snapshot and perhaps its frozen machine.
@@ -57,6 +60,7 @@ class Lifecycle:
         self._frozen: FrozenMachine | None = None
         self._on_end = on_end
         self._waking: asyncio.Task[None] | None = None
+        self._tidying: asyncio.Task[None] | None = None
         value = stored.value
         self._snapshot: Snapshot | None = None
         if value.snapshot_id:
@@ -110,6 +114,7 @@ class Lifecycle:
     async def take_snapshot(self, purpose: Purpose, accept_loss: bool) -> Snapshot:
         async with self.locks.barrier.closed(to_readers=self.keeps_processes):
             instance, tenant = await self.wake(), self.stored.value.tenant
+            await self._let_tidying_end()
             return await self._services.snapshots.take(instance, self.contexts, tenant, purpose, accept_loss)
 
     async def pause(
@@ -130,6 +135,7 @@ class Lifecycle:
         snapshots, main = self._services.snapshots, self.contexts.main
         async with self.locks.barrier.closed(to_readers=True, may_refuse=may_refuse):
             await self.let_waking_end()
+            await self._let_tidying_end()
             if (instance := self.instance) is None:
                 if must_be_whole and self.stored.value.needs_its_machine:
                     raise _would_lose(self.stored.value.losses)
@@ -165,14 +171,13 @@ class Lifecycle:
                 instance.main.mark_dead(RESTARTED)
             if is_tenants_wish and scope is not Scope.WHOLE:
                 main.mark_reported(main.deaths)
-            await self.swap(None)
+            await self._swap(None)
 
     async def roll_back(self, snapshot: Snapshot, may_refuse: bool, **changes: Any) -> None:
         """Replace the instance with one from the snapshot, and store `changes` in the same step."""
         async with snapshot.in_use(), self.locks.barrier.closed(to_readers=True, may_refuse=may_refuse):
             await self.let_waking_end()
-            if self._frozen:
-                await self.wake(is_asked_to=True)
+            assert not self._frozen
             await self._restore(snapshot, **changes)
 
     async def release(self, reason: str) -> None:
@@ -245,6 +250,11 @@ class Lifecycle:
         if self._waking:
             await asyncio.wait([self._waking])
 
+    async def _let_tidying_end(self) -> None:
+        """Wait until the snapshot of the last pause is deleted, since the next may need its room."""
+        if self._tidying:
+            await asyncio.wait([self._tidying])
+
     def _is_worth_freezing(self, may_release: bool) -> bool:
         capacity = self._services.config.capacity
         has_time = capacity.max_frozen_for != 0 and not (may_release and capacity.frozen_for == 0)
@@ -278,14 +288,16 @@ class Lifecycle:
         return killing
 
     async def _resume(self, snapshot: Snapshot) -> None:
-        if not (self._frozen and await self._thaw()):
+        if not (self._frozen and await self._thaw(snapshot)):
             await self._restore(snapshot)
 
-    async def _thaw(self) -> bool:
+    async def _thaw(self, snapshot: Snapshot) -> bool:
         """Let the frozen machine run again. Return False if it is gone by the time that there is room for it to run."""
         stored = self.stored.value
         self._services.data.check_restorable(stored.shape.data, stored.tenant)
-        self._spec_for_waking()
+        if self._spec_for_waking() != stored.shape and not stored.needs_its_machine:
+            # Only a new machine can have the operator's new ceilings.
+            await self._begin_release("limits")
         with await self.state.unless_ended(self._services.capacity.reserve(Load(running=1))) as room:
             if (frozen := self._frozen) is None:
                 return False
@@ -299,10 +311,17 @@ class Lifecycle:
                     await self.stored.move(
                         frozen.machine, snapshot_id=None, freeze=None, lost=[], losses=[], pause_problem=None
                     )
-        self._frozen = None
-        self._forget_snapshot()
+        self._frozen = self._snapshot = None
+        snapshot.on_discard()
+        self._tidying = self.jobs.start(self._tidy_after_thaw(snapshot))
         self._hold(frozen.thaw(), is_thawed=True)
         return True
+
+    async def _tidy_after_thaw(self, snapshot: Snapshot) -> None:
+        await asyncio.sleep(_HEAD_START_S)
+        with contextlib.suppress(DiskFull):
+            await self._services.journal.synced()
+        await snapshot.discard()
 
     async def _restore(self, snapshot: Snapshot, **changes: Any) -> None:
         """Start an instance from a snapshot. The old state is given up only once the new one is stored."""
@@ -318,13 +337,10 @@ class Lifecycle:
                 soft_limits = snapshots.backend.soft_limits
                 changes |= _lacks(new) | losses.to_report(self.stored.value, new.losses)
                 await self.stored.move(new.machine, snapshot_id=None, shape=spec, soft_limits=soft_limits, **changes)
-        self._forget_snapshot()
-        await self.swap(new)
-
-    def _forget_snapshot(self) -> None:
         paused_in, self._snapshot = self._snapshot, None
         if paused_in:
             self.discard_soon(paused_in)
+        await self._swap(new)
 
     async def _reserve_room(self) -> tuple[MachineSpec, contextlib.ExitStack]:
         """Return the spec of the next machine, and the capacity for it. A running sandbox has its capacity already."""
@@ -343,7 +359,7 @@ class Lifecycle:
             )
         return limits.spec_for_saved(stored.shape)
 
-    async def swap(self, new: Instance | None) -> None:
+    async def _swap(self, new: Instance | None) -> None:
         """Hold another instance, or none, and kill the old one."""
         old = self.instance
         self._hold(new)

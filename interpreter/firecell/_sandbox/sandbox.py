@@ -80,10 +80,10 @@ class LiveSandbox:
         self._auto_pause = AutoPause(lifecycle, auditor, self.stop_code)
         self._expiry: Expiry = Expiry(lifecycle, self._auto_pause, self._requests, services.config.limits)
 
-        self._undo = UndoService(lifecycle, auditor, services)
+        self.undo = UndoService(lifecycle, auditor, services)
         pipeline = Pipeline(auditor, Observer(egress.contacts))
         self.contexts = ContextService(lifecycle, auditor)
-        self.executions = ExecutionService(lifecycle, self.contexts, pipeline, services)
+        self.executions = ExecutionService(lifecycle, self.contexts, pipeline, self.undo, services)
         self.queries = QueryService(lifecycle, self.contexts, auditor)
         self.files = FileService(lifecycle.awake, stored.shape.disk_mb, auditor)
         self.ports = PortConnector(lifecycle, auditor, services.config)
@@ -272,10 +272,10 @@ class LiveSandbox:
         await self.contexts.restart(MAIN_CONTEXT, for_client=True)
 
     async def checkpoint(self, request: CheckpointRequest) -> Checkpoint:
-        return await self._run_exclusively(lambda: self._undo.checkpoint(request, self.executions.next_position()))
+        return await self._run_exclusively(lambda: self.undo.checkpoint(request, self.executions.next_position()))
 
     async def roll_back(self, id_or_name: str) -> None:
-        await self._run_exclusively(lambda: self._undo.roll_back(id_or_name, self.executions.next_position()))
+        await self._run_exclusively(lambda: self.undo.roll_back(id_or_name, self.executions.next_position()))
 
     async def snapshot_for_copies(self, accept_loss: bool) -> Snapshot:
         """Take the snapshot for a fork. The caller must wait for it, and discard it."""

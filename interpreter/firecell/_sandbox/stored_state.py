@@ -77,9 +77,12 @@ class StoredState:
         before, old_machine, self._amended = self._stored, self._machine, {}
         self.change(machine, **changes)
         try:
-            await (
-                self._journal.synced() if before.snapshot_id or self._stored.snapshot_id else self._journal.written()
-            )
+            if before.freeze:
+                await self._journal.log_synced()
+            elif before.snapshot_id or self._stored.snapshot_id:
+                await self._journal.synced()
+            else:
+                await self._journal.written()
         except DiskFull:
             # Only the move is taken back. A new ttl or a narrower policy that came meanwhile still holds.
             self._stored = before

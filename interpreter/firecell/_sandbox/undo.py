@@ -127,6 +127,8 @@ class UndoService:
         """Roll back within the machine. Return False if it has no mark of this checkpoint, or that has failed."""
         lifecycle, stored = self._lifecycle, self._lifecycle.stored
         await lifecycle.let_waking_end()
+        if lifecycle.is_frozen:
+            await lifecycle.wake(is_asked_to=True)
         if (instance := lifecycle.instance) is None or not marks.has_marks(instance):
             return False
         self._services.data.check_restorable(stored.value.shape.data, stored.value.tenant)

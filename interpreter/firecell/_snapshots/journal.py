@@ -34,6 +34,10 @@ class Journal:
     async def synced(self) -> None:
         """Wait until what was told so far would survive a power cut. Raises DiskFull."""
 
+    async def log_synced(self) -> None:
+        """Wait as `synced` does, but leave it to the next `synced` to move the log into the store's main file."""
+        await self.synced()
+
     async def make_room(self, size_bytes: int, tenant: str) -> None:
         """Check that a snapshot just written may be kept, or raise DiskFull. A size of 0 stands for none."""
 

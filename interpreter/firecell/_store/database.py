@@ -26,6 +26,9 @@ class Driver(Protocol):
     def commit(self, statements: Iterable[Statement], must_sync: bool) -> None:
         """Run the statements as one transaction. With `must_sync`, it and all before it survive a power cut."""
 
+    def checkpoint(self) -> None:
+        """Move the log into the main file, lest a copy or a clean-up lose it. On a full disk this can wait."""
+
     def close(self) -> None: ...
 
 
@@ -40,7 +43,7 @@ class Database:
         self._writer = BatchWriter(
             self._commit, f"cannot write to {path}, so a crash would lose what happens from now on"
         )
-        self._must_sync = False
+        self._must_sync = self._must_checkpoint = False
         self._files_to_sync: set[Path] = set()
 
     @property
@@ -69,9 +72,10 @@ class Database:
             self._writer.schedule()
         await self._outcome()
 
-    async def synced(self) -> None:
+    async def synced(self, moves_log: bool = True) -> None:
         """Wait until every change so far would survive a power cut. Raises DiskFull."""
         self._must_sync = True
+        self._must_checkpoint |= moves_log
         self._writer.schedule()
         if failure := await self._outcome():
             raise DiskFull(f"cannot write to {self.path}: {failure}")
@@ -91,14 +95,16 @@ class Database:
         return await self._writer.outcome()
 
     async def _commit(self, batch: dict[Hashable, Sequence[Statement]]) -> None:
-        must_sync, files = self._must_sync, self._files_to_sync
-        self._must_sync, self._files_to_sync = False, set()
+        must_sync, must_checkpoint, files = self._must_sync, self._must_checkpoint, self._files_to_sync
+        self._must_sync, self._must_checkpoint, self._files_to_sync = False, False, set()
 
         def commit() -> None:
             for path in files:
                 with contextlib.suppress(FileNotFoundError):
                     sync(path)
             self._driver.commit(itertools.chain(*batch.values()), must_sync)
+            if must_checkpoint:
+                self._driver.checkpoint()
 
         await asyncio.get_running_loop().run_in_executor(self._thread, commit)
 
@@ -120,7 +126,7 @@ class SqliteDriver:
                 connection.executescript(
                     f"BEGIN IMMEDIATE; {schema.TABLES} PRAGMA user_version = {schema.VERSION}; COMMIT;"
                 )
-            self._checkpoint_wal()
+            self.checkpoint()
         except sqlite3.Error as error:
             connection.close()
             raise unreadable(path, error) from None
@@ -136,13 +142,11 @@ class SqliteDriver:
         if must_sync:
             # The log holds this commit and the earlier ones, which SQLite syncs only when it moves them on.
             sync(Path(f"{self._path}-wal"))
-            self._checkpoint_wal()
 
     def close(self) -> None:
         self._connection.close()
 
-    def _checkpoint_wal(self) -> None:
-        """Move the log into the main file, lest a copy or a clean-up lose it. On a full disk this can wait."""
+    def checkpoint(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             self.rows("PRAGMA wal_checkpoint(PASSIVE)")
 

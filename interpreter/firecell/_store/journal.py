@@ -140,6 +140,9 @@ class StoreJournal(Journal):
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(sync, folder)
 
+    async def log_synced(self) -> None:
+        await self.database.synced(moves_log=False)
+
     async def make_room(self, size_bytes: int, tenant: str) -> None:
         self._sizes = await asyncio.to_thread(_sizes_under, self._snapshots, self._sizes)
         used_bytes = sum(self._sizes.values())

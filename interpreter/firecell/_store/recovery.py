@@ -114,7 +114,8 @@ class Lifespan:
             await asyncio.gather(*(self._pause(one, slots, is_last_chance) for one in running))
         left = 0 if on_stop == "destroy" else sum(not one.is_paused for one in manager.all())
         if on_stop in ("pause", "destroy") or is_last_chance:
-            spared = {one for one in manager.all() if on_stop != "destroy" and one.stored().needs_its_machine}
+            may_stay = on_stop == "pause" and not is_last_chance
+            spared = {one for one in manager.all() if may_stay and one.stored().needs_its_machine}
             await asyncio.gather(*(one.release("stop") for one in manager.all() if one not in spared))
         frozen = sum(one.stored().freeze is not None for one in manager.all())
         _say_what_is_kept(left, sum(one.is_paused for one in manager.all()), frozen, self._store.data_dir)
