@@ -47,21 +47,39 @@ def all_but(leaders: Collection[int]) -> set[int]:
 @contextlib.contextmanager
 def stopped() -> Iterator[None]:
     """Stop all processes until the block ends. One that was stopped already stays so."""
-    before = {pid for pid in procfs.other_pids() if procfs.stat_fields(pid)[:1] == [b"T"]}
+    before = stopped_pids()
     try:
         stop_all()
         yield
     finally:
-        for pid in set(procfs.other_pids()) - before:
-            procfs.send_signal(pid, signal.SIGCONT)
+        continue_all_but(before)
 
 
 def stop_all() -> None:
-    deadline = time.monotonic() + _STOPPING_S
-    while (running := list(filter(_is_running, procfs.other_pids()))) and time.monotonic() < deadline:
-        for pid in running:
-            procfs.send_signal(pid, signal.SIGSTOP)
+    """Stop all processes, each after its parent, or a shell would take its job for suspended."""
+    began_at = time.monotonic()
+    while (waited_s := time.monotonic() - began_at) < _STOPPING_S:
+        if not (running := {pid: parent for pid, (parent, _) in _all_processes().items() if _is_running(pid)}):
+            break
+        for pid, parent in running.items():
+            if parent not in running or waited_s > _STOPPING_S / 2:
+                procfs.send_signal(pid, signal.SIGSTOP)
         time.sleep(_STOPPING_POLL_S)
+
+
+def stopped_pids() -> set[int]:
+    return {pid for pid in procfs.other_pids() if procfs.stat_fields(pid)[:1] == [b"T"]}
+
+
+def continue_all_but(stopped: Collection[int]) -> None:
+    """Continue processes, each before its parent."""
+    parents = {pid: parent for pid, (parent, _) in _all_processes().items()}
+    order = [pid for pid, parent in parents.items() if parent not in parents]
+    for head in order:
+        order += [pid for pid, parent in parents.items() if parent == head]
+    for pid in reversed(order):
+        if pid not in stopped:
+            procfs.send_signal(pid, signal.SIGCONT)
 
 
 def _is_running(pid: int) -> bool:

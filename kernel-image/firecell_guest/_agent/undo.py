@@ -153,7 +153,7 @@ class UndoService:
             process_trees.kill_all_but(spared, spares_hidden=True)
             for context in filter(abandoned.get, abandoned):
                 relays[context].announce_end("The kernel was ended for a rollback, which then failed.")
-            if isinstance(error, TimeoutError | ProcessLookupError | ChildProcessError):
+            if isinstance(error, TimeoutError | ProcessLookupError):
                 self.forget(name)
                 raise OSError(errno.EIO, "its copy of the kernel did not start again") from None
             raise

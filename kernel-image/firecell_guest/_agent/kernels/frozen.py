@@ -49,8 +49,8 @@ class FrozenKernel:
             if not (packet := await asyncio.get_running_loop().sock_recv(ours, MAX_PACKET_BYTES)):
                 raise ProcessLookupError("the copy ended as it was revived")
             report = json.loads(packet)
-            # This raises if it is not the agent's child, as when it has just ended and been reaped.
-            os.waitid(os.P_PID, report["pid"], os.WEXITED | os.WNOHANG | os.WNOWAIT)  # noqa: ASYNC222
+            # This raises if it has ended and been reaped already, of which nothing else would tell.
+            os.kill(report["pid"], 0)
             self.pid = report["child"] or 0
             # It hangs up next, which says that its sockets are bound.
             process = KernelProcess(report["pid"], ipc_endpoints(address), key, ours.detach(), is_revived=True)
