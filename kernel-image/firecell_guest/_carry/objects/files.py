@@ -1,0 +1,254 @@
+"""Files: closed ones, and open regular ones, which are opened again at their place."""
+
+import contextlib
+import fcntl
+import gc
+import io
+import os
+import select
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from firecell_guest._carry import rebuild
+from firecell_guest._carry.objects.saving import Reducers, Saving, in_child, reduce_spent, refuse
+
+_NEWLINES = ("", "\n", "\r", "\r\n")
+_BLOCK_CHARS = 2**16
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND
+_OPEN_FILE = "an open file"
+
+
+def _reduce_raw(file: Any, saving: Saving) -> Any:
+    if file.closed:
+        return restore_closed_raw, (getattr(file, "name", ""), file.mode)
+    descriptor = file.fileno()
+    status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL) & _KEPT_FLAGS
+    path = os.readlink(f"/proc/self/fd/{descriptor}")
+    if path == os.devnull or _is_drained_pipe(descriptor):
+        return restore_raw, (os.devnull, flags, file.name, file.mode, 0, None)
+    if not stat.S_ISREG(status.st_mode) or path.startswith(("/proc/", "/sys/")):
+        refuse("an open pipe or device")
+    content = None
+    if not (os.path.exists(path) and os.path.samestat(status, os.stat(path))):
+        # It has no name, so it is not among the sandbox's files.
+        content = np.fromfile(f"/proc/self/fd/{descriptor}", np.uint8)
+    return restore_raw, (path, flags, file.name, file.mode, file.tell(), content)
+
+
+def restore_raw(path: str, flags: int, name: object, mode: str, place: int, content: Any) -> io.FileIO:
+    if content is None:
+        descriptor = os.open(path, flags)
+    else:
+        with tempfile.TemporaryFile() as nameless:
+            nameless.write(content)
+            descriptor = os.dup(nameless.fileno())
+    file = io.FileIO(descriptor, mode)
+    if not isinstance(name, int):
+        file.name = name
+    file.seek(place)
+    return file
+
+
+def restore_closed_raw(name: object, mode: str) -> io.FileIO:
+    with io.FileIO(os.devnull, mode.replace("x", "w")) as file:
+        file.name = name
+    return file
+
+
+def _is_drained_pipe(descriptor: int) -> bool:
+    watch = select.poll()
+    watch.register(descriptor, select.POLLIN)
+    return stat.S_ISFIFO(os.fstat(descriptor).st_mode) and watch.poll(0) == [(descriptor, select.POLLHUP)]
+
+
+def _reduce_buffered(file: Any, saving: Saving) -> Any:
+    if file.closed:
+        return _reduce_closed(file)
+    return restore_buffered, (type(file), file.raw, *_read_once(file, file.raw, saving, file.tell))
+
+
+def restore_buffered(kind: Any, raw: Any, place: int | None, unwritten: list[tuple[int, bytes]]) -> object:
+    file = kind(raw)
+    _go_to(file, file, place, unwritten)
+    return file
+
+
+def _reduce_text(file: Any, saving: Saving) -> Any:
+    if file.closed:
+        return _reduce_closed(file)
+    raw = getattr(file.buffer, "raw", file.buffer)
+    place, unwritten = _read_once(file, raw, saving, lambda: _text_place(file))
+    options = {name: getattr(file, name) for name in ("encoding", "errors", "line_buffering", "write_through")}
+    options["newline"] = _newline_of(file)
+    return restore_text, (file.buffer, options, place, unwritten), vars(file), None, None, rebuild.update_vars
+
+
+def restore_text(buffer: Any, options: dict[str, Any], place: int | None, unwritten: list[tuple[int, bytes]]) -> object:
+    file = io.TextIOWrapper(buffer, **options)
+    _go_to(file, buffer, place, unwritten)
+    return file
+
+
+def _go_to(file: Any, buffer: Any, place: int | None, unwritten: list[tuple[int, bytes]]) -> None:
+    def write() -> None:
+        for offset, data in unwritten:
+            buffer.seek(offset)
+            buffer.write(data)
+        file.seek(place)
+
+    if unwritten:
+        # Earlier, it would be taken for a change that loading made, and undone.
+        rebuild.AFTER_LOADING.append(write)
+    elif place is not None:
+        file.seek(place)
+
+
+def _reduce_closed(file: Any) -> Any:
+    mode = getattr(file, "mode", None)
+    if not isinstance(mode, str):
+        mode = "r" if isinstance(file, io.TextIOBase) else "rb"
+    return rebuild.closed_file, (getattr(file, "name", ""), mode)
+
+
+def _read_once(file: Any, raw: Any, saving: Saving, tell: Callable[[], int]) -> tuple[int | None, list[Any]]:
+    """Return a file's place, and what it has yet to write."""
+
+    def read() -> tuple[int | None, list[Any]]:
+        if not isinstance(raw, io.FileIO | io.BytesIO):
+            refuse(_OPEN_FILE)
+        if not raw.seekable():
+            if not _is_drained_pipe(raw.fileno()) or in_child(lambda: bool(file.read(1)), "a pipe"):
+                refuse("an open pipe or device")
+            return None, []
+        with _sparing_the_kernel(raw) if saving.is_in_fork else contextlib.nullcontext([]) as unwritten:
+            file.flush()
+            return tell(), unwritten
+
+    return saving.once(file, read)
+
+
+@contextlib.contextmanager
+def _sparing_the_kernel(raw: Any) -> Iterator[list[tuple[int, bytes]]]:
+    """Keep a fork from moving the kernel's place in a file, and from writing what the kernel will write too."""
+    unwritten: list[tuple[int, bytes]] = []
+
+    def write(data: Any) -> int:
+        unwritten.append((raw.tell(), bytes(data)))
+        raw.seek(len(data), os.SEEK_CUR)
+        return len(data)
+
+    if isinstance(raw, io.FileIO):
+        place, flags = raw.tell(), fcntl.fcntl(raw, fcntl.F_GETFL) & _KEPT_FLAGS
+        own = os.open(f"/proc/self/fd/{raw.fileno()}", flags)
+        os.dup2(own, raw.fileno())
+        os.close(own)
+        raw.seek(place)
+        vars(raw)["write"] = write
+    yield unwritten
+
+
+def _text_place(file: Any) -> int:
+    """Return a text file's place. After `next`, `tell` gives the end of what was read ahead."""
+    if not file.readable() or not any(type(part) is str and part for part in _after_settings(file)):
+        return int(file.tell())
+    if "\n".encode(file.encoding)[-1:] != b"\n":
+        refuse(f"{_OPEN_FILE} in {file.encoding}")
+    buffer, read = file.buffer, file.buffer.read1
+    start = buffer.tell()
+    end = start + len(buffer.readline())
+    buffer.seek(start)
+    vars(buffer)["read1"] = lambda size: read(min(size, end - buffer.tell()))
+    try:
+        ahead = _skip(file, sys.maxsize)
+        file.seek(0)
+        behind = _skip(file, sys.maxsize) - ahead
+    finally:
+        del vars(buffer)["read1"]
+    file.seek(0)
+    _skip(file, behind)
+    return int(file.tell())
+
+
+def _skip(file: Any, chars: int) -> int:
+    left = chars
+    while left and (block := file.read(min(left, _BLOCK_CHARS))):
+        left -= len(block)
+    return chars - left
+
+
+def _after_settings(file: Any) -> list[object]:
+    return [part for part in gc.get_referents(file) if part is not file.encoding and part is not file.errors]
+
+
+def _newline_of(file: Any) -> str | None:
+    """Return the `newline` that a file was opened with, which no attribute shows. It comes before any decoded text."""
+    place = file.tell() if file.seekable() else None
+    if place is not None and file.readable():
+        file.seek(0)
+    newline = next((part for part in _after_settings(file) if type(part) is str and part in _NEWLINES), None)
+    if place is not None and file.readable():
+        file.seek(place)
+    return newline
+
+
+def _reduce_in_memory(file: Any, saving: Saving) -> Any:
+    return (restore_closed, (type(file),)) if file.closed else NotImplemented
+
+
+def restore_closed(kind: Any) -> object:
+    file = kind.__new__(kind)
+    file.close()
+    return file
+
+
+def _reduce_other(file: Any, saving: Saving) -> Any:
+    """Reduce a closed file of a library's, such as gzip's, or a response that has been read."""
+    if not type(file).__dictoffset__ or not isinstance(type(file).close, type(restore_closed)):
+        return NotImplemented
+    return reduce_spent(file, saving) if file.closed else NotImplemented
+
+
+def _reduce_workbook_writer(writer: Any, saving: Saving) -> Any:
+    """Reduce pandas' `ExcelWriter`, whose `__new__` wants a path."""
+    kept = {name: part for name, part in vars(writer).items() if saving.can_pickle(part)}
+    if len(kept) < len(vars(writer)) and not getattr(writer._handles.handle, "closed", True):
+        refuse("an open Excel writer")
+    return object.__new__, (type(writer),), kept, None, None, rebuild.update_vars
+
+
+def _reduce_mapped_array(array: Any, saving: Saving) -> Any:
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if array._mmap is None or array.mode == "c" or not (array.filename and os.path.exists(array.filename)):
+        return np.ndarray.view, (np.array(array), np.memmap)
+    if whole is not array:
+        offset = array.ctypes.data - whole.ctypes.data
+        return restore_mapped_view, (whole, array.dtype, array.shape, offset, array.strides)
+    mode, order = "r" if array.mode == "r" else "r+", "C" if array.flags.c_contiguous else "F"
+    return np.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
+
+
+def restore_mapped_view(whole: Any, dtype: Any, shape: tuple[int, ...], offset: int, strides: Any) -> object:
+    view = np.ndarray.__new__(np.memmap, shape, dtype, whole, offset, strides)
+    view.__array_finalize__(whole)
+    return view
+
+
+REDUCERS: Reducers = {
+    ("_io", "FileIO"): _reduce_raw,
+    ("_io", "BufferedReader"): _reduce_buffered,
+    ("_io", "BufferedWriter"): _reduce_buffered,
+    ("_io", "BufferedRandom"): _reduce_buffered,
+    ("_io", "TextIOWrapper"): _reduce_text,
+    ("_io", "BytesIO"): _reduce_in_memory,
+    ("_io", "StringIO"): _reduce_in_memory,
+    ("_io", "_IOBase"): _reduce_other,
+    ("numpy", "memmap"): _reduce_mapped_array,
+    ("pandas", "ExcelWriter"): _reduce_workbook_writer,
+}

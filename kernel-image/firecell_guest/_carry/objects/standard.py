@@ -1,0 +1,259 @@
+"""Everyday objects of the standard library: matches, views, weak references, exceptions and the like."""
+
+import contextvars
+import csv
+import itertools
+import logging
+import re
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from firecell_guest._carry import rebuild
+from firecell_guest._carry.objects.saving import Reducers, Saving, parts_of, reduce_spent, refuse, restore_blank
+
+_DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace")
+_MAX_TRACEBACK_FRAMES = 200
+_UNSET = object()
+
+
+def _reduce_match(match: Any, saving: Saving) -> Any:
+    """Reduce a match to a call that finds it again."""
+    (start, end), first, last = match.span(), match.pos, match.endpos
+    calls = [("search", first, last), ("fullmatch", first, last), ("match", start, last), ("fullmatch", start, end)]
+    for method, *limits in calls:
+        if (again := getattr(match.re, method)(match.string, *limits)) and again.regs == match.regs:
+            return restore_match, (match.re, method, match.string, *limits)
+    refuse("a match in text that has changed")
+
+
+def restore_match(pattern: re.Pattern[Any], method: str, text: object, start: int, end: int) -> object:
+    return getattr(pattern, method)(text, start, end)
+
+
+def _options_of(dialect: Any) -> dict[str, object]:
+    return {name: getattr(dialect, name) for name in (*_DIALECT, "strict")}
+
+
+def restore_dialect(options: dict[str, Any]) -> object:
+    return csv.reader((), **options).dialect
+
+
+def _reduce_csv_reader(reader: Any, saving: Saving) -> Any:
+    lines = next(part for part in parts_of(reader) if hasattr(part, "__next__"))
+    return restore_csv_reader, (lines, reader.dialect, reader.line_num)
+
+
+def restore_csv_reader(lines: Iterator[str], dialect: Any, line_number: int) -> object:
+    reader = csv.reader(itertools.chain(itertools.repeat("", line_number), lines), dialect)
+    deque(itertools.islice(reader, line_number), maxlen=0)
+    return reader
+
+
+def _reduce_csv_writer(writer: Any, saving: Saving) -> Any:
+    return restore_csv_writer, (next(filter(callable, parts_of(writer))), writer.dialect)
+
+
+def restore_csv_writer(write: Callable[[str], object], dialect: Any) -> object:
+    return csv.writer(types.SimpleNamespace(write=write), dialect)
+
+
+def _reduce_generator(generator: Any, saving: Saving) -> Any:
+    if generator.gi_frame is not None:
+        refuse("a generator")
+    return restore_finished, (False, generator.__name__, generator.__qualname__)
+
+
+def _reduce_coroutine(coroutine: Any, saving: Saving) -> Any:
+    if coroutine.cr_frame is not None:
+        refuse("a coroutine")
+    return restore_finished, (True, coroutine.__name__, coroutine.__qualname__)
+
+
+def restore_finished(is_coroutine: bool, name: str, qualified_name: str) -> object:
+    async def nothing() -> None:
+        pass
+
+    made: Any = nothing() if is_coroutine else (None for _ in ())
+    made.close()
+    made.__name__, made.__qualname__ = name, qualified_name
+    return made
+
+
+def _reduce_view(view: Any, saving: Saving) -> Any:
+    """Reduce a dictionary's view, which cloudpickle would detach from the dictionary."""
+    (mapping,) = parts_of(view)
+    prefix, _, method = type(view).__name__.partition("_")
+    return getattr(OrderedDict if prefix == "odict" else dict, method), (mapping,)
+
+
+def _reduce_mapping_proxy(proxy: Any, saving: Saving) -> Any:
+    return restore_mapping_proxy, tuple(parts_of(proxy))
+
+
+def restore_mapping_proxy(mapping: Any) -> object:
+    return types.MappingProxyType(mapping)
+
+
+def _reduce_weak_reference(reference: Any, saving: Saving) -> Any:
+    if type(reference) not in (weakref.ref, weakref.WeakMethod):
+        return NotImplemented
+    if (target := reference()) is None:
+        return weakref.ref, (set(),)
+    return type(reference), (target, None if isinstance(reference, weakref.WeakMethod) else reference.__callback__)
+
+
+def _reduce_weak_mapping(mapping: Any, saving: Saving) -> Any:
+    if type(mapping).__module__ != "weakref":
+        return NotImplemented
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _reduce_context_variable(variable: Any, saving: Saving) -> Any:
+    empty, value = contextvars.Context(), variable.get(_UNSET)
+    try:
+        default = {"default": empty.run(variable.get)}
+    except LookupError:
+        default = {}
+    state = None if value is _UNSET else [value]
+    return restore_context_variable, (variable.name, default), state, None, None, restore_context_value
+
+
+def restore_context_variable(name: str, default: dict[str, Any]) -> object:
+    return contextvars.ContextVar(name, **default)
+
+
+def restore_context_value(variable: Any, values: list[object]) -> None:
+    variable.set(*values)
+
+
+def _reduce_token(token: Any, saving: Saving) -> Any:
+    return restore_token, (token.var, [] if token.old_value is token.MISSING else [token.old_value])
+
+
+def restore_token(variable: Any, old_values: list[object]) -> object:
+    """Make a token that resets a variable to its old value. One that had none keeps the value that it has."""
+    now = variable.get(_UNSET)
+    for old in old_values:
+        variable.set(old)
+    token = variable.set(now)
+    if now is _UNSET:
+        variable.reset(token)
+    return token
+
+
+def _reduce_handler(handler: Any, saving: Saving) -> Any:
+    if handler is logging.lastResort:
+        return rebuild.attribute, ("logging", "lastResort")
+    return restore_handler, (type(handler), handler.name), {**vars(handler), "lock": None}, None, None, restore_handling
+
+
+def restore_handler(kind: Any, name: str | None) -> object:
+    handler = kind.__new__(kind)
+    logging.Handler.__init__(handler)
+    handler.name = name
+    return handler
+
+
+def restore_handling(handler: Any, attributes: dict[str, object]) -> None:
+    vars(handler).update(attributes | {"lock": handler.lock})
+
+
+def _reduce_exception(error: Any, saving: Saving) -> Any:
+    """Reduce an exception with its history. pickle would call `__init__` with `args`, which few classes take."""
+    kind = type(error)
+    if kind.__reduce__ is BaseException.__reduce__ and isinstance(kind.__init__, types.FunctionType):
+        make, arguments, state = rebuild.exception, (kind, error.args), vars(error)
+    else:
+        make, arguments, state, *_ = (*error.__reduce_ex__(5), None)
+    history = {name: one for name in ("__cause__", "__context__") if saving.can_pickle(one := getattr(error, name))}
+    history |= {"__suppress_context__": error.__suppress_context__, "__traceback__": error.__traceback__}
+    return make, arguments, (state, history), None, None, restore_exception
+
+
+def restore_exception(error: Any, parts: tuple[object, dict[str, object]]) -> None:
+    state, history = parts
+    if state:
+        error.__setstate__(state)
+    for name, value in history.items():
+        getattr(BaseException, name).__set__(error, value)
+
+
+def _reduce_traceback(traceback: Any, saving: Saving) -> Any:
+    """Reduce a traceback to its places, without the frames' variables."""
+    places = []
+    while traceback:
+        code = traceback.tb_frame.f_code
+        places.append((code.co_filename, code.co_name, traceback.tb_lineno or 1))
+        traceback = traceback.tb_next
+    return restore_traceback, (places[-_MAX_TRACEBACK_FRAMES:],)
+
+
+def restore_traceback(places: list[tuple[str, str, int]]) -> object:
+    traceback = None
+    for file, name, line in reversed(places):
+        code = compile("frame()", file, "eval").replace(co_name=name, co_firstlineno=line)
+        frame = eval(code, {"frame": sys._getframe})
+        traceback = types.TracebackType(traceback, frame, -1, line)
+    return traceback
+
+
+def _reduce_socket(connection: Any, saving: Saving) -> Any:
+    if connection.fileno() != -1:
+        refuse("an open socket")
+    return restore_closed_socket, ()
+
+
+def restore_closed_socket() -> object:
+    make: Any = rebuild.attribute("socket", "socket")
+    with make() as connection:
+        return connection
+
+
+def _reduce_archive(archive: Any, saving: Saving) -> Any:
+    """Reduce a closed zip or tar file. An open one is as good as the file that it holds."""
+    if archive.closed if hasattr(archive, "closed") else archive.fp is None:
+        return reduce_spent(archive, saving)
+    return NotImplemented
+
+
+def _reduce_default_dict(mapping: Any, saving: Saving) -> Any:
+    """Reduce a subclass of `defaultdict`, as openpyxl has. pickle would misuse its `__init__`, and drop its attributes."""
+    if type(mapping).__reduce__ is not defaultdict.__reduce__ or not hasattr(mapping, "__dict__"):
+        return NotImplemented
+    state = (mapping.default_factory, dict(mapping), vars(mapping))
+    return restore_blank, (type(mapping),), state, None, None, restore_default_dict
+
+
+def restore_default_dict(mapping: Any, state: tuple[object, dict[object, object], dict[str, object]]) -> None:
+    mapping.default_factory, items, attributes = state
+    dict.update(mapping, items)
+    vars(mapping).update(attributes)
+
+
+REDUCERS: Reducers = {
+    ("_contextvars", "ContextVar"): _reduce_context_variable,
+    ("_contextvars", "Token"): _reduce_token,
+    ("_csv", "Dialect"): lambda dialect, _: (restore_dialect, (_options_of(dialect),)),
+    ("_csv", "reader"): _reduce_csv_reader,
+    ("_csv", "writer"): _reduce_csv_writer,
+    ("_struct", "Struct"): lambda layout, _: (type(layout), (layout.format,)),
+    ("builtins", "BaseException"): _reduce_exception,
+    ("builtins", "coroutine"): _reduce_coroutine,
+    ("builtins", "generator"): _reduce_generator,
+    ("builtins", "mappingproxy"): _reduce_mapping_proxy,
+    ("builtins", "traceback"): _reduce_traceback,
+    **{("builtins", f"{kind}_{part}"): _reduce_view for kind in ("dict", "odict") for part in ("keys", "values", "items")},
+    ("collections", "defaultdict"): _reduce_default_dict,
+    ("logging", "Handler"): _reduce_handler,
+    ("re", "Match"): _reduce_match,
+    ("socket", "socket"): _reduce_socket,
+    ("tarfile", "TarFile"): _reduce_archive,
+    ("weakref", "ReferenceType"): _reduce_weak_reference,
+    ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
+    ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
+    ("zipfile", "ZipFile"): _reduce_archive,
+}
