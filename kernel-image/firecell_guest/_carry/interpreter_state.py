@@ -17,6 +17,8 @@ import matplotlib
 import numpy as np
 import pandas as pd
 
+from firecell_guest._carry import rebuild
+from firecell_guest._carry.extras.modules import make_modules
 from firecell_guest._interpreter.randomness import SEEDED
 from firecell_guest._interpreter.startup import START
 
@@ -60,7 +62,12 @@ def capture(shell: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
     """Surround a load, outside the block that mutes it."""
-    yield
+    try:
+        yield
+    finally:
+        while rebuild.AFTER_LOADING:
+            with contextlib.suppress(Exception):
+                rebuild.AFTER_LOADING.pop(0)()
 
 
 def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
@@ -78,11 +85,15 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
     sys.path[:] = [*saved["path"], *(entry for entry in _FIRST_PATH if entry not in known)]
     sys.setrecursionlimit(saved["recursion_limit"])
     importlib.invalidate_caches()
+    make_modules(saved.get("own_modules", {}))
     for name in saved["modules"]:
         if name not in sys.modules:
             # If a variable needs it, that variable fails by name.
             with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
+    # A figure that was open takes a manager from the backend as it loads.
+    with contextlib.suppress(Exception):
+        _set_chart_backend(pickle.loads(saved["settings"]["matplotlib_backend"]))
     shell.execution_count = saved["execution_count"]
     shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:] = saved["inputs"]
     shell.compile.flags |= saved["compiler_flags"]
@@ -92,6 +103,8 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
 
 def restore_after_variables(shell: Any, saved: dict[str, Any]) -> None:
     """Restore settings and generators last, since an import or a variable's loading may change either."""
+    while rebuild.AFTER_VARIABLES:
+        rebuild.AFTER_VARIABLES.pop(0)()
     for name, (_, write) in _SETTINGS.items():
         with contextlib.suppress(Exception):
             write(pickle.loads(saved["settings"][name]))

@@ -1,23 +1,26 @@
 """cloudpickle, corrected where an object would come back wrong. Such an object is repaired, or else refused."""
 
+import contextlib
 import copyreg
 import enum
 import functools
 import importlib
-import io
 import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable
+import typing
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from firecell_guest._carry import iterators, rebuild
+from firecell_guest._carry import iterators, objects, rebuild
 from firecell_guest._carry.bulk.frames import reduce_to_attributes
 from firecell_guest._carry.bulk.reducers import BulkReducers
+from firecell_guest._carry.objects import functions
+from firecell_guest._carry.objects.saving import Saving
 from firecell_guest._carry.records import RecordWriter
 from firecell_guest._carry.sending import describe_error, printable
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
@@ -26,6 +29,7 @@ from firecell_guest._wire.layout import WRITABLE_FOLDERS
 _PLAIN_PACKAGES = {
     *("builtins", "collections", "copyreg", "datetime", "dateutil", "decimal", "fractions", "pathlib", "re", "uuid"),
     *("cloudpickle", "firecell_guest", "numpy", "pandas", "pyarrow", "random", "zoneinfo"),
+    *("_contextvars", "_csv", "_thread", "contextvars", "functools", "itertools", "logging", "threading", "types"),
 }
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
 # Each process has one of these, and a copy would no longer be the one that is used.
@@ -36,7 +40,7 @@ _SINGLETONS = {
     "os": ("environ",),
     "pandas": ("options",),
     "random": ("_inst",),
-    "sys": ("stdin", "stdout", "stderr"),
+    "sys": ("stdin", "__stdout__", "__stderr__"),
 }
 # By the package and the name of a class or a base. These pickle, and what they stand for is left behind.
 _REFUSED = {
@@ -44,9 +48,7 @@ _REFUSED = {
     ("comm", "BaseComm"): "a line to a Jupyter client",
     ("ipywidgets", "Widget"): "a widget",
     ("multiprocessing", "BaseProxy"): "a proxy for another process's object",
-    ("multiprocessing", "BaseProcess"): "a process",
     ("multiprocessing", "_ConnectionBase"): "a connection",
-    ("numpy", "memmap"): "an array that is mapped to a file",
 }
 _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     # It holds all the globals.
@@ -57,40 +59,119 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
     ("tempfile", "_TemporaryFileWrapper"): reduce_to_attributes,
 }
-_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_ATOMS = (types.NoneType, bool, int, float, str, bytes)
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict")
 # Where a class has its annotations since Python 3.14. cloudpickle would lose them.
 _LAZY_ANNOTATIONS = ("__annotate__", "__annotate_func__", "__annotations_cache__")
 _CachedFunction = type(functools.cache(len))
 
 
+class _Anchor:
+    """Stands in a pickle for something that the new kernel has of its own."""
+
+    def __init__(self, target: object, find: Callable[..., object], arguments: tuple[object, ...]) -> None:
+        self.target, self._reduced = target, (find, arguments)
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+class Scope:
+    """What all the picklers of one save share."""
+
+    def __init__(self, shell: Any, has_user_threads: bool) -> None:
+        self.saving = Saving(has_user_threads, self._can_pickle)
+        self.namespace = shell.user_global_ns
+        # The modules that are pickled by value.
+        self.copied_modules: dict[str, types.ModuleType] = {}
+        # By its id, a dictionary of globals that is no imported module's, or the module that has it.
+        self.namespaces: dict[int, object] = {}
+        self.singletons: dict[int, Any] = {id(shell): (rebuild.shell, ())} | {
+            id(rebuild.attribute(module, path)): (rebuild.attribute, (module, path))
+            for module, paths in _SINGLETONS.items()
+            if module in sys.modules
+            for path in paths
+        }
+        for name in ("stdout", "stderr"):
+            self.singletons[id(getattr(shell.kernel, f"_{name}"))] = (rebuild.attribute, ("sys", name))
+        # The attributes that the user has set in libraries, by the id of their owner.
+        self.patched: set[tuple[int, str]] = set()
+        self.anchored: dict[int, _Anchor] = {}
+        # Once a pickler has dumped this, it names each anchored object. It is called like any extra, to no effect.
+        self.anchors = functools.partial(len, self.anchored)
+        self._tested: dict[int, tuple[object, bool]] = {}
+
+    def anchor(self, target: object, find: Callable[..., object], *arguments: object) -> bool:
+        """Have a call stand for an object, even for a plain `dict` or `list`. Return whether none did yet."""
+        if type(target) in _ATOMS or id(target) in self.anchored:
+            return False
+        self.anchored[id(target)] = _Anchor(target, find, arguments)
+        return True
+
+    def is_anchored(self, value: object) -> bool:
+        return id(value) in self.anchored
+
+    def share_namespaces(self, values: Iterable[Any]) -> None:
+        """Have functions keep their globals if those are among these values, as after `exec(code, namespace)`."""
+        for value in values:
+            if type(value) is dict and "__builtins__" in value:
+                self.namespaces[id(value)] = value
+            elif type(value) is types.ModuleType and not _is_imported(value):
+                self.namespaces[id(vars(value))] = value
+
+    def refusal(self, value: object) -> str | None:
+        """Return why a value cannot be pickled, if it cannot."""
+        pickler = Pickler(RecordWriter(lambda _: None), self)
+        pickler.memo = {key: (place, one.target) for place, (key, one) in enumerate(self.anchored.items())}
+        try:
+            pickler.dump(value)
+        except (Exception, SystemExit) as error:
+            return describe_refusal(error)
+        return None
+
+    def _can_pickle(self, value: object) -> bool:
+        if type(value) not in _ATOMS and id(value) not in self._tested:
+            # The value may hold the object that asks.
+            self._tested[id(value)] = (value, True)
+            self._tested[id(value)] = (value, self.refusal(value) is None)
+        return type(value) in _ATOMS or self._tested[id(value)][1]
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler of a kernel's variables. `is_plain` stays true while nothing suggests that they may not load."""
 
-    def __init__(self, writer: RecordWriter, shell: Any, variables: Iterable[object]) -> None:
+    def __init__(self, writer: RecordWriter, scope: Scope) -> None:
         self._bulk = BulkReducers(writer)
         super().__init__(writer, protocol=5)
         self.persistent_id = self._bulk.persistent_id
         self.is_plain = True
-        self._namespace = shell.user_global_ns
+        self._scope = scope
         self._by_type: dict[type, Callable[[Any], Any] | None] = {
             types.FunctionType: self._reduce_function,
             types.CellType: _reduce_cell,
             types.CodeType: _reduce_code,
             types.ModuleType: self._reduce_module,
+            typing.TypeVar: self._reduce_type_variable,
             functools.cached_property: _reduce_cached_property,
             _CachedFunction: self._reduce_cached_function,
             **iterators.REDUCERS,
         }
-        self._singletons: dict[int, Any] = {id(shell): (rebuild.shell, ())} | {
-            id(rebuild.attribute(module, path)): (rebuild.attribute, (module, path))
-            for module, paths in _SINGLETONS.items()
-            for path in paths
-        }
+
+    def dump(self, value: object) -> None:
+        super().dump(value)
+        if value is self._scope.anchors:
+            # The unpickler's memo now has each real object where the pickler's has its anchor.
+            memo = self.memo.copy()  # type: ignore[has-type]
+            for key, anchor in self._scope.anchored.items():
+                place, _ = memo.pop(id(anchor))
+                # An entry that is replaced keeps its place, since the next one is the number of entries.
+                memo |= {id(anchor): memo[key]} if key in memo else {}
+                memo[key] = (place, anchor.target)
+            self.memo = memo
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._singletons:
-            return self._singletons[id(value)]
+        if id(value) in self._scope.singletons:
+            return self._scope.singletons[id(value)]
         if (kind := type(value)) not in self._by_type:
             self._by_type[kind] = self._reducer_for(kind)
         reducer = self._by_type[kind]
@@ -99,8 +180,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
         if issubclass(kind, type):
             return self._reduce_class
-        if issubclass(kind, _FILES):
-            return _reduce_file
         # Cython's functions, by which pandas rebuilds its objects, are pickled by name.
         is_known = _package(kind) in _PLAIN_PACKAGES or kind.__name__ == "cython_function_or_method"
         self.is_plain &= is_known and not _may_not_load(kind)
@@ -109,12 +188,43 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise pickle.PicklingError(f"it is or holds {what}")
             if key in _REDUCERS:
                 return _REDUCERS[key]
-        if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
-            return _reduce_exception
+            if key in objects.REDUCERS:
+                return functools.partial(self._reduce_object, objects.REDUCERS[key])
         return self._bulk.for_class(kind)
 
+    def _reduce_object(self, reduce: Callable[[Any, Saving], Any], value: Any) -> Any:
+        if _package(type(value)) == "typing" and self._is_found_by_name(value):
+            return NotImplemented
+        return reduce(value, self._scope.saving)
+
+    def _is_found_by_name(self, value: Any) -> bool:
+        """Tell whether the new kernel will have a value in a module that it imports."""
+        if value.__module__ == "__main__" or value.__module__ in self._scope.copied_modules:
+            return False
+        found = sys.modules.get(value.__module__)
+        for name in getattr(value, "__qualname__", getattr(value, "__name__", "")).split("."):
+            found = None if (id(found), name) in self._scope.patched else getattr(found, name, None)
+        return found is value
+
+    @contextlib.contextmanager
+    def _by_value_if_copied(self, definition: Any) -> Iterator[None]:
+        module = self._scope.copied_modules.get(definition.__module__)
+        is_ours = module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        if is_ours:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            if is_ours:
+                cloudpickle.unregister_pickle_by_value(module)
+
+    def _reduce_type_variable(self, variable: Any) -> Any:
+        with self._by_value_if_copied(variable):
+            return self.dispatch_table[typing.TypeVar](variable)
+
     def _reduce_definition(self, definition: Any) -> Any:
-        reduced = super().reducer_override(definition)
+        with self._by_value_if_copied(definition):
+            reduced = super().reducer_override(definition)
         self.is_plain &= reduced is NotImplemented and _is_installed(sys.modules.get(definition.__module__))
         return reduced
 
@@ -143,23 +253,41 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return rebuild.empty_class, arguments, (in_order | attributes, more), *rest
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
-        self.is_plain &= _is_installed(module)
+        if not _is_imported(module):
+            self._scope.namespaces[id(vars(module))] = module
+            return types.ModuleType, (module.__name__,), dict(vars(module)), None, None, rebuild.update_vars
+        self.is_plain &= _is_installed(module) or module.__name__ in self._scope.copied_modules
         return NotImplemented
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         """Reduce a function. cloudpickle would give it a copy of the globals that it uses, and cells of its own."""
-        if function.__globals__ is not self._namespace:
+        namespace, parts = function.__globals__, (function.__code__, function.__closure__)
+        module = sys.modules.get(namespace.get("__name__", ""))
+        if namespace is self._scope.namespace:
+            made: Any = (rebuild.function, parts)
+        elif self._is_found_by_name(function):
+            return self._reduce_definition(function)
+        elif functions.is_dispatching(function):
+            return functions.reduce_dispatching(function)
+        elif getattr(module, "__dict__", None) is namespace:
+            made = (rebuild.function_in, (*parts, module))
+        elif id(namespace) in self._scope.namespaces:
+            made = (rebuild.function_in, (*parts, self._scope.namespaces[id(namespace)]))
+        else:
             return self._reduce_definition(function)
         state = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
         state["__annotations__"] = _annotations(function)
-        return rebuild.function, (function.__code__, function.__closure__), state, None, None, rebuild.set_attributes
+        return *made, state, None, None, rebuild.set_attributes
 
     def _reduce_cached_function(self, cached: Any) -> Any:
-        if cached.__module__ == "__main__":
-            state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
-            return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters()), state
+        if not self._is_found_by_name(cached):
+            return functions.reduce_cached(cached, self._scope.saving)
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+def _is_imported(module: types.ModuleType) -> bool:
+    return sys.modules.get(getattr(module, "__name__", "")) is module
 
 
 def describe_refusal(error: BaseException) -> str:
@@ -206,20 +334,6 @@ def _reduce_cell(cell: types.CellType) -> Any:
 def _reduce_cached_property(cached: Any) -> Any:
     """Reduce a `cached_property` without the lock that it holds before Python 3.12."""
     return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    """Reduce an exception. pickle would call `__init__` with `args`, which a user's class seldom takes."""
-    if not isinstance(type(error).__init__, types.FunctionType):
-        return NotImplemented
-    return rebuild.exception, (type(error), error.args), vars(error)
-
-
-def _reduce_file(file: Any) -> Any:
-    """Refuse an open file, and reduce a closed one, which every `with open(...) as file` leaves."""
-    if not file.closed:
-        raise pickle.PicklingError("it is or holds an open file")
-    return rebuild.closed_file, (getattr(file, "name", ""), getattr(file, "mode", "r"))
 
 
 def _may_not_load(kind: type) -> bool:

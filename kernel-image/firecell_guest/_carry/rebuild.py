@@ -15,6 +15,11 @@ from numpy.typing import NDArray
 
 # The bytes of large arrays, which arrive beside the pickle.
 BULK: dict[int, NDArray[np.uint8]] = {}
+# The user's modules that were copied, and not imported.
+COPIED_MODULES: set[str] = set()
+# What is put off until all variables have loaded, and until the files are in place and nothing is muted.
+AFTER_VARIABLES: list[Callable[[], object]] = []
+AFTER_LOADING: list[Callable[[], object]] = []
 
 
 def attribute(module: str, path: str) -> object:
@@ -29,24 +34,28 @@ def function(code: types.CodeType, closure: tuple[types.CellType, ...] | None) -
     return types.FunctionType(code, vars(sys.modules["__main__"]), closure=closure)
 
 
+def function_in(code: types.CodeType, closure: tuple[types.CellType, ...] | None, owner: Any) -> types.FunctionType:
+    """Make a function whose globals are a module's, or a dictionary."""
+    return types.FunctionType(code, owner if isinstance(owner, dict) else vars(owner), closure=closure)
+
+
 def empty_class(make: Callable[..., type], metaclass: type, name: str, bases: tuple[type, ...], *rest: object) -> type:
-    """Make a class without running the `__init_subclass__` of bases from cells.
+    """Make a class without running the user's `__init_subclass__`, or the user's part of its metaclass.
 
     Those hooks have run once, and what they did is in the snapshot. A registry would grow.
     """
 
-    def passing_on(base: Any) -> object:
-        return classmethod(lambda kind: super(base, kind).__init_subclass__())
-
-    from_cells = [base for one in bases for base in getattr(one, "__mro__", ()) if base.__module__ == "__main__"]
-    hooks = {base: vars(base)["__init_subclass__"] for base in from_cells if "__init_subclass__" in vars(base)}
+    owners = [(base, "__init_subclass__") for one in bases for base in getattr(one, "__mro__", ())]
+    owners += [(base, hook) for base in metaclass.__mro__ for hook in ("__prepare__", "__new__", "__init__")]
+    own = {"__main__", *COPIED_MODULES}
+    hooks = {(base, hook): vars(base)[hook] for base, hook in owners if base.__module__ in own and hook in vars(base)}
     try:
-        for base in hooks:
-            type.__setattr__(base, "__init_subclass__", passing_on(base))
+        for base, hook in hooks:
+            type.__delattr__(base, hook)
         return make(metaclass, name, bases, *rest)
     finally:
-        for base, hook in hooks.items():
-            type.__setattr__(base, "__init_subclass__", hook)
+        for (base, hook), function in hooks.items():
+            type.__setattr__(base, hook, function)
 
 
 def fill_enum(kind: Any, state: tuple[Callable[..., object], object, dict[str, dict[str, object]]]) -> None:
@@ -63,6 +72,10 @@ def cell() -> types.CellType:
 def set_attributes(target: object, attributes: dict[str, object]) -> None:
     for name, value in attributes.items():
         setattr(target, name, value)
+
+
+def update_vars(target: object, attributes: dict[str, object]) -> None:
+    vars(target).update(attributes)
 
 
 def cached_function(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> object:

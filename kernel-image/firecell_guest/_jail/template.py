@@ -31,7 +31,7 @@ def main() -> None:
         make_environment()
         linux.make_read_only(ENVIRONMENT)
         seccomp_filter = compile_filter()
-        warm_up()
+        warm_up(may_be_carried=True)
     # Linux may drop the libraries' pages while all is idle, and the next sandbox would wait for the disk.
     # Without root, RLIMIT_MEMLOCK usually forbids this.
     with contextlib.suppress(OSError):

@@ -50,8 +50,8 @@ class _Finder(Loader):
         return getattr(matplotlib.__loader__, name)
 
 
-def defer_matplotlib(shell: Any) -> None:
-    """Undo the choice of a backend that the warm-up made, and hide the modules."""
+def defer_matplotlib(shell: Any) -> dict[str, ModuleType]:
+    """Undo the choice of a backend that the warm-up made, and hide the modules, which it returns."""
     if inline := sys.modules.get(_INLINE[1]):
         shell.events.unregister("post_execute", inline.flush_figures)
         plt.uninstall_repl_displayhook()
@@ -67,6 +67,7 @@ def defer_matplotlib(shell: Any) -> None:
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(_PACKAGES)}
     INSTALLED.hidden.add("matplotlib")
     sys.meta_path.insert(0, _Finder(hidden))
+    return hidden
 
 
 def _unset_backend(settings: Any) -> None:

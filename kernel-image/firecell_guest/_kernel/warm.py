@@ -6,6 +6,7 @@ import importlib
 from IPython.core.pylabtools import select_figure_formats
 from PIL import ImageShow
 
+from firecell_guest._carry.extras import start_watching
 from firecell_guest._interpreter import startup
 from firecell_guest._interpreter.image_warm_up import run_warm_ups
 from firecell_guest._interpreter.randomness import renew_randomness, watch_seeding
@@ -21,7 +22,8 @@ from firecell_guest._results.formatter import set_pandas_defaults
 _LATE_IMPORTS = ("faulthandler", "ipykernel.eventloops", "IPython.core.logger", "tornado.platform.asyncio")
 
 
-def warm_up() -> None:
+def warm_up(may_be_carried: bool = False) -> None:
+    """Warm up. A kernel that `may_be_carried` also notes how its libraries are, for snapshots that serialize it."""
     # So that the last collection passes over the libraries.
     gc.freeze()
     shell = prepare().shell
@@ -41,9 +43,11 @@ def warm_up() -> None:
     # A cold kernel is never forked, so it would gain nothing.
     if not START.is_cold:
         warm_caches(shell)
-    defer_matplotlib(shell)
+    hidden_modules = defer_matplotlib(shell)
     run_warm_ups(shell.user_ns)
     startup.stop_recording()
+    if may_be_carried:
+        start_watching(hidden_modules)
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
     gc.freeze()

@@ -95,7 +95,7 @@ def main(fingerprint: str, variable_names: tuple[str, ...], python_path: str | N
     from firecell_guest._kernel.app import run_kernel
     from firecell_guest._kernel.warm import warm_up
 
-    warm_up()
+    warm_up(may_be_carried=True)
     with contextlib.suppress(OSError):
         _LAST_GOOD_START.write_bytes(fingerprint.encode())
     if arguments:

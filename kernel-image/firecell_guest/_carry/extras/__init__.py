@@ -11,7 +11,7 @@ import signal
 import sys
 import types
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from firecell_guest._carry.extras.patches import Patches, follow, refill
 from firecell_guest._carry.extras.survey import Restorer, Survey
 from firecell_guest._carry.extras.user_code import facts_of_cells, facts_of_module
 from firecell_guest._carry.objects import duckdb, sqlite
-from firecell_guest._carry.pickling import Pickler, Scope
+from firecell_guest._carry.pickling import Pickler, Scope, describe_refusal
 from firecell_guest._carry.records import RecordWriter
 from firecell_guest._undo.pools import user_threads
 
@@ -37,7 +37,7 @@ def start_watching(hidden_modules: dict[str, Any]) -> None:
     """Note how the libraries are now, and how each later one is once imported, to tell later what the user changed."""
     standard_settings.watch_calls()
     sqlite.watch_connecting()
-    baseline.AFTER_IMPORT.append(duckdb.watch_registering)
+    baseline.WATCHERS["duckdb"] = duckdb.watch_registering
     settings.start()
     baseline.start(hidden_modules)
 
@@ -61,29 +61,43 @@ class Extras:
     def gather(self, saved: dict[str, Any], variables: dict[str, object], skip: Collection[str]) -> None:
         """Find the extras that are not to be skipped. This adds to the `saved` settings."""
         survey = Survey(self._shell, self._scope, skip, self.losses)
-        survey.code = [(self._facts, self._shell.user_global_ns)]
-        survey.own_modules = own = modules.find_own_modules(self._facts.mentions("modules"))
-        survey.code += [(facts_of_module(modules.source_of(name, one)), vars(one)) for name, one in own.items()]
-        values = [*variables.values(), *(value for module in own.values() for value in list(vars(module).values()))]
-        library_values = self._anchor(survey, values)
-        shell.carry_extensions(survey)
-        Patches(survey).anchor_originals()
-        modules.carry_modules(survey, saved)
-        Patches(survey).carry(library_values)
-        settings.carry_settings(survey, self._settings)
-        standard_settings.carry_calls(survey)
-        standard_settings.carry_context(survey)
-        standard_settings.carry_warnings(survey, self._filters)
-        library_settings.carry_open_figures(survey)
-        _carry_default_connection(survey)
-        _carry_nans(survey, variables)
-        shell.carry_outputs(survey, variables)
-        shell.name_widgets(survey)
+        finders: dict[str, Callable[[], None]] = {
+            "the user's modules": lambda: self._find_code(survey),
+            "IPython's extensions": lambda: shell.carry_extensions(survey),
+            "the settings of libraries": lambda: settings.carry_settings(survey, self._settings),
+            "the state of modules": lambda: self._carry_modules(survey, saved, variables),
+            "exit handlers and the like": lambda: standard_settings.carry_calls(survey),
+            "context variables": lambda: standard_settings.carry_context(survey),
+            "the filters of warnings": lambda: standard_settings.carry_warnings(survey, self._filters),
+            "open figures": lambda: library_settings.carry_open_figures(survey),
+            "DuckDB's default connection": lambda: _carry_default_connection(survey),
+            "the identity of `nan`": lambda: _carry_nans(survey, variables),
+            "IPython's outputs": lambda: shell.carry_outputs(survey, variables),
+            "widgets": lambda: shell.name_widgets(survey),
+        }
+        for what, find in finders.items():
+            try:
+                find()
+            except Exception as error:
+                survey.lose(f"{what} ({describe_refusal(error)})")
+        survey.drop_refused()
         self.early = {"firecell.anchors": self._scope.anchors, **survey.early}
         self.late = survey.late
 
-    def pickler(self, writer: RecordWriter, variables: Collection[object]) -> Pickler:
-        return Pickler(writer, self._scope, variables)
+    def _find_code(self, survey: Survey) -> None:
+        survey.own_modules = own = modules.find_own_modules(self._facts.mentions("modules"))
+        survey.code = [(self._facts, self._shell.user_global_ns)]
+        survey.code += [(facts_of_module(modules.source_of(name, one)), vars(one)) for name, one in own.items()]
+        self._scope.copied_modules = own
+
+    def _carry_modules(self, survey: Survey, saved: dict[str, Any], variables: dict[str, object]) -> None:
+        own = survey.own_modules
+        values = [*variables.values(), *(value for module in own.values() for value in list(vars(module).values()))]
+        Patches(survey).carry(self._anchor(survey, values))
+        modules.carry_modules(survey, saved)
+
+    def pickler(self, writer: RecordWriter, variables: Collection[object] = ()) -> Pickler:
+        return Pickler(writer, self._scope)
 
     def refusal(self, value: object) -> str | None:
         """Return why a value cannot be pickled, if it cannot."""
@@ -92,7 +106,7 @@ class Extras:
     def _anchor(self, survey: Survey, values: list[object]) -> list[baseline.Noted]:
         """Have pickles name what each kernel has one of. Return the libraries' own among these values."""
         scope, found = self._scope, {}
-        scope.anchor(vars(builtins), vars, builtins)
+        scope.anchor(vars(builtins), rebuild.attribute, "builtins", "__dict__")
         scope.anchor(self._shell.user_global_ns, rebuild.attribute, "__main__", "__dict__")
         scope.anchor(sys.path, rebuild.attribute, "sys", "path")
         scope.anchor(sys.modules, rebuild.attribute, "sys", "modules")
@@ -117,13 +131,12 @@ def _pending_work() -> list[str]:
 
 
 def _carry_default_connection(survey: Survey) -> None:
-    if duckdb.uses_default_connection(survey.scope.saving):
-        connection = sys.modules["duckdb"].default_connection()
+    if (connection := duckdb.default_connection(survey.scope.saving)) is not None:
         survey.carry("duckdb.default_connection()", duckdb.restore_default_connection, connection)
 
 
 def _carry_nans(survey: Survey, variables: dict[str, Any]) -> None:
-    """Keep `np.nan` itself in variables and small containers, where only its identity finds it. pickle copies floats."""
+    """Keep `np.nan` itself in variables and small containers, where only its identity finds it."""
     found: list[tuple[str, list[int] | None, str]] = []
     for name, value in variables.items():
         if id(value) in _NANS:

@@ -55,6 +55,8 @@ OWN_SOURCES: dict[str, OwnSource] = {}
 # Called before and after each import of a library that is not part of another.
 BEFORE_IMPORT: list[Callable[[], None]] = []
 AFTER_IMPORT: list[Callable[[], None]] = []
+# Each is called with the module of that name before it is noted.
+WATCHERS: dict[str, Callable[[Any], None]] = {}
 
 _seen: set[str] = set()
 _depth: dict[int, int] = {}
@@ -119,6 +121,8 @@ def _follow_library(is_starting: bool) -> None:
 
 
 def _note_libraries(modules: dict[str, Any]) -> None:
+    for name in WATCHERS.keys() & modules.keys():
+        WATCHERS.pop(name)(modules[name])
     for name in [name for name in list(modules) if name not in _seen]:
         _seen.add(name)
         LIBRARY_MODULES.add(name)
@@ -142,9 +146,9 @@ def _note_module(name: str, module: object) -> None:
             CONTEXT_VARIABLES.setdefault(id(value), Noted(value, name, (key,), None))
         elif _can_change(value, kind):
             for inner, part in _note_namespace(value, name, (key,)).items():
-                if type(part) not in _LEAVES and issubclass(type(part), CONTAINERS) and id(part) not in CONTENTS:
-                    if type(inner) is str and not inner.startswith("__"):
-                        _note_contents(part, name, (key, inner))
+                is_container = type(part) not in _LEAVES and issubclass(type(part), CONTAINERS)
+                if is_container and id(part) not in CONTENTS and type(inner) is str and not inner.startswith("__"):
+                    _note_contents(part, name, (key, inner))
 
 
 def _can_change(value: Any, kind: type) -> bool:

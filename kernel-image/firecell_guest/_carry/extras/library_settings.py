@@ -102,7 +102,9 @@ SETTINGS = {
         "templates", Setting("plotly.io._templates", lambda one: one.templates._templates, _write_template)
     ),
     "plotly.io.templates.default": value(
-        "plotly.io._templates", lambda one: one.templates.default, lambda one, new: setattr(one.templates, "default", new)
+        "plotly.io._templates",
+        lambda one: one.templates.default,
+        lambda one, new: setattr(one.templates, "default", new),
     ),
     "polars.Config": Setting("polars", _read_polars, _write_polars),
     "pyarrow.set_cpu_count": _mentioning("set_cpu_count", functions("pyarrow", "cpu_count", "set_cpu_count")),

@@ -78,16 +78,18 @@ def source_of(name: str, module: types.ModuleType) -> str:
 
 def carry_modules(survey: Survey, settings: dict[str, Any]) -> None:
     modules, scope = survey.own_modules, survey.scope
-    scope.copy_modules(modules)
     imported = {name: module for name, module in modules.items() if getattr(module, "__spec__", None)}
     if _must_be_imported(survey, imported) and all(_can_be_imported(name, one) for name, one in imported.items()):
         modules = {name: module for name, module in modules.items() if name not in imported}
-        scope.copy_modules(modules)
-        places = [place for name, module in imported.items() for place in _anchor_parts(survey, Place(module, name, ()))]
+        scope.copied_modules = modules
+        places = [
+            place for name, module in imported.items() for place in _anchor_parts(survey, Place(module, name, ()))
+        ]
         for place in places:
             _carry_data(survey, place)
     settings["own_modules"] = {name: _describe(name, module) for name, module in modules.items()}
     for name, module in modules.items():
+        scope.anchor(vars(module), rebuild.attribute, name, "__dict__")
         for key, value in _globals_of(module).items():
             survey.carry(f"{name}.{key}", rebuild.update_vars, module, {key: value}, is_early=True)
 
@@ -129,10 +131,10 @@ def _must_be_imported(survey: Survey, modules: dict[str, types.ModuleType]) -> b
     for module in modules.values():
         then = noted.then if (noted := NAMESPACES.get(id(module))) else {}
         for key, value in _globals_of(module).items():
-            if isinstance(value, type) and survey.is_defined_by_user(value):
-                # A library's metaclass may build from the class's body, or note the class somewhere.
-                if any(not survey.is_defined_by_user(one) for one in {*type(value).__mro__[:-1]} - _COPYABLE_METACLASSES):
-                    return True
+            # A library's metaclass may build from the class's body, or note the class somewhere.
+            metaclasses = {*type(value).__mro__[:-1]} - _COPYABLE_METACLASSES if isinstance(value, type) else ()
+            if survey.is_defined_by_user(value) and not all(map(survey.is_defined_by_user, metaclasses)):
+                return True
             if then.get(key) is value and not _has_changed(value) and survey.scope.refusal(value):
                 return True
     return False
@@ -166,9 +168,13 @@ def _anchor_parts(survey: Survey, place: Place) -> list[Place]:
 
 def _is_from_import(place: Place, key: str, value: Any) -> bool:
     if not place.steps and isinstance(value, type | types.FunctionType) and value.__qualname__ == key:
-        return bool(value.__module__ == place.module and getattr(value, "__globals__", vars(place.target)) is vars(place.target))
+        return bool(
+            value.__module__ == place.module and getattr(value, "__globals__", vars(place.target)) is vars(place.target)
+        )
     noted = NAMESPACES.get(id(place.target))
-    return key in noted.then and noted.then[key] is value if noted else callable(value) or isinstance(value, _DEFINITIONS)
+    return (
+        key in noted.then and noted.then[key] is value if noted else callable(value) or isinstance(value, _DEFINITIONS)
+    )
 
 
 def _carry_data(survey: Survey, place: Place) -> None:
@@ -204,4 +210,6 @@ def _carry_data(survey: Survey, place: Place) -> None:
 def _is_remade(survey: Survey, value: object) -> bool:
     """Tell whether what the import makes is as good as this, which the same import made."""
     is_descriptor = hasattr(type(value), "__get__")
-    return isinstance(value, _DEFINITIONS) or type(value) in _IMMUTABLE or is_descriptor or survey.scope.is_anchored(value)
+    return (
+        isinstance(value, _DEFINITIONS) or type(value) in _IMMUTABLE or is_descriptor or survey.scope.is_anchored(value)
+    )

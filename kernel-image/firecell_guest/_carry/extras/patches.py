@@ -191,7 +191,9 @@ class Patches:
             except Exception:
                 return
             is_sure = False
-        if noted and name in noted.then:
+        self._survey.scope.patched.add((id(place.target), name))
+        # A wrapper holds what it replaced, which pickle would no longer find by its name.
+        if noted and name in noted.then and not isinstance(noted.then[name], classmethod | staticmethod):
             self._survey.scope.anchor(noted.then[name], follow, noted.module, (*noted.steps, name))
         restorer = restore_attribute if is_sure or name in now else restore_property
         self._survey.carry(f"{place.name}.{name}", restorer, place.module, place.steps, name, values, is_sure=is_sure)
@@ -243,7 +245,7 @@ class Patches:
                     self._carry_all_of(noted, is_sure=False)
 
     def _search(self) -> None:
-        """Look through all libraries for the attributes that the user's code names, and for its functions and classes."""
+        """Search all libraries for the attributes that the user's code names, and for its functions and classes."""
         survey, is_registering = self._survey, self._survey.mentions("register")
         for noted in list(NAMESPACES.values()):
             if noted.module in survey.own_modules or id(noted.target) in self._covered:

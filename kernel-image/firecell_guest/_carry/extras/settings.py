@@ -1,4 +1,4 @@
-"""Settings and registries that are read and written in ways of their own. Only what has changed since import is stored."""
+"""Settings and registries that are read and written in ways of their own. Only their changes are stored."""
 
 import contextlib
 import sys
@@ -70,12 +70,14 @@ def _is_equal(one: object, other: object) -> bool:
         return False
 
 
-def carry_settings(survey: Survey) -> None:
-    for name, setting in SETTINGS.items():
-        if name not in _first or setting.module not in sys.modules:
-            continue
-        changed = _differences(_first[name], _read(name))
-        if changed := {key: value for key, value in changed.items() if setting.counts(survey, key, value)}:
+def read_changes() -> dict[str, dict[Any, Any]]:
+    imported = [name for name in SETTINGS if name in _first and SETTINGS[name].module in sys.modules]
+    return {name: _differences(_first[name], _read(name)) for name in imported}
+
+
+def carry_settings(survey: Survey, changes: dict[str, dict[Any, Any]]) -> None:
+    for name, found in changes.items():
+        if changed := {key: value for key, value in found.items() if SETTINGS[name].counts(survey, key, value)}:
             if survey.scope.refusal(changed) is None:
                 survey.carry(name, restore_setting, name, changed)
                 continue

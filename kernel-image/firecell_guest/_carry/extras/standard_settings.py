@@ -90,7 +90,9 @@ def _is_users(survey: Survey, _: object, hook: object) -> bool:
 
 
 SETTINGS = {
-    "csv.dialects": Setting("csv", lambda csv: {one: csv.get_dialect(one) for one in csv.list_dialects()}, _write_dialect),
+    "csv.dialects": Setting(
+        "csv", lambda csv: {one: csv.get_dialect(one) for one in csv.list_dialects()}, _write_dialect
+    ),
     "csv.field_size_limit": functions("csv", "field_size_limit", "field_size_limit"),
     "decimal.getcontext": _decimal_setting(decimal.getcontext),
     "decimal.DefaultContext": _decimal_setting(lambda: decimal.DefaultContext),

@@ -29,18 +29,30 @@ class Survey:
         self.code: list[tuple[Facts, dict[str, Any]]] = []
         self.own_modules: dict[str, types.ModuleType] = {}
         self._skip = skip
+        self._sure: set[str] = set()
         self._losses = losses
 
     def carry(
-        self, name: str, restore: Callable[..., object], *arguments: object, is_early: bool = False, is_sure: bool = True
+        self,
+        name: str,
+        restore: Callable[..., object],
+        *arguments: object,
+        is_early: bool = False,
+        is_sure: bool = True,
     ) -> None:
         """Add an entry. If it does not pickle, it is a loss, provided that it is sure to be the user's doing."""
-        if printable(name) in self._skip:
-            return
-        if not (reason := self.scope.refusal(arguments)):
+        if printable(name) not in self._skip:
             (self.early if is_early else self.late)[name] = functools.partial(restore, *arguments)
-        elif is_sure:
-            self.lose(f"`{name}` ({reason})")
+            self._sure.update([name] if is_sure else [])
+
+    def drop_refused(self) -> None:
+        """Drop the entries that do not pickle. Call it last, once everything is anchored."""
+        for entries in (self.early, self.late):
+            for name in list(entries) if self.scope.refusal(list(entries.values())) else ():
+                if reason := self.scope.refusal(entries[name]):
+                    del entries[name]
+                    if name in self._sure:
+                        self.lose(f"`{name}` ({reason})")
 
     def lose(self, phrase: str) -> None:
         if len(self._losses) < _MAX_LOSSES and printable(phrase) not in self._losses:

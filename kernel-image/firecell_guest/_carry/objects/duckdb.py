@@ -77,7 +77,14 @@ def _reduce_connection(connection: Any, saving: Saving) -> Any:
     if (saved := _read_once(connection, saving)) is None:
         return restore_closed_connection, ()
     calls = [(method, *call) for (method, _), call in _given.get(connection, {}).items()]
-    return restore_connection, (saved["sibling"], saved["database"]), (calls, saved["session"]), None, None, restore_session
+    return (
+        restore_connection,
+        (saved["sibling"], saved["database"]),
+        (calls, saved["session"]),
+        None,
+        None,
+        restore_session,
+    )
 
 
 def _read_once(connection: Any, saving: Saving) -> dict[str, Any] | None:
@@ -138,7 +145,9 @@ def _sibling_among(connection: Any, earlier: list[Any]) -> int | None:
 
 def _describe_attached(ask: Callable[[str], list[Any]], folder: str) -> list[dict[str, Any]]:
     attached = []
-    listed = "SELECT database_name, path, type, readonly FROM duckdb_databases() WHERE NOT internal ORDER BY database_oid"
+    listed = (
+        "SELECT database_name, path, type, readonly FROM duckdb_databases() WHERE NOT internal ORDER BY database_oid"
+    )
     for number, (name, path, kind, is_read_only) in enumerate(ask(listed)):
         image = None
         if path is None and _has_objects(ask, name):
@@ -148,7 +157,9 @@ def _describe_attached(ask: Callable[[str], list[Any]], folder: str) -> list[dic
             for schema, view, sql in ask(views):
                 if _SOURCE.search(sql):
                     place = f"{quoted(name)}.{quoted(schema)}"
-                    ask(f"CREATE TABLE {place}.{_COPY} AS FROM {place}.{quoted(view)}; DROP VIEW {place}.{quoted(view)}")
+                    ask(
+                        f"CREATE TABLE {place}.{_COPY} AS FROM {place}.{quoted(view)}; DROP VIEW {place}.{quoted(view)}"
+                    )
                     ask(f"ALTER TABLE {place}.{_COPY} RENAME TO {quoted(view)}")
             ask(f"ATTACH {_text(image)} AS {_COPY} (STORAGE_VERSION 'latest')")
             ask(f"COPY FROM DATABASE {quoted(name)} TO {_COPY}; DETACH {_COPY}")
@@ -167,7 +178,9 @@ def _describe_session(connection: Any, ask: Callable[[str], list[Any]]) -> dict[
     """Describe what is the connection's alone: temporary objects, variables and prepared statements."""
     own = "WHERE database_name = 'temp'"
     connection.execute("SET arrow_lossless_conversion = true")
-    before = [sql.replace("CREATE SEQ", "CREATE TEMP SEQ", 1) for (sql,) in ask(f"SELECT sql FROM duckdb_sequences() {own}")]
+    before = [
+        sql.replace("CREATE SEQ", "CREATE TEMP SEQ", 1) for (sql,) in ask(f"SELECT sql FROM duckdb_sequences() {own}")
+    ]
     before += _temporary_macros(connection, ask)
     tables = [
         (name, sql, connection.sql(f"FROM temp.{quoted(name)}").to_arrow_table())
@@ -184,7 +197,10 @@ def _describe_session(connection: Any, ask: Callable[[str], list[Any]]) -> dict[
     for name, kind in ask("SELECT name, type FROM duckdb_variables()"):
         ((value,),) = ask(f"SELECT getvariable({_text(name)})::VARCHAR")
         before.append(f"SET VARIABLE {quoted(name)} = {'NULL' if value is None else f'{_text(value)}::{kind}'}")
-    after += [f"PREPARE {quoted(name)} AS {sql}" for name, sql in ask("SELECT name, statement FROM duckdb_prepared_statements()")]
+    after += [
+        f"PREPARE {quoted(name)} AS {sql}"
+        for name, sql in ask("SELECT name, statement FROM duckdb_prepared_statements()")
+    ]
     return {"before": before, "tables": tables, "frames": frames, "after": after}
 
 
@@ -257,7 +273,7 @@ def restore_session(connection: Any, state: tuple[list[Any], dict[str, Any]]) ->
     run(session["after"])
     if session["result"] is not None:
         over(_COPY, session["result"], f"FROM {_COPY}")
-    
+
 
 def _with_sources(method: Callable[..., Any], query: str, sources: dict[str, object], **options: object) -> Any:
     """Run a query that reads these tables by name. DuckDB looks for them among its caller's variables."""

@@ -2,12 +2,11 @@
 
 import dataclasses
 import pickle
-from collections import defaultdict
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from firecell_guest._carry.objects.saving import Reducers, Saving, restore_blank
+from firecell_guest._carry.objects.saving import Reducers, Saving
 from firecell_guest._results.charts.mpl import notes
 
 _NOTES: dict[str, Any] = {"origin": notes.ORIGINS, "source": notes.SOURCE_DATA, "entries": notes.ENTRIES}

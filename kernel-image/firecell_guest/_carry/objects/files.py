@@ -1,6 +1,5 @@
 """Files: closed ones, and open regular ones, which are opened again at their place."""
 
-import contextlib
 import fcntl
 import gc
 import io
@@ -9,7 +8,7 @@ import select
 import stat
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -125,16 +124,15 @@ def _read_once(file: Any, raw: Any, saving: Saving, tell: Callable[[], int]) -> 
             if not _is_drained_pipe(raw.fileno()) or in_child(lambda: bool(file.read(1)), "a pipe"):
                 refuse("an open pipe or device")
             return None, []
-        with _sparing_the_kernel(raw) if saving.is_in_fork else contextlib.nullcontext([]) as unwritten:
-            file.flush()
-            return tell(), unwritten
+        unwritten = _spare_the_kernel(raw) if saving.is_in_fork else []
+        file.flush()
+        return tell(), unwritten
 
     return saving.once(file, read)
 
 
-@contextlib.contextmanager
-def _sparing_the_kernel(raw: Any) -> Iterator[list[tuple[int, bytes]]]:
-    """Keep a fork from moving the kernel's place in a file, and from writing what the kernel will write too."""
+def _spare_the_kernel(raw: Any) -> list[tuple[int, bytes]]:
+    """Keep a fork from moving the kernel's place in a file, and from writing. Return what it would write."""
     unwritten: list[tuple[int, bytes]] = []
 
     def write(data: Any) -> int:
@@ -149,7 +147,7 @@ def _sparing_the_kernel(raw: Any) -> Iterator[list[tuple[int, bytes]]]:
         os.close(own)
         raw.seek(place)
         vars(raw)["write"] = write
-    yield unwritten
+    return unwritten
 
 
 def _text_place(file: Any) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.objects.saving import Reducers, Saving
 
-_DISPATCHING_CODE = functools.singledispatch(len).__code__
+_DISPATCHING_CODE = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 _DISPATCHING_PARTS = ("register", "dispatch", "registry", "_clear_cache")
 _MAX_REPLAYED_CALLS = 100_000
 
@@ -106,7 +106,7 @@ def _reduce_parameters(variable: Any, saving: Saving) -> Any:
 
 
 def _reduce_type_alias(alias: Any, saving: Saving) -> Any:
-    return functools.partial(type(alias), type_params=alias.__type_params__), (alias.__name__, alias.__value__)
+    return functools.partial(alias.__class__, type_params=alias.__type_params__), (alias.__name__, alias.__value__)
 
 
 REDUCERS: Reducers = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.objects.saving import Reducers, Saving, in_child, parts_of, refuse
+from firecell_guest._carry.objects.saving import Reducers, Saving, in_child, refuse
 from firecell_guest._results.charts.watching import wrap
 
 _CONNECTION = "a SQLite connection"
@@ -119,7 +119,9 @@ def _committed(connection: Any, files: dict[str, str]) -> tuple[dict[str, bytes]
 
 def _objects(ask: Callable[[str], list[Any]], schema: str) -> list[tuple[str, str, str]]:
     """List a database's objects, tables first. A `+` keeps converters from a column."""
-    return ask(f"SELECT +type, +name, +sql FROM {quoted(schema)}.sqlite_master WHERE sql NOTNULL ORDER BY type != 'table'")
+    return ask(
+        f"SELECT +type, +name, +sql FROM {quoted(schema)}.sqlite_master WHERE sql NOTNULL ORDER BY type != 'table'"
+    )
 
 
 def _dump(ask: Callable[[str], list[Any]], schema: str) -> list[_Step]:

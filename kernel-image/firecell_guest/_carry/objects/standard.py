@@ -27,7 +27,7 @@ def _reduce_match(match: Any, saving: Saving) -> Any:
     for method, *limits in calls:
         if (again := getattr(match.re, method)(match.string, *limits)) and again.regs == match.regs:
             return restore_match, (match.re, method, match.string, *limits)
-    refuse("a match in text that has changed")
+    return refuse("a match in text that has changed")
 
 
 def restore_match(pattern: re.Pattern[Any], method: str, text: object, start: int, end: int) -> object:
@@ -164,11 +164,13 @@ def restore_handling(handler: Any, attributes: dict[str, object]) -> None:
 
 def _reduce_exception(error: Any, saving: Saving) -> Any:
     """Reduce an exception with its history. pickle would call `__init__` with `args`, which few classes take."""
-    kind = type(error)
+    kind: Any = type(error)
+    make: Any
+    arguments: Any
     if kind.__reduce__ is BaseException.__reduce__ and isinstance(kind.__init__, types.FunctionType):
         make, arguments, state = rebuild.exception, (kind, error.args), vars(error)
     else:
-        make, arguments, state, *_ = (*error.__reduce_ex__(5), None)
+        make, arguments, state = [*error.__reduce_ex__(5), None][:3]
     history = {name: one for name in ("__cause__", "__context__") if saving.can_pickle(one := getattr(error, name))}
     history |= {"__suppress_context__": error.__suppress_context__, "__traceback__": error.__traceback__}
     return make, arguments, (state, history), None, None, restore_exception
@@ -221,8 +223,9 @@ def _reduce_archive(archive: Any, saving: Saving) -> Any:
 
 
 def _reduce_default_dict(mapping: Any, saving: Saving) -> Any:
-    """Reduce a subclass of `defaultdict`, as openpyxl has. pickle would misuse its `__init__`, and drop its attributes."""
-    if type(mapping).__reduce__ is not defaultdict.__reduce__ or not hasattr(mapping, "__dict__"):
+    """Reduce a subclass of `defaultdict`, as openpyxl has. pickle would misuse its `__init__`."""
+    kind: Any = type(mapping)
+    if kind.__reduce__ is not defaultdict.__reduce__ or not hasattr(mapping, "__dict__"):
         return NotImplemented
     state = (mapping.default_factory, dict(mapping), vars(mapping))
     return restore_blank, (type(mapping),), state, None, None, restore_default_dict
@@ -232,6 +235,14 @@ def restore_default_dict(mapping: Any, state: tuple[object, dict[object, object]
     mapping.default_factory, items, attributes = state
     dict.update(mapping, items)
     vars(mapping).update(attributes)
+
+
+def _reduce_progress_bar(bar: Any, saving: Saving) -> Any:
+    """Reduce a closed progress bar to its numbers and words."""
+    if not bar.disable:
+        refuse("a progress bar that is not closed")
+    kept = {name: part if type(part) in (bool, int, float, str) else None for name, part in vars(bar).items()}
+    return object.__new__, (type(bar),), kept | {"iterable": bar.iterable if saving.can_pickle(bar.iterable) else None}
 
 
 REDUCERS: Reducers = {
@@ -246,12 +257,17 @@ REDUCERS: Reducers = {
     ("builtins", "generator"): _reduce_generator,
     ("builtins", "mappingproxy"): _reduce_mapping_proxy,
     ("builtins", "traceback"): _reduce_traceback,
-    **{("builtins", f"{kind}_{part}"): _reduce_view for kind in ("dict", "odict") for part in ("keys", "values", "items")},
+    **{
+        ("builtins", f"{kind}_{part}"): _reduce_view
+        for kind in ("dict", "odict")
+        for part in ("keys", "values", "items")
+    },
     ("collections", "defaultdict"): _reduce_default_dict,
     ("logging", "Handler"): _reduce_handler,
     ("re", "Match"): _reduce_match,
     ("socket", "socket"): _reduce_socket,
     ("tarfile", "TarFile"): _reduce_archive,
+    ("tqdm", "tqdm"): _reduce_progress_bar,
     ("weakref", "ReferenceType"): _reduce_weak_reference,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
     ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
