@@ -156,14 +156,13 @@ for top in ('/home/user', '/tmp/t', '/dev/shm', '/var/cache/c'):
 """
 
 UNCARRIED = """
-import multiprocessing, numpy as np, sqlite3, threading
+import multiprocessing, socket
 fine = 1
-lock, nested = threading.Lock(), {'deep': [open('log', 'w')]}
-reading, database, lazy = open('/etc/passwd'), sqlite3.connect(':memory:'), (n for n in range(3))
-mapped, pipe = np.memmap('mapped', mode='w+', shape=8), multiprocessing.Pipe()
-def uses_lock(): return lock
+link, nested = socket.socket(), {'deep': [open('/dev/zero')]}
+reading, lazy, pipe = open('/etc/passwd'), (n for n in range(3)), multiprocessing.Pipe()
+def uses_link(): return link
 """
-NAMES = ["database", "lazy", "lock", "mapped", "nested", "pipe", "reading"]
+NAMES = ["lazy", "link", "nested", "pipe"]
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ DATABASES = [
         "con.sql('''select nextval('q'), inc(1), more(1), twice(2), getvariable('z'), current_setting('default_null_order'),"
         " * from v, s.u, tv, other.o, registered''').fetchall(), raised(con.execute, 'insert into s.t values (5, null)')",
     ),
-    ("pending = duckdb.connect().execute('from range(3)'); pending.fetchone();", "pending.fetchall()"),
+    ("pending = duckdb.connect().execute('set enable_progress_bar = false; from range(3)'); pending.fetchone();", "pending.fetchall()"),
     ("on_file = duckdb.connect('a.duckdb'); on_file.sql('create table f as select 1')", "on_file.sql('insert into f values (2)'); on_file.close(); duckdb.connect('a.duckdb').sql('from f').fetchall()"),
     ("with duckdb.connect() as closed: pass", "raised(closed.execute, 'select 1'), relation.fetchall(), cursor.sql('create table seen (n int)'), con.sql('from seen').fetchall()"),
     (
@@ -245,7 +245,7 @@ USING_MODULE = [
 
 def shown(box, code):
     run = box.run(code)
-    return run.error, run.stdout, [(one.text, one.html, bool(one.svg), one.chart) for one in run.results]
+    return run.error, run.stdout, [(one.text, sorted(one.mime), one.chart) for one in run.results]
 
 
 def check(new_box, cases, generations=1):

@@ -23,6 +23,8 @@ class Setting(NamedTuple):
     is_shared: bool = False
     # Whether an entry that has changed is the user's doing.
     counts: Callable[[Survey, Any, Any], bool] = lambda survey, key, value: not is_kernels(value)
+    # The entries that a kernel starts with, if they are others at the end of the import.
+    usual: dict[Any, Any] | None = None
 
 
 # By name. Snapshots hold the names, and what the readers gave.
@@ -54,7 +56,7 @@ def _note_after_import() -> None:
         for key, value in _differences(before, _read(name)).items():
             _first[name].pop(key, None) if value is GONE else _first[name].update({key: value})
     for name in [name for name, one in SETTINGS.items() if name not in _first and one.module in sys.modules]:
-        _first[name] = _read(name)
+        _first[name] = SETTINGS[name].usual or _read(name)
 
 
 def _differences(then: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:

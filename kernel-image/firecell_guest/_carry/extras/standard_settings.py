@@ -96,7 +96,9 @@ SETTINGS = {
     "csv.field_size_limit": functions("csv", "field_size_limit", "field_size_limit"),
     "decimal.getcontext": _decimal_setting(decimal.getcontext),
     "decimal.DefaultContext": _decimal_setting(lambda: decimal.DefaultContext),
-    "gc.enable": value("gc", lambda _: gc.isenabled(), lambda _, is_on: gc.enable() if is_on else gc.disable()),
+    "gc.enable": value("gc", lambda _: gc.isenabled(), lambda one, is_on: is_on or one.disable())._replace(
+        usual={"": True}
+    ),
     "gc.set_debug": functions("gc", "get_debug", "set_debug"),
     "gc.set_threshold": value("gc", lambda _: gc.get_threshold(), lambda _, limits: gc.set_threshold(*limits)),
     "locale.setlocale": value(

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from firecell_guest._carry import rebuild
 from firecell_guest._carry.objects.saving import Reducers, Saving, in_child, refuse
 from firecell_guest._carry.objects.sqlite import quoted
 from firecell_guest._results.charts.watching import wrap
@@ -106,7 +107,7 @@ def _describe(connection: Any, earlier: list[Any], folder: str) -> dict[str, Any
         connection.cursor()
     except duckdb.ConnectionException:
         return None
-    result = connection.to_arrow_table() if connection.description else None
+    result = connection.to_arrow_table() if _has_pending_result(connection) else None
 
     def ask(query: str) -> list[Any]:
         return list(connection.execute(query).fetchall())
@@ -128,6 +129,17 @@ def _describe(connection: Any, earlier: list[Any], folder: str) -> dict[str, Any
     is_bare = sibling is None and [(one["path"], one["image"]) for one in database["attached"]] == [(None, None)]
     is_blank = is_bare and result is None and not any(part for name, part in session.items() if name != "result")
     return {"sibling": sibling, "database": database, "session": session, "is_blank": is_blank}
+
+
+def _has_pending_result(connection: Any) -> bool:
+    """Tell whether a query has rows to give. Since DuckDB 2, nothing else runs until they are fetched."""
+    if not connection.description or not hasattr(connection, "abort"):
+        return bool(connection.description)
+    try:
+        connection.sql("SELECT 1").fetchall()
+    except _duckdb().ResourceInUseException:
+        return True
+    return False
 
 
 def _sibling_among(connection: Any, earlier: list[Any]) -> int | None:
@@ -272,7 +284,7 @@ def restore_session(connection: Any, state: tuple[list[Any], dict[str, Any]]) ->
         connection.fetchall()
     run(session["after"])
     if session["result"] is not None:
-        over(_COPY, session["result"], f"FROM {_COPY}")
+        rebuild.AFTER_VARIABLES.append(functools.partial(over, _COPY, session["result"], f"FROM {_COPY}"))
 
 
 def _with_sources(method: Callable[..., Any], query: str, sources: dict[str, object], **options: object) -> Any:

@@ -200,6 +200,7 @@ def _reduce_in_memory(file: Any, saving: Saving) -> Any:
 
 def restore_closed(kind: Any) -> object:
     file = kind.__new__(kind)
+    (io.StringIO if issubclass(kind, io.StringIO) else io.BytesIO).__init__(file)
     file.close()
     return file
 
