@@ -422,7 +422,7 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
         paused.run("word = 'asleep'")
         paused.pause()
         is_carried = stuck.info().abilities.snapshots == "carried"
-        stuck.run("import threading; lock = threading.Lock()")
+        stuck.run("lazy = (n for n in [1])")
         running = box.submit(UNTIL_TOLD + "rows.append(2)")
         eventually(lambda: file_exists(box, "begun"))
         with ThreadPoolExecutor() as threads:

@@ -207,7 +207,7 @@ def test_files_come_back_as_they_were(box):
 def test_what_cannot_be_carried_is_named_and_only_a_copy_lacks_it(carried_box):
     box = carried_box
     stdout_of(box, UNCARRIED)
-    with pytest.raises(VariablesNotCarried, match=r"`nested` \(it is or holds an open file\)"):
+    with pytest.raises(VariablesNotCarried, match=r"`nested` \(it is or holds an open pipe or device\)"):
         box.fork()
     assert box.checkpoint().lost_variables == box.pause().lost_variables == NAMES
     run = box.run("fine = 2; next(lazy); 1 / 0", atomic=True)
@@ -215,7 +215,7 @@ def test_what_cannot_be_carried_is_named_and_only_a_copy_lacks_it(carried_box):
     assert stdout_of(box, "print(fine, next(lazy), reading.read(4))") == "1 0 user"
     with box.fork(accept_loss=True)[0] as child:
         assert child.info().lost_variables == NAMES
-        assert [variable.name for variable in child.variables()] == ["fine", "uses_lock"]
+        assert [variable.name for variable in child.variables()] == ["fine", "reading", "uses_link"]
 
 
 @pytest.mark.process_only
@@ -223,7 +223,8 @@ def test_what_cannot_be_carried_is_named_and_only_a_copy_lacks_it(carried_box):
     "code",
     [
         "class Trap:\n    def __reduce__(self): return int, ('x',)\ntrap = Trap()",
-        "import os; open('gone.py', 'w').close(); import gone as trap; os.remove('gone.py')",
+        "import os, py_compile; open('gone.py', 'w').close(); py_compile.compile('gone.py', 'gone.pyc')\n"
+        "os.remove('gone.py'); import gone as trap; os.remove('gone.pyc')",
     ],
 )
 def test_what_pickles_and_does_not_load_is_found_while_the_sandbox_still_has_it(carried_box, code):

@@ -89,12 +89,12 @@ def test_resuming_with_grading_a_set_up_and_differences(gateway, tmp_path):
 @pytest.mark.process_only
 def test_a_state_that_is_missing_gives_way_to_an_earlier_one(gateway, tmp_path):
     def attempt(last):
-        save(tmp_path / "a.ipynb", LOAD, "import threading; latch = threading.Lock()", last)
+        save(tmp_path / "a.ipynb", LOAD, "latch = (n for n in [1])", last)
         return Evaluation(tmp_path, ".", "--resume-failed", env=on(gateway)).results["a.ipynb"]
 
     assert "after cell 2 could not be kept" in (warning := attempt(SPOIL)["warnings"][0])
     assert "latch" in warning
-    result = attempt("latch.acquire(); 1 / 0")
+    result = attempt("next(latch); 1 / 0")
     assert (result["resumed_after"], result["message"]) == (1, "ZeroDivisionError: division by zero")
     (point,) = tmp_path.glob("out/.state/*/points/*")
     gateway.http.delete(f"/v1/checkpoints/{json.loads(point.read_text())['checkpoint']['id']}").raise_for_status()

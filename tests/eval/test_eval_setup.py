@@ -56,7 +56,7 @@ def test_tasks_share_a_set_up_only_if_it_sees_the_same(gateway, tmp_path):
 
 def test_a_bad_set_up_is_an_error_of_its_tasks_alone(backend, gateway, tmp_path):
     save(tmp_path / "raises.setup.ipynb", "print('so far')", "1 / 0", "2")
-    save(tmp_path / "lock.setup.ipynb", "import threading; latch = threading.Lock()")
+    save(tmp_path / "lock.setup.ipynb", "latch = (n for n in [1])")
     save(tmp_path / "graded.setup.ipynb", cell("assert True", "grading"))
     save(tmp_path / "server.setup.ipynb", "import subprocess; subprocess.Popen(['sleep', '100']).pid")
     save(tmp_path / "empty.setup.ipynb")
