@@ -434,7 +434,7 @@ threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_
             box.files.write("go", b"")
             outcome = json.loads(draining.result().stdout)
         assert set(outcome["moved"]) == {box.id, paused.id} | (set() if is_carried else {stuck.id})
-        assert ["`lock`" in why for why in outcome["stayed"].values()] == [True] * is_carried
+        assert ["`lazy`" in why for why in outcome["stayed"].values()] == [True] * is_carried
         assert draining.result().returncode == is_carried
 
         assert [(one.info().node, one.info().state) for one in (box, paused)] == [
