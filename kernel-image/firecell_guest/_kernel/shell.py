@@ -18,7 +18,7 @@ from traitlets import default
 from firecell_guest._kernel import named_as_its_base
 from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client, tie_threads_to_their_cells
 from firecell_guest._kernel.streams import restore_broken_streams
-from firecell_guest._kernel.tracebacks import has_group, line_in_cell, without_our_frames
+from firecell_guest._kernel.tracebacks import has_group, in_no_module, line_in_cell, without_our_frames
 from firecell_guest._script.parent import ScriptFailed, needs_ipython, run_script
 from firecell_guest._wire.messages import parse_script_cell
 
@@ -122,7 +122,8 @@ class Shell(ZMQInteractiveShell):
                 self._showtraceback(type(error), error, [text])
             else:
                 parts: Any = (type(error), error, error.__traceback__)
-                super().showtraceback(parts, filename, 0, exception_only, running_compiled_code)
+                with in_no_module(error, self.compile._filename_map):
+                    super().showtraceback(parts, filename, 0, exception_only, running_compiled_code)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
         restore_broken_streams()

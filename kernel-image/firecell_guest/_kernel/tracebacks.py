@@ -1,8 +1,9 @@
 """Tracebacks as the user should see them: without the kernel's frames, and with the line of the cell."""
 
 import contextlib
+import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import TracebackType
 
 _OUR_PACKAGES = ("firecell_guest", "ipykernel", "IPython", "matplotlib_inline")
@@ -23,6 +24,20 @@ def without_our_frames(error: BaseException) -> Iterator[None]:
     finally:
         for one, frames in originals:
             one.__traceback__ = frames
+
+
+@contextlib.contextmanager
+def in_no_module(error: BaseException, cell_files: Container[str]) -> Iterator[None]:
+    """Tell `inspect` that cells belong to no module. It would search them all, twice for each frame."""
+    by_file = vars(inspect)["modulesbyfile"]
+    files = {frame.f_code.co_filename for one in _linked(error) for frame, _ in traceback.walk_tb(one.__traceback__)}
+    added = {name: "" for name in files if name in cell_files and name not in by_file}
+    by_file.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            by_file.pop(name, None)
 
 
 def has_group(error: BaseException) -> bool:

@@ -62,13 +62,15 @@ def freeze(address: str, oom_score: int, own_descriptors: Collection[int]) -> in
                     is_in_copy.append(True)
                     agent.close()
                     return Revival(*_stay_frozen(control, held), pools, held, folder)
+            control.close()
+            report = {"pid": pid, "has_threads": bool(threads), "is_urgent": held.is_urgent}
+            with contextlib.suppress(OSError):
+                agent.send(json.dumps(report).encode())
         finally:
             if pid != 0:
                 pools.restart()
-        control.close()
         # Tasks on this loop must not run before the agent has the files.
         with contextlib.suppress(OSError):
-            agent.send(json.dumps({"pid": pid, "has_threads": bool(threads), "is_urgent": held.is_urgent}).encode())
             agent.recv(1)
         return pid
 
