@@ -1,6 +1,7 @@
 """What each module, and the classes, objects and containers in it, held when its import ended."""
 
 import contextlib
+import itertools
 import operator
 import os
 import sys
@@ -111,7 +112,7 @@ def _follow_library(is_starting: bool) -> None:
         _depth[thread] = depth + 1
         if not depth:
             # What has come since the last import was put there by hand.
-            _seen.update(sys.modules.keys() - _seen)
+            _seen.update(sys.modules)
             for callback in BEFORE_IMPORT:
                 callback()
     elif depth > 1:
@@ -121,9 +122,9 @@ def _follow_library(is_starting: bool) -> None:
 
 
 def _note_libraries(modules: dict[str, Any]) -> None:
-    for name in WATCHERS.keys() & modules.keys():
+    for name in [name for name in WATCHERS if name in modules]:
         WATCHERS.pop(name)(modules[name])
-    for name in [name for name in list(modules) if name not in _seen]:
+    for name in list(itertools.filterfalse(_seen.__contains__, modules.copy())):
         _seen.add(name)
         LIBRARY_MODULES.add(name)
         if isinstance(name, str) and not name.startswith(_NOT_NOTED) and id(modules.get(name)) not in NAMESPACES:

@@ -21,6 +21,7 @@ from firecell_guest._carry.extras.user_code import Facts
 from firecell_guest._carry.objects.functions import is_dispatching
 
 _LIBRARY_STATE = re.compile(r"cache|memo|^last_(exc|type|value|traceback)$|^_$|^__(slotnames|warningregistry)__$", re.I)
+_REGISTERING = re.compile("register|install|patch|^add_|^enable|^init|^pandas$|^pickle$")
 # `nest_asyncio` is applied again instead.
 _NOT_PATCHING = ("nest_asyncio",)
 
@@ -124,8 +125,10 @@ class Patches:
             self._carry_all_of(noted, is_sure=False)
         for facts, namespace in self._survey.code:
             self._follow_code(facts, namespace)
-        if self._names or self._needs_search:
+        if self._needs_search:
             self._search()
+        elif self._names:
+            self._search_names()
 
     def _follow_code(self, facts: Facts, namespace: dict[str, Any]) -> None:
         def find(steps: Steps) -> Place | None:
@@ -149,7 +152,9 @@ class Patches:
         for steps in facts.setters:
             if place := find(steps):
                 self._carry_effects_of(place, find(steps[:-1]) if len(steps) > 1 else None)
-            self._needs_search |= bool(place) or (steps[0] not in namespace and "register" in str(steps[-1]))
+            # A name that is no global's may be a function's own name for a library.
+            is_into_library = place is not None or (steps[0] not in namespace and "register" in str(steps[-1]))
+            self._needs_search |= is_into_library and bool(_REGISTERING.search(str(steps[-1])))
 
     def _find(self, steps: Steps, facts: Facts, namespace: dict[str, Any]) -> Place | None:
         """Follow the way that some code takes, if it leads into a library."""
@@ -244,22 +249,33 @@ class Patches:
                 if not isinstance(value, type) and (noted := CONTENTS.get(id(value)) or NAMESPACES.get(id(value))):
                     self._carry_all_of(noted, is_sure=False)
 
+    def _search_names(self) -> None:
+        """Search all libraries for the attributes that the user's code names."""
+        for noted in list(NAMESPACES.values()):
+            now = baseline.attributes_of(noted.target)
+            for name in self._names:
+                if (value := now.get(name, noted)) is not noted.then.get(name, noted):
+                    self._carry_if_users(noted, name, None if value is noted else value)
+
+    def _carry_if_users(self, noted: Noted, name: str, value: object) -> None:
+        survey = self._survey
+        if noted.module in survey.own_modules or id(noted.target) in self._covered:
+            return
+        if not _may_be_set_by_user(noted, name, value):
+            return
+        if (name in self._names and not name.startswith("_")) or survey.is_defined_by_user(value):
+            self._carry_attribute(Place(*noted[:3]), name)
+        elif self._is_patch(noted, value) or (self._is_on_show(noted, name) and survey.is_users(value)):
+            self._carry_attribute(Place(*noted[:3]), name, is_sure=False)
+
     def _search(self) -> None:
-        """Search all libraries for the attributes that the user's code names, and for its functions and classes."""
+        """Search all libraries for those attributes, and for the user's functions and classes wherever they are."""
         survey, is_registering = self._survey, self._survey.mentions("register")
         for noted in list(NAMESPACES.values()):
-            if noted.module in survey.own_modules or id(noted.target) in self._covered:
-                continue
             changed, gone = baseline.changes(noted.then, baseline.attributes_of(noted.target))
             for name in [*changed, *gone]:
-                value = changed.get(name)
-                if not _may_be_set_by_user(noted, name, value):
-                    continue
-                if (name in self._names and not name.startswith("_")) or survey.is_defined_by_user(value):
-                    self._carry_attribute(Place(*noted[:3]), name)
-                elif self._is_patch(noted, value) or (self._is_on_show(noted, name) and survey.is_users(value)):
-                    self._carry_attribute(Place(*noted[:3]), name, is_sure=False)
-            if is_registering and isinstance(noted.target, abc.ABCMeta):
+                self._carry_if_users(noted, name, changed.get(name))
+            if is_registering and issubclass(type(noted.target), abc.ABCMeta):
                 self._carry_registrations(Place(*noted[:3]), survey.is_defined_by_user)
         for noted in list(CONTENTS.values()):
             if noted.module not in survey.own_modules and id(noted.target) not in self._covered:

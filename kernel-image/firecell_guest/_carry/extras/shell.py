@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from matplotlib.artist import Artist
-from traitlets.config import Config
+from traitlets.config import Application, Config
 
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.extras.settings import GONE, Setting, value, write_entry
@@ -38,7 +38,9 @@ def _write_config(_: object, key: tuple[str, str], new: object) -> None:
 
 def _configurables() -> dict[str, Any]:
     shell = _shell()
-    return {type(one).__name__: one for one in (*shell.configurables, *shell.display_formatter.formatters.values())}
+    found = (*shell.configurables, *shell.display_formatter.formatters.values())
+    # The application has the addresses of this kernel.
+    return {type(one).__name__: one for one in found if not isinstance(one, Application)}
 
 
 def _read_traits(_: object) -> dict[tuple[str, str], object]:
@@ -46,7 +48,8 @@ def _read_traits(_: object) -> dict[tuple[str, str], object]:
         (name, trait): one
         for name, configurable in _configurables().items()
         for trait, one in configurable._trait_values.items()
-        if type(one) in _SIMPLE and trait in configurable._traits and configurable._traits[trait].metadata.get("config")
+        if type(one) in _SIMPLE and (kind := configurable._traits.get(trait)) and kind.metadata.get("config")
+        if one != kind.default_value
     }
 
 
@@ -157,7 +160,7 @@ def _custom_handler() -> object:
 
 
 def carry_extensions(survey: Survey) -> None:
-    for name in sorted(survey.shell.extension_manager.loaded - {"storemagic"}):
+    for name in sorted(survey.shell.extension_manager.loaded - {"IPython.extensions.storemagic", "storemagic"}):
         survey.carry(f"%load_ext {name}", restore_extension, name, name in survey.own_modules)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from firecell_guest._carry.extras.baseline import Steps, read_source
 
 SETTER = re.compile(
-    r"_?(set|use|enable|disable|(un)?register|add|install|config|update|init|patch|monkey|apply$|pandas$)|\w+_(register|patch)"
+    r"_?(set|use|enable|disable|(un)?register|add|install|config|update|init|patch|monkey|pandas$|pickle$)|\w+_(register|patch)"
 )
 _MUTATORS = {"append", "appendleft", "extend", "insert", "remove", "discard", "pop", "popitem", "clear", "sort"}
 _MUTATORS |= {"reverse", "add", "update", "setdefault"}
@@ -22,7 +22,7 @@ _RUNNING_TEXT = {"exec", "run_cell", "run_cell_magic", "run_line_magic"}
 # Most cells have none of these, and are not parsed.
 _WORTH_PARSING = re.compile(
     r"\.\s*\w+\s*(\[.*\])?\s*([-+*/%|&^]*=(?!=)|[,:][^()\n]*=)|\]\s*[-+*/%|&^]*=(?!=)|\b(del|import|vars|delattr|run)\b"
-    rf"|\b({'|'.join(_MUTATORS)}|{SETTER.pattern})\w*\s*[(.]|\b(apply|pandas)\s*\(|^\s*@",
+    rf"|\b({'|'.join(_MUTATORS)}|{SETTER.pattern})\w*\s*[(.]|\b(pandas|pickle)\s*\(|^\s*@",
     re.MULTILINE,
 )
 _NAME = re.compile(r"[\w.]{1,200}")
