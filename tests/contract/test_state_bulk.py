@@ -85,3 +85,52 @@ def test_sandboxes_from_a_snapshot_share_its_arrays_and_outlive_it(box, new_box)
         assert int(stdout_of(other, OWN_MB)) < int(stdout_of(empty, OWN_MB)) + 24 < int(stdout_of(one, OWN_MB))
         before = int(stdout_of(one, OWN_MB))
         assert int(stdout_of(one, f"del a; {OWN_MB}")) < before - 24
+
+
+TRAPS = """
+import ctypes, os, numpy as np
+def trap(act): return type('Trap', (), {'__reduce__': lambda _: act()})()
+def grow(held=[]):
+    while True: held.append(bytearray(2**22))
+before, kernel = [1], os.getpid()
+crashes, exits, grows = trap(lambda: ctypes.string_at(0)), [trap(lambda: os._exit(3))], trap(grow)
+hangs, vast, after = trap(lambda: os.read(os.pipe()[0], 1)), np.zeros(2**27), [before]
+"""
+# Each of these is too large to be copied into the room that is left.
+FULL = """
+import os, numpy as np, pandas as pd, polars as pl
+class Row:
+    def __init__(self, n): self.n = n
+    def __getstate__(self): return vars(self)
+kernel, text, data, row = os.getpid(), 'é' * 45_000_000, b'x' * 45_000_000, Row(1)
+words, column = [*map(str, range(700_000))], pd.Series([*map(str, range(600_000))], dtype=object)
+strided, frame = np.ones(2**22)[::2], pl.DataFrame({'n': np.arange(2**22)})
+rows = [Row(n) for n in range(400_000)]
+"""
+CHECK_FULL = (
+    "print(text.count('é'), len(data), words[-1], column.iloc[-1], strided.sum(), frame['n'].sum(), row.n, len(fill))"
+)
+
+
+def test_a_variable_that_would_kill_or_hang_the_kernel_costs_only_itself(new_box):
+    with new_box(limits={"memory_mb": 256}) as box:
+        stdout_of(box, TRAPS)
+        checkpoint = box.checkpoint()
+        assert checkpoint.lost_variables == ["crashes", "exits", "grows", "hangs", "vast"]
+        for reason in ("segmentation fault", "exit code 3", "not enough memory", "does not end", "far more room"):
+            assert reason in str(checkpoint.losses)
+        run = box.run("print(kernel == os.getpid(), open('/proc/self/oom_score_adj').read().strip() != '0')")
+        assert (run.stdout, run.state_lost, run.limits_hit) == ("True True\n", False, {})
+        with new_box(checkpoint=checkpoint, accept_loss=True) as copy:
+            assert stdout_of(copy, "print(after[0] is before)") == "True"
+
+
+def test_a_nearly_full_sandbox_is_saved_but_for_what_needs_more_memory(new_box):
+    with new_box(limits={"memory_mb": 448}) as box:
+        stdout_of(box, FULL)
+        used = box.run("1").usage.peak_memory_bytes
+        stdout_of(box, f"fill = np.ones({int(0.92 * 448 * 2**20) - used}, 'u1')")
+        with box.fork(accept_loss=True)[0] as child:
+            assert child.info().lost_variables == ["rows"]
+            assert stdout_of(child, CHECK_FULL) == stdout_of(box, CHECK_FULL)
+        assert stdout_of(box, "print(kernel == os.getpid(), len(rows))") == "True 400000"

@@ -45,6 +45,9 @@ _LEAST_SHARED_BYTES = 2**22
 # An archive has headers, and a pickle can spell out what memory shares.
 _BYTES_PER_BYTE_OF_LIMIT = 3
 _SPARE_BYTES = 2**24
+# A kernel refuses the variable that would take it past this share of the bound. The rest is for small chunks.
+_GUESTS_SHARE = 0.9
+_MAX_STARTS = 3
 # Even an empty chunk counts, so that no stream is endless.
 _LEAST_CHARGE_BYTES = 2**15
 
@@ -60,6 +63,8 @@ class TransferReport(Struct):
     is_plain: bool = False
     # A load stopped at the last variable in `refused`, and the kernel is of no use.
     is_cut_short: bool = False
+    # A save drops the variables that it has sent, and sends them anew.
+    starts_again: bool = False
     wants_files_again: bool = False
     # The files are in place, and among them are packages that replace those which the kernel started with.
     wants_new_kernel: bool = False
@@ -72,9 +77,18 @@ def max_stream_bytes(limit_mb: int) -> int:
 
 async def save(kernel: Kernel, folder: Path, skip: Collection[str], has_files: bool = True) -> TransferReport:
     """Save a kernel's variables, and the sandbox's files. The folder is of no use if the report refuses a variable."""
-    spec = kernel.instance.spec
-    async with _kernel_stream(kernel, SaveState(_new_address(), has_files), SAVE_REQUEST, skip=list(skip)) as stream:
-        report = await stream.store(folder, [ChunkKind.VARIABLES], spec.memory_mb)
+    spec, machine = kernel.instance.spec, kernel.instance.machine
+    content = {"skip": list(skip), "max_bytes": int(_GUESTS_SHARE * max_stream_bytes(spec.memory_mb))}
+    if isinstance(machine, CarryingMachine):
+        content["free_bytes"] = await machine.free_bytes()
+    async with _kernel_stream(kernel, SaveState(_new_address(), has_files), SAVE_REQUEST, **content) as stream:
+        for _ in range(_MAX_STARTS):
+            if not (report := await stream.store(folder, [ChunkKind.VARIABLES], spec.memory_mb)).starts_again:
+                break
+        else:
+            raise WireError("it starts again without end")
+        # A saver that was killed for memory is not the cause of whatever happens to the kernel next.
+        kernel.count_memory_kills()
         if has_files and not report.refused:
             await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], spec.disk_mb)
         return report

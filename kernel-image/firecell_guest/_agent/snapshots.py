@@ -5,8 +5,9 @@ import contextlib
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
+from firecell_guest._agent import process_trees
 from firecell_guest._agent.services import Request
 from firecell_guest._agent.tasks import first_readable
 from firecell_guest._carry.packing import Packer
@@ -15,7 +16,6 @@ from firecell_guest._system import procfs
 from firecell_guest._wire import FrameStream
 from firecell_guest._wire.chunks import HEADER, ChunkKind, enlarge_send_buffer
 
-_STOPPING_S = 2.0
 _RELEASING_S = 0.01
 
 
@@ -36,7 +36,7 @@ async def save(stream: FrameStream, request: Request) -> None:
             kernel.sendall(b".")
             try:
                 if await first_readable(kernel, host) is kernel and kernel.recv(1) and request.get("has_files", True):
-                    _stop_all()
+                    process_trees.stop_all()
                     _send_files(host, is_whole=True)
             finally:
                 _continue_all_but(already_stopped)
@@ -81,17 +81,13 @@ async def _hand_to_kernel(host: socket.socket, address: str) -> AsyncIterator[so
 def _send_files_alone(host: socket.socket, request: Request) -> None:
     """Send the home while processes run on, or with `is_whole` every folder while they are stopped."""
     if request.get("ends_processes"):
-        _stop_all()
+        process_trees.stop_all()
         procfs.send_signal(-1, signal.SIGKILL)
     if not request.get("is_whole"):
         _send_files(host, is_whole=False, is_lenient=True)
         return
-    already_stopped = _stopped_pids()
-    try:
-        _stop_all()
+    with process_trees.stopped():
         _send_files(host, is_whole=True, is_lenient=request.get("is_lenient", False))
-    finally:
-        _continue_all_but(already_stopped)
 
 
 def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -> None:
@@ -109,29 +105,10 @@ def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -
     host.recv(1)
 
 
-def _stop_all() -> None:
-    deadline = time.monotonic() + _STOPPING_S
-    while time.monotonic() < deadline:
-        procfs.send_signal(-1, signal.SIGSTOP)
-        if all(state in b"TtZX" for state in _thread_states()):
-            return
-        time.sleep(0.0005)
-
-
 def _continue_all_but(stopped: set[int]) -> None:
-    if not stopped:
-        procfs.send_signal(-1, signal.SIGCONT)
-        return
     for pid in set(procfs.other_pids()) - stopped:
         procfs.send_signal(pid, signal.SIGCONT)
 
 
 def _stopped_pids() -> set[int]:
     return {pid for pid in procfs.other_pids() if procfs.stat_fields(pid)[:1] == [b"T"]}
-
-
-def _thread_states() -> Iterator[bytes]:
-    for pid in procfs.other_pids():
-        with contextlib.suppress(OSError):
-            for thread in procfs.pids(folder := f"/proc/{pid}/task"):
-                yield from procfs.stat_fields(thread, folder)[:1]

@@ -1,7 +1,13 @@
 """Sending a snapshot's chunks to the host, over a socket that blocks."""
 
+import fcntl
 import json
+import os
+import select
 import socket
+import sys
+import termios
+import time
 from typing import BinaryIO
 
 from firecell_guest._wire.chunks import HEADER, ChunkKind
@@ -17,6 +23,7 @@ class ChunkSender:
         self._host = host
         self._part = part
         self._batch = bytearray()
+        self._sent_at = time.monotonic()
 
     def write(self, data: bytes | memoryview) -> None:
         if len(data) < _BATCH_BYTES:
@@ -38,12 +45,34 @@ class ChunkSender:
         for missing in range(size - self._host.sendfile(file, start, size), 0, -_BATCH_BYTES):
             self._host.sendall(bytes(min(missing, _BATCH_BYTES)))
 
+    def write_from_pipe(self, pipe: int) -> None:
+        """Send all that a pipe holds, without a copy."""
+        size = int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+        self._begin(size)
+        while size:
+            try:
+                size -= os.splice(pipe, self._host.fileno(), size)
+            except BlockingIOError:
+                (poller := select.poll()).register(self._host, select.POLLOUT)
+                if not poller.poll(1000 * HOST_TIMEOUT_S):
+                    raise TimeoutError("the host does not read") from None
+
+    def keep_alive(self, interval_s: float) -> None:
+        if time.monotonic() - self._sent_at > interval_s:
+            self.flush()
+
+    def start_again(self) -> None:
+        """Have the host drop what was sent so far."""
+        self._batch.clear()
+        send_report(self._host, starts_again=True)
+
     def flush(self) -> None:
         self._begin(0)
 
     def _begin(self, more_bytes: int) -> None:
         self._host.sendall(HEADER.pack(self._part, len(self._batch) + more_bytes) + self._batch)
         self._batch.clear()
+        self._sent_at = time.monotonic()
 
 
 def send_report(host: socket.socket, **fields: object) -> None:

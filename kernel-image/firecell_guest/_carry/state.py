@@ -1,14 +1,11 @@
 """The kernel's part in a snapshot. It talks to the host directly, on a stream that the agent hands it."""
 
 import contextlib
+import functools
 import io
-import os
 import re
-import signal
 import socket
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,25 +13,18 @@ from firecell_guest._carry import interpreter_state, rebuild
 from firecell_guest._carry.bulk.rebuild import Unpickler
 from firecell_guest._carry.extras import Extras
 from firecell_guest._carry.lenient import LenientUnpickler, Omissions
-from firecell_guest._carry.pickling import describe_refusal
-from firecell_guest._carry.records import RecordReader, RecordWriter
-from firecell_guest._carry.sending import HOST_TIMEOUT_S, ChunkSender, describe_error, printable, send_report
+from firecell_guest._carry.records import RecordReader
+from firecell_guest._carry.saving.entries import Job
+from firecell_guest._carry.saving.passes import send_variables
+from firecell_guest._carry.sending import HOST_TIMEOUT_S, describe_error, printable, send_report
 from firecell_guest._carry.unpacking import UnpackedArchive
 from firecell_guest._interpreter.image_warm_up import WARM_UP_VARIABLES
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
-from firecell_guest._packages.imports import INSTALLED
 from firecell_guest._results.quiet import quietly
-from firecell_guest._wire.chunks import ChunkKind
 from firecell_guest._wire.layout import HOME
 
-_MAX_REFUSALS = 1000
 _BUFFER_BYTES = 2**16
-# Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
-_unreported_fork = os.fork
-_LONG_SWITCH_S = 0.2
-# The modules of the kernel's own threads. pyzmq starts one for the first large message.
-_KERNEL_THREADS = ("ipykernel", "zmq.utils.garbage")
 # IPython hides these, but also what a magic such as `%pylab` defines, which cells go on to use.
 _SHELL_VARIABLES = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|In|Out|exit|get_ipython|open|quit")
 
@@ -43,15 +33,16 @@ def save(shell: Any, request: dict[str, Any]) -> None:
     """Send the variables to the host, and run nothing more until the agent has sent the files."""
     extras = Extras(shell)
     with _ignoring_broken_streams(), _streams(request["address"]) as (agent, host):
+
+        def tell_agent(is_whole: bool) -> None:
+            agent.sendall(b"." * is_whole)
+            agent.shutdown(socket.SHUT_WR)
+
         # Before any fork, which reseeds `random`.
-        settings = interpreter_state.capture(shell)
-        with _threads_stopped() as is_saver:
-            if is_saver:
-                try:
-                    if _send_state(host, shell, settings, extras, request["skip"]):
-                        agent.sendall(b".")
-                finally:
-                    agent.shutdown(socket.SHUT_WR)
+        settings, skip = interpreter_state.capture(shell), request["skip"]
+        take_variables = functools.partial(_variables, shell, skip)
+        bounds = request.get("max_bytes", sys.maxsize), request.get("free_bytes", sys.maxsize // 2)
+        send_variables(host, Job(take_variables, settings, extras, skip, *bounds), tell_agent)
         # Tasks on this loop must not run before the agent has the files.
         agent.recv(1)
 
@@ -156,84 +147,13 @@ def _streams(address: str) -> Iterator[tuple[socket.socket, socket.socket]]:
             yield agent, host
 
 
-@contextlib.contextmanager
-def _threads_stopped() -> Iterator[bool]:
-    """Yield whether this process is to save. If the user has threads a fork is, and the kernel stays stopped."""
-    if not _has_user_threads() or (child := _fork_and_stop()) is None:
-        yield True
-    elif child == 0:
-        try:
-            yield True
-        finally:
-            os._exit(0)
-    else:
-        with contextlib.suppress(OSError):
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-        yield False
-
-
-def _has_user_threads() -> bool:
-    # Polars pickles on threads of its own, for which a fork would wait for ever.
-    return "polars" not in sys.modules and any(
-        thread is not threading.current_thread() and not _is_kernel_thread(thread) for thread in threading.enumerate()
-    )
-
-
-def _is_kernel_thread(thread: threading.Thread) -> bool:
-    return getattr(thread, "is_pydev_daemon_thread", False) or type(thread).__module__.startswith(_KERNEL_THREADS)
-
-
-def _fork_and_stop() -> int | None:
-    interval = sys.getswitchinterval()
-    # No thread may run between the fork and the stop. The sleep lets those that wait learn of the new interval.
-    sys.setswitchinterval(_LONG_SWITCH_S)
-    try:
-        time.sleep(min(2 * interval, _LONG_SWITCH_S))
-        if child := _unreported_fork():
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return child
-    except OSError:
-        return None
-    finally:
-        sys.setswitchinterval(interval)
-
-
-def _send_state(host: socket.socket, shell: Any, settings: dict[str, Any], extras: Extras, skip: list[str]) -> bool:
+def _variables(shell: Any, skip: list[str]) -> dict[str, object]:
     left_behind = {name: value for name, value in shell.user_ns_hidden.items() if _SHELL_VARIABLES.fullmatch(name)}
-    variables = {
+    skipped = set(skip)
+    return {
         name: value
         for name, value in list(shell.user_ns.items())
         if type(name) is str
-        and printable(name) not in skip
+        and printable(name) not in skipped
         and not (name in left_behind and left_behind[name] is value)
     }
-    sender = ChunkSender(host, ChunkKind.VARIABLES)
-    extras.gather(settings, variables, skip)
-    pickler = extras.pickler(RecordWriter(sender.write), variables.values())
-    pickler.dump((settings, list(variables), list(extras.early), list(extras.late)))
-    entries = [*extras.early.items(), *variables.items(), *extras.late.items()]
-    for place, (name, value) in enumerate(entries):
-        try:
-            pickler.dump(value)
-        except (Exception, SystemExit) as error:
-            del pickler
-            refused = {printable(name): describe_refusal(error), **_refusals(extras, entries[place + 1 :])}
-            send_report(host, refused=refused, losses=extras.losses)
-            return False
-    sender.flush()
-    is_plain = pickler.is_plain and not INSTALLED.replaced()
-    send_report(host, is_plain=is_plain, losses=extras.losses, python=sys.implementation.cache_tag)
-    return True
-
-
-def _refusals(extras: Extras, variables: list[tuple[str, object]]) -> dict[str, str]:
-    """Find every variable that cannot be pickled, so that one error names them all."""
-    refused: dict[str, str] = {}
-    for name, value in variables:
-        try:
-            extras.pickler(RecordWriter(lambda _: None), ()).dump(value)
-        except (Exception, SystemExit) as error:
-            if len(refused) < _MAX_REFUSALS:
-                refused[printable(name)] = describe_refusal(error)
-    return refused

@@ -54,9 +54,10 @@ def anonymous_bytes(pid: int) -> int:
     return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
 
 
-def oom_score() -> int:
-    with open("/proc/self/oom_score_adj", "rb", buffering=0) as file:
+def oom_score(pid: int | str = "self") -> int:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "rb", buffering=0) as file:
         return int(file.read())
+    return 0
 
 
 def set_oom_score(score: int, pid: int | str = "self") -> None:

@@ -1,0 +1,172 @@
+"""The fork that pickles, and the watch over it. Its bytes pass through a pipe, so its death cuts no chunk short."""
+
+import contextlib
+import faulthandler
+import fcntl
+import json
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from firecell_guest._carry.saving.entries import OUT_OF_MEMORY, Job, Progress, Reducer, pickle_entries
+from firecell_guest._carry.sending import ChunkSender
+from firecell_guest._system import linux, procfs
+from firecell_guest._undo import pools
+from firecell_guest._undo.pools_native import NativePools
+
+# Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
+_unreported_fork = os.fork
+
+_PIPE_BYTES = 2**20
+_BATCH_BYTES = 2**17
+_POLL_S = 0.25
+_KEEP_ALIVE_S = 5.0
+# How long a saver may send nothing: while it computes, while it waits, and while it waits for Polars' threads.
+_BUSY_S, _IDLE_S, _IDLE_IN_POLARS_S = 30.0, 5.0, 0.2
+_FIRST_TO_GO, _SPARED = 1000, 20
+
+
+class Failure(NamedTuple):
+    """Why a saver did not finish, and whether being a fork may be the cause."""
+
+    reason: str
+    may_be_the_forks: bool
+
+
+def fork(then: Callable[[int], object] = lambda _: None) -> int:
+    """Fork, and call `then` with the result before any other thread runs. Raises OSError or Unforkable.
+
+    The child has working thread pools, except for those that cannot be stopped, in which it may hang.
+    """
+
+    def fork_now() -> int:
+        then(child := _unreported_fork())
+        return child
+
+    try:
+        stopped = pools.stop_pools()
+    except pools.Unforkable:
+        stopped = pools.StoppedPools(NativePools())
+    try:
+        return stopped.fork(fork_now)
+    finally:
+        stopped.restart()
+
+
+@contextlib.contextmanager
+def sparing_others() -> Iterator[None]:
+    """Lower the out-of-memory score of every process, so that a saver is killed before any of them."""
+    scores = {pid: score for pid in procfs.pids() if (score := procfs.oom_score(pid)) > _SPARED}
+    try:
+        for pid in scores:
+            procfs.set_oom_score(_SPARED, pid)
+        yield
+    finally:
+        for pid, score in scores.items():
+            procfs.set_oom_score(score, pid)
+
+
+def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool) -> Failure | None:
+    """Make one pass in a fork, and send its bytes if they are wanted. Raises Unforkable."""
+    progress.note("start")
+    with contextlib.ExitStack() as opened:
+        try:
+            (data, data_end), (events, events_end) = _pipe(opened), _pipe(opened)
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(data, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            if not (child := fork()):
+                _be_saver(job, progress, data_end if is_wanted else None, events_end)
+        except OSError as error:
+            raise pools.Unforkable(str(error)) from None
+        try:
+            failure = _watch(child, data, events, progress, sender)
+        finally:
+            procfs.send_signal(child, signal.SIGKILL)
+            exit_code = _reap(child)
+    if progress.is_plain is not None:
+        return None
+    if failure or exit_code == -signal.SIGKILL:
+        return failure or Failure(OUT_OF_MEMORY, may_be_the_forks=True)
+    end = signal.strsignal(-exit_code) if exit_code < 0 else f"Exit code {exit_code}"
+    return Failure(f"saving it ends the process: {str(end).lower()}", may_be_the_forks=False)
+
+
+def _pipe(opened: contextlib.ExitStack) -> tuple[int, int]:
+    for end in (ends := os.pipe()):
+        opened.callback(os.close, end)
+    return ends
+
+
+def _reap(child: int) -> int:
+    # A cell may have had SIGCHLD ignored, or handled.
+    with contextlib.suppress(ChildProcessError):
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return 1
+
+
+def _be_saver(job: Job, progress: Progress, data: int | None, events: int) -> NoReturn:
+    def note(event: str, detail: object = None) -> None:
+        if event == "end" and file:
+            file.flush()
+        journal.write(json.dumps([event, detail]).encode() + b"\n")
+        journal.flush()
+
+    def noting_classes(reduce: Reducer) -> Reducer:
+        counts: dict[type, int] = {}
+
+        def noting(value: Any) -> Any:
+            if (count := counts.get(kind := type(value), 0)) < 2:
+                # A second instance means that the first was pickled, or at least reduced.
+                if count:
+                    note("proof", id(kind))
+                counts[kind] = count + 1
+            if str(kind.__module__).startswith("polars."):
+                note("polars")
+            return reduce(value)
+
+        return noting
+
+    try:
+        procfs.set_oom_score(_FIRST_TO_GO)
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        faulthandler.disable()
+        journal = open(events, "wb")  # noqa: SIM115
+        file = None if data is None else open(data, "wb", buffering=_BATCH_BYTES)  # noqa: SIM115
+        pickle_entries(job, progress, file and file.write, note, noting_classes)  # type: ignore[arg-type]
+    finally:
+        os._exit(1)
+
+
+def _watch(child: int, data: int, events: int, progress: Progress, sender: ChunkSender) -> Failure | None:
+    """Pass on a saver's bytes and note its events, until it is done, dead or stuck."""
+    with open(linux.pidfd_open(child), "rb", buffering=0) as handle:
+        poller = select.poll()
+        for descriptor in (data, events, handle):
+            poller.register(descriptor, select.POLLIN)
+        unread, ticks = b"", 0
+        heard_at = worked_at = time.monotonic()
+        while True:
+            ready = dict(poller.poll(0 if progress.is_plain is not None else 1000 * _POLL_S))
+            if data in ready:
+                sender.write_from_pipe(data)
+            if events in ready:
+                *lines, unread = (unread + os.read(events, _BATCH_BYTES)).split(b"\n")
+                for line in lines:
+                    progress.note(*json.loads(line))
+            now = time.monotonic()
+            sender.keep_alive(_KEEP_ALIVE_S)
+            if data in ready or events in ready:
+                heard_at = worked_at = now
+            elif ready or progress.is_plain is not None:
+                return None
+            else:
+                fields = procfs.stat_fields(child)
+                before, ticks = ticks, sum(map(int, fields[procfs.CPU_TICKS]))
+                if ticks != before or fields[:1] != [b"S"]:
+                    worked_at = now
+                is_idle = now - worked_at > (_IDLE_IN_POLARS_S if progress.is_in_polars else _IDLE_S)
+                if is_idle or now - heard_at > _BUSY_S:
+                    return Failure("saving it does not end", may_be_the_forks=is_idle)
