@@ -32,14 +32,14 @@ async def save(stream: FrameStream, request: Request) -> None:
             return
         async with _hand_to_kernel(host, request["address"]) as kernel:
             # Noted before the kernel begins, since it may stop itself to keep its threads still.
-            already_stopped = _stopped_pids()
+            already_stopped = process_trees.stopped_pids()
             kernel.sendall(b".")
             try:
                 if await first_readable(kernel, host) is kernel and kernel.recv(1) and request.get("has_files", True):
                     process_trees.stop_all()
                     _send_files(host, is_whole=True)
             finally:
-                _continue_all_but(already_stopped)
+                process_trees.continue_all_but(already_stopped)
                 await _release(kernel, already_stopped)
 
 
@@ -50,7 +50,7 @@ async def _release(kernel: socket.socket, already_stopped: set[int]) -> None:
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError):
                 kernel.send(b".", socket.MSG_DONTWAIT)
-            _continue_all_but(already_stopped)
+            process_trees.continue_all_but(already_stopped)
             await asyncio.sleep(_RELEASING_S)
 
 
@@ -103,12 +103,3 @@ def _send_files(host: socket.socket, is_whole: bool, is_lenient: bool = False) -
         send_report(host)
     # Until the host has read them, the pages that `sendfile` lent are still the files' own.
     host.recv(1)
-
-
-def _continue_all_but(stopped: set[int]) -> None:
-    for pid in set(procfs.other_pids()) - stopped:
-        procfs.send_signal(pid, signal.SIGCONT)
-
-
-def _stopped_pids() -> set[int]:
-    return {pid for pid in procfs.other_pids() if procfs.stat_fields(pid)[:1] == [b"T"]}

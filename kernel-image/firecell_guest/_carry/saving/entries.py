@@ -92,7 +92,7 @@ def pickle_entries(
     passed_over: Collection[str] = () if send else set(progress.settled)
 
     def new_pickler(first: object) -> Any:
-        pickler = extras.pickler(RecordWriter(send or (lambda _: None), job.max_bytes), variables.values())
+        pickler = extras.pickler(RecordWriter(send or (lambda _: None), job.max_bytes))
         pickler.reducer_override = wrap(pickler.reducer_override)  # type: ignore[method-assign, assignment]
         pickler.dump(first)
         return pickler
