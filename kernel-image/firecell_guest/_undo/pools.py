@@ -31,10 +31,11 @@ class StoppedPools:
         """Call `fork` at an instant when no other thread is at work in native code, or raise Unforkable."""
         # This releases the GIL.
         repairs = pools_processes.plan_repairs()
-        threads = pools_threads.other_threads()
-        with pools_locks.holding_still(threads, self._native.is_busy) if threads else contextlib.nullcontext():
+        has_threads = bool(pools_threads.other_threads())
+        with pools_locks.holding_still(self._native.is_busy) if has_threads else contextlib.nullcontext():
             repairs += pools_threads.plan_repairs()
             if any(repair.loss for repair in repairs):
+                threads = pools_threads.other_threads()
                 idents, named = {thread.ident for thread in threads}, pools_locks.named_by(threads)
                 # First, since the other repairs take locks.
                 repairs.insert(0, Repair(functools.partial(pools_locks.release_locks, idents, named)))
@@ -66,8 +67,7 @@ def stop_pools() -> StoppedPools:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(native.restart)
         # To stop a pool that another thread is using would wait for that thread.
-        if threads := pools_threads.other_threads():
-            pools_locks.await_rest(threads, native.is_busy)
+        pools_locks.await_rest(native.is_busy)
         native.stop()
         on_failure.pop_all()
     return StoppedPools(native)

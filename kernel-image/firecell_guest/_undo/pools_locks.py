@@ -13,7 +13,7 @@ from typing import Any
 
 from firecell_guest._undo.pools_glibc import TASKS
 from firecell_guest._undo.pools_native import Unforkable
-from firecell_guest._undo.pools_threads import frames_of
+from firecell_guest._undo.pools_threads import frames_of, other_threads
 
 # The difference is the time that is left for the fork, before a thread asks for the GIL.
 _LONG_SWITCH_S, _REST_TIMEOUT_S = 0.25, 0.15
@@ -29,25 +29,25 @@ _libc = ctypes.PyDLL(None)
 
 
 @contextlib.contextmanager
-def holding_still(threads: list[threading.Thread], is_pool_busy: Callable[[], bool]) -> Iterator[None]:
+def holding_still(is_pool_busy: Callable[[], bool]) -> Iterator[None]:
     """Keep the GIL, once each thread sleeps or waits for it. A copy could not release the locks of native code."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(max(interval, _LONG_SWITCH_S))
     try:
         # Those that wait for the GIL learn of the new interval.
         time.sleep(_POLL_US / 1e6)
-        await_rest(threads, is_pool_busy)
+        await_rest(is_pool_busy)
         yield
     finally:
         sys.setswitchinterval(interval)
 
 
-def await_rest(threads: list[threading.Thread], is_pool_busy: Callable[[], bool]) -> None:
+def await_rest(is_pool_busy: Callable[[], bool]) -> None:
     """Return once no thread is at work outside the interpreter, or raise Unforkable."""
     deadline = time.monotonic() + _REST_TIMEOUT_S
-    while (busy := next(filter(_is_busy, threads), None)) or is_pool_busy():
+    while (busy := next(filter(_is_busy, other_threads()), None)) or is_pool_busy():
         if time.monotonic() > deadline:
-            raise Unforkable(f"the thread `{(busy or threads[0]).name}` is at work in a library")
+            raise Unforkable(f"the thread `{busy.name}` is at work in a library" if busy else "Arrow is at work")
         if busy and _is_midway(busy):
             time.sleep(_POLL_US / 1e6)
         _libc.usleep(_POLL_US)
