@@ -61,8 +61,7 @@ def test_a_link_outlasts_the_gateway_under_the_new_settings_and_never_reaches_a_
         box.pause(accept_loss=True)
         with pytest.raises(ConnectionClosed):
             line.recv(60)
-    # Only an exact snapshot keeps the server.
-    assert way.http.get("/").status_code == (502 if backend == "process" else 200)
+    assert way.http.get("/").status_code == 200
     assert box.info().state == "running"
     site.ask("DELETE", f"sandboxes/{box.id}")
     assert way.http.get("/").status_code == 401

@@ -85,7 +85,7 @@ def test_each_client_is_refused_with_advice_of_its_own_and_is_told_of_an_accepte
             box.fork()
         problem = gateway.http.post("/v1/sandboxes", json={"checkpoint": saved.id}).json()
         assert (problem["code"], '`"accept_loss": true`' in problem["detail"]) == ("variables-not-carried", True)
-        with pytest.raises(e2b.SandboxException, match=rf"{facts}.*`del NAME`") as refusal:
+        with pytest.raises(e2b.SandboxException, match=rf"{facts}.*`del` a variable") as refusal:
             E2bSandbox.create(saved.id)
         assert "accept_loss" not in str(refusal.value)
 

@@ -17,6 +17,7 @@ from firecell._errors import (
     error_for_code,
 )
 from firecell._models.callers import Caller
+from firecell._models.problems import LOSS_REMEDY
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import connect, tokens
 from firecell_gateway._web.handler import Call, Handler
@@ -33,9 +34,7 @@ _SIGNED_OPERATIONS = {"GET": "read", "POST": "write"}
 
 class _E2bHandler(Handler):
     _protocol = "e2b"
-    _loss_advice = (
-        " First delete (`del NAME`) or stop that in the original sandbox, and then fork it or take its snapshot again."
-    )
+    _loss_advice = f" First {LOSS_REMEDY}. Then fork it, or take its snapshot, again."
 
     def _problem(self, status: int, code: str, detail: str) -> tuple[str, bytes]:
         return "application/json", msgspec.json.encode({"code": status, "message": detail})

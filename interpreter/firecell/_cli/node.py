@@ -22,7 +22,8 @@ def main(arguments: argparse.Namespace) -> int:
     elif arguments.action == "drain":
         outcome = drained = nodes.drain(arguments.id, accept_loss=arguments.accept_loss, timeout=arguments.timeout)
         lines = [f"{len(drained.moved):,} moved, {len(drained.stayed):,} stayed"]
-        lines += [f"{sandbox_id}: {' '.join(printable(why).split())}" for sandbox_id, why in drained.stayed.items()]
+        for sandbox_id, why in drained.stayed.items():
+            lines.append(f"{sandbox_id}: {' '.join(printable(why).split()).replace('`accept_loss`', '--accept-loss')}")
         code = 1 if drained.stayed else 0
     else:
         (nodes.reopen if arguments.action == "reopen" else nodes.restart)(arguments.id)

@@ -60,7 +60,8 @@ def is_variable(name: str) -> bool:
 
 def refusal(losses: Sequence[str]) -> VariablesNotCarried:
     """Make the error for a copy that would lack these. It has no advice, which each interface adds."""
-    return VariablesNotCarried(f"the copy would lack {'; '.join(losses)}. No copy was made.")
+    note = " Once another cell has run, the kernel's end no longer counts." if EARLIER_KERNEL in losses else ""
+    return VariablesNotCarried(f"the copy would lack {'; '.join(losses)}. No copy was made.{note}")
 
 
 def _listed(names: list[str]) -> list[str]:

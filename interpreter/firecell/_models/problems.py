@@ -6,8 +6,10 @@ from msgspec import Struct
 
 from firecell._errors import FirecellError
 
+# How a client of any kind can get a copy that lacks nothing.
+LOSS_REMEDY = "remove that from the original sandbox: `del` a variable, stop a thread or a process, restart a context"
 # It follows the facts in the `detail` of `variables-not-carried`. The SDK puts its own advice there.
-LOSS_ADVICE = ' To go on without that, send `"accept_loss": true`. Or first delete or stop it in the original sandbox.'
+LOSS_ADVICE = f' To go on without that, send `"accept_loss": true`. Or first {LOSS_REMEDY}.'
 
 
 class Problem(Struct, kw_only=True):

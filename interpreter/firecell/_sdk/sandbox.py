@@ -14,6 +14,7 @@ from firecell._models.executions import Event, Execution, ExecutionInfo, Executi
 from firecell._models.network import Network, RequestedNetwork
 from firecell._models.packages import Installation, InstallRequest
 from firecell._models.parsing import build_request
+from firecell._models.problems import LOSS_REMEDY
 from firecell._models.sandboxes import Limits, OnExpiry, SandboxInfo, SandboxRequest, SandboxUpdate, UsageSample
 from firecell._models.variables import Variable, unpack_variables
 from firecell._sdk import local
@@ -440,7 +441,7 @@ def _advising_on_losses() -> Iterator[None]:
     try:
         yield
     except VariablesNotCarried as error:
-        advice = "To go on without that, pass `accept_loss=True`. Or first delete or stop it in the original sandbox."
+        advice = f"To go on without that, pass `accept_loss=True`. Or first {LOSS_REMEDY}."
         raise VariablesNotCarried(f"{error} {advice}") from None
 
 

@@ -55,7 +55,7 @@ class _KernelFailed(SandboxFailed):
     def __init__(self, kernel: Kernel, cause: object) -> None:
         super().__init__(str(cause))
         self.name = _prefix(kernel) + EVERY_VARIABLE
-        self.reason = str(cause).replace(STATE_LOST, "").strip(" .")
+        self.reason = str(cause).removeprefix("a snapshot was not completed.").replace(STATE_LOST, "").strip(" .")
         self.of_load = f"they do not load again: {self.reason}"
 
 
