@@ -105,7 +105,7 @@ def test_a_state_that_is_missing_gives_way_to_an_earlier_one(gateway, tmp_path):
 
 @pytest.mark.process_only
 def test_a_checkpoint_that_kills_the_kernel_is_not_the_notebooks_failure(gateway, tmp_path):
-    fatal = "import os\nclass Fatal:\n    def __reduce__(self): os._exit(1)\nfatal = Fatal()"
+    fatal = "import os\nclass Fatal:\n    def __reduce__(self): os.kill(os.getppid(), 9)\nfatal = Fatal()"
     save(tmp_path / "a.ipynb", LOAD, fatal, CHECK)
     before = held_by(gateway)
     run = Evaluation(tmp_path, ".", "--resume-failed", env=on(gateway))
