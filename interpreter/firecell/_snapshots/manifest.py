@@ -1,5 +1,6 @@
 """A snapshot's manifest, and the check that its folder still holds what was written."""
 
+import functools
 from pathlib import Path
 from typing import Literal
 
@@ -10,9 +11,12 @@ from firecell._errors import SnapshotUnusable
 from firecell._models.stored import StoredContext
 from firecell._util.files import checksum, sync
 from firecell._util.formats import LaterFormat, decode_versioned
+from firecell._util.threads import run_in_daemon_thread
 
 FORMAT = 1
 MACHINE_FOLDER = "machine"
+_LARGE_BYTES = 2**22
+_HASHING_THREADS = 4
 
 MANIFEST = "manifest.json"
 # It holds a backend's links to large files that never change and are not this snapshot's alone.
@@ -43,11 +47,15 @@ class Manifest(Struct, kw_only=True):
 def seal(folder: Path, manifest: Manifest) -> None:
     """Write the manifest with checksums, and sync the whole folder."""
     files = own_files(folder)
-    manifest.files = {
-        str(file.relative_to(folder)): FileChecksum(file.stat().st_size, checksum(file)) for file in files
-    }
+    # The disk writes the files while they are hashed, and large ones are hashed side by side.
+    syncing = run_in_daemon_thread(lambda: [*map(sync, files)])
+    large = [file for file in files if file.stat().st_size > _LARGE_BYTES][:_HASHING_THREADS]
+    hashing = {file: run_in_daemon_thread(functools.partial(checksum, file)) for file in large}
+    sums = {file: hashing[file].result() if file in hashing else checksum(file) for file in files}
+    manifest.files = {str(file.relative_to(folder)): FileChecksum(file.stat().st_size, sums[file]) for file in files}
     (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
-    for path in (*files, folder / MANIFEST, *filter(Path.is_dir, folder.rglob("*")), folder):
+    syncing.result()
+    for path in (folder / MANIFEST, *filter(Path.is_dir, folder.rglob("*")), folder):
         sync(path)
 
 

@@ -18,7 +18,7 @@ from firecell._backends.base import CarryingMachine
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell._kernels.instance import Instance
 from firecell._kernels.kernel import Kernel
-from firecell._util.threads import run_in_thread
+from firecell._snapshots.splicing import Splicer
 from firecell_guest._wire import WireError
 from firecell_guest._wire.chunks import (
     HEADER,
@@ -36,8 +36,6 @@ SILENCE_S = 60.0
 # In the order in which a kernel loads them.
 _FILE_NAMES = {ChunkKind.HOME: HOME_ARCHIVE, ChunkKind.REST: REST_ARCHIVE, ChunkKind.VARIABLES: VARIABLES}
 _LONGEST_S = 900.0
-_BUFFER_BYTES = 2**20
-_SMALL_BYTES = 2**16
 _SEND_BYTES = 2**24
 _MAX_REPORT_BYTES = 2**22
 # A smaller snapshot is sent sooner than its folder is first mounted.
@@ -193,11 +191,6 @@ async def _agent_stream(
         raise SandboxFailed(f"the sandbox did not {verb} its state: {error}") from None
 
 
-async def _write(file: BinaryIO, data: memoryview) -> int:
-    """Write large data in a thread, since Linux blocks a writer who outruns the disk."""
-    return await run_in_thread(lambda: file.write(data)) if len(data) > _SMALL_BYTES else file.write(data)
-
-
 class _ChunkStream:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -206,9 +199,9 @@ class _ChunkStream:
     async def store(self, folder: Path, parts: list[ChunkKind], limit_mb: int) -> TransferReport:
         """Write the chunks of these kinds to their files, up to the next report."""
         room = max_stream_bytes(limit_mb)
-        buffer = memoryview(bytearray(_BUFFER_BYTES))
         with contextlib.ExitStack() as opened:
-            files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb")) for part in parts}
+            files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb", 0)) for part in parts}
+            splicer = opened.enter_context(contextlib.closing(Splicer(self._connection)))
             while True:
                 part, size = HEADER.unpack(await self.read(HEADER.size))
                 if part not in files:
@@ -216,8 +209,7 @@ class _ChunkStream:
                 if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
                     raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
                 while size:
-                    count = await self._read_into(buffer[:size])
-                    size -= await _write(files[part], buffer[:count])
+                    size -= await splicer.move(files[part].fileno(), size, SILENCE_S)
 
     async def send(self, files: Iterable[BinaryIO]) -> None:
         # A guest that hangs up early has said why.

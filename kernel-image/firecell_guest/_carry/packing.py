@@ -3,9 +3,9 @@
 import contextlib
 import os
 import stat
-import tarfile
 from collections.abc import Iterator
 
+from firecell_guest._carry import tar
 from firecell_guest._carry.sending import ChunkSender
 from firecell_guest._system.holes import data_extents
 from firecell_guest._system.paths import is_partial, short_path
@@ -13,10 +13,10 @@ from firecell_guest._system.user import UID
 from firecell_guest._wire.layout import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
 
 _TYPES = {
-    stat.S_IFREG: tarfile.REGTYPE,
-    stat.S_IFDIR: tarfile.DIRTYPE,
-    stat.S_IFLNK: tarfile.SYMTYPE,
-    stat.S_IFIFO: tarfile.FIFOTYPE,
+    stat.S_IFREG: tar.FILE,
+    stat.S_IFDIR: tar.FOLDER,
+    stat.S_IFLNK: tar.SYMBOLIC_LINK,
+    stat.S_IFIFO: tar.FIFO,
 }
 # The pax comment of the folder that stands for `/` in an archive of the home. Other readers pass over it.
 ROOT_MARK = "firecell: this folder is /"
@@ -33,7 +33,7 @@ class Packer:
         self._sender = sender
         self._is_lenient = is_lenient
         self._may_unlock = may_unlock
-        self._first_members: dict[int, tarfile.TarInfo] = {}
+        self._first_members: dict[int, tar.Member] = {}
         self._unlocked = contextlib.ExitStack()
 
     def pack_home(self) -> None:
@@ -41,8 +41,7 @@ class Packer:
         with self._packing():
             self._pack_tree(HOME, "")
             if folders := [folder for folder in WORK_FOLDERS if _names_in(folder) != []]:
-                member = tarfile.TarInfo(name_for_root(_names_in(HOME) or ()))
-                member.type, member.mode, member.pax_headers = tarfile.DIRTYPE, 0o755, {"comment": ROOT_MARK}
+                member = tar.Member(name_for_root(_names_in(HOME) or ()), tar.FOLDER, 0o755, {"comment": ROOT_MARK})
                 self._write_header(member)
                 for folder in folders:
                     self._pack_tree(folder, member.name + folder)
@@ -57,7 +56,7 @@ class Packer:
     def _packing(self) -> Iterator[None]:
         with self._unlocked:
             yield
-        self._sender.write(bytes(2 * tarfile.BLOCKSIZE))
+        self._sender.write(bytes(2 * tar.BLOCK_BYTES))
         self._sender.flush()
 
     def _pack_tree(self, top: str, top_name: str) -> None:
@@ -78,48 +77,46 @@ class Packer:
 
     def _pack_entry(self, path: str, name: str, status: os.stat_result) -> list[str]:
         """Pack one entry. If it is a folder, return the names in it, last first."""
-        member = tarfile.TarInfo(name)
-        member.type, member.mode = _TYPES[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
-        member.uid = member.gid = UID
         seconds, nanoseconds = divmod(abs(status.st_mtime_ns), 10**9)
-        member.pax_headers = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
+        records = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
+        kind = _TYPES[stat.S_IFMT(status.st_mode)]
+        member = tar.Member(name, kind, stat.S_IMODE(status.st_mode), records, status.st_size * (kind == tar.FILE))
         inside = []
-        if member.isdir():
+        if kind == tar.FOLDER:
             inside = [one for one in sorted(os.listdir(path), reverse=True) if not is_partial(one)]
-        elif member.issym():
-            member.linkname = os.readlink(path)
-        elif status.st_ino in self._first_members:
+        elif kind == tar.SYMBOLIC_LINK:
+            member = member._replace(target=os.readlink(path))
+        elif first := self._first_members.get(status.st_ino):
             # The file may have been unlocked since then.
-            first = self._first_members[status.st_ino]
-            member.type, member.linkname, member.mode = tarfile.LNKTYPE, first.name, first.mode
-        elif member.isreg():
-            member.pax_headers = {**member.pax_headers, **_attributes(path)}
+            member = tar.Member(name, tar.HARD_LINK, first.mode, records, target=first.name)
+        elif kind == tar.FILE:
             self._pack_file(path, member, status)
             return []
         self._write_header(member)
         return inside
 
-    def _pack_file(self, path: str, member: tarfile.TarInfo, status: os.stat_result) -> None:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+    def _pack_file(self, path: str, member: tar.Member, status: os.stat_result) -> None:
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            member.records.update(_attributes(file))
             extents = [(0, status.st_size)]
             if status.st_blocks * 512 < status.st_size:
-                extents = [*data_extents(file.fileno(), status.st_size), (status.st_size, 0)]
-                member.pax_headers = {
-                    **member.pax_headers,
-                    "GNU.sparse.size": str(status.st_size),
-                    "GNU.sparse.numblocks": str(len(extents)),
-                    "GNU.sparse.map": ",".join(f"{start},{size}" for start, size in extents),
-                }
-            member.size = sum(size for _, size in extents)
+                extents = [*data_extents(file, status.st_size), (status.st_size, 0)]
+                member.records["GNU.sparse.size"] = str(status.st_size)
+                member.records["GNU.sparse.numblocks"] = str(len(extents))
+                member.records["GNU.sparse.map"] = ",".join(f"{start},{size}" for start, size in extents)
+                member = member._replace(size=sum(size for _, size in extents))
             self._write_header(member)
             for start, size in extents:
                 self._sender.write_from(file, start, size)
-        self._sender.write(bytes(-member.size % tarfile.BLOCKSIZE))
+        finally:
+            os.close(file)
+        self._sender.write(tar.padding(member.size))
         if status.st_nlink > 1:
             self._first_members[status.st_ino] = member
 
-    def _write_header(self, member: tarfile.TarInfo) -> None:
-        self._sender.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
+    def _write_header(self, member: tar.Member) -> None:
+        self._sender.write(tar.encode(member, UID))
 
     def _unlock(self, path: str, status: os.stat_result) -> None:
         needed = {stat.S_IFDIR: 0o500, stat.S_IFREG: 0o400}.get(stat.S_IFMT(status.st_mode), 0)
@@ -140,9 +137,10 @@ def _names_in(folder: str) -> list[str] | None:
     return None
 
 
-def _attributes(path: str) -> dict[str, str]:
+def _attributes(file: int) -> dict[str, str]:
     """Return the user's extended attributes, as GNU tar writes them."""
-    with contextlib.suppress(OSError):
-        names = [name for name in os.listxattr(path) if name.startswith("user.") and "=" not in name]
-        return {f"SCHILY.xattr.{name}": os.getxattr(path, name).decode(errors="surrogateescape") for name in names}
-    return {}
+    try:
+        names = [name for name in os.listxattr(file) if name.startswith("user.") and "=" not in name]
+        return {f"SCHILY.xattr.{name}": os.getxattr(file, name).decode(errors="surrogateescape") for name in names}
+    except OSError:
+        return {}

@@ -8,7 +8,6 @@ import socket
 import sys
 import termios
 import time
-from typing import BinaryIO
 
 from firecell_guest._wire.chunks import HEADER, ChunkKind
 
@@ -35,14 +34,15 @@ class ChunkSender:
         for start in range(0, len(data), _PIECE_BYTES):
             self._host.sendall(memoryview(data)[start : start + _PIECE_BYTES])
 
-    def write_from(self, file: BinaryIO, start: int, size: int) -> None:
+    def write_from(self, file: int, start: int, size: int) -> None:
         """Send exactly `size` bytes of a file, even if it has shrunk."""
         if size < _BATCH_BYTES:
-            file.seek(start)
-            self.write(file.read(size).ljust(size, b"\0"))
+            self.write(os.pread(file, size, start).ljust(size, b"\0"))
             return
         self._begin(size)
-        for missing in range(size - self._host.sendfile(file, start, size), 0, -_BATCH_BYTES):
+        with open(file, "rb", buffering=0, closefd=False) as opened:
+            sent = self._host.sendfile(opened, start, size)
+        for missing in range(size - sent, 0, -_BATCH_BYTES):
             self._host.sendall(bytes(min(missing, _BATCH_BYTES)))
 
     def write_from_pipe(self, pipe: int) -> None:

@@ -33,9 +33,14 @@ def is_partial(name: str) -> bool:
     return _PARTIAL.fullmatch(name) is not None
 
 
+def short_path(path: str) -> contextlib.AbstractContextManager[str]:
+    """Give a path to the same place that is short enough for Linux. It is valid until the block ends."""
+    # No character has more than four bytes.
+    return contextlib.nullcontext(path) if len(path) <= _MAX_BYTES // 4 else _shortened(path)
+
+
 @contextlib.contextmanager
-def short_path(path: str) -> Iterator[str]:
-    """Yield a path to the same place that is short enough for Linux. It is valid until the block ends."""
+def _shortened(path: str) -> Iterator[str]:
     rest, start, folder = os.fsencode(path), 0, None
     try:
         while len(rest) - start > _MAX_BYTES:
