@@ -1,5 +1,6 @@
 """cloudpickle, corrected where an object would come back wrong. Such an object is repaired, or else refused."""
 
+import argparse
 import contextlib
 import copyreg
 import enum
@@ -16,10 +17,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from firecell_guest._carry import iterators, objects, rebuild
+from firecell_guest._carry import objects, rebuild
 from firecell_guest._carry.bulk.frames import reduce_to_attributes
 from firecell_guest._carry.bulk.reducers import BulkReducers
-from firecell_guest._carry.objects import functions
+from firecell_guest._carry.objects import files, functions
 from firecell_guest._carry.objects.saving import Saving
 from firecell_guest._carry.records import RecordWriter
 from firecell_guest._carry.sending import describe_error, printable
@@ -96,7 +97,8 @@ class Scope:
             self.singletons[id(getattr(shell.kernel, f"_{name}"))] = (rebuild.attribute, ("sys", name))
         # The attributes that the user has set in libraries, by the id of their owner.
         self.patched: set[tuple[int, str]] = set()
-        self.anchored: dict[int, _Anchor] = {}
+        # argparse tells this string by its identity.
+        self.anchored = {id(argparse.SUPPRESS): _Anchor(argparse.SUPPRESS, rebuild.attribute, ("argparse", "SUPPRESS"))}
         # Once a pickler has dumped this, it names each anchored object. It is called like any extra, to no effect.
         self.anchors = functools.partial(len, self.anchored)
         self._tested: dict[int, tuple[object, bool]] = {}
@@ -150,11 +152,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             types.FunctionType: self._reduce_function,
             types.CellType: _reduce_cell,
             types.CodeType: _reduce_code,
-            types.ModuleType: self._reduce_module,
             typing.TypeVar: self._reduce_type_variable,
             functools.cached_property: _reduce_cached_property,
             _CachedFunction: self._reduce_cached_function,
-            **iterators.REDUCERS,
         }
 
     def dump(self, value: object) -> None:
@@ -180,6 +180,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
         if issubclass(kind, type):
             return self._reduce_class
+        if issubclass(kind, types.ModuleType):
+            return self._reduce_module
         # Cython's functions, by which pandas rebuilds its objects, are pickled by name.
         is_known = _package(kind) in _PLAIN_PACKAGES or kind.__name__ == "cython_function_or_method"
         self.is_plain &= is_known and not _may_not_load(kind)
@@ -190,7 +192,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _REDUCERS[key]
             if key in objects.REDUCERS:
                 return functools.partial(self._reduce_object, objects.REDUCERS[key])
-        return self._bulk.for_class(kind)
+        if (reducer := self._bulk.for_class(kind)) is None and hasattr(kind, "closed"):
+            return functools.partial(self._reduce_object, files.reduce_if_closed)
+        return reducer
 
     def _reduce_object(self, reduce: Callable[[Any, Saving], Any], value: Any) -> Any:
         if _package(type(value)) == "typing" and self._is_found_by_name(value):
@@ -256,8 +260,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not _is_imported(module):
             self._scope.namespaces[id(vars(module))] = module
             return types.ModuleType, (module.__name__,), dict(vars(module)), None, None, rebuild.update_vars
-        self.is_plain &= _is_installed(module) or module.__name__ in self._scope.copied_modules
-        return NotImplemented
+        self.is_plain &= _is_installed(module) or module.__name__ in ("__main__", *self._scope.copied_modules)
+        return importlib.import_module, (module.__name__,)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         """Reduce a function. cloudpickle would give it a copy of the globals that it uses, and cells of its own."""

@@ -73,7 +73,7 @@ class Extras:
             "DuckDB's default connection": lambda: _carry_default_connection(survey),
             "the identity of `nan`": lambda: _carry_nans(survey, variables),
             "IPython's outputs": lambda: shell.carry_outputs(survey, variables),
-            "widgets": lambda: shell.name_widgets(survey),
+            "widgets": lambda: shell.name_widgets(survey, variables),
         }
         for what, find in finders.items():
             try:

@@ -33,6 +33,7 @@ _IMMUTABLE = (str, bytes, int, float, bool, types.NoneType, object)
 
 def find_own_modules(are_some_made_by_hand: bool) -> dict[str, types.ModuleType]:
     found = {}
+    _installed_in.cache_clear()
     for name in [name for name in list(sys.modules) if name not in baseline.LIBRARY_MODULES or name in OWN_SOURCES]:
         if type(name) is str and isinstance(module := sys.modules.get(name), types.ModuleType):
             attributes = baseline.attributes_of(module)

@@ -217,10 +217,12 @@ def restore_outputs(outputs: dict[int, str | bytes | None]) -> None:
     shell.push(shown, interactive=False)
 
 
-def name_widgets(survey: Survey) -> None:
+def name_widgets(survey: Survey, variables: dict[str, object]) -> None:
     """Name the widgets that call the user's code. Others, such as a finished progress bar, are only output."""
     module = sys.modules.get("ipywidgets.widgets.widget")
     for widget in list(getattr(module, "_instances", {}).values()):
+        if any(widget is one for one in variables.values()):
+            continue
         observers = [one for kinds in widget._trait_notifiers.values() for some in kinds.values() for one in some]
         clicks = getattr(getattr(widget, "_click_handlers", None), "callbacks", [])
         if any(survey.is_users(one, 1) for one in (*observers, *clicks, vars(widget).get("f"))):

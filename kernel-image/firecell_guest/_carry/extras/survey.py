@@ -15,7 +15,7 @@ from firecell_guest._carry.sending import printable
 Restorer = Callable[[], object]
 
 _KERNEL_PACKAGES = ("firecell_guest", "ipykernel", "debugpy", "_pydev", "pydev", "matplotlib_inline")
-_MAX_WRAPPED_PARTS = 32
+_MAX_WRAPPED_PARTS = 200
 _MAX_LOSSES = 100
 
 

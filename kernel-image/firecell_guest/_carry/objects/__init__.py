@@ -3,11 +3,21 @@
 Stored pickles call the functions named `restore_…`, so none of those may move or change its signature.
 """
 
-from firecell_guest._carry.objects import concurrency, duckdb, figures, files, functions, sqlite, standard
+from firecell_guest._carry.objects import (
+    concurrency,
+    duckdb,
+    figures,
+    files,
+    functions,
+    iterators,
+    libraries,
+    sqlite,
+    standard,
+)
 from firecell_guest._carry.objects.saving import Reducers
 
 REDUCERS: Reducers = {
     key: reducer
-    for module in (concurrency, duckdb, figures, files, functions, sqlite, standard)
+    for module in (concurrency, duckdb, figures, files, functions, iterators, libraries, sqlite, standard)
     for key, reducer in module.REDUCERS.items()
 }

@@ -38,10 +38,16 @@ _given: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Any]] = weakref.Wea
 
 
 def watch_registering(duckdb: Any) -> None:
+    wrap(duckdb.DuckDBPyConnection, "close", _close)
     for method, undoing in _UNDONE_BY.items():
         for name in (method, undoing):
             wrap(duckdb.DuckDBPyConnection, name, functools.partial(_note_call, method, name == undoing))
             wrap(duckdb, name, functools.partial(_call_method, name))
+
+
+def _close(close: Any, connection: Any, /) -> None:
+    close(connection)
+    _given.pop(connection, None)
 
 
 def _call_method(name: str, _: object, /, *arguments: Any, connection: Any = None, **options: Any) -> Any:
@@ -77,7 +83,9 @@ def restore_default_connection(connection: Any) -> None:
 def _reduce_connection(connection: Any, saving: Saving) -> Any:
     if (saved := _read_once(connection, saving)) is None:
         return restore_closed_connection, ()
-    calls = [(method, *call) for (method, _), call in _given.get(connection, {}).items()]
+    given = _given.get(connection, {}).items()
+    # SQL may have dropped a registered view.
+    calls = [(method, *call) for (method, name), call in given if method != "register" or name in saved["views"]]
     return (
         restore_connection,
         (saved["sibling"], saved["database"]),
@@ -127,8 +135,9 @@ def _describe(connection: Any, earlier: list[Any], folder: str) -> dict[str, Any
     if (sibling := _sibling_among(connection, earlier)) is None:
         database = {"extensions": beyond_usual(_EXTENSIONS), "attached": _describe_attached(ask, folder)}
     is_bare = sibling is None and [(one["path"], one["image"]) for one in database["attached"]] == [(None, None)]
-    is_blank = is_bare and result is None and not any(part for name, part in session.items() if name != "result")
-    return {"sibling": sibling, "database": database, "session": session, "is_blank": is_blank}
+    is_blank = is_bare and result is None and not any(session.values())
+    views = {name for (name,) in ask("SELECT view_name FROM duckdb_views() WHERE temporary")}
+    return {"views": views, "sibling": sibling, "database": database, "session": session, "is_blank": is_blank}
 
 
 def _has_pending_result(connection: Any) -> bool:

@@ -1,6 +1,7 @@
 """Files: closed ones, and open regular ones, which are opened again at their place."""
 
 import fcntl
+import functools
 import gc
 import io
 import os
@@ -8,6 +9,7 @@ import select
 import stat
 import sys
 import tempfile
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -205,19 +207,72 @@ def restore_closed(kind: Any) -> object:
     return file
 
 
-def _reduce_other(file: Any, saving: Saving) -> Any:
-    """Reduce a closed file of a library's, such as gzip's, or a response that has been read."""
-    if not type(file).__dictoffset__ or not isinstance(type(file).close, type(restore_closed)):
+def reduce_if_closed(value: Any, saving: Saving) -> Any:
+    """Reduce an object of any class that says that it is `closed`, if it would not pickle as it is."""
+    try:
+        is_closed = value.closed is True
+    except Exception:
+        is_closed = False
+    if not is_closed or saving.can_pickle(value):
         return NotImplemented
-    return reduce_spent(file, saving) if file.closed else NotImplemented
+    if any(isinstance(getattr(type(value), name, None), types.FunctionType) for name in ("close", "__init__")):
+        return reduce_spent(value, saving) if hasattr(value, "__dict__") else NotImplemented
+    return restore_closed_object, (type(value).__qualname__,)
 
 
-def _reduce_workbook_writer(writer: Any, saving: Saving) -> Any:
-    """Reduce pandas' `ExcelWriter`, whose `__new__` wants a path."""
-    kept = {name: part for name, part in vars(writer).items() if saving.can_pickle(part)}
-    if len(kept) < len(vars(writer)) and not getattr(writer._handles.handle, "closed", True):
-        refuse("an open Excel writer")
-    return object.__new__, (type(writer),), kept, None, None, rebuild.update_vars
+class _Closed:
+    """Stands for a closed object that only native code could make."""
+
+    closed = True
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def close(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<closed {self._kind}>"
+
+    def __reduce__(self) -> Any:
+        return restore_closed_object, (self._kind,)
+
+
+def restore_closed_object(kind: str) -> object:
+    return _Closed(kind)
+
+
+def _reduce_listing(listing: Any, saving: Saving) -> Any:
+    def is_finished() -> bool:
+        # Reading on would move the kernel's place in the folder.
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            if os.path.isdir(f"/proc/self/fd/{descriptor}"):
+                os.close(descriptor)
+        return next(listing, None) is None
+
+    return (
+        (restore_finished_listing, ()) if in_child(is_finished, "a listing") else refuse("an open listing of a folder")
+    )
+
+
+def restore_finished_listing() -> object:
+    with os.scandir("/") as listing:
+        return listing
+
+
+def _reduce_folder_entry(entry: Any, saving: Saving) -> Any:
+    if not os.path.lexists(entry.path):
+        refuse("an entry of a folder for a file that is gone")
+    return restore_folder_entry, (os.path.dirname(entry.path), entry.name)
+
+
+def restore_folder_entry(folder: str, name: str) -> object:
+    return _entries_in(folder)[name]
+
+
+@functools.lru_cache(4)
+def _entries_in(folder: str) -> dict[str, object]:
+    return {entry.name: entry for entry in os.scandir(folder)}
 
 
 def _reduce_mapped_array(array: Any, saving: Saving) -> Any:
@@ -247,7 +302,7 @@ REDUCERS: Reducers = {
     ("_io", "TextIOWrapper"): _reduce_text,
     ("_io", "BytesIO"): _reduce_in_memory,
     ("_io", "StringIO"): _reduce_in_memory,
-    ("_io", "_IOBase"): _reduce_other,
     ("numpy", "memmap"): _reduce_mapped_array,
-    ("pandas", "ExcelWriter"): _reduce_workbook_writer,
+    ("posix", "DirEntry"): _reduce_folder_entry,
+    ("posix", "ScandirIterator"): _reduce_listing,
 }

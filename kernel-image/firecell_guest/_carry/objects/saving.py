@@ -60,7 +60,9 @@ def refuse(what: str) -> NoReturn:
 def parts_of(value: object) -> list[Any]:
     """Return the objects that one with no attributes holds, as the garbage collector sees them, without its class."""
     parts = gc.get_referents(value)
-    return [part for part in parts if part is not type(value)] if type(value).__flags__ & _HEAP_TYPE else parts
+    if type(value).__flags__ & _HEAP_TYPE and any(one is type(value) for one in (*parts[:1], *parts[-1:])):
+        parts.pop(0 if parts[0] is type(value) else -1)
+    return parts
 
 
 def reduce_spent(value: Any, saving: Saving) -> Any:

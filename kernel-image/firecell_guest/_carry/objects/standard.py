@@ -237,12 +237,14 @@ def restore_default_dict(mapping: Any, state: tuple[object, dict[object, object]
     vars(mapping).update(attributes)
 
 
-def _reduce_progress_bar(bar: Any, saving: Saving) -> Any:
-    """Reduce a closed progress bar to its numbers and words."""
-    if not bar.disable:
-        refuse("a progress bar that is not closed")
-    kept = {name: part if type(part) in (bool, int, float, str) else None for name, part in vars(bar).items()}
-    return object.__new__, (type(bar),), kept | {"iterable": bar.iterable if saving.can_pickle(bar.iterable) else None}
+def _reduce_json_decoder(decoder: Any, saving: Saving) -> Any:
+    state = {name: part for name, part in vars(decoder).items() if name != "scan_once"}
+    return restore_blank, (type(decoder),), state, None, None, restore_json_decoder
+
+
+def restore_json_decoder(decoder: Any, state: dict[str, object]) -> None:
+    vars(decoder).update(state)
+    decoder.scan_once = sys.modules["json.scanner"].make_scanner(decoder)
 
 
 REDUCERS: Reducers = {
@@ -263,11 +265,12 @@ REDUCERS: Reducers = {
         for part in ("keys", "values", "items")
     },
     ("collections", "defaultdict"): _reduce_default_dict,
+    ("json", "JSONDecoder"): _reduce_json_decoder,
     ("logging", "Handler"): _reduce_handler,
+    ("random", "SystemRandom"): lambda generator, _: (type(generator), ()),
     ("re", "Match"): _reduce_match,
     ("socket", "socket"): _reduce_socket,
     ("tarfile", "TarFile"): _reduce_archive,
-    ("tqdm", "tqdm"): _reduce_progress_bar,
     ("weakref", "ReferenceType"): _reduce_weak_reference,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
     ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
