@@ -63,8 +63,10 @@ class NodeRoutes:
 
     async def restart_node(self, call: Call) -> None:
         self._check_is_this(call)
-        if running := sum(not one.is_paused or one.stored().needs_its_machine for one in self._manager.all()):
-            raise InvalidRequest(f"the node has {running:,} running or frozen sandboxes; drain it first")
+        if running := sum(not one.is_paused for one in self._manager.all()):
+            raise InvalidRequest(f"the node has {running:,} running sandboxes; drain it first")
+        if frozen := sum(one.stored().needs_its_machine for one in self._manager.all()):
+            raise InvalidRequest(f"the node has {frozen:,} frozen sandboxes that would lose something; drain it first")
         self._scheduler.is_draining = True
         self._stop()
 

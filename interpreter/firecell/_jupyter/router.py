@@ -123,7 +123,7 @@ class ClientRouter:
         self._on_control.clear()
         # The rest were written for variables and widgets that are gone. Nor may any restart a failing kernel for ever.
         end_reason = self._sandbox.end_reason()
-        cannot_start = bool(end_reason) or self._context.kernel.is_starting
+        cannot_start = bool(end_reason or ((kernel := self._context.current_kernel) and kernel.is_starting))
         for request in self.scheduler.withdraw(lambda one: cannot_start or one.type != "kernel_info_request"):
             self._answer(request, {"status": "aborted"})
         # JupyterLab takes `restarting` for a crash, so a restart that a client asked for is not announced.

@@ -88,14 +88,14 @@ class FrozenMachine:
         """Return False if the agent or a kernel was killed meanwhile, as by a host that ran out of memory."""
         if self._instance and self._instance.failure:
             return False
-        if self._freezer.is_intact:
+        if (is_intact := self._freezer.is_intact) and self._instance:
             return True
         if not self._freezer.is_alive:
             return False
-        # Only the agent knows which processes are kernels.
+        # Only the agent knows which processes are kernels. A new instance must also learn the agent's capabilities.
         instance = self.thaw()
         kernels = [kernel for kernel in instance.kernels.values() if not kernel.death]
-        await asyncio.sleep(_NOTICE_S)
+        await asyncio.sleep(0 if is_intact else _NOTICE_S)
         with contextlib.suppress(SandboxFailed):
             for kernel in kernels:
                 await kernel.relay.recall()
