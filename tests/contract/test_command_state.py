@@ -1,6 +1,5 @@
 """What snapshots, restarts and a sandbox's end do to commands."""
 
-
 from firecell import WatchEvent
 from support import wait_for
 from support.command import ECHO, read_until, result_of, started

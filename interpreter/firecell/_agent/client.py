@@ -46,7 +46,8 @@ class AgentClient:
         try:
             if reply.error:
                 raise AgentRefused(reply.error)
-            if isinstance(request, OpenRelay) and reply.capabilities is not None:
+            # Another context's relay lacks the calls that concern the whole sandbox.
+            if type(request) is OpenRelay and reply.capabilities is not None:
                 self._capabilities = reply.capabilities
             return stream, decode(reply.value, _answer_type(type(request)))
         except BaseException:
