@@ -27,7 +27,10 @@ def test_each_relay_lists_the_services_and_its_own_calls_and_orders(backend):
         other = (await first_reply(machine, "context", id="c", language="python", cwd="/tmp", **place))["capabilities"]
         assert first == sorted(set(first))
         assert {"ping", "write", "start_command", "usage", "list_changes", "interrupt"} <= set(first) & set(other)
-        assert (set(first) - set(other), set(other) - set(first)) == ({"forwards"}, {"environment", "remove"})
+        assert (set(first) - set(other), set(other) - set(first)) == (
+            {"forwards", "forget_mark", "list_running"},
+            {"environment", "remove"},
+        )
         assert "error" not in await first_reply(machine, "usage")
         assert "dance" not in first
         with pytest.raises(ConnectionError):

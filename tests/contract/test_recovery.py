@@ -209,7 +209,10 @@ def test_a_stop_leaves_pauses_or_destroys_as_it_is_told(site):
     site.stop(signal.SIGTERM)
 
     site.start()
-    assert site.states() == {plain: "paused", unpicklable: "running", busy: "running"}
+    assert site.states() == {plain: "paused", unpicklable: "paused", busy: "running"}
+    assert [one["id"] for one in site.ask("GET", "sandboxes") if one["is_frozen"]] == [unpicklable] * (
+        site.backend == "process"
+    )
     site.write(busy, "go")
     assert (site.outcome(busy, cell)["stdout"], site.value(unpicklable, "next(x)")) == ("begun\nended\n", "2")
     site.stop(signal.SIGTERM)

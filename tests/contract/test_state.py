@@ -258,11 +258,13 @@ def test_table_handles_survive_as_the_abilities_say(box):
     assert box.run("1", atomic=True).status == "ok"
     assert box.tables.page(table).rows == [[1], [2]]
     box.pause()
-    if "table_handles" in box.info().abilities.keeps:
-        assert box.tables.page(table).rows == [[1], [2]]
-    else:
-        with pytest.raises(TableNotFound, match="display it again"):
-            box.tables.page(table)
+    assert box.tables.page(table).rows == [[1], [2]]
+    with box.fork()[0] as child:
+        if "table_handles" in box.info().abilities.keeps:
+            assert child.tables.page(table).rows == [[1], [2]]
+        else:
+            with pytest.raises(TableNotFound, match="display it again"):
+                child.tables.page(table)
 
 
 def test_memory_and_files_are_of_one_instant(box):
