@@ -107,6 +107,28 @@ words, column = [*map(str, range(700_000))], pd.Series([*map(str, range(600_000)
 strided, frame = np.ones(2**22)[::2], pl.DataFrame({'n': np.arange(2**22)})
 rows = [Row(n) for n in range(400_000)]
 """
+TAMPERING = """
+import ctypes, errno, fcntl, glob, mmap, os, numpy as np
+def tamper():
+    path = next(one for one in glob.glob('/proc/self/fd/*') if os.path.realpath(one).endswith('variables.bin'))
+    file, libc = int(os.path.basename(path)), ctypes.CDLL(None, use_errno=True)
+    def lease(command):
+        if libc.syscall({'x86_64': 72}.get(os.uname().machine, 25), file, ctypes.c_long(command), fcntl.F_RDLCK):
+            raise OSError(ctypes.get_errno(), '')
+    found = [os.readlink(path)[:10]]
+    for attempt in [
+        lambda: os.fchmod(file, 0o777), lambda: os.utime(file), lambda: os.setxattr(file, 'user.a', b'a'),
+        lambda: os.open(path, os.O_RDWR | os.O_TRUNC), lambda: os.fchown(file, -1, os.getgid()),
+        lambda: os.write(file, b'a'), lambda: os.ftruncate(file, 0), lambda: mmap.mmap(file, 8),
+        lambda: os.open('..', os.O_PATH, dir_fd=file), lambda: lease(1024), lambda: lease(1024 + 2**32),
+    ]:
+        try: found.append(attempt())
+        except OSError as error: found.append(errno.errorcode[error.errno])
+    return found
+class Tampering:
+    def __reduce__(self): return tamper, ()
+large, outcomes = np.ones(2**20), Tampering()
+"""
 CHECK_FULL = (
     "print(text.count('é'), len(data), words[-1], column.iloc[-1], strided.sum(), frame['n'].sum(), row.n, len(fill))"
 )
@@ -134,3 +156,13 @@ def test_a_nearly_full_sandbox_is_saved_but_for_what_needs_more_memory(new_box):
             assert child.info().lost_variables == ["rows"]
             assert stdout_of(child, CHECK_FULL) == stdout_of(box, CHECK_FULL)
         assert stdout_of(box, "print(kernel == os.getpid(), len(rows))") == "True 400000"
+
+
+def test_the_code_in_a_snapshot_cannot_change_the_stored_file(box):
+    stdout_of(box, TAMPERING)
+    with box.fork()[0] as child:
+        assert stdout_of(child, "print(*outcomes)").split() == [
+            "/snapshots",
+            *["EROFS"] * 5,
+            *["EBADF", "EINVAL", "EACCES", "ENOTDIR", "ENOSYS", "ENOSYS"],
+        ]

@@ -1,6 +1,7 @@
 """Pickling the tables of pandas, Arrow and Polars from their own memory."""
 
 import importlib.util
+import pickle
 from typing import Any
 
 import numpy as np
@@ -74,11 +75,15 @@ def reduce_polars_frame(frame: Any) -> Any:
     return type(frame), (frame.get_columns(),)
 
 
-def reduce_polars_series(series: Any) -> Any:
-    """Reduce a series to Arrow's arrays over the same memory. Polars would serialize a copy."""
+def reduce_polars_series(writer: RecordWriter, series: Any) -> Any:
+    """Reduce a series to Arrow's arrays over the same memory, or else to pieces. Polars would serialize it whole."""
     polars = importlib.import_module("polars")
-    is_suited = type(series) is polars.Series and type(series.dtype).__name__ in _POLARS_TYPES
-    if not is_suited or series.estimated_size() < LARGE_BYTES or not importlib.util.find_spec("pyarrow"):
+    if type(series) is not polars.Series or (size := series.estimated_size()) < LARGE_BYTES:
         return NotImplemented
-    chunks = [chunk.to_arrow(compat_level=polars.CompatLevel.newest()) for chunk in series.get_chunks()]
+    if type(series.dtype).__name__ in _POLARS_TYPES and importlib.util.find_spec("pyarrow"):
+        chunks = [chunk.to_arrow(compat_level=polars.CompatLevel.newest()) for chunk in series.get_chunks()]
+    else:
+        step = max(1, len(series) * _COPIED_BYTES // size)
+        pieces = (pickle.dumps(series.slice(start, step)) for start in range(0, len(series), step))
+        chunks = [writer.write_bulk(len(piece), [piece]) for piece in pieces]
     return rebuild.polars_series, (series.name, chunks, series.flags)

@@ -135,7 +135,9 @@ def shared_index(make: Callable[..., Any], arguments: tuple[object, ...], refere
 
 
 def polars_series(name: str, chunks: list[object], flags: dict[str, bool]) -> object:
+    """Join a series from chunks, each of which is one of Arrow's arrays or the number of a pickled piece."""
     polars = importlib.import_module("polars")
-    series = polars.concat([polars.Series(name, chunk) for chunk in chunks], rechunk=False)
+    parts = [pickle.loads(BULK.pop(one).data) if isinstance(one, int) else polars.Series(name, one) for one in chunks]
+    series = polars.concat(parts, rechunk=False)
     is_descending = flags.get("SORTED_DESC", False)
     return series.set_sorted(descending=is_descending) if is_descending or flags.get("SORTED_ASC") else series

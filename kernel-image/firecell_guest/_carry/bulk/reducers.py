@@ -25,7 +25,7 @@ class BulkReducers:
             ("pandas", "Index"): frames.reduce_index,
             ("pandas", "SingleBlockManager"): frames.reduce_series_manager,
             ("polars", "DataFrame"): frames.reduce_polars_frame,
-            ("polars", "Series"): frames.reduce_polars_series,
+            ("polars", "Series"): functools.partial(frames.reduce_polars_series, writer),
             ("pyarrow", "Buffer"): frames.BufferReducer(writer).reduce,
         }
 

@@ -39,10 +39,11 @@ def send_variables(host: socket.socket, job: Job, on_end: Callable[[bool], None]
 
     def try_in_forks() -> Progress | None:
         """Finish, or return what the kernel needs to know to do so."""
-        with saver.sparing_others():
-            if _run_savers(job, progress := Progress(), sender):
-                return progress
-        finish(progress)
+        with contextlib.ExitStack() as later:
+            with saver.sparing_others():
+                if _run_savers(job, progress := Progress(), sender, later):
+                    return progress
+            finish(progress)
         return None
 
     has_threads = bool(pools.user_threads())
@@ -62,12 +63,12 @@ def send_variables(host: socket.socket, job: Job, on_end: Callable[[bool], None]
             finish(progress)
 
 
-def _run_savers(job: Job, progress: Progress, sender: ChunkSender) -> bool:
+def _run_savers(job: Job, progress: Progress, sender: ChunkSender, later: contextlib.ExitStack) -> bool:
     """Run savers until every entry is settled. Return whether the kernel itself has to make another pass."""
     is_wanted = True
     for _ in range(_MAX_SAVERS):
         try:
-            failure = saver.run_saver(job, progress, sender, is_wanted)
+            failure = saver.run_saver(job, progress, sender, is_wanted, later)
         except pools.Unforkable:
             return not progress.refused
         if not failure:

@@ -9,6 +9,7 @@ import select
 import signal
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
 from firecell_guest._carry.saving.entries import OUT_OF_MEMORY, Job, Progress, Reducer, pickle_entries
@@ -69,10 +70,13 @@ def sparing_others() -> Iterator[None]:
             procfs.set_oom_score(score, pid)
 
 
-def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool) -> Failure | None:
-    """Make one pass in a fork, and send its bytes if they are wanted. Raises Unforkable."""
+def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool, later: ExitStack) -> Failure | None:
+    """Make one pass in a fork, and send its bytes if they are wanted. Raises Unforkable.
+
+    A saver that has finished is reaped `later`, since it takes milliseconds to end.
+    """
     progress.note("start")
-    with contextlib.ExitStack() as opened:
+    with ExitStack() as opened:
         try:
             (data, data_end), (events, events_end) = _pipe(opened), _pipe(opened)
             with contextlib.suppress(OSError):
@@ -85,8 +89,11 @@ def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool
             failure = _watch(child, data, events, progress, sender)
         finally:
             procfs.send_signal(child, signal.SIGKILL)
-            exit_code = _reap(child)
-    if progress.is_plain is not None:
+            if has_finished := progress.is_plain is not None:
+                later.callback(_reap, child)
+            else:
+                exit_code = _reap(child)
+    if has_finished:
         return None
     if failure or exit_code == -signal.SIGKILL:
         return failure or Failure(OUT_OF_MEMORY, may_be_the_forks=True)
@@ -94,7 +101,7 @@ def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool
     return Failure(f"saving it ends the process: {str(end).lower()}", may_be_the_forks=False)
 
 
-def _pipe(opened: contextlib.ExitStack) -> tuple[int, int]:
+def _pipe(opened: ExitStack) -> tuple[int, int]:
     for end in (ends := os.pipe()):
         opened.callback(os.close, end)
     return ends
@@ -111,6 +118,8 @@ def _be_saver(job: Job, progress: Progress, data: int | None, events: int) -> No
     def note(event: str, detail: object = None) -> None:
         if event == "end" and file:
             file.flush()
+            # Hidden, it is not waited for when the agent stops all processes.
+            linux.prctl(linux.PR_SET_DUMPABLE, 0)
         journal.write(json.dumps([event, detail]).encode() + b"\n")
         journal.flush()
 
