@@ -134,6 +134,7 @@ CHECK_FULL = (
 )
 
 
+@pytest.mark.as_ordinary_user
 def test_a_variable_that_would_kill_or_hang_the_kernel_costs_only_itself(new_box):
     with new_box(limits={"memory_mb": 256}) as box:
         stdout_of(box, TRAPS)
@@ -158,6 +159,7 @@ def test_a_nearly_full_sandbox_is_saved_but_for_what_needs_more_memory(new_box):
         assert stdout_of(box, "print(kernel == os.getpid(), len(rows))") == "True 400000"
 
 
+@pytest.mark.as_ordinary_user
 def test_the_code_in_a_snapshot_cannot_change_the_stored_file(box):
     stdout_of(box, TAMPERING)
     with box.fork()[0] as child:

@@ -17,12 +17,20 @@ _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 class _Mapping:
     """The owner of mapped pages, which it unmaps when the last array over them is gone."""
 
+    total_bytes = 0
+
     def __init__(self, address: int, length: int) -> None:
         self._unmap, self._range = _libc.munmap, (address, length)
+        type(self).total_bytes += length
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (length,), "data": (address, False)}
 
     def __del__(self) -> None:
+        type(self).total_bytes -= self._range[1]
         self._unmap(*self._range)
+
+
+def mapped_bytes() -> int:
+    return _Mapping.total_bytes
 
 
 def map_privately(descriptor: int, start: int, size: int) -> NDArray[np.uint8]:

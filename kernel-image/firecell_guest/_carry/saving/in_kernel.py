@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from firecell_guest._carry.bulk.mapping import mapped_bytes
 from firecell_guest._carry.saving.entries import OUT_OF_MEMORY, Job, Progress, Reducer, pickle_entries
 from firecell_guest._carry.sending import ChunkSender
 from firecell_guest._system import procfs
@@ -18,8 +19,8 @@ _PAGE_BYTES = resource.getpagesize()
 _MARGIN_BYTES = 2**23
 _KNOWN_PACKAGES = {*sys.stdlib_module_names, "dateutil", "firecell_guest", "numpy", "pandas", "polars", "pyarrow"}
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__getattribute__")
-# Polars serializes into a buffer that grows, and then copies that.
-_POLARS_COPIES = 3
+# Serializing a lazy frame was measured to take six times the memory of the frames in its plan.
+_POLARS_COPIES = 8
 _POLARS_TABLES = ("DataFrame", "LazyFrame", "Series")
 
 
@@ -94,7 +95,8 @@ def _count_faults() -> int:
 
 def _most_bytes_of(value: Any) -> int:
     """Bound the size of one of Polars' objects. A lazy frame does not tell that of the frames in its plan."""
-    return _used_bytes() if type(value).__name__ == "LazyFrame" else int(value.estimated_size())
+    is_lazy = type(value).__name__ == "LazyFrame"
+    return _used_bytes() + mapped_bytes() if is_lazy else int(value.estimated_size())
 
 
 def _runs_known_code(kind: type) -> bool:
