@@ -123,7 +123,7 @@ class Scope:
 
     def refusal(self, value: object) -> str | None:
         """Return why a value cannot be pickled, if it cannot."""
-        pickler = Pickler(RecordWriter(lambda _: None), self)
+        pickler = _TestPickler(RecordWriter(lambda _: None), self)
         pickler.memo = {key: (place, one.target) for place, (key, one) in enumerate(self.anchored.items())}
         try:
             pickler.dump(value)
@@ -288,6 +288,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return functions.reduce_cached(cached, self._scope.saving)
         self.is_plain &= _is_installed(sys.modules.get(cached.__module__))
         return NotImplemented
+
+
+class _TestPickler(Pickler):
+    def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
+        """Pass over Polars' objects, which may hang in a fork. Only the real pass is ready for that."""
+        return (lambda _: (int, ())) if _package(kind) == "polars" else super()._reducer_for(kind)
 
 
 def _is_imported(module: types.ModuleType) -> bool:

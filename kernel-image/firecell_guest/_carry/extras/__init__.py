@@ -95,13 +95,11 @@ class Extras:
         values = [*variables.values(), *(value for module in own.values() for value in list(vars(module).values()))]
         Patches(survey).carry(self._anchor(survey, values))
         modules.carry_modules(survey, saved)
+        if survey.mentions("modules"):
+            modules.carry_stand_ins(survey)
 
-    def pickler(self, writer: RecordWriter, variables: Collection[object] = ()) -> Pickler:
+    def pickler(self, writer: RecordWriter) -> Pickler:
         return Pickler(writer, self._scope)
-
-    def refusal(self, value: object) -> str | None:
-        """Return why a value cannot be pickled, if it cannot."""
-        return self._scope.refusal(value)
 
     def _anchor(self, survey: Survey, values: list[object]) -> list[baseline.Noted]:
         """Have pickles name what each kernel has one of. Return the libraries' own among these values."""

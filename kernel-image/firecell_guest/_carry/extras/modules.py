@@ -19,7 +19,7 @@ from typing import Any
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.extras import baseline
 from firecell_guest._carry.extras.baseline import CONTAINERS, CONTENTS, NAMESPACES, OWN_SOURCES, OwnSource, Steps
-from firecell_guest._carry.extras.patches import Place, follow, restore_attribute, restore_contents
+from firecell_guest._carry.extras.patches import Place, follow, restore_attribute, restore_contents, restore_entries
 from firecell_guest._carry.extras.survey import Survey
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
 
@@ -93,6 +93,14 @@ def carry_modules(survey: Survey, settings: dict[str, Any]) -> None:
         scope.anchor(vars(module), rebuild.attribute, name, "__dict__")
         for key, value in _globals_of(module).items():
             survey.carry(f"{name}.{key}", rebuild.update_vars, module, {key: value}, is_early=True)
+
+
+def carry_stand_ins(survey: Survey) -> None:
+    """Carry what code has put in `sys.modules` that is no module of that name, such as an alias or a stub."""
+    for name in [name for name in list(sys.modules) if name not in baseline.LIBRARY_MODULES]:
+        entry = sys.modules.get(name)
+        if not (isinstance(entry, types.ModuleType) and baseline.attributes_of(entry).get("__name__") == name):
+            survey.carry(f"sys.modules[{name!r}]", restore_entries, "sys", ("modules",), {name: entry}, [])
 
 
 def _globals_of(module: object) -> dict[str, object]:

@@ -172,8 +172,9 @@ def restore_extension(name: str, is_own: bool) -> None:
 
 class _OutputPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Artist):
-            raise pickle.PicklingError("most plotting calls return one, which holds its whole figure")
+        # Most plotting calls return an artist, which holds its whole figure. Polars may hang in a fork.
+        if isinstance(value, Artist) or package_of(value) == "polars":
+            raise pickle.PicklingError("it is not worth saving")
         return NotImplemented
 
 

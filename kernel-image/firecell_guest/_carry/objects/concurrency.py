@@ -1,16 +1,15 @@
 """Threads, processes, futures and executors that are not at work, and the locks and queues around them."""
 
 import asyncio
-import contextlib
 import os
 import queue
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.objects.saving import Reducers, Saving, reduce_spent, refuse, restore_blank
+from firecell_guest._system import procfs
 
 
 def _reduce_lock(lock: Any, saving: Saving) -> Any:
@@ -172,12 +171,9 @@ def _exit_code(process: Any) -> int:
     """Return how a child ended, without waiting for it, which a fork of the kernel cannot."""
     if process.returncode is not None:
         return int(process.returncode)
-    with contextlib.suppress(OSError):
-        state, *fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
-        if state != b"Z":
-            refuse("a running process")
-        return os.waitstatus_to_exitcode(int(fields[-1]))
-    return 0
+    if not (fields := procfs.stat_fields(process.pid)):
+        return 0
+    return os.waitstatus_to_exitcode(int(fields[-1])) if fields[0] == b"Z" else refuse("a running process")
 
 
 def _reduce_task(task: Any, saving: Saving) -> Any:

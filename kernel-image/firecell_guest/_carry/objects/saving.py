@@ -5,19 +5,24 @@ import contextlib
 import gc
 import os
 import pickle
+import select
 import signal
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from firecell_guest._carry import rebuild
+from firecell_guest._system import linux, procfs
 
 # Taken before the kernel wraps it, since this fork is no cell's doing.
 _unreported_fork = os.fork
-# The host gives up after a minute of silence.
-_CHILD_TIMEOUT_S = 45
+# How long a fork may compute, and how long it may wait, as it would for ever for the threads of Polars.
+_BUSY_S, _IDLE_S = 25.0, 1.0
+# Looking this often also shows that a saver is still at work.
+_POLL_S = 0.002
+_FIRST_TO_GO = 1000
 _HEAP_TYPE = 1 << 9
 
 _Result = TypeVar("_Result")
@@ -86,8 +91,9 @@ def in_child(read: Callable[[], _Result], what: str) -> _Result:
                 os._exit(0)
         pipe.close()
         try:
+            _wait_for(child, answers)
             problem, result = pickle.load(answers)
-        except (EOFError, pickle.UnpicklingError):
+        except (EOFError, TimeoutError, pickle.UnpicklingError):
             problem = f"it is or holds {what} that takes too much memory or time to read"
         finally:
             with contextlib.suppress(OSError):
@@ -98,11 +104,22 @@ def in_child(read: Callable[[], _Result], what: str) -> _Result:
     return result  # type: ignore[no-any-return]
 
 
+def _wait_for(child: int, answers: Any) -> None:
+    watch = select.poll()
+    watch.register(answers, select.POLLIN)
+    started_at = worked_at = time.monotonic()
+    ticks: list[bytes] = []
+    while not watch.poll(1000 * _POLL_S):
+        fields, now = procfs.stat_fields(child), time.monotonic()
+        if fields[:1] != [b"S"] or fields[procfs.CPU_TICKS] != ticks:
+            ticks, worked_at = fields[procfs.CPU_TICKS], now
+        if now - worked_at > _IDLE_S or now - started_at > _BUSY_S:
+            raise TimeoutError
+
+
 def _answer(read: Callable[[], object], pipe: Any, what: str) -> None:
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_CHILD_TIMEOUT_S)
+    procfs.set_oom_score(_FIRST_TO_GO)
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         answer = (None, read())
     except pickle.PicklingError as error:
