@@ -151,7 +151,7 @@ class Patches:
                 self._survey.carry(place.name, restore_contents, place.module, place.steps, contents)
         for steps in facts.setters:
             if place := find(steps):
-                self._carry_effects_of(place, find(steps[:-1]) if len(steps) > 1 else None)
+                self._carry_effects_of(place, str(steps[-1]), find(steps[:-1]) if len(steps) > 1 else None)
             # A name that is no global's may be a function's own name for a library.
             is_into_library = place is not None or (steps[0] not in namespace and "register" in str(steps[-1]))
             self._needs_search |= is_into_library and bool(_REGISTERING.search(str(steps[-1])))
@@ -224,16 +224,16 @@ class Patches:
         if (added or removed) and name not in self._survey.late:
             self._survey.carry(name, restore_entries, noted.module, noted.steps, added, removed, is_sure=is_sure)
 
-    def _carry_effects_of(self, setter: Place, owner: Place | None) -> None:
+    def _carry_effects_of(self, setter: Place, name: str, owner: Place | None) -> None:
         """Carry what a function such as `set_option` has changed, as far as its code names it."""
         function = setter.target
-        if package_of(function) != "builtins" and not package_of(function).startswith(_NOT_PATCHING):
+        if _REGISTERING.search(name) and not package_of(function).startswith(_NOT_PATCHING):
             self._patching_packages.add(package_of(function))
         if type(function) is types.MethodType:
             if noted := NAMESPACES.get(id(function.__self__)):
                 self._carry_all_of(noted, is_sure=False)
             function = function.__func__
-        if owner and setter.steps[-1] == "register":
+        if owner and name == "register":
             self._carry_registrations(owner, lambda _: True)
         function = getattr(function, "__wrapped__", function)
         if type(function) is not types.FunctionType:
@@ -241,11 +241,11 @@ class Patches:
         namespace = function.__globals__
         if not (module := NAMESPACES.get(id(sys.modules.get(namespace.get("__name__", ""))))):
             return
-        called = [one for name in function.__code__.co_names if type(one := namespace.get(name)) is types.FunctionType]
-        for name in {name for one in (function, *called) for name in one.__code__.co_names} & namespace.keys():
-            value = namespace[name]
-            if _may_be_set_by_user(module, name, value) and not isinstance(value, types.ModuleType):
-                self._carry_attribute(Place(*module[:3]), name, is_sure=False)
+        called = [one for key in function.__code__.co_names if type(one := namespace.get(key)) is types.FunctionType]
+        for key in {key for one in (function, *called) for key in one.__code__.co_names} & namespace.keys():
+            value = namespace[key]
+            if _may_be_set_by_user(module, key, value) and not isinstance(value, types.ModuleType):
+                self._carry_attribute(Place(*module[:3]), key, is_sure=False)
                 if not isinstance(value, type) and (noted := CONTENTS.get(id(value)) or NAMESPACES.get(id(value))):
                     self._carry_all_of(noted, is_sure=False)
 
@@ -265,7 +265,7 @@ class Patches:
             return
         if (name in self._names and not name.startswith("_")) or survey.is_defined_by_user(value):
             self._carry_attribute(Place(*noted[:3]), name)
-        elif self._is_patch(noted, value) or (self._is_on_show(noted, name) and survey.is_users(value)):
+        elif self._is_patch(value) or (self._is_on_show(noted, name) and survey.is_users(value)):
             self._carry_attribute(Place(*noted[:3]), name, is_sure=False)
 
     def _search(self) -> None:
@@ -288,11 +288,9 @@ class Patches:
     def _is_on_show(self, noted: Noted, name: str) -> bool:
         return name in self._names or not name.startswith("_")
 
-    def _is_patch(self, noted: Noted, value: object) -> bool:
-        """Tell whether a value is a function that the user had one library put into another."""
-        package = package_of(value)
-        is_foreign = package in self._patching_packages and package != noted.module.partition(".")[0]
-        return is_foreign and type(value) is types.FunctionType
+    def _is_patch(self, value: object) -> bool:
+        """Tell whether a value is a function that the user had a library put in, as by `tqdm.pandas()`."""
+        return type(value) is types.FunctionType and package_of(value) in self._patching_packages
 
     def _is_users_entry(self, noted: Noted, key: object, value: object) -> bool:
         if self._is_on_show(noted, str(noted.steps[-1])):

@@ -129,7 +129,6 @@ SETTINGS = {
         "IPython",
         lambda _: _shell().display_formatter.formatters,
         lambda _, mime, new: write_entry(_shell().display_formatter.formatters, mime, new),
-        counts=_is_users,
     ),
     "IPython.printers": Setting("IPython", _read_printers, _write_printer, True, _is_users_printer),
     "IPython.magics": Setting(
