@@ -253,7 +253,9 @@ def test_a_sandbox_that_was_taken_over_does_all_that_a_new_one_does(upgrade, bac
     box.files.write("go", "")
     use_everything(site, box, running)
 
-    # The release's shim still holds it, and hands it on again.
+    # The release's shim still holds it, running or frozen, and hands it on again.
+    if backend == "process":
+        assert box.pause().is_frozen
     site.restart(upgrade.config)
     box = connect(site, running.id)
     assert_guest(box, RELEASE)
