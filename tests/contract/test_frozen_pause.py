@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -167,7 +168,11 @@ def test_a_process_that_wakes_itself_costs_its_sandbox_the_machine(box, monkeypa
     monkeypatch.setattr(frozen_machine, "_CHECK_EVERY_S", (0.05, 0.1))
     monkeypatch.setattr("firecell._backends.freezer._LONGEST_S", 0.2)
     box.run("import subprocess, sys; x = 7")
-    box.pause()
+    with ThreadPoolExecutor() as threads:
+        # A sample takes 0.1 s, so the freeze comes in the middle of it.
+        sampling = threads.submit(box.usage)
+        box.pause()
+        sampling.result(10)
     time.sleep(0.5)
     assert box.info().is_frozen
     arguments = f"[sys.executable, '-c', {SELF_WAKING!r}, 'waker']"

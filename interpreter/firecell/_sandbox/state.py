@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Iterator
 from enum import Enum, auto
 from typing import Any, TypeVar
 
-from firecell._errors import SandboxFailed, ended_error
+from firecell._errors import SandboxFailed, SandboxPaused, ended_error
 from firecell._util.tasks import Notifier
 
 Value = TypeVar("Value")
@@ -92,6 +92,10 @@ class StateMachine:
     async def unless_ended(self, work: Coroutine[Any, Any, Value]) -> Value:
         """Run the work, but cancel it and raise SandboxFailed if the sandbox ends."""
         return await self._changed.run_unless(work, self._error)
+
+    async def unless_paused(self, work: Coroutine[Any, Any, Value]) -> Value:
+        """Run the work, but cancel it and raise SandboxPaused at a pause, since a frozen agent never answers."""
+        return await self._changed.run_unless(work, lambda: SandboxPaused("it was paused") if self.is_paused else None)
 
     def _error(self) -> SandboxFailed | None:
         return None if self.end_reason is None else ended_error(self.end_reason)

@@ -6,7 +6,7 @@ from collections import deque
 
 from firecell._agent.client import AgentRefused
 from firecell._agent.protocol import ReportUsage
-from firecell._errors import SandboxFailed
+from firecell._errors import SandboxFailed, SandboxPaused
 from firecell._kernels.instance import Instance
 from firecell._models.sandboxes import UsageSample
 from firecell._sandbox.lifecycle import Lifecycle
@@ -32,8 +32,8 @@ class UsageLog:
 
     async def _take(self, instance: Instance) -> None:
         try:
-            report = await instance.agent.call(ReportUsage())
-        except (AgentRefused, OSError, WireError):
+            report = await self._lifecycle.state.unless_paused(instance.agent.call(ReportUsage()))
+        except (AgentRefused, OSError, SandboxPaused, WireError):
             # A snapshot cuts streams, and the earlier samples still hold.
             if self._samples or self._lifecycle.state.is_paused:
                 return
