@@ -16,7 +16,6 @@ from firecell_guest._carry.saving.entries import OUT_OF_MEMORY, Job, Progress, R
 from firecell_guest._carry.sending import ChunkSender
 from firecell_guest._system import linux, procfs
 from firecell_guest._undo import pools
-from firecell_guest._undo.pools_native import NativePools
 
 # Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
 _unreported_fork = os.fork
@@ -50,7 +49,7 @@ def fork(then: Callable[[int], object] = lambda _: None) -> int:
     try:
         stopped = pools.stop_pools()
     except pools.Unforkable:
-        stopped = pools.StoppedPools(NativePools())
+        stopped = pools.StoppedPools(pools.NativePools())
     try:
         return stopped.fork(fork_now)
     finally:

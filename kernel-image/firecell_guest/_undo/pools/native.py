@@ -12,7 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from firecell_guest._undo import pools_glibc, pools_threads
+from firecell_guest._undo.pools import glibc
+from firecell_guest._undo.pools.threads import native_ids
 
 # These have handlers for a fork, by which they end their threads or start new ones in the child.
 _HANDLE_FORKS = re.compile(r"lib\w*openblas|pypocketfft|pyduccfft|workqueue\.cpython")
@@ -67,7 +68,7 @@ class NativePools:
             return self._await_arrow
         if _HANDLE_FORKS.match(name) or (name.startswith("libtbb") and "numba.np.ufunc.tbbpool" in sys.modules):
             return None
-        if library == pools_glibc.interpreter_library():
+        if library == glibc.interpreter_library():
             # A Python thread is unknown to `threading` for a moment as it starts and ends.
             return _await_end
         if name.startswith("libzmq") and len(threads) <= _THREADS_OF_A_ZMQ_CONTEXT * _count_own_zmq_contexts():
@@ -127,7 +128,7 @@ class NativePools:
 
 def _threads_by_library() -> dict[str, list[int]]:
     libraries: dict[str, list[int]] = {}
-    for thread, library in pools_glibc.native_threads(pools_threads.native_ids()).items():
+    for thread, library in glibc.native_threads(native_ids()).items():
         libraries.setdefault(library, []).append(thread)
     return libraries
 
@@ -141,7 +142,7 @@ def _refusal(library: str) -> Unforkable:
 
 
 def _are_dispensable(threads: list[int]) -> bool:
-    return all(pools_glibc.thread_name(thread) in _DISPENSABLE_NAMES for thread in threads)
+    return all(glibc.thread_name(thread) in _DISPENSABLE_NAMES for thread in threads)
 
 
 def _has_stopped(library: str) -> bool:

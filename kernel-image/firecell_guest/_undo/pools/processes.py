@@ -13,7 +13,7 @@ import weakref
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
-from firecell_guest._undo.pools_threads import ENDED_BY_ROLLBACK, Repair
+from firecell_guest._undo.pools.threads import ENDED_BY_ROLLBACK, Repair
 
 _HELPER = re.compile(
     r"(import sys; )?from (multiprocessing|[\w.]*loky\.backend)\.(resource_tracker|forkserver) import main\b"

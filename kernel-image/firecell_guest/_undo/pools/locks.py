@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from firecell_guest._undo.pools_glibc import TASKS
-from firecell_guest._undo.pools_native import Unforkable
-from firecell_guest._undo.pools_threads import frames_of, other_threads
+from firecell_guest._undo.pools.glibc import TASKS
+from firecell_guest._undo.pools.native import Unforkable
+from firecell_guest._undo.pools.threads import frames_of, other_threads
 
 # The difference is the time that is left for the fork, before a thread asks for the GIL.
 _LONG_SWITCH_S, _REST_TIMEOUT_S = 0.25, 0.15

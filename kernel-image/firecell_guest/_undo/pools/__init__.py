@@ -4,12 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from firecell_guest._undo import pools_locks, pools_native, pools_processes, pools_threads
-from firecell_guest._undo.pools_native import Unforkable
-from firecell_guest._undo.pools_processes import is_pool_process, track_subprocesses
-from firecell_guest._undo.pools_threads import Repair, is_kernel_thread
+from firecell_guest._undo.pools import locks, processes, threads
+from firecell_guest._undo.pools.native import NativePools, Unforkable
+from firecell_guest._undo.pools.processes import is_pool_process, track_subprocesses
+from firecell_guest._undo.pools.threads import Repair, is_kernel_thread
 
 __all__ = [
+    "NativePools",
     "StoppedPools",
     "Unforkable",
     "is_kernel_thread",
@@ -23,22 +24,22 @@ __all__ = [
 class StoppedPools:
     """The native pools that were stopped for a fork, and the repairs that the copy will need."""
 
-    def __init__(self, native: pools_native.NativePools) -> None:
+    def __init__(self, native: NativePools) -> None:
         self._native = native
         self._repairs: list[Repair] = []
 
     def fork(self, fork: Callable[[], int]) -> int:
         """Call `fork` at an instant when no other thread is at work in native code, or raise Unforkable."""
         # This releases the GIL.
-        repairs = pools_processes.plan_repairs()
-        has_threads = bool(pools_threads.other_threads())
-        with pools_locks.holding_still(self._native.is_busy) if has_threads else contextlib.nullcontext():
-            repairs += pools_threads.plan_repairs()
+        repairs = processes.plan_repairs()
+        has_threads = bool(threads.other_threads())
+        with locks.holding_still(self._native.is_busy) if has_threads else contextlib.nullcontext():
+            repairs += threads.plan_repairs()
             if any(repair.loss for repair in repairs):
-                threads = pools_threads.other_threads()
-                idents, named = {thread.ident for thread in threads}, pools_locks.named_by(threads)
+                others = threads.other_threads()
+                idents, named = {thread.ident for thread in others}, locks.named_by(others)
                 # First, since the other repairs take locks.
-                repairs.insert(0, Repair(functools.partial(pools_locks.release_locks, idents, named)))
+                repairs.insert(0, Repair(functools.partial(locks.release_locks, idents, named)))
             self._repairs = repairs
             return fork()
 
@@ -63,11 +64,11 @@ class StoppedPools:
 
 def stop_pools() -> StoppedPools:
     """Stop the native pools that a fork would break, or raise Unforkable with all of them running as before."""
-    native = pools_native.NativePools()
+    native = NativePools()
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(native.restart)
         # To stop a pool that another thread is using would wait for that thread.
-        pools_locks.await_rest(native.is_busy)
+        locks.await_rest(native.is_busy)
         native.stop()
         on_failure.pop_all()
     return StoppedPools(native)
@@ -75,4 +76,4 @@ def stop_pools() -> StoppedPools:
 
 def user_threads() -> list[str]:
     """Name the threads, and the work in pools, that a copy of the kernel would lack."""
-    return [repair.loss for repair in (*pools_processes.plan_repairs(), *pools_threads.plan_repairs()) if repair.loss]
+    return [repair.loss for repair in (*processes.plan_repairs(), *threads.plan_repairs()) if repair.loss]
