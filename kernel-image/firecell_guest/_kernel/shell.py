@@ -49,6 +49,7 @@ class _KeepingLineNumbers(TransformerManager):
 class Shell(ZMQInteractiveShell):
     cell_code = ""
     error_line: int | None = None
+    _shown: tuple[object, list[str]] = None, []
 
     @default("input_transformer_manager")
     def _keep_line_numbers(self) -> TransformerManager:
@@ -129,7 +130,15 @@ class Shell(ZMQInteractiveShell):
         restore_broken_streams()
         if isinstance(evalue, SyntaxError):
             self._note_line(evalue)
+        self._shown = evalue, stb
         super()._showtraceback(etype, evalue, stb)
+
+    def _format_exception_for_storage(self, exception: Any, *more: Any, **named: Any) -> Any:
+        """Give the history the traceback that was shown. IPython would write another, which doubles a failure's time."""
+        (shown, lines), self._shown = self._shown, (None, [])
+        if shown is not exception:
+            return super()._format_exception_for_storage(exception, *more, **named)
+        return {"ename": type(exception).__name__, "evalue": str(exception), "traceback": lines}
 
     def _note_line(self, error: BaseException) -> None:
         cell_file = get_file_name(self.cell_code)
