@@ -28,7 +28,7 @@ def test_each_relay_lists_the_services_and_its_own_calls_and_orders(backend):
         assert first == sorted(set(first))
         assert {"ping", "write", "start_command", "usage", "list_changes", "interrupt"} <= set(first) & set(other)
         assert (set(first) - set(other), set(other) - set(first)) == (
-            {"forwards", "forget_mark", "list_running"},
+            {"forwards", "forget_mark", "forget_dispensable", "list_running"},
             {"environment", "remove"},
         )
         assert "error" not in await first_reply(machine, "usage")

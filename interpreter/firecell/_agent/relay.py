@@ -180,6 +180,10 @@ class Relay:
         """Describe the user's processes and commands. An older agent tells of none."""
         return await self._call("list_running", Losses) if self._agent.serves("list_running") else []
 
+    async def forget_dispensable(self) -> bool:
+        """Free the marks that have a whole stored copy, and return whether there were any."""
+        return self._agent.serves("forget_dispensable") and await self._call("forget_dispensable", bool)
+
     async def take_peak_memory(self) -> int:
         """Read and reset the peak, in a machine whose meter on the host cannot."""
         return await self._call("take_peak_memory", ByteCount)

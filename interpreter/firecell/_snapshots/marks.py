@@ -73,15 +73,18 @@ async def roll_back_checkpoint(instance: Instance, name: str, contexts: Sequence
     return outcome
 
 
-async def _make(kernels: Sequence[Kernel], request: MakeMark) -> Marked | None:
+async def _make(kernels: Sequence[Kernel], request: MakeMark, may_retry: bool = True) -> Marked | None:
     if not has_marks(instance := kernels[0].instance):
         return None
     for kernel in kernels:
         await kernel.settle()
     try:
         return await _ask(instance, request, Marked)
-    except (AgentRefused, DiskFull, RequestTooLarge):
+    except AgentRefused:
         return None
+    except (DiskFull, RequestTooLarge):
+        has_made_room = may_retry and await instance.main.relay.forget_dispensable()
+        return await _make(kernels, request, may_retry=False) if has_made_room else None
     except (SandboxFailed, OSError, WireError) as error:
         instance.check_not_ended()
         # A task of the user's may be holding the kernel's loop.

@@ -54,7 +54,7 @@ class Contexts:
         self.egress = EgressListener(first.link.announce_connection)
         first.orders["forwards"] = lambda order: self.egress.open_forwards(order["ports"])
         first.orders["forget_mark"] = lambda order: self.undo.forget(order["name"])
-        first.calls["list_running"] = self._list_running
+        first.calls |= {"list_running": self._list_running, "forget_dispensable": self.undo.forget_dispensable}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 

@@ -91,6 +91,15 @@ class UndoService:
             self._files.history.forget(name)
             self._rank_for_memory()
 
+    async def forget_dispensable(self) -> bool:
+        """Free the memory of the marks that have a whole stored copy. Return whether there were any."""
+        names = [name for name, mark in self._marks.items() if mark.is_dispensable]
+        for copy in [copy for name in names for copy in self._marks[name].copies.values()]:
+            await copy.end()
+        for name in names:
+            self.forget(name)
+        return bool(names)
+
     async def _serve_mark(self, stream: FrameStream, request: Request) -> None:
         await self._replace_earlier_work()
         name, kernels = request["name"], {one: self._python_kernel(one) for one in request["contexts"]}

@@ -17,7 +17,7 @@ from firecell_guest._carry.sending import describe_error
 from firecell_guest._interpreter.exiting import prepare_exit
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
-from firecell_guest._kernel import named_as_its_base, revival
+from firecell_guest._kernel import named_as_its_base, revival, spare_descriptors
 from firecell_guest._kernel.packages import note_variables
 from firecell_guest._kernel.queries import QueryHandler
 from firecell_guest._kernel.session import BoundedSession
@@ -87,6 +87,7 @@ class ForkableKernel(IPythonKernel):
         assert self.session
         if json.loads(frames[_HEADER].bytes)["msg_type"] != "firecell_freeze":
             return False
+        spare_descriptors.release()
         try:
             revival.freeze(self.parent, json.loads(frames[-1].bytes))
         except Exception as error:
@@ -136,6 +137,7 @@ class ForkableKernel(IPythonKernel):
         self.session.send(stream, f"{QUERY_REQUEST}_reply", content, parent, ident, buffers=list(buffers))
 
     async def firecell_save(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
+        spare_descriptors.release()
         state.save(self.shell, parent["content"])
 
     async def firecell_load(self, stream: object, ident: object, parent: dict[str, Any]) -> None:
@@ -146,6 +148,7 @@ class ForkableKernel(IPythonKernel):
         HANDLES.budget_bytes = parent["content"].get("firecell_table_bytes", HANDLES.budget_bytes)
         HANDLES.suffix = parent["content"].get("firecell_context", "")
         START.is_replaceable = parent["metadata"].get("firecell_replaceable", False)
+        spare_descriptors.hold()
         with _temporary_variables(parent["content"].get("firecell_env")):
             await super().execute_request(stream, ident, parent)
 

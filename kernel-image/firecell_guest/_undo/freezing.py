@@ -25,6 +25,8 @@ _DETACH_AFTER_S = 0.05
 _POLL_S = 0.1
 _MAX_LOSSES, _MAX_LOSS_CHARS = 25, 200
 _SIGNALS = signal.valid_signals()
+# The public one makes an enum of each signal, which is slow in a kernel that has just forked.
+_set_mask = sys.modules["_signal"].pthread_sigmask
 
 
 class Revival(NamedTuple):
@@ -104,7 +106,7 @@ def _as_a_copy(oom_score: int) -> Iterator[list[bool]]:
     own_score, was_collecting, generator = procfs.oom_score(), gc.isenabled(), random.getstate()
     procfs.set_oom_score(oom_score)
     gc.disable()
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    blocked = _set_mask(signal.SIG_BLOCK, _SIGNALS)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
     try:
         yield is_in_copy
@@ -116,7 +118,7 @@ def _as_a_copy(oom_score: int) -> Iterator[list[bool]]:
             random.setstate(generator)
             while signal.sigtimedwait(_SIGNALS, 0):
                 pass
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        _set_mask(signal.SIG_SETMASK, blocked)
         if was_collecting:
             gc.enable()
 

@@ -1,6 +1,7 @@
 """A frozen copy of a Python kernel, as the agent holds it."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from firecell_guest._agent.kernels.spawn import KernelProcess, ipc_endpoints, new_address, new_key
 from firecell_guest._undo.freezing import MAX_PACKET_BYTES
 
+_EXIT_S = 1.0
+
 
 class FrozenKernel:
     """The copy lives for as long as its connection is open. `pid` is the one that it had as the kernel's child."""
@@ -16,9 +19,9 @@ class FrozenKernel:
     def __init__(self, control: socket.socket, pid: int, has_threads: bool) -> None:
         self.pid, self.has_threads = pid, has_threads
         self.on_end: Callable[[], None] = lambda: None
-        self._control = control
+        self._control, self._is_closed = control, asyncio.Event()
         # It never writes, so this is readable only at its end.
-        asyncio.get_running_loop().add_reader(control, self._end)
+        asyncio.get_running_loop().add_reader(control, self._on_readable)
 
     @property
     def is_alive(self) -> bool:
@@ -29,11 +32,18 @@ class FrozenKernel:
         return False
 
     def close(self) -> None:
-        if self._control.fileno() >= 0:
+        if not self._is_closed.is_set():
+            self._is_closed.set()
             asyncio.get_running_loop().remove_reader(self._control)
             self._control.close()
 
-    def _end(self) -> None:
+    async def end(self) -> None:
+        """Have it exit, and wait until its memory is free. One that code has stopped is not waited for."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+            await asyncio.wait_for(self._is_closed.wait(), _EXIT_S)
+
+    def _on_readable(self) -> None:
         self.close()
         self.on_end()
 
