@@ -156,6 +156,29 @@ def test_copies_never_cost_the_kernel_its_memory(new_box):
         assert stdout_of(box, "print(large.max())") == "1.0"
 
 
+def test_a_kernel_with_no_descriptor_left_is_rolled_back_and_saved(new_box):
+    with new_box(limits={"open_files": 128}) as box:
+        box.files.write("data", "abc")
+        assert box.run("held = []\nwhile True: held.append(open('data'))").error.name == "OSError"
+        for _ in range(2):
+            assert undo(box, "held.pop().read(1)").losses == []
+        assert box.checkpoint().losses == []
+        assert stdout_of(box, "print({one.read() for one in held})") == "{'abc'}"
+
+
+def test_checkpoints_with_a_whole_stored_copy_make_way_in_the_file_store(new_box):
+    with new_box(limits={"disk_mb": 8}) as box:
+        rewrite = "import os, pathlib; pathlib.Path('data').write_bytes(os.urandom(7 * 2**20))"
+        for number in range(3):
+            stdout_of(box, f"{rewrite}; version = {number}")
+            box.checkpoint(f"v{number}")
+        stdout_of(box, f"{rewrite}; numbers = (n for n in range(9))")
+        assert undo(box, "next(numbers)").losses == []
+        assert stdout_of(box, "print(next(numbers))") == "0"
+        box.rollback("v0")
+        assert stdout_of(box, "print(version)") == "0"
+
+
 def test_copies_are_bounded_and_serve_the_next_gateway(tmp_path, backend):
     with Site(tmp_path, backend) as site:
         site.start()
