@@ -134,7 +134,7 @@ class Shell(ZMQInteractiveShell):
         super()._showtraceback(etype, evalue, stb)
 
     def _format_exception_for_storage(self, exception: Any, *more: Any, **named: Any) -> Any:
-        """Give the history the traceback that was shown. IPython would write another, which doubles a failure's time."""
+        """Give the history the traceback that was shown. IPython would take as long again to write another."""
         (shown, lines), self._shown = self._shown, (None, [])
         if shown is not exception:
             return super()._format_exception_for_storage(exception, *more, **named)
