@@ -8,9 +8,10 @@ pytestmark = [pytest.mark.process_only, pytest.mark.on_newest_python]
 
 # No generator is serialized, so only a fork brings this one back.
 PRELUDE = """
-import asyncio, concurrent.futures as futures, multiprocessing, os, queue, subprocess, threading, time
+import asyncio, concurrent.futures as futures, multiprocessing, os, pathlib, queue, subprocess, threading, time
 witness = (n for n in range(99))
 def count_threads(): return len(os.listdir('/proc/self/task'))
+def count_pipes(): return sum(one.is_fifo() for one in pathlib.Path('/proc/self/fd').iterdir())
 def error_of(call, *arguments):
     try: call(*arguments)
     except Exception as error: return type(error).__name__
@@ -123,15 +124,19 @@ def test_a_kernel_with_threads_that_cannot_be_restarted_is_serialized_instead(bo
 
 
 IDLE = """
-import anyio, joblib, multiprocessing.pool, tqdm, warnings
+import anyio, gc, joblib, multiprocessing.pool, multiprocessing.shared_memory, numpy, psutil, tqdm, warnings
 warnings.simplefilter('error', UserWarning)
 threads, thread_pool = futures.ThreadPoolExecutor(2), multiprocessing.pool.ThreadPool(2)
 messages = multiprocessing.Queue()
+parallel, kernel = joblib.Parallel(2).__enter__(), psutil.Process()
+memory = multiprocessing.shared_memory.SharedMemory(create=True, size=1)
+def count_held(): gc.collect(); return count_pipes(), len(os.listdir('/dev/shm'))
 unstarted = threading.Thread(target=time.sleep, args=(0.1,))
 async def use_pools():
     print(list(threads.map(abs, [-1, -2, -3])), thread_pool.map(abs, [-4]))
     print(await asyncio.to_thread(abs, -5), await anyio.to_thread.run_sync(abs, -6))
     print(joblib.Parallel(2)(joblib.delayed(abs)(n) for n in (-7, -8)))
+    print(parallel([joblib.delayed(len)(numpy.ones(10**6))]), kernel.pid == os.getpid())
     messages.put(9); print(messages.get())
     with tqdm.tqdm(file=open(os.devnull, 'w')): print(tqdm.tqdm.monitor.is_alive())
     get_ipython().run_cell_magic('bash', '', 'echo 10')
@@ -140,11 +145,13 @@ async def use_pools():
 
 def test_idle_pools_work_after_a_rollback_and_are_no_loss(box):
     stdout_of(box, IDLE)
-    answers = printed(box, "await use_pools()")
+    answers = printed(box, "await use_pools(); print(count_held())")
 
     assert undo(box) == []
 
-    assert printed(box, "await use_pools()") == answers
+    assert printed(box, "await use_pools(); print(count_held())") == answers
+    # A resource tracker complains on stderr of what it does not know.
+    assert printed(box, "memory.unlink(); parallel.__exit__(*[None] * 3); time.sleep(0.2)") == ""
     assert printed(box, "unstarted.start(); print(unstarted.is_alive()); unstarted.join()") == "True"
 
 
@@ -155,7 +162,7 @@ def test_process_pools_get_new_workers_and_killed_processes_say_so(box, method):
         f"context = multiprocessing.get_context('{method}')\n"
         "pool, executor, jobs = context.Pool(1), futures.ProcessPoolExecutor(1, context), context.Queue()\n"
         "def use_pools(): print(pool.map(abs, [-1]), executor.submit(abs, -2).result())\n"
-        "use_pools()\n"
+        "use_pools(); pipes = count_pipes()\n"
         "results = pool.apply_async(time.sleep, (99,)), pool.imap(abs, [1]), executor.submit(time.sleep, 99)\n"
         "reader = context.Process(target=jobs.get, name='reader'); reader.start()\n"
         "while not jobs._rlock._semlock._is_zero(): time.sleep(0.01)\n"
@@ -173,7 +180,8 @@ def test_process_pools_get_new_workers_and_killed_processes_say_so(box, method):
     assert printed(box, "reader.join(); print(reader.exitcode, running.wait(), ended.wait())") == "-9 -9 3"
     assert box.run("print(await awaited.wait() != 0)", timeout=60).stdout == "True\n"
     assert printed(box, "jobs.put(1); print(jobs.get())") == "1"
-    assert box.run("use_pools(); pool.close(); pool.join(); executor.shutdown()", timeout=60).stdout == "[1] 2\n"
+    assert box.run("reader.close(); use_pools(); print(count_pipes() - pipes)", timeout=60).stdout == "[1] 2\n0\n"
+    assert box.run("pool.close(); pool.join(); executor.shutdown()", timeout=60).error is None
 
 
 BUSY = """
@@ -189,6 +197,11 @@ loop, executor = asyncio.new_event_loop(), futures.ThreadPoolExecutor(1, 'execut
 work = [executor.submit(time.sleep, 99) for _ in range(2)]
 start('holder', hold); start('consumer', jobs.get)
 start('reader', lambda: pipe.read()); start('loop', loop.run_forever)
+import socket, socketserver
+server = socketserver.TCPServer(('127.0.0.1', 0), socketserver.BaseRequestHandler)
+start('server', server.serve_forever, 0.01)
+served = asyncio.run_coroutine_threadsafe(asyncio.start_server(print, '127.0.0.1', 0), loop).result()
+addresses = server.server_address, served.sockets[0].getsockname()
 time.sleep(0.2)
 start('spinner', spin)
 """
@@ -199,10 +212,14 @@ def test_threads_that_a_rollback_ends_are_named_and_leave_nothing_locked(box):
 
     losses = undo(box)
 
-    names = ["consumer", "executor_0", "holder", "loop", "reader", "spinner"]
+    names = ["consumer", "executor_0", "holder", "loop", "reader", "server", "spinner"]
     assert [loss for loss in losses if "thread" in loss] == [f"the thread `{name}`" for name in names]
     assert printed(box, "print(lock.locked(), reentrant.acquire(False), mine.locked())") == "False True True"
     assert printed(box, "threading.Timer(0.1, jobs.put, [1]).start(); print(jobs.get()); pipe.close()") == "1"
     assert printed(box, "print(*(error_of(one.result) for one in work))") == "BrokenExecutor BrokenExecutor"
     assert printed(box, "print(executor.submit(abs, -1).result())") == "1"
     assert printed(box, "print(error_of(loop.call_soon_threadsafe, print))") == "RuntimeError"
+    refusals = "server.shutdown(); print(*(error_of(socket.create_connection, one) for one in addresses))"
+    assert printed(box, refusals) == "ConnectionRefusedError ConnectionRefusedError"
+    again = "start('server', server.serve_forever)\nwhile error_of(socket.create_connection, addresses[0]): pass"
+    assert printed(box, f"{again}\nprint(socket.create_connection(addresses[0]).recv(1))") == "b''"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import itertools
 import os
 import re
@@ -13,6 +14,7 @@ import weakref
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
+from firecell_guest._undo.pools import leftovers
 from firecell_guest._undo.pools.threads import ENDED_BY_ROLLBACK, Repair
 
 _HELPER = re.compile(
@@ -53,10 +55,20 @@ def plan_repairs() -> list[Repair]:
         for process in list(_subprocesses)
         if process.returncode is None and process.pid
     ]
+    if "psutil" in sys.modules:
+        repairs.append(Repair(functools.partial(_follow_kernel, os.getpid())))
     if "multiprocessing.util" in sys.modules:
         repairs += [Repair(_forget_helpers), Repair(_reset_queues_and_locks), *_plan_for_processes()]
         repairs += map(_plan_for_pool, _pools())
     return repairs
+
+
+def _follow_kernel(old_pid: int) -> None:
+    """Point each `psutil.Process` of the kernel at the copy, which has another pid."""
+    kind = getattr(sys.modules["psutil"], "Process", None)
+    for one in gc.get_referrers(kind) if kind else ():
+        if type(one) is kind and one.pid == old_pid:
+            one.__init__()
 
 
 def _final_status(pid: int) -> int:
@@ -69,7 +81,7 @@ def _final_status(pid: int) -> int:
 
 def _plan_for_processes() -> list[Repair]:
     module = sys.modules["multiprocessing.process"]
-    running = module.active_children()
+    running, old_pid = module.active_children(), os.getpid()
 
     def adopt() -> None:
         for process in running:
@@ -77,6 +89,12 @@ def _plan_for_processes() -> list[Repair]:
         module._children.difference_update(running)
         for process in list(module._dangling):
             process._parent_pid = os.getpid()
+        # Under another pid, these would never free their semaphores and shared memory.
+        for finalizer, _ in leftovers.finalizers():
+            if finalizer._pid == old_pid:
+                finalizer._pid = os.getpid()
+        if heap := sys.modules.get("multiprocessing.heap"):
+            heap.BufferWrapper._heap._lastpid = os.getpid()
 
     # To the agent, these look like the fork server itself.
     unseen = [process.name for process in running if getattr(process._popen, "method", None) == "forkserver"]
@@ -86,9 +104,18 @@ def _plan_for_processes() -> list[Repair]:
 def _forget_helpers() -> None:
     """Have the resource trackers and the fork server start anew, without a warning that they died."""
     for name in sys.modules.keys() & _TRACKERS:
-        _forget(sys.modules[name]._resource_tracker, "_fd", "_pid")
+        _forget(tracker := sys.modules[name]._resource_tracker, "_fd", "_pid")
+        tracker._send = functools.partial(_send_to_new_tracker, tracker, set())
     if module := sys.modules.get("multiprocessing.forkserver"):
         _forget(module._forkserver, "_forkserver_alive_fd", "_forkserver_pid", "_forkserver_address")
+
+
+def _send_to_new_tracker(tracker: Any, known: set[tuple[str, ...]], command: str, *resource: str) -> None:
+    """Register what only the last tracker knew before releasing it, or this one would print a traceback."""
+    if command != "REGISTER" and resource not in known:
+        type(tracker)._send(tracker, "REGISTER", *resource)
+    (known.add if command == "REGISTER" else known.discard)(resource)
+    type(tracker)._send(tracker, command, *resource)
 
 
 def _forget(helper: object, descriptor: str, *others: str) -> None:
@@ -113,9 +140,7 @@ def _reset_queues_and_locks() -> None:
 def _pools() -> list[Any]:
     if not (module := sys.modules.get("multiprocessing.pool")):
         return []
-    finalizers = list(sys.modules["multiprocessing.util"]._finalizer_registry.values())
-    owners = (finalizer._weakref() for finalizer in finalizers if getattr(finalizer, "_weakref", None))
-    return [owner for owner in owners if isinstance(owner, module.Pool)]
+    return [owner for _, owner in leftovers.finalizers() if isinstance(owner, module.Pool)]
 
 
 def _plan_for_pool(pool: Any) -> Repair:
@@ -133,6 +158,7 @@ def _plan_for_pool(pool: Any) -> Repair:
             pool._check_running = start_again
         pool._state = module.TERMINATE
         pool._terminate.cancel()
+        leftovers.free([pool._inqueue, pool._outqueue, pool._change_notifier], pool._pool)
         for result in list(pool._cache.values()):
             error = BrokenExecutor(ENDED_BY_ROLLBACK)
             if isinstance(result, module.IMapIterator):

@@ -6,12 +6,16 @@ import gc
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from types import FrameType
 from typing import Any, NamedTuple
+
+from firecell_guest._undo.descriptors.socket_state import borrowed
+from firecell_guest._undo.pools import leftovers
 
 ENDED_BY_ROLLBACK = "a rollback ended this work before it was done"
 
@@ -90,9 +94,12 @@ def _plan_repair(thread: Any) -> Repair:
             return Repair(lambda: None)
         if planner := _PLANNERS.get(f"{str(work.__module__).removeprefix('joblib.externals.')}.{work.__name__}"):
             return planner(thread, loss)
-    loops = [frame.f_locals.get("self") for frame in frames_of(thread) if frame.f_code.co_name == "run_forever"]
-    if loop := next((one for one in loops if isinstance(one, asyncio.BaseEventLoop)), None):
-        return _plan_for_event_loop(loop, loss)
+    for frame in frames_of(thread):
+        if frame.f_code.co_name in ("run_forever", "serve_forever"):
+            if isinstance(owner := frame.f_locals.get("self"), asyncio.BaseEventLoop):
+                return _plan_for_event_loop(owner, loss)
+            if frame.f_globals.get("__name__") == "socketserver":
+                return _plan_for_server(owner, loss)
     return Repair(lambda: None, loss)
 
 
@@ -135,16 +142,30 @@ def _plan_for_process_pool(manager: Any, loss: str) -> Repair:
     def repair() -> None:
         manager.thread_wakeup.close()
         manager.pending_work_items.clear()
-        if hasattr(manager, "executor_flags"):
-            # loky replaces a broken executor when it is next asked for one.
-            manager.executor_flags.flag_as_broken(BrokenExecutor("a rollback ended the workers of this executor"))
-        elif executor and not executor._shutdown_thread:
-            settings = executor._max_workers, executor._mp_context, executor._initializer, executor._initargs
-            base = sys.modules["concurrent.futures.process"].ProcessPoolExecutor
-            base.__init__(executor, *settings, max_tasks_per_child=executor._max_tasks_per_child)
+        # First, since a future's callback may submit more work.
+        if executor and (settings := _settings_of(executor)):
+            sys.modules[type(manager).__module__].ProcessPoolExecutor.__init__(executor, **settings)
+        leftovers.free(vars(manager).values(), manager.processes.values())
         fail_futures(futures)
 
     return Repair(repair, "the unfinished work of a process pool" if futures else None)
+
+
+def _settings_of(executor: Any) -> dict[str, Any] | None:
+    """Return the arguments of a process pool, the standard library's or loky's, unless it has ended."""
+    if is_loky := hasattr(executor, "_flags"):
+        if executor._flags.shutdown:
+            return None
+    elif executor._shutdown_thread:
+        return None
+    names = ("context", "timeout", "env") if is_loky else ("mp_context", "max_tasks_per_child")
+    settings = {name: getattr(executor, f"_{name}") for name in ("max_workers", "initializer", "initargs", *names)}
+    if is_loky:
+        settings.update(job_reducers=executor._call_queue._reducers, result_reducers=executor._result_queue._reducers)
+        for reducer in (settings["job_reducers"] or {}).values():
+            # joblib then tells the new resource tracker of the arrays that it has put in files.
+            getattr(reducer, "_temporary_memmaps", set()).clear()
+    return settings
 
 
 def _plan_for_anyio_worker(worker: Any, loss: str) -> Repair:
@@ -175,12 +196,42 @@ def _plan_for_event_loop(loop: Any, loss: str) -> Repair:
 
     def repair() -> None:
         loop._thread_id, loop._closed = None, True
+        for number in loop._selector.get_map():
+            _stop_listening(number)
+        for part in (loop._selector, loop._ssock, loop._csock):
+            part.close()
         if scripts and runs_scripts:
             scripts.event_loop = None
 
     # fsspec forgets its loop in a fork.
     is_replaced = runs_scripts or loop in getattr(sys.modules.get("fsspec.asyn"), "loop", ())
     return Repair(repair, None if is_replaced else loss)
+
+
+def _plan_for_server(server: Any, loss: str) -> Repair:
+    """Have a `socketserver` refuse its clients until it is told to serve again, and `shutdown` not wait."""
+
+    def serve_forever(*arguments: Any, **options: Any) -> None:
+        vars(server).pop("serve_forever", None)
+        server._BaseServer__shutdown_request = False
+        server.server_activate()
+        server.serve_forever(*arguments, **options)
+
+    def repair() -> None:
+        server._BaseServer__is_shut_down.set()
+        if _stop_listening(server.fileno()):
+            server.serve_forever = serve_forever
+
+    return Repair(repair, loss)
+
+
+def _stop_listening(number: int) -> bool:
+    """Refuse the clients of a TCP listener, who would wait for ever. Its port is then free for another."""
+    with contextlib.suppress(OSError), borrowed(number) as one:
+        if one.family != socket.AF_UNIX and one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            one.shutdown(socket.SHUT_RD)
+            return True
+    return False
 
 
 _PLANNERS: dict[str, Callable[[Any, str], Repair]] = {
