@@ -199,17 +199,16 @@ class _ChunkStream:
     async def store(self, folder: Path, parts: list[ChunkKind], limit_mb: int) -> TransferReport:
         """Write the chunks of these kinds to their files, up to the next report."""
         room = max_stream_bytes(limit_mb)
+
+        def charge(size: int) -> None:
+            nonlocal room
+            if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
+                raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
+
         with contextlib.ExitStack() as opened:
-            files = {part: opened.enter_context((folder / _FILE_NAMES[part]).open("wb", 0)) for part in parts}
-            splicer = opened.enter_context(contextlib.closing(Splicer(self._connection)))
-            while True:
-                part, size = HEADER.unpack(await self.read(HEADER.size))
-                if part not in files:
-                    return await self._read_report(part, size)
-                if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
-                    raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
-                while size:
-                    size -= await splicer.move(files[part].fileno(), size, SILENCE_S)
+            files = {int(one): opened.enter_context((folder / _FILE_NAMES[one]).open("wb")).fileno() for one in parts}
+            splicer = opened.enter_context(contextlib.closing(Splicer(self._connection, files, charge)))
+            return await self._read_report(*await splicer.run(SILENCE_S))
 
     async def send(self, files: Iterable[BinaryIO]) -> None:
         # A guest that hangs up early has said why.
