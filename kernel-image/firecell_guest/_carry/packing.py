@@ -18,6 +18,7 @@ _TYPES = {
     stat.S_IFLNK: tar.SYMBOLIC_LINK,
     stat.S_IFIFO: tar.FIFO,
 }
+_NEEDED_MODES = {tar.FOLDER: 0o500, tar.FILE: 0o400}
 # The pax comment of the folder that stands for `/` in an archive of the home. Other readers pass over it.
 ROOT_MARK = "firecell: this folder is /"
 
@@ -33,7 +34,7 @@ class Packer:
         self._sender = sender
         self._is_lenient = is_lenient
         self._may_unlock = may_unlock
-        self._first_members: dict[int, tar.Member] = {}
+        self._first_members: dict[tuple[int, int], tar.Member] = {}
         self._unlocked = contextlib.ExitStack()
 
     def pack_home(self) -> None:
@@ -64,31 +65,31 @@ class Packer:
         waiting = [top]
         while waiting:
             path = waiting.pop()
+            name = (top_name + path.removeprefix(top)).lstrip("/") or "."
             try:
                 with short_path(path) as near:
                     # A Python environment that is installed here is mounted from another device.
-                    if (status := os.lstat(near)).st_dev == device and stat.S_IFMT(status.st_mode) in _TYPES:
-                        self._unlock(path, status)
-                        name = (top_name + path.removeprefix(top)).lstrip("/") or "."
-                        waiting += [f"{path}/{one}" for one in self._pack_entry(near, name, status)]
+                    if (status := os.lstat(near)).st_dev != device or not (member := _member_for(name, status)):
+                        continue
+                    if self._may_unlock and (missing := _NEEDED_MODES.get(member.kind, 0) & ~member.mode):
+                        _set_mode(path, member.mode | missing)
+                        self._unlocked.callback(_set_mode, path, member.mode)
+                    if inside := self._pack_entry(near, member, status):
+                        waiting += [f"{path}/{one}" for one in inside]
             except OSError as error:
                 if not (self._is_lenient and error.filename):
                     raise
 
-    def _pack_entry(self, path: str, name: str, status: os.stat_result) -> list[str]:
+    def _pack_entry(self, path: str, member: tar.Member, status: os.stat_result) -> list[str]:
         """Pack one entry. If it is a folder, return the names in it, last first."""
-        seconds, nanoseconds = divmod(abs(status.st_mtime_ns), 10**9)
-        records = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
-        kind = _TYPES[stat.S_IFMT(status.st_mode)]
-        member = tar.Member(name, kind, stat.S_IMODE(status.st_mode), records, status.st_size * (kind == tar.FILE))
-        inside = []
+        kind, inside = member.kind, []
         if kind == tar.FOLDER:
             inside = [one for one in sorted(os.listdir(path), reverse=True) if not is_partial(one)]
         elif kind == tar.SYMBOLIC_LINK:
             member = member._replace(target=os.readlink(path))
-        elif first := self._first_members.get(status.st_ino):
+        elif first := self._first_members.get((status.st_dev, status.st_ino)):
             # The file may have been unlocked since then.
-            member = tar.Member(name, tar.HARD_LINK, first.mode, records, target=first.name)
+            member = tar.Member(member.name, tar.HARD_LINK, first.mode, member.records, target=first.name)
         elif kind == tar.FILE:
             self._pack_file(path, member, status)
             return []
@@ -113,16 +114,19 @@ class Packer:
             os.close(file)
         self._sender.write(tar.padding(member.size))
         if status.st_nlink > 1:
-            self._first_members[status.st_ino] = member
+            self._first_members[status.st_dev, status.st_ino] = member
 
     def _write_header(self, member: tar.Member) -> None:
         self._sender.write(tar.encode(member, UID))
 
-    def _unlock(self, path: str, status: os.stat_result) -> None:
-        needed = {stat.S_IFDIR: 0o500, stat.S_IFREG: 0o400}.get(stat.S_IFMT(status.st_mode), 0)
-        if (mode := stat.S_IMODE(status.st_mode)) & needed != needed and self._may_unlock:
-            _set_mode(path, mode | needed)
-            self._unlocked.callback(_set_mode, path, mode)
+
+def _member_for(name: str, status: os.stat_result) -> tar.Member | None:
+    """Describe an entry, or return None for a socket or a device."""
+    if not (kind := _TYPES.get(stat.S_IFMT(status.st_mode))):
+        return None
+    seconds, nanoseconds = divmod(abs(status.st_mtime_ns), 10**9)
+    records = {"mtime": f"{'-' * (status.st_mtime_ns < 0)}{seconds}.{nanoseconds:09}"}
+    return tar.Member(name, kind, stat.S_IMODE(status.st_mode), records, status.st_size * (kind == tar.FILE))
 
 
 def _set_mode(path: str, mode: int) -> None:

@@ -38,11 +38,11 @@ class _Section:
         if size >= _PIECE_BYTES and self._stream.seekable():
             self._copy_in_linux(file, start, size)
             return
-        for offset in range(start, start + size, _PIECE_BYTES):
-            data = self.read(min(_PIECE_BYTES, start + size - offset))
-            written = 0
-            while written < len(data):
-                written += os.pwrite(file, data[written:], offset + written)
+        end, data = start + size, b""
+        while start < end:
+            data = data or self.read(min(end - start, _PIECE_BYTES))
+            written = os.pwrite(file, data, start)
+            start, data = start + written, data[written:]
 
     def _copy_in_linux(self, file: int, start: int, size: int) -> None:
         self.position += size
@@ -91,13 +91,12 @@ class UnpackedArchive:
 
     def _members(self) -> Iterator[tuple[str, tar.Member, _Section]]:
         """Yield each member with its absolute path, and its bytes. A hard link's target is made absolute too."""
-        section, outside = _Section(self._stream, self._size), None
+        section, inside, outside = _Section(self._stream, self._size), os.path.join(self._root, ""), None
 
         def place(name: str) -> str:
-            first, _, rest = name.partition("/")
-            if first == outside:
-                return f"/{rest}"
-            return self._root if name == "." else f"{self._root.rstrip('/')}/{name}"
+            if outside and name.startswith(f"{outside}/"):
+                return name.removeprefix(outside)
+            return self._root if name == "." else inside + name
 
         while member := tar.decode(section.read):
             end = section.position + member.size + -member.size % tar.BLOCK_BYTES
