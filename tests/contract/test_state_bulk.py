@@ -87,6 +87,15 @@ def test_sandboxes_from_a_snapshot_share_its_arrays_and_outlive_it(box, new_box)
         assert int(stdout_of(one, f"del a; {OWN_MB}")) < before - 24
 
 
+def test_a_large_snapshots_files_are_restored_after_its_modules_load_and_are_no_cells_changes(box):
+    box.files.write("eager.py", "import glob, os; open('7.txt', 'w').close(); [*map(os.remove, glob.glob('*.bin'))]")
+    stdout_of(box, "import eager, os, pathlib\nfor n in range(400): pathlib.Path(f'{n}.txt').write_text(str(n))")
+    box.files.write("large.bin", b"x" * 2**22)
+    with box.fork(accept_loss=True)[0] as child:
+        run = child.run("print(open('7.txt').read(), open('large.bin').read().count('x')); os.remove('8.txt')")
+    assert (run.stdout, [file.path for file in run.files]) == (f"7 {2**22}\n", ["8.txt"])
+
+
 TRAPS = """
 import ctypes, os, numpy as np
 def trap(act): return type('Trap', (), {'__reduce__': lambda _: act()})()

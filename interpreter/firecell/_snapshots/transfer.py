@@ -63,6 +63,8 @@ class TransferReport(Struct):
     is_cut_short: bool = False
     # A save drops the variables that it has sent, and sends them anew.
     starts_again: bool = False
+    # A load has written the files, and goes on to the variables.
+    has_unpacked: bool = False
     wants_files_again: bool = False
     # The files are in place, and among them are packages that replace those which the kernel started with.
     wants_new_kernel: bool = False
@@ -137,6 +139,10 @@ async def load(
                 raise SnapshotUnusable(f"the snapshot was made by {python}, and sandboxes now run {own}")
             if descriptors:
                 stream.send_descriptors(descriptors)
+                if not (report := await stream.report()).has_unpacked:
+                    return report
+                # The agent's first look at many files is slow, so it takes that while the variables load.
+                await kernel.relay.list_changes()
                 return await stream.report()
             await stream.send(files)
             if not (report := await stream.report()).wants_files_again:

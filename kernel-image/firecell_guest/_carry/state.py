@@ -68,6 +68,8 @@ def load(shell: Any, request: dict[str, Any]) -> None:
             if not request.get("has_variables", True):
                 send_report(host)
                 return
+            if archives and variables.seekable():
+                send_report(host, has_unpacked=True)
             unpickler = (LenientUnpickler if omissions.are_allowed else Unpickler)(RecordReader(variables))
             settings, names, *more = unpickler.load()
             # The first release stored no extras.
