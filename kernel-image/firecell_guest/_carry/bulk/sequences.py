@@ -16,8 +16,8 @@ PIECE_LENGTH = 2**16
 _NUMBERS = frozenset({int, float, bool, complex, type(None)})
 _STRINGS = frozenset({str, bytes})
 _SAMPLE_LENGTH = 64
-# This bounds the size of a run.
-_LONGEST_IN_RUN = 128
+# These bound the size of a run. `marshal` takes some 100 bytes for each item, which a full sandbox may lack.
+_RUN_LENGTH, _LONGEST_IN_RUN = 2**12, 128
 # What `_run_of` counts for an item that only its list holds.
 _SOLE_REFERENCES = next(map(sys.getrefcount, (_sample := [str(object())])[:]))
 
@@ -46,9 +46,13 @@ class LongList:
         return rebuild.Items, (), None, self._runs_and_other_items()
 
     def _runs_and_other_items(self) -> Iterator[object]:
-        for start in range(0, self._length, PIECE_LENGTH):
-            run = _run_of(items := self._take(start, start + PIECE_LENGTH))
-            data = marshal.dumps(run)
+        for start in range(0, self._length, _RUN_LENGTH):
+            run = _run_of(items := self._take(start, start + _RUN_LENGTH))
+            try:
+                data = marshal.dumps(run)
+            except ValueError:
+                # It can write every kind of item in a run, and says this when it is refused memory.
+                raise MemoryError from None
             yield rebuild.Run(self._writer.write_bulk(len(data), [data]))
             if run is not items:
                 yield from (item for item, kept in zip(items, run, strict=True) if kept is ...)
