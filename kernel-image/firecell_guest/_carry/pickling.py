@@ -353,8 +353,12 @@ def _may_not_load(kind: type) -> bool:
     """
     if kind in copyreg.dispatch_table:
         return False
-    defined = {name for base in kind.__mro__ if _package(base) != "builtins" for name in vars(base)}
-    return not defined & _PICKLING_HOOKS and bool(defined & {"__new__", "__getattr__", "__getattribute__"})
+    namespaces = [vars(base) for base in kind.__mro__ if _package(base) != "builtins"]
+
+    def defines(names: Iterable[str]) -> bool:
+        return any(name in namespace for name in names for namespace in namespaces)
+
+    return not defines(_PICKLING_HOOKS) and defines(("__new__", "__getattr__", "__getattribute__"))
 
 
 def _package(kind: type) -> str:
