@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from firecell import DiskFull, RequestTooLarge, SandboxFailed, SnapshotUnusable
+from firecell import DiskFull, SnapshotUnusable
 from support import Gateway, is_running, stdout_of, wait_for, wait_for_change
 from support.jupyter import Client, reply_of
 
@@ -59,8 +60,11 @@ def test_a_damaged_checkpoint_is_refused_and_its_files_are_still_exported(gatewa
         box.files.write("work.txt", "work")
         for count, (reason, damage) in enumerate(damages.items()):
             checkpoint = box.checkpoint()
-            stdout_of(box, f"x = {count}")
             damage(folder_of(gateway, checkpoint.id))
+            # A rollback reads the stored copy only once the machine that has the frozen one is gone.
+            box.pause(keep_memory=False)
+            box.resume()
+            stdout_of(box, f"x = {count}")
             with pytest.raises(SnapshotUnusable, match=reason):
                 box.rollback(checkpoint)
             assert stdout_of(box, "print(x)") == str(count)
@@ -107,7 +111,7 @@ def test_a_full_disk_fails_the_snapshot_and_leaves_the_sandbox_running(gateway):
     process, before = psutil.Process(gateway.process.pid), snapshots_in(gateway.data_dir)
     limits = process.rlimit(resource.RLIMIT_FSIZE)
     with gateway.sandbox() as box:
-        box.files.write("large", bytes(2**25))
+        box.files.write("large", os.urandom(2**25))
         stdout_of(box, "x = 1; import os; os.system('while sleep 0.01; do echo >> ticks; done &')")
         # To the gateway, it is as if the disk had this much room.
         process.rlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
@@ -123,21 +127,23 @@ def test_a_full_disk_fails_the_snapshot_and_leaves_the_sandbox_running(gateway):
 
 
 @pytest.mark.process_only
-def test_a_guest_that_sends_too_much_or_nonsense_costs_only_the_operation(new_box):
+def test_a_guest_that_sends_too_much_or_nonsense_loses_only_its_stored_variables(new_box):
     cases = [
-        ("HEADER.pack(2, 2**60)", RequestTooLarge),
-        ("HEADER.pack(2, 0) * 10**6", RequestTooLarge),
-        ("HEADER.pack(5, 2**40)", SandboxFailed),
-        ("HEADER.pack(99, 0)", SandboxFailed),
-        ("HEADER.pack(5, 2) + b'[]'", SandboxFailed),
+        ("HEADER.pack(2, 2**60)", "over 3 times 256 MiB"),
+        ("HEADER.pack(2, 0) * 10**6", "over 3 times 256 MiB"),
+        ("HEADER.pack(2, 2**20) + bytes(2**20) + HEADER.pack(2, 2**60)", "over 3 times 256 MiB"),
+        ("HEADER.pack(5, 2**40)", "out of place"),
+        ("HEADER.pack(99, 0)", "out of place"),
+        ("HEADER.pack(5, 2) + b'[]'", "did not save its state"),
     ]
     with new_box(limits={"memory_mb": 256}) as box:
         stdout_of(box, "from firecell_guest._carry import state; from firecell_guest._wire.chunks import HEADER")
-        for sent, error in cases:
-            stdout_of(box, f"state._send_state = lambda host, *_: host.sendall({sent})")
-            with pytest.raises(error):
-                box.checkpoint()
-        assert (box.checkpoints.list(), box.run("1").state_lost) == ([], False)
+        for sent, reason in cases:
+            stdout_of(box, f"state.send_variables = lambda host, *_: host.sendall({sent})")
+            checkpoint = box.checkpoint()
+            assert (checkpoint.lost_variables, reason in str(checkpoint.losses)) == (["*"], True)
+            assert checkpoint.size_bytes < 2**20
+        assert not box.run("1").state_lost
 
 
 @pytest.mark.process_only
