@@ -285,7 +285,7 @@ while not (os.path.exists('z') and os.path.exists('z2')): time.sleep(0.01)
 """
     stdout_of(box, writer)
     look = "print(counted, *(open(name).read() for name in ('a2', 'z2', 'a', 'z')))"
-    with box.fork()[0] as child:
+    with box.fork(accept_loss=True)[0] as child:
         if "threads" in box.info().abilities.keeps:
             wait_for_change(child, "z")
         else:

@@ -348,13 +348,13 @@ def test_snapshots_keep_the_policy_of_today_and_copies_get_no_more(served, world
         stdout_of(box, HELPERS)
         # A connection is open while the snapshot is taken.
         stdout_of(box, "import sys; sys.held = dial('DB'); assert answer(sys.held) == 'hi'")
-        wide = box.checkpoint()
+        wide = box.checkpoint(accept_loss=True)
         assert page(box, world.web.place) == "hello"
         box.pause()
         box.set_network(forwards=forwards)
         assert value(box, "answer(dial('DB'))") == "hi"
         box.rollback(wide)
-        (child,) = box.fork()
+        (child,) = box.fork(accept_loss=True)
         with child, served.sandbox(checkpoint=wide) as copy:
             for one in (box, child, copy):
                 assert one.info().network == Network(forwards=forwards)
