@@ -156,6 +156,24 @@ def test_copies_never_cost_the_kernel_its_memory(new_box):
         assert stdout_of(box, "print(large.max())") == "1.0"
 
 
+def test_patches_to_the_standard_library_are_kept_and_break_no_snapshot(box):
+    patches = """
+import builtins, functools, json, os, socket, time
+def blocked(*_, **__): raise RuntimeError('blocked')
+socket.socket = os.listdir = os.pipe = blocked
+json.dumps, time.sleep = functools.partial(json.dumps, indent=2), lambda _: None
+"""
+    probe = "print(socket.socket is os.listdir is blocked, repr(json.dumps([1])), time.sleep(99))"
+    stdout_of(box, patches)
+    checkpoint = box.checkpoint()
+    stdout_of(box, "numbers = (n for n in range(9))")
+    assert (checkpoint.losses, undo(box, "next(numbers); time.sleep = blocked").losses) == ([], [])
+    assert stdout_of(box, probe) == "True '[\\n  1\\n]' None"
+    box.rollback(checkpoint)
+    with box.fork()[0] as child:
+        assert stdout_of(child, probe) == stdout_of(box, probe) == "True '[\\n  1\\n]' None"
+
+
 def test_a_kernel_with_no_descriptor_left_is_rolled_back_and_saved(new_box):
     with new_box(limits={"open_files": 128}) as box:
         box.files.write("data", "abc")

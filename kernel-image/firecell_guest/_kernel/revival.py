@@ -18,6 +18,7 @@ from ipykernel.utils import _async_in_context
 from firecell_guest._interpreter.exiting import remove_kernel_exit_handlers
 from firecell_guest._kernel import own_descriptors
 from firecell_guest._kernel.streams import DescriptorStream
+from firecell_guest._kernel.unpatched import without_patches
 from firecell_guest._system import linux
 from firecell_guest._undo import freezing
 
@@ -30,7 +31,8 @@ def freeze(app: Any, request: dict[str, Any]) -> None:
         _reap_later(app, outcome)
         return
     try:
-        losses = _revive(app, loop, of_threads, outcome)
+        with without_patches():
+            losses = _revive(app, loop, of_threads, outcome)
         losses = [*outcome.pools.revive(), *losses]
         if outcome.child:
             _reap_later(app, outcome.child)

@@ -14,6 +14,7 @@ from firecell_guest._interpreter.startup import START
 from firecell_guest._kernel.app import prepare
 from firecell_guest._kernel.cache_warming import warm_caches
 from firecell_guest._kernel.late_matplotlib import defer_matplotlib
+from firecell_guest._kernel.unpatched import shield_own_code
 from firecell_guest._results.charts import report_saved_figures, watch_plotting
 from firecell_guest._results.fonts import add_fallback_fonts
 from firecell_guest._results.formatter import set_pandas_defaults
@@ -47,6 +48,7 @@ def warm_up(may_be_carried: bool = False) -> None:
     run_warm_ups(shell.user_ns)
     startup.stop_recording()
     if may_be_carried:
+        shield_own_code()
         start_watching(hidden_modules)
     # A collection in a fork would write to, and so copy, every page that holds a warm object.
     gc.collect()
