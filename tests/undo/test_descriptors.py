@@ -245,7 +245,7 @@ print((used - shutil.disk_usage('.').used) >> 20)
 
 
 def test_shared_memory_is_found_on_a_linux_that_cannot_be_asked_for_one_mapping(box):
-    stdout_of(box, "import sys; sys.modules['firecell_guest._undo.descriptors.mappings']._PROCMAP_QUERY = 0")
+    stdout_of(box, "import sys; sys.modules['firecell_guest._system.shared_mappings']._PROCMAP_QUERY = 0")
     stdout_of(box, "import mmap; shared = mmap.mmap(-1, 4); shared[:] = b'kept'")
     assert box.run("shared[:] = b'lost'; 1 / 0", atomic=True).rolled_back
     assert stdout_of(box, "print(shared[:])") == "b'kept'"
@@ -258,16 +258,18 @@ def test_what_cannot_come_back_is_named(box):
         + """
 same, changed = tempfile.TemporaryFile(buffering=0), open('changed', 'w+b', 0); os.remove('changed')
 for one in same, changed: os.posix_fallocate(one.fileno(), 0, 129 * 2**20); one.write(b'kept'); one.seek(0)
+cut, whole = (np.memmap(written(name), 'u1', 'c') for name in ('cut', 'whole')); cut[0] = whole[0] = 7
 server = socket.create_server(('127.0.0.1', 8000)); waiting = socket.create_connection(('127.0.0.1', 8000))
 """,
     )
-    run = box.run("same.read(2); changed.write(b'lost'); 1 / 0", atomic=True)
+    run = box.run("same.read(2); changed.write(b'lost'); written('cut'); whole[0] = 8; 1 / 0", atomic=True)
     assert run.losses == [
+        "the changes to the private mapping of `/home/user/cut` (the file was truncated since)",
         "the open file `/home/user/changed` (over 128 MiB is not copied, so later writes were not undone)",
         "the connection to `127.0.0.1:8000` (it was closed since)",
         "the socket at `127.0.0.1:8000` (only the connections that were waiting)",
     ]
-    assert stdout_of(box, "print(same.read(4), serves(server))") == "b'kept' b'hello'"
+    assert stdout_of(box, "print(same.read(4), serves(server), whole[0])") == "b'kept' b'hello' 7"
 
 
 def test_a_connection_out_of_the_sandbox_lasts_until_the_living_kernel_closes_it(backend, tmp_path):

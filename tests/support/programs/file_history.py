@@ -231,7 +231,7 @@ async def random_operations(disk, patch, seed):
             patch.setattr(linux, "inotify_add_watch", lambda *given: (add if luck.random() < 0.6 else full)(*given))
         case 3:
             patch.setattr(change_hints, "_MAX_HINTS", 6)
-            patch.setattr(change_hints, "_query_mappings", lambda *_: None)
+            patch.setattr(change_hints, "shared_inodes", lambda *_, **__: None)
         case 4:
             # Until the clock ticks, all is read again, which would hide a missed hint.
             patch.setattr(disk, "call", after_a_tick(disk.call))

@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import stat
-import struct
 import time
 from collections.abc import Iterator
 
 from firecell_guest._system import inotify, linux, procfs
 from firecell_guest._system.paths import short_path
+from firecell_guest._system.shared_mappings import shared_inodes
 
 _CHANGES = inotify.MODIFY | inotify.ATTRIB | inotify.CLOSE_WRITE | inotify.CREATE | inotify.DELETE
 FOLDER_EVENTS = _CHANGES | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ONLY_FOLDERS | inotify.DO_NOT_FOLLOW
@@ -24,11 +23,6 @@ _MAX_READS = 256
 _MAX_HINTS = 100_000
 _CLOCK_REALTIME_COARSE = 5
 _LONGEST_TICK_NS = 10_000_000
-
-# Linux's `struct procmap_query`, of which we use the size, flags, address, end of the mapping, inode and device.
-_MAPPING_QUERY = struct.Struct("QQQ8xQ24xQII24x")
-_PROCMAP_QUERY = 0xC0006611 | _MAPPING_QUERY.size << 16
-_NEXT_SHARED_WRITABLE_FILE = 0x3A
 
 
 class Watches:
@@ -132,25 +126,12 @@ def mapped_inodes(device: int) -> set[int]:
     inodes: set[int] = set()
     for pid in procfs.other_pids():
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb", buffering=0) as maps:
-            if (found := _query_mappings(maps.fileno(), device)) is None:
+            if (found := shared_inodes(maps.fileno(), only_writable=True)) is None:
                 mapping = rb"w.s \w+ %02x:%02x (\d+)" % (os.major(device), os.minor(device))
-                found = set(map(int, re.findall(mapping, maps.readall())))
-            inodes |= found
+                inodes.update(map(int, re.findall(mapping, maps.readall())))
+            else:
+                inodes.update(inode for its_device, inode in found if its_device == device)
     return inodes
-
-
-def _query_mappings(maps: int, device: int) -> set[int] | None:
-    """Have Linux pick the mappings, which is far quicker than reading them all. Return None before Linux 6.11."""
-    inodes: set[int] = set()
-    end = 0
-    while True:
-        query = _MAPPING_QUERY.pack(_MAPPING_QUERY.size, _NEXT_SHARED_WRITABLE_FILE, end, 0, 0, 0, 0)
-        try:
-            *_, end, inode, major, minor = _MAPPING_QUERY.unpack(fcntl.ioctl(maps, _PROCMAP_QUERY, query))
-        except OSError as error:
-            return inodes if error.errno == errno.ENOENT else None
-        if os.makedev(major, minor) == device:
-            inodes.add(inode)
 
 
 def opened_inodes(device: int) -> set[int]:

@@ -39,6 +39,10 @@ def plan(descriptions: list[Description], mappings: list[Mapping]) -> Plan:
     unnamed = []
     for inode in opened | mapped:
         group, views = opened.get(inode, []), _without_private_pages(mapped.get(inode, []))
+        if all("x" not in one.permissions for one in mapped.get(inode, [])):
+            for one in mapped.get(inode, []):
+                if one.can_write and not one.is_shared:
+                    yield [], partial(PrivateMapping, one)
         if not group and not views:
             continue
         if group and _is_read_only(group[0]):
@@ -216,6 +220,22 @@ class UncopiedFile(_File, Shared):
         if not any(is_unchanged) or any(one.can_write for one in self.mappings):
             why = "System V memory" if _SYSTEM_V.match(self._link) else f"over {MAX_COPIED_BYTES >> 20} MiB"
             raise Lost(f"{why} is not copied, so later writes were not undone")
+
+
+class PrivateMapping(Kept):
+    """A copy-on-write mapping. Truncating its file discards what was written to it, even in a frozen copy."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        super().__init__([])
+        self._mapping, self._written = mapping, mapping.written_kilobytes()
+
+    @property
+    def name(self) -> str:
+        return f"the changes to the private mapping of `{self._mapping.path.removesuffix(DELETED)}`"
+
+    def restore(self) -> None:
+        if self._mapping.written_kilobytes() < self._written:
+            raise Lost("the file was truncated since")
 
 
 def _open_as_owner(path: str, flags: int) -> int:

@@ -2,22 +2,18 @@
 
 import ctypes
 import errno
-import fcntl
 import functools
 import mmap
 import os
 import re
-import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from firecell_guest._system import linux
+from firecell_guest._system.shared_mappings import shared_inodes
 from firecell_guest._undo.descriptors.table import closing, read_text
 from firecell_guest._wire.layout import HOME
 
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
-_PROCMAP_QUERY, _NEXT_SHARED = 0xC0686611, 0x18
-_QUERY = struct.Struct("3Q8xQ32x2I24x")
 _PLACEHOLDER = "firecell-reserved"
 _MAP_NORESERVE = 0x4000
 
@@ -60,6 +56,11 @@ class Mapping(NamedTuple):
         runs = re.finditer(rb"[^\0]+", linux.mincore(self.start, self.length // mmap.PAGESIZE))
         return [range(*(self.offset + page * mmap.PAGESIZE for page in run.span())) for run in runs]
 
+    def written_kilobytes(self) -> int:
+        """Return how much of a private mapping is this process's own, and no longer the file's."""
+        entry = read_text("/proc/self/smaps").partition(f"\n{self.start:08x}-")[2].partition("\nVmFlags:")[0]
+        return sum(map(int, re.findall(r"^(?:Anonymous|Swap): +(\d+)", entry, re.MULTILINE)))
+
     def read(self, part: range) -> bytes:
         """Read a part of the file, as far as the file goes."""
         address = self.start + part.start - self.offset
@@ -88,23 +89,10 @@ def _changing_devices() -> tuple[int, int]:
 
 def has_shared() -> bool:
     """Say whether this process has a shared mapping of a file that can change."""
-    try:
-        return not set(_devices_of_shared()).isdisjoint(_changing_devices())
-    except OSError:
-        # Before Linux 6.11 there is only the text, which takes twenty times as long.
-        return any(mapping.is_shared for mapping in list_mappings())
-
-
-def _devices_of_shared() -> Iterator[int]:
     with closing(os.open("/proc/self/maps", os.O_RDONLY)) as maps:
-        end = 0
-        while True:
-            try:
-                answer = fcntl.ioctl(maps, _PROCMAP_QUERY, _QUERY.pack(_QUERY.size, _NEXT_SHARED, end, 0, 0, 0))
-            except FileNotFoundError:
-                return
-            *_, end, major, minor = _QUERY.unpack(answer)
-            yield os.makedev(major, minor)
+        if (inodes := shared_inodes(maps)) is None:
+            return any(mapping.is_shared for mapping in list_mappings())
+    return any(device in _changing_devices() for device, _ in inodes)
 
 
 def list_mappings(process: int | str = "self") -> list[Mapping]:
