@@ -1,12 +1,9 @@
 """Sending a snapshot's chunks to the host, over a socket that blocks."""
 
-import fcntl
 import json
 import os
 import select
 import socket
-import sys
-import termios
 import time
 
 from firecell_guest._wire.chunks import HEADER, ChunkKind
@@ -45,13 +42,13 @@ class ChunkSender:
         for missing in range(size - sent, 0, -_BATCH_BYTES):
             self._host.sendall(bytes(min(missing, _BATCH_BYTES)))
 
-    def write_from_pipe(self, pipe: int) -> None:
-        """Send all that a pipe holds, without a copy."""
-        size = int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
-        self._begin(size)
+    def write_from_socket(self, source: int, pipe: tuple[int, int]) -> None:
+        """Send what has arrived on a socket, without a copy, by way of an empty pipe."""
+        outlet, inlet = pipe
+        self._begin(size := os.splice(source, inlet, _PIECE_BYTES))
         while size:
             try:
-                size -= os.splice(pipe, self._host.fileno(), size)
+                size -= os.splice(outlet, self._host.fileno(), size)
             except BlockingIOError:
                 (poller := select.poll()).register(self._host, select.POLLOUT)
                 if not poller.poll(1000 * HOST_TIMEOUT_S):

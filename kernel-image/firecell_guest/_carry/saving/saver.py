@@ -1,4 +1,4 @@
-"""The fork that pickles, and the watch over it. Its bytes pass through a pipe, so its death cuts no chunk short."""
+"""The fork that pickles, and the watch over it. Its bytes pass through the watcher, so its death cuts no chunk short."""
 
 import contextlib
 import faulthandler
@@ -7,6 +7,7 @@ import json
 import os
 import select
 import signal
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from firecell_guest._carry.saving.entries import OUT_OF_MEMORY, Job, Progress, R
 from firecell_guest._carry.sending import ChunkSender
 from firecell_guest._system import linux, procfs
 from firecell_guest._undo import pools
+from firecell_guest._wire.chunks import enlarge_send_buffer
 
 # Taken before the kernel wraps it: a report would let other threads run, and this fork is no cell's doing.
 _unreported_fork = os.fork
@@ -77,15 +79,15 @@ def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool
     progress.note("start")
     with ExitStack() as opened:
         try:
-            (data, data_end), (events, events_end) = _pipe(opened), _pipe(opened)
+            (data, data_end), (events, events_end), pipe = _socket_pair(opened), _pipe(opened), _pipe(opened)
             with contextlib.suppress(OSError):
-                fcntl.fcntl(data, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                fcntl.fcntl(pipe[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             if not (child := fork()):
                 _be_saver(job, progress, data_end if is_wanted else None, events_end)
         except OSError as error:
             raise pools.Unforkable(str(error)) from None
         try:
-            failure = _watch(child, data, events, progress, sender)
+            failure = _watch(child, data, pipe, events, progress, sender)
         finally:
             procfs.send_signal(child, signal.SIGKILL)
             if has_finished := progress.is_plain is not None:
@@ -104,6 +106,15 @@ def _pipe(opened: ExitStack) -> tuple[int, int]:
     for end in (ends := os.pipe()):
         opened.callback(os.close, end)
     return ends
+
+
+def _socket_pair(opened: ExitStack) -> tuple[int, int]:
+    """Make a way for many bytes. For a pipe, Linux would allocate and count each page by itself."""
+    reader, writer = map(opened.enter_context, socket.socketpair())
+    # A cell may have set a default timeout.
+    writer.setblocking(True)
+    enlarge_send_buffer(writer)
+    return reader.fileno(), writer.fileno()
 
 
 def _reap(child: int) -> int:
@@ -148,7 +159,9 @@ def _be_saver(job: Job, progress: Progress, data: int | None, events: int) -> No
         os._exit(1)
 
 
-def _watch(child: int, data: int, events: int, progress: Progress, sender: ChunkSender) -> Failure | None:
+def _watch(
+    child: int, data: int, pipe: tuple[int, int], events: int, progress: Progress, sender: ChunkSender
+) -> Failure | None:
     """Pass on a saver's bytes and note its events, until it is done, dead or stuck."""
     with open(linux.pidfd_open(child), "rb", buffering=0) as handle:
         poller = select.poll()
@@ -159,7 +172,7 @@ def _watch(child: int, data: int, events: int, progress: Progress, sender: Chunk
         while True:
             ready = dict(poller.poll(0 if progress.is_plain is not None else 1000 * _POLL_S))
             if data in ready:
-                sender.write_from_pipe(data)
+                sender.write_from_socket(data, pipe)
             if events in ready:
                 *lines, unread = (unread + os.read(events, _BATCH_BYTES)).split(b"\n")
                 for line in lines:
