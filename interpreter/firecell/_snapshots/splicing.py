@@ -16,7 +16,7 @@ from firecell_guest._wire.chunks import HEADER
 _PIPE_BYTES = 2**20
 _SMALL_BYTES = 2**16
 # A thread is held for no more than this many steps, and this long a wait for each, so that no guest can keep one.
-_TURN_STEPS, _TURN_WAIT_MS = 64, 2
+_TURN_STEPS, _TURN_WAIT_MS = 32, 2
 
 
 class Splicer:
