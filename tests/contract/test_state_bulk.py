@@ -168,6 +168,16 @@ def test_a_nearly_full_sandbox_is_saved_but_for_what_needs_more_memory(new_box):
         assert stdout_of(box, "print(kernel == os.getpid(), len(rows))") == "True 400000"
 
 
+def test_the_frozen_copies_of_checkpoints_make_way_for_a_save(new_box):
+    with new_box(limits={"memory_mb": 448}) as box:
+        stdout_of(box, "import numpy as np; a = np.ones(160 * 2**17)")
+        first = box.checkpoint()
+        stdout_of(box, "a += 1; b = type('B', (), {'__reduce__': lambda _: (int, (len(b'x' * int(a[0] * 2**26)),))})()")
+        assert box.checkpoint().losses == []
+        box.rollback(first)
+        assert stdout_of(box, "print(a.max())") == "1.0"
+
+
 @pytest.mark.as_ordinary_user
 def test_the_code_in_a_snapshot_cannot_change_the_stored_file(box):
     stdout_of(box, TAMPERING)

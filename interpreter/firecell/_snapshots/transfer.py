@@ -45,6 +45,8 @@ _BYTES_PER_BYTE_OF_LIMIT = 3
 _SPARE_BYTES = 2**24
 # A kernel refuses the variable that would take it past this share of the bound. The rest is for small chunks.
 _GUESTS_SHARE = 0.9
+# With less memory free, frozen copies that are also stored whole make way for a save.
+_WANTED_FREE_SHARE = 0.25
 _MAX_STARTS = 3
 # Even an empty chunk counts, so that no stream is endless.
 _LEAST_CHARGE_BYTES = 2**15
@@ -80,7 +82,10 @@ async def save(kernel: Kernel, folder: Path, skip: Collection[str], has_files: b
     spec, machine = kernel.instance.spec, kernel.instance.machine
     content = {"skip": list(skip), "max_bytes": int(_GUESTS_SHARE * max_stream_bytes(spec.memory_mb))}
     if isinstance(machine, CarryingMachine):
-        content["free_bytes"] = await machine.free_bytes()
+        is_short = (free_bytes := await machine.free_bytes()) < _WANTED_FREE_SHARE * spec.memory_mb * 2**20
+        if is_short and await kernel.instance.main.relay.forget_dispensable():
+            free_bytes = await machine.free_bytes()
+        content["free_bytes"] = free_bytes
     async with _kernel_stream(kernel, SaveState(_new_address(), has_files), SAVE_REQUEST, **content) as stream:
         for _ in range(_MAX_STARTS):
             if not (report := await stream.store(folder, [ChunkKind.VARIABLES], spec.memory_mb)).starts_again:
