@@ -1,4 +1,4 @@
-"""The fork that pickles, and the watch over it. Its bytes pass through the watcher, so its death cuts no chunk short."""
+"""The fork that pickles, and the watch over it. The watcher sends its bytes, so its death cuts no chunk short."""
 
 import contextlib
 import faulthandler
