@@ -103,6 +103,7 @@ asyncio.create_task(poll())
 threading.Thread(target=threading.Event().wait, name='worker', daemon=True).start()
 ipywidgets.Button().on_click(lambda _: 1)
 duckdb.sql('begin')
+import polars; polars.set_random_seed(1)
 custom = sqlite3.connect(':memory:'); custom.create_function('twice', 1, lambda n: 2 * n)
 writing = sqlite3.connect('a.db'); writing.execute('create table t (n)'); writing.execute('insert into t values (1)')
 """
@@ -123,6 +124,7 @@ def test_what_cannot_be_carried_is_named_and_the_rest_is_carried(new_box):
             "thread `worker`",
             "Button",
             "default connection",
+            "set_random_seed",
             "twice",
             "`writing`",
         ]

@@ -95,7 +95,7 @@ def restore_before_variables(shell: Any, saved: dict[str, Any]) -> None:
     with contextlib.suppress(Exception):
         _set_chart_backend(pickle.loads(saved["settings"]["matplotlib_backend"]))
     shell.execution_count = saved["execution_count"]
-    shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:] = saved["inputs"]
+    _restore_inputs(shell, *saved["inputs"])
     shell.compile.flags |= saved["compiler_flags"]
     shell.compile._filename_map.update(saved["cell_names"])
     linecache.cache.update(saved["sources"])
@@ -111,6 +111,13 @@ def restore_after_variables(shell: Any, saved: dict[str, Any]) -> None:
     shell.user_ns_hidden.update({name: shell.user_ns[name] for name in saved["hidden"] if name in shell.user_ns})
     SEEDED.clear()
     SEEDED.update(saved["seeded"])
+
+
+def _restore_inputs(shell: Any, parsed: list[str], raw: list[str]) -> None:
+    history = shell.history_manager
+    history.input_hist_parsed[:], history.input_hist_raw[:] = parsed, raw
+    history._ii, history._i, history._i00 = ["", "", "", *raw][-3:]
+    shell.push({f"_i{number}": source for number, source in enumerate(raw) if number}, interactive=False)
 
 
 def _pickled(read: Callable[[], object]) -> bytes | None:
@@ -142,12 +149,19 @@ def _set_pandas_options(options: dict[str, Any]) -> None:
         pd.set_option(name, value)
 
 
+def _set_numpy_random(state: Any) -> None:
+    module: Any = np.random
+    if type(module.get_bit_generator()).__name__ != state["bit_generator"]:
+        module.set_bit_generator(getattr(module, state["bit_generator"])())
+    module.set_state(state)
+
+
 _SETTINGS: dict[str, tuple[Callable[[], object], Callable[[Any], object]]] = {
     "matplotlib_backend": (_chart_backend, _set_chart_backend),
     "matplotlib": (_chart_style, lambda style: dict.update(matplotlib.rcParams, style)),
     "pandas": (_pandas_options, _set_pandas_options),
     "numpy_printing": (np.get_printoptions, lambda options: np.set_printoptions(**options)),
     "numpy_errors": (np.geterr, lambda options: np.seterr(**options)),
-    "numpy_random": (lambda: np.random.get_state(legacy=False), np.random.set_state),
+    "numpy_random": (lambda: np.random.get_state(legacy=False), _set_numpy_random),
     "random": (random.getstate, random.setstate),
 }

@@ -18,6 +18,7 @@ import numpy as np
 
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.extras import baseline, library_settings, modules, settings, shell, standard_settings
+from firecell_guest._carry.extras.instances import InstancePickler
 from firecell_guest._carry.extras.patches import Patches, follow, refill
 from firecell_guest._carry.extras.survey import Restorer, Survey
 from firecell_guest._carry.extras.user_code import facts_of_cells, facts_of_module
@@ -38,6 +39,7 @@ def start_watching(hidden_modules: dict[str, Any]) -> None:
     standard_settings.watch_calls()
     sqlite.watch_connecting()
     baseline.WATCHERS["duckdb"] = duckdb.watch_registering
+    baseline.WATCHERS["polars"] = library_settings.watch_polars_seed
     settings.start()
     baseline.start(hidden_modules)
 
@@ -69,6 +71,7 @@ class Extras:
             "exit handlers and the like": lambda: standard_settings.carry_calls(survey),
             "context variables": lambda: standard_settings.carry_context(survey),
             "the filters of warnings": lambda: standard_settings.carry_warnings(survey, self._filters),
+            "seeds": lambda: library_settings.name_seeds(survey),
             "open figures": lambda: library_settings.carry_open_figures(survey),
             "DuckDB's default connection": lambda: _carry_default_connection(survey),
             "the identity of `nan`": lambda: _carry_nans(survey, variables),
@@ -99,7 +102,7 @@ class Extras:
             modules.carry_stand_ins(survey)
 
     def pickler(self, writer: RecordWriter) -> Pickler:
-        return Pickler(writer, self._scope)
+        return InstancePickler(writer, self._scope)
 
     def _anchor(self, survey: Survey, values: list[object]) -> list[baseline.Noted]:
         """Have pickles name what each kernel has one of. Return the libraries' own among these values."""
@@ -109,9 +112,12 @@ class Extras:
         scope.anchor(sys.path, rebuild.attribute, "sys", "path")
         scope.anchor(sys.modules, rebuild.attribute, "sys", "modules")
         scope.anchor(decimal.getcontext(), decimal.getcontext)
+        for key, sentinel in baseline.SENTINELS.items():
+            if sentinel.module in baseline.LIBRARY_MODULES:
+                scope.singletons.setdefault(key, (follow, (sentinel.module, sentinel.steps)))
         for value in values:
             key = id(value)
-            noted = baseline.CONTENTS.get(key) or baseline.NAMESPACES.get(key) or baseline.CONTEXT_VARIABLES.get(key)
+            noted = baseline.noted_of(value) or baseline.CONTEXT_VARIABLES.get(key)
             if noted and noted.module not in survey.own_modules and not isinstance(value, type | types.ModuleType):
                 scope.anchor(value, follow, noted.module, noted.steps)
                 found[key] = noted

@@ -50,6 +50,7 @@ class OwnSource(NamedTuple):
 NAMESPACES: dict[int, Noted] = {}
 CONTENTS: dict[int, Noted] = {}
 CONTEXT_VARIABLES: dict[int, Noted] = {}
+SENTINELS: dict[int, Noted] = {}
 # The names in `sys.modules` that a library's import added.
 LIBRARY_MODULES: set[str] = set()
 OWN_SOURCES: dict[str, OwnSource] = {}
@@ -87,6 +88,10 @@ def start(hidden_modules: dict[str, Any]) -> None:
     """Note the modules that are imported, and from now on each one as its import ends."""
     _note_libraries(sys.modules | hidden_modules)
     ModuleSpec._initializing = _Initializing()  # type: ignore[attr-defined]
+
+
+def noted_of(value: object) -> Noted | None:
+    return CONTENTS.get(id(value)) or NAMESPACES.get(id(value))
 
 
 def is_own_file(path: object) -> bool:
@@ -139,12 +144,14 @@ def _note_module(name: str, module: object) -> None:
     for key, value in _note_namespace(module, name, ()).items():
         if (kind := type(value)) in _LEAVES or type(key) is not str or key.startswith("__"):
             continue
-        if known := NAMESPACES.get(id(value)) or CONTENTS.get(id(value)):
+        if known := noted_of(value):
             _shorten(known, name, key)
         elif issubclass(kind, CONTAINERS):
             _note_contents(value, name, (key,))
         elif kind is ContextVar:
             CONTEXT_VARIABLES.setdefault(id(value), Noted(value, name, (key,), None))
+        elif kind is object:
+            SENTINELS.setdefault(id(value), Noted(value, name, (key,), None))
         elif _can_change(value, kind):
             for inner, part in _note_namespace(value, name, (key,)).items():
                 is_container = type(part) not in _LEAVES and issubclass(type(part), CONTAINERS)

@@ -2,13 +2,17 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from firecell_guest._carry.extras.settings import GONE, Setting, functions, mapping, value
+from firecell_guest._carry.extras.settings import GONE, Setting, attributes, functions, mapping, value
 from firecell_guest._carry.extras.survey import Survey
+from firecell_guest._results.charts.watching import wrap
 
 _ALTAIR_REGISTRIES = ("data_transformers", "renderers", "theme._themes", "vegalite_compilers")
-_PLOTLY_DEFAULTS = ("default", "render_on_display")
+
+# The functions that have seeded a generator whose state cannot be read.
+_seeded: set[str] = set()
 
 
 def _write_font(module: Any, _: object, font: object) -> None:
@@ -42,10 +46,6 @@ def _write_altair(altair: Any, key: tuple[str, ...], new: Any) -> None:
     else:
         registry.enable(new[0], **new[1])
         registry._global_settings.update(new[2])
-
-
-def _read_plotly_renderers(module: Any) -> dict[str, object]:
-    return {name: getattr(module.renderers, name) for name in _PLOTLY_DEFAULTS}
 
 
 def _read_express_defaults(module: Any) -> dict[str, object]:
@@ -82,6 +82,7 @@ def _mentioning(name: str, setting: Setting) -> Setting:
 
 SETTINGS = {
     "altair.registries": Setting("altair", _read_altair, _write_altair),
+    "joblib.parallel_config": mapping("joblib.parallel", lambda one: vars(one._backend)),
     "matplotlib.color_sequences": mapping("matplotlib.colors", lambda one: one._color_sequences._color_sequences),
     "matplotlib.colormaps": mapping("matplotlib", lambda one: one.colormaps._cmaps, is_shared=True),
     "matplotlib.colors": mapping("matplotlib.colors", lambda one: one._colors_full_map),
@@ -91,13 +92,15 @@ SETTINGS = {
     "matplotlib.style": _mentioning("style", Setting("matplotlib.style", lambda one: one.library, _write_style)),
     "nest_asyncio.apply": _nesting("nest_asyncio"),
     "nest_asyncio2.apply": _nesting("nest_asyncio2"),
+    "numpy.polynomial.set_default_printstyle": attributes(
+        "numpy.polynomial._polybase", "ABCPolyBase", ["_use_unicode"]
+    ),
+    "numpy.setbufsize": functions("numpy", "getbufsize", "setbufsize"),
     "numpy.seterrcall": functions("numpy", "geterrcall", "seterrcall"),
     "plotly.express.defaults": Setting(
         "plotly.express._core", _read_express_defaults, lambda one, name, new: setattr(one.defaults, name, new)
     ),
-    "plotly.io.renderers": Setting(
-        "plotly.io._renderers", _read_plotly_renderers, lambda one, name, new: setattr(one.renderers, name, new)
-    ),
+    "plotly.io.renderers": attributes("plotly.io._renderers", "renderers", ["default", "render_on_display"]),
     "plotly.io.templates": _mentioning(
         "templates", Setting("plotly.io._templates", lambda one: one.templates._templates, _write_template)
     ),
@@ -116,6 +119,20 @@ SETTINGS = {
     ),
     "sympy.init_printing": mapping("sympy.printing.printer", lambda one: one.Printer._global_settings),
 }
+
+
+def watch_polars_seed(polars: Any) -> None:
+    def set_seed(call: Callable[..., None], /, *arguments: object, **options: object) -> None:
+        call(*arguments, **options)
+        _seeded.add("polars.set_random_seed")
+
+    wrap(polars, "set_random_seed", set_seed)
+    polars.set_random_seed.__module__ = "polars"
+
+
+def name_seeds(survey: Survey) -> None:
+    for name in _seeded:
+        survey.lose(f"the seed of `{name}`")
 
 
 def carry_open_figures(survey: Survey) -> None:

@@ -55,6 +55,11 @@ def restore_attribute(module: str, steps: Steps, name: str, values: list[object]
             delattr(target, name)
 
 
+def restore_original(module: str, steps: Steps, name: str) -> object:
+    """Return an attribute as its owner holds it, before any patch is applied. A descriptor is not called."""
+    return baseline.attributes_of(follow(module, steps))[name]
+
+
 def restore_entries(module: str, steps: Steps, added: dict[Any, Any], removed: list[Any]) -> None:
     change_entries(follow(module, steps), added, removed)
 
@@ -137,16 +142,16 @@ class Patches:
         self._names |= facts.texts
         self._needs_search |= facts.stores_by_name
         for steps, is_in_function in facts.stores:
-            name, variable = str(steps[-1]), namespace.get(str(steps[0]), sys)
+            name = str(steps[-1])
             if place := find(steps[:-1]):
                 self._carry_attribute(place, name)
-            # In a loop or a function, it may have been any module or class.
-            if is_in_function or (steps[0] not in facts.imports and isinstance(variable, type | types.ModuleType)):
+            if is_in_function or (steps[0] not in facts.imports and _may_be_shared(namespace, steps[:-1])):
                 self._names.add(name)
         for place in filter(None, map(find, facts.changed)):
-            if noted := CONTENTS.get(id(place.target)) or NAMESPACES.get(id(place.target)):
+            if (noted := baseline.noted_of(place.target)) and not _is_plain_list(place.target):
                 self._carry_all_of(noted, is_sure=True)
-            elif issubclass(type(place.target), CONTAINERS):
+            # An attribute that the user has set is carried whole.
+            elif issubclass(type(place.target), CONTAINERS) and place.name not in self._survey.late:
                 contents = baseline.contents_of(place.target)
                 self._survey.carry(place.name, restore_contents, place.module, place.steps, contents)
         for steps in facts.setters:
@@ -160,7 +165,7 @@ class Patches:
         """Follow the way that some code takes, if it leads into a library."""
         first, *rest = steps
         target = namespace.get(str(first))
-        if (known := NAMESPACES.get(id(target)) or CONTENTS.get(id(target))) is not None:
+        if known := baseline.noted_of(target):
             place = Place(*known[:3])
         elif (imported := facts.imports.get(str(first))) and (package := imported.partition(".")[0]) in sys.modules:
             place, rest = Place(sys.modules[package], package, ()), [*imported.split(".")[1:], *rest]
@@ -174,7 +179,7 @@ class Patches:
                 value = getattr(place.target, step) if isinstance(step, str) else dict.get(place.target, step[0])
             except Exception:
                 return None
-            known = NAMESPACES.get(id(value)) or CONTENTS.get(id(value))
+            known = baseline.noted_of(value)
             place = Place(*known[:3]) if known else Place(value, place.module, (*place.steps, step))
         is_own = place.module in self._survey.own_modules or place.module == "__main__"
         return None if is_own or id(place.target) in self._covered or place.target is None else place
@@ -198,8 +203,8 @@ class Patches:
             is_sure = False
         self._survey.scope.patched.add((id(place.target), name))
         # A wrapper holds what it replaced, which pickle would no longer find by its name.
-        if noted and name in noted.then and not isinstance(noted.then[name], classmethod | staticmethod):
-            self._survey.scope.anchor(noted.then[name], follow, noted.module, (*noted.steps, name))
+        if noted and name in noted.then:
+            self._survey.scope.anchor(noted.then[name], restore_original, noted.module, noted.steps, name)
         restorer = restore_attribute if is_sure or name in now else restore_property
         self._survey.carry(f"{place.name}.{name}", restorer, place.module, place.steps, name, values, is_sure=is_sure)
 
@@ -246,7 +251,7 @@ class Patches:
             value = namespace[key]
             if _may_be_set_by_user(module, key, value) and not isinstance(value, types.ModuleType):
                 self._carry_attribute(Place(*module[:3]), key, is_sure=False)
-                if not isinstance(value, type) and (noted := CONTENTS.get(id(value)) or NAMESPACES.get(id(value))):
+                if not isinstance(value, type) and (noted := baseline.noted_of(value)):
                     self._carry_all_of(noted, is_sure=False)
 
     def _search_names(self) -> None:
@@ -316,6 +321,24 @@ def restore_property(module: str, steps: Steps, name: str, values: list[object])
     """Set what may be read-only, since the cell that set it may have failed."""
     with contextlib.suppress(AttributeError, TypeError):
         restore_attribute(module, steps, name, values)
+
+
+def _may_be_shared(namespace: dict[str, Any], steps: Steps) -> bool:
+    """Tell whether a way leads through a module or a class, which in a loop may have been any other too."""
+    value = namespace.get(str(steps[0]), sys)
+    for step in steps[1:]:
+        if issubclass(type(value), type | types.ModuleType) or step == "__class__":
+            return True
+        if isinstance(step, str):
+            value = dict.get(one, step) if isinstance(one := baseline.attributes_of(value), dict) else None
+        else:
+            value = value.get(step[0]) if type(value) is dict else None
+    return issubclass(type(value), type | types.ModuleType)
+
+
+def _is_plain_list(value: Any) -> bool:
+    """Tell whether a value is a list of numbers or words, whose order and repeats matter."""
+    return type(value) is list and all(type(one) in (bool, int, float, str) for one in value)
 
 
 def _may_be_set_by_user(noted: Noted, name: object, value: object) -> bool:

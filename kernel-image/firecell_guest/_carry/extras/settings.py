@@ -98,6 +98,11 @@ def restore_setting(name: str, changed: dict[Any, Any]) -> None:
         setting.write(module, key, value)
 
 
+def is_users(survey: Survey, _: object, hook: object) -> bool:
+    """Count an entry only if it is or wraps the user's code."""
+    return survey.is_users(hook)
+
+
 def value(module: str, read: Callable[[Any], object], write: Callable[[Any, Any], object]) -> Setting:
     """Describe a setting with one value."""
     return Setting(module, lambda one: {"": read(one)}, lambda one, _, new: write(one, new))
@@ -105,6 +110,15 @@ def value(module: str, read: Callable[[Any], object], write: Callable[[Any, Any]
 
 def functions(module: str, getter: str, setter: str) -> Setting:
     return value(module, lambda one: getattr(one, getter)(), lambda one, new: getattr(one, setter)(new))
+
+
+def attributes(module: str, owner: str, names: list[str]) -> Setting:
+    """Describe a setting that is some attributes of an object or a class in a module."""
+    return Setting(
+        module,
+        lambda one: {name: getattr(getattr(one, owner), name) for name in names},
+        lambda one, name, new: setattr(getattr(one, owner), name, new),
+    )
 
 
 def mapping(module: str, find: Callable[[Any], Any], is_shared: bool = False) -> Setting:

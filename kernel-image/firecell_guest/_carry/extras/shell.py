@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 from traitlets.config import Application, Config
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.extras.settings import GONE, Setting, value, write_entry
+from firecell_guest._carry.extras.settings import GONE, Setting, is_users, value, write_entry
 from firecell_guest._carry.extras.survey import Survey, is_kernels, package_of
 
 _PRINTERS = ("type_printers", "deferred_printers")
@@ -60,8 +60,8 @@ def _write_trait(_: object, key: tuple[str, str], new: object) -> None:
 
 def _read_switches(_: object) -> dict[str, object]:
     shell = _shell()
-    active_types = list(shell.display_formatter.active_types)
-    return {"xmode": shell.InteractiveTB.mode, "call_pdb": shell.call_pdb, "active_types": active_types}
+    lists = {"active_types": list(shell.display_formatter.active_types), "dir_stack": list(shell.dir_stack)}
+    return {"xmode": shell.InteractiveTB.mode, "call_pdb": shell.call_pdb, **lists}
 
 
 def _write_switch(_: object, name: str, new: object) -> None:
@@ -113,10 +113,6 @@ def _write_hook(_: object, key: tuple[str, int], hook: object) -> None:
         hooks.append(hook)
 
 
-def _is_users(survey: Survey, _: object, hook: object) -> bool:
-    return survey.is_users(hook)
-
-
 def _reloader() -> Any:
     return _shell().magics_manager.registry["AutoreloadMagics"]._reloader
 
@@ -137,7 +133,13 @@ SETTINGS = {
         lambda _, key, new: write_entry(_shell().magics_manager.magics[key[0]], key[1], new),
         counts=_is_users_magic,
     ),
-    "IPython.hooks": Setting("IPython", _read_hooks, _write_hook, counts=_is_users),
+    "IPython.hooks": Setting("IPython", _read_hooks, _write_hook, counts=is_users),
+    "IPython.methods": Setting(
+        "IPython",
+        lambda _: {name: one for name, one in vars(_shell()).items() if callable(getattr(type(_shell()), name, None))},
+        lambda _, name, new: setattr(_shell(), name, new),
+        counts=is_users,
+    ),
     "IPython.set_custom_exc": value(
         "IPython",
         lambda _: (_shell().custom_exceptions, _custom_handler()),

@@ -16,15 +16,18 @@ from typing import Any
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.extras.baseline import CONTEXT_VARIABLES, Steps
 from firecell_guest._carry.extras.patches import Place, follow
-from firecell_guest._carry.extras.settings import GONE, Setting, functions, mapping, value
+from firecell_guest._carry.extras.settings import GONE, Setting, functions, is_users, mapping, value
 from firecell_guest._carry.extras.survey import Survey
 from firecell_guest._results.charts.watching import wrap
 
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _KERNEL_LOGGERS = ("IPKernelApp", "_App", "tornado", "traitlets")
+_LOGGER_ATTRIBUTES = {*vars(logging.Logger("")), "manager"}
 # The kernel sets the first around each cell.
 _SIGNALS = sorted(set(_signal.valid_signals()) - {signal.SIGINT})
-_LIMITS = [getattr(resource, name) for name in ("RLIMIT_AS", "RLIMIT_CPU", "RLIMIT_FSIZE", "RLIMIT_STACK")]
+_LIMITS = [
+    getattr(resource, name) for name in ("RLIMIT_AS", "RLIMIT_CPU", "RLIMIT_FSIZE", "RLIMIT_NOFILE", "RLIMIT_STACK")
+]
 _KERNEL_CONTEXT = ("firecell_guest", "ipykernel", "IPython", "numpy", "_pydecimal", "_py_warnings")
 # What these are given cannot be read back, so their calls are noted. With each is the function that undoes it.
 _NOTED_CALLS = {
@@ -62,6 +65,10 @@ def _read_loggers(_: object) -> dict[tuple[str, str], object]:
                 found[name, "filters"] = logger.filters.copy()
             if logger.disabled or not logger.propagate:
                 found[name, "switches"] = (logger.disabled, logger.propagate)
+            if type(logger) not in (logging.Logger, logging.RootLogger):
+                found[name, "__class__"] = type(logger)
+            for key in vars(logger).keys() - _LOGGER_ATTRIBUTES:
+                found[name, key] = vars(logger)[key]
     return found
 
 
@@ -73,7 +80,7 @@ def _write_logger(_: object, key: tuple[str, str], new: Any) -> None:
         logger.setLevel(0 if new is GONE else new)
     elif part == "switches":
         logger.disabled, logger.propagate = (False, True) if new is GONE else new
-    else:
+    elif new is not GONE or part in _LOGGER_ATTRIBUTES:
         setattr(logger, part, [] if new is GONE else new)
 
 
@@ -83,10 +90,6 @@ def _write_dialect(csv: Any, name: str, dialect: Any) -> None:
 
 def _read_hooks(_: object) -> dict[str, object]:
     return {"settrace": sys.gettrace(), "setprofile": sys.getprofile()}
-
-
-def _is_users(survey: Survey, _: object, hook: object) -> bool:
-    return survey.is_users(hook)
 
 
 SETTINGS = {
@@ -129,7 +132,7 @@ SETTINGS = {
     "sqlite3.register_converter": mapping("sqlite3", lambda one: one.converters),
     "sys.set_int_max_str_digits": functions("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "sys.setswitchinterval": functions("sys", "getswitchinterval", "setswitchinterval"),
-    "sys.settrace": Setting("sys", _read_hooks, lambda _, name, hook: getattr(sys, name)(hook), counts=_is_users),
+    "sys.settrace": Setting("sys", _read_hooks, lambda _, name, hook: getattr(sys, name)(hook), counts=is_users),
     "tracemalloc.start": value("tracemalloc", lambda one: one.is_tracing(), lambda one, is_on: is_on and one.start()),
 }
 

@@ -4,11 +4,13 @@ Stored pickles call the functions named `restore_…`, so none of those may move
 """
 
 from firecell_guest._carry.objects import (
+    arrow,
     concurrency,
     duckdb,
     figures,
     files,
     functions,
+    images,
     iterators,
     libraries,
     sqlite,
@@ -18,6 +20,18 @@ from firecell_guest._carry.objects.saving import Reducers
 
 REDUCERS: Reducers = {
     key: reducer
-    for module in (concurrency, duckdb, figures, files, functions, iterators, libraries, sqlite, standard)
+    for module in (
+        arrow,
+        concurrency,
+        duckdb,
+        figures,
+        files,
+        functions,
+        images,
+        iterators,
+        libraries,
+        sqlite,
+        standard,
+    )
     for key, reducer in module.REDUCERS.items()
 }

@@ -1,6 +1,7 @@
 """Threads, processes, futures and executors that are not at work, and the locks and queues around them."""
 
 import asyncio
+import importlib
 import os
 import queue
 import sys
@@ -8,7 +9,13 @@ import threading
 from typing import Any
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.objects.saving import Reducers, Saving, reduce_spent, refuse, restore_blank
+from firecell_guest._carry.objects.saving import (
+    Reducers,
+    Saving,
+    by_attributes,
+    picklable_attributes,
+    refuse,
+)
 from firecell_guest._system import procfs
 
 
@@ -56,7 +63,7 @@ def restore_items(waiting: Any, items: list[object]) -> None:
 
 
 def _reduce_local(local: Any, saving: Saving) -> Any:
-    return restore_blank, (type(local),), dict(vars(local)), None, None, rebuild.update_vars
+    return by_attributes(local, dict(vars(local)))
 
 
 def _reduce_thread(thread: Any, saving: Saving) -> Any:
@@ -128,7 +135,44 @@ def restore_ended_pool(kind: type) -> object:
 def _reduce_pool_result(result: Any, saving: Saving) -> Any:
     if not result.ready():
         refuse("a result that a pool has yet to give")
-    return restore_blank, (type(result),), vars(result) | {"_cache": {}}
+    return by_attributes(result, vars(result) | {"_cache": {}})
+
+
+def _reduce_pool_iterator(results: Any, saving: Saving) -> Any:
+    if results._index != results._length:
+        refuse("results that a pool has yet to give")
+    return by_attributes(results, vars(results) | {"_cache": {}, "_pool": None})
+
+
+def _reduce_process_queue(waiting: Any, saving: Saving) -> Any:
+    if waiting.qsize():
+        refuse("a queue between processes that is not empty")
+    return restore_process_queue, (type(waiting), waiting._maxsize, waiting._closed)
+
+
+def restore_process_queue(kind: Any, size: int, is_closed: bool) -> object:
+    waiting = kind(size, ctx=_process_context())
+    if is_closed:
+        waiting.close()
+    return waiting
+
+
+def _reduce_process_lock(lock: Any, saving: Saving) -> Any:
+    native = lock._semlock
+    if not native._get_value() and native.maxvalue == 1:
+        refuse("a lock between processes that is held")
+    return restore_process_lock, (type(lock), native.kind, native._get_value(), native.maxvalue)
+
+
+def restore_process_lock(kind: Any, *numbers: int) -> object:
+    lock = kind.__new__(kind)
+    sys.modules["multiprocessing.synchronize"].SemLock.__init__(lock, *numbers, ctx=_process_context())
+    return lock
+
+
+def _process_context() -> object:
+    """Return a context without fixing the default one. Any other would start a process that tracks its locks."""
+    return importlib.import_module("multiprocessing").get_context("fork")
 
 
 class _EndedProcess:
@@ -160,11 +204,11 @@ def restore_process(kind: Any, is_daemon: bool, ended: tuple[int, int] | None) -
 
 def _reduce_subprocess(process: Any, saving: Saving) -> Any:
     code = _exit_code(process)
-    make, arguments, state, *rest = reduce_spent(process, saving)
+    state = picklable_attributes(process, saving)
     for name in ("stdout", "stderr"):
         if state[name] is None and getattr(process, name) is not None:
             refuse("a process whose output has not been read")
-    return make, arguments, state | {"returncode": code}, *rest
+    return by_attributes(process, state | {"returncode": code})
 
 
 def _exit_code(process: Any) -> int:
@@ -224,7 +268,10 @@ REDUCERS: Reducers = {
     ("concurrent", "ThreadPoolExecutor"): _reduce_thread_executor,
     ("multiprocessing", "ApplyResult"): _reduce_pool_result,
     ("multiprocessing", "BaseProcess"): _reduce_process,
+    ("multiprocessing", "IMapIterator"): _reduce_pool_iterator,
     ("multiprocessing", "Pool"): _reduce_pool,
+    ("multiprocessing", "Queue"): _reduce_process_queue,
+    ("multiprocessing", "SemLock"): _reduce_process_lock,
     ("subprocess", "Popen"): _reduce_subprocess,
     ("threading", "Condition"): _reduce_condition,
     ("threading", "Thread"): _reduce_thread,

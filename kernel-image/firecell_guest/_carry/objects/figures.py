@@ -6,10 +6,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from firecell_guest._carry.objects.saving import Reducers, Saving
+from firecell_guest._carry.objects.saving import (
+    Reducers,
+    Saving,
+)
 from firecell_guest._results.charts.mpl import notes
 
 _NOTES: dict[str, Any] = {"origin": notes.ORIGINS, "source": notes.SOURCE_DATA, "entries": notes.ENTRIES}
+# Their callbacks serve a canvas, and a figure gets a new one.
+_OF_A_WINDOW = ("firecell_guest", "ipympl", "matplotlib._pylab_helpers", "matplotlib.animation", "matplotlib.backend")
 
 
 def _reduce_artist(artist: Any, saving: Saving) -> Any:
@@ -31,6 +36,17 @@ def restore_artist(artist: Any, parts: tuple[dict[str, object], dict[str, object
         notes.COPIES.discard(artist)
 
 
+def _reduce_callbacks(registry: Any, saving: Saving) -> Any:
+    """Reduce a registry with its callbacks, such as a colour bar's or the user's. Matplotlib would drop most."""
+    make, arguments, state, *_ = registry.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    for signal, callbacks in registry.callbacks.items():
+        for number, reference in callbacks.items():
+            if (callback := reference()) and not str(getattr(callback, "__module__", "")).startswith(_OF_A_WINDOW):
+                state["callbacks"][signal][number] = callback
+        state["callbacks"][signal] = dict(sorted(state["callbacks"][signal].items()))
+    return make, arguments, state
+
+
 def _reduce_note(note: Any, saving: Saving) -> Any:
     return restore_note, (type(note).__name__, vars(note))
 
@@ -45,5 +61,6 @@ def restore_note(name: str, fields: dict[str, object]) -> object:
 
 REDUCERS: Reducers = {
     ("matplotlib", "Artist"): _reduce_artist,
+    ("matplotlib", "CallbackRegistry"): _reduce_callbacks,
     **{("firecell_guest", name): _reduce_note for name, kind in vars(notes).items() if dataclasses.is_dataclass(kind)},
 }

@@ -16,12 +16,20 @@ from typing import Any
 import numpy as np
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.objects.saving import Reducers, Saving, in_child, reduce_spent, refuse
+from firecell_guest._carry.objects.saving import (
+    Reducers,
+    Saving,
+    in_child,
+    reduce_spent,
+    refuse,
+)
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 _BLOCK_CHARS = 2**16
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND
 _OPEN_FILE = "an open file"
+# By its module, where a compressed file has the one that it reads from.
+_PACKED_FILES = {"bz2": "_fp", "gzip": "fileobj", "lzma": "_fp"}
 
 
 def _reduce_raw(file: Any, saving: Saving) -> Any:
@@ -120,6 +128,11 @@ def _read_once(file: Any, raw: Any, saving: Saving, tell: Callable[[], int]) -> 
     """Return a file's place, and what it has yet to write."""
 
     def read() -> tuple[int | None, list[Any]]:
+        if (packed := _packed_file(raw)) is not None:
+            # Finding the place reads from it.
+            if isinstance(packed, io.BufferedReader):
+                _reduce_buffered(packed, saving)
+            return tell(), []
         if not isinstance(raw, io.FileIO | io.BytesIO):
             refuse(_OPEN_FILE)
         if not raw.seekable():
@@ -194,6 +207,29 @@ def _newline_of(file: Any) -> str | None:
     if place is not None and file.readable():
         file.seek(place)
     return newline
+
+
+def _packed_file(file: Any) -> Any:
+    """Return the file that a compressed one reads from, if it is such a reader."""
+    name = _PACKED_FILES.get(type(file).__module__)
+    packed = getattr(file, name) if name and file.readable() else None
+    return packed if isinstance(packed, io.BufferedReader | io.BytesIO) else None
+
+
+def _reduce_compressed(file: Any, saving: Saving) -> Any:
+    if file.closed:
+        return reduce_if_closed(file, saving)
+    if (packed := _packed_file(file)) is None:
+        refuse("a compressed file that is being written, or read from a stream")
+    ownership = {name: part for name, part in vars(file).items() if name in ("myfileobj", "_closefp")}
+    return restore_compressed, (type(file), packed, file.tell()), ownership, None, None, rebuild.update_vars
+
+
+def restore_compressed(kind: Any, packed: Any, place: int) -> object:
+    packed.seek(0)
+    file = kind(fileobj=packed, mode="rb") if kind.__module__ == "gzip" else kind(packed)
+    file.seek(place)
+    return file
 
 
 def _reduce_in_memory(file: Any, saving: Saving) -> Any:
@@ -302,6 +338,9 @@ REDUCERS: Reducers = {
     ("_io", "TextIOWrapper"): _reduce_text,
     ("_io", "BytesIO"): _reduce_in_memory,
     ("_io", "StringIO"): _reduce_in_memory,
+    ("bz2", "BZ2File"): _reduce_compressed,
+    ("gzip", "GzipFile"): _reduce_compressed,
+    ("lzma", "LZMAFile"): _reduce_compressed,
     ("numpy", "memmap"): _reduce_mapped_array,
     ("posix", "DirEntry"): _reduce_folder_entry,
     ("posix", "ScandirIterator"): _reduce_listing,

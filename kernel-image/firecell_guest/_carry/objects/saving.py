@@ -70,14 +70,38 @@ def parts_of(value: object) -> list[Any]:
     return parts
 
 
-def reduce_spent(value: Any, saving: Saving) -> Any:
-    """Reduce an object that is closed for good. What does not pickle of its insides is of no more use."""
-    kept = {name: part if saving.can_pickle(part) else None for name, part in vars(value).items()}
-    return restore_blank, (type(value),), kept, None, None, rebuild.update_vars
-
-
 def restore_blank(kind: Any) -> object:
     return kind.__new__(kind)
+
+
+def by_attributes(
+    value: object,
+    attributes: dict[str, Any],
+    fill: Callable[[Any, Any], None] = rebuild.update_vars,
+    make: Callable[[Any], object] = restore_blank,
+) -> Any:
+    """Reduce an object to a blank one that is given these attributes, whatever its class does about pickling."""
+    return make, (type(value),), attributes, None, None, fill
+
+
+def reduce_whole(value: object, saving: Saving) -> Any:
+    """Reduce an object to all its attributes, where its class would drop some, or needs arguments for `__new__`."""
+    return by_attributes(value, dict(vars(value)), make=object.__new__)
+
+
+def picklable_attributes(value: object, saving: Saving) -> dict[str, Any]:
+    """Return an object's attributes, with None for each that does not pickle."""
+    return {name: part if saving.can_pickle(part) else None for name, part in vars(value).items()}
+
+
+def reduce_spent(value: object, saving: Saving) -> Any:
+    """Reduce an object that is closed for good. What does not pickle of its insides is of no more use."""
+    return by_attributes(value, picklable_attributes(value, saving))
+
+
+def spent_if(has_ended: Callable[[Any], object]) -> Callable[[Any, Saving], Any]:
+    """Make a reducer for objects that have ended, which leaves the others to pickle."""
+    return lambda value, saving: reduce_spent(value, saving) if has_ended(value) else NotImplemented
 
 
 def in_child(read: Callable[[], _Result], what: str) -> _Result:

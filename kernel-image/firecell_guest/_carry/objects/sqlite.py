@@ -16,7 +16,10 @@ _CONNECTION = "a SQLite connection"
 _PARAMETERS = ("database", "timeout", "detect_types", "isolation_level", "check_same_thread", "factory")
 _KEPT_OPTIONS = ("timeout", "detect_types", "check_same_thread")
 _ATTRIBUTES = ("row_factory", "text_factory")
-_PRAGMAS = ("foreign_keys", "recursive_triggers", "ignore_check_constraints", "automatic_index", "query_only")
+_PRAGMAS = (
+    *("automatic_index", "busy_timeout", "cache_size", "foreign_keys", "ignore_check_constraints"),
+    *("legacy_alter_table", "recursive_triggers", "reverse_unordered_selects", "synchronous", "query_only"),
+)
 _OWN_FUNCTIONS = "SELECT name FROM pragma_function_list WHERE NOT builtin UNION SELECT name FROM pragma_collation_list"
 _MAX_REPLAYED_ROWS = 1_000_000
 
@@ -66,7 +69,7 @@ def _describe(connection: Any) -> dict[str, Any]:
         files = {name: file if file.startswith("/") else "" for _, name, file in ask("PRAGMA database_list")}
         temporary = _dump(ask, "temp") if files.pop("temp", None) is not None else []
         pragmas = {name: ask(f"PRAGMA {name}")[0][0] for name in _PRAGMAS}
-        uncommitted = None
+        uncommitted, last_row = None, ask("SELECT last_insert_rowid()")[0][0]
         if not connection.in_transaction:
             images = _images(connection, files)
         elif not any(files.values()) and not temporary:
@@ -76,10 +79,13 @@ def _describe(connection: Any) -> dict[str, Any]:
             refuse(f"{_CONNECTION} with a transaction that is not committed")
         else:
             images = _images(connection, files)
+    uri = str(given.get("database")) if given.get("uri") else ""
     return {
         "options": options | {"isolation_level": connection.isolation_level},
         "autocommit": getattr(connection, "autocommit", None),
-        "is_read_only": bool(given.get("uri")) and "mode=ro" in str(given.get("database")),
+        "is_read_only": "mode=ro" in uri,
+        "shared_memory": uri if "cache=shared" in uri and not files["main"] else None,
+        "last_row": last_row,
         "files": files,
         "images": images,
         "temporary": temporary,
@@ -164,13 +170,21 @@ def restore_connection(kind: Any, saved: dict[str, Any] | None) -> object:
     files, options = saved["files"], saved["options"] | {"database": saved["files"]["main"] or ":memory:"}
     if saved["is_read_only"]:
         options |= {"database": f"{Path(files['main']).as_uri()}?mode=ro", "uri": True}
+    if shared := saved.get("shared_memory"):
+        options |= {"database": shared, "uri": True}
     sqlite3.Connection.__init__(connection, **options | {"isolation_level": None})
     _options[id(connection)] = options
     cursor = sqlite3.Cursor(connection)
     for name, file in list(files.items())[1:]:
         cursor.execute(f"ATTACH ? AS {quoted(name)}", [file or ":memory:"])
     for name, image in saved["images"].items():
-        connection.deserialize(image, name=name)
+        if shared and name == "main":
+            # Loading it directly would part it from the other connections.
+            with contextlib.closing(sqlite3.Connection(":memory:")) as source:
+                source.deserialize(image)
+                source.backup(connection)
+        else:
+            connection.deserialize(image, name=name)
     for statement, rows in saved["temporary"]:
         _run(cursor, statement, rows)
     for name, value in saved["pragmas"].items():
@@ -183,6 +197,9 @@ def restore_connection(kind: Any, saved: dict[str, Any] | None) -> object:
         connection.isolation_level = options["isolation_level"]
     if saved["autocommit"] is not None:
         connection.autocommit = saved["autocommit"]
+    if saved.get("last_row") and not saved["pragmas"]["query_only"]:
+        # After its cursors, which set it too.
+        rebuild.AFTER_VARIABLES.append(functools.partial(_replay_counts, cursor, 1, saved["last_row"]))
     return connection
 
 

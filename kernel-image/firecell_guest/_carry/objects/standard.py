@@ -1,5 +1,6 @@
 """Everyday objects of the standard library: matches, views, weak references, exceptions and the like."""
 
+import contextlib
 import contextvars
 import csv
 import itertools
@@ -9,13 +10,23 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.objects.saving import Reducers, Saving, parts_of, reduce_spent, refuse, restore_blank
+from firecell_guest._carry.objects.saving import (
+    Reducers,
+    Saving,
+    by_attributes,
+    parts_of,
+    reduce_whole,
+    refuse,
+    restore_blank,
+    spent_if,
+)
 
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace")
+_FACTS_OF_SYS = ("flags", "float_info", "version_info")
 _MAX_TRACEBACK_FRAMES = 200
 _UNSET = object()
 
@@ -83,6 +94,22 @@ def restore_finished(is_coroutine: bool, name: str, qualified_name: str) -> obje
     return made
 
 
+def _reduce_async_generator(generator: Any, saving: Saving) -> Any:
+    if generator.ag_frame is not None:
+        refuse("a generator")
+    return restore_finished_async_generator, ()
+
+
+def restore_finished_async_generator() -> object:
+    async def nothing() -> AsyncIterator[None]:
+        yield
+
+    made = nothing()
+    with contextlib.suppress(StopIteration):
+        made.aclose().send(None)  # type: ignore[attr-defined]
+    return made
+
+
 def _reduce_view(view: Any, saving: Saving) -> Any:
     """Reduce a dictionary's view, which cloudpickle would detach from the dictionary."""
     (mapping,) = parts_of(view)
@@ -143,6 +170,13 @@ def restore_token(variable: Any, old_values: list[object]) -> object:
     if now is _UNSET:
         variable.reset(token)
     return token
+
+
+def _reduce_logger(logger: Any, saving: Saving) -> Any:
+    if logger is logging.root:
+        return logging.getLogger, ()
+    is_registered = logging.root.manager.loggerDict.get(logger.name) is logger
+    return (logging.getLogger, (logger.name,)) if is_registered else reduce_whole(logger, saving)
 
 
 def _reduce_handler(handler: Any, saving: Saving) -> Any:
@@ -215,13 +249,6 @@ def restore_closed_socket() -> object:
         return connection
 
 
-def _reduce_archive(archive: Any, saving: Saving) -> Any:
-    """Reduce a closed zip or tar file. An open one is as good as the file that it holds."""
-    if archive.closed if hasattr(archive, "closed") else archive.fp is None:
-        return reduce_spent(archive, saving)
-    return NotImplemented
-
-
 def _reduce_default_dict(mapping: Any, saving: Saving) -> Any:
     """Reduce a subclass of `defaultdict`, as openpyxl has. pickle would misuse its `__init__`."""
     kind: Any = type(mapping)
@@ -239,12 +266,31 @@ def restore_default_dict(mapping: Any, state: tuple[object, dict[object, object]
 
 def _reduce_json_decoder(decoder: Any, saving: Saving) -> Any:
     state = {name: part for name, part in vars(decoder).items() if name != "scan_once"}
-    return restore_blank, (type(decoder),), state, None, None, restore_json_decoder
+    return by_attributes(decoder, state, restore_json_decoder)
 
 
 def restore_json_decoder(decoder: Any, state: dict[str, object]) -> None:
     vars(decoder).update(state)
     decoder.scan_once = sys.modules["json.scanner"].make_scanner(decoder)
+
+
+def _reduce_mock(mock: Any, saving: Saving) -> Any:
+    """Reduce a mock, which has a class of its own for its magic methods, and makes up any attribute."""
+    kind = type(mock)
+    return restore_blank_mock, (kind.__name__, kind.__bases__), (dict(vars(kind)), vars(mock)), None, None, restore_mock
+
+
+def _reduce_mock_call(call: Any, saving: Saving) -> Any:
+    return tuple.__new__, (type(call), tuple(call)), vars(call), None, None, rebuild.update_vars
+
+
+def restore_blank_mock(name: str, bases: tuple[type, ...]) -> object:
+    return object.__new__(type(name, bases, {}))
+
+
+def restore_mock(mock: Any, state: tuple[dict[str, object], dict[str, object]]) -> None:
+    rebuild.set_attributes(type(mock), state[0])
+    vars(mock).update(state[1])
 
 
 REDUCERS: Reducers = {
@@ -255,6 +301,7 @@ REDUCERS: Reducers = {
     ("_csv", "writer"): _reduce_csv_writer,
     ("_struct", "Struct"): lambda layout, _: (type(layout), (layout.format,)),
     ("builtins", "BaseException"): _reduce_exception,
+    ("builtins", "async_generator"): _reduce_async_generator,
     ("builtins", "coroutine"): _reduce_coroutine,
     ("builtins", "generator"): _reduce_generator,
     ("builtins", "mappingproxy"): _reduce_mapping_proxy,
@@ -264,15 +311,21 @@ REDUCERS: Reducers = {
         for kind in ("dict", "odict")
         for part in ("keys", "values", "items")
     },
+    ("codecs", "StreamReaderWriter"): spent_if(lambda file: file.closed),
     ("collections", "defaultdict"): _reduce_default_dict,
     ("json", "JSONDecoder"): _reduce_json_decoder,
     ("logging", "Handler"): _reduce_handler,
+    ("logging", "Logger"): _reduce_logger,
     ("random", "SystemRandom"): lambda generator, _: (type(generator), ()),
     ("re", "Match"): _reduce_match,
     ("socket", "socket"): _reduce_socket,
-    ("tarfile", "TarFile"): _reduce_archive,
+    **{("sys", name): lambda one, _: (rebuild.attribute, ("sys", type(one).__name__)) for name in _FACTS_OF_SYS},
+    ("tarfile", "TarFile"): spent_if(lambda archive: archive.closed),
+    ("unittest", "NonCallableMock"): _reduce_mock,
+    ("unittest", "_Call"): _reduce_mock_call,
     ("weakref", "ReferenceType"): _reduce_weak_reference,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_mapping,
     ("weakref", "WeakValueDictionary"): _reduce_weak_mapping,
-    ("zipfile", "ZipFile"): _reduce_archive,
+    ("zipfile", "ZipExtFile"): spent_if(lambda member: member.closed or member._eof),
+    ("zipfile", "ZipFile"): spent_if(lambda archive: archive.fp is None),
 }
