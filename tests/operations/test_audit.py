@@ -54,7 +54,8 @@ def test_a_cell_says_which_processes_it_started(box):
     # As on a busy host, the agent first sees a shell when it has ended. `popen` leaves one unreaped.
     run = box.run("import ctypes, time; os.system('true'); ctypes.CDLL(None).popen(b'true', b'r'); time.sleep(0.1)")
     # If the first shell was seen alive, the second is known to be another.
-    assert commands(run)[0] == ["sh", "-c", "true"] and (["sh"] not in commands(run) or run.processes[0].pid)
+    assert commands(run)[0] == ["sh", "-c", "true"]
+    assert ["sh"] not in commands(run) or run.processes[0].pid
 
     # Python has no part in starting these two.
     run = box.run("import ctypes; ctypes.CDLL(None).system(b'sleep 0.51; sleep 61 &'); import time; time.sleep(0.3)")
