@@ -127,7 +127,9 @@ def _pickled(read: Callable[[], object]) -> bytes | None:
 
 
 def _chart_style() -> dict[str, object]:
-    return {name: value for name, value in dict.items(matplotlib.rcParams) if name != "backend"}
+    """Return Matplotlib's settings. Until a cell has imported it, they are as in any kernel."""
+    style = dict.items(matplotlib.rcParams) if "matplotlib" in sys.modules else ()
+    return {name: value for name, value in style if name != "backend"}
 
 
 def _chart_backend() -> object:

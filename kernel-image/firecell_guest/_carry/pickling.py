@@ -41,7 +41,7 @@ _SINGLETONS = {
     "os": ("environ",),
     "pandas": ("options",),
     "random": ("_inst",),
-    "sys": ("stdin", "__stdout__", "__stderr__"),
+    "sys": ("__stdin__", "__stdout__", "__stderr__"),
 }
 # By the package and the name of a class or a base. These pickle, and what they stand for is left behind.
 _REFUSED = {

@@ -6,6 +6,7 @@ import decimal
 import functools
 import gc
 import logging
+import re
 import resource
 import signal
 import sys
@@ -172,18 +173,28 @@ def restore_call(module: str, name: str, arguments: tuple[object, ...], options:
 
 def carry_warnings(survey: Survey, filters: list[Any]) -> None:
     """Carry all the filters, since their order matters, and those of the libraries' imports end with the load."""
-    if survey.scope.refusal(filters):
+    categories = {one[2] for one in filters if getattr(one[2], "__module__", None) != "builtins"}
+    if refused := {one for one in categories if survey.scope.refusal(one)}:
         survey.lose("a filter of warnings (its category cannot be saved)")
-        filters = [one for one in filters if survey.scope.refusal(one) is None]
+    filters = [_describe_filter(one) for one in filters if one[2] not in refused]
     is_captured = vars(logging)["_warnings_showwarning"] is not None
     shown = warnings.showwarning if survey.is_users(warnings.showwarning) else None
     survey.carry("warnings.filters", restore_warnings, filters, is_captured, shown)
 
 
+def _describe_filter(parts: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple((part.pattern, part.flags) if isinstance(part, re.Pattern) else part for part in parts)
+
+
 def restore_warnings(filters: list[Any], is_captured: bool, show: Any) -> None:
     def restore() -> None:
+        # A new kernel has most of them, and compiling their patterns again would slow every fork.
+        known = {_describe_filter(one): one for one in warnings.filters}
         warnings.resetwarnings()
-        follow("warnings", ("filters",)).extend(filters)
+        follow("warnings", ("filters",)).extend(
+            known.get(one) or tuple(re.compile(*part) if type(part) is tuple else part for part in one)
+            for one in filters
+        )
         if is_captured:
             vars(logging)["_warnings_showwarning"] = None
             logging.captureWarnings(True)
