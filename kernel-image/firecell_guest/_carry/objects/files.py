@@ -1,5 +1,6 @@
 """Files: closed ones, and open regular ones, which are opened again at their place."""
 
+import contextlib
 import fcntl
 import functools
 import gc
@@ -118,10 +119,13 @@ def _go_to(file: Any, buffer: Any, place: int | None, unwritten: list[tuple[int,
 
 
 def _reduce_closed(file: Any) -> Any:
-    mode = getattr(file, "mode", None)
+    name, mode = "", getattr(file, "mode", None)
     if not isinstance(mode, str):
         mode = "r" if isinstance(file, io.TextIOBase) else "rb"
-    return rebuild.closed_file, (getattr(file, "name", ""), mode)
+    # A compressed file does not tell its name once it is closed.
+    with contextlib.suppress(AttributeError, ValueError):
+        name = file.name
+    return rebuild.closed_file, (name, mode)
 
 
 def _read_once(file: Any, raw: Any, saving: Saving, tell: Callable[[], int]) -> tuple[int | None, list[Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from firecell_guest._carry import rebuild
-from firecell_guest._carry.objects.saving import Reducers, Saving
+from firecell_guest._carry.objects.saving import Reducers, Saving, reduce_whole
 
 _DISPATCHING_CODE = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 _DISPATCHING_PARTS = ("register", "dispatch", "registry", "_clear_cache")
@@ -110,6 +110,7 @@ def _reduce_type_alias(alias: Any, saving: Saving) -> Any:
 
 
 REDUCERS: Reducers = {
+    ("functools", "partialmethod"): reduce_whole,
     ("typing", "NewType"): _reduce_new_type,
     ("typing", "ParamSpec"): _reduce_parameters,
     ("typing", "TypeAliasType"): _reduce_type_alias,
