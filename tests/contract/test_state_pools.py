@@ -223,3 +223,21 @@ def test_threads_that_a_rollback_ends_are_named_and_leave_nothing_locked(box):
     assert printed(box, refusals) == "ConnectionRefusedError ConnectionRefusedError"
     again = "start('server', server.serve_forever)\nwhile error_of(socket.create_connection, addresses[0]): pass"
     assert printed(box, f"{again}\nprint(socket.create_connection(addresses[0]).recv(1))") == "b''"
+
+
+@pytest.mark.parametrize(
+    ("held", "use"),
+    [("duckdb.connect()", "execute('select sum(range) from range(99999)')"), ("zlib.compressobj()", "compress(zeros)")],
+    ids=["duckdb", "zlib"],
+)
+def test_a_thread_is_never_left_behind_in_a_call_that_holds_a_native_lock(box, held, use):
+    work = f"def work():\n    while True:\n        held.{use}\n        time.sleep(0.0002)"
+    stdout_of(box, f"import duckdb, zlib\nheld, zeros = {held}, bytes(10**5)\n{work}")
+    for _ in range(4):
+        stdout_of(box, "start('worker', work); time.sleep(0.02)")
+        losses = box.run("1 / 0", atomic=True).losses
+        assert "the thread `worker`" in losses
+        # On a busy host no fork may find the thread between two calls, and the kernel is then serialized.
+        if any("`held`" in loss for loss in losses):
+            break
+        assert box.run(f"held.{use};", timeout=10).error is None

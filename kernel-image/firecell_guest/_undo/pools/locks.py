@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import dis
+import functools
 import gc
 import io
 import os
@@ -9,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from firecell_guest._undo.pools.glibc import TASKS
@@ -23,6 +26,9 @@ _ATTRIBUTE_DEPTH = 3
 _Lock, _RLock = type(threading.Lock()), type(threading.RLock())
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 _HAVE_LOCKS = {_RLock, threading.Condition, *_BUFFERED}
+# Their objects have locks that only native code can release, and that it holds as it waits for the GIL.
+_HIDE_LOCKS = {"duckdb", "_duckdb", "duckdb.duckdb", "zlib", "_bz2", "_lzma", "_hashlib"}
+_STATEMENT_ENDS = ("POP_", "STORE_", "JUMP", "RESUME")
 
 # Its calls keep the GIL.
 _libc = ctypes.PyDLL(None)
@@ -60,11 +66,8 @@ def named_by(threads: list[threading.Thread]) -> list[object]:
         # A thread's own machinery has locks that are held for as long as it runs.
         if frame.f_globals is vars(threading) and isinstance(frame.f_locals.get("self"), threading.Thread):
             continue
-        names = frame.f_code.co_names
-        values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
-        for _ in range(_ATTRIBUTE_DEPTH):
-            found.update({id(one): one for one in values if type(one) is _Lock or type(one) in _HAVE_LOCKS})
-            values = [held[name] for held in map(_attributes, values) for name in names if name in held]
+        values = _values_of(frame, [*frame.f_locals, *frame.f_code.co_names])
+        found.update({id(one): one for one in values if type(one) is _Lock or type(one) in _HAVE_LOCKS})
     return list(found.values())
 
 
@@ -96,9 +99,40 @@ def _is_running(thread: threading.Thread) -> bool:
 
 
 def _is_midway(thread: threading.Thread) -> bool:
-    """Tell whether a thread is importing a module or feeding a `multiprocessing.Queue`, which would stay half done."""
-    functions = [frame.f_code.co_name for frame in frames_of(thread)]
-    return "_find_and_load" in functions or (thread.name == "QueueFeederThread" and functions[:1] != ["wait"])
+    """Tell whether a thread is in an import, a write to a `multiprocessing.Queue` or a call with a hidden lock."""
+    frames = list(frames_of(thread))
+    functions = [frame.f_code.co_name for frame in frames]
+    if "_find_and_load" in functions or (thread.name == "QueueFeederThread" and functions[:1] != ["wait"]):
+        return True
+    return any(
+        type(one).__module__ in _HIDE_LOCKS or (type(one) is ModuleType and one is sys.modules.get("duckdb"))
+        for frame in frames[:1]
+        for one in _values_of(frame, _names_in_statement(frame.f_code, frame.f_lasti))
+    )
+
+
+@functools.lru_cache
+def _names_in_statement(code: CodeType, offset: int) -> list[str]:
+    """List the names that the statement at an instruction has loaded so far."""
+    names: list[str] = []
+    for one in dis.get_instructions(code):
+        if one.offset > offset:
+            break
+        if one.opname.startswith(_STATEMENT_ENDS):
+            names = []
+        if "LOAD_" in one.opname and "CONST" not in one.opname:
+            # From Python 3.13, one instruction can load two.
+            names += one.argval if isinstance(one.argval, tuple) else [one.argval]
+    return names
+
+
+def _values_of(frame: FrameType, names: list[str]) -> Iterator[object]:
+    """Yield what the names stand for in a frame, as variables and as the attributes of those."""
+    scopes = [frame.f_locals, frame.f_globals]
+    for _ in range(_ATTRIBUTE_DEPTH):
+        values = [scope[name] for scope in scopes for name in names if name in scope]
+        yield from values
+        scopes = list(map(_attributes, values))
 
 
 def _attributes(value: object) -> dict[str, Any]:
