@@ -159,6 +159,8 @@ def test_a_variable_that_would_kill_or_hang_the_kernel_costs_only_itself(new_box
 
 def test_a_nearly_full_sandbox_is_saved_but_for_what_needs_more_memory(new_box):
     with new_box(limits={"memory_mb": 448}) as box:
+        if "memory_mb" in box.info().soft_limits:
+            pytest.skip("only a cgroup tells exactly how full a sandbox is")
         stdout_of(box, FULL)
         used = box.run("1").usage.peak_memory_bytes
         stdout_of(box, f"fill = np.ones({int(0.92 * 448 * 2**20) - used}, 'u1')")

@@ -139,6 +139,7 @@ def test_a_jupyter_client_keeps_its_widgets_and_subshells(gateway):
         assert client.ask("list_subshell", channel="control")["subshell_id"] == [subshell]
 
 
+@pytest.mark.as_ordinary_user
 def test_copies_never_cost_the_kernel_its_memory(new_box):
     with new_box(limits={"memory_mb": 300}) as box:
         stdout_of(box, "import numpy as np, time; small = np.ones(2**22); numbers = (n for n in range(9))")

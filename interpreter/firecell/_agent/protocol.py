@@ -50,9 +50,7 @@ class WaitingConnection(Struct):
 
 
 class Marked(Struct):
-    """An expendable copy is the first process that Linux ends for memory."""
-
-    is_expendable: bool
+    is_made: bool
 
 
 class RolledBack(Struct):
@@ -167,14 +165,16 @@ class LoadState(AgentRequest[None], tag="load"):
 class MakeMark(AgentRequest[Marked], tag="mark"):
     """Freeze a copy of these contexts' kernels, and note the files, whose contents the host stores.
 
-    A dispensable mark is the first to make way. An atomic cell's is expendable if it could take over `room_bytes`.
+    An expendable mark's copies are killed before a kernel is, and a dispensable one is the first to be forgotten. No
+    mark is made if the sandbox could then need more memory than `room_bytes`.
     """
 
     name: str
     contexts: list[str]
     is_checkpoint: bool
+    is_expendable: bool = False
     is_dispensable: bool = False
-    room_bytes: int = 0
+    room_bytes: int | None = None
 
 
 class RollBack(AgentRequest[RolledBack], tag="roll_back"):

@@ -96,9 +96,10 @@ class UndoService:
                 else:
                     snapshots.check_undoable(context, accept_loss)
                     marked = await marks.mark_cell(context.kernel, record.id) if context.language == "python" else None
-                    has_mark = marked is not None
-                    if marked is None or marked.is_expendable:
+                    if not (has_mark := marked is not None and marked.is_made):
                         snapshot = await lifecycle.take_snapshot(Purpose.UNDO, accept_loss)
+                        if marked is not None:
+                            has_mark = await marks.mark_cell_beside(snapshot, context.kernel, record.id)
                 yield CellUndo(record.id if has_mark else None, snapshot)
             finally:
                 if has_mark:

@@ -11,8 +11,9 @@ from firecell._agent.streams import Model, decode
 from firecell._errors import DiskFull, RequestTooLarge, SandboxFailed
 from firecell._kernels.instance import Instance
 from firecell._kernels.kernel import NOT_STARTED, Kernel
-from firecell._models.stored import StoredContext
+from firecell._models.stored import EVERY_VARIABLE, StoredContext
 from firecell._snapshots.file_store import serve_files
+from firecell._snapshots.snapshot import Snapshot
 from firecell_guest._wire import WireError
 
 # An atomic cell's mark stands alone if it leaves the cell this much of the memory, whatever the cell rewrites.
@@ -28,9 +29,16 @@ def has_marks(instance: Instance) -> bool:
 
 
 async def mark_cell(kernel: Kernel, name: str) -> Marked | None:
-    """Mark the state before an atomic cell, or return None if its kernel cannot be forked."""
+    """Mark the state before an atomic cell, if there is room. Return None if its kernel cannot be forked."""
     room_bytes = int(kernel.instance.spec.memory_mb * 2**20 * (1 - _FREE_SHARE))
     return await _make([kernel], MakeMark(name, [kernel.origin.id], is_checkpoint=False, room_bytes=room_bytes))
+
+
+async def mark_cell_beside(snapshot: Snapshot, kernel: Kernel, name: str) -> bool:
+    """Mark the state where there is no room. The mark makes way for the cell if the snapshot can stand in for it."""
+    is_expendable = EVERY_VARIABLE not in snapshot.lost
+    request = MakeMark(name, [kernel.origin.id], is_checkpoint=False, is_expendable=is_expendable)
+    return await _make([kernel], request) is not None
 
 
 async def mark_checkpoint(instance: Instance, name: str, is_dispensable: bool) -> None:
@@ -38,7 +46,9 @@ async def mark_checkpoint(instance: Instance, name: str, is_dispensable: bool) -
     pythons = [kernel for kernel in instance.kernels.values() if kernel.origin.language == "python"]
     kernels = [kernel for kernel in pythons if kernel.is_main or (kernel.has_state and not kernel.death)]
     contexts = [kernel.origin.id for kernel in kernels]
-    await _make(kernels, MakeMark(name, contexts, is_checkpoint=True, is_dispensable=is_dispensable))
+    await _make(
+        kernels, MakeMark(name, contexts, is_checkpoint=True, is_expendable=True, is_dispensable=is_dispensable)
+    )
 
 
 def forget(instance: Instance, name: str) -> None:

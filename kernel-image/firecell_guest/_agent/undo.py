@@ -17,6 +17,7 @@ from firecell_guest._agent.kernels.python import PythonKernel
 from firecell_guest._agent.limits import FIRST_TO_GO, ProcessLimits
 from firecell_guest._agent.relay import KernelRelay
 from firecell_guest._agent.services import Request, Service, refusing_on_error
+from firecell_guest._agent.tasks import start_task
 from firecell_guest._system import procfs
 from firecell_guest._undo.freezing import bounded
 from firecell_guest._undo.pools import is_pool_process
@@ -59,6 +60,8 @@ class UndoService:
         self._files = files
         # Least recently used first.
         self._marks: dict[str, _Mark] = {}
+        # Forgotten copies that may hold much memory still.
+        self._exiting: set[asyncio.Task[None]] = set()
         # An atomic cell's rollback uses its copy up, and the next gateway may ask for it again.
         self._last_rollback: tuple[str, object] = "", None
         self._working: asyncio.Task[Any] | None = None
@@ -86,26 +89,38 @@ class UndoService:
 
     def forget(self, name: str) -> None:
         if mark := self._marks.pop(name, None):
-            for copy in mark.copies.values():
-                copy.close()
             self._files.history.forget(name)
-            self._rank_for_memory()
+            for copy in mark.copies.values():
+                if mark.is_expendable:
+                    self._exiting.add(exiting := start_task(copy.end()))
+                    exiting.add_done_callback(self._on_exited)
+                else:
+                    copy.close()
 
     async def forget_dispensable(self) -> bool:
         """Free the memory of the marks that have a whole stored copy. Return whether there were any."""
-        names = [name for name, mark in self._marks.items() if mark.is_dispensable]
-        for copy in [copy for name in names for copy in self._marks[name].copies.values()]:
-            await copy.end()
-        for name in names:
+        for name in [name for name, mark in self._marks.items() if mark.is_dispensable]:
             self.forget(name)
-        return bool(names)
+        return await self._let_copies_exit()
+
+    async def _let_copies_exit(self) -> bool:
+        return bool(self._exiting and await asyncio.wait(self._exiting))
+
+    def _on_exited(self, exiting: asyncio.Task[None]) -> None:
+        self._exiting.discard(exiting)
+        self._rank_for_memory()
 
     async def _serve_mark(self, stream: FrameStream, request: Request) -> None:
         await self._replace_earlier_work()
         name, kernels = request["name"], {one: self._python_kernel(one) for one in request["contexts"]}
-        is_checkpoint = request["is_checkpoint"]
+        is_checkpoint, is_expendable, room_bytes = (
+            request[key] for key in ("is_checkpoint", "is_expendable", "room_bytes")
+        )
         self._make_room(len(kernels) if is_checkpoint else 0)
-        is_expendable = is_checkpoint or _memory_with_copies(list(kernels.values())) > request["room_bytes"]
+        await self._let_copies_exit()
+        if room_bytes is not None and _memory_with_copies(list(kernels.values())) > room_bytes:
+            await stream.write_json(Kind.REPLY, {"value": {"is_made": False}})
+            return
         mark = self._marks[name] = _Mark(is_checkpoint, request["is_dispensable"], is_expendable)
         try:
             self._rank_for_memory()
@@ -119,13 +134,14 @@ class UndoService:
                 await self._files.history.mark(name, stream)
         except BaseException:
             self.forget(name)
+            self._rank_for_memory()
             raise
         finally:
             for kernel in kernels.values():
                 kernel.release()
         for copy in mark.copies.values():
             copy.on_end = lambda: self.forget(name)
-        await stream.write_json(Kind.REPLY, {"value": {"is_expendable": is_expendable}})
+        await stream.write_json(Kind.REPLY, {"value": {"is_made": True}})
 
     async def _serve_roll_back(self, stream: FrameStream, request: Request) -> None:
         """Roll back. A refusal with ESRCH has changed nothing; after any other, the kernels have ended."""
@@ -205,7 +221,8 @@ class UndoService:
 
     def _rank_for_memory(self, has_new_kernels: bool = False) -> None:
         """Have Linux end expendable copies before any kernel, and any kernel before the agent."""
-        score = _BEHIND_COPIES if any(mark.is_expendable for mark in self._marks.values()) else FIRST_TO_GO
+        has_copies = self._exiting or any(mark.is_expendable for mark in self._marks.values())
+        score = _BEHIND_COPIES if has_copies else FIRST_TO_GO
         if has_new_kernels or score != self._limits.oom_score:
             self._limits.oom_score = score
             for relay in self._relays().values():

@@ -103,9 +103,12 @@ class PollingMeter:
         with contextlib.closing(proc):
             shares = {process: proc.share_bytes(process) for process in processes}
             if sum(shares.values()) > room:
-                # Counted first: the news of the death can reach the event loop before this thread runs again.
-                self._kills += 1
-                proc.kill(max(shares, key=lambda one: self._badness(proc, one, shares[one])))
+                victim = max(shares, key=lambda one: self._badness(proc, one, shares[one]))
+                # If a fork ends in the middle of a sum, the pages that it shared are counted twice.
+                if sum(map(proc.share_bytes, processes)) > room:
+                    # Counted first: the news of the death can reach the event loop before this thread runs again.
+                    self._kills += 1
+                    proc.kill(victim)
         self._next_sum_at = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
 
     def _badness(self, proc: ProcFs, process: ProcessStat, share_bytes: int) -> tuple[bool, float]:

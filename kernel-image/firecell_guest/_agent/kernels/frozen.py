@@ -42,6 +42,7 @@ class FrozenKernel:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             await asyncio.wait_for(self._is_closed.wait(), _EXIT_S)
+        self.close()
 
     def _on_readable(self) -> None:
         self.close()

@@ -1,5 +1,6 @@
 """The fork that pickles, and the watch over it. The watcher sends its bytes, so its death cuts no chunk short."""
 
+import _socket
 import contextlib
 import faulthandler
 import fcntl
@@ -110,7 +111,8 @@ def _pipe(opened: ExitStack) -> tuple[int, int]:
 
 def _socket_pair(opened: ExitStack) -> tuple[int, int]:
     """Make a way for many bytes. For a pipe, Linux would allocate and count each page by itself."""
-    reader, writer = map(opened.enter_context, socket.socketpair())
+    # The public one would use a `socket.socket` that a cell has patched.
+    reader, writer = (opened.enter_context(socket.socket(fileno=end.detach())) for end in _socket.socketpair())
     # A cell may have set a default timeout.
     writer.setblocking(True)
     enlarge_send_buffer(writer)
