@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from firecell_guest._carry.extras.baseline import attributes_of
+from firecell_guest._carry.objects.saving import ATOMS
 from firecell_guest._carry.pickling import Pickler, Scope
 from firecell_guest._carry.records import RecordWriter
 
@@ -16,7 +17,6 @@ _BASES = (dict, list, tuple, str, int, float, object)
 _MIXINS = ("abc", "collections.abc", "typing")
 _CALLED_BY_PICKLE = {"__new__", "__getattr__", "__getattribute__", "__hash__", "__iter__", "append", "extend"}
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
-_ATOMS = (type(None), bool, int, float, str, bytes)
 
 
 class InstancePickler(Pickler):
@@ -47,7 +47,7 @@ def _reduce_instance(base: Any, value: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in _ATOMS or (type(value) is tuple and all(type(part) in _ATOMS for part in value))
+    return type(value) in ATOMS or (type(value) is tuple and all(type(part) in ATOMS for part in value))
 
 
 def restore_instance(kind: type, base: Any, content: tuple[object, ...], attributes: dict[str, object]) -> object:

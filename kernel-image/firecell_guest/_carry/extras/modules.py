@@ -21,6 +21,7 @@ from firecell_guest._carry.extras import baseline
 from firecell_guest._carry.extras.baseline import CONTAINERS, CONTENTS, NAMESPACES, OWN_SOURCES, OwnSource, Steps
 from firecell_guest._carry.extras.patches import Place, follow, restore_attribute, restore_contents, restore_entries
 from firecell_guest._carry.extras.survey import Survey
+from firecell_guest._carry.objects.saving import ATOMS
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
 
 # More than this is some project's source tree, which was written to be imported.
@@ -28,7 +29,6 @@ _MAX_COPIED_MODULES = 100
 _MADE_BY_IMPORT = ("__builtins__", "__loader__", "__path__", "__spec__", "__warningregistry__", "__annotate__")
 _COPYABLE_METACLASSES = {type, abc.ABCMeta, enum.EnumType, type(typing.Protocol), type(typing.TypedDict("_", {}))}  # type: ignore[operator]
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType, property, classmethod, staticmethod)
-_IMMUTABLE = (str, bytes, int, float, bool, types.NoneType, object)
 
 
 def find_own_modules(are_some_made_by_hand: bool) -> dict[str, types.ModuleType]:
@@ -164,7 +164,7 @@ def _anchor_parts(survey: Survey, place: Place) -> list[Place]:
     """Have pickles name what the import makes. Return the module, and its classes and objects, which all hold data."""
     places = [place]
     for key, value in _globals_of(place.target).items():
-        if _is_from_import(place, key, value) and type(value) not in _IMMUTABLE[:-1]:
+        if _is_from_import(place, key, value) and type(value) not in ATOMS:
             steps = (*place.steps, key)
             is_own = survey.is_defined_by_user(value) or survey.is_defined_by_user(type(value))
             is_holder = is_own and hasattr(value, "__dict__") and not isinstance(value, enum.Enum | enum.EnumType)
@@ -220,5 +220,8 @@ def _is_remade(survey: Survey, value: object) -> bool:
     """Tell whether what the import makes is as good as this, which the same import made."""
     is_descriptor = hasattr(type(value), "__get__")
     return (
-        isinstance(value, _DEFINITIONS) or type(value) in _IMMUTABLE or is_descriptor or survey.scope.is_anchored(value)
+        isinstance(value, _DEFINITIONS)
+        or type(value) in (*ATOMS, object)
+        or is_descriptor
+        or survey.scope.is_anchored(value)
     )

@@ -19,6 +19,7 @@ from firecell_guest._carry.extras.baseline import CONTAINERS, CONTENTS, NAMESPAC
 from firecell_guest._carry.extras.survey import Survey, is_kernels, package_of
 from firecell_guest._carry.extras.user_code import Facts
 from firecell_guest._carry.objects.functions import is_dispatching
+from firecell_guest._carry.objects.saving import ATOMS
 
 _LIBRARY_STATE = re.compile(r"cache|memo|^last_(exc|type|value|traceback)$|^_$|^__(slotnames|warningregistry)__$", re.I)
 _REGISTERING = re.compile("register|install|patch|^add_|^enable|^init|^pandas$|^pickle$")
@@ -338,7 +339,7 @@ def _may_be_shared(namespace: dict[str, Any], steps: Steps) -> bool:
 
 def _is_plain_list(value: Any) -> bool:
     """Tell whether a value is a list of numbers or words, whose order and repeats matter."""
-    return type(value) is list and all(type(one) in (bool, int, float, str) for one in value)
+    return type(value) is list and all(type(one) in ATOMS for one in value)
 
 
 def _may_be_set_by_user(noted: Noted, name: object, value: object) -> bool:

@@ -28,7 +28,6 @@ _SOURCE = re.compile(r"__duckdb_source_\w+")
 _NO_SETTINGS = ("access_mode", "schema", "temp_directory")
 # Either forbids what comes after it.
 _LAST_SETTINGS = ("enable_external_access", "lock_configuration")
-_FUNCTIONS = "SELECT DISTINCT function_name FROM duckdb_functions() WHERE database_name = 'system'"
 _EXTENSIONS = "SELECT extension_name FROM duckdb_extensions() WHERE loaded"
 _SETTINGS = "SELECT name, value, scope FROM duckdb_settings() WHERE value NOTNULL"
 _UNDONE_BY = {"register": "unregister", "create_function": "remove_function"}

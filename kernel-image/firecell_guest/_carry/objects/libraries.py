@@ -10,6 +10,7 @@ import numpy as np
 
 from firecell_guest._carry import rebuild
 from firecell_guest._carry.objects.saving import (
+    ATOMS,
     Reducers,
     Saving,
     by_attributes,
@@ -81,7 +82,7 @@ def restore_frame(frame: Any, parts: tuple[object, dict[str, object]]) -> None:
 
 def _reduce_progress_bar(bar: Any, saving: Saving) -> Any:
     """Reduce a progress bar to its numbers and words. One that is not closed gets a new display."""
-    kept = {name: part for name, part in vars(bar).items() if type(part) in (bool, int, float, str)}
+    kept = {name: part for name, part in vars(bar).items() if type(part) in ATOMS}
     if bar.disable:
         kept["iterable"] = bar.iterable if saving.can_pickle(bar.iterable) else None
         return by_attributes(bar, dict.fromkeys(vars(bar)) | kept, make=object.__new__)

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 from firecell_guest._carry import rebuild
 from firecell_guest._system import linux, procfs
 
+ATOMS = (type(None), bool, int, float, str, bytes)
 # Taken before the kernel wraps it, since this fork is no cell's doing.
 _unreported_fork = os.fork
 # How long a fork may compute, and how long it may wait, as it would for ever for the threads of Polars.
