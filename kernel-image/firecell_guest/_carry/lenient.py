@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from firecell_guest._carry.bulk.rebuild import Unpickler
+from firecell_guest._carry.objects.saving import ATOMS
 from firecell_guest._carry.sending import describe_error, printable
 
 _Step = Callable[[Any], None]
@@ -27,7 +28,6 @@ _FILLERS = {
     pickle.SETITEM: 2,
 }
 _MAX_OMISSIONS = 1000
-_ATOMS = (str, bytes, int, float, bool, type(None))
 _STEPS: dict[int, _Step] = pickle._Unpickler.dispatch
 
 
@@ -127,7 +127,7 @@ class LenientUnpickler(pickle._Unpickler):
 
     def note_holder(self, holder: object, parts: Sequence[object]) -> None:
         for part in parts:
-            if type(part) not in _ATOMS and type(holder) not in _ATOMS:
+            if type(part) not in ATOMS and type(holder) not in ATOMS:
                 self._holders.setdefault(id(part), (part, []))[1].append(holder)
 
     def spoil(self, value: object, reason: str) -> None:

@@ -21,7 +21,7 @@ from firecell_guest._carry import objects, rebuild
 from firecell_guest._carry.bulk.frames import reduce_to_attributes
 from firecell_guest._carry.bulk.reducers import BulkReducers
 from firecell_guest._carry.objects import files, functions
-from firecell_guest._carry.objects.saving import Saving
+from firecell_guest._carry.objects.saving import ATOMS, Saving
 from firecell_guest._carry.records import RecordWriter
 from firecell_guest._carry.sending import describe_error, printable
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
@@ -60,7 +60,6 @@ _REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("numpy", "finfo"): lambda limits: (np.finfo, (limits.dtype,)),
     ("tempfile", "_TemporaryFileWrapper"): reduce_to_attributes,
 }
-_ATOMS = (types.NoneType, bool, int, float, str, bytes)
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict")
 # Where a class has its annotations since Python 3.14. cloudpickle would lose them.
 _LAZY_ANNOTATIONS = ("__annotate__", "__annotate_func__", "__annotations_cache__")
@@ -105,7 +104,7 @@ class Scope:
 
     def anchor(self, target: object, find: Callable[..., object], *arguments: object) -> bool:
         """Have a call stand for an object, even for a plain `dict` or `list`. Return whether none did yet."""
-        if type(target) in _ATOMS or id(target) in self.anchored:
+        if type(target) in ATOMS or id(target) in self.anchored:
             return False
         self.anchored[id(target)] = _Anchor(target, find, arguments)
         return True
@@ -132,11 +131,11 @@ class Scope:
         return None
 
     def _can_pickle(self, value: object) -> bool:
-        if type(value) not in _ATOMS and id(value) not in self._tested:
+        if type(value) not in ATOMS and id(value) not in self._tested:
             # The value may hold the object that asks.
             self._tested[id(value)] = (value, True)
             self._tested[id(value)] = (value, self.refusal(value) is None)
-        return type(value) in _ATOMS or self._tested[id(value)][1]
+        return type(value) in ATOMS or self._tested[id(value)][1]
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -40,7 +40,9 @@ def reduce_references(references: Any) -> Any:
 
 
 def reduce_block(block: Any) -> Any:
-    return (rebuild.shared_block, (*block.__reduce__(), block.refs)) if block.refs.has_reference() else NotImplemented
+    """Reduce a block as it is. With protocol 5, pandas would copy strided values."""
+    reduced = block.__reduce__()
+    return (rebuild.shared_block, (*reduced, block.refs)) if block.refs.has_reference() else reduced
 
 
 def reduce_series_manager(manager: Any) -> Any:

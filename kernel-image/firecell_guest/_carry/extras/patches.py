@@ -25,6 +25,7 @@ _LIBRARY_STATE = re.compile(r"cache|memo|^last_(exc|type|value|traceback)$|^_$|^
 _REGISTERING = re.compile("register|install|patch|^add_|^enable|^init|^pandas$|^pickle$")
 # `nest_asyncio` is applied again instead.
 _NOT_PATCHING = ("nest_asyncio",)
+_SAMPLED_ITEMS = 100
 
 
 class Place(NamedTuple):
@@ -332,6 +333,8 @@ def _may_be_shared(namespace: dict[str, Any], steps: Steps) -> bool:
             return True
         if isinstance(step, str):
             value = dict.get(one, step) if isinstance(one := baseline.attributes_of(value), dict) else None
+        elif type(value) in (list, tuple):
+            return any(issubclass(type(one), type | types.ModuleType) for one in value[:_SAMPLED_ITEMS])
         else:
             value = value.get(step[0]) if type(value) is dict else None
     return issubclass(type(value), type | types.ModuleType)
