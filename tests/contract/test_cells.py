@@ -66,6 +66,9 @@ def test_habits_of_scripts_end_the_cell_and_spare_the_kernel(box, code):
 
 def test_a_traceback_names_the_line_of_its_own_cell(box):
     assert "----> 2 1 / 0" in box.run("x = 1\n1 / 0").error.traceback
+    stored = box.run("print(*get_ipython().history_manager.exceptions[1]['traceback'])").stdout
+    assert "ZeroDivisionError" in stored
+    assert "interactiveshell" not in stored
     assert box.run("%no_such_magic").error.traceback == ""
     assert "ZeroDivision" not in box.run("await __import__('asyncio').sleep(0); [][0]").error.traceback
 
