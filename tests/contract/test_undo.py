@@ -145,7 +145,8 @@ def test_copies_never_cost_the_kernel_its_memory(new_box):
         stdout_of(box, "import numpy as np, time; small = np.ones(2**22); numbers = (n for n in range(9))")
         run = undo(box, "hog = [np.ones(2**22) for _ in range(99)]; time.sleep(30)")
         assert (run.error.name, run.state_lost) == ("OutOfMemory", False)
-        assert stdout_of(box, "print(next(numbers)); del numbers, small; large = np.ones(22 * 2**20)") == "0"
+        # Over half of the limit. Without cgroups, a sandbox's share of the template takes another 110 MiB or so.
+        assert stdout_of(box, "print(next(numbers)); del numbers, small; large = np.ones(19 * 2**20)") == "0"
         saved = box.checkpoint()
         # Each of these would take the memory twice, if a copy stayed.
         rewrite = "large += 1; time.sleep(0.3); print(large.min())"
