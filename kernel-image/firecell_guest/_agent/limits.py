@@ -20,8 +20,6 @@ from firecell_guest._wire.layout import HOME
 
 # A limit on processes counts threads, those of the agent and of an idle kernel included.
 OWN_THREADS = 9
-# The highest out-of-memory score.
-FIRST_TO_GO = 1000
 
 _INTERVAL_S = 0.05
 # After each sample, rest this many times as long as it took.
@@ -38,7 +36,7 @@ class ProcessLimits:
 
     processes: int = 32_768
     open_files: int = 65_536
-    oom_score: int = FIRST_TO_GO
+    oom_score: int = procfs.FIRST_TO_GO
 
     def apply(self) -> None:
         """Set the limits on this process, a new kernel or command."""

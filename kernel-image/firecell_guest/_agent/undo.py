@@ -14,7 +14,7 @@ from firecell_guest._agent.commands.service import CommandService
 from firecell_guest._agent.files.service import FileService
 from firecell_guest._agent.kernels.frozen import FrozenKernel
 from firecell_guest._agent.kernels.python import PythonKernel
-from firecell_guest._agent.limits import FIRST_TO_GO, ProcessLimits
+from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.relay import KernelRelay
 from firecell_guest._agent.services import Request, Service, refusing_on_error
 from firecell_guest._agent.tasks import start_task
@@ -29,9 +29,8 @@ _REVIVAL_S = 30.0
 _MAX_CHECKPOINT_COPIES = 8
 # Copies count as processes, and must leave room for kernels.
 _PROCESSES_FOR_EACH_COPY = 4
-# Out-of-memory scores, in thousandths of the limit. An atomic cell's copy outlasts its kernel, which it can replace.
-# A checkpoint's goes first, so kernels then stand only just above the agent.
-_LAST_TO_GO, _BEHIND_COPIES = 1, 20
+# The out-of-memory score of a copy that is not expendable. It outlasts its kernel, which it can replace.
+_LAST_TO_GO = 1
 
 
 @dataclass
@@ -125,7 +124,7 @@ class UndoService:
         try:
             self._rank_for_memory()
             for context, kernel in kernels.items():
-                mark.copies[context] = await kernel.freeze(FIRST_TO_GO if is_expendable else _LAST_TO_GO)
+                mark.copies[context] = await kernel.freeze(procfs.FIRST_TO_GO if is_expendable else _LAST_TO_GO)
             others = set(procfs.other_pids()) - set(self.copy_pids())
             others -= {kernels[context].pid for context, copy in mark.copies.items() if not copy.has_threads}
             if others:
@@ -222,7 +221,7 @@ class UndoService:
     def _rank_for_memory(self, has_new_kernels: bool = False) -> None:
         """Have Linux end expendable copies before any kernel, and any kernel before the agent."""
         has_copies = self._exiting or any(mark.is_expendable for mark in self._marks.values())
-        score = _BEHIND_COPIES if has_copies else FIRST_TO_GO
+        score = procfs.BEHIND_FORKS if has_copies else procfs.FIRST_TO_GO
         if has_new_kernels or score != self._limits.oom_score:
             self._limits.oom_score = score
             for relay in self._relays().values():

@@ -6,6 +6,8 @@ import os
 # Places in the result of `stat_fields`. The times include those of reaped children.
 PARENT, SESSION, THREADS, RESIDENT_PAGES = 1, 3, 17, 21
 CPU_TICKS = slice(11, 15)
+# Out-of-memory scores, in thousandths of the limit: the highest, and a kernel's while a fork of it must go first.
+FIRST_TO_GO, BEHIND_FORKS = 1000, 20
 
 _MAX_STAT_BYTES = 2048
 

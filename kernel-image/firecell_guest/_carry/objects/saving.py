@@ -23,7 +23,6 @@ _unreported_fork = os.fork
 _BUSY_S, _IDLE_S = 25.0, 1.0
 # Looking this often also shows that a saver is still at work.
 _POLL_S = 0.002
-_FIRST_TO_GO = 1000
 _HEAP_TYPE = 1 << 9
 
 _Result = TypeVar("_Result")
@@ -143,7 +142,7 @@ def _wait_for(child: int, answers: Any) -> None:
 
 
 def _answer(read: Callable[[], object], pipe: Any, what: str) -> None:
-    procfs.set_oom_score(_FIRST_TO_GO)
+    procfs.set_oom_score(procfs.FIRST_TO_GO)
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         answer = (None, read())

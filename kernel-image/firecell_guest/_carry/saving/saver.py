@@ -29,7 +29,6 @@ _POLL_S = 0.25
 _KEEP_ALIVE_S = 5.0
 # How long a saver may send nothing: while it computes, while it waits, and while it waits for Polars' threads.
 _BUSY_S, _IDLE_S, _IDLE_IN_POLARS_S = 30.0, 5.0, 0.2
-_FIRST_TO_GO, _SPARED = 1000, 20
 
 
 class Failure(NamedTuple):
@@ -62,10 +61,10 @@ def fork(then: Callable[[int], object] = lambda _: None) -> int:
 @contextlib.contextmanager
 def sparing_others() -> Iterator[None]:
     """Lower the out-of-memory score of every process, so that a saver is killed before any of them."""
-    scores = {pid: score for pid in procfs.pids() if (score := procfs.oom_score(pid)) > _SPARED}
+    scores = {pid: score for pid in procfs.pids() if (score := procfs.oom_score(pid)) > procfs.BEHIND_FORKS}
     try:
         for pid in scores:
-            procfs.set_oom_score(_SPARED, pid)
+            procfs.set_oom_score(procfs.BEHIND_FORKS, pid)
         yield
     finally:
         for pid, score in scores.items():
@@ -151,7 +150,7 @@ def _be_saver(job: Job, progress: Progress, data: int | None, events: int) -> No
         return noting
 
     try:
-        procfs.set_oom_score(_FIRST_TO_GO)
+        procfs.set_oom_score(procfs.FIRST_TO_GO)
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         faulthandler.disable()
         journal = open(events, "wb")  # noqa: SIM115
