@@ -40,7 +40,7 @@ from firecell._errors import (
     VariablesNotCarried,
 )
 from firecell._models.audit import Actor, Approval, ApprovalInfo, AuditEntry, Decision
-from firecell._models.charts import Axes, Axis, Box, Chart, Guide, Series, Tick
+from firecell._models.charts import Annotation, Axes, Axis, Box, Chart, Encoding, Guide, Series, Shape, Tick, Violin
 from firecell._models.checkpoints import Checkpoint
 from firecell._models.commands import (
     CommandEvent,
@@ -86,6 +86,7 @@ from firecell._sdk.sandbox import AsyncSandbox, Sandbox
 __all__ = [
     "Abilities",
     "Actor",
+    "Annotation",
     "Approval",
     "ApprovalInfo",
     "ApprovalNotFound",
@@ -123,6 +124,7 @@ __all__ = [
     "DiskFull",
     "Drained",
     "DroppedEvent",
+    "Encoding",
     "EndEvent",
     "Event",
     "Execution",
@@ -171,6 +173,7 @@ __all__ = [
     "SandboxNotFound",
     "SandboxPaused",
     "Series",
+    "Shape",
     "SnapshotUnusable",
     "StartEvent",
     "Table",
@@ -183,5 +186,6 @@ __all__ = [
     "UsageSample",
     "Variable",
     "VariablesNotCarried",
+    "Violin",
     "WatchEvent",
 ]

@@ -12,6 +12,7 @@ Floats = npt.NDArray[np.float64]
 Column = Union[npt.NDArray[Any], "pd.Index[Any]"]
 
 BOX_NUMBERS = ("whisker_low", "q1", "median", "q3", "whisker_high")
+GRID_TYPES = ("heatmap", "contour", "surface")
 
 
 class Unreadable(Exception):
@@ -20,30 +21,53 @@ class Unreadable(Exception):
 
 @dataclass(eq=False)
 class Series:
-    """One series. `columns` have an entry for each point, bin, slice or box. `traits` hold for the series as a whole.
+    """One series. `columns` have an entry for each point, bin, box or violin. `traits` hold for the series as a whole.
 
-    A histogram has one more of `edges`. A heatmap's `values` are a row for each of `y`. An error is a row of two.
+    A histogram has one more of `edges`. A grid's `values` are a row for each of `y`. An error is a row of two. A
+    violin's `values` and `widths` are arrays. A column that the host's model has no field for becomes an encoding,
+    whose label is in `titles`. A contour's `levels` are a list in `traits`.
     """
 
     type: str
     label: str | None
     columns: dict[str, Column]
     traits: dict[str, Any] = field(default_factory=dict)
+    titles: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        if self.type == "heatmap":
+        if self.type in GRID_TYPES:
             return self.columns["values"].size
         return min(map(len, self.columns.values()))
 
     def only(self, places: npt.NDArray[Any], label: str | None) -> "Series":
-        return Series(self.type, label, {name: one[places] for name, one in self.columns.items()}, dict(self.traits))
+        columns = {name: one[places] for name, one in self.columns.items()}
+        return Series(self.type, label, columns, dict(self.traits), self.titles)
+
+
+@dataclass(eq=False)
+class Annotations:
+    """Some pieces of text. `places` has their coordinates, on each of the axes `x`, `y` and `z` that places them."""
+
+    texts: list[str]
+    places: dict[str, Column] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Shape:
+    """A span, rectangle, ellipse, line, arrow or polygon. `places` has its `x` and `y`, or for a span one of them."""
+
+    type: str
+    label: str | None
+    places: dict[str, Column]
 
 
 @dataclass
 class Axis:
     label: str | None = None
     scale: str = "linear"
+    unit: str | None = None
+    ticks_differ: bool = False
 
 
 @dataclass
@@ -56,6 +80,11 @@ class Plot:
     twin_of: int | None = None
     # By axis, `x` or `y`: the places of its ticks, and their labels.
     ticks: dict[str, tuple[Column, list[str]]] = field(default_factory=dict)
+    annotations: list[Annotations] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)
+    projection: str | None = None
+    z: Axis | None = None
+    inset_of: int | None = None
 
 
 @dataclass
@@ -63,6 +92,7 @@ class Chart:
     title: str | None
     plots: list[Plot]
     unread: set[str] = field(default_factory=set)
+    annotations: list[Annotations] = field(default_factory=list)
 
 
 def floats(values: Any) -> Floats:
@@ -125,3 +155,9 @@ def box_columns(labels: Column, numbers: Any, outliers: list[Floats]) -> dict[st
     five = dict(zip(BOX_NUMBERS, floats(numbers).reshape(-1, 5).T, strict=True))
     counts = np.array([len(some) for some in outliers])
     return {"label": labels, **five, "outliers": objects(outliers), "total_outliers": counts}
+
+
+def violin_columns(labels: Column, values: list[Column], widths: list[Floats]) -> dict[str, Column]:
+    """Make the columns of a violin series, from each violin's widths in any unit."""
+    shares = [one / np.nanmax(one) if np.any(one) else one for one in widths]
+    return {"label": labels, "values": objects(values), "widths": objects(shares)}

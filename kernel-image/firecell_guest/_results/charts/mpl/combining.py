@@ -82,4 +82,4 @@ def _joined(parts: list[Series]) -> Series:
         pieces = [part.columns.get(name, np.full((part.size, 2), np.nan)) for part in parts]
         is_index = isinstance(pieces[0], pd.Index)
         columns[name] = pd.Index(pieces[0]).append(pieces[1:]) if is_index else np.concatenate(pieces)  # type: ignore[arg-type]
-    return Series(first.type, first.label, columns, first.traits)
+    return Series(first.type, first.label, columns, first.traits, first.titles)

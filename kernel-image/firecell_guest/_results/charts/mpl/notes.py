@@ -95,7 +95,14 @@ class Centres:
     y: Floats
 
 
-Origin = Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
+@dataclass(eq=False)
+class Described:
+    """The origin of artists whose series a watcher made from a library's own data. `parts` hold only plain values."""
+
+    parts: list[dict[str, Any]]
+
+
+Origin = Described | Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
 
 
 @dataclass

@@ -17,6 +17,7 @@ from matplotlib.text import Annotation, Text
 
 from firecell_guest._results.charts.model import Plot, Unreadable, floats
 from firecell_guest._results.charts.mpl import combining, notes
+from firecell_guest._results.charts.mpl.described import read_described
 from firecell_guest._results.charts.mpl.legends import LegendNames
 from firecell_guest._results.charts.mpl.marks import Mark, MarkReader
 from firecell_guest._results.charts.mpl.notes import ORIGINS, SOURCE_DATA, SourceData
@@ -62,7 +63,10 @@ class PlotReader:
         marks: list[Mark] = []
         for pieces in groups:
             try:
-                if mark := self._read_group(pieces, marks):
+                if isinstance(origin := ORIGINS.get(pieces[0]), notes.Described):
+                    described = read_described(origin, pieces, reader.x, reader.y, self._names.of_group)
+                    marks += [Mark(series, SourceData()) for series in described]
+                elif mark := self._read_group(pieces, marks):
                     marks.append(mark)
             except Unreadable as unreadable:
                 self._unread.add(str(unreadable))
