@@ -2,10 +2,10 @@
 
 import functools
 
+from firecell_guest._results.charts.bundles import watch_altair, watch_plotly
 from firecell_guest._results.charts.mpl import watch_matplotlib, watch_pandas, watch_seaborn
 from firecell_guest._results.charts.saved import read_figure, report_saved_figures, watch_saving
 from firecell_guest._results.charts.shown import watch_showing
-from firecell_guest._results.charts.specs.bundles import watch_altair, watch_plotly
 from firecell_guest._results.charts.watching import ImportWatcher
 
 __all__ = ["read_figure", "report_saved_figures", "watch_plotting"]

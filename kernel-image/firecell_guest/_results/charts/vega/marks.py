@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from firecell_guest._results.charts import statistics
+from firecell_guest._results.charts import vega_fields as fields
 from firecell_guest._results.charts.model import Column, Series, Unreadable, direction, floats, guide, names, objects
-from firecell_guest._results.charts.specs import statistics
-from firecell_guest._results.charts.specs import vega_fields as fields
-from firecell_guest._results.charts.specs.vega_fields import Spec, is_discrete, is_measure
+from firecell_guest._results.charts.vega.fields import Spec, is_discrete, is_measure
 
 _TYPES = {
     **dict.fromkeys(("point", "circle", "square", "tick"), "scatter"),

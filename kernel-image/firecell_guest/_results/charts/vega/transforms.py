@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from firecell_guest._results.charts.model import Unreadable
-from firecell_guest._results.charts.specs.vega_fields import Spec, column_of
+from firecell_guest._results.charts.vega.fields import Spec, column_of
 
 _UNREAD = "transformed data"
 _COMPARISON = re.compile(

@@ -6,9 +6,9 @@ from collections import defaultdict
 from typing import Any
 
 from firecell_guest._results.charts.model import Axis, Chart, Plot, Series, Unreadable, guide
-from firecell_guest._results.charts.specs.plotly_traces import Trace, TraceReader, is_horizontal, read_pie
-from firecell_guest._results.charts.specs.plotly_values import array, on_scale, plain, scale_of
-from firecell_guest._results.charts.specs.statistics import to_shares
+from firecell_guest._results.charts.plotly.traces import Trace, TraceReader, is_horizontal, read_pie
+from firecell_guest._results.charts.plotly.values import array, on_scale, plain, scale_of
+from firecell_guest._results.charts.statistics import to_shares
 
 _SCALES = {"date": "datetime", "multicategory": "category", "category": "category", "linear": "linear", "log": "log"}
 _ON_AXES = {"scatter", "scattergl", "bar", "histogram", "box", "heatmap", "violin", "contour", "image", "candlestick"}

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from firecell_guest._results.charts.model import Chart, Plot, Unreadable
-from firecell_guest._results.charts.specs.vega_fields import Spec, axis_of, channels_of, column_of, mark_of, text_of
-from firecell_guest._results.charts.specs.vega_marks import read_marks
-from firecell_guest._results.charts.specs.vega_transforms import transformed
+from firecell_guest._results.charts.vega.fields import Spec, axis_of, channels_of, column_of, mark_of, text_of
+from firecell_guest._results.charts.vega.marks import read_marks
+from firecell_guest._results.charts.vega.transforms import transformed
 
 _CONCATENATIONS = ("hconcat", "vconcat", "concat")
 _FACETS = ("row", "column", "facet")

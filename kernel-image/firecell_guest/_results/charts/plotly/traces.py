@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from firecell_guest._results.charts import statistics
 from firecell_guest._results.charts.model import (
     Column,
     Floats,
@@ -19,8 +20,7 @@ from firecell_guest._results.charts.model import (
     floats,
     objects,
 )
-from firecell_guest._results.charts.specs import statistics
-from firecell_guest._results.charts.specs.plotly_values import array, is_array, numbers, on_scale, plain
+from firecell_guest._results.charts.plotly.values import array, is_array, numbers, on_scale, plain
 
 Trace = dict[str, Any]
 

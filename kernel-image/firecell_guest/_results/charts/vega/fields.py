@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from firecell_guest._results.charts.model import Axis, Column, Unreadable, category_names, floats
-from firecell_guest._results.charts.specs.statistics import Bins, vega_bins
+from firecell_guest._results.charts.statistics import Bins, vega_bins
 
 Spec = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""Plotly figures, read from their specification as plotly.js would draw them."""

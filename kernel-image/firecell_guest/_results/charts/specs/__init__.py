@@ -1,1 +1,0 @@
-"""Figures that a browser draws from a JSON specification: Plotly's, and Altair's Vega-Lite."""

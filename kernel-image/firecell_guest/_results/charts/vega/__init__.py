@@ -1,0 +1,1 @@
+"""Altair charts, read from their specification as Vega-Lite would draw them."""
