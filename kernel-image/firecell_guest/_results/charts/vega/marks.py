@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from firecell_guest._results.charts import statistics
-from firecell_guest._results.charts import vega_fields as fields
 from firecell_guest._results.charts.model import Column, Series, Unreadable, direction, floats, guide, names, objects
+from firecell_guest._results.charts.vega import fields
 from firecell_guest._results.charts.vega.fields import Spec, is_discrete, is_measure
 
 _TYPES = {
