@@ -302,7 +302,7 @@ def test_charts_are_summarised_and_saved_in_the_form_that_they_have(run, tmp_pat
         "alt.Chart(pd.DataFrame({'k': ['a'], 'n': [2]})).mark_bar().encode(x='k', y='n').show()\n"
         "plt.hist([1, 1, 3], bins=2); plt.savefig('spread.pdf'); plt.close()",
     )
-    for line in ("pie: a = 25.0%, b = 75.0%", "bar: a = 2", "2 bins from 1 to 3, heights 2, 1", "Saved as: spread.pdf"):
+    for line in ("pie: a = 1 (25%), b = 3 (75%)", "bar: a = 2", "1 to 2 = 2, 2 to 3 = 1", "Saved as: spread.pdf"):
         assert line in done.stdout
     pictures = tmp_path / "firecell-out/pictures"
     names = sorted(path.name for path in pictures.iterdir())

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from firecell import Sandbox, Series
-from firecell._models.text.charts import _numbers
+from firecell import Sandbox
 from support import only_result, stdout_of
 
 IMPORTS = """
@@ -382,7 +381,3 @@ def test_a_chart_outlasts_a_spec_that_is_too_large_to_carry(box):
     code = "import plotly.graph_objects as go; go.Figure(go.Bar(x=['a'], y=[3]), {'meta': 'x' * 17 * 2**20})"
     run = box.run(code)
     assert (run.truncated, run.results[-1].chart.axes[0].series[0].y) == (True, [3])
-
-
-def test_a_pie_without_labels_has_a_summary():
-    assert "unnamed = 100.0%" in _numbers(Series(type="pie", label=None, fractions=[1.0]))

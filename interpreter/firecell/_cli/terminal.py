@@ -16,13 +16,14 @@ from firecell._errors import SandboxFailed
 from firecell._kernels.results import without_colour
 from firecell._models.executions import EndEvent, Event, Execution, Result, ResultEvent, TextEvent
 from firecell._models.tables import Table, Value
-from firecell._models.text.charts import summarise_chart
+from firecell._models.text.charts import chart_text
 from firecell._models.text.fitting import format_value
 from firecell._models.text.notices import limit_lines, network_lines
 
 _SHOWN_ROWS = 20
 _CELL_WIDTH = 40
 _PIPED_WIDTH = 160
+_CHART_CHARS = 1500
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _NUMERIC_TYPES = ("integer", "float", "decimal")
 
@@ -67,7 +68,7 @@ class CellPrinter:
         if result.table:
             self._show_table(result.table)
         elif result.chart:
-            self._print("\n".join(summarise_chart(result.chart)))
+            self._print(chart_text(result.chart, _CHART_CHARS))
         elif result.kind == "json":
             self._print(json.dumps(result.mime["application/json"], ensure_ascii=False))
         else:

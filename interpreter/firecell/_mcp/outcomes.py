@@ -10,11 +10,12 @@ from mcp import types
 from msgspec.structs import replace
 
 from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, ToolReply, picture
-from firecell._models.charts import Chart, Series
+from firecell._models.charts import POINT_FIELDS, Chart, Series
 from firecell._models.commands import CommandResult
 from firecell._models.executions import Execution, Result, Usage
 from firecell._models.tables import Table
-from firecell._models.text.charts import summarise_chart
+from firecell._models.text.charts import chart_text
+from firecell._models.text.coordinates import magnitudes
 from firecell._models.text.fitting import fit_text, notice
 from firecell._models.text.notices import fitting_losses, loss_list
 
@@ -23,7 +24,6 @@ DATA_FACTOR = 4
 MAX_PICTURES = 8
 _MOST_RESULTS = 20
 _LOSS_CHARS = 300
-_ALONG_X = ("x", "y", "base", "y2", "x_error", "y_error", "sizes", "colors")
 
 _Data = dict[str, Any]
 
@@ -130,7 +130,7 @@ def _result_data(result: Result, room: int) -> _Data:
                 built: _Data = msgspec.to_builtins(data)
                 return built
             most = max(room, 0) // 8 if most is None else most // 2
-    words = "\n".join(summarise_chart(result.chart)) if result.chart else result.text
+    words = chart_text(result.chart, max(room // 2, 0)) if result.chart else result.text
     text = fit_text(words, max(room // 2, 0))
     return {"kind": result.kind, "text": text} | ({"truncated": True} if whole or text != words else {})
 
@@ -144,11 +144,18 @@ def _shortened(whole: Table | Chart, most: int) -> Table | Chart:
 
 
 def _downsampled(series: Series, most: int) -> Series:
-    """Keep every nth point of a line, scatter or area. A missing bar or slice would mislead, so those stay whole."""
+    """Keep every nth point of a line, scatter or area, with its ends and extremes. A missing bar would mislead."""
     if series.type not in ("line", "scatter", "area") or len(series.x) <= most:
         return series
-    stride = math.ceil(len(series.x) / most)
-    return replace(series, **{name: getattr(series, name)[::stride] for name in _ALONG_X})
+    count, heights = len(series.x), magnitudes(series.y)
+    extremes = (choose(heights, key=heights.__getitem__, default=0) for choose in (min, max))
+    kept = sorted({*range(0, count, math.ceil(count / most)), *extremes, count - 1})
+
+    def some(values: list[Any]) -> list[Any]:
+        return values and [values[index] for index in kept]
+
+    encodings = [replace(one, values=some(one.values)) for one in series.encodings]
+    return replace(series, encodings=encodings, **{name: some(getattr(series, name)) for name in POINT_FIELDS})
 
 
 def _largest(make: Callable[[int], _Data], budget: int) -> _Data:

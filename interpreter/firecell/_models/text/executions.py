@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from firecell._errors import InvalidRequest
 from firecell._models.executions import CellError, Execution, FileChange, Result
-from firecell._models.text.charts import summarise_chart
+from firecell._models.text.charts import chart_text
 from firecell._models.text.fitting import fit_lines, fit_text, notice
 from firecell._models.text.markup import html_to_text
 from firecell._models.text.notices import limit_lines, loss_list, network_lines
@@ -37,7 +37,7 @@ class _Part(NamedTuple):
 def render(execution: Execution, max_chars: int) -> str:
     if isinstance(max_chars, bool) or not isinstance(max_chars, int) or max_chars < 0:
         raise InvalidRequest(f"`max_chars` must be a whole number, 0 or more, not {max_chars!r}")
-    status, others = _status_part(execution), _other_parts(execution)
+    status, others = _status_part(execution), _other_parts(execution, max_chars)
     if not others:
         return status.within(max_chars) if status else fit_text("(no output)", max_chars)
     texts = []
@@ -133,22 +133,22 @@ def _status_lines(execution: Execution, room_for_losses: int | None = None) -> s
     return "\n".join(lines)
 
 
-def _other_parts(execution: Execution) -> list[_Part]:
+def _other_parts(execution: Execution, max_chars: int) -> list[_Part]:
     streams = {"output since the last cell": execution.late_output, "stdout": execution.stdout}
     streams["stderr"] = execution.stderr
     parts = [_text_part(f"{name}:\n{_plain(text)}", name) for name, text in streams.items() if text.strip()]
-    parts += map(_result_part, execution.results)
+    parts += (_result_part(result, max_chars) for result in execution.results)
     if execution.files:
         lines = list(map(_file_line, execution.files))
         parts.append(_Part("\n".join(lines), lambda room: fit_lines(lines, room, "files"), "the list of files"))
     return parts
 
 
-def _result_part(result: Result) -> _Part:
+def _result_part(result: Result, max_chars: int) -> _Part:
     if table := result.table:
         return _Part(table_text(table), lambda room: table_text(table, room))
-    if result.chart and (lines := summarise_chart(result.chart)):
-        return _Part("\n".join(lines), lambda room: fit_lines(lines, room, "lines of this chart"))
+    if (chart := result.chart) and (text := chart_text(chart, max_chars)):
+        return _Part(text, lambda room: chart_text(chart, room))
     return _text_part(_result_text(result) or "(an empty display)")
 
 
