@@ -42,14 +42,19 @@ def result_of(result: Result) -> Json:
             line["json"] = value
     if result.chart:
         line["chart"] = chart_of(result.chart)
-    if result.table and not lacks_data(result) and _has_distinct_names(result.table):
-        line["data"] = _by_column(result.table)
+    if (frame := _frame_of(result)) and not frame.truncated and _has_distinct_names(frame):
+        line["data"] = _by_column(frame)
     return line
 
 
 def lacks_data(result: Result) -> bool:
     """Say whether a result's table is only a preview, which must not pass for the whole."""
-    return bool(result.table and result.table.truncated)
+    return bool((frame := _frame_of(result)) and frame.truncated)
+
+
+def _frame_of(result: Result) -> Table | None:
+    """Return a result's table if it is a data frame, since E2B gives `data` for nothing else."""
+    return result.table if result.table and not result.table.origin else None
 
 
 class TableFetcher:

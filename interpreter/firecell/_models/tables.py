@@ -5,6 +5,7 @@ import warnings
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from firecell._errors import TableNotFound
 
@@ -34,12 +35,17 @@ class Column(Struct, kw_only=True, omit_defaults=True):
     dtype: str | None = None
     categories: list[Value] | None = None
     ordered: bool = False
+    decimals: Annotated[int, Meta(ge=0, le=20, description="Its library had rounded it to so many places.")] | None = (
+        None
+    )
 
 
 class Table(Struct, kw_only=True):
     """A table's first rows and columns, or with `offset` a page of it. The first `index_columns` were its index.
 
     `cut_values` counts the values that were too long, and end in an ellipsis. `handle` serves to fetch the rest.
+    `last_rows` end the table, and repeat none of `rows`. `origin` is numpy, xarray or statsmodels, or null for a data
+    frame. A value that is several tables has the others in `related`.
     """
 
     columns: list[Column]
@@ -52,10 +58,22 @@ class Table(Struct, kw_only=True):
     total_is_lower_bound: Annotated[bool, Meta(description="A query was too slow to count all its rows.")] = False
     handle: Annotated[str, Meta(pattern=_HANDLE)] | None = None
     offset: Count | None = None
+    last_rows: list[list[Value]] = []
+    display_rows: Annotated[Count, Meta(description="How many rows its library's options ask to see.")] | None = None
+    display_columns: Annotated[Count, Meta(description="How many columns they ask to see.")] | None = None
+    column_axis: Annotated[list[str | None], Meta(description="What each level of the columns' names stands for.")] = []
+    caption: str | None = None
+    notes: list[str] = []
+    origin: str | None = None
+    related: "list[Table]" = []
 
     def __post_init__(self) -> None:
-        if any(len(row) != len(self.columns) for row in self.rows):
+        if any(len(row) != len(self.columns) for row in (*self.rows, *self.last_rows)):
             raise ValueError("a row's length differs from the number of columns")
+        if self.last_rows and len(self.rows) + len(self.last_rows) > self.total_rows:
+            raise ValueError("the last rows overlap the first")
+        if any(table.related for table in self.related):
+            raise ValueError("a related table has related tables")
 
     def to_pandas(self) -> "pd.DataFrame":
         """Return these rows as a typed DataFrame. Warn if they are only a preview, or if values were cut."""
@@ -78,6 +96,10 @@ class PageQuery(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class DownloadQuery(Struct, kw_only=True, forbid_unknown_fields=True):
     format: FileFormat = "parquet"
+
+
+def without_handles(table: Table) -> Table:
+    return replace(table, handle=None, related=[replace(one, handle=None) for one in table.related])
 
 
 def checked_handle(handle: str) -> str:

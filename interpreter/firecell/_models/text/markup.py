@@ -1,13 +1,29 @@
-"""The visible text of an HTML fragment."""
+"""The visible text of an HTML fragment, with its tables as Markdown."""
 
 import contextlib
 import re
 from html.parser import HTMLParser
+from typing import NamedTuple
+
+from firecell._models.text.tables import markdown_row, markdown_rule
 
 _UNSEEN = ("script", "style", "template")
-_ON_THEIR_OWN_LINE = re.compile("br|div|h[1-6]|li|p|pre|table|tr")
+_ON_THEIR_OWN_LINE = re.compile("br|caption|d[dt]|div|h[1-6]|li|p|pre|table|tr")
 # Python's parser is slow on some malformed input.
 _MAX_PARSED_CHARS = 100_000
+# Spans and padding let a few tags ask for a huge grid. Past this, cells are no longer lined up.
+_MAX_ADDED_CHARS = 200_000
+_CELL_CHARS = 3
+_SPAN = re.compile(r"\s*(\d{1,4})")
+
+_Attributes = list[tuple[str, str | None]]
+
+
+class _Cell(NamedTuple):
+    pieces: list[str]
+    is_heading: bool
+    columns: int
+    rows: int
 
 
 class _TextExtractor(HTMLParser):
@@ -15,18 +31,87 @@ class _TextExtractor(HTMLParser):
         super().__init__()
         self.pieces: list[str] = []
         self._hidden_by: str | None = None
+        # A table inside another is part of the text of its cell.
+        self._depth = 0
+        self._rows: list[list[_Cell]] = []
+        self._cell: _Cell | None = None
+        self._spare_chars = _MAX_ADDED_CHARS
 
-    def handle_starttag(self, tag: str, attrs: object) -> None:
+    def handle_starttag(self, tag: str, attrs: _Attributes) -> None:
         self._hidden_by = self._hidden_by or (tag if tag in _UNSEEN else None)
-        self.pieces.append("\n" if _ON_THEIR_OWN_LINE.fullmatch(tag) else " | " if tag in ("td", "th") else "")
+        self._depth += tag == "table"
+        if self._depth <= 1 and tag == "tr":
+            self._rows.append([])
+            self._cell = None
+        elif self._depth <= 1 and tag in ("td", "th"):
+            self._cell = _Cell([], tag == "th", _span(attrs, "colspan"), _span(attrs, "rowspan"))
+            self._rows = self._rows or [[]]
+            self._rows[-1].append(self._cell)
+        else:
+            self._add("\n" if _ON_THEIR_OWN_LINE.fullmatch(tag) or tag in ("td", "th") else "")
 
     def handle_endtag(self, tag: str) -> None:
         self._hidden_by = None if tag == self._hidden_by else self._hidden_by
-        self.pieces.append("\n" if _ON_THEIR_OWN_LINE.fullmatch(tag) else "")
+        if self._depth <= 1 and tag == "table":
+            self.end_table()
+        elif self._depth <= 1 and tag in ("td", "th", "tr"):
+            self._cell = None
+        self._depth = max(0, self._depth - (tag == "table"))
+        self._add("\n" if _ON_THEIR_OWN_LINE.fullmatch(tag) else "")
 
     def handle_data(self, data: str) -> None:
         if not self._hidden_by:
-            self.pieces.append(data.replace("\n", " "))
+            self._add(data.replace("\n", " "))
+
+    def end_table(self) -> None:
+        rows = [row for row in self._rows if row]
+        self._rows, self._cell = [], None
+        grid = self._lined_up(rows)
+        width = max(map(len, grid), default=0)
+        lines = [
+            markdown_row(row + [""] * (width - len(row)) if self._spend(width - len(row)) else row) for row in grid
+        ]
+        if headings := next((place for place, row in enumerate(rows) if not _is_heading(row)), min(len(rows), 1)):
+            lines.insert(headings, markdown_rule(width))
+        self.pieces.append("\n" + "\n".join(lines) + "\n")
+
+    def _add(self, text: str) -> None:
+        (self._cell.pieces if self._cell else self.pieces).append(text)
+
+    def _lined_up(self, rows: list[list[_Cell]]) -> list[list[str]]:
+        """Give each cell its column. A label is repeated wherever it spans, and any other value only downwards."""
+        grid: list[dict[int, str]] = [{} for _ in rows]
+        for number, row in enumerate(rows):
+            place = 0
+            for cell in row:
+                while place in grid[number]:
+                    place += 1
+                text = " ".join("".join(cell.pieces).split()).replace("\\", "\\\\").replace("|", "\\|")
+                grid[number][place] = text
+                height = min(cell.rows, len(rows) - number)
+                if self._spend(height * cell.columns - 1, len(text)):
+                    for line in grid[number : number + height]:
+                        for shift in range(cell.columns):
+                            line.setdefault(place + shift, text if cell.is_heading or not shift else "")
+        return [
+            [line.get(place, "") for place in range(max(line) + 1)]
+            if self._spend(max(line) + 1 - len(line))
+            else [line[place] for place in sorted(line)]
+            for line in grid
+        ]
+
+    def _spend(self, cells: int, chars: int = 0) -> bool:
+        self._spare_chars -= cells * (chars + _CELL_CHARS)
+        return self._spare_chars >= 0
+
+
+def _span(attributes: _Attributes, name: str) -> int:
+    found = _SPAN.match(dict(attributes).get(name) or "")
+    return max(1, int(found[1])) if found else 1
+
+
+def _is_heading(row: list[_Cell]) -> bool:
+    return all(cell.is_heading or not "".join(cell.pieces).strip() for cell in row)
 
 
 def html_to_text(html: str) -> tuple[str, int]:
@@ -36,6 +121,7 @@ def html_to_text(html: str) -> tuple[str, int]:
         reader.feed(html[:_MAX_PARSED_CHARS])
         # Text is held back while it could be the start of a character reference.
         reader.feed("<i>")
+        reader.end_table()
         lines = (" ".join(line.split()) for line in "".join(reader.pieces).split("\n"))
         return "\n".join(filter(None, lines)), max(0, len(html) - _MAX_PARSED_CHARS)
     return html, 0

@@ -1,44 +1,93 @@
 """A table as Markdown, in as many rows and columns as there is room for."""
 
 import bisect
-import json
 from collections.abc import Callable
+from typing import NamedTuple
 
 from firecell._models.tables import Table, Value
 from firecell._models.text.fitting import fit_text, notice
+from firecell._models.text.table_cells import SHORT_CELL_CHARS, name_cell, value_cells
 
-_SHORT_CELL_CHARS = 60
+# What pandas shows of a long frame.
+_DEFAULT_ROWS = 10
+_DEFAULT_COLUMNS = 20
 # Columns give way until this many rows fit.
 _WANTED_ROWS = 5
-_ESCAPES = str.maketrans({"|": "\\|", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+_GAP = "\n\n"
+
+
+class _View(NamedTuple):
+    """How much of a table to show. In a short view, long values are cut and floats are rounded."""
+
+    height: int
+    width: int
+    is_short: bool = True
 
 
 def table_text(table: Table, room: int | None = None) -> str:
-    """Render a table as Markdown in `room` characters. Without `room`, render all that it holds."""
-    height, width = len(table.rows), len(table.columns)
-    if room is None:
-        return _markdown(table, height, width, None)
-    # Every value takes at least 3 characters, so there is no point in trying more.
-    height, width = min(height, room // 3), min(width, room // 3)
-    if height * width <= room // 3 and len(whole := _markdown(table, height, width, None)) <= room:
-        return whole
+    """Render a table, its related tables and its notes: the default view, or as much of that as fits in `room`."""
+    tables = [table, *table.related]
+    notes = "\n".join(note for one in tables for note in one.notes)
+    texts = [_markdown(one, _default_view(one)) for one in tables] + [notes] * bool(notes)
+    if room is None or len(_GAP.join(texts)) <= room:
+        return _GAP.join(texts)
+    left = room - len(_GAP) * (len(texts) - 1)
+    if left < len(texts):
+        return fit_text(_GAP.join(texts), room, head_share=1)
+    # Short parts stay whole, and long ones share the rest equally.
+    for done, place in enumerate(sorted(range(len(texts)), key=lambda place: len(texts[place]))):
+        if len(texts[place]) > (share := left // (len(texts) - done)):
+            texts[place] = _fitted(tables[place], share) if place < len(tables) else fit_text(notes, share)
+        left -= len(texts[place])
+    return _GAP.join(texts)
+
+
+def markdown_row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def markdown_rule(width: int) -> str:
+    return "|---" * width + "|"
+
+
+def _default_view(table: Table) -> _View:
+    """Show all that the preview holds, or the two ends of a table that its own library would not show whole."""
+    held, asked = len(table.rows) + len(table.last_rows), table.display_rows or _DEFAULT_ROWS
+    if table.offset is not None or table.total_rows <= max(len(table.rows), asked):
+        return _View(held, len(table.columns), is_short=False)
+    width = table.index_columns + (table.display_columns or _DEFAULT_COLUMNS)
+    return _View(min(held, asked), min(len(table.columns), width))
+
+
+def _fitted(table: Table, room: int) -> str:
+    height, width, _ = _default_view(table)
+    # Every value takes at least 4 characters, so there is no point in trying more.
+    height, width = min(height, room // 4), min(width, room // 4)
+
+    def fits(rows: int, columns: int) -> bool:
+        return rows * columns <= room // 4 and len(_markdown(table, _View(rows, columns))) <= room
+
     for least in sorted({min(height, _WANTED_ROWS), min(height, 1)}, reverse=True):
-        if text := _widest(table, least, height, width, room):
-            return text
+        if columns := _most(width, lambda count: fits(least, count)):  # noqa: B023
+            rows = max(least, _most(height, lambda count: fits(count, columns)))
+            return _markdown(table, _View(rows, columns))
     return fit_text(f"{_heading(table)}\n{notice('its rows are cut')}", room, head_share=1)
 
 
-def _widest(table: Table, least_rows: int, height: int, width: int, room: int) -> str | None:
-    def text(rows: int, columns: int) -> str:
-        return _markdown(table, rows, columns, _SHORT_CELL_CHARS)
-
-    columns = _most(width, lambda count: len(text(least_rows, count)) <= room)
-    rows = _most(height, lambda count: len(text(count, columns)) <= room)
-    return chosen if columns and len(chosen := text(max(rows, least_rows), columns)) <= room else None
-
-
 def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+    # All may fit where one less does not, since that needs a notice.
+    return limit if fits(limit) else bisect.bisect_left(range(1, limit), True, key=lambda count: not fits(count))
+
+
+def _ends(table: Table, height: int) -> tuple[list[list[Value]], list[list[Value]]]:
+    """Choose `height` rows, half from the table's start and half from its end, as far as the preview has them."""
+    first, last = table.rows, table.last_rows
+    if last and len(first) + len(last) == table.total_rows:
+        first = last = first + last
+    if height == table.total_rows:
+        return first[:height], []
+    tail = min(len(last), max(height // 2, height - len(first)))
+    return first[: height - tail], last[len(last) - tail :]
 
 
 def _heading(table: Table) -> str:
@@ -46,31 +95,31 @@ def _heading(table: Table) -> str:
     return f"Table: {at_least}{table.total_rows:,} rows x {table.total_columns:,} columns"
 
 
-def _markdown(table: Table, height: int, width: int, cell_chars: int | None) -> str:
-    columns = table.columns[:width]
-    grid = [
-        [column.name for column in columns],
-        *([_value_text(one) for one in row[:width]] for row in table.rows[:height]),
-    ]
-    lines = [_heading(table)]
+def _markdown(table: Table, view: _View) -> str:
+    columns = table.columns[: view.width]
+    head, tail = _ends(table, view.height)
+    rows = [row[: view.width] for row in head + tail]
+    lines = [_heading(table) + (f" ({', '.join(column.type for column in columns)})" if columns else "")]
+    if table.caption:
+        lines.append(f"Caption: {name_cell(table.caption)}")
+    if any(table.column_axis):
+        levels = (name_cell(name, view.is_short) if name else "(unnamed)" for name in table.column_axis)
+        lines.append(f"Columns are values of: {', '.join(levels)}")
+    cells = [value_cells(column, [row[place] for row in rows], view.is_short) for place, column in enumerate(columns)]
     if columns:
-        lines[0] += f" ({', '.join(column.type for column in columns)})"
-        header, *rows = (f"| {' | '.join(_cell(text, cell_chars) for text in row)} |" for row in grid)
-        lines += ["", header, "|---" * width + "|", *rows]
+        body = [markdown_row(list(row)) for row in zip(*(texts for texts, _ in cells), strict=True)]
+        if tail:
+            body.insert(len(head), markdown_row(["…"] * len(columns)))
+        header = markdown_row([name_cell(column.name, view.is_short) for column in columns])
+        lines += ["", header, markdown_rule(len(columns)), *body]
     cuts = []
-    if height < table.total_rows:
-        cuts.append(f"{table.total_rows - height:,} more rows")
-    if width < table.total_columns:
-        cuts.append(f"{table.total_columns - width:,} more columns")
-    if table.cut_values or (cell_chars and any(len(text) > cell_chars for row in grid for text in row)):
+    if len(rows) < table.total_rows:
+        cuts.append(f"{table.total_rows - len(rows):,} {'middle' if tail else 'more'} rows")
+    if len(columns) < table.total_columns:
+        cuts.append(f"{table.total_columns - len(columns):,} more columns")
+    texts = [one for row in [*rows, [column.name for column in columns]] for one in row if isinstance(one, str)]
+    was_cut = table.cut_values or table.last_rows
+    if any((view.is_short and len(text) > SHORT_CELL_CHARS) or (was_cut and text.endswith("…")) for text in texts):
         cuts.append("values ending in …")
-    return "\n".join([*lines, "", notice(f"{', '.join(cuts)} cut")] if cuts else lines)
-
-
-def _value_text(value: Value) -> str:
-    """Format a value, quoting a string that would be mistaken for a missing value."""
-    return value if isinstance(value, str) and value not in ("", "null") else json.dumps(value)
-
-
-def _cell(text: str, limit: int | None) -> str:
-    return (text[: limit - 1] + "…" if limit and len(text) > limit else text).translate(_ESCAPES)
+    remarks = ["floats rounded"] * any(is_rounded for _, is_rounded in cells) + [f"{', '.join(cuts)} cut"] * bool(cuts)
+    return "\n".join([*lines, "", notice("; ".join(remarks))] if remarks else lines)
