@@ -117,7 +117,7 @@ def _markdown(table: Table, view: _View) -> str:
         cuts.append(f"{table.total_rows - len(rows):,} {'middle' if tail else 'more'} rows")
     if len(columns) < table.total_columns:
         cuts.append(f"{table.total_columns - len(columns):,} more columns")
-    texts = [one for row in [*rows, [column.name for column in columns]] for one in row if isinstance(one, str)]
+    texts = [column.name for column in columns] + [one for row in rows for one in row if isinstance(one, str)]
     was_cut = table.cut_values or table.last_rows
     if any((view.is_short and len(text) > SHORT_CELL_CHARS) or (was_cut and text.endswith("…")) for text in texts):
         cuts.append("values ending in …")
