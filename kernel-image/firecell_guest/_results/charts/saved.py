@@ -4,6 +4,7 @@ import base64
 import contextlib
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from firecell_guest._results.charts.mpl.figure import figure_to_json
+from firecell_guest._results.charts.mpl.notes import ORIGINS, Layer
 from firecell_guest._results.charts.shown import drawing
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 from firecell_guest._wire import CHART_MIME
@@ -59,6 +61,7 @@ class _Save:
 
 _saves: list[_Save] = []
 _left_out: set[Path] = set()
+_being_displayed: ContextVar[list[Figure]] = ContextVar("being_displayed")
 
 
 def watch_saving() -> None:
@@ -74,6 +77,19 @@ def read_figure(figure: Figure) -> dict[str, Any]:
         _saves.remove(save)
         return {**chart, "files": save.file_names()}
     return chart
+
+
+def with_chart(make_bundle: Callable[[], Any]) -> Any:
+    """Add the chart to a MIME bundle and its metadata, which a library makes by saving a figure to memory."""
+    figures: list[Figure] = []
+    token = _being_displayed.set(figures)
+    try:
+        made = make_bundle()
+    finally:
+        _being_displayed.reset(token)
+    with ignoring_errors():
+        made[0][CHART_MIME] = read_figure(figures[-1])
+    return made
 
 
 def report_saved_figures(_: object = None) -> None:
@@ -96,6 +112,7 @@ def _publish(bundle: dict[str, Any]) -> None:
 def _savefig(savefig: Callable[..., Any], figure: Figure, /, *arguments: Any, **options: Any) -> Any:
     with drawing(figure) as is_shown:
         result = savefig(figure, *arguments, **options)
+    _being_displayed.get([]).append(figure)
     with ignoring_errors():
         target = arguments[0] if arguments else options["fname"]
         if figure.axes and (path := _path(figure, target, options.get("format"))):
@@ -138,10 +155,20 @@ def _note(figure: Figure, path: Path) -> None:
     else:
         if _saves:
             _saves[-1].draw()
-        _saves.append(save := _Save(id(figure), repr(figure), chart, [path], undrawn=figure))
+        _saves.append(save := _Save(_identity(figure), repr(figure), chart, [path], undrawn=figure))
     if path.stat().st_size <= _MAX_PICTURE_BYTES and (content := path.read_bytes()).startswith(_PNG_SIGNATURE):
         save.png, save.undrawn = content, None
 
 
 def _find(figure: Figure, chart: dict[str, Any]) -> _Save | None:
-    return next((save for save in _saves if save.figure_id == id(figure) and save.chart == chart), None)
+    identity = _identity(figure)
+    return next((save for save in _saves if save.figure_id == identity and save.chart == chart), None)
+
+
+def _identity(figure: Figure) -> int:
+    """Return what tells figures apart. seaborn.objects and plotnine make a new one at each save or display."""
+    return (
+        0
+        if any(isinstance(ORIGINS.get(one), Layer) for axes in figure.axes for one in axes.get_children())
+        else id(figure)
+    )

@@ -1,20 +1,215 @@
-"""The series that a watcher described as they were drawn, in the terms of the finished plot's axes."""
+"""What a watcher described from a library's own data. It is reported only while the artists are as they were drawn."""
 
-from collections.abc import Callable
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.collections import Collection, PathCollection, QuadMesh
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.text import Annotation, Text
 
-from firecell_guest._results.charts.model import Series
+from firecell_guest._results.charts.model import Annotations, Chart, Plot, Series, Shape, Unreadable, floats, objects
 from firecell_guest._results.charts.mpl.axis import AxisReader
-from firecell_guest._results.charts.mpl.notes import Described
+from firecell_guest._results.charts.mpl.notes import ORIGINS, Described, Heading, Layer, Panel, mark
+
+_KINDS = {kind.__name__: kind for kind in (Series, Annotations, Shape)}
+
+
+def note_series(artists: list[Artist], series: list[tuple[Series, dict[str, str]]], name: str) -> None:
+    """Note the series that artists draw, each with the axis, `x` or `y`, of every column that holds positions."""
+    mark(artists, Described([{**vars(one), "axes": axes} for one, axes in series], name, _checksum(artists)))
+
+
+def note_layer(artists: list[Artist], drawn: Iterable[Any], name: str, unread: Iterable[str] = ()) -> None:
+    """Note the series, annotations and shapes that artists draw, which are already in the user's terms."""
+    parts = [(type(one).__name__, vars(one)) for one in drawn]
+    mark(artists, Layer(parts, name, _checksum(artists), list(unread)))
+
+
+def panel_of(axes: Axes) -> Panel:
+    if not isinstance(panel := ORIGINS.get(axes), Panel):
+        panel = ORIGINS[axes] = Panel()
+    return panel
+
+
+def note_heading(artist: Artist, role: str, plots: Iterable[Axes]) -> Heading:
+    heading = ORIGINS[artist] = Heading(role)
+    for axes in plots:
+        panel_of(axes).headings.append(heading)
+    return heading
+
+
+def note_legend(legend: Artist, plots: Iterable[Axes]) -> None:
+    note_heading(legend, "legend", plots).texts = _texts_in(legend)
 
 
 def read_described(
     origin: Described, pieces: list[Artist], x: AxisReader, y: AxisReader, rename: Callable[[str | None], str | None]
 ) -> list[Series]:
+    drawn = [artist for artist in _children(pieces[0].axes) if ORIGINS.get(artist) is origin]
+    if _checksum(drawn) != origin.checksum:
+        raise Unreadable(origin.name)
     found = []
     for part in origin.parts:
-        columns = dict(part["columns"])
-        columns |= {name: axis.points(columns[name]) for name, axis in (("x", x), ("y", y)) if name in columns}
-        found.append(Series(part["type"], rename(part["label"]), columns, dict(part["traits"])))
+        series = Series(
+            part["type"], rename(part["label"]), *(dict(part[one]) for one in ("columns", "traits", "titles"))
+        )
+        for name, axis in part["axes"].items():
+            reader, column = x if axis == "x" else y, series.columns[name]
+            if column.dtype == object:
+                series.columns[name] = objects(map(reader.measures, column))
+            else:
+                series.columns[name] = (reader.points if name in ("x", "y", "label") else reader.measures)(
+                    floats(column)
+                )
+        found.append(series)
     return found
+
+
+def amend(chart: Chart, plots: dict[Axes, Plot], figure: Figure) -> None:
+    """Add the layers, scales and headings of the plots that a library laid out in its own way."""
+    panels = {axes: panel for axes in plots if isinstance(panel := ORIGINS.get(axes), Panel)}
+    if not panels:
+        return
+    loose = [*_loose(figure), *(text for axes in panels for text in (axes.title, *axes.texts))]
+    shown = {id(origin): one for one in loose if one.get_visible() and isinstance(origin := ORIGINS.get(one), Heading)}
+    for axes, panel in panels.items():
+        plot = plots[axes]
+        _restore_axes(plot, panel, axes)
+        _add_layers(plot, axes)
+        titles = [] if axes.title in ORIGINS and axes.get_title() else [plot.title]
+        for heading in (heading for heading in panel.headings if id(heading) in shown):
+            texts = _texts_in(shown[id(heading)])
+            if heading.role == "legend":
+                _rename(plot, heading.texts, texts)
+            elif heading.role in ("x", "y"):
+                getattr(plot, heading.role).label = texts[0] or None
+            elif heading.role == "title" and not chart.title and _heads_all(heading, plots):
+                continue
+            else:
+                titles += texts
+        plot.title = " | ".join(filter(None, titles)) or None
+    for heading in next(iter(panels.values())).headings:
+        if heading.role == "title" and id(heading) in shown and not chart.title and _heads_all(heading, plots):
+            chart.title = _texts_in(shown[id(heading)])[0] or None
+
+
+def _heads_all(heading: Heading, plots: Iterable[Axes]) -> bool:
+    return all(heading in getattr(ORIGINS.get(axes), "headings", ()) for axes in plots)
+
+
+def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
+    for name in "xy":
+        if not any(tick.label1.get_visible() for tick in vars(getattr(axes, f"{name}axis")).get("majorTicks", [])):
+            plot.ticks.pop(name, None)
+        axis, (places, labels) = getattr(plot, name), plot.ticks.get(name, (floats([]), []))
+        axis.scale = panel.scales.get(name, axis.scale)
+        if panel.has_hidden_labels:
+            axis.label = getattr(axes, f"{name}axis").get_label_text() or axis.label
+        if names := panel.categories.get(name):
+            axis.ticks_differ = False
+            if any(names.get(place, label) != label for place, label in zip(places, labels, strict=True)):
+                plot.unread.add("tick labels")
+        elif name in panel.ticks:
+            drawn, values = panel.ticks[name]
+            tick, known = np.nonzero(np.isclose(floats(places)[:, None], drawn, rtol=1e-12, atol=1e-12))
+            plot.ticks[name] = (values[known], [labels[one] for one in tick])
+            axis.ticks_differ = False
+    if panel.ticks and (plot.series or plot.shapes or any(some.places for some in plot.annotations)):
+        # What the cell drew itself is placed in logarithms or days, which only the library could turn back.
+        plot.series, plot.shapes = [], []
+        plot.annotations = [Annotations(some.texts) for some in plot.annotations]
+        plot.unread.add("added artists")
+
+
+def _add_layers(plot: Plot, axes: Axes) -> None:
+    layers: dict[Layer, list[Artist]] = defaultdict(list)
+    for artist in _children(axes):
+        if isinstance(origin := ORIGINS.get(artist), Layer):
+            layers[origin].append(artist)
+    found = []
+    for layer, artists in layers.items():
+        if _checksum(artists) == layer.checksum:
+            plot.unread.update(layer.unread)
+            found += [_KINDS[kind](**fields) for kind, fields in layer.parts]
+        elif any(map(_is_visible, artists)):
+            plot.unread.add(layer.name)
+    plot.series[:0] = [replace(one, traits=dict(one.traits)) for one in found if isinstance(one, Series)]
+    plot.annotations[:0] = [one for one in found if isinstance(one, Annotations)]
+    plot.shapes[:0] = [one for one in found if isinstance(one, Shape)]
+
+
+def _rename(plot: Plot, before: list[str], now: list[str]) -> None:
+    """Follow the cell's changes to a legend's texts."""
+    if before == now:
+        return
+    names = dict(zip(before, now, strict=False))
+    if len(before) != len(now) or len(names) < len(set(zip(before, now, strict=True))):
+        plot.unread.add("legend")
+        return
+
+    def renamed(text: str | None) -> str | None:
+        return text and (names[text] if text in names else ", ".join(names.get(one, one) for one in text.split(", ")))
+
+    for series in plot.series:
+        series.label = renamed(series.label)
+        for trait in series.traits.keys() & {"legend_title", "color_label", "size_label"}:
+            series.traits[trait] = renamed(series.traits[trait])
+
+
+def _texts_in(artist: Artist) -> list[str]:
+    return [artist.get_text()] if isinstance(artist, Text) else [text.get_text() for text in artist.findobj(Text)]
+
+
+def _loose(figure: Any) -> Iterator[Artist]:
+    yield from (*figure.texts, *figure.artists, *figure.legends)
+    for part in figure.subfigs:
+        yield from _loose(part)
+
+
+def _children(axes: Any) -> list[Artist]:
+    return axes._children  # type: ignore[no-any-return]
+
+
+def _is_visible(artist: Artist) -> bool:
+    return artist.get_visible() and (artist.get_alpha() is None or bool(np.any(artist.get_alpha())))
+
+
+def _checksum(artists: Iterable[Artist]) -> int:
+    """Sum up where the visible artists are and what they say, whatever their order."""
+    total = 0
+    for artist in filter(_is_visible, artists):
+        checksum = zlib.crc32(artist.get_text().encode(errors="replace")) if isinstance(artist, Text) else 1
+        for numbers in _geometry(artist):
+            checksum = zlib.crc32(np.ascontiguousarray(numbers, dtype=float).data, checksum)
+        total += checksum
+    return total
+
+
+def _geometry(artist: Artist) -> list[Any]:
+    match artist:
+        case Line2D():
+            return [artist.get_xydata()]
+        case PathCollection():
+            return [artist.get_offsets()]
+        case AxesImage() | QuadMesh():
+            return [artist.get_array()]
+        case Collection():
+            return [path.vertices for path in artist.get_paths()]
+        case Rectangle():
+            return [(*artist.get_xy(), artist.get_width(), artist.get_height())]
+        case Annotation():
+            return [artist.xy]
+        case Text():
+            return [artist.get_position()]
+        case Patch() if hasattr(artist, "get_xy"):
+            return [artist.get_xy()]
+    return []

@@ -10,8 +10,9 @@ from matplotlib.legend import Legend
 
 from firecell_guest._results.charts.encoding import encode_chart
 from firecell_guest._results.charts.model import Chart, Plot
+from firecell_guest._results.charts.mpl.described import amend
 from firecell_guest._results.charts.mpl.legends import LegendNames
-from firecell_guest._results.charts.mpl.notes import COPIES
+from firecell_guest._results.charts.mpl.notes import COPIES, ORIGINS, Decoration
 from firecell_guest._results.charts.mpl.plot import PlotReader, is_shown, title_of, unread_name
 from firecell_guest._results.charts.watching import ignoring_errors
 
@@ -26,12 +27,13 @@ def _read(figure: Figure) -> Chart:
     if figure in COPIES:
         return Chart(figure.get_suptitle() or None, [], {"copied figure"})
     shown = [axes for axes in figure.axes if axes.get_visible() and not hasattr(axes, "_colorbar")]
-    names = LegendNames([*figure.legends, *(one for axes in shown for one in _legends(axes))], _container_labels(shown))
+    legends = [legend for legend in figure.legends if not isinstance(ORIGINS.get(legend), Decoration)]
+    names = LegendNames([*legends, *(one for axes in shown for one in _legends(axes))], _container_labels(shown))
     plots = [_read_plot(axes, names) for axes in shown]
     chart = Chart(figure.get_suptitle() or None, plots, _loose_names(figure))
     known = {label for plot in plots for series in plot.series for label in series.columns.get("labels", [])}
     known |= {series.label for plot in plots for series in plot.series}
-    if not all(names.are_all_in(legend, known) for legend in figure.legends):
+    if not all(names.are_all_in(legend, known) for legend in legends):
         chart.unread.add("legend")
     for place, (axes, plot) in enumerate(zip(shown, plots, strict=True)):
         if not all(names.are_all_in(legend, known) for legend in _legends(axes)):
@@ -40,6 +42,7 @@ def _read(figure: Figure) -> Chart:
         plot.twin_of = next((earlier for earlier in range(place) if shown[earlier] in twins), None)
         plot.x.label = plot.x.label or figure.get_supxlabel() or None
         plot.y.label = plot.y.label or figure.get_supylabel() or None
+    amend(chart, dict(zip(shown, plots, strict=True)), figure)
     return chart
 
 
@@ -66,5 +69,6 @@ def _container_labels(plots: list[Axes]) -> dict[Artist, Any]:
 def _loose_names(figure: Any) -> set[str]:
     headings = (figure._suptitle, figure._supxlabel, figure._supylabel) if figure.figure is figure else ()
     loose = [*figure.texts, *figure.lines, *figure.patches, *figure.images, *figure.artists]
+    loose = [artist for artist in loose if not isinstance(ORIGINS.get(artist), Decoration)]
     found = {unread_name(artist) for artist in loose if is_shown(artist) and artist not in headings}
     return found.union(*map(_loose_names, figure.subfigs))

@@ -7,7 +7,7 @@ figure is left as it is, and no note refers to an artist, so none keeps a figure
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, MappingView
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -100,9 +100,42 @@ class Described:
     """The origin of artists whose series a watcher made from a library's own data. `parts` hold only plain values."""
 
     parts: list[dict[str, Any]]
+    name: str = "shape"
+    checksum: int = 0
 
 
-Origin = Described | Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
+@dataclass(eq=False)
+class Layer(Decoration):
+    """The origin of one layer of seaborn.objects or plotnine. Its `parts` are read in place of its artists."""
+
+    parts: list[tuple[str, dict[str, Any]]]
+    name: str
+    checksum: int
+    unread: list[str]
+
+
+@dataclass(eq=False)
+class Heading(Decoration):
+    """A title, facet, axis label (`x` or `y`) or legend, outside the plots whose panels list it."""
+
+    role: str
+    texts: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Panel:
+    """The origin of an axes that a library laid out in its own way. The dictionaries are by axis."""
+
+    headings: list[Heading] = field(default_factory=list)
+    scales: dict[str, str] = field(default_factory=dict)
+    categories: dict[str, dict[float, str]] = field(default_factory=dict)
+    # Where positions are not the values themselves: the positions of the ticks, and their values.
+    ticks: dict[str, tuple[Floats, Column]] = field(default_factory=dict)
+    # The labels of inner plots are hidden, and still hold.
+    has_hidden_labels: bool = False
+
+
+Origin = Described | Panel | Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
 
 
 @dataclass
