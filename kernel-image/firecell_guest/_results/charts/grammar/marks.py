@@ -133,7 +133,7 @@ class Marks:
         return self.series("bar", self.at(x="x", y="y") | columns, {"stacked": self.stacked})
 
     def widths(self, low: Floats, high: Floats) -> Column:
-        return np.abs(self.x(high) - self.x(low))
+        return np.asarray(np.abs(self.x(high) - self.x(low)))
 
     def histograms(self) -> list[Series]:
         """Read bins from `xmin` to `xmax`. Those that do not follow one another without a gap are bars."""
