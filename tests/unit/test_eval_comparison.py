@@ -19,7 +19,7 @@ from firecell._eval.compare.tolerances import Tolerances
 from firecell._eval.markers import Markers, markers_of
 from firecell._eval.reports.chart_previews import previews_of
 from firecell._eval.tasks import TaskSettings
-from firecell_guest._wire import TABLE_MIME
+from firecell_guest._wire import CHART_MIME, TABLE_MIME
 from support.eval import cell
 from support.outputs import printed, shown
 
@@ -237,3 +237,15 @@ def test_what_widgets_caught_is_not_matched_in_every_pair():
 
 def test_a_long_progress_bar_is_its_last_state():
     assert compare(printed("".join(f"\b\r{step}" for step in range(30_000))), printed("29999")).differences == []
+
+
+@pytest.mark.parametrize(("heights", "differs"), [([4, 9], False), ([4, 8], True)])
+def test_a_chart_that_the_last_release_stored_is_compared_by_its_numbers(heights, differs):
+    axis = {"label": None, "scale": "linear"}
+    plot = {"title": None, "x": axis, "y": axis}
+    bars = {"type": "bar", "label": None, "x": [1, 2], "y": [4, 9]}
+    stored = {"title": None, "axes": [plot | {"series": [bars], "unread": ["text"]}]}
+    named = bars | {"x": ["1 day", "2 weeks"], "y": heights}
+    read = {"title": None, "axes": [plot | {"series": [named], "annotations": [{"text": "peak"}]}], "annotations": []}
+    findings = compare(*(shown({"text/plain": "<Figure>", CHART_MIME: chart}) for chart in (stored, read)))
+    assert (bool(findings.differences), len(findings.not_compared)) == (differs, 1)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from firecell._models.charts import Axes, Axis, Chart, Coordinate, Series, Tick
 
 Json = dict[str, Any]
@@ -18,6 +20,8 @@ _TYPES = {
     "pie": "pie",
     "box": "box_and_whisker",
 }
+# A plot keeps its kind when these are drawn over it.
+_ACCESSORIES = ("segments", "rug")
 _SCALES = {"linear", "log", "datetime", "symlog", "logit", "function", "functionlog", "asinh"}
 _UNIT = re.compile(r"(?<=\s)\(([^()]*)\)|\[([^\[\]]*)\]")
 # Each bar repeats the name of its series, so a small chart could become gigabytes.
@@ -27,14 +31,17 @@ _MAX_REPEATED_CHARS = 2**22
 def chart_of(chart: Chart) -> Json:
     bars = (series for axes in chart.axes for series in axes.series if _TYPES.get(series.type) == "bar")
     repeated = sum(len(series.label or "") * len(series.counts or series.y) for series in bars)
-    plots = [_plot(axes) for axes in chart.axes] if repeated <= _MAX_REPEATED_CHARS else []
+    # E2B's clients take each plot for a subplot, which an inset or a secondary axis is not.
+    subplots = (axes for axes in chart.axes if axes.inset_of is None and (axes.series or axes.twin_of is None))
+    plots = [_plot(axes) for axes in subplots] if repeated <= _MAX_REPEATED_CHARS else []
     if len(plots) == 1:
         return plots[0] | {"title": plots[0]["title"] or chart.title}
     return {"type": "superchart" if plots else "unknown", "title": chart.title, "elements": plots}
 
 
 def _plot(axes: Axes) -> Json:
-    kinds = {_TYPES.get(series.type, "unknown") for series in axes.series}
+    axes = replace(axes, series=[series for series in axes.series if series.type not in _ACCESSORIES])
+    kinds = {"unknown" if axes.projection else _TYPES.get(series.type, "unknown") for series in axes.series}
     plot: Json = {"type": kinds.pop() if len(kinds) == 1 else "unknown", "title": axes.title, "elements": []}
     match plot["type"]:
         case "line" | "scatter":

@@ -8,9 +8,7 @@ Coordinate = None | float | str
 # One distance for both sides of a point, or the distances below and above it.
 ErrorBar = Coordinate | tuple[Coordinate, Coordinate]
 
-# The types of series whose `values` are a row for each of `y`.
-GRID_TYPES = ("heatmap", "contour", "surface")
-# The fields that have an entry for each point of any other series.
+# The fields that have an entry for each point of a series that is no grid.
 POINT_FIELDS = (
     *("labels", "x", "y", "z", "x2", "y2", "base", "widths", "x_error", "y_error"),
     *("values", "fractions", "sizes", "colors", "hex_colors"),
@@ -118,7 +116,7 @@ class Series(Struct, kw_only=True, omit_defaults=True):
             raise ValueError(f"the lists of a {self.type} series differ in length")
 
     def _lines_up(self) -> bool:
-        if self.type in GRID_TYPES:
+        if is_grid(self):
             are_rows = all(isinstance(row, list) and len(row) == len(self.x) for row in self.values)
             sides = ((self.x_edges, self.x), (self.y_edges, self.y))
             are_edges = all(len(edges) in (0, len(centres) + 1) for edges, centres in sides)
@@ -129,6 +127,11 @@ class Series(Struct, kw_only=True, omit_defaults=True):
             return False
         lists = [getattr(self, name) for name in POINT_FIELDS] + [self.counts, self.boxes, self.violins]
         return len({len(one) for one in (*lists, *(encoding.values for encoding in self.encodings))} - {0}) <= 1
+
+
+def is_grid(series: Series) -> bool:
+    """Tell whether a series has a row of `values` for each of its `y`, as a heatmap does."""
+    return series.type == "heatmap" or any(isinstance(row, list) for row in series.values[:1])
 
 
 class Guide(Struct, kw_only=True):

@@ -29,6 +29,19 @@ def chart_data(chart: Chart) -> Json:
     return data
 
 
+def plotted_numbers(old: Chart, new: Chart) -> tuple[Json, Json]:
+    """Return the numbers that two charts both give. What else they have depends on the version that read each."""
+    sides: tuple[Json, Json] = {}, {}
+    for number, plots in enumerate(zip(old.axes, new.axes, strict=False)):
+        for kind in dict.fromkeys(series.type for series in plots[0].series):
+            olds, news = ([one for one in plot.series if one.type == kind] for plot in plots)
+            for place, pair in enumerate(zip(olds, news, strict=True) if len(olds) == len(news) else ()):
+                for side, series in zip(sides, pair, strict=True):
+                    numbers = {"y": series.y, "counts": series.counts, "values": series.values}
+                    side[f"plot {number}, {kind} {place}"] = numbers | {"medians": [box.median for box in series.boxes]}
+    return sides
+
+
 def specification(bundle: Json, with_style: bool = True) -> Json | None:
     """Return the specification of a Plotly or Vega-Lite chart."""
     for mime, value in bundle.items():

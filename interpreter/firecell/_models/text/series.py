@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from firecell._models.charts import GRID_TYPES, POINT_FIELDS, Box, Coordinate, ErrorBar, Series, Violin
+from firecell._models.charts import POINT_FIELDS, Box, Coordinate, ErrorBar, Series, Violin, is_grid
 from firecell._models.text.coordinates import formatter, item, items, magnitudes, plain, some_of, span
 
 _RANKED = 3
@@ -24,7 +24,7 @@ def series_name(series: Series) -> str:
 
 def value_count(series: Series) -> int:
     """Return a lower bound on the number of values that `listing` writes."""
-    if series.type in GRID_TYPES:
+    if is_grid(series):
         return len(series.x) * len(series.y)
     if _has_pieces(series) and len(_columns(series)) == 2:
         return len(set(series.x))
@@ -35,7 +35,7 @@ def listing(series: Series) -> str | None:
     """Give every value, or None if the series holds only a sample of them."""
     if _size(series) < series.total_points:
         return None
-    if series.type in GRID_TYPES:
+    if is_grid(series):
         return _listed_grid(series)
     if series.boxes or series.violins:
         return "; ".join([*(_box(box, with_outliers=True) for box in series.boxes), *map(_violin, series.violins)])
@@ -51,7 +51,7 @@ def listing(series: Series) -> str | None:
 
 
 def summary(series: Series) -> str:
-    if series.type in GRID_TYPES:
+    if is_grid(series):
         return _grid_summary(series)
     if series.boxes or series.violins:
         return _distributions_summary(series)
@@ -76,7 +76,7 @@ def summary(series: Series) -> str:
 
 
 def _size(series: Series) -> int:
-    if series.type in GRID_TYPES:
+    if is_grid(series):
         return len(series.x) * len(series.y)
     return max(len(series.counts), len(series.boxes), len(series.violins), *map(len, _columns(series).values()))
 
