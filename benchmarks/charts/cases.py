@@ -1,6 +1,7 @@
 """Everyday plots, each with the series that it shows. Those are stated from the data, with NumPy and pandas only."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -20,9 +21,11 @@ from data import (
     t,
 )
 
-IMPORTS = """
+SETUP = f"""{Path(__file__).with_name("data.py").read_text()}
 import altair as alt, matplotlib.pyplot as plt, plotly.express as px, plotly.graph_objects as go, seaborn as sns
+plt.switch_backend("agg")
 """
+DRAWN_BY_MATPLOTLIB = ("matplotlib", "pandas", "seaborn")
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The CPU time that reading charts adds to the plots of the accuracy benchmark.
+"""The CPU time that reading charts adds to everyday plots and to large ones.
 
     uv run python benchmarks/charts/overhead.py
 
@@ -16,8 +16,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import msgspec
-from accuracy import PEER_LIBRARIES, SETUP
-from cases import LIBRARIES
+from cases import DRAWN_BY_MATPLOTLIB, LIBRARIES, SETUP
 from IPython.core.pylabtools import print_figure
 
 from firecell import Chart
@@ -42,7 +41,7 @@ def start(reads):
     if reads:
         watch_plotting()
     exec(
-        f"{SETUP}\nplt.switch_backend('agg')\nimport plotly.io\nplotly.io.renderers.default = 'plotly_mimetype'",
+        f"{SETUP}\nimport plotly.io\nplotly.io.renderers.default = 'plotly_mimetype'",
         namespace,
     )
 
@@ -80,7 +79,9 @@ def main():
             times = {reads: [] for reads in workers}
             for _ in range(trials):
                 for reads, worker in workers.items():
-                    times[reads].append(worker.submit(cpu_ms, code, name in (*PEER_LIBRARIES, *LARGE), reads).result())
+                    times[reads].append(
+                        worker.submit(cpu_ms, code, name in (*DRAWN_BY_MATPLOTLIB, *LARGE), reads).result()
+                    )
             totals = {reads: totals[reads] + min(times[reads]) / len(codes) for reads in workers}
         overhead = totals[True] / totals[False] - 1
         worst = max(worst, overhead)

@@ -38,9 +38,11 @@ class Shown:
 
 
 def start_shell():
+    main = sys.modules["__main__"]
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    # IPython puts its own in that place.
+    sys.modules["__main__"] = main
     shell.display_formatter = ResultFormatter(parent=shell)
-    shell.ast_node_interactivity = "none"
     watch_plotting()
     plt.switch_backend(INLINE)
     configure_inline_support(shell, INLINE)

@@ -1,4 +1,4 @@
-"""The benchmark's everyday plots are read right, and its judge can tell when they are not."""
+"""The benchmarks' everyday plots are read right, and their judges can tell when a chart is not."""
 
 import importlib
 from collections import Counter
@@ -8,15 +8,16 @@ from msgspec.structs import replace
 
 from support import REPOSITORY
 from support.chart import chart_of, new_axes
+from support.chart_truths import judge
 
 # The libraries warn of each other's deprecations.
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture
-def accuracy(monkeypatch):
+def cases(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "benchmarks/charts")
-    return importlib.import_module("accuracy")
+    return importlib.import_module("cases")
 
 
 def spoilt(series):
@@ -34,39 +35,71 @@ def spoilt(series):
         yield replace(series, values=series.values[::-1])
 
 
-def test_every_everyday_plot_is_right_or_unread_and_would_be_wrong_if_spoilt(accuracy):
+def test_every_everyday_plot_is_right_or_unread_and_would_be_wrong_if_spoilt(cases):
     namespace, verdicts, spoilt_verdicts = {}, Counter(), set()
-    exec(f"{accuracy.SETUP}\nplt.switch_backend('agg')", namespace)
+    exec(cases.SETUP, namespace)
     new_axes()
-    for library, cases in accuracy.LIBRARIES.items():
-        for code, truths in cases.items():
-            if library in accuracy.PEER_LIBRARIES:
+    for library, plots in cases.LIBRARIES.items():
+        for code, truths in plots.items():
+            if library in cases.DRAWN_BY_MATPLOTLIB:
                 exec(code, namespace)
                 drawn = namespace["plt"].gcf()
             else:
                 drawn = eval(code, namespace)
             chart = chart_of(drawn)
             namespace["plt"].close("all")
-            verdicts[accuracy.judge_firecell(chart, truths)] += 1
+            verdicts[judge(chart, truths)] += 1
             if series := chart.axes[0].series:
                 for false in spoilt(series[0]):
                     series[0] = false
-                    spoilt_verdicts.add(accuracy.judge_firecell(chart, truths))
-    assert (verdicts["wrong"], verdicts["unread"], verdicts.total() >= 60) == (0, 2, True)
+                    spoilt_verdicts.add(judge(chart, truths))
+    assert (verdicts["wrong"], verdicts["unread"], verdicts.total() >= 60) == (0, 3, True)
     assert spoilt_verdicts == {"wrong"}
 
 
-def test_a_series_left_out_is_wrong_for_firecell_unless_it_says_so(accuracy):
-    truths = accuracy.LIBRARIES["matplotlib"]["plt.bar(['all'], [7])"]
-    chart = chart_of(new_axes())
-    assert accuracy.judge_firecell(chart, truths) == "wrong"
-    assert accuracy.judge_firecell(replace(chart, unread=["bar"]), truths) == "unread"
+@pytest.fixture
+def rendering(cases):
+    return importlib.import_module("rendering")
 
 
 @pytest.mark.parametrize(
-    ("bars", "verdict"), [([("all", 7.001)], "right"), ([], "unread"), ([("all", 0.8)], "wrong"), ([("0", 7)], "wrong")]
+    "draw",
+    [
+        lambda axes: axes.plot([1, 2, 3], [4, 9, 2]),
+        lambda axes: axes.scatter([1, 2, 3], [4, 9, 2]),
+        lambda axes: axes.barh(["a", "b", "c"], [4, 9, 2]),
+        lambda axes: axes.fill_between([1, 2, 3], [4, 9, 2]),
+        lambda axes: axes.hist([1, 1, 1, 2, 3, 3], bins=3),
+        lambda axes: axes.imshow([[1, 2], [3, 4], [9, 7]]),
+    ],
 )
-def test_the_peer_may_round_and_may_stay_silent(accuracy, bars, verdict):
-    truths = accuracy.LIBRARIES["matplotlib"]["plt.bar(['all'], [7])"]
-    elements = [{"label": label, "group": "Group 0", "value": value} for label, value in bars]
-    assert accuracy.judge_peer({"type": "bar", "elements": elements}, truths) == verdict
+def test_the_judge_of_galleries_finds_what_is_false_or_left_out(rendering, draw):
+    draw(axes := new_axes())
+    chart = chart_of(axes)
+    assert rendering.check(axes.figure, chart) == rendering.Faults()
+    (series,) = chart.axes[0].series
+    name = next(name for name in ("values", "counts", "y") if getattr(series, name))
+    chart.axes[0].series = [replace(series, **{name: getattr(series, name)[::-1]})]
+    assert rendering.check(axes.figure, chart).false
+    chart.axes[0].series = []
+    assert rendering.check(axes.figure, chart).left_out
+
+
+def test_the_judge_of_galleries_finds_swapped_names_and_lost_text(rendering):
+    axes = new_axes()
+    axes.plot([[1, 5], [2, 6]], label=["low", "high"])
+    axes.legend()
+    chart = chart_of(axes)
+    low, high = chart.axes[0].series
+    low.label, high.label = high.label, low.label
+    axes.text(0.5, 3, "a remark")
+    assert rendering.check(axes.figure, chart) == rendering.Faults(
+        ["the name of the line high", "the name of the line low"], ["the text 'a remark'"]
+    )
+
+
+def test_a_series_left_out_is_wrong_unless_it_says_so(cases):
+    truths = cases.LIBRARIES["matplotlib"]["plt.bar(['all'], [7])"]
+    chart = chart_of(new_axes())
+    assert judge(chart, truths) == "wrong"
+    assert judge(replace(chart, unread=["bar"]), truths) == "unread"

@@ -1,0 +1,57 @@
+"""What matplotlib asks a renderer to draw, in pixels. It knows nothing of how firecell reads a figure."""
+
+import numpy as np
+from matplotlib.backend_bases import RendererBase
+from matplotlib.path import Path
+
+_MOST_OUTLINES = 20_000
+
+
+class Ink(RendererBase):
+    """A renderer that keeps what one artist draws: its texts, and the points of its outlines and markers by colour."""
+
+    def __init__(self, artist, dpi):
+        super().__init__()
+        self.artist, self._dpi = artist, dpi
+        self.outlines, self.colours, self.texts, self.has_cells = [], [], [], False
+        artist.draw(self)
+        self.points = np.concatenate([np.empty((0, 2)), *self.outlines])
+
+    def draw_path(self, gc, path, transform, rgbFace=None):
+        self._add(_vertices(path, transform), rgbFace, gc.get_rgb() if gc.get_linewidth() else None)
+
+    def draw_markers(self, gc, marker_path, marker_trans, path, trans, rgbFace=None):
+        self._add(_vertices(path, trans), rgbFace, gc.get_rgb() if gc.get_linewidth() else None)
+
+    def draw_path_collection(self, gc, master, paths, transforms, offsets, offset_trans, faces, edges, *_, **__):
+        offsets = offset_trans.transform(np.ma.filled(offsets, np.nan)) if len(offsets) else np.zeros((1, 2))
+        outlines = list(self._iter_collection_raw_paths(master, paths, transforms[:1] if offsets.any() else transforms))
+        for at in range(min(max(len(outlines), len(offsets)), _MOST_OUTLINES) if outlines else 0):
+            offset = offsets[at % len(offsets)]
+            points = offset[np.newaxis] if offsets.any() else _vertices(*outlines[at % len(outlines)])
+            self._add(points, *(some[at % len(some)] if len(some) else None for some in (faces, edges)))
+        if len(offsets) > _MOST_OUTLINES:
+            self._add(offsets, (0, 0, 0, 1), None)
+
+    def draw_quad_mesh(self, *_):
+        self.has_cells = True
+
+    draw_image = draw_gouraud_triangles = draw_quad_mesh
+
+    def draw_text(self, gc, x, y, s, prop, angle, ismath=False, mtext=None):
+        if gc.get_rgb()[3] and s.strip():
+            self.texts.append(s)
+
+    def points_to_pixels(self, points):
+        return points * self._dpi / 72
+
+    def _add(self, points, face, edge):
+        colours = [tuple(colour[:3]) for colour in (face, edge) if colour is not None and (*colour, 1)[3] > 0]
+        if colours and len(points := points[np.isfinite(points).all(axis=1)]):
+            self.outlines.append(points)
+            self.colours.append(colours)
+
+
+def _vertices(path, transform):
+    drawn = path.vertices if path.codes is None else path.vertices[path.codes != Path.CLOSEPOLY]
+    return transform.transform(drawn) if len(drawn) else np.empty((0, 2))
