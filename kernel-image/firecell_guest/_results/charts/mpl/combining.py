@@ -7,24 +7,24 @@ from collections.abc import Callable, Hashable, Iterator
 import numpy as np
 import pandas as pd
 
-from firecell_guest._results.charts.model import Column, Series
-from firecell_guest._results.charts.mpl import notes
+from firecell_guest._results.charts.model import Column, Series, objects
+from firecell_guest._results.charts.mpl import notes, styles
 from firecell_guest._results.charts.mpl.marks import Mark
 
 
-def attach_errors(errors: notes.Errors, marks: list[Mark]) -> bool:
-    """Give the errors to the latest series that has just their points. Return whether there is one."""
+def attach_errors(errors: notes.Errors, marks: list[Mark], label: str | None) -> Mark | None:
+    """Give the errors to the latest series that has just their points and no other name, and return it."""
     for mark in reversed(marks):
-        is_free = not mark.series.columns.keys() & errors.distances.keys()
+        is_free = not mark.series.columns.keys() & errors.distances.keys() and label in (None, mark.series.label)
         if is_free and mark.points is not None and mark.points.shape == errors.points.shape:
             gaps = np.isnan(mark.points + errors.points).any(axis=1)
             if np.allclose(mark.points[~gaps], errors.points[~gaps], rtol=1e-12, atol=1e-12) and not gaps.all():
                 # The values of a bar are its `y`, whichever way it points.
                 is_turned = mark.series.traits.get("orientation") == "horizontal"
-                turned = {"x_error": "y_error", "y_error": "x_error"} if is_turned else {}
-                mark.series.columns.update({turned.get(name, name): one for name, one in errors.distances.items()})
-                return True
-    return False
+                axes = {"x": "y", "y": "x"} if is_turned else {"x": "x", "y": "y"}
+                mark.series.columns |= {axes[name[0]] + name[1:]: one for name, one in errors.distances.items()}
+                return mark
+    return None
 
 
 def find_stacks(marks: list[Mark]) -> list[Mark]:
@@ -32,7 +32,7 @@ def find_stacks(marks: list[Mark]) -> list[Mark]:
     tips: dict[tuple[bool, float], list[tuple[float, Series]]] = defaultdict(list)
     floating = []
     for mark in marks:
-        if mark.bases is None or mark.points is None:
+        if mark.bases is None or mark.points is None or mark.series.type != "bar":
             continue
         horizontal = mark.series.traits["orientation"] == "horizontal"
         points = (mark.points[:, ::-1] if horizontal else mark.points).tolist()
@@ -52,24 +52,44 @@ def find_stacks(marks: list[Mark]) -> list[Mark]:
     return floating
 
 
-def regroup(marks: list[Mark], rename: Callable[[str | None], str | None]) -> list[Series]:
+def split_groups(mark: Mark, rename: Callable[[str | None], str | None]) -> Iterator[Mark]:
+    """Yield the visible part of each group that one artist draws."""
+    groups, size = mark.source_data.groups, mark.series.size
+    if groups is None or len(groups) != size:
+        yield mark if mark.shown is None else mark.only(mark.shown, mark.series.label)
+        return
+    shown = np.ones(size, dtype=bool)
+    for some in (mark.shown, mark.source_data.shown):
+        shown &= True if some is None else np.asarray(some)
+    codes, labels = pd.factorize(np.asarray(groups))
+    for code, label in enumerate(labels):
+        yield mark.only((codes == code) & shown, rename(label))
+
+
+def add_styles(mark: Mark) -> Iterator[Mark]:
+    """Give a series a column for each property in which its elements differ, unless its data already explain that."""
+    series, columns = mark.series, styles.varying(mark.style)
+    if series.type in ("box", "violin"):
+        # These have no such columns. Those that look alike are a group, and a look for each only tells them apart.
+        codes, looks = pd.factorize(objects(zip(*columns.values(), strict=True)))
+        is_grouped = 1 < len(looks) < series.size
+        yield from (mark.only(codes == code, series.label) for code in range(len(looks))) if is_grouped else [mark]
+        return
+    if mark.source_data.colors is not None:
+        columns = {name: one for name, one in columns.items() if name not in ("hex_colors", "edge_color")}
+    if series.type == "pie" and len(set(columns.get("hex_colors", ()))) == series.size:
+        del columns["hex_colors"]
+    series.columns |= columns
+    yield mark
+
+
+def join_calls(marks: list[Mark]) -> list[Series]:
     """Make one series for each group that the user asked for, however many artists draw it."""
     parts: dict[Hashable, list[Series]] = defaultdict(list)
     for mark in marks:
-        for series in _split(mark, rename):
-            key = (mark.source_data.call, series.type, series.label) if mark.source_data.call else series
-            parts[key].append(series)
+        series, call = mark.series, mark.source_data.call
+        parts[(call, series.type, series.label) if call and series.type != "shape" else series].append(series)
     return [_joined(some) for some in parts.values()]
-
-
-def _split(mark: Mark, rename: Callable[[str | None], str | None]) -> Iterator[Series]:
-    groups, shown, series = mark.source_data.groups, mark.source_data.shown, mark.series
-    if groups is None or len(groups) != series.size:
-        yield series
-        return
-    codes, labels = pd.factorize(np.asarray(groups))
-    for code, label in enumerate(labels):
-        yield series.only((codes == code) & (True if shown is None else np.asarray(shown)), rename(label))
 
 
 def _joined(parts: list[Series]) -> Series:
@@ -79,7 +99,9 @@ def _joined(parts: list[Series]) -> Series:
     columns: dict[str, Column] = {}
     for name in dict.fromkeys(name for part in parts for name in part.columns):
         # A bar of a single observation has no error.
-        pieces = [part.columns.get(name, np.full((part.size, 2), np.nan)) for part in parts]
+        like = next(part.columns[name] for part in parts if name in part.columns)
+        gap = np.nan if like.dtype.kind == "f" else None
+        pieces = [part.columns.get(name, np.full((part.size, *like.shape[1:]), gap)) for part in parts]
         is_index = isinstance(pieces[0], pd.Index)
         columns[name] = pd.Index(pieces[0]).append(pieces[1:]) if is_index else np.concatenate(pieces)  # type: ignore[arg-type]
     return Series(first.type, first.label, columns, first.traits, first.titles)

@@ -1,74 +1,196 @@
 """A matplotlib figure as a chart."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axes._base import _AxesBase
 from matplotlib.axes._secondary_axes import SecondaryAxis
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.legend import Legend
+from matplotlib.offsetbox import AnnotationBbox, OffsetBox
+from matplotlib.projections.geo import GeoAxes
+from matplotlib.projections.polar import PolarAxes
+from matplotlib.text import Text
 
-from firecell_guest._results.charts.encoding import encode_chart
-from firecell_guest._results.charts.model import Chart, Plot
-from firecell_guest._results.charts.mpl.described import amend
-from firecell_guest._results.charts.mpl.legends import LegendNames
-from firecell_guest._results.charts.mpl.notes import COPIES, ORIGINS, Decoration
-from firecell_guest._results.charts.mpl.plot import PlotReader, is_shown, title_of, unread_name
+from firecell_guest._results.charts.encoding import MAX_PLOTS_WITH_TICKS, encode_chart
+from firecell_guest._results.charts.model import Annotations, Chart, Plot
+from firecell_guest._results.charts.mpl import described, notes, texts
+from firecell_guest._results.charts.mpl.color_bars import read_color_bar
+from firecell_guest._results.charts.mpl.legends import LegendReader, Names
+from firecell_guest._results.charts.mpl.naming import Naming
+from firecell_guest._results.charts.mpl.plot import PlotReader, draws_as_it_says, unread_name
+from firecell_guest._results.charts.mpl.styles import is_shown, shown_text
 from firecell_guest._results.charts.watching import ignoring_errors
 
 
 def figure_to_json(figure: Figure) -> dict[str, Any]:
     with ignoring_errors():
-        return encode_chart(_read(figure))
+        if figure in notes.COPIES:
+            return encode_chart(Chart(figure.get_suptitle() or None, [], {"copied figure"}))
+        return encode_chart(_FigureReader(figure).read())
     return encode_chart(Chart(None, [], {"figure"}))
 
 
-def _read(figure: Figure) -> Chart:
-    if figure in COPIES:
-        return Chart(figure.get_suptitle() or None, [], {"copied figure"})
-    shown = [axes for axes in figure.axes if axes.get_visible() and not hasattr(axes, "_colorbar")]
-    legends = [legend for legend in figure.legends if not isinstance(ORIGINS.get(legend), Decoration)]
-    names = LegendNames([*legends, *(one for axes in shown for one in _legends(axes))], _container_labels(shown))
-    plots = [_read_plot(axes, names) for axes in shown]
-    chart = Chart(figure.get_suptitle() or None, plots, _loose_names(figure))
-    known = {label for plot in plots for series in plot.series for label in series.columns.get("labels", [])}
-    known |= {series.label for plot in plots for series in plot.series}
-    if not all(names.are_all_in(legend, known) for legend in legends):
-        chart.unread.add("legend")
-    for place, (axes, plot) in enumerate(zip(shown, plots, strict=True)):
-        if not all(names.are_all_in(legend, known) for legend in _legends(axes)):
-            plot.unread.add("legend")
-        twins = axes._twinned_axes.get_siblings(axes)  # type: ignore[attr-defined]
-        plot.twin_of = next((earlier for earlier in range(place) if shown[earlier] in twins), None)
-        plot.x.label = plot.x.label or figure.get_supxlabel() or None
-        plot.y.label = plot.y.label or figure.get_supylabel() or None
-    amend(chart, dict(zip(shown, plots, strict=True)), figure)
-    return chart
+class _FigureReader:
+    def __init__(self, figure: Any) -> None:
+        self._figure = figure
+        self._chart = Chart(shown_text(figure._suptitle), [])
+        # Each visible axes with the one that holds it. Those of the figure itself come first.
+        self._parents: dict[Any, Any] = {axes: None for axes in figure.axes if _is_in_view(axes)}
+        pending = list(self._parents)
+        for axes in pending:
+            children = [one for one in (*axes.child_axes, *getattr(axes, "parasites", ())) if one.get_visible()]
+            self._parents |= dict.fromkeys(children, axes)
+            pending += children
+        self._plots = {axes: Plot() for axes in self._parents if not hasattr(axes, "_colorbar")}
+        self._readers: dict[Any, PlotReader] = {}
 
+    def read(self) -> Chart:
+        legends = dict(self._legends())
+        for axes, plot in self._plots.items():
+            self._start(axes, plot, Names(axes, legends))
+        Naming(self._readers).apply(list(legends))
+        marks = [mark for reader in self._readers.values() for mark in reader.marks]
+        for axes in (axes for axes in self._parents if axes not in self._plots):
+            unread, words = read_color_bar(axes, marks)
+            self._chart.unread |= unread
+            _add_words(self._chart, words)
+        for axes, plot in self._plots.items():
+            self._finish(axes, plot)
+        for legend, owner in legends.items():
+            self._account_for(legend, owner)
+        self._read_loose(self._figure)
+        self._chart.plots = list(self._plots.values())
+        described.amend(self._chart, self._plots, self._figure)
+        return self._chart
 
-def _read_plot(axes: Axes, names: LegendNames) -> Plot:
-    plot = Plot(title_of(axes), unread={f"{axes.name} axes"})
-    if axes.name == "rectilinear":
+    def _legends(self) -> Iterator[tuple[LegendReader, Chart | Plot]]:
+        """Yield each legend with its owner, those of the plots first."""
+        for axes, plot in self._plots.items():
+            for legend in filter(_counts, dict.fromkeys((*axes.artists, axes.get_legend()))):
+                if isinstance(legend, Legend):
+                    yield LegendReader(legend, [axes, *self._twins(axes)]), plot
+        for part in _parts(self._figure):
+            inside = [axes for axes in self._plots if part in _holders(axes)]
+            for legend in filter(_counts, dict.fromkeys((*part.legends, *part.artists))):
+                if isinstance(legend, Legend):
+                    yield LegendReader(legend, inside), self._chart
+
+    def _twins(self, axes: Any) -> list[Any]:
+        twins = {*axes._twinned_axes.get_siblings(axes), *getattr(axes, "parasites", ())}
+        if isinstance(axes, SecondaryAxis) or axes in getattr(self._parents[axes], "parasites", ()):
+            twins.add(self._parents[axes])
+        return [one for one in self._plots if one in twins and one is not axes] if twins - {axes} else []
+
+    def _start(self, axes: Any, plot: Plot, names: Names) -> None:
+        titles = axes.title, axes._left_title, axes._right_title
+        headings = list(filter(None, map(shown_text, titles)))
+        plot.title = next(iter(headings), None)
+        _add_words(plot, headings[1:])
+        plot.projection = "polar" if isinstance(axes, PolarAxes) else "geo" if isinstance(axes, GeoAxes) else None
+        plot.projection = "3d" if axes.name == "3d" else plot.projection
+        if problem := _unread_axes(axes, plot):
+            plot.unread.add(problem)
+            return
+        frame = {*titles, axes.patch, *axes.spines.values(), *axes._axis_map.values(), getattr(axes, "gridlines", None)}
+        stand_ins = getattr(axes, "_axislines", {}).values()
+        frame |= {*stand_ins, *axes.child_axes}
+        plot.unread.add("plot")
         with ignoring_errors():
-            plot = PlotReader(axes, names).read()
-    for child in axes.child_axes:
-        if not hasattr(child, "_colorbar"):
-            plot.unread.add("secondary axis" if isinstance(child, SecondaryAxis) else "inset axes")
-    return plot
+            reader = PlotReader(axes, names)
+            reader.read_marks([artist for artist in axes.get_children() if artist not in frame])
+            self._readers[axes] = reader
+            plot.unread.remove("plot")
+
+    def _finish(self, axes: Any, plot: Plot) -> None:
+        if axes in self._readers:
+            self._readers[axes].finish(plot)
+        order = list(self._plots)
+        earlier = (order.index(twin) for twin in self._twins(axes))
+        plot.twin_of = next((place for place in earlier if place < order.index(axes)), None)
+        # An inset of the toolkit is an axes of the figure, which is placed by the one that it is in.
+        holder = self._parents[axes] or getattr(getattr(axes.get_axes_locator(), "parent_axes", None), "axes", None)
+        if plot.twin_of is None and holder in self._plots:
+            plot.inset_of = order.index(holder)
+        if plot.projection in ("polar", "geo"):
+            plot.x.unit, plot.y.unit = "radians", "radians" if plot.projection == "geo" else None
+        if len(order) > MAX_PLOTS_WITH_TICKS and (plot.x.ticks_differ or plot.y.ticks_differ):
+            plot.unread.add("tick labels")
+        labels = (shown_text(one.label) for one in getattr(axes, "_axislines", {}).values() if one.get_visible())
+        _add_words(plot, [label for label in labels if label not in (plot.x.label, plot.y.label)])
+
+    def _account_for(self, legend: LegendReader, owner: Chart | Plot) -> None:
+        """Report what of a legend no series holds."""
+        traits = [series.traits for plot in self._plots.values() for series in plot.series if series.type != "guide"]
+        used = {str(one.get(name)) for one in traits for name in ("legend_title", "color_label", "size_label")}
+        used |= {part for title in used for part in title.split(", ")}
+        _add_words(owner, [text for text in (legend.title, *legend.remarks) if text not in used])
+        if not (legend.is_whole and all(entry.is_matched for entry in legend.entries)):
+            owner.unread.add("legend")
+
+    def _read_loose(self, root: Any) -> None:
+        """Read what a figure and its subfigures draw outside all plots."""
+        for part in reversed(list(_parts(root))):
+            used = {part.patch, root._suptitle}
+            plots = [plot for axes, plot in self._plots.items() if part in _holders(axes) and not self._parents[axes]]
+            for name, text in (("x", part._supxlabel), ("y", part._supylabel)):
+                for axis in (getattr(plot, name) for plot in plots):
+                    if not axis.label and shown_text(text):
+                        axis.label = text.get_text()
+                        used.add(text)
+            for artist in filter(_counts, part.get_children()):
+                if artist not in used and not isinstance(artist, Legend | SubFigure) and artist not in part.axes:
+                    self._read_loose_artist(artist)
+
+    def _read_loose_artist(self, artist: Any) -> None:
+        if isinstance(artist, Text) and draws_as_it_says(artist):
+            _add_words(self._chart, [shown_text(artist)])
+            if getattr(artist, "arrow_patch", None):
+                self._chart.unread.add("arrow")
+        elif isinstance(artist, OffsetBox | AnnotationBbox) and draws_as_it_says(artist):
+            captions, unread = texts.read_box(None, artist)
+            _add_words(self._chart, [caption.text for caption in captions])
+            self._chart.unread |= unread
+        else:
+            self._chart.unread.add("plot" if isinstance(artist, _AxesBase) else unread_name(artist))
 
 
-def _legends(axes: Axes) -> list[Legend]:
-    return [one for one in (*axes.artists, axes.get_legend()) if isinstance(one, Legend) and one.get_visible()]
+def _unread_axes(axes: Any, plot: Plot) -> str | None:
+    """Name the axes whose labelled coordinates may not be those of their artists."""
+    helper = getattr(axes, "_grid_helper", None)
+    if helper is not None and type(helper).__name__ != "GridHelperRectlinear":
+        return "curved axes"
+    if getattr(axes, "transAux", None) is not None and axes._children and axes.get_viewlim_mode() != "transform":
+        return "parasite axes"
+    is_known = plot.projection or isinstance(axes, SecondaryAxis) or axes.name == Axes.name
+    return None if is_known else f"{axes.name} axes"
 
 
-def _container_labels(plots: list[Axes]) -> dict[Artist, Any]:
-    containers = [container for axes in plots for container in axes.containers if isinstance(container, tuple)]
-    return {piece: container.get_label() for container in containers for piece in container.get_children()}
+def _counts(artist: Any) -> bool:
+    return artist is not None and is_shown(artist) and not isinstance(notes.ORIGINS.get(artist), notes.Decoration)
 
 
-def _loose_names(figure: Any) -> set[str]:
-    headings = (figure._suptitle, figure._supxlabel, figure._supylabel) if figure.figure is figure else ()
-    loose = [*figure.texts, *figure.lines, *figure.patches, *figure.images, *figure.artists]
-    loose = [artist for artist in loose if not isinstance(ORIGINS.get(artist), Decoration)]
-    found = {unread_name(artist) for artist in loose if is_shown(artist) and artist not in headings}
-    return found.union(*map(_loose_names, figure.subfigs))
+def _add_words(owner: Chart | Plot, words: list[Any]) -> None:
+    if words := list(filter(None, words)):
+        owner.annotations.append(Annotations(words))
+
+
+def _parts(figure: Any) -> Iterator[Any]:
+    """Yield a figure and its visible subfigures."""
+    yield figure
+    for part in figure.subfigs:
+        if part.get_visible():
+            yield from _parts(part)
+
+
+def _holders(axes: Any) -> list[Any]:
+    """Return the subfigures that an axes is in, and its figure."""
+    holders = [axes.get_figure(root=False)]
+    while isinstance(holders[-1], SubFigure):
+        holders.append(vars(holders[-1])["_parent"])
+    return holders
+
+
+def _is_in_view(axes: Any) -> bool:
+    return all(one.get_visible() for one in (axes, *_holders(axes)))

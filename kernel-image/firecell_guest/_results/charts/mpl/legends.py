@@ -1,41 +1,103 @@
-"""The name of an artist, as the picture shows it or else as the user gave it."""
+"""The entries of a figure's legends, and the names that they give."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from matplotlib.artist import Artist
 from matplotlib.legend import Legend
+from matplotlib.offsetbox import DrawingArea
 
-from firecell_guest._results.charts.mpl.notes import ENTRIES, SOURCE_DATA
+from firecell_guest._results.charts.mpl import notes, styles
+from firecell_guest._results.charts.mpl.notes import ENTRIES, ORIGINS, SOURCE_DATA
+from firecell_guest._results.charts.mpl.styles import is_shown, shown_text
 
 
-class LegendNames:
-    def __init__(self, legends: Iterable[Legend], container_labels: dict[Artist, Any]) -> None:
-        self._container_labels = container_labels
-        self._by_artist: dict[Artist, str] = {}
-        self._by_label: dict[str, str] = {}
-        for legend in legends:
-            for (handle, label), text in zip(ENTRIES.get(legend, []), legend.get_texts(), strict=False):
-                if artist := handle and handle():
-                    self._by_artist[artist] = text.get_text()
-                self._by_label[label] = text.get_text()
+@dataclass(eq=False)
+class Entry:
+    """A row of a legend. `handle` is the artist that it was made from, if that is in a plot. `key` is its sample."""
 
-    def of(self, *pieces: Artist) -> str | None:
-        listed = (self._by_artist.get(piece) for piece in pieces)
-        noted = (self.of_group(SOURCE_DATA[piece].label) for piece in pieces if piece in SOURCE_DATA)
-        # The bars of one call have labels of their own only to give each a legend entry.
-        own = (self._container_labels.get(piece) for piece in pieces), (piece.get_label() for piece in pieces)
-        labels = (str(label) for source in (listed, noted, *own) for label in source if label is not None)
-        # matplotlib gives a name that starts with an underscore to whatever the user left unnamed.
-        return next((label for label in labels if label and not label.startswith("_")), None)
+    text: str
+    title: str | None
+    handle: Any
+    own_label: str
+    key: Any
+    color: int | None
+    is_matched: bool = False
+
+
+class LegendReader:
+    """One legend. `scope` has the axes that it speaks for."""
+
+    def __init__(self, legend: Legend, scope: list[Any]) -> None:
+        self.scope = scope
+        self.title = title = shown_text(legend.get_title())
+        self.entries: list[Entry] = []
+        # The rows that have no key, and so name nothing.
+        self.remarks: list[str] = []
+        keys = [key for key in legend.legend_handles if key is not None]
+        texts = legend.get_texts()
+        noted = ENTRIES.get(legend, [])
+        self.is_whole = len(keys) == len(texts) == len(noted)
+        boxes: list[Any] = legend.findobj(DrawingArea)
+        for (reference, own_label), key, drawn, box in zip(noted, keys, texts, boxes, strict=False):
+            if not (text := shown_text(drawn)):
+                continue
+            handle = reference and reference()
+            if not any(map(is_shown, box.get_children())):
+                self.remarks.append(title := text)
+                continue
+            entry = Entry(text, title, handle if getattr(handle, "axes", None) else None, own_label, key, _color(key))
+            entry.is_matched = isinstance(ORIGINS.get(key), notes.Decoration)
+            self.entries.append(entry)
+        self._follow_repainted_keys()
+
+    def _follow_repainted_keys(self) -> None:
+        """Have a key that was given another entry's colour stand for what has that colour."""
+        colors = {entry: _color(entry.handle) for entry in self.entries if entry.handle is not None}
+        taken = set(colors.values())
+        for entry, color in colors.items():
+            if None not in (color, entry.color) and color != entry.color and entry.color in taken:
+                entry.handle, entry.own_label = None, ""
+
+
+class Names:
+    """The names of one plot's artists before its legends are matched to them."""
+
+    def __init__(self, axes: Any, legends: Iterable[LegendReader]) -> None:
+        containers: list[Any] = [container for container in axes.containers if isinstance(container, tuple)]
+        self._containers = {piece: container for container in containers for piece in container.get_children()}
+        self._renamed: dict[str, str] = {}
+        for legend in reversed([legend for legend in legends if axes in legend.scope]):
+            self._renamed |= {entry.own_label: entry.text for entry in reversed(legend.entries)}
+
+    def of(self, pieces: list[Any]) -> str | None:
+        noted = (SOURCE_DATA[piece].label for piece in pieces if piece in SOURCE_DATA)
+        if group := _given(self.of_group(next(filter(None, noted), None))):
+            return group
+        if label := _given(self.of_container(pieces[0])):
+            return label
+        labels = {_given(piece.get_label()) for piece in pieces}
+        # A label on one bar of several names only that bar.
+        if not isinstance(ORIGINS.get(pieces[0]), notes.Bars):
+            labels.discard(None)
+        return labels.pop() if len(labels) == 1 else None
+
+    def of_container(self, piece: Any) -> str | None:
+        return str(self._containers[piece].get_label()) if piece in self._containers else None
 
     def of_group(self, label: str | None) -> str | None:
         """Return a group's name in the legend, where seaborn lists a stand-in that the cell may have renamed."""
-        return label and self._by_label.get(label, label)
+        if not label or label in self._renamed:
+            return label and self._renamed[label]
+        parts = label.split(", ")
+        return ", ".join(map(self._renamed.__getitem__, parts)) if self._renamed.keys() >= set(parts) else label
 
-    def are_all_in(self, legend: Legend, known: set[str | None]) -> bool:
-        """Tell whether each entry names a series, or an artist that is accounted for some other way."""
-        entries = zip(ENTRIES.get(legend, []), legend.get_texts(), strict=False)
-        return all(
-            text.get_text() in known or getattr(handle and handle(), "axes", None) for (handle, _), text in entries
-        )
+
+def _given(label: object) -> str | None:
+    # matplotlib gives a name that starts with an underscore to whatever the user left unnamed.
+    return str(label) if label not in (None, "") and not str(label).startswith("_") else None
+
+
+def _color(artist: Any) -> int | None:
+    colors = set(styles.style_of(artist).get("color", ()))
+    return int(colors.pop()) if len(colors) == 1 else None

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
 from firecell_guest._results.charts.model import Column, Floats
+from firecell_guest._results.charts.mpl.geometry import checksum
 from firecell_guest._results.charts.watching import ignoring_errors, parameter_names, wrap
 
 
@@ -41,6 +42,24 @@ class Guide:
     axis: str
 
 
+@dataclass(eq=False, kw_only=True)
+class Checked:
+    """A note that holds only while its artists stay where they were, along the axes named in `checked`."""
+
+    checked: str = ""
+    checksum: int = 0
+
+    def holds_for(self, artists: list[Any]) -> bool:
+        return not self.checked or checksum(artists, self.checked) == self.checksum
+
+
+@dataclass(eq=False)
+class Drawn:
+    """The origin of an artist that holds its own numbers, and needs only the name of the call that drew it."""
+
+    name: str
+
+
 @dataclass(eq=False)
 class Bars:
     lengths: Any
@@ -48,7 +67,7 @@ class Bars:
 
 
 @dataclass(eq=False)
-class Histogram:
+class Histogram(Checked):
     edges: Floats
     counts: Floats
     horizontal: bool
@@ -65,16 +84,31 @@ class Slice:
 
 
 @dataclass(eq=False)
-class Boxes:
+class Boxes(Checked):
     places: Floats
     numbers: Floats
     outliers: list[Floats]
     horizontal: bool
     shows_outliers: bool
+    # For each artist in the order of drawing: the part that it is, and of which box.
+    parts: list[tuple[str, int]] = field(default_factory=list)
+    # The means and the ends of the notches, by field name.
+    extras: dict[str, Floats] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Errors:
+class Violins(Checked):
+    """Violins. Their bodies are drawn first, and then an artist for each of `statistics` and one for the spines."""
+
+    places: Floats
+    values: list[Floats]
+    widths: list[Floats]
+    horizontal: bool
+    statistics: dict[str, Floats]
+
+
+@dataclass(eq=False)
+class Errors(Checked):
     """Error bars. `distances` has, by field name, a row of two for each of `points`."""
 
     points: Floats
@@ -82,7 +116,7 @@ class Errors:
 
 
 @dataclass(eq=False)
-class Fill:
+class Fill(Checked):
     places: Floats
     first: Floats
     second: Floats
@@ -93,6 +127,14 @@ class Fill:
 class Centres:
     x: Floats
     y: Floats
+
+
+@dataclass(eq=False)
+class Field:
+    """The data from which contours, a surface or arrows were computed. `columns` are positions or values."""
+
+    type: str
+    columns: dict[str, Floats]
 
 
 @dataclass(eq=False)
@@ -135,7 +177,7 @@ class Panel:
     has_hidden_labels: bool = False
 
 
-Origin = Described | Panel | Unread | Decoration | Guide | Bars | Histogram | Slice | Boxes | Errors | Fill | Centres
+Origin = Described | Panel | Unread | Decoration | Guide | Drawn | Bars | Slice | Centres | Field | Checked
 
 
 @dataclass
@@ -158,6 +200,8 @@ class SourceData:
     sizes: Column | None = None
     # Artists with the same `call` and label are one series.
     call: Hashable = None
+    size_label: str | None = None
+    legend_title: str | None = None
 
     def still_true_of(self, arrays: tuple[object, object]) -> "SourceData":
         kept_x, kept_y = (then is now for then, now in zip(self.arrays or arrays, arrays, strict=True))
@@ -189,6 +233,12 @@ def dates_in(values: Any) -> Column | None:
 
 def mark(artists: Iterable[Artist], origin: Origin) -> None:
     ORIGINS.update(dict.fromkeys(artists, origin))
+
+
+def mark_in_place(artists: list[Artist], origin: Checked, axes: str = "xy") -> None:
+    """Mark artists with a note that lapses if they are moved along these axes."""
+    origin.checked, origin.checksum = axes, checksum(artists, axes)
+    mark(artists, origin)
 
 
 @dataclass
@@ -255,7 +305,7 @@ def noting(drawn: list[Artist], name: str) -> Iterator[None]:
             mark(drawn, Unread(name))
 
 
-def watch(owner: type, method_name: str, name: str, take_notes: Callable[[PlotCall], None] | None = None) -> None:
+def watch(owner: Any, method_name: str, name: str, take_notes: Callable[[PlotCall], None] | None = None) -> None:
     """Take notes on each call of a method. With no `take_notes`, all that it draws is unread under `name`."""
 
     def watched(method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

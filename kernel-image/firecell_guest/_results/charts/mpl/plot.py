@@ -1,161 +1,254 @@
-"""One matplotlib axes as a plot. Each of its artists is part of a series, or decoration, or named as unread."""
+"""One matplotlib axes as a plot. Each of its artists is read, or is known decoration, or is named as unread."""
 
+import contextlib
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PathCollection, PolyQuadMesh, QuadMesh
+from matplotlib import collections, patches
 from matplotlib.container import BarContainer
 from matplotlib.contour import ContourSet
-from matplotlib.image import AxesImage
-from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle, StepPatch
+from matplotlib.image import AxesImage, _ImageBase
+from matplotlib.inset import InsetIndicator
+from matplotlib.legend import Legend
+from matplotlib.lines import AxLine, Line2D
+from matplotlib.offsetbox import AnnotationBbox, OffsetBox
+from matplotlib.quiver import Barbs, Quiver, QuiverKey
 from matplotlib.table import Table
-from matplotlib.text import Annotation, Text
+from matplotlib.text import Text
 
-from firecell_guest._results.charts.model import Plot, Unreadable, floats
-from firecell_guest._results.charts.mpl import combining, notes
+from firecell_guest._results.charts.model import Annotations, Plot, Shape, Unreadable, floats, objects
+from firecell_guest._results.charts.mpl import combining, distributions, fields, geometry, notes, shapes, styles, texts
 from firecell_guest._results.charts.mpl.described import read_described
-from firecell_guest._results.charts.mpl.legends import LegendNames
-from firecell_guest._results.charts.mpl.marks import Mark, MarkReader
+from firecell_guest._results.charts.mpl.legends import Names
+from firecell_guest._results.charts.mpl.marks import Mark, MarkReader, cycled, measure
 from firecell_guest._results.charts.mpl.notes import ORIGINS, SOURCE_DATA, SourceData
+from firecell_guest._results.charts.mpl.styles import is_shown
+from firecell_guest._results.charts.mpl.texts import Caption
+from firecell_guest._results.charts.mpl.three_d import read_in_space
 
 _UNREAD_KINDS = {
     ContourSet: "contour",
-    Line2D: "guide line",
-    LineCollection: "line segments",
+    _ImageBase: "image",
+    Line2D: "line",
+    collections.LineCollection: "line segments",
     Table: "table",
     Text: "text",
 }
+_MOVED = {notes.Boxes: "box", notes.Errors: "errorbar", notes.Histogram: "histogram", notes.Violins: "violin"}
+_DOTS = collections.PathCollection | collections.CircleCollection | collections.RegularPolyCollection
+_POLYGONS = collections.PolyCollection | collections.PatchCollection | collections.EllipseCollection
+_CELLS = AxesImage | collections.QuadMesh | collections.PolyQuadMesh
 
 
-def title_of(axes: Axes) -> str | None:
-    return axes.get_title("center") or axes.get_title("left") or axes.get_title("right") or None
-
-
-def unread_name(artist: Artist) -> str:
+def unread_name(artist: Any) -> str:
     return next((name for kind, name in _UNREAD_KINDS.items() if isinstance(artist, kind)), "shape")
 
 
-def is_shown(artist: Artist) -> bool:
-    if isinstance(artist, Text) and not artist.get_text():
-        return isinstance(artist, Annotation) and artist.arrow_patch is not None
-    if isinstance(artist, Line2D):
-        has_line = artist.get_linestyle() != "None" and artist.get_linewidth() > 0
-        if not has_line and str(artist.get_marker()).strip().lower() in ("none", ""):
-            return False
-    alpha = artist.get_alpha()
-    return artist.get_visible() and (alpha is None or bool(np.any(alpha)))
+def draws_as_it_says(artist: Any) -> bool:
+    """Tell whether an artist is drawn by matplotlib's own code. Another's could draw anything."""
+    owner = next(kind for kind in type(artist).__mro__ if "draw" in vars(kind))
+    return owner.__module__.startswith(("matplotlib.", "mpl_toolkits."))
 
 
 class PlotReader:
-    def __init__(self, axes: Axes, names: LegendNames) -> None:
+    """Reads a plot in two steps, between which the figure's legends and colour bars name its `marks`."""
+
+    def __init__(self, axes: Any, names: Names) -> None:
         self._axes = axes
-        self._names = names
+        self.names = names
         self._reader = MarkReader(axes)
-        self._unread = self._reader.unread
+        self.unread = self._reader.unread
+        self.unread_artists: set[Any] = set()
+        self.marks: list[Mark] = []
+        self.captions: list[Caption] = []
         self._containers = {bar: bars for bars in axes.containers if isinstance(bars, BarContainer) for bar in bars}
 
-    def read(self) -> Plot:
-        reader, groups = self._reader, self._artist_groups()
-        marks: list[Mark] = []
-        for pieces in groups:
-            try:
-                if isinstance(origin := ORIGINS.get(pieces[0]), notes.Described):
-                    described = read_described(origin, pieces, reader.x, reader.y, self._names.of_group)
-                    marks += [Mark(series, SourceData()) for series in described]
-                elif mark := self._read_group(pieces, marks):
-                    marks.append(mark)
-            except Unreadable as unreadable:
-                self._unread.add(str(unreadable))
-            except Exception:
-                self._unread.add("shape")
-        for mark in combining.find_stacks(marks):
-            along = reader.x if mark.series.traits["orientation"] == "horizontal" else reader.y
+    def read_marks(self, artists: list[Any]) -> None:
+        for pieces in self._groups(artists):
+            with self._naming_failure(pieces):
+                self.marks += self._read_group(pieces)
+        for mark in combining.find_stacks(self.marks):
+            _, along = self._reader.across_and_along(mark.series.traits["orientation"] == "horizontal")
             mark.series.columns["base"] = along.measures(floats(mark.bases))
-        for mark in marks:
-            if mark.shown is not None:
-                mark.series = mark.series.only(mark.shown, mark.series.label)
-        series = combining.regroup(marks, self._names.of_group)
-        if series and (reader.x.has_unused_names or reader.y.has_unused_names):
-            self._unread.add("tick labels")
-        ticks = {"x": reader.x.ticks(), "y": reader.y.ticks()}
-        return Plot(title_of(self._axes), reader.x.describe(), reader.y.describe(), series, self._unread, ticks=ticks)
+        self.captions = texts.without_repeats(self.captions, self.marks)
+        parts = (part for mark in self.marks for part in combining.split_groups(mark, self.names.of_group))
+        self.marks = [part for part in parts if part.series.size]
 
-    def _artist_groups(self) -> list[list[Any]]:
-        """Gather the visible artists by what they draw together, with error bars and guide lines after the data."""
-        groups: dict[int, list[Artist]] = defaultdict(list)
-        drawn: list[Artist] = self._axes._children  # type: ignore[attr-defined]
-        for artist in filter(is_shown, drawn):
+    def finish(self, plot: Plot) -> None:
+        axis = self._reader.axis
+        for series in combining.join_calls([part for mark in self.marks for part in combining.add_styles(mark)]):
+            if series.type == "shape":
+                places = {name: axis[name].spots(floats(at)) for name, at in series.columns.items()}
+                plot.shapes.append(Shape(series.traits["shape"], series.label, places))
+            else:
+                plot.series.append(series)
+        for placed, run in itertools.groupby(self.captions, key=lambda caption: list(caption.place)):
+            some = list(run)
+            places = {name: axis[name].spots(floats([one.place[name] for one in some])) for name in placed}
+            plot.annotations.append(Annotations([one.text for one in some], places))
+        plot.x, plot.y, plot.z = (
+            axis["x"].describe(),
+            axis["y"].describe(),
+            axis["z"].describe() if "z" in axis else None,
+        )
+        plot.ticks = {name: axis[name].ticks() for name in "xy"}
+        if any(one.needs_ticks and (name == "z" or not one.has_all_ticks) for name, one in axis.items()):
+            self.unread.add("tick labels")
+        plot.unread |= self.unread
+
+    @contextlib.contextmanager
+    def _naming_failure(self, pieces: list[Any]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.unread.add(str(error) if isinstance(error, Unreadable) else unread_name(pieces[0]))
+            self.unread_artists.update(pieces)
+
+    def _groups(self, artists: list[Any]) -> list[list[Any]]:
+        """Gather the artists by what they draw together, with error bars and guide lines after the data."""
+        groups: dict[int, list[Any]] = defaultdict(list)
+        for artist in artists:
             origin = ORIGINS.get(artist)
             group = origin.pie if isinstance(origin, notes.Slice) else origin
             groups[id(group or self._containers.get(artist) or artist)].append(artist)
-        return sorted(
-            groups.values(), key=lambda pieces: isinstance(ORIGINS.get(pieces[0]), notes.Errors | notes.Guide)
-        )
+        return sorted(groups.values(), key=lambda some: isinstance(ORIGINS.get(some[0]), notes.Errors | notes.Guide))
 
-    def _read_group(self, pieces: list[Any], earlier: list[Mark]) -> Mark | None:
+    def _read_group(self, pieces: list[Any]) -> list[Mark]:
         origin = ORIGINS.get(pieces[0])
+        if isinstance(origin, notes.Decoration) or not (visible := [piece for piece in pieces if is_shown(piece)]):
+            return []
         if isinstance(origin, notes.Unread):
             raise Unreadable(origin.name)
-        if isinstance(origin, notes.Decoration):
-            return None
-        if isinstance(origin, notes.Slice):
-            slices: list[Any] = [ORIGINS[wedge] for wedge in pieces]
-            return self._reader.pie(slices, [self._names.of(wedge) for wedge in pieces])
-        if isinstance(origin, notes.Errors) and combining.attach_errors(origin, earlier):
-            return None
-        mark = self._read_mark(pieces, origin)
-        if mark is None or not mark.series.size:
-            return None
-        mark.series.label = self._names.of(*pieces)
-        return mark
+        if isinstance(origin, notes.Described):
+            described = read_described(origin, visible, self._reader.x, self._reader.y, self.names.of_group)
+            return [Mark(series, pieces=visible) for series in described]
+        if not draws_as_it_says(pieces[0]):
+            raise Unreadable(unread_name(pieces[0]))
+        if self._read_words(pieces[0]):
+            return []
+        label, source_data = self.names.of(pieces), SOURCE_DATA.get(pieces[0], SourceData())
+        if isinstance(origin, notes.Checked) and self._axes.name != "3d" and not origin.holds_for(pieces):
+            if not isinstance(origin, notes.Fill):
+                raise Unreadable(_MOVED[type(origin)])
+            origin = None
+        if isinstance(origin, notes.Errors) and (host := combining.attach_errors(origin, self.marks, label)):
+            host.pieces = host.pieces + (pieces if label else [])
+            return []
+        if self._axes.name == "3d" and not isinstance(pieces[0], Text):
+            marks = read_in_space(self._reader, pieces, origin)
+        else:
+            marks = self._read_series(pieces, visible, origin, source_data) or self._read_shapes(pieces[0])
+        for mark in marks:
+            mark.pieces, mark.series.label = pieces, None if mark.series.type == "pie" else label
+            mark.series.traits.setdefault("legend_title", source_data.legend_title)
+            style = mark.style or ({} if isinstance(origin, notes.Field) else styles.style_of(visible[0]))
+            mark.style = {name: one if len(one) == 1 else cycled(one, mark.series.size) for name, one in style.items()}
+        return [mark for mark in marks if mark.series.size]
 
-    def _read_mark(self, pieces: list[Any], origin: notes.Origin | None) -> Mark | None:
+    def _read_words(self, artist: Any) -> bool:
+        """Read an artist that holds only text or is decoration. Return whether it is one."""
+        if isinstance(artist, OffsetBox | AnnotationBbox):
+            captions, unread = texts.read_box(self._axes, artist)
+            self.captions += captions
+            self.unread |= unread
+        elif isinstance(artist, QuiverKey):
+            self.captions += [Caption(artist.text.get_text())] if artist.text.get_text() else []
+        else:
+            return isinstance(artist, Legend | patches.Shadow) or type(artist).__name__ == "BboxConnector"
+        return True
+
+    def _read_series(
+        self, pieces: list[Any], visible: list[Any], origin: notes.Origin | None, source_data: SourceData
+    ) -> list[Mark]:
         reader, first = self._reader, pieces[0]
-        source_data = SOURCE_DATA.get(first, SourceData())
         if isinstance(origin, notes.Guide):
-            return reader.guide(first, origin)
-        if not self._is_in_data(first):
-            raise Unreadable(unread_name(first))
+            return [reader.guide(first, origin)]
+        if isinstance(first, Table):
+            return [texts.read_table(first, has_headings=origin is not None)]
+        if isinstance(first, Quiver | Barbs):
+            return [fields.arrows(reader, first)]
+        if isinstance(origin, notes.Field) and origin.type == "hexbin":
+            return [fields.noted_field(reader, pieces, origin)]
+        if isinstance(first, Text | AxLine | InsetIndicator) or not self._is_in_data(first):
+            if len(pieces) > 1 or isinstance(first, _DOTS):
+                raise Unreadable(unread_name(first))
+            return []
+        mark = self._read_noted(pieces, visible, origin, source_data) or self._read_plain(first, origin, source_data)
+        return [mark] if mark else []
+
+    def _read_noted(
+        self, pieces: list[Any], visible: list[Any], origin: notes.Origin | None, source_data: SourceData
+    ) -> Mark | None:
+        reader = self._reader
+        if isinstance(origin, notes.Slice):
+            return distributions.pie(visible, [self.names.of([wedge]) for wedge in visible])
         if isinstance(origin, notes.Errors):
             return reader.lone_errors(origin, source_data)
         if isinstance(origin, notes.Histogram):
-            return reader.histogram(pieces, origin, source_data)
+            return distributions.histogram(reader, pieces, origin, source_data)
         if isinstance(origin, notes.Boxes):
-            return reader.boxes(origin, source_data)
+            return distributions.boxes(reader, pieces, origin, source_data)
+        if isinstance(origin, notes.Violins):
+            return distributions.violins(reader, pieces, origin, source_data)
         if isinstance(origin, notes.Fill):
-            return reader.area(first, origin, source_data)
-        if first in self._containers:
-            return self._read_bars(self._containers[first], pieces, origin)
-        if isinstance(first, Line2D):
-            return reader.line(first, source_data)
-        if isinstance(first, PathCollection):
-            return reader.scatter(first, source_data) if len(np.asarray(first.get_offsets())) else None
-        if isinstance(first, Rectangle) and first.get_width() == first.get_height() == 0:
-            # seaborn adds these to have something to put in its legend.
-            return None
-        if isinstance(first, StepPatch):
-            return reader.stairs(first, source_data)
-        if isinstance(first, AxesImage | QuadMesh | PolyQuadMesh):
-            return reader.heatmap(first, origin, source_data)
-        raise Unreadable(unread_name(first))
+            return reader.area(pieces[0], origin, source_data)
+        if isinstance(origin, notes.Field):
+            return fields.noted_field(reader, pieces, origin)
+        if pieces[0] in self._containers:
+            return self._read_bars(self._containers[pieces[0]], visible, origin)
+        return None
 
-    def _read_bars(self, bars: Any, visible: list[Artist], origin: notes.Origin | None) -> Mark:
+    def _read_plain(self, artist: Any, origin: notes.Origin | None, source_data: SourceData) -> Mark | None:
+        reader, call = self._reader, origin.name if isinstance(origin, notes.Drawn) else None
+        if isinstance(artist, Line2D):
+            return reader.line(artist, source_data)
+        if isinstance(artist, _DOTS):
+            return reader.scatter(artist, source_data)
+        if isinstance(artist, patches.StepPatch):
+            return distributions.stairs(reader, artist, source_data)
+        if isinstance(artist, _CELLS):
+            return fields.heatmap(reader, artist, origin, source_data)
+        if call == "broken_barh":
+            return shapes.broken_bars(reader, artist)
+        return fields.triangles(reader, artist) if call == "tripcolor" else None
+
+    def _read_shapes(self, artist: Any) -> list[Mark]:
+        axes = self._axes
+        if isinstance(artist, Text):
+            captions, arrows = texts.read_text(axes, artist)
+            self.captions += captions
+            return arrows
+        if isinstance(artist, Line2D):
+            return [shapes.loose_line(axes, artist)]
+        if isinstance(artist, InsetIndicator):
+            return shapes.patch_shapes(axes, artist.rectangle)
+        if isinstance(artist, patches.Rectangle) and artist.get_width() == artist.get_height() == 0:
+            # seaborn adds these to have something to put in its legend.
+            return []
+        if isinstance(artist, patches.Patch):
+            return shapes.patch_shapes(axes, artist)
+        if isinstance(artist, collections.LineCollection):
+            return [shapes.line_collection(self._reader, artist)]
+        if isinstance(artist, _POLYGONS) and not isinstance(artist, _CELLS):
+            return shapes.polygons(self._reader, artist)
+        raise Unreadable(unread_name(artist))
+
+    def _read_bars(self, bars: Any, visible: list[Any], origin: notes.Origin | None) -> Mark:
         if not isinstance(origin, notes.Bars):
             if bars.orientation is None or bars.datavalues is None:
                 raise Unreadable("bar")
             origin = notes.Bars(floats(bars.datavalues), placed_by_edge=False)
-        source_data = SOURCE_DATA.get(bars[0], SourceData())
-        mark = self._reader.bars(bars.patches, bars.orientation == "horizontal", origin, source_data)
+        source_data, horizontal = SOURCE_DATA.get(bars[0], SourceData()), bars.orientation == "horizontal"
+        mark = self._reader.bars(measure(bars.patches, horizontal), horizontal, origin, source_data)
+        mark.elements, mark.style = objects(bars), styles.style_of_patches(bars.patches)
         if len(visible) < len(bars):
             mark.shown = np.isin(list(map(id, bars)), list(map(id, visible)))
         return mark
 
     def _is_in_data(self, artist: Any) -> bool:
-        if isinstance(artist, PathCollection):
-            return bool(artist.get_offset_transform() == self._axes.transData)
-        transform = getattr(artist, "get_data_transform", artist.get_transform)()
-        return bool(transform == self._axes.transData)
+        if isinstance(artist, _DOTS):
+            return geometry.is_in_data(artist.get_offset_transform(), self._axes)
+        return geometry.is_in_data(getattr(artist, "get_data_transform", artist.get_transform)(), self._axes)

@@ -9,7 +9,7 @@ from weakref import ref
 
 import numpy as np
 import pandas as pd
-from matplotlib import _api, cbook, rcParams
+from matplotlib import _api, cbook, rcParams, table
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import FillBetweenPolyCollection
@@ -18,12 +18,19 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.patches import Wedge
 
-from firecell_guest._results.charts.model import Column, difference, floats
-from firecell_guest._results.charts.mpl import notes
-from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, source_data_of, watch
+from firecell_guest._results.charts.model import Column, difference, floats, objects
+from firecell_guest._results.charts.mpl import notes, watch_fields
+from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, mark_in_place, source_data_of, watch
 from firecell_guest._results.charts.watching import wrap
 
-_LIMIT_ARROWS = ("lolims", "uplims", "xlolims", "xuplims")
+_LIMITS = objects([None, "lower", "upper", "both"])
+# In the order of drawing: matplotlib's name for the artist, ours for the statistic, and matplotlib's for that.
+_VIOLIN_STATISTICS = {
+    "cmeans": ("mean", "mean"),
+    "cmaxes": ("high", "max"),
+    "cmins": ("low", "min"),
+    "cmedians": ("median", "median"),
+}
 _SKIPPED_PACKAGES = ("matplotlib", "mpl_toolkits", "firecell_guest")
 
 
@@ -33,7 +40,6 @@ def install() -> None:
     watch(Axes, "axhline", "guide line", lambda call: mark(call.drawn, notes.Guide("y")))
     watch(Axes, "axvline", "guide line", lambda call: mark(call.drawn, notes.Guide("x")))
     watch(Axes, "bar", "bar", _note_bars)
-    watch(Axes, "bar_label", "text", _note_bar_labels)
     watch(Axes, "bxp", "box", _note_boxes)
     watch(Axes, "errorbar", "errorbar", _note_errors)
     watch(Axes, "fill_between", "area", _note_fill_dates)
@@ -45,9 +51,14 @@ def install() -> None:
     watch(Axes, "scatter", "scatter", _note_scatter)
     watch(Axes, "stackplot", "area", _note_stack)
     watch(Axes, "stem", "stem", _note_stems)
-    for method in ("violin", "hexbin", "eventplot", "quiver", "streamplot", "triplot"):
-        watch(Axes, method, method)
+    watch(Axes, "violin", "violin", _note_violins)
     watch(FillBetweenPolyCollection, "_make_verts", "area", _note_fill)
+    watch(FillBetweenPolyCollection, "__init__", "area", _note_fill_place)
+    watch(FillBetweenPolyCollection, "set_data", "area", _note_fill_place)
+    watch(Axes, "broken_barh", "bar", lambda call: mark(call.drawn, notes.Drawn("broken_barh")))
+    watch(Axes, "table", "table", _note_table)
+    watch(table, "table", "table", _note_table)
+    watch_fields.install()
     watch(Legend, "_init_legend_box", "legend", _note_legend)
     watch(Figure, "__setstate__", "copy", lambda call: notes.COPIES.add(call.owner))
 
@@ -56,11 +67,6 @@ def _note_bars(call: PlotCall) -> None:
     lengths = call.value("width" if call.result.orientation == "horizontal" else "height")
     given = pd.Index(np.broadcast_to(lengths, len(call.result)), copy=True)
     mark(call.result, notes.Bars(given, placed_by_edge=call.value("align") == "edge"))
-
-
-def _note_bar_labels(call: PlotCall) -> None:
-    if call.value("labels") is None and not callable(call.value("fmt")):
-        mark(call.drawn, notes.Decoration())
 
 
 def _note_grouped_bars(call: PlotCall) -> None:
@@ -81,16 +87,43 @@ def _note_boxes(call: PlotCall) -> None:
         horizontal=horizontal,
         shows_outliers=bool(call.result["fliers"]),
     )
-    mark(call.drawn, boxes)
-    mark(call.result["means"], notes.Unread("means"))
+    parts = {
+        artist: (part, order * len(statistics) // len(artists))
+        for part, artists in call.result.items()
+        for order, artist in enumerate(artists)
+    }
+    boxes.parts = [parts[artist] for artist in call.drawn]
+    extras = {"mean": "mean"} if call.result["means"] else {}
+    extras |= {"notch_low": "cilo", "notch_high": "cihi"} if call.value("shownotches") else {}
+    boxes.extras = {name: floats([box[key] for box in statistics]) for name, key in extras.items()}
+    mark_in_place(call.drawn, boxes, "x" if horizontal else "y")
+
+
+def _note_violins(call: PlotCall) -> None:
+    statistics, vert, positions = call.value("vpstats"), call.value("vert"), call.value("positions")
+    horizontal = call.value("orientation") == "horizontal" if vert is None else not vert
+    across, along = (call.owner.yaxis, call.owner.xaxis) if horizontal else (call.owner.xaxis, call.owner.yaxis)
+    drawn = {name: key for part, (name, key) in _VIOLIN_STATISTICS.items() if part in call.result}
+    violins = notes.Violins(
+        places=floats(range(1, len(statistics) + 1) if positions is None else across.convert_units(positions)),
+        values=[floats(along.convert_units(one["coords"])) for one in statistics],
+        widths=[floats(one["vals"]) for one in statistics],
+        horizontal=horizontal,
+        statistics={name: floats(along.convert_units([one[key] for one in statistics])) for name, key in drawn.items()},
+    )
+    lines = [call.result[part] for part in _VIOLIN_STATISTICS if part in call.result]
+    mark_in_place([*call.result["bodies"], *lines], violins, "x" if horizontal else "y")
+    mark([call.result["cbars"]] if "cbars" in call.result else [], notes.Decoration())
+
+
+def _note_table(call: PlotCall) -> None:
+    if call.value("colLabels") is not None:
+        ORIGINS[call.result] = notes.Drawn("table with headings")
 
 
 def _note_errors(call: PlotCall) -> None:
     axes, line = call.owner, call.result.lines[0]
     pieces = [artist for artist in call.drawn if artist is not line]
-    if any(np.any(call.value(name)) for name in _LIMIT_ARROWS):
-        mark(pieces, notes.Unread("errorbar"))
-        return
     x, y = axes.convert_xunits(call.value("x")), axes.convert_yunits(call.value("y"))
     points = np.column_stack([floats(x).ravel(), floats(y).ravel()])
     shown = axes._errorevery_to_mask(points, call.value("errorevery", 1))
@@ -102,7 +135,15 @@ def _note_errors(call: PlotCall) -> None:
             pairs = pairs.astype("m8[us]") if is_duration else floats(pairs)
             pairs[~shown] = None
             distances[f"{name}_error"] = pairs
-    mark(pieces, notes.Errors(points, distances))
+            options = ("xlolims", "xuplims") if name == "x" else ("lolims", "uplims")
+            lower, upper = (
+                np.broadcast_to(call.value(one, False), len(points)).astype(bool) & shown for one in options
+            )
+            if (lower | upper).any():
+                # A limit has an arrow on one side, and no bar on the other.
+                pairs[lower, 0], pairs[upper, 1] = 0, 0
+                distances[f"{name}_limit"] = _LIMITS[lower + 2 * upper]
+    mark_in_place(pieces, notes.Errors(points, distances))
 
 
 def _note_histogram(call: PlotCall) -> None:
@@ -112,7 +153,13 @@ def _note_histogram(call: PlotCall) -> None:
     is_stack = len(tops) > 1 and bool(call.value("stacked") or call.value("histtype") == "barstacked")
     horizontal, below = call.value("orientation") == "horizontal", np.zeros(len(edges) - 1)
     for top, pieces in zip(tops, patches, strict=True):
-        mark(pieces, notes.Histogram(floats(edges), difference(floats(top), below), horizontal, is_stack))
+        histogram = notes.Histogram(floats(edges), difference(floats(top), below), horizontal, is_stack)
+        if np.any(call.value("bottom")):
+            mark(pieces, notes.Unread("raised histogram"))
+        elif isinstance(pieces, Container):
+            mark(pieces, histogram)
+        else:
+            mark_in_place(pieces, histogram)
         below = floats(top) if is_stack else below
 
 
@@ -130,7 +177,6 @@ def _note_mesh(call: PlotCall) -> None:
 def _note_pie(call: PlotCall) -> None:
     values, pie = floats(call.value("x")), object()
     total = values.sum() if call.value("normalize", True) else 1
-    mark(call.drawn, notes.Decoration())
     for wedge, value in zip(call.of_type(Wedge), values, strict=True):
         ORIGINS[wedge] = notes.Slice(pie, value, value / total)
 
@@ -156,7 +202,7 @@ def _note_stack(call: PlotCall) -> None:
 
 
 def _note_stems(call: PlotCall) -> None:
-    mark([call.result.stemlines, call.result.baseline], notes.Decoration())
+    mark([call.result.stemlines, *([] if call.value("bottom") else [call.result.baseline])], notes.Decoration())
 
 
 def _note_fill(call: PlotCall) -> None:
@@ -169,16 +215,25 @@ def _note_fill(call: PlotCall) -> None:
     notes.SOURCE_DATA[call.owner] = notes.SourceData(x=notes.durations_in(call.value("t")))
 
 
+def _note_fill_place(call: PlotCall) -> None:
+    if isinstance(fill := ORIGINS.get(call.owner), notes.Fill):
+        mark_in_place([call.owner], fill)
+
+
 def _note_legend(call: PlotCall) -> None:
     legend = call.owner
     known = legend.get_legend_handler_map()
     handles = [handle for handle in call.value("handles") if legend.get_legend_handler(known, handle)]
     notes.ENTRIES[legend] = [_entry(handle) for handle in handles]
+    # A handle that is in no plot is soon gone, so its note passes to the key that is drawn for it.
+    for handle, key in zip(call.value("handles"), legend.legend_handles, strict=False):
+        if key is not None and isinstance(handle, Artist) and isinstance(ORIGINS.get(handle), notes.Decoration):
+            ORIGINS[key] = ORIGINS[handle]
 
 
 def _entry(handle: Any) -> tuple[ref[Artist] | None, str]:
-    artist = next(filter(None, cbook.flatten([handle])), None)
-    return artist and ref(artist), str(handle.get_label()) if isinstance(handle, Artist | Container) else ""
+    artist = next((one for one in cbook.flatten([handle]) if isinstance(one, Artist)), None)
+    return ref(artist) if artist else None, str(handle.get_label()) if isinstance(handle, Artist | Container) else ""
 
 
 def _warn(_: Callable[..., None], message: str, category: type[Warning] | None = None) -> None:

@@ -1,0 +1,255 @@
+"""Matching each entry of a legend to what it names: by its handle, by its label, or else by how its key looks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.lines import Line2D
+
+from firecell_guest._results.charts.model import objects
+from firecell_guest._results.charts.mpl import color_bars, notes, styles, ticks
+from firecell_guest._results.charts.mpl.legends import Entry, LegendReader
+from firecell_guest._results.charts.mpl.marks import Mark
+from firecell_guest._results.charts.mpl.plot import PlotReader
+
+_LOOK = ("color", "hatch", "shape", "line_style", "opacity")
+_LINE_TYPES = ("line", "guide", "segments", "rug", "contour")
+_Look = tuple[Any, ...]
+
+
+class Naming:
+    """The entries that name a figure's marks, each as a whole or element by element."""
+
+    def __init__(self, plots: dict[Any, PlotReader]) -> None:
+        self._plots = plots
+        self._whole: dict[Mark, Entry] = {}
+        self._by_element: dict[Mark, Any] = {}
+        self._marks: dict[Any, list[Mark]] = defaultdict(list)
+        for plot in plots.values():
+            for mark in plot.marks:
+                for piece in mark.pieces:
+                    self._marks[piece].append(mark)
+
+    def apply(self, legends: list[LegendReader]) -> None:
+        for legend in legends:
+            self._match_handles(legend)
+        for legend in legends:
+            marks = self._marks_in(legend.scope)
+            # A legend may have a subplot to itself.
+            marks = marks or self._marks_in(list(self._plots))
+            self._match_labels(legend, marks)
+            self._match_scales(legend, marks)
+            self._match_looks(legend, marks)
+        for plot in self._plots.values():
+            plot.marks = [part for mark in plot.marks for part in self._named(mark)]
+
+    def _marks_in(self, scope: list[Any]) -> list[Mark]:
+        return [mark for axes in scope if axes in self._plots for mark in self._plots[axes].marks]
+
+    def _match_handles(self, legend: LegendReader) -> None:
+        pointed: dict[Mark, list[Entry]] = defaultdict(list)
+        for entry in legend.entries:
+            plot = entry.handle and self._plots.get(entry.handle.axes)
+            entry.is_matched |= bool(plot and entry.handle in plot.unread_artists)
+            for mark in self._marks.get(entry.handle, ()):
+                if self._is_pointed_at(mark, entry):
+                    pointed[mark].append(entry)
+        for mark, entries in pointed.items():
+            plot = self._plots[entries[0].handle.axes]
+            names_container = entries[0].own_label == plot.names.of_container(entries[0].handle) != "_nolegend_"
+            if (
+                mark.series.type in ("heatmap", "histogram")
+                or mark.elements is None
+                or (names_container and len(entries) == 1)
+            ):
+                is_one_bin = mark.series.type == "histogram" and len(entries) > 1
+                if not is_one_bin:
+                    self._name_whole(mark, entries[0])
+            else:
+                self._name_elements(mark, entries)
+
+    def _is_pointed_at(self, mark: Mark, entry: Entry) -> bool:
+        """An artist that draws several groups has a key in the colour of one, and its own label is for them all."""
+        has_groups = mark.source_data.groups is not None or isinstance(notes.ORIGINS.get(entry.handle), notes.Described)
+        if not has_groups or len(self._marks[entry.handle]) == 1:
+            return True
+        return entry.text != entry.own_label and entry.color in mark.style.get("color", ())
+
+    def _name_whole(self, mark: Mark, entry: Entry) -> None:
+        entry.is_matched |= self._whole.setdefault(mark, entry).text == entry.text
+
+    def _name_elements(self, mark: Mark, entries: list[Entry]) -> None:
+        """Name the elements that are handles, and the others that look like just one of those."""
+        named = self._by_element.setdefault(mark, np.full(mark.series.size, None))
+        places = {element: place for place, element in enumerate(mark.elements)}
+        for entry in entries:
+            if (place := places.get(entry.handle)) is None:
+                # A box plot that is not filled has its label on a median.
+                place = _box_of_median(mark, entry)
+            if place is not None and named[place] is None:
+                named[place], entry.is_matched = entry, True
+        if mark.series.type != "pie":
+            codes, _ = _looks(mark)
+            for code in set(codes[pd.notna(named)]):
+                if len({entry.text for entry in named[codes == code] if entry}) == 1:
+                    named[codes == code] = next(filter(None, named[codes == code]))
+
+    def _match_labels(self, legend: LegendReader, marks: list[Mark]) -> None:
+        by_text: dict[str, list[Entry]] = defaultdict(list)
+        for entry in legend.entries:
+            by_text[entry.text].append(entry)
+        by_own_label = {entry.own_label: entry for entry in legend.entries}
+        has_groups = False
+        for mark in marks:
+            series = mark.series
+            for label in series.columns["labels"] if series.type == "pie" else ():
+                for entry in by_text.get(label, ()):
+                    entry.is_matched, series.traits["legend_title"] = True, entry.title
+            if not series.label:
+                continue
+            parts = [series.label] if series.label in by_text else series.label.split(", ")
+            is_group = bool(mark.source_data.label or mark.source_data.groups is not None or not mark.style)
+            if by_text.keys() >= set(parts):
+                entries = [entry for part in parts for entry in by_text[part]]
+                for entry in entries:
+                    entry.is_matched = True
+                if mark not in self._whole:
+                    titles = dict.fromkeys(entry.title for entry in entries if entry.title)
+                    title = series.traits.get("legend_title") or ", ".join(titles) or None
+                    self._whole[mark] = Entry(series.label, title, None, "", None, None)
+                has_groups |= is_group
+            elif (twin := by_own_label.get(series.label)) and twin.color in mark.style.get("color", ()):
+                # One subplot's handles often speak for the same series in the others.
+                self._whole.setdefault(mark, twin)
+        # seaborn lists the levels that have no rows too.
+        for entry in legend.entries:
+            is_stand_in = entry.handle is not None and entry.handle not in self._marks
+            entry.is_matched |= has_groups and is_stand_in and not self._has_color(entry, marks)
+
+    def _has_color(self, entry: Entry, marks: list[Mark]) -> bool:
+        return any(entry.color in mark.style.get("color", ()) for mark in marks if mark not in self._whole)
+
+    def _match_scales(self, legend: LegendReader, marks: list[Mark]) -> None:
+        """Match the entries that are sample values of mapped colours or sizes."""
+        scaled = [mark for mark in marks if mark.series.columns.keys() & {"colors", "sizes"}]
+        for entry in legend.entries:
+            number = ticks.number_in(entry.text)
+            for mark in scaled if entry.handle not in self._marks else ():
+                for trait in _scales_shown(mark, entry, number):
+                    mark.series.traits[trait] = entry.title or mark.series.traits.get(trait)
+                    entry.is_matched = True
+
+    def _match_looks(self, legend: LegendReader, marks: list[Mark]) -> None:
+        keys: dict[Any, list[tuple[Entry, _Look]]] = defaultdict(list)
+        for entry in legend.entries:
+            if not entry.is_matched and entry.color is not None and entry.handle not in self._marks:
+                style = styles.style_of(entry.key)
+                keys[entry.color].append((entry, tuple(style[name][0] if name in style else None for name in _LOOK)))
+        if not keys:
+            return
+        fits: list[tuple[Mark, Any, list[tuple[int, bool, Entry]]]] = []
+        best: dict[Entry, int] = defaultdict(int)
+        for mark in marks:
+            if mark in self._whole or mark in self._by_element:
+                continue
+            codes, looks = _looks(mark)
+            for code, look in enumerate(looks):
+                scores = [(_fit(mark, look, one, key), look[-1] == key[-1], one) for one, key in keys.get(look[0], ())]
+                if scores := [score for score in scores if score[0]]:
+                    fits.append((mark, None if len(looks) == 1 else codes == code, scores))
+                    best |= {entry: max(best[entry], score) for score, _, entry in scores}
+        for mark, places, scores in fits:
+            top = max(score[:2] for score in scores)
+            entries = [entry for *score, entry in scores if tuple(score) == top]
+            if len({entry.text for entry in entries}) == 1 and top[0] == best[entries[0]]:
+                self._name_look(mark, places, entries)
+
+    def _name_look(self, mark: Mark, places: Any, entries: list[Entry]) -> None:
+        if places is None and mark.series.type != "pie":
+            self._whole[mark] = entries[0]
+        elif mark.series.type in ("histogram", "line"):
+            return
+        else:
+            named = self._by_element.setdefault(mark, np.full(mark.series.size, None))
+            named[slice(None) if places is None else places] = entries[0]
+        for entry in entries:
+            entry.is_matched = True
+
+    def _named(self, mark: Mark) -> Iterator[Mark]:
+        series, named = mark.series, self._by_element.get(mark)
+        if named is None or not pd.notna(named).any():
+            yield _titled(mark, self._whole[mark]) if mark in self._whole else mark
+        elif series.type == "pie":
+            labels = zip(named, series.columns["labels"], strict=True)
+            series.columns["labels"] = objects(entry.text if entry else label for entry, label in labels)
+            series.traits["legend_title"] = next(filter(None, named)).title
+            yield mark
+        else:
+            codes, _ = pd.factorize(objects(entry.text if entry else "" for entry in named))
+            for code in range(codes.max() + 1):
+                part, entry = mark.only(codes == code, None), named[(codes == code).argmax()]
+                yield _titled(part, entry) if entry else part
+
+
+def _titled(mark: Mark, entry: Entry) -> Mark:
+    mark.series.label, mark.series.traits["legend_title"] = entry.text, entry.title
+    return mark
+
+
+def _box_of_median(mark: Mark, entry: Entry) -> int | None:
+    origin = notes.ORIGINS.get(entry.handle)
+    if (
+        not isinstance(origin, notes.Boxes)
+        or entry.own_label.startswith("_")
+        or len(mark.elements) != len(origin.places)
+    ):
+        return None
+    part, box = origin.parts[mark.pieces.index(entry.handle)]
+    return box if part == "medians" else None
+
+
+def _looks(mark: Mark) -> tuple[Any, list[_Look]]:
+    """Return the distinct looks of a mark's elements, and for each element the index of its own."""
+    style = dict(mark.style)
+    if mark.mappable is not None and "colors" in mark.series.columns:
+        style["color"] = color_bars.colors_of(mark.mappable, mark.series.columns["colors"])
+    count = max(map(len, style.values()), default=1)
+    columns = [np.broadcast_to(style.get(name, [None]), count) for name in _LOOK]
+    codes, looks = pd.factorize(objects(zip(*(column.tolist() for column in columns), strict=True)))
+    return np.broadcast_to(codes, mark.series.size) if count == 1 else codes, list(looks)
+
+
+def _fit(mark: Mark, look: _Look, entry: Entry, key: _Look) -> int:
+    """Score how well a key of the same colour stands for a mark's look. Zero is not at all."""
+    (_, hatch, shape, dashes, _), (_, key_hatch, key_shape, key_dashes, _) = look, key
+    if (hatch or "") != (key_hatch or "") or (dashes and key_dashes and dashes != key_dashes):
+        return 0
+    kind = "line" if mark.series.type in _LINE_TYPES or dashes else "marker" if shape else "fill"
+    key_kind = "line" if key_dashes else "marker" if key_shape else "fill"
+    return 1 + 2 * (kind == key_kind) + bool(shape == key_shape)
+
+
+def _scales_shown(mark: Mark, entry: Entry, number: float | None) -> Iterator[str]:
+    """Yield the traits for the labels of the scales of which an entry shows a sample."""
+    source_data, columns = mark.source_data, mark.series.columns
+    if entry.handle is not None and entry.text == entry.own_label:
+        # seaborn's stand-ins sample the data that were noted. One that does not vary in colour is for the size.
+        is_color = source_data.colors is not None and number is not None
+        is_size = source_data.sizes is not None and (number is not None or entry.text in columns["sizes"])
+        if is_color and is_size and source_data.color_label != source_data.size_label:
+            is_color = entry.title == source_data.color_label
+            is_size = not is_color
+        yield from ["color_label"] * is_color + ["size_label"] * is_size
+    if number is None:
+        return
+    is_mapped = mark.mappable is not None and "colors" in columns
+    if is_mapped and entry.color == color_bars.colors_of(mark.mappable, [number])[0]:
+        yield "color_label"
+    if source_data.sizes is None and "sizes" in columns:
+        key = entry.key
+        areas = [key.get_markersize() ** 2] if isinstance(key, Line2D) else getattr(key, "get_sizes", list)()
+        if len(areas) and (math.isclose(areas[0], number, rel_tol=1e-3) or ticks.spells(entry.text, areas[0])):
+            yield "size_label"

@@ -1,0 +1,174 @@
+"""What is drawn from bare geometry: patches, spans, arrows, sloping lines, and collections of segments or polygons."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import patches
+from matplotlib.collections import EllipseCollection, EventCollection
+from matplotlib.lines import AxLine
+
+from firecell_guest._results.charts.encoding import MAX_SHAPES_IN_CHART
+from firecell_guest._results.charts.model import Column, Floats, Series, Unreadable, floats, round_off
+from firecell_guest._results.charts.mpl import geometry, notes, styles
+from firecell_guest._results.charts.mpl.marks import Mark, MarkReader, cycled
+
+
+def shape(kind: str, points: Floats, axes: str = "xyz") -> Mark:
+    """Make a shape. Its places stay positions until the series have settled what each axis means."""
+    places: dict[str, Column] = {name: one for name, one in zip("xyz", points.T, strict=False) if name in axes}
+    return Mark(Series("shape", None, places, {"shape": kind}))
+
+
+def arrow(patch: Any, ends: Floats) -> Mark:
+    """Make the shape of an arrow that is drawn from the first of its ends to the second."""
+    style = patch.get_arrowstyle()
+    at_start, at_end = getattr(style, "_beginarrow_head", False), getattr(style, "_endarrow_head", True)
+    return shape("arrow" if at_start or at_end else "line", ends[::-1] if at_start and not at_end else ends)
+
+
+def loose_line(axes: Any, line: Any) -> Mark:
+    """Read a line that is not given in data coordinates, or one without ends, as far as it is in view."""
+    if not isinstance(line, AxLine):
+        geometry.require_in_plot(line.get_transform(), axes, "line")
+    if not styles.has_line(line):
+        raise Unreadable("markers")
+    return shape("line", geometry.to_data(line.get_xydata(), line.get_transform(), axes))
+
+
+def patch_shapes(axes: Any, patch: Any) -> list[Mark]:
+    if isinstance(patch, patches.ConnectionPatch):
+        raise Unreadable("connecting line")
+    transform = patch.get_data_transform()
+    geometry.require_in_plot(transform, axes, "shape")
+    own, state = patch.get_patch_transform(), vars(patch)
+    if isinstance(patch, patches.FancyArrow | patches.Arrow):
+        tail = floats([state["_x"], state["_y"]])
+        return [
+            shape(
+                "arrow",
+                geometry.to_data([tail, round_off(tail + floats([state["_dx"], state["_dy"]]))], transform, axes),
+            )
+        ]
+    if isinstance(patch, patches.FancyArrowPatch):
+        ends = state["_posA_posB"] or state["_path_original"].vertices[[0, -1]]
+        ends = [(patch.convert_xunits(x), patch.convert_yunits(y)) for x, y in ends]
+        return [arrow(patch, geometry.to_data(ends, transform, axes))]
+    is_upright = geometry.is_in_data(transform, axes) or transform is axes.transAxes
+    is_ellipse = isinstance(patch, patches.Ellipse) and not isinstance(patch, patches.Arc)
+    if is_ellipse and is_upright and (patch.width == patch.height or patch.angle % 180 == 0):
+        centre = floats([patch.convert_xunits(patch.center[0]), patch.convert_yunits(patch.center[1])])
+        return [_ellipse(centre, floats([patch.width, patch.height]), transform, axes)]
+    if isinstance(patch, patches.Rectangle) and not patch.angle:
+        (left, bottom), (right, top) = patch.get_bbox().get_points()
+        corners = round_off(floats([(left, bottom), (right, bottom), (right, top), (left, top)]))
+        return [_outline(corners, True, transform, axes)]
+    parts = geometry.outlines(patch.get_path())
+    return [_outline(own.transform(part), closed or patch.get_fill(), transform, axes) for part, closed in parts]
+
+
+def polygons(reader: MarkReader, collection: Any) -> list[Mark]:
+    axes, transform = reader.axes, collection.get_transform()
+    if isinstance(collection, EllipseCollection):
+        found = _ellipses(axes, collection)
+    else:
+        geometry.require_in_plot(transform, axes, "shape")
+        paths = _paths(collection, "shape")
+        if len(paths) > MAX_SHAPES_IN_CHART:
+            raise Unreadable(f"{len(paths):,} shapes")
+        found = [[_outline(part, True, transform, axes) for part, _ in geometry.outlines(path)] for path in paths]
+    return styled(reader, collection, found)
+
+
+def styled(reader: MarkReader, collection: Any, found: list[list[Mark]]) -> list[Mark]:
+    """Give the shapes of each element of a collection that element's style."""
+    style = {name: cycled(values, len(found)) for name, values in styles.style_of(collection).items()}
+    if collection.get_array() is not None or styles.varying(style):
+        reader.unread.add("shape colours")
+    for place, marks in enumerate(found):
+        for mark in marks:
+            mark.style = {name: values[place : place + 1] for name, values in style.items()}
+    return [mark for marks in found for mark in marks]
+
+
+def broken_bars(reader: MarkReader, collection: Any) -> Mark:
+    corners = floats([path.vertices[[0, 2]] for path in collection.get_paths()])
+    (bases, edges), (lengths, widths) = corners[:, 0].T, (corners[:, 1] - corners[:, 0]).T
+    origin = notes.Bars(round_off(lengths, np.abs(bases) + np.abs(lengths)), placed_by_edge=False)
+    return reader.bars(np.array([edges, widths, bases, lengths]), True, origin, notes.SourceData()).color_by(collection)
+
+
+def line_collection(reader: MarkReader, collection: Any) -> Mark:
+    axes, transform = reader.axes, collection.get_transform()
+    geometry.require_in_plot(transform, axes, "line segments")
+    lines = [path.vertices for path in _paths(collection, "line segments")]
+    if isinstance(collection, EventCollection) and geometry.is_in_data(transform, axes):
+        events = floats(collection.get_positions())
+        row = np.full(len(events), collection.get_lineoffset(), dtype=float)
+        x, y = (events, row) if collection.is_horizontal() else (row, events)
+        return Mark(Series("rug", None, {"x": reader.x.points(x), "y": reader.y.points(y)})).color_by(collection)
+    points = geometry.to_data(np.concatenate([np.empty((0, 2)), *map(floats, lines)]), transform, axes)
+    return polylines(reader, collection, points, np.array([len(line) for line in lines], dtype=int))
+
+
+def polylines(reader: MarkReader, collection: Any, points: Floats, lengths: Any) -> Mark:
+    """Read lines of these lengths as segments if each has two points, and otherwise as one line with gaps."""
+    columns: dict[str, Column] = {}
+    if np.isin(lengths, (0, 2)).all():
+        owners = np.flatnonzero(lengths)
+        for (name, axis), positions in zip(reader.axis.items(), points.T, strict=True):
+            both = axis.points(positions)
+            columns[name], columns[f"{name}2"] = both[::2], both[1::2]
+    else:
+        owners = np.repeat(np.arange(len(lengths)), lengths + 1)[:-1]
+        points = np.insert(points, np.cumsum(lengths)[:-1], np.nan, axis=0)
+        columns = {name: axis.points(one) for (name, axis), one in zip(reader.axis.items(), points.T, strict=True)}
+    mark = Mark(Series("segments" if "x2" in columns else "line", None, columns))
+    style = styles.style_of(collection)
+    mark.style = {name: cycled(one, len(lengths))[owners] if len(one) > 1 else one for name, one in style.items()}
+    if collection.get_array() is not None:
+        columns["colors"], mark.mappable = cycled(floats(collection.get_array()), len(lengths))[owners], collection
+    return mark
+
+
+def _paths(collection: Any, name: str) -> Any:
+    """Return a collection's paths, unless it moves or scales each of them as it draws."""
+    if np.any(collection.get_offsets()) or len(collection.get_transforms()):
+        raise Unreadable(name)
+    return collection.get_paths()
+
+
+def _ellipses(axes: Any, collection: Any) -> list[list[Mark]]:
+    centres = floats(collection.get_offsets())
+    is_upright = collection._units == "xy" and not np.any(collection.get_angles() % 180)
+    if not (is_upright and geometry.is_in_data(collection.get_offset_transform(), axes)):
+        raise Unreadable("shape")
+    sizes = np.column_stack([cycled(one, len(centres)) for one in (collection.get_widths(), collection.get_heights())])
+    return [[_ellipse(centre, size, axes.transData, axes)] for centre, size in zip(centres, sizes, strict=True)]
+
+
+def _ellipse(centre: Floats, size: Floats, transform: Any, axes: Any) -> Mark:
+    bounds = round_off(floats([centre - size / 2, centre + size / 2]), np.abs(centre) + np.abs(size))
+    return shape("ellipse", np.sort(geometry.to_data(bounds, transform, axes), axis=0))
+
+
+def _outline(given: Floats, is_closed: bool, transform: Any, axes: Any) -> Mark:
+    points = geometry.to_data(given, transform, axes)
+    if not is_closed:
+        return shape("line", points)
+    if len(points) > 1 and (points[0] == points[-1]).all():
+        points = points[:-1]
+    bounds = np.array([points.min(axis=0), points.max(axis=0)])
+    steps = np.diff(points, axis=0, append=points[:1])
+    on_side = (points[:, None] == bounds).any(axis=1).any(axis=1)
+    if not (on_side.all() and (steps == 0).any(axis=1).all() and _fills_its_bounds(points, bounds)):
+        return shape("polygon", points)
+    if len(placed := geometry.data_axes(transform, axes)) == 1:
+        other = given[:, "yx".index(placed)]
+        if other.min() <= 0 and other.max() >= 1:
+            return shape("span", bounds, placed)
+    return shape("rectangle", bounds)
+
+
+def _fills_its_bounds(points: Floats, bounds: Floats) -> bool:
+    x, y = (points - bounds[0]).T
+    return bool(np.isclose(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2, np.prod(bounds[1] - bounds[0]), atol=0))
