@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from firecell_guest._results.charts import read_figure
 from firecell_guest._results.charts.watching import ignoring_errors
 from firecell_guest._results.quiet import quietly
-from firecell_guest._results.tables.fields import TableSource
+from firecell_guest._results.tables.fields import Shown
 from firecell_guest._results.tables.from_duckdb import pass_on_interrupt, run_query
 from firecell_guest._results.tables.handles import HANDLES
-from firecell_guest._results.tables.libraries import is_relation, is_styler, snapshot_of
+from firecell_guest._results.tables.libraries import is_relation, is_styler, tables_in
 from firecell_guest._results.tables.pages import preview
 from firecell_guest._wire import CHART_MIME, TABLE_MIME
 
@@ -23,6 +23,8 @@ _Json = dict[str, Any]
 # A Styler works through every row to draw any, and its HTML would be too large to send.
 _MAX_STYLED_VALUES = 50_000
 _DRAWN_ROWS = 20
+# A value of more tables than this keeps only its text, so that none is lost.
+_MAX_TABLES = 100
 
 
 class ResultFormatter(DisplayFormatter):
@@ -35,7 +37,7 @@ class ResultFormatter(DisplayFormatter):
         if is_drawn_here and (table := _read(obj)):
             return _drawn(table) | {TABLE_MIME: table}, {}
         bundle, metadata = super().format(obj, include, exclude)
-        if bundle and may_add_table and not is_drawn_here and (table := _read(obj)):
+        if bundle and may_add_table and not is_drawn_here and (table := _read(obj, bundle.get("text/html", ""))):
             bundle[TABLE_MIME] = table
         if bundle and isinstance(obj, Figure):
             # The cell did nothing wrong: its result stays a picture.
@@ -55,17 +57,19 @@ def set_pandas_defaults(in_jupyter: bool) -> None:
         options[name] = options[name]._replace(defval=value)
 
 
-def _read(value: object) -> _Json | None:
+def _read(value: object, drawn: str = "") -> _Json | None:
     """Return a table's preview, or None if it is no table or cannot be read, which is no fault of the cell's."""
     try:
-        source: TableSource | None = run_query(value) if is_relation(value) else None
+        tables = [Shown(run_query(value))] if is_relation(value) else []
         with quietly():
-            if (source := source or snapshot_of(value)) is None:
+            tables = tables or tables_in(value, drawn)
+            if not 0 < len(tables) <= _MAX_TABLES:
                 return None
-            table = preview(source)
+            first, *others = previews = list(map(preview, tables))
             with contextlib.suppress(Exception):
-                table["handle"] = HANDLES.keep(source, value)
-            return table
+                for table, shown in zip(previews, tables, strict=True):
+                    table["handle"] = HANDLES.keep(shown.source, value)
+            return first | {"related": others} if others else first
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:

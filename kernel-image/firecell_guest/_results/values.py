@@ -22,7 +22,7 @@ def to_json(value: object) -> Value:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if isinstance(value, int | np.integer):
-        return int(value) if abs(int(value)) <= _LARGEST_EXACT_INTEGER else str(value)
+        return integer_to_json(int(value))
     if isinstance(value, float | np.floating):
         # Through its text, a float32 0.1 stays 0.1.
         return number_to_json(float(str(value)))
@@ -34,6 +34,10 @@ def to_json(value: object) -> Value:
     if isinstance(value, datetime.date | datetime.time | pd.Timedelta):
         return value.isoformat()
     return str(value)
+
+
+def integer_to_json(number: int) -> Value:
+    return number if abs(number) <= _LARGEST_EXACT_INTEGER else str(number)
 
 
 def number_to_json(number: float) -> Value:

@@ -13,6 +13,7 @@ from firecell._eval.compare.findings import Findings
 from firecell._eval.compare.full_tables import compare_full_tables
 from firecell._eval.compare.html import compare_html
 from firecell._eval.compare.noise import mask_ids
+from firecell._eval.compare.older_tables import has_new_labels, values_only, without_details
 from firecell._eval.compare.pictures import PDF, PICTURE_TYPES, compare_pictures
 from firecell._eval.compare.stored import StoredOutput
 from firecell._eval.compare.tables import compare_drawn, compare_spacing, compare_tables
@@ -36,10 +37,12 @@ _NAMES = {
     "text/latex": "the LaTeX",
     "application/json": "the JSON",
 }
+_STYLER_TABLE = '<table id="T_'
 _WITHHELD = "is left out, because it could run script"
 
 
 def compare_displays(old: StoredOutput, new: StoredOutput, findings: Findings) -> None:
+    old, new = _with_frames_only(old), _with_frames_only(new)
     found = findings.scratch()
     _compare(old, new, found)
     if found.differences and (sanitized := _as_sent_to_jupyter(old, new)):
@@ -100,6 +103,12 @@ def _compare_table(old: StoredOutput, new: StoredOutput, findings: Findings) -> 
     old_table, new_table = _typed(old.data, TABLE_MIME, Table), _typed(new.data, TABLE_MIME, Table)
     old_whole, new_whole = old.metadata.firecell.table, new.metadata.firecell.table
     if old_table and new_table:
+        # Entries without this field were stored before a table had all of its labels.
+        if "last_rows" not in old.data[TABLE_MIME]:
+            new_table = without_details(new_table)
+            if has_new_labels(old_table, new_table, is_styled=_STYLER_TABLE in new.data.get(_HTML, "")):
+                # The drawing below has the labels. The digest of the whole table includes the old ones.
+                old_table, new_table, old_whole = values_only(old_table), values_only(new_table), None
         compare_tables(old_table, new_table, findings)
     if old_whole is not None and not findings.differences:
         compare_full_tables(old_whole, new_whole or {}, findings)
@@ -122,6 +131,12 @@ def _compare_table(old: StoredOutput, new: StoredOutput, findings: Findings) -> 
             f"the stored table's rows past its first {len(old_table.rows):,}, and other parts that it lacks"
         )
     findings.merge(drawn)
+
+
+def _with_frames_only(output: StoredOutput) -> StoredOutput:
+    """Drop the table of an array or a summary, which is compared as Jupyter stores it."""
+    entry = output.data.get(TABLE_MIME)
+    return replace(output, data=_to_draw(output.data)) if isinstance(entry, dict) and entry.get("origin") else output
 
 
 def _kinds(bundle: Json) -> list[str]:

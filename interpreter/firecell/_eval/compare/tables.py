@@ -33,6 +33,8 @@ def compare_tables(old: Table, new: Table, findings: Findings) -> None:
     )
     outline: list[Mismatch] = [
         ("its column names", names[0], names[1]),
+        ("the name of its columns", old.column_axis, new.column_axis),
+        ("its caption", old.caption, new.caption),
         ("its number of columns", old.total_columns, new.total_columns),
         ("its number of rows", old.total_rows, new.total_rows),
         *zip((f"the type of column {name!r}" for name in names[0]), old_types, new_types, strict=False),

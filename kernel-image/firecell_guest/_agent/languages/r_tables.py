@@ -19,8 +19,11 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 def table_from_r(sent: _Json) -> _Json:
     columns = [[None if text is None else _value(one, text) for text in one.pop("values")] for one in sent["columns"]]
+    # Any rows past the first hundred are the table's last.
+    given = list(zip(*columns, strict=True)) if columns else [()] * min(sent["shown_rows"], _MAX_ROWS)
+    last_rows = [[clip(value, _CELL_CHARS) for value in row] for row in given[_MAX_ROWS:]]
     rows, chars, cut_values = [], 0, 0
-    for row in zip(*columns, strict=True) if columns else [()] * min(sent["shown_rows"], _MAX_ROWS):
+    for row in given[:_MAX_ROWS]:
         lengths = [len(value) for value in row if isinstance(value, str)]
         if (chars := chars + sum(lengths)) > _MAX_CHARS:
             break
@@ -28,7 +31,8 @@ def table_from_r(sent: _Json) -> _Json:
         rows.append([clip(value, _CELL_CHARS) for value in row])
     totals = {name: sent[name] for name in ("total_rows", "total_columns", "index_columns")}
     is_whole = (len(rows), len(columns), cut_values) == (sent["total_rows"], sent["total_columns"], 0)
-    return {"columns": sent["columns"], "rows": rows, **totals, "truncated": not is_whole, "cut_values": cut_values}
+    cuts = {"truncated": not is_whole, "cut_values": cut_values}
+    return {"columns": sent["columns"], "rows": rows, "last_rows": last_rows, **totals, **cuts}
 
 
 def _value(column: _Json, text: str) -> Value:

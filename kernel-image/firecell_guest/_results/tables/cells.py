@@ -3,6 +3,7 @@
 import base64
 import datetime
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from firecell_guest._results.tables.fields import Objects
-from firecell_guest._results.values import Value, number_to_json, to_json
+from firecell_guest._results.values import Value, integer_to_json, number_to_json, to_json
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 # DuckDB's infinite dates and times are the ends of their integers.
@@ -36,9 +37,9 @@ def _from_array(array: pa.Array, enough_chars: int) -> list[Value]:
     if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_boolean(kind):
         return list(array.to_pylist())
     if pa.types.is_integer(kind):
-        return [to_json(value) for value in array.to_pylist()]
+        return [value and integer_to_json(value) for value in array.to_pylist()]
     if pa.types.is_float64(kind):
-        return [None if value is None else number_to_json(value) for value in array.to_pylist()]
+        return [one if one is None or math.isfinite(one) else number_to_json(one) for one in array.to_pylist()]
     if pa.types.is_floating(kind):
         return [to_json(value) for value in array.to_numpy(zero_copy_only=False)]
     return [_from_scalar(scalar, enough_chars) for scalar in array]

@@ -1,5 +1,6 @@
 """A stretch of one column, and what a table from any library must offer."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,6 +37,22 @@ class TableSource(Protocol):
 
     def held_bytes(self) -> int:
         """Estimate the memory that this keeps from being freed."""
+
+
+class Shown(NamedTuple):
+    """A displayed table, with what its display says beside the values."""
+
+    source: TableSource
+    caption: str | None = None
+    column_axis: Sequence[str | None] = ()
+    notes: Sequence[str] = ()
+    origin: str | None = None
+    # How much of it the user's options ask to see.
+    display_rows: int | None = None
+    display_columns: int | None = None
+    # For each column, if its library had already rounded it.
+    decimals: Sequence[int | None] = ()
+    preview_columns: int | None = None
 
 
 class QueryRefused(Exception):

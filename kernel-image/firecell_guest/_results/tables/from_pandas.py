@@ -1,4 +1,4 @@
-"""pandas' DataFrame, Series and Styler."""
+"""pandas' DataFrame and Series."""
 
 import contextlib
 import datetime
@@ -10,13 +10,11 @@ import pandas as pd
 import pyarrow as pa
 
 from firecell_guest._results.tables.cells import cells_of
-from firecell_guest._results.tables.fields import Field, Objects
+from firecell_guest._results.tables.fields import Field, Objects, Shown
 from firecell_guest._results.tables.from_arrow import MAX_COPIED_VALUES, MAX_SHARED_BYTES, arrow_field
-from firecell_guest._results.tables.object_sizes import estimate_bytes
-from firecell_guest._results.tables.types import type_of_objects
+from firecell_guest._results.tables.object_sizes import array_bytes
+from firecell_guest._results.tables.types import sampled_rows, type_of_objects
 
-_SAMPLED_OBJECTS = 1000
-_MAX_CHECKED_INDEX = 100_000
 _MAX_CONVERTED_CATEGORIES = 1000
 _MASKED_ARRAYS = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 
@@ -41,15 +39,15 @@ class PandasSource:
         frame, shift = self._frame, self.index_columns
         fields = []
         if columns.start < shift:
-            index, spread = frame.index[rows], frame.index[self._sampled_rows()]
+            index, spread = frame.index[rows], frame.index[sampled_rows(self.total_rows)]
             for level, name in list(enumerate(_index_names(frame)))[columns]:
-                fields.append(_field(name, index.get_level_values(level), spread.get_level_values(level)))
+                fields.append(pandas_field(name, index.get_level_values(level), spread.get_level_values(level)))
         places = range(frame.shape[1])[max(0, columns.start - shift) : max(0, columns.stop - shift)]
         for place in places:
             # A Series that nothing keeps; `frame[label]` would be cached on the frame by pandas 2.
             whole = frame._ixs(place, axis=1)  # type: ignore[operator]
-            sample = whole.array[self._sampled_rows()] if whole.dtype == object else None
-            fields.append(_field(whole.name, whole.array[rows], sample))
+            sample = whole.array[sampled_rows(self.total_rows)] if whole.dtype == object else None
+            fields.append(pandas_field(whole.name, whole.array[rows], sample))
         return fields
 
     def held_bytes(self) -> int:
@@ -59,33 +57,36 @@ class PandasSource:
         arrays = [] if isinstance(index, pd.RangeIndex | pd.MultiIndex) else [index.array]
         return sum(map(_held_by, [*arrays, *(block.values for block in blocks)])) + (0 if arrays else index.nbytes)
 
-    def _sampled_rows(self) -> slice:
-        return slice(None, None, 1 + self.total_rows // (_SAMPLED_OBJECTS + 1))
-
 
 def frame_of(series: "pd.Series[Any]") -> pd.DataFrame:
     return series.to_frame("value" if series.name is None else series.name)
 
 
-def visible_part(styler: Any) -> PandasSource:
-    frame = styler.data
-    if len(styler.hidden_columns):
-        frame = frame.iloc[:, np.delete(np.arange(frame.shape[1]), styler.hidden_columns)]
-    if len(styler.hidden_rows):
-        frame = frame.iloc[np.delete(np.arange(len(frame)), styler.hidden_rows)]
-    if any(styler.hide_index_) and not all(styler.hide_index_):
-        frame = frame.droplevel([level for level, hidden in enumerate(styler.hide_index_) if hidden])
-    return PandasSource(frame, hide_index=all(styler.hide_index_))
+def read_frame(frame: pd.DataFrame) -> Shown:
+    rows, columns = pd.get_option("display.max_rows"), pd.get_option("display.max_columns")
+    if rows and len(frame) > rows:
+        rows = min(rows, pd.get_option("display.min_rows") or rows)
+    return Shown(
+        PandasSource(frame).detach(),
+        column_axis=axis_names(frame.columns),
+        # With 0, pandas fits a terminal.
+        display_rows=len(frame) if rows is None else min(rows, len(frame)) or None,
+        display_columns=frame.shape[1] if columns is None else min(columns, frame.shape[1]) or None,
+    )
+
+
+def axis_names(labels: "pd.Index[Any]") -> list[str | None]:
+    names = [None if name is None else str(name) for name in labels.names]
+    return names if any(names) else []
 
 
 def _only_counts_rows(index: "pd.Index[Any]") -> bool:
+    """Tell whether pandas made up the index. Group keys and counted values are no RangeIndex, even from 0 to n-1."""
     if index.name is not None or index.nlevels > 1:
         return False
     if isinstance(index, pd.RangeIndex):
         return range(index.start, index.stop, index.step) == range(len(index))
-    # A longer one is shown unchecked, which is never false.
-    is_checked = index.dtype.kind in "iu" and len(index) <= _MAX_CHECKED_INDEX
-    return len(index) == 0 or (is_checked and index.equals(pd.RangeIndex(len(index))))
+    return len(index) == 0
 
 
 def _index_names(frame: pd.DataFrame) -> list[object]:
@@ -101,7 +102,7 @@ def _index_names(frame: pd.DataFrame) -> list[object]:
     return names
 
 
-def _field(label: object, values: Any, sample: Any) -> Field:
+def pandas_field(label: object, values: Any, sample: Any) -> Field:
     """Convert some rows of a column. `sample` is spread over all of it, so that they alone do not set its type."""
     levels = [str(level) for level in (label if isinstance(label, tuple) else [label])]
     array = values.array if isinstance(values, pd.Index) else values
@@ -164,8 +165,4 @@ def _held_by(array: Any) -> int:
     values = getattr(array, "_ndarray", getattr(array, "_data", array))
     if not isinstance(values, np.ndarray):
         return int(array.nbytes)
-    whole = values.base if isinstance(values.base, np.ndarray) else values
-    size = max(whole.nbytes, array.nbytes)
-    if values.dtype == object and values.size:
-        size += estimate_bytes(values, whole.size)
-    return int(size)
+    return max(array_bytes(values), int(array.nbytes))

@@ -1,10 +1,11 @@
 """polars' DataFrame and Series. polars is not imported here: a cell that has such a table has done that."""
 
+import os
 from typing import Any
 
 import pyarrow as pa
 
-from firecell_guest._results.tables.fields import Field, TableSource, as_objects
+from firecell_guest._results.tables.fields import Field, Shown, TableSource, as_objects
 from firecell_guest._results.tables.from_arrow import MAX_COPIED_VALUES, MAX_SHARED_BYTES, ArrowSource, arrow_field
 from firecell_guest._results.tables.types import type_of_objects
 
@@ -34,6 +35,18 @@ class PolarsSource:
         if not all(isinstance(field.values, pa.ChunkedArray) for field in fields):
             return self
         return ArrowSource(pa.table({field.name: pa.concat_arrays(field.values.chunks) for field in fields}))  # type: ignore[union-attr]
+
+
+def read_polars(source: PolarsSource) -> Shown:
+    rows = _asked("POLARS_FMT_MAX_ROWS", source.total_rows)
+    columns = _asked("POLARS_FMT_MAX_COLS", source.total_columns)
+    return Shown(source.detach(), display_rows=rows, display_columns=columns)
+
+
+def _asked(variable: str, total: int) -> int | None:
+    """Read one of polars' options, which it keeps in the environment. A negative one asks for all."""
+    text = os.environ.get(variable, "")
+    return total if text.startswith("-") else min(int(text), total) if text.isdecimal() else None
 
 
 def _field(series: Any) -> Field:

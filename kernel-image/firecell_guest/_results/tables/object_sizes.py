@@ -6,6 +6,7 @@ import types
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from firecell_guest._results.tables.fields import Objects
 
@@ -20,7 +21,14 @@ _BARE_INSTANCE_BYTES = 128
 _CODE = (type, types.ModuleType, types.FunctionType)
 
 
-def estimate_bytes(objects: Objects, count: int) -> int:
+def array_bytes(values: npt.NDArray[Any]) -> int:
+    """Estimate what an array keeps alive: all of the one that it is a view of, and any objects in it."""
+    whole = values.base if isinstance(values.base, np.ndarray) else values
+    size = max(whole.nbytes, values.nbytes)
+    return size + (_estimate_bytes(np.asarray(values), whole.size) if values.dtype == object and values.size else 0)
+
+
+def _estimate_bytes(objects: Objects, count: int) -> int:
     """Estimate the size of `count` objects like these."""
     estimator = _SizeEstimator()
     sample = list(objects.flat[:: 1 + objects.size // _SAMPLED_OBJECTS])

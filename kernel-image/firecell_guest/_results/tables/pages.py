@@ -3,13 +3,16 @@
 from typing import Any
 
 from firecell_guest._results.tables.cells import cells_of, clip
-from firecell_guest._results.tables.fields import TableSource
+from firecell_guest._results.tables.fields import Field, Shown, TableSource
 from firecell_guest._results.tables.from_duckdb import RelationSource
-from firecell_guest._results.tables.types import describe
+from firecell_guest._results.tables.types import MAX_NAME_CHARS, describe
 
 PREVIEW_ROWS = 100
 PREVIEW_COLUMNS = 100
 _PREVIEW_CELL_CHARS = 1000
+_LAST_ROWS = 5
+_MAX_LAST_ROWS = 900
+_MAX_NOTE_CHARS = 10_000
 
 _PAGE_COLUMNS = 500
 _PAGE_CELL_CHARS = 100_000
@@ -19,10 +22,33 @@ _MAX_CHARS = 2_000_000
 _ROWS_AT_ONCE = 100
 
 
-def preview(source: TableSource) -> dict[str, Any]:
-    columns = slice(0, source.index_columns + PREVIEW_COLUMNS)
+def preview(shown: Shown) -> dict[str, Any]:
+    source = shown.source
+    columns = slice(0, source.index_columns + (shown.preview_columns or PREVIEW_COLUMNS))
     held = source.first if isinstance(source, RelationSource) else source
-    return _window(source, held, slice(0, PREVIEW_ROWS), columns, _PREVIEW_CELL_CHARS)
+    table = _window(source, held, slice(0, PREVIEW_ROWS), columns, _PREVIEW_CELL_CHARS)
+    # A query's last rows would take running it to its end.
+    if held is source and (count := _last_count(shown, len(table["rows"]))):
+        fields = source.read(slice(source.total_rows - count, source.total_rows), columns)
+        rows, _ = _rows(fields, count, _PREVIEW_CELL_CHARS)
+        table["last_rows"] = rows if len(rows) == count else []
+    for column, decimals in zip(table["columns"], shown.decimals, strict=False):
+        column |= {"decimals": decimals} if decimals and column["type"] == "float" else {}
+    details = {
+        "caption": clip(shown.caption, _MAX_NOTE_CHARS),
+        "column_axis": [clip(name, MAX_NAME_CHARS) for name in shown.column_axis],
+        "notes": [clip(note, _MAX_NOTE_CHARS) for note in shown.notes],
+        "origin": shown.origin,
+        "display_rows": shown.display_rows,
+        "display_columns": shown.display_columns,
+    }
+    return table | {name: value for name, value in details.items() if value}
+
+
+def _last_count(shown: Shown, first: int) -> int:
+    """Count the rows that the table's own display would have past the first."""
+    asked = shown.display_rows or 0
+    return min(max(_LAST_ROWS, asked // 2, asked - first), _MAX_LAST_ROWS, shown.source.total_rows - first)
 
 
 def page(source: TableSource, offset: int, limit: int, column_offset: int) -> dict[str, Any]:
@@ -35,20 +61,7 @@ def page(source: TableSource, offset: int, limit: int, column_offset: int) -> di
 def _window(source: TableSource, held: TableSource, wanted: slice, columns: slice, cell_chars: int) -> dict[str, Any]:
     fields = held.read(wanted, columns)
     count = len(fields[0].values) if fields else len(range(source.total_rows)[wanted])
-    rows: list[list[Any]] = []
-    chars = cut_values = 0
-    for place in range(count):
-        if place % _ROWS_AT_ONCE == 0:
-            is_whole = count <= _ROWS_AT_ONCE
-            pieces = (field.values if is_whole else field.values[place : place + _ROWS_AT_ONCE] for field in fields)
-            cells = [cells_of(piece, cell_chars) for piece in pieces]
-        row = [column[place % _ROWS_AT_ONCE] for column in cells]
-        lengths = [len(value) for value in row if isinstance(value, str)]
-        chars += sum(min(length, cell_chars) for length in lengths)
-        if chars > _MAX_CHARS and rows:
-            break
-        cut_values += sum(length > cell_chars for length in lengths)
-        rows.append([clip(value, cell_chars) for value in row])
+    rows, cut_values = _rows(fields, count, cell_chars)
     is_uncounted = isinstance(source, RelationSource) and not source.is_counted
     return {
         "columns": [describe(field) for field in fields],
@@ -60,3 +73,26 @@ def _window(source: TableSource, held: TableSource, wanted: slice, columns: slic
         "cut_values": cut_values,
         "total_is_lower_bound": is_uncounted,
     }
+
+
+def _rows(fields: list[Field], count: int, cell_chars: int) -> tuple[list[list[Any]], int]:
+    """Convert as many rows as fit in a message. Return them, and the number of values that were cut."""
+    rows: list[list[Any]] = []
+    chars = cut_values = 0
+    for start in range(0, count, _ROWS_AT_ONCE):
+        is_whole = count <= _ROWS_AT_ONCE
+        pieces = (field.values if is_whole else field.values[start : start + _ROWS_AT_ONCE] for field in fields)
+        cells = [cells_of(piece, cell_chars) for piece in pieces]
+        block = zip(*cells, strict=True) if cells else [()] * min(_ROWS_AT_ONCE, count - start)
+        if not any(str in map(type, column) for column in cells):
+            rows += map(list, block)
+            continue
+        for row in block:
+            lengths = [len(value) for value in row if isinstance(value, str)]
+            is_cut = max(lengths, default=0) > cell_chars
+            chars += sum(min(length, cell_chars) for length in lengths) if is_cut else sum(lengths)
+            if chars > _MAX_CHARS and rows:
+                return rows, cut_values
+            cut_values += sum(length > cell_chars for length in lengths) if is_cut else 0
+            rows.append([clip(value, cell_chars) for value in row] if is_cut else list(row))
+    return rows, cut_values

@@ -13,6 +13,7 @@ from firecell_guest._results.tables.fields import Field, Objects
 
 MAX_NAME_CHARS = 1000
 _MAX_LEVELS = 16
+_SAMPLED_OBJECTS = 1000
 _MAX_CATEGORIES = 200
 _MAX_CATEGORY_CHARS = 100
 
@@ -41,6 +42,11 @@ _OBJECT_TYPES = {
     "timedelta64": "duration",
 }
 _USUAL_DTYPES = ("int64", "float64", "datetime64[us]", "timedelta64[us]")
+
+
+def sampled_rows(count: int) -> slice:
+    """Return the rows by which a column of objects is judged."""
+    return slice(None, None, 1 + count // (_SAMPLED_OBJECTS + 1))
 
 
 def type_of_arrow(kind: pa.DataType) -> str:

@@ -1,0 +1,139 @@
+"""xarray's DataArray and Dataset. xarray is not imported here: a cell that has one has done that."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from firecell_guest._results.tables.cells import cells_of, clip
+from firecell_guest._results.tables.fields import Field, Shown, as_objects
+from firecell_guest._results.tables.from_numpy import Array, array_field, snapshot
+from firecell_guest._results.tables.from_pandas import PandasSource, axis_names, pandas_field
+from firecell_guest._results.tables.object_sizes import array_bytes
+from firecell_guest._results.tables.types import sampled_rows
+
+_MAX_NOTES = 50
+_NOTE_CHARS = 200
+_MAX_ROWS = 2**53
+# xarray prints a DataArray of up to this size whole.
+_PRINTED_VALUES = 200
+_INDEX_ADAPTERS = ("PandasIndexingAdapter", "PandasMultiIndexingAdapter")
+
+
+class _Column(NamedTuple):
+    name: str
+    dims: tuple[Hashable, ...]
+    values: "Array | pd.Index[Any]"
+
+
+class GridSource:
+    """Variables over some dimensions, with a row for each point. Only the rows that are read are ever made."""
+
+    def __init__(self, sizes: dict[Hashable, int], index: list[_Column], others: list[_Column]) -> None:
+        self._sizes = sizes
+        self._columns = index + others
+        self.index_columns = len(index)
+        self.total_rows, self.total_columns = math.prod(sizes.values()), len(self._columns)
+
+    def read(self, rows: slice, columns: slice) -> list[Field]:
+        numbers = np.arange(*rows.indices(self.total_rows))
+        shape = [max(size, 1) for size in self._sizes.values()]
+        places = dict(zip(self._sizes, np.unravel_index(numbers, shape) if shape else (), strict=True))
+        fields = []
+        for name, dims, values in self._columns[columns]:
+            sample = sampled_rows(values.size)
+            if isinstance(values, pd.Index):
+                fields.append(pandas_field(name, values.take(places[dims[0]]), values[sample]))
+            else:
+                chosen = values[tuple(places[dim] for dim in dims)] if dims else values.repeat(len(numbers))
+                fields.append(array_field(name, chosen, values.flat[sample]))
+        return fields
+
+    def held_bytes(self) -> int:
+        held = [column.values for column in self._columns]
+        return sum(one.nbytes if isinstance(one, pd.Index) else array_bytes(one) for one in held)
+
+
+def read_xarray(value: Any, is_dataset: bool) -> list[Shown]:
+    """Return a table for each set of dimensions that no other includes, or none if any data is still to be loaded."""
+    if is_dataset:
+        data = {name: value.variables[name] for name in value.data_vars}
+    else:
+        data = {"value" if value.name is None else value.name: value.variable}
+    coords = dict(value.coords.variables)
+    if not all(map(_is_loaded, [*data.values(), *coords.values()])) or not (is_dataset or value.ndim):
+        return []
+    along = {name: one for name, one in coords.items() if one.dims}
+    notes = [f"{name} = {_text(one.values)}" for name, one in coords.items() if not one.dims]
+    notes += _attributes("", value.attrs)
+    for name, one in [*(data.items() if is_dataset else ()), *coords.items()]:
+        notes += _attributes(f"{name}.", one.attrs)
+    if len(notes) > _MAX_NOTES:
+        notes[_MAX_NOTES:] = [f"[firecell: {len(notes) - _MAX_NOTES:,} more attributes cut]"]
+    if value.sizes:
+        notes.insert(0, "Dimensions: " + ", ".join(f"{dim} ({size:,})" for dim, size in value.sizes.items()))
+    if not is_dataset and value.ndim == 2 and value.dtype.kind in "biuf" and along.keys() <= set(value.dims):
+        tables = [_matrix(value)]
+    else:
+        variables = [*data.items(), *along.items()]
+        tables = [Shown(_grid(value, dims, variables)) for dims in _widest([one.dims for _, one in variables])]
+    if any(table.source.total_rows > _MAX_ROWS for table in tables):
+        return []
+    is_printed_whole = not is_dataset and value.size <= _PRINTED_VALUES
+    return [
+        table._replace(
+            origin="xarray",
+            notes=() if place else notes,
+            display_rows=table.source.total_rows if is_printed_whole else None,
+        )
+        for place, table in enumerate(tables)
+    ]
+
+
+def _is_loaded(variable: Any) -> bool:
+    return bool(variable._in_memory) or type(variable._data).__name__ in _INDEX_ADAPTERS
+
+
+def _matrix(array: Any) -> Shown:
+    rows, columns = (_labels(array, dim) for dim in array.dims)
+    frame = pd.DataFrame(snapshot(array.values), rows, columns, copy=False)
+    caption = None if array.name is None else str(array.name)
+    return Shown(PandasSource(frame), caption=caption, column_axis=axis_names(columns))
+
+
+def _labels(value: Any, dim: Hashable) -> "pd.Index[Any]":
+    index: pd.Index[Any] = value.get_index(dim)
+    return index if index.nlevels > 1 else index.rename(dim)
+
+
+def _widest(all_dims: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:
+    distinct = {frozenset(dims): dims for dims in reversed(all_dims)}
+    widest = [one for one in dict.fromkeys(map(frozenset, all_dims)) if not any(one < other for other in distinct)]
+    return [distinct[one] for one in widest]
+
+
+def _grid(value: Any, dims: tuple[Hashable, ...], variables: list[tuple[Hashable, Any]]) -> GridSource:
+    index = [
+        _Column(str(name), (dim,), labels.get_level_values(level))
+        for dim, labels in ((dim, _labels(value, dim)) for dim in dims)
+        for level, name in enumerate(labels.names)
+    ]
+    in_index = {*dims, *(name for dim in dims for name in _labels(value, dim).names)}
+    others = [
+        _Column(str(name), one.dims, snapshot(one.values))
+        for name, one in variables
+        if set(one.dims) <= set(dims) and not (name in in_index and one is value.coords.variables.get(name))
+    ]
+    return GridSource({dim: value.sizes[dim] for dim in dims}, index, others)
+
+
+def _attributes(prefix: str, attributes: dict[Any, Any]) -> list[str]:
+    return [f"{prefix}{key}: {_text(one)}" for key, one in attributes.items()]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    return str(clip(cells_of(as_objects([value]), _NOTE_CHARS)[0], _NOTE_CHARS))
