@@ -8,7 +8,7 @@ import msgspec
 
 from firecell._models.problems import Problem
 from firecell_gateway._web.access import Audience
-from firecell_gateway._web.handler import NDJSON, Route
+from firecell_gateway._web.handler import NDJSON, PLAIN_TEXT, Route
 
 _PARAMETERS = {
     "id": "The sandbox's id.",
@@ -57,6 +57,8 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     success: dict[str, Any] = {"description": "Done."}
     if route.reply:
         success["content"] = content(route.reply)
+    if route.offers_text:
+        success["content"][PLAIN_TEXT] = {"schema": {"type": "string", "description": "The outcome, for a model."}}
     if route.events:
         success.setdefault("content", {})[NDJSON] = {"schema": schemas[route.events]}
     failure = {"description": "A problem.", "content": {"application/problem+json": {"schema": schemas[Problem]}}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import http
+import re
 from collections.abc import AsyncIterable, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,11 +29,13 @@ from firecell_gateway._web.body import RequestBody
 from firecell_gateway._web.reporting import ReportingHandler
 
 NDJSON = "application/x-ndjson"
+PLAIN_TEXT = "text/plain; charset=utf-8"
 SANDBOXES = "/v1/sandboxes"
 SANDBOX = f"{SANDBOXES}/{{id}}"
 
 # Many clients read no reply until they have sent all, and would see only a reset if we hung up sooner.
 DISCARD_S, DISCARD_SILENCE_S = 600.0, 10.0
+_WEIGHT = re.compile(r"; *q=([01](?:\.[0-9]*)?)")
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,17 @@ class Route:
     passes_query_on: bool = False
     # Where `request` or `reply` is `bytes`, their types.
     media: tuple[str, ...] = ("application/octet-stream",)
+    # With `Accept: text/plain`, the action returns a `TextReply` in place of its `reply`.
+    offers_text: bool = False
     # The reply with 202, while the work goes on.
     accepted: Any = None
     # The request headers that matter, each with its meaning.
     headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TextReply:
+    text: str
 
 
 def open_to(audience: Audience, *routes: Route) -> list[Route]:
@@ -102,6 +112,14 @@ class Call:
 
     def header(self, name: str) -> str:
         return self.response.request.headers.get(name, "")
+
+    def prefers_text(self) -> bool:
+        """Whether `Accept` ranks plain text above JSON. Some clients list both by default, and expect JSON."""
+        weights = {}
+        for entry in self.header("Accept").lower().split(","):
+            weight = _WEIGHT.search(entry)
+            weights[entry.partition(";")[0].strip()] = float(weight[1]) if weight else 1.0
+        return weights.get("text/plain", 0) > weights.get("application/json", 0)
 
 
 @stream_request_body
@@ -302,7 +320,11 @@ class Handler(ReportingHandler):
         if route.method != "GET":
             # What a client has been told must outlast this process.
             await self._manager.journal.written()
-        if reply is not None:
+        if isinstance(reply, TextReply):
+            self.set_header("Content-Type", PLAIN_TEXT)
+            self.set_header("Content-Disposition", "attachment")
+            self.write(reply.text.encode(errors="replace"))
+        elif reply is not None:
             self.set_header("Content-Type", "application/json")
             self.write(msgspec.json.encode(reply))
 

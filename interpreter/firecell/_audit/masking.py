@@ -4,6 +4,8 @@ Patterns are RE2's, which never backtracks. A search can still run to the end of
 match, so the length of what is searched and the number of searches in a line are bounded too.
 """
 
+import bisect
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar, cast
@@ -37,7 +39,11 @@ class Masker:
         return bool(self._values or self._patterns)
 
     def text(self, text: str) -> str:
-        return _replaced(text, self.spans(text), 0, len(text))
+        return _replaced(text, self.spans(text), [0, len(text)])[0]
+
+    def in_pieces(self, text: str, lengths: Iterable[int]) -> list[str]:
+        """Mask a text, and divide it as it was divided. A mask goes to the piece in which its secret began."""
+        return _replaced(text, self.spans(text), [0, *itertools.accumulate(lengths)])
 
     def within(self, value: Value) -> Value:
         """Copy a model or JSON, with each text in it masked."""
@@ -101,25 +107,42 @@ class StreamMasker:
         self._text = ""
         self._emitted = 0
         self._ends_masked = False
+        self._marks: list[int] = []
 
     def feed(self, text: str) -> str:
+        return "".join(self.feed_pieces(text))
+
+    def flush(self) -> str:
+        return "".join(self.flush_pieces())
+
+    def mark(self) -> None:
+        """Divide the stream here. The text before it and the text after it are emitted as separate pieces."""
+        self._marks.append(len(self._text))
+
+    def feed_pieces(self, text: str) -> list[str]:
+        """Return what can now be emitted, with a mark between each piece and the next."""
         self._text += text
         return self._emit(self._masker.undecided_from(self._text))
 
-    def flush(self) -> str:
+    def flush_pieces(self) -> list[str]:
         return self._emit(len(self._text))
 
-    def _emit(self, end: int) -> str:
+    def _emit(self, end: int) -> list[str]:
         start = self._emitted
+        passed = bisect.bisect_right(self._marks, max(start, end))
+        marks = self._marks[:passed]
+        del self._marks[:passed]
         if end <= start:
-            return ""
+            return [""] * (passed + 1)
         spans = [span for span in self._masker.spans(self._text) if span[1] > start and span[0] < end]
-        emitted = _replaced(self._text, spans, start, end)
+        emitted = _replaced(self._text, spans, [start, *marks, end])
         if self._ends_masked and spans and spans[0][0] <= start:
-            emitted = emitted.removeprefix(MASK)
+            first = next(place for place, piece in enumerate(emitted) if piece)
+            emitted[first] = emitted[first].removeprefix(MASK)
         self._ends_masked = bool(spans) and spans[-1][1] >= end
         kept_from = self._masker.undecided_from(self._text[:end])
         self._text, self._emitted = self._text[kept_from:], end - kept_from
+        self._marks = [mark - kept_from for mark in self._marks]
         return emitted
 
 
@@ -128,12 +151,18 @@ def spellings(value: str) -> set[str]:
     return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}
 
 
-def _replaced(text: str, spans: list[_Span], start: int, end: int) -> str:
-    pieces = []
-    for begins, ends in spans:
-        pieces += [text[start:begins], MASK]
-        start = ends
-    return "".join([*pieces, text[start:end]])
+def _replaced(text: str, spans: list[_Span], edges: list[int]) -> list[str]:
+    """Return the text between each edge and the next, with the spans masked."""
+    pieces, start, waiting = [], edges[0], spans[::-1]
+    for end in edges[1:]:
+        parts = []
+        while waiting and waiting[-1][0] < end:
+            begins, ends = waiting.pop()
+            parts += [text[start:begins], MASK]
+            start = ends
+        pieces.append("".join([*parts, text[start:end]]))
+        start = max(start, end)
+    return pieces
 
 
 def _blocks(text: str) -> Iterator[tuple[int, str]]:

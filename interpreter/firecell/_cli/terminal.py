@@ -19,6 +19,7 @@ from firecell._models.tables import Table, Value
 from firecell._models.text.charts import chart_text
 from firecell._models.text.fitting import format_value
 from firecell._models.text.notices import limit_lines, network_lines
+from firecell_guest._wire import WIDGET_MIME
 
 _SHOWN_ROWS = 20
 _CELL_WIDTH = 40
@@ -56,7 +57,7 @@ class CellPrinter:
                 print(printable(event.text), end="", file=getattr(sys, event.stream), flush=True)
                 if event.stream == "stdout":
                     self._line_is_open = not event.text.endswith("\n")
-            elif isinstance(event, ResultEvent):
+            elif isinstance(event, ResultEvent) and WIDGET_MIME not in event.result.mime:
                 self._show(event.result)
             elif isinstance(event, EndEvent):
                 self._finish(event.execution)
@@ -95,9 +96,9 @@ class CellPrinter:
         self._print(shape if whole else f"{shape}; the first {len(rows)} x {len(grid.columns)} are shown", "dim")
 
     def _finish(self, execution: Execution) -> None:
-        # Updates to a display come only with the end.
+        # Updates to a display, and the last state of a widget, come only with the end.
         for result in execution.results:
-            if hash(result.text) not in self._shown:
+            if result.text if WIDGET_MIME in result.mime else hash(result.text) not in self._shown:
                 self._show(result)
         self._end_line()
         if execution.late_output:

@@ -9,8 +9,9 @@ import msgspec
 
 from firecell._execution.record import Record
 from firecell._models.contexts import LANGUAGES, MAIN_CONTEXT
-from firecell._models.executions import Execution
+from firecell._models.executions import Execution, TextEvent
 from firecell._models.stored import UndoneRanges
+from firecell_guest._wire import WIDGET_MIME
 
 _Json = dict[str, Any]
 
@@ -80,13 +81,15 @@ def _unrun_cell(record: Record, code: str, fate: str) -> _Json:
 
 
 def _outputs(execution: Execution) -> Iterator[_Json]:
-    for name, text in (("stdout", execution.stdout), ("stderr", execution.stderr)):
-        if text:
-            yield _stream(name, text)
-    for result in execution.results:
-        data = {
-            name: value for name, value in result.mime.items() if isinstance(value, str) or _JSON_TYPE.fullmatch(name)
-        }
+    for output in execution.outputs():
+        if isinstance(output, TextEvent):
+            yield _stream(output.stream, output.text)
+            continue
+        mime = output.result.mime
+        data = {name: value for name, value in mime.items() if isinstance(value, str) or _JSON_TYPE.fullmatch(name)}
+        if WIDGET_MIME in data:
+            # The notebook has no state of widgets, so their text is what a reader sees.
+            data["text/plain"] = output.result.text
         yield {"output_type": "display_data", "data": data, "metadata": {}}
     if error := execution.error:
         traceback = error.traceback.split("\n")

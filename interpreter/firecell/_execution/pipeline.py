@@ -16,11 +16,11 @@ from firecell._audit.masking import Masker
 from firecell._execution.effects import Effects, Observer
 from firecell._execution.limits_hit import limits_hit
 from firecell._kernels.kernel import Kernel
+from firecell._kernels.order import with_masked_streams
 from firecell._models.executions import CellError, Execution, Status, Usage
 from firecell._util import tracing
 
-# Results are masked as they come. So is text, but a carriage return can put a secret together afterwards.
-_MASKED_AT_THE_END = ("stdout", "stderr", "late_output", "error", "files", "processes", "network")
+_MASKED_AT_THE_END = ("late_output", "error", "files", "processes", "network")
 
 
 class NotRun(Exception):
@@ -118,6 +118,8 @@ async def _review(job: Job, execution: Execution, messages: Sequence[object]) ->
         # It is no part of this cell, so a hook may well not look at it.
         execution = replace(execution, late_output="")
     if masker := job.masker:
+        # Results are masked as they come. So is text, but a carriage return can put a secret together afterwards.
+        execution = with_masked_streams(execution, masker)
         execution = replace(execution, **{name: masker.within(getattr(execution, name)) for name in _MASKED_AT_THE_END})
     if denial := await job.admission.review(execution, messages):
         status = "error" if execution.status == "ok" else execution.status

@@ -16,6 +16,7 @@ from firecell._util.capped import cap_text
 from firecell_guest._wire import WireError
 
 _MAX_ERROR_CHARS = 100_000
+_MAX_WIDGET_CHARS = 1000
 
 
 class _Stream(Struct):
@@ -50,6 +51,7 @@ class _Content(Struct):
     traceback: list[str] = []
     payload: Annotated[list[_Payload], Meta(max_length=16)] = []
     firecell_line: int | None = None
+    firecell_widgets: dict[str, Annotated[str, Meta(max_length=_MAX_WIDGET_CHARS)]] = {}
 
 
 class Cell:
@@ -58,7 +60,7 @@ class Cell:
         # The digest of its idempotency key. The agent remembers it, in case the store cannot.
         self.key_digest: str | None = None
         self._widgets = OutputWidgets()
-        self.output = Output(emit, before_end=lambda: self._take_all(self._widgets.release()))
+        self.output = Output(emit, before_end=self._complete_widgets)
         self.execution_count: int | None = None
         # How long it ran under an earlier gateway, or under none.
         self.missed_s = 0.0
@@ -68,6 +70,7 @@ class Cell:
         self.error: CellError | None = None
         self._shown_error: CellError | None = None
         self._error_line: int | None = None
+        self._widget_texts: dict[str, str] | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -76,6 +79,10 @@ class Cell:
     def take(self, message: Message) -> None:
         """Take in a message whose parent is this cell."""
         self._take_all(self._widgets.filter(message))
+
+    def _complete_widgets(self) -> None:
+        self._take_all(self._widgets.release())
+        self.output.update_widgets(self._widget_texts)
 
     def _take_all(self, messages: list[Message]) -> None:
         for message in messages:
@@ -112,6 +119,7 @@ class Cell:
 
     def _take_reply(self, reply: _Content) -> None:
         self.replied = True
+        self._widget_texts = reply.firecell_widgets
         if 0 < (reply.firecell_line or 0) <= MAX_CODE_CHARS:
             self._error_line = reply.firecell_line
         if reply.status != "ok":

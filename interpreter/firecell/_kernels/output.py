@@ -1,17 +1,29 @@
 """Fold a cell's output into bounded text and results, with no I/O."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from firecell._audit.masking import Masker, StreamMasker
+from firecell._kernels.order import OutputOrder
 from firecell._kernels.results import MimeBundle, decoded_size, text_result, to_result
 from firecell._kernels.screen import Screen
-from firecell._models.executions import ClearEvent, Event, Execution, Result, ResultEvent, StreamName, TextEvent
+from firecell._models.executions import (
+    ClearEvent,
+    Event,
+    Execution,
+    OutputKind,
+    OutputSpan,
+    Result,
+    ResultEvent,
+    StreamName,
+    TextEvent,
+)
 from firecell._util.capped import CappedList, cut_notice
+from firecell_guest._wire import WIDGET_MIME
 
 MAX_STREAM_CHARS = 1_000_000
 MAX_RESULTS = 200
@@ -20,6 +32,7 @@ _MAX_REMEMBERED_IDS = 10_000
 _MAX_ID_CHARS = 200
 # Enough for the longest message, and a small part of the time that an interrupted cell has to stop.
 _SLICES_IN_A_HURRY = 125
+_FIRST_STATE = "[firecell: that is how this widget began; its last state is not known]"
 
 
 @dataclass
@@ -41,6 +54,7 @@ class Output:
         # Hashes, as an id can be any length.
         self._own_ids: set[int] = set()
         self._slices_left = math.inf
+        self._new_displays_from = 0
         self._reset()
 
     @property
@@ -55,12 +69,29 @@ class Output:
         middle = [text_result(cut_notice(displays.cut, "results"))] if displays.cut else []
         return [*(one.result for one in displays.head), *middle, *(one.result for one in displays.tail)]
 
+    def order(self) -> list[OutputSpan]:
+        texts = {name: screen.whole() for name, screen in self._texts.items() if self._order.has(name)}
+
+        def last_start(kind: OutputKind) -> int:
+            return self._new_displays_from if kind == "results" else self._texts[kind].new_from
+
+        def kept(kind: OutputKind, place: int) -> int:
+            return (self._displays if kind == "results" else texts[kind]).kept_before(place)
+
+        return self._order.spans(last_start, kept)
+
     def write(self, stream: StreamName, text: str) -> None:
         self._clear_if_due()
+        if not text:
+            return
+        is_new_run = self._order.add(stream)
         if not self.masker:
-            self._add_text(stream, text)
-        elif masked := self._stream_maskers.setdefault(stream, StreamMasker(self.masker)).feed(text):
-            self._add_text(stream, masked)
+            self._add_pieces(stream, ["", text] if is_new_run else [text])
+            return
+        stream_masker = self._stream_maskers.setdefault(stream, StreamMasker(self.masker))
+        if is_new_run:
+            stream_masker.mark()
+        self._add_pieces(stream, stream_masker.feed_pieces(text))
 
     def fold_some(self) -> bool:
         """Do a little of the work that `write` has left. True if there is more."""
@@ -82,8 +113,7 @@ class Output:
 
     def _flush_masked_text(self) -> None:
         for stream, stream_masker in self._stream_maskers.items():
-            if text := stream_masker.flush():
-                self._add_text(stream, text)
+            self._add_pieces(stream, stream_masker.flush_pieces())
 
     def hold(self) -> None:
         """Emit nothing before `release`."""
@@ -91,14 +121,9 @@ class Output:
 
     def release(self, reviewed: Execution) -> None:
         """Emit only what was reviewed, and so nothing that the cell cleared or wrote over."""
-        texts: dict[StreamName, str] = {"stdout": reviewed.stdout, "stderr": reviewed.stderr}
-        for stream, text in texts.items():
-            if text:
-                self._send(TextEvent(stream=stream, text=text), len(text))
-        displays = [*self._displays.head, *self._displays.tail]
-        sizes = {id(one.result): one.size for one in displays}
-        for result in reviewed.results:
-            self._send(ResultEvent(result=result), sizes.get(id(result), 0))
+        sizes = {id(one.result): one.size for one in self._shown()}
+        for event in reviewed.outputs():
+            self._send(event, len(event.text) if isinstance(event, TextEvent) else sizes.get(id(event.result), 0))
 
     def display(
         self,
@@ -115,12 +140,14 @@ class Output:
         if display_id is not None:
             result = replace(result, display_id=str(display_id)[:_MAX_ID_CHARS], is_update=is_update)
         result = self._masked(result)
+        if self._order.add("results"):
+            self._order.place("results", self._new_displays_from)
+            self._new_displays_from = self._displays.total
         self._displays.add(_Display(result, display_id, size), size)
         self._emit(ResultEvent(result=result), size)
 
     def update(self, bundle: MimeBundle, display_id: str | int | None, metadata: Raw | None = None) -> None:
-        shown = [*self._displays.head, *self._displays.tail]
-        targets = [one for one in shown if display_id is not None and one.display_id == display_id]
+        targets = [one for one in self._shown() if display_id is not None and one.display_id == display_id]
         size = decoded_size(bundle)
         if not targets and display_id is not None and hash(display_id) not in self._own_ids:
             # The display is an earlier cell's, whose answer has gone. Its new content is this cell's news.
@@ -132,6 +159,18 @@ class Output:
             for one in targets:
                 one.result = replace(result, display_id=one.result.display_id, is_update=one.result.is_update)
                 one.size = max(size, one.size)
+
+    def update_widgets(self, texts: Mapping[str, str] | None) -> None:
+        """Give each widget the text of its last state, by its model's id. None means that the kernel did not tell."""
+        for one in self._shown():
+            if not isinstance(view := one.result.mime.get(WIDGET_MIME), dict):
+                continue
+            if texts is None:
+                one.result = replace(one.result, text=f"{one.result.text}\n{_FIRST_STATE}")
+            elif isinstance(model_id := view.get("model_id"), str) and model_id in texts:
+                one.result = replace(
+                    one.result, text=self.masker.text(texts[model_id]) if self.masker else texts[model_id]
+                )
 
     def clear(self, wait: bool) -> None:
         self._clear_is_due = True
@@ -145,9 +184,19 @@ class Output:
         if not self._is_held:
             self._send(event, size)
 
-    def _add_text(self, stream: StreamName, text: str) -> None:
-        self._texts[stream].add(text)
-        self._emit(TextEvent(stream=stream, text=text), len(text))
+    def _shown(self) -> list[_Display]:
+        return [*self._displays.head, *self._displays.tail]
+
+    def _add_pieces(self, stream: StreamName, pieces: list[str]) -> None:
+        """Add text, between whose pieces other output came."""
+        screen = self._texts[stream]
+        for place, piece in enumerate(pieces):
+            if place:
+                self._order.place(stream, screen.mark())
+            if piece:
+                screen.add(piece)
+        if text := "".join(pieces):
+            self._emit(TextEvent(stream=stream, text=text), len(text))
 
     def _masked(self, result: Result) -> Result:
         return self.masker.within(result) if self.masker else result
@@ -160,6 +209,8 @@ class Output:
             self._emit(ClearEvent(), 0)
 
     def _reset(self) -> None:
-        self._texts = {"stdout": Screen(MAX_STREAM_CHARS), "stderr": Screen(MAX_STREAM_CHARS)}
+        self._order = OutputOrder()
+        self._new_displays_from = 0
+        self._texts: dict[StreamName, Screen] = {"stdout": Screen(MAX_STREAM_CHARS), "stderr": Screen(MAX_STREAM_CHARS)}
         self._displays: CappedList[_Display] = CappedList(MAX_RESULTS, MAX_RESULT_BYTES)
         self._lost = False

@@ -29,13 +29,25 @@ class Screen:
         self._undecided = ""
         self._unfolded: Iterator[bool] = iter(())
         self._has_given_up = False
+        # Where the text since the last `mark` starts. A line that it wrote over is part of it.
+        self.new_from = 0
 
     @property
     def cut(self) -> int:
-        return self._whole().cut
+        return self.whole().cut
 
     def text(self) -> str:
-        return self._whole().text()
+        return self.whole().text()
+
+    def whole(self) -> CappedText:
+        self._fold_all()
+        return self._scrollback.extended("\n".join(self._lines) + self._undecided.lstrip("\r"))
+
+    def mark(self) -> int:
+        """Return `new_from`, and move it to the end."""
+        self._fold_all()
+        start, self.new_from = self.new_from, self._start_of(len(self._lines)) - 1
+        return start
 
     def add(self, text: str) -> None:
         """Write text. What this leaves undone is done by `fold_some`, or else when it is needed."""
@@ -72,12 +84,16 @@ class Screen:
                 position = control.end()
         self._write(text[position:])
 
-    def _whole(self) -> CappedText:
-        self._fold_all()
-        return self._scrollback.extended("\n".join(self._lines) + self._undecided.lstrip("\r"))
+    def _start_of(self, row: int) -> int:
+        return self._scrollback.total + sum(map(len, self._lines[:row])) + row
+
+    def _renew_line(self) -> None:
+        if self.new_from > self._scrollback.total:
+            self.new_from = min(self.new_from, self._start_of(self._row))
 
     def _apply(self, control: re.Match[str]) -> None:
         line = self._lines[self._row]
+        self._renew_line()
         if control["rewrites"]:
             drafts = control["rewrites"].split("\r")
             shown = ""
@@ -119,6 +135,8 @@ class Screen:
     def _overwrite(self, text: str) -> None:
         if text:
             line, end = self._lines[self._row], self._column + len(text)
+            if self._column < len(line) or self._row < len(self._lines) - 1:
+                self._renew_line()
             self._lines[self._row] = line[: self._column].ljust(self._column) + text + line[end:]
             self._column = end
 

@@ -1,6 +1,7 @@
 """Turn a cell's or a command's outcome into a Reply, within a budget of characters."""
 
 import base64
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,21 +10,24 @@ import msgspec
 from mcp import types
 from msgspec.structs import replace
 
+from firecell._kernels.results import without_colour
 from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, ToolReply, picture
 from firecell._models.charts import POINT_FIELDS, Chart, Series
 from firecell._models.commands import CommandResult
-from firecell._models.executions import Execution, Result, Usage
+from firecell._models.executions import Execution, Result, TextEvent, Usage
 from firecell._models.tables import Table
 from firecell._models.text.charts import chart_text
 from firecell._models.text.coordinates import magnitudes
 from firecell._models.text.fitting import fit_text, notice
 from firecell._models.text.notices import fitting_losses, loss_list
+from firecell._models.text.tracebacks import folded_message, folded_traceback
 
 # As JSON, the same facts take more room, and a chart has its numbers where the text has a summary.
 DATA_FACTOR = 4
 MAX_PICTURES = 8
 _MOST_RESULTS = 20
 _LOSS_CHARS = 300
+_LABEL_CHARS = 100
 
 _Data = dict[str, Any]
 
@@ -91,9 +95,9 @@ def _pictures(results: list[Result]) -> tuple[list[types.ImageContent], int]:
 def _cell_data(execution: Execution, room: int) -> _Data:
     error = execution.error and {
         "name": fit_text(execution.error.name, room // 16),
-        "message": fit_text(execution.error.message, room // 8),
+        "message": fit_text(folded_message(execution.error), room // 8),
         "line": execution.error.line,
-        "traceback": fit_text(execution.error.traceback, room // 8),
+        "traceback": fit_text(folded_traceback(execution.error), room // 8),
     }
     data = {"status": execution.status, "error": error, "state_lost": execution.state_lost, **_output(execution, room)}
     if execution.losses:
@@ -103,11 +107,26 @@ def _cell_data(execution: Execution, room: int) -> _Data:
     kept = execution.results[-min(_MOST_RESULTS, 1 + room // 400) :]
     left = room - _size(data) - len('"results":[],')
     data["results"] = []
-    for place, result in enumerate(kept):
-        data["results"].append(one := _result_data(result, left // (len(kept) - place) - 1))
+    for place, (result, label) in enumerate(zip(kept, _labels(execution)[-len(kept) :], strict=True)):
+        placed = {"printed_before": label} if label else {}
+        share = left // (len(kept) - place) - (_size(placed) if label else 1)
+        data["results"].append(one := placed | _result_data(result, share))
         left -= _size(one) + 1
     data["truncated"] |= len(kept) < len(execution.results) or any("truncated" in one for one in data["results"])
     return data
+
+
+def _labels(execution: Execution) -> list[str]:
+    """Find the line that was printed just before each result, if text and results took turns."""
+    labels, last = [], ""
+    for output in execution.outputs():
+        if not isinstance(output, TextEvent):
+            labels.append(fit_text(last, _LABEL_CHARS, head_share=1))
+            last = ""
+        elif output.stream == "stdout":
+            last = without_colour(output.text).strip().rpartition("\n")[2] or last
+    has_turns = "stdout" in itertools.dropwhile("results".__ne__, (span.kind for span in execution.order))
+    return labels if has_turns else [""] * len(labels)
 
 
 def _output(outcome: Execution | CommandResult, room: int) -> _Data:

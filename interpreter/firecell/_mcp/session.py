@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 
 from mcp import types
 
-from firecell._errors import CapacityExceeded, FirecellError, SandboxNotFound
+from firecell._errors import BackendUnavailable, CapacityExceeded, FirecellError, SandboxNotFound
 from firecell._mcp.replies import ToolReply
 from firecell._mcp.tools import Tool, ToolCall
 from firecell._models.executions import DEFAULT_TIMEOUT_S
 from firecell._models.sandboxes import MAX_TTL_S, longest_ttl
+from firecell._models.text.advice import advised
 from firecell._models.text.fitting import fit_text
 from firecell._sdk.sandbox import AsyncSandbox
 from firecell._util.tasks import TaskScope
@@ -85,7 +86,7 @@ class McpSession:
             try:
                 return await self._call(tool, cancelled)
             except FirecellError as error:
-                return self._refusal(str(error))
+                return self._refusal(_told(error))
             finally:
                 if self._is_closed:
                     await self._release()
@@ -105,7 +106,7 @@ class McpSession:
         try:
             reply = await tool.run(ToolCall(self._box, self._registry.max_chars, cancelled))
         except FirecellError as error:
-            reply = self._refusal(str(error))
+            reply = self._refusal(_told(error))
         if reply.is_error:
             with contextlib.suppress(FirecellError):
                 await self._check_sandbox(None)
@@ -124,8 +125,11 @@ class McpSession:
         self._registry.holders.add(self)
         try:
             self._box, self._lease_ends = await self._registry.new_sandbox(), 0.0
-        except BaseException:
+        except BaseException as error:
             self._registry.holders.discard(self)
+            if isinstance(error, FirecellError) and error.status in (400, 403, 404):
+                # The server's options are at fault, and not the call's arguments.
+                raise BackendUnavailable(f"no sandbox could be started: {error}") from None
             raise
 
     async def _check_sandbox(self, timeout_s: float | None) -> None:
@@ -176,3 +180,10 @@ class McpSession:
 
     def _refusal(self, text: str) -> ToolReply:
         return ToolReply(fit_text(text, self._registry.max_chars), is_error=True)
+
+
+def _told(error: FirecellError) -> str:
+    """Word an error for the model. If that changes it, the operator gets the original in the log."""
+    if (text := advised(type(error).__name__, str(error))) != str(error):
+        _log.warning("a call failed: %s", error)
+    return text

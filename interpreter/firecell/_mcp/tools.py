@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from firecell._mcp.replies import ToolReply
 from firecell._models.commands import CommandResult, ExitEvent, StartEvent
 from firecell._models.contexts import Language
 from firecell._models.sandboxes import CheckpointName
+from firecell._models.text.advice import advised
 from firecell._models.text.fitting import fit_text
 from firecell._models.text.notices import loss_list
 from firecell._sdk.loop import background_loop
@@ -25,6 +27,8 @@ Outcome = TypeVar("Outcome")
 
 MAX_CHECKPOINTS = 20
 _STOP_AGAIN_S = 2.0
+
+_log = logging.getLogger(__name__)
 
 _Path = Annotated[str, Meta(description="Absolute, or relative to /home/user, which is the working folder.")]
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -80,6 +84,8 @@ class RunCode(Tool, kw_only=True):
     async def run(self, call: ToolCall) -> ToolReply:
         running = call.box.run(self.code, language=self.language, timeout=self.timeout)
         execution = await call.unless_cancelled(running, call.box.interrupt)
+        if (error := execution.error) and not error.traceback and advised(error.name, error.message) != error.message:
+            _log.warning("a cell failed: %s", error.message)
         return await asyncio.to_thread(outcomes.cell_reply, execution, call.max_chars)
 
 

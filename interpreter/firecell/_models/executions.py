@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,12 +15,16 @@ from firecell._models.sandboxes import Environment
 from firecell._models.tables import Table
 
 DEFAULT_TIMEOUT_S = 300.0
+DEFAULT_TEXT_CHARS = 8000
 MAX_CODE_CHARS = 1_000_000
 MAX_FILE_CHANGES = 1000
 MAX_PROCESSES = 200
+_BUDGET = f"With `Accept: text/plain`, the most characters in the reply. The default is {DEFAULT_TEXT_CHARS}."
 
 Status = Literal["ok", "error", "timeout", "interrupted", "died"]
 StreamName = Literal["stdout", "stderr"]
+STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
+OutputKind = Literal["stdout", "stderr", "results"]
 Timeout = Annotated[float, Meta(gt=0, le=86_400, description="Seconds from the cell's start.")]
 
 
@@ -104,6 +109,13 @@ class Usage(Struct, kw_only=True):
     peak_memory_bytes: int
 
 
+class OutputSpan(Struct, kw_only=True):
+    """The next stretch of an Execution's `stdout`, `stderr` or `results`."""
+
+    kind: OutputKind
+    length: Annotated[int, Meta(ge=0, description="A number of Unicode code points, or of results.")]
+
+
 class Execution(Struct, kw_only=True):
     """The outcome of a cell.
 
@@ -131,11 +143,23 @@ class Execution(Struct, kw_only=True):
     limits_hit: Annotated[dict[str, int | float], Meta(description="The limits that it met, with their values.")] = {}
     late_output: Annotated[str, Meta(description="What background work wrote since the last cell ended.")] = ""
     losses: Annotated[list[str], Meta(description="What a rollback, a resume or a copy did not bring back.")] = []
+    order: Annotated[list[OutputSpan], Meta(description="How `stdout`, `stderr` and `results` took turns.")] = []
+
+    def outputs(self) -> Iterator["TextEvent | ResultEvent"]:
+        """Yield the text and the results in the order in which they came. What `order` does not cover comes last."""
+        starts: dict[OutputKind, int] = {"stdout": 0, "stderr": 0, "results": 0}
+        rest = [OutputSpan(kind=kind, length=len(getattr(self, kind))) for kind in starts]
+        for span in (*self.order, *rest):
+            start, starts[span.kind] = starts[span.kind], starts[span.kind] + span.length
+            if span.kind == "results":
+                yield from (ResultEvent(result=result) for result in self.results[start : start + span.length])
+            elif text := getattr(self, span.kind)[start : start + span.length]:
+                yield TextEvent(stream=span.kind, text=text)
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def to_text(self, max_chars: int = 8000) -> str:
+    def to_text(self, max_chars: int = DEFAULT_TEXT_CHARS) -> str:
         """Render the outcome for a language model, in at most `max_chars` characters. Every cut is declared."""
         from firecell._models.text.executions import render
 
@@ -155,7 +179,11 @@ class ExecutionInfo(Struct, kw_only=True):
     context: str = MAIN_CONTEXT
 
 
-class FetchQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+class TextQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    max_chars: Annotated[int, Meta(ge=0, le=10**9, description=_BUDGET)] | None = None
+
+
+class FetchQuery(TextQuery, kw_only=True, forbid_unknown_fields=True):
     wait: Annotated[bool, Meta(description="Answer only once the cell has ended.")] = False
 
 

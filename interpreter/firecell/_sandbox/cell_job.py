@@ -122,6 +122,7 @@ class CellJob:
             state_lost=self.has_lost_state(),
             error=error,
             results=cell.output.results(),
+            order=cell.output.order(),
             files=[],
             usage=Usage(wall_ms=cell.missed_s * 1000, cpu_ms=0, peak_memory_bytes=0),
             limits_hit=limits.get(status, {}),

@@ -29,6 +29,10 @@ class CappedText:
     def cut(self) -> int:
         return max(0, self._total - self._limit)
 
+    @property
+    def total(self) -> int:
+        return self._total
+
     def add(self, text: str) -> None:
         room = max(0, self._limit - self._tail_limit - self._total)
         self._total += len(text)
@@ -50,8 +54,15 @@ class CappedText:
         return longer
 
     def text(self) -> str:
-        middle = f"\n{cut_notice(self.cut, 'characters')}\n" if self.cut else ""
-        return self._head.getvalue() + middle + self._kept_tail()
+        return self._head.getvalue() + self._middle() + self._kept_tail()
+
+    def kept_before(self, place: int) -> int:
+        """Return where a place in all that was added is in `text`."""
+        head, place = self._limit - self._tail_limit, min(place, self._total)
+        return place if place <= head else max(head, place - self.cut) + len(self._middle())
+
+    def _middle(self) -> str:
+        return f"\n{cut_notice(self.cut, 'characters')}\n" if self.cut else ""
 
     def _kept_tail(self) -> str:
         return self._tail.getvalue()[max(0, self._tail.tell() - self._tail_limit) :]
@@ -71,6 +82,15 @@ class CappedList(Generic[Item]):
     @property
     def tail(self) -> list[Item]:
         return [item for item, _ in self._tail]
+
+    @property
+    def total(self) -> int:
+        return len(self.head) + self.cut + len(self._tail)
+
+    def kept_before(self, place: int) -> int:
+        """Return where a place among all that were added is, if one item stands for those that were cut."""
+        head, place = len(self.head), min(place, self.total)
+        return place if place <= head else max(head, place - self.cut) + bool(self.cut)
 
     def charge(self, size: int) -> bool:
         """Count the growth of items that are already held, if there is room for it."""

@@ -8,6 +8,7 @@ from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.formatters import DisplayFormatter
 
 from firecell_guest._kernel import named_as_its_base
+from firecell_guest._kernel.widgets import SHOWN_WIDGETS
 from firecell_guest._results.formatter import ResultFormatter
 from firecell_guest._results.quiet import MUTED
 from firecell_guest._wire import CHART_MIME, ROUTING_ID_KEY
@@ -41,6 +42,8 @@ class Publisher(ZMQDisplayPublisher):
         is_only_saved = ROUTING_ID_KEY in self.parent_header and isinstance(chart, dict) and chart.get("files")
         if not (is_only_saved or MUTED.get()):
             super().publish(data, metadata, **options)
+            if ROUTING_ID_KEY not in self.parent_header:
+                SHOWN_WIDGETS.note(data)
 
 
 @functools.cache

@@ -18,11 +18,13 @@ from firecell_guest._interpreter.exiting import prepare_exit
 from firecell_guest._interpreter.randomness import renew_randomness
 from firecell_guest._interpreter.startup import START
 from firecell_guest._kernel import named_as_its_base, revival, spare_descriptors
+from firecell_guest._kernel.clients import is_from_client
 from firecell_guest._kernel.packages import note_variables
 from firecell_guest._kernel.queries import QueryHandler
 from firecell_guest._kernel.session import BoundedSession
 from firecell_guest._kernel.shell import Shell
 from firecell_guest._kernel.streams import restore_broken_streams
+from firecell_guest._kernel.widgets import SHOWN_WIDGETS
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._system import linux
 from firecell_guest._undo.freezing import bounded
@@ -159,6 +161,8 @@ class ForkableKernel(IPythonKernel):
             reply = await super().do_execute(code, *arguments, **options)
             if START.is_replaceable:
                 reply["firecell_exit_code"] = self.shell.user_ns.get("_exit_code")
+            if not is_from_client(self.shell.get_parent()) and (widgets := SHOWN_WIDGETS.take_texts()):
+                reply["firecell_widgets"] = widgets
             return reply | {"firecell_line": self.shell.error_line}
         finally:
             restore_broken_streams()

@@ -6,6 +6,7 @@ import os
 import select
 import sys
 import threading
+from time import monotonic
 from typing import Any, ClassVar
 
 from ipykernel.iostream import OutStream
@@ -18,6 +19,24 @@ from firecell_guest._results.quiet import MUTED
 _PIPE_BYTES = 2**16
 # Past this a writer waits for its text to be sent. ipykernel would buffer a flood until memory ran out.
 _MAX_UNSENT_CHARS = 2**17
+# A change of stream costs a message, so a loop that does little else keeps its exact order only for so long.
+_TURNS_AT_ONCE, _TURNS_PER_S = 2000, 200
+
+
+class _Turns:
+    """A token bucket for the changes between stdout and stderr that are sent in order."""
+
+    def __init__(self) -> None:
+        self._left: float = _TURNS_AT_ONCE
+        self._counted_at = 0.0
+
+    def take(self) -> bool:
+        now = monotonic()
+        self._left = min(_TURNS_AT_ONCE, self._left + abs(now - self._counted_at) * _TURNS_PER_S)
+        self._counted_at = now
+        if has_one := self._left >= 1:
+            self._left -= 1
+        return has_one
 
 
 @named_as_its_base
@@ -26,11 +45,13 @@ class DescriptorStream(OutStream):
 
     flush_interval = 0.05
     by_name: ClassVar[dict[str, "DescriptorStream"]] = {}
+    _turns = _Turns()
 
     def __init__(self, session: Session, pub_thread: OutputThread, name: str, **options: Any) -> None:
         super().__init__(session, pub_thread, name, watchfd=False, **options)
         self.by_name[name] = self
         self._descriptor = {"stdout": 1, "stderr": 2}[name]
+        self._other_name = "stderr" if name == "stdout" else "stdout"
         self.buffer = open(self._descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unsent_chars = 0
@@ -73,6 +94,8 @@ class DescriptorStream(OutStream):
             for start in range(0, len(string), _MAX_UNSENT_CHARS):
                 self.write(string[start : start + _MAX_UNSENT_CHARS])
         elif string:
+            if other := self._stream_ahead():
+                other.flush()
             OutStream.write(self, string)
             self._unsent_chars += len(string)
             if self._unsent_chars >= _MAX_UNSENT_CHARS:
@@ -85,6 +108,11 @@ class DescriptorStream(OutStream):
         has_text = self._has_piped_text() or self._buffers or self._is_flushing or not self.pub_thread.is_drained
         if has_text and self.has_thread:
             super().flush()
+
+    def _stream_ahead(self) -> "DescriptorStream | None":
+        """Return the other stream if it has text that must be sent before more of this one's."""
+        other = self.by_name.get(self._other_name)
+        return other if other and other._buffers and self._turns.take() else None
 
     def _watch_pipe(self) -> None:
         loop = self._io_loop
@@ -100,7 +128,10 @@ class DescriptorStream(OutStream):
         try:
             if self._is_master_process():
                 with contextlib.suppress(BlockingIOError):
-                    super().write(self._decoder.decode(os.read(self._pipe, _PIPE_BYTES)))
+                    piped = self._decoder.decode(os.read(self._pipe, _PIPE_BYTES))
+                    if other := self._stream_ahead():
+                        OutStream._flush(other)
+                    super().write(piped)
             super()._flush()
         finally:
             self._is_flushing = False

@@ -6,6 +6,7 @@ from firecell_guest._wire.stream import CHUNK_BYTES, FrameStream
 VERSION = 1
 # The entries that the kernel adds to a MIME bundle, and the host takes out.
 TABLE_MIME = "application/vnd.firecell.table+json"
+WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 CHART_MIME = "application/vnd.firecell.chart+json"
 # The shell message by which the host asks a kernel about its variables and tables.
 QUERY_REQUEST = "firecell_inquiry"

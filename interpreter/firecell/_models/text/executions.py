@@ -1,37 +1,27 @@
 """A whole Execution within a budget of characters, for a model's context."""
 
+import itertools
 import json
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from firecell._errors import InvalidRequest
-from firecell._models.executions import CellError, Execution, FileChange, Result
+from firecell._models.executions import Execution, FileChange, Result, ResultEvent, TextEvent
+from firecell._models.text.advice import NETWORK_ADVICE
 from firecell._models.text.charts import chart_text
 from firecell._models.text.fitting import fit_lines, fit_text, notice
 from firecell._models.text.markup import html_to_text
 from firecell._models.text.notices import limit_lines, loss_list, network_lines
+from firecell._models.text.parts import GAP, USEFUL_CHARS, Part, share_room, text_part
 from firecell._models.text.tables import table_text
+from firecell._models.text.tracebacks import folded_message, folded_traceback
+from firecell_guest._wire import WIDGET_MIME
 
-_GAP = "\n\n"
-# A part with less room than this would say nothing, so whole parts give way instead.
-_USEFUL_CHARS = 200
+# With more changes of stream than this between two results, headings would take much of the room.
+_MAX_HEADED_TEXTS = 4
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_BANNER = re.compile(r"\A-{20,}\n\S+ +Traceback \(most recent call last\)\n")
+_LATE = "output since the last cell"
 _DEFAULT_REPR = re.compile(r"<[^\n]*>")
-
-
-class _Part(NamedTuple):
-    whole: str
-    fit: Callable[[int], str]
-    unit: str = "results"
-
-    @property
-    def least(self) -> int:
-        return min(len(self.whole), _USEFUL_CHARS)
-
-    def within(self, room: int) -> str:
-        return self.whole if len(self.whole) <= room else self.fit(room)
 
 
 def render(execution: Execution, max_chars: int) -> str:
@@ -43,55 +33,20 @@ def render(execution: Execution, max_chars: int) -> str:
     texts = []
     if status:
         # It may take half, and whatever the others do not need.
-        spare = max_chars - sum(len(_GAP) + len(part.whole) for part in others)
-        room = max(spare, max_chars // 2, min(status.least, max_chars - len(_GAP) - 1))
+        spare = max_chars - sum(len(GAP) + len(part.whole) for part in others)
+        room = max(spare, max_chars // 2, min(status.least, max_chars - len(GAP) - 1))
         texts.append(status.within(room))
-    room = max_chars - sum(len(text) + len(_GAP) for text in texts)
+    room = max_chars - sum(len(text) + len(GAP) for text in texts)
     if room < 1:
-        return fit_text(_GAP.join(part.whole for part in filter(None, [status, *others])), max_chars)
-    return _GAP.join([*texts, *_shared(others, room)])
+        return fit_text(GAP.join(part.whole for part in filter(None, [status, *others])), max_chars)
+    return GAP.join([*texts, *share_room(others, room)])
 
 
-def _shared(parts: list[_Part], room: int) -> list[str]:
-    """Divide the room among the parts: short ones stay whole, and long ones share the rest equally."""
-    kept = _those_that_fit(parts, room)
-    if not kept:
-        return [fit_text(_GAP.join(part.whole for part in parts), room)]
-    room -= len(_GAP) * (len(kept) - 1)
-    texts = [""] * len(kept)
-    for done, index in enumerate(sorted(range(len(kept)), key=lambda index: len(kept[index].whole))):
-        texts[index] = kept[index].within(room // (len(kept) - done))
-        room -= len(texts[index])
-    return texts
-
-
-def _those_that_fit(parts: list[_Part], room: int) -> list[_Part]:
-    """Drop parts until the rest fit, and put a notice in their place. The middle results go first."""
-    results = [index for index, part in enumerate(parts) if part.unit == "results"]
-    # The last result is the value of the cell, and goes last.
-    order = sorted(results[:-1], key=lambda index: abs(2 * index - results[0] - results[-1]))
-    order += [index for index, part in reversed(list(enumerate(parts))) if part.unit != "results"] + results[-1:]
-    for count in range(len(parts)):
-        gone = set(order[:count])
-        kept = [part for index, part in enumerate(parts) if index not in gone]
-        if gone:
-            kept.insert(min(gone), _text_part(_left_out([parts[index].unit for index in sorted(gone)])))
-        is_last_try = count == len(parts) - 1 and room >= _USEFUL_CHARS
-        if is_last_try or sum(part.least + len(_GAP) for part in kept) - len(_GAP) <= room:
-            return kept
-    return []
-
-
-def _left_out(units: list[str]) -> str:
-    names = [f"{units.count(unit):,} results" if unit == "results" else unit for unit in dict.fromkeys(units)]
-    return notice(f"{', '.join(names)} cut")
-
-
-def _status_part(execution: Execution) -> _Part | None:
+def _status_part(execution: Execution) -> Part | None:
     if not (head := _status_lines(execution)):
         return None
     error = execution.error
-    traceback = _BANNER.sub("", error.traceback).strip("\n").removesuffix(_summary(error)).rstrip() if error else ""
+    traceback = folded_traceback(error) if error else ""
 
     def with_traceback(lines: str) -> str:
         return f"{lines}\n{traceback}" if traceback else lines
@@ -100,16 +55,12 @@ def _status_part(execution: Execution) -> _Part | None:
         # A long list of losses gives way first, down to a third of the room.
         excess = len(with_traceback(head)) - room
         lines = _status_lines(execution, max(len(loss_list(execution.losses)) - excess, room // 3))
-        if not traceback or room < _USEFUL_CHARS:
+        if not traceback or room < USEFUL_CHARS:
             return fit_text(with_traceback(lines), room, head_share=1 if traceback else 0.7)
         shown = fit_text(lines, max(room * 2 // 3, room - len(traceback) - 1), head_share=0.7)
         return f"{shown}\n{fit_text(traceback, room - len(shown) - 1)}"
 
-    return _Part(with_traceback(head), fit)
-
-
-def _summary(error: CellError) -> str:
-    return f"{error.name}: {error.message}" if error.message else error.name
+    return Part(with_traceback(head), fit)
 
 
 def _status_lines(execution: Execution, room_for_losses: int | None = None) -> str:
@@ -117,7 +68,8 @@ def _status_lines(execution: Execution, room_for_losses: int | None = None) -> s
     if error := execution.error:
         where = f" at line {error.line}" if error.line else ""
         status = "Error" if execution.status == "error" else execution.status.capitalize()
-        lines.append(f"{status}{where}: {_summary(error)}")
+        name = "" if error.name == status == "Timeout" else error.name
+        lines.append(": ".join(filter(None, [status + where, name, folded_message(error)])))
     lines += limit_lines(execution.limits_hit)
     if execution.rolled_back:
         lines.append("The cell was rolled back: nothing that it did to variables or files is kept.")
@@ -128,28 +80,62 @@ def _status_lines(execution: Execution, room_for_losses: int | None = None) -> s
         cause = "Some" if execution.rolled_back else "The kernel was replaced:"
         lines.append(f"{cause} earlier variables are gone.")
     lines += network_lines(execution)
+    if any(contact.outcome == "refused" for contact in execution.network):
+        lines.append(NETWORK_ADVICE)
     if execution.truncated:
         lines.append(notice("some output was past the sandbox's limits, and is cut"))
     return "\n".join(lines)
 
 
-def _other_parts(execution: Execution, max_chars: int) -> list[_Part]:
-    streams = {"output since the last cell": execution.late_output, "stdout": execution.stdout}
-    streams["stderr"] = execution.stderr
-    parts = [_text_part(f"{name}:\n{_plain(text)}", name) for name, text in streams.items() if text.strip()]
-    parts += (_result_part(result, max_chars) for result in execution.results)
+def _other_parts(execution: Execution, max_chars: int) -> list[Part]:
+    late = _plain(execution.late_output)
+    parts = [text_part(f"{_LATE}:\n{late}", _LATE)] if late else []
+    parts += _output_parts(execution, max_chars)
     if execution.files:
         lines = list(map(_file_line, execution.files))
-        parts.append(_Part("\n".join(lines), lambda room: fit_lines(lines, room, "files"), "the list of files"))
+        parts.append(Part("\n".join(lines), lambda room: fit_lines(lines, room, "files"), "the list of files"))
     return parts
 
 
-def _result_part(result: Result, max_chars: int) -> _Part:
-    if table := result.table:
-        return _Part(table_text(table), lambda room: table_text(table, room))
+def _output_parts(execution: Execution, max_chars: int) -> Iterator[Part]:
+    """Yield the text and the results in order. stdout has a heading only at first, and after stderr."""
+    last_heading = None
+    for is_text, group in itertools.groupby(
+        filter(_shows, execution.outputs()), lambda one: isinstance(one, TextEvent)
+    ):
+        outputs = list(group)
+        if not is_text:
+            yield from (_result_part(one.result, max_chars) for one in outputs if isinstance(one, ResultEvent))
+            continue
+        for heading, text in _headed([one for one in outputs if isinstance(one, TextEvent)]):
+            is_known, last_heading = heading == last_heading == "stdout", heading
+            yield text_part(text if is_known else f"{heading}:\n{text}", "text")
+
+
+def _shows(output: TextEvent | ResultEvent) -> bool:
+    """Tell output from blank text, and from a widget that was closed."""
+    if isinstance(output, TextEvent):
+        return bool(_plain(output.text))
+    return bool(output.result.text) or WIDGET_MIME not in output.result.mime
+
+
+def _headed(outputs: list[TextEvent]) -> list[tuple[str, str]]:
+    texts: list[tuple[str, str]] = [
+        (stream, _plain("".join(one.text for one in group)))
+        for stream, group in itertools.groupby(outputs, lambda one: one.stream)
+    ]
+    if len(texts) <= _MAX_HEADED_TEXTS:
+        return texts
+    return [("stdout and stderr", "\n".join(text for _, text in texts))]
+
+
+def _result_part(result: Result, max_chars: int) -> Part:
+    # NumPy's own text is short, and follows its print options.
+    if (table := result.table) and table.origin != "numpy":
+        return Part(table_text(table), lambda room: table_text(table, room))
     if (chart := result.chart) and (text := chart_text(chart, max_chars)):
-        return _Part(text, lambda room: chart_text(chart, room))
-    return _text_part(_result_text(result) or "(an empty display)")
+        return Part(text, lambda room: chart_text(chart, room))
+    return text_part(_result_text(result) or "(an empty display)")
 
 
 def _result_text(result: Result) -> str:
@@ -166,16 +152,17 @@ def _result_text(result: Result) -> str:
     if "text/html" in mime and not own_text:
         words, unread = html_to_text(mime["text/html"])
         cut = f"\n{notice(f'{unread:,} characters of HTML cut')}" if unread else ""
-        return f"HTML: {words or '(no text)'}{cut}"
+        return ("HTML:\n" if "\n" in words else "HTML: ") + (words or "(no text)") + cut
     return own_text or str(mime.get("text/latex") or result.text)
 
 
-def _text_part(text: str, unit: str = "results") -> _Part:
-    return _Part(text, lambda room: fit_text(text, room), unit)
-
-
 def _plain(text: str) -> str:
-    return _COLOUR_CODES.sub("", text).rstrip("\r\n")
+    """Remove colour codes, and blank lines at either end."""
+    text = _COLOUR_CODES.sub("", text)
+    if not (end := len(text.rstrip())):
+        return ""
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    return text[start:end] + text[end:].partition("\n")[0].rstrip("\r")
 
 
 def _file_line(file: FileChange) -> str:
