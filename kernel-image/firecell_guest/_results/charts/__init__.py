@@ -2,9 +2,10 @@
 
 import functools
 
+from firecell_guest._results.charts import seaborn
 from firecell_guest._results.charts.bundles import watch_altair, watch_plotly
 from firecell_guest._results.charts.grammar import watch_objects, watch_plotnine
-from firecell_guest._results.charts.mpl import watch_matplotlib, watch_pandas, watch_seaborn
+from firecell_guest._results.charts.mpl import watch_matplotlib, watch_pandas
 from firecell_guest._results.charts.saved import read_figure, report_saved_figures, watch_saving
 from firecell_guest._results.charts.shown import watch_showing
 from firecell_guest._results.charts.watching import ImportWatcher
@@ -19,7 +20,7 @@ def watch_plotting() -> None:
     watch_saving()
     watch_showing()
     late = {
-        "seaborn": watch_seaborn.install,
+        "seaborn": seaborn.install,
         "seaborn._core.plot": watch_objects.install,
         "plotnine": watch_plotnine.install,
         "plotnine.composition": watch_plotnine.install_compositions,

@@ -18,7 +18,16 @@ from matplotlib.text import Annotation, Text
 
 from firecell_guest._results.charts.model import Annotations, Chart, Plot, Series, Shape, Unreadable, floats, objects
 from firecell_guest._results.charts.mpl.axis import AxisReader
-from firecell_guest._results.charts.mpl.notes import ORIGINS, Described, Heading, Layer, Panel, mark
+from firecell_guest._results.charts.mpl.notes import (
+    ORIGINS,
+    SOURCE_DATA,
+    Described,
+    Heading,
+    Layer,
+    Panel,
+    SourceData,
+    mark,
+)
 
 _KINDS = {kind.__name__: kind for kind in (Series, Annotations, Shape)}
 
@@ -57,10 +66,10 @@ def read_described(
     drawn = [artist for artist in _children(pieces[0].axes) if ORIGINS.get(artist) is origin]
     if _checksum(drawn) != origin.checksum:
         raise Unreadable(origin.name)
-    found = []
+    found, given = [], SOURCE_DATA.get(pieces[0], SourceData()).label
     for part in origin.parts:
         series = Series(
-            part["type"], rename(part["label"]), *(dict(part[one]) for one in ("columns", "traits", "titles"))
+            part["type"], rename(part["label"] or given), *(dict(part[one]) for one in ("columns", "traits", "titles"))
         )
         for name, axis in part["axes"].items():
             reader, column = x if axis == "x" else y, series.columns[name]

@@ -1,0 +1,98 @@
+"""Notes on seaborn's histograms, densities and rugs."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+from matplotlib.lines import Line2D
+
+from firecell_guest._results.charts.grammar.marks import Mapping, Marks, turn
+from firecell_guest._results.charts.model import Series, difference, direction, floats, names, round_off
+from firecell_guest._results.charts.mpl import notes
+from firecell_guest._results.charts.mpl.described import note_series
+from firecell_guest._results.charts.mpl.notes import PlotCall, mark, watch
+from firecell_guest._results.charts.seaborn.groups import GROUPS, Group, title_of, unscaled
+from firecell_guest._results.charts.watching import ignoring_errors, wrap
+
+_Heights = WeakKeyDictionary[Any, dict[Any, "pd.Series[float]"]]
+
+# While a plot is being drawn: each group's own heights, by bin and along its density curve.
+_BINS: _Heights = WeakKeyDictionary()
+_CURVES: _Heights = WeakKeyDictionary()
+
+
+def install(seaborn: ModuleType) -> None:
+    plotter = seaborn.distributions._DistributionPlotter
+    wrap(plotter, "_resolve_multiple", _resolve_multiple)
+    watch(plotter, "plot_univariate_histogram", "histogram", _note_histograms)
+    watch(plotter, "plot_univariate_density", "density", _note_densities)
+    watch(plotter, "_plot_single_rug", "rug", _note_rug)
+
+
+def _resolve_multiple(resolve: Callable[..., Any], plotter: Any, curves: Any, multiple: str) -> Any:
+    """Keep the heights as they are before seaborn stacks them or moves them aside."""
+    own = {}
+    with ignoring_errors():
+        own = {key: curve.copy() for key, curve in curves.items()}
+    tops, bases = resolve(plotter, curves, multiple)
+    with ignoring_errors():
+        are_bins = next(iter(own.values())).index.nlevels == 2
+        if multiple == "fill" and "hue" in plotter.variables:
+            own = {key: pd.Series(difference(floats(tops[key]), floats(bases[key])), tops.index) for key in own}
+        (_BINS if are_bins else _CURVES)[plotter] = own
+    return tops, bases
+
+
+def _is_stack(call: PlotCall) -> bool:
+    return call.value("multiple") in ("stack", "fill") and "hue" in call.owner.variables
+
+
+def _note_histograms(call: PlotCall) -> None:
+    plotter, shrink = call.owner, call.value("shrink")
+    bins = _BINS.pop(plotter)
+    for group in (group for group in GROUPS[plotter] if group.drawn):
+        heights = bins[tuple(group.keys.items())]
+        starts, widths = (floats(heights.index.get_level_values(level)) for level in range(2))
+        starts, widths = starts - widths / shrink * (1 - shrink) / 2, widths / shrink
+        edges = np.append(starts, starts[-1] + widths[-1])
+        if not np.allclose(edges[1:], starts + widths):
+            raise ValueError("the bins of several groups are mixed")
+        edges = round_off(edges, np.abs(edges) + np.append(widths, widths[-1]))
+        # After the bars, or their one outline, may come a density curve.
+        count = len(starts) if call.value("element") == "bars" else 1
+        mark(
+            group.drawn[:count], notes.Histogram(edges, floats(heights), plotter.data_variable == "y", _is_stack(call))
+        )
+        if _is_stack(call) and group.drawn[count:]:
+            _note_stacked_curve(plotter, group, group.drawn[count])
+
+
+def _note_densities(call: PlotCall) -> None:
+    for group in GROUPS[call.owner]:
+        if _is_stack(call) and group.drawn:
+            _note_stacked_curve(call.owner, group, group.drawn[0])
+
+
+def _note_stacked_curve(plotter: Any, group: Group, artist: Any) -> None:
+    curve, is_line = _CURVES[plotter][tuple(group.keys.items())], isinstance(artist, Line2D)
+    traits = {"stacked": True, "legend_title": title_of(plotter, "hue"), **({} if is_line else direction(False))}
+    series = Series("line" if is_line else "area", group.label, {"x": floats(curve.index), "y": floats(curve)}, traits)
+    if plotter.data_variable == "y":
+        turn(series)
+    note_series([artist], [(series, {plotter.data_variable if is_line else "x": plotter.data_variable})], "density")
+
+
+def _note_rug(call: PlotCall) -> None:
+    plotter, rows, axis = call.owner, call.given["sub_data"], call.value("var")
+    marks = Marks({axis: unscaled(call.value("ax"), axis, rows[axis])}, floats, floats, [])
+    if "hue" in rows and plotter._hue_map.map_type == "numeric":
+        marks.mappings.append(Mapping("colors", title_of(plotter, "hue"), floats(rows["hue"])))
+    elif "hue" in rows:
+        levels = plotter._hue_map.levels
+        codes = pd.Index(levels, dtype=object).get_indexer(pd.Index(rows["hue"], dtype=object))
+        marks.mappings.append(Mapping("colors", title_of(plotter, "hue"), codes, names(levels)))
+        marks = marks.only(codes >= 0)
+    note_series(call.drawn, [(one, {axis: axis}) for one in marks.series("rug", marks.at(**{axis: axis}))], "rug")
