@@ -44,10 +44,11 @@ _OWN = "_firecell_"
 
 @dataclass
 class _Drawing:
-    """What is gathered while a plot is drawn: each layer with its rows and artists, and each scale's labels."""
+    """What is gathered while a plot is drawn: each layer's rows and artists, and each scale's labels and zone."""
 
     layers: list[tuple[Any, pd.DataFrame, list[Any]]] = field(default_factory=list)
     labels: dict[int, dict[Any, str]] = field(default_factory=dict)
+    zones: dict[str, Any] = field(default_factory=dict)
 
 
 _drawing: ContextVar[_Drawing | None] = ContextVar("drawing", default=None)
@@ -58,6 +59,7 @@ def install(plotnine: ModuleType) -> None:
     wrap(plotnine.ggplot, "draw", _draw)
     wrap(plotnine.ggplot, "_draw_figure_background", _finish)
     wrap(layers.layer, "compute_position", _compute_position)
+    wrap(layers.Layers, "transform", _transform)
     wrap(layers.Layers, "map", _map)
     wrap(layers.layer, "draw", _draw_layer)
     wrap(sys.modules["plotnine.scales.scale_discrete"].scale_discrete, "get_labels", _get_labels)
@@ -76,6 +78,16 @@ def _keep(layer: Any, columns: Any) -> None:
     if _drawing.get():
         with ignoring_errors():
             layer.data = layer.data.assign(**{_OWN + name: layer.data[name] for name in columns if name in layer.data})
+
+
+def _transform(transform: Callable[..., None], layers: Any, scales: Any) -> None:
+    """Note which times have a zone. A scale takes those without one for UTC."""
+    if drawing := _drawing.get():
+        with ignoring_errors():
+            for name, column in (item for layer in layers for item in layer.data.items()):
+                if (scale := scales.get_scales(name)) and isinstance(column.dtype, pd.DatetimeTZDtype):
+                    drawing.zones.setdefault(scale.aesthetics[0], column.dtype.tz)
+    transform(layers, scales)
 
 
 def _compute_position(compute: Callable[..., None], layer: Any, /, *arguments: Any) -> None:
@@ -144,7 +156,7 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
     is_flipped = any(kind.__name__ == "coord_flip" for kind in type(plot.coordinates).__mro__)
     panels = {}
     for axes, views in zip(plot.axs, plot.layout.panel_params, strict=True):
-        converters = [_note_axis(axes, name, getattr(views, name), plot.coordinates) for name in "xy"]
+        converters = [_note_axis(axes, name, getattr(views, name), plot.coordinates, drawing) for name in "xy"]
         panels[axes] = (converters[::-1] if is_flipped else converters), plot.coordinates.backtransform_range(views).x
     for layer, frame, drawn in drawing.layers:
         by_axes = defaultdict(list)
@@ -164,7 +176,7 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
                     note_layer(by_axes[axes], found, kind_of(layer.geom), marks.unread)
 
 
-def _note_axis(axes: Any, name: str, view: Any, coordinates: Any) -> Converter:
+def _note_axis(axes: Any, name: str, view: Any, coordinates: Any, drawing: _Drawing) -> Converter:
     panel, scale, bend = panel_of(axes), view.scale, getattr(coordinates, f"trans_{name}", None)
     ticks = floats(view.breaks)
     positions = floats(bend.inverse(ticks)) if bend else ticks
@@ -175,7 +187,7 @@ def _note_axis(axes: Any, name: str, view: Any, coordinates: Any) -> Converter:
         }
         panel.scales[name], panel.categories[name] = "category", categories
         return category_converter(categories)
-    convert = functools.partial(_inverse, scale._trans)
+    convert = functools.partial(_inverse, scale, drawing)
     kinds = [type(one).__name__.removesuffix("_trans") for one in (scale._trans, bend) if one]
     if kinds := [kind for kind in kinds if kind != "identity"]:
         panel.ticks[name] = (ticks, convert(positions))
@@ -184,16 +196,17 @@ def _note_axis(axes: Any, name: str, view: Any, coordinates: Any) -> Converter:
     return convert
 
 
-def _inverse(transform: Any, positions: Floats) -> Column:
-    match type(transform).__name__:
+def _inverse(scale: Any, drawing: _Drawing, positions: Floats) -> Column:
+    match type(scale._trans).__name__:
         case "identity_trans":
             return positions
         case "datetime_trans":
             moments = np.datetime64(0, "us") + durations(np.where(np.isinf(positions), np.nan, positions), positions)
-            return pd.DatetimeIndex(moments, tz="UTC").tz_convert(transform.tz) if transform.tz else moments
+            zone = drawing.zones.get(scale.aesthetics[0])
+            return pd.DatetimeIndex(moments, tz="UTC").tz_convert(zone) if zone else moments
         case "timedelta_trans" | "pd_timedelta_trans":
             return durations(positions, positions)  # type: ignore[no-any-return]
-    return round_off(floats(transform.inverse(positions)))
+    return round_off(floats(scale.inverse(positions)))
 
 
 def _own_rows(layer: Any, frame: pd.DataFrame) -> dict[str, Any]:
@@ -242,7 +255,7 @@ def _mappings(plot: Any, layer: Any, frame: pd.DataFrame, drawing: _Drawing) -> 
             texts = objects(labels.get(level, str(level)) for level in levels)
             yield Mapping(channel, title, np.argsort(order)[codes], texts[order], has_legend)
         elif is_used:
-            yield Mapping(channel, title, _inverse(scale._trans, floats(values)), has_legend=has_legend)
+            yield Mapping(channel, title, _inverse(scale, drawing, floats(values)), has_legend=has_legend)
 
 
 def _literal(channel: str, values: "pd.Series[Any]") -> list[Mapping]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.category import StrCategoryFormatter
 from matplotlib.collections import Collection, PathCollection, QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
@@ -125,7 +126,10 @@ def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
             axis.label = getattr(axes, f"{name}axis").get_label_text() or axis.label
         if names := panel.categories.get(name):
             axis.ticks_differ = False
-            if any(names.get(place, label) != label for place, label in zip(places, labels, strict=True)):
+            is_relabelled = not isinstance(getattr(axes, f"{name}axis").get_major_formatter(), StrCategoryFormatter)
+            if is_relabelled and any(
+                names.get(place, label) != label for place, label in zip(places, labels, strict=True)
+            ):
                 plot.unread.add("tick labels")
         elif name in panel.ticks:
             drawn, values = panel.ticks[name]

@@ -1,5 +1,6 @@
 """Notes on seaborn's histograms, densities and rugs."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,21 +15,19 @@ from firecell_guest._results.charts.model import Series, difference, direction, 
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.described import note_series
 from firecell_guest._results.charts.mpl.notes import PlotCall, mark, watch
-from firecell_guest._results.charts.seaborn.groups import GROUPS, Group, title_of, unscaled
+from firecell_guest._results.charts.seaborn.groups import GROUPS, ON_DRAWN, Group, title_of, unscaled
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
-_Heights = WeakKeyDictionary[Any, dict[Any, "pd.Series[float]"]]
+_Heights = dict[Any, "pd.Series[float]"]
 
-# While a plot is being drawn: each group's own heights, by bin and along its density curve.
-_BINS: _Heights = WeakKeyDictionary()
-_CURVES: _Heights = WeakKeyDictionary()
+# While a histogram is being drawn: each group's own heights by bin.
+_BINS: WeakKeyDictionary[Any, _Heights] = WeakKeyDictionary()
 
 
 def install(seaborn: ModuleType) -> None:
     plotter = seaborn.distributions._DistributionPlotter
     wrap(plotter, "_resolve_multiple", _resolve_multiple)
     watch(plotter, "plot_univariate_histogram", "histogram", _note_histograms)
-    watch(plotter, "plot_univariate_density", "density", _note_densities)
     watch(plotter, "_plot_single_rug", "rug", _note_rug)
 
 
@@ -42,17 +41,20 @@ def _resolve_multiple(resolve: Callable[..., Any], plotter: Any, curves: Any, mu
         are_bins = next(iter(own.values())).index.nlevels == 2
         if multiple == "fill" and "hue" in plotter.variables:
             own = {key: pd.Series(difference(floats(tops[key]), floats(bases[key])), tops.index) for key in own}
-        (_BINS if are_bins else _CURVES)[plotter] = own
+        if are_bins:
+            _BINS[plotter] = own
+        elif _is_stack(plotter, multiple):
+            ON_DRAWN[plotter] = functools.partial(_note_stacked_curve, own)
     return tops, bases
 
 
-def _is_stack(call: PlotCall) -> bool:
-    return call.value("multiple") in ("stack", "fill") and "hue" in call.owner.variables
+def _is_stack(plotter: Any, multiple: str) -> bool:
+    return multiple in ("stack", "fill") and "hue" in plotter.variables
 
 
 def _note_histograms(call: PlotCall) -> None:
     plotter, shrink = call.owner, call.value("shrink")
-    bins = _BINS.pop(plotter)
+    bins, is_stack = _BINS.pop(plotter), _is_stack(plotter, call.value("multiple"))
     for group in (group for group in GROUPS[plotter] if group.drawn):
         heights = bins[tuple(group.keys.items())]
         starts, widths = (floats(heights.index.get_level_values(level)) for level in range(2))
@@ -63,21 +65,13 @@ def _note_histograms(call: PlotCall) -> None:
         edges = round_off(edges, np.abs(edges) + np.append(widths, widths[-1]))
         # After the bars, or their one outline, may come a density curve.
         count = len(starts) if call.value("element") == "bars" else 1
-        mark(
-            group.drawn[:count], notes.Histogram(edges, floats(heights), plotter.data_variable == "y", _is_stack(call))
-        )
-        if _is_stack(call) and group.drawn[count:]:
-            _note_stacked_curve(plotter, group, group.drawn[count])
+        mark(group.drawn[:count], notes.Histogram(edges, floats(heights), plotter.data_variable == "y", is_stack))
 
 
-def _note_densities(call: PlotCall) -> None:
-    for group in GROUPS[call.owner]:
-        if _is_stack(call) and group.drawn:
-            _note_stacked_curve(call.owner, group, group.drawn[0])
-
-
-def _note_stacked_curve(plotter: Any, group: Group, artist: Any) -> None:
-    curve, is_line = _CURVES[plotter][tuple(group.keys.items())], isinstance(artist, Line2D)
+def _note_stacked_curve(curves: _Heights, plotter: Any, group: Group) -> None:
+    if (curve := curves.get(tuple(group.keys.items()))) is None:
+        return
+    is_line = isinstance(artist := group.drawn[-1], Line2D)
     traits = {"stacked": True, "legend_title": title_of(plotter, "hue"), **({} if is_line else direction(False))}
     series = Series("line" if is_line else "area", group.label, {"x": floats(curve.index), "y": floats(curve)}, traits)
     if plotter.data_variable == "y":

@@ -28,8 +28,10 @@ class Group:
     label: str | None
 
 
-# The groups that a plotter last went through.
+# The groups that a plotter drew, or else those that it last went through.
 GROUPS: WeakKeyDictionary[Any, list[Group]] = WeakKeyDictionary()
+# What to call with a plotter and each further group that it draws.
+ON_DRAWN: WeakKeyDictionary[Any, Callable[[Any, Group], None]] = WeakKeyDictionary()
 
 
 def install(seaborn: ModuleType) -> None:
@@ -54,7 +56,9 @@ def unscaled(axes: Any, axis: str, positions: Any) -> Floats:
 def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: Any, **options: Any) -> Iterator[Any]:
     """Note what each group of rows draws, which is all that appears before seaborn asks for the next."""
     groups: list[Group] = []
-    call, GROUPS[plotter] = object(), groups
+    call = object()
+    if not any(group.drawn for group in GROUPS.get(plotter, ())):
+        GROUPS[plotter] = groups
     for keys, rows in iterate(plotter, *arguments, **options):
         with notes.recording() as drawn:
             yield keys, rows
@@ -63,6 +67,8 @@ def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: An
             groups.append(group := Group(keys, rows, drawn, label))
             if drawn:
                 _note_group(plotter, group, call)
+            if drawn and plotter in ON_DRAWN:
+                ON_DRAWN[plotter](plotter, group)
 
 
 def _is_categorical(plotter: Any) -> bool:
