@@ -131,6 +131,18 @@ def test_stacked_bins_are_histograms(plot):
     ] * 2
 
 
+def test_a_sina_plot_gives_whole_numbers_without_jitter():
+    (axes,) = plots_of(p9.ggplot(SALES, p9.aes("shop", "sold")) + p9.geom_sina())
+    assert pairs(axes) == {None: sorted(zip(SALES.shop, SALES.sold, strict=True))}
+
+
+def test_labels_that_are_not_the_values_of_a_transformed_axis_are_declared():
+    plot = p9.ggplot(SALES, p9.aes("week", "sold")) + p9.geom_point() + p9.scale_x_sqrt()
+    (axes,) = plots_of(plot + p9.scale_y_log10(breaks=[1, 100], labels=["few", "many"]))
+    assert (axes.x.ticks_differ, axes.y.ticks_differ) == (False, True)
+    assert [(tick.value, tick.label) for tick in axes.y_ticks] == [(1, "few"), (100, "many")]
+
+
 def test_dodged_ranges_keep_their_group():
     (axes,) = plots_of(so.Plot(SALES, "sold", "shop", color="kind").add(so.Range(), so.Dodge()))
     assert {s.label: (s.y, s.x, s.x2) for s in axes.series} == {

@@ -142,7 +142,6 @@ def test_second_axes_are_twins():
 @pytest.mark.parametrize(
     ("figure", "name"),
     [
-        (lambda: sns.violinplot(ROWS, x="kind", y="n", ax=new_axes()), "violin"),
         (lambda: px.sunburst(ROWS, path=["kind"]), "sunburst"),
         (lambda: px.area(ROWS, x="kind", y="n", color="side", groupnorm="percent"), "normalised stack"),
         (lambda: go.Figure(go.Scatter(x=[0, 1, 1], y=[0, 0, 1], fill="toself")), "shape"),

@@ -90,7 +90,7 @@ def read_geom(layer: Any, marks: Marks, x_range: tuple[float, float]) -> list[An
             return _boxes(marks, params["notch"])
         case "violin":
             return _violins(marks, params["draw_quantiles"])
-        case "_geom_logticks" | "_geom_stripes":
+        case "blank" | "_geom_logticks" | "_geom_stripes":
             return []
     raise Unreadable(kind)
 

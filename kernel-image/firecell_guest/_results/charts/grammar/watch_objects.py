@@ -237,7 +237,7 @@ class _ViewReader:
                 codes = pd.Index(levels, dtype=object).get_indexer(pd.Index(values, dtype=object))
                 if is_used or (codes >= 0).all():
                     yield Mapping(_CHANNELS[name], title, codes, names(labels), has_legend)
-            elif is_used and kind == "Scale" and name.endswith("color"):
+            elif is_used and kind == "Identity" and name.endswith("color"):
                 yield from literal_colors(frame[name])
             elif is_used:
                 yield Mapping(_CHANNELS[name], title, pd.Index(frame[name]), has_legend=has_legend)

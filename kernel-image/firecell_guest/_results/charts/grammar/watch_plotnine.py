@@ -58,6 +58,7 @@ def install(plotnine: ModuleType) -> None:
     layers = sys.modules["plotnine.layer"]
     wrap(plotnine.ggplot, "draw", _draw)
     wrap(plotnine.ggplot, "_draw_figure_background", _finish)
+    wrap(layers.layer, "compute_statistic", _compute_statistic)
     wrap(layers.layer, "compute_position", _compute_position)
     wrap(layers.Layers, "transform", _transform)
     wrap(layers.Layers, "map", _map)
@@ -77,7 +78,9 @@ def _bundle(bundle: Callable[..., Any], /, *arguments: Any, **options: Any) -> A
 def _keep(layer: Any, columns: Any) -> None:
     if _drawing.get():
         with ignoring_errors():
-            layer.data = layer.data.assign(**{_OWN + name: layer.data[name] for name in columns if name in layer.data})
+            frame = layer.data
+            if kept := {_OWN + name: frame[name] for name in columns if name in frame and _OWN + name not in frame}:
+                layer.data = frame.assign(**kept)
 
 
 def _transform(transform: Callable[..., None], layers: Any, scales: Any) -> None:
@@ -90,8 +93,15 @@ def _transform(transform: Callable[..., None], layers: Any, scales: Any) -> None
     transform(layers, scales)
 
 
+def _compute_statistic(compute: Callable[..., None], layer: Any, /, *arguments: Any) -> None:
+    # This statistic jitters the points itself.
+    if type(layer.stat).__name__ == "stat_sina":
+        _keep(layer, "xy")
+    compute(layer, *arguments)
+
+
 def _compute_position(compute: Callable[..., None], layer: Any, /, *arguments: Any) -> None:
-    if type(layer.position).__name__ != "position_identity" or type(layer.stat).__name__ == "stat_sina":
+    if type(layer.position).__name__ != "position_identity":
         _keep(layer, _POSITIONS)
     compute(layer, *arguments)
 

@@ -10,14 +10,13 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.category import StrCategoryFormatter
-from matplotlib.collections import Collection, PathCollection, QuadMesh
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch, Rectangle
-from matplotlib.text import Annotation, Text
+from matplotlib.text import Text
 
 from firecell_guest._results.charts.model import Annotations, Chart, Plot, Series, Shape, Unreadable, floats, objects
+from firecell_guest._results.charts.mpl import geometry, ticks
 from firecell_guest._results.charts.mpl.axis import AxisReader
 from firecell_guest._results.charts.mpl.notes import (
     ORIGINS,
@@ -29,6 +28,7 @@ from firecell_guest._results.charts.mpl.notes import (
     SourceData,
     mark,
 )
+from firecell_guest._results.charts.mpl.styles import is_shown
 
 _KINDS = {kind.__name__: kind for kind in (Series, Annotations, Shape)}
 
@@ -64,8 +64,7 @@ def note_legend(legend: Artist, plots: Iterable[Axes]) -> None:
 def read_described(
     origin: Described, pieces: list[Artist], x: AxisReader, y: AxisReader, rename: Callable[[str | None], str | None]
 ) -> list[Series]:
-    drawn = [artist for artist in _children(pieces[0].axes) if ORIGINS.get(artist) is origin]
-    if _checksum(drawn) != origin.checksum:
+    if _checksum(pieces) != origin.checksum:
         raise Unreadable(origin.name)
     found, given = [], SOURCE_DATA.get(pieces[0], SourceData()).label
     for part in origin.parts:
@@ -90,7 +89,7 @@ def amend(chart: Chart, plots: dict[Axes, Plot], figure: Figure) -> None:
     if not panels:
         return
     loose = [*_loose(figure), *(text for axes in panels for text in (axes.title, *axes.texts))]
-    shown = {id(origin): one for one in loose if one.get_visible() and isinstance(origin := ORIGINS.get(one), Heading)}
+    shown = {id(origin): one for one in loose if isinstance(origin := ORIGINS.get(one), Heading) and is_shown(one)}
     for axes, panel in panels.items():
         plot = plots[axes]
         _restore_axes(plot, panel, axes)
@@ -117,9 +116,8 @@ def _heads_all(heading: Heading, plots: Iterable[Axes]) -> bool:
 
 
 def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
+    is_renamed = False
     for name in "xy":
-        if not any(tick.label1.get_visible() for tick in vars(getattr(axes, f"{name}axis")).get("majorTicks", [])):
-            plot.ticks.pop(name, None)
         axis, (places, labels) = getattr(plot, name), plot.ticks.get(name, (floats([]), []))
         axis.scale = panel.scales.get(name, axis.scale)
         if panel.has_hidden_labels:
@@ -130,12 +128,17 @@ def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
             if is_relabelled and any(
                 names.get(place, label) != label for place, label in zip(places, labels, strict=True)
             ):
-                plot.unread.add("tick labels")
+                is_renamed = True
         elif name in panel.ticks:
             drawn, values = panel.ticks[name]
             tick, known = np.nonzero(np.isclose(floats(places)[:, None], drawn, rtol=1e-12, atol=1e-12))
             plot.ticks[name] = (values[known], [labels[one] for one in tick])
-            axis.ticks_differ = False
+            spelled = dict(zip(*plot.ticks[name], strict=True)) if values.dtype.kind == "f" else {}
+            axis.ticks_differ = not ticks.spell_positions(spelled)
+    if is_renamed:
+        plot.unread.add("tick labels")
+    elif not (plot.x.ticks_differ or plot.y.ticks_differ):
+        plot.unread.discard("tick labels")
     if panel.ticks and (plot.series or plot.shapes or any(some.places for some in plot.annotations)):
         # What the cell drew itself is placed in logarithms or days, which only the library could turn back.
         plot.series, plot.shapes = [], []
@@ -145,15 +148,15 @@ def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
 
 def _add_layers(plot: Plot, axes: Axes) -> None:
     layers: dict[Layer, list[Artist]] = defaultdict(list)
-    for artist in _children(axes):
-        if isinstance(origin := ORIGINS.get(artist), Layer):
+    for artist in axes.get_children():
+        if isinstance(origin := ORIGINS.get(artist), Layer) and is_shown(artist):
             layers[origin].append(artist)
     found = []
     for layer, artists in layers.items():
         if _checksum(artists) == layer.checksum:
             plot.unread.update(layer.unread)
             found += [_KINDS[kind](**fields) for kind, fields in layer.parts]
-        elif any(map(_is_visible, artists)):
+        else:
             plot.unread.add(layer.name)
     plot.series[:0] = [replace(one, traits=dict(one.traits)) for one in found if isinstance(one, Series)]
     plot.annotations[:0] = [one for one in found if isinstance(one, Annotations)]
@@ -188,41 +191,16 @@ def _loose(figure: Any) -> Iterator[Artist]:
         yield from _loose(part)
 
 
-def _children(axes: Any) -> list[Artist]:
-    return axes._children  # type: ignore[no-any-return]
-
-
-def _is_visible(artist: Artist) -> bool:
-    return artist.get_visible() and (artist.get_alpha() is None or bool(np.any(artist.get_alpha())))
-
-
 def _checksum(artists: Iterable[Artist]) -> int:
-    """Sum up where the visible artists are and what they say, whatever their order."""
+    """Sum up where the visible artists are and what they say."""
     total = 0
-    for artist in filter(_is_visible, artists):
-        checksum = zlib.crc32(artist.get_text().encode(errors="replace")) if isinstance(artist, Text) else 1
-        for numbers in _geometry(artist):
-            checksum = zlib.crc32(np.ascontiguousarray(numbers, dtype=float).data, checksum)
-        total += checksum
+    for artist in filter(is_shown, artists):
+        if isinstance(artist, Text):
+            total += zlib.crc32(ascii((artist.get_text(), floats(artist.get_unitless_position()).tolist())).encode())
+        elif isinstance(artist, PathCollection):
+            total += zlib.crc32(np.asarray(artist.get_offsets()).tobytes())
+        elif isinstance(artist, AxesImage):
+            total += zlib.crc32(np.asarray(artist.get_array()).tobytes())
+        else:
+            total += 1 + geometry.checksum([artist], "xy")
     return total
-
-
-def _geometry(artist: Artist) -> list[Any]:
-    match artist:
-        case Line2D():
-            return [artist.get_xydata()]
-        case PathCollection():
-            return [artist.get_offsets()]
-        case AxesImage() | QuadMesh():
-            return [artist.get_array()]
-        case Collection():
-            return [path.vertices for path in artist.get_paths()]
-        case Rectangle():
-            return [(*artist.get_xy(), artist.get_width(), artist.get_height())]
-        case Annotation():
-            return [artist.xy]
-        case Text():
-            return [artist.get_position()]
-        case Patch() if hasattr(artist, "get_xy"):
-            return [artist.get_xy()]
-    return []

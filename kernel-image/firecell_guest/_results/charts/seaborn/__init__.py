@@ -1,4 +1,4 @@
-"""Notes on the plots of seaborn's functions, which name their groups only by colour and are built from plain artists."""
+"""Notes on seaborn's functions, which build their plots from plain artists and name groups only by colour."""
 
 from types import ModuleType
 

@@ -116,7 +116,7 @@ def _outline(body: Any, orient: str) -> tuple[Floats, Floats]:
 
 
 def _note_boxens(call: PlotCall) -> None:
-    """Note the innermost and outermost boxes as a box plot's, and every box as a range with the share that it covers."""
+    """Note the innermost and outermost boxes as a box plot's, and each box as a range with the share it covers."""
     plotter = call.owner
     along = "xy".index(_along(plotter))
     for groups, places in _by_entry(plotter):
