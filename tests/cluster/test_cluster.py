@@ -210,6 +210,10 @@ class TestWithTheFlagAlone:
         assert [stdout_of(box, "print(word)") for box in (first, copy)] == ["kept", "kept"]
         assert by_way_of(gateway, second, second.tokens.create().token).info().id == second.id
         assert "checkpoint" in [entry.event for entry in first.audit()]
+        cells, as_text = f"/v1/sandboxes/{second.id}/executions", {"Accept": "text/plain"}
+        ran = gateway.http.post(f"{cells}?max_chars=5", json={"code": "10**9"}, headers=as_text)
+        fetched = gateway.http.get(f"{cells}/{ran.headers['Execution-Id']}", headers=as_text)
+        assert (ran.text, fetched.text) == ("1000…", "1000000000")
         with pytest.raises(InvalidRequest, match=r"key needs `cluster\.database`"):
             Keys(gateway.url, TOKEN).create("acme")
         nodes = Nodes(gateway.url, TOKEN)

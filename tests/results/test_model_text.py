@@ -57,6 +57,8 @@ def test_a_traceback_has_the_users_frames_and_no_others(shared, mode):
     [
         ("df['usd']", r"'usd'\nCell In\[\d+\], line 1\n----> 1 df\['usd'\]\n\[firecell: \d frames in pandas cut\]"),
         ("x = (1,\n2 3", r"was never closed\n  Cell In\[\d+\], line \d\n.*\n +\^"),
+        ("sys.exit(2)", r"^Error at line 1: SystemExit: 2"),
+        ("%nothing", r"^Error at line 1: UsageError: [^\n]*"),
         ("def f(): f()\nf()", r"\[firecell: [\d,]+ repeated frames cut\]"),
         ("e = OSError('a\\n\\nb'); e.add_note('noted'); raise e", r"OSError: a\n\nb\nCell.*\n.*raise e\nnoted"),
         ("try:\n    1 / 0\nfinally:\n    x = 1", r"line 2\n----> 2     1 / 0"),
@@ -78,6 +80,7 @@ def test_a_mistake_is_told_in_few_words(shared, code, ending):
         ("for _ in tqdm(range(5), 'a<b'): pass", r"a<b: 100% 5/5 \[.*\]"),
         ("for n in tqdm(range(5)):\n    1 / (3 - n)", r"(?s:Error.*)\n\n60% 3/5 \[.*\] \(stopped early\)"),
         ("for _ in tqdm(range(2)):\n    for _ in tqdm(range(3), leave=False): pass", r"100% 2/2 \[.*\]"),
+        ("from rich.progress import track\nfor _ in track(range(3)): pass", r"Working.* 100% [\d:]+"),
         ("bar = tqdm(total=4)\nfor _ in range(3): bar.update()", r" 75%.* 3/4 \[.*\]"),
         ("import ipywidgets\nw = ipywidgets.Label('old'); display(w); w.value = 'new'", r"Label\(value='new'\)"),
     ],
@@ -86,6 +89,21 @@ def test_a_widget_shows_its_last_state(shared, code, shown):
     shared.run("from tqdm.auto import tqdm")
     text = shared.run(code).to_text()
     assert re.fullmatch(shown, text), text
+
+
+def test_a_repeated_warning_is_counted_where_it_came(shared):
+    code = "import warnings\ndef fit():\n    warnings.simplefilter('always'); warnings.warn('slow\\n\\n    see')\n"
+    text = shared.run(f"{code}with warnings.catch_warnings():\n    fit(); fit(); fit(); print('next'); fit()").to_text()
+    assert re.fullmatch(
+        r"stderr:\n\S+ UserWarning: slow\n\n    see\n  warn.*\n\[firecell: 2 repeats of an earlier UserWarning cut\]"
+        r"\n\nstdout:\nnext\n\nstderr:\n\[firecell: 1 repeat of an earlier UserWarning cut\]",
+        text,
+    )
+
+
+def test_a_member_of_a_group_keeps_its_own_line(shared):
+    code = "try:\n    df['usd']\nexcept KeyError as e:\n    caught = e\nraise ExceptionGroup('one', [caught])"
+    assert re.findall(r"Cell In\[\d+\], line (\d)", shared.run(code).to_text()) == ["5", "2"]
 
 
 def test_a_widget_of_a_dead_kernel_is_not_passed_off_as_current(box):

@@ -10,7 +10,6 @@ import msgspec
 from mcp import types
 from msgspec.structs import replace
 
-from firecell._kernels.results import without_colour
 from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, ToolReply, picture
 from firecell._models.charts import POINT_FIELDS, Chart, Series
 from firecell._models.commands import CommandResult
@@ -20,6 +19,7 @@ from firecell._models.text.charts import chart_text
 from firecell._models.text.coordinates import magnitudes
 from firecell._models.text.fitting import fit_text, notice
 from firecell._models.text.notices import fitting_losses, loss_list
+from firecell._models.text.printed import plain
 from firecell._models.text.tracebacks import folded_message, folded_traceback
 
 # As JSON, the same facts take more room, and a chart has its numbers where the text has a summary.
@@ -124,7 +124,7 @@ def _labels(execution: Execution) -> list[str]:
             labels.append(fit_text(last, _LABEL_CHARS, head_share=1))
             last = ""
         elif output.stream == "stdout":
-            last = without_colour(output.text).strip().rpartition("\n")[2] or last
+            last = plain(output.text).strip().rpartition("\n")[2] or last
     has_turns = "stdout" in itertools.dropwhile("results".__ne__, (span.kind for span in execution.order))
     return labels if has_turns else [""] * len(labels)
 

@@ -112,7 +112,11 @@ class DescriptorStream(OutStream):
     def _stream_ahead(self) -> "DescriptorStream | None":
         """Return the other stream if it has text that must be sent before more of this one's."""
         other = self.by_name.get(self._other_name)
-        return other if other and other._buffers and self._turns.take() else None
+        # A fork has a copy of its parent's unsent text.
+        if not (other and other._buffers and self._is_master_process()):
+            return None
+        # A signal's handler or a finalizer may write in the middle of a write, and would wait for itself.
+        return other if not other._buffer_lock._is_owned() and self._turns.take() else None  # type: ignore[attr-defined]
 
     def _watch_pipe(self) -> None:
         loop = self._io_loop

@@ -6,21 +6,22 @@ import re
 from collections.abc import Iterator
 
 from firecell._errors import InvalidRequest
-from firecell._models.executions import Execution, FileChange, Result, ResultEvent, TextEvent
+from firecell._models.executions import CellError, Execution, FileChange, Result, ResultEvent, TextEvent
 from firecell._models.text.advice import NETWORK_ADVICE
 from firecell._models.text.charts import chart_text
 from firecell._models.text.fitting import fit_lines, fit_text, notice
 from firecell._models.text.markup import html_to_text
 from firecell._models.text.notices import limit_lines, loss_list, network_lines
 from firecell._models.text.parts import GAP, USEFUL_CHARS, Part, share_room, text_part
+from firecell._models.text.printed import plain, without_repeated_warnings
 from firecell._models.text.tables import table_text
 from firecell._models.text.tracebacks import folded_message, folded_traceback
 from firecell_guest._wire import WIDGET_MIME
 
 # With more changes of stream than this between two results, headings would take much of the room.
 _MAX_HEADED_TEXTS = 4
-_COLOUR_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LATE = "output since the last cell"
+_EMPTY_HTML = re.compile(r"<pre[^<>]*+>\s*+</pre>\s*+")
 _DEFAULT_REPR = re.compile(r"<[^\n]*>")
 
 
@@ -88,7 +89,7 @@ def _status_lines(execution: Execution, room_for_losses: int | None = None) -> s
 
 
 def _other_parts(execution: Execution, max_chars: int) -> list[Part]:
-    late = _plain(execution.late_output)
+    late = plain(execution.late_output)
     parts = [text_part(f"{_LATE}:\n{late}", _LATE)] if late else []
     parts += _output_parts(execution, max_chars)
     if execution.files:
@@ -100,30 +101,36 @@ def _other_parts(execution: Execution, max_chars: int) -> list[Part]:
 def _output_parts(execution: Execution, max_chars: int) -> Iterator[Part]:
     """Yield the text and the results in order. stdout has a heading only at first, and after stderr."""
     last_heading = None
-    for is_text, group in itertools.groupby(
-        filter(_shows, execution.outputs()), lambda one: isinstance(one, TextEvent)
-    ):
-        outputs = list(group)
-        if not is_text:
-            yield from (_result_part(one.result, max_chars) for one in outputs if isinstance(one, ResultEvent))
-            continue
-        for heading, text in _headed([one for one in outputs if isinstance(one, TextEvent)]):
+    warnings: set[str] = set()
+    outputs = (one for one in execution.outputs() if _says_something(one, execution.error))
+    for _, group in itertools.groupby(outputs, type):
+        alike = list(group)
+        yield from (_result_part(one.result, max_chars) for one in alike if isinstance(one, ResultEvent))
+        for heading, text in _headed([one for one in alike if isinstance(one, TextEvent)], warnings):
             is_known, last_heading = heading == last_heading == "stdout", heading
             yield text_part(text if is_known else f"{heading}:\n{text}", "text")
 
 
-def _shows(output: TextEvent | ResultEvent) -> bool:
-    """Tell output from blank text, and from a widget that was closed."""
+def _says_something(output: TextEvent | ResultEvent, error: CellError | None) -> bool:
     if isinstance(output, TextEvent):
-        return bool(_plain(output.text))
-    return bool(output.result.text) or WIDGET_MIME not in output.result.mime
+        text = plain(output.text)
+        # IPython prints a UsageError as well as reporting it.
+        return bool(text) and not (error and error.name == "UsageError" and text == f"UsageError: {error.message}")
+    result = output.result
+    if WIDGET_MIME in result.mime and result.kind == "text":
+        # A closed widget has no text, and what an `Output` caught is among the cell's own outputs.
+        return result.text not in ("", "Output()")
+    # rich ends a live display with an empty one.
+    return not (
+        result.kind == "html" and not result.text.strip() and _EMPTY_HTML.fullmatch(result.mime.get("text/html", ""))
+    )
 
 
-def _headed(outputs: list[TextEvent]) -> list[tuple[str, str]]:
-    texts: list[tuple[str, str]] = [
-        (stream, _plain("".join(one.text for one in group)))
-        for stream, group in itertools.groupby(outputs, lambda one: one.stream)
-    ]
+def _headed(outputs: list[TextEvent], warnings: set[str]) -> list[tuple[str, str]]:
+    texts: list[tuple[str, str]] = []
+    for stream, group in itertools.groupby(outputs, lambda one: one.stream):
+        text = plain("".join(one.text for one in group))
+        texts.append((stream, without_repeated_warnings(text, warnings) if stream == "stderr" else text))
     if len(texts) <= _MAX_HEADED_TEXTS:
         return texts
     return [("stdout and stderr", "\n".join(text for _, text in texts))]
@@ -135,7 +142,7 @@ def _result_part(result: Result, max_chars: int) -> Part:
         return Part(table_text(table), lambda room: table_text(table, room))
     if (chart := result.chart) and (text := chart_text(chart, max_chars)):
         return Part(text, lambda room: chart_text(chart, room))
-    return text_part(_result_text(result) or "(an empty display)")
+    return text_part(_result_text(result).strip("\n") or "(an empty display)")
 
 
 def _result_text(result: Result) -> str:
@@ -154,15 +161,6 @@ def _result_text(result: Result) -> str:
         cut = f"\n{notice(f'{unread:,} characters of HTML cut')}" if unread else ""
         return ("HTML:\n" if "\n" in words else "HTML: ") + (words or "(no text)") + cut
     return own_text or str(mime.get("text/latex") or result.text)
-
-
-def _plain(text: str) -> str:
-    """Remove colour codes, and blank lines at either end."""
-    text = _COLOUR_CODES.sub("", text)
-    if not (end := len(text.rstrip())):
-        return ""
-    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
-    return text[start:end] + text[end:].partition("\n")[0].rstrip("\r")
 
 
 def _file_line(file: FileChange) -> str:

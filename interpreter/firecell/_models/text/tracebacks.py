@@ -34,10 +34,11 @@ _LINKS = {
 _NEXT_MEMBER = re.compile(r" ++(?:\+-)?\+-++ \d+ -+")
 _ARROW = re.compile(r"^-*+>(?= *+\d+ )")
 _OTHER_LINE = re.compile(r" ++(?:\(\.\.\.\) *+\d*|\d+)(?: |$)")
+_EXIT_HINT = "An exception has occurred, use %tb to see the full traceback."
 _NO_SOURCE = "'Could not get source, probably due dynamically evaluated source code.'"
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
 _STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[\d.]*+t?/(\w+)|^<frozen (\w+)")
-_COMPILED = re.compile(r"(\w+)[^~]*\.(?:pyx|pxi|pxd|pyx\.tp)")
+_COMPILED = re.compile(r"(\w++)[^~]*\.(?:pyx|pxi|pxd|pyx\.tp)")
 _PLACE = re.compile(r" \([^()]*, line \d+\)$")
 _CELL_PLACE = re.compile(r" \(\d+\.py, line \d+\)$")
 
@@ -70,7 +71,7 @@ def folded_traceback(error: CellError) -> str:
 
 
 def _without_summary(error: CellError) -> str:
-    text = f"\n{error.traceback.rstrip()}\n"
+    text = f"\n{error.traceback.rstrip().removeprefix(_EXIT_HINT)}\n"
     summaries = [f"{error.name}: {message}".rstrip() for message in (error.message, _PLACE.sub("", error.message))]
     # A timeout's traceback is that of the interrupt which stopped the cell.
     for summary in (
@@ -109,18 +110,16 @@ def _folded(text: str, summary: str, line_in_cell: int | None = None) -> str:
 
 def _correct_lines(sections: list[list[_Frame | str]], line_in_cell: int | None) -> None:
     """Mend IPython's arrows in cells. They point to where a frame ended, which may be in `except` or `finally`."""
-    cells = [
-        [(place, one) for place, one in enumerate(section) if isinstance(one, _Frame) and one.header.startswith("Cell")]
-        for section in sections
-    ]
-    for section, own, following in zip(sections, cells, cells[1:], strict=False):
-        if own and any(frame.header == own[0][1].header for _, frame in following):
+    framed = [[(place, one) for place, one in enumerate(section) if isinstance(one, _Frame)] for section in sections]
+    for section, own, following in zip(sections, framed, framed[1:], strict=False):
+        # The first frame caught the exception. Python's own format, which has a margin, is right already.
+        if own and own[0][1].header.startswith("Cell") and any(one.header == own[0][1].header for _, one in following):
             place, frame = own[0]
             header = frame.header.replace(", line ", ", before line ", 1)
             section[place] = frame._replace(header=header, body=_with_arrow(frame.body, None), keeps_context=True)
-    if line_in_cell and cells[-1]:
-        name = cells[-1][0][1].header.partition(",")[0]
-        place, frame = [one for one in cells[-1] if one[1].header.startswith(name)][-1]
+    if line_in_cell and framed[-1] and framed[-1][0][1].header.startswith("Cell"):
+        name = framed[-1][0][1].header.partition(",")[0]
+        place, frame = [one for one in framed[-1] if one[1].header.startswith(name)][-1]
         header = re.sub(r"line \d+", f"line {line_in_cell}", frame.header, count=1)
         if header != frame.header and not any("run_cell_magic" in line for line in frame.body):
             sections[-1][place] = frame._replace(header=header, body=_with_arrow(frame.body, line_in_cell))
