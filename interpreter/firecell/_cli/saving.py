@@ -118,7 +118,7 @@ def _pictures(result: Result) -> Iterator[tuple[str, bytes]]:
     if mime := next((name for name in _SUFFIXES if name in result.mime), None):
         content = result.mime[mime]
         yield _SUFFIXES[mime], content.encode() if mime == "image/svg+xml" else base64.b64decode(content)
-    elif result.kind in ("html", "chart") and "text/html" in result.mime:
+    elif (result.kind in ("html", "chart") or (result.table and result.table.origin)) and "text/html" in result.mime:
         yield ".html", result.mime["text/html"].encode()
     for prefix, suffix in _SPEC_SUFFIXES.items():
         if mime := next((name for name in result.mime if name.startswith(prefix)), None):

@@ -66,7 +66,8 @@ class CellPrinter:
 
     def _show(self, result: Result) -> None:
         self._shown.add(hash(result.text))
-        if result.table:
+        # An array or a summary reads better as its library prints it.
+        if result.table and not result.table.origin:
             self._show_table(result.table)
         elif result.chart:
             self._print(chart_text(result.chart, _CHART_CHARS))

@@ -62,7 +62,7 @@ class FullOutputFetcher:
                     execution, outputs = uncut, longer
         displays = (output for output in outputs if "data" in output)
         for result, output in zip(execution.results, displays, strict=True):
-            if result.table and result.table.truncated:
+            if result.table and result.table.truncated and not result.table.origin:
                 metadata = output["metadata"].setdefault(METADATA_KEY, {})
                 metadata["table"] = self._whole(box, result.table)
         return outputs, is_whole and not any(_LEFT_OUT in result.text for result in execution.results)

@@ -93,7 +93,7 @@ def _stream(name: str, text: str) -> Json:
 
 def display_of(result: Result, execution: Execution) -> Json:
     data = valid_bundle(result.mime)
-    if result.table:
+    if result.table and not result.table.origin:
         data[TABLE_MIME] = msgspec.to_builtins(msgspec.structs.replace(result.table, handle=None))
     if result.chart:
         data[CHART_MIME] = msgspec.json.decode(msgspec.json.encode(result.chart))

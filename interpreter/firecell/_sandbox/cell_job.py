@@ -19,6 +19,7 @@ from firecell._kernels.kernel import RESTARTED, STATE_LOST, VARIABLES_KEPT, Kern
 from firecell._kernels.late_output import LateOutput
 from firecell._models.executions import CellError, Execution, ExecutionRequest, Result, Status, Usage
 from firecell._models.stored import UndoneRanges
+from firecell._models.tables import without_handles
 from firecell._sandbox.contexts import ContextService
 from firecell._sandbox.lifecycle import Lifecycle
 from firecell._sandbox.services import Services
@@ -228,4 +229,4 @@ class CellJob:
 
 
 def _without_handle(result: Result) -> Result:
-    return replace(result, table=replace(result.table, handle=None)) if result.table else result
+    return replace(result, table=without_handles(result.table)) if result.table else result

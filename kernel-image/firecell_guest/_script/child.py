@@ -44,7 +44,8 @@ class _ParentKernel:
     def publish(self, data: dict[str, Any], metadata: dict[str, Any] | None = None, **options: Any) -> None:
         if TABLE_MIME in data:
             # The rest of the table ends with this process.
-            data[TABLE_MIME].pop("handle", None)
+            for table in (data[TABLE_MIME], *data[TABLE_MIME].get("related", ())):
+                table.pop("handle", None)
         if not MUTED.get():
             self.report(display={"data": data, "metadata": metadata, **options})
 

@@ -1,6 +1,7 @@
 # Runs in each new R kernel, and leaves nothing in the user's environment.
 local({
   preview_rows <- 100
+  last_rows <- 5
   preview_columns <- 100
   # One more than is shown, so that a cut can be told.
   cell_chars <- 1001
@@ -58,7 +59,8 @@ local({
 
   as_table <- function(frame, ...) {
     if (!is.data.frame(frame)) return(NULL)
-    shown <- seq_len(min(nrow(frame), preview_rows))
+    count <- nrow(frame)
+    shown <- union(seq_len(min(count, preview_rows)), count - rev(seq_len(min(count, last_rows))) + 1L)
     labels <- replace(c(names(frame), character(length(frame)))[seq_along(frame)], is.na(names(frame)), "NA")
     columns <- do.call(c, lapply(seq_along(frame), function(place) flattened(labels[place], .subset2(frame, place))))
     # Row numbers, even those that a filter or a sort has left, say nothing about the data.
