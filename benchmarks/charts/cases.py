@@ -30,7 +30,7 @@ DRAWN_BY_MATPLOTLIB = ("matplotlib", "pandas", "seaborn")
 
 @dataclass
 class Truth:
-    """`plot` counts subplots and twins. `kind` is `other` for what no series can describe."""
+    """`plot` counts subplots and twins."""
 
     kind: str
     label: str | None = None
@@ -154,7 +154,7 @@ MATPLOTLIB = {
         bar(regions, online),
         line(regions, shop, plot=1),
     ],
-    "plt.contourf(matrix)": [Truth("other")],
+    "plt.contourf(matrix)": [Truth("contour", fields={"values": matrix})],
 }
 
 PANDAS = {
@@ -226,7 +226,7 @@ SEABORN = {
     "sns.relplot(people, x='age', y='pay', col='shift')": [
         scatter(rows.age, rows.pay, plot=plot) for plot, rows in enumerate(shifts.values())
     ],
-    "sns.violinplot(people, x='team', y='pay')": [Truth("other")],
+    "sns.violinplot(people, x='team', y='pay')": [Truth("violin")],
 }
 
 PLOTLY = {

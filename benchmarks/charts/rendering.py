@@ -115,7 +115,7 @@ class PlotCheck:
         for guide in plot.guides:
             self._expect(f"the guide at {guide.value}", **{guide.axis: [guide.value]})
         for shape in plot.shapes:
-            sides = {name: values for name in "xy" if (values := getattr(shape, name))}
+            sides = {name: values for name in "xyz" if (values := getattr(shape, name))}
             for some in [{name: one} for name, one in sides.items()] if shape.type == "ellipse" else [sides]:
                 # An arrow is drawn short of its ends, and a curve is known by its control points.
                 self._expect(f"a {shape.type}", pixels=PIXELS if shape.type in ("span", "rectangle") else 40, **some)

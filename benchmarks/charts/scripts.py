@@ -46,6 +46,7 @@ def start_shell():
     watch_plotting()
     plt.switch_backend(INLINE)
     configure_inline_support(shell, INLINE)
+    plt.ion()
     return shell
 
 

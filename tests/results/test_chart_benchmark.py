@@ -35,7 +35,7 @@ def spoilt(series):
         yield replace(series, values=series.values[::-1])
 
 
-def test_every_everyday_plot_is_right_or_unread_and_would_be_wrong_if_spoilt(cases):
+def test_every_everyday_plot_is_right_and_would_be_wrong_if_spoilt(cases):
     namespace, verdicts, spoilt_verdicts = {}, Counter(), set()
     exec(cases.SETUP, namespace)
     new_axes()
@@ -53,7 +53,7 @@ def test_every_everyday_plot_is_right_or_unread_and_would_be_wrong_if_spoilt(cas
                 for false in spoilt(series[0]):
                     series[0] = false
                     spoilt_verdicts.add(judge(chart, truths))
-    assert (verdicts["wrong"], verdicts["unread"], verdicts.total() >= 60) == (0, 3, True)
+    assert (verdicts["wrong"], verdicts["unread"], verdicts.total() >= 60) == (0, 0, True)
     assert spoilt_verdicts == {"wrong"}
 
 

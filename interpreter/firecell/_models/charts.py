@@ -155,14 +155,17 @@ class Shape(Struct, kw_only=True, omit_defaults=True):
     """A figure drawn among the data. `type` is span, rectangle, ellipse, line, arrow or polygon.
 
     A span has its two ends in only one of `x` and `y`. A rectangle or an ellipse has its bounds in both, and the others
-    have their vertices.
+    have their vertices. `color` is the data value that its colour stands for, and `hex_color` one that stands for none.
     """
 
     type: str
     label: str | None
     x: list[Coordinate] = []
     y: list[Coordinate] = []
+    z: list[Coordinate] = []
     total_points: int = 0
+    color: Coordinate = None
+    hex_color: str | None = None
 
 
 class Tick(Struct, kw_only=True):

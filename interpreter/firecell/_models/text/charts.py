@@ -118,11 +118,12 @@ def _annotation(annotation: Annotation) -> str:
 
 
 def _shape(shape: Shape) -> str:
-    name = " ".join(plain(word) for word in (shape.type, shape.label) if word)
-    sides = {axis: values for axis, values in (("x", shape.x), ("y", shape.y)) if values}
+    colour = shape.hex_color if shape.color is None else f"(colour {item(shape.color)})"
+    name = " ".join(plain(word) for word in (shape.type, shape.label, colour) if word)
+    sides = {axis: values for axis in "xyz" if (values := getattr(shape, axis))}
     if shape.type in ("span", "rectangle", "ellipse"):
         return f"{name} " + ", ".join(f"{axis} {' to '.join(items(values[:2]))}" for axis, values in sides.items())
-    if len(sides) == 2 and max(shape.total_points, len(shape.x)) <= _LISTED_VERTICES:
+    if sides.keys() == {"x", "y"} and max(shape.total_points, len(shape.x)) <= _LISTED_VERTICES:
         return f"{name} " + " to ".join(f"({x}, {y})" for x, y in zip(items(shape.x), items(shape.y), strict=False))
     return f"{name} within " + ", ".join(f"{axis} {span(values)}" for axis, values in sides.items())
 

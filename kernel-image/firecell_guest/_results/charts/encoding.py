@@ -93,7 +93,8 @@ def _encode_shape(shape: Shape, limit: int) -> dict[str, Any]:
     count, limit = min(map(len, shape.places.values())), min(limit, _MAX_OUTLINE_POINTS)
     kept = thinning.sample(shape.places.values(), count, limit) if count > max(limit, 4) else slice(None)
     places = {axis: _values(at[kept]) for axis, at in shape.places.items()}
-    return {"type": shape.type, "label": shape.label, "total_points": count, **places}
+    colours = {"color": _value(shape.color), "hex_color": shape.hex_color}
+    return {"type": shape.type, "label": shape.label, "total_points": count, **places, **colours}
 
 
 def _rows(fields: dict[str, list[Any]]) -> list[dict[str, Any]]:

@@ -55,11 +55,13 @@ class Annotations:
 
 @dataclass(eq=False)
 class Shape:
-    """A span, rectangle, ellipse, line, arrow or polygon. `places` has its `x` and `y`, or for a span one of them."""
+    """A span, rectangle, ellipse, line, arrow or polygon. `places` has its `x`, `y` and any `z`; a span has one."""
 
     type: str
     label: str | None
     places: dict[str, Column]
+    color: object = None
+    hex_color: str | None = None
 
 
 @dataclass
