@@ -36,10 +36,14 @@ def _from_array(array: pa.Array, enough_chars: int) -> list[Value]:
     kind = array.type
     if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_boolean(kind):
         return list(array.to_pylist())
+    if pa.types.is_float64(kind):
+        values = array.to_pylist()
+        # The sum is finite only if they all are.
+        if not array.null_count and math.isfinite(sum(values)):
+            return list(values)
+        return [None if value is None else number_to_json(value) for value in values]
     if pa.types.is_integer(kind):
         return [value and integer_to_json(value) for value in array.to_pylist()]
-    if pa.types.is_float64(kind):
-        return [one if one is None or math.isfinite(one) else number_to_json(one) for one in array.to_pylist()]
     if pa.types.is_floating(kind):
         return [to_json(value) for value in array.to_numpy(zero_copy_only=False)]
     return [_from_scalar(scalar, enough_chars) for scalar in array]

@@ -52,7 +52,8 @@ class Shown(NamedTuple):
     display_columns: int | None = None
     # For each column, if its library had already rounded it.
     decimals: Sequence[int | None] = ()
-    preview_columns: int | None = None
+    # The rows and columns of its preview, if they are fewer than usual.
+    preview_shape: tuple[int, int] | None = None
 
 
 class QueryRefused(Exception):

@@ -16,9 +16,9 @@ from firecell_guest._results.tables.types import sampled_rows, type_of_objects
 
 Array = npt.NDArray[Any]
 
-# NumPy prints little of a larger array, so a whole preview would cost many times its display.
-_PREVIEW_VALUES = 1000
-_PREVIEW_COLUMNS = 10
+# NumPy prints little of a larger array, so the usual preview of a wide one would cost many times its display.
+_PRINTED_VALUES = 1000
+_WIDE_PREVIEW = (10, 10)
 # The units that Arrow lacks, and those that hold their values exactly.
 _UNITS = {
     "M": {"Y": "D", "M": "D", "W": "D", "D": "D", "h": "s", "m": "s"},
@@ -64,8 +64,8 @@ def read_array(array: Array, max_bytes: int) -> list[Shown]:
     if not is_plain or array.ndim not in ((1,) if array.dtype.names is not None else (1, 2)):
         return []
     source = ArraySource(array, max_bytes)
-    is_large = source.total_rows * source.total_columns > _PREVIEW_VALUES and array.ndim == 2
-    return [Shown(source, origin="numpy", preview_columns=_PREVIEW_COLUMNS if is_large else None)]
+    is_wide = array.size > _PRINTED_VALUES and array.ndim == 2 and source.total_columns > _WIDE_PREVIEW[1]
+    return [Shown(source, origin="numpy", preview_shape=_WIDE_PREVIEW if is_wide else None)]
 
 
 def snapshot(array: Array) -> Array:

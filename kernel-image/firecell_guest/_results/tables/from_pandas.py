@@ -44,10 +44,10 @@ class PandasSource:
                 fields.append(pandas_field(name, index.get_level_values(level), spread.get_level_values(level)))
         places = range(frame.shape[1])[max(0, columns.start - shift) : max(0, columns.stop - shift)]
         for place in places:
-            # A Series that nothing keeps; `frame[label]` would be cached on the frame by pandas 2.
-            whole = frame._ixs(place, axis=1)  # type: ignore[operator]
-            sample = whole.array[sampled_rows(self.total_rows)] if whole.dtype == object else None
-            fields.append(pandas_field(whole.name, whole.array[rows], sample))
+            # Making a Series of it would take longer than converting its rows.
+            whole = frame._get_column_array(place)  # type: ignore[operator]
+            sample = whole[sampled_rows(self.total_rows)] if whole.dtype == object else None
+            fields.append(pandas_field(frame.columns[place], whole[rows], sample))
         return fields
 
     def held_bytes(self) -> int:
@@ -125,6 +125,8 @@ def _to_arrow(array: Any) -> "pa.Array | pa.ChunkedArray | None":
     """Convert an array, or return None where Arrow would have to guess at a type, or has none."""
     dtype = array.dtype
     with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
+        if isinstance(dtype, np.dtype):
+            return pa.array(np.asarray(array), from_pandas=True) if dtype.kind in "biufmM" else None
         if isinstance(dtype, pd.DatetimeTZDtype):
             instants = pa.array(array.tz_convert(None).to_numpy(), from_pandas=True)
             return instants.view(pa.timestamp(dtype.unit, _zone_name(dtype.tz)))

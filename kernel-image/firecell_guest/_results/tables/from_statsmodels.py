@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from firecell_guest._results.tables.fields import Shown, as_objects
-from firecell_guest._results.tables.from_pandas import PandasSource
+from firecell_guest._results.tables.from_numpy import Array
+from firecell_guest._results.tables.grids import GridSource, Variable
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})(\.(?P<decimals>\d{0,17}))?(?P<exponent>[eE][-+]?\d{1,2})?")
 _NOT_FINITE = ("nan", "inf", "-inf")
@@ -89,28 +89,30 @@ def _pairs(rows: list[list[Any]]) -> Shown:
             pairs[-1] = (pairs[-1][0], f"{pairs[-1][1]} {value}")
     # A p-value that was rounded to 0.000 is not zero.
     values = [value if (number := _number(value)) == 0 and "." in str(value) else number for _, value in pairs]
-    index = pd.Index([name for name, _ in pairs], name="name")
-    return Shown(PandasSource(pd.DataFrame({"value": pd.Series(as_objects(values), index, dtype=object)})))
+    return Shown(_source(["name", "value"], [as_objects([name for name, _ in pairs]), as_objects(values)], True))
 
 
 def _grid(heading: list[list[Any]], body: list[list[Any]], has_stubs: bool) -> Shown:
     columns = list(itertools.zip_longest(*heading, *body, fillvalue=""))
-    labels = [tuple(map(str, column[: len(heading)])) or (str(place),) for place, column in enumerate(columns)]
+    names = [".".join(filter(None, map(str, column[: len(heading)]))) for column in columns]
+    names = [name or (str(place) if place >= 0 else "index") for place, name in enumerate(names, -has_stubs)]
     cells = [column[len(heading) :] for column in columns]
-    frame = pd.DataFrame(dict(enumerate(map(_typed, cells[has_stubs:]))), pd.RangeIndex(len(body)))
-    frame.columns = pd.Index(as_objects(labels[has_stubs:]), tupleize_cols=False)
-    if has_stubs:
-        name = ".".join(filter(None, labels[0])) if heading else ""
-        frame.index = pd.Index(list(map(str, cells[0])), name=name or None)
-    return Shown(PandasSource(frame), decimals=[None] * has_stubs + list(map(_decimals, cells[has_stubs:])))
+    arrays = [as_objects(list(map(str, one))) for one in cells[:has_stubs]] + list(map(_typed, cells[has_stubs:]))
+    return Shown(_source(names, arrays, has_stubs), decimals=list(map(_decimals, cells)))
 
 
-def _typed(cells: Sequence[Any]) -> Any:
+def _source(names: list[str], arrays: list[Array], has_stubs: bool) -> GridSource:
+    columns = [Variable(name, ("row",), array) for name, array in zip(names, arrays, strict=True)]
+    return GridSource({"row": len(arrays[0]) if arrays else 0}, columns[:has_stubs], columns[has_stubs:])
+
+
+def _typed(cells: Sequence[Any]) -> Array:
     """Convert a column to numbers if every cell that is filled has one."""
     values = [None if isinstance(cell, str) and not cell else _number(cell) for cell in cells]
-    if all(value is None or isinstance(value, int | float | np.number) for value in values):
-        return pd.Series(values).to_numpy()
-    return as_objects(list(cells))
+    if all(isinstance(value, float) for value in values):
+        return np.array(values)
+    is_numeric = all(value is None or isinstance(value, int | float | np.number) for value in values)
+    return as_objects(values if is_numeric else list(cells))
 
 
 def _number(value: object) -> object:

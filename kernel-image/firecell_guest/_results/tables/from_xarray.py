@@ -1,18 +1,16 @@
 """xarray's DataArray and Dataset. xarray is not imported here: a cell that has one has done that."""
 
-import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from firecell_guest._results.tables.cells import cells_of, clip
-from firecell_guest._results.tables.fields import Field, Shown, as_objects
-from firecell_guest._results.tables.from_numpy import Array, array_field, snapshot
-from firecell_guest._results.tables.from_pandas import PandasSource, axis_names, pandas_field
-from firecell_guest._results.tables.object_sizes import array_bytes
-from firecell_guest._results.tables.types import sampled_rows
+from firecell_guest._results.tables.fields import Shown, as_objects
+from firecell_guest._results.tables.from_numpy import snapshot
+from firecell_guest._results.tables.from_pandas import PandasSource, axis_names
+from firecell_guest._results.tables.grids import GridSource, Variable
 
 _MAX_NOTES = 50
 _NOTE_CHARS = 200
@@ -20,40 +18,6 @@ _MAX_ROWS = 2**53
 # xarray prints a DataArray of up to this size whole.
 _PRINTED_VALUES = 200
 _INDEX_ADAPTERS = ("PandasIndexingAdapter", "PandasMultiIndexingAdapter")
-
-
-class _Column(NamedTuple):
-    name: str
-    dims: tuple[Hashable, ...]
-    values: "Array | pd.Index[Any]"
-
-
-class GridSource:
-    """Variables over some dimensions, with a row for each point. Only the rows that are read are ever made."""
-
-    def __init__(self, sizes: dict[Hashable, int], index: list[_Column], others: list[_Column]) -> None:
-        self._sizes = sizes
-        self._columns = index + others
-        self.index_columns = len(index)
-        self.total_rows, self.total_columns = math.prod(sizes.values()), len(self._columns)
-
-    def read(self, rows: slice, columns: slice) -> list[Field]:
-        numbers = np.arange(*rows.indices(self.total_rows))
-        shape = [max(size, 1) for size in self._sizes.values()]
-        places = dict(zip(self._sizes, np.unravel_index(numbers, shape) if shape else (), strict=True))
-        fields = []
-        for name, dims, values in self._columns[columns]:
-            sample = sampled_rows(values.size)
-            if isinstance(values, pd.Index):
-                fields.append(pandas_field(name, values.take(places[dims[0]]), values[sample]))
-            else:
-                chosen = values[tuple(places[dim] for dim in dims)] if dims else values.repeat(len(numbers))
-                fields.append(array_field(name, chosen, values.flat[sample]))
-        return fields
-
-    def held_bytes(self) -> int:
-        held = [column.values for column in self._columns]
-        return sum(one.nbytes if isinstance(one, pd.Index) else array_bytes(one) for one in held)
 
 
 def read_xarray(value: Any, is_dataset: bool) -> list[Shown]:
@@ -116,13 +80,13 @@ def _widest(all_dims: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:
 
 def _grid(value: Any, dims: tuple[Hashable, ...], variables: list[tuple[Hashable, Any]]) -> GridSource:
     index = [
-        _Column(str(name), (dim,), labels.get_level_values(level))
+        Variable(str(name), (dim,), labels.get_level_values(level))
         for dim, labels in ((dim, _labels(value, dim)) for dim in dims)
         for level, name in enumerate(labels.names)
     ]
     in_index = {*dims, *(name for dim in dims for name in _labels(value, dim).names)}
     others = [
-        _Column(str(name), one.dims, snapshot(one.values))
+        Variable(str(name), one.dims, snapshot(one.values))
         for name, one in variables
         if set(one.dims) <= set(dims) and not (name in in_index and one is value.coords.variables.get(name))
     ]

@@ -24,9 +24,10 @@ _ROWS_AT_ONCE = 100
 
 def preview(shown: Shown) -> dict[str, Any]:
     source = shown.source
-    columns = slice(0, source.index_columns + (shown.preview_columns or PREVIEW_COLUMNS))
+    height, width = shown.preview_shape or (PREVIEW_ROWS, PREVIEW_COLUMNS)
+    columns = slice(0, source.index_columns + width)
     held = source.first if isinstance(source, RelationSource) else source
-    table = _window(source, held, slice(0, PREVIEW_ROWS), columns, _PREVIEW_CELL_CHARS)
+    table = _window(source, held, slice(0, height), columns, _PREVIEW_CELL_CHARS)
     # A query's last rows would take running it to its end.
     if held is source and (count := _last_count(shown, len(table["rows"]))):
         fields = source.read(slice(source.total_rows - count, source.total_rows), columns)
