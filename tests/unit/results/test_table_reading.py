@@ -1,5 +1,6 @@
 """Labels of frames and Stylers, and arrays and summaries as tables."""
 
+import functools
 import gc
 import io
 
@@ -81,6 +82,11 @@ def test_a_stylers_formatter_runs_no_more_than_in_jupyter():
     ours = len(seen)
     DisplayFormatter().format(styler)
     assert len(seen) == 2 * ours
+
+
+def test_a_users_formatter_with_a_precision_is_not_taken_for_pandas_own():
+    percent = functools.partial(lambda share, precision: f"{share:.{precision}%}", precision=0)
+    assert table_of(pd.DataFrame({"v": [1]}, [0.25]).style.format_index(percent)).rows == [["25%", 1]]
 
 
 def test_a_styler_too_large_to_draw_has_its_labels():

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from statsmodels.iolib.table import SimpleTable
@@ -14,7 +15,7 @@ from statsmodels.regression.linear_model import OLS
 from firecell import Column, Table
 from firecell._models.text.markup import html_to_text
 from firecell._models.text.table_cells import value_cells
-from firecell._models.text.tables import table_text
+from firecell._models.text.tables import prefers_own_text, table_text
 from support.table import table_of
 
 RANDOM = np.random.default_rng(0)
@@ -67,6 +68,25 @@ def test_the_rows_shown_and_the_rows_cut_add_up(count, most, room):
         head = len(numbers_in(text.partition("| … |")[0]))
         assert shown == [*range(head), *range(count - len(shown) + head, count)]
         assert len(shown) + sum(map(int, re.findall(r"(\d+) (?:middle|more) rows", text))) == count
+
+
+def test_a_long_and_wide_frame_shows_its_last_columns_too():
+    frame = pd.DataFrame(np.arange(2400).reshape(300, 8)).rename_axis("row")
+    with pd.option_context("display.max_columns", 4):
+        lines = text_of(frame).splitlines()
+    assert (lines[2], lines[-3]) == ("| row | 0 | 1 | … | 6 | 7 |", "| 299 | 2392 | 2393 | … | 2398 | 2399 |")
+    assert lines[-1] == "[firecell: 290 middle rows, 4 middle columns cut]"
+
+
+def test_rows_too_large_to_send_still_leave_the_last_few():
+    with pd.option_context("display.max_rows", None):
+        table = table_of(pd.Series([f"{n:1000}" for n in range(700)]))
+    assert [int(value) for (value,) in table.last_rows] == [695, 696, 697, 698, 699]
+
+
+def test_an_array_keeps_its_own_text_where_a_table_would_cost_more():
+    values = [np.arange(3), xr.DataArray(np.zeros((4, 4, 4))), xr.DataArray(np.eye(3)), pd.Series([1])]
+    assert [prefers_own_text(table_of(value), repr(value)) for value in values] == [True, True, False, False]
 
 
 def test_floats_are_rounded_only_to_save_room_and_it_is_declared():

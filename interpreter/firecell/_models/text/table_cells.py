@@ -9,14 +9,14 @@ from firecell._models.tables import Column, Value
 SHORT_CELL_CHARS = 60
 
 _DIGITS = 6
+_LARGEST_FIXED = 1e16
 _MIDNIGHT = "T00:00:00"
 # A string in a column of any other type spells a number, a date or a collection.
 _TEXT_TYPES = ("string", "category", "object")
 _OTHER_VALUE = re.compile(r"null|true|false|nan|…|[-+]?(inf(inity)?|(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?)", re.IGNORECASE)
-_ESCAPES = {"|": "\\|", "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_ESCAPES = {"|": "\\|", "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t", "\x7f": "\\u007f"}
 # Python takes these for printable, but they draw nothing.
 _BLANKS = "\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\uffa0"
-_UNUSUAL = re.compile(r"[|\\]|[^ -~]")
 
 
 def name_cell(name: str, is_short: bool = False) -> str:
@@ -39,7 +39,9 @@ def value_cells(column: Column, values: list[Value], is_short: bool) -> tuple[li
             cells.append(_cell(value, is_short, is_quoted=is_mistakable or _has_unclear_ends(value)))
         elif not isinstance(value, float):
             cells.append(json.dumps(value))
-        elif column.decimals is not None and float(fixed := f"{value:.{column.decimals}f}") == value:
+        elif (
+            column.decimals and abs(value) < _LARGEST_FIXED and float(fixed := f"{value:.{column.decimals}f}") == value
+        ):
             cells.append(fixed)
         else:
             cells.append(repr(value and rounded.get(value, value)))
@@ -61,11 +63,13 @@ def _has_unclear_ends(text: str) -> bool:
 def _cell(text: str, is_short: bool, is_quoted: bool) -> str:
     if is_short and len(text) > SHORT_CELL_CHARS:
         text = text[: SHORT_CELL_CHARS - 1] + "…"
-    text = _UNUSUAL.sub(_escaped, text)
+    text = text.translate({ord(one): _escaped(one) for one in set(text) if one in _ESCAPES or not _is_seen(one)})
     return '"' + text.replace('"', '\\"') + '"' if is_quoted else text
 
 
-def _escaped(found: re.Match[str]) -> str:
-    character = found[0]
-    is_seen = character.isprintable() and character not in _BLANKS
-    return _ESCAPES.get(character) or (character if is_seen else json.dumps(character)[1:-1])
+def _is_seen(character: str) -> bool:
+    return character.isprintable() and character not in _BLANKS
+
+
+def _escaped(character: str) -> str:
+    return _ESCAPES.get(character) or json.dumps(character)[1:-1]

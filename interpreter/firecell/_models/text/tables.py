@@ -1,7 +1,7 @@
 """A table as Markdown, in as many rows and columns as there is room for."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from firecell._models.tables import Table, Value
@@ -40,6 +40,11 @@ def table_text(table: Table, room: int | None = None) -> str:
             texts[place] = _fitted(tables[place], share) if place < len(tables) else fit_text(notes, share)
         left -= len(texts[place])
     return _GAP.join(texts)
+
+
+def prefers_own_text(table: Table, text: str) -> bool:
+    """Tell whether an array reads better as `text`, its library's own, which has no heading and no row of labels."""
+    return table.origin == "numpy" or (table.origin == "xarray" and len(table_text(table)) > 2 * len(text))
 
 
 def markdown_row(cells: list[str]) -> str:
@@ -95,29 +100,41 @@ def _heading(table: Table) -> str:
     return f"Table: {at_least}{table.total_rows:,} rows x {table.total_columns:,} columns"
 
 
+def _places(table: Table, width: int) -> tuple[range, range]:
+    """Choose `width` columns. A long table shows both ends of them too, since a new column is usually the last."""
+    count = len(table.columns)
+    has_ends = bool(table.last_rows) and width < count == table.total_columns
+    tail = max(0, width - table.index_columns) // 2 if has_ends else 0
+    return range(width - tail), range(count - tail, count)
+
+
 def _markdown(table: Table, view: _View) -> str:
-    columns = table.columns[: view.width]
-    head, tail = _ends(table, view.height)
-    rows = [row[: view.width] for row in head + tail]
-    lines = [_heading(table) + (f" ({', '.join(column.type for column in columns)})" if columns else "")]
+    (head, tail), (left, right) = _ends(table, view.height), _places(table, view.width)
+    columns = [table.columns[place] for place in (*left, *right)]
+    values = [[row[place] for row in head + tail] for place in (*left, *right)]
+    cells = [value_cells(column, one, view.is_short) for column, one in zip(columns, values, strict=True)]
+
+    def with_gap(texts: Sequence[str]) -> list[str]:
+        return [*texts[: len(left)], *["…"] * bool(right), *texts[len(left) :]]
+
+    lines = [_heading(table) + (f" ({', '.join(with_gap([column.type for column in columns]))})" if columns else "")]
     if table.caption:
         lines.append(f"Caption: {name_cell(table.caption)}")
     if any(table.column_axis):
         levels = (name_cell(name, view.is_short) if name else "(unnamed)" for name in table.column_axis)
         lines.append(f"Columns are values of: {', '.join(levels)}")
-    cells = [value_cells(column, [row[place] for row in rows], view.is_short) for place, column in enumerate(columns)]
     if columns:
-        body = [markdown_row(list(row)) for row in zip(*(texts for texts, _ in cells), strict=True)]
+        header = with_gap([name_cell(column.name, view.is_short) for column in columns])
+        body = [with_gap(row) for row in zip(*(texts for texts, _ in cells), strict=True)]
         if tail:
-            body.insert(len(head), markdown_row(["…"] * len(columns)))
-        header = markdown_row([name_cell(column.name, view.is_short) for column in columns])
-        lines += ["", header, markdown_rule(len(columns)), *body]
+            body.insert(len(head), ["…"] * len(header))
+        lines += ["", markdown_row(header), markdown_rule(len(header)), *map(markdown_row, body)]
     cuts = []
-    if len(rows) < table.total_rows:
-        cuts.append(f"{table.total_rows - len(rows):,} {'middle' if tail else 'more'} rows")
-    if len(columns) < table.total_columns:
-        cuts.append(f"{table.total_columns - len(columns):,} more columns")
-    texts = [column.name for column in columns] + [one for row in rows for one in row if isinstance(one, str)]
+    if (missing := table.total_rows - len(head) - len(tail)) > 0:
+        cuts.append(f"{missing:,} {'middle' if tail else 'more'} rows")
+    if (missing := table.total_columns - len(columns)) > 0:
+        cuts.append(f"{missing:,} {'middle' if right else 'more'} columns")
+    texts = [column.name for column in columns] + [one for column in values for one in column if isinstance(one, str)]
     was_cut = table.cut_values or table.last_rows
     if any((view.is_short and len(text) > SHORT_CELL_CHARS) or (was_cut and text.endswith("…")) for text in texts):
         cuts.append("values ending in …")

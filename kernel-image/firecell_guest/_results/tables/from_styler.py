@@ -1,7 +1,9 @@
 """pandas' Styler: the values that it does not hide, under the labels and the caption that it shows."""
 
+import functools
 import html
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -99,8 +101,14 @@ class _Axis:
 
 
 def _chosen(formatters: dict[Any, _Formatter]) -> dict[Any, _Formatter]:
-    """Leave out the formatters that pandas itself fills in while it draws, which have a precision and no more."""
-    return {key: one for key, one in formatters.items() if getattr(one, "keywords", {}).keys() != {"precision"}}
+    return {key: one for key, one in formatters.items() if not _is_default(one)}
+
+
+def _is_default(formatter: _Formatter) -> bool:
+    """Recognise the formatter that pandas fills in while it draws. It has a precision, and no other option."""
+    if not isinstance(formatter, functools.partial) or formatter.keywords.keys() != {"precision"}:
+        return False
+    return formatter.func is sys.modules["pandas.io.formats.style_render"]._default_formatter
 
 
 def _plain(markup: object) -> str:

@@ -12,6 +12,7 @@ PREVIEW_COLUMNS = 100
 _PREVIEW_CELL_CHARS = 1000
 _LAST_ROWS = 5
 _MAX_LAST_ROWS = 900
+_MAX_LAST_CHARS = 500_000
 _MAX_NOTE_CHARS = 10_000
 
 _PAGE_COLUMNS = 500
@@ -30,9 +31,7 @@ def preview(shown: Shown) -> dict[str, Any]:
     table = _window(source, held, slice(0, height), columns, _PREVIEW_CELL_CHARS)
     # A query's last rows would take running it to its end.
     if held is source and (count := _last_count(shown, len(table["rows"]))):
-        fields = source.read(slice(source.total_rows - count, source.total_rows), columns)
-        rows, _ = _rows(fields, count, _PREVIEW_CELL_CHARS)
-        table["last_rows"] = rows if len(rows) == count else []
+        table["last_rows"] = _last_rows(source, count, columns) or _last_rows(source, min(count, _LAST_ROWS), columns)
     for column, decimals in zip(table["columns"], shown.decimals, strict=False):
         column |= {"decimals": decimals} if decimals and column["type"] == "float" else {}
     details = {
@@ -44,6 +43,13 @@ def preview(shown: Shown) -> dict[str, Any]:
         "display_columns": shown.display_columns,
     }
     return table | {name: value for name, value in details.items() if value}
+
+
+def _last_rows(source: TableSource, count: int, columns: slice) -> list[list[Any]]:
+    """Return the last `count` rows, or none if they are too large."""
+    fields = source.read(slice(source.total_rows - count, source.total_rows), columns)
+    rows, _ = _rows(fields, count, _PREVIEW_CELL_CHARS, _MAX_LAST_CHARS)
+    return rows if len(rows) == count else []
 
 
 def _last_count(shown: Shown, first: int) -> int:
@@ -62,7 +68,7 @@ def page(source: TableSource, offset: int, limit: int, column_offset: int) -> di
 def _window(source: TableSource, held: TableSource, wanted: slice, columns: slice, cell_chars: int) -> dict[str, Any]:
     fields = held.read(wanted, columns)
     count = len(fields[0].values) if fields else len(range(source.total_rows)[wanted])
-    rows, cut_values = _rows(fields, count, cell_chars)
+    rows, cut_values = _rows(fields, count, cell_chars, _MAX_CHARS)
     is_uncounted = isinstance(source, RelationSource) and not source.is_counted
     return {
         "columns": [describe(field) for field in fields],
@@ -76,8 +82,8 @@ def _window(source: TableSource, held: TableSource, wanted: slice, columns: slic
     }
 
 
-def _rows(fields: list[Field], count: int, cell_chars: int) -> tuple[list[list[Any]], int]:
-    """Convert as many rows as fit in a message. Return them, and the number of values that were cut."""
+def _rows(fields: list[Field], count: int, cell_chars: int, max_chars: int) -> tuple[list[list[Any]], int]:
+    """Convert as many rows as fit in `max_chars`. Return them, and the number of values that were cut."""
     rows: list[list[Any]] = []
     chars = cut_values = 0
     for start in range(0, count, _ROWS_AT_ONCE):
@@ -92,7 +98,7 @@ def _rows(fields: list[Field], count: int, cell_chars: int) -> tuple[list[list[A
             lengths = [len(value) for value in row if isinstance(value, str)]
             is_cut = max(lengths, default=0) > cell_chars
             chars += sum(min(length, cell_chars) for length in lengths) if is_cut else sum(lengths)
-            if chars > _MAX_CHARS and rows:
+            if chars > max_chars and rows:
                 return rows, cut_values
             cut_values += sum(length > cell_chars for length in lengths) if is_cut else 0
             rows.append([clip(value, cell_chars) for value in row] if is_cut else list(row))
