@@ -154,7 +154,7 @@ MATPLOTLIB = {
         bar(regions, online),
         line(regions, shop, plot=1),
     ],
-    "plt.contourf(matrix)": [Truth("contour", fields={"values": matrix})],
+    "plt.contourf(matrix)": [Truth("contour", fields={"x": range(4), "y": range(4), "values": matrix})],
 }
 
 PANDAS = {

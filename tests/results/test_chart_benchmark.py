@@ -31,7 +31,7 @@ def spoilt(series):
         yield replace(series, y_error=[1] * len(series.y))
     if series.boxes:
         yield replace(series, boxes=[replace(box, median=box.median + 0.01) for box in series.boxes])
-    if series.type == "heatmap":
+    if series.type in ("heatmap", "contour"):
         yield replace(series, values=series.values[::-1])
 
 

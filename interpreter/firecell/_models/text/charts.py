@@ -51,7 +51,10 @@ def _chart_lines(chart: Chart) -> Iterator[_Line]:
         yield _Line(f"Only in the picture: {some_of(items(chart.unread))}")
     yield from _list_line("Text", list(map(_annotation, chart.annotations)))
     for axes in chart.axes:
-        yield from _axes_lines(axes)
+        lines = list(_axes_lines(axes))
+        # Grids are filled up with empty plots.
+        if len(lines) > 1 or lines[0].text != "Chart" or len(chart.axes) == 1:
+            yield from lines
 
 
 def _axes_lines(axes: Axes) -> Iterator[_Line]:
