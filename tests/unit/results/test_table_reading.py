@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.formatters import DisplayFormatter
 from statsmodels.discrete.discrete_model import MNLogit
+from statsmodels.iolib.summary2 import Summary
 from statsmodels.iolib.table import SimpleTable
 from statsmodels.regression.linear_model import OLS
 from xarray.backends import BackendArray
@@ -207,6 +208,14 @@ def test_each_outcome_of_a_multinomial_model_has_a_table():
     table = table_of(MNLogit([0, 0, 0, 0, 1, 1, 2], np.ones(7)).fit(disp=False).summary())
     outcomes = {names(one)[0]: one.rows[0][1] for one in (table, table.related[-1])}
     assert outcomes == {"y=1": round(np.log(2 / 4), 4), "y=2": round(np.log(1 / 4), 4)}
+
+
+def test_a_summarys_blank_lines_are_no_tables():
+    summary = Summary()
+    summary.add_dict({"": ""})
+    summary.add_df(FRAME)
+    table = table_of(summary)
+    assert (table.rows, table.related) == ([["0", 10], ["1", 20], ["2", 30]], [])
 
 
 def test_a_simple_table_keeps_text_that_is_not_quite_a_number():

@@ -32,7 +32,10 @@ def read_summary2(summary: Any) -> list[Shown]:
         rows = [list(map(_stripped, row)) for row in frame.itertuples(index=has_stubs, name=None)]
         heading = [[frame.index.name or ""] * has_stubs + list(frame.columns)] if settings["header"] else []
         is_paired = frame.shape[1] % 2 == 0 and all(str(one)[-1:] in ":" for row in rows for one in row[::2])
-        tables.append(_pairs(rows) if is_paired and not (heading or has_stubs) else _grid(heading, rows, has_stubs))
+        # Some summaries use an empty table as a blank line.
+        if any(str(one) for row in heading + rows for one in row):
+            is_list = is_paired and not (heading or has_stubs)
+            tables.append(_pairs(rows) if is_list else _grid(heading, rows, has_stubs))
     return _arranged(tables, summary.title, summary.extra_txt)
 
 
