@@ -20,7 +20,7 @@ _PIPE_BYTES = 2**16
 # Past this a writer waits for its text to be sent. ipykernel would buffer a flood until memory ran out.
 _MAX_UNSENT_CHARS = 2**17
 # A change of stream costs a message, so a loop that does little else keeps its exact order only for so long.
-_TURNS_AT_ONCE, _TURNS_PER_S = 2000, 200
+_TURNS_AT_ONCE, _TURNS_PER_S = 2000, 100
 
 
 class _Turns:
