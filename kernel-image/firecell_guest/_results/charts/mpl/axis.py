@@ -33,7 +33,7 @@ class AxisReader:
         self.categories = _categories(self._units) if isinstance(converter, StrCategoryConverter) else {}
         self._names = {} if self._period or self.is_date else self._shown_names()
         self._scale = "datetime" if self._period or self.is_date else "category" if self.categories else None
-        self._is_indexed = False
+        self._is_indexed = self._misses_names = False
 
     @property
     def is_period(self) -> bool:
@@ -43,10 +43,9 @@ class AxisReader:
     def needs_ticks(self) -> bool:
         """Whether the tick labels say something that the series do not."""
         formatter = self._axis.get_major_formatter()
-        if self._is_indexed and not self._names:
-            return False
-        if self._scale == "category" or self._is_indexed:
-            return any(self._names.get(place) != label for place, label in self._labels.items())
+        if self._names and (self._scale == "category" or self._is_indexed):
+            are_renamed = any(self._names.get(place) != label for place, label in self._labels.items())
+            return bool(self._labels) and (self._misses_names or are_renamed)
         is_spelled = ticks.is_faithful(formatter) or ticks.spell_positions(self._major_labels)
         return not (is_spelled and ticks.spell_positions(self._minor_labels))
 
@@ -85,6 +84,7 @@ class AxisReader:
         named = self._named(positions)
         if named is None and self.categories:
             return self.spots(positions)
+        self._misses_names |= named is None and bool(self._names) and bool(len(positions))
         return self.measures(positions) if named is None else named
 
     def spots(self, positions: Floats) -> Column:
@@ -125,6 +125,7 @@ class AxisReader:
         index = pd.Index(index)
         if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
             self._scale, self._is_indexed = "datetime", True
+            self._misses_names = not all(name[:4].isdigit() for name in self._names.values())
             return index
         if isinstance(index, pd.TimedeltaIndex):
             self._is_indexed = True
@@ -136,7 +137,9 @@ class AxisReader:
         if is_named or (is_numbered and not always_named):
             return drawn
         self._scale, self._is_indexed = "category", True
-        return names(f"({', '.join(map(str, key))})" if isinstance(key, tuple) else key for key in index)
+        keys = names(f"({', '.join(map(str, key))})" if isinstance(key, tuple) else key for key in index)
+        self._misses_names = not isinstance(index, pd.MultiIndex) and not set(self._names.values()) <= set(keys)
+        return keys
 
     def _named(self, positions: Floats) -> Column | None:
         if not self._names:

@@ -31,6 +31,12 @@ def read_color_bar(axes: Any, marks: list[Mark]) -> tuple[set[str], list[str]]:
     titles = map(shown_text, (axes.title, axes._left_title, axes._right_title))
     texts = list(filter(None, (label_of(long_axis), label_of(short_axis), *titles)))
     explained = [mark for mark in marks if _explains(bar.mappable, mark)]
+    # pandas explains a column of categories with a colour bar.
+    groups = [mark for mark in marks if mark.source_data.groups is not None and bar.mappable in mark.pieces]
+    if groups and {mark.series.label for mark in groups} <= set(ticks.listed_labels(long_axis).values()):
+        for mark in groups:
+            mark.series.traits["legend_title"] = next(iter(texts), None)
+        return set(), texts[1:]
     if not explained:
         return {"colour bar"}, texts
     for mark in explained:

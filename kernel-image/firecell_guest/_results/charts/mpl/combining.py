@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 import numpy as np
 import pandas as pd
 
-from firecell_guest._results.charts.model import Column, Series, objects
+from firecell_guest._results.charts.model import GRID_TYPES, Column, Floats, Series, objects
 from firecell_guest._results.charts.mpl import notes, styles
 from firecell_guest._results.charts.mpl.marks import Mark
 
@@ -16,15 +16,21 @@ def attach_errors(errors: notes.Errors, marks: list[Mark], label: str | None) ->
     """Give the errors to the latest series that has just their points and no other name, and return it."""
     for mark in reversed(marks):
         is_free = not mark.series.columns.keys() & errors.distances.keys() and label in (None, mark.series.label)
-        if is_free and mark.points is not None and mark.points.shape == errors.points.shape:
-            gaps = np.isnan(mark.points + errors.points).any(axis=1)
-            if np.allclose(mark.points[~gaps], errors.points[~gaps], rtol=1e-12, atol=1e-12) and not gaps.all():
-                # The values of a bar are its `y`, whichever way it points.
-                is_turned = mark.series.traits.get("orientation") == "horizontal"
-                axes = {"x": "y", "y": "x"} if is_turned else {"x": "x", "y": "y"}
-                mark.series.columns |= {axes[name[0]] + name[1:]: one for name, one in errors.distances.items()}
-                return mark
+        is_free &= mark.series.type != "histogram"
+        if is_free and has_points(mark, errors.points):
+            # The values of a bar are its `y`, whichever way it points.
+            is_turned = mark.series.traits.get("orientation") == "horizontal"
+            axes = {"x": "y", "y": "x"} if is_turned else {"x": "x", "y": "y"}
+            mark.series.columns |= {axes[name[0]] + name[1:]: one for name, one in errors.distances.items()}
+            return mark
     return None
+
+
+def has_points(mark: Mark, points: Floats) -> bool:
+    if mark.points is None or mark.points.shape != points.shape:
+        return False
+    gaps = np.isnan(mark.points + points).any(axis=1)
+    return bool(np.allclose(mark.points[~gaps], points[~gaps], rtol=1e-12, atol=1e-12) and not gaps.all())
 
 
 def find_stacks(marks: list[Mark]) -> list[Mark]:
@@ -68,7 +74,7 @@ def split_groups(mark: Mark, rename: Callable[[str | None], str | None]) -> Iter
 
 def add_styles(mark: Mark) -> Iterator[Mark]:
     """Give a series a column for each property in which its elements differ, unless its data already explain that."""
-    series, columns = mark.series, styles.varying(mark.style)
+    series, columns = mark.series, {} if mark.series.type in GRID_TYPES else styles.varying(mark.style)
     if series.type in ("box", "violin"):
         # These have no such columns. Those that look alike are a group, and a look for each only tells them apart.
         codes, looks = pd.factorize(objects(zip(*columns.values(), strict=True)))

@@ -41,7 +41,7 @@ def histogram(reader: MarkReader, pieces: list[Any], origin: notes.Histogram, so
         counts = np.where([bar.get_visible() for bar in pieces], unless_redrawn(counts, lengths, bases), np.nan)
         tips = np.column_stack([centres, bases + lengths])
         mark.points, mark.bases, mark.widths = tips[:, ::-1] if origin.horizontal else tips, bases, np.abs(widths)
-        mark.style = styles.style_of_patches(pieces)
+        mark.elements, mark.style = objects(pieces), styles.style_of_patches(pieces)
     mark.series.columns = {"edges": across.measures(edges), "counts": counts}
     if not across.categories:
         return mark
@@ -56,10 +56,11 @@ def histogram(reader: MarkReader, pieces: list[Any], origin: notes.Histogram, so
 
 def stairs(reader: MarkReader, patch: StepPatch, source_data: SourceData) -> Mark:
     counts, edges, baseline = patch.get_data()
-    if baseline is not None and np.any(baseline):
-        reader.unread.add("baseline")
     origin = notes.Histogram(floats(edges), floats(counts), patch.orientation == "horizontal", stacked=False)
-    return histogram(reader, [patch], origin, source_data)
+    mark = histogram(reader, [patch], origin, source_data)
+    if baseline is not None and np.any(baseline):
+        mark.series.columns["baseline"] = np.broadcast_to(floats(baseline), len(counts))
+    return mark
 
 
 def pie(wedges: list[Any], labels: list[str | None]) -> Mark:

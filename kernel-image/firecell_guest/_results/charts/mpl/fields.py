@@ -43,18 +43,19 @@ def heatmap(reader: MarkReader, cells: Any, origin: notes.Origin | None, source_
             columns[f"{name}_edges"] = axis.measures(sides)
     if values.shape != (len(columns["y"]), len(columns["x"])):
         raise Unreadable("heatmap")
-    return Mark(Series("heatmap", None, columns), source_data, elements=positions, mappable=cells)
+    return Mark(Series("heatmap", None, columns), source_data, centres=positions, mappable=cells)
 
 
 def noted_field(reader: MarkReader, pieces: list[Any], origin: notes.Field) -> Mark:
-    first, columns = pieces[0], origin.columns
-    kind = origin.type.removeprefix("painted ")
-    if kind != origin.type:
-        reader.unread.add("surface colours")
+    first, kind, columns = pieces[0], origin.type, origin.columns
+    if origin.checksum and origin.checksum != geometry.solid_checksum(pieces):
+        raise Unreadable(kind)
     if kind == "hexbin":
         return _points(reader, kind, columns).color_by(first)
     if kind not in ("contour", "surface"):
         mark = _points(reader, kind, columns)
+    elif origin.colors is not None:
+        mark = _points(reader, "mesh", columns)
     elif len(columns) == 3 and (sides := _sides(columns["x"], columns["y"])):
         values = columns["colors" if kind == "contour" else "z"]
         mark = Mark(
@@ -69,8 +70,8 @@ def noted_field(reader: MarkReader, pieces: list[Any], origin: notes.Field) -> M
         # Its colours tell its levels apart.
         colors = np.unique(styles.packed(first.get_facecolor() if first.filled else first.get_edgecolor()))
         mark.style = {"color": colors} if len(colors) == 1 else {}
-    elif kind == "vector" and "colors" not in columns and (first.get_array() is not None or _is_painted(first)):
-        reader.unread.add("arrow colours")
+    if origin.colors is not None:
+        mark.style = {"color": origin.colors}
     mark.mappable = first if getattr(first, "get_array", lambda: None)() is not None else None
     return mark
 
@@ -100,10 +101,6 @@ def arrows(reader: MarkReader, field: Any) -> Mark:
     if not isinstance(angles := getattr(field, "angles", ""), str):
         columns["angle"] = cycled(floats(angles).ravel(), len(x))
     return _points(reader, "vector", columns).color_by(field)
-
-
-def _is_painted(collection: Any) -> bool:
-    return "hex_colors" in styles.varying(styles.style_of(collection))
 
 
 def _points(reader: MarkReader, kind: str, columns: dict[str, Floats]) -> Mark:

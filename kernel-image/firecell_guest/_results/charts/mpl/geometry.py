@@ -32,6 +32,19 @@ def checksum(artists: Iterable[Any], axes: str) -> int:
     return sum(zlib.crc32(vertices(artist)[:, columns].tobytes()) for artist in artists)
 
 
+def solid_checksum(collections: Iterable[Any]) -> int:
+    """Sum up the faces or lines of 3D collections and their colours, which drawing leaves as they are."""
+    names = ("_faces", "_vec", "_segments3d", "_A")
+    parts = (vars(one)[name] for one in collections for name in names if vars(one).get(name) is not None)
+    rows = (row for part in parts for row in (part if isinstance(part, list) else [part]))
+    return 1 + sum(zlib.crc32(np.asarray(row).tobytes()) for row in rows)
+
+
+def has_own_scale(axes: Any) -> bool:
+    """Tell whether converting between data and pixels would call the user's functions."""
+    return any(axis.get_scale().startswith("function") for axis in axes._axis_map.values())
+
+
 def data_axes(transform: Any, axes: Any) -> str:
     """Return the names of the axes along which a transform places things by their data."""
     transform = _without_nudge(transform)
@@ -59,6 +72,8 @@ def to_data(points: Any, transform: Any, axes: Any) -> Floats:
     elif hasattr(transform, "_x") and axes.transData.is_separable:
         parts = enumerate((transform._x, transform._y))
         return floats(np.column_stack([to_data(points, part, axes)[:, column] for column, part in parts]))
+    elif has_own_scale(axes):
+        raise Unreadable("shape")
     else:
         moved = axes.transData.inverted().transform(transform.transform(points))
     largest = np.abs(moved).max(axis=0, initial=0, where=np.isfinite(moved))

@@ -1,7 +1,9 @@
 """The entries of a figure's legends, and the names that they give."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from matplotlib.legend import Legend
@@ -9,7 +11,7 @@ from matplotlib.offsetbox import DrawingArea
 
 from firecell_guest._results.charts.mpl import notes, styles
 from firecell_guest._results.charts.mpl.notes import ENTRIES, ORIGINS, SOURCE_DATA
-from firecell_guest._results.charts.mpl.styles import is_shown, shown_text
+from firecell_guest._results.charts.mpl.styles import is_shown, is_stand_in, shown_text
 
 
 @dataclass(eq=False)
@@ -18,11 +20,18 @@ class Entry:
 
     text: str
     title: str | None
-    handle: Any
-    own_label: str
-    key: Any
-    color: int | None
+    handle: Any = None
+    own_label: str = ""
+    key: Any = None
     is_matched: bool = False
+
+    @cached_property
+    def look(self) -> tuple[Any, ...]:
+        return styles.look_of(styles.style_of(self.key))
+
+    @property
+    def color(self) -> Any:
+        return self.look[0]
 
 
 class LegendReader:
@@ -35,29 +44,41 @@ class LegendReader:
         # The rows that have no key, and so name nothing.
         self.remarks: list[str] = []
         keys = [key for key in legend.legend_handles if key is not None]
-        texts = legend.get_texts()
-        noted = ENTRIES.get(legend, [])
+        texts, noted = legend.get_texts(), ENTRIES.get(legend, [])
         self.is_whole = len(keys) == len(texts) == len(noted)
         boxes: list[Any] = legend.findobj(DrawingArea)
         for (reference, own_label), key, drawn, box in zip(noted, keys, texts, boxes, strict=False):
             if not (text := shown_text(drawn)):
                 continue
             handle = reference and reference()
-            if not any(map(is_shown, box.get_children())):
-                self.remarks.append(title := text)
+            handle = handle if getattr(handle, "axes", None) else None
+            if any(map(is_shown, box.get_children())):
+                is_explained = isinstance(ORIGINS.get(key), notes.Decoration)
+                self.entries.append(Entry(text, title, handle, own_label, key, is_matched=is_explained))
                 continue
-            entry = Entry(text, title, handle if getattr(handle, "axes", None) else None, own_label, key, _color(key))
-            entry.is_matched = isinstance(ORIGINS.get(key), notes.Decoration)
-            self.entries.append(entry)
+            self.remarks.append(text)
+            # seaborn heads the entries of each variable with a hidden stand-in.
+            title = text if is_stand_in(handle) and not key.get_visible() else title
         self._follow_repainted_keys()
+        self._drop_rival_names()
 
     def _follow_repainted_keys(self) -> None:
         """Have a key that was given another entry's colour stand for what has that colour."""
-        colors = {entry: _color(entry.handle) for entry in self.entries if entry.handle is not None}
+        colors = {entry: styles.look_of(styles.style_of(entry.handle))[0] for entry in self.entries if entry.handle}
         taken = set(colors.values())
         for entry, color in colors.items():
             if None not in (color, entry.color) and color != entry.color and entry.color in taken:
                 entry.handle, entry.own_label = None, ""
+
+    def _drop_rival_names(self) -> None:
+        """Use neither of two new names for one look, which `legend(labels=...)` gives to a group and its stand-in."""
+        renamed: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            if entry.text != entry.own_label:
+                renamed[entry.look[:-1]].append(entry)
+        for rivals in renamed.values():
+            if len({one.text for one in rivals}) > 1 and any(is_stand_in(one.handle) for one in rivals):
+                self.entries, self.is_whole = [entry for entry in self.entries if entry not in rivals], False
 
 
 class Names:
@@ -72,11 +93,11 @@ class Names:
 
     def of(self, pieces: list[Any]) -> str | None:
         noted = (SOURCE_DATA[piece].label for piece in pieces if piece in SOURCE_DATA)
-        if group := _given(self.of_group(next(filter(None, noted), None))):
+        if group := given_name(self.of_group(next(filter(None, noted), None))):
             return group
-        if label := _given(self.of_container(pieces[0])):
+        if label := given_name(self.of_container(pieces[0])):
             return label
-        labels = {_given(piece.get_label()) for piece in pieces}
+        labels = {given_name(piece.get_label()) for piece in pieces}
         # A label on one bar of several names only that bar.
         if not isinstance(ORIGINS.get(pieces[0]), notes.Bars):
             labels.discard(None)
@@ -93,11 +114,6 @@ class Names:
         return ", ".join(map(self._renamed.__getitem__, parts)) if self._renamed.keys() >= set(parts) else label
 
 
-def _given(label: object) -> str | None:
+def given_name(label: object) -> str | None:
     # matplotlib gives a name that starts with an underscore to whatever the user left unnamed.
     return str(label) if label not in (None, "") and not str(label).startswith("_") else None
-
-
-def _color(artist: Any) -> int | None:
-    colors = set(styles.style_of(artist).get("color", ()))
-    return int(colors.pop()) if len(colors) == 1 else None

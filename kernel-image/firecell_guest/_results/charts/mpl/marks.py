@@ -34,8 +34,15 @@ class Mark:
     style: styles.Style = field(default_factory=dict)
     # The artist whose colour map colours the series.
     mappable: Any = None
+    # The positions of a heatmap's columns and rows.
+    centres: dict[str, Floats] = field(default_factory=dict)
 
     def only(self, places: Any, label: str | None) -> "Mark":
+        if self.series.type == "histogram":
+            # Its bins stay side by side, with gaps for those of the other parts.
+            columns = self.series.columns | {"counts": np.where(places, self.series.columns["counts"], np.nan)}
+            style = {name: values[places][:1] for name, values in self.style.items()}
+            return replace(self, series=Series("histogram", label, columns, dict(self.series.traits)), style=style)
         style = {name: values[places] if len(values) > 1 else values for name, values in self.style.items()}
         elements = None if self.elements is None else self.elements[places]
         return replace(self, series=self.series.only(places, label), style=style, elements=elements, points=None)

@@ -11,11 +11,10 @@ from matplotlib.lines import Line2D
 
 from firecell_guest._results.charts.model import objects
 from firecell_guest._results.charts.mpl import color_bars, notes, styles, ticks
-from firecell_guest._results.charts.mpl.legends import Entry, LegendReader
+from firecell_guest._results.charts.mpl.legends import Entry, LegendReader, given_name
 from firecell_guest._results.charts.mpl.marks import Mark
 from firecell_guest._results.charts.mpl.plot import PlotReader
 
-_LOOK = ("color", "hatch", "shape", "line_style", "opacity")
 _LINE_TYPES = ("line", "guide", "segments", "rug", "contour")
 _Look = tuple[Any, ...]
 
@@ -43,6 +42,7 @@ class Naming:
             self._match_labels(legend, marks)
             self._match_scales(legend, marks)
             self._match_looks(legend, marks)
+        self._name_lookalikes()
         for plot in self._plots.values():
             plot.marks = [part for mark in plot.marks for part in self._named(mark)]
 
@@ -57,19 +57,23 @@ class Naming:
             for mark in self._marks.get(entry.handle, ()):
                 if self._is_pointed_at(mark, entry):
                     pointed[mark].append(entry)
+        groups: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
         for mark, entries in pointed.items():
-            plot = self._plots[entries[0].handle.axes]
-            names_container = entries[0].own_label == plot.names.of_container(entries[0].handle) != "_nolegend_"
-            if (
-                mark.series.type in ("heatmap", "histogram")
-                or mark.elements is None
-                or (names_container and len(entries) == 1)
-            ):
-                is_one_bin = mark.series.type == "histogram" and len(entries) > 1
-                if not is_one_bin:
-                    self._name_whole(mark, entries[0])
-            else:
+            first = entries[0]
+            plot = self._plots[first.handle.axes]
+            is_own = len(entries) == 1 and first.text == first.own_label
+            if _is_group(mark):
+                groups[plot, mark.series.label, mark.series.type] += entries
+            elif mark.elements is not None and not (is_own and _speaks_for_all(plot, mark, first)):
                 self._name_elements(mark, entries)
+            # One key cannot show several colours, so a name that was put to it may be for only one of them.
+            elif is_own or len({look[0] for look in _looks(mark)[1]}) == 1:
+                self._name_whole(mark, first)
+        for (plot, *group), entries in groups.items():
+            if len({entry.text for entry in entries}) == 1:
+                for mark in plot.marks:
+                    if [mark.series.label, mark.series.type] == group:
+                        self._name_whole(mark, entries[0])
 
     def _is_pointed_at(self, mark: Mark, entry: Entry) -> bool:
         """An artist that draws several groups has a key in the colour of one, and its own label is for them all."""
@@ -111,7 +115,7 @@ class Naming:
             if not series.label:
                 continue
             parts = [series.label] if series.label in by_text else series.label.split(", ")
-            is_group = bool(mark.source_data.label or mark.source_data.groups is not None or not mark.style)
+            is_group = _is_group(mark) or isinstance(notes.ORIGINS.get(mark.pieces[0]), notes.Described)
             if by_text.keys() >= set(parts):
                 entries = [entry for part in parts for entry in by_text[part]]
                 for entry in entries:
@@ -119,15 +123,16 @@ class Naming:
                 if mark not in self._whole:
                     titles = dict.fromkeys(entry.title for entry in entries if entry.title)
                     title = series.traits.get("legend_title") or ", ".join(titles) or None
-                    self._whole[mark] = Entry(series.label, title, None, "", None, None)
+                    self._whole[mark] = Entry(series.label, title)
                 has_groups |= is_group
             elif (twin := by_own_label.get(series.label)) and twin.color in mark.style.get("color", ()):
                 # One subplot's handles often speak for the same series in the others.
                 self._whole.setdefault(mark, twin)
         # seaborn lists the levels that have no rows too.
         for entry in legend.entries:
-            is_stand_in = entry.handle is not None and entry.handle not in self._marks
-            entry.is_matched |= has_groups and is_stand_in and not self._has_color(entry, marks)
+            is_level = entry.text == entry.own_label or ticks.number_in(entry.own_label) is None
+            if has_groups and is_level and styles.is_stand_in(entry.handle) and not self._has_color(entry, marks):
+                entry.is_matched = True
 
     def _has_color(self, entry: Entry, marks: list[Mark]) -> bool:
         return any(entry.color in mark.style.get("color", ()) for mark in marks if mark not in self._whole)
@@ -143,11 +148,10 @@ class Naming:
                     entry.is_matched = True
 
     def _match_looks(self, legend: LegendReader, marks: list[Mark]) -> None:
-        keys: dict[Any, list[tuple[Entry, _Look]]] = defaultdict(list)
+        keys: dict[Any, list[Entry]] = defaultdict(list)
         for entry in legend.entries:
             if not entry.is_matched and entry.color is not None and entry.handle not in self._marks:
-                style = styles.style_of(entry.key)
-                keys[entry.color].append((entry, tuple(style[name][0] if name in style else None for name in _LOOK)))
+                keys[entry.color].append(entry)
         if not keys:
             return
         fits: list[tuple[Mark, Any, list[tuple[int, bool, Entry]]]] = []
@@ -157,7 +161,7 @@ class Naming:
                 continue
             codes, looks = _looks(mark)
             for code, look in enumerate(looks):
-                scores = [(_fit(mark, look, one, key), look[-1] == key[-1], one) for one, key in keys.get(look[0], ())]
+                scores = [(_fit(mark, look, one.look), look[-1] == one.look[-1], one) for one in keys.get(look[0], ())]
                 if scores := [score for score in scores if score[0]]:
                     fits.append((mark, None if len(looks) == 1 else codes == code, scores))
                     best |= {entry: max(best[entry], score) for score, _, entry in scores}
@@ -170,13 +174,27 @@ class Naming:
     def _name_look(self, mark: Mark, places: Any, entries: list[Entry]) -> None:
         if places is None and mark.series.type != "pie":
             self._whole[mark] = entries[0]
-        elif mark.series.type in ("histogram", "line"):
+        elif mark.series.type == "line":
             return
         else:
             named = self._by_element.setdefault(mark, np.full(mark.series.size, None))
             named[slice(None) if places is None else places] = entries[0]
         for entry in entries:
             entry.is_matched = True
+
+    def _name_lookalikes(self) -> None:
+        """Name the series that look just like a named one, as when a loop labels only the first of each group."""
+        for plot in self._plots.values():
+            alike: dict[tuple[Any, ...], list[Mark]] = defaultdict(list)
+            for mark in plot.marks:
+                # Black and grey lines are more often a frame of reference, and guides each have their own meaning.
+                if mark.series.type != "guide" and _has_one_hue(mark):
+                    alike[mark.series.type, mark.series.traits.get("shape"), *styles.look_of(mark.style)].append(mark)
+            for marks in alike.values():
+                entries = {entry.text: entry for entry in map(self._whole.get, marks) if entry}
+                for mark in marks if len(entries) == 1 else ():
+                    if not mark.series.label and mark not in self._by_element and mark.series.type != "pie":
+                        self._whole.setdefault(mark, *entries.values())
 
     def _named(self, mark: Mark) -> Iterator[Mark]:
         series, named = mark.series, self._by_element.get(mark)
@@ -192,6 +210,24 @@ class Naming:
             for code in range(codes.max() + 1):
                 part, entry = mark.only(codes == code, None), named[(codes == code).argmax()]
                 yield _titled(part, entry) if entry else part
+
+
+def _is_group(mark: Mark) -> bool:
+    """Tell whether a library drew a mark for one level of a variable."""
+    is_noted = given_name(mark.source_data.label) or mark.source_data.groups is not None
+    return bool(is_noted and mark.series.label)
+
+
+def _has_one_hue(mark: Mark) -> bool:
+    colors = mark.style.get("color", np.array([0]))
+    return bool(colors[0] > 0 and colors[0] % 0x010101 and (colors == colors[0]).all())
+
+
+def _speaks_for_all(plot: PlotReader, mark: Mark, entry: Entry) -> bool:
+    """Tell whether a handle has the label that was given for a whole series. A histogram's is on its first bar."""
+    if mark.series.type == "histogram":
+        return entry.handle is mark.pieces[0]
+    return entry.own_label == plot.names.of_container(entry.handle)
 
 
 def _titled(mark: Mark, entry: Entry) -> Mark:
@@ -214,15 +250,19 @@ def _box_of_median(mark: Mark, entry: Entry) -> int | None:
 def _looks(mark: Mark) -> tuple[Any, list[_Look]]:
     """Return the distinct looks of a mark's elements, and for each element the index of its own."""
     style = dict(mark.style)
-    if mark.mappable is not None and "colors" in mark.series.columns:
+    if (
+        mark.mappable is not None
+        and "colors" in mark.series.columns
+        and mark.series.type in ("scatter", "segments", "bar")
+    ):
         style["color"] = color_bars.colors_of(mark.mappable, mark.series.columns["colors"])
     count = max(map(len, style.values()), default=1)
-    columns = [np.broadcast_to(style.get(name, [None]), count) for name in _LOOK]
+    columns = [np.broadcast_to(style.get(name, [None]), count) for name in styles.LOOK]
     codes, looks = pd.factorize(objects(zip(*(column.tolist() for column in columns), strict=True)))
     return np.broadcast_to(codes, mark.series.size) if count == 1 else codes, list(looks)
 
 
-def _fit(mark: Mark, look: _Look, entry: Entry, key: _Look) -> int:
+def _fit(mark: Mark, look: _Look, key: _Look) -> int:
     """Score how well a key of the same colour stands for a mark's look. Zero is not at all."""
     (_, hatch, shape, dashes, _), (_, key_hatch, key_shape, key_dashes, _) = look, key
     if (hatch or "") != (key_hatch or "") or (dashes and key_dashes and dashes != key_dashes):

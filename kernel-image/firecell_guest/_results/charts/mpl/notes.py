@@ -5,6 +5,7 @@ figure is left as it is, and no note refers to an artist, so none keeps a figure
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, MappingView
 from dataclasses import dataclass, field
@@ -135,6 +136,10 @@ class Field:
 
     type: str
     columns: dict[str, Floats]
+    # The literal colour of each point, or one for all.
+    colors: Any = None
+    # Of the faces and their colours, if the artists are in 3D.
+    checksum: int = 0
 
 
 @dataclass(eq=False)
@@ -305,6 +310,11 @@ def noting(drawn: list[Artist], name: str) -> Iterator[None]:
             mark(drawn, Unread(name))
 
 
+def _positional_names(method: Callable[..., Any]) -> Iterable[str]:
+    """Return the names of the parameters that come before any `*args`."""
+    return itertools.takewhile(lambda name: name != "args", parameter_names(method))
+
+
 def watch(owner: Any, method_name: str, name: str, take_notes: Callable[[PlotCall], None] | None = None) -> None:
     """Take notes on each call of a method. With no `take_notes`, all that it draws is unread under `name`."""
 
@@ -318,7 +328,7 @@ def watch(owner: Any, method_name: str, name: str, take_notes: Callable[[PlotCal
                     mark(drawn, Unread(name))
         if take_notes:
             with noting(drawn, name):
-                given = dict(zip(parameter_names(method), arguments, strict=False)) | options
+                given = dict(zip(_positional_names(method), arguments, strict=False)) | options
                 take_notes(PlotCall(arguments, given, result, drawn))
         return result
 

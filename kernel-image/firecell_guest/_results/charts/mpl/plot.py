@@ -19,15 +19,26 @@ from matplotlib.quiver import Barbs, Quiver, QuiverKey
 from matplotlib.table import Table
 from matplotlib.text import Text
 
-from firecell_guest._results.charts.model import Annotations, Plot, Shape, Unreadable, floats, objects
+from firecell_guest._results.charts.model import (
+    GRID_TYPES,
+    Annotations,
+    Plot,
+    Series,
+    Shape,
+    Unreadable,
+    floats,
+    objects,
+)
 from firecell_guest._results.charts.mpl import combining, distributions, fields, geometry, notes, shapes, styles, texts
 from firecell_guest._results.charts.mpl.described import read_described
 from firecell_guest._results.charts.mpl.legends import Names
 from firecell_guest._results.charts.mpl.marks import Mark, MarkReader, cycled, measure
 from firecell_guest._results.charts.mpl.notes import ORIGINS, SOURCE_DATA, SourceData
 from firecell_guest._results.charts.mpl.styles import is_shown
+from firecell_guest._results.charts.mpl.tables import read_table
 from firecell_guest._results.charts.mpl.texts import Caption
 from firecell_guest._results.charts.mpl.three_d import read_in_space
+from firecell_guest._results.charts.mpl.value_labels import without_repeats
 
 _UNREAD_KINDS = {
     ContourSet: "contour",
@@ -49,8 +60,20 @@ def unread_name(artist: Any) -> str:
 
 def draws_as_it_says(artist: Any) -> bool:
     """Tell whether an artist is drawn by matplotlib's own code. Another's could draw anything."""
-    owner = next(kind for kind in type(artist).__mro__ if "draw" in vars(kind))
-    return owner.__module__.startswith(("matplotlib.", "mpl_toolkits."))
+    return str(type(artist).draw.__module__).startswith(("matplotlib.", "mpl_toolkits."))
+
+
+def _lines_up(series: Series) -> bool:
+    """Tell whether the columns are as long as each other. The host refuses a whole chart in which some are not."""
+    return series.type in GRID_TYPES or len({len(one) - (name == "edges") for name, one in series.columns.items()}) == 1
+
+
+def _comes_late(origin: notes.Origin | None) -> bool:
+    return isinstance(origin, notes.Errors | notes.Guide) or _call_of(origin) == "stem"
+
+
+def _call_of(origin: notes.Origin | None) -> str | None:
+    return origin.name if isinstance(origin, notes.Drawn) else None
 
 
 class PlotReader:
@@ -73,7 +96,7 @@ class PlotReader:
         for mark in combining.find_stacks(self.marks):
             _, along = self._reader.across_and_along(mark.series.traits["orientation"] == "horizontal")
             mark.series.columns["base"] = along.measures(floats(mark.bases))
-        self.captions = texts.without_repeats(self.captions, self.marks)
+        self.captions = without_repeats(self.captions, self.marks)
         parts = (part for mark in self.marks for part in combining.split_groups(mark, self.names.of_group))
         self.marks = [part for part in parts if part.series.size]
 
@@ -83,8 +106,10 @@ class PlotReader:
             if series.type == "shape":
                 places = {name: axis[name].spots(floats(at)) for name, at in series.columns.items()}
                 plot.shapes.append(Shape(series.traits["shape"], series.label, places))
-            else:
+            elif _lines_up(series):
                 plot.series.append(series)
+            else:
+                self.unread.add(series.type)
         for placed, run in itertools.groupby(self.captions, key=lambda caption: list(caption.place)):
             some = list(run)
             places = {name: axis[name].spots(floats([one.place[name] for one in some])) for name in placed}
@@ -108,13 +133,13 @@ class PlotReader:
             self.unread_artists.update(pieces)
 
     def _groups(self, artists: list[Any]) -> list[list[Any]]:
-        """Gather the artists by what they draw together, with error bars and guide lines after the data."""
+        """Gather the artists by what they draw together, with error bars, stems and guide lines after the data."""
         groups: dict[int, list[Any]] = defaultdict(list)
         for artist in artists:
             origin = ORIGINS.get(artist)
             group = origin.pie if isinstance(origin, notes.Slice) else origin
             groups[id(group or self._containers.get(artist) or artist)].append(artist)
-        return sorted(groups.values(), key=lambda some: isinstance(ORIGINS.get(some[0]), notes.Errors | notes.Guide))
+        return sorted(groups.values(), key=lambda some: _comes_late(ORIGINS.get(some[0])))
 
     def _read_group(self, pieces: list[Any]) -> list[Mark]:
         origin = ORIGINS.get(pieces[0])
@@ -134,6 +159,10 @@ class PlotReader:
             if not isinstance(origin, notes.Fill):
                 raise Unreadable(_MOVED[type(origin)])
             origin = None
+        if isinstance(origin, notes.Errors) and any(styles.varying(styles.style_of(piece)) for piece in visible):
+            self.unread.add("errorbar colours")
+        if _call_of(origin) == "stem" and self._axes.name != "3d" and self._stems_have_heads(pieces[0]):
+            return []
         if isinstance(origin, notes.Errors) and (host := combining.attach_errors(origin, self.marks, label)):
             host.pieces = host.pieces + (pieces if label else [])
             return []
@@ -147,6 +176,11 @@ class PlotReader:
             style = mark.style or ({} if isinstance(origin, notes.Field) else styles.style_of(visible[0]))
             mark.style = {name: one if len(one) == 1 else cycled(one, mark.series.size) for name, one in style.items()}
         return [mark for mark in marks if mark.series.size]
+
+    def _stems_have_heads(self, stems: Any) -> bool:
+        tips = geometry.vertices(stems)[1::2]
+        is_plain = not styles.varying(styles.style_of(stems))
+        return is_plain and any(combining.has_points(mark, tips) for mark in self.marks)
 
     def _read_words(self, artist: Any) -> bool:
         """Read an artist that holds only text or is decoration. Return whether it is one."""
@@ -167,13 +201,13 @@ class PlotReader:
         if isinstance(origin, notes.Guide):
             return [reader.guide(first, origin)]
         if isinstance(first, Table):
-            return [texts.read_table(first, has_headings=origin is not None)]
+            return [read_table(first, has_headings=origin is not None)]
         if isinstance(first, Quiver | Barbs):
             return [fields.arrows(reader, first)]
         if isinstance(origin, notes.Field) and origin.type == "hexbin":
             return [fields.noted_field(reader, pieces, origin)]
         if isinstance(first, Text | AxLine | InsetIndicator) or not self._is_in_data(first):
-            if len(pieces) > 1 or isinstance(first, _DOTS):
+            if len(pieces) > 1:
                 raise Unreadable(unread_name(first))
             return []
         mark = self._read_noted(pieces, visible, origin, source_data) or self._read_plain(first, origin, source_data)
@@ -202,7 +236,7 @@ class PlotReader:
         return None
 
     def _read_plain(self, artist: Any, origin: notes.Origin | None, source_data: SourceData) -> Mark | None:
-        reader, call = self._reader, origin.name if isinstance(origin, notes.Drawn) else None
+        reader, call = self._reader, _call_of(origin)
         if isinstance(artist, Line2D):
             return reader.line(artist, source_data)
         if isinstance(artist, _DOTS):
@@ -222,12 +256,15 @@ class PlotReader:
             self.captions += captions
             return arrows
         if isinstance(artist, Line2D):
-            return [shapes.loose_line(axes, artist)]
+            return [shapes.loose_line(self._reader, artist)]
         if isinstance(artist, InsetIndicator):
             return shapes.patch_shapes(axes, artist.rectangle)
-        if isinstance(artist, patches.Rectangle) and artist.get_width() == artist.get_height() == 0:
-            # seaborn adds these to have something to put in its legend.
+        if styles.is_stand_in(artist):
             return []
+        if isinstance(artist, _DOTS):
+            return [
+                shapes.rug(self._reader, floats(artist.get_offsets()), artist.get_offset_transform()).color_by(artist)
+            ]
         if isinstance(artist, patches.Patch):
             return shapes.patch_shapes(axes, artist)
         if isinstance(artist, collections.LineCollection):

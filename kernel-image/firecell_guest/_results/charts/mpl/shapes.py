@@ -26,18 +26,30 @@ def arrow(patch: Any, ends: Floats) -> Mark:
     return shape("arrow" if at_start or at_end else "line", ends[::-1] if at_start and not at_end else ends)
 
 
-def loose_line(axes: Any, line: Any) -> Mark:
+def loose_line(reader: MarkReader, line: Any) -> Mark:
     """Read a line that is not given in data coordinates, or one without ends, as far as it is in view."""
+    axes, transform = reader.axes, line.get_transform()
     if not isinstance(line, AxLine):
-        geometry.require_in_plot(line.get_transform(), axes, "line")
-    if not styles.has_line(line):
+        geometry.require_in_plot(transform, axes, "line")
+    if styles.has_line(line):
+        return shape("line", geometry.to_data(line.get_xydata(), transform, axes))
+    return rug(reader, line.get_xydata(), transform)
+
+
+def rug(reader: MarkReader, points: Any, transform: Any) -> Mark:
+    """Read markers that stand in a row at a fixed height of the plot, or in such a column."""
+    name = geometry.data_axes(transform, reader.axes)
+    if len(name) != 1 or len(points) < 2 or np.ptp(points[:, "yx".index(name)]):
         raise Unreadable("markers")
-    return shape("line", geometry.to_data(line.get_xydata(), line.get_transform(), axes))
+    positions = geometry.to_data(points, transform, reader.axes)[:, "xy".index(name)]
+    return Mark(Series("rug", None, {name: reader.axis[name].points(positions)}))
 
 
 def patch_shapes(axes: Any, patch: Any) -> list[Mark]:
     if isinstance(patch, patches.ConnectionPatch):
-        raise Unreadable("connecting line")
+        return [_connection(axes, patch)]
+    if type(patch).__name__ == "BboxPatch" and getattr(patch.bbox, "_transform", None) is axes.transData:
+        return [shape("rectangle", np.sort(floats(patch.bbox._bbox.get_points()), axis=0))]
     transform = patch.get_data_transform()
     geometry.require_in_plot(transform, axes, "shape")
     own, state = patch.get_patch_transform(), vars(patch)
@@ -128,6 +140,13 @@ def polylines(reader: MarkReader, collection: Any, points: Floats, lengths: Any)
     if collection.get_array() is not None:
         columns["colors"], mark.mappable = cycled(floats(collection.get_array()), len(lengths))[owners], collection
     return mark
+
+
+def _connection(axes: Any, patch: Any) -> Mark:
+    ends = (patch.coords1, patch.axesA), (patch.coords2, patch.axesB)
+    if not all(system is axes.transData or (system == "data" and owner in (None, axes)) for system, owner in ends):
+        raise Unreadable("connecting line")
+    return arrow(patch, floats([(axes.convert_xunits(x), axes.convert_yunits(y)) for x, y in (patch.xy1, patch.xy2)]))
 
 
 def _paths(collection: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ from matplotlib.collections import Collection, PathCollection, QuadMesh, TriMesh
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.markers import MarkerStyle
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.text import Annotation, Text
 
 from firecell_guest._results.charts.model import Column, objects
@@ -18,6 +18,8 @@ from firecell_guest._results.charts.model import Column, objects
 # By property, one value for each element or one for all. A colour is 0xrrggbb, or NO_COLOR.
 Style = dict[str, npt.NDArray[Any]]
 NO_COLOR = -1
+# What the eye compares between a series and a key in a legend.
+LOOK = ("color", "hatch", "shape", "line_style", "opacity")
 
 
 def is_shown(artist: Any) -> bool:
@@ -37,6 +39,13 @@ def is_shown(artist: Any) -> bool:
     if isinstance(artist, Collection) and artist.get_array() is None and not artist.get_hatch():
         return any(rows[:, 3].any() for rows in _collection_colors(artist))
     return True
+
+
+def is_stand_in(artist: Any) -> bool:
+    """Tell whether an artist is empty, as those are that seaborn adds to have something to put in a legend."""
+    if isinstance(artist, Rectangle):
+        return artist.get_width() == artist.get_height() == 0
+    return isinstance(artist, Line2D) and not np.size(artist.get_xdata())
 
 
 def has_text(text: Any) -> bool:
@@ -93,6 +102,11 @@ def stacked_styles(artists: list[Any]) -> Style:
     return {name: np.concatenate([style[name][:1] for style in styles]) for name in shared}
 
 
+def look_of(style: Style) -> tuple[Any, ...]:
+    """Return the look of the first element."""
+    return tuple(style[name][0] if name in style else None for name in LOOK)
+
+
 def varying(style: Style) -> dict[str, Column]:
     """Return a column for each property that is not the same throughout."""
     columns: dict[str, Column] = {}
@@ -128,9 +142,11 @@ def _paint(faces: Any, edges: Any) -> Style:
 def _line_style(line: Any) -> Style:
     face, edge = (np.array([to_rgba(one)]) for one in (line.get_markerfacecolor(), line.get_markeredgecolor()))
     style = _paint(face, edge)
-    if has_line(line):
+    # A white line is the usual way to have a legend show only a marker.
+    if has_line(line) and not (_has_markers(line) and to_rgba(line.get_color())[:3] == (1, 1, 1)):
         style = _paint([], np.array([to_rgba(line.get_color())]))
         style["line_style"] = objects([_dashes(line._unscaled_dash_pattern)])
+    style["hatch"] = objects([""])
     if _has_markers(line):
         style["shape"] = objects([_marker_name(_marker_path(line._marker))])
     return style

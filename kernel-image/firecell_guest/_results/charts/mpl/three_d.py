@@ -15,8 +15,7 @@ def read_in_space(reader: MarkReader, pieces: list[Any], origin: notes.Origin | 
     first = pieces[0]
     if isinstance(origin, notes.Field):
         mark = fields.noted_field(reader, pieces, origin)
-        if origin.type == "bar":
-            _color_bars(reader, mark, first)
+        mark.series.traits |= direction(horizontal=False) if origin.type == "bar" else {}
         return [mark]
     if isinstance(first, art3d.Line3D):
         return [_points(reader, "line" if styles.has_line(first) else "scatter", first.get_data_3d())]
@@ -31,7 +30,11 @@ def read_in_space(reader: MarkReader, pieces: list[Any], origin: notes.Origin | 
         return [shapes.polylines(reader, first, points, np.array([len(line) for line in lines], dtype=int))]
     if isinstance(origin, notes.Bars):
         return [_flat_bars(reader, pieces)]
-    return _polygons(reader, first)
+    if isinstance(first, art3d.Poly3DCollection) and hasattr(first, "_faces"):
+        return [_faces(reader, first)]
+    if isinstance(first, art3d.Patch3D):
+        return [_points(reader, "line", floats(first._segment3d).T)]
+    raise Unreadable("3D shape")
 
 
 def _points(reader: MarkReader, kind: str, coordinates: Any) -> Mark:
@@ -39,15 +42,6 @@ def _points(reader: MarkReader, kind: str, coordinates: Any) -> Mark:
     given = np.broadcast_arrays(*(floats(axis.convert_units(one)) for axis, one in zip(axes, coordinates, strict=True)))
     columns = {name: axis.points(one.ravel()) for (name, axis), one in zip(reader.axis.items(), given, strict=True)}
     return Mark(Series(kind, None, columns))
-
-
-def _color_bars(reader: MarkReader, mark: Mark, faces: Any) -> None:
-    mark.series.traits |= direction(horizontal=False)
-    given = notes.source_data_of(faces).colors
-    if given is not None and len(given) in (1, mark.series.size):
-        mark.style = {"color": np.asarray(given)}
-    elif given is not None:
-        reader.unread.add("bar colours")
 
 
 def _flat_bars(reader: MarkReader, bars: list[Rectangle]) -> Mark:
@@ -61,5 +55,15 @@ def _flat_bars(reader: MarkReader, bars: list[Rectangle]) -> Mark:
     return Mark(series, elements=objects(bars), style=styles.style_of_patches(bars))
 
 
-def _polygons(reader: MarkReader, artist: Any) -> list[Mark]:
-    raise Unreadable("3D shape")
+def _faces(reader: MarkReader, collection: Any) -> Mark:
+    """Read polygons as a mesh of their corners, each with the number of its face."""
+    faces = floats(collection._faces)
+    is_corner = ~np.broadcast_to(collection._invalid_vertices, faces.shape[:2])
+    owners = np.nonzero(is_corner)[0]
+    mark = _points(reader, "mesh", faces[is_corner].T)
+    mark.series.columns["face"] = owners
+    if collection.get_array() is not None:
+        mark.series.columns["colors"] = cycled(floats(collection.get_array()), len(faces))[owners]
+        mark.mappable = collection
+    mark.style = {name: cycled(one, len(faces))[owners] for name, one in styles.style_of(collection).items()}
+    return mark

@@ -54,14 +54,20 @@ def drawn_labels(axis: Any, minor: bool = False) -> dict[float, str]:
     return found
 
 
+def listed_labels(axis: Any, minor: bool = False) -> dict[float, str]:
+    """Return the labels that were given as a list, whether or not they have been drawn."""
+    formatter = axis.get_minor_formatter() if minor else axis.get_major_formatter()
+    places = floats(axis.get_minorticklocs() if minor else axis.get_majorticklocs()).tolist()
+    return {place: str(formatter(place, order)) for order, place in enumerate(places) if is_listed(formatter)}
+
+
 def given_names(axis: Any, minor: bool = False) -> dict[float, str]:
     """Return the names that the user gave to ticks. A label that only spells out its position is none."""
     formatter = axis.get_minor_formatter() if minor else axis.get_major_formatter()
     if axis.get_scale() != "linear" or not (is_listed(formatter) or isinstance(formatter, ticker.FuncFormatter)):
         return {}
     if is_listed(formatter):
-        places = floats(axis.get_minorticklocs() if minor else axis.get_majorticklocs()).tolist()
-        labels = {place: str(formatter(place, order)) for order, place in enumerate(places)}
+        labels = listed_labels(axis, minor)
     else:
         labels = drawn_labels(axis, minor)
         if any(map(_DIGIT.search, labels.values())):

@@ -1,5 +1,7 @@
 """Notes on the matplotlib calls that keep only what they computed from a field: contours, surfaces and the like."""
 
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,16 @@ from mpl_toolkits.mplot3d import Axes3D  # type: ignore[import-untyped]
 
 from firecell_guest._results.charts.model import floats
 from firecell_guest._results.charts.mpl import notes
+from firecell_guest._results.charts.mpl.geometry import solid_checksum
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, watch
-from firecell_guest._results.charts.mpl.styles import packed
+from firecell_guest._results.charts.mpl.styles import NO_COLOR, packed, style_of, varying
+
+_SIDES = 6
 
 
 def install() -> None:
     watch(QuadContourSet, "_contour_args", "contour", _note_contours)
+    watch(QuadContourSet, "_process_args", "contour", _note_reused_contours)
     watch(TriContourSet, "_contour_args", "contour", _note_triangle_contours)
     watch(Axes, "hexbin", "hexbin", _note_hexagons)
     watch(Axes, "hist2d", "heatmap", lambda call: mark(call.drawn, notes.Drawn("hist2d")))
@@ -27,7 +33,7 @@ def install() -> None:
     watch(Axes3D, "plot_wireframe", "surface", _note_surface)
     watch(Axes3D, "plot_trisurf", "surface", _note_triangles)
     watch(Axes3D, "quiver", "quiver", _note_arrows)
-    watch(Axes3D, "voxels", "voxels")
+    watch(Axes3D, "voxels", "voxels", _note_voxels)
     for method in ("contour", "contourf", "tricontour", "tricontourf"):
         watch(Axes3D, method, "contour", _note_contours_in_space)
     for method in ("contour", "contourf", "quiver"):
@@ -44,6 +50,11 @@ def _note_contours(call: PlotCall) -> None:
     ORIGINS[call.owner] = _field("contour", x=x, y=y, colors=values)
 
 
+def _note_reused_contours(call: PlotCall) -> None:
+    if isinstance(earlier := call.arguments[1], ContourSet) and isinstance(field := ORIGINS.get(earlier), notes.Field):
+        ORIGINS[call.owner] = replace(field)
+
+
 def _note_triangle_contours(call: PlotCall) -> None:
     triangles, values = call.result
     used = np.unique(triangles.get_masked_triangles())
@@ -52,12 +63,10 @@ def _note_triangle_contours(call: PlotCall) -> None:
 
 def _note_contours_in_space(call: PlotCall) -> None:
     """Turn the field back, since contours across x or y are computed with the axes exchanged."""
-    flat, order = ORIGINS.get(call.result), {"x": "yzx", "y": "zxy", "z": "xyz"}[call.value("zdir", "z")]
-    if isinstance(flat, notes.Field) and isinstance(call.result, ContourSet):
-        if order != "xyz":
-            turned = dict(zip(order, flat.columns.values(), strict=True))
-            flat.columns = {name: turned[name] for name in "xyz"} | {"colors": flat.columns["colors"]}
-        mark(call.drawn, flat if call.result.axes else notes.Unread("contour"))
+    flat, across = ORIGINS.get(call.result), call.value("zdir", "z")
+    if isinstance(flat, notes.Field) and across != "z":
+        turned = dict(zip({"x": "yzx", "y": "zxy"}[across], flat.columns.values(), strict=True))
+        flat.columns = {name: turned[name] for name in "xyz"} | {"colors": flat.columns["colors"]}
 
 
 def _note_hexagons(call: PlotCall) -> None:
@@ -79,15 +88,45 @@ def _note_streams(call: PlotCall) -> None:
 def _note_cuboids(call: PlotCall) -> None:
     x, y, z, width, depth, height = (floats(call.value(name)) for name in ("x", "y", "z", "dx", "dy", "dz"))
     sizes = {name: one for name, one in (("widths", width), ("depth", depth)) if np.ptp(one)}
-    mark(call.drawn, _field("bar", x=np.atleast_1d(x), y=y, z=height, **({"base": z} if z.any() else {}), **sizes))
-    # The faces keep only their shaded colours.
-    if (colors := call.value("color")) is not None:
-        notes.source_data_of(call.result).colors = packed(to_rgba_array(colors))
+    bars = _field("bar", x=np.atleast_1d(x), y=y, z=height, **({"base": z} if z.any() else {}), **sizes)
+    # The faces keep only their shaded colours. Six colours are for the six sides of each bar.
+    if (given := call.value("color")) is not None and len(colors := packed(to_rgba_array(given))) in (
+        1,
+        len(bars.columns["x"]),
+    ):
+        bars.colors = colors
+    if given is None or bars.colors is not None or len(colors) == _SIDES:
+        _mark_solids(call, bars)
+
+
+def _note_voxels(call: PlotCall) -> None:
+    *corners, filled = (*call.arguments[1:], *([call.given["filled"]] if "filled" in call.given else []))
+    cells = np.argwhere(filled)
+    sides = list(itertools.product((0, 1), repeat=3))
+    grids = np.broadcast_arrays(*corners) if corners else np.indices(np.add(filled.shape, 1))
+    x, y, z = (np.mean([grid[tuple((cells + side).T)] for side in sides], axis=0) for grid in grids)
+    voxels = _field("scatter", x=x, y=y, z=z)
+    if (colors := call.value("facecolors")) is not None and np.ndim(colors) >= 3:
+        voxels.colors = packed(to_rgba_array(np.asarray(colors)[tuple(cells.T)]))
+    _mark_solids(call, voxels)
 
 
 def _note_surface(call: PlotCall) -> None:
     surface = _field("surface", x=call.value("X"), y=call.value("Y"), z=call.value("Z"))
-    mark(call.drawn, surface if call.value("facecolors") is None else notes.Field("painted surface", surface.columns))
+    if (given := call.value("facecolors")) is not None:
+        # Each face takes the colour at its first corner, so the last row and column may have none.
+        colors = np.full(surface.columns["z"].shape, NO_COLOR)
+        rows, columns = len(colors), len(colors[0])
+        given = np.array([row[:columns] for row in given[:rows]])
+        height, width = len(given), len(given[0])
+        colors[:height, :width] = packed(to_rgba_array(given.reshape(-1, *given.shape[2:]))).reshape(height, width)
+        surface.colors = colors.ravel()
+    _mark_solids(call, surface)
+
+
+def _mark_solids(call: PlotCall, field: notes.Field) -> None:
+    field.checksum = solid_checksum(call.drawn)
+    mark(call.drawn, field)
 
 
 def _note_triangles(call: PlotCall) -> None:
@@ -99,8 +138,11 @@ def _note_triangles(call: PlotCall) -> None:
         (x, y), rest = call.arguments[1:3], call.arguments[3:]
         used = np.arange(len(x))
     z = call.given["Z"] if "Z" in call.given else rest[0]
-    mark(call.drawn, _field("surface", x=floats(x)[used], y=floats(y)[used], z=floats(z)[used]))
+    _mark_solids(call, _field("surface", x=floats(x)[used], y=floats(y)[used], z=floats(z)[used]))
 
 
 def _note_arrows(call: PlotCall) -> None:
-    mark(call.drawn, _field("vector", **{name.lower(): np.ma.atleast_1d(call.value(name)) for name in "XYZUVW"}))
+    arrows = _field("vector", **{name.lower(): np.ma.atleast_1d(call.value(name)) for name in "XYZUVW"})
+    # Arrows in several colours are left to be read as the lines that draw them.
+    if call.result.get_array() is None and "hex_colors" not in varying(style_of(call.result)):
+        _mark_solids(call, arrows)

@@ -202,7 +202,9 @@ def _note_stack(call: PlotCall) -> None:
 
 
 def _note_stems(call: PlotCall) -> None:
-    mark([call.result.stemlines, *([] if call.value("bottom") else [call.result.baseline])], notes.Decoration())
+    ORIGINS[call.result.stemlines] = notes.Drawn("stem")
+    if not call.value("bottom"):
+        ORIGINS[call.result.baseline] = notes.Decoration()
 
 
 def _note_fill(call: PlotCall) -> None:
