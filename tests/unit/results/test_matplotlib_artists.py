@@ -170,6 +170,15 @@ def test_a_shape_is_in_the_terms_of_the_axes(code, expected):
     assert ([(one.type, one.label, one.x, one.y) for one in axes.shapes], axes.series) == ([expected], [])
 
 
+def test_shapes_have_the_values_or_the_colours_that_set_them_apart():
+    chart = drawn(
+        "mapped = mpl.collections.PatchCollection([Circle((0, 0), 1)] * 2, array=[7, 8]); ax.add_collection(mapped)\n"
+        "fig.colorbar(mapped); ax.axvspan(1, 2, color='r'); ax.axvspan(3, 4, color='b'); ax.arrow(0, 0, 1, 1)"
+    )
+    found = [(one.color, one.hex_color) for one in chart.axes[0].shapes]
+    assert (found, unread_in(chart)) == ([(7, None), (8, None), (None, RED), (None, BLUE), (None, None)], [])
+
+
 def test_a_guide_between_two_categories_is_at_a_position():
     assert whole("ax.bar(['a', 'b'], 1); ax.axvline(0.5)").guides[0].value == 0.5
 

@@ -235,7 +235,8 @@ def test_a_colour_bar_of_no_series_is_unread():
 
 def test_every_heading_is_a_title_a_label_or_an_annotation():
     chart = drawn(
-        "fig.clear(); part = fig.subfigures(); ax = part.subplots(); ax.set_title('mid'); ax.set_title('l', loc='left')\n"
+        "fig.clear(); part = fig.subfigures(); ax = part.subplots()\n"
+        "ax.set_title('mid'); ax.set_title('l', loc='left')\n"
         "fig.suptitle('all'); part.suptitle('part'); part.supxlabel('near'); fig.supxlabel('far'); fig.text(0, 0, 'by')"
     )
     (axes,) = chart.axes

@@ -49,7 +49,9 @@ def read_color_bar(axes: Any, marks: list[Mark]) -> tuple[set[str], list[str]]:
     added = [artist for artist in axes._children if artist not in own and is_shown(artist)]
     if any(artist not in axes.texts for artist in added):
         unread.add("marks on a colour bar")
-    return unread, texts[1:] + [artist.get_text() for artist in added if artist in axes.texts and artist.get_text()]
+    # A shape has no place for the label.
+    texts = texts[any(mark.series.type != "shape" for mark in explained) :]
+    return unread, texts + [artist.get_text() for artist in added if artist in axes.texts and artist.get_text()]
 
 
 def _explains(scale: Any, mark: Mark) -> bool:

@@ -94,7 +94,7 @@ def join_calls(marks: list[Mark]) -> list[Series]:
     parts: dict[Hashable, list[Series]] = defaultdict(list)
     for mark in marks:
         series, call = mark.series, mark.source_data.call
-        parts[(call, series.type, series.label) if call and series.type != "shape" else series].append(series)
+        parts[(call, series.type, series.label) if call else series].append(series)
     return [_joined(some) for some in parts.values()]
 
 

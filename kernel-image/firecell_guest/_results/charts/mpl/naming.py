@@ -122,7 +122,9 @@ class Naming:
                     entry.is_matched = True
                 if mark not in self._whole:
                     titles = dict.fromkeys(entry.title for entry in entries if entry.title)
-                    title = series.traits.get("legend_title") or ", ".join(titles) or None
+                    # Where two sections of a legend share a text, only the library knows which is meant.
+                    noted = series.traits.get("legend_title")
+                    title = (noted if len(entries) > len(parts) else None) or ", ".join(titles) or noted
                     self._whole[mark] = Entry(series.label, title)
                 has_groups |= is_group
             elif (twin := by_own_label.get(series.label)) and twin.color in mark.style.get("color", ()):

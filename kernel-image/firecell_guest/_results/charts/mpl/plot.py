@@ -24,7 +24,6 @@ from firecell_guest._results.charts.model import (
     Annotations,
     Plot,
     Series,
-    Shape,
     Unreadable,
     floats,
     objects,
@@ -102,11 +101,10 @@ class PlotReader:
 
     def finish(self, plot: Plot) -> None:
         axis = self._reader.axis
-        for series in combining.join_calls([part for mark in self.marks for part in combining.add_styles(mark)]):
-            if series.type == "shape":
-                places = {name: axis[name].spots(floats(at)) for name, at in series.columns.items()}
-                plot.shapes.append(Shape(series.traits["shape"], series.label, places))
-            elif _lines_up(series):
+        plot.shapes += shapes.finished([mark for mark in self.marks if mark.series.type == "shape"], axis)
+        styled = (part for mark in self.marks if mark.series.type != "shape" for part in combining.add_styles(mark))
+        for series in combining.join_calls(list(styled)):
+            if _lines_up(series):
                 plot.series.append(series)
             else:
                 self.unread.add(series.type)

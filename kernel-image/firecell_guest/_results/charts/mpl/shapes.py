@@ -1,16 +1,31 @@
 """What is drawn from bare geometry: patches, spans, arrows, sloping lines, and collections of segments or polygons."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib import patches
-from matplotlib.collections import EllipseCollection, EventCollection
+from matplotlib.collections import Collection, EllipseCollection, EventCollection
 from matplotlib.lines import AxLine
 
 from firecell_guest._results.charts.encoding import MAX_SHAPES_IN_CHART
-from firecell_guest._results.charts.model import Column, Floats, Series, Unreadable, floats, round_off
+from firecell_guest._results.charts.model import Column, Floats, Series, Shape, Unreadable, floats, round_off
 from firecell_guest._results.charts.mpl import geometry, notes, styles
+from firecell_guest._results.charts.mpl.axis import AxisReader
 from firecell_guest._results.charts.mpl.marks import Mark, MarkReader, cycled
+
+
+def finished(marks: list[Mark], axes: dict[str, AxisReader]) -> Iterator[Shape]:
+    """Yield shapes in the terms of the axes, with their colours where those differ and have no other explanation."""
+    colors = [mark.style.get("color", [styles.NO_COLOR])[0] for mark in marks]
+    painted = {(mark.series.traits["shape"], color) for mark, color in zip(marks, colors, strict=True)}
+    counts = Counter(kind for kind, _ in painted)
+    for mark, color in zip(marks, styles.hex_colors(np.array(colors, dtype=int)), strict=True):
+        kind, label = mark.series.traits["shape"], mark.series.label
+        places = {name: axes[name].spots(floats(at)) for name, at in mark.series.columns.items()}
+        is_told = counts[kind] > 1 and (not label or isinstance(mark.pieces[0], Collection))
+        yield Shape(kind, label, places, mark.series.traits.get("color"), color if is_told else None)
 
 
 def shape(kind: str, points: Floats, axes: str = "xyz") -> Mark:
@@ -74,7 +89,7 @@ def patch_shapes(axes: Any, patch: Any) -> list[Mark]:
         (left, bottom), (right, top) = patch.get_bbox().get_points()
         corners = round_off(floats([(left, bottom), (right, bottom), (right, top), (left, top)]))
         return [_outline(corners, True, transform, axes)]
-    parts = geometry.outlines(patch.get_path())
+    parts = _few(geometry.outlines(patch.get_path()))
     return [_outline(own.transform(part), closed or patch.get_fill(), transform, axes) for part, closed in parts]
 
 
@@ -84,21 +99,22 @@ def polygons(reader: MarkReader, collection: Any) -> list[Mark]:
         found = _ellipses(axes, collection)
     else:
         geometry.require_in_plot(transform, axes, "shape")
-        paths = _paths(collection, "shape")
-        if len(paths) > MAX_SHAPES_IN_CHART:
-            raise Unreadable(f"{len(paths):,} shapes")
+        paths = _few(_paths(collection, "shape"))
         found = [[_outline(part, True, transform, axes) for part, _ in geometry.outlines(path)] for path in paths]
-    return styled(reader, collection, found)
+    return _styled(reader, collection, found)
 
 
-def styled(reader: MarkReader, collection: Any, found: list[list[Mark]]) -> list[Mark]:
+def _styled(reader: MarkReader, collection: Any, found: list[list[Mark]]) -> list[Mark]:
     """Give the shapes of each element of a collection that element's style."""
     style = {name: cycled(values, len(found)) for name, values in styles.style_of(collection).items()}
-    if collection.get_array() is not None or styles.varying(style):
-        reader.unread.add("shape colours")
+    if styles.varying(style).keys() - {"hex_colors"}:
+        reader.unread.add("shape styles")
+    values = None if collection.get_array() is None else cycled(floats(collection.get_array()).ravel(), len(found))
     for place, marks in enumerate(found):
         for mark in marks:
-            mark.style = {name: values[place : place + 1] for name, values in style.items()}
+            mark.style = {name: one[place : place + 1] for name, one in style.items()}
+            if values is not None:
+                mark.series.traits["color"], mark.mappable = values[place], collection
     return [mark for marks in found for mark in marks]
 
 
@@ -149,6 +165,12 @@ def _connection(axes: Any, patch: Any) -> Mark:
     return arrow(patch, floats([(axes.convert_xunits(x), axes.convert_yunits(y)) for x, y in (patch.xy1, patch.xy2)]))
 
 
+def _few(shapes: Any) -> Any:
+    if len(shapes) > MAX_SHAPES_IN_CHART:
+        raise Unreadable(f"{len(shapes):,} shapes")
+    return shapes
+
+
 def _paths(collection: Any, name: str) -> Any:
     """Return a collection's paths, unless it moves or scales each of them as it draws."""
     if np.any(collection.get_offsets()) or len(collection.get_transforms()):
@@ -157,12 +179,13 @@ def _paths(collection: Any, name: str) -> Any:
 
 
 def _ellipses(axes: Any, collection: Any) -> list[list[Mark]]:
-    centres = floats(collection.get_offsets())
-    is_upright = collection._units == "xy" and not np.any(collection.get_angles() % 180)
-    if not (is_upright and geometry.is_in_data(collection.get_offset_transform(), axes)):
+    centres = _few(floats(collection.get_offsets()))
+    if collection._units != "xy" or not geometry.is_in_data(collection.get_offset_transform(), axes):
         raise Unreadable("shape")
-    sizes = np.column_stack([cycled(one, len(centres)) for one in (collection.get_widths(), collection.get_heights())])
-    return [[_ellipse(centre, size, axes.transData, axes)] for centre, size in zip(centres, sizes, strict=True)]
+    given = collection.get_widths(), collection.get_heights(), collection.get_angles()
+    each = zip(centres, *(cycled(one, len(centres)) for one in given), strict=True)
+    drawn = (patches.Ellipse(centre, *size, angle=angle, transform=axes.transData) for centre, *size, angle in each)
+    return [patch_shapes(axes, patch) for patch in drawn]
 
 
 def _ellipse(centre: Floats, size: Floats, transform: Any, axes: Any) -> Mark:

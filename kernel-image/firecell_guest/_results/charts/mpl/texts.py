@@ -41,7 +41,9 @@ def read_text(axes: Any, text: Any) -> tuple[list[Caption], list[Mark]]:
     if can_check and not text._check_xy(renderer=object()):  # type: ignore[attr-defined]
         return [], []
     is_offset = any("offset" in str(one) for one in np.ravel(np.array(text.anncoords, dtype=object)))
-    can_start = target and not (is_offset and (callable(text.xycoords) or geometry.has_own_scale(axes)))
+    can_start = target and not (
+        is_offset and (not isinstance(text.xycoords, str | Transform) or geometry.has_own_scale(axes))
+    )
     start = _located(text, text.xyann, text.anncoords) if can_start else None
     place = _place(axes, *target) if target else {}
     if text.arrow_patch is None or not is_shown(text.arrow_patch):
@@ -76,7 +78,8 @@ def read_box(axes: Any, box: Any) -> tuple[list[Caption], set[str]]:
 def _located(annotation: Any, point: Any, coordinates: Any) -> tuple[tuple[float, float], Any] | None:
     """Return a point of an annotation with its transform, unless finding that takes a function or a renderer."""
     # `bar_label` centres its text with a function of the bar.
-    anchor = getattr(coordinates, "keywords", {}).get("b", coordinates)
+    is_bar_label = getattr(coordinates, "__qualname__", "").startswith("Axes.bar_label.")
+    anchor = coordinates.__defaults__[0] if is_bar_label else coordinates
     if isinstance(anchor, Rectangle):
         return point, BboxTransformTo(
             Bbox(np.sort(anchor.get_bbox().get_points(), axis=0))
