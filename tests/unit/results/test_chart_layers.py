@@ -188,6 +188,12 @@ def test_plotnine_uses_the_names_that_it_shows():
     assert not [name for name in plot.layers[0].data if "firecell" in name]
 
 
+def test_a_plot_that_is_drawn_over_itself_is_read_once():
+    plot = p9.ggplot(SALES.assign(age="new"), p9.aes("week", "sold")) + p9.geom_point() + p9.facet_grid("year", "age")
+    plot.draw()
+    assert next((axes.title, len(axes.series)) for axes in plots_of(plot)) == ("new | new", 1)
+
+
 def test_each_plot_of_a_composition_has_its_own_title_and_labels():
     left, right = (
         p9.ggplot(SALES, p9.aes(x, "sold")) + p9.geom_point() + p9.ggtitle(x.upper()) for x in ("week", "shop")

@@ -72,7 +72,7 @@ def test_a_boxen_plot_gives_every_letter_value():
     box = boxes.boxes[0]
     assert (box.label, box.outliers) == ("east", sorted(east[(east < low) | (east > high)]))
     assert [box.whisker_low, box.q1, box.median, box.q3, box.whisker_high] == pytest.approx([low, q1, median, q3, high])
-    assert (ranges.y[:2], ranges.encodings[0].values[:2]) == (["east"] * 2, [0.5, 0.75])
+    assert (ranges.y[:2] + ranges.y2[:2], ranges.encodings[0].values[:2]) == (["east"] * 4, [0.5, 0.75])
     assert ranges.x[:2] + ranges.x2[:2] == pytest.approx([q1, low, q3, high])
 
 
@@ -94,10 +94,32 @@ def test_stacked_densities_have_their_own_heights(axis, fill, multiple):
         assert series.stacked
 
 
-def test_a_regression_plot_gives_its_points_without_jitter():
-    axes = sns.regplot(x=[1, 2, 3], y=[0, 1, 1], x_jitter=0.2, y_jitter=0.1, fit_reg=False, label="won", ax=new_axes())
+def test_bars_on_a_log_axis_keep_their_errors():
+    axes = sns.barplot(
+        x=[1, 1, 100, 100],
+        y=[1, 3, 4, 8],
+        native_scale=True,
+        log_scale=(True, False),
+        errorbar=("pi", 100),
+        ax=new_axes(),
+    )
+    (bars,) = series_of(axes)
+    assert (bars.x, bars.y, bars.y_error) == ([1, 100], [2, 6], [1, 2])
+
+
+def test_a_heatmap_s_own_text_is_at_its_cells_even_if_their_names_are_not_all_shown():
+    frame = pd.DataFrame({"a": [1, 2, 3]}, index=list("pqr"))
+    axes = sns.heatmap(frame, annot=[["x"], ["y"], ["z"]], fmt="", mask=frame == 1, yticklabels=2, ax=new_axes())
+    (plot,) = chart_of(axes).axes
+    assert (plot.series[0].values, plot.unread) == ([[None], [2], [3]], [])
+    assert [(one.text, one.x, one.y) for one in plot.annotations] == [("y", "a", "q"), ("z", "a", "r")]
+
+
+@pytest.mark.parametrize("label", [None, "won"])
+def test_a_regression_plot_gives_its_points_without_jitter(label):
+    axes = sns.regplot(x=[1, 2, 3], y=[0, 1, 1], x_jitter=0.2, y_jitter=0.1, fit_reg=False, label=label, ax=new_axes())
     (dots,) = series_of(axes)
-    assert (dots.label, dots.x, dots.y) == ("won", [1, 2, 3], [0, 1, 1])
+    assert (dots.label, dots.x, dots.y) == (label, [1, 2, 3], [0, 1, 1])
 
 
 def test_a_regression_plot_gives_the_errors_of_its_estimates():
@@ -124,6 +146,12 @@ def test_equal_levels_of_hue_and_style_are_told_apart():
     found = series_of(sns.scatterplot(frame, x="x", y="x", hue="smokes", style="drinks", size="x", ax=new_axes()))
     assert [(s.label, s.x) for s in found] == [("no, no", [1]), ("no, yes", [2]), ("yes, no", [3])]
     assert {(s.legend_title, s.size_label) for s in found} == {("smokes, drinks", "x")}
+
+
+def test_a_figure_level_plot_knows_which_column_is_colour_and_which_size():
+    (dots,) = series_of(sns.relplot(BIRDS, x="isle", y="age", hue="wing", size="mass"))
+    assert (dots.color_label, dots.colors) == ("wing", list(BIRDS.wing))
+    assert (dots.size_label, dots.sizes) == ("mass", list(BIRDS.mass))
 
 
 def test_a_cluster_map_gives_its_rows_as_shown_and_its_tree():

@@ -24,7 +24,7 @@ from firecell_guest._results.charts.grammar.marks import (
 from firecell_guest._results.charts.model import Column, Floats, difference, floats, objects, round_off
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.axis import durations
-from firecell_guest._results.charts.mpl.described import note_heading, note_layer, note_legend, panel_of
+from firecell_guest._results.charts.mpl.described import layers_in, note_heading, note_layer, note_legend, panel_of
 from firecell_guest._results.charts.saved import with_chart
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
@@ -154,10 +154,10 @@ def _note_headings(plot: Any) -> None:
         if text:
             note_heading(text, role, plot.axs)
     is_grid = type(plot.facet).__name__ == "facet_grid"
-    for strips, line in ((targets.strip_text_x, "COL"), (targets.strip_text_y, "ROW")):
+    for strips, role, line in ((targets.strip_text_y, "row", "ROW"), (targets.strip_text_x, "column", "COL")):
         lines = dict(zip(plot.axs, layout[line if is_grid else "PANEL"], strict=True))
         for strip in strips:
-            note_heading(strip, "facet", [axes for axes in plot.axs if lines[axes] == lines[strip.draw_info.ax]])
+            note_heading(strip, role, [axes for axes in plot.axs if lines[axes] == lines[strip.draw_info.ax]])
     for box in targets.legends.boxes if targets.legends else ():
         note_legend(box, plot.axs)
 
@@ -168,6 +168,7 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
     for axes, views in zip(plot.axs, plot.layout.panel_params, strict=True):
         converters = [_note_axis(axes, name, getattr(views, name), plot.coordinates, drawing) for name in "xy"]
         panels[axes] = (converters[::-1] if is_flipped else converters), plot.coordinates.backtransform_range(views).x
+    earlier = {axes: layers_in(axes) for axes in plot.axs}
     for layer, frame, drawn in drawing.layers:
         by_axes = defaultdict(list)
         for artist in drawn:
@@ -184,6 +185,11 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
                     for one in found if is_flipped else ():
                         turn(one)
                     note_layer(by_axes[axes], found, kind_of(layer.geom), marks.unread)
+    # A plot keeps its figure after `draw`, and is then drawn over itself each time.
+    for axes in (axes for axes in plot.axs if earlier[axes]):
+        checksums = {layer.checksum for layer in layers_in(axes) if layer not in earlier[axes]}
+        for artists in (artists for layer, artists in earlier[axes].items() if layer.checksum in checksums):
+            notes.mark(artists, notes.Decoration())
 
 
 def _note_axis(axes: Any, name: str, view: Any, coordinates: Any, drawing: _Drawing) -> Converter:

@@ -38,10 +38,12 @@ def note_series(artists: list[Artist], series: list[tuple[Series, dict[str, str]
     mark(artists, Described([{**vars(one), "axes": axes} for one, axes in series], name, _checksum(artists)))
 
 
-def note_layer(artists: list[Artist], drawn: Iterable[Any], name: str, unread: Iterable[str] = ()) -> None:
+def note_layer(artists: list[Any], drawn: Iterable[Any], name: str, unread: Iterable[str] = ()) -> None:
     """Note the series, annotations and shapes that artists draw, which are already in the user's terms."""
     parts = [(type(one).__name__, vars(one)) for one in drawn]
     mark(artists, Layer(parts, name, _checksum(artists), list(unread)))
+    for artist in artists[:1]:
+        panel_of(artist.axes)
 
 
 def panel_of(axes: Axes) -> Panel:
@@ -66,17 +68,19 @@ def read_described(
 ) -> list[Series]:
     if _checksum(pieces) != origin.checksum:
         raise Unreadable(origin.name)
-    found, given = [], SOURCE_DATA.get(pieces[0], SourceData()).label
+    found, given = [], SOURCE_DATA.get(pieces[0], SourceData())
     for part in origin.parts:
-        series = Series(
-            part["type"], rename(part["label"] or given), *(dict(part[one]) for one in ("columns", "traits", "titles"))
-        )
+        columns, traits, titles = (dict(part[name]) for name in ("columns", "traits", "titles"))
+        series = Series(part["type"], rename(part["label"] or given.label), columns, traits, titles)
+        series.traits["legend_title"] = series.traits.get("legend_title") or given.legend_title
+        # matplotlib gives a name that starts with an underscore to whatever the user left unnamed.
+        series.label = None if str(series.label).startswith("_") else series.label
         for name, axis in part["axes"].items():
             reader, column = x if axis == "x" else y, series.columns[name]
             if column.dtype == object:
                 series.columns[name] = objects(map(reader.measures, column))
             else:
-                series.columns[name] = (reader.points if name in ("x", "y", "label") else reader.measures)(
+                series.columns[name] = (reader.points if name in ("x", "y", "x2", "y2", "label") else reader.measures)(
                     floats(column)
                 )
         found.append(series)
@@ -90,25 +94,23 @@ def amend(chart: Chart, plots: dict[Axes, Plot], figure: Figure) -> None:
         return
     loose = [*_loose(figure), *(text for axes in panels for text in (axes.title, *axes.texts))]
     shown = {id(origin): one for one in loose if isinstance(origin := ORIGINS.get(one), Heading) and is_shown(one)}
+    for heading in next(iter(panels.values())).headings:
+        if heading.role == "title" and id(heading) in shown and _heads_all(heading, plots):
+            chart.title = chart.title or _texts_in(shown[id(heading)])[0]
     for axes, panel in panels.items():
         plot = plots[axes]
         _restore_axes(plot, panel, axes)
         _add_layers(plot, axes)
-        titles = [] if axes.title in ORIGINS and axes.get_title() else [plot.title]
+        titles = [] if axes.title in ORIGINS and axes.get_title() else [("own", plot.title)]
         for heading in (heading for heading in panel.headings if id(heading) in shown):
             texts = _texts_in(shown[id(heading)])
             if heading.role == "legend":
                 _rename(plot, heading.texts, texts)
             elif heading.role in ("x", "y"):
-                getattr(plot, heading.role).label = texts[0] or None
-            elif heading.role == "title" and not chart.title and _heads_all(heading, plots):
-                continue
-            else:
-                titles += texts
-        plot.title = " | ".join(filter(None, titles)) or None
-    for heading in next(iter(panels.values())).headings:
-        if heading.role == "title" and id(heading) in shown and not chart.title and _heads_all(heading, plots):
-            chart.title = _texts_in(shown[id(heading)])[0] or None
+                getattr(plot, heading.role).label = texts[0]
+            elif not (heading.role == "title" and texts[0] == chart.title):
+                titles.append((heading.role, texts[0]))
+        plot.title = " | ".join(text for _, text in dict.fromkeys(titles) if text) or None
 
 
 def _heads_all(heading: Heading, plots: Iterable[Axes]) -> bool:
@@ -146,13 +148,18 @@ def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
         plot.unread.add("added artists")
 
 
-def _add_layers(plot: Plot, axes: Axes) -> None:
+def layers_in(axes: Axes) -> dict[Layer, list[Artist]]:
+    """Return each layer's visible artists."""
     layers: dict[Layer, list[Artist]] = defaultdict(list)
     for artist in axes.get_children():
         if isinstance(origin := ORIGINS.get(artist), Layer) and is_shown(artist):
             layers[origin].append(artist)
+    return layers
+
+
+def _add_layers(plot: Plot, axes: Axes) -> None:
     found = []
-    for layer, artists in layers.items():
+    for layer, artists in layers_in(axes).items():
         if _checksum(artists) == layer.checksum:
             plot.unread.update(layer.unread)
             found += [_KINDS[kind](**fields) for kind, fields in layer.parts]

@@ -163,7 +163,7 @@ class Layer(Decoration):
 
 @dataclass(eq=False)
 class Heading(Decoration):
-    """A title, facet, axis label (`x` or `y`) or legend, outside the plots whose panels list it."""
+    """A `title`, `row` or `column` heading, label of `x` or `y`, or `legend`, for the plots whose panels list it."""
 
     role: str
     texts: list[str] = field(default_factory=list)

@@ -49,7 +49,11 @@ def _note_errors(call: PlotCall) -> None:
         middle, low, high = (floats(rows[along + end]) for end in ("", "min", "max"))
         distances = np.column_stack([difference(middle, low), difference(high, middle)])
         has_any = np.isfinite(distances).any()
-        errors = notes.Errors(floats(rows[["x", "y"]]), {f"{along}_error": distances})
+        points = floats(rows[["x", "y"]])
+        if "edge" in rows:
+            # On a log axis, a bar's middle is not the position that it stands for.
+            points[:, "xy".index(call.owner.orient)] = rows["edge"] + rows["width"] / 2
+        errors = notes.Errors(points, {f"{along}_error": distances})
         mark(call.drawn, errors if has_any else notes.Decoration())
 
 

@@ -31,7 +31,7 @@ def _set_titles(set_titles: Callable[..., Any], grid: Any, /, *arguments: Any, *
     with ignoring_errors():
         if grid._margin_titles:
             for text, row in zip(grid._margin_titles_texts, grid.axes, strict=False):
-                note_heading(text, "facet", row)
+                note_heading(text, "row", row)
             for column in grid.axes.T if grid.col_names else ():
-                note_heading(column[0].title, "facet", column)
+                note_heading(column[0].title, "column", column)
     return result

@@ -1,6 +1,7 @@
 """Which group of rows each of seaborn's artists draws."""
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -32,25 +33,35 @@ class Group:
 GROUPS: WeakKeyDictionary[Any, list[Group]] = WeakKeyDictionary()
 # What to call with a plotter and each further group that it draws.
 ON_DRAWN: WeakKeyDictionary[Any, Callable[[Any, Group], None]] = WeakKeyDictionary()
+# The column of each variable of the latest relplot.
+_grid_names: ContextVar[dict[str, Any]] = ContextVar("grid_names")
 
 
 def install(seaborn: ModuleType) -> None:
     wrap(seaborn._base.VectorPlotter, "iter_data", _iterate_groups)
+    wrap(seaborn.relational._RelationalPlotter, "assign_variables", _assign_variables)
     watch(seaborn.relational._ScatterPlotter, "plot", "scatter", _note_scatter)
 
 
 def title_of(plotter: Any, *variables: str) -> str | None:
     """Return the names of the columns that are mapped to these variables."""
-    given = {variable: plotter.variables.get(variable) for variable in variables}
-    # Figure-level functions rename their columns.
-    named = (str(name) for variable, name in given.items() if name not in (None, f"_{variable}"))
-    return ", ".join(dict.fromkeys(named)) or None
+    given = ((variable, plotter.variables.get(variable)) for variable in variables)
+    # relplot draws each facet with a plotter of its own, from renamed columns.
+    named = (_grid_names.get({}).get(variable) if name == f"_{variable}" else name for variable, name in given)
+    return ", ".join(dict.fromkeys(str(name) for name in named if name is not None)) or None
 
 
 def unscaled(axes: Any, axis: str, positions: Any) -> Floats:
     """Undo an axis's scale. seaborn works on the logarithms of what it draws on a log axis."""
     transform = getattr(axes, f"{axis}axis").get_transform()
     return floats(positions) if transform.is_affine else round_off(transform.inverted().transform(floats(positions)))
+
+
+def _assign_variables(assign: Callable[..., Any], plotter: Any, data: Any = None, variables: Any = None) -> Any:
+    result = assign(plotter, data, variables or {})
+    if variables and "col" in variables:
+        _grid_names.set(dict(plotter.variables))
+    return result
 
 
 def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: Any, **options: Any) -> Iterator[Any]:
