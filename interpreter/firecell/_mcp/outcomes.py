@@ -156,7 +156,7 @@ def _result_data(result: Result, room: int) -> _Data:
 
 def _shortened(whole: Table | Chart, most: int) -> Table | Chart:
     if isinstance(whole, Table):
-        return replace(whole, rows=whole.rows[:most], last_rows=whole.last_rows[-most:][:most], truncated=True)
+        return replace(whole, rows=whole.rows[:most], last_rows=[], truncated=True)
     return replace(
         whole, axes=[replace(axes, series=[_downsampled(one, most) for one in axes.series]) for axes in whole.axes]
     )

@@ -14,7 +14,7 @@ from firecell._models.text.markup import html_to_text
 from firecell._models.text.notices import limit_lines, loss_list, network_lines
 from firecell._models.text.parts import GAP, USEFUL_CHARS, Part, share_room, text_part
 from firecell._models.text.printed import plain, without_repeated_warnings
-from firecell._models.text.tables import table_text
+from firecell._models.text.tables import prefers_own_text, table_text
 from firecell._models.text.tracebacks import folded_message, folded_traceback
 from firecell_guest._wire import WIDGET_MIME
 
@@ -137,8 +137,7 @@ def _headed(outputs: list[TextEvent], warnings: set[str]) -> list[tuple[str, str
 
 
 def _result_part(result: Result, max_chars: int) -> Part:
-    # NumPy's own text is short, and follows its print options.
-    if (table := result.table) and table.origin != "numpy":
+    if (table := result.table) and not prefers_own_text(table, result.text):
         return Part(table_text(table), lambda room: table_text(table, room))
     if (chart := result.chart) and (text := chart_text(chart, max_chars)):
         return Part(text, lambda room: chart_text(chart, room))
