@@ -119,7 +119,8 @@ def test_lines_across_plotly_and_altair_plots_are_guides():
         (axes,) = (chart := chart_of(figure)).axes
         assert [(guide.axis, guide.value) for guide in axes.guides] == [("y", 4)]
         assert (len(axes.series), axes.unread, chart.unread) == (1, [], [])
-    assert chart_of(px.bar(ROWS, x="kind", y="n").add_vline(0.5)).unread == ["shape"]
+    (axes,) = chart_of(px.bar(ROWS, x="kind", y="n").add_vline(0.5)).axes
+    assert (axes.guides[0].value, [(tick.value, tick.label) for tick in axes.x_ticks]) == (0.5, [(0, "a"), (1, "b")])
 
 
 def test_facets_are_plots_with_their_titles():
@@ -142,9 +143,7 @@ def test_second_axes_are_twins():
 @pytest.mark.parametrize(
     ("figure", "name"),
     [
-        (lambda: px.sunburst(ROWS, path=["kind"]), "sunburst"),
-        (lambda: px.area(ROWS, x="kind", y="n", color="side", groupnorm="percent"), "normalised stack"),
-        (lambda: go.Figure(go.Scatter(x=[0, 1, 1], y=[0, 0, 1], fill="toself")), "shape"),
+        (lambda: go.Figure(go.Scattersmith(real=[1], imag=[1])), "scattersmith"),
         (lambda: alt.Chart(ROWS).transform_sample(2).mark_bar().encode(x="n"), "transformed data"),
         (lambda: bars().transform_filter("datum.n > 2 || datum.n < 2"), "transformed data"),
         (lambda: bars().transform_filter("datum.n == '2'"), "transformed data"),

@@ -1,4 +1,4 @@
-"""The numbers that Plotly and Vega-Lite leave to the browser, worked out by the rules that each follows there."""
+"""The numbers that Vega-Lite leaves to the browser, worked out by the rules that it follows there."""
 
 import math
 from dataclasses import dataclass
@@ -75,15 +75,6 @@ def to_shares(layers: list[Series], whole: float) -> None:
         layer.columns[along] = floats(own) / floats(sums.reindex(own.index)) * whole
 
 
-def plotly_bins(values: Floats, wanted: int | None, given: dict[str, float]) -> Bins:
-    low, high = values.min(), values.max()
-    if low == high and "size" not in given:
-        raise Unreadable("histogram")
-    size = given.get("size") or _round_size((high - low) / wanted if wanted else _rough_size(values))
-    start = given["start"] if "start" in given else _plotly_start(values, size)
-    return Bins(start, given.get("end", start + size * (1 + math.floor((high - start) / size))), size)
-
-
 def vega_bins(values: Floats, given: dict[str, Any]) -> Bins:
     if given.keys() - {"maxbins", "step", "extent"}:
         raise Unreadable("histogram")
@@ -94,42 +85,6 @@ def vega_bins(values: Floats, given: dict[str, Any]) -> Bins:
     start -= size if low < start else 0
     count = math.ceil((math.ceil(high / size) * size - start) / size)
     return Bins(start, start + max(1, count) * size, size)
-
-
-def _rough_size(values: Floats) -> float:
-    """Choose a bin size that is wide enough for the spread of the data, and no finer than the data are."""
-    steps = np.diff(np.sort(values))
-    finest = steps[steps > np.ptp(values) / (len(values) - 1) / 1e4].min()
-    power = _power_below(finest)
-    resolution = power * max(factor for factor in (0.9, 1.9, 4.9, 9.9) if factor <= max(finest / power, 0.9))
-    return float(max(resolution, 2 * values.std() / len(values) ** 0.4))
-
-
-def _round_size(rough: float) -> float:
-    power = _power_below(rough)
-    return power * next((factor for factor in (2, 5) if factor > rough / power), 10)
-
-
-def _power_below(number: float) -> float:
-    # Not log10, which rounds differently from the browser's quotient.
-    return float(10.0 ** math.floor(math.log(number) / math.log(10)))
-
-
-def _plotly_start(values: Floats, size: float) -> float:
-    """Choose a round number below the data, moved if many values would lie on the edges of bins."""
-    low, high = float(values.min()), float(values.max())
-    start = (math.ceil((low - (high - low) * 1e-4) / size) - 1) * size
-    if (values % 1 == 0).all():
-        if size < 1:
-            return low - size / 2
-        return start - 0.5 + (size if start - 0.5 + size < low else 0)
-
-    def on_edge(some: Any) -> Any:
-        return np.fmod(1 + (some - start) * 100 / size, 100) < 2
-
-    if on_edge(values + size / 2).mean() < 0.1 and (on_edge(values).mean() > 0.3 or on_edge(low) or on_edge(high)):
-        return start + size / 2 if start + size / 2 < low else start - size / 2
-    return start
 
 
 def _vega_size(span: float, most: int) -> float:

@@ -1,156 +1,181 @@
-"""A Plotly specification as a chart: which traces share axes, and what the axes and plots are called."""
+"""A Plotly specification as a chart. Whatever no reader accounts for is named as unread."""
 
-import contextlib
-import math
-from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
 
-from firecell_guest._results.charts.model import Axis, Chart, Plot, Series, Unreadable, guide
-from firecell_guest._results.charts.plotly.traces import Trace, TraceReader, is_horizontal, read_pie
-from firecell_guest._results.charts.plotly.values import array, on_scale, plain, scale_of
-from firecell_guest._results.charts.statistics import to_shares
+import numpy as np
+import pandas as pd
 
-_SCALES = {"date": "datetime", "multicategory": "category", "category": "category", "linear": "linear", "log": "log"}
-_ON_AXES = {"scatter", "scattergl", "bar", "histogram", "box", "heatmap", "violin", "contour", "image", "candlestick"}
+from firecell_guest._results.charts.model import Annotations, Axis, Chart, Plot, Series
+from firecell_guest._results.charts.plotly import bars, distributions, grids, histograms, points, tables, wholes
+from firecell_guest._results.charts.plotly.attributes import Spec, Trace
+from firecell_guest._results.charts.plotly.headings import take_headings
+from firecell_guest._results.charts.plotly.labels import or_unread
+from firecell_guest._results.charts.plotly.legends import Legends
+from firecell_guest._results.charts.plotly.overlays import Overlays, add_scene_notes
+from firecell_guest._results.charts.plotly.subplots import Figure, Subplot
+
+_Reader = Callable[[Trace, Subplot], list[Series]]
+_TYPES: dict[_Reader, str] = {
+    points.read_scatter: (
+        "scatter scattergl scatter3d scatterpolar scatterpolargl scatterternary scattergeo scattermap scattermapbox"
+    ),
+    bars.read_bars: "bar barpolar funnel waterfall",
+    bars.read_candlesticks: "candlestick ohlc",
+    histograms.read_histogram: "histogram",
+    histograms.read_histogram_2d: "histogram2d histogram2dcontour",
+    distributions.read_boxes: "box",
+    distributions.read_violins: "violin",
+    grids.read_grid: "heatmap contour",
+    grids.read_surface: "surface",
+    grids.read_mesh: "mesh3d",
+    grids.read_volume: "isosurface volume",
+    grids.read_vectors: "cone quiver",
+    grids.read_regions: "choropleth choroplethmap choroplethmapbox",
+    wholes.read_pie: "pie funnelarea",
+    wholes.read_hierarchy: "sunburst treemap icicle",
+    wholes.read_sankey: "sankey",
+    tables.read_table: "table",
+    tables.read_parallel: "parcoords parcats",
+    tables.read_indicator: "indicator",
+}
+_READERS = {kind: reader for reader, kinds in _TYPES.items() for kind in kinds.split()}
 _LAYOUT_EXTRAS = {"images": "image", "updatemenus": "controls", "sliders": "controls"}
 
 
-def read_plotly(figure: dict[str, Any]) -> Chart:
-    return _FigureReader(figure).read()
+def read_plotly(spec: Spec) -> Chart:
+    with np.errstate(all="ignore"):
+        return _FigureReader(spec).read()
 
 
 class _FigureReader:
-    def __init__(self, figure: dict[str, Any]) -> None:
-        self._layout = figure.get("layout", {})
-        self._traces = [{"type": "scatter", **one} for one in figure["data"] if one.get("visible", True) is True]
-        self._notes = [note for note in self._layout.get("annotations", []) if note.get("visible", True)]
-        self._shapes = [shape for shape in self._layout.get("shapes", []) if shape.get("visible", True) is True]
-        self._headings: list[dict[str, Any]] = []
-        self._unread = {name for key, name in _LAYOUT_EXTRAS.items() if self._layout.get(key)}
-        if figure.get("frames"):
-            self._unread.add("other frames")
-        if any(one.get("visible") == "legendonly" for one in figure["data"]):
-            self._unread.add("hidden series")
+    def __init__(self, spec: Spec) -> None:
+        self._figure = Figure(spec)
+        self._layout = self._figure.layout
+        self._legends = Legends(self._figure)
+        self._chart = Chart(self._layout.text("title.text"), [], {"other frames"} if spec.get("frames") else set())
+        self._matrix_axes: dict[Subplot, tuple[Axis, Axis]] = {}
 
     def read(self) -> Chart:
-        groups: dict[Any, list[Trace]] = defaultdict(list)
-        for place, trace in enumerate(self._traces):
-            groups[_axis_ids(trace) if trace["type"] in _ON_AXES else place].append(trace)
-        plots: list[Plot] = []
-        homes = []
-        for key, traces in groups.items():
-            plot = self._on_axes(key, traces) if isinstance(key, tuple) else self._alone(traces[0])
-            homes.append(
-                tuple(self._axis(one).get("overlaying", one) for one in key) if isinstance(key, tuple) else key
-            )
-            plot.twin_of = first if (first := homes.index(homes[-1])) < len(plots) else None
-            plots.append(plot)
-        title = plain(self._layout.get("title"))
-        if len(set(homes)) == 1 and not plots[0].title:
-            plots[0].title, title = title, None
-        if any(note not in self._headings for note in self._notes):
-            self._unread.add("text")
-        if self._shapes:
-            self._unread.add("shape")
-        return Chart(title, plots, self._unread)
+        figure, chart = self._figure, self._chart
+        if not figure.subplots:
+            figure.on_axes("x", "y")
+        for key, subplot in list(figure.subplots.items()):
+            if subplot.traces and subplot.traces[0].type == "splom":
+                self._read_matrix(subplot)
+                if not subplot.plot.unread:
+                    del figure.subplots[key]
+            else:
+                self._read_traces(subplot)
+        self._read_overlays()
+        for subplot in figure.subplots.values():
+            self._describe_axes(subplot)
+            chart.plots.append(subplot.plot)
+        self._relate_plots()
+        self._legends.add_the_rest(chart)
+        if subtitle := self._layout.text("title.subtitle.text"):
+            chart.annotations.insert(0, Annotations([subtitle]))
+        if any(trace.get("visible") == "legendonly" for trace in figure.traces):
+            chart.unread.add("hidden series")
+        chart.unread |= {name for key, name in _LAYOUT_EXTRAS.items() if self._layout.items(key)}
+        self._layout.skip("barnorm", "hiddenlabels")
+        chart.unread |= self._layout.unread()
+        return chart
 
-    def _alone(self, trace: Trace) -> Plot:
-        domain = trace.get("domain", {})
-        plot = Plot(plain(trace.get("title")) or self._take_heading(domain.get("x", (0, 1)), domain.get("y", (0, 1))))
-        if trace["type"] == "pie" and trace.keys() & {"labels", "values"} and not self._layout.get("hiddenlabels"):
-            plot.series.append(read_pie(trace))
-        else:
-            plot.unread.add(trace["type"])
-        return plot
+    def _read_traces(self, subplot: Subplot) -> None:
+        plot = subplot.plot
+        read: dict[Trace, list[Series]] = {}
+        for trace in subplot.traces:
+            if trace.type not in _READERS:
+                plot.unread.add(trace.type)
+                self._legends.name(trace, [])
+            elif trace.get("opacity") != 0 or trace.type == "bar":
+                others = len(plot.shapes) + len(plot.annotations)
+                with or_unread(plot, trace.type):
+                    read[trace] = _READERS[trace.type](trace, subplot)
+                    plot.annotations += [Annotations([title])] if (title := tables.own_title(trace)) else []
+                    plot.unread |= self._left_over(trace)
+                if trace not in read or len(plot.shapes) + len(plot.annotations) > others:
+                    self._legends.name(trace, [])
+        bars.arrange_bars(subplot, read)
+        for trace, found in read.items():
+            if found := list(filter(_has_marks, found)):
+                self._legends.name(trace, found)
+                plot.series += found
+        if plot.projection == "geo" and not (plot.series or plot.shapes or plot.annotations or plot.unread):
+            plot.unread.add("map outlines")
 
-    def _on_axes(self, ids: tuple[str, str], traces: list[Trace]) -> Plot:
-        x, y = (Axis(self._label(one), self._scale(one)) for one in ids)
-        reader = TraceReader(self._layout, self._traces, traces, {"x": x.scale, "y": y.scale})
-        heading = self._take_heading(*(self._axis(one).get("domain", (0, 1)) for one in ids))
-        plot = Plot(heading, x, y, unread=reader.unread)
-        for trace in traces:
-            try:
-                plot.series.append(reader.read(trace))
-            except Unreadable as unreadable:
-                plot.unread.add(str(unreadable))
-            except Exception:
-                plot.unread.add(trace["type"])
-        if self._layout.get("barnorm"):
-            self._normalise(plot, traces)
-        plot.series += self._take_guides(dict(zip("xy", ids, strict=True)), {"x": x.scale, "y": y.scale})
-        if any("ticktext" in self._axis(one) for one in ids):
-            plot.unread.add("tick labels")
-        return plot
+    def _left_over(self, trace: Trace) -> set[str]:
+        return {"colour bar" if name.endswith("coloraxis") else name for name in trace.unread()}
 
-    def _normalise(self, plot: Plot, traces: list[Trace]) -> None:
-        drawn = [trace for trace in traces if trace["type"] in ("bar", "histogram")]
-        bars = [series for series in plot.series if series.type in ("bar", "histogram")]
-        is_one_stack = self._layout.get("barmode") in ("stack", "relative") and len(bars) == len(drawn)
-        try:
-            if not is_one_stack or len({trace.get("offsetgroup") for trace in drawn}) > 1:
-                raise Unreadable("normalised stack")
-            to_shares(bars, 100 if self._layout["barnorm"] == "percent" else 1)
-        except Unreadable as unreadable:
-            plot.series = [series for series in plot.series if series not in bars]
-            plot.unread.add(str(unreadable))
+    def _read_matrix(self, subplot: Subplot) -> None:
+        (trace,) = subplot.traces
+        with or_unread(subplot.plot, "splom"):
+            for ids, (x, y, series) in tables.read_matrix(trace, subplot).items():
+                cell = self._figure.on_axes(*ids)
+                cell.domain = None
+                cell.plot.series.append(series)
+                self._matrix_axes.setdefault(cell, (x, y))
+                self._legends.name(trace, [series])
+            self._chart.unread |= self._left_over(trace) | subplot.plot.unread
+            subplot.plot.unread = set()
 
-    def _take_guides(self, ids: dict[str, str], scales: dict[str, str]) -> list[Series]:
-        guides = []
-        for shape in self._shapes.copy():
-            for name, other in ("xy", "yx"):
-                value, scale = shape.get(f"{name}0"), scales[name]
-                is_across = shape.get(f"{other}ref") in ("paper", f"{ids[other]} domain")
-                is_level = shape.get(f"{name}ref", name) == ids[name] and value == shape.get(f"{name}1")
-                # Off a linear axis, a number may be a position and not a value.
-                is_value = isinstance(value, str) or (value is not None and scale in ("linear", "datetime"))
-                if shape.get("type") == "line" and is_across and is_level and is_value:
-                    label = plain(shape.get("label")) or plain(shape.get("name"))
-                    with contextlib.suppress(ValueError):
-                        guides.append(guide(name, on_scale(array([value]), scale), label))
-                        self._shapes.remove(shape)
-        return guides
+    def _read_overlays(self) -> None:
+        subplots = list(self._figure.subplots.values())
+        overlays, outside = Overlays(self._figure, self._chart), Plot(unread=self._chart.unread)
+        for note in take_headings(subplots, self._layout.items("annotations")):
+            with or_unread(outside, "text"):
+                overlays.add_note(note)
+        for shape in self._layout.items("shapes") + self._layout.items("selections"):
+            with or_unread(outside, "shape"):
+                overlays.add_shape(shape)
+        for subplot in subplots:
+            if subplot.plot.projection == "3d":
+                add_scene_notes(subplot)
+            if subplot.traces and (title := tables.own_title(subplot.traces[0])) and not subplot.plot.title:
+                subplot.plot.title, subplot.plot.annotations = title, subplot.plot.annotations[1:]
 
-    def _axis(self, axis_id: str) -> dict[str, Any]:
-        return dict(self._layout.get(f"{axis_id[0]}axis{axis_id[1:]}", {}))
+    def _describe_axes(self, subplot: Subplot) -> None:
+        plot = subplot.plot
+        for name, scale in subplot.scales.items():
+            axis = scale.axis()
+            if subplot in self._matrix_axes:
+                own = self._matrix_axes[subplot][name == "y"]
+                axis.label, axis.scale = axis.label or own.label, own.scale
+            elif name in subplot.ids:
+                axis.label = axis.label or self._shared_label(subplot.ids[name])
+            setattr(plot, name, axis)
+            with or_unread(plot, "tick labels"):
+                scale.add_ticks(plot, name)
+        if plot.projection == "polar" and subplot.scales["x"].is_numeric:
+            plot.x.unit = points.angle_unit(subplot)
 
-    def _label(self, axis_id: str) -> str | None:
-        axis = self._axis(axis_id)
-        return plain(axis.get("title")) or plain(self._axis(axis.get("matches") or axis_id).get("title"))
+    def _shared_label(self, axis_id: str) -> str | None:
+        """Return the title of the axis that this one matches, as facets have one title for all."""
+        return self._figure.scale(self._figure.leader_of(axis_id)).axis().label
 
-    def _scale(self, axis_id: str) -> str:
-        axis, name = self._axis(axis_id), axis_id[0]
-        if axis.get("type") in _SCALES:
-            return _SCALES[axis["type"]]
-        template = self._layout.get("template", {}).get("layout", {})
-        strict = {**template, **self._layout, **axis}.get("autotypenumbers") == "strict"
-        for trace in self._traces:
-            if axis_id in _axis_ids(trace) and trace["type"] in _ON_AXES:
-                is_across = (name == "y") == is_horizontal(trace)
-                if name in trace and (values := array(trace[name])).size:
-                    if trace["type"] == "histogram" and not is_across:
-                        return "linear"
-                    is_nested = values.ndim == 2 and (is_across or trace["type"] == "heatmap")
-                    return "category" if is_nested else scale_of(values, strict)
-                if trace["type"] == "box" and is_across and "q1" not in trace:
-                    return "category"
-        return "linear"
-
-    def _take_heading(self, across: Any, up: Any) -> str | None:
-        """Find a subplot's title: an annotation at the middle of its top edge or, for a row, at its right."""
-        on_paper = [note for note in self._notes if note.get("xref") == note.get("yref") == "paper"]
-        rows = [note for note in on_paper if note.get("textangle") == 90 and note.get("xanchor") == "left"]
-        above = [note for note in on_paper if note.get("yanchor") == "bottom" and _is_at(note, "x", sum(across) / 2)]
-        # In a grid of facets, a column has one title for all its rows.
-        is_column_title = rows and len(above) == 1
-        found = [note for note in above if is_column_title or _is_at(note, "y", up[1])]
-        found += [note for note in rows if _is_at(note, "y", sum(up) / 2)]
-        self._headings += found
-        return ", ".join(filter(None, map(plain, found))) or None
+    def _relate_plots(self) -> None:
+        """Find the plots that are drawn over or inside others. The title of a figure with one plot is that plot's."""
+        firsts: dict[object, int] = {}
+        subplots = list(self._figure.subplots.values())
+        for place, subplot in enumerate(subplots):
+            home = tuple(map(self._figure.base_of, subplot.ids.values())) or place
+            if (first := firsts.setdefault(home, place)) != place:
+                subplot.plot.twin_of = first
+            elif subplot.domain:
+                subplot.plot.inset_of = next((at for at in firsts.values() if _is_inside(subplot, subplots[at])), None)
+        if len(firsts) == 1 and not subplots[0].plot.title:
+            subplots[0].plot.title, self._chart.title = self._chart.title, None
 
 
-def _is_at(note: dict[str, Any], name: str, place: float) -> bool:
-    return name in note and math.isclose(note[name], place, abs_tol=1e-6)
+def _has_marks(series: Series) -> bool:
+    """Tell whether a series has any point with a place. One that has none is there for its entry in the legend."""
+    places = [series.columns[name] for name in "xy" if name in series.columns]
+    return series.size > 0 and all(not pd.isna(one[0]) or not pd.isna(one).all() for one in places)
 
 
-def _axis_ids(trace: Trace) -> tuple[str, str]:
-    return trace.get("xaxis", "x"), trace.get("yaxis", "y")
+def _is_inside(inner: Subplot, outer: Subplot) -> bool:
+    if not inner.domain or not outer.domain or inner.domain == outer.domain:
+        return False
+    return all(
+        outer.domain[name][0] <= low and high <= outer.domain[name][1] for name, (low, high) in inner.domain.items()
+    )
