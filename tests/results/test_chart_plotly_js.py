@@ -12,7 +12,6 @@ from support import REPOSITORY
 from support.browser import CHROMIUM
 from support.chart import chart_of
 
-
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="plotly.js runs in Chromium, which is not on PATH")
 
 SAMPLE = [1, 2, 2, 3, 4, 4, 5, 19]
