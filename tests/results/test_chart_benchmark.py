@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from support import REPOSITORY
 from support.chart import chart_of, new_axes
-from support.chart_truths import judge
 
 # The libraries warn of each other's deprecations.
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -18,6 +17,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def cases(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "benchmarks/charts")
     return importlib.import_module("cases")
+
+
+@pytest.fixture
+def judge(cases):
+    return importlib.import_module("truths").judge
 
 
 def spoilt(series):
@@ -35,7 +39,7 @@ def spoilt(series):
         yield replace(series, values=series.values[::-1])
 
 
-def test_every_everyday_plot_is_right_and_would_be_wrong_if_spoilt(cases):
+def test_every_everyday_plot_is_right_and_would_be_wrong_if_spoilt(cases, judge):
     namespace, verdicts, spoilt_verdicts = {}, Counter(), set()
     exec(cases.SETUP, namespace)
     new_axes()
@@ -98,7 +102,7 @@ def test_the_judge_of_galleries_finds_swapped_names_and_lost_text(rendering):
     )
 
 
-def test_a_series_left_out_is_wrong_unless_it_says_so(cases):
+def test_a_series_left_out_is_wrong_unless_it_says_so(cases, judge):
     truths = cases.LIBRARIES["matplotlib"]["plt.bar(['all'], [7])"]
     chart = chart_of(new_axes())
     assert judge(chart, truths) == "wrong"

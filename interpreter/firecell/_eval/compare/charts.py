@@ -29,6 +29,15 @@ def chart_data(chart: Chart) -> Json:
     return data
 
 
+def with_fields_of(data: Any, stored: Any) -> Any:
+    """Drop the fields that a stored chart lacks."""
+    if isinstance(data, dict) and isinstance(stored, dict):
+        return {name: with_fields_of(value, stored[name]) for name, value in data.items() if name in stored}
+    if isinstance(data, list) and isinstance(stored, list) and len(data) == len(stored):
+        return list(map(with_fields_of, data, stored))
+    return data
+
+
 def plotted_numbers(old: Chart, new: Chart) -> tuple[Json, Json]:
     """Return the numbers that two charts both give. What else they have depends on the version that read each."""
     sides: tuple[Json, Json] = {}, {}

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from firecell._eval.compare.charts import chart_data, plotted_numbers, specification
+from firecell._eval.compare.charts import chart_data, plotted_numbers, specification, with_fields_of
 from firecell._eval.compare.duckdb_tables import compare_box, is_box
 from firecell._eval.compare.findings import Findings
 from firecell._eval.compare.full_tables import compare_full_tables
@@ -94,8 +94,10 @@ def _compare_forms(old: Json, new: Json, findings: Findings) -> None:
     if (old_chart := _typed(old, CHART_MIME, Chart)) and (new_chart := _typed(new, CHART_MIME, Chart)):
         sides = chart_data(old_chart), chart_data(new_chart)
         if ("annotations" in old[CHART_MIME]) != ("annotations" in new[CHART_MIME]):
-            sides = plotted_numbers(old_chart, new_chart)
-            findings.note_not_compared("the names and places in a chart that an earlier firecell read")
+            sides = with_fields_of(sides[0], old[CHART_MIME]), with_fields_of(sides[1], old[CHART_MIME])
+            if sides[0] != sides[1]:
+                sides = plotted_numbers(old_chart, new_chart)
+                findings.note_not_compared("the names and places in a chart that an earlier firecell read")
         findings.add_mismatches("the chart", mismatches(*sides, findings.tolerances))
 
 
