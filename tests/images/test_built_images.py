@@ -44,6 +44,7 @@ env = {GREETING = "hi", PATH = "/opt/tools"}
 """
 # Of the default image's packages, a base has those that firecell wants but one.
 NOT_IN_BASE = "altair* *duckdb* msgspec* plotly* *polars* scikit_learn* scipy* sklearn statsmodels* seaborn* tests"
+NOT_IN_BASE += " vl_convert*"
 
 
 class Shop:

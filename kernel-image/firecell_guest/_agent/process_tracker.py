@@ -11,6 +11,7 @@ from pathlib import Path
 
 from firecell_guest._kernel.process_reports import ADDRESS, MAX_COMMAND_CHARS, shortened
 from firecell_guest._system import procfs
+from firecell_guest._system.renderer_command import RENDERER_COMMAND
 
 MAX_LISTED = 200
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.01, 0.1
@@ -57,7 +58,7 @@ class ProcessTracker:
         listed = [
             {"pid": pid if pid > 0 else None, "command": command, "is_running": pid > 0 and bool(_command_line(pid))}
             for pid, command in self._commands.items()
-            if command or pid not in self._perhaps_shells or _command_line(pid)
+            if command != RENDERER_COMMAND and (command or pid not in self._perhaps_shells or _command_line(pid))
         ]
         self._perhaps_shells.clear()
         omitted, self._commands, self._omitted = self._omitted, {}, 0

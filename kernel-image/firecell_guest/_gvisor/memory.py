@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from firecell_guest._system import procfs
+from firecell_guest._system.renderer_command import RENDERER_COMMAND
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # The next poll comes before the room that is left could be filled at this rate, so an idle sandbox seldom wakes.
@@ -55,7 +56,7 @@ class MemoryGuard:
             self._freed_at, self._bytes_after_kill = time.monotonic() + _FREEING_S, _used_bytes()
 
     def _kill_largest(self) -> None:
-        if pid := max(procfs.other_pids(), key=_resident_pages, default=None):
+        if pid := max(procfs.other_pids(), key=_rank, default=None):
             self.kills += 1
             self._killed.append(pid)
             procfs.send_signal(pid, signal.SIGKILL)
@@ -64,6 +65,11 @@ class MemoryGuard:
 def _used_bytes() -> int:
     """Return the memory of processes and files together. /proc/meminfo would make gVisor scan every page."""
     return (os.sysconf("SC_PHYS_PAGES") - os.sysconf("SC_AVPHYS_PAGES")) * _PAGE_BYTES
+
+
+def _rank(pid: int) -> tuple[bool, int]:
+    """Rank a process for being killed. The loss of a chart's renderer costs only the reading of that chart."""
+    return procfs.command_line(pid, _PAGE_BYTES) == RENDERER_COMMAND, _resident_pages(pid)
 
 
 def _resident_pages(pid: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 # Places in the result of `stat_fields`. The times include those of reaped children.
 PARENT, SESSION, THREADS, RESIDENT_PAGES = 1, 3, 17, 21
@@ -66,3 +67,16 @@ def set_oom_score(score: int, pid: int | str = "self") -> None:
     """Set how soon Linux ends a process for memory, unless it is gone or hidden."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
         file.write(b"%d" % score)
+
+
+@contextlib.contextmanager
+def sparing_others() -> Iterator[None]:
+    """Lower the out-of-memory score of every process, so that one started meanwhile is killed before any of them."""
+    scores = {pid: score for pid in pids() if (score := oom_score(pid)) > BEHIND_FORKS}
+    try:
+        for pid in scores:
+            set_oom_score(BEHIND_FORKS, pid)
+        yield
+    finally:
+        for pid, score in scores.items():
+            set_oom_score(score, pid)

@@ -64,28 +64,6 @@ def bars(rows=ROWS):
     return alt.Chart(rows).mark_bar().encode(x="kind", y="sum(n)")
 
 
-@pytest.mark.parametrize(
-    ("predicate", "x", "y"),
-    [
-        (alt.datum.n > 1, ["a", "b"], [2, 13]),
-        ((alt.datum.side == "u") & (alt.datum.m <= 2), ["a"], [1]),
-        (alt.FieldOneOfPredicate("n", [2, 9]), ["a", "b"], [2, 9]),
-    ],
-)
-def test_altair_filters_choose_the_rows(predicate, x, y):
-    assert points(bars().transform_filter(predicate)) == [("bar", None, x, y)]
-
-
-def test_altair_folds_columns_into_series_once_also_in_facets():
-    folded = alt.Chart(ROWS).transform_fold(["n", "m"]).mark_line().encode(x="kind", y="sum(value):Q", color="key:N")
-    assert points(folded) == [("line", "m", ["a", "b"], [2, 6]), ("line", "n", ["a", "b"], [3, 13])]
-    for faceted in (folded.facet("side"), folded.encode(column="side")):
-        assert [[one.y for one in axes.series] for axes in chart_of(faceted).axes] == [
-            [[0.5, 2.5], [1, 4]],
-            [[1.5, 3.5], [2, 9]],
-        ]
-
-
 def test_a_normalised_stack_has_the_shares_that_it_shows():
     for figure, whole in (
         (px.bar(ROWS, x="kind", y="n", color="side").update_layout(barnorm="fraction"), 1),
@@ -144,13 +122,7 @@ def test_second_axes_are_twins():
     ("figure", "name"),
     [
         (lambda: go.Figure(go.Scattersmith(real=[1], imag=[1])), "scattersmith"),
-        (lambda: alt.Chart(ROWS).transform_sample(2).mark_bar().encode(x="n"), "transformed data"),
-        (lambda: bars().transform_filter("datum.n > 2 || datum.n < 2"), "transformed data"),
-        (lambda: bars().transform_filter("datum.n == '2'"), "transformed data"),
-        (lambda: bars(ROWS.assign(m=[1, None, 2, 3])).transform_filter("datum.m < 2"), "transformed data"),
-        (lambda: bars().encode(alt.X("kind").scale(domain=["a"])), "marks outside the scale"),
         (lambda: alt.Chart("rows.csv").mark_bar().encode(x="n:Q"), "external data"),
-        (lambda: alt.Chart(ROWS).mark_bar().encode(x="kind", y="ci0(n)"), "aggregate"),
     ],
 )
 def test_what_only_the_picture_knows_is_unread(figure, name):

@@ -40,7 +40,7 @@ def send_variables(host: socket.socket, job: Job, on_end: Callable[[bool], None]
     def try_in_forks() -> Progress | None:
         """Finish, or return what the kernel needs to know to do so."""
         with contextlib.ExitStack() as later:
-            with saver.sparing_others():
+            with procfs.sparing_others():
                 if _run_savers(job, progress := Progress(), sender, later):
                     return progress
             finish(progress)
@@ -54,7 +54,7 @@ def send_variables(host: socket.socket, job: Job, on_end: Callable[[bool], None]
     with without_collections():
         if progress := _with_kernel_stopped(try_in_forks) if has_threads else try_in_forks():
             sender.start_again()
-            with saver.sparing_others():
+            with procfs.sparing_others():
                 try:
                     run_in_kernel(job, progress, sender)
                 except MemoryError:

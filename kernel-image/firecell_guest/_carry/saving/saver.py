@@ -10,7 +10,7 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
@@ -56,19 +56,6 @@ def fork(then: Callable[[int], object] = lambda _: None) -> int:
         return stopped.fork(fork_now)
     finally:
         stopped.restart()
-
-
-@contextlib.contextmanager
-def sparing_others() -> Iterator[None]:
-    """Lower the out-of-memory score of every process, so that a saver is killed before any of them."""
-    scores = {pid: score for pid in procfs.pids() if (score := procfs.oom_score(pid)) > procfs.BEHIND_FORKS}
-    try:
-        for pid in scores:
-            procfs.set_oom_score(procfs.BEHIND_FORKS, pid)
-        yield
-    finally:
-        for pid, score in scores.items():
-            procfs.set_oom_score(score, pid)
 
 
 def run_saver(job: Job, progress: Progress, sender: ChunkSender, is_wanted: bool, later: ExitStack) -> Failure | None:

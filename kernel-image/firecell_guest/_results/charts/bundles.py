@@ -8,7 +8,7 @@ from typing import Any
 from firecell_guest._results.charts.encoding import MAX_NUMBERS_IN_CHART, encode_chart
 from firecell_guest._results.charts.model import Chart
 from firecell_guest._results.charts.plotly.figure import read_plotly
-from firecell_guest._results.charts.vega.views import read_vega_lite
+from firecell_guest._results.charts.vega.chart import read_vega_lite
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 from firecell_guest._wire import CHART_MIME
 
