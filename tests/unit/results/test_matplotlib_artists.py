@@ -29,6 +29,7 @@ LINES = "mpl.collections.LineCollection"
         ("ax.bar([1, 2], 3, hatch=['/', 'x'])", {"hatch": ["/", "x"], "hex_colors": [], "widths": []}),
         ("ax.bar([0, 10], [5, 6], width=[10, 20], align='edge')", {"x": [0, 10], "widths": [10, 20]}),
         ("ax.hist([1, 2], 2, color='b')[2][0].set_facecolor('r')", {"counts": [1, 1], "hex_colors": [RED, BLUE]}),
+        ("ax.bar([1, 2], [5, 6], bottom=[0, np.nan])", {"y": [5, None]}),
         ("ax.stairs([3, 4], baseline=1)", {"counts": [3, 4], "baseline": [1, 1]}),
         (
             "ax.broken_barh([(1, 2), (5, 1)], (9, 2)); ax.set_yticks([10], ['job'])",
@@ -114,6 +115,11 @@ def test_a_series_holds_all_that_its_artists_show(code, expected):
 def test_a_3d_series_has_its_points_in_space_and_not_on_the_screen(code, expected):
     axes = whole(f"{code}; ax.set_zlabel('depth')", projection="3d", render=True)
     assert (fields(axes.series, [expected]), axes.projection, axes.z.label) == ([expected], "3d", "depth")
+
+
+def test_error_bars_in_3d_are_segments_with_no_label():
+    _, bars = whole("ax.errorbar([1], [2], [3], 0.5)", projection="3d").series
+    assert fields([bars], [["label", "z", "z2"]]) == [{"label": None, "z": [2.5], "z2": [3.5]}]
 
 
 def test_a_radar_chart_has_the_names_of_its_angles():

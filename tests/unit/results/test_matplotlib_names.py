@@ -69,6 +69,7 @@ def named(axes):
             "bins = ax.hist([1, 2, 2], 2)[2]; bins[1].set_color('r'); ax.legend([bins[1]], ['high'])",
             [(None, None, [1, None]), ("high", None, [None, 2])],
         ),
+        ("ax.legend([(ax.fill_between([0], [1]), *ax.plot([2]))], ['fit'])", [("fit", None, [1]), ("fit", None, [2])]),
         (COUNTS, [("p", "g", [1]), ("q", "g", [1, 1])]),
         (COUNTS + "ax.legend(labels=['No', 'Yes'], title='T')", [("No", "T", [1]), ("Yes", "T", [1, 1])]),
         ("frame.pivot(index='h', columns='g', values='a').plot.bar(ax=ax)", [("p", "g", [1, 3]), ("q", "g", [2, 4])]),

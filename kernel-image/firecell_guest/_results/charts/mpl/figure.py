@@ -1,5 +1,6 @@
 """A matplotlib figure as a chart."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,12 +51,14 @@ class _FigureReader:
         legends = dict(self._legends())
         for axes, plot in self._plots.items():
             self._start(axes, plot, Names(axes, legends))
-        Naming(self._readers).apply(list(legends))
+        with _unread_if_failing(self._chart, "legend"):
+            Naming(self._readers).apply(list(legends))
         marks = [mark for reader in self._readers.values() for mark in reader.marks]
         for axes in (axes for axes in self._parents if axes not in self._plots):
-            unread, words = read_color_bar(axes, marks)
-            self._chart.unread |= unread
-            _add_words(self._chart, words)
+            with _unread_if_failing(self._chart, "colour bar"):
+                unread, words = read_color_bar(axes, marks)
+                self._chart.unread |= unread
+                _add_words(self._chart, words)
         for axes, plot in self._plots.items():
             self._finish(axes, plot)
         for legend, owner in legends.items():
@@ -96,16 +99,15 @@ class _FigureReader:
         frame = {*titles, axes.patch, *axes.spines.values(), *axes._axis_map.values(), getattr(axes, "gridlines", None)}
         stand_ins = getattr(axes, "_axislines", {}).values()
         frame |= {*stand_ins, *axes.child_axes}
-        plot.unread.add("plot")
-        with ignoring_errors():
+        with _unread_if_failing(plot, "plot"):
             reader = PlotReader(axes, names)
             reader.read_marks([artist for artist in axes.get_children() if artist not in frame])
             self._readers[axes] = reader
-            plot.unread.remove("plot")
 
     def _finish(self, axes: Any, plot: Plot) -> None:
         if axes in self._readers:
-            self._readers[axes].finish(plot)
+            with _unread_if_failing(plot, "plot"):
+                self._readers[axes].finish(plot)
         order = list(self._plots)
         earlier = (order.index(twin) for twin in self._twins(axes))
         plot.twin_of = next((place for place in earlier if place < order.index(axes)), None)
@@ -154,6 +156,14 @@ class _FigureReader:
             self._chart.unread |= unread
         else:
             self._chart.unread.add("plot" if isinstance(artist, _AxesBase) else unread_name(artist))
+
+
+@contextlib.contextmanager
+def _unread_if_failing(owner: Chart | Plot, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        owner.unread.add(name)
 
 
 def _unread_axes(axes: Any, plot: Plot) -> str | None:

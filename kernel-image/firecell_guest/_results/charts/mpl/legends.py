@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,8 @@ class Entry:
     own_label: str = ""
     key: Any = None
     is_matched: bool = False
+    # The other artists of a handle that is a tuple.
+    companions: list[Any] = field(default_factory=list)
 
     @cached_property
     def look(self) -> tuple[Any, ...]:
@@ -47,14 +49,14 @@ class LegendReader:
         texts, noted = legend.get_texts(), ENTRIES.get(legend, [])
         self.is_whole = len(keys) == len(texts) == len(noted)
         boxes: list[Any] = legend.findobj(DrawingArea)
-        for (reference, own_label), key, drawn, box in zip(noted, keys, texts, boxes, strict=False):
+        for (reference, own_label, *others), key, drawn, box in zip(noted, keys, texts, boxes, strict=False):
             if not (text := shown_text(drawn)):
                 continue
             handle = reference and reference()
             handle = handle if getattr(handle, "axes", None) else None
             if any(map(is_shown, box.get_children())):
                 is_explained = isinstance(ORIGINS.get(key), notes.Decoration)
-                self.entries.append(Entry(text, title, handle, own_label, key, is_matched=is_explained))
+                self.entries.append(Entry(text, title, handle, own_label, key, is_explained, [one() for one in others]))
                 continue
             self.remarks.append(text)
             # seaborn heads the entries of each variable with a hidden stand-in.
@@ -103,8 +105,8 @@ class Names:
             labels.discard(None)
         return labels.pop() if len(labels) == 1 else None
 
-    def of_container(self, piece: Any) -> str | None:
-        return str(self._containers[piece].get_label()) if piece in self._containers else None
+    def of_container(self, piece: Any) -> object:
+        return self._containers[piece].get_label() if piece in self._containers else None
 
     def of_group(self, label: str | None) -> str | None:
         """Return a group's name in the legend, where seaborn lists a stand-in that the cell may have renamed."""

@@ -130,6 +130,8 @@ class MarkReader:
             y = source_data.y
         else:
             y = unless_redrawn(floats(origin.lengths), lengths, bases)
+            # A bar that stands on a gap is not drawn.
+            y = np.where(np.isnan(bases), np.nan, y)
             if source_data.y is not None:
                 y = np.where(np.isnan(source_data.y) & (lengths == 0), np.nan, y)
         series = Series("bar", None, {"x": x, "y": y}, {**direction(horizontal), "stacked": source_data.stacked})

@@ -24,11 +24,13 @@ class Naming:
 
     def __init__(self, plots: dict[Any, PlotReader]) -> None:
         self._plots = plots
+        self._plot_of: dict[Mark, PlotReader] = {}
         self._whole: dict[Mark, Entry] = {}
         self._by_element: dict[Mark, Any] = {}
         self._marks: dict[Any, list[Mark]] = defaultdict(list)
         for plot in plots.values():
             for mark in plot.marks:
+                self._plot_of[mark] = plot
                 for piece in mark.pieces:
                     self._marks[piece].append(mark)
 
@@ -54,13 +56,15 @@ class Naming:
         for entry in legend.entries:
             plot = entry.handle and self._plots.get(entry.handle.axes)
             entry.is_matched |= bool(plot and entry.handle in plot.unread_artists)
-            for mark in self._marks.get(entry.handle, ()):
+            for mark in dict.fromkeys(
+                mark for one in (entry.handle, *entry.companions) for mark in self._marks.get(one, ())
+            ):
                 if self._is_pointed_at(mark, entry):
                     pointed[mark].append(entry)
         groups: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
         for mark, entries in pointed.items():
             first = entries[0]
-            plot = self._plots[first.handle.axes]
+            plot = self._plot_of[mark]
             is_own = len(entries) == 1 and first.text == first.own_label
             if _is_group(mark):
                 groups[plot, mark.series.label, mark.series.type] += entries
@@ -77,8 +81,10 @@ class Naming:
 
     def _is_pointed_at(self, mark: Mark, entry: Entry) -> bool:
         """An artist that draws several groups has a key in the colour of one, and its own label is for them all."""
-        has_groups = mark.source_data.groups is not None or isinstance(notes.ORIGINS.get(entry.handle), notes.Described)
-        if not has_groups or len(self._marks[entry.handle]) == 1:
+        has_groups = mark.source_data.groups is not None or isinstance(
+            notes.ORIGINS.get(mark.pieces[0]), notes.Described
+        )
+        if not has_groups or len(self._marks.get(entry.handle, ())) == 1:
             return True
         return entry.text != entry.own_label and entry.color in mark.style.get("color", ())
 
@@ -90,7 +96,8 @@ class Naming:
         named = self._by_element.setdefault(mark, np.full(mark.series.size, None))
         places = {element: place for place, element in enumerate(mark.elements)}
         for entry in entries:
-            if (place := places.get(entry.handle)) is None:
+            handle = next((one for one in entry.companions if one in places), entry.handle)
+            if (place := places.get(handle)) is None:
                 # A box plot that is not filled has its label on a median.
                 place = _box_of_median(mark, entry)
             if place is not None and named[place] is None:
@@ -238,7 +245,7 @@ def _titled(mark: Mark, entry: Entry) -> Mark:
 
 
 def _box_of_median(mark: Mark, entry: Entry) -> int | None:
-    origin = notes.ORIGINS.get(entry.handle)
+    origin = notes.ORIGINS.get(entry.handle) if entry.handle in mark.pieces else None
     if (
         not isinstance(origin, notes.Boxes)
         or entry.own_label.startswith("_")

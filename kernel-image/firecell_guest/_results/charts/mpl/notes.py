@@ -215,8 +215,8 @@ class SourceData:
 
 ORIGINS: WeakKeyDictionary[Artist, Origin] = WeakKeyDictionary()
 SOURCE_DATA: WeakKeyDictionary[Artist, SourceData] = WeakKeyDictionary()
-# For each entry of a legend, the artist that it names and that artist's own label.
-ENTRIES: WeakKeyDictionary[Legend, list[tuple[ref[Artist] | None, str]]] = WeakKeyDictionary()
+# For each entry of a legend, the artist that it names, that artist's own label, and any others that share its key.
+ENTRIES: WeakKeyDictionary[Legend, list[tuple[ref[Artist] | None, str, *tuple[ref[Artist], ...]]]] = WeakKeyDictionary()
 # Figures made by pickle or deepcopy, whose artists have no notes.
 COPIES: WeakSet[Figure] = WeakSet()
 

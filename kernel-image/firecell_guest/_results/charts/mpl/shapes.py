@@ -88,6 +88,8 @@ def patch_shapes(axes: Any, patch: Any) -> list[Mark]:
     if isinstance(patch, patches.Rectangle) and not patch.angle:
         (left, bottom), (right, top) = patch.get_bbox().get_points()
         corners = round_off(floats([(left, bottom), (right, bottom), (right, top), (left, top)]))
+        if span := _span(corners, transform, axes):
+            return [span]
         return [_outline(corners, True, transform, axes)]
     parts = _few(geometry.outlines(patch.get_path()))
     return [_outline(own.transform(part), closed or patch.get_fill(), transform, axes) for part, closed in parts]
@@ -204,11 +206,18 @@ def _outline(given: Floats, is_closed: bool, transform: Any, axes: Any) -> Mark:
     on_side = (points[:, None] == bounds).any(axis=1).any(axis=1)
     if not (on_side.all() and (steps == 0).any(axis=1).all() and _fills_its_bounds(points, bounds)):
         return shape("polygon", points)
-    if len(placed := geometry.data_axes(transform, axes)) == 1:
-        other = given[:, "yx".index(placed)]
-        if other.min() <= 0 and other.max() >= 1:
-            return shape("span", bounds, placed)
-    return shape("rectangle", bounds)
+    return _span(given, transform, axes) or shape("rectangle", bounds)
+
+
+def _span(corners: Floats, transform: Any, axes: Any) -> Mark | None:
+    """Make a span of a rectangle that reaches across the whole plot."""
+    for name, own in (("x", axes.get_xaxis_transform()), ("y", axes.get_yaxis_transform())):
+        reach = corners[:, "yx".index(name)]
+        is_across = reach.min() <= 0 and reach.max() >= 1
+        if is_across and (transform is own or geometry.data_axes(transform, axes) == name):
+            ends = corners if transform is own else geometry.to_data(corners, transform, axes)
+            return shape("span", np.array([ends.min(axis=0), ends.max(axis=0)]), name)
+    return None
 
 
 def _fills_its_bounds(points: Floats, bounds: Floats) -> bool:

@@ -13,7 +13,7 @@ from matplotlib.markers import MarkerStyle
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.text import Annotation, Text
 
-from firecell_guest._results.charts.model import Column, objects
+from firecell_guest._results.charts.model import Column, floats, objects
 
 # By property, one value for each element or one for all. A colour is 0xrrggbb, or NO_COLOR.
 Style = dict[str, npt.NDArray[Any]]
@@ -140,16 +140,19 @@ def _paint(faces: Any, edges: Any) -> Style:
 
 
 def _line_style(line: Any) -> Style:
-    face, edge = (np.array([to_rgba(one)]) for one in (line.get_markerfacecolor(), line.get_markeredgecolor()))
-    style = _paint(face, edge)
+    shape = _marker_name(_marker_path(line._marker)) if _has_markers(line) else None
+    color = to_rgba(line.get_color())
     # A white line is the usual way to have a legend show only a marker.
-    if has_line(line) and not (_has_markers(line) and to_rgba(line.get_color())[:3] == (1, 1, 1)):
-        style = _paint([], np.array([to_rgba(line.get_color())]))
-        style["line_style"] = objects([_dashes(line._unscaled_dash_pattern)])
-    style["hatch"] = objects([""])
-    if _has_markers(line):
-        style["shape"] = objects([_marker_name(_marker_path(line._marker))])
-    return style
+    if has_line(line) and not (shape and color[:3] == (1, 1, 1)):
+        return _plain_style((0, 0, 0, 0), color, _dashes(line._unscaled_dash_pattern), shape)
+    return _plain_style(to_rgba(line.get_markerfacecolor()), to_rgba(line.get_markeredgecolor()), None, shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_style(face: Any, edge: Any, dashes: str | None, shape: str | None) -> Style:
+    named = {"hatch": "", "line_style": dashes, "shape": shape}
+    paint = _paint(floats([face]), floats([edge]))
+    return paint | {name: objects([value]) for name, value in named.items() if value is not None}
 
 
 def _collection_colors(collection: Any) -> tuple[Any, Any]:

@@ -40,14 +40,15 @@ def is_drawn(axis: Any) -> bool:
 
 def drawn_labels(axis: Any, minor: bool = False) -> dict[float, str]:
     """Return the labels in view by position, as they were last drawn. The user's formatter is not called again."""
-    if not is_drawn(axis):
+    drawn = vars(axis).get("minorTicks" if minor else "majorTicks", [])
+    if not is_drawn(axis) or not any(tick.label1.get_visible() or tick.label2.get_visible() for tick in drawn):
         return {}
     low, high = sorted(axis.get_view_interval())
     slack = (high - low) * 1e-10 if axis.get_scale() == "linear" else 0
     places = axis.get_minorticklocs() if minor else axis.get_majorticklocs()
     found: dict[float, str] = {}
     # The list keeps the spare ticks of earlier drawings, after those of the last.
-    for tick in vars(axis).get("minorTicks" if minor else "majorTicks", [])[: len(places)]:
+    for tick in drawn[: len(places)]:
         label = next(filter(has_text, (tick.label1, tick.label2)), None)
         if label and tick.get_visible() and low - slack <= tick.get_loc() <= high + slack:
             found.setdefault(float(tick.get_loc()), label.get_text())

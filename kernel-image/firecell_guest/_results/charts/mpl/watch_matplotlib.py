@@ -233,9 +233,14 @@ def _note_legend(call: PlotCall) -> None:
             ORIGINS[key] = ORIGINS[handle]
 
 
-def _entry(handle: Any) -> tuple[ref[Artist] | None, str]:
-    artist = next((one for one in cbook.flatten([handle]) if isinstance(one, Artist)), None)
-    return ref(artist) if artist else None, str(handle.get_label()) if isinstance(handle, Artist | Container) else ""
+def _entry(handle: Any) -> Any:
+    artists = [ref(one) for one in map(_first_artist, handle if type(handle) is tuple else [handle]) if one]
+    label = str(handle.get_label()) if isinstance(handle, Artist | Container) else ""
+    return next(iter(artists), None), label, *artists[1:]
+
+
+def _first_artist(handle: Any) -> Artist | None:
+    return next((one for one in cbook.flatten([handle]) if isinstance(one, Artist)), None)
 
 
 def _warn(_: Callable[..., None], message: str, category: type[Warning] | None = None) -> None:
