@@ -369,3 +369,17 @@ def test_a_chart_outlasts_a_spec_that_is_too_large_to_carry(box):
     code = "import plotly.graph_objects as go; go.Figure(go.Bar(x=['a'], y=[3]), {'meta': 'x' * 17 * 2**20})"
     run = box.run(code)
     assert (run.truncated, run.results[-1].chart.axes[0].series[0].y) == (True, [3])
+
+
+def test_a_figure_has_the_same_chart_in_a_fork(box):
+    box.run(
+        "import matplotlib.pyplot as plt, numpy as np\n"
+        "figure = plt.Figure(); ax = figure.add_subplot(121); grid = np.arange(4.0).reshape(2, 2)\n"
+        "ax.violinplot([1, 2, 4]); ax.boxplot([1, 2, 4], showmeans=True); ax.errorbar([1], [2], 1, uplims=True)\n"
+        "ax.contour(grid); ax.stem([1], [2]); ax.table([[1]], colLabels=['n']); ax.hist([1], histtype='step')\n"
+        "ax.legend([(ax.fill_between([0, 1], [1, 2]), *ax.plot([1]))], ['fit'])\n"
+        "figure.add_subplot(122, projection='3d').plot_surface(*np.indices((2, 2)), grid, cmap='jet');"
+    )
+    with box.fork()[0] as copy:
+        chart = only_result(copy, "figure").chart
+    assert (chart, [axes.unread for axes in chart.axes]) == (only_result(box, "figure").chart, [[], []])

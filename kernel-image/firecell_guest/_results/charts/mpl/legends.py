@@ -26,6 +26,8 @@ class Entry:
     is_matched: bool = False
     # The other artists of a handle that is a tuple.
     companions: list[Any] = field(default_factory=list)
+    # A key in several colours stands for no one of them.
+    has_one_color: bool = True
 
     @cached_property
     def look(self) -> tuple[Any, ...]:
@@ -54,9 +56,11 @@ class LegendReader:
                 continue
             handle = reference and reference()
             handle = handle if getattr(handle, "axes", None) else None
-            if any(map(is_shown, box.get_children())):
-                is_explained = isinstance(ORIGINS.get(key), notes.Decoration)
-                self.entries.append(Entry(text, title, handle, own_label, key, is_explained, [one() for one in others]))
+            if samples := list(filter(is_shown, box.get_children())):
+                entry = Entry(text, title, handle, own_label, key, companions=[one() for one in others])
+                entry.is_matched = isinstance(ORIGINS.get(key), notes.Decoration)
+                entry.has_one_color = len({styles.look_of(styles.style_of(one))[0] for one in samples}) == 1
+                self.entries.append(entry)
                 continue
             self.remarks.append(text)
             # seaborn heads the entries of each variable with a hidden stand-in.

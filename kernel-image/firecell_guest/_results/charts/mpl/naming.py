@@ -159,8 +159,9 @@ class Naming:
     def _match_looks(self, legend: LegendReader, marks: list[Mark]) -> None:
         keys: dict[Any, list[Entry]] = defaultdict(list)
         for entry in legend.entries:
-            if not entry.is_matched and entry.color is not None and entry.handle not in self._marks:
+            if not entry.is_matched and entry.has_one_color and entry.handle not in self._marks:
                 keys[entry.color].append(entry)
+        keys.pop(None, None)
         if not keys:
             return
         fits: list[tuple[Mark, Any, list[tuple[int, bool, Entry]]]] = []
