@@ -30,6 +30,10 @@ LINES = "mpl.collections.LineCollection"
         ("ax.bar([0, 10], [5, 6], width=[10, 20], align='edge')", {"x": [0, 10], "widths": [10, 20]}),
         ("ax.hist([1, 2], 2, color='b')[2][0].set_facecolor('r')", {"counts": [1, 1], "hex_colors": [RED, BLUE]}),
         ("ax.bar([1, 2], [5, 6], bottom=[0, np.nan])", {"y": [5, None]}),
+        ("ax.bar([1], 3, color='w'); ax.bar([1], 2, bottom=3)", {"y": [2], "base": [3], "stacked": False}),
+        ("ax.scatter([1], [2], s=0); ax.scatter([3], [4])", {"x": [3]}),
+        ("ax.fill_between([0, 1], [1, 2], color=['r', 'b'])", {"type": "area", "hex_colors": []}),
+        ("ax.pie([1, 2], labels=['a', 'b'])[1][0].set_text('z')", {"labels": ["z", "b"]}),
         ("ax.stairs([3, 4], baseline=1)", {"counts": [3, 4], "baseline": [1, 1]}),
         (
             "ax.broken_barh([(1, 2), (5, 1)], (9, 2)); ax.set_yticks([10], ['job'])",
@@ -206,6 +210,9 @@ def test_a_guide_between_two_categories_is_at_a_position():
         ("ax.add_artist(mpl.offsetbox.AnnotationBbox(mpl.offsetbox.OffsetImage([[1]]), (0, 0)))", "image"),
         ("ax.hexbin([1, 2], [1, 2], gridsize=2, bins=3)", "hexbin"),
         ("fig.add_artist(Line2D([0, 1], [0, 1]))", "line"),
+        ("ax.hexbin([1, 2], [1, 2], gridsize=2, mincnt=1).set_offsets([[5, 5], [6, 6]])", "hexbin"),
+        ("ax.contour(np.eye(2), [0.5]).set_paths([mpl.path.Path([(0, 0), (9, 9)])])", "contour"),
+        ("ax.bar([1, 2], 3)[1].set_transform(ax.transAxes)", "bar"),
         ("fig.figimage([[1]])", "image"),
     ],
 )
@@ -218,6 +225,7 @@ def test_what_was_changed_or_is_unknown_is_unread_and_gives_no_numbers(code, nam
     ("code", "name"),
     [
         ("ax.imshow([[1, 2]], alpha=np.array([[0.5, 1]]))", "opacity"),
+        ("ax.fill_between(range(5), 1, where=[1, 1, 0, 1, 1], color=['r', 'b'])", "area colours"),
         ("ax.errorbar([1, 2], [3, 4], 1, ecolor=['r', 'b'])", "errorbar colours"),
         ("fig.colorbar(ax.imshow([[1, 2]])).set_ticks([1, 2], labels=['low', 'high'])", "colour bar labels"),
         ("fig.colorbar(ax.imshow([[1, 2]])).ax.axhline(1.5)", "marks on a colour bar"),

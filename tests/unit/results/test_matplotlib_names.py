@@ -121,6 +121,7 @@ def test_a_row_of_a_legend_without_a_key_is_an_annotation_and_no_title():
 def test_a_legend_names_slices_and_keeps_the_text_on_them():
     axes = whole("ax.pie([1, 3], labels=['a', 'b'], autopct='%.0f%%'); ax.legend(['one', 'two'], title='T')")
     assert (axes.series[0].labels, axes.series[0].legend_title) == (["one", "two"], "T")
+    assert [one.text for one in axes.annotations] == ["a", "b"]
 
 
 def test_renamed_groups_stay_in_their_own_subplot():

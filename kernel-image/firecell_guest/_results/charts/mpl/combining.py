@@ -1,5 +1,6 @@
 """What only shows between the marks of one plot: whose error bars are whose, what is stacked, what is one series."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -53,7 +54,8 @@ def find_stacks(marks: list[Mark]) -> list[Mark]:
         elif supports:
             for series in {mark.series, *(series for some in supports for series in some)}:
                 series.traits["stacked"] = True
-        for place, (_, tip) in zip(places, points, strict=True):
+        shown = itertools.repeat(True) if mark.shown is None else mark.shown
+        for place, (_, tip) in itertools.compress(zip(places, points, strict=True), shown):
             tips[place].append((tip, mark.series))
     return floating
 

@@ -48,7 +48,7 @@ def heatmap(reader: MarkReader, cells: Any, origin: notes.Origin | None, source_
 
 def noted_field(reader: MarkReader, pieces: list[Any], origin: notes.Field) -> Mark:
     first, kind, columns = pieces[0], origin.type, origin.columns
-    if origin.checksum and origin.checksum != geometry.solid_checksum(pieces):
+    if origin.checksum and origin.checksum != geometry.collection_checksum(pieces):
         raise Unreadable(kind)
     if kind == "hexbin":
         return _points(reader, kind, columns).color_by(first)

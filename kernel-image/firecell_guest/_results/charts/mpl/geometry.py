@@ -32,9 +32,10 @@ def checksum(artists: Iterable[Any], axes: str) -> int:
     return sum(zlib.crc32(vertices(artist)[:, columns].tobytes()) for artist in artists)
 
 
-def solid_checksum(collections: Iterable[Any]) -> int:
-    """Sum up the faces or lines of 3D collections and their colours, which drawing leaves as they are."""
-    names = ("_faces", "_vec", "_segments3d", "_A")
+def collection_checksum(collections: list[Any]) -> int:
+    """Sum up the offsets of flat collections, or the faces, lines and mapped values of those in 3D."""
+    is_solid = bool(collections) and hasattr(collections[0], "do_3d_projection")
+    names = ("_faces", "_vec", "_segments3d", "_A") if is_solid else ("_offsets",)
     parts = (vars(one)[name] for one in collections for name in names if vars(one).get(name) is not None)
     rows = (row for part in parts for row in (part if isinstance(part, list) else [part]))
     return 1 + sum(zlib.crc32(np.asarray(row).tobytes()) for row in rows)

@@ -158,7 +158,13 @@ class MarkReader:
         columns = {"x": across.points(origin.places), **heights}
         self._restore(columns, source_data, across)
         traits = {**direction(horizontal), "step": origin.step, "stacked": source_data.stacked}
-        return Mark(Series("area", None, columns, traits), source_data)
+        # Its colours are for the stretches between gaps, which have no place in a series.
+        style = {name: cycled(one, len(fill.get_paths())) for name, one in styles.style_of(fill).items()}
+        if styles.varying(style) or fill.get_array() is not None:
+            self.unread.add("area colours")
+        return Mark(
+            Series("area", None, columns, traits), source_data, style={name: one[:1] for name, one in style.items()}
+        )
 
     def across_and_along(self, horizontal: bool) -> tuple[AxisReader, AxisReader]:
         return (self.y, self.x) if horizontal else (self.x, self.y)

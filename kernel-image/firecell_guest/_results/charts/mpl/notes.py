@@ -138,7 +138,7 @@ class Field:
     columns: dict[str, Floats]
     # The literal colour of each point, or one for all.
     colors: Any = None
-    # Of the faces and their colours, if the artists are in 3D.
+    # Of what in the artists the cell could change, or zero if that is not checked.
     checksum: int = 0
 
 

@@ -89,18 +89,22 @@ class PlotReader:
         self._containers = {bar: bars for bars in axes.containers if isinstance(bars, BarContainer) for bar in bars}
 
     def read_marks(self, artists: list[Any]) -> None:
+        # Until its limits are settled, a plot's data coordinates are those of its frame.
+        self._axes._unstale_viewLim()
         for pieces in self._groups(artists):
             with self._naming_failure(pieces):
                 self.marks += self._read_group(pieces)
         for mark in combining.find_stacks(self.marks):
             _, along = self._reader.across_and_along(mark.series.traits["orientation"] == "horizontal")
             mark.series.columns["base"] = along.measures(floats(mark.bases))
-        self.captions = without_repeats(self.captions, self.marks)
+        self.captions = without_repeats(self.captions, [one for one in self.marks if one.series.type != "pie"])
         parts = (part for mark in self.marks for part in combining.split_groups(mark, self.names.of_group))
         self.marks = [part for part in parts if part.series.size]
 
     def finish(self, plot: Plot) -> None:
         axis = self._reader.axis
+        # Only now is it known whether a legend gives slices other names than those beside them.
+        self.captions = without_repeats(self.captions, [one for one in self.marks if one.series.type == "pie"])
         plot.shapes += shapes.finished([mark for mark in self.marks if mark.series.type == "shape"], axis)
         styled = (part for mark in self.marks if mark.series.type != "shape" for part in combining.add_styles(mark))
         for series in combining.join_calls(list(styled)):
@@ -276,9 +280,14 @@ class PlotReader:
             if bars.orientation is None or bars.datavalues is None:
                 raise Unreadable("bar")
             origin = notes.Bars(floats(bars.datavalues), placed_by_edge=False)
+        if any(bar.angle or not self._is_in_data(bar) for bar in visible):
+            raise Unreadable("bar")
         source_data, horizontal = SOURCE_DATA.get(bars[0], SourceData()), bars.orientation == "horizontal"
         mark = self._reader.bars(measure(bars.patches, horizontal), horizontal, origin, source_data)
         mark.elements, mark.style = objects(bars), styles.style_of_patches(bars.patches)
+        if not self.marks and styles.blends_in(mark.style, self._axes):
+            # Such bars only lift the next ones, as in a waterfall chart.
+            visible = []
         if len(visible) < len(bars):
             mark.shown = np.isin(list(map(id, bars)), list(map(id, visible)))
         return mark

@@ -36,6 +36,8 @@ def is_shown(artist: Any) -> bool:
         return False
     if isinstance(artist, Line2D):
         return has_line(artist) or _has_markers(artist)
+    if isinstance(artist, PathCollection) and len(sizes := artist.get_sizes()) and not sizes.any():
+        return False
     if isinstance(artist, Collection) and artist.get_array() is None and not artist.get_hatch():
         return any(rows[:, 3].any() for rows in _collection_colors(artist))
     return True
@@ -100,6 +102,13 @@ def stacked_styles(artists: list[Any]) -> Style:
     styles = [style_of(artist) for artist in artists]
     shared = (name for name in styles[0] if all(name in style for style in styles))
     return {name: np.concatenate([style[name][:1] for style in styles]) for name in shared}
+
+
+def blends_in(style: Style, axes: Any) -> bool:
+    """Tell whether patches have only the colour of a plot's background."""
+    colors = {*style["color"], *style.get("edge_color", ())} - {NO_COLOR}
+    is_plain = axes.axison and axes.get_frame_on() and axes.patch.get_visible() and not any(style["hatch"])
+    return bool(is_plain and colors == set(packed(axes.get_facecolor())))
 
 
 def look_of(style: Style) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from matplotlib.transforms import Bbox, BboxTransformTo, Transform
 from firecell_guest._results.charts.model import Unreadable, floats
 from firecell_guest._results.charts.mpl import geometry, shapes
 from firecell_guest._results.charts.mpl.marks import Mark
+from firecell_guest._results.charts.mpl.notes import SOURCE_DATA, SourceData
 from firecell_guest._results.charts.mpl.styles import is_shown, shown_text
 
 
@@ -22,6 +23,8 @@ class Caption:
     text: str
     place: dict[str, float] = field(default_factory=dict)
     has_arrow: bool = False
+    # The label of the slice that it was written for, which the cell may have reworded.
+    slice_label: str | None = None
 
 
 def read_text(axes: Any, text: Any) -> tuple[list[Caption], list[Mark]]:
@@ -33,10 +36,9 @@ def read_text(axes: Any, text: Any) -> tuple[list[Caption], list[Mark]]:
             place = {name: floats(axis.convert_units(value)).item() for (name, axis), value in given}
         else:
             place = _place(axes, text.get_unitless_position(), text.get_transform())
-        return [Caption(text.get_text(), place)], []
+        return [Caption(text.get_text(), place, slice_label=SOURCE_DATA.get(text, SourceData()).label)], []
     target = _located(text, text.xy, text.xycoords)
     # matplotlib leaves out an annotation whose point is out of view.
-    axes._unstale_viewLim()
     can_check = target and isinstance(text.xycoords, str) and not geometry.has_own_scale(axes)
     if can_check and not text._check_xy(renderer=object()):  # type: ignore[attr-defined]
         return [], []

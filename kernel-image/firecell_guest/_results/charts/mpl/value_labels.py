@@ -18,6 +18,8 @@ _MAX_SLICES = 1_000
 
 def without_repeats(captions: list[Caption], marks: list[Mark]) -> list[Caption]:
     """Drop the text that only repeats the value at which it stands, and make labels of a text at each point."""
+    if not (captions and marks):
+        return captions
     placed = [one for one in captions if not one.has_arrow and one.place.keys() == {"x", "y"}]
     index = _Index([one for one in placed if np.isfinite(one.place["x"] + one.place["y"])])
     used: set[Caption] = set()
@@ -51,13 +53,15 @@ class _Index:
 
 def _on_slices(mark: Mark, index: _Index) -> Iterator[Caption]:
     labels, values, shares = (mark.series.columns[name] for name in ("labels", "values", "fractions"))
-    for wedge, label, value, share in zip(mark.elements, labels, values, shares, strict=True):
+    for order, (wedge, value, share) in enumerate(zip(mark.elements, values, shares, strict=True)):
         angles = np.degrees(np.arctan2(index.positions["y"] - wedge.center[1], index.positions["x"] - wedge.center[0]))
         for place in np.flatnonzero(np.abs((angles - (wedge.theta1 + wedge.theta2) / 2 + 180) % 360 - 180) < 1e-3):
-            text = index.captions[place].text
-            numbers = (share,) if "%" in text else (value, 100 * share)
-            if text == label or any(ticks.spells(text, number) for number in numbers):
-                yield index.captions[place]
+            one = index.captions[place]
+            if one.slice_label and one.slice_label == labels[order]:
+                np.asarray(labels)[order] = one.text
+            numbers = (share,) if "%" in one.text else (value, 100 * share)
+            if one.text == labels[order] or any(ticks.spells(one.text, number) for number in numbers):
+                yield one
 
 
 def _in_cells(mark: Mark, captions: list[Caption]) -> Iterator[Caption]:

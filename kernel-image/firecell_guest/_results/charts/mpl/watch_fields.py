@@ -13,7 +13,7 @@ from mpl_toolkits.mplot3d import Axes3D  # type: ignore[import-untyped]
 
 from firecell_guest._results.charts.model import floats
 from firecell_guest._results.charts.mpl import notes
-from firecell_guest._results.charts.mpl.geometry import solid_checksum
+from firecell_guest._results.charts.mpl.geometry import collection_checksum
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, watch
 from firecell_guest._results.charts.mpl.styles import NO_COLOR, packed, style_of, varying
 
@@ -24,6 +24,7 @@ def install() -> None:
     watch(QuadContourSet, "_contour_args", "contour", _note_contours)
     watch(QuadContourSet, "_process_args", "contour", _note_reused_contours)
     watch(TriContourSet, "_contour_args", "contour", _note_triangle_contours)
+    watch(ContourSet, "set_paths", "contour", lambda call: mark([call.owner], notes.Unread("contour")))
     watch(Axes, "hexbin", "hexbin", _note_hexagons)
     watch(Axes, "hist2d", "heatmap", lambda call: mark(call.drawn, notes.Drawn("hist2d")))
     watch(Axes, "streamplot", "streamplot", _note_streams)
@@ -74,7 +75,8 @@ def _note_hexagons(call: PlotCall) -> None:
     is_counted = call.value("bins") is None or isinstance(call.value("bins"), str)
     x, y = floats(call.result.get_offsets()).T
     x, y = (10**one if call.value(f"{name}scale") == "log" else one for name, one in (("x", x), ("y", y)))
-    ORIGINS[call.result] = _field("hexbin", x=x, y=y) if is_counted else notes.Unread("hexbin")
+    hexagons = replace(_field("hexbin", x=x, y=y), checksum=collection_checksum([call.result]))
+    ORIGINS[call.result] = hexagons if is_counted else notes.Unread("hexbin")
 
 
 def _note_streams(call: PlotCall) -> None:
@@ -125,7 +127,7 @@ def _note_surface(call: PlotCall) -> None:
 
 
 def _mark_solids(call: PlotCall, field: notes.Field) -> None:
-    field.checksum = solid_checksum(call.drawn)
+    field.checksum = collection_checksum(call.drawn)
     mark(call.drawn, field)
 
 

@@ -179,6 +179,8 @@ def _note_pie(call: PlotCall) -> None:
     total = values.sum() if call.value("normalize", True) else 1
     for wedge, value in zip(call.of_type(Wedge), values, strict=True):
         ORIGINS[wedge] = notes.Slice(pie, value, value / total)
+    for text in call.result[1]:
+        source_data_of(text).label = text.get_text()
 
 
 def _note_scatter(call: PlotCall) -> None:
