@@ -213,6 +213,26 @@ def test_later_changes_to_a_layer_are_followed_or_declared():
     assert (plot.series, plot.unread) == ([], ["seaborn plot"])
 
 
+def test_a_panel_that_is_rescaled_or_cleared_is_read_as_it_is_now():
+    axes = Figure().subplots()
+    so.Plot(TOTALS, "shop", "sold").add(so.Dot()).on(axes).plot()
+    axes.set_yscale("log")
+    assert [(plot.x.scale, plot.y.scale) for plot in chart_of(axes).axes] == [("category", "log")]
+    axes.clear()
+    axes.plot([1, 2])
+    assert [(plot.x.scale, plot.unread) for plot in chart_of(axes).axes] == [("linear", [])]
+
+
+def test_text_is_given_as_it_is_drawn():
+    frame = pd.DataFrame({"v": [1], "day": pd.to_datetime(["2024-03-01"])})
+    for plot in (
+        so.Plot(frame, "v", "v", text="day").add(so.Text()),
+        p9.ggplot(frame, p9.aes("v", "v", label="day")) + p9.geom_text(),
+    ):
+        figure = figure_of(plot)
+        assert [one.text for one in chart_of(figure).axes[0].annotations] == [figure.axes[0].texts[0].get_text()]
+
+
 def test_what_is_added_to_a_transformed_panel_is_unread():
     figure = figure_of(p9.ggplot(SALES, p9.aes("week", "sold")) + p9.geom_point() + p9.scale_y_log10())
     figure.axes[0].axhline(2)

@@ -5,7 +5,7 @@ import functools
 from firecell_guest._results.charts import seaborn
 from firecell_guest._results.charts.bundles import watch_altair, watch_plotly
 from firecell_guest._results.charts.grammar import watch_objects, watch_plotnine
-from firecell_guest._results.charts.mpl import watch_matplotlib, watch_pandas
+from firecell_guest._results.charts.mpl import described, watch_matplotlib, watch_pandas
 from firecell_guest._results.charts.saved import read_figure, report_saved_figures, watch_saving
 from firecell_guest._results.charts.shown import watch_showing
 from firecell_guest._results.charts.watching import ImportWatcher
@@ -17,6 +17,7 @@ __all__ = ["read_figure", "report_saved_figures", "watch_plotting"]
 def watch_plotting() -> None:
     watch_matplotlib.install()
     watch_pandas.install()
+    described.watch_clearing()
     watch_saving()
     watch_showing()
     late = {

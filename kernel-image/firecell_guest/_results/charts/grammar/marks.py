@@ -70,6 +70,11 @@ def literal_colors(colors: Any) -> list[Mapping]:
     return [Mapping("hex_colors", None, objects([*map(to_hex, distinct), None])[codes], has_legend=False)]
 
 
+def array_of(column: "pd.Series[Any]") -> npt.NDArray[Any]:
+    """Return a column's values. Times stay pandas's own, which is how they are drawn as text."""
+    return column.to_numpy(dtype=object if column.dtype.kind in "mM" else None)
+
+
 def category_converter(categories: dict[float, str]) -> Converter:
     """Make a converter that names each position at a category, and keeps the number of any other."""
 

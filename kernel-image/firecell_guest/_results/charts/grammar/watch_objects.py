@@ -17,6 +17,7 @@ from firecell_guest._results.charts.grammar.marks import (
     Drawn,
     Mapping,
     Marks,
+    array_of,
     category_converter,
     literal_colors,
     runs,
@@ -170,7 +171,7 @@ class _ViewReader:
             if moves:
                 rows[name] = np.where(np.isnan(rows[name]), np.nan, floats(frame[f"{sources[name]}_own"]))
         rows["group"] = np.repeat(np.arange(len(frames)), [len(one) for one in frames])
-        rows |= {name: frame[name].to_numpy() for name in ("baseline", "space", "text") if name in frame}
+        rows |= {name: array_of(frame[name]) for name in ("baseline", "space", "text") if name in frame}
         # Scaling heights that are already stacked or moved leaves no value of their own.
         is_scaled_late = "Norm" in moves and {"Stack", "Jitter", "Shift"} & set(moves[: moves.index("Norm")])
         if is_scaled_late or not set(moves) <= {*_DRAWING_AIDS, "Norm"}:

@@ -17,6 +17,7 @@ from firecell_guest._results.charts.grammar.marks import (
     Converter,
     Mapping,
     Marks,
+    array_of,
     category_converter,
     literal_colors,
     turn,
@@ -226,7 +227,7 @@ def _inverse(scale: Any, drawing: _Drawing, positions: Floats) -> Column:
 
 
 def _own_rows(layer: Any, frame: pd.DataFrame) -> dict[str, Any]:
-    rows = {str(name): column.to_numpy() for name, column in frame.items()}
+    rows = {str(name): array_of(column) for name, column in frame.items()}
     is_stack = hasattr(layer.position, "fill")
     for name in (name for name in _POSITIONS if name in frame):
         rows[name] = drawn = floats(frame[name])

@@ -29,8 +29,17 @@ from firecell_guest._results.charts.mpl.notes import (
     mark,
 )
 from firecell_guest._results.charts.mpl.styles import is_shown
+from firecell_guest._results.charts.watching import wrap
 
 _KINDS = {kind.__name__: kind for kind in (Series, Annotations, Shape)}
+
+
+def watch_clearing() -> None:
+    def clear(method: Callable[[Axes], None], axes: Axes) -> None:
+        ORIGINS.pop(axes, None)
+        method(axes)
+
+    wrap(Axes, "clear", clear)
 
 
 def note_series(artists: list[Artist], series: list[tuple[Series, dict[str, str]]], name: str) -> None:
@@ -121,7 +130,9 @@ def _restore_axes(plot: Plot, panel: Panel, axes: Axes) -> None:
     is_renamed = False
     for name in "xy":
         axis, (places, labels) = getattr(plot, name), plot.ticks.get(name, (floats([]), []))
-        axis.scale = panel.scales.get(name, axis.scale)
+        # Any other scale was set by the cell afterwards.
+        if axis.scale in ("linear", "function", "category"):
+            axis.scale = panel.scales.get(name, axis.scale)
         if panel.has_hidden_labels:
             axis.label = getattr(axes, f"{name}axis").get_label_text() or axis.label
         if names := panel.categories.get(name):
