@@ -21,7 +21,7 @@ def sampler(rng, kinds=("whole", "tenths", "fine", "skewed")):
     unit, reach = pick(rng, ("D", 20), ("D", 900), ("M", 40), ("Y", 30), ("m", 3000), ("s", 100))
 
     def draw(count=None):
-        count = count or pick(rng, 1, 2, 5, 12, 41, 200)
+        count = count or pick(rng, 1, 2, 5, 12, 41, 200, 1200)
         if kind == "dates":
             moments = np.datetime64("2021", unit) + rng.integers(reach, size=count)
             return np.datetime_as_string(moments.astype("M8[s]")).tolist()

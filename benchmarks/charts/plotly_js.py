@@ -26,7 +26,7 @@ APART = {"controls", "other frames", "hidden series", "map outlines"}
 # Text that gives no more than a number, a date or plotly.js's own name for a trace.
 CALENDAR = "|".join([*calendar.month_abbr[1:], *calendar.day_abbr])
 SHARES = "initial|previous|total|parent|entry|root"
-NO_WORDS = re.compile(rf"(?:trace|shape)\d+|(?:(?<=\d)[kMGTBµmnpe]|(?<=%)of(?:{SHARES})|{CALENDAR}|[\W\d_])*")
+NO_WORDS = re.compile(rf"(?:trace|shape)\d+|Component[ABC]|(?:(?<=\d)[kMGTBµmnpe]|{CALENDAR}|NaN|[\W\d_])*")
 # Further columns that a series may have, for which the page gives no reference.
 UNCHECKED = re.compile(r"text|selected|unit|z_error|(source|target)_\w+|(line|text)_color|line_dash|opacity|color \d+")
 GRIDS = ("heatmap", "contour", "surface")
@@ -262,7 +262,7 @@ class _PlotJudge:
         if name in ("values", "outliers") and isinstance(said, list) and 100 < len(said) < len(true):
             return all(any(self._same(one, other) for other in true) for one in said)
         if name == "labels" and (not true or not said) and "labels" not in mark["columns"]:
-            return not true or NO_WORDS.fullmatch(_squeezed(true))
+            return not true or _is_made_of(_squeezed(true), ())
         if name in ("x", "y", "label") and said in ("", None) and mark["trace"] in ("box", "violin"):
             axis = self.subplot[mark["on"][name]]
             return re.fullmatch(r"\s*|trace \d+", _item(axis["names"], true) or "")
@@ -405,6 +405,7 @@ def _strings(value):
 
 def _is_made_of(text, words):
     """Tell whether a text is only the chart's words and numbers, as a slice's name and share are."""
+    text = re.sub(f"%of(?:{SHARES})", "%", text)
     for word in sorted((word for word in words if word and word in text), key=len, reverse=True):
         text = text if NO_WORDS.fullmatch(word) else text.replace(word, "")
     return bool(NO_WORDS.fullmatch(text))

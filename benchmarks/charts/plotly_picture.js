@@ -40,7 +40,7 @@ class Mark {
   styled(trace, layout, rows) {
     const pick = (values) => rows.map((row) => values[row]);
     for (const [path, name] of Object.entries(STYLES)) {
-      if (isList(at(trace, path))) this.add(name, pick(at(trace, path)), varies(at(trace, path)));
+      if (isList(at(trace, path))) this.add(name, pick(at(trace, path)), varies(pick(at(trace, path))));
     }
     for (const path of ["marker.color", "marker.colors", "line.color", "intensity", "vertexcolor", "link.color"]) {
       const colors = at(trace, path);
@@ -415,7 +415,7 @@ function pictureOf(root, figure) {
     const calc = root.calcdata.find((rows) => rows[0].trace.index === trace.index);
     const axes = trace.xaxis && { x: layout[trace.xaxis.replace("x", "xaxis")], y: layout[trace.yaxis.replace("y", "yaxis")] };
     const isInGroup = (other) => other.index === trace.index || (trace.legendgroup && other.legendgroup === trace.legendgroup);
-    const names = [trace._input.name, ...entries.filter((entry) => isInGroup(entry.trace)).map((entry) => entry.trace._input?.name)];
+    const names = [trace._input.name, ...entries.filter((entry) => isInGroup(entry.trace) && entry.trace._input?.name).map((entry) => entry.node.textContent)];
     const isListed = entries.some((entry) => entry.trace.index === trace.index && !entry.node.__data__[0].label);
     const titles = [layout[trace.legend ?? "legend"]?.title?.text, ...root._fullData.filter(isInGroup).map((one) => one.legendgrouptitle?.text)];
     const group = [...root.querySelectorAll(".cartesianlayer g.trace, .polarlayer g.trace, .ternarylayer g.trace")].find(

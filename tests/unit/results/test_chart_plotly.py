@@ -114,6 +114,8 @@ def test_a_trace_has_its_values(trace, expected):
         ([go.Bar(**XY, texttemplate="%{y:.2s} tons")], {}, "text"),
         ([go.Heatmap(z=GRID, colorbar={"tickvals": [1, 9], "ticktext": ["dry", "wet"]})], {}, "colour bar labels"),
         ([go.Box(y=[1, 2, 4], boxmean="sd")], {}, "standard deviations"),
+        ([go.Bar(x=["a", "b"], y=[1, 2]), go.Scatter(y=[1, 2])], {}, "scatter"),
+        ([go.Scatter(**XY, stackgroup="s", mode="none", fill="none"), go.Scatter(**XY, stackgroup="s")], {}, "stack"),
         ([go.Image(z=[[[1, 2, 3]]])], {}, "image"),
         ([go.Choropleth(locations=["a"], z=[1], geojson={"type": "FeatureCollection"})], {}, "map outlines"),
         ([go.Sunburst(labels=["a", "b"], parents=["", "a"], values=[1, 2], branchvalues="total")], {}, "hierarchy"),
@@ -156,6 +158,11 @@ def test_what_cannot_be_seen_is_no_series():
     assert [(one.type, one.y, one.y2) for one in series_of(figure(edge, band, *hidden))] == [("area", [3, 4], [5, 6])]
     (bars,) = series_of(figure(go.Bar(y=[1, 2], marker_color=CLEAR), go.Bar(y=[5, 6]), barmode="stack"))
     assert (bars.y, bars.base, bars.stacked) == ([5, 6], [1, 2], False)
+
+
+def test_an_area_is_drawn_whatever_its_opacity():
+    traces = [go.Scatter(**XY, opacity=0), go.Scatter(x=[1, 2], y=[5, 6], fill="tonexty", opacity=0)]
+    assert [one.type for one in series_of(figure(*traces))] == ["line", "area"]
 
 
 def test_text_that_is_not_drawn_or_repeats_the_values_is_no_label():
@@ -201,6 +208,9 @@ def test_a_facet_and_its_marginal_plot_have_its_title(options, titles):
 def test_a_title_is_not_lent_to_the_subplot_below():
     drawn = make_subplots(2, 1, subplot_titles=["top"]).add_bar(y=[1], row=1, col=1).add_bar(y=[2], row=2, col=1)
     assert [axes.title for axes in chart_of(drawn).axes] == ["top", None]
+    drawn = make_subplots(2, 2, subplot_titles=["p", "q"])
+    drawn.add_traces([go.Bar(y=[1])] * 3, rows=[1, 1, 2], cols=[1, 2, 1])
+    assert [axes.title for axes in chart_of(drawn).axes] == ["p", "q", None]
 
 
 def test_ticks_name_positions_and_keep_amounts():

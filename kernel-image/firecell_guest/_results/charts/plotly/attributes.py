@@ -13,7 +13,7 @@ Spec = dict[str, Any]
 
 # These are no groups of attributes, though they are mappings.
 _WHOLE = {"geojson", "labelalias", "meta"}
-_PART = re.compile(r"([a-z]+axis|scene|polar|ternary|geo|map|mapbox|smith|legend)\d*|template|grid")
+_PART = re.compile(r"([a-z]+axis|scene|polar|ternary|geo|map|mapbox|smith|legend)\d*|template|grid|\w+defaults")
 _META = re.compile(r"%\{meta((?:\[\d+\]|\.\w+)*)\}")
 _UNREAD_NAMES = {
     "showscale": "colour bar",
@@ -95,9 +95,9 @@ class Attributes:
         names = set()
         for path in self._values.keys() - self._seen:
             key, value = path.rpartition(".")[2], self._values[path]
-            if key in ARRANGEMENTS or path in ("domain", "domain.x", "domain.y") or value is False:
-                continue
             if key in STYLES and not (is_array(value) and varies(array(value))):
+                continue
+            if key in ARRANGEMENTS or path in ("domain", "domain.x", "domain.y") or value is False:
                 continue
             names.add(next((_UNREAD_NAMES[part] for part in path.split(".") if part in _UNREAD_NAMES), path))
         return names
@@ -136,7 +136,6 @@ class Layout(Attributes):
         self._defaults = self._template.get("layout", {})
         super().__init__(self._defaults, own)
         self._parts: dict[tuple[str, ...], Attributes] = {}
-        self.skip(*self.under("annotationdefaults."), *self.under("shapedefaults."), *self.under("imagedefaults."))
         self.has_grid = "grid" in own
 
     def part(self, *path: str) -> Attributes:
@@ -150,6 +149,8 @@ class Layout(Attributes):
 
     def items(self, name: str) -> list[Attributes]:
         """Return the visible things in a list, such as `shapes`. Those that the template names are drawn too."""
+        if name not in self:
+            return []
         self.skip(name)
         named = {item["name"]: item for item in self._defaults.get(name, []) if "name" in item}
         own, defaults = self._own.get(name, []), self._defaults.get(f"{name[:-1]}defaults")

@@ -109,28 +109,36 @@ def arrange_bars(subplot: Subplot, read: dict[Trace, list[Series]]) -> None:
     modes = {"bar": layout.get("barmode", "group"), "funnel": layout.get("funnelmode", "stack")}
     if subplot.name:
         modes["barpolar"] = layout.part(subplot.name).get("barmode", "stack")
+    norm = layout.get("barnorm")
     stacks: dict[Any, list[Trace]] = {}
     for trace in subplot.traces:
         if kind := _STACKED_TYPES.get(trace.type):
-            is_piled = modes[kind] in ("stack", "relative") and "base" not in trace
-            stacks.setdefault((kind, trace.sides, trace.get("offsetgroup")) if is_piled else trace, []).append(trace)
+            # Bars that stand side by side are normalised as if they were a stack.
+            is_piled = modes[kind] != "overlay" and (modes[kind] != "group" or norm) and "base" not in trace
+            stacks.setdefault((kind, trace.sides, trace.get("offsetgroup") or None) if is_piled else trace, []).append(
+                trace
+            )
     for traces in stacks.values():
         mode = modes[_STACKED_TYPES[traces[0].type]]
         layers = [series for trace in traces for series in read.get(trace, [])]
         is_free = mode == "overlay" or "base" in traces[0] or (mode == "group" and "offset" in traces[0])
         for layer in layers:
             is_split = layer.type == "bar" and not is_free and has_repeats(layer.columns["x"])
-            layer.traits["stacked"] = len(traces) > 1 or is_split
+            layer.traits["stacked"] = (len(traces) > 1 and mode != "group") or is_split
         hidden = [trace for trace in traces if trace.get("opacity") == 0 or are_markers_hidden(trace)]
-        norm = layout.get("barnorm") if traces[0].type in _BARS else None
+        is_raised = hidden and len(traces) > 1 and mode != "group"
         try:
-            if (norm or (hidden and len(traces) > 1)) and len(layers) < len(traces):
-                raise Unreadable("stack")
-            if norm:
-                if is_free or mode == "group":
+            if norm and traces[0].type in _BARS:
+                if (
+                    is_free
+                    or len(layers) < len(traces)
+                    or (mode == "group" and not _are_plain(traces, layers, subplot))
+                ):
                     raise Unreadable("normalised stack")
                 _normalise(layers, mode == "relative", 100 if norm == "percent" else 1)
-            if hidden and len(traces) > 1:
+            if is_raised:
+                if len(layers) < len(traces):
+                    raise Unreadable("stack")
                 _raise_on_bases(layers, mode == "relative")
         except Unreadable as unreadable:
             subplot.plot.unread.add(str(unreadable))
@@ -138,6 +146,12 @@ def arrange_bars(subplot: Subplot, read: dict[Trace, list[Series]]) -> None:
         for trace in hidden:
             if any("labels" in series.columns for series in read.pop(trace, [])):
                 subplot.plot.unread.add("text")
+
+
+def _are_plain(traces: list[Trace], layers: list[Series], subplot: Subplot) -> bool:
+    """Tell whether bars that stand side by side have one piece each, and all of them or none an `offsetgroup`."""
+    is_mixed = len({bool(trace.get("offsetgroup")) for trace in subplot.traces if trace.type in _BARS}) > 1
+    return not (is_mixed or any(one.traits["stacked"] for one in layers) or any("offset" in one for one in traces))
 
 
 def _pieces(layers: list[Series], are_signs_apart: bool) -> tuple[Floats, Any, Any]:

@@ -96,9 +96,11 @@ def automatic_bins(
 
 
 def _rough_size(values: Floats, count: int, exponent: float) -> float:
-    """Choose a bin size that is wide enough for the spread of the data, and no finer than the data are."""
-    # Plotly's mean counts the gaps in its divisor.
-    spread = 2 * math.sqrt(np.square(values - values.sum() / count).sum() / count) / count**exponent
+    """Choose a bin size that is wide enough for the spread of the data, and no finer than the data are.
+
+    The `count` includes gaps.
+    """
+    spread = 2 * values.std() / count**exponent
     if len(values) > 1_000 and least_gap(values[:1_000], np.ptp(values) / (len(values) - 1)) < spread:
         return float(spread)
     finest = least_gap(values)

@@ -84,23 +84,25 @@ class _FigureReader:
     def _read_traces(self, subplot: Subplot) -> None:
         plot = subplot.plot
         read: dict[Trace, list[Series]] = {}
+        # These are drawn as shapes or text.
+        accounted: set[Trace] = set()
         for trace in subplot.traces:
             if trace.type not in _READERS:
                 plot.unread.add(trace.type)
-                self._legends.name(trace, [])
-            elif trace.get("opacity") != 0 or trace.type == "bar":
+            elif trace.type in ("bar", "histogram", "funnel", "barpolar") or not points.is_transparent(trace, subplot):
                 others = len(plot.shapes) + len(plot.annotations)
                 with or_unread(plot, trace.type):
                     read[trace] = _READERS[trace.type](trace, subplot)
                     plot.annotations += [Annotations([title])] if (title := tables.own_title(trace)) else []
                     plot.unread |= self._left_over(trace)
-                if trace not in read or len(plot.shapes) + len(plot.annotations) > others:
-                    self._legends.name(trace, [])
+                if len(plot.shapes) + len(plot.annotations) > others:
+                    accounted.add(trace)
         bars.arrange_bars(subplot, read)
-        for trace, found in read.items():
-            if found := list(filter(_has_marks, found)):
+        for trace in subplot.traces:
+            found = list(filter(_has_marks, read.get(trace, [])))
+            if found or trace in accounted or plot.unread:
                 self._legends.name(trace, found)
-                plot.series += found
+            plot.series += found
         if plot.projection == "geo" and not (plot.series or plot.shapes or plot.annotations or plot.unread):
             plot.unread.add("map outlines")
 

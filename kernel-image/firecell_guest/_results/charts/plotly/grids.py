@@ -20,7 +20,9 @@ _MAX_CELLS = 4_000_000
 
 def read_grid(trace: Trace, subplot: Subplot) -> list[Series]:
     cells = trace.numbers("z")
-    if not cells.size:
+    if np.isnan(cells).all():
+        skip_labels(trace)
+        trace.skip("x", "y")
         return []
     if cells.ndim == 1:
         return [finish_grid(_from_points(cells, subplot.coordinates(trace)), trace, subplot)]

@@ -26,7 +26,7 @@ def take_headings(subplots: list[Subplot], notes: list[Attributes]) -> list[Attr
     taken: set[Attributes] = set()
     for subplot, domain in placed.items():
         head = columns.get(domain["x"])
-        is_below = is_grid and head and (beside or len(columns) > 1 or _is_marginal(head))
+        is_below = is_grid and head and (beside or _is_marginal(head) or (len(columns) > 1 and _share_x(head, subplot)))
         found = [tops[head] if head and is_below else tops[subplot], beside.get(_middle(domain, "y"))]
         subplot.plot.title = ", ".join(str(note.text("text")) for note in found if note) or None
         taken.update(filter(None, found))
@@ -35,6 +35,10 @@ def take_headings(subplots: list[Subplot], notes: list[Attributes]) -> list[Attr
 
 def _middle(domain: Domain, name: str) -> float:
     return round(sum(domain[name]) / 2, 6)
+
+
+def _share_x(one: Subplot, other: Subplot) -> bool:
+    return bool(one.ids and other.ids) and len({each.figure.leader_of(each.ids["x"]) for each in (one, other)}) == 1
 
 
 def _is_marginal(subplot: Subplot) -> bool:

@@ -17,6 +17,7 @@ class Legends:
     def __init__(self, figure: Figure) -> None:
         self._layout = figure.layout
         listed = [trace for trace in figure.traces if trace.get("visible", True) and _may_be_listed(trace)]
+        listed = [one for one in listed if all(one.array(name).size for name in "xy" if one.has_array(name))]
         entries = [trace for trace in listed if trace.has_array("showlegend") or trace.get("showlegend", True)]
         is_asked_for = any(trace.type in _SLICED or trace.peek("showlegend") is True for trace in entries)
         is_shown = figure.layout.get("showlegend", is_asked_for or len(listed) > 1)

@@ -100,8 +100,9 @@ class Overlays:
 
     def _reference(self, item: Attributes, name: str) -> str:
         """Return what a coordinate is measured on. By default that is the first axis, if the figure has any."""
-        axes = sorted((axis for axis in self._on_axis if axis[0] == name), key=lambda axis: int(axis[1:] or 1))
-        if not isinstance(reference := item.get(f"{name}ref", axes[0] if axes else "paper"), str):
+        axes = (axis for axis in self._on_axis if axis[0] == name)
+        reference = item.get(f"{name}ref") or min(axes, key=lambda axis: int(axis[1:] or 1), default="paper")
+        if not isinstance(reference, str):
             raise Unreadable("shape")
         return reference
 

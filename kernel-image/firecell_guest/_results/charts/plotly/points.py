@@ -18,7 +18,7 @@ from firecell_guest._results.charts.model import (
 from firecell_guest._results.charts.plotly.attributes import Trace
 from firecell_guest._results.charts.plotly.labels import or_unread, point_labels, skip_labels
 from firecell_guest._results.charts.plotly.styles import add_styles, is_clear
-from firecell_guest._results.charts.plotly.subplots import Subplot
+from firecell_guest._results.charts.plotly.subplots import Subplot, axis_ids
 from firecell_guest._results.charts.plotly.values import has_repeats, padded, texts
 
 _STEPS = {"hv": "post", "vh": "pre", "hvh": "mid"}
@@ -56,7 +56,10 @@ def read_scatter(trace: Trace, subplot: Subplot) -> list[Series]:
     if "location" in places:
         return _as_regions(series, "lines" in mode or is_filled)
     if trace.get("stackgroup"):
-        return [_as_layer(series, trace, subplot, is_filled)] if mode or is_filled else []
+        if not (mode or is_filled):
+            # The layers above it are raised by values that cannot be seen.
+            raise Unreadable("stack")
+        return [_as_layer(series, trace, subplot, is_filled)]
     trace.skip("groupnorm", "stackgaps")
     if is_filled and fill != "toself":
         return [_as_area(series, trace, subplot)]
@@ -225,7 +228,7 @@ class _Stack:
 def _as_area(series: Series, trace: Trace, subplot: Subplot) -> Series:
     fill = trace["fill"]
     across, along = ("y", "x") if fill.endswith("x") else ("x", "y")
-    if fill.startswith("tonext") and (other := _trace_before(trace, subplot)):
+    if fill.startswith("tonext") and (other := _neighbour(trace, subplot, -1)):
         edge = subplot.coordinates(other)
         if fill == "tonext" or not pd.Index(edge[across]).equals(pd.Index(series.columns[across])):
             subplot.plot.unread.add("area")
@@ -237,15 +240,25 @@ def _as_area(series: Series, trace: Trace, subplot: Subplot) -> Series:
     return turned(series, "area", across == "y")
 
 
-def _trace_before(trace: Trace, subplot: Subplot) -> Trace | None:
-    for other in reversed(subplot.traces[: subplot.traces.index(trace)]):
-        if (
-            other.type == trace.type
-            and not other.peek("stackgroup")
-            and other.peek("zorder", 0) == trace.peek("zorder", 0)
-        ):
+def _neighbour(trace: Trace, subplot: Subplot, way: int) -> Trace | None:
+    """Return the nearest trace before or after this one, among those between which an area can be filled."""
+    everything, ids = subplot.figure.traces, [trace.peek(name) for name in ("subplot", "zorder")]
+    for place in range(trace.index + way, len(everything) if way > 0 else -1, way):
+        other = everything[place]
+        is_alike = other.type == trace.type and other.is_drawn and not other.peek("stackgroup")
+        if is_alike and axis_ids(other) == axis_ids(trace) and [other.peek("subplot"), other.peek("zorder")] == ids:
             return other
     return None
+
+
+def is_transparent(trace: Trace, subplot: Subplot) -> bool:
+    """Tell whether a trace has no opacity. Plotly ignores that of an area, and of the line that it is filled to."""
+    if trace.get("opacity") != 0 or trace.type != "scatter":
+        return bool(trace.get("opacity") == 0)
+    if trace.peek("fill", "tonext" if trace.peek("stackgroup") else "none") not in ("none", "toself"):
+        return False
+    following = _neighbour(trace, subplot, 1)
+    return not (following and following.peek("fill", "").startswith("tonext"))
 
 
 def _band(places: dict[str, Column]) -> Series | None:

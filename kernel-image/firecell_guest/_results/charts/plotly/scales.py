@@ -15,6 +15,7 @@ from firecell_guest._results.charts.plotly.values import Array, number, numbers,
 
 _MAX_TICKS = 100
 _TYPES = ("linear", "log", "date", "category", "multicategory")
+_GRIDS = ("heatmap", "contour")
 _SYMBOLS = re.compile(r"[^\w.+-]")
 
 
@@ -75,6 +76,9 @@ class Scale:
             first = values.to_milliseconds(values.dates(objects([start or "1970"])))
             return values.to_dates(first + step * np.arange(count))
         if self.is_categorical:
+            # Any other trace makes a new category of its start, and goes on past the end of the axis.
+            if trace.type not in _GRIDS:
+                raise Unreadable(trace.type)
             return self.places([self._position(start) + step * place for place in range(count)])
         return np.asarray(number(start) + step * np.arange(count, dtype=float))
 
@@ -115,6 +119,8 @@ class Scale:
                 found += list(pd.unique(trace.array(name)))
             elif trace.is_drawn and trace.type in ("box", "violin"):
                 found.append(trace.peek(f"{name}0", trace.peek("name", f"trace {trace.index}")))
+            elif trace.is_drawn and trace.type not in _GRIDS:
+                return None
         found = [one for one in found if not pd.isna(one)]
         if how.startswith("category"):
             if len({isinstance(one, str) for one in found}) > 1:
@@ -154,7 +160,8 @@ class Scale:
 
     def axis(self) -> Axis:
         title = self.options.text("title.text")
-        unit = " ".join(filter(None, (self._affix("prefix"), self._affix("suffix")))) or None
+        currency = "$" * (self._shows_ticks and self.is_numeric and "$" in self.options.get("tickformat", ""))
+        unit = " ".join(filter(None, (self._affix("prefix"), currency, self._affix("suffix")))) or None
         scale = "category" if self.is_categorical else "datetime" if self.type == "date" else self.type
         return Axis(title if self._is_visible else None, scale, unit)
 

@@ -27,6 +27,7 @@ def read_table(trace: Trace, subplot: Subplot) -> list[Series]:
     cells, headings = (_by_column(trace, f"{part}.values") for part in ("cells", "header"))
     if not any(map(len, cells)):
         raise Unreadable("table")
+    cells += [objects([])] * (len(headings) - len(cells))
     count, fills = max(map(len, cells)), _by_column(trace, "cells.fill.color")
     ranks = padded(trace.numbers("columnorder"), len(cells))
     series = Series("table", None, {})
@@ -110,7 +111,7 @@ def read_matrix(trace: Trace, subplot: Subplot) -> dict[tuple[str, str], tuple[A
                 axis = Axis(dimension.text("label"), scale.axis().scale)
                 side[place] = axis_id, axis, scale.column(dimension.array("values")[:count])
                 subplot.plot.unread |= dimension.unread()
-    subplot.plot.unread |= set() if all(map(_is_shown, dimensions)) else {"hidden series"}
+    subplot.plot.unread |= set() if all(map(_is_shown, dimensions)) else {"empty plots"}
     looks = Series("scatter", None, {"x": np.empty(count)})
     add_styles(looks, trace, subplot)
     skip_labels(trace)

@@ -1,11 +1,11 @@
 """The arrays and text of a Plotly specification, as the numbers, dates and names that plotly.js makes of them."""
 
-import base64
 import datetime
 import math
 import re
 from typing import Any
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
@@ -24,16 +24,18 @@ _LINE_BREAK = re.compile(r"<br(\s[^<>]*|/)?>", re.IGNORECASE)
 _ENTITY = re.compile(r"&(#\d{1,6}|#x[\da-fA-F]{1,5}|[a-z]+);")
 _ENTITIES = {"mu": "μ", "amp": "&", "lt": "<", "gt": ">", "nbsp": "\xa0", "times": "\xd7", "plusmn": "±", "deg": "°"}
 _PLAIN_NUMBERS = {int, float, type(None), np.float64, np.int64}
+_SEQUENCES = (list, tuple, np.ndarray)
 _TYPE_SAMPLE = 1000
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, list | tuple | np.ndarray) or (isinstance(value, dict) and "bdata" in value)
+    return isinstance(value, _SEQUENCES) or (isinstance(value, dict) and "bdata" in value)
 
 
 def array(value: Any) -> Array:
     if isinstance(value, dict):
-        flat = np.frombuffer(base64.b64decode(value["bdata"]), dtype=value["dtype"].removesuffix("c"))
+        # This decodes base64 three times as fast as the standard library.
+        flat = np.frombuffer(msgspec.convert(value["bdata"], bytes), dtype=value["dtype"].removesuffix("c"))
         return flat.reshape([int(side) for side in str(value.get("shape", -1)).split(",")])
     if isinstance(value, np.ndarray):
         return value
