@@ -55,6 +55,7 @@ LINES = "mpl.collections.LineCollection"
         ("ax.plot([1, 3], [0, 0], '|', transform=ax.get_xaxis_transform())", {"type": "rug", "x": [1, 3], "y": []}),
         (f"ax.contourf({XYZ}, levels=[1, 3])", {"type": "contour", "levels": [1, 3], **GRID}),
         (f"first = ax.contour({XYZ}, levels=[2]); ax.clabel(ax.contour(first)); first.remove()", GRID),
+        (f"ax.contourf({XYZ}, hatches=['/', 'x']); fig.draw_without_rendering()", GRID),
         (f"ax.contour(*(one.T for one in ({XYZ})))", GRID),
         ("ax.tricontour([0, 1, 0], [0, 0, 1], [1, 2, 3], [2])", {"type": "mesh", "colors": [1, 2, 3], "levels": [2]}),
         ("ax.tripcolor([0, 3, 0], [0, 0, 6], facecolors=[7])", {"type": "mesh", "x": [1], "y": [2], "colors": [7]}),

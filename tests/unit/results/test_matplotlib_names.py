@@ -89,6 +89,8 @@ def test_a_legend_names_what_its_keys_stand_for(code, expected):
         ("ax.plot([1], c='r'); ax.legend([Line2D([], [], c='r')] * 2, ['x', 'y'])", [None]),
         ("ax.plot([1], c='r'); ax.legend([Patch(color='g')], ['x'])", [None]),
         ("ax.plot([1], c='r'); ax.legend([(Line2D([], [], c='r'), Line2D([], [], c='b'))], ['x'])", [None]),
+        ("ax.plot([1], 'k'); ax.legend([ax.bar([1], [2], yerr=1).errorbar], ['CI'])", [None, None]),
+        ("frame[['a', 'b']].plot.area(ax=ax); ax.legend(['A', 'B'])", ["B", "b"]),
         (CLASSES + "ax.legend(['no', 'yes'])", [None]),
         ("sns.scatterplot(frame, x='a', y='b', hue='g', ax=ax); ax.legend(labels=['No', 'Yes'])", ["p", "q"]),
         ("sns.boxplot(frame, x='h', y='b', hue='g', ax=ax); ax.legend(labels=['No', 'Yes'])", ["p", "q"]),

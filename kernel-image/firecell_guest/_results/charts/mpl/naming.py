@@ -159,7 +159,10 @@ class Naming:
     def _match_looks(self, legend: LegendReader, marks: list[Mark]) -> None:
         keys: dict[Any, list[Entry]] = defaultdict(list)
         for entry in legend.entries:
-            if not entry.is_matched and entry.has_one_color and entry.handle not in self._marks:
+            # Error bars that joined a series are no stand-in for whatever else has their colour.
+            origin = entry.handle and notes.ORIGINS.get(entry.handle)
+            is_drawn = entry.handle in self._marks or isinstance(origin, notes.Errors)
+            if entry.has_one_color and not (entry.is_matched or is_drawn):
                 keys[entry.color].append(entry)
         keys.pop(None, None)
         if not keys:

@@ -116,11 +116,8 @@ class PlotReader:
             some = list(run)
             places = {name: axis[name].spots(floats([one.place[name] for one in some])) for name in placed}
             plot.annotations.append(Annotations([one.text for one in some], places))
-        plot.x, plot.y, plot.z = (
-            axis["x"].describe(),
-            axis["y"].describe(),
-            axis["z"].describe() if "z" in axis else None,
-        )
+        plot.x, plot.y = axis["x"].describe(), axis["y"].describe()
+        plot.z = axis["z"].describe() if "z" in axis else None
         plot.ticks = {name: axis[name].ticks() for name in "xy"}
         if any(one.needs_ticks and (name == "z" or not one.has_all_ticks) for name, one in axis.items()):
             self.unread.add("tick labels")

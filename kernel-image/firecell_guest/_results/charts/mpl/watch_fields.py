@@ -1,6 +1,7 @@
 """Notes on the matplotlib calls that keep only what they computed from a field: contours, surfaces and the like."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.geometry import collection_checksum
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, watch
 from firecell_guest._results.charts.mpl.styles import NO_COLOR, packed, style_of, varying
+from firecell_guest._results.charts.watching import wrap
 
 _SIDES = 6
 
@@ -25,6 +27,7 @@ def install() -> None:
     watch(QuadContourSet, "_process_args", "contour", _note_reused_contours)
     watch(TriContourSet, "_contour_args", "contour", _note_triangle_contours)
     watch(ContourSet, "set_paths", "contour", lambda call: mark([call.owner], notes.Unread("contour")))
+    wrap(ContourSet, "draw", _draw_contours)
     watch(Axes, "hexbin", "hexbin", _note_hexagons)
     watch(Axes, "hist2d", "heatmap", lambda call: mark(call.drawn, notes.Drawn("hist2d")))
     watch(Axes, "streamplot", "streamplot", _note_streams)
@@ -49,6 +52,14 @@ def _field(kind: str, **columns: Any) -> notes.Field:
 def _note_contours(call: PlotCall) -> None:
     x, y, values = call.result
     ORIGINS[call.owner] = _field("contour", x=x, y=y, colors=values)
+
+
+def _draw_contours(draw: Callable[..., None], contours: ContourSet, /, *arguments: Any, **options: Any) -> None:
+    """Keep the note on hatched contours, whose paths matplotlib replaces with each in turn as it draws."""
+    origin = ORIGINS.get(contours)
+    draw(contours, *arguments, **options)
+    if origin:
+        ORIGINS[contours] = origin
 
 
 def _note_reused_contours(call: PlotCall) -> None:

@@ -21,6 +21,7 @@ from matplotlib.patches import Wedge
 from firecell_guest._results.charts.model import Column, difference, floats, objects
 from firecell_guest._results.charts.mpl import notes, watch_fields
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, mark, mark_in_place, source_data_of, watch
+from firecell_guest._results.charts.mpl.styles import is_stand_in
 from firecell_guest._results.charts.watching import wrap
 
 _LIMITS = objects([None, "lower", "upper", "both"])
@@ -231,7 +232,8 @@ def _note_legend(call: PlotCall) -> None:
     notes.ENTRIES[legend] = [_entry(handle) for handle in handles]
     # A handle that is in no plot is soon gone, so its note passes to the key that is drawn for it.
     for handle, key in zip(call.value("handles"), legend.legend_handles, strict=False):
-        if key is not None and isinstance(handle, Artist) and isinstance(ORIGINS.get(handle), notes.Decoration):
+        is_sample = isinstance(handle, Artist) and (handle.axes is None or is_stand_in(handle))
+        if key is not None and is_sample and isinstance(ORIGINS.get(handle), notes.Decoration):
             ORIGINS[key] = ORIGINS[handle]
 
 
