@@ -55,6 +55,9 @@ def case(trace, kind, **expected):
         case(
             go.Waterfall(y=[5, -2, 0], measure=["relative", "relative", "total"]), "bar", y=[5, -2, 3], base=[0, 5, 0]
         ),
+        case(
+            go.Pie(labels=list("aab"), values=[1, 4, 2], texttemplate="%{value} sold"), "pie", text=["5 sold", "2 sold"]
+        ),
         case(go.Funnel(y=["seen", "sold"], x=[9, 2]), "bar", x=["seen", "sold"], y=[9, 2], orientation="horizontal"),
         case(go.Ohlc(open=[2], high=[4], low=[1], close=[3]), "candlestick", open=[2], high=[4], low=[1], close=[3]),
         case(go.Heatmap(z=GRID, x=[0, 1, 5]), "heatmap", x=[0.5, 3], x_edges=[0, 1, 5], values=GRID),
@@ -116,6 +119,8 @@ def test_a_trace_has_its_values(trace, expected):
         ([go.Box(y=[1, 2, 4], boxmean="sd")], {}, "standard deviations"),
         ([go.Bar(x=["a", "b"], y=[1, 2]), go.Scatter(y=[1, 2])], {}, "scatter"),
         ([go.Scatter(**XY, stackgroup="s", mode="none", fill="none"), go.Scatter(**XY, stackgroup="s")], {}, "stack"),
+        ([go.Bar(**XY, texttemplate="%{y} kg")], {"yaxis_tickformat": ".1f"}, "text"),
+        ([go.Bar(**XY, texttemplate="%{value:.0f} kg")], {"barnorm": "percent"}, "text"),
         ([go.Image(z=[[[1, 2, 3]]])], {}, "image"),
         ([go.Choropleth(locations=["a"], z=[1], geojson={"type": "FeatureCollection"})], {}, "map outlines"),
         ([go.Sunburst(labels=["a", "b"], parents=["", "a"], values=[1, 2], branchvalues="total")], {}, "hierarchy"),
@@ -154,7 +159,7 @@ def test_a_large_violin_has_the_density_of_all_its_values():
 def test_what_cannot_be_seen_is_no_series():
     edge = go.Scatter(x=[1, 2], y=[5, 6], mode="lines", line_width=0, showlegend=False)
     band = go.Scatter(**XY, mode="none", fill="tonexty")
-    hidden = [go.Scatter(**XY, opacity=0), go.Bar(**XY, visible=False)]
+    hidden = [go.Scatter(**XY, opacity=0), go.Bar(**XY, visible=False), go.Scatter(**XY, line_color=CLEAR)]
     assert [(one.type, one.y, one.y2) for one in series_of(figure(edge, band, *hidden))] == [("area", [3, 4], [5, 6])]
     (bars,) = series_of(figure(go.Bar(y=[1, 2], marker_color=CLEAR), go.Bar(y=[5, 6]), barmode="stack"))
     assert (bars.y, bars.base, bars.stacked) == ([5, 6], [1, 2], False)

@@ -37,7 +37,10 @@ def read_bars(trace: Trace, subplot: Subplot) -> list[Series]:
     _add_widths(series, trace, subplot, across)
     add_errors(series, trace, subplot)
     add_styles(series, trace, subplot)
-    _add_labels(series, trace, subplot, {**places, "value": places[along], "label": places[across]})
+    own = {**places, "label": places[across]}
+    _add_labels(
+        series, trace, subplot, own if subplot.figure.layout.get("barnorm") else {**own, "value": places[along]}
+    )
     return [turned(series, "bar", across == "y")]
 
 
@@ -88,7 +91,7 @@ def _add_labels(series: Series, trace: Trace, subplot: Subplot, own: dict[str, C
         skip_labels(trace)
         return
     with or_unread(subplot.plot, "text"):
-        if (labels := point_labels(trace, (series.size,), own, trace.type == "bar")) is not None:
+        if (labels := point_labels(trace, subplot, (series.size,), own, trace.type == "bar")) is not None:
             series.columns["labels"] = blanked(labels, where == "none") if where.size else labels
 
 

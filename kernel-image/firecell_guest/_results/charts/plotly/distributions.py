@@ -18,7 +18,7 @@ from firecell_guest._results.charts.model import (
 )
 from firecell_guest._results.charts.plotly.attributes import Trace
 from firecell_guest._results.charts.plotly.labels import skip_labels
-from firecell_guest._results.charts.plotly.points import are_markers_hidden
+from firecell_guest._results.charts.plotly.points import are_markers_hidden, is_line_clear
 from firecell_guest._results.charts.plotly.styles import is_clear
 from firecell_guest._results.charts.plotly.subplots import Subplot
 from firecell_guest._results.charts.plotly.values import Array, number, padded
@@ -33,7 +33,7 @@ def read_boxes(trace: Trace, subplot: Subplot) -> list[Series]:
     labels, samples = _given_samples(trace, subplot) if is_given else _samples(trace, subplot)
     mode = trace.get("boxpoints", "all" if is_given else "outliers")
     dots = [_dots(trace, subplot, labels, samples)] if mode == "all" and not are_markers_hidden(trace) else []
-    if not samples or (is_clear(trace.peek("line.color")) and is_clear(trace.peek("fillcolor", "transparent"))):
+    if not samples or _is_body_clear(trace):
         # A strip plot or a rug is the points of a box that cannot be seen.
         trace.skip("boxmean", "notched", "quartilemethod")
         if mode and mode != "all" and samples:
@@ -52,6 +52,10 @@ def read_boxes(trace: Trace, subplot: Subplot) -> list[Series]:
     columns = box_columns(labels, five, outliers)
     _add_means_and_notches(columns, trace, subplot, samples)
     return [Series("box", None, columns, direction(trace.is_horizontal)), *dots]
+
+
+def _is_body_clear(trace: Trace) -> bool:
+    return is_line_clear(trace) and is_clear(trace.peek("fillcolor"))
 
 
 def _add_means_and_notches(columns: dict[str, Column], trace: Trace, subplot: Subplot, samples: list[Floats]) -> None:
@@ -84,12 +88,12 @@ def read_violins(trace: Trace, subplot: Subplot) -> list[Series]:
         columns["mean"] = np.array([one.mean() for one in samples])
     if trace.get("scalemode") == "count" and "width" not in trace:
         subplot.plot.unread.add("violin sizes")
-    violins = Series("violin", None, columns, direction(trace.is_horizontal))
+    violins = [] if _is_body_clear(trace) else [Series("violin", None, columns, direction(trace.is_horizontal))]
     if not (mode := trace.get("points", "outliers")) or are_markers_hidden(trace):
-        return [violins]
+        return violins
     if mode != "all":
         samples = [one[(one < low) | (one > high)] for one, (low, *_, high) in zip(samples, five, strict=True)]
-    return [violins, _dots(trace, subplot, labels, samples)]
+    return [*violins, _dots(trace, subplot, labels, samples)]
 
 
 def _points(trace: Trace, subplot: Subplot) -> tuple[Array, Floats]:

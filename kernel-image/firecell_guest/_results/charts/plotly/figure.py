@@ -74,7 +74,8 @@ class _FigureReader:
         self._legends.add_the_rest(chart)
         if subtitle := self._layout.text("title.subtitle.text"):
             chart.annotations.insert(0, Annotations([subtitle]))
-        if any(trace.get("visible") == "legendonly" for trace in figure.traces):
+        visibilities = [one.get("visible") for one in (*figure.traces, *self._layout.peek("shapes", []))]
+        if "legendonly" in visibilities:
             chart.unread.add("hidden series")
         chart.unread |= {name for key, name in _LAYOUT_EXTRAS.items() if self._layout.items(key)}
         self._layout.skip("barnorm", "hiddenlabels")

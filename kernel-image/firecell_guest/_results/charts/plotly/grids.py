@@ -69,7 +69,7 @@ def finish_grid(columns: dict[str, Column], trace: Trace, subplot: Subplot) -> S
             places = {"x": np.tile(columns["x"], len(cells)), "y": np.repeat(columns["y"], cells.shape[1])}
             if trace.peek("transpose") and "text" in trace:
                 raise Unreadable("text")
-            if (labels := point_labels(trace, cells.shape, {**places, "z": cells.ravel()})) is not None:
+            if (labels := point_labels(trace, subplot, cells.shape, {**places, "z": cells.ravel()})) is not None:
                 written = pd.notna(labels)
                 at: dict[str, Column] = {name: one[written] for name, one in places.items()}
                 subplot.plot.annotations.append(Annotations(list(labels[written]), at))

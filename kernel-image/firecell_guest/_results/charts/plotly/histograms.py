@@ -48,7 +48,10 @@ def read_histogram(trace: Trace, subplot: Subplot) -> list[Series]:
         series = Series("histogram", None, {"edges": binned.edges, "counts": heights}, direction(across == "y"))
     with or_unread(subplot.plot, "text"):
         own: dict[str, Column] = {along: heights, "value": heights, across: np.zeros(len(heights), dtype="M8[s]")}
-        if trace.get("textposition") != "none" and point_labels(trace, (len(heights),), own, False) is not None:
+        if (
+            trace.get("textposition") != "none"
+            and point_labels(trace, subplot, (len(heights),), own, False) is not None
+        ):
             raise Unreadable("text")
     skip_labels(trace)
     return [series]

@@ -10,6 +10,7 @@ import numpy as np
 
 from firecell_guest._results.charts.model import Column, Plot, Unreadable, objects
 from firecell_guest._results.charts.plotly.attributes import Trace
+from firecell_guest._results.charts.plotly.subplots import Subplot
 from firecell_guest._results.charts.plotly.values import Array, blanked, number, numbers, padded, plain, spelled, texts
 
 _FIELD = re.compile(r"%\{([^\s%{}:|]*)([:|][^}]*)?\}")
@@ -18,8 +19,9 @@ _ITEM = re.compile(r"customdata\[(\d+)\]")
 _PUNCTUATION = re.compile(r"[\s(),:;=/|\[\]-]*")
 # What plotly.js works out from the values that a series has.
 _DERIVED = re.compile(r"percent\w*|value|label|delta|initial|final|parent|root|entry|currentPath|marker\.(color|size)")
-# An axis writes larger numbers with a prefix such as k.
-_LARGEST_PLAIN_NUMBER = 9_999
+# Larger numbers are written with a separator, or with a prefix such as k.
+_LARGEST_PLAIN_NUMBER = 999
+_AXIS_FORMATS = ("tickformat", "hoverformat", "tickprefix", "ticksuffix", "labelalias")
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ def or_unread(plot: Plot, name: str) -> Iterator[None]:
 
 
 def point_labels(
-    trace: Trace, shape: tuple[int, ...], own: Mapping[str, Column], is_whole: bool = True
+    trace: Trace, subplot: Subplot, shape: tuple[int, ...], own: Mapping[str, Column], is_whole: bool = True
 ) -> Array | None:
     """Return the text at each point, in rows if there are any, unless it only repeats the points' `own` values.
 
@@ -60,12 +62,20 @@ def point_labels(
     try:
         if is_repeat and not fields and not is_whole and not has_letters:
             return None
+        if any(name not in given and not form for name, form in fields) and _has_formats(trace, subplot):
+            raise Unreadable("text")
         columns = [_written(given.get(name), own.get(name), form) for name, form in fields]
     except Unreadable:
         if is_repeat and not has_letters:
             return None
         raise
     return _joined(literals, columns, int(np.prod(shape)))
+
+
+def _has_formats(trace: Trace, subplot: Subplot) -> bool:
+    """Tell whether the axes write a point's own values in a way of their own."""
+    on_axes = any(name in scale.options for scale in subplot.scales.values() for name in _AXIS_FORMATS)
+    return on_axes or any(f"{name}hoverformat" in trace for name in "xyz")
 
 
 def skip_labels(trace: Trace) -> None:

@@ -36,11 +36,11 @@ class Legends:
             self._layout.part(_id(trace)).skip("title.text")
 
     def name(self, trace: Trace, found: list[Series]) -> None:
-        """Label the series of a trace that draws something. One without a name takes that of its group's only entry."""
+        """Label the series of a trace that draws something. If its group has one entry, that names it."""
         key = trace.get("legendgroup") or f"\0{trace.index}"
         entries, label = self._groups.get(key, []), trace.text("name")
-        if label is None and len(entries) == 1:
-            label = entries[0].text("name")
+        if len(entries) == 1:
+            label = entries[0].text("name") or label
         if not _may_be_listed(trace) and (label or "").isdigit():
             # Plotly Express numbers the frames of an image, and shows that nowhere.
             label = None

@@ -46,7 +46,7 @@ def read_scatter(trace: Trace, subplot: Subplot) -> list[Series]:
             own = {subplot.sources.get(name, "location"): column for name, column in places.items()}
             if subplot.plot.projection == "ternary":
                 own = {name: padded(trace.numbers(name), series.size) for name in own if trace.has_array(name)}
-            if (labels := point_labels(trace, (series.size,), {} if mode == {"text"} else own)) is not None:
+            if (labels := point_labels(trace, subplot, (series.size,), {} if mode == {"text"} else own)) is not None:
                 series.columns["labels"] = labels
     else:
         skip_labels(trace)
@@ -126,17 +126,27 @@ def _visible_mode(trace: Trace, subplot: Subplot, count: int) -> set[str]:
         is_short = count <= _MOST_POINTS_WITH_MARKERS and not trace.peek("stackgroup")
         default = "lines+markers" if is_short or trace.type == "scatter3d" else "lines"
     mode = set(trace.get("mode", default).split("+")) - {"none"}
-    if _is_zero(trace, "line.width") or is_clear(trace.peek("line.color")):
+    if _is_zero(trace, "line.width") or is_line_clear(trace):
         mode.discard("lines")
     if are_markers_hidden(trace) or _is_zero(trace, "marker.size"):
         mode.discard("markers")
     return mode
 
 
+def is_line_clear(trace: Trace) -> bool:
+    # A line and its markers each take the other's colour if they have none.
+    return is_clear(trace.peek("line.color", trace.peek("marker.color")))
+
+
 def are_markers_hidden(trace: Trace) -> bool:
-    has_edge = "marker.line.width" in trace and not _is_zero(trace, "marker.line.width")
-    has_edge = (has_edge and not is_clear(trace.peek("marker.line.color"))) or bool(trace.under("marker.pattern.shape"))
-    return _is_zero(trace, "marker.opacity") or (is_clear(trace.peek("marker.color")) and not has_edge)
+    # Bubbles have an edge by default.
+    has_edge = ("marker.line.width" in trace or trace.has_array("marker.size")) and not _is_zero(
+        trace, "marker.line.width"
+    )
+    is_hatched = trace.has_array("marker.pattern.shape") or bool(trace.peek("marker.pattern.shape"))
+    is_marked = is_hatched or (has_edge and not is_clear(trace.peek("marker.line.color")))
+    is_empty = is_clear(trace.peek("marker.color", trace.peek("line.color")))
+    return _is_zero(trace, "marker.opacity") or (is_empty and not is_marked)
 
 
 def _is_zero(trace: Trace, path: str) -> bool:

@@ -42,7 +42,9 @@ def read_pie(trace: Trace, subplot: Subplot) -> list[Series]:
     if "hex_colors" in series.columns and not has_repeats(series.columns["hex_colors"]):
         # Colours that only tell the slices apart say no more than their labels.
         del series.columns["hex_colors"]
-    _add_text(series, trace, subplot, {"label": names, "value": amounts}, rows)
+    slices = np.zeros(count)
+    slices[listed] = sums[codes]
+    _add_text(series, trace, subplot, {"label": names, "value": slices}, rows)
     return [series]
 
 
@@ -52,7 +54,7 @@ def _add_text(series: Series, trace: Trace, subplot: Subplot, own: dict[str, Col
     )
     if is_shown and (trace.has_array("textposition") or trace.get("textposition") != "none"):
         with or_unread(subplot.plot, "text"):
-            if (labels := point_labels(trace, (len(own["label"]),), own, False)) is not None:
+            if (labels := point_labels(trace, subplot, (len(own["label"]),), own, False)) is not None:
                 series.columns["text"] = padded(labels, len(labels) + 1)[rows]
     skip_labels(trace)
 
@@ -79,7 +81,7 @@ def read_hierarchy(trace: Trace, subplot: Subplot) -> list[Series]:
     if "colors" not in series.columns:
         # With a scale but no colours of its own, it is coloured by its values.
         series.traits["color_label"] = color_label(trace, subplot, "marker")
-    _add_text(series, trace, subplot, {"label": names, "value": amounts}, rows)
+    _add_text(series, trace, subplot, {"label": names, **({"value": amounts} if "values" in trace else {})}, rows)
     return [series]
 
 
