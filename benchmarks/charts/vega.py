@@ -15,6 +15,7 @@ from vega_scene import CannotJudge, draw, text_of
 __all__ = ["CannotJudge", "faults"]
 
 MOST_FAULTS_IN_PLOT = 5
+PARTS = re.compile(", | \N{EN DASH} ")
 PROPERTIES = {"colors": ("fill", "stroke"), "sizes": ("size", "fontSize", "strokeWidth")}
 milliseconds = functools.cache(milliseconds)
 
@@ -270,7 +271,9 @@ class _Comparison:
         longest, shortest = (high - low[:, ::-1]).max(axis=1), (low - high[:, ::-1]).max(axis=1)
         is_as_long = (shortest <= abs(numbers[0])) & (abs(numbers[0]) <= longest)
         if how == "span":
-            return (first[:, 0] & last[:, 1]) | (first[:, 1] & last[:, 0])
+            is_across = numbers[0] == numbers[1] and "cap" in claim.kinds
+            is_within = (low.min(axis=1) <= numbers[0]) & (numbers[0] <= high.max(axis=1)) & is_across
+            return (first[:, 0] & last[:, 1]) | (first[:, 1] & last[:, 0]) | is_within
         if how == "from":
             # A whisker that would start inside its box is hidden by it.
             return (
@@ -323,7 +326,7 @@ class _Comparison:
 
     def _is_label_of(self, label, glyph):
         values = [*glyph.mapped.values(), *glyph.fields]
-        parts = re.split(", | \N{EN DASH} ", label)
+        parts = PARTS.split(label)
         is_renamed = label in self.scene.legend and not any(
             str(one) in self.scene.legend for one in glyph.mapped.values()
         )
@@ -342,7 +345,7 @@ class _Comparison:
         names = [claim.label, claim.further.get("labels"), claim.further.get("cell")]
         if any(name in self.scene.legend and self._is_label_of(name, glyph) for name in names if isinstance(name, str)):
             names += [glyph.mapped.get("fill"), glyph.mapped.get("stroke")]
-        said = [*names, *(part for name in names if isinstance(name, str) for part in name.split(", "))]
+        said = [*names, *(part for name in names if isinstance(name, str) for part in PARTS.split(name))]
         said += [*claim.further.values(), *(one for place in claim.places.values() for one in place[1:])]
         return all(
             any(_same(one, value) for one in said) or _is_within(value, claim) for value in glyph.mapped.values()
@@ -352,15 +355,16 @@ class _Comparison:
         return text in self.values or any(_spells(text, value) for value in self.values)
 
     def _is_decoration(self, glyph):
-        """Say whether a glyph only repeats what is reported: a written value, or the cap of a whisker."""
+        """Say whether a glyph only repeats what is reported: a written value, the cap of a whisker or the edge of a band."""
         if glyph.kind == "text":
             return self.is_repeat(text_of(glyph.item))
-        if glyph.kind == "rect" and min(glyph.item.get("width", 9), glyph.item.get("height", 9)) <= 1:
+        is_thin = min(glyph.item.get("width", 9), glyph.item.get("height", 9)) <= 1
+        if (glyph.kind == "rect" and is_thin) or (glyph.kind == "line" and not glyph.mapped):
             at = self.glyphs.index(glyph)
             for claim in self.taken.values():
                 for axis, (how, *ends) in claim.places.items():
                     caps = [{**claim.places, axis: ("at", end)} for end in ends if how in ("span", "from")]
-                    if any(self._placed(vega_claims.Claim((), cap), slice(at, at + 1))[0] for cap in caps):
+                    if any(self._placed(vega_claims.Claim(("cap",), cap), slice(at, at + 1))[0] for cap in caps):
                         return True
         return False
 

@@ -180,6 +180,7 @@ def _walk(group, place, scene):
 
 def text_of(item):
     text = item.get("text")
+    text = json.dumps(text) if isinstance(text, bool) else text
     return "\n".join(map(str, text)) if isinstance(text, list) else "" if text is None else str(text)
 
 

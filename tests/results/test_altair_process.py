@@ -57,6 +57,15 @@ def test_a_runaway_costs_only_the_reading(plotter, limit, value):
     assert plotter.run("os.wait()").error.name == "ChildProcessError"
 
 
+@pytest.mark.process_only
+def test_a_sandbox_with_no_memory_to_spare_keeps_its_kernel():
+    with Sandbox(limits={"memory_mb": 300}) as box:
+        room = 275 * 2**20 - box.run(SETUP).usage.peak_memory_bytes
+        assert box.run(f"kept = b'x' * {room}").status == "ok"
+        run = box.run("alt.Chart(alt.sequence(0, 1e7, as_='n')).mark_point().encode(x='n:Q')")
+        assert (run.status, run.state_lost, plot_of(run).unread) == ("ok", False, ["transformed data"])
+
+
 def test_a_timeout_stops_the_renderer_and_keeps_the_variables(plotter):
     run = plotter.run("endless", timeout=0.7)
     assert not run.state_lost

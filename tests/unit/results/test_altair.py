@@ -97,6 +97,19 @@ CASES = {
         POINTS.properties(data=ROWS[:1].assign(day=ROWS.day.dt.tz_localize("+02:00"))).encode(x="day"),
         series({"x": ["2023-03-05T23:30:00+02:00"]}),
     ),
+    "days of the year": (
+        POINTS.encode(x="dayofyear(day)"),
+        {"x": {"label": "day (dayofyear)"}, **series({"x": ["64", "1", "69", "80"]})},
+    ),
+    "a channel that the mark ignores": (BARS.encode(shape="side"), series({"label": None, "y": [3, 13]})),
+    "binned colours": (
+        POINTS.encode(alt.Color("n").bin(step=5)),
+        series({"label": "0 \N{EN DASH} 5", "y": [1, 2, 4]}, {"label": "5 \N{EN DASH} 10", "y": [9]}),
+    ),
+    "a stack of binned areas": (
+        BASE.mark_area().encode(alt.X("n").bin(step=5), y="count()", color="side"),
+        series({"x": [2.5, 7.5], "y": [2, 0]}, {"y": [1, 1]}),
+    ),
     "trail": (POINTS.mark_trail().encode(size="n"), series({"type": "line", "y": N, "sizes": N})),
     "ordered line": (POINTS.mark_line().encode(order=alt.Order("n", sort="descending")), series({"y": N[::-1]})),
     "hover layer": (POINTS.mark_line() + POINTS.encode(opacity=alt.value(0)), series({"type": "line"})),
@@ -202,6 +215,8 @@ def test_facets_and_repeats_are_plots_in_the_order_shown():
         (POINTS.transform_calculate(r="random()", n="datum.r + 1"), "random values"),
         (BARS.encode(alt.X("kind").scale(domain=["a"])), "marks outside the scale"),
         (POINTS.transform_lookup("kind", alt.LookupData(alt.UrlData("rows.csv"), "kind", ["n"])), "external data"),
+        (POINTS.mark_line(opacity=0, point=True), "marks over a hidden line"),
+        (POINTS.mark_tick().encode(alt.Y("n").stack("center")), "stacked tick"),
         (POINTS.mark_image().encode(url="kind"), "image"),
     ],
 )

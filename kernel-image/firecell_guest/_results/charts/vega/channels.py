@@ -1,5 +1,6 @@
 """What the definition of one encoding channel says: its kind, its title, and the axis that it makes."""
 
+import re
 from typing import Any
 
 from firecell_guest._results.charts.model import Axis
@@ -7,10 +8,7 @@ from firecell_guest._results.charts.model import Axis
 Spec = dict[str, Any]
 
 _GUIDES = ("axis", "legend", "header")
-_TIME_UNITS = (
-    *("year", "quarter", "month", "week", "dayofyear", "day", "date"),
-    *("hours", "minutes", "milliseconds", "seconds"),
-)
+_TIME_UNITS = "year|quarter|month|week|dayofyear|day|date|hours|minutes|milliseconds|seconds"
 
 
 def type_of(channel: Spec) -> str:
@@ -54,12 +52,10 @@ def source_of(channel: Spec) -> tuple[str, ...]:
 def time_units(channel: Spec) -> list[str]:
     given = channel.get("timeUnit") or ""
     name = given.get("unit", "") if isinstance(given, dict) else given
-    found = []
-    for unit in _TIME_UNITS:
-        if unit in name:
-            found.append(unit)
-            name = name.replace(unit, "")
-    return sorted(found, key=lambda unit: unit == "milliseconds")
+    # Times that are binned already stay as they are.
+    if "binned" in str(given):
+        return []
+    return re.findall(_TIME_UNITS, name)
 
 
 def text_of(title: Any) -> str | None:
@@ -77,7 +73,7 @@ def title_of(channel: Spec, config: Spec) -> str | None:
         return str(config.get("countTitle", "Count of Records"))
     if channel.get("bin") and not is_prebinned(channel):
         return f"{field} (binned)"
-    if (units := time_units(channel)) and "binned" not in str(channel["timeUnit"]):
+    if units := time_units(channel):
         return f"{field} ({'-'.join(units)})"
     if isinstance(aggregate, dict):
         ((name, other),) = aggregate.items()
@@ -99,7 +95,8 @@ def axis_of(name: str, layers: list[dict[str, Spec]], config: Spec) -> Axis:
     defaults = {**config.get("axis", {}), **config.get(f"axis{name.upper()}", {})}
     if not next((one["axis"] is not None for one in channels if "axis" in one), not defaults.get("disable")):
         return Axis(None, scale)
-    ends = [layer[end] for layer in layers if name in layer for end in (name, f"{name}2") if end in layer]
+    layers = [layer for layer in layers if name in layer][: 1 if has_two_sides(name, layers) else None]
+    ends = [layer[end] for layer in layers for end in (name, f"{name}2") if end in layer]
     titled = [one for one in ends if _title_holders(one)]
     if not titled and "title" in defaults:
         return Axis(text_of(defaults["title"]), scale)
@@ -107,6 +104,11 @@ def axis_of(name: str, layers: list[dict[str, Spec]], config: Spec) -> Axis:
     if titled and None in titles:
         return Axis(None, scale)
     return Axis(", ".join(dict.fromkeys(filter(None, titles))) or None, scale)
+
+
+def has_two_sides(name: str, layers: list[dict[str, Spec]]) -> bool:
+    """Say whether layers that share a scale have axes for it on opposite sides, each with its own title."""
+    return len({(layer[name].get("axis") or {}).get("orient") for layer in layers if name in layer} - {None}) > 1
 
 
 def is_calendar_time(channel: Spec) -> bool:

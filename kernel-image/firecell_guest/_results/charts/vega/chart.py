@@ -9,6 +9,7 @@ from firecell_guest._results.charts.vega import engine, plain
 from firecell_guest._results.charts.vega.channels import (
     Spec,
     axis_of,
+    has_two_sides,
     is_discrete,
     is_prebinned,
     is_time,
@@ -112,13 +113,18 @@ class _ChartReader:
                 for unit in layers:
                     for name in unit.channels.keys() & {axis, f"{axis}2"}:
                         if "datum" in unit.channels[name]:
+                            # Text makes a scale of categories, which cannot be one with that of the other layers.
+                            if type_of(unit.channels[name]) == "nominal" and not is_discrete(main) and name == axis:
+                                unit.unread = unit.type
                             unit.channels[name] = {**unit.channels[name], **terms}
 
     def _read_plot(self, layers: list[Unit], cell: Cell) -> Plot:
-        x, y = (axis_of(name, [unit.axis_channels for unit in layers], self._config) for name in "xy")
+        channels = [unit.axis_channels for unit in layers]
+        x, y = (axis_of(name, channels, self._config) for name in "xy")
         plot = Plot(None, x, y)
         if any(unit.is_geographic or unit.type == "geoshape" for unit in layers):
             plot.projection, plot.x.label, plot.y.label = "geo", None, None
+        plot.unread.update(f"second {name} axis" for name in "xy" if has_two_sides(name, channels))
         read: list[Legend] = []
         for unit in sorted(layers, key=lambda unit: unit.type == "text"):
             try:

@@ -136,8 +136,6 @@ def _visible(unit: Unit, rows: Rows, path: int) -> Rows:
         rows.drawn[f"{name}_applies"] = rows.values.pop(f"{name}_applies", [1] * count)
     drawn = rows.drawn
     mapped = {name: drawn.get(f"{name}_applies", [0] * count) for name in ("opacity", "size")}
-    if unit.type in PATHS and (unit.mark.get("point") or unit.mark.get("line")):
-        return rows
     # An aggregate of no values leaves the rest of its stack without a place.
     piled = "endAngle" if unit.type == "arc" else unit.along if unit.stack and unit.type not in PATHS else None
     places = given.get(piled, [None] * count) if piled else [0] * count
@@ -151,6 +149,8 @@ def _visible(unit: Unit, rows: Rows, path: int) -> Rows:
         and (drawn["size"][place] != 0 or mapped["size"][place])
         and (unit.type != "text" or drawn["text"][place].strip())
     ]
+    if not seen and unit.type in PATHS and (unit.mark.get("point") or unit.mark.get("line") or "shape" in unit.channels):
+        unit.unread = f"marks over a hidden {unit.type}"
     return rows if len(seen) == count else rows.only(seen)
 
 

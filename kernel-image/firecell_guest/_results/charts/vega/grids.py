@@ -16,10 +16,8 @@ def is_prebinned_grid(unit: Unit) -> bool:
     return all(is_prebinned(unit.channels.get(name, {})) for name in "xy" if f"{name}2" in unit.channels)
 
 
-def histogram(legend: Legend, rows: Rows, ends: str) -> dict[str, Column] | None:
-    """Return the columns of these bars over the bins of the whole unit, unless they share or straddle bins."""
-    unit = legend.unit
-    edges = _edges(legend.rows, unit.across, ends)
+def histogram(unit: Unit, rows: Rows, ends: str, edges: Floats) -> dict[str, Column] | None:
+    """Return the columns of these bars between the edges, unless they share or straddle bins."""
     places = _places(rows, unit.across, ends, edges)
     if places is None or len(set(places)) < rows.count:
         return None
@@ -59,7 +57,7 @@ def _side(unit: Unit, rows: Rows, name: str, columns: dict[str, Column]) -> list
         raise Unreadable(unit.type)
     ends = next((one for one in (f"{name}2", f"{name}_end") if one in rows.values), None)
     if ends and not is_time(channel):
-        edges = columns[f"{name}_edges"] = _edges(rows, name, ends)
+        edges = columns[f"{name}_edges"] = edges_of(rows, name, ends)
         columns[name] = round_off((edges[1:] + edges[:-1]) / 2, np.abs(edges).max())
         if (places := _places(rows, name, ends, edges)) is None:
             raise Unreadable(unit.type)
@@ -76,7 +74,7 @@ def _bounds(rows: Rows, name: str, ends: str) -> Floats:
     return floats([rows.values[name], rows.values[ends]])
 
 
-def _edges(rows: Rows, name: str, ends: str) -> Floats:
+def edges_of(rows: Rows, name: str, ends: str) -> Floats:
     """Return the edges of the bins that have marks, and of the empty ones between them."""
     bounds = _bounds(rows, name, ends)
     if not np.isfinite(bounds).all():

@@ -130,7 +130,7 @@ class Legend:
     def _is_grouping(self, name: str) -> bool:
         channel, kind = self.unit.channels[name], self.unit.type
         if "datum" in channel:
-            return not name.startswith("radius")
+            return True
         if kind in PATHS:
             is_constant = "aggregate" not in channel and (name, kind) != ("size", "trail")
             return is_constant and name not in ("shape", "angle") and (is_discrete(channel) or _is_unnamed(name))

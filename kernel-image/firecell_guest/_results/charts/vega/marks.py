@@ -1,5 +1,6 @@
 """The rows of one unit as series, guides and shapes, whichever way the rows were worked out."""
 
+import functools
 import math
 from typing import Any
 
@@ -65,6 +66,8 @@ class MarkReader:
     def __init__(self, legend: Legend, plot: Plot) -> None:
         self._legend, self._unit, self._plot = legend, legend.unit, plot
         self._channels, self._across, self._along = self._unit.channels, self._unit.across, self._unit.along
+        # All groups have the bins of the whole unit.
+        self._edges = functools.cache(functools.partial(grids.edges_of, legend.rows, self._across))
 
     def read(self) -> None:
         unit, rows = self._unit, self._legend.rows
@@ -213,7 +216,7 @@ class MarkReader:
         traits = {**direction(self._unit.is_horizontal), "stacked": self._is_stacked}
         ends = next((name for name in (f"{across}2", f"{across}_end") if name in rows.values), None)
         is_plain = is_binned and not self._has_range(along) and not self._legend.further(rows)
-        if is_plain and ends and (bins := grids.histogram(self._legend, rows, ends)):
+        if is_plain and ends and (bins := grids.histogram(self._unit, rows, ends, self._edges(ends))):
             return self._series("histogram", group, rows, bins, **traits)
         columns = {"x": self._at(rows, across), "y": self._at(rows, along)}
         if is_binned and ends:

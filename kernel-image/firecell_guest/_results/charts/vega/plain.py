@@ -30,7 +30,8 @@ _CHANNEL_KEYS = {
 }
 _SCALE_KEYS = {"type", "zero", "nice", "domain", "scheme", "range", "padding", "paddingInner", "paddingOuter", "clamp"}
 _STYLES = ("opacity", "fillOpacity", "strokeOpacity", "size", "strokeWidth", "color", "fill", "stroke")
-_LOCAL_TIME = re.compile(r"\d{4}-\d\d-\d\d(T\d\d:\d\d:\d\d(\.\d{3}0*)?)?")
+_LOCAL_TIME = re.compile(r"\d{4}-\d\d-\d\d(T\d\d:\d\d:\d\d(\.\d+)?)?")
+_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 _NOT_PLAIN = re.compile("'(expr|labelExpr|param|transparent|none)'")
 _NUMBERS = {int, float, type(None)}
 
@@ -123,7 +124,7 @@ def _columns(name: str, channel: Spec, data: list[Spec]) -> dict[str, list[Any]]
     kinds = set(map(type, values))
     if type_of(channel) == "temporal":
         _require(
-            kinds == {str} and not channel.keys() & {"bin", "aggregate"} and all(map(_LOCAL_TIME.fullmatch, values))
+            kinds == {str} and not channel.keys() & {"bin", "aggregate"} and _are_local_times(values)
         )
         return {name: np.array(values, "M8[ms]").astype(np.int64).tolist()}
     if is_discrete(channel) and not channel.keys() & {"bin", "aggregate"}:
@@ -136,6 +137,11 @@ def _columns(name: str, channel: Spec, data: list[Spec]) -> dict[str, list[Any]]
     _require(not channel.keys() & {"scale", "aggregate"})
     starts, ends = _bins(np.array(values, dtype=float), {} if channel["bin"] is True else channel["bin"])
     return {name: starts, f"{name}_end": ends}
+
+
+def _are_local_times(values: list[str]) -> bool:
+    shapes = set("\n".join(values).translate(_DIGITS_AS_ZERO).split("\n"))
+    return all(map(_LOCAL_TIME.fullmatch, shapes))
 
 
 def _bins(values: Any, given: Any) -> tuple[list[float], list[float]]:

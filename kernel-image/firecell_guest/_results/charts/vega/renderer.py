@@ -3,7 +3,10 @@
 Its input is what `engine.py` prepares. It imports nothing of firecell's, so that it starts quickly.
 """
 
+import contextlib
 import json
+import mmap
+import os
 import re
 import signal
 import sys
@@ -15,6 +18,7 @@ Spec = dict[str, Any]
 # The style that names a unit, the format that names a channel in its tooltip, and the first line of a renamed label.
 TAG = "firecell_tag"
 
+_MAPPING_BYTES = 2**22
 _TAGGED_FIELD = re.compile(rf'{TAG}\((datum(?:\["(?:[^"\\]|\\.)*"\])+), "(\w+)"\)')
 _CONVERSIONS = {
     "time": "isValid({0}) ? time(toDate({0})) : null",
@@ -121,9 +125,29 @@ def _collect(mark: Spec, cell: list[Any], names: dict[int, list[str]], found: Sp
         found["marks"].append({"unit": numbers[0], "cell": cell, "count": len(items), "values": values, "drawn": drawn})
 
 
+def _seem_larger(size: int) -> list[mmap.mmap]:
+    """Add about this many bytes to the resident size, by mapping the same few pages again and again.
+
+    When memory runs out, Linux ends the process whose size and score add up to the most. A kernel's size includes
+    what it shares with other sandboxes, which can outweigh even the highest score.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/statm") as statm:
+        # gVisor counts no shared pages, and its agent ends this process first anyway.
+        if int(statm.read().split()[2]):
+            pages = os.memfd_create("pages")
+            os.ftruncate(pages, _MAPPING_BYTES)
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            return [mmap.mmap(pages, _MAPPING_BYTES, flags) for _ in range(size // _MAPPING_BYTES)]
+    return []
+
+
 if __name__ == "__main__":
+    mappings = _seem_larger(int(sys.stdin.buffer.readline()))
     given = json.loads(sys.stdin.buffer.read())
     # It ends by itself, even if the kernel is killed while it waits.
     signal.alarm(given["seconds"])
     sys.path.append(given["packages"])
     sys.stdout.write(json.dumps(render(given)))
+    sys.stdout.flush()
+    # Unloading Vega takes longer than is worth waiting for.
+    os._exit(0)

@@ -49,7 +49,9 @@ class Rows:
         return list(places_by_key(zip(*keys, strict=True) if keys else [()] * self.count).values())
 
     def sorted_by(self, keys: list[Any]) -> "Rows":
-        return self.only(sorted(range(self.count), key=lambda place: sort_key(keys[place])))
+        if not set(map(type, keys)) <= {int, float}:
+            keys = list(map(sort_key, keys))
+        return self.only(sorted(range(self.count), key=keys.__getitem__))
 
 
 def places_by_key(keys: Iterable[Any]) -> dict[Any, list[int]]:

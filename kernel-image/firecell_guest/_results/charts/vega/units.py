@@ -93,6 +93,8 @@ class Unit:
             return is_prebinned(self.encoding.get(name[0], {}))
         if (name, self.type) == ("size", "line") and "aggregate" in channel:
             return False
+        if name in ("radius", "radius2") and self.type == "arc" and "datum" in channel:
+            return False
         return name not in _UNSEEN and (self.type in COMPOSITES or self.type in _ONLY_ON.get(name, (self.type,)))
 
     def _settle_positions(self) -> None:
@@ -154,6 +156,8 @@ class Unit:
             )
             if kind == "rule" or is_divided or self.stack:
                 raise Unreadable("shape")
+        if kind in PATHS and any(is_measure(channels.get(f"{name}Offset")) for name in "xy"):
+            raise Unreadable(f"offset {kind}")
         is_plain_stack = kind in ("bar", "area") or (self.across in channels and kind in ("line", "text"))
         is_plain_stack |= kind in ("point", "circle", "square") and self.stack == "zero" and self.across in channels
         is_sideways = is_measure(channels.get(self.across)) and channels[self.across].get("stack")
