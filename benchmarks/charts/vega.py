@@ -131,7 +131,7 @@ class _Comparison:
             for claim in vega_claims.of_the_rest(axes):
                 if self._find(claim) is None and not self._is_outside_marks(claim):
                     yield f"not drawn: {claim}"
-            yield from self._heading_faults(axes)
+            yield from () if axes.unread else self._heading_faults(axes)
         if not any(axes.unread for axes in self.twins):
             for at, glyph in enumerate(self.glyphs):
                 if (
@@ -294,12 +294,15 @@ class _Comparison:
         glyph = self.glyphs[at]
         if glyph.kind not in claim.kinds or not self._is_named(claim, glyph):
             return False
+        if any(place[0] == "height" and place[2] for place in claim.places.values()) and not glyph.is_stacked:
+            return False
         for name, value in claim.further.items():
             if value is not None and not self._has(glyph, name, value):
                 return False
         varied = {name for mark, name in self.varied if mark == glyph.mark}
         columns = {"fill": "hex_colors", "stroke": "hex_colors", "size": "sizes", "strokeWidth": "line_width"}
-        is_excused = any(axes.unread for axes in self.twins)
+        # The median of a flat box changes its colour to stay visible.
+        is_excused = any(axes.unread for axes in self.twins) or "median" in claim.kinds
         return is_excused or all(columns.get(name, name) in claim.further for name in varied)
 
     def _has(self, glyph, name, value):
@@ -355,7 +358,7 @@ class _Comparison:
         return text in self.values or any(_spells(text, value) for value in self.values)
 
     def _is_decoration(self, glyph):
-        """Say whether a glyph only repeats what is reported: a written value, the cap of a whisker or the edge of a band."""
+        """Say whether a glyph only repeats what is reported: a value, the cap of a whisker or the edge of a band."""
         if glyph.kind == "text":
             return self.is_repeat(text_of(glyph.item))
         is_thin = min(glyph.item.get("width", 9), glyph.item.get("height", 9)) <= 1

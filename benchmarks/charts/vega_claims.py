@@ -83,10 +83,12 @@ def _places(series, at):
 
 def _of_box(series, box):
     across, along = "yx" if series.orientation == "horizontal" else "xy"
-    parts = [("rect", ("span", box.q1, box.q3)), ("rect", ("at", box.median))]
+    parts = [("rect", ("span", box.q1, box.q3)), ("rect median", ("at", box.median))]
     parts += [("rule", ("from", box.whisker_low, box.q1)), ("rule", ("from", box.whisker_high, box.q3))]
     parts += [("symbol", ("at", value)) for value in box.outliers]
-    return [Claim((kind,), {across: ("at", box.label), along: place}, series.label) for kind, place in parts]
+    return [
+        Claim(tuple(kind.split()), {across: ("at", box.label), along: place}, series.label) for kind, place in parts
+    ]
 
 
 def _of_heatmap(series):

@@ -34,6 +34,7 @@ class Glyph:
     mapped: dict
     item: dict
     fields: list
+    is_stacked: bool
 
 
 @dataclass
@@ -82,11 +83,17 @@ def _add_probes(group, scales, has_bootstrap):
                 [_mapped(update, name) for name in STYLES],
                 [f"datum.{name}" for name in ITEM],
                 [_plain(f"datum.{name}") for name in described],
+                [json.dumps(_is_stacked(update))],
                 ["indexof(datum.mark.items, datum)" if mark["type"] in ("line", "area", "trail") else "0"],
             )
             signal = "[" + ", ".join(f"[{', '.join(part)}]" for part in parts) + "]"
             probe = {"type": "rule", "name": f"{PROBE}{mark['type']} {mark['name']}", "from": {"data": mark["name"]}}
             group["marks"].append({**probe, "encode": {"update": {"description": {"signal": signal}}}})
+
+
+def _is_stacked(update):
+    names = (str(rule.get("field")) for name in ("x", "y", "xc", "yc") for rule in _rules(update, name))
+    return any(name.endswith("_end") and not name.startswith("bin_") for name in names)
 
 
 def _plain(value):
@@ -158,7 +165,7 @@ def _walk(group, place, scene):
         if name.startswith(PROBE):
             kind, _, name = name.removeprefix(PROBE).partition(" ")
             scene.paths += 1
-            descriptions = sorted((item["description"] for item in items), key=lambda one: one[4])
+            descriptions = sorted((item["description"] for item in items), key=lambda one: one[-1])
             glyphs = [_glyph(kind, name, scene.paths, one) for one in descriptions]
             seen = [one for one in glyphs if _is_visible(glyphs[0] if kind in ("line", "area") else one)]
             scene.plots.setdefault(place, []).extend(seen)
@@ -185,11 +192,20 @@ def text_of(item):
 
 
 def _glyph(kind, mark, path, description):
-    ends, mapped, item, fields, _ = description
+    ends, mapped, item, fields, (is_stacked,), _ = description
     item = {name: value for name, value in zip(ITEM, item, strict=True) if value is not None}
+    if any(one and one[0] == "near" and one[1] is None for one in ends):
+        item["defined"] = False
     mapped = {name: value[0] for name, value in zip(STYLES, mapped, strict=True) if value}
     return Glyph(
-        kind, mark, path, {axis: one for axis, one in zip("xy", ends, strict=True) if one}, mapped, item, fields
+        kind,
+        mark,
+        path,
+        {axis: one for axis, one in zip("xy", ends, strict=True) if one},
+        mapped,
+        item,
+        fields,
+        is_stacked,
     )
 
 

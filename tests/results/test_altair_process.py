@@ -58,8 +58,8 @@ def test_a_runaway_costs_only_the_reading(plotter, limit, value):
 
 
 @pytest.mark.process_only
-def test_a_sandbox_with_no_memory_to_spare_keeps_its_kernel():
-    with Sandbox(limits={"memory_mb": 300}) as box:
+def test_a_sandbox_with_no_memory_to_spare_keeps_its_kernel(backend):
+    with Sandbox(backend=backend, limits={"memory_mb": 300}) as box:
         room = 275 * 2**20 - box.run(SETUP).usage.peak_memory_bytes
         assert box.run(f"kept = b'x' * {room}").status == "ok"
         run = box.run("alt.Chart(alt.sequence(0, 1e7, as_='n')).mark_point().encode(x='n:Q')")

@@ -82,7 +82,8 @@ CASES = {
         series({"y": [1, 3, 7, 16]}),
     ),
     "argmax": (BARS.encode(y=alt.Y("m", aggregate={"argmax": "n"})), series({"y": [1.5, 3.5]})),
-    "a tooltip divides an aggregate": (BARS.encode(tooltip="side"), series({"y": N, "stacked": True})),
+    "a tooltip divides an aggregate": (BARS.encode(tooltip="side"), series({"y": N, "stacked": None})),
+    "one aggregate is not normalised": (BARS.encode(alt.Y("sum(n)").stack("normalize")), series({"y": [3, 13]})),
     "months of any year": (
         BARS.encode(x="month(day):O"),
         {"x": {"label": "day (month)", "scale": "category"}, **series({"x": ["Jan", "Mar"], "y": [2, 14]})},

@@ -139,6 +139,9 @@ def _visible(unit: Unit, rows: Rows, path: int) -> Rows:
     # An aggregate of no values leaves the rest of its stack without a place.
     piled = "endAngle" if unit.type == "arc" else unit.along if unit.stack and unit.type not in PATHS else None
     places = given.get(piled, [None] * count) if piled else [0] * count
+    if unit.stack and unit.type in PATHS and unit.along in rows.values:
+        pairs = zip(rows.values[unit.along], drawn[unit.along], strict=True)
+        rows.values[unit.along] = [None if pixel is None else value for value, pixel in pairs]
     # A mark that a scale makes faint or small still has its value.
     seen = [
         place
@@ -149,7 +152,11 @@ def _visible(unit: Unit, rows: Rows, path: int) -> Rows:
         and (drawn["size"][place] != 0 or mapped["size"][place])
         and (unit.type != "text" or drawn["text"][place].strip())
     ]
-    if not seen and unit.type in PATHS and (unit.mark.get("point") or unit.mark.get("line") or "shape" in unit.channels):
+    if (
+        not seen
+        and unit.type in PATHS
+        and (unit.mark.get("point") or unit.mark.get("line") or "shape" in unit.channels)
+    ):
         unit.unread = f"marks over a hidden {unit.type}"
     return rows if len(seen) == count else rows.only(seen)
 

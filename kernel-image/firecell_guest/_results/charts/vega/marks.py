@@ -48,7 +48,7 @@ def shares(unit: Unit, rows: Rows) -> list[Any]:
     if (values < 0).any():
         raise Unreadable("normalised stack")
     for places in _stacks(unit, rows):
-        values[places] /= np.nansum(values[places]) or 1
+        values[places] /= np.nansum(values[places]) or np.nan
     return list(values.tolist())
 
 
@@ -252,6 +252,7 @@ class MarkReader:
     def _pie(self, rows: Rows) -> Series:
         theta = self._channels.get("theta", {})
         is_whole = is_measure(theta) and theta.get("stack", True) and not (theta.get("scale") or {}).keys() - {"range"}
+        is_whole = is_whole and (self._unit.can_stack or rows.count == 1)
         if not is_whole or self._channels.keys() & {"theta2", "x", "y"} or (floats(rows.values["theta"]) < 0).any():
             raise Unreadable("arc")
         values = floats(rows.values["theta"])

@@ -123,9 +123,7 @@ def _columns(name: str, channel: Spec, data: list[Spec]) -> dict[str, list[Any]]
         raise NeedsVega from None
     kinds = set(map(type, values))
     if type_of(channel) == "temporal":
-        _require(
-            kinds == {str} and not channel.keys() & {"bin", "aggregate"} and _are_local_times(values)
-        )
+        _require(kinds == {str} and not channel.keys() & {"bin", "aggregate"} and _are_local_times(values))
         return {name: np.array(values, "M8[ms]").astype(np.int64).tolist()}
     if is_discrete(channel) and not channel.keys() & {"bin", "aggregate"}:
         _require(kinds in ({str}, {bool}) or kinds <= {int, float})

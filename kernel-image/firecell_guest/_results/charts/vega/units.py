@@ -1,5 +1,6 @@
 """One mark of a specification with its encoding, which Vega-Lite calls a unit."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,8 @@ _ONLY_ON = {
     "url": ("image",),
     **dict.fromkeys(("theta", "theta2", "radius", "radius2"), ("text", "arc")),
 }
+FACETS = ("row", "column", "facet")
+_NO_LAYERS = ("tooltip", "x", "y", "x2", "y2", "xOffset", "yOffset", "theta", "radius", "theta2", "radius2")
 _GEOGRAPHIC = {"longitude": "x", "latitude": "y", "longitude2": "x2", "latitude2": "y2"}
 _RANGES = {"ci": ("ci0", "ci1"), "iqr": ("q1", "q3")}
 _CHANCE = re.compile(r"\b(random|sample(Normal|LogNormal|Uniform))\s*\(")
@@ -83,7 +86,25 @@ class Unit:
         if self.type in (*COMPOSITES, "rect"):
             return None
         given = channel.get("stack", self.type in ("bar", "area"))
-        return "zero" if given is True else given or None
+        return ("zero" if given is True else given) if given and self.can_stack else None
+
+    @functools.cached_property
+    def can_stack(self) -> bool:
+        """Aggregates are stacked only if something other than a tooltip tells them apart at one place."""
+        fields = [
+            (name, shown)
+            for name, given in self.encoding.items()
+            for one in (given if isinstance(given, list) else [given])
+            if (shown := _data_definition(one))
+            and "datum" not in shown
+            and (name in _UNSEEN or self._shows(name, shown))
+        ]
+        places = [one for name, one in fields if name in (self.across, f"{self.across}Offset")]
+        placed = [(source_of(one), one.get("bin")) for one in places]
+        return not any("aggregate" in one for _, one in fields) or any(
+            name not in _NO_LAYERS and "aggregate" not in one and (source_of(one), one.get("bin")) not in placed
+            for name, one in fields
+        )
 
     def _shows(self, name: str, channel: Spec) -> bool:
         if name == "color":
@@ -95,7 +116,9 @@ class Unit:
             return False
         if name in ("radius", "radius2") and self.type == "arc" and "datum" in channel:
             return False
-        return name not in _UNSEEN and (self.type in COMPOSITES or self.type in _ONLY_ON.get(name, (self.type,)))
+        return name not in (*_UNSEEN, *FACETS) and (
+            self.type in COMPOSITES or self.type in _ONLY_ON.get(name, (self.type,))
+        )
 
     def _settle_positions(self) -> None:
         for name in ("x", "y"):
@@ -161,6 +184,9 @@ class Unit:
         is_plain_stack = kind in ("bar", "area") or (self.across in channels and kind in ("line", "text"))
         is_plain_stack |= kind in ("point", "circle", "square") and self.stack == "zero" and self.across in channels
         is_sideways = is_measure(channels.get(self.across)) and channels[self.across].get("stack")
+        # A field that is stacked against itself makes one pile of all rows.
+        x, y = channels.get("x", {}), channels.get("y", {})
+        is_plain_stack &= source_of(x) != source_of(y) or bool(x.get("bin") or y.get("bin"))
         if (self.stack and not is_plain_stack) or is_sideways:
             raise Unreadable(f"stacked {kind}")
 

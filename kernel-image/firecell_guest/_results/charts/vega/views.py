@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from firecell_guest._results.charts.vega.channels import Spec
-from firecell_guest._results.charts.vega.units import Unit
+from firecell_guest._results.charts.vega.units import FACETS, Unit
 
 _CONCATENATIONS = ("hconcat", "vconcat", "concat")
-_FACETS = ("row", "column", "facet")
 
 
 @dataclass(eq=False)
@@ -85,10 +84,7 @@ class Layout:
         encoding = _merged(shared, view.pop("encoding", {}))
         if "layer" not in view:
             view["encoding"] = encoding
-            unit = Unit(view, self._mark(view["mark"]), inherited.data, inherited.transforms)
-            for name in _FACETS:
-                unit.channels.pop(name, None)
-            return [[unit]]
+            return [[Unit(view, self._mark(view["mark"]), inherited.data, inherited.transforms)]]
         view["layer"] = [self._without_repeat(one) if "repeat" in one else dict(one) for one in view["layer"]]
         parts = [self._twins(layer, _within(layer, inherited), encoding) for layer in view["layer"]]
         if "independent" in (view.get("resolve", {}).get("scale", {}).get(name) for name in "xy"):
@@ -155,7 +151,7 @@ def _with_labels(channels: Spec) -> dict[str, Spec]:
     """Return the facets among channels, with hidden headings shown, since nothing else would tell the cells apart."""
     return {
         name: {**channels[name], "header": {**(channels[name].get("header") or {}), "labels": True}}
-        for name in _FACETS
+        for name in FACETS
         if channels.get(name)
     }
 
