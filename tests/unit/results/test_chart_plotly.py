@@ -238,6 +238,17 @@ def test_notes_and_shapes_are_in_the_terms_of_their_axes():
     assert [one.text for one in chart_of(drawn).annotations] == ["draft"]
 
 
+def test_a_plot_inside_another_is_its_inset():
+    inner = {"domain": [0.6, 0.9]}
+    drawn = figure(go.Bar(**XY), go.Bar(**XY, xaxis="x2", yaxis="y2"), xaxis2=inner, yaxis2=inner)
+    assert [axes.inset_of for axes in chart_of(drawn).axes] == [None, 0]
+
+
+def test_traces_of_different_widths_have_them():
+    for other, widths in ((0.5, [[], []]), (0.2, [[0.5, 0.5], [0.2, 0.2]])):
+        assert [one.widths for one in series_of(figure(go.Bar(**XY, width=0.5), go.Bar(**XY, width=other)))] == widths
+
+
 def test_a_timeline_has_starts_and_durations():
     start, end = datetime.datetime(2024, 1, 1), datetime.datetime(2024, 1, 3)
     (bars,) = series_of(px.timeline(x_start=[start], x_end=[end], y=["dig"], template="none"))

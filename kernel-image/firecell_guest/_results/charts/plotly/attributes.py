@@ -18,6 +18,7 @@ _META = re.compile(r"%\{meta((?:\[\d+\]|\.\w+)*)\}")
 _UNREAD_NAMES = {
     "showscale": "colour bar",
     "colorbar": "colour bar",
+    "coloraxis": "colour bar",
     "geojson": "map outlines",
     "layers": "map outlines",
 }

@@ -72,8 +72,7 @@ def _add_widths(series: Series, trace: Trace, subplot: Subplot, across: str) -> 
     if "width" not in trace:
         return
     widths = numbers(_for_each(trace, "width", series.size))
-    others = (one for one in subplot.traces if one.type == trace.type and not one.has_array("width"))
-    if not varies(widths) and all(one.peek("width", widths[0]) == widths[0] for one in others):
+    if not varies(widths) and subplot.figure.once(_single_widths, subplot, trace.type) <= {*widths[:1]}:
         return
     scale = subplot.scales[across]
     if trace.type == "barpolar" and scale.is_numeric:
@@ -82,6 +81,12 @@ def _add_widths(series: Series, trace: Trace, subplot: Subplot, across: str) -> 
     if "offset" in trace and scale.type == "linear" and trace.type != "barpolar":
         # Widths reach to both sides of a position, but an offset is that of a bar's edge.
         series.columns[across] = series.columns[across] + numbers(_for_each(trace, "offset", series.size)) + widths / 2
+
+
+def _single_widths(subplot: Subplot, kind: str) -> set[float]:
+    return {
+        one["width"] for one in subplot.traces if one.type == kind and "width" in one and not one.has_array("width")
+    }
 
 
 def _add_labels(series: Series, trace: Trace, subplot: Subplot, own: dict[str, Column]) -> None:

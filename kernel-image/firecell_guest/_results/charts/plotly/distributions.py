@@ -20,7 +20,7 @@ from firecell_guest._results.charts.plotly.attributes import Trace
 from firecell_guest._results.charts.plotly.labels import skip_labels
 from firecell_guest._results.charts.plotly.points import are_markers_hidden, is_line_clear
 from firecell_guest._results.charts.plotly.styles import is_clear
-from firecell_guest._results.charts.plotly.subplots import Subplot
+from firecell_guest._results.charts.plotly.subplots import Figure, Subplot
 from firecell_guest._results.charts.plotly.values import Array, number, padded
 
 # A density is summed over at most this many points in a bandwidth, which keeps its error below a thousandth.
@@ -109,9 +109,13 @@ def _points(trace: Trace, subplot: Subplot) -> tuple[Array, Floats]:
         return places, amounts[: len(places)]
     name = trace.get(f"{across}0", trace.peek("name", ""))
     if f"{across}0" not in trace and scale.is_numeric and math.isnan(number(name)):
-        name = sum(one.is_drawn and one.type == trace.type for one in subplot.figure.traces[: trace.index])
+        name = subplot.figure.once(_ranks, subplot.figure, trace.type)[trace]
     # Plotly Express puts a lone box at a blank name.
     return scale.column(objects([name.strip() if isinstance(name, str) else name])), amounts
+
+
+def _ranks(figure: Figure, kind: str) -> dict[Trace, int]:
+    return {trace: rank for rank, trace in enumerate(one for one in figure.traces if one.is_drawn and one.type == kind)}
 
 
 def _samples(trace: Trace, subplot: Subplot) -> tuple[Array, list[Floats]]:

@@ -1,5 +1,6 @@
 """A Plotly specification as a chart. Whatever no reader accounts for is named as unread."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -39,6 +40,7 @@ _TYPES: dict[_Reader, str] = {
     tables.read_indicator: "indicator",
 }
 _READERS = {kind: reader for reader, kinds in _TYPES.items() for kind in kinds.split()}
+_MOST_PLOTS_WITH_INSETS = 36
 _LAYOUT_EXTRAS = {"images": "image", "updatemenus": "controls", "sliders": "controls"}
 
 
@@ -95,7 +97,7 @@ class _FigureReader:
                 with or_unread(plot, trace.type):
                     read[trace] = _READERS[trace.type](trace, subplot)
                     plot.annotations += [Annotations([title])] if (title := tables.own_title(trace)) else []
-                    plot.unread |= self._left_over(trace)
+                    plot.unread |= trace.unread()
                 if len(plot.shapes) + len(plot.annotations) > others:
                     accounted.add(trace)
         bars.arrange_bars(subplot, read)
@@ -107,9 +109,6 @@ class _FigureReader:
         if plot.projection == "geo" and not (plot.series or plot.shapes or plot.annotations or plot.unread):
             plot.unread.add("map outlines")
 
-    def _left_over(self, trace: Trace) -> set[str]:
-        return {"colour bar" if name.endswith("coloraxis") else name for name in trace.unread()}
-
     def _read_matrix(self, subplot: Subplot) -> None:
         (trace,) = subplot.traces
         with or_unread(subplot.plot, "splom"):
@@ -119,7 +118,7 @@ class _FigureReader:
                 cell.plot.series.append(series)
                 self._matrix_axes.setdefault(cell, (x, y))
                 self._legends.name(trace, [series])
-            self._chart.unread |= self._left_over(trace) | subplot.plot.unread
+            self._chart.unread |= trace.unread() | subplot.plot.unread
             subplot.plot.unread = set()
 
     def _read_overlays(self) -> None:
@@ -165,7 +164,8 @@ class _FigureReader:
             if (first := firsts.setdefault(home, place)) != place:
                 subplot.plot.twin_of = first
             elif subplot.domain:
-                subplot.plot.inset_of = next((at for at in firsts.values() if _is_inside(subplot, subplots[at])), None)
+                hosts = itertools.islice(firsts.values(), _MOST_PLOTS_WITH_INSETS)
+                subplot.plot.inset_of = next((at for at in hosts if _is_inside(subplot, subplots[at])), None)
         if len(firsts) == 1 and not subplots[0].plot.title:
             subplots[0].plot.title, self._chart.title = self._chart.title, None
 

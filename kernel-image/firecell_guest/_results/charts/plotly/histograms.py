@@ -79,9 +79,7 @@ def read_histogram_2d(trace: Trace, subplot: Subplot) -> list[Series]:
 
 def _bin(trace: Trace, name: str, subplot: Subplot, is_ordered: bool) -> _Binned:
     scale = subplot.scales[name]
-    if "bins" not in subplot.figure.shared:
-        subplot.figure.shared["bins"] = _groups(subplot.figure)
-    group: _Group = subplot.figure.shared["bins"][trace, name]
+    group = subplot.figure.once(_groups, subplot.figure)[trace, name]
     if scale.is_categorical:
         if any(group.option(option) is not None for option in ("start", "end")) or group.option("size") not in (
             None,
@@ -200,7 +198,7 @@ class _Group:
     def _around_lone_value(self) -> tuple[Floats, bins.Step]:
         """Return one bin that is as narrow as the narrowest of the histograms that it overlays."""
         trace, name = self.members[0]
-        groups: dict[tuple[Trace, str], _Group] = self._figure.shared["bins"]
+        groups = self._figure.once(_groups, self._figure)
         beside = [
             group
             for (other, at), group in groups.items()

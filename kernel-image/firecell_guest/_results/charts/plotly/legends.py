@@ -29,6 +29,7 @@ class Legends:
             name: next(filter(None, [trace.text("legendgrouptitle.text") for trace in traces]), None)
             for name, traces in self._groups.items()
         }
+        self._by_name = {(key, one.text("name")): one for key, traces in self._groups.items() for one in traces}
         self._said: set[str | None] = set()
         self._named: set[Trace] = set()
         for trace in figure.traces:
@@ -44,7 +45,7 @@ class Legends:
         if not _may_be_listed(trace) and (label or "").isdigit():
             # Plotly Express numbers the frames of an image, and shows that nowhere.
             label = None
-        entry = next((one for one in entries if one is trace or one.text("name") == label), None)
+        entry = self._by_name.get((key, label))
         title = None
         if entry and label and trace.type not in _SLICED and found:
             title = self._group_titles[key] or self._layout.part(_id(entry)).text("title.text")

@@ -98,7 +98,7 @@ def angles(trace: Trace, subplot: Subplot, given: Column) -> Column:
     turn = 2 * np.pi if trace.get("thetaunit") == "radians" else 360
     if not trace.has_array("theta") and "dtheta" not in trace:
         given = trace.get("theta0", 0) + np.arange(len(given)) * turn / len(given)
-    return np.degrees(floats(given)) if turn != 360 and angle_unit(subplot) == "degrees" else given
+    return np.degrees(floats(given)) if turn != 360 and subplot.figure.once(angle_unit, subplot) == "degrees" else given
 
 
 def angle_unit(subplot: Subplot) -> str:
@@ -202,10 +202,7 @@ def _as_regions(series: Series, is_joined: bool) -> list[Series]:
 
 
 def _as_layer(series: Series, trace: Trace, subplot: Subplot, is_filled: bool) -> Series:
-    key = f"stack {id(subplot)} {trace['stackgroup']}"
-    if key not in subplot.figure.shared:
-        subplot.figure.shared[key] = _Stack(trace["stackgroup"], subplot)
-    stack: _Stack = subplot.figure.shared[key]
+    stack = subplot.figure.once(_Stack, trace["stackgroup"], subplot)
     across, along = stack.sides
     series.traits["stacked"] = len(stack.layers) > 1
     if stack.norm:

@@ -1,14 +1,16 @@
 """The subplots of a Plotly figure: which traces each has, and the axes that they are on."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from firecell_guest._results.charts.model import Column, Plot
 from firecell_guest._results.charts.plotly.attributes import Layout, Spec, Trace
 from firecell_guest._results.charts.plotly.scales import Scale
 
 Domain = dict[str, tuple[float, float]]
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -74,8 +76,7 @@ class Figure:
     def __init__(self, spec: Spec) -> None:
         self.layout = Layout(spec.get("layout", {}))
         self.traces = self.layout.traces(spec.get("data", []))
-        # What readers work out once for the whole figure.
-        self.shared: dict[str, Any] = {}
+        self._results: dict[tuple[Any, ...], Any] = {}
         self._listed = [trace for trace in self.traces if trace.get("visible", True)]
         self._users: dict[str, list[tuple[Trace, str]]] = {}
         for trace in self._listed:
@@ -87,6 +88,13 @@ class Figure:
             subplot = self._home_of(trace)
             subplot.traces += [trace] * trace.is_drawn
         self._share_categories()
+
+    def once(self, compute: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Work out something that many traces need, and keep it for the others."""
+        if (compute, *arguments) not in self._results:
+            self._results[compute, *arguments] = compute(*arguments)
+        result: _Result = self._results[compute, *arguments]
+        return result
 
     def _home_of(self, trace: Trace) -> Subplot:
         if ids := axis_ids(trace):
