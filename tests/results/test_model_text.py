@@ -101,6 +101,30 @@ def test_a_repeated_warning_is_counted_where_it_came(shared):
     )
 
 
+@pytest.mark.parametrize(
+    ("code", "line", "running"),
+    [
+        ("earlier()", 1, ["1 earlier()", "3 [][0]"]),
+        ("def f():\n    earlier()\ntry:\n    f()\nfinally:\n    x = 1", 2, ["4 f()", "2 earlier()", "3 [][0]"]),
+        (
+            "try:\n    int('x')\nexcept ValueError as e:\n    x = 1\n    raise OSError from e",
+            5,
+            ["2 int('x')", "5 raise"],
+        ),
+        ("try:\n    int('x')\nexcept ValueError as e:\n    raise e", 2, ["4 raise e", "2 int('x')"]),
+        ("def f():\n    x = 0\n    return sum(1 / x for _ in 'a')\nf()", 3, ["4 f()", "3 return sum", "3 return sum"]),
+    ],
+)
+def test_each_arrow_is_at_the_line_that_the_error_passed_through(shared, code, line, running):
+    shared.run("def earlier():\n    try:\n        [][0]\n    finally:\n        x = 1")
+    run = shared.run(code)
+    assert run.error.line == line
+    for text in (run.to_text(), run.error.traceback):
+        arrows = [" ".join(found.split()) for found in re.findall(r"-> (.*)", text)]
+        assert [arrow[: len(start)] for arrow, start in zip(arrows, running, strict=True)] == running
+        assert re.findall(r"Cell In\[\d+\], line (\d+)", text) == [start.split()[0] for start in running]
+
+
 def test_a_member_of_a_group_keeps_its_own_line(shared):
     code = "try:\n    df['usd']\nexcept KeyError as e:\n    caught = e\nraise ExceptionGroup('one', [caught])"
     assert re.findall(r"Cell In\[\d+\], line (\d)", shared.run(code).to_text()) == ["5", "2"]

@@ -66,6 +66,7 @@ class Table(Struct, kw_only=True):
     notes: list[str] = []
     origin: str | None = None
     related: "list[Table]" = []
+    has_row_numbers: Annotated[bool, Meta(description="Its index counts from 0, and is not a column.")] = False
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.columns) for row in (*self.rows, *self.last_rows)):

@@ -1,6 +1,7 @@
 """The IPython shell, with tables and charts added to what it displays."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -18,7 +19,13 @@ from traitlets import default
 from firecell_guest._kernel import named_as_its_base
 from firecell_guest._kernel.clients import Formatter, Publisher, is_from_client, tie_threads_to_their_cells
 from firecell_guest._kernel.streams import restore_broken_streams
-from firecell_guest._kernel.tracebacks import has_group, in_no_module, line_in_cell, without_our_frames
+from firecell_guest._kernel.tracebacks import (
+    corrected_records,
+    has_group,
+    in_no_module,
+    line_in_cell,
+    without_our_frames,
+)
 from firecell_guest._script.parent import ScriptFailed, needs_ipython, run_script
 from firecell_guest._wire.messages import parse_script_cell
 
@@ -67,6 +74,11 @@ class Shell(ZMQInteractiveShell):
     def init_display_pub(self) -> None:
         self.display_pub_class = Publisher
         super().init_display_pub()
+
+    def init_traceback_handlers(self, custom_exceptions: Any) -> None:
+        super().init_traceback_handlers(custom_exceptions)
+        writer: Any = self.InteractiveTB
+        writer.get_records = functools.partial(corrected_records, writer.get_records)
 
     def set_parent(self, parent: dict[str, Any]) -> None:
         if is_from_client(parent):

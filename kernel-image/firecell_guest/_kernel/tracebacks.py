@@ -2,15 +2,18 @@
 
 import contextlib
 import inspect
+import linecache
 import traceback
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import TracebackType
+from typing import Any
 
 _OUR_PACKAGES = ("firecell_guest", "ipykernel", "IPython", "matplotlib_inline")
 # The names under which %%time runs the rest of its cell.
 _TIMED = ("<timed exec>", "<timed eval>")
 # IPython finds bad indentation while it looks for magics, before the cell has a name. Python 3.12 changed the name.
 _TOKENIZED = ("<tokenize>", "<string>")
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 
 
 @contextlib.contextmanager
@@ -38,6 +41,24 @@ def in_no_module(error: BaseException, cell_files: Container[str]) -> Iterator[N
     finally:
         for name in added:
             by_file.pop(name, None)
+
+
+def corrected_records(get_records: Callable[..., list[Any]], frames: TracebackType, *options: Any) -> list[Any]:
+    """Get IPython's records of frames, each with the line at which the error passed through it.
+
+    For a cell or a very long file, IPython takes the line at which the frame ended, which may be in `except` or
+    `finally`. It also numbers the source of a comprehension as if the function around it began there.
+    """
+    records, entries = get_records(frames, *options), traceback.walk_tb(frames)
+    for record in records:
+        if record.frame is None:
+            continue
+        number = next((number for frame, number in entries if frame is record.frame), None)
+        if number and hasattr(record, "raw_lines"):
+            record.lineno = number
+            if record.code.co_name in _COMPREHENSIONS and (lines := linecache.getlines(record.filename)):
+                record.raw_lines = lines[record.code.co_firstlineno - 1 :]
+    return records
 
 
 def has_group(error: BaseException) -> bool:

@@ -68,7 +68,8 @@ def _read(value: object, drawn: str = "") -> _Json | None:
             first, *others = previews = list(map(preview, tables))
             with contextlib.suppress(Exception):
                 for table, shown in zip(previews, tables, strict=True):
-                    table["handle"] = HANDLES.keep(shown.source, value)
+                    if shown.is_kept:
+                        table["handle"] = HANDLES.keep(shown.source, value)
             return first | {"related": others} if others else first
     except (KeyboardInterrupt, SystemExit):
         raise

@@ -25,7 +25,6 @@ from firecell_gateway._e2b.results import lacks_data
 from firecell_gateway._e2b.results import result_of as e2b_result_of
 from firecell_guest._agent.languages.r_tables import table_from_r
 from firecell_guest._results.tables.exports import parquet_pieces
-from firecell_guest._results.tables.fields import QueryRefused
 from firecell_guest._results.tables.handles import HANDLES
 from firecell_guest._results.tables.libraries import tables_in
 from support.table import names, page_of, result_of, table_of
@@ -145,14 +144,24 @@ def test_an_array_is_fetched_as_it_was_displayed():
     assert downloaded(table)["1"] == list(range(1, 6000, 20))
 
 
-def test_an_array_over_the_budget_is_not_kept_alive(monkeypatch):
-    monkeypatch.setattr(HANDLES, "budget_bytes", 2**20)
-    table = table_of(array := np.ones(2**18))
-    assert page_of(table, offset=2**18 - 1).rows == [[1.0]]
-    del array
+@pytest.mark.parametrize(("size", "is_kept"), [(8, True), (2**18, True), (2**21 + 8, False)])
+@pytest.mark.parametrize("wrapped", [np.asarray, xr.DataArray, lambda array: xr.DataArray(array.reshape(-1, 2))])
+def test_displaying_an_array_leaves_it_free_to_change(size, is_kept, wrapped):
+    array = np.ones(size)
+    table = table_of(wrapped(array))
+    array[:] = 7
     gc.collect(0)
-    with pytest.raises(QueryRefused):
-        page_of(table)
+    array.resize(size + 1)
+    assert (table.rows[0][-1], bool(table.handle)) == (1, is_kept)
+    assert not is_kept or page_of(table, offset=table.total_rows - 1).rows[0][-1] == 1
+
+
+def test_an_array_of_objects_over_the_budget_is_neither_kept_nor_watched(monkeypatch):
+    monkeypatch.setattr(HANDLES, "budget_bytes", 2**20)
+    array = np.array(["x" * 2**21], dtype=object)
+    table = table_of(array)
+    array.resize(2)
+    assert table.handle is None
 
 
 def test_a_data_array_of_two_dimensions_is_a_matrix():

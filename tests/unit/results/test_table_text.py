@@ -5,6 +5,7 @@ import re
 import msgspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 from hypothesis import given, settings
@@ -78,6 +79,32 @@ def test_a_long_and_wide_frame_shows_its_last_columns_too():
     assert lines[-1] == "[firecell: 290 middle rows, 4 middle columns cut]"
 
 
+@pytest.mark.parametrize(
+    ("value", "rows"),
+    [
+        (pd.Series({0: 5, 1: 6}), ["| 0 | 5 |", "| 1 | 6 |"]),
+        (pd.DataFrame({"n": {0: 5, 1: 6}}).style, ["| 0 | 5 |", "| 1 | 6 |"]),
+        (pd.Series(range(5, 305)), ["| 298 | 303 |", "| 299 | 304 |", "", "[firecell: 290 middle rows cut]"]),
+        (pd.DataFrame({"n": [5, 6]}).style.hide(), ["| 5 |", "| 6 |"]),
+        (pd.DataFrame({"n": [4, 5, 6]}).style.hide([0]), ["| 1 | 5 |", "| 2 | 6 |"]),
+        (pa.table({"n": [5, 6]}), ["| 5 |", "| 6 |"]),
+    ],
+)
+def test_rows_have_the_numbers_that_their_library_shows(value, rows):
+    assert text_of(value).splitlines()[-len(rows) :] == rows
+
+
+def test_a_short_table_that_does_not_fit_keeps_its_totals():
+    crossed = pd.crosstab(np.arange(80), np.arange(80) % 30, margins=True)
+    lines = text_of(crossed, 600).splitlines()
+    assert re.fullmatch(r"\| All \| 3 .* … .* \| 80 \|", lines[-3])
+
+
+def test_the_heading_counts_types_that_repeat_and_names_an_encoding():
+    frame = pd.DataFrame(np.ones((1, 8))).assign(a=1, b=2, c=[b"x"])
+    assert text_of(frame).splitlines()[0].endswith("(8 x float, integer, integer, binary as base64)")
+
+
 def test_rows_too_large_to_send_still_leave_the_last_few():
     with pd.option_context("display.max_rows", None):
         table = table_of(pd.Series([f"{n:1000}" for n in range(700)]))
@@ -110,7 +137,7 @@ def test_rounding_makes_no_value_zero_or_whole_or_equal_to_another(values, cells
 
 def test_spaces_and_invisible_characters_can_be_seen():
     text = text_of(pd.DataFrame({"wait ": [" a", "a\u200b", "a\xa0", "a\t", "", "null", None, "12", 12, "é"]}))
-    assert [line[2:-2] for line in text.splitlines()[2:] if "---" not in line] == [
+    assert [line[:-2].split(" | ")[1] for line in text.splitlines()[2:] if "---" not in line] == [
         *('"wait "', '" a"', r"a\u200b", r"a\u00a0", r"a\t", '""', '"null"', "null", '"12"', "12", "é")
     ]
 

@@ -1,11 +1,14 @@
 """A table as Markdown, in as many rows and columns as there is room for."""
 
 import bisect
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from firecell._models.tables import Table, Value
 from firecell._models.text.fitting import fit_text, notice
+from firecell._models.text.parts import GAP, Part, share_equally, text_part
 from firecell._models.text.table_cells import SHORT_CELL_CHARS, name_cell, value_cells
 
 # What pandas shows of a long frame.
@@ -13,7 +16,8 @@ _DEFAULT_ROWS = 10
 _DEFAULT_COLUMNS = 20
 # Columns give way until this many rows fit.
 _WANTED_ROWS = 5
-_GAP = "\n\n"
+_COUNTED_TYPES = 3
+_TYPE_NAMES = {"binary": "binary as base64"}
 
 
 class _View(NamedTuple):
@@ -28,18 +32,14 @@ def table_text(table: Table, room: int | None = None) -> str:
     """Render a table, its related tables and its notes: the default view, or as much of that as fits in `room`."""
     tables = [table, *table.related]
     notes = "\n".join(note for one in tables for note in one.notes)
-    texts = [_markdown(one, _default_view(one)) for one in tables] + [notes] * bool(notes)
-    if room is None or len(_GAP.join(texts)) <= room:
-        return _GAP.join(texts)
-    left = room - len(_GAP) * (len(texts) - 1)
-    if left < len(texts):
-        return fit_text(_GAP.join(texts), room, head_share=1)
-    # Short parts stay whole, and long ones share the rest equally.
-    for done, place in enumerate(sorted(range(len(texts)), key=lambda place: len(texts[place]))):
-        if len(texts[place]) > (share := left // (len(texts) - done)):
-            texts[place] = _fitted(tables[place], share) if place < len(tables) else fit_text(notes, share)
-        left -= len(texts[place])
-    return _GAP.join(texts)
+    parts = [Part(_markdown(one, _default_view(one)), functools.partial(_fitted, one)) for one in tables]
+    parts += [text_part(notes)] if notes else []
+    whole = GAP.join(part.whole for part in parts)
+    if room is None or len(whole) <= room:
+        return whole
+    if room < len(parts) * (len(GAP) + 1):
+        return fit_text(whole, room, head_share=1)
+    return GAP.join(share_equally(parts, room))
 
 
 def prefers_own_text(table: Table, text: str) -> bool:
@@ -84,10 +84,15 @@ def _most(limit: int, fits: Callable[[int], bool]) -> int:
     return limit if fits(limit) else bisect.bisect_left(range(1, limit), True, key=lambda count: not fits(count))
 
 
+def _shows_both_ends(table: Table) -> bool:
+    """Tell whether a table is cut in the middle, as its library would. A total or a new column is usually the last."""
+    return bool(table.last_rows or table.display_rows)
+
+
 def _ends(table: Table, height: int) -> tuple[list[list[Value]], list[list[Value]]]:
     """Choose `height` rows, half from the table's start and half from its end, as far as the preview has them."""
     first, last = table.rows, table.last_rows
-    if last and len(first) + len(last) == table.total_rows:
+    if _shows_both_ends(table) and len(first) + len(last) == table.total_rows:
         first = last = first + last
     if height == table.total_rows:
         return first[:height], []
@@ -100,10 +105,15 @@ def _heading(table: Table) -> str:
     return f"Table: {at_least}{table.total_rows:,} rows x {table.total_columns:,} columns"
 
 
+def _types(types: list[str]) -> str:
+    runs = [(_TYPE_NAMES.get(name, name), len(list(run))) for name, run in itertools.groupby(types)]
+    return ", ".join(f"{n} x {name}" if n >= _COUNTED_TYPES else ", ".join([name] * n) for name, n in runs)
+
+
 def _places(table: Table, width: int) -> tuple[range, range]:
-    """Choose `width` columns. A long table shows both ends of them too, since a new column is usually the last."""
+    """Choose `width` columns, from the start and from the end."""
     count = len(table.columns)
-    has_ends = bool(table.last_rows) and width < count == table.total_columns
+    has_ends = _shows_both_ends(table) and width < count == table.total_columns
     tail = max(0, width - table.index_columns) // 2 if has_ends else 0
     return range(width - tail), range(count - tail, count)
 
@@ -117,7 +127,7 @@ def _markdown(table: Table, view: _View) -> str:
     def with_gap(texts: Sequence[str]) -> list[str]:
         return [*texts[: len(left)], *["…"] * bool(right), *texts[len(left) :]]
 
-    lines = [_heading(table) + (f" ({', '.join(with_gap([column.type for column in columns]))})" if columns else "")]
+    lines = [_heading(table) + (f" ({_types(with_gap([column.type for column in columns]))})" if columns else "")]
     if table.caption:
         lines.append(f"Caption: {name_cell(table.caption)}")
     if any(table.column_axis):
@@ -126,6 +136,9 @@ def _markdown(table: Table, view: _View) -> str:
     if columns:
         header = with_gap([name_cell(column.name, view.is_short) for column in columns])
         body = [with_gap(row) for row in zip(*(texts for texts, _ in cells), strict=True)]
+        if table.has_row_numbers and body:
+            numbers = (*range(len(head)), *range(table.total_rows - len(tail), table.total_rows))
+            header, body = ["", *header], [[str(number), *row] for number, row in zip(numbers, body, strict=True)]
         if tail:
             body.insert(len(head), ["…"] * len(header))
         lines += ["", markdown_row(header), markdown_rule(len(header)), *map(markdown_row, body)]

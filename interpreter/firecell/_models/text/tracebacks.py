@@ -50,7 +50,6 @@ class _Frame(NamedTuple):
     path: str
     # True for the place of a syntax error, which is in no function.
     is_place: bool
-    keeps_context: bool = False
 
 
 def folded_message(error: CellError) -> str:
@@ -66,7 +65,7 @@ def folded_traceback(error: CellError) -> str:
     """Fold the error's traceback, and leave out the name and message at its end."""
     text = _without_summary(error)
     if any(map(_HEADER.fullmatch, text.split("\n"))):
-        return _folded(text, f"{error.name}: {error.message}", error.line)
+        return _folded(text, f"{error.name}: {error.message}")
     return "" if all(map(_BANNER.fullmatch, text.split("\n"))) else text
 
 
@@ -86,14 +85,13 @@ def _without_summary(error: CellError) -> str:
     return text.strip("\n")
 
 
-def _folded(text: str, summary: str, line_in_cell: int | None = None) -> str:
+def _folded(text: str, summary: str) -> str:
     """Fold each exception of a chain. One that only libraries saw is left out, if a later one says the same."""
     sections: list[list[_Frame | str]] = [[]]
     for item in _frames_and_lines(text.split("\n")):
         sections[-1].append(item)
         if isinstance(item, str) and (item.lstrip(" |") in _LINKS or _NEXT_MEMBER.fullmatch(item)):
             sections.append([])
-    _correct_lines(sections, line_in_cell)
     later: list[list[str]] = []
     said = set(summary.split("\n"))
     for section in reversed(sections):
@@ -106,29 +104,6 @@ def _folded(text: str, summary: str, line_in_cell: int | None = None) -> str:
         said.update(line.lstrip(" |") for line in lines)
         later.append(lines)
     return "\n".join(line for lines in reversed(later) for line in lines).strip("\n")
-
-
-def _correct_lines(sections: list[list[_Frame | str]], line_in_cell: int | None) -> None:
-    """Mend IPython's arrows in cells. They point to where a frame ended, which may be in `except` or `finally`."""
-    framed = [[(place, one) for place, one in enumerate(section) if isinstance(one, _Frame)] for section in sections]
-    for section, own, following in zip(sections, framed, framed[1:], strict=False):
-        # The first frame caught the exception. Python's own format, which has a margin, is right already.
-        if own and own[0][1].header.startswith("Cell") and any(one.header == own[0][1].header for _, one in following):
-            place, frame = own[0]
-            header = frame.header.replace(", line ", ", before line ", 1)
-            section[place] = frame._replace(header=header, body=_with_arrow(frame.body, None), keeps_context=True)
-    if line_in_cell and framed[-1] and framed[-1][0][1].header.startswith("Cell"):
-        name = framed[-1][0][1].header.partition(",")[0]
-        place, frame = [one for one in framed[-1] if one[1].header.startswith(name)][-1]
-        header = re.sub(r"line \d+", f"line {line_in_cell}", frame.header, count=1)
-        if header != frame.header and not any("run_cell_magic" in line for line in frame.body):
-            sections[-1][place] = frame._replace(header=header, body=_with_arrow(frame.body, line_in_cell))
-
-
-def _with_arrow(body: list[str], number: int | None) -> list[str]:
-    """Move the arrow to the line of this number, if that is shown."""
-    lines = [_ARROW.sub(lambda arrow: " " * len(arrow[0]), line) for line in body]
-    return [f"----> {line.lstrip()}" if line.lstrip().startswith(f"{number} ") else line for line in lines]
 
 
 def _repeats(line: str, said: set[str], summary: str) -> bool:
@@ -204,7 +179,7 @@ def _library_of(path: str) -> str | None:
 
 def _source_lines(frame: _Frame) -> list[str]:
     """Keep the line that was running, with those that close its brackets, and any values of variables."""
-    if frame.margin or frame.keeps_context:
+    if frame.margin:
         return frame.body
     kept, open_brackets, continued = [], 0, 0
     for line in frame.body:

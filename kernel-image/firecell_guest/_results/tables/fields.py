@@ -47,6 +47,7 @@ class Shown(NamedTuple):
     column_axis: Sequence[str | None] = ()
     notes: Sequence[str] = ()
     origin: str | None = None
+    has_row_numbers: bool = False
     # How much of it the user's options ask to see.
     display_rows: int | None = None
     display_columns: int | None = None
@@ -54,6 +55,8 @@ class Shown(NamedTuple):
     decimals: Sequence[int | None] = ()
     # The rows and columns of its preview, if they are fewer than usual.
     preview_shape: tuple[int, int] | None = None
+    # Whether it gets a handle.
+    is_kept: bool = True
 
 
 class QueryRefused(Exception):

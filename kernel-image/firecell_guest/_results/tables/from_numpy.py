@@ -1,20 +1,22 @@
 """NumPy's arrays of one or two dimensions."""
 
 import contextlib
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from firecell_guest._results.tables.fields import Field, QueryRefused, Shown, as_objects
-from firecell_guest._results.tables.from_arrow import MAX_SHARED_BYTES, arrow_field
+from firecell_guest._results.tables.fields import Field, Shown, as_objects
+from firecell_guest._results.tables.from_arrow import arrow_field
 from firecell_guest._results.tables.object_sizes import array_bytes
 from firecell_guest._results.tables.types import sampled_rows, type_of_objects
 
 Array = npt.NDArray[Any]
+
+# A larger array has no handle. A copy would be slow and take the cell's memory, and to share the array or even watch
+# it would make NumPy refuse to resize it.
+MAX_COPIED_BYTES = 16 * 2**20
 
 # NumPy prints little of a larger array, so the usual preview of a wide one would cost many times its display.
 _PRINTED_VALUES = 1000
@@ -30,21 +32,14 @@ _ARROW_UNITS = ("s", "ms", "us", "ns")
 class ArraySource:
     index_columns = 0
 
-    def __init__(self, array: Array, max_bytes: int) -> None:
-        """Hold an array. One over `max_bytes` is not kept alive, and may be of another shape when it is next read."""
+    def __init__(self, array: Array) -> None:
+        self._array = array
         self._names = array.dtype.names
-        self._form = (array.shape, array.dtype)
         self.total_rows = len(array)
         self.total_columns = len(self._names) if self._names is not None else (*array.shape, 1)[1]
-        held = snapshot(array)
-        self._bytes = array_bytes(held)
-        self._array: Callable[[], Array | None] = weakref.ref(array) if self._bytes > max_bytes else lambda: held
 
     def read(self, rows: slice, columns: slice) -> list[Field]:
-        if (array := self._array()) is None or (array.shape, array.dtype) != self._form:
-            raise QueryRefused("table-not-found", "the array is gone")
-        if not isinstance(array, np.ma.MaskedArray):
-            array = np.asarray(array)
+        array = self._array if isinstance(self._array, np.ma.MaskedArray) else np.asarray(self._array)
         if self._names is not None:
             named = [(name, array[name]) for name in self._names[columns]]
         elif array.ndim == 1:
@@ -55,7 +50,7 @@ class ArraySource:
         return [array_field(name, whole[rows], whole[sample]) for name, whole in named]
 
     def held_bytes(self) -> int:
-        return self._bytes
+        return array_bytes(self._array)
 
 
 def read_array(array: Array, max_bytes: int) -> list[Shown]:
@@ -63,14 +58,11 @@ def read_array(array: Array, max_bytes: int) -> list[Shown]:
     is_plain = type(array) in (np.ndarray, np.ma.MaskedArray, np.recarray, np.matrix, np.memmap)
     if not is_plain or array.ndim not in ((1,) if array.dtype.names is not None else (1, 2)):
         return []
-    source = ArraySource(array, max_bytes)
+    is_copied = array.nbytes <= MAX_COPIED_BYTES
+    source = ArraySource(array.copy() if is_copied else array)
+    is_kept = is_copied and source.held_bytes() <= max_bytes
     is_wide = array.size > _PRINTED_VALUES and array.ndim == 2 and source.total_columns > _WIDE_PREVIEW[1]
-    return [Shown(source, origin="numpy", preview_shape=_WIDE_PREVIEW if is_wide else None)]
-
-
-def snapshot(array: Array) -> Array:
-    """Copy a small array. A large one is shared, since a copy would take far longer than its display."""
-    return array.copy() if array.nbytes <= MAX_SHARED_BYTES else array.view()
+    return [Shown(source, origin="numpy", preview_shape=_WIDE_PREVIEW if is_wide else None, is_kept=is_kept)]
 
 
 def array_field(name: str, values: Array, sample: Array) -> Field:

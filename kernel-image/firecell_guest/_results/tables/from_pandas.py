@@ -22,7 +22,8 @@ _MASKED_ARRAYS = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.Boo
 class PandasSource:
     def __init__(self, frame: pd.DataFrame, hide_index: bool = False) -> None:
         self._frame = frame
-        self.index_columns = 0 if hide_index or _only_counts_rows(frame.index) else frame.index.nlevels
+        self.has_row_numbers = not hide_index and _only_counts_rows(frame.index)
+        self.index_columns = 0 if hide_index or self.has_row_numbers else frame.index.nlevels
         self.total_rows = len(frame)
         self.total_columns = self.index_columns + frame.shape[1]
 
@@ -66,8 +67,10 @@ def read_frame(frame: pd.DataFrame) -> Shown:
     rows, columns = pd.get_option("display.max_rows"), pd.get_option("display.max_columns")
     if rows and len(frame) > rows:
         rows = min(rows, pd.get_option("display.min_rows") or rows)
+    source = PandasSource(frame).detach()
     return Shown(
-        PandasSource(frame).detach(),
+        source,
+        has_row_numbers=source.has_row_numbers,
         column_axis=axis_names(frame.columns),
         # With 0, pandas fits a terminal.
         display_rows=len(frame) if rows is None else min(rows, len(frame)) or None,

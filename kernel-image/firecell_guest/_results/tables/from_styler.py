@@ -28,8 +28,10 @@ def read_styler(styler: Any, drawn: str) -> list[Shown]:
     frame = _visible(styler)
     frame.index, frame.columns = (_Axis(styler, drawn, is_rows).labels() for is_rows in (True, False))
     caption = styler.caption if isinstance(styler.caption, str | None) else styler.caption[0]
+    source = PandasSource(frame, hide_index=all(styler.hide_index_)).detach()
     shown = Shown(
-        PandasSource(frame, hide_index=all(styler.hide_index_)).detach(),
+        source,
+        has_row_numbers=source.has_row_numbers,
         caption=_plain(caption or "") or None,
         column_axis=() if styler.hide_column_names or all(styler.hide_columns_) else axis_names(frame.columns),
         display_rows=(pd.get_option("styler.render.max_rows") or len(frame)) if drawn else None,

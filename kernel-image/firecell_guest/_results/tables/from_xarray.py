@@ -8,7 +8,7 @@ import pandas as pd
 
 from firecell_guest._results.tables.cells import cells_of, clip
 from firecell_guest._results.tables.fields import Shown, as_objects
-from firecell_guest._results.tables.from_numpy import snapshot
+from firecell_guest._results.tables.from_numpy import MAX_COPIED_BYTES
 from firecell_guest._results.tables.from_pandas import PandasSource, axis_names
 from firecell_guest._results.tables.grids import GridSource, Variable
 
@@ -38,17 +38,20 @@ def read_xarray(value: Any, is_dataset: bool) -> list[Shown]:
         notes[_MAX_NOTES:] = [f"[firecell: {len(notes) - _MAX_NOTES:,} more attributes cut]"]
     if value.sizes:
         notes.insert(0, "Dimensions: " + ", ".join(f"{dim} ({size:,})" for dim, size in value.sizes.items()))
+    is_copied = sum(one.nbytes for one in (*data.values(), *along.values())) <= MAX_COPIED_BYTES
     if not is_dataset and value.ndim == 2 and value.dtype.kind in "biuf" and along.keys() <= set(value.dims):
-        tables = [_matrix(value)]
+        tables = [_matrix(value, is_copied)]
     else:
         variables = [*data.items(), *along.items()]
-        tables = [Shown(_grid(value, dims, variables)) for dims in _widest([one.dims for _, one in variables])]
+        widest = _widest([one.dims for _, one in variables])
+        tables = [Shown(_grid(value, dims, variables, is_copied)) for dims in widest]
     if any(table.source.total_rows > _MAX_ROWS for table in tables):
         return []
     is_printed_whole = not is_dataset and value.size <= _PRINTED_VALUES
     return [
         table._replace(
             origin="xarray",
+            is_kept=is_copied,
             notes=() if place else notes,
             display_rows=table.source.total_rows if is_printed_whole else None,
         )
@@ -60,9 +63,9 @@ def _is_loaded(variable: Any) -> bool:
     return bool(variable._in_memory) or type(variable._data).__name__ in _INDEX_ADAPTERS
 
 
-def _matrix(array: Any) -> Shown:
+def _matrix(array: Any, is_copied: bool) -> Shown:
     rows, columns = (_labels(array, dim) for dim in array.dims)
-    frame = pd.DataFrame(snapshot(array.values), rows, columns, copy=False)
+    frame = pd.DataFrame(array.values, rows, columns, copy=is_copied)
     caption = None if array.name is None else str(array.name)
     return Shown(PandasSource(frame), caption=caption, column_axis=axis_names(columns))
 
@@ -78,7 +81,7 @@ def _widest(all_dims: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:
     return [distinct[one] for one in widest]
 
 
-def _grid(value: Any, dims: tuple[Hashable, ...], variables: list[tuple[Hashable, Any]]) -> GridSource:
+def _grid(value: Any, dims: tuple[Hashable, ...], variables: list[tuple[Hashable, Any]], is_copied: bool) -> GridSource:
     index = [
         Variable(str(name), (dim,), labels.get_level_values(level))
         for dim, labels in ((dim, _labels(value, dim)) for dim in dims)
@@ -86,7 +89,7 @@ def _grid(value: Any, dims: tuple[Hashable, ...], variables: list[tuple[Hashable
     ]
     in_index = {*dims, *(name for dim in dims for name in _labels(value, dim).names)}
     others = [
-        Variable(str(name), one.dims, snapshot(one.values))
+        Variable(str(name), one.dims, one.values.copy() if is_copied else one.values)
         for name, one in variables
         if set(one.dims) <= set(dims) and not (name in in_index and one is value.coords.variables.get(name))
     ]

@@ -39,6 +39,7 @@ def preview(shown: Shown) -> dict[str, Any]:
         "column_axis": [clip(name, MAX_NAME_CHARS) for name in shown.column_axis],
         "notes": [clip(note, _MAX_NOTE_CHARS) for note in shown.notes],
         "origin": shown.origin,
+        "has_row_numbers": shown.has_row_numbers,
         "display_rows": shown.display_rows,
         "display_columns": shown.display_columns,
     }
