@@ -107,6 +107,12 @@ def test_commands_share_files_with_cells(model):
     assert model.said("run_command", command="sleep 100", timeout=0.2, is_error=True).startswith("Status timeout")
 
 
+def test_a_commands_text_is_in_order_and_has_the_last_state_of_a_progress_bar(model):
+    answer = model.call("run_command", command=r"echo a; sleep .3; printf '1%%\r99%%\n' >&2; sleep .3; echo c")
+    assert answer.content[0].text == "Exit code 0\n\nstdout:\na\n\nstderr:\n99%\n\nstdout:\nc"
+    assert answer.structured_content["stderr"] == "1%\r99%\n"
+
+
 def test_files_outside_the_home_are_read_written_and_listed(model):
     model.said("write_file", path="/mnt/data/in.txt", content="text")
     assert "/workspace/out.txt" in model.said(

@@ -10,6 +10,7 @@ import msgspec
 from mcp import types
 from msgspec.structs import replace
 
+from firecell._kernels.output import Output
 from firecell._mcp.replies import MAX_PICTURE_BYTES, PICTURE_TYPES, ToolReply, picture
 from firecell._models.charts import POINT_FIELDS, Chart, Series
 from firecell._models.commands import CommandResult
@@ -44,14 +45,16 @@ def cell_reply(execution: Execution, max_chars: int) -> ToolReply:
     )
 
 
-def command_reply(result: CommandResult, max_chars: int) -> ToolReply:
+def command_reply(result: CommandResult, shown: Output, max_chars: int) -> ToolReply:
+    """Answer for a command. `shown` was given its output as that came."""
+
     def data(room: int) -> _Data:
         head = {"status": result.status, "exit_code": result.exit_code, "message": _fitted(result.message, room // 4)}
         return head | _output(result, room)
 
     heading = f"Exit code {result.exit_code}" if result.status == "exited" else f"Status {result.status}"
     heading = fit_text(f"{heading}: {result.message}" if result.message else heading, max_chars // 4) + "\n\n"
-    text = heading + _as_cell(result).to_text(max_chars - len(heading))
+    text = heading + _as_cell(result, shown).to_text(max_chars - len(heading))
     return ToolReply(text, _largest(data, max_chars * DATA_FACTOR), is_error=result.exit_code != 0)
 
 
@@ -61,15 +64,16 @@ def _loss(execution: Execution) -> str | None:
     return "the kernel was replaced, so earlier variables are gone" if execution.state_lost else None
 
 
-def _as_cell(result: CommandResult) -> Execution:
+def _as_cell(result: CommandResult, shown: Output) -> Execution:
     """Present a command as a cell, so that its output, files and refused hosts are worded and cut as a cell's are."""
     return Execution(
         id=result.id,
         execution_count=None,
         status="ok",
-        stdout=result.stdout,
-        stderr=result.stderr,
-        truncated=result.truncated,
+        stdout=shown.text("stdout"),
+        stderr=shown.text("stderr"),
+        order=shown.order(),
+        truncated=shown.truncated,
         state_lost=False,
         error=None,
         results=[],

@@ -12,13 +12,14 @@ from mcp import types
 from msgspec import Meta, Struct
 
 from firecell._errors import CapacityExceeded, CheckpointNotFound, InvalidRequest, SandboxFailed
+from firecell._kernels.output import Output
 from firecell._mcp import file_reading, outcomes
 from firecell._mcp.replies import ToolReply
-from firecell._models.commands import CommandResult, ExitEvent, StartEvent
+from firecell._models.commands import CommandResult, DroppedEvent, OutputEvent, StartEvent
 from firecell._models.contexts import Language
 from firecell._models.sandboxes import CheckpointName
 from firecell._models.text.advice import advised
-from firecell._models.text.fitting import fit_text
+from firecell._models.text.fitting import fit_text, notice
 from firecell._models.text.notices import loss_list
 from firecell._sdk.loop import background_loop
 from firecell._sdk.sandbox import AsyncSandbox
@@ -103,13 +104,21 @@ class RunCommand(Tool, kw_only=True):
 
     async def run(self, call: ToolCall) -> ToolReply:
         started: str | None = None
+        shown = Output(emit=lambda *_: None)
 
         async def follow() -> CommandResult:
             nonlocal started
             async for event in call.box.commands.stream(self.command, timeout=self.timeout):
                 if isinstance(event, StartEvent):
                     started = event.command.id
-                elif isinstance(event, ExitEvent):
+                elif isinstance(event, OutputEvent):
+                    shown.write(event.stream, event.text)
+                    while shown.fold_some():  # noqa: ASYNC110
+                        await asyncio.sleep(0)
+                elif isinstance(event, DroppedEvent):
+                    shown.write("stdout", f"\n{notice(f'{event.size:,} bytes of output dropped')}\n")
+                    shown.note_loss()
+                else:
                     return event.result
             raise SandboxFailed("the command's output stopped before its end")
 
@@ -117,7 +126,8 @@ class RunCommand(Tool, kw_only=True):
             # Before its start, it may be held for approval, which an interrupt withdraws.
             await ((await call.box.commands.get(started)).kill() if started else call.box.interrupt())
 
-        return outcomes.command_reply(await call.unless_cancelled(follow(), stop), call.max_chars)
+        result = await call.unless_cancelled(follow(), stop)
+        return await asyncio.to_thread(outcomes.command_reply, result, shown, call.max_chars)
 
 
 class ReadFile(Tool, kw_only=True):

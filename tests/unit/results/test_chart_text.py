@@ -82,6 +82,11 @@ def test_ticks_that_differ_from_the_values_are_given():
         (series("scatter", x=["2024-03-01", "2023-01-01"], y=[1, 2]), "x 2023-01-01 to 2024-03-01"),
         (series("scatter", x=["9", "10"], y=[1, 2]), "x (9, 10)"),
         (series("pie", fractions=[1.0]), "unnamed = 100%"),
+        (series("pie", fractions=[0.99999, 0.00001]), "unnamed = 99.999%"),
+        (
+            series("scatter", x=[1, 2], y=[3, 4], colors=[9, 8]),
+            "y 3 to 4, highest 4 at 2, lowest 3 at 1, colour 8 to 9",
+        ),
     ],
 )
 def test_a_summary_has_no_false_range_or_ranking(one, expected):
@@ -95,6 +100,8 @@ def test_a_summary_has_no_false_range_or_ranking(one, expected):
         (series("bar", x=["a"], y=[1], y_error=[0.5], orientation="horizontal"), "horizontal bar: a = 1 ±0.5"),
         (series("area", x=[1], y=[2], y2=[3], orientation="horizontal"), "(y, x, other edge) = (1, 2, 3)"),
         (series("scatter", x=[1], y=[2], colors=[3], color_label="age"), "(x, y, colour (age)) = (1, 2, 3)"),
+        (series("bar", x=list("abc"), y=[1.0, 1000.0, 1000.0002]), "a = 1, b = 1000, c = 1000.0002"),
+        (series("bar", x=list("abc"), y=[1.0, 0.3, 0.1 + 0.2]), "a = 1, b = 0.3, c = 0.3"),
         (series("segments", x=[1], y=[2], x2=[3], y2=[4]), "(x, y, x2, y2) = (1, 2, 3, 4)"),
         (series("histogram", edges=[0, 1, 3], counts=[5, 6]), "0 to 1 = 5, 1 to 3 = 6"),
         (Series(type="bar", label="0", legend_title="churned", x=["a"], y=[1]), "bar churned = 0: a = 1"),
@@ -113,6 +120,14 @@ def test_a_long_series_does_not_cost_a_short_one_its_values():
     text = chart_text(chart_with(long, series("bar", x=list(range(30)), y=list(range(30)))), 600)
     assert "5,000 points, x 0 to 4999" in text
     assert len(re.findall(r"\d+ = \d+", text)) == 30
+
+
+def test_a_second_axis_and_an_inset_follow_their_own_plot():
+    hosts = [{}, {}, {"inset_of": 0}, {"twin_of": 1}, {"twin_of": 0}, {"twin_of": 2}, {"twin_of": 6}, {"inset_of": 99}]
+    plots = [Axes(title=str(at), x=LINEAR, y=LINEAR, series=[], **host) for at, host in enumerate(hosts)]
+    assert re.findall(r"\d", chart_text(Chart(title=None, axes=plots), 999)) == list("04251367")
+    plots[1].title = None
+    assert "Chart\nOn a second axis: 3" in chart_text(Chart(title=None, axes=plots), 999)
 
 
 def test_what_is_unread_survives_a_cut():

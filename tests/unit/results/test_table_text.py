@@ -186,6 +186,19 @@ def test_an_html_table_is_lined_up(html, lines):
     assert html_to_text(html)[0].splitlines() == lines
 
 
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("<table><tr><td>10<sup>3</sup> CO<sub>2</sub><td><s>9</s>5</table>", "| 10^(3) CO_(2) | ~~9~~5 |"),
+        ("<pre>if a:\n    b  <b>c</b>\n</pre>d\n  e", "if a:\n    b  c\nd e"),
+        ("<ol><li>1<li>2</ol>3<hr>4<details><summary>5</summary>6</details>", "1\n2\n3\n4\n5\n6"),
+        ('<img alt="a cat"><img src="x.png">', "[image: a cat] [image]"),
+    ],
+)
+def test_html_does_not_run_together(html, text):
+    assert html_to_text(html)[0] == text
+
+
 @pytest.mark.parametrize("row", ["<tr><th colspan=9999 rowspan=9999>" + "x" * 50, "<tr><td colspan=9999><td>x"])
 def test_spans_cannot_make_a_huge_text(row):
     assert len(html_to_text("<table>" + row * 1000)[0]) < 500_000

@@ -1,7 +1,7 @@
 """A chart as text, with every value that there is room for, and summaries of the rest."""
 
-import functools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -50,11 +50,28 @@ def _chart_lines(chart: Chart) -> Iterator[_Line]:
     if chart.unread:
         yield _Line(f"Only in the picture: {some_of(items(chart.unread))}")
     yield from _list_line("Text", list(map(_annotation, chart.annotations)))
-    for axes in chart.axes:
-        lines = list(_axes_lines(axes))
+    hosts = set(map(_host, chart.axes))
+    for index in _reading_order(chart.axes):
+        lines = list(_axes_lines(chart.axes[index]))
         # Grids are filled up with empty plots.
-        if len(lines) > 1 or lines[0].text != "Chart" or len(chart.axes) == 1:
+        if len(lines) > 1 or lines[0].text != "Chart" or len(chart.axes) == 1 or index in hosts:
             yield from lines
+
+
+def _host(axes: Axes) -> int | None:
+    return axes.inset_of if axes.twin_of is None else axes.twin_of
+
+
+def _reading_order(plots: list[Axes]) -> list[int]:
+    """Put each plot's second axes and then its insets right after it, since nothing else says whose they are."""
+    guests: defaultdict[int | None, list[int]] = defaultdict(list)
+    for index in sorted(range(len(plots)), key=lambda index: plots[index].twin_of is None):
+        guests[_host(plots[index])].append(index)
+    order, waiting = [], guests[None][::-1]
+    while waiting:
+        order.append(index := waiting.pop())
+        waiting += reversed(guests[index])
+    return order + sorted(set(range(len(plots))).difference(order))
 
 
 def _axes_lines(axes: Axes) -> Iterator[_Line]:
@@ -72,7 +89,7 @@ def _axes_lines(axes: Axes) -> Iterator[_Line]:
 
 
 def _heading(axes: Axes) -> str:
-    word = "Inset" if axes.inset_of is not None else "Chart" if axes.twin_of is None else "On a second axis"
+    word = "On a second axis" if axes.twin_of is not None else "Chart" if axes.inset_of is None else "Inset"
     title = f"{word}: {plain(axes.title)}" if axes.title else word
     names = {"polar": ("x, the angle", "y, the radius"), "geo": ("x, longitude", "y, latitude")}
     x, y = names.get(axes.projection or "", ("x", "y"))
@@ -100,8 +117,8 @@ def _series_line(series: Series) -> _Line:
 
 def _list_line(name: str, texts: list[str], separator: str = ", ") -> Iterator[_Line]:
     if texts:
-        whole = functools.partial("{}: {}".format, name, separator.join(texts))
-        yield _Line(f"{name}: {some_of(texts, separator, most=3)}", whole, len(texts))
+        whole = f"{name}: {separator.join(texts)}"
+        yield _Line(f"{name}: {some_of(texts, separator, most=3)}", lambda: whole, len(texts))
 
 
 def _tick(tick: Tick) -> str:

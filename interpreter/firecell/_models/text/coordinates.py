@@ -5,7 +5,9 @@ import datetime
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import msgspec
 
@@ -14,6 +16,7 @@ from firecell._models.text.fitting import format_value
 _NAME_CHARS = 120
 _LISTED_NAMES = 8
 _USUAL_DIGITS = 6
+_TRUSTED_DIGITS = 12
 _DATE = re.compile(r"\d{4}-\d\d")
 _SEPARATOR = re.compile(r"[,;=] |^\s|\s$|^$|^null$")
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
@@ -43,7 +46,17 @@ def formatter(values: Sequence[object]) -> Callable[[object], str]:
 
 
 def items(values: Sequence[object]) -> list[str]:
-    return list(map(formatter(values), values))
+    """Format a list. Numbers that rounding would make alike get more digits, short of those that are only noise."""
+    texts = list(map(formatter(values), values))
+    finer = {value: f"{value:.{_TRUSTED_DIGITS}g}" for value in values if _has_fraction(value)}
+    meanings: defaultdict[str, set[str]] = defaultdict(set)
+    for value, text in zip(values, texts, strict=True):
+        if isinstance(value, float | int):
+            meanings[text].add(finer.get(value, text))
+    return [
+        finer.get(value, text) if isinstance(value, float) and len(meanings[text]) > 1 else text
+        for value, text in zip(values, texts, strict=True)
+    ]
 
 
 def some_of(texts: Sequence[str], separator: str = ", ", most: int = _LISTED_NAMES) -> str:
@@ -76,7 +89,7 @@ def span(values: Sequence[object]) -> str:
     return " to ".join(dict.fromkeys(items(ends)))
 
 
-def _has_fraction(value: object) -> bool:
+def _has_fraction(value: object) -> TypeGuard[float]:
     return isinstance(value, float) and not (value.is_integer() and abs(value) < 1e15)
 
 

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from firecell._models.text.tables import markdown_row, markdown_rule
 
 _UNSEEN = ("script", "style", "template")
-_ON_THEIR_OWN_LINE = re.compile("br|caption|d[dt]|div|h[1-6]|li|p|pre|table|tr")
+_ON_THEIR_OWN_LINE = re.compile(
+    "article|aside|blockquote|br|(fig)?caption|d[dlt]|details|div|figure|footer|h[1-6r]|header|li|[ou]l|option|p|pre"
+    "|section|summary|table|tr"
+)
+# Without these, 10<sup>3</sup> would read as 103, and a price that is struck out as the price.
+_MARKS = {"sup": ("^(", ")"), "sub": ("_(", ")"), **dict.fromkeys(("s", "del", "strike"), ("~~", "~~"))}
+# It stands for a space of preformatted text while other spaces are collapsed.
+_KEPT_SPACE = "\0"
 # Python's parser is slow on some malformed input.
 _MAX_PARSED_CHARS = 100_000
 # Spans and padding let a few tags ask for a huge grid. Past this, cells are no longer lined up.
@@ -31,6 +38,7 @@ class _TextExtractor(HTMLParser):
         super().__init__()
         self.pieces: list[str] = []
         self._hidden_by: str | None = None
+        self._is_preformatted = False
         # A table inside another is part of the text of its cell.
         self._depth = 0
         self._rows: list[list[_Cell]] = []
@@ -40,6 +48,7 @@ class _TextExtractor(HTMLParser):
     def handle_starttag(self, tag: str, attrs: _Attributes) -> None:
         self._hidden_by = self._hidden_by or (tag if tag in _UNSEEN else None)
         self._depth += tag == "table"
+        self._is_preformatted |= tag == "pre"
         if self._depth <= 1 and tag == "tr":
             self._rows.append([])
             self._cell = None
@@ -47,8 +56,12 @@ class _TextExtractor(HTMLParser):
             self._cell = _Cell([], tag == "th", _span(attrs, "colspan"), _span(attrs, "rowspan"))
             self._rows = self._rows or [[]]
             self._rows[-1].append(self._cell)
-        else:
-            self._add("\n" if _ON_THEIR_OWN_LINE.fullmatch(tag) or tag in ("td", "th") else "")
+        elif tag == "img":
+            self.handle_data(f" [image: {words}] " if (words := dict(attrs).get("alt")) else " [image] ")
+        elif tag in _MARKS:
+            self.handle_data(_MARKS[tag][0])
+        elif _ON_THEIR_OWN_LINE.fullmatch(tag) or tag in ("td", "th"):
+            self._add("\n")
 
     def handle_endtag(self, tag: str) -> None:
         self._hidden_by = None if tag == self._hidden_by else self._hidden_by
@@ -57,11 +70,15 @@ class _TextExtractor(HTMLParser):
         elif self._depth <= 1 and tag in ("td", "th", "tr"):
             self._cell = None
         self._depth = max(0, self._depth - (tag == "table"))
-        self._add("\n" if _ON_THEIR_OWN_LINE.fullmatch(tag) else "")
+        self._is_preformatted &= tag != "pre"
+        if tag in _MARKS:
+            self.handle_data(_MARKS[tag][1])
+        elif _ON_THEIR_OWN_LINE.fullmatch(tag):
+            self._add("\n")
 
     def handle_data(self, data: str) -> None:
         if not self._hidden_by:
-            self._add(data.replace("\n", " "))
+            self._add(data.replace(" ", _KEPT_SPACE) if self._is_preformatted else data.replace("\n", " "))
 
     def end_table(self) -> None:
         rows = [row for row in self._rows if row]
@@ -122,6 +139,8 @@ def html_to_text(html: str) -> tuple[str, int]:
         # Text is held back while it could be the start of a character reference.
         reader.feed("<i>")
         reader.end_table()
-        lines = (" ".join(line.split()) for line in "".join(reader.pieces).split("\n"))
+        lines = (
+            " ".join(line.split()).replace(_KEPT_SPACE, " ").rstrip() for line in "".join(reader.pieces).split("\n")
+        )
         return "\n".join(filter(None, lines)), max(0, len(html) - _MAX_PARSED_CHARS)
     return html, 0

@@ -68,8 +68,11 @@ def summary(series: Series) -> str:
         parts[0] += f" from {edges[0]} to {edges[-1]}"
         parts += _extremes(series.counts, lambda at: f"{edges[at]} to {edges[at + 1]}", ("highest",))
     columns = {name: one for name, one in _columns(series).items() if not name.endswith("_error")}
-    parts += [f"{name} {span(one)}" for name, one in columns.items()]
-    parts += _rankings(series)
+    spans = [f"{name} {span(one)}" for name, one in columns.items()]
+    # A ranking of the heights must not seem to be of the colours or sizes before it.
+    is_of_heights = series.type in ("bar", "line", "area", "scatter")
+    end = 2 + bool(series.labels) if is_of_heights else len(spans)
+    parts += [*spans[:end], *_rankings(series), *spans[end:]]
     if series.x_error or series.y_error:
         parts.append("with error bars")
     return ", ".join(parts) + _levels(series)
@@ -175,7 +178,8 @@ def _extremes(
 
 def _slice(series: Series, index: int) -> str:
     share = series.fractions[index]
-    percent = f"{100 * share:.3g}%" if isinstance(share, float | int) else item(share)
+    # Three digits would round a share of 99.96% to the whole.
+    percent = f"{100 * share:.{3 if share < 0.9995 else 8}g}%" if isinstance(share, float | int) else item(share)
     name = item((series.labels and series.labels[index]) or "unnamed")
     return f"{name} = {item(series.values[index])} ({percent})" if series.values else f"{name} = {percent}"
 
