@@ -190,6 +190,13 @@ def test_shapes_have_the_values_or_the_colours_that_set_them_apart():
     assert (found, unread_in(chart)) == ([(7, None), (8, None), (None, RED), (None, BLUE), (None, None)], [])
 
 
+def test_an_arrow_between_places_in_the_frame_joins_its_text_to_its_target():
+    code = "ax.annotate('leaf', (0.5, 1), (0.2, 0), 'axes fraction', arrowprops={'arrowstyle': '<-'})"
+    axes = whole(f"ax.set(xlim=(0, 10), ylim=(0, 10)); {code}")
+    assert [(one.text, one.x, one.y) for one in axes.annotations] == [("leaf", 2, 0)]
+    assert [(one.type, one.x, one.y) for one in axes.shapes] == [("arrow", [5, 2], [10, 0])]
+
+
 def test_a_guide_between_two_categories_is_at_a_position():
     assert whole("ax.bar(['a', 'b'], 1); ax.axvline(0.5)").guides[0].value == 0.5
 
@@ -214,6 +221,7 @@ def test_a_guide_between_two_categories_is_at_a_position():
         ("ax.hexbin([1, 2], [1, 2], gridsize=2, mincnt=1).set_offsets([[5, 5], [6, 6]])", "hexbin"),
         ("ax.contour(np.eye(2), [0.5]).set_paths([mpl.path.Path([(0, 0), (9, 9)])])", "contour"),
         ("ax.bar([1, 2], 3)[1].set_transform(ax.transAxes)", "bar"),
+        ("ax.annotate('n', (0, 0), (0.5, 0.5), 'figure fraction', arrowprops={})", "arrow"),
         ("fig.figimage([[1]])", "image"),
     ],
 )

@@ -77,8 +77,9 @@ def to_data(points: Any, transform: Any, axes: Any) -> Floats:
         raise Unreadable("shape")
     else:
         moved = axes.transData.inverted().transform(transform.transform(points))
-    largest = np.abs(moved).max(axis=0, initial=0, where=np.isfinite(moved))
-    return round_off(moved, 100 * (largest if axes.transData.is_affine else moved))
+    # The way through pixels leaves an error in proportion to the limits.
+    magnitude = np.maximum(np.abs(moved), np.abs(axes.viewLim.get_points()).max(axis=0))
+    return round_off(moved, 100 * (magnitude if axes.transData.is_affine else moved))
 
 
 def require_in_plot(transform: Any, axes: Any, name: str) -> None:

@@ -251,7 +251,7 @@ class PlotReader:
     def _read_shapes(self, artist: Any) -> list[Mark]:
         axes = self._axes
         if isinstance(artist, Text):
-            captions, arrows = texts.read_text(axes, artist)
+            captions, arrows = texts.read_text(axes, artist, self.unread)
             self.captions += captions
             return arrows
         if isinstance(artist, Line2D):

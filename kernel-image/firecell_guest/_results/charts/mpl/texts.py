@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.text import Annotation, Text
 from matplotlib.transforms import Bbox, BboxTransformTo, Transform
 
-from firecell_guest._results.charts.model import Unreadable, floats
+from firecell_guest._results.charts.model import floats
 from firecell_guest._results.charts.mpl import geometry, shapes
 from firecell_guest._results.charts.mpl.marks import Mark
 from firecell_guest._results.charts.mpl.notes import SOURCE_DATA, SourceData
@@ -27,7 +27,7 @@ class Caption:
     slice_label: str | None = None
 
 
-def read_text(axes: Any, text: Any) -> tuple[list[Caption], list[Mark]]:
+def read_text(axes: Any, text: Any, unread: set[str]) -> tuple[list[Caption], list[Mark]]:
     """Return a text's caption, and its arrow if the caption's place does not say where that points."""
     words = shown_text(text)
     if not isinstance(text, Annotation):
@@ -52,10 +52,13 @@ def read_text(axes: Any, text: Any) -> tuple[list[Caption], list[Mark]]:
         if not is_offset:
             place = _place(axes, *start) if start else {}
         return [Caption(words, place)] if words else [], []
-    if (words and place) or not (target and start) or axes.name == "3d":
-        if not words:
-            raise Unreadable("arrow")
+    if words and place:
         return [Caption(words, place, has_arrow=True)], []
+    # A place on the page depends on the layout, and is none among the data.
+    is_on_page = any(isinstance(one, str) and "figure" in one for one in (text.xycoords, text.anncoords))
+    if not (target and start) or is_on_page or axes.name == "3d":
+        unread.add("arrow")
+        return [Caption(words, has_arrow=True)] if words else [], []
     ends = np.concatenate([geometry.to_data(*end, axes) for end in (start, target)])
     captions = [Caption(words, dict(zip("xy", ends[0].tolist(), strict=True)), has_arrow=True)] if words else []
     return captions, [shapes.arrow(text.arrow_patch, ends)] if np.ptp(ends, axis=0).any() else []
