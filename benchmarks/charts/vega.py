@@ -10,6 +10,7 @@ import numpy as np
 import vega_claims
 from PIL import ImageColor
 from vega_claims import milliseconds
+from vega_names import hashable, is_own_bin, same, spells, title_faults
 from vega_scene import CannotJudge, draw, text_of
 
 __all__ = ["CannotJudge", "faults"]
@@ -17,7 +18,6 @@ __all__ = ["CannotJudge", "faults"]
 MOST_FAULTS_IN_PLOT = 5
 PARTS = re.compile(", | \N{EN DASH} ")
 PROPERTIES = {"colors": ("fill", "stroke"), "sizes": ("size", "fontSize", "strokeWidth")}
-milliseconds = functools.cache(milliseconds)
 
 
 def faults(spec, chart):
@@ -29,7 +29,7 @@ def faults(spec, chart):
     for axes in chart.axes:
         (plots[-1] if axes.twin_of is not None else (plots.append([]) or plots[-1])).append(axes)
     is_whole = not (chart.unread or any(axes.unread for axes in chart.axes))
-    found = list(_title_faults(scene, chart, is_whole))
+    found = list(title_faults(scene, chart, is_whole))
     drawn = [(place, glyphs) for place, glyphs in scene.plots.items() if glyphs]
     said = [twins for twins in plots if any(_has_marks(axes, scene) or axes.unread for axes in twins)]
     if len(drawn) != len(said):
@@ -50,34 +50,6 @@ def _has_marks(axes, scene):
     return axes.series or axes.guides or axes.shapes or any(notes)
 
 
-def _title_faults(scene, chart, is_whole):
-    shown = collections.defaultdict(set)
-    for role, text, _ in scene.texts:
-        shown[role].add(text)
-    for side in "xy":
-        labels = {getattr(axes, side).label for axes in chart.axes} - {None}
-        yield from (f"no {side} axis is titled {label!r}" for label in labels - shown[side] if is_whole)
-        yield from (f"the {side} axis {title!r} is left out" for title in shown[side] - labels if is_whole)
-    headings = [chart.title, *(axes.title for axes in chart.axes)]
-    texts = [*headings, *(note.text for owner in (chart, *chart.axes) for note in owner.annotations)]
-    for title in shown["title-text"] | shown["title-subtitle"]:
-        if is_whole and not any(title in text for text in texts if text):
-            yield f"the title {title!r} is left out"
-    yield from (
-        f"nothing is titled {one!r}" for one in headings if one and " = " not in one and one not in shown["title-text"]
-    )
-    everything = [one for axes in chart.axes for one in axes.series]
-    names = [name for one in everything for name in (one.legend_title, one.color_label, one.size_label)]
-    names += [encoding.label for one in everything for encoding in one.encodings]
-    names += [axis.label for axes in chart.axes for axis in (axes.x, axes.y)]
-    for title in shown["legend-title"]:
-        is_of_series = any(
-            one.label is not None or one.colors or one.sizes or one.type in ("pie", "heatmap") for one in everything
-        )
-        if is_whole and is_of_series and not any(part in name for name in names if name for part in title.split(", ")):
-            yield f"the legend's title {title!r} is left out"
-
-
 class _Comparison:
     def __init__(self, scene, place, glyphs, twins):
         self.scene, self.place, self.glyphs, self.twins = scene, place, glyphs, twins
@@ -96,7 +68,7 @@ class _Comparison:
             self.categories[axis] = collections.defaultdict(list)
             for index, one in enumerate(ends):
                 if one is None or one[0] == "category":
-                    self.categories[axis][one and tuple(map(_hashable, one[1:]))].append(index)
+                    self.categories[axis][one and tuple(map(hashable, one[1:]))].append(index)
         self.extents = {axis: (one.min(axis=(1, 2)), one.max(axis=(1, 2))) for axis, one in self.bounds.items()}
         self.written = {text_of(glyph.item) for glyph in glyphs if glyph.kind == "text"}
         self.is_repeat = functools.cache(self._is_repeat)
@@ -254,10 +226,10 @@ class _Comparison:
             elif len(values) == 2 and all(isinstance(one, float) for one in values):
                 # The category of a bin is its two ends.
                 ends = re.findall(r"[\d.]+", str(names[0]))
-                mask[places] = len(ends) == 2 and all(map(_same, map(abs, values), map(float, ends)))
+                mask[places] = len(ends) == 2 and all(map(same, map(abs, values), map(float, ends)))
             else:
-                mask[places] = all(map(_same, values, names)) or (
-                    all(map(_same, values, names[::-1])) and len(values) == 2
+                mask[places] = all(map(same, values, names)) or (
+                    all(map(same, values, names[::-1])) and len(values) == 2
                 )
         return mask
 
@@ -320,12 +292,12 @@ class _Comparison:
             is_written = value in self.written
             return is_written or (glyph.kind == "arc" and self._is_label_of(value, glyph))
         if name == "shape" and glyph.kind in ("line", "trail"):
-            return any(_same(value, one.mapped.get("shape")) for one in self.glyphs if one.kind == "symbol")
+            return any(same(value, one.mapped.get("shape")) for one in self.glyphs if one.kind == "symbol")
         if name == "cell":
-            return any(_same(value, one) for one in glyph.mapped.values()) or self._is_label_of(str(value), glyph)
+            return any(same(value, one) for one in glyph.mapped.values()) or self._is_label_of(str(value), glyph)
         if mapped := [glyph.mapped[one] for one in PROPERTIES.get(name, (name,)) if one in glyph.mapped]:
-            return any(_same(value, one) for one in mapped)
-        return not glyph.fields or any(_same(value, one) for one in (*glyph.fields, *item.values()))
+            return any(same(value, one) for one in mapped)
+        return not glyph.fields or any(same(value, one) for one in (*glyph.fields, *item.values()))
 
     def _is_label_of(self, label, glyph):
         values = [*glyph.mapped.values(), *glyph.fields]
@@ -335,8 +307,8 @@ class _Comparison:
         )
         return (
             is_renamed
-            or any(_same(label, one) for one in values)
-            or all(any(_same(part, one) for one in values) for part in parts)
+            or any(same(label, one) for one in values)
+            or all(any(same(part, one) for one in values) for part in parts)
         )
 
     def _is_named(self, claim, glyph):
@@ -350,12 +322,10 @@ class _Comparison:
             names += [glyph.mapped.get("fill"), glyph.mapped.get("stroke")]
         said = [*names, *(part for name in names if isinstance(name, str) for part in PARTS.split(name))]
         said += [*claim.further.values(), *(one for place in claim.places.values() for one in place[1:])]
-        return all(
-            any(_same(one, value) for one in said) or _is_within(value, claim) for value in glyph.mapped.values()
-        )
+        return all(any(same(one, value) for one in said) or is_own_bin(value, claim) for value in glyph.mapped.values())
 
     def _is_repeat(self, text):
-        return text in self.values or any(_spells(text, value) for value in self.values)
+        return text in self.values or any(spells(text, value) for value in self.values)
 
     def _is_decoration(self, glyph):
         """Say whether a glyph only repeats what is reported: a value, the cap of a whisker or the edge of a band."""
@@ -370,35 +340,3 @@ class _Comparison:
                     if any(self._placed(vega_claims.Claim(("cap",), cap), slice(at, at + 1))[0] for cap in caps):
                         return True
         return False
-
-
-def _hashable(value):
-    return " ".join(map(str, value)) if isinstance(value, list) else str(value) if isinstance(value, dict) else value
-
-
-def _same(said, drawn):
-    if said is None or drawn is None:
-        return said in (None, "null") and drawn is None
-    if isinstance(drawn, bool | str | list | dict):
-        text = str(drawn).lower() if isinstance(drawn, bool) else _hashable(drawn)
-        return said == text or (isinstance(said, float) and _spells(text, said))
-    if isinstance(said, str):
-        numbers = [milliseconds(said), float(said) if re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", said) else None]
-        return any(math.isclose(one, drawn, rel_tol=1e-11) for one in numbers if one is not None)
-    return math.isclose(said, drawn, rel_tol=1e-11, abs_tol=1e-12)
-
-
-def _is_within(value, claim):
-    """Say whether a colour could be that of the mark's own bin."""
-    spans = (place[1:] for place in claim.places.values() if place[0] == "span")
-    start = re.match(r"-?[\d.]+", str(value).replace("\N{MINUS SIGN}", "-"))
-    return bool(start) and any(_same(span[0], float(start[0])) for span in spans)
-
-
-def _spells(text, value):
-    found = re.fullmatch(r"([-+]?)[$€£]?([\d,]*\.?(\d*))([%kMG]?)", text.replace("\N{MINUS SIGN}", "-"))
-    if not found or not any(map(str.isdigit, text)) or not isinstance(value, float):
-        return False
-    unit = {"%": 0.01, "k": 1e3, "M": 1e6, "G": 1e9, "": 1}[found[4]]
-    decimals = len(found[2].partition(".")[2])
-    return abs(float(found[1] + found[2].replace(",", "")) - value / unit) <= 0.5001 * 10.0**-decimals

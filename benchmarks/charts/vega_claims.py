@@ -1,6 +1,7 @@
 """What a chart says is drawn, as one claim for each mark."""
 
 import datetime
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -102,6 +103,7 @@ def _of_heatmap(series):
                 yield Claim(("rect",), places, further={"cell": value})
 
 
+@functools.cache
 def milliseconds(name):
     """Return the time that a name stands for. Vega puts a time without a year in 2012, which starts on a Sunday."""
     if not isinstance(name, str):

@@ -133,7 +133,7 @@ def _ends(mark, axis, scales, has_bootstrap):
     if isinstance(first.get("field"), str) and not first.get("scale"):
         # A projection has put the pixels into the data.
         ends = ["datum.x, datum.y", "datum.x2, datum.y2" if second else "datum.x, datum.y"]
-        places = [f"invert('projection', [{end}])[{'xy'.index(axis)}]" for end in ends]
+        places = [f"(invert('projection', [{end}]) || [])[{'xy'.index(axis)}]" for end in ends]
         return "['near', " + ", ".join(f"{place} - 1e-4, {place} + 1e-4" for place in places) + "]"
     if not (name := _scale_name(first) or _scale_name(second)):
         return "null"
@@ -217,6 +217,9 @@ def _is_visible(glyph):
     ]
     is_there = all(item.get(name, 1) or name in glyph.mapped for name in ("opacity", "size"))
     is_there = is_there and (glyph.kind != "arc" or "endAngle" in item)
+    is_there = is_there and (
+        glyph.kind != "symbol" or "x" in item or "x" not in glyph.ends or glyph.ends["x"][0] != "near"
+    )
     if glyph.kind in ("rect", "text", "symbol"):
         is_there = is_there and not any(ends[0] == "near" and None in ends for ends in glyph.ends.values())
     return any(paints) and is_there and (glyph.kind != "text" or text_of(item).strip())

@@ -176,6 +176,13 @@ CASES = {
         BASE.mark_circle().encode(longitude="m", latitude="n"),
         {"projection": "geo", **series({"x": M, "y": N})},
     ),
+    "points that are off the map": (
+        alt.Chart(pd.DataFrame({"east": [-100, 10, -90], "north": [40, 50, 35]}))
+        .mark_circle()
+        .encode(longitude="east", latitude="north")
+        .project("albersUsa"),
+        series({"x": [-100, -90]}),
+    ),
     "renamed legend and ticks": (
         BARS.encode(
             alt.X("kind").axis(labelExpr="upper(datum.label)"), alt.Color("side").legend(labelExpr="datum.label + '!'")

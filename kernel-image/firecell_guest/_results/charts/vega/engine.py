@@ -136,9 +136,10 @@ def _visible(unit: Unit, rows: Rows, path: int) -> Rows:
         rows.drawn[f"{name}_applies"] = rows.values.pop(f"{name}_applies", [1] * count)
     drawn = rows.drawn
     mapped = {name: drawn.get(f"{name}_applies", [0] * count) for name in ("opacity", "size")}
-    # An aggregate of no values leaves the rest of its stack without a place.
-    piled = "endAngle" if unit.type == "arc" else unit.along if unit.stack and unit.type not in PATHS else None
-    places = given.get(piled, [None] * count) if piled else [0] * count
+    # An aggregate of no values leaves the rest of its stack without a place, and a map has none for some points.
+    may_lack_place = (unit.stack or unit.is_geographic) and unit.type not in PATHS
+    placing = "endAngle" if unit.type == "arc" else unit.along if may_lack_place else None
+    places = given.get(placing, [None] * count) if placing else [0] * count
     if unit.stack and unit.type in PATHS and unit.along in rows.values:
         pairs = zip(rows.values[unit.along], drawn[unit.along], strict=True)
         rows.values[unit.along] = [None if pixel is None else value for value, pixel in pairs]
