@@ -91,6 +91,12 @@ def test_a_table_gives_up_whole_rows_and_columns_and_counts_them():
     assert text.endswith(f"[firecell: {100 - len(rows)} more rows, {100 - width} more columns cut]")
 
 
+def test_many_results_share_a_bound_on_the_html_that_is_read():
+    result = Result(kind="html", text="", mime={"text/html": "<p>start" + " " * 49_992})
+    assert execution(results=[result]).to_text() == "HTML: start"
+    assert execution(results=[result] * 200).to_text().endswith("start\n[firecell: 40,000 characters of HTML cut]")
+
+
 def test_a_flood_does_not_crowd_out_the_rest():
     results = [text_result(f"result {number}") for number in range(200)]
     text = execution(stdout="first\n" + "noise\n" * 10_000 + "last\n", results=results).to_text(800)

@@ -102,10 +102,11 @@ def _output_parts(execution: Execution, max_chars: int) -> Iterator[Part]:
     """Yield the text and the results in order. stdout has a heading only at first, and after stderr."""
     last_heading = None
     warnings: set[str] = set()
+    html_count = sum("text/html" in result.mime for result in execution.results)
     outputs = (one for one in execution.outputs() if _says_something(one, execution.error))
     for _, group in itertools.groupby(outputs, type):
         alike = list(group)
-        yield from (_result_part(one.result, max_chars) for one in alike if isinstance(one, ResultEvent))
+        yield from (_result_part(one.result, max_chars, html_count) for one in alike if isinstance(one, ResultEvent))
         for heading, text in _headed([one for one in alike if isinstance(one, TextEvent)], warnings):
             is_known, last_heading = heading == last_heading == "stdout", heading
             yield text_part(text if is_known else f"{heading}:\n{text}", "text")
@@ -136,15 +137,15 @@ def _headed(outputs: list[TextEvent], warnings: set[str]) -> list[tuple[str, str
     return [("stdout and stderr", "\n".join(text for _, text in texts))]
 
 
-def _result_part(result: Result, max_chars: int) -> Part:
+def _result_part(result: Result, max_chars: int, html_count: int) -> Part:
     if (table := result.table) and not prefers_own_text(table, result.text):
         return Part(table_text(table), lambda room: table_text(table, room))
     if (chart := result.chart) and (text := chart_text(chart, max_chars)):
         return Part(text, lambda room: chart_text(chart, room))
-    return text_part(_result_text(result).strip("\n") or "(an empty display)")
+    return text_part(_result_text(result, html_count).strip("\n") or "(an empty display)")
 
 
-def _result_text(result: Result) -> str:
+def _result_text(result: Result, html_count: int) -> str:
     mime = result.mime
     # Many objects have no text of their own but the name of their class.
     own_text = "" if _DEFAULT_REPR.fullmatch(result.text) else result.text
@@ -156,7 +157,7 @@ def _result_text(result: Result) -> str:
     if "application/json" in mime:
         return json.dumps(mime["application/json"], ensure_ascii=False)
     if "text/html" in mime and not own_text:
-        words, unread = html_to_text(mime["text/html"])
+        words, unread = html_to_text(mime["text/html"], html_count)
         cut = f"\n{notice(f'{unread:,} characters of HTML cut')}" if unread else ""
         return ("HTML:\n" if "\n" in words else "HTML: ") + (words or "(no text)") + cut
     return own_text or str(mime.get("text/latex") or result.text)

@@ -18,6 +18,7 @@ _MARKS = {"sup": ("^(", ")"), "sub": ("_(", ")"), **dict.fromkeys(("s", "del", "
 _KEPT_SPACE = "\0"
 # Python's parser is slow on some malformed input.
 _MAX_PARSED_CHARS = 100_000
+_MAX_PARSED_CHARS_IN_ALL = 2_000_000
 # Spans and padding let a few tags ask for a huge grid. Past this, cells are no longer lined up.
 _MAX_ADDED_CHARS = 200_000
 _CELL_CHARS = 3
@@ -131,16 +132,16 @@ def _is_heading(row: list[_Cell]) -> bool:
     return all(cell.is_heading or not "".join(cell.pieces).strip() for cell in row)
 
 
-def html_to_text(html: str) -> tuple[str, int]:
-    """Return the visible text, and how many characters of the source were not read."""
+def html_to_text(html: str, count: int = 1) -> tuple[str, int]:
+    """Return the visible text of one of a cell's `count` fragments, and how many of its characters were not read."""
+    most = min(_MAX_PARSED_CHARS, _MAX_PARSED_CHARS_IN_ALL // count)
     reader = _TextExtractor()
     with contextlib.suppress(AssertionError, ValueError):
-        reader.feed(html[:_MAX_PARSED_CHARS])
+        reader.feed(html[:most])
         # Text is held back while it could be the start of a character reference.
         reader.feed("<i>")
         reader.end_table()
-        lines = (
-            " ".join(line.split()).replace(_KEPT_SPACE, " ").rstrip() for line in "".join(reader.pieces).split("\n")
-        )
-        return "\n".join(filter(None, lines)), max(0, len(html) - _MAX_PARSED_CHARS)
+        lines = (" ".join(line.split()) for line in "".join(reader.pieces).split("\n"))
+        text = "\n".join(filter(None, (line.replace(_KEPT_SPACE, " ").rstrip() for line in lines)))
+        return text, max(0, len(html) - most)
     return html, 0
