@@ -5,6 +5,7 @@ match, so the length of what is searched and the number of searches in a line ar
 """
 
 import bisect
+import html
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from urllib.parse import quote
 import msgspec
 
 from firecell._config.audit import compile_pattern
+from firecell._models.text.printed import ESCAPES
 
 MASK = "[masked]"
 # The longest match that is sure to be masked whole.
@@ -52,7 +54,7 @@ class Masker:
     def spans(self, text: str) -> list[_Span]:
         """Find the secrets, in order. Those that touch are joined."""
         merged: list[_Span] = []
-        for start, end in sorted([*self._value_spans(text), *self._pattern_spans(text)]):
+        for start, end in sorted([*self._value_spans(text), *self._pattern_spans(text), *self._coloured_spans(text)]):
             if merged and start <= merged[-1][1]:
                 merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
             else:
@@ -81,6 +83,19 @@ class Masker:
             names = (name for name in value.__struct_fields__ if name not in _OWN_WORDS)
             return msgspec.structs.replace(value, **{name: self._within(getattr(value, name)) for name in names})
         return value
+
+    def _coloured_spans(self, text: str) -> Iterator[_Span]:
+        """Find the secrets that colour codes divide, as `grep --color` does. The text for a model has no such codes."""
+        if "\x1b" not in text:
+            return
+        # Where each code would be in the bare text, and how many characters were removed up to there.
+        places, removed = [], [0]
+        for code in ESCAPES.finditer(text):
+            places.append(code.start() - removed[-1])
+            removed.append(removed[-1] + len(code[0]))
+        bare = ESCAPES.sub("", text)
+        for start, end in (*self._value_spans(bare), *self._pattern_spans(bare)):
+            yield start + removed[bisect.bisect_right(places, start)], end + removed[bisect.bisect_left(places, end)]
 
     def _value_spans(self, text: str) -> Iterator[_Span]:
         for value in self._values:
@@ -147,8 +162,9 @@ class StreamMasker:
 
 
 def spellings(value: str) -> set[str]:
-    """Return the value as it is, and as JSON, `repr` and a URL would write it."""
-    return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}
+    """Return the value as it is, and as JSON, `repr`, a URL and HTML would write it."""
+    in_html = (html.escape(value), html.escape(value, quote=False))
+    return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace"), *in_html}
 
 
 def _replaced(text: str, spans: list[_Span], edges: list[int]) -> list[str]:

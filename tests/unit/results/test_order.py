@@ -85,6 +85,17 @@ def test_a_secret_is_masked_across_other_output():
     assert listed(with_masked_streams(folded(steps), Masker(["hunter2"])).outputs()) == expected
 
 
+@given(st.sets(st.integers(0, 18)), st.integers(1, 40))
+def test_a_secret_that_colours_divide_is_not_put_together_by_the_text(places, step):
+    text = "".join("\x1b[1;31m" * (place in places) + letter for place, letter in enumerate("a hunter2 tok_12 b\n"))
+    steps = [("stdout", text[start : start + step]) for start in range(0, len(text), step)]
+    assert folded(steps, Masker(["hunter2"], ["tok_[0-9]+"])).to_text() == "stdout:\na [masked] [masked] b"
+
+
+def test_a_secret_is_masked_as_html_spells_it():
+    assert Masker(["a&b'c"]).text("<td>a&amp;b'c<td>a&amp;b&#x27;c") == "<td>[masked]<td>[masked]"
+
+
 def test_an_updated_display_keeps_its_place_and_held_output_is_released_in_order():
     events = []
     output = Output(lambda event, size: events.append(event))

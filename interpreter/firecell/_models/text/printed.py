@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from firecell._models.text.fitting import notice
 
 # Colours, and the marks around a link.
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*+[A-Za-z]|\x1b\]8;[^\x07\x1b\n]*+(?:\x07|\x1b\\)")
+ESCAPES = re.compile(r"\x1b\[[0-9;?]*+[A-Za-z]|\x1b\]8;[^\x07\x1b\n]*+(?:\x07|\x1b\\)")
 _WARNING = re.compile(r"[^\s:]++:\d++: (\w++): ")
 _WARNING_LINES = 30
 
 
 def plain(text: str) -> str:
     """Remove escape codes, and blank lines at either end."""
-    text = _ESCAPES.sub("", text)
+    text = ESCAPES.sub("", text)
     if not (end := len(text.rstrip())):
         return ""
     start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
