@@ -93,7 +93,9 @@ function points(trace, layout, columns, on = {}, rows = indexes(trace._length)) 
 function scatter(trace, calc, layout, axes) {
   const stack = layout._scatterStackOpts?.[trace.xaxis + trace.yaxis]?.[trace.stackgroup];
   const rows = stack ? calc.filter((row) => row.i !== null && !row.gap).sort((a, b) => a.i - b.i) : calc;
-  const given = (name) => list(axes[name].makeCalcdata(trace, name)).slice(0, rows.length);
+  // A stack lengthens its traces with the positions of the others.
+  const count = stack ? rows.length : trace._length;
+  const given = (name) => list(axes[name].makeCalcdata(trace, name)).slice(0, count);
   const isArea = /^to(zero|next)/.test(trace.fill) && !isClear(trace.fillcolor);
   const isTurned = isArea && (stack ? stack.orientation === "h" : trace.fill.endsWith("x"));
   const [across, along] = isTurned ? ["y", "x"] : ["x", "y"];
@@ -102,7 +104,7 @@ function scatter(trace, calc, layout, axes) {
     const shares = columns[stack.orientation === "h" && !isTurned ? "x" : "y"];
     for (const row of rows) shares[row.i] = row.sNorm;
   }
-  const mark = points(trace, layout, columns, { x: across, y: along, y2: along }, indexes(rows.length));
+  const mark = points(trace, layout, columns, { x: across, y: along, y2: along }, indexes(count));
   if (isArea) mark.orientation = isTurned ? "horizontal" : "vertical";
   if (stack) mark.stacked = stack.traces.length > 1;
   else if (isArea && trace.fill.startsWith("tonext") && trace._prevtrace) {
