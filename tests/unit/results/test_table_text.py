@@ -100,6 +100,11 @@ def test_a_short_table_that_does_not_fit_keeps_its_totals():
     assert re.fullmatch(r"\| All \| 3 .* … .* \| 80 \|", lines[-3])
 
 
+def test_a_small_budget_goes_to_values_before_more_labels():
+    series = pd.Series(["v" * 30] * 9, index=[f"label {n}" for n in range(9)])
+    assert f"| label 0 | {'v' * 30} |" in text_of(series, 220)
+
+
 def test_the_heading_counts_types_that_repeat_and_names_an_encoding():
     frame = pd.DataFrame(np.ones((1, 8))).assign(a=1, b=2, c=[b"x"])
     assert text_of(frame).splitlines()[0].endswith("(8 x float, integer, integer, binary as base64)")
@@ -165,6 +170,7 @@ def test_a_summary_shows_all_its_parts_and_no_p_value_of_zero():
     assert "| index | coef | std err | t | P>\\|t\\| | [0.025 | 0.975] |" in text
     assert all(part in text for part in ("| 0.000 |", "| Model | OLS |", "| Durbin-Watson |", "[2] Standard Errors"))
     assert all(len(table_text(table, room)) <= room for room in range(0, len(text), 37))
+    assert "| 0.000 |" in table_text(table, 400)
 
 
 @pytest.mark.parametrize(

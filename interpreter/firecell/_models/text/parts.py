@@ -31,17 +31,14 @@ def text_part(text: str, unit: str = "results") -> Part:
 
 
 def share_room(parts: list[Part], room: int) -> list[str]:
-    """Divide the room among the parts, leaving some out if each would get too little."""
+    """Divide the room among the parts: short ones stay whole, and long ones share the rest equally."""
     kept = _those_that_fit(parts, room)
-    return share_equally(kept, room) if kept else [fit_text(GAP.join(part.whole for part in parts), room)]
-
-
-def share_equally(parts: list[Part], room: int) -> list[str]:
-    """Keep short parts whole, and give long ones equal shares of the rest. The room includes the gaps between them."""
-    room -= len(GAP) * (len(parts) - 1)
-    texts = [""] * len(parts)
-    for done, index in enumerate(sorted(range(len(parts)), key=lambda index: len(parts[index].whole))):
-        texts[index] = parts[index].within(room // (len(parts) - done))
+    if not kept:
+        return [fit_text(GAP.join(part.whole for part in parts), room)]
+    room -= len(GAP) * (len(kept) - 1)
+    texts = [""] * len(kept)
+    for done, index in enumerate(sorted(range(len(kept)), key=lambda index: len(kept[index].whole))):
+        texts[index] = kept[index].within(room // (len(kept) - done))
         room -= len(texts[index])
     return texts
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from firecell._models.tables import Table, Value
 from firecell._models.text.fitting import fit_text, notice
-from firecell._models.text.parts import GAP, Part, share_equally, text_part
+from firecell._models.text.parts import GAP, Part, share_room, text_part
 from firecell._models.text.table_cells import SHORT_CELL_CHARS, name_cell, value_cells
 
 # What pandas shows of a long frame.
@@ -37,9 +37,12 @@ def table_text(table: Table, room: int | None = None) -> str:
     whole = GAP.join(part.whole for part in parts)
     if room is None or len(whole) <= room:
         return whole
-    if room < len(parts) * (len(GAP) + 1):
-        return fit_text(whole, room, head_share=1)
-    return GAP.join(share_equally(parts, room))
+    first, *others = parts
+    # The first table has a summary's coefficients, so it may take two thirds, and whatever the others do not need.
+    text = first.within(max(room * 2 // 3, room - len(whole) + len(first.whole)))
+    if not others or (left := room - len(text) - len(GAP)) < 1:
+        return text
+    return GAP.join([text, *share_room(others, left)])
 
 
 def prefers_own_text(table: Table, text: str) -> bool:
@@ -73,8 +76,10 @@ def _fitted(table: Table, room: int) -> str:
         return rows * columns <= room // 4 and len(_markdown(table, _View(rows, columns))) <= room
 
     for least in sorted({min(height, _WANTED_ROWS), min(height, 1)}, reverse=True):
-        if columns := _most(width, lambda count: fits(least, count)):  # noqa: B023
-            rows = max(least, _most(height, lambda count: fits(count, columns)))
+        columns = _most(width, lambda count: fits(least, count))  # noqa: B023
+        # More rows are of no use with only their labels.
+        if columns > (max(0, min(table.index_columns, width - 1)) if least > 1 else 0):
+            rows = max(least, _most(height, lambda count: fits(count, columns)))  # noqa: B023
             return _markdown(table, _View(rows, columns))
     return fit_text(f"{_heading(table)}\n{notice('its rows are cut')}", room, head_share=1)
 
