@@ -134,7 +134,8 @@ def _seem_larger(size: int) -> list[mmap.mmap]:
     with contextlib.suppress(OSError), open("/proc/self/statm") as statm:
         # gVisor counts no shared pages, and its agent ends this process first anyway.
         if int(statm.read().split()[2]):
-            pages = os.memfd_create("pages")
+            # The input is a file in memory, and has been read.
+            pages = sys.stdin.fileno()
             os.ftruncate(pages, _MAPPING_BYTES)
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
             return [mmap.mmap(pages, _MAPPING_BYTES, flags) for _ in range(size // _MAPPING_BYTES)]
@@ -142,8 +143,9 @@ def _seem_larger(size: int) -> list[mmap.mmap]:
 
 
 if __name__ == "__main__":
-    mappings = _seem_larger(int(sys.stdin.buffer.readline()))
-    given = json.loads(sys.stdin.buffer.read())
+    shared, text = sys.stdin.buffer.readline(), sys.stdin.buffer.read()
+    mappings = _seem_larger(int(shared))
+    given = json.loads(text)
     # It ends by itself, even if the kernel is killed while it waits.
     signal.alarm(given["seconds"])
     sys.path.append(given["packages"])
