@@ -2,9 +2,17 @@
 
 from types import ModuleType
 
-from firecell_guest._results.charts.seaborn import categorical, distributions, grids, groups, matrices, regression
+from firecell_guest._results.charts.seaborn import (
+    categorical,
+    distributions,
+    grids,
+    groups,
+    legends,
+    matrices,
+    regression,
+)
 
 
 def install(seaborn: ModuleType) -> None:
-    for watcher in (groups, categorical, distributions, regression, matrices, grids):
+    for watcher in (groups, categorical, distributions, legends, regression, matrices, grids):
         watcher.install(seaborn)

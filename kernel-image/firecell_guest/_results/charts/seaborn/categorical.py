@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from matplotlib.collections import PathCollection
 from matplotlib.lines import Line2D
 
 from firecell_guest._results.charts.grammar.marks import turn
@@ -19,11 +18,12 @@ from firecell_guest._results.charts.model import (
     difference,
     direction,
     floats,
+    round_off,
     violin_columns,
 )
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.described import note_series
-from firecell_guest._results.charts.mpl.notes import PlotCall, mark, watch
+from firecell_guest._results.charts.mpl.notes import PlotCall, mark, mark_in_place, watch
 from firecell_guest._results.charts.seaborn.groups import GROUPS, Group, title_of, unscaled
 
 # For each kind of interior, by its first letter: the statistics that each of its artists draws.
@@ -48,13 +48,14 @@ def _note_errors(call: PlotCall) -> None:
     if len(rows):
         middle, low, high = (floats(rows[along + end]) for end in ("", "min", "max"))
         distances = np.column_stack([difference(middle, low), difference(high, middle)])
-        has_any = np.isfinite(distances).any()
         points = floats(rows[["x", "y"]])
         if "edge" in rows:
             # On a log axis, a bar's middle is not the position that it stands for.
             points[:, "xy".index(call.owner.orient)] = rows["edge"] + rows["width"] / 2
-        errors = notes.Errors(points, {f"{along}_error": distances})
-        mark(call.drawn, errors if has_any else notes.Decoration())
+        if np.isfinite(distances).any():
+            mark_in_place(call.drawn, notes.Errors(points, {f"{along}_error": distances}), along)
+        else:
+            mark(call.drawn, notes.Decoration())
 
 
 def _along(plotter: Any) -> str:
@@ -65,8 +66,8 @@ def _by_entry(plotter: Any) -> Iterator[tuple[list[Group], Floats]]:
     """Yield the groups of each legend entry in each plot, with the positions of their categories."""
     entries = defaultdict(list)
     for group in GROUPS[plotter]:
-        entries[group.drawn[0].axes, group.label].append(group)
-    for (axes, _), groups in entries.items():
+        entries[group.drawn[0].axes, group.label, group.highlight].append(group)
+    for (axes, *_), groups in entries.items():
         yield groups, unscaled(axes, plotter.orient, [group.keys[plotter.orient] for group in groups])
 
 
@@ -124,22 +125,22 @@ def _note_boxens(call: PlotCall) -> None:
     plotter = call.owner
     along = "xy".index(_along(plotter))
     for groups, places in _by_entry(plotter):
-        numbers, outliers, ranges = [], [], []
+        numbers, outliers, totals, ranges = [], [], [], []
         for place, group in zip(places, groups, strict=True):
             boxes, median, *dots = group.drawn
             corners = [path.vertices[:, along] for path in boxes.get_paths()]
             ends = np.append([one.min() for one in corners], corners[-1].max())
             depth = len(ends) // 2
             numbers.append([ends[0], ends[depth - 1], median.get_xydata()[0, along], ends[depth], ends[-1]])
-            outliers.append(_heights(dots, along))
+            outliers.append(floats(dots[0].get_offsets())[:, along] if dots else floats([]))
+            seen = round_off(unscaled(boxes.axes, _along(plotter), group.rows[_along(plotter)]))
+            low, high = round_off(ends[[0, -1]])
+            totals.append(len(outliers[-1]) if dots else np.count_nonzero((seen < low) | (seen > high)))
             shares = 1 - 0.5 ** np.arange(1, depth + 1)
             shares[-1] = 1 if call.value("k_depth") == "full" else shares[-1]
             ranges.append([np.full(depth, place), ends[:depth][::-1], ends[depth:], shares])
         x, low, high, shares = np.concatenate(ranges, axis=1)
-        box = Series("box", None, box_columns(places, numbers, outliers), direction(False))
+        columns = box_columns(places, numbers, outliers) | {"total_outliers": np.array(totals)}
+        box = Series("box", None, columns, direction(False))
         segments = Series("segments", None, {"x": x, "y": low, "x2": x, "y2": high, "coverage": shares})
         _note(plotter, groups, [box, segments], "boxen")
-
-
-def _heights(dots: list[PathCollection], along: int) -> Floats:
-    return floats(dots[0].get_offsets())[:, along] if dots else floats([])

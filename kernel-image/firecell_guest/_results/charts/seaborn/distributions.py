@@ -14,7 +14,8 @@ from firecell_guest._results.charts.grammar.marks import Mapping, Marks, turn
 from firecell_guest._results.charts.model import Series, difference, direction, floats, names, round_off
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.described import note_series
-from firecell_guest._results.charts.mpl.notes import PlotCall, mark, watch
+from firecell_guest._results.charts.mpl.legends import given_name
+from firecell_guest._results.charts.mpl.notes import PlotCall, mark, source_data_of, watch
 from firecell_guest._results.charts.seaborn.groups import GROUPS, ON_DRAWN, Group, title_of, unscaled
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
@@ -66,6 +67,9 @@ def _note_histograms(call: PlotCall) -> None:
         # After the bars, or their one outline, may come a density curve.
         count = len(starts) if call.value("element") == "bars" else 1
         mark(group.drawn[:count], notes.Histogram(edges, floats(heights), plotter.data_variable == "y", is_stack))
+        for curve in group.drawn[count:]:
+            if not (group.label or given_name(curve.get_label())):
+                source_data_of(curve).label = given_name(call.given.get("label"))
 
 
 def _note_stacked_curve(curves: _Heights, plotter: Any, group: Group) -> None:

@@ -33,5 +33,5 @@ def _set_titles(set_titles: Callable[..., Any], grid: Any, /, *arguments: Any, *
             for text, row in zip(grid._margin_titles_texts, grid.axes, strict=False):
                 note_heading(text, "row", row)
             for column in grid.axes.T if grid.col_names else ():
-                note_heading(column[0].title, "column", column)
+                note_heading(column[0].title, "column", column).texts = [column[0].get_title()]
     return result

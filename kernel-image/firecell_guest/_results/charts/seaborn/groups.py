@@ -1,6 +1,6 @@
 """Which group of rows each of seaborn's artists draws."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
@@ -10,15 +10,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 from matplotlib.collections import PathCollection
+from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 
 from firecell_guest._results.charts.grammar.marks import runs
 from firecell_guest._results.charts.model import Floats, floats, round_off
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, source_data_of, watch
-from firecell_guest._results.charts.watching import wrap
+from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
 _GROUPINGS = ("hue", "size", "style")
+_SHORTEST_PALETTE = 6
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Group:
     rows: pd.DataFrame
     drawn: list[Any]
     label: str | None
+    # Its colour, if that sets some unnamed categories apart from the others.
+    highlight: Hashable
 
 
 # The groups that a plotter drew, or else those that it last went through.
@@ -67,7 +71,9 @@ def _assign_variables(assign: Callable[..., Any], plotter: Any, data: Any = None
 def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: Any, **options: Any) -> Iterator[Any]:
     """Note what each group of rows draws, which is all that appears before seaborn asks for the next."""
     groups: list[Group] = []
-    call = object()
+    call, highlights = object(), {}
+    with ignoring_errors():
+        highlights = _highlights(plotter)
     if not any(group.drawn for group in GROUPS.get(plotter, ())):
         GROUPS[plotter] = groups
     for keys, rows in iterate(plotter, *arguments, **options):
@@ -75,7 +81,7 @@ def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: An
             yield keys, rows
         with notes.noting(drawn, "seaborn plot"):
             label = _label(plotter, keys) if _is_named(plotter) else None
-            groups.append(group := Group(keys, rows, drawn, label))
+            groups.append(group := Group(keys, rows, drawn, label, highlights.get(keys.get("hue"))))
             if drawn:
                 _note_group(plotter, group, call)
             if drawn and plotter in ON_DRAWN:
@@ -91,6 +97,16 @@ def _is_named(plotter: Any) -> bool:
     return not (_is_categorical(plotter) and (plotter._redundant_hue or plotter.input_format == "wide"))
 
 
+def _highlights(plotter: Any) -> dict[Any, Hashable]:
+    """Return the colours of the categories if some share one, and not just because the palette ran out."""
+    if _is_named(plotter):
+        return {}
+    by_level = {level: to_rgba(color) for level, color in plotter._hue_map.lookup_table.items()}
+    colors, count = list(by_level.values()), len(set(by_level.values()))
+    is_cycle = count >= _SHORTEST_PALETTE and colors[count:] == colors[:-count]
+    return {} if is_cycle or count == len(colors) else {**by_level}
+
+
 def _label(plotter: Any, keys: dict[str, Any]) -> str | None:
     """Join the levels of a group. A column that is both hue and style gives its level once."""
     levels = ((title_of(plotter, name), str(keys[name])) for name in _GROUPINGS if name in keys)
@@ -104,7 +120,9 @@ def _note_group(plotter: Any, group: Group, call: object) -> None:
     for artist in drawn:
         source_data = source_data_of(artist)
         source_data.label, source_data.legend_title, source_data.slots = label, title, slots
-        if (is_categorical and not isinstance(artist, Line2D)) or isinstance(ORIGINS.get(artist), notes.Boxes):
+        if isinstance(ORIGINS.get(artist), notes.Boxes):
+            source_data.call = call, group.highlight
+        elif is_categorical and not isinstance(artist, Line2D):
             source_data.call = call
         if isinstance(artist, PathCollection) and is_categorical and _is_named(plotter) and not label:
             _note_hue(plotter, group.rows, source_data)

@@ -9,10 +9,9 @@ from matplotlib.collections import QuadMesh
 from matplotlib.text import Text
 
 from firecell_guest._results.charts.model import Annotations, Column, Series, floats, names, objects
-from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.axis import AxisReader
 from firecell_guest._results.charts.mpl.described import note_layer, note_series
-from firecell_guest._results.charts.mpl.notes import PlotCall, mark, source_data_of, watch
+from firecell_guest._results.charts.mpl.notes import PlotCall, source_data_of, watch
 
 
 def install(seaborn: ModuleType) -> None:
@@ -33,9 +32,8 @@ def _note_heatmap(call: PlotCall) -> None:
     if not (texts := [text for text in call.of_type(Text) if text.axes is axes and text.get_text()]):
         return
     sides = {"x": (axes.xaxis, source_data.x), "y": (axes.yaxis, source_data.y)}
-    if (np.ma.getmaskarray(cells) | (np.ma.getdata(cells) == np.ma.getdata(mapper.annot_data))).all():
-        mark(texts, notes.Decoration())
-    elif any(len(axis.get_majorticklocs()) < len(index) for axis, index in sides.values()):
+    are_values = (np.ma.getmaskarray(cells) | (np.ma.getdata(cells) == np.ma.getdata(mapper.annot_data))).all()
+    if not are_values and any(len(axis.get_majorticklocs()) < len(index) for axis, index in sides.values()):
         # The ticks do not name every cell.
         cells = dict(zip("xy", floats([text.get_position() for text in texts]).astype(int).T, strict=True))
         places = {name: _cell_names(*sides[name])[at] for name, at in cells.items()}

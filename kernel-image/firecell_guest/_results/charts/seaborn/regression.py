@@ -10,7 +10,7 @@ from firecell_guest._results.charts.grammar.marks import Mapping, Marks, literal
 from firecell_guest._results.charts.model import difference, floats
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.described import note_series
-from firecell_guest._results.charts.mpl.notes import PlotCall, mark, source_data_of, watch
+from firecell_guest._results.charts.mpl.notes import PlotCall, mark_in_place, source_data_of, watch
 
 
 def install(seaborn: ModuleType) -> None:
@@ -23,7 +23,7 @@ def _note_points(call: PlotCall) -> None:
     if lines := call.of_type(Line2D):
         points, (low, high) = floats(dots.get_offsets()), floats([line.get_ydata() for line in lines]).T
         distances = np.column_stack([difference(points[:, 1], low), difference(high, points[:, 1])])
-        mark(lines, notes.Errors(points, {"y_error": distances}))
+        mark_in_place(lines, notes.Errors(points, {"y_error": distances}))
     elif plotter.x_estimator is None and (plotter.x_jitter or plotter.y_jitter):
         _undo_jitter(dots, Marks({"x": floats(plotter.x), "y": floats(plotter.y)}, floats, floats, []))
 
