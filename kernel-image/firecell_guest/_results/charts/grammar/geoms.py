@@ -64,6 +64,7 @@ def read_geom(layer: Any, marks: Marks, x_range: tuple[float, float]) -> list[An
         case "pointrange" | "crossbar":
             return _estimates(marks)
         case "segment" | "spoke" if params.get("arrow") and params["arrow"].ends != "both" and not marks.mappings:
+            marks = _distinct(marks, "x", "y", "xend", "yend")
             ends = ("", "end") if params["arrow"].ends == "last" else ("end", "")
             return list(marks.shapes("arrow", *(_pairs(marks, *(axis + end for end in ends)) for axis in "xy")))
         case "segment" | "spoke":
@@ -78,16 +79,17 @@ def read_geom(layer: Any, marks: Marks, x_range: tuple[float, float]) -> list[An
             axes = [axis for axis, sides in (("x", "bt"), ("y", "lr")) if set(sides) & set(params["sides"])]
             return [one for axis in axes if axis in rows for one in marks.series("rug", marks.at(**{axis: axis}))]
         case "text" | "label":
-            marks = _opaque(marks)
+            heights = "stacked y" if "stacked y" in rows else "y"
+            marks = _distinct(_opaque(marks), "x", heights, "group", "label")
             texts = objects("" if text is None else str(text) for text in marks.rows["label"])
-            return marks.texts(texts, marks.rows["stacked y" if "stacked y" in rows else "y"])
+            return marks.texts(texts, marks.rows[heights])
         case "rect" | "tile" | "raster" | "bin_2d":
             return _tiles(marks, is_binned=type(layer.stat).__name__ == "stat_bin_2d", are_tiles=kind != "rect")
         case "polygon":
             outlines = marks.series("shape", marks.at(x="x", y="y"), joined=True)
             return [Shape("polygon", one.label, {axis: one.columns[axis] for axis in "xy"}) for one in outlines]
         case "boxplot":
-            return _boxes(marks, params["notch"])
+            return _boxes(marks, params["notch"], params["outlier_alpha"] != 0)
         case "violin":
             return _violins(marks, params["draw_quantiles"])
         case "blank" | "_geom_logticks" | "_geom_stripes":
@@ -105,8 +107,9 @@ def _joinable(marks: Marks) -> Marks:
 
 
 def _distinct(marks: Marks, *columns: str) -> Marks:
+    """Leave out rows that are drawn over one just like them, as a constant is for each row of the plot's frame."""
     keys = [*(marks.rows[name] for name in columns), *(mapping.values for mapping in marks.mappings)]
-    return marks.only([places[0] for places in runs(keys, len(keys[0]))])
+    return marks.only(~pd.DataFrame(dict(enumerate(keys))).duplicated().to_numpy())
 
 
 def _pairs(marks: Marks, first: str, second: str) -> Floats:
@@ -127,7 +130,7 @@ def _bars(marks: Marks, is_binned: bool) -> list[Series]:
 
 
 def _counted_dots(marks: Marks) -> list[Series]:
-    marks = _distinct(marks, "group", "x")
+    marks = _distinct(marks, "group", "x").sorted()
     return marks.bars(y=floats(marks.rows["count"]))
 
 
@@ -150,6 +153,7 @@ def _tiles(marks: Marks, is_binned: bool, are_tiles: bool) -> list[Any]:
     rows = marks.rows
     has_values = any(mapping.levels is None for mapping in marks.mappings)
     if not (has_values or (are_tiles and marks.mappings)):
+        marks = _distinct(marks, "xmin", "xmax", "ymin", "ymax")
         return list(marks.shapes("rectangle", _pairs(marks, "xmin", "xmax"), _pairs(marks, "ymin", "ymax")))
     lengths = {axis: difference(rows[f"{axis}max"], rows[f"{axis}min"]) for axis in "xy"}
     if not (are_tiles or is_binned):
@@ -182,7 +186,7 @@ def _heatmap(marks: Marks, is_binned: bool) -> Series | None:
             centres, places = round_off((edges[1:] + edges[:-1]) / 2), np.searchsorted(edges, rows[f"{axis}min"])
             if (edges[places + 1] != rows[f"{axis}max"]).any():
                 return None
-            columns[f"{axis}_edges"] = convert(edges)
+            columns[f"{axis}_edges"] = convert(round_off(edges, np.abs(edges).max()) + 0.0)
         columns[axis] = convert(centres)
         cells.append(places)
     shape, values = (len(columns["y"]), len(columns["x"])), np.asarray(mapping.column())
@@ -194,13 +198,13 @@ def _heatmap(marks: Marks, is_binned: bool) -> Series | None:
     return Series("heatmap", None, {**columns, "values": grid}, {"color_label": mapping.title})
 
 
-def _boxes(marks: Marks, notched: bool) -> list[Series]:
+def _boxes(marks: Marks, notched: bool, shows_outliers: bool) -> list[Series]:
     sources = dict(zip(BOX_NUMBERS, ("ymin", "lower", "middle", "upper", "ymax"), strict=True))
     sources |= {"notch_low": "notchlower", "notch_high": "notchupper"} if notched else {}
     marks = marks.sorted()
     columns = {name: marks.y(floats(marks.rows[source])) for name, source in sources.items()}
-    outliers = objects(marks.y(floats(some)) for some in marks.rows["outliers"])
-    counts = np.array([len(some) for some in outliers])
+    outliers = objects(marks.y(floats(some if shows_outliers else [])) for some in marks.rows["outliers"])
+    counts = marks.rows.get("total_outliers", np.zeros(len(outliers), dtype=int))
     return marks.series("box", marks.at(label="x") | columns | {"outliers": outliers, "total_outliers": counts})
 
 

@@ -1,6 +1,6 @@
 """The rows that one layer draws in one panel, as series. Bars and areas stand on x here, and are turned afterwards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from firecell_guest._results.charts.model import (
     objects,
     round_off,
 )
+from firecell_guest._results.charts.mpl.ticks import spell_positions
 
 Places = npt.NDArray[np.intp]
 Drawn = Series | Annotations | Shape
@@ -46,6 +47,20 @@ class Mapping:
     values: Column
     levels: npt.NDArray[Any] | None = None
     has_legend: bool = True
+    has_unread_labels: bool = False
+
+    def with_samples(self, samples: Column, labels: Iterable[str]) -> "Mapping":
+        """Take in a legend of sample values. Labels that do not spell them name the rows, if every row has one."""
+        if not self.has_legend or samples.dtype.kind != "f":
+            return self
+        legend = dict(zip(np.asarray(samples).tolist(), labels, strict=True))
+        # Only matplotlib's own formatters write `mathdefault`.
+        if spell_positions({sample: label for sample, label in legend.items() if label and "mathdefault" not in label}):
+            return self
+        codes = pd.Index(list(legend)).get_indexer(pd.Index(self.values))
+        if (codes < 0).any() or not all(legend.values()):
+            return replace(self, has_unread_labels=True)
+        return replace(self, values=codes, levels=names(legend.values()))
 
     def only(self, places: Any) -> "Mapping":
         return replace(self, values=self.values[places])
@@ -105,6 +120,9 @@ class Marks:
     mappings: list[Mapping]
     stacked: bool = False
     unread: set[str] = field(default_factory=set)
+
+    def all_unread(self) -> set[str]:
+        return self.unread | {"legend" for mapping in self.mappings if mapping.has_unread_labels}
 
     def only(self, places: Any) -> "Marks":
         rows = {name: column[places] for name, column in self.rows.items()}

@@ -106,8 +106,8 @@ def _plot_layer(plot_layer: Callable[..., None], plotter: Any, plot: Any, layer:
         with ignoring_errors():
             reader = _ViewReader(plotter, layer, view)
             if frames := groups.get(view["ax"]):
-                found = reader.read(frames, [_kind(move, "__call__") for move in moves])
-                note_layer(by_axes[view["ax"]], found, "seaborn plot")
+                found, unread = reader.read(frames, [_kind(move, "__call__") for move in moves])
+                note_layer(by_axes[view["ax"]], found, "seaborn plot", unread)
 
 
 def _keep_groups(setup: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -159,7 +159,7 @@ class _ViewReader:
             panel.scales[name] = "function" if isinstance(transform, tuple) else panel.scales[name].replace("ln", "log")
         return (lambda positions: measures(round_off(positions))) if transform else measures
 
-    def read(self, frames: list[pd.DataFrame], moves: list[str | None]) -> list[Drawn]:
+    def read(self, frames: list[pd.DataFrame], moves: list[str | None]) -> tuple[list[Drawn], set[str]]:
         mark = self._layer["mark"]
         orient = self._layer["orient"] or mark._infer_orient(self._scales)
         frame = pd.concat(frames) if len(frames) > 1 else frames[0]
@@ -187,7 +187,7 @@ class _ViewReader:
         found = self._read_marks(marks.only(np.all(shown, axis=0)) if shown else marks, across)
         for one in found if orient == "y" else ():
             turn(one)
-        return found
+        return found, marks.all_unread()
 
     def _read_marks(self, marks: Marks, across: str) -> list[Any]:
         mark, rows = self._layer["mark"], marks.rows
@@ -241,7 +241,9 @@ class _ViewReader:
             elif is_used and kind == "Identity" and name.endswith("color"):
                 yield from literal_colors(frame[name])
             elif is_used:
-                yield Mapping(_CHANNELS[name], title, pd.Index(frame[name]), has_legend=has_legend)
+                mapping = Mapping(_CHANNELS[name], title, pd.Index(frame[name]), has_legend=has_legend)
+                samples, labels = scale._legend if kind == "Continuous" and has_legend else ((), ())
+                yield mapping.with_samples(floats(samples), labels)
 
 
 def _with_extremes(marks: Marks) -> Marks:

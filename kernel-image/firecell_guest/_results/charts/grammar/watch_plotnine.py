@@ -65,6 +65,7 @@ def install(plotnine: ModuleType) -> None:
     wrap(layers.Layers, "map", _map)
     wrap(layers.layer, "draw", _draw_layer)
     wrap(sys.modules["plotnine.scales.scale_discrete"].scale_discrete, "get_labels", _get_labels)
+    wrap(sys.modules["plotnine.scales.scale_continuous"].scale_continuous, "get_labels", _get_labels)
     wrap(plotnine.ggplot, "_repr_mimebundle_", _bundle)
 
 
@@ -99,6 +100,8 @@ def _compute_statistic(compute: Callable[..., None], layer: Any, /, *arguments: 
     if type(layer.stat).__name__ == "stat_sina":
         _keep(layer, "xy")
     compute(layer, *arguments)
+    # A box plot drops the outliers that it will not draw.
+    _keep(layer, ["outliers"])
 
 
 def _compute_position(compute: Callable[..., None], layer: Any, /, *arguments: Any) -> None:
@@ -185,7 +188,7 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
                     found = read_geom(layer, marks, x_range)
                     for one in found if is_flipped else ():
                         turn(one)
-                    note_layer(by_axes[axes], found, kind_of(layer.geom), marks.unread)
+                    note_layer(by_axes[axes], found, kind_of(layer.geom), marks.all_unread())
     # A plot keeps its figure after `draw`, and is then drawn over itself each time.
     for axes in (axes for axes in plot.axs if earlier[axes]):
         checksums = {layer.checksum for layer in layers_in(axes) if layer not in earlier[axes]}
@@ -228,6 +231,8 @@ def _inverse(scale: Any, drawing: _Drawing, positions: Floats) -> Column:
 
 def _own_rows(layer: Any, frame: pd.DataFrame) -> dict[str, Any]:
     rows = {str(name): array_of(column) for name, column in frame.items()}
+    if _OWN + "outliers" in rows:
+        rows["total_outliers"] = np.array([len(some) for some in rows[_OWN + "outliers"]])
     is_stack = hasattr(layer.position, "fill")
     for name in (name for name in _POSITIONS if name in frame):
         rows[name] = drawn = floats(frame[name])
@@ -264,15 +269,16 @@ def _mappings(plot: Any, layer: Any, frame: pd.DataFrame, drawing: _Drawing) -> 
         has_legend = is_used and name in guides and is_listed
         title = guides[name].title if name in guides else scale.name or getattr(plot.labels, name, None)
         title = str(title) if title else None
+        labels = drawing.labels.get(id(scale), {})
         if not hasattr(scale, "_trans"):
-            labels = drawing.labels.get(id(scale), {})
             codes, levels = pd.factorize(values, sort=values.dtype != object, use_na_sentinel=False)
             ranks = {level: rank for rank, level in enumerate(labels)}
             order = np.argsort([ranks.get(level, len(ranks)) for level in levels], kind="stable")
             texts = objects(labels.get(level, str(level)) for level in levels)
             yield Mapping(channel, title, np.argsort(order)[codes], texts[order], has_legend)
         elif is_used:
-            yield Mapping(channel, title, _inverse(scale, drawing, floats(values)), has_legend=has_legend)
+            mapping = Mapping(channel, title, _inverse(scale, drawing, floats(values)), has_legend=has_legend)
+            yield mapping.with_samples(_inverse(scale, drawing, floats(list(labels))), labels.values())
 
 
 def _literal(channel: str, values: "pd.Series[Any]") -> list[Mapping]:

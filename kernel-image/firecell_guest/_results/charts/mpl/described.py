@@ -18,6 +18,7 @@ from matplotlib.text import Text
 from firecell_guest._results.charts.model import Annotations, Chart, Plot, Series, Shape, Unreadable, floats, objects
 from firecell_guest._results.charts.mpl import geometry, ticks
 from firecell_guest._results.charts.mpl.axis import AxisReader
+from firecell_guest._results.charts.mpl.legends import given_name
 from firecell_guest._results.charts.mpl.notes import (
     ORIGINS,
     SOURCE_DATA,
@@ -32,6 +33,7 @@ from firecell_guest._results.charts.mpl.styles import is_shown
 from firecell_guest._results.charts.watching import wrap
 
 _KINDS = {kind.__name__: kind for kind in (Series, Annotations, Shape)}
+_MAX_VALUES_AT_A_PLACE = 20
 
 
 def watch_clearing() -> None:
@@ -80,10 +82,8 @@ def read_described(
     found, given = [], SOURCE_DATA.get(pieces[0], SourceData())
     for part in origin.parts:
         columns, traits, titles = (dict(part[name]) for name in ("columns", "traits", "titles"))
-        series = Series(part["type"], rename(part["label"] or given.label), columns, traits, titles)
+        series = Series(part["type"], given_name(rename(part["label"] or given.label)), columns, traits, titles)
         series.traits["legend_title"] = series.traits.get("legend_title") or given.legend_title
-        # matplotlib gives a name that starts with an underscore to whatever the user left unnamed.
-        series.label = None if str(series.label).startswith("_") else series.label
         for name, axis in part["axes"].items():
             reader, column = x if axis == "x" else y, series.columns[name]
             if column.dtype == object:
@@ -111,8 +111,12 @@ def amend(chart: Chart, plots: dict[Axes, Plot], figure: Figure) -> None:
         _restore_axes(plot, panel, axes)
         _add_layers(plot, axes)
         titles = [] if axes.title in ORIGINS and axes.get_title() else [("own", plot.title)]
+        has_own = any(text for _, text in titles)
         for heading in (heading for heading in panel.headings if id(heading) in shown):
             texts = _texts_in(shown[id(heading)])
+            if has_own and heading.role == "column" and heading.texts not in ([], texts):
+                # The cell gave each plot a title, so that of the top one no longer heads its column.
+                continue
             if heading.role == "legend":
                 _rename(plot, heading.texts, texts)
             elif heading.role in ("x", "y"):
@@ -177,8 +181,37 @@ def _add_layers(plot: Plot, axes: Axes) -> None:
         else:
             plot.unread.add(layer.name)
     plot.series[:0] = [replace(one, traits=dict(one.traits)) for one in found if isinstance(one, Series)]
-    plot.annotations[:0] = [one for one in found if isinstance(one, Annotations)]
+    plot.annotations[:0] = [one for one in found if isinstance(one, Annotations) and not _repeats(one, plot.series)]
     plot.shapes[:0] = [one for one in found if isinstance(one, Shape)]
+
+
+def _repeats(some: Annotations, series: list[Series]) -> bool:
+    """Tell whether each text only spells the value of a bar, point or cell at its place."""
+    if not (some.texts and any(map(str.isdigit, some.texts[0]))):
+        return False
+    values = defaultdict(list)
+    for one in series:
+        for place, value in _placed_values(one):
+            values[place].append(value)
+
+    def is_repeat(text: str, x: object, y: object) -> bool:
+        near = (value for place in ((x, y), (x, ...), (..., y)) for value in values[place][:_MAX_VALUES_AT_A_PLACE])
+        return any(isinstance(value, int | float) and ticks.spells(text, value) for value in near)
+
+    return all(map(is_repeat, some.texts, some.places["x"], some.places["y"]))
+
+
+def _placed_values(series: Series) -> Iterable[tuple[tuple[object, object], object]]:
+    """Return each value with its x and y. A bar's value may be written anywhere along it, which `...` stands for."""
+    x, y = (series.columns.get(name, ()) for name in "xy")
+    if series.type == "heatmap":
+        return zip(((one, row) for row in y for one in x), np.ravel(series.columns["values"]).tolist(), strict=True)
+    if series.type == "bar":
+        is_turned = series.traits["orientation"] == "horizontal"
+        return zip(((..., one) if is_turned else (one, ...) for one in x), y, strict=True)
+    if series.type in ("scatter", "line"):
+        return zip(zip(x, y, strict=True), x if np.asarray(y).dtype == object else y, strict=True)
+    return ()
 
 
 def _rename(plot: Plot, before: list[str], now: list[str]) -> None:
