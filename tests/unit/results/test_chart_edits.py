@@ -123,3 +123,18 @@ def test_a_layer_of_text_is_given_once_and_only_if_it_says_more_than_the_values(
         ).draw()
     )
     assert (texts_of(plot), len(plot.shapes), plot.unread) == (["0", "1", "2", "0", "note"], 1, [])
+
+
+def test_a_layer_keeps_the_colours_that_highlight_its_categories():
+    firsts, colors = FRUIT[FRUIT.grade == 0], ["#00ff00", "#ff0000", "#00ff00"]
+    bars = so.Plot(firsts, x="kind", y="mass", color="kind").add(so.Bar(), legend=False).scale(color=colors)
+    columns = p9.ggplot(firsts, p9.aes("kind", "mass", fill="kind")) + p9.geom_col(show_legend=False)
+    for figure in (bars.plot()._figure, (columns + p9.scale_fill_manual(colors)).draw()):
+        (series,) = series_of(figure)
+        assert (series.x, series.hex_colors) == (list("abc"), colors)
+
+
+def test_the_legend_of_a_guide_line_keeps_its_title():
+    line = p9.geom_hline(p9.aes(yintercept=5, color='"limit"'))
+    plot = plot_of((p9.ggplot(FRUIT) + line + p9.labs(color="Rule")).draw())
+    assert ([guide.label for guide in plot.guides], texts_of(plot)) == (["limit"], ["Rule"])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgba
 
 from firecell_guest._results.charts.model import (
     Annotations,
@@ -27,6 +27,7 @@ Drawn = Series | Annotations | Shape
 # From positions on an axis to the user's numbers, dates or names.
 Converter = Callable[[Floats], Column]
 
+_SHORTEST_PALETTE = 6
 _TITLE_TRAITS = {"colors": "color_label", "sizes": "size_label"}
 _ORIENTED = ("bar", "area", "histogram", "box", "violin")
 # These have no room for a further value at each point, so a mapped value names them.
@@ -48,6 +49,8 @@ class Mapping:
     levels: npt.NDArray[Any] | None = None
     has_legend: bool = True
     has_unread_labels: bool = False
+    # The colour of each level.
+    palette: Any = ()
 
     def with_samples(self, samples: Column, labels: Iterable[str]) -> "Mapping":
         """Take in a legend of sample values. Labels that do not spell them name the rows, if every row has one."""
@@ -83,6 +86,13 @@ def literal_colors(colors: Any) -> list[Mapping]:
     if len(distinct) < 2:
         return []
     return [Mapping("hex_colors", None, objects([*map(to_hex, distinct), None])[codes], has_legend=False)]
+
+
+def has_highlights(palette: Any) -> bool:
+    """Tell whether some categories share a colour, and not just because the palette ran out."""
+    colors = list(map(to_rgba, palette))
+    count = len(set(colors))
+    return 1 < count < len(colors) and not (count >= _SHORTEST_PALETTE and colors[count:] == colors[:-count])
 
 
 def array_of(column: "pd.Series[Any]") -> npt.NDArray[Any]:
@@ -228,6 +238,8 @@ class Marks:
                 seen.append(mapping)
                 axes = () if mapping.has_legend else self.at(**{one: one for one in "xy" if one in self.rows}).values()
                 if any(one.dtype == object and np.array_equal(one, mapping.column()) for one in axes):
+                    if has_highlights(mapping.palette):
+                        yield from literal_colors(objects(map(to_rgba, mapping.palette))[mapping.values])
                     continue
             yield mapping
 

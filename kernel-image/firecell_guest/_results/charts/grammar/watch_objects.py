@@ -237,7 +237,8 @@ class _ViewReader:
                 values = frame[name].astype(bool) if kind == "Boolean" else frame[name]
                 codes = pd.Index(levels, dtype=object).get_indexer(pd.Index(values, dtype=object))
                 if is_used or (codes >= 0).all():
-                    yield Mapping(_CHANNELS[name], title, codes, names(labels), has_legend)
+                    palette = scale(pd.Series(levels)) if is_used and name == "color" and not has_legend else ()
+                    yield Mapping(_CHANNELS[name], title, codes, names(labels), has_legend, palette=palette)
             elif is_used and kind == "Identity" and name.endswith("color"):
                 yield from literal_colors(frame[name])
             elif is_used:

@@ -22,7 +22,16 @@ from firecell_guest._results.charts.grammar.marks import (
     literal_colors,
     turn,
 )
-from firecell_guest._results.charts.model import Column, Floats, difference, floats, objects, round_off
+from firecell_guest._results.charts.model import (
+    Annotations,
+    Column,
+    Floats,
+    Shape,
+    difference,
+    floats,
+    objects,
+    round_off,
+)
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.axis import durations
 from firecell_guest._results.charts.mpl.described import layers_in, note_heading, note_layer, note_legend, panel_of
@@ -186,6 +195,9 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
                     marks.unread = set()
                     _unstack(layer, marks, plot.layout.get_scales(panel).y)
                     found = read_geom(layer, marks, x_range)
+                    if any(getattr(one, "type", None) == "guide" or isinstance(one, Shape) for one in found):
+                        # These have no field for the title of their legend.
+                        found.append(Annotations([one.title for one in marks.mappings if one.has_legend and one.title]))
                     for one in found if is_flipped else ():
                         turn(one)
                     note_layer(by_axes[axes], found, kind_of(layer.geom), marks.all_unread())
@@ -275,7 +287,10 @@ def _mappings(plot: Any, layer: Any, frame: pd.DataFrame, drawing: _Drawing) -> 
             ranks = {level: rank for rank, level in enumerate(labels)}
             order = np.argsort([ranks.get(level, len(ranks)) for level in levels], kind="stable")
             texts = objects(labels.get(level, str(level)) for level in levels)
-            yield Mapping(channel, title, np.argsort(order)[codes], texts[order], has_legend)
+            mapping = Mapping(channel, title, np.argsort(order)[codes], texts[order], has_legend)
+            if is_used and channel == "colors" and not has_legend:
+                mapping.palette = frame[name].iloc[np.unique(mapping.values, return_index=True)[1]].fillna("none")
+            yield mapping
         elif is_used:
             mapping = Mapping(channel, title, _inverse(scale, drawing, floats(values)), has_legend=has_legend)
             yield mapping.with_samples(_inverse(scale, drawing, floats(list(labels))), labels.values())

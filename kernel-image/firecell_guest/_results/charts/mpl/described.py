@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.text import Text
 
+from firecell_guest._results.charts.grammar.value_labels import without_repeats
 from firecell_guest._results.charts.model import Annotations, Chart, Plot, Series, Shape, Unreadable, floats, objects
 from firecell_guest._results.charts.mpl import geometry, ticks
 from firecell_guest._results.charts.mpl.axis import AxisReader
@@ -33,7 +34,6 @@ from firecell_guest._results.charts.mpl.styles import is_shown
 from firecell_guest._results.charts.watching import wrap
 
 _KINDS = {kind.__name__: kind for kind in (Series, Annotations, Shape)}
-_MAX_VALUES_AT_A_PLACE = 20
 
 
 def watch_clearing() -> None:
@@ -180,38 +180,10 @@ def _add_layers(plot: Plot, axes: Axes) -> None:
             found += [_KINDS[kind](**fields) for kind, fields in layer.parts]
         else:
             plot.unread.add(layer.name)
-    plot.series[:0] = [replace(one, traits=dict(one.traits)) for one in found if isinstance(one, Series)]
-    plot.annotations[:0] = [one for one in found if isinstance(one, Annotations) and not _repeats(one, plot.series)]
+    plot.series[:0] = series = [replace(one, traits=dict(one.traits)) for one in found if isinstance(one, Series)]
+    plot.annotations[:0] = [one for one in found if isinstance(one, Annotations)]
+    plot.annotations = without_repeats(plot.annotations, series)
     plot.shapes[:0] = [one for one in found if isinstance(one, Shape)]
-
-
-def _repeats(some: Annotations, series: list[Series]) -> bool:
-    """Tell whether each text only spells the value of a bar, point or cell at its place."""
-    if not (some.texts and any(map(str.isdigit, some.texts[0]))):
-        return False
-    values = defaultdict(list)
-    for one in series:
-        for place, value in _placed_values(one):
-            values[place].append(value)
-
-    def is_repeat(text: str, x: object, y: object) -> bool:
-        near = (value for place in ((x, y), (x, ...), (..., y)) for value in values[place][:_MAX_VALUES_AT_A_PLACE])
-        return any(isinstance(value, int | float) and ticks.spells(text, value) for value in near)
-
-    return all(map(is_repeat, some.texts, some.places["x"], some.places["y"]))
-
-
-def _placed_values(series: Series) -> Iterable[tuple[tuple[object, object], object]]:
-    """Return each value with its x and y. A bar's value may be written anywhere along it, which `...` stands for."""
-    x, y = (series.columns.get(name, ()) for name in "xy")
-    if series.type == "heatmap":
-        return zip(((one, row) for row in y for one in x), np.ravel(series.columns["values"]).tolist(), strict=True)
-    if series.type == "bar":
-        is_turned = series.traits["orientation"] == "horizontal"
-        return zip(((..., one) if is_turned else (one, ...) for one in x), y, strict=True)
-    if series.type in ("scatter", "line"):
-        return zip(zip(x, y, strict=True), x if np.asarray(y).dtype == object else y, strict=True)
-    return ()
 
 
 def _rename(plot: Plot, before: list[str], now: list[str]) -> None:

@@ -13,14 +13,13 @@ from matplotlib.collections import PathCollection
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 
-from firecell_guest._results.charts.grammar.marks import runs
+from firecell_guest._results.charts.grammar.marks import has_highlights, runs
 from firecell_guest._results.charts.model import Floats, floats, round_off
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.notes import ORIGINS, PlotCall, source_data_of, watch
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
 _GROUPINGS = ("hue", "size", "style")
-_SHORTEST_PALETTE = 6
 
 
 @dataclass
@@ -98,13 +97,8 @@ def _is_named(plotter: Any) -> bool:
 
 
 def _highlights(plotter: Any) -> dict[Any, Hashable]:
-    """Return the colours of the categories if some share one, and not just because the palette ran out."""
-    if _is_named(plotter):
-        return {}
-    by_level = {level: to_rgba(color) for level, color in plotter._hue_map.lookup_table.items()}
-    colors, count = list(by_level.values()), len(set(by_level.values()))
-    is_cycle = count >= _SHORTEST_PALETTE and colors[count:] == colors[:-count]
-    return {} if is_cycle or count == len(colors) else {**by_level}
+    colors = {} if _is_named(plotter) else plotter._hue_map.lookup_table or {}
+    return {level: to_rgba(color) for level, color in colors.items()} if has_highlights(colors.values()) else {}
 
 
 def _label(plotter: Any, keys: dict[str, Any]) -> str | None:
