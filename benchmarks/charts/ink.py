@@ -21,14 +21,20 @@ class Ink(RendererBase):
         self._add(_vertices(path, transform), rgbFace, gc.get_rgb() if gc.get_linewidth() else None)
 
     def draw_markers(self, gc, marker_path, marker_trans, path, trans, rgbFace=None):
-        self._add(_vertices(path, trans), rgbFace, gc.get_rgb() if gc.get_linewidth() else None)
+        points = _vertices(path, trans)
+        # A collection of one outline is drawn as a marker at the origin.
+        points = points if points.any() else _vertices(marker_path, marker_trans)
+        self._add(points, rgbFace, gc.get_rgb() if gc.get_linewidth() else None)
 
     def draw_path_collection(self, gc, master, paths, transforms, offsets, offset_trans, faces, edges, *_, **__):
         offsets = offset_trans.transform(np.ma.filled(offsets, np.nan)) if len(offsets) else np.zeros((1, 2))
-        outlines = list(self._iter_collection_raw_paths(master, paths, transforms[:1] if offsets.any() else transforms))
+        has_offsets = offsets.any()
+        outlines = list(self._iter_collection_raw_paths(master, paths, transforms[:1] if has_offsets else transforms))
+        # A marker is drawn around its offset, and a hexagon around its offset from the data's origin.
+        centres = np.array([(0, 0), _vertices(*outlines[0])[:6].mean(axis=0)]) if outlines and has_offsets else None
         for at in range(min(max(len(outlines), len(offsets)), _MOST_OUTLINES) if outlines else 0):
             offset = offsets[at % len(offsets)]
-            points = offset[np.newaxis] if offsets.any() else _vertices(*outlines[at % len(outlines)])
+            points = _vertices(*outlines[at % len(outlines)]) if centres is None else offset + centres
             self._add(points, *(some[at % len(some)] if len(some) else None for some in (faces, edges)))
         if len(offsets) > _MOST_OUTLINES:
             self._add(offsets, (0, 0, 0, 1), None)

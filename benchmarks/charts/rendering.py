@@ -128,14 +128,17 @@ class PlotCheck:
         places = {name: values for name in "xyz" if (values := getattr(series, name))}
         if series.type == "table":
             self._touched |= set(range(len(self.inks)))
-        elif series.type in ("mesh", "vector", "surface"):
+        elif series.type in ("mesh", "vector", "surface", "hierarchy"):
             # These are drawn as cells or arrows around their points, or from a sample of them.
             self._touch(lambda ink: ink.has_cells or not hasattr(ink.artist, "get_marker"))
         elif series.stacked:
             self._expect_one_of([{"x": series.x, "y": top} for top in self._tops(series, "y")])
         # Error bars can be drawn without their points.
         elif places and not (series.type == "scatter" and (series.x_error or series.y_error)):
-            self._expect("points", **places)
+            # Jitter moves points aside, along an axis that has only a few values.
+            jittered = [name for name, values in places.items() if len(set(values)) <= len(values) / 10]
+            if not any(self._are_drawn(places, wide=name) for name in (None, *jittered)):
+                self._false("points")
         if series.type == "segments" and not series.z:
             self._expect("ends", x=series.x2, y=series.y2)
         self._check_errors(series, places)
@@ -328,7 +331,10 @@ class PlotCheck:
         """Return where values belong on an axis, and how far aside they may be drawn. Unknown names are NaN."""
         axis = getattr(self.axes, f"{name}axis")
         if not any(isinstance(value, str) and "Infinity" not in value for value in values):
-            return np.array(values, dtype=float), 0
+            # plotnine draws a transformed scale on a linear axis.
+            scale = getattr(self._plot, name).scale if axis.get_scale() == "linear" else None
+            with np.errstate(all="ignore"):
+                return {"log": np.log10, "sqrt": np.sqrt}.get(scale, np.asarray)(np.array(values, dtype=float)), 0
         siblings = [axis, *axis._get_shared_axis()]
         ticks = {}
         for one in siblings:
