@@ -11,9 +11,12 @@ import contextlib
 import functools
 import importlib
 import multiprocessing
+import os
+import time
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import rendering
 import scripts
 from peer import peer_charts
@@ -29,11 +32,16 @@ def verdict(chart, false, left_out=()):
     return next(((name, list(dict.fromkeys(why))) for name, why in found if why), ("whole", []))
 
 
-def drawn_verdict(figure, charts):
+def unjudged(chart, why):
+    found = verdict(chart, [])
+    return found if found[0] == "unread" else ("unjudged", [why])
+
+
+def drawn_verdict(picture, charts):
     try:
-        verdicts = [verdict(chart, **vars(rendering.check(figure, chart))) for chart in charts]
+        verdicts = [verdict(chart, **vars(picture().check(chart))) for chart in charts]
     except Exception as error:
-        return "unjudged", [repr(error)]
+        return unjudged(charts[0], repr(error))
     return min(verdicts, key=lambda found: VERDICTS.index(found[0]))
 
 
@@ -42,10 +50,12 @@ def judge_drawn(shown):
     chart = shown.result.chart
     if chart is None:
         return {"firecell": ("unread", ["no chart"])}
+    if mime := {name: one for name, one in shown.result.mime.items() if "vnd." in name}:
+        return {"chart": chart, "mime": mime}
     if shown.figure is None:
-        return {"chart": chart, "mime": {name: one for name, one in shown.result.mime.items() if "vnd." in name}}
-    peers = peer_charts(shown.figure)
-    return {"firecell": drawn_verdict(shown.figure, [chart]), "e2b-charts": drawn_verdict(shown.figure, peers)}
+        return {"firecell": unjudged(chart, "it was saved and not shown")}
+    peers, picture = peer_charts(shown.figure), functools.cache(lambda: rendering.Picture(shown.figure))
+    return {"firecell": drawn_verdict(picture, [chart]), "e2b-charts": drawn_verdict(picture, peers)}
 
 
 def judge_specified(chart, mime, browser):
@@ -54,13 +64,20 @@ def judge_specified(chart, mime, browser):
     try:
         return {"firecell": verdict(chart, faults(spec, chart))}
     except Exception as error:
-        found = verdict(chart, [])
-        return {"firecell": found if found[0] == "unread" else ("unjudged", [repr(error)])}
+        return {"firecell": unjudged(chart, repr(error))}
 
 
-def figures_of(path):
+def figures_of(path, keep):
     found = []
-    scripts.run_script(path, lambda shown: found.append(judge_drawn(shown)))
+
+    def judge(shown):
+        found.append(judge_drawn(shown))
+        if keep and found[-1].get("firecell", ["whole"])[0] != "whole" and shown.result.png:
+            name = keep / f"{path.parent.name}-{path.stem}-{len(found) - 1}"
+            Path(f"{name}.png").write_bytes(shown.result.png)
+            Path(f"{name}.json").write_bytes(msgspec.json.encode(shown.result.chart))
+
+    scripts.run_script(path, judge)
     return found
 
 
@@ -69,15 +86,18 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--list", action="store_true", help="say why each figure is not whole")
     parser.add_argument("--only", default="*/*", help="a pattern for GALLERY/SCRIPT")
+    parser.add_argument("--keep", type=lambda name: Path(name).resolve(), help="a folder for those figures' pictures")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     paths = sorted(options.folder.resolve().glob(f"{options.only}.py"))
+    os.environ["TZ"] = "UTC"
+    time.tzset()
     scripts.start_shell()
     for name in WARM:
         importlib.import_module(name)
     # Each script has a fork to itself. All end before a browser starts, whose threads a fork would lack.
     with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
-        figures = pool.map(figures_of, paths, chunksize=1)
+        figures = pool.map(functools.partial(figures_of, keep=options.keep), paths, chunksize=1)
     tallies = {}
     with contextlib.ExitStack() as stack:
         browser = functools.cache(lambda: stack.enter_context(importlib.import_module("plotly_js").PlotlyJs()))

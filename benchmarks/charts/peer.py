@@ -9,7 +9,7 @@ _BOX_FIELDS = {"whisker_low": "min", "q1": "first_quartile", "median": "median",
 
 
 def peer_charts(figure):
-    """Return its chart twice, with bars and boxes upright and lying, since it does not say which they are."""
+    """Return its chart, or two with bars and boxes upright and lying, since it does not say which they are."""
     from e2b_charts import chart_figure_to_dict
 
     # Its server hides a failure, and sends the picture alone.
@@ -17,7 +17,9 @@ def peer_charts(figure):
         if read := chart_figure_to_dict(figure):
             plots = read["elements"] if read["type"] == "superchart" else [read]
             title = read["title"] if read["type"] == "superchart" else None
-            return [Chart(title=title, axes=[_plot(one, way) for one in plots]) for way in ("vertical", "horizontal")]
+            can_lie = any(one["type"] in ("bar", "box_and_whisker") for one in plots)
+            ways = ("vertical", "horizontal")[: 1 + can_lie]
+            return [Chart(title=title, axes=[_plot(one, way) for one in plots]) for way in ways]
     return [Chart(title=None, axes=[], unread=["figure"])]
 
 

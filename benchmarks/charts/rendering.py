@@ -13,6 +13,7 @@ from matplotlib.contour import ContourSet
 from matplotlib.legend import Legend
 from matplotlib.patches import Wedge
 from matplotlib.text import Text
+from mpl_toolkits.axes_grid1.inset_locator import BboxConnector
 from mpl_toolkits.mplot3d import proj3d
 from scipy.interpolate import RegularGridInterpolator
 from scipy.spatial import cKDTree
@@ -29,28 +30,50 @@ class Faults:
     left_out: list[str] = field(default_factory=list)
 
 
-def check(figure, chart):
-    """Return the chart's false statements, and what the picture has that it neither gives nor declares unread."""
-    figure.set_layout_engine("none")
-    FigureCanvasAgg(figure).draw()
-    faults, waiting = Faults(), [PlotCheck(axes) for axes in _plots(figure)]
-    for plot in chart.axes:
-        best = None
-        for candidate in waiting:
-            found = candidate.check(plot)
-            if best is None or len(found.false + found.left_out) < len(best[1].false + best[1].left_out):
-                best = candidate, found
-            if not (found.false or (found.left_out and not plot.unread)) or len(waiting) > 16:
-                best = candidate, found
-                break
-        if best:
-            waiting.remove(best[0])
-            faults.false += best[1].false
-            faults.left_out += [] if plot.unread else best[1].left_out
-    if not (chart.unread or any(plot.unread for plot in chart.axes)):
-        faults.left_out += ["a plot" for one in waiting if one.inks] + _missing_texts(figure, chart)
-        faults.left_out += [type(one).__name__ for one in (*figure.lines, *figure.images) if one.get_visible()]
-    return Faults(faults.false + _invented_texts(figure, chart), [] if chart.unread else faults.left_out)
+class Picture:
+    def __init__(self, figure):
+        figure.set_layout_engine("none")
+        FigureCanvasAgg(figure).draw()
+        self._figure, self._texts = figure, Ink(figure, figure.dpi).texts
+        self._plots = [PlotCheck(axes) for axes in _plots(figure)]
+
+    def check(self, chart):
+        """Return the chart's false statements, and what it neither gives nor declares unread."""
+        faults, waiting = Faults(), list(self._plots)
+        for plot in chart.axes[: len(waiting)]:
+            match, found = _best_match(plot, waiting)
+            waiting.remove(match)
+            faults.false += found.false
+            faults.left_out += [] if plot.unread else found.left_out
+        if not (chart.unread or any(plot.unread for plot in chart.axes)):
+            loose = (*self._figure.lines, *self._figure.images)
+            faults.left_out += ["a plot" for one in waiting if one.inks] + self._missing_texts(chart)
+            faults.left_out += [type(one).__name__ for one in loose if one.get_visible()]
+        return Faults(faults.false + self._invented_texts(chart), [] if chart.unread else faults.left_out)
+
+    def _missing_texts(self, chart):
+        axes = self._figure.findobj(Axis)
+        ticks = [text.get_text() for axis in axes for text in (*axis.get_ticklabels(which="both"), axis.offsetText)]
+        said = _words([*_strings(msgspec.to_builtins(chart)), *ticks])
+        return [f"the text {text!r}" for text in self._texts if not _NUMBER.fullmatch(text) and _words([text]) - said]
+
+    def _invented_texts(self, chart):
+        # Text with a path effect is drawn as outlines.
+        outlined = (text for text in self._figure.findobj(Text) if text.get_visible() and text.get_path_effects())
+        drawn = _words([*self._texts, *(text.get_text() for text in outlined)])
+        said = [chart.title, *(text for plot in chart.axes for text in (plot.title, plot.x.label, plot.y.label))]
+        return [f"the text {text!r}" for text in said if text and (words := _words([text])) and not words & drawn]
+
+
+def _best_match(plot, candidates):
+    """Find the axes that a plot describes. It is usually the next, but readers differ in where they put insets."""
+    tried = []
+    for candidate in candidates[:8]:
+        found = candidate.check(plot)
+        if not (found.false or (found.left_out and not plot.unread)):
+            return candidate, found
+        tried.append((candidate, found))
+    return min(tried, key=lambda pair: len(pair[1].false + pair[1].left_out))
 
 
 def _plots(figure):
@@ -72,26 +95,13 @@ def _words(texts):
     return {word for text in texts for word in re.findall(r"\w+", text)}
 
 
-def _missing_texts(figure, chart):
-    ticks = [text for axis in figure.findobj(Axis) for text in (*axis.get_ticklabels(which="both"), axis.offsetText)]
-    said = _words([*_strings(msgspec.to_builtins(chart)), *(text.get_text() for text in ticks)])
-    drawn = Ink(figure, figure.dpi).texts
-    return [f"the text {text!r}" for text in drawn if not _NUMBER.fullmatch(text) and _words([text]) - said]
-
-
-def _invented_texts(figure, chart):
-    shown = [text.get_text() for text in figure.findobj(Text) if text.get_visible() and text.get_path_effects()]
-    drawn = _words([*Ink(figure, figure.dpi).texts, *shown])
-    said = [chart.title, *(text for plot in chart.axes for text in (plot.title, plot.x.label, plot.y.label))]
-    return [f"the text {text!r}" for text in said if text and (words := _words([text])) and not words & drawn]
-
-
 class PlotCheck:
     def __init__(self, axes):
         self.axes = axes
         shown = (artist for artist in axes._children if artist.get_visible() and not isinstance(artist, Text | Legend))
         baselines = [getattr(container, "baseline", None) for container in axes.containers]
-        inks = (Ink(artist, axes.figure.dpi) for artist in shown if artist not in baselines)
+        data = (one for one in shown if one not in baselines and not isinstance(one, BboxConnector))
+        inks = (Ink(artist, axes.figure.dpi) for artist in data)
         self.inks = [ink for ink in inks if ink.has_cells or (len(ink.points) and self._has_area(ink))]
         outlines = [
             (number, outline, colours)
@@ -133,6 +143,10 @@ class PlotCheck:
             self._touch(lambda ink: ink.has_cells or not hasattr(ink.artist, "get_marker"))
         elif series.stacked:
             self._expect_one_of([{"x": series.x, "y": top} for top in self._tops(series, "y")])
+        elif series.type == "rug" and len(places) == 2:
+            # An event is a line across its place.
+            if not any(self._are_drawn(places, wide=name) for name in "xy"):
+                self._false("events")
         # Error bars can be drawn without their points.
         elif places and not (series.type == "scatter" and (series.x_error or series.y_error)):
             # Jitter moves points aside, along an axis that has only a few values.
@@ -400,4 +414,5 @@ def _share_painted(artist, pixels, values):
     artist.draw(renderer)
     picture = np.asarray(renderer.buffer_rgba())[::-1] / 255
     columns, rows = np.clip(pixels.astype(int), 0, np.array(picture.shape[1::-1]) - 1).T
-    return np.mean(np.abs(picture[rows, columns, :3] - artist.to_rgba(values)[:, :3]).max(axis=1) < 0.1)
+    painted, wanted = picture[rows, columns], artist.to_rgba(values)
+    return np.mean((np.abs(painted - wanted)[:, :3].max(axis=1) < 0.1) | (painted[:, 3] + wanted[:, 3] == 0))

@@ -26,7 +26,8 @@ from firecell_guest._results.charts import saved, watch_plotting
 from firecell_guest._results.formatter import ResultFormatter
 
 INLINE = "module://matplotlib_inline.backend_inline"
-CELL_SECONDS = 60
+CELL_SECONDS = 120
+PICTURES = ("image/", "application/vnd.plotly", "application/vnd.vegalite")
 
 
 @dataclass
@@ -60,7 +61,9 @@ def run_script(path, on_shown):
 
     def publish(data, metadata=None, *_, **__):
         result = to_result({name: msgspec.Raw(json.dumps(value, default=_plain)) for name, value in data.items()})
-        if result.kind in ("chart", "image"):
+        # An empty figure has a chart, but no picture.
+        if any(name.startswith(PICTURES) for name in result.mime):
+            signal.alarm(CELL_SECONDS)
             on_shown(Shown(result, last.pop() if last and result.chart and result.png else None))
 
     saved.figure_to_json, shell.display_pub.publish = remember, publish

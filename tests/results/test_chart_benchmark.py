@@ -80,13 +80,13 @@ def rendering(cases):
 def test_the_judge_of_galleries_finds_what_is_false_or_left_out(rendering, draw):
     draw(axes := new_axes())
     chart = chart_of(axes)
-    assert rendering.check(axes.figure, chart) == rendering.Faults()
+    assert rendering.Picture(axes.figure).check(chart) == rendering.Faults()
     (series,) = chart.axes[0].series
     name = next(name for name in ("values", "counts", "y") if getattr(series, name))
     chart.axes[0].series = [replace(series, **{name: getattr(series, name)[::-1]})]
-    assert rendering.check(axes.figure, chart).false
+    assert rendering.Picture(axes.figure).check(chart).false
     chart.axes[0].series = []
-    assert rendering.check(axes.figure, chart).left_out
+    assert rendering.Picture(axes.figure).check(chart).left_out
 
 
 def test_the_judge_of_galleries_finds_swapped_names_and_lost_text(rendering):
@@ -97,7 +97,7 @@ def test_the_judge_of_galleries_finds_swapped_names_and_lost_text(rendering):
     low, high = chart.axes[0].series
     low.label, high.label = high.label, low.label
     axes.text(0.5, 3, "a remark")
-    assert rendering.check(axes.figure, chart) == rendering.Faults(
+    assert rendering.Picture(axes.figure).check(chart) == rendering.Faults(
         ["the name of the line high", "the name of the line low"], ["the text 'a remark'"]
     )
 
