@@ -10,13 +10,14 @@ The exit status is 1 if reading adds over 10% to the plots of any one library, o
 import argparse
 import multiprocessing
 import platform
+import resource
 import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import msgspec
-from cases import DRAWN_BY_MATPLOTLIB, LIBRARIES, SETUP
+from cases import LIBRARIES, SETUP
 from IPython.core.pylabtools import print_figure
 
 from firecell import Chart
@@ -31,6 +32,10 @@ LARGE = {
     "line, 1,000,000 points": "plt.plot(np.tile(draws, 100).cumsum())",
     "scatter, 10,000 points": "plt.scatter(draws, draws[::-1])",
     "heatmap, 500 x 500": "plt.imshow(np.outer(draws[:500], draws[:500]))",
+    "Plotly, 10,000 points": "px.line(y=draws.cumsum())",
+    "Plotly, 1,000,000 points": "px.line(y=np.tile(draws, 100).cumsum())",
+    "Altair, 5,000 points": "alt.Chart(pd.DataFrame({'v': draws[:5000]})).mark_point().encode(x='v', y='v')",
+    "Altair, a transform": "alt.Chart(people).transform_density('pay').mark_area().encode(x='value:Q', y='density:Q')",
 }
 
 namespace = {}
@@ -46,8 +51,13 @@ def start(reads):
     )
 
 
+def cpu_seconds():
+    """Return the CPU time of this process and its ended children, of which Vega's is one."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def cpu_ms(code, is_matplotlib, reads):
-    started = time.process_time()
+    started = cpu_seconds()
     if is_matplotlib:
         exec(code, namespace)
         figure = namespace["plt"].gcf()
@@ -61,7 +71,7 @@ def cpu_ms(code, is_matplotlib, reads):
         bundle = shown[0] if isinstance(shown, tuple) else shown
     for name, value in msgspec.json.decode(pack({"data": bundle}), type=dict[str, MimeBundle])["data"].items():
         msgspec.json.decode(value, type=Chart if name == CHART_MIME else object)
-    return (time.process_time() - started) * 1000
+    return (cpu_seconds() - started) * 1000
 
 
 def main():
@@ -75,13 +85,12 @@ def main():
     worst = 0
     for name, codes in groups.items():
         totals = dict.fromkeys(workers, 0)
+        is_matplotlib = not name.startswith(("Plotly", "Altair"))
         for code in codes:
             times = {reads: [] for reads in workers}
             for _ in range(trials):
                 for reads, worker in workers.items():
-                    times[reads].append(
-                        worker.submit(cpu_ms, code, name in (*DRAWN_BY_MATPLOTLIB, *LARGE), reads).result()
-                    )
+                    times[reads].append(worker.submit(cpu_ms, code, is_matplotlib, reads).result())
             totals = {reads: totals[reads] + min(times[reads]) / len(codes) for reads in workers}
         overhead = totals[True] / totals[False] - 1
         worst = max(worst, overhead)

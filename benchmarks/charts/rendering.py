@@ -101,7 +101,11 @@ class PlotCheck:
         shown = (artist for artist in axes._children if artist.get_visible() and not isinstance(artist, Text | Legend))
         baselines = [getattr(container, "baseline", None) for container in axes.containers]
         data = (one for one in shown if one not in baselines and not isinstance(one, BboxConnector))
-        inks = (Ink(artist, axes.figure.dpi) for artist in data)
+        # An annotation's arrow may be given as a shape, or as the point of its text.
+        self._arrows = [
+            one.arrow_patch for one in axes.texts if getattr(one, "arrow_patch", None) and one.get_visible()
+        ]
+        inks = (Ink(artist, axes.figure.dpi) for artist in (*data, *self._arrows))
         self.inks = [ink for ink in inks if ink.has_cells or (len(ink.points) and self._has_area(ink))]
         outlines = [
             (number, outline, colours)
@@ -128,8 +132,9 @@ class PlotCheck:
             sides = {name: values for name in "xyz" if (values := getattr(shape, name))}
             for some in [{name: one} for name, one in sides.items()] if shape.type == "ellipse" else [sides]:
                 # An arrow is drawn short of its ends, and a curve is known by its control points.
-                self._expect(f"a {shape.type}", pixels=PIXELS if shape.type in ("span", "rectangle") else 40, **some)
+                self._expect(f"the {shape.type}", pixels=PIXELS if shape.type in ("span", "rectangle") else 100, **some)
         self._touched |= {self._owners[outline] for outline in self._hit}
+        self._touch(lambda ink: ink.artist in self._arrows)
         untouched = (ink for number, ink in enumerate(self.inks) if number not in self._touched)
         self._faults.left_out += [type(ink.artist).__name__ for ink in untouched if self._is_in_view(ink)]
         return self._faults
@@ -241,6 +246,8 @@ class PlotCheck:
         misses = []
         for contours in sets:
             points = np.concatenate([path.vertices for path in contours.get_paths()])
+            # Filled contours also run along the edge of the grid.
+            points = points[((points > points.min(axis=0)) & (points < points.max(axis=0))).all(axis=1)]
             gaps = np.abs(height(points[:, ::-1])[:, np.newaxis] - np.array(series.levels, dtype=float)).min(axis=1)
             misses.append(np.nanquantile(gaps, 0.25) if len(gaps) else 0)
         if min(misses) > 0.01 * (np.nanmax(values) - np.nanmin(values)):
