@@ -251,6 +251,8 @@ def test_everyday_charts_need_no_vega(requests):
         POINTS.encode(color="kind", size="n", column="side").interactive(),
         POINTS.mark_line(point=True).encode(x="day"),
         BARS.encode(alt.X("n").bin(), y="count()", color="side"),
+        BARS.encode(x="month(day):O", color="year(day):N"),
+        (bars := BARS.encode(alt.X("kind", sort="-y"))) + bars.mark_text().encode(alt.Text("sum(n)", format=",.0f")),
     ):
         plots_of(figure)
     assert requests == []

@@ -1,20 +1,18 @@
 """The text that a Plotly trace draws at each of its points."""
 
 import contextlib
-import decimal
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
+from firecell_guest._results.charts.d3_format import formatted
 from firecell_guest._results.charts.model import Column, Plot, Unreadable, objects
 from firecell_guest._results.charts.plotly.attributes import Trace
 from firecell_guest._results.charts.plotly.subplots import Subplot
 from firecell_guest._results.charts.plotly.values import Array, blanked, number, numbers, padded, plain, spelled, texts
 
 _FIELD = re.compile(r"%\{([^\s%{}:|]*)([:|][^}]*)?\}")
-_FORMAT = re.compile(r":(?P<sign>\+)?(?P<currency>\$)?(?P<commas>,)?(?:\.(?P<digits>\d\d?))?(?P<type>[f%d])")
 _ITEM = re.compile(r"customdata\[(\d+)\]")
 _PUNCTUATION = re.compile(r"[\s(),:;=/|\[\]-]*")
 # What plotly.js works out from the values that a series has.
@@ -118,23 +116,12 @@ def _written(given: Array | None, own: Column | None, form: str | None) -> Array
     if column is None or (column.dtype.kind in "mM" and given is None):
         raise Unreadable("text")
     if form:
-        if not (parts := _FORMAT.fullmatch(form)):
+        if form[0] != ":" or form[-1] not in "f%d":
             raise Unreadable("text")
-        return objects(_formatted(one, parts) for one in column)
+        return objects(formatted(number(one), form[1:]) for one in column)
     if given is None and column.dtype.kind == "f" and ((column % 1 != 0) | (abs(column) > _LARGEST_PLAIN_NUMBER)).any():
         raise Unreadable("text")
     return column
-
-
-def _formatted(value: Any, form: re.Match[str]) -> str:
-    amount = number(value) * (100 if form["type"] == "%" else 1)
-    if not abs(amount) < 1e21:
-        raise Unreadable("text")
-    digits = 0 if form["type"] == "d" else int(form["digits"] or 6)
-    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
-        text = format(decimal.Decimal(amount).copy_abs(), f"{form['commas'] or ''}.{digits}f")
-    sign = "-" if amount < 0 and (form["sign"] or text.strip("0.")) else form["sign"] or ""
-    return f"{sign}{form['currency'] or ''}{text}{'%' * (form['type'] == '%')}"
 
 
 def _joined(literals: list[str], columns: list[Array], count: int) -> Array | None:

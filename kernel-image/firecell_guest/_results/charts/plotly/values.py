@@ -202,6 +202,6 @@ def axis_type(values: Array, is_strict: bool) -> str:
         if text is not None:
             is_numeral = bool(_NUMBER.fullmatch(text))
             is_amount = is_numeral and not isinstance(value, str) if is_strict else not math.isnan(number(value))
-            moments += bool(_DATE.fullmatch(text))
+            moments += bool(_DATE.fullmatch(text) and _moment(text))
             numerals, amounts, words = numerals + is_numeral, amounts + is_amount, words + (not is_amount)
     return "date" if moments > 2 * numerals else "category" if words > 2 * amounts else "linear"

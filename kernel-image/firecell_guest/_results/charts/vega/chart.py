@@ -55,7 +55,7 @@ class _ChartReader:
                 unit.unread = "external data"
         readable = [(unit, panel) for panel in layout.panels for unit in panel.units if not unit.unread]
         for unit, panel in readable:
-            with contextlib.suppress(plain.NeedsVega, ArithmeticError, TypeError, ValueError):
+            with contextlib.suppress(plain.NeedsVega, Unreadable, ArithmeticError, TypeError, ValueError):
                 found.rows[unit] = plain.evaluate(unit, panel, layout)
         if expressions or len(found.rows) < len(readable):
             try:

@@ -11,8 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from firecell_guest._results.charts.vega.channels import Spec, is_discrete, is_measure, is_time, type_of
+from firecell_guest._results.charts.d3_format import formatted
+from firecell_guest._results.charts.vega.channels import (
+    Spec,
+    is_discrete,
+    is_measure,
+    is_time,
+    source_of,
+    time_units,
+    type_of,
+)
 from firecell_guest._results.charts.vega.rows import Cell, Rows, name_of, places_by_key, sort_key
+from firecell_guest._results.charts.vega.time_units import SIMPLE_UNITS, floored
 from firecell_guest._results.charts.vega.units import PATHS, Unit
 from firecell_guest._results.charts.vega.views import Layout, Panel
 
@@ -26,10 +36,10 @@ _AGGREGATES: dict[str, Callable[[list[float]], float]] = {
 }
 _CHANNEL_KEYS = {
     *("field", "type", "aggregate", "bin", "title", "axis", "legend", "header", "scale", "sort", "stack", "format"),
-    *("datum", "value", "columns", "spacing"),
+    *("datum", "value", "columns", "spacing", "timeUnit"),
 }
 _SCALE_KEYS = {"type", "zero", "nice", "domain", "scheme", "range", "padding", "paddingInner", "paddingOuter", "clamp"}
-_STYLES = ("opacity", "fillOpacity", "strokeOpacity", "size", "strokeWidth", "color", "fill", "stroke")
+_STYLES = ("opacity", "fillOpacity", "strokeOpacity", "size", "fontSize", "strokeWidth", "color", "fill", "stroke")
 _LOCAL_TIME = re.compile(r"\d{4}-\d\d-\d\d(T\d\d:\d\d:\d\d(\.\d+)?)?")
 _DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 _NOT_PLAIN = re.compile("'(expr|labelExpr|param|transparent|none)'")
@@ -67,9 +77,16 @@ def evaluate(unit: Unit, panel: Panel, layout: Layout) -> dict[Cell, Rows]:
     for name in unit.channels.keys() & {"x", "y"}:
         if is_discrete(unit.channels[name]) and "field" in unit.channels[name]:
             rows.drawn[name] = _ranks(rows, name, unit, panel)
+    if unit.type == "text":
+        _require(not layout.config.keys() & {"numberFormat", "numberFormatType", "locale"})
+        rows.drawn["text"] = _texts(rows, unit)
+        _require(all(text.strip() for text in rows.drawn["text"]))
     cells = _cells(rows, facets, order) if facets else {(): rows}
-    for some in cells.values():
-        _require(_is_whole_stack(some, unit))
+    # A stack of zeros has no shares.
+    _require(unit.stack != "normalize" or 0 not in rows.values.get(unit.along, ()))
+    if unit.type in PATHS and unit.stack:
+        width = len(set(rows.values.get(unit.across, [None])))
+        _require(all(_is_whole_stack(some, unit, width) for some in cells.values() if some.count))
     return {cell: some for cell, some in cells.items() if some.count}
 
 
@@ -80,10 +97,8 @@ def _require(condition: object) -> None:
 
 def _check(unit: Unit, panel: Panel) -> None:
     _require(not unit.transforms and not unit.is_geographic and unit.type not in ("errorbar", "errorband"))
-    _require("invalid" not in unit.mark and "'expr'" not in str(unit.mark) and "text" not in unit.channels)
-    _require(
-        unit.type != "text" and not (unit.type in PATHS and unit.encoding.keys() & {"order", "xOffset", "yOffset"})
-    )
+    _require("invalid" not in unit.mark and "'expr'" not in str(unit.mark))
+    _require(not (unit.type in PATHS and unit.encoding.keys() & {"order", "xOffset", "yOffset"}))
     for name in _STYLES:
         style = unit.encoding.get(name, {}).get("value", unit.mark.get(name, 1))
         _require(name == "opacity" or (style and style not in ("transparent", "none")))
@@ -95,7 +110,7 @@ def _check(unit: Unit, panel: Panel) -> None:
     if panel.facets:
         _require(unit.data is panel.plain_facet_data)
     for facet in panel.facets:
-        _require(is_discrete(facet) and facet.keys() <= _CHANNEL_KEYS - {"bin", "sort"})
+        _require(is_discrete(facet) and facet.keys() <= _CHANNEL_KEYS - {"bin", "sort", "timeUnit"})
         _require(not facet["header"].keys() & {"format", "formatType", "labelExpr"})
 
 
@@ -122,9 +137,16 @@ def _columns(name: str, channel: Spec, data: list[Spec]) -> dict[str, list[Any]]
     except (KeyError, TypeError):
         raise NeedsVega from None
     kinds = set(map(type, values))
-    if type_of(channel) == "temporal":
+    if is_time(channel):
         _require(kinds == {str} and not channel.keys() & {"bin", "aggregate"} and _are_local_times(values))
-        return {name: np.array(values, "M8[ms]").astype(np.int64).tolist()}
+        moments, units = np.array(values, "M8[ms]"), time_units(channel)
+        if "timeUnit" in channel:
+            _require(
+                "".join(units) == channel["timeUnit"] and SIMPLE_UNITS.issuperset(units) and not is_measure(channel)
+            )
+            _require("day" not in units or units in (["day"], ["day", "hours"]))
+            moments = floored(moments, units)
+        return {name: moments.astype(np.int64).tolist()}
     if is_discrete(channel) and not channel.keys() & {"bin", "aggregate"}:
         _require(kinds in ({str}, {bool}) or kinds <= {int, float})
         return {name: values}
@@ -196,20 +218,36 @@ def _valid(rows: Rows, unit: Unit) -> Rows:
     return rows.only([place for place in range(rows.count) if place not in missing])
 
 
-def _is_whole_stack(rows: Rows, unit: Unit) -> bool:
-    """Say whether each path in a stack has every position, so that Vega would add no points."""
-    if unit.type not in PATHS or not unit.stack:
-        return True
+def _texts(rows: Rows, unit: Unit) -> list[str]:
+    if not (channel := unit.channels.get("text")):
+        text = unit.encoding.get("text", {}).get("value", unit.mark.get("text"))
+        _require(isinstance(text, str))
+        return [text] * rows.count
+    _require("text" in rows.values and not is_time(channel))
+    values = rows.values["text"]
+    if is_discrete(channel):
+        _require(not channel.keys() & {"format", "aggregate"} and float not in map(type, values))
+        return [name_of(value) or "" for value in values]
+    # Vega adds in another order, which may put a sum or mean on the other side of a rounding.
+    factors = (1 - 1e-14, 1 + 1e-14) if "aggregate" in channel else (1,)
+    texts = [[formatted(one * by, channel.get("format", ""), "\N{MINUS SIGN}") for one in values] for by in factors]
+    _require(texts[0] == texts[-1])
+    return texts[0]
+
+
+def _is_whole_stack(rows: Rows, unit: Unit, width: int) -> bool:
+    """Say whether each path in a stack has all `width` positions of the facets, so that Vega would add no points."""
     others = [rows.values[name] for name in unit.channels.keys() - {"x", "y"} if name in rows.values]
     positions = rows.values.get(unit.across, [None] * rows.count)
     paths, points = set(zip(*others, strict=True)), set(zip(positions, *others, strict=True))
-    return len(points) == rows.count == len(set(positions)) * max(1, len(paths))
+    return len(points) == rows.count == width * max(1, len(paths))
 
 
 def _ranks(rows: Rows, name: str, unit: Unit, panel: Panel) -> list[int]:
     channel, values = unit.channels[name], rows.values[name]
-    shared = [one.channels[name] for one in panel.units if name in one.channels]
-    _require(len(shared) == 1 or not any(one.keys() & {"sort", "scale"} for one in shared))
+    sharers = [one for one in panel.units if name in one.channels]
+    if any(one.channels[name].keys() & {"sort", "scale"} for one in sharers):
+        _require(all(one is unit or _sorts_alike(one, unit, name) for one in sharers))
     order, names = channel.get("sort", "ascending"), list(dict.fromkeys(values))
     if listed := channel.get("scale", {}).get("domain") or (isinstance(order, list) and order):
         _require(isinstance(listed, list) and all(value in listed for value in names))
@@ -224,6 +262,14 @@ def _ranks(rows: Rows, name: str, unit: Unit, panel: Panel) -> list[int]:
         names = [values[place] for place in sorted(range(rows.count), key=keys.__getitem__, reverse=order[0] == "-")]
     ranks = {value: rank for rank, value in enumerate(names)}
     return [ranks[value] for value in values]
+
+
+def _sorts_alike(one: Unit, other: Unit, name: str) -> bool:
+    """Say whether two layers have the same rows at the same places, as bars and their labels do."""
+    # An order may be by any other channel.
+    by = str(one.channels[name].get("sort")).removeprefix("-")
+    is_same_key = source_of(one.channels.get(by, {})) == source_of(other.channels.get(by, {}))
+    return one.data == other.data and one.channels[name] == other.channels[name] and is_same_key
 
 
 def _facet_keys(rows: Rows, facets: dict[str, Spec]) -> Iterator[tuple[Any, ...]]:

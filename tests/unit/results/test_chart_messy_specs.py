@@ -1,0 +1,67 @@
+"""Plotly and Altair charts of messy data, and the labels and time units that are worked out without Vega."""
+
+import json
+
+import altair as alt
+import pandas as pd
+import plotly.express as px
+import pytest
+
+from firecell_guest._results.charts.vega import child, plain, renderer
+from support.chart import chart_of, series_of
+
+DAYS = pd.to_datetime(["1969-08-17 23:30", "2024-02-29 09:05", "2023-12-31 09:05", "2024-02-01 00:00"])
+ROWS = pd.DataFrame({"kind": list("cabd"), "n": [2.25, 12345.678, -0.004, -7], "m": [1, 2, 3, 4], "day": DAYS})
+BASE = alt.Chart(ROWS)
+BARS = BASE.mark_bar().encode(alt.X("kind", sort="-y"), y="m")
+
+
+@pytest.fixture(autouse=True)
+def _vega_in_this_process(monkeypatch):
+    monkeypatch.setattr(child, "render", lambda request: json.loads(json.dumps(renderer.render(request))))
+
+
+def read_both_ways(figure, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(child, "render")
+        (quick,) = series_of(figure)
+    monkeypatch.setattr(plain, "evaluate", lambda *_: plain._require(False))
+    assert series_of(figure) == [quick]
+    return quick
+
+
+@pytest.mark.parametrize(
+    ("form", "labels"),
+    [
+        ("", ["\N{MINUS SIGN}7", "\N{MINUS SIGN}0.004", "12345.678", "2.25"]),
+        ("$,.1f", ["\N{MINUS SIGN}$7.0", "$0.0", "$12,345.7", "$2.3"]),
+    ],
+)
+def test_labels_over_sorted_bars_are_written_as_vega_writes_them(form, labels, monkeypatch):
+    bars = read_both_ways(BARS + BARS.mark_text().encode(alt.Text("n", format=form)), monkeypatch)
+    assert (bars.x, bars.y, bars.labels) == (list("dbac"), [4, 3, 2, 1], labels)
+
+
+@pytest.mark.parametrize(
+    ("unit", "sums"),
+    [
+        ("day", {"Sun": 4, "Thu": 6}),
+        ("yearquarter", {"1969Q3": 1, "2023Q4": 3, "2024Q1": 6}),
+        ("monthdate", {"Feb 01": 4, "Feb 29": 2, "Aug 17": 1, "Dec 31": 3}),
+        ("hoursminutes", {"00:00": 4, "09:05": 5, "23:30": 1}),
+    ],
+)
+def test_simple_time_units_are_those_of_vega(unit, sums, monkeypatch):
+    bars = read_both_ways(BARS.encode(x=f"{unit}(day):O", y="sum(m)"), monkeypatch)
+    assert list(zip(bars.x, bars.y, strict=True)) == list(sums.items())
+
+
+def test_a_stacked_area_falls_to_zero_at_the_positions_of_other_facets():
+    frame = pd.DataFrame({"x": [1, 3, 2], "y": [5, 6, 7], "layer": "a", "side": list("uuv")})
+    left, _ = chart_of(alt.Chart(frame).mark_area().encode(x="x", y="y", color="layer", column="side")).axes
+    assert (left.series[0].x, left.series[0].y) == ([1, 2, 3], [5, 0, 6])
+
+
+def test_plotly_takes_ranges_that_are_no_dates_for_names():
+    (bars,) = series_of(px.bar(x=["18-24", "25-34", "2023-24"], y=[1, 2, 3]))
+    assert (bars.x, bars.y) == (["18-24", "25-34", "2023-24"], [1, 2, 3])
