@@ -65,3 +65,28 @@ def test_a_stacked_area_falls_to_zero_at_the_positions_of_other_facets():
 def test_plotly_takes_ranges_that_are_no_dates_for_names():
     (bars,) = series_of(px.bar(x=["18-24", "25-34", "2023-24"], y=[1, 2, 3]))
     assert (bars.x, bars.y) == (["18-24", "25-34", "2023-24"], [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("names", "drawn"),
+    [(["a", None, "<b>", None], (["a", ""], [1, 3])), ([2020, 2021, 2022, "Total"], ([2020, 2021, 2022], [1, 2, 3]))],
+)
+def test_plotly_has_no_bar_without_a_place(names, drawn):
+    (bars,) = series_of(px.bar(x=names, y=[1, 2, 3, 6]))
+    assert (bars.x, bars.y, bars.stacked) == (*drawn, False)
+
+
+def test_altair_times_keep_their_clock_across_a_change_to_summer_time():
+    days = pd.to_datetime(["2024-07-01", "2024-01-01", None, "2024-12-01"]).tz_localize("America/New_York")
+    (line,) = series_of(alt.Chart(ROWS.assign(day=days)).mark_line().encode(x="day", y="m"))
+    assert line.x == ["2024-01-01T00:00:00-05:00", "2024-07-01T00:00:00-04:00", "2024-12-01T00:00:00-05:00"]
+
+
+@pytest.mark.parametrize(
+    ("mark", "field", "is_blank"),
+    [("point", "n", True), ("bar", "m", True), ("bar", "sum(m)", False), ("point", "m", False)],
+)
+def test_a_log_scale_that_vega_cannot_draw_is_named(mark, field, is_blank):
+    figure = alt.Chart(ROWS, mark=mark).encode(alt.Y(field).scale(type="log").axis(format="$,d"), x="kind")
+    (axes,) = chart_of(figure).axes
+    assert (axes.unread, axes.y.unit) == (["log scale through zero"] * is_blank, "$")

@@ -41,6 +41,9 @@ def read_bars(trace: Trace, subplot: Subplot) -> list[Series]:
     _add_labels(
         series, trace, subplot, own if subplot.figure.layout.get("barnorm") else {**own, "value": places[along]}
     )
+    # Plotly draws no bar for a missing name, or for one that the axis cannot place.
+    if (is_lost := pd.isna(series.columns[across])).any():
+        series = series.only(~is_lost, None)
     return [turned(series, "bar", across == "y")]
 
 

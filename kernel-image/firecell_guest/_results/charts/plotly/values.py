@@ -127,13 +127,15 @@ def texts(values: Array) -> Array:
         try:
             joined = "".join(values.tolist())
         except TypeError:
-            return objects(value if value == "" else plain(value) for value in values)
+            return objects(map(_name, values))
         if "<" not in joined and "&" not in joined:
             return values
     codes, distinct = pd.factorize(values.astype(object) if values.dtype.kind == "U" else values)
-    return objects([*(value if isinstance(value, str) and not value else plain(value) for value in distinct), None])[
-        codes
-    ]
+    return objects([*map(_name, distinct), None])[codes]
+
+
+def _name(value: Any) -> str | None:
+    return plain(value) or ("" if isinstance(value, str) else None)
 
 
 def numbers_or_texts(values: Array) -> Array:

@@ -95,15 +95,17 @@ def axis_of(name: str, layers: list[dict[str, Spec]], config: Spec) -> Axis:
     defaults = {**config.get("axis", {}), **config.get(f"axis{name.upper()}", {})}
     if not next((one["axis"] is not None for one in channels if "axis" in one), not defaults.get("disable")):
         return Axis(None, scale)
+    guide = {**defaults, **(first.get("axis") or {})}
+    unit = "$" if is_measure(first) and guide.get("labels", True) and "$" in str(guide.get("format")) else None
     layers = [layer for layer in layers if name in layer][: 1 if has_two_sides(name, layers) else None]
     ends = [layer[end] for layer in layers for end in (name, f"{name}2") if end in layer]
     titled = [one for one in ends if _title_holders(one)]
     if not titled and "title" in defaults:
-        return Axis(text_of(defaults["title"]), scale)
+        return Axis(text_of(defaults["title"]), scale, unit)
     titles = [title_of(one, config) for one in titled or ends]
     if titled and None in titles:
-        return Axis(None, scale)
-    return Axis(", ".join(dict.fromkeys(filter(None, titles))) or None, scale)
+        return Axis(None, scale, unit)
+    return Axis(", ".join(dict.fromkeys(filter(None, titles))) or None, scale, unit)
 
 
 def has_two_sides(name: str, layers: list[dict[str, Spec]]) -> bool:

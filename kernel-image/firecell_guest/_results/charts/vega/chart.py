@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from firecell_guest._results.charts.model import Annotations, Chart, Plot, Shape, Unreadable
+from firecell_guest._results.charts.model import Annotations, Chart, Plot, Shape, Unreadable, floats
 from firecell_guest._results.charts.vega import engine, plain
 from firecell_guest._results.charts.vega.channels import (
     Spec,
@@ -21,7 +21,7 @@ from firecell_guest._results.charts.vega.channels import (
 )
 from firecell_guest._results.charts.vega.legends import Legend
 from firecell_guest._results.charts.vega.marks import MarkReader, shares
-from firecell_guest._results.charts.vega.rows import Cell, Rows, constant, in_user_terms, zone_of
+from firecell_guest._results.charts.vega.rows import Cell, Rows, constant, in_user_terms, zones_of
 from firecell_guest._results.charts.vega.texts import read_text
 from firecell_guest._results.charts.vega.units import Unit
 from firecell_guest._results.charts.vega.views import Layout, Panel
@@ -105,11 +105,11 @@ class _ChartReader:
                         channels[name] = with_title(channel, self._found.texts.get(expression))
             for name, channel in unit.channels.items():
                 if is_time(channel) and "field" in channel:
-                    unit.channels[name] = {**channel, "zone": zone_of(self._layout.rows_of(unit.data), channel)}
+                    unit.channels[name] = {**channel, "zones": zones_of(self._layout.rows_of(unit.data), channel)}
         for axis in "xy":
             fields = (unit.channels[axis] for unit in layers if "field" in unit.channels.get(axis, {}))
             if main := next(fields, None):
-                terms = {"type": type_of(main), **{key: main[key] for key in main.keys() & {"timeUnit", "zone"}}}
+                terms = {"type": type_of(main), **{key: main[key] for key in main.keys() & {"timeUnit", "zones"}}}
                 for unit in layers:
                     for name in unit.channels.keys() & {axis, f"{axis}2"}:
                         if "datum" in unit.channels[name]:
@@ -134,6 +134,8 @@ class _ChartReader:
                 if rows := self._found.rows[unit].get(cell):
                     legend = Legend(unit, _completed(unit, rows), self._config, self._labels(unit, cell))
                     self._read_ticks(legend, plot)
+                    if any(_reaches_zero_on_log(unit, rows, name) for name in "xy"):
+                        plot.unread.add("log scale through zero")
                     if unit.type == "text":
                         read_text(legend, read, plot)
                     else:
@@ -176,6 +178,15 @@ class _ChartReader:
 def _title_parts(title: Any) -> list[Any]:
     is_whole = isinstance(title, dict) and "expr" not in title
     return [title.get("text"), title.get("subtitle")] if is_whole else [title, None]
+
+
+def _reaches_zero_on_log(unit: Unit, rows: Rows, name: str) -> bool:
+    """Say whether a log scale has to include zero, as that of a stack does. Vega then draws none of its marks."""
+    scale = unit.channels.get(name, {}).get("scale") or {}
+    if scale.get("type") != "log" or scale.keys() & {"domain", "domainMin"}:
+        return False
+    values = floats(rows.values[name])
+    return bool((unit.stack and name == unit.along) or ((values <= 0).any() and (values >= 0).any()))
 
 
 def _completed(unit: Unit, rows: Rows) -> Rows:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from firecell_guest._results.charts.model import Column, Series, floats, objects, round_off
+from firecell_guest._results.charts.model import Column, Series, Unreadable, floats, objects, round_off
 from firecell_guest._results.charts.vega.channels import (
     Spec,
     is_discrete,
@@ -164,6 +164,8 @@ class Legend:
         values, channel = rows.values[name], self.unit.channels[name]
         if ends := rows.values.get(f"{name}_end"):
             bounds = round_off(floats([values, ends])).T
+            if np.isnan(bounds).any():
+                raise Unreadable("bins")
             names = [f"{low:.12g} \N{EN DASH} {high:.12g}" for low, high in bounds]
         else:
             column = in_user_terms(values, channel)

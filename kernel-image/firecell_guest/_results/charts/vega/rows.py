@@ -4,6 +4,7 @@ Times are what a browser in UTC makes of them. So one without a zone reads as it
 """
 
 import datetime
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,8 +84,8 @@ def in_user_terms(values: list[Any], channel: Spec) -> Column:
     moments = floats(values).round().astype("M8[ms]")
     if units and units[-1] in _PERIODS:
         return pd.DatetimeIndex(moments).to_period(_PERIODS[units[-1]])
-    if (zone := channel.get("zone")) and not units:
-        return pd.DatetimeIndex(moments, tz="UTC").tz_convert(zone)
+    if (zones := channel.get("zones")) and not units:
+        return _in_zones(moments, zones)
     return pd.DatetimeIndex(moments) if np.isnat(moments).any() else moments
 
 
@@ -95,14 +96,26 @@ def name_of(value: Any) -> str | None:
     return str(value).lower().removesuffix(".0")
 
 
-def zone_of(rows: Any, channel: Spec) -> datetime.tzinfo | None:
-    """Return the offset from UTC with which the data gives a field's first time, if it has one."""
+def zones_of(rows: Any, channel: Spec) -> list[datetime.datetime]:
+    """Return the earliest of a field's times, if it has an offset from UTC, and those at which that offset changes."""
     rows = rows if isinstance(rows, list) else []
-    values = (row.get(channel.get("field")) for row in rows if isinstance(row, dict))
+    values = filter(None, (row.get(channel.get("field")) for row in rows if isinstance(row, dict)))
     try:
-        return datetime.datetime.fromisoformat(next(filter(None, values), "")).tzinfo
+        moments = map(datetime.datetime.fromisoformat, values)
+        zoned = sorted(itertools.takewhile(lambda moment: moment.tzinfo, moments))
     except (TypeError, ValueError):
-        return None
+        return []
+    return [next(run) for _, run in itertools.groupby(zoned, datetime.datetime.utcoffset)]
+
+
+def _in_zones(moments: Any, changes: list[datetime.datetime]) -> Column:
+    """Give times the offsets that the data has then, so that midnight stays midnight in summer."""
+    times = pd.DatetimeIndex(moments, tz="UTC")
+    if len(changes) == 1:
+        return times.tz_convert(changes[0].tzinfo)
+    places = np.searchsorted([1000 * one.timestamp() for one in changes[1:]], moments.astype(np.int64), "right")
+    pairs = zip(times.to_pydatetime(), places, strict=True)
+    return objects(None if pd.isna(time) else time.astimezone(changes[place].tzinfo) for time, place in pairs)
 
 
 def constant(value: Any, channel: Spec) -> Any:
