@@ -59,5 +59,9 @@ class Ink(RendererBase):
 
 
 def _vertices(path, transform):
+    if path.codes is not None and np.isin(path.codes, (Path.CURVE3, Path.CURVE4)).any():
+        # A curve does not pass through its control points.
+        lines = transform.transform_path(path).cleaned(curves=False)
+        return lines.vertices[np.isin(lines.codes, (Path.MOVETO, Path.LINETO))]
     drawn = path.vertices if path.codes is None else path.vertices[path.codes != Path.CLOSEPOLY]
     return transform.transform(drawn) if len(drawn) else np.empty((0, 2))

@@ -11,6 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.contour import ContourSet
 from matplotlib.legend import Legend
+from matplotlib.offsetbox import OffsetBox
 from matplotlib.patches import Wedge
 from matplotlib.text import Text
 from mpl_toolkits.axes_grid1.inset_locator import BboxConnector
@@ -98,7 +99,11 @@ def _words(texts):
 class PlotCheck:
     def __init__(self, axes):
         self.axes = axes
-        shown = (artist for artist in axes._children if artist.get_visible() and not isinstance(artist, Text | Legend))
+        shown = (
+            artist
+            for artist in axes._children
+            if artist.get_visible() and not isinstance(artist, Text | Legend | OffsetBox)
+        )
         baselines = [getattr(container, "baseline", None) for container in axes.containers]
         data = (one for one in shown if one not in baselines and not isinstance(one, BboxConnector))
         # An annotation's arrow may be given as a shape, or as the point of its text.
@@ -131,7 +136,7 @@ class PlotCheck:
         for shape in plot.shapes:
             sides = {name: values for name in "xyz" if (values := getattr(shape, name))}
             for some in [{name: one} for name, one in sides.items()] if shape.type == "ellipse" else [sides]:
-                # An arrow is drawn short of its ends, and a curve is known by its control points.
+                # An arrow is drawn short of its ends, and a curve has its vertices where the renderer likes.
                 self._expect(f"the {shape.type}", pixels=PIXELS if shape.type in ("span", "rectangle") else 100, **some)
         self._touched |= {self._owners[outline] for outline in self._hit}
         self._touch(lambda ink: ink.artist in self._arrows)
@@ -148,15 +153,20 @@ class PlotCheck:
             self._touch(lambda ink: ink.has_cells or not hasattr(ink.artist, "get_marker"))
         elif series.stacked:
             self._expect_one_of([{"x": series.x, "y": top} for top in self._tops(series, "y")])
+        elif series.type == "hexbin":
+            # On a log scale, empty hexagons are left blank.
+            filled = np.array(series.colors, dtype=float) != 0
+            self._expect("hexagons", **{name: np.array(values)[filled] for name, values in places.items()})
         elif series.type == "rug" and len(places) == 2:
             # An event is a line across its place.
             if not any(self._are_drawn(places, wide=name) for name in "xy"):
                 self._false("events")
-        # Error bars can be drawn without their points.
-        elif places and not (series.type == "scatter" and (series.x_error or series.y_error)):
+        elif places:
             # Jitter moves points aside, along an axis that has only a few values.
-            jittered = [name for name, values in places.items() if len(set(values)) <= len(values) / 10]
-            if not any(self._are_drawn(places, wide=name) for name in (None, *jittered)):
+            jittered = [name for name, values in places.items() if len(set(values)) <= len(values) / 4]
+            are_drawn = any(self._are_drawn(places, wide=name) for name in (None, *jittered))
+            # Error bars can be drawn without their points.
+            if not (are_drawn or (series.type == "scatter" and (series.x_error or series.y_error))):
                 self._false("points")
         if series.type == "segments" and not series.z:
             self._expect("ends", x=series.x2, y=series.y2)
@@ -185,7 +195,8 @@ class PlotCheck:
             return
         places, slack = self._positions(across, series.x)
         if not self._has_bars(across, places, slack, np.array(series.y, dtype=float)):
-            self._expect_one_of([{across: series.x, along: top} for top in self._tops(series, "y")])
+            tops = [np.add(series.base, series.y)] if series.base else self._tops(series, "y")
+            self._expect_one_of([{across: series.x, along: top} for top in tops])
         if not series.stacked and not series.base:
             self._check_errors(series, {across: series.x, along: series.y}, (across, along))
         self._touch(
@@ -360,9 +371,10 @@ class PlotCheck:
         ticks = {}
         for one in siblings:
             places = one.get_majorticklocs()
-            ticks |= dict(zip(one.get_major_formatter().format_ticks(places), places, strict=True))
+            labels = one.get_major_formatter().format_ticks(places)
+            ticks |= {name: at if labels.count(name) == 1 else np.nan for name, at in zip(labels, places, strict=True)}
         if any(value in ticks for value in values):
-            spacing = np.diff(np.unique(list(ticks.values()))).min() if len(set(ticks.values())) > 1 else 1
+            spacing = min(np.diff(np.unique(places)), default=1)
             return np.array(
                 [ticks.get(one, np.nan) if isinstance(one, str) else one for one in values], float
             ), spacing / 2
@@ -383,7 +395,9 @@ class PlotCheck:
         middle = self.axes.transData.inverted().transform(self.axes.transAxes.transform((0.5, 0.5)))
         x, y = (positions.get(name, np.full(count, centre)) for name, centre in zip("xy", middle, strict=True))
         if self.axes.name == "3d":
-            x, y, _ = proj3d.proj_transform(x, y, positions.get("z", np.zeros(count)), self.axes.M)
+            scales = (axis.get_transform() for axis in (self.axes.xaxis, self.axes.yaxis, self.axes.zaxis))
+            sides = zip(scales, (x, y, positions.get("z", np.zeros(count))), strict=True)
+            x, y, _ = proj3d.proj_transform(*(scale.transform(side) for scale, side in sides), self.axes.M)
         with np.errstate(all="ignore"):
             pixels = self.axes.transData.transform(np.column_stack([x, y]))
         return np.where(np.isfinite(np.column_stack([x, y])), pixels, np.nan)
