@@ -26,7 +26,7 @@ from firecell_guest._results.charts.grammar.marks import (
 from firecell_guest._results.charts.model import Unreadable, floats, names, objects, round_off
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.axis import AxisReader
-from firecell_guest._results.charts.mpl.described import note_layer, note_legend, panel_of
+from firecell_guest._results.charts.mpl.described import by_axes, note_layer, note_legend, panel_of
 from firecell_guest._results.charts.saved import with_chart
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
@@ -99,15 +99,13 @@ def _plot_layer(plot_layer: Callable[..., None], plotter: Any, plot: Any, layer:
     finally:
         _groups.reset(token)
         notes.mark(drawn, notes.Unread("seaborn plot"))
-    by_axes = defaultdict(list)
-    for artist in drawn:
-        by_axes[artist.axes].append(artist)
+    pieces = by_axes(drawn)
     for view in plotter._subplots:
         with ignoring_errors():
             reader = _ViewReader(plotter, layer, view)
             if frames := groups.get(view["ax"]):
                 found, unread = reader.read(frames, [_kind(move, "__call__") for move in moves])
-                note_layer(by_axes[view["ax"]], found, "seaborn plot", unread)
+                note_layer(pieces[view["ax"]], found, "seaborn plot", unread)
 
 
 def _keep_groups(setup: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

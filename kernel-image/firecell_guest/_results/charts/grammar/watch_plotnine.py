@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,7 +33,14 @@ from firecell_guest._results.charts.model import (
 )
 from firecell_guest._results.charts.mpl import notes
 from firecell_guest._results.charts.mpl.axis import durations
-from firecell_guest._results.charts.mpl.described import layers_in, note_heading, note_layer, note_legend, panel_of
+from firecell_guest._results.charts.mpl.described import (
+    by_axes,
+    layers_in,
+    note_heading,
+    note_layer,
+    note_legend,
+    panel_of,
+)
 from firecell_guest._results.charts.saved import with_chart
 from firecell_guest._results.charts.watching import ignoring_errors, wrap
 
@@ -183,9 +189,7 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
         panels[axes] = (converters[::-1] if is_flipped else converters), plot.coordinates.backtransform_range(views).x
     earlier = {axes: layers_in(axes) for axes in plot.axs}
     for layer, frame, drawn in drawing.layers:
-        by_axes = defaultdict(list)
-        for artist in drawn:
-            by_axes[artist.axes].append(artist)
+        pieces = by_axes(drawn)
         with ignoring_errors():
             everything = Marks(_own_rows(layer, frame), floats, floats, list(_mappings(plot, layer, frame, drawing)))
             for panel, places in frame.groupby("PANEL", observed=True).indices.items():
@@ -200,7 +204,7 @@ def _note_layers(plot: Any, drawing: _Drawing) -> None:
                         found.append(Annotations([one.title for one in marks.mappings if one.has_legend and one.title]))
                     for one in found if is_flipped else ():
                         turn(one)
-                    note_layer(by_axes[axes], found, kind_of(layer.geom), marks.all_unread())
+                    note_layer(pieces[axes], found, kind_of(layer.geom), marks.all_unread())
     # A plot keeps its figure after `draw`, and is then drawn over itself each time.
     for axes in (axes for axes in plot.axs if earlier[axes]):
         checksums = {layer.checksum for layer in layers_in(axes) if layer not in earlier[axes]}

@@ -57,6 +57,13 @@ def note_layer(artists: list[Any], drawn: Iterable[Any], name: str, unread: Iter
         panel_of(artist.axes)
 
 
+def by_axes(artists: Iterable[Artist]) -> dict[Any, list[Artist]]:
+    found = defaultdict(list)
+    for artist in artists:
+        found[artist.axes].append(artist)
+    return found
+
+
 def panel_of(axes: Axes) -> Panel:
     if not isinstance(panel := ORIGINS.get(axes), Panel):
         panel = ORIGINS[axes] = Panel()
