@@ -307,7 +307,7 @@ def test_violins_and_boxes_have_the_statistics_that_are_drawn(samples, orientati
     axes, labels = new_axes(), list("abc"[: len(samples)])
     axes.violinplot(samples, orientation=orientation, showmeans=means, showextrema=extrema, side=side, points=5)
     axes.boxplot(samples, orientation=orientation, showmeans=means, notch=extrema, tick_labels=labels)
-    violins, boxes = series_of(axes)
+    boxes, violins = series_of(axes)
     assert violins.orientation == boxes.orientation == orientation
     for sample, label, violin, box in zip(samples, labels, violins.violins, boxes.boxes, strict=True):
         assert (violin.label, box.label, violin.median, max(violin.widths)) == (label, label, None, 1)

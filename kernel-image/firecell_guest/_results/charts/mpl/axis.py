@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib import dates
 from matplotlib.axis import Axis as DrawnAxis
 from matplotlib.category import StrCategoryConverter
+from matplotlib.projections.polar import ThetaAxis
 
 from firecell_guest._results.charts.model import Axis, Column, Floats, floats, names, objects, round_off
 from firecell_guest._results.charts.mpl import ticks
@@ -55,7 +56,9 @@ class AxisReader:
 
     def describe(self) -> Axis:
         """Return the label and the scale. Call it last, as the series decide whether tick labels are categories."""
-        shared = set(map(label_of, self._siblings)) - {None}
+        # Plots that share a scale may show different things, so a label serves only its own row or column.
+        in_line = (one for one in self._siblings if one.label.get_text() and _are_in_line(self._axis, one))
+        shared = set(map(label_of, in_line)) - {None} if self._axis.axes.axison else set()
         label = label_of(self._axis) or (shared.pop() if len(shared) == 1 else None)
         return Axis(label, self._scale or self._axis.get_scale(), ticks_differ=self.needs_ticks)
 
@@ -105,9 +108,8 @@ class AxisReader:
 
     def places(self, positions: Floats) -> Column:
         """Convert the positions of bars and boxes, which in a group stand beside their category's tick."""
-        ticks = np.array(sorted(self._names))
+        ticks, spacing = self._named_ticks, self._spacing
         if len(ticks) and len(positions):
-            spacing = min(np.diff(ticks), default=1)
             is_in_step = len(ticks) == len(positions) and np.ptp(positions - ticks) < 1e-9
             homes = ticks if is_in_step else nearest(ticks, positions)
             # Two that share the nearest tick may be on a number line that is labelled only here and there.
@@ -115,6 +117,22 @@ class AxisReader:
             if are_apart and np.abs(positions - homes).max() < (spacing if is_in_step else min(spacing, 1) / 2):
                 positions = homes
         return self.points(positions if self.is_date else round_off(positions))
+
+    def group_places(self, middles: Floats, extent: float) -> Column | None:
+        """Convert the middles of groups of bars, if each group is at one name or at a whole number."""
+        if self.is_date or self._period or extent > self._spacing * (1 - 1e-6):
+            return None
+        homes = nearest(self._named_ticks, middles) if self._names else middles.round() + 0.0
+        reach = min(extent / 2, self._spacing / 2 - 2e-9) if self._names else 0
+        return self.points(homes) if np.abs(homes - middles).max() < reach + 1e-9 else None
+
+    @cached_property
+    def _named_ticks(self) -> Floats:
+        return floats(sorted(self._names))
+
+    @cached_property
+    def _spacing(self) -> float:
+        return float(min(np.diff(self._named_ticks), default=1))
 
     def level(self, position: float) -> Column:
         """Convert the position at which a guide line crosses."""
@@ -128,7 +146,7 @@ class AxisReader:
             self._misses_names = not all(name[:4].isdigit() for name in self._names.values())
             return index
         if isinstance(index, pd.TimedeltaIndex):
-            self._is_indexed = True
+            self._scale, self._is_indexed = None, True
             return index
         if index.inferred_type in ("date", "datetime"):
             return self.index_values(pd.to_datetime(index), drawn, always_named)
@@ -146,14 +164,19 @@ class AxisReader:
             return None
         positions = self._snapped(positions)
         drawn = positions[~np.isnan(positions)]
-        if not len(drawn) or not np.isin(drawn, list(self._names)).all():
+        if not len(drawn) or not all(map(self._names.__contains__, drawn.tolist())):
             return None
         self._scale = "category"
         return objects(map(self._names.get, positions.tolist()))
 
     def _snapped(self, positions: Floats) -> Floats:
         """Move onto its tick each position that misses it only by rounding, as an angle in degrees does."""
-        homes = nearest(floats(list(self._names)), positions)
+        if isinstance(self._axis, ThetaAxis):
+            # A radar chart is closed by coming round to its first angle.
+            positions = np.where(
+                np.isclose(positions, self._named_ticks[0] + 2 * np.pi), self._named_ticks[0], positions
+            )
+        homes = nearest(self._named_ticks, positions)
         return np.where(np.abs(homes - positions) <= 1e-12 * np.abs(homes), homes, positions)
 
     def _shown_names(self) -> dict[float, str]:
@@ -163,6 +186,13 @@ class AxisReader:
         sources = [self._axis] if ticks.is_listed(formatter) else sharing
         given = next(filter(None, map(ticks.given_names, sources)), {}) or ticks.given_names(self._axis, minor=True)
         return given if self.categories.keys() <= given.keys() else self.categories
+
+
+def _are_in_line(axis: Any, other: Any) -> bool:
+    (start, end), (other_start, other_end) = (
+        getattr(one.axes._position, f"interval{axis.axis_name}", (0, 1)) for one in (axis, other)
+    )
+    return bool(start < other_end and other_start < end)
 
 
 def label_of(axis: Any) -> str | None:

@@ -43,7 +43,10 @@ def read_color_bar(axes: Any, marks: list[Mark]) -> tuple[set[str], list[str]]:
         if texts and (mark.mappable is bar.mappable or not mark.series.traits.get("color_label")):
             mark.series.traits["color_label"] = texts[0]
     unread = set()
-    if not (ticks.is_faithful(long_axis.get_major_formatter()) or ticks.spell_positions(ticks.drawn_labels(long_axis))):
+    formatter = long_axis.get_major_formatter()
+    # The colours are numbers, also where the bar writes them as dates.
+    is_faithful = ticks.is_faithful(formatter) and type(formatter).__module__ != "matplotlib.dates"
+    if not (is_faithful or ticks.spell_positions(ticks.drawn_labels(long_axis))):
         unread.add("colour bar labels")
     own = {bar.solids, bar.dividers, *bar.lines, *bar.solids_patches, *bar._extend_patches}
     added = [artist for artist in axes._children if artist not in own and is_shown(artist)]

@@ -1,9 +1,12 @@
 """What only shows between the marks of one plot: whose error bars are whose, what is stacked, what is one series."""
 
+import bisect
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,13 +15,40 @@ from firecell_guest._results.charts.model import GRID_TYPES, Column, Floats, Ser
 from firecell_guest._results.charts.mpl import notes, styles
 from firecell_guest._results.charts.mpl.marks import Mark
 
+_TIP = operator.itemgetter(0)
+# A palette has at least this many colours before it starts again.
+_SHORTEST_PALETTE = 6
 
-def attach_errors(errors: notes.Errors, marks: list[Mark], label: str | None) -> Mark | None:
+
+class PointIndex:
+    """Marks by their points."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Hashable, list[Mark]] = defaultdict(list)
+
+    def add(self, marks: list[Mark]) -> None:
+        for mark in marks:
+            if mark.points is not None and len(mark.points):
+                self._marks[_key(mark.points)].append(mark)
+                self._marks[len(mark.points)].append(mark)
+
+    def find(self, points: Floats) -> Iterator[Mark]:
+        """Yield the marks that have just these points, apart from gaps, and the latest first."""
+        key, gap = _key(points), (len(points), None)
+        keys = [len(points)] if key == gap else [key, gap]
+        return (mark for one in keys for mark in reversed(self._marks.get(one, ())) if _has_points(mark, points))
+
+
+def _key(points: Floats) -> Hashable:
+    first = points[:1].ravel().tolist()
+    return len(points), tuple(round(one, 6) for one in first) if math.isfinite(sum(first)) else None
+
+
+def attach_errors(errors: notes.Errors, marks: PointIndex, label: str | None) -> Mark | None:
     """Give the errors to the latest series that has just their points and no other name, and return it."""
-    for mark in reversed(marks):
+    for mark in marks.find(errors.points):
         is_free = not mark.series.columns.keys() & errors.distances.keys() and label in (None, mark.series.label)
-        is_free &= mark.series.type != "histogram"
-        if is_free and has_points(mark, errors.points):
+        if is_free and mark.series.type != "histogram":
             # The values of a bar are its `y`, whichever way it points.
             is_turned = mark.series.traits.get("orientation") == "horizontal"
             axes = {"x": "y", "y": "x"} if is_turned else {"x": "x", "y": "y"}
@@ -27,16 +57,20 @@ def attach_errors(errors: notes.Errors, marks: list[Mark], label: str | None) ->
     return None
 
 
-def has_points(mark: Mark, points: Floats) -> bool:
+def _has_points(mark: Mark, points: Floats) -> bool:
     if mark.points is None or mark.points.shape != points.shape:
         return False
     gaps = np.isnan(mark.points + points).any(axis=1)
     return bool(np.allclose(mark.points[~gaps], points[~gaps], rtol=1e-12, atol=1e-12) and not gaps.all())
 
 
-def find_stacks(marks: list[Mark]) -> list[Mark]:
-    """Mark as stacked the bars that stand on earlier ones. Return those that float."""
-    tips: dict[tuple[bool, float], list[tuple[float, Series]]] = defaultdict(list)
+def find_stacks(marks: list[Mark], axes: Any) -> list[Mark]:
+    """Mark as stacked the bars that stand on earlier ones. Return those that float.
+
+    Bars in the background's colour that only lift others, as in a waterfall chart, are hidden.
+    """
+    tips: dict[tuple[bool, float], list[tuple[float, Mark]]] = defaultdict(list)
+    lifts: set[Mark] = set()
     floating = []
     for mark in marks:
         if mark.bases is None or mark.points is None or mark.series.type != "bar":
@@ -45,19 +79,33 @@ def find_stacks(marks: list[Mark]) -> list[Mark]:
         points = (mark.points[:, ::-1] if horizontal else mark.points).tolist()
         places = [(horizontal, round(place, 9)) for place, _ in points]
         supports = [
-            [series for tip, series in tips[place] if math.isclose(tip, base)]
+            _ending_at(tips[place], base)
             for place, base in zip(places, mark.bases.tolist(), strict=True)
             if base and not math.isnan(base)
         ]
-        if not all(supports):
+        below = {one for some in supports for one in some}
+        for lift in below & lifts:
+            lift.shown = np.zeros(lift.series.size, dtype=bool)
+        if not all(set(some) - lifts for some in supports):
             floating.append(mark)
+            mark.series.traits["stacked"] = False
         elif supports:
-            for series in {mark.series, *(series for some in supports for series in some)}:
-                series.traits["stacked"] = True
+            for one in {mark, *below}:
+                one.series.traits["stacked"] = True
+        has_errors = "y_error" in mark.series.columns
+        if mark.elements is not None and not (supports or has_errors) and styles.blends_in(mark.style, axes):
+            lifts.add(mark)
         shown = itertools.repeat(True) if mark.shown is None else mark.shown
         for place, (_, tip) in itertools.compress(zip(places, points, strict=True), shown):
-            tips[place].append((tip, mark.series))
+            if not math.isnan(tip):
+                bisect.insort(tips[place], (tip, mark), key=_TIP)
     return floating
+
+
+def _ending_at(tips: list[tuple[float, Mark]], base: float) -> list[Mark]:
+    slack = 1e-9 * abs(base)
+    first, last = bisect.bisect_left(tips, base - slack, key=_TIP), bisect.bisect_right(tips, base + slack, key=_TIP)
+    return [mark for _, mark in tips[first:last]]
 
 
 def split_groups(mark: Mark, rename: Callable[[str | None], str | None]) -> Iterator[Mark]:
@@ -93,11 +141,26 @@ def add_styles(mark: Mark) -> Iterator[Mark]:
 
 def join_calls(marks: list[Mark]) -> list[Series]:
     """Make one series for each group that the user asked for, however many artists draw it."""
-    parts: dict[Hashable, list[Series]] = defaultdict(list)
+    parts: dict[Hashable, list[Mark]] = defaultdict(list)
     for mark in marks:
         series, call = mark.series, mark.source_data.call
-        parts[(call, series.type, series.label) if call else series].append(series)
-    return [_joined(some) for some in parts.values()]
+        parts[(call, series.type, series.label) if call else series].append(mark)
+    for some in parts.values():
+        _keep_highlights(some)
+    return [_joined([mark.series for mark in some]) for some in parts.values()]
+
+
+def _keep_highlights(parts: list[Mark]) -> None:
+    """Give bars that are drawn one by one their colours, unless those only tell them apart."""
+    if len(parts) < 3 or not all(one.series.type == "bar" and "color" in one.style for one in parts):
+        return
+    colors = [one.style["color"][0] for one in parts]
+    count = len(set(colors))
+    is_palette = count >= _SHORTEST_PALETTE and colors[count:] == colors[:-count]
+    if 1 < count < len(colors) and not is_palette:
+        for one in parts:
+            if "colors" not in one.series.columns:
+                one.series.columns["hex_colors"] = styles.hex_colors(np.resize(one.style["color"], one.series.size))
 
 
 def _joined(parts: list[Series]) -> Series:

@@ -1,6 +1,7 @@
 """A matplotlib figure as a chart."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,12 +46,17 @@ class _FigureReader:
             self._parents |= dict.fromkeys(children, axes)
             pending += children
         self._plots = {axes: Plot() for axes in self._parents if not hasattr(axes, "_colorbar")}
+        self._order = {axes: place for place, axes in enumerate(self._plots)}
         self._readers: dict[Any, PlotReader] = {}
 
     def read(self) -> Chart:
         legends = dict(self._legends())
+        legends_of = defaultdict(list)
+        for legend in legends:
+            for axes in legend.scope:
+                legends_of[axes].append(legend)
         for axes, plot in self._plots.items():
-            self._start(axes, plot, Names(axes, legends))
+            self._start(axes, plot, Names(axes, legends_of[axes]))
         with _unread_if_failing(self._chart, "legend"):
             Naming(self._readers).apply(list(legends))
         marks = [mark for reader in self._readers.values() for mark in reader.marks]
@@ -61,8 +67,9 @@ class _FigureReader:
                 _add_words(self._chart, words)
         for axes, plot in self._plots.items():
             self._finish(axes, plot)
+        titles = self._titles_of_series()
         for legend, owner in legends.items():
-            self._account_for(legend, owner)
+            _account_for(legend, owner, titles)
         self._read_loose(self._figure)
         self._chart.plots = list(self._plots.values())
         described.amend(self._chart, self._plots, self._figure)
@@ -84,7 +91,7 @@ class _FigureReader:
         twins = {*axes._twinned_axes.get_siblings(axes), *getattr(axes, "parasites", ())}
         if isinstance(axes, SecondaryAxis) or axes in getattr(self._parents[axes], "parasites", ()):
             twins.add(self._parents[axes])
-        return [one for one in self._plots if one in twins and one is not axes] if twins - {axes} else []
+        return sorted((one for one in twins - {axes} if one in self._order), key=self._order.__getitem__)
 
     def _start(self, axes: Any, plot: Plot, names: Names) -> None:
         titles = axes.title, axes._left_title, axes._right_title
@@ -108,13 +115,12 @@ class _FigureReader:
         if axes in self._readers:
             with _unread_if_failing(plot, "plot"):
                 self._readers[axes].finish(plot)
-        order = list(self._plots)
-        earlier = (order.index(twin) for twin in self._twins(axes))
-        plot.twin_of = next((place for place in earlier if place < order.index(axes)), None)
+        order = self._order
+        plot.twin_of = next((order[twin] for twin in self._twins(axes) if order[twin] < order[axes]), None)
         # An inset of the toolkit is an axes of the figure, which is placed by the one that it is in.
         holder = self._parents[axes] or getattr(getattr(axes.get_axes_locator(), "parent_axes", None), "axes", None)
         if plot.twin_of is None and holder in self._plots:
-            plot.inset_of = order.index(holder)
+            plot.inset_of = order[holder]
         if plot.projection in ("polar", "geo"):
             plot.x.unit, plot.y.unit = "radians", "radians" if plot.projection == "geo" else None
         if len(order) > MAX_PLOTS_WITH_TICKS and (plot.x.ticks_differ or plot.y.ticks_differ):
@@ -122,19 +128,15 @@ class _FigureReader:
         labels = (shown_text(one.label) for one in getattr(axes, "_axislines", {}).values() if one.get_visible())
         _add_words(plot, [label for label in labels if label not in (plot.x.label, plot.y.label)])
 
-    def _account_for(self, legend: LegendReader, owner: Chart | Plot) -> None:
-        """Report what of a legend no series holds."""
+    def _titles_of_series(self) -> set[str]:
         traits = [series.traits for plot in self._plots.values() for series in plot.series if series.type != "guide"]
         used = {str(one.get(name)) for one in traits for name in ("legend_title", "color_label", "size_label")}
-        used |= {part for title in used for part in title.split(", ")}
-        _add_words(owner, [text for text in (legend.title, *legend.remarks) if text not in used])
-        if not (legend.is_whole and all(entry.is_matched for entry in legend.entries)):
-            owner.unread.add("legend")
+        return used | {part for title in used for part in title.split(", ")}
 
     def _read_loose(self, root: Any) -> None:
         """Read what a figure and its subfigures draw outside all plots."""
         for part in reversed(list(_parts(root))):
-            used = {part.patch, root._suptitle}
+            used = {part.patch, root._suptitle, *part.axes}
             plots = [plot for axes, plot in self._plots.items() if part in _holders(axes) and not self._parents[axes]]
             for name, text in (("x", part._supxlabel), ("y", part._supylabel)):
                 for axis in (getattr(plot, name) for plot in plots):
@@ -142,7 +144,7 @@ class _FigureReader:
                         axis.label = text.get_text()
                         used.add(text)
             for artist in filter(_counts, part.get_children()):
-                if artist not in used and not isinstance(artist, Legend | SubFigure) and artist not in part.axes:
+                if artist not in used and not isinstance(artist, Legend | SubFigure):
                     self._read_loose_artist(artist)
 
     def _read_loose_artist(self, artist: Any) -> None:
@@ -156,6 +158,13 @@ class _FigureReader:
             self._chart.unread |= unread
         else:
             self._chart.unread.add("plot" if isinstance(artist, _AxesBase) else unread_name(artist))
+
+
+def _account_for(legend: LegendReader, owner: Chart | Plot, used: set[str]) -> None:
+    """Report what of a legend no series holds."""
+    _add_words(owner, [text for text in (legend.title, *legend.remarks) if text not in used])
+    if not (legend.is_whole and all(entry.is_matched for entry in legend.entries)):
+        owner.unread.add("legend")
 
 
 @contextlib.contextmanager

@@ -51,9 +51,11 @@ def data_axes(transform: Any, axes: Any) -> str:
     transform = _without_nudge(transform)
     if transform is axes.transData:
         return "xy"
+    if axes.name in ("rectilinear", "polar"):
+        for name, own in (("x", axes.get_xaxis_transform()), ("y", axes.get_yaxis_transform())):
+            if transform is own:
+                return name
     parts = (transform._x, transform._y) if hasattr(transform, "_x") else (transform, transform)
-    if axes.name == "polar" and transform in (axes.get_xaxis_transform(), axes.get_yaxis_transform()):
-        return "x" if transform is axes.get_xaxis_transform() else "y"
     return "".join(name for name, part in zip("xy", parts, strict=True) if _ends_in(part, axes.transData))
 
 

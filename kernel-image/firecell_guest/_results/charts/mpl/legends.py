@@ -1,7 +1,6 @@
 """The entries of a figure's legends, and the names that they give."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -43,6 +42,7 @@ class LegendReader:
 
     def __init__(self, legend: Legend, scope: list[Any]) -> None:
         self.scope = scope
+        self.is_of_figure = not legend.isaxes
         self.title = title = shown_text(legend.get_title())
         self.entries: list[Entry] = []
         # The rows that have no key, and so name nothing.
@@ -90,11 +90,11 @@ class LegendReader:
 class Names:
     """The names of one plot's artists before its legends are matched to them."""
 
-    def __init__(self, axes: Any, legends: Iterable[LegendReader]) -> None:
+    def __init__(self, axes: Any, legends: list[LegendReader]) -> None:
         containers: list[Any] = [container for container in axes.containers if isinstance(container, tuple)]
         self._containers = {piece: container for container in containers for piece in container.get_children()}
         self._renamed: dict[str, str] = {}
-        for legend in reversed([legend for legend in legends if axes in legend.scope]):
+        for legend in reversed(legends):
             self._renamed |= {entry.own_label: entry.text for entry in reversed(legend.entries)}
 
     def of(self, pieces: list[Any]) -> str | None:

@@ -12,6 +12,7 @@ from matplotlib.patches import Rectangle
 from firecell_guest._results.charts.model import Column, Floats, Series, Unreadable, direction, floats, guide, round_off
 from firecell_guest._results.charts.mpl import notes, styles
 from firecell_guest._results.charts.mpl.axis import AxisReader, durations, nearest
+from firecell_guest._results.charts.mpl.dodging import Dodge
 from firecell_guest._results.charts.mpl.notes import SourceData
 
 _STEPS = {"steps": "pre", "steps-pre": "pre", "steps-mid": "mid", "steps-post": "post"}
@@ -108,12 +109,16 @@ class MarkReader:
         columns = self._coordinates(errors.points, source_data) | errors.distances
         return Mark(Series("scatter", None, columns), source_data)
 
-    def bars(self, boxes: Floats, horizontal: bool, origin: notes.Bars, source_data: SourceData) -> Mark:
+    def bars(
+        self, boxes: Floats, horizontal: bool, origin: notes.Bars, source_data: SourceData, dodge: Dodge | None = None
+    ) -> Mark:
         across, along = self.across_and_along(horizontal)
         edges, widths, bases, lengths = boxes
         centres = edges + widths / 2
         if source_data.slots:
             x = across.points(nearest(source_data.slots[1], centres))
+        elif dodge and (homes := across.group_places(centres - dodge.offset, dodge.extent)) is not None:
+            x = homes
         else:
             x = across.places(edges if origin.placed_by_edge else centres)
         if source_data.x is not None:

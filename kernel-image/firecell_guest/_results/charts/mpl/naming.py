@@ -1,22 +1,24 @@
 """Matching each entry of a legend to what it names: by its handle, by its label, or else by how its key looks."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.lines import Line2D
+from matplotlib import rcParams
+from matplotlib.colors import to_rgba_array
 
 from firecell_guest._results.charts.model import objects
 from firecell_guest._results.charts.mpl import color_bars, notes, styles, ticks
 from firecell_guest._results.charts.mpl.legends import Entry, LegendReader, given_name
 from firecell_guest._results.charts.mpl.marks import Mark
 from firecell_guest._results.charts.mpl.plot import PlotReader
+from firecell_guest._results.charts.mpl.scale_keys import match_scales
 
 _LINE_TYPES = ("line", "guide", "segments", "rug", "contour")
 _Look = tuple[Any, ...]
+_Score = tuple[int, int]
 
 
 class Naming:
@@ -42,10 +44,12 @@ class Naming:
             # A legend may have a subplot to itself.
             marks = marks or self._marks_in(list(self._plots))
             self._match_labels(legend, marks)
-            self._match_scales(legend, marks)
+            match_scales([entry for entry in legend.entries if entry.handle not in self._marks], marks)
             self._match_looks(legend, marks)
-        self._name_lookalikes()
+        for legend in legends:
+            self._name_repeated_plots(legend)
         for plot in self._plots.values():
+            self._name_lookalikes(plot.marks)
             plot.marks = [part for mark in plot.marks for part in self._named(mark)]
 
     def _marks_in(self, scope: list[Any]) -> list[Mark]:
@@ -73,11 +77,11 @@ class Naming:
             # One key cannot show several colours, so a name that was put to it may be for only one of them.
             elif is_own or len({look[0] for look in _looks(mark)[1]}) == 1:
                 self._name_whole(mark, first)
-        for (plot, *group), entries in groups.items():
-            if len({entry.text for entry in entries}) == 1:
-                for mark in plot.marks:
-                    if [mark.series.label, mark.series.type] == group:
-                        self._name_whole(mark, entries[0])
+        agreed = {group: entries[0] for group, entries in groups.items() if len({one.text for one in entries}) == 1}
+        for plot in dict.fromkeys(group[0] for group in agreed):
+            for mark in plot.marks:
+                if first_entry := agreed.get((plot, mark.series.label, mark.series.type)):
+                    self._name_whole(mark, first_entry)
 
     def _is_pointed_at(self, mark: Mark, entry: Entry) -> bool:
         """An artist that draws several groups has a key in the colour of one, and its own label is for them all."""
@@ -138,23 +142,12 @@ class Naming:
                 # One subplot's handles often speak for the same series in the others.
                 self._whole.setdefault(mark, twin)
         # seaborn lists the levels that have no rows too.
-        for entry in legend.entries:
+        unnamed = (mark for mark in marks if has_groups and mark not in self._whole)
+        colors = {color for mark in unnamed for color in np.unique(mark.style.get("color", ())).tolist()}
+        for entry in legend.entries if has_groups else ():
             is_level = entry.text == entry.own_label or ticks.number_in(entry.own_label) is None
-            if has_groups and is_level and styles.is_stand_in(entry.handle) and not self._has_color(entry, marks):
+            if is_level and styles.is_stand_in(entry.handle) and entry.color not in colors:
                 entry.is_matched = True
-
-    def _has_color(self, entry: Entry, marks: list[Mark]) -> bool:
-        return any(entry.color in mark.style.get("color", ()) for mark in marks if mark not in self._whole)
-
-    def _match_scales(self, legend: LegendReader, marks: list[Mark]) -> None:
-        """Match the entries that are sample values of mapped colours or sizes."""
-        scaled = [mark for mark in marks if mark.series.columns.keys() & {"colors", "sizes"}]
-        for entry in legend.entries:
-            number = ticks.number_in(entry.text)
-            for mark in scaled if entry.handle not in self._marks else ():
-                for trait in _scales_shown(mark, entry, number):
-                    mark.series.traits[trait] = entry.title or mark.series.traits.get(trait)
-                    entry.is_matched = True
 
     def _match_looks(self, legend: LegendReader, marks: list[Mark]) -> None:
         keys: dict[Any, list[Entry]] = defaultdict(list)
@@ -167,21 +160,21 @@ class Naming:
         keys.pop(None, None)
         if not keys:
             return
-        fits: list[tuple[Mark, Any, list[tuple[int, bool, Entry]]]] = []
-        best: dict[Entry, int] = defaultdict(int)
+        fits: list[tuple[Mark, Any, list[tuple[_Score, Entry]]]] = []
+        best: dict[Entry, _Score] = defaultdict(lambda: (0, 0))
         for mark in marks:
             if mark in self._whole or mark in self._by_element:
                 continue
             codes, looks = _looks(mark)
             for code, look in enumerate(looks):
-                scores = [(_fit(mark, look, one.look), look[-1] == one.look[-1], one) for one in keys.get(look[0], ())]
-                if scores := [score for score in scores if score[0]]:
+                scores = [(score, one) for one in keys.get(look[0], ()) if (score := _fit(mark, look, one))[0]]
+                if scores:
                     fits.append((mark, None if len(looks) == 1 else codes == code, scores))
-                    best |= {entry: max(best[entry], score) for score, _, entry in scores}
+                    best |= {entry: max(best[entry], score) for score, entry in scores}
         for mark, places, scores in fits:
-            top = max(score[:2] for score in scores)
-            entries = [entry for *score, entry in scores if tuple(score) == top]
-            if len({entry.text for entry in entries}) == 1 and top[0] == best[entries[0]]:
+            top = max(score for score, _ in scores)
+            entries = [entry for score, entry in scores if score == top]
+            if len({entry.text for entry in entries}) == 1 and top == best[entries[0]]:
                 self._name_look(mark, places, entries)
 
     def _name_look(self, mark: Mark, places: Any, entries: list[Entry]) -> None:
@@ -195,19 +188,42 @@ class Naming:
         for entry in entries:
             entry.is_matched = True
 
-    def _name_lookalikes(self) -> None:
+    def _name_repeated_plots(self, legend: LegendReader) -> None:
+        """Have a figure's legend that was made from one subplot speak for those that are drawn in just its looks."""
+        entries = set(legend.entries)
+        alike: dict[tuple[Any, ...], list[list[Mark]]] = defaultdict(list)
+        for axes in legend.scope if legend.is_of_figure else ():
+            marks = [mark for mark in self._marks_in([axes]) if mark.series.type not in ("guide", "shape")]
+            looks = tuple(map(_appearance, marks))
+            # One series in the default colour looks like that of any other subplot.
+            if len(set(looks)) > 1:
+                alike[looks].append(marks)
+        for plots in alike.values():
+            for same in zip(*plots, strict=True):
+                if all(self._whole[mark] in entries for mark in same if mark in self._whole):
+                    self._share_name(same)
+
+    def _name_lookalikes(self, marks: list[Mark]) -> None:
         """Name the series that look just like a named one, as when a loop labels only the first of each group."""
-        for plot in self._plots.values():
-            alike: dict[tuple[Any, ...], list[Mark]] = defaultdict(list)
-            for mark in plot.marks:
-                # Black and grey lines are more often a frame of reference, and guides each have their own meaning.
-                if mark.series.type != "guide" and _has_one_hue(mark):
-                    alike[mark.series.type, mark.series.traits.get("shape"), *styles.look_of(mark.style)].append(mark)
-            for marks in alike.values():
-                entries = {entry.text: entry for entry in map(self._whole.get, marks) if entry}
-                for mark in marks if len(entries) == 1 else ():
-                    if not mark.series.label and mark not in self._by_element and mark.series.type != "pie":
-                        self._whole.setdefault(mark, *entries.values())
+        if self._whole.keys().isdisjoint(marks) or all(mark.series.label for mark in marks):
+            return
+        alike: dict[tuple[Any, ...], list[Mark]] = defaultdict(list)
+        for mark in marks:
+            # Black and grey lines are more often a frame of reference, and guides each have their own meaning.
+            if mark.series.type != "guide" and _has_one_hue(mark):
+                alike[_appearance(mark)].append(mark)
+        # Once the cycle of default colours is used up, they come again by chance.
+        cycle = set(styles.packed(to_rgba_array(rcParams["axes.prop_cycle"].by_key().get("color", []))))
+        by_chance = cycle if cycle <= {styles.look_of(mark.style)[0] for mark in marks} else set()
+        for look, some in alike.items():
+            if look[0] not in by_chance:
+                self._share_name(some)
+
+    def _share_name(self, marks: Sequence[Mark]) -> None:
+        entries = {entry.text: entry for entry in map(self._whole.get, marks) if entry}
+        for mark in marks if len(entries) == 1 else ():
+            if not mark.series.label and mark not in self._by_element and mark.series.type != "pie":
+                self._whole.setdefault(mark, *entries.values())
 
     def _named(self, mark: Mark) -> Iterator[Mark]:
         series, named = mark.series, self._by_element.get(mark)
@@ -229,6 +245,12 @@ def _is_group(mark: Mark) -> bool:
     """Tell whether a library drew a mark for one level of a variable."""
     is_noted = given_name(mark.source_data.label) or mark.source_data.groups is not None
     return bool(is_noted and mark.series.label)
+
+
+def _appearance(mark: Mark) -> tuple[Any, ...]:
+    """Return the look of a mark, its weight and its kind. Lines and collections each have their own colour cycle."""
+    kind = mark.series.type, mark.series.traits.get("shape"), type(mark.pieces[0])
+    return *styles.look_of(mark.style), styles.weight_of(mark.pieces[0]), *kind
 
 
 def _has_one_hue(mark: Mark) -> bool:
@@ -275,34 +297,12 @@ def _looks(mark: Mark) -> tuple[Any, list[_Look]]:
     return np.broadcast_to(codes, mark.series.size) if count == 1 else codes, list(looks)
 
 
-def _fit(mark: Mark, look: _Look, key: _Look) -> int:
-    """Score how well a key of the same colour stands for a mark's look. Zero is not at all."""
-    (_, hatch, shape, dashes, _), (_, key_hatch, key_shape, key_dashes, _) = look, key
+def _fit(mark: Mark, look: _Look, entry: Entry) -> _Score:
+    """Score how well a key of the same colour stands for a mark's look, and then in the details. Zero is not at all."""
+    (_, hatch, shape, dashes, opacity), (_, key_hatch, key_shape, key_dashes, key_opacity) = look, entry.look
     if (hatch or "") != (key_hatch or "") or (dashes and key_dashes and dashes != key_dashes):
-        return 0
+        return 0, 0
     kind = "line" if mark.series.type in _LINE_TYPES or dashes else "marker" if shape else "fill"
     key_kind = "line" if key_dashes else "marker" if key_shape else "fill"
-    return 1 + 2 * (kind == key_kind) + bool(shape == key_shape)
-
-
-def _scales_shown(mark: Mark, entry: Entry, number: float | None) -> Iterator[str]:
-    """Yield the traits for the labels of the scales of which an entry shows a sample."""
-    source_data, columns = mark.source_data, mark.series.columns
-    if entry.handle is not None and entry.text == entry.own_label:
-        # seaborn's stand-ins sample the data that were noted. One that does not vary in colour is for the size.
-        is_color = source_data.colors is not None and number is not None
-        is_size = source_data.sizes is not None and (number is not None or entry.text in columns["sizes"])
-        if is_color and is_size and source_data.color_label != source_data.size_label:
-            is_color = entry.title == source_data.color_label
-            is_size = not is_color
-        yield from ["color_label"] * is_color + ["size_label"] * is_size
-    if number is None:
-        return
-    is_mapped = mark.mappable is not None and "colors" in columns
-    if is_mapped and entry.color == color_bars.colors_of(mark.mappable, [number])[0]:
-        yield "color_label"
-    if source_data.sizes is None and "sizes" in columns:
-        key = entry.key
-        areas = [key.get_markersize() ** 2] if isinstance(key, Line2D) else getattr(key, "get_sizes", list)()
-        if len(areas) and (math.isclose(areas[0], number, rel_tol=1e-3) or ticks.spells(entry.text, areas[0])):
-            yield "size_label"
+    is_as_wide = kind == key_kind == "line" and styles.weight_of(mark.pieces[0])[0] == styles.weight_of(entry.key)[0]
+    return 1 + 2 * (kind == key_kind) + bool(shape == key_shape), 2 * bool(opacity == key_opacity) + is_as_wide

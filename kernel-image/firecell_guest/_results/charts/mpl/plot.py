@@ -30,6 +30,7 @@ from firecell_guest._results.charts.model import (
 )
 from firecell_guest._results.charts.mpl import combining, distributions, fields, geometry, notes, shapes, styles, texts
 from firecell_guest._results.charts.mpl.described import read_described
+from firecell_guest._results.charts.mpl.dodging import find_dodges
 from firecell_guest._results.charts.mpl.legends import Names
 from firecell_guest._results.charts.mpl.marks import Mark, MarkReader, cycled, measure
 from firecell_guest._results.charts.mpl.notes import ORIGINS, SOURCE_DATA, SourceData
@@ -48,6 +49,9 @@ _UNREAD_KINDS = {
     Text: "text",
 }
 _MOVED = {notes.Boxes: "box", notes.Errors: "errorbar", notes.Histogram: "histogram", notes.Violins: "violin"}
+_BASIC_TYPES = ("line", "scatter", "bar", "area", "histogram", "pie", "box", "heatmap")
+# As a share of the plot.
+_SHORT_GUIDE = 0.8
 _DOTS = collections.PathCollection | collections.CircleCollection | collections.RegularPolyCollection
 _POLYGONS = collections.PolyCollection | collections.PatchCollection | collections.EllipseCollection
 _CELLS = AxesImage | collections.QuadMesh | collections.PolyQuadMesh
@@ -86,15 +90,20 @@ class PlotReader:
         self.unread_artists: set[Any] = set()
         self.marks: list[Mark] = []
         self.captions: list[Caption] = []
-        self._containers = {bar: bars for bars in axes.containers if isinstance(bars, BarContainer) for bar in bars}
+        self._by_points = combining.PointIndex()
+        containers = [bars for bars in axes.containers if isinstance(bars, BarContainer) and len(bars)]
+        self._containers = {bar: bars for bars in containers for bar in bars}
+        self._dodges = {} if axes.name == "3d" else find_dodges(containers)
 
     def read_marks(self, artists: list[Any]) -> None:
         # Until its limits are settled, a plot's data coordinates are those of its frame.
         self._axes._unstale_viewLim()
         for pieces in self._groups(artists):
             with self._naming_failure(pieces):
-                self.marks += self._read_group(pieces)
-        for mark in combining.find_stacks(self.marks):
+                marks = self._read_group(pieces)
+                self.marks += marks
+                self._by_points.add(marks)
+        for mark in combining.find_stacks(self.marks, self._axes):
             _, along = self._reader.across_and_along(mark.series.traits["orientation"] == "horizontal")
             mark.series.columns["base"] = along.measures(floats(mark.bases))
         self.captions = without_repeats(self.captions, [one for one in self.marks if one.series.type != "pie"])
@@ -106,7 +115,11 @@ class PlotReader:
         # Only now is it known whether a legend gives slices other names than those beside them.
         self.captions = without_repeats(self.captions, [one for one in self.marks if one.series.type == "pie"])
         plot.shapes += shapes.finished([mark for mark in self.marks if mark.series.type == "shape"], axis)
-        styled = (part for mark in self.marks if mark.series.type != "shape" for part in combining.add_styles(mark))
+        # Programs take the first series for the data, which contours, stems and the like are often drawn under.
+        # What is drawn as a part of those, such as the points in a violin, stays after them.
+        late = {mark.pieces[0] for mark in self.marks if mark.series.type not in (*_BASIC_TYPES, "shape")}
+        marks = sorted((one for one in self.marks if one.series.type != "shape"), key=lambda one: one.pieces[0] in late)
+        styled = (part for mark in marks for part in combining.add_styles(mark))
         for series in combining.join_calls(list(styled)):
             if _lines_up(series):
                 plot.series.append(series)
@@ -162,7 +175,7 @@ class PlotReader:
             self.unread.add("errorbar colours")
         if _call_of(origin) == "stem" and self._axes.name != "3d" and self._stems_have_heads(pieces[0]):
             return []
-        if isinstance(origin, notes.Errors) and (host := combining.attach_errors(origin, self.marks, label)):
+        if isinstance(origin, notes.Errors) and (host := combining.attach_errors(origin, self._by_points, label)):
             host.pieces = host.pieces + (pieces if label else [])
             return []
         if self._axes.name == "3d" and not isinstance(pieces[0], Text):
@@ -179,7 +192,7 @@ class PlotReader:
     def _stems_have_heads(self, stems: Any) -> bool:
         tips = geometry.vertices(stems)[1::2]
         is_plain = not styles.varying(styles.style_of(stems))
-        return is_plain and any(combining.has_points(mark, tips) for mark in self.marks)
+        return is_plain and any(self._by_points.find(tips))
 
     def _read_words(self, artist: Any) -> bool:
         """Read an artist that holds only text or is decoration. Return whether it is one."""
@@ -198,7 +211,9 @@ class PlotReader:
     ) -> list[Mark]:
         reader, first = self._reader, pieces[0]
         if isinstance(origin, notes.Guide):
-            return [reader.guide(first, origin)]
+            reach = np.ptp(first.get_xydata()[:, "yx".index(origin.axis)])
+            # A guide says nothing of where a short line starts and ends.
+            return [reader.guide(first, origin), *([shapes.loose_line(reader, first)] if reach < _SHORT_GUIDE else [])]
         if isinstance(first, Table):
             return [read_table(first, has_headings=origin is not None)]
         if isinstance(first, Quiver | Barbs):
@@ -258,7 +273,7 @@ class PlotReader:
             return [shapes.loose_line(self._reader, artist)]
         if isinstance(artist, InsetIndicator):
             return shapes.patch_shapes(axes, artist.rectangle)
-        if styles.is_stand_in(artist):
+        if styles.is_stand_in(artist) or styles.is_flat(artist):
             return []
         if isinstance(artist, _DOTS):
             return [
@@ -280,11 +295,9 @@ class PlotReader:
         if any(bar.angle or not self._is_in_data(bar) for bar in visible):
             raise Unreadable("bar")
         source_data, horizontal = SOURCE_DATA.get(bars[0], SourceData()), bars.orientation == "horizontal"
-        mark = self._reader.bars(measure(bars.patches, horizontal), horizontal, origin, source_data)
+        dodge = None if source_data.x is not None else self._dodges.get(id(bars))
+        mark = self._reader.bars(measure(bars.patches, horizontal), horizontal, origin, source_data, dodge)
         mark.elements, mark.style = objects(bars), styles.style_of_patches(bars.patches)
-        if not self.marks and styles.blends_in(mark.style, self._axes):
-            # Such bars only lift the next ones, as in a waterfall chart.
-            visible = []
         if len(visible) < len(bars):
             mark.shown = np.isin(list(map(id, bars)), list(map(id, visible)))
         return mark

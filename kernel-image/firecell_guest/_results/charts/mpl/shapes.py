@@ -67,6 +67,8 @@ def patch_shapes(axes: Any, patch: Any) -> list[Mark]:
         return [shape("rectangle", np.sort(floats(patch.bbox._bbox.get_points()), axis=0))]
     transform = patch.get_data_transform()
     geometry.require_in_plot(transform, axes, "shape")
+    if isinstance(patch, patches.Rectangle) and not patch.angle:
+        return [_rectangle(patch, transform, axes)]
     own, state = patch.get_patch_transform(), vars(patch)
     if isinstance(patch, patches.FancyArrow | patches.Arrow):
         tail = floats([state["_x"], state["_y"]])
@@ -85,12 +87,6 @@ def patch_shapes(axes: Any, patch: Any) -> list[Mark]:
     if is_ellipse and is_upright and (patch.width == patch.height or patch.angle % 180 == 0):
         centre = floats([patch.convert_xunits(patch.center[0]), patch.convert_yunits(patch.center[1])])
         return [_ellipse(centre, floats([patch.width, patch.height]), transform, axes)]
-    if isinstance(patch, patches.Rectangle) and not patch.angle:
-        (left, bottom), (right, top) = patch.get_bbox().get_points()
-        corners = round_off(floats([(left, bottom), (right, bottom), (right, top), (left, top)]))
-        if span := _span(corners, transform, axes):
-            return [span]
-        return [_outline(corners, True, transform, axes)]
     parts = _few(geometry.outlines(patch.get_path()))
     return [_outline(own.transform(part), closed or patch.get_fill(), transform, axes) for part, closed in parts]
 
@@ -190,6 +186,17 @@ def _ellipses(axes: Any, collection: Any) -> list[list[Mark]]:
     return [patch_shapes(axes, patch) for patch in drawn]
 
 
+def _rectangle(patch: Any, transform: Any, axes: Any) -> Mark:
+    # Rounding takes away the error of adding a width to an edge.
+    left, bottom, right, top = (float(f"{side:.14g}") for side in patch._convert_units())
+    bounds = floats([(min(left, right), min(bottom, top)), (max(left, right), max(bottom, top))])
+    if transform is axes.transData:
+        return shape("rectangle", bounds)
+    if span := _span(bounds, transform, axes):
+        return span
+    return _outline(floats([(left, bottom), (right, bottom), (right, top), (left, top)]), True, transform, axes)
+
+
 def _ellipse(centre: Floats, size: Floats, transform: Any, axes: Any) -> Mark:
     bounds = round_off(floats([centre - size / 2, centre + size / 2]), np.abs(centre) + np.abs(size))
     return shape("ellipse", np.sort(geometry.to_data(bounds, transform, axes), axis=0))
@@ -211,12 +218,14 @@ def _outline(given: Floats, is_closed: bool, transform: Any, axes: Any) -> Mark:
 
 def _span(corners: Floats, transform: Any, axes: Any) -> Mark | None:
     """Make a span of a rectangle that reaches across the whole plot."""
+    if transform is axes.transData:
+        return None
     for name, own in (("x", axes.get_xaxis_transform()), ("y", axes.get_yaxis_transform())):
-        reach = corners[:, "yx".index(name)]
-        is_across = reach.min() <= 0 and reach.max() >= 1
+        reach = corners[:, "yx".index(name)].tolist()
+        is_across = min(reach) <= 0 and max(reach) >= 1
         if is_across and (transform is own or geometry.data_axes(transform, axes) == name):
             ends = corners if transform is own else geometry.to_data(corners, transform, axes)
-            return shape("span", np.array([ends.min(axis=0), ends.max(axis=0)]), name)
+            return shape("span", np.sort(ends, axis=0)[:: len(ends) - 1], name)
     return None
 
 

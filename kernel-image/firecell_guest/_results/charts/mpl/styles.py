@@ -50,6 +50,13 @@ def is_stand_in(artist: Any) -> bool:
     return isinstance(artist, Line2D) and not np.size(artist.get_xdata())
 
 
+def is_flat(artist: Any) -> bool:
+    """Tell whether an artist is a rectangle that has no area, and no edge to be seen by."""
+    if not isinstance(artist, Rectangle) or (artist.get_width() and artist.get_height()):
+        return False
+    return not _has_edge(artist) or to_rgba(artist.get_edgecolor())[:3] == (1, 1, 1)
+
+
 def has_text(text: Any) -> bool:
     return bool(text.get_visible() and text.get_text().strip() and to_rgba(text.get_color(), text.get_alpha())[3])
 
@@ -65,7 +72,9 @@ def has_line(line: Any) -> bool:
 def style_of(artist: Any) -> Style:
     """Return the style of a line, a patch or a collection. Colours that come from a colour map are left out."""
     if isinstance(artist, Patch):
-        return style_of_patches([artist])
+        edge = artist.get_edgecolor() if _has_edge(artist) else (0, 0, 0, 0)
+        dashes = _dashes(vars(artist)["_unscaled_dash_pattern"])
+        return _patch_style(artist.get_facecolor(), edge, artist.get_hatch() or "", artist.get_linewidth(), dashes)
     if isinstance(artist, Line2D):
         return _line_style(artist)
     if not isinstance(artist, Collection) or isinstance(artist, QuadMesh | TriMesh):
@@ -90,10 +99,21 @@ def style_of(artist: Any) -> Style:
 def style_of_patches(patches: list[Any]) -> Style:
     faces = np.array([patch.get_facecolor() for patch in patches])
     edges = np.array([patch.get_edgecolor() if _has_edge(patch) else (0, 0, 0, 0) for patch in patches])
+    hatches = (patch.get_hatch() or "" for patch in patches)
+    dashes = (_dashes(patch._unscaled_dash_pattern) for patch in patches)
+    return _patches_style(faces, edges, hatches, [patch.get_linewidth() for patch in patches], dashes)
+
+
+@functools.lru_cache(maxsize=256)
+def _patch_style(face: Any, edge: Any, hatch: str, width: float, dashes: str) -> Style:
+    return _patches_style(floats([face]), floats([edge]), [hatch], [width], [dashes])
+
+
+def _patches_style(faces: Any, edges: Any, hatches: Any, widths: Any, dashes: Any) -> Style:
     return _paint(faces, edges) | {
-        "hatch": objects(patch.get_hatch() or "" for patch in patches),
-        "line_width": _flat([patch.get_linewidth() for patch in patches]),
-        "edge_style": objects(_dashes(patch._unscaled_dash_pattern) for patch in patches),
+        "hatch": objects(hatches),
+        "line_width": _flat(widths),
+        "edge_style": objects(dashes),
     }
 
 
@@ -114,6 +134,14 @@ def blends_in(style: Style, axes: Any) -> bool:
 def look_of(style: Style) -> tuple[Any, ...]:
     """Return the look of the first element."""
     return tuple(style[name][0] if name in style else None for name in LOOK)
+
+
+def weight_of(artist: Any) -> tuple[float | None, float | None]:
+    """Return the width of an artist's line and the size of its markers, where it has just one."""
+    if isinstance(artist, Line2D):
+        return artist.get_linewidth(), artist.get_markersize()
+    sizes: Any = artist.get_sizes() if isinstance(artist, PathCollection) else ()
+    return None, sizes[0] if len(sizes) == 1 else None
 
 
 def varying(style: Style) -> dict[str, Column]:

@@ -1,6 +1,7 @@
 """Text that belongs to a series: the values written on its bars, cells and slices, and a label at each point."""
 
 import bisect
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -14,6 +15,9 @@ from firecell_guest._results.charts.mpl.texts import Caption
 _MAX_NEIGHBOURS = 20
 _MAX_POINTS_FOR_A_CAPTION = 100
 _MAX_SLICES = 1_000
+# As a share of the longest bar.
+_MARGIN = 0.06
+_PARTS = re.compile(r"[\n()]")
 
 
 def without_repeats(captions: list[Caption], marks: list[Mark]) -> list[Caption]:
@@ -23,6 +27,7 @@ def without_repeats(captions: list[Caption], marks: list[Mark]) -> list[Caption]
     placed = [one for one in captions if not one.has_arrow and one.place.keys() == {"x", "y"}]
     index = _Index([one for one in placed if np.isfinite(one.place["x"] + one.place["y"])])
     used: set[Caption] = set()
+    beside: dict[Mark, list[tuple[int, Caption]]] = {}
     for mark in marks if index.captions else ():
         if mark.series.type == "pie" and mark.series.size <= _MAX_SLICES:
             used.update(_on_slices(mark, index))
@@ -33,8 +38,16 @@ def without_repeats(captions: list[Caption], marks: list[Mark]) -> list[Caption]
             spelled = {text for text in texts if any(ticks.spells(text, level) for level in levels)}
             used.update(one for one in index.captions if one.text in spelled)
         elif mark.points is not None and len(mark.points) <= _MAX_POINTS_FOR_A_CAPTION * len(placed):
-            used.update(_at_points(mark, mark.points, index, used))
-    return [one for one in captions if one not in used]
+            beside[mark] = list(_beside_points(mark, mark.points, index))
+    repeats = {mark: {one for point, one in some if _repeats(mark, point, one)} for mark, some in beside.items()}
+    spelling = set().union(*repeats.values())
+    for mark, some in beside.items():
+        # Where the other points have other numbers, a text that is its point's value is so by chance.
+        others = [(point, one) for point, one in some if one not in used and one not in spelling]
+        if others and (labels := _labels(mark, others, [pair for pair in some if pair[1] in repeats[mark]])):
+            mark.series.columns["labels"] = objects(one.text for one in labels)
+            used.update(labels)
+    return [one for one in captions if one not in used and one not in spelling]
 
 
 class _Index:
@@ -59,38 +72,67 @@ def _on_slices(mark: Mark, index: _Index) -> Iterator[Caption]:
             one = index.captions[place]
             if one.slice_label and one.slice_label == labels[order]:
                 np.asarray(labels)[order] = one.text
-            numbers = (share,) if "%" in one.text else (value, 100 * share)
-            if one.text == labels[order] or any(ticks.spells(one.text, number) for number in numbers):
+            parts = [one.text] if one.text == labels[order] else filter(str.strip, _PARTS.split(one.text))
+            if all(part.strip() == str(labels[order]).strip() or _is_of_slice(part, value, share) for part in parts):
                 yield one
 
 
-def _in_cells(mark: Mark, captions: list[Caption]) -> Iterator[Caption]:
+def _is_of_slice(text: str, value: float, share: float) -> bool:
+    return any(ticks.spells(text, number) for number in ((share,) if "%" in text else (value, 100 * share)))
+
+
+def _in_cells(mark: Mark, captions: list[Caption]) -> list[Caption]:
+    """Return the texts that give their cell's value. If other cells have other numbers, they do so by chance."""
     columns, rows = ({at: place for place, at in enumerate(mark.centres[name].tolist())} for name in "xy")
     values = np.asarray(mark.series.columns["values"])
+    repeats, others = [], 0
     for one in captions:
         row, column = rows.get(one.place["y"]), columns.get(one.place["x"])
-        if row is not None and column is not None and ticks.spells(one.text, values[row, column]):
-            yield one
+        if row is not None and column is not None:
+            if ticks.spells(one.text, values[row, column]):
+                repeats.append(one)
+            elif np.isfinite(values[row, column]):
+                others += ticks.number_in(one.text) is not None
+    return [] if others else repeats
 
 
-def _at_points(mark: Mark, points: Floats, index: _Index, used: set[Caption]) -> set[Caption]:
-    series = mark.series
-    across, along = ("y", "x") if series.traits.get("orientation") == "horizontal" else ("x", "y")
-    places, tips = (points[:, "xy".index(name)].tolist() for name in (across, along))
-    values = series.columns["counts" if series.type == "histogram" else "y"]
-    repeats: set[Caption] = set()
-    labels: dict[int, list[Caption]] = defaultdict(list)
-    for point, (place, tip) in enumerate(zip(places, tips, strict=True)):
+def _axes_of(mark: Mark) -> tuple[str, str]:
+    return ("y", "x") if mark.series.traits.get("orientation") == "horizontal" else ("x", "y")
+
+
+def _beside_points(mark: Mark, points: Floats, index: _Index) -> Iterator[tuple[int, Caption]]:
+    """Yield each point with each caption that is above or below it."""
+    across, _ = _axes_of(mark)
+    for point, place in enumerate(points[:, "xy".index(across)].tolist()):
         reach = 1e-12 * abs(place) + (0 if mark.widths is None else mark.widths[point] / 2)
-        # A bar's label is at its tip or in its middle.
-        spots = [tip] if mark.bases is None else [tip, (tip + mark.bases[point]) / 2]
         for one in index.near(across, place, reach):
-            if values.dtype.kind == "f" and ticks.spells(one.text, values[point]):
-                repeats.add(one)
-            elif one not in used and any(abs(one.place[along] - spot) <= 1e-11 * abs(tip) for spot in spots):
-                labels[point].append(one)
-    found = [some[0] for some in labels.values() if len(some) == 1]
-    if len(set(found)) < len(places) or series.type == "histogram" or "labels" in series.columns:
-        return repeats
-    series.columns["labels"] = objects(one.text for one in found)
-    return repeats | set(found)
+            yield point, one
+
+
+def _repeats(mark: Mark, point: int, caption: Caption) -> bool:
+    values = mark.series.columns["counts" if mark.series.type == "histogram" else "y"]
+    # pandas draws a gap as a bar of no length, and labels it so.
+    return values.dtype.kind == "f" and ticks.spells(caption.text, 0 if np.isnan(values[point]) else values[point])
+
+
+def _labels(mark: Mark, others: list[tuple[int, Caption]], repeats: list[tuple[int, Caption]]) -> list[Caption]:
+    """Return a caption for each point, if each has its own. One that repeats its point's value comes last."""
+    if mark.points is None or mark.series.type == "histogram" or "labels" in mark.series.columns:
+        return []
+    _, along = _axes_of(mark)
+    tips = mark.points[:, "xy".index(along)]
+    # A bar's label is in its middle, at its tip or a little past that.
+    is_free = mark.bases is not None and len(tips) > 1 and not mark.series.traits.get("stacked")
+    margin = _MARGIN * np.nanmax(np.abs(tips)) if is_free and not np.any(mark.bases) else 0
+    found: dict[int, list[Caption]] = {}
+    for pairs in (repeats, others):
+        at_point = defaultdict(list)
+        for point, one in pairs:
+            tip, place = tips[point], one.place[along]
+            spots = [tip] if mark.bases is None else [tip, (tip + mark.bases[point]) / 2]
+            is_past = 0 < (place - tip) * (-1 if tip < 0 else 1) <= margin
+            if is_past or any(abs(place - spot) <= 1e-11 * abs(tip) for spot in spots):
+                at_point[point].append(one)
+        found |= at_point
+    labels = [some[0] for _, some in sorted(found.items()) if len(some) == 1]
+    return labels if len(set(labels)) == len(tips) and not set(labels) <= {one for _, one in repeats} else []

@@ -3,11 +3,13 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import pandas as pd
 from matplotlib.collections import FillBetweenPolyCollection, PathCollection
 from matplotlib.colors import is_color_like
 from matplotlib.lines import Line2D
 from matplotlib.patches import Wedge
+from pandas.plotting import _matplotlib
 from pandas.plotting._matplotlib import core, hist  # type: ignore[import-not-found]
 
 from firecell_guest._results.charts.model import floats, names
@@ -25,6 +27,7 @@ def install() -> None:
     watch(core.PiePlot, "_make_plot", "pie", _note_pie)
     watch(core.ScatterPlot, "_make_plot", "scatter", _note_scatter)
     watch(hist.HistPlot, "_make_plot", "histogram", _note_histograms)
+    watch(_matplotlib, "scatter_matrix", "scatter", _note_matrix)
 
 
 def _note_lines(call: PlotCall) -> None:
@@ -82,3 +85,8 @@ def _note_histograms(call: PlotCall) -> None:
     histograms = {origin for origin in map(ORIGINS.get, call.drawn) if isinstance(origin, notes.Histogram)}
     for histogram in histograms:
         histogram.stacked = bool(call.owner.stacked) and len(histograms) > 1 and call.owner.subplots is False
+
+
+def _note_matrix(call: PlotCall) -> None:
+    for axes in call.result[~np.eye(len(call.result), dtype=bool)]:
+        ORIGINS[axes] = notes.Panel(has_hidden_labels=True)
