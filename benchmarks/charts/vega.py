@@ -32,6 +32,9 @@ def faults(spec, chart):
     found = list(title_faults(scene, chart, is_whole))
     drawn = [(place, glyphs) for place, glyphs in scene.plots.items() if glyphs]
     said = [twins for twins in plots if any(_has_marks(axes, scene) or axes.unread for axes in twins)]
+    if len(drawn) > len(said):
+        # A path whose points all lack values draws nothing, so it may be reported or not.
+        drawn = [(place, glyphs) for place, glyphs in drawn if any(one.item.get("defined", True) for one in glyphs)]
     if len(drawn) != len(said):
         if not is_whole:
             raise CannotJudge("its plots cannot be paired with those drawn")

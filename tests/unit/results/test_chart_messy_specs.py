@@ -90,3 +90,24 @@ def test_a_log_scale_that_vega_cannot_draw_is_named(mark, field, is_blank):
     figure = alt.Chart(ROWS, mark=mark).encode(alt.Y(field).scale(type="log").axis(format="$,d"), x="kind")
     (axes,) = chart_of(figure).axes
     assert (axes.unread, axes.y.unit) == (["log scale through zero"] * is_blank, "$")
+
+
+def test_twins_have_the_title_and_scale_of_the_axis_that_they_share():
+    first = BASE.mark_line().encode(alt.X("m", title="Size").scale(type="log"), y="n")
+    twins = alt.layer(first, BASE.mark_point().encode(x="m", y="m")).resolve_scale(y="independent")
+    assert [(axes.x.label, axes.x.scale, axes.y.label) for axes in chart_of(twins).axes] == [
+        ("Size", "log", "n"),
+        ("Size", "log", "m"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("figure", "name"),
+    [
+        (BASE.mark_rect().encode(x="day", y="kind", color="n"), "rect"),
+        (BASE.mark_area().encode(x="count()", y="m", color="kind"), "stacked area"),
+    ],
+)
+def test_marks_that_vega_draws_over_each_other_are_unread(figure, name):
+    (axes,) = chart_of(figure).axes
+    assert (axes.series, axes.unread) == ([], [name])

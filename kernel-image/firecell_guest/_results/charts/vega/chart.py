@@ -87,7 +87,7 @@ class _ChartReader:
             headings = [self._heading(facet, text) for facet, (_, text) in zip(panel.facets, cell, strict=False)]
             first = len(self._plots)
             for layers in panel.twins:
-                plot = self._read_plot(layers, cell)
+                plot = self._read_plot(panel, layers, cell)
                 plot.title, plot.twin_of = ", ".join(headings) or title, first if len(self._plots) > first else None
                 self._plots.append(plot)
             if texts := list(filter(None, (title if headings else None, subtitle))):
@@ -118,13 +118,15 @@ class _ChartReader:
                                 unit.unread = unit.type
                             unit.channels[name] = {**unit.channels[name], **terms}
 
-    def _read_plot(self, layers: list[Unit], cell: Cell) -> Plot:
-        channels = [unit.axis_channels for unit in layers]
-        x, y = (axis_of(name, channels, self._config) for name in "xy")
+    def _read_plot(self, panel: Panel, layers: list[Unit], cell: Cell) -> Plot:
+        channels = {
+            name: [unit.axis_channels for unit in (layers if name in panel.own_axes else panel.units)] for name in "xy"
+        }
+        x, y = (axis_of(name, channels[name], self._config) for name in "xy")
         plot = Plot(None, x, y)
         if any(unit.is_geographic or unit.type == "geoshape" for unit in layers):
             plot.projection, plot.x.label, plot.y.label = "geo", None, None
-        plot.unread.update(f"second {name} axis" for name in "xy" if has_two_sides(name, channels))
+        plot.unread.update(f"second {name} axis" for name in "xy" if has_two_sides(name, channels[name]))
         read: list[Legend] = []
         for unit in sorted(layers, key=lambda unit: unit.type == "text"):
             try:

@@ -53,9 +53,10 @@ def _side(unit: Unit, rows: Rows, name: str, columns: dict[str, Column]) -> list
     if not (channel := unit.channels.get(name)):
         columns[name] = np.array([None])
         return [0] * rows.count
-    if is_measure(channel):
-        raise Unreadable(unit.type)
     ends = next((one for one in (f"{name}2", f"{name}_end") if one in rows.values), None)
+    # A time without a unit has no width, so its rectangle reaches to the edge of the plot.
+    if is_measure(channel) or (unit.type == "rect" and is_time(channel) and not (ends or "timeUnit" in channel)):
+        raise Unreadable(unit.type)
     if ends and not is_time(channel):
         edges = columns[f"{name}_edges"] = edges_of(rows, name, ends)
         columns[name] = round_off((edges[1:] + edges[:-1]) / 2, np.abs(edges).max())

@@ -184,6 +184,9 @@ class Unit:
         is_plain_stack = kind in ("bar", "area") or (self.across in channels and kind in ("line", "text"))
         is_plain_stack |= kind in ("point", "circle", "square") and self.stack == "zero" and self.across in channels
         is_sideways = is_measure(channels.get(self.across)) and channels[self.across].get("stack")
+        # Vega-Lite stacks the aggregate, even if an area points the other way.
+        aggregated = [name for name in "xy" if "aggregate" in channels.get(name, {})]
+        is_plain_stack &= kind != "area" or aggregated != [self.across]
         # A field that is stacked against itself makes one pile of all rows.
         x, y = channels.get("x", {}), channels.get("y", {})
         is_plain_stack &= source_of(x) != source_of(y) or bool(x.get("bin") or y.get("bin"))

@@ -19,6 +19,8 @@ class Panel:
     facets: list[Spec]
     # The data that the facets divide, if nothing else about them affects the values.
     plain_facet_data: Spec | None
+    # Those of `x` and `y` that the twins do not share.
+    own_axes: set[str]
 
     @property
     def units(self) -> list[Unit]:
@@ -77,7 +79,8 @@ class Layout:
                 self.headings.append(title)
                 title, inner = None, _divided(view, inner, facets)
                 view["encoding"] = {**encoding, **facets}
-            self.panels.append(Panel(title, self._twins(view, inner, {}), inner.facets, inner.plain_facet_data))
+            twins = self._twins(view, inner, {})
+            self.panels.append(Panel(title, twins, inner.facets, inner.plain_facet_data, _independent(view)))
         return view
 
     def _twins(self, view: Spec, inherited: _Inherited, shared: Spec) -> list[list[Unit]]:
@@ -166,6 +169,11 @@ def _merged(shared: Spec, own: Spec) -> Spec:
             elif isinstance(child.get("condition"), dict) and "field" in child["condition"]:
                 merged[name] = {**child, "condition": {**parent, **child["condition"]}}
     return {name: channel for name, channel in merged.items() if channel is not None}
+
+
+def _independent(view: Spec) -> set[str]:
+    scales = view.get("resolve", {}).get("scale", {})
+    return {name for name in "xy" if scales.get(name) == "independent"}.union(*map(_independent, view.get("layer", [])))
 
 
 def _title(view: Spec) -> Any:
