@@ -239,7 +239,7 @@ class PlotCheck:
         pixels = self._to_pixels({"x": np.tile(x, len(y)), "y": np.repeat(y, len(x))})
         seen = self._are_in_view(pixels) & np.isfinite(values.ravel())
         painters = [ink.artist for ink in self.inks if getattr(ink.artist, "get_array", lambda: None)() is not None]
-        self._touch(lambda ink: ink.has_cells or ink.artist in painters)
+        self._touch(lambda ink: ink.has_cells or ink.artist in painters or len(ink.outlines) >= seen.sum() > 1)
         # Smaller cells are blended with their neighbours, as are all by some kinds of interpolation.
         is_blended = any(getattr(one, "_interpolation", "auto") not in ("auto", "nearest", "none") for one in painters)
         if painters and seen.any() and not is_blended and values.size * 25 < np.prod(self.axes.bbox.size):

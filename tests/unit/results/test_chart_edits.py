@@ -138,3 +138,29 @@ def test_the_legend_of_a_guide_line_keeps_its_title():
     line = p9.geom_hline(p9.aes(yintercept=5, color='"limit"'))
     plot = plot_of((p9.ggplot(FRUIT) + line + p9.labs(color="Rule")).draw())
     assert ([guide.label for guide in plot.guides], texts_of(plot)) == (["limit"], ["Rule"])
+
+
+@pytest.mark.filterwarnings("ignore:Data has no positive values")
+@pytest.mark.parametrize("plot", [sns.scatterplot, sns.lineplot, sns.stripplot])
+@pytest.mark.parametrize(("lowest", "unread"), [(-5, ["negative values on a log axis"]), (5, [])])
+def test_negative_values_on_a_log_axis_are_not_given_as_zeros(plot, lowest, unread):
+    (axes := new_axes()).set_yscale("log")
+    (read,) = chart_of(plot(x=[1, 2], y=[lowest, 10], ax=axes)).axes
+    assert read.unread == unread
+    assert 0 not in [value for series in read.series for value in series.y]
+
+
+@pytest.mark.parametrize(
+    ("plot", "options", "is_read"),
+    [
+        (sns.barplot, {"width": 1.5}, True),
+        (sns.barplot, {"width": 2.4}, False),
+        (sns.pointplot, {"dodge": 0.8}, True),
+        (sns.pointplot, {"dodge": 1.4}, False),
+    ],
+)
+def test_a_dodge_never_moves_a_value_to_another_category(plot, options, is_read):
+    drawn = plot(x=list("aabb"), y=[1, 2, 3, 4], hue=list("uvuv"), errorbar=None, ax=new_axes(), **options)
+    (read,) = chart_of(drawn).axes
+    expected = [(["a", "b"], [1, 3]), (["a", "b"], [2, 4])] if is_read else []
+    assert ([(series.x, series.y) for series in read.series], bool(read.unread)) == (expected, not is_read)

@@ -39,8 +39,17 @@ _STATISTICS = ("low", "q1", "median", "q3", "high")
 def install(seaborn: ModuleType) -> None:
     plotter = seaborn.categorical._CategoricalPlotter
     watch(plotter, "plot_errorbars", "errorbar", _note_errors)
+    watch(plotter, "plot_bars", "bar", _refuse_wide_dodge)
+    watch(plotter, "plot_points", "line", _refuse_wide_dodge)
     watch(plotter, "plot_violins", "violin", _note_violins)
     watch(plotter, "plot_boxens", "boxen", _note_boxens)
+
+
+def _refuse_wide_dodge(call: PlotCall) -> None:
+    """Mark bars or points as unread if dodging has moved some nearer to another category than to their own."""
+    dodge, count = call.value("dodge"), len(call.owner._hue_map.levels or ())
+    if dodge and count > 1 and (call.value("width", 0) * (1 - 1 / count) >= 1 or (dodge is not True and dodge >= 1)):
+        mark(call.drawn, notes.Unread("dodged marks"))
 
 
 def _note_errors(call: PlotCall) -> None:

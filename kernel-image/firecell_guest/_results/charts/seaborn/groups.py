@@ -85,6 +85,15 @@ def _iterate_groups(iterate: Callable[..., Any], plotter: Any, /, *arguments: An
                 _note_group(plotter, group, call)
             if drawn and plotter in ON_DRAWN:
                 ON_DRAWN[plotter](plotter, group)
+            _refuse_lost_values(plotter, rows, drawn)
+
+
+def _refuse_lost_values(plotter: Any, rows: pd.DataFrame, drawn: list[Any]) -> None:
+    """Mark artists as unread if they are of negative values on a log axis, which seaborn turns into zeros."""
+    for axis in ("x", "y"):
+        is_log = drawn and axis in rows and getattr(drawn[0].axes, f"get_{axis}scale")() == "log"
+        if is_log and (pd.to_numeric(plotter.plot_data[axis], errors="coerce") < 0).any():
+            notes.mark(drawn, notes.Unread("negative values on a log axis"))
 
 
 def _is_categorical(plotter: Any) -> bool:
@@ -157,3 +166,4 @@ def _note_hue(plotter: Any, rows: pd.DataFrame, source_data: notes.SourceData) -
 def _note_scatter(call: PlotCall) -> None:
     for dots in call.of_type(PathCollection)[:1]:
         _note_hue(call.owner, call.owner.comp_data.dropna(), source_data_of(dots))
+        _refuse_lost_values(call.owner, call.owner.comp_data, [dots])
