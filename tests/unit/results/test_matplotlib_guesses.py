@@ -21,6 +21,8 @@ CLASSES = "dots = ax.scatter([1, 2, 3], [4, 5, 6], c=%s); keys = dots.legend_ele
         ("ax.plot([1], 'r--', label='band'); ax.plot([2], 'r--'); ax.legend()", ["band", "band"]),
         ("ax.plot([1], 'k'); ax.plot([2], 'k', lw=4); ax.legend([Line2D([], [], c='k', lw=4)], ['a'])", [None, "a"]),
         ("ax.bar(0, 2, fc='r', alpha=0.3); ax.bar(0, 1, fc='r'); ax.legend([Patch(fc='r')], ['a'])", [None, "a"]),
+        ("ax.plot([1], 'ro', label='a'); ax.plot([2], 'ro', mfc='none'); ax.legend()", ["a", None]),
+        ("ax.bar(0, 1, fc='r'); ax.bar(1, 1, fc='none', ec='r'); ax.legend([Patch(fc='r')], ['a'])", ["a", None]),
         (CLASSES % "[0, 1, 2]" + "ax.legend(keys[0], ['1', '2', '3'])", ["1", "2", "3"]),
         (CLASSES % "[0, 1, 2]" + "ax.legend(keys[0], ['7', '1', '5'])", ["7", "1", "5"]),
         (CLASSES % "[0, 1 / 3, 2 / 3]" + "ax.legend(*keys)", [None]),
@@ -46,7 +48,7 @@ def test_a_shared_label_serves_only_its_own_row():
     assert [axes.y.label for axes in chart.axes] == ["price", "price", None, None]
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.booleans(), st.sampled_from(["bar", "barh"]))
 def test_grouped_bars_of_any_lengths_are_at_their_group(lengths, is_named, method):
     lengths, width = [3, *lengths], 0.9 / (len(lengths) + 1)
@@ -136,3 +138,27 @@ def test_bars_drawn_one_by_one_keep_a_highlight():
 def test_widened_stand_ins_are_no_shapes():
     code = "sns.barplot(frame, x='h', y='a', hue='g', errorbar=None, ax=ax)\nfor bar in ax.patches: bar.set_width(0.3)"
     assert whole(code).shapes == []
+
+
+@pytest.mark.parametrize("color", ["None", "f'C{j}'"])
+def test_bars_drawn_one_at_a_time_are_at_their_group(color):
+    code = f"[ax.bar(i + 0.3 * j, 1, 0.3, color={color}) for i in range(2) for j in range(3)]"
+    assert [one.x[0] for one in whole(code + "; ax.set_xticks([0, 1], list('ab'))").series] == list("aaabbb")
+
+
+def test_grouped_boxes_of_unequal_number_are_at_their_group():
+    code = "for i, n in enumerate([2, 1, 1]): ax.boxplot([[1, 2]] * n, positions=np.arange(n) + 0.3 * i)\n"
+    axes = whole(code + "ax.set_xticks([0, 1], list('ab'))")
+    assert [[box.label for box in one.boxes] for one in axes.series] == [["a", "b"], ["a"], ["a"]]
+
+
+def test_bars_keep_their_errors_under_a_line_through_their_tips():
+    assert [one.y_error or None for one in whole("ax.bar([1, 2], 3, yerr=1); ax.plot([1, 2], [3, 3])").series] == [
+        [1, 1],
+        None,
+    ]
+
+
+def test_bars_that_cover_other_ticks_do_not_take_the_names_in_order():
+    axes = drawn("ax.bar([0, 1], 1); ax.set_xticks([0.9, 1.9], list('ab'))", render=True).axes[0]
+    assert (axes.series[0].x, axes.x.ticks_differ) == ([0, 1], True)

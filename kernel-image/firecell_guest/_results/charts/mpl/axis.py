@@ -12,6 +12,7 @@ from matplotlib.projections.polar import ThetaAxis
 
 from firecell_guest._results.charts.model import Axis, Column, Floats, floats, names, objects, round_off
 from firecell_guest._results.charts.mpl import ticks
+from firecell_guest._results.charts.mpl.dodging import Dodge
 from firecell_guest._results.charts.mpl.styles import shown_text
 
 _MICROSECONDS_PER_DAY = 86_400e6
@@ -106,7 +107,7 @@ class AxisReader:
         moments = np.datetime64(dates.get_epoch(), "us") + durations(positions, positions)
         return pd.DatetimeIndex(moments, tz="UTC").tz_convert(self._units) if self._units else moments
 
-    def places(self, positions: Floats) -> Column:
+    def places(self, positions: Floats, width: float = 0) -> Column:
         """Convert the positions of bars and boxes, which in a group stand beside their category's tick."""
         ticks, spacing = self._named_ticks, self._spacing
         if len(ticks) and len(positions):
@@ -114,16 +115,21 @@ class AxisReader:
             homes = ticks if is_in_step else nearest(ticks, positions)
             # Two that share the nearest tick may be on a number line that is labelled only here and there.
             are_apart = self.categories or len(set(homes)) == len(set(positions))
-            if are_apart and np.abs(positions - homes).max() < (spacing if is_in_step else min(spacing, 1) / 2):
+            # A bar that covers the next tick is not beside its own.
+            reach = max(spacing - width / 2, spacing / 2 + 1e-9) if is_in_step else min(spacing, 1) / 2
+            if are_apart and np.abs(positions - homes).max() < reach:
                 positions = homes
         return self.points(positions if self.is_date else round_off(positions))
 
-    def group_places(self, middles: Floats, extent: float) -> Column | None:
-        """Convert the middles of groups of bars, if each group is at one name or at a whole number."""
-        if self.is_date or self._period or extent > self._spacing * (1 - 1e-6):
+    def group_places(self, centres: Floats, dodge: Dodge | None) -> Column | None:
+        """Convert the positions of a dodged series, if each of its groups is at one name or at a whole number."""
+        if not dodge or self.is_date or self._period or dodge.extent > self._spacing * (1 - 1e-6):
             return None
+        if not (self._names or dodge.is_plain):
+            return None
+        middles = centres - dodge.offset
         homes = nearest(self._named_ticks, middles) if self._names else middles.round() + 0.0
-        reach = min(extent / 2, self._spacing / 2 - 2e-9) if self._names else 0
+        reach = min(dodge.extent / 2, self._spacing / 2 - 2e-9) if self._names else 0
         return self.points(homes) if np.abs(homes - middles).max() < reach + 1e-9 else None
 
     @cached_property

@@ -21,7 +21,7 @@ _SHORTEST_PALETTE = 6
 
 
 class PointIndex:
-    """Marks by their points."""
+    """Marks by their first and last points, by how many they have, and by their last artist."""
 
     def __init__(self) -> None:
         self._marks: dict[Hashable, list[Mark]] = defaultdict(list)
@@ -31,22 +31,23 @@ class PointIndex:
             if mark.points is not None and len(mark.points):
                 self._marks[_key(mark.points)].append(mark)
                 self._marks[len(mark.points)].append(mark)
+                self._marks[mark.pieces[-1]].append(mark)
 
-    def find(self, points: Floats) -> Iterator[Mark]:
-        """Yield the marks that have just these points, apart from gaps, and the latest first."""
+    def find(self, points: Floats, previous: Any = None) -> Iterator[Mark]:
+        """Yield the marks that have just these points, apart from gaps: that of `previous`, and then the latest."""
         key, gap = _key(points), (len(points), None)
-        keys = [len(points)] if key == gap else [key, gap]
+        keys = [previous, len(points)] if key == gap else [previous, key, gap]
         return (mark for one in keys for mark in reversed(self._marks.get(one, ())) if _has_points(mark, points))
 
 
 def _key(points: Floats) -> Hashable:
-    first = points[:1].ravel().tolist()
-    return len(points), tuple(round(one, 6) for one in first) if math.isfinite(sum(first)) else None
+    ends = [*points[:1].ravel().tolist(), *points[-1:].ravel().tolist()]
+    return len(points), tuple(round(one, 6) for one in ends) if math.isfinite(sum(ends)) else None
 
 
-def attach_errors(errors: notes.Errors, marks: PointIndex, label: str | None) -> Mark | None:
-    """Give the errors to the latest series that has just their points and no other name, and return it."""
-    for mark in marks.find(errors.points):
+def attach_errors(errors: notes.Errors, marks: Iterator[Mark], label: str | None) -> Mark | None:
+    """Give the errors to the first of these series that has none yet and no other name, and return it."""
+    for mark in marks:
         is_free = not mark.series.columns.keys() & errors.distances.keys() and label in (None, mark.series.label)
         if is_free and mark.series.type != "histogram":
             # The values of a bar are its `y`, whichever way it points.

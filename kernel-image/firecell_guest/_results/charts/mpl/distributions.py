@@ -20,6 +20,7 @@ from firecell_guest._results.charts.model import (
 )
 from firecell_guest._results.charts.mpl import notes, styles
 from firecell_guest._results.charts.mpl.axis import AxisReader, nearest
+from firecell_guest._results.charts.mpl.dodging import Dodge
 from firecell_guest._results.charts.mpl.geometry import vertices
 from firecell_guest._results.charts.mpl.marks import Mark, MarkReader, measure, unless_redrawn
 from firecell_guest._results.charts.mpl.notes import SourceData
@@ -74,14 +75,19 @@ def pie(wedges: list[Any], labels: list[str | None]) -> Mark:
     return Mark(series, elements=objects(wedges), style=styles.style_of_patches(wedges))
 
 
-def boxes(reader: MarkReader, pieces: list[Any], origin: notes.Boxes, source_data: SourceData) -> Mark:
+def boxes(
+    reader: MarkReader, pieces: list[Any], origin: notes.Boxes, source_data: SourceData, dodge: Dodge | None
+) -> Mark:
     across, along = reader.across_and_along(origin.horizontal)
     count, parts = len(origin.places), dict(zip(origin.parts, pieces, strict=bool(origin.parts)))
     seen = {part for part, piece in zip(origin.parts, pieces, strict=False) if is_shown(piece)}
     places = origin.places
     if parts:
         places = floats([vertices(parts["whiskers", box])[0, int(origin.horizontal)] for box in range(count)])
-    columns = box_columns(_labels(across, places, source_data), origin.numbers, origin.outliers)
+    homes = None if source_data.slots else across.group_places(places, dodge)
+    columns = box_columns(
+        _labels(across, places, source_data) if homes is None else homes, origin.numbers, origin.outliers
+    )
     numbers = {name: floats(columns[name]) for name in BOX_NUMBERS} | origin.extras
     if "mean" in numbers:
         numbers["mean"] = np.where([("means", box) in seen for box in range(count)], numbers["mean"], np.nan)

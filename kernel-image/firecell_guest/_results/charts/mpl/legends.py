@@ -29,8 +29,12 @@ class Entry:
     has_one_color: bool = True
 
     @cached_property
+    def style(self) -> styles.Style:
+        return styles.style_of(self.key)
+
+    @cached_property
     def look(self) -> tuple[Any, ...]:
-        return styles.look_of(styles.style_of(self.key))
+        return styles.look_of(self.style)
 
     @property
     def color(self) -> Any:

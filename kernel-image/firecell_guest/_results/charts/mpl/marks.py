@@ -117,10 +117,10 @@ class MarkReader:
         centres = edges + widths / 2
         if source_data.slots:
             x = across.points(nearest(source_data.slots[1], centres))
-        elif dodge and (homes := across.group_places(centres - dodge.offset, dodge.extent)) is not None:
+        elif (homes := across.group_places(centres, dodge)) is not None:
             x = homes
         else:
-            x = across.places(edges if origin.placed_by_edge else centres)
+            x = across.places(edges) if origin.placed_by_edge else across.places(centres, abs(widths[0]))
         if source_data.x is not None:
             x = across.index_values(source_data.x, x, always_named=True)
         y: Column

@@ -248,9 +248,9 @@ def _is_group(mark: Mark) -> bool:
 
 
 def _appearance(mark: Mark) -> tuple[Any, ...]:
-    """Return the look of a mark, its weight and its kind. Lines and collections each have their own colour cycle."""
+    """Return the look of a mark, in all details, and its kind, since lines have their own cycle of colours."""
     kind = mark.series.type, mark.series.traits.get("shape"), type(mark.pieces[0])
-    return *styles.look_of(mark.style), styles.weight_of(mark.pieces[0]), *kind
+    return *styles.look_of(mark.style), styles.weight_of(mark.pieces[0]), *styles.trim_of(mark.pieces[0]), *kind
 
 
 def _has_one_hue(mark: Mark) -> bool:
@@ -305,4 +305,6 @@ def _fit(mark: Mark, look: _Look, entry: Entry) -> _Score:
     kind = "line" if mark.series.type in _LINE_TYPES or dashes else "marker" if shape else "fill"
     key_kind = "line" if key_dashes else "marker" if key_shape else "fill"
     is_as_wide = kind == key_kind == "line" and styles.weight_of(mark.pieces[0])[0] == styles.weight_of(entry.key)[0]
-    return 1 + 2 * (kind == key_kind) + bool(shape == key_shape), 2 * bool(opacity == key_opacity) + is_as_wide
+    is_as_full = ("edge_color" in mark.style) == ("edge_color" in entry.style)
+    details = 4 * is_as_full + 2 * bool(opacity == key_opacity) + is_as_wide
+    return 1 + 2 * (kind == key_kind) + bool(shape == key_shape), details

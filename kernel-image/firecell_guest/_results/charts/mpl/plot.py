@@ -90,14 +90,17 @@ class PlotReader:
         self.unread_artists: set[Any] = set()
         self.marks: list[Mark] = []
         self.captions: list[Caption] = []
+        self._previous: dict[Any, Any] = {}
         self._by_points = combining.PointIndex()
         containers = [bars for bars in axes.containers if isinstance(bars, BarContainer) and len(bars)]
         self._containers = {bar: bars for bars in containers for bar in bars}
-        self._dodges = {} if axes.name == "3d" else find_dodges(containers)
+        boxes = dict.fromkeys(one for one in map(ORIGINS.get, axes.lines) if isinstance(one, notes.Boxes))
+        self._dodges = {} if axes.name == "3d" else find_dodges(containers, boxes)
 
     def read_marks(self, artists: list[Any]) -> None:
         # Until its limits are settled, a plot's data coordinates are those of its frame.
         self._axes._unstale_viewLim()
+        self._previous = dict(zip(artists[1:], artists, strict=False))
         for pieces in self._groups(artists):
             with self._naming_failure(pieces):
                 marks = self._read_group(pieces)
@@ -175,9 +178,11 @@ class PlotReader:
             self.unread.add("errorbar colours")
         if _call_of(origin) == "stem" and self._axes.name != "3d" and self._stems_have_heads(pieces[0]):
             return []
-        if isinstance(origin, notes.Errors) and (host := combining.attach_errors(origin, self._by_points, label)):
-            host.pieces = host.pieces + (pieces if label else [])
-            return []
+        if isinstance(origin, notes.Errors):
+            hosts = self._by_points.find(origin.points, self._previous.get(pieces[0]))
+            if host := combining.attach_errors(origin, hosts, label):
+                host.pieces = host.pieces + (pieces if label else [])
+                return []
         if self._axes.name == "3d" and not isinstance(pieces[0], Text):
             marks = read_in_space(self._reader, pieces, origin)
         else:
@@ -238,7 +243,7 @@ class PlotReader:
         if isinstance(origin, notes.Histogram):
             return distributions.histogram(reader, pieces, origin, source_data)
         if isinstance(origin, notes.Boxes):
-            return distributions.boxes(reader, pieces, origin, source_data)
+            return distributions.boxes(reader, pieces, origin, source_data, self._dodges.get(id(origin)))
         if isinstance(origin, notes.Violins):
             return distributions.violins(reader, pieces, origin, source_data)
         if isinstance(origin, notes.Fill):

@@ -144,6 +144,13 @@ def weight_of(artist: Any) -> tuple[float | None, float | None]:
     return None, sizes[0] if len(sizes) == 1 else None
 
 
+def trim_of(artist: Any) -> tuple[Any, ...]:
+    """Return the colours that tell filled, hollow and outlined elements apart."""
+    if isinstance(artist, Line2D):
+        return to_rgba(artist.get_markerfacecolor()), to_rgba(artist.get_markeredgecolor())
+    return tuple(style_of(artist).get("edge_color", ())[:1])
+
+
 def varying(style: Style) -> dict[str, Column]:
     """Return a column for each property that is not the same throughout."""
     columns: dict[str, Column] = {}

@@ -124,6 +124,9 @@ def _labels(mark: Mark, others: list[tuple[int, Caption]], repeats: list[tuple[i
     # A bar's label is in its middle, at its tip or a little past that.
     is_free = mark.bases is not None and len(tips) > 1 and not mark.series.traits.get("stacked")
     margin = _MARGIN * np.nanmax(np.abs(tips)) if is_free and not np.any(mark.bases) else 0
+    # Where points have their value and another text too, the values are a set of their own.
+    if not {point for point, _ in repeats}.isdisjoint(point for point, _ in others):
+        repeats = []
     found: dict[int, list[Caption]] = {}
     for pairs in (repeats, others):
         at_point = defaultdict(list)
