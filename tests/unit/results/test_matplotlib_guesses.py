@@ -162,3 +162,8 @@ def test_bars_keep_their_errors_under_a_line_through_their_tips():
 def test_bars_that_cover_other_ticks_do_not_take_the_names_in_order():
     axes = drawn("ax.bar([0, 1], 1); ax.set_xticks([0.9, 1.9], list('ab'))", render=True).axes[0]
     assert (axes.series[0].x, axes.x.ticks_differ) == ([0, 1], True)
+
+
+def test_bars_on_floating_bars_have_a_base_and_are_not_stacked():
+    axes = whole("ax.barh(0, 3, left=-4); ax.barh(0, 2, left=-1)")
+    assert [(one.base, one.stacked) for one in axes.series] == [([-4], False), ([-1], False)]

@@ -65,14 +65,14 @@ def _has_points(mark: Mark, points: Floats) -> bool:
     return bool(np.allclose(mark.points[~gaps], points[~gaps], rtol=1e-12, atol=1e-12) and not gaps.all())
 
 
-def find_stacks(marks: list[Mark], axes: Any) -> list[Mark]:
+def find_stacks(marks: list[Mark], axes: Any) -> set[Mark]:
     """Mark as stacked the bars that stand on earlier ones. Return those that float.
 
     Bars in the background's colour that only lift others, as in a waterfall chart, are hidden.
     """
     tips: dict[tuple[bool, float], list[tuple[float, Mark]]] = defaultdict(list)
     lifts: set[Mark] = set()
-    floating = []
+    floating: set[Mark] = set()
     for mark in marks:
         if mark.bases is None or mark.points is None or mark.series.type != "bar":
             continue
@@ -84,14 +84,15 @@ def find_stacks(marks: list[Mark], axes: Any) -> list[Mark]:
             for place, base in zip(places, mark.bases.tolist(), strict=True)
             if base and not math.isnan(base)
         ]
-        below = {one for some in supports for one in some}
-        for lift in below & lifts:
+        for lift in {one for some in supports for one in some} & lifts:
             lift.shown = np.zeros(lift.series.size, dtype=bool)
-        if not all(set(some) - lifts for some in supports):
-            floating.append(mark)
+        # A stack starts at zero, so what stands on floating bars floats too.
+        below = [[one for one in some if one not in lifts and one not in floating] for some in supports]
+        if not all(below):
+            floating.add(mark)
             mark.series.traits["stacked"] = False
-        elif supports:
-            for one in {mark, *below}:
+        elif below:
+            for one in {mark, *(some[-1] for some in below)}:
                 one.series.traits["stacked"] = True
         has_errors = "y_error" in mark.series.columns
         if mark.elements is not None and not (supports or has_errors) and styles.blends_in(mark.style, axes):
