@@ -24,7 +24,7 @@ from firecell_guest._wire import WIDGET_MIME
 _SHOWN_ROWS = 20
 _CELL_WIDTH = 40
 _PIPED_WIDTH = 160
-_CHART_CHARS = 1500
+_CHART_CHARS = 700
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _NUMERIC_TYPES = ("integer", "float", "decimal")
 

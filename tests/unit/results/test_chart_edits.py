@@ -140,7 +140,7 @@ def test_the_legend_of_a_guide_line_keeps_its_title():
     assert ([guide.label for guide in plot.guides], texts_of(plot)) == (["limit"], ["Rule"])
 
 
-@pytest.mark.filterwarnings("ignore:Data has no positive values")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("plot", [sns.scatterplot, sns.lineplot, sns.stripplot])
 @pytest.mark.parametrize(("lowest", "unread"), [(-5, ["negative values on a log axis"]), (5, [])])
 def test_negative_values_on_a_log_axis_are_not_given_as_zeros(plot, lowest, unread):

@@ -104,7 +104,11 @@ def test_a_summary_has_no_false_range_or_ranking(one, expected):
         (series("bar", x=list("abc"), y=[1.0, 0.3, 0.1 + 0.2]), "a = 1, b = 0.3, c = 0.3"),
         (series("segments", x=[1], y=[2], x2=[3], y2=[4]), "(x, y, x2, y2) = (1, 2, 3, 4)"),
         (series("histogram", edges=[0, 1, 3], counts=[5, 6]), "0 to 1 = 5, 1 to 3 = 6"),
-        (Series(type="bar", label="0", legend_title="churned", x=["a"], y=[1]), "bar churned = 0: a = 1"),
+        (Series(type="bar", label="0", legend_title="churned", x=["a"], y=[1]), "(legend: churned)\n  bar 0: a = 1"),
+        (
+            series("pie", fractions=[1.0], encodings=[Encoding(channel="text", label=None, values=["all"])]),
+            "; text all",
+        ),
         (
             series("violin", violins=[Violin(label="a", values=[1, 2, 3], widths=[0, 1, 0.5], median=2.5)]),
             "a = median 2.5, outline 1 to 3, widest at 2",
@@ -113,6 +117,11 @@ def test_a_summary_has_no_false_range_or_ranking(one, expected):
 )
 def test_each_kind_of_series_is_listed(one, expected):
     assert expected in chart_text(chart_with(one), 999)
+
+
+def test_series_of_different_legends_each_have_their_title():
+    some = [Series(type="bar", label="1", legend_title=title, x=["a"], y=[2]) for title in ("class", "deck")]
+    assert chart_text(chart_with(*some), 999) == "Chart\n  bar class = 1: a = 2\n  bar deck = 1: a = 2"
 
 
 def test_a_long_series_does_not_cost_a_short_one_its_values():

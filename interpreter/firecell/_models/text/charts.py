@@ -75,20 +75,22 @@ def _reading_order(plots: list[Axes]) -> list[int]:
 
 
 def _axes_lines(axes: Axes) -> Iterator[_Line]:
-    yield _Line(_heading(axes))
+    titles = {series.legend_title for series in axes.series if series.label}
+    legend = titles.pop() if len(titles) == 1 else None
+    yield _Line(_heading(axes, legend))
     # Ahead of the series, so that no cut can make the rest look complete.
     if axes.unread:
         yield _Line(f"  only in the picture: {some_of(items(axes.unread))}")
     for name, axis, ticks in (("x", axes.x, axes.x_ticks), ("y", axes.y, axes.y_ticks)):
         if axis.ticks_differ or ("tick labels" in axes.unread and axis.scale != "datetime"):
             yield from _list_line(f"  {name} ticks", list(map(_tick, ticks)))
-    yield from map(_series_line, axes.series)
+    yield from (_series_line(series, with_title=not legend) for series in axes.series)
     yield from _list_line("  guide lines", list(map(_guide, axes.guides)))
     yield from _list_line("  shapes", list(map(_shape, axes.shapes)), "; ")
     yield from _list_line("  text", list(map(_annotation, axes.annotations)))
 
 
-def _heading(axes: Axes) -> str:
+def _heading(axes: Axes, legend: str | None) -> str:
     word = "On a second axis" if axes.twin_of is not None else "Chart" if axes.inset_of is None else "Inset"
     title = f"{word}: {plain(axes.title)}" if axes.title else word
     names = {"polar": ("x, the angle", "y, the radius"), "geo": ("x, longitude", "y, latitude")}
@@ -97,6 +99,8 @@ def _heading(axes: Axes) -> str:
     parts = [f"{name}: {text}" if text else name for name, text in described.items() if text or len(name) > 1]
     if axes.projection:
         parts.insert(0, plain(axes.projection))
+    if legend:
+        parts.append(f"legend: {plain(legend)}")
     return f"{title} ({'; '.join(parts)})" if parts else title
 
 
@@ -106,8 +110,8 @@ def _axis(axis: Axis) -> str:
     return ", ".join(plain(word) for word in words if word)
 
 
-def _series_line(series: Series) -> _Line:
-    name = f"  {series_name(series)}: "
+def _series_line(series: Series, with_title: bool) -> _Line:
+    name = f"  {series_name(series, with_title)}: "
 
     def whole() -> str | None:
         return (values := listing(series)) and name + values

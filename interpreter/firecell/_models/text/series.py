@@ -14,10 +14,11 @@ _WORDS = {"labels": "label", "values": "value", "widths": "width", "fractions": 
 _UNITS = {"bar": "bars", "pie": "slices", "histogram": "bins", "segments": "segments", "table": "rows"}
 
 
-def series_name(series: Series) -> str:
+def series_name(series: Series, with_title: bool) -> str:
     is_band = series.y2 and series.type == "area"
     kind = "band" if is_band else "step" if series.step and series.type == "line" else series.type
-    label = f"{series.legend_title} = {series.label}" if series.legend_title and series.label else series.label
+    is_titled = with_title and series.legend_title and series.label
+    label = f"{series.legend_title} = {series.label}" if is_titled else series.label
     words = ("stacked" if series.stacked else None, series.orientation == "horizontal" and "horizontal", kind, label)
     return " ".join(plain(word) for word in words if word)
 
@@ -41,9 +42,10 @@ def listing(series: Series) -> str | None:
         return "; ".join([*(_box(box, with_outliers=True) for box in series.boxes), *map(_violin, series.violins)])
     if series.type == "histogram":
         text = ", ".join(map(" = ".join, zip(_sides([], series.edges), items(series.counts), strict=True)))
-        return text + "".join(f"; {name} {', '.join(items(one))}" for name, one in _columns(series).items())
+        return text + _further_lists(series)
     if series.type == "pie":
-        return ", ".join(_slice(series, index) for index in range(len(series.fractions)))
+        slices = ", ".join(_slice(series, index) for index in range(len(series.fractions)))
+        return slices + _further_lists(series, skipped=("label", "value", "share"))
     if _has_pieces(series):
         pieces = f": {_listed_points(series)}" if len(_columns(series)) > 2 else ""
         return f"{_listed_points(_summed(series))} (sums of {len(series.x):,} pieces{pieces})"
@@ -103,6 +105,11 @@ def _columns(series: Series) -> dict[str, Sequence[Any]]:
         if values:
             columns[f"{name} {number}" if name in columns else name] = values
     return columns
+
+
+def _further_lists(series: Series, skipped: Sequence[str] = ()) -> str:
+    lists = ((name, one) for name, one in _columns(series).items() if name not in skipped)
+    return "".join(f"; {name} {', '.join(items(one))}" for name, one in lists)
 
 
 def _has_pieces(series: Series) -> bool:
