@@ -33,7 +33,7 @@ def test_the_tour_shows_its_results_and_saves_its_files(backend, tmp_path):
     assert done.returncode == 0, done.stderr
     assert re.search(r"Gentoo +124 +217\.2 +5076", done.stdout)
     assert "bar male: Adelie = 4043, Chinstrap = 3939, Gentoo = 5485" in done.stdout
-    assert "line Gentoo: 9 points, x 2009-11-09 to 2009-12-01" in done.stdout
+    assert "line Gentoo: (2009-11-09, 2), (2009-11-10, 4)" in done.stdout
     assert [path.read_bytes()[:4] for path in (tmp_path / "firecell-out/pictures").iterdir()] == [b"\x89PNG"] * 3
     assert "Gentoo,124,217.2,5076.0" in (tmp_path / "firecell-out/files/summary.csv").read_text()
 
