@@ -48,6 +48,10 @@ class MachineSpec:
     output_mb: int | None = None
     data: tuple[DatasetVersion, ...] = ()
     image: ImageBuild | None = None
+    # Whether its files are on the host's disk. Otherwise they count as memory.
+    has_disk: bool = False
+    # Whether its code may become root, over a writable layer of the image. Such a machine has a disk.
+    root: bool = False
 
     @property
     def image_name(self) -> str:
