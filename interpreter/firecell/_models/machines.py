@@ -13,6 +13,7 @@ _DEFAULT_PROCESSES = 256
 DEFAULT_OPEN_FILES = 4096
 # Files count as memory, and a full disk must leave room for a kernel to start.
 _KERNEL_RESERVE_MB = 96
+_NOT_LIMITS = ("data", "image", "has_disk", "root")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class MachineSpec:
         return self.image.name if self.image else DEFAULT_IMAGE
 
     def limits(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in ("data", "image")}
+        return {name: value for name, value in asdict(self).items() if name not in _NOT_LIMITS}
 
     def data_folders(self, data_dir: Path) -> dict[str, str]:
         return {version.name: str(version.files(data_dir)) for version in self.data}
