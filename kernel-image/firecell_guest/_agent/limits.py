@@ -101,7 +101,7 @@ class LimitMonitor:
             yield "memory_mb"
         with contextlib.suppress(OSError):
             disk = os.statvfs(HOME)
-            if disk.f_bfree * disk.f_frsize < _FULL_BYTES or (disk.f_files and not disk.f_ffree):
+            if disk.f_bavail * disk.f_frsize < _FULL_BYTES or (disk.f_files and not disk.f_ffree):
                 yield "disk_mb"
         with contextlib.suppress(OSError):
             if _count_threads() >= self._limits.processes + OWN_THREADS:

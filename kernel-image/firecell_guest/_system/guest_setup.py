@@ -11,7 +11,7 @@ from pathlib import Path
 
 from firecell_guest._system import linux
 from firecell_guest._system.user import UID
-from firecell_guest._wire.layout import SCRATCH_FOLDERS, WORK_FOLDERS, WRITABLE_FOLDERS
+from firecell_guest._wire.layout import SCRATCH_FOLDERS, SHARED_MEMORY, WORK_FOLDERS, WRITABLE_FOLDERS
 from firecell_guest._wire.network import HOSTNAME_ADDRESS
 
 # Where a sandbox mounts its storage before it hands out the parts.
@@ -58,11 +58,23 @@ def mount_terminals() -> None:
 
 def mount_storage(disk_mb: int, binds: Iterable[str] = (), limits_inodes: bool = True, flags: int = 0) -> None:
     """Mount the writable folders. One tmpfs serves every writable folder, so one limit covers them all."""
-    global storage
     size = storage_size_options(disk_mb) if limits_inodes else f"size={disk_mb}m"
     # On gVisor a cell could otherwise open the agent's descriptor of it.
     linux.mount("tmpfs", STAGING, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV | flags, f"mode=711,{size}")
-    binds = [path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds]
+    _hand_out_storage([path.removeprefix("/var") if path.startswith("/var/tmp/") else path for path in binds])
+
+
+def use_disk(memory_mb: int) -> None:
+    """Mount the writable folders from the empty disk that is at STAGING. Shared memory stays in memory."""
+    os.chmod(STAGING, 0o711)
+    _hand_out_storage([])
+    # When it is full, there must be room for a kernel to start.
+    options = f"mode=1777,uid={UID},gid={UID},size={memory_mb // 2}m"
+    linux.mount("tmpfs", SHARED_MEMORY, "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, options)
+
+
+def _hand_out_storage(binds: list[str]) -> None:
+    global storage
     for folder in WRITABLE_FOLDERS:
         os.makedirs(STAGING + folder)
         os.chmod(STAGING + folder, 0o1777 if folder in SCRATCH_FOLDERS else 0o755)

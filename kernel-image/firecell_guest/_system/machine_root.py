@@ -14,6 +14,7 @@ from firecell_guest._wire.network import HOSTNAME_ADDRESS
 
 _BOOT_ID = Path("/opt/firecell/boot_id")
 _OWN_ROOT = "/media"
+_FIRST_NAME = "firecell"
 
 
 def enter_own_root() -> None:
@@ -32,20 +33,31 @@ def enter_own_root() -> None:
     os.chdir(working_folder)
 
 
+def complete_writable_root() -> None:
+    """Give a root that is a writable layer over the image what `enter_own_root` gives any other."""
+    _complete_etc("/etc")
+    for folder in WORK_FOLDERS:
+        os.makedirs(folder, exist_ok=True)
+
+
 def _copy_etc(target: str) -> None:
-    """Copy /etc, so that it can take the machine's name, and what a container's runtime would add."""
     # On gVisor even root cannot read another owner's private files.
     with contextlib.suppress(shutil.Error):
         shutil.copytree("/etc", target, symlinks=True)
     for copy in Path(target).rglob("*"):
         owner = Path("/etc", copy.relative_to(target)).lstat()
         os.lchown(copy, owner.st_uid, owner.st_gid)
+    _complete_etc(target)
+
+
+def _complete_etc(target: str) -> None:
+    """Add the machine's name, and what else a container's runtime would."""
     for name, link in ETC_LINKS.items():
         with contextlib.suppress(FileExistsError):
             os.symlink(link, f"{target}/{name}")
     # An image may have made these links to places that cannot be written.
     hosts = Path("/etc/hosts").read_text() if os.path.exists("/etc/hosts") else ""
-    for name, text in hostname_files(socket.gethostname() or "firecell", hosts).items():
+    for name, text in hostname_files(socket.gethostname() or _FIRST_NAME, hosts).items():
         Path(target, name).unlink(missing_ok=True)
         Path(target, name).write_text(text)
 
@@ -58,9 +70,11 @@ def cover_boot_id() -> None:
 
 def rename_machine(hostname: str) -> None:
     """Give a copy of a machine its own hostname and boot id."""
+    own_line = f"{HOSTNAME_ADDRESS} {socket.gethostname() or _FIRST_NAME}"
     socket.sethostname(hostname)
-    # The last line has the old name.
-    hosts = Path("/etc/hosts").read_text().rpartition(f"\n{HOSTNAME_ADDRESS} ")[0]
-    for name, text in hostname_files(hostname, hosts).items():
-        Path("/etc", name).write_text(text)
     _BOOT_ID.write_text(f"{uuid.uuid4()}\n")
+    # A sandbox with root may have edited or removed these files.
+    with contextlib.suppress(OSError, UnicodeError):
+        others = [line for line in Path("/etc/hosts").read_text().splitlines() if line != own_line]
+        for name, text in hostname_files(hostname, "\n".join(others)).items():
+            Path("/etc", name).write_text(text)

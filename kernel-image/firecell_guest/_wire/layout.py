@@ -7,7 +7,8 @@ HOME = "/home/user"
 WORK_FOLDERS = ("/workspace", "/mnt/data")
 # It holds installed packages and the settings that a kernel starts with.
 CACHE = "/var/cache"
-SCRATCH_FOLDERS = ("/tmp", "/dev/shm", CACHE)
+SHARED_MEMORY = "/dev/shm"
+SCRATCH_FOLDERS = ("/tmp", SHARED_MEMORY, CACHE)
 WRITABLE_FOLDERS = (HOME, *WORK_FOLDERS, *SCRATCH_FOLDERS)
 
 # The sandbox's `python`: a read-only virtual environment that lays PREFIX over the image's packages.

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from firecell_guest._agent.files.details import details_of, type_of
 from firecell_guest._agent.tasks import paced, run_paced
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
-from firecell_guest._wire.layout import HOME
+from firecell_guest._wire.layout import HOME, WRITABLE_FOLDERS
 
 MAX_ENTRIES_IN_A_PAGE = 10_000
 
@@ -72,10 +72,10 @@ async def remove_tree(top: str) -> None:
 
 def walk_storage(top: str) -> Iterator[tuple[str, os.stat_result]]:
     """Yield `top` and all that it holds, by absolute paths. It fails at anything outside the sandbox's storage."""
-    storage, own = os.stat(HOME).st_dev, os.lstat(top)
+    storage, own = {os.stat(folder).st_dev for folder in WRITABLE_FOLDERS}, os.lstat(top)
     inside = _walk(top, math.inf) if stat.S_ISDIR(own.st_mode) else ()
     for path, status in itertools.chain([(top, own)], ((f"{top}/{name}", status) for name, status in inside)):
-        if status.st_dev != storage:
+        if status.st_dev not in storage:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
         yield path, status
 

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 
-from firecell_guest._agent.files.folders import regular_size, resolve_parent, walk_storage
+from firecell_guest._agent.files.folders import regular_size, remove_tree, resolve_parent, walk_storage
 from firecell_guest._agent.tasks import paced
 from firecell_guest._system import guest_setup
 from firecell_guest._system.paths import partial_name
@@ -22,7 +22,40 @@ async def move(source: str, destination: str) -> None:
         inside = tuple(f"{folder}/" for folder in WRITABLE_FOLDERS)
         if error.errno != errno.EXDEV or not all(path.startswith(inside) for path in paths):
             raise
-        await _move_across(*paths)
+        is_one_device = len({os.stat(os.path.dirname(path)).st_dev for path in paths}) == 1
+        await (_move_across if is_one_device else _move_by_copying)(*paths)
+
+
+async def _move_by_copying(source: str, destination: str) -> None:
+    """Move between a disk and shared memory."""
+    partial, folders = os.path.join(os.path.dirname(destination), partial_name()), []
+    try:
+        async for path, status in paced(walk_storage(source)):
+            if not os.access(parent := os.path.dirname(path), os.W_OK, effective_ids=True):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES), parent)
+            copy = partial + path.removeprefix(source)
+            if stat.S_ISDIR(status.st_mode):
+                os.mkdir(copy)
+                folders.append((path, copy))
+            elif stat.S_ISLNK(status.st_mode):
+                os.symlink(os.readlink(path), copy)
+            else:
+                _copy(path, copy)
+        for path, copy in folders:
+            shutil.copystat(path, copy)
+        os.rename(partial, destination)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            await _remove(partial)
+        raise OSError(error.errno, error.strerror, source, None, destination) from None
+    await _remove(source)
+
+
+async def _remove(path: str) -> None:
+    if stat.S_ISDIR(os.lstat(path).st_mode):
+        await remove_tree(path)
+    else:
+        os.unlink(path)
 
 
 async def _move_across(source: str, destination: str) -> None:
