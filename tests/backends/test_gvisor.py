@@ -19,6 +19,8 @@ from firecell._backends import guest, host
 from firecell._backends.gvisor.backend import GvisorBackend
 from firecell._backends.gvisor.jail import RunscJail
 from firecell._images import gvisor
+from firecell._images.store import ImageStore
+from firecell._images.workspace import open_workspace
 from firecell._models.machines import MachineSpec
 from support import (
     IMAGE_DATA_DIR,
@@ -281,13 +283,52 @@ def test_the_warm_checkpoints_key_changes_with_all_that_it_depends_on(backend, t
         (runtime / name).touch()
     keys = [key()]
     assert key() == keys[0]
-    for name in ("runsc", "root.erofs"):
+    (runtime / "gvisor-bin").mkdir()
+    for name in ("runsc", "root.erofs", "gvisor-bin/gvisor_sentry"):
         (runtime / name).write_text("another")
         keys.append(key())
     for module, name, value in [(host, "cpu", lambda: {"flags": "new"}), (guest, "code_archive", lambda _: b"new")]:
         monkeypatch.setattr(module, name, value)
         keys.append(key())
     assert len(set(keys)) == len(keys)
+
+
+def test_runscs_helpers_are_installed_and_stay_with_a_sandbox_through_an_upgrade(own_data_dir, tmp_path, monkeypatch):
+    def install(text):
+        (release / "gvisor-bin/helper").write_text(text)
+        old, images = gvisor.find(own_data_dir), ImageStore(own_data_dir)
+        assert not old.has_runsc(gvisor.chosen_runsc())
+        warm = own_data_dir / "snapshots" / GvisorBackend(own_data_dir).cache_key(old)
+        with open_workspace(images, lambda _: contextlib.nullcontext(), print) as workspace:
+            gvisor.make(workspace, own_data_dir, images.find(), old)
+        new = gvisor.find(own_data_dir)
+        assert new.has_runsc(gvisor.chosen_runsc())
+        # runsc itself is the same, so this saves making another.
+        warm.rename(warm.with_name(GvisorBackend(own_data_dir).cache_key(new)))
+
+    def helper_of(machine):
+        helper = machine.jail.root / "gvisor-bin/helper"
+        return helper.read_text(), helper.stat().st_mode & 0o777, helper.parent.stat().st_mode & 0o777
+
+    async def scenario(opened):
+        install("first")
+        machine = await opened.start(SPEC, "old")
+        install("second")
+        (folder := own_data_dir / "saved").mkdir()
+        await opened.save(machine, folder)
+        await machine.kill()
+        restored = await opened.restore(folder, SPEC, "old", is_copy=False)
+        assert helper_of(restored) == ("first", 0o555, 0o755)
+        await restored.kill()
+        (folder / "shared/gvisor-bin/helper").unlink()
+        with pytest.raises(SandboxFailed, match="damaged"):
+            await opened.restore(folder, SPEC, "old", is_copy=False)
+
+    shutil.copytree(own_data_dir / "gvisor", release := tmp_path / "release", copy_function=os.link)
+    (release / "gvisor-bin").mkdir(exist_ok=True)
+    (tmp_path / "runsc").symlink_to(release / "runsc")
+    monkeypatch.setenv("FIRECELL_RUNSC", str(tmp_path / "runsc"))
+    with_backend(own_data_dir, scenario)
 
 
 def test_a_damaged_warm_checkpoint_is_made_again(own_data_dir):

@@ -270,7 +270,12 @@ def test_a_host_that_lost_its_kvm_is_not_moved_to_gvisor_unasked(data_dir, image
 
 @pytest.mark.parametrize(
     ("said", "message"),
-    [("runsc version 0.0~20221219.0", "20240729 or later"), ("something else", "no release"), (None, "cannot run")],
+    [
+        ("runsc version 0.0~20221219.0", "20240729 or later"),
+        ("runsc version release-20260831.0", "needs its helpers in .*/gvisor-bin; unpack all"),
+        ("something else", "no release"),
+        (None, "cannot run"),
+    ],
 )
 def test_an_unfit_runsc_is_refused(data_dir, monkeypatch, said, message):
     monkeypatch.setenv("FIRECELL_RUNSC", str(runsc := data_dir / "runsc"))

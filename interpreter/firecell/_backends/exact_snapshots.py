@@ -27,6 +27,7 @@ _Description = TypeVar("_Description", bound=msgspec.Struct)
 def link_shared(folder: Path, source: Path, names: Iterable[str]) -> None:
     (folder / SHARED).mkdir()
     for name in names:
+        (folder / SHARED / name).parent.mkdir(exist_ok=True)
         (folder / SHARED / name).hardlink_to(source / name)
 
 

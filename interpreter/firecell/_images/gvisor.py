@@ -1,6 +1,7 @@
-"""`gvisor/` in the data directory: runsc, and the default image's root as an EROFS file."""
+"""`gvisor/` in the data directory: runsc with its helpers, and the default image's root as an EROFS file."""
 
 import datetime
+import filecmp
 import os
 import re
 import shutil
@@ -19,7 +20,10 @@ from firecell._util.formats import LaterFormat, decode_versioned
 _FORMAT = 1
 _SETTING = "FIRECELL_RUNSC"
 _FOLDER, _MANIFEST, _RUNSC, _ROOT = "gvisor", "kit.json", "runsc", "root.erofs"
-_OLDEST = 20240729
+_HELPERS = "gvisor-bin"
+_OLDEST, _FIRST_TO_NEED_HELPERS = 20240729, 20260831
+# gVisor is released about weekly, and no earlier release gets a fix.
+_OLD_AFTER = datetime.timedelta(days=180)
 
 
 class _RuntimeManifest(msgspec.Struct):
@@ -43,14 +47,35 @@ class GvisorRuntime(NamedTuple):
         return self._replace(root=image.folder / store.GVISOR_ROOT)
 
     def stamp(self) -> list[tuple[int, int, int]]:
-        """Return a value that changes when either file is replaced or written to."""
-        return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in map(os.stat, (self.runsc, self.root))]
+        """Return a value that changes when any of its files is replaced or written to."""
+        files = (*programs_of(self.runsc).values(), self.root)
+        return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in map(os.stat, files)]
 
     def is_of(self, image: store.Image) -> bool:
         return self.root.samefile(image.folder / store.GVISOR_ROOT)
 
     def has_runsc(self, chosen: Path | None) -> bool:
-        return chosen is None or chosen.read_bytes() == self.runsc.read_bytes()
+        if chosen is None:
+            return True
+        ours, theirs = programs_of(self.runsc), programs_of(chosen)
+        return ours.keys() == theirs.keys() and all(filecmp.cmp(ours[name], theirs[name], False) for name in ours)
+
+    def warning(self) -> str | None:
+        """Say why this release should be replaced, if it should."""
+        version = self.manifest.runsc_version
+        cutoff = datetime.datetime.now(datetime.UTC) - _OLD_AFTER
+        if _day_of(version) >= int(f"{cutoff:%Y%m%d}"):
+            return None
+        return (
+            f"runsc {version} is over {_OLD_AFTER.days} days old, and lacks gVisor's later security fixes. "
+            f"Install a current release, set {_SETTING} to its path, and run `firecell image build`."
+        )
+
+
+def programs_of(runsc: Path) -> dict[str, Path]:
+    """Return runsc and the helpers that it runs, by their paths in a folder. It looks for them beside its real file."""
+    helpers = sorted(file for file in (runsc.resolve().parent / _HELPERS).glob("*") if file.is_file())
+    return {_RUNSC: runsc} | {f"{_HELPERS}/{file.name}": file for file in helpers}
 
 
 def exists(data_dir: Path) -> bool:
@@ -85,13 +110,15 @@ def make(workspace: BuildWorkspace, data_dir: Path, image: store.Image, old: Gvi
     made = workspace.new_folder()
     with workspace.progress("runsc") as on_line:
         source = chosen_runsc() or (old.runsc if old else _fetch_runsc(workspace.new_folder(), on_line))
-        shutil.copyfile(source, made / _RUNSC)
+        manifest = _RuntimeManifest(_FORMAT, _version_of(source), image.manifest.built_at)
+        for name, program in (programs := programs_of(source)).items():
+            (made / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(program, made / name)
     (made / _ROOT).hardlink_to(image.folder / store.GVISOR_ROOT)
-    (made / _RUNSC).chmod(0o555)
-    manifest = _RuntimeManifest(_FORMAT, _version_of(made / _RUNSC), image.manifest.built_at)
     (made / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
     store.seal(made)
-    (made / _RUNSC).chmod(0o555)
+    for name in programs:
+        (made / name).chmod(0o555)
     workspace.images.discard(data_dir / _FOLDER, replacement=made)
 
 
@@ -106,12 +133,22 @@ def _fetch_runsc(folder: Path, on_line: Callable[[str], None]) -> Path:
 
 
 def _version_of(runsc: Path) -> str:
+    """Return the version of a runsc. Raises BackendUnavailable if it is too old, or lacks its helpers."""
     try:
         output = subprocess.run([runsc, "--version"], capture_output=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
         raise BackendUnavailable(f"cannot run {runsc}: {error}; set {_SETTING} to the path of a runsc") from None
-    found = re.match(r"runsc version (\S*?(\d{8})\S*)", output.decode(errors="replace"))
-    if not found or int(found[2]) < _OLDEST:
+    found = re.match(r"runsc version (\S*\d{8}\S*)", output.decode(errors="replace"))
+    if not found or _day_of(found[1]) < _OLDEST:
         shown = f"runsc {found[1]}" if found else "no release of runsc"
         raise BackendUnavailable(f"{runsc} is {shown}; set {_SETTING} to a runsc of {_OLDEST} or later")
+    if _day_of(found[1]) >= _FIRST_TO_NEED_HELPERS and len(programs_of(runsc)) == 1:
+        remedy = f"unpack all of gVisor's archive into one folder, and set {_SETTING} to the runsc there"
+        raise BackendUnavailable(f"runsc {found[1]} needs its helpers in {runsc.resolve().parent / _HELPERS}; {remedy}")
     return found[1]
+
+
+def _day_of(version: str) -> int:
+    """Return the date in a version, as the number YYYYMMDD."""
+    found = re.search(r"\d{8}", version)
+    return int(found[0]) if found else 0

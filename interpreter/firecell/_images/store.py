@@ -149,7 +149,7 @@ def remove_tree(folder: Path) -> None:
 
 def seal(folder: Path) -> None:
     """Make the files root's and read-only, so that a jail can read but never change them, and sync them."""
-    for file in folder.iterdir():
+    for file in filter(Path.is_file, folder.rglob("*")):
         with file.open("rb") as opened:
             os.fchown(opened.fileno(), 0, 0)
             os.fchmod(opened.fileno(), 0o444)

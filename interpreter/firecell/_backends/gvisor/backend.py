@@ -98,7 +98,7 @@ class GvisorBackend(WarmStartBackend):
         if spec.image:
             runtime = runtime.for_image(images.find(self._images, spec.image, self.name))
         key = key_for(spec.image, self.cache_key(runtime, bool(spec.data)))
-        programs = {runsc.PROGRAM: runtime.runsc, runsc.ROOT: runtime.root}
+        programs = gvisor.programs_of(runtime.runsc) | {runsc.ROOT: runtime.root}
         found = await self._find_or_make(key, spec, functools.partial(self._make_snapshot, key, programs, spec))
         return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
 

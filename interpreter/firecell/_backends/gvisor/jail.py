@@ -86,6 +86,8 @@ class RunscJail(Jail):
         if data is not None:
             (self.root / runsc.DATA_FOLDER).mkdir()
         for name, source in files.items():
+            (folder := (self.root / name).parent).mkdir(exist_ok=True)
+            folder.chmod(0o755)
             (self.root / name).hardlink_to(source)
         os.chown(self.root / runsc.STATE_FOLDER, uid := unprivileged_uid(), uid)
 

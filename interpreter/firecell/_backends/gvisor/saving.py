@@ -8,9 +8,7 @@ from firecell._backends import exact_snapshots
 from firecell._backends.gvisor import runsc
 from firecell._backends.gvisor.machine import GvisorMachine
 from firecell._errors import SandboxFailed
-
-# Only the very runsc that wrote a checkpoint is sure to read it, and the guest has files of the root mapped.
-_SHARED_FILES = (runsc.PROGRAM, runsc.ROOT)
+from firecell._images.gvisor import programs_of
 
 
 class _CheckpointDescription(msgspec.Struct):
@@ -20,7 +18,7 @@ class _CheckpointDescription(msgspec.Struct):
 
 async def save(machine: GvisorMachine, folder: Path) -> None:
     await machine.save(folder)
-    exact_snapshots.link_shared(folder, machine.jail.root, _SHARED_FILES)
+    exact_snapshots.link_shared(folder, machine.jail.root, _shared_in(machine.jail.root))
     exact_snapshots.write_description(folder, _CheckpointDescription(exact_snapshots.FORMAT, _sizes(folder)))
 
 
@@ -29,13 +27,19 @@ def files_to_restore(folder: Path) -> dict[str, Path]:
     with exact_snapshots.reporting_damage():
         if exact_snapshots.read_description(folder, _CheckpointDescription).sizes != _sizes(folder):
             raise SandboxFailed("the snapshot is damaged: its files are not of the size that they had")
-    return checkpoint_in(folder) | exact_snapshots.shared_files(folder, _SHARED_FILES)
+    return checkpoint_in(folder) | exact_snapshots.shared_files(folder, _shared_in(folder / exact_snapshots.SHARED))
 
 
 def checkpoint_in(folder: Path) -> dict[str, Path]:
     return {f"{runsc.CHECKPOINT_FOLDER}/{name}": folder / name for name in runsc.CHECKPOINT_FILES}
 
 
+def _shared_in(folder: Path) -> list[str]:
+    # Only the very programs that wrote a checkpoint are sure to read it, and the guest has files of the root mapped.
+    return [*programs_of(folder / runsc.PROGRAM), runsc.ROOT]
+
+
 def _sizes(folder: Path) -> dict[str, int]:
-    names = [*runsc.CHECKPOINT_FILES, *(f"{exact_snapshots.SHARED}/{name}" for name in _SHARED_FILES)]
+    shared = _shared_in(folder / exact_snapshots.SHARED)
+    names = [*runsc.CHECKPOINT_FILES, *(f"{exact_snapshots.SHARED}/{name}" for name in shared)]
     return {name: (folder / name).stat().st_size for name in names}
