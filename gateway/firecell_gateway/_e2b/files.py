@@ -6,10 +6,9 @@ import posixpath
 from msgspec import Struct
 
 from firecell._errors import DiskFull, InvalidRequest, RequestTooLarge, SandboxPaused
-from firecell._models.contexts import HOME
 from firecell._models.files import metadata_in
+from firecell_gateway._e2b.accounts import Account
 from firecell_gateway._e2b.handlers import sandbox_for_traffic
-from firecell_gateway._e2b.options import check_user
 from firecell_gateway._e2b.uploads import uploads_in
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import Call, Route, open_to
@@ -22,26 +21,19 @@ class _FileQuery(Struct, kw_only=True, forbid_unknown_fields=True):
     signature_expiration: str | None = None
 
 
-def absolute(path: str) -> str:
-    expanded = HOME + path[1:] if f"{path}/".startswith("~/") else path
-    return "/" + posixpath.normpath(posixpath.join(HOME, expanded)).lstrip("/")
-
-
 async def e2b_health(call: Call) -> None:
     if call.view.sandbox(call.path["id"]).is_paused:
         raise SandboxPaused("it is paused")
 
 
 async def e2b_read_file(call: Call) -> None:
-    sandbox = sandbox_for_traffic(call)
-    check_user(call.query.username)
-    async with sandbox.files.read(absolute(call.query.path)) as (size, chunks):
+    account = Account(sandbox_for_traffic(call), call.query.username)
+    async with account.files.read(account.absolute(call.query.path)) as (size, chunks):
         await call.response.send_all("application/octet-stream", chunks, size)
 
 
 async def e2b_write_files(call: Call) -> list[object]:
-    sandbox, written = sandbox_for_traffic(call), list[object]()
-    check_user(call.query.username)
+    account, written = Account(sandbox_for_traffic(call), call.query.username), list[object]()
     metadata = metadata_in(call.response.request.headers.get_all())
     async with contextlib.aclosing(uploads_in(call)) as uploads:
         async for name, chunks in uploads:
@@ -49,9 +41,9 @@ async def e2b_write_files(call: Call) -> list[object]:
                 raise InvalidRequest("with a `path` there is one file; the first was stored, and the others were not")
             if not (target := call.query.path or name):
                 raise InvalidRequest("name the file by the query's `path` or by its part's `filename`")
-            target = absolute(target)
+            target = account.absolute(target)
             try:
-                await sandbox.files.write(target, chunks, metadata=metadata)
+                await account.files.write(target, chunks, metadata=metadata)
             except RequestTooLarge as error:
                 raise DiskFull(str(error)) from None
             entry = {"name": posixpath.basename(target), "type": "file", "path": target}

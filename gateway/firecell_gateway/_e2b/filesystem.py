@@ -11,11 +11,10 @@ from firecell._models.commands import WatchQuery
 from firecell._models.files import MoveRequest, all_entries
 from firecell._models.parsing import build_request
 from firecell._models.paths import path_below, relative_folder
-from firecell._sandbox.sandbox import LiveSandbox
 from firecell._util.tasks import TaskScope
 from firecell_gateway._e2b import rpc
+from firecell_gateway._e2b.accounts import Account
 from firecell_gateway._e2b.entries import entry_at, entry_of, event_of
-from firecell_gateway._e2b.files import absolute
 from firecell_gateway._e2b.options import E2bModel
 from firecell_gateway._e2b.watchers import PolledWatches
 from firecell_gateway._web.handler import Call, Route
@@ -42,8 +41,8 @@ class _Watch(_Path):
     # It lifts a restriction that is never met here, since a sandbox has no such mounts.
     allow_network_mounts: bool = False
 
-    def query(self, sandbox: LiveSandbox) -> WatchQuery:
-        sandbox.files.check_reach(folder := absolute(self.path))
+    def query(self, account: Account) -> WatchQuery:
+        account.files.check_reach(folder := account.absolute(self.path))
         return build_request(WatchQuery, path=folder, recursive=self.recursive)
 
 
@@ -68,55 +67,55 @@ class Filesystem:
             rpc.unary(f"{_SERVICE}/RemoveWatcher", _WatcherId, self.remove_watcher),
         ]
 
-    async def create_watcher(self, sandbox: LiveSandbox, request: _Watch) -> object:
-        return {"watcherId": await self._watchers.add(sandbox, request.query(sandbox), request.include_entry)}
+    async def create_watcher(self, account: Account, request: _Watch) -> object:
+        return {"watcherId": await self._watchers.add(account.sandbox, request.query(account), request.include_entry)}
 
-    async def get_watcher_events(self, sandbox: LiveSandbox, request: _WatcherId) -> object:
-        watcher = self._watchers.get(sandbox, request.watcher_id)
+    async def get_watcher_events(self, account: Account, request: _WatcherId) -> object:
+        watcher = self._watchers.get(account.sandbox, request.watcher_id)
         # Clients expect to hear of what they have just done, and a trip to the agent lets that arrive.
-        await sandbox.files.stat("")
+        await account.files.stat("")
         return {"events": await watcher.take()}
 
-    async def remove_watcher(self, sandbox: LiveSandbox, request: _WatcherId) -> None:
-        self._watchers.remove(sandbox, request.watcher_id)
+    async def remove_watcher(self, account: Account, request: _WatcherId) -> None:
+        self._watchers.remove(account.sandbox, request.watcher_id)
 
 
-async def stat(sandbox: LiveSandbox, request: _Path) -> object:
-    return {"entry": await entry_at(sandbox, absolute(request.path))}
+async def stat(account: Account, request: _Path) -> object:
+    return {"entry": await entry_at(account.sandbox, account.absolute(request.path))}
 
 
-async def make_dir(sandbox: LiveSandbox, request: _Path) -> object:
-    path = absolute(request.path)
+async def make_dir(account: Account, request: _Path) -> object:
+    path = account.absolute(request.path)
     with contextlib.suppress(FileNotFound):
-        if (await entry_at(sandbox, path))["type"] == "FILE_TYPE_DIRECTORY":
+        if (await entry_at(account.sandbox, path))["type"] == "FILE_TYPE_DIRECTORY":
             raise FileExists(f"the folder {path!r} exists")
         raise InvalidRequest(f"path {path!r} exists, and is no folder")
-    await sandbox.files.make_folder(path)
-    return {"entry": await entry_at(sandbox, path)}
+    await account.files.make_folder(path)
+    return {"entry": await entry_at(account.sandbox, path)}
 
 
-async def move(sandbox: LiveSandbox, request: _Move) -> object:
-    path = absolute(request.destination)
-    await sandbox.files.move(MoveRequest(source=absolute(request.source), destination=path, overwrite=True))
-    return {"entry": await entry_at(sandbox, path)}
+async def move(account: Account, request: _Move) -> object:
+    path = account.absolute(request.destination)
+    await account.files.move(MoveRequest(source=account.absolute(request.source), destination=path, overwrite=True))
+    return {"entry": await entry_at(account.sandbox, path)}
 
 
-async def list_dir(sandbox: LiveSandbox, request: _List) -> object:
-    folder = relative_folder(path := absolute(request.path))
-    found = await all_entries(sandbox.files.list, folder, recursive=False, depth=request.depth or 1, details=True)
+async def list_dir(account: Account, request: _List) -> object:
+    folder = relative_folder(path := account.absolute(request.path))
+    found = await all_entries(account.files.list, folder, recursive=False, depth=request.depth or 1, details=True)
     return {"entries": [entry_of(posixpath.join(path, path_below(folder, info.path)), info) for info in found]}
 
 
-async def remove(sandbox: LiveSandbox, request: _Path) -> None:
+async def remove(account: Account, request: _Path) -> None:
     with contextlib.suppress(FileNotFound):
-        await sandbox.files.delete(absolute(request.path), recursive=True)
+        await account.files.delete(account.absolute(request.path), recursive=True)
 
 
-async def watch_dir(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+async def watch_dir(account: Account, call: Call) -> rpc.Replies:
     request = await rpc.only_message(call, _Watch)
-    async with sandbox.commands.watch(query := request.query(sandbox)) as events:
+    async with account.sandbox.commands.watch(query := request.query(account)) as events:
         yield {"start": {}}
         async for event in events:
-            yield {"filesystem": await event_of(sandbox, query.path, event, request.include_entry)}
-    if sandbox.is_paused:
+            yield {"filesystem": await event_of(account.sandbox, query.path, event, request.include_entry)}
+    if account.sandbox.is_paused:
         raise rpc.Aborted("the sandbox was paused")

@@ -22,12 +22,6 @@ def refuse_if(is_asked: object, option: str, remedy: str) -> None:
         raise InvalidRequest(f"firecell does not support {option}: {remedy}")
 
 
-def check_user(name: str | None) -> None:
-    refuse_if(
-        name not in (None, "", "user"), f"the user {(name or '')[:100]!r}", "a sandbox has only `user`, and no root"
-    )
-
-
 class PagedQuery(E2bModel):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     next_token: str = ""

@@ -22,7 +22,7 @@ from firecell._models.commands import (
 from firecell._models.parsing import build_request
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import rpc
-from firecell_gateway._e2b.files import absolute
+from firecell_gateway._e2b.accounts import Account
 from firecell_gateway._e2b.options import E2bModel
 from firecell_gateway._web.handler import Call, Route
 
@@ -105,20 +105,21 @@ class _Update(_Selected):
 
 
 def routes(config: Config) -> list[Route]:
-    async def start(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+    async def start(account: Account, call: Call) -> rpc.Replies:
         asked, timeout_s = await rpc.only_message(call, _Start), rpc.timeout_s(call)
         request = build_request(
             CommandRequest,
             command=asked.process.argv(),
             env=asked.process.envs,
-            cwd=absolute(asked.process.cwd) if asked.process.cwd else None,
+            cwd=account.absolute(asked.process.cwd or "") if asked.process.cwd or account.name == "root" else None,
+            user=account.name,
             stdin=asked.stdin,
             terminal=asked.pty and asked.pty.terminal(),
             tag=asked.tag,
             timeout=timeout_s and min(timeout_s, config.limits.max.timeout or _LONGEST_TIMEOUT_S),
             background=True,
         )
-        info, events = await sandbox.commands.stream(request)
+        info, events = await account.sandbox.commands.stream(request)
         async with contextlib.aclosing(events):
             async for reply in _replies(info, events):
                 yield reply
@@ -135,45 +136,49 @@ def routes(config: Config) -> list[Route]:
     ]
 
 
-async def follow(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
-    info, events = await sandbox.commands.follow(await _id_of(sandbox, await rpc.only_message(call, _Selected)))
+async def follow(account: Account, call: Call) -> rpc.Replies:
+    info, events = await account.sandbox.commands.follow(
+        await _id_of(account.sandbox, await rpc.only_message(call, _Selected))
+    )
     async with contextlib.aclosing(events):
         async for reply in _replies(info, events):
             yield reply
 
 
-async def stream_input(sandbox: LiveSandbox, call: Call) -> rpc.Replies:
+async def stream_input(account: Account, call: Call) -> rpc.Replies:
     command_id = None
     async for message in rpc.messages(call, _StreamedInput):
         if message.start:
-            command_id = await _id_of(sandbox, message.start)
+            command_id = await _id_of(account.sandbox, message.start)
         elif message.data:
             if command_id is None:
                 raise InvalidRequest("a stream of input begins with `start`")
-            await sandbox.commands.write(command_id, message.data.input.stdin or message.data.input.pty)
+            await account.sandbox.commands.write(command_id, message.data.input.stdin or message.data.input.pty)
     yield {}
 
 
-async def list_processes(sandbox: LiveSandbox, _: _Nothing) -> object:
-    return {"processes": [_describe(info) for info in await sandbox.commands.list() if info.is_running]}
+async def list_processes(account: Account, _: _Nothing) -> object:
+    return {"processes": [_describe(info) for info in await account.sandbox.commands.list() if info.is_running]}
 
 
-async def send_input(sandbox: LiveSandbox, request: _SendInput) -> None:
-    await sandbox.commands.write(await _id_of(sandbox, request), request.input.stdin or request.input.pty)
+async def send_input(account: Account, request: _SendInput) -> None:
+    await account.sandbox.commands.write(
+        await _id_of(account.sandbox, request), request.input.stdin or request.input.pty
+    )
 
 
-async def send_signal(sandbox: LiveSandbox, request: _Signal) -> None:
-    await sandbox.commands.send_signal(await _id_of(sandbox, request), _SIGNALS[request.signal])
+async def send_signal(account: Account, request: _Signal) -> None:
+    await account.sandbox.commands.send_signal(await _id_of(account.sandbox, request), _SIGNALS[request.signal])
 
 
-async def close_stdin(sandbox: LiveSandbox, request: _Selected) -> None:
-    await sandbox.commands.write(await _id_of(sandbox, request), b"", close=True)
+async def close_stdin(account: Account, request: _Selected) -> None:
+    await account.sandbox.commands.write(await _id_of(account.sandbox, request), b"", close=True)
 
 
-async def resize(sandbox: LiveSandbox, request: _Update) -> None:
-    command_id = await _id_of(sandbox, request)
+async def resize(account: Account, request: _Update) -> None:
+    command_id = await _id_of(account.sandbox, request)
     if request.pty:
-        await sandbox.commands.resize(command_id, request.pty.terminal())
+        await account.sandbox.commands.resize(command_id, request.pty.terminal())
 
 
 async def _id_of(sandbox: LiveSandbox, request: _Selected) -> str:

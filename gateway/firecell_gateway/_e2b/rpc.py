@@ -10,8 +10,8 @@ from firecell._errors import FirecellError, InvalidRequest
 from firecell._models.parsing import parse_request
 from firecell._sandbox.sandbox import LiveSandbox
 from firecell_gateway._e2b import connect
+from firecell_gateway._e2b.accounts import Account
 from firecell_gateway._e2b.handlers import NOT_FOUND, kept_alive, sandbox_for_traffic
-from firecell_gateway._e2b.options import check_user
 from firecell_gateway._web.access import Audience
 from firecell_gateway._web.handler import Call, Route
 
@@ -33,25 +33,24 @@ class Aborted(FirecellError):
     status = 409
 
 
-def unary(path: str, model: type[Model], answer: Callable[[LiveSandbox, Model], Awaitable[object]]) -> Route:
+def unary(path: str, model: type[Model], answer: Callable[[Account, Model], Awaitable[object]]) -> Route:
     async def action(call: Call) -> object:
-        sandbox = sandbox_for_traffic(call)
-        _check_user(call)
+        account = Account(sandbox_for_traffic(call), _user_of(call))
         async with _deadline(call):
-            return await answer(sandbox, call.request) or {}
+            return await answer(account, call.request) or {}
 
     action.__name__ = f"e2b_{answer.__name__}"
     return Route("POST", path, "", action, request=model, audience=Audience.SANDBOX_TOKEN)
 
 
-def stream(path: str, answer: Callable[[LiveSandbox, Call], Replies], keepalive: object = None) -> Route:
+def stream(path: str, answer: Callable[[Account, Call], Replies], keepalive: object = None) -> Route:
     async def action(call: Call) -> None:
         sandbox = sandbox_for_traffic(call)
         call.response.set_header("Content-Type", connect.STREAM_TYPE)
         error = None
         try:
-            _check_user(call)
-            async with _deadline(call), contextlib.aclosing(answer(sandbox, call)) as replies:
+            account = Account(sandbox, _user_of(call))
+            async with _deadline(call), contextlib.aclosing(answer(account, call)) as replies:
                 await _send_all(call, replies, keepalive)
         except FirecellError as failure:
             call.response.problem_code = failure.code
@@ -122,11 +121,11 @@ def _number_in(call: Call, header: str) -> int:
     return int(text)
 
 
-def _check_user(call: Call) -> None:
+def _user_of(call: Call) -> str | None:
     scheme, _, encoded = call.header("Authorization").partition(" ")
     if scheme.lower() == "basic":
         try:
-            name = base64.b64decode(encoded, validate=True).decode().partition(":")[0]
+            return base64.b64decode(encoded, validate=True).decode().partition(":")[0]
         except ValueError:
             raise InvalidRequest("the user in `Authorization` is not UTF-8 in base64") from None
-        check_user(name)
+    return None

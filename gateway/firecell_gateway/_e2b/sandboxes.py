@@ -163,6 +163,7 @@ class SandboxRoutes:
             SandboxRequest,
             **({"checkpoint": snapshot_id} if snapshot_id else {"image": self._image_for(template)}),
             ttl=_ttl(call),
+            root=True if self._config.e2b.root and not snapshot_id else None,
             env=asked.env_vars,
             metadata=asked.metadata,
             limits=limits if asked.has_size else None,

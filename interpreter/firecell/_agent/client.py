@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from firecell._agent.protocol import BASELINE_SERVICES, AgentRequest, Answer, OpenRelay
+from firecell._agent.protocol import BASELINE_SERVICES, AgentRequest, Answer, OpenRelay, RequestAsAccount
 from firecell._agent.streams import Dialable, ReplyError, decode, open_stream
 from firecell._errors import InvalidRequest, SandboxFailed
-from firecell_guest._wire import CHUNK_BYTES, VERSION, Frame, FrameStream, Kind, encode
+from firecell_guest._wire import AS_ROOT, CHUNK_BYTES, VERSION, Frame, FrameStream, Kind, encode
 
 
 class AgentRefused(Exception):
@@ -42,7 +42,7 @@ class AgentClient:
     async def open(self, request: AgentRequest[Answer]) -> tuple[FrameStream, Answer]:
         """Open a stream, which the caller must close, and read its first answer."""
         self._check_served(request)
-        stream, reply = await open_stream(self._machine, **msgspec.to_builtins(request))
+        stream, reply = await open_stream(self._machine, **_fields(request))
         try:
             if reply.error:
                 raise AgentRefused(reply.error)
@@ -74,11 +74,18 @@ class AgentClient:
 
 
 def encode_request(request: AgentRequest[Any]) -> bytes:
-    return encode(Frame(Kind.OPEN, [json.dumps({"version": VERSION, **msgspec.to_builtins(request)}).encode()]))
+    return encode(Frame(Kind.OPEN, [json.dumps({"version": VERSION, **_fields(request)}).encode()]))
 
 
 def unreachable(error: Exception) -> SandboxFailed:
     return SandboxFailed(f"the sandbox cannot be reached: {error!r}")
+
+
+def _fields(request: AgentRequest[Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(request)
+    if isinstance(request, RequestAsAccount) and request.as_root:
+        fields["service"] += AS_ROOT
+    return fields
 
 
 @functools.cache

@@ -87,7 +87,13 @@ class ReportUsage(AgentRequest[UsageReport], tag="usage"):
     pass
 
 
-class FileRequest(AgentRequest[Answer], kw_only=True):
+class RequestAsAccount(AgentRequest[Answer], kw_only=True):
+    """With `as_root` it goes to a service of another name, which only an agent that grants root has."""
+
+    as_root: bool = False
+
+
+class FileRequest(RequestAsAccount[Answer], kw_only=True):
     """With `spares_cache`, a change that would reach the cache of packages through a link is refused."""
 
     path: str = ""
@@ -183,7 +189,7 @@ class RollBack(AgentRequest[RolledBack], tag="roll_back"):
     name: str
 
 
-class StartCommand(AgentRequest[CommandInfo], tag="start_command"):
+class StartCommand(RequestAsAccount[CommandInfo], tag="start_command"):
     """`input` is in base64. `first_credit_s` is how long a full log waits for its first reader."""
 
     described: CommandInfo

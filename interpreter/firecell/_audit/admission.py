@@ -175,6 +175,7 @@ class Admission:
             tenant=entry.tenant,
             metadata=self._stored.metadata,
             env=sorted(self._stored.env),
+            root=self._stored.shape.root,
             caller=entry.caller,
             submission=self._submission,
             execution=execution,

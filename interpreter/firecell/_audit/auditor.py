@@ -18,7 +18,7 @@ from firecell._models.contexts import MAIN_CONTEXT
 from firecell._models.sandboxes import SandboxInfo, SandboxRequest
 from firecell._models.stored import StoredSandbox
 
-_DESCRIPTION = ("backend", "limits", "network", "data", "metadata", "expires_at")
+_DESCRIPTION = ("backend", "limits", "network", "data", "metadata", "expires_at", "root")
 _EMBEDDER = RequestOrigin(caller=OPERATOR, protocol="embedded", request_id="")
 
 

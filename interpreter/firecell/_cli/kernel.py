@@ -42,6 +42,7 @@ def _install(arguments: argparse.Namespace) -> None:
         backend=backend,
         memory_mb=arguments.memory_mb,
         image=arguments.image,
+        root=arguments.root,
         data=arguments.data,
         offers=offers,
         trust_output=arguments.trust_output,

@@ -28,6 +28,7 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.url,
         backend=arguments.backend,
         image=arguments.image,
+        root=arguments.root,
         limits={"memory_mb": arguments.memory_mb},
         data=arguments.data,
         network={"allow": arguments.allow, "upstreams": arguments.upstream},
@@ -39,7 +40,8 @@ def main(arguments: argparse.Namespace) -> int:
     idle_s = arguments.idle or (3600 if arguments.http else 86_400)
     registry = SessionRegistry(new_sandbox, arguments.max_sandboxes or 16, idle_s, arguments.max_chars)
     logging.basicConfig(format="firecell: %(message)s")
-    asyncio.run(_serve(arguments, registry, SandboxAccess(arguments.allow, arguments.upstream, arguments.data or [])))
+    access = SandboxAccess(arguments.allow, arguments.upstream, arguments.data or [], bool(arguments.root))
+    asyncio.run(_serve(arguments, registry, access))
     return 0
 
 

@@ -33,6 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     box = Sandbox(
         backend=arguments.backend,
         image=arguments.image,
+        root=arguments.root,
         data=arguments.data,
         network=network,
     )

@@ -28,7 +28,7 @@ _PREVIEW_CHARS = 60
 
 
 def main(arguments: argparse.Namespace) -> int:
-    starting = (arguments.words, arguments.terminal, arguments.cwd, arguments.env, arguments.timeout)
+    starting = (arguments.words, arguments.terminal, arguments.cwd, arguments.user, arguments.env, arguments.timeout)
     if sum(map(bool, (arguments.list, arguments.attach, any(starting)))) > 1:
         raise InvalidRequest("choose one of --list, --attach and a new command with its options")
     box = Sandbox.connect(arguments.id, arguments.url, ca_file=arguments.ca_file)
@@ -66,6 +66,7 @@ def _start(box: Sandbox, arguments: argparse.Namespace) -> Iterator[CommandEvent
         background=True,
         timeout=arguments.timeout,
         cwd=arguments.cwd,
+        user=arguments.user,
         env=dict(arguments.env),
         stdin=not arguments.no_stdin and _has_input(),
         terminal=terminal_size() if has_terminal else None,

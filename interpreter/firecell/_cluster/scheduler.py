@@ -84,8 +84,9 @@ class NodeScheduler:
     def _requirements(self, manager: Manager, request: SandboxRequest) -> Requirements:
         limits = manager.config.limits
         limits.check(ttl=request.ttl)
+        limits.check_root(request.root)
         if not request.checkpoint:
-            memory_mb = limits.spec_for(request.limits or Limits()).memory_mb
+            memory_mb = limits.spec_for(request.limits or Limits(), root=bool(request.root)).memory_mb
             return Requirements(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
         saved, _ = manager.checkpoints.use(request.checkpoint)
         wanted = requirements_of(manager, limits.spec_for_saved(saved.shape))

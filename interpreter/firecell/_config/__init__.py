@@ -49,6 +49,8 @@ class Config(Section, kw_only=True, frozen=True):
             raise ValueError("two of the `upstreams` have one `name`")
         if len({source.name for source in self.data}) < len(self.data):
             raise ValueError("two of the `data` sources have one `name`")
+        if self.e2b.root and (reason := self.limits.why_no_root()):
+            raise ValueError(f"`e2b.root` is set, but {reason}")
 
     def secret_values(self) -> list[str]:
         """Return the credentials, for masking."""

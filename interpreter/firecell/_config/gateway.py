@@ -22,10 +22,14 @@ class TlsConfig(Section, kw_only=True, frozen=True):
 
 
 class E2bConfig(Section, kw_only=True, frozen=True):
-    """What E2B's clients get. `templates` maps their names to images. `public_ports` lets ports open with no token."""
+    """What E2B's clients get.
+
+    `templates` maps their names to images, `public_ports` lets ports open with no token, and `root` gives them root.
+    """
 
     templates: dict[str, str] = field(default_factory=dict)
     public_ports: bool = False
+    root: bool = False
 
 
 class ClusterConfig(Section, kw_only=True, frozen=True):

@@ -29,6 +29,7 @@ class Ceilings(Defaults, kw_only=True, frozen=True):
 
 class LimitsConfig(Section, kw_only=True, frozen=True):
     require_hard: bool = False
+    allow_root: bool | None = None
     default: Defaults = field(default_factory=Defaults)
     max: Ceilings = field(default_factory=Ceilings)
 
@@ -43,7 +44,16 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
     def check(self, **asked: float | None) -> None:
         self._refuse_excess(asked, "the request's")
 
-    def spec_for(self, asked: Limits) -> MachineSpec:
+    def why_no_root(self) -> str | None:
+        if self.allow_root is None and self.require_hard:
+            return "root makes some limits soft, so the operator's `limits.require_hard` needs `limits.allow_root` too"
+        return "the operator's `limits.allow_root` is false" if self.allow_root is False else None
+
+    def check_root(self, is_wanted: bool | None) -> None:
+        if is_wanted and (reason := self.why_no_root()):
+            raise InvalidRequest(f"a sandbox cannot have `root` here: {reason}")
+
+    def spec_for(self, asked: Limits, root: bool = False) -> MachineSpec:
         """Fill in the defaults. A requested limit above its ceiling is refused, and a default one is lowered."""
         self.check(**asdict(asked))
         chosen = {name: getattr(asked, name) or getattr(self.default, name) for name in Limits.__struct_fields__}
@@ -51,7 +61,7 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
             chosen["memory_mb"] = max(chosen["memory_mb"], 2 * asked.disk_mb)
         # First, because the default size of the disk follows from it.
         chosen["memory_mb"] = _least(MachineSpec.of(Limits(**chosen)).memory_mb, self.max.memory_mb)
-        return self._lowered(MachineSpec.of(Limits(**chosen)))
+        return self._lowered(dataclasses.replace(MachineSpec.of(Limits(**chosen)), root=root, has_disk=root))
 
     def spec_for_saved(self, saved: MachineSpec) -> MachineSpec:
         """Apply the current ceilings to a saved spec.
@@ -59,6 +69,7 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
         The saved state may not fit in less, so a limit above its ceiling is refused, and only what had no limit gets
         one.
         """
+        self.check_root(saved.root)
         self._refuse_excess(saved.limits(), "the saved state's")
         return self._lowered(saved)
 
@@ -83,6 +94,11 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
                 if value and (ceiling := getattr(self.max, bound)) and value > ceiling:
                     return name, value, f"limits.max.{bound}", ceiling
         return None
+
+
+def soft_limits_of(spec: MachineSpec, backends: list[str]) -> list[str]:
+    """Add to a backend's soft limits those that only the guest holds, if its code can become root."""
+    return [*backends, "processes", "open_files"] if spec.root else backends
 
 
 def hard_limits(soft_limits: list[str]) -> list[str]:

@@ -1,8 +1,11 @@
-"""The operator's named images, as a manager offers them: each name's latest build, and a pool for each in use."""
+"""The operator's named images, as a manager offers them: each name's latest build, and a pool for each in use.
+
+Sandboxes with root have pools of their own, for the default image too.
+"""
 
 import dataclasses
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 
 from firecell._errors import BackendUnavailable, InvalidRequest
@@ -19,16 +22,16 @@ class NamedImages:
         self,
         backend: str,
         data_dir: Path | None,
-        pooled_spec: MachineSpec,
+        pooled_specs: Collection[MachineSpec],
         pool_size: int,
         start_spare: Callable[[MachineSpec], Awaitable[LiveSandbox]],
     ) -> None:
         self._backend = backend
         self._data_dir = _data_dir.data_dir(data_dir)
-        self._pooled_spec = pooled_spec
+        self._pooled_specs = pooled_specs
         self._pool_size = pool_size
         self._start_spare = start_spare
-        self._pools: dict[str, tuple[ImageBuild, Pool]] = {}
+        self._pools: dict[MachineSpec, Pool] = {}
         self._closing = TaskScope("closing the pool of an image")
 
     def names(self) -> list[str]:
@@ -47,8 +50,8 @@ class NamedImages:
         if name is None or name == DEFAULT_IMAGE:
             return spec
         build, backends = self._find(name)
-        if name in self._pools and self._pools[name][0] != build:
-            self._drop_pool(name)
+        for outdated in [one for one in self._pools if one.image_name == name and one.image != build]:
+            self._drop_pool(outdated)
         if build is None:
             known = ", ".join([DEFAULT_IMAGE, *self.names()])
             raise InvalidRequest(f"there is no image named {name!r}, only {known}; `firecell image build` makes one")
@@ -58,19 +61,18 @@ class NamedImages:
         return dataclasses.replace(spec, image=build)
 
     def take_spare(self, spec: MachineSpec) -> LiveSandbox | None:
-        build, pool = self._pools.get(spec.image.name, (None, None)) if spec.image else (None, None)
-        return pool.take() if pool is not None and spec == dataclasses.replace(self._pooled_spec, image=build) else None
+        return self._pools[spec].take() if spec in self._pools else None
 
     def keep_spares(self, spec: MachineSpec) -> None:
         """Start a pool for the spec's image. Call it after a start has succeeded, so that a broken image gets none."""
-        is_usual = dataclasses.replace(spec, image=None) == self._pooled_spec
-        if spec.image and is_usual and self._pool_size and spec.image.name not in self._pools:
-            self._pools[spec.image.name] = spec.image, Pool(self._pool_size, lambda: self._start_spare(spec))
+        is_usual = dataclasses.replace(spec, image=None) in self._pooled_specs
+        if (spec.image or spec.root) and is_usual and self._pool_size and spec not in self._pools:
+            self._pools[spec] = Pool(self._pool_size, lambda: self._start_spare(spec))
 
     async def close(self) -> None:
         self._pool_size = 0
-        for name in list(self._pools):
-            self._drop_pool(name)
+        for spec in list(self._pools):
+            self._drop_pool(spec)
         await self._closing.join()
 
     def _find(self, name: str) -> tuple[ImageBuild | None, list[str]]:
@@ -82,5 +84,5 @@ class NamedImages:
             raise BackendUnavailable(f"only root can run the images in {self._data_dir}") from None
         return (ImageBuild(name, image.manifest.build), image.backends()) if image else (None, [])
 
-    def _drop_pool(self, name: str) -> None:
-        self._closing.spawn(self._pools.pop(name)[1].close())
+    def _drop_pool(self, spec: MachineSpec) -> None:
+        self._closing.spawn(self._pools.pop(spec).close())

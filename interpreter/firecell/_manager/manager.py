@@ -49,6 +49,11 @@ from firecell._util.tasks import TaskScope
 
 REMEMBERED_ENDS = 10_000
 
+_WHY_PROCESS_HAS_NO_ROOT = (
+    "the process backend gives no `root`, since its sandboxes share the host's kernel; "
+    "use the gvisor or firecracker backend, or put system packages in an image"
+)
+
 _log = logging.getLogger("firecell")
 
 OnUnclaimed = Callable[[LiveSandbox], None]
@@ -127,7 +132,8 @@ class Manager:
             self.audit,
         )
         self.pool = Pool(pool_size, self._start_spare)
-        self.images = NamedImages(backend.name, data_dir, self._default_spec, pool_size, self._start_spare)
+        pooled_specs = (self._default_spec, config.limits.spec_for(Limits(), root=True))
+        self.images = NamedImages(backend.name, data_dir, pooled_specs, pool_size, self._start_spare)
         self._default_ttl_s = config.limits.default.ttl or default_ttl_s
         self._live: dict[str, LiveSandbox] = {}
         self._by_kernel: dict[str, LiveSandbox] = {}
@@ -265,8 +271,13 @@ class Manager:
             spec = limits.spec_for_saved(self.checkpoints.get(request.checkpoint).shape)
             if request.image not in (None, spec.image_name):
                 raise InvalidRequest(f"the checkpoint has the image {spec.image_name}, and takes no other")
+            if request.root not in (None, spec.root):
+                raise InvalidRequest(f"the checkpoint has {'' if spec.root else 'no '}`root`, and so has each copy")
             return spec
-        spec = limits.spec_for(request.limits) if request.limits else self._default_spec
+        limits.check_root(request.root)
+        if request.root and self.backend.name == "process":
+            raise InvalidRequest(_WHY_PROCESS_HAS_NO_ROOT)
+        spec = limits.spec_for(request.limits or Limits(), root=bool(request.root))
         check_fits_host(self.config, spec.memory_mb)
         return self.images.spec_with_image(spec, request.image)
 

@@ -24,11 +24,12 @@ RequestContext = ServerRequestContext[Any, Any]
 
 
 class SandboxAccess(NamedTuple):
-    """The hosts, upstreams and data sources that the model is told its sandbox can use."""
+    """The hosts, upstreams, data sources and rights that the model is told its sandbox can use."""
 
     hosts: Sequence[str]
     upstreams: Sequence[str]
     data: Sequence[str]
+    root: bool = False
 
     def instructions(self) -> str:
         lines = [
@@ -37,6 +38,7 @@ class SandboxAccess(NamedTuple):
             f"Its network reaches only: {', '.join(self.hosts)}." if self.hosts else "It cannot reach the internet.",
             *(f"The service {name} is at the URL in $FIRECELL_UPSTREAM_{name.upper()}." for name in self.upstreams),
             *(f"Read-only data is in /data/{name}." for name in self.data),
+            *(["`sudo` needs no password."] if self.root else []),
         ]
         return " ".join(lines)
 

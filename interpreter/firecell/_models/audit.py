@@ -89,6 +89,7 @@ class Question(Struct, kw_only=True):
     tenant: str
     metadata: dict[str, str]
     env: Annotated[list[str], Meta(description="The names that the sandbox was created with.")] = []
+    root: Annotated[bool, Meta(description="Any of the sandbox's code can become root.")] = False
     caller: Actor | None
     submission: Submission
     execution: Execution | None = None

@@ -11,6 +11,7 @@ from firecell._models.network import Contact
 # Linux takes no longer argument, and each command's words and variables are kept for the list.
 MAX_COMMAND_BYTES = 120_000
 MAX_INPUT_CHARS = 1_000_000
+NO_ROOT = "this sandbox has no root, which it has only if it is created with `root`"
 
 SignalName = Literal[
     "SIGHUP", "SIGINT", "SIGQUIT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGCONT", "SIGSTOP", "SIGTSTP"
@@ -41,15 +42,12 @@ class CommandRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     terminal: Annotated[TerminalSize | None, Meta(description="Run it on a pseudo-terminal of this size.")] = None
     background: Annotated[bool, Meta(description="Answer once it has started. It has no default timeout.")] = False
     tag: Annotated[str, Meta(max_length=200, description="Any text, by which to find it in the list.")] | None = None
-    user: Annotated[str, Meta(max_length=100, description="Only `user`: no backend gives root.")] | None = None
+    user: Annotated[str, Meta(max_length=100, description="`user`, or `root` if the sandbox has it.")] | None = None
     mask: _Mask = False
 
     def __post_init__(self) -> None:
-        if self.user not in (None, "user"):
-            raise ValueError(
-                f"a command cannot run as {self.user!r}: a sandbox has only the account `user`, and no root. "
-                "Put system packages in its image"
-            )
+        if self.user not in (None, "user", "root"):
+            raise ValueError(f"a command runs as `user` or `root`, and not as {self.user!r}; root can use `sudo -u`")
         texts = [*self.argv(), *(f"{name}={value}" for name, value in (self.env or {}).items())]
         if sum(len(text.encode()) for text in texts) > MAX_COMMAND_BYTES:
             raise ValueError(f"`command` and `env` are over {MAX_COMMAND_BYTES:,} bytes; upload a script instead")
@@ -72,6 +70,7 @@ class CommandInfo(Struct, kw_only=True):
     timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     terminal: TerminalSize | None = None
     mask: bool = False
+    user: Literal["user", "root"] = "user"
 
 
 class CommandResult(Struct, kw_only=True):

@@ -36,6 +36,7 @@ Metadata = Annotated[dict[_MetadataText, _MetadataText], Meta(max_length=64)]
 CheckpointName = Annotated[str, Meta(min_length=1, max_length=200)]
 _Ceilings = Annotated[dict[str, int | float], Meta(description="The most that the operator allows, by limit.")]
 AcceptLoss = Annotated[bool, Meta(description="Go on without what cannot be carried into a copy.")]
+_Root = Annotated[bool, Meta(description="Its code may become root, and write over its image. Not on `process`.")]
 _IdleTime = Annotated[float, Meta(ge=0.1, le=MAX_TTL_S, description="Seconds of idleness after which it pauses.")]
 
 
@@ -62,6 +63,7 @@ class SandboxRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     limits: RequestedLimits | None = None
     network: RequestedNetwork | None = None
     data: SourceNames | None = None
+    root: _Root | None = None
     pause_after: _IdleTime | None = None
     on_expiry: Annotated[OnExpiry, Meta(description="At the end of its `ttl`. `pause_files` keeps no memory.")] = (
         "destroy"
@@ -139,6 +141,7 @@ class SandboxInfo(Struct, kw_only=True):
     losses: list[str] = field(default_factory=list)
     is_frozen: bool = False
     frozen_until: datetime.datetime | None = None
+    root: _Root = False
 
 
 def longest_ttl(sandbox: SandboxInfo, wanted_s: float) -> float:

@@ -29,7 +29,12 @@ class KernelSandbox(NamedTuple):
 async def open_sandbox(settings: KernelspecSettings, token: str | None) -> KernelSandbox:
     limits = {"memory_mb": settings.memory_mb}
     request = build_request(
-        SandboxRequest, image=settings.image, limits=limits, data=settings.data, metadata={"origin": "kernelspec"}
+        SandboxRequest,
+        image=settings.image,
+        limits=limits,
+        data=settings.data,
+        root=settings.root,
+        metadata={"origin": "kernelspec"},
     )
     if settings.url:
         return await _open_remote(settings.url, token or "", settings, request)

@@ -22,6 +22,7 @@ class KernelspecSettings(Struct, kw_only=True):
     memory_mb: int | None = None
     image: str | None = None
     data: list[str] | None = None
+    root: bool | None = None
     offers: list[str] = []
     trust_output: bool = False
 

@@ -61,8 +61,10 @@ _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
 class FileService:
-    def __init__(self, hold: HoldInstance, disk_mb: int, auditor: Auditor) -> None:
+    def __init__(self, hold: HoldInstance, disk_mb: int, auditor: Auditor, as_root: bool = False) -> None:
         self.disk_mb = disk_mb
+        self._as_root = as_root
+        self._by: dict[str, object] = {"user": "root"} if as_root else {}
         self._hold = hold
         self._auditor = auditor
 
@@ -92,13 +94,13 @@ class FileService:
         """
         mode = None if mode is None else mode_of_copy(mode) & ~_UMASK
         request = UploadFile(metadata=checked_metadata(metadata), mode=mode)
-        with self._auditor.recording("upload", path=(path := relative_path(path))) as noted:
+        with self._auditor.recording("upload", path=(path := relative_path(path)), **self._by) as noted:
             await self._send(request, path, _counted(chunks, noted), size)
 
     async def unpack(self, folder: str, chunks: AsyncIterable[bytes], size: int | None = None) -> None:
         """Add the files of a tar archive to a folder."""
         folder = relative_folder(folder)
-        with self._auditor.recording("upload", path=folder, is_archive=True) as noted:
+        with self._auditor.recording("upload", path=folder, is_archive=True, **self._by) as noted:
             await self._send(UnpackArchive(), folder, _counted(chunks, noted), size)
 
     @contextlib.asynccontextmanager
@@ -108,7 +110,7 @@ class FileService:
             # A sparse file can claim any size, and the client would have to hold it.
             if not 0 <= size <= self.disk_mb * 2**20:
                 raise RequestTooLarge(f"{path} has {size:,} bytes, more than the sandbox's {self.disk_mb} MiB of disk")
-            self._auditor.record("download", path=path, bytes=size)
+            self._auditor.record("download", path=path, bytes=size, **self._by)
             yield size, _receive(stream, path, size)
 
     async def list(self, folder: str, query: ListQuery) -> Listing:
@@ -127,7 +129,7 @@ class FileService:
     async def make_folder(self, folder: str, mode: int | None = None) -> None:
         mode = None if mode is None else mode_of_copy(mode, is_folder=True) & ~_UMASK
         await self._call(MakeFolder(mode), folder := relative_folder(folder))
-        self._auditor.record("make_folder", path=folder)
+        self._auditor.record("make_folder", path=folder, **self._by)
 
     async def move(self, request: MoveRequest) -> None:
         source, destination = relative_entry(request.source), relative_entry(request.destination)
@@ -136,11 +138,11 @@ class FileService:
         wired = self._wire(destination, is_change=True)
         if not await self._call(MovePath(wired, request.overwrite), source):
             raise FileExists(f"path {destination!r} exists; set `overwrite` to replace it")
-        self._auditor.record("move", path=source, destination=destination)
+        self._auditor.record("move", path=source, destination=destination, **self._by)
 
     async def delete(self, path: str, recursive: bool = False) -> None:
         path = relative_entry(path) if recursive else relative_path(path)
-        with self._auditor.recording("delete", path=path):
+        with self._auditor.recording("delete", path=path, **self._by):
             await self._call(DeletePath(recursive), path)
 
     def _wire(self, path: str, is_change: bool) -> str:
@@ -180,7 +182,8 @@ class FileService:
     @contextlib.asynccontextmanager
     async def _transfer(self, request: FileRequest[Answer], path: str) -> AsyncIterator[tuple[FrameStream, Answer]]:
         is_change = not isinstance(request, DownloadFile | ListFolder | StatPath)
-        request = replace(request, path=self._wire(path, is_change), spares_cache=self._has_hooks)
+        wired = self._wire(path, is_change)
+        request = replace(request, path=wired, spares_cache=self._has_hooks, as_root=self._as_root)
         async with self._hold(is_change) as instance:
             try:
                 async with _agent_step():

@@ -8,6 +8,7 @@ from typing import Any
 from firecell._accounting.capacity import Load
 from firecell._audit.auditor import Auditor
 from firecell._backends.base import FreezingBackend, Machine
+from firecell._config.limits import soft_limits_of
 from firecell._egress.proxy import EgressProxy
 from firecell._errors import DiskFull, FirecellError, InvalidRequest, SandboxFailed, SandboxPaused, VariablesNotCarried
 from firecell._kernels.context import ContextSet
@@ -334,7 +335,7 @@ class Lifecycle:
                 new = await self.state.unless_ended(snapshots.restore(snapshot, request))
             async with new.closing_on_error():
                 new.check_not_ended()
-                soft_limits = snapshots.backend.soft_limits
+                soft_limits = soft_limits_of(spec, snapshots.backend.soft_limits)
                 changes |= _lacks(new) | losses.to_report(self.stored.value, new.losses)
                 await self.stored.move(new.machine, snapshot_id=None, shape=spec, soft_limits=soft_limits, **changes)
         paused_in, self._snapshot = self._snapshot, None

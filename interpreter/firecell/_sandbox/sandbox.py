@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from firecell._audit.auditor import Auditor
 from firecell._backends.base import Machine
-from firecell._config.limits import hard_limits
+from firecell._config.limits import hard_limits, soft_limits_of
 from firecell._egress.proxy import EgressProxy
 from firecell._errors import DiskFull, FirecellError
 from firecell._execution.effects import Observer
@@ -86,6 +86,7 @@ class LiveSandbox:
         self.executions = ExecutionService(lifecycle, self.contexts, pipeline, self.undo, services)
         self.queries = QueryService(lifecycle, self.contexts, auditor)
         self.files = FileService(lifecycle.awake, stored.shape.disk_mb, auditor)
+        self.roots_files = FileService(lifecycle.awake, stored.shape.disk_mb, auditor, as_root=True)
         self.ports = PortConnector(lifecycle, auditor, services.config)
         self.usage = UsageLog(lifecycle)
         dependencies = CommandDependencies(CommandChannel(lifecycle), auditor, lambda: self.is_running_code)
@@ -155,6 +156,7 @@ class LiveSandbox:
             is_frozen=stored.freeze is not None,
             frozen_until=stored.freeze.until if stored.freeze else None,
             losses=or_named(stored.losses, stored.lost),
+            root=stored.shape.root,
         )
 
     def assign(self, request: SandboxRequest, default_ttl_s: float | None, is_jupyters: bool, tenant: str) -> None:
@@ -174,7 +176,7 @@ class LiveSandbox:
             on_expiry=request.on_expiry,
             auto_resume=request.auto_resume,
             is_jupyters=is_jupyters,
-            soft_limits=self._services.snapshots.backend.soft_limits,
+            soft_limits=soft_limits_of(instance.spec, self._services.snapshots.backend.soft_limits),
             tenant=tenant,
             network=request.network.policy() if request.network else Network(),
         )

@@ -44,9 +44,9 @@ class Contexts:
         self._machine = machine
         self._list_changed_files = files.list_changes
         self._zmq_context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self.commands = CommandService(lambda kept: confine([kept], limits, machine), lambda: limits.processes)
+        self.commands = CommandService(self.confine, lambda: limits.processes)
         self.undo = UndoService(self._relays_by_context, files, self.commands, limits)
-        self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self.commands.sessions)
+        self._processes = ProcessTracker(self._kernel_pids, self._is_running_code, self._command_sessions)
         self._others: dict[str, KernelRelay] = {}
         self._first = first = self._new_relay(self._python_kernel)
         first.kernel = self._python_kernel(first, first_kernel)
@@ -84,15 +84,21 @@ class Contexts:
         else:
             await stream.write_json(Kind.REPLY, {})
 
-    async def wake(self, stream: FrameStream, request: Request) -> None:
-        """Renew a restored machine. A copy and its running kernel come to differ from every other of the snapshot."""
+    async def wake(self, request: Request) -> bool:
+        """Renew a restored machine, and return whether it has a kernel. A copy comes to differ from every other."""
         assert self._machine
         self._machine.renew(request)
         self.egress.reset_all()
         kernel = self._first.living_kernel
         self._limits.update(request, kernel.pid if kernel else None)
         has_kernels = [await relay.wake(request["is_copy"]) for relay in self._relays()]
-        await stream.write_json(Kind.REPLY, {"value": has_kernels[0]})
+        return has_kernels[0]
+
+    def confine(self, kept: int, as_root: bool) -> None:
+        confine([kept], self._limits, self._machine, as_root)
+
+    def _command_sessions(self) -> set[int]:
+        return process_trees.with_sudo(self.commands.sessions())
 
     def _relays(self) -> list[KernelRelay]:
         return [self._first, *self._others.values()]
@@ -153,6 +159,7 @@ class Contexts:
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (child := os.wait4(-1, os.WNOHANG))[0]:
+                process_trees.on_exit(child[0])
                 self.commands.on_exit(child[0], os.waitstatus_to_exitcode(child[1]), child[2])
                 for relay in self._relays():
                     if relay.kernel and child[0] == relay.kernel.pid:

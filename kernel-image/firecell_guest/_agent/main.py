@@ -15,7 +15,9 @@ from firecell_guest._agent.kernels.spawn import KernelProcess, spawn_kernel
 from firecell_guest._agent.limits import ProcessLimits, serve_usage
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._agent.network.ingress import IngressService
-from firecell_guest._agent.services import Service, refuse
+from firecell_guest._agent.root import grant_root
+from firecell_guest._agent.services import Request, Service, refuse
+from firecell_guest._system import user
 from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
 
 
@@ -44,6 +46,12 @@ async def _serve(
     contexts = Contexts(kernel, files, machine, limits, services.keys())
     streams: set[FrameStream] = set()
 
+    async def wake(stream: FrameStream, request: Request) -> None:
+        has_kernel = await contexts.wake(request)
+        if request.get("root") and not user.has_root:
+            grant_root(services, files.services, contexts.confine)
+        await stream.write_json(Kind.REPLY, {"value": has_kernel})
+
     async def hang_up(stream: FrameStream, request: object) -> None:
         """Close every stream, this one last, for a backend that cannot save a machine that has one."""
         for other in streams - {stream}:
@@ -58,7 +66,7 @@ async def _serve(
     services |= {
         "ping": _answer_ping,
         "hang_up": hang_up,
-        "wake": contexts.wake,
+        "wake": wake,
         "relay": contexts.serve_first,
         "context": contexts.serve_context,
         "check_context": contexts.check_context,

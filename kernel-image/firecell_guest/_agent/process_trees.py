@@ -16,6 +16,32 @@ _STOPPING_S, _STOPPING_POLL_S = 2.0, 0.0002
 # Each process's parent and session, by its pid.
 _Processes = dict[int, tuple[int, int]]
 
+# The same for each monitor of `sudo`, which counts as its caller's child although it is the agent's.
+_adopted: _Processes = {}
+
+
+def adopt(monitor: int, caller: int) -> None:
+    _adopted[monitor] = caller, procfs.session_of(caller) or caller
+
+
+def on_exit(pid: int) -> None:
+    _adopted.pop(pid, None)
+
+
+def with_sudo(sessions: set[int]) -> set[int]:
+    """Add to some sessions those that `sudo` has begun from them."""
+    found = set(sessions)
+    for monitor, (_, session) in _adopted.items():
+        if session in found:
+            found.add(monitor)
+    return found
+
+
+def under_sudo(sessions: set[int]) -> set[int]:
+    """Return the processes that `sudo` has started from some sessions, without their monitors."""
+    monitors = with_sudo(sessions) - sessions
+    return _trees(monitors, _all_processes()) - monitors if monitors else set()
+
 
 def kill_trees(*leaders: int) -> None:
     _kill(lambda processes: _trees(leaders, processes))
@@ -119,7 +145,7 @@ def _trees(leaders: Collection[int], processes: _Processes) -> set[int]:
 
 def _all_processes() -> _Processes:
     return {
-        pid: (int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
+        pid: _adopted.get(pid) or (int(fields[procfs.PARENT]), int(fields[procfs.SESSION]))
         for pid in procfs.other_pids()
         if (fields := procfs.stat_fields(pid))
     }

@@ -3,6 +3,7 @@
 It is copied out of this package, so it imports nothing from it.
 """
 
+import atexit
 import os
 import site
 import sys
@@ -53,6 +54,16 @@ def _prepare_pip(prefix: str) -> None:
     for name, value in _PIP_DEFAULTS.items():
         os.environ.setdefault(name, value)
     _repeat_refusals()
+    if os.geteuid() == 0:
+        atexit.register(_give_to_user, prefix)
+
+
+def _give_to_user(prefix: str) -> None:
+    """Give what `sudo pip` has installed to the user, whose own pip must be able to change it."""
+    owner = os.stat(os.path.dirname(prefix))
+    for folder, folders, files in os.walk(prefix):
+        for name in (".", *folders, *files):
+            os.lchown(os.path.join(folder, name), owner.st_uid, owner.st_gid)
 
 
 def _repeat_refusals() -> None:

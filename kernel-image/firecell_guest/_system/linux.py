@@ -31,7 +31,7 @@ PR_CAPBSET_DROP = 24
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
-CAP_SYS_ADMIN = 21
+CAP_DAC_READ_SEARCH, CAP_KILL, CAP_SYS_ADMIN = 2, 5, 21
 
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _MNT_DETACH = 2
@@ -115,6 +115,21 @@ def pivot_root(new_root: str) -> None:
 def set_capabilities(mask: int) -> None:
     """Keep only the capabilities in `mask`, which covers the first 32."""
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0))
+
+
+def use_capabilities(*capabilities: int) -> None:
+    """Make just these effective, of the first 32. All that are permitted stay so."""
+    header, sets = struct.pack("Ii", _CAPABILITY_VERSION_3, 0), ctypes.create_string_buffer(24)
+    _call("capget", header, ctypes.addressof(sets))
+    _, permitted, inheritable, _, *others = struct.unpack("6I", sets.raw)
+    effective = sum(1 << capability for capability in capabilities)
+    _call("capset", header, struct.pack("6I", effective, permitted, inheritable, 0, *others))
+
+
+def execvp(program: str, argv: list[str]) -> None:
+    """Run a program as libc does, which unlike Python hands a script with no `#!` to the shell."""
+    words = (ctypes.c_char_p * (len(argv) + 1))(*map(os.fsencode, argv), None)
+    _call("execvp", program, ctypes.addressof(words))
 
 
 def keep_across_exec(capability: int) -> None:

@@ -11,6 +11,7 @@ CPU_TICKS = slice(11, 15)
 FIRST_TO_GO, BEHIND_FORKS = 1000, 20
 
 _MAX_STAT_BYTES = 2048
+_FLAGS, _PF_KTHREAD = 6, 0x200000
 
 
 def pids(folder: str = "/proc") -> list[int]:
@@ -24,10 +25,11 @@ def other_pids() -> list[int]:
 
 
 def stat_fields(pid: int, folder: str = "/proc") -> list[bytes]:
-    """Return the fields of `stat` that follow the command's name, or none if the process is gone."""
+    """Return the fields of `stat` that follow the command's name, or none if it is gone or is Linux's own."""
     with contextlib.suppress(OSError), open(f"{folder}/{pid}/stat", "rb", buffering=0) as stat:
         # The name, which the process chooses, can hold brackets and spaces.
-        return stat.read(_MAX_STAT_BYTES).rpartition(b")")[2].split()
+        fields = stat.read(_MAX_STAT_BYTES).rpartition(b")")[2].split()
+        return [] if fields[_FLAGS:] and int(fields[_FLAGS]) & _PF_KTHREAD else fields
     return []
 
 

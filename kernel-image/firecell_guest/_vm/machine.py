@@ -45,6 +45,9 @@ class MicroVMGuest:
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
             flags = _MS_REMOUNT | linux.MS_NOSUID | linux.MS_NODEV
             linux.mount(None, HOME, None, flags, guest_setup.storage_size_options(request["disk_mb"]))
+            if request.get("root"):
+                # The agent must see every account's processes, and `ps` should.
+                linux.mount(None, "/proc", None, _MS_REMOUNT | linux.MS_NOSUID | linux.MS_NODEV, "hidepid=off")
             # The copy of a user's machine has them mounted already.
             if request["data"] and not self._has_data:
                 data_drives.mount(request["data"])

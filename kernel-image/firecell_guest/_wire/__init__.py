@@ -14,6 +14,8 @@ QUERY_REQUEST = "firecell_inquiry"
 REPLAY_MARK = "firecell_recall"
 # The header field that marks a Jupyter client's message, and says whose it is.
 ROUTING_ID_KEY = "firecell_ticket"
+# What ends the name of a service that works as root.
+AS_ROOT = "_as_root"
 
 __all__ = [
     "CHUNK_BYTES",

@@ -122,7 +122,8 @@ class MicroVM:
         identity = {"hostname": hostname, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
         drives = zip(spec.data, SPARE_DRIVES, strict=False)
         data = [(version.name, (self.jail.origin / drive).stat().st_size) for version, drive in drives]
-        stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **spec.limits())
+        limits = spec.limits() | {"root": spec.root}
+        stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **limits)
         self._keep_or_close(stream, can_serve_again)
         return decode(reply.value, bool)
 

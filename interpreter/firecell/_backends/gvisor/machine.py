@@ -45,7 +45,7 @@ class GvisorMachine:
             async with asyncio.timeout(_LOAD_S):
                 stream, _ = await ask(await self.dial(), "ping")
             stream.close()
-            limits = spec.limits() if spec else {}
+            limits = spec.limits() | {"root": spec.root} if spec else {}
             stream, reply = await open_stream(self, "wake", hostname=hostname, is_copy=is_copy, **limits)
         except ConnectionError:
             raise MonitorError("the sandbox ended as it started") from None

@@ -55,6 +55,12 @@ def add_image(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--image", metavar="NAME", help="one that `firecell image build` has made (default: default)")
 
 
+def add_root(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--root", action="store_const", const=True, help="give its code sudo and a writable system (not on process)"
+    )
+
+
 def add_data(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--data", action="append", metavar="NAME", help="a data source of the operator's, read-only at /data/NAME"

@@ -1,7 +1,16 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_actions, add_backend, add_data, add_gateway, add_image, count, finish_help
+from firecell._cli.arguments import (
+    add_actions,
+    add_backend,
+    add_data,
+    add_gateway,
+    add_image,
+    add_root,
+    count,
+    finish_help,
+)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_backend(install)
     add("--memory-mb", type=count, metavar="N", help="the memory of each sandbox (default: 2048)")
     add_image(install)
+    add_root(install)
     add_data(install)
     add(
         "--offer",

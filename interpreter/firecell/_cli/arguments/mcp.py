@@ -7,6 +7,7 @@ from firecell._cli.arguments import (
     add_gateway,
     add_image,
     add_network,
+    add_root,
     between,
     count,
     finish_help,
@@ -18,6 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add_gateway(parser, "FIRECELL_URL, or this machine")
     add_backend(parser)
     add_image(parser)
+    add_root(parser)
     add = parser.add_argument
     add("--memory-mb", type=count, metavar="N", help="the memory of each sandbox (default: 2048)")
     add_data(parser)

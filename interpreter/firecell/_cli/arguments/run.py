@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from firecell._cli.arguments import add_backend, add_data, add_image, add_network, finish_help
+from firecell._cli.arguments import add_backend, add_data, add_image, add_network, add_root, finish_help
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--upload", type=Path, action="append", default=[], metavar="PATH", help="a file or folder to put in the home")
     add("--out", type=Path, default="firecell-out", metavar="DIR", help="for pictures and files (default: %(default)s)")
     add_image(parser)
+    add_root(parser)
     add_data(parser)
     add_network(parser)
     add("--timeout", type=float, metavar="SECONDS", help="the limit for each cell (default: 300)")

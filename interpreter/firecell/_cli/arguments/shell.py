@@ -22,6 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--attach", metavar="COMMAND_ID", help="join a command or a terminal that was started before")
     add("--list", action="store_true", help="list the sandbox's commands instead")
     add("--cwd", metavar="DIR", help="default: /home/user")
+    add("-u", "--user", metavar="NAME", help="user, or root if the sandbox has it (default: user)")
     add("-e", "--env", action="append", default=[], type=_variable, metavar="NAME=VALUE", help="a further variable")
     add("--timeout", type=float, metavar="SECONDS", help="kill it after so long (default: never)")
     add_gateway(parser)

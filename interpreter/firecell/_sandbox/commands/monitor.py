@@ -130,12 +130,14 @@ class CommandMonitor:
             is_running=True,
             started_at=datetime.datetime.now(datetime.UTC),
             env=request.env or {},
+            user="root" if request.user == "root" else "user",
             **{name: getattr(request, name) for name in ("command", "cwd", "tag", "timeout", "terminal", "mask")},
         )
         first_bytes = (request.input or "").encode()
         self.stdin_bytes += len(first_bytes)
         terminal = {"TERM": "xterm-256color"} if request.terminal else {}
         start = StartCommand(
+            as_root=info.user == "root",
             described=info,
             argv=request.argv(),
             cwd=request.cwd or "",

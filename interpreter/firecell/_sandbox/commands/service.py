@@ -18,6 +18,7 @@ from firecell._config.limits import LimitsConfig
 from firecell._errors import CapacityExceeded, CommandDenied, FirecellError, InvalidRequest
 from firecell._models.audit import Submission
 from firecell._models.commands import (
+    NO_ROOT,
     CommandInfo,
     CommandRequest,
     CommandResult,
@@ -137,6 +138,8 @@ class CommandService:
     async def _start(self, request: CommandRequest, has_reader: bool) -> tuple[CommandInfo, CommandMonitor]:
         self._limits.check(timeout=request.timeout)
         self._sandbox.lifecycle.state.check_not_ended()
+        if request.user == "root" and not self._sandbox.lifecycle.stored.value.shape.root:
+            raise InvalidRequest(f"a command cannot run as root: {NO_ROOT}")
         self._check_command_limit()
         if not request.background:
             request = replace(request, timeout=self._limits.timeout_for(request.timeout))
@@ -293,6 +296,7 @@ def _submission(command_id: str, asked: CommandRequest | CommandInfo) -> Submiss
     """Describe a command for hooks and the audit trail. Its variables' values may be secret, and are left out."""
     details = {name: getattr(asked, name, None) for name in ("cwd", "timeout", "tag", "background")}
     details["env"] = sorted(asked.env or {})
+    details["user"] = asked.user if asked.user == "root" else None
     return Submission(
         id=command_id,
         kind="terminal" if asked.terminal else "command",

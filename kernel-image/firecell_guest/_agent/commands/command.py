@@ -10,7 +10,7 @@ import signal
 import struct
 import termios
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,13 +19,12 @@ from firecell_guest._agent.commands import leader
 from firecell_guest._agent.commands.log import FULL_CREDIT_S
 from firecell_guest._agent.commands.output import OutputReader
 from firecell_guest._agent.commands.stdin import StdinWriter
+from firecell_guest._agent.root import Confine
 from firecell_guest._agent.tasks import first_readable
 from firecell_guest._system import linux, procfs
+from firecell_guest._wire import AS_ROOT
 from firecell_guest._wire.commands import STDERR, STDOUT
 from firecell_guest._wire.layout import HOME
-
-# Called in the fork, with the one descriptor that it must keep.
-Confine = Callable[[int], None]
 
 _IUTF8 = 0x4000
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
@@ -99,6 +98,10 @@ class CommandProcess:
         for group in groups:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, number)
+        if number == signal.SIGSTOP:
+            # `sudo` passes every other signal on.
+            for pid in process_trees.under_sudo({self.leader, self.pid}):
+                procfs.send_signal(pid, number)
 
     def resize(self, size: dict[str, int]) -> None:
         if self._slave is None:
@@ -170,7 +173,7 @@ def _become_leader(request: dict[str, Any], standard: Sequence[int], report: int
     try:
         for number, descriptor in enumerate(standard):
             os.dup2(descriptor, number)
-        confine(report)
+        confine(report, request["service"].endswith(AS_ROOT))
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
         if request["described"]["terminal"]:

@@ -7,7 +7,8 @@ import shlex
 import signal
 from collections.abc import Callable
 
-from firecell_guest._agent.commands.command import CommandProcess, Confine
+from firecell_guest._agent.commands.command import CommandProcess
+from firecell_guest._agent.root import Confine
 from firecell_guest._agent.services import Request, Service, refusing_on_error
 from firecell_guest._wire import FrameStream, Kind
 from firecell_guest._wire.commands import MAX_LISTED

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from firecell_guest._agent.files.details import details_of, type_of
 from firecell_guest._agent.tasks import paced, run_paced
+from firecell_guest._system import user
 from firecell_guest._system.paths import MAX_PATH_BYTES_IN_A_REPLY, is_partial, to_wire
 from firecell_guest._wire.layout import HOME, WRITABLE_FOLDERS
 
@@ -71,11 +72,11 @@ async def remove_tree(top: str) -> None:
 
 
 def walk_storage(top: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield `top` and all that it holds, by absolute paths. It fails at anything outside the sandbox's storage."""
+    """Yield `top` and all that it holds, by absolute paths. It fails at anything that the sandbox cannot change."""
     storage, own = {os.stat(folder).st_dev for folder in WRITABLE_FOLDERS}, os.lstat(top)
     inside = _walk(top, math.inf) if stat.S_ISDIR(own.st_mode) else ()
     for path, status in itertools.chain([(top, own)], ((f"{top}/{name}", status) for name, status in inside)):
-        if status.st_dev not in storage:
+        if status.st_dev not in storage and not user.has_root:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
         yield path, status
 

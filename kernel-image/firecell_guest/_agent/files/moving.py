@@ -9,7 +9,7 @@ import stat
 
 from firecell_guest._agent.files.folders import regular_size, remove_tree, resolve_parent, walk_storage
 from firecell_guest._agent.tasks import paced
-from firecell_guest._system import guest_setup
+from firecell_guest._system import guest_setup, user
 from firecell_guest._system.paths import partial_name
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
 
@@ -20,14 +20,15 @@ async def move(source: str, destination: str) -> None:
     except OSError as error:
         paths = resolve_parent(source), resolve_parent(destination)
         inside = tuple(f"{folder}/" for folder in WRITABLE_FOLDERS)
-        if error.errno != errno.EXDEV or not all(path.startswith(inside) for path in paths):
+        is_inside = all(path.startswith(inside) for path in paths)
+        if error.errno != errno.EXDEV or not (is_inside or user.has_root):
             raise
-        is_one_device = len({os.stat(os.path.dirname(path)).st_dev for path in paths}) == 1
+        is_one_device = is_inside and len({os.stat(os.path.dirname(path)).st_dev for path in paths}) == 1
         await (_move_across if is_one_device else _move_by_copying)(*paths)
 
 
 async def _move_by_copying(source: str, destination: str) -> None:
-    """Move between a disk and shared memory."""
+    """Move between a disk, shared memory and the layer over the image."""
     partial, folders = os.path.join(os.path.dirname(destination), partial_name()), []
     try:
         async for path, status in paced(walk_storage(source)):

@@ -15,7 +15,8 @@ from firecell_guest._agent.limits import ProcessLimits
 from firecell_guest._agent.machine import VirtualMachine
 from firecell_guest._kernel.app import PORTS, run_kernel
 from firecell_guest._system import linux
-from firecell_guest._system.user import UID
+from firecell_guest._system.root_setup import take_roots_variables
+from firecell_guest._system.user import UID, become_root
 
 _NICENESS = 5
 
@@ -87,8 +88,11 @@ def fork_kernel(
         os._exit(1)
 
 
-def confine(kept: list[int], limits: ProcessLimits, machine: VirtualMachine | None) -> None:
-    """Make this fork of the agent fit for the user's code, be that a kernel or a command."""
+def confine(kept: list[int], limits: ProcessLimits, machine: VirtualMachine | None, as_root: bool = False) -> None:
+    """Make this fork of the agent fit for the user's code, be that a kernel or a command.
+
+    Root gets no seccomp filter: it could have the agent, which has none, make any call for it.
+    """
     # Collecting one of the agent's sockets would close a descriptor number that the kernel has since reused.
     gc.freeze()
     signal.set_wakeup_fd(-1)
@@ -96,12 +100,16 @@ def confine(kept: list[int], limits: ProcessLimits, machine: VirtualMachine | No
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     linux.keep_only_descriptors(kept)
     os.setsid()
-    # In a virtual machine the agent can return to root, and the kernel must not.
-    os.setresuid(UID, UID, UID)
+    if as_root:
+        become_root()
+        take_roots_variables()
+    else:
+        # In a virtual machine the agent can return to root, and the kernel must not.
+        os.setresuid(UID, UID, UID)
     linux.prctl(linux.PR_SET_DUMPABLE, 1)
     # When CPU or memory runs out, the agent must be the last to go without.
     os.nice(_NICENESS)
     Path("/proc/self/oom_score_adj").write_text(str(limits.oom_score))
     limits.apply()
-    if machine:
+    if machine and not as_root:
         machine.confine_kernel()
