@@ -82,7 +82,6 @@ def test_the_manuals_lines_reach_the_server(served):
         ({"Origin": "http://rebound.example.com"}, 403),
         ({"Origin": "null"}, 403),
         ({"Mcp-Session-Id": "0" * 32}, 404),
-        ({"Mcp-Protocol-Version": "2026-07-28"}, 400),
     ],
 )
 def test_a_request_needs_the_token_and_a_known_name(served, gateway, headers, status):
@@ -90,6 +89,15 @@ def test_a_request_needs_the_token_and_a_known_name(served, gateway, headers, st
     headers = {**entry["headers"], "Accept": "application/json, text/event-stream", **headers}
     assert httpx.post(entry["url"], json=HELLO, headers=headers, trust_env=False, timeout=60).status_code == status
     assert count_on(gateway) == 0
+
+
+def test_a_version_without_sessions_gets_the_error_on_which_clients_fall_back(served):
+    _, entry = served
+    headers = {**entry["headers"], "Mcp-Protocol-Version": "2026-07-28"}
+    probe = {"jsonrpc": "2.0", "id": 1, "method": "server/discover", "params": {}}
+    reply = httpx.post(entry["url"], json=probe, headers=headers, trust_env=False, timeout=60)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["code"], "2025-11-25" in error["data"]["supported"]) == (400, -32600, True)
 
 
 def test_each_session_has_its_own_sandbox_within_a_bound(served, gateway):

@@ -65,11 +65,12 @@ class McpApplication:
             return PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})
         if request.scope["path"].removesuffix("/") != PATH:
             return PlainTextResponse(f"MCP is at {PATH}.", 404)
-        # Later versions have no sessions over HTTP, so nothing would tie a call to its sandbox. Clients fall back.
+        # Later versions have no sessions over HTTP, so nothing would tie a call to its sandbox. Clients fall
+        # back on any error but those versions' own, such as UNSUPPORTED_PROTOCOL_VERSION.
         wanted = request.headers.get(MCP_PROTOCOL_VERSION_HEADER)
         if wanted not in (None, *HANDSHAKE_PROTOCOL_VERSIONS):
             error = {
-                "code": types.UNSUPPORTED_PROTOCOL_VERSION,
+                "code": types.INVALID_REQUEST,
                 "message": "a sandbox belongs to a session, so this server takes only the versions that have them",
                 "data": {"supported": HANDSHAKE_PROTOCOL_VERSIONS, "requested": wanted},
             }
