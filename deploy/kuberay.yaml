@@ -172,3 +172,9 @@ spec:
     - to:
         - namespaceSelector: {}
         - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.169.254/32]}
+    # On GKE with Cloud DNS, that address is also the pods' resolver.
+    - to:
+        - ipBlock: {cidr: 169.254.169.254/32}
+      ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}

@@ -1,6 +1,7 @@
 """The files in deploy/, as far as they can be tried without systemd or Kubernetes."""
 
 import configparser
+import ipaddress
 import json
 import re
 import shlex
@@ -53,6 +54,21 @@ def test_the_manifests_gateway_gets_a_command_and_a_configuration_that_it_takes(
     in_the_secret = re.findall(r"--from-literal (\w+)=", (REPOSITORY / "docs/operations/deploy.md").read_text())
     assert in_the_secret == ["FIRECELL_TOKEN", *load_config(config).cluster.variables()]
     assert f"ray[default]=={by_kind['RayCluster']['spec']['rayVersion']}" in (DEPLOY / "Containerfile").read_text()
+
+
+def test_the_manifest_opens_the_metadata_address_only_for_dns():
+    def covers(cidrs):
+        return any(ipaddress.ip_address("169.254.169.254") in ipaddress.ip_network(cidr) for cidr in cidrs)
+
+    documents = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    opened = [
+        rule.get("ports")
+        for document in documents
+        for rule in document.get("spec", {}).get("egress", [])
+        for block in (peer["ipBlock"] for peer in rule["to"] if "ipBlock" in peer)
+        if covers([block["cidr"]]) and not covers(block.get("except", []))
+    ]
+    assert opened == [[{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]]
 
 
 def test_the_container_has_all_that_the_wheel_is_built_from():
