@@ -1,7 +1,9 @@
 """S3 prefixes, against SeaweedFS and against a server that lies."""
 
 import asyncio
+import base64
 import contextlib
+import hashlib
 import http.server
 import os
 import signal
@@ -13,6 +15,7 @@ import urllib.parse
 import pytest
 
 from firecell import DataUnavailable
+from firecell._cluster.bucket import Bucket
 from firecell._config import Config
 from firecell._datasources.sources import DataSources
 from support import FIRECELL, firecell
@@ -27,17 +30,23 @@ print(pd.read_csv('/data/trips/may.csv').km.sum(), any(b'canary' + b'-secret' in
 
 
 class Scripted(http.server.BaseHTTPRequestHandler):
-    """Lists its server's `objects`, each as of one byte, and notes every request."""
+    """Lists its server's `objects`, each as of one byte, and notes every request. It first gives its `refusals`."""
 
     def do_GET(self):
         self.server.asked.append(self.path)
         path, _, query = self.path.partition("?")
+        if self.server.refusals:
+            self.refuse(*self.server.refusals.pop())
+            return
         if "list-type" in query:
             item = "<Contents><Key>{}</Key><ETag>1</ETag><Size>1</Size></Contents>"
             items = "".join(item.format(urllib.parse.quote(key)) for key in self.server.objects)
             body = f"<ListBucketResult><EncodingType>url</EncodingType>{items}</ListBucketResult>".encode()
         else:
             body = self.server.objects.get(urllib.parse.unquote(path).removeprefix("/lake/"), b"")
+        if body == b"archived":
+            self.refuse(403, "InvalidObjectState")
+            return
         self.send_response(200)
         self.send_header("ETag", "1")
         self.send_header("Content-Length", len(body) + body.startswith(b"cut short"))
@@ -45,7 +54,18 @@ class Scripted(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body)
 
-    do_PUT = do_GET
+    def do_PUT(self):
+        """Take a body only with its MD5, and no newer kind of checksum."""
+        digest = hashlib.md5(self.rfile.read(int(self.headers["Content-Length"]))).digest()
+        if self.headers["Content-MD5"] != base64.b64encode(digest).decode() or "checksum" in str(self.headers).lower():
+            self.refuse(400, "InvalidArgument")
+        else:
+            self.do_GET()
+
+    def refuse(self, status, code):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(f"<Error><Code>{code}</Code></Error>".encode())
 
     def log_message(self, *_):
         pass
@@ -56,6 +76,7 @@ def scripted():
     """It also stands for the metadata service, so that a client that looked for credentials would stay on loopback."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server, pytest.MonkeyPatch.context() as patch:
         server.url, server.asked, server.objects = f"http://127.0.0.1:{server.server_port}", [], {}
+        server.refusals = []
         for name in [name for name in os.environ if name.startswith("AWS_") or name.upper().endswith("_PROXY")]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", server.url)
@@ -151,6 +172,27 @@ def test_an_object_that_is_not_as_announced_is_refused(scripted, tmp_path, body,
     with pytest.raises(DataUnavailable, match=message):
         copy_of(tmp_path, prefix_of(scripted.url, "", max_mb=1))
     assert list(tmp_path.glob("*/*/*")) == []
+
+
+def test_an_archived_object_is_left_out_until_it_is_restored(scripted, tmp_path, caplog):
+    scripted.objects = {"hot": b".", "cold": b"archived"}
+    with library(tmp_path, prefix_of(scripted.url, "")) as files:
+        assert contents(first := files()) == {"hot": "."}
+        assert (files(), caplog.text.count("leaving out 1 entries, such as 'cold'")) == (first, 1)
+        scripted.objects["cold"] = b"!"
+        assert contents(files()) == {"hot": ".", "cold": "!"}
+
+
+def test_a_busy_server_of_an_older_kind_takes_a_snapshot_but_is_not_waited_for_forever(scripted, tmp_path, monkeypatch):
+    monkeypatch.setattr("firecell._datasources.s3._FIRST_WAIT_S", 0)
+    bucket = Bucket(prefix_of(scripted.url, "").s3, tmp_path / "shared")
+    (file := tmp_path / "state").write_text("saved")
+    scripted.objects, scripted.asked, scripted.refusals = {}, [], [(503, "SlowDown")] * 8
+    bucket.put("one", tmp_path, [file])
+    assert scripted.asked == ["/lake/one/files/state"] * 9 + ["/lake/one/index.json"]
+    scripted.refusals = [(503, "SlowDown")] * 9
+    with pytest.raises(DataUnavailable, match="SlowDown"):
+        copy_of(tmp_path / "data", prefix_of(scripted.url, ""))
 
 
 # These come last, because a new SeaweedFS takes no second object for 15 seconds.

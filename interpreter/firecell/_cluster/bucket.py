@@ -3,8 +3,10 @@
 The large files that exact snapshots share are stored once, under their checksum, and a node links to its one copy.
 """
 
+import base64
 import contextlib
 import functools
+import hashlib
 import itertools
 import os
 import secrets
@@ -73,7 +75,7 @@ class Bucket:
                     file.shared = self._share(path)
                 else:
                     self._upload(f"{name}/files/{relative}", path)
-            self._client.put_object(**self._at(f"{name}/{_INDEX}"), Body=msgspec.json.encode(index))
+            self._client.put_object(**self._at(f"{name}/{_INDEX}"), **_body(msgspec.json.encode(index)))
 
     def get(self, name: str, folder: Path) -> bool:
         """Download a folder, which appears whole or not at all. Return False if the bucket has none of that name."""
@@ -143,13 +145,13 @@ class Bucket:
     def _upload(self, key: str, path: Path) -> None:
         with contextlib.closing(_parts(path)) as parts:  # type: ignore[type-var]
             if len(first := next(parts, b"")) < _PART_BYTES:
-                self._client.put_object(**self._at(key), Body=first)
+                self._client.put_object(**self._at(key), **_body(first))
                 return
             upload = self._at(key) | {"UploadId": self._client.create_multipart_upload(**self._at(key))["UploadId"]}
             send = functools.partial(self._client.upload_part, **upload)
             try:
                 sent = [
-                    {"PartNumber": number, "ETag": send(PartNumber=number, Body=part)["ETag"]}
+                    {"PartNumber": number, "ETag": send(PartNumber=number, **_body(part))["ETag"]}
                     for number, part in enumerate(itertools.chain([first], parts), 1)
                 ]
                 self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
@@ -173,6 +175,12 @@ class Bucket:
                 target.write(block)
             target.truncate(file.size)
             os.fchmod(target.fileno(), file.mode & 0o777)
+
+
+def _body(content: bytes) -> dict[str, bytes | str]:
+    """Return an upload's arguments, with the one checksum that every server verifies."""
+    digest = hashlib.md5(content, usedforsecurity=False).digest()
+    return {"Body": content, "ContentMD5": base64.b64encode(digest).decode()}
 
 
 def _parts(path: Path) -> Iterator[bytes]:

@@ -43,11 +43,12 @@ class VersionCache:
             tree, left_out = copier.scan()
             version = self._current()
             if (earlier := _listing_of(version)) != tree:
-                if left_out:
-                    some = ", ".join(f"{path!r:.200}" for path in left_out[:_NAMED_PATHS])
-                    _log.warning("data source %s: leaving out %d entries, such as %s", name, len(left_out), some)
                 _log.info("data source %s: making a version of %d entries", name, len(tree))
-                version = self._add(copier, tree, earlier or {}, version)
+                if added := self._add(copier, tree, earlier, version):
+                    version, held = added
+                    if left_out := [*left_out, *(path for path in tree if path not in held)]:
+                        some = ", ".join(f"{path!r:.200}" for path in left_out[:_NAMED_PATHS])
+                        _log.warning("data source %s: leaving out %d entries, such as %s", name, len(left_out), some)
             os.utime(self._folder)
             lock = os.open(version, os.O_RDONLY | os.O_DIRECTORY)
             fcntl.flock(lock, fcntl.LOCK_SH)
@@ -72,12 +73,16 @@ class VersionCache:
         link = self._folder / _CURRENT
         return self._folder / link.readlink() if link.is_symlink() else link
 
-    def _add(self, copier: Copier, tree: Tree, earlier: Tree, earlier_version: Path) -> Path:
+    def _add(self, copier: Copier, tree: Tree, earlier: Tree | None, earlier_version: Path) -> tuple[Path, Tree] | None:
+        """Make a version, and return it with what it holds. Return None if that is just what the earlier one does."""
         # No name is used twice: a microVM's snapshot remembers where on its drive each file was.
         version = self._folder / f"{time.time():.0f}-{secrets.token_hex(6)}"
         version.mkdir()
         try:
-            held = copier.copy(tree, version / DatasetVersion.FILES, earlier, earlier_version / DatasetVersion.FILES)
+            files = DatasetVersion.FILES
+            if (held := copier.copy(tree, version / files, earlier or {}, earlier_version / files)) == earlier:
+                shutil.rmtree(version)
+                return None
             (version / _LISTING).write_text(json.dumps({"format": _FORMAT, "entries": held}))
             for path in (version / _LISTING, version, self._folder, self._folder.parent):
                 sync(path)
@@ -86,7 +91,7 @@ class VersionCache:
         except BaseException:
             shutil.rmtree(version, ignore_errors=True)
             raise
-        return version
+        return version, held
 
 
 def _listing_of(version: Path) -> Tree | None:

@@ -28,7 +28,7 @@ class DataOrigin(Protocol):
         """Yield each entry with its relative path, which may be hostile. A folder's may end in a slash."""
 
     def copy(self, path: str, target: BinaryIO, check_size: Callable[[int], None]) -> Entry | None:
-        """Write a file as it is now, with its time and mode. Return its entry, or None if it has gone.
+        """Write a file as it is now, with its time and mode. Return its entry, or None if it is gone or archived.
 
         `check_size` is told the file's size before each part is written, and may raise.
         """

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -19,6 +20,9 @@ from firecell._datasources.origin import FOLDER, Entry, OriginError
 
 _CHUNK_BYTES = 2**20
 _CONNECT_S, _SILENCE_S, _ATTEMPTS = 5, 30, 2
+# A busy server gets more attempts than one that is down, over about 20 s.
+_BUSY_STATUSES, _BUSY_ATTEMPTS = (429, 500, 503), 9
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 10
 # For each setting: its key in a file, its variable, its default and its conversion.
 _NO_AWS_FILES = {
     "profile": (None, None, None, None),
@@ -50,7 +54,8 @@ class S3Origin:
         with translating_errors(f"give {path!r}"):
             try:
                 reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + path)
-            except self._client.exceptions.NoSuchKey:
+            # The second is for an archived object. No listing tells them all: a restored one keeps its storage class.
+            except (self._client.exceptions.NoSuchKey, self._client.exceptions.InvalidObjectState):
                 return None
             with contextlib.closing(reply["Body"]) as body:
                 for chunk in body.iter_chunks(_CHUNK_BYTES):
@@ -87,8 +92,11 @@ def client_for(location: S3Prefix) -> Any:
         connect_timeout=_CONNECT_S,
         read_timeout=_SILENCE_S,
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+        # By default they go in `aws-chunked` trailers, which many compatible servers refuse.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
     )
-    return session.create_client(
+    client = session.create_client(
         "s3",
         region_name=location.region,
         endpoint_url=location.endpoint,
@@ -97,6 +105,15 @@ def client_for(location: S3Prefix) -> Any:
         aws_session_token=values.get(location.session_token_env or ""),
         config=config,
     )
+    client.meta.events.register_first("needs-retry.s3", _wait_if_busy)
+    return client
+
+
+def _wait_if_busy(response: tuple[Any, Any] | None, attempts: int, **_: object) -> float | None:
+    """Return the seconds before the next attempt, or None to leave the matter to botocore."""
+    if response and response[0].status_code in _BUSY_STATUSES and attempts < _BUSY_ATTEMPTS:
+        return random.uniform(0, min(_FIRST_WAIT_S * 2 ** (attempts - 1), _LONGEST_WAIT_S))
+    return None
 
 
 @contextlib.contextmanager
