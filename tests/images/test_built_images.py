@@ -250,7 +250,7 @@ def test_eval_runs_a_finished_task_again_after_a_rebuild(shop):
 
 
 def unpack(place, *layers):
-    (place / "base.tar").write_bytes(archive_of(*layers))
+    (place / "base.tar").write_bytes(archive_of(*layers, compress="zstd"))
     (place / "layout").mkdir()
     oci.unpack(place / "base.tar", place / "layout", place / "root", print)
     return place / "root"

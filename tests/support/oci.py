@@ -6,6 +6,8 @@ import io
 import json
 import tarfile
 
+import pyarrow
+
 KIND = "application/vnd.oci.image"
 
 
@@ -33,6 +35,12 @@ def tar(*entries):
         return packed.getvalue()
 
 
+def zstd(content):
+    """Compress as zstd:chunked does, in several frames and with one to be skipped."""
+    frames = [pyarrow.compress(part, "zstd", asbytes=True) for part in (content[:700], content[700:])]
+    return b"".join(frames) + b"\x50\x2a\x4d\x18\x03\0\0\0toc"
+
+
 def digest(content):
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
@@ -46,14 +54,18 @@ class Layout:
         self.files[f"blobs/{digest(content).replace(':', '/')}"] = content
         return {"mediaType": kind, "digest": digest(content), "size": len(content), **more}
 
-    def image(self, layers, env=(), architecture="amd64", compress=True):
+    def image(self, layers, env=(), architecture="amd64", compress="gzip"):
         rootfs = {"type": "layers", "diff_ids": list(map(digest, layers))}
         config = {"os": "linux", "architecture": architecture, "config": {"Env": list(env)}, "rootfs": rootfs}
-        packed = [gzip.compress(layer, 1, mtime=0) if compress else layer for layer in layers]
+        packed = map(
+            {"gzip": lambda layer: gzip.compress(layer, 1, mtime=0), "zstd": zstd}.get(compress, bytes), layers
+        )
         manifest = {
             "schemaVersion": 2,
             "config": self.blob(config, f"{KIND}.config.v1+json"),
-            "layers": [self.blob(layer, f"{KIND}.layer.v1.tar{'+gzip' if compress else ''}") for layer in packed],
+            "layers": [
+                self.blob(layer, f"{KIND}.layer.v1.tar{f'+{compress}' if compress else ''}") for layer in packed
+            ],
         }
         return self.blob(manifest, f"{KIND}.manifest.v1+json")
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from firecell import InvalidRequest
 from firecell._images import oci
-from support.oci import KIND, Layout, archive_of, digest, entry, symlink, tar
+from support.oci import KIND, Layout, archive_of, digest, entry, symlink, tar, zstd
 
 pytestmark = pytest.mark.on_newest_python
 
@@ -41,7 +41,7 @@ def header_only(name, **fields):
     return entry(name, **fields)[0].tobuf()
 
 
-@pytest.mark.parametrize("outer", [bytes, gzip.compress])
+@pytest.mark.parametrize("outer", [bytes, gzip.compress, zstd])
 def test_the_variables_are_taken_but_for_the_sandboxs_own(tmp_path, outer):
     env = ["PATH=/usr/local/bin", "A=b=c", "HOME=/root", "https_proxy=x", "not a name=1", "NUL=\0"]
     assert lay_out(tmp_path, outer(archive_of(LAYER, env=env))) == {"PATH": "/usr/local/bin", "A": "b=c"}
@@ -55,6 +55,35 @@ def test_of_several_platforms_ours_is_chosen(tmp_path):
     ]
     nested = layout.blob({"schemaVersion": 2, "manifests": images}, f"{KIND}.index.v1+json")
     assert lay_out(tmp_path, layout.index(nested, nested).archive()) == {"FOR": "amd64"}
+
+
+def test_the_lowest_variant_that_was_saved_is_chosen_and_no_artifact(tmp_path):
+    def variant(name, layer=LAYER, **options):
+        platform = {"os": "linux", "architecture": "amd64", "variant": name}
+        return layout.image([layer], [f"FOR={name}"], **options) | {"platform": platform}
+
+    def artifact(config_kind, layer_kind, **fields):
+        parts = {"config": layout.blob(b"{}", config_kind), "layers": [layout.blob(b"proof", layer_kind)]}
+        return layout.blob({"schemaVersion": 2, **parts, **fields}, f"{KIND}.manifest.v1+json")
+
+    layout = Layout()
+    variants = [variant("v3"), variant("v2"), variant("v2", compress="zstd"), variant("v1", b"", compress=False)]
+    variants.append(variant("v4"))
+    for not_pulled in (digest(b""), variants[-1]["digest"]):
+        del layout.files[f"blobs/{not_pulled.replace(':', '/')}"]
+    layout.index(
+        artifact(f"{KIND}.config.v1+json", "application/vnd.dev.cosign.simplesigning.v1+json"),
+        artifact("application/vnd.cncf.helm.config.v1+json", "application/vnd.cncf.helm.chart.content.v1.tar+gzip"),
+        artifact(f"{KIND}.config.v1+json", f"{KIND}.layer.v1.tar", artifactType="application/spdx+json"),
+        layout.blob({"schemaVersion": 2, "manifests": variants}, f"{KIND}.index.v1+json"),
+    )
+    assert lay_out(tmp_path, layout.archive()) == {"FOR": "v2"}
+
+
+def test_zeros_that_zstd_packs_count_toward_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(oci, "MAX_BYTES", 150_000)
+    with pytest.raises(InvalidRequest, match="unpacks to more"):
+        lay_out(tmp_path, archive_of(LAYER + bytes(100_000), LAYER + bytes(110_000), compress="zstd"))
 
 
 def test_only_a_layouts_own_files_leave_the_archive(tmp_path):
@@ -85,7 +114,8 @@ UNFIT = {
     "unpacks to more than 32 GiB": archive_of(header_only("bomb", size=2**40)),
     "header of more than 64 KiB": archive_of(header_only("long", type=tarfile.XHDTYPE, size=2**32)),
     "data after its end": archive_of(LAYER + header_only("unseen")),
-    "zstd": archive_of(b"\x28\xb5\x2f\xfd and so on", compress=False),
+    "zstd data is damaged": archive_of(zstd(LAYER)[:-20], compress=False),
+    "'../packed', which leads out": archive_of(tar(entry("../packed")), compress="zstd"),
     "variables take more": archive_of(LAYER, env=["A=" + "x" * 10_000]),
     "cannot be a base: truncated header": b"no archive",
     "unexpected end of data": archive_of(LAYER, compress=False)[:4000],

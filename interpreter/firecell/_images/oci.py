@@ -6,9 +6,9 @@ import io
 import re
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Annotated, TypeVar
+from typing import IO, Annotated, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -27,6 +27,7 @@ _CHUNK_BYTES = 2**16
 _BLOB = re.compile(r"blobs/sha256/[0-9a-f]{64}")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _TYPE = "application/vnd.oci.image"
+_CONFIG_TYPES = ("", f"{_TYPE}.config.v1+json", "application/vnd.docker.container.image.v1+json")
 _INDEX, _TAG = "index.json", "base"
 
 _Document = TypeVar("_Document")
@@ -39,6 +40,7 @@ class _BadArchive(Exception):
 class _Platform(Struct):
     os: str = "linux"
     architecture: str = "amd64"
+    variant: str | None = None
 
     @property
     def is_ours(self) -> bool:
@@ -49,6 +51,7 @@ class _Descriptor(Struct, rename="camel", omit_defaults=True):
     digest: Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
     size: int
     media_type: str = ""
+    artifact_type: str | None = None
     platform: _Platform | None = None
     annotations: dict[str, str] | None = None
 
@@ -60,6 +63,13 @@ class _Listing(Struct, rename="camel", omit_defaults=True):
     manifests: list[_Descriptor] = []
     config: _Descriptor | None = None
     layers: Annotated[list[_Descriptor], Meta(max_length=_MAX_LAYERS)] = []
+    artifact_type: str | None = None
+
+
+class _Image(NamedTuple):
+    variant: str
+    config: _Descriptor
+    layers: list[_Descriptor]
 
 
 class _Settings(Struct, rename="pascal"):
@@ -75,8 +85,6 @@ class _Bounded(io.BufferedIOBase):
 
     def __init__(self, file: io.BufferedReader) -> None:
         self.is_compressed = file.peek(2).startswith(_GZIP)
-        if file.peek(4).startswith(_ZSTD):
-            raise _BadArchive("it is compressed with zstd; save it with gzip or no compression")
         self._file = gzip.GzipFile(fileobj=file) if self.is_compressed else file
 
     def read(self, size: int | None = -1) -> bytes:
@@ -107,8 +115,9 @@ def unpack(archive: Path, layout: Path, root: Path, on_line: Callable[[str], Non
 def lay_out(archive: Path, layout: Path) -> dict[str, str]:
     """Check the archive, write its one image for this platform as an OCI layout, and return the image's variables."""
     try:
-        _extract(archive, layout)
-        config, layers = _choose_image(layout)
+        (layout / "blobs/sha256").mkdir(parents=True)
+        _extract(_without_zstd(archive, layout, 0), layout)
+        _, config, layers = _choose_image(layout)
         described = _read(_blob(layout, config), _Config)
         if not described.is_ours:
             raise _BadArchive(f"it is for {described.os!r} on {described.architecture!r}, not for Linux on amd64")
@@ -120,7 +129,6 @@ def lay_out(archive: Path, layout: Path) -> dict[str, str]:
 
 def _extract(archive: Path, layout: Path) -> None:
     """Extract the index and the blobs, and nothing else, so no name or link of the archive's choosing is made."""
-    (layout / "blobs/sha256").mkdir(parents=True)
     total = 0
     with archive.open("rb") as file, tarfile.TarFile(fileobj=_Bounded(file)) as entries:
         for number, entry in enumerate(entries):
@@ -147,25 +155,74 @@ def _copy(content: IO[bytes], target: Path) -> str:
     return digest.hexdigest()
 
 
-def _choose_image(layout: Path) -> tuple[_Descriptor, list[_Descriptor]]:
-    listing = _read(layout / _INDEX, _Listing)
-    for _ in range(_MAX_NESTED_INDEXES):
-        ours = {one.digest: one for one in listing.manifests if one.platform is None or one.platform.is_ours}
-        if len(ours) != 1:
-            raise _BadArchive(f"it must hold one image for Linux on amd64, and holds {len(ours)}")
-        listing = _read(_blob(layout, *ours.values()), _Listing)
-        if listing.config:
-            return listing.config, listing.layers
-    raise _BadArchive(f"its indexes are nested more than {_MAX_NESTED_INDEXES} deep")
+def _without_zstd(path: Path, layout: Path, bytes_so_far: int) -> Path:
+    """Return the file, or if it is compressed with zstd, a new blob of its content. umoci 0.4 cannot read zstd."""
+    with path.open("rb") as file:
+        if file.read(len(_ZSTD)) != _ZSTD:
+            return path
+    digest = hashlib.sha256()
+    with (plain := layout / "plain").open("wb") as target:
+        for chunk in _zstd_chunks(path):
+            _check_size(bytes_so_far + target.tell() + len(chunk))
+            digest.update(chunk)
+            target.write(chunk)
+    return plain.rename(layout / "blobs/sha256" / digest.hexdigest())
+
+
+def _zstd_chunks(path: Path) -> Iterator[bytes]:
+    # It is slow to import. Python has zstd only since 3.14.
+    import pyarrow
+
+    with path.open("rb") as file, pyarrow.CompressedInputStream(file, "zstd") as stream:
+        try:
+            while chunk := stream.read(_CHUNK_BYTES):
+                yield chunk
+        except OSError as error:
+            raise _BadArchive(f"its zstd data is damaged: {error}") from None
+
+
+def _choose_image(layout: Path) -> _Image:
+    """Choose the image of the lowest variant, which asks least of the CPU."""
+    found = list(_images_in(layout, _read(layout / _INDEX, _Listing), set()))
+    # Docker lists all of an image's variants, and saves the layers of those that it has pulled.
+    found = [one for one in found if all(_path_of(layout, layer).exists() for layer in one.layers)] or found
+    lowest = min((one.variant for one in found), default="")
+    # The same image may be there with gzip and with zstd.
+    chosen = {one.config.digest: one for one in found if one.variant == lowest}
+    if len(chosen) != 1:
+        raise _BadArchive(f"it must hold one image for Linux on amd64, and holds {len(chosen)}")
+    return chosen.popitem()[1]
+
+
+def _images_in(layout: Path, index: _Listing, seen: set[str], depth: int = 1) -> Iterator[_Image]:
+    """Yield an index's images for this platform, and not their signatures, attestations or other artifacts."""
+    if depth > _MAX_NESTED_INDEXES:
+        raise _BadArchive(f"its indexes are nested more than {_MAX_NESTED_INDEXES} deep")
+    ours = [one for one in index.manifests if not one.platform or one.platform.is_ours]
+    for entry in [one for one in ours if _path_of(layout, one).exists()] or ours:
+        if entry.digest in seen or entry.artifact_type not in (None, *_CONFIG_TYPES):
+            continue
+        seen.add(entry.digest)
+        listing = _read(_blob(layout, entry), _Listing)
+        if listing.artifact_type not in (None, *_CONFIG_TYPES):
+            continue
+        # cosign's signatures have an image's config, and only their layers' type tells them apart.
+        has_files = all(not layer.media_type or ".tar" in layer.media_type for layer in listing.layers)
+        if listing.config is None:
+            yield from _images_in(layout, listing, seen, depth + 1)
+        elif listing.config.media_type in _CONFIG_TYPES and has_files:
+            yield _Image((entry.platform and entry.platform.variant) or "v1", listing.config, listing.layers)
 
 
 def _checked_layers(layout: Path, layers: list[_Descriptor]) -> list[_Descriptor]:
     """Check each layer, and give it the OCI media type of its content. umoci does not know Docker's names."""
     if not layers:
         raise _BadArchive("it has no layer")
-    checked, total, count = [], 0, 0
+    checked, total, count, stored = [], 0, 0, 0
     for layer in layers:
-        with _blob(layout, layer).open("rb") as file, tarfile.TarFile(fileobj=(stream := _Bounded(file))) as entries:
+        blob = _without_zstd(_blob(layout, layer), layout, stored)
+        stored += (size := blob.stat().st_size)
+        with blob.open("rb") as file, tarfile.TarFile(fileobj=(stream := _Bounded(file))) as entries:
             while entry := entries.next():
                 # tarfile remembers each.
                 entries.members.clear()  # type: ignore[attr-defined]
@@ -178,7 +235,7 @@ def _checked_layers(layout: Path, layers: list[_Descriptor]) -> list[_Descriptor
                 if rest.strip(b"\0"):
                     raise _BadArchive("a layer has a damaged header, or data after its end")
         media_type = f"{_TYPE}.layer.v1.tar{'+gzip' if stream.is_compressed else ''}"
-        checked.append(_Descriptor(layer.digest, layer.size, media_type))
+        checked.append(_Descriptor(f"sha256:{blob.name}", size, media_type))
     return checked
 
 
@@ -216,8 +273,12 @@ def _variables(described: _Config) -> dict[str, str]:
     }
 
 
+def _path_of(layout: Path, descriptor: _Descriptor) -> Path:
+    return layout / "blobs" / descriptor.digest.replace(":", "/")
+
+
 def _blob(layout: Path, descriptor: _Descriptor) -> Path:
-    path = layout / "blobs" / descriptor.digest.replace(":", "/")
+    path = _path_of(layout, descriptor)
     if not path.exists():
         raise _BadArchive(f"it lacks {descriptor.digest}")
     if path.stat().st_size != descriptor.size:
