@@ -3,15 +3,17 @@
 import contextlib
 import datetime
 import json
+import re
 import socket
 
 import httpx
 import pytest
+from jupyter_server.gateway.gateway_client import GatewayClient
 from jupyter_server.services.kernels.connection.base import serialize_binary_message
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from support import TOKEN, Gateway, wait_for
+from support import REPOSITORY, TOKEN, Gateway, wait_for
 from support.jupyter import V1, Client, channels_url, contents, reply_of, text_of
 
 SLEEP = "import time; time.sleep(600)"
@@ -450,3 +452,17 @@ def test_only_an_idle_kernel_of_jupyters_with_no_client_is_culled(backend, tmp_p
             wait_for(lambda: abandoned not in listed())
             assert listed() == {busy, watched, agents.info().kernel_id}
         wait_for(lambda: watched not in listed())
+
+
+def test_the_manuals_settings_keep_jupyters_gateway_client_trying_for_ten_minutes(monkeypatch):
+    def patience_s():
+        client = GatewayClient()
+        waits = (client.gateway_retry_interval * 2**tried for tried in range(client.gateway_retry_max))
+        # It adds 0.1 to 1 s to each.
+        return sum(min(wait, client.gateway_retry_interval_max) + 0.55 for wait in waits)
+
+    assert 30 < patience_s() < 40
+    manual = (REPOSITORY / "docs/clients/jupyterlab.md").read_text()
+    for name, value in re.findall(r"`(JUPYTER_GATEWAY_RETRY\w+)=(\d+)`", manual):
+        monkeypatch.setenv(name, value)
+    assert patience_s() > 600
