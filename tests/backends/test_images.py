@@ -284,3 +284,16 @@ def test_an_unfit_runsc_is_refused(data_dir, monkeypatch, said, message):
         runsc.chmod(0o755)
     with pytest.raises(BackendUnavailable, match=message):
         gvisor.chosen_runsc()
+
+
+@pytest.mark.parametrize(("days", "is_warned_of"), [(170, False), (190, True)])
+def test_doctor_warns_of_an_old_runsc(data_dir, monkeypatch, capsys, days, is_warned_of):
+    version = f"release-{datetime.datetime.now(datetime.UTC) - datetime.timedelta(days):%Y%m%d}.0"
+    (runtime := data_dir / "gvisor").mkdir()
+    kit = {"format": 1, "runsc_version": version, "image_built_at": "2026-01-01T00:00:00Z"}
+    for name, text in {"kit.json": json.dumps(kit), "runsc": "", "root.erofs": ""}.items():
+        (runtime / name).write_text(text)
+    monkeypatch.setattr("firecell._cli.doctor.BACKEND_NAMES", ["gvisor"])
+    monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
+    main()
+    assert (f"Warning: runsc {version} is over 180 days old" in capsys.readouterr().out) == is_warned_of

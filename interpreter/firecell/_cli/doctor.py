@@ -1,13 +1,16 @@
 """`firecell doctor`: a backend is called ready only after it has run a cell."""
 
 import argparse
+import contextlib
 import textwrap
 
 import msgspec
 
 from firecell._backends.registry import BACKEND_NAMES, HARD_LIMITS_REMEDY, configured_backend, no_fallback_message
 from firecell._errors import FirecellError
+from firecell._images import gvisor
 from firecell._sdk.sandbox import Sandbox
+from firecell._util.data_dir import data_dir
 
 _WHEN_SOFT = {"memory_mb": "polled", "cpus": "only picks cores"}
 
@@ -18,10 +21,11 @@ class _BackendReport(msgspec.Struct):
     detail: str
     soft_limits: list[str] = []
     hard_limits: list[str] = []
+    warning: str | None = None
 
 
 def main(arguments: argparse.Namespace) -> int:
-    reports = [_try(name) for name in BACKEND_NAMES]
+    reports = [msgspec.structs.replace(_try(name), warning=_warning(name)) for name in BACKEND_NAMES]
     ready = [report.backend for report in reports if report.ready]
     wanted = configured_backend() or "process"
     chosen = wanted if wanted in ready else None
@@ -31,11 +35,22 @@ def main(arguments: argparse.Namespace) -> int:
         for report in reports:
             print(f"{report.backend}: {'ready' if report.ready else 'not ready'}")
             print(textwrap.indent(report.detail, "  "))
+            if report.warning:
+                print(textwrap.indent(f"Warning: {report.warning}", "  "))
         if chosen:
             print(f"\nauto takes {chosen}, the strongest backend that is set up.")
         else:
             print(f"\n{no_fallback_message(wanted) if ready else 'No backend is ready.'}")
     return 0 if chosen else 1
+
+
+def _warning(name: str) -> str | None:
+    """Say why the release that a backend runs should be replaced, if it should."""
+    # One that cannot be read is reported as not ready.
+    with contextlib.suppress(FirecellError, OSError):
+        if name == "gvisor" and (runtime := gvisor.find(data_dir(None))):
+            return runtime.warning()
+    return None
 
 
 def _try(name: str) -> _BackendReport:
