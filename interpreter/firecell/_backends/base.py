@@ -40,6 +40,14 @@ class Machine(Protocol):
 
 
 @runtime_checkable
+class DiskMachine(Protocol):
+    """A machine that may have a disk."""
+
+    def disk_bytes(self) -> int:
+        """Return how much of the host's disk it takes now."""
+
+
+@runtime_checkable
 class FileStoringMachine(Protocol):
     """A machine with a file on the host, in which its agent keeps earlier contents of the sandbox's files."""
 

@@ -1,6 +1,7 @@
 """The parts of a gVisor sandbox that only its root can set. gVisor takes the clock and entropy from the host."""
 
 import contextlib
+import errno
 import math
 import os
 import resource
@@ -17,7 +18,8 @@ _OWN_THREADS = 5
 
 
 class GvisorGuest:
-    def __init__(self) -> None:
+    def __init__(self, has_disk: bool) -> None:
+        self._has_disk = has_disk
         self._filter = seccomp.compile_filter(can_kill_process=False)
         self._memory = MemoryGuard()
         self._max_threads: int | None = None
@@ -45,8 +47,15 @@ class GvisorGuest:
         return self._memory.take_peak()
 
     def _apply_limits(self, request: dict[str, Any]) -> None:
-        # gVisor cannot resize a tmpfs, so the template has none.
-        guest_setup.mount_storage(request["disk_mb"], limits_inodes=False)
+        if self._has_disk:
+            # The host has set the size in the saved state, which only gVisor can say that it did right.
+            disk = os.statvfs(guest_setup.STAGING)
+            if disk.f_blocks * disk.f_frsize != request["disk_mb"] * 2**20:
+                raise OSError(errno.EINVAL, "the disk does not have the size of `disk_mb`")
+            guest_setup.use_disk(request["memory_mb"])
+        else:
+            # gVisor cannot resize a tmpfs, so the template has none.
+            guest_setup.mount_storage(request["disk_mb"], limits_inodes=False)
         os.chdir(HOME)
         self._max_threads = request["processes"] + _OWN_THREADS
         for pid in procfs.other_pids():

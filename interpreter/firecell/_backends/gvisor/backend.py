@@ -14,7 +14,7 @@ from pathlib import Path
 from firecell._backends import cgroups, guest, host, images
 from firecell._backends.base import Machine
 from firecell._backends.exact_snapshots import reporting_failed_save
-from firecell._backends.gvisor import runsc, saving
+from firecell._backends.gvisor import disk, runsc, saving
 from firecell._backends.gvisor.jail import RunscJail
 from firecell._backends.gvisor.machine import GvisorMachine
 from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
@@ -28,6 +28,7 @@ from firecell._images import gvisor
 from firecell._models.machines import ImageBuild, MachineSpec
 
 _CACHE_FORMAT = 1
+_PLAIN = runsc.Features()
 
 _log = logging.getLogger("firecell")
 
@@ -40,11 +41,11 @@ class GvisorBackend(WarmStartBackend):
         self._has_opened = False
         self._cores = cores = len(os.sched_getaffinity(0))
         self._code = functools.lru_cache(MAX_SNAPSHOTS)(self._make_code)
-        inputs = [_CACHE_FORMAT, runsc.SPEC, runsc.BOOT, cores, host.cpu(), os.uname().release, os.uname().version]
+        inputs = [_CACHE_FORMAT, runsc.BOOT, cores, host.cpu(), os.uname().release, os.uname().version]
         self._fixed_digest = hashlib.sha256(json.dumps(inputs).encode() + self._code(None)).hexdigest()
 
     async def prepare(self, spec: MachineSpec) -> None:
-        """Make the warm snapshot. Each image has one for all specs without data sources, and one for all with some."""
+        """Make the warm snapshot. Each image has one for all specs with the same `runsc.Features`."""
         await self._warm_snapshot(spec)
 
     async def save(self, machine: Machine, folder: Path) -> None:
@@ -71,8 +72,8 @@ class GvisorBackend(WarmStartBackend):
             raise
         return machine
 
-    def cache_key(self, runtime: gvisor.GvisorRuntime, has_data: bool = False) -> str:
-        inputs = [self._fixed_digest, runtime.stamp(), has_data and runsc.spec_with_data()]
+    def cache_key(self, runtime: gvisor.GvisorRuntime, features: runsc.Features = _PLAIN) -> str:
+        inputs = [self._fixed_digest, runtime.stamp(), runsc.oci_spec(features)]
         return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
     async def _start_supervisor(self) -> SupervisorClient:
@@ -97,13 +98,13 @@ class GvisorBackend(WarmStartBackend):
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
         if spec.image:
             runtime = runtime.for_image(images.find(self._images, spec.image, self.name))
-        key = key_for(spec.image, self.cache_key(runtime, bool(spec.data)))
         programs = gvisor.programs_of(runtime.runsc) | {runsc.ROOT: runtime.root}
+        key = key_for(spec.image, self.cache_key(runtime, runsc.Features.of(spec)))
         found = await self._find_or_make(key, spec, functools.partial(self._make_snapshot, key, programs, spec))
         return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
 
     async def _start_warm(self, key: str, files: Files, spec: MachineSpec, hostname: str) -> Machine:
-        async with self._restoring(files, spec, hostname, "cannot start a gVisor sandbox") as machine:
+        async with self._restoring(files, spec, hostname, "cannot start a gVisor sandbox", is_new=True) as machine:
             await _wake_new(machine, hostname, spec)
         return machine
 
@@ -121,7 +122,7 @@ class GvisorBackend(WarmStartBackend):
         _log.info("making a warm snapshot")
         machine = await self._new_machine(name := f"template-{secrets.token_hex(4)}")
         async with self._killed_on_failure(machine, failure):
-            machine.jail.populate(programs, {} if spec.data else None)
+            machine.jail.populate(programs, runsc.Features.of(spec), {})
             machine.jail.write(runsc.CODE, self._code(spec.image))
             await machine.jail.start(self._supervisor, runsc.BOOT, None, None)
             machine.connect()
@@ -133,12 +134,16 @@ class GvisorBackend(WarmStartBackend):
 
     @contextlib.asynccontextmanager
     async def _restoring(
-        self, files: Files, spec: MachineSpec, hostname: str, failure: str
+        self, files: Files, spec: MachineSpec, hostname: str, failure: str, is_new: bool = False
     ) -> AsyncIterator[GvisorMachine]:
         """Yield a machine that is loading the snapshot, for the block to wake. It is killed if the block fails."""
         machine = await self._new_machine(hostname)
         async with self._killed_on_failure(machine, failure):
-            machine.jail.populate(files, spec.data_folders(self._data_dir) or None)
+            machine.jail.populate(files, runsc.Features.of(spec), spec.data_folders(self._data_dir))
+            if is_new and spec.has_disk:
+                state = f"{runsc.CHECKPOINT_FOLDER}/{runsc.CHECKPOINT_FILES[0]}"
+                (machine.jail.root / state).unlink()
+                await asyncio.to_thread(disk.copy_with_size, files[state], machine.jail.root / state, spec.disk_mb)
             await machine.jail.start(self._supervisor, runsc.RESTORE, spec, self._group)
             machine.connect()
             yield machine

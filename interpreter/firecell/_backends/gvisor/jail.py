@@ -71,25 +71,33 @@ class RunscJail(Jail):
         require_descriptors(self.handles, 2)
         return self.handles[1]
 
-    def populate(self, files: Mapping[str, Path], data: Mapping[str, str] | None = None) -> None:
+    def populate(self, files: Mapping[str, Path], features: runsc.Features, data: Mapping[str, str]) -> None:
         """Link the files into the jail. Links share the page cache, and outlast the removal of an image or a snapshot.
 
-        `data` has the folder of each data source. Without it, the sandbox has no file server.
+        `data` has the folder of each data source.
         """
-        self._data = data
+        self._data = data if features.has_file_server else None
         self.folder.mkdir(mode=0o700, parents=True)
         for name in ("", "dev", "proc", "tmp", runsc.CHECKPOINT_FOLDER, runsc.STATE_FOLDER):
             (self.root / name).mkdir()
             (self.root / name).chmod(0o755)
         self.write("dev/null", b"")
-        self.write(runsc.SPEC_FILE, (runsc.SPEC if data is None else runsc.spec_with_data()).encode())
-        if data is not None:
+        self.write(runsc.SPEC_FILE, runsc.oci_spec(features).encode())
+        if features.has_file_server:
             (self.root / runsc.DATA_FOLDER).mkdir()
         for name, source in files.items():
             (folder := (self.root / name).parent).mkdir(exist_ok=True)
             folder.chmod(0o755)
             (self.root / name).hardlink_to(source)
         os.chown(self.root / runsc.STATE_FOLDER, uid := unprivileged_uid(), uid)
+        if features.has_disk:
+            (self.root / runsc.DISK_FOLDER).mkdir(mode=0o700)
+            os.chown(self.root / runsc.DISK_FOLDER, uid, uid)
+
+    def disk_bytes(self) -> int:
+        with contextlib.suppress(OSError):
+            return 512 * sum(file.lstat().st_blocks for file in (self.root / runsc.DISK_FOLDER).iterdir())
+        return 0
 
     def write(self, name: str, content: bytes) -> None:
         (self.root / name).write_bytes(content)

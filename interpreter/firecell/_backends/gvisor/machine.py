@@ -62,6 +62,9 @@ class GvisorMachine:
             finally:
                 self._may_dial.set()
 
+    def disk_bytes(self) -> int:
+        return self.jail.disk_bytes()
+
     async def dial(self) -> socket.socket:
         while not self._may_dial.is_set():
             await self._may_dial.wait()
