@@ -86,7 +86,7 @@ class NodeScheduler:
         limits.check(ttl=request.ttl)
         limits.check_root(request.root)
         if not request.checkpoint:
-            memory_mb = limits.spec_for(request.limits or Limits(), root=bool(request.root)).memory_mb
+            memory_mb = manager.spec_for(request.limits or Limits(), root=bool(request.root)).memory_mb
             return Requirements(memory_mb=memory_mb, image=request.image or DEFAULT_IMAGE)
         saved, _ = manager.checkpoints.use(request.checkpoint)
         wanted = requirements_of(manager, limits.spec_for_saved(saved.shape))

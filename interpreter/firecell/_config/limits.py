@@ -1,6 +1,7 @@
 """`[limits]`: what a sandbox gets unless it asks, and the most that it may ask for."""
 
 import dataclasses
+import math
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -53,15 +54,24 @@ class LimitsConfig(Section, kw_only=True, frozen=True):
         if is_wanted and (reason := self.why_no_root()):
             raise InvalidRequest(f"a sandbox cannot have `root` here: {reason}")
 
-    def spec_for(self, asked: Limits, root: bool = False) -> MachineSpec:
-        """Fill in the defaults. A requested limit above its ceiling is refused, and a default one is lowered."""
+    def spec_for(
+        self, asked: Limits, root: bool = False, offers_disk: bool = False, host_mb: float = math.inf
+    ) -> MachineSpec:
+        """Fill in the defaults. A requested limit above its ceiling is refused, and a default one is lowered.
+
+        If the backend `offers_disk`, files that could take over half of the memory get one. A `disk_mb` that comes
+        without a `memory_mb` raises that to twice as much, unless there is a disk and the host has only `host_mb`.
+        """
         self.check(**asdict(asked))
         chosen = {name: getattr(asked, name) or getattr(self.default, name) for name in Limits.__struct_fields__}
-        if chosen["memory_mb"] and asked.disk_mb and not asked.memory_mb:
-            chosen["memory_mb"] = max(chosen["memory_mb"], 2 * asked.disk_mb)
-        # First, because the default size of the disk follows from it.
-        chosen["memory_mb"] = _least(MachineSpec.of(Limits(**chosen)).memory_mb, self.max.memory_mb)
-        return self._lowered(dataclasses.replace(MachineSpec.of(Limits(**chosen)), root=root, has_disk=root))
+        most_mb, disk_mb = self.max.memory_mb or math.inf, chosen["disk_mb"] or 0
+        memory_mb = min(MachineSpec.of(Limits(**chosen)).memory_mb, most_mb)
+        has_disk = offers_disk and disk_mb > memory_mb // 2
+        if not (root or asked.memory_mb or (self.default.memory_mb and not asked.disk_mb)):
+            raised_mb = min(max(memory_mb, 2 * disk_mb), most_mb)
+            memory_mb = memory_mb if has_disk and raised_mb > host_mb else raised_mb
+        chosen["memory_mb"] = memory_mb
+        return self._lowered(MachineSpec.of(Limits(**chosen), has_disk, root))
 
     def spec_for_saved(self, saved: MachineSpec) -> MachineSpec:
         """Apply the current ceilings to a saved spec.

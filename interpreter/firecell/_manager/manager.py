@@ -14,12 +14,12 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from firecell._accounting.capacity import Capacity, Load, check_fits_host
+from firecell._accounting.capacity import Capacity, Load, check_fits_host, total_mb
 from firecell._accounting.quotas import Quotas
 from firecell._audit.auditor import Auditor
 from firecell._audit.services import AuditServices
 from firecell._audit.trail import AUDIT_FOLDER
-from firecell._backends.base import Backend
+from firecell._backends.base import Backend, ExactBackend
 from firecell._config import Config
 from firecell._config.limits import hard_limits
 from firecell._datasources.sources import DataSources
@@ -117,7 +117,7 @@ class Manager:
         )
         self.checkpoints.on_delete = self._on_checkpoint_deleted
         self.capacity = Capacity(config.capacity)
-        self._default_spec = config.limits.spec_for(Limits())
+        self._default_spec = self.spec_for(Limits())
         self.egress = SharedEgress(config)
         self.egress.listeners.append(self._audit_contacts)
         self.services = Services(
@@ -151,6 +151,11 @@ class Manager:
             hard_limits=hard_limits(self.backend.soft_limits),
             ceilings=self.config.limits.ceilings(),
         )
+
+    def spec_for(self, asked: Limits, root: bool = False) -> MachineSpec:
+        """Return what a new sandbox gets here. Only snapshots of a whole machine can hold a disk."""
+        host_mb = self.config.capacity.memory_mb or total_mb()
+        return self.config.limits.spec_for(asked, root, isinstance(self.backend, ExactBackend), host_mb)
 
     async def create(
         self,
@@ -277,7 +282,7 @@ class Manager:
         limits.check_root(request.root)
         if request.root and self.backend.name == "process":
             raise InvalidRequest(_WHY_PROCESS_HAS_NO_ROOT)
-        spec = limits.spec_for(request.limits or Limits(), root=bool(request.root))
+        spec = self.spec_for(request.limits or Limits(), root=bool(request.root))
         check_fits_host(self.config, spec.memory_mb)
         return self.images.spec_with_image(spec, request.image)
 

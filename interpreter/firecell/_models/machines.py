@@ -8,11 +8,13 @@ from firecell._models.names import DEFAULT_IMAGE
 from firecell._models.sandboxes import Limits
 
 _DEFAULT_MEMORY_MB = 2048
-_DEFAULT_DISK_MB = 1024
+_DEFAULT_DISK_MB, _DEFAULT_DISK_MB_WITH_ROOT = 1024, 2048
 _DEFAULT_PROCESSES = 256
 DEFAULT_OPEN_FILES = 4096
-# Files count as memory, and a full disk must leave room for a kernel to start.
+# Where files count as memory, all that are allowed must leave room for a kernel to start.
 _KERNEL_RESERVE_MB = 96
+# What even a slow disk that others share can copy.
+_LEAST_MB_PER_S = 10
 _NOT_LIMITS = ("data", "image", "has_disk", "root")
 
 
@@ -64,9 +66,19 @@ class MachineSpec:
     def data_folders(self, data_dir: Path) -> dict[str, str]:
         return {version.name: str(version.files(data_dir)) for version in self.data}
 
+    @property
+    def host_disk_mb(self) -> int:
+        return self.disk_mb if self.has_disk else 0
+
+    def copying_s(self, usual_s: float) -> float:
+        """Lengthen a deadline by the time that a copy of the whole disk may take."""
+        return usual_s + self.host_disk_mb / _LEAST_MB_PER_S
+
     @classmethod
-    def of(cls, limits: Limits) -> "MachineSpec":
-        memory_mb = limits.memory_mb or max(_DEFAULT_MEMORY_MB, 2 * (limits.disk_mb or 0))
-        disk_mb = min(limits.disk_mb or min(_DEFAULT_DISK_MB, memory_mb // 2), memory_mb - _KERNEL_RESERVE_MB)
+    def of(cls, limits: Limits, has_disk: bool = False, root: bool = False) -> "MachineSpec":
+        memory_mb = limits.memory_mb or _DEFAULT_MEMORY_MB
+        disk_mb = limits.disk_mb or (_DEFAULT_DISK_MB_WITH_ROOT if root else min(_DEFAULT_DISK_MB, memory_mb // 2))
+        if not (has_disk := has_disk or root):
+            disk_mb = min(disk_mb, memory_mb - _KERNEL_RESERVE_MB)
         processes, open_files = limits.processes or _DEFAULT_PROCESSES, limits.open_files or DEFAULT_OPEN_FILES
-        return cls(memory_mb, limits.cpus, disk_mb, processes, open_files, limits.output_mb)
+        return cls(memory_mb, limits.cpus, disk_mb, processes, open_files, limits.output_mb, (), None, has_disk, root)
