@@ -7,6 +7,7 @@ and no folder of this machine.
 
 import argparse
 import hashlib
+import importlib.metadata
 import io
 import json
 import os
@@ -18,9 +19,12 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import tomllib
 import zipfile
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from firecell._images import debian, recipe
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
@@ -31,6 +35,11 @@ TESTS = (
 )
 CGROUP_TESTS = "python -m pytest -v --no-skips tests/emulated_host/cgroup_v2.py"
 VERDICT = "The emulated host's command exited with "
+# It runs through its own loader, since this machine's libraries may be older.
+QEMU = (
+    "qemu/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 --library-path qemu/lib/x86_64-linux-gnu"
+    " qemu/bin/qemu-system-x86_64 -L qemu/share/qemu -L qemu/share/seabios"
+)
 # Told that its cycle counter runs at 20 GHz, Linux takes 5 to 10 seconds for one, and so do its guests. Every deadline
 # in firecell, Firecracker and the tests stretches alike. It also spares a calibration that fails on a busy machine.
 SLOW_CLOCK = "tsc_early_khz=20000000 tsc=reliable"
@@ -46,7 +55,7 @@ PROGRAM_SHA256 = {
 }
 # The host boots the microVMs' own image, and so has its Python and packages.
 IMAGE_PYTHON = "3.13"
-TEST_PACKAGES = ["hypothesis", "pytest", "pytest-timeout", "trustme"]
+UNUSED_PACKAGES = ["atheris", "import-linter", "jupyterlab", "mypy", "pandas-stubs", "playwright", "ruff"]
 
 
 def call(*command, **options):
@@ -74,18 +83,39 @@ def firecracker_folder(cache):
     return folder
 
 
-def host_packages(cache):
-    def names(requirements):
-        return {re.match(r"[\w-]+", one)[0] for one in requirements}
-
-    needed = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
-    recipe = tomllib.loads((REPOSITORY / "kernel-image/firecell_guest/recipes/default.toml").read_text())
-    lacking = names(needed) - names(recipe["pip"])
-    folder = cache / "site-packages"
-    locked = subprocess.check_output(["uv", "export", "--quiet", "--frozen", "--no-hashes", "--no-emit-project"])
-    target = ["--target", folder, "--python-version", IMAGE_PYTHON, "--only-binary=:all:", "--no-compile-bytecode"]
-    call("uv", "pip", "install", "--quiet", *target, "--constraint=-", *lacking, *TEST_PACKAGES, input=locked)
+def qemu_folder(cache):
+    """Unpack QEMU 10 from the image's release of Debian. Under 7.2 a microVM has no AVX, which DuckDB and Polars need."""
+    folder = cache / "qemu"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=cache) as staging:
+            options = ["--variant=extract", "--include=qemu-system-x86"]
+            debian.bootstrap(recipe.load(), Path(staging, "root"), options, lambda _: None)
+            Path(staging, "root").rename(folder)
     return folder
+
+
+def host_packages(cache, image):
+    """Install and compile the locked packages that the image lacks, once for each list."""
+    pruned = (f"--prune={name}" for name in UNUSED_PACKAGES)
+    export = ["uv", "export", "--quiet", "--frozen", "--no-hashes", "--no-emit-project", "--no-annotate", "--no-header"]
+    locked = subprocess.check_output([*export, *pruned], text=True).splitlines()
+    places = [found for layer in layers(image) for found in layer.glob("opt/python/lib/*/site-packages")]
+    present = {canonicalize_name(one.name) for one in importlib.metadata.distributions(path=places)}
+    lacking = "\n".join(line for line in locked if line.partition("==")[0] not in present).encode()
+    folder = cache / f"packages-{hashlib.sha256(lacking).hexdigest()[:12]}"
+    if not folder.exists():
+        staging = tempfile.mkdtemp(dir=cache)
+        target = ["--target", staging, "--python-version", IMAGE_PYTHON, "--only-binary=:all:", "--no-compile-bytecode"]
+        call("uv", "pip", "install", "--quiet", "--no-deps", *target, "--requirements=-", input=lacking)
+        compile_bytecode(image, staging)
+        os.chmod(staging, 0o755)
+        os.rename(staging, folder)
+    return folder
+
+
+def layers(image):
+    names = json.loads((image / "image.json").read_text())["layers"]
+    return [image.parent / ".layers" / name / "files" for name in names]
 
 
 def lend_program(name, folder):
@@ -101,7 +131,7 @@ def lend_program(name, folder):
 
 def compile_bytecode(image, *folders):
     """Compile with the image's Python, which runs here through its own loader. The emulated host is far slower."""
-    system = image.parent / ".layers" / json.loads((image / "image.json").read_text())["layers"][0] / "files"
+    system = layers(image)[0]
     libraries = system / "usr/lib/x86_64-linux-gnu"
     python = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, system / f"usr/bin/python{IMAGE_PYTHON}"]
     call(*python, "-I", "-B", "-m", "compileall", "-q", *folders)
@@ -118,8 +148,8 @@ def make_work_disk(disk, cache, programs, image):
         listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         call("cp", "--parents", "-t", root / "project", *filter(os.path.exists, listed.decode().split("\0")))
         call(".ci/previous-release", "--unpack", root / "release")
-        shutil.copytree(host_packages(cache), root / "site-packages", copy_function=os.link)
-        compile_bytecode(image, root / "project", root / "release", root / "site-packages")
+        shutil.copytree(host_packages(cache, image), root / "site-packages", copy_function=os.link)
+        compile_bytecode(image, root / "project", root / "release")
         unused = shutil.ignore_patterns(".layers", ".keepers", "root.erofs")
         shutil.copytree(image.parent, root / "home/.local/share/firecell/images", ignore=unused, copy_function=os.link)
         root.chmod(0o755)
@@ -135,11 +165,11 @@ def make_code_drive(drive, command):
             archive.addfile(entry, io.BytesIO(content))
 
 
-def emulate(folder, minutes):
+def emulate(folder, minutes, cores):
     """Show the console, and return the command's exit code, or None if the host never told it."""
     command = shlex.split(
-        f"timeout --kill-after=5 {minutes}m qemu-system-x86_64 -accel tcg -cpu EPYC,+svm,+npt,check=off -M microvm"
-        " -smp 1 -m 4G -nodefaults -nic none -display none -serial stdio -no-reboot -kernel vmlinux -initrd initramfs"
+        f"timeout --kill-after=5 {minutes}m {QEMU} -accel tcg -cpu EPYC,+svm,+npt,check=off -M microvm -smp {cores}"
+        " -m 4G -nodefaults -nic none -display none -serial stdio -no-reboot -kernel vmlinux -initrd initramfs"
         f" -append 'console=ttyS0 loglevel=2 panic=-1 mitigations=off init_on_alloc=0 {SLOW_CLOCK}'"
     )
     for name, mode in (("root.ext4", "readonly=on"), ("code.tar", "readonly=on"), ("work.ext4", "cache=unsafe")):
@@ -167,6 +197,7 @@ def main():
     parser.add_argument("--brief", action="store_true", help="leave the lengthy tests out")
     parser.add_argument("--cache", type=Path, default=REPOSITORY / ".emulated-host", help="for downloads and the image")
     parser.add_argument("--minutes", type=int, default=40, help="the emulated host's time limit")
+    parser.add_argument("--cores", type=int, default=1, help="the emulated host's, and so the most that a microVM has")
     arguments = parser.parse_args()
     tests = f"{TESTS} -m 'not lengthy'" if arguments.brief else f"{TESTS} && {CGROUP_TESTS}"
     cache = arguments.cache.resolve()
@@ -178,9 +209,10 @@ def main():
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         folder = Path(scratch)
         call("cp", image / "vmlinux", image / "initramfs", image / "root.ext4", folder)
+        call("cp", "-a", qemu_folder(cache) / "usr", folder / "qemu")
         make_code_drive(folder / "code.tar", arguments.command or tests)
         make_work_disk(folder / "work.ext4", cache, programs, image)
-        exit_code = emulate(folder, arguments.minutes)
+        exit_code = emulate(folder, arguments.minutes, arguments.cores)
     sys.exit("The emulated host ended without a verdict." if exit_code is None else exit_code)
 
 
