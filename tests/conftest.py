@@ -44,13 +44,15 @@ def pytest_ignore_collect(collection_path, config):
     marker = config.getoption("--only")
     if not marker or not collection_path.match("test_*.py"):
         return None
-    is_implied = marker == "on_gvisor" and collection_path.is_relative_to(CONTRACT)
+    is_implied = marker == "shared" or (marker == "on_gvisor" and collection_path.is_relative_to(CONTRACT))
     return None if is_implied or f"mark.{marker}" in collection_path.read_text() else True
 
 
 def pytest_itemcollected(item):
-    if item.path.is_relative_to(CONTRACT) and "backend" in item.fixturenames:
-        item.add_marker(pytest.mark.on_gvisor)
+    if "backend" in item.fixturenames:
+        item.add_marker(pytest.mark.shared)
+        if item.path.is_relative_to(CONTRACT):
+            item.add_marker(pytest.mark.on_gvisor)
 
 
 def pytest_collection_modifyitems(items, config):
