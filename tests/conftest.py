@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(items, config):
     items[:] = filter(applies, items)
     if marker := config.getoption("--only"):
         items[:] = (item for item in items if item.get_closest_marker(marker))
-    if marker == "on_gvisor":
+    if marker in ("on_gvisor", "on_firecracker"):
         # A gateway embeds the library, so the remote twin of such a test reaches all that depends on the backend.
         names = {item.nodeid for item in items}
         items[:] = (item for item in items if _remote_twin(item) not in names)

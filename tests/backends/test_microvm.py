@@ -238,6 +238,11 @@ def test_a_large_result_crosses_vsock_whole(clone):
     assert only_result(clone, code).mime["text/html"] == random.Random(0).randbytes(1_000_000).hex()
 
 
+def test_libraries_that_need_avx_run(clone):
+    code = "import duckdb; print(duckdb.sql('from range(9)').pl()['range'].sum())"
+    assert stdout_of(clone, code) == "36"
+
+
 def test_the_image_has_glyphs_for_other_scripts(clone):
     run = clone.run("import matplotlib.pyplot as plt; plt.title('销售 مبيعات बिक्री');")
     assert (run.results[0].chart.axes[0].title, "missing from font" in run.stderr) == ("销售 مبيعات बिक्री", False)

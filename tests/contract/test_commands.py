@@ -52,6 +52,7 @@ def is_alive(box, pid):
     return box.commands.run(f"kill -0 {pid}").exit_code == 0
 
 
+@pytest.mark.on_firecracker
 def test_the_route_answers_with_the_exit_code_and_both_streams(gateway, served):
     asked = {"command": "echo out; echo err >&2; exit 3", "timeout": 30}
     answer = made(gateway.http.post(f"/v1/sandboxes/{served.id}/commands", json=asked))
@@ -229,6 +230,7 @@ def test_only_a_terminal_is_resized_and_closing_its_stdin_types_an_end(embedded)
     assert counting.wait().stdout == "abc3\r\n"
 
 
+@pytest.mark.on_firecracker
 def test_the_websocket_carries_a_terminal(gateway, served):
     shell = served.commands.start("read word; stty size; printf '%s\\377' $word; exit 4", terminal=(24, 80))
     with command_socket(gateway, TOKEN, {"id": served.id, "command": shell.id}) as client:

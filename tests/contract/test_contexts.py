@@ -48,6 +48,7 @@ def add_kernelspec(box, spec):
     box.files.write(f".local/share/jupyter/kernels/{spec['language']}/kernel.json", json.dumps(spec))
 
 
+@pytest.mark.on_firecracker
 def test_contexts_have_their_own_variables_counts_and_folders_and_share_files(where):
     with Sandbox(**where, env={"REGION": "north"}) as box:
         box.run("x = 'first'")

@@ -139,8 +139,10 @@ def test_a_restart_takes_up_a_package_that_replaces_one_of_the_warm_kernels_unle
 
 @pytest.mark.parametrize(
     "install",
-    [lambda box: box.install("cycler==99.0").warnings, lambda box: box.run("!pip install -q cycler==99.0").stderr],
-    ids=["install", "shell"],
+    [
+        pytest.param(lambda box: box.install("cycler==99.0").warnings, id="install", marks=pytest.mark.on_firecracker),
+        pytest.param(lambda box: box.run("!pip install -q cycler==99.0").stderr, id="shell"),
+    ],
 )
 def test_a_package_that_is_installed_before_any_python_has_run_needs_no_restart(world, install):
     with world.sandbox() as box:

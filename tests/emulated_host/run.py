@@ -134,7 +134,7 @@ def compile_bytecode(image, *folders):
     system = layers(image)[0]
     libraries = system / "usr/lib/x86_64-linux-gnu"
     python = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, system / f"usr/bin/python{IMAGE_PYTHON}"]
-    call(*python, "-I", "-B", "-m", "compileall", "-q", *folders)
+    call(*python, "-I", "-B", "-Wignore", "-m", "compileall", "-q", *folders)
 
 
 def make_work_disk(disk, cache, programs, image):

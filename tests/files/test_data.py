@@ -70,6 +70,7 @@ def served(backend, tmp_path_factory):
         yield types.SimpleNamespace(gateway=gateway, box=box, folder=folder)
 
 
+@pytest.mark.on_firecracker
 def test_a_sandbox_reads_what_it_asked_for(served):
     assert served.box.info().data == ["sales"]
     code = """import mmap, os, pandas as pd
@@ -82,6 +83,7 @@ del file, mapped"""
 
 
 @pytest.mark.as_ordinary_user
+@pytest.mark.on_firecracker
 def test_nothing_there_can_be_changed_or_leads_out(served):
     assert stdout_of(served.box, WRITES) == "[]"
     assert stdout_of(served.box, 'print(succeeds(\'open("mine", "w")\'))') == "True"

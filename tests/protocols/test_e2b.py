@@ -56,6 +56,7 @@ def shared(site):
         yield sandbox
 
 
+@pytest.mark.on_firecracker
 def test_a_cell_gives_its_text_value_and_error(shared):
     seen = []
     run = shared.run_code("import sys; print('é\\u2028'); print(2, file=sys.stderr); 'a'", on_stdout=seen.append)
@@ -208,6 +209,7 @@ def test_a_signed_url_is_good_for_its_own_path_operation_and_time(shared):
     assert [response.status_code for response in wrong] == [401] * 5
 
 
+@pytest.mark.on_firecracker
 def test_commands_run_take_input_and_end(shared):
     done = shared.commands.run("echo $WHO $MORE; pwd >&2", envs={"MORE": "é"}, cwd="/tmp")
     assert (done.stdout, done.stderr) == ("sandbox é\n", "/tmp\n")

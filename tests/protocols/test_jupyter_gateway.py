@@ -154,6 +154,7 @@ def test_a_prompt_works_again_after_an_interrupt(gateway, kernel, client):
     assert text_of(client.finish(second)) == "yes\n"
 
 
+@pytest.mark.on_firecracker
 def test_replies_and_prompts_go_to_whoever_asked_and_output_to_all(attach):
     asker, other = attach(), attach(v1=True)
     cell = asker.submit("print(input())")

@@ -175,6 +175,7 @@ def test_no_redirect_leads_out_of_the_apps_path(location):
         assert ".." not in unquote(urlsplit(passed).path).replace("\\", "/").split("/")
 
 
+@pytest.mark.on_firecracker
 def test_a_link_opens_one_port_and_nothing_else(gateway, served):
     link = served.ports.link(PORT, name="demo")
     secret = secret_of(link)
