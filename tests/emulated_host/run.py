@@ -84,7 +84,7 @@ def firecracker_folder(cache):
 
 
 def qemu_folder(cache):
-    """Unpack QEMU 10 from the image's release of Debian. Under 7.2 a microVM has no AVX, which DuckDB and Polars need."""
+    """Unpack QEMU 10 from Debian. Under 7.2 a microVM has no AVX, which DuckDB and Polars need."""
     folder = cache / "qemu"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=cache) as staging:
