@@ -18,7 +18,7 @@ from firecell._agent.streams import open_stream
 from firecell._backends import guest, host
 from firecell._backends.gvisor.backend import GvisorBackend
 from firecell._backends.gvisor.jail import RunscJail
-from firecell._images import gvisor
+from firecell._images import erofs, gvisor
 from firecell._images.store import ImageStore
 from firecell._images.workspace import open_workspace
 from firecell._models.machines import MachineSpec
@@ -329,6 +329,15 @@ def test_runscs_helpers_are_installed_and_stay_with_a_sandbox_through_an_upgrade
     (tmp_path / "runsc").symlink_to(release / "runsc")
     monkeypatch.setenv("FIRECELL_RUNSC", str(tmp_path / "runsc"))
     with_backend(own_data_dir, scenario)
+
+
+def test_reading_the_whole_root_finds_just_the_folders_that_are_not_as_packed(own_data_dir, monkeypatch):
+    sizes = erofs.folder_sizes(own_data_dir / "gvisor/root.erofs")
+    assert (len(sizes) > 1000, b"/root" in sizes) == (True, True)
+    monkeypatch.setattr(erofs, "folder_sizes", lambda _: sizes | {b"/etc": sizes[b"/etc"] + 1, b"/absent": 0})
+    with pytest.raises(SandboxFailed, match=r"(?s)misreads 2 of the folders.*'/etc' '/absent'"):
+        with_backend(own_data_dir, lambda opened: opened.check_root(None))
+    assert list(own_data_dir.glob("run/*/gvisor/*")) == []
 
 
 def test_a_damaged_warm_checkpoint_is_made_again(own_data_dir):

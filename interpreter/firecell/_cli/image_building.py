@@ -18,6 +18,7 @@ from rich.text import Text
 from firecell._backends import host
 from firecell._backends.firecracker import release
 from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.gvisor.backend import GvisorBackend
 from firecell._backends.registry import configured_backend, open_backend, why_no_firecracker, why_no_gvisor
 from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._cli import image_listing
@@ -192,8 +193,11 @@ async def _try_default(backend: str, folder: Path) -> None:
 
 
 async def _try_build(backend: str, folder: Path, image: ImageBuild) -> None:
-    manager = Manager(await open_backend(backend, folder, is_lazy=True))
+    manager = Manager(opened := await open_backend(backend, folder, is_lazy=True))
     try:
+        if isinstance(opened, GvisorBackend):
+            with _step("Reading the whole root"):
+                await opened.check_root(image)
         with _step("Warm-up and a first sandbox"):
             instance = await manager.launcher.start(dataclasses.replace(MachineSpec.of(Limits()), image=image), "trial")
             await instance.close()

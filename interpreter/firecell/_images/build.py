@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from firecell._images import layers, recipe, steps, store
+from firecell._images import erofs, layers, recipe, steps, store
 from firecell._images.steps import BuildPlan, BuildStep, StepContext
 from firecell._images.workspace import BuildWorkspace, OnLine
 
@@ -109,3 +109,4 @@ def _pack_for_gvisor(workspace: BuildWorkspace, stack: list[str], made: Path, on
     options = ["--quiet", "-E", "noinline_data", "-x", "-1"]
     root = workspace.new_folder()
     workspace.run_on_host(stack, root, ["mkfs.erofs", *options, made / store.GVISOR_ROOT, root], on_line)
+    erofs.move_long_tails(made / store.GVISOR_ROOT)

@@ -14,7 +14,7 @@ from pathlib import Path
 from firecell._backends import cgroups, guest, host, images
 from firecell._backends.base import Machine
 from firecell._backends.exact_snapshots import reporting_failed_save
-from firecell._backends.gvisor import disk, runsc, saving
+from firecell._backends.gvisor import disk, root_check, runsc, saving
 from firecell._backends.gvisor.jail import RunscJail
 from firecell._backends.gvisor.machine import GvisorMachine
 from firecell._backends.snapshot_cache import MAX_SNAPSHOTS, key_for
@@ -47,6 +47,14 @@ class GvisorBackend(WarmStartBackend):
     async def prepare(self, spec: MachineSpec) -> None:
         """Make the warm snapshot. Each image has one for all specs with the same `runsc.Features`."""
         await self._warm_snapshot(spec)
+
+    async def check_root(self, image: ImageBuild | None) -> None:
+        """Read the whole root of an image, or of the default one, through runsc."""
+        programs, machine = _programs(self._runtime_for(image)), await self._new_machine("root-check")
+        async with self._killed_on_failure(machine, "runsc cannot read the image"):
+            machine.jail.populate(programs, _PLAIN, {})
+            await root_check.check(machine.jail, self._supervisor)
+        await machine.kill()
 
     async def save(self, machine: Machine, folder: Path) -> None:
         assert isinstance(machine, GvisorMachine)
@@ -92,13 +100,14 @@ class GvisorBackend(WarmStartBackend):
         self._group, self._has_opened = group, True
         return supervisor
 
-    async def _warm_snapshot(self, spec: MachineSpec) -> tuple[str, Files]:
+    def _runtime_for(self, image: ImageBuild | None) -> gvisor.GvisorRuntime:
         runtime = gvisor.find(self._data_dir)
         if runtime is None:
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
-        if spec.image:
-            runtime = runtime.for_image(images.find(self._images, spec.image, self.name))
-        programs = gvisor.programs_of(runtime.runsc) | {runsc.ROOT: runtime.root}
+        return runtime.for_image(images.find(self._images, image, self.name)) if image else runtime
+
+    async def _warm_snapshot(self, spec: MachineSpec) -> tuple[str, Files]:
+        programs = _programs(runtime := self._runtime_for(spec.image))
         key = key_for(spec.image, self.cache_key(runtime, runsc.Features.of(spec)))
         found = await self._find_or_make(key, spec, functools.partial(self._make_snapshot, key, programs, spec))
         return key, programs | saving.checkpoint_in(found[runsc.CHECKPOINT_FILES[0]].parent)
@@ -152,6 +161,10 @@ class GvisorBackend(WarmStartBackend):
     async def _new_machine(self, hostname: str) -> GvisorMachine:
         await self._replace_dead_supervisor()
         return GvisorMachine(RunscJail(self._supervisor.shim, f"gvisor/{machine_name(hostname)}"))
+
+
+def _programs(runtime: gvisor.GvisorRuntime) -> Files:
+    return gvisor.programs_of(runtime.runsc) | {runsc.ROOT: runtime.root}
 
 
 async def _wake_new(machine: GvisorMachine, hostname: str, spec: MachineSpec | None) -> None:
