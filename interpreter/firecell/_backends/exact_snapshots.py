@@ -14,7 +14,8 @@ from firecell._errors import DiskFull, SandboxFailed
 from firecell._util.formats import LaterFormat, decode_versioned
 from firecell_guest._wire import WireError
 
-FORMAT = 1
+# Only a snapshot with a disk has the later format, so an earlier release still reads the others.
+FORMAT, DISK_FORMAT = 1, 2
 SHARED = "shared"
 # The start of the name of anything in a jail that a save is still writing.
 PARTIAL_PREFIX = "saved-"
@@ -42,7 +43,7 @@ def write_description(folder: Path, description: msgspec.Struct) -> None:
 def read_description(folder: Path, model: type[_Description]) -> _Description:
     """Read `machine.json`. Call it inside `reporting_damage`."""
     try:
-        return decode_versioned((folder / _DESCRIPTION).read_bytes(), model, FORMAT)
+        return decode_versioned((folder / _DESCRIPTION).read_bytes(), model, DISK_FORMAT)
     except LaterFormat as error:
         raise SandboxFailed(f"the snapshot {error}") from None
 

@@ -126,7 +126,7 @@ class ForkableKernel(IPythonKernel):
         """Take a new key, session and seeds. The agent asks after a restore, once the machine's entropy is new."""
         assert isinstance(self.session, BoundedSession)
         renew_randomness()
-        # On gVisor, a new sandbox's storage has just been mounted over the folder that the kernel is in.
+        # A new sandbox's storage may have just been mounted over the folder that the kernel is in.
         with contextlib.suppress(OSError):
             os.chdir(os.getcwd())
         self.ident = str(uuid.uuid4())

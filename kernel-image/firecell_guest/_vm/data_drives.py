@@ -2,16 +2,10 @@
 
 import os
 import subprocess
-import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from firecell_guest._system import data_sources, linux
-
-# After the image and the guest's code.
-_DEVICES = [f"vd{letter}" for letter in "cdefghijklmnopqrstuvwxyz"]
-_SECTOR_BYTES = 512
-_POLL_S = 0.001
+from firecell_guest._vm import drives
 
 
 def prepare() -> None:
@@ -20,10 +14,8 @@ def prepare() -> None:
 
 
 def mount(sources: Sequence[tuple[str, int]]) -> None:
-    """Mount the sources, given each one's name and its drive's size. The host holds the deadline."""
-    for device, (name, size_bytes) in zip(_DEVICES, sources, strict=False):
-        # Linux learns of the new size by an interrupt.
-        while int(Path(f"/sys/block/{device}/size").read_text()) != size_bytes // _SECTOR_BYTES:
-            time.sleep(_POLL_S)
+    """Mount the sources, given each one's name and its drive's size."""
+    for device, (name, size_bytes) in zip(drives.DEVICES, sources, strict=False):
+        drives.wait_for_size(device, size_bytes)
         os.mkdir(target := f"{data_sources.DATA}/{name}")
         linux.mount(f"/dev/{device}", target, "erofs", linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from firecell_guest._system import guest_setup, linux, machine_root
 from firecell_guest._system.user import become_user
-from firecell_guest._vm import data_drives
+from firecell_guest._vm import data_drives, image_layer
 from firecell_guest._vm.agent_socket import bind_agent_socket
+from firecell_guest._vm.disk import Disk
 from firecell_guest._wire.layout import HOME
 
 _MOUNT_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
@@ -23,7 +24,10 @@ def main() -> None:
     os.environ.clear()
     os.environ.update(plan["environment"])
     _mount_system()
-    machine_root.enter_own_root()
+    if plan["has_root"]:
+        image_layer.prepare()
+    else:
+        machine_root.enter_own_root()
     if plan["has_spare_drives"]:
         data_drives.prepare()
     # Imported late: libraries read the environment, /proc and /sys as they load.
@@ -43,9 +47,11 @@ def main() -> None:
     guest_setup.write_sudo_stub(Path("bin"))
     guest_setup.bring_up_loopback()
     guest_setup.mount_terminals()
-    guest_setup.mount_storage(_DISK_MB_UNTIL_WOKEN)
+    disk = None if plan["drives_before_disk"] is None else Disk(plan["drives_before_disk"], plan["has_root"])
+    if not disk:
+        guest_setup.mount_storage(_DISK_MB_UNTIL_WOKEN)
     guest_setup.set_resource_limits()
-    machine = MicroVMGuest()
+    machine = MicroVMGuest(disk)
     os.chdir(HOME)
     become_user()
     run_agent(listener, ProcessLimits(), machine)

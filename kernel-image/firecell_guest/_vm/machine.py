@@ -1,11 +1,9 @@
 """The parts of a microVM that only its root can set or read."""
 
-import contextlib
 import fcntl
 import os
 import struct
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +12,25 @@ from firecell_guest._jail import seccomp
 from firecell_guest._system import guest_setup, linux, machine_root
 from firecell_guest._system.user import as_root
 from firecell_guest._vm import data_drives
+from firecell_guest._vm.disk import Disk
+from firecell_guest._vm.kernel_log import KernelLog
 from firecell_guest._wire.layout import HOME
 
 _GROUP = Path("/sys/fs/cgroup/sandbox")
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _MS_REMOUNT = 0x20
-_LOG_RECORD_BYTES = 8192
 
 
 class MicroVMGuest:
-    def __init__(self) -> None:
+    def __init__(self, disk: Disk | None) -> None:
+        self._disk = disk
         # The warm heap stays charged outside the group, so a cell that fills its memory cannot evict the agent.
         (_GROUP.parent / "cgroup.subtree_control").write_text("+memory +pids")
         _GROUP.mkdir()
         (_GROUP / "cgroup.procs").write_text("0")
         self._peak = os.open(_GROUP / "memory.peak", os.O_RDWR)
         self._events = os.open(_GROUP / "memory.events", os.O_RDONLY)
-        self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        self._kernel_log = KernelLog()
         self._filter = seccomp.compile_filter()
         self._has_data = False
         machine_root.cover_boot_id()
@@ -43,8 +43,11 @@ class MicroVMGuest:
                 machine_root.rename_machine(request["hostname"])
             (_GROUP / "memory.max").write_text(f"{request['memory_mb']}M")
             (_GROUP / "pids.max").write_text(str(request["processes"] + OWN_THREADS))
-            flags = _MS_REMOUNT | linux.MS_NOSUID | linux.MS_NODEV
-            linux.mount(None, HOME, None, flags, guest_setup.storage_size_options(request["disk_mb"]))
+            if not self._disk:
+                flags = _MS_REMOUNT | linux.MS_NOSUID | linux.MS_NODEV
+                linux.mount(None, HOME, None, flags, guest_setup.storage_size_options(request["disk_mb"]))
+            elif request["has_disk"] and not self._disk.is_mounted:
+                self._disk.mount(request["disk_mb"], request["memory_mb"])
             if request.get("root"):
                 # The agent must see every account's processes, and `ps` should.
                 linux.mount(None, "/proc", None, _MS_REMOUNT | linux.MS_NOSUID | linux.MS_NODEV, "hidepid=off")
@@ -57,7 +60,7 @@ class MicroVMGuest:
         seccomp.install(self._filter)
 
     def killed_for_memory(self, pid: int) -> bool:
-        return any(b"ut of memory: Killed process %d " % pid in record for record in self._new_log_records())
+        return any(b"ut of memory: Killed process %d " % pid in record for record in self._kernel_log.new_records())
 
     def memory_kills(self) -> int:
         words = os.pread(self._events, 4096, 0).split()
@@ -67,13 +70,6 @@ class MicroVMGuest:
         peak = int(os.pread(self._peak, 32, 0))
         os.pwrite(self._peak, b"reset", 0)
         return peak
-
-    def _new_log_records(self) -> Iterator[bytes]:
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                # This says that older records were overwritten. The next read gives the oldest that is left.
-                with contextlib.suppress(BrokenPipeError):
-                    yield os.read(self._kernel_log, _LOG_RECORD_BYTES)
 
 
 def _reseed(entropy: bytes) -> None:

@@ -16,7 +16,7 @@ from firecell._backends.base import Machine
 from firecell._backends.exact_snapshots import reporting_failed_save
 from firecell._backends.firecracker import release, saving, working_set
 from firecell._backends.firecracker.data_drives import DataDrives, with_filler
-from firecell._backends.firecracker.hardware import CODE_DRIVE, MEMORY, SNAPSHOT_FILES, Hardware, snapshot_key
+from firecell._backends.firecracker.hardware import CODE_DRIVE, DISK, MEMORY, SNAPSHOT_FILES, Hardware, snapshot_key
 from firecell._backends.firecracker.jailer import Jailer
 from firecell._backends.firecracker.spare import Spare
 from firecell._backends.firecracker.vm import MicroVM
@@ -80,7 +80,7 @@ class FirecrackerBackend(WarmStartBackend):
         files = saving.files_to_restore(folder)
         files |= self._data_drives.files(spec.data, files[CODE_DRIVE])
         await self._replace_dead_supervisor()
-        async with self._restoring(files, spec, hostname, "cannot restore the snapshot") as machine:
+        async with self._restoring(files, spec, hostname, "cannot restore the snapshot", folder / DISK) as machine:
             await machine.wake(spec, hostname, is_copy)
         return machine
 
@@ -134,7 +134,7 @@ class FirecrackerBackend(WarmStartBackend):
     async def _restore_warm(self, files: Files, spec: MachineSpec, hostname: str) -> MicroVM:
         files = files | self._data_drives.files(spec.data, files[CODE_DRIVE])
         async with self._restoring(files, spec, hostname, "cannot start a microVM") as machine:
-            await machine.announce_drives(spec.data)
+            await machine.announce_drives(spec)
             await _wake_new(machine, spec, hostname)
         return machine
 
@@ -156,8 +156,10 @@ class FirecrackerBackend(WarmStartBackend):
             files |= with_filler([], code) if hardware.has_spare_drives else {}
             machine.jail.populate(files, _TEMPLATE)
             await machine.launch(self._jailer, cpus=None, ram_bytes=None)
+            if hardware.has_disk:
+                machine.disk.create_placeholder()
             await machine.boot(hardware)
-            await _wake_new(machine, dataclasses.replace(spec, data=()), _TEMPLATE)
+            await _wake_new(machine, dataclasses.replace(spec, data=(), has_disk=False, root=False), _TEMPLATE)
             await machine.save_and_stop()
             await asyncio.to_thread(self._cache_snapshot, key, machine.jail.root)
         await machine.kill()
@@ -168,18 +170,25 @@ class FirecrackerBackend(WarmStartBackend):
         self._cache.add(key, jail_root)
 
     @contextlib.asynccontextmanager
-    async def _restoring(self, files: Files, spec: MachineSpec, hostname: str, failure: str) -> AsyncIterator[MicroVM]:
+    async def _restoring(
+        self, files: Files, spec: MachineSpec, hostname: str, failure: str, saved_disk: Path | None = None
+    ) -> AsyncIterator[MicroVM]:
         """Yield a machine that has loaded the snapshot. It is killed if the block fails."""
         ram_bytes = 0
         # If it is gone, populating the jail fails and says so.
         with contextlib.suppress(FileNotFoundError):
             ram_bytes = files[MEMORY].stat().st_size
+        if spec.has_disk:
+            # Firecracker's bound on the size of a file covers the disk too.
+            ram_bytes = max(ram_bytes, spec.disk_mb * 2**20)
         spare = None if spec.cpus else self._spare.take(ram_bytes)
         machine = spare or MicroVM(self._jailer.new_jail(hostname))
         async with self._killed_on_failure(machine, failure):
             machine.jail.populate(files, hostname)
             if not spare:
                 await machine.launch(self._jailer, spec.cpus, ram_bytes)
+            if spec.has_disk:
+                await (machine.disk.restore(saved_disk) if saved_disk else machine.disk.create(spec.disk_mb))
             await machine.restore()
             yield machine
         if not spec.cpus:

@@ -13,13 +13,14 @@ from firecell._errors import InvalidRequest
 from firecell._images import store
 from firecell._models.machines import MachineSpec
 
-CODE_DRIVE = "code.tar"
+CODE_DRIVE, DISK = "code.tar", "disk"
 VSOCK_SOCKET = "door.sock"
 AGENT_PORT = 1024
 
 _DEFAULT_VCPUS, _MAX_VCPUS = 2, 32
 # For the guest's kernel, with 64 bytes for each page, and for the warm interpreter. Neither counts against the limit.
 _OWN_MEMORY_MB, _OWN_MEMORY_SHARE = 256, 32
+_ROOT_MEMORY_STEP_MB = 64
 _BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce "
     # A huge page would copy 2 MiB of the shared snapshot for the first byte that is written.
@@ -42,6 +43,8 @@ class Hardware(NamedTuple):
     vcpus: int
     ram_mb: int
     has_spare_drives: bool = False
+    has_disk: bool = False
+    has_root: bool = False
 
     @classmethod
     def of(cls, spec: MachineSpec) -> "Hardware":
@@ -53,20 +56,25 @@ class Hardware(NamedTuple):
                 f"and this host has {host.memory_mb()}"
             )
         # Each size costs a snapshot, so limits share the next power of two. The guest holds the exact one.
-        return cls(vcpus, min(_ram_mb(1 << (spec.memory_mb - 1).bit_length()), host.memory_mb()), bool(spec.data))
+        size_mb = 1 << (spec.memory_mb - 1).bit_length()
+        if spec.root:
+            # Root can lift the guest's limit, which leaves the RAM to hold it.
+            size_mb = math.ceil(spec.memory_mb / _ROOT_MEMORY_STEP_MB) * _ROOT_MEMORY_STEP_MB
+        return cls(vcpus, min(_ram_mb(size_mb), host.memory_mb()), bool(spec.data), spec.has_disk, spec.root)
 
     def requests(self) -> list[tuple[str, dict[str, object]]]:
         """Return the API calls that boot it. Paths are relative to the jail, so that a snapshot loads in any other."""
         boot = {"kernel_image_path": store.KERNEL, "initrd_path": store.INITRAMFS, "boot_args": _BOOT_ARGUMENTS}
         drives = {"root": store.ROOT, "code": CODE_DRIVE}
         drives |= {name: name for name in SPARE_DRIVES if self.has_spare_drives}
+        drives |= {DISK: DISK} if self.has_disk else {}
         return [
             ("/machine-config", {"vcpu_count": self.vcpus, "mem_size_mib": self.ram_mb}),
             ("/boot-source", {**boot}),
             *(
                 (
                     f"/drives/{name}",
-                    {"drive_id": name, "path_on_host": path, "is_root_device": False, "is_read_only": True},
+                    {"drive_id": name, "path_on_host": path, "is_root_device": False, "is_read_only": name != DISK},
                 )
                 for name, path in drives.items()
             ),
@@ -76,7 +84,8 @@ class Hardware(NamedTuple):
 
     def code_drive(self, manifest: store.ImageManifest | None = None) -> bytes:
         plan = {"port": AGENT_PORT, "environment": images.environment(manifest, self.vcpus)}
-        plan["has_spare_drives"] = self.has_spare_drives
+        plan |= {"has_spare_drives": self.has_spare_drives, "has_root": self.has_root}
+        plan["drives_before_disk"] = len(SPARE_DRIVES) * self.has_spare_drives if self.has_disk else None
         init = (guest.GUEST_PACKAGE / "_vm/init.sh").read_bytes()
         return guest.code_archive(plan, init=init, **images.guest_files(manifest))
 

@@ -1,7 +1,8 @@
-"""Snapshots of a user's microVM: `memory`, `state`, `machine.json`, and links to its drives in `shared/`."""
+"""Snapshots of a user's microVM: `memory`, `state`, `disk`, `machine.json`, and links to other drives in `shared/`."""
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from firecell._backends import exact_snapshots, host
-from firecell._backends.firecracker.hardware import CODE_DRIVE, MEMORY, STATE
+from firecell._backends.firecracker.hardware import CODE_DRIVE, DISK, MEMORY, STATE
 from firecell._backends.firecracker.vm import MicroVM
 from firecell._errors import SandboxFailed
 from firecell._images import store
@@ -34,16 +35,20 @@ async def save(machine: MicroVM, folder: Path, release: str) -> None:
         if is_diff:
             # Firecracker writes the changed pages over this copy, while only that part holds the guest up.
             await _run("cp", "--reflink=auto", "--sparse=always", origin / MEMORY, memory.address)
+        await machine.disk.prepare_to_save()
         # Firecracker now forgets which pages changed. If this snapshot is lost, the next must be a whole one.
         (origin / MEMORY).unlink(missing_ok=True)
-        await machine.save_and_resume(state.name, memory.name, is_diff)
+        await machine.save_and_resume(
+            state.name, memory.name, is_diff, functools.partial(machine.disk.save, folder / DISK)
+        )
         if not is_diff:
             await _run("fallocate", "--dig-holes", memory.address, may_fail=True)
         state.keep_as(folder / STATE)
         memory.keep_as(folder / MEMORY)
     (origin / MEMORY).hardlink_to(folder / MEMORY)
     exact_snapshots.link_shared(folder, origin, _DRIVES)
-    exact_snapshots.write_description(folder, _VmDescription(exact_snapshots.FORMAT, release, host.cpu()))
+    version = exact_snapshots.DISK_FORMAT if (folder / DISK).exists() else exact_snapshots.FORMAT
+    exact_snapshots.write_description(folder, _VmDescription(version, release, host.cpu()))
 
 
 async def recover(machine: MicroVM) -> None:

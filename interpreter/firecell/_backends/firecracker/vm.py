@@ -8,7 +8,7 @@ import secrets
 import socket
 import stat
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import httpx
@@ -16,12 +16,13 @@ import httpx
 from firecell._agent.streams import AGENT_TIMEOUT_S, ask, connect, decode, open_stream
 from firecell._backends.base import Measurement, Meter
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
-from firecell._backends.firecracker.hardware import AGENT_PORT, MEMORY, STATE, VSOCK_SOCKET, Hardware
+from firecell._backends.firecracker.disk import Disk
+from firecell._backends.firecracker.hardware import AGENT_PORT, DISK, MEMORY, STATE, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, FirecrackerJail, Jailer
 from firecell._backends.jail import LaunchError, MonitorError
 from firecell._backends.procfs import cpu_ms
 from firecell._backends.supervision.handover import Handover
-from firecell._models.machines import DatasetVersion, MachineSpec
+from firecell._models.machines import MachineSpec
 from firecell_guest._wire import FrameStream, WireError
 
 _BOOT_S = 120.0
@@ -52,6 +53,7 @@ class MicroVM:
     def __init__(self, jail: FirecrackerJail) -> None:
         self.jail = jail
         self.meter: Meter = VmMeter(self.jail)
+        self.disk = Disk(jail)
         self._sockets: dict[str, int] = {}
         # To the agent, for the next `dial`. Each new one costs a round trip.
         self._connection: socket.socket | None = None
@@ -68,6 +70,9 @@ class MicroVM:
             self.jail.shim, self.jail.relative_path, handles, {"cgroup": str(self.jail.cgroup)}, {"vsock": AGENT_PORT}
         )
 
+    def disk_bytes(self) -> int:
+        return self.disk.taken_bytes()
+
     async def boot(self, hardware: Hardware) -> None:
         async with self._api(AGENT_TIMEOUT_S) as api:
             for path, body in hardware.requests():
@@ -82,9 +87,9 @@ class MicroVM:
             await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, **options})
         self._hold_socket(VSOCK_SOCKET)
 
-    async def announce_drives(self, versions: Sequence[DatasetVersion]) -> None:
-        """Tell the guest the sizes of its data drives, which it otherwise knows as they were in the warm snapshot."""
-        for drive in SPARE_DRIVES[: len(versions)]:
+    async def announce_drives(self, spec: MachineSpec) -> None:
+        """Tell the guest the sizes of its drives, which it otherwise knows as they were in the warm snapshot."""
+        for drive in SPARE_DRIVES[: len(spec.data)] + [DISK] * spec.has_disk:
             async with self._api(AGENT_TIMEOUT_S) as api:
                 await api.patch(f"/drives/{drive}", json={"drive_id": drive, "path_on_host": drive})
 
@@ -96,7 +101,9 @@ class MicroVM:
             await api.put("/snapshot/create", json={"snapshot_path": STATE, "mem_file_path": MEMORY})
         await self.jail.stop()
 
-    async def save_and_resume(self, state: str, memory: str, is_diff: bool) -> None:
+    async def save_and_resume(
+        self, state: str, memory: str, is_diff: bool, while_paused: Callable[[], Awaitable[None]]
+    ) -> None:
         """Pause the guest, write a snapshot to these files of the jail, and resume it."""
         self._hang_up()
         request = {"snapshot_type": "Diff" if is_diff else "Full", "snapshot_path": state, "mem_file_path": memory}
@@ -104,6 +111,7 @@ class MicroVM:
             try:
                 await api.patch("/vm", json={"state": "Paused"})
                 await api.put("/snapshot/create", json=request)
+                await while_paused()
             finally:
                 await self.resume()
 
@@ -122,7 +130,7 @@ class MicroVM:
         identity = {"hostname": hostname, "entropy": secrets.token_hex(64), "time_ns": time.time_ns()}
         drives = zip(spec.data, SPARE_DRIVES, strict=False)
         data = [(version.name, (self.jail.origin / drive).stat().st_size) for version, drive in drives]
-        limits = spec.limits() | {"root": spec.root}
+        limits = spec.limits() | {"has_disk": spec.has_disk, "root": spec.root}
         stream, reply = await open_stream(self, "wake", is_copy=is_copy, data=data, **identity, **limits)
         self._keep_or_close(stream, can_serve_again)
         return decode(reply.value, bool)
