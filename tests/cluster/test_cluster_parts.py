@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firecell import SnapshotUnusable
-from firecell._cluster.bucket import Bucket
+from firecell._cluster.bucket import Bucket, _parts
 from firecell._cluster.forwarding import PageMeta
 from firecell._config.data import S3Prefix
 from firecell_gateway._cluster.merging import merge_lists, merge_pages
@@ -117,6 +117,13 @@ armed.extend(watchdog.now() + {0.2 if code else 3600})
 {ending}
 """
     assert subprocess.run([sys.executable, "-c", worker], timeout=90).returncode == code
+
+
+def test_the_largest_disk_fits_in_the_ten_thousand_parts_that_s3_takes(tmp_path):
+    with (tmp_path / "disk").open("wb") as disk:
+        disk.write(b"x" * 2**27)
+        disk.truncate(2**40)
+    assert len(next(_parts(tmp_path / "disk"))) * 10_000 > 1.01 * 2**40
 
 
 @pytest.mark.skipif(not WEED, reason="SeaweedFS is not installed: put `weed` on PATH, or name it in FIRECELL_TEST_WEED")

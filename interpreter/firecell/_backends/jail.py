@@ -8,6 +8,7 @@ import shutil
 from firecell._backends.supervision.handover import ShimConnection
 from firecell._backends.supervision.packets import is_readable, readable
 from firecell._backends.supervision.pidfds import stop_process
+from firecell._util.threads import run_in_thread
 
 _EXIT_WAIT_S = 1.0
 
@@ -49,7 +50,8 @@ class Jail(abc.ABC):
 
     async def remove(self) -> None:
         await self.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        # Freeing a large disk takes a while.
+        await run_in_thread(lambda: shutil.rmtree(self.folder, ignore_errors=True))
 
     @abc.abstractmethod
     def _read_output(self) -> str: ...

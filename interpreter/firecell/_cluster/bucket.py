@@ -34,6 +34,8 @@ _INDEX = "index.json"
 # Before each block: its offset and its length.
 _BLOCK = struct.Struct(">QI")
 _PART_BYTES = 16 * 2**20
+# S3 takes 10,000, and the blocks' headers need a few.
+_MAX_PARTS = 9_000
 
 
 class BucketFailed(FirecellError):
@@ -184,11 +186,11 @@ def _body(content: bytes) -> dict[str, bytes | str]:
 
 
 def _parts(path: Path) -> Iterator[bytes]:
-    part = bytearray()
+    part, part_bytes = bytearray(), max(_PART_BYTES, path.stat().st_size // _MAX_PARTS)
     with path.open("rb", buffering=0) as file:
         for offset, block in blocks_with_data(file.fileno()):
             part += _BLOCK.pack(offset, len(block)) + block
-            if len(part) >= _PART_BYTES:
+            if len(part) >= part_bytes:
                 yield bytes(part)
                 part.clear()
     if part:
