@@ -13,7 +13,13 @@ from firecell_guest._wire.layout import HOME
 
 # The disk never outlives the machine's memory, so nothing is written to guard against a crash. The host's file reads as
 # zeros, so neither are inode tables.
-_MOUNT_OPTIONS = "noinit_itable,noauto_da_alloc,no_prefetch_block_bitmaps,errors=remount-ro"
+_MOUNT_OPTIONS = "noinit_itable,noauto_da_alloc,no_prefetch_block_bitmaps,mb_optimize_scan=0,errors=remount-ro"
+_ALLOCATOR_SETTINGS = {
+    # Otherwise the first folders on a large disk have thousands of bitmaps made.
+    "mb_prefetch": 1,
+    # Otherwise each large file goes beyond the last, and the host's file grows though there are freed blocks to use.
+    "mb_stream_req": 2**31 - 1,
+}
 
 
 class Disk:
@@ -32,6 +38,8 @@ class Disk:
         drives.wait_for_size(self._device, disk_mb * 2**20)
         flags = linux.MS_NOSUID | linux.MS_NODEV
         linux.mount(f"/dev/{self._device}", guest_setup.STAGING, "ext4", flags, _MOUNT_OPTIONS)
+        for name, value in _ALLOCATOR_SETTINGS.items():
+            Path("/sys/fs/ext4", self._device, name).write_text(str(value))
         if self._has_image_layer:
             image_layer.enter()
         guest_setup.use_disk(memory_mb)
