@@ -121,7 +121,7 @@ def layers(image):
 def lend_program(name, folder):
     """One of this machine's that the image lacks, with the libraries and the loader that it was built for."""
     program = shutil.which(name) or sys.exit(f"{name} is not installed")
-    (folder / "lib").mkdir(parents=True)
+    (folder / "lib").mkdir(parents=True, exist_ok=True)
     for file in (program, *re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))):
         shutil.copy(file, folder / "lib")
     lib = "/srv/programs/lib"
@@ -144,7 +144,8 @@ def make_work_disk(disk, cache, programs, image):
             (root / folder).mkdir()
         for name in PROGRAM_SHA256:
             shutil.copy(programs / name, root / "firecracker")
-        lend_program("mkfs.erofs", root / "programs")
+        for name in ("mkfs.erofs", "mkfs.ext4"):
+            lend_program(name, root / "programs")
         listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         call("cp", "--parents", "-t", root / "project", *filter(os.path.exists, listed.decode().split("\0")))
         call(".ci/previous-release", "--unpack", root / "release")
