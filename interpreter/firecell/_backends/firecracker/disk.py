@@ -142,7 +142,8 @@ def _tool_error(output: str) -> OSError:
 
 async def _remove(*files: Path) -> None:
     """Remove files in a thread, since freeing gigabytes takes a while."""
-    await run_in_thread(lambda: [file.unlink(missing_ok=True) for file in files])
+    for file in files:
+        await run_in_thread(functools.partial(file.unlink, missing_ok=True))
 
 
 @contextlib.contextmanager
