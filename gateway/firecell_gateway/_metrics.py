@@ -18,7 +18,7 @@ from firecell_gateway._web.reporting import RequestReport
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_HELD = ("sandboxes", "memory_mb", "snapshots", "snapshots_mb")
+_HELD = ("sandboxes", "memory_mb", "snapshots", "snapshots_mb", "disk_mb")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 600)
 
 

@@ -195,7 +195,7 @@ def test_metrics_count_what_a_tenant_does_and_holds(served):
         assert samples(served, "tenant_requests_total", **tenant, outcome="quota-exceeded") == [1]
         assert samples(served, "http_requests_total", route="/v1/sandboxes/{id}/fork", status="429") == [1]
     assert samples(served, "sandbox_events_total", **tenant, event="ended") == [1]
-    assert samples(served, "quota_used", **tenant) == [0] * 4
+    assert samples(served, "quota_used", **tenant) == [0] * 5
     for token, status in [(key.token, 403), ("wrong", 401)]:
         assert served.http.get("/metrics", headers={"Authorization": f"Bearer {token}"}).status_code == status
 

@@ -10,8 +10,15 @@ from firecell import CapacityExceeded
 from firecell._accounting import capacity
 from firecell._accounting.capacity import MAX_WAITING, Capacity, Load
 from firecell._config.capacity import CapacityConfig
+from firecell._models.machines import MachineSpec
+from firecell._models.sandboxes import Limits
 
-ONE = Load.of_new(1, 128)
+
+def load_of(count, memory_mb):
+    return Load.of_new(count, MachineSpec.of(Limits(memory_mb=memory_mb)))
+
+
+ONE = load_of(1, 128)
 
 
 def test_those_who_wait_get_room_in_order_as_it_comes_and_one_who_leaves_takes_none():
@@ -62,7 +69,7 @@ def test_a_start_is_admitted_exactly_when_it_fits(steps):
                 if held:
                     held.pop(step % len(held))[1].close()
                 continue
-            loads = [Load.of_new(*step), *(load for load, _ in held)]
+            loads = [load_of(*step), *(load for load, _ in held)]
             if sum(load.running for load in loads) <= 6 and sum(load.memory_mb for load in loads) <= 1000:
                 held.append((loads[0], await room.reserve(loads[0])))
             else:

@@ -253,8 +253,7 @@ async def e2b_metrics(call: Call) -> list[Json]:
             "cpuUsedPct": round(100 * sample.cpus_busy / sample.cpus, 2),
             "memUsed": sample.memory_bytes,
             "memTotal": shape.memory_mb * 2**20,
-            # Files are kept in memory.
-            "memCache": sample.disk_bytes,
+            "memCache": 0 if shape.has_disk else sample.disk_bytes,
             "diskUsed": sample.disk_bytes,
             "diskTotal": shape.disk_mb * 2**20,
         }

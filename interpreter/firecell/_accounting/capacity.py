@@ -8,17 +8,20 @@ import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+from firecell._accounting.host_disk import HostDisk
 from firecell._backends import cgroups
 from firecell._config import Config
 from firecell._config.capacity import CapacityConfig
 from firecell._errors import CapacityExceeded, InvalidRequest
+from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
 from firecell._models.stored import StoredSandbox
 
 MAX_WAITING = 256
-# Nothing tells us when the host's memory is freed.
+# Nothing tells us when the host's memory or disk is freed.
 _POLL_S = 0.25
 
 
@@ -28,10 +31,15 @@ class Load(NamedTuple):
     sandboxes: int = 0
     running: int = 0
     memory_mb: int = 0
+    disk_mb: int = 0
 
     @classmethod
-    def of_new(cls, count: int, memory_mb: int) -> "Load":
-        return cls(count, count, count * memory_mb)
+    def of_new(cls, count: int, spec: MachineSpec) -> "Load":
+        return cls(count, count, count * spec.memory_mb, count * spec.host_disk_mb)
+
+    @classmethod
+    def of_waking(cls, spec: MachineSpec) -> "Load":
+        return cls.of_new(1, spec)._replace(sandboxes=0)
 
 
 class _Offer(NamedTuple):
@@ -39,11 +47,15 @@ class _Offer(NamedTuple):
     release: Callable[[], Awaitable[None]]
 
 
-_UNITS = Load._fields, ("sandboxes, running or paused", "running sandboxes", "MiB of sandboxes' memory")
+_UNITS = (
+    Load._fields,
+    ("sandboxes, running or paused", "running sandboxes", "MiB of sandboxes' memory", "MiB of sandboxes' disks"),
+)
 
 
 class Capacity:
-    def __init__(self, config: CapacityConfig) -> None:
+    def __init__(self, config: CapacityConfig, disk: HostDisk | None = None) -> None:
+        self.disk = disk or HostDisk(config, Path())
         self._config = config
         self._total = Load()
         # By the id of a sandbox, or by the reservation of some that are starting.
@@ -55,8 +67,8 @@ class Capacity:
 
     def count(self, stored: StoredSandbox) -> None:
         """Count a sandbox as it now is, whether or not it fits: an earlier gateway may have allowed more."""
-        is_running = not stored.snapshot_id
-        self._set(stored.id, Load(1, int(is_running), stored.shape.memory_mb if is_running or stored.freeze else 0))
+        paused = Load(sandboxes=1, memory_mb=stored.shape.memory_mb if stored.freeze else 0)
+        self._set(stored.id, paused if stored.snapshot_id else Load.of_new(1, stored.shape))
 
     def offer(self, sandbox_id: str, since: datetime.datetime, release: Callable[[], Awaitable[None]]) -> None:
         """Let a frozen sandbox's memory be taken, oldest first. Calling `release` must `withdraw` the offer."""
@@ -83,8 +95,9 @@ class Capacity:
         for key, unit, wanted in zip(*_UNITS, load, strict=True):
             if (most := getattr(self._config, key)) and wanted > most:
                 raise InvalidRequest(f"this takes {wanted:,} {unit}, and the operator's `capacity.{key}` is {most:,}")
+        self.disk.check_could_fit(load.disk_mb)
         deadline = time.monotonic() + self._config.wait
-        while shortage := (limit_passed := self._limit_passed(load)) or (load.memory_mb and self.host_shortage()):
+        while shortage := (limit_passed := self._limit_passed(load)) or self._shortage_for(load):
             if self._can_make_room(load):
                 await asyncio.shield(self._release_oldest())
                 continue
@@ -101,12 +114,15 @@ class Capacity:
         return reservation
 
     def has_room(self, load: Load) -> bool:
-        return self._can_make_room(load) or not (self._limit_passed(load) or (load.memory_mb and self.host_shortage()))
+        return self._can_make_room(load) or not (self._limit_passed(load) or self._shortage_for(load))
 
     def host_shortage(self) -> str | None:
         if (least_mb := self._config.min_free_mb) and available_mb() < least_mb:
             return f"the host has less memory available than `capacity.min_free_mb`, {least_mb:,}"
         return None
+
+    def _shortage_for(self, load: Load) -> str | None:
+        return (self.host_shortage() if load.memory_mb else None) or self.disk.shortage(load.disk_mb)
 
     def _can_make_room(self, load: Load) -> bool:
         """Return whether there are frozen sandboxes to release, and no limit would be passed without them."""
@@ -128,6 +144,7 @@ class Capacity:
         if any(load):
             self._loads[holder] = load
         self._total = Load(*(total - old + new for total, old, new in zip(self._total, before, load, strict=True)))
+        self.disk.granted_mb = self._total.disk_mb
         if load < before:
             self._freed.set()
             self._freed.clear()

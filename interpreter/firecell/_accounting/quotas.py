@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from firecell._config.capacity import QuotasConfig
 from firecell._errors import QuotaExceeded
+from firecell._models.machines import MachineSpec
 from firecell._models.stored import StoredSandbox
 
 # Room comes only when the tenant gives something up, so there is no true figure.
@@ -16,7 +17,7 @@ Release = Callable[[], None]
 
 
 class Quotas:
-    """The tenants' counts. A paused sandbox's memory stays counted, so that no quota keeps it from waking."""
+    """The tenants' counts. A paused sandbox's limits stay counted, so that no quota keeps it from waking."""
 
     def __init__(self, config: QuotasConfig) -> None:
         self._config = config
@@ -24,9 +25,9 @@ class Quotas:
         self.held: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     @contextlib.contextmanager
-    def starting(self, tenant: str, count: int, memory_mb: int) -> Iterator[None]:
+    def starting(self, tenant: str, count: int, spec: MachineSpec) -> Iterator[None]:
         """Count sandboxes from before their start, so that requests at the same time cannot overshoot."""
-        wanted = _sandboxes_of(count, memory_mb)
+        wanted = _sandboxes_of(count, spec)
         self._check(tenant, wanted, "Destroy some of its sandboxes, or ask for less.")
         release = self._hold(tenant, wanted)
         try:
@@ -35,10 +36,10 @@ class Quotas:
             release()
 
     def hold_sandbox(self, stored: StoredSandbox) -> None:
-        self.held[stored.tenant].update(_sandboxes_of(1, stored.shape.memory_mb))
+        self.held[stored.tenant].update(_sandboxes_of(1, stored.shape))
 
     def release_sandbox(self, stored: StoredSandbox) -> None:
-        self.held[stored.tenant].subtract(_sandboxes_of(1, stored.shape.memory_mb))
+        self.held[stored.tenant].subtract(_sandboxes_of(1, stored.shape))
 
     def check_snapshot(self, tenant: str, size_bytes: int) -> None:
         remedy = "The sandbox is as it was. Delete checkpoints or paused sandboxes."
@@ -71,8 +72,10 @@ class Quotas:
         return release
 
 
-def _sandboxes_of(count: int, memory_mb: int) -> dict[str, int]:
-    return {"sandboxes": count, "memory_mb": count * memory_mb}
+def _sandboxes_of(count: int, spec: MachineSpec) -> dict[str, int]:
+    amounts = {"sandboxes": count, "memory_mb": count * spec.memory_mb}
+    # A tenant that is over its quota for disks may still start sandboxes without one.
+    return amounts | {"disk_mb": count * spec.disk_mb} if spec.has_disk else amounts
 
 
 def _snapshot_of(size_bytes: int) -> dict[str, int]:

@@ -18,8 +18,8 @@ from firecell._store.store import Store
 from firecell._util.tasks import TaskScope
 
 _HOLD = """
-    INSERT INTO holdings (id, kernel_id, sandbox_id, snapshot_id, tenant, memory_mb, backend, image, fence)
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT (id) DO UPDATE SET snapshot_id = ?4, memory_mb = ?6
+    INSERT INTO holdings (id, kernel_id, sandbox_id, snapshot_id, tenant, memory_mb, backend, image, fence, disk_mb)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) ON CONFLICT (id) DO UPDATE SET snapshot_id = ?4, memory_mb = ?6
 """
 
 _log = logging.getLogger("firecell")
@@ -186,7 +186,7 @@ class SharedJournal(NodeJournal):
         shape: MachineSpec,
     ) -> None:
         needs = (shape.memory_mb, self._backend.name, shape.image_name)
-        row = (subject, kernel_id, sandbox_id, snapshot_id, tenant, *needs, self._ledger.fence)
+        row = (subject, kernel_id, sandbox_id, snapshot_id, tenant, *needs, self._ledger.fence, shape.host_disk_mb)
         self.database.change(("holding", subject), (_HOLD, row))
 
     def _drop(self, subject: str) -> None:

@@ -9,6 +9,7 @@ from firecell._cluster.postgres import AsyncPostgres, Connection, execute
 from firecell._cluster.schema import LOCK
 from firecell._config import Config
 from firecell._execution.record import StoredRecord
+from firecell._models.machines import MachineSpec
 from firecell._models.nodes import NODE_LOST
 from firecell._models.stored import StoredCheckpoint, StoredSandbox
 from firecell._store.journal import end_statements
@@ -34,14 +35,14 @@ _ABANDON_SNAPSHOTS = """
     WHERE fence = ? AND NOT EXISTS (SELECT FROM holdings WHERE snapshot_id = snapshots.id)
 """
 _HELD = """
-    SELECT sum(sandboxes), sum(memory_mb), sum(snapshots), sum(snapshots_mb) FROM (
-        SELECT 1 AS sandboxes, memory_mb, 0 AS snapshots, 0 AS snapshots_mb FROM holdings
+    SELECT sum(sandboxes), sum(memory_mb), sum(disk_mb), sum(snapshots), sum(snapshots_mb) FROM (
+        SELECT 1 AS sandboxes, memory_mb, disk_mb, 0 AS snapshots, 0 AS snapshots_mb FROM holdings
         WHERE tenant = ?1 AND id = sandbox_id
-        UNION ALL SELECT sandboxes, memory_mb, 0, 0 FROM starts WHERE tenant = ?1
-        UNION ALL SELECT 0, 0, 1, size_mb FROM snapshots WHERE tenant = ?1 AND NOT is_garbage
+        UNION ALL SELECT sandboxes, memory_mb, disk_mb, 0, 0 FROM starts WHERE tenant = ?1
+        UNION ALL SELECT 0, 0, 0, 1, size_mb FROM snapshots WHERE tenant = ?1 AND NOT is_garbage
     ) held
 """
-_QUOTAS = ("sandboxes", "memory_mb", "snapshots", "snapshots_mb")
+_QUOTAS = ("sandboxes", "memory_mb", "disk_mb", "snapshots", "snapshots_mb")
 
 
 class Holding(NamedTuple):
@@ -135,15 +136,15 @@ class Ledger:
 
     def bounds_sandboxes(self, tenant: str) -> bool:
         quota = self._quotas.of(tenant)
-        return quota.sandboxes is not None or quota.memory_mb is not None
+        return (quota.sandboxes, quota.memory_mb, quota.disk_mb) != (None, None, None)
 
-    async def count_start(self, start_id: str, tenant: str, count: int, memory_mb: int) -> None:
+    async def count_start(self, start_id: str, tenant: str, count: int, spec: MachineSpec) -> None:
         """Count starting sandboxes against their tenant's quota, or raise QuotaExceeded."""
 
         def add(connection: Connection) -> None:
-            with self._counted(connection, tenant).starting(tenant, count, memory_mb):
-                row = (start_id, tenant, count, count * memory_mb, self.fence)
-                execute(connection, "INSERT INTO starts VALUES (?, ?, ?, ?, ?)", *row)
+            with self._counted(connection, tenant).starting(tenant, count, spec):
+                row = (start_id, tenant, count, count * spec.memory_mb, self.fence, count * spec.host_disk_mb)
+                execute(connection, "INSERT INTO starts VALUES (?, ?, ?, ?, ?, ?)", *row)
 
         await self.postgres.transaction(add)
 

@@ -50,11 +50,11 @@ class NodeScheduler:
             forwarded.reply_meta.is_full = not isinstance(error, QuotaExceeded)
             raise
 
-    async def count_start(self, tenant: str, count: int, memory_mb: int) -> contextlib.ExitStack:
+    async def count_start(self, tenant: str, count: int, spec: MachineSpec) -> contextlib.ExitStack:
         if not (self._storage and self._storage.ledger.bounds_sandboxes(tenant)):
             return contextlib.ExitStack()
         _, ledger, database, _ = self._storage
-        counting = self._tasks.spawn(ledger.count_start(start := secrets.token_hex(10), tenant, count, memory_mb))
+        counting = self._tasks.spawn(ledger.count_start(start := secrets.token_hex(10), tenant, count, spec))
 
         def uncount(_: object = None) -> None:
             if not counting.done():

@@ -58,6 +58,11 @@ _TABLES = r"""
     ALTER TABLE keys ADD COLUMN owner TEXT GENERATED ALWAYS AS (substring(facts FROM '"sandbox_id":"(\w+)"')) STORED;
     CREATE INDEX ON keys (owner);
 """
+# A part of its own, so that workers of an earlier release can go on using the tables.
+_DISKS = """
+    ALTER TABLE holdings ADD COLUMN disk_mb BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE starts ADD COLUMN disk_mb BIGINT NOT NULL DEFAULT 0;
+"""
 # The indexes and triggers of the audit trail's tables.
 _AUDIT_INDEXES = """
     CREATE INDEX ON entries (sandbox_id, number);
@@ -82,6 +87,7 @@ def create_tables(connection: psycopg.Connection[Any]) -> None:
     parts = [
         ("store", schema.VERSION, _in_dialect(schema.TABLES)),
         ("cluster", _VERSION, _TABLES + audit_tables + _AUDIT_INDEXES),
+        ("disks", 1, _DISKS),
     ]
     with connection.transaction():
         connection.execute("SET LOCAL statement_timeout = 0")

@@ -291,8 +291,8 @@ class SharedOwnership(Ownership):
     def _needs_another_node(self, sandbox: LiveSandbox) -> bool:
         if not sandbox.is_paused or sandbox.id in self._moves or not _is_at_rest(sandbox):
             return False
-        memory_mb = 0 if (stored := sandbox.stored()).freeze else stored.shape.memory_mb
-        return not self._manager.capacity.has_room(Load(running=1, memory_mb=memory_mb))
+        load = Load(running=1) if (stored := sandbox.stored()).freeze else Load.of_waking(stored.shape)
+        return not self._manager.capacity.has_room(load)
 
     def _suitable_nodes(self, wanted: Requirements) -> list[str | None]:
         roster = self._roster()

@@ -24,13 +24,16 @@ _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 class CapacityConfig(Section, kw_only=True, frozen=True):
     """The bounds on all sandboxes together.
 
-    `sandboxes` counts paused ones too. `memory_mb` bounds the sum of the limits of those that run or are frozen.
+    `sandboxes` counts paused ones too. `memory_mb` bounds the sum of the limits of those that run or are frozen,
+    and `disk_mb` that of the real disks of those that run.
     A paused sandbox stays frozen for `frozen_for`, or for `max_frozen_for` if its stored copy lacks something.
     """
 
     sandboxes: _Count = 1000
     running: _Count | None = None
     memory_mb: Annotated[int, Meta(ge=128, le=2**30)] | None = None
+    disk_mb: Annotated[int, Meta(ge=1, le=2**40)] | None = None
+    min_free_disk_mb: Annotated[int, Meta(ge=0, le=2**40)] = 1024
     min_free_mb: Annotated[int, Meta(ge=0, le=2**30)] = 256
     wait: Annotated[float, Meta(ge=0, le=60)] = 2.0
     frozen_for: _Seconds = 300.0
@@ -45,6 +48,7 @@ class Quota(Section, kw_only=True, frozen=True):
 
     sandboxes: _Amount | None = None
     memory_mb: _Amount | None = None
+    disk_mb: _Amount | None = None
     snapshots: _Amount | None = None
     snapshots_mb: _Amount | None = None
     requests_per_second: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None

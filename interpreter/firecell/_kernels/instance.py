@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar
 
 from firecell._agent.client import AgentClient
-from firecell._backends.base import Machine, Measurement
+from firecell._backends.base import DiskMachine, Machine, Measurement
 from firecell._errors import ended_error
 from firecell._kernels.kernel import Kernel, sandbox_ended
 from firecell._models.contexts import HOME, MAIN_CONTEXT
@@ -56,6 +56,15 @@ class Instance:
         self.main = self.add_kernel(MAIN_CONTEXT_AT_BOOT)
         for context in contexts:
             self.add_kernel(context)
+
+    def disk_bytes(self) -> int:
+        """Return how much of its disk is written, as the host sees it."""
+        if not (self.spec.has_disk and isinstance(self.machine, DiskMachine)):
+            return 0
+        return min(self.machine.disk_bytes(), self.spec.disk_mb * 2**20)
+
+    def unwritten_bytes(self) -> int:
+        return self.spec.host_disk_mb * 2**20 - self.disk_bytes()
 
     def add_kernel(self, context: StoredContext) -> Kernel:
         self.kernels[context.id] = kernel = Kernel(self, context)

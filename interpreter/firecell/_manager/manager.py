@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from firecell._accounting.capacity import Capacity, Load, check_fits_host, total_mb
+from firecell._accounting.host_disk import HostDisk
 from firecell._accounting.quotas import Quotas
 from firecell._audit.auditor import Auditor
 from firecell._audit.services import AuditServices
@@ -44,6 +45,7 @@ from firecell._snapshots.checkpoints import CheckpointRegistry
 from firecell._snapshots.journal import Journal
 from firecell._snapshots.snapshots import Snapshots
 from firecell._snapshots.strategy import RestoreRequest
+from firecell._util import data_dir as _data_dir
 from firecell._util import tracing
 from firecell._util.tasks import TaskScope
 
@@ -65,7 +67,7 @@ class Scheduler(Protocol):
     def placing(self, manager: "Manager", request: SandboxRequest) -> contextlib.AbstractAsyncContextManager[None]:
         """Surround a create. Entering raises unless the sandbox is to start on this node."""
 
-    async def count_start(self, tenant: str, count: int, memory_mb: int) -> contextlib.ExitStack:
+    async def count_start(self, tenant: str, count: int, spec: MachineSpec) -> contextlib.ExitStack:
         """Count starting sandboxes against the whole cluster's quota, until the result is closed."""
 
     def on_registered(self, sandbox: LiveSandbox) -> None: ...
@@ -105,7 +107,8 @@ class Manager:
         self.launcher = Launcher(backend)
         self.audit = AuditServices(config, data_dir / AUDIT_FOLDER if data_dir and kept_in else None)
         mask = self.audit.masker.text if self.audit.masks_outputs else str
-        self.snapshots = Snapshots(self.launcher, data_dir, kept_in, journal, self.quotas, mask)
+        disk = HostDisk(config.capacity, _data_dir.data_dir(data_dir), self._written_bytes)
+        self.snapshots = Snapshots(self.launcher, data_dir, kept_in, journal, self.quotas, disk, mask)
         self.checkpoints = CheckpointRegistry(self.snapshots, journal)
         self.data = DataSources(
             config.data,
@@ -116,7 +119,7 @@ class Manager:
             config.secret_files(),
         )
         self.checkpoints.on_delete = self._on_checkpoint_deleted
-        self.capacity = Capacity(config.capacity)
+        self.capacity = Capacity(config.capacity, disk)
         self._default_spec = self.spec_for(Limits())
         self.egress = SharedEgress(config)
         self.egress.listeners.append(self._audit_contacts)
@@ -299,9 +302,9 @@ class Manager:
         """Reserve quota and capacity. The quota comes first, so that a tenant over it takes no place in the queue."""
         with contextlib.ExitStack() as room:
             if self._scheduler:
-                room.enter_context(await self._scheduler.count_start(tenant, count, spec.memory_mb))
-            room.enter_context(self.quotas.starting(tenant, count, spec.memory_mb))
-            room.enter_context(await self.capacity.reserve(Load.of_new(count, spec.memory_mb)))
+                room.enter_context(await self._scheduler.count_start(tenant, count, spec))
+            room.enter_context(self.quotas.starting(tenant, count, spec))
+            room.enter_context(await self.capacity.reserve(Load.of_new(count, spec)))
             if self._closed:
                 raise SandboxFailed("firecell is shutting down")
             return room.pop_all()
@@ -465,6 +468,9 @@ class Manager:
         self.destroy_soon(sandbox)
         if sandbox.stored().shape.data:
             self.data.sweep_soon()
+
+    def _written_bytes(self) -> int:
+        return sum(sandbox.disk_bytes() for sandbox in self.all())
 
     def _versions_in_use(self) -> list[DatasetVersion]:
         holders = [*(sandbox.stored().shape for sandbox in self.all()), *(one.shape for one in self.checkpoints.all())]

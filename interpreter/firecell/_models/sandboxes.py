@@ -12,7 +12,7 @@ from firecell._models.network import Network, RequestedNetwork
 class UsageSample(Struct, kw_only=True):
     """The use of resources, as the sandbox reports it. `cpus_busy` is out of `cpus`, over a tenth of a second.
 
-    `memory_bytes` adds up the resident memory of its processes. Its files, in `disk_bytes`, count as memory too.
+    `memory_bytes` adds up the resident memory of its processes. Without a real disk, `disk_bytes` is memory too.
     """
 
     at: datetime.datetime
@@ -41,7 +41,7 @@ _IdleTime = Annotated[float, Meta(ge=0.1, le=MAX_TTL_S, description="Seconds of 
 
 
 class Limits(Struct, kw_only=True, frozen=True):
-    """The resource limits of a sandbox. Files count as memory, so `disk_mb` is lowered to fit in `memory_mb`."""
+    """The resource limits of a sandbox. Without a real disk, files count as memory, so `disk_mb` must fit there."""
 
     memory_mb: Annotated[int, Meta(ge=128, le=2**20)] | None = None
     cpus: Annotated[float, Meta(ge=0.1, le=1024)] | None = None

@@ -329,7 +329,7 @@ class Lifecycle:
         snapshots, stored = self._services.snapshots, self.stored.value
         with self.state.during(Trigger.RESTORE):
             self._services.data.check_restorable(stored.shape.data, stored.tenant)
-            spec, room = await self._reserve_room()
+            spec, room = await self._reserve_room(snapshot)
             with room:
                 request = RestoreRequest(spec, stored.id, is_copy=False)
                 new = await self.state.unless_ended(snapshots.restore(snapshot, request))
@@ -343,12 +343,14 @@ class Lifecycle:
             self.discard_soon(paused_in)
         await self._swap(new)
 
-    async def _reserve_room(self) -> tuple[MachineSpec, contextlib.ExitStack]:
-        """Return the spec of the next machine, and the capacity for it. A running sandbox has its capacity already."""
-        if self.instance:
-            return self.stored.value.shape, contextlib.ExitStack()
+    async def _reserve_room(self, snapshot: Snapshot) -> tuple[MachineSpec, contextlib.AbstractContextManager[object]]:
+        """Return the spec of the next machine, and the capacity for it."""
+        if old := self.instance:
+            # It has its capacity already, but for a moment there are two disks.
+            copied_bytes = min(old.spec.host_disk_mb * 2**20, snapshot.size_bytes())
+            return self.stored.value.shape, self._services.capacity.disk.holding(copied_bytes - old.unwritten_bytes())
         spec = self._spec_for_waking()
-        reserving = self._services.capacity.reserve(Load(running=1, memory_mb=spec.memory_mb))
+        reserving = self._services.capacity.reserve(Load.of_waking(spec))
         return spec, await self.state.unless_ended(reserving)
 
     def _spec_for_waking(self) -> MachineSpec:

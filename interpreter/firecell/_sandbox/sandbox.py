@@ -127,6 +127,9 @@ class LiveSandbox:
     def stored(self) -> StoredSandbox:
         return self._stored.value
 
+    def disk_bytes(self) -> int:
+        return instance.disk_bytes() if (instance := self._lifecycle.instance) else 0
+
     def info(self) -> SandboxInfo:
         stored, snapshots = self.stored(), self._services.snapshots
         soft_limits = snapshots.backend.soft_limits if stored.soft_limits is None else stored.soft_limits

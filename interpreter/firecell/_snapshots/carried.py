@@ -184,7 +184,8 @@ class FilesStrategy:
 
     async def save(self, request: SaveRequest) -> Snapshot:
         instance, folder = request.instance, request.folder
-        has_all_folders = await instance.unless_ended(transfer.save_files(instance, folder, request.skips_unreadable))
+        saving = transfer.save_files(instance, folder, request.skips_unreadable, request.check_room)
+        has_all_folders = await instance.unless_ended(saving)
         if not (has_all_folders or request.skips_unreadable):
             # An agent in an older snapshot sends the folders outside the home only behind the variables.
             await instance.main.ensure_started()

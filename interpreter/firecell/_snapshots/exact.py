@@ -23,7 +23,7 @@ class ExactStrategy:
         await instance.main.ensure_started()
         if request.purpose is Purpose.KEEP:
             # So that the files can be exported without a machine.
-            await instance.unless_ended(transfer.save_home(instance, folder))
+            await instance.unless_ended(transfer.save_home(instance, folder, request.check_room))
         (folder / MACHINE_FOLDER).mkdir()
         for kernel in list(instance.kernels.values()):
             # Once this is answered, the agent has all that was sent to it.

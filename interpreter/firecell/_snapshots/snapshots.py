@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Collection
 from enum import Enum
 from pathlib import Path
 
+from firecell._accounting.host_disk import HostDisk
 from firecell._accounting.quotas import Quotas
 from firecell._backends.base import ExactBackend
 from firecell._errors import SnapshotUnusable, VariablesNotCarried
@@ -48,6 +49,7 @@ class Snapshots:
         kept_in: Path | None,
         journal: Journal,
         quotas: Quotas,
+        disk: HostDisk,
         mask: Callable[[str], str] = str,
     ) -> None:
         """Without `kept_in`, no snapshot outlives this process. `mask` is applied to each loss."""
@@ -65,6 +67,7 @@ class Snapshots:
         self._kept_in = kept_in
         self._journal = journal
         self._quotas = quotas
+        self._disk = disk
         self._scratch: scratch.ScratchFolder | None = None
 
     def abilities(self) -> Abilities:
@@ -130,12 +133,21 @@ class Snapshots:
         is_last_resort = scope is Scope.LAST_RESORT
         if purpose is Purpose.KEEP and not is_last_resort:
             self._quotas.check_snapshot(tenant, size_bytes=1)
+        strategy = self.strategy_for(scope)
+        machine_bytes = instance.spec.memory_mb * 2**20 + instance.disk_bytes() if strategy.keeps_processes else 0
+        # The last resort of a sandbox that is about to end may take the room that was kept for its disk.
+        own_bytes = instance.unwritten_bytes() if is_last_resort else 0
+
+        def check_room(size_bytes: int) -> None:
+            self._disk.check_room(size_bytes - own_bytes)
+
         with translating_disk_errors():
             folder = self._root(purpose) / f"cp{secrets.token_hex(10)}.partial"
             folder.mkdir(mode=pending.MODE, parents=True)
             try:
-                request = SaveRequest(instance, contexts, folder, purpose, accept_loss, is_last_resort)
-                snapshot = await self.strategy_for(scope).save(request)
+                request = SaveRequest(instance, contexts, folder, purpose, check_room, accept_loss, is_last_resort)
+                with self._disk.holding(machine_bytes):
+                    snapshot = await strategy.save(request)
                 snapshot.losses, snapshot.is_loss_accepted = list(map(self.mask, snapshot.losses)), accept_loss
                 if purpose is Purpose.FORK:
                     _check_fit_to_copy(snapshot, contexts.main)

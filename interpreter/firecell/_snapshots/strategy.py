@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -24,12 +24,16 @@ class Purpose(Enum):
 
 
 class SaveRequest(NamedTuple):
-    """`accept_loss` is for the copies that are made from it. With `skips_unreadable`, such files are left out."""
+    """`accept_loss` is for the copies that are made from it. With `skips_unreadable`, such files are left out.
+
+    `check_room` raises unless the host has room for so many more bytes.
+    """
 
     instance: Instance
     contexts: ContextSet
     folder: Path
     purpose: Purpose
+    check_room: Callable[[int], None]
     accept_loss: bool = False
     skips_unreadable: bool = False
 

@@ -50,7 +50,10 @@ _WANTED_FREE_SHARE = 0.25
 _MAX_STARTS = 3
 # Even an empty chunk counts, so that no stream is endless.
 _LEAST_CHARGE_BYTES = 2**15
+# The host's disk is asked for room for this much at a time.
+_CHECKED_BYTES = 2**24
 
+_CheckRoom = Callable[[int], None]
 _Text = Annotated[str, Meta(max_length=400)]
 
 
@@ -99,15 +102,15 @@ async def save(kernel: Kernel, folder: Path, skip: Collection[str], has_files: b
         return report
 
 
-async def save_home(instance: Instance, folder: Path) -> None:
+async def save_home(instance: Instance, folder: Path, check_room: _CheckRoom) -> None:
     async with _agent_stream(instance, SaveState()) as stream:
-        await stream.store(folder, [ChunkKind.HOME], instance.spec.disk_mb)
+        await stream.store(folder, [ChunkKind.HOME], instance.spec.disk_mb, check_room)
 
 
-async def save_files(instance: Instance, folder: Path, skips_unreadable: bool) -> bool:
+async def save_files(instance: Instance, folder: Path, skips_unreadable: bool, check_room: _CheckRoom) -> bool:
     """Save the writable folders, without the kernel. Return False if an older agent sent only the home."""
     async with _agent_stream(instance, SaveState(is_whole=True, is_lenient=skips_unreadable)) as stream:
-        await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], instance.spec.disk_mb)
+        await stream.store(folder, [ChunkKind.HOME, ChunkKind.REST], instance.spec.disk_mb, check_room)
     return (folder / REST_ARCHIVE).stat().st_size > 0
 
 
@@ -189,7 +192,7 @@ async def _agent_stream(
 ) -> AsyncIterator["_ChunkStream"]:
     verb = request.__struct_config__.tag
     try:
-        async with asyncio.timeout(_LONGEST_S):
+        async with asyncio.timeout(instance.spec.copying_s(_LONGEST_S)):
             with await instance.agent.dial(request) as connection:
                 connection.setblocking(False)
                 enlarge_send_buffer(connection)
@@ -207,14 +210,18 @@ class _ChunkStream:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
 
-    async def store(self, folder: Path, parts: list[ChunkKind], limit_mb: int) -> TransferReport:
+    async def store(
+        self, folder: Path, parts: list[ChunkKind], limit_mb: int, check_room: _CheckRoom | None = None
+    ) -> TransferReport:
         """Write the chunks of these kinds to their files, up to the next report."""
-        room = max_stream_bytes(limit_mb)
+        room, checked = max_stream_bytes(limit_mb), 0
 
         def charge(size: int) -> None:
-            nonlocal room
+            nonlocal room, checked
             if (room := room - max(size, _LEAST_CHARGE_BYTES)) < 0:
                 raise RequestTooLarge(f"the snapshot is over {_BYTES_PER_BYTE_OF_LIMIT} times {limit_mb:,} MiB")
+            if check_room and (checked := checked - size) < 0:
+                check_room(size + (checked := _CHECKED_BYTES))
 
         with contextlib.ExitStack() as opened:
             files = {int(one): opened.enter_context((folder / _FILE_NAMES[one]).open("wb")).fileno() for one in parts}

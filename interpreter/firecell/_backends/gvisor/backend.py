@@ -72,7 +72,7 @@ class GvisorBackend(WarmStartBackend):
         return machine.jail.handover()
 
     async def reattach(self, handover: Handover, spec: MachineSpec) -> Machine:
-        machine = GvisorMachine(RunscJail.from_handover(handover))
+        machine = GvisorMachine(RunscJail.from_handover(handover), spec)
         try:
             machine.connect()
         except OSError:
@@ -129,7 +129,7 @@ class GvisorBackend(WarmStartBackend):
 
     async def _make_snapshot(self, key: str, programs: Files, spec: MachineSpec, failure: str) -> None:
         _log.info("making a warm snapshot")
-        machine = await self._new_machine(name := f"template-{secrets.token_hex(4)}")
+        machine = await self._new_machine(name := f"template-{secrets.token_hex(4)}", spec)
         async with self._killed_on_failure(machine, failure):
             machine.jail.populate(programs, runsc.Features.of(spec), {})
             machine.jail.write(runsc.CODE, self._code(spec.image))
@@ -146,7 +146,7 @@ class GvisorBackend(WarmStartBackend):
         self, files: Files, spec: MachineSpec, hostname: str, failure: str, is_new: bool = False
     ) -> AsyncIterator[GvisorMachine]:
         """Yield a machine that is loading the snapshot, for the block to wake. It is killed if the block fails."""
-        machine = await self._new_machine(hostname)
+        machine = await self._new_machine(hostname, spec)
         async with self._killed_on_failure(machine, failure):
             machine.jail.populate(files, runsc.Features.of(spec), spec.data_folders(self._data_dir))
             if is_new and spec.has_disk:
@@ -158,9 +158,9 @@ class GvisorBackend(WarmStartBackend):
             yield machine
             machine.jail.unlink_checkpoint()
 
-    async def _new_machine(self, hostname: str) -> GvisorMachine:
+    async def _new_machine(self, hostname: str, spec: MachineSpec) -> GvisorMachine:
         await self._replace_dead_supervisor()
-        return GvisorMachine(RunscJail(self._supervisor.shim, f"gvisor/{machine_name(hostname)}"))
+        return GvisorMachine(RunscJail(self._supervisor.shim, f"gvisor/{machine_name(hostname)}"), spec)
 
 
 def _programs(runtime: gvisor.GvisorRuntime) -> Files:

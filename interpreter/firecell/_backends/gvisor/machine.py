@@ -13,16 +13,17 @@ from firecell._backends.gvisor.meter import GvisorMeter
 from firecell._backends.jail import MonitorError
 from firecell._models.machines import MachineSpec
 
-_LOAD_S = 600.0
-_SAVE_S = 600.0
+# For loading a checkpoint, or writing one.
+_COPYING_S = 600.0
 _QUEUE_FULL_S = 0.005
 
 
 class GvisorMachine:
     meter: Meter
 
-    def __init__(self, jail: RunscJail) -> None:
+    def __init__(self, jail: RunscJail, spec: MachineSpec) -> None:
         self.jail = jail
+        self._copying_s = spec.copying_s(_COPYING_S)
         self._release = contextlib.ExitStack()
         self._agent_address = ""
         # Streams wait during a save: gVisor cannot save a guest that holds one.
@@ -42,7 +43,7 @@ class GvisorMachine:
         """Wait for the agent, and give it its limits and a copy an identity. Return False if it has no kernel."""
         try:
             # A stream waits in the socket's queue while the guest boots or loads.
-            async with asyncio.timeout(_LOAD_S):
+            async with asyncio.timeout(self._copying_s):
                 stream, _ = await ask(await self.dial(), "ping")
             stream.close()
             limits = spec.limits() | {"root": spec.root} if spec else {}
@@ -57,7 +58,7 @@ class GvisorMachine:
             self._may_dial.clear()
             try:
                 await self._hang_up()
-                async with asyncio.timeout(_SAVE_S):
+                async with asyncio.timeout(self._copying_s):
                     await self.jail.checkpoint(folder)
             finally:
                 self._may_dial.set()

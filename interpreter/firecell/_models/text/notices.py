@@ -8,7 +8,7 @@ from firecell._models.text.fitting import fit_text, notice
 _SHOWN_HOSTS = 3
 NOTICE_CHARS = 2000
 _MEANINGS = {
-    "memory_mb": "a process was killed for lack of memory; files count as memory",
+    "memory_mb": "a process was killed for lack of memory; files may count as memory",
     "cpus": "the cell used all the CPU that it may",
     "disk_mb": "the disk is full; delete files",
     "processes": "no more processes or threads can start",
