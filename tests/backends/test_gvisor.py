@@ -371,3 +371,13 @@ def test_auto_and_doctor_take_gvisor_once_it_is_set_up_and_never_fall_back(own_d
     shutil.rmtree(own_data_dir / "gvisor")
     done = firecell("run", "-c", "print('it ran')", cwd=own_data_dir)
     assert (done.returncode, "it ran" in done.stdout, "auto runs nothing" in done.stderr) == (3, False, True)
+
+
+def test_a_file_may_be_larger_than_the_hosts_cgroup_and_disks_of_all_sizes_share_a_snapshot(own_data_dir):
+    with Sandbox(backend="gvisor", limits={"memory_mb": 128, "disk_mb": 901}) as box:
+        run = box.run("!dd if=/dev/zero of=big bs=1M count=1000 status=none")
+        assert (run.limits_hit, box.files.stat("big").size) == ({"disk_mb": 901}, 901 * 2**20)
+    snapshots = set(own_data_dir.glob("snapshots/*"))
+    with Sandbox(backend="gvisor", limits={"memory_mb": 128, "disk_mb": 65}) as box:
+        assert stdout_of(box, "import shutil; print(shutil.disk_usage('.').total / 2**20)") == "65.0"
+    assert set(own_data_dir.glob("snapshots/*")) == snapshots

@@ -198,6 +198,7 @@ def test_the_disk_limit_covers_every_writable_folder(new_box, folder):
         assert stdout_of(box, "print(1)") == "1"
 
 
+@pytest.mark.process_only
 def test_a_full_disk_leaves_memory_for_a_new_kernel(new_box):
     with new_box(limits={"memory_mb": 256, "disk_mb": 4096}) as box:
         assert box.info().limits.disk_mb == 160

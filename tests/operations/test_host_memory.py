@@ -10,9 +10,10 @@ from support.hooks import write_config
 from support.restart import Site
 
 HOST_MB = min(psutil.virtual_memory().total, cgroups.own_memory_limit()) // 2**20
+FILES_IN_MEMORY = pytest.param({"disk_mb": HOST_MB}, marks=pytest.mark.process_only)
 
 
-@pytest.mark.parametrize("limits", [{"memory_mb": 1_000_000}, {"memory_mb": HOST_MB + 1}, {"disk_mb": HOST_MB}])
+@pytest.mark.parametrize("limits", [{"memory_mb": 1_000_000}, {"memory_mb": HOST_MB + 1}, FILES_IN_MEMORY])
 def test_more_is_refused(where, new_box, limits):
     with pytest.raises(InvalidRequest, match=rf"the host has {HOST_MB:,}; .*limits\.max\.memory_mb"):
         new_box(**{"backend": None, **where}, limits=limits)

@@ -103,3 +103,21 @@ def test_a_request_is_refused_or_gets_what_it_asked_within_every_ceiling(asked, 
         asked["disk_mb"] = min(asked["disk_mb"], shape.memory_mb - 96)
     assert asked.items() <= given.items()
     assert (config.spec_for_saved(shape), set(given)) == (shape, set(asdict(Limits())))
+
+
+@pytest.mark.parametrize(
+    ("asked", "root", "expected"),
+    [
+        ({}, False, (2048, 1024, False)),
+        ({"memory_mb": 512, "disk_mb": 256}, False, (512, 256, False)),
+        ({"memory_mb": 512, "disk_mb": 257}, False, (512, 257, True)),
+        ({"memory_mb": 512, "disk_mb": 50_000}, False, (512, 50_000, True)),
+        ({"disk_mb": 4000}, False, (8000, 4000, True)),
+        ({"disk_mb": 4001}, False, (2048, 4001, True)),
+        ({"memory_mb": 128}, True, (128, 2048, True)),
+        ({"disk_mb": 4000}, True, (2048, 4000, True)),
+    ],
+)
+def test_files_get_a_disk_with_root_or_if_they_could_take_over_half_of_the_memory(asked, root, expected):
+    spec = LimitsConfig().spec_for(Limits(**asked), root, offers_disk=True, host_mb=8000)
+    assert (spec.memory_mb, spec.disk_mb, spec.has_disk) == expected
