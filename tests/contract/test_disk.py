@@ -105,6 +105,7 @@ def test_the_disk_takes_what_is_written_and_agrees_with_memory_after_any_snapsho
         assert box.run("os.posix_fallocate(opened.fileno(), 0, 230 * 2**20)").limits_hit == {"disk_mb": 240}
 
 
+@pytest.mark.with_root
 def test_root_cannot_write_more_than_the_limit_in_any_way(new_box):
     with new_box(root=True, limits={"memory_mb": 256, "disk_mb": 48}) as box:
         script = """

@@ -9,6 +9,8 @@ from firecell_guest._agent.files.inventory import FileStamp, Inventory, read_cos
 
 # What one refresh may read of files that nobody is known to have had open for writing.
 _READ_BUDGET_BYTES = 2**25
+# What it may read in all. A disk can hold more than could be read before the host gives up on the agent.
+_MOST_BYTES = 2**28
 _PIECE_BYTES = 2**16
 
 
@@ -28,7 +30,8 @@ def compare_contents(
         if inode not in suspects and looks_the_same and (old is None or read_cost_bytes(stamp) > room):
             continue
         new = None
-        if inode in mapped or (inode in closed and looks_the_same) or read_cost_bytes(stamp) <= room:
+        is_suspect = inode in mapped or (inode in closed and looks_the_same)
+        if read_cost_bytes(stamp) <= room + (_MOST_BYTES - _READ_BUDGET_BYTES if is_suspect else 0):
             room -= read_cost_bytes(stamp)
             new = yield from _checksum(f"{top}/{path}", stamp)
         if looks_the_same and (inode in suspects if None in (old, new) else old != new):
