@@ -57,7 +57,10 @@ def pytest_itemcollected(item):
 
 def pytest_collection_modifyitems(items, config):
     def applies(item):
-        return not item.get_closest_marker("process_only") or item.callspec.params["backend"] == "process"
+        is_process = hasattr(item, "callspec") and item.callspec.params.get("backend") == "process"
+        return not any(
+            map(item.get_closest_marker, ["not_on_process", "with_root"] if is_process else ["process_only"])
+        )
 
     # A shared gateway may be running already, and then a test that uses it starts nothing.
     misplaced = [item.nodeid for item in items if item.path.is_relative_to(UNIT) and "backend" in item.fixturenames]
@@ -94,6 +97,8 @@ def backend(request):
             patch.setenv("FIRECELL_DATA_DIR", str(IMAGE_DATA_DIR))
             # Gateways then find the warm snapshot made.
             Sandbox(backend=request.param).close()
+            if any(item.get_closest_marker("with_root") for item in request.session.items):
+                Sandbox(backend=request.param, root=True).close()
         yield request.param
 
 
