@@ -1,6 +1,7 @@
 """A real disk: files that take the host's disk and no memory, within `disk_mb` and in every snapshot."""
 
 import signal
+from collections import Counter
 
 import pytest
 
@@ -44,9 +45,10 @@ set_to(1)
 
 
 def taken_mb(folder):
-    """Return what the files under a folder take, without those that are links to an image or a snapshot."""
+    """Return what the files under a folder take, without those that have a name elsewhere, as an image's do."""
     found = [file.lstat() for file in folder.rglob("*")]
-    return sum(one.st_blocks * 512 for one in found if one.st_nlink == 1) / MIB
+    names = Counter(one.st_ino for one in found)
+    return sum({one.st_ino: one.st_blocks * 512 for one in found if one.st_nlink == names[one.st_ino]}.values()) / MIB
 
 
 @pytest.mark.on_firecracker
