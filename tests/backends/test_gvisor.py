@@ -300,7 +300,7 @@ def test_runscs_helpers_are_installed_and_stay_with_a_sandbox_through_an_upgrade
         assert not old.has_runsc(gvisor.chosen_runsc())
         warm = own_data_dir / "snapshots" / GvisorBackend(own_data_dir).cache_key(old)
         with open_workspace(images, lambda _: contextlib.nullcontext(), print) as workspace:
-            gvisor.make(workspace, own_data_dir, images.find(), old)
+            gvisor.install(workspace, own_data_dir, gvisor.make(workspace, images.find(), old))
         new = gvisor.find(own_data_dir)
         assert new.has_runsc(gvisor.chosen_runsc())
         # runsc itself is the same, so this saves making another.
@@ -338,6 +338,18 @@ def test_reading_the_whole_root_finds_just_the_folders_that_are_not_as_packed(ow
     with pytest.raises(SandboxFailed, match=r"(?s)misreads 2 of the folders.*'/etc' '/absent'"):
         with_backend(own_data_dir, lambda opened: opened.check_root(None))
     assert list(own_data_dir.glob("run/*/gvisor/*")) == []
+
+
+def test_a_runsc_that_fails_the_self_test_leaves_the_earlier_one_in_use(own_data_dir, tmp_path):
+    earlier = gvisor.find(own_data_dir)
+    stamp = earlier.stamp()
+    (broken := tmp_path / "runsc").write_text("#!/bin/sh\necho 'runsc version release-20250101.0'\n")
+    broken.chmod(0o755)
+    build = ["image", "build", "--backend=gvisor", f"--data-dir={own_data_dir}"]
+    done = firecell(*build, cwd=tmp_path, env={"FIRECELL_RUNSC": str(broken)})
+    assert (done.returncode, earlier.stamp()) == (3, stamp)
+    assert "runsc release-20250101.0 failed the self-test" in done.stderr
+    assert f"runsc {earlier.manifest.runsc_version} stays in use" in done.stderr
 
 
 def test_a_damaged_warm_checkpoint_is_made_again(own_data_dir):

@@ -1,13 +1,10 @@
-"""Images, snapshots' keys and Firecracker's release, as far as they go without KVM."""
+"""Images and snapshots' keys, as far as they go without KVM."""
 
 import datetime
-import hashlib
-import http.server
 import io
 import json
 import os
 import tarfile
-import threading
 import tomllib
 from pathlib import Path
 
@@ -17,7 +14,6 @@ from packaging.requirements import Requirement
 import firecell
 from firecell import BackendUnavailable, InvalidRequest, Limits
 from firecell._backends import host
-from firecell._backends.firecracker import release, saving
 from firecell._backends.firecracker.hardware import Hardware, snapshot_key
 from firecell._backends.supervision import orphans
 from firecell._backends.supervision.supervisor import make_run_dir
@@ -27,6 +23,7 @@ from firecell._models.machines import MachineSpec
 from support import REPOSITORY
 from support import firecell as run_firecell
 from support.image import write_build
+from support.releases import write_scripts
 
 FORMAT_1 = '{"format": 1, "recipe_digest": "0", "guest_kernel": "6.12.1", "built_at": "2026-12-25T10:00:00Z"}'
 
@@ -50,10 +47,6 @@ def image_folder(data_dir):
 @pytest.fixture
 def as_root(monkeypatch):
     monkeypatch.setattr("firecell._backends.registry.os", type("os", (), {"geteuid": staticmethod(lambda: 0)}))
-
-
-def program_of(version):
-    return f"#!/bin/sh\necho 'Firecracker v{version}'\n".encode()
 
 
 def test_an_image_opens_and_can_be_listed_and_removed(data_dir, image_folder):
@@ -103,27 +96,6 @@ def test_a_snapshots_key_changes_with_all_that_it_depends_on(data_dir, image_fol
     assert len(set(keys)) == len(keys)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"format": 2}, "needs a later firecell"),
-        ({"cpu": None}, "damaged"),
-        ({"cpu": {"vendor_id": "Other", "model name": "Other 9"}}, "another kind of CPU: Other 9"),
-        ({"cpu": {"vendor_id": "Ours", "flags": "fpu avx512f"}}, "lacks: avx512f"),
-    ],
-)
-def test_a_saved_microvm_opens_only_on_a_cpu_that_suits_it(tmp_path, monkeypatch, change, message):
-    monkeypatch.setattr(host, "cpu", lambda: {"vendor_id": "Ours", "microcode": "2", "flags": "fpu sse"})
-    # As the first release of format 1 wrote it.
-    saved = {"format": 1, "firecracker": "1.12.1", "cpu": {"vendor_id": "Ours", "microcode": "1", "flags": "fpu"}}
-    (tmp_path / "machine.json").write_text(json.dumps(saved))
-    files = sorted(str(file.relative_to(tmp_path)) for file in saving.files_to_restore(tmp_path).values())
-    assert files == ["memory", "shared/code.tar", "shared/root.ext4", "state"]
-    (tmp_path / "machine.json").write_text(json.dumps(saved | change))
-    with pytest.raises(firecell.SandboxFailed, match=message):
-        saving.files_to_restore(tmp_path)
-
-
 def test_the_code_drive_is_the_same_each_time_and_holds_the_agent():
     drive = Hardware(2, 512).code_drive()
     assert drive == Hardware(2, 512).code_drive()
@@ -137,61 +109,6 @@ def test_the_recipes_versions_are_ones_that_firecell_allows():
     chosen = dict(line.replace("*", "99").split("==") for line in recipe.load().pip)
     assert {"ipykernel", "ipython", "matplotlib", "pandas"} <= chosen.keys() & allowed.keys()
     assert [name for name in chosen.keys() & allowed.keys() if chosen[name] not in allowed[name]] == []
-
-
-@pytest.fixture
-def served_release(monkeypatch):
-    """The bytes of an archive laid out as the official one, served on loopback in its place."""
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for name in ("firecracker", "jailer"):
-            entry = tarfile.TarInfo(f"release-v{release.VERSION}-x86_64/{name}-v{release.VERSION}-x86_64")
-            entry.size = len(program_of(release.VERSION))
-            archive.addfile(entry, io.BytesIO(program_of(release.VERSION)))
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response({"/release": 302, "/file": 200}.get(self.path, 404))
-            self.send_header("Location", "/file")
-            self.end_headers()
-            self.wfile.write(packed.getvalue())
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setattr(release, "URL", f"http://127.0.0.1:{server.server_port}/release")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield packed.getvalue()
-        server.shutdown()
-
-
-def test_a_release_is_installed_only_if_its_checksum_is_right(data_dir, served_release, monkeypatch):
-    with pytest.raises(BackendUnavailable, match="SHA-256"):
-        release.download(data_dir)
-    assert list(data_dir.iterdir()) == []
-    monkeypatch.setattr(release, "SHA256", hashlib.sha256(served_release).hexdigest())
-    release.download(data_dir)
-    assert release.find(data_dir).check_version() == release.VERSION
-
-
-def test_a_failed_download_names_the_other_way(data_dir, served_release, monkeypatch):
-    monkeypatch.setattr(release, "URL", release.URL + "-gone")
-    with pytest.raises(BackendUnavailable, match=r"(?s)404.*FIRECELL_FIRECRACKER_DIR"):
-        release.download(data_dir)
-
-
-@pytest.mark.parametrize(
-    ("versions", "message"),
-    [(("1.11.0", "1.11.0"), "not supported"), (("1.16.0", "1.16.0"), "not supported"), (("1.15.1", "1.12.1"), "same")],
-)
-def test_an_unfit_release_is_refused(data_dir, monkeypatch, versions, message):
-    monkeypatch.setenv("FIRECELL_FIRECRACKER_DIR", str(data_dir))
-    with pytest.raises(BackendUnavailable, match="does not hold both"):
-        release.find(data_dir)
-    for name, version in zip(("firecracker", "jailer"), versions, strict=True):
-        (data_dir / name).write_bytes(program_of(version))
-        (data_dir / name).chmod(0o755)
-    with pytest.raises(BackendUnavailable, match=message):
-        release.find(data_dir).check_version()
 
 
 def test_a_device_without_the_cpu_flag_is_no_kvm(monkeypatch):
@@ -297,3 +214,13 @@ def test_doctor_warns_of_an_old_runsc(data_dir, monkeypatch, capsys, days, is_wa
     monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
     main()
     assert (f"Warning: runsc {version} is over 180 days old" in capsys.readouterr().out) == is_warned_of
+
+
+@pytest.mark.usefixtures("as_root")
+def test_doctor_warns_of_the_firecracker_that_the_last_release_installed(data_dir, image_folder, monkeypatch, capsys):
+    write_scripts(data_dir / "firecracker/1.12.1", "1.12.1")
+    monkeypatch.setattr(host, "why_no_kvm", lambda: "KVM is gone")
+    monkeypatch.setattr("firecell._cli.doctor.BACKEND_NAMES", ["firecracker"])
+    monkeypatch.setattr("sys.argv", ["firecell", "doctor"])
+    main()
+    assert "Warning: Firecracker 1.12.1 is no longer supported" in capsys.readouterr().out

@@ -80,6 +80,7 @@ def test_the_agent_serves_every_request_and_one_that_it_lacks_is_refused_by_name
 
     listed = with_sandbox(backend, scenario)
     kinds = [one for one in vars(protocol).values() if isinstance(one, type) and issubclass(one, protocol.AgentRequest)]
-    services = {one.__struct_config__.tag for one in kinds} - {"AgentRequest", "FileRequest"}
-    assert services <= listed
+    services = {one.__struct_config__.tag for one in kinds} - {"AgentRequest", "RequestAsAccount", "FileRequest"}
+    # Only a microVM has a clock of its own.
+    assert services - listed == (set() if backend == "firecracker" else {"clock"})
     assert listed > protocol.BASELINE_SERVICES

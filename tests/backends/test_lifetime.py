@@ -1,9 +1,11 @@
 """Nothing is left of a sandbox that ends, nor of an embedded one whose owner does."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -69,18 +71,21 @@ def test_a_destroyed_sandbox_gives_back_all_that_it_held(backend, tmp_path):
 
         def holdings():
             descriptors = psutil.Process(gateway.process.pid).num_fds()
-            return descriptors, set(gateway.descendants()), set(gateway.data_dir.rglob("*"))
+            # Each microVM leaves a new spare Firecracker behind it.
+            processes = Counter("spare" if one.name() == "firecracker" else one for one in gateway.descendants())
+            files = Counter(re.sub(r"/spare-\w+", "/spare", str(path)) for path in gateway.data_dir.rglob("*"))
+            return descriptors, processes, files
 
-        # A microVM without a quota leaves a new spare Firecracker behind it.
-        limits = {"cpus": 2} if backend == "firecracker" else {}
-        gateway.sandbox(limits=limits).close()
+        gateway.sandbox().close()
+        if backend == "firecracker":
+            wait_for(lambda: cgroups_of(gateway.descendants()))
         before = holdings()
         for _ in range(5):
-            with gateway.sandbox(limits=limits) as box:
+            with gateway.sandbox() as box:
                 box.run(DAEMON)
                 box.files.write("file", "x")
                 cgroups = cgroups_of(gateway.descendants())
-            assert not any(path.exists() for path in cgroups)
+            assert sum(path.exists() for path in cgroups) <= (backend == "firecracker")
         wait_for(lambda: holdings() == before)
 
 

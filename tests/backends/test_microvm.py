@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,8 +19,10 @@ import psutil
 import pytest
 
 from firecell import DiskFull, FirecellError, Limits, Sandbox, SandboxFailed
-from firecell._backends.firecracker import jailer, release, saving, vm, working_set
+from firecell._agent import clock
+from firecell._backends.firecracker import jailer, saving, vm, working_set
 from firecell._backends.firecracker.hardware import SNAPSHOT_FILES, Hardware, snapshot_key
+from firecell._backends.firecracker.release import SETTING, Releases
 from firecell._backends.snapshot_cache import SnapshotCache
 from firecell._images.store import ImageStore
 from firecell._models.machines import MachineSpec
@@ -29,13 +32,16 @@ from support import (
     TOKEN,
     WHY_NO_MICROVM,
     Gateway,
+    cgroups_of,
     file_exists,
     firecell,
     is_running,
+    link_image,
     only_result,
     stdout_of,
     wait_for,
 )
+from support.releases import another_firecracker, runs_the_usual_release, write_scripts
 
 pytestmark = [
     pytest.mark.on_firecracker,
@@ -63,8 +69,15 @@ def vmm_of(box, owner=None):
 
 
 def listening_spare():
-    (spare,) = wait_for(lambda: [one for one in vmms_of(None) if Path(f"/proc/{one.pid}/root/api.sock").exists()])
+    """A spare enters its cgroup once it listens."""
+    (spare,) = wait_for(lambda: [one for one in vmms_of(None) if cgroups_of([one])])
     return spare
+
+
+def quota_of(vmm):
+    files = [group / name for group in cgroups_of([vmm]) for name in ("cpu.max", "cpu.cfs_quota_us")]
+    (quota,) = filter(Path.exists, files)
+    return int(quota.read_text().split()[0])
 
 
 def run_folders():
@@ -131,8 +144,9 @@ def test_a_spare_vmm_serves_the_next_sandbox_and_a_dead_one_is_passed_over(clone
     spare = listening_spare()
     # The backend may have yet to see it listen.
     stdout_of(clones[0], "pass")
-    with microvm() as box:
+    with microvm(cpus=2) as box:
         assert (vmm_of(box), stdout_of(box, "print(1)")) == (spare, "1")
+        assert (quota_of(spare), spare.rlimit(psutil.RLIMIT_FSIZE)[1] > 0) == (200_000, True)
     (dead := listening_spare()).kill()
     wait_for(lambda: not is_running(dead))
     with microvm() as box:
@@ -179,6 +193,9 @@ def test_the_clock_is_the_hosts_and_not_the_snapshots(monkeypatch):
         before = time.time()
         inside = float(stdout_of(box, "import time; print(time.time())")) - day_s
         assert before - 1 < inside < time.time() + 1
+    monkeypatch.setattr(clock, "INTERVAL_S", 0.2)
+    with microvm() as box:
+        wait_for(lambda: abs(float(stdout_of(box, "import time; print(time.time())")) - time.time()) < 60)
 
 
 def test_a_jailer_that_fails_costs_no_snapshot(clones, monkeypatch):
@@ -186,11 +203,22 @@ def test_a_jailer_that_fails_costs_no_snapshot(clones, monkeypatch):
         return {file.stat().st_ino for file in IMAGE_DATA_DIR.glob("snapshots/*/memory")}
 
     before = snapshot_files()
+    (spare := listening_spare()).kill()
+    wait_for(lambda: not is_running(spare))
     monkeypatch.setattr(jailer, "unprivileged_uid", lambda: "nobody")
     with pytest.raises(SandboxFailed, match=r"(?s)did not start.*nobody"):
-        # With a quota, it cannot be the spare.
-        microvm(cpus=2)
+        microvm()
     assert snapshot_files() == before
+
+
+def test_a_release_that_fails_the_self_test_leaves_the_earlier_one_in_use(tmp_path):
+    releases = Releases(data_dir := link_image(tmp_path / "data"))
+    earlier = releases.current()
+    broken = {SETTING: str(write_scripts(tmp_path / "broken", "1.99.0"))}
+    done = firecell("image", "build", f"--data-dir={data_dir}", cwd=tmp_path, env=broken)
+    assert (done.returncode, releases.current()) == (3, earlier)
+    assert "Firecracker 1.99.0 failed the self-test (warm snapshot)" in done.stderr
+    assert f"Firecracker {earlier.version} stays in use" in done.stderr
 
 
 def test_each_vmm_is_jailed_under_a_uid_of_its_own(clones):
@@ -275,18 +303,16 @@ except BlockingIOError:
         assert (run.stdout, run.limits_hit["disk_mb"], run.limits_hit["processes"]) == ("200 200\n", 1, 10)
         with pytest.raises(DiskFull):
             box.files.write("more", bytes(100_000))
-        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{box.id}-*")
-        assert str(vmm_of(box).pid) in (group / "cgroup.procs").read_text().split()
-        (quota,) = (file for file in (group / "cpu.max", group / "cpu.cfs_quota_us") if file.exists())
-        assert quota.read_text().split()[0] == "90000"
-    assert not group.exists()
+        groups = cgroups_of([vmm_of(box)])
+        assert quota_of(vmm_of(box)) == 90_000
+    assert not any(map(Path.exists, groups))
 
 
 @pytest.mark.lengthy
 def test_a_damaged_snapshot_is_made_again_and_its_memory_limit_holds():
     hardware = Hardware.of(MachineSpec.of(Limits(memory_mb=130)))
     image = ImageStore(IMAGE_DATA_DIR).find()
-    key = snapshot_key(release.find(IMAGE_DATA_DIR).digest(), image, hardware, hardware.code_drive())
+    key = snapshot_key(Releases(IMAGE_DATA_DIR).in_use().digest(), image, hardware, hardware.code_drive())
     store = SnapshotCache(IMAGE_DATA_DIR, SNAPSHOT_FILES)
     store.remove(key)
     (IMAGE_DATA_DIR / "snapshots" / key).mkdir()
@@ -363,24 +389,32 @@ def test_a_dead_vmm_ends_its_cell_and_a_stopped_gateway_leaves_nothing(tmp_path)
         wait_for(lambda: file_exists(box, "started"))
         vmm_of(box, gateway.process.pid).kill()
         assert (running.result().status, running.result().error.name) == ("died", "SandboxEnded")
+        assert "its microVM was killed on the host" in running.result().error.message
         wait_for(lambda: gateway.http.get("/healthz").json()["pool"] == 1)
         processes = gateway.descendants()
         assert "firecracker" in [process.name() for process in processes]
     assert (any(map(is_running, processes)), list(gateway.data_dir.glob("run/*"))) == (False, [])
 
 
-def test_a_microvm_outlives_a_killed_gateway_and_can_still_be_paused(tmp_path):
+def test_a_microvm_outlives_a_killed_gateway_and_an_upgrade_and_says_why_it_dies(tmp_path):
     with Gateway(tmp_path, "--backend=firecracker", "--pool=0") as first:
         box = first.sandbox(limits={"memory_mb": 130, "cpus": 1})
         stdout_of(box, "numbers = (n for n in range(9)); next(numbers)")
         vmm = vmm_of(box, first.process.pid)
         first.process.kill()
-    with Gateway(tmp_path, "--backend=firecracker", "--pool=0") as second:
+    # As on another host, which has never had the first release.
+    for kept in first.data_dir.glob("firecracker/*/"):
+        shutil.rmtree(kept)
+    with Gateway(tmp_path, "--backend=firecracker", "--pool=0", env=another_firecracker(tmp_path / "new")) as second:
         with Sandbox.connect(box.id, second.url, TOKEN) as found:
             assert (stdout_of(found, "print(next(numbers))"), is_running(vmm)) == ("1", True)
             found.pause()
             assert (stdout_of(found, "print(next(numbers))"), is_running(vmm)) == ("2", False)
-        second.http.delete(f"/v1/sandboxes/{box.id}").raise_for_status()
+        vmm = vmm_of(box, second.process.pid)
+        assert runs_the_usual_release(vmm)
+        vmm.send_signal(signal.SIGBUS)
+        wait_for(lambda: "after intercepting signal 7" in second.log.read_text())
+        assert "after intercepting signal 7" in second.http.get(f"/v1/sandboxes/{box.id}").text
     wait_for(lambda: not list(second.data_dir.glob("run/*")))
 
 
@@ -408,7 +442,7 @@ def test_a_killed_owner_leaves_nothing():
     program = "import firecell; print((box := firecell.Sandbox(limits={'cpus': 1})).id, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as owner:
-        (group,) = Path("/sys/fs/cgroup").glob(f"**/firecell-*/{owner.stdout.readline().strip()}-*")
+        (group, *_) = cgroups_of(vmms_of(owner.stdout.readline().strip(), owner.pid))
         processes = psutil.Process(owner.pid).children(recursive=True)
         assert "firecracker" in [process.name() for process in processes]
         owner.send_signal(signal.SIGKILL)

@@ -21,6 +21,7 @@ import pytest
 from firecell import Sandbox
 from support import REPOSITORY, TOKEN, only_result, stdout_of, wait_for
 from support.hooks import serving, write_config
+from support.releases import another_firecracker
 from support.restart import Site
 
 RELEASE = os.environ.get("FIRECELL_TEST_RELEASE")
@@ -108,7 +109,7 @@ def upgrade(backend, tmp_path_factory):
         running.next_cell = site.submit(running.id, "print(stage)")
         site.stop(signal.SIGTERM)
 
-        site.start(config)
+        site.start(config, env=another_firecracker(folder / "firecracker") if backend == "firecracker" else None)
         assert site.states() == {paused.id: "paused", running.id: "running"}
         yield types.SimpleNamespace(site=site, paused=paused, running=running, config=config)
 

@@ -87,6 +87,12 @@ class ReportUsage(AgentRequest[UsageReport], tag="usage"):
     pass
 
 
+class ShiftClock(AgentRequest[Annotated[int, Meta(ge=0, le=2**63 - 1)]], tag="clock"):
+    """Move a guest's own clock. The answer is its time, in nanoseconds since 1970."""
+
+    shift_ns: int
+
+
 class RequestAsAccount(AgentRequest[Answer], kw_only=True):
     """With `as_root` it goes to a service of another name, which only an agent that grants root has."""
 

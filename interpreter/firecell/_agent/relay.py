@@ -14,7 +14,7 @@ from firecell._agent.client import AgentClient, AgentRefused
 from firecell._agent.messages import Message, parse_message
 from firecell._agent.paths import Changes, checked_changes
 from firecell._agent.protocol import ByteCount, Losses, OpenRelay
-from firecell._agent.streams import AGENT_TIMEOUT_S, Reply, decode, only_part
+from firecell._agent.streams import AGENT_TIMEOUT_S, MachineEnded, Reply, decode, only_part
 from firecell._errors import ended_error
 from firecell._util.tasks import TaskScope
 from firecell_guest._wire import Frame, Kind, WireError
@@ -276,6 +276,8 @@ def _reason(error: Exception) -> str:
             return f"its agent broke the protocol: {error}"
         case TimeoutError():
             return f"its agent did not answer within {AGENT_TIMEOUT_S:g} s"
+        case MachineEnded():
+            return str(error)
         case ConnectionRefusedError() | FileNotFoundError():
             return AGENT_GONE
     return f"the host lost its relay: {error!r}"

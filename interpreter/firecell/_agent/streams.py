@@ -14,6 +14,10 @@ AGENT_TIMEOUT_S = 30.0
 Model = TypeVar("Model")
 
 
+class MachineEnded(ConnectionRefusedError):
+    """A machine cannot be dialled as it has ended. The message says why, and after a colon has the guest's words."""
+
+
 class Dialable(Protocol):
     async def dial(self) -> socket.socket:
         """Open a byte stream to the agent."""

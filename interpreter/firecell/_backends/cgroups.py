@@ -61,8 +61,16 @@ class Cgroup:
         # Version 1 counts TCP buffers apart, and only if they have a limit.
         self._set_if_there("memory.kmem.tcp.limit_in_bytes", f"{spec.memory_mb // _TCP_SHARE}M")
         if spec.cpus and self.limits_cpu:
-            self.file("cpu.cfs_period_us").write_text(str(_PERIOD_US))
-            self.file(self._quota_file).write_text(str(round(spec.cpus * _PERIOD_US)))
+            self.limit_cpu(spec.cpus)
+
+    def limit_cpu(self, cpus: float) -> None:
+        self.file("cpu.cfs_period_us").write_text(str(_PERIOD_US))
+        self.file(self._quota_file).write_text(str(round(cpus * _PERIOD_US)))
+
+    def admit(self, pid: int) -> None:
+        """Move a process here, with all of its threads."""
+        for folder in self.folders:
+            (folder / "cgroup.procs").write_text(str(pid))
 
     def kill_all_on_oom(self) -> None:
         """Have a lack of memory kill every process of the group, where the version can."""
@@ -120,8 +128,11 @@ class _UnifiedCgroup(Cgroup):
     def limit(self, spec: MachineSpec) -> None:
         self.file(self._limit_file).write_text(f"{spec.memory_mb}M")
         self._set_if_there("memory.swap.max", "0")
-        if spec.cpus:
-            self._set_if_there(self._quota_file, f"{round(spec.cpus * _PERIOD_US)} {_PERIOD_US}")
+        if spec.cpus and self.limits_cpu:
+            self.limit_cpu(spec.cpus)
+
+    def limit_cpu(self, cpus: float) -> None:
+        self.file(self._quota_file).write_text(f"{round(cpus * _PERIOD_US)} {_PERIOD_US}")
 
     def join_files(self) -> list[Path]:
         return [self.file("cgroup.procs")]

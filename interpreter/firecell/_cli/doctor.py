@@ -6,6 +6,7 @@ import textwrap
 
 import msgspec
 
+from firecell._backends.firecracker.release import Releases
 from firecell._backends.registry import BACKEND_NAMES, HARD_LIMITS_REMEDY, configured_backend, no_fallback_message
 from firecell._errors import FirecellError
 from firecell._images import gvisor
@@ -50,6 +51,8 @@ def _warning(name: str) -> str | None:
     with contextlib.suppress(FirecellError, OSError):
         if name == "gvisor" and (runtime := gvisor.find(data_dir(None))):
             return runtime.warning()
+        if name == "firecracker" and configured_backend() == name:
+            return Releases(data_dir(None)).in_use().warning()
     return None
 
 

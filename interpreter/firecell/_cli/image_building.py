@@ -16,22 +16,22 @@ from rich.console import Console
 from rich.text import Text
 
 from firecell._backends import host
-from firecell._backends.firecracker import release
+from firecell._backends.firecracker.backend import FirecrackerBackend
 from firecell._backends.firecracker.hardware import Hardware
+from firecell._backends.firecracker.release import VERSION, Release, Releases
 from firecell._backends.gvisor.backend import GvisorBackend
 from firecell._backends.registry import configured_backend, open_backend, why_no_firecracker, why_no_gvisor
 from firecell._backends.snapshot_cache import SnapshotCache
-from firecell._cli import image_listing
+from firecell._cli import image_listing, self_test
 from firecell._cli.terminal import note, printable
-from firecell._errors import BackendUnavailable, InvalidRequest, SandboxFailed
+from firecell._errors import BackendUnavailable, InvalidRequest
 from firecell._images import auto_backend, debian, gvisor, oci, recipe, steps
 from firecell._images import build as building
 from firecell._images.store import Image, ImageStore
 from firecell._images.workspace import BuildWorkspace, open_workspace
 from firecell._manager.manager import Manager
-from firecell._models.executions import ExecutionRequest
 from firecell._models.machines import ImageBuild, MachineSpec
-from firecell._models.sandboxes import Limits, SandboxRequest
+from firecell._models.sandboxes import Limits
 
 
 class _BuildRequest(NamedTuple):
@@ -115,9 +115,8 @@ def _why_not_set_up(backend: str, folder: Path, is_only_packing: bool) -> str | 
 def _set_up(arguments: argparse.Namespace, workspace: BuildWorkspace, folder: Path, backend: str, force: bool) -> None:
     if not arguments.no_snapshot and (reason := host.why_not_private(folder)):
         raise BackendUnavailable(reason)
-    if backend == "firecracker":
-        _prepare_firecracker(arguments, folder)
-    else:
+    release = _prepare_firecracker(arguments, folder) if backend == "firecracker" else None
+    if release is None:
         gvisor.chosen_runsc()
         # First, or an image that an interrupted build left would pass for Firecracker's.
         if configured_backend(folder) != "firecracker" or host.why_no_kvm():
@@ -129,27 +128,68 @@ def _set_up(arguments: argparse.Namespace, workspace: BuildWorkspace, folder: Pa
         workspace.images.tag(request.name, image)
         SnapshotCache(folder).clear_default()
     if needs_runtime:
-        runtime = None if force else gvisor.find(folder)
-        if not (runtime and runtime.is_of(image) and runtime.has_runsc(gvisor.chosen_runsc())):
-            gvisor.make(workspace, folder, image, runtime)
+        _install_gvisor(arguments, workspace, folder, image, force, is_wanted=backend == "gvisor")
+    if release:
+        _install_firecracker(arguments, folder, release)
+
+
+def _install_gvisor(
+    arguments: argparse.Namespace, workspace: BuildWorkspace, folder: Path, image: Image, force: bool, is_wanted: bool
+) -> None:
+    """Install the runtime once it has passed the self-test. Beside Firecracker, only a new runsc takes that."""
+    installed = None
+    with contextlib.suppress(BackendUnavailable) if force else contextlib.nullcontext():
+        installed = gvisor.find(folder)
+    if installed and not force and installed.is_of(image) and installed.has_runsc(gvisor.chosen_runsc()):
+        runtime = installed
+    else:
+        runtime = gvisor.make(workspace, image, None if force else installed)
+    if not arguments.no_snapshot and (is_wanted or not (installed and installed.has_runsc(runtime.runsc))):
+        title = f"runsc {runtime.manifest.runsc_version}"
+        _require_self_test(GvisorBackend(folder, runtime), folder, title, gvisor.alternative_to(runtime, installed))
+    if runtime is not installed:
+        gvisor.install(workspace, folder, runtime)
+    if warning := runtime.warning():
+        note(warning)
+
+
+def _install_firecracker(arguments: argparse.Namespace, folder: Path, release: Release) -> None:
+    """Give new machines this release once it has passed the self-test. Without the test, it replaces no other."""
+    releases, title = Releases(folder), f"Firecracker {release.version}"
     if not arguments.no_snapshot:
-        asyncio.run(_try_default(backend, folder))
-        if backend == "firecracker":
-            auto_backend.write(folder, "firecracker")
+        _require_self_test(FirecrackerBackend(folder, release), folder, title, releases.alternative_to(release))
+        auto_backend.write(folder, "firecracker")
+    elif (current := releases.current()) and current != release:
+        note(f"{title} is untested here, so {current.version} stays in use until a build without --no-snapshot.")
+        return
+    releases.make_current(release)
+    if warning := release.warning():
+        note(warning)
 
 
-def _prepare_firecracker(arguments: argparse.Namespace, folder: Path) -> None:
+def _require_self_test(backend: FirecrackerBackend | GvisorBackend, folder: Path, title: str, remedy: str) -> None:
+    try:
+        asyncio.run(self_test.run(backend, folder, _step))
+    except self_test.SelfTestFailed as failure:
+        raise BackendUnavailable(f"{title} {failure}\n{remedy}") from None
+
+
+def _prepare_firecracker(arguments: argparse.Namespace, folder: Path) -> Release:
+    """Check the host, and return the operator's own release or else the official one."""
     if not arguments.no_snapshot:
         try:
             Hardware.of(MachineSpec.of(Limits()))
         except InvalidRequest as error:
             raise BackendUnavailable(f"there is too little memory for the default limits: {error}") from None
-    if release.find(folder) is None:
-        with _step(f"Firecracker {release.VERSION}"):
-            release.download(folder)
+    releases = Releases(folder)
+    if (release := releases.operators_own() or releases.official()) is None:
+        with _step(f"Firecracker {VERSION}"):
+            release = releases.download()
+    release.check()
     # A choice that outlived its image would pass for this one's.
     if configured_backend(folder) is None:
         auto_backend.forget(folder)
+    return release
 
 
 def _build_if_needed(
@@ -178,18 +218,6 @@ def _build_if_needed(
             raise BackendUnavailable(f"the build needs {', '.join(missing)}; add --install-tools to get them with apt")
         debian.install_packages(missing)
     return building.build(workspace, request.plan, request.path, backends, force)
-
-
-async def _try_default(backend: str, folder: Path) -> None:
-    manager = Manager(await open_backend(backend, folder))
-    try:
-        with _step("Warm snapshot"):
-            sandbox = await manager.create(SandboxRequest())
-        with _step("A first cell"):
-            if error := (await sandbox.executions.run(ExecutionRequest(code="import pandas"))).error:
-                raise SandboxFailed(f"a trial cell failed: {error.message}")
-    finally:
-        await manager.close()
 
 
 async def _try_build(backend: str, folder: Path, image: ImageBuild) -> None:

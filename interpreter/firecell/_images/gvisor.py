@@ -105,8 +105,8 @@ def chosen_runsc() -> Path | None:
     return Path(chosen) if chosen else None
 
 
-def make(workspace: BuildWorkspace, data_dir: Path, image: store.Image, old: GvisorRuntime | None) -> None:
-    """Install the runtime for `image`, with the runsc of `old`. Sandboxes and snapshots keep links to the old files."""
+def make(workspace: BuildWorkspace, image: store.Image, old: GvisorRuntime | None) -> GvisorRuntime:
+    """Make a runtime for `image` in the workspace. Unless the operator has named a runsc, it has that of `old`."""
     made = workspace.new_folder()
     with workspace.progress("runsc") as on_line:
         source = chosen_runsc() or (old.runsc if old else _fetch_runsc(workspace.new_folder(), on_line))
@@ -119,7 +119,21 @@ def make(workspace: BuildWorkspace, data_dir: Path, image: store.Image, old: Gvi
     store.seal(made)
     for name in programs:
         (made / name).chmod(0o555)
-    workspace.images.discard(data_dir / _FOLDER, replacement=made)
+    return GvisorRuntime(made, manifest, made / _ROOT)
+
+
+def install(workspace: BuildWorkspace, data_dir: Path, made: GvisorRuntime) -> None:
+    """Replace the runtime. Sandboxes and snapshots keep links to the old files."""
+    workspace.images.discard(data_dir / _FOLDER, replacement=made.folder)
+
+
+def alternative_to(failed: GvisorRuntime, installed: GvisorRuntime | None) -> str:
+    """Say what to use instead of a runsc that has failed on this host."""
+    if installed and not installed.has_runsc(failed.runsc):
+        return f"runsc {installed.manifest.runsc_version} stays in use."
+    if os.environ.get(_SETTING):
+        return f"Unset {_SETTING} and add --force to get Debian's runsc, on which firecell's own tests run."
+    return f"Set {_SETTING} to the runsc of another release."
 
 
 def remove(data_dir: Path) -> None:

@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, Protocol, TypeVar
 
-from firecell._agent.client import AgentClient
+from firecell._agent import clock
+from firecell._agent.client import AgentClient, AgentRefused
 from firecell._backends.base import DiskMachine, Machine, Measurement
 from firecell._errors import ended_error
 from firecell._kernels.kernel import Kernel, sandbox_ended
@@ -13,6 +14,7 @@ from firecell._models.contexts import HOME, MAIN_CONTEXT
 from firecell._models.machines import MachineSpec
 from firecell._models.stored import StoredContext
 from firecell._util.tasks import Notifier, TaskScope
+from firecell_guest._wire import WireError
 
 Value = TypeVar("Value")
 
@@ -56,6 +58,7 @@ class Instance:
         self.main = self.add_kernel(MAIN_CONTEXT_AT_BOOT)
         for context in contexts:
             self.add_kernel(context)
+        self._keeping_time = self.tasks.spawn(self._keep_time())
 
     def disk_bytes(self) -> int:
         """Return how much of its disk is written, as the host sees it."""
@@ -133,6 +136,7 @@ class Instance:
             for kernel in list(self.kernels.values()):
                 kernel.relay.close(reason)
                 kernel.mark_dead(sandbox_ended(reason))
+            self._keeping_time.cancel()
             self._stopped.notify()
 
     async def disconnect(self) -> None:
@@ -152,6 +156,15 @@ class Instance:
         except BaseException:
             await self.close()
             raise
+
+    async def _keep_time(self) -> None:
+        await asyncio.sleep(clock.INTERVAL_S)
+        while self.agent.serves("clock"):
+            # An agent that has failed is the relays' to report.
+            with contextlib.suppress(AgentRefused, OSError, WireError):
+                async with self._saving:
+                    await clock.correct(self.agent)
+            await asyncio.sleep(clock.INTERVAL_S)
 
     async def _kill(self) -> None:
         async with self._saving:

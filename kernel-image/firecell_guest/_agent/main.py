@@ -21,8 +21,10 @@ from firecell_guest._system import user
 from firecell_guest._wire import CHUNK_BYTES, VERSION, FrameStream, Kind, WireError
 
 
-def run_agent(listener: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None) -> None:
-    """Serve the host on a listening socket until the sandbox is killed."""
+def run_agent(
+    listener: socket.socket, limits: ProcessLimits, machine: VirtualMachine | None = None, **services: Service
+) -> None:
+    """Serve the host on a listening socket until the sandbox is killed. `services` are the backend's own."""
     if os.getpid() != 1:
         raise RuntimeError("the agent signals every process that it can see, so it runs only as PID 1 of a sandbox")
     # Inside its namespace, PID 1 gets only the signals that it has a handler for.
@@ -30,7 +32,9 @@ def run_agent(listener: socket.socket, limits: ProcessLimits, machine: VirtualMa
     # The kernel takes longest to start, so it goes first.
     kernel = spawn_kernel(limits, machine)
     selector = selectors.DefaultSelector()
-    asyncio.SelectorEventLoop(selector).run_until_complete(_serve(listener, kernel, limits, machine, selector))
+    asyncio.SelectorEventLoop(selector).run_until_complete(
+        _serve(listener, kernel, limits, machine, selector, services)
+    )
 
 
 async def _serve(
@@ -39,10 +43,10 @@ async def _serve(
     limits: ProcessLimits,
     machine: VirtualMachine | None,
     selector: selectors.BaseSelector,
+    services: dict[str, Service],
 ) -> None:
     files = FileService()
-    # Each relay lists these among its capabilities. They are filled in below, since some are the relays' own.
-    services: dict[str, Service] = {}
+    # Each relay lists the services among its capabilities. Most are added below, since some are the relays' own.
     contexts = Contexts(kernel, files, machine, limits, services.keys())
     streams: set[FrameStream] = set()
 

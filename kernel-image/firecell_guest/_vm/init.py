@@ -9,6 +9,7 @@ from firecell_guest._system import guest_setup, linux, machine_root
 from firecell_guest._system.user import become_user
 from firecell_guest._vm import data_drives, image_layer
 from firecell_guest._vm.agent_socket import bind_agent_socket
+from firecell_guest._vm.clock import serve_clock
 from firecell_guest._vm.disk import Disk
 from firecell_guest._wire.layout import HOME
 
@@ -54,7 +55,7 @@ def main() -> None:
     machine = MicroVMGuest(disk)
     os.chdir(HOME)
     become_user()
-    run_agent(listener, ProcessLimits(), machine)
+    run_agent(listener, ProcessLimits(), machine, clock=serve_clock)
 
 
 def _mount_system() -> None:

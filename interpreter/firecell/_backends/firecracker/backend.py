@@ -11,13 +11,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from firecell._backends import images
+from firecell._backends import cgroups, images
 from firecell._backends.base import Machine
 from firecell._backends.exact_snapshots import reporting_failed_save
-from firecell._backends.firecracker import release, saving, working_set
+from firecell._backends.firecracker import saving, working_set
 from firecell._backends.firecracker.data_drives import DataDrives, with_filler
 from firecell._backends.firecracker.hardware import CODE_DRIVE, DISK, MEMORY, SNAPSHOT_FILES, Hardware, snapshot_key
 from firecell._backends.firecracker.jailer import Jailer
+from firecell._backends.firecracker.release import Release, Releases
 from firecell._backends.firecracker.spare import Spare
 from firecell._backends.firecracker.vm import MicroVM
 from firecell._backends.jail import MonitorError
@@ -40,8 +41,13 @@ _log = logging.getLogger("firecell")
 class FirecrackerBackend(WarmStartBackend):
     name = "firecracker"
 
-    def __init__(self, data_dir: Path) -> None:
+    def __init__(self, data_dir: Path, release: Release | None = None) -> None:
+        """New machines get `release`, or else the one that is in use."""
         super().__init__(data_dir, SNAPSHOT_FILES)
+        self._releases = Releases(data_dir)
+        self._release = release or self._releases.in_use()
+        self._firecracker_digest = self._release.digest()
+        self._has_opened = False
         self._data_drives = DataDrives(data_dir)
         self._code_drive = functools.lru_cache(4 * MAX_SNAPSHOTS)(self._make_code_drive)
         # By the snapshots' keys.
@@ -74,13 +80,15 @@ class FirecrackerBackend(WarmStartBackend):
     async def save(self, machine: Machine, folder: Path) -> None:
         assert isinstance(machine, MicroVM)
         with reporting_failed_save("the microVM did not answer"):
-            await saving.save(machine, folder, self._release)
+            await saving.save(machine, folder)
 
     async def restore(self, folder: Path, spec: MachineSpec, hostname: str, is_copy: bool) -> Machine:
         files = saving.files_to_restore(folder)
         files |= self._data_drives.files(spec.data, files[CODE_DRIVE])
+        release = saving.release_to_restore(folder, self._releases, self._release)
         await self._replace_dead_supervisor()
-        async with self._restoring(files, spec, hostname, "cannot restore the snapshot", folder / DISK) as machine:
+        failure = "cannot restore the snapshot"
+        async with self._restoring(files, release, spec, hostname, failure, folder / DISK) as machine:
             await machine.wake(spec, hostname, is_copy)
         return machine
 
@@ -98,14 +106,12 @@ class FirecrackerBackend(WarmStartBackend):
         return machine
 
     async def _start_supervisor(self) -> SupervisorClient:
-        programs = release.find(self._data_dir)
-        if programs is None:
-            raise BackendUnavailable("Firecracker has not been downloaded; run `firecell image build`")
-        self._release = programs.check_version()
-        self._firecracker_digest = programs.digest()
-        jailer = Jailer(programs, self._data_dir)
+        jailer = Jailer(self._data_dir)
         async with self._awaiting_ready(jailer.supervisor, "cannot prepare to run microVMs"):
-            self._jailer, self._spare = jailer, Spare(jailer)
+            # A machine's RAM bounds its memory, with or without a cgroup.
+            soft = cgroups.soft_limits(jailer.group, ["memory_mb", *self.soft_limits] if self._has_opened else None)
+            self.soft_limits, self._has_opened = [name for name in soft if name != "memory_mb"], True
+            self._jailer, self._spare = jailer, Spare(jailer, self._release)
         return jailer.supervisor
 
     async def _close_spares(self) -> None:
@@ -133,7 +139,7 @@ class FirecrackerBackend(WarmStartBackend):
 
     async def _restore_warm(self, files: Files, spec: MachineSpec, hostname: str) -> MicroVM:
         files = files | self._data_drives.files(spec.data, files[CODE_DRIVE])
-        async with self._restoring(files, spec, hostname, "cannot start a microVM") as machine:
+        async with self._restoring(files, self._release, spec, hostname, "cannot start a microVM") as machine:
             await machine.announce_drives(spec)
             await _wake_new(machine, spec, hostname)
         return machine
@@ -155,7 +161,7 @@ class FirecrackerBackend(WarmStartBackend):
             # It serves every set of sources and every tenant, so it never sees any data.
             files |= with_filler([], code) if hardware.has_spare_drives else {}
             machine.jail.populate(files, _TEMPLATE)
-            await machine.launch(self._jailer, cpus=None, ram_bytes=None)
+            await machine.launch(self._jailer, self._release)
             if hardware.has_disk:
                 machine.disk.create_placeholder()
             await machine.boot(hardware)
@@ -171,28 +177,27 @@ class FirecrackerBackend(WarmStartBackend):
 
     @contextlib.asynccontextmanager
     async def _restoring(
-        self, files: Files, spec: MachineSpec, hostname: str, failure: str, saved_disk: Path | None = None
+        self,
+        files: Files,
+        release: Release,
+        spec: MachineSpec,
+        hostname: str,
+        failure: str,
+        saved_disk: Path | None = None,
     ) -> AsyncIterator[MicroVM]:
         """Yield a machine that has loaded the snapshot. It is killed if the block fails."""
-        ram_bytes = 0
-        # If it is gone, populating the jail fails and says so.
-        with contextlib.suppress(FileNotFoundError):
-            ram_bytes = files[MEMORY].stat().st_size
-        if spec.has_disk:
-            # Firecracker's bound on the size of a file covers the disk too.
-            ram_bytes = max(ram_bytes, spec.disk_mb * 2**20)
-        spare = None if spec.cpus else self._spare.take(ram_bytes)
+        spare = self._spare.take(release)
         machine = spare or MicroVM(self._jailer.new_jail(hostname))
         async with self._killed_on_failure(machine, failure):
             machine.jail.populate(files, hostname)
             if not spare:
-                await machine.launch(self._jailer, spec.cpus, ram_bytes)
+                await machine.launch(self._jailer, release)
+            await machine.jail.limit(spec.cpus, max(files[MEMORY].stat().st_size, spec.host_disk_mb * 2**20))
             if spec.has_disk:
                 await (machine.disk.restore(saved_disk) if saved_disk else machine.disk.create(spec.disk_mb))
             await machine.restore()
             yield machine
-        if not spec.cpus:
-            self._spare.renew(ram_bytes)
+        self._spare.renew()
 
 
 async def _wake_new(machine: MicroVM, spec: MachineSpec, hostname: str) -> None:

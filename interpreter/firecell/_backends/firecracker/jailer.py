@@ -1,12 +1,15 @@
 """Starting Firecracker processes, each in a jail of its own, through a supervisor."""
 
+import asyncio
 import contextlib
 import os
-import tempfile
+import resource
 from collections.abc import Mapping
 from pathlib import Path
 
-from firecell._backends.firecracker.release import Release
+from firecell._backends import cgroups
+from firecell._backends.firecracker.console import Console
+from firecell._backends.firecracker.release import FIRECRACKER, Release, write_program
 from firecell._backends.guest import unprivileged_uid
 from firecell._backends.jail import Jail
 from firecell._backends.supervision import orphans
@@ -16,39 +19,47 @@ from firecell._backends.supervision.supervisor import SupervisorClient, machine_
 
 API_SOCKET = "api.sock"
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_PERIOD_US = 100_000
-_ERROR_OUTPUT_BYTES = 4000
+_CONSOLE = "console"
+_ERROR_OUTPUT_CHARS = 4000
 
 
 class Jailer:
-    def __init__(self, release: Release, data_dir: Path) -> None:
-        self.release = release
+    def __init__(self, data_dir: Path) -> None:
         orphans.sweep(data_dir)
         self.run_dir = make_run_dir(data_dir / "run")
-        self.cgroup_version = 2 if (_CGROUPS / "cgroup.controllers").exists() else 1
-        self.cgroup = (_CGROUPS if self.cgroup_version == 2 else _CGROUPS / "cpu") / self.run_dir.name
-        self.supervisor = SupervisorClient("firecracker", self.run_dir, [self.cgroup])
+        # The jailer's own cgroups would be outside any limit that is on this process.
+        self.group = cgroups.make_parent(self.run_dir.name)
+        self.supervisor = SupervisorClient("firecracker", self.run_dir, self.group.folders if self.group else [])
 
     def new_jail(self, hostname: str) -> "FirecrackerJail":
-        name = machine_name(hostname)
-        return FirecrackerJail(self.supervisor.shim, f"{self.release.firecracker.name}/{name}", self.cgroup / name)
+        jail = FirecrackerJail(self.supervisor.shim, f"{FIRECRACKER}/{machine_name(hostname)}")
+        jail.parent_group = self.group if self.group and self.group.limits_cpu else None
+        return jail
 
 
 class FirecrackerJail(Jail):
     """The jail of one Firecracker. Its handles are a pidfd and the process's /proc/PID/stat."""
 
-    def __init__(self, shim: ShimConnection, relative_path: str, cgroup: Path) -> None:
+    def __init__(self, shim: ShimConnection, relative_path: str) -> None:
         super().__init__(shim, relative_path)
-        self.cgroup = cgroup
-        # Out of Firecracker's reach: the files that it started from, and the memory of its latest snapshot.
+        # Out of Firecracker's reach: its program, the files that it started from, and its latest snapshot's memory.
         self.origin = self.folder / "origin"
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.parent_group: cgroups.Cgroup | None = None
+        self.console: Console | None = None
+        self._group: cgroups.Cgroup | None = None
+
+    def take_over(self) -> None:
+        """Read the console, and find the program. An early firecell kept neither, so it is copied from the process."""
+        if (self.folder / _CONSOLE).exists():
+            self.console = Console(self.folder / _CONSOLE)
+        # A full disk must not cost the machine. Its snapshots then name only the version.
+        with contextlib.suppress(OSError):
+            if not (self.origin / FIRECRACKER).exists():
+                write_program(self.origin / FIRECRACKER, Path(f"/proc/{self.pid}/exe").read_bytes())
 
     def populate(self, files: Mapping[str, Path], hostname: str) -> None:
         """Link the files into the jail. No guest may have run in it yet."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        self.origin.mkdir()
+        self._make_folders()
         # A jail can be older than its sandbox, and so lack its name.
         (self.root / "sandbox").write_text(hostname)
         for name, source in files.items():
@@ -56,19 +67,31 @@ class FirecrackerJail(Jail):
             (self.root / name).hardlink_to(source)
             (self.origin / name).hardlink_to(source)
 
-    async def start(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
-        """Run the jailer. `ram_bytes` bounds each file that Firecracker writes.
-
-        Without it, the machine must run no user's code, and its console is kept.
-        """
-        trusted = ram_bytes is None
-        self.root.mkdir(parents=True, exist_ok=True)
-        with open(os.devnull, "wb") as nowhere:  # noqa: ASYNC230
-            streams = [(self._output if trusted else nowhere).fileno(), self._output.fileno()]
-            reply = jailer.supervisor.request(self._command(jailer, cpus, ram_bytes), streams)
-        with reply:
+    async def start(self, jailer: Jailer, release: Release) -> None:
+        self._make_folders()
+        (self.origin / FIRECRACKER).hardlink_to(release.firecracker)
+        self.console = Console(self.folder / _CONSOLE)
+        uid = str(unprivileged_uid())
+        command = [str(release.jailer), "--id", self.folder.name, "--exec-file", str(self.origin / FIRECRACKER)]
+        command += ["--uid", uid, "--gid", uid, "--chroot-base-dir", str(jailer.run_dir)]
+        command += ["--", "--api-sock", API_SOCKET, "--level", "Warn"]
+        with jailer.supervisor.request(command, [self.console.descriptor] * 2) as reply:
             self.handles = await receive_outcome(reply)
         require_descriptors(self.handles, 2)
+
+    async def enter_cgroup(self) -> None:
+        """Give the process a cgroup of its own, if there can be one. Linux takes many milliseconds to move it."""
+        if self.parent_group and not self._group:
+            self._group = self.parent_group.child(self.folder.name)
+            await asyncio.to_thread(self._group.admit, self.pid)
+
+    async def limit(self, cpus: float | None, max_file_bytes: int) -> None:
+        """Bound its CPU time, and each file that it writes. This must come before any user's code."""
+        resource.prlimit(self.pid, resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
+        if cpus:
+            await self.enter_cgroup()
+            if self._group:
+                self._group.limit_cpu(cpus)
 
     @property
     def pid(self) -> int:
@@ -83,24 +106,16 @@ class FirecrackerJail(Jail):
         return b""
 
     async def remove(self) -> None:
-        self._output.close()
+        console, self.console = self.console, None
+        if console:
+            console.close()
         await super().remove()
-        with contextlib.suppress(OSError):
-            self.cgroup.rmdir()
+        # By their names, which also finds the cgroups of a machine that was taken over.
+        orphans.remove_machine(self.shim.run_dir, self.folder)
 
     def _read_output(self) -> str:
-        start = max(0, os.fstat(self._output.fileno()).st_size - _ERROR_OUTPUT_BYTES)
-        return os.pread(self._output.fileno(), _ERROR_OUTPUT_BYTES, start).decode(errors="replace").strip()
+        return self.console.text()[-_ERROR_OUTPUT_CHARS:] if self.console else ""
 
-    def _command(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> list[str]:
-        name, uid = self.folder.name, str(unprivileged_uid())
-        command = [str(jailer.release.jailer), "--id", name, "--exec-file", str(jailer.release.firecracker)]
-        command += ["--uid", uid, "--gid", uid, "--chroot-base-dir", str(jailer.run_dir)]
-        if ram_bytes is not None:
-            command += ["--resource-limit", f"fsize={ram_bytes}"]
-        if cpus:
-            quota_us = round(cpus * _PERIOD_US)
-            quota = f"cpu.max={quota_us} {_PERIOD_US}" if jailer.cgroup_version == 2 else f"cpu.cfs_quota_us={quota_us}"
-            command += ["--cgroup-version", str(jailer.cgroup_version), "--parent-cgroup", jailer.cgroup.name]
-            command += ["--cgroup", quota]
-        return [*command, "--", "--api-sock", API_SOCKET, "--level", "Warn"]
+    def _make_folders(self) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.origin.mkdir(exist_ok=True)

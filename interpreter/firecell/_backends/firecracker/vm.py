@@ -9,16 +9,17 @@ import socket
 import stat
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 
 import httpx
+import msgspec
 
-from firecell._agent.streams import AGENT_TIMEOUT_S, ask, connect, decode, open_stream
+from firecell._agent.streams import AGENT_TIMEOUT_S, MachineEnded, ask, connect, decode, open_stream
 from firecell._backends.base import Measurement, Meter
 from firecell._backends.firecracker.data_drives import SPARE_DRIVES
 from firecell._backends.firecracker.disk import Disk
 from firecell._backends.firecracker.hardware import AGENT_PORT, DISK, MEMORY, STATE, VSOCK_SOCKET, Hardware
 from firecell._backends.firecracker.jailer import API_SOCKET, FirecrackerJail, Jailer
+from firecell._backends.firecracker.release import Release, Version
 from firecell._backends.jail import LaunchError, MonitorError
 from firecell._backends.procfs import cpu_ms
 from firecell._backends.supervision.handover import Handover
@@ -30,6 +31,12 @@ _SAVE_S = 600.0
 _HANDSHAKE_S = 1.0
 _POLL_S = 0.001
 _FIRST_PING_S, _LAST_PING_S = 0.004, 0.25
+_ENDING_S, _ENDING_POLL_S = 1.0, 0.02
+
+
+class _InstanceInfo(msgspec.Struct):
+    state: str
+    vmm_version: str
 
 
 class VmMeter:
@@ -50,6 +57,9 @@ class VmMeter:
 
 
 class MicroVM:
+    # Firecracker's, once it has been launched or taken over.
+    version: Version
+
     def __init__(self, jail: FirecrackerJail) -> None:
         self.jail = jail
         self.meter: Meter = VmMeter(self.jail)
@@ -60,15 +70,13 @@ class MicroVM:
 
     @classmethod
     def from_handover(cls, handover: Handover) -> "MicroVM":
-        machine = cls(FirecrackerJail(handover.shim, handover.relative_path, Path(handover.notes["cgroup"])))
+        machine = cls(FirecrackerJail(handover.shim, handover.relative_path))
         *machine.jail.handles, machine._sockets[API_SOCKET], machine._sockets[VSOCK_SOCKET] = handover.handles
         return machine
 
     def handover(self) -> Handover:
         handles = [*self.jail.handles, self._sockets[API_SOCKET], self._sockets[VSOCK_SOCKET]]
-        return Handover(
-            self.jail.shim, self.jail.relative_path, handles, {"cgroup": str(self.jail.cgroup)}, {"vsock": AGENT_PORT}
-        )
+        return Handover(self.jail.shim, self.jail.relative_path, handles, {}, {"vsock": AGENT_PORT})
 
     def disk_bytes(self) -> int:
         return self.disk.taken_bytes()
@@ -81,8 +89,7 @@ class MicroVM:
 
     async def restore(self) -> None:
         memory = {"backend_type": "File", "backend_path": MEMORY}
-        # Later releases prefer the name `track_dirty_pages`, which 1.12 refuses.
-        options = {"resume_vm": True, "enable_diff_snapshots": True}
+        options = {"resume_vm": True, "track_dirty_pages" if self.version >= (1, 13) else "enable_diff_snapshots": True}
         async with self._api(AGENT_TIMEOUT_S) as api:
             await api.put("/snapshot/load", json={"snapshot_path": STATE, "mem_backend": memory, **options})
         self._hold_socket(VSOCK_SOCKET)
@@ -116,8 +123,15 @@ class MicroVM:
                 await self.resume()
 
     async def resume(self) -> None:
+        """Resume the guest if it is paused, and learn the version. On 1.16.1, a needless resume blocks vsock."""
         async with self._api(_SAVE_S) as api:
-            await api.patch("/vm", json={"state": "Resumed"})
+            try:
+                info = msgspec.json.decode((await api.get("/")).content, type=_InstanceInfo)
+                self.version = Version.parse(info.vmm_version)
+            except (msgspec.DecodeError, ValueError) as error:
+                raise MonitorError(f"Firecracker's account of itself cannot be read: {error}") from None
+            if info.state == "Paused":
+                await api.patch("/vm", json={"state": "Resumed"})
         async with asyncio.timeout(AGENT_TIMEOUT_S):
             await self._ping_until_answered()
         self._hang_up()
@@ -139,12 +153,16 @@ class MicroVM:
         if connection := self._connection:
             self._connection = None
             return connection
-        while True:
-            if not self.jail.alive:
-                raise ConnectionRefusedError("the microVM has ended")
-            # After a restore, Firecracker can pick the port of a connection in the snapshot, and never answer.
-            with contextlib.suppress(TimeoutError):
+        while self.jail.alive:
+            try:
                 return await self._connect_to_agent()
+            except TimeoutError:
+                # After a restore, Firecracker can pick the port of a connection in the snapshot, and never answer.
+                pass
+            except ConnectionError:
+                if not await self._ends_soon():
+                    raise
+        raise MachineEnded(self._why_ended())
 
     async def kill(self) -> None:
         self._hang_up()
@@ -152,9 +170,10 @@ class MicroVM:
             os.close(self._sockets.popitem()[1])
         await self.jail.remove()
 
-    async def launch(self, jailer: Jailer, cpus: float | None, ram_bytes: int | None) -> None:
+    async def launch(self, jailer: Jailer, release: Release) -> None:
         """Start Firecracker, and wait until its API listens."""
-        await self.jail.start(jailer, cpus, ram_bytes)
+        self.version = release.version
+        await self.jail.start(jailer, release)
         deadline = (loop := asyncio.get_running_loop()).time() + AGENT_TIMEOUT_S
         while self.jail.alive and loop.time() < deadline:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
@@ -162,6 +181,21 @@ class MicroVM:
                 return
             await asyncio.sleep(_POLL_S)
         raise LaunchError("the jailer or Firecracker did not start")
+
+    async def _ends_soon(self) -> bool:
+        """Wait a moment for Firecracker's end, since a dying guest or Firecracker hangs up before it is gone."""
+        deadline = (loop := asyncio.get_running_loop()).time() + _ENDING_S
+        while self.jail.alive and loop.time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_ENDING_POLL_S)
+        return not self.jail.alive
+
+    def _why_ended(self) -> str:
+        if not self.jail.console:
+            return "its microVM ended"
+        if words := self.jail.console.last_words():
+            return f"its microVM ended, and its last output was: {words}"
+        # Both the guest's kernel and Firecracker say why they stop.
+        return "its microVM was killed on the host, as happens when the host runs out of memory"
 
     def _keep_or_close(self, stream: FrameStream, is_kept: bool) -> None:
         if is_kept:

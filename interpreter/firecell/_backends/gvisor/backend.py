@@ -36,8 +36,10 @@ _log = logging.getLogger("firecell")
 class GvisorBackend(WarmStartBackend):
     name = "gvisor"
 
-    def __init__(self, data_dir: Path) -> None:
+    def __init__(self, data_dir: Path, runtime: gvisor.GvisorRuntime | None = None) -> None:
+        """New machines get `runtime`, or else the one that is installed at the time."""
         super().__init__(data_dir, runsc.CHECKPOINT_FILES)
+        self._runtime = runtime
         self._has_opened = False
         self._cores = cores = len(os.sched_getaffinity(0))
         self._code = functools.lru_cache(MAX_SNAPSHOTS)(self._make_code)
@@ -101,7 +103,7 @@ class GvisorBackend(WarmStartBackend):
         return supervisor
 
     def _runtime_for(self, image: ImageBuild | None) -> gvisor.GvisorRuntime:
-        runtime = gvisor.find(self._data_dir)
+        runtime = self._runtime or gvisor.find(self._data_dir)
         if runtime is None:
             raise BackendUnavailable("the image has been removed; run `firecell image build`")
         return runtime.for_image(images.find(self._images, image, self.name)) if image else runtime

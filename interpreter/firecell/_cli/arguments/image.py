@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--force", action="store_true", help="build again, with Debian's and PyPI's latest fixes")
     add("--install-tools", action="store_true", help="install missing build tools with apt-get")
-    add("--no-snapshot", action="store_true", help="stop before the snapshot, so that no KVM is needed")
+    add("--no-snapshot", action="store_true", help="stop before the snapshot and self-test, so that no KVM is needed")
     remove.add_argument("name", nargs="?", metavar="NAME", help="default: default")
     for action in (build, listing, remove):
         add_data_dir(action)
