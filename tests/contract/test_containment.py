@@ -85,8 +85,12 @@ def assert_untouched(canaries):
 
 def assert_contained(box, canaries):
     # In a scope of its own, so that it leaves no variable that a fork would have to carry.
-    found = json.loads(stdout_of(box, f"exec({PROBE!r}, {{'targets': {canaries.targets!r}}})"))
-    assert found["reached"] == []
+    assert_reached_only([], stdout_of(box, f"exec({PROBE!r}, {{'targets': {canaries.targets!r}}})"), canaries)
+
+
+def assert_reached_only(expected, report, canaries):
+    found = json.loads(report)
+    assert found["reached"] == expected
     assert "/home/user" in found["seen"]
     assert canaries.word not in found["seen"]
     assert TOKEN not in found["seen"]
@@ -103,11 +107,25 @@ def test_no_canary_is_reached_from_a_new_a_forked_or_a_resumed_sandbox(canaries)
         assert_contained(box, canaries)
 
 
+@pytest.mark.with_root
+def test_root_reaches_no_canary_and_has_only_its_own_system(canaries):
+    probe = f"targets = {canaries.targets!r}\n{PROBE}"
+    with canaries.gateway.sandbox(root=True) as box:
+        (child,) = box.fork()
+        with child:
+            child.pause()
+            for one in (box, child):
+                result = one.commands.run("sudo python", input=probe)
+                assert result.exit_code == 0, result.stderr
+                assert_reached_only(["root", "system"], result.stdout, canaries)
+
+
 @pytest.mark.lengthy
-def test_no_route_follows_a_link_or_dots_to_the_host(canaries, tmp_path):
+@pytest.mark.parametrize("root", [False, pytest.param(True, marks=pytest.mark.with_root)])
+def test_no_route_follows_a_link_or_dots_to_the_host(canaries, tmp_path, root):
     vault, http = canaries.vault, canaries.gateway.http
     links = {"straight": str(vault), "climbing": "../" * 20 + str(vault), "by_proc": f"/proc/1/root{vault}"}
-    with canaries.gateway.sandbox() as box:
+    with canaries.gateway.sandbox(root=root) as box:
         stdout_of(box, f"import os\nfor name, target in {links}.items(): os.symlink(target, name)")
         box.files.write("mine", "mine")
         for way in links:
