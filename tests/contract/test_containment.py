@@ -12,9 +12,12 @@ import pytest
 
 from firecell import FirecellError
 from support import TOKEN, Gateway, stdout_of
+from support.command import started
 
 pytestmark = pytest.mark.on_firecracker
 
+# It attaches as a debugger, and the agent runs again once this program has ended.
+STOP_AGENT = "import ctypes; assert ctypes.CDLL(None).ptrace(16, 1, 0, 0) == 0"
 PROBE = """
 import glob, json, os, socket
 
@@ -118,6 +121,22 @@ def test_root_reaches_no_canary_and_has_only_its_own_system(canaries):
                 result = one.commands.run("sudo python", input=probe)
                 assert result.exit_code == 0, result.stderr
                 assert_reached_only(["root", "system"], result.stdout, canaries)
+
+
+@pytest.mark.lengthy
+@pytest.mark.with_root
+def test_the_host_holds_memory_and_time_against_root_that_has_stopped_the_agent(new_box, monkeypatch):
+    with new_box(root=True, limits={"memory_mb": 256}) as box:
+        if "memory_mb" not in box.info().soft_limits:
+            run = box.run(f"!sudo python -IS -c \"{STOP_AGENT}; print('stopped'); print(len(b'x' * 2**31))\"")
+            # gVisor is killed whole. A microVM has too little memory to give.
+            assert run.status == "died" or ("stopped" in run.stdout and str(2**31) not in run.stdout), run
+    with new_box(root=True) as box:
+        waiting = "import os, time\nprint('ready', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.1)"
+        started(box, ["python", "-IS", "-c", f"{waiting}\n{STOP_AGENT}; time.sleep(999)"], user="root")
+        monkeypatch.setattr("firecell._agent.relay.AGENT_TIMEOUT_S", 3)
+        run = box.run("import time; open('go', 'w'); time.sleep(999)", timeout=5)
+        assert (run.status, run.error.message) == ("died", "The sandbox ended: its agent did not answer within 3 s.")
 
 
 @pytest.mark.lengthy

@@ -141,11 +141,15 @@ def test_apt_obeys_the_network_policy_and_what_it_installs_is_kept(world, rooted
 
 
 @pytest.mark.with_root
-def test_what_roots_pip_installs_is_the_users(world, rooted):
-    rooted.set_network([world.place])
-    output_of(rooted, "sudo pip install punctuation", env={"PIP_INDEX_URL": f"http://{world.place}/"})
-    assert stdout_of(rooted, "import punctuation; print(punctuation.MARK)") == "!"
-    assert output_of(rooted, "find /var/cache/packages -user root") == ""
+def test_what_roots_pip_installs_is_the_users_and_so_are_its_files_after_a_pause_without_memory(world):
+    with world.gateway.sandbox(root=True, network={"allow": [world.place]}) as box:
+        output_of(box, "sudo pip install punctuation", env={"PIP_INDEX_URL": f"http://{world.place}/"})
+        assert output_of(box, "find /var/cache/packages -user root") == ""
+        output_of(box, "mkdir -m 0 locked; echo kept | tee locked/file /etc/lost", user="root")
+        box.pause(keep_memory=False)
+        assert stdout_of(box, "import punctuation; print(punctuation.MARK)") == "!"
+        assert any("what root changed" in loss for loss in box.info().losses)
+        assert output_of(box, "stat -c %U locked; sudo cat locked/file; test ! -e /etc/lost") == "user\nkept\n"
 
 
 @pytest.mark.with_root

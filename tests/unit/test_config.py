@@ -37,6 +37,8 @@ def load(tmp_path):
         ("[limits.max]\nlifetime = inf", "`limits.max.lifetime`"),
         ("[limits.max]\ntimeout = 00:05:00", "`limits.max.timeout`"),
         ("[limits]\nrequire_hard = 'no'", "`limits.require_hard`"),
+        ("e2b.root = true\nlimits.allow_root = false", "`e2b.root`.*`limits.allow_root` is false"),
+        ("e2b.root = true\nlimits.require_hard = true", "`e2b.root`.*`limits.require_hard` needs `limits.allow_root`"),
         ("[[limits]]", "`limits`"),
         ("[capacity]\nrunning = 0", "`capacity.running`"),
         ("[limits]\ndefault.cpus = 2\nmax.cpus = 1.5", "`limits.default.cpus` is 2.*`limits.max.cpus`, 1.5"),

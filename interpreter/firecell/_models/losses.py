@@ -14,6 +14,7 @@ MAX_LOSS_CHARS = 500
 
 KERNEL_REPLACED = "all earlier variables (the kernel was replaced)"
 EARLIER_KERNEL = "all earlier variables (the kernel has ended or restarted since the last cell)"
+ROOTS_CHANGES = "what root changed outside the writable folders, such as apt's packages"
 # How a phrase for all of the main kernel's variables starts.
 ALL_VARIABLES = ("all variables (", "all earlier variables (")
 # It ends the phrase for what a rollback has ended but its snapshot never had. That is no loss of state.

@@ -200,6 +200,7 @@ class FilesStrategy:
             await instance.main.kill()
             for context in manifest.contexts:
                 instance.add_kernel(context)
+        instance.losses = [losses.ROOTS_CHANGES] if request.spec.root else []
         return instance
 
     def describe(self, folder: Path, spec: MachineSpec, contexts: Iterable[StoredContext]) -> Manifest:

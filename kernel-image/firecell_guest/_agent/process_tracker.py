@@ -9,9 +9,11 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
+from firecell_guest._agent import process_trees
 from firecell_guest._kernel.process_reports import ADDRESS, MAX_COMMAND_CHARS, shortened
 from firecell_guest._system import procfs
 from firecell_guest._system.renderer_command import RENDERER_COMMAND
+from firecell_guest._system.root_setup import MONITOR_COMMAND
 
 MAX_LISTED = 200
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.01, 0.1
@@ -94,7 +96,7 @@ class ProcessTracker:
         self._read_reports()
         kernels = self._kernel_pids()
         try:
-            present = set(procfs.other_pids()).difference(kernels)
+            present = set(procfs.other_pids()).difference(kernels, process_trees.monitors())
         except OSError:
             return False
         if sessions := self._command_sessions():
@@ -110,13 +112,13 @@ class ProcessTracker:
         self._newest = set(new)
         own = _command_line(kernels[0]) if kernels and (new or forks) else []
         for pid in forks:
-            if (command := _command_line(pid)) and command != own:
+            if (command := _command_line(pid)) and command not in (own, MONITOR_COMMAND):
                 self._note_command(pid, command)
         for pid in new:
             command = _command_line(pid)
             name = [] if command else _name(pid)
             # In the middle of `exec` it has no command line, and still its parent's name.
-            if (command and command == own) or (name and kernels and name == _name(kernels[0])):
+            if (command and command in (own, MONITOR_COMMAND)) or (name and kernels and name == _name(kernels[0])):
                 self._note_fork(pid)
             elif command:
                 self._note_command(pid, command)

@@ -28,6 +28,10 @@ def on_exit(pid: int) -> None:
     _adopted.pop(pid, None)
 
 
+def monitors() -> Collection[int]:
+    return _adopted.keys()
+
+
 def with_sudo(sessions: set[int]) -> set[int]:
     """Add to some sessions those that `sudo` has begun from them."""
     found = set(sessions)
@@ -39,8 +43,8 @@ def with_sudo(sessions: set[int]) -> set[int]:
 
 def under_sudo(sessions: set[int]) -> set[int]:
     """Return the processes that `sudo` has started from some sessions, without their monitors."""
-    monitors = with_sudo(sessions) - sessions
-    return _trees(monitors, _all_processes()) - monitors if monitors else set()
+    begun = with_sudo(sessions) - sessions
+    return _trees(begun, _all_processes()) - begun if begun else set()
 
 
 def kill_trees(*leaders: int) -> None:

@@ -71,6 +71,6 @@ def _become_monitor(connection: int, confine: Confine) -> NoReturn:
     try:
         os.dup2(connection, 0)
         confine(connection, True)
-        os.execv(sys.executable, [sys.executable, "-IS", root_setup.MONITOR])
+        os.execv(sys.executable, root_setup.MONITOR_COMMAND)
     finally:
         os._exit(1)

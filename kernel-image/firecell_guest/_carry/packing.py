@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from firecell_guest._carry import tar
 from firecell_guest._carry.sending import ChunkSender
+from firecell_guest._system import user
 from firecell_guest._system.holes import data_extents
 from firecell_guest._system.paths import is_partial, short_path
 from firecell_guest._system.user import UID
@@ -71,7 +72,9 @@ class Packer:
                     # A Python environment that is installed here is mounted from another device.
                     if (status := os.lstat(near)).st_dev != device or not (member := _member_for(name, status)):
                         continue
-                    if self._may_unlock and (missing := _NEEDED_MODES.get(member.kind, 0) & ~member.mode):
+                    # Where there is root, the agent reads any file as it is, and could not change another account's.
+                    may_unlock = self._may_unlock and not user.has_root
+                    if may_unlock and (missing := _NEEDED_MODES.get(member.kind, 0) & ~member.mode):
                         _set_mode(path, member.mode | missing)
                         self._unlocked.callback(_set_mode, path, member.mode)
                     if inside := self._pack_entry(near, member, status):

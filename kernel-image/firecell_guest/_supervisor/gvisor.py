@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import signal
 import socket
 from pathlib import Path
@@ -57,6 +58,11 @@ def _become_runsc(request: dict[str, Any], owner: socket.socket, errors: int) ->
         enter_user_namespace(UID, 0)
         # Hosts that forbid user namespaces to ordinary users allow one more with this, which is void outside our own.
         linux.keep_across_exec(linux.CAP_SYS_ADMIN)
+    if most := request["max_tasks"]:
+        # Set inside the user namespace, it counts only this sandbox's.
+        _, ceiling = resource.getrlimit(resource.RLIMIT_NPROC)
+        if ceiling == resource.RLIM_INFINITY or most < ceiling:
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     socket.send_fds(owner, [b"{}"], handles)
     for number, descriptor in enumerate((listener.fileno(), errors, errors)):

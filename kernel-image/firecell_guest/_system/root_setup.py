@@ -10,12 +10,12 @@ from pathlib import Path
 from firecell_guest._wire.network import PROXY_URL
 
 _CODE = "/opt/firecell"
-_SUDO, MONITOR = f"{_CODE}/bin/sudo", f"{_CODE}/sudo-monitor"
+_SUDO, _MONITOR = f"{_CODE}/bin/sudo", f"{_CODE}/sudo-monitor"
+MONITOR_COMMAND = [sys.executable, "-IS", _MONITOR]
 # Root's files there would be in the user's way.
 _USERS_CACHES = ("XDG_CACHE_HOME", "IPYTHONDIR", "MPLCONFIGDIR")
 _FOLDERS = (
     "/var/lib/apt/lists/partial",
-    "/var/cache/apt/archives/partial",
     "/var/log/apt",
     # The image leaves out manuals, and some packages fail without their folder.
     "/usr/share/man/man1",
@@ -54,7 +54,7 @@ def take_roots_variables() -> None:
 
 def prepare_system() -> None:
     """Write into the sandbox's layer over its image, as root."""
-    for path, module in ((_SUDO, "client"), (MONITOR, "monitor")):
+    for path, module in ((_SUDO, "client"), (_MONITOR, "monitor")):
         start = f"import sys\nsys.path.append({_CODE!r})\nfrom firecell_guest._sudo.{module} import main\nmain()\n"
         _write(path, f"#!{sys.executable} -IS\n{start}", 0o755)
     # Debian's own `sudo` may be installed over the second, and the first comes before it in any PATH.

@@ -34,11 +34,17 @@ _NAMESPACES = {"user": "user", "mount": "mnt", "pid": "pid", "net": "net"}
 _INNER_UID = 1000
 # For gVisor, the warm interpreter, and what a cell takes between two polls by the agent, which holds the limit itself.
 _OWN_MEMORY_MB, _OWN_MEMORY_SHARE = 512, 8
+_OWN_TASKS = 512
 
 
 def cgroup_memory_mb(limit_mb: int) -> int:
     """Return the host's bound on a sandbox with this limit, gVisor included."""
     return limit_mb + limit_mb // _OWN_MEMORY_SHARE + _OWN_MEMORY_MB
+
+
+def _max_host_tasks(spec: MachineSpec) -> int:
+    """Bound runsc's tasks on the host, about two for each of the guest's, since root can pass `processes`."""
+    return 4 * (spec.processes + len(os.sched_getaffinity(0))) + _OWN_TASKS
 
 
 class RunscJail(Jail):
@@ -121,6 +127,7 @@ class RunscJail(Jail):
             "data": None if self._data is None else {"folders": self._data, "second_uid": unprivileged_uid()},
             "cgroups": list(map(str, self.group.join_files() if self.group else [])),
             "cores": pick_cores(spec.cpus) if spec and spec.cpus and not has_quota else None,
+            "max_tasks": _max_host_tasks(spec) if spec and spec.root else None,
             "passed_file": f"/{runsc.CODE}" if (self.root / runsc.CODE).exists() else None,
         }
         with (self.folder / _OUTPUT).open("ab") as output:
